@@ -1,0 +1,143 @@
+"""What every command shares at the terminal: flags, notes, progress and how it ends."""
+
+import argparse
+import errno
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from decimal import Decimal
+from typing import NoReturn, Self
+
+from shardmill.errors import ShardmillError
+
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SECONDS_BETWEEN_PLAIN_LINES = 10
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
+    def __init__(self, prog: str, description: str | None = None, epilog: str = "") -> None:
+        # Abbreviations would stop working whenever a later release adds a similar flag.
+        super().__init__(
+            prog=prog,
+            description=description,
+            epilog=epilog or None,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def count(text: str) -> int:
+    """Parse a positive count such as 4096, 100M or 1.5B. For `type=` of a flag."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", text.lower().replace("_", ""))
+    value = Decimal(match[1]) * _SUFFIXES[match[2]] if match else Decimal(0)
+    if value < 1 or value != int(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count above zero, such as 8 or 100M")
+    return int(value)
+
+
+def short(number: float) -> str:
+    """Round to three digits: 56,326,143 becomes 56.3M."""
+    for suffix in ("", "K", "M", "B"):
+        if abs(number) < 999.5:
+            return f"{number:.3g}{suffix}"
+        number /= 1000
+    return f"{number:.3g}T"
+
+
+def byte_size(number: float) -> str:
+    """Round a number of bytes to three digits: 156 MB."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if number < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:,.1f} TB"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def say(message: str) -> None:
+    """Print a note on stderr, above the progress bar if there is one."""
+    if "tqdm" in sys.modules and sys.stderr.isatty():
+        sys.modules["tqdm"].tqdm.write(message, file=sys.stderr)
+    else:
+        print(message, file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Rate and time left: a bar on a terminal, and a plain line now and then elsewhere."""
+
+    def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._done = self._done_at_start = done
+        self._started = self._printed = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc=label, total=total, initial=done, unit=unit, unit_scale=True, leave=False
+            )
+
+    def advance(self, amount: int, note: str = "") -> None:
+        self._done += amount
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(amount)
+        elif now - self._printed >= _SECONDS_BETWEEN_PLAIN_LINES:
+            self._printed = now
+            say(self._plain_line(now) + (f", {note}" if note else ""))
+
+    def _plain_line(self, now: float) -> str:
+        def amount(number: float) -> str:
+            return byte_size(number) if self._unit == "B" else f"{short(number)} {self._unit}"
+
+        rate = (self._done - self._done_at_start) / (now - self._started)
+        line = f"{self._label}: {amount(self._done)}, {amount(rate)}/s"
+        if self._total and rate:
+            minutes, seconds = divmod(int(max(self._total - self._done, 0) / rate), 60)
+            left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+            line += f", {min(self._done / self._total, 1):.0%} done, {left} left"
+        return line
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def run_command(main: Callable[[], int | None]) -> NoReturn:
+    """Run a command and exit. A mistake that is not ours ends in a line, not a traceback."""
+    try:
+        status = main()
+        sys.stdout.flush()
+    except ShardmillError as error:
+        _fail(str(error))
+    except BrokenPipeError:  # as in `... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = ". Make room, then run the same command to carry on" if full else ""
+        _fail(f"{place}{error.strerror or error}{advice}")
+    except KeyboardInterrupt:
+        say("interrupted")
+        sys.exit(130)
+    sys.exit(status or 0)
+
+
+def _fail(message: str) -> NoReturn:
+    say(f"error: {message}")
+    sys.exit(1)
