@@ -1,0 +1,1 @@
+"""Train a GPT on token shards or text, and use the result."""

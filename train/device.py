@@ -1,0 +1,116 @@
+"""Everything that differs between a CPU and a CUDA card."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+from shardmill.errors import ShardmillError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {
+    "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
+    "A100": 312, "L40S": 362, "RTX 4090": 165, "V100": 125, "Tesla T4": 65,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a model runs, and the precision of its products. Weights always stay in fp32."""
+
+    place: torch.device
+    precision: str
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.place.type == "cuda"
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.place) if self.is_cuda else "CPU"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.is_cuda else "gloo"
+
+    @property
+    def memory(self) -> int:
+        if self.is_cuda:
+            return torch.cuda.get_device_properties(self.place).total_memory
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    @property
+    def peak_flops(self) -> float | None:
+        if self.precision == "fp32":
+            return None
+        return next((peak * 1e12 for card, peak in _PEAK_TFLOPS.items() if card in self.name), None)
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether compiling pays by default. Triton needs a Volta card or a later one."""
+        return self.is_cuda and torch.cuda.get_device_capability(self.place) >= (7, 0)
+
+    def autocast(self) -> AbstractContextManager:
+        return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
+
+    def loss_scaler(self) -> torch.amp.GradScaler:
+        """Keeps fp16 gradients in range, and does nothing at any other precision."""
+        return torch.amp.GradScaler(self.place.type, enabled=self.precision == "fp16")
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.place, non_blocking=True)
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.place)
+
+
+def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
+    """This process's device. `kind` is auto, cpu or cuda; `precision` auto, fp32, bf16 or fp16."""
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return Device(torch.device("cpu"), "fp32" if precision == "auto" else precision)
+    if not torch.cuda.is_available():
+        raise ShardmillError(f"torch {torch.__version__} sees no CUDA card: use --device cpu")
+    index, cards = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= cards:
+        raise ShardmillError(f"local rank {index} has no card: use --nproc-per-node {cards}")
+    torch.cuda.set_device(index)
+    if precision == "auto":
+        precision = "bf16" if torch.cuda.get_device_capability(index) >= (8, 0) else "fp16"
+    return Device(torch.device("cuda", index), precision)
+
+
+def tokens_per_chunk(place: torch.device, width: int) -> int:
+    """How many tokens' logits to hold at once. A CPU wants them in its cache."""
+    return 8192 if place.type == "cuda" else max(128, width)
+
+
+def orthogonalization_dtype(place: torch.device) -> torch.dtype:
+    """Muon needs no more than bf16, but most CPUs and older cards only emulate it, slowly."""
+    fast = place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
+    return torch.bfloat16 if fast else torch.float32
+
+
+def document_mask(positions: Tensor, flex: bool) -> Tensor | BlockMask:
+    """Let each token see only its own document, given its position in it, [rows, tokens].
+
+    FlexAttention skips the hidden blocks, but it has to be compiled and cannot train on a CPU.
+    """
+    rows, length = positions.shape
+    if flex:
+
+        def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query - key <= positions[row, query])
+
+        return create_block_mask(visible, rows, None, length, length, device=positions.device)
+    index = torch.arange(length, device=positions.device)
+    distance = index[:, None] - index
+    return (distance >= 0) & (distance <= positions[:, None, :, None])
