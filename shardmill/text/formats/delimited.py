@@ -1,0 +1,224 @@
+"""CSV and TSV, as spreadsheets and scripts write them."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardmill.errors import ShardmillError
+from shardmill.text.content import HEAD_BYTES, Content
+from shardmill.text.detection import suffix_of
+from shardmill.text.fields import choose_selector, wanted_names
+from shardmill.text.options import ReadOptions
+from shardmill.text.rows import (
+    BATCH_BYTES,
+    BLANK,
+    MAX_ROW_BYTES,
+    TOO_LARGE,
+    DamagedFile,
+    Entry,
+    LongRow,
+    Rows,
+    Skip,
+    Unclean,
+    decode,
+    in_batches,
+)
+
+_TITLE_ROWS = 20
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_NAME = re.compile(r"[^\s,!?]{0,40}( [^\s,!?]+){0,3}(?<!\.)")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    quoting: Literal[0, 3]
+    rows: list[list[str]]  # the first ones
+    header: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        names = [cell.strip() for cell in self.rows[self.header]]
+        return [
+            name if name and name not in names[:n] else f"column{n + 1}"
+            for n, name in enumerate(names)
+        ]
+
+
+def read(content: Content, options: ReadOptions, whole_records: bool) -> Iterator[Rows]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    path, wanted = content.file.path, wanted_names(options)
+    layout = _find_layout(content, {name.lower() for name in wanted})
+    if layout is None:
+        nothing = ((0, BLANK, len(chunk)) for chunk in content.chunks)
+        return in_batches(nothing, content.position, "line")
+    header = [cell.strip() for cell in layout.rows[layout.header]]
+    is_named = options.needs_fields or any(cell.lower() in wanted for cell in header)
+    if not is_named and not all(_NAME.fullmatch(c) and not _NUMBER.fullmatch(c) for c in header):
+        raise ShardmillError(
+            f"{path} seems to have no header: it begins {layout.delimiter.join(header)[:60]!r}. "
+            "Add a first line that names the columns, or name one with --text-field"
+        )
+    body = layout.rows[layout.header + 1 :]
+    # A column of numbers is not a candidate for the only text column, unless it is named as such.
+    example = {
+        name: "" if name.lower() in wanted or _holds_text(body, n) else 0
+        for n, name in enumerate(layout.names)
+    }
+    select = choose_selector([example], None if whole_records else options, path)
+    selected = ((line, select(value), size) for line, value, size in _entries(content, layout))
+    return in_batches(selected, content.position, "line")
+
+
+def _entries(content: Content, layout: _Layout) -> Iterator[Entry]:
+    lines, names = _Lines(content), layout.names
+    header = layout.rows[layout.header]
+    needed = max(n + 1 for n, cell in enumerate(header) if cell.strip())
+    reader = csv.reader(lines, delimiter=layout.delimiter, quoting=layout.quoting, strict=True)
+    for index in itertools.count():
+        line, lines.held = reader.line_num, 0
+        value: Any
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            value = Skip("malformed", f"malformed CSV ({error}); check the quotes in this row")
+            if reader.line_num > line + 1:
+                value = Skip("malformed", f"{value.problem}, which runs to line {reader.line_num}")
+        except OverflowError:
+            yield line, TOO_LARGE, BATCH_BYTES
+            raise DamagedFile("no row can be told from the next after one that large") from None
+        else:
+            if cells is None:
+                return
+            value = _record(names, cells, needed)
+        yield line, BLANK if index <= layout.header else value, lines.held
+
+
+def _record(names: list[str], cells: list[str], needed: int) -> Any:
+    if not any(cells) and len(cells) != 1:
+        return BLANK
+    if len(cells) < needed or any(cells[len(names) :]):
+        if not "".join(cells).strip().strip("\x1a"):
+            return BLANK
+        return Skip("malformed", f"this row has {len(cells)} cells, and the header {len(names)}")
+    record, clean = dict(zip(names, cells, strict=False)), True
+    for name, cell in record.items():
+        if not cell.isascii() and _UNDECODED.search(cell):
+            value = decode(cell.encode(errors="surrogateescape"))
+            if not isinstance(value, Unclean):
+                return value
+            record[name], clean = value.value, False
+    return record if clean else Unclean(record)
+
+
+class _Lines:
+    """Lines with their ends as they are. Raises OverflowError once a row is past the limit."""
+
+    def __init__(self, content: Content) -> None:
+        self.held = 0  # characters in the current row
+        self._text = io.TextIOWrapper(content.as_file(), "utf-8", "surrogateescape", newline="")
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._text.readline(BATCH_BYTES):
+            if len(line) == BATCH_BYTES and line[-1] not in "\r\n":
+                line = self._complete(line)
+            self.held += len(line)
+            if self.held > MAX_ROW_BYTES:
+                raise OverflowError
+            yield line
+
+    def _complete(self, part: str) -> str:
+        row = LongRow()
+        while part:
+            row.add(part.encode(errors="surrogateescape"))
+            if row.too_large:
+                raise OverflowError
+            part = "" if part[-1] in "\r\n" else self._text.readline(BATCH_BYTES)
+        return row.take().decode(errors="surrogateescape")
+
+
+def _find_layout(content: Content, wanted: set[str]) -> _Layout | None:
+    head = content.head.decode(errors="replace")
+    if not head.strip(" \t\r\n,;"):
+        return None
+    is_whole = len(content.head) < HEAD_BYTES
+    delimiters = ",;\t|" if suffix_of(content.file.path) == ".csv" else "\t,;|"
+    layouts = [_parse_head(head, delimiter, is_whole) for delimiter in delimiters]
+    if named := [found for layout in layouts if (found := _with_named_header(layout, wanted))]:
+        return min(named, key=lambda layout: (-len(layout.names), layout.header))
+    layout = max(layouts, key=lambda layout: _regularity(layout.rows))
+    width = _usual_width(layout.rows)
+    tabular = (n for n, row in enumerate(layout.rows) if len(row) == width and _filled(row) > 1)
+    first = next((n for n, row in enumerate(layout.rows) if _filled(row)), 0)
+    header = next(tabular, first)
+    if header > _TITLE_ROWS or not _is_title(layout.rows[:header], width):
+        header = first
+    return _Layout(layout.delimiter, layout.quoting, layout.rows, header)
+
+
+def _parse_head(head: str, delimiter: str, is_whole: bool) -> _Layout:
+    def parse(quoting: Literal[0, 3]) -> tuple[_Layout, int]:
+        text = io.StringIO(head, newline="")
+        reader = csv.reader(text, delimiter=delimiter, quoting=quoting, strict=True)
+        rows: list[list[str]] = []
+        errors = 0
+        while len(rows) < 200:
+            try:
+                rows.append(next(reader))
+            except StopIteration:
+                break
+            except csv.Error:
+                rows.append([])
+                errors += is_whole or text.tell() < len(head)
+        return _Layout(delimiter, quoting, rows if is_whole else rows[:-1] or rows), errors
+
+    quoted, errors = parse(csv.QUOTE_MINIMAL)
+    if errors and delimiter == "\t":  # much TSV has no quoting: a quote is just a character
+        bare, _ = parse(csv.QUOTE_NONE)
+        if _regularity(bare.rows) > 0.9 or all(len(row) <= 1 for row in bare.rows):
+            return bare
+    return quoted
+
+
+def _with_named_header(layout: _Layout, wanted: set[str]) -> _Layout | None:
+    for index, row in enumerate(layout.rows[:_TITLE_ROWS]):
+        if any(cell.strip().lower() in wanted for cell in row):
+            if _is_title(layout.rows[:index], len(row)):
+                return _Layout(layout.delimiter, layout.quoting, layout.rows, index)
+            break
+    return None
+
+
+def _is_title(rows: list[list[str]], width: int) -> bool:
+    """Whether rows can be a title above a table, and not the table's own beginning."""
+    if rows and not _filled(rows[-1]):
+        return True
+    if width == 1:
+        return len(rows) <= 1
+    return all(_filled(row) < max(2, width - 1) or len(row) != width for row in rows)
+
+
+def _filled(row: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    widths = Counter(len(row) for row in rows if row)
+    return max(widths, key=lambda width: (widths[width], width), default=1)
+
+
+def _regularity(rows: list[list[str]]) -> float:
+    """The share of rows that have the usual number of columns, if that is more than one."""
+    width, lengths = _usual_width(rows), [len(row) for row in rows if row]
+    return lengths.count(width) / len(lengths) if width > 1 else 0
+
+
+def _holds_text(rows: list[list[str]], column: int) -> bool:
+    cells = [row[column] for row in rows if column < len(row) and row[column]]
+    return not rows or not all(map(_NUMBER.fullmatch, cells))

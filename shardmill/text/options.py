@@ -1,0 +1,39 @@
+"""How rows become documents."""
+
+import re
+from dataclasses import dataclass
+
+from shardmill.errors import ShardmillError
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    r"""`template` and `separator` are given as typed: the readers understand \n and \t in them."""
+
+    text_field: str | None = None
+    template: str | None = None
+    chat: bool = False
+    separator: str | None = None
+    keep_separator: bool = False  # each document ends with the separator that followed it
+    on_error: str = "fail"
+    plain_text: bool = False  # every file is text, whatever it looks like
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("fail", "skip"):
+            raise ShardmillError(f"--on-error is fail or skip, not {self.on_error!r}")
+        if self.template is not None and (self.text_field is not None or self.chat):
+            other = "--chat" if self.chat else "--text-field"
+            raise ShardmillError(f"--template and {other} both say what a document is: give one")
+        if self.separator == "":
+            raise ShardmillError(r"--separator is empty: for blank lines, give '\n\n'")
+
+    @property
+    def needs_fields(self) -> bool:
+        return self.chat or self.template is not None or self.text_field is not None
+
+
+def unescape(typed: str) -> str:
+    """Expand the escapes that a shell leaves alone. Any other backslash stays as it is."""
+    return re.sub(r"\\([nrtf0\\])", lambda match: _ESCAPES[match[1]], typed)
