@@ -2,14 +2,23 @@
 
 import bisect
 import itertools
-from collections import OrderedDict
+import os
+import resource
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-_MAX_OPEN_FILES = 32
+from shardmill.errors import ShardmillError
+
+_file_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+_MAX_KEPT_OPEN = 1024 if _file_limit == resource.RLIM_INFINITY else min(_file_limit // 4, 1024)
+
+# The descriptors that all streams hold. Past the limit a file is opened for each read, and none is
+# evicted: under a shuffle no file is likelier than another, and this way a read needs no lock.
+_kept_open: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -22,13 +31,19 @@ class Extent:
 
 
 class Stream:
-    """Extents laid end to end, memory-mapped on demand."""
+    """Extents laid end to end. Threads may share one.
+
+    It reads by position, not through a memory map: mapped pages stay charged to the process, so
+    memory would grow with the corpus, and a file that shrinks would end it with SIGBUS.
+    """
 
     def __init__(self, extents: Sequence[Extent], dtype: np.dtype) -> None:
         self.extents = [extent for extent in extents if extent.length]
         self.dtype = np.dtype(dtype)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
-        self._maps: OrderedDict[int, np.ndarray] = OrderedDict()
+        self._descriptors: dict[int, int] = {}
+        # Not at exit, when a prefetching thread may still be reading.
+        weakref.finalize(self, _close_all, self._descriptors).atexit = False
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -38,21 +53,27 @@ class Stream:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A copy of the items from `start` up to `stop`."""
-        out = np.empty(stop - start, self.dtype)
-        at = 0
-        for number, first, length in self._overlaps(start, stop):
-            out[at : at + length] = self._map(number)[first : first + length]
-            at += length
+        return self.gather([start], [stop - start])
+
+    def gather(self, starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
+        """Many ranges of items, end to end in one array."""
+        out = np.empty(max(sum(lengths), 0), self.dtype)
+        buffer, width, at = out.data.cast("B"), self.dtype.itemsize, 0
+        for start, length in zip(starts, lengths, strict=True):
+            for number, first, count in self._overlaps(start, start + length):
+                self._fill(buffer[at : at + count * width], number, first * width)
+                at += count * width
         return out
 
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        """The items at `indices`."""
+        return self.gather(indices.tolist(), [1] * len(indices))
+
     def chunks(self, size: int = 1 << 22) -> Iterator[tuple[int, np.ndarray]]:
-        """Every (position, items) in order. Plain reads keep a long scan's memory flat."""
-        for position, extent in zip(self._starts, self.extents, strict=False):
-            with extent.path.open("rb") as file:
-                file.seek(extent.offset)
-                for first in range(0, extent.length, size):
-                    count = min(size, extent.length - first)
-                    yield position + first, np.fromfile(file, self.dtype, count)
+        """Every (position, items) in order. No chunk spans two extents."""
+        for start, stop in itertools.pairwise(self._starts):
+            for position in range(start, stop, size):
+                yield position, self.read(position, min(position + size, stop))
 
     def section(self, start: int, stop: int) -> "Stream":
         """The items from `start` up to `stop`, as a stream of their own."""
@@ -65,7 +86,7 @@ class Stream:
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """(extent number, first item in it, length) for each extent that the range touches."""
-        if not 0 <= start <= stop <= len(self):
+        if not 0 <= start <= stop <= self._starts[-1]:
             raise IndexError(f"{start}:{stop} is outside a stream of {len(self)} items")
         number = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
@@ -73,11 +94,39 @@ class Stream:
             yield number, start - self._starts[number], end - start
             start, number = end, number + 1
 
-    def _map(self, number: int) -> np.ndarray:
-        if number not in self._maps:
-            if len(self._maps) >= _MAX_OPEN_FILES:
-                self._maps.popitem(last=False)
-            extent = self.extents[number]
-            mapped = np.memmap(extent.path, self.dtype, "r", extent.offset, (extent.length,))
-            self._maps[number] = mapped.view(np.ndarray)
-        return self._maps[number]
+    def _fill(self, buffer: memoryview, number: int, offset: int) -> None:
+        """Fill `buffer` from an extent, `offset` bytes into it."""
+        extent = self.extents[number]
+        descriptor = self._descriptors.get(number)
+        if descriptor is not None:
+            _read_exactly(descriptor, buffer, extent.offset + offset, extent.path)
+            return
+        descriptor = os.open(extent.path, os.O_RDONLY)
+        try:
+            _read_exactly(descriptor, buffer, extent.offset + offset, extent.path)
+        finally:
+            self._keep_or_close(number, descriptor)
+
+    def _keep_or_close(self, number: int, descriptor: int) -> None:
+        has_room = len(_kept_open) < _MAX_KEPT_OPEN
+        # setdefault, since another thread may have opened the same file meanwhile.
+        if has_room and self._descriptors.setdefault(number, descriptor) == descriptor:
+            _kept_open.add(descriptor)
+        else:
+            os.close(descriptor)
+
+
+def _read_exactly(descriptor: int, buffer: memoryview, offset: int, path: Path) -> None:
+    while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
+        if count == 0:
+            raise ShardmillError(
+                f"{path} is shorter than it should be: it was cut off or changed while in use. "
+                "Check the data with `python -m shardmill verify`"
+            )
+        buffer, offset = buffer[count:], offset + count
+
+
+def _close_all(descriptors: dict[int, int]) -> None:
+    for descriptor in descriptors.values():
+        _kept_open.discard(descriptor)
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""From tokens to batches: order, mix, pack, collate and prefetch."""

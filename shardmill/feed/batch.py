@@ -1,0 +1,92 @@
+"""What a loader yields."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+NO_LOSS = -100  # what torch's cross_entropy ignores
+PADDING = -1  # in document, source, row_source and row_id
+
+
+class Segment(NamedTuple):
+    """A run of tokens in a row that come from one document."""
+
+    length: int
+    document: int
+    source: int
+
+
+class Batch:
+    """One rank's rows of one step.
+
+    `x` and `y` are int64 tensors of shape [rows, seq_len], and `y` is -100 where there is no loss.
+    `document`, `source` and `position` have the same shape, and are worked out on first use.
+    `row_source` and `row_id` are NumPy arrays with one entry a row.
+    """
+
+    def __init__(
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        row_source: np.ndarray,
+        row_id: np.ndarray,
+        segments: Callable[[], Sequence[Sequence[Segment]]],
+    ) -> None:
+        self.x, self.y = torch.from_numpy(x), torch.from_numpy(y)
+        self.row_source, self.row_id = row_source, row_id
+        self._segments = segments
+
+    def __repr__(self) -> str:
+        return f"<Batch of {self.x.shape[0]} x {self.x.shape[1]} tokens>"
+
+    @cached_property
+    def document(self) -> torch.Tensor:
+        """The number of each token's document, and -1 on padding."""
+        lengths, documents, _ = self._layout
+        return self._as_tensor(np.repeat(documents, lengths))
+
+    @cached_property
+    def source(self) -> torch.Tensor:
+        """The number of each token's source, and -1 on padding."""
+        lengths, _, sources = self._layout
+        return self._as_tensor(np.repeat(sources, lengths))
+
+    @cached_property
+    def position(self) -> torch.Tensor:
+        """How many tokens of the same document stand before each in its row, and 0 on padding."""
+        lengths, documents, _ = self._layout
+        positions = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        positions[np.repeat(documents == PADDING, lengths)] = 0
+        return self._as_tensor(positions)
+
+    def pin_memory(self) -> "Batch":
+        """Move x and y to page-locked memory, from which a copy to the GPU need not block."""
+        self.x, self.y = self.x.pin_memory(), self.y.pin_memory()
+        return self
+
+    @cached_property
+    def _layout(self) -> np.ndarray:
+        """Lengths, documents and sources of segments that cover the whole batch, row after row."""
+        rows, seq_len = self.x.shape
+        described = self._segments()
+        segments: list[Segment] = []
+        for row in [*described, *[()] * (rows - len(described))]:
+            segments += row
+            segments.append(Segment(seq_len - sum(part.length for part in row), PADDING, PADDING))
+        return np.array(segments, np.int64).T
+
+    def _as_tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values.reshape(self.x.shape))
+
+
+def empty_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """x and y that are all padding."""
+    return np.zeros((rows, seq_len), np.int64), np.full((rows, seq_len), NO_LOSS, np.int64)
+
+
+def per_row(values: Sequence[int], rows: int) -> np.ndarray:
+    """One value a row, with -1 for the empty rows at the end."""
+    return np.array([*values, *[PADDING] * (rows - len(values))], np.int64)

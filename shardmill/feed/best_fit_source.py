@@ -1,0 +1,160 @@
+"""Rows of whole documents, packed a block at a time."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.feed.batch import NO_LOSS, empty_rows
+from shardmill.feed.pack import best_fit
+from shardmill.feed.source import ROWS_AT_ONCE, Cursor, Row, Source
+
+Piece = tuple[int, int, int]  # the position of its first token, its length, its document
+
+# A block's last row is half empty on average, so short documents need larger blocks.
+_DOCUMENTS_IN_A_BLOCK = 1024
+_LEAST_ROWS_IN_A_BLOCK = 256
+_MOST_DOCUMENTS_IN_A_BLOCK = 65536
+
+
+class _Block:
+    """Some documents as rows: first the full rows cut from long ones, then the packed rest.
+
+    The full rows are only counted, since one document may be larger than memory.
+    """
+
+    def __init__(
+        self, documents: np.ndarray, starts: np.ndarray, stops: np.ndarray, seq_len: int
+    ) -> None:
+        self._documents, self._starts, self._seq_len = documents, starts, seq_len
+        full, rest = np.divmod(np.maximum(stops - starts, 0), seq_len)
+        self._full_before = np.concatenate([[0], full.cumsum()])
+        self._full = int(self._full_before[-1])
+        lengths, was_cut = rest.tolist(), (full > 0).tolist()
+        pieces = list(zip((stops - rest).tolist(), lengths, documents.tolist(), strict=True))
+        # The end of a cut document has no delimiter to open it, so it goes first in its row.
+        self._packed = [
+            [pieces[item] for item in sorted(row, key=was_cut.__getitem__, reverse=True)]
+            for row in best_fit(lengths, seq_len)
+        ]
+
+    def __len__(self) -> int:
+        return self._full + len(self._packed)
+
+    def __getitem__(self, row: int) -> list[Piece]:
+        if row >= self._full:
+            return self._packed[row - self._full]
+        item = self._full_before.searchsorted(row, "right") - 1
+        start = self._starts[item] + (row - self._full_before[item]) * self._seq_len
+        return [(int(start), self._seq_len, int(self._documents[item]))]
+
+
+class BestFitSource(Source):
+    """Each epoch shuffles the documents, cuts them into blocks, and shuffles each block's rows."""
+
+    @property
+    def rows_per_epoch(self) -> int:
+        """An estimate: it leaves out the padding."""
+        return -(-self.data.num_tokens // self.seq_len)
+
+    @property
+    def remainder(self) -> int:
+        if self.data.delimiter_side == "none":
+            return self._items  # nothing stands before the first token of a document
+        return 1 if self._has_fragment or not self._ends_with_a_target else 0
+
+    @cached_property
+    def _has_fragment(self) -> bool:
+        """Whether tokens stand before the first document. They are packed like one."""
+        starts = self.data.starts
+        return len(starts) == 0 or bool(starts.read(0, 1)[0] > 0)
+
+    @cached_property
+    def _items(self) -> int:
+        return len(self.data.starts) + self._has_fragment
+
+    @cached_property
+    def _ends_with_a_target(self) -> bool:
+        """Whether the very last token is followed by a delimiter, as if the data went on."""
+        return self.data.delimiter_side == "before" and len(self.data.starts) > 0
+
+    @cached_property
+    def _blocks(self) -> int:
+        for_enough_rows = (
+            _LEAST_ROWS_IN_A_BLOCK * self.seq_len * self._items // self.data.num_tokens
+        )
+        size = min(max(_DOCUMENTS_IN_A_BLOCK, for_enough_rows), _MOST_DOCUMENTS_IN_A_BLOCK)
+        return max(self._items // size, 1)
+
+    def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Row]:
+        epoch, has_rows = cursor.epoch, cursor != Cursor(cursor.epoch)
+        for number in range(cursor.block, self._blocks):
+            block = self._block(epoch, number)
+            for first in range(
+                cursor.row if number == cursor.block else 0, len(block), ROWS_AT_ONCE
+            ):
+                has_rows = True
+                rows = self._order(len(block), first, first + ROWS_AT_ONCE, epoch, number).tolist()
+                for done, row in enumerate(rows, first + 1):
+                    pieces = block[row]
+                    size = sum(length for _, length, _ in pieces)
+                    yield Row(pieces[0][0], size, Cursor(epoch, number, done), pieces)
+        if not has_rows:
+            raise ShardmillError(
+                f"no document of {self.name} has two tokens, so best-fit finds nothing to predict: "
+                "use concat packing"
+            )
+
+    def _block(self, epoch: int, number: int) -> _Block:
+        first, stop = (edge * self._items // self._blocks for edge in (number, number + 1))
+        items = self._order(self._items, first, stop, epoch)
+        documents = items - self._has_fragment
+        starts, stops = self._start_of(documents), self._start_of(documents + 1)
+        # From the spans of the documents to the spans of x.
+        starts = np.maximum(starts - self._lead, 0)
+        if self.data.delimiter_side in ("after", "none"):
+            stops -= 1
+        elif not self._ends_with_a_target:
+            stops = np.minimum(stops, self.data.num_tokens - 1)
+        documents[documents < 0] = len(self.data.starts)
+        return _Block(documents, starts, stops, self.seq_len)
+
+    def _start_of(self, documents: np.ndarray) -> np.ndarray:
+        """Where each begins. -1 is the leading fragment, and one past the last is the end."""
+        starts = np.where(documents < 0, 0, self.data.num_tokens)
+        indexed = (documents >= 0) & (documents < len(self.data.starts))
+        starts[indexed] = self.data.starts.take(documents[indexed])
+        return starts
+
+    def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+        pieces = [piece for row in rows for piece in row.pieces]
+        starts, lengths = self._ranges(pieces)
+        tokens = self.data.tokens.gather(starts, lengths).astype(np.int64)
+        targets = tokens
+        if self.data.mask is not None:
+            targets = np.where(self.data.mask.gather(starts, lengths), tokens, NO_LOSS)
+        x, y = empty_rows(len(rows), self.seq_len)
+        at = 0
+        for row_x, row_y, row in zip(x, y, rows, strict=True):
+            column = 0
+            for _, length, _ in row.pieces:
+                row_x[column : column + length] = tokens[at : at + length]
+                row_y[column : column + length] = targets[at + 1 : at + length + 1]
+                at, column = at + length + 1, column + length
+        return x, y
+
+    def _ranges(self, pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
+        """The starts and lengths to read, for each piece and one more token: its last target."""
+        starts, lengths, end = [], [], self.data.num_tokens
+        for start, length, document in pieces:
+            if start + length < end:
+                starts.append(start)
+                lengths.append(length + 1)
+            else:  # no delimiter follows the last document, so its own stands in
+                starts += [start, int(self.data.starts.read(document, document + 1)[0])]
+                lengths += [length, 1]
+        return starts, lengths
+
+    def documents(self, rows: Sequence[Row]) -> list[list[tuple[int, int]]]:
+        return [[(length, document) for _, length, document in row.pieces] for row in rows]
