@@ -1,0 +1,35 @@
+"""From raw text to a trained GPT. The names here, and `shardmill.stream`, are the public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardmill.errors import ShardmillError
+
+if TYPE_CHECKING:
+    from shardmill.feed import Batch, Loader
+    from shardmill.store import Dataset
+    from shardmill.store import open_dataset as open
+    from shardmill.vocab import Tokenizer, load_tokenizer
+
+__all__ = ["Batch", "Dataset", "Loader", "ShardmillError", "Tokenizer", "load_tokenizer", "open"]
+
+# Imported on first use, so that only those who ask for the loader wait for torch.
+_HOMES = {
+    "Batch": ("feed", "Batch"),
+    "Dataset": ("store", "Dataset"),
+    "Loader": ("feed", "Loader"),
+    "Tokenizer": ("vocab", "Tokenizer"),
+    "load_tokenizer": ("vocab", "load_tokenizer"),
+    "open": ("store", "open_dataset"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
+    package, attribute = _HOMES[name]
+    return getattr(importlib.import_module(f"shardmill.{package}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,43 @@
+"""Files that appear whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+DRAFT_SUFFIX = ".draft"
+
+
+@contextmanager
+def atomic_file(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
+    """Write under a hidden name, in `drafts` or beside `path`, and rename once it is on disk."""
+    draft = (drafts or path.parent) / f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}"
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException as error:
+        draft.unlink(missing_ok=True)
+        if isinstance(error, OSError) and error.filename in (None, str(draft)):
+            error.filename = str(path)
+        raise
+    sync_folder(path.parent)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a rename survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass  # some network file systems cannot, and need not
+    finally:
+        os.close(descriptor)

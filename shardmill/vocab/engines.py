@@ -1,0 +1,111 @@
+"""The reference engine, which defines right, and the fast one that it keeps honest."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.vocab.analysis import load_tokenizers
+from shardmill.vocab.batch import TokenBatch
+from shardmill.vocab.cache import Entry
+from shardmill.vocab.probe import probe_with
+
+Engine = Callable[[list[str]], TokenBatch]
+
+_UINT32 = np.dtype("<u4")
+_TOKENS_BETWEEN_SAMPLES = 500_000
+_SAMPLE_CHARACTERS = 4000
+
+
+def reference_engine(entry: Entry) -> Engine:
+    if entry.pattern is None:
+        reference = load_tokenizers(entry.engine_json.read_bytes(), str(entry.engine_json))
+
+        def encode(texts: list[str]) -> list[list[int]]:
+            return [e.ids for e in reference.encode_batch_fast(texts, add_special_tokens=False)]
+
+    else:
+        import tiktoken
+
+        specials = set(entry.traits.special_tokens.values())
+        ranks = {b: t for t, b in enumerate(entry.table.entries) if b and t not in specials}
+        encoding = tiktoken.Encoding(
+            "reference", pat_str=entry.pattern, mergeable_ranks=ranks, special_tokens={}
+        )
+
+        def encode(texts: list[str]) -> list[list[int]]:
+            return [encoding.encode_ordinary(text) for text in texts]
+
+    def engine(texts: list[str]) -> TokenBatch:
+        try:
+            return TokenBatch.join(encode(texts), _UINT32)
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # a panic in Rust is not an Exception
+            raise ShardmillError(f"the tokenizer could not encode a document: {error}") from None
+
+    return engine
+
+
+def fast_engine(entry: Entry) -> Engine:
+    import fastokens
+
+    tokenizer = fastokens.Tokenizer.from_file(str(entry.engine_json))
+
+    def engine(texts: list[str]) -> TokenBatch:
+        ids, offsets = tokenizer.encode_batch_flat(texts, split_special_tokens=True)
+        return TokenBatch(np.frombuffer(ids, _UINT32), np.frombuffer(offsets, "<i8"))
+
+    return engine
+
+
+class GuardedEngine:
+    """The fast engine where it passes the probe, sampled against the reference as it runs."""
+
+    def __init__(self, entry: Entry, *, allow_fast: bool) -> None:
+        self._reference = reference_engine(entry)
+        self._fast: Engine | None = None
+        self._until_sample = 0
+        self.why_not_fast: str | None = None
+        if allow_fast:
+            self._try_fast(entry)
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
+    def __call__(self, texts: list[str]) -> TokenBatch:
+        if self._fast is None or not texts:
+            return self._reference(texts)
+        try:
+            batch = self._fast(texts)
+        except ValueError:  # past a limit of its own, such as its regex engine's
+            return self._reference(texts)
+        self._until_sample -= len(batch.tokens)
+        if self._until_sample <= 0:
+            self._until_sample = _TOKENS_BETWEEN_SAMPLES
+            self._check_sample(self._fast, texts, batch)
+        return batch
+
+    def _try_fast(self, entry: Entry) -> None:
+        probe = probe_with([*entry.traits.special_tokens, *entry.traits.added_tokens])
+        try:
+            fast = fast_engine(entry)
+            got, expected = fast(probe), self._reference(probe)
+        except ValueError as error:
+            self.why_not_fast = f"it does not support this tokenizer ({str(error)[:80]})"
+            return
+        if all(np.array_equal(got[i], expected[i]) for i in range(len(probe))):
+            self._fast = fast
+        else:
+            self.why_not_fast = "its tokens differ from the reference's on the probe texts"
+
+    def _check_sample(self, fast: Engine, texts: list[str], batch: TokenBatch) -> None:
+        index = len(batch.tokens) % len(texts)
+        text = texts[index][:_SAMPLE_CHARACTERS]
+        got = batch[index] if text == texts[index] else fast([text]).tokens
+        if not np.array_equal(got, self._reference([text]).tokens):
+            raise ShardmillError(
+                f"the fast engine differs from the reference on the text that begins {text[:60]!r}."
+                " Start again with --engine reference --overwrite"
+            )
