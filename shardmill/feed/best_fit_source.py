@@ -7,10 +7,9 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.feed.batch import NO_LOSS, empty_rows
-from shardmill.feed.pack import best_fit
-from shardmill.feed.source import ROWS_AT_ONCE, Cursor, Row, Source
-
-Piece = tuple[int, int, int]  # the position of its first token, its length, its document
+from shardmill.feed.pack import PackedBlock, Piece
+from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource
+from shardmill.feed.source import Row
 
 # A block's last row is half empty on average, so short documents need larger blocks.
 _DOCUMENTS_IN_A_BLOCK = 1024
@@ -18,39 +17,7 @@ _LEAST_ROWS_IN_A_BLOCK = 256
 _MOST_DOCUMENTS_IN_A_BLOCK = 65536
 
 
-class _Block:
-    """Some documents as rows: first the full rows cut from long ones, then the packed rest.
-
-    The full rows are only counted, since one document may be larger than memory.
-    """
-
-    def __init__(
-        self, documents: np.ndarray, starts: np.ndarray, stops: np.ndarray, seq_len: int
-    ) -> None:
-        self._documents, self._starts, self._seq_len = documents, starts, seq_len
-        full, rest = np.divmod(np.maximum(stops - starts, 0), seq_len)
-        self._full_before = np.concatenate([[0], full.cumsum()])
-        self._full = int(self._full_before[-1])
-        lengths, was_cut = rest.tolist(), (full > 0).tolist()
-        pieces = list(zip((stops - rest).tolist(), lengths, documents.tolist(), strict=True))
-        # The end of a cut document has no delimiter to open it, so it goes first in its row.
-        self._packed = [
-            [pieces[item] for item in sorted(row, key=was_cut.__getitem__, reverse=True)]
-            for row in best_fit(lengths, seq_len)
-        ]
-
-    def __len__(self) -> int:
-        return self._full + len(self._packed)
-
-    def __getitem__(self, row: int) -> list[Piece]:
-        if row >= self._full:
-            return self._packed[row - self._full]
-        item = self._full_before.searchsorted(row, "right") - 1
-        start = self._starts[item] + (row - self._full_before[item]) * self._seq_len
-        return [(int(start), self._seq_len, int(self._documents[item]))]
-
-
-class BestFitSource(Source):
+class BestFitSource(ShardSource):
     """Each epoch shuffles the documents, cuts them into blocks, and shuffles each block's rows."""
 
     @property
@@ -106,7 +73,7 @@ class BestFitSource(Source):
                 "use concat packing"
             )
 
-    def _block(self, epoch: int, number: int) -> _Block:
+    def _block(self, epoch: int, number: int) -> PackedBlock:
         first, stop = (edge * self._items // self._blocks for edge in (number, number + 1))
         items = self._order(self._items, first, stop, epoch)
         documents = items - self._has_fragment
@@ -118,7 +85,7 @@ class BestFitSource(Source):
         elif not self._ends_with_a_target:
             stops = np.minimum(stops, self.data.num_tokens - 1)
         documents[documents < 0] = len(self.data.starts)
-        return _Block(documents, starts, stops, self.seq_len)
+        return PackedBlock(documents, starts, stops, self.seq_len)
 
     def _start_of(self, documents: np.ndarray) -> np.ndarray:
         """Where each begins. -1 is the leading fragment, and one past the last is the end."""

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardmill.feed.batch import NO_LOSS, empty_rows
-from shardmill.feed.source import ROWS_AT_ONCE, Cursor, Row, Source
+from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource
+from shardmill.feed.source import Row
 
 _STARTS_IN_ONE_READ = 512
 
 
-class ConcatSource(Source):
+class ConcatSource(ShardSource):
     """Row i holds the tokens from i * seq_len on. Its last target opens row i + 1."""
 
     @property

@@ -43,6 +43,7 @@ class Mixer(Generic[T]):
         # An item is due at its middle. Due at its start, every rare source would go first.
         self._half_item = typical_size / 2
         self.served = list(served or [0] * len(sources))
+        self.ran_dry: list[int] = []
         self._queue = sorted(self._due(number) for number, weight in enumerate(weights) if weight)
 
     def __iter__(self) -> "Mixer[T]":
@@ -56,6 +57,7 @@ class Mixer(Generic[T]):
                 item = next(self._sources[number])
             except StopIteration:
                 heapq.heappop(self._queue)
+                self.ran_dry.append(number)
                 continue
             self.served[number] += self._size(item)
             heapq.heapreplace(self._queue, self._due(number))

@@ -3,9 +3,13 @@
 import bisect
 from collections.abc import Sequence
 
+import numpy as np
+
 from shardmill.errors import ShardmillError
 
 PACKINGS = ("concat", "best-fit")
+
+Piece = tuple[int, int, int]  # the position of its first token, its length, its document
 
 
 def check_packing(packing: str) -> None:
@@ -13,7 +17,39 @@ def check_packing(packing: str) -> None:
         raise ShardmillError(f"there is no packing {packing!r}: choose {' or '.join(PACKINGS)}")
 
 
-def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+class PackedBlock:
+    """Some documents as rows: first the full rows cut from long ones, then the packed rest.
+
+    The full rows are only counted, since one document may be larger than memory.
+    """
+
+    def __init__(
+        self, documents: np.ndarray, starts: np.ndarray, stops: np.ndarray, seq_len: int
+    ) -> None:
+        self._documents, self._starts, self._seq_len = documents, starts, seq_len
+        full, rest = np.divmod(np.maximum(stops - starts, 0), seq_len)
+        self._full_before = np.concatenate([[0], full.cumsum()])
+        self._full = int(self._full_before[-1])
+        lengths, was_cut = rest.tolist(), (full > 0).tolist()
+        pieces = list(zip((stops - rest).tolist(), lengths, documents.tolist(), strict=True))
+        # The end of a cut document has no delimiter to open it, so it goes first in its row.
+        self._packed = [
+            [pieces[item] for item in sorted(row, key=was_cut.__getitem__, reverse=True)]
+            for row in _best_fit(lengths, seq_len)
+        ]
+
+    def __len__(self) -> int:
+        return self._full + len(self._packed)
+
+    def __getitem__(self, row: int) -> list[Piece]:
+        if row >= self._full:
+            return self._packed[row - self._full]
+        item = self._full_before.searchsorted(row, "right") - 1
+        start = self._starts[item] + (row - self._full_before[item]) * self._seq_len
+        return [(int(start), self._seq_len, int(self._documents[item]))]
+
+
+def _best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Group the numbers of items, longest first, each into the fullest row that has room.
 
     No length may be above `capacity`. Items of length 0 are left out.

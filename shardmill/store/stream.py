@@ -25,7 +25,7 @@ _kept_open: set[int] = set()
 class Extent:
     """`length` items of one file, from byte `offset` on."""
 
-    path: Path
+    path: Path | str
     offset: int
     length: int
 
@@ -49,7 +49,7 @@ class Stream:
         return self._starts[-1]
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return Stream, (self.extents, self.dtype)
+        return type(self), (self.extents, self.dtype)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A copy of the items from `start` up to `stop`."""
@@ -82,7 +82,7 @@ class Stream:
             extent = self.extents[number]
             offset = extent.offset + first * self.dtype.itemsize
             extents.append(replace(extent, offset=offset, length=length))
-        return Stream(extents, self.dtype)
+        return type(self)(extents, self.dtype)
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """(extent number, first item in it, length) for each extent that the range touches."""
@@ -116,7 +116,7 @@ class Stream:
             os.close(descriptor)
 
 
-def _read_exactly(descriptor: int, buffer: memoryview, offset: int, path: Path) -> None:
+def _read_exactly(descriptor: int, buffer: memoryview, offset: int, path: Path | str) -> None:
     while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
         if count == 0:
             raise ShardmillError(

@@ -1,0 +1,101 @@
+"""Documents held in memory, and the rows that are made of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.feed.batch import NO_LOSS, empty_rows
+from shardmill.feed.pack import PackedBlock
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Encoded:
+    """One document's tokens, the delimiter first. `mask` is nonzero on those to train on."""
+
+    tokens: np.ndarray
+    mask: np.ndarray | None = None
+    document: int = 0
+    source: int = 0
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """Inputs and targets of one document, or of a part of it. y is -100 where there is no loss."""
+
+    x: np.ndarray
+    y: np.ndarray
+    document: int = 0
+    source: int = 0
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, part: slice) -> "Example":
+        return Example(self.x[part], self.y[part], self.document, self.source)
+
+
+def shifted(encoded: Encoded) -> Example:
+    """Each token's target is the next one, and the last one's is the delimiter, as in shards."""
+    tokens, mask = encoded.tokens, encoded.mask
+    y = np.empty(len(tokens), np.int32)
+    y[:-1], y[-1:] = tokens[1:], tokens[:1]
+    if mask is not None:
+        y[np.concatenate([mask[1:], mask[:1]]) == 0] = NO_LOSS
+    return Example(tokens, y, encoded.document, encoded.source)
+
+
+def size_of(examples: Iterable[Example]) -> int:
+    return sum(len(example.x) for example in examples)
+
+
+def split_at(examples: Sequence[Example], tokens: int) -> tuple[list[Example], list[Example]]:
+    """The first so many tokens, and the rest."""
+    for number, example in enumerate(examples):
+        if tokens == 0:
+            return [*examples[:number]], [*examples[number:]]
+        if tokens < len(example):
+            head, rest = example[:tokens], example[tokens:]
+            return [*examples[:number], head], [rest, *examples[number + 1 :]]
+        tokens -= len(example)
+    return [*examples], []
+
+
+def concat_rows(examples: Iterable[Example], seq_len: int) -> Iterator[list[Example]]:
+    """The examples end to end, cut into full rows. Only the last row may be short."""
+    row: list[Example] = []
+    room = seq_len
+    for example in examples:
+        while len(example) >= room:
+            yield [*row, example[:room]]
+            example, row, room = example[room:], [], seq_len
+        if len(example):
+            row.append(example)
+            room -= len(example)
+    if row:
+        yield row
+
+
+def best_fit_rows(examples: Sequence[Example], seq_len: int) -> list[list[Example]]:
+    """Rows of whole examples. Only those longer than a row are cut."""
+    lengths = np.array([len(example) for example in examples], np.int64)
+    block = PackedBlock(np.arange(len(examples)), np.zeros_like(lengths), lengths, seq_len)
+    return [
+        [examples[number][start : start + length] for start, length, number in block[row]]
+        for row in range(len(block))
+    ]
+
+
+def padded(rows: Sequence[Sequence[Example]], seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """x and y of these rows."""
+    x, y = empty_rows(len(rows), seq_len)
+    for row_x, row_y, row in zip(x, y, rows, strict=True):
+        at = 0
+        for example in row:
+            stop = at + len(example)
+            row_x[at:stop], row_y[at:stop] = example.x, example.y
+            at = stop
+    return x, y

@@ -1,0 +1,80 @@
+"""A dataset as a sequence of rows, each a pure function of the seed and a cursor."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.feed.order import permutation
+from shardmill.feed.source import Row, Source
+from shardmill.feed.state import count
+from shardmill.store import Dataset
+
+ROWS_AT_ONCE = 1024  # enough to make the fixed cost of a NumPy call vanish
+
+
+class Cursor(NamedTuple):
+    """Where the next row is. Under concat, an epoch is one block."""
+
+    epoch: int = 0
+    block: int = 0
+    row: int = 0
+
+
+@dataclass
+class ShardSource(Source):
+    """What the two packings share."""
+
+    name: str
+    weight: float
+    data: Dataset = field(repr=False)
+    seq_len: int
+    seed: int
+    shuffle: bool
+
+    def __post_init__(self) -> None:
+        self.start = Cursor()
+        if self.data.num_tokens < 2:
+            raise ShardmillError(
+                f"{self.name} has fewer than 2 tokens in its {self.data.split} split, so there is "
+                "nothing to predict: give more data"
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.data.fingerprint}:{self.data.num_tokens}"
+
+    @property
+    @abstractmethod
+    def rows_per_epoch(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def remainder(self) -> int:
+        """How many tokens are never a target, because of where they stand."""
+
+    def rows(self, cursor: Cursor, epochs: int | None) -> Iterator[Row]:
+        for epoch in itertools.count(cursor.epoch):
+            if epochs is not None and epoch >= epochs:
+                return
+            yield from self._rest_of_epoch(cursor if epoch == cursor.epoch else Cursor(epoch))
+
+    def parse_cursor(self, saved: Mapping[str, Any]) -> Cursor:
+        return Cursor(*(count(saved[name]) for name in Cursor._fields))
+
+    @abstractmethod
+    def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Row]: ...
+
+    def _order(self, size: int, first: int, stop: int, epoch: int, *part: int) -> np.ndarray:
+        """Items `first` up to `stop` of a shuffle of range(size)."""
+        indices = np.arange(first, min(stop, size))
+        return permutation(size, self.seed, epoch, *part)[indices] if self.shuffle else indices
+
+    @property
+    def _lead(self) -> int:
+        """1 where delimiters close documents. In x such a delimiter opens the next one instead."""
+        return int(self.data.delimiter_side == "after")

@@ -1,0 +1,187 @@
+"""Text as a sequence of rows, tokenized a buffer at a time."""
+
+import itertools
+import json
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from shardmill.console import plural, say
+from shardmill.errors import ShardmillError
+from shardmill.feed.encoding import chat_encoder, document_of
+from shardmill.feed.examples import (
+    Example,
+    best_fit_rows,
+    concat_rows,
+    padded,
+    shifted,
+    size_of,
+    split_at,
+)
+from shardmill.feed.order import permutation
+from shardmill.feed.plan import Shape
+from shardmill.feed.source import Row, Source
+from shardmill.feed.state import count
+from shardmill.feed.text_buffers import Bookmark, TextBuffers
+from shardmill.text import ReadOptions, find_inputs
+from shardmill.validation import is_validation
+from shardmill.vocab import TokenBatch, Tokenizer
+
+_UNNUMBERED = 0  # the id of every row: streamed rows cannot be asked for again
+_EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may be dealt only stretches that hold nothing for it
+
+
+class TextCursor(NamedTuple):
+    """A buffer, and how much of it is used up."""
+
+    epoch: int = 0
+    begun: int = 0  # this and `lanes` are the buffer's bookmark
+    lanes: tuple[tuple[int, int], ...] = ()
+    documents: int = 0  # in all the buffers before it
+    lent: int = 0  # its tokens that went to fill the last row of the buffer before
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """What all the sources of a TextLoader have in common."""
+
+    tokenizer: Tokenizer
+    options: ReadOptions
+    split: str
+    val_fraction: float
+    packing: str
+    seed: int
+    shape: Shape
+
+
+class TextSource(Source):
+    """The documents of each buffer are shuffled and packed, and then its rows are shuffled."""
+
+    def __init__(self, name: str, location: str, weight: float, settings: TextSettings) -> None:
+        self.name, self.weight, self.start = name, weight, TextCursor()
+        self._settings, self._files = settings, find_inputs([location])
+        self._seq_len, shape = settings.shape.seq_len, settings.shape
+        self._buffers = TextBuffers(
+            self._files, settings.options, settings.seed, shape.rank, shape.world_size
+        )
+        self._skips_told = 0
+
+    @cached_property
+    def fingerprint(self) -> str:
+        files = [(posixpath.basename(file.path), file.size, file.version) for file in self._files]
+        return xxhash.xxh3_64_hexdigest(json.dumps(files).encode())
+
+    def rows(self, cursor: TextCursor, epochs: int | None) -> Iterator[Row]:
+        rows = self._rows_of_reader(cursor, epochs)
+        if not self._buffers.is_dealt_out:  # all ranks make the same rows, and take turns at them
+            rank, ranks = self._settings.shape.rank, self._settings.shape.world_size
+            rows = itertools.islice(rows, rank if cursor == self.start else ranks - 1, None, ranks)
+        for examples, after in rows:
+            yield Row(_UNNUMBERED, size_of(examples), after, examples)
+
+    def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+        return padded([row.pieces for row in rows], self._seq_len)
+
+    def documents(self, rows: Sequence[Row]) -> list[list[tuple[int, int]]]:
+        return [[(len(example), example.document) for example in row.pieces] for row in rows]
+
+    def parse_cursor(self, saved: Mapping[str, Any]) -> TextCursor:
+        lanes = tuple((count(turn), count(read)) for turn, read in saved["lanes"])
+        counts = {name: count(saved[name]) for name in TextCursor._fields if name != "lanes"}
+        return TextCursor(lanes=lanes, **counts)
+
+    def _rows_of_reader(
+        self, cursor: TextCursor, epochs: int | None
+    ) -> Iterator[tuple[list[Example], TextCursor]]:
+        """Under concat, a buffer's short last row is filled from the next, also across epochs."""
+        short: list[Example] = []
+        lent, done = cursor.lent, cursor.row
+        for at, examples in self._tokenized(cursor, epochs):
+            if short:
+                lent = self._seq_len - size_of(short)
+            head, examples = split_at(examples, lent)
+            if short:
+                short += head
+                if size_of(short) < self._seq_len:
+                    continue
+                yield short, at._replace(lent=lent)
+            rows, short = self._pack(examples)
+            order = self._order(len(rows), at, 1)
+            for row in range(done, len(rows)):
+                yield rows[order[row]], at._replace(lent=lent, row=row + 1)
+            lent = done = 0
+        if short:
+            yield short, TextCursor(at.epoch + 1, documents=short[-1].document + 1)
+
+    def _pack(self, examples: list[Example]) -> tuple[list[list[Example]], list[Example]]:
+        """The finished rows, and the one that waits for more tokens."""
+        if self._settings.packing == "best-fit":
+            return best_fit_rows(examples, self._seq_len), []
+        rows = list(concat_rows(examples, self._seq_len))
+        return (rows[:-1], rows[-1]) if rows and size_of(rows[-1]) < self._seq_len else (rows, [])
+
+    def _tokenized(
+        self, cursor: TextCursor, epochs: int | None
+    ) -> Iterator[tuple[TextCursor, list[Example]]]:
+        """Each buffer from that of `cursor` on: the cursor at its start, and its documents."""
+        documents, start = cursor.documents, Bookmark(cursor.begun, cursor.lanes)
+        empty_epochs, epoch = 0, cursor.epoch
+        while epochs is None or epoch < epochs:
+            skipped: Counter[str] = Counter()
+            before = documents
+            for bookmark, texts in self._buffers.read(epoch, start, skipped):
+                at = TextCursor(epoch, *bookmark, documents)
+                batch = self._encode([text for text in texts if self._is_in_split(text)], skipped)
+                self._tell_skipped(skipped, above=10 * self._skips_told)
+                order = enumerate(self._order(len(batch), at, 0), documents)
+                yield at, [shifted(document_of(batch, index, number)) for number, index in order]
+                documents += len(batch)
+            self._tell_skipped(skipped, above=self._skips_told)
+            empty_epochs = empty_epochs + 1 if documents == before else 0
+            if epochs is None:
+                self._refuse_endless_nothing(empty_epochs)
+            epoch, start = epoch + 1, Bookmark()
+
+    def _order(self, size: int, at: TextCursor, part: int) -> list[int]:
+        order = permutation(size, self._settings.seed, at.epoch, at.documents, part)
+        return order[np.arange(size)].tolist()
+
+    def _is_in_split(self, text: str) -> bool:
+        held_out = is_validation(text.encode(), self._settings.val_fraction)
+        return held_out == (self._settings.split == "val")
+
+    def _encode(self, texts: list[str], skipped: Counter[str]) -> TokenBatch:
+        if not self._settings.options.chat:
+            return self._settings.tokenizer.encode_documents(texts)
+        batch, refused = self._chat.encode(texts)
+        if refused and self._settings.options.on_error == "fail":
+            raise ShardmillError(
+                f"{self.name} has a conversation that cannot be used: {min(refused.items())[1]}. "
+                "To go on without it, use --on-error skip"
+            )
+        skipped.update(["unusable conversation"] * len(refused))
+        return batch
+
+    @cached_property
+    def _chat(self) -> Any:
+        return chat_encoder(self._settings.tokenizer)
+
+    def _tell_skipped(self, skipped: Counter[str], above: int) -> None:
+        if self._settings.split == "train" and skipped.total() > above:
+            self._skips_told = skipped.total()
+            reasons = ", ".join(f"{number:,} {reason}" for reason, number in skipped.items())
+            say(f"{self.name}: skipped {plural(skipped.total(), 'row')} so far ({reasons})")
+
+    def _refuse_endless_nothing(self, empty_epochs: int) -> None:
+        if empty_epochs > (_EMPTY_EPOCHS_BY_CHANCE if self._buffers.is_dealt_out else 0):
+            raise ShardmillError(
+                f"{self.name} has no documents in its {self._settings.split} split: give more "
+                "text, cut it with --separator, or change --val-fraction"
+            )
