@@ -79,7 +79,7 @@ def http_server(folder, drop_every=None, *, ranges=True):
 
 @contextlib.contextmanager
 def hub_server(repo, folder, *, token=None):
-    """Serves a folder as the dataset `repo`. As on the Hub, Parquet comes from another host, `.cdn`.
+    """Serves a folder as the dataset `repo`. As on the Hub, Parquet comes from a second host.
 
     With a `token`, the dataset is gated.
     """

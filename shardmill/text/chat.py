@@ -66,9 +66,8 @@ class ChatEncoder:
         added = spec.get("added_tokens") or []
         self._strips_before = {entry["content"] for entry in added if entry.get("lstrip")}
         self._strips_after = {entry["content"] for entry in added if entry.get("rstrip")}
-        self._space_only_first = '"prepend_scheme": "first"' in json.dumps(
-            spec.get("pre_tokenizer")
-        )
+        pre_tokenizer = json.dumps(spec.get("pre_tokenizer"))
+        self._space_only_first = '"prepend_scheme": "first"' in pre_tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatEncoder, (self._tokenizer, self._given)

@@ -6,9 +6,8 @@ import os
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
-from shardmill.errors import ShardmillError
 from shardmill.text.compression import compression_of, decompress
-from shardmill.text.files import InputFile
+from shardmill.text.files import InputFile, changed_error
 from shardmill.text.rows import DamagedFile
 
 CHUNK_BYTES = 1 << 18
@@ -24,13 +23,13 @@ _WIDE_MARKS = {
 class Content:
     """Read from the start, a file is decompressed and recoded. From further on, it is raw."""
 
-    def __init__(self, file: InputFile, start: int = 0) -> None:
+    def __init__(self, file: InputFile, start: int = 0, likely_stop: int | None = None) -> None:
         self.file = file
         self.head = b""  # the first bytes of `chunks`
         self.offset = start  # where in the file `chunks` begins, if it is verbatim
         self.is_verbatim = True
         self._bytes_read = 0
-        self._source = read_bytes(file, start)
+        self._source = read_bytes(file, start, likely_stop)
         self.chunks: Iterator[bytes] = self._counted()
         if start == 0:
             self._unwrap()
@@ -85,11 +84,13 @@ class Content:
         self.head, self.chunks = first[:HEAD_BYTES], replay()
 
 
-def read_bytes(file: InputFile, start: int = 0) -> Generator[bytes, None, None]:
+def read_bytes(
+    file: InputFile, start: int = 0, likely_stop: int | None = None
+) -> Generator[bytes, None, None]:
     if file.is_remote:
         from shardmill.text.remote import download
 
-        yield from download(file, start)
+        yield from download(file, start, likely_stop=likely_stop)
         return
     check_unchanged(file)
     with open(file.path, "rb", buffering=0) as stream:
@@ -110,10 +111,6 @@ def check_unchanged(file: InputFile) -> None:
     status = os.stat(file.path)
     if (status.st_size, str(status.st_mtime_ns)) != (file.size, file.version):
         raise changed_error(file)
-
-
-def changed_error(file: InputFile) -> ShardmillError:
-    return ShardmillError(f"{file.path} changed while it was in use. Start again once it is final")
 
 
 def _wide_encoding(head: bytes) -> str | None:

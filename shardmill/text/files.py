@@ -3,6 +3,8 @@
 import re
 from dataclasses import InitVar, dataclass
 
+from shardmill.errors import ShardmillError
+
 
 @dataclass(frozen=True)
 class InputFile:
@@ -28,6 +30,10 @@ class InputFile:
     def is_remote(self) -> bool:
         return is_url(self.path)
 
+    @property
+    def is_on_web(self) -> bool:
+        return self.path.startswith("hf:") or is_web_url(self.path)
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -39,6 +45,14 @@ class Piece:
     stop: int | None = None
 
 
+def changed_error(file: InputFile) -> ShardmillError:
+    return ShardmillError(f"{file.path} changed while it was in use. Start again once it is final")
+
+
+def is_web_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
 def is_url(source: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", source) is not None
 
@@ -47,6 +61,6 @@ def without_secrets(source: str) -> str:
     """Drop a URL's user, password and query. Any other source comes back as it is."""
     if not is_url(source):
         return source
-    if source.lower().startswith(("http://", "https://")):
+    if is_web_url(source):
         source = re.split(r"[?#]", source)[0]
     return re.sub(r"^(\w+://)[^/]*@", r"\1", source)

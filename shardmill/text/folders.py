@@ -20,7 +20,9 @@ _METADATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|manifest|meta(data)?|stats|statistics|config|schema"
     r"|croissant|package(-lock)?)\.json"
 )
-_LEFTOVER = re.compile(r".*(~|\.(bak|tmp|part|incomplete|crdownload|lock|swp))|~\$.*")
+_LEFTOVER = re.compile(
+    r".*(~|\.(bak|tmp|part|incomplete|crdownload|lock|swp))|~\$.*|cache-[0-9a-f]{16}.*\.arrow"
+)
 _TOOL_FOLDERS = ("__pycache__", "__MACOSX", "node_modules", "_delta_log", "_temporary")
 _NAMES_SHOWN = 5
 

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.text.files import InputFile, without_secrets
+from shardmill.text.listing import data_among
 
 _REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
 _DATASET = re.compile(
@@ -40,8 +41,11 @@ def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[Inp
 def dataset_inputs(source: str) -> list[InputFile]:
     """Resolve hf:org/name[@revision][:config[:split]], or hf://datasets/org/name/glob."""
     if (match := _FILES.fullmatch(source)) and match["path"]:
-        pattern = match["path"] + "**" if match["path"].endswith("/") else match["path"]
-        return hub_inputs(match["repo"], pattern, match["revision"])
+        if not match["path"].endswith("/"):
+            return hub_inputs(match["repo"], match["path"], match["revision"])
+        below = hub_inputs(match["repo"], match["path"] + "**", match["revision"])
+        root = f"hf://datasets/{match['repo']}@{below[0].version}/{match['path']}"
+        return data_among(below, root, source)
     match = match or _DATASET.fullmatch(source)
     if not match:
         raise ShardmillError(f"{source}: write a Hub dataset as hf:org/name[:config[:split]]")
@@ -104,10 +108,8 @@ def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, lis
     """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
     import datasets
 
-    if os.path.exists(repo):  # `datasets` would take the folder and never ask the Hub
-        repo_path = f"hf://datasets/{repo}"
-    else:
-        repo_path = repo
+    # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
+    repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
     builder = datasets.load_dataset_builder(repo_path, config, revision=commit)
     splits = {}
     for split, urls in (builder.config.data_files or {}).items():

@@ -85,7 +85,7 @@ def _read_rows(piece: Piece, options: ReadOptions, whole_records: bool) -> Itera
 
         yield from parquet.read(piece, selection)
         return
-    with Content(piece.file, piece.start) as content:
+    with Content(piece.file, piece.start, piece.stop) as content:
         match piece.format or _format_of(content, options):
             case "parquet":
                 from shardmill.text.formats import parquet

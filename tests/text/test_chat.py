@@ -16,9 +16,9 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These do what the templates of some well-known models do, in fewer words.
 TRIMS = (
     "{{ bos_token }}{% for m in messages %}"
-    "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content|trim + ' ' + eos_token }}"
-    "{% endfor %}"
-)  # fmt: skip
+    "{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}"
+)
 MOVES_SYSTEM = (
     "{% for m in messages[1:] %}{% if m.role == 'user' %}"
     "[INST] {{ messages[0].content + ' ' if loop.revindex == 2 }}{{ m.content }}[/INST]"
@@ -66,9 +66,10 @@ def encoder(smol):
 
 @pytest.fixture(scope="module")
 def reference():
-    from transformers import AutoTokenizer
+    # AutoTokenizer would put GPT-2's pre-tokenizer in the place of the one in tokenizer.json.
+    from transformers import PreTrainedTokenizerFast
 
-    return AutoTokenizer.from_pretrained(SMOL)
+    return PreTrainedTokenizerFast.from_pretrained(SMOL)
 
 
 words = st.lists(st.sampled_from([" ", "\n", "a", "Hi", ".", "é", "😀", "<|", "{{", "\ufdd1", "1"]))
@@ -79,11 +80,15 @@ conversations = st.builds(
 )
 
 
+@pytest.fixture(scope="module")
+def tagging(smol):
+    return ChatEncoder(smol, GENERATION_TAG)
+
+
 @pytest.mark.slow
 @given(st.lists(conversations, min_size=1, max_size=4))
-def test_tokens_and_mask_equal_those_of_transformers(smol, encoder, reference, batch):
-    ours = encode(encoder, *batch)
-    tagged = encode(ChatEncoder(smol, GENERATION_TAG), batch[0])
+def test_tokens_and_mask_equal_those_of_transformers(smol, encoder, tagging, reference, batch):
+    ours, tagged = encode(encoder, *batch), encode(tagging, batch[0])
     for number, messages in enumerate(batch):
         expected = reference.apply_chat_template(messages)["input_ids"]
         assert ours[number].tolist() == [smol.delimiter, *expected]

@@ -1,0 +1,66 @@
+"""Downloading a file, or part of one, so that a dropped connection costs only a moment."""
+
+import functools
+import math
+from collections.abc import Generator, Iterator
+
+from shardmill.text import storage
+from shardmill.text.files import InputFile
+from shardmill.text.retries import Retries, Transient, retried
+from shardmill.text.storage import filesystem
+
+__all__ = ["download", "filesystem", "serves_ranges"]
+
+_SMALLEST_REQUEST = 1 << 10
+_FIRST_REQUEST = 1 << 18
+_LARGEST_REQUEST = 64 << 20
+
+
+def download(
+    file: InputFile, start: int = 0, stop: int | None = None, likely_stop: int | None = None
+) -> Generator[bytes, None, None]:
+    """Stream the bytes from `start` on.
+
+    Most readers find out where to stop only as they read. So requests reach to `likely_stop`,
+    and from there on begin small and double, and little is fetched in vain.
+    """
+    end = min(file.size or math.inf, math.inf if stop is None else stop)
+    goal = stop or likely_stop or start
+    retries, largest = Retries(file.path), _LARGEST_REQUEST
+    while start < end:
+        before = start
+        until = int(min(start + min(max(abs(goal - start), _FIRST_REQUEST), largest), end))
+        try:
+            for chunk in _fetch(file, start, until):
+                wanted = chunk[: int(min(end - start, len(chunk)))]
+                start += len(wanted)
+                retries.note_progress()
+                yield wanted
+                if len(wanted) < len(chunk):
+                    return
+            if not file.size:
+                return
+            if start == before:
+                raise Transient("the server sent nothing")
+            largest = min(2 * largest, _LARGEST_REQUEST)
+        except Transient as failure:
+            # The client discards what it had buffered, so only a smaller request may get through.
+            largest = max((until - before) // 8, _SMALLEST_REQUEST)
+            retries.wait_after(failure)
+
+
+@functools.lru_cache(maxsize=64)
+def serves_ranges(file: InputFile) -> bool:
+    if not file.is_on_web:
+        return True
+    from shardmill.text import web
+
+    return file.size > 0 and retried(lambda: web.serves_ranges(file), file.path)
+
+
+def _fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
+    if not file.is_on_web:
+        return storage.fetch(file, start, min(stop, file.size))
+    from shardmill.text import web
+
+    return web.fetch(file, start, stop if file.size else None)

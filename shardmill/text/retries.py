@@ -1,0 +1,54 @@
+"""Trying again after a failure that may pass, a bounded number of times."""
+
+from collections.abc import Callable
+from time import sleep
+from typing import TypeVar
+
+from shardmill.console import say
+from shardmill.errors import ShardmillError
+
+T = TypeVar("T")
+
+_WAITS = (0, 0, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30)  # seconds before each retry
+_FIRST_CONTACT_RETRIES = 5  # a mistyped host should not take a minute to report
+_LONGEST_WAIT = 300  # the Hub counts requests in windows of five minutes
+_WAIT_WORTH_A_NOTE = 4
+
+
+class Transient(Exception):
+    """A failure that may pass. `wait` is how many seconds the server asked us to stay away."""
+
+    def __init__(self, reason: str, wait: float = 0) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
+class Retries:
+    """Counts failures in a row, so that a long download may drop any number of times."""
+
+    def __init__(self, place: str, limit: int = len(_WAITS)) -> None:
+        self._place, self._limit, self._failures = place, limit, 0
+
+    def note_progress(self) -> None:
+        self._failures = 0
+
+    def wait_after(self, failure: Transient) -> None:
+        if self._failures == self._limit:
+            raise ShardmillError(
+                f"{self._place}: gave up after {self._limit + 1} attempts ({failure}). "
+                "Check the address and the connection, then run the same command again"
+            ) from None
+        seconds = min(max(_WAITS[self._failures], failure.wait), _LONGEST_WAIT)
+        self._failures += 1
+        if seconds >= _WAIT_WORTH_A_NOTE:
+            say(f"{self._place}: {failure}; trying again in {seconds:g} s")
+        sleep(seconds)
+
+
+def retried(action: Callable[[], T], place: str, first_contact: bool = False) -> T:
+    retries = Retries(place, _FIRST_CONTACT_RETRIES) if first_contact else Retries(place)
+    while True:
+        try:
+            return action()
+        except Transient as failure:
+            retries.wait_after(failure)

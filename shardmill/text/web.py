@@ -1,0 +1,171 @@
+"""Files on web servers and on the Hub.
+
+fsspec makes the requests. Its `cat_file` would take a whole file for the range that was asked
+for, and not notice a file that changed, so the responses are checked here.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import aiohttp
+import fsspec
+
+from shardmill.errors import ShardmillError
+from shardmill.text.files import InputFile, changed_error, without_secrets
+from shardmill.text.hub import request_for
+from shardmill.text.retries import Transient
+
+_CHUNK_BYTES = 1 << 18
+_CLIENT = {
+    "trust_env": True,  # proxies and .netrc
+    "auto_decompress": False,  # offsets count stored bytes; the readers decompress
+    "requote_redirect_url": False,  # that would break a signature
+    "read_bufsize": 4 << 20,  # fsspec's thread downloads up to twice this while we tokenize
+    "timeout": aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60),
+}
+_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 524)
+
+# Where an address last led. The Hub limits how often it is asked, but the host of its files not.
+_redirects: dict[str, str] = {}
+_REDIRECTS_KEPT = 64
+
+
+def filesystem() -> Any:
+    configured = fsspec.config.conf.get("https", {}).get("client_kwargs", {})
+    return fsspec.filesystem("https", encoded=True, client_kwargs=_CLIENT | configured)
+
+
+def describe(url: str) -> InputFile:
+    """By a GET of one byte: signed URLs refuse HEAD."""
+    path = without_secrets(url)
+    with _get(url, "0-0") as stream:
+        if stream is None:
+            return InputFile(path, 0, "", url)
+        if stream.r.content_type == "text/html" and not path.lower().endswith((".html", ".htm")):
+            raise ShardmillError(
+                f"{path} is a web page. Give the address of the raw file, "
+                "or hf:org/name for a dataset on the Hub"
+            )
+        return InputFile(path, _total_size(stream.r), _version(stream.r), url)
+
+
+def serves_ranges(file: InputFile) -> bool:
+    with _get(file.address, "0-0") as stream:
+        return stream is not None and stream.r.status == 206
+
+
+def links(pattern: str) -> list[str]:
+    """The files that match a glob, among those that a folder's index page links to."""
+    with _explained(pattern):
+        return sorted(url for url in filesystem().glob(_quoted(pattern)) if not url.endswith("/"))
+
+
+def fetch(file: InputFile, start: int, stop: int | None) -> Iterator[bytes]:
+    """One request. A server that ignores ranges gives all from `start` to the end of the file."""
+    with _get(file.address, f"{start}-{stop - 1}" if stop else None) as stream:
+        has_version = file.version and not file.path.startswith("hf:")  # those are pinned
+        if stream is None or _total_size(stream.r) not in (0, file.size):
+            raise changed_error(file)
+        if has_version and _version(stream.r) != file.version:
+            raise changed_error(file)
+        sent = re.match(r"bytes (\d+)-", stream.r.headers.get("Content-Range", ""))
+        position = int(sent[1]) if sent else 0
+        if position > start:
+            raise Transient("the server sent another range than was asked for")
+        while chunk := stream.read(_CHUNK_BYTES):
+            if position + len(chunk) > start:
+                yield chunk[max(start - position, 0) :]
+            position += len(chunk)
+
+
+@contextmanager
+def _get(address: str, byte_range: str | None) -> Iterator[Any]:
+    """A file that streams the response, which is its `r`. None if the range is past the end."""
+    fs = filesystem()
+    if shortcut := _redirects.pop(address, None):
+        url, headers = shortcut, {}
+    else:
+        url, headers = request_for(address) if address.startswith("hf:") else (address, {})
+        headers = fs.kwargs.get("headers", {}) | headers
+    headers["Accept-Encoding"] = "identity"
+    if byte_range:
+        headers["Range"] = f"bytes={byte_range}"
+    with _explained(address, may_have_expired=shortcut is not None):
+        try:
+            # A block size of 0 asks for a stream, and any size spares a request to find it out.
+            stream = fs.open(_quoted(url), block_size=0, size=1, headers=headers)
+        except aiohttp.ClientResponseError as error:
+            if error.status != 416:
+                raise
+            yield None
+            return
+        with stream:
+            if shortcut or stream.r.url.raw_authority != _authority(url):
+                if len(_redirects) >= _REDIRECTS_KEPT:
+                    _redirects.clear()
+                _redirects[address] = str(stream.r.url)
+            yield stream
+
+
+@contextmanager
+def _explained(address: str, may_have_expired: bool = False) -> Iterator[None]:
+    """Tell failures that may pass from those that will not. aiohttp's texts hold whole URLs."""
+    path = without_secrets(address)
+    try:
+        yield
+    except (FileNotFoundError, aiohttp.ClientResponseError) as error:
+        status, headers = getattr(error, "status", 404), getattr(error, "headers", None) or {}
+        if status in _PASSING_STATUSES or may_have_expired:
+            raise Transient(f"HTTP {status}", _requested_wait(headers)) from None
+        raise ShardmillError(f"{path}: HTTP {status}. {_advice(path, status)}") from None
+    except aiohttp.InvalidURL:
+        raise ShardmillError(f"{path} is not a valid URL") from None
+    except aiohttp.ClientSSLError:
+        raise ShardmillError(
+            f"{path}: no secure connection. If the server has a certificate of your own, "
+            "set SSL_CERT_FILE"
+        ) from None
+    except aiohttp.ClientConnectorError as error:
+        raise Transient(f"cannot connect to {error.host}:{error.port}") from None
+    except TimeoutError:
+        raise Transient("the server is silent") from None
+    except aiohttp.ClientError:
+        raise Transient("the connection dropped") from None
+
+
+def _advice(path: str, status: int) -> str:
+    if status not in (401, 403):
+        return "Check the address"
+    if path.startswith("hf:"):
+        return "Accept the dataset's terms on its page, then run `hf auth login` or set HF_TOKEN"
+    return "Check the password, or whether the link has expired"
+
+
+def _requested_wait(headers: Mapping[str, str]) -> int:
+    """From Retry-After, or from the Hub's `RateLimit: "resolvers";r=0;t=55`."""
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
+    return int(asked[1]) if asked else 0
+
+
+def _total_size(response: aiohttp.ClientResponse) -> int:
+    if response.status != 206:
+        return response.content_length or 0
+    total = response.headers.get("Content-Range", "").rpartition("/")[2]
+    return int(total) if total.isdigit() else 0
+
+
+def _version(response: aiohttp.ClientResponse) -> str:
+    return response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+
+
+def _authority(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def _quoted(url: str) -> str:
+    """Escape spaces and the like, and leave alone what is escaped already."""
+    return quote(url, safe="%/:=&?~#+!$,;'@()*[]")
