@@ -109,7 +109,7 @@ def _read_weights(files: _Files) -> Weights:
             f"{files.name} has no model.safetensors, and pickled weights are never read: "
             "load it in transformers and call save_pretrained"
         )
-    weights = {}
+    weights: Weights = {}
     for part in sorted(set(index.get("weight_map", {}).values())):
         if (path := files.find(part)) is None:
             raise ShardmillError(f"{files.name} lacks {part}: copy or download it again")

@@ -1,0 +1,63 @@
+"""A RUN or an HF_NAME, opened for use."""
+
+from dataclasses import dataclass, replace
+
+from shardmill.errors import ShardmillError
+from shardmill.vocab import Tokenizer, load_tokenizer
+from train.checkpoint import is_run, open_checkpoint
+from train.model import GPT
+from train.pretrained import load_pretrained
+
+_LONGEST_DEFAULT_ROW = 2048
+
+
+@dataclass(frozen=True)
+class Trained:
+    name: str
+    model: GPT
+    tokenizer: Tokenizer | None  # a run on bare shards may have none
+    vocabulary: str | None
+    reach: int  # the longest input that it has learned to read, which may be below its context
+    seq_len: int  # the length of row to score shards in
+    document_mask: bool = False
+
+    def need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ShardmillError(
+                f"{self.name} has no tokenizer: run its training command again with --tokenizer"
+            )
+        return self.tokenizer
+
+
+def open_trained(name: str, seq_len: int | None = None) -> Trained:
+    """`seq_len` replaces both lengths."""
+    trained = _open_run(name) if is_run(name) else _open_pretrained(name)
+    if seq_len is None:
+        return trained
+    if seq_len > (context := trained.model.config.context):
+        raise ShardmillError(f"--seq-len {seq_len} is beyond {name}'s context: {context} at most")
+    return replace(trained, reach=seq_len, seq_len=seq_len)
+
+
+def _open_pretrained(name: str) -> Trained:
+    model, tokenizer = load_pretrained(name)
+    context = model.config.context
+    seq_len = min(context, _LONGEST_DEFAULT_ROW)
+    return Trained(name, model, tokenizer, tokenizer.fingerprint, context, seq_len)
+
+
+def _open_run(name: str) -> Trained:
+    checkpoint = open_checkpoint(name)
+    model, settings = checkpoint.load_model(), checkpoint.state["settings"]
+    folder = checkpoint.run / "tokenizer"
+    # Trained from scratch, a model has met no position past the length of its rows.
+    pretrained = settings.get("init") and not is_run(settings["init"])
+    return Trained(
+        name,
+        model,
+        tokenizer=load_tokenizer(folder) if folder.is_dir() else None,
+        vocabulary=checkpoint.state["vocabulary"],
+        reach=model.config.context if pretrained else settings["seq_len"],
+        seq_len=settings["seq_len"],
+        document_mask=bool(settings.get("document_mask")),
+    )
