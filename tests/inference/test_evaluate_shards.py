@@ -1,0 +1,138 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from shardmill.errors import ShardmillError
+from shardmill.store.llmc import write_shard
+from shardmill.vocab import load_tokenizer
+from tests.datasets import byte_tokenizer, make_dataset
+from tests.inference.models import logits_of, make_run, small_model
+from train import evaluate
+
+TEXTS = ["First, a short one.", "Naïve 東京 🙂 " * 5, "x", "And the last of them all. " * 3]
+DOCUMENTS = [list(text.encode()) for text in TEXTS]
+STREAM = [token for document in DOCUMENTS for token in (256, *document)]
+
+
+@pytest.fixture
+def scores(capsys):
+    def run(model, shards, *flags):
+        evaluate.main([model, "--shards", str(shards), "--json", *map(str, flags)])
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return make_run(tmp_path / "run", small_model(), byte_tokenizer())
+
+
+def losses_of(tokens, seq_len=32):
+    """Of each token but the first, under `small_model`, one row at a time."""
+    model, rows = small_model(), range(0, len(tokens) - 1, seq_len)
+    logits = torch.cat([logits_of(model, tokens[:-1][at : at + seq_len]) for at in rows])
+    return F.cross_entropy(logits, torch.tensor(tokens[1:]), reduction="none").double().numpy()
+
+
+def uniform_run(folder, tokenizer):
+    model = small_model(vocab_size=tokenizer.vocab_size)
+    model.embedding.weight.detach().zero_()
+    return make_run(folder, model, tokenizer)
+
+
+@pytest.mark.parametrize(("seq_len", "batch"), [(32, 2048), (32, 1), (7, 20), (1, 5)])
+def test_every_token_of_val_is_scored_once(tmp_path, run, scores, seq_len, batch):
+    shards = make_dataset(tmp_path / "data", [[1, 2, 3]], DOCUMENTS, shard_size=50)
+    result = scores(run, shards, "--seq-len", seq_len, "--batch-tokens", batch)
+    losses, size = losses_of(STREAM, seq_len), len("".join(TEXTS).encode())
+    assert (result["split"], result["tokens"], result["bytes"]) == ("val", len(STREAM) - 1, size)
+    assert result["loss"] == pytest.approx(losses.mean())
+    assert result["perplexity"] == pytest.approx(math.exp(losses.mean()), rel=1e-5)
+    text = np.array(STREAM[1:]) != 256
+    assert result["bpb"] == pytest.approx(losses[text].sum() / size / math.log(2))
+
+
+@pytest.mark.parametrize(
+    ("flags", "texts"),
+    [([], TEXTS[:2]), (["--limit", 1], TEXTS[:1]), (["--limit", 2], TEXTS[:2]),
+     (["--split", "train"], TEXTS[2:]), (["--split", "train", "--limit", 1], TEXTS[2:3])],
+)  # fmt: skip
+def test_llmc_shards_and_a_copy_in_another_vocabulary_cover_the_same_text(
+    tmp_path, scores, flags, texts
+):
+    gpt2 = load_tokenizer("gpt2")
+    tokens = gpt2.encode_documents(TEXTS).tokens
+    (tmp_path / "llmc").mkdir()
+    write_shard(tmp_path / "llmc/web_val_000000.bin", tokens[:20])  # cuts the second document
+    write_shard(tmp_path / "llmc/web_train_000001.bin", tokens[20:])
+    make_dataset(tmp_path / "copy", DOCUMENTS[2:], DOCUMENTS[:2])
+
+    size = len("".join(texts).encode())
+    for name, tokenizer in (("llmc", gpt2), ("copy", byte_tokenizer())):
+        result = scores(uniform_run(tmp_path / f"{name}-run", tokenizer), tmp_path / name, *flags)
+        bits = len(tokenizer.encode_batch(texts).tokens) * math.log2(tokenizer.vocab_size)
+        assert (result["bytes"], result["bpb"]) == (size, pytest.approx(bits / size))
+
+
+def test_the_space_that_sentencepiece_puts_first_is_not_counted(tmp_path, scores):
+    spec = Tokenizer(models.WordLevel({"▁one": 0, "▁three": 1, "<unk>": 2, "<s>": 3}, "<unk>"))
+    spec.pre_tokenizer, spec.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    spec.add_special_tokens(["<unk>", "<s>"])
+    spec.save(str(tmp_path / "tok.json"))
+    tokenizer, texts = load_tokenizer(tmp_path / "tok.json"), ["one three", "three one one"]
+    shards = make_dataset(
+        tmp_path / "data", list(map(tokenizer.encode, texts)), tokenizer=tokenizer
+    )
+    assert scores(uniform_run(tmp_path / "run", tokenizer), shards)["bytes"] == len("".join(texts))
+
+
+def test_bare_shards_with_the_delimiter_after_lose_no_first_token(tmp_path, run, scores):
+    np.array([*STREAM[1:], 256], "<u2").tofile(tmp_path / "val.bin")
+    result = scores(run, tmp_path / "val.bin", "--shard-dtype", "uint16")
+    assert result["bytes"] == len("".join(TEXTS).encode())
+    assert result["loss"] == pytest.approx(losses_of([*STREAM, 256]).mean())
+
+
+def test_only_what_the_mask_keeps_is_scored(tmp_path, run, scores):
+    masks = [[at % 3 == 0 for at in range(len(document))] for document in DOCUMENTS]
+    result = scores(run, make_dataset(tmp_path / "data", DOCUMENTS, masks=masks, shard_size=50))
+    kept = np.concatenate([[False, *mask] for mask in masks])[1:]
+    assert (result["split"], result["tokens"], result["bytes"]) == ("train", kept.sum(), kept.sum())
+    assert result["loss"] == pytest.approx(losses_of(STREAM)[kept].mean())
+
+
+def test_a_run_trained_with_a_document_mask_is_scored_with_one(tmp_path, scores):
+    run = make_run(tmp_path / "run", small_model(), byte_tokenizer(), document_mask=True)
+    first, second = list(b"one document"), list(b"and another")
+    alone = np.concatenate([losses_of([256, *first, 256]), losses_of([256, *second])])
+    result = scores(run, make_dataset(tmp_path / "data", [first, second]))
+    assert result["loss"] == pytest.approx(alone.mean())
+
+
+def test_a_run_with_no_tokenizer_has_a_loss_but_no_bits_per_byte(tmp_path, scores):
+    run = make_run(tmp_path / "run", small_model(), None)
+    np.array(STREAM, "<u2").tofile(tmp_path / "val.bin")
+    result = scores(run, tmp_path / "val.bin", "--shard-dtype", "uint16")
+    assert (result["loss"], result["bpb"]) == (pytest.approx(losses_of(STREAM).mean()), None)
+    np.array([*STREAM, 300], "<u2").tofile(tmp_path / "val.bin")
+    with pytest.raises(ShardmillError, match="holds id 300"):
+        scores(run, tmp_path / "val.bin", "--shard-dtype", "uint16")
+
+
+def test_another_vocabulary_is_refused_with_the_way_to_convert(tmp_path, run, scores):
+    shards = make_dataset(tmp_path / "data", DOCUMENTS, tokenizer=byte_tokenizer(300))
+    with pytest.raises(ShardmillError, match=f"python -m retokenize {shards} DST {run}"):
+        scores(run, shards)
+
+
+def test_the_plain_report_gives_the_figures_and_warns_of_train(tmp_path, run, capsys):
+    evaluate.main([run, "--shards", str(make_dataset(tmp_path / "data", DOCUMENTS))])
+    printed = capsys.readouterr()
+    assert f"loss {losses_of(STREAM).mean():.4f}" in printed.out and "bits per byte" in printed.out
+    assert "has no val split" in printed.err

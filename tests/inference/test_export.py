@@ -1,0 +1,126 @@
+import json
+import resource
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from shardmill.errors import ShardmillError
+from shardmill.vocab import load_tokenizer
+from tests.datasets import byte_tokenizer
+from tests.inference.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
+from train import export, generate
+from train.presets import PRESETS
+from train.pretrained import load_pretrained
+
+TOKENS = range(3, 250, 9)
+CLASSES = {
+    "tiny": "GPT2LMHeadModel",
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "speedrun": "NanoChatForCausalLM",
+}
+EXPORTABLE = [preset for preset in PRESETS if preset.split("-")[0] in CLASSES]
+VARIANTS = [
+    ("tiny", {"bias": False, "norm_weights": False}),
+    ("tiny", {"tied": False, "activation": "relu2", "mlp_width": 40, "dropout": 0.1}),
+    ("llama-135m", {"tied": False, "bias": True, "head_size": 16, "norm_weights": False}),
+    ("llama-135m", {"rope_base": 500.0, "rope_scaling": (8.0, 1.0, 4.0, 16), "norm_eps": 0.1}),
+    ("speedrun", {"kv_heads": 1, "head_size": 16, "tied": True, "softcap": None}),
+    ("speedrun", {"activation": "gelu", "softcap": 2.0, "rope_base": 100.0, "vocab_size": 320}),
+]
+
+
+def exported(tmp_path, model, *flags, tokenizer=None):
+    run = make_run(tmp_path / "run", model, tokenizer or byte_tokenizer())
+    export.main([run, str(tmp_path / "out"), *flags])
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize(("preset", "changes"), [(name, {}) for name in EXPORTABLE] + VARIANTS)
+def test_an_export_gives_the_same_logits_in_transformers_and_back_here(tmp_path, preset, changes):
+    model = small_model(preset, **changes)
+    folder = exported(tmp_path, model)
+    theirs, (back, tokenizer) = from_transformers(folder), load_pretrained(folder)
+    assert type(theirs).__name__ == CLASSES[preset.split("-")[0]]
+    assert tokenizer.fingerprint == byte_tokenizer().fingerprint
+    for other in (theirs, back):
+        torch.testing.assert_close(
+            logits_of(other, TOKENS), logits_of(model, TOKENS), atol=1e-4, rtol=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "needed"),
+    [
+        ("gpt3-125m", {}, "GPT2LMHeadModel.* --positions learned$"),
+        ("quokka-230m", {}, "LlamaForCausalLM.* --norm rms --activation swiglu$"),
+        ("tiny", {"kv_heads": 2}, "GPT2LMHeadModel.* --kv-heads 4$"),
+        ("tiny", {"head_size": 16}, "--head-size"),
+        ("tiny", {"activation": "swiglu"}, "--activation gelu$"),
+        ("tiny", {"softcap": 30.0}, "--softcap 0$"),
+        ("llama-135m", {"qk_norm": True}, "LlamaForCausalLM.* --no-qk-norm$"),
+        ("llama-135m", {"heads": 6, "head_size": 8}, "--heads that divide --width$"),
+        ("speedrun", {"norm_weights": True}, "NanoChatForCausalLM.* --no-norm-weights$"),
+        ("speedrun", {"bias": True, "embedding_norm": False}, "--no-bias --embedding-norm$"),
+    ],
+)
+def test_any_other_shape_is_refused_by_the_option_in_the_way(tmp_path, preset, changes, needed):
+    with pytest.raises(ShardmillError, match=needed):
+        exported(tmp_path, small_model(preset, **changes))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "name"), [("tiny", "llama"), ("llama-135m", "gpt2"), ("speedrun", SMOLLM2)]
+)
+def test_transformers_tokenizes_as_we_do_whatever_the_class(tmp_path, preset, name):
+    ours = load_tokenizer(name)
+    model = small_model(preset, vocab_size=ours.vocab_size)
+    theirs = AutoTokenizer.from_pretrained(exported(tmp_path, model, tokenizer=ours))
+    text = "It's 1234567  o'clock\n\n\tin 東京 🙂 , DON'T go ."
+    assert theirs.encode(text) == ours.encode(text).tolist()
+    assert theirs.decode(ours.encode(text).tolist()) == text
+    assert theirs.bos_token_id == ours.delimiter
+
+
+@pytest.mark.parametrize("preset", ["tiny", "llama-135m", "speedrun"])
+def test_transformers_generates_what_we_do(tmp_path, capsys, preset):
+    folder = exported(tmp_path, small_model(preset))
+    flags = ["--prompt", "Hello", "--temperature", "0", "--max-tokens", "20", "--json"]
+    generate.main([str(tmp_path / "run"), *flags])
+    ours = json.loads(capsys.readouterr().out)["tokens"]
+    model, tokenizer = from_transformers(folder), AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(tokenizer.bos_token + "Hello", return_tensors="pt")
+    assert model.generate(**inputs, max_new_tokens=20)[0, 6:].tolist() == ours
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id == 256
+
+
+def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):
+    folder = exported(tmp_path, small_model())
+    (folder / "README.md").write_text("mine")
+    full = (folder / "model.safetensors").stat().st_size
+    export.main([str(tmp_path / "run"), str(folder), "--dtype", "bf16"])
+    assert (folder / "model.safetensors").stat().st_size < 0.55 * full
+    assert (folder / "README.md").read_text() == "mine"
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
+
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(ShardmillError, match=r"config\.json that is no export's"):
+        export.main([str(tmp_path / "run"), str(folder)])
+    with pytest.raises(ShardmillError, match="is a file"):
+        export.main([str(tmp_path / "run"), str(folder / "README.md")])
+
+
+def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
+    folder = exported(tmp_path, small_model(), "--dtype", "bf16")
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(ShardmillError, match="make room"):
+            export.main([str(tmp_path / "run"), str(folder)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before

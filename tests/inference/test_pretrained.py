@@ -1,0 +1,187 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from shardmill.errors import ShardmillError
+from shardmill.vocab import load_tokenizer
+from tests.datasets import byte_tokenizer
+from tests.inference.models import GPT2, SMOLLM2, from_transformers, logits_of
+from tests.servers import http_server
+from train.pretrained import load_pretrained
+
+TOKENS = range(3, 250, 9)
+DECODER = {
+    "vocab_size": 260,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+SMALL_GPT2 = {"vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+def save_with_transformers(folder, kind="llama", dtype=torch.float32, shard="1GB", **options):
+    config = transformers.AutoConfig.for_model(
+        kind, **(SMALL_GPT2 if kind == "gpt2" else DECODER) | options
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.detach().add_(torch.randn_like(parameter) * 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save(folder)
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(kept))
+
+
+def assert_same_logits(folder):
+    model, _ = load_pretrained(folder)
+    expected = logits_of(from_transformers(folder), TOKENS)
+    torch.testing.assert_close(logits_of(model, TOKENS), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "repo", "parameters"), [("gpt2", GPT2, 124_439_808), (SMOLLM2, SMOLLM2, 134_515_008)]
+)
+def test_published_models_give_transformers_logits(name, repo, parameters):
+    model, tokenizer = load_pretrained(name)
+    text = "The quick brown fox jumps over 13 lazy dogs, naïvely."
+    tokens = tokenizer.encode(text).tolist()
+    assert tokens == transformers.AutoTokenizer.from_pretrained(repo).encode(text)
+    assert tokenizer.fingerprint == load_tokenizer(name).fingerprint
+    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+    expected = logits_of(from_transformers(repo), tokens)
+    torch.testing.assert_close(logits_of(model, tokens), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt2", {}),
+        ("gpt2", {"n_inner": 40, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}),
+        ("gpt2", {"activation_function": "gelu_pytorch_tanh"}),
+        ("llama", {"dtype": torch.bfloat16, "shard": "20kB"}),
+        ("llama", {"tie_word_embeddings": True, "head_dim": 16, "rms_norm_eps": 0.1}),
+        ("llama", {"rope_parameters": LLAMA3_ROPE}),
+        ("llama", {"attention_bias": True}),
+        ("llama", {"mlp_bias": True}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {}),
+        ("nanochat", {}),
+    ],
+)
+def test_what_transformers_saves_gives_its_logits(tmp_path, kind, options):
+    save_with_transformers(tmp_path, kind, **options)
+    assert_same_logits(tmp_path)
+
+
+def test_rope_as_transformers_4_wrote_it(tmp_path):
+    save_with_transformers(tmp_path)
+    scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
+    edit_config(tmp_path, rope_parameters=None, rope_theta=500, rope_scaling=scaling)
+    assert_same_logits(tmp_path)
+
+
+def test_a_head_of_its_own_outranks_the_config(tmp_path):
+    save_with_transformers(tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_same_logits(tmp_path)
+
+
+def test_a_sliding_window_becomes_the_context(tmp_path):
+    save_with_transformers(tmp_path, "mistral", sliding_window=len(TOKENS))
+    assert load_pretrained(tmp_path)[0].config.context == len(TOKENS)
+    assert_same_logits(tmp_path)
+
+
+def test_a_loaded_model_can_be_trained_and_saved(tmp_path):
+    save_with_transformers(tmp_path, "gpt2")
+    before = (tmp_path / "model.safetensors").read_bytes()
+    model, _ = load_pretrained(tmp_path)
+    model.logits(model(torch.tensor([TOKENS]))).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    save_file(model.state_dict(), tmp_path / "again")  # refuses views and shared storage
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("llama", {"model_type": "gpt_neox"}, "gpt_neox, not one of gpt2, llama"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling is 'yarn'"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantized"),
+        ("llama", {"hidden_size": None}, "has no 'hidden_size'"),
+        ("llama", {"num_hidden_layers": 3}, "blocks.2.*is missing"),
+        ("llama", {"intermediate_size": 64}, r"should be \[64, 32\], and is \[48, 32\]"),
+        ("llama", {"vocab_size": 100}, "100 embeddings for its tokenizer's 257"),
+        ("gpt2", {"activation_function": "gelu"}, "activation_function is 'gelu'"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_what_would_give_other_logits_is_refused(tmp_path, kind, changes, message):
+    save_with_transformers(tmp_path, kind)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ShardmillError, match=message):
+        load_pretrained(tmp_path)
+
+
+def test_pickled_weights_are_not_read(tmp_path):
+    save_with_transformers(tmp_path)
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ShardmillError, match="pickled weights are never read"):
+        load_pretrained(tmp_path)
+
+
+def test_damaged_and_missing_files_are_named(tmp_path):
+    save_with_transformers(tmp_path, shard="20kB")
+    part = sorted(tmp_path.glob("*.safetensors"))[1]
+    part.write_bytes(part.read_bytes()[:-10])
+    with pytest.raises(ShardmillError, match=f"{part.name} is damaged"):
+        load_pretrained(tmp_path)
+    part.unlink()
+    with pytest.raises(ShardmillError, match=f"lacks {part.name}"):
+        load_pretrained(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(ShardmillError, match=r"neither a config\.json nor a checkpoint"):
+        load_pretrained(tmp_path)
+    with pytest.raises(ShardmillError, match="no such folder"):
+        load_pretrained(str(tmp_path / "absent"))
+
+
+@pytest.mark.slow
+def test_a_name_that_is_nowhere_ends_in_one_line(tmp_path):
+    with http_server(tmp_path) as hub:
+        done = subprocess.run(
+            [sys.executable, "-m", "train.generate", "runs/typo"],
+            env=os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")},
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: runs/typo is not a folder here")
+    assert done.stderr.count("\n") == 1
