@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import functools
 import os
 import re
 import sys
@@ -70,6 +71,11 @@ def say(message: str) -> None:
         sys.modules["tqdm"].tqdm.write(message, file=sys.stderr)
     else:
         print(message, file=sys.stderr, flush=True)
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    say(message)
 
 
 class Progress:

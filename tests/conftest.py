@@ -1,5 +1,8 @@
 import os
+import urllib.request
+from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -14,3 +17,23 @@ settings.load_profile("seeded")
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+_TINY_SHAKESPEARE = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+)
+
+
+@pytest.fixture(scope="session")
+def tinyshakespeare(tmp_path_factory):
+    """The file that SHARDMILL_TINYSHAKESPEARE names, or else a download."""
+    if given := os.environ.get("SHARDMILL_TINYSHAKESPEARE"):
+        return Path(given).resolve()
+    path = tmp_path_factory.mktemp("tinyshakespeare") / "input.txt"
+    try:
+        with urllib.request.urlopen(_TINY_SHAKESPEARE, timeout=20) as response:
+            path.write_bytes(response.read())
+    except OSError as error:
+        pytest.skip(
+            f"Tiny Shakespeare cannot be downloaded ({error}): set SHARDMILL_TINYSHAKESPEARE"
+        )
+    return path

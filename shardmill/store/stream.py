@@ -41,6 +41,11 @@ class Stream:
         self.extents = [extent for extent in extents if extent.length]
         self.dtype = np.dtype(dtype)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
+        # Where in each file the stream's first item would be, if the file held all those before.
+        self._origins = [
+            extent.offset - start * self.dtype.itemsize
+            for extent, start in zip(self.extents, self._starts, strict=False)
+        ]
         self._descriptors: dict[int, int] = {}
         # Not at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _close_all, self._descriptors).atexit = False
@@ -53,17 +58,27 @@ class Stream:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A copy of the items from `start` up to `stop`."""
-        return self.gather([start], [stop - start])
+        out = np.empty(max(stop - start, 0), self.dtype)
+        buffer, width, at = out.data.cast("B"), self.dtype.itemsize, 0
+        for number, first, count in self._overlaps(start, stop):
+            self._fill(buffer[at : at + count * width], number, first * width)
+            at += count * width
+        return out
 
     def gather(self, starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
-        """Many ranges of items, end to end in one array."""
-        out = np.empty(max(sum(lengths), 0), self.dtype)
-        buffer, width, at = out.data.cast("B"), self.dtype.itemsize, 0
+        """Many short ranges of items, end to end in one array."""
+        # The loader's hot loop. A range inside one open file takes one system call and little else.
+        edges, origins, width = self._starts, self._origins, self.dtype.itemsize
+        parts: list[bytes] = []
         for start, length in zip(starts, lengths, strict=True):
-            for number, first, count in self._overlaps(start, start + length):
-                self._fill(buffer[at : at + count * width], number, first * width)
-                at += count * width
-        return out
+            number = bisect.bisect_right(edges, start) - 1
+            descriptor, part = self._descriptors.get(number), b""
+            if descriptor is not None and start + length <= edges[number + 1]:
+                part = os.pread(descriptor, length * width, origins[number] + start * width)
+            if len(part) != length * width:
+                part = self.read(start, start + length).tobytes()
+            parts.append(part)
+        return np.frombuffer(bytearray().join(parts), self.dtype)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         """The items at `indices`."""

@@ -3,6 +3,7 @@
 from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.vocab.cache import Entry, entry_for
+from shardmill.vocab.tokenizer import Tokenizer
 
 _ADDED_WHEN_MISSING = "<|endoftext|>"
 # These come before a config's BOS and EOS, which in chat models mark turns, not documents.
@@ -36,6 +37,13 @@ def settle_delimiter(entry: Entry, wanted: str | int | None, place: str) -> tupl
     else:
         raise ShardmillError(f"{place} has no token {wanted!r}. {_advice(entry)}")
     return entry_for(entry.definition().with_special_token(wanted, token), place), token
+
+
+def possible_delimiters(tokenizer: Tokenizer) -> list[int]:
+    """The ids that someone else's shards may have between documents, the likeliest first."""
+    names = (tokenizer.bos_token, tokenizer.eos_token, *_DOCUMENT_MARKS, *_USUAL_NAMES)
+    others = [tokenizer.special_tokens[name] for name in names if name in tokenizer.special_tokens]
+    return list(dict.fromkeys([tokenizer.delimiter, *others]))
 
 
 def _obvious_delimiter(entry: Entry, place: str) -> str:

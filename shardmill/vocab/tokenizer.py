@@ -105,7 +105,7 @@ class Tokenizer:
 
     @property
     def digest(self) -> str:
-        """Of the whole definition. Two tokenizers may share a fingerprint, yet split differently."""
+        """Of the whole definition. Two tokenizers may share a fingerprint, yet split apart."""
         return self._entry.folder.name
 
     def files(self) -> dict[str, bytes]:

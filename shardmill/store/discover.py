@@ -1,0 +1,187 @@
+"""From a path to the shards that it means."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from shardmill.console import say_once
+from shardmill.errors import ShardmillError
+from shardmill.store import bare, llmc
+from shardmill.store.folder import Folder, Stat, folder_at, parent_and_name, shown
+from shardmill.store.manifest import HOME_SUFFIX, NAME, WORK, Manifest, read_manifest
+from shardmill.store.shard import Record, Shard, companion_names, inspect_shard, recorded_shard
+from shardmill.store.shard_set import ShardSet
+
+# With no header, no index and no such ending, a file of tokens is like any other binary file.
+_BARE_NAME = re.compile(r"[^.]+|.*\.(bin|npy|ds|tok|tokens|raw|dat|u(int)?(16|32))", re.IGNORECASE)
+_LEFTOVER = re.compile(r"\..*|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload))")
+_NUMBERED = re.compile(r"(.*_(?:train|val)_)(\d{6})(\..*)")
+_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+def find_shards(
+    location: str | os.PathLike[str], dtype: str | np.dtype | None = None, *, descend: bool = True
+) -> ShardSet:
+    """A shard, a folder of shards or, with `descend`, the newest dataset in a folder of them."""
+    given = None if dtype is None else _token_type(dtype)
+    parent, name = parent_and_name(location)
+    if name and parent.stat(name):
+        found = ShardSet(parent.place(name), parent, [_lone_shard(parent, name, given)])
+    else:
+        _refuse_unfinished(parent / f"{name}{HOME_SUFFIX}")
+        folder = folder_at(location)
+        found = _in_folder(folder, given) or _in_subfolder(folder, given, descend)
+    if given is not None and given != found.dtype:
+        raise ShardmillError(f"{found.place} says that its dtype is {found.dtype}, not {given}")
+    if not found.edges[-1]:
+        raise ShardmillError(f"{found.place} is empty: it holds no tokens")
+    return found
+
+
+def split_by_name(name: str) -> str:
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS]
+    return _SPLITS[words[-1]] if words else "train"
+
+
+def _token_type(dtype: str | np.dtype) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if np.dtype(dtype) in (np.uint16, np.uint32):
+            return np.dtype(dtype)
+    raise ShardmillError(f"the dtype of shards is uint16 or uint32, not {dtype!r}")
+
+
+def _lone_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
+    names = (name, *companion_names(name))
+    files = {found: stat for found in names if (stat := folder.stat(found))}
+    if manifest := read_manifest(folder):
+        for record in _records(folder, manifest):
+            if record.entry.file == name:
+                return replace(recorded_shard(folder, record, files[name]), split="train")
+    shard = _with_own_manifest(folder, name, files[name])
+    return shard or inspect_shard(folder, name, files, dtype)
+
+
+def _with_own_manifest(folder: Folder, name: str, stat: Stat) -> Shard | None:
+    home = folder / f"{name}{HOME_SUFFIX}"
+    if manifest := read_manifest(home):
+        record = next(_records(home, manifest))
+        return replace(recorded_shard(folder, record, stat), name=name)
+    _refuse_unfinished(home)
+    return None
+
+
+def _records(home: Folder, manifest: Manifest) -> Iterator[Record]:
+    before: Counter[str] = Counter()
+    for entry in manifest.shards:
+        yield Record(home, manifest, entry, before[entry.split])
+        before[entry.split] += entry.tokens
+
+
+def _in_folder(folder: Folder, dtype: np.dtype | None) -> ShardSet | None:
+    files, subfolders = folder.listing()
+    if NAME in files and (manifest := read_manifest(folder)):
+        records = _records(folder, manifest)
+        shards = [
+            recorded_shard(folder, record, files.get(record.entry.file)) for record in records
+        ]
+        return ShardSet(folder.location, folder, shards)
+    if WORK in subfolders:
+        _refuse_unfinished(folder)
+    homes = {name.removesuffix(HOME_SUFFIX) for name in subfolders if name.endswith(HOME_SUFFIX)}
+    for name in homes.difference(files, [""]):
+        _refuse_unfinished(folder / f"{name}{HOME_SUFFIX}")
+
+    shards = []
+    for name in sorted(files, key=_natural_order):
+        shard = _with_own_manifest(folder, name, files[name]) if name in homes else None
+        if shard is None and _holds_tokens(folder, name, files):
+            shard = inspect_shard(folder, name, files, dtype)
+        if shard is not None:
+            shards.append(replace(shard, split=split_by_name(name)))
+    return _as_one_stream(folder, shards) if shards else None
+
+
+def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
+    place = shown(folder.location)
+    held_out = [shard.name for shard in shards if shard.split == "test"]
+    if held_out and any(re.search("train", shard.name, re.IGNORECASE) for shard in shards):
+        say_once(f"{place}: passed over {', '.join(held_out[:3])}, as a test split")
+        shards = [shard for shard in shards if shard.split != "test"]
+    shards = [replace(s, split="train") if s.split == "test" else s for s in shards]
+    for shard in shards:
+        if (shard.format, shard.dtype) != (shards[0].format, shards[0].dtype):
+            kinds = [f"{s.name} is {s.format} {s.dtype}" for s in (shards[0], shard)]
+            raise ShardmillError(
+                f"{place} mixes formats, or a file is damaged: {', but '.join(kinds)}. "
+                "Keep each dataset in a folder of its own"
+            )
+    shards.sort(key=lambda shard: shard.split != "val")
+    return ShardSet(folder.location, folder, shards, _first_gap([shard.name for shard in shards]))
+
+
+def _holds_tokens(folder: Folder, name: str, files: Mapping[str, Stat]) -> bool:
+    if _LEFTOVER.fullmatch(name):
+        return False
+    if any(companion in files and companion != name for companion in companion_names(name)):
+        return True
+    head = folder.read(name, 0, min(llmc.HEADER_BYTES, files[name].size))
+    if head.startswith(b"\x93NUMPY") or llmc.has_magic(head):
+        return True
+    is_plain = bool(head) or "." in name  # an empty X.bin is an error, and _SUCCESS is not
+    return bool(_BARE_NAME.fullmatch(name)) and is_plain and not bare.other_format(head)
+
+
+def _first_gap(names: list[str]) -> str | None:
+    series = defaultdict(list)
+    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+        series[match[1], match[3]].append(int(match[2]))
+    for (prefix, suffix), numbers in series.items():
+        # Train goes on from val, and is numbered from 0, from 1, or from where val ends.
+        val = series.get((prefix.removesuffix("train_") + "val_", suffix))
+        if val and prefix.endswith("train_") and numbers[0] > val[-1] + 1:
+            numbers = [val[-1], *numbers]
+        for before, after in itertools.pairwise(numbers):
+            if after > before + 1:
+                return f"{prefix}{before + 1:06}{suffix}"
+    return None
+
+
+def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> ShardSet:
+    place, (files, names) = shown(folder.location), folder.listing()
+    if not files and not names and not os.path.isdir(folder.location):
+        raise ShardmillError(f"{place}: no such file or folder")
+    names = [name for name in names if not name.startswith(".")]
+    finished = {name: stat for name in names if (stat := (folder / name).stat(NAME))}
+    if finished and not (descend and os.path.isdir(folder.location)):
+        raise ShardmillError(f"{place} is a folder of datasets. Name one: {', '.join(finished)}")
+    for name in sorted(finished, key=lambda name: -int(finished[name].version)):
+        if found := _in_folder(folder / name, dtype):
+            say_once(f"using {found.place}, the newest finished dataset in {place}")
+            return found
+    for name in names:
+        _refuse_unfinished(folder / name)
+    others = [found for name in names if descend and (found := _in_folder(folder / name, dtype))]
+    if len(others) == 1:
+        say_once(f"using {others[0].place}, the only dataset in {place}")
+        return others[0]
+    if others:
+        raise ShardmillError(f"{place} holds several datasets. Name one, such as {others[0].place}")
+    raise ShardmillError(f"{place} has no token shards. Make some with `python -m prep`")
+
+
+def _refuse_unfinished(home: Folder) -> None:
+    if home.stat(f"{WORK}/job.json") and not home.stat(NAME):
+        raise ShardmillError(
+            f"{shown(home.location).removesuffix(HOME_SUFFIX)} is unfinished: its job is running, "
+            "or was stopped. Run the same command again to finish it"
+        )
+
+
+def _natural_order(name: str) -> list[str | int]:
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]

@@ -1,0 +1,198 @@
+"""Which vocabulary some shards are in, how sure that is, and what parts their documents."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from shardmill.errors import ShardmillError
+from shardmill.store.llmc import UNKNOWN_FINGERPRINT
+from shardmill.store.manifest import TOKENIZER
+from shardmill.store.marks import Marks
+from shardmill.store.sample import Sample
+from shardmill.store.shard import Record, Shard
+from shardmill.store.shard_set import ShardSet
+from shardmill.vocab import Tokenizer, load_tokenizer
+from shardmill.vocab.delimiter import possible_delimiters
+from shardmill.vocab.known import KNOWN, KnownVocabulary
+from shardmill.vocab.load import read_tokenizer
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says of the shards."""
+
+    tokenizer: str | Path | Tokenizer | None = None
+    delimiter: str | int | None = None  # a name, an id, or "none"
+    side: str | None = None
+    flag: str = "--tokenizer"  # what to call `tokenizer` in a message
+
+
+@dataclass(frozen=True)
+class Identity:
+    marks: Marks
+    basis: str = "unknown"  # or manifest, stamp, given, metadata, magic, guess
+    name: str | None = None
+    fingerprint: str | None = None
+    vocab_size: int | None = None
+    source: Tokenizer | Record | str | None = None  # where the tokenizer can be had
+    doubt: str = ""  # why the vocabulary is not certain, or the tokenizer not at hand
+    lacks_delimiter: bool = False  # the data shows none, and nobody said that it has none
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if isinstance(self.source, Record):
+            folder = self.source.home / TOKENIZER
+            return read_tokenizer(folder.read_if_present, folder.location, self.name or TOKENIZER)
+        if self.source is None:
+            raise ShardmillError(self.doubt)
+        return self.source if isinstance(self.source, Tokenizer) else load_tokenizer(self.source)
+
+
+def identify(shards: ShardSet, hints: Hints) -> Identity:
+    stated = _stated(shards)
+    given = _load_given(hints, stated)
+    if stated is None or (stated.fingerprint is None and given):
+        found = _from_data(shards, hints, given)
+        return (
+            found if stated is None else replace(found, marks=stated.marks, lacks_delimiter=False)
+        )
+    if given is not None and given.fingerprint != stated.fingerprint:
+        raise ShardmillError(
+            f"{shards.place} is not in {given.name}'s vocabulary: its {stated.basis} says "
+            f"{stated.name or f'one of {stated.vocab_size:,} ids'}. Correct or drop {hints.flag}"
+        )
+    if given is not None:
+        return replace(stated, name=stated.name or given.name, source=given)
+    size = f"{stated.vocab_size:,} ids" if stated.fingerprint else "no known name"
+    doubt = (
+        f"{shards.place} is in a vocabulary of {size}, whose tokenizer is not beside it: "
+        f"give it with {hints.flag}"
+    )
+    return replace(stated, doubt=doubt)
+
+
+def _stated(shards: ShardSet) -> Identity | None:
+    """What manifests or stamps say. All shards must say the same."""
+    first = _stated_by(shards.shards[0])
+    for shard in shards.shards[1:] if shards.manifest is None else ():
+        other = _stated_by(shard)
+        said = [found and (found.fingerprint, found.marks) for found in (first, other)]
+        is_implied = [found is None or _known(found.fingerprint) for found in (first, other)]
+        if said[0] != said[1] and not (None in said and all(is_implied)):
+            raise ShardmillError(
+                f"{shards.place} mixes vocabularies: {shards.shards[0].name} and {shard.name} "
+                "differ. Keep each dataset in a folder of its own"
+            )
+    return first
+
+
+def _stated_by(shard: Shard) -> Identity | None:
+    if record := shard.record:
+        manifest = record.manifest
+        about = [manifest.tokenizer[key] for key in ("name", "fingerprint", "vocab_size")]
+        marks = Marks.on_side(manifest.delimiter_side, manifest.delimiter)
+        is_saved = f"{TOKENIZER}/tokenizer.json" in manifest.files
+        known = _known(about[1])
+        return Identity(marks, "manifest", *about, record if is_saved else known and known.name)
+    if stamp := shard.stamp:
+        marks, known = Marks(stamp.delimiter), _known(stamp.fingerprint)
+        if stamp.fingerprint == UNKNOWN_FINGERPRINT:
+            return Identity(marks, "stamp")
+        name = known.name if known else None
+        return Identity(marks, "stamp", name, stamp.fingerprint, stamp.vocab_size, name)
+    return None
+
+
+def _known(fingerprint: str | None) -> KnownVocabulary | None:
+    return next((known for known in KNOWN if known.fingerprint == fingerprint), None)
+
+
+def _load_given(hints: Hints, stated: Identity | None) -> Tokenizer | None:
+    if hints.tokenizer is None or isinstance(hints.tokenizer, Tokenizer):
+        return hints.tokenizer
+    if hints.delimiter == "none":
+        return load_tokenizer(hints.tokenizer, delimiter=0)  # it is not used
+    try:
+        return load_tokenizer(hints.tokenizer, delimiter=hints.delimiter)
+    except ShardmillError:
+        if stated is None or hints.delimiter is not None:
+            raise
+        return load_tokenizer(hints.tokenizer, delimiter=stated.marks.delimiter)
+
+
+def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Identity:
+    sample, basis = Sample(shards), "given"
+    if given is None and (name := shards.shards[0].tokenizer_name):
+        with contextlib.suppress(ShardmillError):
+            given, basis = _load_given(replace(hints, tokenizer=name), None), "metadata"
+    if given is None:
+        return _without_tokenizer(sample, hints)
+    if sample.largest >= given.vocab_size:
+        raise ShardmillError(
+            f"{shards.place} is not in {given.name}'s vocabulary: it holds id {sample.largest:,}, "
+            f"and that has {given.vocab_size:,}. Correct {hints.flag}{sample.advice(hints.flag)}"
+        )
+    candidates = possible_delimiters(given) if hints.delimiter is None else [given.delimiter]
+    opening = (
+        given.special_tokens.get(given.bos_token or "")
+        if given.bos_token != given.eos_token
+        else None
+    )
+    marks = _marks(sample, hints, candidates, opening)
+    about = (given.name, given.fingerprint, given.vocab_size)
+    found = Identity(marks or Marks(), basis, *about, given, lacks_delimiter=marks is None)
+    if marks is None and shards.format == "llmc" and _known(given.fingerprint):
+        if given.dtype == shards.dtype and sample.likely is None:  # the inside of a long document
+            return replace(found, marks=Marks(given.delimiter), lacks_delimiter=False)
+    return found
+
+
+def _without_tokenizer(sample: Sample, hints: Hints) -> Identity:
+    shards, likely = sample.shards, sample.likely
+    by_magic = [
+        k for k in KNOWN if shards.format == "llmc" and k.token_size == shards.dtype.itemsize
+    ]
+    known = next((k for k in KNOWN if likely and likely.spec == k.name), None)
+    doubt = f"{shards.place} does not name its vocabulary"
+    if by_magic and known != by_magic[0]:
+        magic = by_magic[0]
+        fits = sample.largest < magic.vocab_size
+        fault = (
+            f"never holds its delimiter {magic.delimiter}"
+            if fits
+            else f"holds id {sample.largest:,}"
+        )
+        doubt = f"{shards.place} has the header of {magic.name} shards, but {fault}"
+        known = magic if fits and likely is None else known
+    doubt += f". Name the vocabulary with {hints.flag}{sample.advice(hints.flag)}"
+
+    if hints.delimiter not in (None, "none") and not str(hints.delimiter).isdecimal():
+        if known is None:
+            raise ShardmillError(doubt)
+        hints = replace(
+            hints, delimiter=load_tokenizer(known.name, delimiter=hints.delimiter).delimiter
+        )
+    candidates = list(likely.delimiters) if likely else None
+    if hints.delimiter not in (None, "none"):
+        candidates = [int(str(hints.delimiter))]
+    marks = _marks(sample, hints, candidates, likely.opening if likely else None)
+    if known is None:
+        return Identity(marks or Marks(), doubt=doubt, lacks_delimiter=marks is None)
+    is_confirmed = [known] == by_magic and (likely is not None or hints.delimiter is not None)
+    about = (known.name, known.fingerprint, known.vocab_size, known.name)
+    if marks is None and [known] == by_magic:
+        marks = Marks(known.delimiter)
+    basis = "magic" if is_confirmed else "guess"
+    return Identity(marks or Marks(), basis, *about, doubt, lacks_delimiter=marks is None)
+
+
+def _marks(
+    sample: Sample, hints: Hints, candidates: list[int] | None, opening: int | None
+) -> Marks | None:
+    if hints.delimiter == "none":
+        return Marks()
+    marks = sample.marks(candidates, opening)
+    if marks is None or hints.side in (None, marks.side):
+        return marks
+    return Marks.on_side(str(hints.side), marks.delimiter)

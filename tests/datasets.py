@@ -1,0 +1,60 @@
+"""Real datasets and tokenizers, small enough to make in every test."""
+
+import functools
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from shardmill.store.manifest import ORIGIN
+from shardmill.store.writer import Chunk, Vocabulary, Writer
+from shardmill.vocab.load import read_tokenizer
+from shardmill.vocab.ranks import GPT2_PATTERN, from_ranks
+
+
+@functools.cache
+def byte_tokenizer(vocab_size=257):
+    """Ids below 256 are bytes and the last is the delimiter. Text never gives those between."""
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    ranks |= {b"\xff<%d>" % rank: rank for rank in range(256, vocab_size - 1)}
+    definition = from_ranks(ranks, GPT2_PATTERN, {"<|endoftext|>": vocab_size - 1}, {})
+    files = {"tokenizer.json": definition.tokenizer_json}
+    return read_tokenizer(files.get, "bytes", f"bytes{vocab_size}")
+
+
+def make_dataset(folder, train, val=(), *, tokenizer=None, shard_size=1000, masks=None):
+    """Write documents, given as lists of ids, each with the delimiter before it."""
+    tokenizer = tokenizer or byte_tokenizer()
+    writer = Writer.to_folder(str(folder), "data", Vocabulary.of(tokenizer), has_mask=bool(masks))
+    Path(writer.work.location).mkdir(parents=True)
+    shards = []
+    for split, documents in (("val", val), ("train", train)):
+        if not len(documents):
+            continue
+        tokens = np.concatenate([[tokenizer.delimiter, *ids] for ids in documents])
+        starts = np.cumsum([0, *(len(ids) + 1 for ids in documents)])[:-1]
+        origins = np.array([(0, 0, row + 1) for row in range(len(starts))], ORIGIN)
+        mask = np.ones(len(tokens), np.uint8)
+        if masks and split == "train":
+            mask = np.concatenate([[0, *flags] for flags in masks]).astype(np.uint8)
+        edges = [*range(0, len(tokens), shard_size), len(tokens)]
+        for number, (first, stop) in enumerate(itertools.pairwise(edges)):
+            begun = (first <= starts) & (starts < stop)
+            chunk = Chunk(
+                tokens[first:stop].astype(tokenizer.dtype),
+                starts[begun] - first,
+                origins[begun],
+                mask[first:stop] if masks else None,
+            )
+            shards.append(writer.write_shard(split, number, first, stop - first, [chunk]))
+    counts = {"documents": len(train) + len(val), "tokens": sum(s.tokens for s in shards)}
+    writer.write_manifest(
+        command="prep",
+        settings={"shard_size": shard_size},
+        counts=counts,
+        shards=shards,
+        files=writer.write_tokenizer(tokenizer),
+        inputs=[{"path": "input.jsonl", "size": 0, "version": ""}],
+    )
+    writer.work.remove_tree()
+    return Path(folder)
