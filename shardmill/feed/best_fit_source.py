@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from shardmill.feed.source import Row
 _DOCUMENTS_IN_A_BLOCK = 1024
 _LEAST_ROWS_IN_A_BLOCK = 256
 _MOST_DOCUMENTS_IN_A_BLOCK = 65536
+
+_length_of = itemgetter(1)
 
 
 class BestFitSource(ShardSource):
@@ -58,14 +61,13 @@ class BestFitSource(ShardSource):
         epoch, has_rows = cursor.epoch, cursor != Cursor(cursor.epoch)
         for number in range(cursor.block, self._blocks):
             block = self._block(epoch, number)
-            for first in range(
-                cursor.row if number == cursor.block else 0, len(block), ROWS_AT_ONCE
-            ):
+            used = cursor.row if number == cursor.block else 0
+            for first in range(used, len(block), ROWS_AT_ONCE):
                 has_rows = True
                 rows = self._order(len(block), first, first + ROWS_AT_ONCE, epoch, number).tolist()
                 for done, row in enumerate(rows, first + 1):
                     pieces = block[row]
-                    size = sum(length for _, length, _ in pieces)
+                    size = sum(map(_length_of, pieces))
                     yield Row(pieces[0][0], size, Cursor(epoch, number, done), pieces)
         if not has_rows:
             raise ShardmillError(
@@ -77,7 +79,7 @@ class BestFitSource(ShardSource):
         first, stop = (edge * self._items // self._blocks for edge in (number, number + 1))
         items = self._order(self._items, first, stop, epoch)
         documents = items - self._has_fragment
-        starts, stops = self._start_of(documents), self._start_of(documents + 1)
+        starts, stops = self._spans(documents)
         # From the spans of the documents to the spans of x.
         starts = np.maximum(starts - self._lead, 0)
         if self.data.delimiter_side in ("after", "none"):
@@ -87,28 +89,31 @@ class BestFitSource(ShardSource):
         documents[documents < 0] = len(self.data.starts)
         return PackedBlock(documents, starts, stops, self.seq_len)
 
-    def _start_of(self, documents: np.ndarray) -> np.ndarray:
-        """Where each begins. -1 is the leading fragment, and one past the last is the end."""
-        starts = np.where(documents < 0, 0, self.data.num_tokens)
-        indexed = (documents >= 0) & (documents < len(self.data.starts))
-        starts[indexed] = self.data.starts.take(documents[indexed])
-        return starts
+    def _spans(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each begins and ends. -1 is the leading fragment."""
+        index = self.data.starts
+        edges = documents[:, None] + [0, 1]
+        spans = np.where(edges < 0, 0, self.data.num_tokens)
+        indexed = (edges >= 0) & (edges < len(index))
+        spans[indexed] = index.gather(np.maximum(documents, 0).tolist(), indexed.sum(1).tolist())
+        return spans[:, 0], spans[:, 1]
 
     def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
-        pieces = [piece for row in rows for piece in row.pieces]
-        starts, lengths = self._ranges(pieces)
+        starts, lengths = self._ranges([piece for row in rows for piece in row.pieces])
         tokens = self.data.tokens.gather(starts, lengths).astype(np.int64)
         targets = tokens
         if self.data.mask is not None:
             targets = np.where(self.data.mask.gather(starts, lengths), tokens, NO_LOSS)
         x, y = empty_rows(len(rows), self.seq_len)
-        at = 0
-        for row_x, row_y, row in zip(x, y, rows, strict=True):
-            column = 0
+        # Slices of memoryviews are copied at less than half the fixed cost of NumPy's.
+        flat_x, flat_y, inputs, outputs = (a.ravel().data for a in (x, y, tokens, targets[1:]))
+        taken = 0
+        for number, row in enumerate(rows):
+            at = number * self.seq_len
             for _, length, _ in row.pieces:
-                row_x[column : column + length] = tokens[at : at + length]
-                row_y[column : column + length] = targets[at + 1 : at + length + 1]
-                at, column = at + length + 1, column + length
+                flat_x[at : at + length] = inputs[taken : taken + length]
+                flat_y[at : at + length] = outputs[taken : taken + length]
+                at, taken = at + length, taken + length + 1
         return x, y
 
     def _ranges(self, pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:

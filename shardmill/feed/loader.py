@@ -124,5 +124,5 @@ def _ordered_plans(
                 f"order({step}) must give up to {shape.batch_size} row ids from 0 to "
                 f"{source.rows_per_epoch - 1}, and gave {np.array2string(ids, threshold=8)}"
             )
-        plan = [(0, source.row(number, place.cursors[0])) for number in ids.tolist()]
-        yield plan, place._replace(step=step + 1)
+        rows = [source.row(number, place.cursors[0]) for number in ids.tolist()]
+        yield Plan([0] * len(rows), rows), place._replace(step=step + 1)

@@ -1,6 +1,7 @@
 """Take turns among sources so that each one's share of the tokens follows its weight."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
@@ -63,6 +64,16 @@ class Mixer(Generic[T]):
             heapq.heapreplace(self._queue, self._due(number))
             return number, item
         raise StopIteration
+
+    def take(self, count: int) -> tuple[list[int], list[T]]:
+        """The next `count` items, or as many as are left: their sources, and the items."""
+        if len(self._queue) == 1:  # no turns to take
+            number = self._queue[0][1]
+            items = list(itertools.islice(self._sources[number], count))
+            self.served[number] += sum(map(self._size, items))
+            return [number] * len(items), items
+        drawn = list(itertools.islice(self, count))
+        return [number for number, _ in drawn], [item for _, item in drawn]
 
     def _due(self, number: int) -> tuple[float, int]:
         return (self.served[number] + self._half_item) / self._weights[number], number

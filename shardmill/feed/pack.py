@@ -26,12 +26,11 @@ class PackedBlock:
     def __init__(
         self, documents: np.ndarray, starts: np.ndarray, stops: np.ndarray, seq_len: int
     ) -> None:
-        self._documents, self._starts, self._seq_len = documents, starts, seq_len
         full, rest = np.divmod(np.maximum(stops - starts, 0), seq_len)
-        self._full_before = np.concatenate([[0], full.cumsum()])
-        self._full = int(self._full_before[-1])
+        self._documents, self._starts, self._seq_len = documents.tolist(), starts.tolist(), seq_len
+        self._full_before = [0, *full.cumsum().tolist()]
         lengths, was_cut = rest.tolist(), (full > 0).tolist()
-        pieces = list(zip((stops - rest).tolist(), lengths, documents.tolist(), strict=True))
+        pieces = list(zip((stops - rest).tolist(), lengths, self._documents, strict=True))
         # The end of a cut document has no delimiter to open it, so it goes first in its row.
         self._packed = [
             [pieces[item] for item in sorted(row, key=was_cut.__getitem__, reverse=True)]
@@ -39,14 +38,14 @@ class PackedBlock:
         ]
 
     def __len__(self) -> int:
-        return self._full + len(self._packed)
+        return self._full_before[-1] + len(self._packed)
 
     def __getitem__(self, row: int) -> list[Piece]:
-        if row >= self._full:
-            return self._packed[row - self._full]
-        item = self._full_before.searchsorted(row, "right") - 1
+        if row >= self._full_before[-1]:
+            return self._packed[row - self._full_before[-1]]
+        item = bisect.bisect_right(self._full_before, row) - 1
         start = self._starts[item] + (row - self._full_before[item]) * self._seq_len
-        return [(int(start), self._seq_len, int(self._documents[item]))]
+        return [(start, self._seq_len, self._documents[item])]
 
 
 def _best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:

@@ -11,7 +11,12 @@ from shardmill.feed.batch import Batch, Segment, empty_rows, per_row
 from shardmill.feed.mix import Mixer
 from shardmill.feed.source import Row, Source
 
-Plan = list[tuple[int, Row]]  # the rows of a step, each with the number of its source
+
+class Plan(NamedTuple):
+    """The rows of a step, or of one rank's part of it."""
+
+    sources: list[int]  # for each row, the number of its source
+    rows: list[Row]
 
 
 class Place(NamedTuple):
@@ -57,31 +62,30 @@ def mixed_plans(
     weights = [source.weight for source in sources]
     mixer = Mixer(rows, weights, operator.attrgetter("size"), shape.seq_len, place.served)
     for step in itertools.count(place.step + 1):
-        plan = list(itertools.islice(mixer, shape.batch_size))
-        if not plan:
+        plan = Plan(*mixer.take(shape.batch_size))
+        if not plan.rows:
             return
-        for number, row in plan:
-            cursors[number] = row.after
+        for number, last_row in dict(zip(*plan, strict=True)).items():
+            cursors[number] = last_row.after
         yield plan, Place(step, tuple(cursors), tuple(mixer.served))
 
 
 def read_batch(sources: Sequence[Source], step: Plan, shape: Shape) -> Batch:
     """One rank's part of a step. If the step is short, empty rows fill the batch."""
-    plan = step[shape.own]
-    parts = [(places, sources[number].read(rows)) for number, places, rows in _by_source(plan)]
-    if len(parts) == 1 and len(plan) == shape.rows:
-        x, y = parts[0][1]
+    plan = Plan(step.sources[shape.own], step.rows[shape.own])
+    if len(plan.rows) == shape.rows and len(set(plan.sources)) == 1:
+        x, y = sources[plan.sources[0]].read(plan.rows)
     else:
         x, y = empty_rows(shape.rows, shape.seq_len)
-        for places, part in parts:
-            x[places], y[places] = part
-    row_source = per_row([number for number, _ in plan], shape.rows)
-    row_id = per_row([row.id for _, row in plan], shape.rows)
+        for number, places, rows in _by_source(plan):
+            x[places], y[places] = sources[number].read(rows)
+    row_source = per_row(plan.sources, shape.rows)
+    row_id = per_row([row.id for row in plan.rows], shape.rows)
     return Batch(x, y, row_source, row_id, partial(_segments, sources, plan))
 
 
 def _segments(sources: Sequence[Source], plan: Plan) -> list[list[Segment]]:
-    segments: list[list[Segment]] = [[] for _ in plan]
+    segments: list[list[Segment]] = [[] for _ in plan.rows]
     for number, places, rows in _by_source(plan):
         for at, runs in zip(places, sources[number].documents(rows), strict=True):
             segments[at] = [Segment(length, document, number) for length, document in runs]
@@ -91,7 +95,7 @@ def _segments(sources: Sequence[Source], plan: Plan) -> list[list[Segment]]:
 def _by_source(plan: Plan) -> Iterator[tuple[int, list[int], list[Row]]]:
     """Each source of a plan, with the places of its rows in the batch, and the rows."""
     places: dict[int, list[int]] = {}
-    for at, (number, _) in enumerate(plan):
+    for at, number in enumerate(plan.sources):
         places.setdefault(number, []).append(at)
     for number, own in places.items():
-        yield number, own, [plan[at][1] for at in own]
+        yield number, own, [plan.rows[at] for at in own]

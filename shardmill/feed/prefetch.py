@@ -1,23 +1,29 @@
 """Run an iterator ahead of its consumer."""
 
-from collections import deque
+import threading
+import weakref
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_END = object()
+Result = tuple[Any, BaseException | None]
 
 
 class Prefetcher(Generic[T]):
-    """Keeps `depth` items ready. An error is raised in the consumer, at the place of its item."""
+    """Keeps `depth` items ready. An error is raised in the consumer, at the place of its item.
+
+    The thread makes one item for each order that it gets. An executor would do the same, at a
+    cost for each item that is half that of making a batch.
+    """
 
     def __init__(self, items: Iterator[T], depth: int) -> None:
         self._items, self._depth = items, depth
-        self._ahead: deque[Future[Any]] = deque()
-        self._worker: ThreadPoolExecutor | None = None
+        self._orders: SimpleQueue[bool] = SimpleQueue()
+        self._results: SimpleQueue[Result] = SimpleQueue()
+        self._stop: weakref.finalize | None = None
 
     def __iter__(self) -> "Prefetcher[T]":
         return self
@@ -25,23 +31,43 @@ class Prefetcher(Generic[T]):
     def __next__(self) -> T:
         if self._depth == 0:
             return next(self._items)
-        if self._worker is None:
-            # The thread of an executor also ends when the executor is collected.
-            self._worker = ThreadPoolExecutor(1, "shardmill-prefetch")
-        while len(self._ahead) <= self._depth:
-            self._ahead.append(self._worker.submit(next, self._items, _END))
-        item = self._ahead.popleft().result()
-        if item is _END:
-            raise StopIteration
+        if self._stop is None:
+            self._start()
+        self._orders.put(True)
+        item, error = self._results.get()
+        if error is not None:
+            raise error
         return item
 
     def pause(self) -> None:
         """End the thread once its present item is made. Nothing is lost, and `next` goes on."""
-        worker, self._worker = self._worker, None
-        if worker is None:
-            return
-        # Newest first: the thread works from the oldest, so what is left has no gaps.
-        while self._ahead and self._ahead[-1].cancel():
-            self._ahead.pop()
-        with suppress(RuntimeError):  # the collector may call this in the very thread it would join
-            worker.shutdown()
+        stop, self._stop = self._stop, None
+        if stop is not None:
+            stop()
+
+    def _start(self) -> None:
+        self._orders = SimpleQueue()
+        for _ in range(self._depth - self._results.qsize()):
+            self._orders.put(True)
+        work = self._items, self._orders, self._results
+        thread = threading.Thread(target=_work, args=work, name="shardmill-prefetch", daemon=True)
+        thread.start()
+        # Also when this is collected, and at exit: a thread left inside native code could crash.
+        self._stop = weakref.finalize(self, _dismiss, thread, self._orders)
+
+
+def _work(items: Iterator[Any], orders: SimpleQueue[bool], results: SimpleQueue[Result]) -> None:
+    while orders.get():
+        try:
+            results.put((next(items), None))
+        except BaseException as error:  # StopIteration too
+            results.put((None, error))
+
+
+def _dismiss(thread: threading.Thread, orders: SimpleQueue[bool]) -> None:
+    with suppress(Empty):
+        while True:
+            orders.get_nowait()
+    orders.put(False)
+    if thread is not threading.current_thread():  # the collector may run in any thread
+        thread.join()

@@ -4,7 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from shardmill.feed.source import Row, Source
 from shardmill.feed.state import count
 from shardmill.store import Dataset
 
-ROWS_AT_ONCE = 1024  # enough to make the fixed cost of a NumPy call vanish
+ROWS_AT_ONCE = 2048  # enough to make the fixed cost of a NumPy call vanish
 
 
-class Cursor(NamedTuple):
+@dataclass(slots=True)
+class Cursor:
     """Where the next row is. Under concat, an epoch is one block."""
 
     epoch: int = 0
@@ -64,7 +65,7 @@ class ShardSource(Source):
             yield from self._rest_of_epoch(cursor if epoch == cursor.epoch else Cursor(epoch))
 
     def parse_cursor(self, saved: Mapping[str, Any]) -> Cursor:
-        return Cursor(*(count(saved[name]) for name in Cursor._fields))
+        return Cursor(count(saved["epoch"]), count(saved["block"]), count(saved["row"]))
 
     @abstractmethod
     def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Row]: ...

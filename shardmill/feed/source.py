@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     """The plan of one row, which is cheap to make for the rows of other ranks too."""
 
     id: int
@@ -17,7 +19,7 @@ class Row(NamedTuple):
 
 
 class Source(ABC):
-    """A sequence of rows. A cursor, a small NamedTuple, decides all the rows that follow it."""
+    """A sequence of rows. A cursor, a small dataclass, decides all the rows that follow it."""
 
     name: str
     weight: float  # its share of the tokens

@@ -21,6 +21,7 @@ from shardmill.text.compression import SUFFIXES as COMPRESSED
 
 # Every saved state depends on these numbers. Changing one needs a new state version.
 _STRETCH_BYTES = 8 << 20
+_REMOTE_PIECE_BYTES = 1 << 20  # a server sends all that is asked for, even if we stop reading
 _STRETCHES_AT_ONCE = 4
 _BUFFER_CHARACTERS = 2 << 20
 # What these count as, so that a buffer holds neither too many documents nor too many downloads.
@@ -109,7 +110,8 @@ class TextBuffers:
                 first = max(first - len(batch.texts), 0)
 
     def _pieces(self, file: InputFile) -> list[Piece]:
-        return list(plan_pieces([file], self._options, _STRETCH_BYTES))
+        piece_bytes = _REMOTE_PIECE_BYTES if file.is_remote else _STRETCH_BYTES
+        return list(plan_pieces([file], self._options, piece_bytes))
 
 
 def _stretches_in(file: InputFile) -> int:

@@ -1,0 +1,188 @@
+"""The loader: speed beside nanoGPT's get_batch, padding, 100B tokens, and streaming's memory.
+
+Each probe runs in a process of its own, on one core, and prints its figures as JSON.
+"""
+
+import itertools
+import json
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import shardmill
+from benchmarks.measure import measure
+from benchmarks.table import Row
+from shardmill.console import byte_size, short
+from shardmill.store import llmc
+
+ROWS, SEQ_LEN = 32, 1024
+SPARSE_SHARD_TOKENS = 100_000_000
+
+
+def run(corpus: Path, work: Path) -> list[Row]:
+    with tempfile.TemporaryDirectory(dir=work) as scratch:
+        return [
+            *_speed(work / "gpt2", Path(scratch)),
+            _padding(work / "gpt2"),
+            *_scale(work / "gpt2", Path(scratch)),
+            *_streaming(Path(scratch)),
+        ]
+
+
+def _speed(dataset: Path, scratch: Path) -> Iterator[Row]:
+    with open(scratch / "train.bin", "wb") as file:
+        for _, chunk in shardmill.open(dataset).tokens.chunks():
+            file.write(chunk.tobytes())
+    rates = _probe("speed", dataset, scratch / "train.bin")
+    for packing in ("concat", "best-fit"):
+        ours, theirs = rates[packing], rates["nanogpt"]
+        yield Row(
+            f"Batches of {ROWS} x {SEQ_LEN}, {packing}, one core",
+            f"{short(ours)} tokens/s",
+            "nanoGPT-style `get_batch`",
+            f"{short(theirs)} tokens/s",
+            f"{ours / theirs:.1f}x",
+        )
+
+
+def _padding(dataset: Path) -> Row:
+    found = _probe("padding", dataset)
+    return Row(
+        "Best-fit at 2,048 tokens, one epoch",
+        f"{found['targets']:,} targets, {found['padding']:.2%} padding",
+        "the dataset",
+        f"{found['tokens']:,} tokens",
+        f"{found['targets'] / found['tokens']:.2%} kept",
+    )
+
+
+def _scale(dataset: Path, scratch: Path) -> Iterator[Row]:
+    tokens = shardmill.open(dataset).tokens
+    head = tokens.read(0, min(len(tokens), 8192))
+    large, small = (_probe("scale", _sparse(scratch, shards, head)) for shards in (1000, 1))
+    yield Row(
+        "First batch of 100B tokens in 1,000 sparse shards, 256 open files at most",
+        f"{large['seconds']:.2f} s after the imports",
+        "one such shard",
+        f"{small['seconds']:.2f} s",
+        "",
+    )
+    yield _memory_row("Memory after 5,000 batches of those", large, "one such shard", small)
+
+
+def _streaming(scratch: Path) -> Iterator[Row]:
+    large, small = (_probe("stream", _text(scratch, rows)) for rows in (10**7, 10**4))
+    yield _memory_row("Memory to stream all of 10M short rows", large, "10K rows", small)
+
+
+def _memory_row(job: str, large: dict[str, Any], peer: str, small: dict[str, Any]) -> Row:
+    ours, theirs = large["peak"], small["peak"]
+    return Row(job, byte_size(ours), peer, byte_size(theirs), f"{ours / theirs:.2f}x")
+
+
+def _sparse(scratch: Path, shards: int, head: np.ndarray) -> Path:
+    """llm.c shards that begin with real tokens, and go on with a hole that takes no disk."""
+    folder = scratch / f"sparse{shards}"
+    folder.mkdir()
+    header = llmc.header(SPARSE_SHARD_TOKENS, head.dtype)
+    for number in range(shards):
+        with open(folder / f"sparse_train_{number:06}.bin", "wb") as file:
+            file.write(header + head.tobytes())
+            file.truncate(len(header) + SPARSE_SHARD_TOKENS * head.itemsize)
+    return folder
+
+
+def _text(scratch: Path, rows: int) -> Path:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    path, group = scratch / f"{rows}.parquet", min(rows, 100_000)
+    with pq.ParquetWriter(path, pa.schema({"text": pa.string()})) as writer:
+        for first in range(0, rows, group):
+            texts = [f"Row {n // 10_000} {n % 10_000}" for n in range(first, first + group)]
+            writer.write_table(pa.table({"text": texts}))
+    return path
+
+
+def _probe(name: str, *paths: Path) -> dict[str, Any]:
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"), "1")
+    measured = measure([sys.executable, "-m", "benchmarks.loader", name, *paths], threads)
+    return json.loads(measured.stdout) | {"peak": measured.peak_bytes}
+
+
+def _nanogpt_batches(path: str) -> Iterator[tuple[Any, Any]]:
+    """As nanoGPT does it: a new memory map, random offsets, and two tensors for each row."""
+    import torch
+
+    while True:
+        data = np.memmap(path, np.uint16, "r")
+        offsets = torch.randint(len(data) - SEQ_LEN, (ROWS,))
+        x = [torch.from_numpy(data[i : i + SEQ_LEN].astype(np.int64)) for i in offsets]
+        y = [torch.from_numpy(data[i + 1 : i + 1 + SEQ_LEN].astype(np.int64)) for i in offsets]
+        yield torch.stack(x), torch.stack(y)
+
+
+def _probe_speed(dataset: str, bare_tokens: str) -> dict[str, float]:
+    """The median of rounds in which they take turns, so that a drifting clock favours none."""
+    feeds: dict[str, Iterator[Any]] = {"nanogpt": _nanogpt_batches(bare_tokens)}
+    for packing in ("concat", "best-fit"):
+        feeds[packing] = shardmill.Loader(
+            dataset, seq_len=SEQ_LEN, batch_size=ROWS, packing=packing
+        )
+    rates: dict[str, list[float]] = {name: [] for name in feeds}
+    batches = 256
+    for _, (name, feed) in itertools.product(range(7), feeds.items()):
+        started = time.perf_counter()
+        for _ in range(batches):
+            next(feed)
+        rates[name].append(batches * ROWS * SEQ_LEN / (time.perf_counter() - started))
+    return {name: statistics.median(found) for name, found in rates.items()}
+
+
+def _probe_padding(dataset: str) -> dict[str, float]:
+    loader = shardmill.Loader(dataset, seq_len=2048, packing="best-fit", epochs=1)
+    counts = [(int((batch.y >= 0).sum()), int((batch.row_id >= 0).sum())) for batch in loader]
+    targets, rows = map(sum, zip(*counts, strict=True))
+    tokens = loader.sources[0].data.num_tokens
+    return {"tokens": tokens, "targets": targets, "padding": 1 - targets / (rows * 2048)}
+
+
+def _probe_scale(folder: str) -> dict[str, float]:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    from shardmill import Loader
+
+    started = time.perf_counter()
+    loader = Loader(folder, seq_len=SEQ_LEN, batch_size=ROWS)
+    next(loader)
+    seconds = time.perf_counter() - started
+    deque(itertools.islice(loader, 5000), maxlen=0)
+    return {"seconds": seconds}
+
+
+def _probe_stream(path: str) -> dict[str, float]:
+    from shardmill.feed.text_loader import TextLoader
+
+    tokenizer = shardmill.load_tokenizer("gpt2")
+    loader = TextLoader({path: 1}, tokenizer, seq_len=SEQ_LEN, batch_size=ROWS, epochs=1)
+    return {"batches": sum(1 for _ in loader)}
+
+
+if __name__ == "__main__":
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    probes = {
+        "speed": _probe_speed,
+        "padding": _probe_padding,
+        "scale": _probe_scale,
+        "stream": _probe_stream,
+    }
+    print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,73 @@
+"""Memory and open files do not grow with the data."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from shardmill import Loader
+from shardmill.feed import text_buffers
+from shardmill.feed.text_loader import TextLoader
+from shardmill.store import llmc
+from tests.feed.helpers import dataset, tokenizer, write_jsonl
+
+MANY_SHARDS = """
+import resource, sys, psutil
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+from shardmill import Loader
+loader = Loader(sys.argv[1], seq_len=1024, batch_size=32)
+for _ in range(2):
+    ids = [int(next(loader).row_id.max()) for _ in range(400)]
+    print(psutil.Process().memory_info().rss)
+print(max(ids) * 1024)
+"""
+
+
+def peak_bytes(make_loader):
+    tracemalloc.start()
+    try:
+        for batch in make_loader():
+            assert batch.position.shape == batch.x.shape
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", ["concat", "best-fit"])
+def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, packing):
+    def peak(documents):
+        path = dataset(tmp_path / str(documents), [[1] * 40] * documents, shard_size=200_000)
+        settings = {"seq_len": 128, "batch_size": 16, "epochs": 1, "prefetch": 0}
+        return peak_bytes(lambda: Loader(path, packing=packing, **settings))
+
+    peak(10)  # imports and caches
+    assert peak(41_000) - peak(4_100) < 100_000  # under 3 bytes for each added document
+
+
+@pytest.mark.slow
+def test_streaming_more_text_takes_no_more_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_buffers, "_BUFFER_CHARACTERS", 100_000)
+
+    def peak(rows):
+        path = write_jsonl(tmp_path / f"{rows}.jsonl", [{"text": "ab " * 700}] * rows)
+        settings = {"val_fraction": 0, "batch_size": 4, "epochs": 1, "prefetch": 0}
+        return peak_bytes(lambda: TextLoader({path: 1}, tokenizer(), **settings))
+
+    peak(10)
+    assert peak(3900) < 1.2 * peak(1300)
+
+
+@pytest.mark.slow
+def test_100b_tokens_in_1000_shards_need_few_files_and_no_more_memory_as_they_are_read(tmp_path):
+    header = llmc.header(10**8, np.dtype("<u2"))
+    for number in range(1000):
+        with open(tmp_path / f"sparse_train_{number:06}.bin", "wb") as file:
+            file.write(header + np.array([50256, 1, 2], "<u2").tobytes())
+            file.truncate(len(header) + 2 * 10**8)
+    printed = subprocess.check_output([sys.executable, "-c", MANY_SHARDS, tmp_path])
+    early, late, furthest_token = map(int, printed.split())
+    assert late - early < 10 << 20  # a memory map would have kept at least 50 MB
+    assert furthest_token > 99 * 10**9
