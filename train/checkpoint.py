@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -39,6 +40,9 @@ class TensorFile:
     def __getitem__(self, name: str) -> Tensor:
         return self._file.get_tensor(name)
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: self[name].numpy() for name in self.names}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -54,7 +58,7 @@ class Checkpoint:
         return GPTConfig(**self.state["model"])
 
     def tensors(self, part: str) -> TensorFile:
-        """`part` is model or optimizer."""
+        """`part` is model, optimizer or curriculum."""
         return TensorFile(self.path / f"{part}.safetensors")
 
     def load_model(self) -> GPT:

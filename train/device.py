@@ -1,6 +1,7 @@
 """Everything that differs between a CPU and a CUDA card."""
 
 import os
+import timeit
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -16,6 +17,9 @@ _PEAK_TFLOPS = {
     "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
     "A100": 312, "L40S": 362, "RTX 4090": 165, "V100": 125, "Tesla T4": 65,
 }  # fmt: skip
+_ONEDNN_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,20 @@ class Device:
             return torch.cuda.get_device_properties(self.place).total_memory
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
-    @property
-    def peak_flops(self) -> float | None:
-        if self.precision == "fp32":
-            return None
-        return next((peak * 1e12 for card, peak in _PEAK_TFLOPS.items() if card in self.name), None)
+    def peak_tflops(self) -> float:
+        """From the data sheet of a known card. Otherwise the speed of a large matrix product."""
+        known = [peak for card, peak in _PEAK_TFLOPS.items() if card in self.name]
+        if known and self.precision != "fp32":
+            return known[0]
+        size = 4096 if self.is_cuda else 512
+        matrix = torch.ones(size, size, dtype=self.dtype, device=self.place)
+        product = torch.empty_like(matrix)
+
+        def square() -> None:
+            multiply(matrix, matrix, out=product)
+            self.synchronize()
+
+        return 2 * size**3 / min(timeit.repeat(square, number=1, repeat=5)) / 1e12
 
     @property
     def can_compile(self) -> bool:
@@ -89,8 +102,26 @@ def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
 
 
 def tokens_per_chunk(place: torch.device, width: int) -> int:
-    """How many tokens' logits to hold at once. A CPU wants them in its cache."""
-    return 8192 if place.type == "cuda" else max(128, width)
+    """How many tokens' logits to hold at once: enough that the head's products run at speed."""
+    return 8192 if place.type == "cuda" else max(256, width)
+
+
+def tokens_per_softmax(place: torch.device, vocab_size: int) -> int:
+    """How many of a chunk's tokens to score at once. A CPU wants their logits in its cache."""
+    return 8192 if place.type == "cuda" else torch.get_num_threads() * max(1, 2**18 // vocab_size)
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    """`left @ right` into `out`, with no gradient.
+
+    For fp32 torch calls MKL, which leaves AVX-512 unused on AMD. oneDNN uses it on any CPU, but
+    takes no `out`, so it gets a few columns at a time, whose result stays in the cache.
+    """
+    if not (_ONEDNN_AVX512 and left.is_cpu and left.dtype == torch.float32):
+        return torch.mm(left, right, out=out)
+    for columns, result in zip(right.split(2048, dim=1), out.split(2048, dim=1), strict=True):
+        result.copy_(torch.ops.mkldnn._linear_pointwise(left, columns.T, None, "none", [], ""))
+    return out
 
 
 def orthogonalization_dtype(place: torch.device) -> torch.dtype:

@@ -19,13 +19,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="of the weights (fp32)"
     )
+    parser.add_argument(
+        "--chat", action="store_true", help="add the default chat template, if there is no other"
+    )
     args = parser.parse_args(arguments)
 
     from train.inference.exporting import export_model
     from train.inference.trained import open_trained
 
     trained = open_trained(args.model)
-    kind = export_model(trained.model, trained.need_tokenizer(), args.folder, args.dtype)
+    tokenizer = trained.need_tokenizer()
+    kind = export_model(trained.model, tokenizer, args.folder, args.dtype, args.chat)
     size = byte_size((args.folder / "model.safetensors").stat().st_size)
     say(f"wrote {args.folder}: {kind}, {size} of {args.dtype} weights, and the tokenizer")
     say(f'load it with transformers.AutoModelForCausalLM.from_pretrained("{args.folder}")')

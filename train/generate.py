@@ -105,6 +105,7 @@ def _samples(args: Namespace, tokenizer: "Tokenizer") -> list[tuple[str, "Comple
         from shardmill.text.chat import ChatEncoder
 
         chat = ChatEncoder(tokenizer)
+        say(f"using {chat.description}")
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
         encoded = [chat.prompt([*system, {"role": "user", "content": text}]) for text in prompts]
         stops.append(chat.end_of_turn_text)

@@ -11,31 +11,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from train.device import tokens_per_chunk
+from train.device import multiply, tokens_per_chunk, tokens_per_softmax
 from train.model import GPT
 
-NO_TARGET = -100
-_ALIGNMENT = 64  # tensor cores are several times slower on a dimension like 50,257
+NO_TARGET = -100  # as the loader marks it
+_ALIGNMENT = 64  # products are much slower on a dimension like 50,257, above all on tensor cores
 
 
 def score_chunk(
-    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
+    logits: Tensor, targets: Tensor, softcap: float | None, differentiate: bool
 ) -> Tensor:
-    """Each token's loss. Overwrites `logits`, with their gradient if `differentiate`."""
+    """Each token's loss. If `differentiate`, `logits` are overwritten with their gradient."""
     scores = logits.float()
     if softcap:
-        squashed = scores.div_(softcap).tanh_()
-        scores = squashed * softcap
-    scores[:, vocab_size:] = -torch.inf
-    log_probabilities = torch.log_softmax(scores, dim=1, out=scores)
+        # c tanh(x / c) is 2c sigmoid(2x / c) - c. Sigmoid is faster, and softmax ignores the c.
+        gates = (scores * (2 / softcap)).sigmoid_()
+        scores = gates * (2 * softcap)
+    probabilities = scores.softmax(dim=1)
     columns = targets.clamp(min=0)[:, None]
-    losses = -log_probabilities.gather(1, columns)[:, 0]
+    # The target's probability can underflow. The largest one cannot, so go by way of that.
+    losses = scores.amax(dim=1) - scores.gather(1, columns)[:, 0] - probabilities.amax(dim=1).log()
     if differentiate:
-        gradient = log_probabilities.exp_()
-        gradient.scatter_add_(1, columns, gradient.new_full(columns.shape, -1))
+        gradient = probabilities.scatter_add_(1, columns, scores.new_full(columns.shape, -1))
         if softcap:
-            gradient = torch.addcmul(gradient, gradient, squashed.square_(), value=-1, out=squashed)
-        logits.copy_(gradient)  # free in fp32, where they are the same tensor
+            gradient.mul_(gates.addcmul_(gates, gates, value=-1)).mul_(4)
+        logits.copy_(gradient)
     return losses.where(targets != NO_TARGET, 0)
 
 
@@ -71,32 +71,36 @@ class _HeadLoss(torch.autograd.Function):
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
         vocab_size, width = weight.shape
+        # The added rows are zero, so their logits are too, and can stand as their own gradient.
+        padded = F.pad(weight.to(hidden.dtype), (0, 0, 0, -vocab_size % _ALIGNMENT))
         if differentiate:
-            hidden_gradient, weight_gradient = torch.empty_like(hidden), torch.zeros_like(weight)
-            supervised = (targets != NO_TARGET)[:, None]
-        mixed_precision = hidden.dtype != weight.dtype
-        if mixed_precision:
-            weight = F.pad(weight.to(hidden.dtype), (0, 0, 0, -vocab_size % _ALIGNMENT))
+            hidden_gradient = torch.empty_like(hidden)
+            weight_gradient = torch.zeros_like(padded, dtype=weight.dtype)
         size = min(tokens_per_chunk(hidden.device, width), len(hidden))
-        buffer = hidden.new_empty(size, len(weight))
-        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        at_once = tokens_per_softmax(hidden.device, vocab_size)
+        buffer, losses = hidden.new_empty(size, len(padded)), []
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            states = hidden[chunk]
-            logits = torch.mm(states, weight.T, out=buffer[: len(states)])
-            losses[chunk] = score(logits, targets[chunk], vocab_size, softcap, differentiate)
+            states, wanted = hidden[chunk], targets[chunk]
+            logits = multiply(states, padded.T, out=buffer[: len(states)])
+            for first in range(0, len(states), at_once):
+                rows = slice(first, first + at_once)
+                losses.append(
+                    score(logits[rows, :vocab_size], wanted[rows], softcap, differentiate)
+                )
             if differentiate:
                 # Masking the narrow side of each product saves a pass over the logits.
-                hidden_gradient[chunk] = logits @ weight * supervised[chunk]
-                states = states * supervised[chunk]
-                if mixed_precision:
-                    weight_gradient += (logits.T @ states)[:vocab_size]
+                supervised = (wanted != NO_TARGET)[:, None]
+                multiply(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
+                if logits.dtype == weight_gradient.dtype:
+                    weight_gradient.addmm_(logits.T, states * supervised)
                 else:
-                    weight_gradient.addmm_(logits.T, states)
+                    weight_gradient += logits.T @ (states * supervised)
         if differentiate:
-            ctx.gradients = hidden_gradient, weight_gradient
-        ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
+            ctx.gradients = hidden_gradient, weight_gradient[:vocab_size]
+        each = torch.cat(losses)
+        ctx.mark_non_differentiable(each)
+        return each.sum(), each
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -25,14 +25,15 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.checkpoint_activations = False
-        self.embedding = nn.Embedding(config.vocab_size, config.width)
+        self.embedding = make_embedding(config.vocab_size, config.width)
         learned = config.positions == "learned"
-        self.position_embedding = nn.Embedding(config.context, config.width) if learned else None
+        self.position_embedding = make_embedding(config.context, config.width) if learned else None
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = make_norm(config)
         self.head = None if config.tied else nn.Linear(config.width, config.vocab_size, bias=False)
         for name, parameter in self.named_parameters():
-            self.initialize(name, parameter.detach())
+            if not parameter.is_meta:
+                self.initialize(name, parameter.detach())
 
     def forward(
         self,
@@ -156,6 +157,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
     return F.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped
     )
+
+
+def make_embedding(rows: int, width: int) -> nn.Embedding:
+    """Left unfilled, since `GPT.initialize` follows. On the meta device a fill takes seconds."""
+    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
 
 
 def make_norm(config: GPTConfig) -> nn.Module:

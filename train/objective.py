@@ -1,17 +1,57 @@
 """Tokens in, loss out: the module that DDP and FSDP wrap, since the loss uses the head."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from shardmill.errors import ShardmillError
 from train.device import document_mask
 from train.loss import NO_TARGET, head_loss, sample_targets, score_chunk
 from train.model import GPT
 
 if TYPE_CHECKING:
     from shardmill.feed import Batch
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What the model needs of a batch, in a form that can be cut."""
+
+    x: Tensor
+    y: Tensor
+    position: Tensor
+
+    @classmethod
+    def of(cls, batch: "Batch", mask_documents: bool) -> "Rows":
+        # Without the mask, leave positions alone: finding them can mean scanning the shards.
+        return cls(batch.x, batch.y, batch.position if mask_documents else batch.x[:, :0])
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: slice) -> "Rows":
+        return Rows(self.x[rows], self.y[rows], self.position[rows])
+
+    def check_vocabulary(self, size: int) -> None:
+        """On a card, an id beyond the embedding would end in an assertion that names nothing."""
+        if (largest := int(max(self.x.max(), self.y.max()))) >= size:
+            raise ShardmillError(
+                f"the data holds token {largest:,}, beyond the model's vocabulary of {size:,}: "
+                "give the --tokenizer or --vocab-size that it was made with"
+            )
+
+    def cut(self, parts: int) -> list["Rows"]:
+        """Exactly `parts` micro-batches, since all ranks must make as many passes.
+
+        Where there are too few rows, the last ones hold a row without targets.
+        """
+        used = min(parts, len(self))
+        cuts = [self[n * len(self) // used : (n + 1) * len(self) // used] for n in range(used)]
+        x, y, position = (t.new_zeros(1, t.shape[1]) for t in (self.x, self.y, self.position))
+        return cuts + [Rows(x, y + NO_TARGET, position)] * (parts - used)
 
 
 class Objective(nn.Module):
@@ -21,13 +61,9 @@ class Objective(nn.Module):
         self._score: Callable[..., Tensor] = score_chunk
         self._compiled = False
 
-    def inputs(self, batch: "Batch") -> tuple[Tensor, ...]:
+    def inputs(self, batch: "Batch | Rows") -> tuple[Tensor, ...]:
         """The arguments of `forward` for a batch."""
-        if not self.mask_documents:
-            return batch.x, batch.y
-        # A document that began before its row counts from the start of the row.
-        positions = torch.minimum(batch.position, torch.arange(batch.x.shape[1]))
-        return batch.x, batch.y, positions.clamp(min=0)
+        return (batch.x, batch.y, batch.position) if self.mask_documents else (batch.x, batch.y)
 
     def forward(
         self, x: Tensor, y: Tensor, positions: Tensor | None = None, draws: Tensor | None = None

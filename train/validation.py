@@ -10,7 +10,7 @@ import torch
 
 from train.device import Device
 from train.loss import NO_TARGET
-from train.objective import Objective
+from train.objective import Objective, Rows
 
 if TYPE_CHECKING:
     from shardmill.feed import Batch
@@ -37,7 +37,7 @@ class Score:
 @torch.no_grad()
 def validate(
     objective: Objective,
-    batches: Iterable["Batch"],
+    batches: Iterable["Batch | Rows"],
     device: Device,
     byte_lengths: np.ndarray | None = None,
 ) -> Score:

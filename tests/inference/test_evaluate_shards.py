@@ -99,12 +99,21 @@ def test_bare_shards_with_the_delimiter_after_lose_no_first_token(tmp_path, run,
     assert result["loss"] == pytest.approx(losses_of([*STREAM, 256]).mean())
 
 
-def test_only_what_the_mask_keeps_is_scored(tmp_path, run, scores):
-    masks = [[at % 3 == 0 for at in range(len(document))] for document in DOCUMENTS]
-    result = scores(run, make_dataset(tmp_path / "data", DOCUMENTS, masks=masks, shard_size=50))
-    kept = np.concatenate([[False, *mask] for mask in masks])[1:]
-    assert (result["split"], result["tokens"], result["bytes"]) == ("train", kept.sum(), kept.sum())
-    assert result["loss"] == pytest.approx(losses_of(STREAM)[kept].mean())
+def test_conversations_are_kept_whole_and_scored_where_the_mask_says(tmp_path, run, scores):
+    documents = [list(range(start, start + 20)) for start in (0, 50, 100)]
+    masks = [[at % 3 == 0 for at in range(20)]] * 3
+    result = scores(run, make_dataset(tmp_path / "data", documents, masks=masks, shard_size=50))
+    kept = np.concatenate([losses_of([256, *document])[masks[0]] for document in documents])
+    assert (result["split"], result["tokens"], result["bytes"]) == ("train", 21, 21)
+    assert result["loss"] == pytest.approx(kept.mean())
+
+
+def test_a_run_trained_on_whole_documents_is_scored_on_them(tmp_path, scores):
+    run = make_run(tmp_path / "run", small_model(), byte_tokenizer(), packing="best-fit")
+    a, b, long = [1] * 10, [2] * 12, list(range(40))
+    rows = [[256, *a, 256, *b, 256], [256, *long]]
+    result = scores(run, make_dataset(tmp_path / "data", [a, b, long]))
+    assert result["loss"] == pytest.approx(np.concatenate(list(map(losses_of, rows))).mean())
 
 
 def test_a_run_trained_with_a_document_mask_is_scored_with_one(tmp_path, scores):

@@ -3,9 +3,10 @@ import resource
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from shardmill.errors import ShardmillError
+from shardmill.text.chat import ChatEncoder
 from shardmill.vocab import load_tokenizer
 from tests.datasets import byte_tokenizer
 from tests.inference.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
@@ -95,6 +96,28 @@ def test_transformers_generates_what_we_do(tmp_path, capsys, preset):
     inputs = tokenizer(tokenizer.bos_token + "Hello", return_tensors="pt")
     assert model.generate(**inputs, max_new_tokens=20)[0, 6:].tolist() == ours
     assert model.generation_config.eos_token_id == tokenizer.eos_token_id == 256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags", "end_of_turn"),
+    [("llama", ["--chat"], 128009), (f"{SMOLLM2}-Instruct", [], 2)],
+)
+def test_the_chat_template_gives_the_tokens_of_the_shards(tmp_path, name, flags, end_of_turn):
+    ours = load_tokenizer(name)
+    folder = exported(tmp_path, small_model(vocab_size=ours.vocab_size), *flags, tokenizer=ours)
+    messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+    expected = ChatEncoder(ours).encode([json.dumps(messages)])[0].tokens.tolist()
+    theirs = AutoTokenizer.from_pretrained(folder)
+    assert theirs.apply_chat_template(messages)["input_ids"] == expected
+    assert end_of_turn in GenerationConfig.from_pretrained(folder).eos_token_id
+
+
+def test_exporting_an_export_changes_nothing(tmp_path):
+    first = exported(tmp_path, small_model("speedrun"), "--chat")
+    export.main([str(first), str(tmp_path / "second")])
+    for file in first.iterdir():
+        assert file.read_bytes() == (tmp_path / "second" / file.name).read_bytes(), file.name
 
 
 def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):

@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 
 from shardmill.errors import ShardmillError
 from shardmill.store.atomic import write_atomically
+from shardmill.text.chat import ChatEncoder
+from shardmill.text.chat_template import ChatTemplate
 from shardmill.vocab import Tokenizer
 from train.architectures import EXPORTED, Architecture, Weights
 from train.config import GPTConfig
@@ -20,17 +22,26 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "shardmill_export"
 _WEIGHTS = "model.safetensors"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_GREETING = [{"role": "user", "content": "Hi"}]
 
 
-def export_model(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: str = "fp32") -> str:
-    """Returns the name of the class that loads it."""
+def export_model(
+    model: GPT, tokenizer: Tokenizer, folder: Path, dtype: str = "fp32", chat: bool = False
+) -> str:
+    """Returns the name of the class that loads it.
+
+    With `chat`, a tokenizer that has no chat template gets the default one.
+    """
     architecture = _architecture_for(model.config)
     config = architecture.widen(model.config)
     weights = architecture.export_weights(_weights_for(config, model), config)
     kind = getattr(torch, _DTYPES[dtype])
     weights = {name: values.to(kind).contiguous() for name, values in weights.items()}
 
+    encoder = ChatEncoder(tokenizer) if chat else _own_chat_encoder(tokenizer)
     ends = end_tokens(tokenizer)
+    if encoder and encoder.end_of_turn_text in tokenizer.special_tokens:
+        ends = list(dict.fromkeys(ends + encoder.end_of_turn))
     tokens = {"bos_token_id": tokenizer.delimiter, "eos_token_id": ends if ends[1:] else ends[0]}
     description = {
         _VERSION_KEY: FORMAT_VERSION,
@@ -44,7 +55,7 @@ def export_model(model: GPT, tokenizer: Tokenizer, folder: Path, dtype: str = "f
     files = {
         "config.json": _json(description),
         "generation_config.json": _json(tokens | {"pad_token_id": tokenizer.delimiter}),
-        **_tokenizer_files(tokenizer, config.context),
+        **_tokenizer_files(tokenizer, config.context, encoder),
     }
     _refuse_to_overwrite(folder, [*files, _WEIGHTS])
     _write(folder, files, weights)
@@ -72,13 +83,26 @@ def _weights_for(config: GPTConfig, model: GPT) -> Weights:
     }
 
 
-def _tokenizer_files(tokenizer: Tokenizer, context: int) -> dict[str, bytes]:
-    files = tokenizer.files()
+def _own_chat_encoder(tokenizer: Tokenizer) -> ChatEncoder | None:
+    try:
+        return ChatEncoder(tokenizer) if tokenizer.chat_template else None
+    except ShardmillError:  # nothing here was trained with that template, so it travels as it is
+        return None
+
+
+def _tokenizer_files(
+    tokenizer: Tokenizer, context: int, chat: ChatEncoder | None
+) -> dict[str, bytes]:
+    files, delimiter = tokenizer.files(), tokenizer.decode([tokenizer.delimiter])
     config = json.loads(files["tokenizer_config.json"]) | {"model_max_length": context}
-    # A fitted tokenizer names no roles, and most tools built on transformers need an EOS.
-    for name, token in tokenizer.special_tokens.items():
-        if token == tokenizer.delimiter:
-            config = {"bos_token": name, "eos_token": name} | config
+    if delimiter in tokenizer.special_tokens:
+        # A fitted tokenizer names no roles, and most tools built on transformers need an EOS.
+        config = {"bos_token": delimiter, "eos_token": delimiter} | config
+    if chat:
+        # In shards every conversation follows the delimiter, and not every template writes it.
+        text = ChatTemplate(chat.template, config, chat.description).prompt(_GREETING)
+        opening = "" if text.startswith(delimiter) else "{{ " + json.dumps(delimiter) + " }}"
+        config["chat_template"] = opening + chat.template
     return files | {"tokenizer_config.json": _json(config)}
 
 
@@ -110,4 +134,4 @@ def _write(folder: Path, files: dict[str, bytes], weights: Weights) -> None:
 
 
 def _json(value: dict) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
+    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()

@@ -7,6 +7,7 @@ is taken to be the documents that begin in it, whole, and each of their tokens i
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 from shardmill.console import Progress, plural, say
 from shardmill.errors import ShardmillError
+from shardmill.feed.batch import empty_rows
 from shardmill.store import Dataset, open_dataset
 from shardmill.store.discover import find_shards, split_by_name
 from shardmill.store.stream import Stream
@@ -23,6 +25,8 @@ from train.inference.trained import Trained
 from train.loss import NO_TARGET
 from train.objective import Objective, Rows
 from train.validation import Score, validate
+
+Row = tuple[np.ndarray, np.ndarray]  # inputs and targets
 
 _SEARCH_TOKENS = 1 << 20
 
@@ -69,29 +73,32 @@ def open_passage(
 
 
 def score_passage(passage: Passage, trained: Trained, device: Device, batch_tokens: int) -> Score:
-    objective = Objective(trained.model, trained.document_mask).eval()
-    lengths, unspoken = _byte_lengths(passage), _leading_spaces(passage)
-    vocab_size, surplus = (passage.tokenizer or trained.model.config).vocab_size, 0
+    vocab_size = (passage.tokenizer or trained.model.config).vocab_size
+    # A reply makes no sense without its question, so conversations are kept whole too.
+    rows = _rows(passage, trained.seq_len, trained.whole_documents or passage.mask is not None)
+    leading_spaces, surplus_bytes = _leading_spaces(passage), 0
 
     def batches(progress: Progress) -> Iterator[Rows]:
-        nonlocal surplus
-        for x, y in _rows(passage, trained.seq_len, max(batch_tokens // trained.seq_len, 1)):
+        nonlocal surplus_bytes
+        while batch := list(islice(rows, max(batch_tokens // trained.seq_len, 1))):
+            x, y = _stacked(batch)
             if (largest := max(x.max(), y.max())) >= vocab_size:
                 raise ShardmillError(
                     f"{passage.place} holds id {largest:,}, which {trained.name} does not have: "
                     "give shards in the model's vocabulary"
                 )
             opens = x == passage.delimiter
-            if unspoken is not None:
-                surplus += int(unspoken[y[opens & (y != NO_TARGET)]].sum())
+            if leading_spaces is not None:
+                surplus_bytes += int(leading_spaces[y[opens & (y != NO_TARGET)]].sum())
             yield Rows(*map(torch.from_numpy, (x, y, _positions(opens))))
-            progress.advance(x.size)
+            progress.advance(sum(len(inputs) for inputs, _ in batch))
 
+    objective = Objective(trained.model, trained.document_mask).eval()
     with Progress(passage.split, len(passage.tokens), "tokens") as progress:
-        score = validate(objective, batches(progress), device, lengths)
+        score = validate(objective, batches(progress), device, _byte_lengths(passage))
     if not score.tokens:
         raise ShardmillError(f"{passage.place} has nothing to score in its {passage.split} split")
-    return replace(score, text_bytes=score.text_bytes - surplus)
+    return replace(score, text_bytes=score.text_bytes - surplus_bytes)
 
 
 def _default_split(path: str, dtype: str | None) -> str:
@@ -131,8 +138,8 @@ def _joined(streams: list[Stream]) -> Stream:
     return Stream([extent for stream in streams for extent in stream.extents], streams[0].dtype)
 
 
-def _rows(passage: Passage, seq_len: int, rows: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Inputs and targets, [rows, seq_len], and at the end what is left as one shorter row."""
+def _rows(passage: Passage, seq_len: int, keep_whole: bool) -> Iterator[Row]:
+    """With `keep_whole`, a row ends where the last document that fits in it does."""
     tokens, mask = passage.tokens, passage.mask
     if not len(tokens):
         return
@@ -140,16 +147,21 @@ def _rows(passage: Passage, seq_len: int, rows: int) -> Iterator[tuple[np.ndarra
     start, before = 1, int(tokens.read(0, 1)[0])
     if passage.delimiter not in (None, before):
         start, before = 0, passage.delimiter
-    while left := len(tokens) - start:
-        width = min(seq_len, left)
-        stop = start + width * min(rows, left // width)
-        y = tokens.read(start, stop).astype(np.int64)
-        x = np.concatenate([[before], y[:-1]])
-        before = int(y[-1])
-        if mask is not None:
-            y[mask.read(start, stop) == 0] = NO_TARGET
-        yield x.reshape(-1, width), y.reshape(-1, width)
+    while start < len(tokens):
+        y = tokens.read(start, min(start + seq_len, len(tokens))).astype(np.int64)
+        ends = np.flatnonzero(y == passage.delimiter)
+        if keep_whole and len(ends) and start + len(y) < len(tokens):
+            y = y[: ends[-1] + 1]
+        x, before, stop = np.concatenate([[before], y[:-1]]), int(y[-1]), start + len(y)
+        yield x, y if mask is None else np.where(mask.read(start, stop), y, NO_TARGET)
         start = stop
+
+
+def _stacked(rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
+    x, y = empty_rows(len(rows), max(len(inputs) for inputs, _ in rows))
+    for number, (inputs, targets) in enumerate(rows):
+        x[number, : len(inputs)], y[number, : len(targets)] = inputs, targets
+    return x, y
 
 
 def _positions(opens: np.ndarray) -> np.ndarray:

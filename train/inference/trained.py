@@ -20,6 +20,7 @@ class Trained:
     reach: int  # the longest input that it has learned to read, which may be below its context
     seq_len: int  # the length of row to score shards in
     document_mask: bool = False
+    whole_documents: bool = False  # its rows began where documents do
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -60,4 +61,5 @@ def _open_run(name: str) -> Trained:
         reach=model.config.context if pretrained else settings["seq_len"],
         seq_len=settings["seq_len"],
         document_mask=bool(settings.get("document_mask")),
+        whole_documents=settings.get("packing") == "best-fit",
     )

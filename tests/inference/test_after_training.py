@@ -1,0 +1,58 @@
+"""A model that the trainer really made, put to every use."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from shardmill.text.chat import ChatEncoder
+from tests.datasets import byte_tokenizer, make_dataset
+from tests.inference.models import from_transformers
+from train import evaluate, export, generate
+from train.__main__ import main as train
+
+pytestmark = pytest.mark.slow
+
+REPLIES = {"ping": "pöng.", "tick": "tock 🙂"}
+ROWS = ["--seq-len=96", "--batch-size=8", "--packing=best-fit"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    conversations = [
+        json.dumps([{"role": "user", "content": ask}, {"role": "assistant", "content": reply}])
+        for ask, reply in REPLIES.items()
+    ]
+    batch, _ = ChatEncoder(byte_tokenizer()).encode(conversations * 20)
+    spans = [slice(batch.offsets[n] + 1, batch.offsets[n + 1]) for n in range(len(batch))]
+    documents, masks = ([part[span] for span in spans] for part in (batch.tokens, batch.mask))
+    make_dataset(folder / "shards", documents, masks=masks)
+    shape = ["--layers=2", "--width=64", "--heads=2", "--steps=80"]
+    train([f"--shards={folder}/shards", f"--out={folder}/run", *shape, *ROWS])
+    return folder
+
+
+def test_it_replies_and_stops_at_the_end_of_its_turn(folder, capsys):
+    prompts = [f"--prompt={ask}" for ask in REPLIES]
+    generate.main([f"{folder}/run", "--chat", *prompts, "--temperature=0"])
+    assert capsys.readouterr().out == "pöng.\n---\ntock 🙂\n"
+
+
+def test_it_scores_well_on_what_it_learned(folder, capsys):
+    evaluate.main([f"{folder}/run", f"--shards={folder}/shards", "--json"])
+    assert json.loads(capsys.readouterr().out)["loss"] < 0.05
+
+
+def test_its_export_replies_in_transformers_and_trains_on(folder):
+    export.main([f"{folder}/run", f"{folder}/out", "--chat"])
+    tokenizer = AutoTokenizer.from_pretrained(folder / "out")
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "ping"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    tokens = from_transformers(folder / "out").generate(**inputs, max_new_tokens=16)
+    assert tokenizer.decode(tokens[0]).endswith("assistant\npöng.<|im_end|>")
+
+    again = [f"--init={folder}/out", f"--out={folder}/again", "--steps=1"]
+    train([f"--shards={folder}/shards", *again, *ROWS])
+    assert json.loads((folder / "again/metrics.jsonl").read_text().splitlines()[-1])["loss"] < 0.05

@@ -1,0 +1,153 @@
+"""AdamW, Muon and SophiaG, and the schedule of their learning rate."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import AdamW, Optimizer
+
+from train.checkpoint import TensorFile
+from train.device import orthogonalization_dtype
+from train.model import GPT
+from train.parallel import local_part, shard_like, whole
+from train.settings import Settings
+
+
+def build_optimizers(model: GPT, settings: Settings) -> list[Optimizer]:
+    """One optimizer, or Muon for the blocks' matrices and AdamW for the rest."""
+    for_muon, decayed, undecayed = [], [], []
+    for name, parameter in model.named_parameters():
+        if settings.optimizer == "muon" and parameter.ndim == 2 and name.startswith("blocks"):
+            for_muon.append(parameter)
+        elif parameter.ndim == 2 or settings.decay_all:
+            decayed.append(parameter)
+        else:
+            undecayed.append(parameter)
+    lr, decay, betas = settings.lr, settings.weight_decay, (settings.betas[0], settings.betas[1])
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    if settings.optimizer == "sophia":
+        return [SophiaG(groups, lr, betas, settings.sophia_rho, decay)]
+    adamw = AdamW(groups, lr, betas, weight_decay=decay, fused=True)
+    return [Muon(for_muon, lr, decay), adamw] if for_muon else [adamw]
+
+
+def optimizer_state(model: GPT, optimizers: list[Optimizer]) -> dict[str, Tensor]:
+    """Every buffer, as PARAMETER:BUFFER. torch's own state goes by position, which may change."""
+    return {
+        f"{name}:{buffer}": values
+        for name, parameter in model.named_parameters()
+        for optimizer in optimizers
+        for buffer, values in optimizer.state.get(parameter, {}).items()
+    }
+
+
+def load_optimizer_state(model: GPT, optimizers: list[Optimizer], saved: TensorFile) -> None:
+    owners = {p: o for o in optimizers for group in o.param_groups for p in group["params"]}
+    for entry in saved.names:
+        name, buffer = entry.split(":")
+        parameter = model.get_parameter(name)
+        owners[parameter].state[parameter][buffer] = shard_like(parameter, saved[entry]).clone()
+
+
+def learning_rate(step: int, settings: Settings) -> float:
+    """The rate of a step, counted from 1. It reaches its floor just after the last step."""
+    if step <= settings.warmup:
+        return settings.lr * step / settings.warmup
+    done = (step - 1 - settings.warmup) / (settings.steps - settings.warmup)
+    if settings.schedule == "cosine":
+        height = (1 + math.cos(math.pi * done)) / 2
+    elif settings.schedule == "linear":
+        height = 1 - done
+    elif settings.schedule == "cooldown":
+        height = min(1.0, (1 - done) / settings.cooldown)
+    else:
+        height = 1.0
+    return settings.lr * (settings.final_lr + (1 - settings.final_lr) * height)
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, with each matrix's update made nearly orthogonal.
+
+    Updates are scaled to the size of AdamW's, so that the two can share one learning rate.
+    torch.optim.Muon always works in bf16, which takes most CPUs many times longer.
+    """
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.95
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group, parameter, gradient, state in _each_parameter(self, "momentum"):
+            state["momentum"].lerp_(gradient, 1 - group["momentum"])
+            update = orthogonalize(whole(gradient.lerp(state["momentum"], group["momentum"])))
+            size = 0.2 * math.sqrt(max(parameter.shape))
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            parameter.sub_(shard_like(parameter, update), alpha=group["lr"] * size)
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Push every singular value close to 1, by five quintic Newton-Schulz steps."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.norm().clamp(min=1e-7)).to(orthogonalization_dtype(matrix.device))
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.T if tall else x).to(matrix.dtype)
+
+
+class SophiaG(Optimizer):
+    """Momentum over an estimate of the Hessian's diagonal, clipped to 1 in each coordinate.
+
+    The stored Hessian includes the factor n, the tokens of each estimate, since n may vary.
+    """
+
+    def __init__(
+        self, params: Any, lr: float, betas: tuple[float, float], rho: float, weight_decay: float
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "rho": rho, "weight_decay": weight_decay}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group, parameter, gradient, state in _each_parameter(self, "momentum", "hessian"):
+            state["momentum"].lerp_(gradient, 1 - group["betas"][0])
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            parameter.sub_(self._ratio(group, state).clamp_(-1, 1), alpha=group["lr"])
+
+    @torch.no_grad()
+    def update_hessian(self, tokens: int) -> None:
+        """Call with the gradients of the mean loss on `tokens` labels sampled from the model."""
+        for group, _, gradient, state in _each_parameter(self, "momentum", "hessian"):
+            beta = group["betas"][1]
+            state["hessian"].mul_(beta).addcmul_(gradient, gradient, value=(1 - beta) * tokens)
+
+    def count_unclipped(self) -> int:
+        """How many of this rank's coordinates take a step below the limit."""
+        return sum(
+            int((local_part(self._ratio(group, state)).abs() < 1).sum())
+            for group in self.param_groups
+            for state in map(self.state.get, group["params"])
+            if state
+        )
+
+    @staticmethod
+    def _ratio(group: dict[str, Any], state: dict[str, Tensor]) -> Tensor:
+        return state["momentum"] / (group["rho"] * state["hessian"] + 1e-15)
+
+
+def _each_parameter(
+    optimizer: Optimizer, *buffers: str
+) -> Iterator[tuple[dict[str, Any], Tensor, Tensor, dict[str, Tensor]]]:
+    """(group, parameter, gradient, state), where the state's buffers start at zero."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state[parameter]
+            if not state:
+                state.update({name: torch.zeros_like(parameter) for name in buffers})
+            yield group, parameter, parameter.grad, state

@@ -1,0 +1,140 @@
+"""What a run tells and leaves behind: progress, metrics.jsonl, the plot and TensorBoard."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from shardmill.console import Progress, say, short
+from shardmill.errors import ShardmillError
+from shardmill.store.atomic import write_atomically
+from train.checkpoint import FORMAT_VERSION
+from train.flags import to_toml
+from train.plan import Plan
+from train.plot import plot_losses
+from train.run_folder import StepLog, locked, store_tokenizer
+
+_SECONDS_BETWEEN_PLOTS = 120
+
+
+class Report:
+    """Keeps time on every rank. Only the first one prints and writes."""
+
+    def __init__(self, plan: Plan, stack: ExitStack) -> None:
+        self._plan, self._stack, self._leads = plan, stack, plan.ranks.leads
+        self._metrics = StepLog(plan.folder / "metrics.jsonl")
+        self._places = StepLog(plan.folder / "places.jsonl")
+        self.seconds: float = plan.checkpoint.state["seconds"] if plan.checkpoint else 0.0
+        self._steps_since_log, self._seconds_at_log = 0, self.seconds
+        self._peak_tflops = plan.settings.peak_tflops or plan.ranks.device.peak_tflops()
+        self._plotted = time.monotonic()
+        self._progress: Progress | None = None
+        self._board: Any = None
+
+    def begin(self, step: int, loader_state: Any) -> None:
+        """The first write, once everything that could refuse the run has had its say."""
+        plan = self._plan
+        if not self._leads:
+            return
+        if plan.settings.tensorboard:
+            self._board = self._stack.enter_context(_open_tensorboard(plan, step))
+        if plan.corpus.tokenizer:
+            store_tokenizer(plan.folder, plan.corpus.tokenizer, afresh=not step)
+        write_atomically(plan.folder / "settings.toml", to_toml(plan.settings).encode())
+        self._metrics.rewind(step)
+        self._places.rewind(step - 1)
+        self.mark(step, loader_state)
+        self._stack.callback(self._plot)
+        total, done = (steps * plan.tokens_per_step for steps in (plan.settings.steps, step))
+        self._progress = self._stack.enter_context(Progress("train", total, "tokens", done))
+
+    def count_step(self, seconds: float, loss: float) -> None:
+        self.seconds += seconds
+        self._steps_since_log += 1
+        if self._progress:
+            self._progress.advance(self._plan.tokens_per_step, f"loss {loss:.4f}")
+
+    def log(self, step: int, tokens: int, metrics: dict[str, Any]) -> None:
+        if not self._leads:
+            return
+        entry = {"step": step, "tokens": tokens, **metrics, **self._speed()}
+        self._metrics.append(entry)
+        if self._board:
+            for name, value in _flattened(entry):
+                self._board.add_scalar(name, value, step)
+        if step == 1 or "val_loss" in entry:
+            say(f"step {step:,}/{self._plan.settings.steps:,}: {_summary(entry)}")
+
+    def mark(self, step: int, loader_state: Any) -> None:
+        """Note the place in the data, from which `train.trace` replays the steps that follow."""
+        if not self._leads:
+            return
+        place = {"settings": self._plan.settings.given(), "loader": loader_state}
+        self._places.append({"step": step, "version": FORMAT_VERSION, **place})
+        self._places.flush()
+        self._metrics.flush()
+        if time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
+            self._plot()
+
+    def note(self, message: str) -> None:
+        if self._leads:
+            say(message)
+
+    def finish(self) -> None:
+        if self._leads and (entries := self._metrics.read()):
+            last = entries[-1]
+            print(
+                f"{self._plan.folder}: {last['step']:,} steps and {short(last['tokens'])} tokens "
+                f"in {self.seconds:,.0f} s; {_summary(last)}"
+            )
+
+    def _speed(self) -> dict[str, float]:
+        plan = self._plan
+        rate = self._steps_since_log * plan.tokens_per_step / (self.seconds - self._seconds_at_log)
+        self._steps_since_log, self._seconds_at_log = 0, self.seconds
+        flops = rate * plan.costs.flops_per_token(plan.settings.seq_len) / plan.ranks.size
+        return {
+            "seconds": round(self.seconds, 3),
+            "tokens_per_second": round(rate, 1),
+            "mfu": flops / (self._peak_tflops * 1e12),
+        }
+
+    def _plot(self) -> None:
+        self._plotted = time.monotonic()
+        try:
+            plot_losses(self._metrics.read(), self._plan.folder / "loss.png")
+        except ImportError:
+            say("no loss plot: matplotlib is not installed")
+            self._plotted = float("inf")
+
+
+@contextmanager
+def reporting(plan: Plan) -> Iterator[Report]:
+    with ExitStack() as stack:
+        if plan.ranks.leads:
+            stack.enter_context(locked(plan.folder))
+        yield Report(plan, stack)
+
+
+def _open_tensorboard(plan: Plan, step: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise ShardmillError("--tensorboard needs `pip install shardmill[tensorboard]`") from None
+    return SummaryWriter(plan.folder / "tensorboard", purge_step=step + 1)
+
+
+def _flattened(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for name, value in entry.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}/{source}", loss) for source, loss in value.items())
+        elif name != "step":
+            yield name, value
+
+
+def _summary(entry: dict[str, Any]) -> str:
+    formats = {"loss": "loss {:.4f}", "val_loss": "val loss {:.4f}", "val_bpb": "{:.4f} bits/byte"}
+    parts = [text.format(entry[name]) for name, text in formats.items() if name in entry]
+    parts += [f"{name} {loss:.4f}" for name, loss in entry.get("source_val_loss", {}).items()]
+    parts += [f"{short(entry['tokens_per_second'])} tokens/s", f"MFU {entry['mfu']:.0%}"]
+    return ", ".join(parts)

@@ -1,0 +1,99 @@
+"""python -m train.trace: what a run saw at one step, for hunting loss spikes."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardmill.console import Parser, count, plural, run_command
+from shardmill.errors import ShardmillError
+
+if TYPE_CHECKING:
+    from shardmill.feed.batch import Batch
+    from train.corpus import Corpus
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = Parser("python -m train.trace", "Print the batch that a run trained on at one step.")
+    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("--step", type=count, required=True, metavar="N", help="counted from 1")
+    parser.add_argument("--json", action="store_true", help="one object a line, with token ids")
+    args = parser.parse_args(arguments)
+
+    corpus, batches = replay(args.run, args.step)
+    for piece in pieces(corpus, batches):
+        print(json.dumps(piece) if args.json else _formatted(piece))
+
+
+def replay(run: Path, step: int) -> tuple["Corpus", list["Batch"]]:
+    """The batches of all ranks at `step`, from the last place that the run noted before it."""
+    from train.checkpoint import find_checkpoint
+    from train.corpus import open_corpus
+    from train.device import pick_device
+    from train.parallel import Ranks
+    from train.plan import make_curriculum
+    from train.run_folder import StepLog
+    from train.settings import Settings
+
+    places = [place for place in StepLog(run / "places.jsonl").read() if place["step"] < step]
+    if not places:
+        raise ShardmillError(f"{run} is not a run: give a folder that `python -m train` wrote")
+    settings, state = Settings.from_json(places[-1]["settings"]), places[-1]["loader"]
+    if step > settings.steps:
+        raise ShardmillError(f"{run} has {plural(settings.steps, 'step')}: give a lower --step")
+    corpus = open_corpus(settings)
+    corpus.prepare(settings)
+    curriculum = make_curriculum(settings, corpus)
+    if curriculum and (checkpoint := find_checkpoint(run)):
+        curriculum.load_state_dict(checkpoint.tensors("curriculum").arrays())
+
+    batches, world_size = [], len(state) if settings.text else 1
+    for rank in range(world_size):
+        ranks = Ranks(pick_device("cpu"), rank, world_size)
+        with corpus.loader(settings, ranks, curriculum) as loader:
+            loader.load_state_dict(state)
+            loader.skip(step - 1 - places[-1]["step"])
+            batches.append(next(loader))
+    return corpus, batches
+
+
+def pieces(corpus: "Corpus", batches: list["Batch"]) -> Iterator[dict[str, Any]]:
+    """Each run of tokens from one document, row by row."""
+    rows = (
+        row
+        for batch in batches
+        for row in zip(batch.x, batch.y, batch.source, batch.document, batch.position, strict=True)
+    )
+    for number, (x, y, source, document, position) in enumerate(rows):
+        starts = (position == 0).nonzero()[:, 0].tolist()
+        for start, stop in itertools.pairwise([*starts, len(x)]):
+            if document[start] < 0:
+                continue
+            tokens = x[start:stop].tolist()
+            yield {
+                "row": number,
+                "start": start,
+                "source": corpus.names[source[start]],
+                "document": int(document[start]),
+                "origin": corpus.origin(int(source[start]), int(document[start])),
+                "targets": int((y[start:stop] >= 0).sum()),
+                "text": corpus.tokenizer.decode(tokens) if corpus.tokenizer else None,
+                "tokens": tokens,
+            }
+
+
+def _formatted(piece: dict[str, Any]) -> str:
+    origin = f" ({piece['origin']})" if piece["origin"] else ""
+    heading = (
+        f"--- row {piece['row']}: {piece['source']}, document {piece['document']}{origin}, "
+        f"{plural(len(piece['tokens']), 'token')}, {plural(piece['targets'], 'target')}"
+    )
+    text = " ".join(map(str, piece["tokens"])) if piece["text"] is None else piece["text"]
+    # Data must not be able to drive the terminal.
+    shown = (c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in f"{heading}\n{text}")
+    return "".join(shown)
+
+
+if __name__ == "__main__":
+    run_command(main)
