@@ -2,22 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from operator import itemgetter
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import NO_LOSS, empty_rows
+from shardmill.feed.batch import NO_LOSS
 from shardmill.feed.pack import PackedBlock, Piece
-from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource
+from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource, run_of_rows
 from shardmill.feed.source import Row
 
 # A block's last row is half empty on average, so short documents need larger blocks.
 _DOCUMENTS_IN_A_BLOCK = 1024
 _LEAST_ROWS_IN_A_BLOCK = 256
 _MOST_DOCUMENTS_IN_A_BLOCK = 65536
-
-_length_of = itemgetter(1)
 
 
 class BestFitSource(ShardSource):
@@ -57,18 +54,17 @@ class BestFitSource(ShardSource):
         size = min(max(_DOCUMENTS_IN_A_BLOCK, for_enough_rows), _MOST_DOCUMENTS_IN_A_BLOCK)
         return max(self._items // size, 1)
 
-    def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Row]:
+    def _runs(self, cursor: Cursor) -> Iterator[Iterator[Row]]:
         epoch, has_rows = cursor.epoch, cursor != Cursor(cursor.epoch)
         for number in range(cursor.block, self._blocks):
             block = self._block(epoch, number)
             used = cursor.row if number == cursor.block else 0
             for first in range(used, len(block), ROWS_AT_ONCE):
                 has_rows = True
-                rows = self._order(len(block), first, first + ROWS_AT_ONCE, epoch, number).tolist()
-                for done, row in enumerate(rows, first + 1):
-                    pieces = block[row]
-                    size = sum(map(_length_of, pieces))
-                    yield Row(pieces[0][0], size, Cursor(epoch, number, done), pieces)
+                order = self._order(len(block), first, first + ROWS_AT_ONCE, epoch, number)
+                rows = [block[row] for row in order.tolist()]
+                ids = [pieces[0][0] for pieces in rows]
+                yield run_of_rows(Cursor(epoch, number, first), ids, block.sizes(order), rows)
         if not has_rows:
             raise ShardmillError(
                 f"no document of {self.name} has two tokens, so best-fit finds nothing to predict: "
@@ -95,26 +91,33 @@ class BestFitSource(ShardSource):
         edges = documents[:, None] + [0, 1]
         spans = np.where(edges < 0, 0, self.data.num_tokens)
         indexed = (edges >= 0) & (edges < len(index))
-        spans[indexed] = index.gather(np.maximum(documents, 0).tolist(), indexed.sum(1).tolist())
+        spans[indexed] = index.gather(np.maximum(documents, 0), indexed.sum(1))
         return spans[:, 0], spans[:, 1]
 
     def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
         starts, lengths = self._ranges([piece for row in rows for piece in row.pieces])
-        tokens = self.data.tokens.gather(starts, lengths).astype(np.int64)
-        targets = tokens
+        tokens = self.data.tokens.gather(starts, lengths)
+        x, y = (part.astype(np.int64) for part in self._laid_out(tokens, rows))
         if self.data.mask is not None:
-            targets = np.where(self.data.mask.gather(starts, lengths), tokens, NO_LOSS)
-        x, y = empty_rows(len(rows), self.seq_len)
+            y[self._laid_out(self.data.mask.gather(starts, lengths), rows)[1] == 0] = NO_LOSS
+        for number, row in enumerate(rows):
+            if row.size < self.seq_len:
+                y[number, row.size :] = NO_LOSS
+        return x, y
+
+    def _laid_out(self, items: np.ndarray, rows: Sequence[Row]) -> np.ndarray:
+        """What `_ranges` gave, in rows twice over: less each piece's last item, and its first."""
+        both = np.zeros((2, len(rows), self.seq_len), items.dtype)
         # Slices of memoryviews are copied at less than half the fixed cost of NumPy's.
-        flat_x, flat_y, inputs, outputs = (a.ravel().data for a in (x, y, tokens, targets[1:]))
+        x, y, inputs, targets = (part.ravel().data for part in (*both, items, items[1:]))
         taken = 0
         for number, row in enumerate(rows):
             at = number * self.seq_len
             for _, length, _ in row.pieces:
-                flat_x[at : at + length] = inputs[taken : taken + length]
-                flat_y[at : at + length] = outputs[taken : taken + length]
+                x[at : at + length] = inputs[taken : taken + length]
+                y[at : at + length] = targets[taken : taken + length]
                 at, taken = at + length, taken + length + 1
-        return x, y
+        return both
 
     def _ranges(self, pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
         """The starts and lengths to read, for each piece and one more token: its last target."""

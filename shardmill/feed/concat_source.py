@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from shardmill.feed.batch import NO_LOSS, empty_rows
-from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource
+from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource, run_of_rows
 from shardmill.feed.source import Row
 
 _STARTS_IN_ONE_READ = 512
@@ -23,7 +24,7 @@ class ConcatSource(ShardSource):
     def remainder(self) -> int:
         return self.data.num_tokens - self.rows_per_epoch * self._width
 
-    @property
+    @cached_property
     def _width(self) -> int:
         """Tokens in a row. Data shorter than a row makes a single, padded one."""
         return min(self.seq_len, self.data.num_tokens - 1)
@@ -31,16 +32,15 @@ class ConcatSource(ShardSource):
     def row(self, number: int, after: Cursor) -> Row:
         return Row(number, self._width, after)
 
-    def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Row]:
-        epoch, size, width = cursor.epoch, self.rows_per_epoch, self._width
-        for first in range(cursor.row, size, ROWS_AT_ONCE):
-            numbers = self._order(size, first, first + ROWS_AT_ONCE, epoch).tolist()
-            for done, number in enumerate(numbers, first + 1):
-                yield Row(number, width, Cursor(epoch, 0, done))
+    def _runs(self, cursor: Cursor) -> Iterator[Iterator[Row]]:
+        sizes, no_pieces = itertools.repeat(self._width), itertools.repeat(None)
+        for first in range(cursor.row, self.rows_per_epoch, ROWS_AT_ONCE):
+            ids = self._order(self.rows_per_epoch, first, first + ROWS_AT_ONCE, cursor.epoch)
+            yield run_of_rows(cursor._replace(row=first), ids.tolist(), sizes, no_pieces)
 
     def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
         width = self._width
-        starts, lengths = [row.id * width for row in rows], [width + 1] * len(rows)
+        starts, lengths = [row.id * width for row in rows], np.full(len(rows), width + 1)
         tokens = self.data.tokens.gather(starts, lengths).reshape(len(rows), -1)
         x, y = tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)
         if self.data.mask is not None:

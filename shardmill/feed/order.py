@@ -1,23 +1,27 @@
 """A shuffle of any size in constant memory."""
 
+import math
+
 import numpy as np
 import xxhash
 
 # Every saved loader state depends on this exact function. Changing it needs a new state version.
 _ROUNDS = 8
+_SHORTEST_SIDE = 4  # a smaller grid mixes badly
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)  # SplitMix64's
 
 
 class Permutation:
     """A keyed bijection of range(size). Index it with an array of integers.
 
-    A Feistel network permutes the next power of four, and a value that lands outside the range goes
-    through again until it is inside.
+    A Feistel network permutes the cells of a near-square grid with room for `size`. The few values
+    that land outside the range go through again until they are inside.
     """
 
     def __init__(self, size: int, *key: int) -> None:
         self._size = size
-        self._half_bits = max(((size - 1).bit_length() + 1) // 2, 2)
+        self._width = max(math.isqrt(size), _SHORTEST_SIDE)
+        self._height = max(-(-size // self._width), _SHORTEST_SIDE)
         # Hashed, not added: seed 1 in epoch 0 must not repeat seed 0 in epoch 1.
         name = ",".join(map(str, key)).encode()
         self._keys = [np.uint64(xxhash.xxh3_64_intdigest(name, seed)) for seed in range(_ROUNDS)]
@@ -37,12 +41,14 @@ class Permutation:
         return values.astype(np.int64).reshape(indices.shape)
 
     def _scramble(self, values: np.ndarray) -> np.ndarray:
-        left, right = values >> self._half_bits, values & ((1 << self._half_bits) - 1)
-        for key in self._keys:
+        left, right = np.divmod(values, self._width)
+        for key, side in zip(self._keys, (self._height, self._width) * (_ROUNDS // 2), strict=True):
             mixed = (right + key) * _MULTIPLIERS[0]
             mixed = (mixed ^ (mixed >> 31)) * _MULTIPLIERS[1]
-            left, right = right, left ^ (mixed >> (64 - self._half_bits))
-        return (left << self._half_bits) | right
+            moved = left + ((mixed >> 32) * side >> 32)
+            # moved % side with no division: where moved is the smaller, the difference wraps.
+            left, right = right, np.minimum(moved, moved - side)
+        return left * self._width + right
 
 
 def permutation(size: int, seed: int, epoch: int, *part: int) -> Permutation:

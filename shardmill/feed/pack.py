@@ -29,43 +29,42 @@ class PackedBlock:
         full, rest = np.divmod(np.maximum(stops - starts, 0), seq_len)
         self._documents, self._starts, self._seq_len = documents.tolist(), starts.tolist(), seq_len
         self._full_before = [0, *full.cumsum().tolist()]
-        lengths, was_cut = rest.tolist(), (full > 0).tolist()
-        pieces = list(zip((stops - rest).tolist(), lengths, self._documents, strict=True))
+        items = np.argsort(-rest, kind="stable")[: np.count_nonzero(rest)]
+        rows = np.array(_best_fit(rest[items].tolist(), seq_len), np.int64)
+        self._sizes = np.append(seq_len, np.bincount(rows, rest[items])).astype(np.int64)
         # The end of a cut document has no delimiter to open it, so it goes first in its row.
-        self._packed = [
-            [pieces[item] for item in sorted(row, key=was_cut.__getitem__, reverse=True)]
-            for row in _best_fit(lengths, seq_len)
-        ]
+        items = items[np.lexsort((full[items] == 0, rows))]
+        columns = (column[items].tolist() for column in (stops - rest, rest, documents))
+        # One flat tuple: a list for each row would keep the garbage collector busy.
+        self._pieces = tuple(zip(*columns, strict=True))
+        self._pieces_before = [0, *np.bincount(rows).cumsum().tolist()]
 
     def __len__(self) -> int:
-        return self._full_before[-1] + len(self._packed)
+        return self._full_before[-1] + len(self._pieces_before) - 1
 
-    def __getitem__(self, row: int) -> list[Piece]:
-        if row >= self._full_before[-1]:
-            return self._packed[row - self._full_before[-1]]
+    def __getitem__(self, row: int) -> tuple[Piece, ...]:
+        if (packed := row - self._full_before[-1]) >= 0:
+            return self._pieces[self._pieces_before[packed] : self._pieces_before[packed + 1]]
         item = bisect.bisect_right(self._full_before, row) - 1
         start = self._starts[item] + (row - self._full_before[item]) * self._seq_len
-        return [(start, self._seq_len, self._documents[item])]
+        return ((start, self._seq_len, self._documents[item]),)
+
+    def sizes(self, rows: np.ndarray) -> list[int]:
+        """The tokens in each of these rows. All the full ones share the first entry."""
+        return self._sizes[np.maximum(rows - self._full_before[-1] + 1, 0)].tolist()
 
 
-def _best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Group the numbers of items, longest first, each into the fullest row that has room.
-
-    No length may be above `capacity`. Items of length 0 are left out.
-    """
-    rows: list[list[int]] = []
-    gaps: list[tuple[int, int]] = []  # (free space, row), in order
-    for item in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        length = lengths[item]
-        if length == 0:
-            break
-        at = bisect.bisect_left(gaps, (length, 0))
+def _best_fit(lengths: Sequence[int], capacity: int) -> list[int]:
+    """The row of each item: the fullest that has room for it. Give the longest items first."""
+    chosen, rows, scale = [], 0, len(lengths)
+    gaps: list[int] = []  # free space * scale + row, in order; integers compare faster than pairs
+    for length in lengths:
+        at = bisect.bisect_left(gaps, length * scale)
         if at < len(gaps):
-            free, row = gaps.pop(at)
+            gap = gaps.pop(at) - length * scale
         else:
-            free, row = capacity, len(rows)
-            rows.append([])
-        rows[row].append(item)
-        if free > length:
-            bisect.insort(gaps, (free - length, row))
-    return rows
+            gap, rows = (capacity - length) * scale + rows, rows + 1
+        chosen.append(gap % scale)
+        if gap >= scale:
+            bisect.insort(gaps, gap)
+    return chosen

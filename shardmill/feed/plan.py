@@ -66,7 +66,7 @@ def mixed_plans(
         if not plan.rows:
             return
         for number, last_row in dict(zip(*plan, strict=True)).items():
-            cursors[number] = last_row.after
+            cursors[number] = cursors[number]._make(last_row.after)
         yield plan, Place(step, tuple(cursors), tuple(mixer.served))
 
 

@@ -2,9 +2,9 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,7 @@ from shardmill.store import Dataset
 ROWS_AT_ONCE = 2048  # enough to make the fixed cost of a NumPy call vanish
 
 
-@dataclass(slots=True)
-class Cursor:
+class Cursor(NamedTuple):
     """Where the next row is. Under concat, an epoch is one block."""
 
     epoch: int = 0
@@ -59,16 +58,16 @@ class ShardSource(Source):
         """How many tokens are never a target, because of where they stand."""
 
     def rows(self, cursor: Cursor, epochs: int | None) -> Iterator[Row]:
-        for epoch in itertools.count(cursor.epoch):
-            if epochs is not None and epoch >= epochs:
-                return
-            yield from self._rest_of_epoch(cursor if epoch == cursor.epoch else Cursor(epoch))
+        numbers = itertools.count(cursor.epoch) if epochs is None else range(cursor.epoch, epochs)
+        starts = (cursor if epoch == cursor.epoch else Cursor(epoch) for epoch in numbers)
+        return itertools.chain.from_iterable(run for at in starts for run in self._runs(at))
 
     def parse_cursor(self, saved: Mapping[str, Any]) -> Cursor:
         return Cursor(count(saved["epoch"]), count(saved["block"]), count(saved["row"]))
 
     @abstractmethod
-    def _rest_of_epoch(self, cursor: Cursor) -> Iterator[Row]: ...
+    def _runs(self, cursor: Cursor) -> Iterator[Iterator[Row]]:
+        """The rest of an epoch, up to ROWS_AT_ONCE rows at a time."""
 
     def _order(self, size: int, first: int, stop: int, epoch: int, *part: int) -> np.ndarray:
         """Items `first` up to `stop` of a shuffle of range(size)."""
@@ -79,3 +78,12 @@ class ShardSource(Source):
     def _lead(self) -> int:
         """1 where delimiters close documents. In x such a delimiter opens the next one instead."""
         return int(self.data.delimiter_side == "after")
+
+
+def run_of_rows(
+    first: Cursor, ids: Iterable[int], sizes: Iterable[int], pieces: Iterable[Any]
+) -> Iterator[Row]:
+    """The rows from `first` on. Every rank plans all rows, so no Python code runs for each."""
+    epochs, blocks = itertools.repeat(first.epoch), itertools.repeat(first.block)
+    afters = zip(epochs, blocks, itertools.count(first.row + 1))
+    return map(tuple.__new__, itertools.repeat(Row), zip(ids, sizes, afters, pieces, strict=False))

@@ -2,24 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
-@dataclass(slots=True)
-class Row:
+class Row(NamedTuple):
     """The plan of one row, which is cheap to make for the rows of other ranks too."""
 
     id: int
     size: int  # tokens, without padding
-    after: Any  # the cursor from which the source goes on after this row
+    after: tuple  # the fields of the cursor from which the source goes on after this row
     pieces: Any = None  # what the source needs to read it, beyond the id
 
 
 class Source(ABC):
-    """A sequence of rows. A cursor, a small dataclass, decides all the rows that follow it."""
+    """A sequence of rows. A cursor, a small named tuple, decides all the rows that follow it."""
 
     name: str
     weight: float  # its share of the tokens

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from shardmill.errors import ShardmillError
@@ -23,7 +22,7 @@ def dump_state(
             "name": source.name,
             "fingerprint": source.fingerprint,
             "weight": source.weight,
-            "cursor": {name: _as_json(value) for name, value in asdict(cursor).items()},
+            "cursor": {name: _as_json(value) for name, value in cursor._asdict().items()},
             "served": served,
         }
         for source, cursor, served in zip(sources, place.cursors, place.served, strict=True)

@@ -5,9 +5,9 @@ import json
 import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -37,8 +37,7 @@ _UNNUMBERED = 0  # the id of every row: streamed rows cannot be asked for again
 _EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may be dealt only stretches that hold nothing for it
 
 
-@dataclass(frozen=True)
-class TextCursor:
+class TextCursor(NamedTuple):
     """A buffer, and how much of it is used up."""
 
     epoch: int = 0
@@ -95,7 +94,7 @@ class TextSource(Source):
 
     def parse_cursor(self, saved: Mapping[str, Any]) -> TextCursor:
         lanes = tuple((count(turn), count(read)) for turn, read in saved["lanes"])
-        counts = {name: count(saved[name]) for name in asdict(self.start) if name != "lanes"}
+        counts = {name: count(saved[name]) for name in TextCursor._fields if name != "lanes"}
         return TextCursor(lanes=lanes, **counts)
 
     def _rows_of_reader(
@@ -112,11 +111,11 @@ class TextSource(Source):
                 short += head
                 if size_of(short) < self._seq_len:
                     continue
-                yield short, replace(at, lent=lent)
+                yield short, at._replace(lent=lent)
             rows, short = self._pack(examples)
             order = self._order(len(rows), at, 1)
             for row in range(done, len(rows)):
-                yield rows[order[row]], replace(at, lent=lent, row=row + 1)
+                yield rows[order[row]], at._replace(lent=lent, row=row + 1)
             lent = done = 0
         if short:
             yield short, TextCursor(at.epoch + 1, documents=short[-1].document + 1)

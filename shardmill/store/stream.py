@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shardmill.errors import ShardmillError
 
@@ -41,11 +42,10 @@ class Stream:
         self.extents = [extent for extent in extents if extent.length]
         self.dtype = np.dtype(dtype)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
+        self._stops = np.array(self._starts[1:] or [0], np.int64)
         # Where in each file the stream's first item would be, if the file held all those before.
-        self._origins = [
-            extent.offset - start * self.dtype.itemsize
-            for extent, start in zip(self.extents, self._starts, strict=False)
-        ]
+        offsets = np.array([extent.offset for extent in self.extents] or [0], np.int64)
+        self._origins = offsets - np.append(0, self._stops[:-1]) * self.dtype.itemsize
         self._descriptors: dict[int, int] = {}
         # Not at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _close_all, self._descriptors).atexit = False
@@ -65,24 +65,29 @@ class Stream:
             at += count * width
         return out
 
-    def gather(self, starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
+    def gather(self, starts: ArrayLike, lengths: ArrayLike) -> np.ndarray:
         """Many short ranges of items, end to end in one array."""
         # The loader's hot loop. A range inside one open file takes one system call and little else.
-        edges, origins, width = self._starts, self._origins, self.dtype.itemsize
-        parts: list[bytes] = []
-        for start, length in zip(starts, lengths, strict=True):
-            number = bisect.bisect_right(edges, start) - 1
-            descriptor, part = self._descriptors.get(number), b""
-            if descriptor is not None and start + length <= edges[number + 1]:
-                part = os.pread(descriptor, length * width, origins[number] + start * width)
-            if len(part) != length * width:
-                part = self.read(start, start + length).tobytes()
-            parts.append(part)
-        return np.frombuffer(bytearray().join(parts), self.dtype)
+        starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
+        stops, width = starts + lengths, self.dtype.itemsize
+        numbers = self._stops[:-1].searchsorted(starts, "right")
+        offsets = (self._origins[numbers] + starts * width).tolist()
+        numbers[(stops > self._stops[numbers]) | (starts < 0)] = -1
+        files, sizes = map(self._descriptors.get, numbers.tolist()), (lengths * width).tolist()
+        parts = [
+            b"" if file is None else os.pread(file, size, offset)
+            for file, size, offset in zip(files, sizes, offsets, strict=True)
+        ]
+        if len(joined := bytearray().join(parts)) != sum(sizes):
+            for index, part in enumerate(parts):
+                if len(part) != sizes[index]:  # it spans files, or its file is closed or cut short
+                    parts[index] = self.read(int(starts[index]), int(stops[index])).tobytes()
+            joined = bytearray().join(parts)
+        return np.frombuffer(joined, self.dtype)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         """The items at `indices`."""
-        return self.gather(indices.tolist(), [1] * len(indices))
+        return self.gather(indices, np.ones(len(indices), np.int64))
 
     def chunks(self, size: int = 1 << 22) -> Iterator[tuple[int, np.ndarray]]:
         """Every (position, items) in order. No chunk spans two extents."""
