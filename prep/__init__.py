@@ -1,0 +1,1 @@
+"""`python -m prep`: text to token shards."""

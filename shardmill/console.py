@@ -138,8 +138,8 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = ". Make room, then run the same command to carry on" if full else ""
         _fail(f"{place}{error.strerror or error}{advice}")
-    except KeyboardInterrupt:
-        say("interrupted")
+    except KeyboardInterrupt as interrupt:
+        say(": ".join(["interrupted", *interrupt.args]))
         sys.exit(130)
     sys.exit(status or 0)
 

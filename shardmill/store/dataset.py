@@ -155,11 +155,8 @@ class Dataset:
         if not -count <= number < count:
             raise IndexError(f"there is no document {number}: {self.split} has {count:,}")
         number %= count
-        start, stop, *_ = [
-            *self.starts.read(number, min(number + 2, count)).tolist(),
-            self.num_tokens,
-        ]
-        return start, stop
+        edges = [*self.starts.read(number, min(number + 2, count)).tolist(), self.num_tokens]
+        return edges[0], edges[1]
 
     def _scan(self) -> Iterator[np.ndarray]:
         shards = self._shards

@@ -14,7 +14,7 @@ from shardmill.console import say_once
 from shardmill.errors import ShardmillError
 from shardmill.store import bare, llmc
 from shardmill.store.folder import Folder, Stat, folder_at, parent_and_name, shown
-from shardmill.store.manifest import HOME_SUFFIX, NAME, WORK, Manifest, read_manifest
+from shardmill.store.manifest import HOME_SUFFIX, JOB, NAME, WORK, Manifest, read_manifest
 from shardmill.store.shard import Record, Shard, companion_names, inspect_shard, recorded_shard
 from shardmill.store.shard_set import ShardSet
 
@@ -176,7 +176,7 @@ def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> Shar
 
 
 def _refuse_unfinished(home: Folder) -> None:
-    if home.stat(f"{WORK}/job.json") and not home.stat(NAME):
+    if home.stat(f"{WORK}/{JOB}") and not home.stat(NAME):
         raise ShardmillError(
             f"{shown(home.location).removesuffix(HOME_SUFFIX)} is unfinished: its job is running, "
             "or was stopped. Run the same command again to finish it"

@@ -97,7 +97,7 @@ class LocalFolder(Folder):
             return file.read(-1 if stop is None else stop - start)
 
     def create(self, name: str, drafts: Folder | None = None) -> AbstractContextManager[BinaryIO]:
-        return atomic_file(self._with_parents(name), drafts and Path(drafts.location))
+        return atomic_file(self._with_parents(name), Path(drafts.location) if drafts else None)
 
     @contextlib.contextmanager
     def create_scratch(self, name: str) -> Iterator[BinaryIO]:

@@ -90,11 +90,12 @@ def _stated(shards: ShardSet) -> Identity | None:
 def _stated_by(shard: Shard) -> Identity | None:
     if record := shard.record:
         manifest = record.manifest
-        about = [manifest.tokenizer[key] for key in ("name", "fingerprint", "vocab_size")]
+        name, fingerprint, size = map(manifest.tokenizer.get, ("name", "fingerprint", "vocab_size"))
         marks = Marks.on_side(manifest.delimiter_side, manifest.delimiter)
         is_saved = f"{TOKENIZER}/tokenizer.json" in manifest.files
-        known = _known(about[1])
-        return Identity(marks, "manifest", *about, record if is_saved else known and known.name)
+        known = _known(fingerprint)
+        source = record if is_saved else known.name if known else None
+        return Identity(marks, "manifest", name, fingerprint, size, source)
     if stamp := shard.stamp:
         marks, known = Marks(stamp.delimiter), _known(stamp.fingerprint)
         if stamp.fingerprint == UNKNOWN_FINGERPRINT:
@@ -142,9 +143,11 @@ def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Ident
     marks = _marks(sample, hints, candidates, opening)
     about = (given.name, given.fingerprint, given.vocab_size)
     found = Identity(marks or Marks(), basis, *about, given, lacks_delimiter=marks is None)
-    if marks is None and shards.format == "llmc" and _known(given.fingerprint):
-        if given.dtype == shards.dtype and sample.likely is None:  # the inside of a long document
-            return replace(found, marks=Marks(given.delimiter), lacks_delimiter=False)
+    fits_magic = shards.format == "llmc" and given.dtype == shards.dtype
+    if marks is None and fits_magic and _known(given.fingerprint) and sample.likely is None:
+        return replace(
+            found, marks=Marks(given.delimiter), lacks_delimiter=False
+        )  # a long document
     return found
 
 

@@ -11,6 +11,8 @@ from shardmill.store.folder import Folder, shown
 
 NAME = "manifest.json"
 WORK = ".shardmill"  # the folder of a job that has not finished
+JOB = "job.json"  # in that folder: its settings and inputs
+INDEX = "index"
 HOME_SUFFIX = ".shardmill"  # X.shardmill/ holds the manifest and sidecars of a lone file X
 TOKENIZER = "tokenizer"
 REPORT = "skipped.jsonl"
@@ -66,7 +68,7 @@ class Manifest:
 
 
 def sidecar_name(file: str, kind: str) -> str:
-    return f"index/{file}.{kind}"
+    return f"{INDEX}/{file}.{kind}"
 
 
 def read_manifest(home: Folder) -> Manifest | None:

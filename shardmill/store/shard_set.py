@@ -105,7 +105,7 @@ class ShardSet:
         return f"{self.manifest.origin_paths()[file]}, {UNITS[unit]} {number}"
 
     def _indexed(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
-        """For each shard in a range: its number, a document's number in it, the starts from there."""
+        """For each shard in a range: its number, a document's number in it, and starts from it."""
         last = min(bisect.bisect_left(self.edges, stop), len(self.shards))
         for number in range(bisect.bisect_right(self.edges, start) - 1, last):
             shard, edge = self.shards[number], self.edges[number]

@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 
 from shardmill.errors import ShardmillError
 
-_file_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-_MAX_KEPT_OPEN = 1024 if _file_limit == resource.RLIM_INFINITY else min(_file_limit // 4, 1024)
+_MOST_KEPT_OPEN = 1024
 
 # The descriptors that all streams hold. Past the limit a file is opened for each read, and none is
 # evicted: under a shuffle no file is likelier than another, and this way a read needs no lock.
@@ -128,12 +127,18 @@ class Stream:
             self._keep_or_close(number, descriptor)
 
     def _keep_or_close(self, number: int, descriptor: int) -> None:
-        has_room = len(_kept_open) < _MAX_KEPT_OPEN
+        has_room = len(_kept_open) < _room_for_files()
         # setdefault, since another thread may have opened the same file meanwhile.
         if has_room and self._descriptors.setdefault(number, descriptor) == descriptor:
             _kept_open.add(descriptor)
         else:
             os.close(descriptor)
+
+
+def _room_for_files() -> int:
+    """A quarter of the limit on open files, which the process may change at any time."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _MOST_KEPT_OPEN if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_KEPT_OPEN)
 
 
 def _read_exactly(descriptor: int, buffer: memoryview, offset: int, path: Path | str) -> None:

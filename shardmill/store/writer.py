@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from shardmill.errors import ShardmillError
 from shardmill.store import datatrove, llmc, manifest, megatron, npy
+from shardmill.store.checksums import SummedFile, checksum
 from shardmill.store.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.store.manifest import HOME_SUFFIX, WORK, Manifest, ShardEntry, sidecar_name
 from shardmill.vocab import Tokenizer
@@ -120,9 +120,9 @@ class Writer:
         own_starts = []
         with ExitStack() as stack:
             # The shard is opened first so that it is named last.
-            shard = _Summed(stack.enter_context(self.folder.create(name, self.work)))
+            shard = SummedFile(stack.enter_context(self.folder.create(name, self.work)))
             sidecars = {
-                kind: _Summed(
+                kind: SummedFile(
                     stack.enter_context(self.home.create(sidecar_name(name, kind), self.work))
                 )
                 for kind in kinds
@@ -150,7 +150,7 @@ class Writer:
 
     def write_report(self, lines: Iterable[bytes]) -> dict[str, str]:
         with self.home.create(manifest.REPORT, self.work) as file:
-            report = _Summed(file)
+            report = SummedFile(file)
             for line in lines:
                 report.write(line)
         return {manifest.REPORT: report.checksum}
@@ -183,9 +183,8 @@ class Writer:
         if not self.keeps_documents_whole:
             return {}
         dtype = self.vocabulary.dtype
-        edges = np.union1d(
-            np.concatenate(starts), [0]
-        )  # these formats have no place for a fragment
+        # These formats have no place for a fragment, so one counts as a document.
+        edges = np.union1d(np.concatenate(starts), [0])
         if self.format == "megatron":
             return {megatron.index_name(name): megatron.index_bytes(edges, tokens, dtype)}
         return datatrove.companions(name, edges, tokens, dtype, self.vocabulary.name)
@@ -193,21 +192,4 @@ class Writer:
     def _write_all(self, folder: Folder, files: Mapping[str, bytes]) -> dict[str, str]:
         for name, data in files.items():
             folder.write(name, data, self.work)
-        return {name: xxhash.xxh3_64_hexdigest(data) for name, data in files.items()}
-
-
-class _Summed:
-    """A file, and the checksum of what was written to it."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._hasher, self.size = file, xxhash.xxh3_64(), 0
-
-    def write(self, data: bytes | np.ndarray) -> None:
-        view = data if isinstance(data, bytes) else data.view(np.uint8).data
-        self._file.write(view)
-        self._hasher.update(view)
-        self.size += len(view)
-
-    @property
-    def checksum(self) -> str:
-        return self._hasher.hexdigest()
+        return {name: checksum(data) for name, data in files.items()}

@@ -37,7 +37,7 @@ def read_documents(piece: Piece, options: ReadOptions) -> Iterator[Documents]:
         reached = max(position, min(rows.position, piece.size))
         batch = sift(rows, rows.end - end, reached - position)
         if batch.problems and options.on_error == "fail":
-            raise _bad_row(piece, options, rows.unit, *batch.problems[0])
+            raise bad_row(piece, options, rows.unit, *batch.problems[0])
         end, position = rows.end, reached
         yield batch
 
@@ -50,7 +50,7 @@ def read_records(piece: Piece, options: ReadOptions) -> Iterator[list[dict[str, 
             if not isinstance(value, Skip):
                 records.append(repair(value.value) if isinstance(value, Unclean) else value)
             elif value.problem and options.on_error == "fail":
-                raise _bad_row(piece, options, rows.unit, number, value.problem)
+                raise bad_row(piece, options, rows.unit, number, value.problem)
         if records:
             yield records
 
@@ -68,6 +68,10 @@ def _cut(whole: Piece, options: ReadOptions, piece_bytes: int) -> list[Piece]:
         from shardmill.text.formats import parquet
 
         return parquet.cut(whole, piece_bytes)
+    if kind == "arrow" and not file.is_remote:
+        from shardmill.text.formats import arrow
+
+        return arrow.cut(whole, content.head, piece_bytes)
     if kind == "jsonl" or (kind == "text" and options.separator is not None):
         count = -(-file.size // piece_bytes)
         edges = [file.size * n // count for n in range(count + 1)]
@@ -94,7 +98,7 @@ def _read_rows(piece: Piece, options: ReadOptions, whole_records: bool) -> Itera
             case "arrow":
                 from shardmill.text.formats import arrow
 
-                yield from arrow.read(content, selection)
+                yield from arrow.read(content, piece, selection)
             case "jsonl":
                 yield from json_lines.read(content, piece, selection)
             case "json":
@@ -114,7 +118,7 @@ def _format_of(content: Content, options: ReadOptions) -> str:
     return detect_format(content.file.path, content.head, options.needs_fields)
 
 
-def _bad_row(
+def bad_row(
     piece: Piece, options: ReadOptions, unit: str, number: int, problem: str
 ) -> ShardmillError:
     place = f"{piece.file.path}, {unit} {_rows_before(piece, options) + number + 1}"

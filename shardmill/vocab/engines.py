@@ -74,6 +74,11 @@ class GuardedEngine:
     def is_fast(self) -> bool:
         return self._fast is not None
 
+    @property
+    def note(self) -> str | None:
+        reason = self.why_not_fast
+        return reason and f"using the reference engine, not the fast one: {reason}"
+
     def __call__(self, texts: list[str]) -> TokenBatch:
         if self._fast is None or not texts:
             return self._reference(texts)

@@ -130,8 +130,8 @@ class Tokenizer:
         return self._engine
 
     def _encode_pieces(self, texts: list[str], continued: Collection[int]) -> TokenBatch:
-        if self._engine is None and (reason := self.start_engine().why_not_fast):
-            say(f"using the reference engine, not the fast one: {reason}")
+        if self._engine is None and (note := self.start_engine().note):
+            say(note)
         encode = self.start_engine()
         try:
             batch = encode(texts)

@@ -1,0 +1,102 @@
+"""What a command supplies to make a job."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from shardmill.store.writer import Writer
+from shardmill.vocab import TokenBatch, Tokenizer
+
+SKIPPED = "skipped: "  # in a tally, this and a reason count the rows that gave no document
+
+_TASKS_WANTED = 64
+_SMALLEST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
+
+
+class Task(NamedTuple):
+    """One piece of a large input, or several small ones whole."""
+
+    input: int  # the first that it reads
+    piece: int  # of that input, from 0
+    size: int  # in bytes of input
+    work: Any  # for the encoder
+
+
+class Problem(NamedTuple):
+    """A line of the report."""
+
+    input: int
+    unit: str
+    number: int  # from 1, and for a piece of a file, from the start of the piece
+    text: str
+
+
+@dataclass
+class Encoded:
+    """A batch as shards will hold it. The arrays have an item for each text of `tokens`."""
+
+    tokens: TokenBatch
+    is_val: np.ndarray
+    origins: np.ndarray
+    text_bytes: np.ndarray
+    begins: np.ndarray  # False for a fragment, or the rest of a document that began earlier
+    input_size: int
+    row_span: int = 0  # row numbers used up, by which later pieces of the file are shifted
+    tally: Counter[str] = field(default_factory=Counter)
+    problems: list[Problem] = field(default_factory=list)
+
+
+class Encoder(Protocol):
+    """Runs in the workers. The same work must always give the same batches."""
+
+    def read(self, work: Any) -> Iterator[Any]:
+        """Apart from `encode`, so that a resumed stream skips batches without tokenizing them."""
+
+    def encode(self, batch: Any) -> Encoded: ...
+
+    def start(self) -> str | None:
+        """Load what `encode` needs. Returns a note for the user, if there is one."""
+
+
+@dataclass(frozen=True)
+class Cuts:
+    shard_size: int | None  # None: one file
+    val_tokens: int = 0
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    command: str
+    writer: Writer
+    tokenizer: Tokenizer | None  # to save beside the shards
+    encoder: Encoder
+    tasks: Callable[[int], Iterator[Task]]  # from an input on, at which a task begins
+    piece_bytes: int
+    cuts: Cuts
+    settings: dict[str, Any]  # all that decides the output, by the names of the flags
+    inputs: list[dict[str, Any]]  # path, size and version
+    origin_files: list[str] | None = None
+    # Given the tokens in val, says what to do about an empty train split. None allows one.
+    no_train_advice: Callable[[int], str] | None = None
+
+    @property
+    def input_size(self) -> int:
+        return sum(entry["size"] for entry in self.inputs)
+
+    @property
+    def step_bytes(self) -> int:
+        """The text after which a task that goes on, such as a compressed stream, reports in."""
+        return 2 * self.piece_bytes
+
+
+def tokenizer_setting(tokenizer: Tokenizer) -> dict[str, str]:
+    return {"name": tokenizer.name, "digest": tokenizer.digest}
+
+
+def piece_bytes_for(input_size: int) -> int:
+    """Not of the number of workers, so that a job can resume with another."""
+    return min(max(input_size // _TASKS_WANTED, _SMALLEST_PIECE), _LARGEST_PIECE)

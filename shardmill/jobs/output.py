@@ -1,0 +1,190 @@
+"""Decides what becomes of whatever is already at a job's output."""
+
+import json
+import os
+import re
+from typing import Any
+
+from shardmill.console import say
+from shardmill.errors import ShardmillError
+from shardmill.jobs.changes import changes
+from shardmill.jobs.job import Job
+from shardmill.jobs.journal import JOURNAL
+from shardmill.jobs.orders import PARTS
+from shardmill.store.atomic import DRAFT_SUFFIX
+from shardmill.store.discover import find_shards
+from shardmill.store.folder import Folder, is_remote, shown
+from shardmill.store.manifest import INDEX, JOB, NAME, REPORT, TOKENIZER, Manifest, read_manifest
+from shardmill.store.writer import Writer
+
+_VERSION = 1
+_DOOMED = "doomed.json"  # what is being deleted, so that a kill midway leaves nothing unowned
+_FAILED = "failed"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocabulary.json")
+_FIXED_NAMES = (NAME, REPORT, *(f"{TOKENIZER}/{name}" for name in _TOKENIZER_FILES))
+
+
+class Output:
+    def __init__(self, job: Job, overwrite: bool, engine: str) -> None:
+        self._job, self._writer, self._work = job, job.writer, job.writer.work
+        self._overwrite, self._engine = overwrite, engine
+
+    def finished(self) -> Manifest | None:
+        """This job's manifest, if it has run already. It needs no right to write."""
+        writer = self._writer
+        if self._overwrite or (manifest := read_manifest(writer.home)) is None:
+            return None
+        names = [writer.name] if writer.is_lone else [shard.file for shard in manifest.shards]
+        if not any(writer.folder.stat(name) for name in names):
+            return None  # someone deleted the shards to start again
+        if found := changes(self._job, manifest.command, manifest.settings, manifest.inputs):
+            raise self._refusal("holds another dataset", found)
+        try:
+            find_shards(writer.folder.place(writer.name) if writer.is_lone else writer.place)
+        except ShardmillError as error:
+            raise ShardmillError(f"{error}, with --overwrite") from None
+        return manifest
+
+    def check_is_ours(self) -> None:
+        """Refuse to write over a file that no job of ours wrote, or that this job reads."""
+        writer, ours = self._writer, self._old_files()
+        if not writer.is_lone and os.path.isfile(writer.folder.location):
+            raise ShardmillError(f"{writer.place} is a file, and the output must be a folder")
+        wanted = _files_like(writer, writer.file_pattern)
+        self._check_not_inputs(wanted | ours)
+        for place in sorted(wanted - ours):
+            if not writer.is_lone:
+                raise ShardmillError(
+                    f"{shown(place)} is in the way, and shardmill did not write it. "
+                    "Move it, or write to another folder"
+                )
+            if not self._overwrite:
+                raise ShardmillError(f"{shown(place)} exists. To replace it, add --overwrite")
+
+    def begin(self) -> None:
+        """Keep what the same job left unfinished, and clear away anything else. Needs the lock."""
+        if not self._can_resume():
+            self._clear()
+        self._work.write(JOB, self._description())
+        names = self._work.listing()[0]
+        self._work.remove([_FAILED, *(name for name in names if name.endswith(DRAFT_SUFFIX))])
+
+    def note_failure(self) -> None:
+        """The user will now change something, which is no reason to refuse the next try."""
+        self._work.write(_FAILED, b"")
+
+    def abandon(self) -> None:
+        self._clear()
+        self._work.remove_tree()
+
+    def tidy(self) -> None:
+        home = self._writer.home
+        for folder in (self._work, home / INDEX, home / TOKENIZER, home):
+            folder.remove_if_empty()
+
+    def _can_resume(self) -> bool:
+        old = self._old_job()
+        if old is None or self._writer.home.stat(NAME) or self._work.stat(_DOOMED):
+            return False
+        found = changes(self._job, old["command"], old["settings"], old["inputs"])
+        plan = (old["version"], old["piece_bytes"], old["file_pattern"])
+        if not found and plan != (_VERSION, self._job.piece_bytes, self._writer.file_pattern):
+            found = ["it was begun by another version of shardmill"]
+        if not found:
+            return not (self._overwrite and old["engine"] != self._engine)
+        has_progress = bool((self._work / JOURNAL).listing()[0])
+        if has_progress and not self._overwrite:
+            has_shards = bool(_matching(self._writer.folder, old["file_pattern"]))
+            if has_shards or not self._work.stat(_FAILED):
+                raise self._refusal("holds an unfinished job", found)
+            say(f"the last try failed before its first shard: starting again ({found[0]})")
+        return False
+
+    def _clear(self) -> None:
+        writer, doomed = self._writer, self._old_files()
+        if writer.is_lone:
+            doomed.discard(writer.folder.place(writer.name))  # it stays until the new one is whole
+        names = sorted(place.removeprefix(writer.folder.place("")) for place in doomed)
+        self._work.write(_DOOMED, json.dumps(names).encode())
+        for name in (JOURNAL, PARTS):
+            (self._work / name).remove_tree()
+        self._work.write(JOB, self._description())
+        writer.home.remove([NAME])
+        writer.folder.remove(names)
+        self._work.remove([_DOOMED])
+
+    def _old_files(self) -> set[str]:
+        """Where earlier jobs wrote at this output."""
+        writer = self._writer
+        doomed = json.loads(self._work.read_if_present(_DOOMED) or b"[]")
+        found = {writer.folder.place(name) for name in doomed if not _leads_out(name)}
+        if old := self._old_job():
+            found |= _files_like(writer, old["file_pattern"])
+        try:
+            manifest = read_manifest(writer.home)
+        except ShardmillError:
+            if not self._overwrite:
+                raise
+            return found | _files_like(writer, writer.file_pattern)
+        if manifest:
+            found |= {writer.home.place(name) for name in (NAME, *manifest.files)}
+            for shard in manifest.shards:
+                found |= {writer.home.place(shard.sidecar(kind)) for kind in shard.sidecars}
+                found |= {writer.folder.place(name) for name in (shard.file, *shard.companions)}
+        return found
+
+    def _old_job(self) -> dict[str, Any] | None:
+        try:
+            return json.loads(self._work.read_if_present(JOB) or b"null")
+        except ValueError:
+            return None
+
+    def _description(self) -> bytes:
+        job = self._job
+        fields = {
+            "version": _VERSION,
+            "command": job.command,
+            "engine": self._engine,
+            "piece_bytes": job.piece_bytes,
+            "file_pattern": self._writer.file_pattern,
+            "settings": job.settings,
+            "inputs": job.inputs,
+        }
+        return json.dumps(fields).encode()
+
+    def _check_not_inputs(self, places: set[str]) -> None:
+        if not places:
+            return
+        inputs = {_identity(entry["path"]) for entry in self._job.inputs}
+        for place in sorted(places):
+            if _identity(place) in inputs:
+                raise ShardmillError(f"{shown(place)} is an input of this job: write elsewhere")
+
+    def _refusal(self, fault: str, found: list[str]) -> ShardmillError:
+        return ShardmillError(
+            f"{self._writer.place} {fault}: {'; '.join(found)}. "
+            "Write somewhere else, or add --overwrite to replace it"
+        )
+
+
+def _files_like(writer: Writer, pattern: str) -> set[str]:
+    """The files that exist, of all that a job whose shards match `pattern` may write."""
+    fixed = {writer.home.place(name) for name in _FIXED_NAMES if writer.home.stat(name)}
+    sidecars = _matching(writer.home / INDEX, rf"{pattern}\.(starts|origins|mask)")
+    return fixed | sidecars | _matching(writer.folder, pattern)
+
+
+def _matching(folder: Folder, pattern: str) -> set[str]:
+    return {folder.place(name) for name in folder.listing()[0] if re.fullmatch(pattern, name)}
+
+
+def _leads_out(name: str) -> bool:
+    return name.startswith("/") or ".." in name.split("/")
+
+
+def _identity(place: str) -> str | tuple[int, int]:
+    """The same for all of a file's links."""
+    if is_remote(place) or not os.path.exists(place):
+        return place
+    status = os.stat(place)
+    return status.st_dev, status.st_ino
