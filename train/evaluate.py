@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardmill.console import Parser, Progress, byte_size, count, plural, run_command
+from shardmill.console import Parser, Progress, byte_size, count, plural, run_command, say
 from train.inference.flags import MODEL_HELP, add_machine_flags
 from train.inference.tasks import HellaSwag, Lambada, Task, perplexity
 
@@ -33,18 +33,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     device = pick_device(args.device, args.precision)
     trained = open_trained(args.model, args.seq_len)
-    trained.model.to(device.place)
     if tasks:
         trained.need_tokenizer()
     batch_tokens = args.batch_tokens or (16_384 if device.is_cuda else 2_048)
 
-    results = _score_shards(args, trained, device, batch_tokens) if args.shards else {}
-    if results and not args.json:
-        print(_shards_line(results), flush=True)
-    for name, task in tasks.items():
-        results[name] = _score_task(task, trained, device, batch_tokens)
-        if not args.json:
-            print(_task_line(name, results[name]), flush=True)
+    with trained.running_on(device, "--batch-tokens"):
+        results = _score_shards(args, trained, device, batch_tokens) if args.shards else {}
+        if results and not args.json:
+            print(_shards_line(results), flush=True)
+        for name, task in tasks.items():
+            results[name] = _score_task(task, trained, batch_tokens)
+            if not args.json:
+                print(_task_line(name, results[name]), flush=True)
     if args.json:
         print(json.dumps(_finite(results), indent=2))
 
@@ -91,13 +91,16 @@ def _score_shards(
     }
 
 
-def _score_task(
-    task: Task, trained: "Trained", device: "Device", batch_tokens: int
-) -> dict[str, Any]:
+def _score_task(task: Task, trained: "Trained", batch_tokens: int) -> dict[str, Any]:
     from train.inference.likelihood import encode_requests, score_requests
 
     requests = encode_requests(trained.need_tokenizer(), task.pairs(), trained.reach)
-    with Progress(task.title, len(requests), "endings") as progress, device.autocast():
+    if cut := sum(request.is_cut for request in requests):
+        say(
+            f"{task.title}: {cut:,} of {plural(len(requests), 'text')} cut from the left, "
+            f"since the model reads {trained.reach:,} tokens"
+        )
+    with Progress(task.title, len(requests), "endings") as progress:
         likelihoods = score_requests(trained.model, requests, batch_tokens, progress.advance)
     return task.metrics(likelihoods) | {"examples": len(task.examples)}
 

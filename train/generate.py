@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     device = pick_device(args.device, args.precision)
     trained = open_trained(args.model, args.seq_len)
-    model, tokenizer = trained.model.to(device.place), trained.need_tokenizer()
+    model, tokenizer = trained.model, trained.need_tokenizer()
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.min_p)
     samples = _samples(args, tokenizer)
     if (longest := max(len(completion.prompt) for _, completion in samples)) > trained.reach:
@@ -43,12 +43,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has every character
 
-    started = time.perf_counter()
-    for first in range(0, len(samples), args.batch_size):
-        batch = samples[first : first + args.batch_size]
-        completions = [completion for _, completion in batch]
-        steps = complete(model, completions, sampling, trained.reach, tokenizer.vocab_size)
-        with device.autocast():
+    with trained.running_on(device, "--batch-size"):
+        started = time.perf_counter()
+        for first in range(0, len(samples), args.batch_size):
+            batch = samples[first : first + args.batch_size]
+            completions = [completion for _, completion in batch]
+            steps = complete(model, completions, sampling, trained.reach, tokenizer.vocab_size)
             for number, (prompt, completion) in enumerate(batch, first):
                 if args.json:
                     _print_json(prompt, completion, steps)

@@ -13,6 +13,7 @@ from shardmill.errors import ShardmillError
 from shardmill.vocab import Tokenizer, load_tokenizer
 from shardmill.vocab.sources import parse_json
 from train.architectures import IMPORTED, Architecture, Weights
+from train.checkpoint import is_run
 from train.config import GPTConfig
 from train.model import GPT
 
@@ -49,6 +50,15 @@ class _Files:
         self.tokenizer: str | Path = self._folder or ("gpt2" if well_known else self._repo)
         if self._folder is None and (isinstance(name, Path) or name.startswith((".", "/", "~"))):
             raise ShardmillError(f"{name}: no such folder. {_CHOICES}")
+        if self._folder and not self._folder.is_dir():
+            raise ShardmillError(f"{name} is a file. {_CHOICES}")
+
+    def advice(self) -> str:
+        """For a name that is no model. It may be a folder of runs, with names hard to guess."""
+        runs = [path for path in self._folder.iterdir() if is_run(path)] if self._folder else []
+        if not runs:
+            return _CHOICES
+        return f"Give one inside it: the newest is {max(runs, key=lambda p: p.stat().st_mtime)}"
 
     def find(self, file: str) -> Path | None:
         if self._folder is None:
@@ -76,16 +86,25 @@ class _Files:
             offline = isinstance(error, errors.LocalEntryNotFoundError)
             if offline and cached(self._repo, file) is _CACHED_NO_EXIST:
                 return None
+            if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+                why = "has no such model (a private one needs `hf auth login`)"
+            else:
+                why = f"did not give its {file} ({_first_line(error.__cause__ or error)})"
             raise ShardmillError(
-                f"{self.name} is not a folder here, and the Hub did not give its {file} "
-                f"({type(error).__name__}). {_CHOICES}"
+                f"{self.name} is not a folder here, and the Hub {why}. {_CHOICES}"
             ) from None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
 
 
 def _read_config(files: _Files) -> tuple[Architecture, GPTConfig]:
     given = files.read_json("config.json")
     if given is None:
-        raise ShardmillError(f"{files.name} has neither a config.json nor a checkpoint. {_CHOICES}")
+        raise ShardmillError(
+            f"{files.name} has neither a config.json nor a checkpoint. {files.advice()}"
+        )
     kind = str(given.get("model_type"))
     try:
         if kind not in IMPORTED:
@@ -95,7 +114,7 @@ def _read_config(files: _Files) -> tuple[Architecture, GPTConfig]:
         return IMPORTED[kind], IMPORTED[kind].read_config(given)
     except KeyError as error:
         problem = f"its config.json has no {error}"
-    except (ShardmillError, TypeError) as error:
+    except (ShardmillError, TypeError, ValueError, ZeroDivisionError) as error:
         problem = str(error)
     raise ShardmillError(f"cannot load {files.name}: {problem}")
 

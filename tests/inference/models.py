@@ -3,13 +3,25 @@
 from dataclasses import asdict, replace
 
 import torch
+import transformers
 
+from tests.datasets import byte_tokenizer
 from train.checkpoint import save_checkpoint
 from train.model import GPT
 from train.presets import PRESETS
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+DECODER = {
+    "vocab_size": 260,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+SMALL_GPT2 = {"vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
 
 
 def small_model(preset="tiny", **changes):
@@ -45,10 +57,20 @@ def logits_of(model, tokens):
 
 
 def from_transformers(name):
-    from transformers import AutoModelForCausalLM
-
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
+
+
+def save_with_transformers(folder, kind="llama", dtype=torch.float32, shard="1GB", **options):
+    config = transformers.AutoConfig.for_model(
+        kind, **(SMALL_GPT2 if kind == "gpt2" else DECODER) | options
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.detach().add_(torch.randn_like(parameter) * 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save(folder)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from transformers import generation
 
 from tests.datasets import byte_tokenizer
@@ -9,6 +10,7 @@ from tests.inference.models import logits_of, small_model
 from train.inference.completion import Completion
 from train.inference.decoding import Decoder, window_start
 from train.inference.sampling import Sampling
+from train.model import GPT
 
 
 @pytest.mark.parametrize("preset", ["tiny", "llama-135m", "speedrun"])
@@ -27,6 +29,19 @@ def test_cached_logits_equal_uncached_also_past_the_context(preset, lengths):
             kept = [row for row in range(len(texts)) if row != step % 3]
             decoder.keep(kept)
             texts = [texts[row] for row in kept]
+
+
+@pytest.mark.parametrize("preset", ["tiny", "speedrun"])
+def test_no_tensor_is_left_on_the_cpu(preset):
+    """Fake tensors refuse to mix devices, as real ones do. Meta stands in for the card."""
+    config = small_model(preset).config
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        with torch.device("meta"):
+            model, draws = GPT(config), torch.zeros(2, dtype=torch.float64)
+        decoder = Decoder(model, [[1], [2, 3, 4]], reach=4)
+        for _ in range(3):
+            assert Sampling(0.8, 5, 0.9, 0.1).choose(decoder.logits(), draws).is_meta
+            decoder.append([5, 6])
 
 
 def test_most_steps_read_one_token_also_past_the_context():

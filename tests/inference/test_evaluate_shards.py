@@ -136,8 +136,10 @@ def test_a_run_with_no_tokenizer_has_a_loss_but_no_bits_per_byte(tmp_path, score
 
 def test_another_vocabulary_is_refused_with_the_way_to_convert(tmp_path, run, scores):
     shards = make_dataset(tmp_path / "data", DOCUMENTS, tokenizer=byte_tokenizer(300))
-    with pytest.raises(ShardmillError, match=f"python -m retokenize {shards} DST {run}"):
+    with pytest.raises(ShardmillError, match=f"python -m retokenize {shards} DST {run}`"):
         scores(run, shards)
+    with pytest.raises(ShardmillError, match=f"DST {run}`"):  # a checkpoint holds no tokenizer
+        scores(f"{run}/checkpoints/step-000001", shards)
 
 
 def test_the_plain_report_gives_the_figures_and_warns_of_train(tmp_path, run, capsys):

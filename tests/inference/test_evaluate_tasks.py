@@ -135,3 +135,10 @@ def test_a_wrong_file_is_named_before_the_model_is_loaded(tmp_path, flag, conten
     (tmp_path / "task.jsonl").write_bytes(content)
     with pytest.raises(ShardmillError, match=rf"task\.jsonl.*{message}"):
         evaluate.main(["./no-such-model", flag, str(tmp_path / "task.jsonl")])
+
+
+def test_texts_that_are_cut_are_counted(tmp_path, capsys):
+    run = make_run(tmp_path / "run", small_model(context=8), byte_tokenizer())
+    texts = ["short one", "longer one", "a b"]  # the last token need not fit, so 9 do
+    evaluate.main([run, "--lambada", jsonl(tmp_path / "l.jsonl", [{"text": t} for t in texts])])
+    assert "LAMBADA: 1 of 3 texts cut from the left" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import json
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,6 +133,8 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):
     (folder / "config.json").write_text("{}")
     with pytest.raises(ShardmillError, match=r"config\.json that is no export's"):
         export.main([str(tmp_path / "run"), str(folder)])
+    with pytest.raises(ShardmillError, match="is a run"):
+        export.main([str(tmp_path / "run"), str(tmp_path / "run")])
     with pytest.raises(ShardmillError, match="is a file"):
         export.main([str(tmp_path / "run"), str(folder / "README.md")])
 
@@ -147,3 +150,12 @@ def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_an_export_of_the_first_release_still_gives_its_logits():
+    folder = Path(__file__).parents[1] / "fixtures/v1/export"
+    model, tokenizer = load_pretrained(folder)
+    tokens = tokenizer.encode_documents(["Hello"]).tokens
+    expected = [-0.2399, 1.1003, 0.0036]  # from the run that it was made from
+    for each in (model, from_transformers(folder)):
+        assert logits_of(each, tokens)[-1, :3].tolist() == pytest.approx(expected, abs=1e-3)

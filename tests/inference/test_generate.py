@@ -118,6 +118,15 @@ def test_a_diverged_model_and_a_missing_tokenizer_are_reported(tmp_path):
         samples(make_run(tmp_path / "bare", model, None))
 
 
+def test_a_lack_of_memory_names_the_flag_to_lower(run, monkeypatch):
+    def forward(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("train.model.GPT.forward", forward)
+    with pytest.raises(ShardmillError, match="lower --batch-size"):
+        samples(run)
+
+
 @pytest.mark.parametrize(
     "flag",
     ["--temperature=-1", "--temperature=nan", "--top-p=0", "--top-k=0", "--min-p=2", "--seed=-1",

@@ -1,7 +1,5 @@
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,22 +8,18 @@ from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
 from shardmill.vocab import load_tokenizer
-from tests.datasets import byte_tokenizer
-from tests.inference.models import GPT2, SMOLLM2, from_transformers, logits_of
-from tests.servers import http_server
+from tests.inference.models import (
+    GPT2,
+    SMOLLM2,
+    from_transformers,
+    logits_of,
+    make_run,
+    save_with_transformers,
+    small_model,
+)
 from train.pretrained import load_pretrained
 
 TOKENS = range(3, 250, 9)
-DECODER = {
-    "vocab_size": 260,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-}
-SMALL_GPT2 = {"vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -34,18 +28,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-
-
-def save_with_transformers(folder, kind="llama", dtype=torch.float32, shard="1GB", **options):
-    config = transformers.AutoConfig.for_model(
-        kind, **(SMALL_GPT2 if kind == "gpt2" else DECODER) | options
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        parameter.detach().add_(torch.randn_like(parameter) * 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    byte_tokenizer().save(folder)
 
 
 def edit_config(folder, **changes):
@@ -173,15 +155,10 @@ def test_damaged_and_missing_files_are_named(tmp_path):
         load_pretrained(str(tmp_path / "absent"))
 
 
-@pytest.mark.slow
-def test_a_name_that_is_nowhere_ends_in_one_line(tmp_path):
-    with http_server(tmp_path) as hub:
-        done = subprocess.run(
-            [sys.executable, "-m", "train.generate", "runs/typo"],
-            env=os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")},
-            capture_output=True,
-            text=True,
-        )
-    assert done.returncode == 1
-    assert done.stderr.startswith("error: runs/typo is not a folder here")
-    assert done.stderr.count("\n") == 1
+def test_a_folder_of_runs_and_a_file_each_get_a_way_out(tmp_path):
+    for age, name in enumerate(["b", "c", "a"]):
+        os.utime(make_run(tmp_path / name, small_model(), None), (age, age))
+    with pytest.raises(ShardmillError, match=f"the newest is {tmp_path / 'a'}$"):
+        load_pretrained(tmp_path)
+    with pytest.raises(ShardmillError, match="is a file"):
+        load_pretrained(tmp_path / "a/checkpoints/step-000001/model.safetensors")

@@ -14,6 +14,7 @@ from shardmill.text.chat import ChatEncoder
 from shardmill.text.chat_template import ChatTemplate
 from shardmill.vocab import Tokenizer
 from train.architectures import EXPORTED, Architecture, Weights
+from train.checkpoint import is_run
 from train.config import GPTConfig
 from train.inference.completion import end_tokens
 from train.model import GPT
@@ -109,6 +110,8 @@ def _tokenizer_files(
 def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:
     if folder.exists() and not folder.is_dir():
         raise ShardmillError(f"{folder} is a file: give a folder to export to")
+    if is_run(folder):  # its name would then stand for two models
+        raise ShardmillError(f"{folder} is a run: give another folder, such as {folder / 'export'}")
     config = folder / "config.json"
     if config.is_file() and f'"{_VERSION_KEY}"'.encode() in config.read_bytes():
         return

@@ -14,6 +14,7 @@ from train.model import GPT
 class Request:
     tokens: list[int]
     scored: int  # how many of the last tokens are the ending
+    is_cut: bool
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ def encode_requests(
     for index in range(len(pairs)):
         context = contexts[index].tolist()
         ending = wholes[index][len(context) :].tolist()
-        tokens = ((opening + context or [tokenizer.delimiter]) + ending)[-(reach + 1) :]
-        requests.append(Request(tokens, min(len(ending), reach)))
+        tokens = (opening + context or [tokenizer.delimiter]) + ending
+        kept = tokens[-(reach + 1) :]  # the last one is only a target
+        requests.append(Request(kept, min(len(ending), reach), is_cut=len(kept) < len(tokens)))
     return requests
 
 

@@ -55,7 +55,7 @@ def open_passage(
     if trained.vocabulary and data.vocabulary not in (None, trained.vocabulary):
         raise ShardmillError(
             f"{path} is not in the vocabulary of {trained.name}: convert it with "
-            f"`python -m retokenize {path} DST {trained.name}`"
+            f"`python -m retokenize {path} DST {trained.tokenizer_name}`"
         )
     tokenizer = trained.tokenizer
     with contextlib.suppress(ShardmillError):  # with none, there is still the loss

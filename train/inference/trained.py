@@ -1,10 +1,15 @@
 """A RUN or an HF_NAME, opened for use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+
+import torch
 
 from shardmill.errors import ShardmillError
 from shardmill.vocab import Tokenizer, load_tokenizer
 from train.checkpoint import is_run, open_checkpoint
+from train.device import Device
 from train.model import GPT
 from train.pretrained import load_pretrained
 
@@ -16,6 +21,7 @@ class Trained:
     name: str
     model: GPT
     tokenizer: Tokenizer | None  # a run on bare shards may have none
+    tokenizer_name: str  # what another command's TOKENIZER should be
     vocabulary: str | None
     reach: int  # the longest input that it has learned to read, which may be below its context
     seq_len: int  # the length of row to score shards in
@@ -28,6 +34,19 @@ class Trained:
                 f"{self.name} has no tokenizer: run its training command again with --tokenizer"
             )
         return self.tokenizer
+
+    @contextmanager
+    def running_on(self, device: Device, batch_flag: str) -> Iterator[None]:
+        """Move the model there. `batch_flag` is the one to lower if memory runs out."""
+        try:
+            self.model.to(device.place)
+            with device.autocast():
+                yield
+        except torch.OutOfMemoryError:
+            raise ShardmillError(
+                f"the {device.name} ran out of memory: lower {batch_flag} or --seq-len, "
+                "or give --device cpu"
+            ) from None
 
 
 def open_trained(name: str, seq_len: int | None = None) -> Trained:
@@ -44,7 +63,7 @@ def _open_pretrained(name: str) -> Trained:
     model, tokenizer = load_pretrained(name)
     context = model.config.context
     seq_len = min(context, _LONGEST_DEFAULT_ROW)
-    return Trained(name, model, tokenizer, tokenizer.fingerprint, context, seq_len)
+    return Trained(name, model, tokenizer, name, tokenizer.fingerprint, context, seq_len)
 
 
 def _open_run(name: str) -> Trained:
@@ -52,13 +71,14 @@ def _open_run(name: str) -> Trained:
     model, settings = checkpoint.load_model(), checkpoint.state["settings"]
     folder = checkpoint.run / "tokenizer"
     # Trained from scratch, a model has met no position past the length of its rows.
-    pretrained = settings.get("init") and not is_run(settings["init"])
+    likely_reach = model.config.context if settings.get("init") else settings["seq_len"]
     return Trained(
         name,
         model,
         tokenizer=load_tokenizer(folder) if folder.is_dir() else None,
+        tokenizer_name=str(checkpoint.run) if checkpoint.path.samefile(name) else name,
         vocabulary=checkpoint.state["vocabulary"],
-        reach=model.config.context if pretrained else settings["seq_len"],
+        reach=min(checkpoint.state.get("reach", likely_reach), model.config.context),
         seq_len=settings["seq_len"],
         document_mask=bool(settings.get("document_mask")),
         whole_documents=settings.get("packing") == "best-fit",
