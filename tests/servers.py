@@ -63,6 +63,7 @@ class Server:
     drop_every: int | None = None  # close a connection once it has sent this many bytes of a file
     ranges: bool = True
     refusals: list = field(default_factory=list)  # statuses with which to answer the next requests
+    signs_ranges: bool = False  # the Hub's links hold only for the range first asked for
     url: str = ""
     env: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (path, headers)
@@ -87,7 +88,11 @@ def hub_server(repo, folder, *, token=None):
         handler = type("Handler", (_Hub,), {"repo": repo, "token": token, "cdn": cdn})
         with _serving(Server(Path(folder)), handler) as server:
             server.cdn = cdn
-            server.env = {"HF_ENDPOINT": server.url, "HF_HUB_DISABLE_TELEMETRY": "1"}
+            server.env = {
+                "HF_ENDPOINT": server.url,
+                "HF_HUB_DISABLE_TELEMETRY": "1",
+                "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            }
             yield server
 
 
@@ -100,6 +105,7 @@ def _serving(state, handler):
             yield state
         finally:
             server.shutdown()
+            server.state = None
 
 
 class _Files(BaseHTTPRequestHandler):
@@ -115,6 +121,8 @@ class _Files(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.state = self.server.state
+        if self.state is None:  # a connection that a client kept open outlives the server
+            raise ConnectionResetError
         self.state.requests.append((self.path, self.headers))
         if self.state.refusals:
             self.reply(self.state.refusals.pop(0), headers={"Retry-After": "0"})
@@ -126,7 +134,9 @@ class _Files(BaseHTTPRequestHandler):
 
     def route(self, path, query):
         target = self.state.folder / path.lstrip("/")
-        if target.is_dir():
+        if "Range" in query and query["Range"] != [self.headers.get("Range")]:
+            self.reply(403)
+        elif target.is_dir():
             names = [entry.name + "/" * entry.is_dir() for entry in sorted(target.iterdir())]
             page = "".join(f'<a href="{quote(name)}">{html.escape(name)}</a>' for name in names)
             self.reply(200, f"<html>{page}</html>".encode(), {"Content-Type": "text/html"})
@@ -218,6 +228,8 @@ class _Hub(_Files):
         if path.suffix != ".parquet":
             return self.send_file(path, headers)
         location = f"{self.cdn.url}/{quote(self.name_of(path))}?Signature=a%2Fb"
+        if self.state.signs_ranges:
+            location += f"&Range={quote(self.headers.get('Range', ''))}"
         headers |= {"X-Linked-Size": path.stat().st_size, "X-Linked-ETag": _etag(path)}
         return self.reply(302, headers={"Location": location, **headers})
 

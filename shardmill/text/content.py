@@ -38,7 +38,7 @@ class Content:
         return self._bytes_read
 
     def as_file(self) -> BinaryIO:
-        return io.BufferedReader(_ChunkReader(self.chunks), CHUNK_BYTES)
+        return as_file(self.chunks)
 
     def close(self) -> None:
         self._source.close()
@@ -82,6 +82,10 @@ class Content:
             yield from source
 
         self.head, self.chunks = first[:HEAD_BYTES], replay()
+
+
+def as_file(chunks: Iterator[bytes]) -> BinaryIO:
+    return io.BufferedReader(_ChunkReader(chunks), CHUNK_BYTES)
 
 
 def read_bytes(

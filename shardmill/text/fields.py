@@ -93,14 +93,19 @@ def choose_selector(sample: Iterable[Any], options: ReadOptions | None, place: s
     if options is None:
         return Selector()
     records = (record.value if isinstance(record, Unclean) else record for record in sample)
-    fields = _Fields([record for record in records if isinstance(record, dict)], place)
+    objects = [record for record in records if isinstance(record, dict)]
+    fields = _Fields(objects, place)
     if options.template is not None:
         parts = _parse_template(options.template)
         return _Template([fields.named(text) if is_field else text for text, is_field in parts])
     if options.chat:
         path = fields.named(options.text_field) if options.text_field else fields.conversation()
         return _Conversation(path, [("system",)] if ("system",) in fields.is_text else [])
-    return TextField(fields.named(options.text_field) if options.text_field else fields.text())
+    if options.text_field:
+        return TextField(fields.named(options.text_field))
+    if len(objects) == 1:
+        _refuse_wrapper(objects[0], place)
+    return TextField(fields.text())
 
 
 def wanted_names(options: ReadOptions | None) -> list[str]:
@@ -182,6 +187,18 @@ class _Fields:
         more = ", ..." if len(names) > _FIELDS_LISTED else ""
         shown = (name if name.isprintable() else ascii(name) for name in names[:_FIELDS_LISTED])
         return ", ".join(shown) + more or "none"
+
+
+def _refuse_wrapper(record: dict[str, Any], place: str) -> None:
+    """In {"version": "1.1", "data": [{...}, ...]}, the only string is not the text."""
+    if any(key.lower() in TEXT_FIELDS + CHAT_FIELDS for key in record):
+        return
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            raise ShardmillError(
+                f"{place} is one object, with records inside {key!r}. Save those as an array or "
+                "as JSONL, or name a field of the object with --text-field"
+            )
 
 
 def _walk(record: dict[str, Any], parent: FieldPath) -> Iterator[tuple[FieldPath, Any]]:

@@ -44,9 +44,9 @@ def pick_data(files: Sequence[InputFile], root: str) -> tuple[list[InputFile], l
         kinds[_kind(file)].append(file)
     datasets, tables, prose, code = (kinds[k] for k in ("dataset", "table", "prose", "code"))
     data = datasets + tables
-    if len(code) > len(data) and _bytes(code) > _bytes(datasets) + _bytes(prose) / 10:
+    if len(code) > len(data) and _bytes(code) > _bytes(datasets) + _bytes(tables + prose) / 10:
         chosen = code + prose + kinds["paperwork"]  # a repository: its data files are fixtures
-    elif datasets or len(tables) * 4 > len(prose):
+    elif datasets or len(tables) * 4 > len(prose) or _bytes(tables) > _bytes(prose):
         chosen = data + prose
     elif prose:
         # Deeper in a tree of pages, a README is a page like any other.

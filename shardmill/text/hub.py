@@ -11,6 +11,7 @@ from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.text.files import InputFile, without_secrets
 from shardmill.text.listing import data_among
+from shardmill.text.retries import PASSING_STATUSES, Transient, requested_wait, retried
 
 _REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
 _DATASET = re.compile(
@@ -61,14 +62,14 @@ def dataset_inputs(source: str) -> list[InputFile]:
 
 def request_for(path: str) -> tuple[str, dict[str, str]]:
     """The URL of a Hub file, and the headers that only the Hub itself may see."""
-    from huggingface_hub import get_token
+    from huggingface_hub import constants, get_token
 
     match = _FILES.fullmatch(path)
     assert match, "only this module makes hf:// paths"
     url = (
         f"{_endpoint()}/datasets/{match['repo']}/resolve/{match['revision']}/{quote(match['path'])}"
     )
-    token = None if os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN") == "1" else get_token()
+    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
     return url, {"Authorization": f"Bearer {token}"} if token else {}
 
 
@@ -85,7 +86,24 @@ def _api() -> Any:
 
 
 def _commit_of(repo: str, revision: str | None) -> str:
-    return _api().dataset_info(repo, revision=revision, expand=["sha"], timeout=30).sha
+    """huggingface_hub retries a listing by itself, but not this call."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    def ask() -> str:
+        try:
+            return _api().dataset_info(repo, revision=revision, expand=["sha"], timeout=30).sha
+        except HfHubHTTPError as error:
+            status, headers = error.response.status_code, error.response.headers
+            if status in PASSING_STATUSES:
+                raise Transient(f"HTTP {status}", requested_wait(headers)) from None
+            raise
+        except Exception as error:
+            # By name, since its releases differ in which HTTP client they use.
+            if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+                raise Transient(f"no answer from {without_secrets(_endpoint())}") from None
+            raise
+
+    return retried(ask, f"the Hub dataset {repo}", first_contact=True)
 
 
 def _list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
@@ -110,10 +128,21 @@ def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, lis
 
     # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
     repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
-    builder = datasets.load_dataset_builder(repo_path, config, revision=commit)
+    # It would also report each look-up to a host other than the endpoint.
+    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        builder = datasets.load_dataset_builder(repo_path, config, revision=commit)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
     splits = {}
     for split, urls in (builder.config.data_files or {}).items():
         matches = [_FILES.fullmatch(url) for url in urls]
+        if not all(match and match["repo"] == repo for match in matches):
+            raise ShardmillError(
+                f"the card of the Hub dataset {repo} names files that lie elsewhere. "
+                "Give their addresses as sources"
+            )
         splits[str(split)] = [match["path"] for match in matches if match]
     return splits
 

@@ -1,6 +1,7 @@
 """Trying again after a failure that may pass, a bounded number of times."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from time import sleep
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from shardmill.errors import ShardmillError
 
 T = TypeVar("T")
 
+PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 524)
 _WAITS = (0, 0, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30)  # seconds before each retry
 _FIRST_CONTACT_RETRIES = 5  # a mistyped host should not take a minute to report
 _LONGEST_WAIT = 300  # the Hub counts requests in windows of five minutes
@@ -43,6 +45,13 @@ class Retries:
         if seconds >= _WAIT_WORTH_A_NOTE:
             say(f"{self._place}: {failure}; trying again in {seconds:g} s")
         sleep(seconds)
+
+
+def requested_wait(headers: Mapping[str, str]) -> int:
+    """From Retry-After, or from the Hub's `RateLimit: "resolvers";r=0;t=55`."""
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
+    return int(asked[1]) if asked else 0
 
 
 def retried(action: Callable[[], T], place: str, first_contact: bool = False) -> T:

@@ -5,8 +5,8 @@ for, and not notice a file that changed, so the responses are checked here.
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -16,7 +16,7 @@ import fsspec
 from shardmill.errors import ShardmillError
 from shardmill.text.files import InputFile, changed_error, without_secrets
 from shardmill.text.hub import request_for
-from shardmill.text.retries import Transient
+from shardmill.text.retries import PASSING_STATUSES, Transient, requested_wait
 
 _CHUNK_BYTES = 1 << 18
 _CLIENT = {
@@ -26,7 +26,6 @@ _CLIENT = {
     "read_bufsize": 4 << 20,  # fsspec's thread downloads up to twice this while we tokenize
     "timeout": aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60),
 }
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 524)
 
 # Where an address last led. The Hub limits how often it is asked, but the host of its files not.
 _redirects: dict[str, str] = {}
@@ -84,42 +83,53 @@ def fetch(file: InputFile, start: int, stop: int | None) -> Iterator[bytes]:
 @contextmanager
 def _get(address: str, byte_range: str | None) -> Iterator[Any]:
     """A file that streams the response, which is its `r`. None if the range is past the end."""
-    fs = filesystem()
-    if shortcut := _redirects.pop(address, None):
-        url, headers = shortcut, {}
-    else:
-        url, headers = request_for(address) if address.startswith("hf:") else (address, {})
-        headers = fs.kwargs.get("headers", {}) | headers
-    headers["Accept-Encoding"] = "identity"
-    if byte_range:
-        headers["Range"] = f"bytes={byte_range}"
-    with _explained(address, may_have_expired=shortcut is not None):
+    with _explained(address):
         try:
-            # A block size of 0 asks for a stream, and any size spares a request to find it out.
-            stream = fs.open(_quoted(url), block_size=0, size=1, headers=headers)
+            stream = _open(address, byte_range)
         except aiohttp.ClientResponseError as error:
             if error.status != 416:
                 raise
             yield None
             return
         with stream:
-            if shortcut or stream.r.url.raw_authority != _authority(url):
-                if len(_redirects) >= _REDIRECTS_KEPT:
-                    _redirects.clear()
-                _redirects[address] = str(stream.r.url)
             yield stream
 
 
+def _open(address: str, byte_range: str | None) -> Any:
+    fs = filesystem()
+    common = {"Accept-Encoding": "identity"}
+    if byte_range:
+        common["Range"] = f"bytes={byte_range}"
+
+    def request(url: str, headers: dict[str, str]) -> Any:
+        # A block size of 0 asks for a stream, and any size spares a request to find it out.
+        return fs.open(_quoted(url), block_size=0, size=1, headers=headers | common)
+
+    if shortcut := _redirects.pop(address, None):
+        # A signed link may have expired, or hold only for the range that it was made for.
+        with suppress(FileNotFoundError, aiohttp.ClientResponseError):
+            stream = request(shortcut, {})
+            _redirects[address] = shortcut
+            return stream
+    url, headers = request_for(address) if address.startswith("hf:") else (address, {})
+    stream = request(url, fs.kwargs.get("headers", {}) | headers)
+    if stream.r.url.raw_authority != _authority(url):
+        if len(_redirects) >= _REDIRECTS_KEPT:
+            _redirects.clear()
+        _redirects[address] = str(stream.r.url)
+    return stream
+
+
 @contextmanager
-def _explained(address: str, may_have_expired: bool = False) -> Iterator[None]:
+def _explained(address: str) -> Iterator[None]:
     """Tell failures that may pass from those that will not. aiohttp's texts hold whole URLs."""
     path = without_secrets(address)
     try:
         yield
     except (FileNotFoundError, aiohttp.ClientResponseError) as error:
         status, headers = getattr(error, "status", 404), getattr(error, "headers", None) or {}
-        if status in _PASSING_STATUSES or may_have_expired:
-            raise Transient(f"HTTP {status}", _requested_wait(headers)) from None
+        if status in PASSING_STATUSES:
+            raise Transient(f"HTTP {status}", requested_wait(headers)) from None
         raise ShardmillError(f"{path}: HTTP {status}. {_advice(path, status)}") from None
     except aiohttp.InvalidURL:
         raise ShardmillError(f"{path} is not a valid URL") from None
@@ -142,13 +152,6 @@ def _advice(path: str, status: int) -> str:
     if path.startswith("hf:"):
         return "Accept the dataset's terms on its page, then run `hf auth login` or set HF_TOKEN"
     return "Check the password, or whether the link has expired"
-
-
-def _requested_wait(headers: Mapping[str, str]) -> int:
-    """From Retry-After, or from the Hub's `RateLimit: "resolvers";r=0;t=55`."""
-    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-    asked = asked or re.search(r"r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
-    return int(asked[1]) if asked else 0
 
 
 def _total_size(response: aiohttp.ClientResponse) -> int:

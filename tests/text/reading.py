@@ -74,6 +74,13 @@ def parquet(columns, **settings):
     return sink.getvalue().to_pybytes()
 
 
+def arrow(columns, new=pa.ipc.new_stream, rows=3):
+    sink, table = pa.BufferOutputStream(), pa.table(columns)
+    with new(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=rows)
+    return sink.getvalue().to_pybytes()
+
+
 def noise(count, size=1000, seed=0):
     """Texts that hardly compress, so that a file's size follows from their number."""
     rng = random.Random(seed)

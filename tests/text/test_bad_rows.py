@@ -14,7 +14,7 @@ import zstandard
 
 from shardmill.errors import ShardmillError
 from shardmill.text import ReadOptions, find_inputs, plan_pieces, read_documents
-from tests.text.reading import jsonl, noise, parquet, read, write
+from tests.text.reading import arrow, jsonl, noise, parquet, read, write
 
 GOOD = b'{"text": "good"}\n'
 
@@ -38,6 +38,7 @@ def unchecked_strings(values):
         ("a.csv", b'id,text\n1,good\n"2\n",a,b\n3,good\n', "line 3", "malformed"),
         ("a.csv", b"id,text\n1,good\n2,caf\xe9\n3,good\n", "line 3", "invalid UTF-8"),
         ("a.csv", b'id,text\n1,good\n2,good\n3,"cut\noff', "line 4", "malformed"),
+        ("a.arrow", arrow({"text": ["good"] * 3}, rows=1)[:-20], "row 3", "damaged file"),
         ("a.txt", b"good||one\ncaf\xe9||good", "row 2: line 2 of", "invalid UTF-8"),
         (
             "a.parquet",

@@ -47,6 +47,12 @@ def test_a_template_over_csv(tmp_path):
     assert read(path, template="{question} {answer}").texts == ["Why? 007"]
 
 
+def test_the_only_string_of_a_wrapper_is_not_the_text(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps({"version": "1.1", "data": CODE}, indent=1))
+    with pytest.raises(ShardmillError, match="records inside 'data'"):
+        read(path)
+
+
 def test_text_comes_before_content(save):
     assert read(save([{"content": "no", "url": "no", "Text": "yes"}])).texts == ["yes"]
 
@@ -63,6 +69,7 @@ def test_text_comes_before_content(save):
         (CODE, {"text_field": "meta.stars"}, "1: 'meta.stars' holds a number"),
         (CODE, {"chat": True}, "--chat needs a field 'messages'"),
         ([{"url": "http://a", "n": 1}], {}, "cannot tell which field"),
+        ([{"version": "1.1", "data": CODE}] * 2, {"text_field": "data"}, "'data' holds a list"),
         ([{"id": "a", "messages": CHAT}], {}, "add --chat"),
     ],
 )

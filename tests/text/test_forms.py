@@ -13,7 +13,7 @@ import pytest
 import zstandard
 from pyarrow import feather
 
-from tests.text.reading import TEXTS, jsonl, parquet, read, write
+from tests.text.reading import TEXTS, arrow, jsonl, parquet, read, write
 
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
 CLEAN = jsonl(TEXTS).encode()
@@ -26,16 +26,9 @@ def table(header=("id", "text"), **dialect):
     return out.getvalue()
 
 
-def arrow(kind=None, new=pa.ipc.new_stream):
-    sink, data = io.BytesIO(), pa.table({"text": pa.array(TEXTS, kind)})
-    with new(sink, data.schema) as writer:
-        writer.write_table(data, max_chunksize=3)
-    return sink.getvalue()
-
-
 def feather_file():
     sink = io.BytesIO()
-    feather.write_feather(pa.table({"text": TEXTS}), sink, compression="lz4")
+    feather.write_feather(pa.table({"text": TEXTS}), sink, compression="lz4", chunksize=3)
     return sink.getvalue()
 
 
@@ -81,6 +74,8 @@ FORMS = {
     "excel-hint.csv": "sep=;\r\n" + table(delimiter=";"),
     "title.csv": "My corpus, first draft\r\n\r\n" + table(),
     "padded-title.csv": "Export;\r\n" + table(("id", "story"), delimiter=";"),
+    "blank-lines.csv": table(("id", "story")) + "  \r\n",
+    "no-final-newline.csv": table().rstrip(),
     "empty-rows.csv": table() + ",\r\n\r\n",
     "pandas-index.csv": table(("", "text")),
     "tabs.tsv": table(delimiter="\t"),
@@ -93,9 +88,9 @@ FORMS = {
     "binary.parquet": parquet({"text": [text.encode() for text in TEXTS]}),
     "parquet-named.json": parquet({"text": TEXTS}),
     "packed.parquet.gz": gzip.compress(parquet({"text": TEXTS})),
-    "stream.arrow": arrow(),
-    "file.arrow": arrow(pa.large_string(), pa.ipc.new_file),
-    "dictionary.arrow": arrow(pa.dictionary(pa.int8(), pa.string())),
+    "stream.arrow": arrow({"text": TEXTS}),
+    "file.arrow": arrow({"text": pa.array(TEXTS, pa.large_string())}, pa.ipc.new_file),
+    "dictionary.arrow": arrow({"text": pa.array(TEXTS).dictionary_encode()}),
     "lz4.feather": feather_file(),
 }
 WRAPPINGS = {
@@ -153,10 +148,26 @@ def test_a_saved_dataset_without_its_caches(tmp_path):
     assert read(tmp_path).texts == TEXTS
 
 
-def test_tsv_without_quoting(tmp_path):
-    texts = ['"Stop", she said.', 'A 5" disk', '"unclosed']
-    data = "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
-    assert read(write(tmp_path / "a.tsv", data)).texts == texts
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ('id\ttext\n1\t"Stop", she said.\n2\t"unclosed\n', ['"Stop", she said.', '"unclosed']),
+        ('id, text\n1, a\n2, " b, c"\n', ["a", " b, c"]),
+        ("id, text\n1,a\n2, b\n3,c\n", ["a", " b", "c"]),
+        ('text\nYes, and no\n"a; b"\n', ["Yes, and no", "a; b"]),
+        ("# Exported today\nSource: the web\ntext\na\n", ["a"]),
+        ("word\nthe\nplain\ntext\nends\n", ["the", "plain", "text", "ends"]),
+    ],
+    ids=["no quoting", "padded", "not padded", "one column", "notes above", "no notes above"],
+)
+def test_tables_as_people_type_them(tmp_path, data, expected):
+    assert read(write(tmp_path / "a.csv", data)).texts == expected
+
+
+def test_prose_is_not_taken_for_an_archive(tmp_path):
+    text = "Me va a gustar mucho".rjust(268)  # tar has "ustar" at offset 257
+    assert text.index("ustar") == 257
+    assert read(write(tmp_path / "a.txt", text)).texts == [text]
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,21 @@ def test_an_expired_link_is_renewed(hub):
     assert next(read_documents(piece, options)).texts[0] == SAMPLE[0]
 
 
+def test_links_that_hold_for_one_range_cost_only_a_redirect(hub):
+    hub.signs_ranges = True
+    assert read(f"hf://datasets/{REPO}/sample/*/000.parquet", piece_bytes=50_000).pieces > 3
+    requests, hub.signs_ranges = len(hub.cdn.requests), False
+    hub.cdn.requests.clear()
+    read(f"hf://datasets/{REPO}/sample/*/001.parquet", piece_bytes=50_000)
+    assert len(hub.cdn.requests) < requests < 3 * len(hub.cdn.requests)
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.refusals += [503, 429]
+    assert len(hub_inputs(REPO, "data/*")) == 2
+    assert not hub.refusals
+
+
 def test_a_folder_is_read_as_a_local_one(hub):
     assert read(f"hf://datasets/{REPO}/extra/").texts == ["extra"]
 

@@ -3,12 +3,13 @@
 import json
 import re
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.text import ReadOptions, find_inputs, plan_pieces, read_documents
-from tests.text.reading import jsonl, noise, parquet, read, write
+from tests.text.reading import arrow, jsonl, noise, parquet, read, write
 
 sizes = st.integers(1, 60)
 
@@ -40,9 +41,18 @@ def test_separated_text(new_file, parts, separator, piece_bytes):
     assert list(zip(result.rows, result.texts, strict=True)) == expected
 
 
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda columns, rows: parquet(columns, row_group_size=rows),
+        lambda columns, rows: arrow(columns, pa.ipc.new_stream, rows),
+        lambda columns, rows: arrow(columns, pa.ipc.new_file, rows),
+    ],
+    ids=["parquet", "arrow stream", "arrow file"],
+)
 @given(st.lists(st.none() | st.text(), min_size=1, max_size=50), sizes, st.integers(1, 500))
-def test_parquet(new_file, texts, group_rows, piece_bytes):
-    path = new_file("a.parquet", parquet({"text": texts}, row_group_size=group_rows))
+def test_columns(new_file, save, texts, group_rows, piece_bytes):
+    path = new_file("data", save({"text": texts}, group_rows))
     result = read(path, piece_bytes=piece_bytes)
     expected = [(row, text) for row, text in enumerate(texts, 1) if text]
     assert list(zip(result.rows, result.texts, strict=True)) == expected
@@ -60,8 +70,9 @@ def test_all_pieces_choose_the_field_by_the_first_lines(new_file):
         lambda texts: ("a.txt", "\n".join(texts)),
         lambda texts: ("a.parquet", parquet({"text": texts}, row_group_size=100)),
         lambda texts: ("a.parquet", parquet({"text": texts})),
+        lambda texts: ("a.arrow", arrow({"text": texts}, rows=100)),
     ],
-    ids=["jsonl", "text", "row groups", "one row group"],
+    ids=["jsonl", "text", "row groups", "one row group", "arrow"],
 )
 def test_a_big_file_gives_even_pieces_whose_batches_never_vary(new_file, save):
     texts, options = noise(12_000), ReadOptions(separator="\n")

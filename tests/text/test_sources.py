@@ -43,6 +43,15 @@ def test_a_folder_gives_its_data_and_names_the_rest(tmp_path, capsys, data, othe
     assert ("passed over" in capsys.readouterr().err) == bool(others)
 
 
+@pytest.mark.parametrize("name", ["c4.json.gz", "a.csv"])
+@pytest.mark.parametrize("suffix", ["py", "md"])
+def test_one_large_table_outweighs_many_small_files(tmp_path, name, suffix):
+    write(tmp_path / name, ROWS * 100)
+    for n in range(5):
+        write(tmp_path / f"{n}.{suffix}", "some words")
+    assert name in found(".")
+
+
 def test_a_file_with_no_extension_is_looked_into(tmp_path):
     write(tmp_path / "part-00000", gzip.compress(ROWS.encode()))
     write(tmp_path / "image", b"\x89PNG\r\n")

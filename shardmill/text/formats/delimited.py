@@ -6,7 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardmill.errors import ShardmillError
@@ -41,6 +41,7 @@ class _Layout:
     quoting: Literal[0, 3]
     rows: list[list[str]]  # the first ones
     header: int = 0
+    is_padded: bool = False  # a space follows each delimiter
 
     @property
     def names(self) -> list[str]:
@@ -50,6 +51,15 @@ class _Layout:
             for n, name in enumerate(names)
         ]
 
+    def reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=self.quoting,
+            skipinitialspace=self.is_padded,
+            strict=True,
+        )
+
 
 def read(content: Content, options: ReadOptions, whole_records: bool) -> Iterator[Rows]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -58,6 +68,7 @@ def read(content: Content, options: ReadOptions, whole_records: bool) -> Iterato
     if layout is None:
         nothing = ((0, BLANK, len(chunk)) for chunk in content.chunks)
         return in_batches(nothing, content.position, "line")
+    layout = _with_padding(layout)
     header = [cell.strip() for cell in layout.rows[layout.header]]
     is_named = options.needs_fields or any(cell.lower() in wanted for cell in header)
     if not is_named and not all(_NAME.fullmatch(c) and not _NUMBER.fullmatch(c) for c in header):
@@ -80,16 +91,16 @@ def _entries(content: Content, layout: _Layout) -> Iterator[Entry]:
     lines, names = _Lines(content), layout.names
     header = layout.rows[layout.header]
     needed = max(n + 1 for n, cell in enumerate(header) if cell.strip())
-    reader = csv.reader(lines, delimiter=layout.delimiter, quoting=layout.quoting, strict=True)
+    reader = layout.reader(lines)
     for index in itertools.count():
-        line, lines.held = reader.line_num, 0
+        line, lines.held = lines.count, 0
         value: Any
         try:
             cells = next(reader, None)
         except csv.Error as error:
             value = Skip("malformed", f"malformed CSV ({error}); check the quotes in this row")
-            if reader.line_num > line + 1:
-                value = Skip("malformed", f"{value.problem}, which runs to line {reader.line_num}")
+            if lines.count > line + 1:
+                value = Skip("malformed", f"{value.problem}, which runs to line {lines.count}")
         except OverflowError:
             yield line, TOO_LARGE, BATCH_BYTES
             raise DamagedFile("no row can be told from the next after one that large") from None
@@ -121,25 +132,34 @@ class _Lines:
     """Lines with their ends as they are. Raises OverflowError once a row is past the limit."""
 
     def __init__(self, content: Content) -> None:
+        self.count = 0
         self.held = 0  # characters in the current row
         self._text = io.TextIOWrapper(content.as_file(), "utf-8", "surrogateescape", newline="")
 
     def __iter__(self) -> Iterator[str]:
         while line := self._text.readline(BATCH_BYTES):
-            if len(line) == BATCH_BYTES and line[-1] not in "\r\n":
-                line = self._complete(line)
+            self.count += 1
+            if self.held > BATCH_BYTES or (len(line) == BATCH_BYTES and line[-1] not in "\r\n"):
+                line = self._gather(line, in_quotes=self.held > 0)
             self.held += len(line)
-            if self.held > MAX_ROW_BYTES:
-                raise OverflowError
             yield line
 
-    def _complete(self, part: str) -> str:
+    def _gather(self, part: str, in_quotes: bool) -> str:
+        """The rest of a long line or of a long quoted cell, once it is known to be within bounds.
+
+        The csv module would hold it all, at four bytes a character, before it could be refused.
+        """
         row = LongRow()
         while part:
             row.add(part.encode(errors="surrogateescape"))
-            if row.too_large:
+            if self.held + row.size > MAX_ROW_BYTES:
                 raise OverflowError
-            part = "" if part[-1] in "\r\n" else self._text.readline(BATCH_BYTES)
+            in_quotes = in_quotes and '"' not in part.replace('""', "")
+            is_complete = part[-1] in "\r\n"
+            if is_complete and not in_quotes:
+                break
+            part = self._text.readline(BATCH_BYTES)
+            self.count += is_complete and bool(part)
         return row.take().decode(errors="surrogateescape")
 
 
@@ -151,7 +171,7 @@ def _find_layout(content: Content, wanted: set[str]) -> _Layout | None:
     delimiters = ",;\t|" if suffix_of(content.file.path) == ".csv" else "\t,;|"
     layouts = [_parse_head(head, delimiter, is_whole) for delimiter in delimiters]
     if named := [found for layout in layouts if (found := _with_named_header(layout, wanted))]:
-        return min(named, key=lambda layout: (-len(layout.names), layout.header))
+        return min(named, key=lambda it: (-len(it.names), it.header, _sentences_cut(it)))
     layout = max(layouts, key=lambda layout: _regularity(layout.rows))
     width = _usual_width(layout.rows)
     tabular = (n for n, row in enumerate(layout.rows) if len(row) == width and _filled(row) > 1)
@@ -200,8 +220,22 @@ def _is_title(rows: list[list[str]], width: int) -> bool:
     if rows and not _filled(rows[-1]):
         return True
     if width == 1:
-        return len(rows) <= 1
+        return len(rows) <= 1 or all(row and re.match(r"#|[\w ]+: ", row[0]) for row in rows)
     return all(_filled(row) < max(2, width - 1) or len(row) != width for row in rows)
+
+
+def _sentences_cut(layout: _Layout) -> int:
+    """A table of one column does not show its delimiter, but a wrong one cuts its sentences."""
+    width = len(layout.names)
+    return sum(len(row) > width and row[width].startswith(" ") for row in layout.rows)
+
+
+def _with_padding(layout: _Layout) -> _Layout:
+    """Notice `id, text`. Spaces belong to the text unless the header and most rows agree."""
+    header, *body = (row for row in layout.rows[layout.header :] if row)
+    padded = sum(any(cell.startswith(" ") for cell in row[1:]) for row in body)
+    has_spaces = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    return replace(layout, is_padded=has_spaces and 2 * padded > len(body))
 
 
 def _filled(row: Iterable[str]) -> int:
@@ -220,5 +254,5 @@ def _regularity(rows: list[list[str]]) -> float:
 
 
 def _holds_text(rows: list[list[str]], column: int) -> bool:
-    cells = [row[column] for row in rows if column < len(row) and row[column]]
+    cells = [row[column] for row in rows if column < len(row) and row[column].strip()]
     return not rows or not all(map(_NUMBER.fullmatch, cells))
