@@ -34,8 +34,7 @@ class _Stretch:
     special: int | None
     is_trained: bool  # said of the special token
     text: str
-    # For each reply in the text: all that comes before it, and all up to its end.
-    replies: list[tuple[str, str]] = field(default_factory=list)
+    replies: list[Span] = field(default_factory=list)  # in bytes of the text
 
 
 class ChatEncoder:
@@ -53,9 +52,8 @@ class ChatEncoder:
         names.setdefault("eos_token", tokenizer.decode([tokenizer.delimiter]))
         self._jinja = ChatTemplate(self.template, names, self.description)
 
-        specials = _any_of(tokenizer.special_tokens)
-        self._special = re.compile(specials)
-        self._reserved = re.compile(f"{specials}|[{_ESCAPE}{OPEN}{CLOSE}]")
+        self._special = re.compile(_any_of(tokenizer.special_tokens))
+        self._reserved = re.compile(_any_of([*tokenizer.special_tokens, _ESCAPE, OPEN, CLOSE]))
         closing = self._jinja.closing.rstrip() or self._jinja.closing
         markers = _any_of([*tokenizer.special_tokens, *tokenizer.traits.added_tokens])
         self._end_of_turn = re.compile(rf"\s*(?:{markers})|{re.escape(closing)}")
@@ -136,6 +134,7 @@ class ChatEncoder:
         self, text: str, special: re.Match[str] | None, span: Span, turns: list[Span]
     ) -> _Stretch:
         start, stop = span
+        done, size = start, 0
         stretch = _Stretch(None, False, _unescape(text[start:stop]))
         if special:
             stretch.special = self._tokenizer.special_tokens[special[0]]
@@ -143,24 +142,15 @@ class ChatEncoder:
             if special and begin <= special.start() < end:
                 stretch.is_trained = True
             if max(begin, start) < min(end, stop):
-                before, through = text[start:begin], text[start : min(end, stop)]
-                stretch.replies.append((_unescape(before), _unescape(through)))
+                first = size + _size(_unescape(text[done:begin]))
+                size += _size(_unescape(text[done : min(end, stop)]))
+                done = min(end, stop)
+                stretch.replies.append((first, size))
         return stretch
 
     def _encode(self, stretches: list[_Stretch]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The tokens, where each stretch begins in them, and the mask."""
-        # A token may span the edge of a reply. Encoding the text up to the edge shows which.
-        texts: dict[tuple[str, bool], int] = {}
-        for stretch in stretches:
-            for text in (stretch.text, *(edge for reply in stretch.replies for edge in reply)):
-                texts.setdefault((text, stretch.special is not None), len(texts))
-        continued = [n for (_, follows), n in texts.items() if follows and self._space_only_first]
-        encoded = self._tokenizer.encode_batch([text for text, _ in texts], continued)
-
-        def tokens_of(stretch: _Stretch, text: str) -> np.ndarray:
-            return encoded[texts[text, stretch.special is not None]]
-
-        bodies = [tokens_of(stretch, stretch.text) for stretch in stretches]
+        bodies = self._tokens_of([(stretch.text, stretch) for stretch in stretches])
         sizes = (len(b) + (s.special is not None) for s, b in zip(stretches, bodies, strict=True))
         offsets = np.cumsum([0, *sizes], dtype=np.int64)
         tokens = np.empty(offsets[-1], self._tokenizer.dtype)
@@ -170,11 +160,35 @@ class ChatEncoder:
                 tokens[at], mask[at] = stretch.special, stretch.is_trained
                 at += 1
             tokens[at : at + len(body)] = body
-            for before, through in stretch.replies:
-                first = _shared_length(body, tokens_of(stretch, before))
-                stop = min(len(tokens_of(stretch, through)), len(body))
+            for first, stop in self._replies_in(body, stretch) if stretch.replies else ():
                 mask[at + first : at + stop] = 1
         return tokens, offsets, mask
+
+    def _tokens_of(self, texts: list[tuple[str, _Stretch]]) -> list[np.ndarray]:
+        """Encode each text as the beginning of its stretch."""
+        keys = [(text, self._space_only_first and it.special is not None) for text, it in texts]
+        numbers = {key: n for n, key in enumerate(dict.fromkeys(keys))}
+        continued = [n for (_, is_continued), n in numbers.items() if is_continued]
+        encoded = self._tokenizer.encode_batch([text for text, _ in numbers], continued)
+        return [encoded[numbers[key]] for key in keys]
+
+    def _replies_in(self, body: np.ndarray, stretch: _Stretch) -> list[Span]:
+        """Each reply's tokens. One that spans an edge of a reply belongs to it."""
+        data = stretch.text.encode(errors="surrogatepass")
+        ends = self._tokenizer.byte_lengths[body].cumsum()
+        if len(ends) and ends[-1] == len(data):
+            # By the reply's first byte and its last.
+            holding = ends.searchsorted([(a, b - 1) for a, b in stretch.replies], "right")
+            return [(first, last + 1) for first, last in holding.tolist()]
+        # The tokenizer changes the text, so only encoding it up to an edge shows where that is.
+        edges = [
+            data[:edge].decode(errors="surrogatepass") for it in stretch.replies for edge in it
+        ]
+        heads = self._tokens_of([(edge, stretch) for edge in edges])
+        return [
+            (_shared_length(body, before), min(len(through), len(body)))
+            for before, through in zip(heads[::2], heads[1::2], strict=True)
+        ]
 
 
 def _choose_template(tokenizer: Tokenizer, given: str | None) -> tuple[str, str]:
@@ -205,6 +219,10 @@ def _unescape(text: str) -> str:
     if _ESCAPE not in text:
         return text
     return _ESCAPED.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
 
 
 def _shared_length(a: np.ndarray, b: np.ndarray) -> int:

@@ -138,7 +138,9 @@ def test_spaces_beside_special_tokens_are_as_in_tokenizers(tmp_path, scheme):
     trainer = trainers.BpeTrainer(special_tokens=specials, show_progress=False)
     theirs.train_from_iterator(["user assistant\n yes no"] * 3, trainer)
     theirs.save(str(tmp_path / "tokenizer.json"))
-    batch = encode(ChatEncoder(load_tokenizer(str(tmp_path))), turns("yes ", "no"))
+    ours = load_tokenizer(str(tmp_path))
+    batch = encode(ChatEncoder(ours), turns("yes ", "no"))
+    assert trained(ours, batch) == ["no<|im_end|>"]
     text = "<s><|im_start|>user\nyes <|im_end|>\n<|im_start|>assistant\nno<|im_end|>\n"
     assert batch.tokens.tolist() == theirs.encode(text).ids
 
@@ -161,6 +163,16 @@ def test_the_default_is_chatml_in_plain_text():
     assert trained(gpt2, batch) == ["Hello.<|im_end|>"]
     assert encoder.end_of_turn_text == gpt2.decode(encoder.end_of_turn) == "<|im_end|>"
     assert "ChatML" in encoder.description
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m"])
+def test_replies_are_found_in_text_with_no_special_tokens(name):
+    tokenizer = load_tokenizer(name, engine="reference")
+    accent = "e\u0301"  # Pythia's tokenizer composes it, which moves all that follows
+    messages = turns(f"日本語 {accent * 9}", "é😀 <|endoftext|>", "So?", "", "Well?", "No")
+    batch = encode(ChatEncoder(tokenizer), messages)
+    assert trained(tokenizer, batch) == [m["content"] + "<|im_end|>" for m in messages[1::2]]
 
 
 @pytest.mark.slow

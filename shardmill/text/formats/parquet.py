@@ -176,7 +176,7 @@ def _read_group(
         _paused[key] = cursor
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=8)
 def _footer_of(file: InputFile) -> _Footer:
     return _Footer(_open(file, []))
 
