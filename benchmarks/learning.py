@@ -3,7 +3,7 @@
 python -m benchmarks learning                  the time to the baseline's loss, at the tuned rates
 python -m benchmarks.learning DATASET FOLDER   tune every recipe; write learning.md and learning.png
 
-The sweep keeps its runs in FOLDER, so the same command carries on.
+The sweep notes each finished run in FOLDER/learning.json, so the same command carries on.
 """
 
 import json
@@ -17,8 +17,9 @@ from benchmarks.measure import measure
 from benchmarks.table import Row
 from shardmill.console import Parser, say, short
 
-STEPS, BATCH_SIZE, SEQ_LEN, VOCAB_SIZE = 400, 8, 256, 4096
-SHORTER_STEPS = (60, 80, 100, 130, 200, 300, STEPS)
+STEPS, VOCAB_SIZE = 400, 4096
+SHORTER_STEPS = (80, 100, 120, 160, 200)
+SHARED_FLAGS = "--batch-size 8 --seq-len 256 --device cpu --val-tokens 32768 --val-every 50"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ RECIPES = (
     BASELINE,
     DEFAULT,
     Recipe("GPT-2, Muon", "--model tiny --optimizer muon", 0.008),
-    Recipe("GPT-2, Sophia", "--model tiny --optimizer sophia", 0.001),
+    Recipe("GPT-2, Sophia", "--model tiny --optimizer sophia", 0.0005),
     Recipe("GPT-2, AdamW, LFR", "--model tiny --optimizer adamw --curriculum lfr", 0.002),
 )
 
@@ -59,12 +60,16 @@ class Experiment:
     folder: Path
 
     def train(self, recipe: Recipe, lr: float, steps: int = STEPS) -> Result:
-        out = self.folder / "-".join([*recipe.flags.split()[1::2], f"{lr:g}", str(steps)])
-        shape = f"--steps {steps} --batch-size {BATCH_SIZE} --seq-len {SEQ_LEN} --lr {lr:g}"
-        flags = f"{recipe.flags} {shape} --device cpu --val-tokens 32768 --val-every 100".split()
-        if not (curve := _validations(out)) or curve[-1]["step"] < steps:
-            measure([sys.executable, "-m", "train", "--shards", self.dataset, "--out", out, *flags])
-        result = Result(lr, _validations(out))
+        flags, record = f"{recipe.flags} --lr {lr:g} --steps {steps}", self.folder / "learning.json"
+        curves = json.loads(record.read_text()) if record.exists() else {}
+        if flags not in curves:
+            with tempfile.TemporaryDirectory(dir=self.folder) as out:
+                command = [sys.executable, "-m", "train", "--shards", self.dataset, "--out", out]
+                measure([*command, *flags.split(), *SHARED_FLAGS.split()])
+                curves[flags] = _validations(Path(out))
+            lines = (f"{json.dumps(name)}: {json.dumps(curve)}" for name, curve in curves.items())
+            record.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        result = Result(lr, curves[flags])
         say(f"{recipe.name}, lr {lr:g}, {steps} steps: validation loss {result.loss:.4f}")
         return result
 
@@ -110,6 +115,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the runs, the table and the plot")
     args = parser.parse_args()
 
+    args.folder.mkdir(parents=True, exist_ok=True)
     experiment = Experiment(args.dataset, args.folder)
     sweeps = {recipe: experiment.tune(recipe) for recipe in RECIPES}
     shorter = experiment.shortest_default(_best(sweeps[DEFAULT]).lr, _best(sweeps[BASELINE]).loss)
@@ -130,9 +136,9 @@ def _fitted_dataset(corpus: Path, work: Path) -> Path:
 
 
 def _validations(run: Path) -> list[dict[str, Any]]:
-    path = run / "metrics.jsonl"
-    lines = path.read_text().splitlines() if path.exists() else []
-    return [entry for entry in map(json.loads, lines) if "val_loss" in entry]
+    entries = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    kept = ("tokens", "seconds", "val_loss", "val_bpb", "unclipped")
+    return [{n: round(e[n], 4) for n in kept if n in e} for e in entries if "val_loss" in e]
 
 
 def _best(results: list[Result]) -> Result:

@@ -103,6 +103,12 @@ class ShardCorpus(Corpus):
         self.sizes = [data.num_tokens for data in self.train]
         known = next((data for data in self.train if data.vocabulary), self.train[0])
         self.vocabulary = known.vocabulary
+        for data in self.train:
+            if data.vocabulary not in (None, self.vocabulary):
+                raise ShardmillError(
+                    f"{known.path} and {data.path} have different vocabularies: convert one with "
+                    f"`python -m retokenize {data.path} DST TOKENIZER`"
+                )
         stored = (known.path / "manifest.json").is_file()
         if stored or settings.tokenizer or not settings.vocab_size:
             self.tokenizer = _tokenizer_of(known)

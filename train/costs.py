@@ -40,10 +40,8 @@ class Costs:
 
     def head_bytes(self, device: Device) -> int:
         """The loss's chunk of logits with its temporaries, and the head's extra gradient."""
-        config = self.config
-        return (
-            config.vocab_size * 12 * (tokens_per_chunk(device.place, config.width) + config.width)
-        )
+        vocab_size, width = self.config.vocab_size, self.config.width
+        return 12 * vocab_size * (tokens_per_chunk(device.place, vocab_size, width) + width)
 
     def activation_bytes_per_token(self, device: Device, checkpointing: bool) -> int:
         """An estimate for eager mode. Compiled blocks keep less."""

@@ -2,7 +2,8 @@
 
 import os
 import timeit
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -17,9 +18,6 @@ _PEAK_TFLOPS = {
     "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
     "A100": 312, "L40S": 362, "RTX 4090": 165, "V100": 125, "Tesla T4": 65,
 }  # fmt: skip
-_ONEDNN_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Device:
         product = torch.empty_like(matrix)
 
         def square() -> None:
-            multiply(matrix, matrix, out=product)
+            torch.mm(matrix, matrix, out=product)
             self.synchronize()
 
         return 2 * size**3 / min(timeit.repeat(square, number=1, repeat=5)) / 1e12
@@ -73,6 +71,25 @@ class Device:
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
+
+    @contextmanager
+    def fast_products(self) -> Iterator[None]:
+        """Take fp32 products from oneDNN, which on AMD's CPUs is twice as fast as MKL.
+
+        torch does so only if it is allowed to round to bf16. oneDNN takes up that offer only on
+        CPUs with AMX, so the offer is withdrawn wherever a trial product shows any rounding.
+        """
+        matmul = torch.backends.mkldnn.matmul
+        before = matmul.fp32_precision
+        if not self.is_cuda and torch.backends.cpu.get_cpu_capability() == "AVX512":
+            matmul.fp32_precision = "bf16"
+            fine = torch.full((256, 256), 1 + 2**-20)
+            if torch.cpu._is_amx_tile_supported() or not (fine @ torch.eye(256)).equal(fine):
+                matmul.fp32_precision = before
+        try:
+            yield
+        finally:
+            matmul.fp32_precision = before
 
     def loss_scaler(self) -> torch.amp.GradScaler:
         """Keeps fp16 gradients in range, and does nothing at any other precision."""
@@ -101,27 +118,16 @@ def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
     return Device(torch.device("cuda", index), precision)
 
 
-def tokens_per_chunk(place: torch.device, width: int) -> int:
+def tokens_per_chunk(place: torch.device, vocab_size: int, width: int) -> int:
     """How many tokens' logits to hold at once: enough that the head's products run at speed."""
-    return 8192 if place.type == "cuda" else max(256, width)
+    if place.type == "cuda":
+        return 8192 if vocab_size <= 2**16 else 2048
+    return max(256, width)
 
 
 def tokens_per_softmax(place: torch.device, vocab_size: int) -> int:
     """How many of a chunk's tokens to score at once. A CPU wants their logits in its cache."""
     return 8192 if place.type == "cuda" else torch.get_num_threads() * max(1, 2**18 // vocab_size)
-
-
-def multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    """`left @ right` into `out`, with no gradient.
-
-    For fp32 torch calls MKL, which leaves AVX-512 unused on AMD. oneDNN uses it on any CPU, but
-    takes no `out`, so it gets a few columns at a time, whose result stays in the cache.
-    """
-    if not (_ONEDNN_AVX512 and left.is_cpu and left.dtype == torch.float32):
-        return torch.mm(left, right, out=out)
-    for columns, result in zip(right.split(2048, dim=1), out.split(2048, dim=1), strict=True):
-        result.copy_(torch.ops.mkldnn._linear_pointwise(left, columns.T, None, "none", [], ""))
-    return out
 
 
 def orthogonalization_dtype(place: torch.device) -> torch.dtype:

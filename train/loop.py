@@ -19,6 +19,7 @@ def train(plan: Plan) -> int:
     """Train to the end of the plan, or until a signal. Returns the exit status."""
     check_memory(plan.settings, plan.costs, plan.ranks)
     with ExitStack() as stack:
+        stack.enter_context(plan.ranks.device.fast_products())
         report = stack.enter_context(reporting(plan))
         try:
             trainer = Trainer(plan)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from train.device import multiply, tokens_per_chunk, tokens_per_softmax
+from train.device import tokens_per_chunk, tokens_per_softmax
 from train.model import GPT
 
 NO_TARGET = -100  # as the loader marks it
@@ -76,13 +76,13 @@ class _HeadLoss(torch.autograd.Function):
         if differentiate:
             hidden_gradient = torch.empty_like(hidden)
             weight_gradient = torch.zeros_like(padded, dtype=weight.dtype)
-        size = min(tokens_per_chunk(hidden.device, width), len(hidden))
+        size = min(tokens_per_chunk(hidden.device, vocab_size, width), len(hidden))
         at_once = tokens_per_softmax(hidden.device, vocab_size)
         buffer, losses = hidden.new_empty(size, len(padded)), []
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
             states, wanted = hidden[chunk], targets[chunk]
-            logits = multiply(states, padded.T, out=buffer[: len(states)])
+            logits = torch.mm(states, padded.T, out=buffer[: len(states)])
             for first in range(0, len(states), at_once):
                 rows = slice(first, first + at_once)
                 losses.append(
@@ -91,7 +91,7 @@ class _HeadLoss(torch.autograd.Function):
             if differentiate:
                 # Masking the narrow side of each product saves a pass over the logits.
                 supervised = (wanted != NO_TARGET)[:, None]
-                multiply(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
+                torch.mm(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
                 if logits.dtype == weight_gradient.dtype:
                     weight_gradient.addmm_(logits.T, states * supervised)
                 else:
@@ -112,7 +112,7 @@ class _HeadLoss(torch.autograd.Function):
 @torch.no_grad()
 def sample_targets(model: GPT, hidden: Tensor, draws: Tensor) -> Tensor:
     """A token from the model's own distribution at each position, given uniform `draws`."""
-    size = tokens_per_chunk(hidden.device, model.config.width)
+    size = tokens_per_chunk(hidden.device, *model.head_weight.shape)
     chunks = zip(hidden.flatten(0, -2).split(size), draws.flatten().split(size), strict=True)
     sampled = []
     for states, draw in chunks:

@@ -75,16 +75,17 @@ class Objective(nn.Module):
         """
         mask = None
         if positions is not None:
-            flex = self._compiled and x.is_cuda and not self.model.config.dropout
-            mask = document_mask(positions, flex)
+            config = self.model.config
+            has_kernel = not config.dropout and config.head_dim >= 16  # FlexAttention's limits
+            mask = document_mask(positions, flex=self._compiled and x.is_cuda and has_kernel)
         hidden = self.model(x, positions, mask)
         if draws is not None:
             y = sample_targets(self.model, hidden, draws).where(y != NO_TARGET, NO_TARGET)
         return head_loss(self.model, hidden, y, self._score)
 
-    def compile_parts(self, backend: str = "inductor") -> None:
+    def compile_parts(self) -> None:
         """Compile block by block: all share one graph, and DDP and FSDP overlap between them."""
         for block in self.model.blocks:
-            block.forward = torch.compile(block.forward, fullgraph=True, backend=backend)
-        self._score = torch.compile(score_chunk, fullgraph=True, backend=backend)
+            block.forward = torch.compile(block.forward, fullgraph=True)
+        self._score = torch.compile(score_chunk, fullgraph=True)
         self._compiled = True

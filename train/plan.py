@@ -28,6 +28,7 @@ class Origin:
 
     config: GPTConfig
     vocabulary: str | None
+    reach: int  # the longest row that they were trained on
     weights: dict[str, Tensor] | TensorFile
 
 
@@ -46,6 +47,11 @@ class Plan:
     @property
     def tokens_per_step(self) -> int:
         return self.settings.batch_size * self.settings.seq_len
+
+    @property
+    def reach(self) -> int:
+        """The longest row that the weights will have met. Generation looks back no further."""
+        return max(self.settings.seq_len, self.origin.reach if self.origin else 0)
 
 
 def make_plan(given: Settings, folder: Path | None, ranks: Ranks) -> Plan:
@@ -142,13 +148,15 @@ def _tokens_in_an_epoch(corpus: Corpus) -> float:
 def _open_origin(settings: Settings, resumed: Checkpoint | None, corpus: Corpus) -> Origin | None:
     if resumed or (settings.init and is_run(settings.init)):
         run = resumed or open_checkpoint(settings.init)
-        origin = Origin(run.config, run.state["vocabulary"], run.tensors("model"))
+        state = run.state
+        origin = Origin(run.config, state["vocabulary"], state["reach"], run.tensors("model"))
         name, tokenizer = str(run.run), str(run.run / "tokenizer")
     elif settings.init:
         from train.pretrained import load_pretrained
 
         model, its_tokenizer = load_pretrained(settings.init)
-        origin = Origin(model.config, its_tokenizer.fingerprint, model.state_dict())
+        config = model.config
+        origin = Origin(config, its_tokenizer.fingerprint, config.context, model.state_dict())
         name = tokenizer = settings.init
     else:
         return None

@@ -4,8 +4,6 @@ from dataclasses import replace
 
 from train.config import GPTConfig
 
-DEFAULT_PRESET = "speedrun"
-
 _GPT3 = GPTConfig(context=2048, positions="rope")
 # The part of the modded-nanogpt recipe that transformers' NanoChat class can hold.
 _SPEEDRUN = GPTConfig(
@@ -50,5 +48,5 @@ PRESETS = {
         bias=False,
     ),
     "speedrun": _SPEEDRUN,
-    "speedrun-tiny": replace(_SPEEDRUN, context=256, layers=4, width=128, heads=4),
+    "speedrun-tiny": replace(_SPEEDRUN, context=256, layers=4, width=128, heads=2),
 }

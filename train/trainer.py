@@ -191,6 +191,7 @@ class Trainer:
             "seconds": seconds,
             "model": asdict(self.plan.config),
             "vocabulary": self.plan.corpus.vocabulary,
+            "reach": self.plan.reach,
             "settings": self.settings.given(),
             "loader": self.loader_state(),
             "loss_scaler": self._scaler.state_dict(),

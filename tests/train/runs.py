@@ -1,6 +1,7 @@
 """Small runs of `python -m train`, in this process or in others."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,4 +51,4 @@ def rewind(out, step):
     """Leave a run that kept its checkpoints as a crash after `step` would have."""
     for checkpoint in Path(out, "checkpoints").glob("step-*"):
         if int(checkpoint.name.removeprefix("step-")) > step:
-            checkpoint.rename(checkpoint.with_name(f"lost-{checkpoint.name}"))
+            shutil.rmtree(checkpoint)
