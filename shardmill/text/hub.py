@@ -177,6 +177,8 @@ def _explained(repo: str) -> Iterator[None]:
     except Exception as error:  # `datasets` and the HTTP client share no narrower base class
         reason = " ".join(str(error).split("\nExample of usage")[0].split())[:400]
         problem = f"cannot be listed at {without_secrets(_endpoint())}: {reason or repr(error)}"
+        if reason.startswith(("BuilderConfig", "Config name is missing")):
+            problem = f"needs one of its configs, as hf:{repo}:CONFIG. {reason}"
     else:
         return
     raise ShardmillError(f"the Hub dataset {repo} {problem}")

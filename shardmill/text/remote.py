@@ -14,6 +14,7 @@ __all__ = ["download", "filesystem", "serves_ranges"]
 _SMALLEST_REQUEST = 1 << 10
 _FIRST_REQUEST = 1 << 18
 _LARGEST_REQUEST = 64 << 20
+_OVERRUN = 1 << 15  # a piece's last line ends past its stop, and this usually spares a request
 
 
 def download(
@@ -25,7 +26,7 @@ def download(
     and from there on begin small and double, and little is fetched in vain.
     """
     end = min(file.size or math.inf, math.inf if stop is None else stop)
-    goal = stop or likely_stop or start
+    goal = stop or (likely_stop + _OVERRUN if likely_stop else start)
     retries, largest = Retries(file.path), _LARGEST_REQUEST
     while start < end:
         before = start

@@ -135,4 +135,4 @@ def test_configs_and_splits_come_from_the_card(hub, tmp_path):
     assert (default, sample, test) == ("1 train", f"1000 {SAMPLE[0]}", "1 test")
     assert "reading the split train, and not test" in run.stderr
     assert "no split 'nope'" in no_split and "train, test" in no_split
-    assert "sample-10BT" in no_config
+    assert "needs one of its configs" in no_config and "sample-10BT" in no_config

@@ -123,6 +123,13 @@ def test_an_index_page_is_a_folder(folder, capsys):
     assert "passed over .hidden, README.md" in capsys.readouterr().err
 
 
+def test_pieces_of_json_lines_hardly_overlap(tmp_path):
+    size = write(tmp_path / "a.jsonl", jsonl(noise(8000))).stat().st_size
+    with http_server(tmp_path) as server:
+        assert read(f"{server.url}/a.jsonl", piece_bytes=1 << 20).pieces == 8
+    assert server.bytes_sent < 1.15 * size
+
+
 def test_only_the_wanted_rows_and_columns_are_fetched(tmp_path):
     columns = {"text": noise(3000), "html": noise(3000, 4000)}
     size = write(tmp_path / "a.parquet", parquet(columns, row_group_size=500)).stat().st_size

@@ -69,7 +69,7 @@ def parse(data: bytes) -> Any:
     if not text.strip().strip("\x1a"):
         return BLANK
     try:
-        return Unclean(json.loads(text))
+        return Unclean(json.loads(text.rstrip("\r\n")))
     except json.JSONDecodeError as error:
         reason = error.msg.removesuffix(" at")
         return Skip("malformed", f"malformed JSON ({reason} at character {error.pos + 1:,})")
