@@ -16,7 +16,7 @@ from train.costs import Costs
 from train.curriculum import LearnFocusReview
 from train.parallel import Ranks
 from train.presets import PRESETS
-from train.run_folder import default_folder, refuse_changes, saved_settings
+from train.run_folder import default_folder, refuse_changes, refuse_foreign_files, saved_settings
 from train.settings import NEEDS, Settings, flag, override
 
 _SHAPE = sorted({f.name for f in fields(GPTConfig)} & {f.name for f in fields(Settings)})
@@ -67,6 +67,8 @@ def make_plan(given: Settings, folder: Path | None, ranks: Ranks) -> Plan:
     if checkpoint:
         refuse_changes(checkpoint, settings)
         settings = override(saved_settings(checkpoint), settings)
+    else:
+        refuse_foreign_files(folder)
     corpus = corpus or open_corpus(settings)
     origin = _open_origin(settings, checkpoint, corpus)
 

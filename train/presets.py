@@ -48,5 +48,5 @@ PRESETS = {
         bias=False,
     ),
     "speedrun": _SPEEDRUN,
-    "speedrun-tiny": replace(_SPEEDRUN, context=256, layers=4, width=128, heads=2),
+    "speedrun-tiny": replace(_SPEEDRUN, context=256, layers=4, width=128, heads=1),
 }

@@ -36,13 +36,13 @@ class Report:
         plan = self._plan
         if not self._leads:
             return
+        self._places.rewind(step - 1)
         if plan.settings.tensorboard:
             self._board = self._stack.enter_context(_open_tensorboard(plan, step))
         if plan.corpus.tokenizer:
             store_tokenizer(plan.folder, plan.corpus.tokenizer, afresh=not step)
         write_atomically(plan.folder / "settings.toml", to_toml(plan.settings).encode())
         self._metrics.rewind(step)
-        self._places.rewind(step - 1)
         self.mark(step, loader_state)
         self._stack.callback(self._plot)
         total, done = (steps * plan.tokens_per_step for steps in (plan.settings.steps, step))

@@ -56,6 +56,18 @@ def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[st
         )
 
 
+def refuse_foreign_files(folder: Path) -> None:
+    """A run replaces these, so they must be its own. Its first write is places.jsonl."""
+    if (folder / "places.jsonl").exists():
+        return
+    for name in ("tokenizer", "settings.toml", "metrics.jsonl", "loss.png", "checkpoints"):
+        if (folder / name).exists():
+            raise ShardmillError(
+                f"{folder} is not a run, and training would overwrite its {name}: "
+                "give another --out"
+            )
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, tuple):
         return " ".join(map(str, value))

@@ -82,6 +82,12 @@ def test_tensorboard_holds_the_losses(tmp_path, code):
     assert [event.value for event in events] == pytest.approx(column(entries))
 
 
+def test_folder_of_other_work_is_not_overwritten(tmp_path, code):
+    (tmp_path / "tokenizer").mkdir()
+    with pytest.raises(ShardmillError, match="would overwrite its tokenizer"):
+        train(tmp_path, f"--shards {code} --steps 1")
+
+
 def test_two_trainers_cannot_share_a_folder(tmp_path, code):
     with locked(tmp_path), pytest.raises(ShardmillError, match="another process is training"):
         train(tmp_path, f"--shards {code} --steps 1")

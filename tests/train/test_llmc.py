@@ -1,5 +1,7 @@
 """llm.c's numerical test: GPT-2 124M, ten steps on one batch of Tiny Shakespeare."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from train.pretrained import load_pretrained
 pytestmark = pytest.mark.slow
 
 GPT2 = "openai-community/gpt2"
+TOKENS = np.fromstring(Path(__file__).with_name("llmc_batch.txt").read_text(), np.uint16, sep=" ")
 LOSSES = [
     5.270007, 4.059707, 3.375123, 2.800783, 2.315382,
     1.849029, 1.394656, 0.999147, 0.624080, 0.376511,
@@ -22,14 +25,17 @@ LOSSES = [
 
 
 @pytest.fixture(scope="module")
-def shards(tmp_path_factory, tinyshakespeare):
+def shards(tmp_path_factory):
     """The first 257 tokens of llm.c's val file, which make the one batch of every epoch."""
-    speeches = [speech + "\n\n" for speech in tinyshakespeare.read_text().split("\n\n")[:100]]
-    tokens = load_tokenizer("gpt2").encode_documents(speeches).tokens[:257]
     folder = tmp_path_factory.mktemp("llmc")
-    write_shard(folder / "tiny_train_000001.bin", tokens)
-    write_shard(folder / "tiny_val_000000.bin", tokens)
+    write_shard(folder / "tiny_train_000001.bin", TOKENS)
+    write_shard(folder / "tiny_val_000000.bin", TOKENS)
     return folder
+
+
+def test_the_batch_is_the_start_of_tiny_shakespeare(tinyshakespeare):
+    speeches = [speech + "\n\n" for speech in tinyshakespeare.read_text().split("\n\n")[:100]]
+    assert np.array_equal(load_tokenizer("gpt2").encode_documents(speeches).tokens[:257], TOKENS)
 
 
 def in_transformers_layout(model):

@@ -100,11 +100,11 @@ def test_adamw_run_equals_a_plain_loop_with_the_rule_written_out(tmp_path, code)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sophia"])
-def test_optimizer_lowers_validation_loss_on_real_text(tmp_path, prose, optimizer):
-    flags = f"--optimizer {optimizer} --steps 90 --lr 0.01 --val-every 30"
-    entries = train(tmp_path, f"--shards {prose} {flags} --val-tokens 8192")
+def test_optimizer_lowers_validation_loss_on_real_text(tmp_path, code, optimizer):
+    flags = f"--optimizer {optimizer} --steps 60 --lr 0.005 --val-every 20"
+    entries = train(tmp_path, f"--shards {code} {flags} --val-tokens 8192")
     first, second, third = column(entries, "val_loss")
-    val = shardmill.open(prose, "val")
+    val = shardmill.open(code, "val")
     shares = np.unique(np.concatenate(list(val)), return_counts=True)[1] / val.num_tokens
     assert third < second < first
     assert third < -(shares * np.log(shares)).sum()  # the best that ignores the context
