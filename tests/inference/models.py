@@ -41,6 +41,7 @@ def make_run(folder, model, tokenizer, **settings):
         "step": 1,
         "model": asdict(model.config),
         "vocabulary": tokenizer and tokenizer.fingerprint,
+        "reach": settings.get("seq_len", model.config.context),
         "settings": {"seq_len": model.config.context} | settings,
     }
     save_checkpoint(folder, state, {"model": model.state_dict()})

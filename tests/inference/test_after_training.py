@@ -44,6 +44,13 @@ def test_it_scores_well_on_what_it_learned(folder, capsys):
     assert json.loads(capsys.readouterr().out)["loss"] < 0.05
 
 
+def test_tuning_on_shorter_rows_does_not_shorten_its_reach(folder, capsys):
+    shorter = [f"--init={folder}/run", f"--out={folder}/shorter", "--steps=1", "--seq-len=64"]
+    train([f"--shards={folder}/shards", *shorter, "--batch-size=2"])
+    generate.main([f"{folder}/shorter", "--prompt", "a" * 100, "--max-tokens=1"])
+    assert "the model reads 96 tokens" in capsys.readouterr().err
+
+
 def test_its_export_replies_in_transformers_and_trains_on(folder):
     export.main([f"{folder}/run", f"{folder}/out", "--chat"])
     tokenizer = AutoTokenizer.from_pretrained(folder / "out")

@@ -70,15 +70,13 @@ def _open_run(name: str) -> Trained:
     checkpoint = open_checkpoint(name)
     model, settings = checkpoint.load_model(), checkpoint.state["settings"]
     folder = checkpoint.run / "tokenizer"
-    # Trained from scratch, a model has met no position past the length of its rows.
-    likely_reach = model.config.context if settings.get("init") else settings["seq_len"]
     return Trained(
         name,
         model,
         tokenizer=load_tokenizer(folder) if folder.is_dir() else None,
         tokenizer_name=str(checkpoint.run) if checkpoint.path.samefile(name) else name,
         vocabulary=checkpoint.state["vocabulary"],
-        reach=min(checkpoint.state.get("reach", likely_reach), model.config.context),
+        reach=min(checkpoint.state["reach"], model.config.context),
         seq_len=settings["seq_len"],
         document_mask=bool(settings.get("document_mask")),
         whole_documents=settings.get("packing") == "best-fit",
