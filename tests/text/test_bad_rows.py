@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import struct
 import zipfile
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from shardmill.text import ReadOptions, find_inputs, plan_pieces, read_documents
 from tests.text.reading import arrow, jsonl, noise, parquet, read, write
 
 GOOD = b'{"text": "good"}\n'
+OFFSETS, OFFSETS_DAMAGED = struct.pack("<3i", 0, 2, 4), struct.pack("<3i", 0, 1 << 30, 4)
 
 
 def unchecked_strings(values):
@@ -39,6 +41,12 @@ def unchecked_strings(values):
         ("a.csv", b"id,text\n1,good\n2,caf\xe9\n3,good\n", "line 3", "invalid UTF-8"),
         ("a.csv", b'id,text\n1,good\n2,good\n3,"cut\noff', "line 4", "malformed"),
         ("a.arrow", arrow({"text": ["good"] * 3}, rows=1)[:-20], "row 3", "damaged file"),
+        (
+            "a.arrow",
+            arrow({"text": unchecked_strings([b"good", b"\xe9", b"good"])}),
+            "row 2",
+            "invalid UTF-8",
+        ),
         ("a.txt", b"good||one\ncaf\xe9||good", "row 2: line 2 of", "invalid UTF-8"),
         (
             "a.parquet",
@@ -142,11 +150,12 @@ def zipped():
     [
         ("a.parquet", parquet({"text": noise(9)})[:-100], "truncated or damaged"),
         ("a.arrow", b"\xff\xff\xff\xff\x70\0\0\0abc", "truncated or damaged"),
+        ("a.arrow", arrow({"text": ["ab", "cd"]}).replace(OFFSETS, OFFSETS_DAMAGED), "damaged"),
         ("a.zip", zipped(), "unpack it"),
         ("a.pdf", b"%PDF-1.7\n", "not text"),
         ("a.csv", "1,Once upon a time.\n2,The end.\n", "no header"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, name, data, problem):
     with pytest.raises(ShardmillError, match=f"{name}.*{problem}"):

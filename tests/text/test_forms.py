@@ -157,8 +157,10 @@ def test_a_saved_dataset_without_its_caches(tmp_path):
         ('text\nYes, and no\n"a; b"\n', ["Yes, and no", "a; b"]),
         ("# Exported today\nSource: the web\ntext\na\n", ["a"]),
         ("word\nthe\nplain\ntext\nends\n", ["the", "plain", "text", "ends"]),
+        ("story\nYes, and no\nSo,\nNo\n", ["Yes, and no", "So,", "No"]),
+        ('id;story\n1;"A\n\nContent\nB"\n2;C\n', ["A\n\nContent\nB", "C"]),
     ],
-    ids=["no quoting", "padded", "not padded", "one column", "notes above", "no notes above"],
+    ids=range(8),
 )
 def test_tables_as_people_type_them(tmp_path, data, expected):
     assert read(write(tmp_path / "a.csv", data)).texts == expected

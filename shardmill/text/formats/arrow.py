@@ -9,7 +9,13 @@ import pyarrow as pa
 
 from shardmill.text.content import Content, as_file
 from shardmill.text.files import Piece
-from shardmill.text.formats.columns import first_line, lost_rows, selector_for, to_rows
+from shardmill.text.formats.columns import (
+    first_line,
+    lost_rows,
+    raise_if_not_damage,
+    selector_for,
+    to_rows,
+)
 from shardmill.text.options import ReadOptions
 from shardmill.text.rows import DamagedFile, Rows
 
@@ -40,17 +46,27 @@ def read(content: Content, piece: Piece, options: ReadOptions | None) -> Iterato
         reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
         select = None
         for batch in reader:
-            batch.validate()
+            _validate(batch)
             select = select or selector_for(reader.schema, options, content.file.path)
             yield from to_rows(batch, select, done, content.position())
             done += len(batch)
     except DamagedFile as damage:
         yield lost_rows(damage.as_skip(), done, content.file.size)
-    except (pa.ArrowInvalid, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError, EOFError) as error:
+        raise_if_not_damage(error)
         problem = f"the Arrow data is truncated or damaged from here on ({first_line(error)})"
         yield lost_rows(DamagedFile(problem).as_skip(), done, content.file.size)
+
+
+def _validate(batch: pa.RecordBatch) -> None:
+    """Arrow files have no checksums, and a damaged offset would crash the process."""
+    batch.validate()
+    for column in batch.columns:
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid as error:
+            if "UTF8" not in str(error):  # checked last, and reported row by row
+                raise
 
 
 def _own_bytes(content: Content, piece: Piece) -> Iterator[bytes]:

@@ -43,6 +43,12 @@ def first_line(error: Exception) -> str:
     return line[:120] if line.isprintable() else ascii(line[:120])
 
 
+def raise_if_not_damage(error: Exception) -> None:
+    """A failing disk or a lack of memory is no reason to skip rows."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        raise error
+
+
 def _texts(column: pa.Array) -> Iterator[tuple[list[Any], Any]]:
     _, offset_buffer, data = column.buffers()
     offsets = np.frombuffer(

@@ -68,15 +68,15 @@ def read(content: Content, options: ReadOptions, whole_records: bool) -> Iterato
     if layout is None:
         nothing = ((0, BLANK, len(chunk)) for chunk in content.chunks)
         return in_batches(nothing, content.position, "line")
-    layout = _with_padding(layout)
     header = [cell.strip() for cell in layout.rows[layout.header]]
     is_named = options.needs_fields or any(cell.lower() in wanted for cell in header)
-    if not is_named and not all(_NAME.fullmatch(c) and not _NUMBER.fullmatch(c) for c in header):
+    has_names = all(_NAME.fullmatch(cell) and not _NUMBER.fullmatch(cell) for cell in header)
+    if not any(header) or not (is_named or has_names):
         raise ShardmillError(
             f"{path} seems to have no header: it begins {layout.delimiter.join(header)[:60]!r}. "
             "Add a first line that names the columns, or name one with --text-field"
         )
-    body = layout.rows[layout.header + 1 :]
+    layout, body = _with_padding(layout), layout.rows[layout.header + 1 :]
     # A column of numbers is not a candidate for the only text column, unless it is named as such.
     example = {
         name: "" if name.lower() in wanted or _holds_text(body, n) else 0
@@ -170,14 +170,32 @@ def _find_layout(content: Content, wanted: set[str]) -> _Layout | None:
     is_whole = len(content.head) < HEAD_BYTES
     delimiters = ",;\t|" if suffix_of(content.file.path) == ".csv" else "\t,;|"
     layouts = [_parse_head(head, delimiter, is_whole) for delimiter in delimiters]
-    if named := [found for layout in layouts if (found := _with_named_header(layout, wanted))]:
-        return min(named, key=lambda it: (-len(it.names), it.header, _sentences_cut(it)))
-    layout = max(layouts, key=lambda layout: _regularity(layout.rows))
+    table = _with_likely_header(max(layouts, key=lambda layout: _regularity(layout.rows)))
+
+    def is_credible(named: _Layout) -> bool:
+        """Cut at the wrong delimiter, a line inside a document can pass for the header."""
+        if named.header == 0 or named.delimiter == table.delimiter:
+            return True
+        if len(named.names) == 1:
+            return table.header > 0 or len(table.names) == 1 or _regularity(table.rows) < 0.9
+        return _regularity(named.rows[named.header :]) >= _regularity(table.rows)
+
+    found = (_with_named_header(layout, wanted) for layout in layouts)
+    if named := [layout for layout in found if layout and is_credible(layout)]:
+        return min(named, key=lambda it: (it.header, -len(it.names), _sentences_cut(it)))
+    if len(table.names) == 1:
+        columns = (layout for layout in map(_with_likely_header, layouts) if len(layout.names) == 1)
+        return min(columns, key=lambda it: (it.header, _sentences_cut(it)))
+    return table
+
+
+def _with_likely_header(layout: _Layout) -> _Layout:
     width = _usual_width(layout.rows)
     tabular = (n for n, row in enumerate(layout.rows) if len(row) == width and _filled(row) > 1)
     first = next((n for n, row in enumerate(layout.rows) if _filled(row)), 0)
     header = next(tabular, first)
-    if header > _TITLE_ROWS or not _is_title(layout.rows[:header], width):
+    is_sentence = any(cell.startswith(" ") for cell in layout.rows[header][1:])
+    if header > _TITLE_ROWS or is_sentence or not _is_title(layout.rows[:header], width):
         header = first
     return _Layout(layout.delimiter, layout.quoting, layout.rows, header)
 
@@ -227,7 +245,7 @@ def _is_title(rows: list[list[str]], width: int) -> bool:
 def _sentences_cut(layout: _Layout) -> int:
     """A table of one column does not show its delimiter, but a wrong one cuts its sentences."""
     width = len(layout.names)
-    return sum(len(row) > width and row[width].startswith(" ") for row in layout.rows)
+    return sum(len(row) > width and row[width][:1] in ("", " ") for row in layout.rows)
 
 
 def _with_padding(layout: _Layout) -> _Layout:

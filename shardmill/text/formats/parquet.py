@@ -15,7 +15,13 @@ import pyarrow.parquet as pq
 from shardmill.text.content import Content, check_unchanged, is_seekable
 from shardmill.text.fields import Selector
 from shardmill.text.files import InputFile, Piece
-from shardmill.text.formats.columns import first_line, lost_rows, selector_for, to_rows
+from shardmill.text.formats.columns import (
+    first_line,
+    lost_rows,
+    raise_if_not_damage,
+    selector_for,
+    to_rows,
+)
 from shardmill.text.options import ReadOptions
 from shardmill.text.rows import BATCH_BYTES, MAX_ROW_BYTES, TOO_LARGE, DamagedFile, Rows, Skip
 
@@ -28,8 +34,8 @@ class _Footer:
         try:
             with pq.ParquetFile(source) as file:
                 self.metadata, self.schema = file.metadata, file.schema_arrow
-        except (pa.ArrowException, OSError) as error:
-            _raise_if_not_damage(error)
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise_if_not_damage(error)
             problem = f"this Parquet file is truncated or damaged ({first_line(error)})"
             raise DamagedFile(problem) from None
         self.groups = [self.metadata.row_group(n) for n in range(self.metadata.num_row_groups)]
@@ -167,7 +173,7 @@ def _read_group(
             yield row, batch
             row += len(batch)
     except (pa.ArrowException, OSError) as error:
-        _raise_if_not_damage(error)
+        raise_if_not_damage(error)
         problem = f"the rest of this row group is damaged ({first_line(error)})"
         yield row, Skip("damaged file", problem, rows.stop - row)
         return
@@ -196,9 +202,3 @@ def _byte_ranges(footer: _Footer, groups: range, columns: list[int]) -> list[tup
         start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
         ranges.append((start, start + chunk.total_compressed_size))
     return ranges
-
-
-def _raise_if_not_damage(error: Exception) -> None:
-    """A failing disk or a lack of memory is no reason to skip rows."""
-    if isinstance(error, MemoryError) or getattr(error, "errno", None):
-        raise error
