@@ -17,14 +17,13 @@ from prep.tasks import plan_tasks
 from shardmill.console import say, short
 from shardmill.errors import ShardmillError
 from shardmill.jobs.job import Cuts, Job, piece_bytes_for, tokenizer_setting
-from shardmill.store.writer import Vocabulary, Writer
+from shardmill.store.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.text import InputFile, ReadOptions, find_inputs, without_secrets
 from shardmill.vocab import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from shardmill.text.chat import ChatEncoder
 
-_SHARD_SIZE = 100_000_000
 _VAL_FRACTION = 0.01
 _BYTES_PER_TOKEN = 4  # a guess that only sets the size of tasks
 # With none of these, a recipe's folder has its plain name.
@@ -42,9 +41,14 @@ def plan_job(flags: Namespace) -> Job:
     version = flags.version or FINEWEB_VERSIONS[0]
     files = recipe.files(version) if flags.input is None else find_inputs([flags.input])
     tokenizer = load_tokenizer(flags.tokenizer, delimiter=flags.delimiter, engine=flags.engine)
-    chat = _chat_encoder(flags, tokenizer)
+    if flags.chat_template:
+        if not flags.chat:
+            raise ShardmillError("--chat-template goes with --chat")
+        # As part of the tokenizer, it reaches the model that is trained on these shards.
+        tokenizer = tokenizer.with_chat_template(_read_template(flags.chat_template))
+    chat = _chat_encoder(tokenizer) if flags.chat else None
 
-    shard_size = flags.shard_size or _SHARD_SIZE
+    shard_size = flags.shard_size or DEFAULT_SHARD_SIZE
     val_fraction, val_tokens = _validation(flags, recipe, shard_size)
     if flags.max_tokens and flags.max_tokens <= val_tokens:
         raise ShardmillError(_no_train_advice(flags, recipe, val_tokens, flags.max_tokens))
@@ -56,7 +60,6 @@ def plan_job(flags: Namespace) -> Job:
         "val_tokens": val_tokens,
         "max_tokens": flags.max_tokens,
         **asdict(options),
-        "chat_template": chat and {"name": chat.description, "digest": _digest(chat.template)},
     }
 
     out = flags.out or _default_folder(flags, recipe.folder.format(version=version), settings)
@@ -107,15 +110,17 @@ def _plain(name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", name).strip("_.-")[:40] or "data"
 
 
-def _chat_encoder(flags: Namespace, tokenizer: Tokenizer) -> "ChatEncoder | None":
-    if not flags.chat:
-        if flags.chat_template:
-            raise ShardmillError("--chat-template goes with --chat")
-        return None
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ShardmillError(f"--chat-template {path} is not UTF-8 text") from None
+
+
+def _chat_encoder(tokenizer: Tokenizer) -> "ChatEncoder":
     from shardmill.text.chat import ChatEncoder
 
-    template = flags.chat_template and Path(flags.chat_template).read_text("utf-8", "replace")
-    chat = ChatEncoder(tokenizer, template)
+    chat = ChatEncoder(tokenizer)
     say(f"rendering conversations with {chat.description}")
     return chat
 
@@ -152,11 +157,8 @@ def _default_folder(flags: Namespace, name: str, settings: dict[str, Any]) -> st
         if source
     ]
     decisive = {key: value for key, value in settings.items() if value and key != "on_error"}
-    return f"{folder}-{_digest(json.dumps([sources, decisive], sort_keys=True))[:6]}"
-
-
-def _digest(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode())
+    digest = xxhash.xxh3_64_hexdigest(json.dumps([sources, decisive], sort_keys=True).encode())
+    return f"{folder}-{digest[:6]}"
 
 
 def _check_apart(out: str, sources: list[str]) -> None:

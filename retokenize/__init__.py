@@ -1,0 +1,1 @@
+"""`python -m retokenize`: shards of one vocabulary to shards of another."""

@@ -65,6 +65,13 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def printable(text: str) -> str:
+    """Escape control characters, so that a document cannot act on the terminal."""
+    if text.replace("\n", "").isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
 def say(message: str) -> None:
     """Print a note on stderr, above the progress bar if there is one."""
     if "tqdm" in sys.modules and sys.stderr.isatty():

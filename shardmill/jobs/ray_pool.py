@@ -140,5 +140,5 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
     except (OSError, OverflowError) as error:
         raise ShardmillError(
-            f"--ray {address}: no cluster answers there ({error}). Start one with `ray start --head`"
+            f"--ray {address}: no cluster answers there ({error}). Run `ray start --head` first"
         ) from None

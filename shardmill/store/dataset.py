@@ -14,13 +14,13 @@ import xxhash
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
 from shardmill.store.discover import find_shards, split_by_name
+from shardmill.store.documents import DocumentReader
 from shardmill.store.folder import is_remote
 from shardmill.store.identity import Hints, Identity, identify
 from shardmill.store.shard_set import ShardSet, sidecar_stream
 from shardmill.store.stream import Extent, Stream
 from shardmill.vocab import Tokenizer
 
-_SCAN_TOKENS = 1 << 22
 _PROBE_TOKENS = 1024
 
 
@@ -128,7 +128,8 @@ class Dataset:
         records = [shard.record for shard in shards.shards if shard.record]
         if shards.manifest and not self._is_section and records[0].first_token == 0:
             return sidecar_stream(records, "starts")
-        return _spooled(starts - self._span.start for starts in self._scan())
+        reader, span = DocumentReader(shards, self._identity.marks), self._span
+        return _spooled(starts - span.start for starts in reader.all_starts(span.start, span.stop))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -157,15 +158,6 @@ class Dataset:
         number %= count
         edges = [*self.starts.read(number, min(number + 2, count)).tolist(), self.num_tokens]
         return edges[0], edges[1]
-
-    def _scan(self) -> Iterator[np.ndarray]:
-        shards = self._shards
-        for start in range(self._span.start, self._span.stop, _SCAN_TOKENS):
-            stop = min(start + _SCAN_TOKENS, self._span.stop)
-            if shards.has_index:
-                yield shards.indexed_starts(start, stop)
-            else:
-                yield self._identity.marks.scan(shards.tokens, start, stop)
 
 
 def _spooled(chunks: Iterable[np.ndarray]) -> Stream:

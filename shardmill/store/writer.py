@@ -1,6 +1,7 @@
 """Writes a dataset's files. Each appears whole or not at all."""
 
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from shardmill.store.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.store.manifest import HOME_SUFFIX, WORK, Manifest, ShardEntry, sidecar_name
 from shardmill.vocab import Tokenizer
 
+DEFAULT_SHARD_SIZE = 100_000_000
 SUFFIXES = {"llmc": ".bin", "raw": ".bin", "npy": ".npy", "megatron": ".bin", "datatrove": ".ds"}
 _FIRST_NUMBER = {"val": 0, "train": 1}  # as llm.c numbers them
 
@@ -104,9 +106,14 @@ class Writer:
             return self.name
         return f"{self.name}_{split}_{_FIRST_NUMBER[split] + number:06}{SUFFIXES[self.format]}"
 
+    @property
+    def largest_shard(self) -> int:
+        """In tokens."""
+        room = llmc.MAX_BYTES - llmc.HEADER_BYTES if self.format == "llmc" else sys.maxsize
+        return room // self.vocabulary.dtype.itemsize
+
     def check_shard_size(self, tokens: int, advice: str) -> None:
-        most = (llmc.MAX_BYTES - llmc.HEADER_BYTES) // self.vocabulary.dtype.itemsize
-        if self.format == "llmc" and tokens > most:
+        if tokens > (most := self.largest_shard):
             raise ShardmillError(
                 f"an llm.c shard stays under 2 GiB, which is {most:,} of these tokens: {advice}"
             )

@@ -49,6 +49,17 @@ class ByteTable:
         data = self.data.tobytes()
         return [data[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
+    def gather(self, entries: np.ndarray) -> tuple[memoryview, np.ndarray]:
+        """Many entries end to end, and their offsets. Arrow's take needs no compiler to start."""
+        import pyarrow as pa
+
+        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
+        table = pa.Array.from_buffers(pa.large_binary(), len(self.offsets) - 1, buffers)
+        kind = pa.from_numpy_dtype(entries.dtype)
+        indices = pa.Array.from_buffers(kind, len(entries), [None, pa.py_buffer(entries)])
+        _, offsets, data = table.take(indices).buffers()
+        return memoryview(data).cast("B"), np.frombuffer(offsets, np.int64, len(entries) + 1)
+
     def decode(self, ids: list[int]) -> bytes:
         if not ids:
             return b""

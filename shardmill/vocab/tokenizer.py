@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,30 @@ class Tokenizer:
             "tokenizer_config.json": json.dumps(config, indent=2).encode(),
             "vocabulary.json": json.dumps(ours, indent=2).encode(),
         }
+
+    def on_engine(self, engine: str) -> "Tokenizer":
+        return Tokenizer(self._entry, self.name, self.delimiter, engine)
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        definition = self._entry.definition()
+        definition = replace(definition, config=definition.config | {"chat_template": template})
+        return _arrive(definition, self.name, self.delimiter, self._engine_choice)
+
+    def decode_ranges(
+        self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_opens: bool = True
+    ) -> Sequence[bytes | memoryview]:
+        """The bytes of many texts. Unless `first_opens`, the first is the middle of a text."""
+        if not self.traits.decodes_by_table:
+            ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+            return [self.decode_bytes(tokens[start:stop]) for start, stop in ranges]
+        if self.table.opening:
+            opens = starts < stops
+            opens[:1] &= first_opens
+            tokens = tokens.astype(np.uint32)
+            tokens[starts[opens]] += self.table.opening
+        data, offsets = self.table.gather(tokens)
+        ranges = zip(offsets[starts].tolist(), offsets[stops].tolist(), strict=True)
+        return [data[start:stop] for start, stop in ranges]
 
     def start_engine(self) -> GuardedEngine:
         """Load the engines now, and leave it to the caller to report a fallback."""
