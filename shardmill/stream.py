@@ -181,7 +181,7 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:
     try:
         yield from ahead
     finally:
-        ahead.pause()
+        ahead.close()
 
 
 def _size(item: object) -> int:

@@ -1,5 +1,6 @@
 """Run an iterator ahead of its consumer."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -20,10 +21,18 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(self, items: Iterator[T], depth: int) -> None:
-        self._items, self._depth = items, depth
+        self._items, self._depth, self._process = items, depth, os.getpid()
         self._orders: SimpleQueue[bool] = SimpleQueue()
         self._results: SimpleQueue[Result] = SimpleQueue()
-        self._stop: weakref.finalize | None = None
+        if depth == 0:
+            return
+        for _ in range(depth):
+            self._orders.put(True)
+        work = items, self._orders, self._results
+        thread = threading.Thread(target=_work, args=work, name="shardmill-prefetch", daemon=True)
+        thread.start()
+        # Also when this is collected, and at exit: a thread left inside native code could crash.
+        self._dismiss = weakref.finalize(self, _dismiss, thread, self._orders)
 
     def __iter__(self) -> "Prefetcher[T]":
         return self
@@ -31,37 +40,31 @@ class Prefetcher(Generic[T]):
     def __next__(self) -> T:
         if self._depth == 0:
             return next(self._items)
-        if self._stop is None:
-            self._start()
         self._orders.put(True)
         item, error = self._results.get()
         if error is not None:
+            self.close()
             raise error
         return item
 
-    def pause(self) -> None:
-        """End the thread once its present item is made. Nothing is lost, and `next` goes on."""
-        stop, self._stop = self._stop, None
-        if stop is not None:
-            stop()
+    @property
+    def was_forked(self) -> bool:
+        """Whether this is a copy in a child process, where there is no thread to wait for."""
+        return os.getpid() != self._process
 
-    def _start(self) -> None:
-        self._orders = SimpleQueue()
-        for _ in range(self._depth - self._results.qsize()):
-            self._orders.put(True)
-        work = self._items, self._orders, self._results
-        thread = threading.Thread(target=_work, args=work, name="shardmill-prefetch", daemon=True)
-        thread.start()
-        # Also when this is collected, and at exit: a thread left inside native code could crash.
-        self._stop = weakref.finalize(self, _dismiss, thread, self._orders)
+    def close(self) -> None:
+        """End the thread once its present item is made. No more items come after this."""
+        depth, self._depth, self._items = self._depth, 0, iter(())
+        if depth:
+            self._dismiss()
 
 
 def _work(items: Iterator[Any], orders: SimpleQueue[bool], results: SimpleQueue[Result]) -> None:
-    while orders.get():
-        try:
+    try:
+        while orders.get():
             results.put((next(items), None))
-        except BaseException as error:  # StopIteration too
-            results.put((None, error))
+    except BaseException as error:  # StopIteration too
+        results.put((None, error))
 
 
 def _dismiss(thread: threading.Thread, orders: SimpleQueue[bool]) -> None:

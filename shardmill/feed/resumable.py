@@ -43,15 +43,10 @@ class Resumable:
         """Carry on after the last batch handed out. A loader that ran out starts over."""
         if self._ran_out:
             self._move_to(self._start)
-        try:
-            while (batch := next(self, None)) is not None:
-                yield batch
-        finally:
-            if self._feed is not None:
-                self._feed.pause()
+        return iter(self.__next__, None)
 
     def __next__(self) -> Batch:
-        if self._feed is None:
+        if self._feed is None or self._feed.was_forked:
             self._feed = Prefetcher(self._batches(), self._depth)
         try:
             batch, self._place = next(self._feed)
@@ -82,7 +77,11 @@ class Resumable:
         """End the background thread and drop what it made. The loader keeps its place."""
         feed, self._feed = self._feed, None
         if feed is not None:
-            feed.pause()
+            feed.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for another process, has the place and makes a thread of its own."""
+        return self.__dict__ | {"_feed": None}
 
     def __enter__(self) -> Self:
         return self

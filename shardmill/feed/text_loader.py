@@ -57,9 +57,7 @@ class TextLoader(Resumable):
             TextSource(name, location, weight, common)
             for name, location, weight in zip(names, locations, weights, strict=True)
         ]
-        # on_error is left out, so that a run which a bad row stopped can go on without it.
-        reading = {name: value for name, value in asdict(options).items() if name != "on_error"}
-        settings = reading | {
+        settings = {
             "world_size": shape.world_size,
             "rank": shape.rank,
             "seq_len": shape.seq_len,
@@ -69,6 +67,7 @@ class TextLoader(Resumable):
             "val_fraction": val_fraction,
             "vocabulary": tokenizer.fingerprint,
             "delimiter": tokenizer.delimiter,
+            "reading": _choices(options),
         }
         own_rows = Shape(shape.seq_len, shape.rows)
         super().__init__(opened, own_rows, settings, epochs, prefetch, pin_memory)
@@ -83,3 +82,12 @@ class TextLoader(Resumable):
                 )
             state = state[self._settings["rank"]]
         super().load_state_dict(state)
+
+
+def _choices(options: ReadOptions) -> dict[str, Any]:
+    """The options that differ from the default, so that a state outlives a new one.
+
+    on_error is left out, so that a run which a bad row stopped can go on without that row.
+    """
+    usual = asdict(ReadOptions(on_error=options.on_error))
+    return {name: value for name, value in asdict(options).items() if value != usual[name]}

@@ -1,7 +1,8 @@
 """One order, whatever the world size, batch size and restarts."""
 
-import gc
 import json
+import multiprocessing
+import pickle
 import shutil
 import threading
 
@@ -126,15 +127,40 @@ def test_a_foreign_or_damaged_state_is_refused(sources, change, message):
         world(sources, 1, world(sources, 1)[0].state_dict() | change)
 
 
-def test_no_thread_outlives_a_loop_or_a_loader(sources):
+def test_no_thread_outlives_the_data_a_with_block_or_the_loader(sources):
     before = set(threading.enumerate())
-    (loader,) = world(sources, 1)
-    for _ in loader:
-        break
+    (loader,) = world(sources, 1, epochs=1)
+    list(loader)
     assert set(threading.enumerate()) <= before
+    with loader:
+        next(iter(loader))
+    assert set(threading.enumerate()) <= before
+    (loader,) = world(sources, 1)
     next(loader)
     (thread,) = set(threading.enumerate()) - before
     del loader
-    gc.collect()
     thread.join(10)
     assert not thread.is_alive()
+
+
+def test_a_running_loader_can_be_sent_to_another_process(sources):
+    (loader,) = world(sources, 1)
+    take(loader, 3)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert contents(take(copy, 5)) == contents(take(loader, 5))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_running_loader_goes_on_in_a_forked_child(sources):
+    (loader,) = world(sources, 1)
+    take(loader, 3)
+    fork = multiprocessing.get_context("fork")
+    ours, theirs = fork.Pipe()
+    child = fork.Process(target=lambda: theirs.send([b.x.tolist() for b in take(loader, 5)]))
+    child.start()
+    try:
+        assert ours.poll(60)
+        assert ours.recv() == [batch.x.tolist() for batch in take(loader, 5)]
+    finally:
+        child.kill()
+        child.join()
