@@ -165,6 +165,10 @@ class TextCorpus(Corpus):
         self.tokenizer = load_tokenizer(spec, delimiter=_delimiter(settings))
         self.vocabulary = self.tokenizer.fingerprint
 
+    def prepare(self, settings: Settings) -> None:
+        for number in range(len(self.locations)):  # find a wrong name before anything is written
+            self._held_out(number, settings).close()
+
     def loader(self, settings: Settings, ranks: Ranks, order: Order) -> "TextLoader":
         sources = dict(zip(self.locations, self.weights, strict=True))
         return self._stream(sources, settings, **_shape(settings, ranks))
@@ -251,5 +255,9 @@ def _is_local(source: str) -> bool:
 
 def _label(location: str) -> str:
     """The last part of a path that is not a pattern."""
+    if "://" in location:
+        from shardmill.text import without_secrets
+
+        location = without_secrets(location)
     parts = [part for part in Path(location).parts if not glob.has_magic(part)]
     return parts[-1] if parts else "text"

@@ -10,7 +10,7 @@ from train.device import Device
 from train.parallel import Ranks
 from train.settings import Settings
 
-_CPU_FLOPS = 8e12  # two or three minutes on two cores
+_CPU_FLOPS = 8e12  # a minute or two on two cores
 _TOKENS_PER_PARAMETER = 20
 _MOST_EPOCHS = 4  # beyond this, repeated data teaches little
 _USABLE_MEMORY = 0.8

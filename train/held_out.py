@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import say
 from train.objective import Objective, Rows
 from train.plan import Plan
 from train.validation import Score, validate
@@ -16,6 +17,9 @@ class HeldOut:
         self._rows = plan.corpus.validation_rows(plan.settings)
         for rows in self._rows.values():
             rows.check_vocabulary(plan.config.vocab_size)
+        for number, name in enumerate(plan.corpus.names):
+            if plan.corpus.shares[number] and number not in self._rows and plan.ranks.leads:
+                say(f"{name} is too small to have held-out rows: raise --val-fraction for some")
         self._byte_lengths = None
         if tokenizer := plan.corpus.tokenizer:
             spare_ids = plan.config.vocab_size - tokenizer.vocab_size

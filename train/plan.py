@@ -17,7 +17,7 @@ from train.curriculum import LearnFocusReview
 from train.parallel import Ranks
 from train.presets import PRESETS
 from train.run_folder import default_folder, refuse_changes, refuse_foreign_files, saved_settings
-from train.settings import NEEDS, Settings, flag, override
+from train.settings import LENGTHS, NEEDS, Settings, flag, override
 
 _SHAPE = sorted({f.name for f in fields(GPTConfig)} & {f.name for f in fields(Settings)})
 
@@ -56,6 +56,8 @@ class Plan:
 
 def make_plan(given: Settings, folder: Path | None, ranks: Ranks) -> Plan:
     """Nothing is written here, and a model is allocated only to read a transformers --init."""
+    if given.text and given.init and not given.tokenizer:
+        given = replace(given, tokenizer=_tokenizer_of(given.init))
     corpus = None
     if folder is None:
         corpus = open_corpus(given)
@@ -86,6 +88,8 @@ def make_plan(given: Settings, folder: Path | None, ranks: Ranks) -> Plan:
     if checkpoint and settings.tokens:  # the batch may have had another size so far
         left = (settings.tokens - checkpoint.state["tokens"]) / settings.batch_size
         steps = checkpoint.state["step"] + math.ceil(left / settings.seq_len)
+    if not curriculum and not settings.given().keys() & LENGTHS:
+        corpus.notes.append("the length is a default: --steps, --tokens or --epochs sets it")
     settings = override(settings, Settings(steps=curriculum.steps if curriculum else steps))
     if checkpoint and curriculum:
         refuse_changes(checkpoint, settings, also=("steps", "batch_size"))
@@ -139,6 +143,10 @@ def describe(plan: Plan) -> str:
 
 def _located(name: str | None) -> str | None:
     return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+
+def _tokenizer_of(init: str) -> str:
+    return str(open_checkpoint(init).run / "tokenizer") if is_run(init) else init
 
 
 def _tokens_in_an_epoch(corpus: Corpus) -> float:

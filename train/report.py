@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from shardmill.console import Progress, say, short
+from shardmill.console import Progress, plural, say, short
 from shardmill.errors import ShardmillError
 from shardmill.store.atomic import write_atomically
 from train.checkpoint import FORMAT_VERSION
@@ -84,8 +84,8 @@ class Report:
         if self._leads and (entries := self._metrics.read()):
             last = entries[-1]
             print(
-                f"{self._plan.folder}: {last['step']:,} steps and {short(last['tokens'])} tokens "
-                f"in {self.seconds:,.0f} s; {_summary(last)}"
+                f"{self._plan.folder}: {plural(last['step'], 'step')} and "
+                f"{short(last['tokens'])} tokens in {self.seconds:,.0f} s; {_summary(last)}"
             )
 
     def _speed(self) -> dict[str, float]:

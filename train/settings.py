@@ -54,7 +54,7 @@ class Settings:
         "text to tokenize while training", OnResume.ADJUSTABLE, metavar="SOURCE[:WEIGHT]"
     )
     # The vocabulary itself is compared by fingerprint, whatever it is called.
-    tokenizer: str = _data("for --text (gpt2), or for shards that name none", OnResume.ADJUSTABLE)
+    tokenizer: str = _data("for --text (gpt2, or --init's), or bare shards", OnResume.ADJUSTABLE)
     delimiter: str = _data("the token between documents, where the tokenizer has no obvious one")
     shard_dtype: Literal["uint16", "uint32"] = _data("for shards with no header")
     vocab_size: int = _data("rows of the embedding; bare shards then need no tokenizer")

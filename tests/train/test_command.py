@@ -61,7 +61,9 @@ def test_flags_override_the_file_and_saved_settings_repeat_the_run(tmp_path, cod
 
 
 def test_the_seed_decides_the_run(tmp_path, code):
-    runs = [train(tmp_path / str(n), f"--shards {code} --steps 2 --seed {n // 2}") for n in range(3)]
+    runs = [
+        train(tmp_path / str(n), f"--shards {code} --steps 2 --seed {n // 2}") for n in range(3)
+    ]
     assert column(runs[0]) == column(runs[1]) != column(runs[2])
 
 
@@ -105,6 +107,7 @@ def test_two_trainers_cannot_share_a_folder(tmp_path, code):
         ("--shards {code} --vocab-size 100", "fewer than the data's 257"),
         ("--shards {code}:-1", "0 or more"),
         ("--shards {code}:0", "every source has weight 0"),
+        ("--text {here}/typo.txt --tokenizer {code}", "typo.txt: no such file"),
         ("--shards {code} --chat", "--chat is for --text"),
         ("--shards {code} --betas 0.9", "two numbers"),
         ("--shards {code} --optimizer adamw --sophia-rho 0.1", "needs --optimizer sophia"),

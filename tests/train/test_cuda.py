@@ -66,7 +66,9 @@ def test_compiled_follows_eager(tmp_path, data, device, flags, monkeypatch):
     if device == "cpu":  # trace the whole graph and its backward, but spare the C++ compiler
         compile = torch.compile
         monkeypatch.setattr(
-            torch, "compile", lambda function, **more: compile(function, backend="aot_eager", **more)
+            torch,
+            "compile",
+            lambda function, **more: compile(function, backend="aot_eager", **more),
         )
     expected = train(tmp_path / "eager", f"{data} {flags} {EXACT}", SIZE)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]

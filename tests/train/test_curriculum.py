@@ -20,7 +20,10 @@ def test_each_phase_visits_exactly_its_blocks_also_after_a_resume(size, tens, se
     assert lfr.steps == 4 * per_pass
     for step in range(lfr.steps):
         if step == resume_at * tens:
-            state, lfr = lfr.state_dict(), LearnFocusReview(DEFAULT_PHASES, blocks, size, seed, None)
+            state, lfr = (
+                lfr.state_dict(),
+                LearnFocusReview(DEFAULT_PHASES, blocks, size, seed, None),
+            )
             lfr.load_state_dict(state)
         visits += lfr(step).tolist()
         lfr.record(step, (first if step < per_pass else second)[lfr(step)])

@@ -17,7 +17,7 @@ from shardmill.store.llmc import write_shard
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.train.runs import column, rewind, train
 from train import trace
-from train.checkpoint import load_run
+from train.checkpoint import load_run, open_checkpoint
 
 
 def traced(run, step, capsys):
@@ -135,7 +135,9 @@ def test_fine_tuning_on_chat_learns_the_assistants_turns_only(tmp_path, trained)
 
     messages = [{"role": "user", "content": "QZQZQZ"}, {"role": "assistant", "content": "KJKJKJ"}]
     (tmp_path / "chat.jsonl").write_text((json.dumps({"messages": messages}) + "\n") * 200)
-    source = f"{tmp_path / 'chat.jsonl'} --chat --tokenizer {trained / 'tokenizer'} --val-fraction 0"
+    source = (
+        f"{tmp_path / 'chat.jsonl'} --chat --tokenizer {trained / 'tokenizer'} --val-fraction 0"
+    )
     prep = f"-m prep {source} --out {tmp_path / 'chat'} --workers 1"
     subprocess.run([sys.executable, *prep.split()], check=True)
     flags = f"--init {trained} --steps 40 --lr 0.01 --seq-len 128 --packing best-fit --batch-size 2"
@@ -157,6 +159,11 @@ def test_other_vocabularies_are_refused_with_a_pointer_to_retokenize(tmp_path, c
     assert not (tmp_path / "run").exists()
 
 
+def test_fine_tuning_on_shorter_rows_keeps_the_reach_of_the_weights(tmp_path, code, trained):
+    train(tmp_path, f"--shards {code} --init {trained} --steps 1 --seq-len 8")
+    assert open_checkpoint(tmp_path).state["reach"] == 32
+
+
 def test_ids_above_65535_train_and_ids_beyond_the_model_are_named(tmp_path):
     write_shard(tmp_path / "wide.bin", np.arange(66_000, 70_000, dtype=np.uint32))
     flags = f"--shards {tmp_path / 'wide.bin'} --steps 1"
@@ -174,6 +181,15 @@ def test_text_trains_validates_and_resumes(tmp_path, text, packing):
     assert unbroken[-1]["source_val_loss"].keys() == {"sums.jsonl", "products.jsonl"}
     rewind(tmp_path, 10)
     assert column(train(tmp_path, flags)) == column(unbroken)
+
+
+def test_text_takes_the_tokenizer_of_init_and_says_if_nothing_is_held_out(
+    tmp_path, trained, capsys
+):
+    (tmp_path / "one.txt").write_text("def main(self):\n    return self\n" * 20)
+    [entry] = train(tmp_path / "run", f"--text {tmp_path / 'one.txt'} --init {trained} --steps 1")
+    assert entry["loss"] < math.log(257) - 1
+    assert "one.txt is too small to have held-out rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["shards", "text"])

@@ -66,7 +66,9 @@ def test_gpt2_has_the_published_size(name, published):
     assert count_parameters(PRESETS[name]) == published
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name[-1] in "mb" and "2-" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in PRESETS if name[-1] in "mb" and "2-" not in name]
+)
 def test_preset_is_the_size_that_its_name_says(name):
     size = name.split("-")[1]
     named = float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]]
@@ -152,7 +154,9 @@ def test_fused_loss_equals_cross_entropy(softcap, vocab_size, tokens, bf16):
     def results(total, each):
         return each, *torch.autograd.grad(0.5 * total, [hidden, model.head_weight])
 
-    for ours, theirs in zip(results(total, each[0]), results(expected.sum(), expected), strict=True):
+    for ours, theirs in zip(
+        results(total, each[0]), results(expected.sum(), expected), strict=True
+    ):
         assert (ours - theirs).norm() <= theirs.norm() * (0.02 if bf16 else 1e-5)
 
 

@@ -84,7 +84,7 @@ def test_adamw_run_equals_a_plain_loop_with_the_rule_written_out(tmp_path, code)
     entries = train(tmp_path / "run", f"--shards {code} --steps 8 {flags}")
 
     model, _ = load_run(tmp_path / "start")
-    moments = {p: (0, 0) for p in model.parameters()}
+    moments = dict.fromkeys(model.parameters(), (0, 0))
     loader = shardmill.Loader(code, seq_len=32, batch_size=8)
     for step, (entry, batch) in enumerate(zip(entries, loader, strict=False), 1):
         loss = F.cross_entropy(model.logits(model(batch.x)).flatten(0, 1), batch.y.flatten())

@@ -57,6 +57,15 @@ def test_one_process_hands_over_to_fsdp(tmp_path, code):
     assert_same(train_on_ranks(tmp_path, f"{flags} --parallel fsdp"), alone)
 
 
+def test_fsdp_in_fp16_follows_one_process(tmp_path, code):
+    flags = f"--shards {code} --steps 6 --precision fp16"
+    two, alone = (
+        train_on_ranks(tmp_path / "two", f"{flags} --parallel fsdp"),
+        train(tmp_path, flags),
+    )
+    np.testing.assert_allclose(column(two), column(alone), atol=0.01)
+
+
 def test_ranks_on_text_read_apart_and_stop_together_on_a_signal(tmp_path):
     byte_tokenizer().save(tmp_path / "tokenizer")
     rows = [json.dumps({"text": f"<{n}>"}) for n in range(3000)]

@@ -88,7 +88,10 @@ def test_changed_settings_and_data_are_refused_by_name(tmp_path, code, prose):
 def test_run_and_data_can_move(tmp_path, code):
     unbroken = train(tmp_path / "old", f"--shards {code} {KEEPING}")
     rewind(tmp_path / "old", 10)
-    run, data = (tmp_path / "old").rename(tmp_path / "new"), shutil.copytree(code, tmp_path / "data")
+    run, data = (
+        (tmp_path / "old").rename(tmp_path / "new"),
+        shutil.copytree(code, tmp_path / "data"),
+    )
     assert column(train(run, f"--shards {data}")) == column(unbroken)
 
 
@@ -99,6 +102,15 @@ def test_divergence_stops_the_run_and_leaves_a_good_checkpoint(tmp_path, code):
     model, _ = load_run(tmp_path)
     assert model.logits(model(torch.arange(32)[None])).isfinite().all()
     json.dumps(metrics(tmp_path), allow_nan=False)
+
+
+def test_overflow_in_fp16_skips_the_step_and_lowers_the_scale(tmp_path, code):
+    """With one target a step, the first loss scale is too large."""
+    flags = "--model tiny --precision fp16 --steps 12 --batch-size 1 --seq-len 1 --val-tokens 8"
+    entries = train(tmp_path, f"--shards {code} {flags}")
+    skipped = 12 - len(column(entries, "grad_norm"))
+    assert 0 < skipped < 12
+    assert open_checkpoint(tmp_path).state["loss_scaler"]["scale"] == 2 ** (16 - skipped)
 
 
 def test_full_disk_keeps_the_last_checkpoint(tmp_path, code):
@@ -137,7 +149,7 @@ def test_run_of_the_first_release_still_opens_and_resumes(tmp_path):
     expected = json.loads((FIXTURE / "expected.json").read_text())
     model, tokenizer = load_run(FIXTURE / "run")
     tokens = torch.tensor([tokenizer.encode(expected["prompt"]).tolist()])
-    logits = model.logits(model(tokens))[0, -1, 97:105]
+    logits = model.logits(model(tokens))[0, -1, 48:56]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
 
     run = shutil.copytree(FIXTURE / "run", tmp_path / "run")
