@@ -19,6 +19,11 @@ from shardmill.vocab import TokenBatch, Tokenizer
 if TYPE_CHECKING:
     from shardmill.text.chat import ChatEncoder
 
+Batch = list[tuple[Piece, Documents]]
+
+_FEWEST_CHARACTERS = 1 << 18
+_MOST_FILES = 1024
+
 
 @dataclass(frozen=True)
 class TextEncoder:
@@ -30,49 +35,55 @@ class TextEncoder:
     def start(self) -> str | None:
         return self.tokenizer.start_engine().note
 
-    def read(self, work: list[Piece]) -> Iterator[tuple[Piece, Documents]]:
-        batches = ((p, batch) for p in work for batch in read_documents(p, self.options))
+    def read(self, work: list[Piece]) -> Iterator[Batch]:
+        batches = _gathered((p, batch) for p in work for batch in read_documents(p, self.options))
         return read_ahead(batches) if work[0].file.is_remote else batches
 
-    def encode(self, batch: tuple[Piece, Documents]) -> Encoded:
-        piece, documents = batch
-        tally = Counter({SKIPPED + reason: n for reason, n in documents.skipped.items()})
-        tally.update(rows=documents.rows_read, repaired=documents.repaired)
-        text_bytes, is_val = self._measure(documents)
-        rows, problems = documents.rows, documents.problems
-        if self.chat is None:
-            tokens = self.tokenizer.encode_documents(documents.texts)
-        else:
-            tokens, refused = self.chat.encode(documents.texts)
-            problems = sorted(problems + [(int(rows[n]), why) for n, why in refused.items()])
-            if refused and self.options.on_error == "fail":
-                raise bad_row(piece, self.options, documents.unit, *problems[0])
-            tally[f"{SKIPPED}refused by the chat template"] = len(refused)
-            rows, is_val = (np.delete(array, list(refused)) for array in (rows, is_val))
-            text_bytes = self._rendered_bytes(tokens)
+    def encode(self, batch: Batch) -> Encoded:
+        tally: Counter[str] = Counter()
+        texts, problems = [], []
+        for piece, documents in batch:
+            texts += documents.texts
+            tally["rows"] += documents.rows_read
+            tally["repaired"] += documents.repaired
+            for reason, rows in documents.skipped.items():
+                tally[SKIPPED + reason] += rows
+            for row, why in documents.problems:
+                problems.append(Problem(piece.input, documents.unit, row + 1, why))
+        origins = _origins(batch)
+        text_bytes, is_val = self._measure(batch)
 
-        origins = np.empty(len(rows), ORIGIN)
-        origins["file"], origins["unit"] = piece.input, UNITS.index(documents.unit)
-        origins["number"] = rows + 1
+        if self.chat is None:
+            tokens = self.tokenizer.encode_documents(texts)
+        else:
+            tokens, refused = self.chat.encode(texts)
+            problems += [self._refusal(batch, origins[n], why) for n, why in refused.items()]
+            tally[f"{SKIPPED}refused by the chat template"] = len(refused)
+            origins, is_val = (np.delete(array, list(refused)) for array in (origins, is_val))
+            text_bytes = self._rendered_bytes(tokens)
         return Encoded(
             tokens,
             is_val,
             origins,
             text_bytes,
-            begins=np.ones(len(rows), bool),
-            input_size=documents.input_bytes,
-            row_span=documents.row_span,
+            begins=np.ones(len(origins), bool),
+            input_size=sum(documents.input_bytes for _, documents in batch),
+            row_span=sum(documents.row_span for _, documents in batch),
             tally=tally,
-            problems=[Problem(piece.input, documents.unit, row + 1, why) for row, why in problems],
+            problems=sorted(problems),
         )
 
-    def _measure(self, documents: Documents) -> tuple[np.ndarray, np.ndarray]:
+    def _refusal(self, batch: Batch, origin: np.void, why: str) -> Problem:
+        file, unit, number = origin.tolist()
+        if self.options.on_error == "fail":
+            piece = next(piece for piece, _ in batch if piece.input == file)
+            raise bad_row(piece, self.options, UNITS[unit], number - 1, why)
+        return Problem(file, UNITS[unit], number, why)
+
+    def _measure(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Each document's size in bytes, and whether it is held out."""
-        encoded: Iterator[bytes | memoryview] = (text.encode() for text in documents.texts)
-        if documents.utf8 is not None:
-            data, offsets = documents.utf8
-            encoded = (data[start:stop] for start, stop in itertools.pairwise(offsets.tolist()))
         fraction = self.val_fraction
+        encoded = itertools.chain.from_iterable(_utf8(documents) for _, documents in batch)
         pairs = [(len(utf8), fraction > 0 and is_validation(utf8, fraction)) for utf8 in encoded]
         sizes, is_val = np.array(pairs, np.int64).reshape(-1, 2).T
         return sizes, is_val.astype(bool)
@@ -80,3 +91,32 @@ class TextEncoder:
     def _rendered_bytes(self, tokens: TokenBatch) -> np.ndarray:
         sums = np.cumsum(np.append(0, self.tokenizer.byte_lengths[tokens.tokens]))
         return np.diff(sums[tokens.offsets])
+
+
+def _gathered(reads: Iterator[tuple[Piece, Documents]]) -> Iterator[Batch]:
+    """Small files are encoded together, since each call has a cost of its own."""
+    batch, characters = [], 0
+    for piece, documents in reads:
+        batch.append((piece, documents))
+        characters += max(sum(map(len, documents.texts)), documents.input_bytes)
+        if characters >= _FEWEST_CHARACTERS or len(batch) >= _MOST_FILES:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _origins(batch: Batch) -> np.ndarray:
+    counts = [len(documents.rows) for _, documents in batch]
+    origins = np.empty(sum(counts), ORIGIN)
+    origins["file"] = np.repeat([piece.input for piece, _ in batch], counts)
+    origins["unit"] = np.repeat([UNITS.index(documents.unit) for _, documents in batch], counts)
+    origins["number"] = np.concatenate([documents.rows for _, documents in batch]) + 1
+    return origins
+
+
+def _utf8(documents: Documents) -> Iterator[bytes | memoryview]:
+    if documents.utf8 is None:
+        return (text.encode() for text in documents.texts)
+    data, offsets = documents.utf8
+    return (data[start:stop] for start, stop in itertools.pairwise(offsets.tolist()))

@@ -57,7 +57,7 @@ class Retokenizer:
         return encoded
 
     def _with_true_ends(self, span: Span) -> Span:
-        """Half a character at an end of the stream shows a fragment, whatever the delimiters say."""
+        """Half a character at an end of the stream shows a fragment, where no delimiter can."""
         is_first, is_last = span.position == 0, span.edges[-1] == self.reader.length
         if not (is_first or is_last):
             return span

@@ -80,7 +80,8 @@ class Translator:
     ) -> Translation:
         result = Translation(TokenBatch.join([], np.dtype("<u4")), text_bytes)
         documents = [self._pieces(span, n, specials, result) for n in range(len(span.starts))]
-        texts, continued = [], []
+        texts: list[str] = []
+        continued = []
         for number, pieces in enumerate(documents):
             for index, piece in enumerate(pieces):
                 if isinstance(piece, str):

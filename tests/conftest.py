@@ -16,6 +16,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 _TINY_SHAKESPEARE = (

@@ -38,7 +38,8 @@ def run(flags: Namespace) -> int:
     with Progress("verify", reader.length, "tokens") as progress:
         for number, shard in enumerate(shards.shards):
             files = recorded_files(shards.folder, shard)
-            if all([attempt(check_file, *file) for file in files]):  # noqa: C419
+            passed = [attempt(check_file, *file) for file in files]
+            if all(passed):
                 attempt(_check_tokens, reader, identity, number)
             progress.advance(shard.tokens)
     if faults:
@@ -52,7 +53,8 @@ def run(flags: Namespace) -> int:
         "index": shards.has_index,
     }
     held = f"{plural(reader.length, 'token')} in {plural(len(shards.shards), 'shard')}"
-    print(f"{shards.place}: {held}; {', '.join(name for name in checks if checks[name])} are good")
+    print(f"{shards.place} is sound: {held}")
+    print(f"  checked {', '.join(name for name in checks if checks[name])}")
     if not checks["checksums"]:
         print("  there is no manifest with checksums, so a changed token may go unseen")
     if not checks["ids"]:

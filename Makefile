@@ -1,0 +1,65 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+# make fineweb
+MODEL ?= gpt2
+TYPE ?= classic
+VERSION ?= 10B
+RECIPE_classic := fineweb
+RECIPE_edu := fineweb-edu
+
+DEMO := runs/demo
+
+.PHONY: help install demo fineweb test lint quick bench gpu-check
+
+help:
+	@echo 'make demo       the whole pipeline on an embedded corpus, into $(DEMO)/'
+	@echo 'make fineweb    [MODEL=gpt2|llama] [TYPE=classic|edu] [VERSION=10B|100B|350B] [INPUT=dir] [ARGS=...]'
+	@echo 'make install    only set up .venv/, as all of these do first'
+	@echo 'make test       lint, types and every test; make quick leaves out the slow ones'
+	@echo 'make bench      every comparison [CORPUS=folder of Parquet] [ARGS=names]'
+	@echo 'make gpu-check  the CUDA tests and benchmark, with the Python at hand and no install'
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@echo 'setting up .venv/: a few minutes, the first time'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/installed-test: .venv/installed
+	$(INSTALL) --editable '.[test]'
+	@touch $@
+
+demo: install
+	$(BIN)/python -m prep stdlib --out $(DEMO)/gpt2
+	$(BIN)/python -m shardmill fit-tokenizer $(DEMO)/gpt2 --vocab-size 4096 --out $(DEMO)/tok4096.json
+	$(BIN)/python -m retokenize $(DEMO)/gpt2 $(DEMO)/tok4096 $(DEMO)/tok4096.json
+	$(BIN)/python -m shardmill info $(DEMO)/tok4096
+	$(BIN)/python -m train --shards $(DEMO)/tok4096 --out $(DEMO)/model --steps 600
+	$(BIN)/python -m train.generate $(DEMO)/model --prompt 'def ' --seed 0
+
+fineweb: install
+	$(BIN)/python -m prep $(or $(RECIPE_$(TYPE)),$(error TYPE is classic or edu)) \
+		--tokenizer '$(MODEL)' --version '$(VERSION)' $(if $(INPUT),--input '$(INPUT)') $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+quick: lint
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/installed-test
+	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus '$(CORPUS)') $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m pytest -m cuda tests/train/test_cuda.py --noconftest
+	$(PYTHON) -m benchmarks.gpu
