@@ -1,6 +1,7 @@
 """Tokenize a stream of texts and conversations, many at a time."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -29,13 +30,6 @@ def in_groups(items: Iterable[T], size: Callable[[T], int], total: int) -> Itera
         yield group
 
 
-def document_of(batch: TokenBatch, index: int, number: int) -> Encoded:
-    """One text of a batch, as the document with that number."""
-    start, stop = batch.offsets[index : index + 2].tolist()
-    mask = None if batch.mask is None else batch.mask[start:stop]
-    return Encoded(batch.tokens[start:stop], mask, number)
-
-
 def chat_encoder(tokenizer: Tokenizer) -> Any:
     from shardmill.text.chat import ChatEncoder  # only chat should wait for the template engine
 
@@ -62,7 +56,11 @@ def encode_items(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[Encoded
 
 
 def _numbered(batch: TokenBatch, numbers: Iterable[int]) -> list[Encoded]:
-    return [document_of(batch, index, number) for index, number in enumerate(numbers)]
+    parts = itertools.starmap(slice, itertools.pairwise(batch.offsets.tolist()))
+    return [
+        Encoded(batch.tokens[part], None if batch.mask is None else batch.mask[part], number)
+        for part, number in zip(parts, numbers, strict=True)
+    ]
 
 
 def _as_text(number: int, item: Any) -> tuple[str, bool]:

@@ -39,29 +39,17 @@ class Example:
 
 
 def shifted(encoded: Encoded) -> Example:
+    y = targets_of(encoded.tokens, encoded.mask)
+    return Example(encoded.tokens, y, encoded.document, encoded.source)
+
+
+def targets_of(tokens: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     """Each token's target is the next one, and the last one's is the delimiter, as in shards."""
-    tokens, mask = encoded.tokens, encoded.mask
     y = np.empty(len(tokens), np.int32)
     y[:-1], y[-1:] = tokens[1:], tokens[:1]
     if mask is not None:
         y[np.concatenate([mask[1:], mask[:1]]) == 0] = NO_LOSS
-    return Example(tokens, y, encoded.document, encoded.source)
-
-
-def size_of(examples: Iterable[Example]) -> int:
-    return sum(len(example.x) for example in examples)
-
-
-def split_at(examples: Sequence[Example], tokens: int) -> tuple[list[Example], list[Example]]:
-    """The first so many tokens, and the rest."""
-    for number, example in enumerate(examples):
-        if tokens == 0:
-            return [*examples[:number]], [*examples[number:]]
-        if tokens < len(example):
-            head, rest = example[:tokens], example[tokens:]
-            return [*examples[:number], head], [rest, *examples[number + 1 :]]
-        tokens -= len(example)
-    return [*examples], []
+    return y
 
 
 def concat_rows(examples: Iterable[Example], seq_len: int) -> Iterator[list[Example]]:

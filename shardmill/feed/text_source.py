@@ -14,21 +14,14 @@ import xxhash
 
 from shardmill.console import plural, say
 from shardmill.errors import ShardmillError
-from shardmill.feed.encoding import chat_encoder, document_of
-from shardmill.feed.examples import (
-    Example,
-    best_fit_rows,
-    concat_rows,
-    padded,
-    shifted,
-    size_of,
-    split_at,
-)
+from shardmill.feed.encoding import chat_encoder
+from shardmill.feed.examples import padded
 from shardmill.feed.order import permutation
 from shardmill.feed.plan import Shape
 from shardmill.feed.source import Row, Source
 from shardmill.feed.state import count
 from shardmill.feed.text_buffers import Bookmark, TextBuffers
+from shardmill.feed.text_tokens import Span, TextTokens, size_of
 from shardmill.text import ReadOptions, find_inputs
 from shardmill.validation import is_validation
 from shardmill.vocab import TokenBatch, Tokenizer
@@ -83,14 +76,14 @@ class TextSource(Source):
         if not self._buffers.is_dealt_out:  # all ranks make the same rows, and take turns at them
             rank, ranks = self._settings.shape.rank, self._settings.shape.world_size
             rows = itertools.islice(rows, rank if cursor == self.start else ranks - 1, None, ranks)
-        for examples, after in rows:
-            yield Row(_UNNUMBERED, size_of(examples), after, examples)
+        for spans, after in rows:
+            yield Row(_UNNUMBERED, size_of(spans), after, spans)
 
     def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
-        return padded([row.pieces for row in rows], self._seq_len)
+        return padded([[span.example() for span in row.pieces] for row in rows], self._seq_len)
 
     def documents(self, rows: Sequence[Row]) -> list[list[tuple[int, int]]]:
-        return [[(len(example), example.document) for example in row.pieces] for row in rows]
+        return [[run for span in row.pieces for run in span.documents()] for row in rows]
 
     def parse_cursor(self, saved: Mapping[str, Any]) -> TextCursor:
         lanes = tuple((count(turn), count(read)) for turn, read in saved["lanes"])
@@ -99,37 +92,30 @@ class TextSource(Source):
 
     def _rows_of_reader(
         self, cursor: TextCursor, epochs: int | None
-    ) -> Iterator[tuple[list[Example], TextCursor]]:
+    ) -> Iterator[tuple[list[Span], TextCursor]]:
         """Under concat, a buffer's short last row is filled from the next, also across epochs."""
-        short: list[Example] = []
+        short: list[Span] = []
         lent, done = cursor.lent, cursor.row
-        for at, examples in self._tokenized(cursor, epochs):
+        for at, tokens in self._tokenized(cursor, epochs):
             if short:
-                lent = self._seq_len - size_of(short)
-            head, examples = split_at(examples, lent)
-            if short:
-                short += head
+                lent = min(self._seq_len - size_of(short), len(tokens))
+                short += [Span(tokens, 0, lent)] if lent else []
                 if size_of(short) < self._seq_len:
                     continue
                 yield short, at._replace(lent=lent)
-            rows, short = self._pack(examples)
-            order = self._order(len(rows), at, 1)
-            for row in range(done, len(rows)):
-                yield rows[order[row]], at._replace(lent=lent, row=row + 1)
+            if self._settings.packing == "concat":
+                rows, short = tokens.concat_rows(lent, self._seq_len)
+            else:
+                rows = tokens.best_fit_rows(self._seq_len)
+            for row, number in enumerate(self._order(len(rows), at, 1)[done:], done + 1):
+                yield rows[number], at._replace(lent=lent, row=row)
             lent = done = 0
         if short:
-            yield short, TextCursor(at.epoch + 1, documents=short[-1].document + 1)
-
-    def _pack(self, examples: list[Example]) -> tuple[list[list[Example]], list[Example]]:
-        """The finished rows, and the one that waits for more tokens."""
-        if self._settings.packing == "best-fit":
-            return best_fit_rows(examples, self._seq_len), []
-        rows = list(concat_rows(examples, self._seq_len))
-        return (rows[:-1], rows[-1]) if rows and size_of(rows[-1]) < self._seq_len else (rows, [])
+            yield short, TextCursor(at.epoch + 1, documents=tokens.next_document)
 
     def _tokenized(
         self, cursor: TextCursor, epochs: int | None
-    ) -> Iterator[tuple[TextCursor, list[Example]]]:
+    ) -> Iterator[tuple[TextCursor, TextTokens]]:
         """Each buffer from that of `cursor` on: the cursor at its start, and its documents."""
         documents, start = cursor.documents, Bookmark(cursor.begun, cursor.lanes)
         empty_epochs, epoch = 0, cursor.epoch
@@ -138,11 +124,12 @@ class TextSource(Source):
             before = documents
             for bookmark, texts in self._buffers.read(epoch, start, skipped):
                 at = TextCursor(epoch, *bookmark, documents)
-                batch = self._encode([text for text in texts if self._is_in_split(text)], skipped)
+                texts = self._in_split(texts)
+                shuffled = [texts[index] for index in self._order(len(texts), at, 0)]
+                tokens = TextTokens(self._encode(shuffled, skipped), documents)
                 self._tell_skipped(skipped, above=10 * self._skips_told)
-                order = enumerate(self._order(len(batch), at, 0), documents)
-                yield at, [shifted(document_of(batch, index, number)) for number, index in order]
-                documents += len(batch)
+                yield at, tokens
+                documents = tokens.next_document
             self._tell_skipped(skipped, above=self._skips_told)
             empty_epochs = empty_epochs + 1 if documents == before else 0
             if epochs is None:
@@ -153,9 +140,9 @@ class TextSource(Source):
         order = permutation(size, self._settings.seed, at.epoch, at.documents, part)
         return order[np.arange(size)].tolist()
 
-    def _is_in_split(self, text: str) -> bool:
-        held_out = is_validation(text.encode(), self._settings.val_fraction)
-        return held_out == (self._settings.split == "val")
+    def _in_split(self, texts: list[str]) -> list[str]:
+        fraction, wanted = self._settings.val_fraction, self._settings.split == "val"
+        return [text for text in texts if is_validation(text.encode(), fraction) == wanted]
 
     def _encode(self, texts: list[str], skipped: Counter[str]) -> TokenBatch:
         if not self._settings.options.chat:
