@@ -43,10 +43,10 @@ def _speed(dataset: Path, scratch: Path) -> Iterator[Row]:
         for _, chunk in shardmill.open(dataset).tokens.chunks():
             file.write(chunk.tobytes())
     rates = _probe("speed", dataset, scratch / "train.bin")
-    for packing in ("concat", "best-fit"):
-        ours, theirs = rates[packing], rates["nanogpt"]
+    theirs = rates.pop("nanogpt")
+    for name, ours in rates.items():
         yield Row(
-            f"Batches of {ROWS} x {SEQ_LEN}, {packing}, one core",
+            f"Batches of {ROWS} x {SEQ_LEN} on one core, {name}",
             f"{short(ours)} tokens/s",
             "nanoGPT-style `get_batch`",
             f"{short(theirs)} tokens/s",
@@ -71,9 +71,9 @@ def _scale(dataset: Path, scratch: Path) -> Iterator[Row]:
     large, small = (_probe("scale", _sparse(scratch, shards, head)) for shards in (1000, 1))
     yield Row(
         "First batch of 100B tokens in 1,000 sparse shards, 256 open files at most",
-        f"{large['seconds']:.2f} s after the imports",
+        f"{large['seconds']:.3f} s after the imports",
         "one such shard",
-        f"{small['seconds']:.2f} s",
+        f"{small['seconds']:.3f} s",
         "",
     )
     yield _memory_row("Memory after 5,000 batches of those", large, "one such shard", small)
@@ -134,13 +134,15 @@ def _nanogpt_batches(path: str) -> Iterator[tuple[Any, Any]]:
 def _probe_speed(dataset: str, bare_tokens: str) -> dict[str, float]:
     """The median of rounds in which they take turns, so that a drifting clock favours none."""
     feeds: dict[str, Iterator[Any]] = {"nanogpt": _nanogpt_batches(bare_tokens)}
-    for packing in ("concat", "best-fit"):
-        feeds[packing] = shardmill.Loader(
-            dataset, seq_len=SEQ_LEN, batch_size=ROWS, packing=packing
+    # get_batch has no thread either. On one core ours can only cost, and the last rows show what.
+    for prefetch, packing in itertools.product((0, 2), ("concat", "best-fit")):
+        name = f"{packing}, {'with' if prefetch else 'no'} prefetch thread"
+        feeds[name] = shardmill.Loader(
+            dataset, seq_len=SEQ_LEN, batch_size=ROWS, packing=packing, prefetch=prefetch
         )
     rates: dict[str, list[float]] = {name: [] for name in feeds}
     batches = 256
-    for _, (name, feed) in itertools.product(range(7), feeds.items()):
+    for _, (name, feed) in itertools.product(range(15), feeds.items()):
         started = time.perf_counter()
         for _ in range(batches):
             next(feed)

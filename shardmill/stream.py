@@ -21,7 +21,7 @@ import numpy as np
 
 from shardmill.console import plural, say
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import NO_LOSS, Batch, Segment, per_row
+from shardmill.feed.batch import NO_LOSS, Batch, Segment
 from shardmill.feed.encoding import encode_items, in_groups
 from shardmill.feed.examples import Encoded, Example, best_fit_rows, concat_rows, padded, shifted
 from shardmill.feed.mix import Mixer, normalise
@@ -170,9 +170,8 @@ def collate(rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
             return
         filled = [row.examples for row in group]
         x, y = padded(filled + [[]] * (batch_size - len(group)), group[0].seq_len)
-        row_source = per_row([examples[0].source for examples in filled], batch_size)
-        row_id = per_row(range(first, first + len(group)), batch_size)
-        yield Batch(x, y, row_source, row_id, partial(_segments, filled))
+        sources, ids = [parts[0].source for parts in filled], range(first, first + len(group))
+        yield Batch(x, y, sources, ids, partial(_segments, filled))
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:

@@ -23,21 +23,20 @@ class Batch:
     """One rank's rows of one step.
 
     `x` and `y` are int64 tensors of shape [rows, seq_len], and `y` is -100 where there is no loss.
-    `document`, `source` and `position` have the same shape, and are worked out on first use.
-    `row_source` and `row_id` are NumPy arrays with one entry a row.
+    The other fields are worked out on first use. `document`, `source` and `position` have the same
+    shape, and `row_source` and `row_id` are NumPy arrays with one entry a row.
     """
 
     def __init__(
         self,
         x: np.ndarray,
         y: np.ndarray,
-        row_source: np.ndarray,
-        row_id: np.ndarray,
+        row_sources: Sequence[int],
+        row_ids: Sequence[int],
         segments: Callable[[], Sequence[Sequence[Segment]]],
     ) -> None:
         self.x, self.y = torch.from_numpy(x), torch.from_numpy(y)
-        self.row_source, self.row_id = row_source, row_id
-        self._segments = segments
+        self._row_sources, self._row_ids, self._segments = row_sources, row_ids, segments
 
     def __repr__(self) -> str:
         return f"<Batch of {self.x.shape[0]} x {self.x.shape[1]} tokens>"
@@ -62,6 +61,16 @@ class Batch:
         positions[np.repeat(documents == PADDING, lengths)] = 0
         return self._as_tensor(positions)
 
+    @cached_property
+    def row_source(self) -> np.ndarray:
+        """The number of each row's source, and -1 for an empty row."""
+        return self._per_row(self._row_sources)
+
+    @cached_property
+    def row_id(self) -> np.ndarray:
+        """What `order=` would call each row, and -1 for an empty row."""
+        return self._per_row(self._row_ids)
+
     def pin_memory(self) -> "Batch":
         """Move x and y to page-locked memory, from which a copy to the GPU need not block."""
         self.x, self.y = self.x.pin_memory(), self.y.pin_memory()
@@ -78,6 +87,9 @@ class Batch:
             segments.append(Segment(seq_len - sum(part.length for part in row), PADDING, PADDING))
         return np.array(segments, np.int64).T
 
+    def _per_row(self, values: Sequence[int]) -> np.ndarray:
+        return np.array([*values, *[PADDING] * (len(self.x) - len(values))], np.int64)
+
     def _as_tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values.reshape(self.x.shape))
 
@@ -85,8 +97,3 @@ class Batch:
 def empty_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
     """x and y that are all padding."""
     return np.zeros((rows, seq_len), np.int64), np.full((rows, seq_len), NO_LOSS, np.int64)
-
-
-def per_row(values: Sequence[int], rows: int) -> np.ndarray:
-    """One value a row, with -1 for the empty rows at the end."""
-    return np.array([*values, *[PADDING] * (rows - len(values))], np.int64)

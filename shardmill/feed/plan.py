@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import Batch, Segment, empty_rows, per_row
+from shardmill.feed.batch import Batch, Segment, empty_rows
 from shardmill.feed.mix import Mixer
 from shardmill.feed.source import Row, Source
 
@@ -79,9 +79,8 @@ def read_batch(sources: Sequence[Source], step: Plan, shape: Shape) -> Batch:
         x, y = empty_rows(shape.rows, shape.seq_len)
         for number, places, rows in _by_source(plan):
             x[places], y[places] = sources[number].read(rows)
-    row_source = per_row(plan.sources, shape.rows)
-    row_id = per_row([row.id for row in plan.rows], shape.rows)
-    return Batch(x, y, row_source, row_id, partial(_segments, sources, plan))
+    ids = [row.id for row in plan.rows]
+    return Batch(x, y, plan.sources, ids, partial(_segments, sources, plan))
 
 
 def _segments(sources: Sequence[Source], plan: Plan) -> list[list[Segment]]:

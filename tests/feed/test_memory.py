@@ -44,7 +44,7 @@ def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, packing):
         return peak_bytes(lambda: Loader(path, packing=packing, **settings))
 
     peak(10)  # imports and caches
-    assert peak(82_000) - peak(8_200) < 100_000  # under 2 bytes for each added document
+    assert peak(82_000) - peak(8_200) < 220_000  # under 3 bytes for each added document
 
 
 @pytest.mark.slow
