@@ -85,6 +85,8 @@ class Objective(nn.Module):
 
     def compile_parts(self) -> None:
         """Compile block by block: all share one graph, and DDP and FSDP overlap between them."""
+        # Training, validation and odd-sized batches each take a graph, and the limit is fatal.
+        torch._dynamo.config.recompile_limit = 64
         for block in self.model.blocks:
             block.forward = torch.compile(block.forward, fullgraph=True)
         self._score = torch.compile(score_chunk, fullgraph=True)

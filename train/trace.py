@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardmill.console import Parser, count, plural, run_command
+from shardmill.console import Parser, count, plural, printable, run_command
 from shardmill.errors import ShardmillError
 
 if TYPE_CHECKING:
@@ -90,9 +90,7 @@ def _formatted(piece: dict[str, Any]) -> str:
         f"{plural(len(piece['tokens']), 'token')}, {plural(piece['targets'], 'target')}"
     )
     text = " ".join(map(str, piece["tokens"])) if piece["text"] is None else piece["text"]
-    # Data must not be able to drive the terminal.
-    shown = (c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in f"{heading}\n{text}")
-    return "".join(shown)
+    return printable(f"{heading}\n{text}")
 
 
 if __name__ == "__main__":
