@@ -5,6 +5,7 @@ import timeit
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -76,15 +77,15 @@ class Device:
     def fast_products(self) -> Iterator[None]:
         """Take fp32 products from oneDNN, which on AMD's CPUs is twice as fast as MKL.
 
-        torch does so only if it is allowed to round to bf16. oneDNN takes up that offer only on
-        CPUs with AMX, so the offer is withdrawn wherever a trial product shows any rounding.
+        torch does so only if it is allowed to round to bf16. On these CPUs oneDNN never takes up
+        that offer, and it is withdrawn if a trial product shows otherwise.
         """
         matmul = torch.backends.mkldnn.matmul
         before = matmul.fp32_precision
-        if not self.is_cuda and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        if not self.is_cuda and _is_amd_with_avx512():
             matmul.fp32_precision = "bf16"
             fine = torch.full((256, 256), 1 + 2**-20)
-            if torch.cpu._is_amx_tile_supported() or not (fine @ torch.eye(256)).equal(fine):
+            if not (fine @ torch.eye(256)).equal(fine):
                 matmul.fp32_precision = before
         try:
             yield
@@ -101,6 +102,12 @@ class Device:
     def synchronize(self) -> None:
         if self.is_cuda:
             torch.cuda.synchronize(self.place)
+
+
+def _is_amd_with_avx512() -> bool:
+    info = Path("/proc/cpuinfo")
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and info.exists() and "AuthenticAMD" in info.read_text()
 
 
 def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
