@@ -68,7 +68,7 @@ class Batch:
 
     @cached_property
     def row_id(self) -> np.ndarray:
-        """What `order=` would call each row, and -1 for an empty row."""
+        """What tells each row from the others of its source, and -1 for an empty row."""
         return self._per_row(self._row_ids)
 
     def pin_memory(self) -> "Batch":

@@ -34,8 +34,16 @@ def test_it_reads_like_one_array(tmp_path_factory, sizes, dtype, data):
     assert pickle.loads(pickle.dumps(stream)).read(0, len(whole)).tolist() == whole.tolist()
 
 
-@pytest.mark.parametrize("edges", [(-1, 2), (5, 11), (10, 11), (4, 3)])
+@pytest.mark.parametrize("edges", [(-1, 2), (5, 11), (10, 11)])
 def test_a_range_outside_is_an_error(tmp_path, edges):
     stream, _ = stream_over(tmp_path, [5, 5], "<u2")
+    stream.read(0, 10)  # with its files open, gather takes the short way
     with pytest.raises(IndexError):
         stream.read(*edges)
+    with pytest.raises(IndexError):
+        stream.gather([0, edges[0]], [1, edges[1] - edges[0]])
+
+
+def test_a_range_that_ends_before_it_starts_is_an_error(tmp_path):
+    with pytest.raises(IndexError):
+        stream_over(tmp_path, [5, 5], "<u2")[0].read(4, 3)
