@@ -42,6 +42,7 @@ class Content:
 
     def close(self) -> None:
         self._source.close()
+        self.chunks = iter(())  # they refer back to this, and would wait for the garbage collector
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,9 @@
 """However a file is cut into pieces, its documents and their row numbers are the same."""
 
+import gc
 import json
 import re
+import tracemalloc
 
 import pyarrow as pa
 import pytest
@@ -90,3 +92,17 @@ def test_a_big_file_gives_even_pieces_whose_batches_never_vary(new_file, save):
     assert max(map(len, contents(forwards))) <= 2200
     assert sum(piece.size for piece in pieces) == file.size
     assert sum(b.input_bytes for batches in forwards for b in batches) > 0.99 * file.size
+
+
+def test_a_piece_leaves_nothing_behind(new_file):
+    options = ReadOptions()
+    files = find_inputs([new_file("a.jsonl", jsonl(noise(3000)))])
+    gc.disable()  # a worker makes few objects, so its collector seldom runs
+    tracemalloc.start()
+    try:
+        for piece in plan_pieces(files, options, 50_000):
+            assert sum(batch.rows_read for batch in read_documents(piece, options))
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()
+        gc.enable()

@@ -4,15 +4,13 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.text.content import HEAD_BYTES, Content
-from shardmill.text.detection import suffix_of
+from shardmill.text.content import Content
 from shardmill.text.fields import choose_selector, wanted_names
+from shardmill.text.formats.csv_layout import Layout, find_layout, with_padding
 from shardmill.text.options import ReadOptions
 from shardmill.text.rows import (
     BATCH_BYTES,
@@ -29,42 +27,15 @@ from shardmill.text.rows import (
     in_batches,
 )
 
-_TITLE_ROWS = 20
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 _NAME = re.compile(r"[^\s,!?]{0,40}( [^\s,!?]+){0,3}(?<!\.)")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    quoting: Literal[0, 3]
-    rows: list[list[str]]  # the first ones
-    header: int = 0
-    is_padded: bool = False  # a space follows each delimiter
-
-    @property
-    def names(self) -> list[str]:
-        names = [cell.strip() for cell in self.rows[self.header]]
-        return [
-            name if name and name not in names[:n] else f"column{n + 1}"
-            for n, name in enumerate(names)
-        ]
-
-    def reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(
-            lines,
-            delimiter=self.delimiter,
-            quoting=self.quoting,
-            skipinitialspace=self.is_padded,
-            strict=True,
-        )
-
-
 def read(content: Content, options: ReadOptions, whole_records: bool) -> Iterator[Rows]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     path, wanted = content.file.path, wanted_names(options)
-    layout = _find_layout(content, {name.lower() for name in wanted})
+    layout = find_layout(content, {name.lower() for name in wanted})
     if layout is None:
         nothing = ((0, BLANK, len(chunk)) for chunk in content.chunks)
         return in_batches(nothing, content.position, "line")
@@ -76,7 +47,7 @@ def read(content: Content, options: ReadOptions, whole_records: bool) -> Iterato
             f"{path} seems to have no header: it begins {layout.delimiter.join(header)[:60]!r}. "
             "Add a first line that names the columns, or name one with --text-field"
         )
-    layout, body = _with_padding(layout), layout.rows[layout.header + 1 :]
+    layout, body = with_padding(layout), layout.rows[layout.header + 1 :]
     # A column of numbers is not a candidate for the only text column, unless it is named as such.
     example = {
         name: "" if name.lower() in wanted or _holds_text(body, n) else 0
@@ -87,7 +58,7 @@ def read(content: Content, options: ReadOptions, whole_records: bool) -> Iterato
     return in_batches(selected, content.position, "line")
 
 
-def _entries(content: Content, layout: _Layout) -> Iterator[Entry]:
+def _entries(content: Content, layout: Layout) -> Iterator[Entry]:
     lines, names = _Lines(content), layout.names
     header = layout.rows[layout.header]
     needed = max(n + 1 for n, cell in enumerate(header) if cell.strip())
@@ -161,114 +132,6 @@ class _Lines:
             part = self._text.readline(BATCH_BYTES)
             self.count += is_complete and bool(part)
         return row.take().decode(errors="surrogateescape")
-
-
-def _find_layout(content: Content, wanted: set[str]) -> _Layout | None:
-    head = content.head.decode(errors="replace")
-    if not head.strip(" \t\r\n,;"):
-        return None
-    is_whole = len(content.head) < HEAD_BYTES
-    delimiters = ",;\t|" if suffix_of(content.file.path) == ".csv" else "\t,;|"
-    layouts = [_parse_head(head, delimiter, is_whole) for delimiter in delimiters]
-    table = _with_likely_header(max(layouts, key=lambda layout: _regularity(layout.rows)))
-
-    def is_credible(named: _Layout) -> bool:
-        """Cut at the wrong delimiter, a line inside a document can pass for the header."""
-        if named.header == 0 or named.delimiter == table.delimiter:
-            return True
-        if len(named.names) == 1:
-            return table.header > 0 or len(table.names) == 1 or _regularity(table.rows) < 0.9
-        return _regularity(named.rows[named.header :]) >= _regularity(table.rows)
-
-    found = (_with_named_header(layout, wanted) for layout in layouts)
-    if named := [layout for layout in found if layout and is_credible(layout)]:
-        return min(named, key=lambda it: (it.header, -len(it.names), _sentences_cut(it)))
-    if len(table.names) == 1:
-        columns = (layout for layout in map(_with_likely_header, layouts) if len(layout.names) == 1)
-        return min(columns, key=lambda it: (it.header, _sentences_cut(it)))
-    return table
-
-
-def _with_likely_header(layout: _Layout) -> _Layout:
-    width = _usual_width(layout.rows)
-    tabular = (n for n, row in enumerate(layout.rows) if len(row) == width and _filled(row) > 1)
-    first = next((n for n, row in enumerate(layout.rows) if _filled(row)), 0)
-    header = next(tabular, first)
-    is_sentence = any(cell.startswith(" ") for cell in layout.rows[header][1:])
-    if header > _TITLE_ROWS or is_sentence or not _is_title(layout.rows[:header], width):
-        header = first
-    return _Layout(layout.delimiter, layout.quoting, layout.rows, header)
-
-
-def _parse_head(head: str, delimiter: str, is_whole: bool) -> _Layout:
-    def parse(quoting: Literal[0, 3]) -> tuple[_Layout, int]:
-        text = io.StringIO(head, newline="")
-        reader = csv.reader(text, delimiter=delimiter, quoting=quoting, strict=True)
-        rows: list[list[str]] = []
-        errors = 0
-        while len(rows) < 200:
-            try:
-                rows.append(next(reader))
-            except StopIteration:
-                break
-            except csv.Error:
-                rows.append([])
-                errors += is_whole or text.tell() < len(head)
-        return _Layout(delimiter, quoting, rows if is_whole else rows[:-1] or rows), errors
-
-    quoted, errors = parse(csv.QUOTE_MINIMAL)
-    if errors and delimiter == "\t":  # much TSV has no quoting: a quote is just a character
-        bare, _ = parse(csv.QUOTE_NONE)
-        if _regularity(bare.rows) > 0.9 or all(len(row) <= 1 for row in bare.rows):
-            return bare
-    return quoted
-
-
-def _with_named_header(layout: _Layout, wanted: set[str]) -> _Layout | None:
-    for index, row in enumerate(layout.rows[:_TITLE_ROWS]):
-        if any(cell.strip().lower() in wanted for cell in row):
-            if _is_title(layout.rows[:index], len(row)):
-                return _Layout(layout.delimiter, layout.quoting, layout.rows, index)
-            break
-    return None
-
-
-def _is_title(rows: list[list[str]], width: int) -> bool:
-    """Whether rows can be a title above a table, and not the table's own beginning."""
-    if rows and not _filled(rows[-1]):
-        return True
-    if width == 1:
-        return len(rows) <= 1 or all(row and re.match(r"#|[\w ]+: ", row[0]) for row in rows)
-    return all(_filled(row) < max(2, width - 1) or len(row) != width for row in rows)
-
-
-def _sentences_cut(layout: _Layout) -> int:
-    """A table of one column does not show its delimiter, but a wrong one cuts its sentences."""
-    width = len(layout.names)
-    return sum(len(row) > width and row[width][:1] in ("", " ") for row in layout.rows)
-
-
-def _with_padding(layout: _Layout) -> _Layout:
-    """Notice `id, text`. Spaces belong to the text unless the header and most rows agree."""
-    header, *body = (row for row in layout.rows[layout.header :] if row)
-    padded = sum(any(cell.startswith(" ") for cell in row[1:]) for row in body)
-    has_spaces = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    return replace(layout, is_padded=has_spaces and 2 * padded > len(body))
-
-
-def _filled(row: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
-def _usual_width(rows: list[list[str]]) -> int:
-    widths = Counter(len(row) for row in rows if row)
-    return max(widths, key=lambda width: (widths[width], width), default=1)
-
-
-def _regularity(rows: list[list[str]]) -> float:
-    """The share of rows that have the usual number of columns, if that is more than one."""
-    width, lengths = _usual_width(rows), [len(row) for row in rows if row]
-    return lengths.count(width) / len(lengths) if width > 1 else 0
 
 
 def _holds_text(rows: list[list[str]], column: int) -> bool:
