@@ -2,7 +2,7 @@ import gzip
 import itertools
 import os
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import given
@@ -91,6 +91,17 @@ def test_resume_is_exact_at_any_step(corpus, small_buffers, layout, packing, ran
         resumed.load_state_dict(through_json(unbroken.state_dict()))
         assert contents(take(resumed, 8)) == contents(take(unbroken, 8))
         assert resumed.state_dict() == unbroken.state_dict()
+
+
+@pytest.mark.parametrize("packing", ["concat", "best-fit"])
+def test_each_document_has_one_number_across_rows_and_buffers(corpus, small_buffers, packing):
+    batches = list(loader(corpus["jsonl"], packing=packing, val_fraction=0, epochs=1))
+    tokens = defaultdict(list)
+    for _, document, x, _ in runs(batches):
+        tokens[document] += x
+    assert sorted(tokens) == list(range(len(TEXTS)))
+    expected = (sorted([END, *text.encode()]) for text in TEXTS)
+    assert sorted(map(sorted, tokens.values())) == sorted(expected)
 
 
 def test_a_state_at_the_end_goes_on_into_further_epochs(corpus):
