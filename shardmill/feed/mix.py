@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def normalise(weights: Iterable[tuple[str, float]]) -> list[float]:
     """Check the weight of each named source, and scale them to add up to one."""
-    checked = []
+    checked: list[float] = []
     for name, weight in weights:
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise ShardmillError(f"the weight of {name} is {weight!r}: give a number, 0 or more")
