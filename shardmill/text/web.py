@@ -5,6 +5,7 @@ for, and not notice a file that changed, so the responses are checked here.
 """
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -91,8 +92,11 @@ def _get(address: str, byte_range: str | None) -> Iterator[Any]:
                 raise
             yield None
             return
-        with stream:
+        try:
             yield stream
+        finally:
+            if not sys.is_finalizing():  # by then, the thread that would close it is gone
+                stream.close()
 
 
 def _open(address: str, byte_range: str | None) -> Any:
@@ -126,6 +130,8 @@ def _explained(address: str) -> Iterator[None]:
     path = without_secrets(address)
     try:
         yield
+    except GeneratorExit:  # first, since the other names may be gone while Python shuts down
+        raise
     except (FileNotFoundError, aiohttp.ClientResponseError) as error:
         status, headers = getattr(error, "status", 404), getattr(error, "headers", None) or {}
         if status in PASSING_STATUSES:

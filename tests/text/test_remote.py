@@ -1,6 +1,8 @@
 import dataclasses
 import gzip
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from shardmill.errors import ShardmillError
 from shardmill.text import ReadOptions, find_inputs, plan_pieces, read_documents, retries
 from tests.servers import http_server, s3_server
-from tests.text.reading import jsonl, noise, parquet, read, write
+from tests.text.reading import arrow, jsonl, noise, parquet, read, write
 
 TEXTS = noise(600)
 FILES = {
@@ -139,6 +141,26 @@ def test_only_the_wanted_rows_and_columns_are_fetched(tmp_path):
         assert server.bytes_sent < size / 10
         assert list(texts) == columns["text"][1:]
         assert server.bytes_sent < size / 4
+
+
+@pytest.mark.slow
+def test_a_program_may_end_while_it_is_reading(tmp_path):
+    program = """if True:
+        import sys
+        from shardmill import stream
+        readers = [iter(stream.read(source, epochs=None)) for source in sys.argv[1:]]
+        rows = list(map(next, readers))
+    """
+    texts = noise(5000)
+    write(tmp_path / "a.jsonl", jsonl(texts))
+    local = [
+        write(tmp_path / "a.parquet", parquet({"text": texts})),
+        write(tmp_path / "a.arrow", arrow({"text": texts})),
+    ]
+    with http_server(tmp_path) as server:
+        command = [sys.executable, "-c", program, *local, f"{server.url}/a.jsonl"]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (run.returncode, run.stderr) == (0, "")
 
 
 @pytest.fixture(scope="module")

@@ -50,12 +50,12 @@ def read(content: Content, piece: Piece, options: ReadOptions | None) -> Iterato
             select = select or selector_for(reader.schema, options, content.file.path)
             yield from to_rows(batch, select, done, content.position())
             done += len(batch)
-    except DamagedFile as damage:
-        yield lost_rows(damage.as_skip(), done, content.file.size)
-    except (pa.ArrowException, OSError, UnicodeDecodeError, EOFError) as error:
-        raise_if_not_damage(error)
-        problem = f"the Arrow data is truncated or damaged from here on ({first_line(error)})"
-        yield lost_rows(DamagedFile(problem).as_skip(), done, content.file.size)
+    except Exception as error:  # a builtin, since this may be closed while Python shuts down
+        if not isinstance(error, DamagedFile):
+            raise_if_not_damage(error)
+            problem = f"the Arrow data is truncated or damaged from here on ({first_line(error)})"
+            error = DamagedFile(problem)
+        yield lost_rows(error.as_skip(), done, content.file.size)
 
 
 def _validate(batch: pa.RecordBatch) -> None:

@@ -45,7 +45,8 @@ def first_line(error: Exception) -> str:
 
 def raise_if_not_damage(error: Exception) -> None:
     """A failing disk or a lack of memory is no reason to skip rows."""
-    if isinstance(error, MemoryError) or getattr(error, "errno", None):
+    is_of_data = isinstance(error, pa.ArrowException | OSError | UnicodeDecodeError | EOFError)
+    if not is_of_data or isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
 
 

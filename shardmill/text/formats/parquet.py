@@ -34,7 +34,7 @@ class _Footer:
         try:
             with pq.ParquetFile(source) as file:
                 self.metadata, self.schema = file.metadata, file.schema_arrow
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        except Exception as error:
             raise_if_not_damage(error)
             problem = f"this Parquet file is truncated or damaged ({first_line(error)})"
             raise DamagedFile(problem) from None
@@ -172,7 +172,7 @@ def _read_group(
             batch = cursor.batch.slice(row - cursor.row, rows.stop - row)
             yield row, batch
             row += len(batch)
-    except (pa.ArrowException, OSError) as error:
+    except Exception as error:  # a builtin, since this may be closed while Python shuts down
         raise_if_not_damage(error)
         problem = f"the rest of this row group is damaged ({first_line(error)})"
         yield row, Skip("damaged file", problem, rows.stop - row)
