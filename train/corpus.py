@@ -91,7 +91,7 @@ class ShardCorpus(Corpus):
         if misplaced := [name for name in _TEXT_OPTIONS if getattr(settings, name)]:
             raise ShardmillError(f"{flag(misplaced[0])} is for --text. For shards, give it to prep")
         paths, self.weights = _weighted(settings.shards)
-        self._hints = {
+        self._hints: dict[str, Any] = {
             "tokenizer": settings.tokenizer,
             "dtype": settings.shard_dtype,
             "delimiter": _delimiter(settings),

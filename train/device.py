@@ -80,7 +80,7 @@ class Device:
         torch does so only if it is allowed to round to bf16. On these CPUs oneDNN never takes up
         that offer, and it is withdrawn if a trial product shows otherwise.
         """
-        matmul = torch.backends.mkldnn.matmul
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         before = matmul.fp32_precision
         if not self.is_cuda and _is_amd_with_avx512():
             matmul.fp32_precision = "bf16"

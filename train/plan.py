@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -177,13 +178,13 @@ def _open_origin(settings: Settings, resumed: Checkpoint | None, corpus: Corpus)
     return origin
 
 
-def _changes(settings: Settings) -> dict:
+def _changes(settings: Settings) -> dict[str, Any]:
     changes = {name: value for name, value in settings.given().items() if name in _SHAPE}
     return changes | ({"softcap": None} if settings.softcap == 0 else {})
 
 
 def _reshape(preset: GPTConfig, settings: Settings, corpus: Corpus) -> GPTConfig:
-    fitted = {"context": max(preset.context, settings.seq_len)}
+    fitted: dict[str, Any] = {"context": max(preset.context, settings.seq_len)}
     if corpus.tokenizer:
         fitted["vocab_size"] = corpus.tokenizer.vocab_size
     return replace(preset, **fitted | _changes(settings))
