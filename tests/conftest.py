@@ -38,3 +38,29 @@ def tinyshakespeare(tmp_path_factory):
             f"Tiny Shakespeare cannot be downloaded ({error}): set SHARDMILL_TINYSHAKESPEARE"
         )
     return path
+
+
+@pytest.fixture(scope="session")
+def fitted(tmp_path_factory):
+    """A tokenizer.json of 400 ids, which loads in no time."""
+    from tests.commands import run, write_jsonl
+    from tests.references import prose
+
+    folder = tmp_path_factory.mktemp("fitted")
+    text, path = write_jsonl(folder / "text.jsonl", prose(300)), folder / "fitted.json"
+    run("shardmill", "fit-tokenizer", text, "--vocab-size", 400, "--out", path)
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def styles(tmp_path_factory):
+    """A tokenizer.json in SuperBPE's style, and one in SentencePiece's."""
+    from benchmarks import vocabularies
+    from tests.references import prose
+
+    folder, paths = tmp_path_factory.mktemp("styles"), {}
+    for name in ("superbpe", "sentencepiece"):
+        paths[name] = str(folder / f"{name}.json")
+        plain = [text.encode("ascii", "ignore").decode() for text in prose(300)]
+        getattr(vocabularies, name)(plain, 600).save(paths[name])
+    return paths

@@ -136,7 +136,8 @@ def _check_worthwhile(job: Job, ledger: Ledger) -> None:
         inputs = f"{first} or {plural(more, 'other input')}" if more else first
         raise _Pointless(f"no documents in {inputs}" + (f" (skipped: {skipped})" * bool(skipped)))
     if job.no_train_advice and not ledger.cutters["train"].tokens:
-        raise _Pointless(job.no_train_advice(ledger.cutters["val"].tokens))
+        advice = job.no_train_advice(ledger.cutters["val"].tokens)
+        raise _Pointless(f"{job.writer.place} was not made: {advice}")
 
 
 def _write_manifest(job: Job, ledger: Ledger) -> Manifest:

@@ -1,0 +1,36 @@
+"""Strikes a job at the n-th change that any of its processes makes to the output.
+
+The tests copy this to a `sitecustomize.py`, so that the driver and every worker load it.
+"""
+
+import os
+import signal
+import sys
+
+_OUTPUT, _LOG = os.environ["FAULT_OUTPUT"], os.environ["FAULT_LOG"]
+_POINT, _KIND = int(os.environ["FAULT_POINT"]), os.environ["FAULT_KIND"]
+_log = os.open(_LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+
+def _watch(event, arguments):
+    is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if not (is_write or event in ("os.rename", "os.remove", "os.rmdir")):
+        return
+    if not str(arguments[0]).startswith(_OUTPUT) and os.path.isabs(str(arguments[0])):
+        return
+    os.write(_log, f"{event} {os.path.basename(str(arguments[0]))}".ljust(99)[:99].encode() + b"\n")
+    if os.lseek(_log, 0, os.SEEK_CUR) // 100 == _POINT:
+        match _KIND:
+            case "everything":
+                os.killpg(0, signal.SIGKILL)
+            case "driver":
+                os.kill(os.getpgrp(), signal.SIGKILL)
+            case "itself":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "ctrl-c":
+                os.killpg(0, signal.SIGINT)
+            case "pause":
+                os.killpg(0, signal.SIGSTOP)
+
+
+sys.addaudithook(_watch)

@@ -1,0 +1,118 @@
+"""Ray and S3, each a real server on loopback."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.commands import contents, finish, manifest, start
+from tests.servers import s3_server
+
+pytestmark = pytest.mark.slow
+
+RAY_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds to loopback, on Linux too
+    "RAY_DISABLE_IMPORT_WARNING": "1",
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "500",
+}
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_server() as server:
+        server.fs.mkdir("bucket")
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(s3):
+    from ray.cluster_utils import Cluster
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (RAY_ENV | s3.env).items():
+            patch.setenv(name, value)
+        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+        running = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        running.add_worker = lambda: running.add_node(**node)
+        running.second = running.add_worker()
+        try:
+            yield running
+        finally:
+            running.shutdown()
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.01)
+
+
+def download(s3, url):
+    prefix = url.removeprefix("s3://") + "/"
+    return {name.removeprefix(prefix): s3.fs.cat_file(name) for name in s3.fs.find(url)}
+
+
+@pytest.mark.parametrize("job", ["prep", "retokenize"])
+def test_two_nodes_give_the_bytes_of_one_local_worker(cluster, trials, tmp_path, job):
+    ended = finish(start(*trials[job].arguments(tmp_path), "--ray", cluster.address))
+    assert ended.status == 0, ended.err
+    assert contents(tmp_path) == trials[job].result
+
+
+def test_ray_writes_to_s3(cluster, trials, s3):
+    out = "s3://bucket/by-ray"
+    ended = finish(start(*trials["prep"].arguments(out), "--ray", cluster.address))
+    assert ended.status == 0, ended.err
+    assert download(s3, out) == trials["prep"].result
+
+
+def test_a_node_that_is_killed_midway_changes_nothing(cluster, trials, tmp_path):
+    (raylet,) = cluster.second.all_processes["raylet"]
+    node = psutil.Process(raylet.process.pid)
+
+    def is_at_work():
+        titles = [" ".join(child.cmdline()) for child in node.children() if child.is_running()]
+        return any("_Actor.answer" in title for title in titles)
+
+    # Tiny shards make the job long enough for both nodes to join in.
+    arguments = [*trials["prep"].template[:-2], "--shard-size", "4k"]
+    local, on_ray = tmp_path / "local", tmp_path / "ray"
+    process = start(*[on_ray if a == "OUT" else a for a in arguments], "--workers=2", "--ray", cluster.address)
+    wait_for(is_at_work, process)
+    for victim in [node, *node.children(recursive=True)]:
+        victim.kill()
+    ended = finish(process)
+    assert ended.status == 0, ended.err
+    assert "lost a Ray worker" in ended.err
+    assert finish(start(*[local if a == "OUT" else a for a in arguments], "--workers=1")).status == 0
+    assert contents(on_ray) == contents(local)
+
+
+def test_s3_in_and_out_with_a_kill_between(trials, s3, tmp_path, styles):
+    trial, out = trials["prep"], "s3://bucket/shards"
+    s3.fs.put(str(trial.template[1]), "bucket/text", recursive=True)
+    arguments = ["prep", "s3://bucket/text", *trial.arguments(out)[2:]]
+    first = start(*arguments, env=s3.env)
+    wait_for(lambda: s3.fs.exists(f"{out}/text_train_000002.bin"), first)
+    os.killpg(first.pid, signal.SIGSTOP)
+    assert "another job is writing" in finish(start(*arguments, env=s3.env)).err
+    os.killpg(first.pid, signal.SIGKILL)
+    finish(first)
+    assert not s3.fs.exists(f"{out}/manifest.json")
+
+    ended = finish(start(*arguments, env=s3.env))
+    assert ended.status == 0 and "resuming" in ended.err, ended.err
+    files = download(s3, out)
+    assert files.keys() == trial.result.keys()
+    differing = {name for name in files if files[name] != trial.result[name]}
+    assert differing == {"manifest.json", "skipped.jsonl"}  # they name the inputs
+    assert "nothing to do" in finish(start(*arguments, env=s3.env)).out
+
+    for command in (["shardmill", "verify", out], ["retokenize", out, tmp_path, styles["superbpe"]]):
+        assert finish(start(*command, env=s3.env)).status == 0
+    for shard in manifest(tmp_path)["shards"]:
+        assert contents(tmp_path)[shard["file"]] == trials["retokenize"].result[shard["file"]]

@@ -1,0 +1,174 @@
+"""Whatever strikes a job, nothing partial looks finished, and the same command carries on."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+import shardmill
+from tests.commands import attempt, contents, finish, refused, run, start
+
+pytestmark = pytest.mark.slow
+JOBS = pytest.mark.parametrize("job", ["prep", "retokenize"])
+
+
+def assert_nothing_partial(out, trial):
+    visible = {name: data for name, data in contents(out).items() if ".shardmill" not in name}
+    assert all(trial.result[name] == data for name, data in visible.items())
+    if "manifest.json" in visible:
+        assert visible == trial.result
+    else:
+        with pytest.raises(shardmill.ShardmillError):
+            shardmill.open(out)
+
+
+def assert_carries_on(out, trial, *flags):
+    run(*trial.arguments(out), *flags)
+    assert contents(out) == trial.result
+
+
+def survivors(group):
+    def is_in_group(process):
+        try:
+            return os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE
+        except (ProcessLookupError, psutil.Error):
+            return False
+
+    deadline = time.monotonic() + 10
+    while (found := list(filter(is_in_group, psutil.process_iter()))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def stop_midway(out, trial):
+    ended, _ = trial.run(out, point=len(trial.changes) // 2, kind="everything")
+    assert ended.status == -signal.SIGKILL
+
+
+@JOBS
+@pytest.mark.parametrize("seed", range(20))
+def test_killed_at_a_seeded_point(trials, tmp_path, job, seed):
+    trial, out = trials[job], tmp_path / "out"
+    # One point in each twentieth of the job, up to the manifest and a little past it.
+    last = max(n for n, change in enumerate(trial.changes) if "manifest" in change) - 8
+    point = 1 + int((seed + random.Random(seed).random()) * last / 20)
+    kind = ("everything", "driver", "itself", "ctrl-c")[seed % 4]
+    process = trial.start(out, point=point, kind=kind)
+    ended = finish(process)
+    assert ended.status != 0
+    assert "Traceback" not in ended.err
+    assert not survivors(process.pid)
+    assert_nothing_partial(out, trial)
+    assert_carries_on(out, trial, "--workers", 1 + seed % 3)
+
+
+@pytest.mark.parametrize("change", ["open .manifest", "os.rename .manifest", "os.remove job.json"])
+def test_killed_as_it_finishes(trials, tmp_path, change):
+    trial, out = trials["prep"], tmp_path / "out"
+    point = 1 + max(n for n, made in enumerate(trial.changes) if made.startswith(change))
+    assert trial.run(out, "--workers", 1, point=point, kind="everything")[0].status != 0
+    assert_nothing_partial(out, trial)
+    assert_carries_on(out, trial)
+
+
+@pytest.mark.parametrize("point", [3, 6, 9, 25])
+def test_killed_while_overwriting(trials, tmp_path, point):
+    trial, out = trials["prep"], tmp_path / "out"
+    run(*trial.arguments(out), "--shard-size", "70k")
+    assert trial.run(out, "--overwrite", point=point, kind="everything")[0].status != 0
+    if (out / "manifest.json").exists():
+        run("shardmill", "verify", out)
+    assert_carries_on(out, trial, "--overwrite")
+
+
+@JOBS
+def test_only_the_steps_in_flight_are_done_again(trials, tmp_path, job):
+    def parts(changes):
+        return [c for c in changes if c.startswith("open ") and c.endswith("-train")]
+
+    trial, out = trials[job], tmp_path / "out"
+    in_stream = [part for part in parts(trial.changes) if "-0-" not in part]
+    last = (in_stream or parts(trial.changes)[10:])[1]
+    _, before = trial.run(out, point=trial.changes.index(last), kind="everything")
+    ended, after = trial.run(out)
+    assert "resuming" in ended.err
+    assert len(parts(before)) > 4
+    assert len(parts(before) + parts(after)) <= len(parts(trial.changes)) + 2
+    assert contents(out) == trial.result
+
+
+@JOBS
+@pytest.mark.parametrize("loss", ["parts zeroed", "parts gone", "journal torn", "shard gone"])
+def test_what_a_power_cut_loses_is_made_again(trials, tmp_path, job, loss):
+    trial, out = trials[job], tmp_path / "out"
+    stop_midway(out, trial)
+    parts, journal = list(out.glob(".shardmill/parts/*")), out / ".shardmill/journal/1"
+    assert parts
+    for part in parts if loss == "parts zeroed" else ():
+        part.write_bytes(bytes(part.stat().st_size))
+    if loss == "parts gone":
+        shutil.rmtree(parts[0].parent)
+    if loss == "journal torn":
+        os.truncate(journal, journal.stat().st_size // 3)
+    if loss == "shard gone":
+        min(out.glob("*.bin")).unlink()
+    assert_carries_on(out, trial)
+
+
+@JOBS
+@pytest.mark.parametrize("limit", [2_000, 30_000, 390_000])
+def test_a_file_size_limit(trials, tmp_path, job, limit):
+    trial, out = trials[job], tmp_path / "out"
+    def set_limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    ended = finish(start(*trial.arguments(out), preexec_fn=set_limit))
+    assert ended.status == 1
+    assert ended.err.splitlines()[-1].startswith(f"error: {out}")
+    assert "Make room" in ended.err
+    assert_nothing_partial(out, trial)
+    assert_carries_on(out, trial)
+
+
+@JOBS
+def test_a_disk_that_fills(trials, tmp_path, job):
+    trial, out = trials[job], tmp_path / "out"
+    mount = ["mount", "-t", "tmpfs", "tmpfs", tmp_path, "-o"]
+    if subprocess.run([*mount, "size=1m"], capture_output=True).returncode:
+        pytest.skip("this user may not mount a small disk")
+    try:
+        ended = attempt(*trial.arguments(out))
+        assert "warning: " in ended.err and "No space left on device. Make room" in ended.err
+        assert_nothing_partial(out, trial)
+        subprocess.run([*mount, "remount,size=64m"], check=True)
+        assert_carries_on(out, trial)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_two_jobs_cannot_share_a_folder(trials, tmp_path):
+    trial, out = trials["prep"], tmp_path / "out"
+    first = trial.start(out, point=20, kind="pause")
+    try:
+        os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        for flags in ([], ["--overwrite"]):
+            assert "another job is writing" in refused(*trial.arguments(out), *flags)
+    finally:
+        os.killpg(first.pid, signal.SIGCONT)
+    assert finish(first).status == 0
+    assert contents(out) == trial.result
+
+
+def test_an_unfinished_job_refuses_other_settings_by_name(trials, tmp_path):
+    trial, out = trials["prep"], tmp_path / "out"
+    stop_midway(out, trial)
+    message = refused(*trial.arguments(out), "--shard-size", "100k", "--tokenizer", "gpt2")
+    assert "--tokenizer was fitted, not gpt2; " in message
+    assert "--shard-size was 200,000, not 100,000" in message
+    assert_carries_on(out, trial, "--engine", "reference")
