@@ -42,11 +42,11 @@ def _speed(dataset: Path, scratch: Path) -> Iterator[Row]:
     with open(scratch / "train.bin", "wb") as file:
         for _, chunk in shardmill.open(dataset).tokens.chunks():
             file.write(chunk.tobytes())
-    rates = _probe("speed", dataset, scratch / "train.bin")
+    rates = _probe("speed", dataset, scratch / "train.bin")["rates"]
     theirs = rates.pop("nanogpt")
     for name, ours in rates.items():
         yield Row(
-            f"Batches of {ROWS} x {SEQ_LEN} on one core, {name}",
+            f"Batches of {ROWS} x {SEQ_LEN} in one core's CPU time, {name}",
             f"{short(ours)} tokens/s",
             "nanoGPT-style `get_batch`",
             f"{short(theirs)} tokens/s",
@@ -131,8 +131,11 @@ def _nanogpt_batches(path: str) -> Iterator[tuple[Any, Any]]:
         yield torch.stack(x), torch.stack(y)
 
 
-def _probe_speed(dataset: str, bare_tokens: str) -> dict[str, float]:
-    """The median of rounds in which they take turns, so that a drifting clock favours none."""
+def _probe_speed(dataset: str, bare_tokens: str) -> dict[str, Any]:
+    """The median of rounds in which they take turns, so that a drifting clock favours none.
+
+    In CPU time: the data is cached and there is one core, so wall time adds only other programs.
+    """
     feeds: dict[str, Iterator[Any]] = {"nanogpt": _nanogpt_batches(bare_tokens)}
     # get_batch has no thread either. On one core ours can only cost, and the last rows show what.
     for prefetch, packing in itertools.product((0, 2), ("concat", "best-fit")):
@@ -143,11 +146,11 @@ def _probe_speed(dataset: str, bare_tokens: str) -> dict[str, float]:
     rates: dict[str, list[float]] = {name: [] for name in feeds}
     batches = 256
     for _, (name, feed) in itertools.product(range(15), feeds.items()):
-        started = time.perf_counter()
+        started = time.process_time()
         for _ in range(batches):
             next(feed)
-        rates[name].append(batches * ROWS * SEQ_LEN / (time.perf_counter() - started))
-    return {name: statistics.median(found) for name, found in rates.items()}
+        rates[name].append(batches * ROWS * SEQ_LEN / (time.process_time() - started))
+    return {"rates": {name: statistics.median(found) for name, found in rates.items()}}
 
 
 def _probe_padding(dataset: str) -> dict[str, float]:
