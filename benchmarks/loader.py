@@ -23,6 +23,7 @@ from benchmarks.measure import measure
 from benchmarks.table import Row
 from shardmill.console import byte_size, short
 from shardmill.store import llmc
+from shardmill.store.stream import Extent
 
 ROWS, SEQ_LEN = 32, 1024
 SPARSE_SHARD_TOKENS = 100_000_000
@@ -31,18 +32,15 @@ SPARSE_SHARD_TOKENS = 100_000_000
 def run(corpus: Path, work: Path) -> list[Row]:
     with tempfile.TemporaryDirectory(dir=work) as scratch:
         return [
-            *_speed(work / "gpt2", Path(scratch)),
+            *_speed(work / "gpt2"),
             _padding(work / "gpt2"),
             *_scale(work / "gpt2", Path(scratch)),
             *_streaming(Path(scratch)),
         ]
 
 
-def _speed(dataset: Path, scratch: Path) -> Iterator[Row]:
-    with open(scratch / "train.bin", "wb") as file:
-        for _, chunk in shardmill.open(dataset).tokens.chunks():
-            file.write(chunk.tobytes())
-    rates = _probe("speed", dataset, scratch / "train.bin")["rates"]
+def _speed(dataset: Path) -> Iterator[Row]:
+    rates = _probe("speed", dataset)["rates"]
     theirs = rates.pop("nanogpt")
     for name, ours in rates.items():
         yield Row(
@@ -119,24 +117,26 @@ def _probe(name: str, *paths: Path) -> dict[str, Any]:
     return json.loads(measured.stdout) | {"peak": measured.peak_bytes}
 
 
-def _nanogpt_batches(path: str) -> Iterator[tuple[Any, Any]]:
+def _nanogpt_batches(shard: Extent) -> Iterator[tuple[Any, Any]]:
     """As nanoGPT does it: a new memory map, random offsets, and two tensors for each row."""
     import torch
 
     while True:
-        data = np.memmap(path, np.uint16, "r")
+        data = np.memmap(shard.path, np.uint16, "r", shard.offset)
         offsets = torch.randint(len(data) - SEQ_LEN, (ROWS,))
         x = [torch.from_numpy(data[i : i + SEQ_LEN].astype(np.int64)) for i in offsets]
         y = [torch.from_numpy(data[i + 1 : i + 1 + SEQ_LEN].astype(np.int64)) for i in offsets]
         yield torch.stack(x), torch.stack(y)
 
 
-def _probe_speed(dataset: str, bare_tokens: str) -> dict[str, Any]:
+def _probe_speed(dataset: str) -> dict[str, Any]:
     """The median of rounds in which they take turns, so that a drifting clock favours none.
 
     In CPU time: the data is cached and there is one core, so wall time adds only other programs.
     """
-    feeds: dict[str, Iterator[Any]] = {"nanogpt": _nanogpt_batches(bare_tokens)}
+    # Our first shard, not a copy: how a file came into the page cache changes the cost of a read.
+    shard = shardmill.open(dataset).tokens.extents[0]
+    feeds: dict[str, Iterator[Any]] = {"nanogpt": _nanogpt_batches(shard)}
     # get_batch has no thread either. On one core ours can only cost, and the last rows show what.
     for prefetch, packing in itertools.product((0, 2), ("concat", "best-fit")):
         name = f"{packing}, {'with' if prefetch else 'no'} prefetch thread"
