@@ -21,6 +21,8 @@ AWKWARD = [
     " don't",
     "1234567",
     "\ufffd",
+    "<unk>",
+    "<0xFF>",
 ]
 
 texts = strategies.lists(

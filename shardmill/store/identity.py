@@ -131,8 +131,9 @@ def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Ident
         return _without_tokenizer(sample, hints)
     if sample.largest >= given.vocab_size:
         raise ShardmillError(
-            f"{shards.place} is not in {given.name}'s vocabulary: it holds id {sample.largest:,}, "
-            f"and that has {given.vocab_size:,}. Correct {hints.flag}{sample.advice(hints.flag)}"
+            f"{shards.place} is not in {given.name}'s vocabulary: that has {given.vocab_size:,} "
+            f"ids, and it holds {sample.largest_in_place}. Correct {hints.flag}"
+            + sample.advice(hints.flag)
         )
     candidates = possible_delimiters(given) if hints.delimiter is None else [given.delimiter]
     opening = (
@@ -164,7 +165,7 @@ def _without_tokenizer(sample: Sample, hints: Hints) -> Identity:
         fault = (
             f"never holds its delimiter {magic.delimiter}"
             if fits
-            else f"holds id {sample.largest:,}"
+            else f"is damaged or in another vocabulary: it holds {sample.largest_in_place}"
         )
         doubt = f"{shards.place} has the header of {magic.name} shards, but {fault}"
         known = magic if fits and likely is None else known

@@ -39,6 +39,14 @@ class Sample:
         self._tail = self._tokens.read(max(len(self._tokens) - _FIRST_LOOK, 0), len(self._tokens))
         self.largest = int(max(self._head.max(), self._tail.max()))
 
+    @property
+    def largest_in_place(self) -> str:
+        found, position = np.flatnonzero(self._head == self.largest), 0
+        if not len(found):
+            found = np.flatnonzero(self._tail == self.largest)
+            position = len(self._tokens) - len(self._tail)
+        return f"id {self.largest:,} ({self.shards.describe(position + int(found[0]))})"
+
     @cached_property
     def likely(self) -> Suspect | None:
         """The smallest well-known vocabulary that fits the ids and whose delimiter occurs."""
@@ -77,9 +85,8 @@ class Sample:
         edges = np.unique(edges.clip(0, shard.tokens))
         # A document of one token cannot show on which side that token stands.
         is_telling = np.diff(edges) > 1
-        return self._tokens.take(edges[:-1][is_telling]), self._tokens.take(
-            edges[1:][is_telling] - 1
-        )
+        firsts, lasts = edges[:-1][is_telling], edges[1:][is_telling] - 1
+        return self._tokens.take(firsts), self._tokens.take(lasts)
 
     def _until_any(self, tokens: list[int]) -> np.ndarray:
         if tokens and len(self._head) == _FIRST_LOOK and not _holds_any(self._head, tokens):

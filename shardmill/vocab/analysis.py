@@ -27,6 +27,8 @@ class Traits:
     decodes_by_table: bool
     # An example of text that does not come back from its tokens, or None.
     loses: str | None
+    # Tokens that no merge leads to, such as <0xFF>, in a vocabulary that is not byte-level.
+    unmerged: list[str]
 
 
 def analyse(definition: Definition, place: str) -> tuple[Traits, ByteTable, bytes]:
@@ -71,6 +73,7 @@ def analyse(definition: Definition, place: str) -> tuple[Traits, ByteTable, byte
         adds_leading_space=b"".join(table.entries[t] for t in encode("a")) == b" a",
         decodes_by_table=by_table,
         loses=next(filter(None, (_change(text, round_trip(text)) for text in PROBE)), None),
+        unmerged=[] if byte_level or spec["model"].get("type") != "BPE" else _unmerged(reference),
     )
     return traits, table, dump_spec(_out_of_reach(spec, spelled))
 
@@ -90,6 +93,17 @@ def _fingerprint(entries: list[bytes], specials: set[int]) -> str:
     """Of what each id means. Special tokens' names stay out: publishers rename reserved ones."""
     meanings = [None if token in specials else entry.hex() for token, entry in enumerate(entries)]
     return xxhash.xxh3_128_hexdigest(json.dumps(meanings).encode())
+
+
+def _unmerged(reference: Any) -> list[str]:
+    def merged(name: str) -> list[int]:
+        try:
+            return [piece.id for piece in reference.model.tokenize(name)]
+        except Exception:  # a character that it lacks, and no unknown token
+            return []
+
+    vocabulary = reference.get_vocab(with_added_tokens=False)
+    return sorted(name for name, token in vocabulary.items() if merged(name) != [token])
 
 
 def _table_agrees(table: ByteTable, reference: Any, vocab_size: int) -> bool:

@@ -1,5 +1,6 @@
 """The reference engine, which defines right, and the fast one that it keeps honest."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -59,6 +60,25 @@ def fast_engine(entry: Entry) -> Engine:
     return engine
 
 
+def _around_unmerged(fast: Engine, reference: Engine, names: list[str]) -> Engine:
+    """Where a text spells such a token, the fast engine may take it for that token."""
+    if not names:
+        return fast
+    spellings = (re.escape(name.lstrip("▁") or name).replace("▁", "[ ▁]") for name in names)
+    spells_one = re.compile("|".join(spellings)).search
+
+    def engine(texts: list[str]) -> TokenBatch:
+        batch = fast(texts)
+        if not (risky := [index for index, text in enumerate(texts) if spells_one(text)]):
+            return batch
+        tokens, exact = [batch[i] for i in range(len(batch))], reference([texts[i] for i in risky])
+        for number, index in enumerate(risky):
+            tokens[index] = exact[number]
+        return TokenBatch.join(tokens, _UINT32)
+
+    return engine
+
+
 class GuardedEngine:
     """The fast engine where it passes the probe, sampled against the reference as it runs."""
 
@@ -95,7 +115,7 @@ class GuardedEngine:
     def _try_fast(self, entry: Entry) -> None:
         probe = probe_with([*entry.traits.special_tokens, *entry.traits.added_tokens])
         try:
-            fast = fast_engine(entry)
+            fast = _around_unmerged(fast_engine(entry), self._reference, entry.traits.unmerged)
             got, expected = fast(probe), self._reference(probe)
         except ValueError as error:
             self.why_not_fast = f"it does not support this tokenizer ({str(error)[:80]})"

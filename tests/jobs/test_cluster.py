@@ -1,5 +1,6 @@
 """Ray and S3, each a real server on loopback."""
 
+import contextlib
 import os
 import signal
 import time
@@ -15,9 +16,6 @@ pytestmark = pytest.mark.slow
 RAY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds to loopback, on Linux too
-    "RAY_DISABLE_IMPORT_WARNING": "1",
-    "RAY_health_check_initial_delay_ms": "0",
-    "RAY_health_check_period_ms": "500",
 }
 
 
@@ -35,10 +33,11 @@ def cluster(s3):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (RAY_ENV | s3.env).items():
             patch.setenv(name, value)
+        # Its dashboard process asks cloud metadata servers where it runs, even with reports off.
+        patch.setattr("ray._private.services.start_api_server", lambda *_, **__: (None, None))
         node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
         running = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-        running.add_worker = lambda: running.add_node(**node)
-        running.second = running.add_worker()
+        running.second = running.add_node(**node)
         try:
             yield running
         finally:
@@ -75,20 +74,20 @@ def test_a_node_that_is_killed_midway_changes_nothing(cluster, trials, tmp_path)
     node = psutil.Process(raylet.process.pid)
 
     def is_at_work():
-        titles = [" ".join(child.cmdline()) for child in node.children() if child.is_running()]
-        return any("_Actor.answer" in title for title in titles)
+        with contextlib.suppress(psutil.Error):
+            files = (file for child in node.children() for file in child.open_files())
+            return any(file.path.startswith(str(on_ray)) for file in files)
 
     # Tiny shards make the job long enough for both nodes to join in.
-    arguments = [*trials["prep"].template[:-2], "--shard-size", "4k"]
-    local, on_ray = tmp_path / "local", tmp_path / "ray"
-    process = start(*[on_ray if a == "OUT" else a for a in arguments], "--workers=2", "--ray", cluster.address)
+    trial, local, on_ray = trials["prep"], tmp_path / "local", tmp_path / "ray"
+    process = start(*trial.arguments(on_ray), "--shard-size=2k", "--ray", cluster.address)
     wait_for(is_at_work, process)
     for victim in [node, *node.children(recursive=True)]:
         victim.kill()
     ended = finish(process)
     assert ended.status == 0, ended.err
     assert "lost a Ray worker" in ended.err
-    assert finish(start(*[local if a == "OUT" else a for a in arguments], "--workers=1")).status == 0
+    assert finish(start(*trial.arguments(local), "--shard-size=2k", "--workers=1")).status == 0
     assert contents(on_ray) == contents(local)
 
 
@@ -112,7 +111,10 @@ def test_s3_in_and_out_with_a_kill_between(trials, s3, tmp_path, styles):
     assert differing == {"manifest.json", "skipped.jsonl"}  # they name the inputs
     assert "nothing to do" in finish(start(*arguments, env=s3.env)).out
 
-    for command in (["shardmill", "verify", out], ["retokenize", out, tmp_path, styles["superbpe"]]):
+    for command in (
+        ["shardmill", "verify", out],
+        ["retokenize", out, tmp_path, styles["superbpe"]],
+    ):
         assert finish(start(*command, env=s3.env)).status == 0
     for shard in manifest(tmp_path)["shards"]:
         assert contents(tmp_path)[shard["file"]] == trials["retokenize"].result[shard["file"]]

@@ -41,7 +41,9 @@ def survivors(group):
             return False
 
     deadline = time.monotonic() + 10
-    while (found := list(filter(is_in_group, psutil.process_iter()))) and time.monotonic() < deadline:
+    while (
+        found := list(filter(is_in_group, psutil.process_iter()))
+    ) and time.monotonic() < deadline:
         time.sleep(0.05)
     return found
 
@@ -125,6 +127,7 @@ def test_what_a_power_cut_loses_is_made_again(trials, tmp_path, job, loss):
 @pytest.mark.parametrize("limit", [2_000, 30_000, 390_000])
 def test_a_file_size_limit(trials, tmp_path, job, limit):
     trial, out = trials[job], tmp_path / "out"
+
     def set_limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 

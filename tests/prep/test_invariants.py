@@ -125,7 +125,9 @@ def test_every_row_is_a_document_or_counted(tmp_path_factory, fitted, faults):
     folder, documents = tmp_path_factory.mktemp("rows"), prose(1500)
     faults |= {1400: 2}
     bad = ['{"text": null}', '{"text": ""}', '{"text": "cut']
-    lines = [bad[faults[n]] if n in faults else json.dumps({"text": documents[n]}) for n in range(1500)]
+    lines = [
+        bad[faults[n]] if n in faults else json.dumps({"text": documents[n]}) for n in range(1500)
+    ]
     (folder / "text.jsonl").write_text("\n".join(lines))
     out = prep(folder / "text.jsonl", folder / "out", fitted, "--on-error=skip", "--val-fraction=0")
 

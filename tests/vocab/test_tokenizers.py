@@ -80,6 +80,13 @@ def test_one_on_which_it_would_silently_differ_does_not_reach_the_output(styles,
         assert load_tokenizer(path).encode(text).tolist() == reference(str(path))[0](text)
 
 
+@pytest.mark.parametrize("name", ["<unk>", "<s>", "<0x0A>", "<0xFF>"])
+def test_text_that_spells_a_token_that_no_merge_leads_to_stays_text(styles, name):
+    spec, documents = styles["sentencepiece"], [f"C{name}.", "plain", f"\n{name}\n"]
+    batch = load_tokenizer(spec).encode_batch(documents)
+    assert [batch[n].tolist() for n in range(3)] == list(map(reference(spec)[0], documents))
+
+
 def test_a_fast_engine_that_goes_wrong_after_the_probe_is_caught(fitted, monkeypatch):
     honest = engines.fast_engine
 
