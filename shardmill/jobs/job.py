@@ -14,6 +14,7 @@ SKIPPED = "skipped: "  # in a tally, this and a reason count the rows that gave 
 
 _TASKS_WANTED = 64
 _SMALLEST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
+_LARGEST_STEP = 8 << 20  # assembly holds one step's tokens in memory
 
 
 class Task(NamedTuple):
@@ -90,7 +91,7 @@ class Job:
     @property
     def step_bytes(self) -> int:
         """The text after which a task that goes on, such as a compressed stream, reports in."""
-        return 2 * self.piece_bytes
+        return min(2 * self.piece_bytes, _LARGEST_STEP)
 
 
 def tokenizer_setting(tokenizer: Tokenizer) -> dict[str, str]:

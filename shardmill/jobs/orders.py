@@ -9,7 +9,7 @@ PARTS = "parts"
 
 
 class StepId(NamedTuple):
-    """A step is a run of a task's batches. Most tasks take one."""
+    """A step is a run of a task's batches: what a crash can cost a worker."""
 
     task: int
     batch: int

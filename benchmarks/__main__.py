@@ -1,0 +1,59 @@
+"""Runs the comparisons side by side, and writes one table. Run nothing else meanwhile."""
+
+import importlib
+import os
+import platform
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from benchmarks.corpus import embedded_corpus
+from benchmarks.measure import measure
+from benchmarks.table import markdown
+from shardmill import ShardmillError
+from shardmill.console import Parser, byte_size, run_command, say
+
+NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "scaling"]
+NAMES += ["loader", "training", "learning"]
+
+
+def main() -> None:
+    parser = Parser("python -m benchmarks", __doc__)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(NAMES)}")
+    parser.add_argument("--corpus", type=Path, help="a folder of Parquet with a text column")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks.md"))
+    flags = parser.parse_args()
+    for name in set(flags.names).difference(NAMES):
+        parser.error(f"there is no benchmark {name}")
+    if flags.corpus and not any(flags.corpus.glob("*.parquet")):
+        raise ShardmillError(f"{flags.corpus} has no .parquet files")
+
+    flags.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=flags.out.parent.resolve()) as scratch:
+        work = Path(scratch)
+        corpus = flags.corpus.resolve() if flags.corpus else embedded_corpus(work)
+        summary = measure([sys.executable, "-m", "prep", corpus, "--out", work / "gpt2"]).stdout
+        heading = f"{_hardware()}. Corpus: {summary.splitlines()[0].rpartition(': ')[2]}.\n\n"
+        rows = []
+        for name in flags.names or NAMES:
+            say(f"measuring {name}")
+            rows += importlib.import_module(f"benchmarks.{name}").run(corpus, work)
+            flags.out.write_text(heading + markdown(rows) + "\n")
+    print(flags.out.read_text())
+
+
+def _hardware() -> str:
+    cpus = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+    memory = byte_size(psutil.virtual_memory().total)
+    system = f"{platform.system()}, Python {platform.python_version()}"
+    return (
+        f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, {memory}, {system}"
+    )
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,48 @@
+"""The text that the benchmarks read, in the forms and amounts that they need."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prep.recipes import RECIPES
+
+
+def embedded_corpus(work: Path) -> Path:
+    """The standard library, as four Parquet files."""
+    texts = [Path(file.path).read_bytes().decode() for file in RECIPES["stdlib"].files("")]
+    texts, folder = [text for text in texts if text], work / "corpus"
+    folder.mkdir()
+    for number in range(4):
+        pq.write_table(pa.table({"text": texts[number::4]}), folder / f"{number}.parquet", 50)
+    return folder
+
+
+def documents(file: Path) -> Iterator[str]:
+    for batch in pq.ParquetFile(file).iter_batches(1000, columns=["text"]):
+        yield from filter(None, batch["text"].to_pylist())
+
+
+def in_form(corpus: Path, form: str, work: Path) -> Path:
+    """The corpus as parquet, jsonl or jsonl.zst."""
+    if form == "parquet":
+        return corpus
+    folder = work / form
+    folder.mkdir(exist_ok=True)
+    for file in corpus.glob("*.parquet"):
+        with pa.output_stream(folder / f"{file.stem}.{form}") as stream:
+            for text in documents(file):
+                stream.write(orjson.dumps({"text": text}) + b"\n")
+    return folder
+
+
+def ten_copies(folder: Path, form: str, work: Path) -> Path:
+    copies = work / f"ten-{form}"
+    if not copies.exists():
+        copies.mkdir()
+        for number in range(10):
+            for file in folder.glob(f"*.{form}"):
+                (copies / f"{number}-{file.name}").symlink_to(file)
+    return copies

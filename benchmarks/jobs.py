@@ -1,0 +1,97 @@
+"""Times prep, retokenize and their peers as whole processes, each into a fresh folder."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import shardmill
+from benchmarks.measure import Measured, measure
+from benchmarks.table import Row
+from shardmill.console import byte_size
+from shardmill.jobs.pool import ONE_THREAD
+
+_ROUNDS = 3
+_LONG_ENOUGH = 45  # seconds, after which one run of a program has to do
+# As `python -m`, and it also prints the CPU time of the driver alone.
+_WITH_OWN_TIME = (
+    "import atexit, runpy, sys, time; atexit.register(lambda: print(time.process_time())); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
+
+
+@dataclass(frozen=True)
+class Timed:
+    measured: Measured
+    tokens: int  # without delimiters
+
+    @property
+    def seconds(self) -> float:
+        return self.measured.seconds
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {byte_size(self.measured.peak_bytes)}"
+
+
+Program = Callable[[Path], Timed]
+
+
+def prep(source: Path, tokenizer: object = "gpt2") -> Program:
+    return lambda out: _ours(out, "prep", source, "--out", out, "--tokenizer", tokenizer)
+
+
+def retokenize(source: Path, tokenizer: object) -> Program:
+    return lambda out: _ours(out, "retokenize", source, out, tokenizer)
+
+
+def peer(name: str, source: Path, *tokenizers: Path) -> Program:
+    def run(out: Path) -> Timed:
+        program = [sys.executable, "-m", "benchmarks.tokenizing_peers", name, source, out]
+        measured = measure([*program, *tokenizers], ONE_THREAD)
+        return Timed(measured, int(measured.stdout.split()[-1]))
+
+    return run
+
+
+def in_turns(work: Path, *programs: Program) -> list[Timed]:
+    """The median run of each. Taking turns spreads the machine's drift over all of them."""
+    runs: list[list[Timed]] = [[] for _ in programs]
+    for _ in range(_ROUNDS):
+        for program, own in zip(programs, runs, strict=True):
+            if not own or own[0].seconds < _LONG_ENOUGH:
+                with tempfile.TemporaryDirectory(dir=work) as out:
+                    own.append(program(Path(out)))
+                os.sync()  # so that no program pays for another's writing
+    medians = [statistics.median_high(run.seconds for run in own) for own in runs]
+    return [next(r for r in own if r.seconds == m) for own, m in zip(runs, medians, strict=True)]
+
+
+def faster(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
+    _check_same_work(name, ours, theirs)
+    return Row(job, str(ours), name, str(theirs), f"{theirs.seconds / ours.seconds:.1f}x as fast")
+
+
+def slower(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
+    _check_same_work(name, ours, theirs)
+    return Row(job, str(ours), name, str(theirs), f"{ours.seconds / theirs.seconds:.2f}x the time")
+
+
+def tokenizer_json(spec: str, work: Path) -> Path:
+    shardmill.load_tokenizer(spec).save(work / f"{spec}-tokenizer")
+    return work / f"{spec}-tokenizer/tokenizer.json"
+
+
+def _ours(out: Path, *arguments: object) -> Timed:
+    measured = measure([sys.executable, "-c", _WITH_OWN_TIME, *arguments, "--workers", 2])
+    counts = json.loads((out / "manifest.json").read_bytes())["counts"]
+    return Timed(measured, counts["tokens"] - counts["documents"])
+
+
+def _check_same_work(name: str, ours: Timed, theirs: Timed) -> None:
+    # Not exactly: some peers turn the text of a special token into that token.
+    if abs(ours.tokens - theirs.tokens) > ours.tokens / 1000:
+        raise RuntimeError(f"{name} wrote {theirs.tokens:,} tokens, and we {ours.tokens:,}")

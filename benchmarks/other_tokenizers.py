@@ -1,0 +1,26 @@
+"""prep with vocabularies in the styles of SuperBPE and SentencePiece, fitted to the corpus."""
+
+from pathlib import Path
+
+from benchmarks import vocabularies
+from benchmarks.corpus import documents
+from benchmarks.jobs import faster, in_turns, peer, prep
+from benchmarks.table import Row
+from shardmill import load_tokenizer
+
+VOCAB_SIZE = 32_000
+_SAMPLE_CHARACTERS = 6_000_000
+
+
+def run(corpus: Path, work: Path) -> list[Row]:
+    texts = list(documents(min(corpus.glob("*.parquet"))))
+    texts = texts[:: 1 + sum(map(len, texts)) // _SAMPLE_CHARACTERS]
+    lines = [line for text in texts for line in text.splitlines(keepends=True)]
+    rows = []
+    for name in ("SuperBPE", "SentencePiece"):
+        file = work / f"{name}.json"
+        getattr(vocabularies, name.lower())(lines, VOCAB_SIZE).save(str(file))
+        load_tokenizer(file)  # every benchmark starts with warm caches
+        ours, theirs = in_turns(work, prep(corpus, file), peer("tokenizers_pool", corpus, file))
+        rows.append(faster(f"prep, {name}-style vocabulary", ours, "a `tokenizers` pool", theirs))
+    return rows
