@@ -33,6 +33,8 @@ def _parser() -> Parser:
     add("--src-dtype", choices=["uint16", "uint32"], help="its width, if it has no header")
     add("--src-delimiter", metavar="TOKEN", help="its delimiter's name or id, or none")
     add("--src-delimiter-side", choices=["before", "after", "both"], help="of each document")
+    about = "it begins and ends with whole documents, even with no delimiter there"
+    add("--src-whole", action="store_true", help=about)
     about = "go on though its tokens are not those that its tokenizer would give"
     add("--no-source-check", action="store_true", help=about)
 

@@ -38,6 +38,7 @@ def plan_job(flags: Namespace) -> Job:
         "src_dtype": shards.dtype.name,
         "src_delimiter": reader.marks.delimiter,
         "src_delimiter_side": reader.marks.side,
+        "src_whole": flags.src_whole,
         "special_tokens": flags.special_tokens,
         "invalid_utf8": flags.invalid_utf8,
     }

@@ -39,7 +39,7 @@ def settle_source(shards: ShardSet, flags: Namespace) -> tuple[Tokenizer, Docume
         ids = " and ".join(str(t) for t in (marks.opening, marks.closing) if t is not None)
         layout = f"{ids} {where} each document" if where else "no delimiter"
         say(f"reading {shards.place} as {shards.format} {shards.dtype}, {source.name}, {layout}")
-    return source, DocumentReader(shards, marks)
+    return source, DocumentReader(shards, marks, flags.src_whole)
 
 
 def _check_agreement(shards: ShardSet, source: Tokenizer) -> None:

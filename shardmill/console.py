@@ -3,6 +3,7 @@
 import argparse
 import errno
 import functools
+import io
 import os
 import re
 import sys
@@ -132,6 +133,8 @@ class Progress:
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
     """Run a command and exit. A mistake that is not ours ends in a line, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that are not UTF-8
     try:
         status = main()
         sys.stdout.flush()

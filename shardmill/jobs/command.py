@@ -48,7 +48,7 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
         lines.append(f"{split:<6} {held if shards else 'none'}")
     if skipped := counts["skipped"]:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
-        of_rows = f" of {plural(counts['rows'], 'row')}" if "rows" in counts else ""
+        of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
         lines.append(f"skipped {sum(skipped.values()):,}{of_rows}: {reasons}")
     for key, note in _NOTES.items():
         if number := counts.get(key):

@@ -12,6 +12,7 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.jobs.job import Cuts, Encoded, Encoder, Job, Task, piece_bytes_for
 from shardmill.store.checksums import check_file, recorded_files
+from shardmill.store.discover import SHARD_ENDINGS
 from shardmill.store.documents import Span
 from shardmill.store.folder import folder_at, parent_and_name
 from shardmill.store.manifest import ORIGIN, UNITS
@@ -22,6 +23,8 @@ from shardmill.vocab import TokenBatch, Tokenizer
 
 def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, format: str) -> Writer:
     """A file for a file, and a folder for a folder."""
+    if not destination:
+        raise ShardmillError("DST is empty: name a file or a folder")
     place = folder_at(destination).location
     exist = os.path.exists(place) and os.path.exists(shards.location)
     if place == shards.location or (exist and os.path.samefile(place, shards.location)):
@@ -35,8 +38,10 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
     if shards.is_lone:
         if destination.endswith("/") or not name or os.path.isdir(place):
             raise ShardmillError(f"{shards.place} is a file, so {destination} must name a file too")
+        if format == "megatron" and not name.endswith(".bin"):
+            raise ShardmillError(f"Megatron reads X.bin beside X.idx: write {destination}.bin")
         return Writer.to_file(destination, vocabulary, format)
-    if (name and parent.stat(name)) or name.endswith((".bin", ".npy", ".ds")):
+    if (name and parent.stat(name)) or name.endswith(SHARD_ENDINGS):
         raise ShardmillError(f"{shards.place} is a folder, so {destination} must be a folder too")
     return Writer.to_folder(destination, _name_of(shards), vocabulary, format)
 
@@ -75,6 +80,7 @@ def job_from_shards(
         cuts=Cuts(shard_size),
         settings={"to": writer.format, **settings, "shard_size": shard_size},
         inputs=inputs,
+        also_reads=shards.places(),
         origin_files=shards.manifest.origin_paths() if shards.manifest else None,
     )
 

@@ -1,7 +1,7 @@
 """What a command supplies to make a job."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ from shardmill.store.writer import Writer
 from shardmill.vocab import TokenBatch, Tokenizer
 
 SKIPPED = "skipped: "  # in a tally, this and a reason count the rows that gave no document
+PAST_THE_LIMIT = f"{SKIPPED}past --max-tokens"
 
 _TASKS_WANTED = 64
 _SMALLEST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
@@ -80,6 +81,7 @@ class Job:
     cuts: Cuts
     settings: dict[str, Any]  # all that decides the output, by the names of the flags
     inputs: list[dict[str, Any]]  # path, size and version
+    also_reads: Sequence[str] = ()  # never to be written over, like the inputs
     origin_files: list[str] | None = None
     # Given the tokens in val, says what to do about an empty train split. None allows one.
     no_train_advice: Callable[[int], str] | None = None

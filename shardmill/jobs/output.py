@@ -9,12 +9,21 @@ from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.jobs.changes import changes
 from shardmill.jobs.job import Job
-from shardmill.jobs.journal import JOURNAL
+from shardmill.jobs.journal import JOURNAL, read_journal
 from shardmill.jobs.orders import PARTS
 from shardmill.store.atomic import DRAFT_SUFFIX
-from shardmill.store.discover import find_shards
+from shardmill.store.discover import SHARD_ENDINGS, find_shards
 from shardmill.store.folder import Folder, is_remote, shown
-from shardmill.store.manifest import INDEX, JOB, NAME, REPORT, TOKENIZER, Manifest, read_manifest
+from shardmill.store.manifest import (
+    INDEX,
+    JOB,
+    NAME,
+    REPORT,
+    TOKENIZER,
+    Manifest,
+    ShardEntry,
+    read_manifest,
+)
 from shardmill.store.writer import Writer
 
 _VERSION = 1
@@ -43,6 +52,12 @@ class Output:
             find_shards(writer.folder.place(writer.name) if writer.is_lone else writer.place)
         except ShardmillError as error:
             raise ShardmillError(f"{error}, with --overwrite") from None
+        present = {f"{INDEX}/{name}" for name in (writer.home / INDEX).listing()[0]}
+        present.update(filter(writer.home.stat, manifest.files))
+        sidecars = [shard.sidecar(kind) for shard in manifest.shards for kind in shard.sidecars]
+        if missing := sorted({*sidecars, *manifest.files} - present):
+            place = shown(writer.home.place(missing[0]))
+            raise ShardmillError(f"{place} is missing. Copy it again, or add --overwrite")
         return manifest
 
     def check_is_ours(self) -> None:
@@ -52,6 +67,9 @@ class Output:
             raise ShardmillError(f"{writer.place} is a file, and the output must be a folder")
         wanted = _files_like(writer, writer.file_pattern)
         self._check_not_inputs(wanted | ours)
+        others = set() if writer.is_lone else _matching(writer.folder, ".*") - wanted - ours
+        if shards := sorted(place for place in others if place.endswith(SHARD_ENDINGS)):
+            say(f"warning: {shown(shards[0])} stays, but this folder will open as the new dataset")
         for place in sorted(wanted - ours):
             if not writer.is_lone:
                 raise ShardmillError(
@@ -72,6 +90,8 @@ class Output:
     def note_failure(self) -> None:
         """The user will now change something, which is no reason to refuse the next try."""
         self._work.write(_FAILED, b"")
+        if not self._has_progress():
+            self.abandon()
 
     def abandon(self) -> None:
         self._clear()
@@ -92,8 +112,7 @@ class Output:
             found = ["it was begun by another version of shardmill"]
         if not found:
             return not (self._overwrite and old["engine"] != self._engine)
-        has_progress = bool((self._work / JOURNAL).listing()[0])
-        if has_progress and not self._overwrite:
+        if self._has_progress() and not self._overwrite:
             has_shards = bool(_matching(self._writer.folder, old["file_pattern"]))
             if has_shards or not self._work.stat(_FAILED):
                 raise self._refusal("holds an unfinished job", found)
@@ -120,6 +139,8 @@ class Output:
         found = {writer.folder.place(name) for name in doomed if not _leads_out(name)}
         if old := self._old_job():
             found |= _files_like(writer, old["file_pattern"])
+            if writer.is_lone and not self._may_have_written(old):
+                found -= _matching(writer.folder, old["file_pattern"])
         try:
             manifest = read_manifest(writer.home)
         except ShardmillError:
@@ -132,6 +153,18 @@ class Output:
                 found |= {writer.home.place(shard.sidecar(kind)) for kind in shard.sidecars}
                 found |= {writer.folder.place(name) for name in (shard.file, *shard.companions)}
         return found
+
+    def _may_have_written(self, old: dict[str, Any]) -> bool:
+        """A lone file stands among the user's own, so its name alone does not make it ours."""
+        is_same = not changes(self._job, old["command"], old["settings"], old["inputs"])
+        if is_same and not self._work.stat(_FAILED):
+            return True
+        stat, facts = self._writer.folder.stat(self._writer.name), read_journal(self._work)
+        sizes = [fact.bytes for fact in facts if isinstance(fact, ShardEntry)]
+        return stat is not None and stat.size in sizes
+
+    def _has_progress(self) -> bool:
+        return bool((self._work / JOURNAL).listing()[0])
 
     def _old_job(self) -> dict[str, Any] | None:
         try:
@@ -155,7 +188,8 @@ class Output:
     def _check_not_inputs(self, places: set[str]) -> None:
         if not places:
             return
-        inputs = {_identity(entry["path"]) for entry in self._job.inputs}
+        paths = [*(entry["path"] for entry in self._job.inputs), *self._job.also_reads]
+        inputs = set(map(_identity, paths))
         for place in sorted(places):
             if _identity(place) in inputs:
                 raise ShardmillError(f"{shown(place)} is an input of this job: write elsewhere")

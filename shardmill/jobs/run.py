@@ -3,13 +3,13 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from shardmill.console import plural, say, short
 from shardmill.errors import ShardmillError
 from shardmill.jobs.driver import Driver
-from shardmill.jobs.job import Job
+from shardmill.jobs.job import PAST_THE_LIMIT, Job
 from shardmill.jobs.journal import Journal, read_journal
 from shardmill.jobs.ledger import Ledger
 from shardmill.jobs.local_pool import LocalPool, WorkerDied
@@ -49,31 +49,29 @@ def run_job(
     if (manifest := output.finished()) and not any(work.listing()):
         return Outcome(manifest)
     output.check_is_ours()
-    try:
-        with locked(work, job.writer.place) as check_lock:
-            # Again, now that nobody else can be at work.
-            if manifest := output.finished():
-                work.remove_tree()
-                return Outcome(manifest)
-            output.begin()
-            try:
-                ledger = _resume(job)
-                before = ledger.tally["text_bytes"]
-                workers = _write_shards(job, ledger, workers, ray, check_lock)
-            except _Pointless:
-                output.abandon()
-                raise
-            except ShardmillError as error:
-                if not isinstance(error, WorkerDied):
-                    with suppress(OSError, ShardmillError):
-                        output.note_failure()
-                raise
-            manifest = _write_manifest(job, ledger)
+    with ExitStack() as cleanup, locked(work, job.writer.place) as check_lock:
+        cleanup.callback(output.tidy)
+        # Again, now that nobody else can be at work.
+        if manifest := output.finished():
             work.remove_tree()
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt("run the same command to carry on") from None
-    finally:
-        output.tidy()
+            return Outcome(manifest)
+        output.begin()
+        try:
+            ledger = _resume(job)
+            before = ledger.tally["text_bytes"]
+            workers = _write_shards(job, ledger, workers, ray, check_lock)
+        except _Pointless:
+            output.abandon()
+            raise
+        except ShardmillError as error:
+            if not isinstance(error, WorkerDied):
+                with suppress(OSError, ShardmillError):
+                    output.note_failure()
+            raise
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("run the same command to carry on") from None
+        manifest = _write_manifest(job, ledger)
+        work.remove_tree()
     seconds = time.monotonic() - started
     return Outcome(manifest, workers, seconds, ledger.tally["text_bytes"] - before)
 
@@ -130,6 +128,8 @@ def _pool(job: Job, ray: str | None) -> Pool:
 
 
 def _check_worthwhile(job: Job, ledger: Ledger) -> None:
+    if not ledger.tally["tokens"] and ledger.tally[PAST_THE_LIMIT]:
+        raise _Pointless("the first document alone has more tokens than --max-tokens: raise it")
     if not ledger.tally["tokens"]:
         skipped = ", ".join(f"{n:,} {why}" for why, n in ledger.counts()["skipped"].items())
         first, more = job.inputs[0]["path"], len(job.inputs) - 1

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.jobs.job import SKIPPED, Encoded, Encoder, Problem
+from shardmill.jobs.job import PAST_THE_LIMIT, Encoded, Encoder, Problem
 from shardmill.jobs.orders import Assemble, Discard, Encode, Lost, Order, Part, Segment, Step
 from shardmill.jobs.parts import PartWriter, cut_out, read_part
 from shardmill.store.manifest import ShardEntry
@@ -105,5 +105,5 @@ def _account(encoded: Encoded, room: int | None, tally: Counter[str]) -> np.ndar
     tally["tokens"] += int(ends[fits].max(initial=0))
     tally["documents"] += int(encoded.begins[fits].sum())
     tally["text_bytes"] += int(encoded.text_bytes[fits].sum())
-    tally[f"{SKIPPED}past --max-tokens"] += int(np.sum(~fits))
+    tally[PAST_THE_LIMIT] += int(np.sum(~fits))
     return fits

@@ -19,10 +19,13 @@ from shardmill.store.shard import Record, Shard, companion_names, inspect_shard,
 from shardmill.store.shard_set import ShardSet
 
 # With no header, no index and no such ending, a file of tokens is like any other binary file.
-_BARE_NAME = re.compile(r"[^.]+|.*\.(bin|npy|ds|tok|tokens|raw|dat|u(int)?(16|32))", re.IGNORECASE)
+_BARE_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)
+SHARD_ENDINGS = (".bin", ".npy", ".ds")  # such a file is a shard, or else an error
 _LEFTOVER = re.compile(r"\..*|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload))")
 _NUMBERED = re.compile(r"(.*_(?:train|val)_)(\d{6})(\..*)")
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_SPLITS = {"train": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
+_NAMES_SHOWN = 5
 
 
 def find_shards(
@@ -31,6 +34,9 @@ def find_shards(
     """A shard, a folder of shards or, with `descend`, the newest dataset in a folder of them."""
     given = None if dtype is None else _token_type(dtype)
     parent, name = parent_and_name(location)
+    prefix = name.removesuffix(".idx")
+    if name and parent.stat(f"{prefix}.idx") and not os.path.exists(parent.place(prefix)):
+        name = f"{prefix}.bin"  # Megatron's users name a pair by its prefix
     if name and parent.stat(name):
         found = ShardSet(parent.place(name), parent, [_lone_shard(parent, name, given)])
     else:
@@ -104,7 +110,22 @@ def _in_folder(folder: Folder, dtype: np.dtype | None) -> ShardSet | None:
             shard = inspect_shard(folder, name, files, dtype)
         if shard is not None:
             shards.append(replace(shard, split=split_by_name(name)))
-    return _as_one_stream(folder, shards) if shards else None
+    if not shards:
+        return None
+    _account_for_the_rest(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
+    return _as_one_stream(folder, shards)
+
+
+def _account_for_the_rest(folder: Folder, names: list[str], shards: list[Shard]) -> None:
+    for name in os.listdir(folder.location) if os.path.isdir(folder.location) else ():
+        if name.lower().endswith(SHARD_ENDINGS) and not os.path.exists(folder.place(name)):
+            raise ShardmillError(f"{shown(folder.place(name))} is a link to a file that is gone")
+    used = set()
+    for shard in shards:
+        used.update([shard.name, f"{shard.name}{HOME_SUFFIX}/"], companion_names(shard.name))
+    if rest := sorted(name for name in names if name not in used and not name.startswith(".")):
+        listed = ", ".join(rest[:_NAMES_SHOWN]) + ", ..." * (len(rest) > _NAMES_SHOWN)
+        say_once(f"{shown(folder.location)}: passed over {listed}")
 
 
 def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
@@ -128,13 +149,14 @@ def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
 def _holds_tokens(folder: Folder, name: str, files: Mapping[str, Stat]) -> bool:
     if _LEFTOVER.fullmatch(name):
         return False
+    if name.lower().endswith(SHARD_ENDINGS):
+        return True
     if any(companion in files and companion != name for companion in companion_names(name)):
         return True
     head = folder.read(name, 0, min(llmc.HEADER_BYTES, files[name].size))
     if head.startswith(b"\x93NUMPY") or llmc.has_magic(head):
         return True
-    is_plain = bool(head) or "." in name  # an empty X.bin is an error, and _SUCCESS is not
-    return bool(_BARE_NAME.fullmatch(name)) and is_plain and not bare.other_format(head)
+    return bool(head and _BARE_NAME.fullmatch(name)) and not bare.other_format(head)
 
 
 def _first_gap(names: list[str]) -> str | None:
@@ -172,14 +194,16 @@ def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> Shar
         return others[0]
     if others:
         raise ShardmillError(f"{place} holds several datasets. Name one, such as {others[0].place}")
-    raise ShardmillError(f"{place} has no token shards. Make some with `python -m prep`")
+    advice = "Name the subfolder that has them" if names else "Make some with `python -m prep`"
+    raise ShardmillError(f"{place} has no token shards. {advice}")
 
 
 def _refuse_unfinished(home: Folder) -> None:
     if home.stat(f"{WORK}/{JOB}") and not home.stat(NAME):
+        place = shown(home.location)
         raise ShardmillError(
-            f"{shown(home.location).removesuffix(HOME_SUFFIX)} is unfinished: its job is running, "
-            "or was stopped. Run the same command again to finish it"
+            f"{place.removesuffix(HOME_SUFFIX)} is unfinished: its job is running, or was stopped. "
+            f"Run the same command again to finish it, or delete {place} to give it up"
         )
 
 

@@ -48,6 +48,7 @@ class Span:
 class DocumentReader:
     shards: ShardSet
     marks: Marks
+    has_whole_ends: bool = False  # by the user's word
 
     @property
     def length(self) -> int:
@@ -105,12 +106,16 @@ class DocumentReader:
         A delimiter on one side shows only one end. The other is then taken to be like it, so that
         moving delimiters to the other side neither adds one nor drops one.
         """
-        closing, last = self.marks.closing, self.shards.tokens.read(self.length - 1, self.length)
+        shards, closing = self.shards, self.marks.closing
+        if self.has_whole_ends or (shards.has_index and not shards.shards[-1].record):
+            return False, False
         lacks_head = not len(self.starts(0, 1))
-        lacks_tail = closing is not None and bool(last[0] != closing)
-        if self.marks.side == "before":
-            return lacks_head, lacks_head
-        is_unseen = self.marks.side == "after" and not self.shards.has_index
+        if closing is None:
+            record = shards.shards[-1].record
+            runs_on = record.runs_on() if record else None
+            return lacks_head, lacks_head if runs_on is None else runs_on
+        lacks_tail = bool(shards.tokens.read(self.length - 1, self.length)[0] != closing)
+        is_unseen = self.marks.side == "after" and shards.is_lone and not shards.has_index
         return lacks_head or (is_unseen and lacks_tail), lacks_tail
 
     def _end_of(self, start: int, position: int) -> int:

@@ -62,6 +62,7 @@ def identify(shards: ShardSet, hints: Hints) -> Identity:
             f"{shards.place} is not in {given.name}'s vocabulary: its {stated.basis} says "
             f"{stated.name or f'one of {stated.vocab_size:,} ids'}. Correct or drop {hints.flag}"
         )
+    _check_marks(shards, stated, hints, given)
     if given is not None:
         return replace(stated, name=stated.name or given.name, source=given)
     size = f"{stated.vocab_size:,} ids" if stated.fingerprint else "no known name"
@@ -70,6 +71,20 @@ def identify(shards: ShardSet, hints: Hints) -> Identity:
         f"give it with {hints.flag}"
     )
     return replace(stated, doubt=doubt)
+
+
+def _check_marks(shards: ShardSet, stated: Identity, hints: Hints, given: Tokenizer | None) -> None:
+    marks, wanted = stated.marks, str(hints.delimiter)
+    if given and hints.delimiter not in (None, "none"):
+        wanted = str(given.delimiter)
+    is_comparable = wanted == "none" or wanted.isdecimal()
+    differs = is_comparable and wanted != str(marks.delimiter).lower()
+    if differs or hints.side not in (None, marks.side):
+        said = "no delimiter" if marks.side == "none" else f"{marks.delimiter} {marks.side} them"
+        raise ShardmillError(
+            f"the {stated.basis} of {shards.place} says that its documents have {said}: "
+            "drop the flags that say otherwise"
+        )
 
 
 def _stated(shards: ShardSet) -> Identity | None:
@@ -199,4 +214,5 @@ def _marks(
     marks = sample.marks(candidates, opening)
     if marks is None or hints.side in (None, marks.side):
         return marks
-    return Marks.on_side(str(hints.side), marks.delimiter)
+    delimiter = candidates[0] if marks.delimiter is None and candidates else marks.delimiter
+    return Marks.on_side(str(hints.side), delimiter)

@@ -1,5 +1,6 @@
 """The tokens that open and close documents, and how to tell them from the data."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,14 +51,16 @@ class Marks:
 def marks_by_index(
     firsts: np.ndarray, lasts: np.ndarray, candidates: Sequence[int] | None
 ) -> Marks:
-    """The candidates that every document of a sample begins with, and ends with."""
+    """The candidates that most documents of a sample begin with, and end with."""
 
     def shared(tokens: np.ndarray) -> int | None:
-        if not len(tokens) or np.any(tokens != tokens[0]):
-            return None
-        # With no vocabulary to ask, it takes many documents to tell a mark from a full stop.
-        is_mark = len(tokens) >= 16 if candidates is None else tokens[0] in candidates
-        return int(tokens[0]) if is_mark else None
+        for token, count in Counter(tokens.tolist()).most_common(1):
+            if candidates is not None and token in candidates and count > len(tokens) / 2:
+                return token
+            # With no vocabulary to ask, it takes many documents to tell a mark from a full stop.
+            if candidates is None and count == len(tokens) >= 16:
+                return token
+        return None
 
     return Marks(shared(firsts), shared(lasts))
 

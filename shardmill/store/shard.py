@@ -40,6 +40,15 @@ class Record:
     def read(self, first: int, stop: int) -> np.ndarray:
         return self.read_sidecar("starts", np.dtype("<i8"), first, stop) - self.first_token
 
+    def runs_on(self) -> bool | None:
+        """Whether its last document goes on in the next shard. None if that is not known."""
+        shards = self.manifest.shards
+        for entry in shards[shards.index(self.entry) + 1 :][:1]:
+            before = self.first_token + self.entry.tokens if entry.split == self.entry.split else 0
+            following = Record(self.home, self.manifest, entry, before)
+            return not entry.documents or bool(following.read(0, 1)[0])
+        return None if self.manifest.counts.get("fragments") else False
+
     def read_sidecar(self, kind: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
         name, width = self.entry.sidecar(kind), dtype.itemsize
         data = self.home.read(name, first * width, stop * width)
@@ -104,7 +113,8 @@ def inspect_shard(
         tokenizer_name, stated = datatrove.parse_metadata(metadata, stat.size, place)
     elif other := bare.other_format(head):
         raise ShardmillError(
-            f"{place} holds {other}, not tokens. Text goes through `python -m prep`"
+            f"{place} holds {other}, not tokens. Text goes through `python -m prep`. "
+            "If it should be a shard, fetch it again or unpack it"
         )
     dtype = bare.token_type(head, stat.size, dtype, place) if stated is None else stated
     tokens = stat.size // dtype.itemsize

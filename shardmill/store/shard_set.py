@@ -11,8 +11,8 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.store.folder import Folder, is_remote, shown
-from shardmill.store.manifest import ORIGIN, UNITS, Manifest
-from shardmill.store.shard import Index, Record, Shard
+from shardmill.store.manifest import NAME, ORIGIN, UNITS, Manifest
+from shardmill.store.shard import Index, Record, Shard, companion_names
 from shardmill.store.stream import Extent, Stream
 
 _STARTS_IN_ONE_READ = 1 << 14
@@ -70,6 +70,18 @@ class ShardSet:
     def mask(self) -> Stream | None:
         records = [s.record for s in self.shards if s.record and "mask" in s.record.entry.sidecars]
         return sidecar_stream(records, "mask") if len(records) == len(self.shards) else None
+
+    def places(self) -> list[str]:
+        """Every file that reading these shards may need."""
+        places = []
+        for shard in self.shards:
+            if record := shard.record:
+                names = [NAME, *map(record.entry.sidecar, record.entry.sidecars)]
+                places += map(record.home.place, names)
+            has_companions = shard.format in ("megatron", "datatrove")
+            companions = companion_names(shard.name) if has_companions else ()
+            places += map(self.folder.place, [shard.name, *companions])
+        return places
 
     def only(self, split: str) -> "ShardSet":
         return replace(self, shards=[shard for shard in self.shards if shard.split == split])

@@ -24,7 +24,7 @@ def write_jsonl(reader: DocumentReader, tokenizer: Tokenizer, place: str, overwr
     files = {name: shards.splits}
     if not shards.is_lone and not name.lower().endswith((".jsonl", ".json")):
         folder, files = folder / name, {f"{split}.jsonl": (split,) for split in shards.splits}
-    sources = {os.path.realpath(shards.folder.place(shard.name)) for shard in shards.shards}
+    sources = set(map(os.path.realpath, shards.places()))
     for name in filter(folder.stat, files):
         if os.path.realpath(folder.place(name)) in sources:
             raise ShardmillError(f"{place} is the source itself: write somewhere else")

@@ -85,6 +85,8 @@ def _check_tokens(reader: DocumentReader, identity: Identity, number: int) -> No
         if not shards.has_index:
             continue
         starts = shards.indexed_starts(start, stop) - start
+        if shards.manifest is None:
+            continue  # other programs' documents need not all have their delimiter
         if marks.opening is not None:
             wrong = starts[tokens[starts] != marks.opening]
         else:

@@ -21,7 +21,6 @@ class Traits:
     special_tokens: dict[str, int]
     # Added tokens that are not special: they match in text like any other.
     added_tokens: dict[str, int]
-    unknown_token: int | None
     adds_leading_space: bool
     # False where a token's text depends on more than whether it comes first.
     decodes_by_table: bool
@@ -69,7 +68,6 @@ def analyse(definition: Definition, place: str) -> tuple[Traits, ByteTable, byte
         vocab_size=vocab_size,
         special_tokens=specials,
         added_tokens={entry.content: token for token, entry in added if not entry.special},
-        unknown_token=unknown,
         adds_leading_space=b"".join(table.entries[t] for t in encode("a")) == b" a",
         decodes_by_table=by_table,
         loses=next(filter(None, (_change(text, round_trip(text)) for text in PROBE)), None),

@@ -91,10 +91,6 @@ class GuardedEngine:
             self._try_fast(entry)
 
     @property
-    def is_fast(self) -> bool:
-        return self._fast is not None
-
-    @property
     def note(self) -> str | None:
         reason = self.why_not_fast
         return reason and f"using the reference engine, not the fast one: {reason}"

@@ -157,7 +157,8 @@ def test_a_disk_that_fills(trials, tmp_path, job):
 
 def test_two_jobs_cannot_share_a_folder(trials, tmp_path):
     trial, out = trials["prep"], tmp_path / "out"
-    first = trial.start(out, point=20, kind="pause")
+    in_first_shard = 1 + next(n for n, change in enumerate(trial.changes) if ".origins" in change)
+    first = trial.start(out, "--workers", 1, point=in_first_shard, kind="pause")
     try:
         os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         for flags in ([], ["--overwrite"]):

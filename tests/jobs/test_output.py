@@ -4,11 +4,12 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import time
 
 import pytest
 
-from tests.commands import contents, refused, run, stream, write_jsonl
+from tests.commands import contents, finish, refused, run, start, stream, write_bare, write_jsonl
 from tests.references import expected, prose
 
 
@@ -92,3 +93,20 @@ def test_without_file_locks_a_lease_keeps_others_out_until_it_lapses(prep, tmp_p
     leased(100)
     run(*prep)
     assert not (tmp_path / "out/.shardmill").exists()
+
+
+def test_a_name_that_is_not_utf8_is_printed(prep, tmp_path):
+    out = tmp_path / os.fsdecode(b"caf\xe9")
+    ended = finish(start(*prep, "--out", out, env={"PYTHONIOENCODING": "utf-8:strict"}))
+    assert ended.status == 0 and "40 documents" in ended.out
+
+
+def test_other_shards_in_the_folder_get_a_warning(prep, tmp_path):
+    write_bare(tmp_path / "out/train.bin", range(99))
+    assert "train.bin stays" in run(*prep).err
+
+
+def test_a_finished_job_with_its_index_gone_is_not_called_done(prep, tmp_path):
+    run(*prep)
+    shutil.rmtree(tmp_path / "out/index")
+    assert "is missing" in refused(*prep)

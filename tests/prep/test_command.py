@@ -166,6 +166,7 @@ def test_a_200_mb_document_and_ten_million_spaces_go_through(tmp_path):
     [
         ("nothing.jsonl", "nothing.jsonl: no such file"),
         ("empty.jsonl", "no documents in .*empty.jsonl.*2 empty"),
+        ("text.jsonl --max-tokens 2", "first document alone"),
         ("text.jsonl --val-tokens 1M", "Set a smaller --val-tokens"),
         ("text.jsonl --val-fraction 0.9999", "Set --val-fraction 0"),
         ("text.jsonl --val-fraction 1", "not from 0 up to 1"),

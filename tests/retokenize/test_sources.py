@@ -16,6 +16,7 @@ from tests.commands import (
     refused,
     run,
     start,
+    stream,
     write_bare,
     write_jsonl,
     write_llmc,
@@ -191,3 +192,51 @@ def test_overwrite_spares_a_dataset_that_the_source_links_to(tmp_path, fitted):
     (tmp_path / "links").mkdir()
     (tmp_path / "links/x.bin").symlink_to(tmp_path / "a/t_train_000001.bin")
     assert "is an input" in refused("retokenize", "links", "a", fitted, "--overwrite")
+
+
+@pytest.mark.parametrize("documents", [0, 3000], ids=["at once", "midway"])
+def test_a_failed_job_does_not_claim_its_dst(tmp_path, fitted, documents):
+    good = expected("gpt2", prose(documents))
+    write_llmc(tmp_path / "bad.bin", [*good, 50256, gpt2("😀")[0], 64, 50256, 64])
+    write_llmc(tmp_path / "good.bin", expected("gpt2", DOCUMENTS))
+    refused("retokenize", "bad.bin", "new.bin", fitted, "--workers", 1)
+    assert os.path.exists("new.bin.shardmill") == bool(documents)
+    (tmp_path / "new.bin").write_bytes(b"precious")
+    for source in ("bad.bin", "good.bin"):
+        assert "new.bin exists" in refused("retokenize", source, "new.bin", fitted)
+
+
+def test_a_shard_of_a_dataset_knows_both_of_its_ends(tmp_path, fitted):
+    run("prep", write_jsonl(tmp_path / "t.jsonl", DOCUMENTS), "--out", "a", "--val-tokens", 99)
+    pieces = []
+    for name in ("t_val_000000.bin", "t_train_000001.bin"):
+        assert "kept 1 fragment" in run("retokenize", f"a/{name}", name, fitted, "--to", "raw").out
+        pieces += np.fromfile(name, "<u2").tolist()
+    text = shardmill.load_tokenizer(fitted).decode(pieces)
+    assert text == "".join(f"{document}<|endoftext|>" for document in DOCUMENTS)
+    assert "says that its documents have 50256 before" in refused(
+        "retokenize", "a", "b", fitted, "--src-delimiter-side", "after"
+    )
+
+
+def test_delimiters_only_between_documents(tmp_path, fitted):
+    write_bare(tmp_path / "in/a.bin", expected("gpt2", DOCUMENTS, "after")[:-1])
+    run("retokenize", "in/a.bin", "b.bin", fitted, "--from", "gpt2", "--src-whole")
+    run("retokenize", "in", "out", fitted, "--from", "gpt2")
+    assert read_llmc("b.bin") == stream(tmp_path / "out") == expected(fitted, DOCUMENTS)
+
+
+def test_nothing_in_a_folder_is_left_out_without_a_word(tmp_path):
+    for name in ("train.bin", "eval.bin", "tokens.00003", "more/a.bin"):
+        write_bare(tmp_path / "in" / name, expected("gpt2", DOCUMENTS, "after"))
+    ended = run("shardmill", "info", "in", "--json")
+    assert {k: v["shards"] for k, v in json.loads(ended.out)["splits"].items()} == {
+        "val": 1,
+        "train": 2,
+    }
+    assert "passed over more/" in ended.err
+    (tmp_path / "in/b.npy").write_text("version 1 of a pointer to a large file")
+    assert "b.npy holds text" in refused("shardmill", "info", "in")
+    (tmp_path / "in/b.npy").unlink()
+    (tmp_path / "in/b.npy").symlink_to("gone")
+    assert "b.npy is a link" in refused("shardmill", "info", "in")

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import shardmill
-from tests.commands import contents, refused, run, stream, write_bare, write_jsonl, write_llmc
+from tests.commands import (
+    contents,
+    read_llmc,
+    refused,
+    run,
+    stream,
+    write_bare,
+    write_jsonl,
+    write_llmc,
+)
 from tests.references import expected, prose, reference
 
 DOCUMENTS = prose(30)
@@ -143,3 +152,14 @@ def test_a_later_format_is_refused_not_misread(ours, tmp_path):
     manifest = shutil.copytree(ours, tmp_path / "later") / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     assert "newer shardmill" in refused("shardmill", "info", manifest.parent)
+
+
+@pytest.mark.slow
+def test_a_megatron_pair_by_prefix_with_some_delimiters_missing(tmp_path, fitted):
+    documents = [tokens[:-1] if n in (3, 29) else tokens for n, tokens in enumerate(each())]
+    by_megatron(tmp_path, documents)
+    run("retokenize", tmp_path / "a", tmp_path / "b.bin", fitted, "--from", "gpt2")
+    assert read_llmc(tmp_path / "b.bin") == expected(fitted, DOCUMENTS)
+    for to in ("raw", "jsonl"):
+        arguments = [tmp_path / "a.bin", tmp_path / "a.idx", "--to", to, "--overwrite"]
+        assert "write" in refused("shardmill", "convert", *arguments, "--tokenizer", "gpt2")

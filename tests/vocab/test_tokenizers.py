@@ -31,7 +31,7 @@ def edited(path, folder, change):
 def test_both_engines_give_the_references_tokens(spec, fitted, styles, text):
     spec = ({"fitted": fitted} | styles).get(spec, spec)
     encode, delimiter = reference(spec)
-    assert loaded(spec).start_engine().is_fast
+    assert loaded(spec).start_engine().note is None  # which would tell of a fallback
     for tokenizer in (loaded(spec), loaded(spec, engine="reference")):
         assert tokenizer.encode(text).tolist() == encode(text)
         assert tokenizer.delimiter == delimiter
