@@ -1,0 +1,73 @@
+"""Runs the examples of the manual, and follows its links."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.commands import ROOT, run, write_jsonl
+from tests.references import prose
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- not run: [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+
+
+def examples(page):
+    blocks = BLOCK.findall(page.read_text())
+    return [(kind, code) for skip, kind, code in blocks if not skip and kind in ("bash", "python")]
+
+
+@pytest.fixture(scope="module")
+def playground(tmp_path_factory):
+    folder, texts = tmp_path_factory.mktemp("playground"), prose(1500)
+    write_jsonl(folder / "corpus/stories.jsonl", texts)
+    sources = sorted(ROOT.glob("shardmill/*/*.py"))
+    code = {"file": [path.name for path in sources], "code": [path.read_text() for path in sources]}
+    pq.write_table(pa.table(code), folder / "code.parquet")
+    turns = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for question, answer in zip(texts[:300], texts[300:600], strict=True)
+    ]
+    pq.write_table(pa.table({"messages": turns}), folder / "chat.parquet")
+    tokenizer = folder / "tok.json"
+    run("shardmill", "fit-tokenizer", folder / "corpus", "--vocab-size", 512, "--out", tokenizer)
+    for name, source, flags in (
+        ("code", "code.parquet", ["--text-field", "code"]),
+        ("chat", "chat.parquet", ["--chat"]),
+        ("web", "corpus", []),
+    ):
+        flags += ["--tokenizer", tokenizer, "--val-fraction", 0.05]
+        run("prep", folder / source, "--out", folder / "shards" / name, *flags)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, playground, tmp_path):
+    folder = shutil.copytree(playground, tmp_path / "page")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    blocks = examples(page)
+    # The Python of a page is one program, run after its commands.
+    for kind, program in (("bash", ["bash", "-ec"]), ("python", [sys.executable, "-c"])):
+        script = "\n".join(code for its_kind, code in blocks if its_kind == kind)
+        ended = subprocess.run([*program, script], cwd=folder, env=env, capture_output=True)
+        assert ended.returncode == 0, ended.stderr.decode()
+        assert b"Traceback" not in ended.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text())
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
