@@ -29,13 +29,14 @@ class Recipe:
     lr: float  # the best that the sweep found, and where it starts
 
 
-BASELINE = Recipe("GPT-2, AdamW", "--model tiny --optimizer adamw", 0.002)
+BASELINE = Recipe("GPT-2, AdamW", "--model tiny --optimizer adamw", 0.004)
 DEFAULT = Recipe("Default recipe", "--model speedrun-tiny", 0.01)
 RECIPES = (
     BASELINE,
     DEFAULT,
     Recipe("GPT-2, Muon", "--model tiny --optimizer muon", 0.008),
     Recipe("GPT-2, Sophia", "--model tiny --optimizer sophia", 0.0005),
+    Recipe("GPT-2, Sophia, rho 1", "--model tiny --optimizer sophia --sophia-rho 1", 0.0005),
     Recipe("GPT-2, AdamW, LFR", "--model tiny --optimizer adamw --curriculum lfr", 0.002),
 )
 
