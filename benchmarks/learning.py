@@ -174,7 +174,7 @@ def _plot(sweeps: dict[Recipe, list[Result]], shorter: list[Result], path: Path)
     by_tokens.set(xlabel="tokens", ylabel="validation loss", title="At the best rate", xlim=0)
     by_tokens.xaxis.set_major_formatter(lambda tokens, _: short(tokens))
     by_rate.set(xlabel="peak learning rate", xscale="log", title="At the end, by rate")
-    figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize="small")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize="small")
     for axes in (by_tokens, by_rate):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)

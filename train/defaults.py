@@ -57,6 +57,8 @@ def choose_learning(settings: Settings, width: int) -> Settings:
     settings = settings.with_defaults(optimizer="muon" if recipe else "adamw")
     muon, sophia = settings.optimizer == "muon", settings.optimizer == "sophia"
     lr = 4e-3 * math.sqrt(768 / width) if muon else 6e-4 * 768 / width
+    if sophia:  # most of its steps are the full rate, so it cannot follow AdamW upwards
+        lr = min(lr, 6e-4)
     settings = settings.with_defaults(
         lr=1e-4 if settings.init else float(f"{lr:.2g}"),
         betas=(0.965, 0.99) if sophia else (0.9, 0.95),
