@@ -48,7 +48,7 @@ def playground(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, playground, tmp_path):
     folder = shutil.copytree(playground, tmp_path / "page")
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

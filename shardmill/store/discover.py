@@ -120,7 +120,7 @@ def _account_for_the_rest(folder: Folder, names: list[str], shards: list[Shard])
     for name in os.listdir(folder.location) if os.path.isdir(folder.location) else ():
         if name.lower().endswith(SHARD_ENDINGS) and not os.path.exists(folder.place(name)):
             raise ShardmillError(f"{shown(folder.place(name))} is a link to a file that is gone")
-    used = set()
+    used: set[str] = set()
     for shard in shards:
         used.update([shard.name, f"{shard.name}{HOME_SUFFIX}/"], companion_names(shard.name))
     if rest := sorted(name for name in names if name not in used and not name.startswith(".")):

@@ -73,7 +73,7 @@ class ShardSet:
 
     def places(self) -> list[str]:
         """Every file that reading these shards may need."""
-        places = []
+        places: list[str] = []
         for shard in self.shards:
             if record := shard.record:
                 names = [NAME, *map(record.entry.sidecar, record.entry.sidecars)]

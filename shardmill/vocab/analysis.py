@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from shardmill.errors import ShardmillError
-from shardmill.vocab.definition import Definition, dump_spec
+from shardmill.vocab.definition import Definition, compact_merges, dump_spec
 from shardmill.vocab.probe import PROBE
 from shardmill.vocab.sources import parse_json
 from shardmill.vocab.table import ByteTable, build_table
@@ -73,7 +73,10 @@ def analyse(definition: Definition, place: str) -> tuple[Traits, ByteTable, byte
         loses=next(filter(None, (_change(text, round_trip(text)) for text in PROBE)), None),
         unmerged=[] if byte_level or spec["model"].get("type") != "BPE" else _unmerged(reference),
     )
-    return traits, table, dump_spec(_out_of_reach(spec, spelled))
+    spec = _out_of_reach(spec, spelled)
+    if "merges" in spec["model"]:
+        spec["model"]["merges"] = compact_merges(spec["model"]["merges"])
+    return traits, table, dump_spec(spec)
 
 
 def load_tokenizers(tokenizer_json: bytes, place: str) -> Any:

@@ -15,7 +15,7 @@ from shardmill.vocab.sources import fetch
 from shardmill.vocab.table import ByteTable
 
 # Raise this when an entry's files change. Old entries are then rebuilt, never misread.
-_LAYOUT = "tokenizers-3"
+_LAYOUT = "tokenizers-4"
 
 
 class Entry:

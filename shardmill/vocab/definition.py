@@ -32,5 +32,12 @@ def special_token_entry(name: str, token: int) -> dict[str, Any]:
     return {"id": token, "content": name, **flags, "special": True}
 
 
+def compact_merges(merges: list) -> list:
+    """Each pair as one string, where that is unambiguous: it loads in less time and memory."""
+    joined = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+    is_safe = all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in joined)
+    return joined if is_safe else merges
+
+
 def dump_spec(spec: dict[str, Any]) -> bytes:
     return json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode()

@@ -14,7 +14,7 @@ from shardmill.vocab.probe import probe_with
 Engine = Callable[[list[str]], TokenBatch]
 
 _UINT32 = np.dtype("<u4")
-_TOKENS_BETWEEN_SAMPLES = 500_000
+_TOKENS_BETWEEN_SAMPLES = 1_000_000
 _SAMPLE_CHARACTERS = 4000
 
 

@@ -1,6 +1,9 @@
 """A tiktoken rank vocabulary, written as a tokenizer.json."""
 
-from shardmill.vocab.definition import Definition, dump_spec, special_token_entry
+import itertools
+import math
+
+from shardmill.vocab.definition import Definition, compact_merges, dump_spec, special_token_entry
 
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 
@@ -23,12 +26,8 @@ def from_ranks(
     def spell(token: bytes) -> str:
         return token.decode("latin-1").translate(BYTE_ALPHABET)
 
-    # tiktoken joins any two tokens that spell a third, the lowest-ranked result first.
-    merges = sorted(
-        (rank, ranks[token[:cut]], ranks[token[cut:]])
-        for token, rank in ranks.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
+    pairs = filter(
+        None, (_last_merge(token, ranks) for token in sorted(ranks, key=ranks.__getitem__))
     )
     names = {rank: spell(token) for token, rank in ranks.items()}
     special_names = {token: name for name, token in reversed(specials.items())}
@@ -45,10 +44,26 @@ def from_ranks(
             "ignore_merges": True,
             # With the special tokens in it, `tokenizers` keeps their ids even after a gap.
             "vocab": {name: token for token, name in sorted((names | special_names).items())},
-            "merges": [[names[left], names[right]] for _, left, right in merges],
+            "merges": compact_merges([[spell(left), spell(right)] for left, right in pairs]),
         },
     }
     return Definition(dump_spec(spec), config, pattern)
+
+
+def _last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes] | None:
+    """The two tokens that tiktoken joins into this one, if it ever does.
+
+    It would join any two that spell it, but the merges inside a token come in the same order in
+    any context, so only one pair can meet. Leaving the others out halves the time to load.
+    """
+    parts = [token[at : at + 1] for at in range(len(token))]
+    while len(parts) > 2:
+        joined = (ranks.get(left + right, math.inf) for left, right in itertools.pairwise(parts))
+        rank, at = min(zip(joined, itertools.count(), strict=False))
+        if rank == math.inf:
+            return None
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts if len(parts) == 2 else None
 
 
 def _pre_tokenizer(pattern: str, byte_level: dict) -> dict:

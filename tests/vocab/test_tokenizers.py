@@ -153,3 +153,14 @@ def test_a_cached_name_works_offline(tmp_path):
     source = write_jsonl(tmp_path / "text.jsonl", prose(9))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     assert finish(start("prep", source, "--out", tmp_path / "out", env=offline)).status == 0
+
+
+@pytest.mark.slow
+def test_llamas_saved_merges_give_tiktokens_tokens_for_runs_of_its_own_tokens(tmp_path):
+    """Words made of several tokens are where merges compete."""
+    loaded("llama").save(tmp_path)
+    saved, rng = library_tokenizer(tmp_path / "tokenizer.json"), np.random.default_rng(0)
+    words = [loaded("llama").decode(ids) for ids in rng.integers(128_000, size=(60_000, 4))]
+    batch = loaded("llama").encode_batch(words)
+    for number, encoding in enumerate(saved.encode_batch_fast(words)):
+        assert batch[number].tolist() == encoding.ids == reference("llama")[0](words[number])
