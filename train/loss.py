@@ -78,15 +78,17 @@ class _HeadLoss(torch.autograd.Function):
             weight_gradient = torch.zeros_like(padded, dtype=weight.dtype)
         size = min(tokens_per_chunk(hidden.device, vocab_size, width), len(hidden))
         at_once = tokens_per_softmax(hidden.device, vocab_size)
-        buffer, losses = hidden.new_empty(size, len(padded)), []
+        buffer = hidden.new_empty(size, len(padded))
+        # Filled in place: a list of small results would pin freed logits all over a CPU's heap.
+        each = hidden.new_empty(len(hidden), dtype=torch.float32)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            states, wanted = hidden[chunk], targets[chunk]
+            states, wanted, losses = hidden[chunk], targets[chunk], each[chunk]
             logits = torch.mm(states, padded.T, out=buffer[: len(states)])
             for first in range(0, len(states), at_once):
                 rows = slice(first, first + at_once)
-                losses.append(
-                    score(logits[rows, :vocab_size], wanted[rows], softcap, differentiate)
+                losses[rows] = score(
+                    logits[rows, :vocab_size], wanted[rows], softcap, differentiate
                 )
             if differentiate:
                 # Masking the narrow side of each product saves a pass over the logits.
@@ -98,7 +100,6 @@ class _HeadLoss(torch.autograd.Function):
                     weight_gradient += logits.T @ (states * supervised)
         if differentiate:
             ctx.gradients = hidden_gradient, weight_gradient[:vocab_size]
-        each = torch.cat(losses)
         ctx.mark_non_differentiable(each)
         return each.sum(), each
 
