@@ -13,7 +13,7 @@ from benchmarks.measure import measure
 from benchmarks.table import Row
 from shardmill.console import byte_size
 
-STEPS = 5  # the first is not counted
+STEPS = 8  # the first is not counted, and the median of the rest is taken
 
 
 @dataclass(frozen=True)
