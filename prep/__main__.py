@@ -75,4 +75,4 @@ def _count_or_zero(text: str) -> int:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, uses_blas=False)

@@ -1,6 +1,5 @@
 """prep's side of a worker: pieces of files in, tokens out."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from shardmill.jobs.job import SKIPPED, Encoded, Problem
 from shardmill.store.manifest import ORIGIN, UNITS
 from shardmill.text import Documents, Piece, ReadOptions, read_documents
 from shardmill.text.reading import bad_row
-from shardmill.validation import is_validation
+from shardmill.validation import are_validation
 from shardmill.vocab import TokenBatch, Tokenizer
 
 if TYPE_CHECKING:
@@ -82,11 +81,8 @@ class TextEncoder:
 
     def _measure(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Each document's size in bytes, and whether it is held out."""
-        fraction = self.val_fraction
-        encoded = itertools.chain.from_iterable(_utf8(documents) for _, documents in batch)
-        pairs = [(len(utf8), fraction > 0 and is_validation(utf8, fraction)) for utf8 in encoded]
-        sizes, is_val = np.array(pairs, np.int64).reshape(-1, 2).T
-        return sizes, is_val.astype(bool)
+        encoded = [utf8 for _, documents in batch for utf8 in _utf8(documents)]
+        return np.fromiter(map(len, encoded), np.int64), are_validation(encoded, self.val_fraction)
 
     def _rendered_bytes(self, tokens: TokenBatch) -> np.ndarray:
         sums = np.cumsum(np.append(0, self.tokenizer.byte_lengths[tokens.tokens]))
@@ -117,6 +113,7 @@ def _origins(batch: Batch) -> np.ndarray:
 
 def _utf8(documents: Documents) -> Iterator[bytes | memoryview]:
     if documents.utf8 is None:
-        return (text.encode() for text in documents.texts)
+        return map(str.encode, documents.texts)
     data, offsets = documents.utf8
-    return (data[start:stop] for start, stop in itertools.pairwise(offsets.tolist()))
+    edges = offsets.tolist()
+    return map(data.__getitem__, map(slice, edges, edges[1:]))

@@ -52,4 +52,4 @@ def _parser() -> Parser:
 
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main, uses_blas=False)

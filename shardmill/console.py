@@ -131,8 +131,10 @@ class Progress:
             self._bar.close()
 
 
-def run_command(main: Callable[[], int | None]) -> NoReturn:
+def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> NoReturn:
     """Run a command and exit. A mistake that is not ours ends in a line, not a traceback."""
+    if not uses_blas:  # importing NumPy would start a spinning thread for every core
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that are not UTF-8
     try:

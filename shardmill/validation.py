@@ -1,8 +1,13 @@
 """Which documents are held out."""
 
+import math
+from collections.abc import Iterable
+
+import numpy as np
 import xxhash
 
 
-def is_validation(utf8: bytes | memoryview, fraction: float) -> bool:
+def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> np.ndarray:
     """Decided by the text alone, so copies fall on one side, whatever the vocabulary."""
-    return xxhash.xxh3_64_intdigest(utf8) < fraction * 2**64
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), np.uint64)
+    return hashes < np.uint64(math.ceil(fraction * 2**64))

@@ -23,7 +23,7 @@ from shardmill.feed.state import count
 from shardmill.feed.text_buffers import Bookmark, TextBuffers
 from shardmill.feed.text_tokens import Span, TextTokens, size_of
 from shardmill.text import ReadOptions, find_inputs
-from shardmill.validation import is_validation
+from shardmill.validation import are_validation
 from shardmill.vocab import TokenBatch, Tokenizer
 
 _UNNUMBERED = 0  # the id of every row: streamed rows cannot be asked for again
@@ -142,7 +142,10 @@ class TextSource(Source):
 
     def _in_split(self, texts: list[str]) -> list[str]:
         fraction, wanted = self._settings.val_fraction, self._settings.split == "val"
-        return [text for text in texts if is_validation(text.encode(), fraction) == wanted]
+        held_out = are_validation(map(str.encode, texts), fraction)
+        return [
+            text for text, is_val in zip(texts, held_out.tolist(), strict=True) if is_val == wanted
+        ]
 
     def _encode(self, texts: list[str], skipped: Counter[str]) -> TokenBatch:
         if not self._settings.options.chat:

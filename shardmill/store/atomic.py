@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 DRAFT_SUFFIX = ".draft"
+_WORTH_EVICTING = 32 << 20
 
 
 @contextmanager
@@ -18,6 +19,9 @@ def atomic_file(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if file.tell() > _WORTH_EVICTING and hasattr(os, "posix_fadvise"):
+                # A long job would otherwise push all else out of the page cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         os.replace(draft, path)
     except BaseException as error:
         draft.unlink(missing_ok=True)

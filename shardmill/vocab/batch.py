@@ -32,11 +32,9 @@ class TokenBatch:
 
     def delimited(self, delimiter: int, dtype: np.dtype, *, after: bool = False) -> "TokenBatch":
         """The same texts as `dtype`, each with the delimiter before it, or after it."""
-        offsets = self.offsets + np.arange(len(self.offsets))
-        tokens = np.empty(offsets[-1], dtype)
-        tokens[offsets[1:] - 1 if after else offsets[:-1]] = delimiter
-        # A copy per text is several times faster than np.insert, which masks every token.
-        bounds = itertools.pairwise(self.offsets.tolist())
-        for shift, (start, stop) in enumerate(bounds, start=0 if after else 1):
-            tokens[start + shift : stop + shift] = self.tokens[start:stop]
-        return TokenBatch(tokens, offsets)
+        # Joining bytes is several times faster than np.insert, which masks every token.
+        data, edges = self.tokens.astype(dtype, copy=False).data, self.offsets.tolist()
+        texts = map(data.__getitem__, map(slice, edges, edges[1:]))
+        parts = [*texts, b""] if after else [b"", *texts]
+        joined = bytearray(np.array(delimiter, dtype).tobytes()).join(parts)
+        return TokenBatch(np.frombuffer(joined, dtype), self.offsets + np.arange(len(edges)))

@@ -5,6 +5,7 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +13,6 @@ from shardmill import ShardmillError
 from shardmill.feed import text_buffers
 from shardmill.feed.text_loader import TextLoader
 from shardmill.text import ReadOptions
-from shardmill.validation import is_validation
 from tests.feed.helpers import (
     contents,
     conversation,
@@ -124,7 +124,9 @@ def test_held_out_text_is_what_prep_holds_out(corpus):
         settings = {"val_fraction": 0.2, "packing": "best-fit", "seq_len": 64, "epochs": 1}
         return sorted(whole_texts(list(loader(corpus["parquet"], split=split, **settings))))
 
-    held_out = sorted(text for text in TEXTS if is_validation(text.encode(), 0.2))
+    held_out = sorted(
+        text for text in TEXTS if xxhash.xxh3_64_intdigest(text.encode()) < 0.2 * 2**64
+    )
     assert texts("val") == held_out != []
     assert texts("train") == sorted(set(TEXTS) - set(held_out))
 
