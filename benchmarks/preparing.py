@@ -9,11 +9,12 @@ from benchmarks.table import Row
 
 def run(corpus: Path, work: Path) -> list[Row]:
     gpt2 = tokenizer_json("gpt2", work)
-    peers = (peer(name, corpus, gpt2) for name in ("datatrove", "tiktoken_pool"))
-    ours, datatrove, tiktoken = in_turns(work, prep(corpus), *peers)
+    peers = (peer(name, corpus, gpt2) for name in ("datatrove", "tiktoken_pool", "fastokens_loop"))
+    ours, datatrove, tiktoken, loop = in_turns(work, prep(corpus), *peers)
     rows = [
         faster("prep, GPT-2", ours, "datatrove", datatrove),
         faster("prep, GPT-2", ours, "a tiktoken pool", tiktoken),
+        slower("prep, GPT-2", ours, "a bare fastokens loop", loop),
     ]
 
     ten = ten_copies(corpus, "parquet", work)

@@ -25,6 +25,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "stream":
+        return importlib.import_module("shardmill.stream")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
     package, attribute = _HOMES[name]

@@ -9,7 +9,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +20,6 @@ from torch import Tensor
 from shardmill.errors import ShardmillError
 from train.config import GPTConfig
 from train.model import GPT
-
-if TYPE_CHECKING:
-    from shardmill.vocab import Tokenizer
 
 FORMAT_VERSION = 1
 
@@ -98,19 +95,6 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     if checkpoint := find_checkpoint(path):
         return checkpoint
     raise ShardmillError(f"{path} holds no checkpoint: give a folder that `python -m train` wrote")
-
-
-def load_run(path: str | Path) -> tuple[GPT, "Tokenizer"]:
-    """A run's newest model, on the CPU and in eval mode, and its tokenizer."""
-    from shardmill.vocab import load_tokenizer
-
-    checkpoint = open_checkpoint(path)
-    folder = checkpoint.run / "tokenizer"
-    if not folder.is_dir():
-        raise ShardmillError(
-            f"{checkpoint.run} has no tokenizer: run its training command again with --tokenizer"
-        )
-    return checkpoint.load_model(), load_tokenizer(folder)
 
 
 def save_checkpoint(

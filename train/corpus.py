@@ -17,6 +17,7 @@ from shardmill.errors import ShardmillError
 from shardmill.feed.batch import Batch
 from shardmill.feed.loader import Loader
 from shardmill.store import Dataset, open_dataset
+from shardmill.text import ReadOptions, without_secrets
 from shardmill.vocab import Tokenizer, load_tokenizer
 from train.objective import Rows
 from train.parallel import Ranks
@@ -94,14 +95,15 @@ class ShardCorpus(Corpus):
         self._hints: dict[str, Any] = {
             "tokenizer": settings.tokenizer,
             "dtype": settings.shard_dtype,
-            "delimiter": _delimiter(settings),
+            "delimiter": settings.delimiter,
         }
         self.train = [open_dataset(path, "train", **self._hints) for path in paths]
         self.val: list[Dataset] = []
         self.locations = [str(data.path.resolve()) for data in self.train]
         self.identities = [data.fingerprint for data in self.train]
         self.sizes = [data.num_tokens for data in self.train]
-        known = next((data for data in self.train if data.vocabulary), self.train[0])
+        # Chat data comes first, since its tokenizer has the template that the model will learn.
+        known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
         self.vocabulary = known.vocabulary
         for data in self.train:
             if data.vocabulary not in (None, self.vocabulary):
@@ -157,12 +159,13 @@ class TextCorpus(Corpus):
         if settings.curriculum == "lfr" or settings.epochs:
             raise ShardmillError("--curriculum and --epochs need shards: run `python -m prep`")
         sources, self.weights = _weighted(settings.text)
-        self.locations = [os.path.abspath(at) if _is_local(at) else at for at in sources]
-        self.identities = self.locations
+        # A password or a signed query is used, but never stored or shown.
+        self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in sources]
+        self.identities = self.locations = list(map(without_secrets, self._addresses))
         if len(set(self.locations)) < len(sources):
             raise ShardmillError("--text names a source twice: give it once, with both weights")
         spec = settings.tokenizer or "gpt2"
-        self.tokenizer = load_tokenizer(spec, delimiter=_delimiter(settings))
+        self.tokenizer = load_tokenizer(spec, delimiter=settings.delimiter)
         self.vocabulary = self.tokenizer.fingerprint
 
     def prepare(self, settings: Settings) -> None:
@@ -170,16 +173,15 @@ class TextCorpus(Corpus):
             self._held_out(number, settings).close()
 
     def loader(self, settings: Settings, ranks: Ranks, order: Order) -> "TextLoader":
-        sources = dict(zip(self.locations, self.weights, strict=True))
+        sources = dict(zip(self._addresses, self.weights, strict=True))
         return self._stream(sources, settings, **_shape(settings, ranks))
 
     def _held_out(self, number: int, settings: Settings) -> "TextLoader":
-        source = {self.locations[number]: 1.0}
+        source = {self._addresses[number]: 1.0}
         return self._stream(source, settings, split="val", **_row_by_row(settings))
 
     def _stream(self, sources: dict[str, float], settings: Settings, **more: Any) -> "TextLoader":
         from shardmill.feed.text_loader import TextLoader
-        from shardmill.text import ReadOptions
 
         given = settings.given()
         options = ReadOptions(**{name: given[name] for name in _TEXT_OPTIONS if name in given})
@@ -220,11 +222,6 @@ def _tokenizer_of(data: Dataset) -> Tokenizer:
         raise ShardmillError(f"{error}\nTo train without a tokenizer, give --vocab-size") from None
 
 
-def _delimiter(settings: Settings) -> str | int | None:
-    delimiter = settings.delimiter
-    return int(delimiter) if delimiter and delimiter.isdecimal() else delimiter
-
-
 def _shape(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     return {
         "seq_len": settings.seq_len,
@@ -255,9 +252,5 @@ def _is_local(source: str) -> bool:
 
 def _label(location: str) -> str:
     """The last part of a path that is not a pattern."""
-    if "://" in location:
-        from shardmill.text import without_secrets
-
-        location = without_secrets(location)
     parts = [part for part in Path(location).parts if not glob.has_magic(part)]
     return parts[-1] if parts else "text"

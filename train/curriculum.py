@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.feed.order import permutation
+from shardmill.feed.order import Permutation
 
 DEFAULT_PHASES = ("1:1", "0.5:1", "1:1", "0.3:5")
 
@@ -59,7 +59,7 @@ class LearnFocusReview:
             raise ShardmillError(f"--lfr-phases need --steps {self._starts(1)[-1]} or more")
         *self._first_steps, self.steps = self._starts(self._pool_batches)
         self.pool_size = self._pool_batches * batch_size
-        self._pool = permutation(blocks, seed, 0)
+        self._pool = Permutation(blocks, seed, 0)
         # Both count in places of the pool, and both are part of a checkpoint.
         self._losses = np.zeros(self.pool_size, np.float32)
         self._selections: dict[int, np.ndarray] = {}
@@ -104,7 +104,7 @@ class LearnFocusReview:
         batches = phase.batches(self._pool_batches)
         batch = (step - self._first_steps[number]) % batches
         # Each pass takes its shuffle from the step at which it began.
-        order = permutation(batches * self._batch_size, self._seed, 1 + step - batch)
+        order = Permutation(batches * self._batch_size, self._seed, 1 + step - batch)
         places = order[batch * self._batch_size + np.arange(self._batch_size)]
         if phase.share == 1:
             return places

@@ -1,6 +1,7 @@
 """Everything that differs between a CPU and a CUDA card."""
 
 import os
+import re
 import timeit
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -52,7 +53,7 @@ class Device:
 
     def peak_tflops(self) -> float:
         """From the data sheet of a known card. Otherwise the speed of a large matrix product."""
-        known = [peak for card, peak in _PEAK_TFLOPS.items() if card in self.name]
+        known = [peak for card, peak in _PEAK_TFLOPS.items() if re.search(rf"{card}\b", self.name)]
         if known and self.precision != "fp32":
             return known[0]
         size = 4096 if self.is_cuda else 512

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardmill.feed.batch import NO_LOSS
 from train.device import tokens_per_chunk, tokens_per_softmax
 from train.model import GPT
 
-NO_TARGET = -100  # as the loader marks it
 _ALIGNMENT = 64  # products are much slower on a dimension like 50,257, above all on tensor cores
 
 
@@ -36,7 +36,7 @@ def score_chunk(
         if softcap:
             gradient.mul_(gates.addcmul_(gates, gates, value=-1)).mul_(4)
         logits.copy_(gradient)
-    return losses.where(targets != NO_TARGET, 0)
+    return losses.where(targets != NO_LOSS, 0)
 
 
 def head_loss(
@@ -92,7 +92,7 @@ class _HeadLoss(torch.autograd.Function):
                 )
             if differentiate:
                 # Masking the narrow side of each product saves a pass over the logits.
-                supervised = (wanted != NO_TARGET)[:, None]
+                supervised = (wanted != NO_LOSS)[:, None]
                 torch.mm(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
                 if logits.dtype == weight_gradient.dtype:
                     weight_gradient.addmm_(logits.T, states * supervised)

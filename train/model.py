@@ -154,6 +154,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
     queries, keys = q.shape[2], k.shape[2]
     if mask is None and queries < keys:  # after a cache, the queries are the last tokens
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    if grouped and q.is_cuda:  # of CUDA's kernels in linear memory, only flash takes groups
+        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+        grouped = False
     return F.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped
     )

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError
+from shardmill.feed.batch import NO_LOSS
 from train.device import document_mask
-from train.loss import NO_TARGET, head_loss, sample_targets, score_chunk
+from train.loss import head_loss, sample_targets, score_chunk
 from train.model import GPT
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Rows:
         used = min(parts, len(self))
         cuts = [self[n * len(self) // used : (n + 1) * len(self) // used] for n in range(used)]
         x, y, position = (t.new_zeros(1, t.shape[1]) for t in (self.x, self.y, self.position))
-        return cuts + [Rows(x, y + NO_TARGET, position)] * (parts - used)
+        return cuts + [Rows(x, y + NO_LOSS, position)] * (parts - used)
 
 
 class Objective(nn.Module):
@@ -80,13 +81,14 @@ class Objective(nn.Module):
             mask = document_mask(positions, flex=self._compiled and x.is_cuda and has_kernel)
         hidden = self.model(x, positions, mask)
         if draws is not None:
-            y = sample_targets(self.model, hidden, draws).where(y != NO_TARGET, NO_TARGET)
+            y = sample_targets(self.model, hidden, draws).where(y != NO_LOSS, NO_LOSS)
         return head_loss(self.model, hidden, y, self._score)
 
     def compile_parts(self) -> None:
         """Compile block by block: all share one graph, and DDP and FSDP overlap between them."""
         # Training, validation and odd-sized batches each take a graph, and the limit is fatal.
         torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph into buckets
         for block in self.model.blocks:
             block.forward = torch.compile(block.forward, fullgraph=True)
         self._score = torch.compile(score_chunk, fullgraph=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardmill.console import byte_size, plural, short
 from shardmill.errors import ShardmillError
+from shardmill.vocab.sources import builtin_name
 from train import defaults
 from train.checkpoint import Checkpoint, TensorFile, find_checkpoint, is_run, open_checkpoint
 from train.config import GPTConfig
@@ -86,9 +87,12 @@ def make_plan(given: Settings, folder: Path | None, ranks: Ranks) -> Plan:
 
     costs, curriculum = Costs(config), make_curriculum(settings, corpus)
     steps = defaults.choose_steps(settings, costs, ranks.device, _tokens_in_an_epoch(corpus))
-    if checkpoint and settings.tokens:  # the batch may have had another size so far
-        left = (settings.tokens - checkpoint.state["tokens"]) / settings.batch_size
-        steps = checkpoint.state["step"] + math.ceil(left / settings.seq_len)
+    if checkpoint and (settings.tokens or settings.epochs):
+        # The batch may have had another size so far.
+        done, per_step = checkpoint.state, settings.batch_size * settings.seq_len
+        if done["tokens"] != done["step"] * per_step:
+            wanted = settings.tokens or steps * per_step
+            steps = done["step"] + math.ceil((wanted - done["tokens"]) / per_step)
     if not curriculum and not settings.given().keys() & LENGTHS:
         corpus.notes.append("the length is a default: --steps, --tokens or --epochs sets it")
     settings = override(settings, Settings(steps=curriculum.steps if curriculum else steps))
@@ -143,7 +147,11 @@ def describe(plan: Plan) -> str:
 
 
 def _located(name: str | None) -> str | None:
-    return str(Path(name).resolve()) if name and Path(name).exists() else name
+    """A built-in name stays one, even beside a folder of that name, unless that is a model."""
+    if not name or not Path(name).exists():
+        return name
+    is_model = is_run(name) or Path(name, "config.json").is_file()
+    return name if builtin_name(name) and not is_model else str(Path(name).resolve())
 
 
 def _tokenizer_of(init: str) -> str:

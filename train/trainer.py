@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import Batch
+from shardmill.feed.batch import NO_LOSS, Batch
 from train.checkpoint import Checkpoint, save_checkpoint
 from train.held_out import HeldOut
-from train.loss import NO_TARGET
 from train.model import GPT
 from train.objective import Objective, Rows
 from train.optimizers import (
@@ -59,7 +58,7 @@ class Trainer:
         rows = Rows.of(batch, settings.document_mask)
         rows.check_vocabulary(self.plan.config.vocab_size)
         self._micro_batches = rows.cut(ranks.passes(settings.batch_size, settings.micro_batch_size))
-        row_targets = (rows.y != NO_TARGET).sum(dim=1)
+        row_targets = (rows.y != NO_LOSS).sum(dim=1)
         targets = int(ranks.sum(row_targets.sum()))
 
         row_losses = self._accumulate_gradients(targets)[: len(rows)]

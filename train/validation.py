@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from shardmill.feed.batch import NO_LOSS
 from train.device import Device
-from train.loss import NO_TARGET
 from train.objective import Objective, Rows
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def validate(
         with device.autocast():
             _, losses = objective(*map(device.put, objective.inputs(batch)))
         targets = batch.y.numpy()
-        supervised = targets != NO_TARGET
+        supervised = targets != NO_LOSS
         nats = losses.cpu().double().numpy()[supervised]
         sums[:2] += nats.sum(), len(nats)
         if byte_lengths is not None:

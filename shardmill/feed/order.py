@@ -49,8 +49,3 @@ class Permutation:
             # moved % side with no division: where moved is the smaller, the difference wraps.
             left, right = right, np.minimum(moved, moved - side)
         return left * self._width + right
-
-
-def permutation(size: int, seed: int, epoch: int, *part: int) -> Permutation:
-    """The order of `size` items in one epoch. `part` tells several shuffles of an epoch apart."""
-    return Permutation(size, seed, epoch, *part)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.feed.order import permutation
+from shardmill.feed.order import Permutation
 from shardmill.feed.source import Row, Source
 from shardmill.feed.state import count
 from shardmill.store import Dataset
@@ -72,7 +72,7 @@ class ShardSource(Source):
     def _order(self, size: int, first: int, stop: int, epoch: int, *part: int) -> np.ndarray:
         """Items `first` up to `stop` of a shuffle of range(size)."""
         indices = np.arange(first, min(stop, size))
-        return permutation(size, self.seed, epoch, *part)[indices] if self.shuffle else indices
+        return Permutation(size, self.seed, epoch, *part)[indices] if self.shuffle else indices
 
     @property
     def _lead(self) -> int:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.feed.order import permutation
+from shardmill.feed.order import Permutation
 from shardmill.text import InputFile, Piece, ReadOptions, plan_pieces, read_documents
 from shardmill.text.compression import SUFFIXES as COMPRESSED
 
@@ -70,7 +70,7 @@ class TextBuffers:
         self, epoch: int, start: Bookmark, skipped: Counter[str]
     ) -> Iterator[tuple[Bookmark, list[str]]]:
         """Each buffer to the end of the epoch, with its own bookmark. Adds to `skipped`."""
-        order = permutation(int(self._firsts[-1]), self._seed, epoch)
+        order = Permutation(int(self._firsts[-1]), self._seed, epoch)
         turns = range(len(order))
         if self.is_dealt_out:
             turns = turns[self._rank :: self._ranks]

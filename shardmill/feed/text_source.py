@@ -16,7 +16,7 @@ from shardmill.console import plural, say
 from shardmill.errors import ShardmillError
 from shardmill.feed.encoding import chat_encoder
 from shardmill.feed.examples import padded
-from shardmill.feed.order import permutation
+from shardmill.feed.order import Permutation
 from shardmill.feed.plan import Shape
 from shardmill.feed.source import Row, Source
 from shardmill.feed.state import count
@@ -137,7 +137,7 @@ class TextSource(Source):
             epoch, start = epoch + 1, Bookmark()
 
     def _order(self, size: int, at: TextCursor, part: int) -> list[int]:
-        order = permutation(size, self._settings.seed, at.epoch, at.documents, part)
+        order = Permutation(size, self._settings.seed, at.epoch, at.documents, part)
         return order[np.arange(size)].tolist()
 
     def _in_split(self, texts: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 DRAFT_SUFFIX = ".draft"
-_WORTH_EVICTING = 32 << 20
+_LARGE = 16 << 20
 
 
 @contextmanager
@@ -19,9 +20,7 @@ def atomic_file(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-            if file.tell() > _WORTH_EVICTING and hasattr(os, "posix_fadvise"):
-                # A long job would otherwise push all else out of the page cache.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            write_behind(file)
         os.replace(draft, path)
     except BaseException as error:
         draft.unlink(missing_ok=True)
@@ -29,6 +28,16 @@ def atomic_file(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
             error.filename = str(path)
         raise
     sync_folder(path.parent)
+
+
+def write_behind(file: BinaryIO) -> None:
+    """Start a large file on its way to the disk, and drop from the cache what has arrived.
+
+    The final sync is then short, and a long job does not push all else out of the page cache.
+    """
+    is_local = isinstance(file, io.BufferedWriter) and hasattr(os, "posix_fadvise")
+    if is_local and file.tell() > _LARGE:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

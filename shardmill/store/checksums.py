@@ -9,7 +9,7 @@ from shardmill.errors import ShardmillError
 from shardmill.store.folder import Folder, shown
 from shardmill.store.shard import Shard
 
-_READ_BYTES = 8 << 20
+_READ_BYTES = 4 << 20
 
 
 class SummedFile:

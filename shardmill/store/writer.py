@@ -11,6 +11,7 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.store import datatrove, llmc, manifest, megatron, npy
+from shardmill.store.atomic import write_behind
 from shardmill.store.checksums import SummedFile, checksum
 from shardmill.store.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.store.manifest import HOME_SUFFIX, WORK, Manifest, ShardEntry, sidecar_name
@@ -127,7 +128,8 @@ class Writer:
         own_starts = []
         with ExitStack() as stack:
             # The shard is opened first so that it is named last.
-            shard = SummedFile(stack.enter_context(self.folder.create(name, self.work)))
+            shard_file = stack.enter_context(self.folder.create(name, self.work))
+            shard = SummedFile(shard_file)
             sidecars = {
                 kind: SummedFile(
                     stack.enter_context(self.home.create(sidecar_name(name, kind), self.work))
@@ -137,6 +139,7 @@ class Writer:
             shard.write(self._header(tokens))
             for chunk in chunks:
                 shard.write(chunk.tokens)
+                write_behind(shard_file)
                 sidecars["starts"].write(chunk.starts + (first_token + position))
                 sidecars["origins"].write(chunk.origins)
                 if chunk.mask is not None:

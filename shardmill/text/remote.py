@@ -7,9 +7,6 @@ from collections.abc import Generator, Iterator
 from shardmill.text import storage
 from shardmill.text.files import InputFile
 from shardmill.text.retries import Retries, Transient, retried
-from shardmill.text.storage import filesystem
-
-__all__ = ["download", "filesystem", "serves_ranges"]
 
 _SMALLEST_REQUEST = 1 << 10
 _FIRST_REQUEST = 1 << 18

@@ -97,11 +97,11 @@ def test_max_tokens_keeps_the_documents_that_fit(tmp_path, fitted, limit, form):
 
 def test_max_tokens_is_not_stopped_by_a_bad_file_past_its_end(tmp_path, fitted):
     write_jsonl(tmp_path / "in/a.jsonl", prose(100, words=20))
-    (tmp_path / "in/b.jsonl").write_text("{broken}\n" * 10_000)
+    (tmp_path / "in/b.jsonl").write_text('{"text": "a"}\n' * 9 + "{broken}\n" * 10_000)
     limit = len(expected(fitted, prose(100, words=20))) - 1
     run("prep", "in", "--tokenizer", fitted, "--max-tokens", limit, "--workers", 2)
     message = refused("prep", "in", "--tokenizer", fitted, "--max-tokens", "1M", "--workers", 2)
-    assert "b.jsonl, line 1:" in message
+    assert "b.jsonl, line 10:" in message
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from train.__main__ import main
+from train.inference.trained import open_trained
 
 SMALL = "--layers 2 --width 32 --heads 2 --seq-len 32 --batch-size 8 --log-every 1 --device cpu"
 
@@ -52,3 +53,8 @@ def rewind(out, step):
     for checkpoint in Path(out, "checkpoints").glob("step-*"):
         if int(checkpoint.name.removeprefix("step-")) > step:
             shutil.rmtree(checkpoint)
+
+
+def load_run(path):
+    trained = open_trained(str(path))
+    return trained.model, trained.tokenizer

@@ -15,9 +15,9 @@ import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.store.llmc import write_shard
 from tests.datasets import byte_tokenizer, make_dataset
-from tests.train.runs import column, rewind, train
+from tests.train.runs import column, load_run, rewind, train
 from train import trace
-from train.checkpoint import load_run, open_checkpoint
+from train.checkpoint import open_checkpoint
 
 
 def traced(run, step, capsys):
@@ -220,3 +220,12 @@ def test_trace_names_each_document_and_its_origin(trained, code, capsys):
     assert f"--- row 0: code, document {pieces[0]['document']} " in capsys.readouterr().out
     with pytest.raises(ShardmillError, match="has 30 steps"):
         trace.main([str(trained), "--step", "31"])
+
+
+def test_a_mix_keeps_the_template_of_its_chat_data(tmp_path, code):
+    tokenizer = byte_tokenizer().with_chat_template("{{ messages }}")
+    chat = make_dataset(
+        tmp_path / "chat", [[1] * 99] * 9, tokenizer=tokenizer, masks=[[1] * 99] * 9
+    )
+    train(tmp_path / "run", f"--shards {code} {chat} --steps 1")
+    assert load_run(tmp_path / "run")[1].chat_template == "{{ messages }}"

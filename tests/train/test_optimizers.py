@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import shardmill
-from tests.train.runs import column, train
-from train.checkpoint import load_run
+from tests.train.runs import column, load_run, train
 from train.optimizers import Muon, SophiaG
 
 

@@ -11,8 +11,12 @@ import pytest
 import torch
 
 from shardmill.errors import ShardmillError
-from tests.train.runs import column, metrics, rewind, start, train
-from train.checkpoint import load_run, open_checkpoint
+from tests import references
+from tests.commands import contents, write_jsonl
+from tests.datasets import byte_tokenizer
+from tests.servers import http_server
+from tests.train.runs import column, load_run, metrics, rewind, start, train
+from train.checkpoint import open_checkpoint
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/checkpoint"
 KEEPING = "--steps 12 --save-every 5 --keep-checkpoints 9"
@@ -155,3 +159,29 @@ def test_run_of_the_first_release_still_opens_and_resumes(tmp_path):
     run = shutil.copytree(FIXTURE / "run", tmp_path / "run")
     entries = train(run, f"--shards {FIXTURE / 'data'}", size="--device cpu")
     assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
+
+
+def test_epochs_count_what_was_done_at_another_batch_size(tmp_path, code):
+    whole = train(tmp_path, f"--shards {code} --epochs 0.05 --save-every 8 --keep-checkpoints 9")
+    rewind(tmp_path, 8)
+    resumed = train(tmp_path, f"--shards {code} --epochs 0.05 --batch-size 32")
+    assert abs(resumed[-1]["tokens"] - whole[-1]["tokens"]) < 2 * 32 * 32
+    assert resumed[-1]["step"] > 8
+
+
+def test_a_links_secret_is_never_stored_and_may_be_renewed(tmp_path):
+    write_jsonl(tmp_path / "www/text.jsonl", references.prose(400))
+    byte_tokenizer().save(tmp_path / "bytes")
+    with http_server(tmp_path / "www") as server:
+        for steps in (1, 2):
+            url = f"{server.url}/text.jsonl?signature=secret{steps}"
+            train(tmp_path / "run", f"--text {url} --tokenizer {tmp_path}/bytes --steps {steps}")
+    assert column(metrics(tmp_path / "run"), "step") == [1, 2]
+    assert not any(b"secret1" in d or b"secret2" in d for d in contents(tmp_path / "run").values())
+
+
+def test_a_folder_does_not_capture_a_built_in_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "gpt2/text.jsonl", references.prose(400))
+    train("run", "--text gpt2 --tokenizer gpt2 --steps 1")
+    assert column(train("run", "--steps 2"), "step") == [1, 2]

@@ -12,7 +12,7 @@ def add_machine_flags(parser: Parser) -> None:
     )
     group.add_argument(
         "--precision",
-        choices=("auto", "fp32", "bf16", "fp16"),
-        default="auto",
-        help="of matrix products (auto: fp32 on a CPU, 16 bits with CUDA)",
+        choices=("fp32", "bf16", "fp16"),
+        default="fp32",  # in bf16, GPT-2's logits near -100 would come in steps of 0.5
+        help="of matrix products (fp32). 16 bits are faster on a GPU, but round the logits",
     )

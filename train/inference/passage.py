@@ -15,14 +15,13 @@ import torch
 
 from shardmill.console import Progress, plural, say
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import empty_rows
+from shardmill.feed.batch import NO_LOSS, empty_rows
 from shardmill.store import Dataset, open_dataset
 from shardmill.store.discover import find_shards, split_by_name
 from shardmill.store.stream import Stream
 from shardmill.vocab import Tokenizer
 from train.device import Device
 from train.inference.trained import Trained
-from train.loss import NO_TARGET
 from train.objective import Objective, Rows
 from train.validation import Score, validate
 
@@ -89,7 +88,7 @@ def score_passage(passage: Passage, trained: Trained, device: Device, batch_toke
                 )
             opens = x == passage.delimiter
             if leading_spaces is not None:
-                surplus_bytes += int(leading_spaces[y[opens & (y != NO_TARGET)]].sum())
+                surplus_bytes += int(leading_spaces[y[opens & (y != NO_LOSS)]].sum())
             yield Rows(*map(torch.from_numpy, (x, y, _positions(opens))))
             progress.advance(sum(len(inputs) for inputs, _ in batch))
 
@@ -153,7 +152,7 @@ def _rows(passage: Passage, seq_len: int, keep_whole: bool) -> Iterator[Row]:
         if keep_whole and len(ends) and start + len(y) < len(tokens):
             y = y[: ends[-1] + 1]
         x, before, stop = np.concatenate([[before], y[:-1]]), int(y[-1]), start + len(y)
-        yield x, y if mask is None else np.where(mask.read(start, stop), y, NO_TARGET)
+        yield x, y if mask is None else np.where(mask.read(start, stop), y, NO_LOSS)
         start = stop
 
 

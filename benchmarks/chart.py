@@ -1,0 +1,32 @@
+"""Draws a benchmark table's whole-job times: python -m benchmarks.chart TABLE.md CHART.png"""
+
+import re
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+_ROW = re.compile(r"\| (.+?) \| ([\d.]+) s, .+? \| (.+?) \| ([\d.]+) s, .+? \| ([\d.]+x) as fast")
+
+
+def draw(table: Path, chart: Path) -> None:
+    rows = _ROW.findall(table.read_text().replace("`", ""))
+    figure = Figure(figsize=(9, 0.75 * len(rows) + 0.9), layout="constrained")
+    axes = figure.subplots()
+    for number, (_, ours, peer, theirs, ratio) in enumerate(rows):
+        bars = (
+            (ours, f"shardmill: {ours} s, {ratio} as fast", "#1f6fb2", -0.19),
+            (theirs, f"{peer}: {theirs} s", "#b8b8b8", 0.19),
+        )
+        for seconds, label, colour, shift in bars:
+            bar = axes.barh(number + shift, float(seconds), 0.36, color=colour)
+            axes.bar_label(bar, [label], padding=4, fontsize=9)
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    axes.set(xlabel="seconds, whole process, two workers", xmargin=0.6)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(chart, dpi=110)
+
+
+if __name__ == "__main__":
+    draw(*map(Path, sys.argv[1:]))
