@@ -13,16 +13,18 @@ from benchmarks.table import Row
 def run(corpus: Path, work: Path) -> list[Row]:
     one, ten, job = work / "gpt2", work / "ten-gpt2", "retokenize, GPT-2 to Llama-3"
     measure([sys.executable, "-m", "prep", ten_copies(corpus, "parquet", work), "--out", ten])
-    files = (tokenizer_json(spec, work) for spec in ("llama", "gpt2"))
-    ours, pool, prepared, larger = in_turns(
+    llama, gpt2 = (tokenizer_json(spec, work) for spec in ("llama", "gpt2"))
+    ours, pool, loop, prepared, larger = in_turns(
         work,
         retokenize(one, "llama"),
-        peer("decode_and_encode", one, *files),
+        peer("decode_and_encode", one, llama, gpt2),
+        peer("fastokens_loop", corpus, llama),
         prep(corpus, "llama"),
         retokenize(ten, "llama"),
     )
     return [
         faster(job, ours, "a `tokenizers` decode-and-encode pool", pool),
+        slower(job, ours, "a bare fastokens loop over the text", loop),
         slower(job, ours, "prep, Llama-3", prepared),
         growth(job, ours, larger),
     ]

@@ -35,6 +35,6 @@ class TokenBatch:
         # Joining bytes is several times faster than np.insert, which masks every token.
         data, edges = self.tokens.astype(dtype, copy=False).data, self.offsets.tolist()
         texts = map(data.__getitem__, map(slice, edges, edges[1:]))
-        parts = [*texts, b""] if after else [b"", *texts]
+        parts: list[bytes | memoryview] = [*texts, b""] if after else [b"", *texts]
         joined = bytearray(np.array(delimiter, dtype).tobytes()).join(parts)
         return TokenBatch(np.frombuffer(joined, dtype), self.offsets + np.arange(len(edges)))
