@@ -44,7 +44,8 @@ def _parser() -> Parser:
     add_job_flags(convert, tokenizes=False)
 
     add = tool("fit-tokenizer", "fit a byte-level BPE to text", path=None).add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="whatever prep reads, or one dataset")
+    add("sources", nargs="+", metavar="SOURCE", help="whatever prep reads, or token shards")
+    add("--from", dest="source", metavar="T", help="the vocabulary of shards that do not say")
     add("--vocab-size", type=count, required=True, metavar="N", help="with the delimiter")
     add("--out", required=True, metavar="FILE", help="the tokenizer.json to write")
     about = "fit to a sample of this much text (default: 500M)"

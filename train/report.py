@@ -87,6 +87,8 @@ class Report:
                 f"{self._plan.folder}: {plural(last['step'], 'step')} and "
                 f"{short(last['tokens'])} tokens in {self.seconds:,.0f} s; {_summary(last)}"
             )
+            if (plot := self._plan.folder / "loss.png").exists():
+                say(f"the losses are plotted in {plot}")
 
     def _speed(self) -> dict[str, float]:
         plan = self._plan

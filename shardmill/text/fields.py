@@ -134,7 +134,7 @@ class _Fields:
                     self._lists.add(path)
 
     def named(self, name: str) -> FieldPath:
-        if found := self._find(name):
+        if found := next(filter(None, map(self._find, [name, *name.split(",")])), None):
             return found
         path = tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
         # The sample does not tell what lies inside lists, nulls and very deep objects.
@@ -146,7 +146,10 @@ class _Fields:
         )
         if opaque or self._unknown:
             return path
-        raise ShardmillError(f"{self._place} has no field {name!r}. Its fields: {self._listing()}")
+        raise ShardmillError(
+            f"{self._place} has no field {name!r} (where files differ, list names, as in "
+            f"body,text). Its fields: {self._listing()}"
+        )
 
     def text(self) -> FieldPath:
         found = [path for name in TEXT_FIELDS if (path := self._find(name))]

@@ -11,11 +11,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from shardmill.console import byte_size, plural, say
 from shardmill.errors import ShardmillError
-from shardmill.store.discover import find_shards
+from shardmill.store.discover import SHARD_ENDINGS, find_shards
 from shardmill.store.documents import DocumentReader
-from shardmill.store.folder import folder_at, parent_and_name
+from shardmill.store.folder import parent_and_name
 from shardmill.store.identity import Hints, identify
-from shardmill.store.manifest import read_manifest
 from shardmill.text import ReadOptions, find_inputs, plan_pieces, read_documents
 from shardmill.tools.jsonl import documents_of
 from shardmill.vocab.whitespace import cut_long_runs
@@ -73,12 +72,13 @@ def _fit(texts: Iterator[str], vocab_size: int) -> Tokenizer:
 
 def _texts(flags: Namespace, tally: Counter[str]) -> Iterator[str]:
     first, *others = flags.sources
-    if not others and Path(first).is_dir() and read_manifest(folder_at(first)):
+    if not others and _holds_shards(Path(first)):
         shards = find_shards(first)
-        identity = identify(shards, Hints())
-        documents = documents_of(
-            DocumentReader(shards, identity.marks), identity.tokenizer, "train"
-        )
+        identity = identify(shards, Hints(flags.source, flag="--from"))
+        if identity.basis in ("guess", "unknown"):
+            raise ShardmillError(identity.doubt)
+        reader = DocumentReader(shards, identity.marks)
+        documents = documents_of(reader, identity.tokenizer, "train")
         yield from (str(utf8, "utf-8", "replace") for utf8 in documents)
         return
     options = ReadOptions(
@@ -90,6 +90,13 @@ def _texts(flags: Namespace, tally: Counter[str]) -> Iterator[str]:
         for batch in read_documents(piece, options):
             tally["skipped"] += sum(batch.skipped.values())
             yield from batch.texts
+
+
+def _holds_shards(path: Path) -> bool:
+    if path.is_dir():
+        names = [entry.name for entry in path.iterdir() if "train" in entry.name]
+        return any(name.endswith(SHARD_ENDINGS) for name in names)
+    return path.name.endswith(SHARD_ENDINGS)
 
 
 def _sample(texts: Iterator[str], max_bytes: int, tally: Counter[str]) -> Iterator[str]:

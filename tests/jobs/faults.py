@@ -33,4 +33,6 @@ def _watch(event, arguments):
                 os.killpg(0, signal.SIGSTOP)
 
 
+# A test run that a shell put in the background would pass on that it ignores Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(_watch)

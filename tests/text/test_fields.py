@@ -125,3 +125,9 @@ def test_whole_records(save, tmp_path):
     pieces = plan_pieces(files, ReadOptions(), piece_bytes=50)
     batches = [batch for piece in pieces for batch in read_records(piece, ReadOptions())]
     assert [record for batch in batches for record in batch] == [*CODE, {"text": "words"}]
+
+
+def test_files_that_differ_take_the_first_listed_field_that_they_have(tmp_path):
+    (tmp_path / "a.csv").write_text("title,body\nOne,first\n")
+    (tmp_path / "b.jsonl").write_text('{"content": "second", "text": "no"}\n')
+    assert read(tmp_path, text_field="body,content,text").texts == ["first", "second"]

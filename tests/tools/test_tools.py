@@ -64,8 +64,10 @@ def test_fitting_to_a_dataset_is_fitting_to_its_text(tmp_path):
     flags = ["--vocab-size", 300, "--out", tmp_path / "tok.json"]
     run("shardmill", "fit-tokenizer", text, *flags)
     first = (tmp_path / "tok.json").read_bytes()
-    run("shardmill", "fit-tokenizer", tmp_path / "data", *flags, "--overwrite")
-    assert (tmp_path / "tok.json").read_bytes() == first
+    bare = write_llmc(tmp_path / "llmc/a_train.bin", expected("gpt2", DOCUMENTS))
+    for shards in (tmp_path / "data", bare, bare.parent):
+        run("shardmill", "fit-tokenizer", shards, *flags, "--overwrite")
+        assert (tmp_path / "tok.json").read_bytes() == first
     assert "--overwrite" in refused("shardmill", "fit-tokenizer", text, *flags, "--vocab-size", 280)
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{broken}\n')
     assert "line 2" in refused("shardmill", "fit-tokenizer", tmp_path / "bad.jsonl", *flags)
