@@ -147,8 +147,8 @@ class _Fields:
         if opaque or self._unknown:
             return path
         raise ShardmillError(
-            f"{self._place} has no field {name!r} (where files differ, list names, as in "
-            f"body,text). Its fields: {self._listing()}"
+            f"{self._place} has no field {name!r}. Its fields: {self._listing()}. "
+            "Where files differ, list several names, as in body,text"
         )
 
     def text(self) -> FieldPath:
