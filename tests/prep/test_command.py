@@ -199,7 +199,9 @@ def test_no_process_imports_torch_or_transformers(tmp_path, fitted):
 
 def test_make_fineweb_passes_its_variables_on():
     variables = ["MODEL=llama", "TYPE=edu", "VERSION=100B", "INPUT=my files", "ARGS=--workers 3"]
-    lines = subprocess.check_output(["make", "-n", "--no-print-directory", "fineweb", *variables], cwd=ROOT, text=True)
+    lines = subprocess.check_output(
+        ["make", "-n", "--no-print-directory", "fineweb", *variables], cwd=ROOT, text=True
+    )
     assert " ".join(lines.replace("\\\n", "").split()).endswith(
         "-m prep fineweb-edu --tokenizer 'llama' --version '100B' --input 'my files' --workers 3"
     )
