@@ -1,5 +1,6 @@
 """The reference engine, which defines right, and the fast one that it keeps honest."""
 
+import json
 import re
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from shardmill.vocab.analysis import load_tokenizers
 from shardmill.vocab.batch import TokenBatch
 from shardmill.vocab.cache import Entry
 from shardmill.vocab.probe import probe_with
+from shardmill.vocab.ranks import BYTE_ALPHABET
 
 Engine = Callable[[list[str]], TokenBatch]
 
@@ -51,7 +53,10 @@ def reference_engine(entry: Entry) -> Engine:
 def fast_engine(entry: Entry) -> Engine:
     import fastokens
 
-    tokenizer = fastokens.Tokenizer.from_file(str(entry.engine_json))
+    if entry.pattern is not None and b"" in entry.table.entries:
+        tokenizer = fastokens.Tokenizer.from_json_str(_without_holes(entry))
+    else:
+        tokenizer = fastokens.Tokenizer.from_file(str(entry.engine_json))
 
     def engine(texts: list[str]) -> TokenBatch:
         ids, offsets = tokenizer.encode_batch_flat(texts, split_special_tokens=True)
@@ -60,16 +65,30 @@ def fast_engine(entry: Entry) -> Engine:
     return engine
 
 
-def _around_unmerged(fast: Engine, reference: Engine, names: list[str]) -> Engine:
-    """Where a text spells such a token, the fast engine may take it for that token."""
-    if not names:
-        return fast
-    spellings = (re.escape(name.lstrip("▁") or name).replace("▁", "[ ▁]") for name in names)
+def _without_holes(entry: Entry) -> str:
+    """fastokens refuses unused ids, which cl100k and o200k have. Name them as no text can."""
+    spec = json.loads(entry.engine_json.read_bytes())
+    vocab, never_utf8 = spec["model"]["vocab"], BYTE_ALPHABET[0xFF] * 8
+    for token in set(range(entry.traits.vocab_size)).difference(vocab.values()):
+        vocab[f"{never_utf8}{token}"] = token
+    return json.dumps(spec)
+
+
+def _around_known_faults(fast: Engine, reference: Engine, unmerged: list[str]) -> Engine:
+    """Leave to the reference the few texts that the fast engine is known to get wrong.
+
+    It may take text that spells an unmerged token for that token. And under a split pattern that
+    it has no code of its own for, such as cl100k's, it takes U+180E for white space.
+    """
+    spellings = (re.escape(name.lstrip("▁") or name).replace("▁", "[ ▁]") for name in unmerged)
     spells_one = re.compile("|".join(spellings)).search
+
+    def is_risky(text: str) -> bool:
+        return "\u180e" in text or bool(unmerged and spells_one(text))
 
     def engine(texts: list[str]) -> TokenBatch:
         batch = fast(texts)
-        if not (risky := [index for index, text in enumerate(texts) if spells_one(text)]):
+        if not (risky := [index for index, text in enumerate(texts) if is_risky(text)]):
             return batch
         tokens, exact = [batch[i] for i in range(len(batch))], reference([texts[i] for i in risky])
         for number, index in enumerate(risky):
@@ -111,8 +130,11 @@ class GuardedEngine:
     def _try_fast(self, entry: Entry) -> None:
         probe = probe_with([*entry.traits.special_tokens, *entry.traits.added_tokens])
         try:
-            fast = _around_unmerged(fast_engine(entry), self._reference, entry.traits.unmerged)
+            fast = _around_known_faults(fast_engine(entry), self._reference, entry.traits.unmerged)
             got, expected = fast(probe), self._reference(probe)
+        except ImportError:
+            self.why_not_fast = "fastokens is not installed"
+            return
         except ValueError as error:
             self.why_not_fast = f"it does not support this tokenizer ({str(error)[:80]})"
             return

@@ -60,7 +60,14 @@ def test_tiktokens_encodings_with_ranks_that_are_at_hand(name, monkeypatch, tmp_
     parts = getattr(openai_public, name)() | {"explicit_n_vocab": None}
     tokenizer, encoding = load_tokenizer(name.removesuffix("_base")), tiktoken.Encoding(**parts)
     assert tokenizer.delimiter == encoding.eot_token
-    for text in [*prose(50), *AWKWARD, "a  \n  ", "12345 CamelCase'S a/b\n/c"]:
+    assert tokenizer.start_engine().note is None  # the fast engine, for all the unused ids
+    for text in [
+        *prose(50),
+        *AWKWARD,
+        "a  \n  ",
+        "12345 CamelCase'S a/b\n/c",
+        "a\u180e's \u180e\u180e1",
+    ]:
         assert tokenizer.encode(text).tolist() == encoding.encode_ordinary(text)
 
 
