@@ -31,6 +31,7 @@ def each(side="after"):
 
 
 def by_megatron(folder, documents):
+    pytest.importorskip("megatron.core")
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(str(folder / "a.bin"), np.int32)
@@ -88,6 +89,7 @@ def test_their_files_open_load_and_retokenize(tmp_path, fitted, writer):
 
 @pytest.mark.slow
 def test_megatrons_reader_reads_ours(ours, tmp_path):
+    pytest.importorskip("megatron.core")
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     run("shardmill", "convert", ours, tmp_path, "--to", "megatron")
