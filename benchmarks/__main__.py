@@ -16,7 +16,7 @@ from benchmarks.table import markdown
 from shardmill import ShardmillError
 from shardmill.console import Parser, byte_size, run_command, say
 
-NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "scaling"]
+NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "scaling", "hub"]
 NAMES += ["loader", "training", "learning"]
 
 

@@ -41,11 +41,11 @@ Program = Callable[[Path], Timed]
 
 
 def prep(source: Path, tokenizer: object = "gpt2") -> Program:
-    return lambda out: _ours(out, "prep", source, "--out", out, "--tokenizer", tokenizer)
+    return lambda out: ours(out, "prep", source, "--out", out, "--tokenizer", tokenizer)
 
 
 def retokenize(source: Path, tokenizer: object) -> Program:
-    return lambda out: _ours(out, "retokenize", source, out, tokenizer)
+    return lambda out: ours(out, "retokenize", source, out, tokenizer)
 
 
 def peer(name: str, source: Path, *tokenizers: Path) -> Program:
@@ -85,8 +85,8 @@ def tokenizer_json(spec: str, work: Path) -> Path:
     return work / f"{spec}-tokenizer/tokenizer.json"
 
 
-def _ours(out: Path, *arguments: object) -> Timed:
-    measured = measure([sys.executable, "-c", _WITH_OWN_TIME, *arguments, "--workers", 2])
+def ours(out: Path, *arguments: object, env: dict[str, str] | None = None) -> Timed:
+    measured = measure([sys.executable, "-c", _WITH_OWN_TIME, *arguments, "--workers", 2], env)
     counts = json.loads((out / "manifest.json").read_bytes())["counts"]
     return Timed(measured, counts["tokens"] - counts["documents"])
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from prep.read_ahead import read_ahead
+from prep.read_ahead import ReadAhead
 from shardmill.jobs.job import SKIPPED, Encoded, Problem
 from shardmill.store.manifest import ORIGIN, UNITS
 from shardmill.text import Documents, Piece, ReadOptions, read_documents
@@ -22,6 +22,7 @@ Batch = list[tuple[Piece, Documents]]
 
 _FEWEST_CHARACTERS = 1 << 18
 _MOST_FILES = 1024
+_BATCHES_AHEAD = 4  # of each remote piece. The HTTP client buffers several MB more
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class TextEncoder:
         return self.tokenizer.start_engine().note
 
     def read(self, work: list[Piece]) -> Iterator[Batch]:
-        batches = _gathered((p, batch) for p in work for batch in read_documents(p, self.options))
-        return read_ahead(batches) if work[0].file.is_remote else batches
+        readers = [(piece, self._reader(piece)) for piece in work]
+        return _gathered((piece, batch) for piece, reader in readers for batch in reader)
 
     def encode(self, batch: Batch) -> Encoded:
         tally: Counter[str] = Counter()
@@ -71,6 +72,10 @@ class TextEncoder:
             tally=tally,
             problems=sorted(problems),
         )
+
+    def _reader(self, piece: Piece) -> Iterator[Documents]:
+        batches = read_documents(piece, self.options)
+        return ReadAhead(batches, _BATCHES_AHEAD) if piece.file.is_remote else batches
 
     def _refusal(self, batch: Batch, origin: np.void, why: str) -> Problem:
         file, unit, number = origin.tolist()

@@ -18,13 +18,14 @@ from shardmill.console import say, short
 from shardmill.errors import ShardmillError
 from shardmill.jobs.job import Cuts, Job, piece_bytes_for, tokenizer_setting
 from shardmill.store.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
-from shardmill.text import InputFile, ReadOptions, find_inputs, without_secrets
+from shardmill.text import InputFile, ReadOptions, find_inputs, hub, without_secrets
 from shardmill.vocab import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from shardmill.text.chat import ChatEncoder
 
 _VAL_FRACTION = 0.01
+_FILES_AHEAD = 2
 _BYTES_PER_TOKEN = 4  # a guess that only sets the size of tasks
 # With none of these, a recipe's folder has its plain name.
 _VARIATIONS = (
@@ -67,16 +68,19 @@ def plan_job(flags: Namespace) -> Job:
     writer = Writer.to_folder(out, recipe.name, Vocabulary.of(tokenizer), has_mask=flags.chat)
     writer.check_shard_size(shard_size, "lower --shard-size")
     piece_bytes = _piece_bytes(files, flags.max_tokens)
+    files_ahead = 0 if flags.max_tokens else _FILES_AHEAD  # the job may never reach them
     return Job(
         command="prep",
         writer=writer,
         tokenizer=tokenizer,
         encoder=TextEncoder(tokenizer, options, val_fraction, chat),
-        tasks=functools.partial(plan_tasks, files, options, piece_bytes),
+        tasks=functools.partial(plan_tasks, files, options, piece_bytes, files_ahead),
         piece_bytes=piece_bytes,
         cuts=Cuts(shard_size, val_tokens, flags.max_tokens),
         settings=settings,
         inputs=[asdict(file) for file in files],
+        update_inputs=functools.partial(hub.update_inputs, files),
+        worker_env=hub.client_env(files),
         no_train_advice=functools.partial(_no_train_advice, flags, recipe, val_tokens),
     )
 

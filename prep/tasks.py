@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from prep.read_ahead import ReadAhead
 from shardmill.jobs.job import Task
 from shardmill.text import InputFile, Piece, ReadOptions, plan_pieces
 
@@ -11,26 +12,37 @@ _LOCAL_OVERHEAD, _REMOTE_OVERHEAD = 4 << 10, 1 << 20
 
 
 def plan_tasks(
-    files: Sequence[InputFile], options: ReadOptions, piece_bytes: int, first: int
-) -> Iterator[Task]:
-    """Lazily, since cutting a large file means looking into it, perhaps across a network."""
+    files: Sequence[InputFile], options: ReadOptions, piece_bytes: int, files_ahead: int, first: int
+) -> Iterator[Task | None]:
+    """Lazily, since cutting a large file means looking into it.
+
+    Remote files are cut in the background, `files_ahead` of them before their turn.
+    """
     small: list[Piece] = []
     cost = 0
+    cutting: dict[int, ReadAhead[Piece]] = {}
     for number in range(first, len(files)):
+        for ahead, file in enumerate(files[number : number + 1 + files_ahead], number):
+            if file.is_remote and file.size > piece_bytes and ahead not in cutting:
+                cutting[ahead] = ReadAhead(plan_pieces([file], options, piece_bytes), 1)
         file = files[number]
         own_cost = file.size + (_REMOTE_OVERHEAD if file.is_remote else _LOCAL_OVERHEAD)
         if small and cost + own_cost > piece_bytes:
-            yield _task_of(small)
+            yield _task_of(small, 0)
             small, cost = [], 0
         if file.size <= piece_bytes:
             small.append(Piece(number, file, file.size))
             cost += own_cost
             continue
-        for index, piece in enumerate(plan_pieces([file], options, piece_bytes)):
-            yield Task(number, index, piece.size, [replace(piece, input=number)])
+        while number in cutting and not cutting[number].is_ready:
+            yield None
+        pieces = cutting.pop(number, None) or plan_pieces([file], options, piece_bytes)
+        for index, piece in enumerate(list(pieces)):
+            yield _task_of([replace(piece, input=number)], index)
     if small:
-        yield _task_of(small)
+        yield _task_of(small, 0)
 
 
-def _task_of(files: list[Piece]) -> Task:
-    return Task(files[0].input, 0, sum(piece.size for piece in files), files)
+def _task_of(pieces: list[Piece], index: int) -> Task:
+    prefetch = any(piece.file.is_remote and not piece.splits_row_group for piece in pieces)
+    return Task(pieces[0].input, index, sum(piece.size for piece in pieces), pieces, prefetch)

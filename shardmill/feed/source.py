@@ -28,6 +28,10 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """Tells this data from any other, wherever it lies."""
 
+    def matches(self, fingerprint: str) -> bool:
+        """Whether a state with this fingerprint was saved for the same data."""
+        return fingerprint == self.fingerprint
+
     @abstractmethod
     def rows(self, cursor: Any, epochs: int | None) -> Iterator[Row]:
         """The rows from `cursor` to the end of the last epoch."""

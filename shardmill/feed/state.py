@@ -91,7 +91,7 @@ def _match(entries: Sequence[Any], sources: Sequence[Source]) -> dict[int, Mappi
         same = [
             number
             for number, source in enumerate(sources)
-            if number not in matched and source.fingerprint == entry["fingerprint"]
+            if number not in matched and source.matches(entry["fingerprint"])
         ]
         if same:
             matched[same[0]] = entry

@@ -23,6 +23,7 @@ from shardmill.feed.state import count
 from shardmill.feed.text_buffers import Bookmark, TextBuffers
 from shardmill.feed.text_tokens import Span, TextTokens, size_of
 from shardmill.text import ReadOptions, find_inputs
+from shardmill.text.hub import commit_of
 from shardmill.validation import are_validation
 from shardmill.vocab import TokenBatch, Tokenizer
 
@@ -68,7 +69,16 @@ class TextSource(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        files = [(posixpath.basename(file.path), file.size, file.version) for file in self._files]
+        return self._hash([file.version for file in self._files])
+
+    def matches(self, fingerprint: str) -> bool:
+        # The first release knew a Hub file by its commit.
+        commits = [commit_of(file) or file.version for file in self._files]
+        return fingerprint in (self.fingerprint, self._hash(commits))
+
+    def _hash(self, versions: list[str]) -> str:
+        pairs = zip(self._files, versions, strict=True)
+        files = [(posixpath.basename(file.path), file.size, version) for file, version in pairs]
         return xxhash.xxh3_64_hexdigest(json.dumps(files).encode())
 
     def rows(self, cursor: TextCursor, epochs: int | None) -> Iterator[Row]:

@@ -24,7 +24,7 @@ def changes(job: Job, command: str, settings: dict[str, Any], inputs: list[dict]
         # What came through without an error is the same under either choice.
         elif old != new and (key, old) != ("on_error", "fail"):
             found.append(f"{flag} was {_value(old)}, not {_value(new)}")
-    return found + _changed_inputs(inputs, job.inputs)
+    return found + _changed_inputs(job.update_inputs(inputs), job.inputs)
 
 
 def _value(value: Any) -> str:

@@ -9,7 +9,7 @@ from shardmill.jobs.journal import Journal
 from shardmill.jobs.ledger import Ledger
 from shardmill.jobs.orders import Assemble, Discard, Encode, Lost, Order, Segment, Step
 from shardmill.jobs.pool import Answered, Gone, Pool, Ready
-from shardmill.jobs.schedule import Schedule
+from shardmill.jobs.schedule import POLL_SECONDS, Schedule
 from shardmill.store.manifest import ShardEntry
 
 _MOST_TRIES = 4
@@ -36,7 +36,8 @@ class Driver:
             self._journal.upload_if_due()
             if self._ledger.is_complete and not self._ledger.unwritten:
                 break
-            for event in self._pool.events(timeout=1):
+            is_starved = self._idle[True] and self._schedule.is_planning
+            for event in self._pool.events(timeout=POLL_SECONDS if is_starved else 1):
                 match event:
                     case Ready(worker):
                         self._workers += 1
@@ -88,7 +89,7 @@ class Driver:
                     say_once(answer.note)
                 self._journal.add(answer)
                 self._ledger.add_step(answer)
-                self._schedule.step_done(worker, answer.id.task)
+                self._schedule.step_done(worker, answer)
             case ShardEntry():
                 self._journal.add(answer)
                 self._ledger.add_shard(answer)

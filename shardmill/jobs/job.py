@@ -25,6 +25,7 @@ class Task(NamedTuple):
     piece: int  # of that input, from 0
     size: int  # in bytes of input
     work: Any  # for the encoder
+    prefetch: bool = False  # whether it pays to start reading it before its turn
 
 
 class Problem(NamedTuple):
@@ -55,7 +56,10 @@ class Encoder(Protocol):
     """Runs in the workers. The same work must always give the same batches."""
 
     def read(self, work: Any) -> Iterator[Any]:
-        """Apart from `encode`, so that a resumed stream skips batches without tokenizing them."""
+        """Apart from `encode`, so that a resumed stream skips batches without tokenizing them.
+
+        It returns at once. For a task with `prefetch`, the call starts the download.
+        """
 
     def encode(self, batch: Any) -> Encoded: ...
 
@@ -76,13 +80,17 @@ class Job:
     writer: Writer
     tokenizer: Tokenizer | None  # to save beside the shards
     encoder: Encoder
-    tasks: Callable[[int], Iterator[Task]]  # from an input on, at which a task begins
+    # From an input on, at which a task begins. None means that the next one is not planned yet.
+    tasks: Callable[[int], Iterator[Task | None]]
     piece_bytes: int
     cuts: Cuts
     settings: dict[str, Any]  # all that decides the output, by the names of the flags
     inputs: list[dict[str, Any]]  # path, size and version
     also_reads: Sequence[str] = ()  # never to be written over, like the inputs
     origin_files: list[str] | None = None
+    # Given the inputs that an earlier run recorded, names them as this run would.
+    update_inputs: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] = list
+    worker_env: dict[str, str] = field(default_factory=dict, repr=False)  # for other machines
     # Given the tokens in val, says what to do about an empty train split. None allows one.
     no_train_advice: Callable[[int], str] | None = None
 

@@ -1,6 +1,6 @@
 """What the driver asks of workers, and what they answer. Counts travel here, never tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmill.jobs.job import Problem
@@ -71,6 +71,7 @@ class Segment(NamedTuple):
 class Encode:
     step: StepId
     work: Any
+    upcoming: dict[int, Any] = field(default_factory=dict)  # the work of its next tasks, by task
 
 
 @dataclass(frozen=True)

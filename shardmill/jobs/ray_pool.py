@@ -21,8 +21,9 @@ _MOST_FAILED_STARTS = 3  # for each worker wanted
 
 
 class _Actor:
-    def load(self, pickled: bytes) -> str | None:
+    def load(self, pickled: bytes, env: dict[str, str]) -> str | None:
         """Returns what keeps this node from working, if anything does."""
+        os.environ.update(env)  # not through `runtime_env`, which Ray shows and logs
         try:
             self._worker = pickle.loads(pickled)
             writer = self._worker.writer
@@ -37,7 +38,8 @@ class _Actor:
 
 
 class RayPool:
-    def __init__(self, worker: Worker, address: str) -> None:
+    def __init__(self, worker: Worker, address: str, env: dict[str, str]) -> None:
+        self._env = env
         self._ray, self._is_our_connection = _connect(address)
         self._pickled = self._ray.put(pickle.dumps(worker))
         self._numbers = itertools.count()
@@ -59,7 +61,8 @@ class RayPool:
         )(_Actor)
         for number in itertools.islice(self._numbers, count):
             self._actors[number] = actor_type.remote()
-            self._calls[self._actors[number].load.remote(self._pickled)] = (number, None)
+            loading = self._actors[number].load.remote(self._pickled, self._env)
+            self._calls[loading] = (number, None)
 
     def send(self, worker: int, order: Order) -> None:
         call = self._actors[worker].answer.remote(order)

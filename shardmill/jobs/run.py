@@ -124,7 +124,7 @@ def _pool(job: Job, ray: str | None) -> Pool:
         return LocalPool(worker)
     from shardmill.jobs.ray_pool import RayPool
 
-    return RayPool(worker, ray)
+    return RayPool(worker, ray, job.worker_env)
 
 
 def _check_worthwhile(job: Job, ledger: Ledger) -> None:

@@ -1,15 +1,20 @@
 """Decides which step is encoded next, and by whom."""
 
-import heapq
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 from shardmill.jobs.job import Job, Task
 from shardmill.jobs.ledger import Ledger
-from shardmill.jobs.orders import Encode, StepId
+from shardmill.jobs.orders import Encode, Step, StepId
+
+POLL_SECONDS = 0.01  # between looks at a task that is being planned
 
 _TASKS_AHEAD = 4  # for each worker, of the oldest unfinished one: this bounds the scratch space
+# A download takes longer than tokenizing it, so each worker needs several under way.
+_MOST_UPCOMING, _UPCOMING_BYTES = 3, 48 << 20
 
 
 class Schedule:
@@ -17,39 +22,37 @@ class Schedule:
         self._job, self._ledger = job, ledger
         self._plan = self._unfinished_tasks()
         self._planned: deque[tuple[int, Task]] = deque()
-        self._begun: dict[int, Task] = {}
-        self._queue: list[int] = []  # a heap of begun tasks that wait for any worker
+        self._begun: dict[int, Task] = {}  # each with the size that is left of it
+        self._queue: set[int] = set()  # begun tasks that wait for any worker
         self._held: dict[int, int] = {}  # by worker, the task that it has open
+        self._upcoming: dict[int, list[int]] = {}  # by worker, the tasks that it is downloading
         self._running: dict[int, int] = {}  # by task, the input that its step may read
+        self.is_planning = False  # whether the next task is not known yet
 
     def count_tasks(self, at_most: int) -> int:
-        self._planned.extend(itertools.islice(self._plan, max(at_most - len(self._planned), 0)))
+        while len(self._planned) < at_most and (self._plan_one() or self.is_planning):
+            time.sleep(POLL_SECONDS * self.is_planning)
         return len(self._planned)
 
     def next_order(self, worker: int, workers: int) -> Encode | None:
-        ledger = self._ledger
-        if ledger.is_complete:
+        if self._ledger.is_complete or (number := self._next_task(worker, workers)) is None:
             return None
-        head = ledger.head[0]
-        if self._is_enough_under_way():
-            self.release(worker)
-            if not self._is_waiting(head) and not self._begin_next(before=head + 1):
-                return None
-            return self._order(self._take(head))
-        if worker in self._held:
-            return self._order(self._held.pop(worker))
-        if self._is_waiting(head):
-            return self._order(self._take(head))
-        if self._queue or self._begin_next(before=head + _TASKS_AHEAD * workers):
-            return self._order(heapq.heappop(self._queue))
-        return None
+        ledger, task = self._ledger, self._begun[number]
+        batch = ledger.next_batch(number)
+        assert batch is not None
+        budget = ledger.budget if (number, batch) == ledger.head else None
+        self._running[number] = min(task.size, self._job.step_bytes)
+        step = StepId(number, batch, task.input, task.piece, budget)
+        return Encode(step, task.work, self._look_ahead(worker, workers, task))
 
-    def step_done(self, worker: int, task: int) -> None:
-        del self._running[task]
-        if self._ledger.next_batch(task) is not None:
-            self._held[worker] = task
-        for number in list(itertools.takewhile(lambda n: n < self._ledger.head[0], self._begun)):
-            del self._begun[number]
+    def step_done(self, worker: int, step: Step) -> None:
+        number = step.id.task
+        del self._running[number]
+        if self._ledger.next_batch(number) is not None:
+            self._held[worker], task = number, self._begun[number]
+            self._begun[number] = task._replace(size=max(task.size - step.input_size, 0))
+        for done in list(itertools.takewhile(lambda n: n < self._ledger.head[0], self._begun)):
+            del self._begun[done]
 
     def step_failed(self, task: int) -> None:
         """It is tried again once it is next in line, if the job gets that far."""
@@ -57,57 +60,106 @@ class Schedule:
 
     def step_lost(self, task: int) -> None:
         del self._running[task]
-        heapq.heappush(self._queue, task)
+        self._queue.add(task)
 
     def release(self, worker: int) -> None:
+        self._queue.update(self._upcoming.pop(worker, ()))
         if worker in self._held:
-            heapq.heappush(self._queue, self._held.pop(worker))
+            self._queue.add(self._held.pop(worker))
 
     def repeat(self, step: StepId) -> Encode:
-        task = next(itertools.islice(self._job.tasks(step.input), step.piece, None))
-        return Encode(step, task.work)
+        for task in self._job.tasks(step.input):
+            if task is None:
+                time.sleep(POLL_SECONDS)
+            elif task.piece == step.piece:
+                return Encode(step, task.work)
+        raise AssertionError(f"{step} was never planned")
+
+    def _next_task(self, worker: int, workers: int) -> int | None:
+        head = self._ledger.head[0]
+        if self._is_enough_under_way():
+            if worker in self._held:
+                self._queue.add(self._held.pop(worker))
+            if not self._is_waiting(head) and not self._begin_next(before=head + 1):
+                return None
+            return self._take(head)
+        if worker in self._held:
+            return self._held.pop(worker)
+        others = [number for tasks in self._upcoming.values() for number in tasks]
+        if self._is_waiting(head) and head not in others:
+            return self._take(head)
+        if own := self._upcoming.get(worker):
+            return own.pop(0)
+        if self._queue or self._begin_next(before=head + _TASKS_AHEAD * workers + len(others)):
+            return self._take(min(self._queue))
+        # Sooner than stand idle, download again a task that another is far from reaching.
+        far_off = [tasks[-1] for tasks in self._upcoming.values() if len(tasks) > 1]
+        return self._take(max(far_off)) if far_off and not self.is_planning else None
+
+    def _look_ahead(self, worker: int, workers: int, current: Task) -> dict[int, Any]:
+        """Set a worker's next tasks aside for it, so that it can download them meanwhile."""
+        own = self._upcoming.setdefault(worker, [])
+        limit = self._ledger.head[0] + (_TASKS_AHEAD + _MOST_UPCOMING) * workers
+        while (
+            current.prefetch
+            and len(own) < _MOST_UPCOMING
+            and current.size + sum(self._begun[number].size for number in own) < _UPCOMING_BYTES
+            and not self._is_enough_under_way(count_upcoming=True)
+            and (self._queue or self._begin_next(before=limit))
+        ):
+            number = min(self._queue)
+            if not self._begun[number].prefetch or self._ledger.next_batch(number):
+                break
+            own.append(self._take(number))
+        return {number: self._begun[number].work for number in own}
 
     def _is_waiting(self, task: int) -> bool:
         is_taken = task in self._running or task in self._held.values()
         return task in self._begun and not is_taken
 
     def _take(self, task: int) -> int:
-        if task in self._queue:
-            self._queue.remove(task)
-            heapq.heapify(self._queue)
+        self._queue.discard(task)
+        for tasks in self._upcoming.values():
+            if task in tasks:
+                tasks.remove(task)
         return task
 
-    def _order(self, number: int) -> Encode:
-        ledger, task = self._ledger, self._begun[number]
-        batch = ledger.next_batch(number)
-        assert batch is not None
-        budget = ledger.budget if (number, batch) == ledger.head else None
-        self._running[number] = min(task.size, self._job.step_bytes)
-        return Encode(StepId(number, batch, task.input, task.piece, budget), task.work)
+    def _plan_one(self) -> bool:
+        planned = next(self._plan, ())
+        self.is_planning = planned is None
+        if planned:
+            self._planned.append(planned)
+        return bool(planned)
 
     def _begin_next(self, before: int) -> bool:
-        while self.count_tasks(1) and self._planned[0][0] < before:
+        while (self._planned or self._plan_one()) and self._planned[0][0] < before:
             number, task = self._planned.popleft()
             self._begun[number] = task
             if self._ledger.next_batch(number) is not None:
-                heapq.heappush(self._queue, number)
+                self._queue.add(number)
                 return True
         return False
 
-    def _is_enough_under_way(self) -> bool:
+    def _is_enough_under_way(self, count_upcoming: bool = False) -> bool:
         """Under --max-tokens, so that little is fetched in vain."""
         ledger, limit = self._ledger, self._job.cuts.max_tokens
+        if limit is None:
+            return False
+        size = sum(self._running.values())
+        if count_upcoming:
+            size += sum(self._begun[n].size for tasks in self._upcoming.values() for n in tasks)
         tokens_per_byte = ledger.tokens_seen / ledger.input_seen if ledger.input_seen else 1
-        return limit is not None and (
-            ledger.tokens_seen + tokens_per_byte * sum(self._running.values()) >= limit
-        )
+        return ledger.tokens_seen + tokens_per_byte * size >= limit
 
-    def _unfinished_tasks(self) -> Iterator[tuple[int, Task]]:
+    def _unfinished_tasks(self) -> Iterator[tuple[int, Task] | None]:
         if self._ledger.is_complete:
             return
         last = self._ledger.last_step or StepId(0, 0, 0, 0)
         number = last.task - last.piece
         for task in self._job.tasks(last.input):
+            if task is None:
+                yield None
+                continue
             if number >= self._ledger.head[0]:
                 yield number, task
             number += 1

@@ -27,7 +27,7 @@ class Worker:
     def __init__(self, encoder: Encoder, writer: Writer, step_bytes: int) -> None:
         self.writer = writer
         self._encoder, self._step_bytes = encoder, step_bytes
-        self._open_task: dict[tuple[int, int], Iterator[Any]] = {}
+        self._readers: dict[tuple[int, int], Iterator[Any]] = {}  # by task and next batch
         self._last_part: dict[Part, Chunk] = {}
 
     def answer(self, order: Order) -> Step | ShardEntry | Lost | Exception | None:
@@ -46,11 +46,8 @@ class Worker:
             return RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
 
     def _encode(self, order: Encode) -> Step:
-        step, note = order.step, self._encoder.start()
-        batches = self._open_task.pop(step.key, None) or itertools.islice(
-            self._encoder.read(order.work), step.batch, None
-        )
-        self._open_task.clear()
+        step, batches = order.step, self._open(order)
+        note = self._encoder.start()
         tally: Counter[str] = Counter()
         problems: list[Problem] = []
         parts: dict[str, PartWriter] = {}
@@ -73,12 +70,21 @@ class Worker:
                     break
                 if max(tally["text_bytes"], input_size) >= self._step_bytes:
                     next_batch = number + 1
-                    self._open_task[step.task, next_batch] = batches
+                    self._readers[step.task, next_batch] = batches
                     break
             written = {split: part.finish() for split, part in parts.items()}
         written = {split: part for split, part in written.items() if part.tokens}
         account = (input_size, row_span, dict(+tally), problems)
         return Step(step, next_batch, spent_budget, written, *account, note)
+
+    def _open(self, order: Encode) -> Iterator[Any]:
+        """The batches of a step. Starts to read the upcoming tasks, and drops any other."""
+        step, read, before = order.step, self._encoder.read, self._readers
+        batches = before.get(step.key) or itertools.islice(read(order.work), step.batch, None)
+        self._readers = {
+            (task, 0): before.get((task, 0)) or read(work) for task, work in order.upcoming.items()
+        }
+        return batches
 
     def _assemble(self, order: Assemble) -> ShardEntry | Lost:
         place = (order.split, order.number, order.first_token, order.tokens)

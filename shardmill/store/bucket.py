@@ -78,8 +78,10 @@ class BucketFolder(Folder):
         protocol = self.location.partition("://")[0]
         if protocol in ("http", "https", "hf"):
             raise ShardmillError(f"{self.location}: shards must be on a disk or in s3://")
+        # Cloudflare's R2 refuses an upload whose parts differ in size.
+        options = {"fixed_upload_size": True} if protocol in ("s3", "s3a") else {}
         try:
-            store = fsspec.filesystem(protocol, use_listings_cache=False)
+            store = fsspec.filesystem(protocol, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
             advice = "pip install 'shardmill[s3]'" if protocol == "s3" else str(error)
             raise ShardmillError(f"{self.location} needs a driver: {advice}") from None

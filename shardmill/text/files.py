@@ -1,7 +1,8 @@
 """An input file, and the piece of it that one task reads."""
 
 import re
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, field
+from typing import Any
 
 from shardmill.errors import ShardmillError
 
@@ -16,7 +17,7 @@ class InputFile:
 
     path: str  # absolute, or a URL
     size: int  # 0 also when a server does not tell
-    version: str  # whatever shows a change: modification time, ETag or commit
+    version: str  # whatever shows a change: modification time, ETag or content hash
     private_url: InitVar[str | None] = None
 
     def __post_init__(self, private_url: str | None) -> None:
@@ -31,8 +32,12 @@ class InputFile:
         return is_url(self.path)
 
     @property
+    def is_on_hub(self) -> bool:
+        return self.path.startswith("hf:")
+
+    @property
     def is_on_web(self) -> bool:
-        return self.path.startswith("hf:") or is_web_url(self.path)
+        return self.is_on_hub or is_web_url(self.path)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Piece:
     format: str | None = None  # None for a whole file, which nobody has looked into yet
     start: int = 0  # in rows for Parquet, else in bytes
     stop: int | None = None
+    splits_row_group: bool = False  # it is then cheap to read only after the piece before it
+    link: Any = field(default=None, repr=False, compare=False)  # the planner's, for a Hub file
 
 
 def changed_error(file: InputFile) -> ShardmillError:

@@ -1,18 +1,20 @@
-"""Datasets on the Hugging Face Hub, pinned to a commit."""
+"""Datasets on the Hugging Face Hub. A file is read at one commit, and known by its content hash."""
 
+import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-from shardmill.console import say
+from shardmill.console import say, say_once
 from shardmill.errors import ShardmillError
 from shardmill.text.files import InputFile, without_secrets
 from shardmill.text.listing import data_among
-from shardmill.text.retries import PASSING_STATUSES, Transient, requested_wait, retried
+from shardmill.text.retries import PASSING_STATUSES, Refused, Transient, retried
 
+_GATED = "is gated. Accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
 _REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
 _DATASET = re.compile(
     rf"hf:{_REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
@@ -29,7 +31,7 @@ def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[Inp
     folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
     matches = re.compile(glob_translate(pattern)).match
     with _explained(repo):
-        commit = _commit_of(repo, revision)
+        commit = _resolve_revision(repo, revision)
         files = _list_files(
             repo, commit, folder, recursive="/" in pattern[len(folder) + 1 :] or "**" in pattern
         )
@@ -45,7 +47,7 @@ def dataset_inputs(source: str) -> list[InputFile]:
         if not match["path"].endswith("/"):
             return hub_inputs(match["repo"], match["path"], match["revision"])
         below = hub_inputs(match["repo"], match["path"] + "**", match["revision"])
-        root = f"hf://datasets/{match['repo']}@{below[0].version}/{match['path']}"
+        root = f"hf://datasets/{match['repo']}@{commit_of(below[0])}/{match['path']}"
         return data_among(below, root, source)
     match = match or _DATASET.fullmatch(source)
     if not match:
@@ -53,7 +55,7 @@ def dataset_inputs(source: str) -> list[InputFile]:
     repo, config, split = (match.groupdict().get(key) for key in ("repo", "config", "split"))
     assert repo
     with _explained(repo):
-        commit = _commit_of(repo, match["revision"])
+        commit = _resolve_revision(repo, match["revision"])
         paths = _pick_split(_files_by_split(repo, commit, config or None), split, source)
         folder = os.path.commonpath([os.path.dirname(path) for path in paths])
         files = _list_files(repo, commit, folder, recursive=True)
@@ -62,15 +64,74 @@ def dataset_inputs(source: str) -> list[InputFile]:
 
 def request_for(path: str) -> tuple[str, dict[str, str]]:
     """The URL of a Hub file, and the headers that only the Hub itself may see."""
-    from huggingface_hub import constants, get_token
+    repo, commit, name = _parts(path)
+    url = f"{_endpoint()}/datasets/{repo}/resolve/{commit}/{quote(name)}"
+    token = None if urlsplit(url).username else _token()
+    return url, {"Authorization": f"Bearer {token}"} if token else {}
 
+
+def client_env(files: Sequence[InputFile]) -> dict[str, str]:
+    """What a process on another machine needs, to read these files as this one does."""
+    if not any(file.is_on_hub for file in files):
+        return {}
+    return {"HF_ENDPOINT": _endpoint()} | ({"HF_TOKEN": token} if (token := _token()) else {})
+
+
+def commit_of(file: InputFile) -> str | None:
+    return _parts(file.path)[1] if file.is_on_hub else None
+
+
+def update_inputs(
+    files: Sequence[InputFile], recorded: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Move recorded Hub files to the commits of `files`, so that only their content can differ."""
+    # One file may be an input at two commits, so its own path comes first.
+    current = {file.path: file for file in files if file.is_on_hub}
+    by_name = {_parts(path)[::2]: file for path, file in current.items()}
+
+    def updated(entry: dict[str, Any]) -> dict[str, Any]:
+        if not entry["path"].startswith("hf:"):
+            return entry
+        (repo, commit, name), version = _parts(entry["path"]), entry["version"]
+        if not (file := current.get(entry["path"]) or by_name.get((repo, name))):
+            return entry
+        if version == commit:  # the first release recorded no hash
+            version = file.version if commit == commit_of(file) else _hash_at(repo, commit, name)
+        if version and version != file.version:
+            say_once(f"{repo} has changed on the Hub. Its earlier files are at {repo}@{commit}")
+        return entry | {"path": file.path, "version": version}
+
+    return list(map(updated, recorded))
+
+
+def _hash_at(repo: str, commit: str, name: str) -> str | None:
+    file = _earlier_files(repo, commit, name.rpartition("/")[0]).get(name)
+    return file.version if file else None
+
+
+@functools.lru_cache(maxsize=16)
+def _earlier_files(repo: str, commit: str, folder: str) -> dict[str, InputFile]:
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    with _explained(repo):
+        try:
+            return _list_files(repo, commit, folder, recursive=False)
+        except RevisionNotFoundError:
+            say_once(f"{repo} no longer has the commit {commit}, so its files count as changed")
+            return {}
+
+
+def _parts(path: str) -> tuple[str, str, str]:
+    """The repository, the commit, and the file's name there."""
     match = _FILES.fullmatch(path)
     assert match, "only this module makes hf:// paths"
-    url = (
-        f"{_endpoint()}/datasets/{match['repo']}/resolve/{match['revision']}/{quote(match['path'])}"
-    )
-    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
-    return url, {"Authorization": f"Bearer {token}"} if token else {}
+    return match["repo"], match["revision"], match["path"]
+
+
+def _token() -> str | None:
+    from huggingface_hub import constants, get_token
+
+    return None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
 
 
 def _endpoint() -> str:
@@ -85,17 +146,23 @@ def _api() -> Any:
     return HfApi(endpoint=_endpoint())
 
 
-def _commit_of(repo: str, revision: str | None) -> str:
-    """huggingface_hub retries a listing by itself, but not this call."""
+def _resolve_revision(repo: str, revision: str | None) -> str:
+    return _ask(
+        repo, lambda: _api().dataset_info(repo, revision=revision, expand=["sha"], timeout=30)
+    ).sha
+
+
+def _ask(repo: str, call: Callable[[], Any]) -> Any:
+    """huggingface_hub retries only the later pages of a listing by itself."""
     from huggingface_hub.errors import HfHubHTTPError
 
-    def ask() -> str:
+    def ask() -> Any:
         try:
-            return _api().dataset_info(repo, revision=revision, expand=["sha"], timeout=30).sha
+            return call()
         except HfHubHTTPError as error:
             status, headers = error.response.status_code, error.response.headers
             if status in PASSING_STATUSES:
-                raise Transient(f"HTTP {status}", requested_wait(headers)) from None
+                raise Refused(status, headers, by_hub=True) from None
             raise
         except Exception as error:
             # By name, since its releases differ in which HTTP client they use.
@@ -109,17 +176,20 @@ def _commit_of(repo: str, revision: str | None) -> str:
 def _list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
     from huggingface_hub.errors import EntryNotFoundError
 
-    entries = _api().list_repo_tree(
-        repo, folder or None, recursive=recursive, revision=commit, repo_type="dataset"
-    )
+    where = {"recursive": recursive, "revision": commit, "repo_type": "dataset"}
     try:
-        return {
-            entry.path: InputFile(f"hf://datasets/{repo}@{commit}/{entry.path}", entry.size, commit)
-            for entry in entries
-            if hasattr(entry, "size")
-        }
+        entries = _ask(repo, lambda: list(_api().list_repo_tree(repo, folder or None, **where)))
     except EntryNotFoundError:
         return {}
+    files = {}
+    for entry in entries:
+        if hasattr(entry, "size"):
+            content = entry.lfs.sha256 if entry.lfs else entry.blob_id
+            if "*" in content:  # hidden from those who may not read the file
+                raise ShardmillError(f"the Hub dataset {repo} {_GATED}")
+            path = f"hf://datasets/{repo}@{commit}/{entry.path}"
+            files[entry.path] = InputFile(path, entry.size, content)
+    return files
 
 
 def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
@@ -169,7 +239,7 @@ def _explained(repo: str) -> Iterator[None]:
     except ShardmillError:
         raise
     except errors.GatedRepoError:
-        problem = "is gated. Accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
+        problem = _GATED
     except errors.RepositoryNotFoundError:
         problem = "was not found. Check the name; if it is private, set HF_TOKEN"
     except errors.RevisionNotFoundError:

@@ -1,5 +1,6 @@
 """Cutting files into pieces, and reading a piece in whatever format it has."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from shardmill.text.documents import Documents, sift
 from shardmill.text.files import InputFile, Piece
 from shardmill.text.formats import delimited, json_lines, json_values, plain
 from shardmill.text.options import ReadOptions
+from shardmill.text.retries import retried
 from shardmill.text.rows import Rows, Skip, Unclean, repair
 
 _UNREADABLE = {
@@ -27,7 +29,14 @@ def plan_pieces(
     """Cut files into pieces, in order. The documents are the same for any `piece_bytes`."""
     for number, file in enumerate(files):
         whole = Piece(number, file, file.size)
-        yield from (file.size > piece_bytes and _cut(whole, options, piece_bytes)) or [whole]
+        pieces = (file.size > piece_bytes and _cut(whole, options, piece_bytes)) or [whole]
+        if file.is_on_hub and file.size > piece_bytes:
+            from shardmill.text.web import link_of
+
+            # Were each worker to ask for its own, a cluster would run into the Hub's rate limit.
+            link = retried(functools.partial(link_of, file.address), file.path)
+            pieces = [replace(piece, link=link) for piece in pieces]
+        yield from pieces
 
 
 def read_documents(piece: Piece, options: ReadOptions) -> Iterator[Documents]:
@@ -83,6 +92,10 @@ def _cut(whole: Piece, options: ReadOptions, piece_bytes: int) -> list[Piece]:
 
 
 def _read_rows(piece: Piece, options: ReadOptions, whole_records: bool) -> Iterator[Rows]:
+    if piece.link:
+        from shardmill.text.web import link_of
+
+        link_of.offer(piece.file.address, piece.link)
     selection = None if whole_records else options
     if piece.format == "parquet":
         from shardmill.text.formats import parquet

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 
 from shardmill.text import storage
 from shardmill.text.files import InputFile
-from shardmill.text.retries import Retries, Transient, retried
+from shardmill.text.retries import Refused, Retries, Transient, retried
 
 _SMALLEST_REQUEST = 1 << 10
 _FIRST_REQUEST = 1 << 18
@@ -20,10 +20,12 @@ def download(
     """Stream the bytes from `start` on.
 
     Most readers find out where to stop only as they read. So requests reach to `likely_stop`,
-    and from there on begin small and double, and little is fetched in vain.
+    and from there on begin small and double, and little is fetched in vain. With neither stop,
+    a reader that gets past the first small request is taken to want the rest.
     """
     end = min(file.size or math.inf, math.inf if stop is None else stop)
     goal = stop or (likely_stop + _OVERRUN if likely_stop else start)
+    has_goal = bool(stop or likely_stop)
     retries, largest = Retries(file.path), _LARGEST_REQUEST
     while start < end:
         before = start
@@ -40,10 +42,11 @@ def download(
                 return
             if start == before:
                 raise Transient("the server sent nothing")
-            largest = min(2 * largest, _LARGEST_REQUEST)
+            largest, goal = min(2 * largest, _LARGEST_REQUEST), goal if has_goal else file.size
         except Transient as failure:
             # The client discards what it had buffered, so only a smaller request may get through.
-            largest = max((until - before) // 8, _SMALLEST_REQUEST)
+            if not isinstance(failure, Refused):
+                largest = max((until - before) // 8, _SMALLEST_REQUEST)
             retries.wait_after(failure)
 
 

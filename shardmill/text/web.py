@@ -7,9 +7,10 @@ for, and not notice a file that changed, so the responses are checked here.
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
-from urllib.parse import quote, urlsplit
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from urllib.parse import quote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import fsspec
@@ -17,9 +18,10 @@ import fsspec
 from shardmill.errors import ShardmillError
 from shardmill.text.files import InputFile, changed_error, without_secrets
 from shardmill.text.hub import request_for
-from shardmill.text.retries import PASSING_STATUSES, Transient, requested_wait
+from shardmill.text.memo import Memo
+from shardmill.text.retries import PASSING_STATUSES, Refused, Transient
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 20
 _CLIENT = {
     "trust_env": True,  # proxies and .netrc
     "auto_decompress": False,  # offsets count stored bytes; the readers decompress
@@ -27,15 +29,27 @@ _CLIENT = {
     "read_bufsize": 4 << 20,  # fsspec's thread downloads up to twice this while we tokenize
     "timeout": aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60),
 }
-
-# Where an address last led. The Hub limits how often it is asked, but the host of its files not.
-_redirects: dict[str, str] = {}
-_REDIRECTS_KEPT = 64
+_MOST_HOPS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
 
 
-def filesystem() -> Any:
+class _Link(NamedTuple):
+    """Where a file's bytes are."""
+
+    url: str
+    headers: dict[str, str]
+    is_signed: bool = False  # it is on another host, and expires
+
+
+def filesystem(trust_env: bool = True) -> Any:
+    return _filesystems(trust_env)
+
+
+def _make_filesystem(trust_env: bool) -> Any:
+    """fsspec's own cache may give each thread one, with connections of its own."""
     configured = fsspec.config.conf.get("https", {}).get("client_kwargs", {})
-    return fsspec.filesystem("https", encoded=True, client_kwargs=_CLIENT | configured)
+    client = _CLIENT | configured | ({} if trust_env else {"trust_env": False})
+    return fsspec.filesystem("https", encoded=True, client_kwargs=client)
 
 
 def describe(url: str) -> InputFile:
@@ -66,7 +80,7 @@ def links(pattern: str) -> list[str]:
 def fetch(file: InputFile, start: int, stop: int | None) -> Iterator[bytes]:
     """One request. A server that ignores ranges gives all from `start` to the end of the file."""
     with _get(file.address, f"{start}-{stop - 1}" if stop else None) as stream:
-        has_version = file.version and not file.path.startswith("hf:")  # those are pinned
+        has_version = file.version and not file.is_on_hub  # those are pinned
         if stream is None or _total_size(stream.r) not in (0, file.size):
             raise changed_error(file)
         if has_version and _version(stream.r) != file.version:
@@ -100,28 +114,60 @@ def _get(address: str, byte_range: str | None) -> Iterator[Any]:
 
 
 def _open(address: str, byte_range: str | None) -> Any:
-    fs = filesystem()
-    common = {"Accept-Encoding": "identity"}
-    if byte_range:
-        common["Range"] = f"bytes={byte_range}"
+    wanted = {"Range": f"bytes={byte_range}"} if byte_range else {}
+    if not address.startswith("hf:") and address not in _redirecting:
+        stream = _request(_origin(address), wanted)
+        if _authority(str(stream.r.url)) != _authority(address):
+            _redirecting.add(address)
+        return stream
+    link = link_of(address)
+    try:
+        return _request(link, wanted)
+    except (FileNotFoundError, aiohttp.ClientResponseError) as error:
+        status = getattr(error, "status", 404)
+        if not link.is_signed or status == 416 or status in PASSING_STATUSES:
+            raise
+        # It has expired, or the CDN has one of its passing faults.
+        link_of.forget(address, link)
+        raise Refused(status, {}) from None
 
-    def request(url: str, headers: dict[str, str]) -> Any:
-        # A block size of 0 asks for a stream, and any size spares a request to find it out.
-        return fs.open(_quoted(url), block_size=0, size=1, headers=headers | common)
 
-    if shortcut := _redirects.pop(address, None):
-        # A signed link may have expired, or hold only for the range that it was made for.
-        with suppress(FileNotFoundError, aiohttp.ClientResponseError):
-            stream = request(shortcut, {})
-            _redirects[address] = shortcut
-            return stream
+def _resolve(address: str) -> _Link:
+    """Ask where a file is. With no Range, or the Hub's link would hold for that range alone."""
+    link = _origin(address)
+    for _ in range(_MOST_HOPS):
+        with _explained(address), _request(link, {}, allow_redirects=False) as stream:
+            location = stream.r.headers.get("Location")
+            if stream.r.status not in _REDIRECTS or not location:
+                break
+        url = urljoin(link.url, location)
+        if _authority(url) != _authority(link.url) or url[:5] != link.url[:5]:
+            return _Link(url, {}, is_signed=True)
+        link = link._replace(url=urlsplit(url)._replace(netloc=urlsplit(link.url).netloc).geturl())
+        if "/api/resolve-cache/" in url:  # where the Hub keeps small files
+            break
+    return link
+
+
+def _origin(address: str) -> _Link:
     url, headers = request_for(address) if address.startswith("hf:") else (address, {})
-    stream = request(url, fs.kwargs.get("headers", {}) | headers)
-    if stream.r.url.raw_authority != _authority(url):
-        if len(_redirects) >= _REDIRECTS_KEPT:
-            _redirects.clear()
-        _redirects[address] = str(stream.r.url)
-    return stream
+    return _Link(url, filesystem().kwargs.get("headers", {}) | headers)
+
+
+def _request(link: _Link, headers: dict[str, str], **options: Any) -> Any:
+    # aiohttp takes proxies and .netrc together, and a password may not meet a token or signature.
+    trust_env = not link.is_signed and "Authorization" not in link.headers
+    if not trust_env and not proxy_bypass(_authority(link.url)):
+        options["proxy"] = getproxies().get(urlsplit(link.url).scheme)
+    options["headers"] = link.headers | headers | {"Accept-Encoding": "identity"}
+    # A block size of 0 asks for a stream, and any size spares a request to find it out.
+    return filesystem(trust_env).open(_quoted(link.url), block_size=0, size=1, **options)
+
+
+_filesystems = Memo(_make_filesystem, size=2)
+# The Hub limits how often it is asked for links, but the host of its files has no such limit.
+link_of = Memo(_resolve, size=4096)
+_redirecting: set[str] = set()  # addresses other than the Hub's that led to another host
 
 
 @contextmanager
@@ -135,7 +181,7 @@ def _explained(address: str) -> Iterator[None]:
     except (FileNotFoundError, aiohttp.ClientResponseError) as error:
         status, headers = getattr(error, "status", 404), getattr(error, "headers", None) or {}
         if status in PASSING_STATUSES:
-            raise Transient(f"HTTP {status}", requested_wait(headers)) from None
+            raise Refused(status, headers, by_hub=path.startswith("hf:")) from None
         raise ShardmillError(f"{path}: HTTP {status}. {_advice(path, status)}") from None
     except aiohttp.InvalidURL:
         raise ShardmillError(f"{path} is not a valid URL") from None

@@ -8,7 +8,9 @@ import time
 import psutil
 import pytest
 
+from shardmill.store.bucket import BucketFolder
 from tests.commands import contents, finish, manifest, start
+from tests.hub import hub_server
 from tests.servers import s3_server
 
 pytestmark = pytest.mark.slow
@@ -31,7 +33,8 @@ def cluster(s3):
     from ray.cluster_utils import Cluster
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in (RAY_ENV | s3.env).items():
+        # A worker that missed the endpoint must fail here, and not ask the real Hub.
+        for name, value in (RAY_ENV | s3.env | {"HF_ENDPOINT": "http://127.0.0.1:9"}).items():
             patch.setenv(name, value)
         # Its dashboard process asks cloud metadata servers where it runs, even with reports off.
         patch.setattr("ray._private.services.start_api_server", lambda *_, **__: (None, None))
@@ -67,6 +70,30 @@ def test_ray_writes_to_s3(cluster, trials, s3):
     ended = finish(start(*trials["prep"].arguments(out), "--ray", cluster.address))
     assert ended.status == 0, ended.err
     assert download(s3, out) == trials["prep"].result
+
+
+def test_workers_get_the_hubs_token_and_endpoint(cluster, trials, tmp_path):
+    trial = trials["prep"]
+    with hub_server("someone/text", trial.template[1], token="hf_secret") as hub:
+        arguments = ["prep", "hf://datasets/someone/text/*", *trial.arguments(tmp_path)[2:]]
+        env = hub.env | {"HF_TOKEN": "hf_secret"}
+        ended = finish(start(*arguments, "--ray", cluster.address, env=env))
+    assert ended.status == 0, ended.err
+    assert contents(tmp_path, "*.bin") == {
+        k: v for k, v in trial.result.items() if k.endswith(".bin")
+    }
+
+
+def test_the_parts_of_an_upload_are_equal(s3, monkeypatch):
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    with BucketFolder("s3://bucket").create("large") as file:
+        for megabytes in (20, 20, 33, 1):
+            file.write(bytes(megabytes << 20))
+    heads = (
+        s3.fs.call_s3("head_object", Bucket="bucket", Key="large", PartNumber=n) for n in (1, 2, 3)
+    )
+    assert [head["ContentLength"] >> 20 for head in heads] == [32, 32, 10]
 
 
 def test_a_node_that_is_killed_midway_changes_nothing(cluster, trials, tmp_path):

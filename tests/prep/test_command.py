@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import json
 import re
 import subprocess
@@ -9,8 +10,9 @@ import pytest
 
 import shardmill
 from tests.commands import ROOT, finish, manifest, refused, run, start, stream, write_jsonl
+from tests.hub import hub_server
 from tests.references import expected, prose
-from tests.servers import COMMIT, http_server, hub_server
+from tests.servers import http_server
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +59,10 @@ def test_recipes_download_from_the_hub(tmp_path, recipe, repo, path, folder):
     (out,) = (tmp_path / "shards").glob(f"{folder}-gpt2*")
     assert stream(out) == expected("gpt2", documents)
     assert len(stream(out, "val")) == (0 if recipe == "tinystories" else 10_000)
-    assert {entry["version"] for entry in manifest(out)["inputs"]} == {COMMIT}
+    hashes = {
+        hashlib.sha256(file.read_bytes()).hexdigest() for file in tmp_path.glob("hub/**/*.parquet")
+    }
+    assert {entry["version"] for entry in manifest(out)["inputs"]} <= hashes
 
 
 @pytest.mark.slow

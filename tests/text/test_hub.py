@@ -1,12 +1,30 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import xxhash
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.text import ReadOptions, hub_inputs, plan_pieces, read_documents
-from tests.servers import COMMIT, hub_server
+from shardmill.feed.text_loader import TextLoader
+from shardmill.text import (
+    ReadOptions,
+    hub_inputs,
+    plan_pieces,
+    read_documents,
+    remote,
+    retries,
+    web,
+)
+from shardmill.text.formats import parquet as parquet_format
+from tests.datasets import byte_tokenizer
+from tests.hub import COMMIT, hub_server
+from tests.servers import http_server
 from tests.text.reading import jsonl, noise, parquet, read, write
 
 REPO = "someone/web"
@@ -43,6 +61,9 @@ def hub(folder, monkeypatch):
     with hub_server(REPO, folder, token="hf_test") as server:
         for name, value in (server.env | {"HF_TOKEN": "hf_test"}).items():
             monkeypatch.setenv(name, value)
+        web.link_of.clear()  # each test stands for a new process
+        parquet_format._footer_of.clear()
+        remote.serves_ranges.cache_clear()
         yield server
 
 
@@ -58,25 +79,98 @@ def test_row_groups_come_from_the_second_host_which_sees_no_token(hub):
     result = read(f"hf://datasets/{REPO}/sample/*/*.parquet", piece_bytes=50_000)
     assert result.texts == SAMPLE
     assert result.pieces > 20
-    assert len([path for path, _ in hub.requests if "/resolve/" in path]) == 5
-    for path, headers in hub.cdn.requests:
-        assert path.endswith("?Signature=a%2Fb") and "Authorization" not in headers
+    assert [headers["Range"] for headers in hub.resolves] == [None] * 5
+    assert hub.cdn.denied == 0
+    assert not any("Authorization" in headers for _, headers in hub.cdn.requests)
 
 
-def test_an_expired_link_is_renewed(hub):
-    options = ReadOptions()
-    piece = next(plan_pieces(hub_inputs(REPO, "sample/10BT/000.parquet"), options, 50_000))
-    hub.cdn.refusals.append(403)
-    assert next(read_documents(piece, options)).texts[0] == SAMPLE[0]
+def first_texts(piece):
+    return next(read_documents(piece, ReadOptions())).texts
 
 
-def test_links_that_hold_for_one_range_cost_only_a_redirect(hub):
-    hub.signs_ranges = True
-    assert read(f"hf://datasets/{REPO}/sample/*/000.parquet", piece_bytes=50_000).pieces > 3
-    requests, hub.signs_ranges = len(hub.cdn.requests), False
+def pieces_of(name):
+    return list(plan_pieces(hub_inputs(REPO, name), ReadOptions(), 50_000))
+
+
+def test_threads_share_a_link_until_it_expires(hub):
+    hub.link_seconds, hub.latency = 2, 0.05
+    pieces = pieces_of("sample/10BT/000.parquet")
+    with ThreadPoolExecutor(len(pieces)) as pool:
+        before = list(pool.map(first_texts, pieces))
+        assert len(hub.resolves) == 1
+        time.sleep(2)
+        assert list(pool.map(first_texts, pieces)) == before
+    assert len(hub.resolves) == 2
+
+
+@pytest.mark.parametrize("status", [403, 429])
+def test_a_refusal_is_tried_again_with_a_request_of_the_same_size(hub, status):
+    piece = pieces_of("sample/10BT/000.parquet")[0]
     hub.cdn.requests.clear()
-    read(f"hf://datasets/{REPO}/sample/*/001.parquet", piece_bytes=50_000)
-    assert len(hub.cdn.requests) < requests < 3 * len(hub.cdn.requests)
+    hub.cdn.refusals += [status] * 3
+    assert first_texts(piece)[0] == SAMPLE[0]
+    assert len({headers["Range"] for _, headers in hub.cdn.requests}) == 1
+    assert len(hub.resolves) == (4 if status == 403 else 1)
+
+
+def test_the_rate_limit_is_waited_out_and_a_token_suggested(hub, capsys, monkeypatch):
+    def sleep(seconds):
+        waits.append(seconds)
+        hub.window_began -= seconds
+
+    hub.resolves_allowed, waits = 2, []
+    monkeypatch.setattr(retries, "sleep", sleep)
+    say_once.cache_clear()
+    assert read(f"hf://datasets/{REPO}/sample/*/*.parquet").texts == SAMPLE
+    assert len(waits) == 2 and min(waits) > 200
+    assert "set HF_TOKEN" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("entry", ["machine 127.0.0.1", "default"])
+def test_a_netrc_entry_yields_to_the_token(hub, tmp_path, monkeypatch, entry):
+    monkeypatch.setenv("NETRC", str(write(tmp_path / "netrc", f"{entry} login me password x")))
+    assert read(f"hf://datasets/{REPO}/data/*").texts == ["test", "train"]
+    assert read(f"hf://datasets/{REPO}/extra/").texts == ["extra"]
+    assert not any("Authorization" in headers for _, headers in hub.cdn.requests)
+
+
+def test_a_proxy_is_used_also_with_a_token(hub, tmp_path, monkeypatch):
+    [file] = hub_inputs(REPO, "data/test-*")
+    with http_server(tmp_path / "empty") as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        with pytest.raises(ShardmillError, match="HTTP 404"):
+            next(remote.download(file))
+    assert proxy.requests[0][0].startswith(f"{hub.url}/datasets/")
+
+
+def test_a_pasted_link_to_the_hub_is_not_resolved_for_each_range(folder):
+    with hub_server(REPO, folder) as hub:
+        url = f"{hub.url}/datasets/{REPO}/resolve/main/sample/10BT/000.parquet"
+        result = read(url, piece_bytes=50_000)
+    assert result.texts == SAMPLE[:200] and result.pieces > 3
+    assert len(hub.resolves) == 2
+
+
+def test_streamed_text_resumes_after_a_commit_and_from_the_first_release(hub, folder, tmp_path):
+    def loader():
+        sources = {f"hf://datasets/{REPO}/sample/10BT/000.parquet": 1}
+        return TextLoader(sources, byte_tokenizer(), seq_len=16, batch_size=2, prefetch=0)
+
+    def next_from(state):
+        resumed = loader()
+        resumed.load_state_dict(state)
+        return next(resumed).x.tolist()
+
+    unbroken = loader()
+    next(unbroken)
+    state, expected = unbroken.state_dict(), next(unbroken).x.tolist()
+    files = [["000.parquet", (folder / "sample/10BT/000.parquet").stat().st_size, COMMIT]]
+    released = {"fingerprint": xxhash.xxh3_64_hexdigest(json.dumps(files).encode())}
+    assert next_from(state | {"sources": [state["sources"][0] | released]}) == expected
+    hub.publish(shutil.copytree(folder, tmp_path / "second"))
+    assert next_from(state) == expected
 
 
 def test_a_busy_hub_is_asked_again(hub):

@@ -108,7 +108,7 @@ def choose_from_first(
 @functools.lru_cache(maxsize=64)
 def _selector_of(file: InputFile, options: ReadOptions | None) -> Selector:
     """All pieces of a file go by its first lines, so that they all choose the same field."""
-    with Content(file) as content:
+    with Content(file, likely_stop=_SAMPLE_BYTES) as content:
         return choose_from_first(_entries(content, 0, None), options, file.path)[0]
 
 

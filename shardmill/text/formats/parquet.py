@@ -1,7 +1,6 @@
 """Parquet. A piece is a range of rows: whole row groups, or a slice of a giant one."""
 
 import bisect
-import functools
 import itertools
 import os
 import tempfile
@@ -22,11 +21,13 @@ from shardmill.text.formats.columns import (
     selector_for,
     to_rows,
 )
+from shardmill.text.memo import Memo
 from shardmill.text.options import ReadOptions
 from shardmill.text.rows import BATCH_BYTES, MAX_ROW_BYTES, TOO_LARGE, DamagedFile, Rows, Skip
 
 _BATCH_ROWS = 1024  # also bounds a batch of repeated documents, which the footer makes look small
 _SMALLEST_REMOTE_SLICE = 64 << 20  # each worker that shares a row group downloads it
+_LARGEST_TAIL = 8 << 20
 
 
 class _Footer:
@@ -88,8 +89,17 @@ def cut(whole: Piece, piece_bytes: int) -> list[Piece]:
             count = min(group.total_byte_size // slice_bytes, group.num_rows)
             edges.update(start + group.num_rows * n // count for n in range(count))
     share = [(row, whole.size * row // (footer.starts[-1] or 1)) for row in sorted(edges)]
+    inside = edges.difference(footer.starts)
     return [
-        Piece(whole.input, whole.file, end - begin, "parquet", start, stop)
+        Piece(
+            whole.input,
+            whole.file,
+            end - begin,
+            "parquet",
+            start,
+            stop,
+            bool({start, stop} & inside),
+        )
         for (start, begin), (stop, end) in itertools.pairwise(share)
     ]
 
@@ -182,9 +192,13 @@ def _read_group(
         _paused[key] = cursor
 
 
-@functools.lru_cache(maxsize=8)
-def _footer_of(file: InputFile) -> _Footer:
-    return _Footer(_open(file, []))
+def _read_footer(file: InputFile) -> _Footer:
+    # A guess at its size, which usually spares the request that would find it out.
+    tail = min(file.size // 256, _LARGEST_TAIL)
+    return _Footer(_open(file, [(file.size - tail, file.size)]))
+
+
+_footer_of = Memo(_read_footer, size=8)
 
 
 def _open(file: InputFile, wanted: list[tuple[int, int]]) -> Any:

@@ -1,0 +1,168 @@
+"""`prep fineweb` against the Hub as it behaves."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import threading
+import time
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.commands import contents, finish, start
+from tests.hub import COMMIT, hub_server
+from tests.references import prose
+
+pytestmark = pytest.mark.slow
+
+REPO = "HuggingFaceFW/fineweb"
+FILES = 3
+
+
+def write_file(repo, number, texts):
+    path = repo / f"sample/10BT/{number:03}_00000.parquet"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table({"text": texts, "id": range(len(texts))}), path, row_group_size=100)
+
+
+@pytest.fixture(scope="module")
+def repo(tmp_path_factory):
+    folder, texts = tmp_path_factory.mktemp("repo"), prose(9000)
+    for number in range(FILES):
+        write_file(folder, number, texts[number::FILES])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def prep(fitted):
+    def launch(out, *flags, env=()):
+        size = ["--shard-size", "100k", "--workers", 2, "--tokenizer", fitted]
+        return start("prep", "fineweb", "--out", out, *size, *flags, env=env)
+
+    return launch
+
+
+@pytest.fixture(scope="module")
+def from_disk(prep, repo, tmp_path_factory):
+    out = tmp_path_factory.mktemp("from-disk")
+    assert finish(prep(out, "--input", repo / "sample/10BT")).status == 0
+    return data_of(out)
+
+
+@pytest.fixture
+def hub(repo):
+    with hub_server(REPO, repo) as server:
+        yield server
+
+
+def data_of(out):
+    """All but the manifest, which names the inputs."""
+    return {name: data for name, data in contents(out).items() if name != "manifest.json"}
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def kill_midway(process, out):
+    wait_for((out / "fineweb_train_000002.bin").exists, process)
+    os.killpg(process.pid, signal.SIGKILL)
+    finish(process)
+    assert not (out / "manifest.json").exists()
+
+
+def commit_a_readme(hub, folder):
+    shutil.copytree(hub.folder, folder)
+    (folder / "README.md").write_text("Edited")
+    hub.publish(folder)
+    return folder
+
+
+def as_the_first_release_wrote(path):
+    """It recorded the commit where there is now a hash."""
+    record = json.loads(path.read_bytes())
+    record["inputs"] = [entry | {"version": COMMIT} for entry in record["inputs"]]
+    path.write_text(json.dumps(record))
+
+
+def test_each_file_is_resolved_once_and_fetched_once(hub, prep, from_disk, tmp_path):
+    hub.slow_down(latency=0.05)
+    ended = finish(prep(tmp_path, env=hub.env))
+    assert ended.status == 0, ended.err
+    assert data_of(tmp_path) == from_disk
+    assert [headers["Range"] for headers in hub.resolves] == [None] * FILES
+    assert hub.cdn.denied == 0
+    assert hub.cdn.most_at_once > 4  # more than one for each worker
+
+
+def test_links_that_expire_and_a_faulty_cdn_change_nothing(hub, prep, from_disk, tmp_path):
+    hub.slow_down(latency=0.1)
+    hub.link_seconds = 0.5
+    hub.cdn.refusals += [403, 503, 403]
+    ended = finish(prep(tmp_path, env=hub.env))
+    assert ended.status == 0, ended.err
+    assert data_of(tmp_path) == from_disk
+    assert hub.cdn.denied > 0
+
+
+def test_workers_finish_a_file_while_the_next_cannot_be_planned(hub, prep, from_disk, tmp_path):
+    gate = hub.gates["001_00000.parquet"] = threading.Event()
+    process = prep(tmp_path, env=hub.env)
+    shards = sum(name.endswith(".bin") for name in from_disk)
+    try:
+        wait_for(lambda: len(list(tmp_path.glob("*.bin"))) >= (shards - 1) // FILES, process)
+    finally:
+        gate.set()
+    assert finish(process).status == 0
+    assert data_of(tmp_path) == from_disk
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_a_new_commit_with_the_same_files_changes_nothing(
+    hub, prep, from_disk, tmp_path, first_release
+):
+    out = tmp_path / "out"
+    hub.slow_down(latency=0.1)
+    kill_midway(prep(out, env=hub.env), out)
+    hub.slow_down(latency=0)
+    if first_release:
+        as_the_first_release_wrote(next(out.glob("*/job.json")))
+    commit_a_readme(hub, tmp_path / "second")
+    ended = finish(prep(out, env=hub.env))
+    assert ended.status == 0 and "resuming" in ended.err, ended.err
+    assert data_of(out) == from_disk
+
+    if first_release:
+        manifest = out / "manifest.json"
+        manifest.write_text(re.sub("@[0-9a-f]{40}/", f"@{COMMIT}/", manifest.read_text()))
+        as_the_first_release_wrote(manifest)
+    commit_a_readme(hub, tmp_path / "third")
+    assert "nothing to do" in finish(prep(out, env=hub.env)).out
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_other_content_of_the_same_size_is_refused_with_the_way_back(
+    hub, prep, from_disk, tmp_path, first_release
+):
+    out = tmp_path / "out"
+    hub.slow_down(latency=0.1)
+    kill_midway(prep(out, env=hub.env), out)
+    hub.slow_down(latency=0)
+    if first_release:
+        as_the_first_release_wrote(next(out.glob("*/job.json")))
+    edited = commit_a_readme(hub, tmp_path / "second") / "sample/10BT/001_00000.parquet"
+    edited.write_bytes(edited.read_bytes().replace(b"parquet-cpp", b"parquet-CPP"))
+    ended = finish(prep(out, env=hub.env))
+    assert ended.status == 1 and "001_00000.parquet has changed." in ended.err
+    assert f"{REPO}@{COMMIT}" in ended.err
+
+    earlier = f"hf://datasets/{REPO}@{COMMIT}/sample/10BT/"
+    assert "resuming" in finish(prep(out, "--input", earlier, env=hub.env)).err
+    assert data_of(out) == from_disk
