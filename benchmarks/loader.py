@@ -12,11 +12,12 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 import shardmill
 from benchmarks.measure import measure
@@ -27,29 +28,43 @@ from shardmill.store.stream import Extent
 
 ROWS, SEQ_LEN = 32, 1024
 SPARSE_SHARD_TOKENS = 100_000_000
+LARGE_BYTES = 4_000_000_000
 
 
 def run(corpus: Path, work: Path) -> list[Row]:
+    dataset, batches = work / "gpt2", f"Batches of {ROWS} x {SEQ_LEN}"
     with tempfile.TemporaryDirectory(dir=work) as scratch:
+        large = _repeated(dataset, Path(scratch))
+        size = byte_size(LARGE_BYTES)
         return [
-            *_speed(work / "gpt2"),
-            _padding(work / "gpt2"),
-            *_scale(work / "gpt2", Path(scratch)),
+            *_speed(f"{batches} in one core's CPU time", "speed", dataset),
+            *_speed(f"The same from {size}, past the budget", "large", large),
+            *_speed(f"The same {size} from a cold disk, in wall time", "cold", large),
+            _padding(dataset),
+            *_scale(dataset, Path(scratch)),
             *_streaming(Path(scratch)),
         ]
 
 
-def _speed(dataset: Path) -> Iterator[Row]:
-    rates = _probe("speed", dataset)["rates"]
+def _speed(job: str, probe: str, dataset: Path) -> Iterator[Row]:
+    rates = _probe(probe, dataset)["rates"]
     theirs = rates.pop("nanogpt")
     for name, ours in rates.items():
         yield Row(
-            f"Batches of {ROWS} x {SEQ_LEN} in one core's CPU time, {name}",
+            f"{job}, {name}",
             f"{short(ours)} tokens/s",
             "nanoGPT-style `get_batch`",
             f"{short(theirs)} tokens/s",
             f"{ours / theirs:.1f}x",
         )
+
+
+def _repeated(dataset: Path, scratch: Path) -> Path:
+    """One large shard, of the dataset's tokens over and over."""
+    tokens = shardmill.open(dataset).tokens
+    head = tokens.read(0, min(len(tokens), 10**8))
+    llmc.write_shard(scratch / "large.bin", np.resize(head, LARGE_BYTES // head.itemsize))
+    return scratch / "large.bin"
 
 
 def _padding(dataset: Path) -> Row:
@@ -74,7 +89,9 @@ def _scale(dataset: Path, scratch: Path) -> Iterator[Row]:
         f"{small['seconds']:.3f} s",
         "",
     )
-    yield _memory_row("Memory after 5,000 batches of those", large, "one such shard", small)
+    grown, budget = large["grown"], large["budget"]
+    job = "Growth in memory over 50,000 batches of those"
+    yield Row(job, byte_size(grown), "the budget", byte_size(budget), f"{grown / budget:.0%}")
 
 
 def _streaming(scratch: Path) -> Iterator[Row]:
@@ -129,27 +146,60 @@ def _nanogpt_batches(shard: Extent) -> Iterator[tuple[Any, Any]]:
         yield torch.stack(x), torch.stack(y)
 
 
-def _probe_speed(dataset: str) -> dict[str, Any]:
+def _loader(dataset: str, **more: Any) -> Iterator[Any]:
+    return shardmill.Loader(dataset, seq_len=SEQ_LEN, batch_size=ROWS, **more)
+
+
+def _first_shard(dataset: str) -> Extent:
+    """Not a copy: how a file came into the page cache changes the cost of a read."""
+    return shardmill.open(dataset).tokens.extents[0]
+
+
+def _rate(feed: Iterator[Any], batches: int, clock: Callable[[], float]) -> float:
+    started = clock()
+    deque(itertools.islice(feed, batches), maxlen=0)
+    return batches * ROWS * SEQ_LEN / (clock() - started)
+
+
+def _from_memory(dataset: str, feeds: dict[str, Iterator[Any]]) -> dict[str, Any]:
     """The median of rounds in which they take turns, so that a drifting clock favours none.
 
     In CPU time: the data is cached and there is one core, so wall time adds only other programs.
     """
-    # Our first shard, not a copy: how a file came into the page cache changes the cost of a read.
-    shard = shardmill.open(dataset).tokens.extents[0]
-    feeds: dict[str, Iterator[Any]] = {"nanogpt": _nanogpt_batches(shard)}
+    deque(shardmill.open(dataset).tokens.chunks(), maxlen=0)
+    feeds = feeds | {"nanogpt": _nanogpt_batches(_first_shard(dataset))}
+    rates: dict[str, list[float]] = {name: [] for name in feeds}
+    for _, (name, feed) in itertools.product(range(25), feeds.items()):
+        rates[name].append(_rate(feed, 256, time.process_time))
+    return {"rates": {name: statistics.median(found) for name, found in rates.items()}}
+
+
+def _probe_speed(dataset: str) -> dict[str, Any]:
+    feeds = {}
     # get_batch has no thread either. On one core ours can only cost, and the last rows show what.
     for prefetch, packing in itertools.product((0, 2), ("concat", "best-fit")):
         name = f"{packing}, {'with' if prefetch else 'no'} prefetch thread"
-        feeds[name] = shardmill.Loader(
-            dataset, seq_len=SEQ_LEN, batch_size=ROWS, packing=packing, prefetch=prefetch
-        )
-    rates: dict[str, list[float]] = {name: [] for name in feeds}
-    batches = 256
-    for _, (name, feed) in itertools.product(range(15), feeds.items()):
-        started = time.process_time()
-        for _ in range(batches):
-            next(feed)
-        rates[name].append(batches * ROWS * SEQ_LEN / (time.process_time() - started))
+        feeds[name] = _loader(dataset, packing=packing, prefetch=prefetch)
+    return _from_memory(dataset, feeds)
+
+
+def _probe_large(shard: str) -> dict[str, Any]:
+    feeds = {"concat": {}, "concat, `mmap=False`": {"mmap": False}}
+    return _from_memory(shard, {n: _loader(shard, prefetch=0, **o) for n, o in feeds.items()})
+
+
+def _probe_cold(shard: str) -> dict[str, Any]:
+    """Each round has new loaders and new rows, and begins with none of the file in the cache."""
+    makers: dict[str, Callable[[int], Iterator[Any]]] = {
+        "nanogpt": lambda _: _nanogpt_batches(_first_shard(shard)),
+        "concat": lambda seed: _loader(shard, seed=seed),
+        "concat, `mmap=False`": lambda seed: _loader(shard, seed=100 + seed, mmap=False),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in makers}
+    for seed, (name, make) in itertools.product(range(7), makers.items()):
+        with open(shard, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        rates[name].append(_rate(make(seed), 64, time.perf_counter))
     return {"rates": {name: statistics.median(found) for name, found in rates.items()}}
 
 
@@ -164,13 +214,16 @@ def _probe_padding(dataset: str) -> dict[str, float]:
 def _probe_scale(folder: str) -> dict[str, float]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     from shardmill import Loader
+    from shardmill.feed.mapped import BUDGET_BYTES
 
     started = time.perf_counter()
     loader = Loader(folder, seq_len=SEQ_LEN, batch_size=ROWS)
     next(loader)
     seconds = time.perf_counter() - started
-    deque(itertools.islice(loader, 5000), maxlen=0)
-    return {"seconds": seconds}
+    before = psutil.Process().memory_info().rss
+    deque(itertools.islice(loader, 50_000), maxlen=0)
+    grown = psutil.Process().memory_info().rss - before
+    return {"seconds": seconds, "grown": grown, "budget": BUDGET_BYTES}
 
 
 def _probe_stream(path: str) -> dict[str, float]:
@@ -186,6 +239,8 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     probes = {
         "speed": _probe_speed,
+        "large": _probe_large,
+        "cold": _probe_cold,
         "padding": _probe_padding,
         "scale": _probe_scale,
         "stream": _probe_stream,

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import ShardmillError
 
 if TYPE_CHECKING:
-    from shardmill.feed import Batch, Loader
+    from shardmill.feed.batch import Batch
+    from shardmill.feed.loader import Loader
     from shardmill.store import Dataset
     from shardmill.store import open_dataset as open
     from shardmill.vocab import Tokenizer, load_tokenizer
@@ -15,9 +16,9 @@ __all__ = ["Batch", "Dataset", "Loader", "ShardmillError", "Tokenizer", "load_to
 
 # Imported on first use, so that only those who ask for the loader wait for torch.
 _HOMES = {
-    "Batch": ("feed", "Batch"),
+    "Batch": ("feed.batch", "Batch"),
     "Dataset": ("store", "Dataset"),
-    "Loader": ("feed", "Loader"),
+    "Loader": ("feed.loader", "Loader"),
     "Tokenizer": ("vocab", "Tokenizer"),
     "load_tokenizer": ("vocab", "load_tokenizer"),
     "open": ("store", "open_dataset"),

@@ -25,8 +25,7 @@ from shardmill.feed.batch import NO_LOSS, Batch, Segment
 from shardmill.feed.encoding import encode_items, in_groups
 from shardmill.feed.examples import Encoded, Example, best_fit_rows, concat_rows, padded, shifted
 from shardmill.feed.mix import Mixer, normalise
-from shardmill.feed.pack import check_packing
-from shardmill.feed.plan import whole_number
+from shardmill.feed.plan import check_packing, whole_number
 from shardmill.feed.prefetch import Prefetcher
 from shardmill.text import ReadOptions, find_inputs, plan_pieces, read_records, without_secrets
 from shardmill.vocab import Tokenizer, load_tokenizer
@@ -171,7 +170,7 @@ def collate(rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
         filled = [row.examples for row in group]
         x, y = padded(filled + [[]] * (batch_size - len(group)), group[0].seq_len)
         sources, ids = [parts[0].source for parts in filled], range(first, first + len(group))
-        yield Batch(x, y, sources, ids, partial(_segments, filled))
+        yield Batch(x, y, sources, partial(list, ids), partial(_segments, filled))
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:

@@ -14,7 +14,7 @@ from train.loss import head_loss, sample_targets, score_chunk
 from train.model import GPT
 
 if TYPE_CHECKING:
-    from shardmill.feed import Batch
+    from shardmill.feed.batch import Batch
 
 
 @dataclass(frozen=True)

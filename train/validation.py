@@ -13,7 +13,7 @@ from train.device import Device
 from train.objective import Objective, Rows
 
 if TYPE_CHECKING:
-    from shardmill.feed import Batch
+    from shardmill.feed.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Batch:
         x: np.ndarray,
         y: np.ndarray,
         row_sources: Sequence[int],
-        row_ids: Sequence[int],
+        row_ids: Callable[[], Sequence[int]],
         segments: Callable[[], Sequence[Sequence[Segment]]],
     ) -> None:
         self.x, self.y = torch.from_numpy(x), torch.from_numpy(y)
@@ -69,11 +69,12 @@ class Batch:
     @cached_property
     def row_id(self) -> np.ndarray:
         """What tells each row from the others of its source, and -1 for an empty row."""
-        return self._per_row(self._row_ids)
+        return self._per_row(self._row_ids())
 
     def pin_memory(self) -> "Batch":
-        """Move x and y to page-locked memory, from which a copy to the GPU need not block."""
-        self.x, self.y = self.x.pin_memory(), self.y.pin_memory()
+        """Page-lock x and y, and position if it has been made, for a GPU to copy them unaided."""
+        for name in vars(self).keys() & {"x", "y", "position"}:
+            setattr(self, name, getattr(self, name).pin_memory())
         return self
 
     @cached_property

@@ -1,15 +1,17 @@
 """Rows of whole documents, packed a block at a time."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import NO_LOSS
-from shardmill.feed.pack import PackedBlock, Piece
-from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource, run_of_rows
-from shardmill.feed.source import Row
+from shardmill.feed.gather import DOCUMENT, LAST_TARGET, LENGTH, START
+from shardmill.feed.mapped import MappedStream
+from shardmill.feed.pack import PackedBlock
+from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, Layout, ShardSource, run_of_rows
+from shardmill.feed.source import Rows, Run
 
 # A block's last row is half empty on average, so short documents need larger blocks.
 _DOCUMENTS_IN_A_BLOCK = 1024
@@ -30,6 +32,10 @@ class BestFitSource(ShardSource):
         if self.data.delimiter_side == "none":
             return self._items  # nothing stands before the first token of a document
         return 1 if self._has_fragment or not self._ends_with_a_target else 0
+
+    @cached_property
+    def _index(self) -> MappedStream:
+        return MappedStream(self.data.starts, self.use_mmap)
 
     @cached_property
     def _has_fragment(self) -> bool:
@@ -54,7 +60,7 @@ class BestFitSource(ShardSource):
         size = min(max(_DOCUMENTS_IN_A_BLOCK, for_enough_rows), _MOST_DOCUMENTS_IN_A_BLOCK)
         return max(self._items // size, 1)
 
-    def _runs(self, cursor: Cursor) -> Iterator[Iterator[Row]]:
+    def _runs_of_epoch(self, cursor: Cursor) -> Iterator[Run]:
         epoch, has_rows = cursor.epoch, cursor != Cursor(cursor.epoch)
         for number in range(cursor.block, self._blocks):
             block = self._block(epoch, number)
@@ -62,9 +68,9 @@ class BestFitSource(ShardSource):
             for first in range(used, len(block), ROWS_AT_ONCE):
                 has_rows = True
                 order = self._order(len(block), first, first + ROWS_AT_ONCE, epoch, number)
-                rows = [block[row] for row in order.tolist()]
-                ids = [pieces[0][0] for pieces in rows]
-                yield run_of_rows(Cursor(epoch, number, first), ids, block.sizes(order), rows)
+                layout = self._layout(block, order)
+                ids = layout.pieces[layout.edges[:-1], START]
+                yield run_of_rows(Cursor(epoch, number, first), ids, layout)
         if not has_rows:
             raise ShardmillError(
                 f"no document of {self.name} has two tokens, so best-fit finds nothing to predict: "
@@ -87,49 +93,24 @@ class BestFitSource(ShardSource):
 
     def _spans(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each begins and ends. -1 is the leading fragment."""
-        index = self.data.starts
         edges = documents[:, None] + [0, 1]
         spans = np.where(edges < 0, 0, self.data.num_tokens)
-        indexed = (edges >= 0) & (edges < len(index))
-        spans[indexed] = index.gather(np.maximum(documents, 0), indexed.sum(1))
+        indexed = (edges >= 0) & (edges < len(self.data.starts))
+        spans[indexed] = self._index.gather(np.maximum(documents, 0), indexed.sum(1))
         return spans[:, 0], spans[:, 1]
 
-    def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
-        starts, lengths = self._ranges([piece for row in rows for piece in row.pieces])
-        tokens = self.data.tokens.gather(starts, lengths)
-        x, y = (part.astype(np.int64) for part in self._laid_out(tokens, rows))
-        if self.data.mask is not None:
-            y[self._laid_out(self.data.mask.gather(starts, lengths), rows)[1] == 0] = NO_LOSS
-        for number, row in enumerate(rows):
-            if row.size < self.seq_len:
-                y[number, row.size :] = NO_LOSS
-        return x, y
+    def _layout(self, block: PackedBlock, rows: np.ndarray) -> Layout:
+        pieces, edges = block.pieces(rows)
+        # No delimiter follows the last document, so its own stands in.
+        for last in np.flatnonzero(pieces[:, LAST_TARGET] >= self.data.num_tokens).tolist():
+            document = int(pieces[last, DOCUMENT])
+            pieces[last, LAST_TARGET] = self.data.starts.read(document, document + 1)[0]
+        return Layout(pieces, edges)
 
-    def _laid_out(self, items: np.ndarray, rows: Sequence[Row]) -> np.ndarray:
-        """What `_ranges` gave, in rows twice over: less each piece's last item, and its first."""
-        both = np.zeros((2, len(rows), self.seq_len), items.dtype)
-        # Slices of memoryviews are copied at less than half the fixed cost of NumPy's.
-        x, y, inputs, targets = (part.ravel().data for part in (*both, items, items[1:]))
-        taken = 0
-        for number, row in enumerate(rows):
-            at = number * self.seq_len
-            for _, length, _ in row.pieces:
-                x[at : at + length] = inputs[taken : taken + length]
-                y[at : at + length] = targets[taken : taken + length]
-                at, taken = at + length, taken + length + 1
-        return both
-
-    def _ranges(self, pieces: Sequence[Piece]) -> tuple[list[int], list[int]]:
-        """The starts and lengths to read, for each piece and one more token: its last target."""
-        starts, lengths, end = [], [], self.data.num_tokens
-        for start, length, document in pieces:
-            if start + length < end:
-                starts.append(start)
-                lengths.append(length + 1)
-            else:  # no delimiter follows the last document, so its own stands in
-                starts += [start, int(self.data.starts.read(document, document + 1)[0])]
-                lengths += [length, 1]
-        return starts, lengths
-
-    def documents(self, rows: Sequence[Row]) -> list[list[tuple[int, int]]]:
-        return [[(length, document) for _, length, document in row.pieces] for row in rows]
+    def documents(self, rows: Rows) -> list[list[tuple[int, int]]]:
+        described = []
+        for run, first, stop in rows:
+            pieces, edges = run.pieces
+            for start, end in itertools.pairwise(edges[first : stop + 1].tolist()):
+                described.append([(p[LENGTH], p[DOCUMENT]) for p in pieces[start:end].tolist()])
+        return described

@@ -1,14 +1,14 @@
 """Rows as equal windows over the whole stream of tokens."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from shardmill.feed.batch import NO_LOSS, empty_rows
-from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, ShardSource, run_of_rows
-from shardmill.feed.source import Row
+from shardmill.feed.gather import LAST_TARGET, LENGTH, START
+from shardmill.feed.shard_source import ROWS_AT_ONCE, Cursor, Layout, ShardSource, run_of_rows
+from shardmill.feed.source import Rows, Run, ids_of
 
 _STARTS_IN_ONE_READ = 512
 
@@ -29,31 +29,25 @@ class ConcatSource(ShardSource):
         """Tokens in a row. Data shorter than a row makes a single, padded one."""
         return min(self.seq_len, self.data.num_tokens - 1)
 
-    def row(self, number: int, after: Cursor) -> Row:
-        return Row(number, self._width, after)
+    def chosen_rows(self, ids: np.ndarray) -> Rows:
+        ids = ids.astype(np.int64)
+        return [(run_of_rows(self.start, ids, self._layout(ids)), 0, len(ids))]
 
-    def _runs(self, cursor: Cursor) -> Iterator[Iterator[Row]]:
-        sizes, no_pieces = itertools.repeat(self._width), itertools.repeat(None)
+    def _runs_of_epoch(self, cursor: Cursor) -> Iterator[Run]:
         for first in range(cursor.row, self.rows_per_epoch, ROWS_AT_ONCE):
             ids = self._order(self.rows_per_epoch, first, first + ROWS_AT_ONCE, cursor.epoch)
-            yield run_of_rows(cursor._replace(row=first), ids.tolist(), sizes, no_pieces)
+            yield run_of_rows(cursor._replace(row=first), ids, self._layout(ids))
 
-    def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
-        width = self._width
-        starts, lengths = [row.id * width for row in rows], np.full(len(rows), width + 1)
-        tokens = self.data.tokens.gather(starts, lengths).reshape(len(rows), -1)
-        x, y = tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)
-        if self.data.mask is not None:
-            y[self.data.mask.gather(starts, lengths).reshape(len(rows), -1)[:, 1:] == 0] = NO_LOSS
-        if width == self.seq_len:
-            return x, y
-        padded_x, padded_y = empty_rows(len(rows), self.seq_len)
-        padded_x[:, :width], padded_y[:, :width] = x, y
-        return padded_x, padded_y
+    def _layout(self, ids: np.ndarray) -> Layout:
+        """One piece to a row. Its documents are looked up only if they are asked for."""
+        pieces = np.zeros((len(ids), 4), np.int64)
+        pieces[:, START], pieces[:, LENGTH] = ids * self._width, self._width
+        pieces[:, LAST_TARGET] = (ids + 1) * self._width
+        return Layout(pieces, np.arange(len(ids) + 1))
 
-    def documents(self, rows: Sequence[Row]) -> list[list[tuple[int, int]]]:
+    def documents(self, rows: Rows) -> list[list[tuple[int, int]]]:
         starts, width = self.data.starts, self._width
-        positions = np.array([row.id for row in rows]) * width + self._lead
+        positions = np.array(ids_of(rows)) * width + self._lead
         described = []
         for position, low in zip(positions.tolist(), self._near(positions).tolist(), strict=True):
             nearby = self._starts_until(low, position + width)

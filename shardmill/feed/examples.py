@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.feed.batch import NO_LOSS, empty_rows
-from shardmill.feed.pack import PackedBlock
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -69,11 +68,13 @@ def concat_rows(examples: Iterable[Example], seq_len: int) -> Iterator[list[Exam
 
 def best_fit_rows(examples: Sequence[Example], seq_len: int) -> list[list[Example]]:
     """Rows of whole examples. Only those longer than a row are cut."""
+    from shardmill.feed.pack import PackedBlock  # it imports numba
+
     lengths = np.array([len(example) for example in examples], np.int64)
     block = PackedBlock(np.arange(len(examples)), np.zeros_like(lengths), lengths, seq_len)
     return [
-        [examples[number][start : start + length] for start, length, number in block[row]]
-        for row in range(len(block))
+        [examples[number][start : start + length] for start, length, number in row]
+        for row in block.as_lists()
     ]
 
 

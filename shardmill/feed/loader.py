@@ -12,13 +12,16 @@ from shardmill.errors import ShardmillError
 from shardmill.feed.best_fit_source import BestFitSource
 from shardmill.feed.concat_source import ConcatSource
 from shardmill.feed.mix import normalise
-from shardmill.feed.pack import check_packing
-from shardmill.feed.plan import Place, Plan, Shape, whole_number
+from shardmill.feed.plan import Place, Plan, Shape, check_packing, whole_number
 from shardmill.feed.resumable import Resumable
 from shardmill.feed.shard_source import ShardSource
 from shardmill.store import Dataset, open_dataset
 
 Data = str | os.PathLike[str] | Dataset
+
+_ROWS_HINTED = (
+    128  # ahead of the batch being read, and at least one batch: enough to fill a disk's queue
+)
 
 
 class Loader(Resumable):
@@ -31,6 +34,9 @@ class Loader(Resumable):
 
     `order` replaces the shuffle for a curriculum. It is called with the step when that batch is
     asked for, and returns the ids of the rows of all ranks, or none to end the iteration.
+
+    `position=True` makes `batch.position` ahead of time too. `mmap=False` reads by position only,
+    for network file systems and for files that may shrink.
     """
 
     _KIND = "Loader"
@@ -51,13 +57,15 @@ class Loader(Resumable):
         prefetch: int = 2,
         pin_memory: bool = False,
         order: Callable[[int], np.ndarray] | None = None,
+        position: bool = False,
+        mmap: bool = True,
     ) -> None:
         check_packing(packing)
         shape = Shape(seq_len, batch_size, rank, world_size)
         seq_len, seed, shuffle = shape.seq_len, whole_number("seed", seed, 0), bool(shuffle)
         kind = ConcatSource if packing == "concat" else BestFitSource
         self.sources: tuple[ShardSource, ...] = tuple(
-            kind(name, weight, data, seq_len, seed, shuffle)
+            kind(name, weight, data, seq_len, seed, shuffle, bool(mmap))
             for name, weight, data in _open_all(sources, split)
         )
         _check_vocabularies(self.sources)
@@ -72,8 +80,8 @@ class Loader(Resumable):
                 )
         settings = {"seq_len": seq_len, "packing": packing, "seed": seed, "shuffle": shuffle}
         # A curriculum chooses from the latest losses, so it cannot be asked ahead of time.
-        depth = prefetch if order is None else 0
-        super().__init__(self.sources, shape, settings, epochs, depth, pin_memory)
+        depth, ahead = (prefetch, -(-_ROWS_HINTED // shape.rows)) if order is None else (0, 0)
+        super().__init__(self.sources, shape, settings, epochs, depth, pin_memory, position, ahead)
 
     def _plans(self, place: Place) -> Iterator[tuple[Plan, Place]]:
         if self._order is None:
@@ -124,5 +132,4 @@ def _ordered_plans(
                 f"order({step}) must give up to {shape.batch_size} row ids from 0 to "
                 f"{source.rows_per_epoch - 1}, and gave {np.array2string(ids, threshold=8)}"
             )
-        rows = [source.row(number, place.cursors[0]) for number in ids.tolist()]
-        yield Plan([0] * len(rows), rows), place._replace(step=step + 1)
+        yield Plan([0] * len(ids), {0: source.chosen_rows(ids)}), place._replace(step=step + 1)

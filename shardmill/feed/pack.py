@@ -1,20 +1,10 @@
 """Fit documents into rows."""
 
-import bisect
-from collections.abc import Sequence
+import itertools
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
-
-PACKINGS = ("concat", "best-fit")
-
-Piece = tuple[int, int, int]  # the position of its first token, its length, its document
-
-
-def check_packing(packing: str) -> None:
-    if packing not in PACKINGS:
-        raise ShardmillError(f"there is no packing {packing!r}: choose {' or '.join(PACKINGS)}")
+from shardmill.feed.jit import kernel
 
 
 class PackedBlock:
@@ -27,44 +17,83 @@ class PackedBlock:
         self, documents: np.ndarray, starts: np.ndarray, stops: np.ndarray, seq_len: int
     ) -> None:
         full, rest = np.divmod(np.maximum(stops - starts, 0), seq_len)
-        self._documents, self._starts, self._seq_len = documents.tolist(), starts.tolist(), seq_len
-        self._full_before = [0, *full.cumsum().tolist()]
+        self._seq_len, self._full_before = seq_len, np.append(0, full.cumsum())
         items = np.argsort(-rest, kind="stable")[: np.count_nonzero(rest)]
-        rows = np.array(_best_fit(rest[items].tolist(), seq_len), np.int64)
-        self._sizes = np.append(seq_len, np.bincount(rows, rest[items])).astype(np.int64)
+        rows = _best_fit(rest[items], seq_len)
         # The end of a cut document has no delimiter to open it, so it goes first in its row.
-        items = items[np.lexsort((full[items] == 0, rows))]
-        columns = (column[items].tolist() for column in (stops - rest, rest, documents))
-        # One flat tuple: a list for each row would keep the garbage collector busy.
-        self._pieces = tuple(zip(*columns, strict=True))
-        self._pieces_before = [0, *np.bincount(rows).cumsum().tolist()]
+        self._items = items[np.argsort(2 * rows + (full[items] == 0), kind="stable")]
+        self._items_before = np.append(0, np.bincount(rows).cumsum())
+        self._spans = np.stack([starts, stops, documents], axis=1).astype(np.int64, copy=False)
 
     def __len__(self) -> int:
-        return self._full_before[-1] + len(self._pieces_before) - 1
+        return int(self._full_before[-1]) + len(self._items_before) - 1
 
-    def __getitem__(self, row: int) -> tuple[Piece, ...]:
-        if (packed := row - self._full_before[-1]) >= 0:
-            return self._pieces[self._pieces_before[packed] : self._pieces_before[packed + 1]]
-        item = bisect.bisect_right(self._full_before, row) - 1
-        start = self._starts[item] + (row - self._full_before[item]) * self._seq_len
-        return ((start, self._seq_len, self._documents[item]),)
+    def pieces(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces of these rows, with the columns of `gather.py`, and each row's first piece."""
+        packed = self._items, self._items_before
+        return _pieces(rows, self._spans, self._full_before, *packed, self._seq_len)
 
-    def sizes(self, rows: np.ndarray) -> list[int]:
-        """The tokens in each of these rows. All the full ones share the first entry."""
-        return self._sizes[np.maximum(rows - self._full_before[-1] + 1, 0)].tolist()
+    def as_lists(self) -> list[list[list[int]]]:
+        """Every row's pieces, as [start, length, document]."""
+        pieces, edges = self.pieces(np.arange(len(self)))
+        listed = pieces[:, :3].tolist()
+        return [listed[first:stop] for first, stop in itertools.pairwise(edges.tolist())]
 
 
-def _best_fit(lengths: Sequence[int], capacity: int) -> list[int]:
+@kernel
+def _best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """The row of each item: the fullest that has room for it. Give the longest items first."""
-    chosen, rows, scale = [], 0, len(lengths)
-    gaps: list[int] = []  # free space * scale + row, in order; integers compare faster than pairs
-    for length in lengths:
-        at = bisect.bisect_left(gaps, length * scale)
-        if at < len(gaps):
-            gap = gaps.pop(at) - length * scale
+    chosen, scale = np.empty_like(lengths), len(lengths)
+    gaps = np.empty_like(lengths)  # free space * scale + row, in order, of the rows with room
+    rows = count = 0
+    for item, length in enumerate(lengths):
+        at = np.searchsorted(gaps[:count], length * scale)
+        if at < count:
+            gap = gaps[at] - length * scale
         else:
-            gap, rows = (capacity - length) * scale + rows, rows + 1
-        chosen.append(gap % scale)
-        if gap >= scale:
-            bisect.insort(gaps, gap)
+            gap, rows, count = (capacity - length) * scale + rows, rows + 1, count + 1
+        chosen[item] = gap % scale
+        if gap < scale:  # the row is full
+            count -= 1
+            for later in range(at, count):
+                gaps[later] = gaps[later + 1]
+        else:
+            while at and gaps[at - 1] > gap:
+                gaps[at], at = gaps[at - 1], at - 1
+            gaps[at] = gap
     return chosen
+
+
+@kernel
+def _pieces(
+    rows: np.ndarray,
+    spans: np.ndarray,
+    full_before: np.ndarray,
+    items: np.ndarray,
+    items_before: np.ndarray,
+    seq_len: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    pieces, edges = (
+        np.empty((len(rows) + len(items), 4), np.int64),
+        np.zeros(len(rows) + 1, np.int64),
+    )
+    count = 0
+    for number, row in enumerate(rows):
+        packed = row - full_before[-1]
+        if packed < 0:
+            item = np.searchsorted(full_before, row, "right") - 1
+            start = spans[item, 0] + (row - full_before[item]) * seq_len
+            _set_piece(pieces[count], start, seq_len, spans[item, 2])
+            count += 1
+        else:
+            for item in items[items_before[packed] : items_before[packed + 1]]:
+                length = (spans[item, 1] - spans[item, 0]) % seq_len
+                _set_piece(pieces[count], spans[item, 1] - length, length, spans[item, 2])
+                count += 1
+        edges[number + 1] = count
+    return pieces[:count], edges
+
+
+@kernel
+def _set_piece(piece: np.ndarray, start: int, length: int, document: int) -> None:
+    piece[0], piece[1], piece[2], piece[3] = start, length, document, start + length

@@ -2,21 +2,26 @@
 
 import itertools
 import operator
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import Batch, Segment, empty_rows
+from shardmill.feed.batch import NO_LOSS, Batch, Segment
 from shardmill.feed.mix import Mixer
-from shardmill.feed.source import Row, Source
+from shardmill.feed.source import Rows, Run, Source, ids_of
+
+PACKINGS = ("concat", "best-fit")
 
 
 class Plan(NamedTuple):
     """The rows of a step, or of one rank's part of it."""
 
     sources: list[int]  # for each row, the number of its source
-    rows: list[Row]
+    rows: dict[int, Rows]  # by source
 
 
 class Place(NamedTuple):
@@ -32,6 +37,11 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise ShardmillError(f"{name} is {value!r}: give a whole number, {least} or more")
     return operator.index(value)
+
+
+def check_packing(packing: str) -> None:
+    if packing not in PACKINGS:
+        raise ShardmillError(f"there is no packing {packing!r}: choose {' or '.join(PACKINGS)}")
 
 
 class Shape:
@@ -53,48 +63,103 @@ class Shape:
         self.rows = self.own.stop - self.own.start
 
 
+class _Supply:
+    """A source's rows. The mixer draws their sizes, and then as many rows are taken."""
+
+    def __init__(self, runs: Iterator[Run]) -> None:
+        held: deque[Run] = deque()
+
+        def hold(run: Run) -> list[int]:
+            held.append(run)
+            return run.sizes
+
+        self.sizes = itertools.chain.from_iterable(map(hold, runs))
+        self._held, self._first = held, 0
+
+    def take(self, count: int) -> tuple[Rows, Any]:
+        """The rows, and the cursor after them."""
+        rows = []
+        while count:
+            run, first = self._held[0], self._first
+            stop = min(first + count, len(run.ids))
+            rows.append((run, first, stop))
+            count, self._first = count - (stop - first), stop % len(run.ids)
+            if not self._first:
+                self._held.popleft()
+        after, left = run.after, len(run.ids) - stop
+        return rows, after._make((*after[:-1], after.row - left))
+
+
 def mixed_plans(
     sources: Sequence[Source], place: Place, shape: Shape, epochs: int | None
 ) -> Iterator[tuple[Plan, Place]]:
     """Each step from `place` on, with the place after it."""
     cursors = list(place.cursors)
-    rows = [source.rows(cursor, epochs) for source, cursor in zip(sources, cursors, strict=True)]
+    supplies = [_Supply(s.runs(cursor, epochs)) for s, cursor in zip(sources, cursors, strict=True)]
     weights = [source.weight for source in sources]
-    mixer = Mixer(rows, weights, operator.attrgetter("size"), shape.seq_len, place.served)
+    mixer = Mixer(
+        [supply.sizes for supply in supplies], weights, operator.index, shape.seq_len, place.served
+    )
     for step in itertools.count(place.step + 1):
-        plan = Plan(*mixer.take(shape.batch_size))
-        if not plan.rows:
+        numbers, rows = mixer.take(shape.batch_size)[0], {}
+        if not numbers:
             return
-        for number, last_row in dict(zip(*plan, strict=True)).items():
-            cursors[number] = cursors[number]._make(last_row.after)
-        yield plan, Place(step, tuple(cursors), tuple(mixer.served))
+        for number in set(numbers):
+            rows[number], cursors[number] = supplies[number].take(numbers.count(number))
+        yield Plan(numbers, rows), Place(step, tuple(cursors), tuple(mixer.served))
 
 
-def read_batch(sources: Sequence[Source], step: Plan, shape: Shape) -> Batch:
-    """One rank's part of a step. If the step is short, empty rows fill the batch."""
-    plan = Plan(step.sources[shape.own], step.rows[shape.own])
-    if len(plan.rows) == shape.rows and len(set(plan.sources)) == 1:
-        x, y = sources[plan.sources[0]].read(plan.rows)
-    else:
-        x, y = empty_rows(shape.rows, shape.seq_len)
-        for number, places, rows in _by_source(plan):
-            x[places], y[places] = sources[number].read(rows)
-    ids = [row.id for row in plan.rows]
-    return Batch(x, y, plan.sources, ids, partial(_segments, sources, plan))
+def read_batches(
+    sources: Sequence[Source], steps: Iterator[tuple[Plan, Place]], shape: Shape, ahead: int
+) -> Iterator[tuple[Batch, Place]]:
+    """One rank's part of each step. Its rows are hinted `ahead` steps before they are read."""
+    coming: deque[tuple[Plan, Place]] = deque()
+    for step, place in steps:
+        plan = step if shape.world_size == 1 else _part(step, shape.own)
+        for number, rows in plan.rows.items():
+            sources[number].hint(rows)
+        coming.append((plan, place))
+        if len(coming) > ahead:
+            plan, place = coming.popleft()
+            yield _read(sources, plan, shape), place
+    yield from ((_read(sources, plan, shape), place) for plan, place in coming)
+
+
+def _part(step: Plan, own: slice) -> Plan:
+    before, numbers = step.sources[: own.start], step.sources[own]
+    rows: dict[int, Rows] = {}
+    for number in set(numbers):
+        skip, count, kept = before.count(number), numbers.count(number), []
+        for run, first, stop in step.rows[number]:
+            if skip < stop - first and skip + count > 0:
+                kept.append((run, first + max(skip, 0), min(first + skip + count, stop)))
+            skip -= stop - first
+        rows[number] = kept
+    return Plan(numbers, rows)
+
+
+def _read(sources: Sequence[Source], plan: Plan, shape: Shape) -> Batch:
+    size, count = (shape.rows, shape.seq_len), len(plan.sources)
+    x, y = np.empty(size, np.int64), np.empty(size, np.int64)
+    if count < shape.rows:  # the step is short, and empty rows fill the batch
+        x[count:], y[count:] = 0, NO_LOSS
+    for number, rows in plan.rows.items():
+        is_alone = len(plan.rows) == 1
+        places = np.arange(count) if is_alone else np.flatnonzero(np.equal(plan.sources, number))
+        sources[number].read(rows, places, x, y)
+    return Batch(x, y, plan.sources, partial(_ids, plan), partial(_segments, sources, plan))
+
+
+def _ids(plan: Plan) -> list[int]:
+    ids = {number: iter(ids_of(rows)) for number, rows in plan.rows.items()}
+    return [next(ids[number]) for number in plan.sources]
 
 
 def _segments(sources: Sequence[Source], plan: Plan) -> list[list[Segment]]:
-    segments: list[list[Segment]] = [[] for _ in plan.rows]
-    for number, places, rows in _by_source(plan):
-        for at, runs in zip(places, sources[number].documents(rows), strict=True):
-            segments[at] = [Segment(length, document, number) for length, document in runs]
-    return segments
-
-
-def _by_source(plan: Plan) -> Iterator[tuple[int, list[int], list[Row]]]:
-    """Each source of a plan, with the places of its rows in the batch, and the rows."""
-    places: dict[int, list[int]] = {}
-    for at, number in enumerate(plan.sources):
-        places.setdefault(number, []).append(at)
-    for number, own in places.items():
-        yield number, own, [plan.rows[at] for at in own]
+    described = {
+        number: iter(sources[number].documents(rows)) for number, rows in plan.rows.items()
+    }
+    return [
+        [Segment(length, document, number) for length, document in next(described[number])]
+        for number in plan.sources
+    ]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from shardmill.feed.batch import Batch
-from shardmill.feed.plan import Place, Plan, Shape, mixed_plans, read_batch, whole_number
+from shardmill.feed.plan import Place, Plan, Shape, mixed_plans, read_batches, whole_number
 from shardmill.feed.prefetch import Prefetcher
 from shardmill.feed.source import Source
 from shardmill.feed.state import dump_state, parse_state
@@ -29,12 +29,15 @@ class Resumable:
         epochs: int | None,
         prefetch: int,
         pin_memory: bool,
+        position: bool,
+        steps_hinted: int = 0,
     ) -> None:
         """`settings` are those that must not change between saving a state and loading it."""
         self._sources, self._shape, self._settings = sources, shape, settings
         self._epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         self._depth = whole_number("prefetch", prefetch, 0)
         self._pin_memory = pin_memory and torch.cuda.is_available()
+        self._position, self._steps_hinted = position, steps_hinted
         self._start = Place(0, tuple(source.start for source in sources), (0,) * len(sources))
         self._place, self._ran_out = self._start, False
         self._feed: Prefetcher[tuple[Batch, Place]] | None = None
@@ -94,13 +97,21 @@ class Resumable:
 
     def _batches(self) -> Iterator[tuple[Batch, Place]]:
         # No reference back to self, so that dropping the loader ends its thread at once.
-        sources, shape, plans = self._sources, self._shape, self._plans(self._place)
-        batches = ((read_batch(sources, plan, shape), after) for plan, after in plans)
+        plans = self._plans(self._place)
+        batches = read_batches(self._sources, plans, self._shape, self._steps_hinted)
+        if self._position:
+            batches = _with_position(batches)
         return _pinned(batches, torch.cuda.current_device()) if self._pin_memory else batches
 
     def _move_to(self, place: Place) -> None:
         self.close()
         self._place, self._ran_out = place, False
+
+
+def _with_position(batches: Iterator[tuple[Batch, Place]]) -> Iterator[tuple[Batch, Place]]:
+    for batch, place in batches:
+        _ = batch.position  # it is kept once made
+        yield batch, place
 
 
 def _pinned(batches: Iterator[tuple[Batch, Place]], device: int) -> Iterator[tuple[Batch, Place]]:

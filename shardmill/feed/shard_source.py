@@ -2,15 +2,18 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
+from shardmill.feed.gather import LENGTH, START, fill_rows, mask_rows
+from shardmill.feed.mapped import MappedStream
 from shardmill.feed.order import Permutation
-from shardmill.feed.source import Row, Source
+from shardmill.feed.source import Rows, Run, Source
 from shardmill.feed.state import count
 from shardmill.store import Dataset
 
@@ -25,6 +28,13 @@ class Cursor(NamedTuple):
     row: int = 0
 
 
+class Layout(NamedTuple):
+    """Where the tokens of some consecutive rows are."""
+
+    pieces: np.ndarray  # with the columns of gather.py
+    edges: np.ndarray  # each row's first piece, and the end of the last row
+
+
 @dataclass
 class ShardSource(Source):
     """What the two packings share."""
@@ -35,6 +45,7 @@ class ShardSource(Source):
     seq_len: int
     seed: int
     shuffle: bool
+    use_mmap: bool
 
     def __post_init__(self) -> None:
         self.start = Cursor()
@@ -43,6 +54,10 @@ class ShardSource(Source):
                 f"{self.name} has fewer than 2 tokens in its {self.data.split} split, so there is "
                 "nothing to predict: give more data"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process makes its own maps."""
+        return {k: v for k, v in vars(self).items() if not isinstance(v, MappedStream)}
 
     @property
     def fingerprint(self) -> str:
@@ -57,16 +72,40 @@ class ShardSource(Source):
     def remainder(self) -> int:
         """How many tokens are never a target, because of where they stand."""
 
-    def rows(self, cursor: Cursor, epochs: int | None) -> Iterator[Row]:
+    def runs(self, cursor: Cursor, epochs: int | None) -> Iterator[Run]:
         numbers = itertools.count(cursor.epoch) if epochs is None else range(cursor.epoch, epochs)
         starts = (cursor if epoch == cursor.epoch else Cursor(epoch) for epoch in numbers)
-        return itertools.chain.from_iterable(run for at in starts for run in self._runs(at))
+        return itertools.chain.from_iterable(map(self._runs_of_epoch, starts))
+
+    def hint(self, rows: Rows) -> None:
+        for stream in (self._tokens, self._mask):
+            if stream and stream.needs_hints:
+                for run, first, stop in rows:
+                    pieces, edges = run.pieces
+                    wanted = pieces[edges[first] : edges[stop]]
+                    stream.hint(wanted[:, START], wanted[:, LENGTH])
+
+    def read(self, rows: Rows, places: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+        for run, first, stop in rows:
+            pieces, edges = run.pieces.pieces, run.pieces.edges[first : stop + 1]
+            self._tokens.run(fill_rows, pieces, edges, places, x, y)
+            if self._mask:
+                self._mask.run(mask_rows, pieces, edges, places, y)
+            places = places[stop - first :]
 
     def parse_cursor(self, saved: Mapping[str, Any]) -> Cursor:
         return Cursor(count(saved["epoch"]), count(saved["block"]), count(saved["row"]))
 
+    @cached_property
+    def _tokens(self) -> MappedStream:
+        return MappedStream(self.data.tokens, self.use_mmap)
+
+    @cached_property
+    def _mask(self) -> MappedStream | None:
+        return None if self.data.mask is None else MappedStream(self.data.mask, self.use_mmap)
+
     @abstractmethod
-    def _runs(self, cursor: Cursor) -> Iterator[Iterator[Row]]:
+    def _runs_of_epoch(self, cursor: Cursor) -> Iterator[Run]:
         """The rest of an epoch, up to ROWS_AT_ONCE rows at a time."""
 
     def _order(self, size: int, first: int, stop: int, epoch: int, *part: int) -> np.ndarray:
@@ -80,10 +119,6 @@ class ShardSource(Source):
         return int(self.data.delimiter_side == "after")
 
 
-def run_of_rows(
-    first: Cursor, ids: Iterable[int], sizes: Iterable[int], pieces: Iterable[Any]
-) -> Iterator[Row]:
-    """The rows from `first` on. Every rank plans all rows, so no Python code runs for each."""
-    epochs, blocks = itertools.repeat(first.epoch), itertools.repeat(first.block)
-    afters = zip(epochs, blocks, itertools.count(first.row + 1))
-    return map(tuple.__new__, itertools.repeat(Row), zip(ids, sizes, afters, pieces, strict=False))
+def run_of_rows(first: Cursor, ids: np.ndarray, layout: Layout) -> Run:
+    sizes = np.add.reduceat(layout.pieces[:, LENGTH], layout.edges[:-1])
+    return Run(ids.tolist(), sizes.tolist(), first._replace(row=first.row + len(ids)), layout)

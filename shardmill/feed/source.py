@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Row(NamedTuple):
-    """The plan of one row, which is cheap to make for the rows of other ranks too."""
+class Run(NamedTuple):
+    """The plan of consecutive rows. Every rank plans all rows, so there is no object for each."""
 
-    id: int
-    size: int  # tokens, without padding
-    after: tuple  # the fields of the cursor from which the source goes on after this row
-    pieces: Any = None  # what the source needs to read it, beyond the id
+    ids: list[int]
+    sizes: list[int]  # tokens, without padding
+    after: Any  # the cursor after its last row. Those before differ only in `row`, its last field
+    pieces: Any  # what the source needs to read them
+
+
+Rows = Sequence[tuple[Run, int, int]]  # of each run, the rows from one number up to another
 
 
 class Source(ABC):
@@ -33,17 +36,27 @@ class Source(ABC):
         return fingerprint == self.fingerprint
 
     @abstractmethod
-    def rows(self, cursor: Any, epochs: int | None) -> Iterator[Row]:
+    def runs(self, cursor: Any, epochs: int | None) -> Iterator[Run]:
         """The rows from `cursor` to the end of the last epoch."""
 
-    @abstractmethod
-    def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
-        """x and y of these rows."""
+    def hint(self, rows: Rows) -> None:  # noqa: B027
+        """These rows will be read soon."""
 
     @abstractmethod
-    def documents(self, rows: Sequence[Row]) -> list[list[tuple[int, int]]]:
+    def read(self, rows: Rows, places: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+        """Write these rows into x and y, each at its place."""
+
+    @abstractmethod
+    def documents(self, rows: Rows) -> list[list[tuple[int, int]]]:
         """For each row, the (length, document) of its runs of tokens."""
 
     @abstractmethod
     def parse_cursor(self, saved: Mapping[str, Any]) -> Any:
         """The cursor whose fields a state holds."""
+
+
+def ids_of(rows: Rows) -> list[int]:
+    ids = []
+    for run, first, stop in rows:
+        ids += run.ids[first:stop]
+    return ids

@@ -7,8 +7,7 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.feed.mix import normalise
-from shardmill.feed.pack import check_packing
-from shardmill.feed.plan import Shape, whole_number
+from shardmill.feed.plan import Shape, check_packing, whole_number
 from shardmill.feed.resumable import Resumable
 from shardmill.feed.text_source import TextSettings, TextSource
 from shardmill.text import ReadOptions, without_secrets
@@ -41,6 +40,7 @@ class TextLoader(Resumable):
         epochs: int | None = None,
         prefetch: int = 2,
         pin_memory: bool = False,
+        position: bool = False,
     ) -> None:
         check_packing(packing)
         if split not in ("train", "val"):
@@ -70,7 +70,7 @@ class TextLoader(Resumable):
             "reading": _choices(options),
         }
         own_rows = Shape(shape.seq_len, shape.rows)
-        super().__init__(opened, own_rows, settings, epochs, prefetch, pin_memory)
+        super().__init__(opened, own_rows, settings, epochs, prefetch, pin_memory, position)
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from this rank's state, or from a list of the states of all ranks."""

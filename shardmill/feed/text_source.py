@@ -4,7 +4,7 @@ import itertools
 import json
 import posixpath
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from shardmill.feed.encoding import chat_encoder
 from shardmill.feed.examples import padded
 from shardmill.feed.order import Permutation
 from shardmill.feed.plan import Shape
-from shardmill.feed.source import Row, Source
+from shardmill.feed.source import Rows, Run, Source
 from shardmill.feed.state import count
 from shardmill.feed.text_buffers import Bookmark, TextBuffers
 from shardmill.feed.text_tokens import Span, TextTokens, size_of
@@ -81,19 +81,20 @@ class TextSource(Source):
         files = [(posixpath.basename(file.path), file.size, version) for file, version in pairs]
         return xxhash.xxh3_64_hexdigest(json.dumps(files).encode())
 
-    def rows(self, cursor: TextCursor, epochs: int | None) -> Iterator[Row]:
+    def runs(self, cursor: TextCursor, epochs: int | None) -> Iterator[Run]:
         rows = self._rows_of_reader(cursor, epochs)
         if not self._buffers.is_dealt_out:  # all ranks make the same rows, and take turns at them
             rank, ranks = self._settings.shape.rank, self._settings.shape.world_size
             rows = itertools.islice(rows, rank if cursor == self.start else ranks - 1, None, ranks)
         for spans, after in rows:
-            yield Row(_UNNUMBERED, size_of(spans), after, spans)
+            yield Run([_UNNUMBERED], [size_of(spans)], after, spans)  # one row to a run
 
-    def read(self, rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
-        return padded([[span.example() for span in row.pieces] for row in rows], self._seq_len)
+    def read(self, rows: Rows, places: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+        examples = [[span.example() for span in run.pieces] for run, _, _ in rows]
+        x[places], y[places] = padded(examples, self._seq_len)
 
-    def documents(self, rows: Sequence[Row]) -> list[list[tuple[int, int]]]:
-        return [[run for span in row.pieces for run in span.documents()] for row in rows]
+    def documents(self, rows: Rows) -> list[list[tuple[int, int]]]:
+        return [[d for span in run.pieces for d in span.documents()] for run, _, _ in rows]
 
     def parse_cursor(self, saved: Mapping[str, Any]) -> TextCursor:
         lanes = tuple((count(turn), count(read)) for turn, read in saved["lanes"])

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.feed.examples import Example, targets_of
-from shardmill.feed.pack import PackedBlock
 from shardmill.vocab import TokenBatch
 
 
@@ -28,11 +27,13 @@ class TextTokens:
         return rows, [Span(self, edges[-1], len(self))] if edges[-1] < len(self) else []
 
     def best_fit_rows(self, seq_len: int) -> list[list["Span"]]:
+        from shardmill.feed.pack import PackedBlock  # it imports numba
+
         starts, stops = self.offsets[:-1], self.offsets[1:]
         block = PackedBlock(np.arange(len(starts)), starts, stops, seq_len)
         return [
-            [Span(self, start, start + length) for start, length, _ in block[row]]
-            for row in range(len(block))
+            [Span(self, start, start + length) for start, length, _ in row]
+            for row in block.as_lists()
         ]
 
 

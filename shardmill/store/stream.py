@@ -33,8 +33,7 @@ class Extent:
 class Stream:
     """Extents laid end to end. Threads may share one.
 
-    It reads by position, not through a memory map: mapped pages stay charged to the process, so
-    memory would grow with the corpus, and a file that shrinks would end it with SIGBUS.
+    It reads by position. The loader maps the same files, through `feed/mapped.py`.
     """
 
     def __init__(self, extents: Sequence[Extent], dtype: np.dtype) -> None:
@@ -66,7 +65,7 @@ class Stream:
 
     def gather(self, starts: ArrayLike, lengths: ArrayLike) -> np.ndarray:
         """Many short ranges of items, end to end in one array."""
-        # The loader's hot loop. A range inside one open file takes one system call and little else.
+        # A range inside one open file takes one system call and little else.
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
         stops, width = starts + lengths, self.dtype.itemsize
         numbers = self._stops[:-1].searchsorted(starts, "right")
@@ -103,6 +102,12 @@ class Stream:
             extents.append(replace(extent, offset=offset, length=length))
         return type(self)(extents, self.dtype)
 
+    def descriptor(self, number: int) -> int:
+        """An extent's file, open for as long as this stream lives. -1 if too many are open."""
+        if number not in self._descriptors and len(_kept_open) < _room_for_files():
+            self._keep_or_close(number, os.open(self.extents[number].path, os.O_RDONLY))
+        return self._descriptors.get(number, -1)
+
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """(extent number, first item in it, length) for each extent that the range touches."""
         if not 0 <= start <= stop <= self._starts[-1]:
@@ -135,6 +140,13 @@ class Stream:
             os.close(descriptor)
 
 
+def too_short(path: Path | str) -> ShardmillError:
+    return ShardmillError(
+        f"{path} is shorter than it should be: it was cut off or changed while in use. "
+        "Check the data with `python -m shardmill verify`"
+    )
+
+
 def _room_for_files() -> int:
     """A quarter of the limit on open files, which the process may change at any time."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -144,10 +156,7 @@ def _room_for_files() -> int:
 def _read_exactly(descriptor: int, buffer: memoryview, offset: int, path: Path | str) -> None:
     while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
         if count == 0:
-            raise ShardmillError(
-                f"{path} is shorter than it should be: it was cut off or changed while in use. "
-                "Check the data with `python -m shardmill verify`"
-            )
+            raise too_short(path)
         buffer, offset = buffer[count:], offset + count
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardmill import Loader
-from shardmill.feed import text_buffers
+from shardmill.feed import mapped, text_buffers
 from shardmill.feed.text_loader import TextLoader
 from shardmill.store import llmc
 from tests.feed.helpers import dataset, tokenizer, write_jsonl
@@ -22,6 +22,7 @@ for _ in range(2):
     ids = [int(next(loader).row_id.max()) for _ in range(150)]
     print(psutil.Process().memory_info().rss)
 print(max(ids) * 1024)
+print(sum(m.size for m in psutil.Process().memory_maps() if m.path.endswith(".bin")))
 """
 
 
@@ -61,13 +62,14 @@ def test_streaming_more_text_takes_no_more_memory(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_100b_tokens_in_1000_shards_need_few_files_and_no_more_memory_as_they_are_read(tmp_path):
+def test_100b_tokens_in_1000_shards_need_few_files_and_stay_within_the_budget(tmp_path):
     header = llmc.header(10**8, np.dtype("<u2"))
     for number in range(1000):
         with open(tmp_path / f"sparse_train_{number:06}.bin", "wb") as file:
             file.write(header + np.array([50256, 1, 2], "<u2").tobytes())
             file.truncate(len(header) + 2 * 10**8)
     printed = subprocess.check_output([sys.executable, "-c", MANY_SHARDS, tmp_path])
-    early, late, furthest_token = map(int, printed.split())
-    assert late - early < 5 << 20  # a memory map would have kept at least 19 MB
+    early, late, furthest_token, mapped_bytes = map(int, printed.split())
+    assert 0.99 < mapped_bytes / mapped.BUDGET_BYTES <= 1  # no more than that can be resident
+    assert late - early < mapped.BUDGET_BYTES / 8
     assert furthest_token > 99 * 10**9

@@ -1,0 +1,116 @@
+"""A stream's files as memory maps, within one budget for the whole process.
+
+Files are mapped until the budget is spent, and stay so. The rest is read by position. Nothing is
+evicted: under a shuffle no page is likelier than another, and to fault a page in and drop it again
+costs several times as much as to read it.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.feed import gather
+from shardmill.feed.batch import NO_LOSS
+from shardmill.feed.gather import BLOCK_BYTES, LAST_TARGET, LENGTH, START
+from shardmill.store.stream import Extent, Stream, too_short
+
+BUDGET_BYTES = 512 << 20
+
+_maps: dict[int, int] = {}  # the size of every map in the process, by its address
+
+# Python's own mmap keeps a descriptor open for each map.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class MappedStream:
+    """Reads rows from a `Stream`. Without `use_mmap`, every read is positional."""
+
+    def __init__(self, stream: Stream, use_mmap: bool) -> None:
+        self._stream, self._addresses = stream, list[int]()
+        # Not at exit, when a prefetching thread may still be reading.
+        weakref.finalize(self, _unmap, self._addresses).atexit = False
+        self._paths = [ctypes.create_string_buffer(os.fsencode(e.path)) for e in stream.extents]
+        self._files = np.zeros((len(stream.extents), 7), np.int64)
+        position = blocks = 0
+        room = BUDGET_BYTES - sum(map(_whole_blocks, list(_maps.values()))) if use_mmap else 0
+        for number, (extent, file) in enumerate(zip(stream.extents, self._files, strict=True)):
+            first = extent.offset // BLOCK_BYTES * BLOCK_BYTES
+            end = extent.offset + extent.length * stream.dtype.itemsize
+            size = min(end - first, room)
+            if size > 0 and (address := _map(extent, first, size, end)):
+                self._addresses.append(address)
+                file[gather.MAP_END], file[gather.ADDRESS] = first + size, address - first
+                file[gather.FIRST_BLOCK] = blocks - first // BLOCK_BYTES
+                blocks += _whole_blocks(size) // BLOCK_BYTES
+                room -= _whole_blocks(size)
+            is_mapped = file[gather.MAP_END] == end
+            file[gather.DESCRIPTOR] = -1 if is_mapped else stream.descriptor(number)
+            file[gather.PATH] = ctypes.addressof(self._paths[number])
+            file[gather.ORIGIN] = extent.offset - position * stream.dtype.itemsize
+            file[gather.STOP] = position = position + extent.length
+        self._hinted = np.zeros(blocks, bool)
+        ends = self._files[:, gather.ORIGIN] + self._files[:, gather.STOP] * stream.dtype.itemsize
+        # What is read by position needs its hints for ever.
+        self._unhinted = blocks + bool((self._files[:, gather.MAP_END] < ends).any())
+
+    @property
+    def needs_hints(self) -> bool:
+        return self._unhinted > 0
+
+    def hint(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Start these ranges, and the item after each, on their way from the disk."""
+        ranges = np.ascontiguousarray(starts), np.ascontiguousarray(lengths)
+        width = self._stream.dtype.itemsize
+        self._unhinted -= gather.hint(self._files, self._hinted, *ranges, width)
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Many short ranges of items, end to end in one array."""
+        if self.needs_hints:
+            self.hint(starts, lengths)
+        out = np.empty(lengths.sum(), self._stream.dtype)
+        if (failed := gather.gather(self._files, starts, lengths, out)) >= 0:
+            self._explain((starts[failed], lengths[failed]))
+        return out
+
+    def run(self, kernel: Callable[..., int], pieces: np.ndarray, *arrays: np.ndarray) -> None:
+        """Call `fill_rows` or `mask_rows` on this stream. The last of `arrays` is y."""
+        scratch = np.empty(arrays[-1].shape[1] + 1, self._stream.dtype)
+        if (failed := kernel(self._files, scratch, pieces, *arrays, NO_LOSS)) >= 0:
+            piece = pieces[failed]
+            self._explain((piece[START], piece[LENGTH]), (piece[LAST_TARGET], 1))
+
+    def _explain(self, *ranges: tuple[int, int]) -> None:
+        """A kernel cannot say why a read failed, so make it again where an error can be raised."""
+        for start, length in ranges:
+            self._stream.read(int(start), int(start + length))
+        path = self._stream.section(ranges[0][0], ranges[0][0] + 1).extents[0].path
+        raise ShardmillError(f"{path} could not be read for a moment: check its storage")
+
+
+def _map(extent: Extent, first: int, size: int, end: int) -> int:
+    """The address of a new map, or 0 where the file system makes none."""
+    with open(extent.path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < end:  # to touch the missing pages would be SIGBUS
+            raise too_short(extent.path)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), first)
+    if address == -1:
+        return 0
+    _maps[address] = size
+    return address
+
+
+def _unmap(addresses: list[int]) -> None:
+    for address in addresses:
+        _libc.munmap(address, _maps.pop(address))
+
+
+def _whole_blocks(size: int) -> int:
+    return -(-size // BLOCK_BYTES) * BLOCK_BYTES
