@@ -11,6 +11,11 @@ RECIPE_edu := fineweb-edu
 
 DEMO := runs/demo
 
+# make gpu-check
+PARTS ?= tests shapes gpt2 speedrun document-mask
+PROFILES ?= runs/gpu-check
+GPU_PYTHON := timeout --kill-after=10 465 $(PYTHON)
+
 .PHONY: help install demo fineweb test lint quick bench gpu-check
 
 help:
@@ -19,7 +24,7 @@ help:
 	@echo 'make install    only set up .venv/, as all of these do first'
 	@echo 'make test       lint, types and every test; make quick leaves out the slow ones'
 	@echo 'make bench      every comparison [CORPUS=folder of Parquet] [ARGS=names]'
-	@echo 'make gpu-check  the CUDA tests and benchmark, with the Python at hand and no install'
+	@echo 'make gpu-check  the CUDA tests and timings, with the Python at hand and no install [PARTS="$(PARTS)"]'
 
 install: .venv/installed
 
@@ -60,6 +65,18 @@ lint: .venv/installed-test
 bench: .venv/installed-test
 	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus '$(CORPUS)') $(ARGS)
 
+# Each part has a time limit of its own, and runs whatever became of those before it.
 gpu-check:
-	$(PYTHON) -m pytest -m cuda tests/train/test_cuda.py --noconftest
-	$(PYTHON) -m benchmarks.gpu
+	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(addprefix gpu-check-,$(PARTS))
+
+gpu-check-tests:
+	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/train/test_cuda.py
+
+gpu-check-shapes:
+	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/train/test_cuda_shapes.py
+
+gpu-check-gpt2 gpu-check-speedrun: gpu-check-%:
+	$(GPU_PYTHON) -m benchmarks.gpu --profile $(PROFILES)/$* --model $* $(ARGS)
+
+gpu-check-document-mask:
+	$(GPU_PYTHON) -m benchmarks.gpu --profile $(PROFILES)/document-mask --document-mask $(ARGS)

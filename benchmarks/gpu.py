@@ -1,46 +1,133 @@
-"""The throughput of GPT-2 124M on the card at hand, on synthetic shards.
+"""GPT-2 124M's throughput on the GPU at hand, beside a plain compiled PyTorch GPT, and a profile.
 
-It needs no network, and no package that training does not need.
+It trains on synthetic shards, with no network and no package that training does not need.
 """
 
+import gc
 import json
 import statistics
 import sys
 import tempfile
+import time
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
+from benchmarks.training_peers import PlainGPT
 from shardmill.console import Parser, byte_size, run_command
 from shardmill.errors import ShardmillError
 from shardmill.store.llmc import write_shard
 from train.__main__ import main as train
+from train.device import Device, pick_device
+from train.trainer import Trainer
 
-VOCAB_SIZE = 50257
-FLAGS = "--model gpt2 --seq-len 1024 --batch-size 128 --steps 12 --val-tokens 1024 --log-every 1"
+VOCAB_SIZE, DELIMITER = 50257, 50256
+FLAGS = "--model gpt2 --seq-len 1024 --batch-size 512 --steps 20 --val-tokens 1024 --log-every 1"
+PROFILED_STEP = 3  # after compilation, and before the steps that are timed
 
 
 def main(arguments: list[str] | None = None) -> int:
     epilog = "Any other flag goes to `python -m train`, such as --no-compile or --model speedrun."
-    _, more = Parser("python -m benchmarks.gpu", __doc__, epilog).parse_known_args(arguments)
+    parser = Parser("python -m benchmarks.gpu", __doc__, epilog)
+    about = "a folder for the result and the profile of one step (runs/gpu-check/gpt2)"
+    parser.add_argument("--profile", type=Path, default=Path("runs/gpu-check/gpt2"), help=about)
+    flags, more = parser.parse_known_args(arguments)
     if "--device" not in more and not torch.cuda.is_available():
         raise ShardmillError(f"torch {torch.__version__} in {sys.executable} sees no CUDA card")
-    with tempfile.TemporaryDirectory() as folder:
+    flags.profile.mkdir(parents=True, exist_ok=True)
+
+    def report(line: str) -> None:
+        print(line, flush=True)
+        with (flags.profile / "result.txt").open("a") as file:
+            print(line, file=file)
+
+    with tempfile.TemporaryDirectory() as folder, _profiling(flags.profile):
         shard, run = Path(folder, "random.bin"), Path(folder, "run")
-        write_shard(shard, np.random.default_rng(0).integers(VOCAB_SIZE, size=2**23, dtype="<u2"))
-        data = ["--shards", str(shard), "--vocab-size", str(VOCAB_SIZE), "--out", str(run)]
-        if status := train([*data, *FLAGS.split(), *more]):
+        write_shard(shard, _documents())
+        data = f"--vocab-size {VOCAB_SIZE} --delimiter {DELIMITER} {FLAGS}".split()
+        if status := train(["--shards", str(shard), "--out", str(run), *data, *more]):
             return status
         entries = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        groups = tomllib.loads((run / "settings.toml").read_text()).values()
+    settings = {name: value for group in groups for name, value in group.items()}
+    device = pick_device(settings.get("device", "auto"), settings.get("precision", "auto"))
 
     first, later = entries[0], entries[len(entries) // 2 :]
     speed, mfu = (statistics.median(e[n] for e in later) for n in ("tokens_per_second", "mfu"))
-    print(f"{speed:,.0f} tokens/s, MFU {mfu:.1%}; the first step took {first['seconds']:.0f} s")
-    if torch.cuda.is_initialized():
-        peak = byte_size(torch.cuda.max_memory_allocated())
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {peak} at the peak")
+    report(f"{device.name}, torch {torch.__version__}: {' '.join([FLAGS, *more])}")
+    report(f"{speed:,.0f} tokens/s, MFU {mfu:.1%}; the first step took {first['seconds']:.0f} s")
+    if device.is_cuda:
+        report(f"{byte_size(torch.cuda.max_memory_allocated())} at the peak")
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    shape = (settings[name] for name in ("seq_len", "layers", "width", "heads"))
+    model = PlainGPT(-(-VOCAB_SIZE // 64) * 64, *shape).to(device.place)
+    seconds = _time_plain(model, device, settings, steps=len(later))
+    plain = settings["batch_size"] * settings["seq_len"] / statistics.median(seconds)
+    report(f"a plain PyTorch GPT: {plain:,.0f} tokens/s, so ours is {speed / plain:.2f}x")
     return 0
+
+
+def _time_plain(
+    model: PlainGPT, device: Device, settings: dict[str, Any], steps: int
+) -> list[float]:
+    """nanoGPT's loop, on a batch that is already on the device. Returns each step's seconds."""
+    loss = torch.compile(model) if settings["compile"] else model
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), device.loss_scaler()
+    shape = settings["batch_size"], settings["seq_len"] + 1
+    rows = max(settings["micro_batch_size"] // 2, 1)  # it holds all the logits, so fewer fit
+    parts = torch.randint(VOCAB_SIZE, shape, device=device.place).split(rows)
+    seconds = []
+    for _ in range(2 + steps):
+        started = time.perf_counter()
+        for part in parts:
+            with device.autocast():
+                mean = loss(part[:, :-1], part[:, 1:]) / len(parts)
+            scaler.scale(mean).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        device.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return seconds[2:]
+
+
+def _documents() -> np.ndarray:
+    """Random tokens, in documents about as long as FineWeb's."""
+    random = np.random.default_rng(0)
+    tokens = random.integers(DELIMITER, size=2**24, dtype="<u2")
+    starts = np.append(0, random.lognormal(6, 1, 2**16).astype(int) + 2).cumsum()
+    tokens[starts[starts < len(tokens)]] = DELIMITER
+    return tokens
+
+
+@contextmanager
+def _profiling(folder: Path) -> Iterator[None]:
+    """Save a trace of one step, for Perfetto or chrome://tracing, and a table of its kernels."""
+    train_step = Trainer.train_step
+
+    def step(trainer: Trainer, *arguments: Any) -> Any:
+        if trainer.step + 1 != PROFILED_STEP:
+            return train_step(trainer, *arguments)
+        with torch.profiler.profile() as profile:
+            result = train_step(trainer, *arguments)
+            trainer.device.synchronize()
+        profile.export_chrome_trace(str(folder / "trace.json.gz"))
+        column = "self_device_time_total" if trainer.device.is_cuda else "self_cpu_time_total"
+        (folder / "kernels.txt").write_text(profile.key_averages().table(column, row_limit=40))
+        return result
+
+    with mock.patch.object(Trainer, "train_step", step):
+        yield
 
 
 if __name__ == "__main__":

@@ -33,12 +33,13 @@ class PlainBlock(nn.Module):
 
 
 class PlainGPT(nn.Module):
-    """4 layers of width 128, written as nanoGPT is: SDPA, a tied head, and all logits at once."""
+    """Written as nanoGPT is: SDPA, a tied head, and all logits at once."""
 
-    def __init__(self, vocab_size: int, context: int) -> None:
+    def __init__(self, vocab_size: int, context: int, layers: int, width: int, heads: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocab_size, 128), nn.Embedding(context, 128)
-        self.blocks = nn.Sequential(*(PlainBlock(128, 4) for _ in range(4)), nn.LayerNorm(128))
+        self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(context, width)
+        blocks = (PlainBlock(width, heads) for _ in range(layers))
+        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(width))
         for parameter in self.parameters():
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=0.02)
@@ -49,7 +50,7 @@ class PlainGPT(nn.Module):
 
 
 def plain(vocab_size: int, context: int) -> tuple[nn.Module, Loss]:
-    model = PlainGPT(vocab_size, context)
+    model = PlainGPT(vocab_size, context, layers=4, width=128, heads=4)
     return model, model
 
 

@@ -120,8 +120,15 @@ def save_checkpoint(
     _flush(scratch)
     scratch.rename(scratch.with_name(f"step-{state['step']:06}"))
     _flush(scratch.parent)
+    # One that the clock asked for stands in for no other, once there is a newer one.
+    for old in filter(_was_by_the_clock, _saved(run)[-2:-1]):
+        shutil.rmtree(old.rename(scratch))
     for old in _saved(run)[:-keep]:
         shutil.rmtree(old.rename(scratch))
+
+
+def _was_by_the_clock(folder: Path) -> bool:
+    return bool(open_checkpoint(folder).state.get("by_the_clock"))
 
 
 def _saved(run: Path) -> list[Path]:

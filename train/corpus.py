@@ -131,10 +131,12 @@ class ShardCorpus(Corpus):
 
     def loader(self, settings: Settings, ranks: Ranks, order: Order) -> Loader:
         sources = dict(zip(self.train, self.weights, strict=True))
-        return Loader(sources, order=order, **_shape(settings, ranks))
+        return Loader(
+            sources, order=order, mmap=settings.mmap is not False, **_shape(settings, ranks)
+        )
 
     def _held_out(self, number: int, settings: Settings) -> Loader:
-        return Loader(self.val[number], **_row_by_row(settings))
+        return Loader(self.val[number], mmap=False, **_row_by_row(settings))
 
     def _cut_tail(self, data: Dataset, name: str, settings: Settings) -> tuple[Dataset, Dataset]:
         row, total = settings.seq_len + 1, data.num_tokens
@@ -231,6 +233,7 @@ def _shape(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         "rank": ranks.rank,
         "world_size": ranks.size,
         "pin_memory": ranks.device.is_cuda,
+        "position": settings.document_mask,
     }
 
 

@@ -86,8 +86,7 @@ def choose_machine(settings: Settings, costs: Costs, ranks: Ranks) -> Settings:
     settings = settings.with_defaults(activation_checkpointing=not row_fits)
     per_token = costs.activation_bytes_per_token(device, settings.activation_checkpointing)
     tokens = min(room / per_token, 65_536 if device.is_cuda else 4096)
-    passes = ranks.passes(settings.batch_size, max(1, int(tokens / settings.seq_len)))
-    rows = math.ceil(settings.batch_size / (ranks.size * passes))
+    rows = ranks.rows_per_pass(settings.batch_size, max(1, int(tokens / settings.seq_len)))
     return settings.with_defaults(micro_batch_size=rows)
 
 
@@ -98,6 +97,7 @@ def choose_output(settings: Settings) -> Settings:
         val_every=min(max(10, settings.steps // 50 * 10), 250),
         # Held-out text is found by reading a hundred times as much.
         val_tokens=min(max(8192, tokens // 100), 2**18 if settings.text else 2**22),
+        save_minutes=15,
         keep_checkpoints=1,
         tensorboard=False,
     )
@@ -109,6 +109,12 @@ def memory_needed(settings: Settings, costs: Costs, ranks: Ranks) -> int:
     per_token = costs.activation_bytes_per_token(ranks.device, settings.activation_checkpointing)
     rows = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.size))
     return _fixed_bytes(settings, costs, ranks) + rows * settings.seq_len * per_token
+
+
+def has_room_for_a_copy(settings: Settings, costs: Costs, ranks: Ranks) -> bool:
+    """Whether a checkpoint can wait in RAM while training goes on. From a GPU it must go there."""
+    needed = memory_needed(settings, costs, ranks) + costs.state_bytes(settings.optimizer)
+    return ranks.device.is_cuda or needed < _USABLE_MEMORY * ranks.device.memory
 
 
 def check_memory(settings: Settings, costs: Costs, ranks: Ranks) -> None:

@@ -8,13 +8,17 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask
 
 from shardmill.errors import ShardmillError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MASK_BLOCK = 128  # FlexAttention's tile
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
     "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
@@ -98,7 +102,14 @@ class Device:
         return torch.amp.GradScaler(self.place.type, enabled=self.precision == "fp16")
 
     def put(self, tensor: Tensor) -> Tensor:
+        """Without waiting for the GPU, which takes page-locked memory."""
+        if self.is_cuda and tensor.is_cpu:
+            tensor = tensor.pin_memory()  # itself, if the loader has pinned it
         return tensor.to(self.place, non_blocking=True)
+
+    def fetch(self, tensor: Tensor) -> np.ndarray:
+        """The values on the host. This waits for all the work that the GPU has been given."""
+        return tensor.cpu().numpy()
 
     def synchronize(self) -> None:
         if self.is_cuda:
@@ -126,6 +137,33 @@ def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
     return Device(torch.device("cuda", index), precision)
 
 
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
+    """What autocast would multiply `tensor` in."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right. On a GPU a 16-bit product reaches an fp32 total unrounded."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif left.is_cuda and (left.dtype == torch.float16 or _has_bf16(left.device)):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
+def without_cudnn_attention() -> AbstractContextManager:
+    """For inputs of ever-changing length: cuDNN makes a plan for each new shape."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
+def _has_bf16(place: torch.device) -> bool:
+    return place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
+
+
 def tokens_per_chunk(place: torch.device, vocab_size: int, width: int) -> int:
     """How many tokens' logits to hold at once: enough that the head's products run at speed."""
     if place.type == "cuda":
@@ -140,8 +178,7 @@ def tokens_per_softmax(place: torch.device, vocab_size: int) -> int:
 
 def orthogonalization_dtype(place: torch.device) -> torch.dtype:
     """Muon needs no more than bf16, but most CPUs and older cards only emulate it, slowly."""
-    fast = place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
-    return torch.bfloat16 if fast else torch.float32
+    return torch.bfloat16 if _has_bf16(place) else torch.float32
 
 
 def document_mask(positions: Tensor, flex: bool) -> Tensor | BlockMask:
@@ -149,13 +186,30 @@ def document_mask(positions: Tensor, flex: bool) -> Tensor | BlockMask:
 
     FlexAttention skips the hidden blocks, but it has to be compiled and cannot train on a CPU.
     """
-    rows, length = positions.shape
     if flex:
-
-        def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query - key <= positions[row, query])
-
-        return create_block_mask(visible, rows, None, length, length, device=positions.device)
-    index = torch.arange(length, device=positions.device)
+        return _block_mask(positions)
+    index = torch.arange(positions.shape[1], device=positions.device)
     distance = index[:, None] - index
     return (distance >= 0) & (distance <= positions[:, None, :, None])
+
+
+def _block_mask(positions: Tensor) -> BlockMask:
+    """From each block's first and last token. `create_block_mask` would fill in every pair."""
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query - key <= positions[row, query])
+
+    length = positions.shape[1]
+    first_keys = torch.arange(length, device=positions.device) - positions  # never falling
+    first_keys = F.pad(first_keys, (0, -length % _MASK_BLOCK), value=length)
+    first_keys = first_keys.unflatten(1, (1, -1, _MASK_BLOCK))  # [rows, 1, query blocks, tokens]
+    starts = torch.arange(0, length, _MASK_BLOCK, device=positions.device)
+    touched = (starts <= starts[:, None]) & (starts + _MASK_BLOCK > first_keys[..., :1])
+    full = (starts < starts[:, None]) & (starts >= first_keys[..., -1:])
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        chosen_first = blocks.int().argsort(dim=-1, descending=True, stable=True)
+        return blocks.sum(dim=-1, dtype=torch.int32), chosen_first.int()
+
+    lists = *listed(touched & ~full), *listed(full)
+    return BlockMask.from_kv_blocks(*lists, _MASK_BLOCK, visible, (length, length))

@@ -1,6 +1,8 @@
 """A run's validation: the same rows every time, shared among the ranks, by source."""
 
+from collections.abc import Callable
 from dataclasses import astuple
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -25,10 +27,23 @@ class HeldOut:
             spare_ids = plan.config.vocab_size - tokenizer.vocab_size
             self._byte_lengths = np.pad(tokenizer.byte_lengths, (0, spare_ids))
 
-    def measure(self, objective: Objective) -> dict[str, Any]:
-        """Each source's loss, and their mean by weight. Nothing if no row has a target."""
-        corpus = self._plan.corpus
-        scores = {number: self._score(objective, rows) for number, rows in self._rows.items()}
+    def warm_up(self, objective: Objective) -> None:
+        """Compile now what validation needs, which a signal could not wait for later."""
+        for rows in list(self._rows.values())[:1]:
+            validate(objective, self._batches(rows)[:1], self._plan.ranks.device)
+
+    def measure(self, objective: Objective, must_stop: Callable[[], bool]) -> dict[str, Any] | None:
+        """Each source's loss, and their mean by weight. Empty if no row has a target.
+
+        None if `must_stop`, which all ranks ask together before each pass, cut it short.
+        """
+        corpus, scores = self._plan.corpus, {}
+        for number, rows in self._rows.items():
+            batches = takewhile(lambda _: not must_stop(), self._batches(rows))
+            score = validate(objective, batches, self._plan.ranks.device, self._byte_lengths)
+            scores[number] = Score(*self._plan.ranks.sum(np.array(astuple(score))).tolist())
+        if must_stop():
+            return None
         scores = {number: score for number, score in scores.items() if score.tokens}
         if not scores:
             return {}
@@ -41,9 +56,5 @@ class HeldOut:
             metrics["source_val_loss"] = {corpus.names[n]: s.loss for n, s in scores.items()}
         return metrics
 
-    def _score(self, objective: Objective, rows: Rows) -> Score:
-        ranks = self._plan.ranks
-        passes = ranks.passes(len(rows), self._plan.settings.micro_batch_size)
-        batches = rows[ranks.share(len(rows))].cut(passes)
-        score = validate(objective, batches, ranks.device, self._byte_lengths)
-        return Score(*ranks.sum(np.array(astuple(score))).tolist())
+    def _batches(self, rows: Rows) -> list[Rows]:
+        return self._plan.micro_batches(rows[self._plan.ranks.share(len(rows))], len(rows))

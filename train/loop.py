@@ -12,6 +12,7 @@ from shardmill.errors import ShardmillError
 from train.defaults import check_memory
 from train.plan import Plan
 from train.report import Report, reporting
+from train.saver import Saver
 from train.trainer import Trainer
 
 
@@ -25,7 +26,8 @@ def train(plan: Plan) -> int:
             trainer = Trainer(plan)
             stack.callback(trainer.loader.close)
             report.begin(trainer.step, trainer.loader_state())
-            return _run(trainer, report, stack.enter_context(_deferred_signals()))
+            saver = stack.enter_context(Saver(plan.ranks))
+            return _run(trainer, report, saver, stack.enter_context(_deferred_signals()))
         except torch.OutOfMemoryError:
             raise ShardmillError(
                 f"the {plan.ranks.device.name} ran out of memory: lower --micro-batch-size from "
@@ -33,30 +35,47 @@ def train(plan: Plan) -> int:
             ) from None
 
 
-def _run(trainer: Trainer, report: Report, signals: list[int]) -> int:
-    settings, ranks = trainer.settings, trainer.ranks
+def _run(trainer: Trainer, report: Report, saver: Saver, signals: list[int]) -> int:
+    settings, ranks, checkpoint = trainer.settings, trainer.ranks, trainer.plan.checkpoint
+    saved_at = time.monotonic()
+
+    def requests() -> tuple[bool, bool]:
+        """To stop, and to save. Ranks see these at different moments, and must act at one step."""
+        return bool(signals), 0 < 60 * settings.save_minutes <= time.monotonic() - saved_at
+
+    def must_stop() -> bool:
+        return trainer.step < settings.steps and bool(ranks.sum(bool(signals)))
+
+    if checkpoint and checkpoint.state.get("owes_validation"):
+        report.amend(trainer.step, trainer.validate(lambda: False) or {})
     while trainer.step < settings.steps:
         started = time.perf_counter()
-        metrics = trainer.train_step()
-        ranks.device.synchronize()
+        metrics, (stopping, is_save_due) = trainer.train_step(requests)
         report.count_step(time.perf_counter() - started, metrics["loss"])
+        saver.check()
 
         step = trainer.step
         last = step == settings.steps
-        if last or step % settings.val_every == 0:
-            metrics |= trainer.validate()
-        if last or step == 1 or step % settings.log_every == 0 or "val_loss" in metrics:
-            report.log(step, trainer.tokens, metrics | trainer.optimizer_metrics())
+        validating, scores = last or step % settings.val_every == 0, None
+        if validating:
+            scores = trainer.validate(must_stop)
+        stopping = not last and (stopping or (validating and scores is None))
+        if validating or step == 1 or step % settings.log_every == 0:
+            report.log(step, trainer.tokens, metrics | (scores or {}) | trainer.optimizer_metrics())
 
-        # Ranks get a signal at different moments, and must all stop at the same step.
-        received = ranks.sum([signal.SIGINT in signals, signal.SIGTERM in signals])
-        stopping = bool(received.any()) and not last
-        if last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint:
+        is_planned = last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint
+        if is_planned or is_save_due:
             report.mark(step, trainer.loader_state())
-            trainer.save(report.seconds)
+            notes = {
+                "by_the_clock": not is_planned,
+                "owes_validation": validating and scores is None,
+            }
+            trainer.save(saver, report.clocks() | notes, wait=last or stopping)
+            saved_at = time.monotonic()
+            report.plot_if_due()
         if stopping:
             report.note(f"stopped and saved at step {step:,}: the same command carries on")
-            return 128 + (signal.SIGINT if received[0] else signal.SIGTERM)
+            return 128 + (signal.SIGINT if ranks.sum(signal.SIGINT in signals) else signal.SIGTERM)
     report.finish()
     return 0
 

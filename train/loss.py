@@ -12,16 +12,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardmill.feed.batch import NO_LOSS
-from train.device import tokens_per_chunk, tokens_per_softmax
-from train.model import GPT
+from train.device import accumulate_matmul, matmul_dtype, tokens_per_chunk, tokens_per_softmax
+from train.model import GPT, soft_cap
 
 _ALIGNMENT = 64  # products are much slower on a dimension like 50,257, above all on tensor cores
 
 
-def score_chunk(
-    logits: Tensor, targets: Tensor, softcap: float | None, differentiate: bool
+def score_in_one_kernel(
+    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
 ) -> Tensor:
-    """Each token's loss. If `differentiate`, `logits` are overwritten with their gradient."""
+    """Each token's loss. If `differentiate`, the padded `logits` become their gradient.
+
+    The form to compile for a GPU. Slicing off the padding would cost the wide loads, and a gather
+    or scatter a buffer in fp32, so both are comparisons with the column's number.
+    """
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    is_target = columns == targets[:, None]
+    scores = logits.float()
+    if softcap:
+        gates = (scores * (2 / softcap)).sigmoid()  # see score_in_place
+        scores = gates * (2 * softcap)
+    scores = scores.where(columns < vocab_size, -torch.inf)
+    largest = scores.amax(dim=1, keepdim=True)
+    total = (scores - largest).exp().sum(dim=1, keepdim=True)
+    losses = (largest + total.log())[:, 0] - scores.where(is_target, 0).sum(dim=1)
+    if differentiate:
+        gradient = (scores - largest).exp() / total - is_target.float()
+        logits.copy_(gradient * (4 * gates * (1 - gates)) if softcap else gradient)
+    return losses.where(targets != NO_LOSS, 0)
+
+
+def score_in_place(
+    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
+) -> Tensor:
+    """The same in the fewest passes over the logits, which is what counts without a compiler."""
+    logits = logits[
+        :, :vocab_size
+    ]  # the padding's logits are zero, and stand as their own gradient
     scores = logits.float()
     if softcap:
         # c tanh(x / c) is 2c sigmoid(2x / c) - c. Sigmoid is faster, and softmax ignores the c.
@@ -40,16 +67,14 @@ def score_chunk(
 
 
 def head_loss(
-    model: GPT, hidden: Tensor, targets: Tensor, score: Callable[..., Tensor] = score_chunk
+    model: GPT, hidden: Tensor, targets: Tensor, score: Callable[..., Tensor] = score_in_place
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and each token's own (without gradient; 0 where the target is -100).
 
-    `score` lets the caller pass a compiled `score_chunk`.
+    `score` is one of the two forms above, or a compiled one.
     """
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     total, losses = _HeadLoss.apply(
-        hidden.flatten(0, -2).to(dtype),
+        hidden.flatten(0, -2).to(matmul_dtype(hidden)),
         model.head_weight,
         targets.flatten(),
         model.config.softcap,
@@ -57,6 +82,17 @@ def head_loss(
         torch.is_grad_enabled(),
     )
     return total, losses.view(targets.shape)
+
+
+def _rounded(weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Tensor:
+    """The head in `dtype`.
+
+    A pretrained GPT-2's logits lie near -100, where bf16 has steps of 0.5. Taking out the mean row
+    moves them to 0, and without a softcap changes neither the loss nor a gradient.
+    """
+    if dtype != weight.dtype and not softcap:
+        weight = weight - weight.mean(dim=0)
+    return weight.to(dtype)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -71,8 +107,7 @@ class _HeadLoss(torch.autograd.Function):
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
         vocab_size, width = weight.shape
-        # The added rows are zero, so their logits are too, and can stand as their own gradient.
-        padded = F.pad(weight.to(hidden.dtype), (0, 0, 0, -vocab_size % _ALIGNMENT))
+        padded = F.pad(_rounded(weight, hidden.dtype, softcap), (0, 0, 0, -vocab_size % _ALIGNMENT))
         if differentiate:
             hidden_gradient = torch.empty_like(hidden)
             weight_gradient = torch.zeros_like(padded, dtype=weight.dtype)
@@ -87,17 +122,12 @@ class _HeadLoss(torch.autograd.Function):
             logits = torch.mm(states, padded.T, out=buffer[: len(states)])
             for first in range(0, len(states), at_once):
                 rows = slice(first, first + at_once)
-                losses[rows] = score(
-                    logits[rows, :vocab_size], wanted[rows], softcap, differentiate
-                )
+                losses[rows] = score(logits[rows], wanted[rows], vocab_size, softcap, differentiate)
             if differentiate:
                 # Masking the narrow side of each product saves a pass over the logits.
                 supervised = (wanted != NO_LOSS)[:, None]
                 torch.mm(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
-                if logits.dtype == weight_gradient.dtype:
-                    weight_gradient.addmm_(logits.T, states * supervised)
-                else:
-                    weight_gradient += logits.T @ (states * supervised)
+                accumulate_matmul(weight_gradient, logits.T, states * supervised)
         if differentiate:
             ctx.gradients = hidden_gradient, weight_gradient[:vocab_size]
         ctx.mark_non_differentiable(each)
@@ -115,8 +145,9 @@ def sample_targets(model: GPT, hidden: Tensor, draws: Tensor) -> Tensor:
     """A token from the model's own distribution at each position, given uniform `draws`."""
     size = tokens_per_chunk(hidden.device, *model.head_weight.shape)
     chunks = zip(hidden.flatten(0, -2).split(size), draws.flatten().split(size), strict=True)
-    sampled = []
+    sampled, cap = [], model.config.softcap
+    weight = _rounded(model.head_weight, matmul_dtype(hidden), cap)
     for states, draw in chunks:
-        cumulative = model.logits(states).softmax(dim=1).cumsum_(dim=1)
+        cumulative = soft_cap(F.linear(states, weight).float(), cap).softmax(dim=1).cumsum_(dim=1)
         sampled.append(torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]))
     return torch.cat(sampled).view(draws.shape)

@@ -25,6 +25,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.checkpoint_activations = False
+        self.residual_dtype: torch.dtype | None = None  # None: that of the weights
         self.embedding = make_embedding(config.vocab_size, config.width)
         learned = config.positions == "learned"
         self.position_embedding = make_embedding(config.context, config.width) if learned else None
@@ -55,24 +56,24 @@ class GPT(nn.Module):
             x = x + self.position_embedding(positions)
         if config.embedding_norm:
             x = rms_norm(x, config.norm_eps)
-        x = F.dropout(x, config.dropout, self.training)
+        x = F.dropout(x, config.dropout, self.training).to(self.residual_dtype or x.dtype)
         rotation = rope_rotation(config, positions) if config.positions == "rope" else None
         for block in self.blocks:
             if self.checkpoint_activations and self.training:
                 x = checkpoint(block, x, rotation, mask, cache, use_reentrant=False)
             else:
                 x = block(x, rotation, mask, cache)
-        return self.norm(x)
+        return self.norm(x.to(self.embedding.weight.dtype))
 
     @property
     def head_weight(self) -> Tensor:
         return self.embedding.weight if self.head is None else self.head.weight
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Scores for the next token. Training never holds all of these at once: see loss.py."""
-        logits = F.linear(hidden, self.head_weight).float()
-        cap = self.config.softcap
-        return cap * torch.tanh(logits / cap) if cap else logits
+        """Scores for the next token, in fp32. Training never holds all of them: see loss.py."""
+        with torch.autocast(hidden.device.type, enabled=False):  # bf16 rounds GPT-2's to 0.5
+            logits = F.linear(hidden.to(self.head_weight.dtype), self.head_weight)
+        return soft_cap(logits.float(), self.config.softcap)
 
     def initialize(self, name: str, values: Tensor) -> Tensor:
         """Fill `values` with what the parameter of that name starts as."""
@@ -147,6 +148,12 @@ class MLP(nn.Module):
         return self.down(F.gelu(self.up(x), approximate="tanh"))
 
 
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """In the weight's type: given two types, torch warns and leaves its fused kernel."""
+        return super().forward(x if self.weight is None else x.to(self.weight.dtype))
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tensor:
     grouped = q.shape[1] != k.shape[1]
     if isinstance(mask, BlockMask):
@@ -162,6 +169,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
     )
 
 
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
 def make_embedding(rows: int, width: int) -> nn.Embedding:
     """Left unfilled, since `GPT.initialize` follows. On the meta device a fill takes seconds."""
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
@@ -169,7 +180,7 @@ def make_embedding(rows: int, width: int) -> nn.Embedding:
 
 def make_norm(config: GPTConfig) -> nn.Module:
     if config.norm == "rms":
-        return nn.RMSNorm(config.width, config.norm_eps, config.norm_weights)
+        return RMSNorm(config.width, config.norm_eps, config.norm_weights)
     return nn.LayerNorm(config.width, config.norm_eps, config.norm_weights, config.bias)
 
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError
 from shardmill.feed.batch import NO_LOSS
 from train.device import document_mask
-from train.loss import head_loss, sample_targets, score_chunk
+from train.loss import head_loss, sample_targets, score_in_one_kernel, score_in_place
 from train.model import GPT
 
 if TYPE_CHECKING:
@@ -44,22 +45,29 @@ class Rows:
                 "give the --tokenizer or --vocab-size that it was made with"
             )
 
-    def cut(self, parts: int) -> list["Rows"]:
+    def cut(self, parts: int, size: int | None = None) -> list["Rows"]:
         """Exactly `parts` micro-batches, since all ranks must make as many passes.
 
-        Where there are too few rows, the last ones hold a row without targets.
+        Rows without targets make up for any that are missing: one to a part, or with `size`, as
+        many as give every part that size. A compiled model then never meets a new shape.
         """
-        used = min(parts, len(self))
-        cuts = [self[n * len(self) // used : (n + 1) * len(self) // used] for n in range(used)]
-        x, y, position = (t.new_zeros(1, t.shape[1]) for t in (self.x, self.y, self.position))
-        return cuts + [Rows(x, y + NO_LOSS, position)] * (parts - used)
+        rows = self._padded(parts * size if size else max(parts, len(self)))
+        return [rows[n * len(rows) // parts : (n + 1) * len(rows) // parts] for n in range(parts)]
+
+    def _padded(self, count: int) -> "Rows":
+        if count == len(self):
+            return self
+        below = (0, 0, 0, count - len(self))
+        return Rows(
+            F.pad(self.x, below), F.pad(self.y, below, value=NO_LOSS), F.pad(self.position, below)
+        )
 
 
 class Objective(nn.Module):
     def __init__(self, model: GPT, mask_documents: bool = False) -> None:
         super().__init__()
         self.model, self.mask_documents = model, mask_documents
-        self._score: Callable[..., Tensor] = score_chunk
+        self._score: Callable[..., Tensor] = score_in_place
         self._compiled = False
 
     def inputs(self, batch: "Batch | Rows") -> tuple[Tensor, ...]:
@@ -84,12 +92,13 @@ class Objective(nn.Module):
             y = sample_targets(self.model, hidden, draws).where(y != NO_LOSS, NO_LOSS)
         return head_loss(self.model, hidden, y, self._score)
 
-    def compile_parts(self) -> None:
+    def compile_parts(self, for_cuda: bool) -> None:
         """Compile block by block: all share one graph, and DDP and FSDP overlap between them."""
-        # Training, validation and odd-sized batches each take a graph, and the limit is fatal.
+        # Each mode and each size of the loss's chunks takes a graph, and the limit is fatal.
         torch._dynamo.config.recompile_limit = 64
         torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph into buckets
         for block in self.model.blocks:
-            block.forward = torch.compile(block.forward, fullgraph=True)
-        self._score = torch.compile(score_chunk, fullgraph=True)
+            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+        score = score_in_one_kernel if for_cuda else score_in_place
+        self._score = torch.compile(score, fullgraph=True, dynamic=False)
         self._compiled = True

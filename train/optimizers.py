@@ -1,7 +1,7 @@
-"""AdamW, Muon and SophiaG, and the schedule of their learning rate."""
+"""Which optimizer takes which parameters, their state and schedule, and SophiaG."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from train.checkpoint import TensorFile
-from train.device import orthogonalization_dtype
 from train.model import GPT
-from train.parallel import local_part, shard_like, whole
+from train.muon import Muon
+from train.parallel import Ranks, local_part, shard_like, whole
 from train.settings import Settings
 
 
-def build_optimizers(model: GPT, settings: Settings) -> list[Optimizer]:
+def build_optimizers(model: GPT, settings: Settings, ranks: Ranks) -> list[Optimizer]:
     """One optimizer, or Muon for the blocks' matrices and AdamW for the rest."""
     for_muon, decayed, undecayed = [], [], []
     for name, parameter in model.named_parameters():
@@ -30,7 +30,7 @@ def build_optimizers(model: GPT, settings: Settings) -> list[Optimizer]:
     if settings.optimizer == "sophia":
         return [SophiaG(groups, lr, betas, settings.sophia_rho, decay)]
     adamw = AdamW(groups, lr, betas, weight_decay=decay, fused=True)
-    return [Muon(for_muon, lr, decay), adamw] if for_muon else [adamw]
+    return [Muon(for_muon, lr, decay, ranks=ranks), adamw] if for_muon else [adamw]
 
 
 def optimizer_state(model: GPT, optimizers: list[Optimizer]) -> dict[str, Tensor]:
@@ -67,40 +67,6 @@ def learning_rate(step: int, settings: Settings) -> float:
     return settings.lr * (settings.final_lr + (1 - settings.final_lr) * height)
 
 
-class Muon(Optimizer):
-    """Nesterov momentum, with each matrix's update made nearly orthogonal.
-
-    Updates are scaled to the size of AdamW's, so that the two can share one learning rate.
-    torch.optim.Muon always works in bf16, which takes most CPUs many times longer.
-    """
-
-    def __init__(
-        self, params: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.95
-    ) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group, parameter, gradient, state in _each_parameter(self, "momentum"):
-            state["momentum"].lerp_(gradient, 1 - group["momentum"])
-            update = orthogonalize(whole(gradient.lerp(state["momentum"], group["momentum"])))
-            size = 0.2 * math.sqrt(max(parameter.shape))
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.sub_(shard_like(parameter, update), alpha=group["lr"] * size)
-
-
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """Push every singular value close to 1, by five quintic Newton-Schulz steps."""
-    a, b, c = 3.4445, -4.7750, 2.0315
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = (x / x.norm().clamp(min=1e-7)).to(orthogonalization_dtype(matrix.device))
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x).to(matrix.dtype)
-
-
 class SophiaG(Optimizer):
     """Momentum over an estimate of the Hessian's diagonal, clipped to 1 in each coordinate.
 
@@ -122,19 +88,30 @@ class SophiaG(Optimizer):
 
     @torch.no_grad()
     def update_hessian(self, tokens: int) -> None:
-        """Call with the gradients of the mean loss on `tokens` labels sampled from the model."""
-        for group, _, gradient, state in _each_parameter(self, "momentum", "hessian"):
-            beta = group["betas"][1]
-            state["hessian"].mul_(beta).addcmul_(gradient, gradient, value=(1 - beta) * tokens)
+        """Call with the gradients of the mean loss on `tokens` labels sampled from the model.
+
+        If they overflowed, nothing changes. The device decides that, so the host need not wait.
+        """
+        entries = list(_each_parameter(self, "momentum", "hessian"))
+        is_finite = whole(torch.nn.utils.get_total_norm([entry[2] for entry in entries])).isfinite()
+        for group, _, gradient, state in entries:
+            beta, old, gradient = (
+                group["betas"][1],
+                local_part(state["hessian"]),
+                local_part(gradient),
+            )
+            new = (old * beta).addcmul_(gradient, gradient, value=(1 - beta) * tokens)
+            old.copy_(new.where(is_finite, old))
 
     def count_unclipped(self) -> int:
         """How many of this rank's coordinates take a step below the limit."""
-        return sum(
-            int((local_part(self._ratio(group, state)).abs() < 1).sum())
+        counts = (
+            (local_part(self._ratio(group, state)).abs() < 1).sum()
             for group in self.param_groups
             for state in map(self.state.get, group["params"])
             if state
         )
+        return int(sum(counts))
 
     @staticmethod
     def _ratio(group: dict[str, Any], state: dict[str, Tensor]) -> Tensor:

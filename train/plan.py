@@ -16,6 +16,7 @@ from train.config import GPTConfig
 from train.corpus import Corpus, open_corpus
 from train.costs import Costs
 from train.curriculum import LearnFocusReview
+from train.objective import Rows
 from train.parallel import Ranks
 from train.presets import PRESETS
 from train.run_folder import default_folder, refuse_changes, refuse_foreign_files, saved_settings
@@ -49,6 +50,13 @@ class Plan:
     @property
     def tokens_per_step(self) -> int:
         return self.settings.batch_size * self.settings.seq_len
+
+    def micro_batches(self, own: Rows, total: int) -> list[Rows]:
+        """Cut this rank's share of `total` rows. Compiled, every part has one and the same size."""
+        settings, size = self.settings, None
+        if settings.compile:
+            size = self.ranks.rows_per_pass(settings.batch_size, settings.micro_batch_size)
+        return own.cut(self.ranks.passes(total, size or settings.micro_batch_size), size)
 
     @property
     def reach(self) -> int:

@@ -24,7 +24,10 @@ class Report:
         self._plan, self._stack, self._leads = plan, stack, plan.ranks.leads
         self._metrics = StepLog(plan.folder / "metrics.jsonl")
         self._places = StepLog(plan.folder / "places.jsonl")
-        self.seconds: float = plan.checkpoint.state["seconds"] if plan.checkpoint else 0.0
+        before = plan.checkpoint.state if plan.checkpoint else {"seconds": 0.0}
+        self.seconds: float = before["seconds"]  # in training steps
+        self._wall_before = before.get("wall_seconds", self.seconds)
+        self._started, self._has_trained = time.monotonic(), False
         self._steps_since_log, self._seconds_at_log = 0, self.seconds
         self._peak_tflops = plan.settings.peak_tflops or plan.ranks.device.peak_tflops()
         self._plotted = time.monotonic()
@@ -50,14 +53,28 @@ class Report:
 
     def count_step(self, seconds: float, loss: float) -> None:
         self.seconds += seconds
-        self._steps_since_log += 1
+        self._steps_since_log, self._has_trained = self._steps_since_log + 1, True
         if self._progress:
             self._progress.advance(self._plan.tokens_per_step, f"loss {loss:.4f}")
+
+    def clocks(self) -> dict[str, float]:
+        """The time in steps, and in all, over every start of the run."""
+        since = time.monotonic() - self._started if self._has_trained else 0
+        return {"seconds": self.seconds, "wall_seconds": self._wall_before + since}
 
     def log(self, step: int, tokens: int, metrics: dict[str, Any]) -> None:
         if not self._leads:
             return
-        entry = {"step": step, "tokens": tokens, **metrics, **self._speed()}
+        self._write({"step": step, "tokens": tokens, **metrics, **self._speed()})
+
+    def amend(self, step: int, metrics: dict[str, Any]) -> None:
+        """Add to the last line, which is that of `step`."""
+        for entry in self._metrics.read()[-1:] if self._leads else ():
+            self._metrics.rewind(step - 1)
+            self._write(entry | metrics)
+
+    def _write(self, entry: dict[str, Any]) -> None:
+        step = entry["step"]
         self._metrics.append(entry)
         if self._board:
             for name, value in _flattened(entry):
@@ -73,7 +90,9 @@ class Report:
         self._places.append({"step": step, "version": FORMAT_VERSION, **place})
         self._places.flush()
         self._metrics.flush()
-        if time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
+
+    def plot_if_due(self) -> None:
+        if self._leads and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
             self._plot()
 
     def note(self, message: str) -> None:
@@ -82,10 +101,11 @@ class Report:
 
     def finish(self) -> None:
         if self._leads and (entries := self._metrics.read()):
-            last = entries[-1]
+            seconds = self.clocks()["wall_seconds"]
+            last: dict[str, Any] = entries[-1] | self._rates(entries[-1]["tokens"] / seconds)
             print(
                 f"{self._plan.folder}: {plural(last['step'], 'step')} and "
-                f"{short(last['tokens'])} tokens in {self.seconds:,.0f} s; {_summary(last)}"
+                f"{short(last['tokens'])} tokens in {seconds:,.0f} s; {_summary(last)}"
             )
             if (plot := self._plan.folder / "loss.png").exists():
                 say(f"the losses are plotted in {plot}")
@@ -94,12 +114,13 @@ class Report:
         plan = self._plan
         rate = self._steps_since_log * plan.tokens_per_step / (self.seconds - self._seconds_at_log)
         self._steps_since_log, self._seconds_at_log = 0, self.seconds
-        flops = rate * plan.costs.flops_per_token(plan.settings.seq_len) / plan.ranks.size
-        return {
-            "seconds": round(self.seconds, 3),
-            "tokens_per_second": round(rate, 1),
-            "mfu": flops / (self._peak_tflops * 1e12),
-        }
+        return {"seconds": round(self.seconds, 3), **self._rates(rate)}
+
+    def _rates(self, tokens_per_second: float) -> dict[str, float]:
+        plan = self._plan
+        flops = tokens_per_second * plan.costs.flops_per_token(plan.settings.seq_len)
+        mfu = flops / (plan.ranks.size * self._peak_tflops * 1e12)
+        return {"tokens_per_second": round(tokens_per_second, 1), "mfu": mfu}
 
     def _plot(self) -> None:
         self._plotted = time.monotonic()

@@ -36,8 +36,8 @@ def _machine(help: str) -> Any:
     return _setting("machine", OnResume.MACHINE, help)
 
 
-def _output(help: str) -> Any:
-    return _setting("output", OnResume.COSMETIC, help)
+def _output(help: str, **more: Any) -> Any:
+    return _setting("output", OnResume.COSMETIC, help, **more)
 
 
 @dataclass(frozen=True)
@@ -121,12 +121,16 @@ class Settings:
     parallel: Literal["ddp", "fsdp"] = _machine("under torchrun (ddp, or fsdp if it will not fit)")
     micro_batch_size: int = _machine("rows in one forward pass (as many as fit)")
     activation_checkpointing: bool = _machine("recompute activations, to save memory")
+    mmap: bool = _machine("map shards into memory (on); turn it off on a network file system")
     peak_tflops: float = _machine("one device's peak, for MFU (known or measured)")
 
     log_every: int = _output("steps between lines of metrics.jsonl")
     val_every: int = _output("steps between validations")
     val_tokens: int = _output("tokens to validate on")
     save_every: int = _output("steps between checkpoints (as --val-every)")
+    save_minutes: float = _output(
+        "also save after this long without one (15); 0 for never", least=0
+    )
     keep_checkpoints: int = _output("how many of the newest checkpoints to keep (1)")
     tensorboard: bool = _output("also log to RUN/tensorboard")
 

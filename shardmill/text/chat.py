@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import orjson
 
 from shardmill.errors import ShardmillError
 from shardmill.text.chat_template import (
@@ -47,7 +46,7 @@ class ChatEncoder:
         self._tokenizer, self._given = tokenizer, template
         self.template, self.description = _choose_template(tokenizer, template)
         files = tokenizer.files()
-        config, spec = (orjson.loads(files[f"tokenizer{n}.json"]) for n in ("_config", ""))
+        config, spec = (json.loads(files[f"tokenizer{n}.json"]) for n in ("_config", ""))
         names = {role: name for role, name in config.items() if role.endswith("_token")}
         names.setdefault("eos_token", tokenizer.decode([tokenizer.delimiter]))
         self._jinja = ChatTemplate(self.template, names, self.description)
@@ -95,7 +94,7 @@ class ChatEncoder:
         firsts, refused = [], {}
         for index, text in enumerate(texts):
             try:
-                rendered, replies = self._jinja.render(self._escaped(orjson.loads(text)))
+                rendered, replies = self._jinja.render(self._escaped(json.loads(text)))
             except Refused as error:
                 refused[index] = str(error)
             else:

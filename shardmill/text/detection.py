@@ -3,8 +3,6 @@
 import posixpath
 import re
 
-import orjson
-
 from shardmill.text import compression
 from shardmill.text.content import HEAD_BYTES
 
@@ -74,6 +72,8 @@ def _first_lines(head: bytes) -> list[bytes]:
 
 
 def _is_json(line: bytes) -> bool:
+    import orjson
+
     try:
         return isinstance(orjson.loads(line), dict | list)
     except orjson.JSONDecodeError:

@@ -12,7 +12,7 @@ from shardmill.text.content import Content, is_seekable
 from shardmill.text.detection import detect_format
 from shardmill.text.documents import Documents, sift
 from shardmill.text.files import InputFile, Piece
-from shardmill.text.formats import delimited, json_lines, json_values, plain
+from shardmill.text.formats import delimited, plain
 from shardmill.text.options import ReadOptions
 from shardmill.text.retries import retried
 from shardmill.text.rows import Rows, Skip, Unclean, repair
@@ -113,8 +113,12 @@ def _read_rows(piece: Piece, options: ReadOptions, whole_records: bool) -> Itera
 
                 yield from arrow.read(content, piece, selection)
             case "jsonl":
+                from shardmill.text.formats import json_lines
+
                 yield from json_lines.read(content, piece, selection)
             case "json":
+                from shardmill.text.formats import json_values
+
                 yield from json_values.read(content, selection)
             case "csv":
                 yield from delimited.read(content, options, whole_records)
@@ -143,6 +147,8 @@ def _rows_before(piece: Piece, options: ReadOptions) -> int:
     if piece.start == 0 or piece.format == "parquet":
         return piece.start
     if piece.format == "jsonl":
+        from shardmill.text.formats import json_lines
+
         return json_lines.lines_before(piece)
     before = replace(piece, start=0, stop=piece.start)
     return max((rows.end for rows in _read_rows(before, options, whole_records=False)), default=0)

@@ -67,7 +67,12 @@ def parse_json(data: bytes, place: str) -> dict:
 
 
 def _llama3() -> Definition:
-    from llama_models.llama3.tokenizer import Tokenizer
+    try:
+        from llama_models.llama3.tokenizer import Tokenizer
+    except ImportError:
+        raise ShardmillError(
+            "the Llama-3 vocabulary needs `pip install llama-models`, or a path to its files"
+        ) from None
 
     meta = Tokenizer.get_instance()
     ranks = {meta.model.decode_single_token_bytes(rank): rank for rank in range(meta.bos_id)}

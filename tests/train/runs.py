@@ -22,12 +22,16 @@ def train(out, flags, size=SMALL):
     return metrics(out)
 
 
-def start(out, flags, ranks=1, size=SMALL):
-    launcher = [sys.executable]
-    if ranks > 1:
-        launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launcher, "-m", "train", *arguments(out, flags, size)]
+def launcher(ranks):
+    """torchrun on loopback, or with no `ranks`, plain Python."""
+    if ranks is None:
+        return [sys.executable]
+    where = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where]
+
+
+def start(out, flags, ranks=None, size=SMALL):
+    command = [*launcher(ranks), "-m", "train", *arguments(out, flags, size)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

@@ -12,8 +12,9 @@ from tests.train.test_model import OPTIONS, SMALL
 from train.config import GPTConfig
 from train.device import pick_device
 from train.model import GPT
+from train.muon import Muon
 from train.objective import Objective
-from train.optimizers import Muon, SophiaG
+from train.optimizers import SophiaG
 
 
 @pytest.fixture

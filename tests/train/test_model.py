@@ -3,11 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask
 
 from train.config import GPTConfig
 from train.costs import Costs
 from train.device import document_mask
-from train.loss import head_loss, sample_targets
+from train.loss import head_loss, sample_targets, score_in_one_kernel, score_in_place
 from train.model import GPT
 from train.objective import Objective
 from train.presets import PRESETS
@@ -140,16 +141,19 @@ def test_activation_checkpointing_keeps_less_and_changes_no_gradient():
 @pytest.mark.parametrize("softcap", [None, 5.0])
 @pytest.mark.parametrize(("vocab_size", "tokens"), [(64, 1), (67, 600), (5003, 300)])
 @pytest.mark.parametrize("bf16", [False, True])
-def test_fused_loss_equals_cross_entropy(softcap, vocab_size, tokens, bf16):
+@pytest.mark.parametrize("score", [score_in_place, score_in_one_kernel])
+def test_fused_loss_equals_cross_entropy(softcap, vocab_size, tokens, bf16, score):
     torch.manual_seed(0)
     model = GPT(replace(GPTConfig(**SMALL), vocab_size=vocab_size, softcap=softcap))
     torch.nn.init.normal_(model.head_weight, std=0.5)
     hidden = torch.randn(1, tokens, 32, requires_grad=True)
     targets = torch.randint(vocab_size, (1, tokens))
     targets[:, 1::3] = -100
-    expected = F.cross_entropy(model.logits(hidden)[0], targets[0], reduction="none")
+    logits = hidden[0].double() @ model.head_weight.double().T
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    expected = F.cross_entropy(logits, targets[0], reduction="none")
     with torch.autocast("cpu", enabled=bf16):
-        total, each = head_loss(model, hidden, targets)
+        total, each = head_loss(model, hidden, targets, score)
 
     def results(total, each):
         return each, *torch.autograd.grad(0.5 * total, [hidden, model.head_weight])
@@ -160,12 +164,45 @@ def test_fused_loss_equals_cross_entropy(softcap, vocab_size, tokens, bf16):
         assert (ours - theirs).norm() <= theirs.norm() * (0.02 if bf16 else 1e-5)
 
 
-def test_loss_is_right_for_a_target_whose_probability_underflows():
+def test_logits_near_minus_100_are_not_rounded_coarsely_in_bf16():
+    torch.manual_seed(0)
+    model, hidden = GPT(GPTConfig(**SMALL)), torch.randn(1, 64, 32)
+    model.head_weight.data.normal_(std=0.1)[:, 0] = -1  # as a pretrained GPT-2's rows share a part
+    hidden[..., 0], targets = 100, torch.randint(67, (1, 64))
+    logits = model.logits(hidden)
+    expected = F.cross_entropy(logits[0], targets[0], reduction="none")
+    assert logits.max() < -90
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(model.logits(hidden), logits)
+        assert (head_loss(model, hidden, targets)[1][0] - expected).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("length", [100, 128, 700, 1024])
+def test_block_mask_lists_the_blocks_that_torchs_own_does(length):
+    starts = torch.rand(6, length, generator=torch.Generator().manual_seed(0))
+    starts = starts < torch.tensor([0, 0.001, 0.003, 0.01, 0.1, 1])[:, None]
+    index = torch.arange(length)
+    ours = document_mask(index - (index * starts).cummax(dim=1).values, flex=True)
+    theirs = create_block_mask(ours.mask_mod, 6, None, length, length, device="cpu")
+    for found, expected in zip(ours.as_tuple(), theirs.as_tuple(), strict=True):
+        assert torch.equal(found, expected) if torch.is_tensor(found) else found == expected
+
+
+def test_block_mask_of_long_rows_takes_little_memory():
+    with torch.profiler.profile(profile_memory=True) as profile:
+        document_mask(torch.arange(32_768).expand(2, -1) % 5000, flex=True)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 10e6
+
+
+@pytest.mark.parametrize("score", [score_in_place, score_in_one_kernel])
+def test_loss_is_right_for_a_target_whose_probability_underflows(score):
     model, hidden = scrambled("gpt2"), 100 * torch.randn(1, 4, 32)
     logits = model.logits(hidden)
     expected = F.cross_entropy(logits[0], logits[0].argmin(dim=1), reduction="none")
     assert expected.min() > 200
-    torch.testing.assert_close(head_loss(model, hidden, logits.argmin(dim=2))[1][0], expected)
+    torch.testing.assert_close(
+        head_loss(model, hidden, logits.argmin(dim=2), score)[1][0], expected
+    )
 
 
 def test_sampled_targets_follow_the_models_own_distribution():

@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 
 import shardmill
 from tests.train.runs import column, load_run, train
-from train.optimizers import Muon, SophiaG
+from train.muon import Muon
+from train.optimizers import SophiaG
 
 
 def steps_of(optimizer, parameter, gradients):
@@ -61,6 +62,15 @@ def test_sophia_follows_the_published_rule():
             h = 0.99 * h + 0.01 * sampled**2
     np.testing.assert_allclose(parameter.detach(), weights, atol=1e-12)
     assert 0 < sophia.count_unclipped() == (ratio < 1).sum() < 200
+
+
+def test_sophia_ignores_an_estimate_that_overflowed():
+    first, second = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    sophia = SophiaG([first, second], lr=0.01, betas=(0.9, 0.5), rho=0.05, weight_decay=0)
+    for last in (1, math.inf):
+        first.grad, second.grad = torch.ones(2), torch.tensor([1.0, last])
+        sophia.update_hessian(4)
+        assert [sophia.state[p]["hessian"].tolist() for p in (first, second)] == [[2, 2]] * 2
 
 
 def test_sophias_hessian_comes_from_labels_sampled_from_the_model(tmp_path, code):

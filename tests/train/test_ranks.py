@@ -57,8 +57,9 @@ def test_one_process_hands_over_to_fsdp(tmp_path, code):
     assert_same(train_on_ranks(tmp_path, f"{flags} --parallel fsdp"), alone)
 
 
-def test_fsdp_in_fp16_follows_one_process(tmp_path, code):
-    flags = f"--shards {code} --steps 6 --precision fp16"
+@pytest.mark.parametrize("flags", ["--precision fp16", "--precision bf16 --norm-weights"])
+def test_fsdp_in_16_bits_follows_one_process(tmp_path, code, flags):
+    flags = f"--shards {code} --steps 6 {flags}"
     two, alone = (
         train_on_ranks(tmp_path / "two", f"{flags} --parallel fsdp"),
         train(tmp_path, flags),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from train.device import without_cudnn_attention
 from train.model import GPT
 
 
@@ -90,4 +91,5 @@ class Decoder:
             # Padding looks at itself: a query that may look nowhere can give NaN.
             first = torch.minimum(padding, queries)[:, None, :, None]
             mask = (first <= keys) & (keys <= queries[:, None])
-        return self._model(tokens, (queries - padding).clamp(min=0), mask, self._cache)
+        with without_cudnn_attention():
+            return self._model(tokens, (queries - padding).clamp(min=0), mask, self._cache)

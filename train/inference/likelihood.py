@@ -7,6 +7,7 @@ import torch
 
 from shardmill.vocab import Tokenizer
 from shardmill.vocab.analysis import load_tokenizers
+from train.device import without_cudnn_attention
 from train.model import GPT
 
 
@@ -62,8 +63,10 @@ def _score_batch(model: GPT, requests: list[Request]) -> list[Likelihood]:
     width = max(2, *(len(request.tokens) for request in requests))
     padded = [request.tokens + [0] * (width - len(request.tokens)) for request in requests]
     tokens = torch.tensor(padded, device=model.head_weight.device)
+    with without_cudnn_attention():
+        states = model(tokens[:, :-1])
     results = []
-    for request, row, hidden in zip(requests, tokens, model(tokens[:, :-1]), strict=True):
+    for request, row, hidden in zip(requests, tokens, states, strict=True):
         ending = slice(len(request.tokens) - 1 - request.scored, len(request.tokens) - 1)
         logits, targets = model.logits(hidden[ending]), row[1:][ending]
         log_probability = logits.log_softmax(dim=1).gather(1, targets[:, None]).sum()
