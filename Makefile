@@ -14,7 +14,7 @@ DEMO := runs/demo
 # make gpu-check
 PARTS ?= tests shapes gpt2 speedrun document-mask
 PROFILES ?= runs/gpu-check
-GPU_PYTHON := timeout --kill-after=10 465 $(PYTHON)
+GPU_PYTHON := timeout --foreground --kill-after=10 465 $(PYTHON)
 
 .PHONY: help install demo fineweb test lint quick bench gpu-check
 
