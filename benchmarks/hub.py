@@ -15,7 +15,7 @@ from shardmill.console import byte_size
 from tests.hub import hub_server
 
 FILES = 3  # one page of the test server's listing, as FineWeb's 15 are of the Hub's
-TEXT_BYTES = 1_500_000_000  # in each file. FineWeb's have about 3.3 GB
+TEXT_BYTES = 750_000_000  # in each file. FineWeb's have about 3.3 GB
 
 
 def run(corpus: Path, work: Path) -> list[Row]:

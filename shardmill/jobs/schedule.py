@@ -30,9 +30,10 @@ class Schedule:
         self.is_planning = False  # whether the next task is not known yet
 
     def count_tasks(self, at_most: int) -> int:
-        while len(self._planned) < at_most and (self._plan_one() or self.is_planning):
-            time.sleep(POLL_SECONDS * self.is_planning)
-        return len(self._planned)
+        """A file still being planned is taken to give enough, so workers start meanwhile."""
+        while len(self._planned) < at_most and self._plan_one():
+            pass
+        return at_most if self.is_planning else len(self._planned)
 
     def next_order(self, worker: int, workers: int) -> Encode | None:
         if self._ledger.is_complete or (number := self._next_task(worker, workers)) is None:

@@ -67,11 +67,9 @@ def read_records(piece: Piece, options: ReadOptions) -> Iterator[list[dict[str, 
 def _cut(whole: Piece, options: ReadOptions, piece_bytes: int) -> list[Piece]:
     """The pieces of a large file, or none if it can only be read from its start."""
     file = whole.file
-    if not is_seekable(file):
-        return []
     with Content(file) as content:
         kind = _format_of(content, options)
-    if not content.is_verbatim:
+    if not content.is_verbatim or not is_seekable(file):
         return []
     if kind == "parquet":
         from shardmill.text.formats import parquet

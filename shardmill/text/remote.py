@@ -1,6 +1,5 @@
 """Downloading a file, or part of one, so that a dropped connection costs only a moment."""
 
-import functools
 import math
 from collections.abc import Generator, Iterator
 
@@ -50,7 +49,6 @@ def download(
             retries.wait_after(failure)
 
 
-@functools.lru_cache(maxsize=64)
 def serves_ranges(file: InputFile) -> bool:
     if not file.is_on_web:
         return True

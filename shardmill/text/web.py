@@ -66,7 +66,7 @@ def describe(url: str) -> InputFile:
         return InputFile(path, _total_size(stream.r), _version(stream.r), url)
 
 
-def serves_ranges(file: InputFile) -> bool:
+def _serves_ranges(file: InputFile) -> bool:
     with _get(file.address, "0-0") as stream:
         return stream is not None and stream.r.status == 206
 
@@ -85,6 +85,8 @@ def fetch(file: InputFile, start: int, stop: int | None) -> Iterator[bytes]:
             raise changed_error(file)
         if has_version and _version(stream.r) != file.version:
             raise changed_error(file)
+        if stream.r.status == 206:
+            serves_ranges.offer(file, True)
         sent = re.match(r"bytes (\d+)-", stream.r.headers.get("Content-Range", ""))
         position = int(sent[1]) if sent else 0
         if position > start:
@@ -164,6 +166,7 @@ def _request(link: _Link, headers: dict[str, str], **options: Any) -> Any:
     return filesystem(trust_env).open(_quoted(link.url), block_size=0, size=1, **options)
 
 
+serves_ranges = Memo(_serves_ranges, size=256)
 _filesystems = Memo(_make_filesystem, size=2)
 # The Hub limits how often it is asked for links, but the host of its files has no such limit.
 link_of = Memo(_resolve, size=4096)

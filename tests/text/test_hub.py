@@ -63,7 +63,7 @@ def hub(folder, monkeypatch):
             monkeypatch.setenv(name, value)
         web.link_of.clear()  # each test stands for a new process
         parquet_format._footer_of.clear()
-        remote.serves_ranges.cache_clear()
+        web.serves_ranges.clear()
         yield server
 
 
