@@ -22,7 +22,8 @@ Batch = list[tuple[Piece, Documents]]
 
 _FEWEST_CHARACTERS = 1 << 18
 _MOST_FILES = 1024
-_BATCHES_AHEAD = 4  # of each remote piece. The HTTP client buffers several MB more
+_BATCHES_AHEAD = 8
+_BATCHES_AHEAD_ON_WEB = 2  # the HTTP client buffers several MB by itself
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class TextEncoder:
 
     def _reader(self, piece: Piece) -> Iterator[Documents]:
         batches = read_documents(piece, self.options)
-        return ReadAhead(batches, _BATCHES_AHEAD) if piece.file.is_remote else batches
+        depth = _BATCHES_AHEAD_ON_WEB if piece.file.is_on_web else _BATCHES_AHEAD
+        return ReadAhead(batches, depth) if piece.file.is_remote else batches
 
     def _refusal(self, batch: Batch, origin: np.void, why: str) -> Problem:
         file, unit, number = origin.tolist()
