@@ -63,6 +63,7 @@ class Server:
     refusals: list = field(default_factory=list)  # statuses with which to answer the next requests
     latency: float = 0  # seconds to the first byte
     bytes_per_second: float | None = None  # of one connection
+    redirect_to: str | None = None  # the URL of a server to which every request is sent on
     url: str = ""
     env: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (path, headers)
@@ -117,6 +118,8 @@ class FileHandler(BaseHTTPRequestHandler):
         self.state.waiting.remove(self)
         if self.state.refusals:
             self.reply(self.state.refusals.pop(0), headers={"Retry-After": "0"})
+        elif self.state.redirect_to:
+            self.reply(302, headers={"Location": self.state.redirect_to + self.path})
         else:
             url = urlsplit(self.path)
             self.route(unquote(url.path), parse_qs(url.query))

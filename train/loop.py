@@ -26,8 +26,9 @@ def train(plan: Plan) -> int:
             trainer = Trainer(plan)
             stack.callback(trainer.loader.close)
             report.begin(trainer.step, trainer.loader_state())
-            saver = stack.enter_context(Saver(plan.ranks))
-            return _run(trainer, report, saver, stack.enter_context(_deferred_signals()))
+            # In this order, so that torchrun's SIGTERM after a failure cannot cut a write short.
+            signals = stack.enter_context(_deferred_signals())
+            return _run(trainer, report, stack.enter_context(Saver(plan.ranks)), signals)
         except torch.OutOfMemoryError:
             raise ShardmillError(
                 f"the {plan.ranks.device.name} ran out of memory: lower --micro-batch-size from "
@@ -44,10 +45,16 @@ def _run(trainer: Trainer, report: Report, saver: Saver, signals: list[int]) -> 
         return bool(signals), 0 < 60 * settings.save_minutes <= time.monotonic() - saved_at
 
     def must_stop() -> bool:
-        return trainer.step < settings.steps and bool(ranks.sum(bool(signals)))
+        return bool(ranks.sum(bool(signals)))
+
+    def stop() -> int:
+        report.note(f"stopped and saved at step {trainer.step:,}: the same command carries on")
+        return 128 + (signal.SIGINT if ranks.sum(signal.SIGINT in signals) else signal.SIGTERM)
 
     if checkpoint and checkpoint.state.get("owes_validation"):
-        report.amend(trainer.step, trainer.validate(lambda: False) or {})
+        if (scores := trainer.validate(must_stop)) is None:
+            return stop()
+        report.amend(trainer.step, scores)
     while trainer.step < settings.steps:
         started = time.perf_counter()
         metrics, (stopping, is_save_due) = trainer.train_step(requests)
@@ -59,23 +66,19 @@ def _run(trainer: Trainer, report: Report, saver: Saver, signals: list[int]) -> 
         validating, scores = last or step % settings.val_every == 0, None
         if validating:
             scores = trainer.validate(must_stop)
-        stopping = not last and (stopping or (validating and scores is None))
+            stopping = scores is None
         if validating or step == 1 or step % settings.log_every == 0:
             report.log(step, trainer.tokens, metrics | (scores or {}) | trainer.optimizer_metrics())
 
         is_planned = last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint
         if is_planned or is_save_due:
             report.mark(step, trainer.loader_state())
-            notes = {
-                "by_the_clock": not is_planned,
-                "owes_validation": validating and scores is None,
-            }
+            notes = {"by_the_clock": not is_planned, "owes_validation": validating and stopping}
             trainer.save(saver, report.clocks() | notes, wait=last or stopping)
             saved_at = time.monotonic()
             report.plot_if_due()
         if stopping:
-            report.note(f"stopped and saved at step {step:,}: the same command carries on")
-            return 128 + (signal.SIGINT if ranks.sum(signal.SIGINT in signals) else signal.SIGTERM)
+            return stop()
     report.finish()
     return 0
 

@@ -190,7 +190,8 @@ class Trainer:
         """Unless `wait`, take a copy and go on while it is written. `notes` join the state."""
         self._check_last_update()
         saver.wait()
-        wait = wait or not has_room_for_a_copy(self.settings, self.plan.costs, self.ranks)
+        has_room = has_room_for_a_copy(self.settings, self.plan.costs, self.ranks)
+        wait = wait or bool(self.ranks.sum(not has_room))  # all ranks wait, or none
         parts = {
             "model": self.ranks.collect(dict(self.model.named_parameters()), copy=not wait),
             "optimizer": self.ranks.collect(optimizer_state(self.model, self.optimizers), not wait),

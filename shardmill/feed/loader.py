@@ -19,9 +19,7 @@ from shardmill.store import Dataset, open_dataset
 
 Data = str | os.PathLike[str] | Dataset
 
-_ROWS_HINTED = (
-    128  # ahead of the batch being read, and at least one batch: enough to fill a disk's queue
-)
+_ROWS_HINTED = 128  # ahead of the batch being read, in whole batches: a disk's queue
 
 
 class Loader(Resumable):

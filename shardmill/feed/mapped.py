@@ -8,6 +8,7 @@ costs several times as much as to read it.
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -22,6 +23,12 @@ from shardmill.store.stream import Extent, Stream, too_short
 BUDGET_BYTES = 512 << 20
 
 _maps: dict[int, int] = {}  # the size of every map in the process, by its address
+_budget_lock = threading.Lock()
+os.register_at_fork(
+    before=_budget_lock.acquire,
+    after_in_parent=_budget_lock.release,
+    after_in_child=_budget_lock.release,
+)
 
 # Python's own mmap keeps a descriptor open for each map.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,27 +46,18 @@ class MappedStream:
         weakref.finalize(self, _unmap, self._addresses).atexit = False
         self._paths = [ctypes.create_string_buffer(os.fsencode(e.path)) for e in stream.extents]
         self._files = np.zeros((len(stream.extents), 7), np.int64)
-        position = blocks = 0
-        room = BUDGET_BYTES - sum(map(_whole_blocks, list(_maps.values()))) if use_mmap else 0
-        for number, (extent, file) in enumerate(zip(stream.extents, self._files, strict=True)):
-            first = extent.offset // BLOCK_BYTES * BLOCK_BYTES
-            end = extent.offset + extent.length * stream.dtype.itemsize
-            size = min(end - first, room)
-            if size > 0 and (address := _map(extent, first, size, end)):
-                self._addresses.append(address)
-                file[gather.MAP_END], file[gather.ADDRESS] = first + size, address - first
-                file[gather.FIRST_BLOCK] = blocks - first // BLOCK_BYTES
-                blocks += _whole_blocks(size) // BLOCK_BYTES
-                room -= _whole_blocks(size)
-            is_mapped = file[gather.MAP_END] == end
-            file[gather.DESCRIPTOR] = -1 if is_mapped else stream.descriptor(number)
-            file[gather.PATH] = ctypes.addressof(self._paths[number])
-            file[gather.ORIGIN] = extent.offset - position * stream.dtype.itemsize
-            file[gather.STOP] = position = position + extent.length
+        lengths = [extent.length for extent in stream.extents]
+        offsets = np.array([extent.offset for extent in stream.extents], np.int64)
+        ends = offsets + np.array(lengths, np.int64) * stream.dtype.itemsize
+        self._files[:, gather.STOP] = np.cumsum(lengths)
+        self._files[:, gather.ORIGIN] = ends - self._files[:, gather.STOP] * stream.dtype.itemsize
+        self._files[:, gather.PATH] = list(map(ctypes.addressof, self._paths))
+        blocks = self._map_files(ends.tolist()) if use_mmap else 0
+        unmapped = np.flatnonzero(self._files[:, gather.MAP_END] < ends).tolist()
+        self._files[:, gather.DESCRIPTOR] = -1
+        self._files[unmapped, gather.DESCRIPTOR] = list(map(stream.descriptor, unmapped))
         self._hinted = np.zeros(blocks, bool)
-        ends = self._files[:, gather.ORIGIN] + self._files[:, gather.STOP] * stream.dtype.itemsize
-        # What is read by position needs its hints for ever.
-        self._unhinted = blocks + bool((self._files[:, gather.MAP_END] < ends).any())
+        self._unhinted = blocks + bool(unmapped)  # what is read by position needs hints for ever
 
     @property
     def needs_hints(self) -> bool:
@@ -86,6 +84,21 @@ class MappedStream:
         if (failed := kernel(self._files, scratch, pieces, *arrays, NO_LOSS)) >= 0:
             piece = pieces[failed]
             self._explain((piece[START], piece[LENGTH]), (piece[LAST_TARGET], 1))
+
+    def _map_files(self, ends: list[int]) -> int:
+        """As far as the budget goes. Returns the number of blocks mapped."""
+        blocks = 0
+        with _budget_lock:
+            room = BUDGET_BYTES - sum(map(_whole_blocks, list(_maps.values())))
+            for extent, end, file in zip(self._stream.extents, ends, self._files, strict=True):
+                first = extent.offset // BLOCK_BYTES * BLOCK_BYTES
+                size = min(end - first, room - blocks * BLOCK_BYTES)
+                if size > 0 and (address := _map(extent, first, size, end)):
+                    self._addresses.append(address)
+                    file[gather.MAP_END], file[gather.ADDRESS] = first + size, address - first
+                    file[gather.FIRST_BLOCK] = blocks - first // BLOCK_BYTES
+                    blocks += _whole_blocks(size) // BLOCK_BYTES
+        return blocks
 
     def _explain(self, *ranges: tuple[int, int]) -> None:
         """A kernel cannot say why a read failed, so make it again where an error can be raised."""

@@ -30,10 +30,11 @@ class Schedule:
         self.is_planning = False  # whether the next task is not known yet
 
     def count_tasks(self, at_most: int) -> int:
-        """A file still being planned is taken to give enough, so workers start meanwhile."""
-        while len(self._planned) < at_most and self._plan_one():
-            pass
-        return at_most if self.is_planning else len(self._planned)
+        while len(self._planned) < at_most and (self._plan_one() or self.is_planning):
+            if self.is_planning and len(self._job.inputs) >= at_most:
+                return at_most  # there will be enough, so the workers can start meanwhile
+            time.sleep(POLL_SECONDS * self.is_planning)
+        return len(self._planned)
 
     def next_order(self, worker: int, workers: int) -> Encode | None:
         if self._ledger.is_complete or (number := self._next_task(worker, workers)) is None:
@@ -93,9 +94,8 @@ class Schedule:
             return own.pop(0)
         if self._queue or self._begin_next(before=head + _TASKS_AHEAD * workers + len(others)):
             return self._take(min(self._queue))
-        # Sooner than stand idle, download again a task that another is far from reaching.
-        far_off = [tasks[-1] for tasks in self._upcoming.values() if len(tasks) > 1]
-        return self._take(max(far_off)) if far_off and not self.is_planning else None
+        # Sooner than stand idle, download again the task that another would reach last.
+        return self._take(max(others)) if others and not self.is_planning else None
 
     def _look_ahead(self, worker: int, workers: int, current: Task) -> dict[int, Any]:
         """Set a worker's next tasks aside for it, so that it can download them meanwhile."""

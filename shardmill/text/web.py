@@ -39,6 +39,7 @@ class _Link(NamedTuple):
     url: str
     headers: dict[str, str]
     is_signed: bool = False  # it is on another host, and expires
+    uses_netrc: bool = True
 
 
 def filesystem(trust_env: bool = True) -> Any:
@@ -131,6 +132,8 @@ def _open(address: str, byte_range: str | None) -> Any:
             raise
         # It has expired, or the CDN has one of its passing faults.
         link_of.forget(address, link)
+        if not address.startswith("hf:"):  # another server's link may hold only once
+            return _request(_origin(address), wanted)
         raise Refused(status, {}) from None
 
 
@@ -142,11 +145,17 @@ def _resolve(address: str) -> _Link:
             location = stream.r.headers.get("Location")
             if stream.r.status not in _REDIRECTS or not location:
                 break
-        url = urljoin(link.url, location)
-        if _authority(url) != _authority(link.url) or url[:5] != link.url[:5]:
-            return _Link(url, {}, is_signed=True)
-        link = link._replace(url=urlsplit(url)._replace(netloc=urlsplit(link.url).netloc).geturl())
-        if "/api/resolve-cache/" in url:  # where the Hub keeps small files
+        try:
+            old, new = urlsplit(link.url), urlsplit(urljoin(link.url, location))
+        except ValueError:
+            raise ShardmillError(f"{without_secrets(address)} leads to no valid URL") from None
+        if (new.scheme, _authority(new.geturl())) == (old.scheme, _authority(link.url)):
+            link = link._replace(url=new._replace(netloc=old.netloc).geturl())  # with any password
+        elif "/resolve/" in new.path:  # a mirror sends us on to the Hub
+            link = _Link(new.geturl(), {})
+        else:
+            return _Link(new.geturl(), {}, is_signed=True, uses_netrc=not address.startswith("hf:"))
+        if "/api/resolve-cache/" in new.path:  # where the Hub keeps small files
             break
     return link
 
@@ -158,7 +167,7 @@ def _origin(address: str) -> _Link:
 
 def _request(link: _Link, headers: dict[str, str], **options: Any) -> Any:
     # aiohttp takes proxies and .netrc together, and a password may not meet a token or signature.
-    trust_env = not link.is_signed and "Authorization" not in link.headers
+    trust_env = link.uses_netrc and "Authorization" not in link.headers
     if not trust_env and not proxy_bypass(_authority(link.url)):
         options["proxy"] = getproxies().get(urlsplit(link.url).scheme)
     options["headers"] = link.headers | headers | {"Accept-Encoding": "identity"}

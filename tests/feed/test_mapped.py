@@ -8,6 +8,7 @@ import os
 import pickle
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -86,6 +87,15 @@ def test_loaders_share_one_budget_and_give_the_same_batches(tmp_path, budget, pa
     gc.collect()
     assert mapped_bytes(path) == 0
     assert contents(take(copy, 2)) == expected
+
+
+def test_threads_that_map_together_keep_to_the_budget(tmp_path, budget, monkeypatch):
+    source, make = stream_over(tmp_path, [BLOCK], "<u2")[0], mapped._map
+    monkeypatch.setattr(mapped, "_map", lambda *more: time.sleep(0.05) or make(*more))
+    budget(BLOCK)
+    with ThreadPoolExecutor(3) as pool:
+        readers = list(pool.map(mapped.MappedStream, [source] * 3, [True] * 3))
+    assert len(readers) == 3 and sum(mapped._maps.values()) <= mapped.BUDGET_BYTES
 
 
 def test_without_maps_a_shard_may_shrink_while_it_is_read(tmp_path):

@@ -1,5 +1,6 @@
 """`prep fineweb` against the Hub as it behaves."""
 
+import gzip
 import json
 import os
 import re
@@ -7,12 +8,16 @@ import shutil
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.commands import contents, finish, start
+from shardmill.jobs.job import Cuts, Task
+from shardmill.jobs.ledger import Ledger
+from shardmill.jobs.schedule import Schedule
+from tests.commands import contents, finish, start, write_jsonl
 from tests.hub import COMMIT, hub_server
 from tests.references import prose
 
@@ -71,11 +76,16 @@ def wait_for(condition, process):
         time.sleep(0.005)
 
 
-def kill_midway(process, out):
+def kill_midway(hub, prep, out, first_release):
+    hub.slow_down(latency=0.1)
+    process = prep(out, env=hub.env)
     wait_for((out / "fineweb_train_000002.bin").exists, process)
     os.killpg(process.pid, signal.SIGKILL)
     finish(process)
     assert not (out / "manifest.json").exists()
+    hub.slow_down(latency=0)
+    if first_release:
+        as_the_first_release_wrote(next(out.glob("*/job.json")))
 
 
 def commit_a_readme(hub, folder):
@@ -100,6 +110,24 @@ def test_each_file_is_resolved_once_and_fetched_once(hub, prep, from_disk, tmp_p
     assert [headers["Range"] for headers in hub.resolves] == [None] * FILES
     assert hub.cdn.denied == 0
     assert hub.cdn.most_at_once > 4  # more than one for each worker
+
+
+def test_one_stream_takes_one_worker(fitted, tmp_path):
+    packed = write_jsonl(tmp_path / "repo/a.jsonl.gz", prose(3000))
+    packed.write_bytes(gzip.compress(packed.read_bytes()))
+    with hub_server(REPO, packed.parent) as hub:
+        hub.slow_down(latency=0.05)
+        flags = ["--out", tmp_path / "out", "--tokenizer", fitted, "--workers", 4]
+        ended = finish(start("prep", f"hf://datasets/{REPO}/*.gz", *flags, env=hub.env))
+    assert ended.out.endswith(" 1 worker\n"), ended
+
+
+def test_no_worker_stands_idle_while_a_task_is_set_aside_for_another():
+    tasks = [Task(number, 0, 30 << 20, None, prefetch=True) for number in range(8)]
+    writer = SimpleNamespace(keeps_documents_whole=False)
+    job = SimpleNamespace(tasks=lambda _: tasks, cuts=Cuts(100), writer=writer, step_bytes=8 << 20)
+    schedule = Schedule(job, Ledger(job))
+    assert sorted(schedule.next_order(worker, 8).step.task for worker in range(8)) == [*range(8)]
 
 
 def test_links_that_expire_and_a_faulty_cdn_change_nothing(hub, prep, from_disk, tmp_path):
@@ -129,11 +157,7 @@ def test_a_new_commit_with_the_same_files_changes_nothing(
     hub, prep, from_disk, tmp_path, first_release
 ):
     out = tmp_path / "out"
-    hub.slow_down(latency=0.1)
-    kill_midway(prep(out, env=hub.env), out)
-    hub.slow_down(latency=0)
-    if first_release:
-        as_the_first_release_wrote(next(out.glob("*/job.json")))
+    kill_midway(hub, prep, out, first_release)
     commit_a_readme(hub, tmp_path / "second")
     ended = finish(prep(out, env=hub.env))
     assert ended.status == 0 and "resuming" in ended.err, ended.err
@@ -152,11 +176,7 @@ def test_other_content_of_the_same_size_is_refused_with_the_way_back(
     hub, prep, from_disk, tmp_path, first_release
 ):
     out = tmp_path / "out"
-    hub.slow_down(latency=0.1)
-    kill_midway(prep(out, env=hub.env), out)
-    hub.slow_down(latency=0)
-    if first_release:
-        as_the_first_release_wrote(next(out.glob("*/job.json")))
+    kill_midway(hub, prep, out, first_release)
     edited = commit_a_readme(hub, tmp_path / "second") / "sample/10BT/001_00000.parquet"
     edited.write_bytes(edited.read_bytes().replace(b"parquet-cpp", b"parquet-CPP"))
     ended = finish(prep(out, env=hub.env))

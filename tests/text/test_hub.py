@@ -145,6 +145,17 @@ def test_a_proxy_is_used_also_with_a_token(hub, tmp_path, monkeypatch):
     assert proxy.requests[0][0].startswith(f"{hub.url}/datasets/")
 
 
+def test_a_mirror_may_send_resolves_on_to_the_hub(folder, monkeypatch):
+    with hub_server(REPO, folder) as hub, http_server(folder) as mirror:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        [file] = hub_inputs(REPO, "sample/10BT/003.parquet")
+        mirror.redirect_to = hub.url
+        monkeypatch.setenv("HF_ENDPOINT", mirror.url)
+        web.link_of.clear()
+        assert [next(remote.download(file, n, n + 1)) for n in range(4)] == [b"P", b"A", b"R", b"1"]
+    assert [headers["Range"] for headers in hub.resolves] == [None]
+
+
 def test_a_pasted_link_to_the_hub_is_not_resolved_for_each_range(folder):
     with hub_server(REPO, folder) as hub:
         url = f"{hub.url}/datasets/{REPO}/resolve/main/sample/10BT/000.parquet"

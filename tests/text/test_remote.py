@@ -117,6 +117,20 @@ def test_secrets_reach_the_server_and_nothing_else(folder):
     assert "hunter" not in f"{error.value} {file} {dataclasses.asdict(file)}"
 
 
+def test_a_redirect_may_lead_to_a_host_whose_password_is_in_netrc(folder, monkeypatch):
+    monkeypatch.setenv("NETRC", str(write(folder / "netrc", "default login me password x")))
+    with http_server(folder) as first, http_server(folder) as second:
+        first.redirect_to = second.url
+        assert read(f"{first.url}/data/a.parquet", piece_bytes=200_000).texts == TEXTS
+        assert all("Authorization" in headers for _, headers in second.requests)
+        assert len(first.requests) == 2
+
+        second.refusals.append(403)
+        first.redirect_to = "http://[broken"
+        with pytest.raises(ShardmillError, match="valid URL"):
+            read(f"{first.url}/data/a.parquet")
+
+
 def test_an_index_page_is_a_folder(folder, capsys):
     write(folder / "data/empty.jsonl", "")
     with http_server(folder) as server:

@@ -11,6 +11,7 @@ import time
 import pytest
 import torch.distributed as dist
 
+from shardmill.errors import ShardmillError
 from tests.train.runs import arguments, column, launcher, metrics, train
 from tests.train.test_resume import without_clock
 from train import held_out, trainer
@@ -65,10 +66,34 @@ def test_the_clock_saves_too_and_displaces_no_planned_checkpoint(tmp_path, code,
     assert written == [3, 6, 7]
 
 
-def test_a_signal_cuts_validation_short_and_the_next_start_makes_up_for_it(
+def test_a_failure_and_the_sigterm_that_follows_spare_a_write_under_way(
     tmp_path, code, monkeypatch
 ):
-    flags = f"--shards {code} --steps 6 --val-every 2 --micro-batch-size 4"
+    train_step = Trainer.train_step
+
+    def failing(self, *more):
+        if self.step == 2:
+            raise ShardmillError("diverged")
+        return train_step(self, *more)
+
+    def late(*more):
+        time.sleep(0.5)
+        handlers.append(signal.getsignal(signal.SIGTERM))
+        save_checkpoint(*more)
+
+    handlers = []
+    monkeypatch.setattr(Trainer, "train_step", failing)
+    monkeypatch.setattr(trainer, "save_checkpoint", late)
+    with pytest.raises(ShardmillError, match="diverged"):
+        train(tmp_path, f"--shards {code} --steps 6 --save-every 2")
+    assert saved_steps(tmp_path) == [2] and handlers != [signal.getsignal(signal.SIGTERM)]
+
+
+@pytest.mark.parametrize("steps", [2, 6])
+def test_a_signal_cuts_validation_short_and_the_next_start_makes_up_for_it(
+    tmp_path, code, monkeypatch, steps
+):
+    flags = f"--shards {code} --steps {steps} --val-every 2 --micro-batch-size 4"
     unbroken, validate, passes = train(tmp_path / "unbroken", flags), held_out.validate, []
 
     def signalling(batches):
