@@ -71,7 +71,8 @@ class GPT(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Scores for the next token, in fp32. Training never holds all of them: see loss.py."""
-        with torch.autocast(hidden.device.type, enabled=False):  # bf16 rounds GPT-2's to 0.5
+        # Even under autocast, since bf16 would round a pretrained GPT-2's to steps of 0.5.
+        with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
             logits = F.linear(hidden.to(self.head_weight.dtype), self.head_weight)
         return soft_cap(logits.float(), self.config.softcap)
 
