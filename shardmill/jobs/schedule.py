@@ -14,7 +14,7 @@ POLL_SECONDS = 0.01  # between looks at a task that is being planned
 
 _TASKS_AHEAD = 4  # for each worker, of the oldest unfinished one: this bounds the scratch space
 # A download takes longer than tokenizing it, so each worker needs several under way.
-_MOST_UPCOMING, _UPCOMING_BYTES = 3, 48 << 20
+_MOST_UPCOMING, _UPCOMING_BYTES = 12, 48 << 20
 
 
 class Schedule:
@@ -100,10 +100,11 @@ class Schedule:
     def _look_ahead(self, worker: int, workers: int, current: Task) -> dict[int, Any]:
         """Set a worker's next tasks aside for it, so that it can download them meanwhile."""
         own = self._upcoming.setdefault(worker, [])
-        limit = self._ledger.head[0] + (_TASKS_AHEAD + _MOST_UPCOMING) * workers
+        most = min(_UPCOMING_BYTES // self._job.piece_bytes, _MOST_UPCOMING)
+        limit = self._ledger.head[0] + (_TASKS_AHEAD + most) * workers
         while (
             current.prefetch
-            and len(own) < _MOST_UPCOMING
+            and len(own) < most
             and current.size + sum(self._begun[number].size for number in own) < _UPCOMING_BYTES
             and not self._is_enough_under_way(count_upcoming=True)
             and (self._queue or self._begin_next(before=limit))
