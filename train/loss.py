@@ -46,9 +46,8 @@ def score_in_place(
     logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
 ) -> Tensor:
     """The same in the fewest passes over the logits, which is what counts without a compiler."""
-    logits = logits[
-        :, :vocab_size
-    ]  # the padding's logits are zero, and stand as their own gradient
+    # The padding's logits are zero, and stand as their own gradient.
+    logits = logits[:, :vocab_size]
     scores = logits.float()
     if softcap:
         # c tanh(x / c) is 2c sigmoid(2x / c) - c. Sigmoid is faster, and softmax ignores the c.

@@ -44,10 +44,9 @@ class Muon(Optimizer):
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for parameter in parameters:
             by_shape.setdefault(parameter.shape, []).append(parameter)
+        world_size = self._ranks.size if self._ranks else 1
         for shape, equal in by_shape.items():
-            size = max(_BATCH_ELEMENTS // shape.numel(), 1) * (
-                self._ranks.size if self._ranks else 1
-            )
+            size = max(_BATCH_ELEMENTS // shape.numel(), 1) * world_size
             yield from (equal[first : first + size] for first in range(0, len(equal), size))
 
     def _update(self, batch: list[Any], group: dict[str, Any]) -> None:

@@ -16,9 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from train.device import Device
 from train.objective import Objective
 
-_all_gather = (
-    getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-)  # its old name
+# Older releases of torch know it only by the second name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 @dataclass(frozen=True)
