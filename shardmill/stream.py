@@ -170,7 +170,7 @@ def collate(rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
         filled = [row.examples for row in group]
         x, y = padded(filled + [[]] * (batch_size - len(group)), group[0].seq_len)
         sources, ids = [parts[0].source for parts in filled], range(first, first + len(group))
-        yield Batch(x, y, sources, partial(list, ids), partial(_segments, filled))
+        yield Batch(x, y, sources, ids, partial(_segments, filled))
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:

@@ -32,7 +32,7 @@ class Batch:
         x: np.ndarray,
         y: np.ndarray,
         row_sources: Sequence[int],
-        row_ids: Callable[[], Sequence[int]],
+        row_ids: Sequence[int],
         segments: Callable[[], Sequence[Sequence[Segment]]],
     ) -> None:
         self.x, self.y = torch.from_numpy(x), torch.from_numpy(y)
@@ -69,7 +69,7 @@ class Batch:
     @cached_property
     def row_id(self) -> np.ndarray:
         """What tells each row from the others of its source, and -1 for an empty row."""
-        return self._per_row(self._row_ids())
+        return self._per_row(self._row_ids)
 
     def pin_memory(self) -> "Batch":
         """Page-lock x and y, and position if it has been made, for a GPU to copy them unaided."""

@@ -147,7 +147,7 @@ def _read(sources: Sequence[Source], plan: Plan, shape: Shape) -> Batch:
         is_alone = len(plan.rows) == 1
         places = np.arange(count) if is_alone else np.flatnonzero(np.equal(plan.sources, number))
         sources[number].read(rows, places, x, y)
-    return Batch(x, y, plan.sources, partial(_ids, plan), partial(_segments, sources, plan))
+    return Batch(x, y, plan.sources, _ids(plan), partial(_segments, sources, plan))
 
 
 def _ids(plan: Plan) -> list[int]:

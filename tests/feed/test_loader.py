@@ -193,3 +193,9 @@ def test_a_shard_cut_short_while_in_use_is_an_error_that_skips_nothing(tmp_path)
 def test_mistakes_are_named(path, settings, message):
     with pytest.raises(ShardmillError, match=message):
         next(Loader(path, **settings))
+
+
+def test_a_batch_takes_the_arguments_of_the_first_release():
+    x = np.zeros((2, 4), np.int64)
+    batch = shardmill.Batch(x, x, row_sources=[0], row_ids=[7], segments=list)
+    assert batch.row_id.tolist() == [7, -1]
