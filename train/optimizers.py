@@ -81,7 +81,7 @@ class SophiaG(Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group, parameter, gradient, state in _each_parameter(self, "momentum", "hessian"):
+        for group, parameter, gradient, state in self._each_parameter():
             state["momentum"].lerp_(gradient, 1 - group["betas"][0])
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
             parameter.sub_(self._ratio(group, state).clamp_(-1, 1), alpha=group["lr"])
@@ -92,14 +92,11 @@ class SophiaG(Optimizer):
 
         If they overflowed, nothing changes. The device decides that, so the host need not wait.
         """
-        entries = list(_each_parameter(self, "momentum", "hessian"))
+        entries = list(self._each_parameter())
         is_finite = whole(torch.nn.utils.get_total_norm([entry[2] for entry in entries])).isfinite()
         for group, _, gradient, state in entries:
-            beta, old, gradient = (
-                group["betas"][1],
-                local_part(state["hessian"]),
-                local_part(gradient),
-            )
+            beta = group["betas"][1]
+            old, gradient = local_part(state["hessian"]), local_part(gradient)
             new = (old * beta).addcmul_(gradient, gradient, value=(1 - beta) * tokens)
             old.copy_(new.where(is_finite, old))
 
@@ -117,14 +114,12 @@ class SophiaG(Optimizer):
     def _ratio(group: dict[str, Any], state: dict[str, Tensor]) -> Tensor:
         return state["momentum"] / (group["rho"] * state["hessian"] + 1e-15)
 
-
-def _each_parameter(
-    optimizer: Optimizer, *buffers: str
-) -> Iterator[tuple[dict[str, Any], Tensor, Tensor, dict[str, Tensor]]]:
-    """(group, parameter, gradient, state), where the state's buffers start at zero."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            state = optimizer.state[parameter]
-            if not state:
-                state.update({name: torch.zeros_like(parameter) for name in buffers})
-            yield group, parameter, parameter.grad, state
+    def _each_parameter(self) -> Iterator[tuple[dict[str, Any], Tensor, Tensor, dict[str, Tensor]]]:
+        """(group, parameter, gradient, state), where the state's buffers start at zero."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state["momentum"] = torch.zeros_like(parameter)
+                    state["hessian"] = torch.zeros_like(parameter)
+                yield group, parameter, parameter.grad, state

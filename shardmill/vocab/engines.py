@@ -53,7 +53,7 @@ def reference_engine(entry: Entry) -> Engine:
 def fast_engine(entry: Entry) -> Engine:
     import fastokens
 
-    if entry.pattern is not None and b"" in entry.table.entries:
+    if entry.pattern is not None and not np.diff(entry.table.offsets).all():
         tokenizer = fastokens.Tokenizer.from_json_str(_without_holes(entry))
     else:
         tokenizer = fastokens.Tokenizer.from_file(str(entry.engine_json))
