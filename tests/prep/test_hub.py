@@ -102,7 +102,7 @@ def as_the_first_release_wrote(path):
     path.write_text(json.dumps(record))
 
 
-def test_each_file_is_resolved_once_and_fetched_once(hub, prep, from_disk, tmp_path):
+def test_each_file_is_resolved_once_and_downloads_overlap(hub, prep, from_disk, tmp_path):
     hub.slow_down(latency=0.05)
     ended = finish(prep(tmp_path, env=hub.env))
     assert ended.status == 0, ended.err
