@@ -14,7 +14,8 @@ from benchmarks.corpus import embedded_corpus
 from benchmarks.measure import measure
 from benchmarks.table import markdown
 from shardmill import ShardmillError
-from shardmill.console import Parser, byte_size, run_command, say
+from shardmill.cli.command import Parser, run_command
+from shardmill.io.console import byte_size, say
 
 NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "scaling", "hub"]
 NAMES += ["loader", "training", "learning"]

@@ -20,12 +20,13 @@ import numpy as np
 import torch
 
 from benchmarks.training_peers import PlainGPT
-from shardmill.console import Parser, byte_size, run_command
+from shardmill.cli.command import Parser, run_command
+from shardmill.cli.train import main as train
 from shardmill.errors import ShardmillError
-from shardmill.store.llmc import write_shard
-from train.__main__ import main as train
-from train.device import Device, pick_device
-from train.trainer import Trainer
+from shardmill.io.console import byte_size
+from shardmill.model.device import Device, pick_device
+from shardmill.shards.formats.llmc import write_shard
+from shardmill.training.trainer import Trainer
 
 VOCAB_SIZE, DELIMITER = 50257, 50256
 FLAGS = "--model gpt2 --seq-len 1024 --batch-size 512 --steps 20 --val-tokens 1024 --log-every 1"

@@ -12,8 +12,8 @@ from pathlib import Path
 import shardmill
 from benchmarks.measure import Measured, measure
 from benchmarks.table import Row
-from shardmill.console import byte_size
-from shardmill.jobs.pool import ONE_THREAD
+from shardmill.io.console import byte_size
+from shardmill.jobs.executors.pool import ONE_THREAD
 
 _ROUNDS = 3
 _LONG_ENOUGH = 45  # seconds, after which one run of a program has to do

@@ -22,9 +22,9 @@ import psutil
 import shardmill
 from benchmarks.measure import measure
 from benchmarks.table import Row
-from shardmill.console import byte_size, short
-from shardmill.store import llmc
-from shardmill.store.stream import Extent
+from shardmill.io.console import byte_size, short
+from shardmill.shards.formats import llmc
+from shardmill.shards.stream import Extent
 
 ROWS, SEQ_LEN = 32, 1024
 SPARSE_SHARD_TOKENS = 100_000_000
@@ -214,7 +214,7 @@ def _probe_padding(dataset: str) -> dict[str, float]:
 def _probe_scale(folder: str) -> dict[str, float]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     from shardmill import Loader
-    from shardmill.feed.mapped import BUDGET_BYTES
+    from shardmill.loader.mapped import BUDGET_BYTES
 
     started = time.perf_counter()
     loader = Loader(folder, seq_len=SEQ_LEN, batch_size=ROWS)
@@ -227,7 +227,7 @@ def _probe_scale(folder: str) -> dict[str, float]:
 
 
 def _probe_stream(path: str) -> dict[str, float]:
-    from shardmill.feed.text_loader import TextLoader
+    from shardmill.loader.text_loader import TextLoader
 
     tokenizer = shardmill.load_tokenizer("gpt2")
     loader = TextLoader({path: 1}, tokenizer, seq_len=SEQ_LEN, batch_size=ROWS, epochs=1)

@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import ShardmillError
 
 if TYPE_CHECKING:
-    from shardmill.feed.batch import Batch
-    from shardmill.feed.loader import Loader
-    from shardmill.store import Dataset
-    from shardmill.store import open_dataset as open
-    from shardmill.vocab import Tokenizer, load_tokenizer
+    from shardmill.loader.batch import Batch
+    from shardmill.loader.loader import Loader
+    from shardmill.shards import Dataset
+    from shardmill.shards import open_dataset as open
+    from shardmill.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["Batch", "Dataset", "Loader", "ShardmillError", "Tokenizer", "load_tokenizer", "open"]
 
 # Imported on first use, so that only those who ask for the loader wait for torch.
 _HOMES = {
-    "Batch": ("feed.batch", "Batch"),
-    "Dataset": ("store", "Dataset"),
-    "Loader": ("feed.loader", "Loader"),
-    "Tokenizer": ("vocab", "Tokenizer"),
-    "load_tokenizer": ("vocab", "load_tokenizer"),
-    "open": ("store", "open_dataset"),
+    "Batch": ("loader.batch", "Batch"),
+    "Dataset": ("shards", "Dataset"),
+    "Loader": ("loader.loader", "Loader"),
+    "Tokenizer": ("tokenizer", "Tokenizer"),
+    "load_tokenizer": ("tokenizer", "load_tokenizer"),
+    "open": ("shards", "open_dataset"),
 }
 
 

@@ -19,16 +19,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmill.console import plural, say
 from shardmill.errors import ShardmillError
-from shardmill.feed.batch import NO_LOSS, Batch, Segment
-from shardmill.feed.encoding import encode_items, in_groups
-from shardmill.feed.examples import Encoded, Example, best_fit_rows, concat_rows, padded, shifted
-from shardmill.feed.mix import Mixer, normalise
-from shardmill.feed.plan import check_packing, whole_number
-from shardmill.feed.prefetch import Prefetcher
-from shardmill.text import ReadOptions, find_inputs, plan_pieces, read_records, without_secrets
-from shardmill.vocab import Tokenizer, load_tokenizer
+from shardmill.io.console import plural, say
+from shardmill.io.prefetch import Prefetcher
+from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
+from shardmill.loader.encoding import encode_items, in_groups
+from shardmill.loader.examples import Encoded, Example, best_fit_rows, concat_rows, padded, shifted
+from shardmill.loader.mix import Mixer, normalise
+from shardmill.loader.plan import check_packing, whole_number
+from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_records, without_secrets
+from shardmill.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "Encoded",
@@ -148,7 +148,7 @@ def mask(examples: Iterable[Example], keep: Callable[[Example], Any]) -> Iterato
                 f"the mask of document {example.document} has shape {kept.shape}: give one value "
                 f"for each of its {len(example)} targets"
             )
-        yield replace(example, y=np.where(kept, example.y.astype(np.int32), NO_LOSS))
+        yield replace(example, y=np.where(kept, example.y.astype(np.int32), IGNORE_INDEX))
 
 
 def pack(examples: Iterable[Example], seq_len: int, packing: str = "concat") -> Iterator[Row]:

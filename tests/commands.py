@@ -1,7 +1,6 @@
 """Runs the commands, and reads what they wrote without shardmill's help."""
 
 import contextlib
-import importlib
 import io
 import json
 import os
@@ -13,7 +12,8 @@ from unittest import mock
 
 import numpy as np
 
-from shardmill.console import run_command, say_once
+from shardmill.cli.main import main
+from shardmill.io.console import say_once
 
 ROOT = Path(__file__).parent.parent
 
@@ -27,7 +27,6 @@ class Ended:
 
 def attempt(command, *arguments):
     """In this process, to save its start. The workers are real processes all the same."""
-    main = importlib.import_module(f"{command}.__main__").main
     out, err = io.StringIO(), io.StringIO()
     say_once.cache_clear()
     with (
@@ -36,7 +35,7 @@ def attempt(command, *arguments):
         contextlib.redirect_stderr(err),
     ):
         try:
-            run_command(main)
+            main(None if command == "shardmill" else command, None)
         except SystemExit as end:
             return Ended(end.code, out.getvalue(), err.getvalue())
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from shardmill.store.manifest import ORIGIN
-from shardmill.store.writer import Chunk, Vocabulary, Writer
-from shardmill.vocab.load import read_tokenizer
-from shardmill.vocab.ranks import GPT2_PATTERN, from_ranks
+from shardmill.shards.manifest import ORIGIN
+from shardmill.shards.writer import Chunk, Vocabulary, Writer
+from shardmill.tokenizer.load import read_tokenizer
+from shardmill.tokenizer.ranks import GPT2_PATTERN, from_ranks
 
 
 @functools.cache

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from shardmill.console import plural
+from shardmill.io.console import plural
+from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
-from shardmill.store.folder import shown
 
 _INPUTS_NAMED = 3
 

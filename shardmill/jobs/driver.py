@@ -3,14 +3,14 @@
 from collections import Counter, deque
 from collections.abc import Callable
 
-from shardmill.console import say_once
 from shardmill.errors import ShardmillError
+from shardmill.io.console import say_once
+from shardmill.jobs.executors.pool import Answered, Gone, Pool, Ready
 from shardmill.jobs.journal import Journal
 from shardmill.jobs.ledger import Ledger
 from shardmill.jobs.orders import Assemble, Discard, Encode, Lost, Order, Segment, Step
-from shardmill.jobs.pool import Answered, Gone, Pool, Ready
 from shardmill.jobs.schedule import POLL_SECONDS, Schedule
-from shardmill.store.manifest import ShardEntry
+from shardmill.shards.manifest import ShardEntry
 
 _MOST_TRIES = 4
 _SHARDS_BEHIND = 2  # for each worker, before encoding waits for the storage

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from shardmill.store.writer import Writer
-from shardmill.vocab import TokenBatch, Tokenizer
+from shardmill.shards.writer import Writer
+from shardmill.tokenizer import TokenBatch, Tokenizer
 
 SKIPPED = "skipped: "  # in a tally, this and a reason count the rows that gave no document
 PAST_THE_LIMIT = f"{SKIPPED}past --max-tokens"

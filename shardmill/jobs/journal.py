@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 from typing import BinaryIO, Self
 
 from shardmill.errors import ShardmillError
+from shardmill.io.folder import Folder, is_remote
 from shardmill.jobs.job import Problem
 from shardmill.jobs.orders import Part, Step, StepId
-from shardmill.store.folder import Folder, is_remote
-from shardmill.store.manifest import ShardEntry
+from shardmill.shards.manifest import ShardEntry
 
 JOURNAL = "journal"
 _LONGEST_DELAY = 30
@@ -82,7 +82,7 @@ def _lines(folder: Folder, name: str) -> Iterator[bytes]:
     if is_remote(folder.location):
         yield from folder.read(name).splitlines()
         return
-    with open(folder.place(name), "rb") as file:
+    with open(folder.path(name), "rb") as file:
         yield from file
 
 

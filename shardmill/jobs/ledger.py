@@ -10,7 +10,7 @@ from typing import Any
 from shardmill.jobs.cutter import Cutter
 from shardmill.jobs.job import SKIPPED, Job, Problem
 from shardmill.jobs.orders import Assemble, Segment, Step, StepId
-from shardmill.store.manifest import ShardEntry
+from shardmill.shards.manifest import ShardEntry
 
 SPLITS = ("val", "train")
 

@@ -5,16 +5,16 @@ import os
 import re
 from typing import Any
 
-from shardmill.console import say
 from shardmill.errors import ShardmillError
+from shardmill.io.atomic import DRAFT_SUFFIX
+from shardmill.io.console import say
+from shardmill.io.folder import Folder, is_remote, shown
 from shardmill.jobs.changes import changes
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import JOURNAL, read_journal
 from shardmill.jobs.orders import PARTS
-from shardmill.store.atomic import DRAFT_SUFFIX
-from shardmill.store.discover import SHARD_ENDINGS, find_shards
-from shardmill.store.folder import Folder, is_remote, shown
-from shardmill.store.manifest import (
+from shardmill.shards.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.manifest import (
     INDEX,
     JOB,
     NAME,
@@ -24,7 +24,7 @@ from shardmill.store.manifest import (
     ShardEntry,
     read_manifest,
 )
-from shardmill.store.writer import Writer
+from shardmill.shards.writer import Writer
 
 _VERSION = 1
 _DOOMED = "doomed.json"  # what is being deleted, so that a kill midway leaves nothing unowned
@@ -41,37 +41,39 @@ class Output:
     def finished(self) -> Manifest | None:
         """This job's manifest, if it has run already. It needs no right to write."""
         writer = self._writer
-        if self._overwrite or (manifest := read_manifest(writer.home)) is None:
+        if self._overwrite or (manifest := read_manifest(writer.meta_dir)) is None:
             return None
-        names = [writer.name] if writer.is_lone else [shard.file for shard in manifest.shards]
+        names = (
+            [writer.name] if writer.is_single_file else [shard.file for shard in manifest.shards]
+        )
         if not any(writer.folder.stat(name) for name in names):
             return None  # someone deleted the shards to start again
         if found := changes(self._job, manifest.command, manifest.settings, manifest.inputs):
             raise self._refusal("holds another dataset", found)
         try:
-            find_shards(writer.folder.place(writer.name) if writer.is_lone else writer.place)
+            find_shards(writer.folder.path(writer.name) if writer.is_single_file else writer.path)
         except ShardmillError as error:
             raise ShardmillError(f"{error}, with --overwrite") from None
-        present = {f"{INDEX}/{name}" for name in (writer.home / INDEX).listing()[0]}
-        present.update(filter(writer.home.stat, manifest.files))
+        present = {f"{INDEX}/{name}" for name in (writer.meta_dir / INDEX).listing()[0]}
+        present.update(filter(writer.meta_dir.stat, manifest.files))
         sidecars = [shard.sidecar(kind) for shard in manifest.shards for kind in shard.sidecars]
         if missing := sorted({*sidecars, *manifest.files} - present):
-            place = shown(writer.home.place(missing[0]))
+            place = shown(writer.meta_dir.path(missing[0]))
             raise ShardmillError(f"{place} is missing. Copy it again, or add --overwrite")
         return manifest
 
     def check_is_ours(self) -> None:
         """Refuse to write over a file that no job of ours wrote, or that this job reads."""
         writer, ours = self._writer, self._old_files()
-        if not writer.is_lone and os.path.isfile(writer.folder.location):
-            raise ShardmillError(f"{writer.place} is a file, and the output must be a folder")
+        if not writer.is_single_file and os.path.isfile(writer.folder.location):
+            raise ShardmillError(f"{writer.path} is a file, and the output must be a folder")
         wanted = _files_like(writer, writer.file_pattern)
         self._check_not_inputs(wanted | ours)
-        others = set() if writer.is_lone else _matching(writer.folder, ".*") - wanted - ours
+        others = set() if writer.is_single_file else _matching(writer.folder, ".*") - wanted - ours
         if shards := sorted(place for place in others if place.endswith(SHARD_ENDINGS)):
             say(f"warning: {shown(shards[0])} stays, but this folder will open as the new dataset")
         for place in sorted(wanted - ours):
-            if not writer.is_lone:
+            if not writer.is_single_file:
                 raise ShardmillError(
                     f"{shown(place)} is in the way, and shardmill did not write it. "
                     "Move it, or write to another folder"
@@ -98,13 +100,13 @@ class Output:
         self._work.remove_tree()
 
     def tidy(self) -> None:
-        home = self._writer.home
-        for folder in (self._work, home / INDEX, home / TOKENIZER, home):
+        meta_dir = self._writer.meta_dir
+        for folder in (self._work, meta_dir / INDEX, meta_dir / TOKENIZER, meta_dir):
             folder.remove_if_empty()
 
     def _can_resume(self) -> bool:
         old = self._old_job()
-        if old is None or self._writer.home.stat(NAME) or self._work.stat(_DOOMED):
+        if old is None or self._writer.meta_dir.stat(NAME) or self._work.stat(_DOOMED):
             return False
         found = changes(self._job, old["command"], old["settings"], old["inputs"])
         plan = (old["version"], old["piece_bytes"], old["file_pattern"])
@@ -121,14 +123,14 @@ class Output:
 
     def _clear(self) -> None:
         writer, doomed = self._writer, self._old_files()
-        if writer.is_lone:
-            doomed.discard(writer.folder.place(writer.name))  # it stays until the new one is whole
-        names = sorted(place.removeprefix(writer.folder.place("")) for place in doomed)
+        if writer.is_single_file:
+            doomed.discard(writer.folder.path(writer.name))  # it stays until the new one is whole
+        names = sorted(place.removeprefix(writer.folder.path("")) for place in doomed)
         self._work.write(_DOOMED, json.dumps(names).encode())
         for name in (JOURNAL, PARTS):
             (self._work / name).remove_tree()
         self._work.write(JOB, self._description())
-        writer.home.remove([NAME])
+        writer.meta_dir.remove([NAME])
         writer.folder.remove(names)
         self._work.remove([_DOOMED])
 
@@ -136,22 +138,22 @@ class Output:
         """Where earlier jobs wrote at this output."""
         writer = self._writer
         doomed = json.loads(self._work.read_if_present(_DOOMED) or b"[]")
-        found = {writer.folder.place(name) for name in doomed if not _leads_out(name)}
+        found = {writer.folder.path(name) for name in doomed if not _leads_out(name)}
         if old := self._old_job():
             found |= _files_like(writer, old["file_pattern"])
-            if writer.is_lone and not self._may_have_written(old):
+            if writer.is_single_file and not self._may_have_written(old):
                 found -= _matching(writer.folder, old["file_pattern"])
         try:
-            manifest = read_manifest(writer.home)
+            manifest = read_manifest(writer.meta_dir)
         except ShardmillError:
             if not self._overwrite:
                 raise
             return found | _files_like(writer, writer.file_pattern)
         if manifest:
-            found |= {writer.home.place(name) for name in (NAME, *manifest.files)}
+            found |= {writer.meta_dir.path(name) for name in (NAME, *manifest.files)}
             for shard in manifest.shards:
-                found |= {writer.home.place(shard.sidecar(kind)) for kind in shard.sidecars}
-                found |= {writer.folder.place(name) for name in (shard.file, *shard.companions)}
+                found |= {writer.meta_dir.path(shard.sidecar(kind)) for kind in shard.sidecars}
+                found |= {writer.folder.path(name) for name in (shard.file, *shard.companions)}
         return found
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
@@ -196,20 +198,20 @@ class Output:
 
     def _refusal(self, fault: str, found: list[str]) -> ShardmillError:
         return ShardmillError(
-            f"{self._writer.place} {fault}: {'; '.join(found)}. "
+            f"{self._writer.path} {fault}: {'; '.join(found)}. "
             "Write somewhere else, or add --overwrite to replace it"
         )
 
 
 def _files_like(writer: Writer, pattern: str) -> set[str]:
     """The files that exist, of all that a job whose shards match `pattern` may write."""
-    fixed = {writer.home.place(name) for name in _FIXED_NAMES if writer.home.stat(name)}
-    sidecars = _matching(writer.home / INDEX, rf"{pattern}\.(starts|origins|mask)")
+    fixed = {writer.meta_dir.path(name) for name in _FIXED_NAMES if writer.meta_dir.stat(name)}
+    sidecars = _matching(writer.meta_dir / INDEX, rf"{pattern}\.(starts|origins|mask)")
     return fixed | sidecars | _matching(writer.folder, pattern)
 
 
 def _matching(folder: Folder, pattern: str) -> set[str]:
-    return {folder.place(name) for name in folder.listing()[0] if re.fullmatch(pattern, name)}
+    return {folder.path(name) for name in folder.listing()[0] if re.fullmatch(pattern, name)}
 
 
 def _leads_out(name: str) -> bool:

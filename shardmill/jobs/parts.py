@@ -9,9 +9,9 @@ import numpy as np
 
 from shardmill.jobs.job import Encoded
 from shardmill.jobs.orders import Part, Segment
-from shardmill.store.checksums import SummedFile, checksum
-from shardmill.store.manifest import ORIGIN
-from shardmill.store.writer import Chunk, Writer
+from shardmill.shards.checksums import SummedFile, checksum
+from shardmill.shards.manifest import ORIGIN
+from shardmill.shards.writer import Chunk, Writer
 
 
 class PartWriter:

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
-from shardmill.console import plural, say, short
 from shardmill.errors import ShardmillError
+from shardmill.io.console import plural, say, short
+from shardmill.io.lock import locked
 from shardmill.jobs.driver import Driver
+from shardmill.jobs.executors.local import LocalPool, WorkerDied
+from shardmill.jobs.executors.pool import Pool
 from shardmill.jobs.job import PAST_THE_LIMIT, Job
 from shardmill.jobs.journal import Journal, read_journal
 from shardmill.jobs.ledger import Ledger
-from shardmill.jobs.local_pool import LocalPool, WorkerDied
-from shardmill.jobs.lock import locked
 from shardmill.jobs.orders import PARTS, Step
 from shardmill.jobs.output import Output
-from shardmill.jobs.pool import Pool
 from shardmill.jobs.schedule import Schedule
 from shardmill.jobs.watch import Watch
 from shardmill.jobs.worker import Worker
-from shardmill.store.manifest import INDEX, Manifest, ShardEntry
+from shardmill.shards.manifest import INDEX, Manifest, ShardEntry
 
 _INPUT_WORTH_A_WORKER = 2 << 20  # on less, loading the tokenizer takes longer than the work
 
@@ -49,7 +49,7 @@ def run_job(
     if (manifest := output.finished()) and not any(work.listing()):
         return Outcome(manifest)
     output.check_is_ours()
-    with ExitStack() as cleanup, locked(work, job.writer.place) as check_lock:
+    with ExitStack() as cleanup, locked(work, job.writer.path) as check_lock:
         cleanup.callback(output.tidy)
         # Again, now that nobody else can be at work.
         if manifest := output.finished():
@@ -78,7 +78,7 @@ def run_job(
 
 def _resume(job: Job) -> Ledger:
     writer, ledger = job.writer, Ledger(job)
-    files, sidecars = writer.folder.listing()[0], (writer.home / INDEX).listing()[0]
+    files, sidecars = writer.folder.listing()[0], (writer.meta_dir / INDEX).listing()[0]
 
     def is_still_true(fact: Step | ShardEntry) -> bool:
         return isinstance(fact, Step) or (
@@ -93,7 +93,7 @@ def _resume(job: Job) -> Ledger:
     writer.work.remove(parts - ledger.needed_parts())
     if ledger.tokens_seen:
         done = f"{short(ledger.tokens_seen)} tokens and {plural(len(ledger.shards), 'shard')}"
-        say(f"resuming {writer.place}, with {done} done")
+        say(f"resuming {writer.path}, with {done} done")
     return ledger
 
 
@@ -122,7 +122,7 @@ def _pool(job: Job, ray: str | None) -> Pool:
     worker = Worker(job.encoder, job.writer, job.step_bytes)
     if ray is None:
         return LocalPool(worker)
-    from shardmill.jobs.ray_pool import RayPool
+    from shardmill.jobs.executors.ray import RayPool
 
     return RayPool(worker, ray, job.worker_env)
 
@@ -137,7 +137,7 @@ def _check_worthwhile(job: Job, ledger: Ledger) -> None:
         raise _Pointless(f"no documents in {inputs}" + (f" (skipped: {skipped})" * bool(skipped)))
     if job.no_train_advice and not ledger.cutters["train"].tokens:
         advice = job.no_train_advice(ledger.cutters["val"].tokens)
-        raise _Pointless(f"{job.writer.place} was not made: {advice}")
+        raise _Pointless(f"{job.writer.path} was not made: {advice}")
 
 
 def _write_manifest(job: Job, ledger: Ledger) -> Manifest:

@@ -2,10 +2,10 @@
 
 import shutil
 
-from shardmill.console import Progress, byte_size, say, short
+from shardmill.io.console import Progress, byte_size, say, short
+from shardmill.io.folder import is_remote
 from shardmill.jobs.job import Job
 from shardmill.jobs.ledger import Ledger
-from shardmill.store.folder import is_remote
 
 
 class Watch:
@@ -21,7 +21,7 @@ class Watch:
         done, before = self._done_now(), self._done
         self._done = done
         self.progress.advance(done - before, f"{short(tokens)} tokens")
-        if writer.is_lone:
+        if writer.is_single_file:
             advice = "give folders as SRC and DST, or use --to raw"
             writer.check_shard_size(tokens, advice)
         if not self._has_checked_disk and tokens and self._ledger.input_seen:
@@ -41,6 +41,6 @@ class Watch:
         needed = to_come * (job.writer.vocabulary.dtype.itemsize + job.writer.has_mask)
         if needed > (free := shutil.disk_usage(job.writer.folder.location).free):
             say(
-                f"warning: {job.writer.place} will need about {byte_size(needed)} more, and its "
+                f"warning: {job.writer.path} will need about {byte_size(needed)} more, and its "
                 f"disk has {byte_size(free)} free. If it fills, make room and run the same command"
             )

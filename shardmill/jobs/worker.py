@@ -13,8 +13,8 @@ from shardmill.errors import ShardmillError
 from shardmill.jobs.job import PAST_THE_LIMIT, Encoded, Encoder, Problem
 from shardmill.jobs.orders import Assemble, Discard, Encode, Lost, Order, Part, Segment, Step
 from shardmill.jobs.parts import PartWriter, cut_out, read_part
-from shardmill.store.manifest import ShardEntry
-from shardmill.store.writer import Chunk, Writer
+from shardmill.shards.manifest import ShardEntry
+from shardmill.shards.writer import Chunk, Writer
 
 
 class _PartLost(Exception):

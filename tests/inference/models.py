@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 import torch
 import transformers
 
+from shardmill.model.config import PRESETS
+from shardmill.model.gpt import GPT
+from shardmill.training.checkpoint import save_checkpoint
 from tests.datasets import byte_tokenizer
-from train.checkpoint import save_checkpoint
-from train.model import GPT
-from train.presets import PRESETS
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"

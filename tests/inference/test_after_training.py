@@ -5,11 +5,11 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from shardmill.text.chat import ChatEncoder
+from shardmill.cli import evaluate, export, generate
+from shardmill.cli.train import main as train
+from shardmill.tokenizer.chat import ChatEncoder
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.inference.models import from_transformers
-from train import evaluate, export, generate
-from train.__main__ import main as train
 
 pytestmark = pytest.mark.slow
 

@@ -5,12 +5,10 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from transformers import generation
 
+from shardmill.model.generation import Completion, Decoder, Sampling, window_start
+from shardmill.model.gpt import GPT
 from tests.datasets import byte_tokenizer
 from tests.inference.models import logits_of, small_model
-from train.inference.completion import Completion
-from train.inference.decoding import Decoder, window_start
-from train.inference.sampling import Sampling
-from train.model import GPT
 
 
 @pytest.mark.parametrize("preset", ["tiny", "llama-135m", "speedrun"])

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from shardmill.cli import evaluate
 from shardmill.errors import ShardmillError
-from shardmill.store.llmc import write_shard
-from shardmill.vocab import load_tokenizer
+from shardmill.shards.formats.llmc import write_shard
+from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.inference.models import logits_of, make_run, small_model
-from train import evaluate
 
 TEXTS = ["First, a short one.", "Naïve 東京 🙂 " * 5, "x", "And the last of them all. " * 3]
 DOCUMENTS = [list(text.encode()) for text in TEXTS]

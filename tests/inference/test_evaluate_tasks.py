@@ -9,11 +9,11 @@ import torch
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
+from shardmill.cli import evaluate
 from shardmill.errors import ShardmillError
-from shardmill.vocab import load_tokenizer
+from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer
 from tests.inference.models import GPT2, from_transformers, logits_of, make_run, small_model
-from train import evaluate
 
 LAMBADA = [  # the context, and the ending
     ("He was born in the United States of", " America"),

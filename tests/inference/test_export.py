@@ -6,14 +6,14 @@ import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
+from shardmill.cli import export, generate
 from shardmill.errors import ShardmillError
-from shardmill.text.chat import ChatEncoder
-from shardmill.vocab import load_tokenizer
+from shardmill.model.config import PRESETS
+from shardmill.model.pretrained import load_pretrained
+from shardmill.tokenizer import load_tokenizer
+from shardmill.tokenizer.chat import ChatEncoder
 from tests.datasets import byte_tokenizer
 from tests.inference.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
-from train import export, generate
-from train.presets import PRESETS
-from train.pretrained import load_pretrained
 
 TOKENS = range(3, 250, 9)
 CLASSES = {

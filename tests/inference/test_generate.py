@@ -9,11 +9,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
+from shardmill.cli import generate
 from shardmill.errors import ShardmillError
-from shardmill.vocab import load_tokenizer
+from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer
 from tests.inference.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
-from train import generate
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def test_a_lack_of_memory_names_the_flag_to_lower(run, monkeypatch):
     def forward(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("train.model.GPT.forward", forward)
+    monkeypatch.setattr("shardmill.model.gpt.GPT.forward", forward)
     with pytest.raises(ShardmillError, match="lower --batch-size"):
         samples(run)
 

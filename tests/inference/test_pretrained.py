@@ -7,7 +7,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
-from shardmill.vocab import load_tokenizer
+from shardmill.model.pretrained import load_pretrained
+from shardmill.tokenizer import load_tokenizer
 from tests.inference.models import (
     GPT2,
     SMOLLM2,
@@ -17,7 +18,6 @@ from tests.inference.models import (
     save_with_transformers,
     small_model,
 )
-from train.pretrained import load_pretrained
 
 TOKENS = range(3, 250, 9)
 LLAMA3_ROPE = {

@@ -1,0 +1,86 @@
+"""What every command shares: its parser, and how it ends. It imports nothing heavy."""
+
+import argparse
+import errno
+import io
+import os
+import re
+import sys
+from collections.abc import Callable
+from decimal import Decimal
+from typing import NoReturn
+
+from shardmill.errors import _SUFFIXES, KEYWORDS, SettingError, ShardmillError
+from shardmill.io.console import say
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
+    def __init__(self, prog: str, description: str | None = None, epilog: str = "") -> None:
+        # Abbreviations would stop working whenever a later release adds a similar flag.
+        super().__init__(
+            prog=prog,
+            description=description,
+            epilog=epilog or None,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def count(text: str) -> int:
+    """Parse a positive count such as 4096, 100M or 1.5B. For `type=` of a flag."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", text.lower().replace("_", ""))
+    value = Decimal(match[1]) * _SUFFIXES[match[2]] if match else Decimal(0)
+    if value < 1 or value != int(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count above zero, such as 8 or 100M")
+    return int(value)
+
+
+def add_job_flags(parser: Parser, *, tokenizes: bool = True) -> None:
+    group = parser.add_argument_group("running")
+    add = group.add_argument
+    add("--workers", type=count, metavar="N", help="default: one for each usable core")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT, or auto")
+    add("--overwrite", action="store_true", help="replace what an earlier job wrote at the output")
+    if tokenizes:
+        about = "reference leaves the fast engine out; the tokens are the same"
+        add("--engine", choices=["auto", "reference"], default="auto", help=about)
+    else:
+        parser.set_defaults(engine="auto")
+
+
+def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> NoReturn:
+    """Run a command and exit. A mistake that is not ours ends in a line, not a traceback."""
+    if not uses_blas:  # importing NumPy would start a spinning thread for every core
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that are not UTF-8
+    token = KEYWORDS.set({})  # messages keep their flags
+    try:
+        status = main()
+        sys.stdout.flush()
+    except ShardmillError as error:
+        _fail(str(error), 2 if isinstance(error, SettingError) else 1)
+    except BrokenPipeError:  # as in `... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = ". Make room, then run the same command to carry on" if full else ""
+        _fail(f"{place}{error.strerror or error}{advice}")
+    except KeyboardInterrupt as interrupt:
+        say(": ".join(["interrupted", *interrupt.args]))
+        sys.exit(130)
+    finally:
+        KEYWORDS.reset(token)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    say(f"error: {message}")
+    sys.exit(status)

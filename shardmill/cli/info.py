@@ -1,0 +1,138 @@
+"""`python -m shardmill info`."""
+
+import json
+from argparse import Namespace
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from shardmill.cli.opening import open_shards
+from shardmill.io.console import byte_size, plural, say, short
+from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Identity
+
+_PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_BAR_WIDTH = 40
+_BASES = {
+    "manifest": "",
+    "stamp": ", by the stamp in its header",
+    "given": ", as given",
+    "metadata": ", by its metadata",
+    "magic": ", by its header and its ids",
+    "guess": ", by a guess from its ids",
+}
+
+
+def run(flags: Namespace) -> None:
+    reader, identity = open_shards(flags)
+    facts = _facts(reader, identity)
+    print(json.dumps(facts, indent=1) if flags.json else "\n".join(_lines(facts)))
+    if reader.shards.gap:
+        say(f"warning: {reader.shards.path} seems to lack {reader.shards.gap}")
+    if identity.basis == "unknown":
+        say(identity.doubt)
+
+
+def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
+    shards, manifest = reader.shards, reader.shards.manifest
+    lengths, val_documents = _lengths(reader)
+    documents = {"val": val_documents, "train": lengths.total() - val_documents}
+    counts = manifest.counts if manifest and len(manifest.shards) == len(shards.shards) else {}
+    return {
+        "path": shards.path,
+        "format": shards.format,
+        "dtype": shards.dtype.name,
+        "tokenizer": identity.name,
+        "vocab_size": identity.vocab_size,
+        "fingerprint": identity.fingerprint,
+        "known_from": identity.basis,
+        "delimiter": identity.delimiters.delimiter,
+        "delimiter_side": identity.delimiters.side,
+        "has_mask": shards.mask is not None,
+        "shards": len(shards.shards),
+        "tokens": reader.length,
+        "documents": lengths.total(),
+        "text_bytes": counts.get("text_bytes") or None,
+        "skipped": counts.get("skipped", {}),
+        "splits": {
+            split: {
+                "shards": len(shards.only(split).shards),
+                "tokens": shards.only(split).edges[-1],
+                "documents": documents[split],
+            }
+            for split in shards.splits
+        },
+        "lengths": _percentiles(lengths),
+        "histogram": _histogram(lengths),
+    }
+
+
+def _lengths(reader: DocumentReader) -> tuple[Counter[int], int]:
+    """How many documents have each length, and how many begin in val."""
+    lengths: Counter[int] = Counter()
+    if reader.is_undivided:
+        return lengths, 0
+    end_of_val, in_val = reader.shards.only("val").edges[-1], 0
+    last = np.zeros(0, np.int64)
+    for starts in reader.all_starts():
+        in_val += int(starts.searchsorted(end_of_val))
+        edges = np.append(last, starts)
+        values, counts = np.unique(np.diff(edges), return_counts=True)
+        lengths.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        last = edges[-1:]
+    lengths.update((reader.length - last).tolist())
+    return lengths, in_val
+
+
+def _percentiles(lengths: Counter[int]) -> dict[str, float]:
+    if not lengths:
+        return {}
+    values = sorted(lengths)
+    ranks = np.cumsum([lengths[value] for value in values])
+    found = {
+        name: values[ranks.searchsorted(ranks[-1] * share / 100)]
+        for name, share in _PERCENTILES.items()
+    }
+    return found | {"mean": round(sum(v * n for v, n in lengths.items()) / lengths.total(), 1)}
+
+
+def _histogram(lengths: Counter[int]) -> list[dict[str, int]]:
+    """Each bin is twice as wide as the one before."""
+    bins: Counter[int] = Counter()
+    for length, documents in lengths.items():
+        bins[length.bit_length()] += documents
+    bits = range(min(bins, default=0), max(bins, default=-1) + 1)
+    return [{"from": 2**bit // 2, "to": 2**bit - 1, "documents": bins[bit]} for bit in bits]
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    vocabulary = "unknown"
+    if facts["vocab_size"]:
+        basis = _BASES[facts["known_from"]]
+        vocabulary = f"{facts['tokenizer'] or 'unnamed'}, {facts['vocab_size']:,} ids{basis}"
+    side = facts["delimiter_side"].replace("both", "around")
+    rows = {
+        "format": f"{facts['format']}, {facts['dtype']}" + ", with a loss mask" * facts["has_mask"],
+        "vocabulary": vocabulary,
+        "delimiter": "none" if side == "none" else f"{facts['delimiter']}, {side} each document",
+    }
+    for split, held in facts["splits"].items():
+        parts = [plural(held[f"{noun}s"], noun) for noun in ("token", "document", "shard")]
+        rows[split] = ", ".join(parts)
+    if size := facts["text_bytes"]:
+        rows["text"] = f"{byte_size(size)}, {size / facts['tokens']:.2f} bytes per token"
+    if facts["skipped"]:
+        rows["skipped"] = ", ".join(f"{n:,} {why}" for why, n in facts["skipped"].items())
+    if facts["lengths"]:
+        rows["lengths"] = ", ".join(f"{name} {n:,.0f}" for name, n in facts["lengths"].items())
+    lines = [facts["path"], *(f"  {name:<11} {value}" for name, value in rows.items())]
+
+    if histogram := facts["histogram"]:
+        lines += ["", f"  {'tokens':>17}  documents"]
+    tallest = max((entry["documents"] for entry in histogram), default=1)
+    for entry in histogram:
+        bar = "#" * -(-_BAR_WIDTH * entry["documents"] // tallest)
+        label = f"{entry['from']:,}-{entry['to']:,}"
+        lines.append(f"  {label:>17}  {short(entry['documents']):>5} {bar}".rstrip())
+    return lines

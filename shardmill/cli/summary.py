@@ -1,0 +1,58 @@
+"""Runs a job for a command, and prints its summary."""
+
+import argparse
+
+from shardmill.io.console import byte_size, plural
+from shardmill.io.folder import shown
+from shardmill.jobs.job import Job
+from shardmill.jobs.run import run_job
+from shardmill.shards.manifest import REPORT, Manifest
+
+_NOTES = {
+    "repaired": "lone surrogates became U+FFFD in {n:,} of the documents",
+    "fragments": "kept {n:,} fragment{s} of a document, with no delimiter added",
+    "lost_bytes": "{n:,} byte{s} could not be kept",
+    "dropped_special_tokens": "dropped {n:,} special token{s}",
+}
+
+
+def run_and_report(job: Job, flags: argparse.Namespace) -> None:
+    outcome = run_job(
+        job, workers=flags.workers, ray=flags.ray, overwrite=flags.overwrite, engine=flags.engine
+    )
+    lines = _summary(job, outcome.manifest)
+    if outcome.workers:
+        rate = f"{byte_size(outcome.text_bytes / outcome.seconds)}/s, " * bool(outcome.text_bytes)
+        lines.append(f"{outcome.seconds:.1f} s, {rate}{plural(outcome.workers, 'worker')}")
+    else:
+        lines.append("already finished: nothing to do")
+    print("\n  ".join(lines))
+
+
+def _summary(job: Job, manifest: Manifest) -> list[str]:
+    counts = manifest.counts
+    text, tokens = counts["text_bytes"], counts["tokens"]
+
+    def amount(number: int, name: str | None) -> str:
+        density = f", {text / number:.2f} bytes per token" if text else ""
+        return f"{number:,} tokens" + f" of {name}" * bool(name) + density
+
+    size = f", {byte_size(text)} of text" if text else ""
+    lines = [f"{job.writer.path}: {plural(counts['documents'], 'document')}{size}"]
+    if source := manifest.settings.get("from"):
+        lines.append(f"in     {amount(counts['source_tokens'], source['name'])}")
+    lines.append(f"out    {amount(tokens, manifest.tokenizer['name'])}")
+    for split in () if job.writer.is_single_file else ("val", "train"):
+        shards = [shard for shard in manifest.shards if shard.split == split]
+        held = f"{sum(s.tokens for s in shards):,} tokens in {plural(len(shards), 'shard')}"
+        lines.append(f"{split:<6} {held if shards else 'none'}")
+    if skipped := counts["skipped"]:
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
+        of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
+        lines.append(f"skipped {sum(skipped.values()):,}{of_rows}: {reasons}")
+    for key, note in _NOTES.items():
+        if number := counts.get(key):
+            lines.append(note.format(n=number, s="s" * (number != 1)))
+    if REPORT in manifest.files:
+        lines.append(f"the places are listed in {shown(job.writer.meta_dir.path(REPORT))}")
+    return lines

@@ -1,0 +1,124 @@
+"""LAMBADA and HellaSwag, posed as lm-evaluation-harness poses lambada_openai and hellaswag."""
+
+import json
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from shardmill.errors import ShardmillError
+
+if TYPE_CHECKING:
+    from shardmill.evals.likelihood import Likelihood
+
+
+@dataclass(frozen=True)
+class Example:
+    context: str
+    choices: list[str]  # each follows the context after one space
+    answer: int = 0
+
+
+class Task(ABC):
+    """The examples of one JSONL file, or the first `limit` of them."""
+
+    title: ClassVar[str]
+
+    def __init__(self, path: Path, limit: int | None = None) -> None:
+        with path.open("rb") as file:
+            lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+            self.examples = [self._read(line, f"{path}:{n}") for n, line in islice(lines, limit)]
+        if not self.examples:
+            raise ShardmillError(f"{path} is empty: give {self.title}'s JSONL file")
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """(context, ending) for every choice of every example."""
+        return [(each.context, f" {choice}") for each in self.examples for choice in each.choices]
+
+    @abstractmethod
+    def metrics(self, likelihoods: Sequence["Likelihood"]) -> dict[str, float]:
+        """The scores, given the likelihood of each of `pairs`."""
+
+    @abstractmethod
+    def _example(self, row: dict[str, Any]) -> Example:
+        """Raises ValueError, which says what is wrong with the row."""
+
+    def _read(self, line: bytes, place: str) -> Example:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            row = None
+        if not isinstance(row, dict):
+            raise ShardmillError(f"{place} is not a JSON object: give {self.title}'s JSONL file")
+        try:
+            return self._example(row)
+        except ValueError as error:
+            raise ShardmillError(f"{place} is no {self.title} example: {error}") from None
+
+
+class Lambada(Task):
+    """Guess the last word of a passage."""
+
+    title = "LAMBADA"
+
+    def _example(self, row: dict[str, Any]) -> Example:
+        context, _, word = _text(row, "text").rpartition(" ")
+        return Example(context, [word])
+
+    def metrics(self, likelihoods: Sequence["Likelihood"]) -> dict[str, float]:
+        return {
+            "accuracy": fmean(each.is_greedy for each in likelihoods),
+            "perplexity": perplexity(-fmean(each.log_probability for each in likelihoods)),
+        }
+
+
+class HellaSwag(Task):
+    """Pick the right one of four endings."""
+
+    title = "HellaSwag"
+
+    def _example(self, row: dict[str, Any]) -> Example:
+        topic, before, last = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
+        endings, label = row.get("endings"), str(row.get("label"))
+        if not isinstance(endings, list) or not all(isinstance(each, str) for each in endings):
+            raise ValueError("its 'endings' is not a list of texts")
+        if not label.isdecimal() or int(label) >= len(endings):
+            raise ValueError("its 'label' names no ending. The test split has none: give val")
+        context = _without_markup(f"{topic}: {before} {last.capitalize()}")
+        return Example(context, [_without_markup(ending) for ending in endings], int(label))
+
+    def metrics(self, likelihoods: Sequence["Likelihood"]) -> dict[str, float]:
+        remaining, right, right_per_character = iter(likelihoods), [], []
+        for example in self.examples:
+            totals = [each.log_probability for each in islice(remaining, len(example.choices))]
+            rates = [
+                total / len(choice) if choice else -math.inf
+                for total, choice in zip(totals, example.choices, strict=True)
+            ]
+            right.append(totals.index(max(totals)) == example.answer)
+            right_per_character.append(rates.index(max(rates)) == example.answer)
+        return {"accuracy": fmean(right), "accuracy_norm": fmean(right_per_character)}
+
+
+def perplexity(loss: float) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf
+
+
+def _text(row: dict[str, Any], key: str) -> str:
+    if not isinstance(text := row.get(key), str):
+        raise ValueError(f"it has no text in {key!r}")
+    return text
+
+
+def _without_markup(text: str) -> str:
+    """Examples from WikiHow carry tags such as [title] and [step]."""
+    sentences = text.strip().replace(" [title]", ". ")
+    return re.sub(r"\[.*?\]", "", sentences).replace("  ", " ")

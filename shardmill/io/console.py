@@ -1,0 +1,98 @@
+"""Notes and progress on stderr, and numbers as people read them."""
+
+import functools
+import sys
+import time
+from typing import Self
+
+from shardmill.errors import reworded
+
+_SECONDS_BETWEEN_PLAIN_LINES = 10
+
+
+def short(number: float) -> str:
+    """Round to three digits: 56,326,143 becomes 56.3M."""
+    for suffix in ("", "K", "M", "B"):
+        if abs(number) < 999.5:
+            return f"{number:.3g}{suffix}"
+        number /= 1000
+    return f"{number:.3g}T"
+
+
+def byte_size(number: float) -> str:
+    """Round a number of bytes to three digits: 156 MB."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if number < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:,.1f} TB"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a document cannot act on the terminal."""
+    if text.replace("\n", "").isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    """Print a note on stderr, above the progress bar if there is one."""
+    message = reworded(message)
+    if "tqdm" in sys.modules and sys.stderr.isatty():
+        sys.modules["tqdm"].tqdm.write(message, file=sys.stderr)
+    else:
+        print(message, file=sys.stderr, flush=True)
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    say(message)
+
+
+class Progress:
+    """Rate and time left: a bar on a terminal, and a plain line now and then elsewhere."""
+
+    def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._done = self._done_at_start = done
+        self._started = self._printed = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc=label, total=total, initial=done, unit=unit, unit_scale=True, leave=False
+            )
+
+    def advance(self, amount: int, note: str = "") -> None:
+        self._done += amount
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(amount)
+        elif now - self._printed >= _SECONDS_BETWEEN_PLAIN_LINES:
+            self._printed = now
+            say(self._plain_line(now) + (f", {note}" if note else ""))
+
+    def _plain_line(self, now: float) -> str:
+        def amount(number: float) -> str:
+            return byte_size(number) if self._unit == "B" else f"{short(number)} {self._unit}"
+
+        rate = (self._done - self._done_at_start) / (now - self._started)
+        line = f"{self._label}: {amount(self._done)}, {amount(rate)}/s"
+        if self._total and rate:
+            minutes, seconds = divmod(int(max(self._total - self._done, 0) / rate), 60)
+            left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+            line += f", {min(self._done / self._total, 1):.0%} done, {left} left"
+        return line
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,73 @@
+"""An input file, and the piece of it that one task reads."""
+
+import re
+from dataclasses import InitVar, dataclass, field
+from typing import Any
+
+from shardmill.errors import ShardmillError
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """Safe to show and to store.
+
+    A URL with a password or a signed query is kept in `address`, which is not a field: it
+    reaches workers by pickle, but stays out of `asdict`, `repr` and comparisons.
+    """
+
+    path: str  # absolute, or a URL
+    size: int  # 0 also when a server does not tell
+    version: str  # whatever shows a change: modification time, ETag or content hash
+    private_url: InitVar[str | None] = None
+
+    def __post_init__(self, private_url: str | None) -> None:
+        self.__dict__["_address"] = private_url or self.path
+
+    @property
+    def address(self) -> str:
+        return self.__dict__["_address"]
+
+    @property
+    def is_remote(self) -> bool:
+        return is_url(self.path)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.path.startswith("hf:")
+
+    @property
+    def is_on_web(self) -> bool:
+        return self.is_on_hub or is_web_url(self.path)
+
+
+@dataclass(frozen=True)
+class FileRange:
+    input: int  # the file's number in the list of inputs
+    file: InputFile
+    size: int  # about how many bytes of the file it covers
+    format: str | None = None  # None for a whole file, which nobody has looked into yet
+    start: int = 0  # in rows for Parquet, else in bytes
+    stop: int | None = None
+    splits_row_group: bool = False  # it is then cheap to read only after the piece before it
+    link: Any = field(default=None, repr=False, compare=False)  # the planner's, for a Hub file
+
+
+def changed_error(file: InputFile) -> ShardmillError:
+    return ShardmillError(f"{file.path} changed while it was in use. Start again once it is final")
+
+
+def is_web_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
+def is_url(source: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", source) is not None
+
+
+def without_secrets(source: str) -> str:
+    """Drop a URL's user, password and query. Any other source comes back as it is."""
+    if not is_url(source):
+        return source
+    if is_web_url(source):
+        source = re.split(r"[?#]", source)[0]
+    return re.sub(r"^(\w+://)[^/]*@", r"\1", source)

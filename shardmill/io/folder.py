@@ -1,0 +1,155 @@
+"""A folder, on a disk or in an object store, behind the few operations that both offer."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+from shardmill.io.atomic import atomic_file
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str  # whatever shows a change: a modification time or an ETag
+
+
+@dataclass(frozen=True)
+class Folder(ABC):
+    location: str
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self.path(name))
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.location, name)
+
+    def read_if_present(self, name: str) -> bytes | None:
+        try:
+            return self.read(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, name: str, data: bytes, drafts: "Folder | None" = None) -> None:
+        with self.create(name, drafts) as file:
+            file.write(data)
+
+    @abstractmethod
+    def listing(self) -> tuple[dict[str, Stat], list[str]]:
+        """The files and the subfolders. A folder that does not exist has neither."""
+
+    @abstractmethod
+    def stat(self, name: str) -> Stat | None:
+        """None unless `name` is a file."""
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
+
+    @abstractmethod
+    def create(self, name: str, drafts: "Folder | None" = None) -> AbstractContextManager[BinaryIO]:
+        """A file that gets its name only once it is whole and durable."""
+
+    @abstractmethod
+    def create_scratch(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A file that may be left partial, for a reader who checks it."""
+
+    @abstractmethod
+    def create_exclusively(self, name: str, data: bytes) -> None:
+        """Raises FileExistsError if there is such a file."""
+
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None:
+        """Remove those that exist."""
+
+    @abstractmethod
+    def remove_tree(self) -> None: ...
+
+    @abstractmethod
+    def remove_if_empty(self) -> None: ...
+
+
+class LocalFolder(Folder):
+    def listing(self) -> tuple[dict[str, Stat], list[str]]:
+        try:
+            entries = list(os.scandir(self.location))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}, []
+        files = {entry.name: found for entry in entries if (found := self.stat(entry.name))}
+        return files, sorted(entry.name for entry in entries if entry.is_dir())
+
+    def stat(self, name: str) -> Stat | None:
+        try:
+            status = os.stat(self.path(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        is_file = stat.S_ISREG(status.st_mode)
+        return Stat(status.st_size, str(status.st_mtime_ns)) if is_file else None
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        with open(self.path(name), "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def create(self, name: str, drafts: Folder | None = None) -> AbstractContextManager[BinaryIO]:
+        return atomic_file(self._with_parents(name), Path(drafts.location) if drafts else None)
+
+    @contextlib.contextmanager
+    def create_scratch(self, name: str) -> Iterator[BinaryIO]:
+        try:
+            with self._with_parents(name).open("wb") as file:
+                yield file
+        except OSError as error:
+            error.filename = error.filename or self.path(name)
+            raise
+
+    def create_exclusively(self, name: str, data: bytes) -> None:
+        with self._with_parents(name).open("xb") as file:
+            file.write(data)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            Path(self.path(name)).unlink(missing_ok=True)
+
+    def remove_tree(self) -> None:
+        shutil.rmtree(self.location, ignore_errors=True)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.location)
+
+    def _with_parents(self, name: str) -> Path:
+        path = Path(self.path(name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+def is_remote(location: str) -> bool:
+    return re.match(r"(?!file:)[A-Za-z][A-Za-z0-9+]+://", location) is not None
+
+
+def folder_at(location: str | os.PathLike[str]) -> Folder:
+    location = os.fspath(location)
+    if is_remote(location):
+        from shardmill.io.bucket import BucketFolder
+
+        return BucketFolder(location.rstrip("/"))
+    return LocalFolder(os.path.abspath(os.path.expanduser(location.removeprefix("file://"))))
+
+
+def parent_and_name(location: str | os.PathLike[str]) -> tuple[Folder, str]:
+    whole = folder_at(location)
+    parent, name = os.path.split(whole.location)
+    if is_remote(whole.location) and not is_remote(parent):  # a bucket has no parent
+        return whole, ""
+    return type(whole)(parent), name
+
+
+def shown(location: str) -> str:
+    """A location for messages: relative, if it lies below the working directory."""
+    return location.removeprefix(os.path.join(os.getcwd(), ""))

@@ -1,0 +1,255 @@
+"""Datasets on the Hugging Face Hub. A file is read at one commit, and known by its content hash."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import say, say_once
+from shardmill.io.files import InputFile, without_secrets
+from shardmill.io.retries import PASSING_STATUSES, Refused, Transient, retried
+
+_GATED = "is gated. Accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
+_REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
+_DATASET = re.compile(
+    rf"hf:{_REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
+)
+_FILES = re.compile(
+    rf"hf://datasets/{_REPO}(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?(?:/(?P<path>.*))?"
+)
+
+
+def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[InputFile]:
+    """The files of a Hub dataset that match a glob, sorted by path."""
+    from fsspec.utils import glob_translate
+
+    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    matches = re.compile(glob_translate(pattern)).match
+    with _explained(repo):
+        commit = _resolve_revision(repo, revision)
+        files = _list_files(
+            repo, commit, folder, recursive="/" in pattern[len(folder) + 1 :] or "**" in pattern
+        )
+    found = [files[path] for path in sorted(files) if matches(path)]
+    if not found:
+        raise ShardmillError(f"no file of the Hub dataset {repo} matches {pattern}")
+    return found
+
+
+def dataset_inputs(source: str) -> list[InputFile]:
+    """Resolve hf:org/name[@revision][:config[:split]], or hf://datasets/org/name/glob."""
+    if (match := _FILES.fullmatch(source)) and match["path"]:
+        if not match["path"].endswith("/"):
+            return hub_inputs(match["repo"], match["path"], match["revision"])
+        below = hub_inputs(match["repo"], match["path"] + "**", match["revision"])
+        root = f"hf://datasets/{match['repo']}@{commit_of(below[0])}/{match['path']}"
+        from shardmill.readers.listing import data_among
+
+        return data_among(below, root, source)
+    match = match or _DATASET.fullmatch(source)
+    if not match:
+        raise ShardmillError(f"{source}: write a Hub dataset as hf:org/name[:config[:split]]")
+    repo, config, split = (match.groupdict().get(key) for key in ("repo", "config", "split"))
+    assert repo
+    with _explained(repo):
+        commit = _resolve_revision(repo, match["revision"])
+        paths = _pick_split(_files_by_split(repo, commit, config or None), split, source)
+        folder = os.path.commonpath([os.path.dirname(path) for path in paths])
+        files = _list_files(repo, commit, folder, recursive=True)
+    return [files[path] for path in paths]
+
+
+def request_for(path: str) -> tuple[str, dict[str, str]]:
+    """The URL of a Hub file, and the headers that only the Hub itself may see."""
+    repo, commit, name = _parts(path)
+    url = f"{_endpoint()}/datasets/{repo}/resolve/{commit}/{quote(name)}"
+    token = None if urlsplit(url).username else _token()
+    return url, {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def client_env(files: Sequence[InputFile]) -> dict[str, str]:
+    """What a process on another machine needs, to read these files as this one does."""
+    if not any(file.is_on_hub for file in files):
+        return {}
+    return {"HF_ENDPOINT": _endpoint()} | ({"HF_TOKEN": token} if (token := _token()) else {})
+
+
+def commit_of(file: InputFile) -> str | None:
+    return _parts(file.path)[1] if file.is_on_hub else None
+
+
+def update_inputs(
+    files: Sequence[InputFile], recorded: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Move recorded Hub files to the commits of `files`, so that only their content can differ."""
+    # One file may be an input at two commits, so its own path comes first.
+    current = {file.path: file for file in files if file.is_on_hub}
+    by_name = {_parts(path)[::2]: file for path, file in current.items()}
+
+    def updated(entry: dict[str, Any]) -> dict[str, Any]:
+        if not entry["path"].startswith("hf:"):
+            return entry
+        (repo, commit, name), version = _parts(entry["path"]), entry["version"]
+        if not (file := current.get(entry["path"]) or by_name.get((repo, name))):
+            return entry
+        if version == commit:  # the first release recorded no hash
+            version = file.version if commit == commit_of(file) else _hash_at(repo, commit, name)
+        if version and version != file.version:
+            say_once(f"{repo} has changed on the Hub. Its earlier files are at {repo}@{commit}")
+        return entry | {"path": file.path, "version": version}
+
+    return list(map(updated, recorded))
+
+
+def _hash_at(repo: str, commit: str, name: str) -> str | None:
+    file = _earlier_files(repo, commit, name.rpartition("/")[0]).get(name)
+    return file.version if file else None
+
+
+@functools.lru_cache(maxsize=16)
+def _earlier_files(repo: str, commit: str, folder: str) -> dict[str, InputFile]:
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    with _explained(repo):
+        try:
+            return _list_files(repo, commit, folder, recursive=False)
+        except RevisionNotFoundError:
+            say_once(f"{repo} no longer has the commit {commit}, so its files count as changed")
+            return {}
+
+
+def _parts(path: str) -> tuple[str, str, str]:
+    """The repository, the commit, and the file's name there."""
+    match = _FILES.fullmatch(path)
+    assert match, "only this module makes hf:// paths"
+    return match["repo"], match["revision"], match["path"]
+
+
+def _token() -> str | None:
+    from huggingface_hub import constants, get_token
+
+    return None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+
+
+def _endpoint() -> str:
+    from huggingface_hub import constants
+
+    return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+
+
+def _api() -> Any:
+    from huggingface_hub import HfApi
+
+    return HfApi(endpoint=_endpoint())
+
+
+def _resolve_revision(repo: str, revision: str | None) -> str:
+    return _ask(
+        repo, lambda: _api().dataset_info(repo, revision=revision, expand=["sha"], timeout=30)
+    ).sha
+
+
+def _ask(repo: str, call: Callable[[], Any]) -> Any:
+    """huggingface_hub retries only the later pages of a listing by itself."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    def ask() -> Any:
+        try:
+            return call()
+        except HfHubHTTPError as error:
+            status, headers = error.response.status_code, error.response.headers
+            if status in PASSING_STATUSES:
+                raise Refused(status, headers, by_hub=True) from None
+            raise
+        except Exception as error:
+            # By name, since its releases differ in which HTTP client they use.
+            if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+                raise Transient(f"no answer from {without_secrets(_endpoint())}") from None
+            raise
+
+    return retried(ask, f"the Hub dataset {repo}", first_contact=True)
+
+
+def _list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    where = {"recursive": recursive, "revision": commit, "repo_type": "dataset"}
+    try:
+        entries = _ask(repo, lambda: list(_api().list_repo_tree(repo, folder or None, **where)))
+    except EntryNotFoundError:
+        return {}
+    files = {}
+    for entry in entries:
+        if hasattr(entry, "size"):
+            content = entry.lfs.sha256 if entry.lfs else entry.blob_id
+            if "*" in content:  # hidden from those who may not read the file
+                raise ShardmillError(f"the Hub dataset {repo} {_GATED}")
+            path = f"hf://datasets/{repo}@{commit}/{entry.path}"
+            files[entry.path] = InputFile(path, entry.size, content)
+    return files
+
+
+def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
+    """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
+    import datasets
+
+    # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
+    repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
+    # It would also report each look-up to a host other than the endpoint.
+    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        builder = datasets.load_dataset_builder(repo_path, config, revision=commit)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
+    splits = {}
+    for split, urls in (builder.config.data_files or {}).items():
+        matches = [_FILES.fullmatch(url) for url in urls]
+        if not all(match and match["repo"] == repo for match in matches):
+            raise ShardmillError(
+                f"the card of the Hub dataset {repo} names files that lie elsewhere. "
+                "Give their addresses as sources"
+            )
+        splits[str(split)] = [match["path"] for match in matches if match]
+    return splits
+
+
+def _pick_split(splits: dict[str, list[str]], split: str | None, source: str) -> list[str]:
+    if split is None:
+        split = next(iter(splits)) if len(splits) == 1 else "train"
+        if others := [name for name in splits if name != split and split in splits]:
+            say(f"{source}: reading the split {split}, and not {', '.join(others)}")
+    if not splits.get(split):
+        raise ShardmillError(
+            f"{source} has no split {split!r}. "
+            f"Name one as hf:org/name:config:split, from: {', '.join(splits)}"
+        )
+    return splits[split]
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except ShardmillError:
+        raise
+    except errors.GatedRepoError:
+        problem = _GATED
+    except errors.RepositoryNotFoundError:
+        problem = "was not found. Check the name; if it is private, set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = "has no such revision. Give a branch, tag or commit"
+    except Exception as error:  # `datasets` and the HTTP client share no narrower base class
+        reason = " ".join(str(error).split("\nExample of usage")[0].split())[:400]
+        problem = f"cannot be listed at {without_secrets(_endpoint())}: {reason or repr(error)}"
+        if reason.startswith(("BuilderConfig", "Config name is missing")):
+            problem = f"needs one of its configs, as hf:{repo}:CONFIG. {reason}"
+    else:
+        return
+    raise ShardmillError(f"the Hub dataset {repo} {problem}")

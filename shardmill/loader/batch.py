@@ -1,0 +1,100 @@
+"""What a loader yields."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+IGNORE_INDEX = -100  # what torch's cross_entropy ignores
+PADDING = -1  # in document, source, row_source and row_id
+
+
+class Segment(NamedTuple):
+    """A run of tokens in a row that come from one document."""
+
+    length: int
+    document: int
+    source: int
+
+
+class Batch:
+    """One rank's rows of one step.
+
+    `x` and `y` are int64 tensors of shape [rows, seq_len], and `y` is -100 where there is no loss.
+    The other fields are worked out on first use. `document`, `source` and `position` have the same
+    shape, and `row_source` and `row_id` are NumPy arrays with one entry a row.
+    """
+
+    def __init__(
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        row_sources: Sequence[int],
+        row_ids: Sequence[int],
+        segments: Callable[[], Sequence[Sequence[Segment]]],
+    ) -> None:
+        self.x, self.y = torch.from_numpy(x), torch.from_numpy(y)
+        self._row_sources, self._row_ids, self._segments = row_sources, row_ids, segments
+
+    def __repr__(self) -> str:
+        return f"<Batch of {self.x.shape[0]} x {self.x.shape[1]} tokens>"
+
+    @cached_property
+    def document(self) -> torch.Tensor:
+        """The number of each token's document, and -1 on padding."""
+        lengths, documents, _ = self._layout
+        return self._as_tensor(np.repeat(documents, lengths))
+
+    @cached_property
+    def source(self) -> torch.Tensor:
+        """The number of each token's source, and -1 on padding."""
+        lengths, _, sources = self._layout
+        return self._as_tensor(np.repeat(sources, lengths))
+
+    @cached_property
+    def position(self) -> torch.Tensor:
+        """How many tokens of the same document stand before each in its row, and 0 on padding."""
+        lengths, documents, _ = self._layout
+        positions = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        positions[np.repeat(documents == PADDING, lengths)] = 0
+        return self._as_tensor(positions)
+
+    @cached_property
+    def row_source(self) -> np.ndarray:
+        """The number of each row's source, and -1 for an empty row."""
+        return self._per_row(self._row_sources)
+
+    @cached_property
+    def row_id(self) -> np.ndarray:
+        """What tells each row from the others of its source, and -1 for an empty row."""
+        return self._per_row(self._row_ids)
+
+    def pin_memory(self) -> "Batch":
+        """Page-lock x and y, and position if it has been made, for a GPU to copy them unaided."""
+        for name in vars(self).keys() & {"x", "y", "position"}:
+            setattr(self, name, getattr(self, name).pin_memory())
+        return self
+
+    @cached_property
+    def _layout(self) -> np.ndarray:
+        """Lengths, documents and sources of segments that cover the whole batch, row after row."""
+        rows, seq_len = self.x.shape
+        described = self._segments()
+        segments: list[Segment] = []
+        for row in [*described, *[()] * (rows - len(described))]:
+            segments += row
+            segments.append(Segment(seq_len - sum(part.length for part in row), PADDING, PADDING))
+        return np.array(segments, np.int64).T
+
+    def _per_row(self, values: Sequence[int]) -> np.ndarray:
+        return np.array([*values, *[PADDING] * (len(self.x) - len(values))], np.int64)
+
+    def _as_tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values.reshape(self.x.shape))
+
+
+def empty_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """x and y that are all padding."""
+    return np.zeros((rows, seq_len), np.int64), np.full((rows, seq_len), IGNORE_INDEX, np.int64)

@@ -1,0 +1,129 @@
+"""A stream's files as memory maps, within one budget for the whole process.
+
+Files are mapped until the budget is spent, and stay so. The rest is read by position. Nothing is
+evicted: under a shuffle no page is likelier than another, and to fault a page in and drop it again
+costs several times as much as to read it.
+"""
+
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.loader import gather
+from shardmill.loader.batch import IGNORE_INDEX
+from shardmill.loader.gather import BLOCK_BYTES, LAST_TARGET, LENGTH, START
+from shardmill.shards.stream import Extent, Stream, too_short
+
+BUDGET_BYTES = 512 << 20
+
+_maps: dict[int, int] = {}  # the size of every map in the process, by its address
+_budget_lock = threading.Lock()
+os.register_at_fork(
+    before=_budget_lock.acquire,
+    after_in_parent=_budget_lock.release,
+    after_in_child=_budget_lock.release,
+)
+
+# Python's own mmap keeps a descriptor open for each map.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class MappedStream:
+    """Reads rows from a `Stream`. Without `use_mmap`, every read is positional."""
+
+    def __init__(self, stream: Stream, use_mmap: bool) -> None:
+        self._stream, self._addresses = stream, list[int]()
+        # Not at exit, when a prefetching thread may still be reading.
+        weakref.finalize(self, _unmap, self._addresses).atexit = False
+        self._paths = [ctypes.create_string_buffer(os.fsencode(e.path)) for e in stream.extents]
+        self._files = np.zeros((len(stream.extents), 7), np.int64)
+        lengths = [extent.length for extent in stream.extents]
+        offsets = np.array([extent.offset for extent in stream.extents], np.int64)
+        ends = offsets + np.array(lengths, np.int64) * stream.dtype.itemsize
+        self._files[:, gather.STOP] = np.cumsum(lengths)
+        self._files[:, gather.ORIGIN] = ends - self._files[:, gather.STOP] * stream.dtype.itemsize
+        self._files[:, gather.PATH] = list(map(ctypes.addressof, self._paths))
+        blocks = self._map_files(ends.tolist()) if use_mmap else 0
+        unmapped = np.flatnonzero(self._files[:, gather.MAP_END] < ends).tolist()
+        self._files[:, gather.DESCRIPTOR] = -1
+        self._files[unmapped, gather.DESCRIPTOR] = list(map(stream.descriptor, unmapped))
+        self._hinted = np.zeros(blocks, bool)
+        self._unhinted = blocks + bool(unmapped)  # what is read by position needs hints for ever
+
+    @property
+    def needs_hints(self) -> bool:
+        return self._unhinted > 0
+
+    def hint(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Start these ranges, and the item after each, on their way from the disk."""
+        ranges = np.ascontiguousarray(starts), np.ascontiguousarray(lengths)
+        width = self._stream.dtype.itemsize
+        self._unhinted -= gather.hint(self._files, self._hinted, *ranges, width)
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Many short ranges of items, end to end in one array."""
+        if self.needs_hints:
+            self.hint(starts, lengths)
+        out = np.empty(lengths.sum(), self._stream.dtype)
+        if (failed := gather.gather(self._files, starts, lengths, out)) >= 0:
+            self._explain((starts[failed], lengths[failed]))
+        return out
+
+    def run(self, kernel: Callable[..., int], pieces: np.ndarray, *arrays: np.ndarray) -> None:
+        """Call `fill_rows` or `mask_rows` on this stream. The last of `arrays` is y."""
+        scratch = np.empty(arrays[-1].shape[1] + 1, self._stream.dtype)
+        if (failed := kernel(self._files, scratch, pieces, *arrays, IGNORE_INDEX)) >= 0:
+            piece = pieces[failed]
+            self._explain((piece[START], piece[LENGTH]), (piece[LAST_TARGET], 1))
+
+    def _map_files(self, ends: list[int]) -> int:
+        """As far as the budget goes. Returns the number of blocks mapped."""
+        blocks = 0
+        with _budget_lock:
+            room = BUDGET_BYTES - sum(map(_whole_blocks, list(_maps.values())))
+            for extent, end, file in zip(self._stream.extents, ends, self._files, strict=True):
+                first = extent.offset // BLOCK_BYTES * BLOCK_BYTES
+                size = min(end - first, room - blocks * BLOCK_BYTES)
+                if size > 0 and (address := _map(extent, first, size, end)):
+                    self._addresses.append(address)
+                    file[gather.MAP_END], file[gather.ADDRESS] = first + size, address - first
+                    file[gather.FIRST_BLOCK] = blocks - first // BLOCK_BYTES
+                    blocks += _whole_blocks(size) // BLOCK_BYTES
+        return blocks
+
+    def _explain(self, *ranges: tuple[int, int]) -> None:
+        """A kernel cannot say why a read failed, so make it again where an error can be raised."""
+        for start, length in ranges:
+            self._stream.read(int(start), int(start + length))
+        path = self._stream.section(ranges[0][0], ranges[0][0] + 1).extents[0].path
+        raise ShardmillError(f"{path} could not be read for a moment: check its storage")
+
+
+def _map(extent: Extent, first: int, size: int, end: int) -> int:
+    """The address of a new map, or 0 where the file system makes none."""
+    with open(extent.path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < end:  # to touch the missing pages would be SIGBUS
+            raise too_short(extent.path)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), first)
+    if address == -1:
+        return 0
+    _maps[address] = size
+    return address
+
+
+def _unmap(addresses: list[int]) -> None:
+    for address in addresses:
+        _libc.munmap(address, _maps.pop(address))
+
+
+def _whole_blocks(size: int) -> int:
+    return -(-size // BLOCK_BYTES) * BLOCK_BYTES

@@ -1,0 +1,157 @@
+"""The head and the cross-entropy as one operation, a chunk of tokens at a time.
+
+The logits of a batch are far larger than everything else in a small model. Here each chunk's
+logits become their own gradient in place and are used at once, so one small buffer serves all.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardmill.loader.batch import IGNORE_INDEX
+from shardmill.model.device import (
+    accumulate_matmul,
+    matmul_dtype,
+    tokens_per_chunk,
+    tokens_per_softmax,
+)
+from shardmill.model.gpt import GPT, soft_cap
+
+_ALIGNMENT = 64  # products are much slower on a dimension like 50,257, above all on tensor cores
+
+
+def score_in_one_kernel(
+    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
+) -> Tensor:
+    """Each token's loss. If `differentiate`, the padded `logits` become their gradient.
+
+    The form to compile for a GPU. Slicing off the padding would cost the wide loads, and a gather
+    or scatter a buffer in fp32, so both are comparisons with the column's number.
+    """
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    is_target = columns == targets[:, None]
+    scores = logits.float()
+    if softcap:
+        gates = (scores * (2 / softcap)).sigmoid()  # see score_in_place
+        scores = gates * (2 * softcap)
+    scores = scores.where(columns < vocab_size, -torch.inf)
+    largest = scores.amax(dim=1, keepdim=True)
+    total = (scores - largest).exp().sum(dim=1, keepdim=True)
+    losses = (largest + total.log())[:, 0] - scores.where(is_target, 0).sum(dim=1)
+    if differentiate:
+        gradient = (scores - largest).exp() / total - is_target.float()
+        logits.copy_(gradient * (4 * gates * (1 - gates)) if softcap else gradient)
+    return losses.where(targets != IGNORE_INDEX, 0)
+
+
+def score_in_place(
+    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
+) -> Tensor:
+    """The same in the fewest passes over the logits, which is what counts without a compiler."""
+    # The padding's logits are zero, and stand as their own gradient.
+    logits = logits[:, :vocab_size]
+    scores = logits.float()
+    if softcap:
+        # c tanh(x / c) is 2c sigmoid(2x / c) - c. Sigmoid is faster, and softmax ignores the c.
+        gates = (scores * (2 / softcap)).sigmoid_()
+        scores = gates * (2 * softcap)
+    probabilities = scores.softmax(dim=1)
+    columns = targets.clamp(min=0)[:, None]
+    # The target's probability can underflow. The largest one cannot, so go by way of that.
+    losses = scores.amax(dim=1) - scores.gather(1, columns)[:, 0] - probabilities.amax(dim=1).log()
+    if differentiate:
+        gradient = probabilities.scatter_add_(1, columns, scores.new_full(columns.shape, -1))
+        if softcap:
+            gradient.mul_(gates.addcmul_(gates, gates, value=-1)).mul_(4)
+        logits.copy_(gradient)
+    return losses.where(targets != IGNORE_INDEX, 0)
+
+
+def head_loss(
+    model: GPT, hidden: Tensor, targets: Tensor, score: Callable[..., Tensor] = score_in_place
+) -> tuple[Tensor, Tensor]:
+    """The summed loss, and each token's own (without gradient; 0 where the target is -100).
+
+    `score` is one of the two forms above, or a compiled one.
+    """
+    total, losses = _HeadLoss.apply(
+        hidden.flatten(0, -2).to(matmul_dtype(hidden)),
+        model.head_weight,
+        targets.flatten(),
+        model.config.softcap,
+        score,
+        torch.is_grad_enabled(),
+    )
+    return total, losses.view(targets.shape)
+
+
+def _rounded(weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Tensor:
+    """The head in `dtype`.
+
+    A pretrained GPT-2's logits lie near -100, where bf16 has steps of 0.5. Taking out the mean row
+    moves them to 0, and without a softcap changes neither the loss nor a gradient.
+    """
+    if dtype != weight.dtype and not softcap:
+        weight = weight - weight.mean(dim=0)
+    return weight.to(dtype)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        softcap: float | None,
+        score: Callable[..., Tensor],
+        differentiate: bool,
+    ) -> tuple[Tensor, Tensor]:
+        vocab_size, width = weight.shape
+        padded = F.pad(_rounded(weight, hidden.dtype, softcap), (0, 0, 0, -vocab_size % _ALIGNMENT))
+        if differentiate:
+            hidden_gradient = torch.empty_like(hidden)
+            weight_gradient = torch.zeros_like(padded, dtype=weight.dtype)
+        size = min(tokens_per_chunk(hidden.device, vocab_size, width), len(hidden))
+        at_once = tokens_per_softmax(hidden.device, vocab_size)
+        buffer = hidden.new_empty(size, len(padded))
+        # Filled in place: a list of small results would pin freed logits all over a CPU's heap.
+        each = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            states, wanted, losses = hidden[chunk], targets[chunk], each[chunk]
+            logits = torch.mm(states, padded.T, out=buffer[: len(states)])
+            for first in range(0, len(states), at_once):
+                rows = slice(first, first + at_once)
+                losses[rows] = score(logits[rows], wanted[rows], vocab_size, softcap, differentiate)
+            if differentiate:
+                # Masking the narrow side of each product saves a pass over the logits.
+                supervised = (wanted != IGNORE_INDEX)[:, None]
+                torch.mm(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
+                accumulate_matmul(weight_gradient, logits.T, states * supervised)
+        if differentiate:
+            ctx.gradients = hidden_gradient, weight_gradient[:vocab_size]
+        ctx.mark_non_differentiable(each)
+        return each.sum(), each
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_gradient, weight_gradient = ctx.gradients
+        del ctx.gradients  # so that autograd can adopt them rather than copy them
+        return hidden_gradient.mul_(scale), weight_gradient.mul_(scale), None, None, None, None
+
+
+@torch.no_grad()
+def sample_targets(model: GPT, hidden: Tensor, draws: Tensor) -> Tensor:
+    """A token from the model's own distribution at each position, given uniform `draws`."""
+    size = tokens_per_chunk(hidden.device, *model.head_weight.shape)
+    chunks = zip(hidden.flatten(0, -2).split(size), draws.flatten().split(size), strict=True)
+    sampled, cap = [], model.config.softcap
+    weight = _rounded(model.head_weight, matmul_dtype(hidden), cap)
+    for states, draw in chunks:
+        cumulative = soft_cap(F.linear(states, weight).float(), cap).softmax(dim=1).cumsum_(dim=1)
+        sampled.append(torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]))
+    return torch.cat(sampled).view(draws.shape)

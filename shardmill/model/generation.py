@@ -1,0 +1,215 @@
+"""From logits to a token."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardmill.errors import ShardmillError
+from shardmill.model.device import without_cudnn_attention
+from shardmill.model.gpt import GPT
+from shardmill.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The steps apply in this order, as in transformers. Temperature 0 is greedy."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """A token for each row of `logits`, given one uniform draw from [0, 1) for each."""
+        if self.temperature == 0:
+            return logits.argmax(dim=1)
+        cumulative = self.weights(logits).cumsum(dim=1)
+        # In (0, total], so that a token of weight zero is never hit, at either end.
+        thresholds = (1 - draws[:, None]) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, thresholds)[:, 0]
+
+    def weights(self, logits: Tensor) -> Tensor:
+        """Each token's probability relative to the likeliest's, or 0 where it is ruled out."""
+        logits = logits.double()  # a running sum over a whole vocabulary loses the tail in fp32
+        weights = ((logits - logits.amax(dim=1, keepdim=True)) / self.temperature).exp()
+        if self.top_k is not None and self.top_k < weights.shape[1]:
+            weights = weights.where(logits >= logits.topk(self.top_k).values[:, -1:], 0)
+        if self.top_p < 1:
+            ranked, order = weights.sort(dim=1, descending=True, stable=True)
+            needed = ranked.cumsum(dim=1) - ranked < self.top_p * ranked.sum(dim=1, keepdim=True)
+            weights = weights.scatter(1, order, ranked.where(needed, 0))
+        return weights.where(weights >= self.min_p, 0)
+
+
+class KVCache:
+    """Each layer's keys and values, in buffers that double when they are full."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}  # [2, rows, kv heads, capacity, head size]
+        self._lengths: dict[int, int] = {}
+
+    def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        rows, heads, added, size = k.shape
+        start, buffer = self._lengths.get(layer, 0), self._buffers.get(layer)
+        stop = self._lengths[layer] = start + added
+        if buffer is None or stop > buffer.shape[3]:
+            grown = k.new_empty(2, rows, heads, 2 * stop, size)
+            if buffer is not None:
+                grown[:, :, :, :start] = buffer[:, :, :, :start]
+            buffer = self._buffers[layer] = grown
+        keys, values = buffer[:, :, :, :stop]
+        keys[:, :, start:], values[:, :, start:] = k, v
+        return keys, values
+
+    def keep(self, rows: list[int]) -> None:
+        self._buffers = {layer: buffer[:, rows] for layer, buffer in self._buffers.items()}
+
+
+def window_start(length: int, reach: int) -> int:
+    """The first token that the model sees of a text of `length` tokens.
+
+    Cached keys depend on all that came before them, so each move of the window means reading it
+    afresh. It therefore moves in hops, a quarter of its width at a time.
+    """
+    hop = max(reach // 4, 1)
+    return max(-((reach - length) // hop), 0) * hop
+
+
+class Decoder:
+    """Texts that grow in step. What a row predicts does not depend on the others."""
+
+    def __init__(self, model: GPT, prompts: Sequence[Sequence[int]], reach: int) -> None:
+        self._model, self._reach = model, reach
+        self._place = model.head_weight.device
+        self._texts = [list(prompt) for prompt in prompts]
+        self._starts: list[int] = []  # of the windows in the cache
+        self._padding: list[int] = []  # columns of the cache before each row's window
+        self._cache = KVCache()
+
+    @torch.no_grad()
+    def logits(self) -> Tensor:
+        """The scores of each row's next token. Call it once before each `append`."""
+        starts = [window_start(len(text), self._reach) for text in self._texts]
+        windows = [text[start:] for text, start in zip(self._texts, starts, strict=True)]
+        if starts == self._starts:
+            columns = self._padding[0] + len(windows[0])
+            tokens = [window[-1:] for window in windows]
+        else:
+            columns = max(map(len, windows))
+            self._starts, self._cache = starts, KVCache()
+            self._padding = [columns - len(window) for window in windows]
+            tokens = [[0] * (columns - len(window)) + window for window in windows]
+        hidden = self._read(torch.tensor(tokens, device=self._place), columns)
+        return self._model.logits(hidden[:, -1])
+
+    def append(self, tokens: Sequence[int]) -> None:
+        for text, token in zip(self._texts, tokens, strict=True):
+            text.append(token)
+
+    def keep(self, rows: list[int]) -> None:
+        """Go on with these rows only."""
+        self._texts = [self._texts[row] for row in rows]
+        self._starts = [self._starts[row] for row in rows]
+        self._padding = [self._padding[row] for row in rows]
+        self._cache.keep(rows)
+
+    def _read(self, tokens: Tensor, columns: int) -> Tensor:
+        """Run the model on `tokens`, which fill the last of the cache's `columns`."""
+        keys = torch.arange(columns, device=self._place)
+        queries = keys[-tokens.shape[1] :]
+        padding = torch.tensor(self._padding, device=self._place)[:, None]
+        mask = None
+        if any(self._padding):
+            # Padding looks at itself: a query that may look nowhere can give NaN.
+            first = torch.minimum(padding, queries)[:, None, :, None]
+            mask = (first <= keys) & (keys <= queries[:, None])
+        with without_cudnn_attention():
+            return self._model(tokens, (queries - padding).clamp(min=0), mask, self._cache)
+
+
+class Completion:
+    """What follows one prompt. `text` only ever grows, and by whole characters.
+
+    It ends before the delimiter, the tokenizer's EOS or any of `stops`, or after `max_tokens`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        max_tokens: int,
+        seed: Sequence[int],
+        stops: Sequence[str] = (),
+    ) -> None:
+        self.prompt, self.text = list(prompt), ""
+        self.tokens: list[int] = []
+        self.ended: str | None = None  # "stop" or "length"
+        self.random = np.random.default_rng(seed)
+        self._tokenizer, self._max_tokens, self._stops = tokenizer, max_tokens, stops
+        self._end_tokens = end_tokens(tokenizer)
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""  # text that may turn out to be the start of a stop
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self._end_tokens:
+            self.ended = "stop"
+        else:
+            self._held += self._characters.decode(self._bytes_of(token))
+            if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+                self.ended, self._held = "stop", self._held[: min(found)]
+            elif len(self.tokens) == self._max_tokens:
+                self.ended = "length"
+        # The bytes of a character that is unfinished at the end are never shown.
+        free = len(self._held) if self.ended else self._start_of_possible_stop()
+        self.text, self._held = self.text + self._held[:free], self._held[free:]
+
+    def _bytes_of(self, token: int) -> bytes:
+        # At the start of a document, SentencePiece's leading space is not part of the text.
+        if len(self.prompt) == len(self.tokens) == 1:
+            return self._tokenizer.decode_bytes([token])
+        return self._tokenizer.token_bytes(token)
+
+    def _start_of_possible_stop(self) -> int:
+        for start in range(len(self._held)):
+            if any(stop.startswith(self._held[start:]) for stop in self._stops):
+                return start
+        return len(self._held)
+
+
+def end_tokens(tokenizer: Tokenizer) -> list[int]:
+    """A model trained here ends a document with the delimiter; Meta's Llama does with its EOS."""
+    eos = tokenizer.special_tokens.get(tokenizer.eos_token or "", tokenizer.delimiter)
+    return list(dict.fromkeys([tokenizer.delimiter, eos]))
+
+
+def complete(
+    model: GPT, completions: Sequence[Completion], sampling: Sampling, reach: int, vocab_size: int
+) -> Iterator[None]:
+    """Add a token to each unfinished completion, and yield, until all have ended.
+
+    The model sees at most `reach` tokens. Ids from `vocab_size` on only pad its embedding.
+    """
+    running = list(completions)
+    decoder = Decoder(model, [completion.prompt for completion in running], reach)
+    while running:
+        logits = decoder.logits()[:, :vocab_size]
+        if not logits.isfinite().all():
+            raise ShardmillError(
+                "the model's scores are not finite: try --precision fp32, or an earlier checkpoint"
+            )
+        # Drawn row by row and off the device, so that a seed means the same in any batch.
+        draws = torch.from_numpy(np.array([completion.random.random() for completion in running]))
+        tokens = sampling.choose(logits, draws.to(logits.device)).tolist()
+        decoder.append(tokens)
+        for completion, token in zip(running, tokens, strict=True):
+            completion.add(token)
+        kept = [row for row, completion in enumerate(running) if not completion.ended]
+        if len(kept) < len(running):
+            decoder.keep(kept)
+            running = [running[row] for row in kept]
+        yield

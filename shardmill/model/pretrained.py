@@ -1,0 +1,164 @@
+"""Models in transformers' format, from the Hub or a folder. Only JSON and safetensors are read."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from shardmill.errors import ShardmillError
+from shardmill.model.architectures import IMPORTED, Architecture, Weights
+from shardmill.model.config import GPTConfig
+from shardmill.model.gpt import GPT
+from shardmill.tokenizer import Tokenizer, load_tokenizer
+from shardmill.tokenizer.sources import parse_json
+from shardmill.training.checkpoint import is_run
+
+_GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+_CHOICES = "Give a run, a transformers folder, or a Hub name such as gpt2"
+
+
+def load_pretrained(name: str | Path) -> tuple[GPT, Tokenizer]:
+    """A GPT-2, Llama-family or NanoChat model and its tokenizer.
+
+    The model is on the CPU, in fp32 and in eval mode, with no dropout.
+    """
+    files = _Files(name)
+    architecture, config = _read_config(files)
+    tokenizer = load_tokenizer(files.tokenizer)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise ShardmillError(
+            f"{name} has {config.vocab_size:,} embeddings for its tokenizer's "
+            f"{tokenizer.vocab_size:,} tokens: put the model's own tokenizer.json beside it"
+        )
+    weights = architecture.import_weights(_read_weights(files), config)
+    return _assemble(config, weights, str(name)), tokenizer
+
+
+class _Files:
+    """A model's files, wherever they are."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        folder = Path(name).expanduser()
+        well_known = name in _GPT2_SIZES and not (folder / "config.json").exists()
+        self._folder = folder if folder.exists() and not well_known else None
+        self._repo = f"openai-community/{name}" if well_known else self.name
+        self.tokenizer: str | Path = self._folder or ("gpt2" if well_known else self._repo)
+        if self._folder is None and (isinstance(name, Path) or name.startswith((".", "/", "~"))):
+            raise ShardmillError(f"{name}: no such folder. {_CHOICES}")
+        if self._folder and not self._folder.is_dir():
+            raise ShardmillError(f"{name} is a file. {_CHOICES}")
+
+    def advice(self) -> str:
+        """For a name that is no model. It may be a folder of runs, with names hard to guess."""
+        runs = [path for path in self._folder.iterdir() if is_run(path)] if self._folder else []
+        if not runs:
+            return _CHOICES
+        return f"Give one inside it: the newest is {max(runs, key=lambda p: p.stat().st_mtime)}"
+
+    def find(self, file: str) -> Path | None:
+        if self._folder is None:
+            return self._download(file)
+        return self._folder / file if (self._folder / file).is_file() else None
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        path = self.find(file)
+        return parse_json(path.read_bytes(), f"{self.name}/{file}") if path else None
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download
+        from huggingface_hub import try_to_load_from_cache as cached
+
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        try:
+            return Path(hf_hub_download(self._repo, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise ShardmillError(
+                f"{self.name} is gated: accept its terms on the Hub, then run `hf auth login`"
+            ) from None
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
+            offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if offline and cached(self._repo, file) is _CACHED_NO_EXIST:
+                return None
+            if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+                why = "has no such model (a private one needs `hf auth login`)"
+            else:
+                why = f"did not give its {file} ({_first_line(error.__cause__ or error)})"
+            raise ShardmillError(
+                f"{self.name} is not a folder here, and the Hub {why}. {_CHOICES}"
+            ) from None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
+
+
+def _read_config(files: _Files) -> tuple[Architecture, GPTConfig]:
+    given = files.read_json("config.json")
+    if given is None:
+        raise ShardmillError(
+            f"{files.name} has neither a config.json nor a checkpoint. {files.advice()}"
+        )
+    kind = str(given.get("model_type"))
+    try:
+        if kind not in IMPORTED:
+            raise ShardmillError(f"its model_type is {kind}, not one of {', '.join(IMPORTED)}")
+        if given.get("quantization_config"):
+            raise ShardmillError("it is quantized, so give the model that it was made from")
+        return IMPORTED[kind], IMPORTED[kind].read_config(given)
+    except KeyError as error:
+        problem = f"its config.json has no {error}"
+    except (ShardmillError, TypeError, ValueError, ZeroDivisionError) as error:
+        problem = str(error)
+    raise ShardmillError(f"cannot load {files.name}: {problem}")
+
+
+def _read_weights(files: _Files) -> Weights:
+    if path := files.find("model.safetensors"):
+        return _read_tensors(path)
+    index = files.read_json("model.safetensors.index.json")
+    if index is None:
+        raise ShardmillError(
+            f"{files.name} has no model.safetensors, and pickled weights are never read: "
+            "load it in transformers and call save_pretrained"
+        )
+    weights: Weights = {}
+    for part in sorted(set(index.get("weight_map", {}).values())):
+        if (path := files.find(part)) is None:
+            raise ShardmillError(f"{files.name} lacks {part}: copy or download it again")
+        weights |= _read_tensors(path)
+    return weights
+
+
+def _read_tensors(path: Path) -> Weights:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise ShardmillError(f"{path} is damaged ({error}): copy or download it again") from None
+
+
+def _assemble(config: GPTConfig, weights: Weights, place: str) -> GPT:
+    # As in transformers, a head with values of its own outranks tie_word_embeddings.
+    head, embedding = weights.get("head.weight"), weights.get("embedding.weight")
+    if head is not None and embedding is not None and not torch.equal(head, embedding):
+        config = replace(config, tied=False)
+    with torch.device("meta"):
+        model = GPT(config)
+    state = {}
+    for name, expected in model.state_dict().items():
+        values = weights.pop(name, None)
+        if values is None or values.shape != expected.shape:
+            found = "is missing" if values is None else f"is {list(values.shape)}"
+            raise ShardmillError(
+                f"{place}'s weights do not fit its config.json: {name} should be "
+                f"{list(expected.shape)}, and {found}"
+            )
+        state[name] = values.float().contiguous()
+    model.load_state_dict(state, assign=True)
+    return model.eval()

@@ -1,0 +1,107 @@
+"""`python -m shardmill fit-tokenizer`."""
+
+import random
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import byte_size, plural, say
+from shardmill.io.folder import parent_and_name
+from shardmill.ops.jsonl import documents_of
+from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_documents
+from shardmill.shards.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, identify
+from shardmill.tokenizer.whitespace import cut_long_runs
+
+_DELIMITER = "<|endoftext|>"
+_SMALLEST = 256 + 1
+# Llama-3's, which suits code and numbers better than GPT-2's, and which the fast engine knows.
+_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def run(flags: Namespace) -> None:
+    if flags.vocab_size < _SMALLEST:
+        raise ShardmillError(f"--vocab-size is at least {_SMALLEST}: every byte, and the delimiter")
+    folder, name = parent_and_name(flags.out)
+    if Path(flags.out).is_dir():
+        raise ShardmillError(f"--out {flags.out} is a folder: name a file, such as tok.json")
+    tally: Counter[str] = Counter()
+    tokenizer = _fit(_sample(_texts(flags, tally), flags.max_bytes, tally), flags.vocab_size)
+    if not tally["documents"]:
+        raise ShardmillError(f"no documents in {', '.join(flags.sources)}")
+
+    fitted, size = tokenizer.to_str().encode(), tokenizer.get_vocab_size()
+    if folder.read_if_present(name) not in (None, fitted) and not flags.overwrite:
+        raise ShardmillError(f"{flags.out} holds something else. To replace it, add --overwrite")
+    folder.write(name, fitted)
+    text = f"{plural(tally['documents'], 'document')}, {byte_size(tally['bytes'])}"
+    print(f"{flags.out}: {size:,} ids, fitted to {text}")
+    if tally["skipped"]:
+        say(f"skipped {plural(tally['skipped'], 'row')}")
+    if size < flags.vocab_size:
+        say(f"that is fewer than {flags.vocab_size:,}: the text has no more pairs to merge")
+
+
+def _fit(texts: Iterator[str], vocab_size: int) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - 1,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=sys.stderr.isatty(),
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.add_special_tokens([_DELIMITER])
+    return tokenizer
+
+
+def _texts(flags: Namespace, tally: Counter[str]) -> Iterator[str]:
+    first, *others = flags.sources
+    if not others and _holds_shards(Path(first)):
+        shards = find_shards(first)
+        identity = identify(shards, Hints(flags.source, flag="--from"))
+        if identity.basis in ("guess", "unknown"):
+            raise ShardmillError(identity.doubt)
+        reader = DocumentReader(shards, identity.delimiters)
+        documents = documents_of(reader, identity.tokenizer, "train")
+        yield from (str(utf8, "utf-8", "replace") for utf8 in documents)
+        return
+    options = ReadOptions(
+        flags.text_field, flags.template, separator=flags.separator, on_error=flags.on_error
+    )
+    files = find_inputs(flags.sources)
+    random.Random(0).shuffle(files)  # so that --max-bytes does not take only the first folder
+    for piece in plan_pieces(files, options):
+        for batch in read_documents(piece, options):
+            tally["skipped"] += sum(batch.skipped.values())
+            yield from batch.texts
+
+
+def _holds_shards(path: Path) -> bool:
+    if path.is_dir():
+        names = [entry.name for entry in path.iterdir() if "train" in entry.name]
+        return any(name.endswith(SHARD_ENDINGS) for name in names)
+    return path.name.endswith(SHARD_ENDINGS)
+
+
+def _sample(texts: Iterator[str], max_bytes: int, tally: Counter[str]) -> Iterator[str]:
+    for text in texts:
+        tally.update(documents=1, bytes=len(text.encode()))
+        yield from cut_long_runs(text)
+        if tally["bytes"] >= max_bytes:
+            return

@@ -1,0 +1,153 @@
+"""What retokenize and convert share: a job whose input is shards."""
+
+import functools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.io.folder import folder_at, parent_and_name
+from shardmill.jobs.job import Cuts, Encoded, Encoder, Job, Task, piece_bytes_for
+from shardmill.shards.checksums import check_file, recorded_files
+from shardmill.shards.discover import SHARD_ENDINGS
+from shardmill.shards.documents import DocumentSpan
+from shardmill.shards.manifest import ORIGIN, UNITS
+from shardmill.shards.shard_set import ShardSet
+from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
+from shardmill.tokenizer import TokenBatch, Tokenizer
+
+
+def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, format: str) -> Writer:
+    """A file for a file, and a folder for a folder."""
+    if not destination:
+        raise ShardmillError("DST is empty: name a file or a folder")
+    place = folder_at(destination).location
+    exist = os.path.exists(place) and os.path.exists(shards.location)
+    if place == shards.location or (exist and os.path.samefile(place, shards.location)):
+        raise ShardmillError(f"{destination} is the source itself: write somewhere else")
+    if shards.gap:
+        raise ShardmillError(
+            f"{shards.path} lacks {shards.gap}, so documents would be joined wrongly. "
+            "Copy it again, or give the shards one by one"
+        )
+    parent, name = parent_and_name(destination)
+    if shards.is_single_file:
+        if destination.endswith("/") or not name or os.path.isdir(place):
+            raise ShardmillError(f"{shards.path} is a file, so {destination} must name a file too")
+        if format == "megatron" and not name.endswith(".bin"):
+            raise ShardmillError(f"Megatron reads X.bin beside X.idx: write {destination}.bin")
+        return Writer.to_file(destination, vocabulary, format)
+    if (name and parent.stat(name)) or name.endswith(SHARD_ENDINGS):
+        raise ShardmillError(f"{shards.path} is a folder, so {destination} must be a folder too")
+    return Writer.to_folder(destination, _name_of(shards), vocabulary, format)
+
+
+def job_from_shards(
+    command: str,
+    shards: ShardSet,
+    writer: Writer,
+    tokenizer: Tokenizer | None,
+    encoder: Encoder,
+    settings: dict[str, Any],
+    shard_size: int | None,
+) -> Job:
+    if writer.is_single_file and shard_size:
+        raise ShardmillError("--shard-size is for folders: a file gives one file")
+    if not writer.is_single_file:
+        shard_size = shard_size or _shard_size_of(shards, writer)
+        writer.check_shard_size(shard_size, "lower --shard-size")
+    inputs = [
+        {
+            "path": shards.folder.path(shard.name),
+            "size": shard.tokens * shard.dtype.itemsize,
+            "version": shard.record.entry.xxh3 if shard.record else shard.stat.version,
+        }
+        for shard in shards.shards
+    ]
+    piece_bytes = piece_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
+    return Job(
+        command=command,
+        writer=writer,
+        tokenizer=tokenizer,
+        encoder=encoder,
+        # A token stands for about twice its own size in text.
+        tasks=functools.partial(_tasks, shards, piece_bytes // 2),
+        piece_bytes=piece_bytes,
+        cuts=Cuts(shard_size),
+        settings={"to": writer.format, **settings, "shard_size": shard_size},
+        inputs=inputs,
+        also_reads=shards.paths(),
+        origin_files=shards.manifest.origin_paths() if shards.manifest else None,
+    )
+
+
+def check_shard_at(shards: ShardSet, position: int) -> None:
+    for file in recorded_files(shards.folder, shards.locate(position)[0]):
+        check_file(*file)
+
+
+def encoded_span(
+    shards: ShardSet, span: DocumentSpan, bodies: TokenBatch, writer: Writer, text_bytes: np.ndarray
+) -> Encoded:
+    """Give a span's documents, in their new tokens, the delimiter where the output wants it."""
+    dtype, delimiter = writer.vocabulary.dtype, writer.vocabulary.delimiter
+    if delimiter is None:
+        tokens, offsets = bodies.tokens.astype(dtype), bodies.offsets
+    else:
+        after = writer.delimiter_side == "after"
+        batch = bodies.delimited(delimiter, dtype, after=after)
+        first, cut = int(not (after or span.opens)), int(after and not span.closes)
+        tokens = batch.tokens[first : len(batch.tokens) - cut]
+        offsets = (batch.offsets - first).clip(0, len(tokens))
+
+    begins, tally = span.begins, Counter(source_tokens=len(span.tokens))
+    if delimiter is not None:
+        tally["fragments"] = min((not span.opens) + (not span.closes), len(begins))
+    elif not span.closes:
+        begins[:] = False  # an undivided stream has no documents
+    is_val = np.full(len(begins), shards.locate(span.position)[0].split == "val")
+    about = (_origins(shards, span), text_bytes, begins & (np.diff(offsets) > 0))
+    return Encoded(TokenBatch(tokens, offsets), is_val, *about, span.tokens.nbytes, tally=tally)
+
+
+def _origins(shards: ShardSet, span: DocumentSpan) -> np.ndarray:
+    origins = np.zeros(len(span.starts), ORIGIN)
+    if shards.manifest:
+        recorded = shards.recorded_origins(span.position, int(span.edges[-1]))
+        origins[len(origins) - len(recorded) :] = recorded  # a fragment at the head has none
+        return origins
+    offset = shards.locate(span.position)[1]
+    origins["file"] = np.searchsorted(shards.edges, span.position, "right") - 1
+    origins["unit"] = UNITS.index("token")
+    origins["number"] = span.edges[:-1] - span.position + offset + 1
+    return origins
+
+
+def _tasks(shards: ShardSet, piece_bytes: int, first: int) -> Iterator[Task]:
+    """Each is a range of one shard, and takes the documents that begin there."""
+    width = shards.dtype.itemsize
+    for number in range(first, len(shards.shards)):
+        stop = shards.edges[number + 1]
+        for piece, start in enumerate(range(shards.edges[number], stop, piece_bytes // width)):
+            end = min(start + piece_bytes // width, stop)
+            yield Task(number, piece, (end - start) * width, (start, end))
+
+
+def _name_of(shards: ShardSet) -> str:
+    first = shards.shards[0]
+    if first.record and first.record.meta_dir == shards.folder:
+        return os.path.basename(first.record.manifest.name)
+    match = re.match(r"(.+)_(val|train)[_.]", first.name)
+    return match[1] if match else os.path.basename(shards.location).lstrip(".") or "data"
+
+
+def _shard_size_of(shards: ShardSet, writer: Writer) -> int:
+    size = shards.manifest.settings.get("shard_size") if shards.manifest else None
+    full = {shard.tokens for shard in shards.only("train").shards[:-1]}
+    if size is None and len(full) == 1 and shards.format in ("llmc", "npy"):
+        size = full.pop()
+    return size if size and size <= writer.largest_shard else DEFAULT_SHARD_SIZE

@@ -1,0 +1,253 @@
+"""Which part of a record is the document: a field, a template over several, or a conversation."""
+
+import json
+import re
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from shardmill.errors import ShardmillError
+from shardmill.readers.conversations import CHAT_FIELDS, canonical_conversation
+from shardmill.readers.options import ReadOptions, unescape
+from shardmill.readers.rows import MISSING, NULL, Skip, Unclean, decode
+
+FieldPath = tuple[str, ...]
+
+TEXT_FIELDS = ("text", "content")
+_IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|url|hash|date|timestamp|label|lang|language)", re.I)
+_DEPTH_SEARCHED = 4
+_FIELDS_LISTED = 20
+
+
+class Selector:
+    """Takes the wanted part of each record. This one takes the whole."""
+
+    paths: Sequence[FieldPath] | None = None  # the fields it looks at; None for all
+
+    def __call__(self, record: Any) -> Any:
+        if type(record) is Skip:
+            return record
+        if type(record) is Unclean:
+            value = self._select(record.value)
+            return value if isinstance(value, Skip | Unclean) else Unclean(value)
+        return self._select(record)
+
+    def _select(self, record: Any) -> Any:
+        if isinstance(record, str):
+            return {"text": record}
+        return record if isinstance(record, dict) else _not_a_record(record)
+
+
+class TextField(Selector):
+    def __init__(self, path: FieldPath) -> None:
+        self.path, self.paths = path, [path]
+
+    def _select(self, record: Any) -> Any:
+        value = record if type(record) is str else _look_up(record, self.path)
+        if type(value) is str or type(value) is Skip:
+            return value
+        if isinstance(value, bytes):
+            return decode(value)
+        return Skip("malformed", f"{'.'.join(self.path)!r} holds {_kind(value)}, not text")
+
+
+class _Template(Selector):
+    def __init__(self, parts: list[str | FieldPath]) -> None:
+        self._parts = parts
+        self.paths = [part for part in parts if isinstance(part, tuple)]
+
+    def _select(self, record: Any) -> Any:
+        texts, clean = [], True
+        for part in self._parts:
+            value = part if isinstance(part, str) else _look_up(record, part)
+            if isinstance(value, bytes):
+                value = decode(value)
+            if isinstance(value, Skip):
+                return value
+            if isinstance(value, Unclean):
+                value, clean = value.value, False
+            if isinstance(value, dict | list | bool):
+                try:
+                    value = json.dumps(value, ensure_ascii=False, default=str)
+                except RecursionError:
+                    return Skip("malformed", f"{'.'.join(part)!r} is nested too deeply to print")
+            texts.append(str(value))
+        return "".join(texts) if clean else Unclean("".join(texts))
+
+
+class _Conversation(Selector):
+    def __init__(self, path: FieldPath, system: list[FieldPath]) -> None:
+        self._path, self.paths = path, [path, *system]
+
+    def _select(self, record: Any) -> Any:
+        if isinstance(record, list):
+            return canonical_conversation(record)
+        messages = _look_up(record, self._path)
+        if isinstance(messages, Skip):
+            return messages
+        return canonical_conversation(messages, record.get("system"))
+
+
+def choose_selector(sample: Iterable[Any], options: ReadOptions | None, place: str) -> Selector:
+    """Decide from a file's first records. With no options, records are wanted whole."""
+    if options is None:
+        return Selector()
+    records = (record.value if isinstance(record, Unclean) else record for record in sample)
+    objects = [record for record in records if isinstance(record, dict)]
+    fields = _Fields(objects, place)
+    if options.template is not None:
+        parts = _parse_template(options.template)
+        return _Template([fields.named(text) if is_field else text for text, is_field in parts])
+    if options.chat:
+        path = fields.named(options.text_field) if options.text_field else fields.conversation()
+        return _Conversation(path, [("system",)] if ("system",) in fields.is_text else [])
+    if options.text_field:
+        return TextField(fields.named(options.text_field))
+    if len(objects) == 1:
+        _refuse_wrapper(objects[0], place)
+    return TextField(fields.text())
+
+
+def wanted_names(options: ReadOptions | None) -> list[str]:
+    """The names that a table's header is expected to hold."""
+    if options and options.template is not None:
+        return [text for text, is_field in _parse_template(options.template) if is_field]
+    if options and options.text_field:
+        return [options.text_field]
+    return list(CHAT_FIELDS if options and options.chat else TEXT_FIELDS)
+
+
+class _Fields:
+    """The fields seen in a sample of records."""
+
+    def __init__(self, records: list[dict[str, Any]], place: str) -> None:
+        self._place, self._unknown = place, not records
+        self.is_text: dict[FieldPath, bool] = {}
+        self._lists: set[FieldPath] = set()
+        self._filled: set[FieldPath] = set()
+        for record in records:
+            for path, value in _walk(record, ()):
+                self.is_text[path] = self.is_text.get(path) or isinstance(value, str | bytes)
+                if value is not None:
+                    self._filled.add(path)
+                if isinstance(value, list):
+                    self._lists.add(path)
+
+    def named(self, name: str) -> FieldPath:
+        if found := next(filter(None, map(self._find, [name, *name.split(",")])), None):
+            return found
+        path = tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
+        # The sample does not tell what lies inside lists, nulls and very deep objects.
+        opaque = any(
+            prefix in self._lists
+            or (prefix in self.is_text and (prefix not in self._filled or n > _DEPTH_SEARCHED))
+            for n in range(1, len(path))
+            for prefix in [path[:n]]
+        )
+        if opaque or self._unknown:
+            return path
+        raise ShardmillError(
+            f"{self._place} has no field {name!r}. Its fields: {self._listing()}. "
+            "Where files differ, list several names, as in body,text"
+        )
+
+    def text(self) -> FieldPath:
+        found = [path for name in TEXT_FIELDS if (path := self._find(name))]
+        obvious = [path for path in found if self.is_text[path]]
+        obvious += [path for path in found if path not in self._filled]
+        if obvious or self._unknown:
+            return obvious[0] if obvious else ("text",)
+        if chat := next(filter(None, map(self._find, CHAT_FIELDS)), None):
+            raise ShardmillError(
+                f"{self._place} holds conversations in {chat[0]!r}: add --chat, or name "
+                f"the text with --text-field. Its fields: {self._listing()}"
+            )
+        texts = [path for path, is_text in self.is_text.items() if is_text]
+        if len(texts) == 1 and not found and not _IDENTIFIER.fullmatch(texts[0][-1]):
+            return texts[0]
+        raise ShardmillError(
+            f"{self._place}: cannot tell which field holds the text. "
+            f"Choose with --text-field or --template from: {self._listing()}"
+        )
+
+    def conversation(self) -> FieldPath:
+        found = next(filter(None, map(self._find, CHAT_FIELDS)), None)
+        if found or self._unknown:
+            return found or ("messages",)
+        raise ShardmillError(
+            f"{self._place}: --chat needs a field 'messages' or 'conversations', or one "
+            f"named by --text-field. Its fields: {self._listing()}"
+        )
+
+    def _find(self, name: str) -> FieldPath | None:
+        names = {".".join(path): path for path in sorted(self.is_text, key=len, reverse=True)}
+        loose = (path for seen, path in names.items() if seen.strip().lower() == name.lower())
+        return names.get(name) or next(loose, None)
+
+    def _listing(self) -> str:
+        parents = {path[:-1] for path in self.is_text}
+        names = [".".join(path)[:60] for path in self.is_text if path not in parents]
+        more = ", ..." if len(names) > _FIELDS_LISTED else ""
+        shown = (name if name.isprintable() else ascii(name) for name in names[:_FIELDS_LISTED])
+        return ", ".join(shown) + more or "none"
+
+
+def _refuse_wrapper(record: dict[str, Any], place: str) -> None:
+    """In {"version": "1.1", "data": [{...}, ...]}, the only string is not the text."""
+    if any(key.lower() in TEXT_FIELDS + CHAT_FIELDS for key in record):
+        return
+    for key, value in record.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            raise ShardmillError(
+                f"{place} is one object, with records inside {key!r}. Save those as an array or "
+                "as JSONL, or name a field of the object with --text-field"
+            )
+
+
+def _walk(record: dict[str, Any], parent: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
+    for key, value in record.items():
+        yield (*parent, key), value
+        if isinstance(value, dict) and len(parent) < _DEPTH_SEARCHED:
+            yield from _walk(value, (*parent, key))
+
+
+def _look_up(record: Any, path: FieldPath) -> Any:
+    if type(record) is not dict:
+        return _not_a_record(record)
+    value: Any = record
+    for key in path:
+        try:
+            value = value[int(key)] if type(value) is list else value[key]
+        except (LookupError, TypeError, ValueError):
+            return MISSING
+        if value is None:
+            return NULL
+    return value
+
+
+def _parse_template(template: str) -> list[tuple[str, bool]]:
+    """Split into (text, whether it names a field). Nothing in a template is ever evaluated."""
+    advice = "Write a field as {name}, and a brace as {{ or }}"
+    try:
+        parsed = list(string.Formatter().parse(unescape(template)))
+    except ValueError as error:
+        raise ShardmillError(f"--template {template!r}: {error}. {advice}") from None
+    parts = []
+    for text, name, layout, conversion in parsed:
+        if name == "" or layout or conversion:
+            raise ShardmillError(f"--template {template!r} has more than names in braces. {advice}")
+        parts += [(text, False), (name, True)] if name else [(text, False)]
+    if not any(is_field for _, is_field in parts):
+        raise ShardmillError(f"--template {template!r} names no field. {advice}")
+    return parts
+
+
+def _not_a_record(value: Any) -> Skip:
+    if value is None:
+        return NULL
+    return Skip("malformed", f"expected an object with fields, found {_kind(value)}")
+
+
+def _kind(value: Any) -> str:
+    kinds = {dict: "an object", list: "a list", int: "a number", float: "a number", str: "a string"}
+    return kinds.get(type(value), f"a {type(value).__name__}")

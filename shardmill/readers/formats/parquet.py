@@ -1,0 +1,218 @@
+"""Parquet. A piece is a range of rows: whole row groups, or a slice of a giant one."""
+
+import bisect
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.io.files import FileRange, InputFile
+from shardmill.io.memo import Memo
+from shardmill.readers.content import Content, check_unchanged, is_seekable
+from shardmill.readers.fields import Selector
+from shardmill.readers.formats.columns import (
+    first_line,
+    lost_rows,
+    raise_if_not_damage,
+    selector_for,
+    to_rows,
+)
+from shardmill.readers.options import ReadOptions
+from shardmill.readers.rows import BATCH_BYTES, MAX_ROW_BYTES, TOO_LARGE, DamagedFile, Rows, Skip
+
+_BATCH_ROWS = 1024  # also bounds a batch of repeated documents, which the footer makes look small
+_SMALLEST_REMOTE_SLICE = 64 << 20  # each worker that shares a row group downloads it
+_LARGEST_TAIL = 8 << 20
+
+
+class _Footer:
+    def __init__(self, source: Any) -> None:
+        try:
+            with pq.ParquetFile(source) as file:
+                self.metadata, self.schema = file.metadata, file.schema_arrow
+        except Exception as error:
+            raise_if_not_damage(error)
+            problem = f"this Parquet file is truncated or damaged ({first_line(error)})"
+            raise DamagedFile(problem) from None
+        self.groups = [self.metadata.row_group(n) for n in range(self.metadata.num_row_groups)]
+        self.starts = [0, *itertools.accumulate(group.num_rows for group in self.groups)]
+        self._leaves = [
+            self.metadata.schema.column(n).path for n in range(self.metadata.num_columns)
+        ]
+
+    def columns(self, select: Selector) -> list[int]:
+        """The stored columns that hold the selected fields."""
+        if select.paths is None:
+            return list(range(len(self._leaves)))
+        found = set()
+        for path in select.paths:
+            prefixes = (".".join(path[:length]) for length in range(len(path), 0, -1))
+            found.update(next(filter(None, map(self._under, prefixes)), []))
+        return sorted(found)
+
+    def _under(self, prefix: str) -> list[int]:
+        return [n for n, leaf in enumerate(self._leaves) if f"{leaf}.".startswith(f"{prefix}.")]
+
+
+@dataclass
+class _Cursor:
+    """A row group that is partly decoded."""
+
+    batches: Iterator[pa.RecordBatch]
+    row: int  # where `batch` begins, in the file
+    batch: pa.RecordBatch | None = None
+
+
+# A row group can only be decoded from its start. A worker therefore keeps its place in a giant
+# one between pieces, and passes through it once in all, not once for each piece.
+_paused: dict[tuple[InputFile, int, tuple[int, ...]], _Cursor] = {}
+
+
+def cut(whole: FileRange, piece_bytes: int) -> list[FileRange]:
+    try:
+        footer = _footer_of(whole.file)
+    except DamagedFile:
+        return []  # for the reader to report, which knows whether to fail or skip
+    slice_bytes = max(piece_bytes, _SMALLEST_REMOTE_SLICE if whole.file.is_remote else 0)
+    edges, held = {0, footer.starts[-1]}, 0
+    for group, start in zip(footer.groups, footer.starts, strict=False):
+        if held + group.total_byte_size > piece_bytes:
+            edges.add(start)
+            held = 0
+        held += group.total_byte_size
+        if group.total_byte_size > 2 * slice_bytes:
+            count = min(group.total_byte_size // slice_bytes, group.num_rows)
+            edges.update(start + group.num_rows * n // count for n in range(count))
+    share = [(row, whole.size * row // (footer.starts[-1] or 1)) for row in sorted(edges)]
+    inside = edges.difference(footer.starts)
+    return [
+        FileRange(
+            whole.input,
+            whole.file,
+            end - begin,
+            "parquet",
+            start,
+            stop,
+            bool({start, stop} & inside),
+        )
+        for (start, begin), (stop, end) in itertools.pairwise(share)
+    ]
+
+
+def read(piece: FileRange, options: ReadOptions | None, copy: str | None = None) -> Iterator[Rows]:
+    if not piece.file.is_remote:
+        check_unchanged(piece.file)
+    try:
+        footer = _Footer(copy) if copy else _footer_of(piece.file)
+    except DamagedFile as damage:
+        yield lost_rows(damage.as_skip(), 0, piece.size)
+        return
+    stop = footer.starts[-1] if piece.stop is None else piece.stop
+    if stop == piece.start:
+        return
+    select = selector_for(footer.schema, options, piece.file.path)
+    columns = footer.columns(select)
+    first = bisect.bisect_right(footer.starts, piece.start) - 1
+    groups = range(first, bisect.bisect_left(footer.starts, stop))
+    source = copy or _open(piece.file, _byte_ranges(footer, groups, columns))
+    reader = pq.ParquetFile(
+        source,
+        metadata=footer.metadata,
+        buffer_size=BATCH_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    ).reader
+    for group in groups:
+        rows = range(max(footer.starts[group], piece.start), min(footer.starts[group + 1], stop))
+        for row, batch in _read_group(piece.file, footer, reader, group, columns, rows):
+            done = row - piece.start
+            count = batch.rows if isinstance(batch, Skip) else len(batch)
+            position = piece.size * (done + count) // (stop - piece.start)
+            if isinstance(batch, Skip):
+                yield lost_rows(batch, done, position)
+            else:
+                yield from to_rows(batch, select, done, position)
+
+
+def read_whole(content: Content, piece: FileRange, options: ReadOptions | None) -> Iterator[Rows]:
+    """Parquet is read from its end, so what only comes as a stream is copied to disk first."""
+    if content.is_verbatim and is_seekable(piece.file):
+        content.close()
+        yield from read(piece, options)
+        return
+    with tempfile.NamedTemporaryFile(prefix="shardmill-") as copy:
+        try:
+            copy.writelines(content.chunks)
+        except DamagedFile as damage:
+            yield lost_rows(damage.as_skip(), 0, piece.size)
+            return
+        copy.flush()
+        yield from read(piece, options, copy.name)
+
+
+def _read_group(
+    file: InputFile, footer: _Footer, reader: Any, group: int, columns: list[int], rows: range
+) -> Iterator[tuple[int, pa.RecordBatch | Skip]]:
+    """Decode some rows of one row group. Yields each batch with its first row."""
+    if not rows:
+        return
+    stored = footer.groups[group]
+    size = sum(stored.column(n).total_uncompressed_size for n in columns)
+    if size > MAX_ROW_BYTES * stored.num_rows:
+        yield rows.start, Skip(TOO_LARGE.reason, TOO_LARGE.problem, len(rows))
+        return
+    key, row = (file, group, tuple(columns)), rows.start
+    cursor = _paused.pop(key, None)
+    try:
+        if cursor is None or cursor.row > row:
+            count = min(max(BATCH_BYTES * stored.num_rows // max(size, 1), 1), _BATCH_ROWS)
+            batches = reader.iter_batches(count, [group], columns, use_threads=False)
+            cursor = _Cursor(batches, footer.starts[group])
+        while row < rows.stop:
+            while cursor.batch is None or cursor.row + len(cursor.batch) <= row:
+                cursor.row += 0 if cursor.batch is None else len(cursor.batch)
+                if (batch := next(cursor.batches, None)) is None:
+                    raise OSError("it has fewer rows than the footer says")
+                cursor.batch = batch
+            batch = cursor.batch.slice(row - cursor.row, rows.stop - row)
+            yield row, batch
+            row += len(batch)
+    except Exception as error:  # a builtin, since this may be closed while Python shuts down
+        raise_if_not_damage(error)
+        problem = f"the rest of this row group is damaged ({first_line(error)})"
+        yield row, Skip("damaged file", problem, rows.stop - row)
+        return
+    if rows.stop < footer.starts[group + 1]:
+        _paused.clear()
+        _paused[key] = cursor
+
+
+def _read_footer(file: InputFile) -> _Footer:
+    # A guess at its size, which usually spares the request that would find it out.
+    tail = min(file.size // 256, _LARGEST_TAIL)
+    return _Footer(_open(file, [(file.size - tail, file.size)]))
+
+
+_footer_of = Memo(_read_footer, size=8)
+
+
+def _open(file: InputFile, wanted: list[tuple[int, int]]) -> Any:
+    if not file.is_remote:
+        return pa.OSFile(os.fsencode(file.path))
+    from shardmill.io.ranges import RangeReader
+
+    return RangeReader(file, wanted)
+
+
+def _byte_ranges(footer: _Footer, groups: range, columns: list[int]) -> list[tuple[int, int]]:
+    ranges = []
+    for group, column in itertools.product(groups, columns):
+        chunk = footer.groups[group].column(column)
+        start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+        ranges.append((start, start + chunk.total_compressed_size))
+    return ranges

@@ -1,0 +1,182 @@
+"""One split of a dataset, as tokens and as documents."""
+
+import operator
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import say_once
+from shardmill.io.folder import is_remote
+from shardmill.shards.discover import find_shards, split_by_name
+from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, Identity, identify
+from shardmill.shards.shard_set import ShardSet, sidecar_stream
+from shardmill.shards.stream import Extent, Stream
+from shardmill.tokenizer import Tokenizer
+
+_PROBE_TOKENS = 1024
+
+
+def open_dataset(
+    path: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    tokenizer: str | Path | Tokenizer | None = None,
+    dtype: str | np.dtype | None = None,
+    delimiter: str | int | None = None,
+) -> "Dataset":
+    """Open a dataset, one shard, or the newest dataset in a folder, in any known format.
+
+    `tokenizer`, `dtype` and `delimiter` are for shards that do not say these themselves.
+    """
+    if is_remote(os.fspath(path)):
+        raise ShardmillError(f"{path}: shards are read at random, so copy them to a disk first")
+    shards = find_shards(path, dtype)
+    if shards.gap:
+        say_once(f"{shards.path} seems to lack {shards.gap}: reading the rest as one stream")
+    identity = identify(shards, Hints(tokenizer, delimiter))
+    if identity.basis == "guess":
+        say_once(f"{shards.path} does not name its vocabulary: it is taken to be {identity.name}")
+    return Dataset(shards, identity, split)
+
+
+class Dataset:
+    """Get one from `shardmill.open`. Its length counts the documents that begin in the split."""
+
+    def __init__(
+        self, shards: ShardSet, identity: Identity, split: str, span: range | None = None
+    ) -> None:
+        is_its_name = shards.is_single_file and split == split_by_name(shards.shards[0].name)
+        if split not in shards.splits and not is_its_name:
+            raise ShardmillError(
+                f"{shards.path} has no {split!r} split. It has: {', '.join(shards.splits)}"
+            )
+        self._all, self._identity = shards, identity
+        self._shards = shards if shards.is_single_file else shards.only(split)
+        self._is_section = span is not None
+        self._span = range(self._shards.edges[-1]) if span is None else span
+        self.path = Path(shards.location)
+        self.split, self.splits = split, shards.splits
+        self.num_tokens = len(self._span)
+        self.delimiter, self.delimiter_side = (
+            identity.delimiters.delimiter,
+            identity.delimiters.side,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._all.path}, {self.split}: {self.num_tokens:,} tokens>"
+
+    def __reduce__(self) -> tuple:
+        # Without what was cached: a scanned index is a temporary file of this process.
+        span = self._span if self._is_section else None
+        return Dataset, (self._all, self._identity, self.split, span)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, document: int) -> np.ndarray:
+        """A document's tokens, with its delimiter."""
+        return self.tokens.read(*self._bounds(document))
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[document] for document in range(len(self)))
+
+    def text(self, document: int) -> str:
+        tokens, delimiters = self[document], self._identity.delimiters
+        if len(tokens) and tokens[0] == delimiters.bos_id:
+            tokens = tokens[1:]
+        if len(tokens) and tokens[-1] == delimiters.eos_id:
+            tokens = tokens[:-1]
+        return self.tokenizer.decode(tokens)
+
+    def origin(self, document: int) -> str:
+        """The file and row that a document came from, or else its place in its shard."""
+        return self._shards.origin(self._span.start + self._bounds(document)[0])
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._identity.tokenizer
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """Where the vocabulary is unknown, one more than the largest id in any split."""
+        chunks = self._all.tokens.chunks()
+        return self._identity.vocab_size or 1 + max(int(tokens.max()) for _, tokens in chunks)
+
+    # The rest serves the package itself, and may change.
+
+    @property
+    def vocabulary(self) -> str | None:
+        return self._identity.fingerprint
+
+    @cached_property
+    def tokens(self) -> Stream:
+        return self._within_span(self._shards.tokens)
+
+    @cached_property
+    def mask(self) -> Stream | None:
+        return None if self._shards.mask is None else self._within_span(self._shards.mask)
+
+    @cached_property
+    def starts(self) -> Stream:
+        """Where each document begins."""
+        shards = self._shards
+        records = [shard.record for shard in shards.shards if shard.record]
+        if shards.manifest and not self._is_section and records[0].first_token == 0:
+            return sidecar_stream(records, "starts")
+        reader, span = DocumentReader(shards, self._identity.delimiters), self._span
+        return _spooled(starts - span.start for starts in reader.all_starts(span.start, span.stop))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the checksums, or where no manifest has them, of three stretches of each shard."""
+        hasher = xxhash.xxh3_128(repr((self._span.start, self._span.stop)).encode())
+        for shard, edge in zip(self._shards.shards, self._shards.edges, strict=False):
+            if shard.record:
+                entry = shard.record.entry
+                hasher.update(f"{entry.xxh3}{entry.sidecars.get('mask', '')}".encode())
+                continue
+            length = min(_PROBE_TOKENS, shard.tokens)
+            starts = [edge + (shard.tokens - length) * n // 2 for n in range(3)]
+            hasher.update(self._shards.tokens.gather(starts, [length] * 3).tobytes())
+        return hasher.hexdigest()
+
+    def section(self, start: int, stop: int) -> "Dataset":
+        return Dataset(self._all, self._identity, self.split, self._span[start:stop])
+
+    def _within_span(self, stream: Stream) -> Stream:
+        return stream.section(self._span.start, self._span.stop) if self._is_section else stream
+
+    def _bounds(self, document: int) -> tuple[int, int]:
+        count, number = len(self), operator.index(document)
+        if not -count <= number < count:
+            raise IndexError(f"there is no document {number}: {self.split} has {count:,}")
+        number %= count
+        edges = [*self.starts.read(number, min(number + 2, count)).tolist(), self.num_tokens]
+        return edges[0], edges[1]
+
+
+def _spooled(chunks: Iterable[np.ndarray]) -> Stream:
+    """An index in a temporary file: the data's folder may be read-only, and memory stays flat."""
+    descriptor, name = tempfile.mkstemp(prefix="shardmill-", suffix=".starts")
+    try:
+        with open(descriptor, "wb") as file:
+            length = sum(file.write(chunk.astype("<i8").tobytes()) for chunk in chunks) // 8
+    except BaseException:
+        os.unlink(name)
+        raise
+    stream = Stream([Extent(Path(name), 0, length)], np.dtype("<i8"))
+    weakref.finalize(stream, _remove_if_mine, Path(name), os.getpid())
+    return stream
+
+
+def _remove_if_mine(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not a forked child
+        path.unlink(missing_ok=True)

@@ -1,0 +1,170 @@
+"""Shards laid end to end, as one stream with one index."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.io.folder import Folder, is_remote, shown
+from shardmill.shards.manifest import NAME, ORIGIN, UNITS, Manifest
+from shardmill.shards.shard import Index, Record, Shard, companion_names
+from shardmill.shards.stream import Extent, Stream
+
+_STARTS_IN_ONE_READ = 1 << 14
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    location: str  # the folder, or the lone file
+    folder: Folder
+    shards: Sequence[Shard]  # val, then train
+    gap: str | None = None  # a shard that the numbering of the others shows to be missing
+
+    @property
+    def path(self) -> str:
+        return shown(self.location)
+
+    @property
+    def is_single_file(self) -> bool:
+        return self.location != self.folder.location
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.shards[0].dtype
+
+    @property
+    def format(self) -> str:
+        return self.shards[0].format
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(shard.split for shard in self.shards))
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """The one manifest that lists all of these shards, if there is one."""
+        first = self.shards[0].record
+        is_shared = first and all(
+            s.record and s.record.meta_dir == first.meta_dir for s in self.shards
+        )
+        return first.manifest if first and is_shared else None
+
+    @cached_property
+    def has_index(self) -> bool:
+        return all(shard.index is not None for shard in self.shards)
+
+    @cached_property
+    def edges(self) -> list[int]:
+        """Where each shard begins in the stream, and where the last one ends."""
+        return [0, *itertools.accumulate(shard.tokens for shard in self.shards)]
+
+    @cached_property
+    def tokens(self) -> Stream:
+        files = [(self.folder.path(s.name), s.offset, s.tokens) for s in self.shards]
+        return stream_over(files, self.dtype)
+
+    @cached_property
+    def mask(self) -> Stream | None:
+        records = [s.record for s in self.shards if s.record and "mask" in s.record.entry.sidecars]
+        return sidecar_stream(records, "mask") if len(records) == len(self.shards) else None
+
+    def paths(self) -> list[str]:
+        """Every file that reading these shards may need."""
+        places: list[str] = []
+        for shard in self.shards:
+            if record := shard.record:
+                names = [NAME, *map(record.entry.sidecar, record.entry.sidecars)]
+                places += map(record.meta_dir.path, names)
+            has_companions = shard.format in ("megatron", "datatrove")
+            companions = companion_names(shard.name) if has_companions else ()
+            places += map(self.folder.path, [shard.name, *companions])
+        return places
+
+    def only(self, split: str) -> "ShardSet":
+        return replace(self, shards=[shard for shard in self.shards if shard.split == split])
+
+    def locate(self, position: int) -> tuple[Shard, int]:
+        """The shard that holds a token of the stream, and the token's place in it."""
+        number = min(bisect.bisect_right(self.edges, position), len(self.shards)) - 1
+        return self.shards[number], position - self.edges[number]
+
+    def describe(self, position: int) -> str:
+        shard, offset = self.locate(position)
+        return f"{shown(self.folder.path(shard.name))}, token {offset + 1:,}"
+
+    def indexed_starts(self, start: int, stop: int) -> np.ndarray:
+        """Where the documents begin that begin from `start` up to `stop`."""
+        found = [starts + self.edges[number] for number, _, starts in self._indexed(start, stop)]
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def recorded_origins(self, start: int, stop: int) -> np.ndarray:
+        """Where those same documents came from. It needs `manifest`."""
+        found = [np.zeros(0, ORIGIN)]
+        for number, first, starts in self._indexed(start, stop):
+            record = self.shards[number].record
+            assert record is not None
+            found.append(record.read_sidecar("origins", ORIGIN, first, first + len(starts)))
+        return np.concatenate(found)
+
+    def origin(self, position: int) -> str:
+        """Where the document came from that begins at `position`."""
+        if self.manifest is None:
+            return self.describe(position)
+        file, unit, number = self.recorded_origins(position, position + 1)[-1].tolist()
+        return f"{self.manifest.origin_paths()[file]}, {UNITS[unit]} {number}"
+
+    def _indexed(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
+        """For each shard in a range: its number, a document's number in it, and starts from it."""
+        last = min(bisect.bisect_left(self.edges, stop), len(self.shards))
+        for number in range(bisect.bisect_right(self.edges, start) - 1, last):
+            shard, edge = self.shards[number], self.edges[number]
+            assert shard.index is not None
+            low, high = start - edge, min(stop - edge, shard.tokens)
+            first, end = _bracket(shard.index, low)[0], _bracket(shard.index, high)[1]
+            starts = shard.index.read(first, end)
+            if np.any(np.diff(starts, prepend=0, append=shard.tokens) < 0):
+                raise ShardmillError(
+                    f"the index of {shown(self.folder.path(shard.name))} is damaged: its "
+                    "documents are out of order, or outside the file. Copy or make it again"
+                )
+            left, right = starts.searchsorted([low, high]).tolist()
+            yield number, first + left, starts[left:right]
+
+
+def _bracket(index: Index, position: int) -> tuple[int, int]:
+    """A short range of documents, within which the starts reach `position`."""
+    low, high = 0, index.documents
+    while high - low > _STARTS_IN_ONE_READ:
+        middle = (low + high) // 2
+        if np.any(index.read(middle, middle + 1) < position):
+            low = middle
+        else:
+            high = middle
+    return low, high
+
+
+def sidecar_stream(records: Sequence[Record], kind: str) -> Stream:
+    """The masks of some shards, with a byte for each token, or their starts."""
+    is_mask = kind == "mask"
+    files = [
+        (
+            r.meta_dir.path(r.entry.sidecar(kind)),
+            0,
+            r.entry.tokens if is_mask else r.entry.documents,
+        )
+        for r in records
+    ]
+    return stream_over(files, np.dtype("u1" if is_mask else "<i8"))
+
+
+def stream_over(files: Sequence[tuple[str, int, int]], dtype: np.dtype) -> Stream:
+    if files and is_remote(files[0][0]):
+        from shardmill.io.bucket import BucketStream
+
+        return BucketStream([Extent(*file) for file in files], dtype)
+    return Stream([Extent(Path(path), *rest) for path, *rest in files], dtype)

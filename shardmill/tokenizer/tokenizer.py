@@ -1,0 +1,187 @@
+"""The one tokenizer type."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import say
+from shardmill.tokenizer.analysis import Traits, load_tokenizers
+from shardmill.tokenizer.batch import TokenBatch
+from shardmill.tokenizer.cache import Entry, entry_for
+from shardmill.tokenizer.definition import Definition
+from shardmill.tokenizer.engines import GuardedEngine
+from shardmill.tokenizer.table import ByteTable
+from shardmill.tokenizer.whitespace import MAX_RUN, cut_long_runs
+
+SAVED_VERSION = 1
+_ANCHOR = "\n"
+
+
+class Tokenizer:
+    """A vocabulary and its delimiter. Get one from `load_tokenizer`."""
+
+    def __init__(self, entry: Entry, name: str, delimiter: int, engine: str) -> None:
+        self._entry, self._engine_choice = entry, engine
+        self._engine: GuardedEngine | None = None
+        self.name = name
+        self.delimiter = delimiter
+        self.fingerprint = entry.traits.fingerprint
+        self.vocab_size = entry.traits.vocab_size
+        self.special_tokens = entry.traits.special_tokens
+        self.dtype = np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
+        self.bos_token = entry.config.get("bos_token")
+        self.eos_token = entry.config.get("eos_token")
+        self.chat_template = entry.config.get("chat_template")
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self.name}: {self.vocab_size:,} ids, delimiter {self.delimiter}>"
+
+    def __reduce__(self) -> tuple:
+        # The definition travels too: a worker on another machine has its own cache.
+        return _unpickle, (self._entry.definition(), self.name, self.delimiter, self._engine_choice)
+
+    def encode(self, text: str) -> np.ndarray:
+        """The tokens of a text, with no delimiter. Text that spells a special token stays text."""
+        return self.encode_batch([text]).tokens.astype(self.dtype)
+
+    def encode_documents(self, texts: Sequence[str]) -> TokenBatch:
+        """Each text's tokens with the delimiter before them, as shards hold them."""
+        return self.encode_batch(texts).delimited(self.delimiter, self.dtype)
+
+    def encode_batch(self, texts: Sequence[str], continued: Collection[int] = ()) -> TokenBatch:
+        """Each text's tokens. Those at the indices `continued` are the middle of a text."""
+        if max(map(len, texts), default=0) <= MAX_RUN:
+            return self._encode_pieces(list(texts), continued)
+        cut = [cut_long_runs(text) if len(text) > MAX_RUN else [text] for text in texts]
+        firsts = np.cumsum([0, *map(len, cut)])
+        opening = set(np.delete(firsts[:-1], list(continued)).tolist())
+        pieces = [piece for text in cut for piece in text]
+        batch = self._encode_pieces(pieces, set(range(len(pieces))) - opening)
+        return TokenBatch(batch.tokens, batch.offsets[firsts])
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        """The text, with special tokens by name and U+FFFD for a part of a character."""
+        return self.decode_bytes(ids).decode(errors="replace")
+
+    def decode_bytes(self, ids: Sequence[int] | np.ndarray) -> bytes:
+        tokens = np.asarray(ids, np.int64)
+        if len(outside := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
+            raise ShardmillError(f"id {outside[0]} is not among {self.name}'s {self.vocab_size:,}")
+        if self.traits.decodes_by_table:
+            return self.table.decode(tokens.tolist())
+        return self._decoder.decode(tokens.tolist(), False).encode()
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for in the middle of a text."""
+        return self.table.entries[token]
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """Bytes of text per id, and 0 for special tokens."""
+        lengths = np.diff(self.table.offsets[: self.vocab_size + 1])
+        lengths[list(self.special_tokens.values())] = 0
+        return lengths
+
+    def save(self, folder: str | Path) -> None:
+        """Write files that `load_tokenizer` and transformers' `AutoTokenizer` both read."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, data in self.files().items():
+            Path(folder, name).write_bytes(data)
+
+    # The rest serves the package itself, and may change.
+
+    @property
+    def traits(self) -> Traits:
+        return self._entry.traits
+
+    @property
+    def table(self) -> ByteTable:
+        return self._entry.table
+
+    @property
+    def digest(self) -> str:
+        """Of the whole definition. Two tokenizers may share a fingerprint, yet split apart."""
+        return self._entry.folder.name
+
+    def files(self) -> dict[str, bytes]:
+        definition = self._entry.definition()
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **definition.config}
+        ours = {
+            "version": SAVED_VERSION,
+            "name": self.name,
+            "delimiter": self.delimiter,
+            "pattern": definition.pattern,
+        }
+        return {
+            "tokenizer.json": definition.tokenizer_json,
+            "tokenizer_config.json": json.dumps(config, indent=2).encode(),
+            "vocabulary.json": json.dumps(ours, indent=2).encode(),
+        }
+
+    def on_engine(self, engine: str) -> "Tokenizer":
+        return Tokenizer(self._entry, self.name, self.delimiter, engine)
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        definition = self._entry.definition()
+        definition = replace(definition, config=definition.config | {"chat_template": template})
+        return _unpickle(definition, self.name, self.delimiter, self._engine_choice)
+
+    def decode_ranges(
+        self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_opens: bool = True
+    ) -> Sequence[bytes | memoryview]:
+        """The bytes of many texts. Unless `first_opens`, the first is the middle of a text."""
+        if not self.traits.decodes_by_table:
+            ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+            return [self.decode_bytes(tokens[start:stop]) for start, stop in ranges]
+        if self.table.opening:
+            opens = starts < stops
+            opens[:1] &= first_opens
+            tokens = tokens.astype(np.uint32)
+            tokens[starts[opens]] += self.table.opening
+        data, offsets = self.table.gather(tokens)
+        ranges = zip(offsets[starts].tolist(), offsets[stops].tolist(), strict=True)
+        return [data[start:stop] for start, stop in ranges]
+
+    def start_engine(self) -> GuardedEngine:
+        """Load the engines now, and leave it to the caller to report a fallback."""
+        if self._engine is None:
+            self._engine = GuardedEngine(self._entry, allow_fast=self._engine_choice == "auto")
+        return self._engine
+
+    def _encode_pieces(self, texts: list[str], continued: Collection[int]) -> TokenBatch:
+        if self._engine is None and (note := self.start_engine().note):
+            say(note)
+        encode = self.start_engine()
+        try:
+            batch = encode(texts)
+        except (UnicodeEncodeError, ShardmillError):
+            # Lone surrogates become U+FFFD, as in tiktoken. Any other failure comes again.
+            mended = [
+                t.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for t in texts
+            ]
+            if mended == texts:
+                raise
+            texts, batch = mended, encode(mended)
+        if not (continued and self.traits.adds_leading_space):
+            return batch
+        # Behind an anchor, which is then taken off, a text gets no leading space.
+        tokens, anchor = [batch[i] for i in range(len(batch))], encode([_ANCHOR]).tokens
+        anchored = encode([_ANCHOR + texts[index] for index in continued])
+        for number, index in enumerate(continued):
+            if np.array_equal(anchored[number][: len(anchor)], anchor):
+                tokens[index] = anchored[number][len(anchor) :]
+        return TokenBatch.join(tokens, batch.tokens.dtype)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        return load_tokenizers(self._entry.definition().tokenizer_json, self.name)
+
+
+def _unpickle(definition: Definition, name: str, delimiter: int, engine: str) -> Tokenizer:
+    return Tokenizer(entry_for(definition, name), name, delimiter, engine)

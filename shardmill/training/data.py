@@ -1,0 +1,259 @@
+"""The data of a run, whether shards or text: its vocabulary, batches and held-out rows."""
+
+import glob
+import itertools
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import short
+from shardmill.loader.batch import Batch
+from shardmill.loader.loader import Loader
+from shardmill.model.objective import Rows
+from shardmill.readers import ReadOptions, without_secrets
+from shardmill.shards import Dataset, open_dataset
+from shardmill.tokenizer import Tokenizer, load_tokenizer
+from shardmill.training.config import Settings, flag
+from shardmill.training.distributed import Ranks
+
+if TYPE_CHECKING:
+    from shardmill.loader.text_loader import TextLoader
+
+Order = Callable[[int], np.ndarray] | None
+
+_TEXT_OPTIONS = ("text_field", "template", "chat", "separator", "on_error")
+_VAL_FRACTION = 0.01
+_LONGEST_TAIL = 10_000_000
+
+
+class Corpus(ABC):
+    """Weighted sources. Its methods take the settings again, since the plan completes them."""
+
+    locations: list[str]  # absolute, so that a run finds them from any folder
+    weights: list[float]  # as given
+    identities: list[str]
+    tokenizer: Tokenizer | None = None
+    vocabulary: str | None = None  # the tokenizer's fingerprint, even where it is not loaded
+    sizes: list[int] | None = None  # tokens in each source; unknown for text
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+
+    @property
+    def names(self) -> list[str]:
+        """A short label for each source, and no two alike."""
+        names = [_label(location) for location in self.locations]
+        return [f"{name}#{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+
+    @property
+    def shares(self) -> list[float]:
+        return [weight / sum(self.weights) for weight in self.weights]
+
+    @property
+    def specs(self) -> tuple[str, ...]:
+        return tuple(f"{at}:{w!r}" for at, w in zip(self.locations, self.weights, strict=True))
+
+    def prepare(self, settings: Settings) -> None:  # noqa: B027
+        """Called once the length of a row is known."""
+
+    def origin(self, source: int, document: int) -> str | None:
+        """The file and row that a document came from, if that is known."""
+        return None
+
+    @abstractmethod
+    def loader(self, settings: Settings, ranks: Ranks, order: Order) -> "Loader | TextLoader":
+        """One rank's endless training batches."""
+
+    @abstractmethod
+    def _held_out(self, number: int, settings: Settings) -> "Loader | TextLoader":
+        """One source's held-out rows, one to a batch."""
+
+    def validation_rows(self, settings: Settings) -> dict[int, Rows]:
+        """The same rows at every call and on every rank, by the number of their source."""
+        found = {}
+        for number, share in enumerate(self.shares):
+            wanted = math.ceil(share * settings.val_tokens / settings.seq_len)
+            with self._held_out(number, settings) as loader:
+                if batches := list(itertools.islice(loader, wanted)):
+                    found[number] = _joined(batches, settings.document_mask)
+        return found
+
+
+class ShardCorpus(Corpus):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        if misplaced := [name for name in _TEXT_OPTIONS if getattr(settings, name)]:
+            raise ShardmillError(f"{flag(misplaced[0])} is for --text. For shards, give it to prep")
+        paths, self.weights = _weighted(settings.shards)
+        self._hints: dict[str, Any] = {
+            "tokenizer": settings.tokenizer,
+            "dtype": settings.shard_dtype,
+            "delimiter": settings.delimiter,
+        }
+        self.train = [open_dataset(path, "train", **self._hints) for path in paths]
+        self.val: list[Dataset] = []
+        self.locations = [str(data.path.resolve()) for data in self.train]
+        self.identities = [data.fingerprint for data in self.train]
+        self.sizes = [data.num_tokens for data in self.train]
+        # Chat data comes first, since its tokenizer has the template that the model will learn.
+        known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
+        self.vocabulary = known.vocabulary
+        for data in self.train:
+            if data.vocabulary not in (None, self.vocabulary):
+                raise ShardmillError(
+                    f"{known.path} and {data.path} have different vocabularies: convert one with "
+                    f"`python -m retokenize {data.path} DST TOKENIZER`"
+                )
+        stored = (known.path / "manifest.json").is_file()
+        if stored or settings.tokenizer or not settings.vocab_size:
+            self.tokenizer = _tokenizer_of(known)
+        else:
+            self.notes.append("no tokenizer: bits per byte and generation need --tokenizer")
+
+    def prepare(self, settings: Settings) -> None:
+        for number, data in enumerate(self.train):
+            val = open_dataset(data.path, "val", **self._hints) if "val" in data.splits else None
+            if val is None or val.num_tokens < 2:
+                self.train[number], val = self._cut_tail(data, self.names[number], settings)
+            self.val.append(val)
+        self.sizes = [data.num_tokens for data in self.train]
+
+    def origin(self, source: int, document: int) -> str | None:
+        data = self.train[source]
+        return data.origin(document) if document < len(data) else None
+
+    def loader(self, settings: Settings, ranks: Ranks, order: Order) -> Loader:
+        sources = dict(zip(self.train, self.weights, strict=True))
+        return Loader(
+            sources, order=order, mmap=settings.mmap is not False, **_shape(settings, ranks)
+        )
+
+    def _held_out(self, number: int, settings: Settings) -> Loader:
+        return Loader(self.val[number], mmap=False, **_row_by_row(settings))
+
+    def _cut_tail(self, data: Dataset, name: str, settings: Settings) -> tuple[Dataset, Dataset]:
+        row, total = settings.seq_len + 1, data.num_tokens
+        if total < 2 * row:
+            raise ShardmillError(
+                f"{name} has {total:,} tokens, too few for a row to train on and a row to "
+                f"validate on: give more data, or --seq-len {max(total // 2 - 1, 1)} or less"
+            )
+        wanted = int(total * (settings.val_fraction or _VAL_FRACTION))
+        if settings.val_fraction is None:
+            wanted = min(wanted, _LONGEST_TAIL)
+        tail = min(max(wanted, row), total - row)
+        self.notes.append(f"{name} has no val split: holding out its last {short(tail)} tokens")
+        return data.section(0, total - tail), data.section(total - tail, total)
+
+
+class TextCorpus(Corpus):
+    tokenizer: Tokenizer
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        if settings.curriculum == "lfr" or settings.epochs:
+            raise ShardmillError("--curriculum and --epochs need shards: run `python -m prep`")
+        sources, self.weights = _weighted(settings.text)
+        # A password or a signed query is used, but never stored or shown.
+        self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in sources]
+        self.identities = self.locations = list(map(without_secrets, self._addresses))
+        if len(set(self.locations)) < len(sources):
+            raise ShardmillError("--text names a source twice: give it once, with both weights")
+        spec = settings.tokenizer or "gpt2"
+        self.tokenizer = load_tokenizer(spec, delimiter=settings.delimiter)
+        self.vocabulary = self.tokenizer.fingerprint
+
+    def prepare(self, settings: Settings) -> None:
+        for number in range(len(self.locations)):  # find a wrong name before anything is written
+            self._held_out(number, settings).close()
+
+    def loader(self, settings: Settings, ranks: Ranks, order: Order) -> "TextLoader":
+        sources = dict(zip(self._addresses, self.weights, strict=True))
+        return self._stream(sources, settings, **_shape(settings, ranks))
+
+    def _held_out(self, number: int, settings: Settings) -> "TextLoader":
+        source = {self._addresses[number]: 1.0}
+        return self._stream(source, settings, split="val", **_row_by_row(settings))
+
+    def _stream(self, sources: dict[str, float], settings: Settings, **more: Any) -> "TextLoader":
+        from shardmill.loader.text_loader import TextLoader
+
+        given = settings.given()
+        options = ReadOptions(**{name: given[name] for name in _TEXT_OPTIONS if name in given})
+        fraction = settings.val_fraction or _VAL_FRACTION
+        return TextLoader(sources, self.tokenizer, options=options, val_fraction=fraction, **more)
+
+
+def open_corpus(settings: Settings) -> Corpus:
+    if not settings.shards and not settings.text:
+        raise ShardmillError("there is nothing to train on: give --shards DIR or --text SOURCE")
+    return ShardCorpus(settings) if settings.shards else TextCorpus(settings)
+
+
+def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
+    """Split each PATH[:WEIGHT]. A path may hold colons of its own."""
+    paths, weights = [], []
+    for spec in specs:
+        path, _, suffix = spec.rpartition(":")
+        try:
+            weight = float(suffix)
+        except ValueError:
+            path = ""
+        if not path or os.path.exists(spec):
+            path, weight = spec, 1.0
+        if not 0 <= weight < math.inf:
+            raise ShardmillError(f"the weight in {spec} must be a number, 0 or more")
+        paths.append(path)
+        weights.append(weight)
+    if not any(weights):
+        raise ShardmillError("every source has weight 0: give one a weight above that")
+    return paths, weights
+
+
+def _tokenizer_of(data: Dataset) -> Tokenizer:
+    try:
+        return data.tokenizer
+    except ShardmillError as error:
+        raise ShardmillError(f"{error}\nTo train without a tokenizer, give --vocab-size") from None
+
+
+def _shape(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    return {
+        "seq_len": settings.seq_len,
+        "packing": settings.packing,
+        "batch_size": settings.batch_size,
+        "seed": settings.seed,
+        "rank": ranks.rank,
+        "world_size": ranks.size,
+        "pin_memory": ranks.device.is_cuda,
+        "position": settings.document_mask,
+    }
+
+
+def _row_by_row(settings: Settings) -> dict[str, Any]:
+    """With the default seed, so that runs with different seeds validate on the same rows."""
+    shape = {"seq_len": settings.seq_len, "packing": settings.packing}
+    return shape | {"batch_size": 1, "epochs": 1, "prefetch": 0}
+
+
+def _joined(batches: Iterable[Batch], mask_documents: bool) -> Rows:
+    rows = [Rows.of(batch, mask_documents) for batch in batches]
+    columns = zip(*((row.x, row.y, row.position) for row in rows), strict=True)
+    return Rows(*map(torch.cat, columns))
+
+
+def _is_local(source: str) -> bool:
+    return os.path.exists(source) or next(glob.iglob(source, recursive=True), None) is not None
+
+
+def _label(location: str) -> str:
+    """The last part of a path that is not a pattern."""
+    parts = [part for part in Path(location).parts if not glob.has_magic(part)]
+    return parts[-1] if parts else "text"

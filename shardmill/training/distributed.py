@@ -1,0 +1,134 @@
+"""Several ranks under torchrun: sums over them, DDP and FSDP2."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from shardmill.model.device import Device
+from shardmill.model.objective import Objective
+
+# Older releases of torch know it only by the second name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: Device
+    rank: int = 0
+    size: int = 1
+    is_distributed: bool = False  # under torchrun, even with one rank
+
+    @property
+    def leads(self) -> bool:
+        """Only the first rank prints and writes."""
+        return self.rank == 0
+
+    def sum(self, values: Any) -> Tensor:
+        """The sum of `values` over all ranks, in float64 on the CPU."""
+        total = torch.as_tensor(values).to(torch.float64, copy=True)
+        return self.all_reduce(self.device.put(total)).cpu() if self.is_distributed else total
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor on the device, in place. Like the next two, it does not wait for a GPU."""
+        if self.is_distributed:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's `tensor`, joined along the first dimension."""
+        joined = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        _all_gather(joined, tensor.contiguous())
+        return joined
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """Send `tensor[r]` to rank r. Entry r of the result is what rank r sent here."""
+        received = tensor.new_empty(tensor.shape)
+        dist.all_to_all_single(received, tensor.contiguous())
+        return received
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in order."""
+        values = [value] * self.size
+        if self.is_distributed:
+            dist.all_gather_object(values, value)
+        return values
+
+    def collect(self, tensors: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
+        """Whole tensors on the first rank's CPU. The others only help, one tensor at a time."""
+        wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+        return {name: tensor.to("cpu", copy=copy) for name, tensor in wholes if self.leads}
+
+    def share(self, rows: int) -> slice:
+        """This rank's part of `rows`, as the loaders cut it."""
+        return slice(self.rank * rows // self.size, (self.rank + 1) * rows // self.size)
+
+    def rows_per_pass(self, rows: int, micro_batch_size: int) -> int:
+        """The size of equal micro-batches that get through `rows` in as few passes as any."""
+        return math.ceil(rows / (self.size * self.passes(rows, micro_batch_size)))
+
+    def passes(self, rows: int, micro_batch_size: int) -> int:
+        """How many forward passes every rank makes, to get through `rows` together."""
+        return math.ceil(rows / (self.size * micro_batch_size))
+
+
+@contextmanager
+def join_ranks(device: Device) -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_torchelastic_launched():
+        yield Ranks(device)
+        return
+    dist.init_process_group(device.backend, device_id=device.place if device.is_cuda else None)
+    yield Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
+    # Not after an error: the other ranks may be waiting in a collective, and torchrun ends them.
+    dist.destroy_process_group()
+
+
+def shard_parameters(objective: Objective, ranks: Ranks) -> None:
+    """FSDP2: each rank keeps a slice of every parameter, and gathers one block at a time."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = dist.init_device_mesh(ranks.device.place.type, (ranks.size,))
+    policy = MixedPrecisionPolicy()
+    if ranks.device.precision == "bf16":  # RoPE's angles are among the inputs, and stay in fp32
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    for block in objective.model.blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    # The embedding and the head travel in fp32, in which the loss centres the head and sums to it.
+    fully_shard(objective, mesh=mesh, reshard_after_forward=True)
+
+
+def replicate(objective: Objective) -> nn.Module:
+    return DistributedDataParallel(objective, gradient_as_bucket_view=True)
+
+
+def gradient_sync(module: nn.Module, enabled: bool) -> AbstractContextManager:
+    """DDP can wait for a step's last micro-batch. FSDP would have to hold whole gradients."""
+    waits = isinstance(module, DistributedDataParallel) and not enabled
+    return module.no_sync() if waits else nullcontext()  # type: ignore[operator]
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that FSDP may have sliced. Every rank must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def shard_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """`values`, which every rank has in full, placed and sliced as `parameter` is."""
+    values = values.to(parameter.device)
+    if not isinstance(parameter, DTensor) or values.shape != parameter.shape:
+        return values
+    return distribute_tensor(
+        values.contiguous(), parameter.device_mesh, parameter.placements, src_data_rank=None
+    )

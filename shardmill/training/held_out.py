@@ -1,0 +1,60 @@
+"""A run's validation: the same rows every time, shared among the ranks, by source."""
+
+from collections.abc import Callable
+from dataclasses import astuple
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from shardmill.evals.loss import Score, validate
+from shardmill.io.console import say
+from shardmill.model.objective import Objective, Rows
+from shardmill.training.plan import Plan
+
+
+class HeldOut:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._rows = plan.corpus.validation_rows(plan.settings)
+        for rows in self._rows.values():
+            rows.check_vocabulary(plan.config.vocab_size)
+        for number, name in enumerate(plan.corpus.names):
+            if plan.corpus.shares[number] and number not in self._rows and plan.ranks.leads:
+                say(f"{name} is too small to have held-out rows: raise --val-fraction for some")
+        self._byte_lengths = None
+        if tokenizer := plan.corpus.tokenizer:
+            spare_ids = plan.config.vocab_size - tokenizer.vocab_size
+            self._byte_lengths = np.pad(tokenizer.byte_lengths, (0, spare_ids))
+
+    def warm_up(self, objective: Objective) -> None:
+        """Compile now what validation needs, which a signal could not wait for later."""
+        for rows in list(self._rows.values())[:1]:
+            validate(objective, self._batches(rows)[:1], self._plan.ranks.device)
+
+    def measure(self, objective: Objective, must_stop: Callable[[], bool]) -> dict[str, Any] | None:
+        """Each source's loss, and their mean by weight. Empty if no row has a target.
+
+        None if `must_stop`, which all ranks ask together before each pass, cut it short.
+        """
+        corpus, scores = self._plan.corpus, {}
+        for number, rows in self._rows.items():
+            batches = takewhile(lambda _: not must_stop(), self._batches(rows))
+            score = validate(objective, batches, self._plan.ranks.device, self._byte_lengths)
+            scores[number] = Score(*self._plan.ranks.sum(np.array(astuple(score))).tolist())
+        if must_stop():
+            return None
+        scores = {number: score for number, score in scores.items() if score.tokens}
+        if not scores:
+            return {}
+        weighted = [np.array(astuple(s)) * corpus.shares[n] / s.tokens for n, s in scores.items()]
+        mean = Score(*np.sum(weighted, axis=0).tolist())
+        metrics: dict[str, Any] = {"val_loss": mean.loss}
+        if mean.text_bytes:
+            metrics["val_bpb"] = mean.bits_per_byte
+        if len(corpus.names) > 1:
+            metrics["source_val_loss"] = {corpus.names[n]: s.loss for n, s in scores.items()}
+        return metrics
+
+    def _batches(self, rows: Rows) -> list[Rows]:
+        return self._plan.micro_batches(rows[self._plan.ranks.share(len(rows))], len(rows))

@@ -1,0 +1,196 @@
+"""What a run tells and leaves behind: progress, metrics.jsonl, the plot and TensorBoard."""
+
+import io
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from shardmill.cli.train import to_toml
+from shardmill.errors import ShardmillError
+from shardmill.io.atomic import write_atomically
+from shardmill.io.console import Progress, plural, say, short
+from shardmill.training.checkpoint import FORMAT_VERSION
+from shardmill.training.plan import Plan
+from shardmill.training.run_folder import StepLog, locked, store_tokenizer
+
+_SECONDS_BETWEEN_PLOTS = 120
+
+
+class Report:
+    """Keeps time on every rank. Only the first one prints and writes."""
+
+    def __init__(self, plan: Plan, stack: ExitStack) -> None:
+        self._plan, self._stack, self._leads = plan, stack, plan.ranks.leads
+        self._metrics = StepLog(plan.folder / "metrics.jsonl")
+        self._places = StepLog(plan.folder / "places.jsonl")
+        before = plan.checkpoint.state if plan.checkpoint else {"seconds": 0.0}
+        self.seconds: float = before["seconds"]  # in training steps
+        self._wall_before = before.get("wall_seconds", self.seconds)
+        self._started, self._has_trained = time.monotonic(), False
+        self._steps_since_log, self._seconds_at_log = 0, self.seconds
+        self._peak_tflops = plan.settings.peak_tflops or plan.ranks.device.peak_tflops()
+        self._plotted = time.monotonic()
+        self._progress: Progress | None = None
+        self._board: Any = None
+
+    def begin(self, step: int, loader_state: Any) -> None:
+        """The first write, once everything that could refuse the run has had its say."""
+        plan = self._plan
+        if not self._leads:
+            return
+        self._places.rewind(step - 1)
+        if plan.settings.tensorboard:
+            self._board = self._stack.enter_context(_open_tensorboard(plan, step))
+        if plan.corpus.tokenizer:
+            store_tokenizer(plan.folder, plan.corpus.tokenizer, afresh=not step)
+        write_atomically(plan.folder / "settings.toml", to_toml(plan.settings).encode())
+        self._metrics.rewind(step)
+        self.mark(step, loader_state)
+        self._stack.callback(self._plot)
+        total, done = (steps * plan.tokens_per_step for steps in (plan.settings.steps, step))
+        self._progress = self._stack.enter_context(Progress("train", total, "tokens", done))
+
+    def count_step(self, seconds: float, loss: float) -> None:
+        self.seconds += seconds
+        self._steps_since_log, self._has_trained = self._steps_since_log + 1, True
+        if self._progress:
+            self._progress.advance(self._plan.tokens_per_step, f"loss {loss:.4f}")
+
+    def clocks(self) -> dict[str, float]:
+        """The time in steps, and in all, over every start of the run."""
+        since = time.monotonic() - self._started if self._has_trained else 0
+        return {"seconds": self.seconds, "wall_seconds": self._wall_before + since}
+
+    def log(self, step: int, tokens: int, metrics: dict[str, Any]) -> None:
+        if not self._leads:
+            return
+        self._write({"step": step, "tokens": tokens, **metrics, **self._speed()})
+
+    def amend(self, step: int, metrics: dict[str, Any]) -> None:
+        """Add to the last line, which is that of `step`."""
+        for entry in self._metrics.read()[-1:] if self._leads else ():
+            self._metrics.rewind(step - 1)
+            self._write(entry | metrics)
+
+    def _write(self, entry: dict[str, Any]) -> None:
+        step = entry["step"]
+        self._metrics.append(entry)
+        if self._board:
+            for name, value in _flattened(entry):
+                self._board.add_scalar(name, value, step)
+        if step == 1 or "val_loss" in entry:
+            say(f"step {step:,}/{self._plan.settings.steps:,}: {_summary(entry)}")
+
+    def mark(self, step: int, loader_state: Any) -> None:
+        """Note the place in the data, from which `train.trace` replays the steps that follow."""
+        if not self._leads:
+            return
+        place = {"settings": self._plan.settings.given(), "loader": loader_state}
+        self._places.append({"step": step, "version": FORMAT_VERSION, **place})
+        self._places.flush()
+        self._metrics.flush()
+
+    def plot_if_due(self) -> None:
+        if self._leads and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
+            self._plot()
+
+    def note(self, message: str) -> None:
+        if self._leads:
+            say(message)
+
+    def finish(self) -> None:
+        if self._leads and (entries := self._metrics.read()):
+            seconds = self.clocks()["wall_seconds"]
+            last: dict[str, Any] = entries[-1] | self._rates(entries[-1]["tokens"] / seconds)
+            print(
+                f"{self._plan.folder}: {plural(last['step'], 'step')} and "
+                f"{short(last['tokens'])} tokens in {seconds:,.0f} s; {_summary(last)}"
+            )
+            if (plot := self._plan.folder / "loss.png").exists():
+                say(f"the losses are plotted in {plot}")
+
+    def _speed(self) -> dict[str, float]:
+        plan = self._plan
+        rate = self._steps_since_log * plan.tokens_per_step / (self.seconds - self._seconds_at_log)
+        self._steps_since_log, self._seconds_at_log = 0, self.seconds
+        return {"seconds": round(self.seconds, 3), **self._rates(rate)}
+
+    def _rates(self, tokens_per_second: float) -> dict[str, float]:
+        plan = self._plan
+        flops = tokens_per_second * plan.costs.flops_per_token(plan.settings.seq_len)
+        mfu = flops / (plan.ranks.size * self._peak_tflops * 1e12)
+        return {"tokens_per_second": round(tokens_per_second, 1), "mfu": mfu}
+
+    def _plot(self) -> None:
+        self._plotted = time.monotonic()
+        try:
+            plot_losses(self._metrics.read(), self._plan.folder / "loss.png")
+        except ImportError:
+            say("no loss plot: matplotlib is not installed")
+            self._plotted = float("inf")
+
+
+@contextmanager
+def reporting(plan: Plan) -> Iterator[Report]:
+    with ExitStack() as stack:
+        if plan.ranks.leads:
+            stack.enter_context(locked(plan.folder))
+        yield Report(plan, stack)
+
+
+def _open_tensorboard(plan: Plan, step: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise ShardmillError("--tensorboard needs `pip install shardmill[tensorboard]`") from None
+    return SummaryWriter(plan.folder / "tensorboard", purge_step=step + 1)
+
+
+def _flattened(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for name, value in entry.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}/{source}", loss) for source, loss in value.items())
+        elif name != "step":
+            yield name, value
+
+
+def _summary(entry: dict[str, Any]) -> str:
+    formats = {"loss": "loss {:.4f}", "val_loss": "val loss {:.4f}", "val_bpb": "{:.4f} bits/byte"}
+    parts = [text.format(entry[name]) for name, text in formats.items() if name in entry]
+    parts += [f"{name} {loss:.4f}" for name, loss in entry.get("source_val_loss", {}).items()]
+    parts += [f"{short(entry['tokens_per_second'])} tokens/s", f"MFU {entry['mfu']:.0%}"]
+    return ", ".join(parts)
+
+
+def plot_losses(entries: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    trained = [entry for entry in entries if entry["targets"]]
+    validated = [entry for entry in entries if "val_loss" in entry]
+    if not trained:
+        return
+    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*_curve(trained, "loss"), color="0.65", linewidth=1, label="train")
+    if validated:
+        axes.plot(*_curve(validated, "val_loss"), marker="o", markersize=4, label="validation")
+        for source in validated[-1].get("source_val_loss", {}):
+            points = [entry | entry.get("source_val_loss", {}) for entry in validated]
+            label = f"validation, {source}".replace("$", r"\$")
+            axes.plot(*_curve(points, source), linestyle="--", linewidth=1, label=label)
+    axes.set(xlabel="tokens", ylabel="loss (nats per token)", xlim=(0, None))
+    axes.set_title(path.resolve().parent.name, parse_math=False)
+    axes.xaxis.set_major_formatter(lambda tokens, _: short(tokens))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    write_atomically(path, image.getvalue())
+
+
+def _curve(entries: list[dict[str, Any]], name: str) -> tuple[list[int], list[float]]:
+    points = [entry for entry in entries if name in entry]
+    return [entry["tokens"] for entry in points], [entry[name] for entry in points]

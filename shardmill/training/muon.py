@@ -1,0 +1,104 @@
+"""Muon, on batches of equal matrices that the ranks share among them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardmill.model.device import orthogonalization_dtype
+from shardmill.training.distributed import Ranks, local_part
+
+_BATCH_ELEMENTS = 1 << 25  # for each rank. It bounds the temporaries, and holds GPT-2's 12 layers
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, with each matrix's update made nearly orthogonal.
+
+    Updates are scaled to the size of AdamW's, so that the two can share one learning rate.
+    torch.optim.Muon always works in bf16, which takes most CPUs many times longer.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        weight_decay: float,
+        momentum: float = 0.95,
+        ranks: Ranks | None = None,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self._ranks = ranks if ranks and ranks.is_distributed else None
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for batch in self._batches(group["params"]):
+                self._update(batch, group)
+
+    def _batches(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+        by_shape: dict[torch.Size, list[Tensor]] = {}
+        for parameter in parameters:
+            by_shape.setdefault(parameter.shape, []).append(parameter)
+        world_size = self._ranks.size if self._ranks else 1
+        for shape, equal in by_shape.items():
+            size = max(_BATCH_ELEMENTS // shape.numel(), 1) * world_size
+            yield from (equal[first : first + size] for first in range(0, len(equal), size))
+
+    def _update(self, batch: list[Any], group: dict[str, Any]) -> None:
+        for parameter in batch:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        weights = [local_part(parameter) for parameter in batch]
+        gradients = [local_part(parameter.grad) for parameter in batch]
+        momenta = [local_part(self.state[parameter]["momentum"]) for parameter in batch]
+
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        updates = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"]))
+        updates = updates.to(orthogonalization_dtype(updates.device))  # (matrices, rows, columns)
+        if self._ranks is None:
+            updates = orthogonalize(updates)
+        elif isinstance(batch[0], DTensor):
+            updates = _orthogonalize_slices(updates, len(batch[0]), self._ranks)
+        else:
+            updates = _orthogonalize_copies(updates, self._ranks)
+
+        size = 0.2 * math.sqrt(max(batch[0].shape))
+        updates = updates.contiguous().to(weights[0].dtype)  # or foreach would go one by one
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(weights, updates.unbind(), alpha=-group["lr"] * size)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push every singular value of each matrix close to 1, by five quintic Newton-Schulz steps."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = torch.bmm(x, x.mT)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+def _orthogonalize_copies(matrices: Tensor, ranks: Ranks) -> Tensor:
+    """DDP: every rank has all the matrices, and works on its share of them."""
+    share = math.ceil(len(matrices) / ranks.size)
+    own = matrices[ranks.rank * share :][:share]
+    own = F.pad(own, (0, 0, 0, 0, 0, share - len(own)))
+    return ranks.all_gather(orthogonalize(own))[: len(matrices)]
+
+
+def _orthogonalize_slices(slices: Tensor, rows: int, ranks: Ranks) -> Tensor:
+    """FSDP: every rank has some rows of each matrix, and trades them for a few whole matrices."""
+    count, own_rows, _ = slices.shape
+    share, height = math.ceil(count / ranks.size), math.ceil(rows / ranks.size)
+    padded = F.pad(slices, (0, 0, 0, height - own_rows, 0, share * ranks.size - count))
+    received = ranks.all_to_all(padded.unflatten(0, (ranks.size, share)))  # (ranks, share, h, c)
+    done = orthogonalize(received.transpose(0, 1).flatten(1, 2)[:, :rows])  # (share, rows, c)
+    done = F.pad(done, (0, 0, 0, height * ranks.size - rows)).unflatten(1, (ranks.size, height))
+    return ranks.all_to_all(done.transpose(0, 1)).flatten(0, 1)[:count, :own_rows]

@@ -1,0 +1,236 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import xxhash
+
+from shardmill.errors import ShardmillError
+from shardmill.io import remote, retries, web
+from shardmill.io.console import say_once
+from shardmill.loader.text_loader import TextLoader
+from shardmill.readers import ReadOptions, hub_inputs, plan_pieces, read_documents
+from shardmill.readers.formats import parquet as parquet_format
+from tests.datasets import byte_tokenizer
+from tests.hub import COMMIT, hub_server
+from tests.readers.reading import jsonl, noise, parquet, read, write
+from tests.servers import http_server
+
+REPO = "someone/web"
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - {split: train, path: data/train-*}
+  - {split: test, path: data/test-*}
+- config_name: sample-10BT
+  data_files:
+  - {split: train, path: sample/10BT/*}
+---
+"""
+SAMPLE = noise(1000)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    root = tmp_path / "repo"
+    write(root / "README.md", CARD)
+    for split in ("train", "test"):
+        write(root / f"data/{split}-0.parquet", parquet({"text": [split]}))
+    for n in range(5):
+        rows = {"text": SAMPLE[200 * n : 200 * (n + 1)]}
+        write(root / f"sample/10BT/{n:03}.parquet", parquet(rows, row_group_size=20))
+    write(root / "extra/a b.jsonl", jsonl(["extra"]))
+    write(root / "extra/README.md", "About")
+    return root
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    with hub_server(REPO, folder, token="hf_test") as server:
+        for name, value in (server.env | {"HF_TOKEN": "hf_test"}).items():
+            monkeypatch.setenv(name, value)
+        web.link_of.clear()  # each test stands for a new process
+        parquet_format._footer_of.clear()
+        web.serves_ranges.clear()
+        yield server
+
+
+def test_files_are_pinned_to_a_commit_and_listed_page_by_page(hub):
+    files = hub_inputs(REPO, "sample/10BT/*.parquet")
+    expected = [f"hf://datasets/{REPO}@{COMMIT}/sample/10BT/{n:03}.parquet" for n in range(5)]
+    assert [file.path for file in files] == expected
+    assert not hub.cdn.requests
+
+
+def test_row_groups_come_from_the_second_host_which_sees_no_token(hub):
+    hub.cdn.drop_every = 30_000
+    result = read(f"hf://datasets/{REPO}/sample/*/*.parquet", piece_bytes=50_000)
+    assert result.texts == SAMPLE
+    assert result.pieces > 20
+    assert [headers["Range"] for headers in hub.resolves] == [None] * 5
+    assert hub.cdn.denied == 0
+    assert not any("Authorization" in headers for _, headers in hub.cdn.requests)
+
+
+def first_texts(piece):
+    return next(read_documents(piece, ReadOptions())).texts
+
+
+def pieces_of(name):
+    return list(plan_pieces(hub_inputs(REPO, name), ReadOptions(), 50_000))
+
+
+def test_threads_share_a_link_until_it_expires(hub):
+    hub.link_seconds, hub.latency = 2, 0.05
+    pieces = pieces_of("sample/10BT/000.parquet")
+    with ThreadPoolExecutor(len(pieces)) as pool:
+        before = list(pool.map(first_texts, pieces))
+        assert len(hub.resolves) == 1
+        time.sleep(2)
+        assert list(pool.map(first_texts, pieces)) == before
+    assert len(hub.resolves) == 2
+
+
+@pytest.mark.parametrize("status", [403, 429])
+def test_a_refusal_is_tried_again_with_a_request_of_the_same_size(hub, status):
+    piece = pieces_of("sample/10BT/000.parquet")[0]
+    hub.cdn.requests.clear()
+    hub.cdn.refusals += [status] * 3
+    assert first_texts(piece)[0] == SAMPLE[0]
+    assert len({headers["Range"] for _, headers in hub.cdn.requests}) == 1
+    assert len(hub.resolves) == (4 if status == 403 else 1)
+
+
+def test_the_rate_limit_is_waited_out_and_a_token_suggested(hub, capsys, monkeypatch):
+    def sleep(seconds):
+        waits.append(seconds)
+        hub.window_began -= seconds
+
+    hub.resolves_allowed, waits = 2, []
+    monkeypatch.setattr(retries, "sleep", sleep)
+    say_once.cache_clear()
+    assert read(f"hf://datasets/{REPO}/sample/*/*.parquet").texts == SAMPLE
+    assert len(waits) == 2 and min(waits) > 200
+    assert "set HF_TOKEN" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("entry", ["machine 127.0.0.1", "default"])
+def test_a_netrc_entry_yields_to_the_token(hub, tmp_path, monkeypatch, entry):
+    monkeypatch.setenv("NETRC", str(write(tmp_path / "netrc", f"{entry} login me password x")))
+    assert read(f"hf://datasets/{REPO}/data/*").texts == ["test", "train"]
+    assert read(f"hf://datasets/{REPO}/extra/").texts == ["extra"]
+    assert not any("Authorization" in headers for _, headers in hub.cdn.requests)
+
+
+def test_a_proxy_is_used_also_with_a_token(hub, tmp_path, monkeypatch):
+    [file] = hub_inputs(REPO, "data/test-*")
+    with http_server(tmp_path / "empty") as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        with pytest.raises(ShardmillError, match="HTTP 404"):
+            next(remote.download(file))
+    assert proxy.requests[0][0].startswith(f"{hub.url}/datasets/")
+
+
+def test_a_mirror_may_send_resolves_on_to_the_hub(folder, monkeypatch):
+    with hub_server(REPO, folder) as hub, http_server(folder) as mirror:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        [file] = hub_inputs(REPO, "sample/10BT/003.parquet")
+        mirror.redirect_to = hub.url
+        monkeypatch.setenv("HF_ENDPOINT", mirror.url)
+        web.link_of.clear()
+        assert [next(remote.download(file, n, n + 1)) for n in range(4)] == [b"P", b"A", b"R", b"1"]
+    assert [headers["Range"] for headers in hub.resolves] == [None]
+
+
+def test_a_pasted_link_to_the_hub_is_not_resolved_for_each_range(folder):
+    with hub_server(REPO, folder) as hub:
+        url = f"{hub.url}/datasets/{REPO}/resolve/main/sample/10BT/000.parquet"
+        result = read(url, piece_bytes=50_000)
+    assert result.texts == SAMPLE[:200] and result.pieces > 3
+    assert len(hub.resolves) == 2
+
+
+def test_streamed_text_resumes_after_a_commit_and_from_the_first_release(hub, folder, tmp_path):
+    def loader():
+        sources = {f"hf://datasets/{REPO}/sample/10BT/000.parquet": 1}
+        return TextLoader(sources, byte_tokenizer(), seq_len=16, batch_size=2, prefetch=0)
+
+    def next_from(state):
+        resumed = loader()
+        resumed.load_state_dict(state)
+        return next(resumed).x.tolist()
+
+    unbroken = loader()
+    next(unbroken)
+    state, expected = unbroken.state_dict(), next(unbroken).x.tolist()
+    files = [["000.parquet", (folder / "sample/10BT/000.parquet").stat().st_size, COMMIT]]
+    released = {"fingerprint": xxhash.xxh3_64_hexdigest(json.dumps(files).encode())}
+    assert next_from(state | {"sources": [state["sources"][0] | released]}) == expected
+    hub.publish(shutil.copytree(folder, tmp_path / "second"))
+    assert next_from(state) == expected
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.refusals += [503, 429]
+    assert len(hub_inputs(REPO, "data/*")) == 2
+    assert not hub.refusals
+
+
+def test_a_folder_is_read_as_a_local_one(hub):
+    assert read(f"hf://datasets/{REPO}/extra/").texts == ["extra"]
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ("hf:someone/else", "was not found"),
+        (f"hf:{REPO}@v9", "no such revision"),
+        (f"hf://datasets/{REPO}/none/*.parquet", "no file of the Hub dataset"),
+        ("hf:a/b/c", "write a Hub dataset as"),
+    ],
+)
+def test_mistakes(hub, source, problem):
+    with pytest.raises(ShardmillError, match=problem):
+        read(source)
+
+
+def test_a_gated_dataset_says_how_to_get_in(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_other")
+    with pytest.raises(ShardmillError, match="Accept the dataset's terms"):
+        read(f"hf://datasets/{REPO}/extra/*.jsonl")
+
+
+@pytest.mark.slow
+def test_configs_and_splits_come_from_the_card(hub, tmp_path):
+    # `datasets` reads the endpoint when it is imported, so this takes a process of its own.
+    program = """if True:
+        import sys
+        from shardmill.errors import ShardmillError
+        from tests.readers.reading import read
+        for source in sys.argv[1:]:
+            try:
+                texts = read(source).texts
+                print(len(texts), texts[0])
+            except ShardmillError as error:
+                print(error)
+    """
+    endings = ["", ":sample-10BT", "@main:default:test", "::nope", ":nope"]
+    run = subprocess.run(
+        [sys.executable, "-c", program, *(f"hf:{REPO}{ending}" for ending in endings)],
+        env=os.environ | {"HF_HOME": str(tmp_path / "home")},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    default, sample, test, no_split, no_config = run.stdout.splitlines()
+    assert (default, sample, test) == ("1 train", f"1000 {SAMPLE[0]}", "1 test")
+    assert "reading the split train, and not test" in run.stderr
+    assert "no split 'nope'" in no_split and "train, test" in no_split
+    assert "needs one of its configs" in no_config and "sample-10BT" in no_config

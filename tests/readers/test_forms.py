@@ -1,0 +1,186 @@
+"""Each form in which people have their data gives the documents of the clean file."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow as pa
+import pytest
+import zstandard
+from pyarrow import feather
+
+from tests.readers.reading import TEXTS, arrow, jsonl, parquet, read, write
+
+RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
+CLEAN = jsonl(TEXTS).encode()
+SEPARATOR = "<|sep|>"
+
+
+def table(header=("id", "text"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([header, *enumerate(TEXTS)])
+    return out.getvalue()
+
+
+def feather_file():
+    sink = io.BytesIO()
+    feather.write_feather(pa.table({"text": TEXTS}), sink, compression="lz4", chunksize=3)
+    return sink.getvalue()
+
+
+def long_window(data):
+    """As `zstd --long=31` writes from a pipe. A decoder refuses this unless it is told not to."""
+    settings = zstandard.ZstdCompressionParameters(window_log=31, enable_ldm=True)
+    compressor = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    return compressor.compress(data) + compressor.flush()
+
+
+def in_two_members(compress):
+    return lambda data: compress(data[:51]) + compress(data[51:])
+
+
+def recoded(encoding, mark=b""):
+    return lambda data: mark + data.decode().encode(encoding)
+
+
+FORMS = {
+    "clean.jsonl": CLEAN,
+    "escaped.ndjson": "".join(json.dumps(record) + "\n" for record in RECORDS),
+    "crlf.jsonl": CLEAN.replace(b"\n", b"\r\n"),
+    "cr.jsonl": CLEAN.replace(b"\n", b"\r"),
+    "blank-lines.jsonl": b"\n \n" + CLEAN.replace(b"\n", b"\n\n\t\r\n"),
+    "no-final-newline.jsonl": CLEAN.rstrip(),
+    "joined-with-boms.jsonl": b"".join(codecs.BOM_UTF8 + line for line in io.BytesIO(CLEAN)),
+    "UPPER.JSONL": CLEAN,
+    "c4.json.gz": gzip.compress(CLEAN),
+    "part-00000": CLEAN,
+    "strings.jsonl": "".join(json.dumps(text) + "\n" for text in TEXTS),
+    "nan.jsonl": "".join(json.dumps(r | {"score": float("nan")}) + "\n" for r in RECORDS),
+    "content.jsonl": jsonl(TEXTS, "Content"),
+    "only-string.jsonl": jsonl(TEXTS, "story"),
+    "array.json": json.dumps(RECORDS),
+    "array-named.jsonl": json.dumps(RECORDS),
+    "indented.json": json.dumps(RECORDS, indent=2).replace("\n", "\r\n"),
+    "array-of-strings.json": json.dumps(TEXTS),
+    "jq.json": "".join(json.dumps(record, indent=2) + "\n" for record in RECORDS),
+    "comma.csv": table(),
+    "UPPER.CSV": table(("ID", " Text ")),
+    "semicolons.csv": table(delimiter=";"),
+    "all-quoted.csv": table(quoting=csv.QUOTE_ALL, lineterminator="\n"),
+    "excel-hint.csv": "sep=;\r\n" + table(delimiter=";"),
+    "title.csv": "My corpus, first draft\r\n\r\n" + table(),
+    "padded-title.csv": "Export;\r\n" + table(("id", "story"), delimiter=";"),
+    "blank-lines.csv": table(("id", "story")) + "  \r\n",
+    "no-final-newline.csv": table().rstrip(),
+    "empty-rows.csv": table() + ",\r\n\r\n",
+    "pandas-index.csv": table(("", "text")),
+    "tabs.tsv": table(delimiter="\t"),
+    "tabs-named.csv": table(delimiter="\t"),
+    "plain.parquet": parquet({"text": TEXTS}),
+    "UPPER.PARQUET": parquet({"id": range(len(TEXTS)), "TEXT": TEXTS}, row_group_size=3),
+    "large.parquet": parquet({"text": pa.array(TEXTS, pa.large_string())}, compression="zstd"),
+    "view.parquet": parquet({"text": pa.array(TEXTS, pa.string_view())}),
+    "dictionary.parquet": parquet({"text": pa.array(TEXTS).dictionary_encode()}),
+    "binary.parquet": parquet({"text": [text.encode() for text in TEXTS]}),
+    "parquet-named.json": parquet({"text": TEXTS}),
+    "packed.parquet.gz": gzip.compress(parquet({"text": TEXTS})),
+    "stream.arrow": arrow({"text": TEXTS}),
+    "file.arrow": arrow({"text": pa.array(TEXTS, pa.large_string())}, pa.ipc.new_file),
+    "dictionary.arrow": arrow({"text": pa.array(TEXTS).dictionary_encode()}),
+    "lz4.feather": feather_file(),
+}
+WRAPPINGS = {
+    "bom": recoded("utf-8-sig"),
+    "utf-16": recoded("utf-16"),
+    "utf-16-be": recoded("utf-16-be", codecs.BOM_UTF16_BE),
+    "utf-16 with no mark": recoded("utf-16-le"),
+    "utf-32": recoded("utf-32"),
+    "gzip": gzip.compress,
+    "gzip members": in_two_members(gzip.compress),
+    "gzip of utf-16": lambda data: gzip.compress(recoded("utf-16")(data)),
+    "zstd frames": in_two_members(zstandard.compress),
+    "bzip2 members": in_two_members(bz2.compress),
+    "xz members": in_two_members(lzma.compress),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("piece_bytes", [40, 1 << 20])
+def test_form(tmp_path, name, piece_bytes):
+    result = read(write(tmp_path / name, FORMS[name]), piece_bytes=piece_bytes)
+    assert (result.texts, result.skipped) == (TEXTS, {})
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_encoding_and_compression_go_by_content(tmp_path, wrapping):
+    wrap = WRAPPINGS[wrapping]
+    for name in ("clean.jsonl", "array.json", "comma.csv"):
+        plain = write(tmp_path / name, FORMS[name]).read_bytes()
+        assert read(write(tmp_path / name, wrap(plain)), piece_bytes=40).texts == TEXTS
+    text = write(tmp_path / "a.txt", wrap(SEPARATOR.join(TEXTS).encode()))
+    assert read(text, separator=SEPARATOR, piece_bytes=40).texts == TEXTS
+    assert read(text).texts == [SEPARATOR.join(TEXTS)]
+
+
+def test_zstd_with_a_long_window(tmp_path):
+    data = long_window(CLEAN)
+    assert zstandard.get_frame_parameters(data).window_size == 1 << 31
+    assert read(write(tmp_path / "a.jsonl.zst", data)).texts == TEXTS
+
+
+def test_a_file_for_each_document(tmp_path):
+    for number, text in enumerate(TEXTS):
+        write(tmp_path / f"{number}.{('txt', 'MD')[number % 2]}", text)
+    assert read(tmp_path).texts == TEXTS
+
+
+@pytest.mark.slow
+def test_a_saved_dataset_without_its_caches(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path, num_shards=2)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "from the cache"})
+    assert list(tmp_path.glob("cache-*"))
+    assert read(tmp_path).texts == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ('id\ttext\n1\t"Stop", she said.\n2\t"unclosed\n', ['"Stop", she said.', '"unclosed']),
+        ('id, text\n1, a\n2, " b, c"\n', ["a", " b, c"]),
+        ("id, text\n1,a\n2, b\n3,c\n", ["a", " b", "c"]),
+        ('text\nYes, and no\n"a; b"\n', ["Yes, and no", "a; b"]),
+        ("# Exported today\nSource: the web\ntext\na\n", ["a"]),
+        ("word\nthe\nplain\ntext\nends\n", ["the", "plain", "text", "ends"]),
+        ("story\nYes, and no\nSo,\nNo\n", ["Yes, and no", "So,", "No"]),
+        ('id;story\n1;"A\n\nContent\nB"\n2;C\n', ["A\n\nContent\nB", "C"]),
+    ],
+    ids=range(8),
+)
+def test_tables_as_people_type_them(tmp_path, data, expected):
+    assert read(write(tmp_path / "a.csv", data)).texts == expected
+
+
+def test_prose_is_not_taken_for_an_archive(tmp_path):
+    text = "Me va a gustar mucho".rjust(268)  # tar has "ustar" at offset 257
+    assert text.index("ustar") == 257
+    assert read(write(tmp_path / "a.txt", text)).texts == [text]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "expected"),
+    [
+        ("a\r\nb\r\n\r\nc\r\n", {"separator": r"\n\n"}, ["a\r\nb", "c\r\n"]),
+        ("a\r\n\r\nb", {"separator": r"\n"}, ["a", "b"]),
+        ("a\n\n\nb\n\n", {"separator": "\n\n", "keep_separator": True}, ["a\n\n", "\nb\n\n"]),
+        ("a.*b.*\n", {"separator": ".*"}, ["a", "b"]),
+        ('{"text": 1}\n{"text": 2}\n', {"plain_text": True}, ['{"text": 1}\n{"text": 2}\n']),
+    ],
+)
+def test_separators(tmp_path, data, options, expected):
+    assert read(write(tmp_path / "a.txt", data), **options).texts == expected

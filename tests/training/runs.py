@@ -1,0 +1,64 @@
+"""Small runs of `python -m train`, in this process or in others."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from shardmill.cli.train import main
+from shardmill.training.run import open_trained
+
+SMALL = "--layers 2 --width 32 --heads 2 --seq-len 32 --batch-size 8 --log-every 1 --device cpu"
+
+
+def arguments(out, flags, size=SMALL):
+    """Later flags win, so `flags` can change the size."""
+    return ["--out", str(out), *size.split(), "--val-tokens", "1024", *flags.split()]
+
+
+def train(out, flags, size=SMALL):
+    assert main(arguments(out, flags, size)) == 0
+    return metrics(out)
+
+
+def launcher(ranks):
+    """torchrun on loopback, or with no `ranks`, plain Python."""
+    if ranks is None:
+        return [sys.executable]
+    where = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where]
+
+
+def start(out, flags, ranks=None, size=SMALL):
+    command = [*launcher(ranks), "-m", "train", *arguments(out, flags, size)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def train_on_ranks(out, flags, ranks=2, size=SMALL):
+    process = start(out, flags, ranks, size)
+    _, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return metrics(out)
+
+
+def metrics(out):
+    path = Path(out, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def column(entries, name="loss"):
+    return [entry[name] for entry in entries if name in entry]
+
+
+def rewind(out, step):
+    """Leave a run that kept its checkpoints as a crash after `step` would have."""
+    for checkpoint in Path(out, "checkpoints").glob("step-*"):
+        if int(checkpoint.name.removeprefix("step-")) > step:
+            shutil.rmtree(checkpoint)
+
+
+def load_run(path):
+    trained = open_trained(str(path))
+    return trained.model, trained.tokenizer

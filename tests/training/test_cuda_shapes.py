@@ -1,0 +1,100 @@
+"""The GPU's own paths, at the shapes of a real run. The CPU runs each test in miniature.
+
+`make gpu-check` runs this file with the Python at hand, so it uses no conftest and no tokenizer.
+"""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shardmill.model.config import PRESETS
+from shardmill.model.device import document_mask, pick_device, tokens_per_chunk
+from shardmill.model.fused_loss import head_loss, score_in_one_kernel
+from shardmill.model.gpt import GPT, attend
+from shardmill.training.trainer import Trainer
+from tests.training.runs import column, train, train_on_ranks
+from tests.training.test_cuda import EXACT, SIZE, assert_learns_alike, data, device  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def compiled(function, device):
+    backend = "inductor" if device == "cuda" else "aot_eager"  # which spares the C++ compiler
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+
+
+@pytest.mark.parametrize("softcap", [None, 15.0])
+def test_compiled_loss_over_several_chunks_equals_fp64(device, softcap):
+    torch.manual_seed(0)
+    vocab_size, width = (50257, 768) if device == "cuda" else (1003, 48)
+    config = replace(PRESETS["gpt2"], layers=0, vocab_size=vocab_size, width=width, softcap=softcap)
+    model = GPT(config).to(device)
+    torch.nn.init.normal_(model.head_weight, std=3 / width**0.5)
+    tokens = int(2.5 * tokens_per_chunk(torch.device(device), vocab_size, width))
+    hidden = torch.randn(tokens, width, device=device, requires_grad=True)
+    targets = torch.randint(vocab_size, (tokens,), device=device)
+    targets[::7], targets[1] = -100, vocab_size - 1
+    with pick_device(device, "auto" if device == "cuda" else "bf16").autocast():
+        total, each = head_loss(model, hidden, targets, compiled(score_in_one_kernel, device))
+    found = [each, *torch.autograd.grad(total, [hidden, model.head_weight])]
+
+    expected = []
+    for rows in torch.arange(tokens, device=device).split(1024):
+        logits = hidden[rows].double() @ model.head_weight.double().T
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+        expected.append(F.cross_entropy(logits, targets[rows], reduction="none"))
+        expected[-1].sum().backward()
+    expected = [torch.cat(expected), hidden.grad, model.head_weight.grad]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_block_mask_over_several_blocks_equals_the_dense_mask(device):
+    torch.manual_seed(0)
+    on_gpu, length = device == "cuda", 1000 if device == "cuda" else 400
+    q, k, v = torch.randn(3, 2, 2, length, 64, device=device, requires_grad=on_gpu)
+    index = torch.arange(length, device=device)
+    positions = torch.stack([index % 390, index % 7])
+    flex = (compiled(attend, device) if on_gpu else attend)(
+        q, k, v, document_mask(positions, flex=True), 0.0
+    )
+    dense = attend(q, k, v, document_mask(positions, flex=False), 0.0)
+    torch.testing.assert_close(flex, dense, atol=1e-3, rtol=0)
+    if on_gpu:  # FlexAttention has no backward pass on a CPU
+        gradients = (torch.autograd.grad(y.square().sum(), [q, k, v]) for y in (flex, dense))
+        torch.testing.assert_close(*gradients, atol=1e-2, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_one_rank_under_torchrun_follows_one_process(tmp_path, data, device, parallel):
+    """On a GPU this goes through NCCL, and is compiled."""
+    expected = train(tmp_path / "alone", f"{data} {EXACT}", SIZE)
+    flags = f"{data} --device {device} --parallel {parallel} --micro-batch-size 2 --save-every 3"
+    assert_learns_alike(train_on_ranks(tmp_path / "rank", flags, 1, SIZE), expected, 0.05)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+def test_the_host_waits_for_the_gpu_once_a_step(tmp_path, data, monkeypatch):
+    train_step, waits = Trainer.train_step, []
+
+    def counted(*arguments):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                return train_step(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+                waits.append(sum("called a synchronizing" in str(w.message) for w in caught))
+
+    monkeypatch.setattr(Trainer, "train_step", counted)
+    entries = train(tmp_path, f"{data} --device cuda --micro-batch-size 2 --document-mask", SIZE)
+    assert np.isfinite(column(entries)).all()
+    assert waits[2:] == [1] * 6

@@ -1,0 +1,140 @@
+"""What keeps a step fast on a GPU, as far as a CPU can show it."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardmill.cli.train import main
+from shardmill.model.generation import Decoder
+from shardmill.model.gpt import Block
+from shardmill.training.trainer import Trainer
+from tests.commands import ROOT, run, write_jsonl
+from tests.references import prose
+from tests.training.runs import SMALL, arguments, column, load_run, metrics, train
+
+NOT_ON_A_GPU_IMAGE = ["orjson", "fastokens", "zstandard", "datasets", "llama_models", "ray", "s3fs"]
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Compile without the C++ compiler. Call for the number of graphs so far."""
+    compile = torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, **more: compile(f, backend="aot_eager", **more))
+    return lambda: torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.slow
+def test_nothing_compiles_after_the_first_step(tmp_path, code, traced, monkeypatch):
+    train_step, graphs = Trainer.train_step, []
+
+    def counted(trainer, *more):
+        result = train_step(trainer, *more)
+        graphs.append(traced())
+        if trainer.step == 4:
+            signal.raise_signal(signal.SIGTERM)
+        return result
+
+    flags = f"--shards {code} --steps 9 --batch-size 7 --micro-batch-size 3 --val-every 2"
+    flags += " --val-tokens 350 --model tiny --optimizer sophia --hessian-every 3"
+    expected, before = train(tmp_path / "eager", flags), traced()
+    monkeypatch.setattr(Trainer, "train_step", counted)
+    assert main(arguments(tmp_path / "run", f"{flags} --compile")) == 128 + signal.SIGTERM
+    assert before < graphs[0] == traced()
+    for name in ("loss", "targets"):
+        found = column(metrics(tmp_path / "run"), name)
+        assert len(found) == 4 and found == pytest.approx(column(expected, name)[:4], rel=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["", "--optimizer sophia --hessian-every 1", "--precision fp16"])
+def test_a_step_reads_from_the_device_once(tmp_path, code, monkeypatch, flags):
+    """Any tensor that comes from the weights stands for one on a GPU."""
+    train_step, reads, on_device = Trainer.train_step, [], {}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+            result = operation(*arguments, **options or {})
+            leaves = torch.utils._pytree.tree_leaves
+            if any(id(value) in on_device for value in leaves(arguments)):
+                on_device.update((id(t), t) for t in leaves(result) if torch.is_tensor(t))
+                if operation is torch.ops.aten._local_scalar_dense.default:
+                    reads.append("item")
+            return result
+
+    def watched(trainer, *more):
+        on_device.update((id(p), p) for p in trainer.model.parameters())
+        with Watch(), pytest.MonkeyPatch.context() as patch:
+            for name in ("cpu", "tolist"):
+                patch.setattr(torch.Tensor, name, noting(name, getattr(torch.Tensor, name)))
+            return train_step(trainer, *more)
+
+    def noting(name, method):
+        return lambda tensor: (id(tensor) in on_device and reads.append(name)) or method(tensor)
+
+    monkeypatch.setattr(Trainer, "train_step", watched)
+    train(tmp_path, f"--shards {code} --steps 3 --micro-batch-size 3 --clip 0.01 {flags}")
+    assert reads == ["cpu"] * 3
+
+
+@pytest.mark.parametrize(("precision", "kept"), [("bf16", torch.bfloat16), ("fp16", torch.float32)])
+def test_the_residual_stream_is_in_bf16_where_the_matmuls_are(
+    tmp_path, code, monkeypatch, precision, kept
+):
+    forward, seen = Block.forward, set()
+
+    def noted(block, x, *more):
+        seen.update((x.dtype, (y := forward(block, x, *more)).dtype))
+        return y
+
+    monkeypatch.setattr(Block, "forward", noted)
+    train(tmp_path, f"--shards {code} --steps 1 --model tiny --precision {precision}")
+    assert seen == {kept}
+
+
+def test_decoding_leaves_cudnn_attention_out(tmp_path, code):
+    train(tmp_path, f"--shards {code} --steps 1")
+    (model, _), seen = load_run(tmp_path), []
+    model.register_forward_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    Decoder(model, [[1, 2]], 8).logits()
+    assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.slow
+def test_the_packages_of_a_stock_gpu_image_are_enough(tmp_path, fitted):
+    def python(command):
+        env = os.environ | {"PYTHONPATH": f"{tmp_path}/image:{ROOT}"}
+        argv = [sys.executable, "-m", *command.split()]
+        return subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    text = write_jsonl(tmp_path / "text.jsonl", prose(400))
+    run("prep", text, "--tokenizer", fitted, "--out", tmp_path / "shards")
+    (tmp_path / "image").mkdir()
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({NOT_ON_A_GPU_IMAGE}))"
+    (tmp_path / "image/sitecustomize.py").write_text(blocked)
+
+    tiny = f"{SMALL} --steps 6 --val-tokens 64"
+    for command in (
+        f"train --shards shards --out run {tiny} --packing best-fit --document-mask",
+        "train.evaluate run --shards shards",
+        "train.export run exported",
+        f"benchmarks.gpu --profile profile {tiny} --batch-size 2 --document-mask",
+        "train.generate run --prompt mill --max-tokens 3",
+    ):
+        ended = python(command)
+        assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.startswith("mill") and "fastokens is not installed" in ended.stderr
+    assert np.isfinite(column(metrics(tmp_path / "run"), "val_bpb")).all()
+    assert "so ours is" in (tmp_path / "profile/result.txt").read_text()
+    assert "aten::" in (tmp_path / "profile/kernels.txt").read_text()
+
+
+def test_a_failed_part_of_gpu_check_does_not_stop_the_others():
+    make = subprocess.run(["make", "gpu-check", "PYTHON=false"], cwd=ROOT, capture_output=True)
+    assert make.returncode
+    assert (make.stdout.count(b"pytest"), make.stdout.count(b"benchmarks.gpu")) == (2, 3)
