@@ -1,4 +1,4 @@
-"""Run an iterator ahead of its consumer."""
+"""Run an iterator ahead of its consumer, in a thread."""
 
 import os
 import threading
@@ -10,29 +10,32 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-Result = tuple[Any, BaseException | None]
+_Results = SimpleQueue[tuple[Any, BaseException | None]]
 
 
 class Prefetcher(Generic[T]):
-    """Keeps `depth` items ready. An error is raised in the consumer, at the place of its item.
+    """Starts on `items` at once and keeps `depth` of them ready. Errors are raised in their turn.
 
-    The thread makes one item for each order that it gets. An executor would do the same, at a
+    The thread stops after its present item when this is closed or dropped. With `join`, that and
+    the interpreter's exit wait for it, since a thread left inside native code could crash. Pass
+    `join=False` for downloads, whose thread may be sitting out a rate limit.
+
+    The thread makes one item for each request on a queue. An executor would do the same, at a
     cost for each item that is half that of making a batch.
     """
 
-    def __init__(self, items: Iterator[T], depth: int) -> None:
-        self._items, self._depth, self._process = items, depth, os.getpid()
-        self._orders: SimpleQueue[bool] = SimpleQueue()
-        self._results: SimpleQueue[Result] = SimpleQueue()
+    def __init__(self, items: Iterator[T], depth: int, *, join: bool = True) -> None:
+        self._items, self._depth, self._pid = items, depth, os.getpid()
+        self._requests: SimpleQueue[bool] = SimpleQueue()
+        self._results: _Results = SimpleQueue()
         if depth == 0:
             return
         for _ in range(depth):
-            self._orders.put(True)
-        work = items, self._orders, self._results
+            self._requests.put(True)
+        work = items, self._requests, self._results
         thread = threading.Thread(target=_work, args=work, name="shardmill-prefetch", daemon=True)
         thread.start()
-        # Also when this is collected, and at exit: a thread left inside native code could crash.
-        self._dismiss = weakref.finalize(self, _dismiss, thread, self._orders)
+        self._stop = weakref.finalize(self, _stop, self._requests, thread if join else None)
 
     def __iter__(self) -> "Prefetcher[T]":
         return self
@@ -40,7 +43,7 @@ class Prefetcher(Generic[T]):
     def __next__(self) -> T:
         if self._depth == 0:
             return next(self._items)
-        self._orders.put(True)
+        self._requests.put(True)
         item, error = self._results.get()
         if error is not None:
             self.close()
@@ -48,29 +51,36 @@ class Prefetcher(Generic[T]):
         return item
 
     @property
+    def is_ready(self) -> bool:
+        """Whether `next` would return without waiting for the thread."""
+        return self._depth == 0 or not self._results.empty()
+
+    @property
     def was_forked(self) -> bool:
         """Whether this is a copy in a child process, where there is no thread to wait for."""
-        return os.getpid() != self._process
+        return os.getpid() != self._pid
 
     def close(self) -> None:
-        """End the thread once its present item is made. No more items come after this."""
+        """Stop the thread. No more items come after this."""
         depth, self._depth, self._items = self._depth, 0, iter(())
         if depth:
-            self._dismiss()
+            self._stop()
 
 
-def _work(items: Iterator[Any], orders: SimpleQueue[bool], results: SimpleQueue[Result]) -> None:
+def _work(items: Iterator[Any], requests: SimpleQueue[bool], results: _Results) -> None:
     try:
-        while orders.get():
+        while requests.get():
             results.put((next(items), None))
-    except BaseException as error:  # StopIteration too
+    except StopIteration:
+        results.put((None, StopIteration()))  # a new one, whose traceback holds no buffers
+    except BaseException as error:
         results.put((None, error))
 
 
-def _dismiss(thread: threading.Thread, orders: SimpleQueue[bool]) -> None:
+def _stop(requests: SimpleQueue[bool], joined: threading.Thread | None) -> None:
     with suppress(Empty):
         while True:
-            orders.get_nowait()
-    orders.put(False)
-    if thread is not threading.current_thread():  # the collector may run in any thread
-        thread.join()
+            requests.get_nowait()
+    requests.put(False)
+    if joined and joined is not threading.current_thread():  # the collector runs in any thread
+        joined.join()
