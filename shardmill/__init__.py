@@ -1,4 +1,7 @@
-"""From raw text to a trained GPT. The names here, and `shardmill.stream`, are the public API."""
+"""From raw text to a trained GPT. The names here, and `shardmill.stream`, are the public API.
+
+`prepare` and `retokenize` write token shards, `open` and `Loader` read them, and `train` trains.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,30 +11,45 @@ from shardmill.errors import ShardmillError
 if TYPE_CHECKING:
     from shardmill.loader.batch import Batch
     from shardmill.loader.loader import Loader
+    from shardmill.model.config import GPTConfig
+    from shardmill.model.gpt import GPT
+    from shardmill.ops.prepare import prepare
+    from shardmill.ops.retokenize import retokenize
     from shardmill.shards import Dataset
     from shardmill.shards import open_dataset as open
     from shardmill.tokenizer import Tokenizer, load_tokenizer
+    from shardmill.training.run import Run, train
 
-__all__ = ["Batch", "Dataset", "Loader", "ShardmillError", "Tokenizer", "load_tokenizer", "open"]
+__version__ = "0.1.0"
+__all__ = [
+    "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
+    "load_tokenizer", "open", "prepare", "retokenize", "train",
+]  # fmt: skip
 
-# Imported on first use, so that only those who ask for the loader wait for torch.
-_HOMES = {
-    "Batch": ("loader.batch", "Batch"),
-    "Dataset": ("shards", "Dataset"),
-    "Loader": ("loader.loader", "Loader"),
-    "Tokenizer": ("tokenizer", "Tokenizer"),
-    "load_tokenizer": ("tokenizer", "load_tokenizer"),
-    "open": ("shards", "open_dataset"),
+# Each is imported on first use, so that only those who need torch wait for it.
+_MODULES = {
+    "Batch": "loader.batch",
+    "Dataset": "shards",
+    "GPT": "model.gpt",
+    "GPTConfig": "model.config",
+    "Loader": "loader.loader",
+    "Run": "training.run",
+    "Tokenizer": "tokenizer",
+    "load_tokenizer": "tokenizer",
+    "open": "shards",
+    "prepare": "ops.prepare",
+    "retokenize": "ops.retokenize",
+    "train": "training.run",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "stream":
         return importlib.import_module("shardmill.stream")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
-    package, attribute = _HOMES[name]
-    return getattr(importlib.import_module(f"shardmill.{package}"), attribute)
+    module = importlib.import_module(f"shardmill.{_MODULES[name]}")
+    return getattr(module, "open_dataset" if name == "open" else name)
 
 
 def __dir__() -> list[str]:

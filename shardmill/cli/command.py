@@ -4,13 +4,11 @@ import argparse
 import errno
 import io
 import os
-import re
 import sys
 from collections.abc import Callable
-from decimal import Decimal
 from typing import NoReturn
 
-from shardmill.errors import _SUFFIXES, KEYWORDS, SettingError, ShardmillError
+from shardmill.errors import KEYWORDS, SettingError, ShardmillError, as_count
 from shardmill.io.console import say
 
 
@@ -33,11 +31,10 @@ class Parser(argparse.ArgumentParser):
 
 def count(text: str) -> int:
     """Parse a positive count such as 4096, 100M or 1.5B. For `type=` of a flag."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", text.lower().replace("_", ""))
-    value = Decimal(match[1]) * _SUFFIXES[match[2]] if match else Decimal(0)
-    if value < 1 or value != int(value):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count above zero, such as 8 or 100M")
-    return int(value)
+    try:
+        return as_count("count", text)
+    except SettingError as error:  # argparse names the flag
+        raise argparse.ArgumentTypeError(str(error).partition(": ")[2]) from None
 
 
 def add_job_flags(parser: Parser, *, tokenizes: bool = True) -> None:

@@ -1,34 +1,72 @@
+"""The `shardmill` executable: it finds the command, and imports that one alone."""
+
+import difflib
 import importlib
 import sys
 from typing import Any, NoReturn
 
+from shardmill import __version__
 from shardmill.cli.command import Parser, add_job_flags, count, run_command
 
 _FORMATS = ["llmc", "raw", "npy", "megatron", "datatrove", "jsonl"]
 
-
-_USE_TORCH = ("train", "generate", "evaluate", "export", "trace")
+_DATA_COMMANDS = {
+    "prep": "tokenize text into shards",
+    "retokenize": "turn shards into those of another vocabulary",
+    "convert": "write the same documents in another format",
+    "fit-tokenizer": "fit a byte-level BPE to text",
+    "info": "counts, vocabulary and document lengths",
+    "show": "a document as text, and where it came from",
+    "verify": "check checksums, headers, ids and the index",
+}
+_MODEL_COMMANDS = {
+    "train": "train a model, or carry on with a run",
+    "generate": "continue a prompt",
+    "evaluate": "score a model on shards and on tasks",
+    "export": "write a model as a folder that transformers loads",
+    "trace": "the batch that a run trained on at one step",
+}
+_COMMANDS = _DATA_COMMANDS | _MODEL_COMMANDS
 
 
 def main(command: str | None = None, prog: str | None = None) -> NoReturn:
     """Run `command`, or else the one that the first argument names, and exit."""
     arguments = sys.argv[1:]
-    if command is None and arguments[:1] and arguments[0] in ("prep", "retokenize", *_USE_TORCH):
-        command, *arguments = arguments
-    run_command(lambda: _run(command, prog, arguments), uses_blas=command in _USE_TORCH)
+    if command is None:
+        command, arguments = _command_named(arguments), arguments[1:]
+    prog = prog or f"shardmill {command}"
+    run_command(lambda: _run(command, prog, arguments), uses_blas=command in _MODEL_COMMANDS)
 
 
-def _run(command: str | None, prog: str | None, arguments: list[str]) -> int | None:
-    if command:
-        module = importlib.import_module(f"shardmill.cli.{command}")
-        return module.main(prog or f"shardmill {command}", arguments)
-    flags = _parser().parse_args(arguments)
+def _command_named(arguments: list[str]) -> str:
+    if arguments and arguments[0] in _COMMANDS:
+        return arguments[0]
+    listing = "\n\n".join(
+        "\n".join([title, *(f"  {name:<15}{about}" for name, about in commands.items())])
+        for title, commands in (("data:", _DATA_COMMANDS), ("models:", _MODEL_COMMANDS))
+    )
+    about = f"From raw text to a trained GPT.\n\n{listing}"
+    parser = Parser("shardmill", about, "`shardmill COMMAND --help` lists a command's options.")
+    parser.usage = "%(prog)s COMMAND [options]"
+    parser.add_argument("--version", action="version", version=f"shardmill {__version__}")
+    parser.parse_known_args(arguments[:1])
+    if not arguments:
+        parser.exit(2, parser.format_help())
+    if close := difflib.get_close_matches(arguments[0].lower(), _COMMANDS, n=1):
+        parser.error(f"there is no command {arguments[0]!r}. Did you mean {close[0]}?")
+    parser.error(f"there is no command {arguments[0]!r}. Begin with one of {', '.join(_COMMANDS)}")
+
+
+def _run(command: str, prog: str, arguments: list[str]) -> int | None:
+    if command in ("prep", "retokenize", *_MODEL_COMMANDS):
+        return importlib.import_module(f"shardmill.cli.{command}").main(prog, arguments)
+    flags = _parser().parse_args([command, *arguments])
     package = "ops" if flags.tool in ("convert", "fit-tokenizer") else "cli"
     return importlib.import_module(f"shardmill.{package}.{flags.tool.replace('-', '_')}").run(flags)
 
 
 def _parser() -> Parser:
-    parser = Parser("python -m shardmill", "Look into token shards, and convert them.")
+    parser = Parser("shardmill", "Look into token shards, and convert them.")
     tools = parser.add_subparsers(dest="tool", required=True, metavar="TOOL", parser_class=Parser)
 
     def tool(name: str, about: str, *, path: str | None = "PATH") -> Any:
