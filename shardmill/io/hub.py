@@ -1,10 +1,12 @@
 """Datasets on the Hugging Face Hub. A file is read at one commit, and known by its content hash."""
 
 import functools
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -13,7 +15,7 @@ from shardmill.io.console import say, say_once
 from shardmill.io.files import InputFile, without_secrets
 from shardmill.io.retries import PASSING_STATUSES, Refused, Transient, retried
 
-_GATED = "is gated. Accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
+_GATED = "is gated: accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
 _REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
 _DATASET = re.compile(
     rf"hf:{_REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
@@ -231,25 +233,57 @@ def _pick_split(splits: dict[str, list[str]], split: str | None, source: str) ->
     return splits[split]
 
 
+def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -> Path | None:
+    """A file of a Hub model, through the Hub's cache. None if the repository has no such file.
+
+    Offline, a file that the cache has never heard of is an error, unless it is `optional`.
+    `advice` ends the message of any error.
+    """
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    with _explained(repo, "model", f"its {file}", advice):
+        try:
+            return Path(hf_hub_download(repo, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            response = getattr(error.__cause__, "response", None)
+            if getattr(response, "status_code", None) == 404:  # a mirror, without the Hub's codes
+                return None
+            if optional or try_to_load_from_cache(repo, file) is _CACHED_NO_EXIST:
+                return None
+            raise
+
+
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _explained(
+    repo: str, kind: str = "dataset", wanted: str = "its files", advice: str = ""
+) -> Iterator[None]:
+    """Turn the Hub's refusals into messages that say what to do."""
     from huggingface_hub import errors
 
+    named = f"the Hub {kind} {repo}"
+    # A model's name may as well be a mistyped folder.
+    subject = f"{repo} is not a folder here, and the Hub" if kind == "model" else f"{repo}: the Hub"
     try:
         yield
     except ShardmillError:
         raise
     except errors.GatedRepoError:
-        problem = _GATED
-    except errors.RepositoryNotFoundError:
-        problem = "was not found. Check the name; if it is private, set HF_TOKEN"
+        problem = f"{named} {_GATED}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        absent = f"{subject} has no such model" if kind == "model" else f"{named} was not found"
+        problem = f"{absent} (a private one needs `hf auth login` or HF_TOKEN)"
     except errors.RevisionNotFoundError:
-        problem = "has no such revision. Give a branch, tag or commit"
+        problem = f"{named} has no such revision. Give a branch, tag or commit"
     except Exception as error:  # `datasets` and the HTTP client share no narrower base class
-        reason = " ".join(str(error).split("\nExample of usage")[0].split())[:400]
-        problem = f"cannot be listed at {without_secrets(_endpoint())}: {reason or repr(error)}"
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        reason = " ".join(str(cause or error).split("\nExample of usage")[0].split())[:400]
+        where = without_secrets(_endpoint())
+        problem = f"{subject} did not give {wanted} at {where} ({reason or repr(error)})"
         if reason.startswith(("BuilderConfig", "Config name is missing")):
-            problem = f"needs one of its configs, as hf:{repo}:CONFIG. {reason}"
+            problem = f"{named} needs one of its configs, as hf:{repo}:CONFIG. {reason}"
     else:
         return
-    raise ShardmillError(f"the Hub dataset {repo} {problem}")
+    raise ShardmillError(f"{problem}. {advice}" if advice else problem)
