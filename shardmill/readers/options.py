@@ -1,9 +1,11 @@
 """How rows become documents."""
 
+import codecs
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
 
@@ -19,6 +21,7 @@ class ReadOptions:
     keep_separator: bool = False  # each document ends with the separator that followed it
     on_error: str = "fail"
     plain_text: bool = False  # every file is text, whatever it looks like
+    encoding: str | None = None  # of text files that have no byte order mark
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):
@@ -28,6 +31,20 @@ class ReadOptions:
             raise ShardmillError(f"--template and {other} both say what a document is: give one")
         if self.separator == "":
             raise ShardmillError(r"--separator is empty: for blank lines, give '\n\n'")
+        if self.encoding is not None:
+            try:
+                "".encode(self.encoding)  # also refuses codecs that are not for text, such as hex
+            except (LookupError, ValueError, TypeError):
+                raise SettingError(
+                    f"--encoding: {self.encoding!r} is not a known text encoding, "
+                    "such as cp1252, latin-1 or shift_jis"
+                ) from None
+            # One spelling, so that windows-1252 resumes a job of cp1252.
+            object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form that jobs, manifests and loader states store. The first had no `encoding`."""
+        return {k: v for k, v in asdict(self).items() if k != "encoding" or v is not None}
 
     @property
     def needs_fields(self) -> bool:

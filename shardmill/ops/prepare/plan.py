@@ -61,7 +61,7 @@ def plan_job(flags: Namespace) -> Job:
         "val_fraction": val_fraction,
         "val_tokens": val_tokens,
         "max_tokens": flags.max_tokens,
-        **asdict(options),
+        **options.to_dict(),
     }
 
     out = flags.out or _default_folder(flags, recipe.folder.format(version=version), settings)
