@@ -19,7 +19,7 @@ from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, Identity, identify
 from shardmill.shards.shard_set import ShardSet, sidecar_stream
 from shardmill.shards.stream import Extent, Stream
-from shardmill.tokenizer import Tokenizer
+from shardmill.tokenizer import Tokenizer, TokenizerLike
 
 _PROBE_TOKENS = 1024
 
@@ -28,7 +28,7 @@ def open_dataset(
     path: str | os.PathLike[str],
     split: str = "train",
     *,
-    tokenizer: str | Path | Tokenizer | None = None,
+    tokenizer: TokenizerLike | None = None,
     dtype: str | np.dtype | None = None,
     delimiter: str | int | None = None,
 ) -> "Dataset":

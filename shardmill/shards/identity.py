@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from shardmill.errors import ShardmillError
 from shardmill.shards.delimiters import Delimiters
@@ -12,7 +11,7 @@ from shardmill.shards.manifest import TOKENIZER
 from shardmill.shards.sample import Sample
 from shardmill.shards.shard import Record, Shard
 from shardmill.shards.shard_set import ShardSet
-from shardmill.tokenizer import Tokenizer, load_tokenizer
+from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 from shardmill.tokenizer.delimiter import possible_delimiters
 from shardmill.tokenizer.known import KNOWN, KnownVocabulary
 from shardmill.tokenizer.load import read_tokenizer
@@ -22,7 +21,7 @@ from shardmill.tokenizer.load import read_tokenizer
 class Hints:
     """What the user says of the shards."""
 
-    tokenizer: str | Path | Tokenizer | None = None
+    tokenizer: TokenizerLike | None = None
     delimiter: str | int | None = None  # a name, an id, or "none"
     side: str | None = None
     flag: str = "--tokenizer"  # what to call `tokenizer` in a message
@@ -131,9 +130,11 @@ def _known(fingerprint: str | None) -> KnownVocabulary | None:
 
 
 def _load_given(hints: Hints, stated: Identity | None) -> Tokenizer | None:
-    if hints.tokenizer is None or isinstance(hints.tokenizer, Tokenizer):
-        return hints.tokenizer
+    if hints.tokenizer is None:
+        return None
     if hints.delimiter == "none":
+        if isinstance(hints.tokenizer, Tokenizer):
+            return hints.tokenizer
         return load_tokenizer(hints.tokenizer, delimiter=0)  # it is not used
     try:
         return load_tokenizer(hints.tokenizer, delimiter=hints.delimiter)

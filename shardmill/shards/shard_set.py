@@ -5,15 +5,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, is_remote, shown
+from shardmill.io.folder import Folder, shown
 from shardmill.shards.manifest import NAME, ORIGIN, UNITS, Manifest
 from shardmill.shards.shard import Index, Record, Shard, companion_names
-from shardmill.shards.stream import Extent, Stream
+from shardmill.shards.stream import Stream, stream_over
 
 _STARTS_IN_ONE_READ = 1 << 14
 
@@ -160,11 +159,3 @@ def sidecar_stream(records: Sequence[Record], kind: str) -> Stream:
         for r in records
     ]
     return stream_over(files, np.dtype("u1" if is_mask else "<i8"))
-
-
-def stream_over(files: Sequence[tuple[str, int, int]], dtype: np.dtype) -> Stream:
-    if files and is_remote(files[0][0]):
-        from shardmill.io.bucket import BucketStream
-
-        return BucketStream([Extent(*file) for file in files], dtype)
-    return Stream([Extent(Path(path), *rest) for path, *rest in files], dtype)

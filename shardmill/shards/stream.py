@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardmill.errors import ShardmillError
+from shardmill.io.folder import is_remote, parent_and_name
 
 _MOST_KEPT_OPEN = 1024
 
@@ -33,7 +34,7 @@ class Extent:
 class Stream:
     """Extents laid end to end. Threads may share one.
 
-    It reads by position. The loader maps the same files, through `feed/mapped.py`.
+    It reads by position. The loader maps the same files, through `loader/mapped.py`.
     """
 
     def __init__(self, extents: Sequence[Extent], dtype: np.dtype) -> None:
@@ -140,10 +141,29 @@ class Stream:
             os.close(descriptor)
 
 
+class RemoteStream(Stream):
+    """A stream whose extents name remote files. Every read is a request."""
+
+    def _fill(self, buffer: memoryview, number: int, offset: int) -> None:
+        extent = self.extents[number]
+        folder, name = parent_and_name(extent.path)
+        data = folder.read(name, extent.offset + offset, extent.offset + offset + len(buffer))
+        if len(data) != len(buffer):
+            raise too_short(extent.path)
+        buffer[:] = data
+
+
+def stream_over(files: Sequence[tuple[str, int, int]], dtype: np.dtype) -> Stream:
+    """A stream over local or remote files, each given as (location, offset, length)."""
+    if files and is_remote(files[0][0]):
+        return RemoteStream([Extent(*file) for file in files], dtype)
+    return Stream([Extent(Path(path), *rest) for path, *rest in files], dtype)
+
+
 def too_short(path: Path | str) -> ShardmillError:
     return ShardmillError(
         f"{path} is shorter than it should be: it was cut off or changed while in use. "
-        "Check the data with `python -m shardmill verify`"
+        "Check the data with `shardmill verify`"
     )
 
 

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.tokenizer.definition import Definition
+from shardmill.tokenizer.definition import Definition, dump_spec
 from shardmill.tokenizer.ranks import GPT2_PATTERN, from_ranks
 
 _ALIASES = {
@@ -44,16 +45,53 @@ def from_files(read: Callable[[str], bytes | None], place: str) -> Definition:
     if tokenizer_json is None:
         raise ShardmillError(f"{place} has no tokenizer.json. A tokenizer is {_CHOICES}")
     given = parse_json(read("tokenizer_config.json") or b"{}", f"{place}/tokenizer_config.json")
+    if template := read("chat_template.jinja"):
+        given["chat_template"] = template.decode()
+    return Definition(tokenizer_json.removeprefix(b"\xef\xbb\xbf"), _config(given))
+
+
+def from_object(tokenizer: Any) -> tuple[Definition, str]:
+    """The definition of a tokenizer of transformers or `tokenizers`, and a name for it."""
+    import tokenizers
+
+    kind, backend = type(tokenizer).__name__, getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not isinstance(backend, tokenizers.Tokenizer | tokenizers.implementations.BaseTokenizer):
+        if hasattr(tokenizer, "convert_tokens_to_ids"):
+            raise ShardmillError(
+                f"{kind} is a slow tokenizer, which no tokenizer.json describes. "
+                "Give a fast one, whose `is_fast` is true"
+            )
+        raise ShardmillError(
+            f"an object of type {kind} is not a tokenizer. Give a fast tokenizer of transformers, "
+            f"a `tokenizers.Tokenizer`, or one of: {_CHOICES}"
+        )
+    try:
+        spec = json.loads(backend.to_str())
+    except Exception as error:  # the library raises nothing narrower
+        raise ShardmillError(
+            f"this {kind} cannot be written as a tokenizer.json ({error}). "
+            "Build it from the parts of `tokenizers`, with none written in Python"
+        ) from None
+    # transformers sets these anew in every call, which must not keep a job from resuming.
+    spec |= {"truncation": None, "padding": None}
+    given = {key: getattr(tokenizer, key, None) for key in (*_ROLES, "chat_template")}
+    name = str(getattr(tokenizer, "name_or_path", "") or "tokenizer")
+    name = Path(name).absolute().name if Path(name).is_dir() else name
+    return Definition(dump_spec(spec), _config(given)), name
+
+
+def _config(given: dict[str, Any]) -> dict[str, str]:
+    """What we use of transformers' settings, each in the simplest of its forms."""
     config = {}
     for role in _ROLES:
         if token := given.get(role):
             config[role] = token["content"] if isinstance(token, dict) else token
-    template = (read("chat_template.jinja") or b"").decode() or given.get("chat_template")
+    template = given.get("chat_template")
     if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    if template:
+        template = {entry["name"]: entry["template"] for entry in template}
+    if template := template.get("default") if isinstance(template, dict) else template:
         config["chat_template"] = template
-    return Definition(tokenizer_json.removeprefix(b"\xef\xbb\xbf"), config)
+    return config
 
 
 def parse_json(data: bytes, place: str) -> dict:

@@ -27,8 +27,8 @@ class Tokenizer:
     """A vocabulary and its delimiter. Get one from `load_tokenizer`."""
 
     def __init__(self, entry: Entry, name: str, delimiter: int, engine: str) -> None:
-        self._entry, self._engine_choice = entry, engine
-        self._engine: GuardedEngine | None = None
+        self.cache_entry, self.engine = entry, engine
+        self._encoder: GuardedEngine | None = None
         self.name = name
         self.delimiter = delimiter
         self.fingerprint = entry.traits.fingerprint
@@ -44,7 +44,7 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple:
         # The definition travels too: a worker on another machine has its own cache.
-        return _unpickle, (self._entry.definition(), self.name, self.delimiter, self._engine_choice)
+        return _unpickle, (self.cache_entry.definition(), self.name, self.delimiter, self.engine)
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a text, with no delimiter. Text that spells a special token stays text."""
@@ -88,6 +88,13 @@ class Tokenizer:
         lengths[list(self.special_tokens.values())] = 0
         return lengths
 
+    @cached_property
+    def first_byte_lengths(self) -> np.ndarray:
+        """The same for a text's first token, of which SentencePiece drops the leading space."""
+        lengths = np.diff(self.table.offsets[self.table.opening :][: self.vocab_size + 1])
+        lengths[list(self.special_tokens.values())] = 0
+        return lengths
+
     def save(self, folder: str | Path) -> None:
         """Write files that `load_tokenizer` and transformers' `AutoTokenizer` both read."""
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -98,19 +105,19 @@ class Tokenizer:
 
     @property
     def traits(self) -> Traits:
-        return self._entry.traits
+        return self.cache_entry.traits
 
     @property
     def table(self) -> ByteTable:
-        return self._entry.table
+        return self.cache_entry.table
 
     @property
     def digest(self) -> str:
         """Of the whole definition. Two tokenizers may share a fingerprint, yet split apart."""
-        return self._entry.folder.name
+        return self.cache_entry.folder.name
 
     def files(self) -> dict[str, bytes]:
-        definition = self._entry.definition()
+        definition = self.cache_entry.definition()
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **definition.config}
         ours = {
             "version": SAVED_VERSION,
@@ -125,12 +132,12 @@ class Tokenizer:
         }
 
     def on_engine(self, engine: str) -> "Tokenizer":
-        return Tokenizer(self._entry, self.name, self.delimiter, engine)
+        return Tokenizer(self.cache_entry, self.name, self.delimiter, engine)
 
     def with_chat_template(self, template: str) -> "Tokenizer":
-        definition = self._entry.definition()
+        definition = self.cache_entry.definition()
         definition = replace(definition, config=definition.config | {"chat_template": template})
-        return _unpickle(definition, self.name, self.delimiter, self._engine_choice)
+        return _unpickle(definition, self.name, self.delimiter, self.engine)
 
     def decode_ranges(
         self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_opens: bool = True
@@ -150,12 +157,12 @@ class Tokenizer:
 
     def start_engine(self) -> GuardedEngine:
         """Load the engines now, and leave it to the caller to report a fallback."""
-        if self._engine is None:
-            self._engine = GuardedEngine(self._entry, allow_fast=self._engine_choice == "auto")
-        return self._engine
+        if self._encoder is None:
+            self._encoder = GuardedEngine(self.cache_entry, allow_fast=self.engine == "auto")
+        return self._encoder
 
     def _encode_pieces(self, texts: list[str], continued: Collection[int]) -> TokenBatch:
-        if self._engine is None and (note := self.start_engine().note):
+        if self._encoder is None and (note := self.start_engine().note):
             say(note)
         encode = self.start_engine()
         try:
@@ -180,7 +187,7 @@ class Tokenizer:
 
     @cached_property
     def _decoder(self) -> Any:
-        return load_tokenizers(self._entry.definition().tokenizer_json, self.name)
+        return load_tokenizers(self.cache_entry.definition().tokenizer_json, self.name)
 
 
 def _unpickle(definition: Definition, name: str, delimiter: int, engine: str) -> Tokenizer:

@@ -171,3 +171,12 @@ def test_llamas_saved_merges_give_tiktokens_tokens_for_runs_of_its_own_tokens(tm
     batch = loaded("llama").encode_batch(words)
     for number, encoding in enumerate(saved.encode_batch_fast(words)):
         assert batch[number].tolist() == encoding.ids == reference("llama")[0](words[number])
+
+
+@pytest.mark.parametrize("style", ["superbpe", "sentencepiece"])
+def test_byte_lengths_add_up_to_the_text(styles, style):
+    tokenizer = loaded(styles[style])
+    for text in ("the mill", "No. 1 of the river"):
+        first, *rest = tokenizer.encode(text)
+        assert tokenizer.first_byte_lengths[first] + tokenizer.byte_lengths[rest].sum() == len(text)
+    assert tokenizer.first_byte_lengths[tokenizer.delimiter] == 0
