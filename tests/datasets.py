@@ -8,8 +8,8 @@ import numpy as np
 
 from shardmill.shards.manifest import ORIGIN
 from shardmill.shards.writer import Chunk, Vocabulary, Writer
+from shardmill.tokenizer.definition import GPT2_PATTERN, from_ranks
 from shardmill.tokenizer.load import read_tokenizer
-from shardmill.tokenizer.ranks import GPT2_PATTERN, from_ranks
 
 
 @functools.cache

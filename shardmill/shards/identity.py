@@ -12,9 +12,8 @@ from shardmill.shards.sample import Sample
 from shardmill.shards.shard import Record, Shard
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
-from shardmill.tokenizer.delimiter import possible_delimiters
 from shardmill.tokenizer.known import KNOWN, KnownVocabulary
-from shardmill.tokenizer.load import read_tokenizer
+from shardmill.tokenizer.load import possible_delimiters, read_tokenizer
 
 
 @dataclass(frozen=True)

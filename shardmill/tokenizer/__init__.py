@@ -1,6 +1,11 @@
-"""Tokenizers: names and files in, one `Tokenizer` type out."""
+"""Tokenizers: a name, files or another library's object in, and one `Tokenizer` type out.
 
-from shardmill.tokenizer.batch import TokenBatch
+`sources` brings each to a *definition*, which is a tokenizer.json and a little config. `analysis`
+works out what that implies, and `cache` keeps the result. Two *engines* encode: the reference one
+defines the tokens, and the fast one is checked against it. `chat` encodes conversations.
+"""
+
+from shardmill.tokenizer.engines import TokenBatch
 from shardmill.tokenizer.load import TokenizerLike, load_tokenizer
 from shardmill.tokenizer.tokenizer import Tokenizer
 

@@ -9,22 +9,22 @@ from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import quote
 
-from shardmill.tokenizer.analysis import Traits, analyse
-from shardmill.tokenizer.definition import Definition
+from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
+from shardmill.tokenizer.definition import TokenizerDefinition
 from shardmill.tokenizer.sources import fetch
-from shardmill.tokenizer.table import ByteTable
 
 # Raise this when an entry's files change. Old entries are then rebuilt, never misread.
 _LAYOUT = "tokenizers-4"
 
 
-class Entry:
+class CacheEntry:
     """One definition's folder in the cache."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         about = json.loads((folder / "about.json").read_bytes())
-        self.traits = Traits(**about["traits"])
+        about["traits"]["round_trip_error"] = about["traits"].pop("loses")  # its stored name
+        self.traits = VocabTraits(**about["traits"])
         self.config: dict[str, str] = about["config"]
         self.pattern: str | None = about["pattern"]
         self.engine_json = folder / "engine.json"
@@ -33,36 +33,41 @@ class Entry:
     def table(self) -> ByteTable:
         return ByteTable.load(self.folder / "table.npz")
 
-    def definition(self) -> Definition:
-        return Definition((self.folder / "tokenizer.json").read_bytes(), self.config, self.pattern)
+    def definition(self) -> TokenizerDefinition:
+        return TokenizerDefinition(
+            (self.folder / "tokenizer.json").read_bytes(), self.config, self.pattern
+        )
 
 
-def entry_for(definition: Definition, place: str) -> Entry:
+def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
     folder = _root() / definition.digest()
     if not folder.is_dir():
-        traits, table, engine_json = analyse(definition, place)
-        about = {"traits": asdict(traits), "config": definition.config}
+        traits, table, engine_json = analyze(definition, location)
+        stored = asdict(traits)
+        stored["loses"] = stored.pop("round_trip_error")
+        about = {"traits": stored, "config": definition.config, "pattern": definition.pattern}
         files = {
-            "about.json": json.dumps(about | {"pattern": definition.pattern}).encode(),
+            "about.json": json.dumps(about).encode(),
             "tokenizer.json": definition.tokenizer_json,
             "engine.json": engine_json,
             "table.npz": table.to_bytes(),
         }
         _publish(folder, files)
-    return Entry(folder)
+    return CacheEntry(folder)
 
 
-def named_entry(name: str) -> Entry:
+def named_entry(name: str) -> CacheEntry:
     """A name keeps its first definition: later use needs no network, and cannot drift."""
     pointer = _root() / f"name-{quote(name, safe='')}"
     if pointer.is_dir() and (folder := _root() / (pointer / "digest").read_text()).is_dir():
-        return Entry(folder)
+        return CacheEntry(folder)
     entry = entry_for(fetch(name), name)
     _publish(pointer, {"digest": entry.folder.name.encode()})
     return entry
 
 
 def _publish(folder: Path, files: dict[str, bytes]) -> None:
+    """Of processes that race, the first wins: an entry is never replaced under its readers."""
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))
     try:
         for name, data in files.items():
@@ -80,16 +85,16 @@ def _publish(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def _root() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardmill"
-    root = Path(os.environ.get("SHARDMILL_CACHE") or home) / _LAYOUT
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardmill"
+    root = Path(os.environ.get("SHARDMILL_CACHE") or default) / _LAYOUT
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError:
-        return Path(_passing_folder().name)
-    return root if os.access(root, os.W_OK) else Path(_passing_folder().name)
+        return Path(_temporary_root().name)
+    return root if os.access(root, os.W_OK) else Path(_temporary_root().name)
 
 
 @cache
-def _passing_folder() -> tempfile.TemporaryDirectory:
+def _temporary_root() -> tempfile.TemporaryDirectory:
     """Stands in for a cache that cannot be written, until the process ends."""
     return tempfile.TemporaryDirectory(prefix="shardmill-")

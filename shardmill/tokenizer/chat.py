@@ -1,50 +1,169 @@
-"""From conversations to tokens, with a mask that is 1 on the assistant's."""
+"""Conversations to tokens: rendered as transformers does, with a mask on the assistant's."""
 
+import datetime
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
+import jinja2
 import numpy as np
+from jinja2 import ext, nodes, sandbox
 
 from shardmill.errors import ShardmillError
-from shardmill.tokenizer import TokenBatch, Tokenizer
-from shardmill.tokenizer.chat_template import (
-    CHATML,
-    CLOSE,
-    LLAMA3,
-    OPEN,
-    ChatTemplate,
-    Messages,
-    Refused,
-    Span,
+from shardmill.tokenizer.engines import TokenBatch
+from shardmill.tokenizer.tokenizer import Tokenizer
+
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+_LLAMA3 = (
+    "{% for message in messages %}"
+    "{{ '<|start_header_id|>' + message['role'] + '<|end_header_id|>\\n\\n' }}"
+    "{{ message['content'] + '<|eot_id|>' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}"
+    "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}"
+    "{% endif %}"
+)
+# Noncharacters, which Unicode sets aside for such use. A message must not hold them.
+_OPEN, _CLOSE = "\ufdd1", "\ufdd2"
+
+_FIXED_DATE = datetime.datetime(2025, 1, 1)  # the real date would change the tokens from day to day
+_REPLY = re.compile(f"(?:([^{_OPEN}{_CLOSE}]*){_OPEN})?([^{_OPEN}{_CLOSE}]*){_CLOSE}")
+
+Messages = list[dict[str, str]]
+TextRange = tuple[int, int]  # start and stop
 
 _ESCAPE = "\ufdd0"
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
 _LLAMA3_MARKERS = {"<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"}
 
 
+class RenderError(Exception):
+    """This conversation cannot be rendered, though others may."""
+
+
+class ChatTemplate:
+    """A Jinja chat template, run in a sandbox."""
+
+    def __init__(self, source: str, variables: Mapping[str, str], location: str) -> None:
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _raise_exception}
+        environment.globals |= {"strftime_now": _FIXED_DATE.strftime}
+        environment.globals |= {"tools": None, "documents": None, **variables}
+        exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        try:
+            self._template = environment.from_string(source)
+            text, [(_, end)] = self.render(exchange)
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"is not valid Jinja (line {error.lineno}: {error.message})"
+            raise ShardmillError(f"{location} {problem}") from None
+        except RenderError as error:
+            raise ShardmillError(
+                f"{location} fails on a question and its answer: {error}"
+            ) from None
+        self.reply_suffix = text[end:]  # what follows the assistant's words
+
+    def prompt(self, messages: Messages) -> str:
+        return self._run(messages, add_generation_prompt=True)
+
+    def render(self, messages: Messages) -> tuple[str, list[TextRange]]:
+        """The text, and where in it each of the assistant's messages lies.
+
+        A template may trim, rewrite or move messages, so searching for their words is not safe.
+        It is run a second time with marks around them, which counts if nothing else changes.
+        """
+        text = self._run(messages)
+        replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        for mark in (_mark_content, _mark_trimmed):
+            marked = self._run([mark(m) if m["role"] == "assistant" else m for m in messages])
+            parts = _REPLY.findall(marked)
+            if len(parts) == len(replies) and marked.replace(_OPEN, "").replace(_CLOSE, "") == text:
+                break
+        else:
+            raise RenderError("the chat template drops or repeats one of the assistant's messages")
+
+        ranges, end = [], 0
+        for number, (before, reply) in zip(replies, parts, strict=True):
+            previous, start = end, end + len(before)
+            end = start + len(reply)
+            if not before:  # the mark went with the reasoning that the template cut out or moved
+                prompt = self.prompt(messages[:number])
+                start = len(prompt)
+                if not (text.startswith(prompt) and previous <= start <= end):
+                    raise RenderError(f"the chat template hides where message {number + 1} begins")
+            ranges.append((start, end))
+        return text, ranges
+
+    def _run(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=add_generation_prompt
+            )
+        except (RenderError, MemoryError):
+            raise
+        except Exception as error:  # a template is a program, and can fail as any other
+            raise RenderError(
+                f"the chat template fails ({type(error).__name__}: {error})"
+            ) from None
+
+
+class _GenerationTag(ext.Extension):
+    """transformers' {% generation %} block. It adds no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _mark_content(message: dict[str, str]) -> dict[str, str]:
+    return message | {"content": _OPEN + message["content"] + _CLOSE}
+
+
+def _mark_trimmed(message: dict[str, str]) -> dict[str, str]:
+    content = message["content"]
+    words = content.strip()
+    return message | {"content": content.replace(words, _OPEN + words + _CLOSE, 1)}
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML, which no chat format wants."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise RenderError(f"the chat template says: {message}")
+
+
 @dataclass
-class _Stretch:
-    """A special token and the text up to the next one. Each stretch is encoded by itself."""
+class _Section:
+    """A special token and the text up to the next one. Each section is encoded by itself."""
 
     special: int | None
     is_trained: bool  # said of the special token
     text: str
-    replies: list[Span] = field(default_factory=list)  # in bytes of the text
+    replies: list[TextRange] = field(default_factory=list)  # in bytes of the text
 
 
 class ChatEncoder:
-    """Renders conversations by `template` (Jinja source), the tokenizer's own, or a default.
+    """Renders conversations by the tokenizer's chat template, or else by a default.
 
     Only the template can write special tokens. Where a message spells one, it stays text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
-        self._tokenizer, self._given = tokenizer, template
-        self.template, self.description = _choose_template(tokenizer, template)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.template, self.description = _choose_template(tokenizer)
         files = tokenizer.files()
         config, spec = (json.loads(files[f"tokenizer{n}.json"]) for n in ("_config", ""))
         names = {role: name for role, name in config.items() if role.endswith("_token")}
@@ -52,12 +171,12 @@ class ChatEncoder:
         self._jinja = ChatTemplate(self.template, names, self.description)
 
         self._special = re.compile(_any_of(tokenizer.special_tokens))
-        self._reserved = re.compile(_any_of([*tokenizer.special_tokens, _ESCAPE, OPEN, CLOSE]))
-        closing = self._jinja.closing.rstrip() or self._jinja.closing
+        self._reserved = re.compile(_any_of([*tokenizer.special_tokens, _ESCAPE, _OPEN, _CLOSE]))
+        suffix = self._jinja.reply_suffix.rstrip() or self._jinja.reply_suffix
         markers = _any_of([*tokenizer.special_tokens, *tokenizer.traits.added_tokens])
-        self._end_of_turn = re.compile(rf"\s*(?:{markers})|{re.escape(closing)}")
+        self._end_of_turn = re.compile(rf"\s*(?:{markers})|{re.escape(suffix)}")
         # Unless this is a special token, its ids depend on the words before it: stop at the text.
-        self.end_of_turn_text = closing[: _end_of(self._end_of_turn, closing, 0)].strip() or closing
+        self.end_of_turn_text = suffix[: _end_of(self._end_of_turn, suffix, 0)].strip() or suffix
 
         # How the `tokenizers` library treats the text beside a special token.
         added = spec.get("added_tokens") or []
@@ -67,7 +186,7 @@ class ChatEncoder:
         self._space_only_first = '"prepend_scheme": "first"' in pre_tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatEncoder, (self._tokenizer, self._given)
+        return ChatEncoder, (self._tokenizer,)
 
     @property
     def end_of_turn(self) -> list[int]:
@@ -81,7 +200,7 @@ class ChatEncoder:
         """The delimiter, the messages, and the opening of the assistant's next turn."""
         try:
             text = self._jinja.prompt(self._escaped(messages))
-        except Refused as error:
+        except RenderError as error:
             raise ShardmillError(str(error)) from None
         return self._encode(self._split(text, []))[0]
 
@@ -90,18 +209,18 @@ class ChatEncoder:
 
         Also returns, by index, why any were left out.
         """
-        stretches: list[_Stretch] = []
+        sections: list[_Section] = []
         firsts, refused = [], {}
         for index, text in enumerate(texts):
             try:
                 rendered, replies = self._jinja.render(self._escaped(json.loads(text)))
-            except Refused as error:
+            except RenderError as error:
                 refused[index] = str(error)
             else:
-                firsts.append(len(stretches))
-                stretches += self._split(rendered, replies)
-        tokens, offsets, mask = self._encode(stretches)
-        return TokenBatch(tokens, offsets[[*firsts, len(stretches)]], mask), refused
+                firsts.append(len(sections))
+                sections += self._split(rendered, replies)
+        tokens, offsets, mask = self._encode(sections)
+        return TokenBatch(tokens, offsets[[*firsts, len(sections)]], mask), refused
 
     def _escaped(self, messages: Messages) -> Messages:
         """Hide the special tokens that messages spell, until the text is cut at the real ones."""
@@ -110,94 +229,93 @@ class ChatEncoder:
             for message in messages
         ]
 
-    def _split(self, text: str, replies: list[Span]) -> list[_Stretch]:
+    def _split(self, text: str, replies: list[TextRange]) -> list[_Section]:
         turns = [(start, _end_of(self._end_of_turn, text, end)) for start, end in replies]
 
-        stretches, special, start = [], None, 0
+        sections, special, start = [], None, 0
         for following in [*self._special.finditer(text), None]:
             stop = following.start() if following else len(text)
             if special and special[0] in self._strips_after:
                 start = stop - len(text[start:stop].lstrip())
             if following and following[0] in self._strips_before:
                 stop = start + len(text[start:stop].rstrip())
-            stretches.append(self._stretch(text, special, (start, stop), turns))
+            sections.append(self._section(text, special, (start, stop), turns))
             special, start = following, following.end() if following else 0
 
         # Many templates begin with the delimiter themselves, and it must not stand twice.
-        opens_itself = len(stretches) > 1 and stretches[1].special == self._tokenizer.delimiter
-        if opens_itself and not stretches[0].text:
-            return stretches[1:]
-        return [_Stretch(self._tokenizer.delimiter, False, ""), *stretches]
+        has_own_delimiter = len(sections) > 1 and sections[1].special == self._tokenizer.delimiter
+        if has_own_delimiter and not sections[0].text:
+            return sections[1:]
+        return [_Section(self._tokenizer.delimiter, False, ""), *sections]
 
-    def _stretch(
-        self, text: str, special: re.Match[str] | None, span: Span, turns: list[Span]
-    ) -> _Stretch:
-        start, stop = span
+    def _section(
+        self, text: str, special: re.Match[str] | None, bounds: TextRange, turns: list[TextRange]
+    ) -> _Section:
+        start, stop = bounds
         done, size = start, 0
-        stretch = _Stretch(None, False, _unescape(text[start:stop]))
+        section = _Section(None, False, _unescape(text[start:stop]))
         if special:
-            stretch.special = self._tokenizer.special_tokens[special[0]]
+            section.special = self._tokenizer.special_tokens[special[0]]
         for begin, end in turns:
             if special and begin <= special.start() < end:
-                stretch.is_trained = True
+                section.is_trained = True
             if max(begin, start) < min(end, stop):
                 first = size + _size(_unescape(text[done:begin]))
                 size += _size(_unescape(text[done : min(end, stop)]))
                 done = min(end, stop)
-                stretch.replies.append((first, size))
-        return stretch
+                section.replies.append((first, size))
+        return section
 
-    def _encode(self, stretches: list[_Stretch]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The tokens, where each stretch begins in them, and the mask."""
-        bodies = self._tokens_of([(stretch.text, stretch) for stretch in stretches])
-        sizes = (len(b) + (s.special is not None) for s, b in zip(stretches, bodies, strict=True))
+    def _encode(self, sections: list[_Section]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, where each section begins in them, and the mask."""
+        bodies = self._tokens_of([(section.text, section) for section in sections])
+        sizes = (len(b) + (s.special is not None) for s, b in zip(sections, bodies, strict=True))
         offsets = np.cumsum([0, *sizes], dtype=np.int64)
         tokens = np.empty(offsets[-1], self._tokenizer.dtype)
         mask = np.zeros(offsets[-1], np.uint8)
-        for stretch, body, at in zip(stretches, bodies, offsets.tolist(), strict=False):
-            if stretch.special is not None:
-                tokens[at], mask[at] = stretch.special, stretch.is_trained
+        for section, body, at in zip(sections, bodies, offsets.tolist(), strict=False):
+            if section.special is not None:
+                tokens[at], mask[at] = section.special, section.is_trained
                 at += 1
             tokens[at : at + len(body)] = body
-            for first, stop in self._replies_in(body, stretch) if stretch.replies else ():
+            for first, stop in self._replies_in(body, section) if section.replies else ():
                 mask[at + first : at + stop] = 1
         return tokens, offsets, mask
 
-    def _tokens_of(self, texts: list[tuple[str, _Stretch]]) -> list[np.ndarray]:
-        """Encode each text as the beginning of its stretch."""
+    def _tokens_of(self, texts: list[tuple[str, _Section]]) -> list[np.ndarray]:
+        """Encode each text as the beginning of its section."""
         keys = [(text, self._space_only_first and it.special is not None) for text, it in texts]
         numbers = {key: n for n, key in enumerate(dict.fromkeys(keys))}
         continued = [n for (_, is_continued), n in numbers.items() if is_continued]
         encoded = self._tokenizer.encode_batch([text for text, _ in numbers], continued)
         return [encoded[numbers[key]] for key in keys]
 
-    def _replies_in(self, body: np.ndarray, stretch: _Stretch) -> list[Span]:
-        """Each reply's tokens. One that spans an edge of a reply belongs to it."""
-        data = stretch.text.encode(errors="surrogatepass")
+    def _replies_in(self, body: np.ndarray, section: _Section) -> list[TextRange]:
+        """Each reply's tokens. One that ranges an edge of a reply belongs to it."""
+        data = section.text.encode(errors="surrogatepass")
         ends = self._tokenizer.byte_lengths[body].cumsum()
         if len(ends) and ends[-1] == len(data):
             # By the reply's first byte and its last.
-            holding = ends.searchsorted([(a, b - 1) for a, b in stretch.replies], "right")
+            holding = ends.searchsorted([(a, b - 1) for a, b in section.replies], "right")
             return [(first, last + 1) for first, last in holding.tolist()]
         # The tokenizer changes the text, so only encoding it up to an edge shows where that is.
         edges = [
-            data[:edge].decode(errors="surrogatepass") for it in stretch.replies for edge in it
+            data[:edge].decode(errors="surrogatepass") for it in section.replies for edge in it
         ]
-        heads = self._tokens_of([(edge, stretch) for edge in edges])
+        heads = self._tokens_of([(edge, section) for edge in edges])
         return [
             (_shared_length(body, before), min(len(through), len(body)))
             for before, through in zip(heads[::2], heads[1::2], strict=True)
         ]
 
 
-def _choose_template(tokenizer: Tokenizer, given: str | None) -> tuple[str, str]:
-    if given is not None:
-        return given, "the given chat template"
+def _choose_template(tokenizer: Tokenizer) -> tuple[str, str]:
+    """The template, and what to call it."""
     if tokenizer.chat_template:
         return tokenizer.chat_template, f"the chat template of {tokenizer.name}"
     if _LLAMA3_MARKERS.issubset(tokenizer.special_tokens):
-        return LLAMA3, "the default chat template for Llama-3's special tokens"
-    return CHATML, f"the default chat template, ChatML ({tokenizer.name} has none of its own)"
+        return _LLAMA3, "the default chat template for Llama-3's special tokens"
+    return _CHATML, f"the default chat template, ChatML ({tokenizer.name} has none of its own)"
 
 
 def _any_of(names: Iterable[str]) -> str:

@@ -1,26 +1,66 @@
-"""The reference engine, which defines right, and the fast one that it keeps honest."""
+"""Encoding: the reference engine defines the tokens, and the fast one is checked against it."""
 
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.tokenizer.analysis import load_tokenizers
-from shardmill.tokenizer.batch import TokenBatch
-from shardmill.tokenizer.cache import Entry
-from shardmill.tokenizer.probe import probe_with
-from shardmill.tokenizer.ranks import BYTE_ALPHABET
-
-Engine = Callable[[list[str]], TokenBatch]
+from shardmill.tokenizer.analysis import PROBE, load_tokenizers
+from shardmill.tokenizer.cache import CacheEntry
+from shardmill.tokenizer.definition import BYTE_ALPHABET
 
 _UINT32 = np.dtype("<u4")
 _TOKENS_BETWEEN_SAMPLES = 1_000_000
 _SAMPLE_CHARACTERS = 4000
 
+MAX_RUN = 100_000  # of white space: the reference engines panic on much longer runs
 
-def reference_engine(entry: Entry) -> Engine:
+# Unicode's White_Space, which is what the engines mean by \s.
+_SPACE = "[\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
+_LONG_RUN = re.compile(f"(?<!{_SPACE}){_SPACE}{{{MAX_RUN + 1},}}")
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Many texts' tokens in one flat array. Text `i` is `tokens[offsets[i]:offsets[i + 1]]`."""
+
+    tokens: np.ndarray  # (tokens,)
+    offsets: np.ndarray  # (texts + 1,)
+    mask: np.ndarray | None = None  # (tokens,): 1 on those to train on
+
+    @classmethod
+    def join(cls, texts: Sequence[Sequence[int] | np.ndarray], dtype: np.dtype) -> "TokenBatch":
+        offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
+        tokens = np.empty(offsets[-1], dtype)
+        for text, (start, stop) in zip(texts, itertools.pairwise(offsets.tolist()), strict=True):
+            tokens[start:stop] = text
+        return cls(tokens, offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        index = range(len(self))[index]
+        return self.tokens[self.offsets[index] : self.offsets[index + 1]]
+
+    def delimited(self, delimiter: int, dtype: np.dtype, *, after: bool = False) -> "TokenBatch":
+        """The same texts as `dtype`, each with the delimiter before it, or after it."""
+        # Joining bytes is several times faster than np.insert, which masks every token.
+        data, edges = self.tokens.astype(dtype, copy=False).data, self.offsets.tolist()
+        texts = map(data.__getitem__, map(slice, edges, edges[1:]))
+        parts: list[bytes | memoryview] = [*texts, b""] if after else [b"", *texts]
+        joined = bytearray(np.array(delimiter, dtype).tobytes()).join(parts)
+        return TokenBatch(np.frombuffer(joined, dtype), self.offsets + np.arange(len(edges)))
+
+
+Engine = Callable[[list[str]], TokenBatch]
+
+
+def reference_engine(entry: CacheEntry) -> Engine:
     if entry.pattern is None:
         reference = load_tokenizers(entry.engine_json.read_bytes(), str(entry.engine_json))
 
@@ -50,7 +90,7 @@ def reference_engine(entry: Entry) -> Engine:
     return engine
 
 
-def fast_engine(entry: Entry) -> Engine:
+def fast_engine(entry: CacheEntry) -> Engine:
     import fastokens
 
     if entry.pattern is not None and not np.diff(entry.table.offsets).all():
@@ -65,7 +105,7 @@ def fast_engine(entry: Entry) -> Engine:
     return engine
 
 
-def _without_holes(entry: Entry) -> str:
+def _without_holes(entry: CacheEntry) -> str:
     """fastokens refuses unused ids, which cl100k and o200k have. Name them as no text can."""
     spec = json.loads(entry.engine_json.read_bytes())
     vocab, never_utf8 = spec["model"]["vocab"], BYTE_ALPHABET[0xFF] * 8
@@ -74,7 +114,7 @@ def _without_holes(entry: Entry) -> str:
     return json.dumps(spec)
 
 
-def _around_known_faults(fast: Engine, reference: Engine, unmerged: list[str]) -> Engine:
+def _with_fallback(fast: Engine, reference: Engine, unmerged: list[str]) -> Engine:
     """Leave to the reference the few texts that the fast engine is known to get wrong.
 
     It may take text that spells an unmerged token for that token. And under a split pattern that
@@ -98,21 +138,15 @@ def _around_known_faults(fast: Engine, reference: Engine, unmerged: list[str]) -
     return engine
 
 
-class GuardedEngine:
+class CheckedEngine:
     """The fast engine where it passes the probe, sampled against the reference as it runs."""
 
-    def __init__(self, entry: Entry, *, allow_fast: bool) -> None:
+    def __init__(self, entry: CacheEntry, *, allow_fast: bool) -> None:
         self._reference = reference_engine(entry)
         self._fast: Engine | None = None
         self._until_sample = 0
-        self.why_not_fast: str | None = None
-        if allow_fast:
-            self._try_fast(entry)
-
-    @property
-    def note(self) -> str | None:
-        reason = self.why_not_fast
-        return reason and f"using the reference engine, not the fast one: {reason}"
+        reason = self._try_fast(entry) if allow_fast else None
+        self.note = reason and f"using the reference engine, not the fast one: {reason}"
 
     def __call__(self, texts: list[str]) -> TokenBatch:
         if self._fast is None or not texts:
@@ -127,21 +161,22 @@ class GuardedEngine:
             self._check_sample(self._fast, texts, batch)
         return batch
 
-    def _try_fast(self, entry: Entry) -> None:
-        probe = probe_with([*entry.traits.special_tokens, *entry.traits.added_tokens])
+    def _try_fast(self, entry: CacheEntry) -> str | None:
+        """Returns why the fast engine cannot be used, if it cannot."""
+        names = [*entry.traits.special_tokens, *entry.traits.added_tokens]
+        names = names[:40] + names[40:][-40:]
+        probe = [*PROBE, *names, *(f"a{name}b {name} c\n{name}{name}" for name in names)]
         try:
-            fast = _around_known_faults(fast_engine(entry), self._reference, entry.traits.unmerged)
+            fast = _with_fallback(fast_engine(entry), self._reference, entry.traits.unmerged)
             got, expected = fast(probe), self._reference(probe)
         except ImportError:
-            self.why_not_fast = "fastokens is not installed"
-            return
+            return "fastokens is not installed"
         except ValueError as error:
-            self.why_not_fast = f"it does not support this tokenizer ({str(error)[:80]})"
-            return
-        if all(np.array_equal(got[i], expected[i]) for i in range(len(probe))):
-            self._fast = fast
-        else:
-            self.why_not_fast = "its tokens differ from the reference's on the probe texts"
+            return f"it does not support this tokenizer ({str(error)[:80]})"
+        if not all(np.array_equal(got[i], expected[i]) for i in range(len(probe))):
+            return "its tokens differ from the reference's on the probe texts"
+        self._fast = fast
+        return None
 
     def _check_sample(self, fast: Engine, texts: list[str], batch: TokenBatch) -> None:
         index = len(batch.tokens) % len(texts)
@@ -152,3 +187,13 @@ class GuardedEngine:
                 f"the fast engine differs from the reference on the text that begins {text[:60]!r}."
                 " Start again with --engine reference --overwrite"
             )
+
+
+def cut_long_runs(text: str) -> list[str]:
+    """The text in pieces, cut after every `MAX_RUN` characters of a longer run."""
+    block = MAX_RUN // 2  # every long run covers a whole block, and most texts have no such block
+    if not any(text[at : at + block].isspace() for at in range(0, len(text), block)):
+        return [text]
+    runs = _LONG_RUN.finditer(text)
+    cuts = [cut for run in runs for cut in range(run.start() + MAX_RUN, run.end(), MAX_RUN)]
+    return [text[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(text)])]

@@ -1,19 +1,29 @@
-"""From what a user types to a `Tokenizer`."""
+"""From a name, a path or an object to a `Tokenizer`, with its delimiter."""
 
+import numbers
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import ShardmillError, as_choice, names_keywords
-from shardmill.tokenizer.cache import entry_for, named_entry
-from shardmill.tokenizer.delimiter import settle_delimiter
-from shardmill.tokenizer.sources import builtin_name, from_files, from_object, parse_json
+from shardmill.errors import SettingError, ShardmillError, as_choice, names_keywords
+from shardmill.io.console import say
+from shardmill.tokenizer.cache import CacheEntry, entry_for, named_entry
+from shardmill.tokenizer.definition import parse_json
+from shardmill.tokenizer.sources import builtin_name, from_files, from_object
 from shardmill.tokenizer.tokenizer import SAVED_VERSION, Tokenizer
 
 # `Any` is an object of transformers or tokenizers, which are too slow to import for a type.
 TokenizerLike = str | os.PathLike[str] | Tokenizer | Any
+
+_ADDED_WHEN_MISSING = "<|endoftext|>"
+# These come before a config's BOS and EOS, which in chat models mark turns, not documents.
+_DOCUMENT_TOKENS = ("<|begin_of_text|>", "<|endoftext|>")
+_USUAL_NAMES = (
+    "<s>", "<bos>", "<|bos|>", "[BOS]", "<|startoftext|>",
+    "</s>", "<eos>", "<|eos|>", "[EOS]", "<|end_of_text|>", "<eod>", "<|eod|>", "<eot>", "<|eot|>",
+)  # fmt: skip
 
 
 @names_keywords()
@@ -25,7 +35,8 @@ def load_tokenizer(
     Args:
         spec: `"gpt2"`, `"llama"`, a tiktoken encoding's name, a Hub name, a tokenizer.json or its
             folder, a fast tokenizer of transformers, a `tokenizers.Tokenizer` or a `Tokenizer`.
-            An object is copied as it is now, with any tokens that were added to it.
+            An object is copied as it is now, with any tokens that were added to it. Where
+            `AutoTokenizer` has replaced a rule of a model's tokenizer.json, the object's counts.
         delimiter: The name or id of the token between documents, if there is no obvious one.
         engine: `"reference"` leaves the fast engine out. The tokens are the same.
 
@@ -41,12 +52,11 @@ def load_tokenizer(
         if delimiter is None and engine == "auto":
             return spec
         wanted = spec.delimiter if delimiter is None else delimiter
-        entry, token = settle_delimiter(spec.cache_entry, wanted, spec.name)
-        return Tokenizer(entry, spec.name, token, spec.engine if engine == "auto" else engine)
+        engine = spec.engine if engine == "auto" else engine
+        return _with_delimiter(spec.cache_entry, spec.name, wanted, engine)
     if not isinstance(spec, str | os.PathLike):
         definition, name = from_object(spec)
-        entry, token = settle_delimiter(entry_for(definition, name), delimiter, name)
-        return Tokenizer(entry, name, token, engine)
+        return _with_delimiter(entry_for(definition, name), name, delimiter, engine)
     builtin = builtin_name(spec) if isinstance(spec, str) else None
     path = Path(spec).expanduser()
     if builtin is None and path.exists():
@@ -54,28 +64,28 @@ def load_tokenizer(
     name = builtin or str(spec)
     if not isinstance(spec, str) or name.endswith(".json") or name.startswith((".", "/", "~")):
         raise ShardmillError(f"tokenizer {spec}: no such file or folder")
-    entry, token = settle_delimiter(named_entry(name), delimiter, name)
-    return Tokenizer(entry, name, token, engine)
+    return _with_delimiter(named_entry(name), name, delimiter, engine)
 
 
 def read_tokenizer(
     read: Callable[[str], bytes | None],
-    place: str,
+    location: str,
     name: str,
     delimiter: str | int | None = None,
     engine: str = "auto",
 ) -> Tokenizer:
-    """Load the folder at `place`, whose files `read` gives by name."""
-    definition = from_files(read, place)
+    """Load the folder at `location`, whose files `read` gives by name."""
+    definition = from_files(read, location)
     if (saved := read("vocabulary.json")) is not None:
-        ours = parse_json(saved, f"{place}/vocabulary.json")
+        ours = parse_json(saved, f"{location}/vocabulary.json")
         if ours.keys() >= {"version", "name", "delimiter", "pattern"}:
             if ours["version"] > SAVED_VERSION:
-                raise ShardmillError(f"{place} was saved by a newer shardmill: upgrade to read it")
+                raise ShardmillError(
+                    f"{location} was saved by a newer shardmill: upgrade to read it"
+                )
             definition, name = replace(definition, pattern=ours["pattern"]), ours["name"]
             delimiter = ours["delimiter"] if delimiter is None else delimiter
-    entry, token = settle_delimiter(entry_for(definition, place), delimiter, place)
-    return Tokenizer(entry, name, token, engine)
+    return _with_delimiter(entry_for(definition, location), name, delimiter, engine, location)
 
 
 def _from_path(path: Path, delimiter: str | int | None, engine: str) -> Tokenizer:
@@ -91,3 +101,74 @@ def _from_path(path: Path, delimiter: str | int | None, engine: str) -> Tokenize
         return (folder / name).read_bytes() if (folder / name).is_file() else None
 
     return read_tokenizer(read, str(path), folder.absolute().name, delimiter, engine)
+
+
+def _with_delimiter(
+    entry: CacheEntry, name: str, delimiter: str | int | None, engine: str, location: str = ""
+) -> Tokenizer:
+    entry, token = _resolve_delimiter(entry, delimiter, location or name)
+    return Tokenizer(entry, name, token, engine)
+
+
+def _resolve_delimiter(
+    entry: CacheEntry, wanted: str | int | None, location: str
+) -> tuple[CacheEntry, int]:
+    """The delimiter's id, and the entry, extended if the delimiter had to be made special."""
+    traits = entry.traits
+    if wanted is None:
+        wanted = _obvious_delimiter(entry, location)
+    if isinstance(wanted, bool) or not isinstance(wanted, str | numbers.Integral):
+        raise SettingError(f"--delimiter: {wanted!r} is neither a token's name nor its id")
+    if wanted in traits.special_tokens:
+        return entry, traits.special_tokens[str(wanted)]
+    if not isinstance(wanted, str) or (wanted.isascii() and wanted.isdigit()):
+        if not 0 <= int(wanted) < traits.vocab_size:
+            raise ShardmillError(
+                f"--delimiter {wanted} is past {location}'s {traits.vocab_size:,} ids"
+            )
+        return entry, int(wanted)
+
+    tokens = entry.table.entries[: traits.vocab_size]
+    if wanted.encode() in tokens:
+        token = tokens.index(wanted.encode())
+        if wanted not in (*traits.added_tokens, *_DOCUMENT_TOKENS):
+            return entry, token
+    elif wanted == _ADDED_WHEN_MISSING:
+        token = traits.vocab_size
+        say(f"{location} has no delimiter, so {wanted} is added to it as id {token}")
+    else:
+        raise ShardmillError(f"{location} has no token {wanted!r}. {_advice(entry)}")
+    return entry_for(entry.definition().with_special_token(wanted, token), location), token
+
+
+def possible_delimiters(tokenizer: Tokenizer) -> list[int]:
+    """The ids that someone else's shards may have between documents, the likeliest first."""
+    names = (tokenizer.bos_token, tokenizer.eos_token, *_DOCUMENT_TOKENS, *_USUAL_NAMES)
+    others = [tokenizer.special_tokens[name] for name in names if name in tokenizer.special_tokens]
+    return list(dict.fromkeys([tokenizer.delimiter, *others]))
+
+
+def _obvious_delimiter(entry: CacheEntry, location: str) -> str:
+    specials = entry.traits.special_tokens
+    roles = [entry.config[role] for role in ("bos_token", "eos_token") if role in entry.config]
+    for name in (*_DOCUMENT_TOKENS, *roles, *_USUAL_NAMES):
+        if name in specials or name in entry.traits.added_tokens:
+            return name
+    if not specials:
+        return _ADDED_WHEN_MISSING
+    free = [n for n in specials if not any(use in n.lower() for use in ("unk", "pad", "mask"))]
+    if len(free) == 1:
+        return free[0]
+    raise ShardmillError(
+        f"it is not clear which token of {location} separates documents. {_advice(entry)}"
+    )
+
+
+def _advice(entry: CacheEntry) -> str:
+    specials = list(entry.traits.special_tokens.items())
+    listed = ", ".join(f"{name} ({token})" for name, token in specials[:12]) or "none"
+    more = ", ..." if len(specials) > 12 else ""
+    return (
+        f"Give --delimiter an id or a name; its special tokens are: {listed}{more}. "
+        f"--delimiter '{_ADDED_WHEN_MISSING}' adds that token if it is missing"
+    )

@@ -1,15 +1,19 @@
-"""Where definitions come from: packages, tiktoken, the Hub and files."""
+"""Where definitions come from: packages, tiktoken, the Hub, files and objects."""
 
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.tokenizer.definition import Definition, dump_spec
-from shardmill.tokenizer.ranks import GPT2_PATTERN, from_ranks
+from shardmill.tokenizer.definition import (
+    GPT2_PATTERN,
+    TokenizerDefinition,
+    dump_spec,
+    from_ranks,
+    parse_json,
+)
 
 _ALIASES = {
     "gpt2": "gpt2", "gpt-2": "gpt2", "r50k": "gpt2", "r50k_base": "gpt2",
@@ -21,6 +25,7 @@ _CHOICES = "gpt2, llama, a tiktoken encoding, a Hub model name, or the path of a
 
 
 def builtin_name(spec: str) -> str | None:
+    """The usual name of GPT-2, Llama-3 or a tiktoken encoding, if `spec` means one of them."""
     if spec.lower() in _ALIASES:
         return _ALIASES[spec.lower()]
     if "/" in spec or Path(spec).exists():
@@ -30,7 +35,7 @@ def builtin_name(spec: str) -> str | None:
     return spec if spec in tiktoken.list_encoding_names() else None
 
 
-def fetch(name: str) -> Definition:
+def fetch(name: str) -> TokenizerDefinition:
     """The definition behind a built-in name or a Hub name."""
     if name == "gpt2":
         return replace(_from_hub("openai-community/gpt2"), pattern=GPT2_PATTERN)
@@ -39,18 +44,18 @@ def fetch(name: str) -> Definition:
     return _from_tiktoken(name) if builtin_name(name) else _from_hub(name)
 
 
-def from_files(read: Callable[[str], bytes | None], place: str) -> Definition:
+def from_files(read: Callable[[str], bytes | None], location: str) -> TokenizerDefinition:
     """The definition in a transformers-style folder, whose files `read` gives by name."""
     tokenizer_json = read("tokenizer.json")
     if tokenizer_json is None:
-        raise ShardmillError(f"{place} has no tokenizer.json. A tokenizer is {_CHOICES}")
-    given = parse_json(read("tokenizer_config.json") or b"{}", f"{place}/tokenizer_config.json")
+        raise ShardmillError(f"{location} has no tokenizer.json. A tokenizer is {_CHOICES}")
+    given = parse_json(read("tokenizer_config.json") or b"{}", f"{location}/tokenizer_config.json")
     if template := read("chat_template.jinja"):
         given["chat_template"] = template.decode()
-    return Definition(tokenizer_json.removeprefix(b"\xef\xbb\xbf"), _config(given))
+    return TokenizerDefinition(tokenizer_json.removeprefix(b"\xef\xbb\xbf"), _config(given))
 
 
-def from_object(tokenizer: Any) -> tuple[Definition, str]:
+def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
     """The definition of a tokenizer of transformers or `tokenizers`, and a name for it."""
     import tokenizers
 
@@ -77,7 +82,7 @@ def from_object(tokenizer: Any) -> tuple[Definition, str]:
     given = {key: getattr(tokenizer, key, None) for key in (*_ROLES, "chat_template")}
     name = str(getattr(tokenizer, "name_or_path", "") or "tokenizer")
     name = Path(name).absolute().name if Path(name).is_dir() else name
-    return Definition(dump_spec(spec), _config(given)), name
+    return TokenizerDefinition(dump_spec(spec), _config(given)), name
 
 
 def _config(given: dict[str, Any]) -> dict[str, str]:
@@ -94,17 +99,7 @@ def _config(given: dict[str, Any]) -> dict[str, str]:
     return config
 
 
-def parse_json(data: bytes, place: str) -> dict:
-    try:
-        value = json.loads(data)
-    except ValueError as error:
-        raise ShardmillError(f"{place} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ShardmillError(f"{place} does not hold a JSON object")
-    return value
-
-
-def _llama3() -> Definition:
+def _llama3() -> TokenizerDefinition:
     try:
         from llama_models.llama3.tokenizer import Tokenizer
     except ImportError:
@@ -118,7 +113,7 @@ def _llama3() -> Definition:
     return from_ranks(ranks, meta.pat_str, meta.special_tokens, roles)
 
 
-def _from_tiktoken(name: str) -> Definition:
+def _from_tiktoken(name: str) -> TokenizerDefinition:
     from tiktoken import registry
 
     try:
@@ -131,27 +126,12 @@ def _from_tiktoken(name: str) -> Definition:
     return from_ranks(parts["mergeable_ranks"], parts["pat_str"], parts["special_tokens"], {})
 
 
-def _from_hub(repo: str) -> Definition:
-    from huggingface_hub import errors, hf_hub_download
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+def _from_hub(repo: str) -> TokenizerDefinition:
+    from shardmill.io.hub import model_file
 
     def read(name: str) -> bytes | None:
-        try:
-            return Path(hf_hub_download(repo, name)).read_bytes()
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.GatedRepoError:
-            raise ShardmillError(
-                f"{repo} is gated: accept its terms on the Hub, then run `hf auth login`"
-            ) from None
-        except (OSError, ValueError) as error:
-            # Offline, the Hub's cache cannot tell an optional file from one that it never saw.
-            if name != "tokenizer.json" and isinstance(error, errors.LocalEntryNotFoundError):
-                return None
-            raise ShardmillError(
-                f"tokenizer {repo!r} is not a file here, and the Hub did not give it "
-                f"({type(error).__name__}). A tokenizer is {_CHOICES}"
-            ) from None
+        advice = f"A tokenizer is {_CHOICES}"
+        path = model_file(repo, name, advice, optional=name != "tokenizer.json")
+        return path.read_bytes() if path else None
 
     return from_files(read, repo)

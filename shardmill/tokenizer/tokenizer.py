@@ -11,24 +11,36 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import say
-from shardmill.tokenizer.analysis import Traits, load_tokenizers
-from shardmill.tokenizer.batch import TokenBatch
-from shardmill.tokenizer.cache import Entry, entry_for
-from shardmill.tokenizer.definition import Definition
-from shardmill.tokenizer.engines import GuardedEngine
-from shardmill.tokenizer.table import ByteTable
-from shardmill.tokenizer.whitespace import MAX_RUN, cut_long_runs
+from shardmill.tokenizer.analysis import ByteTable, VocabTraits, load_tokenizers
+from shardmill.tokenizer.cache import CacheEntry, entry_for
+from shardmill.tokenizer.definition import TokenizerDefinition
+from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_long_runs
 
 SAVED_VERSION = 1
 _ANCHOR = "\n"
 
 
 class Tokenizer:
-    """A vocabulary and its delimiter. Get one from `load_tokenizer`."""
+    """Turns text into token ids and back. Get one from `load_tokenizer`. It can be pickled.
 
-    def __init__(self, entry: Entry, name: str, delimiter: int, engine: str) -> None:
+    Attributes:
+        name, vocab_size: What it is called, and how many ids it has.
+        delimiter: The id that goes before each document in shards.
+        special_tokens: Their ids, by name.
+        dtype: uint16 if every id fits, and else uint32.
+        fingerprint: A hash of what each id stands for, by which shards name their vocabulary.
+
+    >>> import shardmill
+    >>> tokenizer = shardmill.load_tokenizer("gpt2")
+    >>> tokenizer.encode("Hello world").tolist()
+    [15496, 995]
+    >>> tokenizer.decode([15496, 995, tokenizer.delimiter])
+    'Hello world<|endoftext|>'
+    """
+
+    def __init__(self, entry: CacheEntry, name: str, delimiter: int, engine: str) -> None:
         self.cache_entry, self.engine = entry, engine
-        self._encoder: GuardedEngine | None = None
+        self._encoder: CheckedEngine | None = None
         self.name = name
         self.delimiter = delimiter
         self.fingerprint = entry.traits.fingerprint
@@ -60,9 +72,9 @@ class Tokenizer:
             return self._encode_pieces(list(texts), continued)
         cut = [cut_long_runs(text) if len(text) > MAX_RUN else [text] for text in texts]
         firsts = np.cumsum([0, *map(len, cut)])
-        opening = set(np.delete(firsts[:-1], list(continued)).tolist())
+        text_starts = set(np.delete(firsts[:-1], list(continued)).tolist())
         pieces = [piece for text in cut for piece in text]
-        batch = self._encode_pieces(pieces, set(range(len(pieces))) - opening)
+        batch = self._encode_pieces(pieces, set(range(len(pieces))) - text_starts)
         return TokenBatch(batch.tokens, batch.offsets[firsts])
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
@@ -70,9 +82,10 @@ class Tokenizer:
         return self.decode_bytes(ids).decode(errors="replace")
 
     def decode_bytes(self, ids: Sequence[int] | np.ndarray) -> bytes:
+        """The exact bytes, which need not end on a whole character."""
         tokens = np.asarray(ids, np.int64)
-        if len(outside := tokens[(tokens < 0) | (tokens >= self.vocab_size)]):
-            raise ShardmillError(f"id {outside[0]} is not among {self.name}'s {self.vocab_size:,}")
+        if (at := first_invalid_id(tokens, self.vocab_size)) is not None:
+            raise ShardmillError(f"id {tokens[at]} is not among {self.name}'s {self.vocab_size:,}")
         if self.traits.decodes_by_table:
             return self.table.decode(tokens.tolist())
         return self._decoder.decode(tokens.tolist(), False).encode()
@@ -80,20 +93,6 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for in the middle of a text."""
         return self.table.entries[token]
-
-    @cached_property
-    def byte_lengths(self) -> np.ndarray:
-        """Bytes of text per id, and 0 for special tokens."""
-        lengths = np.diff(self.table.offsets[: self.vocab_size + 1])
-        lengths[list(self.special_tokens.values())] = 0
-        return lengths
-
-    @cached_property
-    def first_byte_lengths(self) -> np.ndarray:
-        """The same for a text's first token, of which SentencePiece drops the leading space."""
-        lengths = np.diff(self.table.offsets[self.table.opening :][: self.vocab_size + 1])
-        lengths[list(self.special_tokens.values())] = 0
-        return lengths
 
     def save(self, folder: str | Path) -> None:
         """Write files that `load_tokenizer` and transformers' `AutoTokenizer` both read."""
@@ -104,7 +103,7 @@ class Tokenizer:
     # The rest serves the package itself, and may change.
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> VocabTraits:
         return self.cache_entry.traits
 
     @property
@@ -116,7 +115,18 @@ class Tokenizer:
         """Of the whole definition. Two tokenizers may share a fingerprint, yet split apart."""
         return self.cache_entry.folder.name
 
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """(vocab_size,): bytes of text per id, and 0 for special tokens."""
+        return self._byte_lengths(0)
+
+    @cached_property
+    def first_byte_lengths(self) -> np.ndarray:
+        """The same for a text's first token, of which SentencePiece drops the leading space."""
+        return self._byte_lengths(self.table.first_shift)
+
     def files(self) -> dict[str, bytes]:
+        """What `save` writes, by file name."""
         definition = self.cache_entry.definition()
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **definition.config}
         ours = {
@@ -131,7 +141,7 @@ class Tokenizer:
             "vocabulary.json": json.dumps(ours, indent=2).encode(),
         }
 
-    def on_engine(self, engine: str) -> "Tokenizer":
+    def on_engine(self, engine: str) -> "Tokenizer":  # MOVED: load_tokenizer(it, engine=)
         return Tokenizer(self.cache_entry, self.name, self.delimiter, engine)
 
     def with_chat_template(self, template: str) -> "Tokenizer":
@@ -140,26 +150,31 @@ class Tokenizer:
         return _unpickle(definition, self.name, self.delimiter, self.engine)
 
     def decode_ranges(
-        self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_opens: bool = True
+        self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
     ) -> Sequence[bytes | memoryview]:
-        """The bytes of many texts. Unless `first_opens`, the first is the middle of a text."""
+        """The bytes of many texts. Unless `first_is_start`, the first is the middle of a text."""
         if not self.traits.decodes_by_table:
             ranges = zip(starts.tolist(), stops.tolist(), strict=True)
             return [self.decode_bytes(tokens[start:stop]) for start, stop in ranges]
-        if self.table.opening:
-            opens = starts < stops
-            opens[:1] &= first_opens
+        if self.table.first_shift:
+            is_start = starts < stops
+            is_start[:1] &= first_is_start
             tokens = tokens.astype(np.uint32)
-            tokens[starts[opens]] += self.table.opening
+            tokens[starts[is_start]] += self.table.first_shift
         data, offsets = self.table.gather(tokens)
         ranges = zip(offsets[starts].tolist(), offsets[stops].tolist(), strict=True)
         return [data[start:stop] for start, stop in ranges]
 
-    def start_engine(self) -> GuardedEngine:
+    def start_engine(self) -> CheckedEngine:
         """Load the engines now, and leave it to the caller to report a fallback."""
         if self._encoder is None:
-            self._encoder = GuardedEngine(self.cache_entry, allow_fast=self.engine == "auto")
+            self._encoder = CheckedEngine(self.cache_entry, allow_fast=self.engine == "auto")
         return self._encoder
+
+    def _byte_lengths(self, shift: int) -> np.ndarray:
+        lengths = np.diff(self.table.offsets[shift : shift + self.vocab_size + 1])
+        lengths[list(self.special_tokens.values())] = 0
+        return lengths
 
     def _encode_pieces(self, texts: list[str], continued: Collection[int]) -> TokenBatch:
         if self._encoder is None and (note := self.start_engine().note):
@@ -169,12 +184,12 @@ class Tokenizer:
             batch = encode(texts)
         except (UnicodeEncodeError, ShardmillError):
             # Lone surrogates become U+FFFD, as in tiktoken. Any other failure comes again.
-            mended = [
+            repaired = [
                 t.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for t in texts
             ]
-            if mended == texts:
+            if repaired == texts:
                 raise
-            texts, batch = mended, encode(mended)
+            texts, batch = repaired, encode(repaired)
         if not (continued and self.traits.adds_leading_space):
             return batch
         # Behind an anchor, which is then taken off, a text gets no leading space.
@@ -190,5 +205,13 @@ class Tokenizer:
         return load_tokenizers(self.cache_entry.definition().tokenizer_json, self.name)
 
 
-def _unpickle(definition: Definition, name: str, delimiter: int, engine: str) -> Tokenizer:
+def first_invalid_id(tokens: np.ndarray, vocab_size: int) -> int | None:
+    """The index of the first token that is not an id of the vocabulary, if there is one."""
+    is_negative = tokens.dtype.kind == "i" and tokens.min(initial=0) < 0
+    if is_negative or int(tokens.max(initial=0)) >= vocab_size:
+        return int(np.argmax((tokens < 0) | (tokens >= vocab_size)))
+    return None
+
+
+def _unpickle(definition: TokenizerDefinition, name: str, delimiter: int, engine: str) -> Tokenizer:
     return Tokenizer(entry_for(definition, name), name, delimiter, engine)

@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 import subprocess
@@ -42,6 +43,13 @@ def turns(*contents, system=None):
     return messages + [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
 
 
+def encoder_with(tokenizer, template):
+    """Quicker than `with_chat_template`, which makes a cache entry."""
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return ChatEncoder(tokenizer)
+
+
 def encode(encoder, *conversations):
     batch, refused = encoder.encode([json.dumps(messages) for messages in conversations])
     assert not refused
@@ -82,7 +90,7 @@ conversations = st.builds(
 
 @pytest.fixture(scope="module")
 def tagging(smol):
-    return ChatEncoder(smol, GENERATION_TAG)
+    return encoder_with(smol, GENERATION_TAG)
 
 
 @pytest.mark.slow
@@ -120,7 +128,7 @@ def test_tokens_and_mask_equal_those_of_transformers(smol, encoder, tagging, ref
     ids=["own", "trims", "moves system", "drops reasoning", "no special token"],
 )
 def test_only_the_assistant_is_trained_on(smol, reference, template, messages, expected):
-    batch = encode(ChatEncoder(smol, template), messages)
+    batch = encode(encoder_with(smol, template), messages)
     assert trained(smol, batch) == expected
     theirs = reference.apply_chat_template(messages, chat_template=template)["input_ids"]
     assert batch.tokens[1:].tolist() == theirs
@@ -190,7 +198,7 @@ def test_the_default_for_llama_is_metas_own_format():
 
 def test_a_template_that_opens_with_the_delimiter_gets_no_second(smol):
     template = "<|endoftext|>{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
-    batch = encode(ChatEncoder(smol, template), turns("a", "b"))
+    batch = encode(encoder_with(smol, template), turns("a", "b"))
     assert smol.decode(batch.tokens) == "<|endoftext|>a<|im_end|>b<|im_end|>"
 
 
@@ -202,7 +210,9 @@ def test_a_prompt_is_the_untrained_start_of_its_conversation(smol, encoder):
 
 def test_a_refused_conversation_leaves_the_others(smol):
     guard = "{{ raise_exception('no system role') if messages[0].role == 'system' }}"
-    encoder = pickle.loads(pickle.dumps(ChatEncoder(smol, guard + GENERATION_TAG)))
+    encoder = pickle.loads(
+        pickle.dumps(ChatEncoder(smol.with_chat_template(guard + GENERATION_TAG)))
+    )
     given = [turns("a", "b"), turns("c", "d", system="e"), turns("f", "g")]
     batch, refused = encoder.encode([json.dumps(messages) for messages in given])
     assert refused == {1: "the chat template says: no system role"}
@@ -222,7 +232,7 @@ def test_a_refused_conversation_leaves_the_others(smol):
 )
 def test_a_bad_template_is_refused_at_once(smol, template, problem):
     with pytest.raises(ShardmillError, match=problem):
-        ChatEncoder(smol, template)
+        encoder_with(smol, template)
 
 
 def test_chat_needs_no_transformers():

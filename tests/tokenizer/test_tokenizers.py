@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from tiktoken_ext import openai_public
 
 from shardmill import ShardmillError, load_tokenizer
-from shardmill.tokenizer import engines
+from shardmill.tokenizer import cache, engines
 from tests.commands import finish, start, write_jsonl
 from tests.references import AWKWARD, SMOL, library_tokenizer, prose, reference, texts
 
@@ -143,7 +143,7 @@ def test_a_tokenizer_with_no_special_token_gets_one(fitted, tmp_path, capsys):
 
 
 def test_an_unclear_delimiter_lists_the_candidates():
-    with pytest.raises(ShardmillError, match=r"--delimiter.*\[CLS\] \(101\), \[SEP\] \(102\)"):
+    with pytest.raises(ShardmillError, match=r"Give delimiter .*\[CLS\] \(101\), \[SEP\] \(102\)"):
         load_tokenizer("google-bert/bert-base-uncased")
     assert load_tokenizer("google-bert/bert-base-uncased", delimiter="[SEP]").delimiter == 102
 
@@ -180,3 +180,28 @@ def test_byte_lengths_add_up_to_the_text(styles, style):
         first, *rest = tokenizer.encode(text)
         assert tokenizer.first_byte_lengths[first] + tokenizer.byte_lengths[rest].sum() == len(text)
     assert tokenizer.first_byte_lengths[tokenizer.delimiter] == 0
+
+
+def test_a_slower_process_leaves_a_cache_entry_as_it_is(fitted, tmp_path, monkeypatch):
+    def files():
+        return {path: path.stat().st_ino for path in tmp_path.rglob("*")}
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(cache, "analyze", analyze)
+        load_tokenizer(fitted)
+        of_the_faster.update(files())
+        return analyze(*arguments)
+
+    analyze, of_the_faster = cache.analyze, {}
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "analyze", overtaken)
+    assert load_tokenizer(fitted).vocab_size == 400
+    assert files() == of_the_faster
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value"), [("delimiter", 400), ("delimiter", 1.5), ("engine", "fast")]
+)
+def test_a_wrong_argument_is_named_by_its_keyword(fitted, keyword, value):
+    with pytest.raises(ShardmillError, match=f"^{keyword}"):
+        load_tokenizer(fitted, **{keyword: value})
