@@ -6,6 +6,8 @@ import html
 import logging
 import os
 import re
+import ssl
+import subprocess
 import threading
 import time
 from dataclasses import dataclass, field
@@ -74,9 +76,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def http_server(folder, drop_every=None, *, ranges=True):
-    """Serves a folder's files, with an index page for each folder."""
-    with serving(Server(Path(folder), drop_every, ranges), FileHandler) as server:
+def http_server(folder, drop_every=None, *, ranges=True, certificate=None):
+    """Serves a folder's files and index pages; over TLS, given where to write a `certificate`."""
+    with serving(Server(Path(folder), drop_every, ranges), FileHandler, certificate) as server:
         yield server
 
 
@@ -85,9 +87,12 @@ class _Listener(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def serving(state, handler):
+def serving(state, handler, certificate=None):
     with _Listener(("127.0.0.1", 0), handler) as server:
         server.state, state.url = state, f"http://127.0.0.1:{server.server_port}"
+        if certificate:
+            server.socket = _self_signed(certificate).wrap_socket(server.socket, server_side=True)
+            state.url = state.url.replace("http", "https")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield state
@@ -96,12 +101,22 @@ def serving(state, handler):
             server.state = None
 
 
+def _self_signed(path):
+    key = f"{path}.key"
+    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", path]
+    subprocess.run(["openssl", *request.split(), *names], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path, key)
+    return context
+
+
 class FileHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def handle(self):
-        with contextlib.suppress(ConnectionError):  # a client may hang up once it has enough
+        with contextlib.suppress(ConnectionError, ssl.SSLError):  # a client may hang up early
             super().handle()
 
     def log_message(self, *_):
@@ -128,7 +143,9 @@ class FileHandler(BaseHTTPRequestHandler):
 
     def route(self, path, query):
         target = self.state.folder / path.lstrip("/")
-        if target.is_dir():
+        if (target / "index.html").is_file():
+            self.reply(200, (target / "index.html").read_bytes(), {"Content-Type": "text/html"})
+        elif target.is_dir():
             names = [entry.name + "/" * entry.is_dir() for entry in sorted(target.iterdir())]
             page = "".join(f'<a href="{quote(name)}">{html.escape(name)}</a>' for name in names)
             self.reply(200, f"<html>{page}</html>".encode(), {"Content-Type": "text/html"})

@@ -1,5 +1,7 @@
-"""An input file, and the piece of it that one task reads."""
+"""An input file, the range of it that one task reads, and what a URL may show."""
 
+import itertools
+import posixpath
 import re
 from dataclasses import InitVar, dataclass, field
 from typing import Any
@@ -9,7 +11,7 @@ from shardmill.errors import ShardmillError
 
 @dataclass(frozen=True)
 class InputFile:
-    """Safe to show and to store.
+    """A file of text to read, described in a way that is safe to show and to store.
 
     A URL with a password or a signed query is kept in `address`, which is not a field: it
     reaches workers by pickle, but stays out of `asdict`, `repr` and comparisons.
@@ -42,14 +44,25 @@ class InputFile:
 
 @dataclass(frozen=True)
 class FileRange:
+    """The part of a file that one task reads."""
+
     input: int  # the file's number in the list of inputs
     file: InputFile
     size: int  # about how many bytes of the file it covers
-    format: str | None = None  # None for a whole file, which nobody has looked into yet
+    format: str | None = None  # None for a whole file, whose format is not detected yet
     start: int = 0  # in rows for Parquet, else in bytes
     stop: int | None = None
-    splits_row_group: bool = False  # it is then cheap to read only after the piece before it
+    splits_row_group: bool = False  # it is then cheap to read only after the range before it
     link: Any = field(default=None, repr=False, compare=False)  # the planner's, for a Hub file
+
+    def split_evenly(self, format: str, range_bytes: int) -> list["FileRange"]:
+        """Split a whole file at even offsets, for a format that finds its rows from any byte."""
+        count = -(-self.size // range_bytes)
+        edges = (self.size * n // count for n in range(count + 1))
+        return [
+            FileRange(self.input, self.file, stop - start, format, start, stop)
+            for start, stop in itertools.pairwise(edges)
+        ]
 
 
 def changed_error(file: InputFile) -> ShardmillError:
@@ -71,3 +84,8 @@ def without_secrets(source: str) -> str:
     if is_web_url(source):
         source = re.split(r"[?#]", source)[0]
     return re.sub(r"^(\w+://)[^/]*@", r"\1", source)
+
+
+def glob_root(pattern: str) -> str:
+    """The folder in which a glob begins."""
+    return posixpath.dirname(re.split(r"[*?[]", pattern)[0])

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import stat
 from abc import ABC, abstractmethod
@@ -10,9 +9,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
+from shardmill.errors import ShardmillError
+from shardmill.io import object_store
 from shardmill.io.atomic import atomic_file
+from shardmill.io.files import is_url
 
 
 class Stat(NamedTuple):
@@ -22,6 +24,8 @@ class Stat(NamedTuple):
 
 @dataclass(frozen=True)
 class Folder(ABC):
+    """Files by name below one location. `folder_at` gives the kind that a location needs."""
+
     location: str
 
     def __truediv__(self, name: str) -> Self:
@@ -53,7 +57,7 @@ class Folder(ABC):
 
     @abstractmethod
     def create(self, name: str, drafts: "Folder | None" = None) -> AbstractContextManager[BinaryIO]:
-        """A file that gets its name only once it is whole and durable."""
+        """A file that gets its name only once it is complete and durable."""
 
     @abstractmethod
     def create_scratch(self, name: str) -> AbstractContextManager[BinaryIO]:
@@ -129,25 +133,93 @@ class LocalFolder(Folder):
         return path
 
 
+class BucketFolder(Folder):
+    """A prefix in an object store. An object appears only once it is complete, with no rename."""
+
+    def listing(self) -> tuple[dict[str, Stat], list[str]]:
+        try:
+            with self._connect() as (store, path):
+                entries = store.ls(path, detail=True)
+        except FileNotFoundError:
+            return {}, []
+        inside = [(entry["name"][len(path) + 1 :].rstrip("/"), entry) for entry in entries]
+        files = {name: _stat(entry) for name, entry in inside if name and entry["type"] == "file"}
+        return files, sorted(name for name, entry in inside if name and name not in files)
+
+    def stat(self, name: str) -> Stat | None:
+        try:
+            with self._connect(name) as (store, path):
+                entry = store.info(path)
+        except FileNotFoundError:
+            return None
+        return _stat(entry) if entry["type"] == "file" else None
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        if start == stop:  # an empty range would be taken for the whole object
+            return b""
+        with self._connect(name) as (store, path):
+            return store.cat_file(path, start=start or None, end=stop)
+
+    @contextlib.contextmanager
+    def create(self, name: str, drafts: Folder | None = None) -> Iterator[BinaryIO]:
+        with self._connect(name) as (store, path):
+            file = store.open(path, "wb", block_size=32 << 20)
+            try:
+                yield file
+            except BaseException:
+                # Closing, as `with` and the garbage collector do, would publish what it has so far.
+                file.closed = True
+                with contextlib.suppress(Exception):
+                    file.discard()
+                raise
+            file.close()
+
+    def create_scratch(self, name: str) -> AbstractContextManager[BinaryIO]:
+        return self.create(name)
+
+    def create_exclusively(self, name: str, data: bytes) -> None:
+        with self._connect(name) as (store, path):
+            store.pipe_file(path, data, mode="create")
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError), self._connect(name) as (store, path):
+                store.rm_file(path)
+
+    def remove_tree(self) -> None:
+        with contextlib.suppress(FileNotFoundError), self._connect() as (store, path):
+            store.rm(path, recursive=True)
+
+    def remove_if_empty(self) -> None:
+        """A prefix goes with its last object."""
+
+    def _connect(self, name: str = "") -> AbstractContextManager[tuple[Any, str]]:
+        if self.location.startswith(("http://", "https://", "hf://")):
+            raise ShardmillError(f"{self.location}: shards must be on a disk or in s3://")
+        return object_store.connect(self.path(name) if name else self.location)
+
+
+def _stat(info: dict[str, Any]) -> Stat:
+    return Stat(info["size"], object_store.version_of(info).strip('"'))
+
+
 def is_remote(location: str) -> bool:
-    return re.match(r"(?!file:)[A-Za-z][A-Za-z0-9+]+://", location) is not None
+    return is_url(location) and not location.startswith("file:")
 
 
 def folder_at(location: str | os.PathLike[str]) -> Folder:
     location = os.fspath(location)
     if is_remote(location):
-        from shardmill.io.bucket import BucketFolder
-
         return BucketFolder(location.rstrip("/"))
     return LocalFolder(os.path.abspath(os.path.expanduser(location.removeprefix("file://"))))
 
 
 def parent_and_name(location: str | os.PathLike[str]) -> tuple[Folder, str]:
-    whole = folder_at(location)
-    parent, name = os.path.split(whole.location)
-    if is_remote(whole.location) and not is_remote(parent):  # a bucket has no parent
-        return whole, ""
-    return type(whole)(parent), name
+    folder = folder_at(location)
+    parent, name = os.path.split(folder.location)
+    if is_remote(folder.location) and not is_remote(parent):  # a bucket has no parent
+        return folder, ""
+    return type(folder)(parent), name
 
 
 def shown(location: str) -> str:

@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face Hub. A file is read at one commit, and known by its content hash."""
+"""The Hugging Face Hub. A dataset's file is read at one commit, and known by its content hash."""
 
 import functools
 import logging
@@ -11,66 +11,22 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say, say_once
+from shardmill.io.console import say_once
 from shardmill.io.files import InputFile, without_secrets
-from shardmill.io.retries import PASSING_STATUSES, Refused, Transient, retried
+from shardmill.io.retries import RETRY_STATUSES, StatusError, TransientError, retried
 
 _GATED = "is gated: accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
-_REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
-_DATASET = re.compile(
-    rf"hf:{_REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
-)
-_FILES = re.compile(
-    rf"hf://datasets/{_REPO}(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?(?:/(?P<path>.*))?"
+REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
+FILE_URL = re.compile(
+    rf"hf://datasets/{REPO}(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?(?:/(?P<path>.*))?"
 )
 
 
-def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[InputFile]:
-    """The files of a Hub dataset that match a glob, sorted by path."""
-    from fsspec.utils import glob_translate
-
-    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-    matches = re.compile(glob_translate(pattern)).match
-    with _explained(repo):
-        commit = _resolve_revision(repo, revision)
-        files = _list_files(
-            repo, commit, folder, recursive="/" in pattern[len(folder) + 1 :] or "**" in pattern
-        )
-    found = [files[path] for path in sorted(files) if matches(path)]
-    if not found:
-        raise ShardmillError(f"no file of the Hub dataset {repo} matches {pattern}")
-    return found
-
-
-def dataset_inputs(source: str) -> list[InputFile]:
-    """Resolve hf:org/name[@revision][:config[:split]], or hf://datasets/org/name/glob."""
-    if (match := _FILES.fullmatch(source)) and match["path"]:
-        if not match["path"].endswith("/"):
-            return hub_inputs(match["repo"], match["path"], match["revision"])
-        below = hub_inputs(match["repo"], match["path"] + "**", match["revision"])
-        root = f"hf://datasets/{match['repo']}@{commit_of(below[0])}/{match['path']}"
-        from shardmill.readers.listing import data_among
-
-        return data_among(below, root, source)
-    match = match or _DATASET.fullmatch(source)
-    if not match:
-        raise ShardmillError(f"{source}: write a Hub dataset as hf:org/name[:config[:split]]")
-    repo, config, split = (match.groupdict().get(key) for key in ("repo", "config", "split"))
-    assert repo
-    with _explained(repo):
-        commit = _resolve_revision(repo, match["revision"])
-        paths = _pick_split(_files_by_split(repo, commit, config or None), split, source)
-        folder = os.path.commonpath([os.path.dirname(path) for path in paths])
-        files = _list_files(repo, commit, folder, recursive=True)
-    return [files[path] for path in paths]
-
-
-def request_for(path: str) -> tuple[str, dict[str, str]]:
-    """The URL of a Hub file, and the headers that only the Hub itself may see."""
+def url_and_token(path: str) -> tuple[str, str | None]:
+    """The URL of a Hub file, and the token, which only the Hub itself may see."""
     repo, commit, name = _parts(path)
     url = f"{_endpoint()}/datasets/{repo}/resolve/{commit}/{quote(name)}"
-    token = None if urlsplit(url).username else _token()
-    return url, {"Authorization": f"Bearer {token}"} if token else {}
+    return url, None if urlsplit(url).username else _token()
 
 
 def client_env(files: Sequence[InputFile]) -> dict[str, str]:
@@ -99,7 +55,13 @@ def update_inputs(
         if not (file := current.get(entry["path"]) or by_name.get((repo, name))):
             return entry
         if version == commit:  # the first release recorded no hash
-            version = file.version if commit == commit_of(file) else _hash_at(repo, commit, name)
+            folder = name.rpartition("/")[0]
+            then = (
+                file
+                if commit == commit_of(file)
+                else _earlier_files(repo, commit, folder).get(name)
+            )
+            version = then and then.version
         if version and version != file.version:
             say_once(f"{repo} has changed on the Hub. Its earlier files are at {repo}@{commit}")
         return entry | {"path": file.path, "version": version}
@@ -107,18 +69,13 @@ def update_inputs(
     return list(map(updated, recorded))
 
 
-def _hash_at(repo: str, commit: str, name: str) -> str | None:
-    file = _earlier_files(repo, commit, name.rpartition("/")[0]).get(name)
-    return file.version if file else None
-
-
 @functools.lru_cache(maxsize=16)
 def _earlier_files(repo: str, commit: str, folder: str) -> dict[str, InputFile]:
     from huggingface_hub.errors import RevisionNotFoundError
 
-    with _explained(repo):
+    with explained(repo):
         try:
-            return _list_files(repo, commit, folder, recursive=False)
+            return list_files(repo, commit, folder, recursive=False)
         except RevisionNotFoundError:
             say_once(f"{repo} no longer has the commit {commit}, so its files count as changed")
             return {}
@@ -126,7 +83,7 @@ def _earlier_files(repo: str, commit: str, folder: str) -> dict[str, InputFile]:
 
 def _parts(path: str) -> tuple[str, str, str]:
     """The repository, the commit, and the file's name there."""
-    match = _FILES.fullmatch(path)
+    match = FILE_URL.fullmatch(path)
     assert match, "only this module makes hf:// paths"
     return match["repo"], match["revision"], match["path"]
 
@@ -143,45 +100,41 @@ def _endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
 
 
-def _api() -> Any:
-    from huggingface_hub import HfApi
-
-    return HfApi(endpoint=_endpoint())
-
-
-def _resolve_revision(repo: str, revision: str | None) -> str:
-    return _ask(
-        repo, lambda: _api().dataset_info(repo, revision=revision, expand=["sha"], timeout=30)
-    ).sha
+def resolve_revision(repo: str, revision: str | None) -> str:
+    """The commit of a dataset's branch or tag."""
+    about = {"revision": revision, "expand": ["sha"], "timeout": 30}
+    return _ask(repo, lambda api: api.dataset_info(repo, **about)).sha
 
 
-def _ask(repo: str, call: Callable[[], Any]) -> Any:
+def _ask(repo: str, call: Callable[[Any], Any]) -> Any:
     """huggingface_hub retries only the later pages of a listing by itself."""
+    from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
     def ask() -> Any:
         try:
-            return call()
+            return call(HfApi(endpoint=_endpoint()))
         except HfHubHTTPError as error:
             status, headers = error.response.status_code, error.response.headers
-            if status in PASSING_STATUSES:
-                raise Refused(status, headers, by_hub=True) from None
+            if status in RETRY_STATUSES:
+                raise StatusError(status, headers, by_hub=True) from None
             raise
         except Exception as error:
             # By name, since its releases differ in which HTTP client they use.
             if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-                raise Transient(f"no answer from {without_secrets(_endpoint())}") from None
+                raise TransientError(f"no answer from {without_secrets(_endpoint())}") from None
             raise
 
     return retried(ask, f"the Hub dataset {repo}", first_contact=True)
 
 
-def _list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
+def list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
+    """The files in a folder of a dataset, by their names in the repository."""
     from huggingface_hub.errors import EntryNotFoundError
 
     where = {"recursive": recursive, "revision": commit, "repo_type": "dataset"}
     try:
-        entries = _ask(repo, lambda: list(_api().list_repo_tree(repo, folder or None, **where)))
+        entries = _ask(repo, lambda api: list(api.list_repo_tree(repo, folder or None, **where)))
     except EntryNotFoundError:
         return {}
     files = {}
@@ -195,44 +148,6 @@ def _list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[st
     return files
 
 
-def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
-    """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
-    import datasets
-
-    # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
-    repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
-    # It would also report each look-up to a host other than the endpoint.
-    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
-        builder = datasets.load_dataset_builder(repo_path, config, revision=commit)
-    finally:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
-    splits = {}
-    for split, urls in (builder.config.data_files or {}).items():
-        matches = [_FILES.fullmatch(url) for url in urls]
-        if not all(match and match["repo"] == repo for match in matches):
-            raise ShardmillError(
-                f"the card of the Hub dataset {repo} names files that lie elsewhere. "
-                "Give their addresses as sources"
-            )
-        splits[str(split)] = [match["path"] for match in matches if match]
-    return splits
-
-
-def _pick_split(splits: dict[str, list[str]], split: str | None, source: str) -> list[str]:
-    if split is None:
-        split = next(iter(splits)) if len(splits) == 1 else "train"
-        if others := [name for name in splits if name != split and split in splits]:
-            say(f"{source}: reading the split {split}, and not {', '.join(others)}")
-    if not splits.get(split):
-        raise ShardmillError(
-            f"{source} has no split {split!r}. "
-            f"Name one as hf:org/name:config:split, from: {', '.join(splits)}"
-        )
-    return splits[split]
-
-
 def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -> Path | None:
     """A file of a Hub model, through the Hub's cache. None if the repository has no such file.
 
@@ -242,7 +157,7 @@ def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -
     from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    with _explained(repo, "model", f"its {file}", advice):
+    with explained(repo, "model", f"its {file}", advice):
         try:
             return Path(hf_hub_download(repo, file))
         except errors.RemoteEntryNotFoundError:
@@ -257,7 +172,7 @@ def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -
 
 
 @contextmanager
-def _explained(
+def explained(
     repo: str, kind: str = "dataset", wanted: str = "its files", advice: str = ""
 ) -> Iterator[None]:
     """Turn the Hub's refusals into messages that say what to do."""

@@ -1,25 +1,36 @@
-"""From a SOURCE on the command line to batches of documents.
+"""From the sources that a user names to batches of documents.
 
-`find_inputs` lists the files, `plan_pieces` cuts them into units of work, and `read_documents`
-reads one unit, in whichever process it was sent to.
+`find_inputs` lists the files, `plan_ranges` splits them into units of work, and `read_documents`
+reads one `FileRange`, in whichever process it was sent to. On the way, content.py undoes
+compression and encoding, a module of formats/ parses rows, and fields.py takes the text from each.
 """
 
 from shardmill.io.files import FileRange, InputFile, without_secrets
-from shardmill.io.hub import hub_inputs
-from shardmill.readers.documents import Documents
-from shardmill.readers.options import ReadOptions
-from shardmill.readers.reading import plan_pieces, read_documents, read_records
+from shardmill.readers.content import COMPRESSED_SUFFIXES
+from shardmill.readers.fields import canonical_conversation
+from shardmill.readers.hub import hub_inputs
+from shardmill.readers.options import ReadOptions, unescape
+from shardmill.readers.reading import bad_row_error, plan_ranges, read_documents, read_records
+from shardmill.readers.rows import DocumentBatch, are_validation
 from shardmill.readers.sources import find_inputs
 
+Documents = DocumentBatch  # MOVED: shardmill.readers.DocumentBatch
+plan_pieces = plan_ranges  # MOVED: shardmill.readers.plan_ranges
+
 __all__ = [
-    "Documents",
+    "COMPRESSED_SUFFIXES",
+    "DocumentBatch",
     "FileRange",
     "InputFile",
     "ReadOptions",
+    "are_validation",
+    "bad_row_error",
+    "canonical_conversation",
     "find_inputs",
     "hub_inputs",
-    "plan_pieces",
+    "plan_ranges",
     "read_documents",
     "read_records",
+    "unescape",
     "without_secrets",
 ]

@@ -1,38 +1,70 @@
-"""A file's content as one stream of UTF-8, wherever it lies and however it was saved."""
+"""A file's content as one stream of UTF-8, however it was compressed or encoded."""
 
 import codecs
 import io
-import os
-from collections.abc import Generator, Iterable, Iterator
+import posixpath
+import re
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, Self
 
-from shardmill.io.files import InputFile, changed_error
-from shardmill.readers.compression import compression_of, decompress
-from shardmill.readers.rows import DamagedFile
+from shardmill.io.files import InputFile
+from shardmill.io.inputs import CHUNK_BYTES, read_bytes
+from shardmill.readers.rows import DamagedFileError
 
-CHUNK_BYTES = 1 << 18
 HEAD_BYTES = 1 << 16
-_WIDE_MARKS = {
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_COMPRESSIONS = {
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd skips a frame first
+    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+_OUTPUT_BYTES = 1 << 18
+# zstandard cannot bound its output, and a byte may expand 32,768 times, so it is fed in sips.
+_INPUT_BYTES = {"gzip": 16384, "zstd": 2048, "bzip2": 16384, "xz": 16384}
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
 }
+# What an encoding cannot decode becomes a byte that UTF-8 never has, so only its row is refused.
+codecs.register_error("shardmill.invalid", lambda error: ("\udcff", error.end))
 
 
-class Content:
-    """Read from the start, a file is decompressed and recoded. From further on, it is raw."""
+class FileContent:
+    """The bytes of a file from `start` on, raw until `decompress` and `decode` are called."""
 
     def __init__(self, file: InputFile, start: int = 0, likely_stop: int | None = None) -> None:
         self.file = file
-        self.head = b""  # the first bytes of `chunks`
+        self.head = b""  # the first bytes of `chunks`, once it is decompressed
         self.offset = start  # where in the file `chunks` begins, if it is verbatim
         self.is_verbatim = True
+        self.named_encoding: str | None = None  # the user's, if the file is recoded from it
         self._bytes_read = 0
         self._source = read_bytes(file, start, likely_stop)
         self.chunks: Iterator[bytes] = self._counted()
-        if start == 0:
-            self._unwrap()
+
+    def decompress(self) -> Self:
+        self._peek()
+        for name, magic in _COMPRESSIONS.items():
+            if magic.match(self.head):
+                return self._convert(_decompress(self.chunks, name))
+        return self
+
+    def decode(self, named: str | None = None) -> Self:
+        """Recode to UTF-8, going by a byte order mark, else by the encoding that was `named`."""
+        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if self.head.startswith(mark))
+        encoding = next(marked, None) or named or _unmarked_utf16(self.head) or "utf-8"
+        if encoding not in ("utf-8", "utf-8-sig"):
+            self.named_encoding = named if encoding == named else None
+            self._convert(_recode(self.chunks, encoding))
+        if self.head.startswith(codecs.BOM_UTF8):
+            self.offset = len(codecs.BOM_UTF8)
+            self._peek(drop=self.offset)
+        return self
 
     def position(self) -> int:
         return self._bytes_read
@@ -55,24 +87,17 @@ class Content:
             self._bytes_read += len(chunk)
             yield chunk
 
-    def _unwrap(self) -> None:
+    def _convert(self, chunks: Iterator[bytes]) -> Self:
+        self.chunks, self.is_verbatim = chunks, False
         self._peek()
-        if compression := compression_of(self.head):
-            self.chunks, self.is_verbatim = decompress(self.chunks, compression), False
-            self._peek()
-        if encoding := _wide_encoding(self.head):
-            self.chunks, self.is_verbatim = _recode(self.chunks, encoding), False
-            self._peek()
-        if self.head.startswith(codecs.BOM_UTF8):
-            self.offset = len(codecs.BOM_UTF8)
-            self._peek(drop=self.offset)
+        return self
 
     def _peek(self, drop: int = 0) -> None:
         source, seen, damage = self.chunks, bytearray(), None
         try:
             while len(seen) < HEAD_BYTES + drop and (chunk := next(source, None)) is not None:
                 seen += chunk
-        except DamagedFile as error:
+        except DamagedFileError as error:
             damage = error
         first = bytes(seen[drop:])
 
@@ -89,40 +114,14 @@ def as_file(chunks: Iterator[bytes]) -> BinaryIO:
     return io.BufferedReader(_ChunkReader(chunks), CHUNK_BYTES)
 
 
-def read_bytes(
-    file: InputFile, start: int = 0, likely_stop: int | None = None
-) -> Generator[bytes, None, None]:
-    if file.is_remote:
-        from shardmill.io.remote import download
-
-        yield from download(file, start, likely_stop=likely_stop)
-        return
-    check_unchanged(file)
-    with open(file.path, "rb", buffering=0) as stream:
-        stream.seek(start)
-        while chunk := stream.read(CHUNK_BYTES):
-            yield chunk
+def suffix_of(path: str) -> str:
+    """The extension that tells the format: `.json` for `C4.JSON.GZ`."""
+    stem, suffix = posixpath.splitext(path.lower())
+    return posixpath.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
-def is_seekable(file: InputFile) -> bool:
-    if not file.is_remote:
-        return True
-    from shardmill.io.remote import serves_ranges
-
-    return serves_ranges(file)
-
-
-def check_unchanged(file: InputFile) -> None:
-    status = os.stat(file.path)
-    if (status.st_size, str(status.st_mtime_ns)) != (file.size, file.version):
-        raise changed_error(file)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _WIDE_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the zero bytes of its ASCII characters.
+def _unmarked_utf16(head: bytes) -> str | None:
+    """The one guess: UTF-16 shows in the zero bytes of its ASCII characters."""
     even, odd = head[0:1024:2], head[1:1024:2]
     for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
         if len(high) > 1 and high.count(0) > len(high) / 2 and low.count(0) <= len(low) / 50:
@@ -131,13 +130,81 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def _recode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+    is_wide = encoding.startswith(("utf-16", "utf-32"))
+    errors = ("surrogatepass",) * 2 if is_wide else ("shardmill.invalid", "surrogateescape")
     try:
-        for chunk in chunks:
-            yield decoder.decode(chunk).encode(errors="surrogatepass")
-        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
-    except UnicodeDecodeError as error:
-        raise DamagedFile(f"invalid {encoding.upper()} ({error.reason})") from None
+        for text in codecs.iterdecode(chunks, encoding, errors[0]):
+            yield text.encode(errors=errors[1])
+    except UnicodeError as error:
+        reason = getattr(error, "reason", error)
+        raise DamagedFileError(f"invalid {encoding.upper()} ({reason})") from None
+
+
+def _decompress(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """Read every member, and notice a missing end.
+
+    The libraries' file objects lose data in silence: bz2's and lzma's stop at padding or a damaged
+    member, and zstandard's takes a truncated file for complete.
+    """
+    decoder = None
+    for data in _in_steps(chunks, _INPUT_BYTES[name]):
+        while data:
+            if decoder is None:
+                data = data.lstrip(b"\0")  # padding between members
+                if not data:
+                    break
+                decoder, failure = _new_decoder(name)
+            try:
+                yield from _expand(decoder, data)
+            except failure as error:
+                raise DamagedFileError(
+                    f"the {name} data is damaged from here on ({error})"
+                ) from None
+            data = b""
+            if decoder.eof:
+                data, decoder = decoder.unused_data, None
+    if decoder is not None:
+        raise DamagedFileError(
+            f"the {name} data is truncated here; copy or download the file again"
+        )
+
+
+def _in_steps(chunks: Iterable[bytes], step: int) -> Iterator[bytes]:
+    """Cut at fixed offsets, so that what is saved from damage does not depend on the network."""
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk
+        whole = len(data) - len(data) % step
+        for start in range(0, whole, step):
+            yield data[start : start + step]
+        rest = data[whole:]
+    yield rest
+
+
+def _expand(decoder: Any, data: bytes) -> Iterator[bytes]:
+    if not hasattr(decoder, "needs_input"):
+        yield decoder.decompress(data)
+        return
+    yield decoder.decompress(data, _OUTPUT_BYTES)
+    while not decoder.eof and not decoder.needs_input:
+        yield decoder.decompress(b"", _OUTPUT_BYTES)
+
+
+def _new_decoder(name: str) -> tuple[Any, type[Exception]]:
+    """A decoder for one member, and the exception by which it reports damage."""
+    if name == "gzip":
+        return zlib.decompressobj(wbits=31), zlib.error
+    if name == "bzip2":
+        import bz2
+
+        return bz2.BZ2Decompressor(), OSError
+    if name == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor(), lzma.LZMAError
+    import zstandard
+
+    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj(), zstandard.ZstdError
 
 
 class _ChunkReader(io.RawIOBase):

@@ -7,29 +7,35 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.readers.conversations import CHAT_FIELDS, canonical_conversation
 from shardmill.readers.options import ReadOptions, unescape
-from shardmill.readers.rows import MISSING, NULL, Skip, Unclean, decode
+from shardmill.readers.rows import EMPTY, MISSING, NULL, Skip, Unsanitized, decode
 
 FieldPath = tuple[str, ...]
 
 TEXT_FIELDS = ("text", "content")
+CHAT_FIELDS = ("messages", "conversations", "conversation")
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
+    "function_call": "assistant",
+    "observation": "tool",
+}
 _IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|url|hash|date|timestamp|label|lang|language)", re.I)
 _DEPTH_SEARCHED = 4
 _FIELDS_LISTED = 20
 
 
 class Selector:
-    """Takes the wanted part of each record. This one takes the whole."""
+    """Takes the wanted part of each record. This base class takes all of it."""
 
     paths: Sequence[FieldPath] | None = None  # the fields it looks at; None for all
 
     def __call__(self, record: Any) -> Any:
         if type(record) is Skip:
             return record
-        if type(record) is Unclean:
+        if type(record) is Unsanitized:
             value = self._select(record.value)
-            return value if isinstance(value, Skip | Unclean) else Unclean(value)
+            return value if isinstance(value, Skip | Unsanitized) else Unsanitized(value)
         return self._select(record)
 
     def _select(self, record: Any) -> Any:
@@ -64,7 +70,7 @@ class _Template(Selector):
                 value = decode(value)
             if isinstance(value, Skip):
                 return value
-            if isinstance(value, Unclean):
+            if isinstance(value, Unsanitized):
                 value, clean = value.value, False
             if isinstance(value, dict | list | bool):
                 try:
@@ -72,7 +78,7 @@ class _Template(Selector):
                 except RecursionError:
                     return Skip("malformed", f"{'.'.join(part)!r} is nested too deeply to print")
             texts.append(str(value))
-        return "".join(texts) if clean else Unclean("".join(texts))
+        return "".join(texts) if clean else Unsanitized("".join(texts))
 
 
 class _Conversation(Selector):
@@ -88,13 +94,13 @@ class _Conversation(Selector):
         return canonical_conversation(messages, record.get("system"))
 
 
-def choose_selector(sample: Iterable[Any], options: ReadOptions | None, place: str) -> Selector:
-    """Decide from a file's first records. With no options, records are wanted whole."""
+def choose_selector(sample: Iterable[Any], options: ReadOptions | None, source: str) -> Selector:
+    """Choose the text by a file's first records. With no options, the selector takes all fields."""
     if options is None:
         return Selector()
-    records = (record.value if isinstance(record, Unclean) else record for record in sample)
+    records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
     objects = [record for record in records if isinstance(record, dict)]
-    fields = _Fields(objects, place)
+    fields = _SampledFields(objects, source)
     if options.template is not None:
         parts = _parse_template(options.template)
         return _Template([fields.named(text) if is_field else text for text, is_field in parts])
@@ -104,7 +110,7 @@ def choose_selector(sample: Iterable[Any], options: ReadOptions | None, place: s
     if options.text_field:
         return TextField(fields.named(options.text_field))
     if len(objects) == 1:
-        _refuse_wrapper(objects[0], place)
+        _refuse_wrapper(objects[0], source)
     return TextField(fields.text())
 
 
@@ -117,11 +123,60 @@ def wanted_names(options: ReadOptions | None) -> list[str]:
     return list(CHAT_FIELDS if options and options.chat else TEXT_FIELDS)
 
 
-class _Fields:
+def canonical_conversation(messages: Any, system: Any = None) -> str | Unsanitized | Skip:
+    """Write OpenAI-style or ShareGPT messages as JSON: [{"role", "content"}, ...]."""
+    if not messages:
+        return EMPTY
+    if isinstance(messages, str):  # tables hold conversations as JSON in a cell
+        try:
+            text = canonical_conversation(json.loads(messages), system)
+        except (ValueError, RecursionError):
+            return Skip("malformed", "the conversation is a string, not a list of messages")
+        return Unsanitized(text) if isinstance(text, str) else text
+    if not isinstance(messages, list):
+        return Skip("malformed", "the conversation is not a list of messages")
+    turns = []
+    for number, message in enumerate(messages, 1):
+        try:
+            turns.append(_turn(message))
+        except ValueError as error:
+            return Skip("malformed", f"message {number} {error}")
+    if system and isinstance(system, str) and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": system})
+    return json.dumps(turns, ensure_ascii=False, separators=(",", ":"))
+
+
+def _turn(message: Any) -> dict[str, str]:
+    if not isinstance(message, dict):
+        raise ValueError("is not an object with 'role' and 'content'")
+    if message.get("tool_calls") or message.get("function_call"):
+        raise ValueError("has tool calls, which are not rendered: write them into its content")
+    role = message.get("role") or message.get("from")
+    if not isinstance(role, str):
+        raise ValueError("has no 'role' or 'from'")
+    content = message.get("content")
+    if content is None:
+        content = message.get("value")
+    if isinstance(content, list):
+        content = "".join(map(_text_of_part, content))
+    if not isinstance(content, str):
+        raise ValueError("has no text in 'content' or 'value'")
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": content}
+
+
+def _text_of_part(part: Any) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise ValueError("has a part that is not text, such as an image")
+    return text
+
+
+class _SampledFields:
     """The fields seen in a sample of records."""
 
-    def __init__(self, records: list[dict[str, Any]], place: str) -> None:
-        self._place, self._unknown = place, not records
+    def __init__(self, records: list[dict[str, Any]], source: str) -> None:
+        self._source, self._unknown = source, not records
         self.is_text: dict[FieldPath, bool] = {}
         self._lists: set[FieldPath] = set()
         self._filled: set[FieldPath] = set()
@@ -147,7 +202,7 @@ class _Fields:
         if opaque or self._unknown:
             return path
         raise ShardmillError(
-            f"{self._place} has no field {name!r}. Its fields: {self._listing()}. "
+            f"{self._source} has no field {name!r}. Its fields: {self._listing()}. "
             "Where files differ, list several names, as in body,text"
         )
 
@@ -159,14 +214,14 @@ class _Fields:
             return obvious[0] if obvious else ("text",)
         if chat := next(filter(None, map(self._find, CHAT_FIELDS)), None):
             raise ShardmillError(
-                f"{self._place} holds conversations in {chat[0]!r}: add --chat, or name "
+                f"{self._source} holds conversations in {chat[0]!r}: add --chat, or name "
                 f"the text with --text-field. Its fields: {self._listing()}"
             )
         texts = [path for path, is_text in self.is_text.items() if is_text]
         if len(texts) == 1 and not found and not _IDENTIFIER.fullmatch(texts[0][-1]):
             return texts[0]
         raise ShardmillError(
-            f"{self._place}: cannot tell which field holds the text. "
+            f"{self._source}: cannot tell which field holds the text. "
             f"Choose with --text-field or --template from: {self._listing()}"
         )
 
@@ -175,7 +230,7 @@ class _Fields:
         if found or self._unknown:
             return found or ("messages",)
         raise ShardmillError(
-            f"{self._place}: --chat needs a field 'messages' or 'conversations', or one "
+            f"{self._source}: --chat needs a field 'messages' or 'conversations', or one "
             f"named by --text-field. Its fields: {self._listing()}"
         )
 
@@ -192,14 +247,14 @@ class _Fields:
         return ", ".join(shown) + more or "none"
 
 
-def _refuse_wrapper(record: dict[str, Any], place: str) -> None:
+def _refuse_wrapper(record: dict[str, Any], source: str) -> None:
     """In {"version": "1.1", "data": [{...}, ...]}, the only string is not the text."""
     if any(key.lower() in TEXT_FIELDS + CHAT_FIELDS for key in record):
         return
     for key, value in record.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             raise ShardmillError(
-                f"{place} is one object, with records inside {key!r}. Save those as an array or "
+                f"{source} is one object, with records inside {key!r}. Save those as an array or "
                 "as JSONL, or name a field of the object with --text-field"
             )
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 from shardmill.io.console import plural, say
 from shardmill.io.files import InputFile
-from shardmill.readers.content import Content
-from shardmill.readers.detection import detect_format, format_by_name, suffix_of
+from shardmill.readers.content import FileContent, suffix_of
+from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, format_by_name
 
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|authors|contributing|requirements"
@@ -31,31 +31,49 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _TOOL_FOLDERS
 
 
-def is_our_output(names: Collection[str]) -> bool:
+def is_shard_folder(names: Collection[str]) -> bool:
     """Whether a folder with these entries is a dataset of tokens, finished or not."""
     has_shards = any(re.fullmatch(r".*_(train|val)_\d{6}\.bin", name) for name in names)
     return has_shards or any(name.startswith(".shardmill") for name in names)
 
 
-def pick_data(files: Sequence[InputFile], root: str) -> tuple[list[InputFile], list[str]]:
-    """Returns the files to read, and the paths of the others."""
-    kinds: dict[str, list[InputFile]] = defaultdict(list)
+def choose_files(files: Sequence[InputFile], root: str) -> tuple[list[InputFile], list[str]]:
+    """The files of a folder to read, and the paths of the others."""
+    roles: dict[str, list[InputFile]] = defaultdict(list)
     for file in files:
-        kinds[_kind(file)].append(file)
-    datasets, tables, prose, code = (kinds[k] for k in ("dataset", "table", "prose", "code"))
+        roles[_role(file)].append(file)
+    datasets, tables, prose, code = (roles[k] for k in ("dataset", "table", "prose", "code"))
     data = datasets + tables
     if len(code) > len(data) and _bytes(code) > _bytes(datasets) + _bytes(tables + prose) / 10:
-        chosen = code + prose + kinds["paperwork"]  # a repository: its data files are fixtures
+        chosen = code + prose + roles["paperwork"]  # a repository: its data files are fixtures
     elif datasets or len(tables) * 4 > len(prose) or _bytes(tables) > _bytes(prose):
         chosen = data + prose
     elif prose:
         # Deeper in a tree of pages, a README is a page like any other.
         chosen = prose + code
-        chosen += [f for f in kinds["paperwork"] if posixpath.dirname(f.path) != root.rstrip("/")]
+        chosen += [f for f in roles["paperwork"] if posixpath.dirname(f.path) != root.rstrip("/")]
     else:
-        chosen = kinds["metadata"] or kinds["paperwork"]
+        chosen = roles["metadata"] or roles["paperwork"]
     taken = set(chosen)
     return [f for f in files if f in taken], [f.path for f in files if f not in taken]
+
+
+def choose_remote_files(files: list[InputFile], root: str, source: str) -> list[InputFile]:
+    """Choose from all the files below a remote folder as from those of a local one."""
+    parts_of = {file: tuple(file.path.removeprefix(root).strip("/").split("/")) for file in files}
+    names: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for parts in parts_of.values():
+        for depth, name in enumerate(parts):
+            names[parts[:depth]].add(name)
+    outputs = {folder for folder, entries in names.items() if is_shard_folder(entries)}
+    visible = [
+        file
+        for file, parts in parts_of.items()
+        if not any(is_hidden(name) or parts[:depth] in outputs for depth, name in enumerate(parts))
+    ]
+    data, _ = choose_files(visible, root)
+    say_passed_over(source, root, [file.path for file in set(files).difference(data)])
+    return data
 
 
 def say_passed_over(source: str, root: str, paths: Sequence[str]) -> None:
@@ -65,7 +83,7 @@ def say_passed_over(source: str, root: str, paths: Sequence[str]) -> None:
         say(f"{source}: passed over {', '.join(names)}{more}. To read one, name it as a source")
 
 
-def _kind(file: InputFile) -> str:
+def _role(file: InputFile) -> str:
     name = posixpath.basename(file.path).lower()
     if _LEFTOVER.fullmatch(name):
         return "other"
@@ -74,13 +92,14 @@ def _kind(file: InputFile) -> str:
     found = format_by_name(name)
     if found in (None, "text") and _PAPERWORK.fullmatch(name):
         return "other" if name.startswith("_") or not file.size else "paperwork"
-    if found == "text":
-        return "prose"
-    if found is None and (not file.is_remote or not suffix_of(name).lstrip(".0123456789")):
-        with Content(file) as content:
-            found = detect_format(name, content.head)
-    kinds = {None: "code", "text": "code", "json": "table", "csv": "table"}
-    return "other" if found in ("binary", "archive") else kinds.get(found, "dataset")
+    if found:
+        return FORMATS[found].role
+    if not file.is_remote or not suffix_of(name).lstrip(".0123456789"):
+        with FileContent(file) as content:
+            found = detect_format(name, content.decompress().decode().head)
+    if found in UNREADABLE:
+        return "other"
+    return "code" if found in (None, "text") else FORMATS[str(found)].role
 
 
 def _bytes(files: list[InputFile]) -> int:

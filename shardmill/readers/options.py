@@ -12,7 +12,10 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
 
 @dataclass(frozen=True)
 class ReadOptions:
-    r"""`template` and `separator` are given as typed: the readers understand \n and \t in them."""
+    r"""How to find the documents in a file.
+
+    `template` and `separator` are given as typed: the readers understand \n and \t in them.
+    """
 
     text_field: str | None = None
     template: str | None = None
@@ -43,7 +46,7 @@ class ReadOptions:
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
 
     def to_dict(self) -> dict[str, Any]:
-        """The form that jobs, manifests and loader states store. The first had no `encoding`."""
+        """As jobs, manifests and loader states store it, with no `encoding` unless it is set."""
         return {k: v for k, v in asdict(self).items() if k != "encoding" or v is not None}
 
     @property

@@ -1,152 +1,128 @@
-"""Cutting files into pieces, and reading a piece in whatever format it has."""
+"""Splitting files into ranges, and reading a range in whatever format it has."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from shardmill.errors import ShardmillError
 from shardmill.io.files import FileRange, InputFile
-from shardmill.io.retries import retried
-from shardmill.readers.content import Content, is_seekable
-from shardmill.readers.detection import detect_format
-from shardmill.readers.documents import Documents, sift
-from shardmill.readers.formats import delimited, plain
+from shardmill.io.inputs import is_seekable, resolve_link, reuse_link
+from shardmill.readers.content import FileContent
+from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, is_binary, module_of
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import Rows, Skip, Unclean, repair
+from shardmill.readers.rows import (
+    INVALID_TEXT,
+    DocumentBatch,
+    RowBatch,
+    Skip,
+    Unsanitized,
+    repair,
+    skipped_rows,
+    to_documents,
+)
 
-_UNREADABLE = {
-    "archive": "this is an archive; unpack it and give the folder",
-    "binary": "this is not text, Parquet, Arrow, JSON or CSV; convert it to one of them",
-}
 
-
-def plan_pieces(
-    files: Iterable[InputFile], options: ReadOptions, piece_bytes: int = 16 << 20
+def plan_ranges(
+    files: Iterable[InputFile], options: ReadOptions, range_bytes: int = 16 << 20
 ) -> Iterator[FileRange]:
-    """Cut files into pieces, in order. The documents are the same for any `piece_bytes`."""
+    """Split files into ranges, in order. The documents are the same for any `range_bytes`."""
     for number, file in enumerate(files):
-        whole = FileRange(number, file, file.size)
-        pieces = (file.size > piece_bytes and _cut(whole, options, piece_bytes)) or [whole]
-        if file.is_on_hub and file.size > piece_bytes:
-            from shardmill.io.web import link_of
+        whole_file = FileRange(number, file, file.size)
+        if file.size <= range_bytes:
+            yield whole_file
+            continue
+        ranges = _split(whole_file, options, range_bytes) or [whole_file]
+        # Were each worker to ask for its own, a cluster would run into the Hub's rate limit.
+        link = resolve_link(file)
+        yield from (replace(file_range, link=link) for file_range in ranges)
 
-            # Were each worker to ask for its own, a cluster would run into the Hub's rate limit.
-            link = retried(functools.partial(link_of, file.address), file.path)
-            pieces = [replace(piece, link=link) for piece in pieces]
-        yield from pieces
 
-
-def read_documents(piece: FileRange, options: ReadOptions) -> Iterator[Documents]:
-    """Read a piece in batches of about a megabyte of text."""
+def read_documents(file_range: FileRange, options: ReadOptions) -> Iterator[DocumentBatch]:
+    """Read a range in batches of about a megabyte of text."""
     end = position = 0
-    for rows in _read_rows(piece, options, whole_records=False):
-        reached = max(position, min(rows.position, piece.size))
-        batch = sift(rows, rows.end - end, reached - position)
+    for rows in _read_rows(file_range, options, all_fields=False):
+        reached = max(position, min(rows.position, file_range.size))
+        batch = to_documents(rows, rows.end - end, reached - position)
         if batch.problems and options.on_error == "fail":
-            raise bad_row(piece, options, rows.unit, *batch.problems[0])
+            raise bad_row_error(file_range, options, rows.unit, *batch.problems[0])
         end, position = rows.end, reached
         yield batch
 
 
-def read_records(piece: FileRange, options: ReadOptions) -> Iterator[list[dict[str, Any]]]:
-    """Read whole rows. A document of a text file comes as {"text": ...}."""
-    for rows in _read_rows(piece, options, whole_records=True):
+def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[list[dict[str, Any]]]:
+    """Read rows with all their fields. A document of a text file comes as {"text": ...}."""
+    for rows in _read_rows(file_range, options, all_fields=True):
         records = []
         for number, value in zip(rows.numbers.tolist(), rows.values, strict=True):
             if not isinstance(value, Skip):
-                records.append(repair(value.value) if isinstance(value, Unclean) else value)
+                records.append(repair(value.value) if isinstance(value, Unsanitized) else value)
             elif value.problem and options.on_error == "fail":
-                raise bad_row(piece, options, rows.unit, number, value.problem)
+                raise bad_row_error(file_range, options, rows.unit, number, value.problem)
         if records:
             yield records
 
 
-def _cut(whole: FileRange, options: ReadOptions, piece_bytes: int) -> list[FileRange]:
-    """The pieces of a large file, or none if it can only be read from its start."""
-    file = whole.file
-    with Content(file) as content:
-        kind = _format_of(content, options)
-    if not content.is_verbatim or not is_seekable(file):
+def bad_row_error(
+    file_range: FileRange, options: ReadOptions, unit: str, number: int, problem: str
+) -> ShardmillError:
+    """The error for row `number` of a range, which names its row or line in the file."""
+    where = f"{file_range.file.path}, {unit} {_rows_before(file_range, options) + number + 1}"
+    return ShardmillError(f"{where}: {problem}. To go on without it, use --on-error skip")
+
+
+def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> list[FileRange]:
+    """The ranges of a large file, or none if it can only be read from its start."""
+    with FileContent(whole_file.file) as content:
+        name = _detect(content, options)
+    if name in UNREADABLE or not content.is_verbatim or not is_seekable(content.file):
         return []
-    if kind == "parquet":
-        from shardmill.readers.formats import parquet
-
-        return parquet.cut(whole, piece_bytes)
-    if kind == "arrow" and not file.is_remote:
-        from shardmill.readers.formats import arrow
-
-        return arrow.cut(whole, content.head, piece_bytes)
-    if kind == "jsonl" or (kind == "text" and options.separator is not None):
-        count = -(-file.size // piece_bytes)
-        edges = [file.size * n // count for n in range(count + 1)]
-        return [
-            FileRange(whole.input, file, edges[n + 1] - edges[n], kind, edges[n], edges[n + 1])
-            for n in range(count)
-        ]
-    return []
+    split = getattr(module_of(name), "split", None)
+    return split(content, whole_file, options, range_bytes) if split else []
 
 
-def _read_rows(piece: FileRange, options: ReadOptions, whole_records: bool) -> Iterator[Rows]:
-    if piece.link:
-        from shardmill.io.web import link_of
-
-        link_of.offer(piece.file.address, piece.link)
-    selection = None if whole_records else options
-    if piece.format == "parquet":
-        from shardmill.readers.formats import parquet
-
-        yield from parquet.read(piece, selection)
-        return
-    with Content(piece.file, piece.start, piece.stop) as content:
-        match piece.format or _format_of(content, options):
-            case "parquet":
-                from shardmill.readers.formats import parquet
-
-                yield from parquet.read_whole(content, piece, selection)
-            case "arrow":
-                from shardmill.readers.formats import arrow
-
-                yield from arrow.read(content, piece, selection)
-            case "jsonl":
-                from shardmill.readers.formats import json_lines
-
-                yield from json_lines.read(content, piece, selection)
-            case "json":
-                from shardmill.readers.formats import json_values
-
-                yield from json_values.read(content, selection)
-            case "csv":
-                yield from delimited.read(content, options, whole_records)
-            case "text":
-                yield from plain.read(content, piece, options, whole_records)
-            case other:
-                skip = Skip("unreadable file", _UNREADABLE[other])
-                yield Rows([skip], np.zeros(1, np.int64), 1, piece.size)
+def _read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
+    reuse_link(file_range.file, file_range.link)
+    with FileContent(file_range.file, file_range.start, file_range.stop) as content:
+        name = file_range.format or _detect(content, options)
+        if name in UNREADABLE:
+            yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
+            return
+        if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
+            content.decompress().decode("utf-8")  # to pass a byte order mark
+        for rows in module_of(name).read(content, file_range, options, all_fields):
+            if encoding := content.named_encoding:
+                rows.values = [_blame_encoding(value, encoding) for value in rows.values]
+            yield rows
 
 
-def _format_of(content: Content, options: ReadOptions) -> str:
+def _detect(content: FileContent, options: ReadOptions) -> str:
+    """Make `content` plain UTF-8, unless it is binary, and name its format."""
+    content.decompress()
+    content.decode(None if options.encoding and is_binary(content.head) else options.encoding)
     if options.plain_text:
         return "text"
     return detect_format(content.file.path, content.head, options.needs_fields)
 
 
-def bad_row(
-    piece: FileRange, options: ReadOptions, unit: str, number: int, problem: str
-) -> ShardmillError:
-    place = f"{piece.file.path}, {unit} {_rows_before(piece, options) + number + 1}"
-    return ShardmillError(f"{place}: {problem}. To go on without it, use --on-error skip")
+def _blame_encoding(value: Any, encoding: str) -> Any:
+    if type(value) is not Skip or value.reason != INVALID_TEXT:
+        return value
+    where = str(value.problem).partition(INVALID_TEXT)[0]
+    return replace(value, problem=f"{where}bytes that are not {encoding}; check --encoding")
 
 
-def _rows_before(piece: FileRange, options: ReadOptions) -> int:
-    """Only an error needs this, so only an error pays for reading the file up to the piece."""
-    if piece.start == 0 or piece.format == "parquet":
-        return piece.start
-    if piece.format == "jsonl":
-        from shardmill.readers.formats import json_lines
+def _rows_before(file_range: FileRange, options: ReadOptions) -> int:
+    """Only an error needs this, so only an error pays for reading the file up to the range."""
+    if (
+        file_range.start == 0
+        or file_range.format is None
+        or FORMATS[file_range.format].ranges_in_rows
+    ):
+        return file_range.start
+    if shortcut := getattr(module_of(file_range.format), "rows_before", None):
+        return shortcut(file_range)
+    before = replace(file_range, start=0, stop=file_range.start)
+    return max((rows.end for rows in _read_rows(before, options, all_fields=False)), default=0)
 
-        return json_lines.lines_before(piece)
-    before = replace(piece, start=0, stop=piece.start)
-    return max((rows.end for rows in _read_rows(before, options, whole_records=False)), default=0)
+
+bad_row = bad_row_error  # MOVED: shardmill.readers.bad_row_error

@@ -1,12 +1,14 @@
-"""What the readers of all formats produce: batches of rows, good and bad."""
+"""Batches of rows, good and bad, as the formats give them, and the documents that they hold."""
 
+import math
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 500_000_000
@@ -25,60 +27,70 @@ class Skip:
 
 
 @dataclass(frozen=True)
-class Unclean:
+class Unsanitized:
     """A value that may hold lone surrogates. Marking these few spares all others the search."""
 
     value: Any
 
 
-class DamagedFile(Exception):
+class DamagedFileError(Exception):
     """Nothing can be read past this point."""
 
     def as_skip(self) -> Skip:
         return Skip("damaged file", str(self))
 
 
+INVALID_TEXT = "invalid UTF-8"
 NULL = Skip("null")
 EMPTY = Skip("empty")
 MISSING = Skip("missing field")
 BLANK = Skip("blank line")  # takes a line number, but is not a row
 TOO_LARGE = Skip("too large", f"a document may take at most {MAX_ROW_BYTES // 10**6} MB")
 
-Entry = tuple[int, Any, int]  # row number, value, bytes in the file
+ParsedRow = tuple[int, Any, int]  # row number, value, bytes in the file
 
 
 @dataclass
-class Rows:
-    values: list[Any]  # each a text or a record, perhaps Unclean, or a Skip
-    numbers: np.ndarray  # from 0 at the start of the piece
+class RowBatch:
+    """About a megabyte of rows, in the order of the file."""
+
+    values: list[Any]  # each a text or a record, perhaps Unsanitized, or a Skip
+    numbers: np.ndarray  # (n,), from 0 at the start of the range
     end: int  # the first row number that is still unused
-    position: int  # bytes of the piece read so far
+    position: int  # bytes of the range read so far
     unit: str = "row"
     utf8: tuple[memoryview, np.ndarray] | None = None
 
 
-def in_batches(entries: Iterable[Entry], position: Callable[[], int], unit: str) -> Iterator[Rows]:
+def skipped_rows(skip: Skip, first: int, position: int) -> RowBatch:
+    return RowBatch([skip], np.array([first], np.int64), first + skip.rows, position)
+
+
+def in_batches(
+    rows: Iterable[ParsedRow], position: Callable[[], int], unit: str
+) -> Iterator[RowBatch]:
+    """Group rows. Unfinished jobs resume by batch number, so these boundaries must never move."""
     values: list[Any] = []
     numbers: list[int] = []
     held, number = 0, -1
     try:
-        for number, value, size in entries:
+        for number, value, size in rows:
             if value is not BLANK:
                 values.append(value)
                 numbers.append(number)
             held += size
             if held >= BATCH_BYTES or len(values) >= _BATCH_ROWS:
-                yield Rows(values, np.array(numbers, np.int64), number + 1, position(), unit)
+                yield RowBatch(values, np.array(numbers, np.int64), number + 1, position(), unit)
                 values, numbers, held = [], [], 0
-    except DamagedFile as damage:
+    except DamagedFileError as damage:
         number += 1
         values.append(damage.as_skip())
         numbers.append(number)
     if values or held:
-        yield Rows(values, np.array(numbers, np.int64), number + 1, position(), unit)
+        yield RowBatch(values, np.array(numbers, np.int64), number + 1, position(), unit)
 
 
-class LongRow:
+class RowBuffer:
     """Gathers a row that spans many reads.
 
     A very long one waits on disk, so that a row past the limit is refused without filling memory.
@@ -108,16 +120,17 @@ class LongRow:
         self._spool.close()
 
 
-def decode(data: bytes) -> str | Unclean | Skip:
+def decode(data: bytes) -> str | Unsanitized | Skip:
     try:
         return data.decode()
     except UnicodeDecodeError:
         pass
     try:
-        return Unclean(data.decode(errors="surrogatepass"))
+        return Unsanitized(data.decode(errors="surrogatepass"))
     except UnicodeDecodeError as error:
         where = f"byte 0x{data[error.start]:02X} at offset {error.start:,}"
-        return Skip("invalid UTF-8", f"invalid UTF-8 ({where}); save the file as UTF-8")
+        advice = "name the file's encoding with --encoding, such as cp1252"
+        return Skip(INVALID_TEXT, f"{INVALID_TEXT} ({where}); {advice}")
 
 
 def repair(value: Any) -> Any:
@@ -129,3 +142,56 @@ def repair(value: Any) -> Any:
     if isinstance(value, str) and _SURROGATE.search(value):
         return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     return value
+
+
+@dataclass
+class DocumentBatch:
+    """A batch of documents, with the account of the rows that gave none."""
+
+    texts: list[str]  # valid Unicode, none empty; the list itself may be empty
+    rows: np.ndarray  # (n,): each text's row, from 0 at the start of the range
+    row_span: int  # row numbers that this batch used up, those of blank lines included
+    input_bytes: int  # adds up to about the size of the range
+    unit: str = "row"  # what `rows` counts: "row" or "line"
+    skipped: dict[str, int] = field(default_factory=dict)  # rows, by reason
+    problems: list[tuple[int, str]] = field(default_factory=list)  # (row, what is wrong)
+    repaired: int = 0  # documents in which lone surrogates became U+FFFD
+    utf8: tuple[memoryview, np.ndarray] | None = None  # bytes and n + 1 offsets, if at hand
+
+    @property
+    def rows_read(self) -> int:
+        return len(self.texts) + sum(self.skipped.values())
+
+
+def to_documents(rows: RowBatch, row_span: int, input_bytes: int) -> DocumentBatch:
+    """Keep the rows that hold a document, and count the rest."""
+    batch = DocumentBatch(rows.values, rows.numbers, row_span, input_bytes, rows.unit)
+    if set(map(type, rows.values)) == {str} and all(rows.values):
+        batch.utf8 = rows.utf8
+        return batch
+
+    batch.texts, kept = [], []
+    for number, value in zip(rows.numbers.tolist(), rows.values, strict=True):
+        if isinstance(value, Unsanitized):
+            text = repair(value.value)
+            batch.repaired += text is not value.value
+            value = text
+        value = NULL if value is None else value or EMPTY
+        if isinstance(value, Skip):
+            batch.skipped[value.reason] = batch.skipped.get(value.reason, 0) + value.rows
+            if value.problem:
+                batch.problems.append((number, value.problem))
+        else:
+            batch.texts.append(value)
+            kept.append(number)
+    batch.rows = np.array(kept, np.int64)
+    return batch
+
+
+def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> np.ndarray:
+    """Which documents are held out: by the text alone, so copies fall on one side."""
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), np.uint64)
+    return hashes < np.uint64(math.ceil(fraction * 2**64))
+
+
+Unclean = Unsanitized  # MOVED: shardmill.readers.rows.Unsanitized

@@ -4,14 +4,21 @@ import glob
 import json
 import os
 import re
-import stat
 from collections.abc import Sequence
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say
-from shardmill.io.files import InputFile, is_url, without_secrets
-from shardmill.readers.detection import format_by_name
-from shardmill.readers.folders import is_hidden, is_our_output, pick_data, say_passed_over
+from shardmill.io.files import InputFile, glob_root, is_url, without_secrets
+from shardmill.io.inputs import local_file, remote_files
+from shardmill.readers.folders import (
+    choose_files,
+    choose_remote_files,
+    is_hidden,
+    is_shard_folder,
+    say_passed_over,
+)
+from shardmill.readers.formats import format_by_name
+from shardmill.readers.hub import dataset_inputs
 
 
 def find_inputs(sources: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
@@ -25,16 +32,9 @@ def find_inputs(sources: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
 
 def _files_of(source: str) -> list[InputFile]:
     if source.startswith("hf:"):
-        from shardmill.io.hub import dataset_inputs
-
         return dataset_inputs(source)
     source = source.removeprefix("file://")
-    if is_url(source):
-        from shardmill.readers.listing import remote_inputs
-
-        files = remote_inputs(source)
-    else:
-        files = _local_files(source)
+    files = _remote_files(source) if is_url(source) else _local_files(source)
     if not files:
         raise ShardmillError(
             f"{without_secrets(source)} has no files to read. "
@@ -43,30 +43,41 @@ def _files_of(source: str) -> list[InputFile]:
     return files
 
 
+def _remote_files(url: str) -> list[InputFile]:
+    files, shown = remote_files(url), without_secrets(url)
+    is_glob = glob.has_magic(shown)
+    if [file.path for file in files] == [shown] or (is_glob and not shown.endswith("*")):
+        return files
+    return choose_remote_files(files, glob_root(shown) if is_glob else shown.rstrip("/"), shown)
+
+
 def _local_files(source: str) -> list[InputFile]:
     path = os.path.abspath(os.path.expanduser(source))
-    walk = _Walk()
+    walk = _FolderWalk()
     if source and os.path.isdir(path):
-        if is_our_output(os.listdir(path)):
+        if is_shard_folder(os.listdir(path)):
             raise ShardmillError(
-                f"{source} holds token shards, not text. To change their vocabulary, use retokenize"
+                f"{source} holds token shards, not text. "
+                "To change their vocabulary, use `shardmill retokenize`"
             )
         walk.enter(path)
         root, is_exact = path, False
     elif source and os.path.exists(path):
-        return [_describe(path)]
+        return [local_file(path)]
     elif glob.has_magic(source):
         root = walk.match(os.path.expanduser(source))
         is_exact = not walk.entered and not source.endswith("*")
     else:
         raise ShardmillError(f"{source}: no such file or folder{_hint(source)}")
     files = sorted(walk.files, key=lambda file: file.path)
-    files, others = (files, []) if is_exact else pick_data(files, root)
+    files, others = (files, []) if is_exact else choose_files(files, root)
     say_passed_over(source, root, walk.passed_over + others)
     return files
 
 
-class _Walk:
+class _FolderWalk:
+    """Collects the files below local folders."""
+
     def __init__(self) -> None:
         self.files: list[InputFile] = []
         self.passed_over: list[str] = []
@@ -74,7 +85,7 @@ class _Walk:
 
     def enter(self, folder: str) -> None:
         real, names = os.path.realpath(folder), sorted(os.listdir(folder))
-        if real in self.entered or is_our_output(names):
+        if real in self.entered or is_shard_folder(names):
             self.passed_over.append(folder + "/")
             return
         self.entered.add(real)
@@ -94,7 +105,7 @@ class _Walk:
 
     def match(self, pattern: str) -> str:
         """Add what a glob matches. Returns the folder in which the pattern begins."""
-        root = os.path.abspath(os.path.dirname(re.split(r"[*?[]", pattern)[0]))
+        root = os.path.abspath(glob_root(pattern))
         paths = sorted({os.path.abspath(path) for path in glob.glob(pattern, recursive=True)})
         if not paths:
             raise ShardmillError(f"no file matches {pattern}")
@@ -105,7 +116,7 @@ class _Walk:
             if len(folder) <= len(root):
                 return False
             if folder not in is_output:
-                is_output[folder] = is_our_output(os.listdir(folder)) or lies_in_output(folder)
+                is_output[folder] = is_shard_folder(os.listdir(folder)) or lies_in_output(folder)
             return is_output[folder]
 
         for path in paths:
@@ -119,20 +130,11 @@ class _Walk:
         if os.path.isdir(path):
             self.enter(path)
         elif os.path.isfile(path):
-            self.files.append(_describe(path))
+            self.files.append(local_file(path))
         elif not os.path.exists(path) and format_by_name(path):
             raise ShardmillError(f"{path} is a link to a file that is gone. Mend or remove it")
         else:
             self.passed_over.append(path)
-
-
-def _describe(path: str) -> InputFile:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ShardmillError(
-            f"{path} is a pipe or device, which cannot be read twice. Save it to a file first"
-        )
-    return InputFile(path, status.st_size, str(status.st_mtime_ns))
 
 
 def _saved_dataset_files(folder: str) -> list[str] | None:

@@ -10,10 +10,10 @@ import pytest
 import xxhash
 
 from shardmill.errors import ShardmillError
-from shardmill.io import remote, retries, web
+from shardmill.io import http, inputs, retries
 from shardmill.io.console import say_once
 from shardmill.loader.text_loader import TextLoader
-from shardmill.readers import ReadOptions, hub_inputs, plan_pieces, read_documents
+from shardmill.readers import ReadOptions, hub_inputs, plan_ranges, read_documents
 from shardmill.readers.formats import parquet as parquet_format
 from tests.datasets import byte_tokenizer
 from tests.hub import COMMIT, hub_server
@@ -54,9 +54,9 @@ def hub(folder, monkeypatch):
     with hub_server(REPO, folder, token="hf_test") as server:
         for name, value in (server.env | {"HF_TOKEN": "hf_test"}).items():
             monkeypatch.setenv(name, value)
-        web.link_of.clear()  # each test stands for a new process
+        http.link_of.clear()  # each test stands for a new process
         parquet_format._footer_of.clear()
-        web.serves_ranges.clear()
+        http.serves_ranges.clear()
         yield server
 
 
@@ -69,39 +69,39 @@ def test_files_are_pinned_to_a_commit_and_listed_page_by_page(hub):
 
 def test_row_groups_come_from_the_second_host_which_sees_no_token(hub):
     hub.cdn.drop_every = 30_000
-    result = read(f"hf://datasets/{REPO}/sample/*/*.parquet", piece_bytes=50_000)
+    result = read(f"hf://datasets/{REPO}/sample/*/*.parquet", range_bytes=50_000)
     assert result.texts == SAMPLE
-    assert result.pieces > 20
+    assert result.ranges > 20
     assert [headers["Range"] for headers in hub.resolves] == [None] * 5
     assert hub.cdn.denied == 0
     assert not any("Authorization" in headers for _, headers in hub.cdn.requests)
 
 
-def first_texts(piece):
-    return next(read_documents(piece, ReadOptions())).texts
+def first_texts(file_range):
+    return next(read_documents(file_range, ReadOptions())).texts
 
 
-def pieces_of(name):
-    return list(plan_pieces(hub_inputs(REPO, name), ReadOptions(), 50_000))
+def ranges_of(name):
+    return list(plan_ranges(hub_inputs(REPO, name), ReadOptions(), 50_000))
 
 
 def test_threads_share_a_link_until_it_expires(hub):
     hub.link_seconds, hub.latency = 2, 0.05
-    pieces = pieces_of("sample/10BT/000.parquet")
-    with ThreadPoolExecutor(len(pieces)) as pool:
-        before = list(pool.map(first_texts, pieces))
+    ranges = ranges_of("sample/10BT/000.parquet")
+    with ThreadPoolExecutor(len(ranges)) as pool:
+        before = list(pool.map(first_texts, ranges))
         assert len(hub.resolves) == 1
         time.sleep(2)
-        assert list(pool.map(first_texts, pieces)) == before
+        assert list(pool.map(first_texts, ranges)) == before
     assert len(hub.resolves) == 2
 
 
 @pytest.mark.parametrize("status", [403, 429])
 def test_a_refusal_is_tried_again_with_a_request_of_the_same_size(hub, status):
-    piece = pieces_of("sample/10BT/000.parquet")[0]
+    file_range = ranges_of("sample/10BT/000.parquet")[0]
     hub.cdn.requests.clear()
     hub.cdn.refusals += [status] * 3
-    assert first_texts(piece)[0] == SAMPLE[0]
+    assert first_texts(file_range)[0] == SAMPLE[0]
     assert len({headers["Range"] for _, headers in hub.cdn.requests}) == 1
     assert len(hub.resolves) == (4 if status == 403 else 1)
 
@@ -134,7 +134,7 @@ def test_a_proxy_is_used_also_with_a_token(hub, tmp_path, monkeypatch):
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
         with pytest.raises(ShardmillError, match="HTTP 404"):
-            next(remote.download(file))
+            next(inputs.download(file))
     assert proxy.requests[0][0].startswith(f"{hub.url}/datasets/")
 
 
@@ -144,16 +144,16 @@ def test_a_mirror_may_send_resolves_on_to_the_hub(folder, monkeypatch):
         [file] = hub_inputs(REPO, "sample/10BT/003.parquet")
         mirror.redirect_to = hub.url
         monkeypatch.setenv("HF_ENDPOINT", mirror.url)
-        web.link_of.clear()
-        assert [next(remote.download(file, n, n + 1)) for n in range(4)] == [b"P", b"A", b"R", b"1"]
+        http.link_of.clear()
+        assert [next(inputs.download(file, n, n + 1)) for n in range(4)] == [b"P", b"A", b"R", b"1"]
     assert [headers["Range"] for headers in hub.resolves] == [None]
 
 
 def test_a_pasted_link_to_the_hub_is_not_resolved_for_each_range(folder):
     with hub_server(REPO, folder) as hub:
         url = f"{hub.url}/datasets/{REPO}/resolve/main/sample/10BT/000.parquet"
-        result = read(url, piece_bytes=50_000)
-    assert result.texts == SAMPLE[:200] and result.pieces > 3
+        result = read(url, range_bytes=50_000)
+    assert result.texts == SAMPLE[:200] and result.ranges > 3
     assert len(hub.resolves) == 2
 
 

@@ -14,8 +14,12 @@ from shardmill.io.lock import locked
 def test_the_lock_and_a_plain_flock_exclude_each_other(tmp_path):
     """The first release took a plain flock, on the same file."""
     folder = folder_at(tmp_path / "run")
-    with locked(folder, "run", name=".lock"), open(folder.path(".lock")) as file:
-        pytest.raises(BlockingIOError, fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with (
+        locked(folder, "run", name=".lock"),
+        open(folder.path(".lock")) as file,
+        pytest.raises(BlockingIOError),
+    ):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with open(folder.path(".lock")) as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         with pytest.raises(ShardmillError, match=r"^taken$"):

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from shardmill.errors import ShardmillError
-from shardmill.io import retries
-from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_documents
+from shardmill.io import http, retries
+from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 from tests.servers import http_server, s3_server
 
@@ -36,9 +36,9 @@ def waits(monkeypatch):
     return slept
 
 
-def documents(files, piece_bytes=16 << 20):
-    for piece in plan_pieces(files, ReadOptions(), piece_bytes):
-        for batch in read_documents(piece, ReadOptions()):
+def documents(files, range_bytes=16 << 20):
+    for file_range in plan_ranges(files, ReadOptions(), range_bytes):
+        for batch in read_documents(file_range, ReadOptions()):
             yield from batch.texts
 
 
@@ -46,17 +46,17 @@ def documents(files, piece_bytes=16 << 20):
 @pytest.mark.parametrize("drop_every", [None, 30_000])
 def test_http_gives_the_same_documents(folder, name, drop_every):
     with http_server(folder, drop_every) as server:
-        result = read(f"{server.url}/data/{name}", piece_bytes=200_000)
+        result = read(f"{server.url}/data/{name}", range_bytes=200_000)
     assert result.texts == TEXTS
-    assert (result.pieces > 1) == (name != "c.jsonl.gz")
+    assert (result.ranges > 1) == (name != "c.jsonl.gz")
     assert (server.drops > 0) == (drop_every is not None)
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_server_without_ranges_is_read_from_the_start(folder, name):
     with http_server(folder, ranges=False) as server:
-        result = read(f"{server.url}/data/{name}", piece_bytes=200_000)
-    assert (result.texts, result.pieces) == (TEXTS, 1)
+        result = read(f"{server.url}/data/{name}", range_bytes=200_000)
+    assert (result.texts, result.ranges) == (TEXTS, 1)
 
 
 def test_a_busy_server_is_asked_again(folder):
@@ -75,7 +75,7 @@ def test_retries_are_bounded_and_an_outage_is_never_skipped(folder, name, waits)
             files = find_inputs([url])
             server.drop_every = 0
             options = ReadOptions(on_error="skip")
-            list(read_documents(next(plan_pieces(files, options)), options))
+            list(read_documents(next(plan_ranges(files, options)), options))
     assert 30 < sum(waits) < 120
 
 
@@ -109,7 +109,7 @@ def test_secrets_reach_the_server_and_nothing_else(folder):
     with http_server(folder) as server:
         url = server.url.replace("//", "//me:hunter2@") + "/my data.jsonl?sig=hunter%2F2"
         [file] = find_inputs([url])
-        assert read(url, piece_bytes=200_000).texts == TEXTS
+        assert read(url, range_bytes=200_000).texts == TEXTS
         for path, headers in server.requests:
             assert path.endswith("?sig=hunter%2F2") and "Authorization" in headers
         server.refusals.append(403)
@@ -122,7 +122,7 @@ def test_a_redirect_may_lead_to_a_host_whose_password_is_in_netrc(folder, monkey
     monkeypatch.setenv("NETRC", str(write(folder / "netrc", "default login me password x")))
     with http_server(folder) as first, http_server(folder) as second:
         first.redirect_to = second.url
-        assert read(f"{first.url}/data/a.parquet", piece_bytes=200_000).texts == TEXTS
+        assert read(f"{first.url}/data/a.parquet", range_bytes=200_000).texts == TEXTS
         assert all("Authorization" in headers for _, headers in second.requests)
         assert len(first.requests) == 2
 
@@ -140,10 +140,45 @@ def test_an_index_page_is_a_folder(folder, capsys):
     assert "passed over .hidden, README.md" in capsys.readouterr().err
 
 
-def test_pieces_of_json_lines_hardly_overlap(tmp_path):
+def test_index_pages_are_followed_down_and_never_up(tmp_path):
+    for name in ("top", "data/a b", "data/sub/b", "data/sub/deep/c"):
+        write(tmp_path / f"{name}.jsonl", jsonl([name]))
+    links = ["../top.jsonl", "/top.jsonl", "?C=N;O=D", "./a%20b.jsonl", "/data/sub/", "mailto:a@b"]
+    write(tmp_path / "data/index.html", "".join(f"<A class=x HREF='{it}'>" for it in links))
+    with http_server(tmp_path) as server:
+        assert read(f"{server.url}/data/").texts == ["data/a b"]
+        assert read(f"{server.url}/data/*/*.jsonl").texts == ["data/sub/b"]
+        assert len(read(f"{server.url}/data/**/*.jsonl").texts) == 3
+
+
+def test_endless_redirects_are_refused(folder):
+    with http_server(folder) as server, pytest.raises(ShardmillError, match="without end"):
+        server.redirect_to = server.url
+        read(f"{server.url}/data/b.jsonl")
+
+
+def test_a_password_does_not_follow_a_redirect(folder, monkeypatch):
+    monkeypatch.setenv("NETRC", str(folder / "none"))
+    with http_server(folder) as first, http_server(folder) as second:
+        first.redirect_to = second.url
+        assert read(first.url.replace("//", "//me:p%40ss@") + "/data/b.jsonl").texts == TEXTS
+    assert {headers["Authorization"] for _, headers in first.requests} == {"Basic bWU6cEBzcw=="}
+    assert {headers["Authorization"] for _, headers in second.requests} == {None}
+
+
+def test_a_certificate_is_checked_and_may_be_ones_own(folder, monkeypatch):
+    with http_server(folder, certificate=folder / "cert.pem") as server:
+        with pytest.raises(ShardmillError, match="set SSL_CERT_FILE"):
+            read(f"{server.url}/data/a.parquet")
+        monkeypatch.setenv("SSL_CERT_FILE", str(folder / "cert.pem"))
+        http._connections.clear()  # as in a new process
+        assert read(f"{server.url}/data/a.parquet", range_bytes=200_000).texts == TEXTS
+
+
+def test_ranges_of_json_lines_hardly_overlap(tmp_path):
     size = write(tmp_path / "a.jsonl", jsonl(noise(8000))).stat().st_size
     with http_server(tmp_path) as server:
-        assert read(f"{server.url}/a.jsonl", piece_bytes=1 << 20).pieces == 8
+        assert read(f"{server.url}/a.jsonl", range_bytes=1 << 20).ranges == 8
     assert server.bytes_sent < 1.15 * size
 
 
@@ -195,7 +230,7 @@ def bucket():
     [("data/a.parquet", 1), ("data/*.jsonl*", 2), ("data", 3), ("data/", 3), ("", 3)],
 )
 def test_s3_gives_the_same_documents(bucket, source, copies):
-    assert read(f"s3://corpus/{source}", piece_bytes=200_000).texts == TEXTS * copies
+    assert read(f"s3://corpus/{source}", range_bytes=200_000).texts == TEXTS * copies
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_documents
+from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
 
 # What a reader is most likely to alter: line ends, edges, quotes, escapes, and rare characters.
 TEXTS = [
@@ -31,22 +31,22 @@ class Result:
     skipped: Counter = field(default_factory=Counter)
     problems: list = field(default_factory=list)
     repaired: int = 0
-    pieces: int = 0
+    ranges: int = 0
 
 
-def read(*sources, piece_bytes=16 << 20, **options):
-    """Read as a job does, each piece by way of pickle."""
+def read(*sources, range_bytes=16 << 20, **options):
+    """Read as a job does, each range by way of pickle."""
     options, result, used = ReadOptions(**options), Result(), Counter()
-    for piece in plan_pieces(find_inputs(sources), options, piece_bytes):
-        result.pieces += 1
-        first = used[piece.input] + 1
-        for batch in read_documents(pickle.loads(pickle.dumps(piece)), options):
+    for file_range in plan_ranges(find_inputs(sources), options, range_bytes):
+        result.ranges += 1
+        first = used[file_range.input] + 1
+        for batch in read_documents(pickle.loads(pickle.dumps(file_range)), options):
             result.texts += batch.texts
             result.rows += (batch.rows + first).tolist()
             result.skipped.update(batch.skipped)
             result.problems += [(row + first, problem) for row, problem in batch.problems]
             result.repaired += batch.repaired
-            used[piece.input] += batch.row_span
+            used[file_range.input] += batch.row_span
             if batch.utf8:
                 data, offsets = batch.utf8
                 assert bytes(data) == "".join(batch.texts).encode()

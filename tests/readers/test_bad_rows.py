@@ -14,7 +14,7 @@ import pytest
 import zstandard
 
 from shardmill.errors import ShardmillError
-from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_documents
+from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 
 GOOD = b'{"text": "good"}\n'
@@ -57,10 +57,10 @@ def unchecked_strings(values):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.parametrize("piece_bytes", [0, 1 << 20])
-def test_a_bad_row_stops_the_job_or_is_counted(tmp_path, name, data, place, reason, piece_bytes):
+@pytest.mark.parametrize("range_bytes", [0, 1 << 20])
+def test_a_bad_row_stops_the_job_or_is_counted(tmp_path, name, data, place, reason, range_bytes):
     path = write(tmp_path / name, data)
-    options = {"separator": "||", "piece_bytes": piece_bytes or len(data) // 4}
+    options = {"separator": "||", "range_bytes": range_bytes or len(data) // 4}
     with pytest.raises(ShardmillError, match=f"{path}, {place}.*--on-error skip"):
         read(path, **options)
     result = read(path, on_error="skip", **options)
@@ -90,7 +90,7 @@ def test_null_and_empty_documents_are_counted(tmp_path):
     ids=range(6),
 )
 def test_a_file_may_have_no_rows(tmp_path, name, data):
-    result = read(write(tmp_path / name, data), piece_bytes=10)
+    result = read(write(tmp_path / name, data), range_bytes=10)
     assert (result.texts, result.skipped) == ([], {})
 
 
@@ -125,6 +125,8 @@ def test_a_truncated_archive_keeps_what_came_before(tmp_path, compress):
         read(path)
     with pytest.raises(ShardmillError, match="truncated"):
         read(write(path, data[:-1]))
+    with pytest.raises(ShardmillError, match="damaged from here on"):  # in a second member
+        read(write(path, data + b"?" + data[1:]))
 
 
 def test_a_damaged_row_group_spares_the_others(tmp_path):
@@ -135,7 +137,7 @@ def test_a_damaged_row_group_spares_the_others(tmp_path):
     result = read(path, on_error="skip")
     assert (result.texts, result.skipped) == (texts[:10] + texts[20:], {"damaged file": 10})
     with pytest.raises(ShardmillError, match="row 11: the rest of this row group is damaged"):
-        read(path, piece_bytes=10_000)
+        read(path, range_bytes=10_000)
 
 
 def zipped():
@@ -159,13 +161,13 @@ def zipped():
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, name, data, problem):
     with pytest.raises(ShardmillError, match=f"{name}.*{problem}"):
-        read(write(tmp_path / name, data), piece_bytes=100)
+        read(write(tmp_path / name, data), range_bytes=100)
 
 
 @pytest.mark.parametrize("data", [GOOD * 9, parquet({"text": noise(9)})], ids=["jsonl", "parquet"])
 def test_a_file_that_changes_is_not_mixed_in(tmp_path, data):
     path, options = write(tmp_path / "data", data), ReadOptions(on_error="skip")
-    *_, piece = plan_pieces(find_inputs([path]), options, 50)
+    *_, file_range = plan_ranges(find_inputs([path]), options, 50)
     os.utime(path, (0, 0))
     with pytest.raises(ShardmillError, match="changed while it was in use"):
-        list(read_documents(piece, options))
+        list(read_documents(file_range, options))

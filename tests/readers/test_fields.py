@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from shardmill.errors import ShardmillError
-from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_records
+from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_records
 from tests.readers.reading import lines, parquet, read, write
 
 CODE = [
@@ -122,8 +122,8 @@ def test_a_broken_message_is_named(save, message, problem):
 
 def test_whole_records(save, tmp_path):
     files = find_inputs([save(CODE), write(tmp_path / "b.txt", "words")])
-    pieces = plan_pieces(files, ReadOptions(), piece_bytes=50)
-    batches = [batch for piece in pieces for batch in read_records(piece, ReadOptions())]
+    ranges = plan_ranges(files, ReadOptions(), range_bytes=50)
+    batches = [batch for file_range in ranges for batch in read_records(file_range, ReadOptions())]
     assert [record for batch in batches for record in batch] == [*CODE, {"text": "words"}]
 
 

@@ -13,6 +13,8 @@ import pytest
 import zstandard
 from pyarrow import feather
 
+from shardmill.errors import SettingError, ShardmillError
+from shardmill.readers import ReadOptions
 from tests.readers.reading import TEXTS, arrow, jsonl, parquet, read, write
 
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
@@ -105,13 +107,14 @@ WRAPPINGS = {
     "zstd frames": in_two_members(zstandard.compress),
     "bzip2 members": in_two_members(bz2.compress),
     "xz members": in_two_members(lzma.compress),
+    "padded xz members": in_two_members(lambda data: lzma.compress(data) + bytes(4)),
 }
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("piece_bytes", [40, 1 << 20])
-def test_form(tmp_path, name, piece_bytes):
-    result = read(write(tmp_path / name, FORMS[name]), piece_bytes=piece_bytes)
+@pytest.mark.parametrize("range_bytes", [40, 1 << 20])
+def test_form(tmp_path, name, range_bytes):
+    result = read(write(tmp_path / name, FORMS[name]), range_bytes=range_bytes)
     assert (result.texts, result.skipped) == (TEXTS, {})
 
 
@@ -120,10 +123,64 @@ def test_encoding_and_compression_go_by_content(tmp_path, wrapping):
     wrap = WRAPPINGS[wrapping]
     for name in ("clean.jsonl", "array.json", "comma.csv"):
         plain = write(tmp_path / name, FORMS[name]).read_bytes()
-        assert read(write(tmp_path / name, wrap(plain)), piece_bytes=40).texts == TEXTS
+        assert read(write(tmp_path / name, wrap(plain)), range_bytes=40).texts == TEXTS
     text = write(tmp_path / "a.txt", wrap(SEPARATOR.join(TEXTS).encode()))
-    assert read(text, separator=SEPARATOR, piece_bytes=40).texts == TEXTS
+    assert read(text, separator=SEPARATOR, range_bytes=40).texts == TEXTS
     assert read(text).texts == [SEPARATOR.join(TEXTS)]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "café “€”"), ("Shift-JIS", "表ソ能"), ("utf-16-le", "日本語" * 9), ("utf-8", "é")],
+)
+def test_a_named_encoding(tmp_path, encoding, text):
+    """The second bytes of the Shift JIS characters are backslashes."""
+    texts = [text, f"{text} {text}"]
+    files = {
+        "a.jsonl": jsonl(texts),
+        "a.json": json.dumps(texts, ensure_ascii=False),
+        "a.csv": "\n".join(["text", *texts]),
+        "a.txt": "\n".join(texts),
+    }
+    for name, data in files.items():
+        for wrap in (bytes, gzip.compress):
+            path = write(tmp_path / name, wrap(data.encode(encoding)))
+            assert read(path, encoding=encoding, separator="\n", range_bytes=9).texts == texts
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        FORMS["plain.parquet"],
+        FORMS["packed.parquet.gz"],
+        FORMS["file.arrow"],
+        WRAPPINGS["bom"](CLEAN),
+        WRAPPINGS["utf-16"](CLEAN),
+    ],
+    ids=range(5),
+)
+def test_a_named_encoding_leaves_marked_and_binary_files_alone(tmp_path, data):
+    assert read(write(tmp_path / "data", data), encoding="cp1252", range_bytes=40).texts == TEXTS
+
+
+def test_mistakes_about_the_encoding(tmp_path):
+    path = write(tmp_path / "a.jsonl", b'"caf\xe9"\n"\xc3\x81"\n"ok"\n')  # cp1252 has no 0x81
+    with pytest.raises(ShardmillError, match=r"line 1: invalid UTF-8.*--encoding"):
+        read(path, range_bytes=8)
+    result = read(path, encoding="windows-1252", on_error="skip")
+    assert result.texts == ["café", "ok"]
+    assert result.problems == [(2, "bytes that are not cp1252; check --encoding")]
+    assert read(path, encoding="ascii", on_error="skip").texts == ["ok"]
+    with pytest.raises(ShardmillError, match="invalid UTF-16"):
+        read(write(path, "日本語".encode("utf-16-be")), encoding="utf-16")  # which byte order?
+    for name in ("cp1525", "hex", ""):
+        with pytest.raises(SettingError, match=f"--encoding: '{name}' is not a known"):
+            ReadOptions(encoding=name)
+
+
+def test_an_unset_encoding_is_not_stored():
+    assert "encoding" not in ReadOptions().to_dict()
+    assert ReadOptions(encoding="Windows-1252").to_dict()["encoding"] == "cp1252"
 
 
 def test_zstd_with_a_long_window(tmp_path):

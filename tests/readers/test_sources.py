@@ -86,7 +86,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         ("*.parquet", "no file matches"),
         ("empty", "has no files to read"),
         ("pipe", "cannot be read twice"),
-        ("shards", "use retokenize"),
+        ("shards", "use `shardmill retokenize`"),
     ],
 )
 def test_mistakes(tmp_path, source, problem):

@@ -1,1 +1,114 @@
-"""One reader for each format. Each yields `Rows`; given no options, it yields whole records."""
+"""The input formats, and which one a file is in: by content where that is certain, else by name.
+
+To add a format, write a module here and give it a row in FORMATS. The module has
+
+    read(content, file_range, options, all_fields) -> Iterator[RowBatch]
+
+which yields each row's text, or with `all_fields` its record. If workers can share a large file,
+it also has `split(content, whole_file, options, range_bytes) -> list[FileRange]`.
+"""
+
+import importlib
+import re
+from types import ModuleType
+from typing import NamedTuple
+
+from shardmill.readers.content import HEAD_BYTES, suffix_of
+
+
+class InputFormat(NamedTuple):
+    module: str
+    suffixes: tuple[str, ...]
+    magic: tuple[bytes, ...] = ()  # the first bytes of a binary format
+    role: str = "dataset"  # in a folder. A "table" or "prose" may only lie beside the data
+    ranges_in_rows: bool = False  # a FileRange counts rows, and not bytes
+
+
+FORMATS = {
+    "parquet": InputFormat(
+        "parquet", (".parquet", ".parq", ".pq"), (b"PAR1\x15", b"PAR1\0"), ranges_in_rows=True
+    ),
+    "arrow": InputFormat(
+        "arrow", (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1\0\0", b"\xff\xff\xff\xff")
+    ),
+    "jsonl": InputFormat("json_lines", (".jsonl", ".ndjson", ".jsonlines")),
+    "json": InputFormat("json_array", (".json",), role="table"),
+    "csv": InputFormat("delimited", (".csv", ".tsv", ".tab"), role="table"),
+    "text": InputFormat(
+        "text", (".txt", ".text", ".md", ".markdown", ".mdx", ".rst"), role="prose"
+    ),
+}
+UNREADABLE = {
+    "archive": "this is an archive; unpack it and give the folder",
+    "binary": "this is not text, Parquet, Arrow, JSON or CSV; convert it to one of them",
+}
+_ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar {0,2}\0", re.S)
+_NOT_TEXT = re.compile(rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a")
+_OPENS_RECORDS = re.compile(rb'\s*(\[\s*)?\{\s*"')
+
+
+def module_of(name: str) -> ModuleType:
+    """Imported only now, since pyarrow and orjson are slow to load or absent."""
+    return importlib.import_module(f"{__name__}.{FORMATS[name].module}")
+
+
+def format_by_name(path: str) -> str | None:
+    suffix = suffix_of(path)
+    return next((name for name, format in FORMATS.items() if suffix in format.suffixes), None)
+
+
+def is_binary(head: bytes) -> bool:
+    """Whether the first bytes show a file that is not text in any encoding."""
+    return bool(_format_by_magic(head) or _NOT_TEXT.match(head))
+
+
+def detect_format(path: str, head: bytes, expect_fields: bool = False) -> str:
+    """A key of FORMATS or of UNREADABLE."""
+    if certain := _format_by_magic(head):
+        return certain
+    named = format_by_name(path)
+    if named in ("json", "jsonl"):
+        return _json_layout(head)
+    if named and FORMATS[named].magic:
+        return _json_layout(head) if _OPENS_RECORDS.match(head) else named
+    if _NOT_TEXT.match(head) or (named is None and b"\0" in head[:8192]):
+        return "binary"
+    if _OPENS_RECORDS.match(head):
+        nameless = suffix_of(path).lstrip(".0123456789") in ("", "dat", "data")
+        lines = _first_lines(head)
+        if expect_fields or nameless or (len(lines) > 1 and all(map(_is_json, lines))):
+            return _json_layout(head) if expect_fields or named is None else named
+    return named or "text"
+
+
+def _format_by_magic(head: bytes) -> str | None:
+    found = (name for name, format in FORMATS.items() if head.startswith(format.magic))
+    return next(found, "archive" if _ARCHIVE.match(head) else None)
+
+
+def _json_layout(head: bytes) -> str:
+    """Tell a value on each line (jsonl) from an array, or values spread over lines (json)."""
+    lines = _first_lines(head)
+    if head.lstrip().startswith(b"["):
+        return "jsonl" if len(lines) > 1 and _is_json(lines[0]) else "json"
+    if b"\n" not in head and b"\r" in head:
+        return "json"
+    if len(lines) > 1 and lines[0].startswith(b"{") and not any(map(_is_json, lines)):
+        return "jsonl" if all(line.startswith(b'{"') for line in lines) else "json"
+    return "json" if lines[:1] == [b"{"] else "jsonl"
+
+
+def _first_lines(head: bytes) -> list[bytes]:
+    lines = head.split(b"\n", 50)
+    if len(lines) > 50 or len(head) >= HEAD_BYTES:
+        lines.pop()
+    return [line.strip() for line in lines if line.strip()][:2]
+
+
+def _is_json(line: bytes) -> bool:
+    import orjson
+
+    try:
+        return isinstance(orjson.loads(line), dict | list)
+    except orjson.JSONDecodeError:
+        return False

@@ -1,61 +1,81 @@
-"""Arrow's stream and file formats, in which `datasets.save_to_disk` and Feather write."""
+"""Arrow's stream and file formats, in which `datasets.save_to_disk` and Feather write.
+
+Parquet shares the way from record batches to rows.
+"""
 
 import contextlib
 import itertools
 import os
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill.io.files import FileRange
-from shardmill.readers.content import Content, as_file
-from shardmill.readers.formats.columns import (
-    first_line,
-    lost_rows,
-    raise_if_not_damage,
-    selector_for,
-    to_rows,
-)
+from shardmill.readers.content import FileContent, as_file
+from shardmill.readers.fields import Selector, TextField, choose_selector
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import DamagedFile, Rows
+from shardmill.readers.rows import (
+    BATCH_BYTES,
+    INVALID_TEXT,
+    MAX_ROW_BYTES,
+    TOO_LARGE,
+    DamagedFileError,
+    RowBatch,
+    Skip,
+    Unsanitized,
+    decode,
+    skipped_rows,
+)
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _MESSAGES_PER_MAP = 8
+_OFFSET_TYPES = {pa.string(): np.int32, pa.large_string(): np.int64}
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
+_BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def cut(whole: FileRange, head: bytes, piece_bytes: int) -> list[FileRange]:
-    """Cut a local file between record batches, unless they depend on a dictionary."""
+def split(
+    content: FileContent, whole_file: FileRange, options: ReadOptions, range_bytes: int
+) -> list[FileRange]:
+    """Split a local file between record batches, unless they depend on a dictionary."""
+    if content.file.is_remote:
+        return []
     edges = [0]
-    # What cannot be followed falls to the last piece, whose reader reports it.
+    # What cannot be followed falls to the last range, whose reader reports it.
     with contextlib.suppress(pa.ArrowException, OSError):
-        for kind, start in _messages(whole.file.path, _stream_start(head)):
+        for kind, start in _messages(content.file.path, _stream_start(content.head)):
             if kind == "dictionary":
                 return []
-            if start - edges[-1] >= piece_bytes and kind == "record batch":
+            if start - edges[-1] >= range_bytes and kind == "record batch":
                 edges.append(start)
     return [
-        FileRange(whole.input, whole.file, stop - start, "arrow", start, stop)
-        for start, stop in itertools.pairwise([*edges, whole.size])
+        FileRange(whole_file.input, whole_file.file, stop - start, "arrow", start, stop)
+        for start, stop in itertools.pairwise([*edges, whole_file.size])
     ]
 
 
-def read(content: Content, piece: FileRange, options: ReadOptions | None) -> Iterator[Rows]:
-    stream, done = as_file(_own_bytes(content, piece)), 0
+def read(
+    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
+) -> Iterator[RowBatch]:
+    wanted = None if all_fields else options
+    stream, done = as_file(_range_bytes(content, file_range)), 0
     try:
         stream.read(_stream_start(content.head))
         reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
         select = None
         for batch in reader:
             _validate(batch)
-            select = select or selector_for(reader.schema, options, content.file.path)
+            select = select or selector_for(reader.schema, wanted, content.file.path)
             yield from to_rows(batch, select, done, content.position())
             done += len(batch)
     except Exception as error:  # a builtin, since this may be closed while Python shuts down
-        if not isinstance(error, DamagedFile):
+        if not isinstance(error, DamagedFileError):
             raise_if_not_damage(error)
             problem = f"the Arrow data is truncated or damaged from here on ({first_line(error)})"
-            error = DamagedFile(problem)
-        yield lost_rows(error.as_skip(), done, content.file.size)
+            error = DamagedFileError(problem)
+        yield skipped_rows(error.as_skip(), done, content.file.size)
 
 
 def _validate(batch: pa.RecordBatch) -> None:
@@ -69,17 +89,17 @@ def _validate(batch: pa.RecordBatch) -> None:
                 raise
 
 
-def _own_bytes(content: Content, piece: FileRange) -> Iterator[bytes]:
-    """With the schema before them, the batches of a piece are a stream of their own."""
-    if piece.stop is None:
+def _range_bytes(content: FileContent, file_range: FileRange) -> Iterator[bytes]:
+    """With the schema before them, the batches of a range are a stream of their own."""
+    if file_range.stop is None:
         yield from content.chunks
         return
-    if piece.start:
-        with Content(piece.file) as beginning:
-            stream = beginning.as_file()
+    if file_range.start:
+        with FileContent(file_range.file) as beginning:
+            stream = beginning.decompress().as_file()
             stream.read(_stream_start(beginning.head))
             yield pa.ipc.read_message(stream).serialize().to_pybytes()
-    left = piece.stop - piece.start
+    left = file_range.stop - file_range.start
     while left > 0 and (chunk := next(content.chunks, None)) is not None:
         yield chunk[:left]
         left -= len(chunk)
@@ -105,3 +125,119 @@ def _messages(path: str, start: int) -> Iterator[tuple[str, int]]:
                     return
                 yield kind, start
                 start = source.tell()
+
+
+def selector_for(schema: pa.Schema, options: ReadOptions | None, path: str) -> Selector:
+    return choose_selector([{field.name: _example(field.type) for field in schema}], options, path)
+
+
+def to_rows(
+    batch: pa.RecordBatch, select: Selector, first: int, position: int
+) -> Iterator[RowBatch]:
+    """Convert a slice at a time, since one batch may hold gigabytes."""
+    column = None
+    if isinstance(select, TextField) and len(select.path) == 1:
+        column = batch.column(batch.schema.names.index(select.path[0]))
+    if column is not None and column.type in _OFFSET_TYPES and len(column):
+        slices = _texts(column)
+    else:
+        slices = _selected(batch, select)
+    for values, utf8 in slices:
+        end = first + len(values)
+        yield RowBatch(values, np.arange(first, end, dtype=np.int64), end, position, utf8=utf8)
+        first = end
+
+
+def first_line(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0].rstrip(". ")
+    return line[:120] if line.isprintable() else ascii(line[:120])
+
+
+def raise_if_not_damage(error: Exception) -> None:
+    """A failing disk or a lack of memory is no reason to skip rows."""
+    is_of_data = isinstance(error, pa.ArrowException | OSError | UnicodeDecodeError | EOFError)
+    if not is_of_data or isinstance(error, MemoryError) or getattr(error, "errno", None):
+        raise error
+
+
+def _texts(column: pa.Array) -> Iterator[tuple[list[Any], Any]]:
+    _, offset_buffer, data = column.buffers()
+    offsets = np.frombuffer(
+        offset_buffer, _OFFSET_TYPES[column.type], len(column) + 1 + column.offset
+    )
+    offsets = offsets[column.offset :].astype(np.int64)
+    start = 0
+    while start < len(column):
+        stop = int(np.searchsorted(offsets, offsets[start] + 2 * BATCH_BYTES, "right")) - 1
+        stop = max(stop, start + 1)
+        if offsets[stop] - offsets[start] > MAX_ROW_BYTES:
+            yield [TOO_LARGE], None
+        else:
+            utf8 = memoryview(data or b"").cast("B")[offsets[start] : offsets[stop]]
+            values = _to_python(column.slice(start, stop - start))
+            yield values, (utf8, offsets[start : stop + 1] - offsets[start])
+        start = stop
+
+
+def _selected(batch: pa.RecordBatch, select: Selector) -> Iterator[tuple[list[Any], None]]:
+    names = batch.schema.names
+    if select.paths is not None:
+        names = [name for name in names if any(name == path[0] for path in select.paths)]
+    columns = [batch.column(batch.schema.names.index(name)) for name in names]
+    row_bytes = sum(map(_expanded_bytes, columns)) // max(len(batch), 1)
+    step = min(max(BATCH_BYTES // max(row_bytes, 1), 1), 8192)
+    for start in range(0, len(batch), step):
+        if row_bytes > MAX_ROW_BYTES:
+            yield [TOO_LARGE], None
+            continue
+        cells = [_to_python(column.slice(start, step)) for column in columns]
+        rows = zip(*cells, strict=True) if cells else [()] * min(step, len(batch) - start)
+        yield [select(_record(names, row)) for row in rows], None
+
+
+def _expanded_bytes(column: pa.Array) -> int:
+    if pa.types.is_dictionary(column.type):
+        return column.dictionary.nbytes * len(column) // max(len(column.dictionary), 1)
+    return column.nbytes
+
+
+def _record(names: list[str], row: tuple[Any, ...]) -> Any:
+    record, clean = dict(zip(names, row, strict=True)), True
+    for name, value in record.items():
+        if type(value) is Skip:
+            return value
+        if type(value) is Unsanitized:
+            record[name], clean = value.value, False
+    return record if clean else Unsanitized(record)
+
+
+def _to_python(column: pa.Array) -> list[Any]:
+    try:
+        return column.to_pylist(maps_as_pydicts="lossy" if column.type.num_fields else None)
+    except UnicodeDecodeError:  # Parquet readers take a writer's word that strings are UTF-8
+        return [_one_value(scalar) for scalar in column]
+
+
+def _one_value(scalar: pa.Scalar) -> Any:
+    try:
+        return scalar.as_py(maps_as_pydicts="lossy")
+    except UnicodeDecodeError as error:
+        value = decode(error.object)
+        if isinstance(value, Skip) or not scalar.type.num_fields:
+            return value
+        return Skip(INVALID_TEXT, f"{INVALID_TEXT} (a surrogate in a nested field)")
+
+
+def _example(kind: pa.DataType) -> Any:
+    """A value of a column's type, by which the text field is chosen as it is for JSON."""
+    if pa.types.is_dictionary(kind):
+        return _example(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _example(kind.storage_type)
+    if pa.types.is_struct(kind):
+        return {field.name: _example(field.type) for field in kind}
+    if pa.types.is_null(kind):
+        return None
+    if kind.num_fields:
+        return []
+    return "" if kind in _STRINGS or kind in _BINARIES else 0

@@ -1,4 +1,4 @@
-"""JSON Lines. A piece holds the lines that begin after its start, up to and at its stop."""
+"""JSON Lines. A range holds the lines that begin after its start, up to and at its stop."""
 
 import functools
 import itertools
@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 import orjson
 
 from shardmill.io.files import FileRange, InputFile
-from shardmill.readers.content import Content, read_bytes
+from shardmill.io.inputs import read_bytes
+from shardmill.readers.content import FileContent
 from shardmill.readers.fields import Selector, choose_selector
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
@@ -18,12 +19,12 @@ from shardmill.readers.rows import (
     BLANK,
     MAX_NESTING,
     TOO_LARGE,
-    DamagedFile,
-    Entry,
-    LongRow,
-    Rows,
+    DamagedFileError,
+    ParsedRow,
+    RowBatch,
+    RowBuffer,
     Skip,
-    Unclean,
+    Unsanitized,
     decode,
     in_batches,
 )
@@ -34,19 +35,29 @@ _SAMPLE_BYTES = 1 << 18
 _LINE_BYTES = 4 * BATCH_BYTES  # a longer line is gathered in parts
 
 
-def read(content: Content, piece: FileRange, options: ReadOptions | None) -> Iterator[Rows]:
-    entries = _entries(content, piece.start, piece.stop)
-    if piece.format is None:
-        select, entries = choose_from_first(entries, options, piece.file.path)
+def split(
+    content: FileContent, whole_file: FileRange, options: ReadOptions, range_bytes: int
+) -> list[FileRange]:
+    return whole_file.split_evenly("jsonl", range_bytes)
+
+
+def read(
+    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
+) -> Iterator[RowBatch]:
+    wanted = None if all_fields else options
+    rows = _parse_rows(content, file_range.start, file_range.stop)
+    if file_range.format is None:
+        select, rows = choose_from_first(rows, wanted, file_range.file.path)
     else:
-        select = _selector_of(piece.file, options)
-    selected = ((number, select(value), size) for number, value, size in entries)
+        select = _selector_of(file_range.file, wanted)
+    selected = ((number, select(value), size) for number, value, size in rows)
     return in_batches(selected, content.position, "line")
 
 
-def lines_before(piece: FileRange) -> int:
-    lines, left = 1, piece.start
-    for chunk in read_bytes(piece.file):
+def rows_before(file_range: FileRange) -> int:
+    """Counting line feeds is much quicker than reading the rows."""
+    lines, left = 1, file_range.start
+    for chunk in read_bytes(file_range.file):
         lines += chunk.count(b"\n", 0, left)
         left -= len(chunk)
         if left <= 0:
@@ -64,12 +75,12 @@ def parse(data: bytes) -> Any:
     text = decode(data)
     if isinstance(text, Skip):
         return text
-    text = text.value if isinstance(text, Unclean) else text
+    text = text.value if isinstance(text, Unsanitized) else text
     text = text.lstrip("\ufeff")  # left by joining files that each had a BOM
     if not text.strip().strip("\x1a"):
         return BLANK
     try:
-        return Unclean(json.loads(text.rstrip("\r\n")))
+        return Unsanitized(json.loads(text.rstrip("\r\n")))
     except json.JSONDecodeError as error:
         reason = error.msg.removesuffix(" at")
         return Skip("malformed", f"malformed JSON ({reason} at character {error.pos + 1:,})")
@@ -80,55 +91,56 @@ def parse(data: bytes) -> Any:
 
 
 def choose_from_first(
-    entries: Iterator[Entry], options: ReadOptions | None, place: str
-) -> tuple[Selector, Iterator[Entry]]:
-    """Choose the text by the first records, and give back all the entries."""
-    sample: list[Entry] = []
+    rows: Iterator[ParsedRow], options: ReadOptions | None, path: str
+) -> tuple[Selector, Iterator[ParsedRow]]:
+    """Choose the text by the first records, and give back all the rows."""
+    sample: list[ParsedRow] = []
     held, damage = 0, None
     try:
-        for entry in entries:
-            sample.append(entry)
-            held += entry[2]
+        for row in rows:
+            sample.append(row)
+            held += row[2]
             if held >= _SAMPLE_BYTES or len(sample) >= _SAMPLE_ROWS:
                 break
-    except DamagedFile as error:
+    except DamagedFileError as error:
         damage = error
 
-    def replay() -> Iterator[Entry]:
+    def replay() -> Iterator[ParsedRow]:
         sample.reverse()
         while sample:
             yield sample.pop()
         if damage:
             raise damage
 
-    select = choose_selector((value for _, value, _ in sample), options, place)
-    return select, itertools.chain(replay(), entries)
+    select = choose_selector((value for _, value, _ in sample), options, path)
+    return select, itertools.chain(replay(), rows)
 
 
 @functools.lru_cache(maxsize=64)
 def _selector_of(file: InputFile, options: ReadOptions | None) -> Selector:
-    """All pieces of a file go by its first lines, so that they all choose the same field."""
-    with Content(file, likely_stop=_SAMPLE_BYTES) as content:
-        return choose_from_first(_entries(content, 0, None), options, file.path)[0]
+    """All ranges of a file go by its first lines, so that they all choose the same field."""
+    with FileContent(file, likely_stop=_SAMPLE_BYTES) as content:
+        rows = _parse_rows(content.decompress().decode("utf-8"), 0, None)  # only UTF-8 is split
+        return choose_from_first(rows, options, file.path)[0]
 
 
-def _entries(content: Content, start: int, stop: int | None) -> Iterator[Entry]:
+def _parse_rows(content: FileContent, start: int, stop: int | None) -> Iterator[ParsedRow]:
     stream = content.as_file()
     left = math.inf if stop is None else stop - content.offset
     if start:
         left -= _pass_line(stream, left)
     elif stop is not None:
-        left = max(left, 0)  # the first line is the first piece's, even behind a BOM
+        left = max(left, 0)  # the first line is the first range's, even behind a BOM
     for number in itertools.count():
         if left < 0 or not (line := stream.readline(_LINE_BYTES)):
             return
         if len(line) == _LINE_BYTES and not line.endswith(b"\n"):
-            row = _gather(stream, line)
-            if row.too_large:
-                yield number, TOO_LARGE, row.size
-                left -= row.size + _pass_line(stream, left - row.size)
+            buffer = _gather(stream, line)
+            if buffer.too_large:
+                yield number, TOO_LARGE, buffer.size
+                left -= buffer.size + _pass_line(stream, left - buffer.size)
                 continue
-            line = row.take() + stream.read(1)
+            line = buffer.take() + stream.read(1)
         size = len(line)
         left -= size
         value = parse(line)
@@ -136,17 +148,17 @@ def _entries(content: Content, start: int, stop: int | None) -> Iterator[Entry]:
         yield number, value, size
 
 
-def _gather(stream: BinaryIO, part: bytes) -> LongRow:
+def _gather(stream: BinaryIO, part: bytes) -> RowBuffer:
     """Read up to the end of a line, leaving its line feed unread."""
-    row = LongRow()
+    buffer = RowBuffer()
     while part:
-        row.add(part)
-        if row.too_large:
+        buffer.add(part)
+        if buffer.too_large:
             break
         ahead = stream.peek()  # type: ignore[attr-defined]
         end = ahead.find(b"\n")
         part = stream.read(len(ahead) if end < 0 else end)
-    return row
+    return buffer
 
 
 def _pass_line(stream: BinaryIO, limit: float) -> int:

@@ -1,4 +1,4 @@
-"""Parquet. A piece is a range of rows: whole row groups, or a slice of a giant one."""
+"""Parquet. A range is a range of rows: whole row groups, or a slice of a giant one."""
 
 import bisect
 import itertools
@@ -12,18 +12,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.io.files import FileRange, InputFile
-from shardmill.io.memo import Memo
-from shardmill.readers.content import Content, check_unchanged, is_seekable
+from shardmill.io.inputs import RangeReader, check_unchanged, is_seekable
+from shardmill.io.retries import SharedCache
+from shardmill.readers.content import FileContent
 from shardmill.readers.fields import Selector
-from shardmill.readers.formats.columns import (
-    first_line,
-    lost_rows,
-    raise_if_not_damage,
-    selector_for,
-    to_rows,
-)
+from shardmill.readers.formats.arrow import first_line, raise_if_not_damage, selector_for, to_rows
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import BATCH_BYTES, MAX_ROW_BYTES, TOO_LARGE, DamagedFile, Rows, Skip
+from shardmill.readers.rows import (
+    BATCH_BYTES,
+    MAX_ROW_BYTES,
+    TOO_LARGE,
+    DamagedFileError,
+    RowBatch,
+    Skip,
+    skipped_rows,
+)
 
 _BATCH_ROWS = 1024  # also bounds a batch of repeated documents, which the footer makes look small
 _SMALLEST_REMOTE_SLICE = 64 << 20  # each worker that shares a row group downloads it
@@ -31,6 +34,8 @@ _LARGEST_TAIL = 8 << 20
 
 
 class _Footer:
+    """A file's schema and row groups."""
+
     def __init__(self, source: Any) -> None:
         try:
             with pq.ParquetFile(source) as file:
@@ -38,7 +43,7 @@ class _Footer:
         except Exception as error:
             raise_if_not_damage(error)
             problem = f"this Parquet file is truncated or damaged ({first_line(error)})"
-            raise DamagedFile(problem) from None
+            raise DamagedFileError(problem) from None
         self.groups = [self.metadata.row_group(n) for n in range(self.metadata.num_row_groups)]
         self.starts = [0, *itertools.accumulate(group.num_rows for group in self.groups)]
         self._leaves = [
@@ -60,7 +65,7 @@ class _Footer:
 
 
 @dataclass
-class _Cursor:
+class _RowGroupCursor:
     """A row group that is partly decoded."""
 
     batches: Iterator[pa.RecordBatch]
@@ -68,58 +73,73 @@ class _Cursor:
     batch: pa.RecordBatch | None = None
 
 
-# A row group can only be decoded from its start. A worker therefore keeps its place in a giant
-# one between pieces, and passes through it once in all, not once for each piece.
-_paused: dict[tuple[InputFile, int, tuple[int, ...]], _Cursor] = {}
+# A row group can only be decoded from its start. A worker therefore keeps its position in a giant
+# one between ranges, and passes through it once in all, not once for each range.
+_paused: dict[tuple[InputFile, int, tuple[int, ...]], _RowGroupCursor] = {}
 
 
-def cut(whole: FileRange, piece_bytes: int) -> list[FileRange]:
+def split(
+    content: FileContent, whole_file: FileRange, options: ReadOptions, range_bytes: int
+) -> list[FileRange]:
     try:
-        footer = _footer_of(whole.file)
-    except DamagedFile:
+        footer = _footer_of(whole_file.file)
+    except DamagedFileError:
         return []  # for the reader to report, which knows whether to fail or skip
-    slice_bytes = max(piece_bytes, _SMALLEST_REMOTE_SLICE if whole.file.is_remote else 0)
+    slice_bytes = max(range_bytes, _SMALLEST_REMOTE_SLICE if whole_file.file.is_remote else 0)
     edges, held = {0, footer.starts[-1]}, 0
     for group, start in zip(footer.groups, footer.starts, strict=False):
-        if held + group.total_byte_size > piece_bytes:
+        if held + group.total_byte_size > range_bytes:
             edges.add(start)
             held = 0
         held += group.total_byte_size
         if group.total_byte_size > 2 * slice_bytes:
             count = min(group.total_byte_size // slice_bytes, group.num_rows)
             edges.update(start + group.num_rows * n // count for n in range(count))
-    share = [(row, whole.size * row // (footer.starts[-1] or 1)) for row in sorted(edges)]
+    share = [(row, whole_file.size * row // (footer.starts[-1] or 1)) for row in sorted(edges)]
     inside = edges.difference(footer.starts)
-    return [
-        FileRange(
-            whole.input,
-            whole.file,
-            end - begin,
-            "parquet",
-            start,
-            stop,
-            bool({start, stop} & inside),
-        )
-        for (start, begin), (stop, end) in itertools.pairwise(share)
-    ]
+    ranges = []
+    for (start, begin), (stop, end) in itertools.pairwise(share):
+        fields = end - begin, "parquet", start, stop, bool({start, stop} & inside)
+        ranges.append(FileRange(whole_file.input, whole_file.file, *fields))
+    return ranges
 
 
-def read(piece: FileRange, options: ReadOptions | None, copy: str | None = None) -> Iterator[Rows]:
-    if not piece.file.is_remote:
-        check_unchanged(piece.file)
+def read(
+    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
+) -> Iterator[RowBatch]:
+    """Parquet is read from its end, so what only comes as a stream is copied to disk first."""
+    wanted = None if all_fields else options
+    if file_range.format or (content.is_verbatim and is_seekable(file_range.file)):
+        content.close()
+        yield from _read_range(file_range, wanted)
+        return
+    with tempfile.NamedTemporaryFile(prefix="shardmill-") as copy:
+        try:
+            copy.writelines(content.chunks)
+        except DamagedFileError as damage:
+            yield skipped_rows(damage.as_skip(), 0, file_range.size)
+            return
+        copy.flush()
+        yield from _read_range(file_range, wanted, copy.name)
+
+
+def _read_range(
+    file_range: FileRange, options: ReadOptions | None, copy: str | None = None
+) -> Iterator[RowBatch]:
+    check_unchanged(file_range.file)
     try:
-        footer = _Footer(copy) if copy else _footer_of(piece.file)
-    except DamagedFile as damage:
-        yield lost_rows(damage.as_skip(), 0, piece.size)
+        footer = _Footer(copy) if copy else _footer_of(file_range.file)
+    except DamagedFileError as damage:
+        yield skipped_rows(damage.as_skip(), 0, file_range.size)
         return
-    stop = footer.starts[-1] if piece.stop is None else piece.stop
-    if stop == piece.start:
+    stop = footer.starts[-1] if file_range.stop is None else file_range.stop
+    if stop == file_range.start:
         return
-    select = selector_for(footer.schema, options, piece.file.path)
+    select = selector_for(footer.schema, options, file_range.file.path)
     columns = footer.columns(select)
-    first = bisect.bisect_right(footer.starts, piece.start) - 1
+    first = bisect.bisect_right(footer.starts, file_range.start) - 1
     groups = range(first, bisect.bisect_left(footer.starts, stop))
-    source = copy or _open(piece.file, _byte_ranges(footer, groups, columns))
+    source = copy or _open(file_range.file, _byte_ranges(footer, groups, columns))
     reader = pq.ParquetFile(
         source,
         metadata=footer.metadata,
@@ -128,31 +148,17 @@ def read(piece: FileRange, options: ReadOptions | None, copy: str | None = None)
         page_checksum_verification=True,
     ).reader
     for group in groups:
-        rows = range(max(footer.starts[group], piece.start), min(footer.starts[group + 1], stop))
-        for row, batch in _read_group(piece.file, footer, reader, group, columns, rows):
-            done = row - piece.start
+        rows = range(
+            max(footer.starts[group], file_range.start), min(footer.starts[group + 1], stop)
+        )
+        for row, batch in _read_group(file_range.file, footer, reader, group, columns, rows):
+            done = row - file_range.start
             count = batch.rows if isinstance(batch, Skip) else len(batch)
-            position = piece.size * (done + count) // (stop - piece.start)
+            position = file_range.size * (done + count) // (stop - file_range.start)
             if isinstance(batch, Skip):
-                yield lost_rows(batch, done, position)
+                yield skipped_rows(batch, done, position)
             else:
                 yield from to_rows(batch, select, done, position)
-
-
-def read_whole(content: Content, piece: FileRange, options: ReadOptions | None) -> Iterator[Rows]:
-    """Parquet is read from its end, so what only comes as a stream is copied to disk first."""
-    if content.is_verbatim and is_seekable(piece.file):
-        content.close()
-        yield from read(piece, options)
-        return
-    with tempfile.NamedTemporaryFile(prefix="shardmill-") as copy:
-        try:
-            copy.writelines(content.chunks)
-        except DamagedFile as damage:
-            yield lost_rows(damage.as_skip(), 0, piece.size)
-            return
-        copy.flush()
-        yield from read(piece, options, copy.name)
 
 
 def _read_group(
@@ -172,7 +178,7 @@ def _read_group(
         if cursor is None or cursor.row > row:
             count = min(max(BATCH_BYTES * stored.num_rows // max(size, 1), 1), _BATCH_ROWS)
             batches = reader.iter_batches(count, [group], columns, use_threads=False)
-            cursor = _Cursor(batches, footer.starts[group])
+            cursor = _RowGroupCursor(batches, footer.starts[group])
         while row < rows.stop:
             while cursor.batch is None or cursor.row + len(cursor.batch) <= row:
                 cursor.row += 0 if cursor.batch is None else len(cursor.batch)
@@ -198,15 +204,11 @@ def _read_footer(file: InputFile) -> _Footer:
     return _Footer(_open(file, [(file.size - tail, file.size)]))
 
 
-_footer_of = Memo(_read_footer, size=8)
+_footer_of = SharedCache(_read_footer, size=8)
 
 
 def _open(file: InputFile, wanted: list[tuple[int, int]]) -> Any:
-    if not file.is_remote:
-        return pa.OSFile(os.fsencode(file.path))
-    from shardmill.io.ranges import RangeReader
-
-    return RangeReader(file, wanted)
+    return RangeReader(file, wanted) if file.is_remote else pa.OSFile(os.fsencode(file.path))
 
 
 def _byte_ranges(footer: _Footer, groups: range, columns: list[int]) -> list[tuple[int, int]]:

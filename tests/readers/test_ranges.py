@@ -1,4 +1,4 @@
-"""However a file is cut into pieces, its documents and their row numbers are the same."""
+"""However a file is cut into ranges, its documents and their row numbers are the same."""
 
 import gc
 import json
@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_documents
+from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 
 sizes = st.integers(1, 60)
@@ -18,13 +18,13 @@ sizes = st.integers(1, 60)
 
 @pytest.fixture(scope="module")
 def new_file(tmp_path_factory):
-    return lambda name, data: write(tmp_path_factory.mktemp("pieces") / name, data)
+    return lambda name, data: write(tmp_path_factory.mktemp("ranges") / name, data)
 
 
 @given(st.lists(st.none() | st.text(min_size=1)), st.sampled_from(["", "\ufeff"]), sizes)
-def test_json_lines(new_file, texts, mark, piece_bytes):
+def test_json_lines(new_file, texts, mark, range_bytes):
     data = "\n".join("" if text is None else json.dumps({"text": text}) for text in texts)
-    result = read(new_file("a.jsonl", mark + data), piece_bytes=piece_bytes)
+    result = read(new_file("a.jsonl", mark + data), range_bytes=range_bytes)
     expected = [(line, text) for line, text in enumerate(texts, 1) if text]
     assert list(zip(result.rows, result.texts, strict=True)) == expected
 
@@ -35,9 +35,9 @@ def test_json_lines(new_file, texts, mark, piece_bytes):
     st.sampled_from(["\n", "\n\n", "aba", "\n--\n", "-"]),
     st.integers(1, 12),
 )
-def test_separated_text(new_file, parts, separator, piece_bytes):
+def test_separated_text(new_file, parts, separator, range_bytes):
     text = "".join(parts)
-    result = read(new_file("a.txt", text), separator=separator, piece_bytes=piece_bytes)
+    result = read(new_file("a.txt", text), separator=separator, range_bytes=range_bytes)
     stretches = re.split(separator.replace("\n", "\r?\n"), text)
     expected = [(row, text) for row, text in enumerate(stretches, 1) if text.strip("\r\n")]
     assert list(zip(result.rows, result.texts, strict=True)) == expected
@@ -53,16 +53,16 @@ def test_separated_text(new_file, parts, separator, piece_bytes):
     ids=["parquet", "arrow stream", "arrow file"],
 )
 @given(st.lists(st.none() | st.text(), min_size=1, max_size=50), sizes, st.integers(1, 500))
-def test_columns(new_file, save, texts, group_rows, piece_bytes):
+def test_columns(new_file, save, texts, group_rows, range_bytes):
     path = new_file("data", save({"text": texts}, group_rows))
-    result = read(path, piece_bytes=piece_bytes)
+    result = read(path, range_bytes=range_bytes)
     expected = [(row, text) for row, text in enumerate(texts, 1) if text]
     assert list(zip(result.rows, result.texts, strict=True)) == expected
 
 
-def test_all_pieces_choose_the_field_by_the_first_lines(new_file):
+def test_all_ranges_choose_the_field_by_the_first_lines(new_file):
     path = new_file("a.jsonl", jsonl(["a"] * 1000, "content") + '{"text": "b", "content": "a"}\n')
-    assert read(path, piece_bytes=2000).texts == ["a"] * 1001
+    assert read(path, range_bytes=2000).texts == ["a"] * 1001
 
 
 @pytest.mark.parametrize(
@@ -76,32 +76,32 @@ def test_all_pieces_choose_the_field_by_the_first_lines(new_file):
     ],
     ids=["jsonl", "text", "row groups", "one row group", "arrow"],
 )
-def test_a_big_file_gives_even_pieces_whose_batches_never_vary(new_file, save):
+def test_a_big_file_gives_even_ranges_whose_batches_never_vary(new_file, save):
     texts, options = noise(12_000), ReadOptions(separator="\n")
     [file] = find_inputs([new_file(*save(texts))])
-    pieces = list(plan_pieces([file], options, 3 << 20))
-    forwards = [list(read_documents(piece, options)) for piece in pieces]
-    backwards = [list(read_documents(piece, options)) for piece in reversed(pieces)][::-1]
+    ranges = list(plan_ranges([file], options, 3 << 20))
+    forwards = [list(read_documents(file_range, options)) for file_range in ranges]
+    backwards = [list(read_documents(file_range, options)) for file_range in reversed(ranges)][::-1]
 
     def contents(reading):
         return [batch.texts for batches in reading for batch in batches]
 
     assert contents(forwards) == contents(backwards)
     assert [text for batch in contents(forwards) for text in batch] == texts
-    assert len(pieces) >= 3
+    assert len(ranges) >= 3
     assert max(map(len, contents(forwards))) <= 2200
-    assert sum(piece.size for piece in pieces) == file.size
+    assert sum(file_range.size for file_range in ranges) == file.size
     assert sum(b.input_bytes for batches in forwards for b in batches) > 0.99 * file.size
 
 
-def test_a_piece_leaves_nothing_behind(new_file):
+def test_a_range_leaves_nothing_behind(new_file):
     options = ReadOptions()
     files = find_inputs([new_file("a.jsonl", jsonl(noise(3000)))])
     gc.disable()  # a worker makes few objects, so its collector seldom runs
     tracemalloc.start()
     try:
-        for piece in plan_pieces(files, options, 50_000):
-            assert sum(batch.rows_read for batch in read_documents(piece, options))
+        for file_range in plan_ranges(files, options, 50_000):
+            assert sum(batch.rows_read for batch in read_documents(file_range, options))
         assert tracemalloc.get_traced_memory()[0] < 1 << 20
     finally:
         tracemalloc.stop()

@@ -2,22 +2,24 @@
 
 Only the brackets and quotes are followed here. Each element then goes to the same parser as a
 line of JSONL, so the two agree on everything, and one bad element does not spoil the others.
+A streaming parser such as ijson stops for good at one, and refuses NaN.
 """
 
 import re
 from collections.abc import Iterator
 
-from shardmill.readers.content import Content
+from shardmill.io.files import FileRange
+from shardmill.readers.content import FileContent
 from shardmill.readers.formats.json_lines import TOO_DEEP, choose_from_first, parse
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
     BATCH_BYTES,
     MAX_NESTING,
     TOO_LARGE,
-    DamagedFile,
-    Entry,
-    LongRow,
-    Rows,
+    DamagedFileError,
+    ParsedRow,
+    RowBatch,
+    RowBuffer,
     Skip,
     in_batches,
 )
@@ -28,13 +30,16 @@ _STRUCTURE = re.compile(rb'["\[\]{}]')
 _END_OF_WORD = re.compile(rb"[,\]\n]")
 
 
-def read(content: Content, options: ReadOptions | None) -> Iterator[Rows]:
-    select, entries = choose_from_first(_entries(content), options, content.file.path)
-    selected = ((number, select(value), size) for number, value, size in entries)
+def read(
+    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
+) -> Iterator[RowBatch]:
+    wanted = None if all_fields else options
+    select, rows = choose_from_first(_parse_rows(content), wanted, content.file.path)
+    selected = ((number, select(value), size) for number, value, size in rows)
     return in_batches(selected, content.position, "row")
 
 
-def _entries(content: Content) -> Iterator[Entry]:
+def _parse_rows(content: FileContent) -> Iterator[ParsedRow]:
     scanner = _Scanner(content.chunks)
     number, in_array = 0, False
     while first := scanner.next_byte():
@@ -52,7 +57,9 @@ def _entries(content: Content) -> Iterator[Entry]:
         scanner.finish_value()
         number += 1
     if in_array:
-        raise DamagedFile(f"the file is truncated: it ends on line {scanner.line()} with no ']'")
+        raise DamagedFileError(
+            f"the file is truncated: it ends on line {scanner.line()} with no ']'"
+        )
 
 
 class _Scanner:
@@ -84,14 +91,14 @@ class _Scanner:
                 return TOO_DEEP
             if complete and row is None:
                 return self._data[start : self.at]
-            row = row or LongRow()
+            row = row or RowBuffer()
             row.add(self._data[start : self.at])
             if row.too_large:
                 return TOO_LARGE
             if complete or (not (more := self._refill()) and is_word):
                 return row.take()
             if not more:
-                raise DamagedFile(
+                raise DamagedFileError(
                     "the file ends inside this value: it is truncated, or lacks a quote"
                 )
 

@@ -1,4 +1,4 @@
-"""Text: a document for each file, or for each stretch between separators."""
+"""Text: a document for each file, or for each segment between separators."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,8 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.files import FileRange, InputFile
-from shardmill.readers.content import CHUNK_BYTES, Content, read_bytes
+from shardmill.io.inputs import CHUNK_BYTES, read_bytes
+from shardmill.readers.content import FileContent
 from shardmill.readers.fields import Selector
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.rows import (
@@ -14,9 +15,9 @@ from shardmill.readers.rows import (
     EMPTY,
     MAX_ROW_BYTES,
     TOO_LARGE,
-    Entry,
-    LongRow,
-    Rows,
+    ParsedRow,
+    RowBatch,
+    RowBuffer,
     Skip,
     decode,
     in_batches,
@@ -25,26 +26,36 @@ from shardmill.readers.rows import (
 _TOO_LARGE = Skip(TOO_LARGE.reason, f"{TOO_LARGE.problem}; cut the file with --separator")
 
 
+def split(
+    content: FileContent, whole_file: FileRange, options: ReadOptions, range_bytes: int
+) -> list[FileRange]:
+    return [] if options.separator is None else whole_file.split_evenly("text", range_bytes)
+
+
 def read(
-    content: Content, piece: FileRange, options: ReadOptions, whole_records: bool
-) -> Iterator[Rows]:
-    if not whole_records and (options.chat or options.template is not None):
+    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
+) -> Iterator[RowBatch]:
+    if not all_fields and (options.chat or options.template is not None):
         flag = "--chat" if options.chat else "--template"
         raise ShardmillError(
-            f"{piece.file.path} is plain text, but {flag} needs fields: give JSON, Parquet or CSV"
+            f"{content.file.path} is plain text, but {flag} needs fields: give JSON, Parquet or CSV"
         )
-    entries = _whole(content) if options.separator is None else _cut(content, piece, options)
-    if whole_records:
+    rows = (
+        _single_document(content)
+        if options.separator is None
+        else _separated(content, file_range, options)
+    )
+    if all_fields:
         as_record = Selector()
-        entries = ((number, as_record(value), size) for number, value, size in entries)
-    return in_batches(entries, content.position, "row")
+        rows = ((number, as_record(value), size) for number, value, size in rows)
+    return in_batches(rows, content.position, "row")
 
 
-def _whole(content: Content) -> Iterator[Entry]:
+def _single_document(content: FileContent) -> Iterator[ParsedRow]:
     if content.is_verbatim and content.file.size > MAX_ROW_BYTES:
         yield 0, _TOO_LARGE, 0
         return
-    row = LongRow()
+    row = RowBuffer()
     for chunk in content.chunks:
         row.add(chunk)
         if row.too_large:
@@ -53,11 +64,13 @@ def _whole(content: Content) -> Iterator[Entry]:
     yield 0, _decode(row.take()), row.size
 
 
-def _cut(content: Content, piece: FileRange, options: ReadOptions) -> Iterator[Entry]:
+def _separated(
+    content: FileContent, file_range: FileRange, options: ReadOptions
+) -> Iterator[ParsedRow]:
     separator = _Separator(options.separator or "")
-    stretches = separator.split(_own_bytes(content, piece, separator))
+    segments = separator.split(_range_bytes(content, file_range, separator))
     number = -1
-    for text, ending in stretches:
+    for text, ending in segments:
         if text is None:
             value: Any = _TOO_LARGE
         elif not text and not ending:  # what follows the last separator
@@ -70,17 +83,21 @@ def _cut(content: Content, piece: FileRange, options: ReadOptions) -> Iterator[E
         yield number, value, BATCH_BYTES if text is None else len(text) + len(ending)
 
 
-def _own_bytes(content: Content, piece: FileRange, separator: "_Separator") -> Iterator[bytes]:
-    """The bytes from the first boundary after the piece's start to the first after its stop."""
-    if piece.stop is None:
+def _range_bytes(
+    content: FileContent, file_range: FileRange, separator: "_Separator"
+) -> Iterator[bytes]:
+    """The bytes from the first boundary after the range's start to the first after its stop."""
+    if file_range.stop is None:
         yield from content.chunks
         return
     begin = (
-        separator.boundary(piece.file, piece.start, piece.stop) if piece.start else content.offset
+        separator.boundary(file_range.file, file_range.start, file_range.stop)
+        if file_range.start
+        else content.offset
     )
     if begin is None:
         return
-    end = separator.boundary(piece.file, piece.stop) or piece.file.size
+    end = separator.boundary(file_range.file, file_range.stop) or file_range.file.size
     position = content.offset
     for chunk in content.chunks:
         yield chunk[max(begin - position, 0) : max(end - position, 0)]
@@ -96,12 +113,12 @@ class _Separator:
         self._bytes = unescape(typed).replace("\r\n", "\n").encode(errors="surrogateescape")
         lines = map(re.escape, self._bytes.split(b"\n"))
         self._pattern = re.compile(b"(%s)" % rb"\r?\n".join(lines))
-        self._foreign = re.compile(b"[^%s]" % re.escape(self._bytes + b"\r"))
-        self._reach = 2 * len(self._bytes)
+        self._other_byte = re.compile(b"[^%s]" % re.escape(self._bytes + b"\r"))
+        self._max_match = 2 * len(self._bytes)
 
     def split(self, chunks: Iterable[bytes]) -> Iterator[tuple[bytes | None, bytes]]:
-        """Each stretch and the separator after it. A stretch that is too large comes as None."""
-        row, tail = LongRow(), b""
+        """Each segment and the separator after it. A segment that is too large comes as None."""
+        row, tail = RowBuffer(), b""
         for chunk in chunks:
             *parts, tail = self._split(tail + chunk)
             if parts and row.size:
@@ -109,12 +126,12 @@ class _Separator:
                 row.add(parts[0])
                 if not refused:
                     yield None if row.too_large else row.take(), parts[1]
-                row, parts = LongRow(), parts[2:]
+                row, parts = RowBuffer(), parts[2:]
             yield from zip(parts[::2], parts[1::2], strict=True)
-            if len(tail) > CHUNK_BYTES + self._reach:
+            if len(tail) > CHUNK_BYTES + self._max_match:
                 refused = row.too_large
-                row.add(tail[: -self._reach])
-                tail = tail[-self._reach :]
+                row.add(tail[: -self._max_match])
+                tail = tail[-self._max_match :]
                 if row.too_large and not refused:
                     yield None, b""
         if not row.too_large:
@@ -122,33 +139,33 @@ class _Separator:
             yield None if row.too_large else row.take(), b""
 
     def boundary(self, file: InputFile, offset: int, stop: int | None = None) -> int | None:
-        """Where a stretch begins after `offset`, exactly as a reader from the start would cut.
+        """Where a segment begins after `offset`, exactly as a reader from the start would cut.
 
         In a run of blank lines, which ones pair up depends on where the run began. So the
         search starts at a byte that is part of no separator. It gives up with None once it is
         sure to find the same boundary as a search from `stop`.
         """
-        data, in_step = b"", False
+        data, is_aligned = b"", False
         for chunk in read_bytes(file, offset):
             data += chunk
-            if not in_step:
-                foreign = self._foreign.search(data)
-                passed, in_step = (foreign.start(), True) if foreign else (len(data), False)
+            if not is_aligned:
+                other = self._other_byte.search(data)
+                passed, is_aligned = (other.start(), True) if other else (len(data), False)
                 data, offset = data[passed:], offset + passed
             if match := self._pattern.search(data):
                 return offset + match.end()
-            if stop is not None and self._foreign.search(data, max(stop - offset, 0)):
+            if stop is not None and self._other_byte.search(data, max(stop - offset, 0)):
                 return None
-            passed = max(len(data) - self._reach, 0)
+            passed = max(len(data) - self._max_match, 0)
             data, offset = data[passed:], offset + passed
         return None
 
     def _split(self, data: bytes) -> list[bytes]:
         if b"\r" in data:
             return self._pattern.split(data)
-        stretches = data.split(self._bytes)  # several times as fast as the pattern
-        parts = [self._bytes] * (2 * len(stretches) - 1)
-        parts[::2] = stretches
+        segments = data.split(self._bytes)  # several times as fast as the pattern
+        parts = [self._bytes] * (2 * len(segments) - 1)
+        parts[::2] = segments
         return parts
 
 

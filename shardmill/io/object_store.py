@@ -1,0 +1,111 @@
+"""S3, and any other store that fsspec knows."""
+
+import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from shardmill.errors import ShardmillError
+from shardmill.io.files import InputFile, changed_error, without_secrets
+from shardmill.io.retries import TransientError, retried
+
+_BLOCK_BYTES = 8 << 20
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
+# Cloudflare's R2 refuses an upload whose parts differ in size.
+_S3_OPTIONS = {"fixed_upload_size": True, "use_listings_cache": False}
+
+
+@contextmanager
+def connect(url: str) -> Iterator[tuple[Any, str]]:
+    """The fsspec file system of a URL, and the path within it.
+
+    What fails in the block comes out as an OSError with the file's name, or a ShardmillError.
+    """
+    import fsspec
+
+    scheme, shown = url.partition("://")[0], without_secrets(url)
+    is_s3 = scheme in ("s3", "s3a")
+    try:
+        store, path = fsspec.url_to_fs(url, **(_S3_OPTIONS if is_s3 else {}))
+    except (ImportError, ValueError) as error:
+        advice = "pip install 'shardmill[s3]'" if is_s3 else error
+        raise ShardmillError(f"{shown} needs a driver: {advice}") from None
+    try:
+        store.invalidate_cache()
+        yield store, path
+    except OSError as error:
+        error.strerror = error.strerror or str(error)
+        error.filename = error.filename or shown
+        raise
+    except Exception as error:
+        if type(error).__name__ == "NoCredentialsError":
+            raise ShardmillError(
+                f"{shown}: no credentials. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY; for a public bucket, set FSSPEC_S3_ANON=true"
+            ) from None
+        if type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp")):
+            raise TransientError(f"{shown}: {error}") from None
+        raise
+
+
+def version_of(info: dict[str, Any]) -> str:
+    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+
+
+def list_files(url: str) -> list[InputFile]:
+    """One file, those that match a glob, or all below a prefix."""
+
+    def ask() -> list[InputFile]:
+        with _reading(url) as (store, path):
+            if glob.has_magic(path):
+                found = store.glob(path, detail=True)
+            elif (info := store.info(path))["type"] == "file":
+                found = {path: info}
+            else:
+                found = store.find(path, detail=True)
+        # fsspec leaves the user and host out of the paths of some stores, such as SFTP.
+        prefix = url[: url.rindex(path)] if path in url else url.partition("://")[0] + "://"
+        return [
+            InputFile(without_secrets(prefix + name), info["size"], version_of(info), prefix + name)
+            for name, info in sorted(found.items())
+            if info["type"] == "file" and not name.endswith("/")  # a console's mark for a folder
+        ]
+
+    return retried(ask, without_secrets(url), first_contact=True)
+
+
+def fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
+    stop = min(stop, file.size)
+    for offset in range(start, stop, _BLOCK_BYTES):
+        with _reading(file.address) as (store, path):
+            try:
+                block = store.cat_file(path, start=offset, end=min(offset + _BLOCK_BYTES, stop))
+            finally:  # asked afterwards, so that no byte of a newer file gets through
+                store.invalidate_cache(path)
+                info = store.info(path)
+                if (info["size"], version_of(info)) != (file.size, file.version):
+                    raise changed_error(file)
+        yield block
+
+
+def serves_ranges(file: InputFile) -> bool:
+    return True
+
+
+@contextmanager
+def _reading(url: str) -> Iterator[tuple[Any, str]]:
+    """`connect` for inputs. No OSError comes out, since a reader would take it for damage."""
+    shown = without_secrets(url)
+    try:
+        with connect(url) as connection:
+            yield connection
+    except (ShardmillError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise ShardmillError(f"{shown}: no such file, folder or bucket") from None
+    except PermissionError as error:
+        problem = f"access denied ({error.strerror}). Check the credentials"
+        raise ShardmillError(f"{shown}: {problem}") from None
+    except Exception as error:  # each store's client has exceptions of its own
+        reason = getattr(error, "strerror", None) or str(error)
+        raise TransientError(" ".join(reason.split())[:200] or type(error).__name__) from None

@@ -1,0 +1,88 @@
+"""Which files make up a dataset on the Hugging Face Hub."""
+
+import os
+import re
+
+from shardmill.errors import ShardmillError
+from shardmill.io import hub
+from shardmill.io.console import say
+from shardmill.io.files import InputFile, glob_root
+from shardmill.readers.folders import choose_remote_files
+
+_DATASET = re.compile(
+    rf"hf:{hub.REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
+)
+
+
+def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[InputFile]:
+    """The files of a Hub dataset that match a glob, sorted by path."""
+    from fsspec.utils import glob_translate
+
+    folder = glob_root(pattern)
+    recursive = "/" in pattern[len(folder) + 1 :] or "**" in pattern
+    matches = re.compile(glob_translate(pattern)).match
+    with hub.explained(repo):
+        files = hub.list_files(repo, hub.resolve_revision(repo, revision), folder, recursive)
+    found = [files[path] for path in sorted(files) if matches(path)]
+    if not found:
+        raise ShardmillError(f"no file of the Hub dataset {repo} matches {pattern}")
+    return found
+
+
+def dataset_inputs(source: str) -> list[InputFile]:
+    """Resolve hf:org/name[@revision][:config[:split]], or hf://datasets/org/name/glob."""
+    if (match := hub.FILE_URL.fullmatch(source)) and match["path"]:
+        if not match["path"].endswith("/"):
+            return hub_inputs(match["repo"], match["path"], match["revision"])
+        below = hub_inputs(match["repo"], match["path"] + "**", match["revision"])
+        root = f"hf://datasets/{match['repo']}@{hub.commit_of(below[0])}/{match['path']}"
+        return choose_remote_files(below, root, source)
+    match = match or _DATASET.fullmatch(source)
+    if not match:
+        raise ShardmillError(f"{source}: write a Hub dataset as hf:org/name[:config[:split]]")
+    repo, config, split = (match.groupdict().get(key) for key in ("repo", "config", "split"))
+    assert repo
+    with hub.explained(repo):
+        commit = hub.resolve_revision(repo, match["revision"])
+        paths = _pick_split(_files_by_split(repo, commit, config or None), split, source)
+        folder = os.path.commonpath([os.path.dirname(path) for path in paths])
+        files = hub.list_files(repo, commit, folder, recursive=True)
+    return [files[path] for path in paths]
+
+
+def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
+    """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
+    import datasets
+
+    # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
+    repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
+    # It would also report each look-up to a host other than the endpoint.
+    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        builder = datasets.load_dataset_builder(repo_path, config, revision=commit)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
+    splits = {}
+    for split, urls in (builder.config.data_files or {}).items():
+        matches = [hub.FILE_URL.fullmatch(url) for url in urls]
+        if not all(match and match["repo"] == repo for match in matches):
+            raise ShardmillError(
+                f"the card of the Hub dataset {repo} names files that lie elsewhere. "
+                "Give their addresses as sources"
+            )
+        splits[str(split)] = [match["path"] for match in matches if match]
+    return splits
+
+
+def _pick_split(splits: dict[str, list[str]], split: str | None, source: str) -> list[str]:
+    if split is None:
+        split = next(iter(splits)) if len(splits) == 1 else "train"
+        if others := [name for name in splits if name != split and split in splits]:
+            say(f"{source}: reading the split {split}, and not {', '.join(others)}")
+    if not splits.get(split):
+        raise ShardmillError(
+            f"{source} has no split {split!r}. "
+            f"Name one as hf:org/name:config:split, from: {', '.join(splits)}"
+        )
+    return splits[split]
