@@ -40,7 +40,7 @@ def plan_ranges(
 def read_documents(file_range: FileRange, options: ReadOptions) -> Iterator[DocumentBatch]:
     """Read a range in batches of about a megabyte of text."""
     end = position = 0
-    for rows in _read_rows(file_range, options, all_fields=False):
+    for rows in read_rows(file_range, options, all_fields=False):
         reached = max(position, min(rows.position, file_range.size))
         batch = to_documents(rows, rows.end - end, reached - position)
         if batch.problems and options.on_error == "fail":
@@ -51,7 +51,7 @@ def read_documents(file_range: FileRange, options: ReadOptions) -> Iterator[Docu
 
 def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[list[dict[str, Any]]]:
     """Read rows with all their fields. A document of a text file comes as {"text": ...}."""
-    for rows in _read_rows(file_range, options, all_fields=True):
+    for rows in read_rows(file_range, options, all_fields=True):
         records = []
         for number, value in zip(rows.numbers.tolist(), rows.values, strict=True):
             if not isinstance(value, Skip):
@@ -60,6 +60,22 @@ def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[list[d
                 raise bad_row_error(file_range, options, rows.unit, number, value.problem)
         if records:
             yield records
+
+
+def read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
+    """Read a range's rows, bad ones too: the text of each, or with `all_fields` its record."""
+    reuse_link(file_range.file, file_range.link)
+    with FileContent(file_range.file, file_range.start, file_range.stop) as content:
+        name = file_range.format or _detect(content, options)
+        if name in UNREADABLE:
+            yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
+            return
+        if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
+            content.decompress().decode("utf-8")  # to pass a byte order mark
+        for rows in module_of(name).read(content, file_range, options, all_fields):
+            if encoding := content.named_encoding:
+                rows.values = [_blame_encoding(value, encoding) for value in rows.values]
+            yield rows
 
 
 def bad_row_error(
@@ -78,21 +94,6 @@ def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> lis
         return []
     split = getattr(module_of(name), "split", None)
     return split(content, whole_file, options, range_bytes) if split else []
-
-
-def _read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
-    reuse_link(file_range.file, file_range.link)
-    with FileContent(file_range.file, file_range.start, file_range.stop) as content:
-        name = file_range.format or _detect(content, options)
-        if name in UNREADABLE:
-            yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
-            return
-        if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
-            content.decompress().decode("utf-8")  # to pass a byte order mark
-        for rows in module_of(name).read(content, file_range, options, all_fields):
-            if encoding := content.named_encoding:
-                rows.values = [_blame_encoding(value, encoding) for value in rows.values]
-            yield rows
 
 
 def _detect(content: FileContent, options: ReadOptions) -> str:
@@ -122,7 +123,8 @@ def _rows_before(file_range: FileRange, options: ReadOptions) -> int:
     if shortcut := getattr(module_of(file_range.format), "rows_before", None):
         return shortcut(file_range)
     before = replace(file_range, start=0, stop=file_range.start)
-    return max((rows.end for rows in _read_rows(before, options, all_fields=False)), default=0)
+    return max((rows.end for rows in read_rows(before, options, all_fields=False)), default=0)
 
 
 bad_row = bad_row_error  # MOVED: shardmill.readers.bad_row_error
+_read_rows = lambda part, options, whole_records: read_rows(part, options, whole_records)  # noqa: E731  # MOVED: shardmill.readers.reading.read_rows, with all_fields=

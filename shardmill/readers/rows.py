@@ -195,3 +195,4 @@ def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> 
 
 
 Unclean = Unsanitized  # MOVED: shardmill.readers.rows.Unsanitized
+Rows = RowBatch  # MOVED: shardmill.readers.rows.RowBatch
