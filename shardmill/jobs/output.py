@@ -2,35 +2,33 @@
 
 import json
 import os
-import re
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import DRAFT_SUFFIX
 from shardmill.io.console import say
-from shardmill.io.folder import Folder, is_remote, shown
+from shardmill.io.folder import is_remote, shown
 from shardmill.jobs.changes import changes
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import JOURNAL, read_journal
 from shardmill.jobs.orders import PARTS
-from shardmill.shards.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.discover import find_shards
+from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import (
-    INDEX,
-    JOB,
-    NAME,
-    REPORT,
-    TOKENIZER,
+    INDEX_DIR,
+    JOB_FILE,
+    MANIFEST_FILE,
+    TOKENIZER_DIR,
     Manifest,
     ShardEntry,
+    leaves_folder,
     read_manifest,
 )
-from shardmill.shards.writer import Writer
+from shardmill.shards.writer import matching_files
 
 _VERSION = 1
 _DOOMED = "doomed.json"  # what is being deleted, so that a kill midway leaves nothing unowned
 _FAILED = "failed"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocabulary.json")
-_FIXED_NAMES = (NAME, REPORT, *(f"{TOKENIZER}/{name}" for name in _TOKENIZER_FILES))
 
 
 class Output:
@@ -54,10 +52,9 @@ class Output:
             find_shards(writer.folder.path(writer.name) if writer.is_single_file else writer.path)
         except ShardmillError as error:
             raise ShardmillError(f"{error}, with --overwrite") from None
-        present = {f"{INDEX}/{name}" for name in (writer.meta_dir / INDEX).listing()[0]}
+        present = {f"{INDEX_DIR}/{name}" for name in (writer.meta_dir / INDEX_DIR).listing()[0]}
         present.update(filter(writer.meta_dir.stat, manifest.files))
-        sidecars = [shard.sidecar(kind) for shard in manifest.shards for kind in shard.sidecars]
-        if missing := sorted({*sidecars, *manifest.files} - present):
+        if missing := sorted(set(manifest.meta_files()) - present):
             place = shown(writer.meta_dir.path(missing[0]))
             raise ShardmillError(f"{place} is missing. Copy it again, or add --overwrite")
         return manifest
@@ -67,9 +64,11 @@ class Output:
         writer, ours = self._writer, self._old_files()
         if not writer.is_single_file and os.path.isfile(writer.folder.location):
             raise ShardmillError(f"{writer.path} is a file, and the output must be a folder")
-        wanted = _files_like(writer, writer.file_pattern)
+        wanted = writer.existing_files(writer.file_pattern)
         self._check_not_inputs(wanted | ours)
-        others = set() if writer.is_single_file else _matching(writer.folder, ".*") - wanted - ours
+        others = (
+            set() if writer.is_single_file else matching_files(writer.folder, ".*") - wanted - ours
+        )
         if shards := sorted(place for place in others if place.endswith(SHARD_ENDINGS)):
             say(f"warning: {shown(shards[0])} stays, but this folder will open as the new dataset")
         for place in sorted(wanted - ours):
@@ -85,7 +84,7 @@ class Output:
         """Keep what the same job left unfinished, and clear away anything else. Needs the lock."""
         if not self._can_resume():
             self._clear()
-        self._work.write(JOB, self._description())
+        self._work.write(JOB_FILE, self._description())
         names = self._work.listing()[0]
         self._work.remove([_FAILED, *(name for name in names if name.endswith(DRAFT_SUFFIX))])
 
@@ -101,12 +100,12 @@ class Output:
 
     def tidy(self) -> None:
         meta_dir = self._writer.meta_dir
-        for folder in (self._work, meta_dir / INDEX, meta_dir / TOKENIZER, meta_dir):
+        for folder in (self._work, meta_dir / INDEX_DIR, meta_dir / TOKENIZER_DIR, meta_dir):
             folder.remove_if_empty()
 
     def _can_resume(self) -> bool:
         old = self._old_job()
-        if old is None or self._writer.meta_dir.stat(NAME) or self._work.stat(_DOOMED):
+        if old is None or self._writer.meta_dir.stat(MANIFEST_FILE) or self._work.stat(_DOOMED):
             return False
         found = changes(self._job, old["command"], old["settings"], old["inputs"])
         plan = (old["version"], old["piece_bytes"], old["file_pattern"])
@@ -115,7 +114,7 @@ class Output:
         if not found:
             return not (self._overwrite and old["engine"] != self._engine)
         if self._has_progress() and not self._overwrite:
-            has_shards = bool(_matching(self._writer.folder, old["file_pattern"]))
+            has_shards = bool(matching_files(self._writer.folder, old["file_pattern"]))
             if has_shards or not self._work.stat(_FAILED):
                 raise self._refusal("holds an unfinished job", found)
             say(f"the last try failed before its first shard: starting again ({found[0]})")
@@ -129,8 +128,8 @@ class Output:
         self._work.write(_DOOMED, json.dumps(names).encode())
         for name in (JOURNAL, PARTS):
             (self._work / name).remove_tree()
-        self._work.write(JOB, self._description())
-        writer.meta_dir.remove([NAME])
+        self._work.write(JOB_FILE, self._description())
+        writer.meta_dir.remove([MANIFEST_FILE])
         writer.folder.remove(names)
         self._work.remove([_DOOMED])
 
@@ -138,22 +137,20 @@ class Output:
         """Where earlier jobs wrote at this output."""
         writer = self._writer
         doomed = json.loads(self._work.read_if_present(_DOOMED) or b"[]")
-        found = {writer.folder.path(name) for name in doomed if not _leads_out(name)}
+        found = {writer.folder.path(name) for name in doomed if not leaves_folder(name)}
         if old := self._old_job():
-            found |= _files_like(writer, old["file_pattern"])
+            found |= writer.existing_files(old["file_pattern"])
             if writer.is_single_file and not self._may_have_written(old):
-                found -= _matching(writer.folder, old["file_pattern"])
+                found -= matching_files(writer.folder, old["file_pattern"])
         try:
             manifest = read_manifest(writer.meta_dir)
         except ShardmillError:
             if not self._overwrite:
                 raise
-            return found | _files_like(writer, writer.file_pattern)
+            return found | writer.existing_files(writer.file_pattern)
         if manifest:
-            found |= {writer.meta_dir.path(name) for name in (NAME, *manifest.files)}
-            for shard in manifest.shards:
-                found |= {writer.meta_dir.path(shard.sidecar(kind)) for kind in shard.sidecars}
-                found |= {writer.folder.path(name) for name in (shard.file, *shard.companions)}
+            found.update(map(writer.meta_dir.path, [MANIFEST_FILE, *manifest.meta_files()]))
+            found.update(map(writer.folder.path, manifest.data_files()))
         return found
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
@@ -170,7 +167,7 @@ class Output:
 
     def _old_job(self) -> dict[str, Any] | None:
         try:
-            return json.loads(self._work.read_if_present(JOB) or b"null")
+            return json.loads(self._work.read_if_present(JOB_FILE) or b"null")
         except ValueError:
             return None
 
@@ -201,21 +198,6 @@ class Output:
             f"{self._writer.path} {fault}: {'; '.join(found)}. "
             "Write somewhere else, or add --overwrite to replace it"
         )
-
-
-def _files_like(writer: Writer, pattern: str) -> set[str]:
-    """The files that exist, of all that a job whose shards match `pattern` may write."""
-    fixed = {writer.meta_dir.path(name) for name in _FIXED_NAMES if writer.meta_dir.stat(name)}
-    sidecars = _matching(writer.meta_dir / INDEX, rf"{pattern}\.(starts|origins|mask)")
-    return fixed | sidecars | _matching(writer.folder, pattern)
-
-
-def _matching(folder: Folder, pattern: str) -> set[str]:
-    return {folder.path(name) for name in folder.listing()[0] if re.fullmatch(pattern, name)}
-
-
-def _leads_out(name: str) -> bool:
-    return name.startswith("/") or ".." in name.split("/")
 
 
 def _identity(place: str) -> str | tuple[int, int]:

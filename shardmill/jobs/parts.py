@@ -9,14 +9,13 @@ import numpy as np
 
 from shardmill.jobs.job import Encoded
 from shardmill.jobs.orders import Part, Segment
-from shardmill.shards.checksums import SummedFile, checksum
-from shardmill.shards.manifest import ORIGIN
+from shardmill.shards.manifest import ORIGIN, ChecksumWriter, checksum
 from shardmill.shards.writer import Chunk, Writer
 
 
 class PartWriter:
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._tokens = SummedFile(file), 0
+        self._file, self._tokens = ChecksumWriter(file), 0
         self._masks: list[np.ndarray] = []
         self._starts: list[np.ndarray] = []
         self._origins: list[np.ndarray] = []

@@ -20,7 +20,7 @@ from shardmill.jobs.output import Output
 from shardmill.jobs.schedule import Schedule
 from shardmill.jobs.watch import Watch
 from shardmill.jobs.worker import Worker
-from shardmill.shards.manifest import INDEX, Manifest, ShardEntry
+from shardmill.shards.manifest import INDEX_DIR, Manifest, ShardEntry
 
 _INPUT_WORTH_A_WORKER = 2 << 20  # on less, loading the tokenizer takes longer than the work
 
@@ -78,7 +78,7 @@ def run_job(
 
 def _resume(job: Job) -> Ledger:
     writer, ledger = job.writer, Ledger(job)
-    files, sidecars = writer.folder.listing()[0], (writer.meta_dir / INDEX).listing()[0]
+    files, sidecars = writer.folder.listing()[0], (writer.meta_dir / INDEX_DIR).listing()[0]
 
     def is_still_true(fact: Step | ShardEntry) -> bool:
         return isinstance(fact, Step) or (

@@ -1,4 +1,9 @@
-"""Token shards on disk: finding them, telling what they hold, reading and writing them."""
+"""Token shards: finding them, telling what they hold, reading and writing them.
+
+A *shard* is a file of tokens in one of the `formats`, and our *manifest* lists a dataset's shards.
+`discover` turns a path into a `ShardSet`, whose files read as one `Stream`. `identity` settles the
+vocabulary and delimiters. `documents` reads documents in order, and a `Dataset` at random.
+"""
 
 from shardmill.shards.dataset import Dataset, open_dataset
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, names_keywords, reworded
 from shardmill.io.console import say_once
 from shardmill.io.folder import is_remote
 from shardmill.shards.discover import find_shards, split_by_name
@@ -24,6 +24,7 @@ from shardmill.tokenizer import Tokenizer, TokenizerLike
 _PROBE_TOKENS = 1024
 
 
+@names_keywords({"--tokenizer": "tokenizer="})
 def open_dataset(
     path: str | os.PathLike[str],
     split: str = "train",
@@ -34,21 +35,49 @@ def open_dataset(
 ) -> "Dataset":
     """Open a dataset, one shard, or the newest dataset in a folder, in any known format.
 
-    `tokenizer`, `dtype` and `delimiter` are for shards that do not say these themselves.
+    Args:
+        path: A dataset's folder, a shard, or a folder of datasets.
+        split: `"train"` or `"val"`.
+        tokenizer: Anything that `load_tokenizer` takes, for shards that do not name theirs.
+        dtype: `"uint16"` or `"uint32"`, for shards with no header.
+        delimiter: The name or id of the token between documents, or `"none"`, if it is unusual.
+
+    >>> import shardmill
+    >>> data = shardmill.open("shards/web")
+    >>> data.split
+    'train'
+    >>> len(data) > 0 and data.num_tokens > len(data)
+    True
     """
     if is_remote(os.fspath(path)):
         raise ShardmillError(f"{path}: shards are read at random, so copy them to a disk first")
     shards = find_shards(path, dtype)
     if shards.gap:
         say_once(f"{shards.path} seems to lack {shards.gap}: reading the rest as one stream")
-    identity = identify(shards, Hints(tokenizer, delimiter))
+    identity = identify(shards, Hints(tokenizer, delimiter, flag=reworded("--tokenizer")))
     if identity.basis == "guess":
         say_once(f"{shards.path} does not name its vocabulary: it is taken to be {identity.name}")
     return Dataset(shards, identity, split)
 
 
 class Dataset:
-    """Get one from `shardmill.open`. Its length counts the documents that begin in the split."""
+    """One split of a dataset, as a sequence of documents. Get one from `shardmill.open`.
+
+    Its length counts the documents that begin in the split, and each item is a document's tokens.
+
+    Attributes:
+        path, split, splits: Where it lies, which split this is, and which there are.
+        num_tokens: The tokens in the split, with delimiters.
+        delimiter, delimiter_side: The id between documents, or None, and where it stands:
+            `"before"`, `"after"`, `"both"` or `"none"`.
+
+    >>> import shardmill
+    >>> data = shardmill.open("shards/web")
+    >>> int(data[0][0]) == data.delimiter
+    True
+    >>> data.text(0) == data.tokenizer.decode(data[0][1:])
+    True
+    """
 
     def __init__(
         self, shards: ShardSet, identity: Identity, split: str, span: range | None = None
@@ -65,10 +94,8 @@ class Dataset:
         self.path = Path(shards.location)
         self.split, self.splits = split, shards.splits
         self.num_tokens = len(self._span)
-        self.delimiter, self.delimiter_side = (
-            identity.delimiters.delimiter,
-            identity.delimiters.side,
-        )
+        self.delimiter = identity.delimiters.delimiter
+        self.delimiter_side = identity.delimiters.side
 
     def __repr__(self) -> str:
         return f"<Dataset {self._all.path}, {self.split}: {self.num_tokens:,} tokens>"
@@ -89,6 +116,7 @@ class Dataset:
         return (self[document] for document in range(len(self)))
 
     def text(self, document: int) -> str:
+        """A document's text, without its delimiter."""
         tokens, delimiters = self[document], self._identity.delimiters
         if len(tokens) and tokens[0] == delimiters.bos_id:
             tokens = tokens[1:]
@@ -97,7 +125,7 @@ class Dataset:
         return self.tokenizer.decode(tokens)
 
     def origin(self, document: int) -> str:
-        """The file and row that a document came from, or else its place in its shard."""
+        """The file and row that a document came from, or else its position in its shard."""
         return self._shards.origin(self._span.start + self._bounds(document)[0])
 
     @property
@@ -132,11 +160,13 @@ class Dataset:
         if shards.manifest and not self._is_section and records[0].first_token == 0:
             return sidecar_stream(records, "starts")
         reader, span = DocumentReader(shards, self._identity.delimiters), self._span
-        return _spooled(starts - span.start for starts in reader.all_starts(span.start, span.stop))
+        return _in_temporary_file(
+            starts - span.start for starts in reader.all_starts(span.start, span.stop)
+        )
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the checksums, or where no manifest has them, of three stretches of each shard."""
+        """Of the checksums, or where no manifest has them, of three samples of each shard."""
         hasher = xxhash.xxh3_128(repr((self._span.start, self._span.stop)).encode())
         for shard, edge in zip(self._shards.shards, self._shards.edges, strict=False):
             if shard.record:
@@ -163,7 +193,7 @@ class Dataset:
         return edges[0], edges[1]
 
 
-def _spooled(chunks: Iterable[np.ndarray]) -> Stream:
+def _in_temporary_file(chunks: Iterable[np.ndarray]) -> Stream:
     """An index in a temporary file: the data's folder may be read-only, and memory stays flat."""
     descriptor, name = tempfile.mkstemp(prefix="shardmill-", suffix=".starts")
     try:
@@ -173,10 +203,10 @@ def _spooled(chunks: Iterable[np.ndarray]) -> Stream:
         os.unlink(name)
         raise
     stream = Stream([Extent(Path(name), 0, length)], np.dtype("<i8"))
-    weakref.finalize(stream, _remove_if_mine, Path(name), os.getpid())
+    weakref.finalize(stream, _remove_if_owner, Path(name), os.getpid())
     return stream
 
 
-def _remove_if_mine(path: Path, owner: int) -> None:
+def _remove_if_owner(path: Path, owner: int) -> None:
     if os.getpid() == owner:  # not a forked child
         path.unlink(missing_ok=True)

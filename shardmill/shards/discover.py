@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +13,21 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.io.console import say_once
 from shardmill.io.folder import Folder, Stat, folder_at, parent_and_name, shown
-from shardmill.shards.formats import bare, llmc
-from shardmill.shards.manifest import JOB, META_DIR_SUFFIX, NAME, WORK, Manifest, read_manifest
-from shardmill.shards.shard import Record, Shard, companion_names, inspect_shard, recorded_shard
+from shardmill.shards.formats import FORMATS, SHARD_ENDINGS, companion_names, detect_shard, raw
+from shardmill.shards.formats.base import Shard, check_length
+from shardmill.shards.manifest import (
+    JOB_FILE,
+    MANIFEST_FILE,
+    META_DIR_SUFFIX,
+    WORK_DIR,
+    ShardRecord,
+    read_manifest,
+)
 from shardmill.shards.shard_set import ShardSet
 
 # With no header, no index and no such ending, a file of tokens is like any other binary file.
-_BARE_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)
-SHARD_ENDINGS = (".bin", ".npy", ".ds")  # such a file is a shard, or else an error
-_LEFTOVER = re.compile(r"\..*|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload))")
+_RAW_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)
+_TEMPORARY_NAME = re.compile(r"\..*|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload))")
 _NUMBERED = re.compile(r"(.*_(?:train|val)_)(\d{6})(\..*)")
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
@@ -32,13 +38,13 @@ def find_shards(
     location: str | os.PathLike[str], dtype: str | np.dtype | None = None, *, descend: bool = True
 ) -> ShardSet:
     """A shard, a folder of shards or, with `descend`, the newest dataset in a folder of them."""
-    given = None if dtype is None else _token_type(dtype)
+    given = None if dtype is None else _parse_dtype(dtype)
     parent, name = parent_and_name(location)
     prefix = name.removesuffix(".idx")
     if name and parent.stat(f"{prefix}.idx") and not os.path.exists(parent.path(prefix)):
         name = f"{prefix}.bin"  # Megatron's users name a pair by its prefix
     if name and parent.stat(name):
-        found = ShardSet(parent.path(name), parent, [_lone_shard(parent, name, given)])
+        found = ShardSet(parent.path(name), parent, [_single_shard(parent, name, given)])
     else:
         _refuse_unfinished(parent / f"{name}{META_DIR_SUFFIX}")
         folder = folder_at(location)
@@ -55,70 +61,74 @@ def split_by_name(name: str) -> str:
     return _SPLITS[words[-1]] if words else "train"
 
 
-def _token_type(dtype: str | np.dtype) -> np.dtype:
+def _parse_dtype(dtype: str | np.dtype) -> np.dtype:
     with contextlib.suppress(TypeError):
         if np.dtype(dtype) in (np.uint16, np.uint32):
             return np.dtype(dtype)
     raise ShardmillError(f"the dtype of shards is uint16 or uint32, not {dtype!r}")
 
 
-def _lone_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
+def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
     names = (name, *companion_names(name))
     files = {found: stat for found in names if (stat := folder.stat(found))}
     if manifest := read_manifest(folder):
-        for record in _records(folder, manifest):
+        for record in manifest.records(folder):
             if record.entry.file == name:
-                return replace(recorded_shard(folder, record, files[name]), split="train")
+                return replace(_recorded_shard(folder, record, files[name]), split="train")
     shard = _with_own_manifest(folder, name, files[name])
-    return shard or inspect_shard(folder, name, files, dtype)
+    return shard or detect_shard(folder, name, files, dtype)
 
 
 def _with_own_manifest(folder: Folder, name: str, stat: Stat) -> Shard | None:
     meta_dir = folder / f"{name}{META_DIR_SUFFIX}"
     if manifest := read_manifest(meta_dir):
-        record = next(_records(meta_dir, manifest))
-        return replace(recorded_shard(folder, record, stat), name=name)
+        record = next(manifest.records(meta_dir))
+        return replace(_recorded_shard(folder, record, stat), name=name)
     _refuse_unfinished(meta_dir)
     return None
 
 
-def _records(meta_dir: Folder, manifest: Manifest) -> Iterator[Record]:
-    before: Counter[str] = Counter()
-    for entry in manifest.shards:
-        yield Record(meta_dir, manifest, entry, before[entry.split])
-        before[entry.split] += entry.tokens
+def _recorded_shard(folder: Folder, record: ShardRecord, stat: Stat | None) -> Shard:
+    entry, manifest = record.entry, record.manifest
+    path = shown(folder.path(entry.file))
+    if manifest.shard_format not in FORMATS:
+        raise ShardmillError(f"{path} was written by a newer shardmill: upgrade to read it")
+    if stat is None:
+        raise ShardmillError(f"{path} is missing: the manifest lists it. Copy or make it again")
+    check_length(path, stat.size, entry.bytes, "the manifest", "bytes")
+    dtype = np.dtype(manifest.dtype)
+    offset = entry.bytes - entry.tokens * dtype.itemsize
+    layout = (manifest.shard_format, dtype, entry.tokens, offset, entry.split)
+    return Shard(entry.file, stat, *layout, index=record, record=record)
 
 
 def _in_folder(folder: Folder, dtype: np.dtype | None) -> ShardSet | None:
     files, subfolders = folder.listing()
-    if NAME in files and (manifest := read_manifest(folder)):
-        records = _records(folder, manifest)
-        shards = [
-            recorded_shard(folder, record, files.get(record.entry.file)) for record in records
-        ]
+    if MANIFEST_FILE in files and (manifest := read_manifest(folder)):
+        records = manifest.records(folder)
+        shards = [_recorded_shard(folder, r, files.get(r.entry.file)) for r in records]
         return ShardSet(folder.location, folder, shards)
-    if WORK in subfolders:
+    if WORK_DIR in subfolders:
         _refuse_unfinished(folder)
-    homes = {
-        name.removesuffix(META_DIR_SUFFIX) for name in subfolders if name.endswith(META_DIR_SUFFIX)
-    }
-    for name in homes.difference(files, [""]):
+    meta_dirs = [name for name in subfolders if name.endswith(META_DIR_SUFFIX)]
+    with_meta_dir = {name.removesuffix(META_DIR_SUFFIX) for name in meta_dirs}
+    for name in with_meta_dir.difference(files, [""]):
         _refuse_unfinished(folder / f"{name}{META_DIR_SUFFIX}")
 
     shards = []
     for name in sorted(files, key=_natural_order):
-        shard = _with_own_manifest(folder, name, files[name]) if name in homes else None
+        shard = _with_own_manifest(folder, name, files[name]) if name in with_meta_dir else None
         if shard is None and _holds_tokens(folder, name, files):
-            shard = inspect_shard(folder, name, files, dtype)
+            shard = detect_shard(folder, name, files, dtype)
         if shard is not None:
             shards.append(replace(shard, split=split_by_name(name)))
     if not shards:
         return None
-    _account_for_the_rest(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
+    _report_unused(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
     return _as_one_stream(folder, shards)
 
 
-def _account_for_the_rest(folder: Folder, names: list[str], shards: list[Shard]) -> None:
+def _report_unused(folder: Folder, names: list[str], shards: list[Shard]) -> None:
     for name in os.listdir(folder.location) if os.path.isdir(folder.location) else ():
         if name.lower().endswith(SHARD_ENDINGS) and not os.path.exists(folder.path(name)):
             raise ShardmillError(f"{shown(folder.path(name))} is a link to a file that is gone")
@@ -131,17 +141,17 @@ def _account_for_the_rest(folder: Folder, names: list[str], shards: list[Shard])
 
 
 def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
-    place = shown(folder.location)
+    path = shown(folder.location)
     held_out = [shard.name for shard in shards if shard.split == "test"]
     if held_out and any(re.search("train", shard.name, re.IGNORECASE) for shard in shards):
-        say_once(f"{place}: passed over {', '.join(held_out[:3])}, as a test split")
+        say_once(f"{path}: passed over {', '.join(held_out[:3])}, as a test split")
         shards = [shard for shard in shards if shard.split != "test"]
     shards = [replace(s, split="train") if s.split == "test" else s for s in shards]
     for shard in shards:
         if (shard.format, shard.dtype) != (shards[0].format, shards[0].dtype):
             kinds = [f"{s.name} is {s.format} {s.dtype}" for s in (shards[0], shard)]
             raise ShardmillError(
-                f"{place} mixes formats, or a file is damaged: {', but '.join(kinds)}. "
+                f"{path} mixes formats, or a file is damaged: {', but '.join(kinds)}. "
                 "Keep each dataset in a folder of its own"
             )
     shards.sort(key=lambda shard: shard.split != "val")
@@ -149,16 +159,16 @@ def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
 
 
 def _holds_tokens(folder: Folder, name: str, files: Mapping[str, Stat]) -> bool:
-    if _LEFTOVER.fullmatch(name):
+    if _TEMPORARY_NAME.fullmatch(name):
         return False
     if name.lower().endswith(SHARD_ENDINGS):
         return True
     if any(companion in files and companion != name for companion in companion_names(name)):
         return True
-    head = folder.read(name, 0, min(llmc.HEADER_BYTES, files[name].size))
-    if head.startswith(b"\x93NUMPY") or llmc.has_magic(head):
+    head = folder.read(name, 0, min(1024, files[name].size))
+    if any(head.startswith(format.magic) for format in FORMATS.values()):
         return True
-    return bool(head and _BARE_NAME.fullmatch(name)) and not bare.other_format(head)
+    return bool(head and _RAW_NAME.fullmatch(name)) and not raw.other_format(head)
 
 
 def _first_gap(names: list[str]) -> str | None:
@@ -177,35 +187,35 @@ def _first_gap(names: list[str]) -> str | None:
 
 
 def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> ShardSet:
-    place, (files, names) = shown(folder.location), folder.listing()
+    path, (files, names) = shown(folder.location), folder.listing()
     if not files and not names and not os.path.isdir(folder.location):
-        raise ShardmillError(f"{place}: no such file or folder")
+        raise ShardmillError(f"{path}: no such file or folder")
     names = [name for name in names if not name.startswith(".")]
-    finished = {name: stat for name in names if (stat := (folder / name).stat(NAME))}
+    finished = {name: stat for name in names if (stat := (folder / name).stat(MANIFEST_FILE))}
     if finished and not (descend and os.path.isdir(folder.location)):
-        raise ShardmillError(f"{place} is a folder of datasets. Name one: {', '.join(finished)}")
+        raise ShardmillError(f"{path} is a folder of datasets. Name one: {', '.join(finished)}")
     for name in sorted(finished, key=lambda name: -int(finished[name].version)):
         if found := _in_folder(folder / name, dtype):
-            say_once(f"using {found.path}, the newest finished dataset in {place}")
+            say_once(f"using {found.path}, the newest finished dataset in {path}")
             return found
     for name in names:
         _refuse_unfinished(folder / name)
     others = [found for name in names if descend and (found := _in_folder(folder / name, dtype))]
     if len(others) == 1:
-        say_once(f"using {others[0].path}, the only dataset in {place}")
+        say_once(f"using {others[0].path}, the only dataset in {path}")
         return others[0]
     if others:
-        raise ShardmillError(f"{place} holds several datasets. Name one, such as {others[0].path}")
-    advice = "Name the subfolder that has them" if names else "Make some with `python -m prep`"
-    raise ShardmillError(f"{place} has no token shards. {advice}")
+        raise ShardmillError(f"{path} holds several datasets. Name one, such as {others[0].path}")
+    advice = "Name the subfolder that has them" if names else "Make some with `shardmill prep`"
+    raise ShardmillError(f"{path} has no token shards. {advice}")
 
 
 def _refuse_unfinished(meta_dir: Folder) -> None:
-    if meta_dir.stat(f"{WORK}/{JOB}") and not meta_dir.stat(NAME):
-        place = shown(meta_dir.location)
+    if meta_dir.stat(f"{WORK_DIR}/{JOB_FILE}") and not meta_dir.stat(MANIFEST_FILE):
+        path = shown(meta_dir.location)
         raise ShardmillError(
-            f"{place.removesuffix(META_DIR_SUFFIX)} is unfinished: its job is running, or was stopped. "
-            f"Run the same command again to finish it, or delete {place} to give it up"
+            f"{path.removesuffix(META_DIR_SUFFIX)} is unfinished: its job is running, or was "
+            f"stopped. Run the same job again to finish it, or delete {path} to give it up"
         )
 
 

@@ -1,4 +1,4 @@
-"""Reads any shards as one stream of documents, a stretch at a time."""
+"""Any shards as one stream of documents, found by an index or by their delimiters."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.shards.delimiters import Delimiters
 from shardmill.shards.shard_set import ShardSet
+from shardmill.shards.stream import Stream
+from shardmill.tokenizer.tokenizer import first_invalid_id
 
 BATCH_TOKENS = 1 << 18
 MAX_DOCUMENT_TOKENS = 500_000_000
@@ -17,13 +18,54 @@ _SCAN_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
+class Delimiters:
+    """The token before each document and the one after it. Either may be absent."""
+
+    bos_id: int | None = None
+    eos_id: int | None = None
+
+    @classmethod
+    def on_side(cls, side: str, delimiter: int | None) -> "Delimiters":
+        bos_id = delimiter if side in ("before", "both") else None
+        return cls(bos_id, delimiter if side in ("after", "both") else None)
+
+    @property
+    def delimiter(self) -> int | None:
+        return self.eos_id if self.bos_id is None else self.bos_id
+
+    @property
+    def side(self) -> str:
+        if self.bos_id is None:
+            return "none" if self.eos_id is None else "after"
+        return "before" if self.eos_id is None else "both"
+
+    def scan(self, stream: Stream, start: int, stop: int) -> np.ndarray:
+        """Where the documents begin that begin from `start` up to `stop`."""
+        if self.side == "none":
+            return np.zeros(int(start == 0 < stop), np.int64)
+        overlap = min(start, 1)
+        tokens = stream.read(start - overlap, stop)
+        if self.eos_id is None:
+            return np.flatnonzero(tokens[overlap:] == self.bos_id) + start
+        begins = np.empty(len(tokens), bool)
+        begins[:1] = self.bos_id is None
+        np.equal(tokens[:-1], self.eos_id, out=begins[1:])
+        if self.bos_id == self.eos_id:
+            begins[:1] = True
+            begins &= tokens == self.bos_id
+        elif self.bos_id is not None:
+            begins |= tokens == self.bos_id
+        return np.flatnonzero(begins[overlap:]) + start
+
+
+@dataclass(frozen=True)
 class DocumentSpan:
     """Consecutive documents. Without its delimiters, the i-th is `tokens[starts[i]:stops[i]]`."""
 
-    edges: np.ndarray  # where they begin in the stream, and where the last one ends
-    tokens: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
+    edges: np.ndarray  # (documents + 1,): where they begin in the stream, and where the last ends
+    tokens: np.ndarray  # (tokens,)
+    starts: np.ndarray  # (documents,)
+    stops: np.ndarray  # (documents,)
     opens: bool  # False if the first one began before the stream did
     closes: bool  # False if the last one goes on after it
 
@@ -33,22 +75,21 @@ class DocumentSpan:
 
     @property
     def begins(self) -> np.ndarray:
+        """(documents,): whether each begins here, and is not the rest of an earlier one."""
         return np.arange(len(self.starts)) >= (not self.opens)
 
     def first_outside(self, vocab_size: int) -> int | None:
         """The offset of the first token that is no id of a vocabulary."""
-        tokens = self.tokens
-        is_negative = tokens.dtype.kind == "i" and tokens.min(initial=0) < 0
-        if is_negative or int(tokens.max(initial=0)) >= vocab_size:
-            return int(np.argmax((tokens < 0) | (tokens >= vocab_size)))
-        return None
+        return first_invalid_id(self.tokens, vocab_size)
 
 
 @dataclass(frozen=True)
 class DocumentReader:
+    """Reads shards in order, a batch of documents at a time."""
+
     shards: ShardSet
     delimiters: Delimiters
-    has_whole_ends: bool = False  # by the user's word
+    assume_complete: bool = False  # the user says that the first and last documents are complete
 
     @property
     def length(self) -> int:
@@ -92,49 +133,44 @@ class DocumentReader:
     def _span(self, edges: np.ndarray) -> DocumentSpan:
         tokens = self.shards.tokens.read(int(edges[0]), int(edges[-1]))
         starts, stops = edges[:-1] - edges[0], edges[1:] - edges[0]
-        if self.delimiters.bos_id is not None and len(tokens):
-            starts += (starts < stops) & (
-                tokens.take(starts, mode="clip") == self.delimiters.bos_id
-            )
-        if self.delimiters.eos_id is not None and len(tokens):
-            stops -= (starts < stops) & (
-                tokens.take(stops - 1, mode="clip") == self.delimiters.eos_id
-            )
-        lacks_head, lacks_tail = self._cut_ends
+        bos_id, eos_id = self.delimiters.bos_id, self.delimiters.eos_id
+        if bos_id is not None and len(tokens):
+            starts += (starts < stops) & (tokens.take(starts, mode="clip") == bos_id)
+        if eos_id is not None and len(tokens):
+            stops -= (starts < stops) & (tokens.take(stops - 1, mode="clip") == eos_id)
+        lacks_head, lacks_tail = self._partial_ends
         opens = not (lacks_head and edges[0] == 0)
         closes = not (lacks_tail and edges[-1] == self.length)
         return DocumentSpan(edges, tokens, starts, stops, opens, closes)
 
     @cached_property
-    def _cut_ends(self) -> tuple[bool, bool]:
+    def _partial_ends(self) -> tuple[bool, bool]:
         """Whether the stream begins, and ends, in the middle of a document.
 
         A delimiter on one side shows only one end. The other is then taken to be like it, so that
         moving delimiters to the other side neither adds one nor drops one.
         """
-        shards, eos_id = self.shards, self.delimiters.eos_id
-        if self.has_whole_ends or (shards.has_index and not shards.shards[-1].record):
+        shards, bos_id, eos_id = self.shards, self.delimiters.bos_id, self.delimiters.eos_id
+        if self.assume_complete or (shards.has_index and not shards.shards[-1].record):
             return False, False
         lacks_head = not len(self.starts(0, 1))
         if eos_id is None:
             record = shards.shards[-1].record
-            runs_on = record.runs_on() if record else None
-            return lacks_head, lacks_head if runs_on is None else runs_on
+            continues = record.continues_in_next_shard() if record else None
+            return lacks_head, lacks_head if continues is None else continues
         lacks_tail = bool(shards.tokens.read(self.length - 1, self.length)[0] != eos_id)
-        is_unseen = (
-            self.delimiters.side == "after" and shards.is_single_file and not shards.has_index
-        )
-        return lacks_head or (is_unseen and lacks_tail), lacks_tail
+        is_head_hidden = bos_id is None and shards.is_single_file and not shards.has_index
+        return lacks_head or (is_head_hidden and lacks_tail), lacks_tail
 
     def _end_of(self, start: int, position: int) -> int:
-        look = 1 << 12
+        window = 1 << 12
         while position < self.length:
             if position - start > MAX_DOCUMENT_TOKENS:
                 raise ShardmillError(
                     f"{self.shards.describe(start)}: a document may have at most "
                     f"{MAX_DOCUMENT_TOKENS:,} tokens. Is the delimiter the right one?"
                 )
-            if len(found := self.starts(position, min(position + look, self.length))):
+            if len(found := self.starts(position, min(position + window, self.length))):
                 return int(found[0])
-            position, look = position + look, min(2 * look, _SCAN_TOKENS)
+            position, window = position + window, min(2 * window, _SCAN_TOKENS)
         return self.length

@@ -1,19 +1,47 @@
-"""Which vocabulary some shards are in, how sure that is, and what parts their documents."""
+"""Which vocabulary some shards are in, how sure that is, and what separates their documents."""
 
 import contextlib
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from shardmill.errors import ShardmillError
-from shardmill.shards.delimiters import Delimiters
-from shardmill.shards.formats.llmc import UNKNOWN_FINGERPRINT
-from shardmill.shards.manifest import TOKENIZER
-from shardmill.shards.sample import Sample
-from shardmill.shards.shard import Record, Shard
+from shardmill.shards.documents import Delimiters
+from shardmill.shards.formats import FORMATS
+from shardmill.shards.formats.base import Shard
+from shardmill.shards.formats.llmc import IMPLIED
+from shardmill.shards.manifest import TOKENIZER_DIR, ShardRecord
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
-from shardmill.tokenizer.known import KNOWN, KnownVocabulary
 from shardmill.tokenizer.load import possible_delimiters, read_tokenizer
+
+_SAMPLE_TOKENS = 1 << 18
+_MAX_SAMPLE_TOKENS = 1 << 24  # for a delimiter, when the first documents are whole books
+_SAMPLE_DOCUMENTS = 64
+
+
+@dataclass(frozen=True)
+class KnownVocab:
+    """A popular vocabulary, which shards that name none may be in."""
+
+    label: str
+    spec: str
+    vocab_size: int
+    delimiters: tuple[int, ...]
+    bos_id: int | None = None
+
+
+_KNOWN_VOCABS = (
+    KnownVocab("GPT-2", "gpt2", 50_257, (50_256,)),
+    KnownVocab("OLMo", "allenai/gpt-neox-olmo-dolma-v1_5", 50_280, (50_279,)),
+    KnownVocab("OLMo-2", "allenai/dolma2-tokenizer", 100_278, (100_257,)),
+    KnownVocab("Llama-3", "llama3", 128_256, (128_000, 128_001), bos_id=128_000),
+    KnownVocab("o200k", "o200k_base", 200_019, (199_999,)),
+)
 
 
 @dataclass(frozen=True)
@@ -25,44 +53,51 @@ class Hints:
     side: str | None = None
     flag: str = "--tokenizer"  # what to call `tokenizer` in a message
 
+    @property
+    def names_delimiter(self) -> bool:
+        return self.delimiter not in (None, "none")
+
 
 @dataclass(frozen=True)
 class Identity:
+    """The vocabulary and delimiters of some shards, as far as they are known."""
+
     delimiters: Delimiters
     basis: str = "unknown"  # or manifest, stamp, given, metadata, magic, guess
     name: str | None = None
     fingerprint: str | None = None
     vocab_size: int | None = None
-    source: Tokenizer | Record | str | None = None  # where the tokenizer can be had
+    source: Tokenizer | ShardRecord | str | None = None  # where the tokenizer can be had
     doubt: str = ""  # why the vocabulary is not certain, or the tokenizer not at hand
     lacks_delimiter: bool = False  # the data shows none, and nobody said that it has none
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if isinstance(self.source, Record):
-            folder = self.source.meta_dir / TOKENIZER
-            return read_tokenizer(folder.read_if_present, folder.location, self.name or TOKENIZER)
+        if isinstance(self.source, ShardRecord):
+            folder = self.source.meta_dir / TOKENIZER_DIR
+            return read_tokenizer(
+                folder.read_if_present, folder.location, self.name or TOKENIZER_DIR
+            )
         if self.source is None:
             raise ShardmillError(self.doubt)
         return self.source if isinstance(self.source, Tokenizer) else load_tokenizer(self.source)
 
 
 def identify(shards: ShardSet, hints: Hints) -> Identity:
+    """From a manifest or a stamp, with which the hints must agree, or else from the tokens."""
     stated = _stated(shards)
     given = _load_given(hints, stated)
-    if stated is None or (stated.fingerprint is None and given):
+    if stated is None:
+        return _from_data(shards, hints, given)
+    if stated.fingerprint is None and given:
         found = _from_data(shards, hints, given)
-        return (
-            found
-            if stated is None
-            else replace(found, delimiters=stated.delimiters, lacks_delimiter=False)
-        )
+        return replace(found, delimiters=stated.delimiters, lacks_delimiter=False)
     if given is not None and given.fingerprint != stated.fingerprint:
         raise ShardmillError(
             f"{shards.path} is not in {given.name}'s vocabulary: its {stated.basis} says "
             f"{stated.name or f'one of {stated.vocab_size:,} ids'}. Correct or drop {hints.flag}"
         )
-    _check_marks(shards, stated, hints, given)
+    _check_delimiters(shards.path, stated, hints, given)
     if given is not None:
         return replace(stated, name=stated.name or given.name, source=given)
     size = f"{stated.vocab_size:,} ids" if stated.fingerprint else "no known name"
@@ -73,21 +108,15 @@ def identify(shards: ShardSet, hints: Hints) -> Identity:
     return replace(stated, doubt=doubt)
 
 
-def _check_marks(shards: ShardSet, stated: Identity, hints: Hints, given: Tokenizer | None) -> None:
-    delimiters, wanted = stated.delimiters, str(hints.delimiter)
-    if given and hints.delimiter not in (None, "none"):
-        wanted = str(given.delimiter)
+def _check_delimiters(path: str, stated: Identity, hints: Hints, given: Tokenizer | None) -> None:
+    delimiter, side = stated.delimiters.delimiter, stated.delimiters.side
+    wanted = str(given.delimiter if given and hints.names_delimiter else hints.delimiter)
     is_comparable = wanted == "none" or wanted.isdecimal()
-    differs = is_comparable and wanted != str(delimiters.delimiter).lower()
-    if differs or hints.side not in (None, delimiters.side):
-        said = (
-            "no delimiter"
-            if delimiters.side == "none"
-            else f"{delimiters.delimiter} {delimiters.side} them"
-        )
+    if (is_comparable and wanted != str(delimiter).lower()) or hints.side not in (None, side):
+        said = "no delimiter" if side == "none" else f"{delimiter} {side} them"
         raise ShardmillError(
-            f"the {stated.basis} of {shards.path} says that its documents have {said}: "
-            "drop the flags that say otherwise"
+            f"the {stated.basis} of {path} says that its documents have {said}: "
+            "drop the settings that say otherwise"
         )
 
 
@@ -97,7 +126,7 @@ def _stated(shards: ShardSet) -> Identity | None:
     for shard in shards.shards[1:] if shards.manifest is None else ():
         other = _stated_by(shard)
         said = [found and (found.fingerprint, found.delimiters) for found in (first, other)]
-        is_implied = [found is None or _known(found.fingerprint) for found in (first, other)]
+        is_implied = [found is None or _llmc_name(found.fingerprint) for found in (first, other)]
         if said[0] != said[1] and not (None in said and all(is_implied)):
             raise ShardmillError(
                 f"{shards.path} mixes vocabularies: {shards.shards[0].name} and {shard.name} "
@@ -111,21 +140,18 @@ def _stated_by(shard: Shard) -> Identity | None:
         manifest = record.manifest
         name, fingerprint, size = map(manifest.tokenizer.get, ("name", "fingerprint", "vocab_size"))
         delimiters = Delimiters.on_side(manifest.delimiter_side, manifest.delimiter)
-        is_saved = f"{TOKENIZER}/tokenizer.json" in manifest.files
-        known = _known(fingerprint)
-        source = record if is_saved else known.name if known else None
+        is_saved = f"{TOKENIZER_DIR}/tokenizer.json" in manifest.files
+        source = record if is_saved else _llmc_name(fingerprint)
         return Identity(delimiters, "manifest", name, fingerprint, size, source)
     if stamp := shard.stamp:
-        delimiters, known = Delimiters(stamp.delimiter), _known(stamp.fingerprint)
-        if stamp.fingerprint == UNKNOWN_FINGERPRINT:
-            return Identity(delimiters, "stamp")
-        name = known.name if known else None
+        delimiters, name = Delimiters(stamp.delimiter), _llmc_name(stamp.fingerprint)
         return Identity(delimiters, "stamp", name, stamp.fingerprint, stamp.vocab_size, name)
     return None
 
 
-def _known(fingerprint: str | None) -> KnownVocabulary | None:
-    return next((known for known in KNOWN if known.fingerprint == fingerprint), None)
+def _llmc_name(fingerprint: str | None) -> str | None:
+    """The name of a vocabulary that llm.c's header can stand for."""
+    return next((v.name for v in IMPLIED.values() if v.fingerprint == fingerprint), None)
 
 
 def _load_given(hints: Hints, stated: Identity | None) -> Tokenizer | None:
@@ -144,7 +170,7 @@ def _load_given(hints: Hints, stated: Identity | None) -> Tokenizer | None:
 
 
 def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Identity:
-    sample, basis = Sample(shards), "given"
+    sample, basis = TokenSample(shards), "given"
     if given is None and (name := shards.shards[0].tokenizer_name):
         with contextlib.suppress(ShardmillError):
             given, basis = _load_given(replace(hints, tokenizer=name), None), "metadata"
@@ -153,78 +179,180 @@ def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Ident
     if sample.largest >= given.vocab_size:
         raise ShardmillError(
             f"{shards.path} is not in {given.name}'s vocabulary: that has {given.vocab_size:,} "
-            f"ids, and it holds {sample.largest_in_place}. Correct {hints.flag}"
+            f"ids, and it holds {sample.where_largest}. Correct {hints.flag}"
             + sample.advice(hints.flag)
         )
     candidates = possible_delimiters(given) if hints.delimiter is None else [given.delimiter]
-    bos_id = (
-        given.special_tokens.get(given.bos_token or "")
-        if given.bos_token != given.eos_token
-        else None
-    )
-    delimiters = _marks(sample, hints, candidates, bos_id)
-    about = (given.name, given.fingerprint, given.vocab_size)
-    found = Identity(
-        delimiters or Delimiters(), basis, *about, given, lacks_delimiter=delimiters is None
-    )
+    has_own_bos = given.bos_token != given.eos_token
+    bos_id = given.special_tokens.get(given.bos_token or "") if has_own_bos else None
+    delimiters = _find_delimiters(sample, hints, candidates, bos_id)
     fits_magic = shards.format == "llmc" and given.dtype == shards.dtype
-    if delimiters is None and fits_magic and _known(given.fingerprint) and sample.likely is None:
-        return replace(
-            found, delimiters=Delimiters(given.delimiter), lacks_delimiter=False
-        )  # a long document
-    return found
+    if not delimiters and fits_magic and _llmc_name(given.fingerprint) and not sample.likely:
+        delimiters = Delimiters(given.delimiter)  # it is all one long document
+    about = (given.name, given.fingerprint, given.vocab_size, given)
+    return Identity(delimiters or Delimiters(), basis, *about, lacks_delimiter=not delimiters)
 
 
-def _without_tokenizer(sample: Sample, hints: Hints) -> Identity:
+def _without_tokenizer(sample: "TokenSample", hints: Hints) -> Identity:
+    """Only llm.c's two vocabularies are ever assumed. Of others, the user gets a hint."""
     shards, likely = sample.shards, sample.likely
-    by_magic = [
-        k for k in KNOWN if shards.format == "llmc" and k.token_size == shards.dtype.itemsize
-    ]
-    known = next((k for k in KNOWN if likely and likely.spec == k.name), None)
+    by_magic = IMPLIED[shards.dtype.itemsize] if shards.format == "llmc" else None
+    known = next((v for v in IMPLIED.values() if likely and likely.spec == v.name), None)
     doubt = f"{shards.path} does not name its vocabulary"
-    if by_magic and known != by_magic[0]:
-        magic = by_magic[0]
-        fits = sample.largest < magic.vocab_size
-        fault = (
-            f"never holds its delimiter {magic.delimiter}"
-            if fits
-            else f"is damaged or in another vocabulary: it holds {sample.largest_in_place}"
-        )
-        doubt = f"{shards.path} has the header of {magic.name} shards, but {fault}"
-        known = magic if fits and likely is None else known
+    if by_magic and known != by_magic:
+        if sample.largest < (by_magic.vocab_size or 0):
+            fault = f"never holds its delimiter {by_magic.delimiter}"
+            known = known if likely else by_magic
+        else:
+            fault = f"is damaged or in another vocabulary: it holds {sample.where_largest}"
+        doubt = f"{shards.path} has the header of {by_magic.name} shards, but {fault}"
     doubt += f". Name the vocabulary with {hints.flag}{sample.advice(hints.flag)}"
 
-    if hints.delimiter not in (None, "none") and not str(hints.delimiter).isdecimal():
+    candidates = list(likely.delimiters) if likely else None
+    if str(hints.delimiter).isdecimal():
+        candidates = [int(str(hints.delimiter))]
+    elif hints.names_delimiter:
         if known is None:
             raise ShardmillError(doubt)
-        hints = replace(
-            hints, delimiter=load_tokenizer(known.name, delimiter=hints.delimiter).delimiter
-        )
-    candidates = list(likely.delimiters) if likely else None
-    if hints.delimiter not in (None, "none"):
-        candidates = [int(str(hints.delimiter))]
-    delimiters = _marks(sample, hints, candidates, likely.bos_id if likely else None)
+        candidates = [load_tokenizer(known.name, delimiter=hints.delimiter).delimiter]
+    delimiters = _find_delimiters(sample, hints, candidates, likely.bos_id if likely else None)
     if known is None:
-        return Identity(delimiters or Delimiters(), doubt=doubt, lacks_delimiter=delimiters is None)
-    is_confirmed = [known] == by_magic and (likely is not None or hints.delimiter is not None)
-    about = (known.name, known.fingerprint, known.vocab_size, known.name)
-    if delimiters is None and [known] == by_magic:
+        return Identity(delimiters or Delimiters(), doubt=doubt, lacks_delimiter=not delimiters)
+    is_confirmed = known == by_magic and (likely is not None or hints.delimiter is not None)
+    if not delimiters and known == by_magic:
         delimiters = Delimiters(known.delimiter)
     basis = "magic" if is_confirmed else "guess"
-    return Identity(
-        delimiters or Delimiters(), basis, *about, doubt, lacks_delimiter=delimiters is None
-    )
+    about = (known.name, known.fingerprint, known.vocab_size, known.name, doubt)
+    return Identity(delimiters or Delimiters(), basis, *about, lacks_delimiter=not delimiters)
 
 
-def _marks(
-    sample: Sample, hints: Hints, candidates: list[int] | None, bos_id: int | None
+def _find_delimiters(
+    sample: "TokenSample", hints: Hints, candidates: list[int] | None, bos_id: int | None
 ) -> Delimiters | None:
+    """None if the sample shows none, and the user did not say that there are none."""
     if hints.delimiter == "none":
         return Delimiters()
-    delimiters = sample.delimiters(candidates, bos_id)
-    if delimiters is None or hints.side in (None, delimiters.side):
-        return delimiters
-    delimiter = (
-        candidates[0] if delimiters.delimiter is None and candidates else delimiters.delimiter
-    )
+    found = sample.delimiters(candidates, bos_id)
+    if found is None or hints.side in (None, found.side):
+        return found
+    delimiter = candidates[0] if found.delimiter is None and candidates else found.delimiter
     return Delimiters.on_side(str(hints.side), delimiter)
+
+
+class TokenSample:
+    """The first and last tokens of shards that do not describe themselves."""
+
+    def __init__(self, shards: ShardSet) -> None:
+        self.shards, self._tokens = shards, shards.tokens
+        self._head = self._read_head(_SAMPLE_TOKENS)
+        self._tail = self._tokens.read(
+            max(len(self._tokens) - _SAMPLE_TOKENS, 0), len(self._tokens)
+        )
+        self.largest = int(max(self._head.max(), self._tail.max()))
+
+    @property
+    def where_largest(self) -> str:
+        found, position = np.flatnonzero(self._head == self.largest), 0
+        if not len(found):
+            found = np.flatnonzero(self._tail == self.largest)
+            position = len(self._tokens) - len(self._tail)
+        return f"id {self.largest:,} ({self.shards.describe(position + int(found[0]))})"
+
+    @cached_property
+    def likely(self) -> KnownVocab | None:
+        """The smallest well-known vocabulary that fits the ids and whose delimiter occurs."""
+        fitting = [vocab for vocab in _KNOWN_VOCABS if self.largest < vocab.vocab_size]
+        head = self._head_with_any([token for vocab in fitting for token in vocab.delimiters])
+        return next((s for s in fitting if _holds_any(head, s.delimiters)), None)
+
+    def advice(self, flag: str) -> str:
+        """The end of a sentence that names `flag`."""
+        if (likely := self.likely) is None:
+            return ""
+        seen = next(token for token in likely.delimiters if np.any(self._head == token))
+        setting = f"{flag}{likely.spec!r}" if flag.endswith("=") else f"{flag} {likely.spec}"
+        return f": id {seen} suggests {likely.label}, which is {setting}"
+
+    def delimiters(self, candidates: list[int] | None, bos_id: int | None) -> Delimiters | None:
+        """Which of the candidates separate documents. `bos_id` is one that is known to be a BOS."""
+        if self.shards.has_index:
+            return _delimiters_by_index(*self._ends_of_documents(), candidates)
+        head = self._head_with_any(candidates or [])
+        format, name = FORMATS[self.shards.format], self.shards.shards[0].name
+        # llm.c's layout has the delimiter first, though a shard may well end on one.
+        is_numbered = format.name == "npy" and re.search(r"_(train|val)_\d{6}\.", name)
+        is_fixed = format.name == "llmc" or bool(is_numbered)
+        is_bos = bos_id is not None and _holds_any(head, [bos_id])
+        usual = "before" if is_bos else format.delimiter_side
+        return _delimiters_by_scan(head, int(self._tail[-1]), candidates or [], usual, is_fixed)
+
+    def _ends_of_documents(self) -> tuple[np.ndarray, np.ndarray]:
+        shard = next(shard for shard in self.shards.shards if shard.tokens)
+        assert shard.index is not None
+        count = min(shard.index.documents, _SAMPLE_DOCUMENTS + 1)
+        edges = shard.index.read(0, count)
+        if count == shard.index.documents:
+            edges = np.append(edges, shard.tokens)
+        edges = np.unique(edges.clip(0, shard.tokens))
+        # A document of one token cannot show on which side that token stands.
+        is_long = np.diff(edges) > 1
+        firsts, lasts = edges[:-1][is_long], edges[1:][is_long] - 1
+        return self._tokens.take(firsts), self._tokens.take(lasts)
+
+    def _head_with_any(self, tokens: list[int]) -> np.ndarray:
+        if tokens and len(self._head) == _SAMPLE_TOKENS and not _holds_any(self._head, tokens):
+            self._head = self._read_head(_MAX_SAMPLE_TOKENS)
+        return self._head
+
+    def _read_head(self, length: int) -> np.ndarray:
+        return self._tokens.read(0, min(length, len(self._tokens)))
+
+
+def _holds_any(head: np.ndarray, tokens: Sequence[int]) -> bool:
+    return any(np.any(head == token) for token in tokens)
+
+
+def _delimiters_by_index(
+    firsts: np.ndarray, lasts: np.ndarray, candidates: Sequence[int] | None
+) -> Delimiters:
+    """The candidates that most documents of a sample begin with, and end with."""
+
+    def shared(tokens: np.ndarray) -> int | None:
+        for token, count in Counter(tokens.tolist()).most_common(1):
+            if candidates is not None and token in candidates and count > len(tokens) / 2:
+                return token
+            # With no vocabulary, it takes many documents to tell a delimiter from a full stop.
+            if candidates is None and count == len(tokens) >= 16:
+                return token
+        return None
+
+    return Delimiters(shared(firsts), shared(lasts))
+
+
+def _delimiters_by_scan(
+    sample: np.ndarray, last: int, candidates: Sequence[int], usual_side: str, is_fixed: bool
+) -> Delimiters | None:
+    """From the start of a stream and its last token. None if no candidate occurs.
+
+    `usual_side` decides where the ends of the stream do not, and always if `is_fixed`.
+    """
+    present = [token for token in candidates if np.any(sample == token)]
+    if not present:
+        return None
+    for eos_id in present:
+        followers = sample[1:][sample[:-1] == eos_id]
+        for bos_id in present:
+            if bos_id == eos_id:
+                continue
+            if np.mean(followers == bos_id) > 0.5 if len(followers) else sample[0] == bos_id:
+                return Delimiters(bos_id, eos_id)
+    delimiter = present[0]
+    if is_fixed:
+        return Delimiters.on_side(usual_side, delimiter)
+    is_first, is_last = sample[0] == delimiter, last == delimiter
+    inner = np.flatnonzero(sample[1:-1] == delimiter) + 1
+    is_paired = (sample[inner - 1] == delimiter) ^ (sample[inner + 1] == delimiter)
+    if np.all(is_paired) and (len(inner) > 8 or (is_first and is_last)):
+        return Delimiters(delimiter, delimiter)
+    side = usual_side if is_first == is_last else "before" if is_first else "after"
+    return Delimiters.on_side(side, delimiter)

@@ -1,31 +1,38 @@
-"""The file that says what a dataset holds. It is written last, so it also says "finished"."""
+"""The manifest: a dataset's files and their checksums. Written last, it also says "finished"."""
 
 import json
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 
 from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, shown
 
-NAME = "manifest.json"
-WORK = ".shardmill"  # the folder of a job that has not finished
-JOB = "job.json"  # in that folder: its settings and inputs
-INDEX = "index"
-META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds the manifest and sidecars of a lone file X
-TOKENIZER = "tokenizer"
+MANIFEST_FILE = "manifest.json"
+WORK_DIR = ".shardmill"  # the folder of a job that has not finished
+JOB_FILE = "job.json"  # in that folder: its settings and inputs
+INDEX_DIR = "index"
+META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds the manifest and sidecars of a single file X
+TOKENIZER_DIR = "tokenizer"
 REPORT = "skipped.jsonl"
 
-# Where a document came from: a file of `origin_files`, and a place in it, counted from 1.
+# Where a document came from: a file of `origin_files`, and a position in it, counted from 1.
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
 UNITS = ("row", "line", "token")
 
 _FORMAT, _VERSION = "shardmill dataset", 1
 
+_READ_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class ShardEntry:
+    """A shard as the manifest stores it."""
+
     file: str
     split: str
     tokens: int
@@ -41,6 +48,8 @@ class ShardEntry:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The fields are the keys of manifest.json."""
+
     name: str
     command: str
     shard_format: str
@@ -58,6 +67,21 @@ class Manifest:
     def origin_paths(self) -> list[str]:
         return self.origin_files or [entry["path"] for entry in self.inputs]
 
+    def data_files(self) -> list[str]:
+        """The shards and their companions."""
+        return [name for shard in self.shards for name in (shard.file, *shard.companions)]
+
+    def meta_files(self) -> list[str]:
+        """The other files that it lists, which lie in its own folder."""
+        sidecars = (shard.sidecar(kind) for shard in self.shards for kind in shard.sidecars)
+        return [*self.files, *sidecars]
+
+    def records(self, meta_dir: Folder) -> Iterator["ShardRecord"]:
+        tokens_before: Counter[str] = Counter()
+        for entry in self.shards:
+            yield ShardRecord(meta_dir, self, entry, tokens_before[entry.split])
+            tokens_before[entry.split] += entry.tokens
+
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"shards": [vars(shard) for shard in self.shards]}
         text = json.dumps(
@@ -67,15 +91,48 @@ class Manifest:
         return text.encode(errors="backslashreplace") + b"\n"
 
 
+@dataclass(frozen=True)
+class ShardRecord:
+    """A shard's entry in a manifest that was read. It also serves as the shard's index."""
+
+    meta_dir: Folder
+    manifest: Manifest
+    entry: ShardEntry
+    first_token: int  # in its split, from whose start the stored index counts
+
+    @property
+    def documents(self) -> int:
+        return self.entry.documents
+
+    def read(self, first: int, stop: int) -> np.ndarray:
+        return self.read_sidecar("starts", np.dtype("<i8"), first, stop) - self.first_token
+
+    def continues_in_next_shard(self) -> bool | None:
+        """Whether its last document goes on in the next shard. None if that is not known."""
+        shards = self.manifest.shards
+        for entry in shards[shards.index(self.entry) + 1 :][:1]:
+            before = self.first_token + self.entry.tokens if entry.split == self.entry.split else 0
+            following = ShardRecord(self.meta_dir, self.manifest, entry, before)
+            return not entry.documents or bool(following.read(0, 1)[0])
+        return None if self.manifest.counts.get("fragments") else False
+
+    def read_sidecar(self, kind: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
+        name, width = self.entry.sidecar(kind), dtype.itemsize
+        data = self.meta_dir.read(name, first * width, stop * width)
+        if len(data) != (stop - first) * width:
+            raise ShardmillError(f"{shown(self.meta_dir.path(name))} is truncated. Copy it again")
+        return np.frombuffer(data, dtype)
+
+
 def sidecar_name(file: str, kind: str) -> str:
-    return f"{INDEX}/{file}.{kind}"
+    return f"{INDEX_DIR}/{file}.{kind}"
 
 
 def read_manifest(meta_dir: Folder) -> Manifest | None:
     """None if there is none, or only some other tool's file of that name."""
-    data, place = meta_dir.read_if_present(NAME), shown(meta_dir.path(NAME))
+    data, path = meta_dir.read_if_present(MANIFEST_FILE), shown(meta_dir.path(MANIFEST_FILE))
     if data is None or (
-        _FORMAT.encode() not in data and not meta_dir.stat(f"{TOKENIZER}/vocabulary.json")
+        _FORMAT.encode() not in data and not meta_dir.stat(f"{TOKENIZER_DIR}/vocabulary.json")
     ):
         return None
     try:
@@ -83,21 +140,51 @@ def read_manifest(meta_dir: Folder) -> Manifest | None:
         if fields.pop("format") != _FORMAT:
             return None
         if fields.pop("version") > _VERSION:
-            raise ShardmillError(f"{place} was written by a newer shardmill: upgrade to read it")
+            raise ShardmillError(f"{path} was written by a newer shardmill: upgrade to read it")
         manifest = Manifest(**fields | {"shards": [ShardEntry(**s) for s in fields["shards"]]})
-        _check_names(manifest)
+        for name in filter(leaves_folder, manifest.data_files() + manifest.meta_files()):
+            raise ValueError(f"{name} lies outside the dataset")
     except ShardmillError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ShardmillError(f"{place} is damaged ({error!r}). Copy or make it again") from None
+        raise ShardmillError(f"{path} is damaged ({error!r}). Copy or make it again") from None
     return manifest
 
 
-def _check_names(manifest: Manifest) -> None:
-    """--overwrite deletes what a manifest lists, so no name may lead out of its folder."""
-    names = list(manifest.files)
-    for shard in manifest.shards:
-        names += [shard.file, *shard.companions, *map(shard.sidecar, shard.sidecars)]
-    for name in names:
-        if name.startswith("/") or ".." in name.split("/"):
-            raise ValueError(f"{name} lies outside the dataset")
+def leaves_folder(name: str) -> bool:
+    """--overwrite deletes the files that we have listed, so no such name may lead elsewhere."""
+    return name.startswith("/") or ".." in name.split("/")
+
+
+class ChecksumWriter:
+    """A file, and the checksum of what was written to it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._hasher, self.size = file, xxhash.xxh3_64(), 0
+
+    def write(self, data: bytes | np.ndarray) -> None:
+        view = data if isinstance(data, bytes) else data.view(np.uint8).data
+        self._file.write(view)
+        self._hasher.update(view)
+        self.size += len(view)
+
+    @property
+    def checksum(self) -> str:
+        return self._hasher.hexdigest()
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def check_file(folder: Folder, name: str, expected: str) -> None:
+    """Compare a file with the checksum that the manifest has for it."""
+    path, hasher = shown(folder.path(name)), xxhash.xxh3_64()
+    if (stat := folder.stat(name)) is None:
+        raise ShardmillError(f"{path} is missing: the manifest lists it. Copy or make it again")
+    for start in range(0, stat.size, _READ_BYTES):
+        hasher.update(folder.read(name, start, min(start + _READ_BYTES, stat.size)))
+    if hasher.hexdigest() != expected:
+        raise ShardmillError(
+            f"{path} is damaged: its checksum is not the manifest's. Copy or make it again"
+        )

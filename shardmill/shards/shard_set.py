@@ -10,8 +10,9 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, shown
-from shardmill.shards.manifest import NAME, ORIGIN, UNITS, Manifest
-from shardmill.shards.shard import Index, Record, Shard, companion_names
+from shardmill.shards.formats import FORMATS
+from shardmill.shards.formats.base import DocumentIndex, Shard
+from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest, ShardRecord
 from shardmill.shards.stream import Stream, stream_over
 
 _STARTS_IN_ONE_READ = 1 << 14
@@ -19,7 +20,9 @@ _STARTS_IN_ONE_READ = 1 << 14
 
 @dataclass(frozen=True)
 class ShardSet:
-    location: str  # the folder, or the lone file
+    """The shards that a path names. A position counts tokens from the start of the first."""
+
+    location: str  # the folder, or the single file
     folder: Folder
     shards: Sequence[Shard]  # val, then train
     gap: str | None = None  # a shard that the numbering of the others shows to be missing
@@ -48,10 +51,8 @@ class ShardSet:
     def manifest(self) -> Manifest | None:
         """The one manifest that lists all of these shards, if there is one."""
         first = self.shards[0].record
-        is_shared = first and all(
-            s.record and s.record.meta_dir == first.meta_dir for s in self.shards
-        )
-        return first.manifest if first and is_shared else None
+        meta_dirs = {s.record and s.record.meta_dir for s in self.shards}
+        return first.manifest if first and len(meta_dirs) == 1 else None
 
     @cached_property
     def has_index(self) -> bool:
@@ -74,21 +75,20 @@ class ShardSet:
 
     def paths(self) -> list[str]:
         """Every file that reading these shards may need."""
-        places: list[str] = []
+        paths: list[str] = []
         for shard in self.shards:
             if record := shard.record:
-                names = [NAME, *map(record.entry.sidecar, record.entry.sidecars)]
-                places += map(record.meta_dir.path, names)
-            has_companions = shard.format in ("megatron", "datatrove")
-            companions = companion_names(shard.name) if has_companions else ()
-            places += map(self.folder.path, [shard.name, *companions])
-        return places
+                names = [MANIFEST_FILE, *map(record.entry.sidecar, record.entry.sidecars)]
+                paths += map(record.meta_dir.path, names)
+            companions = FORMATS[shard.format].companion_names(shard.name)
+            paths += map(self.folder.path, [shard.name, *companions])
+        return paths
 
     def only(self, split: str) -> "ShardSet":
         return replace(self, shards=[shard for shard in self.shards if shard.split == split])
 
     def locate(self, position: int) -> tuple[Shard, int]:
-        """The shard that holds a token of the stream, and the token's place in it."""
+        """The shard that holds a token of the stream, and the token's offset in it."""
         number = min(bisect.bisect_right(self.edges, position), len(self.shards)) - 1
         return self.shards[number], position - self.edges[number]
 
@@ -124,7 +124,7 @@ class ShardSet:
             shard, edge = self.shards[number], self.edges[number]
             assert shard.index is not None
             low, high = start - edge, min(stop - edge, shard.tokens)
-            first, end = _bracket(shard.index, low)[0], _bracket(shard.index, high)[1]
+            first, end = _narrow_down(shard.index, low)[0], _narrow_down(shard.index, high)[1]
             starts = shard.index.read(first, end)
             if np.any(np.diff(starts, prepend=0, append=shard.tokens) < 0):
                 raise ShardmillError(
@@ -135,7 +135,7 @@ class ShardSet:
             yield number, first + left, starts[left:right]
 
 
-def _bracket(index: Index, position: int) -> tuple[int, int]:
+def _narrow_down(index: DocumentIndex, position: int) -> tuple[int, int]:
     """A short range of documents, within which the starts reach `position`."""
     low, high = 0, index.documents
     while high - low > _STARTS_IN_ONE_READ:
@@ -147,15 +147,23 @@ def _bracket(index: Index, position: int) -> tuple[int, int]:
     return low, high
 
 
-def sidecar_stream(records: Sequence[Record], kind: str) -> Stream:
+def sidecar_stream(records: Sequence[ShardRecord], kind: str) -> Stream:
     """The masks of some shards, with a byte for each token, or their starts."""
     is_mask = kind == "mask"
-    files = [
-        (
-            r.meta_dir.path(r.entry.sidecar(kind)),
-            0,
-            r.entry.tokens if is_mask else r.entry.documents,
-        )
-        for r in records
-    ]
+    files = []
+    for record in records:
+        length = record.entry.tokens if is_mask else record.entry.documents
+        files.append((record.meta_dir.path(record.entry.sidecar(kind)), 0, length))
     return stream_over(files, np.dtype("u1" if is_mask else "<i8"))
+
+
+def recorded_files(folder: Folder, shard: Shard) -> list[tuple[Folder, str, str]]:
+    """A shard and the files that go with it, with their checksums, if a manifest has them."""
+    if shard.record is None:
+        return []
+    entry, meta_dir = shard.record.entry, shard.record.meta_dir
+    return [
+        (folder, shard.name, entry.xxh3),
+        *((folder, name, xxh3) for name, xxh3 in entry.companions.items()),
+        *((meta_dir, entry.sidecar(kind), xxh3) for kind, xxh3 in entry.sidecars.items()),
+    ]

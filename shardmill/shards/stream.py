@@ -1,4 +1,4 @@
-"""Stretches of many files, read as one array."""
+"""Ranges of many files, read as one array."""
 
 import bisect
 import itertools

@@ -13,7 +13,7 @@ from shardmill.io.console import say
 from shardmill.jobs.executors.pool import ONE_THREAD, Answered, Event, Gone, Ready
 from shardmill.jobs.orders import Encode, Order
 from shardmill.jobs.worker import Worker
-from shardmill.shards.manifest import JOB
+from shardmill.shards.manifest import JOB_FILE
 
 _SECONDS_TO_CONNECT = 60
 _SECONDS_WITHOUT_WORKERS = 600
@@ -27,7 +27,7 @@ class _Actor:
         try:
             self._worker = pickle.loads(pickled)
             writer = self._worker.writer
-            if writer.work.stat(JOB) is None:
+            if writer.work.stat(JOB_FILE) is None:
                 return f"{socket.gethostname()} does not see {writer.path}: use shared storage"
         except (ShardmillError, OSError) as error:
             return f"{socket.gethostname()}: {error}"

@@ -1,0 +1,32 @@
+"""Shard formats. To add one, write a module with a `Format`, and list it in `FORMATS`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.io.folder import Folder, Stat
+from shardmill.shards.formats import datatrove, llmc, megatron, npy, raw
+from shardmill.shards.formats.base import Candidate, Shard
+
+# In the order in which they are tried. The last takes any file.
+FORMATS = {module.FORMAT.name: module.FORMAT for module in (llmc, npy, megatron, datatrove, raw)}
+# A file with such an ending is a shard, or else an error.
+SHARD_ENDINGS = tuple(dict.fromkeys(format.suffix for format in FORMATS.values()))
+_HEAD_BYTES = 1 << 13
+
+
+def detect_shard(
+    folder: Folder, name: str, files: Mapping[str, Stat], dtype: np.dtype | None
+) -> Shard:
+    """Tell a file's format from its content, and from its companions among `files`."""
+    head = folder.read(name, 0, min(_HEAD_BYTES, files[name].size))
+    file = Candidate(folder, name, files, head, dtype)
+    if not head:
+        raise ShardmillError(f"{file.path} is empty. Copy it again, or remove it")
+    return next(filter(None, (format.detect(file) for format in FORMATS.values())))
+
+
+def companion_names(name: str) -> list[str]:
+    """The files that any format may keep beside a shard."""
+    return [other for format in FORMATS.values() for other in format.companion_names(name)]

@@ -7,30 +7,10 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.io.console import short
 from shardmill.io.folder import Folder
+from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
+from shardmill.shards.formats.raw import check_is_tokens, infer_dtype
 
 _UNNAMED = "Unknown Tokenizer"
-
-
-def companions(
-    name: str, starts: np.ndarray, tokens: int, dtype: np.dtype, tokenizer: str | None
-) -> dict[str, bytes]:
-    ends = np.append(starts[1:], tokens).astype("<u8")
-    metadata = f"{tokenizer or _UNNAMED}|{dtype.itemsize}\n{tokens}\n{short(tokens)}T"
-    return {f"{name}.index": ends.tobytes(), f"{name}.metadata": metadata.encode()}
-
-
-def parse_metadata(data: bytes, size: int, place: str) -> tuple[str | None, np.dtype | None]:
-    """The tokenizer's name and the type of the tokens, where they are given."""
-    first, count, *_ = [*data.decode(errors="replace").splitlines(), "", ""]
-    name, *rest = first.split("|")
-    dtype = np.dtype(f"<u{rest[-1]}") if rest and rest[-1] in ("2", "4") else None
-    if dtype is not None and count.isdecimal() and int(count) * dtype.itemsize != size:
-        fault = "is truncated" if size < int(count) * dtype.itemsize else "is too long"
-        raise ShardmillError(
-            f"{place} {fault}: its metadata counts {int(count):,} tokens, "
-            f"and it holds {size // dtype.itemsize:,}"
-        )
-    return (name if name and name != _UNNAMED else None), dtype
 
 
 @dataclass(frozen=True)
@@ -39,16 +19,54 @@ class DatatroveIndex:
     name: str
     documents: int
 
-    @classmethod
-    def open(cls, folder: Folder, name: str, size: int, tokens: int) -> "DatatroveIndex":
-        end = int.from_bytes(folder.read(name, max(size - 8, 0), size), "little")
-        if size % 8 or end != tokens:
-            raise ShardmillError(
-                f"{folder.path(name)} does not end where its {tokens:,} tokens do: "
-                "one of the two files is truncated"
-            )
-        return cls(folder, name, size // 8)
-
     def read(self, first: int, stop: int) -> np.ndarray:
         data = self.folder.read(self.name, 8 * max(first - 1, 0), 8 * max(stop - 1, 0))
         return np.frombuffer(bytes(8 if first == 0 < stop else 0) + data, "<i8")
+
+
+def _detect(file: Candidate) -> Shard | None:
+    index_name, metadata_name = FORMAT.companion_names(file.name)
+    tokenizer_name = stated_dtype = index = None
+    if metadata_name in file.files:
+        tokenizer_name, stated_dtype = _read_metadata(file, metadata_name)
+    elif index_name in file.files:
+        check_is_tokens(file)
+    else:
+        return None
+    dtype = infer_dtype(file) if stated_dtype is None else stated_dtype
+    if index_name in file.files:
+        index = _open_index(file, index_name, file.size // dtype.itemsize)
+    format = "datatrove" if index or stated_dtype is not None else "raw"
+    return file.as_shard(format, dtype, index=index, tokenizer_name=tokenizer_name)
+
+
+def _read_metadata(file: Candidate, name: str) -> tuple[str | None, np.dtype | None]:
+    """The tokenizer's name and the type of the tokens, where they are given."""
+    first, count, *_ = [*file.folder.read(name).decode(errors="replace").splitlines(), "", ""]
+    tokenizer, *rest = first.split("|")
+    dtype = np.dtype(f"<u{rest[-1]}") if rest and rest[-1] in ("2", "4") else None
+    if dtype is not None and count.isdecimal():
+        check_length(file.path, file.size / dtype.itemsize, int(count), "its metadata")
+    return (tokenizer if tokenizer and tokenizer != _UNNAMED else None), dtype
+
+
+def _open_index(file: Candidate, name: str, tokens: int) -> DatatroveIndex:
+    size = file.files[name].size
+    end = int.from_bytes(file.folder.read(name, max(size - 8, 0), size), "little")
+    if size % 8 or end != tokens:
+        raise ShardmillError(
+            f"{file.folder.path(name)} does not end where its {tokens:,} tokens do: "
+            "one of the two files is truncated"
+        )
+    return DatatroveIndex(file.folder, name, size // 8)
+
+
+def _companions(edges: np.ndarray, vocabulary: Vocabulary) -> list[bytes]:
+    name, tokens = vocabulary.name or _UNNAMED, int(edges[-1])
+    metadata = f"{name}|{vocabulary.dtype.itemsize}\n{tokens}\n{short(tokens)}T"
+    return [edges[1:].astype("<u8").tobytes(), metadata.encode()]
+
+
+FORMAT = Format(
+    "datatrove", ".ds", _detect, companion_suffixes=(".index", ".metadata"), companions=_companions
+)

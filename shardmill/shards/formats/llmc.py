@@ -1,18 +1,21 @@
 """llm.c's shard format, and our stamp in its unused header words."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import atomic_file
-from shardmill.tokenizer.known import KNOWN
+from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
 
 HEADER_BYTES = 1024
-MAX_BYTES = 2**31 - 1  # llm.c's loader seeks with an int
-UNKNOWN_FINGERPRINT = "0" * 32
+# What llm.c's two headers stand for, by bytes per token.
+IMPLIED = {
+    2: Vocabulary(np.dtype("<u2"), 50256, "gpt2", "135afd6ed22c52a738e8b5a8d8e96b6b", 50257),
+    4: Vocabulary(np.dtype("<u4"), 128000, "llama3", "d890fdf7149a40bf05f29e7ecf59929b", 128256),
+}
 
 _MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes per token
 _START = struct.Struct("<3i")  # magic, version, tokens
@@ -20,25 +23,9 @@ _STAMP = struct.Struct("<4sIiI16s")  # tag, version, delimiter, vocabulary size,
 _STAMP_TAG, _STAMP_VERSION = b"MILL", 1
 
 
-@dataclass(frozen=True)
-class Stamp:
-    fingerprint: str
-    vocab_size: int
-    delimiter: int | None
-
-
-def header(tokens: int, dtype: np.dtype, stamp: Stamp | None = None) -> bytes:
-    """The stamp is left out where the magic says the same, so that those shards are llm.c's."""
-    width = np.dtype(dtype).itemsize
-    words = _START.pack(*_MAGIC_AND_VERSION[width], tokens)
-    implied = [
-        Stamp(k.fingerprint, k.vocab_size, k.delimiter) for k in KNOWN if k.token_size == width
-    ]
-    if stamp is not None and stamp not in implied:
-        delimiter = -1 if stamp.delimiter is None else stamp.delimiter
-        fingerprint = bytes.fromhex(stamp.fingerprint)
-        words += _STAMP.pack(_STAMP_TAG, _STAMP_VERSION, delimiter, stamp.vocab_size, fingerprint)
-    return words.ljust(HEADER_BYTES, b"\0")
+def header(tokens: int, dtype: np.dtype, stamp: bytes = b"") -> bytes:
+    start = _START.pack(*_MAGIC_AND_VERSION[np.dtype(dtype).itemsize], tokens)
+    return (start + stamp).ljust(HEADER_BYTES, b"\0")
 
 
 def write_shard(path: str | Path, tokens: np.ndarray) -> None:
@@ -48,44 +35,53 @@ def write_shard(path: str | Path, tokens: np.ndarray) -> None:
         file.write(np.ascontiguousarray(tokens).data)
 
 
-def has_magic(head: bytes) -> bool:
-    return any(
-        head.startswith(struct.pack("<i", magic)) for magic, _ in _MAGIC_AND_VERSION.values()
-    )
+def _stamped_header(tokens: int, vocabulary: Vocabulary) -> bytes:
+    """The stamp is left out where the magic says the same, so that those shards are llm.c's."""
+    implied = IMPLIED[vocabulary.dtype.itemsize]
+    if replace(vocabulary, name=implied.name) == implied:
+        return header(tokens, vocabulary.dtype)
+    delimiter = -1 if vocabulary.delimiter is None else vocabulary.delimiter
+    size, fingerprint = vocabulary.vocab_size or 0, bytes.fromhex(vocabulary.fingerprint or "")
+    stamp = _STAMP.pack(_STAMP_TAG, _STAMP_VERSION, delimiter, size, fingerprint)
+    return header(tokens, vocabulary.dtype, stamp)
 
 
-def parse(head: bytes, size: int, place: str) -> tuple[np.dtype, int, Stamp | None] | None:
-    """The type, the number of tokens and the stamp. None if this is no llm.c shard."""
-    magic, version, tokens = _START.unpack_from(head.ljust(_START.size, b"\0"))
+def _detect(file: Candidate) -> Shard | None:
+    magic, version, tokens = _START.unpack_from(file.head.ljust(_START.size, b"\0"))
     width = next((w for w, (m, _) in _MAGIC_AND_VERSION.items() if m == magic), None)
     if width is None:
-        _check_not_damaged(head, size, tokens, place)
+        # A header with a wrong magic would otherwise pass for 512 tokens of a raw file.
+        count_fits = tokens > 0 and file.size - HEADER_BYTES in (2 * tokens, 4 * tokens)
+        if count_fits and not any(file.head[64:HEADER_BYTES]):
+            raise ShardmillError(
+                f"{file.path} has an llm.c header with a damaged or unknown magic number"
+            )
         return None
-    if size < HEADER_BYTES:
-        raise ShardmillError(f"{place} is truncated: it ends inside its header. Copy it again")
+    if file.size < HEADER_BYTES:
+        raise ShardmillError(f"{file.path} is truncated: it ends inside its header. Copy it again")
     if version != _MAGIC_AND_VERSION[width][1]:
-        raise ShardmillError(f"{place} has an llm.c header of unknown version {version}")
-    held = (size - HEADER_BYTES) / width
-    if held != tokens:
-        fault = "is truncated" if held < tokens else "is too long"
-        raise ShardmillError(
-            f"{place} {fault}: its header counts {tokens:,} tokens, and it holds {held:,.10g}. "
-            "Copy or make it again"
-        )
-    return np.dtype(f"<u{width}"), tokens, _parse_stamp(head, place)
+        raise ShardmillError(f"{file.path} has an llm.c header of unknown version {version}")
+    check_length(file.path, (file.size - HEADER_BYTES) / width, tokens, "its header")
+    dtype = np.dtype(f"<u{width}")
+    return file.as_shard("llmc", dtype, HEADER_BYTES, stamp=_read_stamp(file, dtype))
 
 
-def _parse_stamp(head: bytes, place: str) -> Stamp | None:
-    tag, version, delimiter, vocab_size, fingerprint = _STAMP.unpack_from(head, _START.size)
+def _read_stamp(file: Candidate, dtype: np.dtype) -> Vocabulary | None:
+    tag, version, delimiter, vocab_size, fingerprint = _STAMP.unpack_from(file.head, _START.size)
     if tag != _STAMP_TAG:
         return None
     if version > _STAMP_VERSION:
-        raise ShardmillError(f"{place} was written by a newer shardmill: upgrade to read it")
-    return Stamp(fingerprint.hex(), vocab_size, None if delimiter < 0 else delimiter)
+        raise ShardmillError(f"{file.path} was written by a newer shardmill: upgrade to read it")
+    about = (fingerprint.hex(), vocab_size) if any(fingerprint) else ()  # zeros: it was not known
+    return Vocabulary(dtype, None if delimiter < 0 else delimiter, None, *about)
 
 
-def _check_not_damaged(head: bytes, size: int, tokens: int, place: str) -> None:
-    """A header with a wrong magic would otherwise pass for 512 tokens of a bare file."""
-    count_fits = tokens > 0 and size - HEADER_BYTES in (2 * tokens, 4 * tokens)
-    if count_fits and not any(head[64:HEADER_BYTES]):
-        raise ShardmillError(f"{place} has an llm.c header with a damaged or unknown magic number")
+FORMAT = Format(
+    "llmc",
+    ".bin",
+    _detect,
+    magic=tuple(struct.pack("<i", magic) for magic, _ in _MAGIC_AND_VERSION.values()),
+    delimiter_side="before",
+    max_bytes=2**31 - 1 - HEADER_BYTES,  # llm.c's loader seeks with an int
+    header=_stamped_header,
+)

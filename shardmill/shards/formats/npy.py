@@ -3,43 +3,39 @@
 import io
 import math
 
-import numpy as np
 from numpy.lib import format as npy_format
 
 from shardmill.errors import ShardmillError
+from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
 
 
-def header(tokens: int, dtype: np.dtype) -> bytes:
-    file = io.BytesIO()
-    about = {"descr": dtype.str, "fortran_order": False, "shape": (tokens,)}
-    npy_format.write_array_header_1_0(file, about)
-    return file.getvalue()
+def _header(tokens: int, vocabulary: Vocabulary) -> bytes:
+    buffer = io.BytesIO()
+    fields = {"descr": vocabulary.dtype.str, "fortran_order": False, "shape": (tokens,)}
+    npy_format.write_array_header_1_0(buffer, fields)
+    return buffer.getvalue()
 
 
-def parse(head: bytes, size: int, place: str) -> tuple[np.dtype, int, int] | None:
-    """The type, the number of tokens and their offset. None if this is no NPY file."""
-    if not head.startswith(npy_format.MAGIC_PREFIX):
+def _detect(file: Candidate) -> Shard | None:
+    if not file.head.startswith(npy_format.MAGIC_PREFIX):
         return None
-    file = io.BytesIO(head)
+    head = io.BytesIO(file.head)
     try:
-        is_first_version = npy_format.read_magic(file) == (1, 0)
-        read = (
-            npy_format.read_array_header_1_0
-            if is_first_version
-            else npy_format.read_array_header_2_0
-        )
-        shape, by_columns, dtype = read(file)
-    except Exception as error:  # its tokenizer raises errors of its own
-        raise ShardmillError(f"{place} has a damaged NPY header: {error}") from None
+        if npy_format.read_magic(head) == (1, 0):
+            shape, by_columns, dtype = npy_format.read_array_header_1_0(head)
+        else:
+            shape, by_columns, dtype = npy_format.read_array_header_2_0(head)
+    except Exception as error:  # NumPy's parser raises errors of its own
+        raise ShardmillError(f"{file.path} has a damaged NPY header: {error}") from None
     if dtype.kind not in "iu" or dtype.str.startswith(">") or (by_columns and len(shape) > 1):
         raise ShardmillError(
-            f"{place} holds {dtype.str} of shape {shape}, not little-endian token ids row by row"
+            f"{file.path} holds {dtype.str} of shape {shape}, not little-endian ids row by row"
         )
-    tokens, held = math.prod(shape), (size - file.tell()) / dtype.itemsize
-    if held != tokens:
-        fault = "is truncated" if held < tokens else "is too long"
-        raise ShardmillError(
-            f"{place} {fault}: its header counts {tokens:,} tokens, and it holds {held:,.10g}. "
-            "Copy or make it again"
-        )
-    return dtype, tokens, file.tell()
+    held = (file.size - head.tell()) / dtype.itemsize
+    check_length(file.path, held, math.prod(shape), "its header")
+    return file.as_shard("npy", dtype, head.tell())
+
+
+FORMAT = Format(
+    "npy", ".npy", _detect, (npy_format.MAGIC_PREFIX,), delimiter_side="before", header=_header
+)

@@ -5,6 +5,7 @@ import codecs
 import numpy as np
 
 from shardmill.errors import ShardmillError
+from shardmill.shards.formats.base import Candidate, Format, Shard
 
 _OTHER_FORMATS = {
     b"PAR1": "Parquet",
@@ -30,18 +31,35 @@ def other_format(head: bytes) -> str | None:
     return "text" if len(text) > 4 and not any(c < "\t" or "\r" < c < " " for c in text) else None
 
 
-def token_type(head: bytes, size: int, given: np.dtype | None, place: str) -> np.dtype:
+def check_is_tokens(file: Candidate) -> None:
+    if other := other_format(file.head):
+        raise ShardmillError(
+            f"{file.path} holds {other}, not tokens. Text goes through `shardmill prep`. "
+            "If it should be a shard, fetch it again or unpack it"
+        )
+
+
+def infer_dtype(file: Candidate) -> np.dtype:
     """uint32 shows itself: read as uint16, every second token is next to zero."""
+    head, size, given, path = file.head, file.size, file.dtype, file.path
     halves = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2)
     low, high = halves.max(axis=0, initial=0).tolist()
     seen = np.dtype("<u4" if high <= _LARGEST_HIGH_HALF < low else "<u2")
-    is_plain = len(halves) >= _ENOUGH_TO_CONTRADICT and max(low, high) > 255
-    if given is not None and given != seen and is_plain:
+    is_clear = len(halves) >= _ENOUGH_TO_CONTRADICT and max(low, high) > 255
+    if given is not None and given != seen and is_clear:
         sign = "every second id is near zero" if seen == "<u4" else "its ids run into the millions"
-        raise ShardmillError(f"{place} is not {given}: read that way, {sign}. Its dtype is {seen}")
+        raise ShardmillError(f"{path} is not {given}: read that way, {sign}. Its dtype is {seen}")
     dtype = seen if given is None else given
     if size % dtype.itemsize:
         raise ShardmillError(
-            f"{place} is truncated, or not {dtype}: {size:,} bytes are no whole number of tokens"
+            f"{path} is truncated, or not {dtype}: {size:,} bytes are no whole number of tokens"
         )
     return dtype
+
+
+def _detect(file: Candidate) -> Shard:
+    check_is_tokens(file)
+    return file.as_shard("raw", infer_dtype(file))
+
+
+FORMAT = Format("raw", ".bin", _detect)
