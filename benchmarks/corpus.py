@@ -7,7 +7,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.ops.prepare.recipes import RECIPES
+from shardmill.ops.recipes import RECIPES
 
 
 def embedded_corpus(work: Path) -> Path:

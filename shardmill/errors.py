@@ -4,24 +4,29 @@ Messages are written with flags, such as `--shard-size`. A Python caller reads `
 """
 
 import functools
+import glob
 import inspect
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, get_args, get_origin
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-# A command in backticks is matched whole, so that its flags stay as they are.
-_FLAG = re.compile(r"`[^`\n]*`|(?<![^\s(])(--[a-z][a-z\d-]*)(?![\w/])( [\d.]*\d(?![\w:/]))?")
+# Commands in backticks, and the user's text in quotes, are matched whole, and so stay as they are.
+_QUOTED = r"""`[^`\n]*`|(?<![^\s(\[{=])b?(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")"""
+_WORD_END = r"(?![\w/=-]|[.:,]\w)"
+_FLAG = rf"(?<![^\s(])(?P<flag>--[a-z][a-z\d-]*){_WORD_END}(?: (?P<value>[\w.]*\w){_WORD_END})?"
 
 # By flag, the keywords of the outermost call. A command sets it to be empty.
 KEYWORDS: ContextVar[Mapping[str, str] | None] = ContextVar("keywords", default=None)
+_ARGUMENTS: ContextVar[Collection[Any]] = ContextVar("arguments", default=())
 
 
 class ShardmillError(ValueError):
@@ -37,20 +42,39 @@ def flag(keyword: str) -> str:
 
 
 def reworded(message: str) -> str:
-    """`message` with the names by which the caller knows the settings."""
-    if not (keywords := KEYWORDS.get()):
+    """`message` with the names by which the caller knows the settings.
+
+    What is the user's own stays as it is: text in quotes, the call's arguments, and paths.
+    """
+    if not (keywords := KEYWORDS.get()) or "--" not in message:
         return message
 
     def keyword(match: re.Match[str]) -> str:
-        if (name := keywords.get(match[1])) is None:
+        name, value = keywords.get(match["flag"]), match["value"]
+        if name is None or _ends_in_path(message[: match.end("flag")]):
             return match[0]
-        return (
-            f"{name}={match[2].strip()}"
-            if match[2] and "=" not in name
-            else name + (match[2] or "")
-        )
+        if message.startswith(": ", match.end("flag")):  # its value follows
+            return name.removesuffix("=True")
+        if value is None or match[0] in keywords:
+            return keywords[match[0]]
+        if "=" in name or not re.fullmatch(r"[\d.]+[kKMBT]?", value):
+            return f"{name} {value}"
+        return f"{name}={value}" if value[-1].isdigit() else f'{name}="{value}"'
 
-    return _FLAG.sub(keyword, message)
+    own = [re.escape(text) for text in _strings(_ARGUMENTS.get()) if re.search(".--|--.* ", text)]
+    return re.sub("|".join([*own, _QUOTED, _FLAG]), keyword, message)
+
+
+def _strings(arguments: Collection[Any]) -> list[str]:
+    lists = (item if isinstance(item, list | tuple | dict) else [item] for item in arguments)
+    return [str(item) for items in lists for item in items if isinstance(item, str | os.PathLike)]
+
+
+def _ends_in_path(text: str) -> bool:
+    """Whether the last two or more words of `text` are how a path on the disk begins."""
+    words = text[-1024:].rpartition("\0")[2].split(" ")
+    starts = (" ".join(words[first:]).lstrip("(") for first in range(len(words) - 1))
+    return any(glob.glob(glob.escape(start) + "*") for start in starts)
 
 
 def names_keywords(
@@ -59,26 +83,31 @@ def names_keywords(
     """Decorate a public call, so that its errors and notes name its keywords instead of flags.
 
     `more` maps the flags that do not follow from the signature, as in {"--from": "src_tokenizer"}.
+    With a `Literal` annotation, `--on-error skip` becomes `on_error="skip"`.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        keywords = {
-            flag(name): f"{name}=True" if parameter.default is False else name
-            for name, parameter in inspect.signature(function).parameters.items()
-        } | dict(more or {})
+        keywords = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            keywords[flag(name)] = f"{name}=True" if parameter.default is False else name
+            if get_origin(parameter.annotation) is Literal:
+                choices = get_args(parameter.annotation)
+                keywords |= {f"{flag(name)} {choice}": f'{name}="{choice}"' for choice in choices}
+        keywords |= more or {}
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             if KEYWORDS.get() is not None:
                 return function(*args, **kwargs)
-            token = KEYWORDS.set(keywords)
+            tokens = KEYWORDS.set(keywords), _ARGUMENTS.set((*args, *kwargs.values()))
             try:
                 return function(*args, **kwargs)
             except ShardmillError as error:
                 error.args = (reworded(str(error)),)
                 raise
             finally:
-                KEYWORDS.reset(token)
+                KEYWORDS.reset(tokens[0])
+                _ARGUMENTS.reset(tokens[1])
 
         return call
 
@@ -91,8 +120,8 @@ def as_count(keyword: str, value: Any, least: int = 1) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmbgt]?)", text)
     count = Decimal(match[1]) * _SUFFIXES[match[2]] if match else Decimal(-1)
     if count < least or count != int(count):
-        kind = "a count above zero" if least else "a count"
-        raise SettingError(f"{flag(keyword)}: {value!r} is not {kind}, such as 8 or 100M")
+        kind = {0: "", 1: " above zero"}.get(least, f" of {least} or more")
+        raise SettingError(f"{flag(keyword)}: {value!r} is not a count{kind}, such as 8 or 100M")
     return int(count)
 
 
@@ -103,19 +132,35 @@ def as_number(
     try:
         is_number = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
         number = float(value) if is_number else math.nan
-    except ValueError:
+    except (ValueError, OverflowError):
         number = math.nan
     if not (0 < number < below and number <= most) and not (zero and number == 0):
         limits = "of 0 or more" if zero else "above 0"
-        limits += f" and below {below}" * (below < math.inf) + f" and at most {most}" * (
-            most < math.inf
-        )
+        limits += f" and below {below}" * (below < math.inf)
+        limits += f" and at most {most}" * (most < math.inf)
         raise SettingError(f"{flag(keyword)}: {value!r} is not a number {limits}")
     return number
 
 
 def as_choice(keyword: str, value: Any, choices: Collection[T]) -> T:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        listed = ", ".join(map(str, choices))
-        raise SettingError(f"{flag(keyword)}: {value!r} is not one of {listed}")
-    return value
+    """The one of `choices` that `value` is. Neither 1 nor 1.0 counts as True."""
+    for choice in choices:
+        if (isinstance(value, str) or type(value) is type(choice)) and value == choice:
+            return choice
+    listed = ", ".join(str(choice) for choice in choices if choice is not None)
+    raise SettingError(f"{flag(keyword)}: {value!r} is not one of {listed}")
+
+
+def as_path(keyword: str, value: Any) -> str:
+    """A path or a URL as a string, from a string or a `Path`."""
+    if not isinstance(value, str | os.PathLike):
+        raise SettingError(f"{flag(keyword)}: {value!r:.60} is not a path")
+    return os.fsdecode(value)
+
+
+def check_types(kinds: tuple[type, ...], what: str, /, **settings: Any) -> None:
+    """Check that each setting is None or of one of `kinds`, which a message calls `what`."""
+    for keyword, value in settings.items():
+        is_stray_bool = isinstance(value, bool) and bool not in kinds
+        if value is not None and (is_stray_bool or not isinstance(value, kinds)):
+            raise SettingError(f"{flag(keyword)}: {value!r:.60} is not {what}")

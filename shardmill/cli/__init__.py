@@ -1,0 +1,1 @@
+"""The commands: flags, and what is printed, around one library call each."""

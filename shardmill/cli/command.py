@@ -37,19 +37,6 @@ def count(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error).partition(": ")[2]) from None
 
 
-def add_job_flags(parser: Parser, *, tokenizes: bool = True) -> None:
-    group = parser.add_argument_group("running")
-    add = group.add_argument
-    add("--workers", type=count, metavar="N", help="default: one for each usable core")
-    add("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT, or auto")
-    add("--overwrite", action="store_true", help="replace what an earlier job wrote at the output")
-    if tokenizes:
-        about = "reference leaves the fast engine out; the tokens are the same"
-        add("--engine", choices=["auto", "reference"], default="auto", help=about)
-    else:
-        parser.set_defaults(engine="auto")
-
-
 def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> NoReturn:
     """Run a command and exit. A mistake that is not ours ends in a line, not a traceback."""
     if not uses_blas:  # importing NumPy would start a spinning thread for every core

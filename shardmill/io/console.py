@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Self
 
-from shardmill.errors import reworded
+from shardmill.errors import KEYWORDS, reworded
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 
@@ -46,6 +46,14 @@ def say(message: str) -> None:
         sys.modules["tqdm"].tqdm.write(message, file=sys.stderr)
     else:
         print(message, file=sys.stderr, flush=True)
+
+
+def report(summary: str) -> None:
+    """Print what some work came to: a command's output, and for a Python caller a note."""
+    if KEYWORDS.get() == {}:
+        print(summary)
+    else:
+        say(summary)
 
 
 @functools.cache

@@ -1,18 +1,17 @@
-"""`python -m shardmill fit-tokenizer`."""
+"""Fits a byte-level BPE to text, or to the text of some shards."""
 
 import random
 import sys
-from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from shardmill.errors import ShardmillError
-from shardmill.io.console import byte_size, plural, say
+from shardmill.errors import ShardmillError, as_choice, as_count
+from shardmill.io.console import byte_size, plural, report, say
 from shardmill.io.folder import parent_and_name
-from shardmill.ops.jsonl import documents_of
+from shardmill.ops.from_shards import decoded_documents
 from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_documents
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader
@@ -28,27 +27,47 @@ _PATTERN = (
 )
 
 
-def run(flags: Namespace) -> None:
-    if flags.vocab_size < _SMALLEST:
+def fit_tokenizer(
+    sources: Sequence[str],
+    vocab_size: int | str,
+    out: str,
+    *,
+    src_tokenizer: str | None = None,
+    max_bytes: int | str = "500M",
+    text_field: str | None = None,
+    template: str | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
+    on_error: str = "fail",
+    overwrite: bool = False,
+) -> None:
+    """Write a tokenizer.json of `vocab_size` ids to `out`, as `shardmill fit-tokenizer` does."""
+    vocab_size, max_bytes = as_count("vocab_size", vocab_size), as_count("max_bytes", max_bytes)
+    on_error = as_choice("on_error", on_error, ("fail", "skip"))
+    options = ReadOptions(
+        text_field, template, separator=separator, on_error=on_error, encoding=encoding
+    )
+    if vocab_size < _SMALLEST:
         raise ShardmillError(f"--vocab-size is at least {_SMALLEST}: every byte, and the delimiter")
-    folder, name = parent_and_name(flags.out)
-    if Path(flags.out).is_dir():
-        raise ShardmillError(f"--out {flags.out} is a folder: name a file, such as tok.json")
+    folder, name = parent_and_name(out)
+    if Path(out).is_dir():
+        raise ShardmillError(f"--out {out} is a folder: name a file, such as tok.json")
     tally: Counter[str] = Counter()
-    tokenizer = _fit(_sample(_texts(flags, tally), flags.max_bytes, tally), flags.vocab_size)
+    texts = _texts(sources, src_tokenizer, options, tally)
+    tokenizer = _fit(_sample(texts, max_bytes, tally), vocab_size)
     if not tally["documents"]:
-        raise ShardmillError(f"no documents in {', '.join(flags.sources)}")
+        raise ShardmillError(f"no documents in {', '.join(sources)}")
 
     fitted, size = tokenizer.to_str().encode(), tokenizer.get_vocab_size()
-    if folder.read_if_present(name) not in (None, fitted) and not flags.overwrite:
-        raise ShardmillError(f"{flags.out} holds something else. To replace it, add --overwrite")
+    if folder.read_if_present(name) not in (None, fitted) and not overwrite:
+        raise ShardmillError(f"{out} holds something else. To replace it, add --overwrite")
     folder.write(name, fitted)
     text = f"{plural(tally['documents'], 'document')}, {byte_size(tally['bytes'])}"
-    print(f"{flags.out}: {size:,} ids, fitted to {text}")
+    report(f"{out}: {size:,} ids, fitted to {text}")
     if tally["skipped"]:
         say(f"skipped {plural(tally['skipped'], 'row')}")
-    if size < flags.vocab_size:
-        say(f"that is fewer than {flags.vocab_size:,}: the text has no more pairs to merge")
+    if size < vocab_size:
+        say(f"that is fewer than {vocab_size:,}: the text has no more pairs to merge")
 
 
 def _fit(texts: Iterator[str], vocab_size: int) -> Tokenizer:
@@ -70,24 +89,23 @@ def _fit(texts: Iterator[str], vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
-def _texts(flags: Namespace, tally: Counter[str]) -> Iterator[str]:
-    first, *others = flags.sources
+def _texts(
+    sources: Sequence[str], src_tokenizer: str | None, options: ReadOptions, tally: Counter[str]
+) -> Iterator[str]:
+    first, *others = sources
     if not others and _holds_shards(Path(first)):
         shards = find_shards(first)
-        identity = identify(shards, Hints(flags.source, flag="--from"))
+        identity = identify(shards, Hints(src_tokenizer, flag="--from"))
         if identity.basis in ("guess", "unknown"):
             raise ShardmillError(identity.doubt)
         reader = DocumentReader(shards, identity.delimiters)
-        documents = documents_of(reader, identity.tokenizer, "train")
+        documents = decoded_documents(reader, identity.tokenizer, "train")
         yield from (str(utf8, "utf-8", "replace") for utf8 in documents)
         return
-    options = ReadOptions(
-        flags.text_field, flags.template, separator=flags.separator, on_error=flags.on_error
-    )
-    files = find_inputs(flags.sources)
+    files = find_inputs(sources)
     random.Random(0).shuffle(files)  # so that --max-bytes does not take only the first folder
-    for piece in plan_pieces(files, options):
-        for batch in read_documents(piece, options):
+    for file_range in plan_pieces(files, options):
+        for batch in read_documents(file_range, options):
             tally["skipped"] += sum(batch.skipped.values())
             yield from batch.texts
 

@@ -1,4 +1,4 @@
-"""What retokenize and convert share: a job whose input is shards."""
+"""What the operations on shards share: opening them, and a job that has them as its input."""
 
 import functools
 import os
@@ -9,25 +9,63 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, as_choice
+from shardmill.io.console import Progress
 from shardmill.io.folder import folder_at, parent_and_name
 from shardmill.jobs.job import Cuts, Encoded, Encoder, Job, Task, piece_bytes_for
 from shardmill.shards.checksums import check_file, recorded_files
-from shardmill.shards.discover import SHARD_ENDINGS
-from shardmill.shards.documents import DocumentSpan
+from shardmill.shards.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.documents import DocumentReader, DocumentSpan
+from shardmill.shards.identity import Hints, Identity, identify
 from shardmill.shards.manifest import ORIGIN, UNITS
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
-from shardmill.tokenizer import TokenBatch, Tokenizer
+from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
+
+DTYPES = (None, "uint16", "uint32")
+_READ_TOKENS = 1 << 22
+
+
+def open_shards(
+    path: str,
+    tokenizer: TokenizerLike | None,
+    dtype: str | None,
+    delimiter: str | int | None,
+    descend: bool = True,
+) -> tuple[DocumentReader, Identity]:
+    shards = find_shards(path, as_choice("dtype", dtype, DTYPES), descend=descend)
+    identity = identify(shards, Hints(tokenizer, delimiter))
+    return DocumentReader(shards, identity.delimiters), identity
+
+
+def decoded_documents(
+    reader: DocumentReader, tokenizer: Tokenizer, split: str
+) -> Iterator[bytes | memoryview]:
+    """The text of each document that begins in a split."""
+    shards = reader.shards
+    with Progress(split, shards.only(split).edges[-1], "tokens") as progress:
+        for shard, edge in zip(shards.shards, shards.edges, strict=False):
+            if shard.split != split or not shard.tokens:
+                continue
+            check_shard_at(shards, edge)
+            for start in range(edge, edge + shard.tokens, _READ_TOKENS):
+                for span in reader.spans(start, min(start + _READ_TOKENS, edge + shard.tokens)):
+                    if (offset := span.first_outside(tokenizer.vocab_size)) is not None:
+                        where = shards.describe(span.position + offset)
+                        raise ShardmillError(f"{where} is not in {tokenizer.name}'s vocabulary")
+                    yield from tokenizer.decode_ranges(
+                        span.tokens, span.starts, span.stops, span.opens
+                    )
+                    progress.advance(len(span.tokens))
 
 
 def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, format: str) -> Writer:
     """A file for a file, and a folder for a folder."""
     if not destination:
         raise ShardmillError("DST is empty: name a file or a folder")
-    place = folder_at(destination).location
-    exist = os.path.exists(place) and os.path.exists(shards.location)
-    if place == shards.location or (exist and os.path.samefile(place, shards.location)):
+    location = folder_at(destination).location
+    exist = os.path.exists(location) and os.path.exists(shards.location)
+    if location == shards.location or (exist and os.path.samefile(location, shards.location)):
         raise ShardmillError(f"{destination} is the source itself: write somewhere else")
     if shards.gap:
         raise ShardmillError(
@@ -36,7 +74,7 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
         )
     parent, name = parent_and_name(destination)
     if shards.is_single_file:
-        if destination.endswith("/") or not name or os.path.isdir(place):
+        if destination.endswith("/") or not name or os.path.isdir(location):
             raise ShardmillError(f"{shards.path} is a file, so {destination} must name a file too")
         if format == "megatron" and not name.endswith(".bin"):
             raise ShardmillError(f"Megatron reads X.bin beside X.idx: write {destination}.bin")
@@ -68,15 +106,15 @@ def job_from_shards(
         }
         for shard in shards.shards
     ]
-    piece_bytes = piece_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
+    task_bytes = piece_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
     return Job(
         command=command,
         writer=writer,
         tokenizer=tokenizer,
         encoder=encoder,
         # A token stands for about twice its own size in text.
-        tasks=functools.partial(_tasks, shards, piece_bytes // 2),
-        piece_bytes=piece_bytes,
+        tasks=functools.partial(_tasks, shards, task_bytes // 2),
+        piece_bytes=task_bytes,
         cuts=Cuts(shard_size),
         settings={"to": writer.format, **settings, "shard_size": shard_size},
         inputs=inputs,
@@ -127,14 +165,14 @@ def _origins(shards: ShardSet, span: DocumentSpan) -> np.ndarray:
     return origins
 
 
-def _tasks(shards: ShardSet, piece_bytes: int, first: int) -> Iterator[Task]:
+def _tasks(shards: ShardSet, task_bytes: int, first: int) -> Iterator[Task]:
     """Each is a range of one shard, and takes the documents that begin there."""
     width = shards.dtype.itemsize
     for number in range(first, len(shards.shards)):
         stop = shards.edges[number + 1]
-        for piece, start in enumerate(range(shards.edges[number], stop, piece_bytes // width)):
-            end = min(start + piece_bytes // width, stop)
-            yield Task(number, piece, (end - start) * width, (start, end))
+        for index, start in enumerate(range(shards.edges[number], stop, task_bytes // width)):
+            end = min(start + task_bytes // width, stop)
+            yield Task(number, index, (end - start) * width, (start, end))
 
 
 def _name_of(shards: ShardSet) -> str:

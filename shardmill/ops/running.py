@@ -1,11 +1,13 @@
-"""Runs a job for a command, and prints its summary."""
+"""What the calls that run a job share: their settings for it, the summary, and the result."""
 
-import argparse
-
-from shardmill.io.console import byte_size, plural
+from shardmill.errors import as_choice, as_count, check_types
+from shardmill.io.console import byte_size, plural, report
 from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
-from shardmill.jobs.run import run_job
+from shardmill.jobs.run import Outcome, run_job
+from shardmill.shards.dataset import Dataset
+from shardmill.shards.discover import find_shards
+from shardmill.shards.identity import Hints, identify
 from shardmill.shards.manifest import REPORT, Manifest
 
 _NOTES = {
@@ -16,17 +18,38 @@ _NOTES = {
 }
 
 
-def run_and_report(job: Job, flags: argparse.Namespace) -> None:
-    outcome = run_job(
-        job, workers=flags.workers, ray=flags.ray, overwrite=flags.overwrite, engine=flags.engine
-    )
+class Runner:
+    """Runs jobs, with the settings that never change what they write."""
+
+    def __init__(
+        self, workers: int | str | None, ray: str | None, overwrite: bool, engine: str = "auto"
+    ) -> None:
+        check_types((str,), 'an address, such as "auto"', ray=ray)
+        check_types((bool,), "True or False", overwrite=overwrite)
+        self.workers = None if workers is None else as_count("workers", workers)
+        self.ray, self.overwrite = ray, overwrite
+        self.engine = as_choice("engine", engine, ("auto", "reference"))
+
+    def run(self, job: Job) -> Outcome:
+        return run_job(job, **vars(self))
+
+
+def open_result(job: Job) -> Dataset:
+    """The train split of what a job wrote, or val if there is no other."""
+    writer = job.writer
+    path = writer.folder.path(writer.name) if writer.is_single_file else writer.folder.location
+    shards = find_shards(path)
+    return Dataset(shards, identify(shards, Hints()), shards.splits[-1])
+
+
+def summarize(job: Job, outcome: Outcome) -> None:
     lines = _summary(job, outcome.manifest)
     if outcome.workers:
         rate = f"{byte_size(outcome.text_bytes / outcome.seconds)}/s, " * bool(outcome.text_bytes)
         lines.append(f"{outcome.seconds:.1f} s, {rate}{plural(outcome.workers, 'worker')}")
     else:
         lines.append("already finished: nothing to do")
-    print("\n  ".join(lines))
+    report("\n  ".join(lines))
 
 
 def _summary(job: Job, manifest: Manifest) -> list[str]:
@@ -54,5 +77,5 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
         if number := counts.get(key):
             lines.append(note.format(n=number, s="s" * (number != 1)))
     if REPORT in manifest.files:
-        lines.append(f"the places are listed in {shown(job.writer.meta_dir.path(REPORT))}")
+        lines.append(f"the rows are listed in {shown(job.writer.meta_dir.path(REPORT))}")
     return lines

@@ -14,12 +14,14 @@ from shardmill.tokenizer import TokenBatch, Tokenizer
 _CONTINUATION = re.compile(rb"[\x80-\xbf]{1,3}")
 _ESCAPED_BYTE = re.compile("([\udc80-\udcff])")
 
-Piece = str | int  # text to encode, or a token of the target
+TextOrToken = str | int  # text to encode, or a token of the target
 
 
 class BadTokens(Exception):
-    def __init__(self, offset: int, fault: str) -> None:
-        self.offset, self.fault = int(offset), fault
+    """Source tokens that cannot be translated, at an offset in their span."""
+
+    def __init__(self, offset: int, problem: str) -> None:
+        self.offset, self.problem = int(offset), problem
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Translation:
 
 @dataclass(frozen=True)
 class Translator:
+    """Decodes documents with the source's tokenizer, and encodes them with the target's."""
+
     source: Tokenizer
     target: Tokenizer
     special_tokens: str  # those that the target lacks: fail, drop or text
@@ -49,10 +53,10 @@ class Translator:
             else:
                 continued = () if span.opens else (0,)
                 return Translation(self.target.encode_batch(texts, continued), text_bytes)
-        return self._translate_in_pieces(span, specials, text_bytes)
+        return self._translate_in_parts(span, specials, text_bytes)
 
-    def ends_whole(self, span: DocumentSpan) -> tuple[bool, bool]:
-        """Whether the span begins, and ends, at the edge of a character."""
+    def ends_at_characters(self, span: DocumentSpan) -> tuple[bool, bool]:
+        """Whether the span begins, and whether it ends, at the boundary of a character."""
         if not self.source.traits.decodes_by_table:
             return True, True
         entries = self.source.table.entries
@@ -75,36 +79,36 @@ class Translator:
         document = span.starts.searchsorted(found, "right") - 1
         return found[(document >= 0) & (found < span.stops[document])]
 
-    def _translate_in_pieces(
+    def _translate_in_parts(
         self, span: DocumentSpan, specials: np.ndarray, text_bytes: np.ndarray
     ) -> Translation:
         result = Translation(TokenBatch.join([], np.dtype("<u4")), text_bytes)
-        documents = [self._pieces(span, n, specials, result) for n in range(len(span.starts))]
+        documents = [self._parts(span, n, specials, result) for n in range(len(span.starts))]
         texts: list[str] = []
         continued = []
-        for number, pieces in enumerate(documents):
-            for index, piece in enumerate(pieces):
-                if isinstance(piece, str):
+        for number, parts in enumerate(documents):
+            for index, part in enumerate(parts):
+                if isinstance(part, str):
                     if index or not (number or span.opens):
                         continued.append(len(texts))
-                    texts.append(piece)
+                    texts.append(part)
         batch = self.target.encode_batch(texts, continued)
         encoded = (batch[n] for n in range(len(batch)))
         bodies = [
-            np.concatenate([[], *(next(encoded) if isinstance(p, str) else [p] for p in pieces)])
-            for pieces in documents
+            np.concatenate([[], *(next(encoded) if isinstance(p, str) else [p] for p in parts)])
+            for parts in documents
         ]
         result.bodies = TokenBatch.join(bodies, batch.tokens.dtype)
         return result
 
-    def _pieces(
+    def _parts(
         self, span: DocumentSpan, document: int, specials: np.ndarray, result: Translation
-    ) -> list[Piece]:
+    ) -> list[TextOrToken]:
         start, stop = int(span.starts[document]), int(span.stops[document])
         inside = specials[slice(*specials.searchsorted([start, stop]))].tolist()
         is_cut_at_start = document == 0 and not span.opens
         is_cut_at_end = document == len(span.starts) - 1 and not span.closes
-        pieces: list[Piece] = []
+        parts: list[TextOrToken] = []
         first = start
         for end in [*inside, stop]:
             opens = first == start and not is_cut_at_start
@@ -113,20 +117,20 @@ class Translator:
                 span.tokens[first:end], bounds[:1], bounds[1:], opens
             )
             cuts = (first == start and is_cut_at_start, end == stop and is_cut_at_end)
-            found = self._text_pieces(bytes(data), *cuts, first, result)
+            found = self._text_parts(bytes(data), *cuts, first, result)
             if end < stop:
-                found += self._special_pieces(span, end, result)
-            for piece in filter(lambda piece: piece != "", found):
-                if isinstance(piece, str) and pieces and isinstance(pieces[-1], str):
-                    pieces[-1] += piece
+                found += self._special_parts(span, end, result)
+            for part in filter(lambda part: part != "", found):
+                if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                    parts[-1] += part
                 else:
-                    pieces.append(piece)
+                    parts.append(part)
             first = end + 1
-        return pieces
+        return parts
 
-    def _text_pieces(
+    def _text_parts(
         self, data: bytes, is_head: bool, is_tail: bool, offset: int, result: Translation
-    ) -> list[Piece]:
+    ) -> list[TextOrToken]:
         if self.invalid_utf8 == "fail":
             first = match.end() if is_head and (match := _CONTINUATION.match(data)) else 0
             try:
@@ -138,21 +142,23 @@ class Translator:
                     f"the text from here is not UTF-8, at {near!r}. If the source's vocabulary "
                     "is right, add --invalid-utf8 keep",
                 ) from None
-        pieces: list[Piece] = []
+        parts: list[TextOrToken] = []
         lost = b""
         for index, text in enumerate(_ESCAPED_BYTE.split(data.decode(errors="surrogateescape"))):
             byte = text.encode(errors="surrogateescape") if index % 2 else None
             if byte is None or byte in self._byte_tokens:
-                pieces.append(text if byte is None else self._byte_tokens[byte])
+                parts.append(text if byte is None else self._byte_tokens[byte])
             else:
                 lost += byte
         if lost:
             result.tally["lost_bytes"] += len(lost)
-            fault = f"the bytes {lost[:16].hex(' ')} are no whole character, and have no token"
-            result.problems.append((offset, fault))
-        return pieces
+            problem = f"the bytes {lost[:16].hex(' ')} are no whole character, and have no token"
+            result.problems.append((offset, problem))
+        return parts
 
-    def _special_pieces(self, span: DocumentSpan, offset: int, result: Translation) -> list[Piece]:
+    def _special_parts(
+        self, span: DocumentSpan, offset: int, result: Translation
+    ) -> list[TextOrToken]:
         name = self._special_names.get(int(span.tokens[offset]))
         if name is None:
             raise self._unknown_id(span, offset)

@@ -18,8 +18,14 @@ _TINY_SHAKESPEARE = (
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
 
+class PathList(list[str]):
+    """A command's sources: paths, or a recipe's name, and never texts whatever they look like."""
+
+
 @dataclass(frozen=True)
 class Recipe:
+    """Where a dataset's files are, and how it is read, named and split."""
+
     folder: str  # how the default output folder begins, with {version} where there are several
     name: str  # how the shards' names begin
     files: Callable[[str], list["InputFile"]]  # given the version

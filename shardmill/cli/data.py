@@ -1,0 +1,182 @@
+"""The flags of the commands that work on data. The library has their defaults and checks.
+
+Each command imports its call only after parsing, so that --help does not wait for NumPy.
+"""
+
+import argparse
+from typing import Any
+
+from shardmill.cli.command import Parser
+from shardmill.ops.recipes import FINEWEB_VERSIONS, RECIPES, PathList
+
+_TOKENIZERS = "llama, a tiktoken encoding, a Hub model, or a tokenizer.json"
+_PREP = f"""\
+Tokenize text into llm.c-format shards. After any interruption, the same command carries on.
+
+A SOURCE is a file, a folder, a glob, an https:// or s3:// URL, or hf:org/name[:config[:split]].
+A RECIPE is one of {", ".join(RECIPES)}."""
+_PREP_EXAMPLES = """\
+examples:
+  shardmill prep corpus/ --tokenizer llama
+  shardmill prep 'code/*.parquet' --template '// File: {file}\\n{code}'
+  shardmill prep fineweb-edu --max-tokens 1B"""
+_RETOKENIZE = """\
+Turn token shards into those of another vocabulary, without the original text.
+After any interruption, the same command carries on."""
+_RETOKENIZE_EXAMPLES = """\
+examples:
+  shardmill retokenize shards/fineweb10B-gpt2 shards/fineweb10B-llama3 llama
+  shardmill retokenize 00.npy new/00.npy tok.json --from allenai/dolma2-tokenizer --to raw"""
+
+
+def prep(parser: Parser, arguments: list[str]) -> None:
+    parser.description, parser.epilog = _PREP, _PREP_EXAMPLES
+    parser.usage = "%(prog)s (SOURCE... | RECIPE) [options]"
+    parser.add_argument("source", nargs="+", metavar="SOURCE", help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", metavar="DIR", help="a folder or s3:// URL (default: a folder in shards/)")
+    add("--tokenizer", metavar="T", help=f"gpt2 (default), {_TOKENIZERS}")
+    add("--delimiter", metavar="TOKEN", help="the name or id of the token before each document")
+    add("--shard-size", metavar="N", help="tokens in a shard (default: 100M)")
+    add("--max-tokens", metavar="N", help="stop at the last document that fits in N")
+    about = "hold out this share of documents, by a hash of their text (default: 0.01)"
+    add("--val-fraction", metavar="F", help=about)
+    add("--val-tokens", metavar="N", help="hold out the first N instead, as llm.c does")
+
+    add = _input_flags(parser)
+    add("--chat", action="store_true", help="read conversations, and train on the replies only")
+    add("--chat-template", metavar="FILE", help="a Jinja template to use for --chat")
+
+    add = parser.add_argument_group("recipes").add_argument
+    add("--input", metavar="PATH", help="read the recipe's files from here, with no download")
+    add("--version", metavar="|".join(FINEWEB_VERSIONS), help="FineWeb's sample (default: 10B)")
+    _job_flags(parser)
+    settings = _given(parser.parse_intermixed_args(arguments))
+    from shardmill.ops.prepare import prepare
+
+    prepare(PathList(settings.pop("source")), **settings)
+
+
+def retokenize(parser: Parser, arguments: list[str]) -> None:
+    parser.description, parser.epilog = _RETOKENIZE, _RETOKENIZE_EXAMPLES
+    parser.usage = "%(prog)s SRC DST TOKENIZER [options]"
+    add = parser.add_argument
+    add("src", metavar="SRC", help="a shard or a folder of shards, on a disk or in s3://")
+    add("dst", metavar="DST", help="a file for a file, a folder for a folder")
+    add("tokenizer", metavar="TOKENIZER", help=f"gpt2, {_TOKENIZERS}")
+
+    add = parser.add_argument_group("source, where it does not say").add_argument
+    add("--from", dest="src_tokenizer", metavar="TOKENIZER", help="its vocabulary")
+    add("--src-dtype", metavar="uint16|uint32", help="its width, if it has no header")
+    add("--src-delimiter", metavar="TOKEN", help="its delimiter's name or id, or none")
+    add("--src-delimiter-side", metavar="before|after|both", help="of each document")
+    about = "it begins and ends with whole documents, even with no delimiter there"
+    add("--src-whole", action="store_true", help=about)
+    about = "go on though its tokens are not those that its tokenizer would give"
+    add("--no-source-check", action="store_true", help=about)
+
+    add = parser.add_argument_group("output").add_argument
+    about = "llmc (default), or raw: no header, and the delimiter after each document"
+    add("--to", metavar="llmc|raw", help=about)
+    add("--delimiter", metavar="TOKEN", help="the name or id of the target's delimiter")
+    add("--shard-size", metavar="N", help="tokens in a shard (default: as in SRC)")
+    about = "what to do with those that the target lacks (default: fail)"
+    add("--special-tokens", metavar="fail|drop|text", help=about)
+    about = "keep writes such bytes as the target's byte tokens (default: fail)"
+    add("--invalid-utf8", metavar="fail|keep", help=about)
+    _job_flags(parser)
+    settings = _given(parser.parse_args(arguments))
+    from shardmill.ops.retokenize import retokenize
+
+    retokenize(**settings)
+
+
+def convert(parser: Parser, arguments: list[str]) -> None:
+    add = _shard_flags(parser, "src")
+    add("dst", metavar="DST", help="a file for a file, a folder for a folder")
+    add("--to", metavar="llmc|raw|npy|megatron|datatrove|jsonl", required=True)
+    add("--shard-size", metavar="N", help="tokens in a shard (default: as in SRC)")
+    _job_flags(parser, tokenizes=False)
+    settings = _given(parser.parse_args(arguments))
+    from shardmill.ops.convert import convert
+
+    convert(**settings)
+
+
+def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="whatever prep reads, or token shards")
+    about = "the vocabulary of shards that do not say"
+    add("--from", dest="src_tokenizer", metavar="T", help=about)
+    add("--vocab-size", required=True, metavar="N", help="with the delimiter")
+    add("--out", required=True, metavar="FILE", help="the tokenizer.json to write")
+    add("--max-bytes", metavar="N", help="fit to a sample of this much text (default: 500M)")
+    add("--overwrite", action="store_true", help="replace FILE if it holds something else")
+    _input_flags(parser)
+    settings = _given(parser.parse_args(arguments))
+    from shardmill.ops.fit_tokenizer import fit_tokenizer
+
+    fit_tokenizer(**settings)
+
+
+def info(parser: Parser, arguments: list[str]) -> None:
+    _shard_flags(parser)("--json", action="store_true", help="print one JSON object")
+    flags = parser.parse_args(arguments)
+    from shardmill.cli import inspection
+
+    inspection.info(flags)
+
+
+def show(parser: Parser, arguments: list[str]) -> None:
+    add = _shard_flags(parser)
+    add("--doc", type=int, default=0, metavar="N", help="from 0; -1 is the last (default: 0)")
+    add("--split", default="train", help="train (default) or val")
+    add("--tokens", action="store_true", help="mark where each token ends")
+    flags = parser.parse_args(arguments)
+    from shardmill.cli import inspection
+
+    inspection.show(flags)
+
+
+def verify(parser: Parser, arguments: list[str]) -> int:
+    _shard_flags(parser)
+    flags = parser.parse_args(arguments)
+    from shardmill.cli import inspection
+
+    return inspection.verify(flags)
+
+
+def _input_flags(parser: Parser) -> Any:
+    add = parser.add_argument_group("input").add_argument
+    add("--text-field", metavar="F", help="the field that holds the text, such as meta.body")
+    add("--template", metavar="T", help="build each document from fields: '{title}\\n{body}'")
+    add("--separator", metavar="S", help="cut text files into documents here, such as '\\n\\n'")
+    about = "of text with no byte order mark, such as cp1252 (default: UTF-8)"
+    add("--encoding", metavar="NAME", help=about)
+    about = "on a bad row, stop (default), or skip it and count it"
+    add("--on-error", metavar="fail|skip", help=about)
+    return add
+
+
+def _shard_flags(parser: Parser, name: str = "path") -> Any:
+    parser.add_argument(name, metavar=name.upper(), help="a dataset, or one shard")
+    add = parser.add_argument_group("where the shards do not say").add_argument
+    add("--tokenizer", metavar="T", help="their vocabulary")
+    add("--dtype", metavar="uint16|uint32", help="their width")
+    add("--delimiter", metavar="TOKEN", help="their delimiter's name or id, or none")
+    return parser.add_argument
+
+
+def _job_flags(parser: Parser, *, tokenizes: bool = True) -> None:
+    add = parser.add_argument_group("running").add_argument
+    add("--workers", metavar="N", help="default: one for each usable core")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT, or auto")
+    add("--overwrite", action="store_true", help="replace what an earlier job wrote at the output")
+    if tokenizes:
+        about = "reference leaves the fast engine out; the tokens are the same"
+        add("--engine", metavar="auto|reference", help=about)
+
+
+def _given(flags: argparse.Namespace) -> dict[str, Any]:
+    return {keyword: value for keyword, value in vars(flags).items() if value is not None}

@@ -1,0 +1,252 @@
+"""What `shardmill info`, `show` and `verify` find out about shards, and print."""
+
+import codecs
+import json
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import Progress, byte_size, plural, printable, say, short
+from shardmill.io.folder import shown
+from shardmill.ops.from_shards import open_shards
+from shardmill.shards.checksums import check_file, recorded_files
+from shardmill.shards.dataset import Dataset
+from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Identity
+
+_BOUNDARY = "│"
+_READ_TOKENS = 1 << 22
+_PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_BAR_WIDTH = 40
+_BASES = {
+    "manifest": "",
+    "stamp": ", by the stamp in its header",
+    "given": ", as given",
+    "metadata": ", by its metadata",
+    "magic": ", by its header and its ids",
+    "guess": ", by a guess from its ids",
+}
+
+
+def info(flags: Namespace) -> None:
+    reader, identity = open_shards(flags.path, flags.tokenizer, flags.dtype, flags.delimiter)
+    facts = _facts(reader, identity)
+    print(json.dumps(facts, indent=1) if flags.json else "\n".join(_lines(facts)))
+    if reader.shards.gap:
+        say(f"warning: {reader.shards.path} seems to lack {reader.shards.gap}")
+    if identity.basis == "unknown":
+        say(identity.doubt)
+
+
+def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
+    shards, manifest = reader.shards, reader.shards.manifest
+    lengths, val_documents = _lengths(reader)
+    documents = {"val": val_documents, "train": lengths.total() - val_documents}
+    counts = manifest.counts if manifest and len(manifest.shards) == len(shards.shards) else {}
+    return {
+        "path": shards.path,
+        "format": shards.format,
+        "dtype": shards.dtype.name,
+        "tokenizer": identity.name,
+        "vocab_size": identity.vocab_size,
+        "fingerprint": identity.fingerprint,
+        "known_from": identity.basis,
+        "delimiter": identity.delimiters.delimiter,
+        "delimiter_side": identity.delimiters.side,
+        "has_mask": shards.mask is not None,
+        "shards": len(shards.shards),
+        "tokens": reader.length,
+        "documents": lengths.total(),
+        "text_bytes": counts.get("text_bytes") or None,
+        "skipped": counts.get("skipped", {}),
+        "splits": {
+            split: {
+                "shards": len(shards.only(split).shards),
+                "tokens": shards.only(split).edges[-1],
+                "documents": documents[split],
+            }
+            for split in shards.splits
+        },
+        "lengths": _percentiles(lengths),
+        "histogram": _histogram(lengths),
+    }
+
+
+def _lengths(reader: DocumentReader) -> tuple[Counter[int], int]:
+    """How many documents have each length, and how many begin in val."""
+    lengths: Counter[int] = Counter()
+    if reader.is_undivided:
+        return lengths, 0
+    end_of_val, in_val = reader.shards.only("val").edges[-1], 0
+    last = np.zeros(0, np.int64)
+    for starts in reader.all_starts():
+        in_val += int(starts.searchsorted(end_of_val))
+        edges = np.append(last, starts)
+        values, counts = np.unique(np.diff(edges), return_counts=True)
+        lengths.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        last = edges[-1:]
+    lengths.update((reader.length - last).tolist())
+    return lengths, in_val
+
+
+def _percentiles(lengths: Counter[int]) -> dict[str, float]:
+    if not lengths:
+        return {}
+    values = sorted(lengths)
+    ranks = np.cumsum([lengths[value] for value in values])
+    found = {
+        name: values[ranks.searchsorted(ranks[-1] * share / 100)]
+        for name, share in _PERCENTILES.items()
+    }
+    return found | {"mean": round(sum(v * n for v, n in lengths.items()) / lengths.total(), 1)}
+
+
+def _histogram(lengths: Counter[int]) -> list[dict[str, int]]:
+    """Each bin is twice as wide as the one before."""
+    bins: Counter[int] = Counter()
+    for length, documents in lengths.items():
+        bins[length.bit_length()] += documents
+    bits = range(min(bins, default=0), max(bins, default=-1) + 1)
+    return [{"from": 2**bit // 2, "to": 2**bit - 1, "documents": bins[bit]} for bit in bits]
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    vocabulary = "unknown"
+    if facts["vocab_size"]:
+        basis = _BASES[facts["known_from"]]
+        vocabulary = f"{facts['tokenizer'] or 'unnamed'}, {facts['vocab_size']:,} ids{basis}"
+    side = facts["delimiter_side"].replace("both", "around")
+    rows = {
+        "format": f"{facts['format']}, {facts['dtype']}" + ", with a loss mask" * facts["has_mask"],
+        "vocabulary": vocabulary,
+        "delimiter": "none" if side == "none" else f"{facts['delimiter']}, {side} each document",
+    }
+    for split, held in facts["splits"].items():
+        parts = [plural(held[f"{noun}s"], noun) for noun in ("token", "document", "shard")]
+        rows[split] = ", ".join(parts)
+    if size := facts["text_bytes"]:
+        rows["text"] = f"{byte_size(size)}, {size / facts['tokens']:.2f} bytes per token"
+    if facts["skipped"]:
+        rows["skipped"] = ", ".join(f"{n:,} {why}" for why, n in facts["skipped"].items())
+    if facts["lengths"]:
+        rows["lengths"] = ", ".join(f"{name} {n:,.0f}" for name, n in facts["lengths"].items())
+    lines = [facts["path"], *(f"  {name:<11} {value}" for name, value in rows.items())]
+
+    if histogram := facts["histogram"]:
+        lines += ["", f"  {'tokens':>17}  documents"]
+    tallest = max((entry["documents"] for entry in histogram), default=1)
+    for entry in histogram:
+        bar = "#" * -(-_BAR_WIDTH * entry["documents"] // tallest)
+        label = f"{entry['from']:,}-{entry['to']:,}"
+        lines.append(f"  {label:>17}  {short(entry['documents']):>5} {bar}".rstrip())
+    return lines
+
+
+def show(flags: Namespace) -> None:
+    reader, identity = open_shards(flags.path, flags.tokenizer, flags.dtype, flags.delimiter)
+    data, tokenizer = Dataset(reader.shards, identity, flags.split), identity.tokenizer
+    if identity.basis == "guess":
+        say(f"{reader.shards.path} does not name its vocabulary: showing it as {identity.name}")
+    if not -len(data) <= flags.doc < len(data):
+        raise ShardmillError(
+            f"there is no document {flags.doc}: {flags.split} has {len(data):,}, counted from 0"
+        )
+    tokens = data[flags.doc]
+    text = data.text(flags.doc)
+    if flags.tokens:
+        # A character that takes several tokens is shown at its last.
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        text = "".join(decoder.decode(tokenizer.token_bytes(t)) + _BOUNDARY for t in tokens)
+    heading = f"document {flags.doc % len(data)} of {flags.split}, {plural(len(tokens), 'token')}"
+    print(printable(f"{heading}, from {data.origin(flags.doc)}\n\n{text}"))
+
+
+def verify(flags: Namespace) -> int:
+    """Opening checks headers and sizes. After that, every damaged file is named."""
+    reader, identity = open_shards(flags.path, flags.tokenizer, flags.dtype, flags.delimiter)
+    shards, faults = reader.shards, []
+
+    def attempt(check: Callable[..., None], *arguments: object) -> bool:
+        try:
+            check(*arguments)
+        except ShardmillError as error:
+            faults.append(error)
+            say(f"error: {error}")
+            return False
+        return True
+
+    attempt(_check_set, reader, identity)
+    records = {s.record.meta_dir: s.record for s in shards.shards if s.record}
+    for meta_dir, record in records.items():
+        for name, xxh3 in record.manifest.files.items():
+            attempt(check_file, meta_dir, name, xxh3)
+    with Progress("verify", reader.length, "tokens") as progress:
+        for number, shard in enumerate(shards.shards):
+            files = recorded_files(shards.folder, shard)
+            passed = [attempt(check_file, *file) for file in files]
+            if all(passed):
+                attempt(_check_tokens, reader, identity, number)
+            progress.advance(shard.tokens)
+    if faults:
+        return 1
+
+    checks = {
+        "sizes": True,
+        "headers": shards.format in ("llmc", "npy"),
+        "checksums": all(shard.record for shard in shards.shards),
+        "ids": identity.vocab_size is not None,
+        "index": shards.has_index,
+    }
+    held = f"{plural(reader.length, 'token')} in {plural(len(shards.shards), 'shard')}"
+    print(f"{shards.path} is sound: {held}")
+    print(f"  checked {', '.join(name for name in checks if checks[name])}")
+    if not checks["checksums"]:
+        print("  there is no manifest with checksums, so a changed token may go unseen")
+    if not checks["ids"]:
+        print("  to check the ids, name the vocabulary with --tokenizer")
+    return 0
+
+
+def _check_set(reader: DocumentReader, identity: Identity) -> None:
+    shards = reader.shards
+    if shards.gap:
+        raise ShardmillError(f"{shown(shards.folder.path(shards.gap))} is missing")
+    if shards.format == "llmc" and identity.basis == "unknown":
+        raise ShardmillError(identity.doubt)
+
+
+def _check_tokens(reader: DocumentReader, identity: Identity, number: int) -> None:
+    shards, delimiters, size = reader.shards, reader.delimiters, identity.vocab_size
+    first, last = shards.edges[number : number + 2]
+    for start in range(first, last, _READ_TOKENS):
+        stop = min(start + _READ_TOKENS, last)
+        tokens = shards.tokens.read(start, stop)
+        if tokens.min() < 0 or (size is not None and tokens.max() >= size):
+            offset = int(np.argmax((tokens < 0) | (tokens >= (size or np.inf))))
+            raise ShardmillError(
+                f"{shards.describe(start + offset)}: id {tokens[offset]:,} is not in "
+                f"{identity.name or 'the'} vocabulary"
+            )
+        if not shards.has_index:
+            continue
+        starts = shards.indexed_starts(start, stop) - start
+        if shards.manifest is None:
+            continue  # other programs' documents need not all have their delimiter
+        if delimiters.bos_id is not None:
+            wrong = starts[tokens[starts] != delimiters.bos_id]
+        else:
+            starts = starts[starts > 0]
+            wrong = (
+                starts[tokens[starts - 1] != delimiters.eos_id]
+                if delimiters.side == "after"
+                else []
+            )
+        if len(wrong):
+            raise ShardmillError(
+                f"{shards.describe(start + int(wrong[0]))}: the index has a document begin here, "
+                "but the delimiter is not there"
+            )

@@ -1,0 +1,198 @@
+"""prep's tasks, and its encoder, which turns their text into tokens in the workers."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.io.prefetch import Prefetcher
+from shardmill.jobs.job import SKIPPED, Encoded, Problem, Task
+from shardmill.ops.row_filter import FileFilter
+from shardmill.ops.row_source import CHECKSUM, NAME, RowChunk
+from shardmill.readers import (
+    Documents,
+    FileRange,
+    InputFile,
+    ReadOptions,
+    plan_pieces,
+    read_documents,
+)
+from shardmill.readers.held_out import are_validation
+from shardmill.readers.reading import bad_row
+from shardmill.shards.manifest import ORIGIN, UNITS
+from shardmill.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from shardmill.tokenizer.chat import ChatEncoder
+
+# Documents that are encoded in one call, each group with the part of the input that it came from.
+TextBatch = list[tuple[FileRange | RowChunk, Documents]]
+
+_FEWEST_CHARACTERS = 1 << 18
+_MOST_FILES = 1024
+_BATCHES_AHEAD = 8
+_BATCHES_AHEAD_ON_WEB = 2  # the HTTP client buffers several MB by itself
+# Opening a file costs about as much as reading this many bytes of it.
+_LOCAL_OVERHEAD, _REMOTE_OVERHEAD = 4 << 10, 1 << 20
+
+
+def plan_tasks(
+    files: Sequence[InputFile], options: ReadOptions, task_bytes: int, files_ahead: int, first: int
+) -> Iterator[Task | None]:
+    """Group the files into tasks of about equal size, lazily: cutting one means looking into it.
+
+    Remote files are cut in the background, `files_ahead` of them before their turn.
+    """
+    small: list[FileRange] = []
+    cost = 0
+    cutting: dict[int, Prefetcher[FileRange]] = {}
+    for number in range(first, len(files)):
+        for ahead, file in enumerate(files[number : number + 1 + files_ahead], number):
+            if file.is_remote and file.size > task_bytes and ahead not in cutting:
+                cutting[ahead] = Prefetcher(plan_pieces([file], options, task_bytes), 1, join=False)
+        file = files[number]
+        own_cost = file.size + (_REMOTE_OVERHEAD if file.is_remote else _LOCAL_OVERHEAD)
+        if small and cost + own_cost > task_bytes:
+            yield _task_of(small, 0)
+            small, cost = [], 0
+        if file.size <= task_bytes:
+            small.append(FileRange(number, file, file.size))
+            cost += own_cost
+            continue
+        while number in cutting and not cutting[number].is_ready:
+            yield None
+        parts = cutting.pop(number, None) or plan_pieces([file], options, task_bytes)
+        for index, part in enumerate(list(parts)):
+            yield _task_of([replace(part, input=number)], index)
+    if small:
+        yield _task_of(small, 0)
+
+
+def _task_of(parts: list[FileRange], index: int) -> Task:
+    prefetch = any(part.file.is_remote and not part.splits_row_group for part in parts)
+    return Task(parts[0].input, index, sum(part.size for part in parts), parts, prefetch)
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """Reads parts of files, or takes a chunk of a Python source's rows, and tokenizes them."""
+
+    tokenizer: Tokenizer
+    options: ReadOptions
+    val_fraction: float
+    chat: "ChatEncoder | None"
+    filter: FileFilter | None
+
+    def start(self) -> str | None:
+        return self.tokenizer.start_engine().note
+
+    def read(self, work: list[FileRange] | RowChunk) -> Iterator[TextBatch]:
+        if isinstance(work, RowChunk):
+            documents = work.documents()
+            if documents.problems:
+                self._stop_unless_skipping(work, documents.unit, *documents.problems[0])
+            return iter([[(work, documents)]])
+        readers = [(part, self._reader(part)) for part in work]
+        return _gathered((part, batch) for part, reader in readers for batch in reader)
+
+    def encode(self, batch: TextBatch) -> Encoded:
+        tally: Counter[str] = Counter()
+        texts, problems = [], []
+        for part, documents in batch:
+            texts += documents.texts
+            tally["rows"] += documents.rows_read
+            tally["repaired"] += documents.repaired
+            tally[CHECKSUM] += part.checksum if isinstance(part, RowChunk) else 0
+            for reason, rows in documents.skipped.items():
+                tally[SKIPPED + reason] += rows
+            for row, why in documents.problems:
+                problems.append(Problem(part.input, documents.unit, row + 1, why))
+        origins = _origins(batch)
+        text_bytes, is_val = _measure(batch, self.val_fraction)
+
+        if self.chat is None:
+            tokens = self.tokenizer.encode_documents(texts)
+        else:
+            tokens, refused = self.chat.encode(texts)
+            problems += [self._refusal(batch, origins[n], why) for n, why in refused.items()]
+            tally[f"{SKIPPED}refused by the chat template"] = len(refused)
+            origins, is_val = (np.delete(array, list(refused)) for array in (origins, is_val))
+            sums = np.cumsum(np.append(0, self.tokenizer.byte_lengths[tokens.tokens]))
+            text_bytes = np.diff(sums[tokens.offsets])  # of the text as it was rendered
+        return Encoded(
+            tokens,
+            is_val,
+            origins,
+            text_bytes,
+            begins=np.ones(len(origins), bool),
+            input_size=sum(documents.input_bytes for _, documents in batch),
+            row_span=sum(documents.row_span for _, documents in batch),
+            tally=tally,
+            problems=sorted(problems),
+        )
+
+    def _reader(self, part: FileRange) -> Iterator[Documents]:
+        read = self.filter.read if self.filter else read_documents
+        batches: Iterator[Any] = read(part, self.options)
+        if part.file.is_remote:
+            depth = _BATCHES_AHEAD_ON_WEB if part.file.is_on_web else _BATCHES_AHEAD
+            batches = Prefetcher(batches, depth, join=False)
+        return self.filter.apply(batches, part, self.options) if self.filter else batches
+
+    def _refusal(self, batch: TextBatch, origin: np.void, why: str) -> Problem:
+        file, unit, number = origin.tolist()
+        part = next(part for part, _ in batch if part.input == file)
+        self._stop_unless_skipping(part, UNITS[unit], number - 1, why)
+        return Problem(file, UNITS[unit], number, why)
+
+    def _stop_unless_skipping(
+        self, part: FileRange | RowChunk, unit: str, row: int, problem: str
+    ) -> None:
+        if self.options.on_error == "skip":
+            return
+        if isinstance(part, FileRange):
+            raise bad_row(part, self.options, unit, row, problem)
+        raise ShardmillError(
+            f"{NAME}, row {part.rows_before + row + 1}: {problem}. "
+            "To go on without it, use --on-error skip"
+        )
+
+
+def _gathered(reads: Iterator[tuple[FileRange, Documents]]) -> Iterator[TextBatch]:
+    """Small files are encoded together, since each call has a cost of its own."""
+    batch: TextBatch = []
+    characters = 0
+    for part, documents in reads:
+        batch.append((part, documents))
+        characters += max(sum(map(len, documents.texts)), documents.input_bytes)
+        if characters >= _FEWEST_CHARACTERS or len(batch) >= _MOST_FILES:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _origins(batch: TextBatch) -> np.ndarray:
+    counts = [len(documents.rows) for _, documents in batch]
+    origins = np.empty(sum(counts), ORIGIN)
+    origins["file"] = np.repeat([part.input for part, _ in batch], counts)
+    origins["unit"] = np.repeat([UNITS.index(documents.unit) for _, documents in batch], counts)
+    origins["number"] = np.concatenate([documents.rows for _, documents in batch]) + 1
+    return origins
+
+
+def _measure(batch: TextBatch, val_fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each document's size in bytes, and whether it is held out."""
+    encoded = [utf8 for _, documents in batch for utf8 in _utf8(documents)]
+    return np.fromiter(map(len, encoded), np.int64), are_validation(encoded, val_fraction)
+
+
+def _utf8(documents: Documents) -> Iterator[bytes | memoryview]:
+    if documents.utf8 is None:
+        return map(str.encode, documents.texts)
+    data, offsets = documents.utf8
+    edges = offsets.tolist()
+    return map(data.__getitem__, map(slice, edges, edges[1:]))
