@@ -1,114 +1,128 @@
-"""Keeps the workers busy until every shard is written."""
+"""The driver's loop: it keeps the workers busy until every shard is written, and shows progress."""
 
+import shutil
 from collections import Counter, deque
 from collections.abc import Callable
 
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say_once
-from shardmill.jobs.executors.pool import Answered, Gone, Pool, Ready
-from shardmill.jobs.journal import Journal
-from shardmill.jobs.ledger import Ledger
-from shardmill.jobs.orders import Assemble, Discard, Encode, Lost, Order, Segment, Step
-from shardmill.jobs.schedule import POLL_SECONDS, Schedule
+from shardmill.io.console import Progress, byte_size, say, say_once, short
+from shardmill.io.folder import is_remote
+from shardmill.jobs.executors import LANES, Pool, Response, WorkerLost, WorkerReady
+from shardmill.jobs.job import Job
+from shardmill.jobs.messages import (
+    AssembleRequest,
+    DeleteRequest,
+    EncodeRequest,
+    Journal,
+    LostParts,
+    Request,
+    Segment,
+    StepResult,
+)
+from shardmill.jobs.schedule import POLL_SECONDS, Scheduler
+from shardmill.jobs.state import JobState
 from shardmill.shards.manifest import ShardEntry
 
+_ENCODE_LANE, _STORAGE_LANE = LANES  # a worker encodes while it assembles or deletes
 _MOST_TRIES = 4
 _SHARDS_BEHIND = 2  # for each worker, before encoding waits for the storage
 
 
 class Driver:
-    def __init__(self, ledger: Ledger, schedule: Schedule, journal: Journal, pool: Pool) -> None:
-        self._ledger, self._schedule, self._journal, self._pool = ledger, schedule, journal, pool
+    def __init__(self, state: JobState, scheduler: Scheduler, journal: Journal, pool: Pool) -> None:
+        self._state, self._scheduler, self._journal, self._pool = state, scheduler, journal, pool
         self._workers = 0
-        # Both by whether it is for encoding, since a worker can encode and store at once.
-        self._idle: dict[bool, deque[int]] = {True: deque(), False: deque()}
-        self._orders: dict[tuple[int, bool], Order] = {}
+        self._idle = {_ENCODE_LANE: deque[int](), _STORAGE_LANE: deque[int]()}
+        self._pending: dict[tuple[int, int], Request] = {}  # by worker and lane
         self._lost: dict[tuple[int, int], Segment] = {}  # by step, until it is encoded again
-        self._repairs: deque[Encode] = deque()
+        self._repairs: deque[EncodeRequest] = deque()
         self._tries: Counter[object] = Counter()
 
-    def run(self, watch: Callable[[], None]) -> None:
-        """`watch` is called at least once a second, and after every change."""
-        while not self._ledger.is_complete or self._ledger.unwritten:
+    def run(self, on_tick: Callable[[], None]) -> None:
+        """`on_tick` is called at least once a second, and after every change."""
+        while not self._state.is_finished:
             self._send_encodes()
-            watch()
-            self._send_storage_orders()
+            on_tick()
+            self._send_storage_requests()
             self._journal.upload_if_due()
-            if self._ledger.is_complete and not self._ledger.unwritten:
+            if self._state.is_finished:
                 break
-            is_starved = self._idle[True] and self._schedule.is_planning
+            is_starved = self._idle[_ENCODE_LANE] and self._scheduler.is_planning
             for event in self._pool.events(timeout=POLL_SECONDS if is_starved else 1):
                 match event:
-                    case Ready(worker):
+                    case WorkerReady(worker):
                         self._workers += 1
                         for idle in self._idle.values():
                             idle.append(worker)
-                    case Answered(worker, is_encode, answer):
-                        self._idle[is_encode].append(worker)
-                        self._hear(worker, self._orders.pop((worker, is_encode)), answer)
-                    case Gone(worker):
-                        self._forget(worker)
+                    case Response(worker, lane, result):
+                        self._idle[lane].append(worker)
+                        self._on_result(worker, self._pending.pop((worker, lane)), result)
+                    case WorkerLost(worker):
+                        self._on_worker_lost(worker)
+        on_tick()
 
     def _send_encodes(self) -> None:
-        is_behind = len(self._ledger.unwritten) > _SHARDS_BEHIND * self._workers
-        idle, self._idle[True] = self._idle[True], deque()
+        is_behind = len(self._state.unwritten) > _SHARDS_BEHIND * self._workers
+        idle, self._idle[_ENCODE_LANE] = self._idle[_ENCODE_LANE], deque()
         for worker in idle:
-            order = None
+            request = None
             if self._repairs:
-                self._schedule.release(worker)
-                order = self._repairs.popleft()
+                self._scheduler.release(worker)
+                request = self._repairs.popleft()
             elif not is_behind:
-                order = self._schedule.next_order(worker, self._workers)
-            if order is None:
-                self._idle[True].append(worker)
+                request = self._scheduler.next_request(worker, self._workers)
+            if request is None:
+                self._idle[_ENCODE_LANE].append(worker)
             else:
-                self._send(worker, order)
+                self._send(worker, request)
 
-    def _send_storage_orders(self) -> None:
-        ledger, idle = self._ledger, self._idle[False]
-        if idle and ledger.to_discard and not ledger.is_complete:
-            names, ledger.to_discard = ledger.to_discard, []
-            self._send(idle.popleft(), Discard(names))
-        while idle and ledger.to_assemble and not self._lost:
-            self._send(idle.popleft(), ledger.to_assemble.popleft())
+    def _send_storage_requests(self) -> None:
+        state, idle = self._state, self._idle[_STORAGE_LANE]
+        if idle and state.to_delete and not state.is_encoded:
+            names, state.to_delete = state.to_delete, []
+            self._send(idle.popleft(), DeleteRequest(names))
+        while idle and state.to_assemble and not self._lost:
+            self._send(idle.popleft(), state.to_assemble.popleft())
 
-    def _send(self, worker: int, order: Order) -> None:
-        self._orders[worker, isinstance(order, Encode)] = order
-        self._pool.send(worker, order)
+    def _send(self, worker: int, request: Request) -> None:
+        lane = _ENCODE_LANE if isinstance(request, EncodeRequest) else _STORAGE_LANE
+        self._pending[worker, lane] = request
+        self._pool.send(worker, lane, request)
 
-    def _hear(self, worker: int, order: Order, answer: object) -> None:
-        match answer:
-            case Exception() if isinstance(order, Encode) and self._may_be_past_the_end(order):
-                self._schedule.step_failed(order.step.task)
+    def _on_result(self, worker: int, request: Request, result: object) -> None:
+        match result:
             case Exception():
-                raise answer
-            case Step() if answer.id.key in self._lost:
-                self._check_repair(answer)
-            case Step():
-                if answer.note:
-                    say_once(answer.note)
-                self._journal.add(answer)
-                self._ledger.add_step(answer)
-                self._schedule.step_done(worker, answer)
+                if not (isinstance(request, EncodeRequest) and self._may_be_past_the_end(request)):
+                    raise result
+                self._scheduler.step_failed(request.step.task)
+            case StepResult() if result.id.key in self._lost:
+                self._check_repair(result)
+            case StepResult():
+                if result.note:
+                    say_once(result.note)
+                self._journal.add(result)
+                self._state.add_step(result)
+                self._scheduler.step_done(worker, result)
             case ShardEntry():
-                self._journal.add(answer)
-                self._ledger.add_shard(answer)
-            case Lost(segments) if isinstance(order, Assemble):
-                self._ledger.to_assemble.appendleft(order)
+                self._journal.add(result)
+                self._state.add_shard(result)
+            case LostParts(segments) if isinstance(request, AssembleRequest):
+                self._state.to_assemble.appendleft(request)
                 self._repair(segments)
 
-    def _may_be_past_the_end(self, order: Encode) -> bool:
-        is_repair = order.step.key in self._lost
-        return self._ledger.budget is not None and order.step.budget is None and not is_repair
+    def _may_be_past_the_end(self, request: EncodeRequest) -> bool:
+        """Under --max-tokens, a fault in input that the job never reaches must not stop it."""
+        is_repair = request.step.key in self._lost
+        return self._state.budget is not None and request.step.budget is None and not is_repair
 
     def _repair(self, segments: list[Segment]) -> None:
         for segment in segments:
             if segment.step.key not in self._lost:
                 self._count_try(segment.name, f"the scratch file {segment.name} keeps getting lost")
                 self._lost[segment.step.key] = segment
-                self._repairs.append(self._schedule.repeat(segment.step))
+                self._repairs.append(self._scheduler.repeat(segment.step))
 
-    def _check_repair(self, step: Step) -> None:
+    def _check_repair(self, step: StepResult) -> None:
         segment = self._lost.pop(step.id.key)
         if step.parts.get(segment.split) != segment.part:
             raise ShardmillError(
@@ -116,26 +130,65 @@ class Driver:
                 "Delete the output folder, and start again"
             )
 
-    def _forget(self, worker: int) -> None:
+    def _on_worker_lost(self, worker: int) -> None:
         self._workers -= 1
-        self._schedule.release(worker)
-        for is_encode, idle in self._idle.items():
-            match self._orders.pop((worker, is_encode), None):
+        self._scheduler.release(worker)
+        for lane, idle in self._idle.items():
+            match self._pending.pop((worker, lane), None):
                 case None:
                     idle.remove(worker)
-                case Encode(step) as order:
+                case EncodeRequest(step) as request:
                     self._count_try(step.key, f"input {step.input + 1} keeps killing its worker")
                     if step.key in self._lost:
-                        self._repairs.append(order)
+                        self._repairs.append(request)
                     else:
-                        self._schedule.step_lost(step.task)
-                case Assemble(split, number) as order:
+                        self._scheduler.step_lost(step.task)
+                case AssembleRequest(split, number) as request:
                     self._count_try((split, number), f"a {split} shard keeps killing its worker")
-                    self._ledger.to_assemble.appendleft(order)
-                case Discard(names):
-                    self._ledger.to_discard += names
+                    self._state.to_assemble.appendleft(request)
+                case DeleteRequest(names):
+                    self._state.to_delete += names
 
     def _count_try(self, what: object, fault: str) -> None:
         self._tries[what] += 1
         if self._tries[what] >= _MOST_TRIES:
-            raise ShardmillError(f"{fault}. Check memory and storage, then run the same command")
+            raise ShardmillError(f"{fault}. Check memory and storage, then run the job again")
+
+
+class JobProgress:
+    """Shows the progress bar, and tells early if the output will not fit."""
+
+    def __init__(self, job: Job, state: JobState) -> None:
+        self._job, self._state, self._input_size = job, state, job.input_size
+        self._has_checked_disk = is_remote(job.writer.folder.location)
+        self._done = self._done_now()
+        total, unit = job.cuts.max_tokens or self._input_size, "tokens" if state.budget else "B"
+        self.bar = Progress(job.command, total or None, unit, self._done)
+
+    def update(self) -> None:
+        writer, tokens = self._job.writer, self._state.tokens_seen
+        before, self._done = self._done, self._done_now()
+        self.bar.advance(self._done - before, f"{short(tokens)} tokens")
+        if writer.is_single_file:
+            advice = "give folders as SRC and DST, or use --to raw"
+            writer.check_shard_size(tokens, advice)
+        if not self._has_checked_disk and tokens and self._state.input_seen:
+            self._has_checked_disk = True
+            self._check_disk()
+
+    def _done_now(self) -> int:
+        limit = self._job.cuts.max_tokens
+        return min(self._state.tokens_seen, limit) if limit else self._state.input_seen
+
+    def _check_disk(self) -> None:
+        job, state = self._job, self._state
+        tokens = state.tokens_seen * self._input_size / state.input_seen
+        tokens = min(tokens, job.cuts.max_tokens or tokens)
+        # A shard and its parts exist side by side for a moment.
+        to_come = tokens - state.tokens_seen + min(tokens, job.cuts.shard_size or tokens)
+        needed = to_come * (job.writer.vocabulary.dtype.itemsize + job.writer.has_mask)
+        if needed > (free := shutil.disk_usage(job.writer.folder.location).free):
+            say(
+                f"warning: {job.writer.path} will need about {byte_size(needed)} more, and its "
+                f"disk has {byte_size(free)} free. If it fills, make room and run the job again"
+            )

@@ -1,8 +1,9 @@
-"""What a command supplies to make a job."""
+"""What an operation supplies to make a job."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -29,7 +30,7 @@ class Task(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A line of the report."""
+    """A bad row, as a line of skipped.jsonl."""
 
     input: int
     unit: str
@@ -39,7 +40,7 @@ class Problem(NamedTuple):
 
 @dataclass
 class Encoded:
-    """A batch as shards will hold it. The arrays have an item for each text of `tokens`."""
+    """A batch as shards will hold it. The arrays have an item for each document of `tokens`."""
 
     tokens: TokenBatch
     is_val: np.ndarray
@@ -56,7 +57,7 @@ class Encoder(Protocol):
     """Runs in the workers. The same work must always give the same batches."""
 
     def read(self, work: Any) -> Iterator[Any]:
-        """Apart from `encode`, so that a resumed stream skips batches without tokenizing them.
+        """Apart from `encode`, so that a resumed stream skips batches without encoding them.
 
         It returns at once. For a task with `prefetch`, the call starts the download.
         """
@@ -68,7 +69,9 @@ class Encoder(Protocol):
 
 
 @dataclass(frozen=True)
-class Cuts:
+class ShardLimits:
+    """Where shards, the val split and the dataset end, in tokens."""
+
     shard_size: int | None  # None: one file
     val_tokens: int = 0
     max_tokens: int | None = None
@@ -76,14 +79,16 @@ class Cuts:
 
 @dataclass(frozen=True)
 class Job:
+    """Tasks to encode, and the dataset to write from them."""
+
     command: str
     writer: Writer
-    tokenizer: Tokenizer | None  # to save beside the shards
+    tokenizer: Tokenizer | None  # only to be saved beside the shards
     encoder: Encoder
     # From an input on, at which a task begins. None means that the next one is not planned yet.
     tasks: Callable[[int], Iterator[Task | None]]
     piece_bytes: int
-    cuts: Cuts
+    cuts: ShardLimits
     settings: dict[str, Any]  # all that decides the output, by the names of the flags
     inputs: list[dict[str, Any]]  # path, size and version
     also_reads: Sequence[str] = ()  # never to be written over, like the inputs
@@ -100,14 +105,14 @@ class Job:
 
     @property
     def step_bytes(self) -> int:
-        """The text after which a task that goes on, such as a compressed stream, reports in."""
+        """The input after which a task that goes on, such as a compressed stream, reports in."""
         return min(2 * self.piece_bytes, _LARGEST_STEP)
-
-
-def tokenizer_setting(tokenizer: Tokenizer) -> dict[str, str]:
-    return {"name": tokenizer.name, "digest": tokenizer.digest}
 
 
 def piece_bytes_for(input_size: int) -> int:
     """Not of the number of workers, so that a job can resume with another."""
     return min(max(input_size // _TASKS_WANTED, _SMALLEST_PIECE), _LARGEST_PIECE)
+
+
+Cuts = ShardLimits  # MOVED: shardmill.jobs.job.ShardLimits
+tokenizer_setting = attrgetter("setting")  # MOVED: Tokenizer.setting

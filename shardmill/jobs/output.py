@@ -1,17 +1,15 @@
-"""Decides what becomes of whatever is already at a job's output."""
+"""What becomes of whatever is already at a job's output: it is resumed, refused or cleared."""
 
 import json
 import os
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, flag
 from shardmill.io.atomic import DRAFT_SUFFIX
-from shardmill.io.console import say
+from shardmill.io.console import plural, say
 from shardmill.io.folder import is_remote, shown
-from shardmill.jobs.changes import changes
 from shardmill.jobs.job import Job
-from shardmill.jobs.journal import JOURNAL, read_journal
-from shardmill.jobs.orders import PARTS
+from shardmill.jobs.messages import JOURNAL, PARTS, read_journal
 from shardmill.shards.discover import find_shards
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import (
@@ -27,11 +25,15 @@ from shardmill.shards.manifest import (
 from shardmill.shards.writer import matching_files
 
 _VERSION = 1
-_DOOMED = "doomed.json"  # what is being deleted, so that a kill midway leaves nothing unowned
+_DELETING = "doomed.json"  # what is being deleted, so that a kill midway leaves no orphan
 _FAILED = "failed"
+
+_INPUTS_NAMED = 3
 
 
 class Output:
+    """A job's output folder or file, and the work folder that an unfinished job keeps there."""
+
     def __init__(self, job: Job, overwrite: bool, engine: str) -> None:
         self._job, self._writer, self._work = job, job.writer, job.writer.work
         self._overwrite, self._engine = overwrite, engine
@@ -41,12 +43,10 @@ class Output:
         writer = self._writer
         if self._overwrite or (manifest := read_manifest(writer.meta_dir)) is None:
             return None
-        names = (
-            [writer.name] if writer.is_single_file else [shard.file for shard in manifest.shards]
-        )
+        names = [writer.name] if writer.is_single_file else [s.file for s in manifest.shards]
         if not any(writer.folder.stat(name) for name in names):
             return None  # someone deleted the shards to start again
-        if found := changes(self._job, manifest.command, manifest.settings, manifest.inputs):
+        if found := _changes(self._job, manifest.command, manifest.settings, manifest.inputs):
             raise self._refusal("holds another dataset", found)
         try:
             find_shards(writer.folder.path(writer.name) if writer.is_single_file else writer.path)
@@ -55,8 +55,8 @@ class Output:
         present = {f"{INDEX_DIR}/{name}" for name in (writer.meta_dir / INDEX_DIR).listing()[0]}
         present.update(filter(writer.meta_dir.stat, manifest.files))
         if missing := sorted(set(manifest.meta_files()) - present):
-            place = shown(writer.meta_dir.path(missing[0]))
-            raise ShardmillError(f"{place} is missing. Copy it again, or add --overwrite")
+            path = shown(writer.meta_dir.path(missing[0]))
+            raise ShardmillError(f"{path} is missing. Copy it again, or add --overwrite")
         return manifest
 
     def check_is_ours(self) -> None:
@@ -69,16 +69,16 @@ class Output:
         others = (
             set() if writer.is_single_file else matching_files(writer.folder, ".*") - wanted - ours
         )
-        if shards := sorted(place for place in others if place.endswith(SHARD_ENDINGS)):
+        if shards := sorted(path for path in others if path.endswith(SHARD_ENDINGS)):
             say(f"warning: {shown(shards[0])} stays, but this folder will open as the new dataset")
-        for place in sorted(wanted - ours):
+        for path in sorted(wanted - ours):
             if not writer.is_single_file:
                 raise ShardmillError(
-                    f"{shown(place)} is in the way, and shardmill did not write it. "
+                    f"{shown(path)} is in the way, and shardmill did not write it. "
                     "Move it, or write to another folder"
                 )
             if not self._overwrite:
-                raise ShardmillError(f"{shown(place)} exists. To replace it, add --overwrite")
+                raise ShardmillError(f"{shown(path)} exists. To replace it, add --overwrite")
 
     def begin(self) -> None:
         """Keep what the same job left unfinished, and clear away anything else. Needs the lock."""
@@ -98,16 +98,16 @@ class Output:
         self._clear()
         self._work.remove_tree()
 
-    def tidy(self) -> None:
+    def remove_empty_folders(self) -> None:
         meta_dir = self._writer.meta_dir
         for folder in (self._work, meta_dir / INDEX_DIR, meta_dir / TOKENIZER_DIR, meta_dir):
             folder.remove_if_empty()
 
     def _can_resume(self) -> bool:
         old = self._old_job()
-        if old is None or self._writer.meta_dir.stat(MANIFEST_FILE) or self._work.stat(_DOOMED):
+        if old is None or self._writer.meta_dir.stat(MANIFEST_FILE) or self._work.stat(_DELETING):
             return False
-        found = changes(self._job, old["command"], old["settings"], old["inputs"])
+        found = _changes(self._job, old["command"], old["settings"], old["inputs"])
         plan = (old["version"], old["piece_bytes"], old["file_pattern"])
         if not found and plan != (_VERSION, self._job.piece_bytes, self._writer.file_pattern):
             found = ["it was begun by another version of shardmill"]
@@ -121,23 +121,23 @@ class Output:
         return False
 
     def _clear(self) -> None:
-        writer, doomed = self._writer, self._old_files()
+        writer, stale = self._writer, self._old_files()
         if writer.is_single_file:
-            doomed.discard(writer.folder.path(writer.name))  # it stays until the new one is whole
-        names = sorted(place.removeprefix(writer.folder.path("")) for place in doomed)
-        self._work.write(_DOOMED, json.dumps(names).encode())
+            stale.discard(writer.folder.path(writer.name))  # it stays until the new one is done
+        names = sorted(path.removeprefix(writer.folder.path("")) for path in stale)
+        self._work.write(_DELETING, json.dumps(names).encode())
         for name in (JOURNAL, PARTS):
             (self._work / name).remove_tree()
         self._work.write(JOB_FILE, self._description())
         writer.meta_dir.remove([MANIFEST_FILE])
         writer.folder.remove(names)
-        self._work.remove([_DOOMED])
+        self._work.remove([_DELETING])
 
     def _old_files(self) -> set[str]:
         """Where earlier jobs wrote at this output."""
         writer = self._writer
-        doomed = json.loads(self._work.read_if_present(_DOOMED) or b"[]")
-        found = {writer.folder.path(name) for name in doomed if not leaves_folder(name)}
+        deleting = json.loads(self._work.read_if_present(_DELETING) or b"[]")
+        found = {writer.folder.path(name) for name in deleting if not leaves_folder(name)}
         if old := self._old_job():
             found |= writer.existing_files(old["file_pattern"])
             if writer.is_single_file and not self._may_have_written(old):
@@ -154,12 +154,12 @@ class Output:
         return found
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
-        """A lone file stands among the user's own, so its name alone does not make it ours."""
-        is_same = not changes(self._job, old["command"], old["settings"], old["inputs"])
+        """A single file stands among the user's own, so its name alone does not make it ours."""
+        is_same = not _changes(self._job, old["command"], old["settings"], old["inputs"])
         if is_same and not self._work.stat(_FAILED):
             return True
-        stat, facts = self._writer.folder.stat(self._writer.name), read_journal(self._work)
-        sizes = [fact.bytes for fact in facts if isinstance(fact, ShardEntry)]
+        stat, records = self._writer.folder.stat(self._writer.name), read_journal(self._work)
+        sizes = [record.bytes for record in records if isinstance(record, ShardEntry)]
         return stat is not None and stat.size in sizes
 
     def _has_progress(self) -> bool:
@@ -184,14 +184,14 @@ class Output:
         }
         return json.dumps(fields).encode()
 
-    def _check_not_inputs(self, places: set[str]) -> None:
-        if not places:
+    def _check_not_inputs(self, outputs: set[str]) -> None:
+        if not outputs:
             return
         paths = [*(entry["path"] for entry in self._job.inputs), *self._job.also_reads]
-        inputs = set(map(_identity, paths))
-        for place in sorted(places):
-            if _identity(place) in inputs:
-                raise ShardmillError(f"{shown(place)} is an input of this job: write elsewhere")
+        inputs = set(map(_file_id, paths))
+        for path in sorted(outputs):
+            if _file_id(path) in inputs:
+                raise ShardmillError(f"{shown(path)} is an input of this job: write elsewhere")
 
     def _refusal(self, fault: str, found: list[str]) -> ShardmillError:
         return ShardmillError(
@@ -200,9 +200,52 @@ class Output:
         )
 
 
-def _identity(place: str) -> str | tuple[int, int]:
+def _file_id(path: str) -> str | tuple[int, int]:
     """The same for all of a file's links."""
-    if is_remote(place) or not os.path.exists(place):
-        return place
-    status = os.stat(place)
+    if is_remote(path) or not os.path.exists(path):
+        return path
+    status = os.stat(path)
     return status.st_dev, status.st_ino
+
+
+def _changes(job: Job, command: str, settings: dict[str, Any], inputs: list[dict]) -> list[str]:
+    """What differs between a job and the one that wrote, or began, its output."""
+    if command != job.command:
+        return [f"it was made by {command}"]
+    found = []
+    for key in job.settings | settings:
+        old, new = settings.get(key), job.settings.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):  # a name, and the digest that counts
+            if old["digest"] != new["digest"]:
+                is_edited = old["name"] == new["name"]
+                change = "has changed" if is_edited else f"was {old['name']}, not {new['name']}"
+                found.append(f"{flag(key)} {change}")
+        # What came through without an error is the same under either choice.
+        elif old != new and (key, old) != ("on_error", "fail"):
+            found.append(f"{flag(key)} was {_value(old)}, not {_value(new)}")
+    return found + _changed_inputs(job.update_inputs(inputs), job.inputs)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return value["name"]
+    if value is None or isinstance(value, bool):
+        return "set" if value else "unset"
+    return f"{value:,}" if isinstance(value, int) else repr(value)
+
+
+def _changed_inputs(old: list[dict], new: list[dict]) -> list[str]:
+    if old == new:
+        return []
+    before, after = ({entry["path"]: entry for entry in inputs} for inputs in (old, new))
+    found = []
+    for path in before | after:
+        if path not in before:
+            found.append(f"{shown(path)} is new")
+        elif path not in after:
+            found.append(f"{shown(path)} is no longer an input")
+        elif before[path] != after[path]:
+            found.append(f"{shown(path)} has changed")
+    if rest := found[_INPUTS_NAMED:]:
+        return [*found[:_INPUTS_NAMED], f"and {plural(len(rest), 'more input')}"]
+    return found or ["the inputs were in another order"]

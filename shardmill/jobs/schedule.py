@@ -7,19 +7,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardmill.jobs.job import Job, Task
-from shardmill.jobs.ledger import Ledger
-from shardmill.jobs.orders import Encode, Step, StepId
+from shardmill.jobs.messages import EncodeRequest, StepId, StepResult
+from shardmill.jobs.state import JobState
 
-POLL_SECONDS = 0.01  # between looks at a task that is being planned
+POLL_SECONDS = 0.01  # between polls of a task that is being planned
 
 _TASKS_AHEAD = 4  # for each worker, of the oldest unfinished one: this bounds the scratch space
-# A download takes longer than tokenizing it, so each worker needs several under way.
+# A download takes longer than encoding it, so each worker needs several under way.
 _MOST_UPCOMING, _UPCOMING_BYTES = 12, 48 << 20
 
 
-class Schedule:
-    def __init__(self, job: Job, ledger: Ledger) -> None:
-        self._job, self._ledger = job, ledger
+class Scheduler:
+    """Hands out steps in input order, and keeps a task with the worker that has it open."""
+
+    def __init__(self, job: Job, state: JobState) -> None:
+        self._job, self._state = job, state
         self._plan = self._unfinished_tasks()
         self._planned: deque[tuple[int, Task]] = deque()
         self._begun: dict[int, Task] = {}  # each with the size that is left of it
@@ -36,28 +38,28 @@ class Schedule:
             time.sleep(POLL_SECONDS * self.is_planning)
         return len(self._planned)
 
-    def next_order(self, worker: int, workers: int) -> Encode | None:
-        if self._ledger.is_complete or (number := self._next_task(worker, workers)) is None:
+    def next_request(self, worker: int, workers: int) -> EncodeRequest | None:
+        if self._state.is_encoded or (number := self._next_task(worker, workers)) is None:
             return None
-        ledger, task = self._ledger, self._begun[number]
-        batch = ledger.next_batch(number)
+        state, task = self._state, self._begun[number]
+        batch = state.next_batch(number)
         assert batch is not None
-        budget = ledger.budget if (number, batch) == ledger.head else None
+        budget = state.budget if (number, batch) == state.head else None
         self._running[number] = min(task.size, self._job.step_bytes)
         step = StepId(number, batch, task.input, task.piece, budget)
-        return Encode(step, task.work, self._look_ahead(worker, workers, task))
+        return EncodeRequest(step, task.work, self._look_ahead(worker, workers, task))
 
-    def step_done(self, worker: int, step: Step) -> None:
+    def step_done(self, worker: int, step: StepResult) -> None:
         number = step.id.task
         del self._running[number]
-        if self._ledger.next_batch(number) is not None:
+        if self._state.next_batch(number) is not None:
             self._held[worker], task = number, self._begun[number]
             self._begun[number] = task._replace(size=max(task.size - step.input_size, 0))
-        for done in list(itertools.takewhile(lambda n: n < self._ledger.head[0], self._begun)):
+        for done in list(itertools.takewhile(lambda n: n < self._state.head[0], self._begun)):
             del self._begun[done]
 
     def step_failed(self, task: int) -> None:
-        """It is tried again once it is next in line, if the job gets that far."""
+        """It is tried again once it comes next, if the job gets that far."""
         del self._running[task]
 
     def step_lost(self, task: int) -> None:
@@ -69,16 +71,16 @@ class Schedule:
         if worker in self._held:
             self._queue.add(self._held.pop(worker))
 
-    def repeat(self, step: StepId) -> Encode:
+    def repeat(self, step: StepId) -> EncodeRequest:
         for task in self._job.tasks(step.input):
             if task is None:
                 time.sleep(POLL_SECONDS)
             elif task.piece == step.piece:
-                return Encode(step, task.work)
+                return EncodeRequest(step, task.work)
         raise AssertionError(f"{step} was never planned")
 
     def _next_task(self, worker: int, workers: int) -> int | None:
-        head = self._ledger.head[0]
+        head = self._state.head[0]
         if self._is_enough_under_way():
             if worker in self._held:
                 self._queue.add(self._held.pop(worker))
@@ -101,7 +103,7 @@ class Schedule:
         """Set a worker's next tasks aside for it, so that it can download them meanwhile."""
         own = self._upcoming.setdefault(worker, [])
         most = min(_UPCOMING_BYTES // self._job.piece_bytes, _MOST_UPCOMING)
-        limit = self._ledger.head[0] + (_TASKS_AHEAD + most) * workers
+        limit = self._state.head[0] + (_TASKS_AHEAD + most) * workers
         while (
             current.prefetch
             and len(own) < most
@@ -110,7 +112,7 @@ class Schedule:
             and (self._queue or self._begin_next(before=limit))
         ):
             number = min(self._queue)
-            if not self._begun[number].prefetch or self._ledger.next_batch(number):
+            if not self._begun[number].prefetch or self._state.next_batch(number):
                 break
             own.append(self._take(number))
         return {number: self._begun[number].work for number in own}
@@ -137,32 +139,37 @@ class Schedule:
         while (self._planned or self._plan_one()) and self._planned[0][0] < before:
             number, task = self._planned.popleft()
             self._begun[number] = task
-            if self._ledger.next_batch(number) is not None:
+            if self._state.next_batch(number) is not None:
                 self._queue.add(number)
                 return True
         return False
 
     def _is_enough_under_way(self, count_upcoming: bool = False) -> bool:
         """Under --max-tokens, so that little is fetched in vain."""
-        ledger, limit = self._ledger, self._job.cuts.max_tokens
+        state, limit = self._state, self._job.cuts.max_tokens
         if limit is None:
             return False
         size = sum(self._running.values())
         if count_upcoming:
             size += sum(self._begun[n].size for tasks in self._upcoming.values() for n in tasks)
-        tokens_per_byte = ledger.tokens_seen / ledger.input_seen if ledger.input_seen else 1
-        return ledger.tokens_seen + tokens_per_byte * size >= limit
+        tokens_per_byte = state.tokens_seen / state.input_seen if state.input_seen else 1
+        return state.tokens_seen + tokens_per_byte * size >= limit
 
     def _unfinished_tasks(self) -> Iterator[tuple[int, Task] | None]:
-        if self._ledger.is_complete:
+        if self._state.is_encoded:
             return
-        last = self._ledger.last_step or StepId(0, 0, 0, 0)
+        last = self._state.last_step or StepId(0, 0, 0, 0)
         number = last.task - last.piece
         for task in self._job.tasks(last.input):
             if task is None:
                 yield None
                 continue
-            if number >= self._ledger.head[0]:
+            if number >= self._state.head[0]:
                 yield number, task
             number += 1
-        self._ledger.add_end(number)
+        self._state.add_end(number)
+
+    next_order = next_request  # MOVED: Scheduler.next_request
+
+
+Schedule = Scheduler  # MOVED: shardmill.jobs.schedule.Scheduler

@@ -1,41 +1,56 @@
-"""Carries out orders, in a local process or a Ray actor."""
+"""What a worker does: encode a step into parts, or assemble a shard from parts.
+
+A part is a scratch file of tokens, then mask, starts and origins. It is checksummed and never
+synced: making a lost one again is cheaper than syncing them all.
+"""
 
 import itertools
 import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.jobs.job import PAST_THE_LIMIT, Encoded, Encoder, Problem
-from shardmill.jobs.orders import Assemble, Discard, Encode, Lost, Order, Part, Segment, Step
-from shardmill.jobs.parts import PartWriter, cut_out, read_part
-from shardmill.shards.manifest import ShardEntry
+from shardmill.jobs.messages import (
+    AssembleRequest,
+    DeleteRequest,
+    EncodeRequest,
+    LostParts,
+    Part,
+    Request,
+    Segment,
+    StepResult,
+)
+from shardmill.shards.manifest import JOB_FILE, ORIGIN, ChecksumWriter, ShardEntry, checksum
 from shardmill.shards.writer import Chunk, Writer
 
 
 class _PartLost(Exception):
-    pass
+    """Ends the writing of a shard, so that its draft is dropped."""
 
 
 class Worker:
-    """One thread may encode while another assembles and discards."""
+    """One thread may encode while another assembles and deletes."""
 
     def __init__(self, encoder: Encoder, writer: Writer, step_bytes: int) -> None:
-        self.writer = writer
-        self._encoder, self._step_bytes = encoder, step_bytes
+        self._encoder, self._writer, self._step_bytes = encoder, writer, step_bytes
         self._readers: dict[tuple[int, int], Iterator[Any]] = {}  # by task and next batch
         self._last_part: dict[Part, Chunk] = {}
 
-    def answer(self, order: Order) -> Step | ShardEntry | Lost | Exception | None:
-        """An error is an answer too, so that the driver never waits in vain."""
+    def handle(self, request: Request) -> StepResult | ShardEntry | LostParts | Exception | None:
+        """An error is a result too, so that the driver never waits in vain."""
         try:
-            if isinstance(order, Discard):
-                return self.writer.work.remove(order.names)
-            return self._encode(order) if isinstance(order, Encode) else self._assemble(order)
+            if isinstance(request, DeleteRequest):
+                return self._writer.work.remove(request.names)
+            return (
+                self._encode(request)
+                if isinstance(request, EncodeRequest)
+                else self._assemble(request)
+            )
         except ShardmillError as error:
             return ShardmillError(str(error))
         except OSError as error:
@@ -45,24 +60,28 @@ class Worker:
         except BaseException:  # a panic in Rust is not an Exception
             return RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
 
-    def _encode(self, order: Encode) -> Step:
-        step, batches = order.step, self._open(order)
+    def check_node(self) -> str | None:
+        is_shared = self._writer.work.stat(JOB_FILE) is not None
+        return None if is_shared else f"it does not see {self._writer.path}. Use shared storage"
+
+    def _encode(self, request: EncodeRequest) -> StepResult:
+        step, batches = request.step, self._open(request)
         note = self._encoder.start()
         tally: Counter[str] = Counter()
         problems: list[Problem] = []
-        parts: dict[str, PartWriter] = {}
+        parts: dict[str, _PartWriter] = {}
         input_size = row_span = 0
         next_batch, spent_budget = None, False
         with ExitStack() as files:
             for number, batch in enumerate(batches, start=step.batch):
                 encoded = self._encoder.encode(batch)
                 room = None if step.budget is None else step.budget - tally["tokens"]
-                fits = _account(encoded, room, tally)
+                fits = _count(encoded, room, tally)
                 for split, chosen in (("val", encoded.is_val), ("train", ~encoded.is_val)):
                     if np.any(chosen := chosen & fits):
                         if split not in parts:
-                            file = self.writer.work.create_scratch(step.part_name(split))
-                            parts[split] = PartWriter(files.enter_context(file))
+                            file = self._writer.work.create_scratch(step.part_name(split))
+                            parts[split] = _PartWriter(files.enter_context(file))
                         parts[split].add(encoded, chosen)
                 problems += encoded.problems
                 input_size, row_span = input_size + encoded.input_size, row_span + encoded.row_span
@@ -74,36 +93,37 @@ class Worker:
                     break
             written = {split: part.finish() for split, part in parts.items()}
         written = {split: part for split, part in written.items() if part.tokens}
-        account = (input_size, row_span, dict(+tally), problems)
-        return Step(step, next_batch, spent_budget, written, *account, note)
+        counts = (input_size, row_span, dict(+tally), problems)
+        return StepResult(step, next_batch, spent_budget, written, *counts, note)
 
-    def _open(self, order: Encode) -> Iterator[Any]:
+    def _open(self, request: EncodeRequest) -> Iterator[Any]:
         """The batches of a step. Starts to read the upcoming tasks, and drops any other."""
-        step, read, before = order.step, self._encoder.read, self._readers
-        batches = before.get(step.key) or itertools.islice(read(order.work), step.batch, None)
+        step, read, before = request.step, self._encoder.read, self._readers
+        batches = before.get(step.key) or itertools.islice(read(request.work), step.batch, None)
         self._readers = {
-            (task, 0): before.get((task, 0)) or read(work) for task, work in order.upcoming.items()
+            (task, 0): before.get((task, 0)) or read(work)
+            for task, work in request.upcoming.items()
         }
         return batches
 
-    def _assemble(self, order: Assemble) -> ShardEntry | Lost:
-        place = (order.split, order.number, order.first_token, order.tokens)
+    def _assemble(self, request: AssembleRequest) -> ShardEntry | LostParts:
+        shard = (request.split, request.number, request.first_token, request.tokens)
         try:
-            return self.writer.write_shard(*place, map(self._chunk, order.segments))
+            return self._writer.write_shard(*shard, map(self._chunk, request.segments))
         except _PartLost:
-            return Lost([s for s in order.segments if read_part(self.writer, s) is None])
+            return LostParts([s for s in request.segments if _read_part(self._writer, s) is None])
 
     def _chunk(self, segment: Segment) -> Chunk:
         part = self._last_part.get(segment.part)
         self._last_part.clear()
-        if part is None and (part := read_part(self.writer, segment)) is None:
+        if part is None and (part := _read_part(self._writer, segment)) is None:
             raise _PartLost
         if segment.stop < segment.part.tokens:  # the next shard begins in it
             self._last_part[segment.part] = part
-        return cut_out(part, segment)
+        return _slice_part(part, segment)
 
 
-def _account(encoded: Encoded, room: int | None, tally: Counter[str]) -> np.ndarray:
+def _count(encoded: Encoded, room: int | None, tally: Counter[str]) -> np.ndarray:
     """Add a batch to the tally. Returns which of its documents fit in `room` tokens."""
     ends = encoded.tokens.offsets[1:]
     fits = np.ones(len(ends), bool) if room is None else ends <= room
@@ -113,3 +133,57 @@ def _account(encoded: Encoded, room: int | None, tally: Counter[str]) -> np.ndar
     tally["text_bytes"] += int(encoded.text_bytes[fits].sum())
     tally[PAST_THE_LIMIT] += int(np.sum(~fits))
     return fits
+
+
+class _PartWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._tokens = ChecksumWriter(file), 0
+        self._masks: list[np.ndarray] = []
+        self._starts: list[np.ndarray] = []
+        self._origins: list[np.ndarray] = []
+
+    def add(self, encoded: Encoded, chosen: np.ndarray) -> None:
+        batch = encoded.tokens
+        edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
+        for start, stop in batch.offsets[edges].reshape(-1, 2).tolist():
+            self._file.write(batch.tokens[start:stop])
+            if batch.mask is not None:
+                self._masks.append(batch.mask[start:stop])
+        lengths = np.diff(batch.offsets)[chosen]
+        starts = self._tokens + np.cumsum(lengths) - lengths
+        self._starts.append(starts[encoded.begins[chosen]].astype("<i8"))
+        self._origins.append(encoded.origins[chosen & encoded.begins])
+        self._tokens += int(lengths.sum())
+
+    def finish(self) -> Part:
+        for array in (*self._masks, *self._starts, *self._origins):
+            self._file.write(array)
+        return Part(self._tokens, sum(map(len, self._starts)), self._file.checksum)
+
+
+def _read_part(writer: Writer, segment: Segment) -> Chunk | None:
+    """The whole part that a segment lies in, or None if it is gone or damaged."""
+    part, data = segment.part, writer.work.read_if_present(segment.name)
+    if data is None or checksum(data) != part.xxh3:
+        return None
+    layout = [
+        (writer.vocabulary.dtype, part.tokens),
+        (np.dtype("u1"), part.tokens * writer.has_mask),
+        (np.dtype("<i8"), part.documents),
+        (ORIGIN, part.documents),
+    ]
+    arrays, offset = [], 0
+    for dtype, count in layout:
+        arrays.append(np.frombuffer(data, dtype, count, offset))
+        offset += arrays[-1].nbytes
+    tokens, mask, starts, origins = arrays
+    return Chunk(tokens, starts, origins, mask if writer.has_mask else None)
+
+
+def _slice_part(part: Chunk, segment: Segment) -> Chunk:
+    tokens = slice(segment.start, segment.stop)
+    documents = slice(*part.starts.searchsorted([segment.start, segment.stop]))
+    origins = part.origins[documents].copy()
+    origins["number"] += segment.rows_before
+    mask = None if part.mask is None else part.mask[tokens]
+    return Chunk(part.tokens[tokens], part.starts[documents] - segment.start, origins, mask)

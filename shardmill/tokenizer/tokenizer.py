@@ -125,6 +125,11 @@ class Tokenizer:
         """The same for a text's first token, of which SentencePiece drops the leading space."""
         return self._byte_lengths(self.table.first_shift)
 
+    @property
+    def setting(self) -> dict[str, str]:
+        """This tokenizer among a job's settings: the digest counts, and messages give the name."""
+        return {"name": self.name, "digest": self.digest}
+
     def files(self) -> dict[str, bytes]:
         """What `save` writes, by file name."""
         definition = self.cache_entry.definition()

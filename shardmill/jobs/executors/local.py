@@ -4,30 +4,47 @@ They are fresh interpreters, not forks, and unlike multiprocessing's they never 
 program that started them.
 """
 
+import contextlib
+import ctypes
 import json
+import math
 import os
 import pickle
+import queue
 import signal
 import socket
 import subprocess
 import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.jobs.cores import usable_cores
-from shardmill.jobs.executors.pool import ONE_THREAD, Answered, Event, Ready
-from shardmill.jobs.orders import Order
-from shardmill.jobs.worker import Worker
+from shardmill.jobs.executors import (
+    LANES,
+    ONE_THREAD,
+    Event,
+    Handler,
+    Response,
+    WorkerReady,
+)
 
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from shardmill.jobs.executors.local_worker import serve; serve(*map(int, sys.argv[2:]))"
+    "from shardmill.jobs.executors.local import serve; serve(*map(int, sys.argv[2:]))"
 )
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+_PR_SET_PDEATHSIG = 1
 
 
 class LocalPool:
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._pickled = worker, b""
+    def __init__(self, handler: Handler) -> None:
+        self._handler, self._pickled = handler, b""
         self._processes: list[subprocess.Popen] = []
         self._links: list[Connection] = []
         self._numbers: dict[object, int] = {}
@@ -44,13 +61,13 @@ class LocalPool:
                 self._start_one()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        self._pickled = pickle.dumps(self._worker)
+        self._pickled = pickle.dumps(self._handler)
 
-    def send(self, worker: int, order: Order) -> None:
+    def send(self, worker: int, lane: int, request: Any) -> None:
         try:
-            self._links[worker].send(order)
+            self._links[worker].send((lane, pickle.dumps(request)))
         except OSError:
-            raise self._death(worker) from None
+            raise self._died_error(worker) from None
 
     def events(self, timeout: float) -> list[Event]:
         return [self._receive(self._numbers[link]) for link in wait(self._links, timeout)]
@@ -79,18 +96,87 @@ class LocalPool:
     def _receive(self, worker: int) -> Event:
         try:
             if (message := self._links[worker].recv()) is not None:
-                return Answered(worker, *message)
+                return Response(worker, *message)
             self._links[worker].send_bytes(self._pickled)
         except (EOFError, OSError):
-            raise self._death(worker) from None
-        return Ready(worker)
+            raise self._died_error(worker) from None
+        return WorkerReady(worker)
 
-    def _death(self, worker: int) -> ShardmillError:
+    def _died_error(self, worker: int) -> ShardmillError:
         status = self._processes[worker].wait()
         cause = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
         advice = ", with fewer --workers if memory ran out" if cause == "SIGKILL" else ""
-        return WorkerDied(f"a worker died ({cause}). Run the same command to carry on{advice}")
+        return WorkerDied(f"a worker died ({cause}). Run the same job again to carry on{advice}")
 
 
 class WorkerDied(ShardmillError):
-    pass
+    """A worker was killed or crashed, which is no fault of the job's input or settings."""
+
+
+def usable_cores() -> int:
+    """How many cores this process may use. A container sees all of its host's, but has a quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    visible = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min([visible, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    limits = [[_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us"]]
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
+        limits += [[_CGROUPS / group / "cpu.max"] for group in (own, *own.parents)]
+    for files in limits:
+        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def serve(descriptor: int, parent: int) -> None:
+    """The program of a worker process."""
+    _end_with(parent)
+    link, sending = Connection(descriptor), threading.Lock()
+    queues = [queue.SimpleQueue[bytes]() for _ in LANES]
+
+    def listen() -> None:
+        while True:
+            lane, request = link.recv()
+            queues[lane].put(request)
+
+    def work(handler: Handler, lane: int) -> None:
+        while True:
+            result = handler.handle(pickle.loads(queues[lane].get()))
+            with sending:
+                link.send((lane, result))
+
+    def main() -> None:
+        link.send(None)  # asks for the handler
+        pickled = link.recv_bytes()
+        # Listen first: loading takes a while, and a large request would hold the driver up.
+        threading.Thread(target=_run_or_exit, args=[listen], daemon=True).start()
+        handler = pickle.loads(pickled)
+        threading.Thread(target=_run_or_exit, args=[lambda: work(handler, 1)], daemon=True).start()
+        work(handler, 0)
+
+    _run_or_exit(main)
+
+
+def _run_or_exit(job: Callable[[], None]) -> None:
+    """A thread that ended alone would leave the driver waiting."""
+    try:
+        job()
+    except (EOFError, ConnectionError):
+        pass  # the driver is gone
+    except (ShardmillError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _end_with(parent: int) -> None:
+    """The closed link ends a worker anywhere. Linux can also end one inside a long native call."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)

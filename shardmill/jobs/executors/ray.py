@@ -6,14 +6,21 @@ import os
 import pickle
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import say
-from shardmill.jobs.executors.pool import ONE_THREAD, Answered, Event, Gone, Ready
-from shardmill.jobs.orders import Encode, Order
-from shardmill.jobs.worker import Worker
-from shardmill.shards.manifest import JOB_FILE
+from shardmill.jobs.executors import (
+    LANES,
+    ONE_THREAD,
+    Event,
+    Handler,
+    Response,
+    WorkerLost,
+    WorkerReady,
+)
 
 _SECONDS_TO_CONNECT = 60
 _SECONDS_WITHOUT_WORKERS = 600
@@ -25,26 +32,24 @@ class _Actor:
         """Returns what keeps this node from working, if anything does."""
         os.environ.update(env)  # not through `runtime_env`, which Ray shows and logs
         try:
-            self._worker = pickle.loads(pickled)
-            writer = self._worker.writer
-            if writer.work.stat(JOB_FILE) is None:
-                return f"{socket.gethostname()} does not see {writer.path}: use shared storage"
+            self._handler: Handler = pickle.loads(pickled)
+            problem = self._handler.check_node()
         except (ShardmillError, OSError) as error:
-            return f"{socket.gethostname()}: {error}"
-        return None
+            problem = str(error)
+        return problem and f"{socket.gethostname()}: {problem}"
 
-    def answer(self, order: Order) -> Any:
-        return self._worker.answer(order)
+    def handle(self, request: Any) -> Any:
+        return self._handler.handle(request)
 
 
 class RayPool:
-    def __init__(self, worker: Worker, address: str, env: dict[str, str]) -> None:
-        self._env = env
-        self._ray, self._is_our_connection = _connect(address)
-        self._pickled = self._ray.put(pickle.dumps(worker))
+    def __init__(self, handler: Handler, address: str, env: dict[str, str]) -> None:
+        self._env, pickled, self._connection = env, pickle.dumps(handler), ExitStack()
+        self._ray = self._connection.enter_context(_connected(address))
+        self._pickled = self._ray.put(pickled)
         self._numbers = itertools.count()
         self._actors: dict[int, Any] = {}
-        self._calls: dict[Any, tuple[int, bool | None]] = {}  # None: loading
+        self._calls: dict[Any, tuple[int, int | None]] = {}  # worker and lane, or None for `load`
         self._ready: set[int] = set()
         self._failed_starts, self._last_ready = 0, time.monotonic()
 
@@ -55,7 +60,7 @@ class RayPool:
     def start(self, count: int) -> None:
         actor_type = self._ray.remote(
             num_cpus=1,
-            max_concurrency=2,
+            max_concurrency=len(LANES),
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": ONE_THREAD},
         )(_Actor)
@@ -64,9 +69,8 @@ class RayPool:
             loading = self._actors[number].load.remote(self._pickled, self._env)
             self._calls[loading] = (number, None)
 
-    def send(self, worker: int, order: Order) -> None:
-        call = self._actors[worker].answer.remote(order)
-        self._calls[call] = (worker, isinstance(order, Encode))
+    def send(self, worker: int, lane: int, request: Any) -> None:
+        self._calls[self._actors[worker].handle.remote(request)] = (worker, lane)
 
     def events(self, timeout: float) -> list[Event]:
         if self._ready:
@@ -74,7 +78,7 @@ class RayPool:
         elif time.monotonic() - self._last_ready > _SECONDS_WITHOUT_WORKERS:
             raise ShardmillError(
                 f"Ray has had no free CPU for {_SECONDS_WITHOUT_WORKERS // 60} minutes. "
-                "Add a node, then run the same command to carry on"
+                "Add a node, then run the same job again to carry on"
             )
         calls = list(self._calls)
         self._ray.wait(calls, timeout=timeout)
@@ -82,33 +86,32 @@ class RayPool:
         return [event for call in done if call in self._calls and (event := self._event(call))]
 
     def close(self) -> None:
-        for actor in self._actors.values():
-            self._ray.kill(actor)
-        if self._is_our_connection:
-            self._ray.shutdown()
+        with self._connection:
+            for actor in self._actors.values():
+                self._ray.kill(actor)
 
     def _event(self, call: Any) -> Event | None:
-        worker, is_encode = self._calls.pop(call)
+        worker, lane = self._calls.pop(call)
         try:
-            answer = self._ray.get(call)
+            result = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
             return self._replace(worker, error)
-        if is_encode is not None:
-            return Answered(worker, is_encode, answer)
-        if answer is not None:
-            raise ShardmillError(f"the Ray node {answer}")
+        if lane is not None:
+            return Response(worker, lane, result)
+        if result is not None:
+            raise ShardmillError(f"the Ray node {result}")
         self._ready.add(worker)
         self._failed_starts = 0
-        return Ready(worker)
+        return WorkerReady(worker)
 
-    def _replace(self, worker: int, error: Exception) -> Gone | None:
+    def _replace(self, worker: int, error: Exception) -> WorkerLost | None:
         self._ray.kill(self._actors.pop(worker))
         self._calls = {call: about for call, about in self._calls.items() if about[0] != worker}
         self.start(1)
         if worker in self._ready:
             self._ready.remove(worker)
             say("lost a Ray worker: its tasks go to the others")
-            return Gone(worker)
+            return WorkerLost(worker)
         self._failed_starts += 1
         if self._failed_starts > _MOST_FAILED_STARTS * len(self._actors):
             raise ShardmillError(
@@ -118,20 +121,30 @@ class RayPool:
         return None
 
 
-def _connect(address: str) -> tuple[Any, bool]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    """Ray, by the caller's own connection if there is one. It leaves os.environ as it was."""
+    before = dict(os.environ)
     try:
-        import ray
-    except ImportError:
-        raise ShardmillError("--ray needs Ray: pip install 'shardmill[ray]'") from None
-    if ray.is_initialized():
-        return ray, False
-    _check_reachable(address)
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise ShardmillError(f"--ray {address}: {' '.join(str(error).split())}") from None
-    return ray, True
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray
+        except ImportError:
+            raise ShardmillError("--ray needs Ray: pip install 'shardmill[ray]'") from None
+        with ExitStack() as stack:
+            if not ray.is_initialized():
+                _check_reachable(address)
+                try:
+                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+                except (ConnectionError, ValueError, RuntimeError) as error:
+                    reason = " ".join(str(error).split())
+                    raise ShardmillError(f"--ray {address}: {reason}") from None
+                stack.callback(ray.shutdown)
+            yield ray
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _check_reachable(address: str) -> None:
