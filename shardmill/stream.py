@@ -1,34 +1,37 @@
 """Batches from text with no shards, as stages to put together with your own.
 
-    rows = stream.read("code.parquet")
-    texts = stream.format(rows, lambda row: row["code"])
-    examples = stream.shift(stream.tokenize(texts, "gpt2"))
-    for batch in stream.prefetch(stream.collate(stream.pack(examples, 1024), 32)): ...
-
 Each stage takes any iterable, is lazy, and holds a bounded number of items.
+
+>>> from shardmill import stream
+>>> texts = stream.format(stream.read("corpus"), lambda row: row["text"])
+>>> examples = stream.shift(stream.tokenize(texts, "tok.json"))
+>>> next(stream.prefetch(stream.collate(stream.pack(examples, 128), 8)))
+<Batch of 8 x 128 tokens>
 """
 
 import itertools
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.io.console import plural, say
 from shardmill.io.prefetch import Prefetcher
-from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
-from shardmill.loader.encoding import encode_items, in_groups
-from shardmill.loader.examples import Encoded, Example, best_fit_rows, concat_rows, padded, shifted
-from shardmill.loader.mix import Mixer, normalise
-from shardmill.loader.plan import check_packing, whole_number
+from shardmill.loader.base import check_int
+from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
+from shardmill.loader.mixing import Mixer, normalise
+from shardmill.loader.packing import Packer, TokenSlice, check_packing
 from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_records, without_secrets
-from shardmill.tokenizer import Tokenizer, load_tokenizer
+from shardmill.readers.conversations import canonical_conversation
+from shardmill.readers.rows import Skip, Unclean, repair
+from shardmill.tokenizer import TokenBatch, Tokenizer, load_tokenizer
+from shardmill.tokenizer.load import TokenizerLike
 
 __all__ = [
     "Encoded",
@@ -50,6 +53,44 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _ROWS_PACKED_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 1 << 18  # enough for the engine's full speed
+_CHARACTERS_PER_ITEM = 128  # so that many empty texts also make a full group
+# The readers' errors name settings that `read` has, and some that only `prepare` has.
+_READ_KEYWORDS = {
+    "--separator": "separator",
+    "--encoding": "encoding",
+    "--on-error": "shardmill.prepare with on_error",
+    "--text-field": "shardmill.prepare's text_field",
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Encoded:
+    """One document's tokens, the delimiter first. `mask` is nonzero on those to train on."""
+
+    tokens: np.ndarray
+    mask: np.ndarray | None = None
+    document: int = 0
+    source: int = 0
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """Inputs and targets of one document, or of a part of it. y is -100 where there is no loss."""
+
+    x: np.ndarray
+    y: np.ndarray
+    document: int = 0
+    source: int = 0
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, part: slice) -> "Example":
+        return Example(self.x[part], self.y[part], self.document, self.source)
 
 
 class Row(NamedTuple):
@@ -59,64 +100,98 @@ class Row(NamedTuple):
     seq_len: int
 
 
+@names_keywords()
 def read(
-    source: str | os.PathLike[str], *, epochs: int | None = 1, separator: str | None = None
+    source: str | os.PathLike[str],
+    *,
+    epochs: int | None = 1,
+    separator: str | None = None,
+    encoding: str | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """The rows of any source that prep reads, in order, and endlessly if `epochs` is None.
+    """Read the rows of `source` in order, as dicts. A text file gives {"text": ...}.
 
-    A text file gives {"text": ...}: one for the file, or one for each part between separators.
+    Args:
+        source: A file, folder, glob, URL or Hub dataset, as `shardmill prep` takes.
+        epochs: Passes over it, or `None` to go on for ever.
+        separator: Cuts text files into documents. Without it, a file is one.
+        encoding: That of text files which are not UTF-8 and have no byte order mark.
+
+    >>> "text" in next(read("corpus"))
+    True
     """
-    files, options = find_inputs([source]), ReadOptions(separator=separator)
-    passes = itertools.count() if epochs is None else range(whole_number("epochs", epochs, 1))
+    files, options = find_inputs([source]), ReadOptions(separator=separator, encoding=encoding)
+    passes = itertools.count() if epochs is None else range(check_int("epochs", epochs, 1))
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def batches() -> Iterator[list[dict[str, Any]]]:
         for _ in passes:
-            is_empty = True
+            records = None
             for piece in plan_pieces(files, options):
                 for records in read_records(piece, options):
-                    is_empty = False
-                    yield from records
-            if is_empty:
+                    yield records
+            if records is None:
                 raise ShardmillError(f"{without_secrets(os.fspath(source))} has no rows to read")
 
-    return rows()
+    # The generator runs after this call has returned, so each of its steps is a call of its own.
+    pending = batches()
+    step = names_keywords(_READ_KEYWORDS)(lambda: next(pending, None))
+    return (row for records in iter(step, None) for row in records)
 
 
 def format(rows: Iterable[T], formatter: Callable[[T], U | None]) -> Iterator[U]:
-    """What `formatter` makes of each row: a text, a list of messages, or None to leave it out."""
+    """Apply `formatter` to each of `rows`, for a text, a list of messages, or None to drop it.
+
+    >>> list(format([{"code": "pass"}, {"code": ""}], lambda row: row["code"] or None))
+    ['pass']
+    """
     for row in rows:
         if (item := formatter(row)) is not None:
             yield item
 
 
 def shuffle(items: Iterable[T], buffer_size: int = 10_000, *, seed: int = 0) -> Iterator[T]:
-    """The same items, each drawn at random from the next `buffer_size`."""
-    chance, items = random.Random(seed), iter(items)
-    held = list(itertools.islice(items, whole_number("buffer_size", buffer_size, 1)))
+    """Shuffle `items`: each is drawn from the next `buffer_size`, in an order that `seed` fixes.
+
+    >>> sorted(shuffle("abc", buffer_size=2, seed=1))
+    ['a', 'b', 'c']
+    """
+    rng, items = random.Random(seed), iter(items)
+    held = list(itertools.islice(items, check_int("buffer_size", buffer_size, 1)))
     for item in items:
-        at = chance.randrange(len(held))
+        at = rng.randrange(len(held))
         yield held[at]
         held[at] = item
-    chance.shuffle(held)
+    rng.shuffle(held)
     yield from held
 
 
+@names_keywords({"--delimiter": "load_tokenizer's delimiter"})
 def tokenize(
-    items: Iterable[str | Sequence[Mapping[str, Any]]], tokenizer: Tokenizer | str | Path
+    items: Iterable[str | Sequence[Mapping[str, Any]]], tokenizer: TokenizerLike
 ) -> Iterator[Encoded]:
-    """Encode texts as prep does. A list of messages gets a mask on all but the assistant's part."""
+    """Encode each item as prep does, as a document. They are numbered from 0.
+
+    Args:
+        items: Texts, or lists of messages, which get a mask on all but the assistant's part.
+        tokenizer: Whatever `shardmill.load_tokenizer` takes.
+
+    >>> [encoded.document for encoded in tokenize(["One.", "Two."], "tok.json")]
+    [0, 1]
+    """
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
-    return encode_items(items, loaded)
+    return _encode(items, loaded)
 
 
 def sample(streams: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator[T]:
-    """Interleave streams so that their shares follow `weights` over every short stretch.
+    """Interleave `streams` so that their shares follow `weights` over every short stretch.
 
     After `tokenize` the shares are in tokens, and each item gets the number of its stream as its
     `source`. Before it they are in items. If a stream runs dry, the rest go on, with a note.
+
+    >>> "".join(itertools.islice(sample(["a" * 9, "b" * 9], weights=[3, 1]), 8))
+    'aabaaaba'
     """
     if len(streams) != len(weights):
-        raise ShardmillError(
+        raise SettingError(
             f"sample got {plural(len(streams), 'stream')} and {plural(len(weights), 'weight')}: "
             "give a weight for each"
         )
@@ -124,23 +199,32 @@ def sample(streams: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator
     mixer = Mixer([iter(stream) for stream in streams], shares, _size, typical_size=1)
 
     def items() -> Iterator[T]:
-        told = 0
         for number, item in mixer:
-            for dry in mixer.ran_dry[told:]:
+            while mixer.exhausted:
+                dry = mixer.exhausted.pop(0)
                 say(f"stream {dry} of the mix ran dry: the others go on without it")
-                told += 1
             yield replace(item, source=number) if isinstance(item, Encoded | Example) else item
 
     return items()
 
 
 def shift(documents: Iterable[Encoded]) -> Iterator[Example]:
-    """Pair each token with the next as its target. The last one's target is the delimiter."""
-    return map(shifted, _expecting(Encoded, documents, "shift", after="tokenize"))
+    """Pair each token of `documents` with the next as its target. The last gets the delimiter.
+
+    >>> next(shift([Encoded(np.array([9, 1, 2]))])).y.tolist()
+    [1, 2, 9]
+    """
+    for item in _expecting(Encoded, documents, "shift", after="tokenize"):
+        yield Example(item.tokens, next_tokens(item.tokens, item.mask), item.document, item.source)
 
 
 def mask(examples: Iterable[Example], keep: Callable[[Example], Any]) -> Iterator[Example]:
-    """Take the loss off every target where `keep(example)`, an array as long as y, is false."""
+    """Take the loss off the targets of `examples` where `keep(example)`, as long as y, is false.
+
+    >>> examples = shift([Encoded(np.array([9, 1, 2]))])
+    >>> next(mask(examples, lambda example: example.y != 9)).y.tolist()
+    [1, 2, -100]
+    """
     for example in _expecting(Example, examples, "mask", after="shift"):
         kept = np.asarray(keep(example))
         if kept.shape != example.y.shape:
@@ -152,34 +236,134 @@ def mask(examples: Iterable[Example], keep: Callable[[Example], Any]) -> Iterato
 
 
 def pack(examples: Iterable[Example], seq_len: int, packing: str = "concat") -> Iterator[Row]:
-    """Fill rows as the Loader does, with `concat` or `best-fit`. No token is dropped."""
+    """Fill rows with `examples`, as the `Loader` does. No token is dropped.
+
+    Args:
+        examples: What `shift` or `mask` gives.
+        seq_len: Tokens in a row.
+        packing: `"concat"` fills every row. `"best-fit"` cuts only what is longer than a row.
+
+    >>> rows = pack(shift([Encoded(np.array([9, 1, 2]))] * 2), seq_len=4)
+    >>> [[part.x.tolist() for part in row.examples] for row in rows]
+    [[[9, 1, 2], [9]], [[1, 2]]]
+    """
     check_packing(packing)
-    seq_len = whole_number("seq_len", seq_len, 1)
-    examples = _expecting(Example, examples, "pack", after="shift")
-    rows = concat_rows(examples, seq_len) if packing == "concat" else _best_fit(examples, seq_len)
-    return (Row(row, seq_len) for row in rows)
+    seq_len = check_int("seq_len", seq_len, 1)
+    slices = map(_as_slice, _expecting(Example, examples, "pack", after="shift"))
+
+    def rows() -> Iterator[list[TokenSlice]]:
+        packer, rng, is_concat = Packer(packing, seq_len), random.Random(0), packing == "concat"
+        block_size = _ROWS_PACKED_AT_ONCE * seq_len  # but concat hands on a row once it is full
+        while block := _take(slices, itemgetter(2), packer.room if is_concat else block_size):
+            packed = packer.add(block)
+            if not is_concat:
+                rng.shuffle(packed)  # they come sorted by length
+            yield from packed
+        if packer.unfinished:
+            yield packer.unfinished
+
+    return (
+        Row([e if stop - start == len(e.x) else e[start:stop] for e, start, stop in row], seq_len)
+        for row in rows()
+    )
 
 
 def collate(rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
-    """Pad and stack rows. Empty rows fill the last batch, so that it is neither lost nor short."""
-    batch_size = whole_number("batch_size", batch_size, 1)
+    """Pad `rows` and stack `batch_size` at a time. Empty rows fill the last batch.
+
+    >>> rows = pack(shift([Encoded(np.array([9, 1, 2]))]), seq_len=4)
+    >>> next(collate(rows, batch_size=2)).y.tolist()
+    [[1, 2, 9, -100], [-100, -100, -100, -100]]
+    """
+    batch_size = check_int("batch_size", batch_size, 1)
     rows = _expecting(Row, rows, "collate", after="pack")
     for first in itertools.count(0, batch_size):
         if not (group := list(itertools.islice(rows, batch_size))):
             return
-        filled = [row.examples for row in group]
-        x, y = padded(filled + [[]] * (batch_size - len(group)), group[0].seq_len)
-        sources, ids = [parts[0].source for parts in filled], range(first, first + len(group))
-        yield Batch(x, y, sources, ids, partial(_segments, filled))
+        slices = [list(map(_as_slice, row.examples)) for row in group]
+        x, y = stack_rows(slices + [[]] * (batch_size - len(group)), group[0].seq_len)
+        sources, ids = [row.examples[0].source for row in group], range(first, first + len(group))
+        yield Batch(x, y, sources, ids, partial(_segments, group))
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:
-    """Make up to `depth` items ahead in a thread. An error in it is raised here, in its place."""
-    ahead = Prefetcher(iter(items), whole_number("depth", depth, 0))
+    """Make up to `depth` of `items` ahead in a thread. An error in it is raised here, in its turn.
+
+    >>> list(prefetch(range(3), depth=2))
+    [0, 1, 2]
+    """
+    ahead = Prefetcher(iter(items), check_int("depth", depth, 0))
     try:
         yield from ahead
     finally:
         ahead.close()
+
+
+def _encode(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    numbered, chat_encoder = itertools.starmap(_as_text, enumerate(items)), None
+    while group := _take(numbered, lambda t: len(t[1]) + _CHARACTERS_PER_ITEM, _CHARACTERS_AT_ONCE):
+        texts = {number: text for number, text, is_chat in group if not is_chat}
+        chats = {number: text for number, text, is_chat in group if is_chat}
+        documents = _as_documents(tokenizer.encode_documents(list(texts.values())), texts)
+        if chats:
+            from shardmill.tokenizer.chat import ChatEncoder
+
+            chat_encoder = chat_encoder or ChatEncoder(tokenizer)
+            batch, refused = chat_encoder.encode(list(chats.values()))
+            if refused:
+                index, problem = min(refused.items())
+                raise _unusable(list(chats)[index], problem)
+            documents += _as_documents(batch, chats)
+        yield from sorted(documents, key=lambda encoded: encoded.document)
+
+
+def _as_text(number: int, item: Any) -> tuple[int, str, bool]:
+    """An item's number, what the encoders take, and whether it is a conversation."""
+    if isinstance(item, str):
+        return number, item, False
+    if not isinstance(item, list | tuple):
+        raise ShardmillError(
+            f"tokenize takes texts and lists of messages, and item {number} is a "
+            f"{type(item).__name__}: use format to make one of each row"
+        )
+    text = canonical_conversation(list(item))
+    if isinstance(text, Skip):
+        raise _unusable(number, text.problem or "it is empty")
+    return number, repair(text.value if isinstance(text, Unclean) else text), True
+
+
+def _as_documents(batch: TokenBatch, numbers: Iterable[int]) -> list[Encoded]:
+    parts = itertools.starmap(slice, itertools.pairwise(batch.offsets.tolist()))
+    return [
+        Encoded(batch.tokens[part], None if batch.mask is None else batch.mask[part], number)
+        for part, number in zip(parts, numbers, strict=True)
+    ]
+
+
+def _unusable(number: int, problem: str) -> ShardmillError:
+    return ShardmillError(
+        f"item {number} is a conversation that cannot be used: {problem}. "
+        "To leave it out, return None for it in format"
+    )
+
+
+def _as_slice(example: Example) -> TokenSlice:
+    if (length := len(example.x)) != len(example.y):
+        raise ShardmillError(
+            f"document {example.document} has {length} inputs and {len(example.y)} targets: "
+            "make its x and y equally long"
+        )
+    return example, 0, length
+
+
+def _take(items: Iterator[T], size: Callable[[T], int], total: int) -> list[T]:
+    """The next items, until their sizes reach `total`."""
+    group = []
+    for item in items:
+        group.append(item)
+        if (total := total - size(item)) <= 0:
+            break
+    return group
 
 
 def _size(item: object) -> int:
@@ -196,13 +380,5 @@ def _expecting(kind: type[T], items: Iterable[T], stage: str, after: str) -> Ite
         yield item
 
 
-def _best_fit(examples: Iterable[Example], seq_len: int) -> Iterator[list[Example]]:
-    chance = random.Random(0)
-    for block in in_groups(examples, len, _ROWS_PACKED_AT_ONCE * seq_len):
-        rows = best_fit_rows(block, seq_len)
-        chance.shuffle(rows)  # the packer sorts them by length
-        yield from rows
-
-
-def _segments(rows: Sequence[Sequence[Example]]) -> list[list[Segment]]:
-    return [[Segment(len(part), part.document, part.source) for part in row] for row in rows]
+def _segments(rows: Sequence[Row]) -> list[list[Segment]]:
+    return [[Segment(len(e), e.document, e.source) for e in row.examples] for row in rows]

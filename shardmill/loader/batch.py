@@ -1,4 +1,4 @@
-"""What a loader yields."""
+"""What a loader yields, and how tokens that are in memory become its x and y."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shardmill.loader.packing import TokenSlice
+
 IGNORE_INDEX = -100  # what torch's cross_entropy ignores
 PADDING = -1  # in document, source, row_source and row_id
 
 
 class Segment(NamedTuple):
-    """A run of tokens in a row that come from one document."""
+    """Consecutive tokens of a row that come from one document."""
 
     length: int
     document: int
@@ -20,11 +22,26 @@ class Segment(NamedTuple):
 
 
 class Batch:
-    """One rank's rows of one step.
+    """One rank's rows of one step, as a `Loader` or `stream.collate` yields them.
 
-    `x` and `y` are int64 tensors of shape [rows, seq_len], and `y` is -100 where there is no loss.
-    The other fields are worked out on first use. `document`, `source` and `position` have the same
-    shape, and `row_source` and `row_id` are NumPy arrays with one entry a row.
+    `x`, `y`, `document`, `source` and `position` are int64 tensors of shape (rows, seq_len), and
+    `row_source` and `row_id` are NumPy arrays of shape (rows,). All but `x` and `y` are worked out
+    on first use.
+
+    Args:
+        x: The input tokens, as an int64 array of shape (rows, seq_len). Padding is 0.
+        y: The target of each, or -100 where there is no loss.
+        row_sources: The number of each row's source. Rows past its end are empty.
+        row_ids: The id of each row within its source.
+        segments: A function that gives, for each row, the `Segment` (length, document, source)
+            of each document in it. It is called when a field first needs it.
+
+    >>> import shardmill
+    >>> batch = next(shardmill.Loader("shards/web", seq_len=64, batch_size=4))
+    >>> batch.x.shape, batch.row_source.tolist()
+    (torch.Size([4, 64]), [0, 0, 0, 0])
+    >>> batch.x[:, 1:].equal(batch.y[:, :-1])
+    True
     """
 
     def __init__(
@@ -79,11 +96,11 @@ class Batch:
 
     @cached_property
     def _layout(self) -> np.ndarray:
-        """Lengths, documents and sources of segments that cover the whole batch, row after row."""
+        """(3, segments): the lengths, documents and sources that cover the batch, row after row."""
         rows, seq_len = self.x.shape
-        described = self._segments()
+        by_row = self._segments()
         segments: list[Segment] = []
-        for row in [*described, *[()] * (rows - len(described))]:
+        for row in [*by_row, *[()] * (rows - len(by_row))]:
             segments += row
             segments.append(Segment(seq_len - sum(part.length for part in row), PADDING, PADDING))
         return np.array(segments, np.int64).T
@@ -98,3 +115,24 @@ class Batch:
 def empty_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
     """x and y that are all padding."""
     return np.zeros((rows, seq_len), np.int64), np.full((rows, seq_len), IGNORE_INDEX, np.int64)
+
+
+def stack_rows(rows: Sequence[Sequence[TokenSlice]], seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """x and y of these rows, padded to (rows, seq_len)."""
+    x, y = empty_rows(len(rows), seq_len)
+    for row_x, row_y, row in zip(x, y, rows, strict=True):
+        at = 0
+        for tokens, start, stop in row:
+            end = at + stop - start
+            row_x[at:end], row_y[at:end] = tokens.x[start:stop], tokens.y[start:stop]
+            at = end
+    return x, y
+
+
+def next_tokens(tokens: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Each token's target is the next one, and the last one's is the delimiter, as in shards."""
+    y = np.empty(len(tokens), np.int32)
+    y[:-1], y[-1:] = tokens[1:], tokens[:1]
+    if mask is not None:
+        y[np.concatenate([mask[1:], mask[:1]]) == 0] = IGNORE_INDEX
+    return y

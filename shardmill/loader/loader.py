@@ -7,41 +7,62 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.io.console import say
-from shardmill.loader.best_fit_source import BestFitSource
-from shardmill.loader.concat_source import ConcatSource
-from shardmill.loader.mix import normalise
-from shardmill.loader.plan import Place, Plan, Shape, check_packing, whole_number
-from shardmill.loader.resumable import Resumable
-from shardmill.loader.shard_source import ShardSource
+from shardmill.loader.base import BaseLoader, BatchShape, check_int
+from shardmill.loader.mixing import BatchPlan, LoaderState, normalise
+from shardmill.loader.packing import check_packing
+from shardmill.loader.shard_source import BestFitSource, ConcatSource, ShardSource
 from shardmill.shards import Dataset, open_dataset
 
-Data = str | os.PathLike[str] | Dataset
+DatasetLike = str | os.PathLike[str] | Dataset
 
-_ROWS_HINTED = 128  # ahead of the batch being read, in whole batches: a disk's queue
+_READ_AHEAD_ROWS = 128  # past the batch being read, in whole batches: a disk's queue
+# What shards do not say of themselves is given when they are opened, and not to the loader.
+_OPEN_KEYWORDS = {f"--{k}": f"shardmill.open's {k}" for k in ("tokenizer", "dtype", "delimiter")}
 
 
-class Loader(Resumable):
-    """An iterable of `Batch`, endless unless `epochs` is given.
+class Loader(BaseLoader):
+    """An iterable of `Batch` over token shards: shuffled, mixed, packed and resumable.
 
-    `sources` is a path or a Dataset, or a mapping of them to their shares of the tokens.
-    `batch_size` counts the rows of one step over all ranks, and each rank gets its slice of them.
-    The rows and their order do not depend on `batch_size` or `world_size`, and the state is the
-    same on every rank.
+    The rows and their order do not depend on `batch_size` or `world_size`, and `state_dict()` is
+    the same on every rank.
 
-    `order` replaces the shuffle for a curriculum. It is called with the step when that batch is
-    asked for, and returns the ids of the rows of all ranks, or none to end the iteration.
+    Args:
+        sources: A path or a `Dataset`, or a mapping of them to their shares of the tokens.
+        split: The split to open. A `Dataset` keeps its own.
+        seq_len: Tokens in a row.
+        batch_size: Rows of one step, over all ranks. Each rank gets its slice of them.
+        seed: Each seed and epoch has its own order.
+        packing: `"concat"` for windows of the token stream, or `"best-fit"` for whole documents.
+        rank: This process's number, below `world_size`.
+        world_size: The number of processes that share each step.
+        epochs: Passes over each source, or `None` to go on for ever.
+        shuffle: `False` keeps the stored order.
+        prefetch: Batches made ahead in a thread. 0 uses no thread.
+        pin_memory: Page-lock each batch, if CUDA is present.
+        order: Replaces the shuffle, for a curriculum. It is called with the step when that batch
+            is asked for, and returns the ids of the rows of all ranks, or none to end.
+        position: Make `batch.position` ahead of time too.
+        mmap: `False` reads by position only, for network file systems and files that may shrink.
 
-    `position=True` makes `batch.position` ahead of time too. `mmap=False` reads by position only,
-    for network file systems and for files that may shrink.
+    >>> import shardmill
+    >>> mix = {"shards/web": 0.75, "shards/code": 0.25}
+    >>> loader = shardmill.Loader(mix, seq_len=64, batch_size=4)
+    >>> next(loader).row_source.tolist()
+    [0, 0, 1, 0]
+    >>> resumed = shardmill.Loader(mix, seq_len=64, batch_size=4)
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> next(resumed).x.equal(next(loader).x)
+    True
     """
 
     _KIND = "Loader"
 
+    @names_keywords(_OPEN_KEYWORDS)
     def __init__(
         self,
-        sources: Data | Mapping[Any, float],
+        sources: DatasetLike | Mapping[Any, float],
         *,
         split: str = "train",
         seq_len: int = 1024,
@@ -59,8 +80,8 @@ class Loader(Resumable):
         mmap: bool = True,
     ) -> None:
         check_packing(packing)
-        shape = Shape(seq_len, batch_size, rank, world_size)
-        seq_len, seed, shuffle = shape.seq_len, whole_number("seed", seed, 0), bool(shuffle)
+        shape = BatchShape(seq_len, batch_size, rank, world_size)
+        seq_len, seed, shuffle = shape.seq_len, check_int("seed", seed, 0), bool(shuffle)
         kind = ConcatSource if packing == "concat" else BestFitSource
         self.sources: tuple[ShardSource, ...] = tuple(
             kind(name, weight, data, seq_len, seed, shuffle, bool(mmap))
@@ -68,7 +89,7 @@ class Loader(Resumable):
         )
         _check_vocabularies(self.sources)
         if order is not None and (len(self.sources) > 1 or packing != "concat" or epochs):
-            raise ShardmillError("order= needs one source, concat packing and no epochs=")
+            raise SettingError("order= needs one source, concat packing and no epochs=")
         self._order = order
         for source in self.sources:
             if source.data.num_tokens <= seq_len and rank == 0:
@@ -77,22 +98,25 @@ class Loader(Resumable):
                     f"tokens, too few to fill a row of {seq_len}: the rest is padding"
                 )
         settings = {"seq_len": seq_len, "packing": packing, "seed": seed, "shuffle": shuffle}
-        # A curriculum chooses from the latest losses, so it cannot be asked ahead of time.
-        depth, ahead = (prefetch, -(-_ROWS_HINTED // shape.rows)) if order is None else (0, 0)
+        depth, ahead = prefetch, -(-_READ_AHEAD_ROWS // shape.local_rows)
+        if order is not None:  # a curriculum chooses from the latest losses, so never early
+            depth = ahead = 0
         super().__init__(self.sources, shape, settings, epochs, depth, pin_memory, position, ahead)
 
-    def _plans(self, place: Place) -> Iterator[tuple[Plan, Place]]:
+    def _plans(self) -> Iterator[BatchPlan]:
         if self._order is None:
-            return super()._plans(place)
+            return super()._plans()
         assert isinstance(self.sources[0], ConcatSource)
-        return _ordered_plans(self.sources[0], place, self._shape, self._order)
+        return _ordered_plans(self.sources[0], self._state, self._shape.batch_size, self._order)
 
 
-def _open_all(sources: Data | Mapping[Any, float], split: str) -> list[tuple[str, float, Dataset]]:
+def _open_all(
+    sources: DatasetLike | Mapping[Any, float], split: str
+) -> list[tuple[str, float, Dataset]]:
     if isinstance(sources, str | os.PathLike | Dataset):
         sources = {sources: 1.0}
     if not isinstance(sources, Mapping):
-        raise ShardmillError(
+        raise SettingError(
             f"sources is a {type(sources).__name__}: give one path, or weights such as "
             "{'web/': 0.9, 'code/': 0.1}"
         )
@@ -110,7 +134,7 @@ def _check_vocabularies(sources: Sequence[ShardSource]) -> None:
         if source.data.vocabulary != known[0].data.vocabulary:
             raise ShardmillError(
                 f"{known[0].name} and {source.name} have different vocabularies. Convert one with "
-                "`python -m retokenize SRC DST TOKENIZER`"
+                "`shardmill retokenize SRC DST TOKENIZER`"
             )
     for source in sources:
         if source.data.vocabulary is None:
@@ -118,16 +142,17 @@ def _check_vocabularies(sources: Sequence[ShardSource]) -> None:
 
 
 def _ordered_plans(
-    source: ConcatSource, place: Place, shape: Shape, order: Callable[[int], np.ndarray]
-) -> Iterator[tuple[Plan, Place]]:
-    for step in itertools.count(place.step):
+    source: ConcatSource, state: LoaderState, batch_size: int, order: Callable[[int], np.ndarray]
+) -> Iterator[BatchPlan]:
+    for step in itertools.count(state.step):
         ids = np.asarray(order(step))
         if ids.size == 0:
             return
-        fits = ids.ndim == 1 and ids.dtype.kind in "iu" and len(ids) <= shape.batch_size
+        fits = ids.ndim == 1 and ids.dtype.kind in "iu" and len(ids) <= batch_size
         if not fits or ids.min() < 0 or ids.max() >= source.rows_per_epoch:
             raise ShardmillError(
-                f"order({step}) must give up to {shape.batch_size} row ids from 0 to "
+                f"order({step}) must give up to {batch_size} row ids from 0 to "
                 f"{source.rows_per_epoch - 1}, and gave {np.array2string(ids, threshold=8)}"
             )
-        yield Plan([0] * len(ids), {0: source.chosen_rows(ids)}), place._replace(step=step + 1)
+        rows = source.plan_rows(ids.astype(np.int64), source.start), 0, len(ids)
+        yield BatchPlan([0] * len(ids), {0: [rows]}, state._replace(step=step + 1))

@@ -15,9 +15,9 @@ from collections.abc import Callable
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.loader import gather
+from shardmill.loader import kernels
 from shardmill.loader.batch import IGNORE_INDEX
-from shardmill.loader.gather import BLOCK_BYTES, LAST_TARGET, LENGTH, START
+from shardmill.loader.kernels import BLOCK_BYTES
 from shardmill.shards.stream import Extent, Stream, too_short
 
 BUDGET_BYTES = 512 << 20
@@ -49,55 +49,53 @@ class MappedStream:
         lengths = [extent.length for extent in stream.extents]
         offsets = np.array([extent.offset for extent in stream.extents], np.int64)
         ends = offsets + np.array(lengths, np.int64) * stream.dtype.itemsize
-        self._files[:, gather.STOP] = np.cumsum(lengths)
-        self._files[:, gather.ORIGIN] = ends - self._files[:, gather.STOP] * stream.dtype.itemsize
-        self._files[:, gather.PATH] = list(map(ctypes.addressof, self._paths))
+        self._files[:, kernels.STOP] = np.cumsum(lengths)
+        self._files[:, kernels.ORIGIN] = ends - self._files[:, kernels.STOP] * stream.dtype.itemsize
+        self._files[:, kernels.PATH] = list(map(ctypes.addressof, self._paths))
         blocks = self._map_files(ends.tolist()) if use_mmap else 0
-        unmapped = np.flatnonzero(self._files[:, gather.MAP_END] < ends).tolist()
-        self._files[:, gather.DESCRIPTOR] = -1
-        self._files[unmapped, gather.DESCRIPTOR] = list(map(stream.descriptor, unmapped))
-        self._hinted = np.zeros(blocks, bool)
-        self._unhinted = blocks + bool(unmapped)  # what is read by position needs hints for ever
+        unmapped = np.flatnonzero(self._files[:, kernels.MAP_END] < ends).tolist()
+        self._files[:, kernels.DESCRIPTOR] = -1
+        self._files[unmapped, kernels.DESCRIPTOR] = list(map(stream.descriptor, unmapped))
+        self._requested = np.zeros(blocks, bool)
+        self._unrequested = blocks + bool(unmapped)  # what is not mapped is read ahead for ever
 
     @property
-    def needs_hints(self) -> bool:
-        return self._unhinted > 0
+    def needs_read_ahead(self) -> bool:
+        return self._unrequested > 0
 
-    def hint(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+    def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
         """Start these ranges, and the item after each, on their way from the disk."""
         ranges = np.ascontiguousarray(starts), np.ascontiguousarray(lengths)
         width = self._stream.dtype.itemsize
-        self._unhinted -= gather.hint(self._files, self._hinted, *ranges, width)
+        self._unrequested -= kernels.read_ahead(self._files, self._requested, *ranges, width)
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Many short ranges of items, end to end in one array."""
-        if self.needs_hints:
-            self.hint(starts, lengths)
         out = np.empty(lengths.sum(), self._stream.dtype)
-        if (failed := gather.gather(self._files, starts, lengths, out)) >= 0:
+        if (failed := kernels.gather(self._files, starts, lengths, out)) >= 0:
             self._explain((starts[failed], lengths[failed]))
         return out
 
-    def run(self, kernel: Callable[..., int], pieces: np.ndarray, *arrays: np.ndarray) -> None:
+    def run(self, kernel: Callable[..., int], slices: np.ndarray, *arrays: np.ndarray) -> None:
         """Call `fill_rows` or `mask_rows` on this stream. The last of `arrays` is y."""
         scratch = np.empty(arrays[-1].shape[1] + 1, self._stream.dtype)
-        if (failed := kernel(self._files, scratch, pieces, *arrays, IGNORE_INDEX)) >= 0:
-            piece = pieces[failed]
-            self._explain((piece[START], piece[LENGTH]), (piece[LAST_TARGET], 1))
+        if (failed := kernel(self._files, scratch, slices, *arrays, IGNORE_INDEX)) >= 0:
+            start, length, _, last_target = slices[failed]
+            self._explain((start, length), (last_target, 1))
 
     def _map_files(self, ends: list[int]) -> int:
         """As far as the budget goes. Returns the number of blocks mapped."""
         blocks = 0
         with _budget_lock:
-            room = BUDGET_BYTES - sum(map(_whole_blocks, list(_maps.values())))
+            room = BUDGET_BYTES - sum(map(_round_up, list(_maps.values())))
             for extent, end, file in zip(self._stream.extents, ends, self._files, strict=True):
                 first = extent.offset // BLOCK_BYTES * BLOCK_BYTES
                 size = min(end - first, room - blocks * BLOCK_BYTES)
                 if size > 0 and (address := _map(extent, first, size, end)):
                     self._addresses.append(address)
-                    file[gather.MAP_END], file[gather.ADDRESS] = first + size, address - first
-                    file[gather.FIRST_BLOCK] = blocks - first // BLOCK_BYTES
-                    blocks += _whole_blocks(size) // BLOCK_BYTES
+                    file[kernels.MAP_END], file[kernels.ADDRESS] = first + size, address - first
+                    file[kernels.FIRST_BLOCK] = blocks - first // BLOCK_BYTES
+                    blocks += _round_up(size) // BLOCK_BYTES
         return blocks
 
     def _explain(self, *ranges: tuple[int, int]) -> None:
@@ -125,5 +123,5 @@ def _unmap(addresses: list[int]) -> None:
         _libc.munmap(address, _maps.pop(address))
 
 
-def _whole_blocks(size: int) -> int:
+def _round_up(size: int) -> int:
     return -(-size // BLOCK_BYTES) * BLOCK_BYTES

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.loader.gather import LENGTH, START, fill_rows, mask_rows
+from shardmill.loader.kernels import DOCUMENT, LAST_TARGET, LENGTH, START, fill_rows, mask_rows
 from shardmill.loader.mapped import MappedStream
+from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource, row_ids
 from shardmill.loader.order import Permutation
-from shardmill.loader.source import Rows, Run, Source
-from shardmill.loader.state import count
+from shardmill.loader.packing import BestFit, RowLayout, concat_layout, split_by_document
 from shardmill.shards import Dataset
 
-ROWS_AT_ONCE = 2048  # enough to make the fixed cost of a NumPy call vanish
+_ROWS_AT_ONCE = 2048  # enough to make the fixed cost of a NumPy call vanish
+_STARTS_IN_ONE_READ = 512
+# A block's last row is half empty on average, so short documents need larger blocks.
+_MIN_BLOCK_DOCUMENTS, _MAX_BLOCK_DOCUMENTS, _MIN_BLOCK_ROWS = 1024, 65536, 256
 
 
-class Cursor(NamedTuple):
+class ShardCursor(NamedTuple):
     """Where the next row is. Under concat, an epoch is one block."""
 
     epoch: int = 0
@@ -28,15 +31,8 @@ class Cursor(NamedTuple):
     row: int = 0
 
 
-class Layout(NamedTuple):
-    """Where the tokens of some consecutive rows are."""
-
-    pieces: np.ndarray  # with the columns of gather.py
-    edges: np.ndarray  # each row's first piece, and the end of the last row
-
-
 @dataclass
-class ShardSource(Source):
+class ShardSource(RowSource):
     """What the two packings share."""
 
     name: str
@@ -47,8 +43,9 @@ class ShardSource(Source):
     shuffle: bool
     use_mmap: bool
 
+    start, cursor_keys = ShardCursor(), ShardCursor._fields
+
     def __post_init__(self) -> None:
-        self.start = Cursor()
         if self.data.num_tokens < 2:
             raise ShardmillError(
                 f"{self.name} has fewer than 2 tokens in its {self.data.split} split, so there is "
@@ -72,29 +69,30 @@ class ShardSource(Source):
     def remainder(self) -> int:
         """How many tokens are never a target, because of where they stand."""
 
-    def runs(self, cursor: Cursor, epochs: int | None) -> Iterator[Run]:
-        numbers = itertools.count(cursor.epoch) if epochs is None else range(cursor.epoch, epochs)
-        starts = (cursor if epoch == cursor.epoch else Cursor(epoch) for epoch in numbers)
-        return itertools.chain.from_iterable(map(self._runs_of_epoch, starts))
+    def plan(self, cursor: ShardCursor, epochs: int | None) -> Iterator[PlannedRows]:
+        while epochs is None or cursor.epoch < epochs:
+            yield from self._plan_epoch(cursor)
+            cursor = ShardCursor(cursor.epoch + 1)
 
-    def hint(self, rows: Rows) -> None:
+    def read_ahead(self, rows: RowRanges) -> None:
         for stream in (self._tokens, self._mask):
-            if stream and stream.needs_hints:
-                for run, first, stop in rows:
-                    pieces, edges = run.pieces
-                    wanted = pieces[edges[first] : edges[stop]]
-                    stream.hint(wanted[:, START], wanted[:, LENGTH])
+            if stream and stream.needs_read_ahead:
+                for planned, start, stop in rows:
+                    slices, edges = planned.layout
+                    wanted = slices[edges[start] : edges[stop]]
+                    stream.read_ahead(wanted[:, START], wanted[:, LENGTH])
 
-    def read(self, rows: Rows, places: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-        for run, first, stop in rows:
-            pieces, edges = run.pieces.pieces, run.pieces.edges[first : stop + 1]
-            self._tokens.run(fill_rows, pieces, edges, places, x, y)
+    def read(self, rows: RowRanges, indices: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+        for planned, start, stop in rows:
+            slices, edges = planned.layout.slices, planned.layout.edges[start : stop + 1]
+            self._tokens.run(fill_rows, slices, edges, indices, x, y)
             if self._mask:
-                self._mask.run(mask_rows, pieces, edges, places, y)
-            places = places[stop - first :]
+                self._mask.run(mask_rows, slices, edges, indices, y)
+            indices = indices[stop - start :]
 
-    def parse_cursor(self, saved: Mapping[str, Any]) -> Cursor:
-        return Cursor(count(saved["epoch"]), count(saved["block"]), count(saved["row"]))
+    @abstractmethod
+    def _plan_epoch(self, cursor: ShardCursor) -> Iterator[PlannedRows]:
+        """The rest of an epoch, up to _ROWS_AT_ONCE rows at a time."""
 
     @cached_property
     def _tokens(self) -> MappedStream:
@@ -104,21 +102,153 @@ class ShardSource(Source):
     def _mask(self) -> MappedStream | None:
         return None if self.data.mask is None else MappedStream(self.data.mask, self.use_mmap)
 
-    @abstractmethod
-    def _runs_of_epoch(self, cursor: Cursor) -> Iterator[Run]:
-        """The rest of an epoch, up to ROWS_AT_ONCE rows at a time."""
-
-    def _order(self, size: int, first: int, stop: int, epoch: int, *part: int) -> np.ndarray:
-        """Items `first` up to `stop` of a shuffle of range(size)."""
-        indices = np.arange(first, min(stop, size))
-        return Permutation(size, self.seed, epoch, *part)[indices] if self.shuffle else indices
+    @cached_property
+    def _starts(self) -> MappedStream:
+        return MappedStream(self.data.starts, self.use_mmap)
 
     @property
-    def _lead(self) -> int:
+    def _eos_offset(self) -> int:
         """1 where delimiters close documents. In x such a delimiter opens the next one instead."""
         return int(self.data.delimiter_side == "after")
 
+    def _order(self, size: int, start: int, stop: int, *key: int) -> np.ndarray:
+        """Items `start` up to `stop` of a shuffle of range(size)."""
+        indices = np.arange(start, min(stop, size))
+        return Permutation(size, self.seed, *key)[indices] if self.shuffle else indices
 
-def run_of_rows(first: Cursor, ids: np.ndarray, layout: Layout) -> Run:
-    sizes = np.add.reduceat(layout.pieces[:, LENGTH], layout.edges[:-1])
-    return Run(ids.tolist(), sizes.tolist(), first._replace(row=first.row + len(ids)), layout)
+
+class ConcatSource(ShardSource):
+    """Row i holds the tokens from i * seq_len on. Its last target opens row i + 1."""
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return (self.data.num_tokens - 1) // self._width
+
+    @property
+    def remainder(self) -> int:
+        return self.data.num_tokens - self.rows_per_epoch * self._width
+
+    def plan_rows(self, ids: np.ndarray, cursor: ShardCursor) -> PlannedRows:
+        """The rows with these ids, after which the source is at `cursor`."""
+        layout = concat_layout(ids, self._width)
+        return PlannedRows(ids.tolist(), [self._width] * len(ids), cursor, layout)
+
+    def documents(self, rows: RowRanges) -> list[list[tuple[int, int]]]:
+        positions = np.array(row_ids(rows)) * self._width + self._eos_offset
+        found = []
+        for start, first in zip(positions.tolist(), self._bisect(positions).tolist(), strict=True):
+            stop = start + self._width
+            parts = split_by_document(self._starts_until(first, stop), first, start, stop)
+            if parts[0][1] < 0:  # the fragment before the first document takes the next free number
+                parts[0] = parts[0][0], len(self.data)
+            found.append(parts)
+        return found
+
+    @cached_property
+    def _width(self) -> int:
+        """Tokens in a row. Data shorter than a row makes a single, padded one."""
+        return min(self.seq_len, self.data.num_tokens - 1)
+
+    def _plan_epoch(self, cursor: ShardCursor) -> Iterator[PlannedRows]:
+        for start in range(cursor.row, self.rows_per_epoch, _ROWS_AT_ONCE):
+            ids = self._order(self.rows_per_epoch, start, start + _ROWS_AT_ONCE, cursor.epoch)
+            yield self.plan_rows(ids, cursor._replace(row=start + len(ids)))
+
+    def _bisect(self, positions: np.ndarray) -> np.ndarray:
+        """Search the index on disk, to a little before the documents that hold `positions`."""
+        low, ones, size = np.zeros_like(positions), np.ones_like(positions), len(self.data)
+        while size > _STARTS_IN_ONE_READ:
+            half = size // 2
+            low += half * (self._starts.gather(low + half, ones) <= positions)
+            size -= half
+        return low
+
+    def _starts_until(self, first: int, position: int) -> np.ndarray:
+        """The index from entry `first` on, at least as far as `position`."""
+        starts, count = self.data.starts, 2 * _STARTS_IN_ONE_READ
+        while True:
+            found = starts.read(first, min(first + count, len(starts)))
+            if len(found) < count or found[-1] >= position:
+                return found
+            count *= 4
+
+
+class BestFitSource(ShardSource):
+    """Each epoch shuffles the documents, cuts them into blocks, and shuffles each block's rows."""
+
+    @property
+    def rows_per_epoch(self) -> int:
+        """An estimate: it leaves out the padding."""
+        return -(-self.data.num_tokens // self.seq_len)
+
+    @property
+    def remainder(self) -> int:
+        if self.data.delimiter_side == "none":
+            return self._num_items  # nothing stands before the first token of a document
+        return 1 if self._has_fragment or not self._ends_with_a_target else 0
+
+    def documents(self, rows: RowRanges) -> list[list[tuple[int, int]]]:
+        return [
+            [(part[LENGTH], part[DOCUMENT]) for part in planned.layout.slices[low:high].tolist()]
+            for planned, start, stop in rows
+            for low, high in itertools.pairwise(planned.layout.edges[start : stop + 1].tolist())
+        ]
+
+    @cached_property
+    def _has_fragment(self) -> bool:
+        """Whether tokens stand before the first document. They are packed like one."""
+        return len(self.data) == 0 or bool(self.data.starts.read(0, 1)[0] > 0)
+
+    @property
+    def _num_items(self) -> int:
+        return len(self.data) + self._has_fragment
+
+    @property
+    def _ends_with_a_target(self) -> bool:
+        """Whether the very last token is followed by a delimiter, as if the data went on."""
+        return self.data.delimiter_side == "before" and len(self.data) > 0
+
+    def _plan_epoch(self, cursor: ShardCursor) -> Iterator[PlannedRows]:
+        epoch, items, has_rows = cursor.epoch, self._num_items, cursor != (cursor.epoch, 0, 0)
+        wanted = _MIN_BLOCK_ROWS * self.seq_len * items // self.data.num_tokens  # documents
+        blocks = max(items // min(max(wanted, _MIN_BLOCK_DOCUMENTS), _MAX_BLOCK_DOCUMENTS), 1)
+        for number in range(cursor.block, blocks):
+            edges = number * items // blocks, (number + 1) * items // blocks
+            block = self._pack(self._order(items, *edges, epoch) - self._has_fragment)
+            used = cursor.row if number == cursor.block else 0
+            for start in range(used, len(block), _ROWS_AT_ONCE):
+                rows = self._order(len(block), start, start + _ROWS_AT_ONCE, epoch, number)
+                after, has_rows = ShardCursor(epoch, number, start + len(rows)), True
+                yield self._planned(block.layout(rows), after)
+        if not has_rows:
+            raise ShardmillError(
+                f"no document of {self.name} has two tokens, so best-fit finds nothing to predict: "
+                "use concat packing"
+            )
+
+    def _pack(self, documents: np.ndarray) -> BestFit:
+        """Look up these documents in the index, and pack them. -1 is the leading fragment."""
+        entries = documents[:, None] + [0, 1]  # (documents, 2), as is bounds
+        bounds = np.where(entries < 0, 0, self.data.num_tokens)
+        indexed = (entries >= 0) & (entries < len(self.data))
+        ranges = np.maximum(documents, 0), indexed.sum(1)
+        if self._starts.needs_read_ahead:
+            self._starts.read_ahead(*ranges)
+        bounds[indexed] = self._starts.gather(*ranges)
+        # From the bounds of the documents to those of their x.
+        starts, stops = np.maximum(bounds[:, 0] - self._eos_offset, 0), bounds[:, 1]
+        if self.data.delimiter_side in ("after", "none"):
+            stops -= 1
+        elif not self._ends_with_a_target:
+            stops = np.minimum(stops, self.data.num_tokens - 1)
+        documents[documents < 0] = len(self.data)
+        return BestFit(np.stack([starts, stops, documents], axis=1), self.seq_len)
+
+    def _planned(self, layout: RowLayout, cursor: ShardCursor) -> PlannedRows:
+        slices, firsts = layout.slices, layout.edges[:-1]
+        # No delimiter follows the last document, so its own stands in.
+        for last in np.flatnonzero(slices[:, LAST_TARGET] >= self.data.num_tokens).tolist():
+            document = int(slices[last, DOCUMENT])
+            slices[last, LAST_TARGET] = self.data.starts.read(document, document + 1)[0]
+        sizes = np.add.reduceat(slices[:, LENGTH], firsts)
+        return PlannedRows(slices[firsts, START].tolist(), sizes.tolist(), cursor, layout)

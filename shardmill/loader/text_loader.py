@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
-from shardmill.errors import ShardmillError
-from shardmill.loader.mix import normalise
-from shardmill.loader.plan import Shape, check_packing, whole_number
-from shardmill.loader.resumable import Resumable
-from shardmill.loader.text_source import TextSettings, TextSource
-from shardmill.readers import ReadOptions, without_secrets
+from shardmill.errors import SettingError, ShardmillError
+from shardmill.loader.base import BaseLoader, BatchShape, check_int
+from shardmill.loader.mixing import normalise
+from shardmill.loader.packing import check_packing
+from shardmill.loader.text_source import TextSource
+from shardmill.readers import ReadOptions, find_inputs, without_secrets
 from shardmill.tokenizer import Tokenizer
 
 
-class TextLoader(Resumable):
+class TextLoader(BaseLoader):
     """Like `Loader`, over any sources that prep reads, each with its share of the tokens.
 
     Each rank has rows and a state of its own, so a state resumes only at the same world size.
@@ -44,33 +43,36 @@ class TextLoader(Resumable):
     ) -> None:
         check_packing(packing)
         if split not in ("train", "val"):
-            raise ShardmillError(f"text has the splits 'train' and 'val', not {split!r}")
+            raise SettingError(f"text has the splits 'train' and 'val', not {split!r}")
         if not 0 <= val_fraction < 1:
-            raise ShardmillError(f"val_fraction is {val_fraction}: give 0 or more, and below 1")
-        shape, options = Shape(seq_len, batch_size, rank, world_size), options or ReadOptions()
-        seed = whole_number("seed", seed, 0)
-        common = TextSettings(tokenizer, options, split, val_fraction, packing, seed, shape)
-        locations = [os.fspath(source) for source in sources]
-        names = [without_secrets(location) for location in locations]
+            raise SettingError(f"val_fraction is {val_fraction}: give 0 or more, and below 1")
+        shape = BatchShape(seq_len, batch_size, rank, world_size)
+        seq_len, rank, world_size = shape.seq_len, shape.rank, shape.world_size
+        seed, options = check_int("seed", seed, 0), options or ReadOptions()
+        names = [without_secrets(os.fspath(source)) for source in sources]
         weights = normalise(zip(names, sources.values(), strict=True))
+        common = tokenizer, options, split, val_fraction, packing, seq_len, seed, rank, world_size
         opened = [
-            TextSource(name, location, weight, common)
-            for name, location, weight in zip(names, locations, weights, strict=True)
+            TextSource(name, weight, find_inputs([os.fspath(source)]), *common)
+            for name, weight, source in zip(names, weights, sources, strict=True)
         ]
+        # Only the options that differ from the default, so that a state outlives a new one. Never
+        # on_error, so that a run which a bad row stopped can go on without that row.
+        usual = ReadOptions(on_error=options.on_error).to_dict()
         settings = {
-            "world_size": shape.world_size,
-            "rank": shape.rank,
-            "seq_len": shape.seq_len,
+            "world_size": world_size,
+            "rank": rank,
+            "seq_len": seq_len,
             "packing": packing,
             "seed": seed,
             "split": split,
             "val_fraction": val_fraction,
             "vocabulary": tokenizer.fingerprint,
             "delimiter": tokenizer.delimiter,
-            "reading": _choices(options),
+            "reading": {k: v for k, v in options.to_dict().items() if v != usual.get(k)},
         }
-        own_rows = Shape(shape.seq_len, shape.rows)
-        super().__init__(opened, own_rows, settings, epochs, prefetch, pin_memory, position)
+        local = BatchShape(seq_len, shape.local_rows)
+        super().__init__(opened, local, settings, epochs, prefetch, pin_memory, position)
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from this rank's state, or from a list of the states of all ranks."""
@@ -82,12 +84,3 @@ class TextLoader(Resumable):
                 )
             state = state[self._settings["rank"]]
         super().load_state_dict(state)
-
-
-def _choices(options: ReadOptions) -> dict[str, Any]:
-    """The options that differ from the default, so that a state outlives a new one.
-
-    on_error is left out, so that a run which a bad row stopped can go on without that row.
-    """
-    usual = asdict(ReadOptions(on_error=options.on_error))
-    return {name: value for name, value in asdict(options).items() if value != usual[name]}

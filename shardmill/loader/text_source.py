@@ -1,10 +1,15 @@
-"""Text as a sequence of rows, tokenized a buffer at a time."""
+"""Text files as a sequence of rows, tokenized a bounded buffer at a time.
+
+A file counts as some *partitions* of about equal size. Each epoch shuffles the partitions of all
+files, for which no file need be opened. A few of them are open at a time, and take turns to add a
+document to the buffer. So a buffer is a pure function of a small cursor.
+"""
 
 import itertools
 import json
 import posixpath
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,154 +20,225 @@ import xxhash
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say
 from shardmill.io.hub import commit_of
-from shardmill.loader.encoding import chat_encoder
-from shardmill.loader.examples import padded
+from shardmill.loader.batch import next_tokens, stack_rows
+from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource
 from shardmill.loader.order import Permutation
-from shardmill.loader.plan import Shape
-from shardmill.loader.source import Rows, Run, Source
-from shardmill.loader.state import count
-from shardmill.loader.text_buffers import Bookmark, TextBuffers
-from shardmill.loader.text_tokens import Span, TextTokens, size_of
-from shardmill.readers import ReadOptions, find_inputs
+from shardmill.loader.packing import Packer, TokenSlice, split_by_document
+from shardmill.readers import (
+    FileRange,
+    InputFile,
+    ReadOptions,
+    plan_pieces,
+    read_documents,
+)
+from shardmill.readers.compression import SUFFIXES as COMPRESSED
 from shardmill.readers.held_out import are_validation
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
-_UNNUMBERED = 0  # the id of every row: streamed rows cannot be asked for again
-_EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may be dealt only stretches that hold nothing for it
+# Every saved state depends on these numbers. Changing one needs a new state version.
+_PARTITION_BYTES = 8 << 20
+_REMOTE_PIECE_BYTES = 1 << 20  # a server sends all that is asked for, even if we stop reading
+_OPEN_PARTITIONS = 4
+_MIN_PARTITIONS_PER_RANK = 4
+_BUFFER_CHARACTERS = 2 << 20
+# What these count as, so that a buffer holds neither too many documents nor too many downloads.
+_CHARACTERS_PER_DOCUMENT = 128
+_CHARACTERS_PER_PARTITION = 8 << 10
+
+_EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may get only partitions that hold nothing for it
 
 
 class TextCursor(NamedTuple):
-    """A buffer, and how much of it is used up."""
+    """Where a buffer begins, and how much of it is used up."""
 
     epoch: int = 0
-    begun: int = 0  # this and `lanes` are the buffer's bookmark
-    lanes: tuple[tuple[int, int], ...] = ()
+    opened: int = 0  # how many of this rank's partitions have been opened
+    readers: tuple[tuple[int, int], ...] = ()  # for each open one: its turn, and the documents read
     documents: int = 0  # in all the buffers before it
-    lent: int = 0  # its tokens that went to fill the last row of the buffer before
+    carried: int = 0  # its tokens that went to fill the last row of the buffer before
     row: int = 0
 
 
-@dataclass(frozen=True)
-class TextSettings:
-    """What all the sources of a TextLoader have in common."""
+class _TokenBuffer(NamedTuple):
+    """Documents end to end, with their targets. It holds no Python object for each."""
 
+    x: np.ndarray  # (tokens,)
+    y: np.ndarray  # (tokens,)
+    offsets: np.ndarray  # (documents + 1,)
+    first_document: int
+
+
+@dataclass
+class TextSource(RowSource):
+    """One rank's rows. A buffer's documents are shuffled and packed, and its rows are shuffled."""
+
+    name: str
+    weight: float
+    files: list[InputFile]
     tokenizer: Tokenizer
     options: ReadOptions
     split: str
     val_fraction: float
     packing: str
+    seq_len: int
     seed: int
-    shape: Shape
+    rank: int
+    world_size: int
 
+    start, cursor_keys = TextCursor(), ("epoch", "begun", "lanes", "documents", "lent", "row")
 
-class TextSource(Source):
-    """The documents of each buffer are shuffled and packed, and then its rows are shuffled."""
-
-    def __init__(self, name: str, location: str, weight: float, settings: TextSettings) -> None:
-        self.name, self.weight, self.start = name, weight, TextCursor()
-        self._settings, self._files = settings, find_inputs([location])
-        self._seq_len, shape = settings.shape.seq_len, settings.shape
-        self._buffers = TextBuffers(
-            self._files, settings.options, settings.seed, shape.rank, shape.world_size
-        )
-        self._skips_told = 0
+    def __post_init__(self) -> None:
+        self._first_partitions = np.cumsum([0, *map(_num_partitions, self.files)])  # (files + 1,)
+        self._skips_reported = 0
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._hash([file.version for file in self._files])
+        return self._hash([file.version for file in self.files])
 
     def matches(self, fingerprint: str) -> bool:
         # The first release knew a Hub file by its commit.
-        commits = [commit_of(file) or file.version for file in self._files]
+        commits = [commit_of(file) or file.version for file in self.files]
         return fingerprint in (self.fingerprint, self._hash(commits))
 
+    def plan(self, cursor: TextCursor, epochs: int | None) -> Iterator[PlannedRows]:
+        rows = self._rows(cursor, epochs)
+        if not self._is_sharded:  # all ranks make the same rows, and take turns at them
+            first = self.rank if cursor == self.start else self.world_size - 1
+            rows = itertools.islice(rows, first, None, self.world_size)
+        for row, after in rows:
+            # One at a time, and all with id 0: streamed rows cannot be asked for again.
+            yield PlannedRows([0], [sum(stop - start for _, start, stop in row)], after, row)
+
+    def read(self, rows: RowRanges, indices: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
+        x[indices], y[indices] = stack_rows([row.layout for row, _, _ in rows], self.seq_len)
+
+    def documents(self, rows: RowRanges) -> list[list[tuple[int, int]]]:
+        return [
+            [
+                part
+                for buffer, start, stop in row.layout
+                for part in split_by_document(buffer.offsets, buffer.first_document, start, stop)
+            ]
+            for row, _, _ in rows
+        ]
+
     def _hash(self, versions: list[str]) -> str:
-        pairs = zip(self._files, versions, strict=True)
+        pairs = zip(self.files, versions, strict=True)
         files = [(posixpath.basename(file.path), file.size, version) for file, version in pairs]
         return xxhash.xxh3_64_hexdigest(json.dumps(files).encode())
 
-    def runs(self, cursor: TextCursor, epochs: int | None) -> Iterator[Run]:
-        rows = self._rows_of_reader(cursor, epochs)
-        if not self._buffers.is_dealt_out:  # all ranks make the same rows, and take turns at them
-            rank, ranks = self._settings.shape.rank, self._settings.shape.world_size
-            rows = itertools.islice(rows, rank if cursor == self.start else ranks - 1, None, ranks)
-        for spans, after in rows:
-            yield Run([_UNNUMBERED], [size_of(spans)], after, spans)  # one row to a run
+    @cached_property
+    def _is_sharded(self) -> bool:
+        """Whether each rank reads partitions of its own. If there are too few, each reads all."""
+        wanted = _MIN_PARTITIONS_PER_RANK * self.world_size
+        if self.world_size == 1 or self._first_partitions[-1] < wanted:
+            return False
+        # Only a look inside tells whether a large file can be read from its middle.
+        usable = (min(_num_partitions(file), len(self._pieces(file))) for file in self.files)
+        return any(total >= wanted for total in itertools.accumulate(usable))
 
-    def read(self, rows: Rows, places: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-        examples = [[span.example() for span in run.pieces] for run, _, _ in rows]
-        x[places], y[places] = padded(examples, self._seq_len)
-
-    def documents(self, rows: Rows) -> list[list[tuple[int, int]]]:
-        return [[d for span in run.pieces for d in span.documents()] for run, _, _ in rows]
-
-    def parse_cursor(self, saved: Mapping[str, Any]) -> TextCursor:
-        lanes = tuple((count(turn), count(read)) for turn, read in saved["lanes"])
-        counts = {name: count(saved[name]) for name in TextCursor._fields if name != "lanes"}
-        return TextCursor(lanes=lanes, **counts)
-
-    def _rows_of_reader(
+    def _rows(
         self, cursor: TextCursor, epochs: int | None
-    ) -> Iterator[tuple[list[Span], TextCursor]]:
+    ) -> Iterator[tuple[list[TokenSlice], TextCursor]]:
         """Under concat, a buffer's short last row is filled from the next, also across epochs."""
-        short: list[Span] = []
-        lent, done = cursor.lent, cursor.row
-        for at, tokens in self._tokenized(cursor, epochs):
-            if short:
-                lent = min(self._seq_len - size_of(short), len(tokens))
-                short += [Span(tokens, 0, lent)] if lent else []
-                if size_of(short) < self._seq_len:
-                    continue
-                yield short, at._replace(lent=lent)
-            if self._settings.packing == "concat":
-                rows, short = tokens.concat_rows(lent, self._seq_len)
-            else:
-                rows = tokens.best_fit_rows(self._seq_len)
+        packer, carried, done = Packer(self.packing, self.seq_len), cursor.carried, cursor.row
+        is_concat = self.packing == "concat"  # which takes a buffer as one slice
+        for at, buffer in self._buffers(cursor, epochs):
+            edges = [carried, len(buffer.x)] if is_concat else buffer.offsets.tolist()
+            missing = packer.room if packer.unfinished else 0
+            rows = packer.add([(buffer, start, stop) for start, stop in itertools.pairwise(edges)])
+            if missing and rows:
+                carried = missing
+                yield rows.pop(0), at._replace(carried=carried)
             for row, number in enumerate(self._order(len(rows), at, 1)[done:], done + 1):
-                yield rows[number], at._replace(lent=lent, row=row)
-            lent = done = 0
-        if short:
-            yield short, TextCursor(at.epoch + 1, documents=tokens.next_document)
+                yield rows[number], at._replace(carried=carried, row=row)
+            carried = done = 0
+        if packer.unfinished:
+            documents = at.documents + len(buffer.offsets) - 1
+            yield packer.unfinished, TextCursor(at.epoch + 1, documents=documents)
 
-    def _tokenized(
+    def _buffers(
         self, cursor: TextCursor, epochs: int | None
-    ) -> Iterator[tuple[TextCursor, TextTokens]]:
-        """Each buffer from that of `cursor` on: the cursor at its start, and its documents."""
-        documents, start = cursor.documents, Bookmark(cursor.begun, cursor.lanes)
-        empty_epochs, epoch = 0, cursor.epoch
-        while epochs is None or epoch < epochs:
+    ) -> Iterator[tuple[TextCursor, _TokenBuffer]]:
+        """Each buffer from that of `cursor` on, with the cursor at its start."""
+        documents, empty_epochs = cursor.documents, 0
+        while epochs is None or cursor.epoch < epochs:
             skipped: Counter[str] = Counter()
-            before = documents
-            for bookmark, texts in self._buffers.read(epoch, start, skipped):
-                at = TextCursor(epoch, *bookmark, documents)
-                texts = self._in_split(texts)
-                shuffled = [texts[index] for index in self._order(len(texts), at, 0)]
-                tokens = TextTokens(self._encode(shuffled, skipped), documents)
-                self._tell_skipped(skipped, above=10 * self._skips_told)
-                yield at, tokens
-                documents = tokens.next_document
-            self._tell_skipped(skipped, above=self._skips_told)
-            empty_epochs = empty_epochs + 1 if documents == before else 0
-            if epochs is None:
-                self._refuse_endless_nothing(empty_epochs)
-            epoch, start = epoch + 1, Bookmark()
+            for at, texts in self._text_buffers(cursor, skipped):
+                at, texts = at._replace(documents=documents), self._in_split(texts)
+                batch = self._encode([texts[n] for n in self._order(len(texts), at, 0)], skipped)
+                self._report_skipped(skipped, above=10 * self._skips_reported)
+                targets = next_tokens(batch.tokens, batch.mask)
+                yield at, _TokenBuffer(batch.tokens, targets, batch.offsets, documents)
+                documents += len(batch)
+            self._report_skipped(skipped, above=self._skips_reported)
+            empty_epochs = empty_epochs + 1 if documents == cursor.documents else 0
+            if epochs is None and empty_epochs > _EMPTY_EPOCHS_BY_CHANCE * self._is_sharded:
+                raise ShardmillError(
+                    f"{self.name} has no documents in its {self.split} split: give more text, "
+                    "cut it with --separator, or change --val-fraction"
+                )
+            cursor = TextCursor(cursor.epoch + 1, documents=documents)
 
-    def _order(self, size: int, at: TextCursor, part: int) -> list[int]:
-        order = Permutation(size, self._settings.seed, at.epoch, at.documents, part)
-        return order[np.arange(size)].tolist()
+    def _text_buffers(
+        self, cursor: TextCursor, skipped: Counter[str]
+    ) -> Iterator[tuple[TextCursor, list[str]]]:
+        """The texts of each buffer to the end of the epoch. Adds to `skipped`."""
+        order = Permutation(int(self._first_partitions[-1]), self.seed, cursor.epoch)
+        turns = range(len(order))
+        if self._is_sharded:
+            turns = turns[self.rank :: self.world_size]
+
+        def open_reader(turn: int, done: int) -> _PartitionReader:
+            partition = int(order[np.array(turns[turn])])
+            return _PartitionReader(turn, done, self._texts(partition, done, skipped))
+
+        opened, readers = cursor.opened, deque(itertools.starmap(open_reader, cursor.readers))
+        while readers or opened < len(turns):
+            at = TextCursor(cursor.epoch, opened, tuple((r.turn, r.done) for r in readers))
+            texts, room = [], _BUFFER_CHARACTERS
+            while room > 0 and (readers or opened < len(turns)):
+                if len(readers) < _OPEN_PARTITIONS and opened < len(turns):
+                    readers.append(open_reader(opened, 0))
+                    opened, room = opened + 1, room - _CHARACTERS_PER_PARTITION
+                elif (text := next(readers[0].texts, None)) is None:
+                    readers.popleft()
+                else:
+                    texts.append(text)
+                    room -= len(text) + _CHARACTERS_PER_DOCUMENT
+                    readers[0].done += 1
+                    readers.rotate(-1)
+            yield at, texts
+
+    def _texts(self, partition: int, first: int, skipped: Counter[str]) -> Iterator[str]:
+        """The documents of a partition, from number `first` on."""
+        number = int(self._first_partitions.searchsorted(partition, "right")) - 1
+        file, index = self.files[number], partition - int(self._first_partitions[number])
+        pieces, partitions = self._pieces(file), _num_partitions(file)
+        start, stop = (edge * len(pieces) // partitions for edge in (index, index + 1))
+        for piece in pieces[start:stop]:
+            for batch in read_documents(piece, self.options):
+                if first == 0:
+                    skipped.update(batch.skipped)
+                yield from batch.texts[first:]
+                first = max(first - len(batch.texts), 0)
+
+    def _pieces(self, file: InputFile) -> list[FileRange]:
+        piece_bytes = _REMOTE_PIECE_BYTES if file.is_remote else _PARTITION_BYTES
+        return list(plan_pieces([file], self.options, piece_bytes))
+
+    def _order(self, size: int, at: TextCursor, key: int) -> list[int]:
+        return Permutation(size, self.seed, at.epoch, at.documents, key)[np.arange(size)].tolist()
 
     def _in_split(self, texts: list[str]) -> list[str]:
-        fraction, wanted = self._settings.val_fraction, self._settings.split == "val"
-        held_out = are_validation(map(str.encode, texts), fraction)
-        return [
-            text for text, is_val in zip(texts, held_out.tolist(), strict=True) if is_val == wanted
-        ]
+        is_val = are_validation(map(str.encode, texts), self.val_fraction)
+        return list(itertools.compress(texts, (is_val == (self.split == "val")).tolist()))
 
     def _encode(self, texts: list[str], skipped: Counter[str]) -> TokenBatch:
-        if not self._settings.options.chat:
-            return self._settings.tokenizer.encode_documents(texts)
-        batch, refused = self._chat.encode(texts)
-        if refused and self._settings.options.on_error == "fail":
+        if not self.options.chat:
+            return self.tokenizer.encode_documents(texts)
+        batch, refused = self._chat_encoder.encode(texts)
+        if refused and self.options.on_error == "fail":
             raise ShardmillError(
                 f"{self.name} has a conversation that cannot be used: {min(refused.items())[1]}. "
                 "To go on without it, use --on-error skip"
@@ -171,18 +247,29 @@ class TextSource(Source):
         return batch
 
     @cached_property
-    def _chat(self) -> Any:
-        return chat_encoder(self._settings.tokenizer)
+    def _chat_encoder(self) -> Any:
+        from shardmill.tokenizer.chat import ChatEncoder
 
-    def _tell_skipped(self, skipped: Counter[str], above: int) -> None:
-        if self._settings.split == "train" and skipped.total() > above:
-            self._skips_told = skipped.total()
+        return ChatEncoder(self.tokenizer)
+
+    def _report_skipped(self, skipped: Counter[str], above: int) -> None:
+        if self.split == "train" and skipped.total() > above:
+            self._skips_reported = skipped.total()
             reasons = ", ".join(f"{number:,} {reason}" for reason, number in skipped.items())
             say(f"{self.name}: skipped {plural(skipped.total(), 'row')} so far ({reasons})")
 
-    def _refuse_endless_nothing(self, empty_epochs: int) -> None:
-        if empty_epochs > (_EMPTY_EPOCHS_BY_CHANCE if self._buffers.is_dealt_out else 0):
-            raise ShardmillError(
-                f"{self.name} has no documents in its {self._settings.split} split: give more "
-                "text, cut it with --separator, or change --val-fraction"
-            )
+
+@dataclass
+class _PartitionReader:
+    """An open partition."""
+
+    turn: int  # its position in this rank's order
+    done: int  # documents read
+    texts: Iterator[str]
+
+
+def _num_partitions(file: InputFile) -> int:
+    """Where a file turns out to have fewer pieces than this, some of its partitions are empty."""
+    if posixpath.splitext(file.path.lower())[1] in COMPRESSED:
+        return 1
+    return max(-(-file.size // _PARTITION_BYTES), 1)

@@ -1,4 +1,4 @@
-"""Memory maps, their budget, positional reads, and the hints that go ahead of both."""
+"""Memory maps, their budget, positional reads, and reading ahead of both."""
 
 import ctypes
 import gc
@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from shardmill import Batch, Loader, ShardmillError
 from shardmill.loader import mapped
-from shardmill.loader.pack import PackedBlock
+from shardmill.loader.packing import Packer
 from shardmill.shards import stream
 from shardmill.shards.formats import llmc
 from tests.loader.helpers import contents, dataset, numbered, take
@@ -173,7 +173,6 @@ def test_the_packer_puts_each_document_in_the_fullest_row_with_room(lengths, seq
             max(fitting or rows[-1:], key=lambda row: sum(row.values()))[number] = rest
     full = [[{n: seq_len}] * (length // seq_len) for n, length in enumerate(lengths)]
 
-    sizes = np.array(lengths, np.int64)
-    block = PackedBlock(np.arange(len(sizes)), np.zeros_like(sizes), sizes, seq_len)
-    found = [{number: length for _, length, number in row} for row in block.as_lists()]
+    packed = Packer("best-fit", seq_len).add([(n, 0, length) for n, length in enumerate(lengths)])
+    found = [{number: stop - start for number, start, stop in row} for row in packed]
     assert found == [*itertools.chain(*full), *rows]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardmill import Loader
-from shardmill.loader import mapped, text_buffers
+from shardmill.loader import mapped, text_source
 from shardmill.loader.text_loader import TextLoader
 from shardmill.shards.formats import llmc
 from tests.loader.helpers import dataset, tokenizer, write_jsonl
@@ -50,7 +50,7 @@ def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, packing):
 
 @pytest.mark.slow
 def test_streaming_more_text_takes_no_more_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_buffers, "_BUFFER_CHARACTERS", 100_000)
+    monkeypatch.setattr(text_source, "_BUFFER_CHARACTERS", 100_000)
 
     def peak(rows):
         path = write_jsonl(tmp_path / f"{rows}.jsonl", [{"text": "ab " * 700}] * rows)

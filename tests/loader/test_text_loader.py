@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill import ShardmillError
-from shardmill.loader import text_buffers
+from shardmill.loader import text_source
 from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import ReadOptions
 from tests.loader.helpers import (
@@ -34,10 +34,10 @@ layouts = st.sampled_from(["parquet", "jsonl", "gzip", "files"])
 
 @pytest.fixture
 def small_buffers(monkeypatch):
-    """So that a few kilobytes have as many stretches and buffers as a large corpus."""
-    monkeypatch.setattr(text_buffers, "_STRETCH_BYTES", 400)
-    monkeypatch.setattr(text_buffers, "_BUFFER_CHARACTERS", 4000)
-    monkeypatch.setattr(text_buffers, "_CHARACTERS_FOR_A_STRETCH", 500)
+    """So that a few kilobytes have as many partitions and buffers as a large corpus."""
+    monkeypatch.setattr(text_source, "_PARTITION_BYTES", 400)
+    monkeypatch.setattr(text_source, "_BUFFER_CHARACTERS", 4000)
+    monkeypatch.setattr(text_source, "_CHARACTERS_PER_PARTITION", 500)
 
 
 @pytest.fixture(scope="module")
