@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear complete or not at all."""
 
 import io
 import os
@@ -37,7 +37,7 @@ def atomic_folder(path: Path, draft: Path | None = None, last: str | None = None
 
     A writer that holds a lock names its `draft`, so that what a kill left there is cleared.
     With `last`, the files join those already in `path`. That one is removed first and comes last,
-    so a folder that has it is whole.
+    so a folder that has it is complete.
     """
     draft = draft or path.with_name(f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}")
     shutil.rmtree(draft, ignore_errors=True)

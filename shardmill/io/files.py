@@ -1,10 +1,8 @@
-"""An input file, the range of it that one task reads, and what a URL may show."""
+"""An input file, and what a URL may show of itself."""
 
-import itertools
 import posixpath
 import re
-from dataclasses import InitVar, dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass
 
 from shardmill.errors import ShardmillError
 
@@ -40,29 +38,6 @@ class InputFile:
     @property
     def is_on_web(self) -> bool:
         return self.is_on_hub or is_web_url(self.path)
-
-
-@dataclass(frozen=True)
-class FileRange:
-    """The part of a file that one task reads."""
-
-    input: int  # the file's number in the list of inputs
-    file: InputFile
-    size: int  # about how many bytes of the file it covers
-    format: str | None = None  # None for a whole file, whose format is not detected yet
-    start: int = 0  # in rows for Parquet, else in bytes
-    stop: int | None = None
-    splits_row_group: bool = False  # it is then cheap to read only after the range before it
-    link: Any = field(default=None, repr=False, compare=False)  # the planner's, for a Hub file
-
-    def split_evenly(self, format: str, range_bytes: int) -> list["FileRange"]:
-        """Split a whole file at even offsets, for a format that finds its rows from any byte."""
-        count = -(-self.size // range_bytes)
-        edges = (self.size * n // count for n in range(count + 1))
-        return [
-            FileRange(self.input, self.file, stop - start, format, start, stop)
-            for start, stop in itertools.pairwise(edges)
-        ]
 
 
 def changed_error(file: InputFile) -> ShardmillError:

@@ -25,6 +25,7 @@ from shardmill.io.retries import RETRY_STATUSES, SharedCache, StatusError, Trans
 _CHUNK_BYTES = 1 << 18
 _DRAINED_BYTES = 1 << 14  # reading this much is cheaper than a new connection
 _MAX_REDIRECTS = 10
+_MAX_DEPTH = 50  # of folders below a **, since a server may link them in a circle
 _LOOKUPS_AT_ONCE = 8
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)|(https?://[-\w@:%+.~#?&/=]+)""", re.I)
 
@@ -45,7 +46,7 @@ def list_files(url: str) -> list[InputFile]:
     from fsspec.utils import glob_translate
 
     pattern = quote(url + "*" * url.endswith("/"), safe="%/:=&~#+!$,;'@()*[]")
-    deepest = 1000 if "**" in pattern else pattern.count("/")
+    deepest = pattern.count("/") + _MAX_DEPTH * ("**" in pattern)
     links: set[str] = set()
     pages = [glob_root(pattern) + "/"]
     for page in pages:

@@ -5,8 +5,8 @@ reads one `FileRange`, in whichever process it was sent to. On the way, content.
 compression and encoding, a module of formats/ parses rows, and fields.py takes the text from each.
 """
 
-from shardmill.io.files import FileRange, InputFile, without_secrets
-from shardmill.readers.content import COMPRESSED_SUFFIXES
+from shardmill.io.files import InputFile, without_secrets
+from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
 from shardmill.readers.hub import hub_inputs
 from shardmill.readers.options import ReadOptions, unescape

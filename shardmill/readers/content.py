@@ -2,15 +2,17 @@
 
 import codecs
 import io
+import itertools
 import posixpath
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self
 
 from shardmill.io.files import InputFile
 from shardmill.io.inputs import CHUNK_BYTES, read_bytes
-from shardmill.readers.rows import DamagedFileError
+from shardmill.readers.rows import DamagedFileError, peek
 
 HEAD_BYTES = 1 << 16
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -21,7 +23,7 @@ _COMPRESSIONS = {
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
 _OUTPUT_BYTES = 1 << 18
-# zstandard cannot bound its output, and a byte may expand 32,768 times, so it is fed in sips.
+# zstandard cannot bound its output, and a byte may expand 32,768 times, so it is fed in small steps.
 _INPUT_BYTES = {"gzip": 16384, "zstd": 2048, "bzip2": 16384, "xz": 16384}
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -34,17 +36,31 @@ _BYTE_ORDER_MARKS = {
 codecs.register_error("shardmill.invalid", lambda error: ("\udcff", error.end))
 
 
-class FileContent:
-    """The bytes of a file from `start` on, raw until `decompress` and `decode` are called."""
+@dataclass(frozen=True)
+class FileRange:
+    """The part of a file that one task reads."""
 
-    def __init__(self, file: InputFile, start: int = 0, likely_stop: int | None = None) -> None:
-        self.file = file
+    input: int  # the file's number in the list of inputs
+    file: InputFile
+    size: int  # about how many bytes of the file it covers
+    format: str | None = None  # None for a whole file, whose format is not detected yet
+    start: int = 0  # in rows for Parquet, else in bytes
+    stop: int | None = None
+    splits_row_group: bool = False  # it is then cheap to read only after the range before it
+    link: Any = field(default=None, repr=False, compare=False)  # the planner's, for a Hub file
+
+
+class FileContent:
+    """The bytes from a range's start on, raw until `decompress` and `decode` are called."""
+
+    def __init__(self, file_range: FileRange) -> None:
+        self.range, self.file, self.format = file_range, file_range.file, file_range.format
         self.head = b""  # the first bytes of `chunks`, once it is decompressed
-        self.offset = start  # where in the file `chunks` begins, if it is verbatim
+        self.offset = file_range.start  # where in the file `chunks` begins, if it is verbatim
         self.is_verbatim = True
         self.named_encoding: str | None = None  # the user's, if the file is recoded from it
         self._bytes_read = 0
-        self._source = read_bytes(file, start, likely_stop)
+        self._source = read_bytes(self.file, file_range.start, file_range.stop)
         self.chunks: Iterator[bytes] = self._counted()
 
     def decompress(self) -> Self:
@@ -65,6 +81,16 @@ class FileContent:
             self.offset = len(codecs.BOM_UTF8)
             self._peek(drop=self.offset)
         return self
+
+    def subrange(self, start: int, stop: int, **fields: Any) -> FileRange:
+        fields.setdefault("size", stop - start)
+        return replace(self.range, format=self.format, start=start, stop=stop, **fields)
+
+    def split_evenly(self, range_bytes: int) -> list[FileRange]:
+        """For a format that can find its rows from any byte."""
+        count = -(-self.file.size // range_bytes)
+        edges = (self.file.size * n // count for n in range(count + 1))
+        return [self.subrange(start, stop) for start, stop in itertools.pairwise(edges)]
 
     def position(self) -> int:
         return self._bytes_read
@@ -93,21 +119,9 @@ class FileContent:
         return self
 
     def _peek(self, drop: int = 0) -> None:
-        source, seen, damage = self.chunks, bytearray(), None
-        try:
-            while len(seen) < HEAD_BYTES + drop and (chunk := next(source, None)) is not None:
-                seen += chunk
-        except DamagedFileError as error:
-            damage = error
-        first = bytes(seen[drop:])
-
-        def replay() -> Iterator[bytes]:
-            yield first
-            if damage:
-                raise damage
-            yield from source
-
-        self.head, self.chunks = first[:HEAD_BYTES], replay()
+        seen, rest = peek(self.chunks, len, HEAD_BYTES + drop)
+        first = b"".join(seen)[drop:]
+        self.head, self.chunks = first[:HEAD_BYTES], itertools.chain(iter([first]), rest)
 
 
 def as_file(chunks: Iterator[bytes]) -> BinaryIO:
@@ -129,7 +143,7 @@ def _unmarked_utf16(head: bytes) -> str | None:
     return None
 
 
-def _recode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+def _recode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
     is_wide = encoding.startswith(("utf-16", "utf-32"))
     errors = ("surrogatepass",) * 2 if is_wide else ("shardmill.invalid", "surrogateescape")
     try:
@@ -140,14 +154,15 @@ def _recode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         raise DamagedFileError(f"invalid {encoding.upper()} ({reason})") from None
 
 
-def _decompress(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+def _decompress(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     """Read every member, and notice a missing end.
 
     The libraries' file objects lose data in silence: bz2's and lzma's stop at padding or a damaged
     member, and zstandard's takes a truncated file for complete.
     """
-    decoder = None
-    for data in _in_steps(chunks, _INPUT_BYTES[name]):
+    decoder, stream = None, as_file(chunks)
+    # In steps of one size, so that what is saved from damage does not depend on the network.
+    while data := stream.read(_INPUT_BYTES[name]):
         while data:
             if decoder is None:
                 data = data.lstrip(b"\0")  # padding between members
@@ -157,28 +172,13 @@ def _decompress(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
             try:
                 yield from _expand(decoder, data)
             except failure as error:
-                raise DamagedFileError(
-                    f"the {name} data is damaged from here on ({error})"
-                ) from None
+                problem = f"the {name} data is damaged from here on ({error})"
+                raise DamagedFileError(problem) from None
             data = b""
             if decoder.eof:
                 data, decoder = decoder.unused_data, None
     if decoder is not None:
-        raise DamagedFileError(
-            f"the {name} data is truncated here; copy or download the file again"
-        )
-
-
-def _in_steps(chunks: Iterable[bytes], step: int) -> Iterator[bytes]:
-    """Cut at fixed offsets, so that what is saved from damage does not depend on the network."""
-    rest = b""
-    for chunk in chunks:
-        data = rest + chunk
-        whole = len(data) - len(data) % step
-        for start in range(0, whole, step):
-            yield data[start : start + step]
-        rest = data[whole:]
-    yield rest
+        raise DamagedFileError(f"the {name} data is truncated here; copy or download it again")
 
 
 def _expand(decoder: Any, data: bytes) -> Iterator[bytes]:

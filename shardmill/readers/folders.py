@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from shardmill.io.console import plural, say
 from shardmill.io.files import InputFile
-from shardmill.readers.content import FileContent, suffix_of
+from shardmill.readers.content import FileContent, FileRange, suffix_of
 from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, format_by_name
 
 _PAPERWORK = re.compile(
@@ -95,7 +95,7 @@ def _role(file: InputFile) -> str:
     if found:
         return FORMATS[found].role
     if not file.is_remote or not suffix_of(name).lstrip(".0123456789"):
-        with FileContent(file) as content:
+        with FileContent(FileRange(0, file, file.size)) as content:
             found = detect_format(name, content.decompress().decode().head)
     if found in UNREADABLE:
         return "other"

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.io.files import FileRange, InputFile
+from shardmill.io.files import InputFile
 from shardmill.io.inputs import is_seekable, resolve_link, reuse_link
-from shardmill.readers.content import FileContent
+from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, is_binary, module_of
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
@@ -65,14 +65,14 @@ def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[list[d
 def read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     """Read a range's rows, bad ones too: the text of each, or with `all_fields` its record."""
     reuse_link(file_range.file, file_range.link)
-    with FileContent(file_range.file, file_range.start, file_range.stop) as content:
-        name = file_range.format or _detect(content, options)
+    with FileContent(file_range) as content:
+        content.format = name = file_range.format or _detect(content, options)
         if name in UNREADABLE:
             yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
             return
         if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
             content.decompress().decode("utf-8")  # to pass a byte order mark
-        for rows in module_of(name).read(content, file_range, options, all_fields):
+        for rows in module_of(name).read(content, options, all_fields):
             if encoding := content.named_encoding:
                 rows.values = [_blame_encoding(value, encoding) for value in rows.values]
             yield rows
@@ -88,12 +88,12 @@ def bad_row_error(
 
 def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> list[FileRange]:
     """The ranges of a large file, or none if it can only be read from its start."""
-    with FileContent(whole_file.file) as content:
-        name = _detect(content, options)
+    with FileContent(whole_file) as content:
+        content.format = name = _detect(content, options)
     if name in UNREADABLE or not content.is_verbatim or not is_seekable(content.file):
         return []
     split = getattr(module_of(name), "split", None)
-    return split(content, whole_file, options, range_bytes) if split else []
+    return split(content, options, range_bytes) if split else []
 
 
 def _detect(content: FileContent, options: ReadOptions) -> str:
@@ -114,13 +114,10 @@ def _blame_encoding(value: Any, encoding: str) -> Any:
 
 def _rows_before(file_range: FileRange, options: ReadOptions) -> int:
     """Only an error needs this, so only an error pays for reading the file up to the range."""
-    if (
-        file_range.start == 0
-        or file_range.format is None
-        or FORMATS[file_range.format].ranges_in_rows
-    ):
+    name = file_range.format
+    if not name or file_range.start == 0 or FORMATS[name].ranges_in_rows:
         return file_range.start
-    if shortcut := getattr(module_of(file_range.format), "rows_before", None):
+    if shortcut := getattr(module_of(name), "rows_before", None):
         return shortcut(file_range)
     before = replace(file_range, start=0, stop=file_range.start)
     return max((rows.end for rows in read_rows(before, options, all_fields=False)), default=0)

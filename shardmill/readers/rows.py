@@ -5,10 +5,12 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
+
+T = TypeVar("T")
 
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = 500_000_000
@@ -88,6 +90,27 @@ def in_batches(
         numbers.append(number)
     if values or held:
         yield RowBatch(values, np.array(numbers, np.int64), number + 1, position(), unit)
+
+
+def peek(
+    items: Iterator[T], size_of: Callable[[T], int], max_bytes: int, max_items: float = math.inf
+) -> tuple[list[T], Iterator[T]]:
+    """The first items, and the rest. Damage among the first is raised only by the rest."""
+    first: list[T] = []
+
+    def raising(damage: DamagedFileError) -> Iterator[T]:
+        yield from ()
+        raise damage
+
+    try:
+        for item in items:
+            first.append(item)
+            max_bytes -= size_of(item)
+            if max_bytes <= 0 or len(first) >= max_items:
+                break
+    except DamagedFileError as damage:
+        return first, raising(damage)
+    return first, items
 
 
 class RowBuffer:

@@ -26,7 +26,7 @@ def unchecked_strings(values):
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "place", "reason"),
+    ("name", "data", "where", "reason"),
     [
         ("a.jsonl", GOOD + b'\n{"text": "cut\n' + GOOD, "line 3", "malformed"),
         ("a.jsonl", b'{"text" "x"}\n' + GOOD * 2, "line 1", "malformed"),
@@ -58,10 +58,10 @@ def unchecked_strings(values):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.parametrize("range_bytes", [0, 1 << 20])
-def test_a_bad_row_stops_the_job_or_is_counted(tmp_path, name, data, place, reason, range_bytes):
+def test_a_bad_row_stops_the_job_or_is_counted(tmp_path, name, data, where, reason, range_bytes):
     path = write(tmp_path / name, data)
     options = {"separator": "||", "range_bytes": range_bytes or len(data) // 4}
-    with pytest.raises(ShardmillError, match=f"{path}, {place}.*--on-error skip"):
+    with pytest.raises(ShardmillError, match=f"{path}, {where}.*--on-error skip"):
         read(path, **options)
     result = read(path, on_error="skip", **options)
     assert (result.texts, result.skipped, len(result.problems)) == (["good"] * 2, {reason: 1}, 1)

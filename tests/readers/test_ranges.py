@@ -38,8 +38,8 @@ def test_json_lines(new_file, texts, mark, range_bytes):
 def test_separated_text(new_file, parts, separator, range_bytes):
     text = "".join(parts)
     result = read(new_file("a.txt", text), separator=separator, range_bytes=range_bytes)
-    stretches = re.split(separator.replace("\n", "\r?\n"), text)
-    expected = [(row, text) for row, text in enumerate(stretches, 1) if text.strip("\r\n")]
+    segments = re.split(separator.replace("\n", "\r?\n"), text)
+    expected = [(row, text) for row, text in enumerate(segments, 1) if text.strip("\r\n")]
     assert list(zip(result.rows, result.texts, strict=True)) == expected
 
 

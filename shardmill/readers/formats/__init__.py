@@ -2,10 +2,10 @@
 
 To add a format, write a module here and give it a row in FORMATS. The module has
 
-    read(content, file_range, options, all_fields) -> Iterator[RowBatch]
+    read(content, options, all_fields) -> Iterator[RowBatch]
 
-which yields each row's text, or with `all_fields` its record. If workers can share a large file,
-it also has `split(content, whole_file, options, range_bytes) -> list[FileRange]`.
+which yields the text of each row of `content.range`, or with `all_fields` its record. If workers
+can share a large file, it also has `split(content, options, range_bytes) -> list[FileRange]`.
 """
 
 import importlib
@@ -31,9 +31,9 @@ FORMATS = {
     "arrow": InputFormat(
         "arrow", (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1\0\0", b"\xff\xff\xff\xff")
     ),
-    "jsonl": InputFormat("json_lines", (".jsonl", ".ndjson", ".jsonlines")),
-    "json": InputFormat("json_array", (".json",), role="table"),
-    "csv": InputFormat("delimited", (".csv", ".tsv", ".tab"), role="table"),
+    "jsonl": InputFormat("json", (".jsonl", ".ndjson", ".jsonlines")),
+    "json": InputFormat("json", (".json",), role="table"),
+    "csv": InputFormat("csv", (".csv", ".tsv", ".tab"), role="table"),
     "text": InputFormat(
         "text", (".txt", ".text", ".md", ".markdown", ".mdx", ".rst"), role="prose"
     ),

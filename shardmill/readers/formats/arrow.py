@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.io.files import FileRange
-from shardmill.readers.content import FileContent, as_file
+from shardmill.readers.content import HEAD_BYTES, FileContent, FileRange, as_file
 from shardmill.readers.fields import Selector, TextField, choose_selector
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
@@ -36,9 +35,7 @@ _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def split(
-    content: FileContent, whole_file: FileRange, options: ReadOptions, range_bytes: int
-) -> list[FileRange]:
+def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
     """Split a local file between record batches, unless they depend on a dictionary."""
     if content.file.is_remote:
         return []
@@ -50,17 +47,12 @@ def split(
                 return []
             if start - edges[-1] >= range_bytes and kind == "record batch":
                 edges.append(start)
-    return [
-        FileRange(whole_file.input, whole_file.file, stop - start, "arrow", start, stop)
-        for start, stop in itertools.pairwise([*edges, whole_file.size])
-    ]
+    return [content.subrange(*ends) for ends in itertools.pairwise([*edges, content.file.size])]
 
 
-def read(
-    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
-) -> Iterator[RowBatch]:
+def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     wanted = None if all_fields else options
-    stream, done = as_file(_range_bytes(content, file_range)), 0
+    stream, done = as_file(_range_bytes(content)), 0
     try:
         stream.read(_stream_start(content.head))
         reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
@@ -89,17 +81,18 @@ def _validate(batch: pa.RecordBatch) -> None:
                 raise
 
 
-def _range_bytes(content: FileContent, file_range: FileRange) -> Iterator[bytes]:
+def _range_bytes(content: FileContent) -> Iterator[bytes]:
     """With the schema before them, the batches of a range are a stream of their own."""
-    if file_range.stop is None:
+    start, stop = content.range.start, content.range.stop
+    if stop is None:
         yield from content.chunks
         return
-    if file_range.start:
-        with FileContent(file_range.file) as beginning:
+    if start:
+        with FileContent(content.subrange(0, HEAD_BYTES)) as beginning:
             stream = beginning.decompress().as_file()
             stream.read(_stream_start(beginning.head))
             yield pa.ipc.read_message(stream).serialize().to_pybytes()
-    left = file_range.stop - file_range.start
+    left = stop - start
     while left > 0 and (chunk := next(content.chunks, None)) is not None:
         yield chunk[:left]
         left -= len(chunk)

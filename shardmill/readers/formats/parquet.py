@@ -1,4 +1,4 @@
-"""Parquet. A range is a range of rows: whole row groups, or a slice of a giant one."""
+"""Parquet. A FileRange counts rows: it holds row groups, or a slice of a giant one."""
 
 import bisect
 import itertools
@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.io.files import FileRange, InputFile
+from shardmill.io.files import InputFile
 from shardmill.io.inputs import RangeReader, check_unchanged, is_seekable
 from shardmill.io.retries import SharedCache
-from shardmill.readers.content import FileContent
+from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.fields import Selector
 from shardmill.readers.formats.arrow import first_line, raise_if_not_damage, selector_for, to_rows
 from shardmill.readers.options import ReadOptions
@@ -78,14 +78,12 @@ class _RowGroupCursor:
 _paused: dict[tuple[InputFile, int, tuple[int, ...]], _RowGroupCursor] = {}
 
 
-def split(
-    content: FileContent, whole_file: FileRange, options: ReadOptions, range_bytes: int
-) -> list[FileRange]:
+def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
     try:
-        footer = _footer_of(whole_file.file)
+        footer = _footer_of(content.file)
     except DamagedFileError:
         return []  # for the reader to report, which knows whether to fail or skip
-    slice_bytes = max(range_bytes, _SMALLEST_REMOTE_SLICE if whole_file.file.is_remote else 0)
+    slice_bytes = max(range_bytes, _SMALLEST_REMOTE_SLICE if content.file.is_remote else 0)
     edges, held = {0, footer.starts[-1]}, 0
     for group, start in zip(footer.groups, footer.starts, strict=False):
         if held + group.total_byte_size > range_bytes:
@@ -95,32 +93,31 @@ def split(
         if group.total_byte_size > 2 * slice_bytes:
             count = min(group.total_byte_size // slice_bytes, group.num_rows)
             edges.update(start + group.num_rows * n // count for n in range(count))
-    share = [(row, whole_file.size * row // (footer.starts[-1] or 1)) for row in sorted(edges)]
-    inside = edges.difference(footer.starts)
-    ranges = []
-    for (start, begin), (stop, end) in itertools.pairwise(share):
-        fields = end - begin, "parquet", start, stop, bool({start, stop} & inside)
-        ranges.append(FileRange(whole_file.input, whole_file.file, *fields))
-    return ranges
+    share = [(row, content.file.size * row // (footer.starts[-1] or 1)) for row in sorted(edges)]
+    inner = edges.difference(footer.starts)
+    return [
+        content.subrange(
+            start, stop, size=end - begin, splits_row_group=bool({start, stop} & inner)
+        )
+        for (start, begin), (stop, end) in itertools.pairwise(share)
+    ]
 
 
-def read(
-    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
-) -> Iterator[RowBatch]:
+def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     """Parquet is read from its end, so what only comes as a stream is copied to disk first."""
     wanted = None if all_fields else options
-    if file_range.format or (content.is_verbatim and is_seekable(file_range.file)):
+    if content.range.format or (content.is_verbatim and is_seekable(content.file)):
         content.close()
-        yield from _read_range(file_range, wanted)
+        yield from _read_range(content.range, wanted)
         return
     with tempfile.NamedTemporaryFile(prefix="shardmill-") as copy:
         try:
             copy.writelines(content.chunks)
         except DamagedFileError as damage:
-            yield skipped_rows(damage.as_skip(), 0, file_range.size)
+            yield skipped_rows(damage.as_skip(), 0, content.range.size)
             return
         copy.flush()
-        yield from _read_range(file_range, wanted, copy.name)
+        yield from _read_range(content.range, wanted, copy.name)
 
 
 def _read_range(

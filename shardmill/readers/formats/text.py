@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.io.files import FileRange, InputFile
+from shardmill.io.files import InputFile
 from shardmill.io.inputs import CHUNK_BYTES, read_bytes
-from shardmill.readers.content import FileContent
+from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.fields import Selector
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.rows import (
@@ -26,25 +26,17 @@ from shardmill.readers.rows import (
 _TOO_LARGE = Skip(TOO_LARGE.reason, f"{TOO_LARGE.problem}; cut the file with --separator")
 
 
-def split(
-    content: FileContent, whole_file: FileRange, options: ReadOptions, range_bytes: int
-) -> list[FileRange]:
-    return [] if options.separator is None else whole_file.split_evenly("text", range_bytes)
+def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
+    return [] if options.separator is None else content.split_evenly(range_bytes)
 
 
-def read(
-    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
-) -> Iterator[RowBatch]:
+def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     if not all_fields and (options.chat or options.template is not None):
         flag = "--chat" if options.chat else "--template"
         raise ShardmillError(
             f"{content.file.path} is plain text, but {flag} needs fields: give JSON, Parquet or CSV"
         )
-    rows = (
-        _single_document(content)
-        if options.separator is None
-        else _separated(content, file_range, options)
-    )
+    rows = _single_document(content) if options.separator is None else _separated(content, options)
     if all_fields:
         as_record = Selector()
         rows = ((number, as_record(value), size) for number, value, size in rows)
@@ -64,11 +56,9 @@ def _single_document(content: FileContent) -> Iterator[ParsedRow]:
     yield 0, _decode(row.take()), row.size
 
 
-def _separated(
-    content: FileContent, file_range: FileRange, options: ReadOptions
-) -> Iterator[ParsedRow]:
+def _separated(content: FileContent, options: ReadOptions) -> Iterator[ParsedRow]:
     separator = _Separator(options.separator or "")
-    segments = separator.split(_range_bytes(content, file_range, separator))
+    segments = separator.split(_range_bytes(content, separator))
     number = -1
     for text, ending in segments:
         if text is None:
@@ -83,21 +73,16 @@ def _separated(
         yield number, value, BATCH_BYTES if text is None else len(text) + len(ending)
 
 
-def _range_bytes(
-    content: FileContent, file_range: FileRange, separator: "_Separator"
-) -> Iterator[bytes]:
+def _range_bytes(content: FileContent, separator: "_Separator") -> Iterator[bytes]:
     """The bytes from the first boundary after the range's start to the first after its stop."""
-    if file_range.stop is None:
+    file, start, stop = content.file, content.range.start, content.range.stop
+    if stop is None:
         yield from content.chunks
         return
-    begin = (
-        separator.boundary(file_range.file, file_range.start, file_range.stop)
-        if file_range.start
-        else content.offset
-    )
+    begin = separator.boundary(file, start, stop) if start else content.offset
     if begin is None:
         return
-    end = separator.boundary(file_range.file, file_range.stop) or file_range.file.size
+    end = separator.boundary(file, stop) or file.size
     position = content.offset
     for chunk in content.chunks:
         yield chunk[max(begin - position, 0) : max(end - position, 0)]

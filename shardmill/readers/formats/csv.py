@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardmill.errors import ShardmillError
-from shardmill.io.files import FileRange
 from shardmill.readers.content import HEAD_BYTES, FileContent, suffix_of
 from shardmill.readers.fields import choose_selector, wanted_names
 from shardmill.readers.options import ReadOptions
@@ -63,9 +62,7 @@ class CsvLayout:
         )
 
 
-def read(
-    content: FileContent, file_range: FileRange, options: ReadOptions, all_fields: bool
-) -> Iterator[RowBatch]:
+def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     path, wanted = content.file.path, wanted_names(options)
     layout = _find_layout(content, {name.lower() for name in wanted})
