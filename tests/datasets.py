@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import ORIGIN
-from shardmill.shards.writer import Chunk, Vocabulary, Writer
+from shardmill.shards.writer import Chunk, Writer
 from shardmill.tokenizer.definition import GPT2_PATTERN, from_ranks
 from shardmill.tokenizer.load import read_tokenizer
 
@@ -22,10 +23,14 @@ def byte_tokenizer(vocab_size=257):
     return read_tokenizer(files.get, "bytes", f"bytes{vocab_size}")
 
 
-def make_dataset(folder, train, val=(), *, tokenizer=None, shard_size=1000, masks=None):
+def make_dataset(
+    folder, train, val=(), *, tokenizer=None, shard_size=1000, masks=None, format="llmc"
+):
     """Write documents, given as lists of ids, each with the delimiter before it."""
     tokenizer = tokenizer or byte_tokenizer()
-    writer = Writer.to_folder(str(folder), "data", Vocabulary.of(tokenizer), has_mask=bool(masks))
+    writer = Writer.to_folder(
+        str(folder), "data", Vocabulary.of(tokenizer), format, has_mask=bool(masks)
+    )
     Path(writer.work.location).mkdir(parents=True)
     shards = []
     for split, documents in (("val", val), ("train", train)):

@@ -27,7 +27,6 @@ from shardmill.shards.writer import matching_files
 _VERSION = 1
 _DELETING = "doomed.json"  # what is being deleted, so that a kill midway leaves no orphan
 _FAILED = "failed"
-
 _INPUTS_NAMED = 3
 
 
@@ -66,10 +65,8 @@ class Output:
             raise ShardmillError(f"{writer.path} is a file, and the output must be a folder")
         wanted = writer.existing_files(writer.file_pattern)
         self._check_not_inputs(wanted | ours)
-        others = (
-            set() if writer.is_single_file else matching_files(writer.folder, ".*") - wanted - ours
-        )
-        if shards := sorted(path for path in others if path.endswith(SHARD_ENDINGS)):
+        others = set() if writer.is_single_file else matching_files(writer.folder, ".*")
+        if shards := sorted(p for p in others - wanted - ours if p.endswith(SHARD_ENDINGS)):
             say(f"warning: {shown(shards[0])} stays, but this folder will open as the new dataset")
         for path in sorted(wanted - ours):
             if not writer.is_single_file:

@@ -137,9 +137,8 @@ def _check_not_empty(job: Job, state: JobState) -> None:
         skipped = ", ".join(f"{n:,} {why}" for why, n in state.counts()["skipped"].items())
         first, more = job.inputs[0]["path"], len(job.inputs) - 1
         inputs = f"{first} or {plural(more, 'other input')}" if more else first
-        raise _EmptyDataset(
-            f"no documents in {inputs}" + (f" (skipped: {skipped})" * bool(skipped))
-        )
+        reasons = f" (skipped: {skipped})" if skipped else ""
+        raise _EmptyDataset(f"no documents in {inputs}{reasons}")
     if job.no_train_advice and not state.planners["train"].tokens:
         advice = job.no_train_advice(state.planners["val"].tokens)
         raise _EmptyDataset(f"{job.writer.path} was not made: {advice}")

@@ -75,12 +75,10 @@ class Identity:
     def tokenizer(self) -> Tokenizer:
         if isinstance(self.source, ShardRecord):
             folder = self.source.meta_dir / TOKENIZER_DIR
-            return read_tokenizer(
-                folder.read_if_present, folder.location, self.name or TOKENIZER_DIR
-            )
+            return read_tokenizer(folder.read_if_present, folder.location, self.name or "tokenizer")
         if self.source is None:
             raise ShardmillError(self.doubt)
-        return self.source if isinstance(self.source, Tokenizer) else load_tokenizer(self.source)
+        return load_tokenizer(self.source)
 
 
 def identify(shards: ShardSet, hints: Hints) -> Identity:
@@ -245,9 +243,7 @@ class TokenSample:
     def __init__(self, shards: ShardSet) -> None:
         self.shards, self._tokens = shards, shards.tokens
         self._head = self._read_head(_SAMPLE_TOKENS)
-        self._tail = self._tokens.read(
-            max(len(self._tokens) - _SAMPLE_TOKENS, 0), len(self._tokens)
-        )
+        self._tail = self._tokens.read(len(self._tokens) - len(self._head), len(self._tokens))
         self.largest = int(max(self._head.max(), self._tail.max()))
 
     @property
@@ -263,7 +259,7 @@ class TokenSample:
         """The smallest well-known vocabulary that fits the ids and whose delimiter occurs."""
         fitting = [vocab for vocab in _KNOWN_VOCABS if self.largest < vocab.vocab_size]
         head = self._head_with_any([token for vocab in fitting for token in vocab.delimiters])
-        return next((s for s in fitting if _holds_any(head, s.delimiters)), None)
+        return next((v for v in fitting if _holds_any(head, v.delimiters)), None)
 
     def advice(self, flag: str) -> str:
         """The end of a sentence that names `flag`."""

@@ -25,7 +25,6 @@ ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
 UNITS = ("row", "line", "token")
 
 _FORMAT, _VERSION = "shardmill dataset", 1
-
 _READ_BYTES = 4 << 20
 
 
@@ -84,9 +83,8 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"shards": [vars(shard) for shard in self.shards]}
-        text = json.dumps(
-            {"format": _FORMAT, "version": _VERSION} | fields, indent=1, ensure_ascii=False
-        )
+        fields = {"format": _FORMAT, "version": _VERSION} | fields
+        text = json.dumps(fields, indent=1, ensure_ascii=False)
         # A file name that is not UTF-8 holds lone surrogates, which this turns into JSON's escapes.
         return text.encode(errors="backslashreplace") + b"\n"
 
@@ -142,8 +140,8 @@ def read_manifest(meta_dir: Folder) -> Manifest | None:
         if fields.pop("version") > _VERSION:
             raise ShardmillError(f"{path} was written by a newer shardmill: upgrade to read it")
         manifest = Manifest(**fields | {"shards": [ShardEntry(**s) for s in fields["shards"]]})
-        for name in filter(leaves_folder, manifest.data_files() + manifest.meta_files()):
-            raise ValueError(f"{name} lies outside the dataset")
+        if outside := list(filter(leaves_folder, manifest.data_files() + manifest.meta_files())):
+            raise ValueError(f"{outside[0]} lies outside the dataset")
     except ShardmillError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:

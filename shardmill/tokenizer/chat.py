@@ -38,7 +38,6 @@ _REPLY = re.compile(f"(?:([^{_OPEN}{_CLOSE}]*){_OPEN})?([^{_OPEN}{_CLOSE}]*){_CL
 
 Messages = list[dict[str, str]]
 TextRange = tuple[int, int]  # start and stop
-
 _ESCAPE = "\ufdd0"
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
 _LLAMA3_MARKERS = {"<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import say
-from shardmill.tokenizer.analysis import ByteTable, VocabTraits, load_tokenizers
+from shardmill.tokenizer.analysis import ByteTable, load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.definition import TokenizerDefinition
 from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_long_runs
@@ -41,6 +41,9 @@ class Tokenizer:
     def __init__(self, entry: CacheEntry, name: str, delimiter: int, engine: str) -> None:
         self.cache_entry, self.engine = entry, engine
         self._encoder: CheckedEngine | None = None
+        self.traits = entry.traits
+        # Of the whole definition: two tokenizers may share a fingerprint, yet split text apart.
+        self.digest = entry.folder.name
         self.name = name
         self.delimiter = delimiter
         self.fingerprint = entry.traits.fingerprint
@@ -103,17 +106,8 @@ class Tokenizer:
     # The rest serves the package itself, and may change.
 
     @property
-    def traits(self) -> VocabTraits:
-        return self.cache_entry.traits
-
-    @property
     def table(self) -> ByteTable:
         return self.cache_entry.table
-
-    @property
-    def digest(self) -> str:
-        """Of the whole definition. Two tokenizers may share a fingerprint, yet split apart."""
-        return self.cache_entry.folder.name
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:

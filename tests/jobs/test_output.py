@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import shutil
+import socket
 import time
 
 import pytest
@@ -110,3 +111,13 @@ def test_a_finished_job_with_its_index_gone_is_not_called_done(prep, tmp_path):
     run(*prep)
     shutil.rmtree(tmp_path / "out/index")
     assert "is missing" in refused(*prep)
+
+
+@pytest.mark.slow
+def test_a_cluster_that_is_not_there_leaves_the_environment_as_it_was(prep, monkeypatch):
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED", raising=False)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        message = refused(*prep, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
+    assert "no cluster answers" in message
+    assert "RAY_USAGE_STATS_ENABLED" not in os.environ

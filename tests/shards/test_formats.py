@@ -3,11 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import shardmill
+from shardmill.shards.formats import FORMATS
+from shardmill.shards.formats.base import Format
 from tests.commands import (
     contents,
     read_llmc,
@@ -18,6 +21,7 @@ from tests.commands import (
     write_jsonl,
     write_llmc,
 )
+from tests.datasets import byte_tokenizer, make_dataset
 from tests.references import expected, prose, reference
 
 DOCUMENTS = prose(30)
@@ -138,8 +142,8 @@ def test_the_first_releases_datasets_still_open(tmp_path):
         run("shardmill", "verify", FIXTURES / name)
     splits = [shardmill.open(FIXTURES / "text", split) for split in ("val", "train")]
     assert sorted(data.text(n) for data in splits for n in range(len(data))) == sorted(texts)
-    lone = shardmill.open(FIXTURES / "lone/part.npy")
-    assert sorted(lone.text(n) for n in range(len(lone))) == sorted(texts)
+    single = shardmill.open(FIXTURES / "lone/part.npy")
+    assert sorted(single.text(n) for n in range(len(single))) == sorted(texts)
     origins = {data.text(n): data.origin(n) for data in splits for n in range(len(data))}
     assert origins[texts[3]].endswith("text.jsonl, line 4")
 
@@ -150,9 +154,10 @@ def test_the_first_releases_datasets_still_open(tmp_path):
     assert chat.tokenizer.decode(batch.y[batch.y >= 0].tolist()).startswith("Flour.")
 
 
-def test_a_later_format_is_refused_not_misread(ours, tmp_path):
+@pytest.mark.parametrize("change", [{"version": 2}, {"shard_format": "later"}])
+def test_a_later_format_is_refused_not_misread(ours, tmp_path, change):
     manifest = shutil.copytree(ours, tmp_path / "later") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     assert "newer shardmill" in refused("shardmill", "info", manifest.parent)
 
 
@@ -165,3 +170,22 @@ def test_a_megatron_pair_by_prefix_with_some_delimiters_missing(tmp_path, fitted
     for to in ("raw", "jsonl"):
         arguments = [tmp_path / "a.bin", tmp_path / "a.idx", "--to", to, "--overwrite"]
         assert "write" in refused("shardmill", "convert", *arguments, "--tokenizer", "gpt2")
+
+
+def test_a_format_is_one_entry_in_the_table(tmp_path):
+    def detect(file):
+        return file.as_shard("toy", np.dtype("<u2"), 4) if file.head.startswith(b"TOY!") else None
+
+    toy = Format("toy", ".toy", detect, (b"TOY!",), "before", header=lambda *_: b"TOY!")
+    with mock.patch.dict(FORMATS, {"toy": toy} | FORMATS, clear=True):
+        make_dataset(tmp_path, [b"ab", b"cde"], format="toy", shard_size=4)
+        assert (tmp_path / "data_train_000002.toy").read_bytes() == b"TOY!c\0d\0e\0"
+        (tmp_path / "manifest.json").unlink()
+        data = shardmill.open(tmp_path, tokenizer=byte_tokenizer())
+        assert [data.text(number) for number in range(len(data))] == ["ab", "cde"]
+
+
+def test_the_errors_of_open_name_its_keywords(tmp_path):
+    data = shardmill.open(write_bare(tmp_path / "a.bin", [7, 100_257, 9], "<u4"))
+    with pytest.raises(shardmill.ShardmillError, match="which is tokenizer='allenai/dolma2"):
+        data.text(0)

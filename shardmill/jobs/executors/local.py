@@ -23,22 +23,13 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.jobs.executors import (
-    LANES,
-    ONE_THREAD,
-    Event,
-    Handler,
-    Response,
-    WorkerReady,
-)
+from shardmill.jobs.executors import LANES, ONE_THREAD, Event, Handler, Response, WorkerReady
 
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from shardmill.jobs.executors.local import serve; serve(*map(int, sys.argv[2:]))"
 )
-
 _CGROUPS = Path("/sys/fs/cgroup")
-
 _PR_SET_PDEATHSIG = 1
 
 
