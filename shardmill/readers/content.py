@@ -23,7 +23,7 @@ _COMPRESSIONS = {
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
 _OUTPUT_BYTES = 1 << 18
-# zstandard cannot bound its output, and a byte may expand 32,768 times, so it is fed in small steps.
+# zstandard cannot bound its output, and a byte may expand 32,768 times, so it gets little at once.
 _INPUT_BYTES = {"gzip": 16384, "zstd": 2048, "bzip2": 16384, "xz": 16384}
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -7,6 +7,8 @@ import gzip
 import io
 import json
 import lzma
+import sys
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -14,7 +16,8 @@ import zstandard
 from pyarrow import feather
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.readers import ReadOptions
+from shardmill.readers import ReadOptions, formats
+from shardmill.readers.rows import in_batches
 from tests.readers.reading import TEXTS, arrow, jsonl, parquet, read, write
 
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
@@ -241,3 +244,17 @@ def test_prose_is_not_taken_for_an_archive(tmp_path):
 )
 def test_separators(tmp_path, data, options, expected):
     assert read(write(tmp_path / "a.txt", data), **options).texts == expected
+
+
+def test_a_new_format_is_a_module_and_a_row(tmp_path, monkeypatch):
+    def read_lines(content, options, all_fields):
+        lines = enumerate(content.as_file())
+        rows = ((n, line.decode().strip()[::-1], len(line)) for n, line in lines)
+        return in_batches(rows, content.position, "line")
+
+    monkeypatch.setitem(sys.modules, f"{formats.__name__}.mirror", SimpleNamespace(read=read_lines))
+    monkeypatch.setitem(formats.FORMATS, "mirror", formats.InputFormat("mirror", (".rev",)))
+    write(tmp_path / "a.rev.gz", gzip.compress("eno\nowt\n".encode("utf-16")))
+    write(tmp_path / "b.rev", "eerht\n")
+    write(tmp_path / "README.md", "About")
+    assert read(tmp_path, range_bytes=2).texts == ["one", "two", "three"]
