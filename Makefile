@@ -39,15 +39,15 @@ install: .venv/installed
 	@touch $@
 
 demo: install
-	$(BIN)/python -m prep stdlib --out $(DEMO)/gpt2
-	$(BIN)/python -m shardmill fit-tokenizer $(DEMO)/gpt2 --vocab-size 4096 --out $(DEMO)/tok4096.json
-	$(BIN)/python -m retokenize $(DEMO)/gpt2 $(DEMO)/tok4096 $(DEMO)/tok4096.json
-	$(BIN)/python -m shardmill info $(DEMO)/tok4096
-	$(BIN)/python -m train --shards $(DEMO)/tok4096 --out $(DEMO)/model --steps 600
-	$(BIN)/python -m train.generate $(DEMO)/model --prompt 'def ' --seed 0
+	$(BIN)/shardmill prep stdlib --out $(DEMO)/gpt2
+	$(BIN)/shardmill fit-tokenizer $(DEMO)/gpt2 --vocab-size 4096 --out $(DEMO)/tok4096.json
+	$(BIN)/shardmill retokenize $(DEMO)/gpt2 $(DEMO)/tok4096 $(DEMO)/tok4096.json
+	$(BIN)/shardmill info $(DEMO)/tok4096
+	$(BIN)/shardmill train --shards $(DEMO)/tok4096 --out $(DEMO)/model --steps 600
+	$(BIN)/shardmill generate $(DEMO)/model --prompt 'def ' --seed 0
 
 fineweb: install
-	$(BIN)/python -m prep $(or $(RECIPE_$(TYPE)),$(error TYPE is classic or edu)) \
+	$(BIN)/shardmill prep $(or $(RECIPE_$(TYPE)),$(error TYPE is classic or edu)) \
 		--tokenizer '$(MODEL)' --version '$(VERSION)' $(if $(INPUT),--input '$(INPUT)') $(ARGS)
 
 test: lint

@@ -34,13 +34,13 @@ PROFILED_STEP = 3  # after compilation, and before the steps that are timed
 
 
 def main(arguments: list[str] | None = None) -> int:
-    epilog = "Any other flag goes to `python -m train`, such as --no-compile or --model speedrun."
+    epilog = "Any other flag goes to `shardmill train`, such as --no-compile or --model speedrun."
     parser = Parser("python -m benchmarks.gpu", __doc__, epilog)
     about = "a folder for the result and the profile of one step (runs/gpu-check/gpt2)"
     parser.add_argument("--profile", type=Path, default=Path("runs/gpu-check/gpt2"), help=about)
     flags, more = parser.parse_known_args(arguments)
     if "--device" not in more and not torch.cuda.is_available():
-        raise ShardmillError(f"torch {torch.__version__} in {sys.executable} sees no CUDA card")
+        raise ShardmillError(f"torch {torch.__version__} in {sys.executable} sees no GPU")
     flags.profile.mkdir(parents=True, exist_ok=True)
 
     def report(line: str) -> None:
@@ -52,8 +52,7 @@ def main(arguments: list[str] | None = None) -> int:
         shard, run = Path(folder, "random.bin"), Path(folder, "run")
         write_shard(shard, _documents())
         data = f"--vocab-size {VOCAB_SIZE} --delimiter {DELIMITER} {FLAGS}".split()
-        if status := train(["--shards", str(shard), "--out", str(run), *data, *more]):
-            return status
+        train("shardmill train", ["--shards", str(shard), "--out", str(run), *data, *more])
         entries = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         groups = tomllib.loads((run / "settings.toml").read_text()).values()
     settings = {name: value for group in groups for name, value in group.items()}
@@ -69,7 +68,7 @@ def main(arguments: list[str] | None = None) -> int:
         torch.cuda.empty_cache()
 
     shape = (settings[name] for name in ("seq_len", "layers", "width", "heads"))
-    model = PlainGPT(-(-VOCAB_SIZE // 64) * 64, *shape).to(device.place)
+    model = PlainGPT(-(-VOCAB_SIZE // 64) * 64, *shape).to(device.torch_device)
     seconds = _time_plain(model, device, settings, steps=len(later))
     plain = settings["batch_size"] * settings["seq_len"] / statistics.median(seconds)
     report(f"a plain PyTorch GPT: {plain:,.0f} tokens/s, so ours is {speed / plain:.2f}x")
@@ -84,7 +83,7 @@ def _time_plain(
     optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), device.loss_scaler()
     shape = settings["batch_size"], settings["seq_len"] + 1
     rows = max(settings["micro_batch_size"] // 2, 1)  # it holds all the logits, so fewer fit
-    parts = torch.randint(VOCAB_SIZE, shape, device=device.place).split(rows)
+    parts = torch.randint(VOCAB_SIZE, shape, device=device.torch_device).split(rows)
     seconds = []
     for _ in range(2 + steps):
         started = time.perf_counter()

@@ -3,17 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.device import Device
-from shardmill.model.objective import Objective, Rows
-
-if TYPE_CHECKING:
-    from shardmill.loader.batch import Batch
+from shardmill.model.objective import ModelBatch, Objective, evaluating
+from shardmill.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -35,25 +32,30 @@ class Score:
 
 
 @torch.no_grad()
-def validate(
+def held_out_loss(
     objective: Objective,
-    batches: Iterable["Batch | Rows"],
+    batches: Iterable[ModelBatch],
     device: Device,
-    byte_lengths: np.ndarray | None = None,
+    tokenizer: Tokenizer | None = None,
+    delimiter: int | None = None,
 ) -> Score:
-    """Score every target of `batches`. `byte_lengths` is the tokenizer's."""
-    was_training = objective.training
-    objective.eval()
+    """Score every target of `batches`. Bytes are counted if there is a tokenizer."""
     sums = np.zeros(4)
-    for batch in batches:
-        with device.autocast():
-            _, losses = objective(*map(device.put, objective.inputs(batch)))
-        targets = batch.y.numpy()
-        supervised = targets != IGNORE_INDEX
-        nats = losses.cpu().double().numpy()[supervised]
-        sums[:2] += nats.sum(), len(nats)
-        if byte_lengths is not None:
-            lengths = byte_lengths[targets[supervised]]
-            sums[2:] += nats[lengths > 0].sum(), lengths.sum()
-    objective.train(was_training)
+    with evaluating(objective):
+        for batch in batches:
+            with device.autocast():
+                _, losses = objective(*map(device.put, objective.inputs(batch)))
+            supervised = batch.y.numpy() != IGNORE_INDEX
+            x, y = batch.x.numpy()[supervised], batch.y.numpy()[supervised]
+            nats = device.fetch(losses)[supervised].astype(np.float64)
+            sums[:2] += nats.sum(), len(nats)
+            if tokenizer is not None:
+                # A model's vocabulary may be padded beyond the tokenizer's.
+                is_text = (tokenizer.byte_lengths.take(y, mode="clip") > 0) & (y != delimiter)
+                is_text &= y < tokenizer.vocab_size
+                is_first, y = x[is_text] == delimiter, y[is_text]
+                lengths = np.where(
+                    is_first, tokenizer.first_byte_lengths[y], tokenizer.byte_lengths[y]
+                )
+                sums[2:] += nats[is_text].sum(), lengths.sum()
     return Score(*sums.tolist())

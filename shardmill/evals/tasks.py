@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from shardmill.errors import ShardmillError
 
-if TYPE_CHECKING:
-    from shardmill.evals.likelihood import Likelihood
+
+@dataclass(frozen=True)
+class Likelihood:
+    log_probability: float
+    is_greedy: bool  # every token of the ending is the model's first choice
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Task(ABC):
     """The examples of one JSONL file, or the first `limit` of them."""
 
     title: ClassVar[str]
+    help: ClassVar[str]  # for its flag
 
     def __init__(self, path: Path, limit: int | None = None) -> None:
         with path.open("rb") as file:
@@ -41,36 +45,36 @@ class Task(ABC):
         return [(each.context, f" {choice}") for each in self.examples for choice in each.choices]
 
     @abstractmethod
-    def metrics(self, likelihoods: Sequence["Likelihood"]) -> dict[str, float]:
+    def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
         """The scores, given the likelihood of each of `pairs`."""
 
     @abstractmethod
     def _example(self, row: dict[str, Any]) -> Example:
         """Raises ValueError, which says what is wrong with the row."""
 
-    def _read(self, line: bytes, place: str) -> Example:
+    def _read(self, line: bytes, source: str) -> Example:
         try:
             row = json.loads(line)
         except ValueError:
             row = None
         if not isinstance(row, dict):
-            raise ShardmillError(f"{place} is not a JSON object: give {self.title}'s JSONL file")
+            raise ShardmillError(f"{source} is not a JSON object: give {self.title}'s JSONL file")
         try:
             return self._example(row)
         except ValueError as error:
-            raise ShardmillError(f"{place} is no {self.title} example: {error}") from None
+            raise ShardmillError(f"{source} is no {self.title} example: {error}") from None
 
 
 class Lambada(Task):
     """Guess the last word of a passage."""
 
-    title = "LAMBADA"
+    title, help = "LAMBADA", "JSONL of LAMBADA (OpenAI's version)"
 
     def _example(self, row: dict[str, Any]) -> Example:
         context, _, word = _text(row, "text").rpartition(" ")
         return Example(context, [word])
 
-    def metrics(self, likelihoods: Sequence["Likelihood"]) -> dict[str, float]:
+    def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
         return {
             "accuracy": fmean(each.is_greedy for each in likelihoods),
             "perplexity": perplexity(-fmean(each.log_probability for each in likelihoods)),
@@ -80,7 +84,7 @@ class Lambada(Task):
 class HellaSwag(Task):
     """Pick the right one of four endings."""
 
-    title = "HellaSwag"
+    title, help = "HellaSwag", "JSONL of HellaSwag, with labels"
 
     def _example(self, row: dict[str, Any]) -> Example:
         topic, before, last = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
@@ -92,7 +96,7 @@ class HellaSwag(Task):
         context = _without_markup(f"{topic}: {before} {last.capitalize()}")
         return Example(context, [_without_markup(ending) for ending in endings], int(label))
 
-    def metrics(self, likelihoods: Sequence["Likelihood"]) -> dict[str, float]:
+    def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
         remaining, right, right_per_character = iter(likelihoods), [], []
         for example in self.examples:
             totals = [each.log_probability for each in islice(remaining, len(example.choices))]
@@ -103,6 +107,10 @@ class HellaSwag(Task):
             right.append(totals.index(max(totals)) == example.answer)
             right_per_character.append(rates.index(max(rates)) == example.answer)
         return {"accuracy": fmean(right), "accuracy_norm": fmean(right_per_character)}
+
+
+# Each name is a flag of `shardmill evaluate`, and a keyword of `Run.evaluate`.
+TASKS: dict[str, type[Task]] = {"lambada": Lambada, "hellaswag": HellaSwag}
 
 
 def perplexity(loss: float) -> float:

@@ -55,6 +55,16 @@ class Architecture(ABC):
         # A model saved without its head, as GPT-2 was, has no prefix.
         return _renamed({n.removeprefix(self.prefix): w for n, w in theirs.items()}, ours)
 
+    def without_a_name(self, ours: Weights) -> list[str]:
+        """Weights that an edit to the GPT added, and that an export would lose."""
+        known = {*self.modules, *Llama.modules, "head"}
+        modules = {name: re.sub(r"\.\d+\.", ".{}.", name).rpartition(".") for name in ours}
+        return [
+            n
+            for n, (m, _, kind) in modules.items()
+            if m not in known or kind not in ("weight", "bias")
+        ]
+
     def export_weights(self, ours: Weights, config: GPTConfig) -> Weights:
         theirs = {our: self.prefix + their for our, their in self.modules.items()}
         return _renamed(ours, theirs | {"head": "lm_head"})

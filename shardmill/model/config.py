@@ -1,53 +1,103 @@
-"""The shape of a GPT. Apart from the model so that flags can be read without importing torch."""
+"""The shape of a GPT, and the presets. It needs no torch, so that flags are quick to read."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import Field, dataclass, field, fields, replace
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, as_choice, as_count, as_number, flag, names_keywords
 
 
-@dataclass(frozen=True)
+def option(default: Any, help: str, **limits: Any) -> Any:
+    """A field that is also a flag. A number is above 0, or from 0 with `zero`."""
+    return field(default=default, metadata={"help": help, **limits})
+
+
+def type_of(setting: Field) -> Any:
+    """The type of a field, when it is not None."""
+    return get_args(setting.type)[0] if isinstance(setting.type, UnionType) else setting.type
+
+
+def checked(setting: Field, value: Any) -> Any:
+    """`value` as the type of its field. Numbers may come as text, as they do from flags."""
+    name, kind = setting.name, type_of(setting)
+    zero, below = setting.metadata.get("zero", False), setting.metadata.get("below", math.inf)
+
+    def one(kind: type, value: Any) -> Any:
+        if kind is float:
+            return as_number(name, value, zero=zero, below=below)
+        if kind is int:
+            as_number(name, count := as_count(name, value, int(not zero)), zero=zero, below=below)
+            return count
+        if not isinstance(value, str | os.PathLike | int | float):
+            raise SettingError(f"{flag(name)} takes a name or a path, not a {type(value).__name__}")
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+    if kind is bool or get_origin(kind) is Literal:
+        return as_choice(name, value, get_args(kind) or (True, False))
+    if get_origin(kind) is tuple:
+        items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+        return tuple(one(get_args(kind)[0], item) for item in items)
+    return one(kind, value)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GPTConfig:
-    """The defaults are GPT-2 124M's."""
+    """The shape of a `GPT`. The defaults are GPT-2 124M's.
+
+    The arguments are `vocab_size` and the model's flags of `shardmill train`, with underscores.
+
+    >>> config = shardmill.GPTConfig(vocab_size=512, layers=2, width=64, heads=4, positions="rope")
+    >>> config.width, config.context
+    (64, 1024)
+    """
 
     vocab_size: int = 50257
-    context: int = 1024
-    layers: int = 12
-    width: int = 768
-    heads: int = 12
-    kv_heads: int | None = None  # None: one for each head. 1 is multi-query attention
-    head_size: int | None = None  # None: width / heads
-    mlp_width: int | None = None  # None: 4 x width, or as many parameters for SwiGLU
-    positions: Literal["learned", "rope"] = "learned"
-    rope_base: float = 10_000.0
+    layers: int = option(12, "blocks")
+    width: int = option(768, "size of the residual stream")
+    heads: int = option(12, "query heads")
+    kv_heads: int | None = option(
+        None, "key and value heads: fewer is grouped-query, 1 is multi-query"
+    )
+    head_size: int | None = option(None, "size of each head (width / heads)")
+    mlp_width: int | None = option(None, "hidden size of the MLP (4 x width; SwiGLU: 8/3)")
+    context: int = option(1024, "the longest input (the preset's, or --seq-len if longer)")
+    positions: Literal["learned", "rope"] = option("learned", "position encoding")
+    rope_base: float = option(10_000.0, "base of RoPE's wavelengths")
     # Llama 3.1's long context: (factor, low_freq_factor, high_freq_factor, original context)
     rope_scaling: tuple[float, float, float, int] | None = None
-    norm: Literal["layer", "rms"] = "layer"
+    norm: Literal["layer", "rms"] = option("layer", "LayerNorm or RMSNorm")
     norm_eps: float = 1e-5
-    norm_weights: bool = True  # False: norms have no parameters
-    activation: Literal["gelu", "swiglu", "relu2"] = "gelu"  # GELU is GPT-2's tanh form
-    bias: bool = True  # in attention, the MLP and LayerNorm; the head never has one
-    qk_norm: bool = False  # RMS norm without parameters, on each head's queries and keys
-    embedding_norm: bool = False  # the same on the embeddings
-    tied: bool = True  # the head shares the embedding's weights
-    softcap: float | None = None  # logits become softcap * tanh(logits / softcap)
-    dropout: float = 0.0
-    zero_init: bool = False  # every block starts as the identity, and an untied head at zero
+    norm_weights: bool = option(True, "give norms parameters")
+    activation: Literal["gelu", "swiglu", "relu2"] = option("gelu", "the MLP's activation")
+    bias: bool = option(True, "biases in LayerNorm, and in linear layers other than the head")
+    qk_norm: bool = option(False, "RMS-normalise queries and keys")
+    embedding_norm: bool = option(False, "RMS-normalise the embeddings")
+    tied: bool = option(True, "share the head's weights with the embedding")
+    softcap: float | None = option(None, "soft limit on the logits; 0 for none", zero=True)
+    dropout: float = option(0.0, "dropout probability", zero=True, below=1)
+    zero_init: bool = option(False, "start output projections, and an untied head, at zero")
 
     def __post_init__(self) -> None:
-        if self.rope_scaling is not None:  # JSON gives a list
-            object.__setattr__(self, "rope_scaling", tuple(self.rope_scaling))
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.name == "rope_scaling":  # JSON gives a list
+                value = value and tuple(value)
+            elif value is not None or setting.default is not None:
+                value = checked(setting, value)
+            object.__setattr__(self, setting.name, value)
+        object.__setattr__(self, "softcap", self.softcap or None)
         if self.head_size is None and self.width % self.heads:
-            raise ShardmillError(
+            raise SettingError(
                 f"--heads {self.heads} does not divide --width {self.width}: "
                 "change one, or give --head-size"
             )
         if self.heads % self.num_kv_heads:
-            raise ShardmillError(f"--kv-heads {self.kv_heads} must divide --heads {self.heads}")
+            raise SettingError(f"--kv-heads {self.kv_heads} must divide --heads {self.heads}")
         if self.positions == "rope" and self.head_dim % 2:
-            raise ShardmillError(f"RoPE needs an even --head-size, not {self.head_dim}")
-        if not 0 <= self.dropout < 1:
-            raise ShardmillError(f"--dropout must be at least 0 and below 1, not {self.dropout}")
+            raise SettingError(f"RoPE needs an even --head-size, not {self.head_dim}")
 
     @property
     def num_kv_heads(self) -> int:
@@ -63,6 +113,8 @@ class GPTConfig:
             return self.mlp_width
         return -(-self.width // 24) * 64 if self.activation == "swiglu" else 4 * self.width
 
+
+GPTConfig.__init__ = names_keywords()(GPTConfig.__init__)  # type: ignore[method-assign]
 
 _GPT3 = GPTConfig(context=2048, positions="rope")
 # The part of the modded-nanogpt recipe that transformers' NanoChat class can hold.
@@ -81,6 +133,7 @@ _SPEEDRUN = GPTConfig(
     zero_init=True,
 )
 
+# A run replaces the vocabulary size with that of its data.
 PRESETS = {
     "tiny": GPTConfig(context=256, layers=4, width=128, heads=4),
     "gpt2": GPTConfig(),

@@ -1,4 +1,4 @@
-"""Everything that differs between a CPU and a CUDA card."""
+"""Everything that differs between a CPU and a GPU."""
 
 import os
 import re
@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, as_choice
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MASK_BLOCK = 128  # FlexAttention's tile
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -28,22 +28,22 @@ _PEAK_TFLOPS = {
 
 @dataclass(frozen=True)
 class Device:
-    """Where a model runs, and the precision of its products. Weights always stay in fp32."""
+    """Where a model runs, and the precision of its matmuls. Weights always stay in fp32."""
 
-    place: torch.device
+    torch_device: torch.device
     precision: str
 
     @property
     def is_cuda(self) -> bool:
-        return self.place.type == "cuda"
+        return self.torch_device.type == "cuda"
 
     @property
     def name(self) -> str:
-        return torch.cuda.get_device_name(self.place) if self.is_cuda else "CPU"
+        return torch.cuda.get_device_name(self.torch_device) if self.is_cuda else "CPU"
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.precision]
+        return DTYPES[self.precision]
 
     @property
     def backend(self) -> str:
@@ -52,38 +52,38 @@ class Device:
     @property
     def memory(self) -> int:
         if self.is_cuda:
-            return torch.cuda.get_device_properties(self.place).total_memory
+            return torch.cuda.get_device_properties(self.torch_device).total_memory
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
     def peak_tflops(self) -> float:
-        """From the data sheet of a known card. Otherwise the speed of a large matrix product."""
-        known = [peak for card, peak in _PEAK_TFLOPS.items() if re.search(rf"{card}\b", self.name)]
+        """From the data sheet of a known GPU. Otherwise the speed of a large matmul."""
+        known = [peak for gpu, peak in _PEAK_TFLOPS.items() if re.search(rf"{gpu}\b", self.name)]
         if known and self.precision != "fp32":
             return known[0]
         size = 4096 if self.is_cuda else 512
-        matrix = torch.ones(size, size, dtype=self.dtype, device=self.place)
-        product = torch.empty_like(matrix)
+        matrix = torch.ones(size, size, dtype=self.dtype, device=self.torch_device)
+        result = torch.empty_like(matrix)
 
         def square() -> None:
-            torch.mm(matrix, matrix, out=product)
+            torch.mm(matrix, matrix, out=result)
             self.synchronize()
 
         return 2 * size**3 / min(timeit.repeat(square, number=1, repeat=5)) / 1e12
 
     @property
     def can_compile(self) -> bool:
-        """Whether compiling pays by default. Triton needs a Volta card or a later one."""
-        return self.is_cuda and torch.cuda.get_device_capability(self.place) >= (7, 0)
+        """Whether compiling pays by default. Triton needs a Volta GPU or a later one."""
+        return self.is_cuda and torch.cuda.get_device_capability(self.torch_device) >= (7, 0)
 
     def autocast(self) -> AbstractContextManager:
-        return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
+        return torch.autocast(self.torch_device.type, self.dtype, enabled=self.precision != "fp32")
 
     @contextmanager
-    def fast_products(self) -> Iterator[None]:
-        """Take fp32 products from oneDNN, which on AMD's CPUs is twice as fast as MKL.
+    def fast_matmuls(self) -> Iterator[None]:
+        """Take fp32 matmuls from oneDNN, which on AMD's CPUs is twice as fast as MKL.
 
         torch does so only if it is allowed to round to bf16. On these CPUs oneDNN never takes up
-        that offer, and it is withdrawn if a trial product shows otherwise.
+        that offer, and it is withdrawn if a trial matmul shows otherwise.
         """
         matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         before = matmul.fp32_precision
@@ -99,13 +99,13 @@ class Device:
 
     def loss_scaler(self) -> torch.amp.GradScaler:
         """Keeps fp16 gradients in range, and does nothing at any other precision."""
-        return torch.amp.GradScaler(self.place.type, enabled=self.precision == "fp16")
+        return torch.amp.GradScaler(self.torch_device.type, enabled=self.precision == "fp16")
 
     def put(self, tensor: Tensor) -> Tensor:
         """Without waiting for the GPU, which takes page-locked memory."""
         if self.is_cuda and tensor.is_cpu:
             tensor = tensor.pin_memory()  # itself, if the loader has pinned it
-        return tensor.to(self.place, non_blocking=True)
+        return tensor.to(self.torch_device, non_blocking=True)
 
     def fetch(self, tensor: Tensor) -> np.ndarray:
         """The values on the host. This waits for all the work that the GPU has been given."""
@@ -113,7 +113,7 @@ class Device:
 
     def synchronize(self) -> None:
         if self.is_cuda:
-            torch.cuda.synchronize(self.place)
+            torch.cuda.synchronize(self.torch_device)
 
 
 def _is_amd_with_avx512() -> bool:
@@ -124,13 +124,15 @@ def _is_amd_with_avx512() -> bool:
 
 def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
     """This process's device. `kind` is auto, cpu or cuda; `precision` auto, fp32, bf16 or fp16."""
+    as_choice("device", kind, ("auto", "cpu", "cuda"))
+    as_choice("precision", precision, ("auto", *DTYPES))
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return Device(torch.device("cpu"), "fp32" if precision == "auto" else precision)
     if not torch.cuda.is_available():
-        raise ShardmillError(f"torch {torch.__version__} sees no CUDA card: use --device cpu")
-    index, cards = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= cards:
-        raise ShardmillError(f"local rank {index} has no card: use --nproc-per-node {cards}")
+        raise ShardmillError(f"torch {torch.__version__} sees no GPU: use --device cpu")
+    index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= gpus:
+        raise ShardmillError(f"local rank {index} has no GPU: use --nproc-per-node {gpus}")
     torch.cuda.set_device(index)
     if precision == "auto":
         precision = "bf16" if torch.cuda.get_device_capability(index) >= (8, 0) else "fp16"
@@ -144,7 +146,7 @@ def matmul_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right. On a GPU a 16-bit product reaches an fp32 total unrounded."""
+    """total += left @ right. On a GPU a 16-bit matmul reaches an fp32 total unrounded."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif left.is_cuda and (left.dtype == torch.float16 or _has_bf16(left.device)):
@@ -160,29 +162,29 @@ def without_cudnn_attention() -> AbstractContextManager:
     )
 
 
-def _has_bf16(place: torch.device) -> bool:
-    return place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
+def _has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def tokens_per_chunk(place: torch.device, vocab_size: int, width: int) -> int:
-    """How many tokens' logits to hold at once: enough that the head's products run at speed."""
-    if place.type == "cuda":
+def tokens_per_chunk(device: torch.device, vocab_size: int, width: int) -> int:
+    """How many tokens' logits to hold at once: enough that the head's matmuls run at speed."""
+    if device.type == "cuda":
         return 8192 if vocab_size <= 2**16 else 2048
     return max(256, width)
 
 
-def tokens_per_softmax(place: torch.device, vocab_size: int) -> int:
+def tokens_per_softmax(device: torch.device, vocab_size: int) -> int:
     """How many of a chunk's tokens to score at once. A CPU wants their logits in its cache."""
-    return 8192 if place.type == "cuda" else torch.get_num_threads() * max(1, 2**18 // vocab_size)
+    return 8192 if device.type == "cuda" else torch.get_num_threads() * max(1, 2**18 // vocab_size)
 
 
-def orthogonalization_dtype(place: torch.device) -> torch.dtype:
-    """Muon needs no more than bf16, but most CPUs and older cards only emulate it, slowly."""
-    return torch.bfloat16 if _has_bf16(place) else torch.float32
+def orthogonalization_dtype(device: torch.device) -> torch.dtype:
+    """Muon needs no more than bf16, but most CPUs and older GPUs only emulate it, slowly."""
+    return torch.bfloat16 if _has_bf16(device) else torch.float32
 
 
 def document_mask(positions: Tensor, flex: bool) -> Tensor | BlockMask:
-    """Let each token see only its own document, given its position in it, [rows, tokens].
+    """Let each token see only its own document, given its position in it, (B, T).
 
     FlexAttention skips the hidden blocks, but it has to be compiled and cannot train on a CPU.
     """
@@ -202,7 +204,7 @@ def _block_mask(positions: Tensor) -> BlockMask:
     length = positions.shape[1]
     first_keys = torch.arange(length, device=positions.device) - positions  # never falling
     first_keys = F.pad(first_keys, (0, -length % _MASK_BLOCK), value=length)
-    first_keys = first_keys.unflatten(1, (1, -1, _MASK_BLOCK))  # [rows, 1, query blocks, tokens]
+    first_keys = first_keys.unflatten(1, (1, -1, _MASK_BLOCK))  # (B, 1, query blocks, block)
     starts = torch.arange(0, length, _MASK_BLOCK, device=positions.device)
     touched = (starts <= starts[:, None]) & (starts + _MASK_BLOCK > first_keys[..., :1])
     full = (starts < starts[:, None]) & (starts >= first_keys[..., -1:])

@@ -5,11 +5,11 @@ logits become their own gradient in place and are used at once, so one small buf
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.device import (
@@ -18,9 +18,9 @@ from shardmill.model.device import (
     tokens_per_chunk,
     tokens_per_softmax,
 )
-from shardmill.model.gpt import GPT, soft_cap
+from shardmill.model.gpt import GPT, Linear, soft_cap
 
-_ALIGNMENT = 64  # products are much slower on a dimension like 50,257, above all on tensor cores
+_ALIGNMENT = 64  # matmuls are much slower on a dimension like 50,257, above all on tensor cores
 
 
 def score_in_one_kernel(
@@ -70,6 +70,18 @@ def score_in_place(
     return losses.where(targets != IGNORE_INDEX, 0)
 
 
+def can_fuse(model: nn.Module) -> TypeGuard[GPT]:
+    """Whether `head_loss` is the cross-entropy of what `model(ids)` gives."""
+    if not isinstance(model, GPT) or not model.fused_loss:
+        return False
+    head, methods = model.head, ("forward", "logits")
+    return (
+        all(getattr(getattr(model, name), "__func__", 0) is vars(GPT)[name] for name in methods)
+        and (head is None or (type(head) in (Linear, nn.Linear) and head.bias is None))
+        and not any(m and (m._forward_hooks or m._forward_pre_hooks) for m in (model, head))
+    )
+
+
 def head_loss(
     model: GPT, hidden: Tensor, targets: Tensor, score: Callable[..., Tensor] = score_in_place
 ) -> tuple[Tensor, Tensor]:
@@ -103,9 +115,9 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
+        hidden: Tensor,  # (B T, C)
+        weight: Tensor,  # (V, C)
+        targets: Tensor,  # (B T)
         softcap: float | None,
         score: Callable[..., Tensor],
         differentiate: bool,
@@ -128,7 +140,7 @@ class _HeadLoss(torch.autograd.Function):
                 rows = slice(first, first + at_once)
                 losses[rows] = score(logits[rows], wanted[rows], vocab_size, softcap, differentiate)
             if differentiate:
-                # Masking the narrow side of each product saves a pass over the logits.
+                # Masking the narrow side of each matmul saves a pass over the logits.
                 supervised = (wanted != IGNORE_INDEX)[:, None]
                 torch.mm(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
                 accumulate_matmul(weight_gradient, logits.T, states * supervised)
@@ -146,12 +158,16 @@ class _HeadLoss(torch.autograd.Function):
 
 @torch.no_grad()
 def sample_targets(model: GPT, hidden: Tensor, draws: Tensor) -> Tensor:
-    """A token from the model's own distribution at each position, given uniform `draws`."""
+    """`sample` at each position, (B, T), without holding all the logits."""
     size = tokens_per_chunk(hidden.device, *model.head_weight.shape)
     chunks = zip(hidden.flatten(0, -2).split(size), draws.flatten().split(size), strict=True)
-    sampled, cap = [], model.config.softcap
+    cap = model.config.softcap
     weight = _rounded(model.head_weight, matmul_dtype(hidden), cap)
-    for states, draw in chunks:
-        cumulative = soft_cap(F.linear(states, weight).float(), cap).softmax(dim=1).cumsum_(dim=1)
-        sampled.append(torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]))
+    sampled = [sample(soft_cap(F.linear(part, weight).float(), cap), u) for part, u in chunks]
     return torch.cat(sampled).view(draws.shape)
+
+
+def sample(logits: Tensor, draws: Tensor) -> Tensor:
+    """A token from each distribution of `logits`, (..., V), given uniform `draws`, (...)."""
+    cumulative = logits.detach().softmax(dim=-1).cumsum_(dim=-1)
+    return torch.searchsorted(cumulative, draws[..., None] * cumulative[..., -1:])[..., 0]

@@ -1,16 +1,20 @@
-"""From logits to a token."""
+"""Generating text: sampling, a cache of keys and values, and tokens turned into text."""
 
 import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, as_count, as_number
+from shardmill.io.console import say
 from shardmill.model.device import without_cudnn_attention
-from shardmill.model.gpt import GPT
+from shardmill.model.fused_loss import can_fuse
+from shardmill.model.objective import logits_at
+from shardmill.model.weights import is_stock
 from shardmill.tokenizer import Tokenizer
 
 
@@ -22,6 +26,15 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+
+    @classmethod
+    def checked(cls, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> "Sampling":
+        return cls(
+            as_number("temperature", temperature, zero=True),
+            None if top_k is None else as_count("top_k", top_k),
+            as_number("top_p", top_p, most=1),
+            as_number("min_p", min_p, zero=True, most=1),
+        )
 
     def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
         """A token for each row of `logits`, given one uniform draw from [0, 1) for each."""
@@ -49,7 +62,7 @@ class KVCache:
     """Each layer's keys and values, in buffers that double when they are full."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, Tensor] = {}  # [2, rows, kv heads, capacity, head size]
+        self._buffers: dict[int, Tensor] = {}  # (2, B, H, capacity, D)
         self._lengths: dict[int, int] = {}
 
     def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,22 +82,23 @@ class KVCache:
         self._buffers = {layer: buffer[:, rows] for layer, buffer in self._buffers.items()}
 
 
-def window_start(length: int, reach: int) -> int:
+def window_start(length: int, max_seq_len: int) -> int:
     """The first token that the model sees of a text of `length` tokens.
 
     Cached keys depend on all that came before them, so each move of the window means reading it
     afresh. It therefore moves in hops, a quarter of its width at a time.
     """
-    hop = max(reach // 4, 1)
-    return max(-((reach - length) // hop), 0) * hop
+    hop = max(max_seq_len // 4, 1)
+    return max(-((max_seq_len - length) // hop), 0) * hop
 
 
 class Decoder:
     """Texts that grow in step. What a row predicts does not depend on the others."""
 
-    def __init__(self, model: GPT, prompts: Sequence[Sequence[int]], reach: int) -> None:
-        self._model, self._reach = model, reach
-        self._place = model.head_weight.device
+    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], max_seq_len: int) -> None:
+        self._model, self._max_seq_len = model, max_seq_len
+        self._device = next(model.parameters()).device
+        self._has_cache = can_fuse(model) and is_stock(model)
         self._texts = [list(prompt) for prompt in prompts]
         self._starts: list[int] = []  # of the windows in the cache
         self._padding: list[int] = []  # columns of the cache before each row's window
@@ -92,9 +106,11 @@ class Decoder:
 
     @torch.no_grad()
     def logits(self) -> Tensor:
-        """The scores of each row's next token. Call it once before each `append`."""
-        starts = [window_start(len(text), self._reach) for text in self._texts]
+        """The logits of each row's next token, (B, V). Call it once before each `append`."""
+        starts = [window_start(len(text), self._max_seq_len) for text in self._texts]
         windows = [text[start:] for text, start in zip(self._texts, starts, strict=True)]
+        if not self._has_cache:  # any other model reads the whole window again
+            return torch.cat(list(logits_at(self._model, windows, [1] * len(windows))))
         if starts == self._starts:
             columns = self._padding[0] + len(windows[0])
             tokens = [window[-1:] for window in windows]
@@ -103,7 +119,7 @@ class Decoder:
             self._starts, self._cache = starts, KVCache()
             self._padding = [columns - len(window) for window in windows]
             tokens = [[0] * (columns - len(window)) + window for window in windows]
-        hidden = self._read(torch.tensor(tokens, device=self._place), columns)
+        hidden = self._read(torch.tensor(tokens, device=self._device), columns)
         return self._model.logits(hidden[:, -1])
 
     def append(self, tokens: Sequence[int]) -> None:
@@ -113,22 +129,25 @@ class Decoder:
     def keep(self, rows: list[int]) -> None:
         """Go on with these rows only."""
         self._texts = [self._texts[row] for row in rows]
-        self._starts = [self._starts[row] for row in rows]
-        self._padding = [self._padding[row] for row in rows]
-        self._cache.keep(rows)
+        if self._has_cache:
+            self._starts = [self._starts[row] for row in rows]
+            self._padding = [self._padding[row] for row in rows]
+            self._cache.keep(rows)
 
     def _read(self, tokens: Tensor, columns: int) -> Tensor:
         """Run the model on `tokens`, which fill the last of the cache's `columns`."""
-        keys = torch.arange(columns, device=self._place)
+        keys = torch.arange(columns, device=self._device)
         queries = keys[-tokens.shape[1] :]
-        padding = torch.tensor(self._padding, device=self._place)[:, None]
+        padding = torch.tensor(self._padding, device=self._device)[:, None]
         mask = None
         if any(self._padding):
             # Padding looks at itself: a query that may look nowhere can give NaN.
             first = torch.minimum(padding, queries)[:, None, :, None]
             mask = (first <= keys) & (keys <= queries[:, None])
         with without_cudnn_attention():
-            return self._model(tokens, (queries - padding).clamp(min=0), mask, self._cache)
+            return self._model.hidden_states(
+                tokens, (queries - padding).clamp(min=0), mask, self._cache
+            )
 
 
 class Completion:
@@ -144,8 +163,9 @@ class Completion:
         max_tokens: int,
         seed: Sequence[int],
         stops: Sequence[str] = (),
+        prompt_text: str = "",
     ) -> None:
-        self.prompt, self.text = list(prompt), ""
+        self.prompt, self.prompt_text, self.text, self.seed = list(prompt), prompt_text, "", seed[0]
         self.tokens: list[int] = []
         self.ended: str | None = None  # "stop" or "length"
         self.random = np.random.default_rng(seed)
@@ -181,6 +201,34 @@ class Completion:
         return len(self._held)
 
 
+def start_completions(
+    tokenizer: Tokenizer,
+    prompts: list[str],
+    samples: int,
+    max_tokens: int,
+    seed: int,
+    stops: list[str],
+    chat: bool,
+    system: str | None,
+) -> list[Completion]:
+    """An empty completion for each sample of each prompt."""
+    if chat:
+        from shardmill.tokenizer.chat import ChatEncoder
+
+        encoder = ChatEncoder(tokenizer)
+        say(f"using {encoder.description}")
+        first = [] if system is None else [{"role": "system", "content": system}]
+        encoded = [encoder.prompt([*first, {"role": "user", "content": text}]) for text in prompts]
+        stops = [*stops, encoder.end_of_turn_text]
+    else:
+        encoded = [tokenizer.encode_documents([text]).tokens for text in prompts]
+    return [
+        Completion(tokenizer, tokens.tolist(), max_tokens, [seed, number], stops, text)
+        for text, tokens in zip(prompts, encoded, strict=True)
+        for number in range(samples)
+    ]
+
+
 def end_tokens(tokenizer: Tokenizer) -> list[int]:
     """A model trained here ends a document with the delimiter; Meta's Llama does with its EOS."""
     eos = tokenizer.special_tokens.get(tokenizer.eos_token or "", tokenizer.delimiter)
@@ -188,14 +236,18 @@ def end_tokens(tokenizer: Tokenizer) -> list[int]:
 
 
 def complete(
-    model: GPT, completions: Sequence[Completion], sampling: Sampling, reach: int, vocab_size: int
+    model: nn.Module,
+    completions: Sequence[Completion],
+    sampling: Sampling,
+    max_seq_len: int,
+    vocab_size: int,
 ) -> Iterator[None]:
     """Add a token to each unfinished completion, and yield, until all have ended.
 
-    The model sees at most `reach` tokens. Ids from `vocab_size` on only pad its embedding.
+    The model sees at most `max_seq_len` tokens. Ids from `vocab_size` on only pad its embedding.
     """
     running = list(completions)
-    decoder = Decoder(model, [completion.prompt for completion in running], reach)
+    decoder = Decoder(model, [completion.prompt for completion in running], max_seq_len)
     while running:
         logits = decoder.logits()[:, :vocab_size]
         if not logits.isfinite().all():

@@ -1,4 +1,7 @@
-"""One GPT. Its options make it GPT-2, a Llama, or the speedrun recipe."""
+"""One GPT. Its options make it GPT-2, a Llama, or the speedrun recipe.
+
+Each module initialises itself, so parameters and buffers can be added as in any other.
+"""
 
 import math
 from typing import Protocol
@@ -10,85 +13,93 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from shardmill.model.config import GPTConfig
+from shardmill.model.device import document_mask
 
 Mask = Tensor | BlockMask | None
 Rotation = tuple[Tensor, Tensor] | None
 
+_STD = 0.02  # of GPT-2's initial weights
+
 
 class Cache(Protocol):
     def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Add keys and values, [rows, kv heads, new tokens, head size], and return all so far."""
+        """Add the keys and values of new tokens, (B, H, T, D), and return all so far."""
 
 
 class GPT(nn.Module):
+    """A decoder-only transformer of the shape that `config` gives, with random weights.
+
+    >>> model = shardmill.GPT(shardmill.GPTConfig(vocab_size=512, layers=2, width=64, heads=4))
+    >>> ids = torch.randint(512, (3, 17))
+    >>> model(ids).shape
+    torch.Size([3, 17, 512])
+    >>> model(ids[:, :-1], targets=ids[:, 1:]).backward()
+    """
+
+    # Training replaces `logits` and the cross-entropy with fused_loss.py, which gives the same.
+    # After an edit to `forward` or `logits`, turn this off. An override does so by itself.
+    fused_loss = True
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
         self.checkpoint_activations = False
         self.residual_dtype: torch.dtype | None = None  # None: that of the weights
-        self.embedding = make_embedding(config.vocab_size, config.width)
+        self.embedding = Embedding(config.vocab_size, config.width)
         learned = config.positions == "learned"
-        self.position_embedding = make_embedding(config.context, config.width) if learned else None
+        self.position_embedding = Embedding(config.context, config.width) if learned else None
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = make_norm(config)
-        self.head = None if config.tied else nn.Linear(config.width, config.vocab_size, bias=False)
-        for name, parameter in self.named_parameters():
-            if not parameter.is_meta:
-                self.initialize(name, parameter.detach())
+        std = 0 if config.zero_init else _STD
+        self.head = None if config.tied else Linear(config.width, config.vocab_size, False, std)
 
     def forward(
+        self, ids: Tensor, targets: Tensor | None = None, position_ids: Tensor | None = None
+    ) -> Tensor:
+        """The logits after each of `ids`, or with `targets`, the mean loss. -100 is no target.
+
+        `position_ids` restart at 0 with each document, and keep attention inside it.
+        """
+        mask = None if position_ids is None else document_mask(position_ids, flex=False)
+        logits = self.logits(self.hidden_states(ids, position_ids, mask))  # (B, T) -> (B, T, V)
+        if targets is None:
+            return logits
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    def hidden_states(
         self,
-        tokens: Tensor,
-        positions: Tensor | None = None,
-        mask: Mask = None,
+        ids: Tensor,  # (B, T)
+        position_ids: Tensor | None = None,  # (B or 1, T). From 0 by default: give with a cache
+        mask: Mask = None,  # (B, 1, T, keys), True where a query may look. Causal by default
         cache: Cache | None = None,
     ) -> Tensor:
-        """The hidden state after each token, [rows, tokens, width].
-
-        `positions` is [rows or 1, tokens] and counts from 0 by default, so give it with a cache.
-        `mask` replaces the causal mask: [rows, 1, queries, keys], True where a query may look.
-        """
         config = self.config
-        if positions is None:
-            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        x = self.embedding(tokens)
+        if position_ids is None:
+            position_ids = torch.arange(ids.shape[1], device=ids.device)[None]
+        x = self.embedding(ids)  # (B, T, C)
         if self.position_embedding is not None:
-            x = x + self.position_embedding(positions)
+            x = x + self.position_embedding(position_ids)
         if config.embedding_norm:
             x = rms_norm(x, config.norm_eps)
         x = F.dropout(x, config.dropout, self.training).to(self.residual_dtype or x.dtype)
-        rotation = rope_rotation(config, positions) if config.positions == "rope" else None
+        rotation = rope_rotation(config, position_ids) if config.positions == "rope" else None
         for block in self.blocks:
             if self.checkpoint_activations and self.training:
                 x = checkpoint(block, x, rotation, mask, cache, use_reentrant=False)
             else:
                 x = block(x, rotation, mask, cache)
-        return self.norm(x.to(self.embedding.weight.dtype))
+        return self.norm(x.to(self.embedding.weight.dtype))  # (B, T, C)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., C) -> (..., V), in fp32: bf16 would round a pretrained GPT-2's to steps of 0.5."""
+        with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
+            hidden = hidden.to(self.embedding.weight.dtype)
+            logits = F.linear(hidden, self.head_weight) if self.head is None else self.head(hidden)
+        return soft_cap(logits.float(), self.config.softcap)
 
     @property
     def head_weight(self) -> Tensor:
-        return self.embedding.weight if self.head is None else self.head.weight
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Scores for the next token, in fp32. Training never holds all of them: see loss.py."""
-        # Even under autocast, since bf16 would round a pretrained GPT-2's to steps of 0.5.
-        with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
-            logits = F.linear(hidden.to(self.head_weight.dtype), self.head_weight)
-        return soft_cap(logits.float(), self.config.softcap)
-
-    def initialize(self, name: str, values: Tensor) -> Tensor:
-        """Fill `values` with what the parameter of that name starts as."""
-        config = self.config
-        feeds_residual = name.endswith(("attention.out.weight", "mlp.down.weight"))
-        if name.endswith("bias"):
-            return values.zero_()
-        if values.ndim == 1:
-            return values.fill_(1)
-        if config.zero_init and (feeds_residual or name == "head.weight"):
-            return values.zero_()
-        if config.zero_init and name.startswith("blocks"):
-            return values.normal_(std=values.shape[1] ** -0.5)
-        return values.normal_(std=0.02 / math.sqrt(2 * config.layers) if feeds_residual else 0.02)
+        return self.embedding.weight if self.head is None else self.head.weight  # (V, C)
 
 
 class Block(nn.Module):
@@ -102,34 +113,33 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), rotation, mask, cache))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))  # (B, T, C)
 
 
 class Attention(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.config, self.layer = config, layer
-        q_width, kv_width = config.heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.query = nn.Linear(config.width, q_width, config.bias)
-        self.key = nn.Linear(config.width, kv_width, config.bias)
-        self.value = nn.Linear(config.width, kv_width, config.bias)
-        self.out = nn.Linear(q_width, config.width, config.bias)
+        self.query = input_projection(config, config.heads * config.head_dim)
+        self.key = input_projection(config, config.num_kv_heads * config.head_dim)
+        self.value = input_projection(config, config.num_kv_heads * config.head_dim)
+        self.out = output_projection(config, config.heads * config.head_dim)
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None) -> Tensor:
         config = self.config
         q, k, v = (
-            project(x).unflatten(-1, (-1, config.head_dim))
+            project(x).unflatten(-1, (-1, config.head_dim))  # (B, T, H, D)
             for project in (self.query, self.key, self.value)
         )
         if rotation is not None:
             q, k = rotate(q, *rotation), rotate(k, *rotation)
         if config.qk_norm:
             q, k = rms_norm(q, config.norm_eps), rms_norm(k, config.norm_eps)
-        q, k, v = (part.type_as(v).transpose(1, 2) for part in (q, k, v))
+        q, k, v = (part.type_as(v).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
         if cache is not None:
             k, v = cache.update(self.layer, k, v)
-        y = attend(q, k, v, mask, config.dropout if self.training else 0.0)
-        return self.out(y.transpose(1, 2).flatten(2))
+        y = attend(q, k, v, mask, config.dropout if self.training else 0.0)  # (B, H, T, D)
+        return self.out(y.transpose(1, 2).flatten(2))  # (B, T, C)
 
 
 class MLP(nn.Module):
@@ -137,9 +147,9 @@ class MLP(nn.Module):
         super().__init__()
         self.activation = config.activation
         if config.activation == "swiglu":
-            self.gate = nn.Linear(config.width, config.mlp_dim, config.bias)
-        self.up = nn.Linear(config.width, config.mlp_dim, config.bias)
-        self.down = nn.Linear(config.mlp_dim, config.width, config.bias)
+            self.gate = input_projection(config, config.mlp_dim)
+        self.up = input_projection(config, config.mlp_dim)
+        self.down = output_projection(config, config.mlp_dim)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
@@ -147,6 +157,27 @@ class MLP(nn.Module):
         if self.activation == "relu2":
             return self.down(F.relu(self.up(x)).square())
         return self.down(F.gelu(self.up(x), approximate="tanh"))
+
+
+class Linear(nn.Linear):
+    """Starts with normal weights of deviation `std`, and a bias of zero."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, std: float) -> None:
+        self.std = std
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        if self.std:
+            nn.init.normal_(self.weight, std=self.std)
+        else:
+            nn.init.zeros_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=_STD)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -174,9 +205,16 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return cap * torch.tanh(logits / cap) if cap else logits
 
 
-def make_embedding(rows: int, width: int) -> nn.Embedding:
-    """Left unfilled, since `GPT.initialize` follows. On the meta device a fill takes seconds."""
-    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+def input_projection(config: GPTConfig, outputs: int) -> Linear:
+    """A layer that reads the residual stream."""
+    std = config.width**-0.5 if config.zero_init else _STD
+    return Linear(config.width, outputs, config.bias, std)
+
+
+def output_projection(config: GPTConfig, inputs: int) -> Linear:
+    """A layer that adds to the residual stream: little at first, since there are many."""
+    std = 0 if config.zero_init else _STD / math.sqrt(2 * config.layers)
+    return Linear(inputs, config.width, config.bias, std)
 
 
 def make_norm(config: GPTConfig) -> nn.Module:
@@ -190,7 +228,7 @@ def rms_norm(x: Tensor, eps: float) -> Tensor:
 
 
 def rope_rotation(config: GPTConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosine and sine of each position's angles, [rows, tokens, 1, head size / 2]."""
+    """The cosine and sine of each position's angles, (B, T, 1, D / 2)."""
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
     frequencies = 1 / config.rope_base**exponents
     if config.rope_scaling:  # slow waves are stretched, fast ones kept, and the rest blended
@@ -203,6 +241,6 @@ def rope_rotation(config: GPTConfig, positions: Tensor) -> tuple[Tensor, Tensor]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + head size / 2) by its angle, as transformers' Llama does."""
+    """Turn each pair (i, i + D / 2) by its angle, as transformers' Llama does."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).type_as(x)

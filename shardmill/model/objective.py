@@ -1,56 +1,57 @@
-"""Tokens in, loss out: the module that DDP and FSDP wrap, since the loss uses the head."""
+"""Any model as a loss: tokens in, cross-entropy out. This is the module that DDP and FSDP wrap."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError
-from shardmill.loader.batch import IGNORE_INDEX
-from shardmill.model.device import document_mask
+from shardmill.loader.batch import IGNORE_INDEX, Batch
+from shardmill.model.device import document_mask, without_cudnn_attention
 from shardmill.model.fused_loss import (
+    can_fuse,
     head_loss,
+    sample,
     sample_targets,
     score_in_one_kernel,
     score_in_place,
 )
 from shardmill.model.gpt import GPT
 
-if TYPE_CHECKING:
-    from shardmill.loader.batch import Batch
-
 
 @dataclass(frozen=True)
-class Rows:
-    """What the model needs of a batch, in a form that can be cut."""
+class ModelBatch:
+    """What the model needs of a batch, in a form that can be split."""
 
-    x: Tensor
-    y: Tensor
-    position: Tensor
+    x: Tensor  # (B, T)
+    y: Tensor  # (B, T)
+    position: Tensor  # (B, T) in each document, or (B, 0) with no document mask
 
     @classmethod
-    def of(cls, batch: "Batch", mask_documents: bool) -> "Rows":
+    def of(cls, batch: Batch, mask_documents: bool) -> "ModelBatch":
         # Without the mask, leave positions alone: finding them can mean scanning the shards.
         return cls(batch.x, batch.y, batch.position if mask_documents else batch.x[:, :0])
 
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, rows: slice) -> "Rows":
-        return Rows(self.x[rows], self.y[rows], self.position[rows])
+    def __getitem__(self, rows: slice) -> "ModelBatch":
+        return ModelBatch(self.x[rows], self.y[rows], self.position[rows])
 
     def check_vocabulary(self, size: int) -> None:
-        """On a card, an id beyond the embedding would end in an assertion that names nothing."""
+        """On a GPU, an id beyond the embedding would end in an assertion that names nothing."""
         if (largest := int(max(self.x.max(), self.y.max()))) >= size:
             raise ShardmillError(
-                f"the data holds token {largest:,}, beyond the model's vocabulary of {size:,}: "
+                f"the data holds id {largest:,}, beyond the model's vocabulary of {size:,}: "
                 "give the --tokenizer or --vocab-size that it was made with"
             )
 
-    def cut(self, parts: int, size: int | None = None) -> list["Rows"]:
+    def split(self, parts: int, size: int | None = None) -> list["ModelBatch"]:
         """Exactly `parts` micro-batches, since all ranks must make as many passes.
 
         Rows without targets make up for any that are missing: one to a part, or with `size`, as
@@ -59,53 +60,120 @@ class Rows:
         rows = self._padded(parts * size if size else max(parts, len(self)))
         return [rows[n * len(rows) // parts : (n + 1) * len(rows) // parts] for n in range(parts)]
 
-    def _padded(self, count: int) -> "Rows":
+    def _padded(self, count: int) -> "ModelBatch":
         if count == len(self):
             return self
         below = (0, 0, 0, count - len(self))
-        return Rows(
-            F.pad(self.x, below),
-            F.pad(self.y, below, value=IGNORE_INDEX),
-            F.pad(self.position, below),
-        )
+        x, position = F.pad(self.x, below), F.pad(self.position, below)
+        return ModelBatch(x, F.pad(self.y, below, value=IGNORE_INDEX), position)
 
 
 class Objective(nn.Module):
-    def __init__(self, model: GPT, mask_documents: bool = False) -> None:
+    def __init__(self, model: nn.Module, mask_documents: bool = False) -> None:
         super().__init__()
-        self.model, self.mask_documents = model, mask_documents
+        self.model: Any = model
+        self.mask_documents, self._is_fused = mask_documents, can_fuse(model)
         self._score: Callable[..., Tensor] = score_in_place
-        self._compiled = False
+        self._logits, self._flex = logits_function(model), False
 
-    def inputs(self, batch: "Batch | Rows") -> tuple[Tensor, ...]:
+    def inputs(self, batch: ModelBatch) -> tuple[Tensor, ...]:
         """The arguments of `forward` for a batch."""
         return (batch.x, batch.y, batch.position) if self.mask_documents else (batch.x, batch.y)
 
     def forward(
         self, x: Tensor, y: Tensor, positions: Tensor | None = None, draws: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss, and each token's own.
+        """The summed loss, and each token's own, (B, T).
 
-        With `positions`, each token's place in its document, attention stays inside documents.
+        With `positions`, each token's position in its document, attention stays inside documents.
         With uniform `draws`, the targets are sampled from the model itself, as Sophia needs.
         """
-        mask = None
-        if positions is not None:
-            config = self.model.config
-            has_kernel = not config.dropout and config.head_dim >= 16  # FlexAttention's limits
-            mask = document_mask(positions, flex=self._compiled and x.is_cuda and has_kernel)
-        hidden = self.model(x, positions, mask)
+        if self._is_fused:
+            mask = None if positions is None else document_mask(positions, self._flex)
+            hidden = self.model.hidden_states(x, positions, mask)  # (B, T, C)
+            if draws is not None:
+                y = sample_targets(self.model, hidden, draws).where(y != IGNORE_INDEX, y)
+            return head_loss(self.model, hidden, y, self._score)
+        logits = self._logits(x, positions)  # (B, T, V)
         if draws is not None:
-            y = sample_targets(self.model, hidden, draws).where(y != IGNORE_INDEX, IGNORE_INDEX)
-        return head_loss(self.model, hidden, y, self._score)
+            y = sample(logits, draws).where(y != IGNORE_INDEX, y)
+        losses = F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="none").view(y.shape)
+        return losses.sum(), losses.detach()
 
-    def compile_parts(self, for_cuda: bool) -> None:
-        """Compile block by block: all share one graph, and DDP and FSDP overlap between them."""
+    def compile_parts(self, for_cuda: bool, undo: ExitStack) -> None:
+        """A GPT goes block by block: all share one graph, and DDP and FSDP overlap between them."""
         # Each mode and each size of the loss's chunks takes a graph, and the limit is fatal.
         torch._dynamo.config.recompile_limit = 64
+        if not self._is_fused:
+            self._logits = torch.compile(self._logits, dynamic=False)
+            return
         torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph into buckets
         for block in self.model.blocks:
             block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+            undo.callback(delattr, block, "forward")
         score = score_in_one_kernel if for_cuda else score_in_place
         self._score = torch.compile(score, fullgraph=True, dynamic=False)
-        self._compiled = True
+        config = self.model.config  # FlexAttention has no dropout, and no smaller heads
+        self._flex = for_cuda and not config.dropout and config.head_dim >= 16
+
+
+def logits_function(model: nn.Module) -> Callable[..., Tensor]:
+    """A function from ids, and maybe their positions, to `model`'s logits in fp32, (B, T, V)."""
+    name, arguments = type(model).__name__, inspect.signature(model.forward).parameters
+    fixed = {"use_cache": False} if "use_cache" in arguments else {}
+
+    def logits_of(ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        if positions is not None and "position_ids" not in arguments:
+            raise ShardmillError(f"--document-mask needs {name}.forward to take position_ids")
+        output = model(ids, **fixed, **{} if positions is None else {"position_ids": positions})
+        logits = getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
+            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise ShardmillError(
+                f"{name}.forward must return logits of shape [{len(ids)}, {ids.shape[1]}, "
+                f"vocab_size], or something with .logits. It returned {found}"
+            )
+        return logits.float()
+
+    return logits_of
+
+
+@torch.no_grad()
+def logits_at(model: nn.Module, texts: list[list[int]], counts: list[int]) -> Iterator[Tensor]:
+    """For each text, the logits after its last `count` tokens, (count, V)."""
+    width, device = max(1, *map(len, texts)), next(model.parameters()).device
+    # Padding on the right needs no mask, since no token looks ahead.
+    ids = torch.tensor([text + [0] * (width - len(text)) for text in texts], device=device)
+    with without_cudnn_attention():
+        rows = model.hidden_states(ids) if can_fuse(model) else logits_function(model)(ids)
+    for text, count, row in zip(texts, counts, rows, strict=True):
+        last = row[len(text) - count : len(text)]
+        yield model.logits(last) if can_fuse(model) else last
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, which leaves no trace: a resumed run must not depend on what was evaluated."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in modes
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for module, name, buffer, values in buffers:
+            buffer.data = values
+            setattr(module, name, buffer)
+
+
+def context_of(model: nn.Module) -> int | None:
+    """The longest input that a model says it can read."""
+    if isinstance(model, GPT):
+        return model.config.context
+    return getattr(getattr(model, "config", None), "max_position_embeddings", None)

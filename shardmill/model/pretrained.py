@@ -1,6 +1,5 @@
 """Models in transformers' format, from the Hub or a folder. Only JSON and safetensors are read."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from shardmill.errors import ShardmillError
+from shardmill.io.hub import model_file
 from shardmill.model.architectures import IMPORTED, Architecture, Weights
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
+from shardmill.model.weights import empty_gpt, load_state
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.sources import parse_json
-from shardmill.training.checkpoint import is_run
 
 _GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 _CHOICES = "Give a run, a transformers folder, or a Hub name such as gpt2"
@@ -36,6 +36,11 @@ def load_pretrained(name: str | Path) -> tuple[GPT, Tokenizer]:
         )
     weights = architecture.import_weights(_read_weights(files), config)
     return _assemble(config, weights, str(name)), tokenizer
+
+
+def is_run(path: str | Path) -> bool:
+    """Whether `path` is a run or one of its checkpoints, rather than a transformers model."""
+    return any(Path(path, name).exists() for name in ("settings.toml", "checkpoints", "state.json"))
 
 
 class _Files:
@@ -62,41 +67,12 @@ class _Files:
 
     def find(self, file: str) -> Path | None:
         if self._folder is None:
-            return self._download(file)
+            return model_file(self._repo, file, _CHOICES)
         return self._folder / file if (self._folder / file).is_file() else None
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         path = self.find(file)
         return parse_json(path.read_bytes(), f"{self.name}/{file}") if path else None
-
-    def _download(self, file: str) -> Path | None:
-        from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download
-        from huggingface_hub import try_to_load_from_cache as cached
-
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        try:
-            return Path(hf_hub_download(self._repo, file))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.GatedRepoError:
-            raise ShardmillError(
-                f"{self.name} is gated: accept its terms on the Hub, then run `hf auth login`"
-            ) from None
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
-            offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if offline and cached(self._repo, file) is _CACHED_NO_EXIST:
-                return None
-            if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-                why = "has no such model (a private one needs `hf auth login`)"
-            else:
-                why = f"did not give its {file} ({_first_line(error.__cause__ or error)})"
-            raise ShardmillError(
-                f"{self.name} is not a folder here, and the Hub {why}. {_CHOICES}"
-            ) from None
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
 
 
 def _read_config(files: _Files) -> tuple[Architecture, GPTConfig]:
@@ -143,22 +119,12 @@ def _read_tensors(path: Path) -> Weights:
         raise ShardmillError(f"{path} is damaged ({error}): copy or download it again") from None
 
 
-def _assemble(config: GPTConfig, weights: Weights, place: str) -> GPT:
+def _assemble(config: GPTConfig, weights: Weights, name: str) -> GPT:
     # As in transformers, a head with values of its own outranks tie_word_embeddings.
     head, embedding = weights.get("head.weight"), weights.get("embedding.weight")
     if head is not None and embedding is not None and not torch.equal(head, embedding):
         config = replace(config, tied=False)
-    with torch.device("meta"):
-        model = GPT(config)
-    state = {}
-    for name, expected in model.state_dict().items():
-        values = weights.pop(name, None)
-        if values is None or values.shape != expected.shape:
-            found = "is missing" if values is None else f"is {list(values.shape)}"
-            raise ShardmillError(
-                f"{place}'s weights do not fit its config.json: {name} should be "
-                f"{list(expected.shape)}, and {found}"
-            )
-        state[name] = values.float().contiguous()
-    model.load_state_dict(state, assign=True)
+    model = empty_gpt(config)
+    state = {key: weights[key].float().contiguous() for key in model.state_dict() if key in weights}
+    load_state(model, state, f"{name}'s weights do not fit its config.json", assign=True)
     return model.eval()

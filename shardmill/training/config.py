@@ -1,8 +1,43 @@
 """Every setting of a run, once. Flags, TOML files and the rules for resuming follow from this."""
 
+import difflib
 import enum
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+import json
+import math
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from shardmill.errors import SettingError, ShardmillError, as_choice, flag
+from shardmill.io.console import say
+from shardmill.model.config import PRESETS, GPTConfig, checked
+
+FROM_PYTHON = "python"  # as the model or the optimizer: an object that was given to `train`
+
+
+class OptimizerDefaults(NamedTuple):
+    lr: Callable[[int], float]  # by the model's width
+    betas: tuple[float, float] = (0.9, 0.95)
+    weight_decay: float = 0.1
+    schedule: str = "cosine"
+    more: Mapping[str, Any] = {}  # settings that no other optimizer has
+
+
+# Each name is a module of optim/, whose `build` makes it.
+OPTIMIZERS = {
+    "muon": OptimizerDefaults(lambda width: 4e-3 * math.sqrt(768 / width), schedule="cooldown"),
+    "adamw": OptimizerDefaults(lambda width: 6e-4 * 768 / width),
+    # Most of its steps are at the full rate, so it cannot follow AdamW upwards.
+    "sophia": OptimizerDefaults(
+        lambda width: min(6e-4 * 768 / width, 6e-4),
+        betas=(0.965, 0.99),
+        weight_decay=0.2,
+        more={"sophia_rho": 0.05, "hessian_every": 10},
+    ),
+}
 
 
 class OnResume(enum.Enum):
@@ -44,7 +79,7 @@ def _output(help: str, **more: Any) -> Any:
 class Settings:
     """A setting is None until it is given, or until `plan.make_plan` chooses it.
 
-    Numbers must be above zero, unless `least` says otherwise; `below` is an open upper limit.
+    Numbers must be above 0, or from 0 with `zero`; `below` is an open upper limit.
     """
 
     shards: tuple[str, ...] = _data(
@@ -70,53 +105,35 @@ class Settings:
 
     model: str = _model("a preset (speedrun; speedrun-tiny on a CPU)", metavar="PRESET")
     init: str = _model("start from a run or a transformers model", metavar="HF_NAME|RUN")
-    layers: int = _model("blocks")
-    width: int = _model("size of the residual stream")
-    heads: int = _model("query heads")
-    kv_heads: int = _model("key and value heads: fewer is grouped-query, 1 is multi-query")
-    head_size: int = _model("size of each head (width / heads)")
-    mlp_width: int = _model("hidden size of the MLP")
-    context: int = _model("the longest input (the preset's, or --seq-len if longer)")
-    positions: Literal["learned", "rope"] = _model("position encoding")
-    rope_base: float = _model("base of RoPE's wavelengths")
-    norm: Literal["layer", "rms"] = _model("LayerNorm or RMSNorm")
-    norm_weights: bool = _model("give norms parameters")
-    activation: Literal["gelu", "swiglu", "relu2"] = _model("the MLP's activation")
-    bias: bool = _model("biases in linear layers and LayerNorm")
-    qk_norm: bool = _model("normalise queries and keys")
-    embedding_norm: bool = _model("normalise the embeddings")
-    tied: bool = _model("share the head's weights with the embedding")
-    softcap: float = _model("soft limit on the logits; 0 for none", least=0)
-    dropout: float = _model("dropout probability", least=0, below=1)
-    zero_init: bool = _model("start output projections at zero")
+    shape: Mapping[str, Any] = field(default_factory=dict)  # changes to the fields of GPTConfig
 
     steps: int = _length("optimizer steps")
     tokens: int = _length("or: tokens to train on, such as 2.5B")
     epochs: float = _length("or: passes over the shards")
     batch_size: int = _length("rows in one optimizer step, over all ranks")
 
-    optimizer: Literal["muon", "adamw", "sophia"] = _learning("muon for speedrun, else adamw")
+    optimizer: str = _learning("muon for speedrun, else adamw", metavar="|".join(OPTIMIZERS))
     lr: float = _learning("peak learning rate")
-    betas: tuple[float, ...] = _learning("two decay rates", metavar="BETA", least=0, below=1)
-    weight_decay: float = _learning("decoupled decay of matrices (0.1; sophia 0.2)", least=0)
+    betas: tuple[float, ...] = _learning("two decay rates", metavar="BETA", zero=True, below=1)
+    weight_decay: float = _learning("decoupled decay of matrices (0.1; sophia 0.2)", zero=True)
     decay_all: bool = _learning("decay biases and norms too")
-    clip: float = _learning("largest gradient norm (1); 0 for no clipping", least=0)
+    clip: float = _learning("largest gradient norm (1); 0 for no clipping", zero=True)
     schedule: Literal["cosine", "linear", "cooldown", "constant"] = _learning(
         "after warm-up (cooldown for muon, else cosine)"
     )
-    warmup: int = _learning("steps of linear warm-up", least=0)
+    warmup: int = _learning("steps of linear warm-up", zero=True)
     cooldown: float = _learning("share of the run that cooldown spends falling (0.6)", below=1)
-    final_lr: float = _learning("last learning rate, as a share of the peak", least=0, below=1)
+    final_lr: float = _learning("last learning rate, as a share of the peak", zero=True, below=1)
     sophia_rho: float = _learning("Sophia's rho (0.05)")
     hessian_every: int = _learning("steps between Sophia's Hessian estimates (10)")
     curriculum: Literal["none", "lfr"] = _learning("lfr is Learn-Focus-Review")
     lfr_phases: tuple[str, ...] = _learning(
         "hardest share of blocks, and passes (1:1 0.5:1 1:1 0.3:5)", metavar="SHARE:PASSES"
     )
-    seed: int = _learning("for weights, order and dropout (0)", least=0, below=2**63)
+    seed: int = _learning("for weights, order and dropout (0)", zero=True, below=2**63)
 
     device: Literal["auto", "cpu", "cuda"] = _machine("where to train (auto)")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine("of matrix products (auto)")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine("of matmuls (auto)")
     compile: bool = _machine("use torch.compile (on with CUDA)")
     parallel: Literal["ddp", "fsdp"] = _machine("under torchrun (ddp, or fsdp if it will not fit)")
     micro_batch_size: int = _machine("rows in one forward pass (as many as fit)")
@@ -129,48 +146,100 @@ class Settings:
     val_tokens: int = _output("tokens to validate on")
     save_every: int = _output("steps between checkpoints (as --val-every)")
     save_minutes: float = _output(
-        "also save after this long without one (15); 0 for never", least=0
+        "also save after this long without one (15); 0 for never", zero=True
     )
     keep_checkpoints: int = _output("how many of the newest checkpoints to keep (1)")
     tensorboard: bool = _output("also log to RUN/tensorboard")
 
+    def __post_init__(self) -> None:
+        if unknown := self.shape.keys() - SHAPE.keys():
+            raise SettingError(f"{min(unknown)} is not a part of the model's shape")
+        given = {name: checked(SETTINGS[name], value) for name, value in self.given().items()}
+        vars(self).update({name: given[name] for name in given.keys() - SHAPE.keys()})
+        vars(self)["shape"] = {name: given[name] for name in given if name in SHAPE}
+        for names in _EXCLUSIVE:
+            if len(clash := [flag(name) for name in names if name in given]) > 1:
+                raise SettingError(f"{' and '.join(clash)} exclude each other: give one")
+        if self.optimizer not in (None, FROM_PYTHON):
+            as_choice("optimizer", self.optimizer, OPTIMIZERS)
+        if self.model not in (None, FROM_PYTHON, *PRESETS):
+            raise SettingError(
+                f"--model: {self.model} is not a preset ({', '.join(PRESETS)}). "
+                "For trained weights, use --init"
+            )
+        if self.betas is not None and len(self.betas) != 2:
+            raise SettingError("--betas takes two numbers, such as 0.9 and 0.95")
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Settings":
+        """From keywords, flags, TOML or JSON, where the shape's settings stand among the others."""
+        for name in values.keys() - SETTINGS.keys():
+            close = difflib.get_close_matches(name, SETTINGS, n=1)
+            advice = f"did you mean {close[0]}?" if close else "see `shardmill train --help`"
+            raise SettingError(f"{name} is not a setting: {advice}")
+        shape = {name: value for name, value in values.items() if name in SHAPE}
+        return cls(**{name: values[name] for name in values.keys() - shape.keys()}, shape=shape)
+
     def given(self, *rules: OnResume) -> dict[str, Any]:
         """The settings that have a value; with `rules`, only those under one of them."""
+        values = vars(self) | dict(self.shape)
         return {
-            setting.name: value
-            for setting in fields(self)
-            if (value := getattr(self, setting.name)) is not None
-            and (not rules or setting.metadata["rule"] in rules)
+            name: values[name]
+            for name in SETTINGS
+            if values.get(name) is not None and (not rules or about(name)["rule"] in rules)
         }
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        return Settings(**defaults | self.given())
+        return Settings.of(defaults | self.given())
 
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Settings":
-        return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})  # type: ignore[arg-type]
+    def updated(self, changes: "Settings") -> "Settings":
+        """Giving --tokens, say, also cancels --steps."""
+        kept, given = self.given(), changes.given()
+        for names in _EXCLUSIVE:
+            if given.keys() & names:
+                kept = {name: value for name, value in kept.items() if name not in names}
+        return Settings.of(kept | given)
+
+    def to_toml(self) -> str:
+        lines, group = [], None
+        for name, value in self.given().items():
+            if about(name)["group"] != group:
+                lines.append(f"\n[{(group := about(name)['group'])}]")
+            lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}")  # also valid as TOML
+        return "\n".join(lines).lstrip() + "\n"
 
 
-LENGTHS = ("steps", "tokens", "epochs")
-EXCLUSIVE = (("shards", "text"), ("model", "init"), LENGTHS)
-
-# Settings that would silently do nothing without another one's value.
-NEEDS = {
-    "sophia_rho": ("optimizer", "sophia"),
-    "hessian_every": ("optimizer", "sophia"),
-    "cooldown": ("schedule", "cooldown"),
-    "lfr_phases": ("curriculum", "lfr"),
+SHAPE = {setting.name: setting for setting in fields(GPTConfig) if setting.metadata}
+SETTINGS: dict[str, Field] = {
+    setting.name: setting
+    for own in fields(Settings)
+    for setting in (SHAPE.values() if own.name == "shape" else [own])
 }
+LENGTHS = ("steps", "tokens", "epochs")
+_EXCLUSIVE = (("shards", "text"), ("model", "init"), LENGTHS)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def about(name: str) -> Mapping[str, Any]:
+    """A setting's group, help and rule for resuming."""
+    return {"group": "model", "rule": OnResume.FIXED, **SETTINGS[name].metadata}
 
 
-def override(base: Settings, changes: Settings) -> Settings:
-    """`changes` over `base`. Giving --tokens, say, also cancels the base's --steps."""
-    kept, given = base.given(), changes.given()
-    for names in EXCLUSIVE:
-        if given.keys() & names:
-            kept = {name: value for name, value in kept.items() if name not in names}
-    return Settings(**kept | given)
+def over_file(path: str | os.PathLike[str], given: Settings) -> Settings:
+    """`given` over a TOML file, whose keys are flags without the dashes. Tables only group them."""
+    try:
+        entries: dict[str, Any] = {}
+        for key, value in tomllib.loads(Path(path).read_text("utf-8-sig")).items():
+            entries |= value if isinstance(value, dict) else {key: value}
+        base = Settings.of({key.replace("-", "_"): value for key, value in entries.items()})
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise ShardmillError(f"{path} is not valid TOML: {error}") from None
+    except SettingError as error:
+        raise ShardmillError(f"{path}: {error}") from None
+    # A run's own file spells out its model's whole shape. A few lines are changes to any model.
+    is_whole = all(name in base.shape for name in SHAPE if SHAPE[name].default is not None)
+    if is_whole and (given.model or given.init) not in (None, base.model or base.init):
+        say(f"the shape in {path} was another model's, and is left out. Its other settings hold")
+        base = Settings.of(
+            {name: base.given()[name] for name in base.given().keys() - SHAPE.keys()}
+        )
+    return base.updated(given)

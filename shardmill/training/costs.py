@@ -1,54 +1,97 @@
-"""What a model costs in parameters, arithmetic and memory, worked out without allocating it."""
+"""What a model costs in parameters, arithmetic and memory."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
+from torch import Tensor, nn
 
+from shardmill.errors import ShardmillError
 from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
-from shardmill.model.gpt import GPT
+from shardmill.model.fused_loss import can_fuse
+from shardmill.model.objective import evaluating, logits_function
+from shardmill.model.weights import empty_gpt
 
 
 @dataclass(frozen=True)
 class Costs:
-    config: GPTConfig
-
-    @cached_property
-    def _one_layer(self) -> GPT:
-        with torch.device("meta"):
-            return GPT(replace(self.config, layers=1))
-
-    @property
-    def block_parameters(self) -> int:
-        return self.config.layers * sum(p.numel() for p in self._one_layer.blocks.parameters())
-
-    @property
-    def parameters(self) -> int:
-        named = self._one_layer.named_parameters()
-        return self.block_parameters + sum(p.numel() for n, p in named if not n.startswith("block"))
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, counted as in the PaLM paper."""
-        config = self.config
-        attention = 12 * config.layers * config.heads * config.head_dim * seq_len
-        return 6 * (self.block_parameters + config.vocab_size * config.width) + attention
+    vocab_size: int
+    width: int
+    parameters: int
+    hidden_parameters: int  # outside the embeddings and the head
+    flops_per_token: int  # forward and backward
+    head_bytes: int  # what the fused loss needs, whatever the batch
+    # Activations in eager mode, without and with checkpointing. Compiled code keeps less.
+    bytes_per_token: tuple[int, int]
 
     def state_bytes(self, optimizer: str) -> int:
         """Weights, gradients and two moments in fp32. Muon keeps only one moment."""
-        return 16 * self.parameters - (4 * self.block_parameters if optimizer == "muon" else 0)
+        return 16 * self.parameters - (4 * self.hidden_parameters if optimizer == "muon" else 0)
 
-    def head_bytes(self, device: Device) -> int:
-        """The loss's chunk of logits with its temporaries, and the head's extra gradient."""
-        vocab_size, width = self.config.vocab_size, self.config.width
-        return 12 * vocab_size * (tokens_per_chunk(device.place, vocab_size, width) + width)
 
-    def activation_bytes_per_token(self, device: Device, checkpointing: bool) -> int:
-        """An estimate for eager mode. Compiled blocks keep less."""
-        config = self.config
-        residual = 4 * config.width
-        inner = 2 * config.width + 6 * config.heads * config.head_dim + 3 * config.mlp_dim
-        layer = 4 * residual + inner * device.dtype.itemsize
-        return (
-            config.layers * residual + 2 * layer if checkpointing else (config.layers + 1) * layer
+def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
+    """Worked out without allocating the model. FLOPs are counted as in the PaLM paper."""
+    one_layer = empty_gpt(replace(config, layers=1), "meta")
+    vocab_size, width, layers = config.vocab_size, config.width, config.layers
+    block, attention = _count(one_layer.blocks), config.heads * config.head_dim
+    inner = 2 * width + 6 * attention + 3 * config.mlp_dim
+    layer_bytes = 16 * width + inner * device.dtype.itemsize
+    chunk = tokens_per_chunk(device.torch_device, vocab_size, width)
+    return Costs(
+        vocab_size,
+        width,
+        parameters=_count(one_layer) + (layers - 1) * block,
+        hidden_parameters=layers * block,
+        flops_per_token=6 * (layers * block + vocab_size * width)
+        + 12 * layers * attention * seq_len,
+        head_bytes=12 * vocab_size * (chunk + width),
+        bytes_per_token=((layers + 1) * layer_bytes, layers * 4 * width + 2 * layer_bytes),
+    )
+
+
+def costs_of_module(model: nn.Module, seq_len: int, device: Device, mask_documents: bool) -> Costs:
+    """Measured on one row, which also shows that the module can be trained as asked."""
+    logits_of, kept = logits_function(model), dict[int, int]()
+
+    def keep(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        alive.append(tensor.detach())  # or its address could be used again
+
+    alive: list[Tensor] = []
+    ids = torch.zeros(1, seq_len, dtype=torch.int64, device=device.torch_device)
+    with evaluating(model):
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids), device.autocast():
+                vocab_size = logits_of(ids).shape[-1]
+        except (RuntimeError, IndexError, AssertionError) as error:
+            error.add_note(f"shardmill gave the model a row of {seq_len} tokens: seq_len sets that")
+            raise
+        if mask_documents:
+            _check_documents_are_apart(model, ids)
+    for parameter in model.parameters():
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    width = tables[0].embedding_dim if tables else 768
+    hidden = _count(model) - sum(p.numel() for p in model.parameters() if vocab_size in p.shape)
+    per_token = sum(kept.values()) // seq_len + (0 if can_fuse(model) else 12 * vocab_size)
+    flops = 6 * (hidden + vocab_size * width)
+    return Costs(vocab_size, width, _count(model), hidden, flops, 0, (per_token, per_token))
+
+
+def _check_documents_are_apart(model: nn.Module, ids: Tensor) -> None:
+    """Taking position_ids is no promise to mask by them."""
+    half = ids.shape[1] // 2
+    positions = torch.cat([torch.arange(half), torch.arange(ids.shape[1] - half)])[None].to(ids)
+    with torch.no_grad():
+        before = logits_function(model)(ids, positions)[:, half:]
+        changed = ids.index_fill(1, positions[0, :half], 1)
+        after = logits_function(model)(changed, positions)[:, half:]
+    if not torch.allclose(before, after, atol=1e-5, rtol=1e-4):
+        raise ShardmillError(
+            f"this {type(model).__name__} looks into the document before, though position_ids "
+            "restart at 0: mask by them in its forward, or drop --document-mask"
         )
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

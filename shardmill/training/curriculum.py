@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -60,13 +61,13 @@ class LearnFocusReview:
         *self._first_steps, self.steps = self._starts(self._pool_batches)
         self.pool_size = self._pool_batches * batch_size
         self._pool = Permutation(blocks, seed, 0)
-        # Both count in places of the pool, and both are part of a checkpoint.
+        # Both count by index in the pool, and both are part of a checkpoint.
         self._losses = np.zeros(self.pool_size, np.float32)
         self._selections: dict[int, np.ndarray] = {}
 
     def __call__(self, step: int) -> np.ndarray:
         """The blocks of a step, counted from 0."""
-        return self._pool[self._places(step)]
+        return self._pool[self._indices(step)]
 
     def phase_of(self, step: int) -> int:
         return bisect.bisect(self._first_steps, step) - 1
@@ -75,22 +76,27 @@ class LearnFocusReview:
         """Note each block's mean loss. True if this ended a phase and chose the next's blocks."""
         number, following = self.phase_of(step), self.phase_of(step + 1)
         if self._phases[number].share == 1:
-            self._losses[self._places(step)] = losses
+            self._losses[self._indices(step)] = losses
         if following == number or self._phases[following].share == 1:
             return False
         size = self._phases[following].batches(self._pool_batches) * self._batch_size
         self._selections[following] = np.sort(np.argsort(-self._losses, kind="stable")[:size])
         return True
 
+    def after_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        metrics["phase"] = self.phase_of(trainer.step - 1) + 1
+        # Saving a new selection at once lets the trace find every step's blocks.
+        trainer.needs_checkpoint = self.record(trainer.step - 1, trainer.row_losses)
+
     def state_dict(self) -> dict[str, np.ndarray]:
-        selections = {f"phase.{number}": places for number, places in self._selections.items()}
+        selections = {f"phase.{number}": indices for number, indices in self._selections.items()}
         return {"losses": self._losses, **selections}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         self._losses = state["losses"].copy()
         self._selections = {
-            int(name.removeprefix("phase.")): places
-            for name, places in state.items()
+            int(name.removeprefix("phase.")): indices
+            for name, indices in state.items()
             if name != "losses"
         }
 
@@ -98,16 +104,16 @@ class LearnFocusReview:
         lengths = (phase.passes * phase.batches(pool_batches) for phase in self._phases)
         return [0, *itertools.accumulate(lengths)]
 
-    def _places(self, step: int) -> np.ndarray:
+    def _indices(self, step: int) -> np.ndarray:
         number = self.phase_of(step)
         phase = self._phases[number]
         batches = phase.batches(self._pool_batches)
         batch = (step - self._first_steps[number]) % batches
         # Each pass takes its shuffle from the step at which it began.
         order = Permutation(batches * self._batch_size, self._seed, 1 + step - batch)
-        places = order[batch * self._batch_size + np.arange(self._batch_size)]
+        indices = order[batch * self._batch_size + np.arange(self._batch_size)]
         if phase.share == 1:
-            return places
+            return indices
         if number not in self._selections:
             raise ShardmillError(f"the run has not chosen the blocks of step {step + 1} yet")
-        return self._selections[number][places]
+        return self._selections[number][indices]

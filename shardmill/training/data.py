@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, flag
 from shardmill.io.console import short
 from shardmill.loader.batch import Batch
 from shardmill.loader.loader import Loader
-from shardmill.model.objective import Rows
-from shardmill.readers import ReadOptions, without_secrets
+from shardmill.model.objective import ModelBatch
+from shardmill.readers import ReadOptions, find_inputs, without_secrets
 from shardmill.shards import Dataset, open_dataset
 from shardmill.tokenizer import Tokenizer, load_tokenizer
-from shardmill.training.config import Settings, flag
+from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
 
 if TYPE_CHECKING:
@@ -67,6 +67,9 @@ class Corpus(ABC):
         """The file and row that a document came from, if that is known."""
         return None
 
+    def delimiter(self, source: int) -> int | None:
+        return self.tokenizer.delimiter if self.tokenizer else None
+
     @abstractmethod
     def loader(self, settings: Settings, ranks: Ranks, order: Order) -> "Loader | TextLoader":
         """One rank's endless training batches."""
@@ -75,7 +78,7 @@ class Corpus(ABC):
     def _held_out(self, number: int, settings: Settings) -> "Loader | TextLoader":
         """One source's held-out rows, one to a batch."""
 
-    def validation_rows(self, settings: Settings) -> dict[int, Rows]:
+    def validation_rows(self, settings: Settings) -> dict[int, ModelBatch]:
         """The same rows at every call and on every rank, by the number of their source."""
         found = {}
         for number, share in enumerate(self.shares):
@@ -109,7 +112,7 @@ class ShardCorpus(Corpus):
             if data.vocabulary not in (None, self.vocabulary):
                 raise ShardmillError(
                     f"{known.path} and {data.path} have different vocabularies: convert one with "
-                    f"`python -m retokenize {data.path} DST TOKENIZER`"
+                    f"`shardmill retokenize {data.path} DST TOKENIZER`"
                 )
         stored = (known.path / "manifest.json").is_file()
         if stored or settings.tokenizer or not settings.vocab_size:
@@ -128,6 +131,10 @@ class ShardCorpus(Corpus):
     def origin(self, source: int, document: int) -> str | None:
         data = self.train[source]
         return data.origin(document) if document < len(data) else None
+
+    def delimiter(self, source: int) -> int | None:
+        own = self.train[source].delimiter
+        return super().delimiter(source) if own is None else own
 
     def loader(self, settings: Settings, ranks: Ranks, order: Order) -> Loader:
         sources = dict(zip(self.train, self.weights, strict=True))
@@ -159,7 +166,7 @@ class TextCorpus(Corpus):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         if settings.curriculum == "lfr" or settings.epochs:
-            raise ShardmillError("--curriculum and --epochs need shards: run `python -m prep`")
+            raise ShardmillError("--curriculum and --epochs need shards: run `shardmill prep`")
         sources, self.weights = _weighted(settings.text)
         # A password or a signed query is used, but never stored or shown.
         self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in sources]
@@ -193,12 +200,12 @@ class TextCorpus(Corpus):
 
 def open_corpus(settings: Settings) -> Corpus:
     if not settings.shards and not settings.text:
-        raise ShardmillError("there is nothing to train on: give --shards DIR or --text SOURCE")
+        raise ShardmillError("there is nothing to train on: give --shards or --text")
     return ShardCorpus(settings) if settings.shards else TextCorpus(settings)
 
 
 def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
-    """Split each PATH[:WEIGHT]. A path may hold colons of its own."""
+    """Split each PATH[:WEIGHT]. A path may hold colons, and a Hub config may be a number."""
     paths, weights = [], []
     for spec in specs:
         path, _, suffix = spec.rpartition(":")
@@ -206,7 +213,7 @@ def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
             weight = float(suffix)
         except ValueError:
             path = ""
-        if not path or os.path.exists(spec):
+        if not path or os.path.exists(spec) or _names_hub_subset(spec):
             path, weight = spec, 1.0
         if not 0 <= weight < math.inf:
             raise ShardmillError(f"the weight in {spec} must be a number, 0 or more")
@@ -215,6 +222,18 @@ def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
     if not any(weights):
         raise ShardmillError("every source has weight 0: give one a weight above that")
     return paths, weights
+
+
+def _names_hub_subset(spec: str) -> bool:
+    """Whether the end of hf:org/name:2023 is a config or a split. Only the Hub knows."""
+    if not spec.startswith("hf:") or spec.startswith("hf://") or spec.count(":") > 3:
+        return False
+    try:
+        return bool(find_inputs([spec]))
+    except ShardmillError as error:
+        if "needs one of its configs" in str(error) or "hf:org/name:config:split" in str(error):
+            return False
+        raise
 
 
 def _tokenizer_of(data: Dataset) -> Tokenizer:
@@ -231,7 +250,7 @@ def _shape(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         "batch_size": settings.batch_size,
         "seed": settings.seed,
         "rank": ranks.rank,
-        "world_size": ranks.size,
+        "world_size": ranks.world_size,
         "pin_memory": ranks.device.is_cuda,
         "position": settings.document_mask,
     }
@@ -243,10 +262,10 @@ def _row_by_row(settings: Settings) -> dict[str, Any]:
     return shape | {"batch_size": 1, "epochs": 1, "prefetch": 0}
 
 
-def _joined(batches: Iterable[Batch], mask_documents: bool) -> Rows:
-    rows = [Rows.of(batch, mask_documents) for batch in batches]
+def _joined(batches: Iterable[Batch], mask_documents: bool) -> ModelBatch:
+    rows = [ModelBatch.of(batch, mask_documents) for batch in batches]
     columns = zip(*((row.x, row.y, row.position) for row in rows), strict=True)
-    return Rows(*map(torch.cat, columns))
+    return ModelBatch(*map(torch.cat, columns))
 
 
 def _is_local(source: str) -> bool:

@@ -5,7 +5,7 @@ import math
 from shardmill.errors import ShardmillError
 from shardmill.io.console import byte_size
 from shardmill.model.device import Device
-from shardmill.training.config import Settings
+from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, Settings
 from shardmill.training.costs import Costs
 from shardmill.training.curriculum import DEFAULT_PHASES
 from shardmill.training.distributed import Ranks
@@ -14,7 +14,7 @@ _CPU_FLOPS = 8e12  # a minute or two on two cores
 _TOKENS_PER_PARAMETER = 20
 _MOST_EPOCHS = 4  # beyond this, repeated data teaches little
 _USABLE_MEMORY = 0.8
-_RUNTIME_BYTES = 400_000_000  # torch itself, or its context on a card
+_RUNTIME_BYTES = 400_000_000  # torch itself, or its context on a GPU
 
 
 def choose_preset(device: Device, data_tokens: float) -> str:
@@ -30,12 +30,12 @@ def choose_shape(settings: Settings, context: int, ranks: Ranks, data_tokens: fl
         curriculum="none",
         seed=0,
     )
-    # A card takes up to half a million tokens a step, and fewer if that leaves few steps.
+    # A GPU takes up to half a million tokens a step, and fewer if that leaves few steps.
     tokens = 2048 if on_cpu else min(max(2**14, (settings.tokens or data_tokens) / 4000), 2**19)
     rows = 2 ** int(math.log2(max(tokens / settings.seq_len, 1)))
     if settings.curriculum == "lfr":
         settings = settings.with_defaults(lfr_phases=DEFAULT_PHASES)
-    return settings.with_defaults(batch_size=max(rows, ranks.size))
+    return settings.with_defaults(batch_size=max(rows, ranks.world_size))
 
 
 def choose_steps(settings: Settings, costs: Costs, device: Device, data_tokens: float) -> int:
@@ -47,46 +47,46 @@ def choose_steps(settings: Settings, costs: Costs, device: Device, data_tokens: 
     if device.is_cuda:
         tokens = float(_TOKENS_PER_PARAMETER * costs.parameters)
     else:
-        tokens = _CPU_FLOPS / costs.flops_per_token(settings.seq_len)
+        tokens = _CPU_FLOPS / costs.flops_per_token
     epochs = 1 if settings.init else _MOST_EPOCHS
     return max(10, int(min(tokens, epochs * data_tokens) / per_step))
 
 
-def choose_learning(settings: Settings, width: int) -> Settings:
+def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> Settings:
     recipe = (settings.model or "").startswith("speedrun")
     settings = settings.with_defaults(optimizer="muon" if recipe else "adamw")
-    muon, sophia = settings.optimizer == "muon", settings.optimizer == "sophia"
-    lr = 4e-3 * math.sqrt(768 / width) if muon else 6e-4 * 768 / width
-    if sophia:  # most of its steps are the full rate, so it cannot follow AdamW upwards
-        lr = min(lr, 6e-4)
-    settings = settings.with_defaults(
-        lr=1e-4 if settings.init else float(f"{lr:.2g}"),
-        betas=(0.965, 0.99) if sophia else (0.9, 0.95),
-        weight_decay=0.2 if sophia else 0.1,
-        decay_all=False,
-        clip=1.0,
-        schedule="cooldown" if muon else "cosine",
-        warmup=0 if muon and recipe else min(settings.steps // 10, 2000),
-    )
+    if usual := OPTIMIZERS.get(settings.optimizer):
+        settings = settings.with_defaults(
+            lr=1e-4 if is_pretrained else float(f"{usual.lr(width):.2g}"),
+            betas=usual.betas,
+            weight_decay=usual.weight_decay,
+            decay_all=False,
+            schedule=usual.schedule,
+            **usual.more,
+        )
+    warmup = 0 if recipe and settings.optimizer == "muon" else min(settings.steps // 10, 2000)
+    settings = settings.with_defaults(clip=1.0, schedule="cosine", warmup=warmup)
     if settings.schedule == "cooldown":
         settings = settings.with_defaults(cooldown=0.6)
-    if sophia:
-        settings = settings.with_defaults(sophia_rho=0.05, hessian_every=10)
     return settings.with_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)
 
 
 def choose_machine(settings: Settings, costs: Costs, ranks: Ranks) -> Settings:
     device = ranks.device
+    if settings.model == FROM_PYTHON:  # these need to know the model's parts
+        settings = settings.with_defaults(
+            compile=False, parallel="ddp", activation_checkpointing=False
+        )
     crowded = costs.state_bytes(settings.optimizer) > device.memory / 2
     settings = settings.with_defaults(
-        compile=device.can_compile, parallel="fsdp" if crowded and ranks.size > 1 else "ddp"
+        compile=device.can_compile, parallel="fsdp" if crowded and ranks.world_size > 1 else "ddp"
     )
     room = _USABLE_MEMORY * device.memory - _fixed_bytes(settings, costs, ranks)
-    row_fits = settings.seq_len * costs.activation_bytes_per_token(device, False) < room
+    row_fits = settings.seq_len * costs.bytes_per_token[False] < room
     settings = settings.with_defaults(activation_checkpointing=not row_fits)
-    per_token = costs.activation_bytes_per_token(device, settings.activation_checkpointing)
+    per_token = costs.bytes_per_token[settings.activation_checkpointing]
     tokens = min(room / per_token, 65_536 if device.is_cuda else 4096)
-    rows = ranks.rows_per_pass(settings.batch_size, max(1, int(tokens / settings.seq_len)))
+    rows = ranks.even_micro_batch_size(settings.batch_size, max(1, int(tokens / settings.seq_len)))
     return settings.with_defaults(micro_batch_size=rows)
 
 
@@ -106,8 +106,8 @@ def choose_output(settings: Settings) -> Settings:
 
 def memory_needed(settings: Settings, costs: Costs, ranks: Ranks) -> int:
     """An estimate, in bytes on each rank."""
-    per_token = costs.activation_bytes_per_token(ranks.device, settings.activation_checkpointing)
-    rows = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.size))
+    per_token = costs.bytes_per_token[settings.activation_checkpointing]
+    rows = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.world_size))
     return _fixed_bytes(settings, costs, ranks) + rows * settings.seq_len * per_token
 
 
@@ -122,11 +122,11 @@ def check_memory(settings: Settings, costs: Costs, ranks: Ranks) -> None:
         raise ShardmillError(
             f"this model needs over {byte_size(needed)}, and the {ranks.device.name} has "
             f"{byte_size(ranks.device.memory)}: choose a smaller --model, or spread it over more "
-            "cards with torchrun and --parallel fsdp"
+            "GPUs with torchrun and --parallel fsdp"
         )
 
 
 def _fixed_bytes(settings: Settings, costs: Costs, ranks: Ranks) -> int:
-    slices = ranks.size if settings.parallel == "fsdp" else 1
+    slices = ranks.world_size if settings.parallel == "fsdp" else 1
     state = costs.state_bytes(settings.optimizer) // slices
-    return _RUNTIME_BYTES + state + costs.head_bytes(ranks.device)
+    return _RUNTIME_BYTES + state + costs.head_bytes

@@ -1,20 +1,23 @@
 """Several ranks under torchrun: sums over them, DDP and FSDP2."""
 
+import atexit
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from shardmill.model.device import Device
-from shardmill.model.objective import Objective
+from shardmill.model.gpt import Block
 
 # Older releases of torch know it only by the second name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -24,11 +27,11 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 class Ranks:
     device: Device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     is_distributed: bool = False  # under torchrun, even with one rank
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Only the first rank prints and writes."""
         return self.rank == 0
 
@@ -45,7 +48,7 @@ class Ranks:
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, joined along the first dimension."""
-        joined = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        joined = tensor.new_empty(self.world_size * len(tensor), *tensor.shape[1:])
         _all_gather(joined, tensor.contiguous())
         return joined
 
@@ -57,56 +60,72 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in order."""
-        values = [value] * self.size
+        values = [value] * self.world_size
         if self.is_distributed:
             dist.all_gather_object(values, value)
         return values
 
     def collect(self, tensors: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
-        """Whole tensors on the first rank's CPU. The others only help, one tensor at a time."""
-        wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-        return {name: tensor.to("cpu", copy=copy) for name, tensor in wholes if self.leads}
+        """Full tensors on the first rank's CPU. The others only help, one tensor at a time."""
+        full = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
+        return {name: tensor.to("cpu", copy=copy) for name, tensor in full if self.is_main}
 
     def share(self, rows: int) -> slice:
         """This rank's part of `rows`, as the loaders cut it."""
-        return slice(self.rank * rows // self.size, (self.rank + 1) * rows // self.size)
+        return slice(self.rank * rows // self.world_size, (self.rank + 1) * rows // self.world_size)
 
-    def rows_per_pass(self, rows: int, micro_batch_size: int) -> int:
+    def even_micro_batch_size(self, rows: int, micro_batch_size: int) -> int:
         """The size of equal micro-batches that get through `rows` in as few passes as any."""
-        return math.ceil(rows / (self.size * self.passes(rows, micro_batch_size)))
+        return math.ceil(rows / (self.world_size * self.grad_accum_steps(rows, micro_batch_size)))
 
-    def passes(self, rows: int, micro_batch_size: int) -> int:
+    def grad_accum_steps(self, rows: int, micro_batch_size: int) -> int:
         """How many forward passes every rank makes, to get through `rows` together."""
-        return math.ceil(rows / (self.size * micro_batch_size))
+        return math.ceil(rows / (self.world_size * micro_batch_size))
 
 
 @contextmanager
 def join_ranks(device: Device) -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_torchelastic_launched():
-        yield Ranks(device)
-        return
-    dist.init_process_group(device.backend, device_id=device.place if device.is_cuda else None)
-    yield Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
-    # Not after an error: the other ranks may be waiting in a collective, and torchrun ends them.
-    dist.destroy_process_group()
+    """Through the caller's process group, or under torchrun, one that lasts until exit."""
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 or dist.is_torchelastic_launched()
+    if not dist.is_initialized():
+        if not is_launched:
+            yield Ranks(device)
+            return
+        gpu = device.torch_device if device.is_cuda else None
+        dist.init_process_group(device.backend, device_id=gpu)
+        atexit.register(_leave)
+    try:
+        yield Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
+    except Exception:
+        atexit.unregister(_leave)  # the others may be waiting in a collective; torchrun ends them
+        raise
 
 
-def shard_parameters(objective: Objective, ranks: Ranks) -> None:
-    """FSDP2: each rank keeps a slice of every parameter, and gathers one block at a time."""
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def sharding_blocks(ranks: Ranks) -> Iterator[Callable[[nn.Module], object]]:
+    """FSDP2: shard each block as it is built, so that no rank ever holds the whole model.
+
+    Yields the function that shards the rest, for the module that is called.
+    """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = dist.init_device_mesh(ranks.device.place.type, (ranks.size,))
+    mesh = dist.init_device_mesh(ranks.device.torch_device.type, (ranks.world_size,))
     policy = MixedPrecisionPolicy()
     if ranks.device.precision == "bf16":  # RoPE's angles are among the inputs, and stay in fp32
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-    for block in objective.model.blocks:
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    # The embedding and the head travel in fp32, in which the loss centres the head and sums to it.
-    fully_shard(objective, mesh=mesh, reshard_after_forward=True)
 
+    def shard(parent: nn.Module, name: str, child: nn.Module) -> None:
+        if isinstance(child, Block):
+            fully_shard(child, mesh=mesh, mp_policy=policy)
 
-def replicate(objective: Objective) -> nn.Module:
-    return DistributedDataParallel(objective, gradient_as_bucket_view=True)
+    with register_module_module_registration_hook(shard):
+        # The embedding and the head travel in fp32, in which the loss centres the head.
+        yield partial(fully_shard, mesh=mesh, reshard_after_forward=True)
 
 
 def gradient_sync(module: nn.Module, enabled: bool) -> AbstractContextManager:
@@ -115,20 +134,20 @@ def gradient_sync(module: nn.Module, enabled: bool) -> AbstractContextManager:
     return module.no_sync() if waits else nullcontext()  # type: ignore[operator]
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of a tensor that FSDP may have sliced. Every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def shard_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """`values`, which every rank has in full, placed and sliced as `parameter` is."""
-    values = values.to(parameter.device)
+def shard_like(parameter: Any, values: Any) -> Any:
+    """`values`, which every rank has in full, sliced as `parameter` is."""
     if not isinstance(parameter, DTensor) or values.shape != parameter.shape:
         return values
+    values = values.to(parameter.device).contiguous()
     return distribute_tensor(
-        values.contiguous(), parameter.device_mesh, parameter.placements, src_data_rank=None
+        values, parameter.device_mesh, parameter.placements, src_data_rank=None
     )

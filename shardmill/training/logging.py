@@ -2,29 +2,35 @@
 
 import io
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from shardmill.cli.train import to_toml
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import write_atomically
+from shardmill.io.atomic import atomic_folder, write_atomically
 from shardmill.io.console import Progress, plural, say, short
+from shardmill.io.folder import folder_at
+from shardmill.io.lock import locked
 from shardmill.training.checkpoint import FORMAT_VERSION
-from shardmill.training.plan import Plan
-from shardmill.training.run_folder import StepLog, locked, store_tokenizer
+from shardmill.training.plan import TrainPlan
+from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog
 
 _SECONDS_BETWEEN_PLOTS = 120
 
 
-class Report:
-    """Keeps time on every rank. Only the first one prints and writes."""
+class RunLogger:
+    """Keeps time on every rank. Only the first one prints, writes and holds the lock."""
 
-    def __init__(self, plan: Plan, stack: ExitStack) -> None:
-        self._plan, self._stack, self._leads = plan, stack, plan.ranks.leads
-        self._metrics = StepLog(plan.folder / "metrics.jsonl")
-        self._places = StepLog(plan.folder / "places.jsonl")
+    def __init__(self, plan: TrainPlan, stack: ExitStack) -> None:
+        self._plan, self._stack, self._is_main = plan, stack, plan.ranks.is_main
+        self._check_lock: Callable[[], None] = lambda: None
+        if self._is_main:
+            in_use = f"another process is training in {plan.folder}: wait, or give another --out"
+            lock = locked(folder_at(plan.folder), str(plan.folder), name=".lock", in_use=in_use)
+            self._check_lock = stack.enter_context(lock)
+        self._metrics = StepLog(plan.folder / METRICS)
+        self._loader_states = StepLog(plan.folder / LOADER_STATES)
         before = plan.checkpoint.state if plan.checkpoint else {"seconds": 0.0}
         self.seconds: float = before["seconds"]  # in training steps
         self._wall_before = before.get("wall_seconds", self.seconds)
@@ -38,21 +44,25 @@ class Report:
     def begin(self, step: int, loader_state: Any) -> None:
         """The first write, once everything that could refuse the run has had its say."""
         plan = self._plan
-        if not self._leads:
+        if not self._is_main:
             return
-        self._places.rewind(step - 1)
+        self._loader_states.rewind(step - 1)
         if plan.settings.tensorboard:
             self._board = self._stack.enter_context(_open_tensorboard(plan, step))
-        if plan.corpus.tokenizer:
-            store_tokenizer(plan.folder, plan.corpus.tokenizer, afresh=not step)
-        write_atomically(plan.folder / "settings.toml", to_toml(plan.settings).encode())
+        if plan.corpus.tokenizer and not (step and (plan.folder / "tokenizer").exists()):
+            with atomic_folder(
+                plan.folder / "tokenizer", plan.folder / "tokenizer.partial"
+            ) as draft:
+                plan.corpus.tokenizer.save(draft)
+        write_atomically(plan.folder / "settings.toml", plan.settings.to_toml().encode())
         self._metrics.rewind(step)
-        self.mark(step, loader_state)
+        self.log_loader_state(step, loader_state)
         self._stack.callback(self._plot)
         total, done = (steps * plan.tokens_per_step for steps in (plan.settings.steps, step))
         self._progress = self._stack.enter_context(Progress("train", total, "tokens", done))
 
     def count_step(self, seconds: float, loss: float) -> None:
+        self._check_lock()
         self.seconds += seconds
         self._steps_since_log, self._has_trained = self._steps_since_log + 1, True
         if self._progress:
@@ -63,14 +73,13 @@ class Report:
         since = time.monotonic() - self._started if self._has_trained else 0
         return {"seconds": self.seconds, "wall_seconds": self._wall_before + since}
 
-    def log(self, step: int, tokens: int, metrics: dict[str, Any]) -> None:
-        if not self._leads:
-            return
-        self._write({"step": step, "tokens": tokens, **metrics, **self._speed()})
+    def log(self, metrics: dict[str, Any]) -> None:
+        if self._is_main:
+            self._write(metrics | self._speed())
 
     def amend(self, step: int, metrics: dict[str, Any]) -> None:
         """Add to the last line, which is that of `step`."""
-        for entry in self._metrics.read()[-1:] if self._leads else ():
+        for entry in self._metrics.read()[-1:] if self._is_main else ():
             self._metrics.rewind(step - 1)
             self._write(entry | metrics)
 
@@ -83,33 +92,34 @@ class Report:
         if step == 1 or "val_loss" in entry:
             say(f"step {step:,}/{self._plan.settings.steps:,}: {_summary(entry)}")
 
-    def mark(self, step: int, loader_state: Any) -> None:
-        """Note the place in the data, from which `train.trace` replays the steps that follow."""
-        if not self._leads:
+    def log_loader_state(self, step: int, loader_state: Any) -> None:
+        """Note the state from which `shardmill trace` replays the steps that follow."""
+        if not self._is_main:
             return
-        place = {"settings": self._plan.settings.given(), "loader": loader_state}
-        self._places.append({"step": step, "version": FORMAT_VERSION, **place})
-        self._places.flush()
+        entry = {"settings": self._plan.settings.given(), "loader": loader_state}
+        self._loader_states.append({"step": step, "version": FORMAT_VERSION, **entry})
+        self._loader_states.flush()
         self._metrics.flush()
 
     def plot_if_due(self) -> None:
-        if self._leads and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
+        if self._is_main and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
             self._plot()
 
     def note(self, message: str) -> None:
-        if self._leads:
+        if self._is_main:
             say(message)
 
-    def finish(self) -> None:
-        if self._leads and (entries := self._metrics.read()):
-            seconds = self.clocks()["wall_seconds"]
-            last: dict[str, Any] = entries[-1] | self._rates(entries[-1]["tokens"] / seconds)
-            print(
-                f"{self._plan.folder}: {plural(last['step'], 'step')} and "
-                f"{short(last['tokens'])} tokens in {seconds:,.0f} s; {_summary(last)}"
-            )
-            if (plot := self._plan.folder / "loss.png").exists():
-                say(f"the losses are plotted in {plot}")
+    def summary(self) -> str | None:
+        if not self._is_main or not (entries := self._metrics.read()):
+            return None
+        if (plot := self._plan.folder / "loss.png").exists():
+            say(f"the losses are plotted in {plot}")
+        seconds = self.clocks()["wall_seconds"]
+        last: dict[str, Any] = entries[-1] | self._rates(entries[-1]["tokens"] / seconds)
+        return (
+            f"{self._plan.folder}: {plural(last['step'], 'step')} and "
+            f"{short(last['tokens'])} tokens in {seconds:,.0f} s; {_summary(last)}"
+        )
 
     def _speed(self) -> dict[str, float]:
         plan = self._plan
@@ -119,8 +129,8 @@ class Report:
 
     def _rates(self, tokens_per_second: float) -> dict[str, float]:
         plan = self._plan
-        flops = tokens_per_second * plan.costs.flops_per_token(plan.settings.seq_len)
-        mfu = flops / (plan.ranks.size * self._peak_tflops * 1e12)
+        flops = tokens_per_second * plan.costs.flops_per_token
+        mfu = flops / (plan.ranks.world_size * self._peak_tflops * 1e12)
         return {"tokens_per_second": round(tokens_per_second, 1), "mfu": mfu}
 
     def _plot(self) -> None:
@@ -132,15 +142,7 @@ class Report:
             self._plotted = float("inf")
 
 
-@contextmanager
-def reporting(plan: Plan) -> Iterator[Report]:
-    with ExitStack() as stack:
-        if plan.ranks.leads:
-            stack.enter_context(locked(plan.folder))
-        yield Report(plan, stack)
-
-
-def _open_tensorboard(plan: Plan, step: int) -> Any:
+def _open_tensorboard(plan: TrainPlan, step: int) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:

@@ -1,86 +1,118 @@
-"""The training loop."""
+"""The training loop: steps, and between them validation, logging, callbacks and checkpoints."""
 
 import signal
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 import torch
 
 from shardmill.errors import ShardmillError
-from shardmill.training.checkpoint import Saver
+from shardmill.training.checkpoint import CheckpointWriter
 from shardmill.training.defaults import check_memory
-from shardmill.training.logging import Report, reporting
-from shardmill.training.plan import Plan
-from shardmill.training.trainer import Trainer
+from shardmill.training.logging import RunLogger
+from shardmill.training.plan import TrainPlan
+from shardmill.training.trainer import Metrics, Trainer
+from shardmill.training.validation import Validation
+
+Callback = Callable[[Trainer, Metrics], object]
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def train(plan: Plan) -> int:
-    """Train to the end of the plan, or until a signal. Returns the exit status."""
+def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> str | None:
+    """Train to the end of the plan, or until asked to stop. Returns a summary on the first rank.
+
+    After a signal it saves, and then ends as that signal would have ended it.
+    """
     check_memory(plan.settings, plan.costs, plan.ranks)
     with ExitStack() as stack:
-        stack.enter_context(plan.ranks.device.fast_products())
-        report = stack.enter_context(reporting(plan))
+        stack.enter_context(plan.ranks.device.fast_matmuls())
+        stack.enter_context(torch.enable_grad())
+        logger = RunLogger(plan, stack)
         try:
-            trainer = Trainer(plan)
-            stack.callback(trainer.loader.close)
-            report.begin(trainer.step, trainer.loader_state())
+            trainer = Trainer(plan, stack)
+            validation = Validation(plan, trainer.objective)
+            if plan.settings.compile and trainer.step < plan.settings.steps:
+                validation.warm_up()
+            logger.begin(trainer.step, trainer.loader_state())
             # In this order, so that torchrun's SIGTERM after a failure cannot cut a write short.
             signals = stack.enter_context(_deferred_signals())
-            return _run(trainer, report, stack.enter_context(Saver(plan.ranks)), signals)
+            writer = stack.enter_context(CheckpointWriter(plan.ranks))
+            if _loop(trainer, validation, logger, writer, callbacks, signals):
+                return logger.summary()
         except torch.OutOfMemoryError:
             raise ShardmillError(
                 f"the {plan.ranks.device.name} ran out of memory: lower --micro-batch-size from "
-                f"{plan.settings.micro_batch_size}, or give --activation-checkpointing"
+                f"{plan.settings.micro_batch_size}, or turn on --activation-checkpointing"
             ) from None
+        logger.note(f"stopped and saved at step {trainer.step:,}: run it again to carry on")
+        interrupted, terminated = plan.ranks.sum([number in signals for number in _SIGNALS])
+    if interrupted:
+        raise KeyboardInterrupt
+    if terminated:
+        raise SystemExit(128 + signal.SIGTERM)
+    return None
 
 
-def _run(trainer: Trainer, report: Report, saver: Saver, signals: list[int]) -> int:
+def _loop(
+    trainer: Trainer,
+    validation: Validation,
+    logger: RunLogger,
+    writer: CheckpointWriter,
+    callbacks: Sequence[Callback],
+    signals: list[int],
+) -> bool:
+    """Returns whether it reached the end."""
     settings, ranks, checkpoint = trainer.settings, trainer.ranks, trainer.plan.checkpoint
-    saved_at = time.monotonic()
+    saved_at, any_callbacks = time.monotonic(), bool(ranks.sum(len(callbacks)))
 
     def requests() -> tuple[bool, bool]:
         """To stop, and to save. Ranks see these at different moments, and must act at one step."""
         return bool(signals), 0 < 60 * settings.save_minutes <= time.monotonic() - saved_at
 
-    def must_stop() -> bool:
-        return bool(ranks.sum(bool(signals)))
-
-    def stop() -> int:
-        report.note(f"stopped and saved at step {trainer.step:,}: the same command carries on")
-        return 128 + (signal.SIGINT if ranks.sum(signal.SIGINT in signals) else signal.SIGTERM)
+    def validate() -> Metrics | None:
+        scores = validation.measure(must_stop=lambda: bool(ranks.sum(bool(signals))))
+        trainer.require_finite("validation loss", (scores or {}).get("val_loss", 0))
+        return scores
 
     if checkpoint and checkpoint.state.get("owes_validation"):
-        if (scores := trainer.validate(must_stop)) is None:
-            return stop()
-        report.amend(trainer.step, scores)
+        if (scores := validate()) is None:
+            return False
+        logger.amend(trainer.step, scores)
     while trainer.step < settings.steps:
         started = time.perf_counter()
         metrics, (stopping, is_save_due) = trainer.train_step(requests)
-        report.count_step(time.perf_counter() - started, metrics["loss"])
-        saver.check()
+        logger.count_step(time.perf_counter() - started, metrics["loss"])
+        writer.check()
 
-        step = trainer.step
-        last = step == settings.steps
-        validating, scores = last or step % settings.val_every == 0, None
+        step, last = trainer.step, trainer.step == settings.steps
+        validating, owes_validation = last or step % settings.val_every == 0, False
         if validating:
-            scores = trainer.validate(must_stop)
-            stopping = scores is None
+            scores = validate()
+            stopping = owes_validation = scores is None
+            metrics |= scores or {}
         if validating or step == 1 or step % settings.log_every == 0:
-            report.log(step, trainer.tokens, metrics | (scores or {}) | trainer.optimizer_metrics())
+            for hook in trainer.hooks:
+                metrics |= getattr(hook, "logged_metrics", lambda _: {})(trainer)
+            logger.log(metrics)
+        for callback in callbacks:
+            callback(trainer, dict(metrics))
+        if any_callbacks and ranks.sum(trainer.is_asked_to_stop) and not last:
+            stopping = True
 
         is_planned = last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint
         if is_planned or is_save_due:
-            report.mark(step, trainer.loader_state())
-            notes = {"by_the_clock": not is_planned, "owes_validation": validating and stopping}
-            trainer.save(saver, report.clocks() | notes, wait=last or stopping)
+            logger.log_loader_state(step, trainer.loader_state())
+            notes = {"by_the_clock": not is_planned, "owes_validation": owes_validation}
+            trainer.save(writer, logger.clocks() | notes, wait=last or stopping)
             saved_at = time.monotonic()
-            report.plot_if_due()
+            logger.plot_if_due()
         if stopping:
-            return stop()
-    report.finish()
-    return 0
+            return False
+    return True
 
 
 @contextmanager
@@ -93,9 +125,10 @@ def _deferred_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    previous = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, defer) for number in numbers}
     try:
         yield received
     finally:
         for number, handler in previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

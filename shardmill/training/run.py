@@ -1,46 +1,259 @@
-"""A RUN or an HF_NAME, opened for use."""
+"""A trained model put to use: generate, evaluate and export."""
 
-from collections.abc import Iterator
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
-from shardmill.errors import ShardmillError
-from shardmill.model.device import Device
-from shardmill.model.gpt import GPT
-from shardmill.model.pretrained import load_pretrained
+from shardmill.errors import (
+    SettingError,
+    ShardmillError,
+    as_choice,
+    as_count,
+    flag,
+    names_keywords,
+)
+from shardmill.evals.likelihood import score_task
+from shardmill.evals.loss import held_out_loss
+from shardmill.evals.split import open_split
+from shardmill.evals.tasks import TASKS, perplexity
+from shardmill.io.console import byte_size, say
+from shardmill.model.device import DTYPES, Device, pick_device
+from shardmill.model.export import export_model
+from shardmill.model.generation import Completion, Sampling, complete, start_completions
+from shardmill.model.objective import Objective, context_of, evaluating, logits_at
+from shardmill.model.pretrained import is_run, load_pretrained
+from shardmill.shards import Dataset
 from shardmill.tokenizer import Tokenizer, load_tokenizer
-from shardmill.training.checkpoint import is_run, open_checkpoint
+from shardmill.training.checkpoint import open_checkpoint
+from shardmill.training.run_folder import METRICS, StepLog
 
 _LONGEST_DEFAULT_ROW = 2048
 
 
 @dataclass(frozen=True)
-class Trained:
-    name: str
-    model: GPT
+class _Loaded:
+    model: nn.Module
     tokenizer: Tokenizer | None  # a run on bare shards may have none
     tokenizer_name: str  # what another command's TOKENIZER should be
     vocabulary: str | None
-    reach: int  # the longest input that it has learned to read, which may be below its context
-    seq_len: int  # the length of row to score shards in
-    document_mask: bool = False
-    whole_documents: bool = False  # its rows began where documents do
+    max_seq_len: (
+        int  # the longest input that it has learned to read, which may be below its context
+    )
+    settings: dict[str, Any]  # of its training
 
-    def need_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
+
+class Run:
+    """What `shardmill.train` returns. `Run(path)` opens one again, at its newest checkpoint.
+
+    Args:
+        path: A run, one of its checkpoints, a transformers folder, or a Hub name such as "gpt2".
+        model: For a run of your own module, such a module. The weights are loaded into it.
+
+    >>> _ = shardmill.train("shards/web", out="runs/doc", steps=2, seq_len=32, batch_size=2)
+    >>> run = shardmill.Run("runs/doc")
+    >>> run.generate("Once", max_tokens=5).startswith("Once")
+    True
+    >>> run.evaluate(shards="shards/web", limit=2)["split"]
+    'val'
+    >>> run.export("exports/doc")
+    PosixPath('exports/doc')
+    """
+
+    def __init__(self, path: str | os.PathLike[str], model: nn.Module | None = None) -> None:
+        self.path, self._name, self._module = Path(path), os.fspath(path), model
+        # For the commands: the last line of training, and what shows a sample as it grows.
+        self.summary: str | None = None
+        self.watch: Callable[[Completion], None] = lambda completion: None
+        if model is not None:
+            open_checkpoint(self.path).restore_model(model)
+
+    def __repr__(self) -> str:
+        return f"<Run {self._name}>"
+
+    @property
+    def model(self) -> nn.Module:
+        return self._loaded.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._loaded.tokenizer is None:
+            raise ShardmillError(f"{self._name} has no tokenizer: train it again with one")
+        return self._loaded.tokenizer
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl."""
+        return StepLog(self.path / METRICS).read()
+
+    @names_keywords()
+    def generate(
+        self,
+        prompt: str | Sequence[str] = "",
+        *,
+        chat: bool = False,
+        system: str | None = None,
+        samples: int = 1,
+        max_tokens: int = 200,
+        stop: str | Sequence[str] = (),
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        seq_len: int | None = None,
+        batch_size: int = 16,
+        device: str = "auto",
+        precision: str = "fp32",
+    ) -> Any:
+        """The prompt and its continuation, or with `chat`, the reply to it.
+
+        Several prompts or samples give a list. The keywords are `shardmill generate`'s flags.
+        """
+        sampling = Sampling.checked(temperature, top_k, top_p, min_p)
+        samples, max_tokens = as_count("samples", samples), as_count("max_tokens", max_tokens)
+        batch_size = as_count("batch_size", batch_size)
+        seed = secrets.randbelow(10**6) if seed is None else as_count("seed", seed, least=0)
+        prompts, stops = (
+            [each] if isinstance(each, str) else list(each) for each in (prompt, stop)
+        )
+        for holds, rule in [
+            (prompts and all(isinstance(each, str) for each in prompts), "--prompt takes text"),
+            (all(stops), "--stop cannot be empty"),
+            (chat or system is None, "--system needs --chat"),
+            (not chat or prompt != "", "--chat needs a --prompt to reply to"),
+        ]:
+            if not holds:
+                raise SettingError(rule)
+        machine, max_seq_len = pick_device(device, precision), self._lengths(seq_len)[1]
+        model, tokenizer = self.model, self.tokenizer
+        made = start_completions(tokenizer, prompts, samples, max_tokens, seed, stops, chat, system)
+        if (longest := max(len(each.prompt) for each in made)) > max_seq_len:
+            say(f"the model reads {max_seq_len:,} tokens, so it sees only the end of {longest:,}")
+
+        with self._running_on(machine, "--batch-size"):
+            for first in range(0, len(made), batch_size):
+                batch = made[first : first + batch_size]
+                steps = complete(model, batch, sampling, max_seq_len, tokenizer.vocab_size)
+                for completion in batch:  # the others grow meanwhile
+                    while not completion.ended:
+                        self.watch(completion)
+                        next(steps)
+                    self.watch(completion)
+        texts = [("" if chat else each.prompt_text) + each.text for each in made]
+        return texts[0] if isinstance(prompt, str) and samples == 1 else texts
+
+    @names_keywords({flag(name): name for name in TASKS})
+    def evaluate(
+        self,
+        shards: str | os.PathLike[str] | Dataset | None = None,
+        *,
+        split: str | None = None,
+        limit: int | None = None,
+        seq_len: int | None = None,
+        batch_tokens: int | None = None,
+        tokenizer: str | None = None,
+        shard_dtype: str | None = None,
+        delimiter: str | int | None = None,
+        device: str = "auto",
+        precision: str = "fp32",
+        **tasks: str | os.PathLike[str] | None,
+    ) -> dict[str, Any]:
+        """Loss, perplexity and bits per byte on `shards`, and scores on tasks, as a dict.
+
+        `tasks` are JSONL files: `lambada=` and `hellaswag=`. The other keywords are
+        `shardmill evaluate`'s flags. A `Dataset` stands for its path, so val is scored.
+        """
+        limit = None if limit is None else as_count("limit", limit)
+        split = split and as_choice("split", split, ("val", "train"))
+        for name in tasks.keys() - TASKS.keys():
+            raise SettingError(f"{name} is no setting, and no task ({', '.join(TASKS)})")
+        # A mistake in a file shows now, and not after the shards have been scored.
+        posed = {name: TASKS[name](Path(path), limit) for name, path in tasks.items() if path}
+        if shards is None and not posed:
+            wanted = ", ".join(map(flag, TASKS))
+            raise SettingError(f"give something to score on: --shards, {wanted}")
+        machine = pick_device(device, precision)
+        usual = 16_384 if machine.is_cuda else 2_048
+        batch_tokens = as_count("batch_tokens", usual if batch_tokens is None else batch_tokens)
+        seq_len, max_seq_len = self._lengths(seq_len)
+        text = self.tokenizer if posed else None
+
+        results: dict[str, Any] = {}
+        with self._running_on(machine, "--batch-tokens"):
+            if shards is not None:
+                path = os.fspath(shards.path if isinstance(shards, Dataset) else shards)
+                hints = {"tokenizer": tokenizer, "dtype": shard_dtype, "delimiter": delimiter}
+                rows = max(batch_tokens // seq_len, 1)
+                results = self._score_shards(path, split, limit, hints, seq_len, rows, machine)
+            for name, task in posed.items():
+                assert text is not None
+                results[name] = score_task(task, self.model, text, max_seq_len, batch_tokens)
+        return results
+
+    @names_keywords()
+    def export(
+        self, folder: str | os.PathLike[str], *, dtype: str = "fp32", chat: bool = False
+    ) -> Path:
+        """Write the model and its tokenizer as a folder that transformers loads.
+
+        `dtype` is that of the weights. `chat` adds the default chat template if there is no other.
+        """
+        as_choice("dtype", dtype, DTYPES)
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            kind = export_model(self.model, self.tokenizer, Path(folder), dtype, chat)
+            size = byte_size(Path(folder, "model.safetensors").stat().st_size)
+            say(f"wrote {folder}: {kind}, {size} of {dtype} weights, and the tokenizer")
+        return Path(folder)
+
+    # The rest serves the package itself, and may change.
+
+    def note_training(self, module: nn.Module | None, summary: str | None) -> None:
+        self._module, self.summary = module, summary
+
+    @cached_property
+    def _loaded(self) -> _Loaded:
+        if not is_run(name := self._name):
+            model, own = load_pretrained(name)
+            context = model.config.context
+            settings = {"seq_len": min(context, _LONGEST_DEFAULT_ROW)}
+            return _Loaded(model, own, name, own.fingerprint, context, settings)
+        checkpoint = open_checkpoint(name)
+        module = checkpoint.load_model() if self._module is None else self._module
+        folder, trained_on = checkpoint.run / "tokenizer", checkpoint.max_seq_len
+        return _Loaded(
+            module,
+            tokenizer=load_tokenizer(folder) if folder.is_dir() else None,
+            tokenizer_name=str(checkpoint.run) if checkpoint.path.samefile(name) else name,
+            vocabulary=checkpoint.state["vocabulary"],
+            max_seq_len=min(trained_on, context_of(module) or trained_on),
+            settings=checkpoint.state["settings"],
+        )
+
+    def _lengths(self, seq_len: int | None) -> tuple[int, int]:
+        """The length of row to score shards in, and the longest input. `seq_len` replaces both."""
+        if seq_len is None:
+            return self._loaded.settings["seq_len"], self._loaded.max_seq_len
+        seq_len, context = as_count("seq_len", seq_len), context_of(self.model)
+        if context and seq_len > context:
             raise ShardmillError(
-                f"{self.name} has no tokenizer: run its training command again with --tokenizer"
+                f"--seq-len {seq_len} is beyond {self._name}'s context of {context}"
             )
-        return self.tokenizer
+        return seq_len, seq_len
 
     @contextmanager
-    def running_on(self, device: Device, batch_flag: str) -> Iterator[None]:
+    def _running_on(self, device: Device, batch_flag: str) -> Iterator[None]:
         """Move the model there. `batch_flag` is the one to lower if memory runs out."""
         try:
-            self.model.to(device.place)
-            with device.autocast():
+            with evaluating(self.model.to(device.torch_device)), device.autocast():
                 yield
         except torch.OutOfMemoryError:
             raise ShardmillError(
@@ -48,36 +261,49 @@ class Trained:
                 "or give --device cpu"
             ) from None
 
+    def _score_shards(
+        self,
+        path: str,
+        split: str | None,
+        limit: int | None,
+        hints: dict[str, Any],
+        seq_len: int,
+        batch_size: int,
+        device: Device,
+    ) -> dict[str, Any]:
+        loaded = self._loaded
+        data = open_split(path, split, limit, loaded.tokenizer, hints)
+        if loaded.vocabulary and data.vocabulary not in (None, loaded.vocabulary):
+            raise ShardmillError(
+                f"{path} is not in the vocabulary of {self._name}: convert it with "
+                f"`shardmill retokenize {path} DST {loaded.tokenizer_name}`"
+            )
+        objective = Objective(self.model, bool(loaded.settings.get("document_mask")))
+        vocab_size = (
+            data.tokenizer.vocab_size
+            if data.tokenizer
+            else next(logits_at(self.model, [[0]], [1])).shape[1]
+        )
+        batches = data.batches(
+            seq_len, batch_size, loaded.settings.get("packing") == "best-fit", vocab_size
+        )
+        score = held_out_loss(objective, batches, device, data.tokenizer, data.delimiter)
+        if not score.tokens:
+            raise ShardmillError(f"{path} has nothing to score in its {data.name} split")
+        return {
+            "loss": score.loss,
+            "perplexity": perplexity(score.loss),
+            "bpb": score.bits_per_byte,
+            "split": data.name,
+            "tokens": int(score.tokens),
+            "bytes": int(score.text_bytes),
+            "seq_len": seq_len,
+        }
 
-def open_trained(name: str, seq_len: int | None = None) -> Trained:
-    """`seq_len` replaces both lengths."""
-    trained = _open_run(name) if is_run(name) else _open_pretrained(name)
-    if seq_len is None:
-        return trained
-    if seq_len > (context := trained.model.config.context):
-        raise ShardmillError(f"--seq-len {seq_len} is beyond {name}'s context: {context} at most")
-    return replace(trained, reach=seq_len, seq_len=seq_len)
 
-
-def _open_pretrained(name: str) -> Trained:
-    model, tokenizer = load_pretrained(name)
-    context = model.config.context
-    seq_len = min(context, _LONGEST_DEFAULT_ROW)
-    return Trained(name, model, tokenizer, name, tokenizer.fingerprint, context, seq_len)
-
-
-def _open_run(name: str) -> Trained:
-    checkpoint = open_checkpoint(name)
-    model, settings = checkpoint.load_model(), checkpoint.state["settings"]
-    folder = checkpoint.run / "tokenizer"
-    return Trained(
-        name,
-        model,
-        tokenizer=load_tokenizer(folder) if folder.is_dir() else None,
-        tokenizer_name=str(checkpoint.run) if checkpoint.path.samefile(name) else name,
-        vocabulary=checkpoint.state["vocabulary"],
-        reach=min(checkpoint.state["reach"], model.config.context),
-        seq_len=settings["seq_len"],
-        document_mask=bool(settings.get("document_mask")),
-        whole_documents=settings.get("packing") == "best-fit",
+def __getattr__(name: str) -> Any:  # MOVED: shardmill.training.api.train
+    return (
+        __import__("shardmill.training.api", fromlist=["train"]).train
+        if name == "train"
+        else object.__getattribute__(Run, name)
     )

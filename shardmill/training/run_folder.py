@@ -1,66 +1,94 @@
-"""A run's folder: its default name, its lock, what may change in it, and its logs."""
+"""A run's folder: its default name, what may change in it, and its logs."""
 
-import fcntl
+import glob
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import xxhash
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, flag
 from shardmill.io.atomic import write_atomically
-from shardmill.tokenizer import Tokenizer
-from shardmill.training.checkpoint import Checkpoint
-from shardmill.training.config import OnResume, Settings, flag
+from shardmill.training.checkpoint import Checkpoint, find_checkpoint
+from shardmill.training.config import OnResume, Settings
 from shardmill.training.data import Corpus
 
+METRICS, LOADER_STATES = "metrics.jsonl", "places.jsonl"
 
-def default_folder(given: Settings, corpus: Corpus) -> Path:
-    """The same for the same data and settings, wherever the data lies and whatever the machine."""
-    identity = given.given(OnResume.FIXED, OnResume.ADJUSTABLE) | {
-        "shards": corpus.identities,
-        "text": corpus.shares,
-        "tokenizer": corpus.vocabulary,
-    }
-    digest = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())[:8]
+
+def default_folder(given: Settings, corpus: Corpus, init_digest: str | None) -> Path:
+    """The same for the same data, weights and settings, wherever they lie and on any machine."""
+
+    def digest(**changes: Any) -> str:
+        data = {"shards": corpus.identities, "text": corpus.shares, "tokenizer": corpus.vocabulary}
+        identity = given.given(OnResume.FIXED, OnResume.ADJUSTABLE) | data | changes
+        return xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())[:8]
+
     words = [*corpus.names[:2], Path(given.init or given.model or "").name]
     name = re.sub(r"[^\w.]+", "-", "-".join(words))[:80].strip("-.")
-    return Path("runs", f"{name}-{digest}")
+    folder = Path("runs", f"{name}-{digest()}")
+    if not given.init or find_checkpoint(folder):  # the first release knew weights by their path
+        return folder
+    if init_digest is None:  # a Hub name, or weights that are gone, which a resume can do without
+        found = sorted(Path("runs").glob(f"{glob.escape(name)}-{digest(init=True)}-*"))
+        saved = find_checkpoint(found[0]) if len(found) == 1 else None
+        is_its = saved and saved.state["settings"]["init"] == os.path.realpath(given.init)
+        return found[0] if is_its else folder
+    ending = f"{digest(init=True)}-{init_digest[:6]}"
+    return min(Path("runs").glob(f"*-{ending}"), default=Path("runs", f"{name}-{ending}"))
 
 
-def saved_settings(checkpoint: Checkpoint) -> Settings:
-    """A resumed run keeps every setting that is not given again, but for the machine's."""
-    saved = Settings.from_json(checkpoint.state["settings"])
-    return Settings(**saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
+def saved_settings(values: dict[str, Any], run: Path) -> Settings:
+    """What a run keeps of its settings unless they are given again: all but the machine's."""
+    saved = Settings.of(values)
+    saved = Settings.of(saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
+    if os.path.isabs(saved.tokenizer or "") and not os.path.exists(saved.tokenizer):
+        return replace(saved, tokenizer=str(run.resolve() / "tokenizer"))  # it has moved
+    return saved
 
 
 def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[str] = ()) -> None:
-    saved = saved_settings(checkpoint)
-    fixed = settings.given(OnResume.FIXED) | {name: getattr(settings, name) for name in also}
+    saved, given = Settings.of(checkpoint.state["settings"]).given(), settings.given()
     changes = [
-        f"{flag(name)} was {_shown(before)} and is now {_shown(value)}"
-        for name, value in fixed.items()
-        if (before := getattr(saved, name)) != value and (before or value)
+        f"{flag(name)} was {_shown(saved.get(name))} and is now {_shown(given[name])}"
+        for name in [*settings.given(OnResume.FIXED), *also]
+        if name != "init" and saved.get(name) != given[name] and (saved.get(name) or given[name])
     ]
-    if bool(settings.shards and saved.text) or bool(settings.text and saved.shards):
+    if (settings.shards and "text" in saved) or (settings.text and "shards" in saved):
         changes.append("--shards and --text were swapped")
     if changes:
-        raise ShardmillError(
-            f"{checkpoint.run} has other settings: {'; '.join(changes)}.\n"
-            "Change them back, or give another --out (with --init RUN to keep the weights)"
-        )
+        refuse(checkpoint, "; ".join(changes))
+
+
+def refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) -> None:
+    """Weights in a folder are known by their digest, and those on the Hub by their name."""
+    before, its_digest = checkpoint.state["settings"].get("init"), checkpoint.state.get("init")
+    if digest and its_digest:
+        if digest != its_digest:
+            refuse(checkpoint, f"the weights of --init {init} are not those that it started from")
+        return
+    # The first release noted no digest, so only a folder that is gone can be taken to have moved.
+    has_moved = digest and os.path.isabs(before or "") and not os.path.exists(before)
+    if before not in (init, os.path.realpath(init)) and not has_moved:
+        refuse(checkpoint, f"--init was {_shown(before)} and is now {init}")
+
+
+def refuse(checkpoint: Checkpoint, changes: str) -> NoReturn:
+    raise ShardmillError(
+        f"{checkpoint.run} has other settings: {changes}.\n"
+        "Change them back, or give another --out (with the run as --init, to keep its weights)"
+    )
 
 
 def refuse_foreign_files(folder: Path) -> None:
-    """A run replaces these, so they must be its own. Its first write is places.jsonl."""
-    if (folder / "places.jsonl").exists():
+    """A run replaces these, so they must be its own. It writes its loader states first."""
+    if (folder / LOADER_STATES).exists():
         return
-    for name in ("tokenizer", "settings.toml", "metrics.jsonl", "loss.png", "checkpoints"):
+    for name in ("tokenizer", "settings.toml", METRICS, "loss.png", "checkpoints"):
         if (folder / name).exists():
             raise ShardmillError(
                 f"{folder} is not a run, and training would overwrite its {name}: "
@@ -72,29 +100,6 @@ def _shown(value: Any) -> str:
     if isinstance(value, tuple):
         return " ".join(map(str, value))
     return "not set" if value is None else str(value)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create the folder, and keep a second trainer out. The lock ends with its process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ShardmillError(
-                f"another process is training in {folder}: wait for it, or give another --out"
-            ) from None
-        yield
-
-
-def store_tokenizer(folder: Path, tokenizer: Tokenizer, afresh: bool) -> None:
-    final, scratch = folder / "tokenizer", folder / "tokenizer.partial"
-    if afresh or not final.exists():
-        shutil.rmtree(scratch, ignore_errors=True)
-        tokenizer.save(scratch)
-        shutil.rmtree(final, ignore_errors=True)
-        scratch.rename(final)
 
 
 class StepLog:

@@ -1,225 +1,216 @@
-"""A model with its optimizers and data: one step, one validation, one checkpoint."""
+"""A model with its optimizers and data: one step, and one checkpoint."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from shardmill.errors import ShardmillError
+from shardmill.io.console import plural
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT
-from shardmill.model.objective import Objective, Rows
-from shardmill.training.checkpoint import Checkpoint, Saver, save_checkpoint
-from shardmill.training.defaults import has_room_for_a_copy
-from shardmill.training.distributed import (
-    gradient_sync,
-    replicate,
-    shard_like,
-    shard_parameters,
-    whole,
-)
-from shardmill.training.held_out import HeldOut
-from shardmill.training.optimizers import (
-    SophiaG,
-    build_optimizers,
-    learning_rate,
-    load_optimizer_state,
+from shardmill.model.objective import ModelBatch, Objective, evaluating
+from shardmill.model.weights import empty_gpt, load_state
+from shardmill.training.checkpoint import (
+    Checkpoint,
+    CheckpointWriter,
+    model_state,
     optimizer_state,
+    save_checkpoint,
 )
-from shardmill.training.plan import Plan
+from shardmill.training.defaults import has_room_for_a_copy
+from shardmill.training.distributed import full_tensor, gradient_sync, shard_like, sharding_blocks
+from shardmill.training.optim import build_optimizers, learning_rate
+from shardmill.training.plan import TrainPlan
+from shardmill.training.run_folder import refuse
 
 Metrics = dict[str, Any]
 
 _PROBE_TOKENS = 2048
 
 
+class Hook(Protocol):
+    """An optimizer or a curriculum that joins in the step. It may have `logged_metrics` too."""
+
+    def after_update(self, trainer: "Trainer", metrics: Metrics) -> None: ...
+
+
 class Trainer:
-    def __init__(self, plan: Plan) -> None:
+    """What a callback gets: `model`, `optimizers`, `step`, `is_main` and `stop()` are public."""
+
+    def __init__(self, plan: TrainPlan, cleanup: ExitStack) -> None:
         self.plan, self.settings, self.ranks = plan, plan.settings, plan.ranks
-        self.device = plan.ranks.device
+        self.device, self.is_main = plan.ranks.device, plan.ranks.is_main
         self.step = self.tokens = 0
-        self.loader = plan.corpus.loader(self.settings, self.ranks, plan.curriculum)
-        self.objective = build_objective(plan)
-        self.model = self.objective.model
-        self._sharded = self.ranks.is_distributed and self.settings.parallel == "fsdp"
-        replicated = self.ranks.is_distributed and not self._sharded
-        self._forward = replicate(self.objective) if replicated else self.objective
-        self.optimizers = build_optimizers(self.model, self.settings, self.ranks)
+        self.needs_checkpoint = self.is_asked_to_stop = False
+        self.batch: ModelBatch  # this rank's, in the last step
+        self.row_losses: np.ndarray  # (global batch), each row's mean in the last step
+
+        loader = plan.corpus.loader(self.settings, self.ranks, plan.curriculum)
+        self.loader = cleanup.enter_context(loader)
+        self.objective, self._wrapped = _build_objective(plan, cleanup)
+        self.model: nn.Module = self.objective.model
+        self.optimizers = build_optimizers(
+            self.model, plan.costs.vocab_size, self.settings, self.ranks, plan.optimizer
+        )
+        self._recipe = _describe(self.optimizers) if plan.optimizer else None
         self._scaler = self.device.loss_scaler()
-        self._rows: Rows  # of the last step
-        self.needs_checkpoint = False
+        candidates: list[Any] = [*self.optimizers, plan.curriculum]
+        self.hooks: list[Hook] = [each for each in candidates if hasattr(each, "after_update")]
         if plan.checkpoint:
             self._restore(plan.checkpoint)
-        self._held_out = HeldOut(plan)
-        if self.settings.compile and self.step < self.settings.steps:
-            self._held_out.warm_up(self.objective)
 
     def train_step(self, requests: Callable[[], Sequence[bool]]) -> tuple[Metrics, list[bool]]:
-        """Returns the metrics, and for each of `requests`, whether any rank has made it.
-
-        The host waits for the device once, between the backward pass and the update.
-        """
-        settings = self.settings
-        self.step += 1
-        self.tokens += self.plan.tokens_per_step
-        lr = learning_rate(self.step, settings)
-
+        """Returns the metrics, and for each of `requests`, whether any rank has made it."""
+        self.step, self.tokens = self.step + 1, self.tokens + self.plan.tokens_per_step
         batch = next(self.loader)
-        rows = self._rows = Rows.of(batch, settings.document_mask)
-        rows.check_vocabulary(self.plan.config.vocab_size)
-        row_losses = self._accumulate_gradients(rows)
-        parameters = list(self.model.parameters())
-        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        self.batch = ModelBatch.of(batch, self.settings.document_mask)
+        self.batch.check_vocabulary(self.plan.costs.vocab_size)
 
-        table, size, requested = self._fetch(batch, row_losses, whole(norm), requests())
-        metrics: Metrics = self._report_losses(*table) | {"lr": lr}
-        self._require_finite("loss", metrics["loss"])
-        if not self._scaler.is_enabled():  # in fp16 an overflow only means a smaller loss scale
-            self._require_finite("gradient", size)
+        row_nats = self.forward_backward()
+        parameters = [p for p in self.model.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters])  # type: ignore[misc]
+        # The host's one wait for the device.
+        metrics, requested = self._measure(batch, row_nats, full_tensor(norm), requests())
 
-        if (targets := metrics["targets"]) and math.isfinite(size):
-            if 0 < settings.clip < size:
-                torch.nn.utils.clip_grads_with_norm_(parameters, settings.clip, norm)
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        for group in groups:
+            group["lr"] = learning_rate(self.step, group["initial_lr"], self.settings)
+        metrics["lr"] = float(groups[0]["lr"])
+        if metrics["targets"] and "grad_norm" in metrics:  # in fp16, an overflow skips the update
+            if 0 < self.settings.clip < metrics["grad_norm"]:
+                torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm)
             for optimizer in self.optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = lr
                 optimizer.step()
+        self.zero_grad()
+        for hook in self.hooks:
+            hook.after_update(self, metrics)
+        return metrics, requested
+
+    def forward_backward(self, draws: Tensor | None = None) -> Tensor:
+        """Accumulate the gradient of the mean loss over the whole step. Returns each row's sum."""
+        # Seeding by the step makes dropout resume exactly, with no generator to save.
+        torch.manual_seed(int(self.random(self.ranks.rank).integers(2**63)))
+        targets = self.ranks.all_reduce(
+            self.device.put((self.batch.y != IGNORE_INDEX).sum().double())
+        )
+        weight = (self.ranks.world_size / targets.clamp(min=1)).float()  # the ranks take the mean
+        micro_batches, row_nats = self.plan.micro_batches(self.batch, self.settings.batch_size), []
+        for micro_batch in micro_batches:
+            inputs = map(self.device.put, self.objective.inputs(micro_batch))
+            own_draws = None if draws is None else self.device.put(draws[: len(micro_batch)])
+            with gradient_sync(self._wrapped, enabled=micro_batch is micro_batches[-1]):
+                with self.device.autocast():
+                    loss, token_losses = self._wrapped(*inputs, draws=own_draws)  # (), (B, T)
+                self._scaler.scale(loss * weight).backward()
+            row_nats.append(token_losses.sum(dim=1))
+            draws = None if draws is None else draws.roll(-len(micro_batch), dims=0)
+        for optimizer in self.optimizers:
+            self._scaler.unscale_(optimizer)
+        return torch.cat(row_nats)[: len(self.batch)]
+
+    def zero_grad(self) -> None:
         self._scaler.update()
         self.model.zero_grad()
 
-        sophia = self.optimizers[0]
-        if isinstance(sophia, SophiaG) and targets and self.step % settings.hessian_every == 0:
-            self._accumulate_gradients(rows, sample_labels=True)
-            sophia.update_hessian(targets)
-            self._scaler.update()
-            self.model.zero_grad()
-        return metrics | ({"grad_norm": size} if math.isfinite(size) else {}), requested
+    def stop(self) -> None:
+        """Save and return after this step. One rank's call is enough."""
+        self.is_asked_to_stop = True
 
-    def _accumulate_gradients(self, rows: Rows, sample_labels: bool = False) -> Tensor:
-        """Backpropagate the mean loss over all targets of the step. Returns each row's sum."""
-        # Seeding by the step makes dropout resume exactly, with no generator to save.
-        torch.manual_seed(int(self._random(self.ranks.rank).integers(2**63)))
-        targets = self.ranks.all_reduce(self.device.put((rows.y != IGNORE_INDEX).sum().double()))
-        weight = (self.ranks.size / targets.clamp(min=1)).float()  # DDP and FSDP take the mean
-        micro_batches = self.plan.micro_batches(rows, self.settings.batch_size)
-        draws = self._draws(micro_batches) if sample_labels else None
-        row_losses = []
-        for number, part in enumerate(micro_batches, 1):
-            inputs = map(self.device.put, self.objective.inputs(part))
-            with gradient_sync(self._forward, enabled=number == len(micro_batches)):
-                with self.device.autocast():
-                    total, losses = self._forward(*inputs, draws=next(draws) if draws else None)
-                self._scaler.scale(total * weight).backward()
-            row_losses.append(losses.sum(dim=1))
-        for optimizer in self.optimizers:
-            self._scaler.unscale_(optimizer)
-        return torch.cat(row_losses)[: len(rows)]
+    def random(self, *more: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, self.step, len(more), *more])
 
-    def _fetch(
-        self, batch: Batch, row_losses: Tensor, norm: Tensor, requests: Sequence[bool]
-    ) -> tuple[np.ndarray, float, list[bool]]:
-        """All that the host needs of all ranks, in one transfer.
-
-        That is each row's loss, targets and source; the gradient's norm; and the requests.
-        """
+    def _measure(
+        self, batch: Batch, row_nats: Tensor, norm: Tensor, requests: Sequence[bool]
+    ) -> tuple[Metrics, list[bool]]:
+        """All that the host needs of all ranks, in one all-reduce and one copy."""
         rows, own = self.settings.batch_size, self.ranks.share(self.settings.batch_size)
-        known = np.zeros((3, rows))
+        known = np.zeros((3, rows))  # each row's loss, targets and source
         known[1:, own] = (batch.y != IGNORE_INDEX).sum(dim=1).numpy(), batch.row_source
         shared = self.device.put(torch.from_numpy(np.append(known, requests)))
-        shared[own] = row_losses
+        shared[own] = row_nats
         values = self.device.fetch(torch.cat([self.ranks.all_reduce(shared), norm.double()[None]]))
-        table, requested = values[: 3 * rows].reshape(3, rows), values[3 * rows : -1] > 0
-        return table, float(values[-1]), requested.tolist()
+        nats, targets, source = values[: 3 * rows].reshape(3, rows)
+        self.row_losses = nats / targets.clip(min=1)
 
-    def _report_losses(self, nats: np.ndarray, targets: np.ndarray, source: np.ndarray) -> Metrics:
-        """The step's loss, from each row's. Tells the curriculum of those."""
-        metrics: Metrics = {"loss": nats.sum() / max(targets.sum(), 1)}
+        metrics: Metrics = {"step": self.step, "tokens": self.tokens}
+        metrics["loss"] = self.require_finite("loss", nats.sum() / max(targets.sum(), 1))
         if len(names := self.plan.corpus.names) > 1:
             metrics["source_loss"] = {
-                name: nats[source == number].sum() / count
+                name: float(nats[source == number].sum() / count)
                 for number, name in enumerate(names)
                 if (count := targets[source == number].sum())
             }
-        if curriculum := self.plan.curriculum:
-            metrics["phase"] = curriculum.phase_of(self.step - 1) + 1
-            # Saving a new selection at once lets the trace find every step's blocks.
-            self.needs_checkpoint = curriculum.record(self.step - 1, nats / targets.clip(min=1))
-        return metrics | {"targets": int(targets.sum())}
+        metrics["targets"] = int(targets.sum())
+        if math.isfinite(values[-1]) or not self._scaler.is_enabled():
+            metrics["grad_norm"] = self.require_finite("gradient", values[-1])
+        return metrics, (values[3 * rows : -1] > 0).tolist()
 
-    def _draws(self, micro_batches: list[Rows]) -> Iterator[Tensor]:
-        """Uniform numbers for each micro-batch. A row gets the same ones on any rank."""
-        shape = self.settings.batch_size, self.settings.seq_len
-        draws = torch.from_numpy(self._random().random(shape, np.float32))
-        row = self.ranks.share(len(draws)).start
-        for rows in micro_batches:
-            yield self.device.put(draws.roll(-row, dims=0)[: len(rows)])
-            row += len(rows)
-
-    def _random(self, *more: int) -> np.random.Generator:
-        return np.random.default_rng([self.settings.seed, self.step, len(more), *more])
-
-    def _require_finite(self, name: str, value: float) -> None:
+    def require_finite(self, name: str, value: float) -> float:
         if not math.isfinite(value):
             folder = self.plan.folder
             raise ShardmillError(
                 f"the {name} is {value} at step {self.step}, so training stopped. Any checkpoint "
                 f"in {folder} is from before that.\nTry a lower --lr, or see the batch with "
-                f"`python -m train.trace {folder} --step {self.step}`"
+                f"`shardmill trace {folder} --step {self.step}`"
             )
-
-    def optimizer_metrics(self) -> Metrics:
-        if not isinstance(sophia := self.optimizers[0], SophiaG):
-            return {}
-        unclipped = sophia.count_unclipped()
-        total = float(self.ranks.sum(unclipped)) if self._sharded else unclipped
-        return {"unclipped": total / sum(p.numel() for p in self.model.parameters())}
-
-    def validate(self, must_stop: Callable[[], bool]) -> Metrics | None:
-        """None if it was cut short."""
-        metrics = self._held_out.measure(self.objective, must_stop)
-        self._require_finite("validation loss", (metrics or {}).get("val_loss", 0))
-        return metrics
+        return float(value)
 
     def loader_state(self) -> Any:
-        """Shards have one place for all ranks. Streamed text has one for each."""
+        """Shards have one state for all ranks. Streamed text has one for each."""
         state = self.loader.state_dict()
         return self.ranks.gather(state) if self.settings.text else state
 
-    def save(self, saver: Saver, notes: dict[str, Any], wait: bool) -> None:
+    def save(self, writer: CheckpointWriter, notes: dict[str, Any], wait: bool) -> None:
         """Unless `wait`, take a copy and go on while it is written. `notes` join the state."""
+        plan = self.plan
         self._check_last_update()
-        saver.wait()
-        has_room = has_room_for_a_copy(self.settings, self.plan.costs, self.ranks)
+        writer.wait()
+        has_room = has_room_for_a_copy(self.settings, plan.costs, self.ranks)
         wait = wait or bool(self.ranks.sum(not has_room))  # all ranks wait, or none
+        weights, layout = model_state(self.model)
+        moments, layouts = optimizer_state(self.model, self.optimizers)
+        copy = not wait or (plan.module, plan.optimizer) != (None, None)  # theirs may share memory
         parts = {
-            "model": self.ranks.collect(dict(self.model.named_parameters()), copy=not wait),
-            "optimizer": self.ranks.collect(optimizer_state(self.model, self.optimizers), not wait),
+            "model": self.ranks.collect(weights, copy),
+            "optimizer": self.ranks.collect(moments, copy),
         }
-        if curriculum := self.plan.curriculum:
-            arrays = curriculum.state_dict()
+        if plan.curriculum:
+            arrays = plan.curriculum.state_dict()
             parts["curriculum"] = {name: torch.tensor(arrays[name]) for name in arrays}
+        optional = {
+            "init": plan.init_digest,
+            "module": None if plan.module is None else type(plan.module).__name__,
+            "model_state": layout,
+            "optimizer": self._recipe,
+            "optimizer_state": plan.optimizer and layouts,
+        }
         state = {
             "step": self.step,
             "tokens": self.tokens,
             **notes,
-            "model": asdict(self.plan.config),
-            "vocabulary": self.plan.corpus.vocabulary,
-            "reach": self.plan.reach,
+            "model": plan.config and asdict(plan.config),
+            "vocabulary": plan.corpus.vocabulary,
+            "reach": plan.max_seq_len,
             "settings": self.settings.given(),
             "loader": self.loader_state(),
             "loss_scaler": self._scaler.state_dict(),
+            **{name: value for name, value in optional.items() if value},
         }
-        if self.ranks.leads:
-            keep = self.settings.keep_checkpoints
-            saver.start(partial(save_checkpoint, self.plan.folder, state, parts, keep))
+        if self.is_main:
+            writer.start(
+                partial(save_checkpoint, plan.folder, state, parts, self.settings.keep_checkpoints)
+            )
         if wait:
-            saver.wait()
+            writer.wait()
         self.needs_checkpoint = False
 
     def _check_last_update(self) -> None:
@@ -227,45 +218,72 @@ class Trainer:
 
         On a few tokens and without the compiler, since a signal leaves little time.
         """
-        x = self._rows.x[: max(_PROBE_TOKENS // self.settings.seq_len, 1), :_PROBE_TOKENS]
-        with torch.compiler.set_stance("force_eager"), without_cudnn_attention(), torch.no_grad():
-            self.objective.eval()
-            with self.device.autocast():
-                total, _ = self.objective(self.device.put(x), self.device.put(x))
-            self.objective.train()
-        self._require_finite("loss", float(self.ranks.sum(total.item())))
+        x = self.batch.x[: max(_PROBE_TOKENS // self.settings.seq_len, 1)]
+        x = self.device.put(x[:, :_PROBE_TOKENS] if self.plan.config else x[:1])
+        with (
+            torch.compiler.set_stance("force_eager"),
+            without_cudnn_attention(),
+            torch.no_grad(),
+            evaluating(self.objective),
+            self.device.autocast(),
+        ):
+            loss, _ = self.objective(x, x)
+        self.require_finite("loss", float(self.ranks.sum(loss.item())))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
+        if (before := state.get("optimizer")) != self._recipe:
+            refuse(checkpoint, f"its optimizer was {before}, and is now {self._recipe}")
         self.step, self.tokens = state["step"], state["tokens"]
         self.loader.load_state_dict(state["loader"])
         if state["loss_scaler"]:
             self._scaler.load_state_dict(state["loss_scaler"])
         if curriculum := self.plan.curriculum:
             curriculum.load_state_dict(checkpoint.tensors("curriculum").arrays())
-        load_optimizer_state(self.model, self.optimizers, checkpoint.tensors("optimizer"))
+        checkpoint.restore_model(self.model)
+        checkpoint.restore_optimizers(self.model, self.optimizers)
 
 
-def build_objective(plan: Plan) -> Objective:
-    """Parameters are sliced before they are filled, so no rank ever holds the whole model."""
-    settings, ranks = plan.settings, plan.ranks
-    with torch.device("meta"):
-        model = GPT(plan.config)
-    model.checkpoint_activations = settings.activation_checkpointing
-    if ranks.device.precision == "bf16":
-        model.residual_dtype = torch.bfloat16
+def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn.Module]:
+    """The objective, and the module to call for it. `cleanup` leaves a user's model as it came."""
+    settings, ranks, model = plan.settings, plan.ranks, plan.module
+    with ExitStack() as building:
+        shard_rest = building.enter_context(sharding_blocks(ranks)) if plan.is_sharded else None
+        if model is None:
+            assert plan.config is not None
+            torch.manual_seed(settings.seed)
+            model = empty_gpt(plan.config) if plan.init else GPT(plan.config)
     objective = Objective(model, settings.document_mask)
+    if isinstance(model, GPT):
+        for name in ("checkpoint_activations", "residual_dtype"):
+            cleanup.callback(setattr, model, name, getattr(model, name))
+        model.checkpoint_activations |= settings.activation_checkpointing
+        model.residual_dtype = torch.bfloat16 if ranks.device.precision == "bf16" else None
     if settings.compile:
-        objective.compile_parts(ranks.device.is_cuda)
-    if ranks.is_distributed and settings.parallel == "fsdp":
-        shard_parameters(objective, ranks)
-    objective.to_empty(device=ranks.device.place)
-    torch.manual_seed(settings.seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if plan.origin:
-                values = plan.origin.weights[name]
-            else:
-                values = model.initialize(name, torch.empty(parameter.shape))
-            parameter.copy_(shard_like(parameter, values))
-    return objective
+        objective.compile_parts(ranks.device.is_cuda, cleanup)
+    if shard_rest:
+        shard_rest(objective)
+    objective.to(ranks.device.torch_device).train().zero_grad()
+    if plan.init and not plan.checkpoint:
+        fault = f"the weights of {settings.init} do not fit the model"
+        load_state(model, dict(plan.init.weights), fault, shard_like)
+    if plan.is_sharded or not ranks.is_distributed:
+        return objective, objective
+    # Looking for parameters without a gradient costs time, and our own GPT has none.
+    options = {"gradient_as_bucket_view": True, "find_unused_parameters": plan.config is None}
+    return objective, DistributedDataParallel(objective, **options)  # type: ignore[arg-type]
+
+
+def _describe(optimizers: list[torch.optim.Optimizer]) -> str:
+    """What a resumed run must find unchanged in a user's optimizers."""
+    groups = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            facts = [plural(len(group["params"]), "tensor"), f"lr={group['initial_lr']}"]
+            facts += [f"{name}={group[name]}" for name in ("eps", "weight_decay") if name in group]
+            # Schedules of the user's own may move the momentum, but not its default.
+            facts += [
+                f"{k}={v}" for k, v in optimizer.defaults.items() if k in ("betas", "momentum")
+            ]
+            groups.append(f"{type(optimizer).__name__}({', '.join(facts)})")
+    return " and ".join(groups)

@@ -1,4 +1,4 @@
-"""Small runs of `python -m train`, in this process or in others."""
+"""Small runs of `shardmill train`, in this process or in others."""
 
 import json
 import shutil
@@ -6,10 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardmill.cli.train import main
-from shardmill.training.run import open_trained
+from shardmill.cli.train import main as command
+from shardmill.errors import KEYWORDS
+from shardmill.training.run import Run
 
 SMALL = "--layers 2 --width 32 --heads 2 --seq-len 32 --batch-size 8 --log-every 1 --device cpu"
+
+
+def main(words):
+    """Errors are raised, with their flags."""
+    token = KEYWORDS.set({})
+    try:
+        command("shardmill train", words)
+    finally:
+        KEYWORDS.reset(token)
 
 
 def arguments(out, flags, size=SMALL):
@@ -18,7 +28,7 @@ def arguments(out, flags, size=SMALL):
 
 
 def train(out, flags, size=SMALL):
-    assert main(arguments(out, flags, size)) == 0
+    main(arguments(out, flags, size))
     return metrics(out)
 
 
@@ -49,7 +59,11 @@ def metrics(out):
 
 
 def column(entries, name="loss"):
-    return [entry[name] for entry in entries if name in entry]
+    """Of the entries that have it, which for a loss is all of them, and never none."""
+    sparse = name.startswith("val_") or name == "grad_norm"
+    values = [entry[name] for entry in entries if name in entry or not sparse]
+    assert values, f"no entry has {name}"
+    return values
 
 
 def rewind(out, step):
@@ -60,5 +74,5 @@ def rewind(out, step):
 
 
 def load_run(path):
-    trained = open_trained(str(path))
-    return trained.model, trained.tokenizer
+    run = Run(path)
+    return run.model, run.tokenizer if any(Path(path).glob("tokenizer")) else None

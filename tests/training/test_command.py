@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill.cli.train import main
 from shardmill.errors import ShardmillError
-from shardmill.training.run_folder import locked
-from tests.training.runs import column, metrics, train
+from shardmill.io.folder import folder_at
+from shardmill.io.lock import locked
+from tests.commands import attempt
+from tests.training.runs import column, main, metrics, train
 
 
 def test_help_does_not_import_torch():
@@ -28,7 +29,7 @@ def test_shards_are_the_only_flag_needed(tmp_path, code, monkeypatch, capsys, pl
     monkeypatch.chdir(tmp_path)
     shutil.copytree(code, "shards/code")
     for _ in range(2):
-        assert main(["--shards", "shards/", "--steps", "2"]) == 0
+        main(["--shards", "shards/", "--steps", "2"])
     [run] = Path("runs").iterdir()
     assert "vocabulary 257" in (errors := capsys.readouterr().err)
     assert "which is at step 2" in errors
@@ -91,7 +92,10 @@ def test_folder_of_other_work_is_not_overwritten(tmp_path, code):
 
 
 def test_two_trainers_cannot_share_a_folder(tmp_path, code):
-    with locked(tmp_path), pytest.raises(ShardmillError, match="another process is training"):
+    with (
+        locked(folder_at(tmp_path), "", name=".lock"),
+        pytest.raises(ShardmillError, match="another process is training"),
+    ):
         train(tmp_path, f"--shards {code} --steps 1")
 
 
@@ -113,7 +117,7 @@ def test_two_trainers_cannot_share_a_folder(tmp_path, code):
         ("--shards {code} --optimizer adamw --sophia-rho 0.1", "needs --optimizer sophia"),
         ("--shards {code} --lfr-phases 1:1", "needs --curriculum lfr"),
         ("--shards {code} --config {here}/typo.toml", "did you mean batch_size"),
-        ("--shards {code} --config {here}/value.toml", "lr: 'fast' is not a number"),
+        ("--shards {code} --config {here}/value.toml", "value.toml: --lr: 'fast' is not a number"),
     ],
 )
 def test_mistake_is_named_before_anything_is_written(tmp_path, code, flags, message):
@@ -125,7 +129,6 @@ def test_mistake_is_named_before_anything_is_written(tmp_path, code, flags, mess
 
 
 @pytest.mark.parametrize("flags", ["--lr 0", "--lr nan", "--steps 0", "--dropout 1", "--seed -1"])
-def test_bad_number_takes_one_line(flags, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(flags.split())
-    assert capsys.readouterr().err.count("\n") == 1
+def test_bad_number_takes_one_line(flags):
+    ended = attempt("train", *flags.split())
+    assert (ended.status, ended.err.count("\n")) == (2, 1) and flags.split()[0] in ended.err

@@ -1,4 +1,4 @@
-"""What a card does differently. Each test also runs on the CPU, as far as that goes.
+"""What a GPU does differently. Each test also runs on the CPU, as far as that goes.
 
 `make gpu-check` runs this file with the Python at hand, so it uses no conftest and no tokenizer.
 """
@@ -11,13 +11,13 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats.llmc import write_shard
 from tests.training.runs import column, rewind, train, train_on_ranks
 
-CARDS = torch.cuda.device_count()
-ON_A_CARD = [pytest.mark.cuda, pytest.mark.skipif(not CARDS, reason="needs a CUDA card")]
+GPUS = torch.cuda.device_count()
+ON_A_GPU = [pytest.mark.cuda, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
 SIZE = "--layers 2 --width 64 --heads 2 --seq-len 128 --batch-size 5 --steps 8 --log-every 1"
 EXACT = "--device cpu --precision fp32"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_A_CARD)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_A_GPU)])
 def device(request):
     torch.compiler.reset()  # each test's model would count against one limit on recompiling
     return request.param
@@ -45,7 +45,7 @@ def assert_learns_alike(found, expected, tolerance):
 )
 def test_half_precision_follows_fp32(tmp_path, data, device, precision, flags):
     if device == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported(False):
-        pytest.skip("this card has no bf16")
+        pytest.skip("this GPU has no bf16")
     expected = train(tmp_path / "fp32", f"{data} {flags} {EXACT}", SIZE)
     half = f"--device {device} --precision {precision} --no-compile"
     found = train(tmp_path / "half", f"{data} {flags} {half}", SIZE)
@@ -62,7 +62,7 @@ def test_half_precision_follows_fp32(tmp_path, data, device, precision, flags):
     ],
 )
 def test_compiled_follows_eager(tmp_path, data, device, flags, monkeypatch):
-    """On a card the second goes through FlexAttention, against the CPU's dense mask."""
+    """On a GPU the second goes through FlexAttention, against the CPU's dense mask."""
     if device == "cpu":  # trace the whole graph and its backward, but spare the C++ compiler
         compile = torch.compile
         monkeypatch.setattr(
@@ -86,15 +86,15 @@ def test_checkpoint_moves_between_the_device_and_the_cpu(tmp_path, data, device)
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(CARDS < 2, reason="needs two CUDA cards")
+@pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_two_cards_follow_one_process(tmp_path, data, parallel):
+def test_two_gpus_follow_one_process(tmp_path, data, parallel):
     expected = train(tmp_path / "alone", f"{data} {EXACT}", SIZE)
     found = train_on_ranks(tmp_path / "two", f"{data} --device cuda --parallel {parallel}", 2, SIZE)
     assert_learns_alike(found, expected, 0.05)
 
 
-@pytest.mark.skipif(CARDS, reason="needs a machine with no card")
-def test_asking_for_a_missing_card_names_the_way_out(tmp_path, data):
+@pytest.mark.skipif(GPUS, reason="needs a machine with no GPU")
+def test_asking_for_a_missing_gpu_names_the_way_out(tmp_path, data):
     with pytest.raises(ShardmillError, match="use --device cpu"):
         train(tmp_path, f"{data} --device cuda", SIZE)

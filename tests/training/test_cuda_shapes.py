@@ -31,7 +31,7 @@ def compiled(function, device):
 def test_compiled_loss_over_several_chunks_equals_fp64(device, softcap):
     torch.manual_seed(0)
     vocab_size, width = (50257, 768) if device == "cuda" else (1003, 48)
-    config = replace(PRESETS["gpt2"], layers=0, vocab_size=vocab_size, width=width, softcap=softcap)
+    config = replace(PRESETS["gpt2"], layers=1, vocab_size=vocab_size, width=width, softcap=softcap)
     model = GPT(config).to(device)
     torch.nn.init.normal_(model.head_weight, std=3 / width**0.5)
     tokens = int(2.5 * tokens_per_chunk(torch.device(device), vocab_size, width))
@@ -80,7 +80,7 @@ def test_one_rank_under_torchrun_follows_one_process(tmp_path, data, device, par
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_host_waits_for_the_gpu_once_a_step(tmp_path, data, monkeypatch):
     train_step, waits = Trainer.train_step, []
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.cli.trace import replay
 from shardmill.errors import ShardmillError
 from shardmill.training.curriculum import DEFAULT_PHASES, LearnFocusReview
+from shardmill.training.trace import replay
 from tests.datasets import make_dataset
 from tests.training.runs import column, rewind, train
 

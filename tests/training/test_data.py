@@ -22,13 +22,13 @@ from tests.training.runs import column, load_run, rewind, train
 
 def traced(run, step, capsys):
     capsys.readouterr()
-    trace.main([str(run), "--step", str(step), "--json"])
+    trace.main("shardmill trace", [str(run), "--step", str(step), "--json"])
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 @torch.no_grad()
 def token_losses(model, x, y):
-    return F.cross_entropy(model.logits(model(x)).transpose(1, 2), y, reduction="none")
+    return F.cross_entropy(model(x).transpose(1, 2), y, reduction="none")
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +154,7 @@ def test_fine_tuning_on_chat_learns_the_assistants_turns_only(tmp_path, trained)
 def test_other_vocabularies_are_refused_with_a_pointer_to_retokenize(tmp_path, code, trained):
     other = make_dataset(tmp_path / "other", [[1] * 999], tokenizer=byte_tokenizer(300))
     for flags in (f"--shards {other} --init {trained}", f"--shards {other} {code} --dry-run"):
-        with pytest.raises(ShardmillError, match="python -m retokenize"):
+        with pytest.raises(ShardmillError, match="shardmill retokenize"):
             train(tmp_path / "run", flags)
     assert not (tmp_path / "run").exists()
 
@@ -216,10 +216,10 @@ def test_trace_names_each_document_and_its_origin(trained, code, capsys):
     for piece in pieces:
         assert piece["text"].removeprefix("<|endoftext|>") in data.text(piece["document"])
         assert (piece["source"], piece["origin"]) == ("code", data.origin(piece["document"]))
-    trace.main([str(trained), "--step", "17"])
+    trace.main("shardmill trace", [str(trained), "--step", "17"])
     assert f"--- row 0: code, document {pieces[0]['document']} " in capsys.readouterr().out
     with pytest.raises(ShardmillError, match="has 30 steps"):
-        trace.main([str(trained), "--step", "31"])
+        trace.main("shardmill trace", [str(trained), "--step", "31"])
 
 
 def test_a_mix_keeps_the_template_of_its_chat_data(tmp_path, code):

@@ -1,4 +1,4 @@
-"""The choices made for a card, and where tensors are put, with no card at hand."""
+"""The choices made for a GPU, and where tensors are put, with no GPU at hand."""
 
 from types import SimpleNamespace
 
@@ -11,15 +11,15 @@ from shardmill.model.config import GPTConfig
 from shardmill.model.device import pick_device
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import Objective
-from shardmill.training.muon import Muon
-from shardmill.training.optimizers import SophiaG
+from shardmill.training.optim.muon import Muon
+from shardmill.training.optim.sophia import SophiaG
+from tests.model.test_gpt import OPTIONS, SMALL
 from tests.training.runs import train
-from tests.training.test_model import OPTIONS, SMALL
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """Call with a card's facts to have torch report one."""
+def gpu(monkeypatch):
+    """Call with a GPU's facts to have torch report one."""
 
     def insert(name="NVIDIA H100 80GB HBM3", capability=(9, 0), memory=80e9):
         for function, answer in {
@@ -43,8 +43,8 @@ def card(monkeypatch):
         (("Tesla P100", (6, 0), 16e9), "fp16, about"),
     ],
 )
-def test_plan_suits_the_card(tmp_path, code, card, capsys, facts, chosen):
-    card(*facts)
+def test_plan_suits_the_gpu(tmp_path, code, gpu, capsys, facts, chosen):
+    gpu(*facts)
     flags = f"--shards {code} --model gpt2 --vocab-size 50257 --tokens 10B --dry-run"
     train(tmp_path, flags, size="")
     plan = capsys.readouterr().out
@@ -53,8 +53,8 @@ def test_plan_suits_the_card(tmp_path, code, card, capsys, facts, chosen):
     assert float(available) / 3 < float(needed) < float(available)
 
 
-def test_rank_with_no_card_of_its_own_is_told_so(card, monkeypatch):
-    card()
+def test_rank_with_no_gpu_of_its_own_is_told_so(gpu, monkeypatch):
+    gpu()
     monkeypatch.setenv("LOCAL_RANK", "1")
     with pytest.raises(ShardmillError, match="--nproc-per-node 1"):
         pick_device()
@@ -64,7 +64,7 @@ def test_running_out_of_memory_names_the_way_out(tmp_path, code, monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(GPT, "forward", refuse)
+    monkeypatch.setattr(GPT, "hidden_states", refuse)
     with pytest.raises(ShardmillError, match="lower --micro-batch-size from 8"):
         train(tmp_path, f"--shards {code} --steps 1")
 
@@ -73,7 +73,7 @@ def test_running_out_of_memory_names_the_way_out(tmp_path, code, monkeypatch):
 def test_no_tensor_is_left_on_the_cpu(option, monkeypatch):
     """Fake tensors compute nothing, but refuse an operation that mixes devices.
 
-    A CPU build of torch aborts on the gradient of a fake CUDA tensor, so meta stands for the card.
+    A CPU build of torch aborts on the gradient of a fake CUDA tensor, so meta stands for the gpu.
     """
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # meta has no autocast
     with FakeTensorMode(), torch.device("meta"):
@@ -93,9 +93,9 @@ def test_no_tensor_is_left_on_the_cpu(option, monkeypatch):
     assert {each.device, *(p.grad.device for p in model.parameters())} == {tokens.device}
 
 
-def test_fast_products_keep_all_of_fp32s_digits():
+def test_fast_matmuls_keep_all_of_fp32s_digits():
     left, right = torch.randn(2, 300, 300, generator=torch.Generator().manual_seed(0))
-    with pick_device("cpu").fast_products():
+    with pick_device("cpu").fast_matmuls():
         found = left @ right
     assert (found - left.double() @ right.double()).abs().max() < 2e-4  # bf16 would be at 0.1
     assert torch.get_float32_matmul_precision() == "highest"

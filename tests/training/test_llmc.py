@@ -66,7 +66,7 @@ def test_logits_and_all_gradients(shards):
     model, _ = load_pretrained(GPT2)
     (Objective(model)(batch.x, batch.y)[0] / 256).backward()
     with torch.no_grad():
-        logits = model.logits(model(batch.x))
+        logits = model(batch.x)
     gradients = in_transformers_layout(model)
 
     assert logits[0, 0, :3].tolist() == pytest.approx([-43.43175, -39.83647, -43.06604], abs=1e-3)

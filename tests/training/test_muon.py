@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardmill.model.config import PRESETS
 from shardmill.model.device import pick_device
 from shardmill.model.gpt import GPT
-from shardmill.training import muon
-from shardmill.training.distributed import join_ranks, shard_like, whole
-from shardmill.training.muon import Muon
+from shardmill.training.distributed import full_tensor, join_ranks, shard_like
+from shardmill.training.optim import muon
+from shardmill.training.optim.muon import Muon
 from tests.training.runs import launcher
 
 # Counts and heights that two ranks do not divide, and a matrix of which one rank has no row.
@@ -56,7 +56,7 @@ def check_against_the_loop(ranks=None, place=lambda tensor: tensor):
             optimizer.step()
     for parameter, values in zip(parameters, drawn, strict=True):
         expected = one_by_one(values[0].double(), values[1:].double()).float()
-        torch.testing.assert_close(whole(parameter.detach()), expected, atol=2e-5, rtol=0)
+        torch.testing.assert_close(full_tensor(parameter.detach()), expected, atol=2e-5, rtol=0)
     return operations.matrices // 5
 
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import shardmill
-from shardmill.training.muon import Muon
-from shardmill.training.optimizers import SophiaG
+from shardmill.training.optim.muon import Muon
+from shardmill.training.optim.sophia import SophiaG
 from tests.training.runs import column, load_run, train
 
 
@@ -79,7 +79,7 @@ def test_sophias_hessian_comes_from_labels_sampled_from_the_model(tmp_path, code
     train(tmp_path, f"--shards {code} --steps 100 {flags}")
     model, _ = load_run(tmp_path)
     with shardmill.Loader(code, seq_len=32) as loader, torch.no_grad():
-        p = model.logits(model(next(loader).x)).softmax(dim=2).flatten(0, 1)
+        p = model(next(loader).x).softmax(dim=2).flatten(0, 1)
         fisher = (p @ model.head_weight**2 - (p @ model.head_weight) ** 2).mean()
     saved = load_file(tmp_path / "checkpoints/step-000100/optimizer.safetensors")
     estimate = saved["norm.bias:hessian"].mean().item() / (1 - 0.99**100)
@@ -96,7 +96,7 @@ def test_adamw_run_equals_a_plain_loop_with_the_rule_written_out(tmp_path, code)
     moments = dict.fromkeys(model.parameters(), (0, 0))
     loader = shardmill.Loader(code, seq_len=32, batch_size=8)
     for step, (entry, batch) in enumerate(zip(entries, loader, strict=False), 1):
-        loss = F.cross_entropy(model.logits(model(batch.x)).flatten(0, 1), batch.y.flatten())
+        loss = F.cross_entropy(model(batch.x).flatten(0, 1), batch.y.flatten())
         gradients = torch.autograd.grad(loss, list(moments))
         norm = torch.cat([g.flatten() for g in gradients]).norm().item()
         assert entry["loss"] == pytest.approx(loss.item(), rel=2e-4)

@@ -8,10 +8,11 @@ import time
 import numpy as np
 import pytest
 
-from shardmill.cli.trace import replay
 from shardmill.training.checkpoint import open_checkpoint
+from shardmill.training.trace import replay
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.training.runs import column, metrics, rewind, start, train, train_on_ranks
+from tests.training.test_resume import without_clock
 
 pytestmark = pytest.mark.slow
 
@@ -27,10 +28,11 @@ def chat(tmp_path_factory):
 
 
 def assert_same(found, expected):
-    for name in ("loss", "grad_norm", "val_loss", "val_bpb", "targets", "unclipped"):
-        np.testing.assert_allclose(column(found, name), column(expected, name), 1e-3, err_msg=name)
-    for ours, theirs in zip(*(column(e, "source_loss") for e in (found, expected)), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3)
+    assert len(found) == len(expected) and {"loss", "grad_norm", "val_bpb"} < expected[-1].keys()
+    for ours, theirs in zip(*map(without_clock, (found, expected)), strict=True):
+        assert ours.keys() == theirs.keys()
+        for name in theirs:
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3), name
 
 
 @pytest.mark.parametrize(

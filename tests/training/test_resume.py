@@ -104,7 +104,7 @@ def test_divergence_stops_the_run_and_leaves_a_good_checkpoint(tmp_path, code):
     with pytest.raises(ShardmillError, match=r"is (nan|inf) at step"):
         train(tmp_path, f"--shards {code} {flags}")
     model, _ = load_run(tmp_path)
-    assert model.logits(model(torch.arange(32)[None])).isfinite().all()
+    assert model(torch.arange(32)[None]).isfinite().all()
     json.dumps(metrics(tmp_path), allow_nan=False)
 
 
@@ -153,7 +153,7 @@ def test_run_of_the_first_release_still_opens_and_resumes(tmp_path):
     expected = json.loads((FIXTURE / "expected.json").read_text())
     model, tokenizer = load_run(FIXTURE / "run")
     tokens = torch.tensor([tokenizer.encode(expected["prompt"]).tolist()])
-    logits = model.logits(model(tokens))[0, -1, 48:56]
+    logits = model(tokens)[0, -1, 48:56]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
 
     run = shutil.copytree(FIXTURE / "run", tmp_path / "run")

@@ -11,12 +11,11 @@ import time
 import pytest
 import torch.distributed as dist
 
-from shardmill.cli.train import main
 from shardmill.errors import ShardmillError
-from shardmill.training import held_out, trainer
+from shardmill.training import trainer, validation
 from shardmill.training.checkpoint import save_checkpoint
 from shardmill.training.trainer import Trainer
-from tests.training.runs import arguments, column, launcher, metrics, train
+from tests.training.runs import arguments, launcher, main, metrics, train
 from tests.training.test_resume import without_clock
 
 
@@ -94,7 +93,7 @@ def test_a_signal_cuts_validation_short_and_the_next_start_makes_up_for_it(
     tmp_path, code, monkeypatch, steps
 ):
     flags = f"--shards {code} --steps {steps} --val-every 2 --micro-batch-size 4"
-    unbroken, validate, passes = train(tmp_path / "unbroken", flags), held_out.validate, []
+    unbroken, validate, passes = train(tmp_path / "unbroken", flags), validation.held_out_loss, []
 
     def signalling(batches):
         for batch in batches:
@@ -103,10 +102,13 @@ def test_a_signal_cuts_validation_short_and_the_next_start_makes_up_for_it(
             yield batch
 
     with monkeypatch.context() as patch:
-        patch.setattr(held_out, "validate", lambda o, b, *more: validate(o, signalling(b), *more))
-        assert main(arguments(tmp_path / "run", flags)) == 128 + signal.SIGTERM
+        patch.setattr(
+            validation, "held_out_loss", lambda o, b, *more: validate(o, signalling(b), *more)
+        )
+        with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+            main(arguments(tmp_path / "run", flags))
     assert (len(passes), saved_steps(tmp_path / "run")) == (1, [2])
-    assert not column(metrics(tmp_path / "run"), "val_loss")
+    assert not any("val_loss" in entry for entry in metrics(tmp_path / "run"))
     assert without_clock(train(tmp_path / "run", flags)) == without_clock(unbroken)
 
 
@@ -142,4 +144,4 @@ if __name__ == "__main__":
         return train_step(self, *more)
 
     trainer.save_checkpoint, Trainer.train_step = very_slow, impatient
-    sys.exit(main())
+    main(sys.argv[1:])

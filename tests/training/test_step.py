@@ -10,13 +10,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardmill.cli.train import main
 from shardmill.model.generation import Decoder
 from shardmill.model.gpt import Block
 from shardmill.training.trainer import Trainer
 from tests.commands import ROOT, run, write_jsonl
 from tests.references import prose
-from tests.training.runs import SMALL, arguments, column, load_run, metrics, train
+from tests.training.runs import SMALL, arguments, column, load_run, main, metrics, train
 
 NOT_ON_A_GPU_IMAGE = ["orjson", "fastokens", "zstandard", "datasets", "llama_models", "ray", "s3fs"]
 
@@ -45,7 +44,8 @@ def test_nothing_compiles_after_the_first_step(tmp_path, code, traced, monkeypat
     flags += " --val-tokens 350 --model tiny --optimizer sophia --hessian-every 3"
     expected, before = train(tmp_path / "eager", flags), traced()
     monkeypatch.setattr(Trainer, "train_step", counted)
-    assert main(arguments(tmp_path / "run", f"{flags} --compile")) == 128 + signal.SIGTERM
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+        main(arguments(tmp_path / "run", f"{flags} --compile"))
     assert before < graphs[0] == traced()
     for name in ("loss", "targets"):
         found = column(metrics(tmp_path / "run"), name)
@@ -100,7 +100,9 @@ def test_the_residual_stream_is_in_bf16_where_the_matmuls_are(
 def test_decoding_leaves_cudnn_attention_out(tmp_path, code):
     train(tmp_path, f"--shards {code} --steps 1")
     (model, _), seen = load_run(tmp_path), []
-    model.register_forward_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    model.norm.register_forward_hook(
+        lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
     Decoder(model, [[1, 2]], 8).logits()
     assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
 

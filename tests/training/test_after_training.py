@@ -6,10 +6,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from shardmill.cli import evaluate, export, generate
-from shardmill.cli.train import main as train
 from shardmill.tokenizer.chat import ChatEncoder
 from tests.datasets import byte_tokenizer, make_dataset
-from tests.inference.models import from_transformers
+from tests.models import from_transformers
+from tests.training.runs import main as train
 
 pytestmark = pytest.mark.slow
 
@@ -35,24 +35,26 @@ def folder(tmp_path_factory):
 
 def test_it_replies_and_stops_at_the_end_of_its_turn(folder, capsys):
     prompts = [f"--prompt={ask}" for ask in REPLIES]
-    generate.main([f"{folder}/run", "--chat", *prompts, "--temperature=0"])
+    generate.main("shardmill generate", [f"{folder}/run", "--chat", *prompts, "--temperature=0"])
     assert capsys.readouterr().out == "pöng.\n---\ntock 🙂\n"
 
 
 def test_it_scores_well_on_what_it_learned(folder, capsys):
-    evaluate.main([f"{folder}/run", f"--shards={folder}/shards", "--json"])
+    evaluate.main("shardmill evaluate", [f"{folder}/run", f"--shards={folder}/shards", "--json"])
     assert json.loads(capsys.readouterr().out)["loss"] < 0.05
 
 
 def test_tuning_on_shorter_rows_does_not_shorten_its_reach(folder, capsys):
     shorter = [f"--init={folder}/run", f"--out={folder}/shorter", "--steps=1", "--seq-len=64"]
     train([f"--shards={folder}/shards", *shorter, "--batch-size=2"])
-    generate.main([f"{folder}/shorter", "--prompt", "a" * 100, "--max-tokens=1"])
+    generate.main(
+        "shardmill generate", [f"{folder}/shorter", "--prompt", "a" * 100, "--max-tokens=1"]
+    )
     assert "the model reads 96 tokens" in capsys.readouterr().err
 
 
 def test_its_export_replies_in_transformers_and_trains_on(folder):
-    export.main([f"{folder}/run", f"{folder}/out", "--chat"])
+    export.main("shardmill export", [f"{folder}/run", f"{folder}/out", "--chat"])
     tokenizer = AutoTokenizer.from_pretrained(folder / "out")
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": "ping"}], add_generation_prompt=True, return_tensors="pt"

@@ -6,14 +6,31 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardmill.model.device import orthogonalization_dtype
-from shardmill.training.distributed import Ranks, local_part
+from shardmill.model.gpt import GPT
+from shardmill.training.config import Settings
+from shardmill.training.distributed import Ranks, local_tensor
+from shardmill.training.optim.adamw import adamw
 
 _BATCH_ELEMENTS = 1 << 25  # for each rank. It bounds the temporaries, and holds GPT-2's 12 layers
+
+
+def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
+    """Muon for the hidden matrices, and AdamW for the embeddings, the head and all else."""
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    if isinstance(model, GPT) and isinstance(model.head, nn.Linear | None):
+        tables.add(model.head_weight)
+    else:  # a head is known only by its size
+        tables.update(p for p in model.parameters() if vocab_size in p.shape)
+    hidden = [p for p in model.parameters() if p.ndim == 2 and p.requires_grad and p not in tables]
+    rest = adamw([p for p in model.parameters() if p.ndim != 2 or p in tables], settings)
+    return (
+        [Muon(hidden, settings.lr, settings.weight_decay, ranks=ranks), rest] if hidden else [rest]
+    )
 
 
 class Muon(Optimizer):
@@ -37,14 +54,14 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for batch in self._batches(group["params"]):
+            for batch in self._batches([p for p in group["params"] if p.grad is not None]):
                 self._update(batch, group)
 
     def _batches(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for parameter in parameters:
             by_shape.setdefault(parameter.shape, []).append(parameter)
-        world_size = self._ranks.size if self._ranks else 1
+        world_size = self._ranks.world_size if self._ranks else 1
         for shape, equal in by_shape.items():
             size = max(_BATCH_ELEMENTS // shape.numel(), 1) * world_size
             yield from (equal[first : first + size] for first in range(0, len(equal), size))
@@ -53,9 +70,9 @@ class Muon(Optimizer):
         for parameter in batch:
             if not self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-        weights = [local_part(parameter) for parameter in batch]
-        gradients = [local_part(parameter.grad) for parameter in batch]
-        momenta = [local_part(self.state[parameter]["momentum"]) for parameter in batch]
+        weights = [local_tensor(parameter) for parameter in batch]
+        gradients = [local_tensor(parameter.grad) for parameter in batch]
+        momenta = [local_tensor(self.state[parameter]["momentum"]) for parameter in batch]
 
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
         updates = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"]))
@@ -87,7 +104,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 def _orthogonalize_copies(matrices: Tensor, ranks: Ranks) -> Tensor:
     """DDP: every rank has all the matrices, and works on its share of them."""
-    share = math.ceil(len(matrices) / ranks.size)
+    share = math.ceil(len(matrices) / ranks.world_size)
     own = matrices[ranks.rank * share :][:share]
     own = F.pad(own, (0, 0, 0, 0, 0, share - len(own)))
     return ranks.all_gather(orthogonalize(own))[: len(matrices)]
@@ -96,9 +113,13 @@ def _orthogonalize_copies(matrices: Tensor, ranks: Ranks) -> Tensor:
 def _orthogonalize_slices(slices: Tensor, rows: int, ranks: Ranks) -> Tensor:
     """FSDP: every rank has some rows of each matrix, and trades them for a few whole matrices."""
     count, own_rows, _ = slices.shape
-    share, height = math.ceil(count / ranks.size), math.ceil(rows / ranks.size)
-    padded = F.pad(slices, (0, 0, 0, height - own_rows, 0, share * ranks.size - count))
-    received = ranks.all_to_all(padded.unflatten(0, (ranks.size, share)))  # (ranks, share, h, c)
+    share, height = math.ceil(count / ranks.world_size), math.ceil(rows / ranks.world_size)
+    padded = F.pad(slices, (0, 0, 0, height - own_rows, 0, share * ranks.world_size - count))
+    received = ranks.all_to_all(
+        padded.unflatten(0, (ranks.world_size, share))
+    )  # (ranks, share, h, c)
     done = orthogonalize(received.transpose(0, 1).flatten(1, 2)[:, :rows])  # (share, rows, c)
-    done = F.pad(done, (0, 0, 0, height * ranks.size - rows)).unflatten(1, (ranks.size, height))
+    done = F.pad(done, (0, 0, 0, height * ranks.world_size - rows)).unflatten(
+        1, (ranks.world_size, height)
+    )
     return ranks.all_to_all(done.transpose(0, 1)).flatten(0, 1)[:count, :own_rows]

@@ -12,8 +12,9 @@ from transformers import AutoTokenizer
 from shardmill.cli import generate
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
+from tests.commands import attempt
 from tests.datasets import byte_tokenizer
-from tests.inference.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
+from tests.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def run(tmp_path_factory):
 
 def samples(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        generate.main([*map(str, arguments), "--json"])
+        generate.main("shardmill generate", [*map(str, arguments), "--json"])
     return [json.loads(line) for line in out.getvalue().splitlines()]
 
 
@@ -76,7 +77,10 @@ def test_text_is_streamed_in_whole_characters_up_to_the_delimiter(tmp_path):
 
     shown, model = [], reciting([0, *"é🙂!".encode(), 256, *b"more"])
     with contextlib.redirect_stdout(Terminal()):
-        generate.main([make_run(tmp_path, model, byte_tokenizer()), "--prompt=>", "--samples=2"])
+        generate.main(
+            "shardmill generate",
+            [make_run(tmp_path, model, byte_tokenizer()), "--prompt=>", "--samples=2"],
+        )
     assert list(dict.fromkeys(shown))[:5] == [">", ">é", ">é🙂", ">é🙂!", ">é🙂!\n"]
     assert shown[-1] == ">é🙂!\n---\n>é🙂!\n"
 
@@ -122,7 +126,7 @@ def test_a_lack_of_memory_names_the_flag_to_lower(run, monkeypatch):
     def forward(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("shardmill.model.gpt.GPT.forward", forward)
+    monkeypatch.setattr("shardmill.model.gpt.GPT.hidden_states", forward)
     with pytest.raises(ShardmillError, match="lower --batch-size"):
         samples(run)
 
@@ -132,10 +136,9 @@ def test_a_lack_of_memory_names_the_flag_to_lower(run, monkeypatch):
     ["--temperature=-1", "--temperature=nan", "--top-p=0", "--top-k=0", "--min-p=2", "--seed=-1",
      "--stop=", "--system=x", "--chat"],
 )  # fmt: skip
-def test_a_bad_flag_is_named(capsys, flag):
-    with pytest.raises(SystemExit, match="2"):
-        generate.main(["anything", flag])
-    assert flag.partition("=")[0] in capsys.readouterr().err
+def test_a_bad_flag_is_named(flag):
+    ended = attempt("generate", "anything", flag)
+    assert ended.status == 2 and flag.partition("=")[0] in ended.err
 
 
 @pytest.mark.parametrize("command", ["generate", "evaluate", "export"])

@@ -11,9 +11,10 @@ from transformers import AutoTokenizer
 
 from shardmill.cli import evaluate
 from shardmill.errors import ShardmillError
+from shardmill.evals.tasks import HellaSwag
 from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer
-from tests.inference.models import GPT2, from_transformers, logits_of, make_run, small_model
+from tests.models import GPT2, from_transformers, logits_of, make_run, small_model
 
 LAMBADA = [  # the context, and the ending
     ("He was born in the United States of", " America"),
@@ -54,15 +55,18 @@ def jsonl(path, rows):
 def scores(capsys, tmp_path, model, *flags):
     lambada = jsonl(tmp_path / "l.jsonl", [{"text": "".join(pair)} for pair in LAMBADA])
     hellaswag = jsonl(tmp_path / "h.jsonl", [row for row, _, _ in HELLASWAG])
-    evaluate.main([model, "--lambada", lambada, "--hellaswag", hellaswag, "--json", *flags])
+    evaluate.main(
+        "shardmill evaluate",
+        [model, "--lambada", lambada, "--hellaswag", hellaswag, "--json", *flags],
+    )
     return json.loads(capsys.readouterr().out)
 
 
-def expected_scores(model, encode, reach):
+def expected_scores(model, encode, max_seq_len):
     def likelihood(context, ending):
         tokens = encode(context + ending)
-        targets = torch.tensor(tokens[len(encode(context)) :][-reach:])
-        logits = logits_of(model, tokens[-reach - 1 : -1])[-len(targets) :]
+        targets = torch.tensor(tokens[len(encode(context)) :][-max_seq_len:])
+        logits = logits_of(model, tokens[-max_seq_len - 1 : -1])[-len(targets) :]
         total = logits.log_softmax(1)[range(len(targets)), targets].sum().item()
         return total, logits.argmax(1).equal(targets)
 
@@ -88,24 +92,26 @@ def test_gpt2_scores_as_it_does_directly_in_transformers(tmp_path, capsys):
     assert expected["hellaswag"]["accuracy"] != expected["hellaswag"]["accuracy_norm"]
 
 
-@pytest.mark.parametrize(("reach", "batch"), [(128, "2048"), (128, "1"), (16, "40"), (4, "40")])
+@pytest.mark.parametrize(
+    ("max_seq_len", "batch"), [(128, "2048"), (128, "1"), (16, "40"), (4, "40")]
+)
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_long_examples_are_cut_and_a_bos_is_added_only_if_the_tokenizer_does(
-    tmp_path, capsys, reach, batch, adds_bos
+    tmp_path, capsys, max_seq_len, batch, adds_bos
 ):
     spec = Tokenizer.from_buffer(byte_tokenizer().files()["tokenizer.json"])
     if adds_bos:
         bos = ("<|endoftext|>", 256)
         spec.post_processor = processors.TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
     spec.save(str(tmp_path / "tok.json"))
-    model = small_model(context=reach)
+    model = small_model(context=max_seq_len)
     run = make_run(tmp_path / "run", model, load_tokenizer(tmp_path / "tok.json"))
-    expected = expected_scores(model, lambda text: spec.encode(text).ids, reach)
+    expected = expected_scores(model, lambda text: spec.encode(text).ids, max_seq_len)
     assert scores(capsys, tmp_path, run, "--batch-tokens", batch) == expected
 
 
 def test_markup_is_taken_out_of_hellaswag(tmp_path):
-    task = evaluate.HellaSwag(tmp_path / jsonl(tmp_path / "h.jsonl", [r for r, _, _ in HELLASWAG]))
+    task = HellaSwag(tmp_path / jsonl(tmp_path / "h.jsonl", [r for r, _, _ in HELLASWAG]))
     assert task.pairs() == [(text, f" {c}") for _, text, choices in HELLASWAG for c in choices]
 
 
@@ -113,7 +119,9 @@ def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path,
     model = small_model()
     run = make_run(tmp_path / "run", model, byte_tokenizer())
     (tmp_path / "l.jsonl").write_text('\n{"text": "a"}\nnot read\n')
-    evaluate.main([run, "--lambada", str(tmp_path / "l.jsonl"), "--limit", "1"])
+    evaluate.main(
+        "shardmill evaluate", [run, "--lambada", str(tmp_path / "l.jsonl"), "--limit", "1"]
+    )
     total = logits_of(model, [256, 32]).log_softmax(1)[[0, 1], [32, 97]].sum()
     line = capsys.readouterr().out
     assert line.startswith("lambada    accuracy 0.00%, perplexity") and "(1 example)" in line
@@ -134,11 +142,14 @@ def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path,
 def test_a_wrong_file_is_named_before_the_model_is_loaded(tmp_path, flag, content, message):
     (tmp_path / "task.jsonl").write_bytes(content)
     with pytest.raises(ShardmillError, match=rf"task\.jsonl.*{message}"):
-        evaluate.main(["./no-such-model", flag, str(tmp_path / "task.jsonl")])
+        evaluate.main("shardmill evaluate", ["./no-such-model", flag, str(tmp_path / "task.jsonl")])
 
 
 def test_texts_that_are_cut_are_counted(tmp_path, capsys):
     run = make_run(tmp_path / "run", small_model(context=8), byte_tokenizer())
     texts = ["short one", "longer one", "a b"]  # the last token need not fit, so 9 do
-    evaluate.main([run, "--lambada", jsonl(tmp_path / "l.jsonl", [{"text": t} for t in texts])])
+    evaluate.main(
+        "shardmill evaluate",
+        [run, "--lambada", jsonl(tmp_path / "l.jsonl", [{"text": t} for t in texts])],
+    )
     assert "LAMBADA: 1 of 3 texts cut from the left" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from shardmill.errors import ShardmillError
 from shardmill.model.pretrained import load_pretrained
 from shardmill.tokenizer import load_tokenizer
-from tests.inference.models import (
+from tests.models import (
     GPT2,
     SMOLLM2,
     from_transformers,
@@ -101,7 +101,7 @@ def test_a_loaded_model_can_be_trained_and_saved(tmp_path):
     save_with_transformers(tmp_path, "gpt2")
     before = (tmp_path / "model.safetensors").read_bytes()
     model, _ = load_pretrained(tmp_path)
-    model.logits(model(torch.tensor([TOKENS]))).sum().backward()
+    model(torch.tensor([TOKENS])).sum().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     save_file(model.state_dict(), tmp_path / "again")  # refuses views and shared storage
     assert all(parameter.grad is not None for parameter in model.parameters())

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.inference.models import from_transformers, logits_of, save_with_transformers
+from tests.models import from_transformers, logits_of, save_with_transformers
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ from shardmill.model.pretrained import load_pretrained
 for name in sys.argv[1:]:
     try:
         model, _ = load_pretrained(name)
-        print(json.dumps(model.logits(model(torch.tensor([[1, 2, 3]])))[0, -1].tolist()))
+        print(json.dumps(model(torch.tensor([[1, 2, 3]]))[0, -1].tolist()))
     except ShardmillError as error:
         print(json.dumps(str(error)))
 """

@@ -2,9 +2,11 @@
 
 from dataclasses import asdict, replace
 
+import pytest
 import torch
 import transformers
 
+from shardmill.errors import KEYWORDS
 from shardmill.model.config import PRESETS
 from shardmill.model.gpt import GPT
 from shardmill.training.checkpoint import save_checkpoint
@@ -22,6 +24,14 @@ DECODER = {
     "max_position_embeddings": 64,
 }
 SMALL_GPT2 = {"vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
+
+
+@pytest.fixture(autouse=True)
+def as_a_command():
+    """These tests call the commands' `main`, and expect messages with flags."""
+    token = KEYWORDS.set({})
+    yield
+    KEYWORDS.reset(token)
 
 
 def small_model(preset="tiny", **changes):
@@ -54,7 +64,7 @@ def make_run(folder, model, tokenizer, **settings):
 def logits_of(model, tokens):
     """Of one row, read in one pass, by our model or by transformers'."""
     tokens = torch.tensor([list(map(int, tokens))])
-    return (model.logits(model(tokens)) if isinstance(model, GPT) else model(tokens).logits)[0]
+    return getattr(output := model(tokens), "logits", output)[0]
 
 
 def from_transformers(name):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 
 from shardmill.model.config import PRESETS, GPTConfig
-from shardmill.model.device import document_mask
+from shardmill.model.device import document_mask, pick_device
 from shardmill.model.fused_loss import (
     head_loss,
     sample_targets,
@@ -15,7 +15,8 @@ from shardmill.model.fused_loss import (
 )
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import Objective
-from shardmill.training.costs import Costs
+from shardmill.model.weights import empty_gpt
+from shardmill.training.costs import costs_of_config
 
 SMALL = {"vocab_size": 67, "context": 32, "layers": 2, "width": 32, "heads": 4}
 OPTIONS = {
@@ -49,13 +50,15 @@ def scrambled(option):
 
 
 def count_parameters(config):
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in GPT(config).parameters())
+    return sum(parameter.numel() for parameter in empty_gpt(config, "meta").parameters())
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_preset_builds_and_is_counted_without_memory(name):
-    assert count_parameters(PRESETS[name]) == Costs(PRESETS[name]).parameters
+    assert (
+        count_parameters(PRESETS[name])
+        == costs_of_config(PRESETS[name], 1, pick_device("cpu")).parameters
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,11 +102,15 @@ def test_option_learns_and_moves_every_parameter(option):
 @pytest.mark.parametrize("masked", [False, True])
 def test_no_position_sees_a_later_token(option, masked):
     model, tokens = scrambled(option), torch.randint(66, (2, 12))
-    mask = document_mask(torch.arange(12).expand(2, 12), flex=False) if masked else None
+    positions = torch.arange(12).expand(2, 12) if masked else None
     for place in (1, 6, 11):
         changed = tokens.clone()
         changed[:, place] = 66
-        same = (model(tokens, mask=mask) == model(changed, mask=mask)).all(dim=2).all(dim=0)
+        same = (
+            (model(tokens, None, positions) == model(changed, None, positions))
+            .all(dim=2)
+            .all(dim=0)
+        )
         assert same.tolist() == [True] * place + [False] * (12 - place)
 
 
@@ -112,8 +119,8 @@ def test_packed_document_has_the_logits_of_the_document_alone(option):
     model, lengths = scrambled(option), [5, 1, 17, 9]
     tokens = torch.randint(67, (1, 32))
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    packed = model.logits(model(tokens, positions, document_mask(positions, flex=False)))
-    alone = [model.logits(model(document)) for document in tokens.split(lengths, dim=1)]
+    packed = model(tokens, position_ids=positions)
+    alone = [model(document) for document in tokens.split(lengths, dim=1)]
     torch.testing.assert_close(packed, torch.cat(alone, dim=1), atol=1e-4, rtol=0)
 
 
@@ -123,8 +130,22 @@ def test_packed_document_has_the_logits_of_the_document_alone(option):
 def test_flex_attention_agrees_with_the_dense_mask():
     model, tokens = scrambled("grouped-query"), torch.randint(67, (2, 32))
     positions = torch.stack([torch.arange(32) % 7, torch.arange(32) % 20])
-    flex, dense = (model(tokens, positions, document_mask(positions, on)) for on in (True, False))
+    flex, dense = (
+        model.hidden_states(tokens, positions, document_mask(positions, on)) for on in (True, False)
+    )
     torch.testing.assert_close(flex, dense, atol=1e-4, rtol=0)
+
+
+@every_option
+def test_the_fused_path_gives_the_loss_and_gradients_of_the_plain_one(option):
+    model, (x, y) = scrambled(option), torch.randint(67, (2, 3, 32))
+    y[:, ::5] = -100
+    plain, fused = model(x, targets=y), Objective(model)(x, y)[0] / (y >= 0).sum()
+    assert "HeadLoss" in str(fused.grad_fn.next_functions)
+    found, expected = (
+        [loss, *torch.autograd.grad(loss, model.parameters())] for loss in (fused, plain)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def test_activation_checkpointing_keeps_less_and_changes_no_gradient():

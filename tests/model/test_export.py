@@ -13,7 +13,7 @@ from shardmill.model.pretrained import load_pretrained
 from shardmill.tokenizer import load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 from tests.datasets import byte_tokenizer
-from tests.inference.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
+from tests.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
 
 TOKENS = range(3, 250, 9)
 CLASSES = {
@@ -35,7 +35,7 @@ VARIANTS = [
 
 def exported(tmp_path, model, *flags, tokenizer=None):
     run = make_run(tmp_path / "run", model, tokenizer or byte_tokenizer())
-    export.main([run, str(tmp_path / "out"), *flags])
+    export.main("shardmill export", [run, str(tmp_path / "out"), *flags])
     return tmp_path / "out"
 
 
@@ -91,7 +91,7 @@ def test_transformers_tokenizes_as_we_do_whatever_the_class(tmp_path, preset, na
 def test_transformers_generates_what_we_do(tmp_path, capsys, preset):
     folder = exported(tmp_path, small_model(preset))
     flags = ["--prompt", "Hello", "--temperature", "0", "--max-tokens", "20", "--json"]
-    generate.main([str(tmp_path / "run"), *flags])
+    generate.main("shardmill generate", [str(tmp_path / "run"), *flags])
     ours = json.loads(capsys.readouterr().out)["tokens"]
     model, tokenizer = from_transformers(folder), AutoTokenizer.from_pretrained(folder)
     inputs = tokenizer(tokenizer.bos_token + "Hello", return_tensors="pt")
@@ -116,7 +116,7 @@ def test_the_chat_template_gives_the_tokens_of_the_shards(tmp_path, name, flags,
 
 def test_exporting_an_export_changes_nothing(tmp_path):
     first = exported(tmp_path, small_model("speedrun"), "--chat")
-    export.main([str(first), str(tmp_path / "second")])
+    export.main("shardmill export", [str(first), str(tmp_path / "second")])
     for file in first.iterdir():
         assert file.read_bytes() == (tmp_path / "second" / file.name).read_bytes(), file.name
 
@@ -125,18 +125,18 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):
     folder = exported(tmp_path, small_model())
     (folder / "README.md").write_text("mine")
     full = (folder / "model.safetensors").stat().st_size
-    export.main([str(tmp_path / "run"), str(folder), "--dtype", "bf16"])
+    export.main("shardmill export", [str(tmp_path / "run"), str(folder), "--dtype", "bf16"])
     assert (folder / "model.safetensors").stat().st_size < 0.55 * full
     assert (folder / "README.md").read_text() == "mine"
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
 
     (folder / "config.json").write_text("{}")
     with pytest.raises(ShardmillError, match=r"config\.json that is no export's"):
-        export.main([str(tmp_path / "run"), str(folder)])
+        export.main("shardmill export", [str(tmp_path / "run"), str(folder)])
     with pytest.raises(ShardmillError, match="is a run"):
-        export.main([str(tmp_path / "run"), str(tmp_path / "run")])
+        export.main("shardmill export", [str(tmp_path / "run"), str(tmp_path / "run")])
     with pytest.raises(ShardmillError, match="is a file"):
-        export.main([str(tmp_path / "run"), str(folder / "README.md")])
+        export.main("shardmill export", [str(tmp_path / "run"), str(folder / "README.md")])
 
 
 def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
@@ -146,7 +146,7 @@ def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
         with pytest.raises(ShardmillError, match="make room"):
-            export.main([str(tmp_path / "run"), str(folder)])
+            export.main("shardmill export", [str(tmp_path / "run"), str(folder)])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before

@@ -7,41 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.evals.loss import Score, validate
+from shardmill.evals.loss import Score, held_out_loss
 from shardmill.io.console import say
-from shardmill.model.objective import Objective, Rows
-from shardmill.training.plan import Plan
+from shardmill.model.objective import ModelBatch, Objective
+from shardmill.training.plan import TrainPlan
 
 
-class HeldOut:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+class Validation:
+    def __init__(self, plan: TrainPlan, objective: Objective) -> None:
+        self._plan, self._objective = plan, objective
         self._rows = plan.corpus.validation_rows(plan.settings)
         for rows in self._rows.values():
-            rows.check_vocabulary(plan.config.vocab_size)
+            rows.check_vocabulary(plan.costs.vocab_size)
         for number, name in enumerate(plan.corpus.names):
-            if plan.corpus.shares[number] and number not in self._rows and plan.ranks.leads:
+            if plan.corpus.shares[number] and number not in self._rows and plan.ranks.is_main:
                 say(f"{name} is too small to have held-out rows: raise --val-fraction for some")
-        self._byte_lengths = None
-        if tokenizer := plan.corpus.tokenizer:
-            spare_ids = plan.config.vocab_size - tokenizer.vocab_size
-            self._byte_lengths = np.pad(tokenizer.byte_lengths, (0, spare_ids))
 
-    def warm_up(self, objective: Objective) -> None:
+    def warm_up(self) -> None:
         """Compile now what validation needs, which a signal could not wait for later."""
         for rows in list(self._rows.values())[:1]:
-            validate(objective, self._batches(rows)[:1], self._plan.ranks.device)
+            held_out_loss(self._objective, self._batches(rows)[:1], self._plan.ranks.device)
 
-    def measure(self, objective: Objective, must_stop: Callable[[], bool]) -> dict[str, Any] | None:
+    def measure(self, must_stop: Callable[[], bool]) -> dict[str, Any] | None:
         """Each source's loss, and their mean by weight. Empty if no row has a target.
 
         None if `must_stop`, which all ranks ask together before each pass, cut it short.
         """
-        corpus, scores = self._plan.corpus, {}
+        corpus, ranks, scores = self._plan.corpus, self._plan.ranks, {}
         for number, rows in self._rows.items():
             batches = takewhile(lambda _: not must_stop(), self._batches(rows))
-            score = validate(objective, batches, self._plan.ranks.device, self._byte_lengths)
-            scores[number] = Score(*self._plan.ranks.sum(np.array(astuple(score))).tolist())
+            text = corpus.tokenizer, corpus.delimiter(number)
+            score = held_out_loss(self._objective, batches, ranks.device, *text)
+            scores[number] = Score(*ranks.sum(np.array(astuple(score))).tolist())
         if must_stop():
             return None
         scores = {number: score for number, score in scores.items() if score.tokens}
@@ -56,5 +53,5 @@ class HeldOut:
             metrics["source_val_loss"] = {corpus.names[n]: s.loss for n, s in scores.items()}
         return metrics
 
-    def _batches(self, rows: Rows) -> list[Rows]:
+    def _batches(self, rows: ModelBatch) -> list[ModelBatch]:
         return self._plan.micro_batches(rows[self._plan.ranks.share(len(rows))], len(rows))

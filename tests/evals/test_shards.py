@@ -12,7 +12,7 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats.llmc import write_shard
 from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer, make_dataset
-from tests.inference.models import logits_of, make_run, small_model
+from tests.models import logits_of, make_run, small_model
 
 TEXTS = ["First, a short one.", "Naïve 東京 🙂 " * 5, "x", "And the last of them all. " * 3]
 DOCUMENTS = [list(text.encode()) for text in TEXTS]
@@ -22,7 +22,9 @@ STREAM = [token for document in DOCUMENTS for token in (256, *document)]
 @pytest.fixture
 def scores(capsys):
     def run(model, shards, *flags):
-        evaluate.main([model, "--shards", str(shards), "--json", *map(str, flags)])
+        evaluate.main(
+            "shardmill evaluate", [model, "--shards", str(shards), "--json", *map(str, flags)]
+        )
         return json.loads(capsys.readouterr().out)
 
     return run
@@ -136,14 +138,16 @@ def test_a_run_with_no_tokenizer_has_a_loss_but_no_bits_per_byte(tmp_path, score
 
 def test_another_vocabulary_is_refused_with_the_way_to_convert(tmp_path, run, scores):
     shards = make_dataset(tmp_path / "data", DOCUMENTS, tokenizer=byte_tokenizer(300))
-    with pytest.raises(ShardmillError, match=f"python -m retokenize {shards} DST {run}`"):
+    with pytest.raises(ShardmillError, match=f"shardmill retokenize {shards} DST {run}`"):
         scores(run, shards)
     with pytest.raises(ShardmillError, match=f"DST {run}`"):  # a checkpoint holds no tokenizer
         scores(f"{run}/checkpoints/step-000001", shards)
 
 
 def test_the_plain_report_gives_the_figures_and_warns_of_train(tmp_path, run, capsys):
-    evaluate.main([run, "--shards", str(make_dataset(tmp_path / "data", DOCUMENTS))])
+    evaluate.main(
+        "shardmill evaluate", [run, "--shards", str(make_dataset(tmp_path / "data", DOCUMENTS))]
+    )
     printed = capsys.readouterr()
     assert f"loss {losses_of(STREAM).mean():.4f}" in printed.out and "bits per byte" in printed.out
     assert "has no val split" in printed.err

@@ -8,7 +8,7 @@ from transformers import generation
 from shardmill.model.generation import Completion, Decoder, Sampling, window_start
 from shardmill.model.gpt import GPT
 from tests.datasets import byte_tokenizer
-from tests.inference.models import logits_of, small_model
+from tests.models import logits_of, small_model
 
 
 @pytest.mark.parametrize("preset", ["tiny", "llama-135m", "speedrun"])
@@ -16,7 +16,7 @@ from tests.inference.models import logits_of, small_model
 def test_cached_logits_equal_uncached_also_past_the_context(preset, lengths):
     model = small_model(preset, context=16)
     texts = [torch.randint(257, (length,)).tolist() for length in lengths]
-    decoder = Decoder(model, texts, reach=16)
+    decoder = Decoder(model, texts, max_seq_len=16)
     for step in range(40):
         alone = [logits_of(model, text[window_start(len(text), 16) :])[-1] for text in texts]
         torch.testing.assert_close(decoder.logits(), torch.stack(alone), atol=1e-4, rtol=1e-4)
@@ -31,12 +31,12 @@ def test_cached_logits_equal_uncached_also_past_the_context(preset, lengths):
 
 @pytest.mark.parametrize("preset", ["tiny", "speedrun"])
 def test_no_tensor_is_left_on_the_cpu(preset):
-    """Fake tensors refuse to mix devices, as real ones do. Meta stands in for the card."""
+    """Fake tensors refuse to mix devices, as real ones do. Meta stands in for the GPU."""
     config = small_model(preset).config
     with FakeTensorMode(allow_non_fake_inputs=True):
         with torch.device("meta"):
             model, draws = GPT(config), torch.zeros(2, dtype=torch.float64)
-        decoder = Decoder(model, [[1], [2, 3, 4]], reach=4)
+        decoder = Decoder(model, [[1], [2, 3, 4]], max_seq_len=4)
         for _ in range(3):
             assert Sampling(0.8, 5, 0.9, 0.1).choose(decoder.logits(), draws).is_meta
             decoder.append([5, 6])
@@ -44,8 +44,8 @@ def test_no_tensor_is_left_on_the_cpu(preset):
 
 def test_most_steps_read_one_token_also_past_the_context():
     model, read = small_model(context=32), []
-    model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1]))
-    decoder = Decoder(model, [[1, 2, 3]], reach=32)
+    model.embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1]))
+    decoder = Decoder(model, [[1, 2, 3]], max_seq_len=32)
     for _ in range(50):
         decoder.logits()
         decoder.append([7])
@@ -53,9 +53,9 @@ def test_most_steps_read_one_token_also_past_the_context():
 
 
 @given(st.integers(1, 300), st.integers(1, 100))
-def test_the_window_holds_all_that_fits_or_three_quarters_of_the_reach(length, reach):
-    seen = length - window_start(length, reach)
-    assert seen == length if length <= reach else 0.75 * reach < seen <= reach
+def test_the_window_holds_all_that_fits_or_three_quarters_of_the_reach(length, max_seq_len):
+    seen = length - window_start(length, max_seq_len)
+    assert seen == length if length <= max_seq_len else 0.75 * max_seq_len < seen <= max_seq_len
 
 
 @given(

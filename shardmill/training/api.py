@@ -1,0 +1,101 @@
+"""`shardmill.train`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from shardmill.errors import SettingError, as_choice, as_number, flag, names_keywords, reworded
+from shardmill.io.console import say
+from shardmill.model.device import pick_device
+from shardmill.shards import Dataset, open_dataset
+from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings, over_file
+from shardmill.training.distributed import join_ranks
+from shardmill.training.loop import Callback, fit
+from shardmill.training.optim import OwnOptimizer
+from shardmill.training.plan import describe, make_plan
+from shardmill.training.run import Run
+
+
+@names_keywords({flag(name): name for name in SETTINGS})
+def train(
+    shards: Any = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    model: str | nn.Module | None = None,
+    optimizer: str | OwnOptimizer | None = None,
+    callbacks: Sequence[Callback] = (),
+    config: str | os.PathLike[str] | None = None,
+    dry_run: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a model, or carry on with the run in `out`. Under torchrun, every rank calls this.
+
+    Args:
+        shards: A path or a `Dataset`, a list of them, or a dict from each to its weight.
+        out: The run's folder. By default one under runs/, named after the data and settings.
+        model: A preset's name, or a module whose `forward(ids)` gives logits, (B, T, V), or
+            something with `.logits`. A module is moved to the device and trained in place, in fp32.
+        optimizer: "muon", "adamw" or "sophia"; or a function from the model to a torch optimizer
+            or a list of them. The schedule scales the rate of each of its groups.
+        callbacks: Each is called after every step, on every rank, with the trainer and the step's
+            metrics. The trainer has `model`, `optimizers`, `step`, `is_main` and `stop()`.
+        config: A TOML file of settings, which keywords override.
+        dry_run: Print the plan, and stop.
+        **settings: Any other flag of `shardmill train --help`, such as `steps=1000`.
+
+    >>> run = shardmill.train("shards/web", out="runs/doc", steps=2, seq_len=32, batch_size=2)
+    >>> [entry["step"] for entry in run.metrics]
+    [1, 2]
+    """
+    as_choice("dry_run", dry_run, (True, False))
+    module = model if isinstance(model, nn.Module) else None
+    own_optimizer = None if isinstance(optimizer, str) else optimizer
+    if module is None and not isinstance(model, str | None):
+        raise SettingError(f"--model takes a preset's name or an nn.Module, not {model!r}")
+    if out is None and (module is not None or own_optimizer is not None):
+        raise SettingError("your own model or optimizer needs --out: no name would tell it apart")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise SettingError("callbacks is a list of functions, each of (trainer, metrics)")
+    settings |= {
+        "model": model if module is None else FROM_PYTHON,
+        "optimizer": optimizer if own_optimizer is None else FROM_PYTHON,
+        "shards": _specs("shards", shards, settings),
+        "text": _specs("text", settings.get("text"), settings),
+    }
+    given = Settings.of(settings) if config is None else over_file(config, Settings.of(settings))
+
+    with join_ranks(pick_device(given.device or "auto", given.precision or "auto")) as ranks:
+        plan = make_plan(given, None if out is None else Path(out), ranks, module, own_optimizer)
+        if ranks.is_main:
+            (print if dry_run else say)(reworded(describe(plan)))
+        run = Run(plan.folder)
+        if not dry_run:
+            run.note_training(module, fit(plan, callbacks))
+    return run
+
+
+def _specs(keyword: str, sources: Any, settings: dict[str, Any]) -> Any:
+    """Sources in the form of the flag: PATH[:WEIGHT]."""
+    if isinstance(sources, Mapping):
+        return [
+            f"{_specs(keyword, source, settings)}:{as_number(keyword, weight, zero=True)!r}"
+            for source, weight in sources.items()
+        ]
+    if isinstance(sources, list | tuple):
+        return [_specs(keyword, source, settings) for source in sources]
+    if not isinstance(sources, Dataset):
+        return sources
+    hints: dict[str, Any] = {name: settings.get(name) for name in ("tokenizer", "delimiter")}
+    again = open_dataset(sources.path, dtype=settings.get("shard_dtype"), **hints)
+    if any(
+        getattr(again, name) != getattr(sources, name)
+        for name in ("fingerprint", "vocabulary", "delimiter")
+    ):
+        raise SettingError(
+            f"a run opens {sources.path} anew, as its train split, and this Dataset was opened "
+            "otherwise: give the same --tokenizer, --delimiter and --shard-dtype here"
+        )
+    return sources.path

@@ -1,0 +1,96 @@
+"""SophiaG, and the extra pass that estimates its Hessian."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardmill.training.config import Settings
+from shardmill.training.distributed import Ranks, full_tensor, local_tensor
+from shardmill.training.optim.adamw import decay_groups
+
+
+def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
+    groups = decay_groups(model.parameters(), settings)
+    return [
+        SophiaG(groups, settings.lr, settings.betas, settings.sophia_rho, settings.weight_decay)
+    ]
+
+
+class SophiaG(Optimizer):
+    """Momentum over an estimate of the Hessian's diagonal, clipped to 1 in each coordinate.
+
+    The stored Hessian includes the factor n, the tokens of each estimate, since n may vary.
+    """
+
+    def __init__(
+        self, params: Any, lr: float, betas: tuple[float, ...], rho: float, weight_decay: float
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "rho": rho, "weight_decay": weight_decay}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group, parameter, gradient, state in self._each_parameter():
+            state["momentum"].lerp_(gradient, 1 - group["betas"][0])
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            parameter.sub_(self._ratio(group, state).clamp_(-1, 1), alpha=group["lr"])
+
+    @torch.no_grad()
+    def update_hessian(self, tokens: int) -> None:
+        """Call with the gradients of the mean loss on `tokens` labels sampled from the model.
+
+        If they overflowed, nothing changes. The device decides that, so the host need not wait.
+        """
+        entries = list(self._each_parameter())
+        is_finite = full_tensor(
+            torch.nn.utils.get_total_norm([entry[2] for entry in entries])
+        ).isfinite()
+        for group, _, gradient, state in entries:
+            beta = group["betas"][1]
+            old, gradient = local_tensor(state["hessian"]), local_tensor(gradient)
+            new = (old * beta).addcmul_(gradient, gradient, value=(1 - beta) * tokens)
+            old.copy_(new.where(is_finite, old))
+
+    def after_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        """Now and then, go through the step's batch again with labels sampled from the model."""
+        settings = trainer.settings
+        if metrics["targets"] and trainer.step % settings.hessian_every == 0:
+            # For the global batch, so that a row gets the same draws on any rank.
+            draws = trainer.random().random((settings.batch_size, settings.seq_len), np.float32)
+            first = trainer.ranks.share(len(draws)).start
+            trainer.forward_backward(torch.from_numpy(draws).roll(-first, dims=0))
+            self.update_hessian(metrics["targets"])
+            trainer.zero_grad()
+
+    def logged_metrics(self, trainer: Any) -> dict[str, Any]:
+        unclipped = self.count_unclipped()
+        total = float(trainer.ranks.sum(unclipped)) if trainer.plan.is_sharded else unclipped
+        return {"unclipped": total / sum(p.numel() for g in self.param_groups for p in g["params"])}
+
+    def count_unclipped(self) -> int:
+        """How many of this rank's coordinates take a step below the limit."""
+        counts = (
+            (local_tensor(self._ratio(group, state)).abs() < 1).sum()
+            for group in self.param_groups
+            for state in map(self.state.get, group["params"])
+            if state
+        )
+        return int(sum(counts))
+
+    @staticmethod
+    def _ratio(group: dict[str, Any], state: dict[str, Tensor]) -> Tensor:
+        return state["momentum"] / (group["rho"] * state["hessian"] + 1e-15)
+
+    def _each_parameter(self) -> Iterator[tuple[dict[str, Any], Tensor, Tensor, dict[str, Tensor]]]:
+        """(group, parameter, gradient, state), where the state's buffers start at zero."""
+        for group in self.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                state = self.state[parameter]
+                if not state:
+                    state["momentum"] = torch.zeros_like(parameter)
+                    state["hessian"] = torch.zeros_like(parameter)
+                yield group, parameter, parameter.grad, state

@@ -1,0 +1,1 @@
+from tests.models import as_a_command  # noqa: F401

@@ -1,0 +1,43 @@
+"""The scripts of examples/, each run as a user's own train.py, and the docstrings' examples."""
+
+import doctest
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import shardmill
+import shardmill.stream
+from tests.commands import ROOT
+from tests.test_docs import playground  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+PRINTS = {
+    "text_to_model.py": "\nThe return value",
+    "custom_model.py": "the resumed run has the losses of the unbroken one",
+    "filter_dataset.py": "",
+}
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_the_script_runs(script, tmp_path):
+    shutil.copy(script, tmp_path / "train.py")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "train.py"]
+    ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert PRINTS[script.name] in ended.stdout
+
+
+def test_each_public_call_has_an_example_that_runs(playground, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(shutil.copytree(playground, tmp_path / "docstrings"))
+    names = {"shardmill": shardmill, "torch": torch}
+    for name in {*shardmill.__all__, "stream"} - {"ShardmillError", "__version__"}:
+        found = doctest.DocTestFinder().find(getattr(shardmill, name), name, extraglobs=names)
+        results = [doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test) for test in found]
+        assert sum(each.attempted for each in results), f"{name} has no example"
+        assert not sum(each.failed for each in results), name
