@@ -44,7 +44,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
         sys.stdout.reconfigure(errors="replace")  # not every terminal has every character
     run = Run(given.pop("model"))
     run.watch = printer = _Printer(given.pop("json", False), "chat" not in given)
-    run.generate(**given | {"stop": [unescape(stop) for stop in given.get("stop", ())]})
+    given["stop"] = [unescape(stop) for stop in given.get("stop", ())]
+    run.generate(**given)
 
     tokens = sum(len(sample.tokens) for sample in printer.done)
     rate = tokens / (time.perf_counter() - printer.started)

@@ -32,12 +32,14 @@ def atomic_file(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def atomic_folder(path: Path, draft: Path | None = None, last: str | None = None) -> Iterator[Path]:
+def atomic_folder(
+    path: Path, draft: Path | None = None, last: str | None = None, keep: bool = False
+) -> Iterator[Path]:
     """Give a folder to fill with files, which replaces `path` once they are all on disk.
 
     A writer that holds a lock names its `draft`, so that what a kill left there is cleared.
     With `last`, the files join those already in `path`. That one is removed first and comes last,
-    so a folder that has it is complete.
+    so a folder that has it is complete. With `keep`, a folder that is there by then stays.
     """
     draft = draft or path.with_name(f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}")
     shutil.rmtree(draft, ignore_errors=True)
@@ -55,8 +57,13 @@ def atomic_folder(path: Path, draft: Path | None = None, last: str | None = None
                 file.replace(path / file.name)
         else:
             sync_folder(draft)
-            shutil.rmtree(path, ignore_errors=True)
-            draft.rename(path)
+            if not keep:
+                shutil.rmtree(path, ignore_errors=True)
+            try:
+                draft.rename(path)
+            except OSError:
+                if not (keep and path.is_dir()):  # or another process was faster
+                    raise
         sync_folder(path if last else path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
