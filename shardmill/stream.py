@@ -27,11 +27,16 @@ from shardmill.loader.base import check_int
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
 from shardmill.loader.mixing import Mixer, normalise
 from shardmill.loader.packing import Packer, TokenSlice, check_packing
-from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_records, without_secrets
-from shardmill.readers.conversations import canonical_conversation
-from shardmill.readers.rows import Skip, Unclean, repair
-from shardmill.tokenizer import TokenBatch, Tokenizer, load_tokenizer
-from shardmill.tokenizer.load import TokenizerLike
+from shardmill.readers import (
+    ReadOptions,
+    canonical_conversation,
+    find_inputs,
+    plan_ranges,
+    read_records,
+    without_secrets,
+)
+from shardmill.readers.rows import Skip, repair
+from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike, load_tokenizer
 
 __all__ = [
     "Encoded",
@@ -125,8 +130,8 @@ def read(
     def batches() -> Iterator[list[dict[str, Any]]]:
         for _ in passes:
             records = None
-            for piece in plan_pieces(files, options):
-                for records in read_records(piece, options):
+            for part in plan_ranges(files, options):
+                for records in read_records(part, options):
                     yield records
             if records is None:
                 raise ShardmillError(f"{without_secrets(os.fspath(source))} has no rows to read")
@@ -329,7 +334,7 @@ def _as_text(number: int, item: Any) -> tuple[int, str, bool]:
     text = canonical_conversation(list(item))
     if isinstance(text, Skip):
         raise _unusable(number, text.problem or "it is empty")
-    return number, repair(text.value if isinstance(text, Unclean) else text), True
+    return number, repair(text), True
 
 
 def _as_documents(batch: TokenBatch, numbers: Iterable[int]) -> list[Encoded]:

@@ -18,8 +18,6 @@ from shardmill.shards import Dataset, open_dataset
 DatasetLike = str | os.PathLike[str] | Dataset
 
 _READ_AHEAD_ROWS = 128  # past the batch being read, in whole batches: a disk's queue
-# What shards do not say of themselves is given when they are opened, and not to the loader.
-_OPEN_KEYWORDS = {f"--{k}": f"shardmill.open's {k}" for k in ("tokenizer", "dtype", "delimiter")}
 
 
 class Loader(BaseLoader):
@@ -59,7 +57,7 @@ class Loader(BaseLoader):
 
     _KIND = "Loader"
 
-    @names_keywords(_OPEN_KEYWORDS)
+    @names_keywords({"--tokenizer": "shardmill.open's tokenizer="})
     def __init__(
         self,
         sources: DatasetLike | Mapping[Any, float],

@@ -25,19 +25,19 @@ from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource
 from shardmill.loader.order import Permutation
 from shardmill.loader.packing import Packer, TokenSlice, split_by_document
 from shardmill.readers import (
+    COMPRESSED_SUFFIXES,
     FileRange,
     InputFile,
     ReadOptions,
-    plan_pieces,
+    are_validation,
+    plan_ranges,
     read_documents,
 )
-from shardmill.readers.compression import SUFFIXES as COMPRESSED
-from shardmill.readers.held_out import are_validation
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 # Every saved state depends on these numbers. Changing one needs a new state version.
 _PARTITION_BYTES = 8 << 20
-_REMOTE_PIECE_BYTES = 1 << 20  # a server sends all that is asked for, even if we stop reading
+_REMOTE_RANGE_BYTES = 1 << 20  # a server sends all that is asked for, even if we stop reading
 _OPEN_PARTITIONS = 4
 _MIN_PARTITIONS_PER_RANK = 4
 _BUFFER_CHARACTERS = 2 << 20
@@ -134,7 +134,7 @@ class TextSource(RowSource):
         if self.world_size == 1 or self._first_partitions[-1] < wanted:
             return False
         # Only a look inside tells whether a large file can be read from its middle.
-        usable = (min(_num_partitions(file), len(self._pieces(file))) for file in self.files)
+        usable = (min(_num_partitions(file), len(self._ranges(file))) for file in self.files)
         return any(total >= wanted for total in itertools.accumulate(usable))
 
     def _rows(
@@ -214,18 +214,18 @@ class TextSource(RowSource):
         """The documents of a partition, from number `first` on."""
         number = int(self._first_partitions.searchsorted(partition, "right")) - 1
         file, index = self.files[number], partition - int(self._first_partitions[number])
-        pieces, partitions = self._pieces(file), _num_partitions(file)
-        start, stop = (edge * len(pieces) // partitions for edge in (index, index + 1))
-        for piece in pieces[start:stop]:
-            for batch in read_documents(piece, self.options):
+        ranges, partitions = self._ranges(file), _num_partitions(file)
+        start, stop = (edge * len(ranges) // partitions for edge in (index, index + 1))
+        for part in ranges[start:stop]:
+            for batch in read_documents(part, self.options):
                 if first == 0:
                     skipped.update(batch.skipped)
                 yield from batch.texts[first:]
                 first = max(first - len(batch.texts), 0)
 
-    def _pieces(self, file: InputFile) -> list[FileRange]:
-        piece_bytes = _REMOTE_PIECE_BYTES if file.is_remote else _PARTITION_BYTES
-        return list(plan_pieces([file], self.options, piece_bytes))
+    def _ranges(self, file: InputFile) -> list[FileRange]:
+        range_bytes = _REMOTE_RANGE_BYTES if file.is_remote else _PARTITION_BYTES
+        return list(plan_ranges([file], self.options, range_bytes))
 
     def _order(self, size: int, at: TextCursor, key: int) -> list[int]:
         return Permutation(size, self.seed, at.epoch, at.documents, key)[np.arange(size)].tolist()
@@ -269,7 +269,7 @@ class _PartitionReader:
 
 
 def _num_partitions(file: InputFile) -> int:
-    """Where a file turns out to have fewer pieces than this, some of its partitions are empty."""
-    if posixpath.splitext(file.path.lower())[1] in COMPRESSED:
+    """Where a file turns out to have fewer ranges than this, some of its partitions are empty."""
+    if posixpath.splitext(file.path.lower())[1] in COMPRESSED_SUFFIXES:
         return 1
     return max(-(-file.size // _PARTITION_BYTES), 1)

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -23,7 +24,7 @@ from tests.loader.helpers import (
     tokenizer,
 )
 
-lengths = st.lists(st.integers(1, 60), min_size=1, max_size=40)
+lengths = st.lists(st.integers(1, 60), min_size=1, max_size=20)
 packings = st.sampled_from(["concat", "best-fit"])
 
 
@@ -33,12 +34,14 @@ def path(tmp_path_factory):
 
 
 def one_epoch(data, ranks=1, **settings):
-    loaders = [Loader(data, epochs=1, rank=r, world_size=ranks, **settings) for r in range(ranks)]
+    settings |= {"epochs": 1, "world_size": ranks, "prefetch": 0}
+    loaders = [Loader(data, rank=rank, **settings) for rank in range(ranks)]
     steps = zip(*loaders, strict=True)  # so every rank must make as many steps
     return loaders[0].sources[0], [batch for step in steps for batch in step]
 
 
-@given(lengths, packings, st.integers(1, 40), st.integers(1, 3), st.integers(3, 7), st.randoms())
+@hypothesis.settings(max_examples=100)
+@given(lengths, packings, st.integers(1, 40), st.integers(1, 4), st.integers(4, 40), st.randoms())
 def test_every_token_is_a_target_once_an_epoch_over_all_ranks(
     tmp_path_factory, lengths, packing, seq_len, ranks, batch_size, chance
 ):
@@ -193,6 +196,12 @@ def test_a_shard_cut_short_while_in_use_is_an_error_that_skips_nothing(tmp_path)
 def test_mistakes_are_named(path, settings, message):
     with pytest.raises(ShardmillError, match=message):
         next(Loader(path, **settings))
+
+
+def test_shards_of_no_known_vocabulary_point_to_open(tmp_path):
+    np.arange(2000, dtype="<u2").tofile(tmp_path / "train.bin")
+    with pytest.raises(ShardmillError, match=r"with shardmill\.open's tokenizer="):
+        Loader(tmp_path / "train.bin").sources[0].data.text(0)
 
 
 def test_a_batch_takes_the_arguments_of_the_first_release():

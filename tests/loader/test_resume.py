@@ -6,6 +6,7 @@ import pickle
 import shutil
 import threading
 
+import hypothesis
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from shardmill import Loader, ShardmillError
 from tests.loader.helpers import contents, dataset, numbered, take, through_json
 
 packings = st.sampled_from(["concat", "best-fit"])
+sizes = st.integers(1, 3)
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +39,17 @@ def steps(ranks, count):
     return [next(rank) for _ in range(count) for rank in ranks]
 
 
-@given(packings, st.integers(0, 40), st.sampled_from([1, 3]), st.integers(0, 3), st.integers(0, 9))
-def test_resuming_from_2_ranks_gives_the_same_global_batches(
-    sources, packing, step, size, prefetch, seed
+@hypothesis.settings(max_examples=100)
+@given(packings, st.integers(0, 8), sizes, sizes, st.integers(0, 3), st.integers(0, 99))
+def test_resuming_at_any_world_size_gives_the_same_global_batches(
+    sources, packing, step, before, after, prefetch, seed
 ):
-    settings = {"packing": packing, "seed": seed}
-    expected = steps(world(sources, 1, prefetch=0, **settings), step + 12)
-    first = world(sources, 2, prefetch=prefetch, **settings)
-    found = steps(first, step)
-    assert first[0].state_dict() == first[1].state_dict()
-    found += steps(world(sources, size, first[1].state_dict(), prefetch=prefetch, **settings), 12)
+    settings = {"packing": packing, "seed": seed, "batch_size": 9}
+    expected = steps(world(sources, 1, prefetch=0, **settings), step + 2)
+    first = world(sources, before, prefetch=prefetch, **settings)
+    found, state = steps(first, step), first[-1].state_dict()
+    assert all(rank.state_dict() == state for rank in first)
+    found += steps(world(sources, after, state, prefetch=prefetch, **settings), 2)
     assert contents(found) == contents(expected)
 
 

@@ -2,8 +2,9 @@ import itertools
 import threading
 from collections import Counter
 
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill import Loader, ShardmillError, stream
@@ -59,6 +60,16 @@ def test_read_refuses_a_missing_file_at_once_and_does_not_spin_on_an_empty_one(t
         next(stream.read(tmp_path / "empty.jsonl", epochs=None))
 
 
+def test_read_takes_an_encoding_and_its_errors_name_keywords(tmp_path):
+    (tmp_path / "a.txt").write_bytes("café".encode("cp1252"))
+    assert list(stream.read(tmp_path / "a.txt", encoding="cp1252")) == [{"text": "café"}]
+    with pytest.raises(ShardmillError, match=r"^encoding: 'hex' is not"):
+        stream.read(tmp_path / "a.txt", encoding="hex")
+    with pytest.raises(ShardmillError, match="with encoding") as raised:
+        next(stream.read(tmp_path / "a.txt"))
+    assert "--" not in str(raised.value)
+
+
 def test_format_leaves_out_none():
     assert list(stream.format(range(5), lambda n: str(n) if n % 2 else None)) == ["1", "3"]
 
@@ -70,6 +81,7 @@ def test_shuffle_is_seeded_lossless_and_bounded():
     assert all(item < at + 50 for at, item in enumerate(first))
 
 
+@settings(max_examples=100)
 @given(some_texts, st.integers(1, 20), st.integers(1, 5), st.sampled_from(["concat", "best-fit"]))
 def test_every_token_comes_out_once_with_its_target(texts, seq_len, batch_size, packing):
     batches = list(batches_of(examples_of(texts), seq_len, batch_size, packing))
@@ -91,6 +103,12 @@ def test_concat_gives_the_rows_of_the_loader(tmp_path):
     path = make_dataset(tmp_path, [list(text.encode()) for text in texts], tokenizer=tokenizer())
     loader = Loader(path, seq_len=16, batch_size=4, shuffle=False)
     assert contents(take(batches_of(examples_of(texts)), 10)) == contents(take(loader, 10))
+
+
+def test_concat_takes_no_more_examples_than_a_row_needs():
+    examples = iter(list(examples_of(["ab", "cde", "f"])))
+    assert [len(part) for part in next(stream.pack(examples, 7)).examples] == [3, 4]
+    assert next(examples).document == 2
 
 
 def test_best_fit_keeps_short_documents_whole():
@@ -165,6 +183,7 @@ def test_prefetch_works_ahead_by_its_depth_and_ends_its_thread():
         (lambda: stream.collate(examples_of(["a"]), 2), "after pack"),
         (lambda: stream.pack([], 8, "tight"), "concat or best-fit"),
         (lambda: stream.mask(examples_of(["abc"]), lambda _: [True]), "each of its 4 targets"),
+        (lambda: stream.pack([stream.Example(np.arange(2), np.arange(3))], 2), "equally long"),
         (lambda: stream.sample([[1], [2]], [1]), "a weight for each"),
         (lambda: stream.sample([[1]], [-1]), "weight of stream 0"),
     ],

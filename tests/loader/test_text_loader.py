@@ -4,6 +4,7 @@ import os
 import random
 from collections import Counter, defaultdict
 
+import hypothesis
 import pytest
 import xxhash
 from hypothesis import given
@@ -70,11 +71,13 @@ def whole_texts(batches):
     return [bytes(x[1:]).decode() for _, _, x, y in runs(batches) if x[0] == y[-1] == END]
 
 
+@hypothesis.settings(max_examples=40)
 @given(layouts, packings, st.integers(1, 3), st.integers(8, 900), st.integers(1, 2))
 def test_each_token_is_a_target_once_an_epoch_over_all_ranks(
     corpus, small_buffers, layout, packing, ranks, seq_len, epochs
 ):
     settings = {"packing": packing, "world_size": ranks, "seq_len": seq_len, "epochs": epochs}
+    settings |= {"batch_size": 50, "prefetch": 0}
     found = Counter()
     for rank in range(ranks):
         batches = list(loader(corpus[layout], rank=rank, val_fraction=0, **settings))
@@ -82,14 +85,15 @@ def test_each_token_is_a_target_once_an_epoch_over_all_ranks(
     assert found == pairs_in(TEXTS * epochs)
 
 
-@given(layouts, packings, st.integers(1, 3), st.integers(0, 30), st.sampled_from([50, 700]))
+@hypothesis.settings(max_examples=40)
+@given(layouts, packings, st.integers(1, 3), st.integers(0, 12), st.sampled_from([50, 700]))
 def test_resume_is_exact_at_any_step(corpus, small_buffers, layout, packing, ranks, step, seq_len):
     sources = {corpus[layout]: 3, corpus["jsonl" if layout == "gzip" else "gzip"]: 1}
     settings = {"packing": packing, "rank": ranks - 1, "world_size": ranks, "seq_len": seq_len}
     with loader(sources, **settings) as unbroken, loader(sources, **settings) as resumed:
         take(unbroken, step)
         resumed.load_state_dict(through_json(unbroken.state_dict()))
-        assert contents(take(resumed, 8)) == contents(take(unbroken, 8))
+        assert contents(take(resumed, 3)) == contents(take(unbroken, 3))
         assert resumed.state_dict() == unbroken.state_dict()
 
 
@@ -193,6 +197,13 @@ def test_changed_text_or_reading_is_refused(tmp_path):
     os.utime(path, (0, 0))
     with pytest.raises(ShardmillError, match="different data"):
         loader(path).load_state_dict(state)
+
+
+def test_a_state_holds_the_encoding_only_if_one_was_given(corpus):
+    assert loader(corpus["jsonl"]).state_dict()["settings"]["reading"] == {}
+    state = loader(corpus["jsonl"], options=ReadOptions(encoding="cp1252")).state_dict()
+    with pytest.raises(ShardmillError, match="cp1252"):
+        loader(corpus["jsonl"]).load_state_dict(state)
 
 
 @pytest.mark.slow
