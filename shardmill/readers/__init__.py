@@ -8,7 +8,7 @@ compression and encoding, a module of formats/ parses rows, and fields.py takes 
 from shardmill.io.files import InputFile, without_secrets
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
-from shardmill.readers.hub import hub_inputs
+from shardmill.readers.hub import hub_inputs, names_hub_subset
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.reading import bad_row_error, plan_ranges, read_documents, read_records
 from shardmill.readers.rows import DocumentBatch, are_validation
@@ -28,6 +28,7 @@ __all__ = [
     "canonical_conversation",
     "find_inputs",
     "hub_inputs",
+    "names_hub_subset",
     "plan_ranges",
     "read_documents",
     "read_records",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io import hub
@@ -50,7 +51,23 @@ def dataset_inputs(source: str) -> list[InputFile]:
     return [files[path] for path in paths]
 
 
-def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
+def names_hub_subset(source: str) -> bool:
+    """Whether the end of hf:org/name:X is one of its configs, or of hf:org/name:config:X a split.
+
+    False for any other kind of source. This tells the config in hf:org/name:2023 from a weight.
+    """
+    match = _DATASET.fullmatch(source)
+    if not match or not (match["config"] or match["split"]):
+        return False
+    repo, config, split = match["repo"], match["config"], match["split"]
+    with hub.explained(repo):
+        commit = hub.resolve_revision(repo, match["revision"])
+        if split:
+            return split in _files_by_split(repo, commit, config or None)
+        return config in _ask_datasets("get_dataset_config_names", repo, revision=commit)
+
+
+def _ask_datasets(function: str, repo: str, **keywords: Any) -> Any:
     """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
     import datasets
 
@@ -60,9 +77,13 @@ def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, lis
     reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
-        builder = datasets.load_dataset_builder(repo_path, config, revision=commit)
+        return getattr(datasets, function)(repo_path, **keywords)
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
+
+
+def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
+    builder = _ask_datasets("load_dataset_builder", repo, name=config, revision=commit)
     splits = {}
     for split, urls in (builder.config.data_files or {}).items():
         matches = [hub.FILE_URL.fullmatch(url) for url in urls]

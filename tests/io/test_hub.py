@@ -13,7 +13,7 @@ from shardmill.errors import ShardmillError
 from shardmill.io import http, inputs, retries
 from shardmill.io.console import say_once
 from shardmill.loader.text_loader import TextLoader
-from shardmill.readers import ReadOptions, hub_inputs, plan_ranges, read_documents
+from shardmill.readers import ReadOptions, hub_inputs, names_hub_subset, plan_ranges, read_documents
 from shardmill.readers.formats import parquet as parquet_format
 from tests.datasets import byte_tokenizer
 from tests.hub import COMMIT, hub_server
@@ -30,6 +30,9 @@ configs:
 - config_name: sample-10BT
   data_files:
   - {split: train, path: sample/10BT/*}
+- config_name: '2023'
+  data_files:
+  - {split: '7', path: data/test-*}
 ---
 """
 SAMPLE = noise(1000)
@@ -201,6 +204,18 @@ def test_mistakes(hub, source, problem):
         read(source)
 
 
+def test_only_the_hub_can_say_what_is_a_subset(hub, monkeypatch):
+    for source in ("corpus:2", f"hf:{REPO}", f"hf:{REPO}:a:b:2", f"hf://datasets/{REPO}/data/*:2"):
+        assert not names_hub_subset(source)
+    assert not hub.requests
+    with pytest.raises(ShardmillError, match="was not found"):
+        names_hub_subset("hf:someone/else:2023")
+    monkeypatch.setattr(retries, "sleep", lambda seconds: None)
+    hub.refusals += [503] * 6
+    with pytest.raises(ShardmillError, match="gave up"):
+        names_hub_subset(f"hf:{REPO}:2023")
+
+
 def test_a_gated_dataset_says_how_to_get_in(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_other")
     with pytest.raises(ShardmillError, match="Accept the dataset's terms"):
@@ -213,7 +228,10 @@ def test_configs_and_splits_come_from_the_card(hub, tmp_path):
     program = """if True:
         import sys
         from shardmill.errors import ShardmillError
+        from shardmill.readers import names_hub_subset
         from tests.readers.reading import read
+        ends = [":2023", "@main:2023", ":2023:7", "::test", ":2024", ":0.5", ":2023:8", "::2"]
+        print(*(end for end in ends if names_hub_subset("hf:someone/web" + end)))
         for source in sys.argv[1:]:
             try:
                 texts = read(source).texts
@@ -229,7 +247,8 @@ def test_configs_and_splits_come_from_the_card(hub, tmp_path):
         text=True,
         check=True,
     )
-    default, sample, test, no_split, no_config = run.stdout.splitlines()
+    subsets, default, sample, test, no_split, no_config = run.stdout.splitlines()
+    assert subsets == ":2023 @main:2023 :2023:7 ::test"
     assert (default, sample, test) == ("1 train", f"1000 {SAMPLE[0]}", "1 test")
     assert "reading the split train, and not test" in run.stderr
     assert "no split 'nope'" in no_split and "train, test" in no_split
