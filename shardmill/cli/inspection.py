@@ -13,10 +13,11 @@ from shardmill.errors import ShardmillError
 from shardmill.io.console import Progress, byte_size, plural, printable, say, short
 from shardmill.io.folder import shown
 from shardmill.ops.from_shards import open_shards
-from shardmill.shards.checksums import check_file, recorded_files
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Identity
+from shardmill.shards.manifest import check_file
+from shardmill.shards.shard_set import recorded_files
 
 _BOUNDARY = "│"
 _READ_TOKENS = 1 << 22

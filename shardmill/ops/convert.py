@@ -9,7 +9,7 @@ import numpy as np
 from shardmill.errors import ShardmillError, as_choice, as_count
 from shardmill.io.console import plural, report, say
 from shardmill.io.folder import parent_and_name, shown
-from shardmill.jobs.job import Encoded, tokenizer_setting
+from shardmill.jobs.job import Encoded
 from shardmill.ops.from_shards import (
     check_shard_at,
     decoded_documents,
@@ -63,7 +63,7 @@ def convert(
         side = writer.delimiter_side
         say(f"of the two delimiters around each document, only the one {side} is kept")
     settings = {
-        "tokenizer": tokenizer and tokenizer_setting(tokenizer),
+        "tokenizer": tokenizer and tokenizer.setting,
         "dtype": shards.dtype.name,
         "delimiter": writer.vocabulary.delimiter,
     }

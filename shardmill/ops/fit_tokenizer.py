@@ -12,11 +12,11 @@ from shardmill.errors import ShardmillError, as_choice, as_count
 from shardmill.io.console import byte_size, plural, report, say
 from shardmill.io.folder import parent_and_name
 from shardmill.ops.from_shards import decoded_documents
-from shardmill.readers import ReadOptions, find_inputs, plan_pieces, read_documents
+from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, identify
-from shardmill.tokenizer.whitespace import cut_long_runs
+from shardmill.tokenizer.engines import cut_long_runs
 
 _DELIMITER = "<|endoftext|>"
 _SMALLEST = 256 + 1
@@ -104,7 +104,7 @@ def _texts(
         return
     files = find_inputs(sources)
     random.Random(0).shuffle(files)  # so that --max-bytes does not take only the first folder
-    for file_range in plan_pieces(files, options):
+    for file_range in plan_ranges(files, options):
         for batch in read_documents(file_range, options):
             tally["skipped"] += sum(batch.skipped.values())
             yield from batch.texts

@@ -12,13 +12,12 @@ import numpy as np
 from shardmill.errors import ShardmillError, as_choice
 from shardmill.io.console import Progress
 from shardmill.io.folder import folder_at, parent_and_name
-from shardmill.jobs.job import Cuts, Encoded, Encoder, Job, Task, piece_bytes_for
-from shardmill.shards.checksums import check_file, recorded_files
+from shardmill.jobs.job import Encoded, Encoder, Job, ShardLimits, Task, piece_bytes_for
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.manifest import ORIGIN, UNITS
-from shardmill.shards.shard_set import ShardSet
+from shardmill.shards.manifest import ORIGIN, UNITS, check_file
+from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
 
@@ -115,7 +114,7 @@ def job_from_shards(
         # A token stands for about twice its own size in text.
         tasks=functools.partial(_tasks, shards, task_bytes // 2),
         piece_bytes=task_bytes,
-        cuts=Cuts(shard_size),
+        cuts=ShardLimits(shard_size),
         settings={"to": writer.format, **settings, "shard_size": shard_size},
         inputs=inputs,
         also_reads=shards.paths(),

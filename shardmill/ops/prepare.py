@@ -25,7 +25,7 @@ from shardmill.errors import (
 )
 from shardmill.io import hub
 from shardmill.io.console import say, short
-from shardmill.jobs.job import Cuts, Job, piece_bytes_for, tokenizer_setting
+from shardmill.jobs.job import Job, ShardLimits, piece_bytes_for
 from shardmill.ops.recipes import FINEWEB_VERSIONS, RECIPES, Recipe
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import CHUNK_BYTES, RowSource, paths_in
@@ -84,7 +84,7 @@ def prepare(
             file's document, comes as `{"text": ...}`.
         text_field: The field that holds the text, such as `"meta.body"`.
         template: Builds each document from fields, such as `"{title}: {body}"`.
-        separator: Cuts text files into documents.
+        separator: ShardLimits text files into documents.
         encoding: That of text files with no byte order mark, if it is not UTF-8.
         chat: Read conversations, and store a mask that trains on the replies only.
         chat_template: A file with the Jinja template for `chat`.
@@ -150,7 +150,7 @@ def prepare(
         tokenizer = tokenizer.with_chat_template(_read_template(chat_template, chat))
     chat_encoder = _chat_encoder(tokenizer) if chat else None
     settings = {
-        "tokenizer": tokenizer_setting(tokenizer),
+        "tokenizer": tokenizer.setting,
         "delimiter": tokenizer.delimiter,
         "shard_size": shard_size,
         "val_fraction": val_fraction,
@@ -188,15 +188,15 @@ def prepare(
         tokenizer=tokenizer,
         encoder=TextEncoder(tokenizer, options, val_fraction, chat_encoder, file_filter),
         piece_bytes=task_bytes,
-        cuts=Cuts(shard_size, val_tokens, max_tokens),
+        cuts=ShardLimits(shard_size, val_tokens, max_tokens),
         settings=settings,
         no_train_advice=no_train_advice,
         **reads,
     )
-    outcome = runner.run(job)
+    result = runner.run(job)
     if rows:
-        rows.check_same_as(writer, outcome.manifest.counts)
-    summarize(job, outcome)
+        rows.check_same_as(writer, result.manifest.counts)
+    summarize(job, result)
     return open_result(job)
 
 

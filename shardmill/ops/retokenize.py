@@ -19,7 +19,7 @@ from shardmill.errors import (
     names_keywords,
 )
 from shardmill.io.console import say
-from shardmill.jobs.job import Encoded, Problem, tokenizer_setting
+from shardmill.jobs.job import Encoded, Problem
 from shardmill.ops.from_shards import (
     DTYPES,
     check_shard_at,
@@ -30,11 +30,9 @@ from shardmill.ops.from_shards import (
 from shardmill.ops.running import Runner, open_result, summarize
 from shardmill.ops.translate import BadTokens, Translator
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.delimiters import Delimiters
 from shardmill.shards.discover import find_shards
-from shardmill.shards.documents import BATCH_TOKENS, DocumentReader, DocumentSpan
-from shardmill.shards.identity import Hints, identify
-from shardmill.shards.sample import Sample
+from shardmill.shards.documents import BATCH_TOKENS, Delimiters, DocumentReader, DocumentSpan
+from shardmill.shards.identity import Hints, TokenSample, identify
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import Vocabulary, Writer
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
@@ -127,13 +125,13 @@ def retokenize(
     if reader.is_undivided:
         writer = replace(writer, vocabulary=replace(writer.vocabulary, delimiter=None))
     for role, tokenizer in (("source", source), ("target", target)):
-        if example := tokenizer.traits.loses:
+        if example := tokenizer.traits.round_trip_error:
             say(f"warning: the {role} {tokenizer.name} does not keep text whole: {example}")
 
     settings = {
-        "tokenizer": tokenizer_setting(target),
+        "tokenizer": target.setting,
         "delimiter": target.delimiter,
-        "from": tokenizer_setting(source),
+        "from": source.setting,
         "src_dtype": shards.dtype.name,
         "src_delimiter": reader.delimiters.delimiter,
         "src_delimiter_side": reader.delimiters.side,
@@ -161,7 +159,7 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> tuple[Token
             raise ShardmillError(
                 f"{shards.path} does not hold {source.name}'s delimiter {source.delimiter}. Name "
                 "its own with --src-delimiter, say --src-delimiter none, or correct --from"
-                + Sample(shards).advice("--from")
+                + TokenSample(shards).advice("--from")
             )
         where = {"both": "on both sides of", "none": ""}.get(delimiters.side, delimiters.side)
         ids = " and ".join(str(t) for t in (delimiters.bos_id, delimiters.eos_id) if t is not None)
@@ -172,9 +170,9 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> tuple[Token
 
 def _check_agreement(shards: ShardSet, source: Tokenizer) -> None:
     """Under a wrong vocabulary, ids decode to text that it would have cut in other places."""
-    pairs, kept = _pairs_kept(shards, source.on_engine("reference"))
+    pairs, kept = _pairs_kept(shards, load_tokenizer(source, engine="reference"))
     if pairs >= _FEWEST_PAIRS and kept < _LEAST_AGREEMENT * pairs:
-        advice = Sample(shards).advice("--from")
+        advice = TokenSample(shards).advice("--from")
         raise ShardmillError(
             f"{shards.path} does not look like {source.name}'s tokens: only {kept / pairs:.0%} of "
             "a sample comes back when decoded and encoded. If that is as it should be, add "

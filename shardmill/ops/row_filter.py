@@ -2,6 +2,7 @@
 
 import copyreg
 import dis
+import io
 import os
 import pickle
 import sys
@@ -16,11 +17,10 @@ from typing import Any
 import xxhash
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.readers import Documents, FileRange, InputFile, ReadOptions
-from shardmill.readers.documents import sift
+from shardmill.readers import DocumentBatch, FileRange, InputFile, ReadOptions, bad_row_error
 from shardmill.readers.fields import Selector, choose_selector
-from shardmill.readers.reading import _read_rows, bad_row
-from shardmill.readers.rows import Rows, Skip, Unclean, repair
+from shardmill.readers.reading import read_rows
+from shardmill.readers.rows import RowBatch, Skip, Unsanitized, repair, to_documents
 
 Predicate = Callable[[Any], Any]
 
@@ -36,7 +36,7 @@ def rejection(keep: Predicate, row: Any) -> Skip | None:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)[1:]
         own = [frame for frame in frames if not _is_library(frame.filename)]
-        line = f" in {os.path.basename(own[-1].filename)}, line {own[-1].lineno}" if own else ""
+        line = f" in {own[-1].name}, line {own[-1].lineno}" if own else ""
         return Skip("filter error", f"the filter raised {error!r:.300}{line}")
 
 
@@ -44,10 +44,8 @@ class FileFilter:
     """A filter over the rows of files. It runs in the workers, each with a copy of its own."""
 
     def __init__(self, keep: Predicate) -> None:
-        import cloudpickle  # type: ignore[import-untyped]
-
         try:
-            self._pickled = cloudpickle.dumps(keep)
+            self._pickled = _pickle_by_value(keep)
         except Exception as error:
             raise SettingError(
                 f"--filter cannot be sent to the workers ({error}). Open or load that inside it"
@@ -55,13 +53,13 @@ class FileFilter:
         name = getattr(keep, "__name__", type(keep).__name__)
         self.setting = {"name": name, "digest": _digest(keep, {}).hex()}
 
-    def read(self, part: FileRange, options: ReadOptions) -> Iterator[Rows]:
+    def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
         """Whole rows, apart from `apply` so that the filter never runs in a download's thread."""
-        return _read_rows(part, options, whole_records=True)
+        return read_rows(part, options, all_fields=True)
 
     def apply(
-        self, batches: Iterator[Rows], part: FileRange, options: ReadOptions
-    ) -> Iterator[Documents]:
+        self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
+    ) -> Iterator[DocumentBatch]:
         select = _selector_of(part.file, options) if part.format == "jsonl" else None
         end = position = 0
         for rows in batches:
@@ -69,9 +67,9 @@ class FileFilter:
                 select = choose_selector(rows.values[:SAMPLE_ROWS], options, part.file.path)
             values = self._judged(rows.values, select) if select else rows.values
             reached = max(position, min(rows.position, part.size))
-            batch = sift(replace(rows, values=values), rows.end - end, reached - position)
+            batch = to_documents(replace(rows, values=values), rows.end - end, reached - position)
             if batch.problems and options.on_error == "fail":
-                raise bad_row(part, options, rows.unit, *batch.problems[0])
+                raise bad_row_error(part, options, rows.unit, *batch.problems[0])
             end, position = rows.end, reached
             yield batch
 
@@ -81,7 +79,7 @@ class FileFilter:
             values.append(select(record))
             if isinstance(record, Skip):
                 continue
-            row = repair(record.value) if isinstance(record, Unclean) else record
+            row = repair(record.value) if isinstance(record, Unsanitized) else record
             if skip := rejection(self._keep, dict(row)):
                 values[-1] = skip
             elif (kept := kept + 1) <= _ROWS_ASKED_TWICE and rejection(self._keep, row):
@@ -102,11 +100,30 @@ class FileFilter:
             ) from None
 
 
+def _pickle_by_value(function: Predicate) -> bytes:
+    """With the code of whatever the user's script defines, since workers never import it."""
+    import cloudpickle  # type: ignore[import-untyped]
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            # cloudpickle would send only the name of a cached function, such as a model's loader.
+            if isinstance(value, type(_selector_of)) and value.__module__ == "__main__":
+                return _cached, (value.__wrapped__, value.cache_parameters())
+            return super().reducer_override(value)
+
+    Pickler(file := io.BytesIO()).dump(function)
+    return file.getvalue()
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return lru_cache(**parameters)(function)
+
+
 @lru_cache(maxsize=64)
 def _selector_of(file: InputFile, options: ReadOptions) -> Selector:
     """All parts of a JSONL file go by its first lines, so that they choose the same field."""
     head = FileRange(0, file, SAMPLE_BYTES, "jsonl", 0, min(SAMPLE_BYTES, file.size))
-    sample = [row for rows in _read_rows(head, options, whole_records=True) for row in rows.values]
+    sample = [row for rows in read_rows(head, options, all_fields=True) for row in rows.values]
     return choose_selector(sample[:SAMPLE_ROWS], options, file.path)
 
 

@@ -19,14 +19,22 @@ import xxhash
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.jobs.job import PAST_THE_LIMIT, SKIPPED, Task
-from shardmill.jobs.journal import read_journal
+from shardmill.jobs.messages import StepResult, read_journal
 from shardmill.ops.recipes import RECIPES, PathList
 from shardmill.ops.row_filter import SAMPLE_BYTES, SAMPLE_ROWS, Predicate, rejection
-from shardmill.readers import Documents, ReadOptions
-from shardmill.readers.detection import format_by_name
-from shardmill.readers.documents import sift
+from shardmill.readers import DocumentBatch, ReadOptions
 from shardmill.readers.fields import choose_selector
-from shardmill.readers.rows import MAX_ROW_BYTES, NULL, TOO_LARGE, Rows, Skip, Unclean, decode
+from shardmill.readers.formats import format_by_name
+from shardmill.readers.rows import (
+    MAX_ROW_BYTES,
+    NULL,
+    TOO_LARGE,
+    RowBatch,
+    Skip,
+    Unsanitized,
+    decode,
+    to_documents,
+)
 from shardmill.shards.writer import Writer
 
 NAME = "<source>"  # stands where a file's path would, in messages and origins
@@ -90,14 +98,14 @@ class RowChunk:
     checksum: int  # of these rows and all before them. It has 40 bits, so that sums stay small.
     input: int = 0  # the job has no other
 
-    def documents(self) -> Documents:
+    def documents(self) -> DocumentBatch:
         values = [decode(value) if isinstance(value, bytes) else value for value in self.values]
-        rows = Rows(values, np.arange(len(values)), len(values), self.size)
-        return sift(rows, len(values), self.size)
+        rows = RowBatch(values, np.arange(len(values)), len(values), self.size)
+        return to_documents(rows, len(values), self.size)
 
 
 class RowSource:
-    """Cuts an iterable into chunks, and checks them against those of an earlier run."""
+    """ShardLimits an iterable into chunks, and checks them against those of an earlier run."""
 
     def __init__(
         self, source: Any, options: ReadOptions, keep: Predicate | None, chunk_bytes: int
@@ -108,23 +116,21 @@ class RowSource:
         if (first := next(chunks, None)) is None:
             hint = ": an iterator can be read only once" * isinstance(source, Iterator)
             raise ShardmillError(f"source has no rows{hint}")
-        self._unread: Iterator[RowChunk] | None = itertools.chain([first], chunks)
+        self._first_pass = self._counted(itertools.chain([first], chunks))
+        self._rows_read = self._checksums = 0  # in that pass
         self.input: dict[str, Any] = {"path": NAME, "size": 0, "version": f"{first.checksum:010x}"}
 
     def tasks(self, writer: Writer, first_input: int) -> Iterator[Task]:
         """A task for each chunk. No new work is given out before all that was done is checked."""
-        chunks, self._unread = self._unread, None
-        if chunks is None and isinstance(self._source, Iterator):
+        if self._rows_read and isinstance(self._source, Iterator):
             raise ShardmillError(
                 f"{writer.path} has lost a scratch file, and an iterator cannot give its rows "
                 "again. Start afresh with --overwrite"
             )
-        steps: Iterator[Any] = (
-            fact for fact in read_journal(writer.work) if hasattr(fact, "tally")
-        )
+        steps = (record for record in read_journal(writer.work) if isinstance(record, StepResult))
         done = {step.id.task: step.tally[CHECKSUM] for step in steps if CHECKSUM in step.tally}
         waiting, has_gap = [], False
-        for number, chunk in enumerate(chunks or self._chunks()):
+        for number, chunk in enumerate(self._chunks() if self._rows_read else self._first_pass):
             waiting.append(Task(0, number, chunk.size, chunk))
             has_gap |= number not in done  # only a later chunk's checksum vouches for this one
             if done.pop(number, chunk.checksum) != chunk.checksum:
@@ -137,16 +143,21 @@ class RowSource:
 
     def check_same_as(self, writer: Writer, counts: dict[str, Any]) -> None:
         """Unless this run has read the source, compare it with the finished dataset's."""
-        if self._unread is None:
+        if self._rows_read >= counts["rows"]:
             return
-        total = 0
-        for chunk in self._unread:
-            total += chunk.checksum
-            if chunk.rows_before + len(chunk.values) >= counts["rows"]:
+        for _ in self._first_pass:
+            if self._rows_read >= counts["rows"]:
                 break
         hit_limit = PAST_THE_LIMIT.removeprefix(SKIPPED) in counts["skipped"]
-        if total != counts.get(CHECKSUM) or not (hit_limit or next(self._unread, None) is None):
+        is_same = self._checksums == counts.get(CHECKSUM)
+        if not is_same or (not hit_limit and next(self._first_pass, None)):
             raise _refusal(writer, "another dataset")
+
+    def _counted(self, chunks: Iterator[RowChunk]) -> Iterator[RowChunk]:
+        for chunk in chunks:
+            self._rows_read += len(chunk.values)
+            self._checksums += chunk.checksum
+            yield chunk
 
     def _chunks(self) -> Iterator[RowChunk]:
         hasher, rows_before, values = xxhash.xxh3_64(), 0, self._values()
@@ -185,7 +196,7 @@ class RowSource:
         select = choose_selector(records, self._options, NAME)
         for record, skip in itertools.chain(sample, rows):
             value = skip or select(record)
-            value = value.value if isinstance(value, Unclean) else value
+            value = value.value if isinstance(value, Unsanitized) else value
             if isinstance(value, str):
                 value = value.encode(errors="surrogatepass")
             yield TOO_LARGE if isinstance(value, bytes) and len(value) > MAX_ROW_BYTES else value

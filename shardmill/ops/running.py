@@ -4,7 +4,7 @@ from shardmill.errors import as_choice, as_count, check_types
 from shardmill.io.console import byte_size, plural, report
 from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
-from shardmill.jobs.run import Outcome, run_job
+from shardmill.jobs.run import JobResult, run_job
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
 from shardmill.shards.identity import Hints, identify
@@ -30,7 +30,7 @@ class Runner:
         self.ray, self.overwrite = ray, overwrite
         self.engine = as_choice("engine", engine, ("auto", "reference"))
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Job) -> JobResult:
         return run_job(job, **vars(self))
 
 
@@ -42,11 +42,11 @@ def open_result(job: Job) -> Dataset:
     return Dataset(shards, identify(shards, Hints()), shards.splits[-1])
 
 
-def summarize(job: Job, outcome: Outcome) -> None:
-    lines = _summary(job, outcome.manifest)
-    if outcome.workers:
-        rate = f"{byte_size(outcome.text_bytes / outcome.seconds)}/s, " * bool(outcome.text_bytes)
-        lines.append(f"{outcome.seconds:.1f} s, {rate}{plural(outcome.workers, 'worker')}")
+def summarize(job: Job, result: JobResult) -> None:
+    lines = _summary(job, result.manifest)
+    if result.workers:
+        rate = f"{byte_size(result.text_bytes / result.seconds)}/s, " * bool(result.text_bytes)
+        lines.append(f"{result.seconds:.1f} s, {rate}{plural(result.workers, 'worker')}")
     else:
         lines.append("already finished: nothing to do")
     report("\n  ".join(lines))

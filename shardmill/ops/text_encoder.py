@@ -13,15 +13,15 @@ from shardmill.jobs.job import SKIPPED, Encoded, Problem, Task
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import CHECKSUM, NAME, RowChunk
 from shardmill.readers import (
-    Documents,
+    DocumentBatch,
     FileRange,
     InputFile,
     ReadOptions,
-    plan_pieces,
+    are_validation,
+    bad_row_error,
+    plan_ranges,
     read_documents,
 )
-from shardmill.readers.held_out import are_validation
-from shardmill.readers.reading import bad_row
 from shardmill.shards.manifest import ORIGIN, UNITS
 from shardmill.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from shardmill.tokenizer.chat import ChatEncoder
 
 # Documents that are encoded in one call, each group with the part of the input that it came from.
-TextBatch = list[tuple[FileRange | RowChunk, Documents]]
+TextBatch = list[tuple[FileRange | RowChunk, DocumentBatch]]
 
 _FEWEST_CHARACTERS = 1 << 18
 _MOST_FILES = 1024
@@ -52,7 +52,7 @@ def plan_tasks(
     for number in range(first, len(files)):
         for ahead, file in enumerate(files[number : number + 1 + files_ahead], number):
             if file.is_remote and file.size > task_bytes and ahead not in cutting:
-                cutting[ahead] = Prefetcher(plan_pieces([file], options, task_bytes), 1, join=False)
+                cutting[ahead] = Prefetcher(plan_ranges([file], options, task_bytes), 1, join=False)
         file = files[number]
         own_cost = file.size + (_REMOTE_OVERHEAD if file.is_remote else _LOCAL_OVERHEAD)
         if small and cost + own_cost > task_bytes:
@@ -64,7 +64,7 @@ def plan_tasks(
             continue
         while number in cutting and not cutting[number].is_ready:
             yield None
-        parts = cutting.pop(number, None) or plan_pieces([file], options, task_bytes)
+        parts = cutting.pop(number, None) or plan_ranges([file], options, task_bytes)
         for index, part in enumerate(list(parts)):
             yield _task_of([replace(part, input=number)], index)
     if small:
@@ -134,7 +134,7 @@ class TextEncoder:
             problems=sorted(problems),
         )
 
-    def _reader(self, part: FileRange) -> Iterator[Documents]:
+    def _reader(self, part: FileRange) -> Iterator[DocumentBatch]:
         read = self.filter.read if self.filter else read_documents
         batches: Iterator[Any] = read(part, self.options)
         if part.file.is_remote:
@@ -154,14 +154,14 @@ class TextEncoder:
         if self.options.on_error == "skip":
             return
         if isinstance(part, FileRange):
-            raise bad_row(part, self.options, unit, row, problem)
+            raise bad_row_error(part, self.options, unit, row, problem)
         raise ShardmillError(
             f"{NAME}, row {part.rows_before + row + 1}: {problem}. "
             "To go on without it, use --on-error skip"
         )
 
 
-def _gathered(reads: Iterator[tuple[FileRange, Documents]]) -> Iterator[TextBatch]:
+def _gathered(reads: Iterator[tuple[FileRange, DocumentBatch]]) -> Iterator[TextBatch]:
     """Small files are encoded together, since each call has a cost of its own."""
     batch: TextBatch = []
     characters = 0
@@ -190,7 +190,7 @@ def _measure(batch: TextBatch, val_fraction: float) -> tuple[np.ndarray, np.ndar
     return np.fromiter(map(len, encoded), np.int64), are_validation(encoded, val_fraction)
 
 
-def _utf8(documents: Documents) -> Iterator[bytes | memoryview]:
+def _utf8(documents: DocumentBatch) -> Iterator[bytes | memoryview]:
     if documents.utf8 is None:
         return map(str.encode, documents.texts)
     data, offsets = documents.utf8

@@ -188,7 +188,7 @@ class Translator:
     @cached_property
     def _not_text(self) -> np.ndarray:
         """Special tokens, and gaps among the ids, which would vanish without a word."""
-        if self.source.traits.loses:
+        if self.source.traits.round_trip_error:
             return np.array(sorted(self._special_names), np.int64)
         return np.flatnonzero(self.source.byte_lengths == 0)
 

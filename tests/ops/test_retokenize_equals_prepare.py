@@ -1,5 +1,7 @@
 """Retokenizing gives what preparing the text would have given."""
 
+import functools
+
 import pytest
 from hypothesis import given, settings, strategies
 
@@ -8,6 +10,7 @@ from tests.commands import contents, manifest, run, stream, write_jsonl
 from tests.references import AWKWARD, SMOL, expected, prose, texts
 
 pytestmark = pytest.mark.slow
+load = functools.cache(shardmill.load_tokenizer)  # with its engine, which takes seconds to start
 
 
 @pytest.mark.parametrize(
@@ -23,22 +26,21 @@ pytestmark = pytest.mark.slow
         ("superbpe", "sentencepiece"),
     ],
 )
-@settings(max_examples=2)
+@settings(max_examples=20)
 @given(
     documents=strategies.lists(texts, min_size=5, max_size=15),
-    shard_size=strategies.integers(19, 80),
+    shard_size=strategies.integers(37, 200),
 )
 def test_the_same_shards_and_index(
-    source, target, fitted, styles, tmp_path_factory, documents, shard_size
+    inline_workers, source, target, fitted, styles, tmp_path_factory, documents, shard_size
 ):
     source, target = (({"fitted": fitted} | styles).get(name, name) for name in (source, target))
     folder = tmp_path_factory.mktemp("equal")
     documents = [text.replace("▁", "_") for text in documents]  # SentencePiece's own space
     text = write_jsonl(folder / "text.jsonl", [*documents, *AWKWARD, "".join(AWKWARD) * 3])
     for name, spec in (("a", source), ("b", target)):
-        flags = ["--shard-size", shard_size, "--val-fraction", 0.3]
-        run("prep", text, "--out", folder / name, "--tokenizer", spec, *flags)
-    run("retokenize", folder / "a", folder / "c", target)
+        shardmill.prepare(text, folder / name, load(spec), shard_size=shard_size, val_fraction=0.3)
+    shardmill.retokenize(folder / "a", folder / "c", load(target), src_tokenizer=load(source))
     ours, prepared = contents(folder / "c"), contents(folder / "b")
     assert ours | {"manifest.json": b""} == prepared | {"manifest.json": b""}
     for count in ("documents", "tokens", "text_bytes"):

@@ -1,0 +1,54 @@
+"""The `shardmill` executable."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import shardmill
+from tests.commands import attempt, finish, refused, run, start, stream
+from tests.references import expected
+
+DATA_COMMANDS = ["prep", "retokenize", "convert", "fit-tokenizer", "info", "show", "verify"]
+MODEL_COMMANDS = ["train", "generate", "evaluate", "export", "trace"]
+
+
+def test_it_lists_its_commands_and_helps_with_a_mistyped_one():
+    listed = re.findall(r"^  ([a-z][a-z-]+)  ", run("shardmill", "--help").out, re.MULTILINE)
+    assert listed == DATA_COMMANDS + MODEL_COMMANDS
+    assert run("shardmill", "--version").out == f"shardmill {shardmill.__version__}\n"
+    assert "Did you mean prep?" in refused("shardmill", "prepare", "corpus")
+    assert "retokenize" in refused("shardmill", "--workers", 2)
+    assert attempt("shardmill").status == 2
+
+
+@pytest.mark.parametrize("command", ["prep", "retokenize"])
+def test_every_flag_is_a_keyword(command):
+    flags = set(re.findall(r"^  --([a-z\d-]+)", run(command, "--help").out, re.MULTILINE))
+    keywords = {flag.replace("-", "_").replace("from", "src_tokenizer") for flag in flags}
+    call = shardmill.prepare if command == "prep" else shardmill.retokenize
+    others = {"source", "filter"} if command == "prep" else {"src", "dst", "tokenizer"}
+    assert keywords | others == set(inspect.signature(call).parameters)
+
+
+@pytest.mark.parametrize("command", ["prep", "fit-tokenizer", "verify", "train"])
+def test_help_needs_no_numpy_and_never_runs_the_users_scripts(tmp_path, command):
+    for name in ("train", "prep", "retokenize"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the user\\'s script ran')")
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    ended = finish(start("shardmill", command, "--help", cwd=tmp_path, env=env))
+    assert (ended.status, ended.out[:7]) == (0, "usage: ")
+    assert "argparse" in ended.err
+    assert command == "train" or "numpy" not in ended.err
+
+
+def test_encoding_reaches_prep_and_fit_tokenizer(tmp_path, monkeypatch, fitted):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_bytes("café €5".encode("cp1252"))
+    flags = ["a.txt", "--encoding", "cp1252"]
+    run("prep", *flags, "--out", "out", "--tokenizer", fitted, "--val-fraction", 0)
+    assert stream(Path("out")) == expected(fitted, ["café €5"])
+    assert (
+        "10 B" in run("shardmill", "fit-tokenizer", *flags, "--vocab-size", 260, "--out", "t").out
+    )

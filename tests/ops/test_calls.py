@@ -1,0 +1,102 @@
+"""`prepare` and `retokenize` as Python calls: their keywords, errors and manners."""
+
+import os
+import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+
+import shardmill
+from shardmill import ShardmillError
+from tests.commands import contents, run, stream, write_bare, write_jsonl
+from tests.references import expected, prose
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_jsonl(Path("a.jsonl"), prose(30))
+
+
+def test_a_call_writes_what_the_command_writes(inline_workers, text, fitted, styles):
+    flags = ["--shard-size", "1k", "--val-tokens", 100]
+    run("prep", text, "--out", "a", "--tokenizer", fitted, *flags)
+    run("retokenize", "a", "b", styles["superbpe"], "--to", "raw")
+    data = shardmill.prepare(text, Path("c"), Path(fitted), shard_size=1e3, val_tokens="100")
+    other = shardmill.retokenize(Path("a"), "d", styles["superbpe"], to="raw")
+    assert contents(Path("c")) == contents(Path("a"))
+    assert contents(Path("d")) == contents(Path("b"))
+    assert (data.split, other.split, other.text(-1)) == ("train", "train", prose(30)[-1])
+    shardmill.retokenize(data, "e", tokenizers.Tokenizer.from_file(fitted), delimiter=np.int64(399))
+    assert stream(Path("e")) == expected(fitted, prose(30))
+
+
+def test_retokenize_returns_a_single_file_or_the_only_split(inline_workers, fitted):
+    file = write_bare(Path("in/a_val.bin"), expected(fitted, prose(30)))
+    for src, dst in ((file, "b_val.bin"), ("in", "out")):
+        assert shardmill.retokenize(src, dst, fitted, src_tokenizer=fitted).text(3) == prose(30)[3]
+    with pytest.raises(ShardmillError, match="src_tokenizer"):
+        shardmill.retokenize(file, "c.bin", fitted)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"shard_size": 0}, "shard_size: 0 is not a count"),
+        ({"max_tokens": True}, "max_tokens: True is not a count"),
+        ({"workers": 1.5}, "workers: 1.5 is not a count"),
+        ({"val_fraction": 1}, "val_fraction: 1 is not a number"),
+        ({"val_fraction": 0, "val_tokens": 0}, "val_tokens is not allowed with val_fraction"),
+        ({"on_error": "ignore"}, "on_error: 'ignore' is not one of"),
+        ({"engine": "fast"}, "engine: 'fast' is not one of"),
+        ({"overwrite": "no"}, "overwrite: 'no' is not True or False"),
+        ({"chat": "no"}, "chat: 'no' is not True or False"),
+        ({"ray": True}, "ray: True is not an address"),
+        ({"out": 3}, "out: 3 is not a path"),
+        ({"text_field": ["a"]}, "text_field: ['a'] is not a string"),
+        ({"delimiter": 1.0}, "delimiter: 1.0 is not a token's"),
+        ({"filter": "score > 3"}, "filter: 'score > 3' is not a function"),
+        ({"template": "{a}", "chat": True}, "template and chat=True both"),
+        ({"chat": True, "chat_template": "{{ messages }}"}, "chat_template names a file"),
+        ({"version": "10B"}, "version is for the recipes"),
+        ({"source": ["a b"], "separator": " "}, "separator is for files"),
+    ],
+)
+def test_a_bad_setting_of_prepare_is_named_by_its_keyword(fitted, keywords, message):
+    with pytest.raises(ShardmillError, match=f"^{re.escape(message)}"):
+        shardmill.prepare(**{"source": "a.jsonl", "tokenizer": fitted} | keywords)
+    assert os.listdir() == ["a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "keyword",
+    ["src_dtype", "src_delimiter", "src_delimiter_side", "src_whole", "no_source_check", "to",
+     "shard_size", "special_tokens", "invalid_utf8"],
+)  # fmt: skip
+def test_a_bad_setting_of_retokenize_is_named_by_its_keyword(keyword):
+    with pytest.raises(ShardmillError, match=f"^{keyword}: 0.5 is not"):
+        shardmill.retokenize("a", "b", "gpt2", **{keyword: 0.5})
+
+
+def test_a_call_works_in_a_thread_and_leaves_the_process_as_it_was(text, fitted, capfd):
+    def state():
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        handler, descriptors = signal.getsignal(signal.SIGINT), os.listdir("/dev/fd")
+        return dict(os.environ), blocked, handler, set(threading.enumerate()), len(descriptors)
+
+    def call():
+        before = state()
+        shardmill.retokenize(shardmill.prepare(prose(30), "a", fitted), "b", fitted)
+        return before, state()
+
+    with ThreadPoolExecutor() as pool:
+        before, after = pool.submit(call).result()
+    assert after == before
+    printed = capfd.readouterr()
+    assert printed.out == ""
+    assert "b: 30 documents" in printed.err
