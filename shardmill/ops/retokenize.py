@@ -98,7 +98,7 @@ def retokenize(
     >>> data.vocab_size, data.text(0) == shardmill.open("shards/web").text(0)
     (50257, True)
     """
-    src_path = as_path("src", src.path if isinstance(src, Dataset) else src)
+    src_path = as_path("src", src._all.location if isinstance(src, Dataset) else src)
     dst_path = as_path("dst", dst)
     as_choice("src_dtype", src_dtype, DTYPES)
     as_choice("src_delimiter_side", src_delimiter_side, (None, "before", "after", "both"))

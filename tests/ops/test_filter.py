@@ -139,3 +139,15 @@ def test_a_script_with_no_main_guard_runs_once_and_is_known_again(prepare, fitte
         written, wanted = map(int, ended.stdout.split())
         assert written == wanted > 0
         assert (b"nothing to do" in ended.stderr) == bool(seed)
+
+
+def test_a_module_that_workers_would_see_otherwise_is_refused(prepare, monkeypatch):
+    Path("limits.py").write_text("LEAST = 1\ndef keep(row): return row['score'] > LEAST\n")
+    monkeypatch.syspath_prepend(os.getcwd())
+    import limits
+
+    limits.LEAST = 3
+    for keep in (limits.keep, lambda row: row["score"] > limits.LEAST):
+        with pytest.raises(ShardmillError, match=r"filter uses limits.\w+, which is not what"):
+            prepare("a.jsonl", filter=keep)
+    del sys.modules["limits"]
