@@ -285,8 +285,8 @@ def collate(rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
     for first in itertools.count(0, batch_size):
         if not (group := list(itertools.islice(rows, batch_size))):
             return
-        slices = [list(map(_as_slice, row.examples)) for row in group]
-        x, y = stack_rows(slices + [[]] * (batch_size - len(group)), group[0].seq_len)
+        parts = [((e.x, e.y) for e in row.examples) for row in group]
+        x, y = stack_rows([*parts, *[()] * (batch_size - len(group))], group[0].seq_len)
         sources, ids = [row.examples[0].source for row in group], range(first, first + len(group))
         yield Batch(x, y, sources, ids, partial(_segments, group))
 

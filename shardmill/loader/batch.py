@@ -1,13 +1,11 @@
 """What a loader yields, and how tokens that are in memory become its x and y."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
-
-from shardmill.loader.packing import TokenSlice
 
 IGNORE_INDEX = -100  # what torch's cross_entropy ignores
 PADDING = -1  # in document, source, row_source and row_id
@@ -117,16 +115,23 @@ def empty_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros((rows, seq_len), np.int64), np.full((rows, seq_len), IGNORE_INDEX, np.int64)
 
 
-def stack_rows(rows: Sequence[Sequence[TokenSlice]], seq_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """x and y of these rows, padded to (rows, seq_len)."""
-    x, y = empty_rows(len(rows), seq_len)
-    for row_x, row_y, row in zip(x, y, rows, strict=True):
-        at = 0
-        for tokens, start, stop in row:
-            end = at + stop - start
-            row_x[at:end], row_y[at:end] = tokens.x[start:stop], tokens.y[start:stop]
-            at = end
-    return x, y
+def stack_rows(
+    rows: Sequence[Iterable[tuple[np.ndarray, np.ndarray]]], seq_len: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """x and y, padded to (rows, seq_len), from the inputs and targets of each part of each row."""
+    (pad_x,), (pad_y,) = empty_rows(1, seq_len)
+    xs, ys = [], []
+    for row in rows:
+        room = seq_len
+        for inputs, targets in row:
+            xs.append(inputs)
+            ys.append(targets)
+            room -= len(inputs)
+        if room:
+            xs.append(pad_x[:room])
+            ys.append(pad_y[:room])
+    x, y = (np.concatenate(parts, dtype=np.int64, casting="unsafe") for parts in (xs, ys))
+    return x.reshape(len(rows), seq_len), y.reshape(len(rows), seq_len)
 
 
 def next_tokens(tokens: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

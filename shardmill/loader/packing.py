@@ -13,7 +13,7 @@ from shardmill.errors import SettingError
 
 PACKINGS = ("concat", "best-fit")
 
-TokenSlice = tuple[Any, int, int]  # something in memory with arrays x and y, a start and a stop
+TokenSlice = tuple[Any, int, int]  # what holds some tokens in memory, a start and a stop
 
 
 class RowLayout(NamedTuple):
@@ -87,12 +87,12 @@ class Packer:
         return rows
 
     def _best_fit(self, block: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
-        if not block:
-            return []
-        owners, starts, stops = zip(*block, strict=True)
-        packed = BestFit(np.stack([starts, stops, np.arange(len(block))], axis=1), self._seq_len)
+        documents = np.empty((len(block), 3), np.int64)
+        documents.T[:] = [s[1] for s in block], [s[2] for s in block], range(len(block))
+        packed = BestFit(documents, self._seq_len)
         table, edges = packed.layout(np.arange(len(packed)))
-        slices = [(owners[n], start, stop) for start, _, n, stop in table.tolist()]
+        starts, _, numbers, stops = table.T.tolist()
+        slices = list(zip([block[n][0] for n in numbers], starts, stops, strict=True))
         return [slices[first:stop] for first, stop in itertools.pairwise(edges.tolist())]
 
 

@@ -110,7 +110,8 @@ class TextSource(RowSource):
             yield PlannedRows([0], [sum(stop - start for _, start, stop in row)], after, row)
 
     def read(self, rows: RowRanges, indices: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-        x[indices], y[indices] = stack_rows([row.layout for row, _, _ in rows], self.seq_len)
+        parts = [((b.x[i:j], b.y[i:j]) for b, i, j in row.layout) for row, _, _ in rows]
+        x[indices], y[indices] = stack_rows(parts, self.seq_len)
 
     def documents(self, rows: RowRanges) -> list[list[tuple[int, int]]]:
         return [
