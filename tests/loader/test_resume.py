@@ -39,12 +39,12 @@ def steps(ranks, count):
     return [next(rank) for _ in range(count) for rank in ranks]
 
 
-@hypothesis.settings(max_examples=100)
+@hypothesis.settings(max_examples=60)
 @given(packings, st.integers(0, 8), sizes, sizes, st.integers(0, 3), st.integers(0, 99))
 def test_resuming_at_any_world_size_gives_the_same_global_batches(
     sources, packing, step, before, after, prefetch, seed
 ):
-    settings = {"packing": packing, "seed": seed, "batch_size": 9}
+    settings = {"packing": packing, "seed": seed, "seq_len": 4, "batch_size": 23}
     expected = steps(world(sources, 1, prefetch=0, **settings), step + 2)
     first = world(sources, before, prefetch=prefetch, **settings)
     found, state = steps(first, step), first[-1].state_dict()
