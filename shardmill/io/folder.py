@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import stat
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -23,8 +22,8 @@ class Stat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Folder(ABC):
-    """Files by name below one location. `folder_at` gives the kind that a location needs."""
+class Folder:
+    """Files by name in a folder on a disk. `folder_at` gives a BucketFolder for a URL."""
 
     location: str
 
@@ -44,42 +43,8 @@ class Folder(ABC):
         with self.create(name, drafts) as file:
             file.write(data)
 
-    @abstractmethod
     def listing(self) -> tuple[dict[str, Stat], list[str]]:
         """The files and the subfolders. A folder that does not exist has neither."""
-
-    @abstractmethod
-    def stat(self, name: str) -> Stat | None:
-        """None unless `name` is a file."""
-
-    @abstractmethod
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes: ...
-
-    @abstractmethod
-    def create(self, name: str, drafts: "Folder | None" = None) -> AbstractContextManager[BinaryIO]:
-        """A file that gets its name only once it is complete and durable."""
-
-    @abstractmethod
-    def create_scratch(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A file that may be left partial, for a reader who checks it."""
-
-    @abstractmethod
-    def create_exclusively(self, name: str, data: bytes) -> None:
-        """Raises FileExistsError if there is such a file."""
-
-    @abstractmethod
-    def remove(self, names: Iterable[str]) -> None:
-        """Remove those that exist."""
-
-    @abstractmethod
-    def remove_tree(self) -> None: ...
-
-    @abstractmethod
-    def remove_if_empty(self) -> None: ...
-
-
-class LocalFolder(Folder):
-    def listing(self) -> tuple[dict[str, Stat], list[str]]:
         try:
             entries = list(os.scandir(self.location))
         except (FileNotFoundError, NotADirectoryError):
@@ -88,6 +53,7 @@ class LocalFolder(Folder):
         return files, sorted(entry.name for entry in entries if entry.is_dir())
 
     def stat(self, name: str) -> Stat | None:
+        """None unless `name` is a file."""
         try:
             status = os.stat(self.path(name))
         except (FileNotFoundError, NotADirectoryError):
@@ -100,11 +66,13 @@ class LocalFolder(Folder):
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
 
-    def create(self, name: str, drafts: Folder | None = None) -> AbstractContextManager[BinaryIO]:
+    def create(self, name: str, drafts: "Folder | None" = None) -> AbstractContextManager[BinaryIO]:
+        """A file that gets its name only once it is complete and durable."""
         return atomic_file(self._with_parents(name), Path(drafts.location) if drafts else None)
 
     @contextlib.contextmanager
     def create_scratch(self, name: str) -> Iterator[BinaryIO]:
+        """A file that may be left partial, for a reader who checks it."""
         try:
             with self._with_parents(name).open("wb") as file:
                 yield file
@@ -113,10 +81,12 @@ class LocalFolder(Folder):
             raise
 
     def create_exclusively(self, name: str, data: bytes) -> None:
+        """Raises FileExistsError if there is such a file."""
         with self._with_parents(name).open("xb") as file:
             file.write(data)
 
     def remove(self, names: Iterable[str]) -> None:
+        """Remove those that exist."""
         for name in names:
             Path(self.path(name)).unlink(missing_ok=True)
 
@@ -174,8 +144,7 @@ class BucketFolder(Folder):
                 raise
             file.close()
 
-    def create_scratch(self, name: str) -> AbstractContextManager[BinaryIO]:
-        return self.create(name)
+    create_scratch = create
 
     def create_exclusively(self, name: str, data: bytes) -> None:
         with self._connect(name) as (store, path):
@@ -211,7 +180,7 @@ def folder_at(location: str | os.PathLike[str]) -> Folder:
     location = os.fspath(location)
     if is_remote(location):
         return BucketFolder(location.rstrip("/"))
-    return LocalFolder(os.path.abspath(os.path.expanduser(location.removeprefix("file://"))))
+    return Folder(os.path.abspath(os.path.expanduser(location.removeprefix("file://"))))
 
 
 def parent_and_name(location: str | os.PathLike[str]) -> tuple[Folder, str]:

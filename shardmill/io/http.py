@@ -62,10 +62,8 @@ def list_files(url: str) -> list[InputFile]:
 def fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
     """One request. A server that ignores ranges gives all from `start` to the end of the file."""
     with _get(file.address, f"{start}-{stop - 1}" if file.size else None) as response:
-        has_version = file.version and not file.is_on_hub  # those are pinned
-        if response.status == 416 or _total_size(response) not in (0, file.size):
-            raise changed_error(file)
-        if has_version and _version(response) != file.version:
+        is_same = file.is_on_hub or file.version in ("", _version(response))  # the Hub's are pinned
+        if not is_same or response.status == 416 or _total_size(response) not in (0, file.size):
             raise changed_error(file)
         if response.status == 206:
             serves_ranges.offer(file, True)

@@ -54,13 +54,10 @@ def update_inputs(
         (repo, commit, name), version = _parts(entry["path"]), entry["version"]
         if not (file := current.get(entry["path"]) or by_name.get((repo, name))):
             return entry
-        if version == commit:  # the first release recorded no hash
-            folder = name.rpartition("/")[0]
-            then = (
-                file
-                if commit == commit_of(file)
-                else _earlier_files(repo, commit, folder).get(name)
-            )
+        if version == commit == commit_of(file):  # the first release recorded no hash
+            version = file.version
+        elif version == commit:
+            then = _earlier_files(repo, commit, name.rpartition("/")[0]).get(name)
             version = then and then.version
         if version and version != file.version:
             say_once(f"{repo} has changed on the Hub. Its earlier files are at {repo}@{commit}")

@@ -1,7 +1,4 @@
-"""Listing and reading input files, the same on a disk, the web, the Hub and S3.
-
-A remote store is a module with `list_files`, `fetch` and `serves_ranges`.
-"""
+"""Reading input files, the same on a disk, the web, the Hub and S3."""
 
 import io
 import math
@@ -34,11 +31,6 @@ def local_file(path: str) -> InputFile:
     return InputFile(path, status.st_size, str(status.st_mtime_ns))
 
 
-def remote_files(url: str) -> list[InputFile]:
-    """The file at a URL, or the files of the folder or glob that it names, sorted by path."""
-    return _store(url).list_files(url)
-
-
 def read_bytes(
     file: InputFile, start: int = 0, likely_stop: int | None = None
 ) -> Generator[bytes, None, None]:
@@ -60,24 +52,25 @@ def check_unchanged(file: InputFile) -> None:
 
 
 def is_seekable(file: InputFile) -> bool:
-    if not file.is_remote:
+    if not file.is_on_web:
         return True
-    return file.size > 0 and retried(lambda: _store(file.path).serves_ranges(file), file.path)
+    return file.size > 0 and retried(lambda: store_of(file.path).serves_ranges(file), file.path)
 
 
 def resolve_link(file: InputFile) -> Any:
     """A Hub file's download link, for `reuse_link` in other processes. None for other files."""
     if not file.is_on_hub:
         return None
-    return retried(lambda: _store(file.path).link_of(file.address), file.path)
+    return retried(lambda: store_of(file.path).link_of(file.address), file.path)
 
 
 def reuse_link(file: InputFile, link: Any) -> None:
     if link:
-        _store(file.path).link_of.offer(file.address, link)
+        store_of(file.path).link_of.offer(file.address, link)
 
 
-def _store(url: str) -> Any:
+def store_of(url: str) -> Any:
+    """The module that has `list_files` and `fetch` for a URL."""
     if not (url.startswith("hf:") or is_web_url(url)):
         return object_store
     from shardmill.io import http
@@ -102,10 +95,10 @@ def download(
         before = start
         until = int(min(start + min(max(abs(goal - start), _FIRST_REQUEST), largest), end))
         try:
-            for chunk in _store(file.path).fetch(file, start, until):
+            for chunk in store_of(file.path).fetch(file, start, until):
                 wanted = chunk[: int(min(end - start, len(chunk)))]
                 start += len(wanted)
-                retries.note_progress()
+                retries.failures = 0
                 yield wanted
                 if len(wanted) < len(chunk):
                     return
@@ -129,8 +122,12 @@ class RangeReader(io.RawIOBase):
 
     def __init__(self, file: InputFile, wanted: list[tuple[int, int]]) -> None:
         self._file, self._position = file, 0
-        self._runs = _merged(wanted)
-        self._downloads: dict[tuple[int, int], _BufferedDownload] = {}
+        self._runs: list[_Run] = []
+        for start, stop in sorted(wanted):
+            if self._runs and start - self._runs[-1].stop < _GAP_WORTH_A_REQUEST:
+                run = self._runs.pop()
+                start, stop = run.start, max(stop, run.stop)
+            self._runs.append(_Run(file, start, stop))
 
     def readable(self) -> bool:
         return True
@@ -145,40 +142,25 @@ class RangeReader(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         start = self._position
         stop = self._file.size if size < 0 else min(start + size, self._file.size)
-        run = next((run for run in self._runs if run[0] <= start and stop <= run[1]), None)
-        if run is None:
-            data = b"".join(download(self._file, start, stop))
-        else:
-            if run not in self._downloads:
-                self._downloads[run] = _BufferedDownload(self._file, *run)
-            data = self._downloads[run].read(start, stop)
+        run = next((run for run in self._runs if run.start <= start and stop <= run.stop), None)
+        data = run.read(start, stop) if run else b"".join(download(self._file, start, stop))
         self._position += len(data)
         return data
 
 
-class _BufferedDownload:
-    """Keeps what has arrived, since the columns of a row group are read side by side."""
+class _Run:
+    """One download, which is kept, since the columns of a row group are read side by side."""
 
     def __init__(self, file: InputFile, start: int, stop: int) -> None:
-        self._start, self._chunks = start, download(file, start, stop)
+        self.start, self.stop, self._chunks = start, stop, download(file, start, stop)
         self._spool = tempfile.SpooledTemporaryFile(_BUFFER_BYTES_IN_MEMORY)  # noqa: SIM115
 
     def read(self, start: int, stop: int) -> bytes:
         self._spool.seek(0, io.SEEK_END)
-        while self._start + self._spool.tell() < stop:
+        while self.start + self._spool.tell() < stop:
             self._spool.write(next(self._chunks))
-        self._spool.seek(start - self._start)
+        self._spool.seek(start - self.start)
         return self._spool.read(stop - start)
 
     def __del__(self) -> None:
         self._spool.close()
-
-
-def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    runs: list[tuple[int, int]] = []
-    for start, stop in sorted(ranges):
-        if runs and start - runs[-1][1] < _GAP_WORTH_A_REQUEST:
-            runs[-1] = runs[-1][0], max(stop, runs[-1][1])
-        else:
-            runs.append((start, stop))
-    return runs

@@ -88,10 +88,6 @@ def fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
         yield block
 
 
-def serves_ranges(file: InputFile) -> bool:
-    return True
-
-
 @contextmanager
 def _reading(url: str) -> Iterator[tuple[Any, str]]:
     """`connect` for inputs. No OSError comes out, since a reader would take it for damage."""

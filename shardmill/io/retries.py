@@ -34,7 +34,10 @@ class StatusError(TransientError):
 
     def __init__(self, status: int, headers: Mapping[str, str], by_hub: bool = False) -> None:
         super().__init__(f"HTTP {status}")
-        self.wait = _requested_wait(headers)
+        # From Retry-After, or from the Hub's `RateLimit: "resolvers";r=0;t=55`.
+        asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+        asked = asked or re.search(r"r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
+        self.wait = int(asked[1]) if asked else 0
         if by_hub and status == 429:
             self.advice = _HUB_ADVICE
 
@@ -42,21 +45,19 @@ class StatusError(TransientError):
 class Retries:
     """Counts failures in a row, so that a long download may drop any number of times."""
 
-    def __init__(self, path: str, limit: int = len(_WAITS)) -> None:
-        self._path, self._limit, self._failures = path, limit, 0
-
-    def note_progress(self) -> None:
-        self._failures = 0
+    def __init__(self, path: str, first_contact: bool = False) -> None:
+        self._path, self._limit = path, _FIRST_CONTACT_RETRIES if first_contact else len(_WAITS)
+        self.failures = 0
 
     def wait_after(self, failure: TransientError) -> None:
-        if self._failures == self._limit:
+        if self.failures == self._limit:
             raise ShardmillError(
                 f"{self._path}: gave up after {self._limit + 1} attempts ({failure}). "
                 f"{failure.advice or 'Check the address and the connection'}, "
                 "then run the same command again"
             ) from None
-        seconds = min(max(_WAITS[self._failures], failure.wait), _LONGEST_WAIT)
-        self._failures += 1
+        seconds = min(max(_WAITS[self.failures], failure.wait), _LONGEST_WAIT)
+        self.failures += 1
         if seconds >= _WAIT_WORTH_A_NOTE:
             say(f"{self._path}: {failure}; trying again in {seconds:g} s")
         if failure.advice:
@@ -64,15 +65,8 @@ class Retries:
         sleep(seconds)
 
 
-def _requested_wait(headers: Mapping[str, str]) -> int:
-    """From Retry-After, or from the Hub's `RateLimit: "resolvers";r=0;t=55`."""
-    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-    asked = asked or re.search(r"r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", ""))
-    return int(asked[1]) if asked else 0
-
-
 def retried(action: Callable[[], T], path: str, first_contact: bool = False) -> T:
-    retries = Retries(path, _FIRST_CONTACT_RETRIES) if first_contact else Retries(path)
+    retries = Retries(path, first_contact)
     while True:
         try:
             return action()

@@ -8,14 +8,10 @@ compression and encoding, a module of formats/ parses rows, and fields.py takes 
 from shardmill.io.files import InputFile, without_secrets
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
-from shardmill.readers.hub import hub_inputs, names_hub_subset
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.reading import bad_row_error, plan_ranges, read_documents, read_records
 from shardmill.readers.rows import DocumentBatch, are_validation
-from shardmill.readers.sources import find_inputs
-
-Documents = DocumentBatch  # MOVED: shardmill.readers.DocumentBatch
-plan_pieces = plan_ranges  # MOVED: shardmill.readers.plan_ranges
+from shardmill.readers.sources import find_inputs, hub_inputs, names_hub_subset
 
 __all__ = [
     "COMPRESSED_SUFFIXES",

@@ -3,12 +3,13 @@
 import json
 import re
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.readers.options import ReadOptions, unescape
-from shardmill.readers.rows import EMPTY, MISSING, NULL, Skip, Unsanitized, decode
+from shardmill.readers.values import EMPTY, MISSING, NULL, Skip, Unsanitized, decode
 
 FieldPath = tuple[str, ...]
 
@@ -106,7 +107,7 @@ def choose_selector(sample: Iterable[Any], options: ReadOptions | None, source: 
         return _Template([fields.named(text) if is_field else text for text, is_field in parts])
     if options.chat:
         path = fields.named(options.text_field) if options.text_field else fields.conversation()
-        return _Conversation(path, [("system",)] if ("system",) in fields.is_text else [])
+        return _Conversation(path, [("system",)] if ("system",) in fields.values else [])
     if options.text_field:
         return TextField(fields.named(options.text_field))
     if len(objects) == 1:
@@ -154,22 +155,18 @@ def _turn(message: Any) -> dict[str, str]:
     role = message.get("role") or message.get("from")
     if not isinstance(role, str):
         raise ValueError("has no 'role' or 'from'")
-    content = message.get("content")
-    if content is None:
-        content = message.get("value")
+    content = message.get("value") if message.get("content") is None else message["content"]
     if isinstance(content, list):
-        content = "".join(map(_text_of_part, content))
+        texts: list[Any] = [
+            part.get("text") if isinstance(part, dict) else part for part in content
+        ]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("has a part that is not text, such as an image")
+        content = "".join(texts)
     if not isinstance(content, str):
         raise ValueError("has no text in 'content' or 'value'")
     role = role.strip().lower()
     return {"role": _ROLES.get(role, role), "content": content}
-
-
-def _text_of_part(part: Any) -> str:
-    text = part.get("text") if isinstance(part, dict) else part
-    if not isinstance(text, str):
-        raise ValueError("has a part that is not text, such as an image")
-    return text
 
 
 class _SampledFields:
@@ -177,27 +174,19 @@ class _SampledFields:
 
     def __init__(self, records: list[dict[str, Any]], source: str) -> None:
         self._source, self._unknown = source, not records
-        self.is_text: dict[FieldPath, bool] = {}
-        self._lists: set[FieldPath] = set()
-        self._filled: set[FieldPath] = set()
+        self.values: dict[FieldPath, list[Any]] = defaultdict(list)
         for record in records:
-            for path, value in _walk(record, ()):
-                self.is_text[path] = self.is_text.get(path) or isinstance(value, str | bytes)
-                if value is not None:
-                    self._filled.add(path)
-                if isinstance(value, list):
-                    self._lists.add(path)
+            self._add(record, ())
 
     def named(self, name: str) -> FieldPath:
-        if found := next(filter(None, map(self._find, [name, *name.split(",")])), None):
-            return found
+        if found := self._find(name, *name.split(",")):
+            return found[0]
         path = tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
         # The sample does not tell what lies inside lists, nulls and very deep objects.
         opaque = any(
-            prefix in self._lists
-            or (prefix in self.is_text and (prefix not in self._filled or n > _DEPTH_SEARCHED))
-            for n in range(1, len(path))
-            for prefix in [path[:n]]
+            self._holds(parent, list) or self._is_null(parent) or len(parent) > _DEPTH_SEARCHED
+            for parent in (path[:length] for length in range(1, len(path)))
+            if parent in self.values
         )
         if opaque or self._unknown:
             return path
@@ -207,17 +196,16 @@ class _SampledFields:
         )
 
     def text(self) -> FieldPath:
-        found = [path for name in TEXT_FIELDS if (path := self._find(name))]
-        obvious = [path for path in found if self.is_text[path]]
-        obvious += [path for path in found if path not in self._filled]
+        found = self._find(*TEXT_FIELDS)
+        texts = [path for path in self.values if self._holds(path, str | bytes)]
+        obvious = [path for path in found if path in texts] + list(filter(self._is_null, found))
         if obvious or self._unknown:
             return obvious[0] if obvious else ("text",)
-        if chat := next(filter(None, map(self._find, CHAT_FIELDS)), None):
+        if chat := self._find(*CHAT_FIELDS):
             raise ShardmillError(
-                f"{self._source} holds conversations in {chat[0]!r}: add --chat, or name "
+                f"{self._source} holds conversations in {chat[0][0]!r}: add --chat, or name "
                 f"the text with --text-field. Its fields: {self._listing()}"
             )
-        texts = [path for path, is_text in self.is_text.items() if is_text]
         if len(texts) == 1 and not found and not _IDENTIFIER.fullmatch(texts[0][-1]):
             return texts[0]
         raise ShardmillError(
@@ -226,22 +214,34 @@ class _SampledFields:
         )
 
     def conversation(self) -> FieldPath:
-        found = next(filter(None, map(self._find, CHAT_FIELDS)), None)
-        if found or self._unknown:
-            return found or ("messages",)
+        if (found := self._find(*CHAT_FIELDS)) or self._unknown:
+            return found[0] if found else ("messages",)
         raise ShardmillError(
             f"{self._source}: --chat needs a field 'messages' or 'conversations', or one "
             f"named by --text-field. Its fields: {self._listing()}"
         )
 
-    def _find(self, name: str) -> FieldPath | None:
-        names = {".".join(path): path for path in sorted(self.is_text, key=len, reverse=True)}
-        loose = (path for seen, path in names.items() if seen.strip().lower() == name.lower())
-        return names.get(name) or next(loose, None)
+    def _add(self, record: dict[str, Any], parent: FieldPath) -> None:
+        for key, value in record.items():
+            self.values[*parent, key].append(value)
+            if isinstance(value, dict) and len(parent) < _DEPTH_SEARCHED:
+                self._add(value, (*parent, key))
+
+    def _holds(self, path: FieldPath, kind: Any) -> bool:
+        return any(isinstance(value, kind) for value in self.values[path])
+
+    def _is_null(self, path: FieldPath) -> bool:
+        return all(value is None for value in self.values[path])
+
+    def _find(self, *names: str) -> list[FieldPath]:
+        """The fields of these names. An exact spelling comes before one in another case."""
+        exact = {".".join(path): path for path in sorted(self.values, key=len, reverse=True)}
+        loose = {name.strip().lower(): path for name, path in reversed(exact.items())}
+        return [path for name in names if (path := exact.get(name) or loose.get(name.lower()))]
 
     def _listing(self) -> str:
-        parents = {path[:-1] for path in self.is_text}
-        names = [".".join(path)[:60] for path in self.is_text if path not in parents]
+        parents = {path[:-1] for path in self.values}
+        names = [".".join(path)[:60] for path in self.values if path not in parents]
         more = ", ..." if len(names) > _FIELDS_LISTED else ""
         shown = (name if name.isprintable() else ascii(name) for name in names[:_FIELDS_LISTED])
         return ", ".join(shown) + more or "none"
@@ -257,13 +257,6 @@ def _refuse_wrapper(record: dict[str, Any], source: str) -> None:
                 f"{source} is one object, with records inside {key!r}. Save those as an array or "
                 "as JSONL, or name a field of the object with --text-field"
             )
-
-
-def _walk(record: dict[str, Any], parent: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
-    for key, value in record.items():
-        yield (*parent, key), value
-        if isinstance(value, dict) and len(parent) < _DEPTH_SEARCHED:
-            yield from _walk(value, (*parent, key))
 
 
 def _look_up(record: Any, path: FieldPath) -> Any:

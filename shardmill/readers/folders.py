@@ -1,12 +1,18 @@
 """Which files of a folder are the data, and which only lie beside it."""
 
+import functools
+import glob
+import json
+import os
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say
-from shardmill.io.files import InputFile
+from shardmill.io.files import InputFile, glob_root
+from shardmill.io.inputs import local_file
 from shardmill.readers.content import FileContent, FileRange, suffix_of
 from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, format_by_name
 
@@ -27,18 +33,117 @@ _TOOL_FOLDERS = ("__pycache__", "__MACOSX", "node_modules", "_delta_log", "_temp
 _NAMES_SHOWN = 5
 
 
-def is_hidden(name: str) -> bool:
+def local_files(source: str) -> list[InputFile]:
+    """The file at a path, or the data files of a folder or glob, sorted by path."""
+    path = os.path.abspath(os.path.expanduser(source))
+    walk = _FolderWalk()
+    if source and os.path.isdir(path):
+        if _is_shard_folder(os.listdir(path)):
+            raise ShardmillError(
+                f"{source} holds token shards, not text. "
+                "To change their vocabulary, use `shardmill retokenize`"
+            )
+        walk.enter(path)
+        root, is_exact = path, False
+    elif source and os.path.exists(path):
+        return [local_file(path)]
+    elif glob.has_magic(source):
+        root = walk.match(os.path.expanduser(source))
+        is_exact = not walk.entered and not source.endswith("*")
+    else:
+        raise ShardmillError(f"{source}: no such file or folder{_hint(source)}")
+    files = sorted(walk.files, key=lambda file: file.path)
+    data = files if is_exact else _data_files(files, root)
+    others = [file.path for file in set(files).difference(data)]
+    _say_passed_over(source, root, walk.passed_over + others)
+    return data
+
+
+class _FolderWalk:
+    """Collects the files below local folders."""
+
+    def __init__(self) -> None:
+        self.files: list[InputFile] = []
+        self.passed_over: list[str] = []
+        self.entered: set[str] = set()
+
+    def enter(self, folder: str) -> None:
+        real, names = os.path.realpath(folder), sorted(os.listdir(folder))
+        if real in self.entered or _is_shard_folder(names):
+            self.passed_over.append(folder + "/")
+            return
+        self.entered.add(real)
+        if "dataset_dict.json" in names:
+            say(f"{folder}: reading every split. For only one, give its folder")
+        saved = _saved_dataset_files(folder) if "state.json" in names else None
+        for name in names:
+            path = os.path.join(folder, name)
+            if _is_hidden(name) or (saved is not None and name not in saved):
+                self.passed_over.append(path)
+            else:
+                self._add(path)
+        for name in set(saved or ()).difference(names):
+            raise ShardmillError(
+                f"{folder} lacks {name}, which its state.json lists. Copy it again"
+            )
+
+    def match(self, pattern: str) -> str:
+        """Add what a glob matches. Returns the folder in which the pattern begins."""
+        root = os.path.abspath(glob_root(pattern))
+        paths = sorted({os.path.abspath(path) for path in glob.glob(pattern, recursive=True)})
+        if not paths:
+            raise ShardmillError(f"no file matches {pattern}")
+
+        @functools.cache
+        def is_output(folder: str) -> bool:
+            return len(folder) > len(root) and (
+                _is_shard_folder(os.listdir(folder)) or is_output(os.path.dirname(folder))
+            )
+
+        for path in paths:
+            if is_output(os.path.dirname(path)):
+                self.passed_over.append(path)
+            elif "**" not in pattern or not os.path.isdir(path):  # ** lists the files itself
+                self._add(path)
+        return root
+
+    def _add(self, path: str) -> None:
+        if os.path.isdir(path):
+            self.enter(path)
+        elif os.path.isfile(path):
+            self.files.append(local_file(path))
+        elif not os.path.exists(path) and format_by_name(path):
+            raise ShardmillError(f"{path} is a link to a file that is gone. Mend or remove it")
+        else:
+            self.passed_over.append(path)
+
+
+def _saved_dataset_files(folder: str) -> list[str] | None:
+    """The data of a `save_to_disk` folder, as opposed to the caches that `map` leaves in it."""
+    try:
+        with open(os.path.join(folder, "state.json"), "rb") as state:
+            return [entry["filename"] for entry in json.load(state)["_data_files"]]
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+def _hint(source: str) -> str:
+    if re.fullmatch(r"[\w-]+/[\w-]+", source) and not os.path.exists(os.path.dirname(source)):
+        return f". For a dataset on the Hub, write hf:{source}"
+    return ""
+
+
+def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _TOOL_FOLDERS
 
 
-def is_shard_folder(names: Collection[str]) -> bool:
+def _is_shard_folder(names: Collection[str]) -> bool:
     """Whether a folder with these entries is a dataset of tokens, finished or not."""
     has_shards = any(re.fullmatch(r".*_(train|val)_\d{6}\.bin", name) for name in names)
     return has_shards or any(name.startswith(".shardmill") for name in names)
 
 
-def choose_files(files: Sequence[InputFile], root: str) -> tuple[list[InputFile], list[str]]:
-    """The files of a folder to read, and the paths of the others."""
+def _data_files(files: Sequence[InputFile], root: str) -> list[InputFile]:
     roles: dict[str, list[InputFile]] = defaultdict(list)
     for file in files:
         roles[_role(file)].append(file)
@@ -55,7 +160,7 @@ def choose_files(files: Sequence[InputFile], root: str) -> tuple[list[InputFile]
     else:
         chosen = roles["metadata"] or roles["paperwork"]
     taken = set(chosen)
-    return [f for f in files if f in taken], [f.path for f in files if f not in taken]
+    return [file for file in files if file in taken]
 
 
 def choose_remote_files(files: list[InputFile], root: str, source: str) -> list[InputFile]:
@@ -65,18 +170,18 @@ def choose_remote_files(files: list[InputFile], root: str, source: str) -> list[
     for parts in parts_of.values():
         for depth, name in enumerate(parts):
             names[parts[:depth]].add(name)
-    outputs = {folder for folder, entries in names.items() if is_shard_folder(entries)}
+    outputs = {folder for folder, entries in names.items() if _is_shard_folder(entries)}
     visible = [
         file
         for file, parts in parts_of.items()
-        if not any(is_hidden(name) or parts[:depth] in outputs for depth, name in enumerate(parts))
+        if not any(_is_hidden(name) or parts[:depth] in outputs for depth, name in enumerate(parts))
     ]
-    data, _ = choose_files(visible, root)
-    say_passed_over(source, root, [file.path for file in set(files).difference(data)])
+    data = _data_files(visible, root)
+    _say_passed_over(source, root, [file.path for file in set(files).difference(data)])
     return data
 
 
-def say_passed_over(source: str, root: str, paths: Sequence[str]) -> None:
+def _say_passed_over(source: str, root: str, paths: Sequence[str]) -> None:
     if paths:
         names = [path.removeprefix(root).lstrip("/") for path in sorted(paths)[:_NAMES_SHOWN]]
         more = f" and {plural(len(paths) - len(names), 'other')}" if paths[_NAMES_SHOWN:] else ""

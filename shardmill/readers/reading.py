@@ -11,15 +11,13 @@ from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, is_binary, module_of
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
-    INVALID_TEXT,
+    DamagedFileError,
     DocumentBatch,
     RowBatch,
-    Skip,
-    Unsanitized,
-    repair,
     skipped_rows,
     to_documents,
 )
+from shardmill.readers.values import INVALID_TEXT, Skip, Unsanitized, repair
 
 
 def plan_ranges(
@@ -72,10 +70,17 @@ def read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> 
             return
         if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
             content.decompress().decode("utf-8")  # to pass a byte order mark
-        for rows in module_of(name).read(content, options, all_fields):
-            if encoding := content.named_encoding:
-                rows.values = [_blame_encoding(value, encoding) for value in rows.values]
-            yield rows
+        end = 0
+        try:
+            for rows in module_of(name).read(content, options, all_fields):
+                if encoding := content.named_encoding:
+                    rows.values = [_blame_encoding(value, encoding) for value in rows.values]
+                end = rows.end
+                yield rows
+        except Exception as error:  # a builtin, since this may be closed while Python shuts down
+            if not isinstance(error, DamagedFileError):
+                raise
+            yield skipped_rows(error.as_skip(), end, file_range.size)
 
 
 def bad_row_error(
@@ -121,7 +126,3 @@ def _rows_before(file_range: FileRange, options: ReadOptions) -> int:
         return shortcut(file_range)
     before = replace(file_range, start=0, stop=file_range.start)
     return max((rows.end for rows in read_rows(before, options, all_fields=False)), default=0)
-
-
-bad_row = bad_row_error  # MOVED: shardmill.readers.bad_row_error
-_read_rows = lambda part, options, whole_records: read_rows(part, options, whole_records)  # noqa: E731  # MOVED: shardmill.readers.reading.read_rows, with all_fields=

@@ -1,8 +1,6 @@
 """Batches of rows, good and bad, as the formats give them, and the documents that they hold."""
 
 import math
-import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,29 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
+from shardmill.readers.values import BLANK, EMPTY, NULL, Skip, Unsanitized, repair
+
+from shardmill.readers.values import MAX_ROW_BYTES, TOO_LARGE, decode  # noqa: F401  # isort: skip  # MOVED: shardmill.readers.values
+
 T = TypeVar("T")
 
 BATCH_BYTES = 1 << 20
-MAX_ROW_BYTES = 500_000_000
-MAX_NESTING = 1024  # orjson's own limit
 _BATCH_ROWS = 16384
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-@dataclass(frozen=True)
-class Skip:
-    """Stands for a row that gives no document. With a `problem`, it is an error."""
-
-    reason: str
-    problem: str | None = None
-    rows: int = 1
-
-
-@dataclass(frozen=True)
-class Unsanitized:
-    """A value that may hold lone surrogates. Marking these few spares all others the search."""
-
-    value: Any
+ParsedRow = tuple[int, Any, int]  # row number, value, bytes in the file
 
 
 class DamagedFileError(Exception):
@@ -40,16 +24,6 @@ class DamagedFileError(Exception):
 
     def as_skip(self) -> Skip:
         return Skip("damaged file", str(self))
-
-
-INVALID_TEXT = "invalid UTF-8"
-NULL = Skip("null")
-EMPTY = Skip("empty")
-MISSING = Skip("missing field")
-BLANK = Skip("blank line")  # takes a line number, but is not a row
-TOO_LARGE = Skip("too large", f"a document may take at most {MAX_ROW_BYTES // 10**6} MB")
-
-ParsedRow = tuple[int, Any, int]  # row number, value, bytes in the file
 
 
 @dataclass
@@ -69,16 +43,19 @@ def skipped_rows(skip: Skip, first: int, position: int) -> RowBatch:
 
 
 def in_batches(
-    rows: Iterable[ParsedRow], position: Callable[[], int], unit: str
+    rows: Iterable[ParsedRow],
+    position: Callable[[], int],
+    unit: str,
+    select: Callable | None = None,
 ) -> Iterator[RowBatch]:
-    """Group rows. Unfinished jobs resume by batch number, so these boundaries must never move."""
+    """Group what a Selector takes of each row. Jobs resume by batch number: never move an edge."""
     values: list[Any] = []
     numbers: list[int] = []
     held, number = 0, -1
     try:
         for number, value, size in rows:
             if value is not BLANK:
-                values.append(value)
+                values.append(select(value) if select else value)
                 numbers.append(number)
             held += size
             if held >= BATCH_BYTES or len(values) >= _BATCH_ROWS:
@@ -111,60 +88,6 @@ def peek(
     except DamagedFileError as damage:
         return first, raising(damage)
     return first, items
-
-
-class RowBuffer:
-    """Gathers a row that spans many reads.
-
-    A very long one waits on disk, so that a row past the limit is refused without filling memory.
-    """
-
-    def __init__(self) -> None:
-        self._spool = tempfile.SpooledTemporaryFile(32 << 20)  # noqa: SIM115
-        self.size = 0
-
-    def add(self, data: bytes) -> None:
-        self.size += len(data)
-        if self.too_large:
-            self._spool.close()
-        else:
-            self._spool.write(data)
-
-    @property
-    def too_large(self) -> bool:
-        return self.size > MAX_ROW_BYTES
-
-    def take(self) -> bytes:
-        with self._spool as spool:
-            spool.seek(0)
-            return spool.read(self.size)
-
-    def __del__(self) -> None:
-        self._spool.close()
-
-
-def decode(data: bytes) -> str | Unsanitized | Skip:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        pass
-    try:
-        return Unsanitized(data.decode(errors="surrogatepass"))
-    except UnicodeDecodeError as error:
-        where = f"byte 0x{data[error.start]:02X} at offset {error.start:,}"
-        advice = "name the file's encoding with --encoding, such as cp1252"
-        return Skip(INVALID_TEXT, f"{INVALID_TEXT} ({where}); {advice}")
-
-
-def repair(value: Any) -> Any:
-    """Replace lone surrogates by U+FFFD. A text with none comes back as the same object."""
-    if isinstance(value, dict):
-        return {repair(key): repair(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [repair(item) for item in value]
-    if isinstance(value, str) and _SURROGATE.search(value):
-        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-    return value
 
 
 @dataclass
@@ -215,7 +138,3 @@ def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> 
     """Which documents are held out: by the text alone, so copies fall on one side."""
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), np.uint64)
     return hashes < np.uint64(math.ceil(fraction * 2**64))
-
-
-Unclean = Unsanitized  # MOVED: shardmill.readers.rows.Unsanitized
-Rows = RowBatch  # MOVED: shardmill.readers.rows.RowBatch

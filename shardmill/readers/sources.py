@@ -1,24 +1,21 @@
-"""From the sources that a user names to a list of files in a fixed order."""
+"""From the sources that a user names, on a disk, the web or the Hub, to files in a fixed order."""
 
 import glob
-import json
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from shardmill.errors import ShardmillError
+from shardmill.io import hub
 from shardmill.io.console import plural, say
 from shardmill.io.files import InputFile, glob_root, is_url, without_secrets
-from shardmill.io.inputs import local_file, remote_files
-from shardmill.readers.folders import (
-    choose_files,
-    choose_remote_files,
-    is_hidden,
-    is_shard_folder,
-    say_passed_over,
+from shardmill.io.inputs import store_of
+from shardmill.readers.folders import choose_remote_files, local_files
+
+_DATASET = re.compile(
+    rf"hf:{hub.REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
 )
-from shardmill.readers.formats import format_by_name
-from shardmill.readers.hub import dataset_inputs
 
 
 def find_inputs(sources: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
@@ -32,9 +29,9 @@ def find_inputs(sources: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
 
 def _files_of(source: str) -> list[InputFile]:
     if source.startswith("hf:"):
-        return dataset_inputs(source)
+        return _dataset_files(source)
     source = source.removeprefix("file://")
-    files = _remote_files(source) if is_url(source) else _local_files(source)
+    files = _remote_files(source) if is_url(source) else local_files(source)
     if not files:
         raise ShardmillError(
             f"{without_secrets(source)} has no files to read. "
@@ -44,109 +41,102 @@ def _files_of(source: str) -> list[InputFile]:
 
 
 def _remote_files(url: str) -> list[InputFile]:
-    files, shown = remote_files(url), without_secrets(url)
+    files, shown = store_of(url).list_files(url), without_secrets(url)
     is_glob = glob.has_magic(shown)
     if [file.path for file in files] == [shown] or (is_glob and not shown.endswith("*")):
         return files
     return choose_remote_files(files, glob_root(shown) if is_glob else shown.rstrip("/"), shown)
 
 
-def _local_files(source: str) -> list[InputFile]:
-    path = os.path.abspath(os.path.expanduser(source))
-    walk = _FolderWalk()
-    if source and os.path.isdir(path):
-        if is_shard_folder(os.listdir(path)):
-            raise ShardmillError(
-                f"{source} holds token shards, not text. "
-                "To change their vocabulary, use `shardmill retokenize`"
-            )
-        walk.enter(path)
-        root, is_exact = path, False
-    elif source and os.path.exists(path):
-        return [local_file(path)]
-    elif glob.has_magic(source):
-        root = walk.match(os.path.expanduser(source))
-        is_exact = not walk.entered and not source.endswith("*")
-    else:
-        raise ShardmillError(f"{source}: no such file or folder{_hint(source)}")
-    files = sorted(walk.files, key=lambda file: file.path)
-    files, others = (files, []) if is_exact else choose_files(files, root)
-    say_passed_over(source, root, walk.passed_over + others)
-    return files
+def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[InputFile]:
+    """The files of a Hub dataset that match a glob, sorted by path."""
+    from fsspec.utils import glob_translate
+
+    folder = glob_root(pattern)
+    recursive = "/" in pattern[len(folder) + 1 :] or "**" in pattern
+    matches = re.compile(glob_translate(pattern)).match
+    with hub.explained(repo):
+        files = hub.list_files(repo, hub.resolve_revision(repo, revision), folder, recursive)
+    found = [files[path] for path in sorted(files) if matches(path)]
+    if not found:
+        raise ShardmillError(f"no file of the Hub dataset {repo} matches {pattern}")
+    return found
 
 
-class _FolderWalk:
-    """Collects the files below local folders."""
-
-    def __init__(self) -> None:
-        self.files: list[InputFile] = []
-        self.passed_over: list[str] = []
-        self.entered: set[str] = set()
-
-    def enter(self, folder: str) -> None:
-        real, names = os.path.realpath(folder), sorted(os.listdir(folder))
-        if real in self.entered or is_shard_folder(names):
-            self.passed_over.append(folder + "/")
-            return
-        self.entered.add(real)
-        if "dataset_dict.json" in names:
-            say(f"{folder}: reading every split. For only one, give its folder")
-        saved = _saved_dataset_files(folder) if "state.json" in names else None
-        for name in names:
-            path = os.path.join(folder, name)
-            if is_hidden(name) or (saved is not None and name not in saved):
-                self.passed_over.append(path)
-            else:
-                self._add(path)
-        for name in set(saved or ()).difference(names):
-            raise ShardmillError(
-                f"{folder} lacks {name}, which its state.json lists. Copy it again"
-            )
-
-    def match(self, pattern: str) -> str:
-        """Add what a glob matches. Returns the folder in which the pattern begins."""
-        root = os.path.abspath(glob_root(pattern))
-        paths = sorted({os.path.abspath(path) for path in glob.glob(pattern, recursive=True)})
-        if not paths:
-            raise ShardmillError(f"no file matches {pattern}")
-        is_output: dict[str, bool] = {}
-
-        def lies_in_output(path: str) -> bool:
-            folder = os.path.dirname(path)
-            if len(folder) <= len(root):
-                return False
-            if folder not in is_output:
-                is_output[folder] = is_shard_folder(os.listdir(folder)) or lies_in_output(folder)
-            return is_output[folder]
-
-        for path in paths:
-            if lies_in_output(path):
-                self.passed_over.append(path)
-            elif "**" not in pattern or not os.path.isdir(path):  # ** lists the files itself
-                self._add(path)
-        return root
-
-    def _add(self, path: str) -> None:
-        if os.path.isdir(path):
-            self.enter(path)
-        elif os.path.isfile(path):
-            self.files.append(local_file(path))
-        elif not os.path.exists(path) and format_by_name(path):
-            raise ShardmillError(f"{path} is a link to a file that is gone. Mend or remove it")
-        else:
-            self.passed_over.append(path)
+def _dataset_files(source: str) -> list[InputFile]:
+    """Resolve hf:org/name[@revision][:config[:split]], or hf://datasets/org/name/glob."""
+    match = hub.FILE_URL.fullmatch(source) or _DATASET.fullmatch(source)
+    if not match:
+        raise ShardmillError(f"{source}: write a Hub dataset as hf:org/name[:config[:split]]")
+    repo, revision = match["repo"], match["revision"]
+    path, config, split = map(match.groupdict().get, ("path", "config", "split"))
+    if path and not path.endswith("/"):
+        return hub_inputs(repo, path, revision)
+    if path:
+        below = hub_inputs(repo, path + "**", revision)
+        root = f"hf://datasets/{repo}@{hub.commit_of(below[0])}/{path}"
+        return choose_remote_files(below, root, source)
+    with hub.explained(repo):
+        commit = hub.resolve_revision(repo, revision)
+        paths = _pick_split(_files_by_split(repo, commit, config), split, source)
+        folder = os.path.commonpath([os.path.dirname(path) for path in paths])
+        files = hub.list_files(repo, commit, folder, recursive=True)
+    return [files[path] for path in paths]
 
 
-def _saved_dataset_files(folder: str) -> list[str] | None:
-    """The data of a `save_to_disk` folder, as opposed to the caches that `map` leaves in it."""
+def names_hub_subset(source: str) -> bool:
+    """Whether the end of hf:org/name:X is one of its configs, or of hf:org/name:config:X a split.
+
+    False for any other kind of source. This tells the config in hf:org/name:2023 from a weight.
+    """
+    match = _DATASET.fullmatch(source)
+    if not match or not (match["config"] or match["split"]):
+        return False
+    repo, config, split = match["repo"], match["config"], match["split"]
+    with hub.explained(repo):
+        commit = hub.resolve_revision(repo, match["revision"])
+        if split:
+            return split in _files_by_split(repo, commit, config)
+        return config in _ask_datasets("get_dataset_config_names", repo, revision=commit)
+
+
+def _ask_datasets(function: str, repo: str, **keywords: Any) -> Any:
+    """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
+    import datasets
+
+    # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
+    repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
+    # It would also report each look-up to a host other than the endpoint.
+    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
-        with open(os.path.join(folder, "state.json"), "rb") as state:
-            return [entry["filename"] for entry in json.load(state)["_data_files"]]
-    except (ValueError, LookupError, TypeError):
-        return None
+        return getattr(datasets, function)(repo_path, **keywords)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
 
 
-def _hint(source: str) -> str:
-    if re.fullmatch(r"[\w-]+/[\w-]+", source) and not os.path.exists(os.path.dirname(source)):
-        return f". For a dataset on the Hub, write hf:{source}"
-    return ""
+def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
+    builder = _ask_datasets("load_dataset_builder", repo, name=config or None, revision=commit)
+    splits = {}
+    for split, urls in (builder.config.data_files or {}).items():
+        matches = [hub.FILE_URL.fullmatch(url) for url in urls]
+        if not all(match and match["repo"] == repo for match in matches):
+            raise ShardmillError(
+                f"the card of the Hub dataset {repo} names files that lie elsewhere. "
+                "Give their addresses as sources"
+            )
+        splits[str(split)] = [match["path"] for match in matches if match]
+    return splits
+
+
+def _pick_split(splits: dict[str, list[str]], split: str | None, source: str) -> list[str]:
+    if split is None:
+        split = next(iter(splits)) if len(splits) == 1 else "train"
+        if others := [name for name in splits if name != split and split in splits]:
+            say(f"{source}: reading the split {split}, and not {', '.join(others)}")
+    if not splits.get(split):
+        raise ShardmillError(
+            f"{source} has no split {split!r}. "
+            f"Name one as hf:org/name:config:split, from: {', '.join(splits)}"
+        )
+    return splits[split]

@@ -15,24 +15,13 @@ import pyarrow as pa
 from shardmill.readers.content import HEAD_BYTES, FileContent, FileRange, as_file
 from shardmill.readers.fields import Selector, TextField, choose_selector
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import (
-    BATCH_BYTES,
-    INVALID_TEXT,
-    MAX_ROW_BYTES,
-    TOO_LARGE,
-    DamagedFileError,
-    RowBatch,
-    Skip,
-    Unsanitized,
-    decode,
-    skipped_rows,
-)
+from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch
+from shardmill.readers.values import INVALID_TEXT, MAX_ROW_BYTES, TOO_LARGE, Skip, decode, record_of
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _MESSAGES_PER_MAP = 8
 _OFFSET_TYPES = {pa.string(): np.int32, pa.large_string(): np.int64}
-_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
-_BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_TEXT_TYPES = (*_OFFSET_TYPES, pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
@@ -63,11 +52,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
             yield from to_rows(batch, select, done, content.position())
             done += len(batch)
     except Exception as error:  # a builtin, since this may be closed while Python shuts down
-        if not isinstance(error, DamagedFileError):
-            raise_if_not_damage(error)
-            problem = f"the Arrow data is truncated or damaged from here on ({first_line(error)})"
-            error = DamagedFileError(problem)
-        yield skipped_rows(error.as_skip(), done, content.file.size)
+        raise as_damage(error, "the Arrow data is truncated or damaged from here on") from None
 
 
 def _validate(batch: pa.RecordBatch) -> None:
@@ -128,37 +113,31 @@ def to_rows(
     batch: pa.RecordBatch, select: Selector, first: int, position: int
 ) -> Iterator[RowBatch]:
     """Convert a slice at a time, since one batch may hold gigabytes."""
-    column = None
+    slices = _selected(batch, select)
     if isinstance(select, TextField) and len(select.path) == 1:
         column = batch.column(batch.schema.names.index(select.path[0]))
-    if column is not None and column.type in _OFFSET_TYPES and len(column):
-        slices = _texts(column)
-    else:
-        slices = _selected(batch, select)
+        if column.type in _OFFSET_TYPES and len(column):
+            slices = _texts(column)
     for values, utf8 in slices:
         end = first + len(values)
         yield RowBatch(values, np.arange(first, end, dtype=np.int64), end, position, utf8=utf8)
         first = end
 
 
-def first_line(error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0].rstrip(". ")
-    return line[:120] if line.isprintable() else ascii(line[:120])
-
-
-def raise_if_not_damage(error: Exception) -> None:
-    """A failing disk or a lack of memory is no reason to skip rows."""
+def as_damage(error: Exception, problem: str) -> DamagedFileError:
+    """Raises any error that is not of the data: a failing disk is no reason to skip rows."""
     is_of_data = isinstance(error, pa.ArrowException | OSError | UnicodeDecodeError | EOFError)
     if not is_of_data or isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
+    line = str(error).strip().partition("\n")[0].rstrip(". ")[:120]
+    return DamagedFileError(f"{problem} ({line if line.isprintable() else ascii(line)})")
 
 
 def _texts(column: pa.Array) -> Iterator[tuple[list[Any], Any]]:
     _, offset_buffer, data = column.buffers()
-    offsets = np.frombuffer(
-        offset_buffer, _OFFSET_TYPES[column.type], len(column) + 1 + column.offset
-    )
-    offsets = offsets[column.offset :].astype(np.int64)
+    count = column.offset + len(column) + 1
+    offsets = np.frombuffer(offset_buffer, _OFFSET_TYPES[column.type], count).astype(np.int64)
+    offsets = offsets[column.offset :]
     start = 0
     while start < len(column):
         stop = int(np.searchsorted(offsets, offsets[start] + 2 * BATCH_BYTES, "right")) - 1
@@ -185,23 +164,13 @@ def _selected(batch: pa.RecordBatch, select: Selector) -> Iterator[tuple[list[An
             continue
         cells = [_to_python(column.slice(start, step)) for column in columns]
         rows = zip(*cells, strict=True) if cells else [()] * min(step, len(batch) - start)
-        yield [select(_record(names, row)) for row in rows], None
+        yield [select(record_of(names, row)) for row in rows], None
 
 
 def _expanded_bytes(column: pa.Array) -> int:
     if pa.types.is_dictionary(column.type):
         return column.dictionary.nbytes * len(column) // max(len(column.dictionary), 1)
     return column.nbytes
-
-
-def _record(names: list[str], row: tuple[Any, ...]) -> Any:
-    record, clean = dict(zip(names, row, strict=True)), True
-    for name, value in record.items():
-        if type(value) is Skip:
-            return value
-        if type(value) is Unsanitized:
-            record[name], clean = value.value, False
-    return record if clean else Unsanitized(record)
 
 
 def _to_python(column: pa.Array) -> list[Any]:
@@ -233,4 +202,4 @@ def _example(kind: pa.DataType) -> Any:
         return None
     if kind.num_fields:
         return []
-    return "" if kind in _STRINGS or kind in _BINARIES else 0
+    return "" if kind in _TEXT_TYPES else 0

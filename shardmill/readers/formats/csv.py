@@ -13,19 +13,15 @@ from shardmill.errors import ShardmillError
 from shardmill.readers.content import HEAD_BYTES, FileContent, suffix_of
 from shardmill.readers.fields import choose_selector, wanted_names
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import (
-    BATCH_BYTES,
+from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, ParsedRow, RowBatch, in_batches
+from shardmill.readers.values import (
     BLANK,
     MAX_ROW_BYTES,
     TOO_LARGE,
-    DamagedFileError,
-    ParsedRow,
-    RowBatch,
-    RowBuffer,
     Skip,
-    Unsanitized,
     decode,
-    in_batches,
+    gather,
+    record_of,
 )
 
 _TITLE_ROWS = 20
@@ -42,7 +38,6 @@ class CsvLayout:
     quoting: Literal[0, 3]
     rows: list[list[str]]  # the first ones
     header: int = 0
-    is_padded: bool = False  # a space follows each delimiter
 
     @property
     def names(self) -> list[str]:
@@ -51,15 +46,6 @@ class CsvLayout:
             name if name and name not in names[:n] else f"column{n + 1}"
             for n, name in enumerate(names)
         ]
-
-    def reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(
-            lines,
-            delimiter=self.delimiter,
-            quoting=self.quoting,
-            skipinitialspace=self.is_padded,
-            strict=True,
-        )
 
 
 def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
@@ -77,40 +63,35 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
             f"{path} seems to have no header: it begins {layout.delimiter.join(header)[:60]!r}. "
             "Add a first line that names the columns, or name one with --text-field"
         )
-    layout, body = _with_padding(layout), layout.rows[layout.header + 1 :]
+    body = layout.rows[layout.header + 1 :]
     # A column of numbers is not a candidate for the only text column, unless it is named as such.
     example = {
         name: "" if name.lower() in wanted or _holds_text(body, n) else 0
         for n, name in enumerate(layout.names)
     }
     select = choose_selector([example], None if all_fields else options, path)
-    selected = ((line, select(value), size) for line, value, size in _parse_rows(content, layout))
-    return in_batches(selected, content.position, "line")
+    return in_batches(_parse_rows(content, layout), content.position, "line", select)
 
 
 def _parse_rows(content: FileContent, layout: CsvLayout) -> Iterator[ParsedRow]:
     lines, names = _Lines(content), layout.names
-    header = layout.rows[layout.header]
-    needed = max(n + 1 for n, cell in enumerate(header) if cell.strip())
-    reader = layout.reader(lines)
+    needed = max(n + 1 for n, cell in enumerate(layout.rows[layout.header]) if cell.strip())
+    dialect: dict[str, Any] = {"quoting": layout.quoting, "skipinitialspace": _is_padded(layout)}
+    reader = csv.reader(lines, delimiter=layout.delimiter, strict=True, **dialect)
     for index in itertools.count():
         line, lines.held = lines.count, 0
-        value: Any
         try:
-            cells = next(reader, None)
+            value = _record(names, next(reader), needed)
+        except StopIteration:
+            return
         except csv.Error as error:
-            value = Skip("malformed", f"malformed CSV ({error}); check the quotes in this row")
-            if lines.count > line + 1:
-                value = Skip("malformed", f"{value.problem}, which runs to line {lines.count}")
+            problem = f"malformed CSV ({error}); check the quotes in this row"
+            end = f", which runs to line {lines.count}" if lines.count > line + 1 else ""
+            value = Skip("malformed", problem + end)
         except OverflowError:
             yield line, TOO_LARGE, BATCH_BYTES
-            raise DamagedFileError(
-                "no row can be told from the next after one that large"
-            ) from None
-        else:
-            if cells is None:
-                return
-            value = _record(names, cells, needed)
+            problem = "no row can be told from the next after one that large"
+            raise DamagedFileError(problem) from None
         yield line, BLANK if index <= layout.header else value, lines.held
 
 
@@ -121,14 +102,9 @@ def _record(names: list[str], cells: list[str], needed: int) -> Any:
         if not "".join(cells).strip().strip("\x1a"):
             return BLANK
         return Skip("malformed", f"this row has {len(cells)} cells, and the header {len(names)}")
-    record, clean = dict(zip(names, cells, strict=False)), True
-    for name, cell in record.items():
-        if not cell.isascii() and _UNDECODED.search(cell):
-            value = decode(cell.encode(errors="surrogateescape"))
-            if not isinstance(value, Unsanitized):
-                return value
-            record[name], clean = value.value, False
-    return record if clean else Unsanitized(record)
+    if any(map(_UNDECODED.search, itertools.filterfalse(str.isascii, cells))):
+        return record_of(names, (decode(cell.encode(errors="surrogateescape")) for cell in cells))
+    return dict(zip(names, cells, strict=False))
 
 
 class _Lines:
@@ -143,27 +119,24 @@ class _Lines:
         while line := self._text.readline(BATCH_BYTES):
             self.count += 1
             if self.held > BATCH_BYTES or (len(line) == BATCH_BYTES and line[-1] not in "\r\n"):
-                line = self._gather(line, in_quotes=self.held > 0)
+                # The csv module would hold it all, at four bytes a character, before refusing it.
+                data = gather(self._rest(line, self.held > 0), MAX_ROW_BYTES - self.held)
+                if data is None:
+                    raise OverflowError
+                line = data.decode(errors="surrogateescape")
             self.held += len(line)
             yield line
 
-    def _gather(self, part: str, in_quotes: bool) -> str:
-        """The rest of a long line or of a long quoted cell, once it is known to be within bounds.
-
-        The csv module would hold it all, at four bytes a character, before it could be refused.
-        """
-        row = RowBuffer()
+    def _rest(self, part: str, in_quotes: bool) -> Iterator[bytes]:
+        """The parts of a long line, or of a long quoted cell."""
         while part:
-            row.add(part.encode(errors="surrogateescape"))
-            if self.held + row.size > MAX_ROW_BYTES:
-                raise OverflowError
+            yield part.encode(errors="surrogateescape")
             in_quotes = in_quotes and '"' not in part.replace('""', "")
             is_complete = part[-1] in "\r\n"
             if is_complete and not in_quotes:
-                break
+                return
             part = self._text.readline(BATCH_BYTES)
             self.count += is_complete and bool(part)
-        return row.take().decode(errors="surrogateescape")
 
 
 def _holds_text(rows: list[list[str]], column: int) -> bool:
@@ -256,12 +229,12 @@ def _sentences_cut(layout: CsvLayout) -> int:
     return sum(len(row) > width and row[width][:1] in ("", " ") for row in layout.rows)
 
 
-def _with_padding(layout: CsvLayout) -> CsvLayout:
+def _is_padded(layout: CsvLayout) -> bool:
     """Notice `id, text`. Spaces belong to the text unless the header and most rows agree."""
     header, *body = (row for row in layout.rows[layout.header :] if row)
     padded = sum(any(cell.startswith(" ") for cell in row[1:]) for row in body)
     has_spaces = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    return replace(layout, is_padded=has_spaces and 2 * padded > len(body))
+    return has_spaces and 2 * padded > len(body)
 
 
 def _filled(row: Iterable[str]) -> int:

@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
 
@@ -20,26 +20,21 @@ from shardmill.readers.fields import Selector, choose_selector
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
     BATCH_BYTES,
-    BLANK,
-    MAX_NESTING,
-    TOO_LARGE,
     DamagedFileError,
     ParsedRow,
     RowBatch,
-    RowBuffer,
-    Skip,
-    Unsanitized,
-    decode,
     in_batches,
     peek,
 )
+from shardmill.readers.values import BLANK, TOO_LARGE, Skip, Unsanitized, decode, gather
 
-_TOO_DEEP = Skip("too deep", f"JSON may be nested at most {MAX_NESTING:,} levels deep")
+_MAX_NESTING = 1024  # orjson's own limit
+_TOO_DEEP = Skip("too deep", f"JSON may be nested at most {_MAX_NESTING:,} levels deep")
 _SAMPLE_ROWS = 1000
 _SAMPLE_BYTES = 1 << 18
 _LINE_BYTES = 4 * BATCH_BYTES  # a longer line is gathered in parts
-_GAP = re.compile(rb"[\s,]*")
-_STRING_BODY = re.compile(rb'[^"\\]*(?:\\.[^"\\]*)*', re.S)
+_NOT_GAP = re.compile(rb"[^\s,]")
+_STRING_BODY = re.compile(rb'[^"\\]*+(?:\\.[^"\\]*+)*+', re.S)
 _STRUCTURE = re.compile(rb'["\[\]{}]')
 _END_OF_WORD = re.compile(rb"[,\]\n]")
 
@@ -58,8 +53,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         select, rows = _choose_by_first(rows, wanted, content.file.path)
     else:
         select = _selector_of(content.file, wanted)
-    selected = ((number, select(value), size) for number, value, size in rows)
-    return in_batches(selected, content.position, unit)
+    return in_batches(rows, content.position, unit, select)
 
 
 def rows_before(file_range: FileRange) -> int:
@@ -73,7 +67,9 @@ def rows_before(file_range: FileRange) -> int:
     return lines
 
 
-def _parse(data: bytes) -> Any:
+def _parse(data: bytes | None) -> Any:
+    if data is None:
+        return TOO_LARGE
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError as error:
@@ -117,49 +113,30 @@ def _selector_of(file: InputFile, options: ReadOptions | None) -> Selector:
 
 def _lines(content: FileContent, start: int, stop: int | None) -> Iterator[ParsedRow]:
     stream = content.as_file()
-    left = math.inf if stop is None else stop - content.offset
-    if start:
-        left -= _pass_line(stream, left)
-    elif stop is not None:
-        left = max(left, 0)  # the first line is the first range's, even behind a BOM
+    # Where the last line may begin. The first line is the first range's, even behind a BOM.
+    last = math.inf if stop is None else max(stop - content.offset, 0)
+
+    def rest_of_line(part: bytes) -> Iterator[bytes]:
+        yield part
+        while not part.endswith(b"\n") and (part := stream.readline(BATCH_BYTES)):
+            yield part.removesuffix(b"\n")
+
+    def pass_over(parts: Iterator[bytes]) -> int:
+        while stream.tell() <= last and next(parts, None) is not None:
+            pass
+        return stream.tell()
+
+    at = pass_over(rest_of_line(b"")) if start else 0
     for number in itertools.count():
-        if left < 0 or not (line := stream.readline(_LINE_BYTES)):
+        if at > last or not (line := stream.readline(_LINE_BYTES)):
             return
-        if len(line) == _LINE_BYTES and not line.endswith(b"\n"):
-            buffer = _gather(stream, line)
-            if buffer.too_large:
-                yield number, TOO_LARGE, buffer.size
-                left -= buffer.size + _pass_line(stream, left - buffer.size)
-                continue
-            line = buffer.take() + stream.read(1)
-        size = len(line)
-        left -= size
-        value = _parse(line)
-        del line
-        yield number, value, size
-
-
-def _gather(stream: BinaryIO, part: bytes) -> RowBuffer:
-    """Read up to the end of a line, leaving its line feed unread."""
-    buffer = RowBuffer()
-    while part:
-        buffer.add(part)
-        if buffer.too_large:
-            break
-        ahead = stream.peek()  # type: ignore[attr-defined]
-        end = ahead.find(b"\n")
-        part = stream.read(len(ahead) if end < 0 else end)
-    return buffer
-
-
-def _pass_line(stream: BinaryIO, limit: float) -> int:
-    """Pass over the rest of a line, or at least `limit` bytes of it. Returns the bytes passed."""
-    passed = 0
-    while passed <= limit and (part := stream.readline(BATCH_BYTES)):
-        passed += len(part)
-        if part.endswith(b"\n"):
-            break
-    return passed
+        if len(line) < _LINE_BYTES or line.endswith(b"\n"):
+            yield number, _parse(line), len(line)
+            at += len(line)
+        else:
+            parts = rest_of_line(line)
+            yield number, _parse(gather(parts)), len(line)
+            at = pass_over(parts)
 
 
 def _elements(content: FileContent) -> Iterator[ParsedRow]:
@@ -170,19 +147,27 @@ def _elements(content: FileContent) -> Iterator[ParsedRow]:
             scanner.at += 1
             in_array = not in_array
             continue
-        line = scanner.line()
-        data = scanner.take_value()
-        value = data if isinstance(data, Skip) else _parse(data)
+        line, parts = scanner.line(), scanner.value_parts()
+        value, size = _element(scanner, parts)
         if isinstance(value, Skip) and value.problem:
             value = Skip(value.reason, f"{value.problem}, in the value that begins on line {line}")
-        yield number, value, BATCH_BYTES if isinstance(data, Skip) else len(data)
-        del data, value
-        scanner.finish_value()
+        yield number, value, size
+        for _ in parts:  # what is left of a value past a limit
+            pass
         number += 1
     if in_array:
         raise DamagedFileError(
             f"the file is truncated: it ends on line {scanner.line()} with no ']'"
         )
+
+
+def _element(scanner: "_Scanner", parts: Iterator[bytes]) -> tuple[Any, int]:
+    data = gather(itertools.takewhile(lambda _: not scanner.is_too_deep, parts))
+    if scanner.is_too_deep or data is None:
+        return _TOO_DEEP if scanner.is_too_deep else TOO_LARGE, BATCH_BYTES
+    if scanner.depth or scanner.in_string:
+        raise DamagedFileError("the file ends inside this value: it is truncated, or lacks a quote")
+    return _parse(data), len(data)
 
 
 class _Scanner:
@@ -195,7 +180,7 @@ class _Scanner:
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._data, self.at = chunks, b"", 0
         self._lines, self._counted = 1, 0
-        self._depth, self._in_string = 0, False
+        self.depth, self.in_string, self.is_too_deep = 0, False, False
 
     def line(self) -> int:
         self._lines += self._data.count(b"\n", self._counted, self.at)
@@ -204,71 +189,47 @@ class _Scanner:
 
     def next_byte(self) -> bytes:
         """Move to the next value or bracket, and show its first byte."""
-        while True:
-            self.at = _end_of(_GAP, self._data, self.at)
-            if self.at < len(self._data) or not self._refill():
-                return self._data[self.at : self.at + 1]
+        while not self._move_to(_NOT_GAP) and self._refill():
+            pass
+        return self._data[self.at : self.at + 1]
 
-    def take_value(self) -> bytes | Skip:
-        """Read one value. Past a limit it stops at once, and `finish_value` passes the rest."""
-        is_word = self._data[self.at] not in b'"[{'
-        row = None
+    def value_parts(self) -> Iterator[bytes]:
+        """Move past one value, and give what each chunk holds of it."""
+        start, is_word = self.at, self._data[self.at] not in b'"[{'
+        self.at, self.is_too_deep = self.at + is_word, False
         while True:
-            start = self.at
-            complete = self._pass_word(row is None) if is_word else self._advance(MAX_NESTING)
-            if self._depth > MAX_NESTING:
-                return _TOO_DEEP
-            if complete and row is None:
-                return self._data[start : self.at]
-            row = row or RowBuffer()
-            row.add(self._data[start : self.at])
-            if row.too_large:
-                return TOO_LARGE
-            if complete or (not (more := self._refill()) and is_word):
-                return row.take()
-            if not more:
-                raise DamagedFileError(
-                    "the file ends inside this value: it is truncated, or lacks a quote"
-                )
-
-    def finish_value(self) -> None:
-        while (self._depth or self._in_string) and not self._advance(None):
-            if not self._refill():
+            has_ended = self._move_to(_END_OF_WORD) if is_word else self._advance()
+            yield self._data[start : self.at]
+            if has_ended or not self._refill():
                 return
+            start = 0
 
-    def _advance(self, deepest: int | None) -> bool:
+    def _advance(self) -> bool:
         """Move through the data at hand. Returns whether the value has ended."""
         data = self._data
-        while deepest is None or self._depth <= deepest:
-            if self._in_string:
-                self.at = _end_of(_STRING_BODY, data, self.at)
+        while True:
+            if self.in_string:
+                self.at = _STRING_BODY.match(data, self.at).end()  # type: ignore[union-attr]
                 if data[self.at : self.at + 1] != b'"':
                     return False
-                self.at, self._in_string = self.at + 1, False
+                self.at, self.in_string = self.at + 1, False
             elif match := _STRUCTURE.search(data, self.at):
-                self.at, self._in_string = match.end(), match[0] == b'"'
-                self._depth += (match[0] in b"[{") - (match[0] in b"]}")
+                self.at, self.in_string = match.end(), match[0] == b'"'
+                self.depth += (match[0] in b"[{") - (match[0] in b"]}")
+                self.is_too_deep |= self.depth > _MAX_NESTING
             else:
                 self.at = len(data)
                 return False
-            if not self._depth and not self._in_string:
+            if not self.depth and not self.in_string:
                 return True
-        return False
 
-    def _pass_word(self, at_its_start: bool) -> bool:
-        end = _END_OF_WORD.search(self._data, self.at + at_its_start)
-        self.at = end.start() if end else len(self._data)
-        return end is not None
+    def _move_to(self, pattern: re.Pattern[bytes]) -> bool:
+        match = pattern.search(self._data, self.at)
+        self.at = match.start() if match else len(self._data)
+        return match is not None
 
     def _refill(self) -> bool:
-        chunk = next(filter(None, self._chunks), None)
-        if chunk is not None:
+        if chunk := next(filter(None, self._chunks), b""):
             self.line()
             self._data, self.at, self._counted = self._data[self.at :] + chunk, 0, 0
-        return chunk is not None
-
-
-def _end_of(pattern: re.Pattern[bytes], data: bytes, start: int) -> int:
-    match = pattern.match(data, start)
-    assert match, "the pattern also matches nothing"
-    return match.end()
+        return bool(chunk)

@@ -5,7 +5,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -16,17 +16,10 @@ from shardmill.io.inputs import RangeReader, check_unchanged, is_seekable
 from shardmill.io.retries import SharedCache
 from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.fields import Selector
-from shardmill.readers.formats.arrow import first_line, raise_if_not_damage, selector_for, to_rows
+from shardmill.readers.formats.arrow import as_damage, selector_for, to_rows
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import (
-    BATCH_BYTES,
-    MAX_ROW_BYTES,
-    TOO_LARGE,
-    DamagedFileError,
-    RowBatch,
-    Skip,
-    skipped_rows,
-)
+from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch, skipped_rows
+from shardmill.readers.values import MAX_ROW_BYTES, TOO_LARGE, Skip
 
 _BATCH_ROWS = 1024  # also bounds a batch of repeated documents, which the footer makes look small
 _SMALLEST_REMOTE_SLICE = 64 << 20  # each worker that shares a row group downloads it
@@ -41,14 +34,10 @@ class _Footer:
             with pq.ParquetFile(source) as file:
                 self.metadata, self.schema = file.metadata, file.schema_arrow
         except Exception as error:
-            raise_if_not_damage(error)
-            problem = f"this Parquet file is truncated or damaged ({first_line(error)})"
-            raise DamagedFileError(problem) from None
+            raise as_damage(error, "this Parquet file is truncated or damaged") from None
         self.groups = [self.metadata.row_group(n) for n in range(self.metadata.num_row_groups)]
         self.starts = [0, *itertools.accumulate(group.num_rows for group in self.groups)]
-        self._leaves = [
-            self.metadata.schema.column(n).path for n in range(self.metadata.num_columns)
-        ]
+        self._leaves = [column.path for column in self.metadata.schema]
 
     def columns(self, select: Selector) -> list[int]:
         """The stored columns that hold the selected fields."""
@@ -64,18 +53,10 @@ class _Footer:
         return [n for n, leaf in enumerate(self._leaves) if f"{leaf}.".startswith(f"{prefix}.")]
 
 
-@dataclass
-class _RowGroupCursor:
-    """A row group that is partly decoded."""
-
-    batches: Iterator[pa.RecordBatch]
-    row: int  # where `batch` begins, in the file
-    batch: pa.RecordBatch | None = None
-
-
 # A row group can only be decoded from its start. A worker therefore keeps its position in a giant
 # one between ranges, and passes through it once in all, not once for each range.
-_paused: dict[tuple[InputFile, int, tuple[int, ...]], _RowGroupCursor] = {}
+# By file, group and columns: the row at which the last batch began, that batch, and the later ones.
+_paused: dict[tuple[Any, ...], tuple[int, list[pa.RecordBatch], Iterator[pa.RecordBatch]]] = {}
 
 
 def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
@@ -111,11 +92,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         yield from _read_range(content.range, wanted)
         return
     with tempfile.NamedTemporaryFile(prefix="shardmill-") as copy:
-        try:
-            copy.writelines(content.chunks)
-        except DamagedFileError as damage:
-            yield skipped_rows(damage.as_skip(), 0, content.range.size)
-            return
+        copy.writelines(content.chunks)
         copy.flush()
         yield from _read_range(content.range, wanted, copy.name)
 
@@ -123,20 +100,17 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
 def _read_range(
     file_range: FileRange, options: ReadOptions | None, copy: str | None = None
 ) -> Iterator[RowBatch]:
-    check_unchanged(file_range.file)
-    try:
-        footer = _Footer(copy) if copy else _footer_of(file_range.file)
-    except DamagedFileError as damage:
-        yield skipped_rows(damage.as_skip(), 0, file_range.size)
-        return
+    file, start = file_range.file, file_range.start
+    check_unchanged(file)
+    footer = _Footer(copy) if copy else _footer_of(file)
     stop = footer.starts[-1] if file_range.stop is None else file_range.stop
-    if stop == file_range.start:
+    if stop == start:
         return
-    select = selector_for(footer.schema, options, file_range.file.path)
+    select = selector_for(footer.schema, options, file.path)
     columns = footer.columns(select)
-    first = bisect.bisect_right(footer.starts, file_range.start) - 1
+    first = bisect.bisect_right(footer.starts, start) - 1
     groups = range(first, bisect.bisect_left(footer.starts, stop))
-    source = copy or _open(file_range.file, _byte_ranges(footer, groups, columns))
+    source = copy or _open(file, _byte_ranges(footer, groups, columns))
     reader = pq.ParquetFile(
         source,
         metadata=footer.metadata,
@@ -144,55 +118,53 @@ def _read_range(
         pre_buffer=False,
         page_checksum_verification=True,
     ).reader
+    done = 0
     for group in groups:
-        rows = range(
-            max(footer.starts[group], file_range.start), min(footer.starts[group + 1], stop)
-        )
-        for row, batch in _read_group(file_range.file, footer, reader, group, columns, rows):
-            done = row - file_range.start
+        rows = range(start + done, min(footer.starts[group + 1], stop))
+        for batch in _read_group(file, footer, reader, group, columns, rows):
             count = batch.rows if isinstance(batch, Skip) else len(batch)
-            position = file_range.size * (done + count) // (stop - file_range.start)
+            position = file_range.size * (done + count) // (stop - start)
             if isinstance(batch, Skip):
                 yield skipped_rows(batch, done, position)
             else:
                 yield from to_rows(batch, select, done, position)
+            done += count
 
 
 def _read_group(
     file: InputFile, footer: _Footer, reader: Any, group: int, columns: list[int], rows: range
-) -> Iterator[tuple[int, pa.RecordBatch | Skip]]:
-    """Decode some rows of one row group. Yields each batch with its first row."""
+) -> Iterator[pa.RecordBatch | Skip]:
+    """Decode some rows of one row group."""
     if not rows:
         return
     stored = footer.groups[group]
     size = sum(stored.column(n).total_uncompressed_size for n in columns)
     if size > MAX_ROW_BYTES * stored.num_rows:
-        yield rows.start, Skip(TOO_LARGE.reason, TOO_LARGE.problem, len(rows))
+        yield replace(TOO_LARGE, rows=len(rows))
         return
-    key, row = (file, group, tuple(columns)), rows.start
-    cursor = _paused.pop(key, None)
+    key, row = (file, group, *columns), rows.start
+    at, last, batches = _paused.pop(key, (rows.stop, [], iter(())))
     try:
-        if cursor is None or cursor.row > row:
+        if at > row:
             count = min(max(BATCH_BYTES * stored.num_rows // max(size, 1), 1), _BATCH_ROWS)
             batches = reader.iter_batches(count, [group], columns, use_threads=False)
-            cursor = _RowGroupCursor(batches, footer.starts[group])
-        while row < rows.stop:
-            while cursor.batch is None or cursor.row + len(cursor.batch) <= row:
-                cursor.row += 0 if cursor.batch is None else len(cursor.batch)
-                if (batch := next(cursor.batches, None)) is None:
-                    raise OSError("it has fewer rows than the footer says")
-                cursor.batch = batch
-            batch = cursor.batch.slice(row - cursor.row, rows.stop - row)
-            yield row, batch
-            row += len(batch)
+            at, last = footer.starts[group], []
+        for batch in itertools.chain(last, batches):
+            if at + len(batch) > row:
+                yield batch.slice(row - at, rows.stop - row)
+                row = min(at + len(batch), rows.stop)
+            if row == rows.stop:
+                break
+            at += len(batch)
+        else:
+            raise OSError("it has fewer rows than the footer says")
     except Exception as error:  # a builtin, since this may be closed while Python shuts down
-        raise_if_not_damage(error)
-        problem = f"the rest of this row group is damaged ({first_line(error)})"
-        yield row, Skip("damaged file", problem, rows.stop - row)
+        damage = as_damage(error, "the rest of this row group is damaged")
+        yield replace(damage.as_skip(), rows=rows.stop - row)
         return
     if rows.stop < footer.starts[group + 1]:
         _paused.clear()
-        _paused[key] = cursor
+        _paused[key] = at, [batch], batches
 
 
 def _read_footer(file: InputFile) -> _Footer:

@@ -1,6 +1,7 @@
 """Text: a document for each file, or for each segment between separators."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,18 +11,8 @@ from shardmill.io.inputs import CHUNK_BYTES, read_bytes
 from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.fields import Selector
 from shardmill.readers.options import ReadOptions, unescape
-from shardmill.readers.rows import (
-    BATCH_BYTES,
-    EMPTY,
-    MAX_ROW_BYTES,
-    TOO_LARGE,
-    ParsedRow,
-    RowBatch,
-    RowBuffer,
-    Skip,
-    decode,
-    in_batches,
-)
+from shardmill.readers.rows import BATCH_BYTES, ParsedRow, RowBatch, in_batches
+from shardmill.readers.values import EMPTY, MAX_ROW_BYTES, TOO_LARGE, Skip, decode, gather
 
 _TOO_LARGE = Skip(TOO_LARGE.reason, f"{TOO_LARGE.problem}; cut the file with --separator")
 
@@ -37,40 +28,37 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
             f"{content.file.path} is plain text, but {flag} needs fields: give JSON, Parquet or CSV"
         )
     rows = _single_document(content) if options.separator is None else _separated(content, options)
-    if all_fields:
-        as_record = Selector()
-        rows = ((number, as_record(value), size) for number, value, size in rows)
-    return in_batches(rows, content.position, "row")
+    return in_batches(rows, content.position, "row", Selector() if all_fields else None)
 
 
 def _single_document(content: FileContent) -> Iterator[ParsedRow]:
-    if content.is_verbatim and content.file.size > MAX_ROW_BYTES:
-        yield 0, _TOO_LARGE, 0
-        return
-    row = RowBuffer()
-    for chunk in content.chunks:
-        row.add(chunk)
-        if row.too_large:
-            yield 0, _TOO_LARGE, 0
-            return
-    yield 0, _decode(row.take()), row.size
+    is_too_large = content.is_verbatim and content.file.size > MAX_ROW_BYTES
+    data = None if is_too_large else gather(content.chunks)
+    yield (0, _TOO_LARGE, 0) if data is None else (0, _decode(data), len(data))
 
 
 def _separated(content: FileContent, options: ReadOptions) -> Iterator[ParsedRow]:
     separator = _Separator(options.separator or "")
-    segments = separator.split(_range_bytes(content, separator))
-    number = -1
-    for text, ending in segments:
-        if text is None:
-            value: Any = _TOO_LARGE
-        elif not text and not ending:  # what follows the last separator
-            continue
-        elif options.keep_separator:
-            value = _decode(text + ending)
-        else:
-            value = _decode(text) if text.strip(b"\r\n") else EMPTY
-        number += 1
-        yield number, value, BATCH_BYTES if text is None else len(text) + len(ending)
+    pieces = separator.split(_range_bytes(content, separator))
+    ending: Any
+
+    def long_segment(start: bytes) -> Iterator[bytes]:
+        nonlocal ending
+        yield start
+        while ending is None:
+            more, ending = next(pieces)
+            yield more
+
+    for number, (text, ending) in enumerate(pieces):
+        if ending is None and (text := gather(parts := long_segment(text))) is None:
+            yield number, _TOO_LARGE, BATCH_BYTES
+            deque(parts, maxlen=0)  # pass over the rest of it
+        elif text or ending:  # or it is what follows the last separator
+            if options.keep_separator:
+                value = _decode(text + ending)
+            else:
+                value = _decode(text) if text.strip(b"\r\n") else EMPTY
+            yield number, value, len(text) + len(ending)
 
 
 def _range_bytes(content: FileContent, separator: "_Separator") -> Iterator[bytes]:
@@ -101,27 +89,16 @@ class _Separator:
         self._other_byte = re.compile(b"[^%s]" % re.escape(self._bytes + b"\r"))
         self._max_match = 2 * len(self._bytes)
 
-    def split(self, chunks: Iterable[bytes]) -> Iterator[tuple[bytes | None, bytes]]:
-        """Each segment and the separator after it. A segment that is too large comes as None."""
-        row, tail = RowBuffer(), b""
+    def split(self, chunks: Iterable[bytes]) -> Iterator[tuple[Any, Any]]:
+        """Each segment and the separator after it. A long one comes in pieces, ended by None."""
+        tail = b""
         for chunk in chunks:
             *parts, tail = self._split(tail + chunk)
-            if parts and row.size:
-                refused = row.too_large
-                row.add(parts[0])
-                if not refused:
-                    yield None if row.too_large else row.take(), parts[1]
-                row, parts = RowBuffer(), parts[2:]
             yield from zip(parts[::2], parts[1::2], strict=True)
             if len(tail) > CHUNK_BYTES + self._max_match:
-                refused = row.too_large
-                row.add(tail[: -self._max_match])
+                yield tail[: -self._max_match], None
                 tail = tail[-self._max_match :]
-                if row.too_large and not refused:
-                    yield None, b""
-        if not row.too_large:
-            row.add(tail)
-            yield None if row.too_large else row.take(), b""
+        yield tail, b""
 
     def boundary(self, file: InputFile, offset: int, stop: int | None = None) -> int | None:
         """Where a segment begins after `offset`, exactly as a reader from the start would cut.

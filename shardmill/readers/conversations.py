@@ -1,1 +1,0 @@
-from shardmill.readers import canonical_conversation  # noqa: F401  # MOVED: shardmill.readers.canonical_conversation
