@@ -128,6 +128,13 @@ def as_file(chunks: Iterator[bytes]) -> BinaryIO:
     return io.BufferedReader(_ChunkReader(chunks), CHUNK_BYTES)
 
 
+def clip(chunks: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:
+    """The bytes from `start` to `stop` of a stream, which is read no further."""
+    while stop > 0 and (chunk := next(chunks, None)) is not None:
+        yield chunk[max(start, 0) : stop]
+        start, stop = start - len(chunk), stop - len(chunk)
+
+
 def suffix_of(path: str) -> str:
     """The extension that tells the format: `.json` for `C4.JSON.GZ`."""
     stem, suffix = posixpath.splitext(path.lower())
@@ -160,23 +167,18 @@ def _decompress(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     The libraries' file objects lose data in silence: bz2's and lzma's stop at padding or a damaged
     member, and zstandard's takes a truncated file for complete.
     """
-    decoder, stream = None, as_file(chunks)
+    decoder, stream, data = None, as_file(chunks), b""
     # In steps of one size, so that what is saved from damage does not depend on the network.
-    while data := stream.read(_INPUT_BYTES[name]):
-        while data:
-            if decoder is None:
-                data = data.lstrip(b"\0")  # padding between members
-                if not data:
-                    break
-                decoder, failure = _new_decoder(name)
-            try:
-                yield from _expand(decoder, data)
-            except failure as error:
-                problem = f"the {name} data is damaged from here on ({error})"
-                raise DamagedFileError(problem) from None
-            data = b""
-            if decoder.eof:
-                data, decoder = decoder.unused_data, None
+    while data := data or stream.read(_INPUT_BYTES[name]):
+        if decoder is None:
+            if not (data := data.lstrip(b"\0")):  # padding between members
+                continue
+            decoder, failure = _new_decoder(name)
+        try:
+            yield from _expand(decoder, data)
+        except failure as error:
+            raise DamagedFileError(f"the {name} data is damaged from here on ({error})") from None
+        data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
     if decoder is not None:
         raise DamagedFileError(f"the {name} data is truncated here; copy or download it again")
 

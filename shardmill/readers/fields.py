@@ -4,7 +4,9 @@ import json
 import re
 import string
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from shardmill.errors import ShardmillError
@@ -26,73 +28,27 @@ _DEPTH_SEARCHED = 4
 _FIELDS_LISTED = 20
 
 
-class Selector:
-    """Takes the wanted part of each record. This base class takes all of it."""
+def _whole_record(record: Any) -> Any:
+    if isinstance(record, str):
+        return {"text": record}
+    return record if isinstance(record, dict) else _not_a_record(record)
 
+
+@dataclass(frozen=True)
+class Selector:
+    """Takes the wanted part of each record: by default, all of it."""
+
+    select: Callable[[Any], Any] = _whole_record
     paths: Sequence[FieldPath] | None = None  # the fields it looks at; None for all
+    column: str | None = None  # if the text is just this top-level field
 
     def __call__(self, record: Any) -> Any:
         if type(record) is Skip:
             return record
         if type(record) is Unsanitized:
-            value = self._select(record.value)
+            value = self.select(record.value)
             return value if isinstance(value, Skip | Unsanitized) else Unsanitized(value)
-        return self._select(record)
-
-    def _select(self, record: Any) -> Any:
-        if isinstance(record, str):
-            return {"text": record}
-        return record if isinstance(record, dict) else _not_a_record(record)
-
-
-class TextField(Selector):
-    def __init__(self, path: FieldPath) -> None:
-        self.path, self.paths = path, [path]
-
-    def _select(self, record: Any) -> Any:
-        value = record if type(record) is str else _look_up(record, self.path)
-        if type(value) is str or type(value) is Skip:
-            return value
-        if isinstance(value, bytes):
-            return decode(value)
-        return Skip("malformed", f"{'.'.join(self.path)!r} holds {_kind(value)}, not text")
-
-
-class _Template(Selector):
-    def __init__(self, parts: list[str | FieldPath]) -> None:
-        self._parts = parts
-        self.paths = [part for part in parts if isinstance(part, tuple)]
-
-    def _select(self, record: Any) -> Any:
-        texts, clean = [], True
-        for part in self._parts:
-            value = part if isinstance(part, str) else _look_up(record, part)
-            if isinstance(value, bytes):
-                value = decode(value)
-            if isinstance(value, Skip):
-                return value
-            if isinstance(value, Unsanitized):
-                value, clean = value.value, False
-            if isinstance(value, dict | list | bool):
-                try:
-                    value = json.dumps(value, ensure_ascii=False, default=str)
-                except RecursionError:
-                    return Skip("malformed", f"{'.'.join(part)!r} is nested too deeply to print")
-            texts.append(str(value))
-        return "".join(texts) if clean else Unsanitized("".join(texts))
-
-
-class _Conversation(Selector):
-    def __init__(self, path: FieldPath, system: list[FieldPath]) -> None:
-        self._path, self.paths = path, [path, *system]
-
-    def _select(self, record: Any) -> Any:
-        if isinstance(record, list):
-            return canonical_conversation(record)
-        messages = _look_up(record, self._path)
-        if isinstance(messages, Skip):
-            return messages
-        return canonical_conversation(messages, record.get("system"))
+        return self.select(record)
 
 
 def choose_selector(sample: Iterable[Any], options: ReadOptions | None, source: str) -> Selector:
@@ -103,16 +59,55 @@ def choose_selector(sample: Iterable[Any], options: ReadOptions | None, source: 
     objects = [record for record in records if isinstance(record, dict)]
     fields = _SampledFields(objects, source)
     if options.template is not None:
-        parts = _parse_template(options.template)
-        return _Template([fields.named(text) if is_field else text for text, is_field in parts])
+        parsed = _parse_template(options.template)
+        parts = [fields.named(text) if is_field else text for text, is_field in parsed]
+        return Selector(partial(_filled, parts), [p for p in parts if isinstance(p, tuple)])
+    path = fields.named(options.text_field) if options.text_field else None
     if options.chat:
-        path = fields.named(options.text_field) if options.text_field else fields.conversation()
-        return _Conversation(path, [("system",)] if ("system",) in fields.values else [])
-    if options.text_field:
-        return TextField(fields.named(options.text_field))
-    if len(objects) == 1:
+        path = path or fields.conversation()
+        system = [("system",)] if ("system",) in fields.values else []
+        return Selector(partial(_conversation, path), [path, *system])
+    if not path and len(objects) == 1:
         _refuse_wrapper(objects[0], source)
-    return TextField(fields.text())
+    path = path or fields.text()
+    return Selector(partial(_text, path), [path], path[0] if len(path) == 1 else None)
+
+
+def _text(path: FieldPath, record: Any) -> Any:
+    value = record if type(record) is str else _look_up(record, path)
+    if type(value) is str or type(value) is Skip:
+        return value
+    if isinstance(value, bytes):
+        return decode(value)
+    return Skip("malformed", f"{'.'.join(path)!r} holds {_kind(value)}, not text")
+
+
+def _filled(template: list[str | FieldPath], record: Any) -> Any:
+    texts, clean = [], True
+    for part in template:
+        value = part if isinstance(part, str) else _look_up(record, part)
+        if isinstance(value, bytes):
+            value = decode(value)
+        if isinstance(value, Skip):
+            return value
+        if isinstance(value, Unsanitized):
+            value, clean = value.value, False
+        if isinstance(value, dict | list | bool):
+            try:
+                value = json.dumps(value, ensure_ascii=False, default=str)
+            except RecursionError:
+                return Skip("malformed", f"{'.'.join(part)!r} is nested too deeply to print")
+        texts.append(str(value))
+    return "".join(texts) if clean else Unsanitized("".join(texts))
+
+
+def _conversation(path: FieldPath, record: Any) -> Any:
+    if isinstance(record, list):
+        return canonical_conversation(record)
+    messages = _look_up(record, path)
+    if isinstance(messages, Skip):
+        return messages
+    return canonical_conversation(messages, record.get("system"))
 
 
 def wanted_names(options: ReadOptions | None) -> list[str]:

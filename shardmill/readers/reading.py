@@ -103,8 +103,8 @@ def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> lis
 
 def _detect(content: FileContent, options: ReadOptions) -> str:
     """Make `content` plain UTF-8, unless it is binary, and name its format."""
-    content.decompress()
-    content.decode(None if options.encoding and is_binary(content.head) else options.encoding)
+    if not is_binary(content.decompress().head):
+        content.decode(options.encoding)
     if options.plain_text:
         return "text"
     return detect_format(content.file.path, content.head, options.needs_fields)

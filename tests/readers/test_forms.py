@@ -226,6 +226,12 @@ def test_tables_as_people_type_them(tmp_path, data, expected):
     assert read(write(tmp_path / "a.csv", data)).texts == expected
 
 
+def test_parquet_is_not_taken_for_utf16(tmp_path):
+    columns = {"raw": [("words " * 200).encode("utf-16-le")], "text": ["a"]}
+    data = parquet(columns, compression="none", use_dictionary=False, write_statistics=False)
+    assert read(write(tmp_path / "a.parquet", data)).texts == ["a"]
+
+
 def test_prose_is_not_taken_for_an_archive(tmp_path):
     text = "Me va a gustar mucho".rjust(268)  # tar has "ustar" at offset 257
     assert text.index("ustar") == 257

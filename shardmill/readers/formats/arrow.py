@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.readers.content import HEAD_BYTES, FileContent, FileRange, as_file
-from shardmill.readers.fields import Selector, TextField, choose_selector
+from shardmill.readers.content import HEAD_BYTES, FileContent, FileRange, as_file, clip
+from shardmill.readers.fields import Selector, choose_selector
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch
 from shardmill.readers.values import INVALID_TEXT, MAX_ROW_BYTES, TOO_LARGE, Skip, decode, record_of
@@ -69,18 +69,12 @@ def _validate(batch: pa.RecordBatch) -> None:
 def _range_bytes(content: FileContent) -> Iterator[bytes]:
     """With the schema before them, the batches of a range are a stream of their own."""
     start, stop = content.range.start, content.range.stop
-    if stop is None:
-        yield from content.chunks
-        return
     if start:
         with FileContent(content.subrange(0, HEAD_BYTES)) as beginning:
             stream = beginning.decompress().as_file()
             stream.read(_stream_start(beginning.head))
             yield pa.ipc.read_message(stream).serialize().to_pybytes()
-    left = stop - start
-    while left > 0 and (chunk := next(content.chunks, None)) is not None:
-        yield chunk[:left]
-        left -= len(chunk)
+    yield from content.chunks if stop is None else clip(content.chunks, 0, stop - start)
 
 
 def _stream_start(head: bytes) -> int:
@@ -114,8 +108,8 @@ def to_rows(
 ) -> Iterator[RowBatch]:
     """Convert a slice at a time, since one batch may hold gigabytes."""
     slices = _selected(batch, select)
-    if isinstance(select, TextField) and len(select.path) == 1:
-        column = batch.column(batch.schema.names.index(select.path[0]))
+    if select.column is not None:
+        column = batch.column(batch.schema.names.index(select.column))
         if column.type in _OFFSET_TYPES and len(column):
             slices = _texts(column)
     for values, utf8 in slices:

@@ -15,7 +15,7 @@ import orjson
 
 from shardmill.io.files import InputFile
 from shardmill.io.inputs import read_bytes
-from shardmill.readers.content import FileContent, FileRange
+from shardmill.readers.content import FileContent, FileRange, clip
 from shardmill.readers.fields import Selector, choose_selector
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
@@ -58,16 +58,12 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
 
 def rows_before(file_range: FileRange) -> int:
     """Counting line feeds is much quicker than reading the rows."""
-    lines, left = 1, file_range.start
-    for chunk in read_bytes(file_range.file):
-        lines += chunk.count(b"\n", 0, left)
-        left -= len(chunk)
-        if left <= 0:
-            break
-    return lines
+    before = clip(read_bytes(file_range.file), 0, file_range.start)
+    return 1 + sum(chunk.count(b"\n") for chunk in before)
 
 
 def _parse(data: bytes | None) -> Any:
+    """A row's value. None stands for a row that `gather` found too large."""
     if data is None:
         return TOO_LARGE
     try:

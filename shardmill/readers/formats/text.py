@@ -8,7 +8,7 @@ from typing import Any
 from shardmill.errors import ShardmillError
 from shardmill.io.files import InputFile
 from shardmill.io.inputs import CHUNK_BYTES, read_bytes
-from shardmill.readers.content import FileContent, FileRange
+from shardmill.readers.content import FileContent, FileRange, clip
 from shardmill.readers.fields import Selector
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.rows import BATCH_BYTES, ParsedRow, RowBatch, in_batches
@@ -65,18 +65,12 @@ def _range_bytes(content: FileContent, separator: "_Separator") -> Iterator[byte
     """The bytes from the first boundary after the range's start to the first after its stop."""
     file, start, stop = content.file, content.range.start, content.range.stop
     if stop is None:
-        yield from content.chunks
-        return
+        return content.chunks
     begin = separator.boundary(file, start, stop) if start else content.offset
     if begin is None:
-        return
+        return iter(())
     end = separator.boundary(file, stop) or file.size
-    position = content.offset
-    for chunk in content.chunks:
-        yield chunk[max(begin - position, 0) : max(end - position, 0)]
-        position += len(chunk)
-        if position >= end:
-            return
+    return clip(content.chunks, begin - content.offset, end - content.offset)
 
 
 class _Separator:
