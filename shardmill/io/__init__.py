@@ -2,5 +2,5 @@
 
 A `Folder` (folder.py) is where shards and jobs are written and read. It writes through atomic.py,
 and lock.py keeps a second writer out. An `InputFile` (files.py) is a file of text to read:
-inputs.py lists and streams those, by way of http.py, hub.py and object_store.py.
+inputs.py streams those, by way of http.py, hub.py and object_store.py, which also list them.
 """

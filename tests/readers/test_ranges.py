@@ -60,6 +60,15 @@ def test_columns(new_file, save, texts, group_rows, range_bytes):
     assert list(zip(result.rows, result.texts, strict=True)) == expected
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+@pytest.mark.parametrize("range_bytes", [3 << 20, 1 << 30])
+def test_rows_that_are_read_in_parts_keep_their_numbers(new_file, name, range_bytes):
+    texts = ["a", "b" * 5_000_000, "c", "d" * 5_000_000]
+    data = jsonl(texts).rstrip() if name == "a.jsonl" else "\n".join(texts)
+    result = read(new_file(name, data), separator="\n", range_bytes=range_bytes)
+    assert (result.texts, result.rows) == (texts, [1, 2, 3, 4])
+
+
 def test_all_ranges_choose_the_field_by_the_first_lines(new_file):
     path = new_file("a.jsonl", jsonl(["a"] * 1000, "content") + '{"text": "b", "content": "a"}\n')
     assert read(path, range_bytes=2000).texts == ["a"] * 1001
