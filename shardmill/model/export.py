@@ -17,8 +17,7 @@ from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
 from shardmill.tokenizer import Tokenizer
-from shardmill.tokenizer.chat import ChatEncoder
-from shardmill.tokenizer.chat_template import ChatTemplate
+from shardmill.tokenizer.chat import ChatEncoder, ChatTemplate
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "shardmill_export"

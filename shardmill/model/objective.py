@@ -172,7 +172,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             setattr(module, name, buffer)
 
 
-def context_of(model: nn.Module) -> int | None:
+def context_of(model: nn.Module | None) -> int | None:
     """The longest input that a model says it can read."""
     if isinstance(model, GPT):
         return model.config.context

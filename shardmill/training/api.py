@@ -11,11 +11,11 @@ from shardmill.errors import SettingError, as_choice, as_number, flag, names_key
 from shardmill.io.console import say
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
-from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings, over_file
+from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings, add_file
 from shardmill.training.distributed import join_ranks
 from shardmill.training.loop import Callback, fit
 from shardmill.training.optim import OwnOptimizer
-from shardmill.training.plan import describe, make_plan
+from shardmill.training.plan import TrainPlan
 from shardmill.training.run import Run
 
 
@@ -65,15 +65,16 @@ def train(
         "shards": _specs("shards", shards, settings),
         "text": _specs("text", settings.get("text"), settings),
     }
-    given = Settings.of(settings) if config is None else over_file(config, Settings.of(settings))
+    given = Settings.of(settings)
+    if config is not None:
+        add_file(given, config)
 
     with join_ranks(pick_device(given.device or "auto", given.precision or "auto")) as ranks:
-        plan = make_plan(given, None if out is None else Path(out), ranks, module, own_optimizer)
+        plan = TrainPlan(given, None if out is None else Path(out), ranks, module, own_optimizer)
         if ranks.is_main:
-            (print if dry_run else say)(reworded(describe(plan)))
+            (print if dry_run else say)(reworded(plan.describe()))
         run = Run(plan.folder)
-        if not dry_run:
-            run.note_training(module, fit(plan, callbacks))
+        run.module, run.summary = module, None if dry_run else fit(plan, callbacks)
     return run
 
 

@@ -70,6 +70,10 @@ class Checkpoint:
         return GPTConfig(**self.state["model"])
 
     @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    @property
     def max_seq_len(self) -> int:
         """The longest row that the weights have been trained on."""
         return self.state["reach"]

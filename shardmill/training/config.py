@@ -75,9 +75,9 @@ def _output(help: str, **more: Any) -> Any:
     return _setting("output", OnResume.COSMETIC, help, **more)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
-    """A setting is None until it is given, or until `plan.make_plan` chooses it.
+    """A setting is None until it is given, or until the plan chooses it.
 
     Numbers must be above 0, or from 0 with `zero`; `below` is an open upper limit.
     """
@@ -101,11 +101,12 @@ class Settings:
     template: str = _data("for --text: build each document from columns, as prep does")
     chat: bool = _data("for --text: read conversations, and train on the assistant's turns")
     separator: str = _data("for --text: what parts documents in a text file")
+    encoding: str = _data("for --text: that of files which are not UTF-8 and have no mark")
     on_error: Literal["fail", "skip"] = _data("for --text: what a bad row does (fail)")
 
     model: str = _model("a preset (speedrun; speedrun-tiny on a CPU)", metavar="PRESET")
     init: str = _model("start from a run or a transformers model", metavar="HF_NAME|RUN")
-    shape: Mapping[str, Any] = field(default_factory=dict)  # changes to the fields of GPTConfig
+    shape: dict[str, Any] = field(default_factory=dict)  # changes to the fields of GPTConfig
 
     steps: int = _length("optimizer steps")
     tokens: int = _length("or: tokens to train on, such as 2.5B")
@@ -189,16 +190,12 @@ class Settings:
             if values.get(name) is not None and (not rules or about(name)["rule"] in rules)
         }
 
-    def with_defaults(self, **defaults: Any) -> "Settings":
-        return Settings.of(defaults | self.given())
-
-    def updated(self, changes: "Settings") -> "Settings":
-        """Giving --tokens, say, also cancels --steps."""
-        kept, given = self.given(), changes.given()
-        for names in _EXCLUSIVE:
-            if given.keys() & names:
-                kept = {name: value for name, value in kept.items() if name not in names}
-        return Settings.of(kept | given)
+    def set_defaults(self, **defaults: Any) -> None:
+        """Fill in those that have no value. A given --tokens, say, also keeps --steps out."""
+        given = self.given()
+        barred = {name for names in _EXCLUSIVE if given.keys() & names for name in names}
+        allowed = {name: value for name, value in defaults.items() if name not in barred}
+        vars(self).update(vars(Settings.of(allowed | given)))
 
     def to_toml(self) -> str:
         lines, group = [], None
@@ -224,8 +221,8 @@ def about(name: str) -> Mapping[str, Any]:
     return {"group": "model", "rule": OnResume.FIXED, **SETTINGS[name].metadata}
 
 
-def over_file(path: str | os.PathLike[str], given: Settings) -> Settings:
-    """`given` over a TOML file, whose keys are flags without the dashes. Tables only group them."""
+def add_file(given: Settings, path: str | os.PathLike[str]) -> None:
+    """Fill in from a TOML file, whose keys are flags without the dashes. Tables only group them."""
     try:
         entries: dict[str, Any] = {}
         for key, value in tomllib.loads(Path(path).read_text("utf-8-sig")).items():
@@ -239,7 +236,5 @@ def over_file(path: str | os.PathLike[str], given: Settings) -> Settings:
     is_whole = all(name in base.shape for name in SHAPE if SHAPE[name].default is not None)
     if is_whole and (given.model or given.init) not in (None, base.model or base.init):
         say(f"the shape in {path} was another model's, and is left out. Its other settings hold")
-        base = Settings.of(
-            {name: base.given()[name] for name in base.given().keys() - SHAPE.keys()}
-        )
-    return base.updated(given)
+        base.shape = {}
+    given.set_defaults(**base.given())

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.order import Permutation
+from shardmill.training.config import Settings
 
 DEFAULT_PHASES = ("1:1", "0.5:1", "1:1", "0.3:5")
 
@@ -117,3 +118,15 @@ class LearnFocusReview:
         if number not in self._selections:
             raise ShardmillError(f"the run has not chosen the blocks of step {step + 1} yet")
         return self._selections[number][indices]
+
+
+def make_curriculum(settings: Settings, sizes: list[int] | None) -> LearnFocusReview | None:
+    """`sizes` are those of the sources, in tokens."""
+    if settings.curriculum != "lfr":
+        return None
+    if not sizes or len(sizes) > 1 or settings.packing != "concat":
+        raise ShardmillError("--curriculum lfr needs one source of shards, and --packing concat")
+    tokens = settings.tokens or (settings.epochs or 0) * sizes[0]
+    limit = int(tokens / (settings.batch_size * settings.seq_len)) if tokens else settings.steps
+    blocks = (sizes[0] - 1) // settings.seq_len
+    return LearnFocusReview(settings.lfr_phases, blocks, settings.batch_size, settings.seed, limit)

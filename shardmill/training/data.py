@@ -1,40 +1,37 @@
 """The data of a run, whether shards or text: its vocabulary, batches and held-out rows."""
 
 import glob
-import itertools
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from shardmill.errors import ShardmillError, flag
 from shardmill.io.console import short
-from shardmill.loader.batch import Batch
 from shardmill.loader.loader import Loader
 from shardmill.model.objective import ModelBatch
-from shardmill.readers import ReadOptions, find_inputs, without_secrets
+from shardmill.readers import ReadOptions, names_hub_subset, without_secrets
 from shardmill.shards import Dataset, open_dataset
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
-
-if TYPE_CHECKING:
-    from shardmill.loader.text_loader import TextLoader
+from shardmill.training.init_weights import tokenizer_name
 
 Order = Callable[[int], np.ndarray] | None
 
-_TEXT_OPTIONS = ("text_field", "template", "chat", "separator", "on_error")
+_TEXT_OPTIONS = ("text_field", "template", "chat", "separator", "encoding", "on_error")
 _VAL_FRACTION = 0.01
 _LONGEST_TAIL = 10_000_000
 
 
 class Corpus(ABC):
-    """Weighted sources. Its methods take the settings again, since the plan completes them."""
+    """Weighted sources."""
 
     locations: list[str]  # absolute, so that a run finds them from any folder
     weights: list[float]  # as given
@@ -43,7 +40,8 @@ class Corpus(ABC):
     vocabulary: str | None = None  # the tokenizer's fingerprint, even where it is not loaded
     sizes: list[int] | None = None  # tokens in each source; unknown for text
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings  # which the plan goes on to complete
         self.notes: list[str] = []
 
     @property
@@ -57,10 +55,15 @@ class Corpus(ABC):
         return [weight / sum(self.weights) for weight in self.weights]
 
     @property
+    def epoch_tokens(self) -> float:
+        sizes = zip(self.sizes or [], self.weights, strict=False)
+        return sum(size for size, weight in sizes if weight) if self.sizes else math.inf
+
+    @property
     def specs(self) -> tuple[str, ...]:
         return tuple(f"{at}:{w!r}" for at, w in zip(self.locations, self.weights, strict=True))
 
-    def prepare(self, settings: Settings) -> None:  # noqa: B027
+    def prepare(self) -> None:  # noqa: B027
         """Called once the length of a row is known."""
 
     def origin(self, source: int, document: int) -> str | None:
@@ -70,28 +73,41 @@ class Corpus(ABC):
     def delimiter(self, source: int) -> int | None:
         return self.tokenizer.delimiter if self.tokenizer else None
 
-    @abstractmethod
-    def loader(self, settings: Settings, ranks: Ranks, order: Order) -> "Loader | TextLoader":
+    def loader(self, ranks: Ranks, order: Order) -> Any:
         """One rank's endless training batches."""
+        settings = self.settings
+        return self._loader(
+            None,
+            order,
+            batch_size=settings.batch_size,
+            seed=settings.seed,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            pin_memory=ranks.device.is_cuda,
+            position=settings.document_mask,
+        )
 
-    @abstractmethod
-    def _held_out(self, number: int, settings: Settings) -> "Loader | TextLoader":
-        """One source's held-out rows, one to a batch."""
-
-    def validation_rows(self, settings: Settings) -> dict[int, ModelBatch]:
-        """The same rows at every call and on every rank, by the number of their source."""
-        found = {}
+    def validation_rows(self) -> dict[int, ModelBatch]:
+        """By the number of their source. They are the same on every rank, and for any seed."""
+        settings, found = self.settings, {}
         for number, share in enumerate(self.shares):
             wanted = math.ceil(share * settings.val_tokens / settings.seq_len)
-            with self._held_out(number, settings) as loader:
-                if batches := list(itertools.islice(loader, wanted)):
-                    found[number] = _joined(batches, settings.document_mask)
+            with self._loader(number, None, batch_size=1, epochs=1, prefetch=0) as loader:
+                rows = [
+                    ModelBatch.of(row, settings.document_mask) for row in islice(loader, wanted)
+                ]
+            if columns := list(zip(*((row.x, row.y, row.position) for row in rows), strict=True)):
+                found[number] = ModelBatch(*map(torch.cat, columns))
         return found
+
+    @abstractmethod
+    def _loader(self, val_of: int | None, order: Order, **more: Any) -> Any:
+        """Over the train splits, or over the val split of one source."""
 
 
 class ShardCorpus(Corpus):
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
+        super().__init__(settings)
         if misplaced := [name for name in _TEXT_OPTIONS if getattr(settings, name)]:
             raise ShardmillError(f"{flag(misplaced[0])} is for --text. For shards, give it to prep")
         paths, self.weights = _weighted(settings.shards)
@@ -120,11 +136,11 @@ class ShardCorpus(Corpus):
         else:
             self.notes.append("no tokenizer: bits per byte and generation need --tokenizer")
 
-    def prepare(self, settings: Settings) -> None:
+    def prepare(self) -> None:
         for number, data in enumerate(self.train):
             val = open_dataset(data.path, "val", **self._hints) if "val" in data.splits else None
             if val is None or val.num_tokens < 2:
-                self.train[number], val = self._cut_tail(data, self.names[number], settings)
+                self.train[number], val = self._cut_tail(data, self.names[number])
             self.val.append(val)
         self.sizes = [data.num_tokens for data in self.train]
 
@@ -136,17 +152,16 @@ class ShardCorpus(Corpus):
         own = self.train[source].delimiter
         return super().delimiter(source) if own is None else own
 
-    def loader(self, settings: Settings, ranks: Ranks, order: Order) -> Loader:
+    def _loader(self, val_of: int | None, order: Order, **more: Any) -> Loader:
+        more |= {"seq_len": self.settings.seq_len, "packing": self.settings.packing}
+        if val_of is not None:
+            return Loader(self.val[val_of], mmap=False, **more)
         sources = dict(zip(self.train, self.weights, strict=True))
-        return Loader(
-            sources, order=order, mmap=settings.mmap is not False, **_shape(settings, ranks)
-        )
+        return Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)
 
-    def _held_out(self, number: int, settings: Settings) -> Loader:
-        return Loader(self.val[number], mmap=False, **_row_by_row(settings))
-
-    def _cut_tail(self, data: Dataset, name: str, settings: Settings) -> tuple[Dataset, Dataset]:
-        row, total = settings.seq_len + 1, data.num_tokens
+    def _cut_tail(self, data: Dataset, name: str) -> tuple[Dataset, Dataset]:
+        settings, total = self.settings, data.num_tokens
+        row = settings.seq_len + 1
         if total < 2 * row:
             raise ShardmillError(
                 f"{name} has {total:,} tokens, too few for a row to train on and a row to "
@@ -164,7 +179,7 @@ class TextCorpus(Corpus):
     tokenizer: Tokenizer
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
+        super().__init__(settings)
         if settings.curriculum == "lfr" or settings.epochs:
             raise ShardmillError("--curriculum and --epochs need shards: run `shardmill prep`")
         sources, self.weights = _weighted(settings.text)
@@ -173,29 +188,24 @@ class TextCorpus(Corpus):
         self.identities = self.locations = list(map(without_secrets, self._addresses))
         if len(set(self.locations)) < len(sources):
             raise ShardmillError("--text names a source twice: give it once, with both weights")
-        spec = settings.tokenizer or "gpt2"
+        spec = settings.tokenizer or tokenizer_name(settings.init or "gpt2")
         self.tokenizer = load_tokenizer(spec, delimiter=settings.delimiter)
         self.vocabulary = self.tokenizer.fingerprint
 
-    def prepare(self, settings: Settings) -> None:
+    def prepare(self) -> None:
         for number in range(len(self.locations)):  # find a wrong name before anything is written
-            self._held_out(number, settings).close()
+            self._loader(number, None).close()
 
-    def loader(self, settings: Settings, ranks: Ranks, order: Order) -> "TextLoader":
-        sources = dict(zip(self._addresses, self.weights, strict=True))
-        return self._stream(sources, settings, **_shape(settings, ranks))
-
-    def _held_out(self, number: int, settings: Settings) -> "TextLoader":
-        source = {self._addresses[number]: 1.0}
-        return self._stream(source, settings, split="val", **_row_by_row(settings))
-
-    def _stream(self, sources: dict[str, float], settings: Settings, **more: Any) -> "TextLoader":
+    def _loader(self, val_of: int | None, order: Order, **more: Any) -> Any:
         from shardmill.loader.text_loader import TextLoader
 
-        given = settings.given()
-        options = ReadOptions(**{name: given[name] for name in _TEXT_OPTIONS if name in given})
+        settings, sources = self.settings, dict(zip(self._addresses, self.weights, strict=True))
+        if val_of is not None:
+            sources, more["split"] = {self._addresses[val_of]: 1.0}, "val"
+        options = ReadOptions(**{n: v for n, v in settings.given().items() if n in _TEXT_OPTIONS})
+        more |= {"seq_len": settings.seq_len, "packing": settings.packing, "options": options}
         fraction = settings.val_fraction or _VAL_FRACTION
-        return TextLoader(sources, self.tokenizer, options=options, val_fraction=fraction, **more)
+        return TextLoader(sources, self.tokenizer, val_fraction=fraction, **more)
 
 
 def open_corpus(settings: Settings) -> Corpus:
@@ -213,7 +223,7 @@ def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
             weight = float(suffix)
         except ValueError:
             path = ""
-        if not path or os.path.exists(spec) or _names_hub_subset(spec):
+        if not path or os.path.exists(spec) or names_hub_subset(spec):
             path, weight = spec, 1.0
         if not 0 <= weight < math.inf:
             raise ShardmillError(f"the weight in {spec} must be a number, 0 or more")
@@ -224,48 +234,11 @@ def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
     return paths, weights
 
 
-def _names_hub_subset(spec: str) -> bool:
-    """Whether the end of hf:org/name:2023 is a config or a split. Only the Hub knows."""
-    if not spec.startswith("hf:") or spec.startswith("hf://") or spec.count(":") > 3:
-        return False
-    try:
-        return bool(find_inputs([spec]))
-    except ShardmillError as error:
-        if "needs one of its configs" in str(error) or "hf:org/name:config:split" in str(error):
-            return False
-        raise
-
-
 def _tokenizer_of(data: Dataset) -> Tokenizer:
     try:
         return data.tokenizer
     except ShardmillError as error:
         raise ShardmillError(f"{error}\nTo train without a tokenizer, give --vocab-size") from None
-
-
-def _shape(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    return {
-        "seq_len": settings.seq_len,
-        "packing": settings.packing,
-        "batch_size": settings.batch_size,
-        "seed": settings.seed,
-        "rank": ranks.rank,
-        "world_size": ranks.world_size,
-        "pin_memory": ranks.device.is_cuda,
-        "position": settings.document_mask,
-    }
-
-
-def _row_by_row(settings: Settings) -> dict[str, Any]:
-    """With the default seed, so that runs with different seeds validate on the same rows."""
-    shape = {"seq_len": settings.seq_len, "packing": settings.packing}
-    return shape | {"batch_size": 1, "epochs": 1, "prefetch": 0}
-
-
-def _joined(batches: Iterable[Batch], mask_documents: bool) -> ModelBatch:
-    rows = [ModelBatch.of(batch, mask_documents) for batch in batches]
-    columns = zip(*((row.x, row.y, row.position) for row in rows), strict=True)
-    return ModelBatch(*map(torch.cat, columns))
 
 
 def _is_local(source: str) -> bool:

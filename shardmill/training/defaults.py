@@ -2,7 +2,7 @@
 
 import math
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError
 from shardmill.io.console import byte_size
 from shardmill.model.device import Device
 from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, Settings
@@ -21,9 +21,9 @@ def choose_preset(device: Device, data_tokens: float) -> str:
     return "speedrun" if device.is_cuda and data_tokens >= 50e6 else "speedrun-tiny"
 
 
-def choose_shape(settings: Settings, context: int, ranks: Ranks, data_tokens: float) -> Settings:
+def choose_batch(settings: Settings, context: int, ranks: Ranks, data_tokens: float) -> None:
     on_cpu = not ranks.device.is_cuda
-    settings = settings.with_defaults(
+    settings.set_defaults(
         seq_len=min(context, 256 if on_cpu else 2048),
         packing="concat",
         document_mask=False,
@@ -34,8 +34,10 @@ def choose_shape(settings: Settings, context: int, ranks: Ranks, data_tokens: fl
     tokens = 2048 if on_cpu else min(max(2**14, (settings.tokens or data_tokens) / 4000), 2**19)
     rows = 2 ** int(math.log2(max(tokens / settings.seq_len, 1)))
     if settings.curriculum == "lfr":
-        settings = settings.with_defaults(lfr_phases=DEFAULT_PHASES)
-    return settings.with_defaults(batch_size=max(rows, ranks.world_size))
+        settings.set_defaults(lfr_phases=DEFAULT_PHASES)
+    settings.set_defaults(batch_size=max(rows, ranks.world_size))
+    if settings.batch_size < ranks.world_size:
+        raise SettingError(f"--batch-size counts all ranks' rows: give {ranks.world_size} or more")
 
 
 def choose_steps(settings: Settings, costs: Costs, device: Device, data_tokens: float) -> int:
@@ -52,11 +54,11 @@ def choose_steps(settings: Settings, costs: Costs, device: Device, data_tokens: 
     return max(10, int(min(tokens, epochs * data_tokens) / per_step))
 
 
-def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> Settings:
+def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None:
     recipe = (settings.model or "").startswith("speedrun")
-    settings = settings.with_defaults(optimizer="muon" if recipe else "adamw")
+    settings.set_defaults(optimizer="muon" if recipe else "adamw")
     if usual := OPTIMIZERS.get(settings.optimizer):
-        settings = settings.with_defaults(
+        settings.set_defaults(
             lr=1e-4 if is_pretrained else float(f"{usual.lr(width):.2g}"),
             betas=usual.betas,
             weight_decay=usual.weight_decay,
@@ -65,34 +67,32 @@ def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> Sett
             **usual.more,
         )
     warmup = 0 if recipe and settings.optimizer == "muon" else min(settings.steps // 10, 2000)
-    settings = settings.with_defaults(clip=1.0, schedule="cosine", warmup=warmup)
+    settings.set_defaults(clip=1.0, schedule="cosine", warmup=warmup)
     if settings.schedule == "cooldown":
-        settings = settings.with_defaults(cooldown=0.6)
-    return settings.with_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)
+        settings.set_defaults(cooldown=0.6)
+    settings.set_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)
 
 
-def choose_machine(settings: Settings, costs: Costs, ranks: Ranks) -> Settings:
+def choose_machine(settings: Settings, costs: Costs, ranks: Ranks) -> None:
     device = ranks.device
     if settings.model == FROM_PYTHON:  # these need to know the model's parts
-        settings = settings.with_defaults(
-            compile=False, parallel="ddp", activation_checkpointing=False
-        )
+        settings.set_defaults(compile=False, parallel="ddp", activation_checkpointing=False)
     crowded = costs.state_bytes(settings.optimizer) > device.memory / 2
-    settings = settings.with_defaults(
+    settings.set_defaults(
         compile=device.can_compile, parallel="fsdp" if crowded and ranks.world_size > 1 else "ddp"
     )
     room = _USABLE_MEMORY * device.memory - _fixed_bytes(settings, costs, ranks)
     row_fits = settings.seq_len * costs.bytes_per_token[False] < room
-    settings = settings.with_defaults(activation_checkpointing=not row_fits)
+    settings.set_defaults(activation_checkpointing=not row_fits)
     per_token = costs.bytes_per_token[settings.activation_checkpointing]
     tokens = min(room / per_token, 65_536 if device.is_cuda else 4096)
     rows = ranks.even_micro_batch_size(settings.batch_size, max(1, int(tokens / settings.seq_len)))
-    return settings.with_defaults(micro_batch_size=rows)
+    settings.set_defaults(micro_batch_size=rows)
 
 
-def choose_output(settings: Settings) -> Settings:
+def choose_output(settings: Settings) -> None:
     tokens = settings.steps * settings.batch_size * settings.seq_len
-    settings = settings.with_defaults(
+    settings.set_defaults(
         log_every=10 if settings.steps >= 100 else 1,
         val_every=min(max(10, settings.steps // 50 * 10), 250),
         # Held-out text is found by reading a hundred times as much.
@@ -101,7 +101,7 @@ def choose_output(settings: Settings) -> Settings:
         keep_checkpoints=1,
         tensorboard=False,
     )
-    return settings.with_defaults(save_every=settings.val_every)
+    settings.set_defaults(save_every=settings.val_every)
 
 
 def memory_needed(settings: Settings, costs: Costs, ranks: Ranks) -> int:

@@ -49,10 +49,9 @@ class RunLogger:
         self._loader_states.rewind(step - 1)
         if plan.settings.tensorboard:
             self._board = self._stack.enter_context(_open_tensorboard(plan, step))
-        if plan.corpus.tokenizer and not (step and (plan.folder / "tokenizer").exists()):
-            with atomic_folder(
-                plan.folder / "tokenizer", plan.folder / "tokenizer.partial"
-            ) as draft:
+        folder = plan.folder / "tokenizer"
+        if plan.corpus.tokenizer and not (step and folder.exists()):
+            with atomic_folder(folder, folder.with_suffix(".partial")) as draft:
                 plan.corpus.tokenizer.save(draft)
         write_atomically(plan.folder / "settings.toml", plan.settings.to_toml().encode())
         self._metrics.rewind(step)

@@ -1,30 +1,28 @@
 """From the settings that were given to a complete, checked plan."""
 
-import hashlib
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-from torch import Tensor, nn
+from torch import nn
 
 from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.io.console import byte_size, plural, short
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, context_of
-from shardmill.model.pretrained import is_run, load_pretrained
+from shardmill.model.pretrained import is_run
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer.sources import builtin_name
 from shardmill.training import defaults, run_folder
-from shardmill.training.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
+from shardmill.training.checkpoint import find_checkpoint
 from shardmill.training.config import FROM_PYTHON, LENGTHS, OPTIMIZERS, SHAPE, Settings
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
-from shardmill.training.curriculum import LearnFocusReview
-from shardmill.training.data import Corpus, open_corpus
+from shardmill.training.curriculum import make_curriculum
+from shardmill.training.data import open_corpus
 from shardmill.training.distributed import Ranks
+from shardmill.training.init_weights import digest_of, open_weights, tokenizer_name
 from shardmill.training.optim import OwnOptimizer
 
 # Settings that would silently do nothing without another one's value.
@@ -35,43 +33,61 @@ _NEEDS = {
 }
 
 
-@dataclass(frozen=True)
-class InitWeights:
-    """Trained weights to start from."""
-
-    config: GPTConfig | None  # None for a user's module
-    vocabulary: str | None
-    max_seq_len: int  # the longest row that they were trained on
-    weights: Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
 class TrainPlan:
-    settings: Settings  # complete
+    """Completes `settings` in place. Nothing is written, and no preset's model is allocated."""
+
     config: GPTConfig | None  # None for a module that a config would not rebuild
-    module: nn.Module | None  # the user's
-    optimizer: OwnOptimizer | None  # the user's
     costs: Costs
-    corpus: Corpus
-    ranks: Ranks
-    folder: Path
-    init: InitWeights | None
-    init_digest: str | None  # of the weights of --init, if they came from a folder
-    checkpoint: Checkpoint | None  # to resume from
-    curriculum: LearnFocusReview | None
 
-    @property
-    def tokens_per_step(self) -> int:
-        return self.settings.batch_size * self.settings.seq_len
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path | None,
+        ranks: Ranks,
+        module: nn.Module | None,
+        optimizer: OwnOptimizer | None,
+    ) -> None:
+        self.settings, self.ranks, self.module, self.optimizer = settings, ranks, module, optimizer
+        init_as_typed, corpus = settings.init, None
+        settings.init, settings.tokenizer = _located(settings.init), _located(settings.tokenizer)
+        self.init_digest = digest_of(settings.init)
+        if folder is None:
+            corpus = open_corpus(settings)
+            folder = run_folder.default_folder(corpus, init_as_typed, self.init_digest)
+        self.folder, self.checkpoint = folder, find_checkpoint(folder)
+        if self.checkpoint:
+            run_folder.resume_settings(self.checkpoint, folder, settings, self.init_digest)
+            self.init_digest = self.checkpoint.state.get("init")
+        else:
+            run_folder.refuse_foreign_files(folder)
+        self._check_objects()
+        self.corpus = corpus or open_corpus(settings)
+        self.init = open_weights(settings.init) if settings.init and not self.checkpoint else None
+        self._check_vocabulary()
 
-    @property
-    def is_sharded(self) -> bool:
-        return self.ranks.is_distributed and self.settings.parallel == "fsdp"
+        self._choose_shape()
+        self.corpus.prepare()
+        self.curriculum = make_curriculum(settings, self.corpus.sizes)
+        settings.steps = self.curriculum.steps if self.curriculum else self._count_steps()
+        vars(settings).update(tokens=None, epochs=None)
+        if self.checkpoint and self.curriculum:
+            run_folder.refuse_changes(self.checkpoint, settings, also=("steps", "batch_size"))
+        # transformers notes where a model came from.
+        is_pretrained = bool(settings.init or getattr(module, "name_or_path", None))
+        defaults.choose_learning(settings, self.costs.width, is_pretrained)
+        for name, (other, value) in _NEEDS.items():
+            if name in settings.given() and getattr(settings, other) != value:
+                raise SettingError(f"{flag(name)} needs {flag(other)} {value}: add or drop one")
+        defaults.choose_machine(settings, self.costs, ranks)
+        defaults.choose_output(settings)
+        if module is None:
+            settings.set_defaults(**{name: getattr(self.config, name) for name in SHAPE})
+        setattr(settings, "shards" if settings.shards else "text", self.corpus.specs)
 
-    @property
-    def max_seq_len(self) -> int:
-        """The longest row that the weights will have met. Generation looks back no further."""
-        return max(self.settings.seq_len, self.init.max_seq_len if self.init else 0)
+        self.tokens_per_step = settings.batch_size * settings.seq_len
+        self.is_sharded = ranks.is_distributed and settings.parallel == "fsdp"
+        earlier = self.checkpoint or self.init
+        self.max_seq_len = max(settings.seq_len, earlier.max_seq_len if earlier else 0)
 
     def micro_batches(self, own: ModelBatch, total: int) -> list[ModelBatch]:
         """Split this rank's share of `total` rows. Compiled, all parts have the same size."""
@@ -80,287 +96,152 @@ class TrainPlan:
             size = ranks.even_micro_batch_size(settings.batch_size, settings.micro_batch_size)
         return own.split(ranks.grad_accum_steps(total, size or settings.micro_batch_size), size)
 
+    def describe(self) -> str:
+        settings, config, corpus, ranks = self.settings, self.config, self.corpus, self.ranks
+        costs, tokens, lines = self.costs, settings.steps * self.tokens_per_step, [*corpus.notes]
 
-def make_plan(
-    given: Settings,
-    folder: Path | None,
-    ranks: Ranks,
-    module: nn.Module | None = None,
-    optimizer: OwnOptimizer | None = None,
-) -> TrainPlan:
-    """Nothing is written here, and a model is allocated only to read a transformers --init."""
-    settings = replace(given, init=_located(given.init), tokenizer=_located(given.tokenizer))  # type: ignore[arg-type]
-    init_digest, corpus = _digest_of(settings.init), None
-    if folder is None:
-        corpus = open_corpus(_with_tokenizer_of_init(given))
-        folder = run_folder.default_folder(given, corpus, init_digest)
-    if checkpoint := find_checkpoint(folder):
-        settings = _resumed(checkpoint, folder, settings, init_digest)
-        init_digest = checkpoint.state.get("init")
-    else:
-        run_folder.refuse_foreign_files(folder)
-    settings = _with_tokenizer_of_init(settings)
-    _check_objects(settings, folder, module, optimizer)
-    corpus = corpus or open_corpus(settings)
-    init = _open_init(settings, checkpoint, corpus)
+        def add(label: str, *facts: object) -> None:
+            lines.append(f"{label:<10}{', '.join(str(fact) for fact in facts if fact)}")
 
-    settings, config, costs = _plan_model(settings, corpus, ranks, init, module)
-    if (
-        checkpoint
-        and module
-        and config
-        and checkpoint.state["model"]
-        and config != checkpoint.config
-    ):
-        run_folder.refuse(checkpoint, f"its model had another config, {checkpoint.config}")
-    corpus.prepare(settings)
-    curriculum = make_curriculum(settings, corpus)
-    steps = (
-        curriculum.steps if curriculum else _count_steps(settings, costs, corpus, ranks, checkpoint)
-    )
-    settings = settings.updated(Settings(steps=steps))
-    if checkpoint and curriculum:
-        run_folder.refuse_changes(checkpoint, settings, also=("steps", "batch_size"))
-
-    # transformers notes where a model came from.
-    is_pretrained = bool(settings.init or getattr(module, "name_or_path", None))
-    settings = defaults.choose_learning(settings, costs.width, is_pretrained)
-    for name, (other, value) in _NEEDS.items():
-        if name in settings.given() and getattr(settings, other) != value:
-            raise SettingError(f"{flag(name)} needs {flag(other)} {value}: add that, or drop it")
-    settings = defaults.choose_output(defaults.choose_machine(settings, costs, ranks))
-    if config and module is None:
-        settings = settings.with_defaults(**{name: getattr(config, name) for name in SHAPE})
-    settings = replace(settings, **{"shards" if settings.shards else "text": corpus.specs})  # type: ignore[arg-type]
-    parts = (costs, corpus, ranks, folder, init, init_digest, checkpoint, curriculum)
-    return TrainPlan(settings, config, module, optimizer, *parts)
-
-
-def describe(plan: TrainPlan) -> str:
-    settings, config, corpus, ranks = plan.settings, plan.config, plan.corpus, plan.ranks
-    costs, tokens = plan.costs, settings.steps * plan.tokens_per_step
-    done = plan.checkpoint.state["step"] if plan.checkpoint else 0
-    lines = [("run", f"{plan.folder}" + (f", which is at step {done:,}" if done else ""))]
-    for number, (name, share) in enumerate(zip(corpus.names, corpus.shares, strict=True)):
-        facts = [f"{share:.1%} of the mix"] if len(corpus.names) > 1 else []
-        if corpus.sizes:
-            size = corpus.sizes[number]
-            facts += [f"{short(size)} tokens", f"{share * tokens / size:.3g} epochs"]
-        lines.append(("data", f"{name}: {', '.join(facts if corpus.sizes else [*facts, 'text'])}"))
-    name = settings.init or settings.model if plan.module is None else type(plan.module).__name__
-    shape = f"{plural(config.layers, 'layer')} of width {config.width}, " if config else ""
-    lines.append(
-        (
-            "model",
-            f"{name}: {costs.parameters:,} parameters, {shape}vocabulary {costs.vocab_size:,}",
+        add("run", self.folder, self.checkpoint and f"which is at step {self.checkpoint.step:,}")
+        for number, (name, share) in enumerate(zip(corpus.names, corpus.shares, strict=True)):
+            size = corpus.sizes and corpus.sizes[number]
+            facts = f"{short(size)} tokens, {share * tokens / size:.3g} epochs" if size else "text"
+            add("data", f"{name}: " + f"{share:.1%} of the mix, " * (len(corpus.names) > 1) + facts)
+        name = (
+            settings.init or settings.model if self.module is None else type(self.module).__name__
         )
-    )
-    passes = ranks.grad_accum_steps(settings.batch_size, settings.micro_batch_size)
-    lines.append((
-        "steps",
-        f"{settings.steps:,} of {settings.batch_size} x {settings.seq_len} ({settings.packing}), "
-        f"{short(tokens)} tokens in all, {plural(passes, 'accumulation step')}",
-    ))  # fmt: skip
-    if plan.curriculum:
-        pool = plan.curriculum.pool_size
-        passes_over_pool = settings.steps * settings.batch_size / pool
-        lines.append(("order", f"lfr: {passes_over_pool:.1f} passes over {pool:,} blocks"))
-    schedule = f"{plural(settings.warmup, 'step')} of warm-up, then {settings.schedule}"
-    optimizer = f"{settings.optimizer}, lr {settings.lr:g}" if settings.lr else "your own"
-    lines.append(("optimizer", f"{optimizer}, {schedule}"))
-    machine = [ranks.device.name, ranks.device.precision]
-    machine += (
-        [f"{ranks.world_size} ranks with {settings.parallel}"] if ranks.world_size > 1 else []
-    )
-    machine += ["compiled"] if settings.compile else []
-    needed = byte_size(defaults.memory_needed(settings, costs, ranks))
-    machine.append(f"about {needed} of {byte_size(ranks.device.memory)} memory")
-    lines.append(("device", ", ".join(machine)))
-    return "\n".join([*corpus.notes, *(f"{label:<10}{text}" for label, text in lines)])
+        shape = config and f"{plural(config.layers, 'layer')} of width {config.width}"
+        parameters = f"{name}: {costs.parameters:,} parameters"
+        add("model", parameters, shape, f"vocabulary {costs.vocab_size:,}")
+        batch = f"{settings.steps:,} of {settings.batch_size} x {settings.seq_len}"
+        passes = ranks.grad_accum_steps(settings.batch_size, settings.micro_batch_size)
+        in_all = f"{short(tokens)} tokens in all"
+        add("steps", f"{batch} ({settings.packing})", in_all, plural(passes, "accumulation step"))
+        if pool := self.curriculum and self.curriculum.pool_size:
+            repeats = settings.steps * settings.batch_size / pool
+            add("order", f"lfr: {repeats:.1f} passes over {pool:,} blocks")
+        optimizer = f"{settings.optimizer}, lr {settings.lr:g}" if settings.lr else "your own"
+        warmup = f"{plural(settings.warmup, 'step')} of warm-up"
+        add("optimizer", optimizer, warmup, f"then {settings.schedule}")
+        device, needed = ranks.device, byte_size(defaults.memory_needed(settings, costs, ranks))
+        several = ranks.world_size > 1 and f"{ranks.world_size} ranks with {settings.parallel}"
+        memory = f"about {needed} of {byte_size(device.memory)} memory"
+        add(
+            "device",
+            device.name,
+            device.precision,
+            several,
+            settings.compile and "compiled",
+            memory,
+        )
+        return "\n".join(lines)
+
+    def _check_objects(self) -> None:
+        """What was given as an object must be there, and leaves some settings nothing to set."""
+        settings, module = self.settings, self.module
+        for name, own, moot in [
+            ("model", module, settings.shape),
+            ("optimizer", self.optimizer, ("lr", "betas", "weight_decay", "decay_all")),
+        ]:
+            if getattr(settings, name) == FROM_PYTHON and own is None:
+                raise ShardmillError(
+                    f"the {name} of {self.folder} is one that was made in Python: "
+                    f"pass it to `shardmill.train` as {name}=..."
+                )
+            if own is not None and (clash := [key for key in moot if key in settings.given()]):
+                raise SettingError(
+                    f"{flag(clash[0])} does nothing to your own {name}: set it there"
+                )
+        if module is not None and settings.parallel == "fsdp":
+            raise SettingError("--parallel fsdp is for presets and --init. Your own model gets ddp")
+        if settings.activation_checkpointing and not isinstance(module, GPT | None):
+            raise SettingError("--activation-checkpointing is for our GPT: set it in your model")
+
+    def _check_vocabulary(self) -> None:
+        corpus, name = self.corpus, str(self.folder) if self.checkpoint else self.settings.init
+        own = self.checkpoint.state["vocabulary"] if self.checkpoint else None
+        if (own := self.init.vocabulary if self.init else own) and corpus.vocabulary not in (
+            None,
+            own,
+        ):
+            convert = f"`shardmill retokenize {corpus.locations[0]} DST {tokenizer_name(name)}`"
+            advice = f"give --tokenizer {tokenizer_name(name)}"
+            advice = f"convert it with {convert}" if self.settings.shards else advice
+            raise ShardmillError(f"the data's vocabulary is not that of {name}: {advice}")
+
+    def _choose_shape(self) -> None:
+        """That of the batch and of the model, and what they cost."""
+        settings, corpus, ranks, module = self.settings, self.corpus, self.ranks, self.module
+        config: GPTConfig | None
+        if module is None:
+            config = self.config = self._choose_config()
+        else:
+            defaults.choose_batch(settings, context_of(module) or 1024, ranks, corpus.epoch_tokens)
+            config = self.config = module.config if is_stock(module) else None
+            saved = self.checkpoint and self.checkpoint.state["model"] and self.checkpoint.config
+            if self.checkpoint and saved and config not in (None, saved):
+                run_folder.refuse(self.checkpoint, f"its model had another config, {saved}")
+            module.to(ranks.device.torch_device).float()  # 16 bits would round small updates away
+        if (
+            context := config.context if config else context_of(module)
+        ) and settings.seq_len > context:
+            can_grow = module is None and config and config.positions == "rope"
+            raise ShardmillError(
+                f"--seq-len {settings.seq_len} is beyond the model's context of {context}: "
+                "lower it" + (", or raise --context" if can_grow else "")
+            )
+        if config:
+            self.costs = costs_of_config(config, settings.seq_len, ranks.device)
+        elif module is not None:
+            self.costs = costs_of_module(
+                module, settings.seq_len, ranks.device, settings.document_mask
+            )
+        if settings.vocab_size not in (None, size := self.costs.vocab_size):
+            raise SettingError(f"--vocab-size is not the model's, which is {size:,}")
+        if corpus.tokenizer and size < (needed := corpus.tokenizer.vocab_size):
+            grow = "raise --vocab-size" if module is None else "give it more"
+            raise ShardmillError(
+                f"the model's {size:,} tokens are fewer than the data's {needed:,}: "
+                f"{grow}, or use `shardmill retokenize`"
+            )
+
+    def _choose_config(self) -> GPTConfig:
+        """A preset fits the data. Trained weights fix all but dropout and RoPE's range."""
+        settings, corpus, shape = self.settings, self.corpus, self.settings.shape
+        settings.set_defaults(model=defaults.choose_preset(self.ranks.device, corpus.epoch_tokens))
+        trained = self.checkpoint or (self.init and self.init.model)
+        base = trained.config if trained else PRESETS[settings.model]
+        context = shape.get("context", base.context)
+        defaults.choose_batch(settings, context, self.ranks, corpus.epoch_tokens)
+        if not trained:
+            vocab_size = settings.vocab_size or (corpus.tokenizer or base).vocab_size
+            fitted = {"context": max(base.context, settings.seq_len), "vocab_size": vocab_size}
+            return replace(base, **fitted | shape)
+        free = {"dropout", "rope_base"} | ({"context"} if base.positions == "rope" else set())
+        for name, value in shape.items():
+            if name not in free and value != (own := getattr(base, name)) and (value or own):
+                raise ShardmillError(
+                    f"{flag(name)} {value} does not fit the weights of --init, which have {own}: "
+                    "leave it out"
+                )
+        return replace(base, **shape)
+
+    def _count_steps(self) -> int:
+        settings, corpus, resumed = self.settings, self.corpus, self.checkpoint
+        if not settings.given().keys() & LENGTHS:
+            corpus.notes.append("the length is a default: --steps, --tokens or --epochs sets it")
+        steps = defaults.choose_steps(settings, self.costs, self.ranks.device, corpus.epoch_tokens)
+        per_step = settings.batch_size * settings.seq_len
+        if resumed and not settings.steps and resumed.state["tokens"] != resumed.step * per_step:
+            left = (settings.tokens or steps * per_step) - resumed.state["tokens"]
+            return max(resumed.step + math.ceil(left / per_step), 1)  # the batch had another size
+        return steps
 
 
-def _located(name: str | None) -> str | None:
+def _located(name: Any) -> Any:
     """A built-in name stays one, even beside a folder of that name, unless that is a model."""
     if not name or not Path(name).exists():
         return name
     is_model = is_run(name) or Path(name, "config.json").is_file()
     return name if builtin_name(name) and not is_model else str(Path(name).resolve())
-
-
-def _digest_of(init: str | None) -> str | None:
-    if not init or not Path(init).is_absolute():
-        return None
-    files = sorted(Path(init).glob("*.safetensors"))
-    if is_run(init):
-        files = [open_checkpoint(init).path / "model.safetensors"]
-    hasher = xxhash.xxh3_64()
-    for path in files:
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: hasher)
-    return hasher.hexdigest() if files else None
-
-
-def _with_tokenizer_of_init(settings: Settings) -> Settings:
-    if not (settings.text and (init := settings.init)) or settings.tokenizer:
-        return settings
-    own = open_checkpoint(init).run / "tokenizer" if is_run(init) else init
-    return replace(settings, tokenizer=str(own))
-
-
-def _resumed(checkpoint: Checkpoint, folder: Path, given: Settings, digest: str | None) -> Settings:
-    if checkpoint.path == folder.resolve():
-        raise ShardmillError(f"--out {folder} is a checkpoint: give its run, or use --init")
-    run_folder.refuse_changes(checkpoint, given)
-    if given.init:
-        run_folder.refuse_other_init(checkpoint, given.init, digest)
-        given = given if digest else replace(given, init=None)  # type: ignore[arg-type]
-    return run_folder.saved_settings(checkpoint.state["settings"], folder).updated(given)
-
-
-def _check_objects(
-    settings: Settings, folder: Path, module: nn.Module | None, optimizer: OwnOptimizer | None
-) -> None:
-    """What was given as an object must be there, and leaves some settings with nothing to set."""
-    for name, own, moot in [
-        ("model", module, settings.shape),
-        ("optimizer", optimizer, ("lr", "betas", "weight_decay", "decay_all")),
-    ]:
-        if getattr(settings, name) == FROM_PYTHON and own is None:
-            raise ShardmillError(
-                f"the {name} of {folder} is one that was made in Python: "
-                f"pass it to `shardmill.train` as {name}=..."
-            )
-        if own is not None and (clash := [key for key in moot if key in settings.given()]):
-            raise SettingError(f"{flag(clash[0])} does nothing to your own {name}: set it there")
-    if module is not None and settings.parallel == "fsdp":
-        raise SettingError("--parallel fsdp is for presets and --init. Your own model gets ddp")
-    if module is not None and settings.activation_checkpointing and not isinstance(module, GPT):
-        raise SettingError(
-            "--activation-checkpointing is for our GPT: turn it on in your own model"
-        )
-
-
-def _open_init(
-    settings: Settings, resumed: Checkpoint | None, corpus: Corpus
-) -> InitWeights | None:
-    if resumed or (settings.init and is_run(settings.init)):
-        run = resumed or open_checkpoint(settings.init)
-        config = None if settings.model == FROM_PYTHON else run.config
-        init = InitWeights(config, run.state["vocabulary"], run.max_seq_len, run.tensors("model"))
-        name, tokenizer = str(run.run), str(run.run / "tokenizer")
-    elif settings.init:
-        model, own = load_pretrained(settings.init)
-        init = InitWeights(model.config, own.fingerprint, model.config.context, model.state_dict())
-        name = tokenizer = settings.init
-    else:
-        return None
-    if init.vocabulary and corpus.vocabulary and init.vocabulary != corpus.vocabulary:
-        convert = f"convert it with `shardmill retokenize {corpus.locations[0]} DST {tokenizer}`"
-        advice = convert if settings.shards else f"give --tokenizer {tokenizer}"
-        raise ShardmillError(f"the data's vocabulary is not that of {name}: {advice}")
-    return init
-
-
-def _plan_model(
-    settings: Settings,
-    corpus: Corpus,
-    ranks: Ranks,
-    init: InitWeights | None,
-    module: nn.Module | None,
-) -> tuple[Settings, GPTConfig | None, Costs]:
-    """The shape of the batch and of the model, and what they cost."""
-    epoch, device = _tokens_in_an_epoch(corpus), ranks.device
-    config: GPTConfig | None
-    if module is not None:
-        context = context_of(module)
-        settings = defaults.choose_shape(settings, context or 1024, ranks, epoch)
-        config = module.config if is_stock(module) else None
-    else:
-        if init is None:
-            settings = settings.with_defaults(model=defaults.choose_preset(device, epoch))
-        base = (init and init.config) or PRESETS[settings.model]
-        longest = settings.shape.get("context", base.context)
-        settings = defaults.choose_shape(settings, longest, ranks, epoch)
-        config = _reshaped(base, settings, corpus, is_trained=init is not None)
-        context = config.context
-    if context and settings.seq_len > context:
-        can_grow = module is None and config and config.positions == "rope"
-        raise ShardmillError(
-            f"--seq-len {settings.seq_len} is beyond the model's context of {context}: "
-            "lower it" + (", or raise --context" if can_grow else "")
-        )
-    if settings.batch_size < ranks.world_size:
-        raise SettingError(
-            f"--batch-size counts all ranks' rows: make it {ranks.world_size} or more"
-        )
-    if module is not None:
-        module.to(device.torch_device).float()  # in 16 bits, small updates would round to nothing
-    if config:
-        costs = costs_of_config(config, settings.seq_len, device)
-    else:
-        assert module is not None
-        costs = costs_of_module(module, settings.seq_len, device, settings.document_mask)
-    if settings.vocab_size not in (None, costs.vocab_size):
-        raise SettingError(f"--vocab-size is not the model's, which is {costs.vocab_size:,}")
-    if corpus.tokenizer and costs.vocab_size < corpus.tokenizer.vocab_size:
-        grow = "raise --vocab-size" if module is None else "give it more"
-        raise ShardmillError(
-            f"the model's {costs.vocab_size:,} tokens are fewer than the data's "
-            f"{corpus.tokenizer.vocab_size:,}: {grow}, or use `shardmill retokenize`"
-        )
-    return settings, config, costs
-
-
-def _reshaped(base: GPTConfig, settings: Settings, corpus: Corpus, is_trained: bool) -> GPTConfig:
-    """A preset fits itself to the data. Trained weights fix all but dropout and RoPE's range."""
-    changes = {
-        **settings.shape,
-        **({"vocab_size": settings.vocab_size} if settings.vocab_size else {}),
-    }
-    if not is_trained:
-        vocab_size = (corpus.tokenizer or base).vocab_size
-        fitted: dict[str, Any] = {
-            "context": max(base.context, settings.seq_len),
-            "vocab_size": vocab_size,
-        }
-        return replace(base, **fitted | changes)
-    free = {"dropout", "rope_base"} | ({"context"} if base.positions == "rope" else set())
-    for name, value in changes.items():
-        if name not in free and value != (own := asdict(base)[name]) and (value or own):
-            raise ShardmillError(
-                f"{flag(name)} {value} does not fit the weights of --init, which have {own}: "
-                "leave it out"
-            )
-    return replace(base, **changes)
-
-
-def _count_steps(
-    settings: Settings, costs: Costs, corpus: Corpus, ranks: Ranks, resumed: Checkpoint | None
-) -> int:
-    if not settings.given().keys() & LENGTHS:
-        corpus.notes.append("the length is a default: --steps, --tokens or --epochs sets it")
-    steps = defaults.choose_steps(settings, costs, ranks.device, _tokens_in_an_epoch(corpus))
-    if resumed and (settings.tokens or settings.epochs):  # the batch may have had another size
-        done, per_step = resumed.state, settings.batch_size * settings.seq_len
-        if done["tokens"] != done["step"] * per_step:
-            wanted = settings.tokens or steps * per_step
-            return max(done["step"] + math.ceil((wanted - done["tokens"]) / per_step), 1)
-    return steps
-
-
-def _tokens_in_an_epoch(corpus: Corpus) -> float:
-    if corpus.sizes is None:
-        return math.inf
-    return sum(size for size, weight in zip(corpus.sizes, corpus.weights, strict=True) if weight)
-
-
-def make_curriculum(settings: Settings, corpus: Corpus) -> LearnFocusReview | None:
-    if settings.curriculum != "lfr":
-        return None
-    if not corpus.sizes or len(corpus.sizes) > 1 or settings.packing != "concat":
-        raise ShardmillError("--curriculum lfr needs one source of shards, and --packing concat")
-    limit = settings.steps
-    if tokens := settings.tokens or (settings.epochs or 0) * corpus.sizes[0]:
-        limit = int(tokens / (settings.batch_size * settings.seq_len))
-    blocks = (corpus.sizes[0] - 1) // settings.seq_len
-    return LearnFocusReview(settings.lfr_phases, blocks, settings.batch_size, settings.seed, limit)

@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,25 +29,11 @@ from shardmill.model.device import DTYPES, Device, pick_device
 from shardmill.model.export import export_model
 from shardmill.model.generation import Completion, Sampling, complete, start_completions
 from shardmill.model.objective import Objective, context_of, evaluating, logits_at
-from shardmill.model.pretrained import is_run, load_pretrained
 from shardmill.shards import Dataset
-from shardmill.tokenizer import Tokenizer, load_tokenizer
+from shardmill.tokenizer import Tokenizer
 from shardmill.training.checkpoint import open_checkpoint
+from shardmill.training.init_weights import InitWeights, open_weights, tokenizer_name
 from shardmill.training.run_folder import METRICS, StepLog
-
-_LONGEST_DEFAULT_ROW = 2048
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    model: nn.Module
-    tokenizer: Tokenizer | None  # a run on bare shards may have none
-    tokenizer_name: str  # what another command's TOKENIZER should be
-    vocabulary: str | None
-    max_seq_len: (
-        int  # the longest input that it has learned to read, which may be below its context
-    )
-    settings: dict[str, Any]  # of its training
 
 
 class Run:
@@ -69,8 +54,9 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module | None = None) -> None:
-        self.path, self._name, self._module = Path(path), os.fspath(path), model
-        # For the commands: the last line of training, and what shows a sample as it grows.
+        self.path, self._name = Path(path), os.fspath(path)
+        # Internal: the user's module, training's last line, and what shows a sample as it grows.
+        self.module = model
         self.summary: str | None = None
         self.watch: Callable[[Completion], None] = lambda completion: None
         if model is not None:
@@ -214,29 +200,9 @@ class Run:
             say(f"wrote {folder}: {kind}, {size} of {dtype} weights, and the tokenizer")
         return Path(folder)
 
-    # The rest serves the package itself, and may change.
-
-    def note_training(self, module: nn.Module | None, summary: str | None) -> None:
-        self._module, self.summary = module, summary
-
     @cached_property
-    def _loaded(self) -> _Loaded:
-        if not is_run(name := self._name):
-            model, own = load_pretrained(name)
-            context = model.config.context
-            settings = {"seq_len": min(context, _LONGEST_DEFAULT_ROW)}
-            return _Loaded(model, own, name, own.fingerprint, context, settings)
-        checkpoint = open_checkpoint(name)
-        module = checkpoint.load_model() if self._module is None else self._module
-        folder, trained_on = checkpoint.run / "tokenizer", checkpoint.max_seq_len
-        return _Loaded(
-            module,
-            tokenizer=load_tokenizer(folder) if folder.is_dir() else None,
-            tokenizer_name=str(checkpoint.run) if checkpoint.path.samefile(name) else name,
-            vocabulary=checkpoint.state["vocabulary"],
-            max_seq_len=min(trained_on, context_of(module) or trained_on),
-            settings=checkpoint.state["settings"],
-        )
+    def _loaded(self) -> InitWeights:
+        return open_weights(self._name, self.module)
 
     def _lengths(self, seq_len: int | None) -> tuple[int, int]:
         """The length of row to score shards in, and the longest input. `seq_len` replaces both."""
@@ -276,7 +242,7 @@ class Run:
         if loaded.vocabulary and data.vocabulary not in (None, loaded.vocabulary):
             raise ShardmillError(
                 f"{path} is not in the vocabulary of {self._name}: convert it with "
-                f"`shardmill retokenize {path} DST {loaded.tokenizer_name}`"
+                f"`shardmill retokenize {path} DST {tokenizer_name(self._name)}`"
             )
         objective = Objective(self.model, bool(loaded.settings.get("document_mask")))
         vocab_size = (

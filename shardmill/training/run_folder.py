@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,35 +19,48 @@ from shardmill.training.data import Corpus
 METRICS, LOADER_STATES = "metrics.jsonl", "places.jsonl"
 
 
-def default_folder(given: Settings, corpus: Corpus, init_digest: str | None) -> Path:
+def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) -> Path:
     """The same for the same data, weights and settings, wherever they lie and on any machine."""
+    given = corpus.settings
 
-    def digest(**changes: Any) -> str:
+    def digest(init: object) -> str:
         data = {"shards": corpus.identities, "text": corpus.shares, "tokenizer": corpus.vocabulary}
-        identity = given.given(OnResume.FIXED, OnResume.ADJUSTABLE) | data | changes
+        identity = given.given(OnResume.FIXED, OnResume.ADJUSTABLE) | data
+        identity |= {"init": init} if init else {}
         return xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())[:8]
 
-    words = [*corpus.names[:2], Path(given.init or given.model or "").name]
+    words = [*corpus.names[:2], Path(init or given.model or "").name]
     name = re.sub(r"[^\w.]+", "-", "-".join(words))[:80].strip("-.")
-    folder = Path("runs", f"{name}-{digest()}")
-    if not given.init or find_checkpoint(folder):  # the first release knew weights by their path
+    folder = Path("runs", f"{name}-{digest(init)}")
+    if not init or find_checkpoint(folder):  # the first release knew weights by their path
         return folder
     if init_digest is None:  # a Hub name, or weights that are gone, which a resume can do without
-        found = sorted(Path("runs").glob(f"{glob.escape(name)}-{digest(init=True)}-*"))
+        found = sorted(Path("runs").glob(f"{glob.escape(name)}-{digest(True)}-*"))
         saved = find_checkpoint(found[0]) if len(found) == 1 else None
-        is_its = saved and saved.state["settings"]["init"] == os.path.realpath(given.init)
+        is_its = saved and saved.state["settings"]["init"] == os.path.realpath(init)
         return found[0] if is_its else folder
-    ending = f"{digest(init=True)}-{init_digest[:6]}"
+    ending = f"{digest(True)}-{init_digest[:6]}"
     return min(Path("runs").glob(f"*-{ending}"), default=Path("runs", f"{name}-{ending}"))
 
 
 def saved_settings(values: dict[str, Any], run: Path) -> Settings:
-    """What a run keeps of its settings unless they are given again: all but the machine's."""
     saved = Settings.of(values)
-    saved = Settings.of(saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
-    if os.path.isabs(saved.tokenizer or "") and not os.path.exists(saved.tokenizer):
-        return replace(saved, tokenizer=str(run.resolve() / "tokenizer"))  # it has moved
+    tokenizer = saved.tokenizer or (saved.text and saved.init) or ""
+    if os.path.isabs(tokenizer) and not os.path.exists(tokenizer):  # it has moved
+        saved.tokenizer = str(run.resolve() / "tokenizer")
     return saved
+
+
+def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: str | None) -> None:
+    """A run keeps every setting that is not given again, but for the machine's."""
+    if checkpoint.path == run.resolve():
+        raise ShardmillError(f"--out {run} is a checkpoint: give its run, or use --init")
+    refuse_changes(checkpoint, given)
+    saved = saved_settings(checkpoint.state["settings"], run)
+    if given.init:
+        _refuse_other_init(checkpoint, given.init, digest)
+        given.init = given.init if digest else saved.init
+    given.set_defaults(**saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
 
 
 def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[str] = ()) -> None:
@@ -64,7 +76,7 @@ def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[st
         refuse(checkpoint, "; ".join(changes))
 
 
-def refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) -> None:
+def _refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) -> None:
     """Weights in a folder are known by their digest, and those on the Hub by their name."""
     before, its_digest = checkpoint.state["settings"].get("init"), checkpoint.state.get("init")
     if digest and its_digest:

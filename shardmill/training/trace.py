@@ -10,9 +10,9 @@ from shardmill.io.console import plural
 from shardmill.loader.batch import Batch
 from shardmill.model.device import pick_device
 from shardmill.training.checkpoint import find_checkpoint
+from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import Corpus, open_corpus
 from shardmill.training.distributed import Ranks
-from shardmill.training.plan import make_curriculum
 from shardmill.training.run_folder import LOADER_STATES, StepLog, saved_settings
 
 
@@ -25,17 +25,16 @@ def replay(run: Path, step: int) -> tuple[Corpus, list[Batch]]:
     settings, state = saved_settings(noted[-1]["settings"], run), noted[-1]["loader"]
     if step > settings.steps:
         raise ShardmillError(f"{run} has {plural(settings.steps, 'step')}: give a lower --step")
-    settings = settings.with_defaults(mmap=noted[-1]["settings"].get("mmap"))
     corpus = open_corpus(settings)
-    corpus.prepare(settings)
-    curriculum = make_curriculum(settings, corpus)
+    corpus.prepare()
+    curriculum = make_curriculum(settings, corpus.sizes)
     if curriculum and (checkpoint := find_checkpoint(run)):
         curriculum.load_state_dict(checkpoint.tensors("curriculum").arrays())
 
     batches, world_size = [], len(state) if settings.text else 1
     for rank in range(world_size):
         ranks = Ranks(pick_device("cpu"), rank, world_size)
-        with corpus.loader(settings, ranks, curriculum) as loader:
+        with corpus.loader(ranks, curriculum) as loader:
             loader.load_state_dict(state)
             loader.skip(step - 1 - noted[-1]["step"])
             batches.append(next(loader))

@@ -18,7 +18,7 @@ from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective, evaluating
-from shardmill.model.weights import empty_gpt, load_state
+from shardmill.model.weights import empty_gpt, load_state, unique_state
 from shardmill.training.checkpoint import (
     Checkpoint,
     CheckpointWriter,
@@ -54,7 +54,7 @@ class Trainer:
         self.batch: ModelBatch  # this rank's, in the last step
         self.row_losses: np.ndarray  # (global batch), each row's mean in the last step
 
-        loader = plan.corpus.loader(self.settings, self.ranks, plan.curriculum)
+        loader = plan.corpus.loader(self.ranks, plan.curriculum)
         self.loader = cleanup.enter_context(loader)
         self.objective, self._wrapped = _build_objective(plan, cleanup)
         self.model: nn.Module = self.objective.model
@@ -252,7 +252,7 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
         if model is None:
             assert plan.config is not None
             torch.manual_seed(settings.seed)
-            model = empty_gpt(plan.config) if plan.init else GPT(plan.config)
+            model = empty_gpt(plan.config) if plan.init or plan.checkpoint else GPT(plan.config)
     objective = Objective(model, settings.document_mask)
     if isinstance(model, GPT):
         for name in ("checkpoint_activations", "residual_dtype"):
@@ -264,9 +264,8 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
     if shard_rest:
         shard_rest(objective)
     objective.to(ranks.device.torch_device).train().zero_grad()
-    if plan.init and not plan.checkpoint:
-        fault = f"the weights of {settings.init} do not fit the model"
-        load_state(model, dict(plan.init.weights), fault, shard_like)
+    if plan.init:
+        load_state(model, unique_state(plan.init.model), "--init does not fit", shard_like)
     if plan.is_sharded or not ranks.is_distributed:
         return objective, objective
     # Looking for parameters without a gradient costs time, and our own GPT has none.

@@ -16,7 +16,7 @@ from shardmill.training.plan import TrainPlan
 class Validation:
     def __init__(self, plan: TrainPlan, objective: Objective) -> None:
         self._plan, self._objective = plan, objective
-        self._rows = plan.corpus.validation_rows(plan.settings)
+        self._rows = plan.corpus.validation_rows()
         for rows in self._rows.values():
             rows.check_vocabulary(plan.costs.vocab_size)
         for number, name in enumerate(plan.corpus.names):

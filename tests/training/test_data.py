@@ -16,8 +16,10 @@ from shardmill.cli import trace
 from shardmill.errors import ShardmillError
 from shardmill.shards.formats.llmc import write_shard
 from shardmill.training.checkpoint import open_checkpoint
+from tests.commands import finish, start, write_jsonl
 from tests.datasets import byte_tokenizer, make_dataset
-from tests.training.runs import column, load_run, rewind, train
+from tests.hub import hub_server
+from tests.training.runs import arguments, column, load_run, rewind, train
 
 
 def traced(run, step, capsys):
@@ -181,6 +183,35 @@ def test_text_trains_validates_and_resumes(tmp_path, text, packing):
     assert unbroken[-1]["source_val_loss"].keys() == {"sums.jsonl", "products.jsonl"}
     rewind(tmp_path, 10)
     assert column(train(tmp_path, flags)) == column(unbroken)
+
+
+@pytest.mark.slow
+def test_a_hub_config_that_is_a_number_is_not_taken_for_a_weight(tmp_path, code):
+    configs = "".join(
+        f"- {{config_name: '{n}', data_files: {n}.jsonl}}\n" for n in ("default", 2023)
+    )
+    for name, word in (("default", "old "), ("2023", "new ")):
+        write_jsonl(tmp_path / f"repo/{name}.jsonl", [f"{word * 9}{n}" for n in range(99)])
+    (tmp_path / "repo/README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    flags = f"--text hf:us/web:2023 hf:us/web:3 --tokenizer {code} --steps 1"
+    with hub_server("us/web", tmp_path / "repo") as hub:
+        env = hub.env | {"HF_HOME": str(tmp_path / "home")}
+        ended = finish(start("train", *arguments(tmp_path / "run", flags), env=env))
+    assert ended.status == 0, ended.err
+    assert open_checkpoint(tmp_path / "run").state["settings"]["text"] == [
+        "hf:us/web:2023:1.0",
+        "hf:us/web:3.0",
+    ]
+
+
+def test_text_in_another_encoding_trains_as_its_utf8_does(tmp_path, code):
+    for name in ("utf-8", "cp1252"):
+        (tmp_path / f"{name}.txt").write_text("café crème " * 99, name)
+    flags = f"--tokenizer {code} --steps 1 --text {tmp_path}"
+    expected = train(tmp_path / "a", f"{flags}/utf-8.txt")
+    assert column(train(tmp_path / "b", f"{flags}/cp1252.txt --encoding cp1252")) == column(
+        expected
+    )
 
 
 def test_text_takes_the_tokenizer_of_init_and_says_if_nothing_is_held_out(
