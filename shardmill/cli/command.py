@@ -53,10 +53,10 @@ def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> No
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
+        path = f"{error.filename}: " if error.filename else ""
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = ". Make room, then run the same command to carry on" if full else ""
-        _fail(f"{place}{error.strerror or error}{advice}")
+        _fail(f"{path}{error.strerror or error}{advice}")
     except KeyboardInterrupt as interrupt:
         say(": ".join(["interrupted", *interrupt.args]))
         sys.exit(130)

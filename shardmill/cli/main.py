@@ -1,6 +1,5 @@
 """The `shardmill` executable: it finds the command, and runs it."""
 
-import difflib
 import importlib
 import sys
 from typing import NoReturn
@@ -51,6 +50,8 @@ def _command_named(arguments: list[str]) -> str:
     parser.parse_known_args(arguments[:1])
     if not arguments:
         parser.exit(2, parser.format_help())
+    import difflib
+
     close = difflib.get_close_matches(arguments[0].lower(), _COMMANDS, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"Begin with one of {', '.join(_COMMANDS)}"
     return parser.error(f"there is no command {arguments[0]!r}. {advice}")

@@ -44,6 +44,7 @@ CHUNK_BYTES = 1 << 20
 _CHUNK_ROWS = 16384
 _DATASET_BATCH_ROWS = 256
 _REMOTE = re.compile(r"(hf:|[A-Za-z][A-Za-z0-9+]+://)\S+")
+_PATH_LIKE = re.compile(r"[!-~]*|.*\S/\S.*|[/~].*")  # one ASCII word, or anything with folders
 _ADVICE = 'Give files as a list of Path objects, or texts as rows: {"text": ...}'
 
 
@@ -75,7 +76,7 @@ def _are_paths(strings: list[str] | tuple[str, ...]) -> bool:
         fault = f"{next(filter(_is_source, strings))!r} is a path, and {missing[0]!r:.80} is not"
     elif named := next(filter(format_by_name, strings), None):
         fault = f"there is no file {named!r:.80}"
-    elif all(text.isascii() and " " not in text for text in strings) and any(strings):
+    elif all(map(_PATH_LIKE.fullmatch, strings)) and any(strings):
         fault = f"there is no file or folder {max(strings, key=bool)!r:.80}"
     else:
         return False

@@ -101,6 +101,7 @@ def test_a_dataset_gives_the_rows_that_it_shows(prepare, view, on_disk):
         (["a.jsonl", "typo"], "'a.jsonl' is a path, and 'typo' is not"),
         (["my b.jsonl", "my c"], "there is no file 'my b.jsonl'"),
         (["corpus", "more"], "there is no file or folder 'corpus'"),
+        (["/data/my corpus"], "there is no file or folder"),
         ([Path("a.jsonl"), "a b"], "a b: no such file"),
         (iter(["a.jsonl"]), "yields paths"),
         (iter([Path("a.jsonl")]), "yields paths"),
