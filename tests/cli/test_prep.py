@@ -211,5 +211,6 @@ def test_make_fineweb_passes_its_variables_on():
         ["make", "-n", "--no-print-directory", "fineweb", *variables], cwd=ROOT, text=True
     )
     assert " ".join(lines.replace("\\\n", "").split()).endswith(
-        "-m prep fineweb-edu --tokenizer 'llama' --version '100B' --input 'my files' --workers 3"
+        "/shardmill prep fineweb-edu "
+        "--tokenizer 'llama' --version '100B' --input 'my files' --workers 3"
     )
