@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -115,4 +114,3 @@ def piece_bytes_for(input_size: int) -> int:
 
 
 Cuts = ShardLimits  # MOVED: shardmill.jobs.job.ShardLimits
-tokenizer_setting = attrgetter("setting")  # MOVED: Tokenizer.setting

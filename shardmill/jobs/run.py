@@ -168,6 +168,3 @@ def _report(job: Job) -> Iterator[bytes]:
             where = {"file": job.inputs[problem.input]["path"], problem.unit: problem.number}
             line = json.dumps(where | {"problem": problem.text}, ensure_ascii=False)
             yield line.encode(errors="backslashreplace") + b"\n"
-
-
-Outcome = JobResult  # MOVED: shardmill.jobs.run.JobResult

@@ -45,7 +45,8 @@ class Worker:
         """An error is a result too, so that the driver never waits in vain."""
         try:
             if isinstance(request, DeleteRequest):
-                return self._writer.work.remove(request.names)
+                self._writer.work.remove(request.names)
+                return None
             return (
                 self._encode(request)
                 if isinstance(request, EncodeRequest)

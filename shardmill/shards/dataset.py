@@ -91,6 +91,7 @@ class Dataset:
         self._shards = shards if shards.is_single_file else shards.only(split)
         self._is_section = span is not None
         self._span = range(self._shards.edges[-1]) if span is None else span
+        self.location = shards.location  # for the package: a `Path` would mangle a URL
         self.path = Path(shards.location)
         self.split, self.splits = split, shards.splits
         self.num_tokens = len(self._span)

@@ -159,8 +159,6 @@ class VocabTraits:
     # Tokens that no merge leads to, such as <0xFF>, in a vocabulary that is not byte-level.
     unmerged: list[str]
 
-    loses = property(lambda self: self.round_trip_error)  # MOVED: VocabTraits.round_trip_error
-
 
 def analyze(definition: TokenizerDefinition, location: str) -> tuple[VocabTraits, ByteTable, bytes]:
     """The traits, the table, and the tokenizer.json that the engines load."""

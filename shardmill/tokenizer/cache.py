@@ -2,13 +2,13 @@
 
 import json
 import os
-import shutil
 import tempfile
 from dataclasses import asdict
 from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import quote
 
+from shardmill.io.atomic import atomic_folder
 from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
 from shardmill.tokenizer.definition import TokenizerDefinition
 from shardmill.tokenizer.sources import fetch
@@ -68,20 +68,9 @@ def named_entry(name: str) -> CacheEntry:
 
 def _publish(folder: Path, files: dict[str, bytes]) -> None:
     """Of processes that race, the first wins: an entry is never replaced under its readers."""
-    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))
-    try:
+    with atomic_folder(folder, keep=True) as draft:
         for name, data in files.items():
-            with (draft / name).open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-        draft.chmod(0o755)
-        draft.rename(folder)
-    except OSError:
-        if not folder.is_dir():  # otherwise another process was faster
-            raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            (draft / name).write_bytes(data)
 
 
 def _root() -> Path:

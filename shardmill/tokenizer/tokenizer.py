@@ -140,9 +140,6 @@ class Tokenizer:
             "vocabulary.json": json.dumps(ours, indent=2).encode(),
         }
 
-    def on_engine(self, engine: str) -> "Tokenizer":  # MOVED: load_tokenizer(it, engine=)
-        return Tokenizer(self.cache_entry, self.name, self.delimiter, engine)
-
     def with_chat_template(self, template: str) -> "Tokenizer":
         definition = self.cache_entry.definition()
         definition = replace(definition, config=definition.config | {"chat_template": template})

@@ -23,7 +23,10 @@ def described(tokenizer):
 def test_one_of_transformers_equals_its_name(name):
     from transformers import AutoTokenizer
 
-    ours = load_tokenizer(AutoTokenizer.from_pretrained(name))
+    theirs = AutoTokenizer.from_pretrained(name)
+    ours = load_tokenizer(theirs)
+    # AutoTokenizer drops SmolLM2's rule for digits. The object's rule counts, not the file's.
+    assert ours.encode("a  1").tolist() == theirs.encode("a  1")
     assert (ours.name, described(ours)) == (name, described(load_tokenizer(name)))
 
 

@@ -1,1 +1,0 @@
-from shardmill.shards.documents import Delimiters  # noqa: F401  # MOVED: shardmill.shards.documents
