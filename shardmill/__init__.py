@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from shardmill.shards import Dataset
     from shardmill.shards import open_dataset as open
     from shardmill.tokenizer import Tokenizer, load_tokenizer
-    from shardmill.training.run import Run, train
+    from shardmill.training.api import train
+    from shardmill.training.run import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +40,7 @@ _MODULES = {
     "open": "shards",
     "prepare": "ops.prepare",
     "retokenize": "ops.retokenize",
-    "train": "training.run",
+    "train": "training.api",
 }
 
 

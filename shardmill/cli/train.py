@@ -32,8 +32,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
 
     from shardmill.training.api import train
 
-    if summary := train(**keywords).summary:
-        print(summary)
+    train(**keywords)
 
 
 def _form(name: str) -> dict[str, Any]:

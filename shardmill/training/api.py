@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from shardmill.errors import SettingError, as_choice, as_number, flag, names_keywords, reworded
-from shardmill.io.console import say
+from shardmill.errors import SettingError, as_choice, as_number, flag, names_keywords
+from shardmill.io.console import report, say
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
 from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings, add_file
@@ -72,9 +72,11 @@ def train(
     with join_ranks(pick_device(given.device or "auto", given.precision or "auto")) as ranks:
         plan = TrainPlan(given, None if out is None else Path(out), ranks, module, own_optimizer)
         if ranks.is_main:
-            (print if dry_run else say)(reworded(plan.describe()))
-        run = Run(plan.folder)
-        run.module, run.summary = module, None if dry_run else fit(plan, callbacks)
+            (report if dry_run else say)(plan.describe())
+        if not dry_run:
+            fit(plan, callbacks)
+    run = Run(plan.folder)
+    run.module = module
     return run
 
 

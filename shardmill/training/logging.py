@@ -9,7 +9,7 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import atomic_folder, write_atomically
-from shardmill.io.console import Progress, plural, say, short
+from shardmill.io.console import Progress, plural, report, say, short
 from shardmill.io.folder import folder_at
 from shardmill.io.lock import locked
 from shardmill.training.checkpoint import FORMAT_VERSION
@@ -108,14 +108,14 @@ class RunLogger:
         if self._is_main:
             say(message)
 
-    def summary(self) -> str | None:
+    def finish(self) -> None:
         if not self._is_main or not (entries := self._metrics.read()):
-            return None
+            return
         if (plot := self._plan.folder / "loss.png").exists():
             say(f"the losses are plotted in {plot}")
         seconds = self.clocks()["wall_seconds"]
         last: dict[str, Any] = entries[-1] | self._rates(entries[-1]["tokens"] / seconds)
-        return (
+        report(
             f"{self._plan.folder}: {plural(last['step'], 'step')} and "
             f"{short(last['tokens'])} tokens in {seconds:,.0f} s; {_summary(last)}"
         )

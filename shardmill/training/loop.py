@@ -22,8 +22,8 @@ Callback = Callable[[Trainer, Metrics], object]
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> str | None:
-    """Train to the end of the plan, or until asked to stop. Returns a summary on the first rank.
+def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
+    """Train to the end of the plan, or until asked to stop.
 
     After a signal it saves, and then ends as that signal would have ended it.
     """
@@ -42,7 +42,8 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> str | None:
             signals = stack.enter_context(_deferred_signals())
             writer = stack.enter_context(CheckpointWriter(plan.ranks))
             if _loop(trainer, validation, logger, writer, callbacks, signals):
-                return logger.summary()
+                logger.finish()
+                return
         except torch.OutOfMemoryError:
             raise ShardmillError(
                 f"the {plan.ranks.device.name} ran out of memory: lower --micro-batch-size from "
@@ -54,7 +55,6 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> str | None:
         raise KeyboardInterrupt
     if terminated:
         raise SystemExit(128 + signal.SIGTERM)
-    return None
 
 
 def _loop(

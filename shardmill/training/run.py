@@ -55,9 +55,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module | None = None) -> None:
         self.path, self._name = Path(path), os.fspath(path)
-        # Internal: the user's module, training's last line, and what shows a sample as it grows.
+        # Internal: the user's module, and what shows a sample as it grows.
         self.module = model
-        self.summary: str | None = None
         self.watch: Callable[[Completion], None] = lambda completion: None
         if model is not None:
             open_checkpoint(self.path).restore_model(model)
@@ -265,11 +264,3 @@ class Run:
             "bytes": int(score.text_bytes),
             "seq_len": seq_len,
         }
-
-
-def __getattr__(name: str) -> Any:  # MOVED: shardmill.training.api.train
-    return (
-        __import__("shardmill.training.api", fromlist=["train"]).train
-        if name == "train"
-        else object.__getattribute__(Run, name)
-    )
