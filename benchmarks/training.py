@@ -1,4 +1,4 @@
-"""The speed and memory of `python -m train`, beside a plain PyTorch GPT and transformers."""
+"""The speed and memory of `shardmill train`, beside a plain PyTorch GPT and transformers."""
 
 import itertools
 import json

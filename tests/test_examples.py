@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 PRINTS = {
     "text_to_model.py": "\nThe return value",
     "custom_model.py": "the resumed run has the losses of the unbroken one",
-    "filter_dataset.py": "",
+    "filter_dataset.py": "the first, from <source>",
 }
 
 

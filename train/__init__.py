@@ -1,1 +1,1 @@
-"""Train a GPT on token shards or text, and use the result."""
+"""`python -m train` and its like: the same as `shardmill train`, `generate` and so on."""
