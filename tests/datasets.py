@@ -53,12 +53,13 @@ def make_dataset(
             )
             shards.append(writer.write_shard(split, number, first, stop - first, [chunk]))
     counts = {"documents": len(train) + len(val), "tokens": sum(s.tokens for s in shards)}
-    writer.write_manifest(
+    writer.finish(
+        tokenizer,
+        None,
         command="prep",
         settings={"shard_size": shard_size},
         counts=counts,
         shards=shards,
-        files=writer.write_tokenizer(tokenizer),
         inputs=[{"path": "input.jsonl", "size": 0, "version": ""}],
     )
     writer.work.remove_tree()

@@ -9,18 +9,10 @@ from shardmill.io.console import Progress, byte_size, say, say_once, short
 from shardmill.io.folder import is_remote
 from shardmill.jobs.executors import LANES, Pool, Response, WorkerLost, WorkerReady
 from shardmill.jobs.job import Job
-from shardmill.jobs.messages import (
-    AssembleRequest,
-    DeleteRequest,
-    EncodeRequest,
-    Journal,
-    LostParts,
-    Request,
-    Segment,
-    StepResult,
-)
+from shardmill.jobs.journal import Journal, Segment, StepResult
 from shardmill.jobs.schedule import POLL_SECONDS, Scheduler
 from shardmill.jobs.state import JobState
+from shardmill.jobs.worker import AssembleRequest, DeleteRequest, EncodeRequest, LostParts, Request
 from shardmill.shards.manifest import ShardEntry
 
 _ENCODE_LANE, _STORAGE_LANE = LANES  # a worker encodes while it assembles or deletes
@@ -29,13 +21,14 @@ _SHARDS_BEHIND = 2  # for each worker, before encoding waits for the storage
 
 
 class Driver:
+    """Sends requests to idle workers, and records their results."""
+
     def __init__(self, state: JobState, scheduler: Scheduler, journal: Journal, pool: Pool) -> None:
         self._state, self._scheduler, self._journal, self._pool = state, scheduler, journal, pool
         self._workers = 0
-        self._idle = {_ENCODE_LANE: deque[int](), _STORAGE_LANE: deque[int]()}
+        self._idle = {lane: deque[int]() for lane in LANES}
         self._pending: dict[tuple[int, int], Request] = {}  # by worker and lane
         self._lost: dict[tuple[int, int], Segment] = {}  # by step, until it is encoded again
-        self._repairs: deque[EncodeRequest] = deque()
         self._tries: Counter[object] = Counter()
 
     def run(self, on_tick: Callable[[], None]) -> None:
@@ -63,40 +56,48 @@ class Driver:
 
     def _send_encodes(self) -> None:
         is_behind = len(self._state.unwritten) > _SHARDS_BEHIND * self._workers
-        idle, self._idle[_ENCODE_LANE] = self._idle[_ENCODE_LANE], deque()
-        for worker in idle:
-            request = None
-            if self._repairs:
+        under_way = {r.step.key for r in self._pending.values() if isinstance(r, EncodeRequest)}
+        repairs = (segment.step for key, segment in self._lost.items() if key not in under_way)
+        for worker in list(self._idle[_ENCODE_LANE]):
+            if step := next(repairs, None):
                 self._scheduler.release(worker)
-                request = self._repairs.popleft()
-            elif not is_behind:
-                request = self._scheduler.next_request(worker, self._workers)
-            if request is None:
-                self._idle[_ENCODE_LANE].append(worker)
-            else:
-                self._send(worker, request)
+                self._send(worker, _ENCODE_LANE, self._scheduler.repeat(step))
+            elif not is_behind and (request := self._scheduler.next_request(worker, self._workers)):
+                self._send(worker, _ENCODE_LANE, request)
 
     def _send_storage_requests(self) -> None:
         state, idle = self._state, self._idle[_STORAGE_LANE]
         if idle and state.to_delete and not state.is_encoded:
             names, state.to_delete = state.to_delete, []
-            self._send(idle.popleft(), DeleteRequest(names))
-        while idle and state.to_assemble and not self._lost:
-            self._send(idle.popleft(), state.to_assemble.popleft())
+            self._send(idle[0], _STORAGE_LANE, DeleteRequest(names))
+        under_way = set(self._pending.values())
+        waiting = (request for request in state.unwritten.values() if request not in under_way)
+        while idle and not self._lost and (request := next(waiting, None)):
+            self._send(idle[0], _STORAGE_LANE, request)
 
-    def _send(self, worker: int, request: Request) -> None:
-        lane = _ENCODE_LANE if isinstance(request, EncodeRequest) else _STORAGE_LANE
+    def _send(self, worker: int, lane: int, request: Request) -> None:
+        self._idle[lane].remove(worker)
         self._pending[worker, lane] = request
         self._pool.send(worker, lane, request)
 
     def _on_result(self, worker: int, request: Request, result: object) -> None:
         match result:
+            case LostParts(args=segments):
+                for segment in segments:
+                    if segment.step.key not in self._lost:
+                        fault = f"the scratch file {segment.name} keeps getting lost"
+                        self._count_try(segment.name, fault)
+                        self._lost[segment.step.key] = segment
             case Exception():
                 if not (isinstance(request, EncodeRequest) and self._may_be_past_the_end(request)):
                     raise result
                 self._scheduler.step_failed(request.step.task)
-            case StepResult() if result.id.key in self._lost:
-                self._check_repair(result)
+            case StepResult() if lost := self._lost.pop(result.id.key, None):
+                if result.parts.get(lost.split) != lost.part:
+                    raise ShardmillError(
+                        "an input gives other tokens than it did earlier in this job. "
+                        "Delete the output folder, and start again"
+                    )
             case StepResult():
                 if result.note:
                     say_once(result.note)
@@ -106,29 +107,11 @@ class Driver:
             case ShardEntry():
                 self._journal.add(result)
                 self._state.add_shard(result)
-            case LostParts(segments) if isinstance(request, AssembleRequest):
-                self._state.to_assemble.appendleft(request)
-                self._repair(segments)
 
     def _may_be_past_the_end(self, request: EncodeRequest) -> bool:
         """Under --max-tokens, a fault in input that the job never reaches must not stop it."""
         is_repair = request.step.key in self._lost
         return self._state.budget is not None and request.step.budget is None and not is_repair
-
-    def _repair(self, segments: list[Segment]) -> None:
-        for segment in segments:
-            if segment.step.key not in self._lost:
-                self._count_try(segment.name, f"the scratch file {segment.name} keeps getting lost")
-                self._lost[segment.step.key] = segment
-                self._repairs.append(self._scheduler.repeat(segment.step))
-
-    def _check_repair(self, step: StepResult) -> None:
-        segment = self._lost.pop(step.id.key)
-        if step.parts.get(segment.split) != segment.part:
-            raise ShardmillError(
-                "an input gives other tokens than it did earlier in this job. "
-                "Delete the output folder, and start again"
-            )
 
     def _on_worker_lost(self, worker: int) -> None:
         self._workers -= 1
@@ -137,15 +120,12 @@ class Driver:
             match self._pending.pop((worker, lane), None):
                 case None:
                     idle.remove(worker)
-                case EncodeRequest(step) as request:
+                case EncodeRequest(step):
                     self._count_try(step.key, f"input {step.input + 1} keeps killing its worker")
-                    if step.key in self._lost:
-                        self._repairs.append(request)
-                    else:
+                    if step.key not in self._lost:
                         self._scheduler.step_lost(step.task)
-                case AssembleRequest(split, number) as request:
+                case AssembleRequest(split, number):
                     self._count_try((split, number), f"a {split} shard keeps killing its worker")
-                    self._state.to_assemble.appendleft(request)
                 case DeleteRequest(names):
                     self._state.to_delete += names
 
@@ -170,8 +150,7 @@ class JobProgress:
         before, self._done = self._done, self._done_now()
         self.bar.advance(self._done - before, f"{short(tokens)} tokens")
         if writer.is_single_file:
-            advice = "give folders as SRC and DST, or use --to raw"
-            writer.check_shard_size(tokens, advice)
+            writer.check_shard_size(tokens, "give folders as SRC and DST, or use --to raw")
         if not self._has_checked_disk and tokens and self._state.input_seen:
             self._has_checked_disk = True
             self._check_disk()

@@ -9,7 +9,7 @@ from shardmill.io.atomic import DRAFT_SUFFIX
 from shardmill.io.console import plural, say
 from shardmill.io.folder import is_remote, shown
 from shardmill.jobs.job import Job
-from shardmill.jobs.messages import JOURNAL, PARTS, read_journal
+from shardmill.jobs.journal import JOURNAL, PARTS, read_journal
 from shardmill.shards.discover import find_shards
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import (
@@ -45,7 +45,7 @@ class Output:
         names = [writer.name] if writer.is_single_file else [s.file for s in manifest.shards]
         if not any(writer.folder.stat(name) for name in names):
             return None  # someone deleted the shards to start again
-        if found := _changes(self._job, manifest.command, manifest.settings, manifest.inputs):
+        if found := _changes(self._job, vars(manifest)):
             raise self._refusal("holds another dataset", found)
         try:
             find_shards(writer.folder.path(writer.name) if writer.is_single_file else writer.path)
@@ -64,7 +64,11 @@ class Output:
         if not writer.is_single_file and os.path.isfile(writer.folder.location):
             raise ShardmillError(f"{writer.path} is a file, and the output must be a folder")
         wanted = writer.existing_files(writer.file_pattern)
-        self._check_not_inputs(wanted | ours)
+        if outputs := sorted(wanted | ours):
+            reads = [*(entry["path"] for entry in self._job.inputs), *self._job.also_reads]
+            inputs = set(map(_file_id, reads))
+            if both := [path for path in outputs if _file_id(path) in inputs]:
+                raise ShardmillError(f"{shown(both[0])} is an input of this job: write elsewhere")
         others = set() if writer.is_single_file else matching_files(writer.folder, ".*")
         if shards := sorted(p for p in others - wanted - ours if p.endswith(SHARD_ENDINGS)):
             say(f"warning: {shown(shards[0])} stays, but this folder will open as the new dataset")
@@ -81,7 +85,7 @@ class Output:
         """Keep what the same job left unfinished, and clear away anything else. Needs the lock."""
         if not self._can_resume():
             self._clear()
-        self._work.write(JOB_FILE, self._description())
+        self._write_job_file()
         names = self._work.listing()[0]
         self._work.remove([_FAILED, *(name for name in names if name.endswith(DRAFT_SUFFIX))])
 
@@ -104,7 +108,7 @@ class Output:
         old = self._old_job()
         if old is None or self._writer.meta_dir.stat(MANIFEST_FILE) or self._work.stat(_DELETING):
             return False
-        found = _changes(self._job, old["command"], old["settings"], old["inputs"])
+        found = _changes(self._job, old)
         plan = (old["version"], old["piece_bytes"], old["file_pattern"])
         if not found and plan != (_VERSION, self._job.piece_bytes, self._writer.file_pattern):
             found = ["it was begun by another version of shardmill"]
@@ -125,7 +129,7 @@ class Output:
         self._work.write(_DELETING, json.dumps(names).encode())
         for name in (JOURNAL, PARTS):
             (self._work / name).remove_tree()
-        self._work.write(JOB_FILE, self._description())
+        self._write_job_file()
         writer.meta_dir.remove([MANIFEST_FILE])
         writer.folder.remove(names)
         self._work.remove([_DELETING])
@@ -152,8 +156,7 @@ class Output:
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
         """A single file stands among the user's own, so its name alone does not make it ours."""
-        is_same = not _changes(self._job, old["command"], old["settings"], old["inputs"])
-        if is_same and not self._work.stat(_FAILED):
+        if not _changes(self._job, old) and not self._work.stat(_FAILED):
             return True
         stat, records = self._writer.folder.stat(self._writer.name), read_journal(self._work)
         sizes = [record.bytes for record in records if isinstance(record, ShardEntry)]
@@ -168,27 +171,17 @@ class Output:
         except ValueError:
             return None
 
-    def _description(self) -> bytes:
-        job = self._job
+    def _write_job_file(self) -> None:
         fields = {
             "version": _VERSION,
-            "command": job.command,
+            "command": self._job.command,
             "engine": self._engine,
-            "piece_bytes": job.piece_bytes,
+            "piece_bytes": self._job.piece_bytes,
             "file_pattern": self._writer.file_pattern,
-            "settings": job.settings,
-            "inputs": job.inputs,
+            "settings": self._job.settings,
+            "inputs": self._job.inputs,
         }
-        return json.dumps(fields).encode()
-
-    def _check_not_inputs(self, outputs: set[str]) -> None:
-        if not outputs:
-            return
-        paths = [*(entry["path"] for entry in self._job.inputs), *self._job.also_reads]
-        inputs = set(map(_file_id, paths))
-        for path in sorted(outputs):
-            if _file_id(path) in inputs:
-                raise ShardmillError(f"{shown(path)} is an input of this job: write elsewhere")
+        self._work.write(JOB_FILE, json.dumps(fields).encode())
 
     def _refusal(self, fault: str, found: list[str]) -> ShardmillError:
         return ShardmillError(
@@ -205,11 +198,11 @@ def _file_id(path: str) -> str | tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _changes(job: Job, command: str, settings: dict[str, Any], inputs: list[dict]) -> list[str]:
+def _changes(job: Job, earlier: dict[str, Any]) -> list[str]:
     """What differs between a job and the one that wrote, or began, its output."""
-    if command != job.command:
-        return [f"it was made by {command}"]
-    found = []
+    if earlier["command"] != job.command:
+        return [f"it was made by {earlier['command']}"]
+    found, settings = [], earlier["settings"]
     for key in job.settings | settings:
         old, new = settings.get(key), job.settings.get(key)
         if isinstance(old, dict) and isinstance(new, dict):  # a name, and the digest that counts
@@ -220,7 +213,7 @@ def _changes(job: Job, command: str, settings: dict[str, Any], inputs: list[dict
         # What came through without an error is the same under either choice.
         elif old != new and (key, old) != ("on_error", "fail"):
             found.append(f"{flag(key)} was {_value(old)}, not {_value(new)}")
-    return found + _changed_inputs(job.update_inputs(inputs), job.inputs)
+    return found + _changed_inputs(job.update_inputs(earlier["inputs"]), job.inputs)
 
 
 def _value(value: Any) -> str:

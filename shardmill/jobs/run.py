@@ -11,10 +11,10 @@ from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say, short
 from shardmill.io.lock import locked
 from shardmill.jobs.driver import Driver, JobProgress
-from shardmill.jobs.executors import Pool
 from shardmill.jobs.executors.local import LocalPool, WorkerDied
+from shardmill.jobs.executors.ray import RayPool
 from shardmill.jobs.job import PAST_THE_LIMIT, Job
-from shardmill.jobs.messages import PARTS, Journal, StepResult, read_journal
+from shardmill.jobs.journal import PARTS, Journal, StepResult, read_journal
 from shardmill.jobs.output import Output
 from shardmill.jobs.schedule import Scheduler
 from shardmill.jobs.state import JobState
@@ -112,22 +112,15 @@ def _write_shards(
         if state.is_encoded:
             _check_not_empty(job, state)
 
-    with closing(_pool(job, ray)) as pool, Journal(job.writer.work) as journal, progress.bar:
+    worker = Worker(job.encoder, job.writer, job.step_bytes)
+    pool = LocalPool(worker) if ray is None else RayPool(worker, ray, job.worker_env)
+    with closing(pool), Journal(job.writer.work) as journal, progress.bar:
         size = job.input_size or sys.maxsize  # 0 if it is not known
         workers = workers or min(pool.capacity, 1 + size // _INPUT_WORTH_A_WORKER)
         workers = max(scheduler.count_tasks(workers), min(workers, len(state.unwritten)), 1)
         pool.start(workers)
         Driver(state, scheduler, journal, pool).run(on_tick)
     return workers
-
-
-def _pool(job: Job, ray: str | None) -> Pool:
-    worker = Worker(job.encoder, job.writer, job.step_bytes)
-    if ray is None:
-        return LocalPool(worker)
-    from shardmill.jobs.executors.ray import RayPool
-
-    return RayPool(worker, ray, job.worker_env)
 
 
 def _check_not_empty(job: Job, state: JobState) -> None:
@@ -145,16 +138,13 @@ def _check_not_empty(job: Job, state: JobState) -> None:
 
 
 def _write_manifest(job: Job, state: JobState) -> Manifest:
-    writer = job.writer
-    files = writer.write_tokenizer(job.tokenizer) if job.tokenizer else {}
-    if state.problems:
-        files |= writer.write_report(_report(job))
-    return writer.write_manifest(
+    return job.writer.finish(
+        job.tokenizer,
+        _report(job) if state.has_problems else None,
         command=job.command,
         settings=job.settings,
         counts=state.counts(),
-        shards=state.shards_in_order(),
-        files=files,
+        shards=sorted(state.shards.values(), key=lambda s: (s.split != "val", len(s.file), s.file)),
         inputs=job.inputs,
         origin_files=job.origin_files,
     )

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardmill.jobs.job import Job, Task
-from shardmill.jobs.messages import EncodeRequest, StepId, StepResult
+from shardmill.jobs.journal import StepId, StepResult
 from shardmill.jobs.state import JobState
+from shardmill.jobs.worker import EncodeRequest
 
 POLL_SECONDS = 0.01  # between polls of a task that is being planned
 

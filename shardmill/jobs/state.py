@@ -3,12 +3,13 @@
 Reports may come in any order and more than once, so a resumed job simply replays them all.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardmill.jobs.job import SKIPPED, Job, Problem
-from shardmill.jobs.messages import AssembleRequest, Segment, StepId, StepResult
+from shardmill.jobs.journal import Segment, StepId, StepResult
+from shardmill.jobs.worker import AssembleRequest
 from shardmill.shards.manifest import ShardEntry
 
 
@@ -54,11 +55,10 @@ class JobState:
         self.last_step: StepId | None = None
         self.is_encoded = False  # every token is assigned to a shard
         self.tally: Counter[str] = Counter()
-        self.problems = 0
+        self.has_problems = False
         self.tokens_seen = self.input_seen = 0  # of all steps, in order yet or not
         self.shards: dict[str, ShardEntry] = {}
-        self.unwritten: dict[str, AssembleRequest] = {}
-        self.to_assemble: deque[AssembleRequest] = deque()
+        self.unwritten: dict[str, AssembleRequest] = {}  # planned shards, in order
         self.to_delete: list[str] = []
         self._unassembled: Counter[str] = Counter()  # tokens, by part
         self._out_of_order: dict[tuple[int, int], StepResult] = {}
@@ -82,6 +82,14 @@ class JobState:
     def needed_parts(self) -> set[str]:
         steps = self._out_of_order.values()
         return {s.id.part_name(split) for s in steps for split in s.parts}.union(self._unassembled)
+
+    def replay(self, records: Iterable[StepResult | ShardEntry]) -> None:
+        for record in records:
+            if isinstance(record, StepResult):
+                self.add_step(record)
+            else:
+                self.add_shard(record)
+            self.to_delete.clear()
 
     def add_step(self, step: StepResult) -> list[Problem]:
         """Returns the problems of the steps that are now in order, with their final row numbers."""
@@ -113,9 +121,6 @@ class JobState:
         if self.head[0] >= task_count:
             self._end_encoding()
 
-    def shards_in_order(self) -> list[ShardEntry]:
-        return sorted(self.shards.values(), key=lambda s: (s.split != "val", len(s.file), s.file))
-
     def counts(self) -> dict[str, Any]:
         tally = sorted(self.tally.items())
         skipped = {key.removeprefix(SKIPPED): n for key, n in tally if key.startswith(SKIPPED)}
@@ -128,7 +133,7 @@ class JobState:
             self._rows_in_task = 0
         self._rows_in_task += step.row_span
         self.tally.update(step.tally)
-        self.problems += len(step.problems)
+        self.has_problems |= bool(step.problems)
         for split, part in step.parts.items():
             self._assign(Segment(step.id, split, part, 0, part.tokens, self._rows_before))
 
@@ -162,7 +167,6 @@ class JobState:
                 self._release(request)
             else:
                 self.unwritten[name] = request
-                self.to_assemble.append(request)
 
     def _release(self, request: AssembleRequest) -> None:
         for segment in request.segments:
@@ -170,13 +174,3 @@ class JobState:
             if not self._unassembled[segment.name]:
                 del self._unassembled[segment.name]
                 self.to_delete.append(segment.name)
-
-    def replay(self, records: Iterable[StepResult | ShardEntry]) -> None:
-        for record in records:
-            if isinstance(record, StepResult):
-                self.add_step(record)
-            else:
-                self.add_shard(record)
-            self.to_assemble.clear()
-            self.to_delete.clear()
-        self.to_assemble.extend(self.unwritten.values())

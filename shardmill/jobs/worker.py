@@ -9,28 +9,49 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.jobs.job import PAST_THE_LIMIT, Encoded, Encoder, Problem
-from shardmill.jobs.messages import (
-    AssembleRequest,
-    DeleteRequest,
-    EncodeRequest,
-    LostParts,
-    Part,
-    Request,
-    Segment,
-    StepResult,
-)
+from shardmill.jobs.journal import Part, Segment, StepId, StepResult
 from shardmill.shards.manifest import JOB_FILE, ORIGIN, ChecksumWriter, ShardEntry, checksum
 from shardmill.shards.writer import Chunk, Writer
 
 
-class _PartLost(Exception):
-    """Ends the writing of a shard, so that its draft is dropped."""
+@dataclass(eq=False)
+class EncodeRequest:
+    """Encode one step of a task."""
+
+    step: StepId
+    work: Any
+    upcoming: dict[int, Any] = field(default_factory=dict)  # the work of its next tasks, by task
+
+
+@dataclass(eq=False)
+class AssembleRequest:
+    """Write one shard. The result is a `ShardEntry`, or `LostParts`."""
+
+    split: str
+    number: int
+    first_token: int
+    segments: list[Segment]
+
+
+@dataclass(eq=False)
+class DeleteRequest:
+    """Delete parts that every shard is done with."""
+
+    names: list[str]
+
+
+class LostParts(Exception):
+    """The parts of these segments are gone or damaged, as after a power cut."""
+
+
+Request = EncodeRequest | AssembleRequest | DeleteRequest
 
 
 class Worker:
@@ -41,17 +62,19 @@ class Worker:
         self._readers: dict[tuple[int, int], Iterator[Any]] = {}  # by task and next batch
         self._last_part: dict[Part, Chunk] = {}
 
-    def handle(self, request: Request) -> StepResult | ShardEntry | LostParts | Exception | None:
+    def handle(self, request: Request) -> StepResult | ShardEntry | Exception | None:
         """An error is a result too, so that the driver never waits in vain."""
         try:
-            if isinstance(request, DeleteRequest):
-                self._writer.work.remove(request.names)
-                return None
-            return (
-                self._encode(request)
-                if isinstance(request, EncodeRequest)
-                else self._assemble(request)
-            )
+            if isinstance(request, EncodeRequest):
+                return self._encode(request)
+            if isinstance(request, AssembleRequest):
+                tokens = sum(segment.stop - segment.start for segment in request.segments)
+                shard = (request.split, request.number, request.first_token, tokens)
+                return self._writer.write_shard(*shard, self._chunks(request.segments))
+            self._writer.work.remove(request.names)
+            return None
+        except LostParts as lost:
+            return lost
         except ShardmillError as error:
             return ShardmillError(str(error))
         except OSError as error:
@@ -107,21 +130,20 @@ class Worker:
         }
         return batches
 
-    def _assemble(self, request: AssembleRequest) -> ShardEntry | LostParts:
-        shard = (request.split, request.number, request.first_token, request.tokens)
-        try:
-            return self._writer.write_shard(*shard, map(self._chunk, request.segments))
-        except _PartLost:
-            return LostParts([s for s in request.segments if _read_part(self._writer, s) is None])
-
-    def _chunk(self, segment: Segment) -> Chunk:
-        part = self._last_part.get(segment.part)
-        self._last_part.clear()
-        if part is None and (part := _read_part(self._writer, segment)) is None:
-            raise _PartLost
-        if segment.stop < segment.part.tokens:  # the next shard begins in it
-            self._last_part[segment.part] = part
-        return _slice_part(part, segment)
+    def _chunks(self, segments: list[Segment]) -> Iterator[Chunk]:
+        for segment in segments:
+            part = self._last_part.get(segment.part)
+            self._last_part.clear()
+            if part is None and (part := _read_part(self._writer, segment)) is None:
+                raise LostParts(*(s for s in segments if _read_part(self._writer, s) is None))
+            if segment.stop < segment.part.tokens:  # the next shard begins in it
+                self._last_part[segment.part] = part
+            tokens = slice(segment.start, segment.stop)
+            documents = slice(*part.starts.searchsorted([segment.start, segment.stop]))
+            origins = part.origins[documents].copy()
+            origins["number"] += segment.rows_before
+            mask = None if part.mask is None else part.mask[tokens]
+            yield Chunk(part.tokens[tokens], part.starts[documents] - segment.start, origins, mask)
 
 
 def _count(encoded: Encoded, room: int | None, tally: Counter[str]) -> np.ndarray:
@@ -179,12 +201,3 @@ def _read_part(writer: Writer, segment: Segment) -> Chunk | None:
         offset += arrays[-1].nbytes
     tokens, mask, starts, origins = arrays
     return Chunk(tokens, starts, origins, mask if writer.has_mask else None)
-
-
-def _slice_part(part: Chunk, segment: Segment) -> Chunk:
-    tokens = slice(segment.start, segment.stop)
-    documents = slice(*part.starts.searchsorted([segment.start, segment.stop]))
-    origins = part.origins[documents].copy()
-    origins["number"] += segment.rows_before
-    mask = None if part.mask is None else part.mask[tokens]
-    return Chunk(part.tokens[tokens], part.starts[documents] - segment.start, origins, mask)

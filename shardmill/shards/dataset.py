@@ -17,7 +17,7 @@ from shardmill.io.folder import is_remote
 from shardmill.shards.discover import find_shards, split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.shard_set import ShardSet, sidecar_stream
+from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.stream import Extent, Stream
 from shardmill.tokenizer import Tokenizer, TokenizerLike
 
@@ -89,7 +89,6 @@ class Dataset:
             )
         self._all, self._identity = shards, identity
         self._shards = shards if shards.is_single_file else shards.only(split)
-        self._is_section = span is not None
         self._span = range(self._shards.edges[-1]) if span is None else span
         self.location = shards.location  # for the package: a `Path` would mangle a URL
         self.path = Path(shards.location)
@@ -103,8 +102,7 @@ class Dataset:
 
     def __reduce__(self) -> tuple:
         # Without what was cached: a scanned index is a temporary file of this process.
-        span = self._span if self._is_section else None
-        return Dataset, (self._all, self._identity, self.split, span)
+        return Dataset, (self._all, self._identity, self.split, self._span)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -147,23 +145,22 @@ class Dataset:
 
     @cached_property
     def tokens(self) -> Stream:
-        return self._within_span(self._shards.tokens)
+        return self._shards.tokens.section(self._span.start, self._span.stop)
 
     @cached_property
     def mask(self) -> Stream | None:
-        return None if self._shards.mask is None else self._within_span(self._shards.mask)
+        mask = self._shards.mask
+        return None if mask is None else mask.section(self._span.start, self._span.stop)
 
     @cached_property
     def starts(self) -> Stream:
         """Where each document begins."""
-        shards = self._shards
+        shards, span = self._shards, self._span
         records = [shard.record for shard in shards.shards if shard.record]
-        if shards.manifest and not self._is_section and records[0].first_token == 0:
-            return sidecar_stream(records, "starts")
-        reader, span = DocumentReader(shards, self._identity.delimiters), self._span
-        return _in_temporary_file(
-            starts - span.start for starts in reader.all_starts(span.start, span.stop)
-        )
+        if shards.manifest and len(span) == shards.edges[-1] and records[0].first_token == 0:
+            return Stream([Extent(r.path("starts"), 0, r.documents) for r in records], "<i8")
+        found = DocumentReader(shards, self._identity.delimiters).all_starts(span.start, span.stop)
+        return _in_temporary_file(starts - span.start for starts in found)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -181,9 +178,6 @@ class Dataset:
 
     def section(self, start: int, stop: int) -> "Dataset":
         return Dataset(self._all, self._identity, self.split, self._span[start:stop])
-
-    def _within_span(self, stream: Stream) -> Stream:
-        return stream.section(self._span.start, self._span.stop) if self._is_section else stream
 
     def _bounds(self, document: int) -> tuple[int, int]:
         count, number = len(self), operator.index(document)
@@ -203,7 +197,7 @@ def _in_temporary_file(chunks: Iterable[np.ndarray]) -> Stream:
     except BaseException:
         os.unlink(name)
         raise
-    stream = Stream([Extent(Path(name), 0, length)], np.dtype("<i8"))
+    stream = Stream([Extent(name, 0, length)], "<i8")
     weakref.finalize(stream, _remove_if_owner, Path(name), os.getpid())
     return stream
 

@@ -1,6 +1,7 @@
 """Which vocabulary some shards are in, how sure that is, and what separates their documents."""
 
 import contextlib
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -95,7 +96,15 @@ def identify(shards: ShardSet, hints: Hints) -> Identity:
             f"{shards.path} is not in {given.name}'s vocabulary: its {stated.basis} says "
             f"{stated.name or f'one of {stated.vocab_size:,} ids'}. Correct or drop {hints.flag}"
         )
-    _check_delimiters(shards.path, stated, hints, given)
+    delimiter, side = stated.delimiters.delimiter, stated.delimiters.side
+    wanted = str(given.delimiter if given and hints.names_delimiter else hints.delimiter)
+    is_comparable = wanted == "none" or wanted.isdecimal()
+    if (is_comparable and wanted != str(delimiter).lower()) or hints.side not in (None, side):
+        said = "no delimiter" if side == "none" else f"{delimiter} {side} them"
+        raise ShardmillError(
+            f"the {stated.basis} of {shards.path} says that its documents have {said}: "
+            "drop the settings that say otherwise"
+        )
     if given is not None:
         return replace(stated, name=stated.name or given.name, source=given)
     size = f"{stated.vocab_size:,} ids" if stated.fingerprint else "no known name"
@@ -104,18 +113,6 @@ def identify(shards: ShardSet, hints: Hints) -> Identity:
         f"give it with {hints.flag}"
     )
     return replace(stated, doubt=doubt)
-
-
-def _check_delimiters(path: str, stated: Identity, hints: Hints, given: Tokenizer | None) -> None:
-    delimiter, side = stated.delimiters.delimiter, stated.delimiters.side
-    wanted = str(given.delimiter if given and hints.names_delimiter else hints.delimiter)
-    is_comparable = wanted == "none" or wanted.isdecimal()
-    if (is_comparable and wanted != str(delimiter).lower()) or hints.side not in (None, side):
-        said = "no delimiter" if side == "none" else f"{delimiter} {side} them"
-        raise ShardmillError(
-            f"the {stated.basis} of {path} says that its documents have {said}: "
-            "drop the settings that say otherwise"
-        )
 
 
 def _stated(shards: ShardSet) -> Identity | None:
@@ -183,7 +180,7 @@ def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Ident
     candidates = possible_delimiters(given) if hints.delimiter is None else [given.delimiter]
     has_own_bos = given.bos_token != given.eos_token
     bos_id = given.special_tokens.get(given.bos_token or "") if has_own_bos else None
-    delimiters = _find_delimiters(sample, hints, candidates, bos_id)
+    delimiters = sample.delimiters(hints, candidates, bos_id)
     fits_magic = shards.format == "llmc" and given.dtype == shards.dtype
     if not delimiters and fits_magic and _llmc_name(given.fingerprint) and not sample.likely:
         delimiters = Delimiters(given.delimiter)  # it is all one long document
@@ -213,7 +210,7 @@ def _without_tokenizer(sample: "TokenSample", hints: Hints) -> Identity:
         if known is None:
             raise ShardmillError(doubt)
         candidates = [load_tokenizer(known.name, delimiter=hints.delimiter).delimiter]
-    delimiters = _find_delimiters(sample, hints, candidates, likely.bos_id if likely else None)
+    delimiters = sample.delimiters(hints, candidates, likely.bos_id if likely else None)
     if known is None:
         return Identity(delimiters or Delimiters(), doubt=doubt, lacks_delimiter=not delimiters)
     is_confirmed = known == by_magic and (likely is not None or hints.delimiter is not None)
@@ -224,25 +221,12 @@ def _without_tokenizer(sample: "TokenSample", hints: Hints) -> Identity:
     return Identity(delimiters or Delimiters(), basis, *about, lacks_delimiter=not delimiters)
 
 
-def _find_delimiters(
-    sample: "TokenSample", hints: Hints, candidates: list[int] | None, bos_id: int | None
-) -> Delimiters | None:
-    """None if the sample shows none, and the user did not say that there are none."""
-    if hints.delimiter == "none":
-        return Delimiters()
-    found = sample.delimiters(candidates, bos_id)
-    if found is None or hints.side in (None, found.side):
-        return found
-    delimiter = candidates[0] if found.delimiter is None and candidates else found.delimiter
-    return Delimiters.on_side(str(hints.side), delimiter)
-
-
 class TokenSample:
     """The first and last tokens of shards that do not describe themselves."""
 
     def __init__(self, shards: ShardSet) -> None:
         self.shards, self._tokens = shards, shards.tokens
-        self._head = self._read_head(_SAMPLE_TOKENS)
+        self._head = self._tokens.read(0, min(_SAMPLE_TOKENS, len(self._tokens)))
         self._tail = self._tokens.read(len(self._tokens) - len(self._head), len(self._tokens))
         self.largest = int(max(self._head.max(), self._tail.max()))
 
@@ -258,31 +242,39 @@ class TokenSample:
     def likely(self) -> KnownVocab | None:
         """The smallest well-known vocabulary that fits the ids and whose delimiter occurs."""
         fitting = [vocab for vocab in _KNOWN_VOCABS if self.largest < vocab.vocab_size]
-        head = self._head_with_any([token for vocab in fitting for token in vocab.delimiters])
-        return next((v for v in fitting if _holds_any(head, v.delimiters)), None)
+        present = set(self._present([token for vocab in fitting for token in vocab.delimiters]))
+        return next((vocab for vocab in fitting if present.intersection(vocab.delimiters)), None)
 
     def advice(self, flag: str) -> str:
         """The end of a sentence that names `flag`."""
         if (likely := self.likely) is None:
             return ""
-        seen = next(token for token in likely.delimiters if np.any(self._head == token))
+        seen = self._present(likely.delimiters)[0]
         setting = f"{flag}{likely.spec!r}" if flag.endswith("=") else f"{flag} {likely.spec}"
         return f": id {seen} suggests {likely.label}, which is {setting}"
 
-    def delimiters(self, candidates: list[int] | None, bos_id: int | None) -> Delimiters | None:
-        """Which of the candidates separate documents. `bos_id` is one that is known to be a BOS."""
-        if self.shards.has_index:
-            return _delimiters_by_index(*self._ends_of_documents(), candidates)
-        head = self._head_with_any(candidates or [])
-        format, name = FORMATS[self.shards.format], self.shards.shards[0].name
-        # llm.c's layout has the delimiter first, though a shard may well end on one.
-        is_numbered = format.name == "npy" and re.search(r"_(train|val)_\d{6}\.", name)
-        is_fixed = format.name == "llmc" or bool(is_numbered)
-        is_bos = bos_id is not None and _holds_any(head, [bos_id])
-        usual = "before" if is_bos else format.delimiter_side
-        return _delimiters_by_scan(head, int(self._tail[-1]), candidates or [], usual, is_fixed)
+    def delimiters(
+        self, hints: Hints, candidates: list[int] | None, bos_id: int | None
+    ) -> Delimiters | None:
+        """Which of the candidates separate documents. `bos_id` is one that is known to be a BOS.
 
-    def _ends_of_documents(self) -> tuple[np.ndarray, np.ndarray]:
+        None if the sample shows none, and the user did not say that there are none.
+        """
+        if hints.delimiter == "none":
+            return Delimiters()
+        if self.shards.has_index:
+            found = self._by_index(candidates)
+        elif present := self._present(candidates or []):
+            found = self._by_scan(present, bos_id)
+        else:
+            return None
+        if hints.side in (None, found.side):
+            return found
+        delimiter = candidates[0] if found.delimiter is None and candidates else found.delimiter
+        return Delimiters.on_side(str(hints.side), delimiter)
+
+    def _by_index(self, candidates: list[int] | None) -> Delimiters:
+        """The candidates that most of the first documents begin with, and end with."""
         shard = next(shard for shard in self.shards.shards if shard.tokens)
         assert shard.index is not None
         count = min(shard.index.documents, _SAMPLE_DOCUMENTS + 1)
@@ -292,63 +284,43 @@ class TokenSample:
         edges = np.unique(edges.clip(0, shard.tokens))
         # A document of one token cannot show on which side that token stands.
         is_long = np.diff(edges) > 1
-        firsts, lasts = edges[:-1][is_long], edges[1:][is_long] - 1
-        return self._tokens.take(firsts), self._tokens.take(lasts)
 
-    def _head_with_any(self, tokens: list[int]) -> np.ndarray:
-        if tokens and len(self._head) == _SAMPLE_TOKENS and not _holds_any(self._head, tokens):
-            self._head = self._read_head(_MAX_SAMPLE_TOKENS)
-        return self._head
+        def shared(positions: np.ndarray) -> int | None:
+            tokens = self._tokens.gather(positions, np.ones_like(positions)).tolist()
+            for token, count in Counter(tokens).most_common(1):
+                if candidates is not None and token in candidates and count > len(tokens) / 2:
+                    return token
+                # With no vocabulary, it takes many documents to tell a delimiter from a full stop.
+                if candidates is None and count == len(tokens) >= 16:
+                    return token
+            return None
 
-    def _read_head(self, length: int) -> np.ndarray:
-        return self._tokens.read(0, min(length, len(self._tokens)))
+        return Delimiters(shared(edges[:-1][is_long]), shared(edges[1:][is_long] - 1))
 
+    def _by_scan(self, present: list[int], bos_id: int | None) -> Delimiters:
+        """From how the candidates stand to each other, and to the ends of the stream."""
+        head, delimiter, format = self._head, present[0], FORMATS[self.shards.format]
+        for closing, opening in itertools.permutations(present, 2):
+            followers = head[1:][head[:-1] == closing]
+            if np.mean(followers == opening) > 0.5 if len(followers) else head[0] == opening:
+                return Delimiters(opening, closing)
+        has_bos = bos_id is not None and bos_id in head
+        usual_side = "before" if has_bos else format.delimiter_side
+        # llm.c's layout has the delimiter first, though a shard may well end on one.
+        is_numbered = re.search(r"_(train|val)_\d{6}\.", self.shards.shards[0].name)
+        if format.name == "llmc" or (format.name == "npy" and is_numbered):
+            return Delimiters.on_side(usual_side, delimiter)
+        is_first, is_last = head[0] == delimiter, int(self._tail[-1]) == delimiter
+        inner = np.flatnonzero(head[1:-1] == delimiter) + 1
+        is_paired = (head[inner - 1] == delimiter) ^ (head[inner + 1] == delimiter)
+        if np.all(is_paired) and (len(inner) > 8 or (is_first and is_last)):
+            return Delimiters(delimiter, delimiter)
+        side = usual_side if is_first == is_last else "before" if is_first else "after"
+        return Delimiters.on_side(side, delimiter)
 
-def _holds_any(head: np.ndarray, tokens: Sequence[int]) -> bool:
-    return any(np.any(head == token) for token in tokens)
-
-
-def _delimiters_by_index(
-    firsts: np.ndarray, lasts: np.ndarray, candidates: Sequence[int] | None
-) -> Delimiters:
-    """The candidates that most documents of a sample begin with, and end with."""
-
-    def shared(tokens: np.ndarray) -> int | None:
-        for token, count in Counter(tokens.tolist()).most_common(1):
-            if candidates is not None and token in candidates and count > len(tokens) / 2:
-                return token
-            # With no vocabulary, it takes many documents to tell a delimiter from a full stop.
-            if candidates is None and count == len(tokens) >= 16:
-                return token
-        return None
-
-    return Delimiters(shared(firsts), shared(lasts))
-
-
-def _delimiters_by_scan(
-    sample: np.ndarray, last: int, candidates: Sequence[int], usual_side: str, is_fixed: bool
-) -> Delimiters | None:
-    """From the start of a stream and its last token. None if no candidate occurs.
-
-    `usual_side` decides where the ends of the stream do not, and always if `is_fixed`.
-    """
-    present = [token for token in candidates if np.any(sample == token)]
-    if not present:
-        return None
-    for eos_id in present:
-        followers = sample[1:][sample[:-1] == eos_id]
-        for bos_id in present:
-            if bos_id == eos_id:
-                continue
-            if np.mean(followers == bos_id) > 0.5 if len(followers) else sample[0] == bos_id:
-                return Delimiters(bos_id, eos_id)
-    delimiter = present[0]
-    if is_fixed:
-        return Delimiters.on_side(usual_side, delimiter)
-    is_first, is_last = sample[0] == delimiter, last == delimiter
-    inner = np.flatnonzero(sample[1:-1] == delimiter) + 1
-    is_paired = (sample[inner - 1] == delimiter) ^ (sample[inner + 1] == delimiter)
-    if np.all(is_paired) and (len(inner) > 8 or (is_first and is_last)):
-        return Delimiters(delimiter, delimiter)
-    side = usual_side if is_first == is_last else "before" if is_first else "after"
-    return Delimiters.on_side(side, delimiter)
+    def _present(self, tokens: Sequence[int]) -> list[int]:
+        """Those that occur in the head, which is made longer if it holds none."""
+        is_short = len(self._head) == _SAMPLE_TOKENS
+        if is_short and tokens and not any(token in self._head for token in tokens):
+            self._head = self._tokens.read(0, min(_MAX_SAMPLE_TOKENS, len(self._tokens)))
+        return [token for token in tokens if token in self._head]

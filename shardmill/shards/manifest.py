@@ -27,6 +27,8 @@ UNITS = ("row", "line", "token")
 _FORMAT, _VERSION = "shardmill dataset", 1
 _READ_BYTES = 4 << 20
 
+checksum = xxhash.xxh3_64_hexdigest
+
 
 @dataclass(frozen=True)
 class ShardEntry:
@@ -102,6 +104,9 @@ class ShardRecord:
     def documents(self) -> int:
         return self.entry.documents
 
+    def path(self, kind: str) -> str:
+        return self.meta_dir.path(self.entry.sidecar(kind))
+
     def read(self, first: int, stop: int) -> np.ndarray:
         return self.read_sidecar("starts", np.dtype("<i8"), first, stop) - self.first_token
 
@@ -115,10 +120,10 @@ class ShardRecord:
         return None if self.manifest.counts.get("fragments") else False
 
     def read_sidecar(self, kind: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
-        name, width = self.entry.sidecar(kind), dtype.itemsize
-        data = self.meta_dir.read(name, first * width, stop * width)
+        width = dtype.itemsize
+        data = self.meta_dir.read(self.entry.sidecar(kind), first * width, stop * width)
         if len(data) != (stop - first) * width:
-            raise ShardmillError(f"{shown(self.meta_dir.path(name))} is truncated. Copy it again")
+            raise ShardmillError(f"{shown(self.path(kind))} is truncated. Copy it again")
         return np.frombuffer(data, dtype)
 
 
@@ -137,16 +142,15 @@ def read_manifest(meta_dir: Folder) -> Manifest | None:
         fields = json.loads(data)
         if fields.pop("format") != _FORMAT:
             return None
-        if fields.pop("version") > _VERSION:
-            raise ShardmillError(f"{path} was written by a newer shardmill: upgrade to read it")
-        manifest = Manifest(**fields | {"shards": [ShardEntry(**s) for s in fields["shards"]]})
-        if outside := list(filter(leaves_folder, manifest.data_files() + manifest.meta_files())):
-            raise ValueError(f"{outside[0]} lies outside the dataset")
-    except ShardmillError:
-        raise
+        if fields.pop("version") <= _VERSION:
+            entries = [ShardEntry(**entry) for entry in fields.pop("shards")]
+            manifest = Manifest(shards=entries, **fields)
+            for name in filter(leaves_folder, manifest.data_files() + manifest.meta_files()):
+                raise ValueError(f"{name} lies outside the dataset")
+            return manifest
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ShardmillError(f"{path} is damaged ({error!r}). Copy or make it again") from None
-    return manifest
+    raise ShardmillError(f"{path} was written by a newer shardmill: upgrade to read it")
 
 
 def leaves_folder(name: str) -> bool:
@@ -169,10 +173,6 @@ class ChecksumWriter:
     @property
     def checksum(self) -> str:
         return self._hasher.hexdigest()
-
-
-def checksum(data: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
 
 
 def check_file(folder: Folder, name: str, expected: str) -> None:

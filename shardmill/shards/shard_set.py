@@ -12,8 +12,8 @@ from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, shown
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import DocumentIndex, Shard
-from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest, ShardRecord
-from shardmill.shards.stream import Stream, stream_over
+from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
+from shardmill.shards.stream import Extent, Stream
 
 _STARTS_IN_ONE_READ = 1 << 14
 
@@ -65,21 +65,22 @@ class ShardSet:
 
     @cached_property
     def tokens(self) -> Stream:
-        files = [(self.folder.path(s.name), s.offset, s.tokens) for s in self.shards]
-        return stream_over(files, self.dtype)
+        extents = [Extent(self.folder.path(s.name), s.offset, s.tokens) for s in self.shards]
+        return Stream(extents, self.dtype)
 
     @cached_property
     def mask(self) -> Stream | None:
         records = [s.record for s in self.shards if s.record and "mask" in s.record.entry.sidecars]
-        return sidecar_stream(records, "mask") if len(records) == len(self.shards) else None
+        extents = [Extent(record.path("mask"), 0, record.entry.tokens) for record in records]
+        return Stream(extents, "u1") if len(records) == len(self.shards) else None
 
     def paths(self) -> list[str]:
         """Every file that reading these shards may need."""
         paths: list[str] = []
         for shard in self.shards:
             if record := shard.record:
-                names = [MANIFEST_FILE, *map(record.entry.sidecar, record.entry.sidecars)]
-                paths += map(record.meta_dir.path, names)
+                paths.append(record.meta_dir.path(MANIFEST_FILE))
+                paths += map(record.path, record.entry.sidecars)
             companions = FORMATS[shard.format].companion_names(shard.name)
             paths += map(self.folder.path, [shard.name, *companions])
         return paths
@@ -145,16 +146,6 @@ def _narrow_down(index: DocumentIndex, position: int) -> tuple[int, int]:
         else:
             high = middle
     return low, high
-
-
-def sidecar_stream(records: Sequence[ShardRecord], kind: str) -> Stream:
-    """The masks of some shards, with a byte for each token, or their starts."""
-    is_mask = kind == "mask"
-    files = []
-    for record in records:
-        length = record.entry.tokens if is_mask else record.entry.documents
-        files.append((record.meta_dir.path(record.entry.sidecar(kind)), 0, length))
-    return stream_over(files, np.dtype("u1" if is_mask else "<i8"))
 
 
 def recorded_files(folder: Folder, shard: Shard) -> list[tuple[Folder, str, str]]:

@@ -6,11 +6,11 @@ import os
 import resource
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.errors import ShardmillError
 from shardmill.io.folder import is_remote, parent_and_name
@@ -22,9 +22,8 @@ _MOST_KEPT_OPEN = 1024
 _kept_open: set[int] = set()
 
 
-@dataclass(frozen=True)
-class Extent:
-    """`length` items of one file, from byte `offset` on."""
+class Extent(NamedTuple):
+    """`length` items of one local or remote file, from byte `offset` on."""
 
     path: Path | str
     offset: int
@@ -37,7 +36,7 @@ class Stream:
     It reads by position. The loader maps the same files, through `loader/mapped.py`.
     """
 
-    def __init__(self, extents: Sequence[Extent], dtype: np.dtype) -> None:
+    def __init__(self, extents: Sequence[Extent], dtype: DTypeLike) -> None:
         self.extents = [extent for extent in extents if extent.length]
         self.dtype = np.dtype(dtype)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
@@ -45,6 +44,7 @@ class Stream:
         # Where in each file the stream's first item would be, if the file held all those before.
         offsets = np.array([extent.offset for extent in self.extents] or [0], np.int64)
         self._origins = offsets - np.append(0, self._stops[:-1]) * self.dtype.itemsize
+        self._is_remote = bool(extents) and is_remote(str(extents[0].path))
         self._descriptors: dict[int, int] = {}
         # Not at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _close_all, self._descriptors).atexit = False
@@ -53,14 +53,14 @@ class Stream:
         return self._starts[-1]
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), (self.extents, self.dtype)
+        return Stream, (self.extents, self.dtype)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A copy of the items from `start` up to `stop`."""
         out = np.empty(max(stop - start, 0), self.dtype)
         buffer, width, at = out.data.cast("B"), self.dtype.itemsize, 0
-        for number, first, count in self._overlaps(start, stop):
-            self._fill(buffer[at : at + count * width], number, first * width)
+        for number, offset, count in self._overlaps(start, stop):
+            self._fill(buffer[at : at + count * width], number, offset)
             at += count * width
         return out
 
@@ -84,10 +84,6 @@ class Stream:
             joined = bytearray().join(parts)
         return np.frombuffer(joined, self.dtype)
 
-    def take(self, indices: np.ndarray) -> np.ndarray:
-        """The items at `indices`."""
-        return self.gather(indices, np.ones(len(indices), np.int64))
-
     def chunks(self, size: int = 1 << 22) -> Iterator[tuple[int, np.ndarray]]:
         """Every (position, items) in order. No chunk spans two extents."""
         for start, stop in itertools.pairwise(self._starts):
@@ -96,68 +92,43 @@ class Stream:
 
     def section(self, start: int, stop: int) -> "Stream":
         """The items from `start` up to `stop`, as a stream of their own."""
-        extents = []
-        for number, first, length in self._overlaps(start, stop):
-            extent = self.extents[number]
-            offset = extent.offset + first * self.dtype.itemsize
-            extents.append(replace(extent, offset=offset, length=length))
-        return type(self)(extents, self.dtype)
+        overlaps = self._overlaps(start, stop)
+        extents = [Extent(self.extents[n].path, offset, length) for n, offset, length in overlaps]
+        return Stream(extents, self.dtype)
 
     def descriptor(self, number: int) -> int:
         """An extent's file, open for as long as this stream lives. -1 if too many are open."""
         if number not in self._descriptors and len(_kept_open) < _room_for_files():
-            self._keep_or_close(number, os.open(self.extents[number].path, os.O_RDONLY))
+            opened = os.open(self.extents[number].path, os.O_RDONLY)
+            if self._descriptors.setdefault(number, opened) == opened:
+                _kept_open.add(opened)
+            else:  # another thread was faster
+                os.close(opened)
         return self._descriptors.get(number, -1)
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """(extent number, first item in it, length) for each extent that the range touches."""
+        """(number, byte offset in its file, length) of each extent that the range touches."""
         if not 0 <= start <= stop <= self._starts[-1]:
             raise IndexError(f"{start}:{stop} is outside a stream of {len(self)} items")
         number = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
             end = min(stop, self._starts[number + 1])
-            yield number, start - self._starts[number], end - start
+            skipped = (start - self._starts[number]) * self.dtype.itemsize
+            yield number, self.extents[number].offset + skipped, end - start
             start, number = end, number + 1
 
     def _fill(self, buffer: memoryview, number: int, offset: int) -> None:
-        """Fill `buffer` from an extent, `offset` bytes into it."""
-        extent = self.extents[number]
-        descriptor = self._descriptors.get(number)
-        if descriptor is not None:
-            _read_exactly(descriptor, buffer, extent.offset + offset, extent.path)
-            return
-        descriptor = os.open(extent.path, os.O_RDONLY)
-        try:
-            _read_exactly(descriptor, buffer, extent.offset + offset, extent.path)
-        finally:
-            self._keep_or_close(number, descriptor)
-
-    def _keep_or_close(self, number: int, descriptor: int) -> None:
-        has_room = len(_kept_open) < _room_for_files()
-        # setdefault, since another thread may have opened the same file meanwhile.
-        if has_room and self._descriptors.setdefault(number, descriptor) == descriptor:
-            _kept_open.add(descriptor)
+        path = self.extents[number].path
+        if self._is_remote:
+            folder, name = parent_and_name(path)
+            if len(data := folder.read(name, offset, offset + len(buffer))) != len(buffer):
+                raise too_short(path)
+            buffer[:] = data
+        elif (descriptor := self.descriptor(number)) >= 0:
+            _read_exactly(descriptor, buffer, offset, path)
         else:
-            os.close(descriptor)
-
-
-class RemoteStream(Stream):
-    """A stream whose extents name remote files. Every read is a request."""
-
-    def _fill(self, buffer: memoryview, number: int, offset: int) -> None:
-        extent = self.extents[number]
-        folder, name = parent_and_name(extent.path)
-        data = folder.read(name, extent.offset + offset, extent.offset + offset + len(buffer))
-        if len(data) != len(buffer):
-            raise too_short(extent.path)
-        buffer[:] = data
-
-
-def stream_over(files: Sequence[tuple[str, int, int]], dtype: np.dtype) -> Stream:
-    """A stream over local or remote files, each given as (location, offset, length)."""
-    if files and is_remote(files[0][0]):
-        return RemoteStream([Extent(*file) for file in files], dtype)
-    return Stream([Extent(Path(path), *rest) for path, *rest in files], dtype)
+            with open(path, "rb", buffering=0) as file:
+                _read_exactly(file.fileno(), buffer, offset, path)
 
 
 def too_short(path: Path | str) -> ShardmillError:

@@ -1,7 +1,7 @@
 """Writes a dataset's files. Each appears complete or not at all."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,27 +11,15 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import write_behind
 from shardmill.io.folder import Folder, folder_at, parent_and_name, shown
+from shardmill.shards import manifest
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
-from shardmill.shards.manifest import (
-    INDEX_DIR,
-    MANIFEST_FILE,
-    META_DIR_SUFFIX,
-    REPORT,
-    TOKENIZER_DIR,
-    WORK_DIR,
-    ChecksumWriter,
-    Manifest,
-    ShardEntry,
-    checksum,
-    sidecar_name,
-)
+from shardmill.shards.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ChecksumWriter, ShardEntry
 from shardmill.tokenizer import Tokenizer
 
 DEFAULT_SHARD_SIZE = 100_000_000
 _FIRST_NUMBER = {"val": 0, "train": 1}  # as llm.c numbers them
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocabulary.json")
-_FIXED_NAMES = (MANIFEST_FILE, REPORT, *(f"{TOKENIZER_DIR}/{name}" for name in _TOKENIZER_FILES))
 
 
 class Chunk(NamedTuple):
@@ -61,7 +49,7 @@ class Writer:
     @classmethod
     def to_file(cls, location: str, *more: Any, **named: Any) -> "Writer":
         folder, name = parent_and_name(location)
-        return cls(folder, folder / f"{name}{META_DIR_SUFFIX}", name, *more, **named)
+        return cls(folder, folder / f"{name}{manifest.META_DIR_SUFFIX}", name, *more, **named)
 
     @property
     def is_single_file(self) -> bool:
@@ -73,7 +61,7 @@ class Writer:
 
     @property
     def work(self) -> Folder:
-        return self.meta_dir / WORK_DIR
+        return self.meta_dir / manifest.WORK_DIR
 
     @property
     def delimiter_side(self) -> str:
@@ -109,9 +97,10 @@ class Writer:
 
     def existing_files(self, pattern: str) -> set[str]:
         """The locations that exist, of all that a dataset whose shards match `pattern` may have."""
-        meta_dir = self.meta_dir
-        fixed = {meta_dir.path(name) for name in _FIXED_NAMES if meta_dir.stat(name)}
-        sidecars = matching_files(meta_dir / INDEX_DIR, rf"{pattern}\.(starts|origins|mask)")
+        names = [manifest.MANIFEST_FILE, REPORT]
+        names += [f"{TOKENIZER_DIR}/{name}" for name in _TOKENIZER_FILES]
+        fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
+        sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.(starts|origins|mask)")
         return fixed | sidecars | matching_files(self.folder, pattern)
 
     def check_shard_size(self, tokens: int, advice: str) -> None:
@@ -124,18 +113,16 @@ class Writer:
         self, split: str, number: int, first_token: int, tokens: int, chunks: Iterable[Chunk]
     ) -> ShardEntry:
         """`first_token` is the shard's position in its split."""
-        name, position, documents = self.file_name(split, number), 0, 0
-        kinds = ["starts", "origins", *(["mask"] if self.has_mask else [])]
-        own_starts = []
+        name, format = self.file_name(split, number), FORMATS[self.format]
+        position, documents, own_starts = 0, 0, []
         with ExitStack() as stack:
             # The shard is opened first so that it is named last.
             shard_file = stack.enter_context(self.folder.create(name, self.work))
-            shard = ChecksumWriter(shard_file)
-            sidecars = {}
-            for kind in kinds:
-                file = self.meta_dir.create(sidecar_name(name, kind), self.work)
+            shard, sidecars = ChecksumWriter(shard_file), {}
+            for kind in ["starts", "origins", *(["mask"] if self.has_mask else [])]:
+                file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.work)
                 sidecars[kind] = ChecksumWriter(stack.enter_context(file))
-            shard.write(FORMATS[self.format].header(tokens, self.vocabulary))
+            shard.write(format.header(tokens, self.vocabulary))
             for chunk in chunks:
                 shard.write(chunk.tokens)
                 write_behind(shard_file)
@@ -147,51 +134,49 @@ class Writer:
                     own_starts.append(chunk.starts + position)
                 position, documents = position + len(chunk.tokens), documents + len(chunk.starts)
             assert position == tokens
-            companions = self._write_all(self.folder, self._companions(name, own_starts, tokens))
+            companions = self._write_companions(name, own_starts, tokens) if own_starts else {}
         sums = {kind: file.checksum for kind, file in sidecars.items()}
         return ShardEntry(
             name, split, tokens, documents, shard.size, shard.checksum, sums, companions
         )
 
-    def write_tokenizer(self, tokenizer: Tokenizer) -> dict[str, str]:
-        files = {f"{TOKENIZER_DIR}/{name}": data for name, data in tokenizer.files().items()}
-        return self._write_all(self.meta_dir, files)
-
-    def write_report(self, lines: Iterable[bytes]) -> dict[str, str]:
-        with self.meta_dir.create(REPORT, self.work) as file:
-            report = ChecksumWriter(file)
-            for line in lines:
-                report.write(line)
-        return {REPORT: report.checksum}
-
-    def write_manifest(self, **fields: Any) -> Manifest:
-        vocabulary = self.vocabulary
-        written = Manifest(
+    def finish(
+        self, tokenizer: Tokenizer | None, report: Iterable[bytes] | None, **fields: Any
+    ) -> manifest.Manifest:
+        """Write the tokenizer, the lines of the report, and last the manifest with `fields`."""
+        saved = tokenizer.files() if tokenizer else {}
+        files = [(f"{TOKENIZER_DIR}/{name}", [data]) for name, data in saved.items()]
+        sums = {name: self._write(self.meta_dir, name, data) for name, data in files}
+        if report is not None:
+            sums[REPORT] = self._write(self.meta_dir, REPORT, report)
+        about = vars(self.vocabulary)
+        written = manifest.Manifest(
             name=self.name,
             shard_format=self.format,
-            dtype=vocabulary.dtype.name,
-            tokenizer={
-                key: getattr(vocabulary, key) for key in ("name", "fingerprint", "vocab_size")
-            },
-            delimiter=vocabulary.delimiter,
+            dtype=self.vocabulary.dtype.name,
+            tokenizer={key: about[key] for key in ("name", "fingerprint", "vocab_size")},
+            delimiter=self.vocabulary.delimiter,
             delimiter_side=self.delimiter_side,
+            files=sums,
             **fields,
         )
-        self.meta_dir.write(MANIFEST_FILE, written.to_bytes(), self.work)
+        self._write(self.meta_dir, manifest.MANIFEST_FILE, [written.to_bytes()])
         return written
 
-    def _companions(self, name: str, starts: list[np.ndarray], tokens: int) -> dict[str, bytes]:
-        if not self.keeps_documents_whole:
-            return {}
+    def _write_companions(self, name: str, starts: list[np.ndarray], tokens: int) -> dict[str, str]:
         # These formats cannot mark a fragment, so one counts as a document.
         format, edges = FORMATS[self.format], np.union1d(np.concatenate(starts), [0])
         contents = format.companions(np.append(edges, tokens), self.vocabulary)
-        return dict(zip(format.companion_names(name), contents, strict=True))
+        files = zip(format.companion_names(name), contents, strict=True)
+        return {other: self._write(self.folder, other, [data]) for other, data in files}
 
-    def _write_all(self, folder: Folder, files: Mapping[str, bytes]) -> dict[str, str]:
-        for name, data in files.items():
-            folder.write(name, data, self.work)
-        return {name: checksum(data) for name, data in files.items()}
+    def _write(self, folder: Folder, name: str, pieces: Iterable[bytes]) -> str:
+        """Returns the file's checksum."""
+        with folder.create(name, self.work) as file:
+            summed = ChecksumWriter(file)
+            for piece in pieces:
+                summed.write(piece)
+        return summed.checksum
 
 
 def matching_files(folder: Folder, pattern: str) -> set[str]:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import random
 import re
 from dataclasses import dataclass
@@ -14,13 +15,7 @@ import numpy as np
 import xxhash
 
 from shardmill.errors import ShardmillError
-from shardmill.tokenizer.definition import (
-    BYTE_ALPHABET,
-    TokenizerDefinition,
-    compact_merges,
-    dump_spec,
-    parse_json,
-)
+from shardmill.tokenizer.definition import BYTE_ALPHABET, compact_merges, dump_spec, parse_json
 
 # Texts on which engines are known to differ, or which may not survive a round trip.
 _SCRIPTS = [
@@ -110,8 +105,8 @@ def build_table(reference: Any, spec: dict) -> tuple[ByteTable, bool]:
     names = {token: name for name, token in reference.get_vocab().items()}
     ids = range(max(names) + 1)
     added = reference.get_added_tokens_decoder()
-    stages = [spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")]
-    if _has_step(stages, "ByteLevel") and not spec["model"].get("end_of_word_suffix"):
+    stages = json.dumps([spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")])
+    if '"type": "ByteLevel"' in stages and not spec["model"].get("end_of_word_suffix"):
         table = [
             names[t].encode() if t in added else _from_byte_alphabet(names.get(t, "")) for t in ids
         ]
@@ -123,7 +118,7 @@ def build_table(reference: Any, spec: dict) -> tuple[ByteTable, bool]:
     first = [text.encode() for text in reference.decode_batch([[t] for t in ids], False)]
     pairs = reference.decode_batch([[*anchor, t] for t in ids], False)
     middle = [text[skip:].encode() for text in pairs]
-    if _has_step(stages, "ByteFallback"):
+    if '"type": "ByteFallback"' in stages:
         for token, name in names.items():
             if (match := _BYTE_TOKEN.fullmatch(name)) and int(match[1], 16) >= 0x80:
                 first[token] = middle[token] = bytes.fromhex(match[1])
@@ -134,12 +129,6 @@ def _from_byte_alphabet(name: str) -> bytes:
     if all(ord(character) in _BYTE_OF for character in name):
         return name.translate(_BYTE_OF).encode("latin-1")
     return name.encode()
-
-
-def _has_step(node: object, kind: str) -> bool:
-    if isinstance(node, dict):
-        return node.get("type") == kind or _has_step(list(node.values()), kind)
-    return isinstance(node, list) and any(_has_step(child, kind) for child in node)
 
 
 @dataclass(frozen=True)
@@ -160,24 +149,22 @@ class VocabTraits:
     unmerged: list[str]
 
 
-def analyze(definition: TokenizerDefinition, location: str) -> tuple[VocabTraits, ByteTable, bytes]:
+def analyze(tokenizer_json: bytes, location: str) -> tuple[VocabTraits, ByteTable, bytes]:
     """The traits, the table, and the tokenizer.json that the engines load."""
-    spec = parse_json(definition.tokenizer_json, location)
-    if not isinstance(spec.get("model"), dict):
+    spec = parse_json(tokenizer_json, location)
+    if not isinstance(model := spec.get("model"), dict):
         raise ShardmillError(f"{location} is not a tokenizer.json: it has no 'model'")
     # Each of these would crop, pad or randomise documents without a word.
     spec |= {"truncation": None, "padding": None, "post_processor": None}
-    if spec["model"].get("dropout"):
-        spec["model"]["dropout"] = None
+    if model.get("dropout"):
+        model["dropout"] = None
 
     reference = load_tokenizers(dump_spec(spec), location)
     if not reference.get_vocab_size():
         raise ShardmillError(f"{location} has an empty vocabulary")
     added = sorted(reference.get_added_tokens_decoder().items())
     specials = {entry.content: token for token, entry in added if entry.special}
-    unknown = spec["model"].get(
-        "unk_id", reference.token_to_id(spec["model"].get("unk_token") or "")
-    )
+    unknown = model.get("unk_id", reference.token_to_id(model.get("unk_token") or ""))
     table, byte_level = build_table(reference, spec)
     vocab_size = table.first_shift or len(table.entries)
     by_table = byte_level or _table_agrees(table, reference, vocab_size)
@@ -202,11 +189,12 @@ def analyze(definition: TokenizerDefinition, location: str) -> tuple[VocabTraits
         adds_leading_space=b"".join(table.entries[t] for t in encode("a")) == b" a",
         decodes_by_table=by_table,
         round_trip_error=next(filter(None, differences), None),
-        unmerged=[] if byte_level or spec["model"].get("type") != "BPE" else _unmerged(reference),
+        unmerged=[] if byte_level or model.get("type") != "BPE" else _unmerged(reference),
     )
-    spec = _hide_special_tokens(spec, spelled)
-    if "merges" in spec["model"]:
-        spec["model"]["merges"] = compact_merges(spec["model"]["merges"])
+    if spelled:
+        _hide_special_tokens(spec, spelled)
+    if "merges" in model:
+        model["merges"] = compact_merges(model["merges"])
     return traits, table, dump_spec(spec)
 
 
@@ -249,21 +237,18 @@ def _table_agrees(table: ByteTable, reference: Any, vocab_size: int) -> bool:
 def _first_difference(text: str, result: str) -> str | None:
     if text == result:
         return None
-    pairs = enumerate(zip(text, result, strict=False))
-    at = next((i for i, (a, b) in pairs if a != b), min(len(text), len(result)))
+    at = len(os.path.commonprefix([text, result]))  # noqa: RUF071
     start = max(at - 2, 0)
     return f"{text[start : at + 3]!a} comes back as {result[start : at + 3]!a}"
 
 
-def _hide_special_tokens(spec: dict, names: set[str]) -> dict:
+def _hide_special_tokens(spec: dict, names: set[str]) -> None:
     """Rename special tokens that the model itself would find in text, as T5's finds `</s>`."""
 
     def hide(name: str) -> str:
         return f"\U0010fffe{name}\U0010fffe\x00" if name in names else name
 
-    if not names:
-        return spec
-    model = dict(spec["model"])
+    model = spec["model"]
     if isinstance(model["vocab"], dict):
         model["vocab"] = {hide(name): token for name, token in model["vocab"].items()}
     else:
@@ -271,5 +256,5 @@ def _hide_special_tokens(spec: dict, names: set[str]) -> dict:
     if "merges" in model:
         pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
         model["merges"] = [pair for pair in pairs if names.isdisjoint([*pair, "".join(pair)])]
-    added = [entry | {"content": hide(entry["content"])} for entry in spec["added_tokens"]]
-    return spec | {"model": model, "added_tokens": added}
+    for entry in spec["added_tokens"]:
+        entry["content"] = hide(entry["content"])

@@ -1,5 +1,6 @@
 """Analysed tokenizers on disk, so that each is downloaded and worked out once."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -34,15 +35,14 @@ class CacheEntry:
         return ByteTable.load(self.folder / "table.npz")
 
     def definition(self) -> TokenizerDefinition:
-        return TokenizerDefinition(
-            (self.folder / "tokenizer.json").read_bytes(), self.config, self.pattern
-        )
+        tokenizer_json = (self.folder / "tokenizer.json").read_bytes()
+        return TokenizerDefinition(tokenizer_json, self.config, self.pattern)
 
 
 def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
     folder = _root() / definition.digest()
     if not folder.is_dir():
-        traits, table, engine_json = analyze(definition, location)
+        traits, table, engine_json = analyze(definition.tokenizer_json, location)
         stored = asdict(traits)
         stored["loses"] = stored.pop("round_trip_error")
         about = {"traits": stored, "config": definition.config, "pattern": definition.pattern}
@@ -76,11 +76,11 @@ def _publish(folder: Path, files: dict[str, bytes]) -> None:
 def _root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardmill"
     root = Path(os.environ.get("SHARDMILL_CACHE") or default) / _LAYOUT
-    try:
+    with contextlib.suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return Path(_temporary_root().name)
-    return root if os.access(root, os.W_OK) else Path(_temporary_root().name)
+    return (
+        root if os.path.isdir(root) and os.access(root, os.W_OK) else Path(_temporary_root().name)
+    )
 
 
 @cache

@@ -31,19 +31,18 @@ _LLAMA3 = (
     "{% endif %}"
 )
 # Noncharacters, which Unicode sets aside for such use. A message must not hold them.
-_OPEN, _CLOSE = "\ufdd1", "\ufdd2"
+_ESCAPE, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 
 _FIXED_DATE = datetime.datetime(2025, 1, 1)  # the real date would change the tokens from day to day
 _REPLY = re.compile(f"(?:([^{_OPEN}{_CLOSE}]*){_OPEN})?([^{_OPEN}{_CLOSE}]*){_CLOSE}")
-
-Messages = list[dict[str, str]]
-TextRange = tuple[int, int]  # start and stop
-_ESCAPE = "\ufdd0"
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
 _LLAMA3_MARKERS = {"<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"}
 
+Messages = list[dict[str, str]]
+TextRange = tuple[int, int]  # start and stop
 
-class RenderError(Exception):
+
+class RenderError(ShardmillError):
     """This conversation cannot be rendered, though others may."""
 
 
@@ -55,8 +54,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _raise_exception}
-        environment.globals |= {"strftime_now": _FIXED_DATE.strftime}
+        environment.globals.update(raise_exception=_refuse, strftime_now=_FIXED_DATE.strftime)
         environment.globals |= {"tools": None, "documents": None, **variables}
         exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
         try:
@@ -66,9 +64,8 @@ class ChatTemplate:
             problem = f"is not valid Jinja (line {error.lineno}: {error.message})"
             raise ShardmillError(f"{location} {problem}") from None
         except RenderError as error:
-            raise ShardmillError(
-                f"{location} fails on a question and its answer: {error}"
-            ) from None
+            problem = f"fails on a question and its answer: {error}"
+            raise ShardmillError(f"{location} {problem}") from None
         self.reply_suffix = text[end:]  # what follows the assistant's words
 
     def prompt(self, messages: Messages) -> str:
@@ -82,8 +79,8 @@ class ChatTemplate:
         """
         text = self._run(messages)
         replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        for mark in (_mark_content, _mark_trimmed):
-            marked = self._run([mark(m) if m["role"] == "assistant" else m for m in messages])
+        for trim in (False, True):
+            marked = self._run([_marked(message, trim) for message in messages])
             parts = _REPLY.findall(marked)
             if len(parts) == len(replies) and marked.replace(_OPEN, "").replace(_CLOSE, "") == text:
                 break
@@ -110,9 +107,8 @@ class ChatTemplate:
         except (RenderError, MemoryError):
             raise
         except Exception as error:  # a template is a program, and can fail as any other
-            raise RenderError(
-                f"the chat template fails ({type(error).__name__}: {error})"
-            ) from None
+            problem = f"{type(error).__name__}: {error}"
+            raise RenderError(f"the chat template fails ({problem})") from None
 
 
 class _GenerationTag(ext.Extension):
@@ -125,14 +121,12 @@ class _GenerationTag(ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _mark_content(message: dict[str, str]) -> dict[str, str]:
-    return message | {"content": _OPEN + message["content"] + _CLOSE}
-
-
-def _mark_trimmed(message: dict[str, str]) -> dict[str, str]:
-    content = message["content"]
-    words = content.strip()
-    return message | {"content": content.replace(words, _OPEN + words + _CLOSE, 1)}
+def _marked(message: dict[str, str], trim: bool) -> dict[str, str]:
+    """With marks around the assistant's words: with `trim`, inside any white space."""
+    if message["role"] != "assistant":
+        return message
+    words = message["content"].strip() if trim else message["content"]
+    return message | {"content": message["content"].replace(words, _OPEN + words + _CLOSE, 1)}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
@@ -140,7 +134,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _raise_exception(message: str) -> NoReturn:
+def _refuse(message: str) -> NoReturn:
     raise RenderError(f"the chat template says: {message}")
 
 
@@ -163,9 +157,8 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.template, self.description = _choose_template(tokenizer)
-        files = tokenizer.files()
-        config, spec = (json.loads(files[f"tokenizer{n}.json"]) for n in ("_config", ""))
-        names = {role: name for role, name in config.items() if role.endswith("_token")}
+        definition = tokenizer.cache_entry.definition()
+        names = {role: name for role, name in definition.config.items() if role.endswith("_token")}
         names.setdefault("eos_token", tokenizer.decode([tokenizer.delimiter]))
         self._jinja = ChatTemplate(self.template, names, self.description)
 
@@ -178,6 +171,7 @@ class ChatEncoder:
         self.end_of_turn_text = suffix[: _end_of(self._end_of_turn, suffix, 0)].strip() or suffix
 
         # How the `tokenizers` library treats the text beside a special token.
+        spec = json.loads(definition.tokenizer_json)
         added = spec.get("added_tokens") or []
         self._strips_before = {entry["content"] for entry in added if entry.get("lstrip")}
         self._strips_after = {entry["content"] for entry in added if entry.get("rstrip")}
@@ -197,10 +191,7 @@ class ChatEncoder:
 
     def prompt(self, messages: Messages) -> np.ndarray:
         """The delimiter, the messages, and the opening of the assistant's next turn."""
-        try:
-            text = self._jinja.prompt(self._escaped(messages))
-        except RenderError as error:
-            raise ShardmillError(str(error)) from None
+        text = self._jinja.prompt(self._escaped(messages))
         return self._encode(self._split(text, []))[0]
 
     def encode(self, texts: Sequence[str]) -> tuple[TokenBatch, dict[int, str]]:
@@ -290,7 +281,7 @@ class ChatEncoder:
         return [encoded[numbers[key]] for key in keys]
 
     def _replies_in(self, body: np.ndarray, section: _Section) -> list[TextRange]:
-        """Each reply's tokens. One that ranges an edge of a reply belongs to it."""
+        """Each reply's tokens. One that straddles an edge of a reply belongs to it."""
         data = section.text.encode(errors="surrogatepass")
         ends = self._tokenizer.byte_lengths[body].cumsum()
         if len(ends) and ends[-1] == len(data):

@@ -12,6 +12,11 @@ from shardmill.errors import ShardmillError
 
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 
+# Byte-level vocabularies spell each byte as one printable character.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+BYTE_ALPHABET = {byte: chr(byte) for byte in range(256)}
+BYTE_ALPHABET |= {byte: chr(256 + number) for number, byte in enumerate(_UNPRINTABLE)}
+
 
 @dataclass(frozen=True)
 class TokenizerDefinition:
@@ -59,27 +64,14 @@ def dump_spec(spec: dict[str, Any]) -> bytes:
     return json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def _byte_alphabet() -> dict[int, str]:
-    """Byte-level vocabularies spell each byte as one printable character."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    moved = [byte for byte in range(256) if byte not in printable]
-    return {
-        byte: chr(byte if byte in printable else 256 + moved.index(byte)) for byte in range(256)
-    }
-
-
-BYTE_ALPHABET = _byte_alphabet()
-
-
 def from_ranks(
     ranks: dict[bytes, int], pattern: str, specials: dict[str, int], config: dict[str, str]
 ) -> TokenizerDefinition:
     def spell(token: bytes) -> str:
         return token.decode("latin-1").translate(BYTE_ALPHABET)
 
-    pairs = filter(
-        None, (_last_merge(token, ranks) for token in sorted(ranks, key=ranks.__getitem__))
-    )
+    by_rank = sorted(ranks, key=ranks.__getitem__)
+    pairs = filter(None, (_last_merge(token, ranks) for token in by_rank))
     names = {rank: spell(token) for token, rank in ranks.items()}
     special_names = {token: name for name, token in reversed(specials.items())}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,6 +46,10 @@ class TokenBatch:
     def __getitem__(self, index: int) -> np.ndarray:
         index = range(len(self))[index]
         return self.tokens[self.offsets[index] : self.offsets[index + 1]]
+
+    def replaced(self, texts: Mapping[int, np.ndarray]) -> "TokenBatch":
+        """The same, but with these tokens for the texts at these indices."""
+        return TokenBatch.join([texts.get(n, self[n]) for n in range(len(self))], self.tokens.dtype)
 
     def delimited(self, delimiter: int, dtype: np.dtype, *, after: bool = False) -> "TokenBatch":
         """The same texts as `dtype`, each with the delimiter before it, or after it."""
@@ -123,17 +127,10 @@ def _with_fallback(fast: Engine, reference: Engine, unmerged: list[str]) -> Engi
     spellings = (re.escape(name.lstrip("▁") or name).replace("▁", "[ ▁]") for name in unmerged)
     spells_one = re.compile("|".join(spellings)).search
 
-    def is_risky(text: str) -> bool:
-        return "\u180e" in text or bool(unmerged and spells_one(text))
-
     def engine(texts: list[str]) -> TokenBatch:
         batch = fast(texts)
-        if not (risky := [index for index, text in enumerate(texts) if is_risky(text)]):
-            return batch
-        tokens, exact = [batch[i] for i in range(len(batch))], reference([texts[i] for i in risky])
-        for number, index in enumerate(risky):
-            tokens[index] = exact[number]
-        return TokenBatch.join(tokens, _UINT32)
+        risky = [n for n, t in enumerate(texts) if "\u180e" in t or (unmerged and spells_one(t))]
+        return batch.replaced({n: reference([texts[n]]).tokens for n in risky}) if risky else batch
 
     return engine
 
@@ -173,7 +170,7 @@ class CheckedEngine:
             return "fastokens is not installed"
         except ValueError as error:
             return f"it does not support this tokenizer ({str(error)[:80]})"
-        if not all(np.array_equal(got[i], expected[i]) for i in range(len(probe))):
+        if not all(np.array_equal(got[n], expected[n]) for n in range(len(probe))):
             return "its tokens differ from the reference's on the probe texts"
         self._fast = fast
         return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardmill.errors import SettingError, ShardmillError, as_choice, names_keywords
 from shardmill.io.console import say
+from shardmill.io.folder import Folder
 from shardmill.tokenizer.cache import CacheEntry, entry_for, named_entry
 from shardmill.tokenizer.definition import parse_json
 from shardmill.tokenizer.sources import builtin_name, from_files, from_object
@@ -76,15 +77,13 @@ def read_tokenizer(
 ) -> Tokenizer:
     """Load the folder at `location`, whose files `read` gives by name."""
     definition = from_files(read, location)
-    if (saved := read("vocabulary.json")) is not None:
-        ours = parse_json(saved, f"{location}/vocabulary.json")
-        if ours.keys() >= {"version", "name", "delimiter", "pattern"}:
-            if ours["version"] > SAVED_VERSION:
-                raise ShardmillError(
-                    f"{location} was saved by a newer shardmill: upgrade to read it"
-                )
-            definition, name = replace(definition, pattern=ours["pattern"]), ours["name"]
-            delimiter = ours["delimiter"] if delimiter is None else delimiter
+    saved = read("vocabulary.json")
+    ours = {} if saved is None else parse_json(saved, f"{location}/vocabulary.json")
+    if ours.keys() >= {"version", "name", "delimiter", "pattern"}:
+        if ours["version"] > SAVED_VERSION:
+            raise ShardmillError(f"{location} was saved by a newer shardmill: upgrade to read it")
+        definition, name = replace(definition, pattern=ours["pattern"]), ours["name"]
+        delimiter = ours["delimiter"] if delimiter is None else delimiter
     return _with_delimiter(entry_for(definition, location), name, delimiter, engine, location)
 
 
@@ -96,49 +95,40 @@ def _from_path(path: Path, delimiter: str | int | None, engine: str) -> Tokenize
     folder = path if path.is_dir() else path.parent
     if not (folder / "tokenizer.json").exists() and (folder / "tokenizer").is_dir():
         folder /= "tokenizer"  # a dataset's or a run's
-
-    def read(name: str) -> bytes | None:
-        return (folder / name).read_bytes() if (folder / name).is_file() else None
-
+    read = Folder(str(folder)).read_if_present
     return read_tokenizer(read, str(path), folder.absolute().name, delimiter, engine)
 
 
 def _with_delimiter(
-    entry: CacheEntry, name: str, delimiter: str | int | None, engine: str, location: str = ""
+    entry: CacheEntry, name: str, wanted: str | int | None, engine: str, location: str = ""
 ) -> Tokenizer:
-    entry, token = _resolve_delimiter(entry, delimiter, location or name)
-    return Tokenizer(entry, name, token, engine)
-
-
-def _resolve_delimiter(
-    entry: CacheEntry, wanted: str | int | None, location: str
-) -> tuple[CacheEntry, int]:
-    """The delimiter's id, and the entry, extended if the delimiter had to be made special."""
-    traits = entry.traits
+    """Find the delimiter's id. The definition is extended if it has to be made a special token."""
+    traits, location = entry.traits, location or name
     if wanted is None:
         wanted = _obvious_delimiter(entry, location)
     if isinstance(wanted, bool) or not isinstance(wanted, str | numbers.Integral):
         raise SettingError(f"--delimiter: {wanted!r} is neither a token's name nor its id")
     if wanted in traits.special_tokens:
-        return entry, traits.special_tokens[str(wanted)]
+        return Tokenizer(entry, name, traits.special_tokens[str(wanted)], engine)
     if not isinstance(wanted, str) or (wanted.isascii() and wanted.isdigit()):
         if not 0 <= int(wanted) < traits.vocab_size:
             raise ShardmillError(
                 f"--delimiter {wanted} is past {location}'s {traits.vocab_size:,} ids"
             )
-        return entry, int(wanted)
+        return Tokenizer(entry, name, int(wanted), engine)
 
     tokens = entry.table.entries[: traits.vocab_size]
     if wanted.encode() in tokens:
         token = tokens.index(wanted.encode())
         if wanted not in (*traits.added_tokens, *_DOCUMENT_TOKENS):
-            return entry, token
+            return Tokenizer(entry, name, token, engine)
     elif wanted == _ADDED_WHEN_MISSING:
         token = traits.vocab_size
         say(f"{location} has no delimiter, so {wanted} is added to it as id {token}")
     else:
         raise ShardmillError(f"{location} has no token {wanted!r}. {_advice(entry)}")
-    return entry_for(entry.definition().with_special_token(wanted, token), location), token
+    entry = entry_for(entry.definition().with_special_token(wanted, token), location)
+    return Tokenizer(entry, name, token, engine)
 
 
 def possible_delimiters(tokenizer: Tokenizer) -> list[int]:

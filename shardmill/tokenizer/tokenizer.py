@@ -189,12 +189,12 @@ class Tokenizer:
         if not (continued and self.traits.adds_leading_space):
             return batch
         # Behind an anchor, which is then taken off, a text gets no leading space.
-        tokens, anchor = [batch[i] for i in range(len(batch))], encode([_ANCHOR]).tokens
+        tokens, anchor = {}, encode([_ANCHOR]).tokens
         anchored = encode([_ANCHOR + texts[index] for index in continued])
         for number, index in enumerate(continued):
             if np.array_equal(anchored[number][: len(anchor)], anchor):
                 tokens[index] = anchored[number][len(anchor) :]
-        return TokenBatch.join(tokens, batch.tokens.dtype)
+        return batch.replaced(tokens)
 
     @cached_property
     def _decoder(self) -> Any:

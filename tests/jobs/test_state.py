@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.jobs.job import Job, ShardLimits
-from shardmill.jobs.messages import Part, StepId, StepResult
+from shardmill.jobs.journal import Part, StepId, StepResult
 from shardmill.jobs.state import JobState
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.writer import Writer
@@ -46,5 +46,5 @@ def test_results_in_any_order_and_repeated_put_each_token_in_one_shard(
             for part in shard.segments
             for offset in range(part.start, part.stop)
         ]
-        for shard in state.to_assemble
+        for shard in state.unwritten.values()
     }

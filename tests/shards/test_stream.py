@@ -29,7 +29,7 @@ def test_it_reads_like_one_array(tmp_path_factory, sizes, dtype, data):
     assert stream.gather(starts, lengths).tolist() == list(itertools.chain(*expected))
     assert [stream.read(*edges).tolist() for edges in ranges] == expected
     assert [stream.section(a, b).read(0, b - a).tolist() for a, b in ranges] == expected
-    assert stream.take(np.arange(len(whole))[::-1]).tolist() == whole[::-1].tolist()
+    assert stream.gather(whole[::-1], [1] * len(whole)).tolist() == whole[::-1].tolist()
     assert [n for _, chunk in stream.chunks(4) for n in chunk] == whole.tolist()
     assert pickle.loads(pickle.dumps(stream)).read(0, len(whole)).tolist() == whole.tolist()
 

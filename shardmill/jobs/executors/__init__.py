@@ -45,9 +45,7 @@ Event = WorkerReady | Response | WorkerLost
 
 
 class Pool(Protocol):
-    @property
-    def capacity(self) -> int:
-        """How many workers it can run at once."""
+    capacity: int  # how many workers it can run at once
 
     def start(self, count: int) -> None: ...
 

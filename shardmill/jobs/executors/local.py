@@ -12,13 +12,12 @@ import os
 import pickle
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +35,9 @@ _PR_SET_PDEATHSIG = 1
 class LocalPool:
     def __init__(self, handler: Handler) -> None:
         self._handler, self._pickled = handler, b""
+        self.capacity = _usable_cores()
         self._processes: list[subprocess.Popen] = []
         self._links: list[Connection] = []
-        self._numbers: dict[object, int] = {}
-
-    @property
-    def capacity(self) -> int:
-        return usable_cores()
 
     def start(self, count: int) -> None:
         # Workers inherit the block, so that Ctrl-C reaches the driver alone.
@@ -61,7 +56,8 @@ class LocalPool:
             raise self._died_error(worker) from None
 
     def events(self, timeout: float) -> list[Event]:
-        return [self._receive(self._numbers[link]) for link in wait(self._links, timeout)]
+        ready = set(wait(self._links, timeout))
+        return [self._receive(worker) for worker, link in enumerate(self._links) if link in ready]
 
     def close(self) -> None:
         for process in self._processes:
@@ -71,7 +67,7 @@ class LocalPool:
             link.close()
 
     def _start_one(self) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
         with theirs:
             arguments = [json.dumps(list(map(str, sys.path))), theirs.fileno(), os.getpid()]
             process = subprocess.Popen(
@@ -81,8 +77,7 @@ class LocalPool:
                 env=os.environ | ONE_THREAD,
             )
         self._processes.append(process)
-        self._links.append(Connection(ours.detach()))
-        self._numbers[self._links[-1]] = len(self._links) - 1
+        self._links.append(ours)
 
     def _receive(self, worker: int) -> Event:
         try:
@@ -104,14 +99,10 @@ class WorkerDied(ShardmillError):
     """A worker was killed or crashed, which is no fault of the job's input or settings."""
 
 
-def usable_cores() -> int:
+def _usable_cores() -> int:
     """How many cores this process may use. A container sees all of its host's, but has a quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
-    visible = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return min([visible, *_quotas()])
-
-
-def _quotas() -> Iterator[int]:
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     limits = [[_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us"]]
     with contextlib.suppress(OSError):
         own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
@@ -120,12 +111,17 @@ def _quotas() -> Iterator[int]:
         with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
             if quota > 0:
-                yield math.ceil(quota / period)
+                cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def serve(descriptor: int, parent: int) -> None:
     """The program of a worker process."""
-    _end_with(parent)
+    # The closed link ends a worker anywhere. Linux can also end one inside a long native call.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
     link, sending = Connection(descriptor), threading.Lock()
     queues = [queue.SimpleQueue[bytes]() for _ in LANES]
 
@@ -163,11 +159,3 @@ def _run_or_exit(job: Callable[[], None]) -> None:
     except BaseException:
         traceback.print_exc()
     os._exit(1)
-
-
-def _end_with(parent: int) -> None:
-    """The closed link ends a worker anywhere. Linux can also end one inside a long native call."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)

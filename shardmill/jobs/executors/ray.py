@@ -12,15 +12,8 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import say
-from shardmill.jobs.executors import (
-    LANES,
-    ONE_THREAD,
-    Event,
-    Handler,
-    Response,
-    WorkerLost,
-    WorkerReady,
-)
+from shardmill.jobs import executors
+from shardmill.jobs.executors import Event, Handler, Response, WorkerLost, WorkerReady
 
 _SECONDS_TO_CONNECT = 60
 _SECONDS_WITHOUT_WORKERS = 600
@@ -47,22 +40,19 @@ class RayPool:
         self._env, pickled, self._connection = env, pickle.dumps(handler), ExitStack()
         self._ray = self._connection.enter_context(_connected(address))
         self._pickled = self._ray.put(pickled)
+        self.capacity = max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
         self._numbers = itertools.count()
         self._actors: dict[int, Any] = {}
         self._calls: dict[Any, tuple[int, int | None]] = {}  # worker and lane, or None for `load`
         self._ready: set[int] = set()
         self._failed_starts, self._last_ready = 0, time.monotonic()
 
-    @property
-    def capacity(self) -> int:
-        return max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
-
     def start(self, count: int) -> None:
         actor_type = self._ray.remote(
             num_cpus=1,
-            max_concurrency=len(LANES),
+            max_concurrency=len(executors.LANES),
             scheduling_strategy="SPREAD",
-            runtime_env={"env_vars": ONE_THREAD},
+            runtime_env={"env_vars": executors.ONE_THREAD},
         )(_Actor)
         for number in itertools.islice(self._numbers, count):
             self._actors[number] = actor_type.remote()

@@ -1,1 +1,0 @@
-from shardmill.tokenizer.chat import ChatTemplate  # noqa: F401  # MOVED: shardmill.tokenizer.chat
