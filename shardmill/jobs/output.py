@@ -10,18 +10,10 @@ from shardmill.io.console import plural, say
 from shardmill.io.folder import is_remote, shown
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import JOURNAL, PARTS, read_journal
+from shardmill.shards import manifest
 from shardmill.shards.discover import find_shards
 from shardmill.shards.formats import SHARD_ENDINGS
-from shardmill.shards.manifest import (
-    INDEX_DIR,
-    JOB_FILE,
-    MANIFEST_FILE,
-    TOKENIZER_DIR,
-    Manifest,
-    ShardEntry,
-    leaves_folder,
-    read_manifest,
-)
+from shardmill.shards.manifest import INDEX_DIR, JOB_FILE, MANIFEST_FILE, Manifest, ShardEntry
 from shardmill.shards.writer import matching_files
 
 _VERSION = 1
@@ -40,23 +32,23 @@ class Output:
     def finished(self) -> Manifest | None:
         """This job's manifest, if it has run already. It needs no right to write."""
         writer = self._writer
-        if self._overwrite or (manifest := read_manifest(writer.meta_dir)) is None:
+        if self._overwrite or (written := manifest.read_manifest(writer.meta_dir)) is None:
             return None
-        names = [writer.name] if writer.is_single_file else [s.file for s in manifest.shards]
+        names = [writer.name] if writer.is_single_file else [s.file for s in written.shards]
         if not any(writer.folder.stat(name) for name in names):
             return None  # someone deleted the shards to start again
-        if found := _changes(self._job, vars(manifest)):
+        if found := _changes(self._job, vars(written)):
             raise self._refusal("holds another dataset", found)
         try:
             find_shards(writer.folder.path(writer.name) if writer.is_single_file else writer.path)
         except ShardmillError as error:
             raise ShardmillError(f"{error}, with --overwrite") from None
         present = {f"{INDEX_DIR}/{name}" for name in (writer.meta_dir / INDEX_DIR).listing()[0]}
-        present.update(filter(writer.meta_dir.stat, manifest.files))
-        if missing := sorted(set(manifest.meta_files()) - present):
+        present.update(filter(writer.meta_dir.stat, written.files))
+        if missing := sorted(set(written.meta_files()) - present):
             path = shown(writer.meta_dir.path(missing[0]))
             raise ShardmillError(f"{path} is missing. Copy it again, or add --overwrite")
-        return manifest
+        return written
 
     def check_is_ours(self) -> None:
         """Refuse to write over a file that no job of ours wrote, or that this job reads."""
@@ -101,8 +93,9 @@ class Output:
 
     def remove_empty_folders(self) -> None:
         meta_dir = self._writer.meta_dir
-        for folder in (self._work, meta_dir / INDEX_DIR, meta_dir / TOKENIZER_DIR, meta_dir):
-            folder.remove_if_empty()
+        for name in (manifest.WORK_DIR, INDEX_DIR, manifest.TOKENIZER_DIR):
+            (meta_dir / name).remove_if_empty()
+        meta_dir.remove_if_empty()
 
     def _can_resume(self) -> bool:
         old = self._old_job()
@@ -138,20 +131,20 @@ class Output:
         """Where earlier jobs wrote at this output."""
         writer = self._writer
         deleting = json.loads(self._work.read_if_present(_DELETING) or b"[]")
-        found = {writer.folder.path(name) for name in deleting if not leaves_folder(name)}
+        found = {writer.folder.path(name) for name in deleting if not manifest.leaves_folder(name)}
         if old := self._old_job():
             found |= writer.existing_files(old["file_pattern"])
             if writer.is_single_file and not self._may_have_written(old):
                 found -= matching_files(writer.folder, old["file_pattern"])
         try:
-            manifest = read_manifest(writer.meta_dir)
+            written = manifest.read_manifest(writer.meta_dir)
         except ShardmillError:
             if not self._overwrite:
                 raise
             return found | writer.existing_files(writer.file_pattern)
-        if manifest:
-            found.update(map(writer.meta_dir.path, [MANIFEST_FILE, *manifest.meta_files()]))
-            found.update(map(writer.folder.path, manifest.data_files()))
+        if written:
+            found.update(map(writer.meta_dir.path, [MANIFEST_FILE, *written.meta_files()]))
+            found.update(map(writer.folder.path, written.data_files()))
         return found
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:

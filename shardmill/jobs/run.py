@@ -73,7 +73,16 @@ def run_job(
             raise
         except KeyboardInterrupt:
             raise KeyboardInterrupt("run the same job again to carry on") from None
-        manifest = _write_manifest(job, state)
+        manifest = job.writer.finish(
+            job.tokenizer,
+            _report(job) if state.has_problems else None,
+            command=job.command,
+            settings=job.settings,
+            counts=state.counts(),
+            shards=state.shards_in_order(),
+            inputs=job.inputs,
+            origin_files=job.origin_files,
+        )
         work.remove_tree()
     seconds = time.monotonic() - started
     return JobResult(manifest, workers, seconds, state.tally["text_bytes"] - before)
@@ -135,19 +144,6 @@ def _check_not_empty(job: Job, state: JobState) -> None:
     if job.no_train_advice and not state.planners["train"].tokens:
         advice = job.no_train_advice(state.planners["val"].tokens)
         raise _EmptyDataset(f"{job.writer.path} was not made: {advice}")
-
-
-def _write_manifest(job: Job, state: JobState) -> Manifest:
-    return job.writer.finish(
-        job.tokenizer,
-        _report(job) if state.has_problems else None,
-        command=job.command,
-        settings=job.settings,
-        counts=state.counts(),
-        shards=sorted(state.shards.values(), key=lambda s: (s.split != "val", len(s.file), s.file)),
-        inputs=job.inputs,
-        origin_files=job.origin_files,
-    )
 
 
 def _report(job: Job) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 Reports may come in any order and more than once, so a resumed job simply replays them all.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,28 +21,24 @@ class ShardPlanner:
     """
 
     def __init__(self, split: str, shard_size: int | None, is_exact: bool) -> None:
-        self._split, self._shard_size, self._is_exact = split, shard_size, is_exact
-        self._number = self._first_token = 0
-        self._held: list[Segment] = []
+        self._shard_size, self._is_exact = shard_size or sys.maxsize, is_exact
+        self._shard = AssembleRequest(split, 0, 0, [])
         self.tokens = 0
 
     def add(self, segment: Segment) -> Iterator[AssembleRequest]:
         while segment.start < segment.stop:
-            stop = segment.stop
-            if self._shard_size and self._is_exact:
-                room = self._first_token + self._shard_size - self.tokens
-                stop = min(stop, segment.start + room)
-            self._held.append(segment._replace(stop=stop))
+            room = self._shard.first_token + self._shard_size - self.tokens
+            stop = min(segment.stop, segment.start + room) if self._is_exact else segment.stop
+            self._shard.segments.append(segment._replace(stop=stop))
             self.tokens += stop - segment.start
-            segment = segment._replace(start=stop)
-            if self._shard_size and self.tokens - self._first_token >= self._shard_size:
+            if stop - segment.start >= room:
                 yield from self.close()
+            segment = segment._replace(start=stop)
 
     def close(self) -> Iterator[AssembleRequest]:
-        if self._held:
-            shard = AssembleRequest(self._split, self._number, self._first_token, self._held)
-            self._number, self._first_token, self._held = self._number + 1, self.tokens, []
-            yield shard
+        if (full := self._shard).segments:
+            self._shard = AssembleRequest(full.split, full.number + 1, self.tokens, [])
+            yield full
 
 
 class JobState:
@@ -120,6 +117,9 @@ class JobState:
         self._task_count = task_count
         if self.head[0] >= task_count:
             self._end_encoding()
+
+    def shards_in_order(self) -> list[ShardEntry]:
+        return sorted(self.shards.values(), key=lambda s: (s.split != "val", len(s.file), s.file))
 
     def counts(self) -> dict[str, Any]:
         tally = sorted(self.tally.items())

@@ -17,6 +17,7 @@ from shardmill.io.folder import is_remote
 from shardmill.shards.discover import find_shards, split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, Identity, identify
+from shardmill.shards.manifest import UNITS
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.stream import Extent, Stream
 from shardmill.tokenizer import Tokenizer, TokenizerLike
@@ -125,7 +126,11 @@ class Dataset:
 
     def origin(self, document: int) -> str:
         """The file and row that a document came from, or else its position in its shard."""
-        return self._shards.origin(self._span.start + self._bounds(document)[0])
+        shards, position = self._shards, self._span.start + self._bounds(document)[0]
+        if shards.manifest is None:
+            return shards.describe(position)
+        file, unit, number = shards.recorded_origins(position, position + 1)[-1].tolist()
+        return f"{shards.manifest.origin_paths()[file]}, {UNITS[unit]} {number}"
 
     @property
     def tokenizer(self) -> Tokenizer:

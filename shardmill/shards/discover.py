@@ -15,15 +15,9 @@ from shardmill.io.console import say_once
 from shardmill.io.folder import Folder, Stat, folder_at, parent_and_name, shown
 from shardmill.shards.formats import FORMATS, SHARD_ENDINGS, companion_names, detect_shard, raw
 from shardmill.shards.formats.base import Shard, check_length
-from shardmill.shards.manifest import (
-    JOB_FILE,
-    MANIFEST_FILE,
-    META_DIR_SUFFIX,
-    WORK_DIR,
-    ShardRecord,
-    read_manifest,
-)
+from shardmill.shards.manifest import MANIFEST_FILE, META_DIR_SUFFIX, ShardRecord, read_manifest
 from shardmill.shards.shard_set import ShardSet
+from shardmill.shards.writer import refuse_unfinished
 
 # With no header, no index and no such ending, a file of tokens is like any other binary file.
 _RAW_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)
@@ -46,7 +40,7 @@ def find_shards(
     if name and parent.stat(name):
         found = ShardSet(parent.path(name), parent, [_single_shard(parent, name, given)])
     else:
-        _refuse_unfinished(parent / f"{name}{META_DIR_SUFFIX}")
+        refuse_unfinished(parent / f"{name}{META_DIR_SUFFIX}")
         folder = folder_at(location)
         found = _in_folder(folder, given) or _in_subfolder(folder, given, descend)
     if given is not None and given != found.dtype:
@@ -84,7 +78,7 @@ def _with_own_manifest(folder: Folder, name: str, stat: Stat) -> Shard | None:
     if manifest := read_manifest(meta_dir):
         record = next(manifest.records(meta_dir))
         return replace(_recorded_shard(folder, record, stat), name=name)
-    _refuse_unfinished(meta_dir)
+    refuse_unfinished(meta_dir)
     return None
 
 
@@ -108,12 +102,12 @@ def _in_folder(folder: Folder, dtype: np.dtype | None) -> ShardSet | None:
         records = manifest.records(folder)
         shards = [_recorded_shard(folder, r, files.get(r.entry.file)) for r in records]
         return ShardSet(folder.location, folder, shards)
-    if WORK_DIR in subfolders:
-        _refuse_unfinished(folder)
+    if subfolders:
+        refuse_unfinished(folder)
     meta_dirs = [name for name in subfolders if name.endswith(META_DIR_SUFFIX)]
     with_meta_dir = {name.removesuffix(META_DIR_SUFFIX) for name in meta_dirs}
     for name in with_meta_dir.difference(files, [""]):
-        _refuse_unfinished(folder / f"{name}{META_DIR_SUFFIX}")
+        refuse_unfinished(folder / f"{name}{META_DIR_SUFFIX}")
 
     shards = []
     for name in sorted(files, key=_natural_order):
@@ -199,7 +193,7 @@ def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> Shar
             say_once(f"using {found.path}, the newest finished dataset in {path}")
             return found
     for name in names:
-        _refuse_unfinished(folder / name)
+        refuse_unfinished(folder / name)
     others = [found for name in names if descend and (found := _in_folder(folder / name, dtype))]
     if len(others) == 1:
         say_once(f"using {others[0].path}, the only dataset in {path}")
@@ -208,15 +202,6 @@ def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> Shar
         raise ShardmillError(f"{path} holds several datasets. Name one, such as {others[0].path}")
     advice = "Name the subfolder that has them" if names else "Make some with `shardmill prep`"
     raise ShardmillError(f"{path} has no token shards. {advice}")
-
-
-def _refuse_unfinished(meta_dir: Folder) -> None:
-    if meta_dir.stat(f"{WORK_DIR}/{JOB_FILE}") and not meta_dir.stat(MANIFEST_FILE):
-        path = shown(meta_dir.location)
-        raise ShardmillError(
-            f"{path.removesuffix(META_DIR_SUFFIX)} is unfinished: its job is running, or was "
-            f"stopped. Run the same job again to finish it, or delete {path} to give it up"
-        )
 
 
 def _natural_order(name: str) -> list[str | int]:

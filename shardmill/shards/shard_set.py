@@ -12,7 +12,7 @@ from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, shown
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import DocumentIndex, Shard
-from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
+from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, Manifest
 from shardmill.shards.stream import Extent, Stream
 
 _STARTS_IN_ONE_READ = 1 << 14
@@ -110,13 +110,6 @@ class ShardSet:
             assert record is not None
             found.append(record.read_sidecar("origins", ORIGIN, first, first + len(starts)))
         return np.concatenate(found)
-
-    def origin(self, position: int) -> str:
-        """Where the document came from that begins at `position`."""
-        if self.manifest is None:
-            return self.describe(position)
-        file, unit, number = self.recorded_origins(position, position + 1)[-1].tolist()
-        return f"{self.manifest.origin_paths()[file]}, {UNITS[unit]} {number}"
 
     def _indexed(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each shard in a range: its number, a document's number in it, and starts from it."""

@@ -179,5 +179,15 @@ class Writer:
         return summed.checksum
 
 
+def refuse_unfinished(meta_dir: Folder) -> None:
+    job_file = f"{manifest.WORK_DIR}/{manifest.JOB_FILE}"
+    if meta_dir.stat(job_file) and not meta_dir.stat(manifest.MANIFEST_FILE):
+        path = shown(meta_dir.location)
+        raise ShardmillError(
+            f"{path.removesuffix(manifest.META_DIR_SUFFIX)} is unfinished: its job is running, or "
+            f"was stopped. Run the same job again to finish it, or delete {path} to give it up"
+        )
+
+
 def matching_files(folder: Folder, pattern: str) -> set[str]:
     return {folder.path(name) for name in folder.listing()[0] if re.fullmatch(pattern, name)}
