@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from shardmill.io.bucket import BucketFolder
+from shardmill.io.folder import BucketFolder
 from tests.commands import contents, finish, manifest, start
 from tests.hub import hub_server
 from tests.servers import s3_server
