@@ -1,6 +1,7 @@
 """`shardmill train`. Its flags follow from the settings."""
 
 import argparse
+import functools
 import textwrap
 from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
@@ -21,14 +22,12 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="RUN", help="the run's folder (under runs/)")
     parser.add_argument("--config", metavar="TOML", help="settings; flags override it")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and stop")
-    titles = dict.fromkeys(about(name)["group"] for name in SETTINGS)
-    groups = {title: parser.add_argument_group(title) for title in titles}
+    add_group = functools.cache(parser.add_argument_group)  # one for each title
     for name in SETTINGS:
-        groups[about(name)["group"]].add_argument(
-            flag(name), help=about(name)["help"], **_form(name)
-        )
+        facts = about(name)
+        add_group(facts["group"]).add_argument(flag(name), help=facts["help"], **_form(name))
     keywords = vars(parser.parse_args(arguments))
-    Settings.of({name: keywords[name] for name in SETTINGS})  # fail before the wait for torch
+    Settings(**{name: keywords[name] for name in SETTINGS})  # fail before the wait for torch
 
     from shardmill.training.api import train
 

@@ -1,7 +1,7 @@
 """How likely a model finds an ending, by the rules of lm-evaluation-harness."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,22 +13,21 @@ from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.analysis import load_tokenizers
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     tokens: list[int]
     scored: int  # how many of the last tokens are the ending
-    is_cut: bool
 
 
 def score_task(
     task: Task, model: nn.Module, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
 ) -> dict[str, float]:
-    requests = _encode(tokenizer, task.pairs(), max_seq_len)
-    if cut := sum(request.is_cut for request in requests):
+    requests, most = list(_encode(tokenizer, task.pairs())), max_seq_len + 1  # one is only a target
+    if cut := sum(len(request.tokens) > most for request in requests):
         say(
             f"{task.title}: {cut:,} of {plural(len(requests), 'text')} cut from the left, "
             f"since the model reads {max_seq_len:,} tokens"
         )
+    requests = [Request(tokens[-most:], min(scored, max_seq_len)) for tokens, scored in requests]
     # Longest first: little is padding, and a lack of memory shows at once.
     order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
     found: dict[int, Likelihood] = {}
@@ -37,29 +36,20 @@ def score_task(
             batch = order[done : done + max(batch_tokens // len(requests[order[done]].tokens), 1)]
             found.update(zip(batch, _score_batch(model, [requests[i] for i in batch]), strict=True))
             progress.advance(len(batch))
-    return task.metrics([found[index] for index in sorted(found)]) | {
-        "examples": len(task.examples)
-    }
+    likelihoods = [found[index] for index in sorted(found)]
+    return task.metrics(likelihoods) | {"examples": len(task.examples)}
 
 
-def _encode(
-    tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]], max_seq_len: int
-) -> list[Request]:
-    """Tokenize each (context, ending) as one text, and cut it from the left to fit."""
+def _encode(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Iterator[Request]:
+    """Tokenize each (context, ending) as one text."""
     bos = _bos(tokenizer)
     # White space at the end of a context belongs to the ending's first word.
     contexts = tokenizer.encode_batch([context.rstrip() for context, _ in pairs])
     texts = tokenizer.encode_batch([context + ending for context, ending in pairs])
-    requests = []
     for index in range(len(pairs)):
         context = contexts[index].tolist()
         ending = texts[index][len(context) :].tolist()
-        tokens = (bos + context or [tokenizer.delimiter]) + ending
-        kept = tokens[-(max_seq_len + 1) :]  # the last one is only a target
-        requests.append(
-            Request(kept, min(len(ending), max_seq_len), is_cut=len(kept) < len(tokens))
-        )
-    return requests
+        yield Request((bos + context or [tokenizer.delimiter]) + ending, len(ending))
 
 
 def _score_batch(model: nn.Module, requests: list[Request]) -> list[Likelihood]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,7 @@ from shardmill.model.objective import ModelBatch, Objective, evaluating
 from shardmill.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(NamedTuple):
     """Sums, so that the scores of several ranks add up."""
 
     nats: float
@@ -44,18 +43,16 @@ def held_out_loss(
     with evaluating(objective):
         for batch in batches:
             with device.autocast():
-                _, losses = objective(*map(device.put, objective.inputs(batch)))
+                _, losses = objective(**batch.map(device.put))
             supervised = batch.y.numpy() != IGNORE_INDEX
             x, y = batch.x.numpy()[supervised], batch.y.numpy()[supervised]
-            nats = device.fetch(losses)[supervised].astype(np.float64)
+            nats = losses.cpu().numpy()[supervised].astype(np.float64)
             sums[:2] += nats.sum(), len(nats)
             if tokenizer is not None:
                 # A model's vocabulary may be padded beyond the tokenizer's.
                 is_text = (tokenizer.byte_lengths.take(y, mode="clip") > 0) & (y != delimiter)
                 is_text &= y < tokenizer.vocab_size
                 is_first, y = x[is_text] == delimiter, y[is_text]
-                lengths = np.where(
-                    is_first, tokenizer.first_byte_lengths[y], tokenizer.byte_lengths[y]
-                )
-                sums[2:] += nats[is_text].sum(), lengths.sum()
+                lengths = tokenizer.first_byte_lengths[y], tokenizer.byte_lengths[y]
+                sums[2:] += nats[is_text].sum(), np.where(is_first, *lengths).sum()
     return Score(*sums.tolist())

@@ -6,7 +6,6 @@ is taken to be the documents that begin in it, whole, and each of their tokens i
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -25,19 +24,33 @@ from shardmill.tokenizer import Tokenizer
 _SEARCH_TOKENS = 1 << 20
 
 
-@dataclass(frozen=True)
 class EvalSplit:
-    """The consecutive tokens of a split that are to be scored."""
+    """The tokens of a split, or of its first `limit` documents, for a model of tokenizer `own`.
 
-    name: str
-    tokens: Stream
-    mask: Stream | None
-    delimiter: int | None
-    tokenizer: Tokenizer | None
-    vocabulary: str | None
+    `hints` are those of `open_dataset`.
+    """
+
+    def __init__(
+        self, path: str, split: str | None, limit: int | None, own: Tokenizer | None, **hints: Any
+    ) -> None:
+        data = open_dataset(path, split or _default_split(path, hints["dtype"]), **hints)
+        if data.vocabulary is None and own:
+            say(f"{path} does not name its vocabulary: it is taken to be the model's")
+            hints["tokenizer"] = own
+            data = open_dataset(data.path, data.split, **hints)
+        with contextlib.suppress(ShardmillError):  # with none, there is still the loss
+            own = own or data.tokenizer
+        if own and (example := own.traits.round_trip_error):
+            say(f"{own.name} loses text ({example}), so its bits per byte may look too good")
+        self.name, self.vocabulary, self.tokenizer = data.split, data.vocabulary, own
+        self.delimiter = own.delimiter if own and data.delimiter is None else data.delimiter
+        parts = _whole_documents(data, limit, hints)
+        masks = [part.mask for part in parts if part.mask is not None]
+        self.tokens = _joined([part.tokens for part in parts])
+        self.mask = _joined(masks) if masks else None
 
     def batches(
-        self, seq_len: int, batch_size: int, keep_whole: bool, vocab_size: int
+        self, seq_len: int, batch_size: int, keep_whole: bool, mask_documents: bool, vocab_size: int
     ) -> Iterator[ModelBatch]:
         """With `keep_whole`, a row ends where the last document that fits in it does."""
         # A reply makes no sense without its question, so conversations are kept whole too.
@@ -49,7 +62,8 @@ class EvalSplit:
                 for row, (inputs, targets) in enumerate(batch):
                     x[row, : len(inputs)], y[row, : len(targets)] = inputs, targets
                 starts = np.maximum.accumulate(columns * (x == self.delimiter), axis=1)
-                tensors = ModelBatch(*map(torch.from_numpy, (x, y, columns - starts)))
+                positions = torch.from_numpy(columns - starts) if mask_documents else None
+                tensors = ModelBatch(torch.from_numpy(x), torch.from_numpy(y), positions)
                 tensors.check_vocabulary(vocab_size)
                 yield tensors
                 progress.advance(sum(len(inputs) for inputs, _ in batch))
@@ -70,31 +84,6 @@ class EvalSplit:
             x, before, stop = np.concatenate([[before], y[:-1]]), int(y[-1]), start + len(y)
             yield x, y if mask is None else np.where(mask.read(start, stop), y, IGNORE_INDEX)
             start = stop
-
-
-def open_split(
-    path: str, split: str | None, limit: int | None, own: Tokenizer | None, hints: dict[str, Any]
-) -> EvalSplit:
-    """A split, or its first `limit` documents, for a model whose tokenizer is `own`.
-
-    `hints` are those of `open_dataset`.
-    """
-    data = open_dataset(path, split or _default_split(path, hints["dtype"]), **hints)
-    if data.vocabulary is None and own:
-        say(f"{path} does not name its vocabulary: it is taken to be the model's")
-        hints = hints | {"tokenizer": own}
-        data = open_dataset(data.path, data.split, **hints)
-    with contextlib.suppress(ShardmillError):  # with none, there is still the loss
-        own = own or data.tokenizer
-    if own and (example := own.traits.round_trip_error):
-        say(f"{own.name} loses text ({example}), so its bits per byte may look too good")
-
-    parts = _whole_documents(data, limit, hints)
-    tokens = _joined([part.tokens for part in parts])
-    masks = [part.mask for part in parts if part.mask is not None]
-    delimiter = own.delimiter if own and data.delimiter is None else data.delimiter
-    mask = _joined(masks) if masks else None
-    return EvalSplit(data.split, tokens, mask, delimiter, own, data.vocabulary)
 
 
 def _default_split(path: str, dtype: str | None) -> str:

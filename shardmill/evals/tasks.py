@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,10 +115,7 @@ TASKS: dict[str, type[Task]] = {"lambada": Lambada, "hellaswag": HellaSwag}
 
 
 def perplexity(loss: float) -> float:
-    try:
-        return math.exp(loss)
-    except OverflowError:
-        return math.inf
+    return math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
 
 
 def _text(row: dict[str, Any], key: str) -> str:

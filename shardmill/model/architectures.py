@@ -1,7 +1,6 @@
 """Our GPT in the terms of transformers' classes: config.json and weight names, both ways."""
 
 import re
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -20,34 +19,29 @@ _ROPE_SCALING = (
 )  # fmt: skip
 
 
-class Architecture(ABC):
+class Architecture:
     """One of transformers' classes."""
 
     name: ClassVar[str]
     model_type: ClassVar[str]
     prefix: ClassVar[str]  # of every weight but the head's
     fixed: ClassVar[dict[str, Any]]  # our options that the class gives no choice about
+    widened: ClassVar[dict[str, Any]] = {}  # parameters that it has, wanted or not
+    keys: ClassVar[dict[str, str]]  # our options, and their keys in config.json
     modules: ClassVar[dict[str, str]]  # our names for modules, and the class's; {} is the layer
 
-    @abstractmethod
     def read_config(self, given: dict[str, Any]) -> GPTConfig:
         """The shape that a config.json describes. A key left out has transformers' default."""
+        raise NotImplementedError
 
-    @abstractmethod
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         """The keys of config.json that describe the shape."""
+        return {key: getattr(config, option) for option, key in self.keys.items()}
 
     def obstacles(self, config: GPTConfig) -> list[str]:
         """What the class needs and `config` lacks, as flags of the trainer."""
-        return [
-            _as_flag(option, value)
-            for option, value in self.fixed.items()
-            if getattr(config, option) != value
-        ]
-
-    def widen(self, config: GPTConfig) -> GPTConfig:
-        """`config` with the parameters that the class has whether they are wanted or not."""
-        return config
+        fixed = self.fixed.items()
+        return [_as_flag(name, value) for name, value in fixed if getattr(config, name) != value]
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         """Whatever is not a parameter, such as a stored causal mask, is left behind."""
@@ -58,12 +52,8 @@ class Architecture(ABC):
     def without_a_name(self, ours: Weights) -> list[str]:
         """Weights that an edit to the GPT added, and that an export would lose."""
         known = {*self.modules, *Llama.modules, "head"}
-        modules = {name: re.sub(r"\.\d+\.", ".{}.", name).rpartition(".") for name in ours}
-        return [
-            n
-            for n, (m, _, kind) in modules.items()
-            if m not in known or kind not in ("weight", "bias")
-        ]
+        patterns = {f"{module}.{kind}" for module in known for kind in ("weight", "bias")}
+        return [name for name in ours if re.sub(r"\.\d+\.", ".{}.", name) not in patterns]
 
     def export_weights(self, ours: Weights, config: GPTConfig) -> Weights:
         theirs = {our: self.prefix + their for our, their in self.modules.items()}
@@ -78,6 +68,17 @@ class GPT2(Architecture):
         "qk_norm": False,
         "embedding_norm": False,
         "softcap": None,
+    }
+    widened: ClassVar = {"bias": True, "norm_weights": True}
+    keys: ClassVar = {
+        "vocab_size": "vocab_size",
+        "context": "n_positions",
+        "layers": "n_layer",
+        "width": "n_embd",
+        "heads": "n_head",
+        "mlp_width": "n_inner",
+        "norm_eps": "layer_norm_epsilon",
+        "tied": "tie_word_embeddings",
     }
     modules: ClassVar = {
         "embedding": "wte",
@@ -94,31 +95,15 @@ class GPT2(Architecture):
 
     def read_config(self, given: dict[str, Any]) -> GPTConfig:
         _require(given, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-        return GPTConfig(
-            vocab_size=given.get("vocab_size", 50257),
-            context=given.get("n_positions", 1024),
-            layers=given.get("n_layer", 12),
-            width=given.get("n_embd", 768),
-            heads=given.get("n_head", 12),
-            mlp_width=given.get("n_inner"),
-            norm_eps=given.get("layer_norm_epsilon", 1e-5),
-            activation=_activation(given, "activation_function", "gelu", "relu2"),
-            tied=given.get("tie_word_embeddings", True),
-        )
+        # GPTConfig's defaults are GPT-2's.
+        options = {option: given[key] for option, key in self.keys.items() if key in given}
+        activation = _activation(given, "activation_function", "gelu", "relu2")
+        return GPTConfig(**options, activation=activation)
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
-        return {
-            "vocab_size": config.vocab_size,
-            "n_positions": config.context,
-            "n_layer": config.layers,
-            "n_embd": config.width,
-            "n_head": config.heads,
-            "n_inner": config.mlp_width,
-            "layer_norm_epsilon": config.norm_eps,
-            "activation_function": _ACTIVATIONS[config.activation],
-            "tie_word_embeddings": config.tied,
-            **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout),
-        }
+        more = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout)
+        activation = _ACTIVATIONS[config.activation]
+        return super().write_config(config) | more | {"activation_function": activation}
 
     def obstacles(self, config: GPTConfig) -> list[str]:
         unmet = {
@@ -127,9 +112,6 @@ class GPT2(Architecture):
             "--head-size of width / heads": config.heads * config.head_dim != config.width,
         }
         return super().obstacles(config) + [need for need, lacking in unmet.items() if lacking]
-
-    def widen(self, config: GPTConfig) -> GPTConfig:
-        return replace(config, bias=True, norm_weights=True)
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         weights = self._transposed(super().import_weights(theirs, config))
@@ -151,7 +133,58 @@ class GPT2(Architecture):
         return {n: w.t() if n.startswith("blocks.") else w for n, w in weights.items()}
 
 
-class Llama(Architecture):
+class _RopeDecoder(Architecture):
+    """What Llama's config and NanoChat's share."""
+
+    keys: ClassVar = {
+        "vocab_size": "vocab_size",
+        "context": "max_position_embeddings",
+        "layers": "num_hidden_layers",
+        "width": "hidden_size",
+        "heads": "num_attention_heads",
+        "kv_heads": "num_key_value_heads",
+        "head_size": "head_dim",
+        "mlp_width": "intermediate_size",
+        "norm_eps": "rms_norm_eps",
+        "tied": "tie_word_embeddings",
+    }
+    _DEFAULTS: ClassVar = {
+        "max_position_embeddings": 2048,
+        "num_key_value_heads": None,
+        "head_dim": None,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+    }
+
+    def _config(self, given: dict[str, Any], **more: Any) -> GPTConfig:
+        # transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters.
+        rope = given | (given.get("rope_scaling") or given.get("rope_parameters") or {})
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind not in ("default", "llama3"):
+            raise ShardmillError(f"its RoPE scaling is {kind!r}, and only 'llama3' is supported")
+        _require(rope, partial_rotary_factor=1)
+        given = self._DEFAULTS | given
+        options = {option: given[key] for option, key in self.keys.items()}
+        options["rope_base"] = rope.get("rope_theta", 10_000)
+        options["rope_scaling"] = [rope[key] for key in _ROPE_SCALING] if kind == "llama3" else None
+        return GPTConfig(**options | self.fixed | more)
+
+    def write_config(self, config: GPTConfig) -> dict[str, Any]:
+        sizes: dict[str, Any] = {"kv_heads": config.num_kv_heads, "head_size": config.head_dim}
+        keys = super().write_config(replace(config, **sizes, mlp_width=config.mlp_dim))
+        # RoPE goes in the older form, which transformers 5 reads too.
+        if config.rope_scaling:
+            scaling = dict(zip(_ROPE_SCALING, config.rope_scaling, strict=True))
+            keys["rope_scaling"] = {"rope_type": "llama3", **scaling}
+        return keys | {
+            "rope_theta": config.rope_base,
+            "hidden_act": _ACTIVATIONS[config.activation],
+            "attention_bias": config.bias,
+            "attention_dropout": config.dropout,
+        }
+
+
+class Llama(_RopeDecoder):
     name, model_type, prefix = "LlamaForCausalLM", "llama", "model."
     fixed: ClassVar = {
         "positions": "rope",
@@ -161,6 +194,7 @@ class Llama(Architecture):
         "embedding_norm": False,
         "softcap": None,
     }
+    widened: ClassVar = {"norm_weights": True}
     modules: ClassVar = {
         "embedding": "embed_tokens",
         "blocks.{}.attention_norm": "layers.{}.input_layernorm",
@@ -179,7 +213,7 @@ class Llama(Architecture):
         _activation(given, "hidden_act", "swiglu")
         kind = given["model_type"]
         bias = kind == "qwen2" or bool(given.get("attention_bias") or given.get("mlp_bias"))
-        config = GPTConfig(**_read_decoder(given), **self.fixed, bias=bias)
+        config = self._config(given, bias=bias)
         # Up to the length of a sliding window, attention is the ordinary kind.
         slides = kind == "mistral" or given.get("use_sliding_window")
         if slides and (window := given.get("sliding_window", 4096)):
@@ -187,14 +221,11 @@ class Llama(Architecture):
         return config
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
-        return _write_decoder(config) | {"mlp_bias": config.bias}
+        return super().write_config(config) | {"mlp_bias": config.bias}
 
     def obstacles(self, config: GPTConfig) -> list[str]:
         uneven = ["--heads that divide --width"] if config.width % config.heads else []
         return super().obstacles(config) + uneven
-
-    def widen(self, config: GPTConfig) -> GPTConfig:
-        return replace(config, norm_weights=True)
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         weights = super().import_weights(theirs, config)
@@ -205,7 +236,7 @@ class Llama(Architecture):
         return weights
 
 
-class NanoChat(Architecture):
+class NanoChat(_RopeDecoder):
     name, model_type, prefix = "NanoChatForCausalLM", "nanochat", "model."
     fixed: ClassVar = {
         "positions": "rope",
@@ -223,15 +254,12 @@ class NanoChat(Architecture):
 
     def read_config(self, given: dict[str, Any]) -> GPTConfig:
         _require(given, attention_bias=False)
-        return GPTConfig(
-            **_read_decoder(given),
-            **self.fixed,
-            activation=_activation(given, "hidden_act", "relu2", "gelu"),
-            softcap=given.get("final_logit_softcapping", 15.0),
-        )
+        activation = _activation(given, "hidden_act", "relu2", "gelu")
+        softcap = given.get("final_logit_softcapping", 15.0)
+        return self._config(given, activation=activation, softcap=softcap)
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
-        return _write_decoder(config) | {"final_logit_softcapping": config.softcap}
+        return super().write_config(config) | {"final_logit_softcapping": config.softcap}
 
     def obstacles(self, config: GPTConfig) -> list[str]:
         gated = ["--activation relu2"] if config.activation == "swiglu" else []
@@ -257,54 +285,6 @@ class NanoChat(Architecture):
 
 EXPORTED = (GPT2(), Llama(), NanoChat())
 IMPORTED = {each.model_type: each for each in EXPORTED} | {"mistral": Llama(), "qwen2": Llama()}
-
-
-def _read_decoder(given: dict[str, Any]) -> dict[str, Any]:
-    """The keys that Llama's config and NanoChat's share."""
-    # transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters.
-    rope = given | (given.get("rope_scaling") or given.get("rope_parameters") or {})
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise ShardmillError(f"its RoPE scaling is {kind!r}, and only 'llama3' is supported")
-    _require(rope, partial_rotary_factor=1)
-    return {
-        "vocab_size": given["vocab_size"],
-        "context": given.get("max_position_embeddings", 2048),
-        "layers": given["num_hidden_layers"],
-        "width": given["hidden_size"],
-        "heads": given["num_attention_heads"],
-        "kv_heads": given.get("num_key_value_heads"),
-        "head_size": given.get("head_dim"),
-        "mlp_width": given["intermediate_size"],
-        "rope_base": float(rope.get("rope_theta", 10_000)),
-        "rope_scaling": [rope[key] for key in _ROPE_SCALING] if kind == "llama3" else None,
-        "norm_eps": given.get("rms_norm_eps", 1e-6),
-        "tied": given.get("tie_word_embeddings", False),
-    }
-
-
-def _write_decoder(config: GPTConfig) -> dict[str, Any]:
-    # RoPE goes in the older form, which transformers 5 reads too.
-    rope: dict[str, Any] = {"rope_theta": config.rope_base}
-    if config.rope_scaling:
-        scaling = dict(zip(_ROPE_SCALING, config.rope_scaling, strict=True))
-        rope["rope_scaling"] = {"rope_type": "llama3", **scaling}
-    return {
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": config.context,
-        "num_hidden_layers": config.layers,
-        "hidden_size": config.width,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "head_dim": config.head_dim,
-        "intermediate_size": config.mlp_dim,
-        "hidden_act": _ACTIVATIONS[config.activation],
-        "rms_norm_eps": config.norm_eps,
-        "attention_bias": config.bias,
-        "attention_dropout": config.dropout,
-        "tie_word_embeddings": config.tied,
-        **rope,
-    }
 
 
 def _activation(given: dict[str, Any], key: str, *supported: str) -> Any:

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -44,10 +43,6 @@ class Device:
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
-
-    @property
-    def backend(self) -> str:
-        return "nccl" if self.is_cuda else "gloo"
 
     @property
     def memory(self) -> int:
@@ -107,10 +102,6 @@ class Device:
             tensor = tensor.pin_memory()  # itself, if the loader has pinned it
         return tensor.to(self.torch_device, non_blocking=True)
 
-    def fetch(self, tensor: Tensor) -> np.ndarray:
-        """The values on the host. This waits for all the work that the GPU has been given."""
-        return tensor.cpu().numpy()
-
     def synchronize(self) -> None:
         if self.is_cuda:
             torch.cuda.synchronize(self.torch_device)
@@ -139,12 +130,6 @@ def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
     return Device(torch.device("cuda", index), precision)
 
 
-def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """What autocast would multiply `tensor` in."""
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
-
-
 def accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right. On a GPU a 16-bit matmul reaches an fp32 total unrounded."""
     if left.dtype == total.dtype:
@@ -157,9 +142,8 @@ def accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def without_cudnn_attention() -> AbstractContextManager:
     """For inputs of ever-changing length: cuDNN makes a plan for each new shape."""
-    return sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    )
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others)
 
 
 def _has_bf16(device: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,9 @@ def export_model(
     With `chat`, a tokenizer that has no chat template gets the default one.
     """
     description, weights = _in_transformers_terms(model)
+    kind = DTYPES[dtype]
     weights = {
-        name: values.detach().to("cpu", DTYPES[dtype] if values.is_floating_point() else None)
+        name: values.detach().to("cpu", kind if values.is_floating_point() else None)
         for name, values in weights.items()
     }
     encoder = ChatEncoder(tokenizer) if chat else _own_chat_encoder(tokenizer)
@@ -42,11 +44,7 @@ def export_model(
     if encoder and encoder.end_of_turn_text in tokenizer.special_tokens:
         ends = list(dict.fromkeys(ends + encoder.end_of_turn))
     tokens = {"bos_token_id": tokenizer.delimiter, "eos_token_id": ends if ends[1:] else ends[0]}
-    description |= {
-        _VERSION_KEY: FORMAT_VERSION,
-        "dtype": str(DTYPES[dtype]).split(".")[1],
-        **tokens,
-    }
+    description |= tokens | {_VERSION_KEY: FORMAT_VERSION, "dtype": str(kind).split(".")[1]}
     files = {
         "config.json": _json(description),
         "generation_config.json": _json(tokens | {"pad_token_id": tokenizer.delimiter}),
@@ -65,9 +63,8 @@ def _in_transformers_terms(model: Any) -> tuple[dict[str, Any], Weights]:
     if type(model).__module__.startswith("transformers."):
         with tempfile.TemporaryDirectory() as folder:  # it knows how its weights are stored
             model.save_pretrained(folder, max_shard_size=2**62)
-            return json.loads(Path(folder, "config.json").read_bytes()), load_file(
-                Path(folder, _WEIGHTS)
-            )
+            description = json.loads(Path(folder, "config.json").read_bytes())
+            return description, load_file(Path(folder, _WEIGHTS))
     if not is_stock(model):
         raise ShardmillError(
             f"transformers has no class for this {type(model).__name__}. Its state_dict is in the "
@@ -79,7 +76,7 @@ def _in_transformers_terms(model: Any) -> tuple[dict[str, Any], Weights]:
             f"this model fits none of the classes that can be exported. The nearest, "
             f"{architecture.name}, needs one trained with {' '.join(obstacles)}"
         )
-    config = architecture.widen(model.config)
+    config = replace(model.config, **architecture.widened)
     # A bias or gain that only the class has starts out doing nothing.
     weights = empty_gpt(config).state_dict() | model.state_dict()
     if unknown := architecture.without_a_name(weights):
@@ -104,9 +101,8 @@ def _tokenizer_files(
     tokenizer: Tokenizer, context: int | None, chat: ChatEncoder | None
 ) -> dict[str, bytes]:
     files, delimiter = tokenizer.files(), tokenizer.decode([tokenizer.delimiter])
-    config = json.loads(files["tokenizer_config.json"]) | (
-        {"model_max_length": context} if context else {}
-    )
+    config = json.loads(files["tokenizer_config.json"])
+    config |= {"model_max_length": context} if context else {}
     if delimiter in tokenizer.special_tokens:
         # A fitted tokenizer names no roles, and most tools built on transformers need an EOS.
         config = {"bos_token": delimiter, "eos_token": delimiter} | config

@@ -44,7 +44,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.checkpoint_activations = False
-        self.residual_dtype: torch.dtype | None = None  # None: that of the weights
+        self.residual_dtype: torch.dtype | None = None  # under autocast. None: the weights'
         self.embedding = Embedding(config.vocab_size, config.width)
         learned = config.positions == "learned"
         self.position_embedding = Embedding(config.context, config.width) if learned else None
@@ -81,7 +81,9 @@ class GPT(nn.Module):
             x = x + self.position_embedding(position_ids)
         if config.embedding_norm:
             x = rms_norm(x, config.norm_eps)
-        x = F.dropout(x, config.dropout, self.training).to(self.residual_dtype or x.dtype)
+        x = F.dropout(x, config.dropout, self.training)
+        if self.residual_dtype and torch.is_autocast_enabled(x.device.type):
+            x = x.to(self.residual_dtype)
         rotation = rope_rotation(config, position_ids) if config.positions == "rope" else None
         for block in self.blocks:
             if self.checkpoint_activations and self.training:

@@ -12,15 +12,8 @@ from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.batch import IGNORE_INDEX, Batch
+from shardmill.model import fused_loss
 from shardmill.model.device import document_mask, without_cudnn_attention
-from shardmill.model.fused_loss import (
-    can_fuse,
-    head_loss,
-    sample,
-    sample_targets,
-    score_in_one_kernel,
-    score_in_place,
-)
 from shardmill.model.gpt import GPT
 
 
@@ -30,18 +23,25 @@ class ModelBatch:
 
     x: Tensor  # (B, T)
     y: Tensor  # (B, T)
-    position: Tensor  # (B, T) in each document, or (B, 0) with no document mask
+    # (B, T), each token's position in its document. They keep attention inside documents.
+    positions: Tensor | None = None
+    # (B, T), uniform. With them, the targets are sampled from the model itself, as Sophia needs.
+    draws: Tensor | None = None
 
     @classmethod
     def of(cls, batch: Batch, mask_documents: bool) -> "ModelBatch":
         # Without the mask, leave positions alone: finding them can mean scanning the shards.
-        return cls(batch.x, batch.y, batch.position if mask_documents else batch.x[:, :0])
+        return cls(batch.x, batch.y, batch.position if mask_documents else None)
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, rows: slice) -> "ModelBatch":
-        return ModelBatch(self.x[rows], self.y[rows], self.position[rows])
+        return ModelBatch(**self.map(lambda tensor: tensor[rows]))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """`function` of each tensor, under the name by which an `Objective` takes it."""
+        return {name: function(each) for name, each in vars(self).items() if each is not None}
 
     def check_vocabulary(self, size: int) -> None:
         """On a GPU, an id beyond the embedding would end in an assertion that names nothing."""
@@ -57,46 +57,36 @@ class ModelBatch:
         Rows without targets make up for any that are missing: one to a part, or with `size`, as
         many as give every part that size. A compiled model then never meets a new shape.
         """
-        rows = self._padded(parts * size if size else max(parts, len(self)))
-        return [rows[n * len(rows) // parts : (n + 1) * len(rows) // parts] for n in range(parts)]
-
-    def _padded(self, count: int) -> "ModelBatch":
-        if count == len(self):
-            return self
-        below = (0, 0, 0, count - len(self))
-        x, position = F.pad(self.x, below), F.pad(self.position, below)
-        return ModelBatch(x, F.pad(self.y, below, value=IGNORE_INDEX), position)
+        count, rows = parts * size if size else max(parts, len(self)), self
+        if count > len(self):
+            rows = ModelBatch(
+                **self.map(lambda tensor: F.pad(tensor, (0, 0, 0, count - len(self))))
+            )
+            rows.y[len(self) :] = IGNORE_INDEX
+        return [rows[n * count // parts : (n + 1) * count // parts] for n in range(parts)]
 
 
 class Objective(nn.Module):
-    def __init__(self, model: nn.Module, mask_documents: bool = False) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = model
-        self.mask_documents, self._is_fused = mask_documents, can_fuse(model)
-        self._score: Callable[..., Tensor] = score_in_place
+        self._is_fused = fused_loss.can_fuse(model)
+        self._score: Callable[..., Tensor] = fused_loss.score_in_place
         self._logits, self._flex = logits_function(model), False
-
-    def inputs(self, batch: ModelBatch) -> tuple[Tensor, ...]:
-        """The arguments of `forward` for a batch."""
-        return (batch.x, batch.y, batch.position) if self.mask_documents else (batch.x, batch.y)
 
     def forward(
         self, x: Tensor, y: Tensor, positions: Tensor | None = None, draws: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss, and each token's own, (B, T).
-
-        With `positions`, each token's position in its document, attention stays inside documents.
-        With uniform `draws`, the targets are sampled from the model itself, as Sophia needs.
-        """
+        """The summed loss, and each token's own, (B, T), for the tensors of a `ModelBatch`."""
         if self._is_fused:
             mask = None if positions is None else document_mask(positions, self._flex)
             hidden = self.model.hidden_states(x, positions, mask)  # (B, T, C)
             if draws is not None:
-                y = sample_targets(self.model, hidden, draws).where(y != IGNORE_INDEX, y)
-            return head_loss(self.model, hidden, y, self._score)
+                y = fused_loss.sample_targets(self.model, hidden, draws).where(y != IGNORE_INDEX, y)
+            return fused_loss.head_loss(self.model, hidden, y, self._score)
         logits = self._logits(x, positions)  # (B, T, V)
         if draws is not None:
-            y = sample(logits, draws).where(y != IGNORE_INDEX, y)
+            y = fused_loss.sample(logits, draws).where(y != IGNORE_INDEX, y)
         losses = F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="none").view(y.shape)
         return losses.sum(), losses.detach()
 
@@ -111,7 +101,7 @@ class Objective(nn.Module):
         for block in self.model.blocks:
             block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
             undo.callback(delattr, block, "forward")
-        score = score_in_one_kernel if for_cuda else score_in_place
+        score = fused_loss.score_in_one_kernel if for_cuda else fused_loss.score_in_place
         self._score = torch.compile(score, fullgraph=True, dynamic=False)
         config = self.model.config  # FlexAttention has no dropout, and no smaller heads
         self._flex = for_cuda and not config.dropout and config.head_dim >= 16
@@ -145,10 +135,12 @@ def logits_at(model: nn.Module, texts: list[list[int]], counts: list[int]) -> It
     # Padding on the right needs no mask, since no token looks ahead.
     ids = torch.tensor([text + [0] * (width - len(text)) for text in texts], device=device)
     with without_cudnn_attention():
-        rows = model.hidden_states(ids) if can_fuse(model) else logits_function(model)(ids)
+        rows = (
+            model.hidden_states(ids) if fused_loss.can_fuse(model) else logits_function(model)(ids)
+        )
     for text, count, row in zip(texts, counts, rows, strict=True):
         last = row[len(text) - count : len(text)]
-        yield model.logits(last) if can_fuse(model) else last
+        yield model.logits(last) if fused_loss.can_fuse(model) else last
 
 
 @contextmanager

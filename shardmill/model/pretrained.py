@@ -5,15 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from shardmill.errors import ShardmillError
 from shardmill.io.hub import model_file
 from shardmill.model.architectures import IMPORTED, Architecture, Weights
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
-from shardmill.model.weights import empty_gpt, load_state
+from shardmill.model.weights import empty_gpt, load_state, load_tensors
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.sources import parse_json
 
@@ -35,7 +33,14 @@ def load_pretrained(name: str | Path) -> tuple[GPT, Tokenizer]:
             f"{tokenizer.vocab_size:,} tokens: put the model's own tokenizer.json beside it"
         )
     weights = architecture.import_weights(_read_weights(files), config)
-    return _assemble(config, weights, str(name)), tokenizer
+    # As in transformers, a head with values of its own outranks tie_word_embeddings.
+    head, embedding = weights.get("head.weight"), weights.get("embedding.weight")
+    if head is not None and embedding is not None and not torch.equal(head, embedding):
+        config = replace(config, tied=False)
+    model = empty_gpt(config)
+    state = {key: weights[key].float().contiguous() for key in model.state_dict() if key in weights}
+    load_state(model, state, f"{name}'s weights do not fit its config.json", assign=True)
+    return model.eval(), tokenizer
 
 
 def is_run(path: str | Path) -> bool:
@@ -76,8 +81,7 @@ class _Files:
 
 
 def _read_config(files: _Files) -> tuple[Architecture, GPTConfig]:
-    given = files.read_json("config.json")
-    if given is None:
+    if (given := files.read_json("config.json")) is None:
         raise ShardmillError(
             f"{files.name} has neither a config.json nor a checkpoint. {files.advice()}"
         )
@@ -96,10 +100,10 @@ def _read_config(files: _Files) -> tuple[Architecture, GPTConfig]:
 
 
 def _read_weights(files: _Files) -> Weights:
+    advice = "copy or download it again"
     if path := files.find("model.safetensors"):
-        return _read_tensors(path)
-    index = files.read_json("model.safetensors.index.json")
-    if index is None:
+        return load_tensors(path, advice)
+    if (index := files.read_json("model.safetensors.index.json")) is None:
         raise ShardmillError(
             f"{files.name} has no model.safetensors, and pickled weights are never read: "
             "load it in transformers and call save_pretrained"
@@ -107,24 +111,6 @@ def _read_weights(files: _Files) -> Weights:
     weights: Weights = {}
     for part in sorted(set(index.get("weight_map", {}).values())):
         if (path := files.find(part)) is None:
-            raise ShardmillError(f"{files.name} lacks {part}: copy or download it again")
-        weights |= _read_tensors(path)
+            raise ShardmillError(f"{files.name} lacks {part}: {advice}")
+        weights |= load_tensors(path, advice)
     return weights
-
-
-def _read_tensors(path: Path) -> Weights:
-    try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise ShardmillError(f"{path} is damaged ({error}): copy or download it again") from None
-
-
-def _assemble(config: GPTConfig, weights: Weights, name: str) -> GPT:
-    # As in transformers, a head with values of its own outranks tie_word_embeddings.
-    head, embedding = weights.get("head.weight"), weights.get("embedding.weight")
-    if head is not None and embedding is not None and not torch.equal(head, embedding):
-        config = replace(config, tied=False)
-    model = empty_gpt(config)
-    state = {key: weights[key].float().contiguous() for key in model.state_dict() if key in weights}
-    load_state(model, state, f"{name}'s weights do not fit its config.json", assign=True)
-    return model.eval()

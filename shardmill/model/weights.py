@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -68,6 +68,14 @@ def load_state(
     model.load_state_dict(
         {n: loaded[first] for n, first in first_names.items()}, assign=assign and not is_tied
     )
+
+
+def load_tensors(path: Path, advice: str) -> dict[str, Tensor]:
+    """Mapped into memory, so each is read when it is used. `advice` is for a damaged file."""
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise ShardmillError(f"{path} is damaged ({error}): {advice}") from None
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, fault: str) -> None:

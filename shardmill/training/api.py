@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from shardmill.errors import SettingError, as_choice, as_number, flag, names_keywords
+from shardmill.errors import SettingError, as_choice, as_number, as_path, flag, names_keywords
 from shardmill.io.console import report, say
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
@@ -20,6 +21,7 @@ from shardmill.training.run import Run
 
 
 @names_keywords({flag(name): name for name in SETTINGS})
+@torch.enable_grad()
 def train(
     shards: Any = None,
     *,
@@ -65,12 +67,13 @@ def train(
         "shards": _specs("shards", shards, settings),
         "text": _specs("text", settings.get("text"), settings),
     }
-    given = Settings.of(settings)
+    given = Settings(**settings)
     if config is not None:
-        add_file(given, config)
+        add_file(given, as_path("config", config))
+    folder = None if out is None else Path(as_path("out", out))
 
     with join_ranks(pick_device(given.device or "auto", given.precision or "auto")) as ranks:
-        plan = TrainPlan(given, None if out is None else Path(out), ranks, module, own_optimizer)
+        plan = TrainPlan(given, folder, ranks, module, own_optimizer)
         if ranks.is_main:
             (report if dry_run else say)(plan.describe())
         if not dry_run:

@@ -7,13 +7,12 @@ RUN/tokenizer/
 import json
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -21,34 +20,13 @@ from shardmill.errors import ShardmillError
 from shardmill.io.atomic import atomic_folder
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
-from shardmill.model.weights import empty_gpt, load_state, save_tensors, unique_state
+from shardmill.model.weights import empty_gpt, load_state, load_tensors, save_tensors, unique_state
 from shardmill.training.distributed import Ranks, shard_like
 
 FORMAT_VERSION = 1
 _POLL_SECONDS = 1
 
-
-class TensorFile(Mapping[str, Tensor]):
-    """The tensors of one file, each read when it is asked for."""
-
-    def __init__(self, path: Path) -> None:
-        try:
-            self._file = safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise _damaged(path, error) from None
-        self._names: list[str] = self._file.keys()
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._file.get_tensor(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {name: self[name].numpy() for name in self}
+Parts = dict[str, dict[str, Tensor]]  # the tensors of each file, by its stem
 
 
 @dataclass(frozen=True)
@@ -74,13 +52,17 @@ class Checkpoint:
         return self.state["step"]
 
     @property
+    def vocabulary(self) -> str | None:
+        return self.state["vocabulary"]
+
+    @property
     def max_seq_len(self) -> int:
         """The longest row that the weights have been trained on."""
         return self.state["reach"]
 
-    def tensors(self, part: str) -> TensorFile:
+    def tensors(self, part: str) -> dict[str, Tensor]:
         """`part` is model, optimizer or curriculum."""
-        return TensorFile(self.path / f"{part}.safetensors")
+        return load_tensors(self.path / f"{part}.safetensors", f"restore it, or remove {self.path}")
 
     def load_model(self) -> GPT:
         model = empty_gpt(self.config)
@@ -89,48 +71,57 @@ class Checkpoint:
 
     def restore_model(self, model: nn.Module, assign: bool = False) -> None:
         tensors = self.tensors("model")
-        saved = _joined(self.state.get("model_state"), tensors) or dict(tensors)
+        saved = _joined(self.state.get("model_state"), tensors) or tensors
         fault = f"this {type(model).__name__} is not the model that {self.run} saved"
         load_state(model, saved, fault, shard_like, assign)
 
     def restore_optimizers(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         parameters, tensors = dict(model.named_parameters()), self.tensors("optimizer")
+        saved: dict[str, dict[str, Any]] = {}  # each parameter's state
         if layouts := self.state.get("optimizer_state"):
             for optimizer, layout in zip(optimizers, layouts, strict=True):
-                state, names = _joined(layout, tensors), _parameter_names(model, optimizer)
-                state["state"] = {names.index(name): own for name, own in state["state"].items()}
-                optimizer.load_state_dict(state)
-            return
-        # Ours need no more than their tensors, which FSDP may have to slice.
+                state_dict = _joined(layout, tensors)
+                indices = {name: n for n, name in enumerate(_parameter_names(model, optimizer))}
+                by_index = {indices.get(key, key): own for key, own in state_dict["state"].items()}
+                optimizer.load_state_dict(state_dict | {"state": by_index})
+                saved |= state_dict["state"]
+        else:  # ours keep nothing but tensors
+            for key, values in tensors.items():
+                name, _, buffer = key.rpartition(":")
+                saved.setdefault(name, {})[buffer] = values
+        # torch's loading casts tensors to the parameter's type, garbles text and slices nothing.
         owners = {name: each for each in optimizers for name in _parameter_names(model, each)}
-        for key in tensors:
-            name, _, buffer = key.rpartition(":")
-            values = shard_like(parameters[name], tensors[key]).to(
-                parameters[name].device, copy=True
-            )
-            owners[name].state[parameters[name]][buffer] = values
+        for name in sorted(saved.keys() & parameters.keys()):
+            if name not in owners:
+                self.refuse(f"it trained {name}, which no optimizer has now")
+            state = owners[name].state[parameter := parameters[name]]
+            for key, value in saved[name].items():
+                if isinstance(value, Tensor):
+                    device = state.get(key, parameter).device
+                    value = shard_like(parameter, value).to(device, copy=True)
+                state[key] = value
 
-
-def model_state(model: nn.Module) -> tuple[dict[str, Tensor], Any]:
-    """The tensors of the `state_dict`, and if it holds anything else, its layout as JSON."""
-    state, tensors = unique_state(model), dict[str, Tensor]()
-    layout = _split(state, "", tensors)
-    return tensors, None if tensors.keys() == state.keys() else layout
-
-
-def optimizer_state(
-    model: nn.Module, optimizers: list[Optimizer]
-) -> tuple[dict[str, Tensor], list[Any]]:
-    """The tensors as PARAMETER:BUFFER, and each `state_dict`'s layout. torch's go by position."""
-    tensors: dict[str, Tensor] = {}
-    layouts = []
-    for number, optimizer in enumerate(optimizers):
-        state, names = dict(optimizer.state_dict()), _parameter_names(model, optimizer)
-        by_name = {names[index]: own for index, own in state.pop("state").items()}
-        layouts.append(
-            _split(state, str(number), tensors) | {"state": _split(by_name, "", tensors)}
+    def refuse(self, changes: str) -> NoReturn:
+        raise ShardmillError(
+            f"{self.run} has other settings: {changes}.\n"
+            "Change them back, or give another --out (with the run as --init, to keep its weights)"
         )
-    return tensors, layouts
+
+
+def split_state(model: nn.Module, optimizers: list[Optimizer]) -> tuple[Parts, dict[str, Any]]:
+    """The tensors of their `state_dict`s, by file, and the rest as entries of state.json.
+
+    An optimizer's are named PARAMETER:BUFFER, where torch goes by position.
+    """
+    weights, moments, layouts = dict[str, Tensor](), dict[str, Tensor](), []
+    for number, optimizer in enumerate(optimizers):
+        groups = dict(optimizer.state_dict())
+        names = dict(enumerate(_parameter_names(model, optimizer)))
+        state = {names.get(key, key): own for key, own in groups.pop("state").items()}
+        layouts.append(_split(groups, str(number), moments) | {"state": _split(state, "", moments)})
+    layout = _split(unique_state(model), "", weights)
+    rest = {"optimizer_state": layouts, "model_state": layout.keys() != weights.keys() and layout}
+    return {"model": weights, "optimizer": moments}, rest
 
 
 def _parameter_names(model: nn.Module, optimizer: Optimizer) -> list[str]:
@@ -156,7 +147,7 @@ def _split(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _joined(layout: Any, tensors: TensorFile) -> Any:
+def _joined(layout: Any, tensors: dict[str, Tensor]) -> Any:
     match layout:
         case {"$tensor": key}:
             return tensors[key].clone()
@@ -180,7 +171,9 @@ def find_checkpoint(path: str | Path) -> Checkpoint | None:
         state = json.loads((folder / "state.json").read_bytes())
         version = state["version"]
     except (OSError, ValueError, KeyError) as error:
-        raise _damaged(folder / "state.json", error) from None
+        raise ShardmillError(
+            f"{folder / 'state.json'} is damaged ({error}): restore it, or remove {folder}"
+        ) from None
     if version > FORMAT_VERSION:
         raise ShardmillError(
             f"{folder} has checkpoint format {version}, and this release reads up to "
@@ -195,36 +188,26 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     raise ShardmillError(f"{path} holds no checkpoint: give a folder that `shardmill train` wrote")
 
 
-def save_checkpoint(
-    run: Path, state: dict[str, Any], parts: dict[str, dict[str, Tensor]], keep: int = 1
-) -> None:
+def save_checkpoint(run: Path, state: dict[str, Any], parts: Parts, keep: int = 1) -> None:
     """Older ones are removed only once the new one is whole."""
     draft = run / "checkpoints" / "partial"
     fault = f"cannot write a checkpoint in {run} ({{}}): make room, then run it again to carry on"
     with atomic_folder(draft.with_name(f"step-{state['step']:06}"), draft):
         for part, tensors in parts.items():
             save_tensors(tensors, draft / f"{part}.safetensors", fault)
-        (draft / "state.json").write_text(
-            json.dumps({"version": FORMAT_VERSION, **state}, indent=1)
-        )
+        text = json.dumps({"version": FORMAT_VERSION, **state}, indent=1)
+        (draft / "state.json").write_text(text)
     # One that the clock asked for stands in for no other, once there is a newer one.
-    for old in filter(_was_by_the_clock, _saved(run)[-2:-1]):
-        shutil.rmtree(old.rename(draft))
+    for old in _saved(run)[-2:-1]:
+        if open_checkpoint(old).state.get("by_the_clock"):
+            shutil.rmtree(old.rename(draft))
     for old in _saved(run)[:-keep]:
         shutil.rmtree(old.rename(draft))
-
-
-def _was_by_the_clock(folder: Path) -> bool:
-    return bool(open_checkpoint(folder).state.get("by_the_clock"))
 
 
 def _saved(run: Path) -> list[Path]:
     folders = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdigit()]
     return sorted(folders, key=lambda path: int(path.name[5:]))
-
-
-def _damaged(path: Path, error: Exception) -> ShardmillError:
-    return ShardmillError(f"{path} is damaged ({error}): restore it, or remove {path.parent}")
 
 
 class CheckpointWriter:
@@ -235,10 +218,10 @@ class CheckpointWriter:
         self._done, self._errors = threading.Event(), list[BaseException]()
         self._done.set()
 
-    def start(self, write: Callable[[], None]) -> None:
+    def start(self, write: Callable[..., None], *arguments: Any) -> None:
         def work() -> None:
             try:
-                write()
+                write(*arguments)
             except BaseException as error:
                 self._errors.append(error)
             finally:

@@ -4,10 +4,10 @@ import difflib
 import enum
 import json
 import math
-import os
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -51,45 +51,28 @@ def _setting(group: str, on_resume: OnResume, help: str, **more: Any) -> Any:
     return field(default=None, metadata={"group": group, "rule": on_resume, "help": help, **more})
 
 
-def _data(help: str, on_resume: OnResume = OnResume.FIXED, **more: Any) -> Any:
-    return _setting("data", on_resume, help, **more)
+_source = partial(_setting, "data", OnResume.ADJUSTABLE)
+_data = partial(_setting, "data", OnResume.FIXED)
+_model = partial(_setting, "model", OnResume.FIXED)
+_length = partial(_setting, "length", OnResume.ADJUSTABLE)
+_learning = partial(_setting, "learning", OnResume.FIXED)
+_machine = partial(_setting, "machine", OnResume.MACHINE)
+_output = partial(_setting, "output", OnResume.COSMETIC)
 
 
-def _model(help: str, **more: Any) -> Any:
-    return _setting("model", OnResume.FIXED, help, **more)
-
-
-def _length(help: str, **more: Any) -> Any:
-    return _setting("length", OnResume.ADJUSTABLE, help, **more)
-
-
-def _learning(help: str, **more: Any) -> Any:
-    return _setting("learning", OnResume.FIXED, help, **more)
-
-
-def _machine(help: str) -> Any:
-    return _setting("machine", OnResume.MACHINE, help)
-
-
-def _output(help: str, **more: Any) -> Any:
-    return _setting("output", OnResume.COSMETIC, help, **more)
-
-
-@dataclass
+@dataclass(init=False)
 class Settings:
     """A setting is None until it is given, or until the plan chooses it.
 
     Numbers must be above 0, or from 0 with `zero`; `below` is an open upper limit.
     """
 
-    shards: tuple[str, ...] = _data(
-        "datasets, shard files or folders of datasets", OnResume.ADJUSTABLE, metavar="DIR[:WEIGHT]"
+    shards: tuple[str, ...] = _source(
+        "datasets, shard files or folders of datasets", metavar="DIR[:WEIGHT]"
     )
-    text: tuple[str, ...] = _data(
-        "text to tokenize while training", OnResume.ADJUSTABLE, metavar="SOURCE[:WEIGHT]"
-    )
+    text: tuple[str, ...] = _source("text to tokenize while training", metavar="SOURCE[:WEIGHT]")
     # The vocabulary itself is compared by fingerprint, whatever it is called.
-    tokenizer: str = _data("for --text (gpt2, or --init's), or bare shards", OnResume.ADJUSTABLE)
+    tokenizer: str = _source("for --text (gpt2, or --init's), or bare shards")
     delimiter: str = _data("the token between documents, where the tokenizer has no obvious one")
     shard_dtype: Literal["uint16", "uint32"] = _data("for shards with no header")
     vocab_size: int = _data("rows of the embedding; bare shards then need no tokenizer")
@@ -106,7 +89,7 @@ class Settings:
 
     model: str = _model("a preset (speedrun; speedrun-tiny on a CPU)", metavar="PRESET")
     init: str = _model("start from a run or a transformers model", metavar="HF_NAME|RUN")
-    shape: dict[str, Any] = field(default_factory=dict)  # changes to the fields of GPTConfig
+    # The options of GPTConfig follow here: see `SHAPE`.
 
     steps: int = _length("optimizer steps")
     tokens: int = _length("or: tokens to train on, such as 2.5B")
@@ -152,14 +135,17 @@ class Settings:
     keep_checkpoints: int = _output("how many of the newest checkpoints to keep (1)")
     tensorboard: bool = _output("also log to RUN/tensorboard")
 
-    def __post_init__(self) -> None:
-        if unknown := self.shape.keys() - SHAPE.keys():
-            raise SettingError(f"{min(unknown)} is not a part of the model's shape")
-        given = {name: checked(SETTINGS[name], value) for name, value in self.given().items()}
-        vars(self).update({name: given[name] for name in given.keys() - SHAPE.keys()})
-        vars(self)["shape"] = {name: given[name] for name in given if name in SHAPE}
+    def __init__(self, /, **values: Any) -> None:
+        """From keywords, flags, TOML or JSON."""
+        for name, value in values.items():
+            if name not in SETTINGS:
+                close = difflib.get_close_matches(name, SETTINGS, n=1)
+                advice = f"did you mean {close[0]}?" if close else "see `shardmill train --help`"
+                raise SettingError(f"{name} is not a setting: {advice}")
+            if value is not None:
+                setattr(self, name, checked(SETTINGS[name], value))
         for names in _EXCLUSIVE:
-            if len(clash := [flag(name) for name in names if name in given]) > 1:
+            if len(clash := [flag(name) for name in names if name in vars(self)]) > 1:
                 raise SettingError(f"{' and '.join(clash)} exclude each other: give one")
         if self.optimizer not in (None, FROM_PYTHON):
             as_choice("optimizer", self.optimizer, OPTIMIZERS)
@@ -171,31 +157,22 @@ class Settings:
         if self.betas is not None and len(self.betas) != 2:
             raise SettingError("--betas takes two numbers, such as 0.9 and 0.95")
 
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Settings":
-        """From keywords, flags, TOML or JSON, where the shape's settings stand among the others."""
-        for name in values.keys() - SETTINGS.keys():
-            close = difflib.get_close_matches(name, SETTINGS, n=1)
-            advice = f"did you mean {close[0]}?" if close else "see `shardmill train --help`"
-            raise SettingError(f"{name} is not a setting: {advice}")
-        shape = {name: value for name, value in values.items() if name in SHAPE}
-        return cls(**{name: values[name] for name in values.keys() - shape.keys()}, shape=shape)
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The changes to the fields of GPTConfig."""
+        return {name: value for name, value in self.given().items() if name in SHAPE}
 
     def given(self, *rules: OnResume) -> dict[str, Any]:
         """The settings that have a value; with `rules`, only those under one of them."""
-        values = vars(self) | dict(self.shape)
-        return {
-            name: values[name]
-            for name in SETTINGS
-            if values.get(name) is not None and (not rules or about(name)["rule"] in rules)
-        }
+        names = [name for name in SETTINGS if not rules or about(name)["rule"] in rules]
+        return {name: value for name in names if (value := vars(self).get(name)) is not None}
 
     def set_defaults(self, **defaults: Any) -> None:
         """Fill in those that have no value. A given --tokens, say, also keeps --steps out."""
         given = self.given()
         barred = {name for names in _EXCLUSIVE if given.keys() & names for name in names}
         allowed = {name: value for name, value in defaults.items() if name not in barred}
-        vars(self).update(vars(Settings.of(allowed | given)))
+        vars(self).update(vars(Settings(**allowed | given)))
 
     def to_toml(self) -> str:
         lines, group = [], None
@@ -210,10 +187,9 @@ SHAPE = {setting.name: setting for setting in fields(GPTConfig) if setting.metad
 SETTINGS: dict[str, Field] = {
     setting.name: setting
     for own in fields(Settings)
-    for setting in (SHAPE.values() if own.name == "shape" else [own])
+    for setting in ([own, *SHAPE.values()] if own.name == "init" else [own])
 }
-LENGTHS = ("steps", "tokens", "epochs")
-_EXCLUSIVE = (("shards", "text"), ("model", "init"), LENGTHS)
+_EXCLUSIVE = (("shards", "text"), ("model", "init"), ("steps", "tokens", "epochs"))
 
 
 def about(name: str) -> Mapping[str, Any]:
@@ -221,13 +197,13 @@ def about(name: str) -> Mapping[str, Any]:
     return {"group": "model", "rule": OnResume.FIXED, **SETTINGS[name].metadata}
 
 
-def add_file(given: Settings, path: str | os.PathLike[str]) -> None:
+def add_file(given: Settings, path: str) -> None:
     """Fill in from a TOML file, whose keys are flags without the dashes. Tables only group them."""
     try:
         entries: dict[str, Any] = {}
         for key, value in tomllib.loads(Path(path).read_text("utf-8-sig")).items():
             entries |= value if isinstance(value, dict) else {key: value}
-        base = Settings.of({key.replace("-", "_"): value for key, value in entries.items()})
+        base = Settings(**{key.replace("-", "_"): value for key, value in entries.items()})
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ShardmillError(f"{path} is not valid TOML: {error}") from None
     except SettingError as error:
@@ -236,5 +212,5 @@ def add_file(given: Settings, path: str | os.PathLike[str]) -> None:
     is_whole = all(name in base.shape for name in SHAPE if SHAPE[name].default is not None)
     if is_whole and (given.model or given.init) not in (None, base.model or base.init):
         say(f"the shape in {path} was another model's, and is left out. Its other settings hold")
-        base.shape = {}
+        vars(base).update(dict.fromkeys(SHAPE))
     given.set_defaults(**base.given())

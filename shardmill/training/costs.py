@@ -11,6 +11,7 @@ from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.objective import evaluating, logits_function
 from shardmill.model.weights import empty_gpt
+from shardmill.training.config import Settings
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,13 @@ class Costs:
     head_bytes: int  # what the fused loss needs, whatever the batch
     # Activations in eager mode, without and with checkpointing. Compiled code keeps less.
     bytes_per_token: tuple[int, int]
+    frozen_parameters: int = 0
 
     def state_bytes(self, optimizer: str) -> int:
         """Weights, gradients and two moments in fp32. Muon keeps only one moment."""
-        return 16 * self.parameters - (4 * self.hidden_parameters if optimizer == "muon" else 0)
+        trained = self.parameters - self.frozen_parameters
+        spared = min(self.hidden_parameters, trained) if optimizer == "muon" else 0
+        return 4 * (self.parameters + 3 * trained - spared)
 
 
 def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
@@ -49,9 +53,9 @@ def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
     )
 
 
-def costs_of_module(model: nn.Module, seq_len: int, device: Device, mask_documents: bool) -> Costs:
+def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Costs:
     """Measured on one row, which also shows that the module can be trained as asked."""
-    logits_of, kept = logits_function(model), dict[int, int]()
+    seq_len, kept = settings.seq_len, dict[int, int]()
 
     def keep(tensor: Tensor) -> None:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -62,11 +66,11 @@ def costs_of_module(model: nn.Module, seq_len: int, device: Device, mask_documen
     with evaluating(model):
         try:
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids), device.autocast():
-                vocab_size = logits_of(ids).shape[-1]
+                vocab_size = logits_function(model)(ids).shape[-1]
         except (RuntimeError, IndexError, AssertionError) as error:
             error.add_note(f"shardmill gave the model a row of {seq_len} tokens: seq_len sets that")
             raise
-        if mask_documents:
+        if settings.document_mask:
             _check_documents_are_apart(model, ids)
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
@@ -75,7 +79,8 @@ def costs_of_module(model: nn.Module, seq_len: int, device: Device, mask_documen
     hidden = _count(model) - sum(p.numel() for p in model.parameters() if vocab_size in p.shape)
     per_token = sum(kept.values()) // seq_len + (0 if can_fuse(model) else 12 * vocab_size)
     flops = 6 * (hidden + vocab_size * width)
-    return Costs(vocab_size, width, _count(model), hidden, flops, 0, (per_token, per_token))
+    frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+    return Costs(vocab_size, width, _count(model), hidden, flops, 0, (per_token, per_token), frozen)
 
 
 def _check_documents_are_apart(model: nn.Module, ids: Tensor) -> None:

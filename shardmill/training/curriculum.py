@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.order import Permutation
@@ -89,17 +91,14 @@ class LearnFocusReview:
         # Saving a new selection at once lets the trace find every step's blocks.
         trainer.needs_checkpoint = self.record(trainer.step - 1, trainer.row_losses)
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        selections = {f"phase.{number}": indices for number, indices in self._selections.items()}
-        return {"losses": self._losses, **selections}
+    def state_dict(self) -> dict[str, Tensor]:
+        arrays = {"losses": self._losses} | {f"phase.{n}": i for n, i in self._selections.items()}
+        return {name: torch.tensor(values) for name, values in arrays.items()}
 
-    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
-        self._losses = state["losses"].copy()
-        self._selections = {
-            int(name.removeprefix("phase.")): indices
-            for name, indices in state.items()
-            if name != "losses"
-        }
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        arrays = {name: values.numpy().copy() for name, values in state.items()}
+        self._losses = arrays.pop("losses")
+        self._selections = {int(name.removeprefix("phase.")): arrays[name] for name in arrays}
 
     def _starts(self, pool_batches: int) -> list[int]:
         lengths = (phase.passes * phase.batches(pool_batches) for phase in self._phases)

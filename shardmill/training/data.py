@@ -23,7 +23,7 @@ from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import tokenizer_name
 
-Order = Callable[[int], np.ndarray] | None
+RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
 
 _TEXT_OPTIONS = ("text_field", "template", "chat", "separator", "encoding", "on_error")
 _VAL_FRACTION = 0.01
@@ -73,7 +73,7 @@ class Corpus(ABC):
     def delimiter(self, source: int) -> int | None:
         return self.tokenizer.delimiter if self.tokenizer else None
 
-    def loader(self, ranks: Ranks, order: Order) -> Any:
+    def loader(self, ranks: Ranks, order: RowsOfStep) -> Any:
         """One rank's endless training batches."""
         settings = self.settings
         return self._loader(
@@ -93,15 +93,15 @@ class Corpus(ABC):
         for number, share in enumerate(self.shares):
             wanted = math.ceil(share * settings.val_tokens / settings.seq_len)
             with self._loader(number, None, batch_size=1, epochs=1, prefetch=0) as loader:
-                rows = [
-                    ModelBatch.of(row, settings.document_mask) for row in islice(loader, wanted)
-                ]
-            if columns := list(zip(*((row.x, row.y, row.position) for row in rows), strict=True)):
+                rows = list(islice(loader, wanted))
+                names = ("x", "y", "position") if settings.document_mask else ("x", "y")
+                columns = [[getattr(row, name) for row in rows] for name in names]
+            if rows:
                 found[number] = ModelBatch(*map(torch.cat, columns))
         return found
 
     @abstractmethod
-    def _loader(self, val_of: int | None, order: Order, **more: Any) -> Any:
+    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
         """Over the train splits, or over the val split of one source."""
 
 
@@ -152,7 +152,7 @@ class ShardCorpus(Corpus):
         own = self.train[source].delimiter
         return super().delimiter(source) if own is None else own
 
-    def _loader(self, val_of: int | None, order: Order, **more: Any) -> Loader:
+    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
         more |= {"seq_len": self.settings.seq_len, "packing": self.settings.packing}
         if val_of is not None:
             return Loader(self.val[val_of], mmap=False, **more)
@@ -196,7 +196,7 @@ class TextCorpus(Corpus):
         for number in range(len(self.locations)):  # find a wrong name before anything is written
             self._loader(number, None).close()
 
-    def _loader(self, val_of: int | None, order: Order, **more: Any) -> Any:
+    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
         from shardmill.loader.text_loader import TextLoader
 
         settings, sources = self.settings, dict(zip(self._addresses, self.weights, strict=True))

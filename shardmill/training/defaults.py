@@ -1,9 +1,9 @@
 """What the trainer chooses where the user did not. Each step fills in a few more settings."""
 
 import math
+from typing import NamedTuple
 
-from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.console import byte_size
+from shardmill.errors import SettingError
 from shardmill.model.device import Device
 from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, Settings
 from shardmill.training.costs import Costs
@@ -17,8 +17,12 @@ _USABLE_MEMORY = 0.8
 _RUNTIME_BYTES = 400_000_000  # torch itself, or its context on a GPU
 
 
-def choose_preset(device: Device, data_tokens: float) -> str:
-    return "speedrun" if device.is_cuda and data_tokens >= 50e6 else "speedrun-tiny"
+class Memory(NamedTuple):
+    """An estimate, in bytes on each rank."""
+
+    fixed: int  # whatever the batch
+    peak: int
+    has_room_for_a_copy: bool  # of a checkpoint, in RAM. From a GPU it must go there
 
 
 def choose_batch(settings: Settings, context: int, ranks: Ranks, data_tokens: float) -> None:
@@ -41,17 +45,12 @@ def choose_batch(settings: Settings, context: int, ranks: Ranks, data_tokens: fl
 
 
 def choose_steps(settings: Settings, costs: Costs, device: Device, data_tokens: float) -> int:
-    per_step = settings.batch_size * settings.seq_len
-    if settings.steps:
-        return settings.steps
-    if settings.tokens or settings.epochs:
-        return math.ceil((settings.tokens or settings.epochs * data_tokens) / per_step)
     if device.is_cuda:
         tokens = float(_TOKENS_PER_PARAMETER * costs.parameters)
     else:
         tokens = _CPU_FLOPS / costs.flops_per_token
-    epochs = 1 if settings.init else _MOST_EPOCHS
-    return max(10, int(min(tokens, epochs * data_tokens) / per_step))
+    tokens = min(tokens, (1 if settings.init else _MOST_EPOCHS) * data_tokens)
+    return max(10, int(tokens / (settings.batch_size * settings.seq_len)))
 
 
 def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None:
@@ -73,21 +72,26 @@ def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None
     settings.set_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)
 
 
-def choose_machine(settings: Settings, costs: Costs, ranks: Ranks) -> None:
-    device = ranks.device
+def choose_machine(settings: Settings, costs: Costs, ranks: Ranks) -> Memory:
+    device, state = ranks.device, costs.state_bytes(settings.optimizer)
     if settings.model == FROM_PYTHON:  # these need to know the model's parts
         settings.set_defaults(compile=False, parallel="ddp", activation_checkpointing=False)
-    crowded = costs.state_bytes(settings.optimizer) > device.memory / 2
+    crowded = state > device.memory / 2
     settings.set_defaults(
         compile=device.can_compile, parallel="fsdp" if crowded and ranks.world_size > 1 else "ddp"
     )
-    room = _USABLE_MEMORY * device.memory - _fixed_bytes(settings, costs, ranks)
+    slices = ranks.world_size if settings.parallel == "fsdp" else 1
+    fixed = _RUNTIME_BYTES + state // slices + costs.head_bytes
+    room = _USABLE_MEMORY * device.memory - fixed
     row_fits = settings.seq_len * costs.bytes_per_token[False] < room
     settings.set_defaults(activation_checkpointing=not row_fits)
     per_token = costs.bytes_per_token[settings.activation_checkpointing]
     tokens = min(room / per_token, 65_536 if device.is_cuda else 4096)
     rows = ranks.even_micro_batch_size(settings.batch_size, max(1, int(tokens / settings.seq_len)))
     settings.set_defaults(micro_batch_size=rows)
+    rows = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.world_size))
+    peak = fixed + rows * settings.seq_len * per_token
+    return Memory(fixed, peak, device.is_cuda or peak + state < _USABLE_MEMORY * device.memory)
 
 
 def choose_output(settings: Settings) -> None:
@@ -102,31 +106,3 @@ def choose_output(settings: Settings) -> None:
         tensorboard=False,
     )
     settings.set_defaults(save_every=settings.val_every)
-
-
-def memory_needed(settings: Settings, costs: Costs, ranks: Ranks) -> int:
-    """An estimate, in bytes on each rank."""
-    per_token = costs.bytes_per_token[settings.activation_checkpointing]
-    rows = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.world_size))
-    return _fixed_bytes(settings, costs, ranks) + rows * settings.seq_len * per_token
-
-
-def has_room_for_a_copy(settings: Settings, costs: Costs, ranks: Ranks) -> bool:
-    """Whether a checkpoint can wait in RAM while training goes on. From a GPU it must go there."""
-    needed = memory_needed(settings, costs, ranks) + costs.state_bytes(settings.optimizer)
-    return ranks.device.is_cuda or needed < _USABLE_MEMORY * ranks.device.memory
-
-
-def check_memory(settings: Settings, costs: Costs, ranks: Ranks) -> None:
-    if (needed := _fixed_bytes(settings, costs, ranks)) > ranks.device.memory:
-        raise ShardmillError(
-            f"this model needs over {byte_size(needed)}, and the {ranks.device.name} has "
-            f"{byte_size(ranks.device.memory)}: choose a smaller --model, or spread it over more "
-            "GPUs with torchrun and --parallel fsdp"
-        )
-
-
-def _fixed_bytes(settings: Settings, costs: Costs, ranks: Ranks) -> int:
-    slices = ranks.world_size if settings.parallel == "fsdp" else 1
-    state = costs.state_bytes(settings.optimizer) // slices
-    return _RUNTIME_BYTES + state + costs.head_bytes

@@ -92,7 +92,7 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
             yield Ranks(device)
             return
         gpu = device.torch_device if device.is_cuda else None
-        dist.init_process_group(device.backend, device_id=gpu)
+        dist.init_process_group("nccl" if device.is_cuda else "gloo", device_id=gpu)
         atexit.register(_leave)
     try:
         yield Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
@@ -147,7 +147,5 @@ def shard_like(parameter: Any, values: Any) -> Any:
     """`values`, which every rank has in full, sliced as `parameter` is."""
     if not isinstance(parameter, DTensor) or values.shape != parameter.shape:
         return values
-    values = values.to(parameter.device).contiguous()
-    return distribute_tensor(
-        values, parameter.device_mesh, parameter.placements, src_data_rank=None
-    )
+    values, mesh = values.to(parameter.device).contiguous(), parameter.device_mesh
+    return distribute_tensor(values, mesh, parameter.placements, src_data_rank=None)

@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,10 @@ class RunLogger:
 
     def log(self, metrics: dict[str, Any]) -> None:
         if self._is_main:
-            self._write(metrics | self._speed())
+            tokens = self._steps_since_log * self._plan.tokens_per_step
+            rates = self._rates(tokens / (self.seconds - self._seconds_at_log))
+            self._steps_since_log, self._seconds_at_log = 0, self.seconds
+            self._write(metrics | {"seconds": round(self.seconds, 3)} | rates)
 
     def amend(self, step: int, metrics: dict[str, Any]) -> None:
         """Add to the last line, which is that of `step`."""
@@ -85,8 +88,11 @@ class RunLogger:
     def _write(self, entry: dict[str, Any]) -> None:
         step = entry["step"]
         self._metrics.append(entry)
-        if self._board:
-            for name, value in _flattened(entry):
+        for name, value in entry.items() if self._board else ():
+            if isinstance(value, dict):
+                for source, loss in value.items():
+                    self._board.add_scalar(f"{name}/{source}", loss, step)
+            elif name != "step":
                 self._board.add_scalar(name, value, step)
         if step == 1 or "val_loss" in entry:
             say(f"step {step:,}/{self._plan.settings.steps:,}: {_summary(entry)}")
@@ -104,10 +110,6 @@ class RunLogger:
         if self._is_main and time.monotonic() - self._plotted > _SECONDS_BETWEEN_PLOTS:
             self._plot()
 
-    def note(self, message: str) -> None:
-        if self._is_main:
-            say(message)
-
     def finish(self) -> None:
         if not self._is_main or not (entries := self._metrics.read()):
             return
@@ -119,12 +121,6 @@ class RunLogger:
             f"{self._plan.folder}: {plural(last['step'], 'step')} and "
             f"{short(last['tokens'])} tokens in {seconds:,.0f} s; {_summary(last)}"
         )
-
-    def _speed(self) -> dict[str, float]:
-        plan = self._plan
-        rate = self._steps_since_log * plan.tokens_per_step / (self.seconds - self._seconds_at_log)
-        self._steps_since_log, self._seconds_at_log = 0, self.seconds
-        return {"seconds": round(self.seconds, 3), **self._rates(rate)}
 
     def _rates(self, tokens_per_second: float) -> dict[str, float]:
         plan = self._plan
@@ -147,14 +143,6 @@ def _open_tensorboard(plan: TrainPlan, step: int) -> Any:
     except ImportError:
         raise ShardmillError("--tensorboard needs `pip install shardmill[tensorboard]`") from None
     return SummaryWriter(plan.folder / "tensorboard", purge_step=step + 1)
-
-
-def _flattened(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    for name, value in entry.items():
-        if isinstance(value, dict):
-            yield from ((f"{name}/{source}", loss) for source, loss in value.items())
-        elif name != "step":
-            yield name, value
 
 
 def _summary(entry: dict[str, Any]) -> str:

@@ -5,13 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FrameType
 
 import torch
 
 from shardmill.errors import ShardmillError
-from shardmill.training.checkpoint import CheckpointWriter
-from shardmill.training.defaults import check_memory
+from shardmill.io.console import byte_size, say
+from shardmill.training.checkpoint import CheckpointWriter, split_state
 from shardmill.training.logging import RunLogger
 from shardmill.training.plan import TrainPlan
 from shardmill.training.trainer import Metrics, Trainer
@@ -27,10 +26,15 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
 
     After a signal it saves, and then ends as that signal would have ended it.
     """
-    check_memory(plan.settings, plan.costs, plan.ranks)
+    device = plan.ranks.device
+    if plan.memory.fixed > device.memory:
+        raise ShardmillError(
+            f"this model needs over {byte_size(plan.memory.fixed)}, and the {device.name} has "
+            f"{byte_size(device.memory)}: choose a smaller --model, or spread it over more "
+            "GPUs with torchrun and --parallel fsdp"
+        )
     with ExitStack() as stack:
-        stack.enter_context(plan.ranks.device.fast_matmuls())
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(device.fast_matmuls())
         logger = RunLogger(plan, stack)
         try:
             trainer = Trainer(plan, stack)
@@ -46,10 +50,11 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
                 return
         except torch.OutOfMemoryError:
             raise ShardmillError(
-                f"the {plan.ranks.device.name} ran out of memory: lower --micro-batch-size from "
+                f"the {device.name} ran out of memory: lower --micro-batch-size from "
                 f"{plan.settings.micro_batch_size}, or turn on --activation-checkpointing"
             ) from None
-        logger.note(f"stopped and saved at step {trainer.step:,}: run it again to carry on")
+        if trainer.is_main:
+            say(f"stopped and saved at step {trainer.step:,}: run it again to carry on")
         interrupted, terminated = plan.ranks.sum([number in signals for number in _SIGNALS])
     if interrupted:
         raise KeyboardInterrupt
@@ -87,6 +92,8 @@ def _loop(
         metrics, (stopping, is_save_due) = trainer.train_step(requests)
         logger.count_step(time.perf_counter() - started, metrics["loss"])
         writer.check()
+        if trainer.step == 1:  # a state that cannot be saved shows now, and not hours later
+            split_state(trainer.model, trainer.optimizers)
 
         step, last = trainer.step, trainer.step == settings.steps
         validating, owes_validation = last or step % settings.val_every == 0, False
@@ -98,10 +105,9 @@ def _loop(
             for hook in trainer.hooks:
                 metrics |= getattr(hook, "logged_metrics", lambda _: {})(trainer)
             logger.log(metrics)
-        for callback in callbacks:
-            callback(trainer, dict(metrics))
-        if any_callbacks and ranks.sum(trainer.is_asked_to_stop) and not last:
-            stopping = True
+        if any_callbacks:
+            _call_back(callbacks, trainer, metrics)
+            stopping |= bool(ranks.sum(trainer.is_asked_to_stop)) and not last
 
         is_planned = last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint
         if is_planned or is_save_due:
@@ -115,12 +121,23 @@ def _loop(
     return True
 
 
+def _call_back(callbacks: Sequence[Callback], trainer: Trainer, metrics: Metrics) -> None:
+    """A callback may use the model as it likes, and the next step will not notice."""
+    # Compiled blocks would compile again for each new length, up to a limit that is fatal.
+    with torch.compiler.set_stance("force_eager" if trainer.settings.compile else "default"):
+        for callback in callbacks:
+            callback(trainer, dict(metrics))
+    if not trainer.model.training:
+        trainer.model.train()
+    trainer.model.zero_grad()
+
+
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
     """Collect Ctrl-C and SIGTERM for the end of the step. A second Ctrl-C stops at once."""
     received: list[int] = []
 
-    def defer(number: int, frame: FrameType | None) -> None:
+    def defer(number: int, frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)

@@ -17,7 +17,7 @@ from shardmill.model.weights import is_stock
 from shardmill.tokenizer.sources import builtin_name
 from shardmill.training import defaults, run_folder
 from shardmill.training.checkpoint import find_checkpoint
-from shardmill.training.config import FROM_PYTHON, LENGTHS, OPTIMIZERS, SHAPE, Settings
+from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, SHAPE, Settings
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import open_corpus
@@ -78,7 +78,7 @@ class TrainPlan:
         for name, (other, value) in _NEEDS.items():
             if name in settings.given() and getattr(settings, other) != value:
                 raise SettingError(f"{flag(name)} needs {flag(other)} {value}: add or drop one")
-        defaults.choose_machine(settings, self.costs, ranks)
+        self.memory = defaults.choose_machine(settings, self.costs, ranks)
         defaults.choose_output(settings)
         if module is None:
             settings.set_defaults(**{name: getattr(self.config, name) for name in SHAPE})
@@ -108,9 +108,8 @@ class TrainPlan:
             size = corpus.sizes and corpus.sizes[number]
             facts = f"{short(size)} tokens, {share * tokens / size:.3g} epochs" if size else "text"
             add("data", f"{name}: " + f"{share:.1%} of the mix, " * (len(corpus.names) > 1) + facts)
-        name = (
-            settings.init or settings.model if self.module is None else type(self.module).__name__
-        )
+        preset = settings.init or settings.model
+        name = preset if self.module is None else type(self.module).__name__
         shape = config and f"{plural(config.layers, 'layer')} of width {config.width}"
         parameters = f"{name}: {costs.parameters:,} parameters"
         add("model", parameters, shape, f"vocabulary {costs.vocab_size:,}")
@@ -124,17 +123,11 @@ class TrainPlan:
         optimizer = f"{settings.optimizer}, lr {settings.lr:g}" if settings.lr else "your own"
         warmup = f"{plural(settings.warmup, 'step')} of warm-up"
         add("optimizer", optimizer, warmup, f"then {settings.schedule}")
-        device, needed = ranks.device, byte_size(defaults.memory_needed(settings, costs, ranks))
+        device, needed = ranks.device, byte_size(self.memory.peak)
         several = ranks.world_size > 1 and f"{ranks.world_size} ranks with {settings.parallel}"
         memory = f"about {needed} of {byte_size(device.memory)} memory"
-        add(
-            "device",
-            device.name,
-            device.precision,
-            several,
-            settings.compile and "compiled",
-            memory,
-        )
+        compiled = settings.compile and "compiled"
+        add("device", device.name, device.precision, several, compiled, memory)
         return "\n".join(lines)
 
     def _check_objects(self) -> None:
@@ -160,11 +153,8 @@ class TrainPlan:
 
     def _check_vocabulary(self) -> None:
         corpus, name = self.corpus, str(self.folder) if self.checkpoint else self.settings.init
-        own = self.checkpoint.state["vocabulary"] if self.checkpoint else None
-        if (own := self.init.vocabulary if self.init else own) and corpus.vocabulary not in (
-            None,
-            own,
-        ):
+        trained = self.checkpoint or self.init
+        if trained and trained.vocabulary and corpus.vocabulary not in (None, trained.vocabulary):
             convert = f"`shardmill retokenize {corpus.locations[0]} DST {tokenizer_name(name)}`"
             advice = f"give --tokenizer {tokenizer_name(name)}"
             advice = f"convert it with {convert}" if self.settings.shards else advice
@@ -181,11 +171,10 @@ class TrainPlan:
             config = self.config = module.config if is_stock(module) else None
             saved = self.checkpoint and self.checkpoint.state["model"] and self.checkpoint.config
             if self.checkpoint and saved and config not in (None, saved):
-                run_folder.refuse(self.checkpoint, f"its model had another config, {saved}")
+                self.checkpoint.refuse(f"its model had another config, {saved}")
             module.to(ranks.device.torch_device).float()  # 16 bits would round small updates away
-        if (
-            context := config.context if config else context_of(module)
-        ) and settings.seq_len > context:
+        context = config.context if config else context_of(module)
+        if context and settings.seq_len > context:
             can_grow = module is None and config and config.positions == "rope"
             raise ShardmillError(
                 f"--seq-len {settings.seq_len} is beyond the model's context of {context}: "
@@ -194,9 +183,7 @@ class TrainPlan:
         if config:
             self.costs = costs_of_config(config, settings.seq_len, ranks.device)
         elif module is not None:
-            self.costs = costs_of_module(
-                module, settings.seq_len, ranks.device, settings.document_mask
-            )
+            self.costs = costs_of_module(module, settings, ranks.device)
         if settings.vocab_size not in (None, size := self.costs.vocab_size):
             raise SettingError(f"--vocab-size is not the model's, which is {size:,}")
         if corpus.tokenizer and size < (needed := corpus.tokenizer.vocab_size):
@@ -209,7 +196,8 @@ class TrainPlan:
     def _choose_config(self) -> GPTConfig:
         """A preset fits the data. Trained weights fix all but dropout and RoPE's range."""
         settings, corpus, shape = self.settings, self.corpus, self.settings.shape
-        settings.set_defaults(model=defaults.choose_preset(self.ranks.device, corpus.epoch_tokens))
+        is_large = self.ranks.device.is_cuda and corpus.epoch_tokens >= 50e6
+        settings.set_defaults(model="speedrun" if is_large else "speedrun-tiny")
         trained = self.checkpoint or (self.init and self.init.model)
         base = trained.config if trained else PRESETS[settings.model]
         context = shape.get("context", base.context)
@@ -229,11 +217,16 @@ class TrainPlan:
 
     def _count_steps(self) -> int:
         settings, corpus, resumed = self.settings, self.corpus, self.checkpoint
-        if not settings.given().keys() & LENGTHS:
+        if settings.steps:
+            return settings.steps
+        if not settings.tokens and not settings.epochs:  # a resumed run always has a length
             corpus.notes.append("the length is a default: --steps, --tokens or --epochs sets it")
-        steps = defaults.choose_steps(settings, self.costs, self.ranks.device, corpus.epoch_tokens)
+            return defaults.choose_steps(
+                settings, self.costs, self.ranks.device, corpus.epoch_tokens
+            )
         per_step = settings.batch_size * settings.seq_len
-        if resumed and not settings.steps and resumed.state["tokens"] != resumed.step * per_step:
+        steps = math.ceil((settings.tokens or settings.epochs * corpus.epoch_tokens) / per_step)
+        if resumed and resumed.state["tokens"] != resumed.step * per_step:
             left = (settings.tokens or steps * per_step) - resumed.state["tokens"]
             return max(resumed.step + math.ceil(left / per_step), 1)  # the batch had another size
         return steps

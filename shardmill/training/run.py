@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,17 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardmill.errors import (
-    SettingError,
-    ShardmillError,
-    as_choice,
-    as_count,
-    flag,
-    names_keywords,
-)
+from shardmill.errors import SettingError, ShardmillError, as_choice, as_count, flag, names_keywords
 from shardmill.evals.likelihood import score_task
 from shardmill.evals.loss import held_out_loss
-from shardmill.evals.split import open_split
+from shardmill.evals.split import EvalSplit
 from shardmill.evals.tasks import TASKS, perplexity
 from shardmill.io.console import byte_size, say
 from shardmill.model.device import DTYPES, Device, pick_device
@@ -107,11 +100,9 @@ class Run:
         samples, max_tokens = as_count("samples", samples), as_count("max_tokens", max_tokens)
         batch_size = as_count("batch_size", batch_size)
         seed = secrets.randbelow(10**6) if seed is None else as_count("seed", seed, least=0)
-        prompts, stops = (
-            [each] if isinstance(each, str) else list(each) for each in (prompt, stop)
-        )
+        prompts, stops = _texts("prompt", prompt), _texts("stop", () if stop is None else stop)
         for holds, rule in [
-            (prompts and all(isinstance(each, str) for each in prompts), "--prompt takes text"),
+            (prompts, "--prompt takes text"),
             (all(stops), "--stop cannot be empty"),
             (chat or system is None, "--system needs --chat"),
             (not chat or prompt != "", "--chat needs a --prompt to reply to"),
@@ -177,8 +168,8 @@ class Run:
             if shards is not None:
                 path = os.fspath(shards.path if isinstance(shards, Dataset) else shards)
                 hints = {"tokenizer": tokenizer, "dtype": shard_dtype, "delimiter": delimiter}
-                rows = max(batch_tokens // seq_len, 1)
-                results = self._score_shards(path, split, limit, hints, seq_len, rows, machine)
+                data = EvalSplit(path, split, limit, self._loaded.tokenizer, **hints)
+                results = self._score(path, data, seq_len, max(batch_tokens // seq_len, 1), machine)
             for name, task in posed.items():
                 assert text is not None
                 results[name] = score_task(task, self.model, text, max_seq_len, batch_tokens)
@@ -226,33 +217,25 @@ class Run:
                 "or give --device cpu"
             ) from None
 
-    def _score_shards(
-        self,
-        path: str,
-        split: str | None,
-        limit: int | None,
-        hints: dict[str, Any],
-        seq_len: int,
-        batch_size: int,
-        device: Device,
+    def _score(
+        self, path: str, data: EvalSplit, seq_len: int, batch_size: int, device: Device
     ) -> dict[str, Any]:
         loaded = self._loaded
-        data = open_split(path, split, limit, loaded.tokenizer, hints)
         if loaded.vocabulary and data.vocabulary not in (None, loaded.vocabulary):
             raise ShardmillError(
                 f"{path} is not in the vocabulary of {self._name}: convert it with "
                 f"`shardmill retokenize {path} DST {tokenizer_name(self._name)}`"
             )
-        objective = Objective(self.model, bool(loaded.settings.get("document_mask")))
-        vocab_size = (
-            data.tokenizer.vocab_size
-            if data.tokenizer
-            else next(logits_at(self.model, [[0]], [1])).shape[1]
+        if data.tokenizer:
+            vocab_size = data.tokenizer.vocab_size
+        else:
+            vocab_size = next(logits_at(self.model, [[0]], [1])).shape[1]
+        keep_whole = loaded.settings.get("packing") == "best-fit"
+        mask_documents = bool(loaded.settings.get("document_mask"))
+        batches = data.batches(seq_len, batch_size, keep_whole, mask_documents, vocab_size)
+        score = held_out_loss(
+            Objective(self.model), batches, device, data.tokenizer, data.delimiter
         )
-        batches = data.batches(
-            seq_len, batch_size, loaded.settings.get("packing") == "best-fit", vocab_size
-        )
-        score = held_out_loss(objective, batches, device, data.tokenizer, data.delimiter)
         if not score.tokens:
             raise ShardmillError(f"{path} has nothing to score in its {data.name} split")
         return {
@@ -264,3 +247,10 @@ class Run:
             "bytes": int(score.text_bytes),
             "seq_len": seq_len,
         }
+
+
+def _texts(keyword: str, value: Any) -> list[str]:
+    texts = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not all(isinstance(each, str) for each in texts):
+        raise SettingError(f"{flag(keyword)} takes text")
+    return texts

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import xxhash
 
@@ -44,7 +44,7 @@ def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) ->
 
 
 def saved_settings(values: dict[str, Any], run: Path) -> Settings:
-    saved = Settings.of(values)
+    saved = Settings(**values)
     tokenizer = saved.tokenizer or (saved.text and saved.init) or ""
     if os.path.isabs(tokenizer) and not os.path.exists(tokenizer):  # it has moved
         saved.tokenizer = str(run.resolve() / "tokenizer")
@@ -64,7 +64,7 @@ def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: 
 
 
 def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[str] = ()) -> None:
-    saved, given = Settings.of(checkpoint.state["settings"]).given(), settings.given()
+    saved, given = Settings(**checkpoint.state["settings"]).given(), settings.given()
     changes = [
         f"{flag(name)} was {_shown(saved.get(name))} and is now {_shown(given[name])}"
         for name in [*settings.given(OnResume.FIXED), *also]
@@ -73,7 +73,7 @@ def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[st
     if (settings.shards and "text" in saved) or (settings.text and "shards" in saved):
         changes.append("--shards and --text were swapped")
     if changes:
-        refuse(checkpoint, "; ".join(changes))
+        checkpoint.refuse("; ".join(changes))
 
 
 def _refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) -> None:
@@ -81,19 +81,12 @@ def _refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) ->
     before, its_digest = checkpoint.state["settings"].get("init"), checkpoint.state.get("init")
     if digest and its_digest:
         if digest != its_digest:
-            refuse(checkpoint, f"the weights of --init {init} are not those that it started from")
+            checkpoint.refuse(f"the weights of --init {init} are not those that it started from")
         return
     # The first release noted no digest, so only a folder that is gone can be taken to have moved.
     has_moved = digest and os.path.isabs(before or "") and not os.path.exists(before)
     if before not in (init, os.path.realpath(init)) and not has_moved:
-        refuse(checkpoint, f"--init was {_shown(before)} and is now {init}")
-
-
-def refuse(checkpoint: Checkpoint, changes: str) -> NoReturn:
-    raise ShardmillError(
-        f"{checkpoint.run} has other settings: {changes}.\n"
-        "Change them back, or give another --out (with the run as --init, to keep its weights)"
-    )
+        checkpoint.refuse(f"--init was {_shown(before)} and is now {init}")
 
 
 def refuse_foreign_files(folder: Path) -> None:

@@ -29,7 +29,7 @@ def replay(run: Path, step: int) -> tuple[Corpus, list[Batch]]:
     corpus.prepare()
     curriculum = make_curriculum(settings, corpus.sizes)
     if curriculum and (checkpoint := find_checkpoint(run)):
-        curriculum.load_state_dict(checkpoint.tensors("curriculum").arrays())
+        curriculum.load_state_dict(checkpoint.tensors("curriculum"))
 
     batches, world_size = [], len(state) if settings.text else 1
     for rank in range(world_size):

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,28 +18,14 @@ from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective, evaluating
 from shardmill.model.weights import empty_gpt, load_state, unique_state
-from shardmill.training.checkpoint import (
-    Checkpoint,
-    CheckpointWriter,
-    model_state,
-    optimizer_state,
-    save_checkpoint,
-)
-from shardmill.training.defaults import has_room_for_a_copy
+from shardmill.training.checkpoint import Checkpoint, CheckpointWriter, save_checkpoint, split_state
 from shardmill.training.distributed import full_tensor, gradient_sync, shard_like, sharding_blocks
-from shardmill.training.optim import build_optimizers, learning_rate
+from shardmill.training.optim import build_optimizers, learning_rate, param_groups, scheduled
 from shardmill.training.plan import TrainPlan
-from shardmill.training.run_folder import refuse
 
 Metrics = dict[str, Any]
 
 _PROBE_TOKENS = 2048
-
-
-class Hook(Protocol):
-    """An optimizer or a curriculum that joins in the step. It may have `logged_metrics` too."""
-
-    def after_update(self, trainer: "Trainer", metrics: Metrics) -> None: ...
 
 
 class Trainer:
@@ -54,17 +39,17 @@ class Trainer:
         self.batch: ModelBatch  # this rank's, in the last step
         self.row_losses: np.ndarray  # (global batch), each row's mean in the last step
 
-        loader = plan.corpus.loader(self.ranks, plan.curriculum)
-        self.loader = cleanup.enter_context(loader)
+        self.loader = cleanup.enter_context(plan.corpus.loader(self.ranks, plan.curriculum))
         self.objective, self._wrapped = _build_objective(plan, cleanup)
         self.model: nn.Module = self.objective.model
         self.optimizers = build_optimizers(
             self.model, plan.costs.vocab_size, self.settings, self.ranks, plan.optimizer
         )
+        cleanup.enter_context(scheduled(self.optimizers))
         self._recipe = _describe(self.optimizers) if plan.optimizer else None
         self._scaler = self.device.loss_scaler()
         candidates: list[Any] = [*self.optimizers, plan.curriculum]
-        self.hooks: list[Hook] = [each for each in candidates if hasattr(each, "after_update")]
+        self.hooks = [each for each in candidates if hasattr(each, "after_update")]
         if plan.checkpoint:
             self._restore(plan.checkpoint)
 
@@ -75,13 +60,14 @@ class Trainer:
         self.batch = ModelBatch.of(batch, self.settings.document_mask)
         self.batch.check_vocabulary(self.plan.costs.vocab_size)
 
-        row_nats = self.forward_backward()
-        parameters = [p for p in self.model.parameters() if p.grad is not None]
+        row_nats = self.forward_backward(self.batch)
+        groups = param_groups(self.optimizers)
+        trained = {p for group in groups for p in group["params"] if p.grad is not None}
+        parameters = [p for p in self.model.parameters() if p in trained]
         norm = torch.nn.utils.get_total_norm([p.grad for p in parameters])  # type: ignore[misc]
         # The host's one wait for the device.
         metrics, requested = self._measure(batch, row_nats, full_tensor(norm), requests())
 
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         for group in groups:
             group["lr"] = learning_rate(self.step, group["initial_lr"], self.settings)
         metrics["lr"] = float(groups[0]["lr"])
@@ -95,27 +81,22 @@ class Trainer:
             hook.after_update(self, metrics)
         return metrics, requested
 
-    def forward_backward(self, draws: Tensor | None = None) -> Tensor:
+    def forward_backward(self, batch: ModelBatch) -> Tensor:
         """Accumulate the gradient of the mean loss over the whole step. Returns each row's sum."""
         # Seeding by the step makes dropout resume exactly, with no generator to save.
         torch.manual_seed(int(self.random(self.ranks.rank).integers(2**63)))
-        targets = self.ranks.all_reduce(
-            self.device.put((self.batch.y != IGNORE_INDEX).sum().double())
-        )
+        targets = self.ranks.all_reduce(self.device.put((batch.y != IGNORE_INDEX).sum().double()))
         weight = (self.ranks.world_size / targets.clamp(min=1)).float()  # the ranks take the mean
-        micro_batches, row_nats = self.plan.micro_batches(self.batch, self.settings.batch_size), []
+        micro_batches, row_nats = self.plan.micro_batches(batch, self.settings.batch_size), []
         for micro_batch in micro_batches:
-            inputs = map(self.device.put, self.objective.inputs(micro_batch))
-            own_draws = None if draws is None else self.device.put(draws[: len(micro_batch)])
             with gradient_sync(self._wrapped, enabled=micro_batch is micro_batches[-1]):
                 with self.device.autocast():
-                    loss, token_losses = self._wrapped(*inputs, draws=own_draws)  # (), (B, T)
+                    loss, token_losses = self._wrapped(**micro_batch.map(self.device.put))
                 self._scaler.scale(loss * weight).backward()
-            row_nats.append(token_losses.sum(dim=1))
-            draws = None if draws is None else draws.roll(-len(micro_batch), dims=0)
+            row_nats.append(token_losses.sum(dim=1))  # (B, T) -> (B)
         for optimizer in self.optimizers:
             self._scaler.unscale_(optimizer)
-        return torch.cat(row_nats)[: len(self.batch)]
+        return torch.cat(row_nats)[: len(batch)]
 
     def zero_grad(self) -> None:
         self._scaler.update()
@@ -137,7 +118,7 @@ class Trainer:
         known[1:, own] = (batch.y != IGNORE_INDEX).sum(dim=1).numpy(), batch.row_source
         shared = self.device.put(torch.from_numpy(np.append(known, requests)))
         shared[own] = row_nats
-        values = self.device.fetch(torch.cat([self.ranks.all_reduce(shared), norm.double()[None]]))
+        values = torch.cat([self.ranks.all_reduce(shared), norm.double()[None]]).cpu().numpy()
         nats, targets, source = values[: 3 * rows].reshape(3, rows)
         self.row_losses = nats / targets.clip(min=1)
 
@@ -174,24 +155,20 @@ class Trainer:
         plan = self.plan
         self._check_last_update()
         writer.wait()
-        has_room = has_room_for_a_copy(self.settings, plan.costs, self.ranks)
-        wait = wait or bool(self.ranks.sum(not has_room))  # all ranks wait, or none
-        weights, layout = model_state(self.model)
-        moments, layouts = optimizer_state(self.model, self.optimizers)
+        wait = wait or bool(
+            self.ranks.sum(not plan.memory.has_room_for_a_copy)
+        )  # all ranks wait, or none
+        parts, rest = split_state(self.model, self.optimizers)
         copy = not wait or (plan.module, plan.optimizer) != (None, None)  # theirs may share memory
-        parts = {
-            "model": self.ranks.collect(weights, copy),
-            "optimizer": self.ranks.collect(moments, copy),
-        }
+        parts = {part: self.ranks.collect(tensors, copy) for part, tensors in parts.items()}
         if plan.curriculum:
-            arrays = plan.curriculum.state_dict()
-            parts["curriculum"] = {name: torch.tensor(arrays[name]) for name in arrays}
+            parts["curriculum"] = plan.curriculum.state_dict()
         optional = {
             "init": plan.init_digest,
             "module": None if plan.module is None else type(plan.module).__name__,
-            "model_state": layout,
+            "model_state": rest["model_state"],
             "optimizer": self._recipe,
-            "optimizer_state": plan.optimizer and layouts,
+            "optimizer_state": plan.optimizer and rest["optimizer_state"],
         }
         state = {
             "step": self.step,
@@ -206,9 +183,7 @@ class Trainer:
             **{name: value for name, value in optional.items() if value},
         }
         if self.is_main:
-            writer.start(
-                partial(save_checkpoint, plan.folder, state, parts, self.settings.keep_checkpoints)
-            )
+            writer.start(save_checkpoint, plan.folder, state, parts, self.settings.keep_checkpoints)
         if wait:
             writer.wait()
         self.needs_checkpoint = False
@@ -233,13 +208,13 @@ class Trainer:
     def _restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
         if (before := state.get("optimizer")) != self._recipe:
-            refuse(checkpoint, f"its optimizer was {before}, and is now {self._recipe}")
+            checkpoint.refuse(f"its optimizer was {before}, and is now {self._recipe}")
         self.step, self.tokens = state["step"], state["tokens"]
         self.loader.load_state_dict(state["loader"])
         if state["loss_scaler"]:
             self._scaler.load_state_dict(state["loss_scaler"])
         if curriculum := self.plan.curriculum:
-            curriculum.load_state_dict(checkpoint.tensors("curriculum").arrays())
+            curriculum.load_state_dict(checkpoint.tensors("curriculum"))
         checkpoint.restore_model(self.model)
         checkpoint.restore_optimizers(self.model, self.optimizers)
 
@@ -253,7 +228,7 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
             assert plan.config is not None
             torch.manual_seed(settings.seed)
             model = empty_gpt(plan.config) if plan.init or plan.checkpoint else GPT(plan.config)
-    objective = Objective(model, settings.document_mask)
+    objective = Objective(model)
     if isinstance(model, GPT):
         for name in ("checkpoint_activations", "residual_dtype"):
             cleanup.callback(setattr, model, name, getattr(model, name))
@@ -266,6 +241,7 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
     objective.to(ranks.device.torch_device).train().zero_grad()
     if plan.init:
         load_state(model, unique_state(plan.init.model), "--init does not fit", shard_like)
+        plan.init = None  # or every rank would hold a second model in RAM to the end
     if plan.is_sharded or not ranks.is_distributed:
         return objective, objective
     # Looking for parameters without a gradient costs time, and our own GPT has none.
@@ -281,8 +257,7 @@ def _describe(optimizers: list[torch.optim.Optimizer]) -> str:
             facts = [plural(len(group["params"]), "tensor"), f"lr={group['initial_lr']}"]
             facts += [f"{name}={group[name]}" for name in ("eps", "weight_decay") if name in group]
             # Schedules of the user's own may move the momentum, but not its default.
-            facts += [
-                f"{k}={v}" for k, v in optimizer.defaults.items() if k in ("betas", "momentum")
-            ]
+            defaults = optimizer.defaults.items()
+            facts += [f"{name}={v}" for name, v in defaults if name in ("betas", "momentum")]
             groups.append(f"{type(optimizer).__name__}({', '.join(facts)})")
     return " and ".join(groups)

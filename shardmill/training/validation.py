@@ -1,7 +1,6 @@
 """A run's validation: the same rows every time, shared among the ranks, by source."""
 
 from collections.abc import Callable
-from dataclasses import astuple
 from itertools import takewhile
 from typing import Any
 
@@ -38,13 +37,13 @@ class Validation:
             batches = takewhile(lambda _: not must_stop(), self._batches(rows))
             text = corpus.tokenizer, corpus.delimiter(number)
             score = held_out_loss(self._objective, batches, ranks.device, *text)
-            scores[number] = Score(*ranks.sum(np.array(astuple(score))).tolist())
+            scores[number] = Score(*ranks.sum(np.array(score)).tolist())
         if must_stop():
             return None
         scores = {number: score for number, score in scores.items() if score.tokens}
         if not scores:
             return {}
-        weighted = [np.array(astuple(s)) * corpus.shares[n] / s.tokens for n, s in scores.items()]
+        weighted = [np.array(s) * corpus.shares[n] / s.tokens for n, s in scores.items()]
         mean = Score(*np.sum(weighted, axis=0).tolist())
         metrics: dict[str, Any] = {"val_loss": mean.loss}
         if mean.text_bytes:

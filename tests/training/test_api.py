@@ -49,6 +49,8 @@ def test_the_run_does_what_the_commands_do(tmp_path, code, capsys):
         json.loads(attempt("evaluate", run.path, f"--shards={code}", "--limit=3", "--json").out)
         == scores
     )
+    with pytest.raises(ShardmillError, match=r"^prompt takes text"):
+        run.generate(3)
     exported = shardmill.Run(run.export(tmp_path / "export"))
     assert exported.generate(["def"], samples=2, max_tokens=9, seed=1, seq_len=32)[0] == text
 
@@ -69,6 +71,10 @@ def test_the_run_does_what_the_commands_do(tmp_path, code, capsys):
         ({"optimizer": lambda model: None}, "^optimizer takes a name"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "not the model's"),
         ({"optimizer": lambda model: None, "lr": 0.1}, "^lr does nothing to your own optimizer"),
+        ({"optimizer": torch.optim.AdamW}, "^optimizer takes a name"),
+        ({"optimizer": lambda m: [torch.optim.SGD(m.parameters()) for _ in "ab"]}, "twice"),
+        ({"optimizer": lambda m: torch.optim.Optimizer(m.parameters(), {})}, "needs an lr"),
+        ({"config": 3}, "^config: 3 is not a path"),
         ({"callbacks": print}, "list of functions"),
     ],
 )
@@ -102,6 +108,26 @@ def test_callbacks_hear_of_every_step_in_any_thread(tmp_path, code):
     run = ThreadPoolExecutor().submit(shardmill.train, code, out=tmp_path, **settings).result()
     assert column(seen, "step") == [1, 2, 3, 4, 5]
     assert seen[-1].items() < run.metrics[-1].items() and "val_bpb" in seen[-1]
+
+
+def test_a_callback_may_use_the_model_and_training_does_not_notice(tmp_path, code, monkeypatch):
+    def probe(trainer, _):
+        trainer.model.eval()(torch.zeros(1, trainer.step, dtype=torch.int64)).sum().backward()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def losses(out, *callbacks):
+        torch.compiler.reset()
+        graphs.clear()
+        more = {"steps": 3, "dropout": 0.5, "precision": "bf16", "compile": True, "layers": 1}
+        run = shardmill.train(code, out=tmp_path / out, callbacks=callbacks, **SMALL | more)
+        return column(run.metrics), len(graphs)
+
+    graphs, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **more: compile(f, backend=backend, **more))
+    assert losses("probed", probe) == losses("alone")
 
 
 def test_ctrl_c_saves_and_then_interrupts_the_script(tmp_path, code):

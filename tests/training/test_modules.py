@@ -13,6 +13,7 @@ from torch import nn
 
 import shardmill
 from shardmill import ShardmillError
+from shardmill.model.device import Device
 from tests.commands import attempt
 from tests.models import DECODER, from_transformers
 from tests.training.runs import column, launcher, metrics
@@ -151,6 +152,71 @@ def test_a_transformers_model_generates_exports_and_is_traced(tmp_path, code):
     assert [token for line in traced for token in json.loads(line)["tokens"]] == first
 
 
+class Frugal(torch.optim.Optimizer):
+    """State that torch's own loading would cast or garble, and some that is no parameter's."""
+
+    def __init__(self, model, extra="text"):
+        super().__init__(model.mix.parameters(), {"lr": 0.1})
+        self.extra = extra
+
+    @torch.no_grad()
+    def step(self):
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        for p in self.param_groups[0]["params"]:
+            assert self.state[p].setdefault("extra", self.extra) == self.extra
+            total = self.state[p].setdefault("total", torch.zeros_like(p, dtype=torch.bfloat16))
+            p -= self.param_groups[0]["lr"] * total.add_(p.grad) / self.state["steps"]
+
+
+def test_an_optimizers_state_comes_back_as_it_was(tmp_path, code):
+    unbroken = train(tmp_path / "unbroken", code, Awkward, optimizer=Frugal)
+    train(tmp_path / "run", code, Awkward, optimizer=Frugal, stop_at=2)
+    resumed = train(tmp_path / "run", code, Awkward, optimizer=Frugal)
+    assert without_clock(resumed.metrics) == without_clock(unbroken.metrics)
+
+
+def test_a_state_that_cannot_be_saved_shows_at_the_first_step(tmp_path, code):
+    with pytest.raises(ShardmillError, match=r"cannot hold mix\.weight:extra, a set"):
+        train(tmp_path, code, Awkward, optimizer=lambda model: Frugal(model, {1}))
+    assert not metrics(tmp_path)
+
+
+def test_weights_that_no_optimizer_has_stay_out_of_the_norm(tmp_path, code):
+    """In fp16, their gradients are never unscaled."""
+    run = train(tmp_path, code, Awkward, optimizer=Frugal, precision="fp16")
+    assert max(column(run.metrics, "grad_norm")) < 10
+
+
+def test_an_optimizer_is_left_at_its_own_rate_for_the_next_call(tmp_path, code):
+    model = Awkward()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for stop_at in (2, 0):
+        train(tmp_path / "first", code, lambda: model, stop_at=stop_at, optimizer=optimizer)
+        assert optimizer.param_groups[0]["lr"] == 0.01
+    optimizer.param_groups[0]["lr"] = 0.5
+    second = train(tmp_path / "second", code, lambda: model, optimizer=optimizer)
+    assert second.metrics[0]["lr"] == 0.5
+
+
+def test_a_weight_frozen_since_the_checkpoint_is_named(tmp_path, code):
+    train(tmp_path, code, Awkward, stop_at=1)
+    model = Awkward()
+    model.mix.requires_grad_(False)
+    with pytest.raises(ShardmillError, match=r"it trained mix\.bias, which no optimizer has now"):
+        train(tmp_path, code, lambda: model)
+
+
+def test_frozen_weights_need_no_room_for_gradients_and_moments(tmp_path, code, monkeypatch):
+    def make():
+        model = Awkward()
+        model.unused = nn.Linear(2000, 2000).requires_grad_(False)  # 16 MB, or trained, 64 MB
+        return model
+
+    monkeypatch.setattr(Device, "memory", 440_000_000)
+    with torch.no_grad():  # which the trainer overrides
+        assert train(tmp_path, code, make, steps=1).metrics
+
+
 class Sharpened(shardmill.GPT):
     def logits(self, hidden):
         return super().logits(hidden) * 50
@@ -223,6 +289,14 @@ def test_what_a_module_cannot_do_is_refused_before_anything_is_written(
     assert not (tmp_path / "run").exists()
 
 
+def sharded(out, data, stop_at=0):
+    def optimizer(model):
+        return torch.optim.AdamW(model.parameters(), 0.01)
+
+    settings = {"optimizer": optimizer, "parallel": "fsdp", "layers": 1, "width": 16}
+    return without_clock(train(out, data, lambda: "tiny", stop_at=stop_at, **settings).metrics)
+
+
 def on_any_ranks(out, data, **more):
     settings = {"optimizer": "muon", "batch_size": 5, "micro_batch_size": 1}
     return train(out, data, lambda: Awkward(dropout=0, counts=False), **settings | more)
@@ -244,3 +318,7 @@ if __name__ == "__main__":
     # The other rank starts from other weights, and only the first asks to stop.
     assert len(on_any_ranks(*sys.argv[1:], seed=int(os.environ["RANK"]), stop_at=3).metrics) == 3
     on_any_ranks(*sys.argv[1:], seed=7)
+    out, data = sys.argv[1:]
+    sharded(f"{out}-fsdp", data, stop_at=3)
+    resumed, unbroken = sharded(f"{out}-fsdp", data), sharded(f"{out}-unbroken", data)
+    assert resumed == unbroken

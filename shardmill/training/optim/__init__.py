@@ -1,12 +1,15 @@
 """Optimizers, and the schedule of their rates.
 
 Each row of `config.OPTIMIZERS` has a module here with a function `build`. An optimizer that needs
-more than gradients, as Sophia does, is also a `trainer.Hook`.
+more than gradients, as Sophia does, has `after_update(trainer, metrics)`, and may add
+to the log with `logged_metrics(trainer)`.
 """
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -24,20 +27,39 @@ def build_optimizers(
 ) -> list[Optimizer]:
     if own is None:
         module = importlib.import_module(f"{__name__}.{settings.optimizer}")
-        own = module.build(model, vocab_size, settings, ranks)
-    made = own(model) if callable(own) else own
-    optimizers = list(made) if isinstance(made, Sequence) else [made]
+        return module.build(model, vocab_size, settings, ranks)
+    is_torchs_class = getattr(own, "__module__", "").startswith("torch.optim")  # wants parameters
+    made = own(model) if callable(own) and not is_torchs_class else own
+    optimizers: list[Any] = list(made) if isinstance(made, Sequence) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise SettingError(
             "--optimizer takes a name, a torch optimizer, or a function from the model to one or "
-            f"to a list of them. This is a {type(made).__name__}"
+            f"to a list of them. This is {made!r:.60}"
         )
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    if not {p for group in groups for p in group["params"]} <= set(model.parameters()):
+    parameters = [p for group in param_groups(optimizers) for p in group["params"]]
+    if not set(parameters) <= set(model.parameters()):
         raise SettingError("--optimizer has parameters that are not the model's: give a function")
-    for group in groups:
-        group.setdefault("initial_lr", group["lr"])  # torch's name for the peak of a schedule
+    if len(set(parameters)) < len(parameters):
+        raise SettingError("--optimizer would update a parameter twice: give a tied one only once")
+    if any(group.get("lr") is None for group in param_groups(optimizers)):
+        raise SettingError("--optimizer needs an lr in each group, for the schedule to scale")
     return optimizers
+
+
+def param_groups(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+@contextmanager
+def scheduled(optimizers: list[Optimizer]) -> Iterator[None]:
+    """Keep each group's peak rate under torch's name for it, and put it back for the next run."""
+    for group in param_groups(optimizers):
+        group.setdefault("initial_lr", group["lr"])
+    try:
+        yield
+    finally:
+        for group in param_groups(optimizers):
+            group["lr"] = group.pop("initial_lr", group["lr"])
 
 
 def learning_rate(step: int, peak: float, settings: Settings) -> float:

@@ -28,9 +28,8 @@ def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -
         tables.update(p for p in model.parameters() if vocab_size in p.shape)
     hidden = [p for p in model.parameters() if p.ndim == 2 and p.requires_grad and p not in tables]
     rest = adamw([p for p in model.parameters() if p.ndim != 2 or p in tables], settings)
-    return (
-        [Muon(hidden, settings.lr, settings.weight_decay, ranks=ranks), rest] if hidden else [rest]
-    )
+    muon = [Muon(hidden, settings.lr, settings.weight_decay, ranks=ranks)] if hidden else []
+    return [*muon, rest]
 
 
 class Muon(Optimizer):
@@ -112,14 +111,10 @@ def _orthogonalize_copies(matrices: Tensor, ranks: Ranks) -> Tensor:
 
 def _orthogonalize_slices(slices: Tensor, rows: int, ranks: Ranks) -> Tensor:
     """FSDP: every rank has some rows of each matrix, and trades them for a few whole matrices."""
-    count, own_rows, _ = slices.shape
-    share, height = math.ceil(count / ranks.world_size), math.ceil(rows / ranks.world_size)
-    padded = F.pad(slices, (0, 0, 0, height - own_rows, 0, share * ranks.world_size - count))
-    received = ranks.all_to_all(
-        padded.unflatten(0, (ranks.world_size, share))
-    )  # (ranks, share, h, c)
-    done = orthogonalize(received.transpose(0, 1).flatten(1, 2)[:, :rows])  # (share, rows, c)
-    done = F.pad(done, (0, 0, 0, height * ranks.world_size - rows)).unflatten(
-        1, (ranks.world_size, height)
-    )
+    (count, own_rows, _), world = slices.shape, ranks.world_size
+    share, height = math.ceil(count / world), math.ceil(rows / world)
+    padded = F.pad(slices, (0, 0, 0, height - own_rows, 0, share * world - count))
+    received = ranks.all_to_all(padded.unflatten(0, (world, share)))  # (world, share, height, C)
+    done = orthogonalize(received.transpose(0, 1).flatten(1, 2)[:, :rows])  # (share, rows, C)
+    done = F.pad(done, (0, 0, 0, height * world - rows)).unflatten(1, (world, height))
     return ranks.all_to_all(done.transpose(0, 1)).flatten(0, 1)[:count, :own_rows]

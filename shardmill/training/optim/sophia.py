@@ -1,6 +1,7 @@
 """SophiaG, and the extra pass that estimates its Hessian."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,8 @@ from shardmill.training.optim.adamw import decay_groups
 
 
 def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
-    groups = decay_groups(model.parameters(), settings)
-    return [
-        SophiaG(groups, settings.lr, settings.betas, settings.sophia_rho, settings.weight_decay)
-    ]
+    groups, rho = decay_groups(model.parameters(), settings), settings.sophia_rho
+    return [SophiaG(groups, settings.lr, settings.betas, rho, settings.weight_decay)]
 
 
 class SophiaG(Optimizer):
@@ -46,9 +45,8 @@ class SophiaG(Optimizer):
         If they overflowed, nothing changes. The device decides that, so the host need not wait.
         """
         entries = list(self._each_parameter())
-        is_finite = full_tensor(
-            torch.nn.utils.get_total_norm([entry[2] for entry in entries])
-        ).isfinite()
+        norm = torch.nn.utils.get_total_norm([gradient for _, _, gradient, _ in entries])
+        is_finite = full_tensor(norm).isfinite()
         for group, _, gradient, state in entries:
             beta = group["betas"][1]
             old, gradient = local_tensor(state["hessian"]), local_tensor(gradient)
@@ -61,8 +59,8 @@ class SophiaG(Optimizer):
         if metrics["targets"] and trainer.step % settings.hessian_every == 0:
             # For the global batch, so that a row gets the same draws on any rank.
             draws = trainer.random().random((settings.batch_size, settings.seq_len), np.float32)
-            first = trainer.ranks.share(len(draws)).start
-            trainer.forward_backward(torch.from_numpy(draws).roll(-first, dims=0))
+            own = torch.from_numpy(draws[trainer.ranks.share(len(draws))])
+            trainer.forward_backward(replace(trainer.batch, draws=own))
             self.update_hessian(metrics["targets"])
             trainer.zero_grad()
 
