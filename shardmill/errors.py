@@ -156,11 +156,3 @@ def as_path(keyword: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise SettingError(f"{flag(keyword)}: {value!r:.60} is not a path")
     return os.fsdecode(value)
-
-
-def check_types(kinds: tuple[type, ...], what: str, /, **settings: Any) -> None:
-    """Check that each setting is None or of one of `kinds`, which a message calls `what`."""
-    for keyword, value in settings.items():
-        is_stray_bool = isinstance(value, bool) and bool not in kinds
-        if value is not None and (is_stray_bool or not isinstance(value, kinds)):
-            raise SettingError(f"{flag(keyword)}: {value!r:.60} is not {what}")

@@ -1,9 +1,7 @@
-"""The flags of the commands that work on data. The library has their defaults and checks.
-
-Each command imports its call only after parsing, so that --help does not wait for NumPy.
-"""
+"""The flags of the commands that work on data. The library has their defaults and checks."""
 
 import argparse
+import importlib
 from typing import Any
 
 from shardmill.cli.command import Parser
@@ -52,10 +50,9 @@ def prep(parser: Parser, arguments: list[str]) -> None:
     add("--input", metavar="PATH", help="read the recipe's files from here, with no download")
     add("--version", metavar="|".join(FINEWEB_VERSIONS), help="FineWeb's sample (default: 10B)")
     _job_flags(parser)
-    settings = _given(parser.parse_intermixed_args(arguments))
-    from shardmill.ops.prepare import prepare
-
-    prepare(PathList(settings.pop("source")), **settings)
+    flags = parser.parse_intermixed_args(arguments)
+    flags.source = PathList(flags.source)
+    _call("ops.prepare", "prepare", flags)
 
 
 def retokenize(parser: Parser, arguments: list[str]) -> None:
@@ -86,10 +83,7 @@ def retokenize(parser: Parser, arguments: list[str]) -> None:
     about = "keep writes such bytes as the target's byte tokens (default: fail)"
     add("--invalid-utf8", metavar="fail|keep", help=about)
     _job_flags(parser)
-    settings = _given(parser.parse_args(arguments))
-    from shardmill.ops.retokenize import retokenize
-
-    retokenize(**settings)
+    _call("ops.retokenize", "retokenize", parser.parse_args(arguments))
 
 
 def convert(parser: Parser, arguments: list[str]) -> None:
@@ -98,10 +92,7 @@ def convert(parser: Parser, arguments: list[str]) -> None:
     add("--to", metavar="llmc|raw|npy|megatron|datatrove|jsonl", required=True)
     add("--shard-size", metavar="N", help="tokens in a shard (default: as in SRC)")
     _job_flags(parser, tokenizes=False)
-    settings = _given(parser.parse_args(arguments))
-    from shardmill.ops.convert import convert
-
-    convert(**settings)
+    _call("ops.convert", "convert", parser.parse_args(arguments))
 
 
 def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
@@ -114,18 +105,13 @@ def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
     add("--max-bytes", metavar="N", help="fit to a sample of this much text (default: 500M)")
     add("--overwrite", action="store_true", help="replace FILE if it holds something else")
     _input_flags(parser)
-    settings = _given(parser.parse_args(arguments))
-    from shardmill.ops.fit_tokenizer import fit_tokenizer
-
-    fit_tokenizer(**settings)
+    _call("ops.fit_tokenizer", "fit_tokenizer", parser.parse_args(arguments))
 
 
 def info(parser: Parser, arguments: list[str]) -> None:
-    _shard_flags(parser)("--json", action="store_true", help="print one JSON object")
-    flags = parser.parse_args(arguments)
-    from shardmill.cli import inspection
-
-    inspection.info(flags)
+    add = _shard_flags(parser)
+    add("--json", dest="as_json", action="store_true", help="print one JSON object")
+    _call("cli.inspection", "info", parser.parse_args(arguments))
 
 
 def show(parser: Parser, arguments: list[str]) -> None:
@@ -133,18 +119,12 @@ def show(parser: Parser, arguments: list[str]) -> None:
     add("--doc", type=int, default=0, metavar="N", help="from 0; -1 is the last (default: 0)")
     add("--split", default="train", help="train (default) or val")
     add("--tokens", action="store_true", help="mark where each token ends")
-    flags = parser.parse_args(arguments)
-    from shardmill.cli import inspection
-
-    inspection.show(flags)
+    _call("cli.inspection", "show", parser.parse_args(arguments))
 
 
 def verify(parser: Parser, arguments: list[str]) -> int:
     _shard_flags(parser)
-    flags = parser.parse_args(arguments)
-    from shardmill.cli import inspection
-
-    return inspection.verify(flags)
+    return _call("cli.inspection", "verify", parser.parse_args(arguments))
 
 
 def _input_flags(parser: Parser) -> Any:
@@ -178,5 +158,7 @@ def _job_flags(parser: Parser, *, tokenizes: bool = True) -> None:
         add("--engine", metavar="auto|reference", help=about)
 
 
-def _given(flags: argparse.Namespace) -> dict[str, Any]:
-    return {keyword: value for keyword, value in vars(flags).items() if value is not None}
+def _call(module: str, name: str, flags: argparse.Namespace) -> Any:
+    """Call with the flags that were given. Importing only now spares --help the wait for NumPy."""
+    given = {keyword: value for keyword, value in vars(flags).items() if value is not None}
+    return getattr(importlib.import_module(f"shardmill.{module}"), name)(**given)

@@ -2,7 +2,6 @@
 
 import codecs
 import json
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.io.console import Progress, byte_size, plural, printable, say, short
 from shardmill.io.folder import shown
-from shardmill.ops.from_shards import open_shards
+from shardmill.ops.from_shards import READ_TOKENS, check_ids, open_shards
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Identity
@@ -20,7 +19,6 @@ from shardmill.shards.manifest import check_file
 from shardmill.shards.shard_set import recorded_files
 
 _BOUNDARY = "│"
-_READ_TOKENS = 1 << 22
 _PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BAR_WIDTH = 40
 _BASES = {
@@ -33,10 +31,10 @@ _BASES = {
 }
 
 
-def info(flags: Namespace) -> None:
-    reader, identity = open_shards(flags.path, flags.tokenizer, flags.dtype, flags.delimiter)
+def info(as_json: bool, **source: Any) -> None:
+    reader, identity = open_shards(**source)
     facts = _facts(reader, identity)
-    print(json.dumps(facts, indent=1) if flags.json else "\n".join(_lines(facts)))
+    print(json.dumps(facts, indent=1) if as_json else "\n".join(_lines(facts)))
     if reader.shards.gap:
         say(f"warning: {reader.shards.path} seems to lack {reader.shards.gap}")
     if identity.basis == "unknown":
@@ -147,28 +145,27 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def show(flags: Namespace) -> None:
-    reader, identity = open_shards(flags.path, flags.tokenizer, flags.dtype, flags.delimiter)
-    data, tokenizer = Dataset(reader.shards, identity, flags.split), identity.tokenizer
+def show(doc: int, split: str, tokens: bool, **source: Any) -> None:
+    reader, identity = open_shards(**source)
+    data, tokenizer = Dataset(reader.shards, identity, split), identity.tokenizer
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: showing it as {identity.name}")
-    if not -len(data) <= flags.doc < len(data):
+    if not -len(data) <= doc < len(data):
         raise ShardmillError(
-            f"there is no document {flags.doc}: {flags.split} has {len(data):,}, counted from 0"
+            f"there is no document {doc}: {split} has {len(data):,}, counted from 0"
         )
-    tokens = data[flags.doc]
-    text = data.text(flags.doc)
-    if flags.tokens:
+    ids, text = data[doc], data.text(doc)
+    if tokens:
         # A character that takes several tokens is shown at its last.
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        text = "".join(decoder.decode(tokenizer.token_bytes(t)) + _BOUNDARY for t in tokens)
-    heading = f"document {flags.doc % len(data)} of {flags.split}, {plural(len(tokens), 'token')}"
-    print(printable(f"{heading}, from {data.origin(flags.doc)}\n\n{text}"))
+        text = "".join(decoder.decode(tokenizer.token_bytes(t)) + _BOUNDARY for t in ids)
+    heading = f"document {doc % len(data)} of {split}, {plural(len(ids), 'token')}"
+    print(printable(f"{heading}, from {data.origin(doc)}\n\n{text}"))
 
 
-def verify(flags: Namespace) -> int:
+def verify(**source: Any) -> int:
     """Opening checks headers and sizes. After that, every damaged file is named."""
-    reader, identity = open_shards(flags.path, flags.tokenizer, flags.dtype, flags.delimiter)
+    reader, identity = open_shards(**source)
     shards, faults = reader.shards, []
 
     def attempt(check: Callable[..., None], *arguments: object) -> bool:
@@ -221,31 +218,21 @@ def _check_set(reader: DocumentReader, identity: Identity) -> None:
 
 
 def _check_tokens(reader: DocumentReader, identity: Identity, number: int) -> None:
-    shards, delimiters, size = reader.shards, reader.delimiters, identity.vocab_size
+    shards, delimiters = reader.shards, reader.delimiters
     first, last = shards.edges[number : number + 2]
-    for start in range(first, last, _READ_TOKENS):
-        stop = min(start + _READ_TOKENS, last)
+    for start in range(first, last, READ_TOKENS):
+        stop = min(start + READ_TOKENS, last)
         tokens = shards.tokens.read(start, stop)
-        if tokens.min() < 0 or (size is not None and tokens.max() >= size):
-            offset = int(np.argmax((tokens < 0) | (tokens >= (size or np.inf))))
-            raise ShardmillError(
-                f"{shards.describe(start + offset)}: id {tokens[offset]:,} is not in "
-                f"{identity.name or 'the'} vocabulary"
-            )
+        check_ids(shards, start, tokens, identity)
         if not shards.has_index:
             continue
         starts = shards.indexed_starts(start, stop) - start
-        if shards.manifest is None:
+        if shards.manifest is None or delimiters.side == "none":
             continue  # other programs' documents need not all have their delimiter
         if delimiters.bos_id is not None:
             wrong = starts[tokens[starts] != delimiters.bos_id]
         else:
-            starts = starts[starts > 0]
-            wrong = (
-                starts[tokens[starts - 1] != delimiters.eos_id]
-                if delimiters.side == "after"
-                else []
-            )
+            wrong = starts[(starts > 0) & (tokens[starts - 1] != delimiters.eos_id)]
         if len(wrong):
             raise ShardmillError(
                 f"{shards.describe(start + int(wrong[0]))}: the index has a document begin here, "

@@ -1,48 +1,38 @@
 """Shards to the same documents in another format, or back to text."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from shardmill.errors import ShardmillError, as_choice, as_count
+from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, report, say
 from shardmill.io.folder import parent_and_name, shown
-from shardmill.jobs.job import Encoded
-from shardmill.ops.from_shards import (
-    check_shard_at,
-    decoded_documents,
-    encoded_span,
-    job_from_shards,
-    open_shards,
-    writer_for,
-)
-from shardmill.ops.running import Runner, summarize
-from shardmill.shards.documents import DocumentReader, DocumentSpan
+from shardmill.jobs.run import run_job
+from shardmill.ops import from_shards
+from shardmill.ops.running import Count, checks_settings, summarize
+from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Identity
-from shardmill.shards.writer import Vocabulary, Writer
-from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
+from shardmill.shards.writer import Vocabulary
+from shardmill.tokenizer import Tokenizer, TokenizerLike
 
 
+@checks_settings
 def convert(
     src: str,
     dst: str,
-    to: str,
+    to: Literal["llmc", "raw", "npy", "megatron", "datatrove", "jsonl"],
     *,
     tokenizer: TokenizerLike | None = None,
     dtype: str | None = None,
     delimiter: str | int | None = None,
-    shard_size: int | str | None = None,
-    workers: int | str | None = None,
+    shard_size: Count = None,
+    workers: Count = None,
     ray: str | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write the documents of `src` to `dst` in the format `to`, as `shardmill convert` does."""
-    as_choice("to", to, ("llmc", "raw", "npy", "megatron", "datatrove", "jsonl"))
-    shard_size = None if shard_size is None else as_count("shard_size", shard_size)
-    runner = Runner(workers, ray, overwrite)
-    reader, identity = open_shards(src, tokenizer, dtype, delimiter, descend=False)
+    reader, identity = from_shards.open_shards(src, tokenizer, dtype, delimiter, descend=False)
     shards = reader.shards
     if identity.lacks_delimiter:
         raise ShardmillError(
@@ -58,7 +48,7 @@ def convert(
         return
 
     tokenizer = identity.tokenizer if identity.source else None
-    writer = writer_for(shards, dst, _vocabulary(reader, identity, to), to)
+    writer = from_shards.writer_for(shards, dst, _vocabulary(reader, identity, to), to)
     if reader.delimiters.side == "both":
         side = writer.delimiter_side
         say(f"of the two delimiters around each document, only the one {side} is kept")
@@ -67,9 +57,9 @@ def convert(
         "dtype": shards.dtype.name,
         "delimiter": writer.vocabulary.delimiter,
     }
-    copier = _Copier(reader, writer)
-    job = job_from_shards("convert", shards, writer, tokenizer, copier, settings, shard_size)
-    summarize(job, runner.run(job))
+    copier = from_shards.ShardEncoder(reader, writer)
+    job = from_shards.job_from_shards("convert", copier, tokenizer, settings, shard_size)
+    summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite))
 
 
 def _vocabulary(reader: DocumentReader, identity: Identity, format: str) -> Vocabulary:
@@ -83,35 +73,6 @@ def _vocabulary(reader: DocumentReader, identity: Identity, format: str) -> Voca
     is_narrow = size <= 1 << 16 if size else reader.shards.dtype.itemsize <= 2
     dtype = np.dtype("<u2" if is_narrow else "<u4")
     return Vocabulary(dtype, delimiter, identity.name, identity.fingerprint, size)
-
-
-@dataclass(frozen=True)
-class _Copier:
-    reader: DocumentReader
-    writer: Writer
-
-    def start(self) -> None:
-        """There is nothing to load."""
-
-    def read(self, work: tuple[int, int]) -> Iterator[DocumentSpan]:
-        if self.reader.shards.locate(work[0])[1] == 0:
-            check_shard_at(self.reader.shards, work[0])
-        if self.reader.is_undivided:
-            yield self.reader.stretch(*work)
-        else:
-            yield from self.reader.spans(*work)
-
-    def encode(self, span: DocumentSpan) -> Encoded:
-        shards, vocabulary = self.reader.shards, self.writer.vocabulary
-        size = vocabulary.vocab_size or 1 << 8 * vocabulary.dtype.itemsize
-        if (offset := span.first_outside(size)) is not None:
-            raise ShardmillError(
-                f"{shards.describe(span.position + offset)}: id {span.tokens[offset]:,} is not "
-                f"among {size:,} ids. The file is damaged, or --tokenizer is wrong"
-            )
-        bounds = zip(span.starts.tolist(), span.stops.tolist(), strict=True)
-        bodies = TokenBatch.join([span.tokens[a:b] for a, b in bounds], vocabulary.dtype)
-        return encoded_span(shards, span, bodies, self.writer, np.zeros(len(bodies), np.int64))
 
 
 def _write_jsonl(reader: DocumentReader, tokenizer: Tokenizer, dst: str, overwrite: bool) -> None:
@@ -136,12 +97,10 @@ def _write_jsonl(reader: DocumentReader, tokenizer: Tokenizer, dst: str, overwri
         lines = repaired = 0
         with folder.create(name) as file:
             for split in splits:
-                for utf8 in decoded_documents(reader, tokenizer, split):
+                for utf8 in from_shards.decoded_documents(reader, tokenizer, split):
                     text = str(utf8, "utf-8", "replace")
-                    lines, repaired = (
-                        lines + 1,
-                        repaired + ("\ufffd" in text and text.encode() != utf8),
-                    )
+                    lines += 1
+                    repaired += "\ufffd" in text and text.encode() != utf8
                     file.write(orjson.dumps({"text": text, "split": split}) + b"\n")
         report(f"{shown(folder.path(name))}: {plural(lines, 'document')}")
         if repaired:

@@ -5,13 +5,15 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from shardmill.errors import ShardmillError, as_choice, as_count
+from shardmill.errors import ShardmillError
 from shardmill.io.console import byte_size, plural, report, say
 from shardmill.io.folder import parent_and_name
 from shardmill.ops.from_shards import decoded_documents
+from shardmill.ops.running import Count, checks_settings
 from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader
@@ -27,23 +29,22 @@ _PATTERN = (
 )
 
 
+@checks_settings
 def fit_tokenizer(
     sources: Sequence[str],
-    vocab_size: int | str,
+    vocab_size: Count,
     out: str,
     *,
     src_tokenizer: str | None = None,
-    max_bytes: int | str = "500M",
+    max_bytes: Count = 500_000_000,
     text_field: str | None = None,
     template: str | None = None,
     separator: str | None = None,
     encoding: str | None = None,
-    on_error: str = "fail",
+    on_error: Literal["fail", "skip"] = "fail",
     overwrite: bool = False,
 ) -> None:
     """Write a tokenizer.json of `vocab_size` ids to `out`, as `shardmill fit-tokenizer` does."""
-    vocab_size, max_bytes = as_count("vocab_size", vocab_size), as_count("max_bytes", max_bytes)
-    on_error = as_choice("on_error", on_error, ("fail", "skip"))
     options = ReadOptions(
         text_field, template, separator=separator, on_error=on_error, encoding=encoding
     )

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from shardmill.errors import ShardmillError, as_choice
 from shardmill.io.console import Progress
 from shardmill.io.folder import folder_at, parent_and_name
-from shardmill.jobs.job import Encoded, Encoder, Job, ShardLimits, Task, piece_bytes_for
+from shardmill.jobs.job import Encoded, Job, ShardLimits, Task, piece_bytes_for
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.identity import Hints, Identity, identify
@@ -20,19 +21,21 @@ from shardmill.shards.manifest import ORIGIN, UNITS, check_file
 from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
+from shardmill.tokenizer.tokenizer import first_invalid_id
 
-DTYPES = (None, "uint16", "uint32")
-_READ_TOKENS = 1 << 22
+READ_TOKENS = 1 << 22
 
 
 def open_shards(
     path: str,
-    tokenizer: TokenizerLike | None,
-    dtype: str | None,
-    delimiter: str | int | None,
+    tokenizer: TokenizerLike | None = None,
+    dtype: str | None = None,
+    delimiter: str | int | None = None,
     descend: bool = True,
 ) -> tuple[DocumentReader, Identity]:
-    shards = find_shards(path, as_choice("dtype", dtype, DTYPES), descend=descend)
+    shards = find_shards(
+        path, as_choice("dtype", dtype, (None, "uint16", "uint32")), descend=descend
+    )
     identity = identify(shards, Hints(tokenizer, delimiter))
     return DocumentReader(shards, identity.delimiters), identity
 
@@ -47,11 +50,9 @@ def decoded_documents(
             if shard.split != split or not shard.tokens:
                 continue
             check_shard_at(shards, edge)
-            for start in range(edge, edge + shard.tokens, _READ_TOKENS):
-                for span in reader.spans(start, min(start + _READ_TOKENS, edge + shard.tokens)):
-                    if (offset := span.first_outside(tokenizer.vocab_size)) is not None:
-                        where = shards.describe(span.position + offset)
-                        raise ShardmillError(f"{where} is not in {tokenizer.name}'s vocabulary")
+            for start in range(edge, edge + shard.tokens, READ_TOKENS):
+                for span in reader.spans(start, min(start + READ_TOKENS, edge + shard.tokens)):
+                    check_ids(shards, span.position, span.tokens, tokenizer)
                     yield from tokenizer.decode_ranges(
                         span.tokens, span.starts, span.stops, span.opens
                     )
@@ -85,13 +86,12 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
 
 def job_from_shards(
     command: str,
-    shards: ShardSet,
-    writer: Writer,
+    encoder: "ShardEncoder",
     tokenizer: Tokenizer | None,
-    encoder: Encoder,
     settings: dict[str, Any],
     shard_size: int | None,
 ) -> Job:
+    shards, writer = encoder.reader.shards, encoder.writer
     if writer.is_single_file and shard_size:
         raise ShardmillError("--shard-size is for folders: a file gives one file")
     if not writer.is_single_file:
@@ -127,28 +127,61 @@ def check_shard_at(shards: ShardSet, position: int) -> None:
         check_file(*file)
 
 
-def encoded_span(
-    shards: ShardSet, span: DocumentSpan, bodies: TokenBatch, writer: Writer, text_bytes: np.ndarray
-) -> Encoded:
-    """Give a span's documents, in their new tokens, the delimiter where the output wants it."""
-    dtype, delimiter = writer.vocabulary.dtype, writer.vocabulary.delimiter
-    if delimiter is None:
-        tokens, offsets = bodies.tokens.astype(dtype), bodies.offsets
-    else:
-        after = writer.delimiter_side == "after"
-        batch = bodies.delimited(delimiter, dtype, after=after)
-        first, cut = int(not (after or span.opens)), int(after and not span.closes)
-        tokens = batch.tokens[first : len(batch.tokens) - cut]
-        offsets = (batch.offsets - first).clip(0, len(tokens))
+def check_ids(
+    shards: ShardSet, position: int, tokens: np.ndarray, vocab: Tokenizer | Identity | Vocabulary
+) -> None:
+    """Refuse tokens, which were read at `position`, that are not in a vocabulary."""
+    if (offset := first_invalid_id(tokens, vocab.vocab_size or 1 << 32)) is not None:
+        whose = f"{vocab.name}'s" if vocab.name else "the"
+        raise ShardmillError(
+            f"{shards.describe(position + offset)}: id {tokens[offset]:,} is not in {whose} "
+            "vocabulary. The file is damaged, or --tokenizer (or --from) is wrong"
+        )
 
-    begins, tally = span.begins, Counter(source_tokens=len(span.tokens))
-    if delimiter is not None:
-        tally["fragments"] = min((not span.opens) + (not span.closes), len(begins))
-    elif not span.closes:
-        begins[:] = False  # an undivided stream has no documents
-    is_val = np.full(len(begins), shards.locate(span.position)[0].split == "val")
-    about = (_origins(shards, span), text_bytes, begins & (np.diff(offsets) > 0))
-    return Encoded(TokenBatch(tokens, offsets), is_val, *about, span.tokens.nbytes, tally=tally)
+
+@dataclass(frozen=True)
+class ShardEncoder:
+    """The encoder of a job whose tasks are ranges of shards. This one keeps the ids as they are."""
+
+    reader: DocumentReader
+    writer: Writer
+
+    def start(self) -> str | None:
+        return None
+
+    def read(self, work: tuple[int, int]) -> Iterator[DocumentSpan]:
+        if self.reader.shards.locate(work[0])[1] == 0:
+            check_shard_at(self.reader.shards, work[0])
+        yield from self._stretches(*work) if self.reader.is_undivided else self.reader.spans(*work)
+
+    def encode(self, span: DocumentSpan) -> Encoded:
+        vocabulary = self.writer.vocabulary
+        check_ids(self.reader.shards, span.position, span.tokens, vocabulary)
+        bounds = zip(span.starts.tolist(), span.stops.tolist(), strict=True)
+        bodies = TokenBatch.join([span.tokens[a:b] for a, b in bounds], vocabulary.dtype)
+        return self._delimited(span, bodies, np.zeros(len(bodies), np.int64))
+
+    def _stretches(self, start: int, stop: int) -> Iterator[DocumentSpan]:
+        """The parts of a range of a stream that has no documents."""
+        yield self.reader.stretch(start, stop)
+
+    def _delimited(self, span: DocumentSpan, bodies: TokenBatch, text_bytes: np.ndarray) -> Encoded:
+        """Give a span's documents, in their new tokens, the delimiter where the output wants it."""
+        shards, vocabulary = self.reader.shards, self.writer.vocabulary
+        begins, tally = span.begins, Counter(source_tokens=len(span.tokens))
+        if vocabulary.delimiter is None:
+            tokens, offsets = bodies.tokens.astype(vocabulary.dtype), bodies.offsets
+            begins &= span.closes  # an undivided stream has no documents
+        else:
+            after = self.writer.delimiter_side == "after"
+            batch = bodies.delimited(vocabulary.delimiter, vocabulary.dtype, after=after)
+            first, cut = int(not (after or span.opens)), int(after and not span.closes)
+            tokens = batch.tokens[first : len(batch.tokens) - cut]
+            offsets = (batch.offsets - first).clip(0, len(tokens))
+            tally["fragments"] = min((not span.opens) + (not span.closes), len(begins))
+        is_val = np.full(len(begins), shards.locate(span.position)[0].split == "val")
+        about = (_origins(shards, span), text_bytes, begins & (np.diff(offsets) > 0))
+        return Encoded(TokenBatch(tokens, offsets), is_val, *about, span.tokens.nbytes, tally=tally)
 
 
 def _origins(shards: ShardSet, span: DocumentSpan) -> np.ndarray:

@@ -1,56 +1,35 @@
 """Shards of one vocabulary to shards of another, without the original text."""
 
 import itertools
-import numbers
 import os
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
-from shardmill.errors import (
-    ShardmillError,
-    as_choice,
-    as_count,
-    as_path,
-    check_types,
-    names_keywords,
-)
+from shardmill.errors import ShardmillError, names_keywords
 from shardmill.io.console import say
-from shardmill.jobs.job import Encoded, Problem
-from shardmill.ops.from_shards import (
-    DTYPES,
-    check_shard_at,
-    encoded_span,
-    job_from_shards,
-    writer_for,
-)
-from shardmill.ops.running import Runner, open_result, summarize
-from shardmill.ops.translate import BadTokens, Translator
+from shardmill.jobs.run import run_job
+from shardmill.ops.from_shards import job_from_shards, writer_for
+from shardmill.ops.running import Count, checks_settings, open_result, summarize
+from shardmill.ops.translate import Translator
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
-from shardmill.shards.documents import BATCH_TOKENS, Delimiters, DocumentReader, DocumentSpan
+from shardmill.shards.documents import Delimiters, DocumentReader
 from shardmill.shards.identity import Hints, TokenSample, identify
 from shardmill.shards.shard_set import ShardSet
-from shardmill.shards.writer import Vocabulary, Writer
+from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 
 _WINDOWS, _WINDOW_TOKENS = 4, 2048
 _EDGE_TOKENS = 2  # beside a cut, tokens may rightly differ
 _FEWEST_PAIRS = 100
 _LEAST_AGREEMENT = 0.95
-_SEARCH_TOKENS = 2048
-_CONTEXT_TOKENS = 64
 
 
-@names_keywords(
-    {
-        "--from": "src_tokenizer",
-        "--src-delimiter none": 'src_delimiter="none"',
-    }
-)
+@names_keywords({"--from": "src_tokenizer", "--src-delimiter none": 'src_delimiter="none"'})
+@checks_settings
 def retokenize(
     src: str | os.PathLike[str] | Dataset,
     dst: str | os.PathLike[str],
@@ -64,10 +43,10 @@ def retokenize(
     no_source_check: bool = False,
     to: Literal["llmc", "raw"] = "llmc",
     delimiter: str | int | None = None,
-    shard_size: int | str | None = None,
+    shard_size: Count = None,
     special_tokens: Literal["fail", "drop", "text"] = "fail",
     invalid_utf8: Literal["fail", "keep"] = "fail",
-    workers: int | str | None = None,
+    workers: Count = None,
     ray: str | None = None,
     overwrite: bool = False,
     engine: Literal["auto", "reference"] = "auto",
@@ -98,28 +77,16 @@ def retokenize(
     >>> data.vocab_size, data.text(0) == shardmill.open("shards/web").text(0)
     (50257, True)
     """
-    src_path = as_path("src", src._all.location if isinstance(src, Dataset) else src)
-    dst_path = as_path("dst", dst)
-    as_choice("src_dtype", src_dtype, DTYPES)
-    as_choice("src_delimiter_side", src_delimiter_side, (None, "before", "after", "both"))
-    as_choice("to", to, ("llmc", "raw"))
-    as_choice("special_tokens", special_tokens, ("fail", "drop", "text"))
-    as_choice("invalid_utf8", invalid_utf8, ("fail", "keep"))
-    check_types((bool,), "True or False", src_whole=src_whole, no_source_check=no_source_check)
-    token = (str, numbers.Integral)
-    check_types(token, "a token's name or id", delimiter=delimiter, src_delimiter=src_delimiter)
-    shard_size = None if shard_size is None else as_count("shard_size", shard_size)
-    runner = Runner(workers, ray, overwrite, engine)
-    hints = Hints(src_tokenizer, src_delimiter, src_delimiter_side, "--from")
-
-    shards = find_shards(src_path, src_dtype, descend=False)
+    path = src.location if isinstance(src, Dataset) else os.fspath(src)
+    shards = find_shards(path, src_dtype, descend=False)
     if shards.mask is not None:
         raise ShardmillError(
             f"{shards.path} has a loss mask, and a chat template that belongs to its vocabulary. "
             "Run `shardmill prep --chat` on the conversations with the new tokenizer"
         )
     target = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
-    writer = writer_for(shards, dst_path, Vocabulary.of(target), to)
+    writer = writer_for(shards, os.fspath(dst), Vocabulary.of(target), to)
+    hints = Hints(src_tokenizer, src_delimiter, src_delimiter_side, "--from")
     source, delimiters = _identify_source(shards, hints, check=not no_source_check)
     reader = DocumentReader(shards, delimiters, src_whole)
     if reader.is_undivided:
@@ -139,10 +106,9 @@ def retokenize(
         "special_tokens": special_tokens,
         "invalid_utf8": invalid_utf8,
     }
-    translator = Translator(source, target, special_tokens, invalid_utf8)
-    encoder = _Retokenizer(reader, translator, writer)
-    job = job_from_shards("retokenize", shards, writer, target, encoder, settings, shard_size)
-    summarize(job, runner.run(job))
+    translator = Translator(reader, writer, source, target, special_tokens, invalid_utf8)
+    job = job_from_shards("retokenize", translator, target, settings, shard_size)
+    summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite, engine=engine))
     return open_result(job)
 
 
@@ -194,99 +160,3 @@ def _pairs_kept(shards: ShardSet, source: Tokenizer) -> tuple[int, int]:
                 after = Counter(itertools.pairwise(source.encode(source.decode(run)).tolist()))
                 pairs, kept = pairs + before.total(), kept + (before & after).total()
     return pairs, kept
-
-
-@dataclass(frozen=True)
-class _Retokenizer:
-    """The job's encoder: a range of a shard in, the target's tokens out."""
-
-    reader: DocumentReader
-    translator: Translator
-    writer: Writer
-
-    def start(self) -> str | None:
-        return self.translator.target.start_engine().note
-
-    def read(self, work: tuple[int, int]) -> Iterator[DocumentSpan]:
-        shards, (start, stop) = self.reader.shards, work
-        if shards.locate(start)[1] == 0:
-            check_shard_at(shards, start)
-        if not self.reader.is_undivided:
-            yield from self.reader.spans(start, stop)
-            return
-        vocabularies = (self.translator.source, self.translator.target)
-        wanted = (*range(start, stop, BATCH_TOKENS), stop)
-        for first, last in itertools.pairwise(_safe_cut(shards, *vocabularies, p) for p in wanted):
-            if first < last:
-                yield self.reader.stretch(first, last)
-
-    def encode(self, span: DocumentSpan) -> Encoded:
-        shards = self.reader.shards
-        try:
-            self.translator.check_ids(span)
-            span = self._with_true_ends(span)
-            translation = self.translator.translate(span)
-        except BadTokens as bad:
-            for offset in (bad.offset, len(span.tokens) - 1):
-                check_shard_at(shards, span.position + offset)  # damage is the likelier cause
-            where = shards.describe(span.position + bad.offset)
-            raise ShardmillError(f"{where}: {bad.problem}") from None
-
-        encoded = encoded_span(
-            shards, span, translation.bodies, self.writer, translation.text_bytes
-        )
-        encoded.tally += translation.tally
-        for offset, problem in translation.problems:
-            shard, token = shards.locate(span.position + offset)
-            encoded.problems.append(
-                Problem(shards.shards.index(shard), "token", token + 1, problem)
-            )
-        return encoded
-
-    def _with_true_ends(self, span: DocumentSpan) -> DocumentSpan:
-        """Half a character at an end of the stream shows a fragment, where no delimiter can."""
-        is_first, is_last = span.position == 0, span.edges[-1] == self.reader.length
-        if not (is_first or is_last):
-            return span
-        clean_start, clean_end = self.translator.ends_at_characters(span)
-        delimiters = self.reader.delimiters
-        opens = span.opens and (clean_start or not is_first or delimiters.bos_id is not None)
-        closes = span.closes and (clean_end or not is_last or delimiters.eos_id is not None)
-        if self.reader.is_undivided and is_first:
-            opens = clean_start  # it is where a text begins, though it gets no delimiter
-        return replace(span, opens=opens, closes=closes)
-
-
-def _safe_cut(shards: ShardSet, source: Tokenizer, target: Tokenizer, position: int) -> int:
-    """Where to cut a stream with no documents, so that its parts encode as the whole would.
-
-    It is the first such cut from `position` on. Neighbouring tasks each work it out, and agree.
-    """
-    length = shards.edges[-1]
-    if position in (0, length):
-        return position
-    first = max(position - _CONTEXT_TOKENS, 0)
-    ids = shards.tokens.read(first, min(position + _SEARCH_TOKENS + _CONTEXT_TOKENS, length))
-    # An id outside the vocabulary is reported by whichever task comes to decode it.
-    spelled = [source.token_bytes(t) if 0 <= t < source.vocab_size else b"" for t in ids.tolist()]
-    between_characters = [
-        cut
-        for cut in range(position, min(position + _SEARCH_TOKENS, length))
-        if not b"\x80" <= spelled[cut - first][:1] <= b"\xbf"
-    ]
-
-    def changes_nothing(cut: int) -> bool:
-        at = cut - first
-        sides = spelled[max(at - _CONTEXT_TOKENS, 0) : at], spelled[at : at + _CONTEXT_TOKENS]
-        left, right = (b"".join(side).decode(errors="ignore") for side in sides)
-        batch = target.encode_batch([left, right, left + right], continued=(0, 1, 2))
-        return np.array_equal(batch.tokens[: batch.offsets[2]], batch[2])
-
-    end_of_val = shards.only("val").edges[-1]
-    for cut in between_characters:
-        if cut == end_of_val or (spelled[cut - first][:1].isspace() and changes_nothing(cut)):
-            return cut
-    if position + _SEARCH_TOKENS > length:
-        return length
-    # Text with no white space: a cut between characters keeps it whole, if not its tokens.
-    return next(filter(changes_nothing, between_characters), [*between_characters, position][0])

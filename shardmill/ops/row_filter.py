@@ -14,7 +14,8 @@ from shardmill.ops.code_digest import CodeDigest, is_library
 from shardmill.readers import DocumentBatch, FileRange, InputFile, ReadOptions, bad_row_error
 from shardmill.readers.fields import Selector, choose_selector
 from shardmill.readers.reading import read_rows
-from shardmill.readers.rows import RowBatch, Skip, Unsanitized, repair, to_documents
+from shardmill.readers.rows import RowBatch, to_documents
+from shardmill.readers.values import Skip, Unsanitized, repair
 
 Predicate = Callable[[Any], Any]
 

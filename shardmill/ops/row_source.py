@@ -5,6 +5,7 @@ chunks. Only its content tells whether it is the source of an earlier run. So ea
 checksum, which the job's journal and manifest keep as they keep any other count.
 """
 
+import functools
 import glob
 import itertools
 import os
@@ -19,22 +20,14 @@ import xxhash
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.jobs.job import PAST_THE_LIMIT, SKIPPED, Task
-from shardmill.jobs.messages import StepResult, read_journal
+from shardmill.jobs.journal import StepResult, read_journal
 from shardmill.ops.recipes import RECIPES, PathList
 from shardmill.ops.row_filter import SAMPLE_BYTES, SAMPLE_ROWS, Predicate, rejection
 from shardmill.readers import DocumentBatch, ReadOptions
 from shardmill.readers.fields import choose_selector
 from shardmill.readers.formats import format_by_name
-from shardmill.readers.rows import (
-    MAX_ROW_BYTES,
-    NULL,
-    TOO_LARGE,
-    RowBatch,
-    Skip,
-    Unsanitized,
-    decode,
-    to_documents,
-)
+from shardmill.readers.rows import RowBatch, peek, to_documents
+from shardmill.readers.values import MAX_ROW_BYTES, NULL, TOO_LARGE, Skip, Unsanitized, decode
 from shardmill.shards.writer import Writer
 
 NAME = "<source>"  # stands where a file's path would, in messages and origins
@@ -106,7 +99,7 @@ class RowChunk:
 
 
 class RowSource:
-    """ShardLimits an iterable into chunks, and checks them against those of an earlier run."""
+    """Cuts an iterable into chunks, and checks them against those of an earlier run."""
 
     def __init__(
         self, source: Any, options: ReadOptions, keep: Predicate | None, chunk_bytes: int
@@ -121,7 +114,13 @@ class RowSource:
         self._rows_read = self._checksums = 0  # in that pass
         self.input: dict[str, Any] = {"path": NAME, "size": 0, "version": f"{first.checksum:010x}"}
 
-    def tasks(self, writer: Writer, first_input: int) -> Iterator[Task]:
+    def job_fields(self, writer: Writer, overwrite: bool) -> dict[str, Any]:
+        """What a `Job` needs to know of this source."""
+        fields = {"tasks": functools.partial(self._tasks, writer), "inputs": [self.input]}
+        # A difference may show only midway, too late to start again. So `overwrite` always does.
+        return fields | {"update_inputs": lambda recorded: [] if overwrite else recorded}
+
+    def _tasks(self, writer: Writer, first_input: int) -> Iterator[Task]:
         """A task for each chunk. No new work is given out before all that was done is checked."""
         if self._rows_read and isinstance(self._source, Iterator):
             raise ShardmillError(
@@ -182,12 +181,7 @@ class RowSource:
     def _values(self) -> Iterator[bytes | Skip]:
         # Each row is copied before the next is asked for, since a generator may reuse one dict.
         rows = (self._judged(row) for row in _rows_of(self._source))
-        sample, size = [], 0
-        for record, skip in rows:
-            sample.append((record, skip))
-            size += len(str(record))
-            if size >= SAMPLE_BYTES or len(sample) >= SAMPLE_ROWS:
-                break
+        sample, _ = peek(rows, lambda judged: len(str(judged[0])), SAMPLE_BYTES, SAMPLE_ROWS)
         records = [record for record, _ in sample]
         if records and all(
             isinstance(item, os.PathLike) or (type(item) is str and os.path.isfile(item))

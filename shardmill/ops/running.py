@@ -1,15 +1,34 @@
-"""What the calls that run a job share: their settings for it, the summary, and the result."""
+"""What the operations share: the checks of their settings, the summary, and the result."""
 
-from shardmill.errors import as_choice, as_count, check_types
+import functools
+import inspect
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args, get_origin
+
+from shardmill.errors import P, SettingError, T, as_choice, as_count, as_number, flag
 from shardmill.io.console import byte_size, plural, report
-from shardmill.io.folder import shown
+from shardmill.io.folder import is_remote, shown
 from shardmill.jobs.job import Job
-from shardmill.jobs.run import JobResult, run_job
+from shardmill.jobs.run import JobResult
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
 from shardmill.shards.identity import Hints, identify
 from shardmill.shards.manifest import REPORT, Manifest
 
+Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
+
+_COUNTS = ("shard_size", "max_tokens", "val_tokens", "workers", "vocab_size", "max_bytes")
+_TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
+    ("True or False", bool, ("chat", "overwrite", "src_whole", "no_source_check")),
+    ("a string", str, ("text_field", "template", "separator", "encoding")),
+    ("a path", str | os.PathLike, ("out", "input", "chat_template", "dst")),
+    ("a path", str | os.PathLike | Dataset, ("src",)),
+    ("a token's name or id", str | numbers.Integral, ("delimiter", "src_delimiter")),
+    ("a function of a row", Callable, ("filter",)),
+    ('an address, such as "auto"', str, ("ray",)),
+]
 _NOTES = {
     "repaired": "lone surrogates became U+FFFD in {n:,} of the documents",
     "fragments": "kept {n:,} fragment{s} of a document, with no delimiter added",
@@ -18,20 +37,34 @@ _NOTES = {
 }
 
 
-class Runner:
-    """Runs jobs, with the settings that never change what they write."""
+def checks_settings(operation: Callable[P, T]) -> Callable[P, T]:
+    """Check an operation's arguments before it runs. A keyword means the same in all of them."""
+    signature = inspect.signature(operation)
 
-    def __init__(
-        self, workers: int | str | None, ray: str | None, overwrite: bool, engine: str = "auto"
-    ) -> None:
-        check_types((str,), 'an address, such as "auto"', ray=ray)
-        check_types((bool,), "True or False", overwrite=overwrite)
-        self.workers = None if workers is None else as_count("workers", workers)
-        self.ray, self.overwrite = ray, overwrite
-        self.engine = as_choice("engine", engine, ("auto", "reference"))
+    @functools.wraps(operation)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        given = signature.bind(*args, **kwargs)
+        for keyword, value in given.arguments.items():
+            parameter = signature.parameters[keyword]
+            if value is not None or parameter.default not in (None, False):
+                given.arguments[keyword] = _checked(keyword, value, parameter.annotation)
+        return operation(*given.args, **given.kwargs)
 
-    def run(self, job: Job) -> JobResult:
-        return run_job(job, **vars(self))
+    return call
+
+
+def _checked(keyword: str, value: Any, annotation: Any) -> Any:
+    if get_origin(annotation) is Literal:
+        return as_choice(keyword, value, get_args(annotation))
+    if keyword in _COUNTS:
+        return as_count(keyword, value, least=0 if keyword == "val_tokens" else 1)
+    if keyword == "val_fraction":
+        return as_number(keyword, value, zero=True, below=1)
+    for what, kind, keywords in _TYPES:
+        is_stray_bool = isinstance(value, bool) and kind is not bool
+        if keyword in keywords and (is_stray_bool or not isinstance(value, kind)):
+            raise SettingError(f"{flag(keyword)}: {value!r:.60} is not {what}")
+    return value
 
 
 def open_result(job: Job) -> Dataset:
@@ -39,7 +72,10 @@ def open_result(job: Job) -> Dataset:
     writer = job.writer
     path = writer.folder.path(writer.name) if writer.is_single_file else writer.folder.location
     shards = find_shards(path)
-    return Dataset(shards, identify(shards, Hints()), shards.splits[-1])
+    data = Dataset(shards, identify(shards, Hints()), shards.splits[-1])
+    if is_remote(path):
+        data.path = path  # type: ignore[assignment]  # a `Path` would mangle the URL
+    return data
 
 
 def summarize(job: Job, result: JobResult) -> None:

@@ -1,39 +1,32 @@
 """From documents in one vocabulary to the same documents in another."""
 
 import codecs
+import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from shardmill.shards.documents import DocumentSpan
+from shardmill.errors import ShardmillError
+from shardmill.jobs.job import Encoded, Problem
+from shardmill.ops.from_shards import ShardEncoder, check_shard_at
+from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
+from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
+_SEARCH_TOKENS = 2048
+_CONTEXT_TOKENS = 64
 _CONTINUATION = re.compile(rb"[\x80-\xbf]{1,3}")
 _ESCAPED_BYTE = re.compile("([\udc80-\udcff])")
 
 TextOrToken = str | int  # text to encode, or a token of the target
 
 
-class BadTokens(Exception):
-    """Source tokens that cannot be translated, at an offset in their span."""
-
-    def __init__(self, offset: int, problem: str) -> None:
-        self.offset, self.problem = int(offset), problem
-
-
-@dataclass
-class Translation:
-    bodies: TokenBatch
-    text_bytes: np.ndarray
-    tally: Counter[str] = field(default_factory=Counter)
-    problems: list[tuple[int, str]] = field(default_factory=list)  # by offset in the span
-
-
 @dataclass(frozen=True)
-class Translator:
+class Translator(ShardEncoder):
     """Decodes documents with the source's tokenizer, and encodes them with the target's."""
 
     source: Tokenizer
@@ -41,21 +34,44 @@ class Translator:
     special_tokens: str  # those that the target lacks: fail, drop or text
     invalid_utf8: str  # fail or keep
 
-    def translate(self, span: DocumentSpan) -> Translation:
+    def start(self) -> str | None:
+        return self.target.start_engine().note
+
+    def encode(self, span: DocumentSpan) -> Encoded:
+        if (offset := span.first_outside(self.source.vocab_size)) is not None:
+            raise self._unknown_id(span, offset)
+        span = self._with_true_ends(span)
         specials = self._special_offsets(span)
         utf8 = self.source.decode_ranges(span.tokens, span.starts, span.stops, span.opens)
         text_bytes = np.array([len(data) for data in utf8], np.int64)
-        if not len(specials):
-            try:
-                texts = [str(data, "utf-8") for data in utf8]
-            except UnicodeDecodeError:
-                pass
-            else:
-                continued = () if span.opens else (0,)
-                return Translation(self.target.encode_batch(texts, continued), text_bytes)
-        return self._translate_in_parts(span, specials, text_bytes)
+        try:
+            texts = None if len(specials) else [str(data, "utf-8") for data in utf8]
+        except UnicodeDecodeError:
+            texts = None
+        if texts is None:
+            return self._encode_in_parts(span, specials, text_bytes)
+        bodies = self.target.encode_batch(texts, continued=() if span.opens else (0,))
+        return self._delimited(span, bodies, text_bytes)
 
-    def ends_at_characters(self, span: DocumentSpan) -> tuple[bool, bool]:
+    def _stretches(self, start: int, stop: int) -> Iterator[DocumentSpan]:
+        wanted = (*range(start, stop, BATCH_TOKENS), stop)
+        cuts = (_safe_cut(self.reader.shards, self.source, self.target, at) for at in wanted)
+        return (self.reader.stretch(a, b) for a, b in itertools.pairwise(cuts) if a < b)
+
+    def _with_true_ends(self, span: DocumentSpan) -> DocumentSpan:
+        """Half a character at an end of the stream shows a fragment, where no delimiter can."""
+        is_first, is_last = span.position == 0, span.edges[-1] == self.reader.length
+        if not (is_first or is_last):
+            return span
+        clean_start, clean_end = self._ends_at_characters(span)
+        delimiters = self.reader.delimiters
+        opens = span.opens and (clean_start or not is_first or delimiters.bos_id is not None)
+        closes = span.closes and (clean_end or not is_last or delimiters.eos_id is not None)
+        if self.reader.is_undivided and is_first:
+            opens = clean_start  # it is where a text begins, though it gets no delimiter
+        return replace(span, opens=opens, closes=closes)
+
+    def _ends_at_characters(self, span: DocumentSpan) -> tuple[bool, bool]:
         """Whether the span begins, and whether it ends, at the boundary of a character."""
         if not self.source.traits.decodes_by_table:
             return True, True
@@ -64,10 +80,6 @@ class Translator:
         tail = span.tokens[span.starts[-1] : span.stops[-1]][-4:].tolist()
         first, last = (b"".join(entries[token] for token in ids) for ids in (head, tail))
         return not _CONTINUATION.match(first), not _unfinished_bytes(last)
-
-    def check_ids(self, span: DocumentSpan) -> None:
-        if (offset := span.first_outside(self.source.vocab_size)) is not None:
-            raise self._unknown_id(span, offset)
 
     def _special_offsets(self, span: DocumentSpan) -> np.ndarray:
         """Where tokens that are not text stand inside documents."""
@@ -79,11 +91,12 @@ class Translator:
         document = span.starts.searchsorted(found, "right") - 1
         return found[(document >= 0) & (found < span.stops[document])]
 
-    def _translate_in_parts(
+    def _encode_in_parts(
         self, span: DocumentSpan, specials: np.ndarray, text_bytes: np.ndarray
-    ) -> Translation:
-        result = Translation(TokenBatch.join([], np.dtype("<u4")), text_bytes)
-        documents = [self._parts(span, n, specials, result) for n in range(len(span.starts))]
+    ) -> Encoded:
+        """The slow way, for documents that hold special tokens or bytes that are not UTF-8."""
+        lost: dict[int, bytes] = {}  # by offset in the span
+        documents = [self._parts(span, n, specials, lost) for n in range(len(span.starts))]
         texts: list[str] = []
         continued = []
         for number, parts in enumerate(documents):
@@ -98,11 +111,19 @@ class Translator:
             np.concatenate([[], *(next(encoded) if isinstance(p, str) else [p] for p in parts)])
             for parts in documents
         ]
-        result.bodies = TokenBatch.join(bodies, batch.tokens.dtype)
+        result = self._delimited(span, TokenBatch.join(bodies, batch.tokens.dtype), text_bytes)
+        dropped = sum(not self._special_parts(span, offset) for offset in specials.tolist())
+        result.tally += Counter(lost_bytes=sum(map(len, lost.values())))
+        result.tally += Counter(dropped_special_tokens=dropped)
+        shards = self.reader.shards
+        for offset, data in lost.items():
+            shard, token = shards.locate(span.position + offset)
+            problem = f"the bytes {data[:16].hex(' ')} are no whole character, and have no token"
+            result.problems.append(Problem(shards.shards.index(shard), "token", token + 1, problem))
         return result
 
     def _parts(
-        self, span: DocumentSpan, document: int, specials: np.ndarray, result: Translation
+        self, span: DocumentSpan, document: int, specials: np.ndarray, lost: dict[int, bytes]
     ) -> list[TextOrToken]:
         start, stop = int(span.starts[document]), int(span.stops[document])
         inside = specials[slice(*specials.searchsorted([start, stop]))].tolist()
@@ -116,10 +137,14 @@ class Translator:
             (data,) = self.source.decode_ranges(
                 span.tokens[first:end], bounds[:1], bounds[1:], opens
             )
-            cuts = (first == start and is_cut_at_start, end == stop and is_cut_at_end)
-            found = self._text_parts(bytes(data), *cuts, first, result)
+            if self.invalid_utf8 == "fail":
+                cuts = (first == start and is_cut_at_start, end == stop and is_cut_at_end)
+                self._check_utf8(span, first, bytes(data), *cuts)
+            found, unspelled = self._text_parts(bytes(data))
+            if unspelled:
+                lost[first] = unspelled
             if end < stop:
-                found += self._special_parts(span, end, result)
+                found += self._special_parts(span, end)
             for part in filter(lambda part: part != "", found):
                 if isinstance(part, str) and parts and isinstance(parts[-1], str):
                     parts[-1] += part
@@ -128,20 +153,21 @@ class Translator:
             first = end + 1
         return parts
 
-    def _text_parts(
-        self, data: bytes, is_head: bool, is_tail: bool, offset: int, result: Translation
-    ) -> list[TextOrToken]:
-        if self.invalid_utf8 == "fail":
-            first = match.end() if is_head and (match := _CONTINUATION.match(data)) else 0
-            try:
-                data[first : len(data) - _unfinished_bytes(data) * is_tail].decode()
-            except UnicodeDecodeError as error:
-                near = error.object[max(error.start - 20, 0) : error.end + 8]
-                raise BadTokens(
-                    offset,
-                    f"the text from here is not UTF-8, at {near!r}. If the source's vocabulary "
-                    "is right, add --invalid-utf8 keep",
-                ) from None
+    def _check_utf8(
+        self, span: DocumentSpan, offset: int, data: bytes, is_head: bool, is_tail: bool
+    ) -> None:
+        """Only where the stream was cut may there be half a character."""
+        first = match.end() if is_head and (match := _CONTINUATION.match(data)) else 0
+        try:
+            data[first : len(data) - _unfinished_bytes(data) * is_tail].decode()
+        except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 8]
+            advice = "If the source's vocabulary is right, add --invalid-utf8 keep"
+            problem = f"the text from here is not UTF-8, at {near!r}. {advice}"
+            raise self._error(span, offset, problem) from None
+
+    def _text_parts(self, data: bytes) -> tuple[list[TextOrToken], bytes]:
+        """Text and byte tokens, and the bytes that are no character and have no token."""
         parts: list[TextOrToken] = []
         lost = b""
         for index, text in enumerate(_ESCAPED_BYTE.split(data.decode(errors="surrogateescape"))):
@@ -150,15 +176,9 @@ class Translator:
                 parts.append(text if byte is None else self._byte_tokens[byte])
             else:
                 lost += byte
-        if lost:
-            result.tally["lost_bytes"] += len(lost)
-            problem = f"the bytes {lost[:16].hex(' ')} are no whole character, and have no token"
-            result.problems.append((offset, problem))
-        return parts
+        return parts, lost
 
-    def _special_parts(
-        self, span: DocumentSpan, offset: int, result: Translation
-    ) -> list[TextOrToken]:
+    def _special_parts(self, span: DocumentSpan, offset: int) -> list[TextOrToken]:
         name = self._special_names.get(int(span.tokens[offset]))
         if name is None:
             raise self._unknown_id(span, offset)
@@ -166,20 +186,20 @@ class Translator:
             if name in tokens:
                 return [tokens[name]]
         if self.special_tokens == "fail":
-            raise BadTokens(
-                offset,
-                f"{self.target.name} has no special token {name}. "
-                "Add --special-tokens drop, or --special-tokens text",
-            )
-        result.tally["dropped_special_tokens"] += self.special_tokens == "drop"
+            advice = "Add --special-tokens drop, or --special-tokens text"
+            problem = f"{self.target.name} has no special token {name}. {advice}"
+            raise self._error(span, offset, problem)
         return [name] if self.special_tokens == "text" else []
 
-    def _unknown_id(self, span: DocumentSpan, offset: int) -> BadTokens:
-        return BadTokens(
-            offset,
-            f"id {span.tokens[offset]:,} is not in {self.source.name}'s vocabulary. "
-            "The file is damaged, or --from is wrong",
-        )
+    def _unknown_id(self, span: DocumentSpan, offset: int) -> ShardmillError:
+        problem = f"id {span.tokens[offset]:,} is not in {self.source.name}'s vocabulary"
+        return self._error(span, offset, f"{problem}. The file is damaged, or --from is wrong")
+
+    def _error(self, span: DocumentSpan, offset: int, problem: str) -> ShardmillError:
+        shards = self.reader.shards
+        for suspect in (offset, len(span.tokens) - 1):
+            check_shard_at(shards, span.position + suspect)  # damage is the likelier cause
+        return ShardmillError(f"{shards.describe(span.position + offset)}: {problem}")
 
     @cached_property
     def _special_names(self) -> dict[int, str]:
@@ -203,3 +223,38 @@ def _unfinished_bytes(data: bytes) -> int:
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     decoder.decode(data[-3:])
     return len(decoder.getstate()[0])
+
+
+def _safe_cut(shards: ShardSet, source: Tokenizer, target: Tokenizer, position: int) -> int:
+    """Where to cut a stream with no documents, so that its parts encode as the whole would.
+
+    It is the first such cut from `position` on. Neighbouring tasks each work it out, and agree.
+    """
+    length = shards.edges[-1]
+    if position in (0, length):
+        return position
+    first = max(position - _CONTEXT_TOKENS, 0)
+    ids = shards.tokens.read(first, min(position + _SEARCH_TOKENS + _CONTEXT_TOKENS, length))
+    # An id outside the vocabulary is reported by whichever task comes to decode it.
+    spelled = [source.token_bytes(t) if 0 <= t < source.vocab_size else b"" for t in ids.tolist()]
+    between_characters = [
+        cut
+        for cut in range(position, min(position + _SEARCH_TOKENS, length))
+        if not b"\x80" <= spelled[cut - first][:1] <= b"\xbf"
+    ]
+
+    def changes_nothing(cut: int) -> bool:
+        at = cut - first
+        sides = spelled[max(at - _CONTEXT_TOKENS, 0) : at], spelled[at : at + _CONTEXT_TOKENS]
+        left, right = (b"".join(side).decode(errors="ignore") for side in sides)
+        batch = target.encode_batch([left, right, left + right], continued=(0, 1, 2))
+        return np.array_equal(batch.tokens[: batch.offsets[2]], batch[2])
+
+    end_of_val = shards.only("val").edges[-1]
+    for cut in between_characters:
+        if cut == end_of_val or (spelled[cut - first][:1].isspace() and changes_nothing(cut)):
+            return cut
+    if position + _SEARCH_TOKENS > length:
+        return length
+    # Text with no white space: a cut between characters keeps it whole, if not its tokens.
+    return next(filter(changes_nothing, between_characters), [*between_characters, position][0])
