@@ -18,6 +18,7 @@ for number, source in enumerate([text, iter(prose(500))]):
     out, keep = f"s3://bucket/{number}", lambda row: word in row["text"]
     data = shardmill.prepare(source, out, tokenizer, filter=keep, ray=address, val_fraction=0)
     assert data.text(-1) == [t for t in prose(500) if word in t][-1]
+    assert data.path == out
     print(len(data))
 print(len(shardmill.retokenize(data, "s3://bucket/again", tokenizer)))
 """
