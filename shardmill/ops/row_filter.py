@@ -11,15 +11,13 @@ from typing import Any
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.ops.code_digest import CodeDigest, is_library
-from shardmill.readers import DocumentBatch, FileRange, InputFile, ReadOptions, bad_row_error
-from shardmill.readers.fields import Selector, choose_selector
+from shardmill.readers import DocumentBatch, FileRange, ReadOptions, bad_row_error
 from shardmill.readers.reading import read_rows
 from shardmill.readers.rows import RowBatch, to_documents
 from shardmill.readers.values import Skip, Unsanitized, repair
 
 Predicate = Callable[[Any], Any]
 
-SAMPLE_ROWS, SAMPLE_BYTES = 1000, 1 << 18  # by which the text field is chosen
 _FILTERED = Skip("filtered")
 _ROWS_ASKED_TWICE = 4  # of each batch
 
@@ -52,18 +50,15 @@ class FileFilter:
         self._imported = {where: _digest_at(*where) for where in digest.imported}
 
     def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
-        """Whole rows, apart from `apply` so that the filter never runs in a download's thread."""
-        return read_rows(part, options, all_fields=True)
+        """Apart from `apply`, so that the filter never runs in a download's thread."""
+        return read_rows(part, replace(options, with_records=True), all_fields=False)
 
     def apply(
         self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
     ) -> Iterator[DocumentBatch]:
-        select = _selector_of(part.file, options) if part.format == "jsonl" else None
         end = position = 0
         for rows in batches:
-            if select is None and not all(isinstance(row, Skip) for row in rows.values):
-                select = choose_selector(rows.values[:SAMPLE_ROWS], options, part.file.path)
-            values = self._judged(rows.values, select) if select else rows.values
+            values = self._judged(rows.values)
             reached = max(position, min(rows.position, part.size))
             batch = to_documents(replace(rows, values=values), rows.end - end, reached - position)
             if batch.problems and options.on_error == "fail":
@@ -71,13 +66,12 @@ class FileFilter:
             end, position = rows.end, reached
             yield batch
 
-    def _judged(self, records: list[Any], select: Selector) -> list[Any]:
+    def _judged(self, rows: list[Any]) -> list[Any]:
         values, kept = [], 0
-        for record in records:
-            values.append(select(record))
-            if isinstance(record, Skip):
+        for row, text in map(_record_and_text, rows):
+            values.append(row if isinstance(row, Skip) else text)
+            if isinstance(row, Skip):
                 continue
-            row = repair(record.value) if isinstance(record, Unsanitized) else record
             if skip := rejection(self._keep, dict(row)):
                 values[-1] = skip
             elif (kept := kept + 1) <= _ROWS_ASKED_TWICE and rejection(self._keep, row):
@@ -105,6 +99,16 @@ class FileFilter:
         return keep
 
 
+def _record_and_text(row: Any) -> tuple[Any, Any]:
+    """A text file's documents come bare, and every other row as such a pair already."""
+    if isinstance(row, Unsanitized):
+        record, text = _record_and_text(row.value)
+        return repair(record), Unsanitized(text) if isinstance(text, str) else text
+    if isinstance(row, str):
+        return {"text": row}, row
+    return (row, row) if isinstance(row, Skip) else row
+
+
 def _digest_at(module: str, name: str) -> bytes:
     return CodeDigest().of(getattr(importlib.import_module(module), name, None))
 
@@ -116,7 +120,7 @@ def _pickle_by_value(function: Predicate) -> bytes:
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
             # cloudpickle would send only the name of a cached function, such as a model's loader.
-            if isinstance(value, type(_selector_of)) and value.__module__ == "__main__":
+            if isinstance(value, type(lru_cache(len))) and value.__module__ == "__main__":
                 return _cached, (value.__wrapped__, value.cache_parameters())
             return super().reducer_override(value)
 
@@ -126,11 +130,3 @@ def _pickle_by_value(function: Predicate) -> bytes:
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
     return lru_cache(**parameters)(function)
-
-
-@lru_cache(maxsize=64)
-def _selector_of(file: InputFile, options: ReadOptions) -> Selector:
-    """All parts of a JSONL file go by its first lines, so that they choose the same field."""
-    head = FileRange(0, file, SAMPLE_BYTES, "jsonl", 0, min(SAMPLE_BYTES, file.size))
-    sample = [row for rows in read_rows(head, options, all_fields=True) for row in rows.values]
-    return choose_selector(sample[:SAMPLE_ROWS], options, file.path)

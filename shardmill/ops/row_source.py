@@ -22,7 +22,7 @@ from shardmill.errors import SettingError, ShardmillError
 from shardmill.jobs.job import PAST_THE_LIMIT, SKIPPED, Task
 from shardmill.jobs.journal import StepResult, read_journal
 from shardmill.ops.recipes import RECIPES, PathList
-from shardmill.ops.row_filter import SAMPLE_BYTES, SAMPLE_ROWS, Predicate, rejection
+from shardmill.ops.row_filter import Predicate, rejection
 from shardmill.readers import DocumentBatch, ReadOptions
 from shardmill.readers.fields import choose_selector
 from shardmill.readers.formats import format_by_name
@@ -35,6 +35,7 @@ CHECKSUM = "source_checksum"
 CHUNK_BYTES = 1 << 20
 
 _CHUNK_ROWS = 16384
+_SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 1 << 18  # by which the text field is chosen
 _DATASET_BATCH_ROWS = 256
 _REMOTE = re.compile(r"(hf:|[A-Za-z][A-Za-z0-9+]+://)\S+")
 _PATH_LIKE = re.compile(r"[!-~]*|.*\S/\S.*|[/~].*")  # one ASCII word, or anything with folders
@@ -181,7 +182,7 @@ class RowSource:
     def _values(self) -> Iterator[bytes | Skip]:
         # Each row is copied before the next is asked for, since a generator may reuse one dict.
         rows = (self._judged(row) for row in _rows_of(self._source))
-        sample, _ = peek(rows, lambda judged: len(str(judged[0])), SAMPLE_BYTES, SAMPLE_ROWS)
+        sample, _ = peek(rows, lambda judged: len(str(judged[0])), _SAMPLE_BYTES, _SAMPLE_ROWS)
         records = [record for record, _ in sample]
         if records and all(
             isinstance(item, os.PathLike) or (type(item) is str and os.path.isfile(item))

@@ -55,6 +55,13 @@ def choose_selector(sample: Iterable[Any], options: ReadOptions | None, source: 
     """Choose the text by a file's first records. With no options, the selector takes all fields."""
     if options is None:
         return Selector()
+    select = _text_selector(sample, options, source)
+    if options.with_records:
+        return Selector(lambda record: (_whole_record(record), select(record)))
+    return select
+
+
+def _text_selector(sample: Iterable[Any], options: ReadOptions, source: str) -> Selector:
     records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
     objects = [record for record in records if isinstance(record, dict)]
     fields = _SampledFields(objects, source)

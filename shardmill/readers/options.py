@@ -25,6 +25,7 @@ class ReadOptions:
     on_error: str = "fail"
     plain_text: bool = False  # every file is text, whatever it looks like
     encoding: str | None = None  # of text files that have no byte order mark
+    with_records: bool = False  # for a filter: a row with fields is read as (record, text)
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):
@@ -47,7 +48,8 @@ class ReadOptions:
 
     def to_dict(self) -> dict[str, Any]:
         """As jobs, manifests and loader states store it, with no `encoding` unless it is set."""
-        return {k: v for k, v in asdict(self).items() if k != "encoding" or v is not None}
+        unset = ("with_records", "encoding") if self.encoding is None else ("with_records",)
+        return {key: value for key, value in asdict(self).items() if key not in unset}
 
     @property
     def needs_fields(self) -> bool:

@@ -1,6 +1,7 @@
 """`prepare(filter=...)`."""
 
 import csv
+import gzip
 import json
 import os
 import random
@@ -45,6 +46,20 @@ def test_every_part_of_a_file_gives_the_field_that_its_beginning_chose(prepare, 
     with open("a.jsonl", "a") as file:
         file.writelines(json.dumps({"note": row["text"]}) + "\n" for row in ROWS)
     assert len(prepare("a.jsonl", filter=bool)) == len(ROWS)
+
+
+@pytest.mark.parametrize("file", ["late.jsonl.gz", "a.csv", "a.parquet", "odd.jsonl"])
+def test_a_file_gives_the_same_documents_with_it_as_without(prepare, inline_workers, file):
+    rows = [{"content": "long " * 200}] * 300 + [{"content": "a b", "text": "c d"}]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    Path("late.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    Path("a.csv").write_text("stars,review\n5,very good\n1,very bad\n")
+    pq.write_table(pa.table({"review": ["very good"], "tags": [[{"id": 1}]]}), "a.parquet")
+    Path("odd.jsonl").write_text('{"text": "a \\ud800"}\nnull\n"bare text"\n{"text": ""}\n')
+    for out, keep in (("all", None), ("kept", bool)):
+        prepare(file, out=out, filter=keep)
+    assert stream(Path("kept")) == stream(Path("all"))
+    assert manifest(Path("kept"))["counts"] == manifest(Path("all"))["counts"]
 
 
 def test_a_text_comes_as_a_row(prepare, inline_workers):
