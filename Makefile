@@ -50,11 +50,14 @@ fineweb: install
 	$(BIN)/shardmill prep $(or $(RECIPE_$(TYPE)),$(error TYPE is classic or edu)) \
 		--tokenizer '$(MODEL)' --version '$(VERSION)' $(if $(INPUT),--input '$(INPUT)') $(ARGS)
 
+# Two files at a time, with one thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 quick: lint
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check

@@ -19,13 +19,13 @@ from unittest import mock
 import numpy as np
 import torch
 
+from benchmarks.shards import write_shard
 from benchmarks.training_peers import PlainGPT
 from shardmill.cli.command import Parser, run_command
 from shardmill.cli.train import main as train
 from shardmill.errors import ShardmillError
 from shardmill.io.console import byte_size
 from shardmill.model.device import Device, pick_device
-from shardmill.shards.formats.llmc import write_shard
 from shardmill.training.trainer import Trainer
 
 VOCAB_SIZE, DELIMITER = 50257, 50256

@@ -13,7 +13,7 @@ import shardmill
 from benchmarks.measure import Measured, measure
 from benchmarks.table import Row
 from shardmill.io.console import byte_size
-from shardmill.jobs.executors.pool import ONE_THREAD
+from shardmill.jobs.executors import ONE_THREAD
 
 _ROUNDS = 3
 _LONG_ENOUGH = 45  # seconds, after which one run of a program has to do

@@ -21,6 +21,7 @@ import psutil
 
 import shardmill
 from benchmarks.measure import measure
+from benchmarks.shards import write_shard
 from benchmarks.table import Row
 from shardmill.io.console import byte_size, short
 from shardmill.shards.formats import llmc
@@ -63,7 +64,7 @@ def _repeated(dataset: Path, scratch: Path) -> Path:
     """One large shard, of the dataset's tokens over and over."""
     tokens = shardmill.open(dataset).tokens
     head = tokens.read(0, min(len(tokens), 10**8))
-    llmc.write_shard(scratch / "large.bin", np.resize(head, LARGE_BYTES // head.itemsize))
+    write_shard(scratch / "large.bin", np.resize(head, LARGE_BYTES // head.itemsize))
     return scratch / "large.bin"
 
 

@@ -40,7 +40,7 @@ def tiktoken_pool(path: str) -> Encode:
 
     import tiktoken
 
-    from shardmill.tokenizer.ranks import BYTE_ALPHABET, GPT2_PATTERN
+    from shardmill.tokenizer.definition import BYTE_ALPHABET, GPT2_PATTERN
 
     bytes_of = {character: byte for byte, character in BYTE_ALPHABET.items()}
     names = json.loads(Path(path).read_bytes())["model"]["vocab"]

@@ -38,7 +38,7 @@ def info(as_json: bool, **source: Any) -> None:
     if reader.shards.gap:
         say(f"warning: {reader.shards.path} seems to lack {reader.shards.gap}")
     if identity.basis == "unknown":
-        say(identity.doubt)
+        say(identity.why_unknown)
 
 
 def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
@@ -214,7 +214,7 @@ def _check_set(reader: DocumentReader, identity: Identity) -> None:
     if shards.gap:
         raise ShardmillError(f"{shown(shards.folder.path(shards.gap))} is missing")
     if shards.format == "llmc" and identity.basis == "unknown":
-        raise ShardmillError(identity.doubt)
+        raise ShardmillError(identity.why_unknown)
 
 
 def _check_tokens(reader: DocumentReader, identity: Identity, number: int) -> None:

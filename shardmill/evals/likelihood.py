@@ -6,20 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shardmill.evals.tasks import Likelihood, Task
+from shardmill.evals.tasks import EvalTask, Likelihood
 from shardmill.io.console import Progress, plural, say
 from shardmill.model.objective import logits_at
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.analysis import load_tokenizers
 
 
-class Request(NamedTuple):
+class TokenizedPair(NamedTuple):
     tokens: list[int]
     scored: int  # how many of the last tokens are the ending
 
 
 def score_task(
-    task: Task, model: nn.Module, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
+    task: EvalTask, model: nn.Module, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
 ) -> dict[str, float]:
     requests, most = list(_encode(tokenizer, task.pairs())), max_seq_len + 1  # one is only a target
     if cut := sum(len(request.tokens) > most for request in requests):
@@ -27,7 +27,9 @@ def score_task(
             f"{task.title}: {cut:,} of {plural(len(requests), 'text')} cut from the left, "
             f"since the model reads {max_seq_len:,} tokens"
         )
-    requests = [Request(tokens[-most:], min(scored, max_seq_len)) for tokens, scored in requests]
+    requests = [
+        TokenizedPair(tokens[-most:], min(scored, max_seq_len)) for tokens, scored in requests
+    ]
     # Longest first: little is padding, and a lack of memory shows at once.
     order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
     found: dict[int, Likelihood] = {}
@@ -40,7 +42,7 @@ def score_task(
     return task.metrics(likelihoods) | {"examples": len(task.examples)}
 
 
-def _encode(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Iterator[Request]:
+def _encode(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Iterator[TokenizedPair]:
     """Tokenize each (context, ending) as one text."""
     bos = _bos(tokenizer)
     # White space at the end of a context belongs to the ending's first word.
@@ -49,10 +51,10 @@ def _encode(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Iterator[
     for index in range(len(pairs)):
         context = contexts[index].tolist()
         ending = texts[index][len(context) :].tolist()
-        yield Request((bos + context or [tokenizer.delimiter]) + ending, len(ending))
+        yield TokenizedPair((bos + context or [tokenizer.delimiter]) + ending, len(ending))
 
 
-def _score_batch(model: nn.Module, requests: list[Request]) -> list[Likelihood]:
+def _score_batch(model: nn.Module, requests: list[TokenizedPair]) -> list[Likelihood]:
     inputs, counts = [each.tokens[:-1] for each in requests], [each.scored for each in requests]
     results = []
     for request, logits in zip(requests, logits_at(model, inputs, counts), strict=True):

@@ -22,13 +22,13 @@ class Likelihood:
 
 
 @dataclass(frozen=True)
-class Example:
+class TaskExample:
     context: str
     choices: list[str]  # each follows the context after one space
     answer: int = 0
 
 
-class Task(ABC):
+class EvalTask(ABC):
     """The examples of one JSONL file, or the first `limit` of them."""
 
     title: ClassVar[str]
@@ -50,10 +50,10 @@ class Task(ABC):
         """The scores, given the likelihood of each of `pairs`."""
 
     @abstractmethod
-    def _example(self, row: dict[str, Any]) -> Example:
+    def _example(self, row: dict[str, Any]) -> TaskExample:
         """Raises ValueError, which says what is wrong with the row."""
 
-    def _read(self, line: bytes, source: str) -> Example:
+    def _read(self, line: bytes, source: str) -> TaskExample:
         try:
             row = json.loads(line)
         except ValueError:
@@ -66,14 +66,14 @@ class Task(ABC):
             raise ShardmillError(f"{source} is no {self.title} example: {error}") from None
 
 
-class Lambada(Task):
+class Lambada(EvalTask):
     """Guess the last word of a passage."""
 
     title, help = "LAMBADA", "JSONL of LAMBADA (OpenAI's version)"
 
-    def _example(self, row: dict[str, Any]) -> Example:
+    def _example(self, row: dict[str, Any]) -> TaskExample:
         context, _, word = _text(row, "text").rpartition(" ")
-        return Example(context, [word])
+        return TaskExample(context, [word])
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
         return {
@@ -82,12 +82,12 @@ class Lambada(Task):
         }
 
 
-class HellaSwag(Task):
+class HellaSwag(EvalTask):
     """Pick the right one of four endings."""
 
     title, help = "HellaSwag", "JSONL of HellaSwag, with labels"
 
-    def _example(self, row: dict[str, Any]) -> Example:
+    def _example(self, row: dict[str, Any]) -> TaskExample:
         topic, before, last = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
         endings, label = row.get("endings"), str(row.get("label"))
         if not isinstance(endings, list) or not all(isinstance(each, str) for each in endings):
@@ -95,7 +95,7 @@ class HellaSwag(Task):
         if not label.isdecimal() or int(label) >= len(endings):
             raise ValueError("its 'label' names no ending. The test split has none: give val")
         context = _without_markup(f"{topic}: {before} {last.capitalize()}")
-        return Example(context, [_without_markup(ending) for ending in endings], int(label))
+        return TaskExample(context, [_without_markup(ending) for ending in endings], int(label))
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
         remaining, right, right_per_character = iter(likelihoods), [], []
@@ -111,7 +111,7 @@ class HellaSwag(Task):
 
 
 # Each name is a flag of `shardmill evaluate`, and a keyword of `Run.evaluate`.
-TASKS: dict[str, type[Task]] = {"lambada": Lambada, "hellaswag": HellaSwag}
+TASKS: dict[str, type[EvalTask]] = {"lambada": Lambada, "hellaswag": HellaSwag}
 
 
 def perplexity(loss: float) -> float:

@@ -9,7 +9,7 @@ from shardmill.io.console import Progress, byte_size, say, say_once, short
 from shardmill.io.folder import is_remote
 from shardmill.jobs.executors import LANES, Pool, Response, WorkerLost, WorkerReady
 from shardmill.jobs.job import Job
-from shardmill.jobs.journal import Journal, Segment, StepResult
+from shardmill.jobs.journal import Journal, PartSlice, StepResult
 from shardmill.jobs.schedule import POLL_SECONDS, Scheduler
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import AssembleRequest, DeleteRequest, EncodeRequest, LostParts, Request
@@ -28,7 +28,7 @@ class Driver:
         self._workers = 0
         self._idle = {lane: deque[int]() for lane in LANES}
         self._pending: dict[tuple[int, int], Request] = {}  # by worker and lane
-        self._lost: dict[tuple[int, int], Segment] = {}  # by step, until it is encoded again
+        self._lost: dict[tuple[int, int], PartSlice] = {}  # by step, until it is encoded again
         self._tries: Counter[object] = Counter()
 
     def run(self, on_tick: Callable[[], None]) -> None:
@@ -142,7 +142,7 @@ class JobProgress:
         self._job, self._state, self._input_size = job, state, job.input_size
         self._has_checked_disk = is_remote(job.writer.folder.location)
         self._done = self._done_now()
-        total, unit = job.cuts.max_tokens or self._input_size, "tokens" if state.budget else "B"
+        total, unit = job.limits.max_tokens or self._input_size, "tokens" if state.budget else "B"
         self.bar = Progress(job.command, total or None, unit, self._done)
 
     def update(self) -> None:
@@ -156,15 +156,15 @@ class JobProgress:
             self._check_disk()
 
     def _done_now(self) -> int:
-        limit = self._job.cuts.max_tokens
+        limit = self._job.limits.max_tokens
         return min(self._state.tokens_seen, limit) if limit else self._state.input_seen
 
     def _check_disk(self) -> None:
         job, state = self._job, self._state
         tokens = state.tokens_seen * self._input_size / state.input_seen
-        tokens = min(tokens, job.cuts.max_tokens or tokens)
+        tokens = min(tokens, job.limits.max_tokens or tokens)
         # A shard and its parts exist side by side for a moment.
-        to_come = tokens - state.tokens_seen + min(tokens, job.cuts.shard_size or tokens)
+        to_come = tokens - state.tokens_seen + min(tokens, job.limits.shard_size or tokens)
         needed = to_come * (job.writer.vocabulary.dtype.itemsize + job.writer.has_mask)
         if needed > (free := shutil.disk_usage(job.writer.folder.location).free):
             say(

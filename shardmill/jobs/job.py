@@ -38,7 +38,7 @@ class Problem(NamedTuple):
 
 
 @dataclass
-class Encoded:
+class EncodedBatch:
     """A batch as shards will hold it. The arrays have an item for each document of `tokens`."""
 
     tokens: TokenBatch
@@ -61,7 +61,7 @@ class Encoder(Protocol):
         It returns at once. For a task with `prefetch`, the call starts the download.
         """
 
-    def encode(self, batch: Any) -> Encoded: ...
+    def encode(self, batch: Any) -> EncodedBatch: ...
 
     def start(self) -> str | None:
         """Load what `encode` needs. Returns a note for the user, if there is one."""
@@ -86,8 +86,8 @@ class Job:
     encoder: Encoder
     # From an input on, at which a task begins. None means that the next one is not planned yet.
     tasks: Callable[[int], Iterator[Task | None]]
-    piece_bytes: int
-    cuts: ShardLimits
+    task_bytes: int
+    limits: ShardLimits
     settings: dict[str, Any]  # all that decides the output, by the names of the flags
     inputs: list[dict[str, Any]]  # path, size and version
     also_reads: Sequence[str] = ()  # never to be written over, like the inputs
@@ -105,12 +105,9 @@ class Job:
     @property
     def step_bytes(self) -> int:
         """The input after which a task that goes on, such as a compressed stream, reports in."""
-        return min(2 * self.piece_bytes, _LARGEST_STEP)
+        return min(2 * self.task_bytes, _LARGEST_STEP)
 
 
-def piece_bytes_for(input_size: int) -> int:
+def task_bytes_for(input_size: int) -> int:
     """Not of the number of workers, so that a job can resume with another."""
     return min(max(input_size // _TASKS_WANTED, _SMALLEST_PIECE), _LARGEST_PIECE)
-
-
-Cuts = ShardLimits  # MOVED: shardmill.jobs.job.ShardLimits

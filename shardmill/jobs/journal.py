@@ -62,7 +62,7 @@ class StepResult:
         return sum(part.tokens for part in self.parts.values())
 
 
-class Segment(NamedTuple):
+class PartSlice(NamedTuple):
     """A range of a part's tokens."""
 
     step: StepId

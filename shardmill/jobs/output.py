@@ -103,7 +103,7 @@ class Output:
             return False
         found = _changes(self._job, old)
         plan = (old["version"], old["piece_bytes"], old["file_pattern"])
-        if not found and plan != (_VERSION, self._job.piece_bytes, self._writer.file_pattern):
+        if not found and plan != (_VERSION, self._job.task_bytes, self._writer.file_pattern):
             found = ["it was begun by another version of shardmill"]
         if not found:
             return not (self._overwrite and old["engine"] != self._engine)
@@ -169,7 +169,7 @@ class Output:
             "version": _VERSION,
             "command": self._job.command,
             "engine": self._engine,
-            "piece_bytes": self._job.piece_bytes,
+            "piece_bytes": self._job.task_bytes,
             "file_pattern": self._writer.file_pattern,
             "settings": self._job.settings,
             "inputs": self._job.inputs,

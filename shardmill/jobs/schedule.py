@@ -103,7 +103,7 @@ class Scheduler:
     def _look_ahead(self, worker: int, workers: int, current: Task) -> dict[int, Any]:
         """Set a worker's next tasks aside for it, so that it can download them meanwhile."""
         own = self._upcoming.setdefault(worker, [])
-        most = min(_UPCOMING_BYTES // self._job.piece_bytes, _MOST_UPCOMING)
+        most = min(_UPCOMING_BYTES // self._job.task_bytes, _MOST_UPCOMING)
         limit = self._state.head[0] + (_TASKS_AHEAD + most) * workers
         while (
             current.prefetch
@@ -147,7 +147,7 @@ class Scheduler:
 
     def _is_enough_under_way(self, count_upcoming: bool = False) -> bool:
         """Under --max-tokens, so that little is fetched in vain."""
-        state, limit = self._state, self._job.cuts.max_tokens
+        state, limit = self._state, self._job.limits.max_tokens
         if limit is None:
             return False
         size = sum(self._running.values())
@@ -169,8 +169,3 @@ class Scheduler:
                 yield number, task
             number += 1
         self._state.add_end(number)
-
-    next_order = next_request  # MOVED: Scheduler.next_request
-
-
-Schedule = Scheduler  # MOVED: shardmill.jobs.schedule.Scheduler

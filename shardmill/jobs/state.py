@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardmill.jobs.job import SKIPPED, Job, Problem
-from shardmill.jobs.journal import Segment, StepId, StepResult
+from shardmill.jobs.journal import PartSlice, StepId, StepResult
 from shardmill.jobs.worker import AssembleRequest
 from shardmill.shards.manifest import ShardEntry
 
@@ -25,7 +25,7 @@ class ShardPlanner:
         self._shard = AssembleRequest(split, 0, 0, [])
         self.tokens = 0
 
-    def add(self, segment: Segment) -> Iterator[AssembleRequest]:
+    def add(self, segment: PartSlice) -> Iterator[AssembleRequest]:
         while segment.start < segment.stop:
             room = self._shard.first_token + self._shard_size - self.tokens
             stop = min(segment.stop, segment.start + room) if self._is_exact else segment.stop
@@ -45,8 +45,8 @@ class JobState:
     """Puts the steps in input order, and works out which segments of parts make each shard."""
 
     def __init__(self, job: Job) -> None:
-        self._limits, self._writer = job.cuts, job.writer
-        size, is_exact = job.cuts.shard_size, not job.writer.keeps_documents_whole
+        self._limits, self._writer = job.limits, job.writer
+        size, is_exact = job.limits.shard_size, not job.writer.keeps_documents_whole
         self.planners = {split: ShardPlanner(split, size, is_exact) for split in ("val", "train")}
         self.head = (0, 0)  # the task and batch whose tokens come next
         self.last_step: StepId | None = None
@@ -135,7 +135,7 @@ class JobState:
         self.tally.update(step.tally)
         self.has_problems |= bool(step.problems)
         for split, part in step.parts.items():
-            self._assign(Segment(step.id, split, part, 0, part.tokens, self._rows_before))
+            self._assign(PartSlice(step.id, split, part, 0, part.tokens, self._rows_before))
 
         self.last_step = step.id
         if step.next_batch is None:
@@ -147,7 +147,7 @@ class JobState:
             self._end_encoding()
         return [p._replace(number=p.number + self._rows_before) for p in step.problems]
 
-    def _assign(self, segment: Segment) -> None:
+    def _assign(self, segment: PartSlice) -> None:
         self._unassembled[segment.name] = segment.stop
         val = self.planners["val"]
         if (missing := self._limits.val_tokens - val.tokens) > 0:

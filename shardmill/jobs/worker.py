@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.jobs.job import PAST_THE_LIMIT, Encoded, Encoder, Problem
-from shardmill.jobs.journal import Part, Segment, StepId, StepResult
+from shardmill.jobs.job import PAST_THE_LIMIT, EncodedBatch, Encoder, Problem
+from shardmill.jobs.journal import Part, PartSlice, StepId, StepResult
 from shardmill.shards.manifest import JOB_FILE, ORIGIN, ChecksumWriter, ShardEntry, checksum
 from shardmill.shards.writer import Chunk, Writer
 
@@ -37,7 +37,7 @@ class AssembleRequest:
     split: str
     number: int
     first_token: int
-    segments: list[Segment]
+    segments: list[PartSlice]
 
 
 @dataclass(eq=False)
@@ -130,7 +130,7 @@ class Worker:
         }
         return batches
 
-    def _chunks(self, segments: list[Segment]) -> Iterator[Chunk]:
+    def _chunks(self, segments: list[PartSlice]) -> Iterator[Chunk]:
         for segment in segments:
             part = self._last_part.get(segment.part)
             self._last_part.clear()
@@ -146,7 +146,7 @@ class Worker:
             yield Chunk(part.tokens[tokens], part.starts[documents] - segment.start, origins, mask)
 
 
-def _count(encoded: Encoded, room: int | None, tally: Counter[str]) -> np.ndarray:
+def _count(encoded: EncodedBatch, room: int | None, tally: Counter[str]) -> np.ndarray:
     """Add a batch to the tally. Returns which of its documents fit in `room` tokens."""
     ends = encoded.tokens.offsets[1:]
     fits = np.ones(len(ends), bool) if room is None else ends <= room
@@ -165,7 +165,7 @@ class _PartWriter:
         self._starts: list[np.ndarray] = []
         self._origins: list[np.ndarray] = []
 
-    def add(self, encoded: Encoded, chosen: np.ndarray) -> None:
+    def add(self, encoded: EncodedBatch, chosen: np.ndarray) -> None:
         batch = encoded.tokens
         edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
         for start, stop in batch.offsets[edges].reshape(-1, 2).tolist():
@@ -184,7 +184,7 @@ class _PartWriter:
         return Part(self._tokens, sum(map(len, self._starts)), self._file.checksum)
 
 
-def _read_part(writer: Writer, segment: Segment) -> Chunk | None:
+def _read_part(writer: Writer, segment: PartSlice) -> Chunk | None:
     """The whole part that a segment lies in, or None if it is gone or damaged."""
     part, data = segment.part, writer.work.read_if_present(segment.name)
     if data is None or checksum(data) != part.xxh3:

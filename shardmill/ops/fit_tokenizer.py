@@ -98,7 +98,7 @@ def _texts(
         shards = find_shards(first)
         identity = identify(shards, Hints(src_tokenizer, flag="--from"))
         if identity.basis in ("guess", "unknown"):
-            raise ShardmillError(identity.doubt)
+            raise ShardmillError(identity.why_unknown)
         reader = DocumentReader(shards, identity.delimiters)
         documents = decoded_documents(reader, identity.tokenizer, "train")
         yield from (str(utf8, "utf-8", "replace") for utf8 in documents)

@@ -13,7 +13,7 @@ import numpy as np
 from shardmill.errors import ShardmillError, as_choice
 from shardmill.io.console import Progress
 from shardmill.io.folder import folder_at, parent_and_name
-from shardmill.jobs.job import Encoded, Job, ShardLimits, Task, piece_bytes_for
+from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.identity import Hints, Identity, identify
@@ -54,7 +54,7 @@ def decoded_documents(
                 for span in reader.spans(start, min(start + READ_TOKENS, edge + shard.tokens)):
                     check_ids(shards, span.position, span.tokens, tokenizer)
                     yield from tokenizer.decode_ranges(
-                        span.tokens, span.starts, span.stops, span.opens
+                        span.tokens, span.starts, span.stops, span.has_start
                     )
                     progress.advance(len(span.tokens))
 
@@ -105,7 +105,7 @@ def job_from_shards(
         }
         for shard in shards.shards
     ]
-    task_bytes = piece_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
+    task_bytes = task_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
     return Job(
         command=command,
         writer=writer,
@@ -113,8 +113,8 @@ def job_from_shards(
         encoder=encoder,
         # A token stands for about twice its own size in text.
         tasks=functools.partial(_tasks, shards, task_bytes // 2),
-        piece_bytes=task_bytes,
-        cuts=ShardLimits(shard_size),
+        task_bytes=task_bytes,
+        limits=ShardLimits(shard_size),
         settings={"to": writer.format, **settings, "shard_size": shard_size},
         inputs=inputs,
         also_reads=shards.paths(),
@@ -154,7 +154,7 @@ class ShardEncoder:
             check_shard_at(self.reader.shards, work[0])
         yield from self._stretches(*work) if self.reader.is_undivided else self.reader.spans(*work)
 
-    def encode(self, span: DocumentSpan) -> Encoded:
+    def encode(self, span: DocumentSpan) -> EncodedBatch:
         vocabulary = self.writer.vocabulary
         check_ids(self.reader.shards, span.position, span.tokens, vocabulary)
         bounds = zip(span.starts.tolist(), span.stops.tolist(), strict=True)
@@ -163,25 +163,29 @@ class ShardEncoder:
 
     def _stretches(self, start: int, stop: int) -> Iterator[DocumentSpan]:
         """The parts of a range of a stream that has no documents."""
-        yield self.reader.stretch(start, stop)
+        yield self.reader.read_range(start, stop)
 
-    def _delimited(self, span: DocumentSpan, bodies: TokenBatch, text_bytes: np.ndarray) -> Encoded:
+    def _delimited(
+        self, span: DocumentSpan, bodies: TokenBatch, text_bytes: np.ndarray
+    ) -> EncodedBatch:
         """Give a span's documents, in their new tokens, the delimiter where the output wants it."""
         shards, vocabulary = self.reader.shards, self.writer.vocabulary
         begins, tally = span.begins, Counter(source_tokens=len(span.tokens))
         if vocabulary.delimiter is None:
             tokens, offsets = bodies.tokens.astype(vocabulary.dtype), bodies.offsets
-            begins &= span.closes  # an undivided stream has no documents
+            begins &= span.has_end  # an undivided stream has no documents
         else:
             after = self.writer.delimiter_side == "after"
             batch = bodies.delimited(vocabulary.delimiter, vocabulary.dtype, after=after)
-            first, cut = int(not (after or span.opens)), int(after and not span.closes)
+            first, cut = int(not (after or span.has_start)), int(after and not span.has_end)
             tokens = batch.tokens[first : len(batch.tokens) - cut]
             offsets = (batch.offsets - first).clip(0, len(tokens))
-            tally["fragments"] = min((not span.opens) + (not span.closes), len(begins))
+            tally["fragments"] = min((not span.has_start) + (not span.has_end), len(begins))
         is_val = np.full(len(begins), shards.locate(span.position)[0].split == "val")
         about = (_origins(shards, span), text_bytes, begins & (np.diff(offsets) > 0))
-        return Encoded(TokenBatch(tokens, offsets), is_val, *about, span.tokens.nbytes, tally=tally)
+        return EncodedBatch(
+            TokenBatch(tokens, offsets), is_val, *about, span.tokens.nbytes, tally=tally
+        )
 
 
 def _origins(shards: ShardSet, span: DocumentSpan) -> np.ndarray:

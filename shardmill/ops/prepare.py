@@ -14,11 +14,11 @@ import xxhash
 from shardmill.errors import SettingError, ShardmillError, flag, names_keywords
 from shardmill.io import hub
 from shardmill.io.console import say
-from shardmill.jobs.job import Job, ShardLimits, piece_bytes_for
+from shardmill.jobs.job import Job, ShardLimits, task_bytes_for
 from shardmill.jobs.run import run_job
 from shardmill.ops.recipes import RECIPES, Recipe, ValSplit
 from shardmill.ops.row_filter import FileFilter
-from shardmill.ops.row_source import CHUNK_BYTES, RowSource, paths_in
+from shardmill.ops.row_source import CHUNK_BYTES, PythonSource, paths_in
 from shardmill.ops.running import Count, checks_settings, open_result, summarize
 from shardmill.ops.text_encoder import TextEncoder, plan_tasks
 from shardmill.readers import InputFile, ReadOptions, find_inputs, without_secrets
@@ -133,7 +133,7 @@ def prepare(
         **({"filter": file_filter.setting} if file_filter else {}),
     }
     task_bytes = _task_bytes(files, max_tokens)
-    rows = None if paths else RowSource(source, options, filter, task_bytes)
+    rows = None if paths else PythonSource(source, options, filter, task_bytes)
 
     names = [rows.input["version"]] if rows else list(map(_stable_name, own_paths))
     out = os.fspath(out or _default_folder(recipe, version, names, settings, is_default))
@@ -149,8 +149,8 @@ def prepare(
         writer=writer,
         tokenizer=tokenizer,
         encoder=TextEncoder(tokenizer, options, val.fraction, chat_encoder, file_filter),
-        piece_bytes=task_bytes,
-        cuts=ShardLimits(shard_size, val.tokens, max_tokens),
+        task_bytes=task_bytes,
+        limits=ShardLimits(shard_size, val.tokens, max_tokens),
         settings=settings,
         no_train_advice=val.no_train_advice,
         **reads,
@@ -255,9 +255,9 @@ def _check_apart(out: str, sources: list[str]) -> None:
 def _task_bytes(files: list[InputFile], max_tokens: int | None) -> int:
     wanted = max_tokens and max_tokens * _BYTES_PER_TOKEN
     if not files:
-        return min(piece_bytes_for(wanted), CHUNK_BYTES) if wanted else CHUNK_BYTES
+        return min(task_bytes_for(wanted), CHUNK_BYTES) if wanted else CHUNK_BYTES
     size = sum(file.size for file in files)
-    return piece_bytes_for(min(size, wanted or size))
+    return task_bytes_for(min(size, wanted or size))
 
 
 def _job_fields(

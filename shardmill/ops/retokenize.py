@@ -77,7 +77,7 @@ def retokenize(
     >>> data.vocab_size, data.text(0) == shardmill.open("shards/web").text(0)
     (50257, True)
     """
-    path = src.location if isinstance(src, Dataset) else os.fspath(src)
+    path = os.fspath(src.path if isinstance(src, Dataset) else src)
     shards = find_shards(path, src_dtype, descend=False)
     if shards.mask is not None:
         raise ShardmillError(
@@ -116,7 +116,7 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> tuple[Token
     """The source's vocabulary and delimiters. Where they are in doubt, stop and name the flag."""
     identity = identify(shards, hints)
     if identity.basis in ("guess", "unknown"):
-        raise ShardmillError(identity.doubt)
+        raise ShardmillError(identity.why_unknown)
     source, delimiters = identity.tokenizer, identity.delimiters
     if identity.basis not in ("manifest", "stamp"):
         if check:

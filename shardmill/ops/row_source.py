@@ -99,7 +99,7 @@ class RowChunk:
         return to_documents(rows, len(values), self.size)
 
 
-class RowSource:
+class PythonSource:
     """Cuts an iterable into chunks, and checks them against those of an earlier run."""
 
     def __init__(

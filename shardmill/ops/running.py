@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from shardmill.errors import P, SettingError, T, as_choice, as_count, as_number, flag
 from shardmill.io.console import byte_size, plural, report
-from shardmill.io.folder import is_remote, shown
+from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
 from shardmill.shards.dataset import Dataset
@@ -72,10 +72,7 @@ def open_result(job: Job) -> Dataset:
     writer = job.writer
     path = writer.folder.path(writer.name) if writer.is_single_file else writer.folder.location
     shards = find_shards(path)
-    data = Dataset(shards, identify(shards, Hints()), shards.splits[-1])
-    if is_remote(path):
-        data.path = path  # type: ignore[assignment]  # a `Path` would mangle the URL
-    return data
+    return Dataset(shards, identify(shards, Hints()), shards.splits[-1])
 
 
 def summarize(job: Job, result: JobResult) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.prefetch import Prefetcher
-from shardmill.jobs.job import SKIPPED, Encoded, Problem, Task
+from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem, Task
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import CHECKSUM, NAME, RowChunk
 from shardmill.readers import (
@@ -98,7 +98,7 @@ class TextEncoder:
         readers = [(part, self._reader(part)) for part in work]
         return _gathered((part, batch) for part, reader in readers for batch in reader)
 
-    def encode(self, batch: TextBatch) -> Encoded:
+    def encode(self, batch: TextBatch) -> EncodedBatch:
         tally: Counter[str] = Counter()
         texts, problems = [], []
         for part, documents in batch:
@@ -122,7 +122,7 @@ class TextEncoder:
             origins, is_val = (np.delete(array, list(refused)) for array in (origins, is_val))
             sums = np.cumsum(np.append(0, self.tokenizer.byte_lengths[tokens.tokens]))
             text_bytes = np.diff(sums[tokens.offsets])  # of the text as it was rendered
-        return Encoded(
+        return EncodedBatch(
             tokens,
             is_val,
             origins,

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.jobs.job import Encoded, Problem
+from shardmill.jobs.job import EncodedBatch, Problem
 from shardmill.ops.from_shards import ShardEncoder, check_shard_at
 from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
 from shardmill.shards.shard_set import ShardSet
@@ -37,12 +37,12 @@ class Translator(ShardEncoder):
     def start(self) -> str | None:
         return self.target.start_engine().note
 
-    def encode(self, span: DocumentSpan) -> Encoded:
+    def encode(self, span: DocumentSpan) -> EncodedBatch:
         if (offset := span.first_outside(self.source.vocab_size)) is not None:
             raise self._unknown_id(span, offset)
         span = self._with_true_ends(span)
         specials = self._special_offsets(span)
-        utf8 = self.source.decode_ranges(span.tokens, span.starts, span.stops, span.opens)
+        utf8 = self.source.decode_ranges(span.tokens, span.starts, span.stops, span.has_start)
         text_bytes = np.array([len(data) for data in utf8], np.int64)
         try:
             texts = None if len(specials) else [str(data, "utf-8") for data in utf8]
@@ -50,13 +50,13 @@ class Translator(ShardEncoder):
             texts = None
         if texts is None:
             return self._encode_in_parts(span, specials, text_bytes)
-        bodies = self.target.encode_batch(texts, continued=() if span.opens else (0,))
+        bodies = self.target.encode_batch(texts, continued=() if span.has_start else (0,))
         return self._delimited(span, bodies, text_bytes)
 
     def _stretches(self, start: int, stop: int) -> Iterator[DocumentSpan]:
         wanted = (*range(start, stop, BATCH_TOKENS), stop)
         cuts = (_safe_cut(self.reader.shards, self.source, self.target, at) for at in wanted)
-        return (self.reader.stretch(a, b) for a, b in itertools.pairwise(cuts) if a < b)
+        return (self.reader.read_range(a, b) for a, b in itertools.pairwise(cuts) if a < b)
 
     def _with_true_ends(self, span: DocumentSpan) -> DocumentSpan:
         """Half a character at an end of the stream shows a fragment, where no delimiter can."""
@@ -65,11 +65,13 @@ class Translator(ShardEncoder):
             return span
         clean_start, clean_end = self._ends_at_characters(span)
         delimiters = self.reader.delimiters
-        opens = span.opens and (clean_start or not is_first or delimiters.bos_id is not None)
-        closes = span.closes and (clean_end or not is_last or delimiters.eos_id is not None)
+        has_start = span.has_start and (
+            clean_start or not is_first or delimiters.bos_id is not None
+        )
+        has_end = span.has_end and (clean_end or not is_last or delimiters.eos_id is not None)
         if self.reader.is_undivided and is_first:
-            opens = clean_start  # it is where a text begins, though it gets no delimiter
-        return replace(span, opens=opens, closes=closes)
+            has_start = clean_start  # it is where a text begins, though it gets no delimiter
+        return replace(span, has_start=has_start, has_end=has_end)
 
     def _ends_at_characters(self, span: DocumentSpan) -> tuple[bool, bool]:
         """Whether the span begins, and whether it ends, at the boundary of a character."""
@@ -93,7 +95,7 @@ class Translator(ShardEncoder):
 
     def _encode_in_parts(
         self, span: DocumentSpan, specials: np.ndarray, text_bytes: np.ndarray
-    ) -> Encoded:
+    ) -> EncodedBatch:
         """The slow way, for documents that hold special tokens or bytes that are not UTF-8."""
         lost: dict[int, bytes] = {}  # by offset in the span
         documents = [self._parts(span, n, specials, lost) for n in range(len(span.starts))]
@@ -102,7 +104,7 @@ class Translator(ShardEncoder):
         for number, parts in enumerate(documents):
             for index, part in enumerate(parts):
                 if isinstance(part, str):
-                    if index or not (number or span.opens):
+                    if index or not (number or span.has_start):
                         continued.append(len(texts))
                     texts.append(part)
         batch = self.target.encode_batch(texts, continued)
@@ -127,15 +129,15 @@ class Translator(ShardEncoder):
     ) -> list[TextOrToken]:
         start, stop = int(span.starts[document]), int(span.stops[document])
         inside = specials[slice(*specials.searchsorted([start, stop]))].tolist()
-        is_cut_at_start = document == 0 and not span.opens
-        is_cut_at_end = document == len(span.starts) - 1 and not span.closes
+        is_cut_at_start = document == 0 and not span.has_start
+        is_cut_at_end = document == len(span.starts) - 1 and not span.has_end
         parts: list[TextOrToken] = []
         first = start
         for end in [*inside, stop]:
-            opens = first == start and not is_cut_at_start
+            has_start = first == start and not is_cut_at_start
             bounds = np.array([0, end - first])
             (data,) = self.source.decode_ranges(
-                span.tokens[first:end], bounds[:1], bounds[1:], opens
+                span.tokens[first:end], bounds[:1], bounds[1:], has_start
             )
             if self.invalid_utf8 == "fail":
                 cuts = (first == start and is_cut_at_start, end == stop and is_cut_at_end)

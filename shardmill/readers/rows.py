@@ -10,8 +10,6 @@ import xxhash
 
 from shardmill.readers.values import BLANK, EMPTY, NULL, Skip, Unsanitized, repair
 
-from shardmill.readers.values import MAX_ROW_BYTES, TOO_LARGE, decode  # noqa: F401  # isort: skip  # MOVED: shardmill.readers.values
-
 T = TypeVar("T")
 
 BATCH_BYTES = 1 << 20

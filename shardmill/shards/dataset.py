@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -91,8 +92,9 @@ class Dataset:
         self._all, self._identity = shards, identity
         self._shards = shards if shards.is_single_file else shards.only(split)
         self._span = range(self._shards.edges[-1]) if span is None else span
-        self.location = shards.location  # for the package: a `Path` would mangle a URL
-        self.path = Path(shards.location)
+        self.path: Any = Path(shards.location)
+        if is_remote(shards.location):  # a `Path` would mangle a URL
+            self.path = shards.location
         self.split, self.splits = split, shards.splits
         self.num_tokens = len(self._span)
         self.delimiter = identity.delimiters.delimiter

@@ -66,8 +66,8 @@ class DocumentSpan:
     tokens: np.ndarray  # (tokens,)
     starts: np.ndarray  # (documents,)
     stops: np.ndarray  # (documents,)
-    opens: bool  # False if the first one began before the stream did
-    closes: bool  # False if the last one goes on after it
+    has_start: bool  # False if the first one began before the stream did
+    has_end: bool  # False if the last one goes on after it
 
     @property
     def position(self) -> int:
@@ -76,7 +76,7 @@ class DocumentSpan:
     @property
     def begins(self) -> np.ndarray:
         """(documents,): whether each begins here, and is not the rest of an earlier one."""
-        return np.arange(len(self.starts)) >= (not self.opens)
+        return np.arange(len(self.starts)) >= (not self.has_start)
 
     def first_outside(self, vocab_size: int) -> int | None:
         """The offset of the first token that is no id of a vocabulary."""
@@ -123,11 +123,11 @@ class DocumentReader:
         for first, last in itertools.pairwise(batches.tolist()):
             yield self._span(edges[first : last + 1])
 
-    def stretch(self, start: int, stop: int) -> DocumentSpan:
+    def read_range(self, start: int, stop: int) -> DocumentSpan:
         """A part of an undivided stream."""
         tokens, bounds = self.shards.tokens.read(start, stop), np.array([0, stop - start])
         return DocumentSpan(
-            bounds + start, tokens, bounds[:1], bounds[1:], opens=False, closes=False
+            bounds + start, tokens, bounds[:1], bounds[1:], has_start=False, has_end=False
         )
 
     def _span(self, edges: np.ndarray) -> DocumentSpan:
@@ -139,9 +139,9 @@ class DocumentReader:
         if eos_id is not None and len(tokens):
             stops -= (starts < stops) & (tokens.take(stops - 1, mode="clip") == eos_id)
         lacks_head, lacks_tail = self._partial_ends
-        opens = not (lacks_head and edges[0] == 0)
-        closes = not (lacks_tail and edges[-1] == self.length)
-        return DocumentSpan(edges, tokens, starts, stops, opens, closes)
+        has_start = not (lacks_head and edges[0] == 0)
+        has_end = not (lacks_tail and edges[-1] == self.length)
+        return DocumentSpan(edges, tokens, starts, stops, has_start, has_end)
 
     @cached_property
     def _partial_ends(self) -> tuple[bool, bool]:

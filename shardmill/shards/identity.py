@@ -69,7 +69,7 @@ class Identity:
     fingerprint: str | None = None
     vocab_size: int | None = None
     source: Tokenizer | ShardRecord | str | None = None  # where the tokenizer can be had
-    doubt: str = ""  # why the vocabulary is not certain, or the tokenizer not at hand
+    why_unknown: str = ""  # why the vocabulary is not certain, or the tokenizer not at hand
     lacks_delimiter: bool = False  # the data shows none, and nobody said that it has none
 
     @cached_property
@@ -78,7 +78,7 @@ class Identity:
             folder = self.source.meta_dir / TOKENIZER_DIR
             return read_tokenizer(folder.read_if_present, folder.location, self.name or "tokenizer")
         if self.source is None:
-            raise ShardmillError(self.doubt)
+            raise ShardmillError(self.why_unknown)
         return load_tokenizer(self.source)
 
 
@@ -108,11 +108,11 @@ def identify(shards: ShardSet, hints: Hints) -> Identity:
     if given is not None:
         return replace(stated, name=stated.name or given.name, source=given)
     size = f"{stated.vocab_size:,} ids" if stated.fingerprint else "no known name"
-    doubt = (
+    why_unknown = (
         f"{shards.path} is in a vocabulary of {size}, whose tokenizer is not beside it: "
         f"give it with {hints.flag}"
     )
-    return replace(stated, doubt=doubt)
+    return replace(stated, why_unknown=why_unknown)
 
 
 def _stated(shards: ShardSet) -> Identity | None:
@@ -193,31 +193,33 @@ def _without_tokenizer(sample: "TokenSample", hints: Hints) -> Identity:
     shards, likely = sample.shards, sample.likely
     by_magic = IMPLIED[shards.dtype.itemsize] if shards.format == "llmc" else None
     known = next((v for v in IMPLIED.values() if likely and likely.spec == v.name), None)
-    doubt = f"{shards.path} does not name its vocabulary"
+    why_unknown = f"{shards.path} does not name its vocabulary"
     if by_magic and known != by_magic:
         if sample.largest < (by_magic.vocab_size or 0):
             fault = f"never holds its delimiter {by_magic.delimiter}"
             known = known if likely else by_magic
         else:
             fault = f"is damaged or in another vocabulary: it holds {sample.where_largest}"
-        doubt = f"{shards.path} has the header of {by_magic.name} shards, but {fault}"
-    doubt += f". Name the vocabulary with {hints.flag}{sample.advice(hints.flag)}"
+        why_unknown = f"{shards.path} has the header of {by_magic.name} shards, but {fault}"
+    why_unknown += f". Name the vocabulary with {hints.flag}{sample.advice(hints.flag)}"
 
     candidates = list(likely.delimiters) if likely else None
     if str(hints.delimiter).isdecimal():
         candidates = [int(str(hints.delimiter))]
     elif hints.names_delimiter:
         if known is None:
-            raise ShardmillError(doubt)
+            raise ShardmillError(why_unknown)
         candidates = [load_tokenizer(known.name, delimiter=hints.delimiter).delimiter]
     delimiters = sample.delimiters(hints, candidates, likely.bos_id if likely else None)
     if known is None:
-        return Identity(delimiters or Delimiters(), doubt=doubt, lacks_delimiter=not delimiters)
+        return Identity(
+            delimiters or Delimiters(), why_unknown=why_unknown, lacks_delimiter=not delimiters
+        )
     is_confirmed = known == by_magic and (likely is not None or hints.delimiter is not None)
     if not delimiters and known == by_magic:
         delimiters = Delimiters(known.delimiter)
     basis = "magic" if is_confirmed else "guess"
-    about = (known.name, known.fingerprint, known.vocab_size, known.name, doubt)
+    about = (known.name, known.fingerprint, known.vocab_size, known.name, why_unknown)
     return Identity(delimiters or Delimiters(), basis, *about, lacks_delimiter=not delimiters)
 
 

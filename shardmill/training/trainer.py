@@ -155,9 +155,8 @@ class Trainer:
         plan = self.plan
         self._check_last_update()
         writer.wait()
-        wait = wait or bool(
-            self.ranks.sum(not plan.memory.has_room_for_a_copy)
-        )  # all ranks wait, or none
+        # All ranks wait, or none.
+        wait = wait or bool(self.ranks.sum(not plan.memory.has_room_for_a_copy))
         parts, rest = split_state(self.model, self.optimizers)
         copy = not wait or (plan.module, plan.optimizer) != (None, None)  # theirs may share memory
         parts = {part: self.ranks.collect(tensors, copy) for part, tensors in parts.items()}

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.shards import write_shard
 from shardmill.cli import evaluate
 from shardmill.errors import ShardmillError
-from shardmill.shards.formats.llmc import write_shard
 from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.models import logits_of, make_run, small_model

@@ -16,11 +16,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.shards import write_shard
 from shardmill import Batch, Loader, ShardmillError
 from shardmill.loader import mapped
 from shardmill.loader.packing import Packer
 from shardmill.shards import stream
-from shardmill.shards.formats import llmc
 from tests.loader.helpers import contents, dataset, numbered, take
 from tests.shards.test_stream import stream_over
 
@@ -110,11 +110,11 @@ def test_without_maps_a_shard_may_shrink_while_it_is_read(tmp_path):
 
 def test_a_mapped_shard_outlives_its_replacement(tmp_path):
     shard = tmp_path / "train.bin"
-    llmc.write_shard(shard, np.arange(50_000, dtype="<u2"))
+    write_shard(shard, np.arange(50_000, dtype="<u2"))
     expected = [batch.x.tolist() for batch in take(Loader(shard, seq_len=8), 3)]
     loader = Loader(shard, seq_len=8, prefetch=0)
     first = take(loader, 1)
-    llmc.write_shard(shard, np.arange(9, dtype="<u2"))  # as every writer of ours does: by rename
+    write_shard(shard, np.arange(9, dtype="<u2"))  # as every writer of ours does: by rename
     assert [batch.x.tolist() for batch in first + take(loader, 2)] == expected
 
 
@@ -130,7 +130,7 @@ def cached_pages(path):
 @pytest.mark.parametrize("use_mmap", [True, False])
 def test_the_next_batch_is_read_from_the_disk_before_it_is_asked_for(tmp_path, use_mmap):
     shard = tmp_path / "train.bin"
-    llmc.write_shard(shard, np.full(50_000_000, 50256, "<u2"))
+    write_shard(shard, np.full(50_000_000, 50256, "<u2"))
     settings = {"seq_len": 64, "batch_size": 128, "prefetch": 0, "rank": 1, "world_size": 2}
     second = take(Loader(shard, mmap=False, **settings), 2)[1]
     loader = Loader(shard, mmap=use_mmap, **settings)

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardmill.jobs.job import Cuts, Task
-from shardmill.jobs.ledger import Ledger
-from shardmill.jobs.schedule import Schedule
+from shardmill.jobs.job import ShardLimits, Task
+from shardmill.jobs.schedule import Scheduler
+from shardmill.jobs.state import JobState
 from tests.commands import contents, finish, start, write_jsonl
 from tests.hub import COMMIT, hub_server
 from tests.references import prose
@@ -126,9 +126,9 @@ def test_no_worker_stands_idle_while_a_task_is_set_aside_for_another():
     tasks = [Task(number, 0, 30 << 20, None, prefetch=True) for number in range(8)]
     writer = SimpleNamespace(keeps_documents_whole=False)
     sizes = {"piece_bytes": 16 << 20, "step_bytes": 8 << 20}
-    job = SimpleNamespace(tasks=lambda _: tasks, cuts=Cuts(100), writer=writer, **sizes)
-    schedule = Schedule(job, Ledger(job))
-    assert sorted(schedule.next_order(worker, 8).step.task for worker in range(8)) == [*range(8)]
+    job = SimpleNamespace(tasks=lambda _: tasks, limits=ShardLimits(100), writer=writer, **sizes)
+    schedule = Scheduler(job, JobState(job))
+    assert sorted(schedule.next_request(worker, 8).step.task for worker in range(8)) == [*range(8)]
 
 
 def test_links_that_expire_and_a_faulty_cdn_change_nothing(hub, prep, from_disk, tmp_path):

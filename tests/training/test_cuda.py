@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.shards import write_shard
 from shardmill.errors import ShardmillError
-from shardmill.shards.formats.llmc import write_shard
 from tests.training.runs import column, rewind, train, train_on_ranks
 
 GPUS = torch.cuda.device_count()

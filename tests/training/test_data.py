@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 import shardmill
+from benchmarks.shards import write_shard
 from shardmill.cli import trace
 from shardmill.errors import ShardmillError
-from shardmill.shards.formats.llmc import write_shard
 from shardmill.training.checkpoint import open_checkpoint
 from tests.commands import finish, start, write_jsonl
 from tests.datasets import byte_tokenizer, make_dataset

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import shardmill
+from benchmarks.shards import write_shard
 from shardmill.model.objective import Objective
 from shardmill.model.pretrained import load_pretrained
-from shardmill.shards.formats.llmc import write_shard
 from shardmill.tokenizer import load_tokenizer
 from tests.training.runs import column, train
 

@@ -2,12 +2,10 @@
 
 import struct
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import atomic_file
 from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
 
 HEADER_BYTES = 1024
@@ -26,13 +24,6 @@ _STAMP_TAG, _STAMP_VERSION = b"MILL", 1
 def header(tokens: int, dtype: np.dtype, stamp: bytes = b"") -> bytes:
     start = _START.pack(*_MAGIC_AND_VERSION[np.dtype(dtype).itemsize], tokens)
     return (start + stamp).ljust(HEADER_BYTES, b"\0")
-
-
-def write_shard(path: str | Path, tokens: np.ndarray) -> None:
-    """Write uint16 or uint32 tokens as a shard with no stamp."""
-    with atomic_file(Path(path)) as file:
-        file.write(header(len(tokens), tokens.dtype))
-        file.write(np.ascontiguousarray(tokens).data)
 
 
 def _stamped_header(tokens: int, vocabulary: Vocabulary) -> bytes:

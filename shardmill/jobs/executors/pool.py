@@ -1,1 +1,0 @@
-from shardmill.jobs.executors import ONE_THREAD  # noqa: F401  # MOVED: shardmill.jobs.executors

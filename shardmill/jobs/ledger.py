@@ -1,1 +1,0 @@
-from shardmill.jobs.state import JobState as Ledger  # noqa: F401  # MOVED: shardmill.jobs.state
