@@ -14,6 +14,7 @@ from shardmill.io.folder import shown
 from shardmill.ops.from_shards import READ_TOKENS, check_ids, open_shards
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.documents import DocumentReader
+from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
 from shardmill.shards.manifest import check_file
 from shardmill.shards.shard_set import recorded_files
@@ -194,7 +195,7 @@ def verify(**source: Any) -> int:
 
     checks = {
         "sizes": True,
-        "headers": shards.format in ("llmc", "npy"),
+        "headers": bool(FORMATS[shards.format].magic),
         "checksums": all(shard.record for shard in shards.shards),
         "ids": identity.vocab_size is not None,
         "index": shards.has_index,

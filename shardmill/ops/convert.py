@@ -1,17 +1,17 @@
 """Shards to the same documents in another format, or back to text."""
 
 import os
-from typing import Literal
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, as_choice
 from shardmill.io.console import plural, report, say
 from shardmill.io.folder import parent_and_name, shown
 from shardmill.jobs.run import run_job
 from shardmill.ops import from_shards
 from shardmill.ops.running import Count, checks_settings, summarize
 from shardmill.shards.documents import DocumentReader
+from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
 from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import Tokenizer, TokenizerLike
@@ -21,7 +21,7 @@ from shardmill.tokenizer import Tokenizer, TokenizerLike
 def convert(
     src: str,
     dst: str,
-    to: Literal["llmc", "raw", "npy", "megatron", "datatrove", "jsonl"],
+    to: str,
     *,
     tokenizer: TokenizerLike | None = None,
     dtype: str | None = None,
@@ -32,6 +32,7 @@ def convert(
     overwrite: bool = False,
 ) -> None:
     """Write the documents of `src` to `dst` in the format `to`, as `shardmill convert` does."""
+    as_choice("to", to, [*FORMATS, "jsonl"])
     reader, identity = from_shards.open_shards(src, tokenizer, dtype, delimiter, descend=False)
     shards = reader.shards
     if identity.lacks_delimiter:
@@ -65,9 +66,9 @@ def convert(
 def _vocabulary(reader: DocumentReader, identity: Identity, format: str) -> Vocabulary:
     delimiters, size = reader.delimiters, identity.vocab_size
     delimiter = delimiters.delimiter
-    if delimiters.side == "both" and format not in ("llmc", "npy"):
+    if delimiters.side == "both" and FORMATS[format].delimiter_side == "after":
         delimiter = delimiters.eos_id
-    has_own_index = format in ("megatron", "datatrove")
+    has_own_index = bool(FORMATS[format].companion_suffixes)
     if delimiter is None and identity.source and not (has_own_index or reader.is_undivided):
         delimiter = identity.tokenizer.delimiter  # this format has nothing else to part documents
     is_narrow = size <= 1 << 16 if size else reader.shards.dtype.itemsize <= 2

@@ -13,7 +13,9 @@ import tokenizers
 
 import shardmill
 from shardmill import ShardmillError
-from tests.commands import contents, run, stream, write_bare, write_jsonl
+from shardmill.shards.formats import FORMATS
+from shardmill.shards.formats.base import Format
+from tests.commands import contents, run, stream, write_bare, write_jsonl, write_llmc
 from tests.references import expected, prose
 
 
@@ -100,3 +102,12 @@ def test_a_call_works_in_a_thread_and_leaves_the_process_as_it_was(text, fitted,
     printed = capfd.readouterr()
     assert printed.out == ""
     assert "b: 30 documents" in printed.err
+
+
+@pytest.mark.usefixtures("inline_workers")
+def test_convert_writes_any_format_in_the_table(monkeypatch):
+    toy = Format("toy", ".toy", lambda file: None, header=lambda *_: b"TOY!")
+    monkeypatch.setitem(FORMATS, "toy", toy)
+    source = write_llmc(Path("a.bin"), [50256, 97, 98])
+    run("shardmill", "convert", source, "a.toy", "--to", "toy")
+    assert Path("a.toy").read_bytes() == b"TOY!" + np.array([97, 98, 50256], "<u2").tobytes()
