@@ -73,10 +73,10 @@ gpu-check:
 	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(addprefix gpu-check-,$(PARTS))
 
 gpu-check-tests:
-	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/train/test_cuda.py
+	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/training/test_cuda.py
 
 gpu-check-shapes:
-	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/train/test_cuda_shapes.py
+	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/training/test_cuda_shapes.py
 
 gpu-check-gpt2 gpu-check-speedrun: gpu-check-%:
 	$(GPU_PYTHON) -m benchmarks.gpu --profile $(PROFILES)/$* --model $* $(ARGS)

@@ -140,3 +140,12 @@ def test_a_failed_part_of_gpu_check_does_not_stop_the_others():
     make = subprocess.run(["make", "gpu-check", "PYTHON=false"], cwd=ROOT, capture_output=True)
     assert make.returncode
     assert (make.stdout.count(b"pytest"), make.stdout.count(b"benchmarks.gpu")) == (2, 3)
+
+
+@pytest.mark.slow
+def test_gpu_check_finds_its_tests():
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", "PARTS=tests shapes"]
+    env = os.environ | {"PYTEST_ADDOPTS": "--collect-only"}
+    make = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert make.returncode == 0, make.stdout + make.stderr
+    assert make.stdout.count("tests collected") == 2
