@@ -147,7 +147,8 @@ def test_an_endless_source_stops_at_max_tokens_in_flat_memory(prepare, fitted, m
     first = [f"{n} {text}" for n, text in enumerate(DOCUMENTS)]
     peak(1000)  # which loads the engine
     small = peak(200_000)
-    assert peak(800_000) < small + 500_000  # the text is over 1.5 MB more
+    # The text is over 1.5 MB more. Twice, since Python's table of interned names may grow in one.
+    assert min(peak(800_000), peak(800_000)) < small + 500_000
 
 
 def failing_after(documents):
