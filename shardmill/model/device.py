@@ -92,6 +92,15 @@ class Device:
         finally:
             matmul.fp32_precision = before
 
+    def warm_up_allocator(self) -> None:
+        """Call before the first step, so that later ones reuse the memory of its gradients.
+
+        glibc serves a size from its heap only once it has freed a block as large, up to 32 MB.
+        The optimizer's state then lies above the gradients, and keeps the heap from shrinking.
+        """
+        if not self.is_cuda:
+            torch.empty(30 << 20, dtype=torch.uint8)
+
     def loss_scaler(self) -> torch.amp.GradScaler:
         """Keeps fp16 gradients in range, and does nothing at any other precision."""
         return torch.amp.GradScaler(self.torch_device.type, enabled=self.precision == "fp16")

@@ -52,6 +52,7 @@ class Trainer:
         self.hooks = [each for each in candidates if hasattr(each, "after_update")]
         if plan.checkpoint:
             self._restore(plan.checkpoint)
+        self.device.warm_up_allocator()
 
     def train_step(self, requests: Callable[[], Sequence[bool]]) -> tuple[Metrics, list[bool]]:
         """Returns the metrics, and for each of `requests`, whether any rank has made it."""
