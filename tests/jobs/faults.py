@@ -1,5 +1,7 @@
 """Strikes a job at the n-th change that any of its processes makes to the output.
 
+The point may also be how a change begins, such as "os.remove job.json".
+
 The tests copy this to a `sitecustomize.py`, so that the driver and every worker load it.
 """
 
@@ -8,7 +10,7 @@ import signal
 import sys
 
 _OUTPUT, _LOG = os.environ["FAULT_OUTPUT"], os.environ["FAULT_LOG"]
-_POINT, _KIND = int(os.environ["FAULT_POINT"]), os.environ["FAULT_KIND"]
+_POINT, _KIND = os.environ["FAULT_POINT"], os.environ["FAULT_KIND"]
 _log = os.open(_LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
@@ -16,10 +18,13 @@ def _watch(event, arguments):
     is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
     if not (is_write or event in ("os.rename", "os.remove", "os.rmdir")):
         return
+    if isinstance(arguments[0], int):  # a descriptor: its file was seen when opened, if it is ours
+        return
     if not str(arguments[0]).startswith(_OUTPUT) and os.path.isabs(str(arguments[0])):
         return
-    os.write(_log, f"{event} {os.path.basename(str(arguments[0]))}".ljust(99)[:99].encode() + b"\n")
-    if os.lseek(_log, 0, os.SEEK_CUR) // 100 == _POINT:
+    change = f"{event} {os.path.basename(str(arguments[0]))}"
+    os.write(_log, change.ljust(99)[:99].encode() + b"\n")
+    if str(os.lseek(_log, 0, os.SEEK_CUR) // 100) == _POINT or change.startswith(_POINT):
         match _KIND:
             case "everything":
                 os.killpg(0, signal.SIGKILL)

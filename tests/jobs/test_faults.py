@@ -73,8 +73,9 @@ def test_killed_at_a_seeded_point(trials, tmp_path, job, seed):
 @pytest.mark.parametrize("change", ["open .manifest", "os.rename .manifest", "os.remove job.json"])
 def test_killed_as_it_finishes(trials, tmp_path, change):
     trial, out = trials["prep"], tmp_path / "out"
-    point = 1 + max(n for n, made in enumerate(trial.changes) if made.startswith(change))
-    assert trial.run(out, "--workers", 1, point=point, kind="everything")[0].status != 0
+    ended, changes = trial.run(out, "--workers", 1, point=change, kind="everything")
+    assert ended.status == -signal.SIGKILL
+    assert any(made.startswith("open .manifest") for made in changes)
     assert_nothing_partial(out, trial)
     assert_carries_on(out, trial)
 
