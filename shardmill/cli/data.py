@@ -119,7 +119,7 @@ def show(parser: Parser, arguments: list[str]) -> None:
     add("--doc", type=int, default=0, metavar="N", help="from 0; -1 is the last (default: 0)")
     add("--split", default="train", help="train (default) or val")
     add("--tokens", action="store_true", help="mark where each token ends")
-    _call("cli.inspection", "show", parser.parse_args(arguments))
+    _call("cli.show", "show", parser.parse_args(arguments))
 
 
 def verify(parser: Parser, arguments: list[str]) -> int:

@@ -1,6 +1,5 @@
-"""What `shardmill info`, `show` and `verify` find out about shards, and print."""
+"""What `shardmill info` and `verify` find out about shards, and print."""
 
-import codecs
 import json
 from collections import Counter
 from collections.abc import Callable
@@ -9,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.console import Progress, byte_size, plural, printable, say, short
+from shardmill.io.console import Progress, byte_size, plural, say, short
 from shardmill.io.folder import shown
 from shardmill.ops.from_shards import READ_TOKENS, check_ids, open_shards
-from shardmill.shards.dataset import Dataset
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
 from shardmill.shards.manifest import check_file
 from shardmill.shards.shard_set import recorded_files
 
-_BOUNDARY = "│"
 _PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BAR_WIDTH = 40
 _BASES = {
@@ -144,24 +141,6 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         label = f"{entry['from']:,}-{entry['to']:,}"
         lines.append(f"  {label:>17}  {short(entry['documents']):>5} {bar}".rstrip())
     return lines
-
-
-def show(doc: int, split: str, tokens: bool, **source: Any) -> None:
-    reader, identity = open_shards(**source)
-    data, tokenizer = Dataset(reader.shards, identity, split), identity.tokenizer
-    if identity.basis == "guess":
-        say(f"{reader.shards.path} does not name its vocabulary: showing it as {identity.name}")
-    if not -len(data) <= doc < len(data):
-        raise ShardmillError(
-            f"there is no document {doc}: {split} has {len(data):,}, counted from 0"
-        )
-    ids, text = data[doc], data.text(doc)
-    if tokens:
-        # A character that takes several tokens is shown at its last.
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        text = "".join(decoder.decode(tokenizer.token_bytes(t)) + _BOUNDARY for t in ids)
-    heading = f"document {doc % len(data)} of {split}, {plural(len(ids), 'token')}"
-    print(printable(f"{heading}, from {data.origin(doc)}\n\n{text}"))
 
 
 def verify(**source: Any) -> int:

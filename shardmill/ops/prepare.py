@@ -1,36 +1,27 @@
 """Text to token shards: `prepare`, from its settings to a job."""
 
-import functools
 import json
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import xxhash
 
 from shardmill.errors import SettingError, ShardmillError, flag, names_keywords
-from shardmill.io import hub
 from shardmill.io.console import say
-from shardmill.jobs.job import Job, ShardLimits, task_bytes_for
+from shardmill.jobs.job import Job, ShardLimits
 from shardmill.jobs.run import run_job
 from shardmill.ops.recipes import RECIPES, Recipe, ValSplit
 from shardmill.ops.row_filter import FileFilter
-from shardmill.ops.row_source import CHUNK_BYTES, PythonSource, paths_in
+from shardmill.ops.row_source import PythonSource, paths_in
 from shardmill.ops.running import Count, checks_settings, open_result, summarize
-from shardmill.ops.text_encoder import TextEncoder, plan_tasks
-from shardmill.readers import InputFile, ReadOptions, find_inputs, without_secrets
+from shardmill.ops.text_encoder import TextEncoder, for_chat
+from shardmill.ops.text_tasks import job_fields, task_bytes_of
+from shardmill.readers import ReadOptions, find_inputs, without_secrets
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
-from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
-
-if TYPE_CHECKING:
-    from shardmill.tokenizer.chat import ChatEncoder
-
-_FILES_AHEAD = 2
-_BYTES_PER_TOKEN = 4  # a guess that only sets the size of tasks
+from shardmill.tokenizer import TokenizerLike, load_tokenizer
 
 
 @names_keywords()
@@ -121,7 +112,7 @@ def prepare(
     files = recipe.files(version) if paths and not own_paths else find_inputs(own_paths)
     file_filter = FileFilter(filter) if paths and filter is not None else None
     tokenizer = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
-    tokenizer, chat_encoder = _for_chat(tokenizer, chat, chat_template)
+    tokenizer, chat_encoder = for_chat(tokenizer, chat, chat_template)
     settings = {
         "tokenizer": tokenizer.setting,
         "delimiter": tokenizer.delimiter,
@@ -132,7 +123,7 @@ def prepare(
         **options.to_dict(),
         **({"filter": file_filter.setting} if file_filter else {}),
     }
-    task_bytes = _task_bytes(files, max_tokens)
+    task_bytes = task_bytes_of(files, max_tokens)
     rows = None if paths else PythonSource(source, options, filter, task_bytes)
 
     names = [rows.input["version"]] if rows else list(map(_stable_name, own_paths))
@@ -143,7 +134,7 @@ def prepare(
     if rows:
         reads = rows.job_fields(writer, overwrite)
     else:
-        reads = _job_fields(files, options, task_bytes, max_tokens)
+        reads = job_fields(files, options, task_bytes, max_tokens)
     job = Job(
         command="prep",
         writer=writer,
@@ -206,29 +197,6 @@ def _val_split(recipe: Recipe, fraction: float | None, tokens: int | None, shard
     return recipe.val._replace(tokens=shard) if recipe.val.is_first_shard else recipe.val
 
 
-def _for_chat(
-    tokenizer: Tokenizer, chat: bool, template_file: str | os.PathLike[str] | None
-) -> tuple[Tokenizer, "ChatEncoder | None"]:
-    if template_file and not chat:
-        raise ShardmillError("--chat-template goes with --chat")
-    if not chat:
-        return tokenizer, None
-    from shardmill.tokenizer.chat import ChatEncoder
-
-    if path := os.fspath(template_file or ""):
-        if "{{" in path or "{%" in path:
-            raise SettingError("--chat-template names a file: save the template in one")
-        try:
-            template = Path(path).read_text("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ShardmillError(f"--chat-template {path} is not UTF-8 text") from None
-        # As part of the tokenizer, it reaches the model that is trained on these shards.
-        tokenizer = tokenizer.with_chat_template(template)
-    encoder = ChatEncoder(tokenizer)
-    say(f"rendering conversations with {encoder.description}")
-    return tokenizer, encoder
-
-
 def _stable_name(path: str) -> str:
     return without_secrets(path) if ":" in path else os.path.abspath(path)
 
@@ -250,24 +218,3 @@ def _check_apart(out: str, sources: list[str]) -> None:
     for source in sources:
         if os.path.isdir(source) and os.path.isdir(out) and os.path.samefile(source, out):
             raise ShardmillError(f"--out {out} is also a source: give the shards their own folder")
-
-
-def _task_bytes(files: list[InputFile], max_tokens: int | None) -> int:
-    wanted = max_tokens and max_tokens * _BYTES_PER_TOKEN
-    if not files:
-        return min(task_bytes_for(wanted), CHUNK_BYTES) if wanted else CHUNK_BYTES
-    size = sum(file.size for file in files)
-    return task_bytes_for(min(size, wanted or size))
-
-
-def _job_fields(
-    files: list[InputFile], options: ReadOptions, task_bytes: int, max_tokens: int | None
-) -> dict[str, Any]:
-    """What a `Job` needs to know of files."""
-    files_ahead = 0 if max_tokens else _FILES_AHEAD  # the job may never reach them
-    return {
-        "tasks": functools.partial(plan_tasks, files, options, task_bytes, files_ahead),
-        "inputs": [asdict(file) for file in files],
-        "update_inputs": functools.partial(hub.update_inputs, files),
-        "worker_env": hub.client_env(files),
-    }

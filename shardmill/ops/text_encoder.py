@@ -1,25 +1,26 @@
-"""prep's tasks, and its encoder, which turns their text into tokens in the workers."""
+"""prep's encoder, which turns text into tokens in the workers."""
 
+import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError
+from shardmill.io.console import say
 from shardmill.io.prefetch import Prefetcher
-from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem, Task
+from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import CHECKSUM, NAME, RowChunk
 from shardmill.readers import (
     DocumentBatch,
     FileRange,
-    InputFile,
     ReadOptions,
     are_validation,
     bad_row_error,
-    plan_ranges,
     read_documents,
 )
 from shardmill.shards.manifest import ORIGIN, UNITS
@@ -35,45 +36,29 @@ _FEWEST_CHARACTERS = 1 << 18
 _MOST_FILES = 1024
 _BATCHES_AHEAD = 8
 _BATCHES_AHEAD_ON_WEB = 2  # the HTTP client buffers several MB by itself
-# Opening a file costs about as much as reading this many bytes of it.
-_LOCAL_OVERHEAD, _REMOTE_OVERHEAD = 4 << 10, 1 << 20
 
 
-def plan_tasks(
-    files: Sequence[InputFile], options: ReadOptions, task_bytes: int, files_ahead: int, first: int
-) -> Iterator[Task | None]:
-    """Group the files into tasks of about equal size, lazily: cutting one means looking into it.
+def for_chat(
+    tokenizer: Tokenizer, chat: bool, template_file: str | os.PathLike[str] | None
+) -> tuple[Tokenizer, "ChatEncoder | None"]:
+    if template_file and not chat:
+        raise ShardmillError("--chat-template goes with --chat")
+    if not chat:
+        return tokenizer, None
+    from shardmill.tokenizer.chat import ChatEncoder
 
-    Remote files are cut in the background, `files_ahead` of them before their turn.
-    """
-    small: list[FileRange] = []
-    cost = 0
-    cutting: dict[int, Prefetcher[FileRange]] = {}
-    for number in range(first, len(files)):
-        for ahead, file in enumerate(files[number : number + 1 + files_ahead], number):
-            if file.is_remote and file.size > task_bytes and ahead not in cutting:
-                cutting[ahead] = Prefetcher(plan_ranges([file], options, task_bytes), 1, join=False)
-        file = files[number]
-        own_cost = file.size + (_REMOTE_OVERHEAD if file.is_remote else _LOCAL_OVERHEAD)
-        if small and cost + own_cost > task_bytes:
-            yield _task_of(small, 0)
-            small, cost = [], 0
-        if file.size <= task_bytes:
-            small.append(FileRange(number, file, file.size))
-            cost += own_cost
-            continue
-        while number in cutting and not cutting[number].is_ready:
-            yield None
-        parts = cutting.pop(number, None) or plan_ranges([file], options, task_bytes)
-        for index, part in enumerate(list(parts)):
-            yield _task_of([replace(part, input=number)], index)
-    if small:
-        yield _task_of(small, 0)
-
-
-def _task_of(parts: list[FileRange], index: int) -> Task:
-    prefetch = any(part.file.is_remote and not part.splits_row_group for part in parts)
-    return Task(parts[0].input, index, sum(part.size for part in parts), parts, prefetch)
+    if path := os.fspath(template_file or ""):
+        if "{{" in path or "{%" in path:
+            raise SettingError("--chat-template names a file: save the template in one")
+        try:
+            template = Path(path).read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise ShardmillError(f"--chat-template {path} is not UTF-8 text") from None
+        # As part of the tokenizer, it reaches the model that is trained on these shards.
+        tokenizer = tokenizer.with_chat_template(template)
+    encoder = ChatEncoder(tokenizer)
+    say(f"rendering conversations with {encoder.description}")
+    return tokenizer, encoder
 
 
 @dataclass(frozen=True)
