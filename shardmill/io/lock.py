@@ -17,6 +17,10 @@ _NO_FILE_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some Lu
 _LEASE_SECONDS, _RENEWAL_SECONDS = 60, 10
 
 
+class LockLost(ShardmillError):
+    """Nothing more may be written to the folder, and nothing removed from it."""
+
+
 @contextlib.contextmanager
 def locked(
     folder: Folder, path: str, *, name: str = "lock", in_use: str | None = None
@@ -24,7 +28,8 @@ def locked(
     """Create `folder` and keep other processes out of it. A killed holder lets go.
 
     `name` is the lock file's. A second comer is told `in_use`, or else that another job is writing
-    `path`. Yields a function that raises once a lease has passed to someone else.
+    `path`. Yields a function that raises LockLost once the lock is gone or is another's, as when
+    the folder was deleted while its holder was suspended.
     """
 
     def refusal(advice: str = "") -> ShardmillError:
@@ -33,66 +38,99 @@ def locked(
         advice = advice or "Wait for it, or write somewhere else"
         return ShardmillError(f"another job is writing {path}. {advice}")
 
-    with contextlib.ExitStack() as stack:
-        if not is_remote(folder.location):
-            import filelock
+    def check() -> None:
+        if not is_held():
+            raise LockLost(
+                f"{path} was deleted, or taken over by another process, while this one was "
+                "writing it. This one has stopped"
+            )
 
-            # Its own fallback is a marker file, which a kill on another machine leaves for good.
-            lock = filelock.FileLock(folder.path(name), timeout=0, fallback_to_soft=False)
-            try:
-                stack.enter_context(lock)
-            except filelock.Timeout:
-                raise refusal() from None
-            except OSError as error:
-                if error.errno not in _NO_FILE_LOCKS:
-                    raise
-            else:
-                yield lambda: None
-                return
-        yield stack.enter_context(_lease(folder, refusal))
+    with contextlib.ExitStack() as stack:
+        file_lock = _file_lock(stack, folder, name, refusal)
+        is_held = file_lock or stack.enter_context(_lease(folder, refusal))
+        yield check
+
+
+def _file_lock(
+    stack: contextlib.ExitStack, folder: Folder, name: str, refusal: Callable[[], ShardmillError]
+) -> Callable[[], bool] | None:
+    """Returns a function that says whether it is still held, or None if there are no such locks."""
+    if is_remote(folder.location):
+        return None
+    import filelock
+
+    path = folder.path(name)
+    try:
+        # Its own fallback is a marker file, which a kill on another machine leaves for good.
+        stack.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
+    except filelock.Timeout:
+        raise refusal() from None
+    except OSError as error:
+        if error.errno not in _NO_FILE_LOCKS:
+            raise
+        return None
+    held = os.stat(path)  # while it is open, no other file can get its inode
+
+    def is_held() -> bool:
+        try:
+            return os.path.samestat(held, os.stat(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    return is_held
 
 
 @contextlib.contextmanager
-def _lease(folder: Folder, refusal: Callable[..., ShardmillError]) -> Iterator[Callable[[], None]]:
+def _lease(folder: Folder, refusal: Callable[..., ShardmillError]) -> Iterator[Callable[[], bool]]:
     """Whoever created the highest `lease-N` holds it, for as long as they keep renewing it."""
     released, lost = threading.Event(), threading.Event()
+    token = os.urandom(8).hex()  # a folder that was deleted and made again has the same numbers
 
     def highest() -> int:
         names = filter(re.compile(r"lease-\d+").fullmatch, folder.listing()[0])
         return max((int(name.removeprefix("lease-")) for name in names), default=0)
 
+    def is_ours() -> bool:
+        return token.encode() in (folder.read_if_present(name) or b"")
+
+    def confirm() -> bool:
+        if highest() != number or not is_ours():
+            lost.set()
+        return not lost.is_set()
+
     def renew() -> None:
         while not released.wait(_RENEWAL_SECONDS):
             with contextlib.suppress(OSError, ShardmillError):
-                if highest() != number:
-                    lost.set()
-                    return
-                folder.write(f"lease-{number}", _holder())
+                if confirm():
+                    folder.write(name, _holder(token))
 
-    def check() -> None:
-        if lost.is_set():
-            raise refusal("It took over while this one was out of touch")
+    def is_held() -> bool:
+        with contextlib.suppress(OSError, ShardmillError):  # an outage is no loss
+            confirm()
+        return not lost.is_set()
 
     number = highest() + 1
+    name = f"lease-{number}"
     if _is_alive(folder.read_if_present(f"lease-{number - 1}")):
         raise refusal(f"If it was killed, try again in {_LEASE_SECONDS} s")
     try:
-        folder.create_exclusively(f"lease-{number}", _holder())
+        folder.create_exclusively(name, _holder(token))
     except FileExistsError:
         raise refusal() from None
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
-        yield check
+        yield is_held
     finally:
         released.set()
         renewer.join()
         with contextlib.suppress(OSError, ShardmillError):  # it also lapses by itself
-            folder.remove([f"lease-{number}"])
+            folder.remove([name] if is_ours() else [])
 
 
-def _holder() -> bytes:
-    return json.dumps({"machine": _machine(), "pid": os.getpid(), "time": time.time()}).encode()
+def _holder(token: str) -> bytes:
+    holder = {"machine": _machine(), "pid": os.getpid(), "time": time.time(), "token": token}
+    return json.dumps(holder).encode()
 
 
 def _machine() -> str:

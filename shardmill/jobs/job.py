@@ -97,6 +97,8 @@ class Job:
     worker_env: dict[str, str] = field(default_factory=dict, repr=False)  # for other machines
     # Given the tokens in val, says what to do about an empty train split. None allows one.
     no_train_advice: Callable[[int], str] | None = None
+    # False if the first release may have found other documents in these inputs.
+    reads_as_first_release: bool = True
 
     @property
     def input_size(self) -> int:
