@@ -6,6 +6,7 @@ compression and encoding, a module of formats/ parses rows, and fields.py takes 
 """
 
 from shardmill.io.files import InputFile, without_secrets
+from shardmill.readers.compatibility import reads_as_first_release
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
 from shardmill.readers.options import ReadOptions, unescape
@@ -28,6 +29,7 @@ __all__ = [
     "plan_ranges",
     "read_documents",
     "read_records",
+    "reads_as_first_release",
     "unescape",
     "without_secrets",
 ]

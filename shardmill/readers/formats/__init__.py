@@ -42,6 +42,7 @@ UNREADABLE = {
     "archive": "this is an archive; unpack it and give the folder",
     "binary": "this is not text, Parquet, Arrow, JSON or CSV; convert it to one of them",
 }
+POINTER_SIZES = range(125, 145)  # of the files that Git LFS leaves in place of the data
 _ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar {0,2}\0", re.S)
 _NOT_TEXT = re.compile(rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a")
 _OPENS_RECORDS = re.compile(rb'\s*(\[\s*)?\{\s*"')
