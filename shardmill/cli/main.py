@@ -1,63 +1,32 @@
-"""The `shardmill` executable: it finds the command, and runs it."""
+"""Where every command starts. It imports next to nothing until Ctrl-C is taken care of."""
 
-import importlib
+import os
+import signal
 import sys
-from typing import NoReturn
-
-from shardmill import __version__
-from shardmill.cli import data
-from shardmill.cli.command import Parser, run_command
-
-_DATA_COMMANDS = {
-    "prep": "tokenize text into shards",
-    "retokenize": "turn shards into those of another vocabulary",
-    "convert": "write the same documents in another format",
-    "fit-tokenizer": "fit a byte-level BPE to text",
-    "info": "counts, vocabulary and document lengths",
-    "show": "a document as text, and where it came from",
-    "verify": "check checksums, headers, ids and the index",
-}
-_MODEL_COMMANDS = {
-    "train": "train a model, or carry on with a run",
-    "generate": "continue a prompt",
-    "evaluate": "score a model on shards and on tasks",
-    "export": "write a model as a folder that transformers loads",
-    "trace": "the batch that a run trained on at one step",
-}
-_COMMANDS = _DATA_COMMANDS | _MODEL_COMMANDS
+from types import FrameType
 
 
-def main(command: str | None = None, prog: str | None = None) -> NoReturn:
+def main(command: str | None = None, prog: str | None = None) -> None:
     """Run `command`, or else the one that the first argument names, and exit."""
-    arguments = sys.argv[1:]
-    if command is None:
-        command, arguments = _command_named(arguments), arguments[1:]
-    prog = prog or f"shardmill {command}"
-    run_command(lambda: _run(command, prog, arguments), uses_blas=command in _MODEL_COMMANDS)
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        if before is signal.default_int_handler:  # not in the background, where it is ignored
+            signal.signal(signal.SIGINT, _interrupt)
+        from shardmill.cli.dispatch import dispatch
+
+        dispatch(command, prog)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
-def _command_named(arguments: list[str]) -> str:
-    if arguments and arguments[0] in _COMMANDS:
-        return arguments[0]
-    listing = "\n\n".join(
-        "\n".join([title, *(f"  {name:<15}{about}" for name, about in commands.items())])
-        for title, commands in (("data:", _DATA_COMMANDS), ("models:", _MODEL_COMMANDS))
-    )
-    about = f"From raw text to a trained GPT.\n\n{listing}"
-    parser = Parser("shardmill", about, "`shardmill COMMAND --help` lists a command's options.")
-    parser.usage = "%(prog)s COMMAND [options]"
-    parser.add_argument("--version", action="version", version=f"shardmill {__version__}")
-    parser.parse_known_args(arguments[:1])
-    if not arguments:
-        parser.exit(2, parser.format_help())
-    import difflib
-
-    close = difflib.get_close_matches(arguments[0].lower(), _COMMANDS, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"Begin with one of {', '.join(_COMMANDS)}"
-    return parser.error(f"there is no command {arguments[0]!r}. {advice}")
-
-
-def _run(command: str, prog: str, arguments: list[str]) -> int | None:
-    if command in _MODEL_COMMANDS:
-        return importlib.import_module(f"shardmill.cli.{command}").main(prog, arguments)
-    return getattr(data, command.replace("-", "_"))(Parser(prog, _COMMANDS[command]), arguments)
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """Libraries turn an interrupted import into other errors, or swallow it. Any kill is safe."""
+    while frame:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            os.write(2, b"interrupted\n")
+            os._exit(130)
+        frame = frame.f_back
+    raise KeyboardInterrupt

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from tests.commands import attempt, finish, refused, run, start, stream
+from tests.commands import ROOT, attempt, finish, refused, run, start, stream
 from tests.references import expected
 
 DATA_COMMANDS = ["prep", "retokenize", "convert", "fit-tokenizer", "info", "show", "verify"]
@@ -52,3 +52,31 @@ def test_encoding_reaches_prep_and_fit_tokenizer(tmp_path, monkeypatch, fitted):
     assert (
         "10 B" in run("shardmill", "fit-tokenizer", *flags, "--vocab-size", 260, "--out", "t").out
     )
+
+
+_CTRL_C = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def watch(event, arguments):
+    if event == "import" and arguments[0] == {module!r} and "shardmill" in sys.modules:
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(watch)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "module"),
+    [
+        ("prep", "argparse"),
+        ("prep", "datetime"),  # NumPy's C code imports it, and makes any failure an ImportError
+        ("shardmill", "shardmill.cli.data"),
+        ("train", "torch._C"),
+    ],
+)
+def test_ctrl_c_during_an_import_prints_one_word(tmp_path, command, module):
+    (tmp_path / "sitecustomize.py").write_text(_CTRL_C.format(module=module))
+    arguments = ["--shards", "nowhere"] if command == "train" else ["nowhere"]
+    ended = finish(
+        start(command, *arguments, cwd=tmp_path, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+    )
+    assert (ended.status, ended.err) == (130, "interrupted\n")
