@@ -1,7 +1,7 @@
 """What an operation supplies to make a job."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,9 @@ from shardmill.tokenizer import TokenBatch, Tokenizer
 
 SKIPPED = "skipped: "  # in a tally, this and a reason count the rows that gave no document
 PAST_THE_LIMIT = f"{SKIPPED}past --max-tokens"
+# In the tally of the step that reaches --max-tokens: the input in which that was, from 1, and about
+# how many of the bytes that it read lie past the limit.
+STOPPED_IN, UNUSED_INPUT = "stopped_in_input", "unused input"
 
 _TASKS_WANTED = 64
 _SMALLEST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
@@ -26,6 +29,7 @@ class Task(NamedTuple):
     size: int  # in bytes of input
     work: Any  # for the encoder
     prefetch: bool = False  # whether it pays to start reading it before its turn
+    reach: int = 0  # how far into its file it reads, where the sizes of the pieces do not tell
 
 
 class Problem(NamedTuple):
@@ -90,6 +94,7 @@ class Job:
     limits: ShardLimits
     settings: dict[str, Any]  # all that decides the output, by the names of the flags
     inputs: list[dict[str, Any]]  # path, size and version
+    hashed: Collection[int] = ()  # the inputs whose version is only a modification time
     also_reads: Sequence[str] = ()  # never to be written over, like the inputs
     origin_files: list[str] | None = None
     # Given the inputs that an earlier run recorded, names them as this run would.

@@ -4,9 +4,9 @@ import io
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple, Self
 
 from shardmill.errors import ShardmillError
@@ -15,6 +15,7 @@ from shardmill.jobs.job import Problem
 from shardmill.shards.manifest import ShardEntry
 
 PARTS, JOURNAL = "parts", "journal"  # in the work folder
+MAY_WRITE = "may-write"  # in the folder of a run's drafts
 _LONGEST_DELAY = 30
 
 
@@ -56,6 +57,8 @@ class StepResult:
     tally: dict[str, int]
     problems: list[Problem]
     note: str | None = None
+    hashed_to: int = 0
+    checksums: dict[str, int] = field(default_factory=dict)  # its share of each input's, by number
 
     @property
     def tokens(self) -> int:
@@ -77,6 +80,15 @@ class PartSlice(NamedTuple):
         return self.step.part_name(self.split)
 
 
+@dataclass(frozen=True)
+class InputsTouched:
+    """The inputs were checked only as far as the steps were in order, so later steps are void."""
+
+
+Record = StepResult | ShardEntry | InputsTouched
+_KINDS = {StepResult: "step", ShardEntry: "shard", InputsTouched: "touched"}
+
+
 class Journal:
     """The record of finished steps and shards, from which a job resumes.
 
@@ -84,19 +96,19 @@ class Journal:
     It is never synced: whatever it loses is only done again.
     """
 
-    def __init__(self, work: Folder) -> None:
-        self._folder = work / JOURNAL
+    def __init__(self, work: Folder, check_lock: Callable[[], None] = lambda: None) -> None:
+        self._folder, self._check_lock = work / JOURNAL, check_lock
         self._names = map(str, itertools.count(max(_file_numbers(self._folder), default=0) + 1))
         self._stack, self._lines = ExitStack(), list[bytes]()
         self._file: BinaryIO | None = None
         self._started = self._uploaded = time.monotonic()
 
-    def add(self, record: StepResult | ShardEntry) -> None:
-        kind = "step" if isinstance(record, StepResult) else "shard"
-        line = json.dumps({kind: vars(record)}).encode() + b"\n"
+    def add(self, record: Record) -> None:
+        line = json.dumps({_KINDS[type(record)]: vars(record)}).encode() + b"\n"
         if is_remote(self._folder.location):
             self._lines.append(line)
             return
+        self._check_lock()
         if self._file is None:
             self._file = self._stack.enter_context(self._folder.create_scratch(next(self._names)))
         self._file.write(line)
@@ -110,6 +122,7 @@ class Journal:
 
     def _upload(self) -> None:
         if self._lines:
+            self._check_lock()
             self._folder.write(next(self._names), b"".join(self._lines))
             self._lines, self._uploaded = [], time.monotonic()
 
@@ -122,7 +135,7 @@ class Journal:
             self._upload()
 
 
-def read_journal(work: Folder) -> Iterator[StepResult | ShardEntry]:
+def read_journal(work: Folder) -> Iterator[Record]:
     folder = work / JOURNAL
     for name in map(str, _file_numbers(folder)):
         is_local = not is_remote(folder.location)
@@ -136,8 +149,10 @@ def _file_numbers(folder: Folder) -> list[int]:
     return sorted(int(name) for name in folder.listing()[0] if name.isdecimal())
 
 
-def _parse(line: bytes) -> StepResult | ShardEntry:
+def _parse(line: bytes) -> Record:
     record = json.loads(line)
+    if "touched" in record:
+        return InputsTouched()
     if "shard" in record:
         return ShardEntry(**record["shard"])
     step = record["step"]

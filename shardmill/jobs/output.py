@@ -2,24 +2,26 @@
 
 import json
 import os
+from dataclasses import replace
 from typing import Any
 
-from shardmill.errors import ShardmillError, flag
+from shardmill.errors import ShardmillError
 from shardmill.io.atomic import DRAFT_SUFFIX
-from shardmill.io.console import plural, say
-from shardmill.io.folder import is_remote, shown
+from shardmill.io.console import say, say_once
+from shardmill.io.folder import Folder, shown
+from shardmill.jobs.changes import READING, changes, file_id, is_first_release, was_read_differently
 from shardmill.jobs.job import Job
-from shardmill.jobs.journal import JOURNAL, PARTS, read_journal
+from shardmill.jobs.journal import JOURNAL, MAY_WRITE, PARTS, InputsTouched, Journal, read_journal
+from shardmill.jobs.state import JobState
 from shardmill.shards import manifest
 from shardmill.shards.discover import find_shards
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import INDEX_DIR, JOB_FILE, MANIFEST_FILE, Manifest, ShardEntry
 from shardmill.shards.writer import matching_files
 
-_VERSION = 1
+_VERSION = 2
 _DELETING = "doomed.json"  # what is being deleted, so that a kill midway leaves no orphan
-_FAILED = "failed"
-_INPUTS_NAMED = 3
+_FAILED, _DRAFTS = "failed", "drafts-"
 
 
 class Output:
@@ -37,7 +39,7 @@ class Output:
         names = [writer.name] if writer.is_single_file else [s.file for s in written.shards]
         if not any(writer.folder.stat(name) for name in names):
             return None  # someone deleted the shards to start again
-        if found := _changes(self._job, vars(written)):
+        if found := changes(self._job, vars(written)):
             raise self._refusal("holds another dataset", found)
         try:
             find_shards(writer.folder.path(writer.name) if writer.is_single_file else writer.path)
@@ -48,6 +50,11 @@ class Output:
         if missing := sorted(set(written.meta_files()) - present):
             path = shown(writer.meta_dir.path(missing[0]))
             raise ShardmillError(f"{path} is missing. Copy it again, or add --overwrite")
+        if was_read_differently(self._job, vars(written)):
+            say_once(
+                f"{writer.path} was made by the first release, which misread some inputs of this "
+                "kind. It is kept as it is. To make it again, add --overwrite"
+            )
         return written
 
     def check_is_ours(self) -> None:
@@ -58,8 +65,8 @@ class Output:
         wanted = writer.existing_files(writer.file_pattern)
         if outputs := sorted(wanted | ours):
             reads = [*(entry["path"] for entry in self._job.inputs), *self._job.also_reads]
-            inputs = set(map(_file_id, reads))
-            if both := [path for path in outputs if _file_id(path) in inputs]:
+            inputs = set(map(file_id, reads))
+            if both := [path for path in outputs if file_id(path) in inputs]:
                 raise ShardmillError(f"{shown(both[0])} is an input of this job: write elsewhere")
         others = set() if writer.is_single_file else matching_files(writer.folder, ".*")
         if shards := sorted(p for p in others - wanted - ours if p.endswith(SHARD_ENDINGS)):
@@ -73,13 +80,28 @@ class Output:
             if not self._overwrite:
                 raise ShardmillError(f"{shown(path)} exists. To replace it, add --overwrite")
 
-    def begin(self) -> None:
-        """Keep what the same job left unfinished, and clear away anything else. Needs the lock."""
-        if not self._can_resume():
+    def begin(self) -> Job:
+        """Keep what the same job left unfinished, and clear away anything else. Needs the lock.
+
+        Returns the job as it is to be run.
+        """
+        old, job = self._resumable_job(), self._job
+        if old and is_first_release(old):  # its steps have no checksums of the inputs
+            job = replace(job, hashed=())
+        else:
+            job = replace(job, settings=job.settings | READING)
+        name = old.get("name", job.writer.name) if old else job.writer.name
+        self._writer = replace(job.writer, name=name, drafts=self._open_drafts())
+        self._job = replace(job, writer=self._writer)
+        if old is None:
             self._clear()
+        elif job.hashed and old["inputs"] != job.inputs:
+            with Journal(self._work) as journal:
+                journal.add(InputsTouched())
         self._write_job_file()
         names = self._work.listing()[0]
         self._work.remove([_FAILED, *(name for name in names if name.endswith(DRAFT_SUFFIX))])
+        return self._job
 
     def note_failure(self) -> None:
         """The user will now change something, which is no reason to refuse the next try."""
@@ -97,22 +119,47 @@ class Output:
             (meta_dir / name).remove_if_empty()
         meta_dir.remove_if_empty()
 
-    def _can_resume(self) -> bool:
+    def _open_drafts(self) -> Folder:
+        """Each run has its own, made once. A run that has lost it can name no more files."""
+        for name in self._work.listing()[1]:
+            if name.startswith(_DRAFTS):
+                (self._work / name).remove_tree()
+        drafts = self._work / f"{_DRAFTS}{os.urandom(4).hex()}"
+        drafts.create_exclusively(MAY_WRITE, b"")
+        return drafts
+
+    def _resumable_job(self) -> dict[str, Any] | None:
         old = self._old_job()
         if old is None or self._writer.meta_dir.stat(MANIFEST_FILE) or self._work.stat(_DELETING):
-            return False
-        found = _changes(self._job, old)
-        plan = (old["version"], old["piece_bytes"], old["file_pattern"])
-        if not found and plan != (_VERSION, self._job.task_bytes, self._writer.file_pattern):
+            return None
+        found = self._changes_from(old)
+        if not found and was_read_differently(self._job, old):
+            say(
+                f"{self._writer.path} was begun by the first release, which misread some inputs "
+                "of this kind: encoding again from the start"
+            )
+            return None
+        # Shards are named after their source, and keep that name if it moves.
+        writer = replace(self._writer, name=old.get("name", self._writer.name))
+        plan = (old["version"] <= _VERSION, old["piece_bytes"], old["file_pattern"])
+        if not found and plan != (True, self._job.task_bytes, writer.file_pattern):
             found = ["it was begun by another version of shardmill"]
         if not found:
-            return not (self._overwrite and old["engine"] != self._engine)
+            return None if self._overwrite and old["engine"] != self._engine else old
         if self._has_progress() and not self._overwrite:
             has_shards = bool(matching_files(self._writer.folder, old["file_pattern"]))
             if has_shards or not self._work.stat(_FAILED):
                 raise self._refusal("holds an unfinished job", found)
             say(f"the last try failed before its first shard: starting again ({found[0]})")
-        return False
+        return None
+
+    def _changes_from(self, old: dict[str, Any]) -> list[str]:
+        """An unfinished job has the checksums of its inputs in its journal."""
+        if old.get("hashed") and old["inputs"] != self._job.inputs:
+            state = JobState(replace(self._job, inputs=old["inputs"], hashed=set(old["hashed"])))
+            state.replay(read_journal(self._work))
+            old = old | {"inputs": state.inputs()}
+        return changes(self._job, old)
 
     def _clear(self) -> None:
         writer, stale = self._writer, self._old_files()
@@ -149,7 +196,7 @@ class Output:
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
         """A single file stands among the user's own, so its name alone does not make it ours."""
-        if not _changes(self._job, old) and not self._work.stat(_FAILED):
+        if not self._work.stat(_FAILED) and not self._changes_from(old):
             return True
         stat, records = self._writer.folder.stat(self._writer.name), read_journal(self._work)
         sizes = [record.bytes for record in records if isinstance(record, ShardEntry)]
@@ -166,13 +213,15 @@ class Output:
 
     def _write_job_file(self) -> None:
         fields = {
-            "version": _VERSION,
+            "version": 1 if is_first_release(vars(self._job)) else _VERSION,
+            "name": self._writer.name,
             "command": self._job.command,
             "engine": self._engine,
             "piece_bytes": self._job.task_bytes,
             "file_pattern": self._writer.file_pattern,
             "settings": self._job.settings,
             "inputs": self._job.inputs,
+            "hashed": sorted(self._job.hashed),
         }
         self._work.write(JOB_FILE, json.dumps(fields).encode())
 
@@ -181,54 +230,3 @@ class Output:
             f"{self._writer.path} {fault}: {'; '.join(found)}. "
             "Write somewhere else, or add --overwrite to replace it"
         )
-
-
-def _file_id(path: str) -> str | tuple[int, int]:
-    """The same for all of a file's links."""
-    if is_remote(path) or not os.path.exists(path):
-        return path
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
-
-
-def _changes(job: Job, earlier: dict[str, Any]) -> list[str]:
-    """What differs between a job and the one that wrote, or began, its output."""
-    if earlier["command"] != job.command:
-        return [f"it was made by {earlier['command']}"]
-    found, settings = [], earlier["settings"]
-    for key in job.settings | settings:
-        old, new = settings.get(key), job.settings.get(key)
-        if isinstance(old, dict) and isinstance(new, dict):  # a name, and the digest that counts
-            if old["digest"] != new["digest"]:
-                is_edited = old["name"] == new["name"]
-                change = "has changed" if is_edited else f"was {old['name']}, not {new['name']}"
-                found.append(f"{flag(key)} {change}")
-        # What came through without an error is the same under either choice.
-        elif old != new and (key, old) != ("on_error", "fail"):
-            found.append(f"{flag(key)} was {_value(old)}, not {_value(new)}")
-    return found + _changed_inputs(job.update_inputs(earlier["inputs"]), job.inputs)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, dict):
-        return value["name"]
-    if value is None or isinstance(value, bool):
-        return "set" if value else "unset"
-    return f"{value:,}" if isinstance(value, int) else repr(value)
-
-
-def _changed_inputs(old: list[dict], new: list[dict]) -> list[str]:
-    if old == new:
-        return []
-    before, after = ({entry["path"]: entry for entry in inputs} for inputs in (old, new))
-    found = []
-    for path in before | after:
-        if path not in before:
-            found.append(f"{shown(path)} is new")
-        elif path not in after:
-            found.append(f"{shown(path)} is no longer an input")
-        elif before[path] != after[path]:
-            found.append(f"{shown(path)} has changed")
-    if rest := found[_INPUTS_NAMED:]:
-        return [*found[:_INPUTS_NAMED], f"and {plural(len(rest), 'more input')}"]
-    return found or ["the inputs were in another order"]

@@ -1,5 +1,6 @@
 """A job from start to finish."""
 
+import itertools
 import json
 import sys
 import time
@@ -9,17 +10,18 @@ from dataclasses import dataclass
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say, short
+from shardmill.io.folder import is_remote, shown
 from shardmill.io.lock import locked
 from shardmill.jobs.driver import Driver, JobProgress
 from shardmill.jobs.executors.local import LocalPool, WorkerDied
 from shardmill.jobs.executors.ray import RayPool
 from shardmill.jobs.job import PAST_THE_LIMIT, Job
-from shardmill.jobs.journal import PARTS, Journal, StepResult, read_journal
+from shardmill.jobs.journal import PARTS, Journal, read_journal
 from shardmill.jobs.output import Output
 from shardmill.jobs.schedule import Scheduler
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import Worker
-from shardmill.shards.manifest import INDEX_DIR, Manifest, ShardEntry
+from shardmill.shards.manifest import Manifest, ShardEntry
 
 _INPUT_WORTH_A_WORKER = 2 << 20  # on less, starting its encoder takes longer than the work
 
@@ -58,49 +60,46 @@ def run_job(
         if manifest := output.finished():
             work.remove_tree()
             return JobResult(manifest)
-        output.begin()
+        job = output.begin()
         try:
             state = _resume(job)
             before = state.tally["text_bytes"]
-            workers = _write_shards(job, state, workers, ray, check_lock)
-        except _EmptyDataset:
-            output.abandon()
-            raise
-        except ShardmillError as error:
-            if not isinstance(error, WorkerDied):
+            workers = _write_shards(job, state, workers, ray, _sparing(check_lock, job))
+            check_lock()
+            manifest = _finish(job, state)
+        except (ShardmillError, OSError) as error:
+            check_lock()  # the cause, if it is lost; and then the folder is not ours to tidy
+            if isinstance(error, _EmptyDataset):
+                output.abandon()
+            elif not isinstance(error, WorkerDied | OSError):
                 with suppress(OSError, ShardmillError):
                     output.note_failure()
             raise
         except KeyboardInterrupt:
             raise KeyboardInterrupt("run the same job again to carry on") from None
-        manifest = job.writer.finish(
-            job.tokenizer,
-            _report(job) if state.has_problems else None,
-            command=job.command,
-            settings=job.settings,
-            counts=state.counts(),
-            shards=state.shards_in_order(),
-            inputs=job.inputs,
-            origin_files=job.origin_files,
-        )
+        check_lock()
         work.remove_tree()
     seconds = time.monotonic() - started
     return JobResult(manifest, workers, seconds, state.tally["text_bytes"] - before)
 
 
+def _sparing(check_lock: Callable[[], None], job: Job) -> Callable[[], None]:
+    """In an object store a check takes two requests, so it is made once a second at most."""
+    checked = 0.0
+
+    def check() -> None:
+        nonlocal checked
+        if not 0 <= time.time() - checked < 1:  # this clock also runs while a laptop sleeps
+            check_lock()
+            checked = time.time()
+
+    return check if is_remote(job.writer.work.location) else check_lock
+
+
 def _resume(job: Job) -> JobState:
     writer, state = job.writer, JobState(job)
-    files, sidecars = writer.folder.listing()[0], (writer.meta_dir / INDEX_DIR).listing()[0]
-
-    def is_intact(record: StepResult | ShardEntry) -> bool:
-        return isinstance(record, StepResult) or (
-            record.file in files
-            and files[record.file].size == record.bytes
-            and all(name in files for name in record.companions)
-            and all(f"{record.file}.{kind}" in sidecars for kind in record.sidecars)
-        )
-
-    state.replay(filter(is_intact, read_journal(writer.work)))
+    is_whole, records = writer.whole_shards(), read_journal(writer.work)
+    state.replay(r for r in records if not isinstance(r, ShardEntry) or is_whole(r))
     parts = {f"{PARTS}/{name}" for name in (writer.work / PARTS).listing()[0]}
     writer.work.remove(parts - state.needed_parts())
     if state.tokens_seen:
@@ -123,13 +122,32 @@ def _write_shards(
 
     worker = Worker(job.encoder, job.writer, job.step_bytes)
     pool = LocalPool(worker) if ray is None else RayPool(worker, ray, job.worker_env)
-    with closing(pool), Journal(job.writer.work) as journal, progress.bar:
+    with closing(pool), Journal(job.writer.work, check_lock) as journal, progress.bar:
         size = job.input_size or sys.maxsize  # 0 if it is not known
         workers = workers or min(pool.capacity, 1 + size // _INPUT_WORTH_A_WORKER)
         workers = max(scheduler.count_tasks(workers), min(workers, len(state.unwritten)), 1)
         pool.start(workers)
         Driver(state, scheduler, journal, pool).run(on_tick)
     return workers
+
+
+def _finish(job: Job, state: JobState) -> Manifest:
+    writer, shards = job.writer, state.shards_in_order()
+    for shard in itertools.filterfalse(writer.whole_shards(), shards):
+        raise ShardmillError(
+            f"{shown(writer.folder.path(shard.file))} or its index was deleted or changed while "
+            "the job ran. Run the same job again to make it anew"
+        )
+    return writer.finish(
+        job.tokenizer,
+        _report(job) if state.has_problems else None,
+        command=job.command,
+        settings=job.settings,
+        counts=state.counts(),
+        shards=shards,
+        inputs=state.inputs(),
+        origin_files=job.origin_files,
+    )
 
 
 def _check_not_empty(job: Job, state: JobState) -> None:
@@ -150,7 +168,7 @@ def _report(job: Job) -> Iterator[bytes]:
     """From the journal, since there may be more problems than fit in memory."""
     state = JobState(job)
     for record in read_journal(job.writer.work):
-        for problem in state.add_step(record) if isinstance(record, StepResult) else ():
+        for problem in state.add(record):
             where = {"file": job.inputs[problem.input]["path"], problem.unit: problem.number}
             line = json.dumps(where | {"problem": problem.text}, ensure_ascii=False)
             yield line.encode(errors="backslashreplace") + b"\n"

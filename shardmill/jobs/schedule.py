@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from shardmill.jobs.checksums import HashPlanner, HashShare
 from shardmill.jobs.job import Job, Task
 from shardmill.jobs.journal import StepId, StepResult
 from shardmill.jobs.state import JobState
@@ -23,6 +24,7 @@ class Scheduler:
 
     def __init__(self, job: Job, state: JobState) -> None:
         self._job, self._state = job, state
+        self._hash_planner, self._shares = HashPlanner(job), dict[int, HashShare]()
         self._plan = self._unfinished_tasks()
         self._planned: deque[tuple[int, Task]] = deque()
         self._begun: dict[int, Task] = {}  # each with the size that is left of it
@@ -48,7 +50,9 @@ class Scheduler:
         budget = state.budget if (number, batch) == state.head else None
         self._running[number] = min(task.size, self._job.step_bytes)
         step = StepId(number, batch, task.input, task.piece, budget)
-        return EncodeRequest(step, task.work, self._look_ahead(worker, workers, task))
+        hashed = state.hashed_before(number, batch)
+        hashing = self._hash_planner.request(self._shares[number], hashed)
+        return EncodeRequest(step, task.work, self._look_ahead(worker, workers, task), hashing)
 
     def step_done(self, worker: int, step: StepResult) -> None:
         number = step.id.task
@@ -57,7 +61,7 @@ class Scheduler:
             self._held[worker], task = number, self._begun[number]
             self._begun[number] = task._replace(size=max(task.size - step.input_size, 0))
         for done in list(itertools.takewhile(lambda n: n < self._state.head[0], self._begun)):
-            del self._begun[done]
+            del self._begun[done], self._shares[done]
 
     def step_failed(self, task: int) -> None:
         """It is tried again once it comes next, if the job gets that far."""
@@ -165,7 +169,9 @@ class Scheduler:
             if task is None:
                 yield None
                 continue
+            share = self._hash_planner.share_of(task)
             if number >= self._state.head[0]:
+                self._shares[number] = share
                 yield number, task
             number += 1
         self._state.add_end(number)

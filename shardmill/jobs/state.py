@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardmill.jobs.job import SKIPPED, Job, Problem
-from shardmill.jobs.journal import PartSlice, StepId, StepResult
+from shardmill.jobs.checksums import with_checksums
+from shardmill.jobs.job import SKIPPED, UNUSED_INPUT, Job, Problem
+from shardmill.jobs.journal import PartSlice, Record, StepId, StepResult
 from shardmill.jobs.worker import AssembleRequest
 from shardmill.shards.manifest import ShardEntry
 
@@ -45,7 +46,7 @@ class JobState:
     """Puts the steps in input order, and works out which segments of parts make each shard."""
 
     def __init__(self, job: Job) -> None:
-        self._limits, self._writer = job.limits, job.writer
+        self._job, self._limits, self._writer = job, job.limits, job.writer
         size, is_exact = job.limits.shard_size, not job.writer.keeps_documents_whole
         self.planners = {split: ShardPlanner(split, size, is_exact) for split in ("val", "train")}
         self.head = (0, 0)  # the task and batch whose tokens come next
@@ -62,6 +63,9 @@ class JobState:
         self._next_batch: dict[int, int | None] = {}
         self._rows_before = self._rows_in_task = 0
         self._task_count: int | None = None
+        self._checksums: Counter[str] = Counter()  # by input, of the steps that are in order
+        self._hashed_to = self._input_used = 0  # by those steps
+        self._hashed_before: dict[tuple[int, int | None], int] = {}  # a step, by those out of order
 
     @property
     def budget(self) -> int | None:
@@ -80,13 +84,27 @@ class JobState:
         steps = self._out_of_order.values()
         return {s.id.part_name(split) for s in steps for split in s.parts}.union(self._unassembled)
 
-    def replay(self, records: Iterable[StepResult | ShardEntry]) -> None:
+    def hashed_before(self, task: int, batch: int) -> int:
+        """How far the earlier steps of a task have hashed the inputs."""
+        return self._hashed_before.get((task, batch), self._hashed_to)
+
+    def inputs(self) -> list[dict[str, Any]]:
+        return list(with_checksums(self._job, self._hashed_to, self._checksums))
+
+    def replay(self, records: Iterable[Record]) -> None:
         for record in records:
-            if isinstance(record, StepResult):
-                self.add_step(record)
-            else:
-                self.add_shard(record)
+            self.add(record)
             self.to_delete.clear()
+
+    def add(self, record: Record) -> list[Problem]:
+        if isinstance(record, StepResult):
+            return self.add_step(record)
+        if isinstance(record, ShardEntry):
+            self.add_shard(record)
+            return []
+        self.tokens_seen, self.input_seen = self.tally["tokens"], self._input_used
+        self._out_of_order, self._hashed_before, self._next_batch = {}, {}, dict([self.head])
+        return []
 
     def add_step(self, step: StepResult) -> list[Problem]:
         """Returns the problems of the steps that are now in order, with their final row numbers."""
@@ -96,6 +114,7 @@ class JobState:
             self.tokens_seen += step.tokens
             self.input_seen += step.input_size
         self._out_of_order[step.id.key] = step
+        self._hashed_before[step.id.task, step.next_batch] = step.hashed_to
         task, batch = step.id.task, self.next_batch(step.id.task)
         while batch is not None and (task, batch) in self._out_of_order:
             batch = self._next_batch[task] = self._out_of_order[task, batch].next_batch
@@ -125,6 +144,8 @@ class JobState:
         tally = sorted(self.tally.items())
         skipped = {key.removeprefix(SKIPPED): n for key, n in tally if key.startswith(SKIPPED)}
         others = {key: n for key, n in tally if not key.startswith(SKIPPED)}
+        if unused := others.pop(UNUSED_INPUT, 0):
+            others["input_bytes"] = max(self._input_used - unused, 0)
         return {"documents": 0, "tokens": 0, "text_bytes": 0} | others | {"skipped": skipped}
 
     def _commit(self, step: StepResult) -> list[Problem]:
@@ -133,6 +154,10 @@ class JobState:
             self._rows_in_task = 0
         self._rows_in_task += step.row_span
         self.tally.update(step.tally)
+        self._checksums.update(step.checksums)
+        self._hashed_to = max(self._hashed_to, step.hashed_to)
+        del self._hashed_before[step.id.task, step.next_batch]
+        self._input_used += step.input_size
         self.has_problems |= bool(step.problems)
         for split, part in step.parts.items():
             self._assign(PartSlice(step.id, split, part, 0, part.tokens, self._rows_before))

@@ -15,8 +15,16 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.jobs.job import PAST_THE_LIMIT, EncodedBatch, Encoder, Problem
-from shardmill.jobs.journal import Part, PartSlice, StepId, StepResult
+from shardmill.jobs.checksums import HashRequest
+from shardmill.jobs.job import (
+    PAST_THE_LIMIT,
+    STOPPED_IN,
+    UNUSED_INPUT,
+    EncodedBatch,
+    Encoder,
+    Problem,
+)
+from shardmill.jobs.journal import MAY_WRITE, Part, PartSlice, StepId, StepResult
 from shardmill.shards.manifest import JOB_FILE, ORIGIN, ChecksumWriter, ShardEntry, checksum
 from shardmill.shards.writer import Chunk, Writer
 
@@ -28,6 +36,7 @@ class EncodeRequest:
     step: StepId
     work: Any
     upcoming: dict[int, Any] = field(default_factory=dict)  # the work of its next tasks, by task
+    hashing: HashRequest | None = None
 
 
 @dataclass(eq=False)
@@ -110,6 +119,9 @@ class Worker:
                 problems += encoded.problems
                 input_size, row_span = input_size + encoded.input_size, row_span + encoded.row_span
                 if spent_budget := not fits.all():
+                    unused = encoded.text_bytes[~fits].sum() / max(encoded.text_bytes.sum(), 1)
+                    tally[UNUSED_INPUT] = max(round(encoded.input_size * unused), 1)
+                    tally[STOPPED_IN] = int(encoded.origins["file"][~fits][0]) + 1
                     break
                 if max(tally["text_bytes"], input_size) >= self._step_bytes:
                     next_batch = number + 1
@@ -118,7 +130,9 @@ class Worker:
             written = {split: part.finish() for split, part in parts.items()}
         written = {split: part for split, part in written.items() if part.tokens}
         counts = (input_size, row_span, dict(+tally), problems)
-        return StepResult(step, next_batch, spent_budget, written, *counts, note)
+        is_last = next_batch is None and not spent_budget
+        hashed = request.hashing.run(input_size, is_last) if request.hashing else (0, {})
+        return StepResult(step, next_batch, spent_budget, written, *counts, note, *hashed)
 
     def _open(self, request: EncodeRequest) -> Iterator[Any]:
         """The batches of a step. Starts to read the upcoming tasks, and drops any other."""
@@ -144,6 +158,9 @@ class Worker:
             origins["number"] += segment.rows_before
             mask = None if part.mask is None else part.mask[tokens]
             yield Chunk(part.tokens[tokens], part.starts[documents] - segment.start, origins, mask)
+        # On a disk the rename would fail, but an object store has none.
+        if (drafts := self._writer.drafts) and not drafts.stat(MAY_WRITE):
+            raise ShardmillError(f"{drafts.location} is gone. Run the same job again")
 
 
 def _count(encoded: EncodedBatch, room: int | None, tally: Counter[str]) -> np.ndarray:

@@ -33,6 +33,7 @@ def job_fields(
     return {
         "tasks": functools.partial(plan_tasks, files, options, task_bytes, files_ahead),
         "inputs": [asdict(file) for file in files],
+        "hashed": {number for number, file in enumerate(files) if not file.is_remote},
         "update_inputs": functools.partial(hub.update_inputs, files),
         "worker_env": hub.client_env(files),
     }

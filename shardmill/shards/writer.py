@@ -1,7 +1,7 @@
 """Writes a dataset's files. Each appears complete or not at all."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +14,14 @@ from shardmill.io.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.shards import manifest
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
-from shardmill.shards.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ChecksumWriter, ShardEntry
+from shardmill.shards.manifest import (
+    INDEX_DIR,
+    ORIGIN,
+    REPORT,
+    TOKENIZER_DIR,
+    ChecksumWriter,
+    ShardEntry,
+)
 from shardmill.tokenizer import Tokenizer
 
 DEFAULT_SHARD_SIZE = 100_000_000
@@ -41,6 +48,7 @@ class Writer:
     vocabulary: Vocabulary
     format: str = "llmc"
     has_mask: bool = False
+    drafts: Folder | None = None  # where files lie until they are complete; else beside their name
 
     @classmethod
     def to_folder(cls, location: str, name: str, *more: Any, **named: Any) -> "Writer":
@@ -103,6 +111,21 @@ class Writer:
         sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.(starts|origins|mask)")
         return fixed | sidecars | matching_files(self.folder, pattern)
 
+    def whole_shards(self) -> Callable[[ShardEntry], bool]:
+        """A test of whether all of a shard's files are there now, at their sizes."""
+        files, sidecars = self.folder.listing()[0], (self.meta_dir / INDEX_DIR).listing()[0]
+
+        def is_whole(shard: ShardEntry) -> bool:
+            documents = shard.documents
+            sizes = {"starts": 8 * documents, "origins": ORIGIN.itemsize * documents}
+            found = [(files.get(shard.file), shard.bytes)]
+            for kind in shard.sidecars:
+                found.append((sidecars.get(f"{shard.file}.{kind}"), sizes.get(kind, shard.tokens)))
+            has_companions = all(name in files for name in shard.companions)
+            return has_companions and all(stat and stat.size == size for stat, size in found)
+
+        return is_whole
+
     def check_shard_size(self, tokens: int, advice: str) -> None:
         if tokens > (most := self.largest_shard):
             raise ShardmillError(
@@ -117,10 +140,10 @@ class Writer:
         position, documents, own_starts = 0, 0, []
         with ExitStack() as stack:
             # The shard is opened first so that it is named last.
-            shard_file = stack.enter_context(self.folder.create(name, self.work))
+            shard_file = stack.enter_context(self.folder.create(name, self.drafts))
             shard, sidecars = ChecksumWriter(shard_file), {}
             for kind in ["starts", "origins", *(["mask"] if self.has_mask else [])]:
-                file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.work)
+                file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.drafts)
                 sidecars[kind] = ChecksumWriter(stack.enter_context(file))
             shard.write(format.header(tokens, self.vocabulary))
             for chunk in chunks:
@@ -172,7 +195,7 @@ class Writer:
 
     def _write(self, folder: Folder, name: str, pieces: Iterable[bytes]) -> str:
         """Returns the file's checksum."""
-        with folder.create(name, self.work) as file:
+        with folder.create(name, self.drafts) as file:
             summed = ChecksumWriter(file)
             for piece in pieces:
                 summed.write(piece)

@@ -177,3 +177,44 @@ def test_an_unfinished_job_refuses_other_settings_by_name(trials, tmp_path):
     assert "--tokenizer was fitted, not gpt2; " in message
     assert "--shard-size was 200,000, not 100,000" in message
     assert_carries_on(out, trial, "--engine", "reference")
+
+
+@pytest.mark.parametrize("change", ["open 1-0-train", "open .text_train_000001.bin.origins"])
+@pytest.mark.parametrize("other", ["finished", "unfinished"])
+def test_a_job_whose_folder_was_given_to_another_stops(trials, tmp_path, change, other):
+    trial, out = trials["prep"], tmp_path / "out"
+    first = trial.start(out, "--workers", 1, point=change, kind="pause")
+    try:
+        os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        shutil.rmtree(out)
+        flags = ["--max-tokens", "150k", "--shard-size", "50k", "--val-fraction", 0.5]
+        if other == "finished":
+            run(*trial.arguments(out), *flags)
+        else:
+            trial.run(out, *flags, point="open .manifest", kind="everything")
+        before = contents(out)
+    finally:
+        os.killpg(first.pid, signal.SIGCONT)
+    ended = finish(first)
+    assert ended.status == 1 and "was deleted, or taken over" in ended.err
+    assert "Traceback" not in ended.err
+    # A scratch part may be written yet, but those are checksummed.
+    after = contents(out)
+    assert all("/parts/" in name for name in after | before if after.get(name) != before.get(name))
+    run(*trial.arguments(out), *flags)
+    run("shardmill", "verify", out)
+
+
+@pytest.mark.parametrize("lost", ["text_train_000001.bin", "index/text_train_000001.bin.starts"])
+def test_no_manifest_is_written_over_a_missing_file(trials, tmp_path, lost):
+    trial, out = trials["prep"], tmp_path / "out"
+    job = trial.start(out, "--workers", 1, point="open .text_train_000002.bin.st", kind="pause")
+    try:
+        os.waitid(os.P_PID, job.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        (out / lost).unlink()
+    finally:
+        os.killpg(job.pid, signal.SIGCONT)
+    ended = finish(job)
+    assert ended.status == 1 and "text_train_000001.bin or its index was deleted" in ended.err
+    assert_nothing_partial(out, trial)
+    assert_carries_on(out, trial)

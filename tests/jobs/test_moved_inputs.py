@@ -1,0 +1,156 @@
+"""Inputs are known by their bytes: a move, a copy or a touch is no change, and an edit is one."""
+
+import gzip
+import json
+import os
+import random
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from shardmill.jobs import checksums, driver
+from tests.commands import attempt, contents, manifest, refused, run, write_jsonl
+from tests.references import prose
+
+
+@pytest.fixture
+def text(tmp_path):
+    documents, folder = prose(3000), tmp_path / "text"
+    write_jsonl(folder / "a.jsonl", documents[:1200])
+    packed = write_jsonl(folder / "b.jsonl.gz", documents[1200:2400])
+    packed.write_bytes(gzip.compress(packed.read_bytes(), 0))
+    table = pa.table({"text": documents[2400:]})
+    pq.write_table(table, folder / "c.parquet", 50, compression="none")
+    return folder
+
+
+@pytest.fixture
+def prep(tmp_path, fitted):
+    flags = ["--tokenizer", fitted, "--shard-size", "40k", "--workers", 1]
+    return lambda source, out="out": ["prep", source, "--out", tmp_path / out, *flags]
+
+
+def stop_after(steps, *command):
+    """Ctrl-C once so many steps are in the journal."""
+    real, left = driver.Driver._on_result, iter(range(steps - 1))
+
+    def counted(self, worker, request, result):
+        real(self, worker, request, result)
+        if isinstance(result, driver.StepResult) and next(left, None) is None:
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver.Driver, "_on_result", counted)
+        assert attempt(*command).status == 130
+
+
+def edit(path, at):
+    """Change one letter, and not the size."""
+    data = bytearray(path.read_bytes())
+    at = data.index(b" the ", at) + 1
+    data[at : at + 1] = b"s"
+    path.write_bytes(data)
+
+
+def touched(folder):
+    for path in folder.iterdir():
+        os.utime(path, (1e9, 1e9))
+    return folder
+
+
+def moved(folder):
+    return folder.rename(folder.with_name("elsewhere"))
+
+
+def copied(folder):
+    return shutil.copytree(folder, folder.with_name("copy"), copy_function=shutil.copy)
+
+
+def shards(folder):
+    return {name: data for name, data in contents(folder).items() if name != "manifest.json"}
+
+
+def sums(folder):
+    return [entry["checksum"] for entry in manifest(folder)["inputs"]]
+
+
+@pytest.mark.parametrize("change", [touched, moved, copied])
+def test_the_same_bytes_resume_and_then_stay_finished(prep, text, tmp_path, change):
+    run(*prep(text, "unbroken"))
+    stop_after(4, *prep(text))
+    text = change(text)
+    assert "resuming" in run(*prep(text)).err
+    assert shards(tmp_path / "out") == shards(tmp_path / "unbroken")
+    assert sums(tmp_path / "out") == sums(tmp_path / "unbroken")
+    before = contents(tmp_path / "unbroken")
+    assert "nothing to do" in run(*prep(text, "unbroken")).out
+    assert contents(tmp_path / "unbroken") == before
+
+
+def test_a_changed_byte_is_refused_wherever_it_is(prep, text, tmp_path):
+    run(*prep(text))
+    stop_after(2, *prep(text, "unfinished"))
+    for path in sorted(text.iterdir()):
+        whole = path.read_bytes()
+        for at in (0, len(whole) // 2, whole.rindex(b" the ")):
+            edit(path, at)
+            for out in ("out", "unfinished"):
+                assert f"{path.name} has changed" in refused(*prep(text, out))
+            path.write_bytes(whole)
+    edit(text / "a.jsonl", 0)
+    assert f"elsewhere/a.jsonl is not what {text}/a.jsonl was" in refused(*prep(moved(text)))
+
+
+def test_inputs_that_look_the_same_are_not_read_again(prep, text, monkeypatch):
+    run(*prep(text))
+    hashed, real = [], checksums.checksum_of
+    monkeypatch.setattr(checksums, "checksum_of", lambda p, *a: hashed.append(p) or real(p, *a))
+    run(*prep(text))
+    os.utime(text / "b.jsonl.gz", (1e9, 1e9))
+    run(*prep(text))
+    assert hashed == [str(text / "b.jsonl.gz")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_an_edit_is_refused_or_wholly_taken_in(prep, text, tmp_path, monkeypatch, seed):
+    """As in a large job, most of the input is not hashed yet when it stops."""
+    monkeypatch.setattr(checksums, "_AHEAD", 20_000)
+    chance = random.Random(seed)
+    stop_after(chance.randrange(1, 7), *prep(text), "--workers", 2)
+    path = text / ("a.jsonl", "c.parquet")[seed % 2]
+    edit(path, chance.randrange(path.read_bytes().rindex(b" the ")))
+    ended = attempt(*prep(text))
+    if ended.status:
+        assert f"{path.name} has changed" in ended.err
+    else:
+        run(*prep(text, "unbroken"))
+        assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+        assert "nothing to do" in run(*prep(touched(text))).out
+
+
+def test_steps_that_ran_ahead_of_the_check_are_done_again(prep, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_AHEAD", 1)
+    flags = ["--shard-size", "1M"]
+    stop_after(3, *prep(text), *flags)
+    journal = tmp_path / "out/.shardmill/journal/1"
+    first, _, third = journal.read_text().splitlines(keepends=True)
+    journal.write_text(first + third)  # as if the second's worker had been slow
+    edit(text / "a.jsonl", json.loads(third)["step"]["hashed_to"] - 30_000)
+    assert "resuming" in run(*prep(text), *flags).err
+    run(*prep(text, "unbroken"), *flags)
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+
+def test_max_tokens_hashes_little_more_than_it_reads(prep, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_AHEAD", 1000)
+    flags = ["--max-tokens", 5000]
+    run(*prep(text), *flags)
+    first, *others = manifest(tmp_path / "out")["inputs"]
+    assert 0 < first["checksum_bytes"] < first["size"] / 2
+    assert [entry["checksum_bytes"] for entry in others] == [0, 0]
+    assert "nothing to do" in run(*prep(touched(text)), *flags).out
+    edit(text / "a.jsonl", 0)
+    assert "a.jsonl has changed" in refused(*prep(text), *flags)
