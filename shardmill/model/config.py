@@ -84,7 +84,8 @@ class GPTConfig:
         for setting in fields(self):
             value = getattr(self, setting.name)
             if setting.name == "rope_scaling":  # JSON gives a list
-                value = value and tuple(value)
+                if (value := value and tuple(value)) and len(value) != 4:
+                    raise SettingError(f"rope_scaling takes four numbers, not {value}")
             elif value is not None or setting.default is not None:
                 value = checked(setting, value)
             object.__setattr__(self, setting.name, value)

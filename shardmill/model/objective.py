@@ -48,7 +48,8 @@ class ModelBatch:
         if (largest := int(max(self.x.max(), self.y.max()))) >= size:
             raise ShardmillError(
                 f"the data holds id {largest:,}, beyond the model's vocabulary of {size:,}: "
-                "give the --tokenizer or --vocab-size that it was made with"
+                "give the --tokenizer or --vocab-size that it was made with, "
+                "or look for damage with `shardmill verify`"
             )
 
     def split(self, parts: int, size: int | None = None) -> list["ModelBatch"]:

@@ -20,7 +20,7 @@ from shardmill.training.plan import TrainPlan
 from shardmill.training.run import Run
 
 
-@names_keywords({flag(name): name for name in SETTINGS})
+@names_keywords({flag(name): name for name in SETTINGS} | {"--no-verify": "verify=False"})
 @torch.enable_grad()
 def train(
     shards: Any = None,

@@ -1,16 +1,17 @@
 """Checkpoints: safetensors and JSON, keyed by parameter name, whatever wrote them.
 
-RUN/checkpoints/step-000100/{model.safetensors, optimizer.safetensors, state.json}
+RUN/checkpoints/step-000100/{model.safetensors, optimizer.safetensors, state.json, checksums.json}
 RUN/tokenizer/
 """
 
+import contextlib
 import json
+import os
 import shutil
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,13 +19,23 @@ from torch.optim import Optimizer
 
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import atomic_folder
+from shardmill.io.console import say_once
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
 from shardmill.model.weights import empty_gpt, load_state, load_tensors, save_tensors, unique_state
-from shardmill.training.distributed import Ranks, shard_like
+from shardmill.training.checksums import CHECKSUMS_FILE, Checksums, shape_fault, write_checksums
+from shardmill.training.distributed import shard_like
 
 FORMAT_VERSION = 1
-_POLL_SECONDS = 1
+STATE_FILE = "state.json"
+# What every reader needs of it.
+_FIELDS = {
+    "step": int,
+    "model": dict | None,
+    "vocabulary": str | None,
+    "reach": int,
+    "settings": dict,
+}
 
 Parts = dict[str, dict[str, Tensor]]  # the tensors of each file, by its stem
 
@@ -33,6 +44,7 @@ Parts = dict[str, dict[str, Tensor]]  # the tensors of each file, by its stem
 class Checkpoint:
     path: Path
     state: dict[str, Any]
+    checksums: Checksums
 
     @property
     def run(self) -> Path:
@@ -61,8 +73,15 @@ class Checkpoint:
         return self.state["reach"]
 
     def tensors(self, part: str) -> dict[str, Tensor]:
-        """`part` is model, optimizer or curriculum."""
-        return load_tensors(self.path / f"{part}.safetensors", f"restore it, or remove {self.path}")
+        """`part` is model, optimizer or curriculum. Only a file that is used is checked."""
+        name = f"{part}.safetensors"
+        self.checksums.require(name)
+        # Mapped first, since a run that is under way may remove it while it is being checked.
+        tensors = load_tensors(self.path / name, self.checksums.advice)
+        self.checksums.check(name)
+        if not self.checksums.by_name:
+            say_once(f"{self.path} has no {CHECKSUMS_FILE}, so changed weights would go unseen")
+        return tensors
 
     def load_model(self) -> GPT:
         model = empty_gpt(self.config)
@@ -89,6 +108,10 @@ class Checkpoint:
             for key, values in tensors.items():
                 name, _, buffer = key.rpartition(":")
                 saved.setdefault(name, {})[buffer] = values
+            for optimizer in () if self.checksums.by_name else optimizers:
+                states = filter(None, map(saved.get, _parameter_names(model, optimizer)))
+                if len({frozenset((k, t.dtype) for k, t in own.items()) for own in states}) > 1:
+                    raise self.checksums.damaged("optimizer.safetensors", "a tensor is amiss")
         # torch's loading casts tensors to the parameter's type, garbles text and slices nothing.
         owners = {name: each for each in optimizers for name in _parameter_names(model, each)}
         for name in sorted(saved.keys() & parameters.keys()):
@@ -163,23 +186,39 @@ def _joined(layout: Any, tensors: dict[str, Tensor]) -> Any:
 def find_checkpoint(path: str | Path) -> Checkpoint | None:
     """The newest checkpoint of a run, or the one that `path` itself names."""
     folder = Path(path).resolve()
-    if not (folder / "state.json").is_file():
+    if not (folder / STATE_FILE).is_file():
         if not (saved := _saved(folder)):
             return None
         folder = saved[-1]
+    checksums = Checksums(folder, _way_out(folder))
+    state = checksums.read_json(STATE_FILE, FORMAT_VERSION)
+    checksums.check(STATE_FILE)
+    if fault := _state_fault(state):
+        raise checksums.damaged(STATE_FILE, fault)
+    return Checkpoint(folder, state, checksums)
+
+
+def _way_out(folder: Path) -> str:
+    saved = _saved(folder.parent.parent)
+    if folder not in saved[-1:]:
+        return "restore it, or use another checkpoint"
+    if len(saved) > 1:
+        return f"restore it, or remove {folder} to go back to {saved[-2].name}"
+    return f"restore it, or remove {folder} and train again from the start"
+
+
+def _state_fault(state: dict[str, Any]) -> str | None:
+    """For a checkpoint with no checksums."""
+    own = {"module": str} if state.get("model") is None else {}
+    if fault := shape_fault(state, _FIELDS | own):
+        return fault
+    if absent := [name for name in _FIELDS if name not in state]:
+        return f'it has no "{absent[0]}"'
     try:
-        state = json.loads((folder / "state.json").read_bytes())
-        version = state["version"]
-    except (OSError, ValueError, KeyError) as error:
-        raise ShardmillError(
-            f"{folder / 'state.json'} is damaged ({error}): restore it, or remove {folder}"
-        ) from None
-    if version > FORMAT_VERSION:
-        raise ShardmillError(
-            f"{folder} has checkpoint format {version}, and this release reads up to "
-            f"{FORMAT_VERSION}: upgrade shardmill"
-        )
-    return Checkpoint(folder, state)
+        GPTConfig(**state["model"] or {})
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return shape_fault(state["settings"], {"seq_len": int})
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
@@ -188,63 +227,46 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     raise ShardmillError(f"{path} holds no checkpoint: give a folder that `shardmill train` wrote")
 
 
-def save_checkpoint(run: Path, state: dict[str, Any], parts: Parts, keep: int = 1) -> None:
+def save_checkpoint(
+    run: Path,
+    state: dict[str, Any],
+    parts: Parts,
+    keep: int = 1,
+    check_lock: Callable[[], None] = lambda: None,
+) -> None:
     """Older ones are removed only once the new one is whole."""
-    draft = run / "checkpoints" / "partial"
+
+    def remove(folder: Path) -> None:
+        check_lock()
+        shutil.rmtree(folder.rename(draft))
+
+    # A name of its own, which a run that has taken over the folder cannot be using.
+    draft = run / "checkpoints" / f"partial-{os.urandom(4).hex()}"
     fault = f"cannot write a checkpoint in {run} ({{}}): make room, then run it again to carry on"
+    for stale in list(draft.parent.glob("partial*")):
+        remove(stale)
+    check_lock()
     with atomic_folder(draft.with_name(f"step-{state['step']:06}"), draft):
         for part, tensors in parts.items():
             save_tensors(tensors, draft / f"{part}.safetensors", fault)
-        text = json.dumps({"version": FORMAT_VERSION, **state}, indent=1)
-        (draft / "state.json").write_text(text)
+            check_lock()
+        (draft / STATE_FILE).write_text(json.dumps({"version": FORMAT_VERSION, **state}, indent=1))
+        write_checksums(draft)
+        check_lock()
     # One that the clock asked for stands in for no other, once there is a newer one.
     for old in _saved(run)[-2:-1]:
-        if open_checkpoint(old).state.get("by_the_clock"):
-            shutil.rmtree(old.rename(draft))
+        if _is_by_the_clock(old):
+            remove(old)
     for old in _saved(run)[:-keep]:
-        shutil.rmtree(old.rename(draft))
+        remove(old)
+
+
+def _is_by_the_clock(folder: Path) -> bool:
+    with contextlib.suppress(ShardmillError):  # damage to an older one must not stop the run
+        return bool(open_checkpoint(folder).state.get("by_the_clock"))
+    return False
 
 
 def _saved(run: Path) -> list[Path]:
     folders = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdigit()]
     return sorted(folders, key=lambda path: int(path.name[5:]))
-
-
-class CheckpointWriter:
-    """Writes in the background, one at a time. All ranks must call `wait` together."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._done, self._errors = threading.Event(), list[BaseException]()
-        self._done.set()
-
-    def start(self, write: Callable[..., None], *arguments: Any) -> None:
-        def work() -> None:
-            try:
-                write(*arguments)
-            except BaseException as error:
-                self._errors.append(error)
-            finally:
-                self._done.set()
-
-        self._done.clear()
-        threading.Thread(target=work, name="shardmill-checkpoint", daemon=True).start()
-
-    def check(self) -> None:
-        """Raise the error of a write that has failed."""
-        if self._errors:
-            raise self._errors.pop()
-
-    def wait(self) -> None:
-        """In many short collectives: NCCL gives up on one that takes ten minutes."""
-        while self._ranks.sum(not self._done.wait(_POLL_SECONDS)):
-            pass
-        self.check()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """A run that fails still gets the checkpoint from before. Only a second Ctrl-C won't."""
-        if kind is not KeyboardInterrupt:
-            self._done.wait()

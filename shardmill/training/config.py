@@ -123,6 +123,7 @@ class Settings:
     micro_batch_size: int = _machine("rows in one forward pass (as many as fit)")
     activation_checkpointing: bool = _machine("recompute activations, to save memory")
     mmap: bool = _machine("map shards into memory (on); turn it off on a network file system")
+    verify: bool = _machine("check shards against their checksums (on)")
     peak_tflops: float = _machine("one device's peak, for MFU (known or measured)")
 
     log_every: int = _output("steps between lines of metrics.jsonl")

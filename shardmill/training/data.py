@@ -5,7 +5,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from shardmill.errors import ShardmillError, flag
 from shardmill.io.console import short
 from shardmill.loader.loader import Loader
 from shardmill.model.objective import ModelBatch
+from shardmill.model.pretrained import is_run
 from shardmill.readers import ReadOptions, names_hub_subset, without_secrets
 from shardmill.shards import Dataset, open_dataset
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
-from shardmill.training.init_weights import tokenizer_name
+from shardmill.training.init_weights import run_tokenizer, tokenizer_name
+from shardmill.training.shard_check import DataFile, files_of
 
 RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
 
@@ -65,6 +67,13 @@ class Corpus(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Called once the length of a row is known."""
+
+    def files(self) -> list[DataFile]:
+        """Those to check against checksums. Call it before `prepare`."""
+        return []
+
+    def require_targets(self) -> None:  # noqa: B027
+        """Refuse a source from which nothing could be learned."""
 
     def origin(self, source: int, document: int) -> str | None:
         """The file and row that a document came from, if that is known."""
@@ -144,6 +153,20 @@ class ShardCorpus(Corpus):
             self.val.append(val)
         self.sizes = [data.num_tokens for data in self.train]
 
+    def files(self) -> list[DataFile]:
+        return files_of(list(compress(self.train, self.weights)), self.settings.shard_dtype)
+
+    def require_targets(self) -> None:
+        for data in compress(self.train, self.weights):
+            # No token stands before the first, so it is never a target.
+            mask = data.section(1, data.num_tokens).mask
+            if mask is not None and not any(flags.any() for _, flags in mask.chunks()):
+                way_out = "give it weight 0" if len(self.train) > 1 else "prep data with replies"
+                raise ShardmillError(
+                    f"{data.path} has no target to train on: its chat mask hides every token, as "
+                    f"when no conversation has a reply. If `shardmill verify` passes it, {way_out}"
+                )
+
     def origin(self, source: int, document: int) -> str | None:
         data = self.train[source]
         return data.origin(document) if document < len(data) else None
@@ -189,6 +212,8 @@ class TextCorpus(Corpus):
         if len(set(self.locations)) < len(sources):
             raise ShardmillError("--text names a source twice: give it once, with both weights")
         spec = settings.tokenizer or tokenizer_name(settings.init or "gpt2")
+        if is_run(spec):
+            run_tokenizer(Path(spec))
         self.tokenizer = load_tokenizer(spec, delimiter=settings.delimiter)
         self.vocabulary = self.tokenizer.fingerprint
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from shardmill.errors import ShardmillError
 from shardmill.model.device import Device
 from shardmill.model.gpt import Block
 
@@ -64,6 +65,11 @@ class Ranks:
         if self.is_distributed:
             dist.all_gather_object(values, value)
         return values
+
+    def raise_together(self, fault: str | None) -> None:
+        """If any rank has a fault, all raise it, so that none is left waiting in a collective."""
+        if self.sum(bool(fault)):
+            raise ShardmillError(next(filter(None, self.gather(fault))))
 
     def collect(self, tensors: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
         """Full tensors on the first rank's CPU. The others only help, one tensor at a time."""

@@ -9,10 +9,12 @@ from typing import Any
 import xxhash
 from torch import nn
 
+from shardmill.errors import ShardmillError
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run, load_pretrained
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint import open_checkpoint
+from shardmill.training.checksums import Checksums, checksum_of
 
 _LONGEST_DEFAULT_ROW = 2048
 
@@ -36,10 +38,26 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
         return InitWeights(model, own, own.fingerprint, model.config.context, settings)
     checkpoint = open_checkpoint(name)
     module = checkpoint.load_model() if module is None else module
-    folder, state = checkpoint.run / "tokenizer", checkpoint.state
-    tokenizer = load_tokenizer(folder) if folder.is_dir() else None
+    tokenizer, state = run_tokenizer(checkpoint.run, checkpoint.vocabulary), checkpoint.state
     max_seq_len = min(checkpoint.max_seq_len, context_of(module) or checkpoint.max_seq_len)
     return InitWeights(module, tokenizer, state["vocabulary"], max_seq_len, state["settings"])
+
+
+def run_tokenizer(run: Path, vocabulary: str | None = None) -> Tokenizer | None:
+    """A run's copy of its data's tokenizer, checked. `vocabulary` is that of its weights."""
+    if not (folder := run / "tokenizer").is_dir():
+        return None
+    advice = f"restore it, or remove {folder} and run the training command again, which saves it"
+    checksums = Checksums(folder, advice)
+    for name in checksums.by_name:
+        checksums.check(name)
+    try:
+        tokenizer = load_tokenizer(folder)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ShardmillError(f"{folder} does not load ({error}): {advice}") from None
+    if vocabulary not in (None, tokenizer.fingerprint):
+        raise checksums.damaged("tokenizer.json", "it is not the vocabulary of the weights")
+    return tokenizer
 
 
 def tokenizer_name(name: str) -> str:
@@ -51,9 +69,11 @@ def digest_of(name: str | None) -> str | None:
     """Of the weights in a folder, given by its absolute path. A Hub name has none."""
     if not name or not os.path.isabs(name):
         return None
-    files = sorted(Path(name).glob("*.safetensors"))
     if is_run(name):
-        files = [open_checkpoint(name).path / "model.safetensors"]
+        checkpoint, weights = open_checkpoint(name), "model.safetensors"
+        checkpoint.checksums.require(weights)
+        return checkpoint.checksums.by_name.get(weights) or checksum_of(checkpoint.path / weights)
+    files = sorted(Path(name).glob("*.safetensors"))
     hasher = xxhash.xxh3_64()
     for path in files:
         with path.open("rb") as file:

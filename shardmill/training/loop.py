@@ -10,7 +10,9 @@ import torch
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import byte_size, say
-from shardmill.training.checkpoint import CheckpointWriter, split_state
+from shardmill.io.lock import LockLost
+from shardmill.training.checkpoint import split_state
+from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.logging import RunLogger
 from shardmill.training.plan import TrainPlan
 from shardmill.training.trainer import Metrics, Trainer
@@ -44,9 +46,10 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
             logger.begin(trainer.step, trainer.loader_state())
             # In this order, so that torchrun's SIGTERM after a failure cannot cut a write short.
             signals = stack.enter_context(_deferred_signals())
-            writer = stack.enter_context(CheckpointWriter(plan.ranks))
+            writer = stack.enter_context(CheckpointWriter(plan.ranks, logger.check_lock))
+            stack.enter_context(plan.shard_check.in_background())
             if _loop(trainer, validation, logger, writer, callbacks, signals):
-                logger.finish()
+                logger.finish(trainer.step, trainer.tokens)
                 return
         except torch.OutOfMemoryError:
             raise ShardmillError(
@@ -74,9 +77,18 @@ def _loop(
     settings, ranks, checkpoint = trainer.settings, trainer.ranks, trainer.plan.checkpoint
     saved_at, any_callbacks = time.monotonic(), bool(ranks.sum(len(callbacks)))
 
-    def requests() -> tuple[bool, bool]:
-        """To stop, and to save. Ranks see these at different moments, and must act at one step."""
-        return bool(signals), 0 < 60 * settings.save_minutes <= time.monotonic() - saved_at
+    def fault() -> str | None:
+        """What only one rank can know: that it has lost the lock, or found a damaged shard."""
+        try:
+            logger.check_lock()
+        except LockLost as error:
+            return str(error)
+        return trainer.plan.shard_check.fault
+
+    def requests() -> tuple[bool, bool, bool]:
+        """To stop, save and fail. Ranks see these at different moments, and act at one step."""
+        is_save_due = 0 < 60 * settings.save_minutes <= time.monotonic() - saved_at
+        return bool(signals), is_save_due, bool(fault())
 
     def validate() -> Metrics | None:
         scores = validation.measure(must_stop=lambda: bool(ranks.sum(bool(signals))))
@@ -89,7 +101,9 @@ def _loop(
         logger.amend(trainer.step, scores)
     while trainer.step < settings.steps:
         started = time.perf_counter()
-        metrics, (stopping, is_save_due) = trainer.train_step(requests)
+        metrics, (stopping, is_save_due, has_failed) = trainer.train_step(requests)
+        if has_failed:
+            ranks.raise_together(fault())
         logger.count_step(time.perf_counter() - started, metrics["loss"])
         writer.check()
         if trainer.step == 1:  # a state that cannot be saved shows now, and not hours later
@@ -109,6 +123,8 @@ def _loop(
             _call_back(callbacks, trainer, metrics)
             stopping |= bool(ranks.sum(trainer.is_asked_to_stop)) and not last
 
+        if last:
+            trainer.plan.shard_check.finish(must_stop=lambda: bool(signals))
         is_planned = last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint
         if is_planned or is_save_due:
             logger.log_loader_state(step, trainer.loader_state())

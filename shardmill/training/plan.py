@@ -24,6 +24,7 @@ from shardmill.training.data import open_corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import digest_of, open_weights, tokenizer_name
 from shardmill.training.optim import OwnOptimizer
+from shardmill.training.shard_check import ShardCheck
 
 # Settings that would silently do nothing without another one's value.
 _NEEDS = {
@@ -66,7 +67,12 @@ class TrainPlan:
         self._check_vocabulary()
 
         self._choose_shape()
+        before = self.checkpoint.state if self.checkpoint else {}
+        files = self.corpus.files() if settings.verify is not False else []
+        known, step = before.get("shard_checksums", {}), before.get("step", 0)
+        self.shard_check = ShardCheck(files, known, ranks, seed=step)
         self.corpus.prepare()
+        self.corpus.require_targets()
         self.curriculum = make_curriculum(settings, self.corpus.sizes)
         settings.steps = self.curriculum.steps if self.curriculum else self._count_steps()
         vars(settings).update(tokens=None, epochs=None)

@@ -12,11 +12,24 @@ import xxhash
 
 from shardmill.errors import ShardmillError, flag
 from shardmill.io.atomic import write_atomically
-from shardmill.training.checkpoint import Checkpoint, find_checkpoint
+from shardmill.io.console import plural, say_once
+from shardmill.training.checkpoint import STATE_FILE, Checkpoint, find_checkpoint
+from shardmill.training.checksums import shape_fault
 from shardmill.training.config import OnResume, Settings
 from shardmill.training.data import Corpus
+from shardmill.training.init_weights import run_tokenizer
 
 METRICS, LOADER_STATES = "metrics.jsonl", "places.jsonl"
+
+# What is read of these files, beyond what every reader of a checkpoint needs.
+_NUMBER, _LOADER = int | float, dict | list
+_RESUME_FIELDS = {"tokens": int, "seconds": _NUMBER, "loader": _LOADER, "loss_scaler": dict}
+_METRICS_FIELDS = {
+    **dict.fromkeys(("step", "tokens", "targets"), int),
+    **dict.fromkeys(("tokens_per_second", "mfu"), _NUMBER),
+    **dict.fromkeys(("loss", "val_loss", "val_bpb"), _NUMBER | None),
+    "source_val_loss": dict | None,
+}
 
 
 def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) -> Path:
@@ -32,8 +45,11 @@ def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) ->
     words = [*corpus.names[:2], Path(init or given.model or "").name]
     name = re.sub(r"[^\w.]+", "-", "-".join(words))[:80].strip("-.")
     folder = Path("runs", f"{name}-{digest(init)}")
-    if not init or find_checkpoint(folder):  # the first release knew weights by their path
+    if find_checkpoint(folder):  # the first release knew the weights of --init by their path
         return folder
+    if not init:  # the data's folder may have been renamed, and the run keeps the old name
+        found = sorted(Path("runs").glob(f"*-{digest(None)}/checkpoints"))
+        return found[0].parent if found else folder
     if init_digest is None:  # a Hub name, or weights that are gone, which a resume can do without
         found = sorted(Path("runs").glob(f"{glob.escape(name)}-{digest(True)}-*"))
         saved = find_checkpoint(found[0]) if len(found) == 1 else None
@@ -48,19 +64,46 @@ def saved_settings(values: dict[str, Any], run: Path) -> Settings:
     tokenizer = saved.tokenizer or (saved.text and saved.init) or ""
     if os.path.isabs(tokenizer) and not os.path.exists(tokenizer):  # it has moved
         saved.tokenizer = str(run.resolve() / "tokenizer")
+        run_tokenizer(run)
     return saved
+
+
+def _settings_fault(values: Any) -> str | None:
+    """Why these are not a run's resolved settings."""
+    try:
+        saved = Settings(**values).given()
+    except (TypeError, ValueError) as error:
+        return str(error)
+    needed = ("text" if "text" in saved else "shards", "seq_len", "packing", "steps", "batch_size")
+    return next((f"it has no {name}" for name in (*needed, "seed") if name not in saved), None)
 
 
 def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: str | None) -> None:
     """A run keeps every setting that is not given again, but for the machine's."""
     if checkpoint.path == run.resolve():
         raise ShardmillError(f"--out {run} is a checkpoint: give its run, or use --init")
+    state = checkpoint.state
+    if fault := shape_fault(state, _RESUME_FIELDS) or _settings_fault(state["settings"]):
+        raise checkpoint.checksums.damaged(STATE_FILE, fault)
+    run_tokenizer(run, checkpoint.vocabulary)
     refuse_changes(checkpoint, given)
-    saved = saved_settings(checkpoint.state["settings"], run)
+    saved = saved_settings(state["settings"], run)
+    if not given.shards and not given.text:
+        require_sources(saved, run)
     if given.init:
         _refuse_other_init(checkpoint, given.init, digest)
         given.init = given.init if digest else saved.init
     given.set_defaults(**saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
+
+
+def require_sources(saved: Settings, run: Path) -> None:
+    for spec in saved.shards or saved.text:
+        path = spec.rpartition(":")[0]
+        if os.path.isabs(path) and not os.path.exists(path) and not glob.has_magic(path):
+            raise ShardmillError(
+                f"{run} trains on {path}, which is gone: train with --out {run}, and give "
+                f"{'--shards' if saved.shards else '--text'} its new path"
+            )
 
 
 def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[str] = ()) -> None:
@@ -108,15 +151,22 @@ def _shown(value: Any) -> str:
 
 
 class StepLog:
-    """A file of JSON lines, each with a `step`, in ascending order."""
+    """A file of JSON lines, each with a `step`, in ascending order.
+
+    A crash tears lines, and no log is worth a run, so a damaged line is left out with a note.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        # A changed digit in a loader's state would make the trace show another batch.
+        self._has_checksums = path.name == LOADER_STATES
 
     def read(self) -> list[dict[str, Any]]:
-        # What follows the last newline is empty, or a line that a crash cut short.
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-        return [json.loads(line) for line in lines]
+        lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
+        entries = [self._parse(line) for line in lines if line.strip()]
+        if lost := entries.count(None):
+            say_once(f"{self.path} has {plural(lost, 'damaged line')}: going on without")
+        return [entry for entry in entries if entry]
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, since it is about to be done again."""
@@ -125,8 +175,27 @@ class StepLog:
 
     def append(self, entry: dict[str, Any]) -> None:
         with self.path.open("a") as file:
-            file.write(json.dumps(entry) + "\n")
+            own = {"xxh3": _checksum(entry)} if self._has_checksums else {}
+            file.write(json.dumps(entry | own) + "\n")
 
     def flush(self) -> None:
         with self.path.open("a") as file:
             os.fsync(file.fileno())
+
+    def _parse(self, line: bytes) -> dict[str, Any] | None:
+        try:
+            entry = json.loads(line.decode("utf-8-sig"))
+        except ValueError:
+            return None
+        if not self._has_checksums:
+            return None if shape_fault(entry, _METRICS_FIELDS) else entry
+        if shape_fault(entry, {"step": int, "loader": _LOADER}):
+            return None
+        if "xxh3" in entry:
+            return entry if entry["xxh3"] == _checksum(entry) else None
+        return None if _settings_fault(entry.get("settings")) else entry  # the first release's
+
+
+def _checksum(entry: dict[str, Any]) -> str:
+    rest = {name: value for name, value in entry.items() if name != "xxh3"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(rest, sort_keys=True).encode())

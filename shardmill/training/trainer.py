@@ -18,7 +18,8 @@ from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective, evaluating
 from shardmill.model.weights import empty_gpt, load_state, unique_state
-from shardmill.training.checkpoint import Checkpoint, CheckpointWriter, save_checkpoint, split_state
+from shardmill.training.checkpoint import Checkpoint, save_checkpoint, split_state
+from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.distributed import full_tensor, gradient_sync, shard_like, sharding_blocks
 from shardmill.training.optim import build_optimizers, learning_rate, param_groups, scheduled
 from shardmill.training.plan import TrainPlan
@@ -124,7 +125,8 @@ class Trainer:
         self.row_losses = nats / targets.clip(min=1)
 
         metrics: Metrics = {"step": self.step, "tokens": self.tokens}
-        metrics["loss"] = self.require_finite("loss", nats.sum() / max(targets.sum(), 1))
+        loss = self.require_finite("loss", nats.sum() / max(targets.sum(), 1))
+        metrics["loss"] = loss if targets.any() else math.nan  # 0 would pass for a perfect score
         if len(names := self.plan.corpus.names) > 1:
             metrics["source_loss"] = {
                 name: float(nats[source == number].sum() / count)
@@ -165,6 +167,7 @@ class Trainer:
             parts["curriculum"] = plan.curriculum.state_dict()
         optional = {
             "init": plan.init_digest,
+            "shard_checksums": plan.shard_check.checksums(),
             "module": None if plan.module is None else type(plan.module).__name__,
             "model_state": rest["model_state"],
             "optimizer": self._recipe,

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardmill.evals.loss import Score, held_out_loss
 from shardmill.io.console import say
+from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.objective import ModelBatch, Objective
 from shardmill.training.plan import TrainPlan
 
@@ -19,8 +20,12 @@ class Validation:
         for rows in self._rows.values():
             rows.check_vocabulary(plan.costs.vocab_size)
         for number, name in enumerate(plan.corpus.names):
-            if plan.corpus.shares[number] and number not in self._rows and plan.ranks.is_main:
+            if not plan.corpus.shares[number] or not plan.ranks.is_main:
+                continue
+            if number not in self._rows:
                 say(f"{name} is too small to have held-out rows: raise --val-fraction for some")
+            elif (self._rows[number].y == IGNORE_INDEX).all():
+                say(f"{name} has no target in its held-out rows, so it gets no validation loss")
 
     def warm_up(self) -> None:
         """Compile now what validation needs, which a signal could not wait for later."""

@@ -124,7 +124,7 @@ def test_with_the_document_mask_each_document_is_scored_alone(tmp_path, trained,
 def test_step_with_no_target_changes_nothing(tmp_path, masked):
     flags = "--batch-size 1 --steps 12 --save-every 1 --keep-checkpoints 99"
     entries = train(tmp_path, f"--shards {masked} {flags}")
-    assert all(map(math.isfinite, column(entries)))
+    assert [loss is None for loss in column(entries)] == [not n for n in column(entries, "targets")]
     weights = [path.read_bytes() for path in sorted(tmp_path.glob("checkpoints/*/model.*"))]
     moved = [before != after for before, after in itertools.pairwise(weights)]
     assert moved == [entry["targets"] > 0 for entry in entries[1:]]

@@ -1,0 +1,78 @@
+"""Noticing damage to a run's files: a folder's checksums, and the shape of its JSON."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shardmill.errors import ShardmillError
+
+CHECKSUMS_FILE = "checksums.json"
+_VERSION = 1
+
+
+def checksum_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def write_checksums(folder: Path) -> None:
+    found = {path.name: checksum_of(path) for path in sorted(folder.iterdir())}
+    (folder / CHECKSUMS_FILE).write_text(json.dumps({"version": _VERSION, "xxh3": found}, indent=1))
+
+
+class Checksums:
+    """Those that were written into a folder. The first release wrote none, so there all passes.
+
+    `advice` ends the message for a damaged file.
+    """
+
+    def __init__(self, folder: Path, advice: str) -> None:
+        self._folder, self.advice = folder, advice
+        self.by_name: dict[str, str] = {}
+        if (folder / CHECKSUMS_FILE).exists():
+            saved = self.read_json(CHECKSUMS_FILE, _VERSION)
+            if not isinstance(found := saved.get("xxh3"), dict) or not found:
+                raise self.damaged(CHECKSUMS_FILE, "it lists no files")
+            if not all(name.isprintable() for name in found):
+                raise self.damaged(CHECKSUMS_FILE, "a name in it is no file's")
+            self.by_name = found
+
+    def read_json(self, name: str, newest: int) -> dict[str, Any]:
+        """An object with a `version` up to `newest`."""
+        self.require(name)
+        try:
+            record = json.loads((self._folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise self.damaged(name, error) from None
+        if fault := shape_fault(record, {"version": int}):
+            raise self.damaged(name, fault)
+        if record["version"] > newest:
+            raise ShardmillError(
+                f"{self._folder / name} has format {record['version']}, and this release reads up "
+                f"to {newest}: upgrade shardmill. If no newer one wrote it, {self.advice}"
+            )
+        return record
+
+    def require(self, name: str) -> None:
+        if not (self._folder / name).is_file():
+            raise ShardmillError(f"{self._folder / name} is missing: {self.advice}")
+
+    def check(self, name: str) -> None:
+        self.require(name)
+        if self.by_name and checksum_of(self._folder / name) != self.by_name.get(name):
+            raise self.damaged(name, f"it does not match {CHECKSUMS_FILE}")
+
+    def damaged(self, name: str, cause: object) -> ShardmillError:
+        return ShardmillError(f"{self._folder / name} is damaged ({cause}): {self.advice}")
+
+
+def shape_fault(record: Any, types: Mapping[str, Any]) -> str | None:
+    """Why `record` is no object with fields of these types. A field that is absent is None."""
+    if not isinstance(record, dict):
+        return "it holds no JSON object"
+    wrong = (name for name, kind in types.items() if not isinstance(record.get(name), kind))
+    return next((f'its "{name}" is missing or of the wrong type' for name in wrong), None)

@@ -1,0 +1,177 @@
+"""The trainer against its data: damaged, changed, moved, and with nothing to learn.
+
+Run as a program, it is one rank, for which all data is large.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardmill
+from shardmill.errors import ShardmillError
+from shardmill.training import shard_check
+from shardmill.training.shard_check import ShardCheck
+from tests.commands import refused, run, write_llmc
+from tests.datasets import make_dataset
+from tests.training.runs import arguments, column, launcher, main, metrics, train
+from tests.training.test_damage import KEYWORDS, TINY, damage, flip
+
+DOCUMENTS = [list(b"%d squared is %d" % (n, n * n)) for n in range(150)]
+SHARD = "data_train_000002.bin"
+
+
+def chat(folder, is_target=lambda number: True):
+    masks = [[is_target(n)] * len(ids) for n, ids in enumerate(DOCUMENTS)]
+    return make_dataset(folder, DOCUMENTS, DOCUMENTS[:3], masks=masks)
+
+
+def flip_near_the_end(data):
+    return flip(data, len(data) - 8)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return chat(tmp_path / "data")
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """All data counts as large."""
+    monkeypatch.setattr(shard_check, "EAGER_BYTES", 0)
+
+
+@pytest.mark.parametrize(
+    "name", [SHARD, "data_val_000000.bin", f"index/{SHARD}.mask", f"index/{SHARD}.starts"]
+)
+def test_small_data_is_checked_before_anything_is_written(tmp_path, data, name):
+    damage(data / name, flip_near_the_end)
+    with pytest.raises(ShardmillError, match=f"{name} is damaged.*--no-verify"):
+        train(tmp_path / "run", f"--shards {data} --steps 1", TINY)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_check_can_be_turned_off_and_is_back_at_the_next_start(tmp_path, data):
+    shardmill.train(data, out=tmp_path / "run", steps=1, **KEYWORDS)
+    damage(data / SHARD, flip_near_the_end)
+    assert len(train(tmp_path / "run", "--steps 2 --no-verify", "")) == 2
+    with pytest.raises(ShardmillError, match=f"{SHARD} is damaged.*give verify=False"):
+        shardmill.train(out=tmp_path / "run", steps=3)
+
+
+@pytest.mark.parametrize("steps", [3, 10_000])
+def test_large_data_is_checked_while_training(tmp_path, data, large, monkeypatch, steps):
+    has_begun, checksum = threading.Event(), ShardCheck._checksum
+
+    def late(*more):
+        assert has_begun.wait(30)
+        return checksum(*more)
+
+    monkeypatch.setattr(ShardCheck, "_checksum", late)
+    damage(data / SHARD, flip_near_the_end)
+    out, begin = tmp_path / "run", [lambda trainer, _: trainer.step == 3 and has_begun.set()]
+    with pytest.raises(ShardmillError, match=f"{SHARD} is damaged"):
+        shardmill.train(data, out=out, steps=steps, callbacks=begin, **KEYWORDS)
+    assert metrics(out) and not list(out.glob("checkpoints/*"))
+
+
+def test_a_short_run_says_what_it_did_not_check(tmp_path, data, large, monkeypatch, capsys):
+    has_ended = threading.Event()
+    monkeypatch.setattr(shard_check, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(ShardCheck, "_checksum", lambda *_: has_ended.wait(30) and None)
+    train(tmp_path / "run", f"--shards {data} --steps 1", TINY)
+    has_ended.set()
+    assert "ended with 0 B of its" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_ranks_share_the_files_and_stop_together(tmp_path, data):
+    damage(data / SHARD, flip_near_the_end)
+    flags = arguments(tmp_path / "run", f"--shards {data} --steps 10000 --parallel fsdp", TINY)
+    command = [*launcher(2), "-m", "tests.training.test_shard_check", *flags]
+    out = subprocess.run(command, capture_output=True, text=True, timeout=200).stdout
+    assert sorted(re.findall(rf"rank (\d) stopped: \S+{SHARD} is damaged", out)) == ["0", "1"], out
+    ranks, paths = zip(*re.findall(r"rank (\d) read (\S+)", out), strict=True)
+    assert set(ranks) == {"0", "1"} and len(set(paths)) == len(paths)
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_shards_with_no_manifest_may_move_but_not_change(tmp_path, request, size):
+    if size == "large":
+        request.getfixturevalue("large")
+    tokens = np.random.default_rng(0).integers(0, 200, 20_000)
+    old, out = write_llmc(tmp_path / "old/a.bin", tokens).parent, tmp_path / "run"
+    train(out, f"--shards {old} --vocab-size 256 --steps 1", TINY)
+    new = write_llmc(tmp_path / "new/b.bin", tokens)
+    train(out, f"--shards {new} --steps 2", "")
+    train(out, "--steps 3 --no-verify", "")
+    tokens[5000] ^= 1  # far from the samples by which the loader knows a shard
+    write_llmc(new, tokens)
+    with pytest.raises(ShardmillError, match=r"b\.bin has changed"):
+        train(out, "--steps 4", "")
+
+
+def test_the_same_command_finds_its_run_after_a_copy_and_a_rename(tmp_path, data, monkeypatch):
+    def stop(trainer, _):
+        if trainer.step == 2:
+            trainer.stop()
+
+    unbroken = shardmill.train(data, out=tmp_path / "unbroken", steps=4, **KEYWORDS)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    first = shardmill.train(data, steps=4, callbacks=[stop], **KEYWORDS)
+    before, traced = first.metrics, run("shardmill", "trace", first.path, "--step", 1).out
+    monkeypatch.chdir(shutil.copytree(".", tmp_path / "there", copy_function=shutil.copyfile))
+    shutil.copytree(data, "renamed", copy_function=shutil.copyfile)
+    shutil.rmtree(data)
+    assert "give --shards its new path" in refused("shardmill", "train", "--out", first.path)
+
+    resumed = shardmill.train("renamed", steps=4, **KEYWORDS)
+    assert list(Path("runs").iterdir()) == [first.path] and resumed.metrics[:2] == before
+    assert column(resumed.metrics) == column(unbroken.metrics)
+    again = run("shardmill", "trace", first.path, "--step", 1).out
+    assert again == traced.replace(": data,", ": renamed,")
+
+
+def test_data_with_no_target_is_refused_by_name(tmp_path, data):
+    silent, out = chat(tmp_path / "questions", lambda number: False), tmp_path / "run"
+    for shards in (silent, f"{data} {silent}"):
+        with pytest.raises(ShardmillError, match="questions has no target"):
+            train(out, f"--shards {shards} --steps 1", TINY)
+    assert not out.exists()
+    assert train(out, f"--shards {data} {silent}:0 --steps 1", TINY)[0]["targets"]
+    message = refused("shardmill", "evaluate", out, "--shards", silent, "--split", "train")
+    assert "nothing to score" in message
+
+
+def test_no_loss_is_shown_where_there_is_no_target(tmp_path, capsys, plots):
+    masks = [[n == 0] * len(ids) for n, ids in enumerate(DOCUMENTS)]
+    data, heard = make_dataset(tmp_path / "data", DOCUMENTS, masks=masks), []
+    note = [lambda _, metrics: heard.append(metrics["loss"])]
+    done = shardmill.train(
+        data, out=tmp_path / "run", steps=2, callbacks=note, tensorboard=True, **KEYWORDS
+    )
+    assert column(done.metrics) == [None, None] and np.isnan(heard).all()
+    assert "val_loss" not in done.metrics[-1]
+    said = capsys.readouterr().err
+    assert "no target in its held-out rows" in said and "loss 0" not in said
+
+
+if __name__ == "__main__":
+    rank, checksum = os.environ["RANK"], ShardCheck._checksum
+
+    def noted(check, path):
+        os.write(1, f"rank {rank} read {path}\n".encode())
+        return checksum(check, path)
+
+    shard_check.EAGER_BYTES, ShardCheck._checksum = 0, noted
+    try:
+        main(sys.argv[1:])
+    except ShardmillError as error:
+        os.write(1, f"rank {rank} stopped: {error}\n".encode())
