@@ -14,6 +14,7 @@ import torch
 
 from shardmill.errors import ShardmillError, flag
 from shardmill.io.console import short
+from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.loader import Loader
 from shardmill.model.objective import ModelBatch
 from shardmill.model.pretrained import is_run
@@ -72,7 +73,8 @@ class Corpus(ABC):
         """Those to check against checksums. Call it before `prepare`."""
         return []
 
-    def require_targets(self) -> None:  # noqa: B027
+    @abstractmethod
+    def require_targets(self) -> None:
         """Refuse a source from which nothing could be learned."""
 
     def origin(self, source: int, document: int) -> str | None:
@@ -221,12 +223,22 @@ class TextCorpus(Corpus):
         for number in range(len(self.locations)):  # find a wrong name before anything is written
             self._loader(number, None).close()
 
+    def require_targets(self) -> None:
+        for number, name in enumerate(self.locations):
+            if not self.settings.chat or not self.weights[number]:
+                continue
+            with self._loader(number, None, split="train", epochs=1, prefetch=0) as loader:
+                if not any((batch.y != IGNORE_INDEX).any() for batch in loader):
+                    raise ShardmillError(
+                        f"{name} has no target to train on: give conversations that have a reply"
+                    )
+
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
         from shardmill.loader.text_loader import TextLoader
 
         settings, sources = self.settings, dict(zip(self._addresses, self.weights, strict=True))
         if val_of is not None:
-            sources, more["split"] = {self._addresses[val_of]: 1.0}, "val"
+            sources, more = {self._addresses[val_of]: 1.0}, {"split": "val"} | more
         options = ReadOptions(**{n: v for n, v in settings.given().items() if n in _TEXT_OPTIONS})
         more |= {"seq_len": settings.seq_len, "packing": settings.packing, "options": options}
         fraction = settings.val_fraction or _VAL_FRACTION

@@ -68,7 +68,8 @@ def test_accumulation_equals_one_big_batch(tmp_path, masked, flags):
     whole = train(tmp_path / "whole", flags)
     parts = train(tmp_path / "parts", f"{flags} --micro-batch-size 3")
     for name in ("loss", "grad_norm", "val_loss"):
-        assert column(parts, name) == pytest.approx(column(whole, name), rel=1e-4)
+        found, expected = (np.array(column(each, name), float) for each in (parts, whole))
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 def test_random_tokens_cannot_be_predicted(tmp_path):

@@ -3,6 +3,7 @@
 Run as a program, it is one rank, for which all data is large.
 """
 
+import json
 import os
 import re
 import shutil
@@ -148,6 +149,17 @@ def test_data_with_no_target_is_refused_by_name(tmp_path, data):
     assert train(out, f"--shards {data} {silent}:0 --steps 1", TINY)[0]["targets"]
     message = refused("shardmill", "evaluate", out, "--shards", silent, "--split", "train")
     assert "nothing to score" in message
+
+
+def test_conversations_with_no_reply_are_refused_as_text_too(tmp_path, data):
+    rows = [{"messages": [{"role": "user", "content": f"What is {n}?"}]} for n in range(50)]
+    (path := tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = f"--text {path} --chat --tokenizer {data} --steps 1"
+    with pytest.raises(ShardmillError, match=r"questions\.jsonl has no target"):
+        train(tmp_path / "run", flags, TINY)
+    rows[7]["messages"].append({"role": "assistant", "content": "Seven."})
+    path.write_text("\n".join(map(json.dumps, rows)))
+    assert len(train(tmp_path / "run", flags, TINY)) == 1
 
 
 def test_no_loss_is_shown_where_there_is_no_target(tmp_path, capsys, plots):
