@@ -23,7 +23,8 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
     if earlier["command"] != job.command:
         return [f"it was made by {earlier['command']}"]
     found, settings = [], earlier["settings"]
-    for key in job.settings | settings:
+    ignored = {*READING, *(job.source_settings if was_read_differently(job, earlier) else ())}
+    for key in (key for key in job.settings | settings if key not in ignored):
         old, new = settings.get(key), job.settings.get(key)
         if isinstance(old, dict) and isinstance(new, dict):  # a name, and the digest that counts
             if old["digest"] != new["digest"]:
@@ -31,11 +32,12 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
                 change = "has changed" if is_edited else f"was {old['name']}, not {new['name']}"
                 found.append(f"{flag(key)} {change}")
         # What came through without an error is the same under either choice.
-        elif old != new and (key, old) != ("on_error", "fail") and key not in READING:
+        elif old != new and (key, old) != ("on_error", "fail"):
             found.append(f"{flag(key)} was {_value(old)}, not {_value(new)}")
     if _has_fewer_links(job, earlier):
         return found
     inputs = job.update_inputs(earlier["inputs"])
+    inputs = job.upgrade_inputs(inputs) if is_first_release(earlier) else inputs
     found += _changed_inputs(job, inputs, is_first_release(earlier))
     return found or list(itertools.islice(_changed_bytes(job, inputs), _INPUTS_NAMED))
 

@@ -104,6 +104,9 @@ class Job:
     no_train_advice: Callable[[int], str] | None = None
     # False if the first release may have found other documents in these inputs.
     reads_as_first_release: bool = True
+    source_settings: Collection[str] = ()  # those that are worked out in reading the inputs
+    # Given the inputs that the first release recorded, lists those that this one would have.
+    upgrade_inputs: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] = list
 
     @property
     def input_size(self) -> int:

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from benchmarks import jobs
@@ -15,7 +17,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, fitted):
         source, first, second = (tmp_path / f"{name}{copies}" for name in "abc")
         source.mkdir()
         for number in range(copies):
-            (source / f"{number}.jsonl").symlink_to(text)
+            shutil.copyfile(text, source / f"{number}.jsonl")  # links would be read once
         runs = jobs.prep(source, fitted)(first), jobs.retokenize(first, fitted)(second)
         peaks.append([run.measured.peak_bytes for run in runs])
     for small, large in zip(*peaks, strict=True):
