@@ -1,5 +1,6 @@
 """The text that the benchmarks read, in the forms and amounts that they need."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,5 +45,5 @@ def ten_copies(folder: Path, form: str, work: Path) -> Path:
         copies.mkdir()
         for number in range(10):
             for file in folder.glob(f"*.{form}"):
-                (copies / f"{number}-{file.name}").symlink_to(file)
+                shutil.copyfile(file, copies / f"{number}-{file.name}")  # a link is read once
     return copies

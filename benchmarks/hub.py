@@ -1,6 +1,7 @@
 """`make fineweb MODEL=llama` from a slowed Hub on loopback, beside the same files on a disk."""
 
 import itertools
+import shutil
 import tempfile
 import uuid
 from pathlib import Path
@@ -24,7 +25,7 @@ def run(corpus: Path, work: Path) -> list[Row]:
         folder.mkdir(parents=True)
         write_like_fineweb(corpus, folder / "000_00000.parquet")
         for number in range(1, FILES):
-            (folder / f"{number:03}_00000.parquet").symlink_to(folder / "000_00000.parquet")
+            shutil.copyfile(folder / "000_00000.parquet", folder / f"{number:03}_00000.parquet")
         size = byte_size(sum(file.stat().st_size for file in folder.iterdir()))
         with hub_server("HuggingFaceFW/fineweb", repo) as hub:
             hub.slow_down()

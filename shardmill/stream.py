@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -64,6 +64,11 @@ _CHARACTERS_PER_ITEM = 128  # so that many empty texts also make a full group
 _READ_KEYWORDS = {
     "--separator": "separator",
     "--encoding": "encoding",
+    "--header": "header",
+    "--header none": 'header="none"',
+    "--quoting csv": 'quoting="csv"',
+    "--quoting none": 'quoting="none"',
+    "--quoting": "quoting",
     "--on-error": "shardmill.prepare with on_error",
     "--text-field": "shardmill.prepare's text_field",
 }
@@ -112,6 +117,8 @@ def read(
     epochs: int | None = 1,
     separator: str | None = None,
     encoding: str | None = None,
+    header: int | Literal["none"] | None = None,
+    quoting: Literal["csv", "none", None] = None,
 ) -> Iterator[dict[str, Any]]:
     """Read the rows of `source` in order, as dicts. A text file gives {"text": ...}.
 
@@ -120,11 +127,14 @@ def read(
         epochs: Passes over it, or `None` to go on for ever.
         separator: Cuts text files into documents. Without it, a file is one.
         encoding: That of text files which are not UTF-8 and have no byte order mark.
+        header: The line of a table's header, from 1, or `"none"`, where that is in doubt.
+        quoting: `"csv"` if a table's quotes enclose cells, or `"none"` if they are text.
 
     >>> "text" in next(read("corpus"))
     True
     """
-    files, options = find_inputs([source]), ReadOptions(separator=separator, encoding=encoding)
+    options = ReadOptions(separator=separator, encoding=encoding, header=header, quoting=quoting)
+    files = find_inputs([source])
     passes = itertools.count() if epochs is None else range(check_int("epochs", epochs, 1))
 
     def batches() -> Iterator[list[dict[str, Any]]]:

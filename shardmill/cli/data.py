@@ -134,6 +134,9 @@ def _input_flags(parser: Parser) -> Any:
     add("--separator", metavar="S", help="cut text files into documents here, such as '\\n\\n'")
     about = "of text with no byte order mark, such as cp1252 (default: UTF-8)"
     add("--encoding", metavar="NAME", help=about)
+    add("--header", metavar="LINE|none", help="where a table's header is, if that is in doubt")
+    about = "whether a table's quotes enclose cells or are text, if that is in doubt"
+    add("--quoting", metavar="csv|none", help=about)
     about = "on a bad row, stop (default), or skip it and count it"
     add("--on-error", metavar="fail|skip", help=about)
     return add

@@ -32,6 +32,7 @@ from shardmill.readers import (
     are_validation,
     plan_ranges,
     read_documents,
+    reads_as_first_release,
 )
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
@@ -45,6 +46,7 @@ _BUFFER_CHARACTERS = 2 << 20
 _CHARACTERS_PER_DOCUMENT = 128
 _CHARACTERS_PER_PARTITION = 8 << 10
 
+_REREAD = "-2"  # ends the fingerprint of data that the first release may have read otherwise
 _EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may get only partitions that hold nothing for it
 
 
@@ -93,12 +95,22 @@ class TextSource(RowSource):
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._hash([file.version for file in self.files])
+        is_same = reads_as_first_release(self.files, self.options)
+        return self._hash([file.version for file in self.files]) + ("" if is_same else _REREAD)
 
     def matches(self, fingerprint: str) -> bool:
+        if fingerprint == self.fingerprint:
+            return True
         # The first release knew a Hub file by its commit.
         commits = [commit_of(file) or file.version for file in self.files]
-        return fingerprint in (self.fingerprint, self._hash(commits))
+        if fingerprint not in (self.fingerprint.removesuffix(_REREAD), self._hash(commits)):
+            return False
+        if self.fingerprint.endswith(_REREAD) and self.rank == 0:
+            say(
+                f"{self.name}: the state is from an earlier release, which may have read its rows "
+                "otherwise. If so, this epoch repeats or misses some. To be sure, start afresh"
+            )
+        return True
 
     def plan(self, cursor: TextCursor, epochs: int | None) -> Iterator[PlannedRows]:
         rows = self._rows(cursor, epochs)

@@ -41,12 +41,20 @@ def fit_tokenizer(
     template: str | None = None,
     separator: str | None = None,
     encoding: str | None = None,
+    header: int | Literal["none"] | None = None,
+    quoting: Literal["csv", "none", None] = None,
     on_error: Literal["fail", "skip"] = "fail",
     overwrite: bool = False,
 ) -> None:
     """Write a tokenizer.json of `vocab_size` ids to `out`, as `shardmill fit-tokenizer` does."""
     options = ReadOptions(
-        text_field, template, separator=separator, on_error=on_error, encoding=encoding
+        text_field,
+        template,
+        separator=separator,
+        on_error=on_error,
+        encoding=encoding,
+        header=header,
+        quoting=quoting,
     )
     if vocab_size < _SMALLEST:
         raise ShardmillError(f"--vocab-size is at least {_SMALLEST}: every byte, and the delimiter")

@@ -24,7 +24,7 @@ from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenizerLike, load_tokenizer
 
 
-@names_keywords()
+@names_keywords({"--header none": 'header="none"'})
 @checks_settings
 def prepare(
     source: str | os.PathLike[str] | Iterable[Any],
@@ -36,6 +36,8 @@ def prepare(
     template: str | None = None,
     separator: str | None = None,
     encoding: str | None = None,
+    header: int | Literal["none"] | None = None,
+    quoting: Literal["csv", "none", None] = None,
     chat: bool = False,
     chat_template: str | os.PathLike[str] | None = None,
     on_error: Literal["fail", "skip"] = "fail",
@@ -67,6 +69,8 @@ def prepare(
         template: Builds each document from fields, such as `"{title}: {body}"`.
         separator: Cuts text files into documents.
         encoding: That of text files with no byte order mark, if it is not UTF-8.
+        header: The line of a table's header, from 1, or `"none"`, where that is in doubt.
+        quoting: `"csv"` if a table's quotes enclose cells, or `"none"` if they are text.
         chat: Read conversations, and store a mask that trains on the replies only.
         chat_template: A file with the Jinja template for `chat`.
         on_error: `"skip"` counts and lists a bad row, and goes on.
@@ -97,6 +101,8 @@ def prepare(
         "template": template,
         "separator": separator,
         "encoding": encoding,
+        "header": header,
+        "quoting": quoting,
     }
     changes = (input, delimiter, shard_size, max_tokens, val_fraction, val_tokens, filter)
     is_default = not chat and all(value is None for value in (*changes, *reading.values()))
@@ -183,7 +189,7 @@ def _safe_name(name: str) -> str:
 
 def _read_options(recipe: Recipe, paths: list[str] | None, **settings: Any) -> ReadOptions:
     given = {keyword: value for keyword, value in settings.items() if value is not None}
-    for keyword in ("separator", "encoding"):
+    for keyword in ("separator", "encoding", "header", "quoting"):
         if paths is None and keyword in given:
             raise SettingError(f"{flag(keyword)} is for files, and this source gives rows")
     return ReadOptions(**{**recipe.options, **given})

@@ -10,7 +10,13 @@ from shardmill.readers.compatibility import reads_as_first_release
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
 from shardmill.readers.options import ReadOptions, unescape
-from shardmill.readers.reading import bad_row_error, plan_ranges, read_documents, read_records
+from shardmill.readers.reading import (
+    bad_row_error,
+    out_of_memory_error,
+    plan_ranges,
+    read_documents,
+    read_records,
+)
 from shardmill.readers.rows import DocumentBatch, are_validation
 from shardmill.readers.sources import find_inputs, hub_inputs, names_hub_subset
 
@@ -26,6 +32,7 @@ __all__ = [
     "find_inputs",
     "hub_inputs",
     "names_hub_subset",
+    "out_of_memory_error",
     "plan_ranges",
     "read_documents",
     "read_records",

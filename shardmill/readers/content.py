@@ -124,7 +124,7 @@ class FileContent:
         self.head, self.chunks = first[:HEAD_BYTES], itertools.chain(iter([first]), rest)
 
 
-def as_file(chunks: Iterator[bytes]) -> BinaryIO:
+def as_file(chunks: Iterator[bytes]) -> io.BufferedReader:
     return io.BufferedReader(_ChunkReader(chunks), CHUNK_BYTES)
 
 
@@ -177,6 +177,8 @@ def _decompress(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
         try:
             yield from _expand(decoder, data)
         except failure as error:
+            if "not enough memory" in str(error):  # for zstd's window, which is no damage
+                raise MemoryError from None
             raise DamagedFileError(f"the {name} data is damaged from here on ({error})") from None
         data, decoder = (decoder.unused_data, None) if decoder.eof else (b"", decoder)
     if decoder is not None:

@@ -10,11 +10,19 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from shardmill.errors import ShardmillError
-from shardmill.io.console import plural, say
+from shardmill.io.console import say
 from shardmill.io.files import InputFile, glob_root
 from shardmill.io.inputs import local_file
 from shardmill.readers.content import FileContent, FileRange, suffix_of
-from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, format_by_name
+from shardmill.readers.formats import (
+    FORMATS,
+    POINTER_SIZES,
+    UNREADABLE,
+    detect_format,
+    format_by_name,
+    is_pointer,
+)
+from shardmill.readers.repeats import listed
 
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|authors|contributing|requirements"
@@ -30,7 +38,10 @@ _LEFTOVER = re.compile(
     r".*(~|\.(bak|tmp|part|incomplete|crdownload|lock|swp))|~\$.*|cache-[0-9a-f]{16}.*\.arrow"
 )
 _TOOL_FOLDERS = ("__pycache__", "__MACOSX", "node_modules", "_delta_log", "_temporary")
-_NAMES_SHOWN = 5
+_MEDIA = re.compile(
+    r".*\.(png|jpe?g|gif|webp|svg|ico|mp[34]|wav|flac|ogg|pdf|bin|pth?|safetensors|onnx|np[yz]|pkl)"
+)
+_SNAPSHOT = re.compile(r".*/snapshots/[0-9a-f]{40}")  # the top of a repository in the Hub's cache
 
 
 def local_files(source: str) -> list[InputFile]:
@@ -75,6 +86,8 @@ class _FolderWalk:
         self.entered.add(real)
         if "dataset_dict.json" in names:
             say(f"{folder}: reading every split. For only one, give its folder")
+        if _is_hub_store(f"{folder}/blobs") and len(os.listdir(f"{folder}/snapshots")) > 1:
+            say(f"{folder}: reading every revision. For only one, give its folder in snapshots/")
         saved = _saved_dataset_files(folder) if "state.json" in names else None
         for name in names:
             path = os.path.join(folder, name)
@@ -97,7 +110,9 @@ class _FolderWalk:
         @functools.cache
         def is_output(folder: str) -> bool:
             return len(folder) > len(root) and (
-                _is_shard_folder(os.listdir(folder)) or is_output(os.path.dirname(folder))
+                _is_shard_folder(os.listdir(folder))
+                or _is_hub_store(folder)
+                or is_output(os.path.dirname(folder))
             )
 
         for path in paths:
@@ -108,7 +123,9 @@ class _FolderWalk:
         return root
 
     def _add(self, path: str) -> None:
-        if os.path.isdir(path):
+        if _is_hub_store(path):
+            self.passed_over.append(path + "/")
+        elif os.path.isdir(path):
             self.enter(path)
         elif os.path.isfile(path):
             self.files.append(local_file(path))
@@ -137,6 +154,13 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _TOOL_FOLDERS
 
 
+def _is_hub_store(folder: str) -> bool:
+    """In the Hub's cache, snapshots/ names the files of blobs/, and refs/ holds no data."""
+    parent, name = os.path.split(folder)
+    beside = (os.path.join(parent, other) for other in (name, "blobs", "snapshots"))
+    return name in ("blobs", "refs") and all(map(os.path.isdir, beside))
+
+
 def _is_shard_folder(names: Collection[str]) -> bool:
     """Whether a folder with these entries is a dataset of tokens, finished or not."""
     has_shards = any(re.fullmatch(r".*_(train|val)_\d{6}\.bin", name) for name in names)
@@ -145,8 +169,11 @@ def _is_shard_folder(names: Collection[str]) -> bool:
 
 def _data_files(files: Sequence[InputFile], root: str) -> list[InputFile]:
     roles: dict[str, list[InputFile]] = defaultdict(list)
+    # In dolma's layout, attributes/ holds the scores of what is in documents/, and no text.
+    dolma = {file.path.rpartition("/documents/")[0] for file in files} - {""}
     for file in files:
-        roles[_role(file)].append(file)
+        is_scores = file.path.rpartition("/attributes/")[0] in dolma and ".json" in file.path
+        roles["other" if is_scores else _role(file)].append(file)
     datasets, tables, prose, code = (roles[k] for k in ("dataset", "table", "prose", "code"))
     data = datasets + tables
     if len(code) > len(data) and _bytes(code) > _bytes(datasets) + _bytes(tables + prose) / 10:
@@ -156,11 +183,16 @@ def _data_files(files: Sequence[InputFile], root: str) -> list[InputFile]:
     elif prose:
         # Deeper in a tree of pages, a README is a page like any other.
         chosen = prose + code
-        chosen += [f for f in roles["paperwork"] if posixpath.dirname(f.path) != root.rstrip("/")]
+        chosen += [file for file in roles["paperwork"] if not _is_at_top(file, root)]
     else:
         chosen = roles["metadata"] or roles["paperwork"]
-    taken = set(chosen)
+    taken = set(chosen + roles["pointer"])  # for the reader to refuse: they may stand for the data
     return [file for file in files if file in taken]
+
+
+def _is_at_top(file: InputFile, root: str) -> bool:
+    folder = posixpath.dirname(file.path)
+    return folder == root.rstrip("/") or bool(_SNAPSHOT.fullmatch(folder))
 
 
 def choose_remote_files(files: list[InputFile], root: str, source: str) -> list[InputFile]:
@@ -183,9 +215,8 @@ def choose_remote_files(files: list[InputFile], root: str, source: str) -> list[
 
 def _say_passed_over(source: str, root: str, paths: Sequence[str]) -> None:
     if paths:
-        names = [path.removeprefix(root).lstrip("/") for path in sorted(paths)[:_NAMES_SHOWN]]
-        more = f" and {plural(len(paths) - len(names), 'other')}" if paths[_NAMES_SHOWN:] else ""
-        say(f"{source}: passed over {', '.join(names)}{more}. To read one, name it as a source")
+        names = [path.removeprefix(root).lstrip("/") for path in sorted(paths)]
+        say(f"{source}: passed over {listed(names)}. To read one, name it as a source")
 
 
 def _role(file: InputFile) -> str:
@@ -197,13 +228,17 @@ def _role(file: InputFile) -> str:
     found = format_by_name(name)
     if found in (None, "text") and _PAPERWORK.fullmatch(name):
         return "other" if name.startswith("_") or not file.size else "paperwork"
+    if file.size in POINTER_SIZES and not file.is_remote:
+        with FileContent(FileRange(0, file, file.size)) as content:
+            if is_pointer(content.decompress().head):
+                return "metadata" if _MEDIA.fullmatch(name) else "pointer"
     if found:
         return FORMATS[found].role
     if not file.is_remote or not suffix_of(name).lstrip(".0123456789"):
         with FileContent(FileRange(0, file, file.size)) as content:
             found = detect_format(name, content.decompress().decode().head)
-    if found in UNREADABLE:
-        return "other"
+    if found in UNREADABLE:  # but a folder of web archives is refused as what it is
+        return "other" if found in ("archive", "binary") else "code"
     return "code" if found in (None, "text") else FORMATS[str(found)].role
 
 

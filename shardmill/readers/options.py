@@ -5,9 +5,10 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shardmill.errors import SettingError, ShardmillError
+from shardmill.errors import SettingError, ShardmillError, as_choice
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
+_STORED_IF_SET = ("encoding", "header", "quoting")  # the first release had none of them
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class ReadOptions:
     on_error: str = "fail"
     plain_text: bool = False  # every file is text, whatever it looks like
     encoding: str | None = None  # of text files that have no byte order mark
+    header: int | str | None = None  # the line of a table's header, from 1, or "none"
+    quoting: str | None = None  # "csv", or "none" if a table's quotes are part of its text
     with_records: bool = False  # for a filter: a row with fields is read as (record, text)
 
     def __post_init__(self) -> None:
@@ -35,6 +38,13 @@ class ReadOptions:
             raise ShardmillError(f"--template and {other} both say what a document is: give one")
         if self.separator == "":
             raise ShardmillError(r"--separator is empty: for blank lines, give '\n\n'")
+        as_choice("quoting", self.quoting, ("csv", "none", None))
+        if self.header is not None and self.header != "none":
+            if not re.fullmatch("[1-9][0-9]{0,8}", str(self.header)):
+                raise SettingError(
+                    f"--header: {self.header!r} is neither a line's number, from 1, nor 'none'"
+                )
+            object.__setattr__(self, "header", int(self.header))
         if self.encoding is not None:
             try:
                 "".encode(self.encoding)  # also refuses codecs that are not for text, such as hex
@@ -47,8 +57,8 @@ class ReadOptions:
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
 
     def to_dict(self) -> dict[str, Any]:
-        """As jobs, manifests and loader states store it, with no `encoding` unless it is set."""
-        unset = ("with_records", "encoding") if self.encoding is None else ("with_records",)
+        """As jobs, manifests and loader states store it."""
+        unset = ["with_records", *(key for key in _STORED_IF_SET if getattr(self, key) is None)]
         return {key: value for key, value in asdict(self).items() if key not in unset}
 
     @property

@@ -8,7 +8,14 @@ from shardmill.errors import ShardmillError
 from shardmill.io.files import InputFile
 from shardmill.io.inputs import is_seekable, resolve_link, reuse_link
 from shardmill.readers.content import FileContent, FileRange
-from shardmill.readers.formats import FORMATS, UNREADABLE, detect_format, is_binary, module_of
+from shardmill.readers.formats import (
+    FORMATS,
+    UNREADABLE,
+    detect_format,
+    is_binary,
+    is_pointer,
+    module_of,
+)
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
     DamagedFileError,
@@ -63,6 +70,20 @@ def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[list[d
 def read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     """Read a range's rows, bad ones too: the text of each, or with `all_fields` its record."""
     reuse_link(file_range.file, file_range.link)
+    try:
+        yield from _read_rows(file_range, options, all_fields)
+    except MemoryError:
+        raise out_of_memory_error(file_range.file) from None
+
+
+def out_of_memory_error(file: InputFile) -> ShardmillError:
+    return ShardmillError(
+        f"{file.path}: ran out of memory on a row of this file. "
+        "Allow more memory, use fewer workers, or take its largest rows out"
+    )
+
+
+def _read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     with FileContent(file_range) as content:
         content.format = name = file_range.format or _detect(content, options)
         if name in UNREADABLE:
@@ -105,7 +126,7 @@ def _detect(content: FileContent, options: ReadOptions) -> str:
     """Make `content` plain UTF-8, unless it is binary, and name its format."""
     if not is_binary(content.decompress().head):
         content.decode(options.encoding)
-    if options.plain_text:
+    if options.plain_text and not is_pointer(content.head):
         return "text"
     return detect_format(content.file.path, content.head, options.needs_fields)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io import hub
-from shardmill.io.console import plural, say
+from shardmill.io.console import say
 from shardmill.io.files import InputFile, glob_root, is_url, without_secrets
 from shardmill.io.inputs import store_of
 from shardmill.readers.folders import choose_remote_files, local_files
+from shardmill.readers.repeats import remark_on, without_repeats
 
 _DATASET = re.compile(
     rf"hf:{hub.REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
@@ -20,11 +21,9 @@ _DATASET = re.compile(
 
 def find_inputs(sources: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
     """List the files of each source in turn, those of a folder or glob sorted by path."""
-    found = [file for source in sources for file in _files_of(os.fspath(source))]
-    unique = list({file.address: file for file in found}.values())
-    if len(unique) < len(found):
-        say(f"left out {plural(len(found) - len(unique), 'repeat')} of files named more than once")
-    return unique
+    files = without_repeats([file for source in sources for file in _files_of(os.fspath(source))])
+    remark_on(files)
+    return files
 
 
 def _files_of(source: str) -> list[InputFile]:

@@ -98,6 +98,11 @@ FORMS = {
     "dictionary.arrow": arrow({"text": pa.array(TEXTS).dictionary_encode()}),
     "lz4.feather": feather_file(),
 }
+COUNTED = {
+    "title.csv": {"above the header": 1},
+    "padded-title.csv": {"above the header": 1},
+    "empty-rows.csv": {"empty": 1},
+}
 WRAPPINGS = {
     "bom": recoded("utf-8-sig"),
     "utf-16": recoded("utf-16"),
@@ -118,7 +123,7 @@ WRAPPINGS = {
 @pytest.mark.parametrize("range_bytes", [40, 1 << 20])
 def test_form(tmp_path, name, range_bytes):
     result = read(write(tmp_path / name, FORMS[name]), range_bytes=range_bytes)
-    assert (result.texts, result.skipped) == (TEXTS, {})
+    assert (result.texts, result.skipped) == (TEXTS, COUNTED.get(name, {}))
 
 
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
@@ -206,6 +211,24 @@ def test_a_saved_dataset_without_its_caches(tmp_path):
     datasets.load_from_disk(tmp_path).map(lambda row: {"text": "from the cache"})
     assert list(tmp_path.glob("cache-*"))
     assert read(tmp_path).texts == TEXTS
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "records"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_table_that_pandas_wrote_as_json(tmp_path, orient, indent):
+    import pandas as pd
+
+    texts = [*TEXTS, "x" * 70_000]
+    frame = pd.DataFrame({"id": range(len(texts) + 1), "text": [*texts, None]})
+    path = write(tmp_path / "a.json", frame.to_json(orient=orient, indent=indent))
+    result = read(path, range_bytes=1000)
+    assert (result.texts, result.skipped) == (texts, {"null": 1})
+
+
+def test_records_with_numbered_parts_are_no_table(tmp_path):
+    record = json.dumps({"pages": {"0": "a", "1": "b"}}) + "\n"
+    assert read(write(tmp_path / "a.json", record), text_field="pages.1").texts == ["b"]
+    assert read(write(tmp_path / "a.json", record * 2), template="{pages}").rows == [1, 2]
 
 
 @pytest.mark.parametrize(

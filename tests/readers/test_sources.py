@@ -2,12 +2,13 @@
 
 import gzip
 import os
+import re
 
 import pytest
 
 from shardmill.errors import ShardmillError
 from shardmill.readers import find_inputs
-from tests.readers.reading import jsonl, write
+from tests.readers.reading import jsonl, read, write
 
 ROWS = jsonl(["a", "b"])
 
@@ -75,6 +76,84 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "d/b.jsonl").symlink_to("gone")
     with pytest.raises(ShardmillError, match=r"b\.jsonl is a link to a file that is gone"):
         found("d")
+
+
+def test_a_file_is_read_once_however_many_links_lead_to_it(tmp_path, capsys):
+    original = write(tmp_path / "d/a.jsonl", ROWS)
+    write(tmp_path / "d/copy.jsonl", ROWS)
+    (tmp_path / "d/hard.jsonl").hardlink_to(original)
+    (tmp_path / "d/soft.jsonl").symlink_to(original)
+    (tmp_path / "d/0123abc").symlink_to(original)
+    (tmp_path / "e").symlink_to("d")
+    assert found("d") == ["d/a.jsonl", "d/copy.jsonl"]
+    assert "3 repeats" in capsys.readouterr().err
+    assert found("e/soft.jsonl", "d", "e", "*/*.jsonl") == ["e/soft.jsonl", "d/copy.jsonl"]
+
+
+@pytest.mark.parametrize("source", ["cache", "cache/*", "cache/**"])
+@pytest.mark.parametrize("name", ["train.jsonl", "train.csv", "train.txt"])
+def test_a_folder_of_the_hubs_cache(tmp_path, name, source):
+    snapshot = tmp_path / "cache/snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    write(tmp_path / "cache/refs/main", snapshot.name)
+    for n, link in enumerate([name, "README.md", ".gitattributes"]):
+        (snapshot / link).symlink_to(write(tmp_path / f"cache/blobs/{n}f", ROWS))
+    assert found(source) == [os.path.relpath(snapshot / name)]
+
+
+def test_dolmas_attributes_are_not_documents(tmp_path):
+    write(tmp_path / "v1/documents/0.jsonl", ROWS)
+    write(tmp_path / "v1/attributes/lang/0.jsonl", '{"id": "a", "attributes": {}}')
+    write(tmp_path / "attributes/0.jsonl", ROWS)
+    assert found(".") == ["attributes/0.jsonl", "v1/documents/0.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("names", "remark"),
+    [
+        ("test.jsonl train/0.jsonl val.jsonl", r"test.jsonl, val.jsonl .* train .* train/0.jsonl"),
+        ("a/validation-0-of-1.parquet a/x.parquet", r"validation-0-of-1.parquet may be held-out"),
+        ("Stories-train.txt Stories-valid.txt", r"Stories-valid.txt may be held-out"),
+        ("x.jsonl x.jsonl.gz", r"x.jsonl and x.jsonl.gz may hold the same documents"),
+        ("x.csv x.parquet", r"x.csv and x.parquet may hold"),
+        ("val/0.jsonl val/1.jsonl", "^$"),
+        ("contest.jsonl interval.jsonl a/x.jsonl b/x.jsonl", "^$"),
+        ("a.py train.py test_a.py a.md", "^$"),
+    ],
+    ids=range(8),
+)
+def test_a_line_says_what_the_names_suggest(tmp_path, capsys, names, remark):
+    for name in names.split():
+        write(tmp_path / name, "some words")
+    assert found(".") == sorted(names.split())
+    assert re.search(remark, capsys.readouterr().err)
+
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0f' * 32}\nsize 52000000\n"
+
+
+@pytest.mark.parametrize("suffix", ["", ".txt", ".csv", ".json", ".jsonl.zst", ".parquet", ".xyz"])
+@pytest.mark.parametrize("beside", ["a.jsonl", "a.txt", "download.py"])
+def test_an_lfs_pointer_is_refused(tmp_path, suffix, beside):
+    write(tmp_path / beside, ROWS * 50)
+    path = write(tmp_path / f"train{suffix}", POINTER)
+    for source, options in ((".", {}), (path, {"plain_text": True, "encoding": "cp1252"})):
+        with pytest.raises(ShardmillError, match=f"train{suffix}.*`git lfs pull`"):
+            read(source, **options)
+
+
+def test_pointers_to_pictures_and_pages_about_pointers_are_no_obstacle(tmp_path):
+    write(tmp_path / "logo.png", POINTER)
+    write(tmp_path / "a.md", POINTER + "is what a pointer looks like.")
+    assert len(read(".").texts) == 1
+
+
+@pytest.mark.parametrize("name", ["a.warc.wet.gz", "a.warc", "a.txt", "part-0"])
+def test_a_web_archive_is_refused(tmp_path, name):
+    record = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 2\r\n\r\nHi\r\n\r\n"
+    write(tmp_path / name, gzip.compress(record) * 2 if name.endswith("gz") else record * 2)
+    with pytest.raises(ShardmillError, match=f"{name}.*WARC or WET"):
+        read(".")
 
 
 @pytest.mark.parametrize(

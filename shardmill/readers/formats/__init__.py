@@ -41,9 +41,16 @@ FORMATS = {
 UNREADABLE = {
     "archive": "this is an archive; unpack it and give the folder",
     "binary": "this is not text, Parquet, Arrow, JSON or CSV; convert it to one of them",
+    "pointer": "this is a Git LFS pointer, not the data; run `git lfs pull` in its repository",
+    "warc": "this is a web archive (WARC or WET); save its pages' text as JSONL, as datatrove can",
 }
 POINTER_SIZES = range(125, 145)  # of the files that Git LFS leaves in place of the data
 _ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar {0,2}\0", re.S)
+_POINTER = re.compile(
+    rb"version https://git-lfs\.github\.com/spec/v1\r?\noid sha256:[0-9a-f]{64}\r?\nsize \d+\s*\Z"
+)
+_WARC = re.compile(rb"WARC/[01]\.\d+\r?\n(WARC|Content)-", re.I)
+_NOT_DATA = {"archive": _ARCHIVE, "pointer": _POINTER, "warc": _WARC}
 _NOT_TEXT = re.compile(rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a")
 _OPENS_RECORDS = re.compile(rb'\s*(\[\s*)?\{\s*"')
 
@@ -59,7 +66,7 @@ def format_by_name(path: str) -> str | None:
 
 
 def is_binary(head: bytes) -> bool:
-    """Whether the first bytes show a file that is not text in any encoding."""
+    """Whether the first bytes settle what a file is, so that no encoding applies to it."""
     return bool(_format_by_magic(head) or _NOT_TEXT.match(head))
 
 
@@ -82,9 +89,14 @@ def detect_format(path: str, head: bytes, expect_fields: bool = False) -> str:
     return named or "text"
 
 
+def is_pointer(head: bytes) -> bool:
+    return bool(_POINTER.match(head))
+
+
 def _format_by_magic(head: bytes) -> str | None:
     found = (name for name, format in FORMATS.items() if head.startswith(format.magic))
-    return next(found, "archive" if _ARCHIVE.match(head) else None)
+    others = (name for name, magic in _NOT_DATA.items() if magic.match(head))
+    return next(found, None) or next(others, None)
 
 
 def _json_layout(head: bytes) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardmill.errors import ShardmillError
 from shardmill.readers.content import HEAD_BYTES, FileContent, FileRange, as_file, clip
 from shardmill.readers.fields import Selector, choose_selector
 from shardmill.readers.options import ReadOptions
@@ -44,11 +45,19 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
     stream, done = as_file(_range_bytes(content)), 0
     try:
         stream.read(_stream_start(content.head))
-        reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
-        select = None
-        for batch in reader:
+        header = pa.ipc.read_message(stream).serialize()
+        schema, select, fields = pa.ipc.open_stream(header).schema, None, None
+        with contextlib.suppress(ShardmillError):  # a file with no rows needs no text field
+            select = selector_for(schema, wanted, content.file.path)
+            fields = [schema.names.index(name) for name in _used_names(schema, select)]
+        chunks = itertools.chain([header.to_pybytes()], iter(stream.read1, b""))
+        # Unused columns, such as images, are not decompressed.
+        reading = pa.ipc.IpcReadOptions(
+            use_threads=False, included_fields=sorted(set(fields or ()))
+        )
+        for batch in pa.ipc.open_stream(as_file(chunks), options=reading):
             _validate(batch)
-            select = select or selector_for(reader.schema, wanted, content.file.path)
+            select = select or selector_for(schema, wanted, content.file.path)
             yield from to_rows(batch, select, done, content.position())
             done += len(batch)
     except Exception as error:  # a builtin, since this may be closed while Python shuts down
@@ -123,6 +132,8 @@ def as_damage(error: Exception, problem: str) -> DamagedFileError:
     is_of_data = isinstance(error, pa.ArrowException | OSError | UnicodeDecodeError | EOFError)
     if not is_of_data or isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
+    if "not enough memory" in str(error) or "bad_alloc" in str(error):
+        raise MemoryError from None
     line = str(error).strip().partition("\n")[0].rstrip(". ")[:120]
     return DamagedFileError(f"{problem} ({line if line.isprintable() else ascii(line)})")
 
@@ -146,19 +157,42 @@ def _texts(column: pa.Array) -> Iterator[tuple[list[Any], Any]]:
 
 
 def _selected(batch: pa.RecordBatch, select: Selector) -> Iterator[tuple[list[Any], None]]:
-    names = batch.schema.names
-    if select.paths is not None:
-        names = [name for name in names if any(name == path[0] for path in select.paths)]
+    names = _used_names(batch.schema, select)
     columns = [batch.column(batch.schema.names.index(name)) for name in names]
     row_bytes = sum(map(_expanded_bytes, columns)) // max(len(batch), 1)
     step = min(max(BATCH_BYTES // max(row_bytes, 1), 1), 8192)
-    for start in range(0, len(batch), step):
+    # Rows that share a value take its size each. The mean hides that where only some of them do.
+    ends = np.cumsum(sum(map(_shared_bytes, columns), np.zeros(len(batch), np.int64)))
+    room = sum(column.nbytes for column in columns) + 16 * BATCH_BYTES
+    start = 0
+    while start < len(batch):
+        fitting = int(ends.searchsorted(ends[start] + room, "right"))
+        count = min(step - start % step, fitting - start)
         if row_bytes > MAX_ROW_BYTES:
             yield [TOO_LARGE], None
-            continue
-        cells = [_to_python(column.slice(start, step)) for column in columns]
-        rows = zip(*cells, strict=True) if cells else [()] * min(step, len(batch) - start)
-        yield [select(record_of(names, row)) for row in rows], None
+        else:
+            cells = [_to_python(column.slice(start, count)) for column in columns]
+            rows = zip(*cells, strict=True) if cells else [()] * count
+            yield [select(record_of(names, row)) for row in rows], None
+        start += count
+
+
+def _used_names(schema: pa.Schema, select: Selector) -> list[str]:
+    if select.paths is None:
+        return schema.names
+    return [name for name in schema.names if any(name == path[0] for path in select.paths)]
+
+
+def _shared_bytes(column: pa.Array) -> np.ndarray | int:
+    """Each row's size in a column of strings that rows can share. For other columns, 0."""
+    if column.type in (pa.string_view(), pa.binary_view()) and len(column):
+        views = np.frombuffer(column.buffers()[1], np.uint32, 4 * (column.offset + len(column)))
+        return views[4 * column.offset :: 4]  # a view begins with its length
+    if pa.types.is_dictionary(column.type) and column.type.value_type in _OFFSET_TYPES:
+        import pyarrow.compute as pc
+
+        return pc.binary_length(column.dictionary).take(column.indices).fill_null(0).to_numpy()
+    return 0
 
 
 def _expanded_bytes(column: pa.Array) -> int:

@@ -1,21 +1,22 @@
-"""CSV and TSV, as spreadsheets and scripts write them."""
+"""CSV and TSV, as spreadsheets and scripts write them. csv_layout.py finds the header."""
 
 import csv
 import io
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.readers.content import HEAD_BYTES, FileContent, suffix_of
+from shardmill.readers.content import FileContent, suffix_of
 from shardmill.readers.fields import choose_selector, wanted_names
+from shardmill.readers.formats.csv_layout import DELIMITER_HINT, CsvLayout, find_layout
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, ParsedRow, RowBatch, in_batches
 from shardmill.readers.values import (
     BLANK,
+    EMPTY,
     MAX_ROW_BYTES,
     TOO_LARGE,
     Skip,
@@ -24,87 +25,144 @@ from shardmill.readers.values import (
     record_of,
 )
 
-_TITLE_ROWS = 20
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
-_NAME = re.compile(r"[^\s,!?]{0,40}( [^\s,!?]+){0,3}(?<!\.)")
+_TITLE = Skip("above the header")
 _UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-@dataclass(frozen=True)
-class CsvLayout:
-    """A table's delimiter, quoting and header, as found from its first rows."""
-
-    delimiter: str
-    quoting: Literal[0, 3]
-    rows: list[list[str]]  # the first ones
-    header: int = 0
-
-    @property
-    def names(self) -> list[str]:
-        names = [cell.strip() for cell in self.rows[self.header]]
-        return [
-            name if name and name not in names[:n] else f"column{n + 1}"
-            for n, name in enumerate(names)
-        ]
 
 
 def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    path, wanted = content.file.path, wanted_names(options)
-    layout = _find_layout(content, {name.lower() for name in wanted})
+    layout = find_layout(content, options)
     if layout is None:
         nothing = ((0, BLANK, len(chunk)) for chunk in content.chunks)
         return in_batches(nothing, content.position, "line")
-    header = [cell.strip() for cell in layout.rows[layout.header]]
-    is_named = options.needs_fields or any(cell.lower() in wanted for cell in header)
-    has_names = all(_NAME.fullmatch(cell) and not _NUMBER.fullmatch(cell) for cell in header)
-    if not any(header) or not (is_named or has_names):
-        raise ShardmillError(
-            f"{path} seems to have no header: it begins {layout.delimiter.join(header)[:60]!r}. "
-            "Add a first line that names the columns, or name one with --text-field"
-        )
-    body = layout.rows[layout.header + 1 :]
     # A column of numbers is not a candidate for the only text column, unless it is named as such.
+    wanted = wanted_names(options)
     example = {
-        name: "" if name.lower() in wanted or _holds_text(body, n) else 0
+        name: "" if name.lower() in wanted or layout.holds_text(n) else 0
         for n, name in enumerate(layout.names)
     }
-    select = choose_selector([example], None if all_fields else options, path)
-    return in_batches(_parse_rows(content, layout), content.position, "line", select)
+    select = choose_selector([example], None if all_fields else options, content.file.path)
+    return in_batches(_parse_rows(content, layout, options), content.position, "line", select)
 
 
-def _parse_rows(content: FileContent, layout: CsvLayout) -> Iterator[ParsedRow]:
-    lines, names = _Lines(content), layout.names
-    needed = max(n + 1 for n, cell in enumerate(layout.rows[layout.header]) if cell.strip())
-    dialect: dict[str, Any] = {"quoting": layout.quoting, "skipinitialspace": _is_padded(layout)}
-    reader = csv.reader(lines, delimiter=layout.delimiter, strict=True, **dialect)
-    for index in itertools.count():
-        line, lines.held = lines.count, 0
+def _parse_rows(
+    content: FileContent, layout: CsvLayout, options: ReadOptions
+) -> Iterator[ParsedRow]:
+    lines, names, needed = _Lines(content), layout.names, layout.needed
+    splitter = _Splitter(content.file.path, lines, layout, options.quoting)
+    body = layout.header.line + layout.has_header
+    while True:
+        number, lines.held = lines.count, 0
         try:
-            value = _record(names, next(reader), needed)
-        except StopIteration:
-            return
+            if not (line := lines.read()):
+                return
+            if number >= body:
+                value = _record(names, splitter.cells(line), needed)
+            elif number == layout.header.line:
+                value, _ = BLANK, splitter.cells(line)
+            else:
+                value = _TITLE if line.strip() and not DELIMITER_HINT.match(line) else BLANK
         except csv.Error as error:
-            problem = f"malformed CSV ({error}); check the quotes in this row"
-            end = f", which runs to line {lines.count}" if lines.count > line + 1 else ""
-            value = Skip("malformed", problem + end)
+            end = f", which runs to line {lines.count}" if lines.count > number + 1 else ""
+            advice = f"check the quotes in this row{end}, or if they are text, give --quoting none"
+            value = Skip("malformed", f"malformed CSV ({error}); {advice}")
         except OverflowError:
-            yield line, TOO_LARGE, BATCH_BYTES
+            yield number, TOO_LARGE, BATCH_BYTES
             problem = "no row can be told from the next after one that large"
             raise DamagedFileError(problem) from None
-        yield line, BLANK if index <= layout.header else value, lines.held
+        line = ""  # it may be huge
+        yield number, value, lines.held
 
 
 def _record(names: list[str], cells: list[str], needed: int) -> Any:
-    if not any(cells) and len(cells) != 1:
+    if not cells or cells == ["\x1a"]:  # DOS ends a file with Ctrl-Z
         return BLANK
-    if len(cells) < needed or any(cells[len(names) :]):
+    if len(cells) > 1 and not any(cells):
+        return EMPTY
+    # In a table of one column, a delimiter at the end of a line may well be part of its text.
+    if len(cells) < needed or any(cells[len(names) :]) or len(names) == 1 < len(cells):
         if not "".join(cells).strip().strip("\x1a"):
-            return BLANK
-        return Skip("malformed", f"this row has {len(cells)} cells, and the header {len(names)}")
+            return BLANK if len(cells) == 1 else EMPTY
+        problem = f"this row has {len(cells)} cells, and the header {len(names)}"
+        return Skip("malformed", problem + "; put its text in quotes" * (len(cells) > len(names)))
     if any(map(_UNDECODED.search, itertools.filterfalse(str.isascii, cells))):
         return record_of(names, (decode(cell.encode(errors="surrogateescape")) for cell in cells))
     return dict(zip(names, cells, strict=False))
+
+
+class _Splitter:
+    """Splits rows into cells. Much TSV has no quoting: there a quote is just a character.
+
+    The two readings agree until a cell opens with a quote, and that is where it is settled.
+    """
+
+    def __init__(self, path: str, lines: "_Lines", layout: CsvLayout, quoting: str | None) -> None:
+        self._path, self._lines, self._layout, self._quoting = path, lines, layout, quoting
+        self._delimiter, self._is_padded = layout.delimiter, layout.is_padded
+        self._has_stray_quote = False  # inside an unquoted cell, where no CSV writer leaves one
+        self._reader = self._new_reader()
+        edge, space = re.escape(layout.delimiter), " *" * self._is_padded
+        self._opening = re.compile(rf'(?:^|{edge}){space}"')
+        self._quoted_cell = re.compile(
+            rf'(?<![^{edge}\r\n]){space}"([^"]*+(?:""[^"]*+)*+)(?:"(?![^{edge}\r\n])|(\Z))'
+        )
+
+    def cells(self, line: str) -> list[str]:
+        """The cells of the row that begins with `line`."""
+        if '"' in line and self._quoting is None:
+            if self._opening.search(line):
+                self._quoting = self._settle(line)
+            self._has_stray_quote = True
+        if '"' in line and self._quoting == "csv":
+            self._lines.again = line
+            cells = next(self._reader)
+            if self._lines.held > BATCH_BYTES:  # it keeps four times its longest cell
+                self._reader = self._new_reader()
+            return cells
+        cells = line.split(self._delimiter) if (line := line.rstrip("\r\n")) else []
+        return [cell.lstrip(" ") for cell in cells] if self._is_padded else cells
+
+    def _new_reader(self) -> Iterator[list[str]]:
+        dialect: dict[str, Any] = {"skipinitialspace": self._is_padded, "strict": True}
+        return csv.reader(iter(self._lines.read, ""), delimiter=self._delimiter, **dialect)
+
+    def _settle(self, line: str) -> str:
+        layout, number = self._layout, self._lines.count
+        if layout.has_header and number == layout.header.line + 1:
+            return "csv"
+        text = line[:BATCH_BYTES] if len(line) >= BATCH_BYTES else line + self._lines.ahead()
+        is_cut = len(text) >= BATCH_BYTES
+        is_stray, is_quoted, end = self._has_stray_quote, False, 0
+        for cell in self._quoted_cell.finditer(text):
+            if cell[2] is None or is_cut:  # or it is never closed
+                is_stray |= '"' in text[end : cell.start()]
+                is_quoted = is_quoted or self._needs_quotes(cell)
+                end = cell.end()
+        is_stray |= '"' in text[end:]
+
+        is_csv = suffix_of(self._path) == ".csv"
+        if (layout.delimiter != "\t") if layout.width > 1 else is_csv:  # here quoting is the rule
+            if is_quoted or not is_stray or not end:
+                return "csv"
+        elif is_quoted != is_stray:
+            return "csv" if is_quoted else "none"
+        start = self._opening.search(line).end() - 1  # type: ignore[union-attr]
+        raise ShardmillError(
+            f"{self._path}, line {number}: the quote in {line[start : start + 30].rstrip()!r} may "
+            "enclose a cell, or be part of its text. Say which with --quoting csv or --quoting none"
+        )
+
+    def _needs_quotes(self, cell: re.Match[str]) -> bool:
+        """Whether a quoted cell has doubled quotes, or would not fit the table if read as typed."""
+        if '""' in cell[0]:
+            return True
+        if "\n" not in cell[1] and self._delimiter not in cell[1]:
+            return False
+        text = cell.string
+        start, stop = text.rfind("\n", 0, cell.start()) + 1, text.find("\n", cell.end())
+        lines = filter(None, re.split("[\r\n]", text[start : stop if stop > 0 else None]))
+        widths = range(self._layout.needed, self._layout.width + 1)
+        return any(line.count(self._delimiter) + 1 not in widths for line in lines)
 
 
 class _Lines:
@@ -113,10 +171,16 @@ class _Lines:
     def __init__(self, content: FileContent) -> None:
         self.count = 0
         self.held = 0  # characters in the current row
+        self.again = ""  # a line that was read, and is to be given once more
         self._text = io.TextIOWrapper(content.as_file(), "utf-8", "surrogateescape", newline="")
+        self._ahead: deque[str] = deque()
+        self._damage: DamagedFileError | None = None  # met while looking ahead
 
-    def __iter__(self) -> Iterator[str]:
-        while line := self._text.readline(BATCH_BYTES):
+    def read(self) -> str:
+        """The next line, or nothing at the end."""
+        if line := self.again:
+            self.again = ""
+        elif line := self._part():
             self.count += 1
             if self.held > BATCH_BYTES or (len(line) == BATCH_BYTES and line[-1] not in "\r\n"):
                 # The csv module would hold it all, at four bytes a character, before refusing it.
@@ -125,7 +189,25 @@ class _Lines:
                     raise OverflowError
                 line = data.decode(errors="surrogateescape")
             self.held += len(line)
-            yield line
+        return line
+
+    def ahead(self) -> str:
+        """About a megabyte of what follows, which is still to be read."""
+        size = 0
+        try:
+            while size < BATCH_BYTES and (part := self._text.readline(BATCH_BYTES)):
+                self._ahead.append(part)
+                size += len(part)
+        except DamagedFileError as damage:
+            self._damage = damage
+        return "".join(self._ahead)
+
+    def _part(self) -> str:
+        if self._ahead:
+            return self._ahead.popleft()
+        if self._damage:
+            raise self._damage
+        return self._text.readline(BATCH_BYTES)
 
     def _rest(self, part: str, in_quotes: bool) -> Iterator[bytes]:
         """The parts of a long line, or of a long quoted cell."""
@@ -135,118 +217,5 @@ class _Lines:
             is_complete = part[-1] in "\r\n"
             if is_complete and not in_quotes:
                 return
-            part = self._text.readline(BATCH_BYTES)
+            part = self._part()
             self.count += is_complete and bool(part)
-
-
-def _holds_text(rows: list[list[str]], column: int) -> bool:
-    cells = [row[column] for row in rows if column < len(row) and row[column].strip()]
-    return not rows or not all(map(_NUMBER.fullmatch, cells))
-
-
-def _find_layout(content: FileContent, wanted: set[str]) -> CsvLayout | None:
-    head = content.head.decode(errors="replace")
-    if not head.strip(" \t\r\n,;"):
-        return None
-    is_complete = len(content.head) < HEAD_BYTES
-    delimiters = ",;\t|" if suffix_of(content.file.path) == ".csv" else "\t,;|"
-    layouts = [_parse_head(head, delimiter, is_complete) for delimiter in delimiters]
-    table = _with_likely_header(max(layouts, key=lambda layout: _regularity(layout.rows)))
-
-    def is_credible(named: CsvLayout) -> bool:
-        """Cut at the wrong delimiter, a line inside a document can pass for the header."""
-        if named.header == 0 or named.delimiter == table.delimiter:
-            return True
-        if len(named.names) == 1:
-            return table.header > 0 or len(table.names) == 1 or _regularity(table.rows) < 0.9
-        return _regularity(named.rows[named.header :]) >= _regularity(table.rows)
-
-    found = (_with_named_header(layout, wanted) for layout in layouts)
-    if named := [layout for layout in found if layout and is_credible(layout)]:
-        return min(named, key=lambda it: (it.header, -len(it.names), _sentences_cut(it)))
-    if len(table.names) == 1:
-        columns = (layout for layout in map(_with_likely_header, layouts) if len(layout.names) == 1)
-        return min(columns, key=lambda it: (it.header, _sentences_cut(it)))
-    return table
-
-
-def _with_likely_header(layout: CsvLayout) -> CsvLayout:
-    width = _usual_width(layout.rows)
-    tabular = (n for n, row in enumerate(layout.rows) if len(row) == width and _filled(row) > 1)
-    first = next((n for n, row in enumerate(layout.rows) if _filled(row)), 0)
-    header = next(tabular, first)
-    is_sentence = any(cell.startswith(" ") for cell in layout.rows[header][1:])
-    if header > _TITLE_ROWS or is_sentence or not _is_title(layout.rows[:header], width):
-        header = first
-    return replace(layout, header=header)
-
-
-def _parse_head(head: str, delimiter: str, is_complete: bool) -> CsvLayout:
-    def parse(quoting: Literal[0, 3]) -> tuple[CsvLayout, int]:
-        text = io.StringIO(head, newline="")
-        reader = csv.reader(text, delimiter=delimiter, quoting=quoting, strict=True)
-        rows: list[list[str]] = []
-        errors = 0
-        while len(rows) < 200:
-            try:
-                rows.append(next(reader))
-            except StopIteration:
-                break
-            except csv.Error:
-                rows.append([])
-                errors += is_complete or text.tell() < len(head)
-        return CsvLayout(delimiter, quoting, rows if is_complete else rows[:-1] or rows), errors
-
-    quoted, errors = parse(csv.QUOTE_MINIMAL)
-    if errors and delimiter == "\t":  # much TSV has no quoting: a quote is just a character
-        bare, _ = parse(csv.QUOTE_NONE)
-        if _regularity(bare.rows) > 0.9 or all(len(row) <= 1 for row in bare.rows):
-            return bare
-    return quoted
-
-
-def _with_named_header(layout: CsvLayout, wanted: set[str]) -> CsvLayout | None:
-    for index, row in enumerate(layout.rows[:_TITLE_ROWS]):
-        if any(cell.strip().lower() in wanted for cell in row):
-            if _is_title(layout.rows[:index], len(row)):
-                return replace(layout, header=index)
-            break
-    return None
-
-
-def _is_title(rows: list[list[str]], width: int) -> bool:
-    """Whether rows can be a title above a table, and not the table's own beginning."""
-    if rows and not _filled(rows[-1]):
-        return True
-    if width == 1:
-        return len(rows) <= 1 or all(row and re.match(r"#|[\w ]+: ", row[0]) for row in rows)
-    return all(_filled(row) < max(2, width - 1) or len(row) != width for row in rows)
-
-
-def _sentences_cut(layout: CsvLayout) -> int:
-    """A table of one column does not show its delimiter, but a wrong one cuts its sentences."""
-    width = len(layout.names)
-    return sum(len(row) > width and row[width][:1] in ("", " ") for row in layout.rows)
-
-
-def _is_padded(layout: CsvLayout) -> bool:
-    """Notice `id, text`. Spaces belong to the text unless the header and most rows agree."""
-    header, *body = (row for row in layout.rows[layout.header :] if row)
-    padded = sum(any(cell.startswith(" ") for cell in row[1:]) for row in body)
-    has_spaces = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    return has_spaces and 2 * padded > len(body)
-
-
-def _filled(row: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
-def _usual_width(rows: list[list[str]]) -> int:
-    widths = Counter(len(row) for row in rows if row)
-    return max(widths, key=lambda width: (widths[width], width), default=1)
-
-
-def _regularity(rows: list[list[str]]) -> float:
-    """The share of rows that have the usual number of columns, if that is more than one."""
-    width, lengths = _usual_width(rows), [len(row) for row in rows if row]
-    return lengths.count(width) / len(lengths) if width > 1 else 0

@@ -1,5 +1,7 @@
 """JSON Lines, and JSON that is an array or has objects spread over several lines.
 
+One object may also be a whole table, as pandas' `to_json` writes it.
+
 A range of JSON Lines holds the lines that begin after its start, up to and at its stop.
 """
 
@@ -8,15 +10,17 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from shardmill.io.files import InputFile
 from shardmill.io.inputs import read_bytes
-from shardmill.readers.content import FileContent, FileRange, clip
-from shardmill.readers.fields import Selector, choose_selector
+from shardmill.readers.content import FileContent, FileRange, clip, suffix_of
+from shardmill.readers.fields import Selector, choose_selector, wanted_names
+from shardmill.readers.formats.json_abridging import abridged
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
     BATCH_BYTES,
@@ -37,18 +41,37 @@ _NOT_GAP = re.compile(rb"[^\s,]")
 _STRING_BODY = re.compile(rb'[^"\\]*+(?:\\.[^"\\]*+)*+', re.S)
 _STRUCTURE = re.compile(rb'["\[\]{}]')
 _END_OF_WORD = re.compile(rb"[,\]\n]")
+_OPENS_TABLE = re.compile(
+    rb'\s*\{\s*("\d+"\s*:\s*\{|"[^"]*"\s*:\s*\{\s*"\d+"\s*:|"columns"\s*:\s*\[)'
+)
+
+Parser = Callable[[bytes | None], Any]
 
 
 def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
-    return content.split_evenly(range_bytes) if content.format == "jsonl" else []
+    is_one_line = b"\n" not in content.head
+    if content.format != "jsonl" or (is_one_line and _may_be_table(content)):
+        return []
+    return content.split_evenly(range_bytes)
 
 
 def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     wanted = None if all_fields else options
+    may_be_table = content.range.format is None and _may_be_table(content)
+    parse = _parser(None if may_be_table else wanted)
     if content.format == "json":
-        rows, unit = _elements(content), "row"
+        rows, unit = _elements(content, parse), "row"
     else:
-        rows, unit = _lines(content, content.range.start, content.range.stop), "line"
+        rows, unit = _lines(content, content.range.start, content.range.stop, parse), "line"
+    if may_be_table and not re.search(
+        r"(^|[.{\[])\d", options.text_field or options.template or ""
+    ):
+        first, rest = peek(rows, lambda row: row[1] is not BLANK, 2)
+        values = [value for _, value, _ in first if value is not BLANK]
+        if len(values) == 1 and (table := _table_rows(values[0])):
+            rows, unit = itertools.chain(table, rest), "row"
+        else:
+            rows = itertools.chain(iter(first), rest)
     if content.range.format is None:
         select, rows = _choose_by_first(rows, wanted, content.file.path)
     else:
@@ -60,6 +83,37 @@ def rows_before(file_range: FileRange) -> int:
     """Counting line feeds is much quicker than reading the rows."""
     before = clip(read_bytes(file_range.file), 0, file_range.start)
     return 1 + sum(chunk.count(b"\n") for chunk in before)
+
+
+def _may_be_table(content: FileContent) -> bool:
+    return suffix_of(content.file.path) == ".json" and bool(_OPENS_TABLE.match(content.head))
+
+
+def _table_rows(value: Any) -> list[ParsedRow]:
+    """The rows of pandas' orients `columns`, `index` and `split`. None of any other value."""
+    table, mark = (value.value, Unsanitized) if isinstance(value, Unsanitized) else (value, dict)
+    if not isinstance(table, dict):
+        return []
+    parts, records = list(table.values()), []
+    if set(table) - {"index"} == {"columns", "data"}:
+        with suppress(TypeError, ValueError):
+            names = list(map(str, table["columns"]))
+            records = [dict(zip(names, row, strict=True)) for row in table["data"]]
+    elif all(isinstance(part, dict) for part in parts):
+        if all(part.keys() == parts[0].keys() and all(map(str.isdigit, part)) for part in parts):
+            records = [{name: table[name][row] for name in table} for row in parts[0]]
+        elif all(map(str.isdigit, table)):
+            records = parts
+    return [(number, mark(record), len(str(record))) for number, record in enumerate(records)]
+
+
+def _parser(options: ReadOptions | None) -> Parser:
+    """How to parse a record that may be huge. Which fields a filter or chat uses is not known."""
+    if options is None or options.with_records or options.chat:
+        return _parse
+    names = [name.lower().replace("[", ".") for name in wanted_names(options)]
+    wanted = {*names, *",".join(names).split(",")}
+    return lambda data: _parse(abridged(data, wanted) if data else None)
 
 
 def _parse(data: bytes | None) -> Any:
@@ -103,11 +157,14 @@ def _choose_by_first(
 def _selector_of(file: InputFile, options: ReadOptions | None) -> Selector:
     """All ranges of a file go by its first lines, so that they all choose the same field."""
     with FileContent(FileRange(0, file, file.size, stop=_SAMPLE_BYTES)) as content:
-        rows = _lines(content.decompress().decode("utf-8"), 0, None)  # only UTF-8 is split
+        content.decompress().decode("utf-8")  # only UTF-8 is split
+        rows = _lines(content, 0, None, _parser(options))
         return _choose_by_first(rows, options, file.path)[0]
 
 
-def _lines(content: FileContent, start: int, stop: int | None) -> Iterator[ParsedRow]:
+def _lines(
+    content: FileContent, start: int, stop: int | None, parse_long: Parser
+) -> Iterator[ParsedRow]:
     stream = content.as_file()
     # Where the last line may begin. The first line is the first range's, even behind a BOM.
     last = math.inf if stop is None else max(stop - content.offset, 0)
@@ -131,11 +188,11 @@ def _lines(content: FileContent, start: int, stop: int | None) -> Iterator[Parse
             at += len(line)
         else:
             parts = rest_of_line(line)
-            yield number, _parse(gather(parts)), len(line)
+            yield number, parse_long(gather(parts)), len(line)
             at = pass_over(parts)
 
 
-def _elements(content: FileContent) -> Iterator[ParsedRow]:
+def _elements(content: FileContent, parse: Parser) -> Iterator[ParsedRow]:
     scanner = _Scanner(content.chunks)
     number, in_array = 0, False
     while first := scanner.next_byte():
@@ -144,7 +201,7 @@ def _elements(content: FileContent) -> Iterator[ParsedRow]:
             in_array = not in_array
             continue
         line, parts = scanner.line(), scanner.value_parts()
-        value, size = _element(scanner, parts)
+        value, size = _element(scanner, parts, parse)
         if isinstance(value, Skip) and value.problem:
             value = Skip(value.reason, f"{value.problem}, in the value that begins on line {line}")
         yield number, value, size
@@ -157,13 +214,13 @@ def _elements(content: FileContent) -> Iterator[ParsedRow]:
         )
 
 
-def _element(scanner: "_Scanner", parts: Iterator[bytes]) -> tuple[Any, int]:
+def _element(scanner: "_Scanner", parts: Iterator[bytes], parse: Parser) -> tuple[Any, int]:
     data = gather(itertools.takewhile(lambda _: not scanner.is_too_deep, parts))
     if scanner.is_too_deep or data is None:
         return _TOO_DEEP if scanner.is_too_deep else TOO_LARGE, BATCH_BYTES
     if scanner.depth or scanner.in_string:
         raise DamagedFileError("the file ends inside this value: it is truncated, or lacks a quote")
-    return _parse(data), len(data)
+    return parse(data), len(data)
 
 
 class _Scanner:

@@ -21,7 +21,10 @@ from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch, skipped_rows
 from shardmill.readers.values import MAX_ROW_BYTES, TOO_LARGE, Skip
 
-_BATCH_ROWS = 1024  # also bounds a batch of repeated documents, which the footer makes look small
+_BATCH_ROWS = 1024
+_PIECES_PER_BATCH = 8
+_PIECE_BYTES = 64 << 20
+_EXPANSION_BYTES = 16 << 20  # how much more than its whole row group a batch may hold
 _SMALLEST_REMOTE_SLICE = 64 << 20  # each worker that shares a row group downloads it
 _LARGEST_TAIL = 8 << 20
 
@@ -38,6 +41,8 @@ class _Footer:
         self.groups = [self.metadata.row_group(n) for n in range(self.metadata.num_row_groups)]
         self.starts = [0, *itertools.accumulate(group.num_rows for group in self.groups)]
         self._leaves = [column.path for column in self.metadata.schema]
+        typed = (field.name for field in self.schema if "dictionary<" in str(field.type))
+        self.dictionary_columns = {n for name in typed for n in self._under(name)}
 
     def columns(self, select: Selector) -> list[int]:
         """The stored columns that hold the selected fields."""
@@ -121,34 +126,98 @@ def _read_range(
     done = 0
     for group in groups:
         rows = range(start + done, min(footer.starts[group + 1], stop))
-        for batch in _read_group(file, footer, reader, group, columns, rows):
-            count = batch.rows if isinstance(batch, Skip) else len(batch)
-            position = file_range.size * (done + count) // (stop - start)
-            if isinstance(batch, Skip):
-                yield skipped_rows(batch, done, position)
+        if not rows:
+            continue
+        stored = _RowGroup(footer, group, columns)
+        pieces = _read_group(file, reader, stored, rows)
+        for batch, edge in _in_batches(pieces, select, stored, rows, start):
+            batch.position = file_range.size * (edge - start) // (stop - start)
+            yield batch
+        done += len(rows)
+
+
+class _RowGroup:
+    """The wanted columns of a row group, and the size of its batches, by which jobs resume."""
+
+    def __init__(self, footer: _Footer, number: int, columns: list[int]) -> None:
+        self.number, self.columns = number, columns
+        self.rows = range(footer.starts[number], footer.starts[number + 1])
+        chunks = [footer.groups[number].column(n) for n in columns]
+        self.size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        self.batch_rows = min(
+            max(BATCH_BYTES * len(self.rows) // max(self.size, 1), 1), _BATCH_ROWS
+        )
+        encodings = " ".join(itertools.chain(*(chunk.encodings for chunk in chunks)))
+        self._may_expand = (
+            ("DICTIONARY" in encodings or "DELTA_BYTE_ARRAY" in encodings)
+            and self.size * self.batch_rows > _PIECE_BYTES
+            and not footer.dictionary_columns.intersection(columns)  # these stay unexpanded
+        )
+
+    def decode(self, reader: Any) -> Iterator[pa.RecordBatch]:
+        """Batches, or pieces of them where a value that is stored once may fill many rows."""
+        safe = max(_PIECE_BYTES // (self.size + 1), 1)  # even if one value is all that is stored
+        count = min(safe, self.batch_rows) if self._may_expand else self.batch_rows
+        row = decoded = 0
+        for piece in reader.iter_batches(count, [self.number], self.columns, use_threads=False):
+            yield piece
+            if not self._may_expand:
+                continue
+            size = piece.get_total_buffer_size() + 1
+            row, decoded = row + len(piece), decoded + size
+            count = max(self.batch_rows // _PIECES_PER_BATCH, safe)
+            # Once many rows have had the size that the footer implies, pieces only cost time.
+            if row >= 4 * _BATCH_ROWS and 0.5 < decoded * len(self.rows) / row / self.size < 2:
+                count = self.batch_rows
+            to_edge = self.batch_rows - row % self.batch_rows
+            reader.set_batch_size(min(count, 4 * BATCH_BYTES * len(piece) // size + 1, to_edge))
+
+    def batch_end(self, row: int) -> int:
+        return row + self.batch_rows - (row - self.rows.start) % self.batch_rows
+
+
+def _in_batches(
+    pieces: Iterator[pa.RecordBatch | Skip],
+    select: Selector,
+    group: _RowGroup,
+    rows: range,
+    zero: int,
+) -> Iterator[tuple[RowBatch, int]]:
+    """Join pieces into batches. Gives rows, counted from `zero`, and where their batch ends."""
+    held: list[pa.RecordBatch] = []
+    first = row = rows.start
+    size = 0
+    for piece in pieces:
+        if isinstance(piece, Skip):
+            yield skipped_rows(replace(piece, rows=rows.stop - first), first - zero, 0), rows.stop
+            return
+        edge = min(group.batch_end(first), rows.stop)
+        held.append(piece)
+        row, size = row + len(piece), size + piece.get_total_buffer_size()
+        if row < edge and size < group.size + _EXPANSION_BYTES:
+            continue
+        joined, begin = piece if len(held) == 1 else pa.concat_batches(held), first
+        held, size = [], 0
+        for batch in to_rows(joined, select, first - zero, 0):
+            if row < edge and batch.end == row - zero and first > begin:
+                held = [joined.slice(first - begin)]  # it goes on in the next piece
             else:
-                yield from to_rows(batch, select, done, position)
-            done += count
+                first = batch.end + zero
+                yield batch, edge
 
 
 def _read_group(
-    file: InputFile, footer: _Footer, reader: Any, group: int, columns: list[int], rows: range
+    file: InputFile, reader: Any, group: _RowGroup, rows: range
 ) -> Iterator[pa.RecordBatch | Skip]:
-    """Decode some rows of one row group."""
-    if not rows:
+    """Decode some rows of one row group. A Skip stands for all that are left."""
+    if group.size > MAX_ROW_BYTES * len(group.rows):
+        yield TOO_LARGE
         return
-    stored = footer.groups[group]
-    size = sum(stored.column(n).total_uncompressed_size for n in columns)
-    if size > MAX_ROW_BYTES * stored.num_rows:
-        yield replace(TOO_LARGE, rows=len(rows))
-        return
-    key, row = (file, group, *columns), rows.start
+    key, row = (file, group.number, *group.columns), rows.start
     at, last, batches = _paused.pop(key, (rows.stop, [], iter(())))
     try:
         if at > row:
-            count = min(max(BATCH_BYTES * stored.num_rows // max(size, 1), 1), _BATCH_ROWS)
-            batches = reader.iter_batches(count, [group], columns, use_threads=False)
-            at, last = footer.starts[group], []
+            at, last, batches = group.rows.start, [], group.decode(reader)
         for batch in itertools.chain(last, batches):
             if at + len(batch) > row:
                 yield batch.slice(row - at, rows.stop - row)
@@ -159,10 +228,9 @@ def _read_group(
         else:
             raise OSError("it has fewer rows than the footer says")
     except Exception as error:  # a builtin, since this may be closed while Python shuts down
-        damage = as_damage(error, "the rest of this row group is damaged")
-        yield replace(damage.as_skip(), rows=rows.stop - row)
+        yield as_damage(error, "the rest of this row group is damaged").as_skip()
         return
-    if rows.stop < footer.starts[group + 1]:
+    if rows.stop < group.rows.stop:
         _paused.clear()
         _paused[key] = at, [batch], batches
 
