@@ -85,6 +85,7 @@ def test_an_unused_json_field_is_not_parsed(tmp_path, monkeypatch, name, frame, 
     monkeypatch.setattr(json_format, "_LINE_BYTES", 1000)  # tracing makes a huge record slow
     monkeypatch.setattr("shardmill.readers.formats.json_abridging._HUGE_BYTES", 1000)
     path = write(tmp_path / name, frame % (item * 110_000))
+    read(path, **options)  # which compiles the patterns
     tracemalloc.start()
     try:
         texts = read(path, **options).texts

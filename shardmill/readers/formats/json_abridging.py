@@ -3,7 +3,6 @@
 Neither orjson nor Python's parser can pass over a value, so a pattern does that.
 """
 
-import functools
 import re
 from collections.abc import Collection, Iterator
 
@@ -13,7 +12,7 @@ _HUGE_BYTES = 4 << 20
 _MANY_VALUES = 100_000
 _LARGE_BYTES = 1 << 16
 _SAMPLE_BYTES = 1 << 12
-_DEPTH = 7  # a record with a deeper value is parsed whole
+_DEPTH = 6  # a deeper value is parsed whole. Each level doubles the pattern.
 _GAP = rb"[ \t\r\n]*+"
 _STRING = rb'"[^"\\\0-\x1f]*+(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\\0-\x1f]*+)*+"'
 _NUMBER = rb"-?+(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?+(?:[eE][-+]?+[0-9]++)?+"
@@ -41,7 +40,8 @@ def abridged(data: bytes, wanted: Collection[str]) -> bytes:
 
 def _members(data: bytes) -> Iterator[tuple[str, int, int]]:
     """The name of each field, and where its value lies, as far as the record is valid."""
-    member, at = _patterns()[0], 0
+    parts = (_GAP, _GAP, _STRING, _GAP, _GAP, _value(_DEPTH))
+    member, at = re.compile(b"%s([{,])%s(%s)%s:%s((?>%s))" % parts), 0
     while (match := member.match(data, at)) and match[1] == (b"," if at else b"{"):
         try:
             name = orjson.loads(match[2])
@@ -55,16 +55,15 @@ def _beginning(value: bytes) -> bytes:
     """Enough of a list to tell what it holds."""
     if value.startswith(b"{"):
         return b"{}"
-    items = _patterns()[1].match(value, 1)[0][:-1]  # type: ignore[index]
+    match = re.match(rb"\[((?:%s(?>%s)%s,)*+)" % (_GAP, _value(2), _GAP), value)
+    items = match[1].removesuffix(b",") if match else b""
     return b"[%s]" % (items or b"{}" * value[1:].lstrip().startswith(b"{"))
 
 
-@functools.cache
-def _patterns() -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """For a field of a record, and for the first items of a list. Neither ever backtracks."""
+def _value(depth: int) -> bytes:
+    """A pattern for any JSON value of up to `depth` levels, which never backtracks."""
     value, key = _SCALAR, _STRING + _GAP + b":" + _GAP
-    for _ in range(_DEPTH):
+    for _ in range(depth):
         item = rb"(?>%s)%s(?:,%s(?![\]}])|(?=[\]}]))" % (value, _GAP, _GAP)
         value = rb"\[%s(?:%s)*+\]|\{%s(?:%s%s)*+\}|%s" % (_GAP, item, _GAP, key, item, _SCALAR)
-    member = b"%s([{,])%s(%s)%s:%s((?>%s))" % (_GAP, _GAP, _STRING, _GAP, _GAP, value)
-    return re.compile(member), re.compile(b"(?:%s(?>%s)%s,)*+" % (_GAP, value, _GAP))
+    return value
