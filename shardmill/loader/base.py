@@ -253,9 +253,11 @@ def _parse_state(
             cursors[n] = source.start._make(map(_parse_field, fields, source.start))
             served[n], weights[n] = operator.index(entry["served"]), float(entry["weight"])
         elif entry["weight"]:
+            known_by = ". Text files are known by their names, sizes and modification times"
             raise ShardmillError(
                 f"the loader state is for different data: no source matches {entry['name']} as it "
                 "was then. Give that data again (weight 0 leaves it unused), or start afresh"
+                + known_by * (state["kind"] == "TextLoader")
             )
     if weights != [source.weight for source in sources]:
         served = carry_over(served, weights, seq_len)

@@ -19,7 +19,7 @@ import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.training import shard_check
 from shardmill.training.shard_check import ShardCheck
-from tests.commands import refused, run, write_llmc
+from tests.commands import refused, run, write_jsonl, write_llmc
 from tests.datasets import make_dataset
 from tests.training.runs import arguments, column, launcher, main, metrics, train
 from tests.training.test_damage import KEYWORDS, TINY, damage, flip
@@ -138,6 +138,16 @@ def test_the_same_command_finds_its_run_after_a_copy_and_a_rename(tmp_path, data
     assert column(resumed.metrics) == column(unbroken.metrics)
     again = run("shardmill", "trace", first.path, "--step", 1).out
     assert again == traced.replace(": data,", ": renamed,")
+
+
+def test_text_may_move_and_is_told_why_it_may_not_be_touched(tmp_path, data):
+    old, out = write_jsonl(tmp_path / "old/a.jsonl", map(str, range(300))), tmp_path / "run"
+    train(out, f"--text {old} --tokenizer {data} --steps 1", TINY)
+    new = old.parent.rename(tmp_path / "new") / old.name
+    assert len(train(out, f"--text {new} --steps 2", "")) == 2
+    os.utime(new, (1, 1))
+    with pytest.raises(ShardmillError, match="modification times"):
+        train(out, "--steps 3", "")
 
 
 def test_data_with_no_target_is_refused_by_name(tmp_path, data):
