@@ -257,7 +257,8 @@ def _parse_state(
             raise ShardmillError(
                 f"the loader state is for different data: no source matches {entry['name']} as it "
                 "was then. Give that data again (weight 0 leaves it unused), or start afresh"
-                + known_by * (state["kind"] == "TextLoader")
+                + known_by
+                * (state["kind"] == "TextLoader")
             )
     if weights != [source.weight for source in sources]:
         served = carry_over(served, weights, seq_len)

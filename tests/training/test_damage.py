@@ -217,20 +217,21 @@ def test_a_run_whose_folder_was_taken_over_writes_nothing_more(tmp_path, data, p
     assert theirs and contents(out) == theirs
 
 
-@pytest.mark.parametrize("part", ["model", "optimizer"])
+@pytest.mark.parametrize(
+    "during", ["training.trainer.save_checkpoint", "training.checkpoint.save_tensors"]
+)
 def test_a_checkpoint_under_way_stays_out_of_a_folder_that_was_taken_over(
-    tmp_path, whole, data, monkeypatch, part
+    tmp_path, whole, data, monkeypatch, during
 ):
-    out, save_tensors, threads = tmp_path / "run", checkpoint.save_tensors, []
+    out, write, threads = tmp_path / "run", getattr(checkpoint, during.split(".")[-1]), []
 
-    def suspended(tensors, path, fault):
-        if path.stem == part:
-            threads.append(threading.current_thread())
-            shutil.rmtree(out)
-            shutil.copytree(whole, out)
-        save_tensors(tensors, path, fault)
+    def suspended(*arguments):
+        threads.append(threading.current_thread())
+        shutil.rmtree(out)
+        shutil.copytree(whole, out)
+        write(*arguments)
 
-    monkeypatch.setattr(checkpoint, "save_tensors", suspended)
+    monkeypatch.setattr(f"shardmill.{during}", suspended)
     with pytest.raises(ShardmillError, match="taken over by another process"):
         shardmill.train(data, out=out, steps=4, **KEYWORDS)
     assert contents(out) == contents(whole) and threading.main_thread() not in threads
