@@ -85,6 +85,8 @@ class Settings:
     chat: bool = _data("for --text: read conversations, and train on the assistant's turns")
     separator: str = _data("for --text: what parts documents in a text file")
     encoding: str = _data("for --text: that of files which are not UTF-8 and have no mark")
+    header: str = _data("for --text: the line of a table's header, or none")
+    quoting: Literal["csv", "none"] = _data("for --text: none if a table's quotes are its text's")
     on_error: Literal["fail", "skip"] = _data("for --text: what a bad row does (fail)")
 
     model: str = _model("a preset (speedrun; speedrun-tiny on a CPU)", metavar="PRESET")

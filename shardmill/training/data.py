@@ -28,7 +28,16 @@ from shardmill.training.shard_check import DataFile, files_of
 
 RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
 
-_TEXT_OPTIONS = ("text_field", "template", "chat", "separator", "encoding", "on_error")
+_TEXT_OPTIONS = (
+    "text_field",
+    "template",
+    "chat",
+    "separator",
+    "encoding",
+    "header",
+    "quoting",
+    "on_error",
+)
 _VAL_FRACTION = 0.01
 _LONGEST_TAIL = 10_000_000
 

@@ -215,6 +215,13 @@ def test_text_in_another_encoding_trains_as_its_utf8_does(tmp_path, code):
     )
 
 
+def test_a_table_is_read_as_its_flags_say(tmp_path, code, capsys):
+    (path := tmp_path / "a.tsv").write_text("id\ttitle\nid\ttext\n" + '1\t"said"\n' * 99)
+    flags = f"--text {path} --tokenizer {code} --header 2 --quoting none --steps 1"
+    train(tmp_path / "run", flags)
+    assert '<|endoftext|>"said"' in {each["text"] for each in traced(tmp_path / "run", 1, capsys)}
+
+
 def test_text_takes_the_tokenizer_of_init_and_says_if_nothing_is_held_out(
     tmp_path, trained, capsys
 ):
