@@ -18,12 +18,11 @@ from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
 from shardmill.tokenizer import Tokenizer
-from shardmill.tokenizer.chat import ChatEncoder, ChatTemplate
+from shardmill.tokenizer.chat import ChatEncoder
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "shardmill_export"
 _WEIGHTS = "model.safetensors"
-_GREETING = [{"role": "user", "content": "Hi"}]
 
 
 def export_model(
@@ -107,11 +106,18 @@ def _tokenizer_files(
         # A fitted tokenizer names no roles, and most tools built on transformers need an EOS.
         config = {"bos_token": delimiter, "eos_token": delimiter} | config
     if chat:
-        # In shards every conversation follows the delimiter, and not every template writes it.
-        text = ChatTemplate(chat.template, config, chat.description).prompt(_GREETING)
-        opening = "" if text.startswith(delimiter) else "{{ " + json.dumps(delimiter) + " }}"
-        config["chat_template"] = opening + chat.template
+        config["chat_template"] = _opening(chat, tokenizer) + chat.template
     return files | {"tokenizer_config.json": _json(config)}
+
+
+def _opening(chat: ChatEncoder, tokenizer: Tokenizer) -> str:
+    """Jinja for the delimiter, which in shards goes before a conversation that has no BOS."""
+    delimiter = tokenizer.decode([tokenizer.delimiter])
+    if chat.bos is not None or chat.opening.startswith(delimiter):
+        return ""
+    # In the shards an undeclared BOS came to nothing, but the export declares one.
+    is_unset = not tokenizer.bos_token and "bos_token" in chat.template
+    return "{% set bos_token = '' %}" * is_unset + "{{ " + json.dumps(delimiter) + " }}"
 
 
 def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:

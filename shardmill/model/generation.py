@@ -219,7 +219,7 @@ def start_completions(
         say(f"using {encoder.description}")
         first = [] if system is None else [{"role": "system", "content": system}]
         encoded = [encoder.prompt([*first, {"role": "user", "content": text}]) for text in prompts]
-        stops = [*stops, encoder.end_of_turn_text]
+        stops = [*stops, *encoder.stops]
     else:
         encoded = [tokenizer.encode_documents([text]).tokens for text in prompts]
     return [

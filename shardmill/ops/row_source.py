@@ -189,7 +189,7 @@ class PythonSource:
             for item in records
         ):
             raise ShardmillError(f"source yields paths, such as {records[0]!r}. {_ADVICE}")
-        select = choose_selector(records, self._options, NAME)
+        select = choose_selector(records, self._options, NAME, _is_from_datasets(self._source))
         for record, skip in itertools.chain(sample, rows):
             value = skip or select(record)
             value = value.value if isinstance(value, Unsanitized) else value
@@ -221,6 +221,13 @@ def _rows_of(source: Any) -> Any:
     if isinstance(source, bytes | bytearray) or not is_iterable:
         raise SettingError(f"source: {source!r:.60} is not a path, or an iterable of texts or rows")
     return source
+
+
+def _is_from_datasets(source: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    return isinstance(
+        source, tuple(getattr(datasets, k, ()) for k in ("Dataset", "IterableDataset"))
+    )
 
 
 def _dataset_rows(dataset: Any) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from shardmill.io.console import byte_size, plural, report
 from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
+from shardmill.ops.text_encoder import TextEncoder
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
 from shardmill.shards.identity import Hints, identify
@@ -34,6 +35,20 @@ _NOTES = {
     "fragments": "kept {n:,} fragment{s} of a document, with no delimiter added",
     "lost_bytes": "{n:,} byte{s} could not be kept",
     "dropped_special_tokens": "dropped {n:,} special token{s}",
+    "no_targets": "nothing to train on in {n:,} of the rows read: they have no reply that counts",
+    **{
+        f"unrendered: {key}": f"warning: the chat template leaves out {what} of {{n:,}} row{{s}}. "
+        "Give --chat-template one that writes them"
+        for key, what in {
+            "tools": "the tools",
+            "tool_calls": "the tool calls",
+            "reasoning_content": "the reasoning steps",
+            "documents": "the documents",
+            "messages": "some messages",
+        }.items()
+    },
+    "quoted_arguments": "warning: the chat template takes a tool call's arguments as an object, "
+    "and garbles the JSON strings in {n:,} row{s}. Store them as objects",
 }
 
 
@@ -102,6 +117,8 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
         shards = [shard for shard in manifest.shards if shard.split == split]
         held = f"{sum(s.tokens for s in shards):,} tokens in {plural(len(shards), 'shard')}"
         lines.append(f"{split:<6} {held if shards else 'none'}")
+    if isinstance(job.encoder, TextEncoder):
+        lines += _choices(job.encoder)
     if skipped := counts["skipped"]:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
         of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
@@ -112,3 +129,18 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
     if REPORT in manifest.files:
         lines.append(f"the rows are listed in {shown(job.writer.meta_dir.path(REPORT))}")
     return lines
+
+
+def _choices(encoder: TextEncoder) -> list[str]:
+    """The delimiter and the chat template that were used."""
+    tokenizer, chat = encoder.tokenizer, encoder.chat
+    name = tokenizer.decode([tokenizer.delimiter])
+    line = f"delimiter {name if name.isprintable() else ascii(name)} ({tokenizer.delimiter})"
+    roles = {"BOS": tokenizer.bos_token, "EOS": tokenizer.eos_token}
+    declared = {role: token for role, token in roles.items() if token}
+    if chat and chat.bos is not None:
+        line += ", which the template writes itself"
+    elif declared and name not in declared.values():
+        others = " and ".join(f"{token} as its {role}" for role, token in declared.items())
+        line += f"; {tokenizer.name} declares {others}, which --delimiter can choose"
+    return [line, f"rendered with {chat.description}"] if chat else [line]

@@ -25,6 +25,7 @@ from shardmill.readers import (
 )
 from shardmill.shards.manifest import ORIGIN, UNITS
 from shardmill.tokenizer import Tokenizer
+from shardmill.tokenizer.conversation import split_key
 
 if TYPE_CHECKING:
     from shardmill.tokenizer.chat import ChatEncoder
@@ -39,8 +40,12 @@ _BATCHES_AHEAD_ON_WEB = 2  # the HTTP client buffers several MB by itself
 
 
 def for_chat(
-    tokenizer: Tokenizer, chat: bool, template_file: str | os.PathLike[str] | None
+    tokenizer: Tokenizer,
+    chat: bool,
+    template_file: str | os.PathLike[str] | None,
+    delimiter: str | int | None = None,
 ) -> tuple[Tokenizer, "ChatEncoder | None"]:
+    """The tokenizer as the shards will have it, and its encoder. `delimiter` is as it was given."""
     if template_file and not chat:
         raise ShardmillError("--chat-template goes with --chat")
     if not chat:
@@ -56,8 +61,18 @@ def for_chat(
             raise ShardmillError(f"--chat-template {path} is not UTF-8 text") from None
         # As part of the tokenizer, it reaches the model that is trained on these shards.
         tokenizer = tokenizer.with_chat_template(template)
-    encoder = ChatEncoder(tokenizer)
-    say(f"rendering conversations with {encoder.description}")
+    encoder = ChatEncoder(tokenizer, f"the chat template in {path}" if path else None)
+    if encoder.bos is not None and encoder.bos != tokenizer.delimiter:
+        if delimiter is not None:
+            raise ShardmillError(
+                f"{encoder.description} begins with its own BOS, "
+                f"{tokenizer.decode([encoder.bos])}, and nothing may go before that: "
+                "leave out --delimiter"
+            )
+        tokenizer = tokenizer.with_delimiter(encoder.bos)
+        encoder = ChatEncoder(tokenizer, encoder.description)
+    if encoder.warning:
+        say(encoder.warning)
     return tokenizer, encoder
 
 
@@ -96,12 +111,13 @@ class TextEncoder:
             for row, why in documents.problems:
                 problems.append(Problem(part.input, documents.unit, row + 1, why))
         origins = _origins(batch)
-        text_bytes, is_val = _measure(batch, self.val_fraction)
 
         if self.chat is None:
+            text_bytes, is_val = _measure(batch, self.val_fraction)
             tokens = self.tokenizer.encode_documents(texts)
         else:
-            tokens, refused = self.chat.encode(texts)
+            is_val = are_validation(map(split_key, texts), self.val_fraction)
+            tokens, refused = self.chat.encode(texts, tally)
             problems += [self._refusal(batch, origins[n], why) for n, why in refused.items()]
             tally[f"{SKIPPED}refused by the chat template"] = len(refused)
             origins, is_val = (np.delete(array, list(refused)) for array in (origins, is_val))

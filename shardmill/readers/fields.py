@@ -10,19 +10,26 @@ from functools import partial
 from typing import Any
 
 from shardmill.errors import ShardmillError
+from shardmill.readers.conversations import (
+    CHAT_FIELDS,
+    PAIR_FIELDS,
+    PROMPT_FIELDS,
+    REPLY_FIELDS,
+    SIDE_FIELDS,
+    canonical_pair,
+    is_null,
+    without_nulls,
+)
+from shardmill.readers.conversations import canonical_conversation as canonical_conversation
 from shardmill.readers.options import ReadOptions, unescape
-from shardmill.readers.values import EMPTY, MISSING, NULL, Skip, Unsanitized, decode
+from shardmill.readers.values import MISSING, NULL, Skip, Unsanitized, decode
 
 FieldPath = tuple[str, ...]
 
 TEXT_FIELDS = ("text", "content")
-CHAT_FIELDS = ("messages", "conversations", "conversation")
-_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
-    "function_call": "assistant",
-    "observation": "tool",
-}
+_TEXT_NAME = re.compile(r"(.*[_ ])?(text|content|body|sentence|document|article|code|story)", re.I)
+_ID_LIST = re.compile(r"[\[\]\d,\s]*")
+_MANY_IDS = 32
 _IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|url|hash|date|timestamp|label|lang|language)", re.I)
 _DEPTH_SEARCHED = 4
 _FIELDS_LISTED = 20
@@ -51,17 +58,24 @@ class Selector:
         return self.select(record)
 
 
-def choose_selector(sample: Iterable[Any], options: ReadOptions | None, source: str) -> Selector:
-    """Choose the text by a file's first records. With no options, the selector takes all fields."""
+def choose_selector(
+    sample: Iterable[Any], options: ReadOptions | None, source: str, from_arrow: bool = False
+) -> Selector:
+    """Choose the text by a file's first records. With no options, the selector takes all fields.
+
+    In records `from_arrow`, a null in a nested object stands for a key that it never had.
+    """
     if options is None:
         return Selector()
-    select = _text_selector(sample, options, source)
+    select = _text_selector(sample, options, source, from_arrow)
     if options.with_records:
         return Selector(lambda record: (_whole_record(record), select(record)))
     return select
 
 
-def _text_selector(sample: Iterable[Any], options: ReadOptions, source: str) -> Selector:
+def _text_selector(
+    sample: Iterable[Any], options: ReadOptions, source: str, from_arrow: bool
+) -> Selector:
     records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
     objects = [record for record in records if isinstance(record, dict)]
     fields = _SampledFields(objects, source)
@@ -71,9 +85,11 @@ def _text_selector(sample: Iterable[Any], options: ReadOptions, source: str) -> 
         return Selector(partial(_filled, parts), [p for p in parts if isinstance(p, tuple)])
     path = fields.named(options.text_field) if options.text_field else None
     if options.chat:
-        path = path or fields.conversation()
-        system = [("system",)] if ("system",) in fields.values else []
-        return Selector(partial(_conversation, path), [path, *system])
+        path, names = fields.conversation(path)
+        others = {key: fields.beside(path, spellings) for key, spellings in names.items()}
+        read = canonical_pair if "prompt" in names else canonical_conversation
+        select = partial(_conversation, read, path, others, from_arrow)
+        return Selector(select, [path, *(path for paths in others.values() for path in paths)])
     if not path and len(objects) == 1:
         _refuse_wrapper(objects[0], source)
     path = path or fields.text()
@@ -108,13 +124,21 @@ def _filled(template: list[str | FieldPath], record: Any) -> Any:
     return "".join(texts) if clean else Unsanitized("".join(texts))
 
 
-def _conversation(path: FieldPath, record: Any) -> Any:
-    if isinstance(record, list):
-        return canonical_conversation(record)
-    messages = _look_up(record, path)
-    if isinstance(messages, Skip):
-        return messages
-    return canonical_conversation(messages, record.get("system"))
+def _conversation(
+    read: Callable[[Any, dict[str, Any]], str | Skip],
+    path: FieldPath,
+    others: dict[str, list[FieldPath]],
+    from_arrow: bool,
+    record: Any,
+) -> Any:
+    value, row = record if isinstance(record, list) else _look_up(record, path), {}
+    if isinstance(value, Skip):
+        return value
+    for key, paths in others.items():
+        found = (_look_up(record, other) for other in paths)
+        row[key] = next((it for it in found if not isinstance(it, Skip) and it != ""), None)
+    text = read(*without_nulls([value, row])) if from_arrow else read(value, row)
+    return Unsanitized(text) if isinstance(text, str) else text  # JSON in a cell may spell anything
 
 
 def wanted_names(options: ReadOptions | None) -> list[str]:
@@ -123,52 +147,9 @@ def wanted_names(options: ReadOptions | None) -> list[str]:
         return [text for text, is_field in _parse_template(options.template) if is_field]
     if options and options.text_field:
         return [options.text_field]
-    return list(CHAT_FIELDS if options and options.chat else TEXT_FIELDS)
-
-
-def canonical_conversation(messages: Any, system: Any = None) -> str | Unsanitized | Skip:
-    """Write OpenAI-style or ShareGPT messages as JSON: [{"role", "content"}, ...]."""
-    if not messages:
-        return EMPTY
-    if isinstance(messages, str):  # tables hold conversations as JSON in a cell
-        try:
-            text = canonical_conversation(json.loads(messages), system)
-        except (ValueError, RecursionError):
-            return Skip("malformed", "the conversation is a string, not a list of messages")
-        return Unsanitized(text) if isinstance(text, str) else text
-    if not isinstance(messages, list):
-        return Skip("malformed", "the conversation is not a list of messages")
-    turns = []
-    for number, message in enumerate(messages, 1):
-        try:
-            turns.append(_turn(message))
-        except ValueError as error:
-            return Skip("malformed", f"message {number} {error}")
-    if system and isinstance(system, str) and turns[0]["role"] != "system":
-        turns.insert(0, {"role": "system", "content": system})
-    return json.dumps(turns, ensure_ascii=False, separators=(",", ":"))
-
-
-def _turn(message: Any) -> dict[str, str]:
-    if not isinstance(message, dict):
-        raise ValueError("is not an object with 'role' and 'content'")
-    if message.get("tool_calls") or message.get("function_call"):
-        raise ValueError("has tool calls, which are not rendered: write them into its content")
-    role = message.get("role") or message.get("from")
-    if not isinstance(role, str):
-        raise ValueError("has no 'role' or 'from'")
-    content = message.get("value") if message.get("content") is None else message["content"]
-    if isinstance(content, list):
-        texts: list[Any] = [
-            part.get("text") if isinstance(part, dict) else part for part in content
-        ]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError("has a part that is not text, such as an image")
-        content = "".join(texts)
-    if not isinstance(content, str):
-        raise ValueError("has no text in 'content' or 'value'")
-    role = role.strip().lower()
-    return {"role": _ROLES.get(role, role), "content": content}
+    if options and options.chat:
+        return [*CHAT_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS]
+    return list(TEXT_FIELDS)
 
 
 class _SampledFields:
@@ -208,20 +189,57 @@ class _SampledFields:
                 f"{self._source} holds conversations in {chat[0][0]!r}: add --chat, or name "
                 f"the text with --text-field. Its fields: {self._listing()}"
             )
+        if not (len(texts) == 1 and _TEXT_NAME.fullmatch(texts[0][-1])):
+            self._refuse_token_ids()
         if len(texts) == 1 and not found and not _IDENTIFIER.fullmatch(texts[0][-1]):
             return texts[0]
+        is_pair = self._find(*PROMPT_FIELDS) and self._find(*REPLY_FIELDS)
         raise ShardmillError(
             f"{self._source}: cannot tell which field holds the text. "
             f"Choose with --text-field or --template from: {self._listing()}"
+            + ". For prompts and their replies, add --chat"
+            * bool(is_pair)
         )
 
-    def conversation(self) -> FieldPath:
-        if (found := self._find(*CHAT_FIELDS)) or self._unknown:
-            return found[0] if found else ("messages",)
+    def conversation(self, named: FieldPath | None) -> tuple[FieldPath, dict[str, tuple[str, ...]]]:
+        """The field of the messages or of a prompt's reply, and the fields that go with it."""
+        chats, prompts = self._find(*CHAT_FIELDS), self._find(*PROMPT_FIELDS)
+        if named:
+            is_reply = prompts and named not in (*chats, *prompts)
+            return named, PAIR_FIELDS if is_reply else SIDE_FIELDS
+        if chats or self._unknown:
+            return chats[0] if chats else ("messages",), SIDE_FIELDS
+        if prompts and (replies := self._find(*REPLY_FIELDS)):
+            if len(replies) == 1:
+                return replies[0], PAIR_FIELDS
+            raise ShardmillError(
+                f"{self._source} has both {replies[0][0]!r} and {replies[1][0]!r}: "
+                "name the reply with --text-field"
+            )
+        self._refuse_token_ids()
         raise ShardmillError(
-            f"{self._source}: --chat needs a field 'messages' or 'conversations', or one "
-            f"named by --text-field. Its fields: {self._listing()}"
+            f"{self._source}: --chat needs a field 'messages' or 'conversations', 'prompt' with "
+            "'completion', or 'instruction' with 'output'. Name other messages, or the reply to a "
+            f"prompt, with --text-field. Its fields: {self._listing()}"
         )
+
+    def beside(self, path: FieldPath, names: Sequence[str]) -> list[FieldPath]:
+        """Where fields of these names would be: next to `path`, or else at the top of the record.
+
+        The sample gives only their spelling, since a later row may be the first to have one.
+        """
+        places = [(*parent, name) for parent in dict.fromkeys([path[:-1], ()]) for name in names]
+        spelled = [(self._find(".".join(place)) or [place])[0] for place in places]
+        return [place for place in spelled if place != path]
+
+    def _refuse_token_ids(self) -> None:
+        for path, values in self.values.items():
+            if _are_token_ids(path[-1].strip().lower(), values):
+                raise ShardmillError(
+                    f"{self._source} holds token ids in {'.'.join(path)!r}, not text. Give the "
+                    "text that they were made from, or if a field has it, name that with "
+                    f"--text-field. Its fields: {self._listing()}"
+                )
 
     def _add(self, record: dict[str, Any], parent: FieldPath) -> None:
         for key, value in record.items():
@@ -233,7 +251,7 @@ class _SampledFields:
         return any(isinstance(value, kind) for value in self.values[path])
 
     def _is_null(self, path: FieldPath) -> bool:
-        return all(value is None for value in self.values[path])
+        return all(map(is_null, self.values[path]))
 
     def _find(self, *names: str) -> list[FieldPath]:
         """The fields of these names. An exact spelling comes before one in another case."""
@@ -247,6 +265,14 @@ class _SampledFields:
         more = ", ..." if len(names) > _FIELDS_LISTED else ""
         shown = (name if name.isprintable() else ascii(name) for name in names[:_FIELDS_LISTED])
         return ", ".join(shown) + more or "none"
+
+
+def _are_token_ids(name: str, values: list[Any]) -> bool:
+    """A schema or a table's header gives only an empty example: there the name must tell."""
+    lists = [it for it in values if isinstance(it, list) and all(type(n) is int for n in it)]
+    if name in ("tokens", "ids", "input_tokens", "tokenized"):
+        return bool(lists) or any(isinstance(it, str) and _ID_LIST.fullmatch(it) for it in values)
+    return name.endswith(("input_ids", "token_ids")) or any(len(it) >= _MANY_IDS for it in lists)
 
 
 def _refuse_wrapper(record: dict[str, Any], source: str) -> None:
@@ -270,7 +296,7 @@ def _look_up(record: Any, path: FieldPath) -> Any:
             value = value[int(key)] if type(value) is list else value[key]
         except (LookupError, TypeError, ValueError):
             return MISSING
-        if value is None:
+        if is_null(value):
             return NULL
     return value
 

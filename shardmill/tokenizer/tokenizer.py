@@ -1,6 +1,7 @@
 """The one tokenizer type."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_
 
 SAVED_VERSION = 1
 _ANCHOR = "\n"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -141,9 +143,35 @@ class Tokenizer:
         }
 
     def with_chat_template(self, template: str) -> "Tokenizer":
-        definition = self.cache_entry.definition()
-        definition = replace(definition, config=definition.config | {"chat_template": template})
-        return _unpickle(definition, self.name, self.delimiter, self.engine)
+        return self._with_config({"chat_template": template}, self.delimiter)
+
+    def with_delimiter(self, delimiter: int) -> "Tokenizer":
+        """A template's `eos_token` stays as it is, also where the old delimiter stood in for it."""
+        is_implied = not self.eos_token and "eos_token" in (self.chat_template or "")
+        config = {"eos_token": self.decode([self.delimiter])} if is_implied else {}
+        return self._with_config(config, delimiter)
+
+    def byte_spans(
+        self, text: str, is_continued: bool, tokens: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where in the UTF-8 of a text each of its tokens starts, and where it stops."""
+        data, lengths = text.encode(errors="surrogatepass"), self.byte_lengths[tokens]
+        stops = lengths.cumsum()
+        added = int(stops[-1]) - len(data) if len(stops) else 0
+        if added in (0, int(self.traits.adds_leading_space and not is_continued)):
+            return (stops - lengths - added).clip(0), (stops - added).clip(1)
+        # The tokenizer changes the text, so only its library knows where a token came from.
+        spans, position = [], 0
+        for piece in cut_long_runs(_SURROGATE.sub("\ufffd", text)):
+            anchor = _ANCHOR * (self.traits.adds_leading_space and (is_continued or position > 0))
+            offsets = self._aligner.encode(anchor + piece, add_special_tokens=False).offsets
+            shift = position - len(anchor)
+            spans += [(a + shift, b + shift) for a, b in offsets if b > len(anchor)]
+            position += len(piece)
+        spans = ([(0, 0)] * len(tokens) + spans)[-len(tokens) :]
+        characters = np.flatnonzero(np.frombuffer(data + b" ", np.uint8) & 0xC0 != 0x80)
+        starts, stops = characters[np.array(spans).clip(0)].T
+        return np.maximum.accumulate(starts), np.maximum.accumulate(stops)
 
     def decode_ranges(
         self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
@@ -166,6 +194,11 @@ class Tokenizer:
         if self._encoder is None:
             self._encoder = CheckedEngine(self.cache_entry, allow_fast=self.engine == "auto")
         return self._encoder
+
+    def _with_config(self, config: dict[str, str], delimiter: int) -> "Tokenizer":
+        definition = self.cache_entry.definition()
+        definition = replace(definition, config=definition.config | config)
+        return _unpickle(definition, self.name, delimiter, self.engine)
 
     def _byte_lengths(self, shift: int) -> np.ndarray:
         lengths = np.diff(self.table.offsets[shift : shift + self.vocab_size + 1])
@@ -195,6 +228,10 @@ class Tokenizer:
             if np.array_equal(anchored[number][: len(anchor)], anchor):
                 tokens[index] = anchored[number][len(anchor) :]
         return batch.replaced(tokens)
+
+    @cached_property
+    def _aligner(self) -> Any:
+        return load_tokenizers(self.cache_entry.engine_json.read_bytes(), self.name)
 
     @cached_property
     def _decoder(self) -> Any:

@@ -14,6 +14,7 @@ from shardmill.tokenizer import load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 from tests.datasets import byte_tokenizer
 from tests.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
+from tests.tokenizer.chat_templates import PLAIN, small_tokenizer
 
 TOKENS = range(3, 250, 9)
 CLASSES = {
@@ -112,6 +113,18 @@ def test_the_chat_template_gives_the_tokens_of_the_shards(tmp_path, name, flags,
     theirs = AutoTokenizer.from_pretrained(folder)
     assert theirs.apply_chat_template(messages)["input_ids"] == expected
     assert end_of_turn in GenerationConfig.from_pretrained(folder).eos_token_id
+
+
+@pytest.mark.parametrize("roles", [{}, {"bos_token": "<s>"}])
+def test_an_export_begins_a_conversation_as_the_shards_do(tmp_path, roles):
+    ours = load_tokenizer(small_tokenizer(chat_template="{{ bos_token }}" + PLAIN, **roles))
+    folder = exported(tmp_path, small_model(vocab_size=ours.vocab_size), tokenizer=ours)
+    question = [{"role": "user", "content": "Why?"}]
+    theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        question, add_generation_prompt=True
+    )["input_ids"]
+    assert theirs == ChatEncoder(ours).prompt(question).tolist()
+    assert ours.decode(theirs) == roles.get("bos_token", "<|endoftext|>") + "<|u|>Why?<|a|>"
 
 
 def test_exporting_an_export_changes_nothing(tmp_path):

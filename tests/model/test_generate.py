@@ -155,6 +155,6 @@ def test_an_instruct_model_answers_as_in_transformers():
     tokenizer = AutoTokenizer.from_pretrained(name)
     messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    tokens = from_transformers(name).generate(torch.tensor([[0, *inputs]]), max_new_tokens=30)
-    assert ours["tokens"] == tokens[0, len(inputs) + 1 :].tolist()
+    tokens = from_transformers(name).generate(torch.tensor([inputs]), max_new_tokens=30)
+    assert ours["tokens"] == tokens[0, len(inputs) :].tolist()
     assert "Paris" in ours["text"] and "<|" not in ours["text"] and ours["ended"] == "stop"

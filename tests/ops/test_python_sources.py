@@ -233,6 +233,21 @@ def test_bad_rows_are_named_and_counted(prepare):
     assert json.loads(Path("out/skipped.jsonl").read_text())["row"] == 41
 
 
+def test_the_nulls_that_arrow_adds_reach_no_template(prepare):
+    def row(arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]
+        return {"messages": messages, "tools": [{"name": "f", "parameters": arguments}]}
+
+    rows = [row({"a": "1"}), row({"b": "2"})]
+    table = datasets.Dataset(pa.Table.from_pylist(rows))
+    assert table[0] != rows[0]
+    for out, source in {"table": table, "rows": rows}.items():
+        data = prepare(source, out, chat=True)
+        assert '"arguments": {"b": "2"}}' in data.text(1) and "null" not in data.text(0)
+    assert '{"a": null}' in prepare([row({"a": None})], "meant", chat=True).text(0)
+
+
 def test_conversations_give_what_their_file_gives(prepare):
     turns = [
         [{"role": "user", "content": a}, {"role": "assistant", "content": b}]

@@ -7,6 +7,7 @@ import pytest
 
 from shardmill.errors import ShardmillError
 from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_records
+from shardmill.tokenizer.conversation import Conversation
 from tests.readers.reading import lines, parquet, read, write
 
 CODE = [
@@ -14,6 +15,8 @@ CODE = [
     {"file": "b.py", "code": "{}", "meta": {"stars": 0, "notes": ["z"], "by": {"n": "B"}}},
 ]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+MASKED = [CHAT[0], CHAT[1] | {"weight": 0}]
+TOOL = {"type": "function", "function": {"name": "clock"}}
 
 
 @pytest.fixture(params=["jsonl", "json", "parquet"])
@@ -112,12 +115,110 @@ def test_a_system_column_opens_the_conversation(save):
         ({"role": "user"}, "has no text"),
         ({"content": "Hi"}, "has no 'role'"),
         ({"role": "user", "content": [{"type": "image"}]}, "has a part that is not text"),
-        ({"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}, "has tool calls"),
+        ({"role": "assistant", "content": "", "tool_calls": "now()"}, "has 'tool_calls' that"),
+        ({"role": "assistant", "content": "Yo", "weight": 0.5}, "has a weight of 0.5"),
+        ({"role": "user", "content": [{"type": "image", "value": "a.png"}]}, "has a part that"),
     ],
 )
 def test_a_broken_message_is_named(save, message, problem):
     with pytest.raises(ShardmillError, match=f"1: message 1 {problem}"):
         read(save([{"messages": [message]}]), chat=True)
+
+
+def conversations(path, **options):
+    return [Conversation.from_text(text) for text in read(path, chat=True, **options).texts]
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "expected"),
+    [
+        ({"prompt": "Hi", "completion": "Yo"}, {}, CHAT),
+        ({"Instruction": "Hi", "input": "", "Output": "Yo", "text": "### Hi"}, {}, CHAT),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, CHAT),
+        ({"prompt": "Hi", "messages": CHAT}, {}, CHAT),
+        ({"prompt": "Hi", "chosen": CHAT, "rejected": CHAT}, {"text_field": "chosen"}, CHAT),
+        ({"prompt": CHAT[:1], "chosen": CHAT[1:]}, {"text_field": "chosen"}, CHAT),
+        ({"prompt": "Hi", "answer": "Yo"}, {"text_field": "answer"}, CHAT),
+        ({"instruction": "Hi", "output": "Yo", "history": [["Hi", "Yo"]]}, {}, CHAT * 2),
+        ({"prompt": "Hi", "completion": "Yo", "label": False}, {}, MASKED),
+        ({"prompt": CHAT + CHAT[:1], "completion": CHAT[1:]}, {}, MASKED + CHAT),
+        (
+            {"instruction": "Add.", "input": "1 1", "output": 2},
+            {},
+            [{"role": "user", "content": "Add.\n\n1 1"}, {"role": "assistant", "content": "2"}],
+        ),
+        (
+            {"messages": [CHAT[0], CHAT[1] | {"train": False}]},
+            {},
+            [CHAT[0], MASKED[1] | {"train": False}],
+        ),
+    ],
+)
+def test_pairs_and_weights(save, record, options, expected):
+    assert conversations(save([record]), **options) == [Conversation(expected)]
+
+
+def test_pairs_in_a_table(tmp_path):
+    path = write(tmp_path / "a.csv", "prompt,completion\nHi,Yo\nHi,\n")
+    assert conversations(path) == [Conversation(CHAT)]
+    assert read(path, chat=True).skipped == {"empty": 1}
+
+
+@pytest.mark.parametrize("stored", [[TOOL], json.dumps([TOOL]), [json.dumps(TOOL)]])
+def test_whole_messages_and_tools_are_kept(save, stored):
+    messages = [
+        {"role": "user", "content": "Time?", "name": "Ann"},
+        {"role": "assistant", "content": None, "thinking": "Look.", "tool_calls": [TOOL]},
+    ]
+    plain, rich = conversations(
+        save([{"messages": CHAT, "tools": None}, {"messages": messages, "tools": stored}])
+    )
+    del messages[1]["content"]
+    assert (plain, rich) == (Conversation(CHAT), Conversation(messages, {"tools": [TOOL]}))
+
+
+def test_tools_count_though_no_early_row_has_them(tmp_path):
+    rows = [{"messages": CHAT}] * 5000 + [{"messages": CHAT, "tools": [TOOL]}]
+    assert conversations(write(tmp_path / "a.jsonl", lines(rows)))[-1].variables["tools"] == [TOOL]
+
+
+def test_parts_of_reasoning_are_no_part_of_the_content(tmp_path):
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "value": "Yo"}]
+    path = write(tmp_path / "a.jsonl", lines([{"messages": [CHAT[1] | {"content": parts}]}]))
+    assert conversations(path) == [Conversation([CHAT[1] | {"reasoning_content": "Hm."}])]
+
+
+@pytest.mark.parametrize(
+    ("record", "problem"),
+    [
+        ({"messages": CHAT, "tools": "a clock"}, "'tools' is not a list of JSON schemas"),
+        ({"messages": [{"role": "system", "content": "A"}], "system": "B"}, "'system' differs"),
+        ({"prompt": "Hi", "output": "A", "response": "B"}, "name the reply with --text-field"),
+        ({"prompt": "Hi", "output": "A", "history": "long"}, "'history' is not a list"),
+    ],
+)
+def test_a_field_that_cannot_be_used_is_refused(save, record, problem):
+    with pytest.raises(ShardmillError, match=problem):
+        read(save([record]), chat=True)
+
+
+@pytest.mark.parametrize("name", ["input_ids", "tokens", "prompt_token_ids"])
+def test_token_ids_are_refused_by_name(save, tmp_path, name):
+    row = {name: [464, 3290], "source": "web"}
+    table = write(tmp_path / "a.csv", f'{name},source\n"[464, 3290]",web\n')
+    for path, chat in [(save([row]), False), (save([row]), True), (table, False)]:
+        with pytest.raises(ShardmillError, match=f"holds token ids in '{name}'"):
+            read(path, chat=chat)
+    assert read(save([row]), text_field="source").texts == ["web"]
+    assert read(save([row | {"text": "The dog"}])).texts == ["The dog"]
+    assert read(save([{name: [464], "sentence": "The"}])).texts == ["The"]
+    assert read(save([{"tokens": 2, "review": "The dog"}])).texts == ["The dog"]
+
+
+def test_nan_is_null(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"text": NaN}\n{"text": "a", "score": NaN}\n')
+    assert (read(path).texts, read(path).skipped) == (["a"], {"null": 1})
+    assert read(write(path, '{"text": NaN}\n')).skipped == {"null": 1}
 
 
 def test_whole_records(save, tmp_path):

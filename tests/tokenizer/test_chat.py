@@ -99,11 +99,11 @@ def test_tokens_and_mask_equal_those_of_transformers(smol, encoder, tagging, ref
     ours, tagged = encode(encoder, *batch), encode(tagging, batch[0])
     for number, messages in enumerate(batch):
         expected = reference.apply_chat_template(messages)["input_ids"]
-        assert ours[number].tolist() == [smol.delimiter, *expected]
+        assert ours[number].tolist() == expected  # it begins with the BOS that SmolLM2 declares
     theirs = reference.apply_chat_template(
         batch[0], chat_template=GENERATION_TAG, return_assistant_tokens_mask=True
     )
-    assert tagged.mask.tolist() == [0, *theirs["assistant_masks"]]
+    assert tagged.mask.tolist() == theirs["assistant_masks"]
     assert (ours.tokens.dtype, ours.mask.dtype) == (smol.dtype, np.uint8)
 
 
@@ -131,7 +131,9 @@ def test_only_the_assistant_is_trained_on(smol, reference, template, messages, e
     batch = encode(encoder_with(smol, template), messages)
     assert trained(smol, batch) == expected
     theirs = reference.apply_chat_template(messages, chat_template=template)["input_ids"]
-    assert batch.tokens[1:].tolist() == theirs
+    assert (
+        batch.tokens.tolist() == [smol.delimiter] * (theirs[0] != reference.bos_token_id) + theirs
+    )
 
 
 @pytest.mark.slow

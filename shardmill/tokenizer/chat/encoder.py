@@ -1,0 +1,227 @@
+"""Conversations to tokens and a loss mask."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.tokenizer.chat import inputs
+from shardmill.tokenizer.chat.defaults import default_template
+from shardmill.tokenizer.chat.escapes import Escapes, any_of
+from shardmill.tokenizer.chat.replies import MARKS, ReplyFinder, TextRange
+from shardmill.tokenizer.chat.template import ChatTemplate, RenderError, Rendering
+from shardmill.tokenizer.conversation import Conversation, Message
+from shardmill.tokenizer.engines import TokenBatch
+from shardmill.tokenizer.tokenizer import Tokenizer
+
+NO_TARGETS = "no_targets"
+
+_BOS_NAME = re.compile(
+    r"<s>|\[gMASK\]|\W+(bos|bos_token|(begin|start).?of.?(text|sentence))\W+", re.I
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Section:
+    """A special token and the text up to the next one. Each section is encoded by itself."""
+
+    special: int | None
+    is_trained: bool  # said of the special token
+    text: str = ""
+    replies: Sequence[TextRange] = ()  # in bytes of the text
+
+
+class ChatEncoder:
+    """Renders conversations by the tokenizer's chat template, or else by a default.
+
+    Only the template can write special tokens. Where a message spells one, it stays text.
+
+    Attributes:
+        template, description: The template's source, and what to call it.
+        opening: What it writes before a conversation's first words.
+        bos: The BOS that it begins with, if any. It takes the delimiter's place.
+        warning: What a user should know before training with this template, if anything.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, description: str | None = None) -> None:
+        self._tokenizer, specials = tokenizer, tokenizer.special_tokens
+        self.template, self.description = default_template(tokenizer)
+        if tokenizer.chat_template:
+            self.template = tokenizer.chat_template
+            self.description = description or f"the chat template of {tokenizer.name}"
+        definition = tokenizer.cache_entry.definition()
+        names = {role: name for role, name in definition.config.items() if role.endswith("_token")}
+        names.setdefault("eos_token", tokenizer.decode([tokenizer.delimiter]))
+        self._special, self._escapes = re.compile(any_of(specials)), Escapes([*specials, *MARKS])
+        self._unread = inputs.unread_fields(self.template)
+        template = ChatTemplate(self.template, names, self._escapes, self.description)
+        markers = [*specials, *tokenizer.traits.added_tokens]
+        try:
+            self._replies = ReplyFinder(template, markers, tokenizer.eos_token)
+        except RenderError as error:
+            problem = f"fails on a question and its answer: {error}"
+            raise ShardmillError(f"{self.description} {problem}") from None
+
+        self.opening = self._replies.opening
+        first = match[0] if (match := self._special.match(self.opening)) else ""
+        is_bos = first == tokenizer.bos_token or _BOS_NAME.fullmatch(first)
+        self.bos = specials[first] if is_bos or specials.get(first) == tokenizer.delimiter else None
+        # Unless this is a special token, its ids depend on the words before it: stop at the text.
+        self.end_of_turn_text = self._replies.end_of_turn
+        self.stops = [
+            text for text in (self._replies.closing.strip(), self.end_of_turn_text) if text
+        ]
+        self.warning = None
+        if not self._replies.trains_stop:
+            self.warning = (
+                f"warning: {self.description} trains no stop token after the last reply, so a "
+                "model may not learn to stop. Give --chat-template one that does"
+            )
+
+        # How the `tokenizers` library treats the text beside a special token.
+        spec = json.loads(definition.tokenizer_json)
+        added = spec.get("added_tokens") or []
+        self._strips_before = {entry["content"] for entry in added if entry.get("lstrip")}
+        self._strips_after = {entry["content"] for entry in added if entry.get("rstrip")}
+        pre_tokenizer = json.dumps(spec.get("pre_tokenizer"))
+        self._space_only_first = '"prepend_scheme": "first"' in pre_tokenizer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatEncoder, (self._tokenizer, self.description)
+
+    @property
+    def end_of_turn(self) -> list[int]:
+        """The tokens that close an assistant's turn, when they stand alone."""
+        text, tokenizer = self.end_of_turn_text, self._tokenizer
+        if text in tokenizer.special_tokens:
+            return [tokenizer.special_tokens[text]]
+        return tokenizer.encode_batch([text], continued=[0]).tokens.tolist()
+
+    def prompt(self, messages: list[Message]) -> np.ndarray:
+        """The delimiter, the messages, and the opening of the assistant's next turn."""
+        _, rendering = self._render(Conversation(messages), add_generation_prompt=True)
+        return self._encode(self._split(rendering.text, []))[0]
+
+    def encode(
+        self, texts: Sequence[str], tally: Counter[str] | None = None
+    ) -> tuple[TokenBatch, dict[int, str]]:
+        """Encode conversations as the readers give them, each with the delimiter before it.
+
+        Also returns, by index, why any were left out. `tally` counts those with nothing to train
+        on, and those of which the template lost something.
+        """
+        sections: list[_Section] = []
+        firsts, refused = [], {}
+        for index, text in enumerate(texts):
+            try:
+                conversation, rendering = self._render(Conversation.from_text(text))
+                replies = self._replies.find(conversation, rendering)
+            except RenderError as error:
+                refused[index] = str(error)
+            except RecursionError:
+                refused[index] = "the conversation is nested too deeply"
+            else:
+                firsts.append(len(sections))
+                sections += self._split(rendering.text, replies)
+                if tally is not None:
+                    tally.update(inputs.losses(conversation, rendering, self._unread))
+        tokens, offsets, mask = self._encode(sections)
+        starts = offsets[firsts]
+        mask[starts] = 0  # nothing predicts a conversation's first token
+        if tally is not None and firsts:
+            tally[NO_TARGETS] += int(np.sum(np.maximum.reduceat(mask, starts) == 0))
+        return TokenBatch(tokens, np.append(starts, len(tokens)), mask), refused
+
+    def _render(
+        self, given: Conversation, add_generation_prompt: bool = False
+    ) -> tuple[Conversation, Rendering]:
+        """The first form of a conversation that the template takes, and its text, both escaped."""
+        errors, hide = [], self._escapes.hide
+        for form in inputs.forms(given):
+            try:
+                rendering = self._replies.render(form, add_generation_prompt)
+            except RenderError as error:
+                errors.append(error)
+                continue
+            hidden = Conversation(hide(form.messages), hide(form.variables))
+            if hidden == form:
+                return form, rendering
+            text, rendering = rendering.text, self._replies.render(hidden, add_generation_prompt)
+            if self._escapes.reveal(rendering.text) != text:
+                raise RenderError(
+                    "the chat template rewrites a special token that a message spells"
+                )
+            return hidden, rendering
+        raise errors[0]
+
+    def _split(self, text: str, replies: list[TextRange]) -> list[_Section]:
+        trained = bytearray(len(text))  # 1 for each character of a reply
+        for start, stop in replies:
+            trained[start:stop] = b"\1" * (stop - start)
+
+        sections, start = [], 0
+        special: re.Match[str] | None = None
+        for following in [*self._special.finditer(text), None]:
+            stop = following.start() if following else len(text)
+            if special and special[0] in self._strips_after:
+                start = stop - len(text[start:stop].lstrip())
+            if following and following[0] in self._strips_before:
+                stop = start + len(text[start:stop].rstrip())
+            token = self._tokenizer.special_tokens[special[0]] if special else None
+            is_trained = special is not None and trained.find(1, *special.span()) >= 0
+            sections.append(_Section(token, is_trained, *self._body(text, start, stop, trained)))
+            special, start = following, following.end() if following else 0
+
+        first = self._tokenizer.delimiter if self.bos is None else self.bos
+        if len(sections) > 1 and sections[1].special == first and not sections[0].text:
+            return sections[1:]
+        return [_Section(first, False), *sections]
+
+    def _body(
+        self, text: str, start: int, stop: int, trained: bytearray
+    ) -> tuple[str, list[TextRange]]:
+        """A section's text as it is encoded, and the bytes of it that are trained on."""
+        reveal, replies, done, size = self._escapes.reveal, [], start, 0
+        while (begin := trained.find(1, done, stop)) >= 0:
+            end = end if (end := trained.find(0, begin, stop)) >= 0 else stop
+            first = size + _size(reveal(text[done:begin]))
+            done, size = end, first + _size(reveal(text[begin:end]))
+            replies.append((first, size))
+        return reveal(text[start:stop]), replies
+
+    def _encode(self, sections: list[_Section]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, where each section begins in them, and the mask."""
+        keys = [(s.text, self._space_only_first and s.special is not None) for s in sections]
+        numbers = {key: n for n, key in enumerate(dict.fromkeys(keys))}
+        continued = [n for (_, is_continued), n in numbers.items() if is_continued]
+        encoded = self._tokenizer.encode_batch([text for text, _ in numbers], continued)
+        bodies = [encoded[numbers[key]] for key in keys]
+
+        sizes = (len(b) + (s.special is not None) for s, b in zip(sections, bodies, strict=True))
+        offsets = np.cumsum([0, *sizes], dtype=np.int64)
+        tokens = np.empty(offsets[-1], self._tokenizer.dtype)
+        mask = np.zeros(offsets[-1], np.uint8)
+        for section, body, key, at in zip(sections, bodies, keys, offsets.tolist(), strict=False):
+            if section.special is not None:
+                tokens[at], mask[at] = section.special, section.is_trained
+                at += 1
+            tokens[at : at + len(body)] = body
+            if section.replies == [(0, _size(section.text))]:
+                mask[at : at + len(body)] = 1
+            elif section.replies:
+                # A token that straddles an edge of a reply belongs to it.
+                starts, stops = self._tokenizer.byte_spans(*key, body)
+                for start, stop in section.replies:
+                    mask[
+                        at + stops.searchsorted(start, "right") : at + starts.searchsorted(stop)
+                    ] = 1
+        return tokens, offsets, mask
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

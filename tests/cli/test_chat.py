@@ -1,0 +1,85 @@
+"""prep --chat and show, as a user meets them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import shardmill
+from shardmill.readers import are_validation
+from tests.commands import refused, run
+from tests.tokenizer.chat_templates import FULL, PLAIN, small_tokenizer, template
+
+pytestmark = pytest.mark.slow
+
+CHAT = [{"role": "user", "content": "Sky?"}, {"role": "assistant", "content": "Blue."}]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def command(rows, source=PLAIN, out="out", **roles):
+    Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    small_tokenizer(chat_template=source, **roles).save_pretrained("tok")
+    return ["prep", "in.jsonl", "--tokenizer", "tok", "--out", out, "--workers", 1]
+
+
+def prep(rows, *flags, **settings):
+    return run(*command(rows, **settings), "--val-fraction", 0, *flags)
+
+
+def show(*flags):
+    return run("shardmill", "show", "out", *flags).out.split("\n\n", 1)[1].rstrip("\n")
+
+
+def test_the_summary_names_the_template_and_counts_what_trains_nothing():
+    Path("own.jinja").write_text(FULL)
+    masked = [CHAT[0], CHAT[1] | {"weight": 0}]
+    rows = [{"messages": messages} for messages in (CHAT[:1], masked, CHAT)]
+    rows[2]["documents"] = [{"title": "Sky", "text": "It is blue."}]
+    summary = prep(rows, "--chat", "--chat-template", "own.jinja").out
+    assert "rendered with the chat template in own.jinja" in summary
+    assert "delimiter <|endoftext|> (256)\n" in summary
+    assert "nothing to train on in 2 of the rows" in summary
+    assert "leaves out the documents of 1 row." in summary
+    assert show("--doc", -1) == "<|endoftext|><|u|>Sky?<|a|>[[Blue.<|/r|><|end|>]]"
+    assert show("--doc", 2, "--tokens").endswith("<|a|>│[[B│l│u│e│.│<|/r|>│<|end|>│]]")
+    assert "[[" not in show("--doc", 1)
+
+
+@pytest.mark.parametrize("roles", [{"bos_token": "<s>"}, {}])
+def test_a_templates_own_bos_is_the_delimiter(roles):
+    source = "<s>" + template("{{ m.content + eos_token }}")
+    assert "delimiter <s> (257)" in prep([{"messages": CHAT}], "--chat", source=source, **roles).out
+    assert show("--doc", 0) == "<s><|u|>Sky?<|a|>[[Blue.<|endoftext|>]]"
+    assert "is sound" in run("shardmill", "verify", "out").out
+
+
+def test_a_template_with_no_stop_token_gets_a_warning():
+    done = prep([{"messages": CHAT}], "--chat", source=template("{{ m.content }}"))
+    assert "trains no stop token" in done.err
+
+
+def test_plain_text_says_when_the_tokenizer_declares_another_delimiter():
+    rows, roles = [{"text": "Hi"}], {"eos_token": "<|end|>"}
+    line = "delimiter <|endoftext|> (256); tok declares <|end|> as its EOS, which --delimiter can"
+    assert line in prep(rows, **roles).out
+    assert "declares" not in prep(rows, "--delimiter", "<|end|>", out="other", **roles).out
+    assert shardmill.open("other").delimiter == 263
+
+
+def test_only_roles_and_contents_decide_the_split():
+    plain = [[CHAT[0] | {"content": f"Sky {n}?"}, CHAT[1]] for n in range(40)]
+    rich = [{"messages": [a | {"id": 7}, b], "tools": [{"name": "f"}]} for a, b in plain]
+    run(*command([{"messages": it} for it in plain] + rich), "--chat", "--val-fraction", 0.5)
+    # These bytes are what the first release hashed.
+    texts = [json.dumps(it, separators=(",", ":")).encode() for it in plain]
+    expected = [f"line {n + 1}" for n, held in enumerate(are_validation(texts * 2, 0.5)) if held]
+    val = shardmill.open("out", "val")
+    assert [val.origin(n).rpartition(", ")[2] for n in range(len(val))] == expected
+
+
+def test_pairs_without_the_flag_are_pointed_to_it():
+    assert "add --chat" in refused(*command([{"prompt": "Sky?", "completion": "Blue."}]))
