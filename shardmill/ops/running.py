@@ -117,8 +117,8 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
         shards = [shard for shard in manifest.shards if shard.split == split]
         held = f"{sum(s.tokens for s in shards):,} tokens in {plural(len(shards), 'shard')}"
         lines.append(f"{split:<6} {held if shards else 'none'}")
-    if isinstance(job.encoder, TextEncoder):
-        lines += _choices(job.encoder)
+    if isinstance(job.encoder, TextEncoder) and manifest.delimiter is not None:
+        lines += _choices(job.encoder, manifest.delimiter)
     if skipped := counts["skipped"]:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
         of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
@@ -131,16 +131,16 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
     return lines
 
 
-def _choices(encoder: TextEncoder) -> list[str]:
+def _choices(encoder: TextEncoder, delimiter: int) -> list[str]:
     """The delimiter and the chat template that were used."""
     tokenizer, chat = encoder.tokenizer, encoder.chat
-    name = tokenizer.decode([tokenizer.delimiter])
-    line = f"delimiter {name if name.isprintable() else ascii(name)} ({tokenizer.delimiter})"
+    name = tokenizer.decode([delimiter])
+    line = f"delimiter {name if name.isprintable() else ascii(name)} ({delimiter})"
     roles = {"BOS": tokenizer.bos_token, "EOS": tokenizer.eos_token}
     declared = {role: token for role, token in roles.items() if token}
     if chat and chat.bos is not None:
-        line += ", which the template writes itself"
+        line += ", which the template writes itself" * (chat.bos == delimiter)
     elif declared and name not in declared.values():
         others = " and ".join(f"{token} as its {role}" for role, token in declared.items())
-        line += f"; {tokenizer.name} declares {others}, which --delimiter can choose"
+        line += f"; {tokenizer.name} declares {others}. To use another, give --delimiter"
     return [line, f"rendered with {chat.description}"] if chat else [line]

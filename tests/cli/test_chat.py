@@ -64,7 +64,7 @@ def test_a_template_with_no_stop_token_gets_a_warning():
 
 def test_plain_text_says_when_the_tokenizer_declares_another_delimiter():
     rows, roles = [{"text": "Hi"}], {"eos_token": "<|end|>"}
-    line = "delimiter <|endoftext|> (256); tok declares <|end|> as its EOS, which --delimiter can"
+    line = "delimiter <|endoftext|> (256); tok declares <|end|> as its EOS. To use another, give"
     assert line in prep(rows, **roles).out
     assert "declares" not in prep(rows, "--delimiter", "<|end|>", out="other", **roles).out
     assert shardmill.open("other").delimiter == 263
