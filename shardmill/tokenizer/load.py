@@ -10,14 +10,16 @@ from typing import Any
 from shardmill.errors import SettingError, ShardmillError, as_choice, names_keywords
 from shardmill.io.console import say
 from shardmill.io.folder import Folder
+from shardmill.tokenizer import other_formats
 from shardmill.tokenizer.cache import CacheEntry, entry_for, named_entry
 from shardmill.tokenizer.definition import parse_json
-from shardmill.tokenizer.sources import builtin_name, from_files, from_object
+from shardmill.tokenizer.sources import builtin_name, from_files, from_object, from_transformers
 from shardmill.tokenizer.tokenizer import SAVED_VERSION, Tokenizer
 
 # `Any` is an object of transformers or tokenizers, which are too slow to import for a type.
 TokenizerLike = str | os.PathLike[str] | Tokenizer | Any
 
+_TRANSFORMERS_FILES = ("tokenizer_config.json", "config.json", "added_tokens.json")
 _ADDED_WHEN_MISSING = "<|endoftext|>"
 # These come before a config's BOS and EOS, which in chat models mark turns, not documents.
 _DOCUMENT_TOKENS = ("<|begin_of_text|>", "<|endoftext|>")
@@ -35,7 +37,8 @@ def load_tokenizer(
 
     Args:
         spec: `"gpt2"`, `"llama"`, a tiktoken encoding's name, a Hub name, a tokenizer.json or its
-            folder, a fast tokenizer of transformers, a `tokenizers.Tokenizer` or a `Tokenizer`.
+            folder, a vocab.json with its merges.txt, a fast tokenizer of transformers, a
+            `tokenizers.Tokenizer`, a `tiktoken.Encoding` or a `Tokenizer`.
             An object is copied as it is now, with any tokens that were added to it. Where
             `AutoTokenizer` has replaced a rule of a model's tokenizer.json, the object's counts.
         delimiter: The name or id of the token between documents, if there is no obvious one.
@@ -88,15 +91,27 @@ def read_tokenizer(
 
 
 def _from_path(path: Path, delimiter: str | int | None, engine: str) -> Tokenizer:
-    if path.is_file() and path.name != "tokenizer.json":
-        # The config files beside it, if there are any, belong to some other tokenizer.
-        files = {"tokenizer.json": path.read_bytes()}
-        return read_tokenizer(files.get, str(path), path.stem, delimiter, engine)
     folder = path if path.is_dir() else path.parent
-    if not (folder / "tokenizer.json").exists() and (folder / "tokenizer").is_dir():
+    if path.is_dir() and not (path / "tokenizer.json").exists() and (path / "tokenizer").is_dir():
         folder /= "tokenizer"  # a dataset's or a run's
-    read = Folder(str(folder)).read_if_present
-    return read_tokenizer(read, str(path), folder.absolute().name, delimiter, engine)
+    name, file = folder.absolute().name, folder / "tokenizer.json" if path.is_dir() else path
+    if not file.exists():
+        file = other_formats.main_file(folder) or file
+    if pair := other_formats.vocab_and_merges(file):
+        if any((folder / config).exists() for config in _TRANSFORMERS_FILES):
+            definition = from_transformers(str(folder))
+        else:
+            definition = other_formats.from_vocab_and_merges(*pair)
+        return _with_delimiter(entry_for(definition, str(path)), name, delimiter, engine, str(path))
+    if file.name == "tokenizer.json":
+        read = Folder(str(folder)).read_if_present
+        return read_tokenizer(read, str(path), name, delimiter, engine)
+    data = file.read_bytes()
+    if other_formats.is_llama3(data):
+        return load_tokenizer("llama3", delimiter=delimiter, engine=engine)
+    other_formats.refuse_other_format(data, str(file))
+    # The config files beside it, if there are any, belong to some other tokenizer.
+    return read_tokenizer({"tokenizer.json": data}.get, str(file), file.stem, delimiter, engine)
 
 
 def _with_delimiter(

@@ -1,5 +1,6 @@
 """Where definitions come from: packages, tiktoken, the Hub, files and objects."""
 
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from shardmill.tokenizer.definition import (
     from_ranks,
     parse_json,
 )
+from shardmill.tokenizer.other_formats import refuse_other_format
 
 _ALIASES = {
     "gpt2": "gpt2", "gpt-2": "gpt2", "r50k": "gpt2", "r50k_base": "gpt2",
@@ -56,9 +58,14 @@ def from_files(read: Callable[[str], bytes | None], location: str) -> TokenizerD
 
 
 def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
-    """The definition of a tokenizer of transformers or `tokenizers`, and a name for it."""
+    """The definition of a tokenizer of transformers, `tokenizers` or tiktoken, and its name."""
+    import tiktoken
     import tokenizers
 
+    if isinstance(tokenizer, tiktoken.Encoding):
+        # tiktoken's own manual builds one encoding from another by these attributes.
+        parts = (tokenizer._mergeable_ranks, tokenizer._pat_str, tokenizer._special_tokens)
+        return from_ranks(*parts, {}), tokenizer.name
     kind, backend = type(tokenizer).__name__, getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, tokenizers.Tokenizer | tokenizers.implementations.BaseTokenizer):
         if hasattr(tokenizer, "convert_tokens_to_ids"):
@@ -68,7 +75,7 @@ def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
             )
         raise ShardmillError(
             f"an object of type {kind} is not a tokenizer. Give a fast tokenizer of transformers, "
-            f"a `tokenizers.Tokenizer`, or one of: {_CHOICES}"
+            f"a `tokenizers.Tokenizer`, a `tiktoken.Encoding`, or one of: {_CHOICES}"
         )
     try:
         spec = json.loads(backend.to_str())
@@ -83,6 +90,21 @@ def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
     name = str(getattr(tokenizer, "name_or_path", "") or "tokenizer")
     name = Path(name).absolute().name if Path(name).is_dir() else name
     return TokenizerDefinition(dump_spec(spec), _config(given)), name
+
+
+def from_transformers(location: str) -> TokenizerDefinition:
+    """For a model's folder or Hub name with a vocab.json, whose config says how text is split."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    except Exception as error:  # the library raises nothing narrower
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise ShardmillError(
+            f"{location} has no tokenizer.json, and transformers cannot make one of its "
+            f"vocabulary ({reason}). Save one with the library that made it"
+        ) from None
+    return from_object(tokenizer)[0]
 
 
 def _config(given: dict[str, Any]) -> dict[str, str]:
@@ -129,9 +151,16 @@ def _from_tiktoken(name: str) -> TokenizerDefinition:
 def _from_hub(repo: str) -> TokenizerDefinition:
     from shardmill.io.hub import model_file
 
+    @functools.cache
     def read(name: str) -> bytes | None:
         advice = f"A tokenizer is {_CHOICES}"
         path = model_file(repo, name, advice, optional=name != "tokenizer.json")
         return path.read_bytes() if path else None
 
+    if read("tokenizer.json") is None:
+        if read("merges.txt") is not None:
+            return from_transformers(repo)
+        for name in ("tokenizer.model", "spiece.model"):
+            if path := model_file(repo, name, optional=True):
+                refuse_other_format(path.read_bytes(), str(path))
     return from_files(read, repo)

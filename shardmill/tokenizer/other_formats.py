@@ -1,0 +1,125 @@
+"""Tokenizer files that are no tokenizer.json: loaded where they say enough, and else named."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import say_once
+from shardmill.tokenizer.definition import BYTE_ALPHABET, TokenizerDefinition
+
+# As transformers, OpenAI and `tokenizers` name them, each with any prefix.
+_PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))
+_MAIN_FILES = ("*vocab.json", "*encoder.json", "*.model", "*.model.v*", "*.tiktoken", "*vocab.txt")
+_RANKS = re.compile(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}")
+_SENTENCEPIECE = re.compile(rb"\n.\n.[^\x15]{1,100}\x15", re.DOTALL)  # a piece, and its score
+
+
+def main_file(folder: Path) -> Path | None:
+    """The file that stands for the tokenizer of a folder that has no tokenizer.json."""
+    for pattern in _MAIN_FILES:
+        found = sorted(folder.glob(pattern))
+        if len(found) > 1:
+            raise ShardmillError(f"{folder} has several tokenizers. Name one, such as {found[0]}")
+        if found:
+            return found[0]
+    return None
+
+
+def vocab_and_merges(file: Path) -> tuple[Path, Path] | None:
+    """Both files of such a pair, from either one."""
+    for pair in _PAIRS:
+        for ending in filter(file.name.endswith, pair):
+            vocab, merges = (file.with_name(file.name.removesuffix(ending) + e) for e in pair)
+            if vocab.exists() and merges.exists() and not _is_tokenizer_json(vocab):
+                return vocab, merges
+    return None
+
+
+def from_vocab_and_merges(vocab_file: Path, merges_file: Path) -> TokenizerDefinition:
+    """A byte-level BPE. The files do not say how text is split, so GPT-2's way must fit them."""
+    import tokenizers
+
+    try:
+        vocab, merges = tokenizers.models.BPE.read_file(str(vocab_file), str(merges_file))
+        tokenizer = tokenizers.ByteLevelBPETokenizer(vocab, merges)
+    except Exception as error:  # the library raises nothing narrower
+        raise ShardmillError(f"{vocab_file} and {merges_file} are no BPE: {error}") from None
+    reachable = {*BYTE_ALPHABET.values(), *map("".join, merges)}
+
+    def is_one_word(token: str) -> bool:
+        text = tokenizer.decoder.decode([token])
+        # Half a character has no class, and a contraction's beginning is a word only with its end.
+        is_unclear = "\ufffd" in text or text in ("'r", "'v", "'l")
+        return is_unclear or len(tokenizer.pre_tokenizer.pre_tokenize_str(text)) == 1
+
+    if misfit := next((t for t in sorted(reachable) if t not in vocab or not is_one_word(t)), None):
+        sign = f"has the token {misfit!r}" if misfit in vocab else "lacks some bytes"
+        raise ShardmillError(
+            f"{vocab_file} {sign}, so it is no BPE of GPT-2's kind, and a vocab with merges does "
+            "not say how else text is split. Put the model's tokenizer_config.json beside it, or "
+            "in Python give a `tokenizers.Tokenizer` that is built from the two"
+        )
+    say_once(f"{vocab_file} does not say how text is split: taking GPT-2's way, which fits it")
+    tokenizer.add_special_tokens(sorted(vocab.keys() - reachable, key=vocab.__getitem__))
+    return TokenizerDefinition(tokenizer.to_str().encode())
+
+
+def is_llama3(data: bytes) -> bool:
+    """Whether this is Meta's rank file, whose split pattern and special tokens its package has."""
+    package = _RANKS.match(data) and importlib.util.find_spec("llama_models")
+    if not package or not package.origin:
+        return False
+    ranks = Path(package.origin).parent / "llama3/tokenizer.model"
+    return ranks.exists() and ranks.read_bytes() == data
+
+
+def refuse_other_format(data: bytes, location: str) -> None:
+    """Name a file that cannot be loaded exactly, and the way to convert it."""
+    if data.startswith(b"version https://git-lfs"):
+        raise ShardmillError(f"{location} is a Git LFS pointer. Fetch the file with `git lfs pull`")
+    if _RANKS.match(data):
+        raise ShardmillError(
+            f"{location} holds tiktoken ranks, with no split pattern or special tokens. Give the "
+            "encoding's name, or convert it with those of its model, and give the folder tok:\n"
+            "`import shardmill, tiktoken.load; shardmill.load_tokenizer(tiktoken.Encoding('tok', "
+            f"mergeable_ranks=tiktoken.load.load_tiktoken_bpe({location!r}), pat_str=PATTERN, "
+            "special_tokens=SPECIAL_TOKENS)).save('tok')`"
+        )
+    if _SENTENCEPIECE.match(data):
+        raise ShardmillError(
+            f"{location} is a SentencePiece model. Convert it in Python, with sentencepiece and "
+            "protobuf installed, and give the folder tok:\n"
+            "`import transformers; transformers.PreTrainedTokenizerFast.from_pretrained("
+            f"{location!r}).save_pretrained('tok')`"
+        )
+    if location.endswith("vocab.txt"):
+        raise ShardmillError(
+            f"{location} is a WordPiece vocabulary, which does not say whether text is lower-cased."
+            " Convert it in Python, and give tok.json:\n"
+            f"`import tokenizers; tokenizers.BertWordPieceTokenizer({location!r}, "
+            "lowercase=True).save('tok.json')`"
+        )
+    if location.endswith(".pkl"):
+        raise ShardmillError(
+            f"{location} is a pickle, as nanoGPT's meta.pkl is, which could run code and is never "
+            "opened. Give a tokenizer.json, or in Python a `tiktoken.Encoding`"
+        )
+    for vocab, merges in _PAIRS:
+        if location.endswith((vocab, merges)) and not _has_model(data):
+            raise ShardmillError(
+                f"{location} is half of a BPE: put {vocab} and {merges} side by side"
+            )
+
+
+def _is_tokenizer_json(file: Path) -> bool:
+    return _has_model(file.read_bytes())
+
+
+def _has_model(data: bytes) -> bool:
+    """A tokenizer.json has, under whatever name. In a vocab.json, "model" is a word with an id."""
+    try:
+        return isinstance(json.loads(data)["model"], dict)
+    except (ValueError, LookupError, TypeError):
+        return False
