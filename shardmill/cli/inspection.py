@@ -54,7 +54,7 @@ def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
         "known_from": identity.basis,
         "delimiter": identity.delimiters.delimiter,
         "delimiter_side": identity.delimiters.side,
-        "has_mask": shards.mask is not None,
+        "has_mask": shards.has_mask,
         "shards": len(shards.shards),
         "tokens": reader.length,
         "documents": lengths.total(),
@@ -185,7 +185,7 @@ def verify(**source: Any) -> int:
     if not checks["checksums"]:
         print("  there is no manifest with checksums, so a changed token may go unseen")
     if not checks["ids"]:
-        print("  to check the ids, name the vocabulary with --tokenizer")
+        print("  it does not name its vocabulary: to check the ids, give it with --tokenizer")
     return 0
 
 
@@ -193,8 +193,9 @@ def _check_set(reader: DocumentReader, identity: Identity) -> None:
     shards = reader.shards
     if shards.gap:
         raise ShardmillError(f"{shown(shards.folder.path(shards.gap))} is missing")
-    if shards.format == "llmc" and identity.basis == "unknown":
+    if identity.may_be_damaged:
         raise ShardmillError(identity.why_unknown)
+    shards.mask  # noqa: B018  (another program's labels are checked as they are read)
 
 
 def _check_tokens(reader: DocumentReader, identity: Identity, number: int) -> None:

@@ -1,20 +1,18 @@
 """Shards to the same documents in another format, or back to text."""
 
-import os
-
 import numpy as np
 
-from shardmill.errors import ShardmillError, as_choice
-from shardmill.io.console import plural, report, say
-from shardmill.io.folder import parent_and_name, shown
+from shardmill.errors import SettingError, ShardmillError, as_choice, flag
+from shardmill.io.console import say
 from shardmill.jobs.run import run_job
 from shardmill.ops import from_shards
 from shardmill.ops.running import Count, checks_settings, summarize
+from shardmill.ops.to_jsonl import write_jsonl
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
 from shardmill.shards.writer import Vocabulary
-from shardmill.tokenizer import Tokenizer, TokenizerLike
+from shardmill.tokenizer import TokenizerLike
 
 
 @checks_settings
@@ -32,7 +30,10 @@ def convert(
     overwrite: bool = False,
 ) -> None:
     """Write the documents of `src` to `dst` in the format `to`, as `shardmill convert` does."""
-    as_choice("to", to, [*FORMATS, "jsonl"])
+    as_choice("to", to, [*(name for name in FORMATS if FORMATS[name].is_writable), "jsonl"])
+    for keyword, value in {"shard_size": shard_size, "ray": ray}.items():
+        if to == "jsonl" and value is not None:
+            raise SettingError(f"one process writes jsonl, and in no shards: drop {flag(keyword)}")
     reader, identity = from_shards.open_shards(src, tokenizer, dtype, delimiter, descend=False)
     shards = reader.shards
     if identity.lacks_delimiter:
@@ -42,10 +43,12 @@ def convert(
         )
     if identity.basis == "guess":
         say(f"{shards.path} does not name its vocabulary: it is taken to be {identity.name}")
-    if shards.mask is not None:
+    if shards.has_mask:
         say(f"warning: the loss mask of {shards.path} is not carried over")
     if to == "jsonl":
-        _write_jsonl(reader, identity.tokenizer, dst, overwrite)
+        if workers and workers > 1:
+            say(f"jsonl is written by one process, so of --workers {workers} only one is used")
+        write_jsonl(reader, identity.tokenizer, dst, overwrite)
         return
 
     tokenizer = identity.tokenizer if identity.source else None
@@ -59,7 +62,9 @@ def convert(
         "delimiter": writer.vocabulary.delimiter,
     }
     copier = from_shards.ShardEncoder(reader, writer)
-    job = from_shards.job_from_shards("convert", copier, tokenizer, settings, shard_size)
+    job = from_shards.job_from_shards(
+        "convert", copier, identity, tokenizer, settings, [*settings], shard_size
+    )
     summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite))
 
 
@@ -74,35 +79,3 @@ def _vocabulary(reader: DocumentReader, identity: Identity, format: str) -> Voca
     is_narrow = size <= 1 << 16 if size else reader.shards.dtype.itemsize <= 2
     dtype = np.dtype("<u2" if is_narrow else "<u4")
     return Vocabulary(dtype, delimiter, identity.name, identity.fingerprint, size)
-
-
-def _write_jsonl(reader: DocumentReader, tokenizer: Tokenizer, dst: str, overwrite: bool) -> None:
-    import orjson
-
-    shards, (folder, name) = reader.shards, parent_and_name(dst)
-    if reader.is_undivided:
-        raise ShardmillError(f"{shards.path} has no documents to make lines of")
-    if shards.gap:
-        raise ShardmillError(f"{shards.path} lacks {shards.gap}. Copy it again")
-    files = {name: shards.splits}
-    if not shards.is_single_file and not name.lower().endswith((".jsonl", ".json")):
-        folder, files = folder / name, {f"{split}.jsonl": (split,) for split in shards.splits}
-    sources = set(map(os.path.realpath, shards.paths()))
-    for name in filter(folder.stat, files):
-        if os.path.realpath(folder.path(name)) in sources:
-            raise ShardmillError(f"{dst} is the source itself: write somewhere else")
-        if not overwrite:
-            raise ShardmillError(f"{shown(folder.path(name))} exists. Add --overwrite")
-
-    for name, splits in files.items():
-        lines = repaired = 0
-        with folder.create(name) as file:
-            for split in splits:
-                for utf8 in from_shards.decoded_documents(reader, tokenizer, split):
-                    text = str(utf8, "utf-8", "replace")
-                    lines += 1
-                    repaired += "\ufffd" in text and text.encode() != utf8
-                    file.write(orjson.dumps({"text": text, "split": split}) + b"\n")
-        report(f"{shown(folder.path(name))}: {plural(lines, 'document')}")
-        if repaired:
-            say(f"in {repaired:,} of them, bytes that are no whole character became U+FFFD")

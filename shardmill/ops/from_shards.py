@@ -1,18 +1,20 @@
 """What the operations on shards share: opening them, and a job that has them as its input."""
 
 import functools
+import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from shardmill.errors import ShardmillError, as_choice
 from shardmill.io.console import Progress
-from shardmill.io.folder import folder_at, parent_and_name
+from shardmill.io.folder import folder_at, is_remote, parent_and_name
 from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
@@ -87,10 +89,13 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
 def job_from_shards(
     command: str,
     encoder: "ShardEncoder",
+    identity: Identity,
     tokenizer: Tokenizer | None,
     settings: dict[str, Any],
+    source_settings: Collection[str],
     shard_size: int | None,
 ) -> Job:
+    """`source_settings` names those of `settings` that were worked out from the shards."""
     shards, writer = encoder.reader.shards, encoder.writer
     if writer.is_single_file and shard_size:
         raise ShardmillError("--shard-size is for folders: a file gives one file")
@@ -105,6 +110,8 @@ def job_from_shards(
         }
         for shard in shards.shards
     ]
+    side_inputs, is_local = _side_inputs(shards), not is_remote(shards.location)
+    is_same_layout = all(shard.reads_as_first_release for shard in shards.shards)
     task_bytes = task_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
     return Job(
         command=command,
@@ -116,10 +123,51 @@ def job_from_shards(
         task_bytes=task_bytes,
         limits=ShardLimits(shard_size),
         settings={"to": writer.format, **settings, "shard_size": shard_size},
-        inputs=inputs,
+        inputs=inputs + side_inputs,
+        hashed={n for n, shard in enumerate(shards.shards) if is_local and not shard.record},
+        update_inputs=functools.partial(_updated_inputs, shards, side_inputs),
+        reads_as_first_release=identity.reads_as_first_release and is_same_layout,
+        source_settings=source_settings,
         also_reads=shards.paths(),
         origin_files=shards.manifest.origin_paths() if shards.manifest else None,
     )
+
+
+def _side_inputs(shards: ShardSet) -> list[dict[str, Any]]:
+    """The indexes beside the shards. They hold no tokens, and are small enough to hash at once."""
+    stats = {
+        shards.folder.path(name): stat
+        for shard in shards.shards
+        for name, stat in shard.side_files.items()
+        if name != shard.mask_file  # no job reads it
+    }
+
+    def version(path: str) -> str:
+        if is_remote(path):
+            return stats[path].version
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+    return [{"path": path, "size": 0, "version": version(path)} for path in stats]
+
+
+def _updated_inputs(
+    shards: ShardSet, side_inputs: list[dict[str, Any]], recorded: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """The inputs that the first release recorded, as they would be recorded now.
+
+    It had no checksums and no indexes, and took masks and litData's offsets for tokens.
+    """
+    if any("checksum" in entry for entry in recorded):
+        return recorded
+    masks = {shards.folder.path(shard.mask_file) for shard in shards.shards if shard.mask_file}
+    kept = [entry for entry in recorded if entry["path"] not in masks]
+    if len(kept) != len(shards.shards):
+        return recorded
+    for number, shard in enumerate(shards.shards):
+        if shard.format == "litdata" and kept[number]["size"] == shard.stat.size:
+            kept[number] = kept[number] | {"size": shard.stat.size - shard.offset}
+    return kept + side_inputs
 
 
 def check_shard_at(shards: ShardSet, position: int) -> None:

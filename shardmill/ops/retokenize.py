@@ -1,8 +1,6 @@
 """Shards of one vocabulary to shards of another, without the original text."""
 
-import itertools
 import os
-from collections import Counter
 from dataclasses import replace
 from typing import Literal
 
@@ -16,16 +14,15 @@ from shardmill.ops.running import Count, checks_settings, open_result, summarize
 from shardmill.ops.translate import Translator
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
-from shardmill.shards.documents import Delimiters, DocumentReader
-from shardmill.shards.identity import Hints, TokenSample, identify
+from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, Identity, identify
+from shardmill.shards.sample import LEAST_AGREEMENT, TokenSample, pairs_kept
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 
-_WINDOWS, _WINDOW_TOKENS = 4, 2048
-_EDGE_TOKENS = 2  # beside a cut, tokens may rightly differ
 _FEWEST_PAIRS = 100
-_LEAST_AGREEMENT = 0.95
+_WORKED_OUT = ("src_dtype", "src_delimiter", "src_delimiter_side")
 
 
 @names_keywords({"--from": "src_tokenizer", "--src-delimiter none": 'src_delimiter="none"'})
@@ -56,7 +53,8 @@ def retokenize(
     The same call resumes an unfinished job, and does nothing for a finished one.
 
     Args:
-        src: A shard or a folder of shards. A `Dataset` stands for all the splits at its path.
+        src: A shard or a folder of shards. A `Dataset` stands for all the splits at its path,
+            read with the keywords that it was opened with.
         dst: A file for a file, and a folder for a folder.
         tokenizer: The new vocabulary: whatever `load_tokenizer` takes.
         src_tokenizer: The vocabulary of a source that does not say. The command calls it `--from`.
@@ -77,19 +75,24 @@ def retokenize(
     >>> data.vocab_size, data.text(0) == shardmill.open("shards/web").text(0)
     (50257, True)
     """
-    path = os.fspath(src.path if isinstance(src, Dataset) else src)
-    shards = find_shards(path, src_dtype, descend=False)
-    if shards.mask is not None:
-        raise ShardmillError(
-            f"{shards.path} has a loss mask, and a chat template that belongs to its vocabulary. "
-            "Run `shardmill prep --chat` on the conversations with the new tokenizer"
-        )
+    dtype: str | np.dtype | None = src_dtype
+    if isinstance(src, Dataset):
+        src_tokenizer = src.hints.tokenizer if src_tokenizer is None else src_tokenizer
+        src_delimiter = src.hints.delimiter if src_delimiter is None else src_delimiter
+        dtype = src_dtype or (src.tokens.dtype if src.tokens.dtype.str in ("<u2", "<u4") else None)
+        src = src.path
+    shards = find_shards(os.fspath(src), dtype, descend=False)
+    _refuse_loss_mask(shards)
     target = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
     writer = writer_for(shards, os.fspath(dst), Vocabulary.of(target), to)
     hints = Hints(src_tokenizer, src_delimiter, src_delimiter_side, "--from")
-    source, delimiters = _identify_source(shards, hints, check=not no_source_check)
-    reader = DocumentReader(shards, delimiters, src_whole)
+    identity = _identify_source(shards, hints, check=not no_source_check)
+    source, reader = identity.tokenizer, DocumentReader(shards, identity.delimiters, src_whole)
     if reader.is_undivided:
+        if src_whole:
+            raise ShardmillError(f"{shards.path} has no documents to be whole: drop --src-whole")
+        if delimiter is not None:
+            say("there are no documents, so --delimiter is only saved with the tokenizer")
         writer = replace(writer, vocabulary=replace(writer.vocabulary, delimiter=None))
     for role, tokenizer in (("source", source), ("target", target)):
         if example := tokenizer.traits.round_trip_error:
@@ -107,12 +110,29 @@ def retokenize(
         "invalid_utf8": invalid_utf8,
     }
     translator = Translator(reader, writer, source, target, special_tokens, invalid_utf8)
-    job = job_from_shards("retokenize", translator, target, settings, shard_size)
+    job = job_from_shards(
+        "retokenize", translator, identity, target, settings, _WORKED_OUT, shard_size
+    )
     summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite, engine=engine))
     return open_result(job)
 
 
-def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> tuple[Tokenizer, Delimiters]:
+def _refuse_loss_mask(shards: ShardSet) -> None:
+    if shards.mask is None:
+        return
+    if (name := shards.shards[0].mask_file) is None:
+        raise ShardmillError(
+            f"{shards.path} has a loss mask, and a chat template that belongs to its vocabulary. "
+            "Run `shardmill prep --chat` on the conversations with the new tokenizer"
+        )
+    if not all(chunk.all() for _, chunk in shards.mask.chunks()):  # datatrove's may mask nothing
+        raise ShardmillError(
+            f"{shards.path} has a loss mask, in {name}, which does not fit other tokens. Run "
+            "`shardmill prep --chat` on the conversations, or move the masks away to train on all"
+        )
+
+
+def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> Identity:
     """The source's vocabulary and delimiters. Where they are in doubt, stop and name the flag."""
     identity = identify(shards, hints)
     if identity.basis in ("guess", "unknown"):
@@ -122,8 +142,9 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> tuple[Token
         if check:
             _check_agreement(shards, source)
         if identity.lacks_delimiter:
+            lacking = source.delimiter if delimiters.delimiter is None else delimiters.delimiter
             raise ShardmillError(
-                f"{shards.path} does not hold {source.name}'s delimiter {source.delimiter}. Name "
+                f"{shards.path} does not hold {source.name}'s delimiter {lacking}. Name "
                 "its own with --src-delimiter, say --src-delimiter none, or correct --from"
                 + TokenSample(shards).advice("--from")
             )
@@ -131,32 +152,15 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> tuple[Token
         ids = " and ".join(str(t) for t in (delimiters.bos_id, delimiters.eos_id) if t is not None)
         layout = f"{ids} {where} each document" if where else "no delimiter"
         say(f"reading {shards.path} as {shards.format} {shards.dtype}, {source.name}, {layout}")
-    return source, delimiters
+    return identity
 
 
 def _check_agreement(shards: ShardSet, source: Tokenizer) -> None:
-    """Under a wrong vocabulary, ids decode to text that it would have cut in other places."""
-    pairs, kept = _pairs_kept(shards, load_tokenizer(source, engine="reference"))
-    if pairs >= _FEWEST_PAIRS and kept < _LEAST_AGREEMENT * pairs:
+    pairs, kept = pairs_kept(shards, source)
+    if pairs >= _FEWEST_PAIRS and kept < LEAST_AGREEMENT * pairs:
         advice = TokenSample(shards).advice("--from")
         raise ShardmillError(
             f"{shards.path} does not look like {source.name}'s tokens: only {kept / pairs:.0%} of "
             "a sample comes back when decoded and encoded. If that is as it should be, add "
             "--no-source-check. Otherwise correct --from" + advice * (source.name not in advice)
         )
-
-
-def _pairs_kept(shards: ShardSet, source: Tokenizer) -> tuple[int, int]:
-    """How many pairs of neighbouring tokens were looked at, and how many of them came back."""
-    length, pairs, kept = shards.edges[-1], 0, 0
-    for start in range(0, length, max(length // _WINDOWS, _WINDOW_TOKENS)):
-        window = shards.tokens.read(start, min(start + _WINDOW_TOKENS, length)).astype(np.int64)
-        is_text = (window >= 0) & (window < source.vocab_size)
-        is_text &= ~np.isin(window, list(source.special_tokens.values()))
-        edges = np.flatnonzero(np.diff(is_text, prepend=False, append=False))
-        for run in np.split(window, edges)[1::2]:
-            if inner := run[_EDGE_TOKENS:-_EDGE_TOKENS].tolist():
-                before = Counter(itertools.pairwise(inner))
-                after = Counter(itertools.pairwise(source.encode(source.decode(run)).tolist()))
-                pairs, kept = pairs + before.total(), kept + (before & after).total()
-    return pairs, kept

@@ -2,7 +2,8 @@
 
 A *shard* is a file of tokens in one of the `formats`, and our *manifest* lists a dataset's shards.
 `discover` turns a path into a `ShardSet`, whose files read as one `Stream`. `identity` settles the
-vocabulary and delimiters. `documents` reads documents in order, and a `Dataset` at random.
+vocabulary and delimiters, from a `sample` of the tokens where nothing states them. `documents`
+reads documents in order, and a `Dataset` at random.
 """
 
 from shardmill.shards.dataset import Dataset, open_dataset

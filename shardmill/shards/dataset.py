@@ -2,9 +2,7 @@
 
 import operator
 import os
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, Identity, identify
 from shardmill.shards.manifest import UNITS
 from shardmill.shards.shard_set import ShardSet
-from shardmill.shards.stream import Extent, Stream
+from shardmill.shards.stream import Extent, Stream, in_temporary_file
 from shardmill.tokenizer import Tokenizer, TokenizerLike
 
 _PROBE_TOKENS = 1024
@@ -150,6 +148,11 @@ class Dataset:
     def vocabulary(self) -> str | None:
         return self._identity.fingerprint
 
+    @property
+    def hints(self) -> Hints:
+        """What was said of the shards when they were opened."""
+        return self._identity.hints
+
     @cached_property
     def tokens(self) -> Stream:
         return self._shards.tokens.section(self._span.start, self._span.stop)
@@ -167,7 +170,7 @@ class Dataset:
         if shards.manifest and len(span) == shards.edges[-1] and records[0].first_token == 0:
             return Stream([Extent(r.path("starts"), 0, r.documents) for r in records], "<i8")
         found = DocumentReader(shards, self._identity.delimiters).all_starts(span.start, span.stop)
-        return _in_temporary_file(starts - span.start for starts in found)
+        return in_temporary_file((starts - span.start for starts in found), "<i8")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -193,22 +196,3 @@ class Dataset:
         number %= count
         edges = [*self.starts.read(number, min(number + 2, count)).tolist(), self.num_tokens]
         return edges[0], edges[1]
-
-
-def _in_temporary_file(chunks: Iterable[np.ndarray]) -> Stream:
-    """An index in a temporary file: the data's folder may be read-only, and memory stays flat."""
-    descriptor, name = tempfile.mkstemp(prefix="shardmill-", suffix=".starts")
-    try:
-        with open(descriptor, "wb") as file:
-            length = sum(file.write(chunk.astype("<i8").tobytes()) for chunk in chunks) // 8
-    except BaseException:
-        os.unlink(name)
-        raise
-    stream = Stream([Extent(name, 0, length)], "<i8")
-    weakref.finalize(stream, _remove_if_owner, Path(name), os.getpid())
-    return stream
-
-
-def _remove_if_owner(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # not a forked child
-        path.unlink(missing_ok=True)

@@ -13,7 +13,16 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.io.console import say_once
 from shardmill.io.folder import Folder, Stat, folder_at, parent_and_name, shown
-from shardmill.shards.formats import FORMATS, SHARD_ENDINGS, companion_names, detect_shard, raw
+from shardmill.shards.formats import (
+    FORMATS,
+    SHARD_ENDINGS,
+    companion_names,
+    detect_shard,
+    foreign,
+    litdata,
+    masks,
+    side_file_names,
+)
 from shardmill.shards.formats.base import Shard, check_length
 from shardmill.shards.manifest import MANIFEST_FILE, META_DIR_SUFFIX, ShardRecord, read_manifest
 from shardmill.shards.shard_set import ShardSet
@@ -35,7 +44,7 @@ def find_shards(
     given = None if dtype is None else _parse_dtype(dtype)
     parent, name = parent_and_name(location)
     prefix = name.removesuffix(".idx")
-    if name and parent.stat(f"{prefix}.idx") and not os.path.exists(parent.path(prefix)):
+    if name and parent.stat(f"{prefix}.idx") and _is_only_a_prefix(parent.path(prefix)):
         name = f"{prefix}.bin"  # Megatron's users name a pair by its prefix
     if name and parent.stat(name):
         found = ShardSet(parent.path(name), parent, [_single_shard(parent, name, given)])
@@ -55,6 +64,11 @@ def split_by_name(name: str) -> str:
     return _SPLITS[words[-1]] if words else "train"
 
 
+def _is_only_a_prefix(path: str) -> bool:
+    """Megatron makes a folder of a pair's prefix, for its cache of index maps."""
+    return os.listdir(path) == ["cache"] if os.path.isdir(path) else not os.path.exists(path)
+
+
 def _parse_dtype(dtype: str | np.dtype) -> np.dtype:
     with contextlib.suppress(TypeError):
         if np.dtype(dtype) in (np.uint16, np.uint32):
@@ -63,7 +77,12 @@ def _parse_dtype(dtype: str | np.dtype) -> np.dtype:
 
 
 def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
-    names = (name, *companion_names(name))
+    if foreign.is_index_map(name):
+        raise ShardmillError(
+            f"{shown(folder.path(name))} is an index map of Megatron or GPT-NeoX, which holds an "
+            "order of samples and no tokens. Name the .bin file, or its folder"
+        )
+    names = (name, *side_file_names(name))
     files = {found: stat for found in names if (stat := folder.stat(found))}
     if manifest := read_manifest(folder):
         for record in manifest.records(folder):
@@ -109,17 +128,45 @@ def _in_folder(folder: Folder, dtype: np.dtype | None) -> ShardSet | None:
     for name in with_meta_dir.difference(files, [""]):
         refuse_unfinished(folder / f"{name}{META_DIR_SUFFIX}")
 
+    ours = {
+        name: _with_own_manifest(folder, name, files[name]) for name in with_meta_dir & {*files}
+    }
+    mask_files = {mask for name in files if not ours.get(name) for mask in masks.mask_names(name)}
+    theirs = [
+        name
+        for name in files
+        if not ours.get(name) and name not in mask_files and _holds_tokens(folder, name, files)
+    ]
+    foreign.refuse_side_arrays(folder, theirs)
     shards = []
-    for name in sorted(files, key=_natural_order):
-        shard = _with_own_manifest(folder, name, files[name]) if name in with_meta_dir else None
-        if shard is None and _holds_tokens(folder, name, files):
-            shard = detect_shard(folder, name, files, dtype)
-        if shard is not None:
-            shards.append(replace(shard, split=split_by_name(name)))
+    for name in sorted([*theirs, *filter(ours.get, ours)], key=_natural_order):
+        shard = ours.get(name) or detect_shard(folder, name, files, dtype)
+        shards.append(replace(shard, split=split_by_name(name)))
     if not shards:
         return None
     _report_unused(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
-    return _as_one_stream(folder, shards)
+    found = _as_one_stream(folder, shards)
+    _check_side_files(found)
+    if found.format == "litdata":
+        return replace(found, gap=litdata.first_missing(folder, files))
+    return found
+
+
+def _check_side_files(found: ShardSet) -> None:
+    """An index or a mask serves only if every shard has one."""
+    shards = found.shards
+    unmasked = [shard.name for shard in shards if not shard.mask_file]
+    if masked := [shard for shard in shards if shard.mask_file and unmasked]:
+        raise ShardmillError(
+            f"in {found.path}, {masked[0].name} has the loss mask {masked[0].mask_file}, and "
+            f"{unmasked[0]} has none. Copy that too, or keep each dataset in a folder of its own"
+        )
+    unindexed = [shard.name for shard in shards if shard.index is None]
+    if unindexed and any(shard.index and not shard.record for shard in shards):
+        say_once(
+            f"warning: in {found.path}, {unindexed[0]} lacks the index that others have beside "
+            "them, so all documents are found by their delimiters"
+        )
 
 
 def _report_unused(folder: Folder, names: list[str], shards: list[Shard]) -> None:
@@ -128,7 +175,8 @@ def _report_unused(folder: Folder, names: list[str], shards: list[Shard]) -> Non
             raise ShardmillError(f"{shown(folder.path(name))} is a link to a file that is gone")
     used: set[str] = set()
     for shard in shards:
-        used.update([shard.name, f"{shard.name}{META_DIR_SUFFIX}/"], companion_names(shard.name))
+        used.update([shard.name, f"{shard.name}{META_DIR_SUFFIX}/"], shard.side_files)
+        used.update(companion_names(shard.name), companion_names(shard.mask_file or shard.name))
     if rest := sorted(name for name in names if name not in used and not name.startswith(".")):
         listed = ", ".join(rest[:_NAMES_SHOWN]) + ", ..." * (len(rest) > _NAMES_SHOWN)
         say_once(f"{shown(folder.location)}: passed over {listed}")
@@ -153,16 +201,16 @@ def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
 
 
 def _holds_tokens(folder: Folder, name: str, files: Mapping[str, Stat]) -> bool:
-    if _TEMPORARY_NAME.fullmatch(name):
+    if _TEMPORARY_NAME.fullmatch(name) or foreign.is_index_map(name):
         return False
-    if name.lower().endswith(SHARD_ENDINGS):
+    if name.lower().endswith(SHARD_ENDINGS) or foreign.is_mds(name):
         return True
     if any(companion in files and companion != name for companion in companion_names(name)):
         return True
     head = folder.read(name, 0, min(1024, files[name].size))
     if any(head.startswith(format.magic) for format in FORMATS.values()):
         return True
-    return bool(head and _RAW_NAME.fullmatch(name)) and not raw.other_format(head)
+    return bool(head and _RAW_NAME.fullmatch(name)) and not foreign.other_format(head)
 
 
 def _first_gap(names: list[str]) -> str | None:

@@ -23,6 +23,7 @@ class Delimiters:
 
     bos_id: int | None = None
     eos_id: int | None = None
+    override_index: bool = False  # the shards' index lists packed rows, and not documents
 
     @classmethod
     def on_side(cls, side: str, delimiter: int | None) -> "Delimiters":
@@ -95,14 +96,18 @@ class DocumentReader:
     def length(self) -> int:
         return self.shards.edges[-1]
 
+    @property
+    def uses_index(self) -> bool:
+        return self.shards.has_index and not self.delimiters.override_index
+
     @cached_property
     def is_undivided(self) -> bool:
         """Whether nothing tells where documents begin."""
-        documents = sum(shard.index.documents for shard in self.shards.shards if shard.index)
-        return self.delimiters.side == "none" and not (self.shards.has_index and documents)
+        counts = (shard.index.documents for shard in self.shards.shards if shard.index)
+        return self.delimiters.side == "none" and not (self.uses_index and any(counts))
 
     def starts(self, start: int, stop: int) -> np.ndarray:
-        if self.shards.has_index:
+        if self.uses_index:
             return self.shards.indexed_starts(start, stop)
         return self.delimiters.scan(self.shards.tokens, start, stop)
 
@@ -151,7 +156,7 @@ class DocumentReader:
         moving delimiters to the other side neither adds one nor drops one.
         """
         shards, bos_id, eos_id = self.shards, self.delimiters.bos_id, self.delimiters.eos_id
-        if self.assume_complete or (shards.has_index and not shards.shards[-1].record):
+        if self.assume_complete or (self.uses_index and not shards.shards[-1].record):
             return False, False
         lacks_head = not len(self.starts(0, 1))
         if eos_id is None:
@@ -159,6 +164,7 @@ class DocumentReader:
             continues = record.continues_in_next_shard() if record else None
             return lacks_head, lacks_head if continues is None else continues
         lacks_tail = bool(shards.tokens.read(self.length - 1, self.length)[0] != eos_id)
+        # A file with an index, even one of rows, is no piece of a longer stream.
         is_head_hidden = bos_id is None and shards.is_single_file and not shards.has_index
         return lacks_head or (is_head_hidden and lacks_tail), lacks_tail
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, shown
-from shardmill.shards.formats import FORMATS
+from shardmill.shards.formats import FORMATS, masks
 from shardmill.shards.formats.base import DocumentIndex, Shard
 from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, Manifest
 from shardmill.shards.stream import Extent, Stream
@@ -68,11 +68,20 @@ class ShardSet:
         extents = [Extent(self.folder.path(s.name), s.offset, s.tokens) for s in self.shards]
         return Stream(extents, self.dtype)
 
+    @property
+    def has_mask(self) -> bool:
+        ours = (shard.record and "mask" in shard.record.entry.sidecars for shard in self.shards)
+        return all(ours) or all(shard.mask_file for shard in self.shards)
+
     @cached_property
     def mask(self) -> Stream | None:
-        records = [s.record for s in self.shards if s.record and "mask" in s.record.entry.sidecars]
-        extents = [Extent(record.path("mask"), 0, record.entry.tokens) for record in records]
-        return Stream(extents, "u1") if len(records) == len(self.shards) else None
+        """A byte for each token: 0 if it is not trained on."""
+        if not self.has_mask:
+            return None
+        if self.shards[0].mask_file:
+            return masks.mask_stream(self.folder, self.shards, self.tokens)
+        records = [shard.record for shard in self.shards if shard.record]
+        return Stream([Extent(r.path("mask"), 0, r.entry.tokens) for r in records], "u1")
 
     def paths(self) -> list[str]:
         """Every file that reading these shards may need."""
@@ -82,7 +91,7 @@ class ShardSet:
                 paths.append(record.meta_dir.path(MANIFEST_FILE))
                 paths += map(record.path, record.entry.sidecars)
             companions = FORMATS[shard.format].companion_names(shard.name)
-            paths += map(self.folder.path, [shard.name, *companions])
+            paths += map(self.folder.path, [shard.name, *companions, *shard.side_files])
         return paths
 
     def only(self, split: str) -> "ShardSet":

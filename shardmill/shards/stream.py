@@ -4,8 +4,9 @@ import bisect
 import itertools
 import os
 import resource
+import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -129,6 +130,25 @@ class Stream:
         else:
             with open(path, "rb", buffering=0) as file:
                 _read_exactly(file.fileno(), buffer, offset, path)
+
+
+def in_temporary_file(chunks: Iterable[np.ndarray], dtype: str) -> Stream:
+    """A stream that is worked out: the data's folder may be read-only, and memory stays flat."""
+    descriptor, name = tempfile.mkstemp(prefix="shardmill-")
+    try:
+        with open(descriptor, "wb") as file:
+            size = sum(file.write(chunk.astype(dtype).tobytes()) for chunk in chunks)
+    except BaseException:
+        os.unlink(name)
+        raise
+    stream = Stream([Extent(name, 0, size // np.dtype(dtype).itemsize)], dtype)
+    weakref.finalize(stream, _remove_if_owner, Path(name), os.getpid())
+    return stream
+
+
+def _remove_if_owner(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not a forked child
+        path.unlink(missing_ok=True)
 
 
 def too_short(path: Path | str) -> ShardmillError:

@@ -168,6 +168,25 @@ def test_damage_is_named(tmp_path, fitted, damage, keeps_manifest):
     assert not (tmp_path / "b/manifest.json").exists()
 
 
+@pytest.mark.parametrize("command", ["retokenize", "raw", "jsonl"])
+@pytest.mark.parametrize("file", ["t_train_000003.bin", "index/t_train_000003.bin.origins"])
+def test_a_change_that_only_the_checksum_shows_stops_the_job(tmp_path, fitted, command, file):
+    text = write_jsonl(tmp_path / "t.jsonl", ["the mill turns and the wheel turns"] * 200)
+    run("prep", text, "--out", "a", "--tokenizer", fitted, "--shard-size", 400, "--val-fraction", 0)
+    data = bytearray((tmp_path / "a" / file).read_bytes())
+    if file.endswith(".bin"):  # one word for another: still a valid id, and still UTF-8
+        tokens, (the, wheel) = read_llmc(f"a/{file}"), reference(fitted)[0]("the wheel")[:2]
+        at = 1024 + 2 * tokens.index(the)
+        data[at : at + 2] = wheel.to_bytes(2, "little")
+    else:
+        data[5] ^= 1  # a row's number
+    (tmp_path / "a" / file).write_bytes(data)
+    arguments = [fitted] if command == "retokenize" else ["--to", command]
+    name = "retokenize" if command == "retokenize" else "convert"
+    assert f"{file} is damaged: its checksum" in refused("shardmill", name, "a", "b", *arguments)
+    assert not list(tmp_path.glob("b/*.json*"))
+
+
 def test_dst_is_kept_unless_overwrite_and_src_is_never_harmed(tmp_path, fitted):
     source = write_llmc(tmp_path / "data/a.bin", expected("gpt2", DOCUMENTS))
     (tmp_path / "b.bin").write_bytes(b"precious")

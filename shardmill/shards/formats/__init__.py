@@ -6,11 +6,11 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, Stat
-from shardmill.shards.formats import datatrove, llmc, megatron, npy, raw
+from shardmill.shards.formats import datatrove, dolma, litdata, llmc, masks, megatron, npy, raw
 from shardmill.shards.formats.base import Candidate, Shard
 
 # In the order in which they are tried. The last takes any file.
-FORMATS = {module.FORMAT.name: module.FORMAT for module in (llmc, npy, megatron, datatrove, raw)}
+FORMATS = {m.FORMAT.name: m.FORMAT for m in (llmc, npy, megatron, datatrove, litdata, raw)}
 # A file with such an ending is a shard, or else an error.
 SHARD_ENDINGS = tuple(dict.fromkeys(format.suffix for format in FORMATS.values()))
 _HEAD_BYTES = 1 << 13
@@ -24,9 +24,16 @@ def detect_shard(
     file = Candidate(folder, name, files, head, dtype)
     if not head:
         raise ShardmillError(f"{file.path} is empty. Copy it again, or remove it")
-    return next(filter(None, (format.detect(file) for format in FORMATS.values())))
+    shard = next(filter(None, (format.detect(file) for format in FORMATS.values())))
+    return masks.with_mask(file, dolma.with_sidecar(file, shard))
 
 
 def companion_names(name: str) -> list[str]:
     """The files that any format may keep beside a shard."""
     return [other for format in FORMATS.values() for other in format.companion_names(name)]
+
+
+def side_file_names(name: str) -> list[str]:
+    """Those, and all others that may decide how a shard reads."""
+    others = [*dolma.sidecar_names(name), *litdata.index_names(name), *masks.mask_names(name)]
+    return [*companion_names(name), *others]

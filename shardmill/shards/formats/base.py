@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,6 +54,9 @@ class Shard:
     record: ShardRecord | None = None
     stamp: Vocabulary | None = None  # from its header
     tokenizer_name: str | None = None  # from a companion, and not to be relied on
+    mask_file: str | None = None  # another program's loss mask, or labels
+    side_files: Mapping[str, Stat] = field(default_factory=dict)  # those that decide how it reads
+    reads_as_first_release: bool = True
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,10 @@ class Candidate:
         tokens = (self.size - offset) // dtype.itemsize
         return Shard(self.name, self.files[self.name], format, dtype, tokens, offset, **more)
 
+    def stats(self, *names: str) -> dict[str, Stat]:
+        """Of those of these files that are there."""
+        return {name: self.files[name] for name in names if name in self.files}
+
 
 @dataclass(frozen=True)
 class Format:
@@ -89,6 +96,7 @@ class Format:
     detect: Callable[[Candidate], Shard | None]
     magic: tuple[bytes, ...] = ()  # how its files begin, to tell them under any name
     delimiter_side: str = "after"
+    is_writable: bool = True
     max_bytes: int = sys.maxsize  # of tokens in one shard
     header: Callable[[int, Vocabulary], bytes] = lambda tokens, vocabulary: b""
     # Companions are the format's own files beside a shard, such as an index of its documents.

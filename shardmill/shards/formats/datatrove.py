@@ -8,7 +8,8 @@ from shardmill.errors import ShardmillError
 from shardmill.io.console import short
 from shardmill.io.folder import Folder
 from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
-from shardmill.shards.formats.raw import check_is_tokens, infer_dtype
+from shardmill.shards.formats.foreign import check_is_tokens
+from shardmill.shards.formats.raw import infer_dtype
 
 _UNNAMED = "Unknown Tokenizer"
 
@@ -37,7 +38,8 @@ def _detect(file: Candidate) -> Shard | None:
     if index_name in file.files:
         index = _open_index(file, index_name, file.size // dtype.itemsize)
     format = "datatrove" if index or stated_dtype is not None else "raw"
-    return file.as_shard(format, dtype, index=index, tokenizer_name=tokenizer_name)
+    used = file.stats(index_name, metadata_name)
+    return file.as_shard(format, dtype, index=index, tokenizer_name=tokenizer_name, side_files=used)
 
 
 def _read_metadata(file: Candidate, name: str) -> tuple[str | None, np.dtype | None]:

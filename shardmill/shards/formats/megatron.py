@@ -20,10 +20,17 @@ class MegatronIndex:
     name: str
     dtype: np.dtype
     sequences: int
-    documents: int
+    listed_documents: int  # 0 if its writer never ended one. Each sequence is then a document.
+
+    @property
+    def documents(self) -> int:
+        return self.listed_documents or self.sequences
 
     def read(self, first: int, stop: int) -> np.ndarray:
-        sequences = self._array(12 * self.sequences, "<i8", first, stop)
+        if self.listed_documents:
+            sequences = self._array(12 * self.sequences, "<i8", first, stop)
+        else:
+            sequences = np.arange(first, stop)
         sequences = sequences[sequences < self.sequences]  # an empty document at the very end
         if not len(sequences):
             return sequences
@@ -51,13 +58,19 @@ def _detect(file: Candidate) -> Shard | None:
     path, size = file.folder.path(name), file.files[name].size
     head = file.folder.read(name, 0, min(size, _HEADER.size)).ljust(_HEADER.size, b"\0")
     magic, version, code, sequences, entries = _HEADER.unpack(head)
+    if magic.startswith(b"TNTIDX"):
+        raise ShardmillError(
+            f"{path} is an index of fairseq's and old Megatron's `lazy` or `cached` kind, which "
+            "is not read. Make the pair again with `--dataset-impl mmap`"
+        )
     if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
         raise ShardmillError(f"{path} is not a Megatron index of version 1 over token ids")
     if size < _HEADER.size + 12 * sequences + 8 * entries:
         raise ShardmillError(f"{path} is truncated. Copy or make it again")
     index = MegatronIndex(file.folder, name, np.dtype(_TYPES[code]), sequences, max(entries - 1, 0))
     check_length(file.path, file.size, index.data_bytes(), name, "bytes")
-    return file.as_shard("megatron", index.dtype, index=index)
+    about = {"side_files": file.stats(name), "reads_as_first_release": entries > 1}
+    return file.as_shard("megatron", index.dtype, index=index, **about)
 
 
 def _companions(edges: np.ndarray, vocabulary: Vocabulary) -> list[bytes]:

@@ -1,42 +1,13 @@
 """Files of tokens with no header, as nanoGPT and OLMo write them."""
 
-import codecs
-
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.shards.formats.base import Candidate, Format, Shard
+from shardmill.shards.formats.foreign import check_is_tokens
 
-_OTHER_FORMATS = {
-    b"PAR1": "Parquet",
-    b"ARROW1": "Arrow",
-    b"\x1f\x8b\x08": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"PK\x03\x04": "zip",
-    b"MMIDIDX\0\0": "a Megatron index",
-}
 _LARGEST_HIGH_HALF = 7  # ids below 524,288
 _ENOUGH_TO_CONTRADICT = 32
-
-
-def other_format(head: bytes) -> str | None:
-    """What a file is, if it is plainly not tokens."""
-    for magic, name in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            return name
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return None
-    return "text" if len(text) > 4 and not any(c < "\t" or "\r" < c < " " for c in text) else None
-
-
-def check_is_tokens(file: Candidate) -> None:
-    if other := other_format(file.head):
-        raise ShardmillError(
-            f"{file.path} holds {other}, not tokens. Text goes through `shardmill prep`. "
-            "If it should be a shard, fetch it again or unpack it"
-        )
 
 
 def infer_dtype(file: Candidate) -> np.dtype:
