@@ -105,7 +105,10 @@ def _tokenizer_files(
     if delimiter in tokenizer.special_tokens:
         # A fitted tokenizer names no roles, and most tools built on transformers need an EOS.
         config = {"bos_token": delimiter, "eos_token": delimiter} | config
-    if chat:
+    if chat and tokenizer.tool_use_template:
+        for named in config["chat_template"]:
+            named["template"] = _opening(chat, tokenizer) + named["template"]
+    elif chat:
         config["chat_template"] = _opening(chat, tokenizer) + chat.template
     return files | {"tokenizer_config.json": _json(config)}
 

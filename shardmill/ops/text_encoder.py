@@ -21,6 +21,7 @@ from shardmill.readers import (
     ReadOptions,
     are_validation,
     bad_row_error,
+    out_of_memory_error,
     read_documents,
 )
 from shardmill.shards.manifest import ORIGIN, UNITS
@@ -99,6 +100,15 @@ class TextEncoder:
         return _gathered((part, batch) for part, reader in readers for batch in reader)
 
     def encode(self, batch: TextBatch) -> EncodedBatch:
+        try:
+            return self._encode(batch)
+        except MemoryError:
+            part, _ = max(batch, key=lambda read: sum(map(len, read[1].texts)))
+            if isinstance(part, FileRange):
+                raise out_of_memory_error(part.file) from None
+            raise
+
+    def _encode(self, batch: TextBatch) -> EncodedBatch:
         tally: Counter[str] = Counter()
         texts, problems = [], []
         for part, documents in batch:

@@ -1,9 +1,7 @@
 """Which part of a record is the document: a field, a template over several, or a conversation."""
 
 import json
-import re
 import string
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,27 +10,16 @@ from typing import Any
 from shardmill.errors import ShardmillError
 from shardmill.readers.conversations import (
     CHAT_FIELDS,
-    PAIR_FIELDS,
     PROMPT_FIELDS,
     REPLY_FIELDS,
-    SIDE_FIELDS,
     canonical_pair,
     is_null,
     without_nulls,
 )
 from shardmill.readers.conversations import canonical_conversation as canonical_conversation
+from shardmill.readers.field_sample import TEXT_FIELDS, FieldPath, SampledFields
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.values import MISSING, NULL, Skip, Unsanitized, decode
-
-FieldPath = tuple[str, ...]
-
-TEXT_FIELDS = ("text", "content")
-_TEXT_NAME = re.compile(r"(.*[_ ])?(text|content|body|sentence|document|article|code|story)", re.I)
-_ID_LIST = re.compile(r"[\[\]\d,\s]*")
-_MANY_IDS = 32
-_IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|url|hash|date|timestamp|label|lang|language)", re.I)
-_DEPTH_SEARCHED = 4
-_FIELDS_LISTED = 20
 
 
 def _whole_record(record: Any) -> Any:
@@ -78,7 +65,7 @@ def _text_selector(
 ) -> Selector:
     records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
     objects = [record for record in records if isinstance(record, dict)]
-    fields = _SampledFields(objects, source)
+    fields = SampledFields(objects, source)
     if options.template is not None:
         parsed = _parse_template(options.template)
         parts = [fields.named(text) if is_field else text for text, is_field in parsed]
@@ -150,129 +137,6 @@ def wanted_names(options: ReadOptions | None) -> list[str]:
     if options and options.chat:
         return [*CHAT_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS]
     return list(TEXT_FIELDS)
-
-
-class _SampledFields:
-    """The fields seen in a sample of records."""
-
-    def __init__(self, records: list[dict[str, Any]], source: str) -> None:
-        self._source, self._unknown = source, not records
-        self.values: dict[FieldPath, list[Any]] = defaultdict(list)
-        for record in records:
-            self._add(record, ())
-
-    def named(self, name: str) -> FieldPath:
-        if found := self._find(name, *name.split(",")):
-            return found[0]
-        path = tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
-        # The sample does not tell what lies inside lists, nulls and very deep objects.
-        opaque = any(
-            self._holds(parent, list) or self._is_null(parent) or len(parent) > _DEPTH_SEARCHED
-            for parent in (path[:length] for length in range(1, len(path)))
-            if parent in self.values
-        )
-        if opaque or self._unknown:
-            return path
-        raise ShardmillError(
-            f"{self._source} has no field {name!r}. Its fields: {self._listing()}. "
-            "Where files differ, list several names, as in body,text"
-        )
-
-    def text(self) -> FieldPath:
-        found = self._find(*TEXT_FIELDS)
-        texts = [path for path in self.values if self._holds(path, str | bytes)]
-        obvious = [path for path in found if path in texts] + list(filter(self._is_null, found))
-        if obvious or self._unknown:
-            return obvious[0] if obvious else ("text",)
-        if chat := self._find(*CHAT_FIELDS):
-            raise ShardmillError(
-                f"{self._source} holds conversations in {chat[0][0]!r}: add --chat, or name "
-                f"the text with --text-field. Its fields: {self._listing()}"
-            )
-        if not (len(texts) == 1 and _TEXT_NAME.fullmatch(texts[0][-1])):
-            self._refuse_token_ids()
-        if len(texts) == 1 and not found and not _IDENTIFIER.fullmatch(texts[0][-1]):
-            return texts[0]
-        is_pair = self._find(*PROMPT_FIELDS) and self._find(*REPLY_FIELDS)
-        raise ShardmillError(
-            f"{self._source}: cannot tell which field holds the text. "
-            f"Choose with --text-field or --template from: {self._listing()}"
-            + ". For prompts and their replies, add --chat"
-            * bool(is_pair)
-        )
-
-    def conversation(self, named: FieldPath | None) -> tuple[FieldPath, dict[str, tuple[str, ...]]]:
-        """The field of the messages or of a prompt's reply, and the fields that go with it."""
-        chats, prompts = self._find(*CHAT_FIELDS), self._find(*PROMPT_FIELDS)
-        if named:
-            is_reply = prompts and named not in (*chats, *prompts)
-            return named, PAIR_FIELDS if is_reply else SIDE_FIELDS
-        if chats or self._unknown:
-            return chats[0] if chats else ("messages",), SIDE_FIELDS
-        if prompts and (replies := self._find(*REPLY_FIELDS)):
-            if len(replies) == 1:
-                return replies[0], PAIR_FIELDS
-            raise ShardmillError(
-                f"{self._source} has both {replies[0][0]!r} and {replies[1][0]!r}: "
-                "name the reply with --text-field"
-            )
-        self._refuse_token_ids()
-        raise ShardmillError(
-            f"{self._source}: --chat needs a field 'messages' or 'conversations', 'prompt' with "
-            "'completion', or 'instruction' with 'output'. Name other messages, or the reply to a "
-            f"prompt, with --text-field. Its fields: {self._listing()}"
-        )
-
-    def beside(self, path: FieldPath, names: Sequence[str]) -> list[FieldPath]:
-        """Where fields of these names would be: next to `path`, or else at the top of the record.
-
-        The sample gives only their spelling, since a later row may be the first to have one.
-        """
-        places = [(*parent, name) for parent in dict.fromkeys([path[:-1], ()]) for name in names]
-        spelled = [(self._find(".".join(place)) or [place])[0] for place in places]
-        return [place for place in spelled if place != path]
-
-    def _refuse_token_ids(self) -> None:
-        for path, values in self.values.items():
-            if _are_token_ids(path[-1].strip().lower(), values):
-                raise ShardmillError(
-                    f"{self._source} holds token ids in {'.'.join(path)!r}, not text. Give the "
-                    "text that they were made from, or if a field has it, name that with "
-                    f"--text-field. Its fields: {self._listing()}"
-                )
-
-    def _add(self, record: dict[str, Any], parent: FieldPath) -> None:
-        for key, value in record.items():
-            self.values[*parent, key].append(value)
-            if isinstance(value, dict) and len(parent) < _DEPTH_SEARCHED:
-                self._add(value, (*parent, key))
-
-    def _holds(self, path: FieldPath, kind: Any) -> bool:
-        return any(isinstance(value, kind) for value in self.values[path])
-
-    def _is_null(self, path: FieldPath) -> bool:
-        return all(map(is_null, self.values[path]))
-
-    def _find(self, *names: str) -> list[FieldPath]:
-        """The fields of these names. An exact spelling comes before one in another case."""
-        exact = {".".join(path): path for path in sorted(self.values, key=len, reverse=True)}
-        loose = {name.strip().lower(): path for name, path in reversed(exact.items())}
-        return [path for name in names if (path := exact.get(name) or loose.get(name.lower()))]
-
-    def _listing(self) -> str:
-        parents = {path[:-1] for path in self.values}
-        names = [".".join(path)[:60] for path in self.values if path not in parents]
-        more = ", ..." if len(names) > _FIELDS_LISTED else ""
-        shown = (name if name.isprintable() else ascii(name) for name in names[:_FIELDS_LISTED])
-        return ", ".join(shown) + more or "none"
-
-
-def _are_token_ids(name: str, values: list[Any]) -> bool:
-    """A schema or a table's header gives only an empty example: there the name must tell."""
-    lists = [it for it in values if isinstance(it, list) and all(type(n) is int for n in it)]
-    if name in ("tokens", "ids", "input_tokens", "tokenized"):
-        return bool(lists) or any(isinstance(it, str) and _ID_LIST.fullmatch(it) for it in values)
-    return name.endswith(("input_ids", "token_ids")) or any(len(it) >= _MANY_IDS for it in lists)
 
 
 def _refuse_wrapper(record: dict[str, Any], source: str) -> None:

@@ -12,6 +12,8 @@ from shardmill.errors import ShardmillError
 
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 
+TOOL_USE = "tool_use_template"  # in a config: a second chat template, for conversations with tools
+
 # Byte-level vocabularies spell each byte as one printable character.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTE_ALPHABET = {byte: chr(byte) for byte in range(256)}
@@ -30,6 +32,9 @@ class TokenizerDefinition:
         hasher = xxhash.xxh3_128(self.tokenizer_json)
         hasher.update(json.dumps([self.config, self.pattern], sort_keys=True).encode())
         return hasher.hexdigest()
+
+    def without_tool_use(self) -> "TokenizerDefinition":
+        return replace(self, config={k: v for k, v in self.config.items() if k != TOOL_USE})
 
     def with_special_token(self, name: str, token: int) -> "TokenizerDefinition":
         spec = json.loads(self.tokenizer_json)

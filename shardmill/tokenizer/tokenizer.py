@@ -14,7 +14,7 @@ from shardmill.errors import ShardmillError
 from shardmill.io.console import say
 from shardmill.tokenizer.analysis import ByteTable, load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry, entry_for
-from shardmill.tokenizer.definition import TokenizerDefinition
+from shardmill.tokenizer.definition import TOOL_USE, TokenizerDefinition
 from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_long_runs
 
 SAVED_VERSION = 1
@@ -46,6 +46,8 @@ class Tokenizer:
         self.traits = entry.traits
         # Of the whole definition: two tokenizers may share a fingerprint, yet split text apart.
         self.digest = entry.folder.name
+        if TOOL_USE in entry.config:  # which the first release's jobs did not count
+            self.digest = entry.definition().without_tool_use().digest()
         self.name = name
         self.delimiter = delimiter
         self.fingerprint = entry.traits.fingerprint
@@ -55,6 +57,7 @@ class Tokenizer:
         self.bos_token = entry.config.get("bos_token")
         self.eos_token = entry.config.get("eos_token")
         self.chat_template = entry.config.get("chat_template")
+        self.tool_use_template = entry.config.get(TOOL_USE)
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self.name}: {self.vocab_size:,} ids, delimiter {self.delimiter}>"
@@ -129,7 +132,10 @@ class Tokenizer:
     def files(self) -> dict[str, bytes]:
         """What `save` writes, by file name."""
         definition = self.cache_entry.definition()
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **definition.config}
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **definition.config}
+        if tool_use := config.pop(TOOL_USE, None):
+            named = {"default": config["chat_template"], "tool_use": tool_use}
+            config["chat_template"] = [{"name": n, "template": t} for n, t in named.items()]
         ours = {
             "version": SAVED_VERSION,
             "name": self.name,
@@ -143,13 +149,14 @@ class Tokenizer:
         }
 
     def with_chat_template(self, template: str) -> "Tokenizer":
-        return self._with_config({"chat_template": template}, self.delimiter)
+        definition = self.cache_entry.definition().without_tool_use()
+        return self._with_config(definition, {"chat_template": template}, self.delimiter)
 
     def with_delimiter(self, delimiter: int) -> "Tokenizer":
         """A template's `eos_token` stays as it is, also where the old delimiter stood in for it."""
         is_implied = not self.eos_token and "eos_token" in (self.chat_template or "")
         config = {"eos_token": self.decode([self.delimiter])} if is_implied else {}
-        return self._with_config(config, delimiter)
+        return self._with_config(self.cache_entry.definition(), config, delimiter)
 
     def byte_spans(
         self, text: str, is_continued: bool, tokens: np.ndarray
@@ -195,8 +202,9 @@ class Tokenizer:
             self._encoder = CheckedEngine(self.cache_entry, allow_fast=self.engine == "auto")
         return self._encoder
 
-    def _with_config(self, config: dict[str, str], delimiter: int) -> "Tokenizer":
-        definition = self.cache_entry.definition()
+    def _with_config(
+        self, definition: TokenizerDefinition, config: dict[str, str], delimiter: int
+    ) -> "Tokenizer":
         definition = replace(definition, config=definition.config | config)
         return _unpickle(definition, self.name, delimiter, self.engine)
 

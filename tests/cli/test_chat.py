@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill.readers import are_validation
+from shardmill.ops.text_encoder import TextEncoder
+from shardmill.readers import ReadOptions, are_validation, find_inputs, plan_ranges
+from shardmill.tokenizer.chat import ChatEncoder
 from tests.commands import refused, run
 from tests.tokenizer.chat_templates import FULL, PLAIN, small_tokenizer, template
 
@@ -79,6 +81,19 @@ def test_only_roles_and_contents_decide_the_split():
     expected = [f"line {n + 1}" for n, held in enumerate(are_validation(texts * 2, 0.5)) if held]
     val = shardmill.open("out", "val")
     assert [val.origin(n).rpartition(", ")[2] for n in range(len(val))] == expected
+
+
+def test_running_out_of_memory_in_the_encoder_names_the_file(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    tokenizer = shardmill.load_tokenizer(small_tokenizer())
+    encoder = TextEncoder(tokenizer, ReadOptions(chat=True), 0, ChatEncoder(tokenizer), None)
+    command([{"messages": CHAT}])
+    [batch] = encoder.read(list(plan_ranges(find_inputs(["in.jsonl"]), encoder.options, 1000)))
+    monkeypatch.setattr(ChatEncoder, "encode", fail)
+    with pytest.raises(shardmill.ShardmillError, match=r"in\.jsonl"):
+        encoder.encode(batch)
 
 
 def test_pairs_without_the_flag_are_pointed_to_it():

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,11 @@ from shardmill.tokenizer.tokenizer import Tokenizer
 
 NO_TARGETS = "no_targets"
 
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "wait", "description": "Waits.", "parameters": _NO_PARAMETERS},
+}
 _BOS_NAME = re.compile(
     r"<s>|\[gMASK\]|\W+(bos|bos_token|(begin|start).?of.?(text|sentence))\W+", re.I
 )
@@ -53,19 +59,15 @@ class ChatEncoder:
         self.template, self.description = default_template(tokenizer)
         if tokenizer.chat_template:
             self.template = tokenizer.chat_template
-            self.description = description or f"the chat template of {tokenizer.name}"
+            self.description = description or f"the chat template of {tokenizer.name}" + (
+                " (for rows with tools, its tool_use one)" * bool(tokenizer.tool_use_template)
+            )
         definition = tokenizer.cache_entry.definition()
         names = {role: name for role, name in definition.config.items() if role.endswith("_token")}
         names.setdefault("eos_token", tokenizer.decode([tokenizer.delimiter]))
         self._special, self._escapes = re.compile(any_of(specials)), Escapes([*specials, *MARKS])
-        self._unread = inputs.unread_fields(self.template)
-        template = ChatTemplate(self.template, names, self._escapes, self.description)
-        markers = [*specials, *tokenizer.traits.added_tokens]
-        try:
-            self._replies = ReplyFinder(template, markers, tokenizer.eos_token)
-        except RenderError as error:
-            problem = f"fails on a question and its answer: {error}"
-            raise ShardmillError(f"{self.description} {problem}") from None
+        self._names = names
+        self._replies = self._finder(self.template, {}, self.description)
 
         self.opening = self._replies.opening
         first = match[0] if (match := self._special.match(self.opening)) else ""
@@ -104,7 +106,9 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message]) -> np.ndarray:
         """The delimiter, the messages, and the opening of the assistant's next turn."""
-        _, rendering = self._render(Conversation(messages), add_generation_prompt=True)
+        _, rendering = self._render(
+            self._replies, Conversation(messages), add_generation_prompt=True
+        )
         return self._encode(self._split(rendering.text, []))[0]
 
     def encode(
@@ -119,8 +123,10 @@ class ChatEncoder:
         firsts, refused = [], {}
         for index, text in enumerate(texts):
             try:
-                conversation, rendering = self._render(Conversation.from_text(text))
-                replies = self._replies.find(conversation, rendering)
+                given = Conversation.from_text(text)
+                finder = self._tool_use if "tools" in given.variables else self._replies
+                conversation, rendering = self._render(finder, given)
+                replies = finder.find(conversation, rendering)
             except RenderError as error:
                 refused[index] = str(error)
             except RecursionError:
@@ -129,7 +135,7 @@ class ChatEncoder:
                 firsts.append(len(sections))
                 sections += self._split(rendering.text, replies)
                 if tally is not None:
-                    tally.update(inputs.losses(conversation, rendering, self._unread))
+                    tally.update(inputs.losses(conversation, rendering, finder.unread))
         tokens, offsets, mask = self._encode(sections)
         starts = offsets[firsts]
         mask[starts] = 0  # nothing predicts a conversation's first token
@@ -137,21 +143,39 @@ class ChatEncoder:
             tally[NO_TARGETS] += int(np.sum(np.maximum.reduceat(mask, starts) == 0))
         return TokenBatch(tokens, np.append(starts, len(tokens)), mask), refused
 
+    def _finder(self, source: str, variables: dict[str, Any], description: str) -> ReplyFinder:
+        tokenizer = self._tokenizer
+        template = ChatTemplate(source, self._names | variables, self._escapes, description)
+        markers = [*tokenizer.special_tokens, *tokenizer.traits.added_tokens]
+        try:
+            return ReplyFinder(template, markers, tokenizer.eos_token)
+        except RenderError as error:
+            problem = f"fails on a question and its answer: {error}"
+            raise ShardmillError(f"{description} {problem}") from None
+
+    @cached_property
+    def _tool_use(self) -> ReplyFinder:
+        """As in transformers, rows with tools get the template named tool_use, if there is one."""
+        if not (source := self._tokenizer.tool_use_template):
+            return self._replies
+        description = f"the tool_use template of {self._tokenizer.name}"
+        return self._finder(source, {"tools": [_PROBE_TOOL]}, description)
+
     def _render(
-        self, given: Conversation, add_generation_prompt: bool = False
+        self, finder: ReplyFinder, given: Conversation, add_generation_prompt: bool = False
     ) -> tuple[Conversation, Rendering]:
         """The first form of a conversation that the template takes, and its text, both escaped."""
         errors, hide = [], self._escapes.hide
         for form in inputs.forms(given):
             try:
-                rendering = self._replies.render(form, add_generation_prompt)
+                rendering = finder.render(form, add_generation_prompt)
             except RenderError as error:
                 errors.append(error)
                 continue
             hidden = Conversation(hide(form.messages), hide(form.variables))
             if hidden == form:
                 return form, rendering
-            text, rendering = rendering.text, self._replies.render(hidden, add_generation_prompt)
+            text, rendering = rendering.text, finder.render(hidden, add_generation_prompt)
             if self._escapes.reveal(rendering.text) != text:
                 raise RenderError(
                     "the chat template rewrites a special token that a message spells"

@@ -40,7 +40,7 @@ class ChatTemplate:
     """A Jinja chat template, run in a sandbox."""
 
     def __init__(
-        self, source: str, variables: Mapping[str, str], escapes: Escapes, location: str
+        self, source: str, variables: Mapping[str, Any], escapes: Escapes, location: str
     ) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
