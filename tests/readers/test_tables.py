@@ -104,11 +104,13 @@ def test_what_a_writer_wrote_comes_back_or_is_refused(tmp_path, writer):
         ("Export\nid,story\n1,a\n2,b\n", "a b", 1),
         ("Export\nid;text\n1;a\n", "a", 1),
         ("My corpus,,\nMade today,,\n,,\nid,n,story\n1,2,a\n", "a", 3),
-        ("Made on,2024-01-01\nRows,1\n\nid,text\n1,a\n", None, 0),
+        ("Source,web\nRows,2\n\nid,text\n1,a\n2,b\n", "a b", 2),
         ("Rows,1\n\nid,text\n1,a\n", "a", 1),
+        ("# Made today\n# Source: web\nstory\na\n", "a", 2),
+        ("story,\na,\nb,\n", "a b", 0),
         ("sep=|\nid|story\n1|a\n", "a", 0),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_the_header_is_the_first_row_that_can_be_one(tmp_path, data, texts, titles):
     path = write(tmp_path / "a.csv", data)
@@ -138,9 +140,11 @@ def test_a_cell_that_says_text_is_no_header(tmp_path):
             "Yes, and no.\nSo, then.\nThe end.\n",
             {"none": ["Yes, and no.", "So, then.", "The end."]},
         ),
+        ("Review text\na\n\nContent\nb\n", {1: ["a", "Content", "b"], 4: ["b"]}),
+        ("story\nid;text\na;b\n", {1: ["id;text", "a;b"], 2: ["b"]}),
         ("0\nOnce.\n", {1: ["Once."], "none": ["0", "Once."]}),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_header_in_doubt_is_settled_by_its_flag(tmp_path, data, readings):
     path = write(tmp_path / "a.csv", data)

@@ -41,7 +41,12 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         name: "" if name.lower() in wanted or layout.holds_text(n) else 0
         for n, name in enumerate(layout.names)
     }
-    select = choose_selector([example], None if all_fields else options, content.file.path)
+    try:
+        select = choose_selector([example], None if all_fields else options, content.file.path)
+    except ShardmillError as error:
+        if options.header is None and any(row.follows_gap for row in layout.body[:5]):
+            error.args = (f"{error}. If that row is a title, give the header's line with --header",)
+        raise
     return in_batches(_parse_rows(content, layout, options), content.position, "line", select)
 
 

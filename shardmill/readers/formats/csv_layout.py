@@ -41,6 +41,11 @@ class SampleRow(NamedTuple):
         return all(_NAME.fullmatch(name) and not _NUMBER.fullmatch(name) for name in names)
 
     @property
+    def is_word(self) -> bool:
+        """One word in lower case: how columns are named, and titles are not."""
+        return self.cells[0].islower() and self.cells[0].isidentifier() and len(self.cells) == 1
+
+    @property
     def is_padded(self) -> bool:
         return any(cell.startswith(" ") for cell in self.cells[1:])
 
@@ -97,6 +102,12 @@ class CsvLayout:
         spaced = [cell.startswith(" ") for cell in self.header.cells[1:]]
         padded = sum(row.is_padded for row in self.body)
         return self.has_header and self.width > 1 and all(spaced) and 2 * padded > len(self.body)
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether a column holds only numbers, above which names are no row of data."""
+        columns = zip(*(row.cells for row in self.body), strict=False)
+        return len(self.body) > 1 and any(all(map(_NUMBER.fullmatch, it)) for it in columns)
 
     def holds_text(self, column: int) -> bool:
         cells = [row.cells[column] for row in self.body if column < len(row.cells)]
@@ -162,32 +173,34 @@ class _HeaderSearch:
         if header.is_padded and not is_named and not (header.holds_names and header.follows_gap):
             return None  # sentences, cut at their commas
         # Nobody quotes the semicolons of a CSV, so these may all be cells of a single column.
-        may_be_column = top.width == 1 and top.header.holds_names
-        may_be_column &= table.delimiter != self.usual_delimiter
-        has_title = table.start == 1 or " " in top.header.cells[0]
-        if may_be_column and not (has_title and (is_named or header.follows_gap)):
-            raise self._ambiguous(top, table)
-        if not (is_named or header.holds_names):
+        is_meagre = table.delimiter != self.usual_delimiter and not is_named and not table.body[1:]
+        may_be_column = (is_meagre or top.header.is_word) and not table.has_numbers
+        if may_be_column or not (is_named or header.holds_names):
             raise self._ambiguous(top, table)
         return self._unless_preamble(table)
 
     def column(self, layout: CsvLayout) -> CsvLayout:
         """With one column, a title has the shape of a header, and so has a short document."""
         rows, top = layout.rows[:_TITLE_ROWS], layout.header
-        start = next((n for n, row in enumerate(rows) if row.has_any(self.wanted)), None)
+        is_remark = [bool(_REMARK.match(row.cells[0])) for row in rows]
         is_phrase = " " in top.cells[0].strip()
-        if start is None and is_phrase and rows[1:] and rows[1].follows_gap and rows[1].holds_names:
-            raise self._ambiguous(layout, replace(layout, start=1))
-        if not start:
+        named = [n for n, row in enumerate(rows) if row.has_any(self.wanted)]
+        others = (
+            n
+            for n, row in enumerate(rows[:4])
+            if row.holds_names and not is_remark[n]
+            if n and (all(is_remark[:n]) or (is_phrase and row.follows_gap))
+        )
+        if not (start := named[0] if named else next(others, 0)):
             return layout
         lower, has_gap = replace(layout, start=start), rows[start].follows_gap
-        if all(_REMARK.match(row.cells[0]) for row in rows[:start]):
-            return lower
-        if start > (3 if has_gap and is_phrase else 1):
+        if all(is_remark[1:start]):
+            is_title = not top.holds_names or (is_phrase and (has_gap or start > 1))
+            if (named and is_title) or (is_remark[0] and (named or has_gap or start > 1)):
+                return lower
+        elif not has_gap or top.is_word:
             return layout
-        if top.holds_names and not (has_gap and is_phrase):
-            raise self._ambiguous(layout, lower)
-        return lower
+        raise self._ambiguous(layout, lower)
 
     def _first_wide_row(self, layout: CsvLayout) -> CsvLayout | None:
         for start, row in enumerate(layout.rows[:_TITLE_ROWS]):
@@ -200,18 +213,24 @@ class _HeaderSearch:
                 return table
             if table.fits_body and (is_named or not is_title):
                 return table
-        return None
+        # Then what seemed a padded title is a header, with a delimiter at the end of each line.
+        return layout if layout.width > 1 and layout.fits_body else None
 
     def _unless_preamble(self, table: CsvLayout) -> CsvLayout:
         """A title may have as many cells as the table, as `Source,web` has above `id,text`."""
-        if table.header.has_any(self.wanted):
+        top = table.header
+        if top.has_any(self.wanted):
             return table
-        for start, row in enumerate(table.rows[:_TITLE_ROWS]):
-            is_named = start > table.start and row.has_any(self.wanted) and len(row.cells) > 1
-            if is_named and row.follows_gap and row.holds_names:
-                lower = replace(table, start=start)
-                is_prose = table.header.is_padded and not row.is_padded
-                if table.header.holds_names and not is_prose and table.width == lower.width:
+        for start in range(table.start + 1, min(len(table.rows), _TITLE_ROWS)):
+            lower = replace(table, start=start)
+            row = lower.header
+            if not row.holds_names or not lower.fits_body:
+                continue
+            if top.is_padded and not row.is_padded and start == table.start + 1:  # a sentence
+                if row.follows_gap or lower.has_numbers:
+                    return lower
+            elif row.follows_gap and row.has_any(self.wanted):
+                if top.holds_names and lower.width == table.width and not lower.has_numbers:
                     raise self._ambiguous(table, lower)
                 return lower
         return table
