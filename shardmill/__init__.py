@@ -4,11 +4,12 @@
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
-from shardmill.errors import ShardmillError
-
+TYPE_CHECKING = False  # a Ctrl-C while this imports, even `typing`, would print a traceback
 if TYPE_CHECKING:
+    from typing import Any
+
+    from shardmill.errors import ShardmillError
     from shardmill.loader.batch import Batch
     from shardmill.loader.loader import Loader
     from shardmill.model.config import GPTConfig
@@ -35,6 +36,7 @@ _MODULES = {
     "GPTConfig": "model.config",
     "Loader": "loader.loader",
     "Run": "training.run",
+    "ShardmillError": "errors",
     "Tokenizer": "tokenizer",
     "load_tokenizer": "tokenizer",
     "open": "shards",
@@ -44,7 +46,7 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name == "stream":
         return importlib.import_module("shardmill.stream")
     if name not in _MODULES:

@@ -14,6 +14,7 @@ import numpy as np
 
 from shardmill.cli.main import main
 from shardmill.io.console import say_once
+from shardmill.jobs import driver
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,6 +53,19 @@ def refused(command, *arguments):
     assert ended.status in (1, 2), ended
     assert ended.err.splitlines()[-1].startswith("error: ")
     return ended.err.splitlines()[-1]
+
+
+def stop_after(steps, *command):
+    """Ctrl-C once so many steps are in the journal."""
+    real, left = driver.Driver._on_result, iter(range(steps - 1))
+
+    def counted(self, worker, request, result):
+        real(self, worker, request, result)
+        if isinstance(result, driver.StepResult) and next(left, None) is None:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(driver.Driver, "_on_result", counted):
+        assert attempt(*command).status == 130
 
 
 def start(command, *arguments, env=(), **options):

@@ -1,7 +1,6 @@
 """What the operations on shards share: opening them, and a job that has them as its input."""
 
 import functools
-import hashlib
 import os
 import re
 from collections import Counter
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from shardmill.errors import ShardmillError, as_choice
 from shardmill.io.console import Progress
@@ -19,7 +17,7 @@ from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.manifest import ORIGIN, UNITS, check_file
+from shardmill.shards.manifest import ORIGIN, UNITS, check_file, file_checksum
 from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
@@ -125,7 +123,7 @@ def job_from_shards(
         settings={"to": writer.format, **settings, "shard_size": shard_size},
         inputs=inputs + side_inputs,
         hashed={n for n, shard in enumerate(shards.shards) if is_local and not shard.record},
-        update_inputs=functools.partial(_updated_inputs, shards, side_inputs),
+        upgrade_inputs=functools.partial(_upgraded_inputs, shards, side_inputs),
         reads_as_first_release=identity.reads_as_first_release and is_same_layout,
         source_settings=source_settings,
         also_reads=shards.paths(),
@@ -143,23 +141,18 @@ def _side_inputs(shards: ShardSet) -> list[dict[str, Any]]:
     }
 
     def version(path: str) -> str:
-        if is_remote(path):
-            return stats[path].version
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        return stats[path].version if is_remote(path) else file_checksum(path)
 
     return [{"path": path, "size": 0, "version": version(path)} for path in stats]
 
 
-def _updated_inputs(
+def _upgraded_inputs(
     shards: ShardSet, side_inputs: list[dict[str, Any]], recorded: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
     """The inputs that the first release recorded, as they would be recorded now.
 
     It had no checksums and no indexes, and took masks and litData's offsets for tokens.
     """
-    if any("checksum" in entry for entry in recorded):
-        return recorded
     masks = {shards.folder.path(shard.mask_file) for shard in shards.shards if shard.mask_file}
     kept = [entry for entry in recorded if entry["path"] not in masks]
     if len(kept) != len(shards.shards):

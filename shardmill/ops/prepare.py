@@ -16,7 +16,7 @@ from shardmill.ops.recipes import RECIPES, Recipe, ValSplit
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import PythonSource, paths_in
 from shardmill.ops.running import Count, checks_settings, open_result, summarize
-from shardmill.ops.text_encoder import TextEncoder, for_chat
+from shardmill.ops.text_encoder import TextEncoder, chat_settings, for_chat
 from shardmill.ops.text_tasks import job_fields, task_bytes_of
 from shardmill.readers import ReadOptions, find_inputs, without_secrets
 from shardmill.shards.dataset import Dataset
@@ -118,7 +118,9 @@ def prepare(
     files = recipe.files(version) if paths and not own_paths else find_inputs(own_paths)
     file_filter = FileFilter(filter) if paths and filter is not None else None
     tokenizer = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
-    tokenizer, chat_encoder = for_chat(tokenizer, chat, chat_template)
+    usual_delimiter = tokenizer.delimiter
+    tokenizer, chat_encoder = for_chat(tokenizer, chat, chat_template, delimiter)
+    from_template = chat_settings(tokenizer, usual_delimiter) if chat else {}
     settings = {
         "tokenizer": tokenizer.setting,
         "delimiter": tokenizer.delimiter,
@@ -128,6 +130,7 @@ def prepare(
         "max_tokens": max_tokens,
         **options.to_dict(),
         **({"filter": file_filter.setting} if file_filter else {}),
+        **from_template,
     }
     task_bytes = task_bytes_of(files, max_tokens)
     rows = None if paths else PythonSource(source, options, filter, task_bytes)
@@ -149,6 +152,7 @@ def prepare(
         task_bytes=task_bytes,
         limits=ShardLimits(shard_size, val.tokens, max_tokens),
         settings=settings,
+        source_settings=tuple(from_template),
         no_train_advice=val.no_train_advice,
         **reads,
     )

@@ -13,6 +13,7 @@ from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
 from shardmill.ops.text_encoder import TextEncoder
+from shardmill.ops.unread import unread_lines
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
 from shardmill.shards.identity import Hints, identify
@@ -123,6 +124,7 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
         of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
         lines.append(f"skipped {sum(skipped.values()):,}{of_rows}: {reasons}")
+    lines += unread_lines(manifest)
     for key, note in _NOTES.items():
         if number := counts.get(key):
             lines.append(note.format(n=number, s="s" * (number != 1)))

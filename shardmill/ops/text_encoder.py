@@ -24,7 +24,7 @@ from shardmill.readers import (
     out_of_memory_error,
     read_documents,
 )
-from shardmill.shards.manifest import ORIGIN, UNITS
+from shardmill.shards.manifest import ORIGIN, UNITS, checksum
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.conversation import split_key
 
@@ -44,7 +44,7 @@ def for_chat(
     tokenizer: Tokenizer,
     chat: bool,
     template_file: str | os.PathLike[str] | None,
-    delimiter: str | int | None = None,
+    delimiter: str | int | None,
 ) -> tuple[Tokenizer, "ChatEncoder | None"]:
     """The tokenizer as the shards will have it, and its encoder. `delimiter` is as it was given."""
     if template_file and not chat:
@@ -75,6 +75,16 @@ def for_chat(
     if encoder.warning:
         say(encoder.warning)
     return tokenizer, encoder
+
+
+def chat_settings(tokenizer: Tokenizer, usual_delimiter: int) -> dict[str, Any]:
+    """The settings of a job that follow from its templates, and did not in the first release."""
+    settings: dict[str, Any] = {}
+    if tokenizer.delimiter != usual_delimiter:
+        settings["delimiter"] = tokenizer.delimiter
+    if source := tokenizer.tool_use_template:
+        settings["chat_template"] = {"name": "tool_use", "digest": checksum(source.encode())}
+    return settings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from shardmill.io import hub
 from shardmill.io.prefetch import Prefetcher
 from shardmill.jobs.job import Task, task_bytes_for
 from shardmill.ops.row_source import CHUNK_BYTES
-from shardmill.readers import FileRange, InputFile, ReadOptions, plan_ranges
+from shardmill.readers import FileRange, InputFile, ReadOptions, plan_ranges, reads_as_first_release
 
 _FILES_AHEAD = 2
 _BYTES_PER_TOKEN = 4  # a guess that only sets the size of tasks
@@ -35,6 +35,7 @@ def job_fields(
         "inputs": [asdict(file) for file in files],
         "hashed": {number for number, file in enumerate(files) if not file.is_remote},
         "update_inputs": functools.partial(hub.update_inputs, files),
+        "reads_as_first_release": reads_as_first_release(files, options),
         "worker_env": hub.client_env(files),
     }
 
@@ -73,4 +74,5 @@ def plan_tasks(
 
 def _task_of(parts: list[FileRange], index: int) -> Task:
     prefetch = any(part.file.is_remote and not part.splits_row_group for part in parts)
-    return Task(parts[0].input, index, sum(part.size for part in parts), parts, prefetch)
+    size = sum(part.size for part in parts)
+    return Task(parts[0].input, index, size, parts, prefetch, parts[0].reach)

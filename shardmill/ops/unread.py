@@ -33,9 +33,8 @@ def _places(read: Sequence[str], unread: Sequence[str]) -> list[str]:
     begun = {folder for path in read for folder in _folders(path)}
     groups: dict[str, list[str]] = {}
     for path in unread:
-        groups.setdefault(next((f for f in _folders(path) if f not in begun), path), []).append(
-            path
-        )
+        top = next((folder for folder in _folders(path) if folder not in begun), path)
+        groups.setdefault(top, []).append(path)
     places = [
         top if top == paths[0] else posixpath.commonprefix(paths).rpartition("/")[0] + "/"
         for top, paths in groups.items()

@@ -47,6 +47,7 @@ class FileRange:
     start: int = 0  # in rows for Parquet, else in bytes
     stop: int | None = None
     splits_row_group: bool = False  # it is then cheap to read only after the range before it
+    reach: int = 0  # for Parquet, the byte at which its last row group ends
     link: Any = field(default=None, repr=False, compare=False)  # the planner's, for a Hub file
 
 

@@ -1,6 +1,8 @@
 """The manifest: a dataset's files and their checksums. Written last, it also says "finished"."""
 
+import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -173,6 +175,11 @@ class ChecksumWriter:
     @property
     def checksum(self) -> str:
         return self._hasher.hexdigest()
+
+
+def file_checksum(path: str | os.PathLike[str]) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def check_file(folder: Folder, name: str, expected: str) -> None:

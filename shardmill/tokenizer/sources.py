@@ -10,6 +10,7 @@ from typing import Any
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer.definition import (
     GPT2_PATTERN,
+    TOOL_USE,
     TokenizerDefinition,
     dump_spec,
     from_ranks,
@@ -53,7 +54,8 @@ def from_files(read: Callable[[str], bytes | None], location: str) -> TokenizerD
         raise ShardmillError(f"{location} has no tokenizer.json. A tokenizer is {_CHOICES}")
     given = parse_json(read("tokenizer_config.json") or b"{}", f"{location}/tokenizer_config.json")
     if template := read("chat_template.jinja"):
-        given["chat_template"] = template.decode()
+        tool_use = read("additional_chat_templates/tool_use.jinja") or b""
+        given["chat_template"] = {"default": template.decode(), "tool_use": tool_use.decode()}
     return TokenizerDefinition(tokenizer_json.removeprefix(b"\xef\xbb\xbf"), _config(given))
 
 
@@ -116,8 +118,10 @@ def _config(given: dict[str, Any]) -> dict[str, str]:
     template = given.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
-    if template := template.get("default") if isinstance(template, dict) else template:
-        config["chat_template"] = template
+    named = template if isinstance(template, dict) else {"default": template}
+    if named.get("default"):
+        config["chat_template"] = named["default"]
+        config |= {TOOL_USE: named["tool_use"]} if named.get("tool_use") else {}
     return config
 
 

@@ -1,26 +1,19 @@
 """Noticing damage to a run's files: a folder's checksums, and the shape of its JSON."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from shardmill.errors import ShardmillError
+from shardmill.shards.manifest import file_checksum
 
 CHECKSUMS_FILE = "checksums.json"
 _VERSION = 1
 
 
-def checksum_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
-
-
 def write_checksums(folder: Path) -> None:
-    found = {path.name: checksum_of(path) for path in sorted(folder.iterdir())}
+    found = {path.name: file_checksum(path) for path in sorted(folder.iterdir())}
     (folder / CHECKSUMS_FILE).write_text(json.dumps({"version": _VERSION, "xxh3": found}, indent=1))
 
 
@@ -63,7 +56,7 @@ class Checksums:
 
     def check(self, name: str) -> None:
         self.require(name)
-        if self.by_name and checksum_of(self._folder / name) != self.by_name.get(name):
+        if self.by_name and file_checksum(self._folder / name) != self.by_name.get(name):
             raise self.damaged(name, f"it does not match {CHECKSUMS_FILE}")
 
     def damaged(self, name: str, cause: object) -> ShardmillError:

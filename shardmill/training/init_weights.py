@@ -12,9 +12,10 @@ from torch import nn
 from shardmill.errors import ShardmillError
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run, load_pretrained
+from shardmill.shards.manifest import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint import open_checkpoint
-from shardmill.training.checksums import Checksums, checksum_of
+from shardmill.training.checksums import Checksums
 
 _LONGEST_DEFAULT_ROW = 2048
 
@@ -72,7 +73,7 @@ def digest_of(name: str | None) -> str | None:
     if is_run(name):
         checkpoint, weights = open_checkpoint(name), "model.safetensors"
         checkpoint.checksums.require(weights)
-        return checkpoint.checksums.by_name.get(weights) or checksum_of(checkpoint.path / weights)
+        return checkpoint.checksums.by_name.get(weights) or file_checksum(checkpoint.path / weights)
     files = sorted(Path(name).glob("*.safetensors"))
     hasher = xxhash.xxh3_64()
     for path in files:

@@ -1,6 +1,8 @@
 """prep --chat and show, as a user meets them."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -57,6 +59,32 @@ def test_a_templates_own_bos_is_the_delimiter(roles):
     assert "delimiter <s> (257)" in prep([{"messages": CHAT}], "--chat", source=source, **roles).out
     assert show("--doc", 0) == "<s><|u|>Sky?<|a|>[[Blue.<|endoftext|>]]"
     assert "is sound" in run("shardmill", "verify", "out").out
+    other = [*command([{"messages": CHAT}], source, "other", **roles), "--chat", "--delimiter"]
+    assert "leave out --delimiter" in refused(*other, "<|endoftext|>")
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+def test_rows_with_tools_get_the_template_named_tool_use(as_files):
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    rows = [{"messages": CHAT}, {"messages": CHAT, "tools": tools}]
+    arguments = [*command(rows), "--chat", "--val-fraction", 0]
+
+    def save(tool_use):
+        shutil.rmtree("tok")
+        theirs = small_tokenizer(chat_template={"default": PLAIN, "tool_use": tool_use})
+        theirs.save_pretrained("tok", save_jinja_files=as_files)
+        return theirs
+
+    theirs = save(FULL)
+    run(*arguments)
+    for number, row in enumerate(rows):
+        text = theirs.apply_chat_template(CHAT, tools=row.get("tools"), tokenize=False)
+        assert ("<|/r|>" in text) == ("tools" in row)
+        assert re.sub(r"\[\[|\]\]", "", show("--doc", number)) == "<|endoftext|>" + text
+    saved = type(theirs).from_pretrained("out/tokenizer")
+    assert saved.chat_template == theirs.chat_template
+    save("Tools: " + FULL)
+    assert "--chat-template has changed" in refused(*arguments)
 
 
 def test_a_template_with_no_stop_token_gets_a_warning():

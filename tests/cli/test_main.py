@@ -68,6 +68,7 @@ sys.addaudithook(watch)
     ("command", "module"),
     [
         ("prep", "argparse"),
+        ("prep", "shardmill.errors"),
         ("prep", "datetime"),  # NumPy's C code imports it, and makes any failure an ImportError
         ("shardmill", "shardmill.cli.data"),
         ("train", "torch._C"),

@@ -11,7 +11,10 @@ import re
 import tarfile
 from pathlib import Path
 
-from tests.commands import contents, run, write_jsonl
+import pytest
+
+from tests.commands import contents, refused, run, stop_after, write_jsonl
+from tests.tokenizer.chat_templates import PLAIN, small_tokenizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
 TOKENIZER = FIXTURES / "dataset/text/tokenizer"
@@ -53,3 +56,48 @@ def test_they_resume_to_the_same_bytes(tmp_path, monkeypatch):
         assert "resuming" in run(*command, "--workers", 1).err
         assert checksums(tmp_path, name) == expected[name]
         assert first_shard.stat().st_ino == inode
+
+
+def write_table(root):
+    rows = "".join(f"{number},{'the mill turns ' * (number % 90)}.\n" for number in range(500))
+    (root / "in.csv").write_text("id,text\n" + rows)
+    return ["prep", "in.csv", "--tokenizer", TOKENIZER]
+
+
+def write_chat(root):
+    turns = [("user", "Sky?"), ("assistant", "Blue. " * 50)]
+    row = {"messages": [{"role": role, "content": words} for role, words in turns]}
+    (root / "in.jsonl").write_text((json.dumps(row) + "\n") * 500)
+    small_tokenizer(chat_template="<s>" + PLAIN).save_pretrained(root / "tok")
+    return ["prep", "in.jsonl", "--chat", "--tokenizer", "tok"]
+
+
+def as_the_first_release_wrote(path):
+    record = json.loads(path.read_text())
+    del record["settings"]["reading"]
+    if record["settings"]["chat"]:
+        record["settings"]["delimiter"] = 256  # it went before the template's BOS
+    record.pop("hashed", None)
+    for entry in record["inputs"]:
+        entry.pop("checksum", None)
+    path.write_text(json.dumps(record | {"version": 1}))
+
+
+@pytest.mark.parametrize("write", [write_table, write_chat])
+def test_no_dataset_mixes_two_readings(tmp_path, monkeypatch, write):
+    monkeypatch.chdir(tmp_path)
+    command = [*write(tmp_path), "--workers", 1, "--val-fraction", 0, "--out"]
+    run(*command, "finished")
+    stop_after(1, *command, "unfinished")
+    as_the_first_release_wrote(Path("unfinished/.shardmill/job.json"))
+    said = run(*command, "unfinished").err
+    assert "encoding again" in said
+    assert "resuming" not in said
+    assert contents(Path("unfinished")) == contents(Path("finished"))
+
+    assert "first release" not in run(*command, "finished").err
+    as_the_first_release_wrote(Path("finished/manifest.json"))
+    before = contents(Path("finished"))
+    assert "made by the first release" in run(*command, "finished").err
+    assert contents(Path("finished")) == before
+    assert "--shard-size was" in refused(*command, "finished", "--shard-size", "1M")

@@ -4,14 +4,15 @@ import gzip
 import json
 import os
 import random
+import re
 import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardmill.jobs import checksums, driver
-from tests.commands import attempt, contents, manifest, refused, run, write_jsonl
+from shardmill.jobs import checksums
+from tests.commands import attempt, contents, manifest, refused, run, stop_after, write_jsonl
 from tests.references import prose
 
 
@@ -30,20 +31,6 @@ def text(tmp_path):
 def prep(tmp_path, fitted):
     flags = ["--tokenizer", fitted, "--shard-size", "40k", "--workers", 1]
     return lambda source, out="out": ["prep", source, "--out", tmp_path / out, *flags]
-
-
-def stop_after(steps, *command):
-    """Ctrl-C once so many steps are in the journal."""
-    real, left = driver.Driver._on_result, iter(range(steps - 1))
-
-    def counted(self, worker, request, result):
-        real(self, worker, request, result)
-        if isinstance(result, driver.StepResult) and next(left, None) is None:
-            raise KeyboardInterrupt
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver.Driver, "_on_result", counted)
-        assert attempt(*command).status == 130
 
 
 def edit(path, at):
@@ -142,6 +129,31 @@ def test_steps_that_ran_ahead_of_the_check_are_done_again(prep, text, tmp_path, 
     assert "resuming" in run(*prep(text), *flags).err
     run(*prep(text, "unbroken"), *flags)
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+
+def test_parquet_is_hashed_as_far_as_its_rows_lie(prep, tmp_path, monkeypatch):
+    """Its first rows fill most of the file, so a share of the rows says little of the bytes."""
+    monkeypatch.setattr(checksums, "_AHEAD", 1)
+    long = ["".join(prose(3000)[n::8]) for n in range(8)]
+    table = pa.table({"text": long + [f"No. {n}" for n in range(2000)]})
+    pq.write_table(table, path := tmp_path / "a.parquet", 2, compression="none")
+    stop_after(3, *prep(path))
+    edit(path, path.read_bytes().index(long[2].encode()) + len(long[2]) // 2)
+    assert "a.parquet has changed" in refused(*prep(path))
+
+
+def test_max_tokens_says_what_it_never_reached(prep, tmp_path):
+    documents = prose(4000)
+    for number, name in enumerate(["books/1", "books/2", "code/py/1", "code/py/2"]):
+        write_jsonl(tmp_path / f"mix/{name}.jsonl", documents[number::4])
+    whole = run(*prep(tmp_path / "mix", "whole"), "--max-tokens", "1B").out
+    assert "--max-tokens" not in whole
+    tokens = manifest(tmp_path / "whole")["counts"]["tokens"]
+    for _ in range(2):  # and when it is found finished
+        summary = run(*prep(tmp_path / "mix"), "--max-tokens", tokens // 10).out
+        left_out = re.search(r"reached in \S+/books/1.jsonl: about (\d+)% of the input", summary)
+        assert 87 <= int(left_out[1]) <= 93
+        assert re.search(r"never reached 3 of 4 files: \S+/code/py/, \S+/books/2.jsonl", summary)
 
 
 def test_max_tokens_hashes_little_more_than_it_reads(prep, text, tmp_path, monkeypatch):

@@ -83,7 +83,11 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
     inner = edges.difference(footer.starts)
     return [
         content.subrange(
-            start, stop, size=end - begin, splits_row_group=bool({start, stop} & inner)
+            start,
+            stop,
+            size=end - begin,
+            splits_row_group=bool({start, stop} & inner),
+            reach=_end_of_group(footer, bisect.bisect_left(footer.starts, stop) - 1),
         )
         for (start, begin), (stop, end) in itertools.pairwise(share)
     ]
@@ -246,6 +250,11 @@ _footer_of = SharedCache(_read_footer, size=8)
 
 def _open(file: InputFile, wanted: list[tuple[int, int]]) -> Any:
     return RangeReader(file, wanted) if file.is_remote else pa.OSFile(os.fsencode(file.path))
+
+
+def _end_of_group(footer: _Footer, group: int) -> int:
+    last_column = [footer.metadata.num_columns - 1]
+    return _byte_ranges(footer, range(group, group + 1), last_column)[0][1]
 
 
 def _byte_ranges(footer: _Footer, groups: range, columns: list[int]) -> list[tuple[int, int]]:
