@@ -114,7 +114,7 @@ class BaseLoader:
         entries = [
             {
                 "name": source.name,
-                "fingerprint": source.fingerprint,
+                **source.identity,
                 "weight": source.weight,
                 "cursor": dict(zip(source.cursor_keys, _as_json(cursor), strict=True)),
                 "served": tokens,
@@ -246,19 +246,19 @@ def _parse_state(
     served, weights = [0] * len(sources), [0.0] * len(sources)
     unmatched = dict(enumerate(sources))
     for entry in state["sources"]:
-        same = [n for n, source in unmatched.items() if source.matches(entry["fingerprint"])]
+        same = [n for n, source in unmatched.items() if source.matches(entry)]
         if same:
             source, n = unmatched.pop(same[0]), same[0]
             fields = [entry["cursor"][key] for key in source.cursor_keys]
             cursors[n] = source.start._make(map(_parse_field, fields, source.start))
             served[n], weights[n] = operator.index(entry["served"]), float(entry["weight"])
         elif entry["weight"]:
-            known_by = ". Text files are known by their names, sizes and modification times"
+            is_by_time = state["kind"] == "TextLoader" and "checksum" not in entry
             raise ShardmillError(
                 f"the loader state is for different data: no source matches {entry['name']} as it "
                 "was then. Give that data again (weight 0 leaves it unused), or start afresh"
-                + known_by
-                * (state["kind"] == "TextLoader")
+                + ". Its files are known by their names, sizes and modification times"
+                * is_by_time
             )
     if weights != [source.weight for source in sources]:
         served = carry_over(served, weights, seq_len)

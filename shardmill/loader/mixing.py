@@ -6,7 +6,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -42,9 +42,14 @@ class RowSource(ABC):
     def fingerprint(self) -> str:
         """Tells this data from any other, wherever it lies."""
 
-    def matches(self, fingerprint: str) -> bool:
-        """Whether a state with this fingerprint was saved for the same data."""
-        return fingerprint == self.fingerprint
+    @property
+    def identity(self) -> dict[str, str]:
+        """What a saved state knows this data by."""
+        return {"fingerprint": self.fingerprint}
+
+    def matches(self, saved: Mapping[str, Any]) -> bool:
+        """Whether a state with this `identity` was saved for the same data."""
+        return saved["fingerprint"] == self.fingerprint
 
     @abstractmethod
     def plan(self, cursor: Any, epochs: int | None) -> Iterator[PlannedRows]:

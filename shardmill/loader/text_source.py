@@ -9,7 +9,7 @@ import itertools
 import json
 import posixpath
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ import xxhash
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say
 from shardmill.io.hub import commit_of
+from shardmill.io.inputs import check_unchanged
 from shardmill.loader.batch import next_tokens, stack_rows
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource
 from shardmill.loader.order import Permutation
@@ -34,6 +35,7 @@ from shardmill.readers import (
     read_documents,
     reads_as_first_release,
 )
+from shardmill.shards.manifest import file_checksum
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 # Every saved state depends on these numbers. Changing one needs a new state version.
@@ -46,6 +48,7 @@ _BUFFER_CHARACTERS = 2 << 20
 _CHARACTERS_PER_DOCUMENT = 128
 _CHARACTERS_PER_PARTITION = 8 << 10
 
+_HASHED_BYTES = 1 << 30  # every rank reads this much before its first state is saved
 _REREAD = "-2"  # ends the fingerprint of data that the first release may have read otherwise
 _EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may get only partitions that hold nothing for it
 
@@ -92,15 +95,27 @@ class TextSource(RowSource):
     def __post_init__(self) -> None:
         self._first_partitions = np.cumsum([0, *map(_num_partitions, self.files)])  # (files + 1,)
         self._skips_reported = 0
+        self._checksum: str | None = None
 
     @cached_property
     def fingerprint(self) -> str:
         is_same = reads_as_first_release(self.files, self.options)
         return self._hash([file.version for file in self.files]) + ("" if is_same else _REREAD)
 
-    def matches(self, fingerprint: str) -> bool:
-        if fingerprint == self.fingerprint:
+    @property
+    def identity(self) -> dict[str, str]:
+        """The checksum of local files outlasts a copy or a touch, which changes the fingerprint."""
+        if not 0 < sum(file.size for file in self.files if not file.is_remote) <= _HASHED_BYTES:
+            return super().identity
+        self._checksum = self._checksum or self._hash(list(map(_content_version, self.files)))
+        return super().identity | {"checksum": self._checksum}
+
+    def matches(self, saved: Mapping[str, Any]) -> bool:
+        if (fingerprint := saved["fingerprint"]) == self.fingerprint:
+            self._checksum = self._checksum or saved.get("checksum")
             return True
+        if "checksum" in saved:
+            return saved["checksum"] == self.identity.get("checksum")
         # The first release knew a Hub file by its commit.
         commits = [commit_of(file) or file.version for file in self.files]
         if fingerprint not in (self.fingerprint.removesuffix(_REREAD), self._hash(commits)):
@@ -286,3 +301,11 @@ def _num_partitions(file: InputFile) -> int:
     if posixpath.splitext(file.path.lower())[1] in COMPRESSED_SUFFIXES:
         return 1
     return max(-(-file.size // _PARTITION_BYTES), 1)
+
+
+def _content_version(file: InputFile) -> str:
+    if file.is_remote:
+        return file.version
+    checksum = file_checksum(file.path)
+    check_unchanged(file)
+    return checksum

@@ -213,6 +213,7 @@ def test_an_old_state_over_a_table_opens_with_a_note(tmp_path, capsys):
     loader(path).load_state_dict(state)
     assert "earlier release" not in capsys.readouterr().err
     files = [["a.csv", path.stat().st_size, str(path.stat().st_mtime_ns)]]
+    del state["sources"][0]["checksum"]
     state["sources"][0]["fingerprint"] = xxhash.xxh3_64_hexdigest(json.dumps(files).encode())
     loader(path).load_state_dict(state)
     assert "earlier release" in capsys.readouterr().err

@@ -141,10 +141,11 @@ def test_a_cell_that_says_text_is_no_header(tmp_path):
             {"none": ["Yes, and no.", "So, then.", "The end."]},
         ),
         ("Review text\na\n\nContent\nb\n", {1: ["a", "Content", "b"], 4: ["b"]}),
+        ("Review text\n\nText\nb\n", {1: ["Text", "b"], 3: ["b"]}),
         ("story\nid;text\na;b\n", {1: ["id;text", "a;b"], 2: ["b"]}),
         ("0\nOnce.\n", {1: ["Once."], "none": ["0", "Once."]}),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_header_in_doubt_is_settled_by_its_flag(tmp_path, data, readings):
     path = write(tmp_path / "a.csv", data)

@@ -140,14 +140,25 @@ def test_the_same_command_finds_its_run_after_a_copy_and_a_rename(tmp_path, data
     assert again == traced.replace(": data,", ": renamed,")
 
 
-def test_text_may_move_and_is_told_why_it_may_not_be_touched(tmp_path, data):
+def test_text_may_be_moved_or_touched_but_not_edited(tmp_path, data):
     old, out = write_jsonl(tmp_path / "old/a.jsonl", map(str, range(300))), tmp_path / "run"
     train(out, f"--text {old} --tokenizer {data} --steps 1", TINY)
     new = old.parent.rename(tmp_path / "new") / old.name
     assert len(train(out, f"--text {new} --steps 2", "")) == 2
     os.utime(new, (1, 1))
+    assert len(train(out, "--steps 3", "")) == 3
+    new.write_text(new.read_text().replace("299", "992"))
+    with pytest.raises(ShardmillError, match="different data"):
+        train(out, "--steps 4", "")
+
+
+def test_text_too_large_to_hash_is_told_why_it_may_not_be_touched(tmp_path, data, monkeypatch):
+    monkeypatch.setattr("shardmill.loader.text_source._HASHED_BYTES", 100)
+    path, out = write_jsonl(tmp_path / "a.jsonl", map(str, range(300))), tmp_path / "run"
+    train(out, f"--text {path} --tokenizer {data} --steps 1", TINY)
+    os.utime(path, (1, 1))
     with pytest.raises(ShardmillError, match="modification times"):
-        train(out, "--steps 3", "")
+        train(out, "--steps 2", "")
 
 
 def test_data_with_no_target_is_refused_by_name(tmp_path, data):

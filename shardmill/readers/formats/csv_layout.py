@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from shardmill.errors import ShardmillError
 from shardmill.readers.content import HEAD_BYTES, FileContent, suffix_of
+from shardmill.readers.field_sample import TEXT_FIELDS
 from shardmill.readers.fields import wanted_names
 from shardmill.readers.options import ReadOptions
 
@@ -184,6 +185,7 @@ class _HeaderSearch:
         rows, top = layout.rows[:_TITLE_ROWS], layout.header
         is_remark = [bool(_REMARK.match(row.cells[0])) for row in rows]
         is_phrase = " " in top.cells[0].strip()
+        names_text = top.holds_names and top.cells[0].lower().rpartition(" ")[2] in TEXT_FIELDS
         named = [n for n, row in enumerate(rows) if row.has_any(self.wanted)]
         others = (
             n
@@ -196,6 +198,7 @@ class _HeaderSearch:
         lower, has_gap = replace(layout, start=start), rows[start].follows_gap
         if all(is_remark[1:start]):
             is_title = not top.holds_names or (is_phrase and (has_gap or start > 1))
+            is_title &= not names_text  # as "Review text" does
             if (named and is_title) or (is_remark[0] and (named or has_gap or start > 1)):
                 return lower
         elif not has_gap or top.is_word:
