@@ -48,7 +48,7 @@ def is_first_release(earlier: dict[str, Any]) -> bool:
 
 def was_read_differently(job: Job, earlier: dict[str, Any]) -> bool:
     """Whether the same job may now find other documents than it did."""
-    is_changed = is_first_release(earlier) and not job.reads_as_first_release
+    is_changed = is_first_release(earlier) and not job.reads_as_first_release()
     return is_changed or _has_fewer_links(job, earlier)
 
 

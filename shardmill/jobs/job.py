@@ -102,8 +102,8 @@ class Job:
     worker_env: dict[str, str] = field(default_factory=dict, repr=False)  # for other machines
     # Given the tokens in val, says what to do about an empty train split. None allows one.
     no_train_advice: Callable[[int], str] | None = None
-    # False if the first release may have found other documents in these inputs.
-    reads_as_first_release: bool = True
+    # Gives False if the first release may have found other documents in these inputs.
+    reads_as_first_release: Callable[[], bool] = lambda: True
     source_settings: Collection[str] = ()  # those that are worked out in reading the inputs
     # Given the inputs that the first release recorded, lists those that this one would have.
     upgrade_inputs: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] = list

@@ -124,7 +124,7 @@ def job_from_shards(
         inputs=inputs + side_inputs,
         hashed={n for n, shard in enumerate(shards.shards) if is_local and not shard.record},
         upgrade_inputs=functools.partial(_upgraded_inputs, shards, side_inputs),
-        reads_as_first_release=identity.reads_as_first_release and is_same_layout,
+        reads_as_first_release=lambda: identity.reads_as_first_release and is_same_layout,
         source_settings=source_settings,
         also_reads=shards.paths(),
         origin_files=shards.manifest.origin_paths() if shards.manifest else None,

@@ -6,7 +6,7 @@ compression and encoding, a module of formats/ parses rows, and fields.py takes 
 """
 
 from shardmill.io.files import InputFile, without_secrets
-from shardmill.readers.compatibility import reads_as_first_release
+from shardmill.readers.compatibility import is_refused, reads_as_first_release
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
 from shardmill.readers.options import ReadOptions, unescape
@@ -31,6 +31,7 @@ __all__ = [
     "canonical_conversation",
     "find_inputs",
     "hub_inputs",
+    "is_refused",
     "names_hub_subset",
     "out_of_memory_error",
     "plan_ranges",

@@ -1,11 +1,15 @@
 """Which inputs are still read as the first release read them, so that its work can carry on."""
 
+import itertools
 import re
 from collections.abc import Iterable
 
+from shardmill.errors import ShardmillError
 from shardmill.io.files import InputFile
+from shardmill.readers.content import FileRange
 from shardmill.readers.formats import POINTER_SIZES, format_by_name
 from shardmill.readers.options import ReadOptions
+from shardmill.readers.reading import read_rows
 
 _WEB_ARCHIVE = re.compile(r"\.(warc|wet|wat)(\.\w+)?$", re.I)
 
@@ -18,6 +22,17 @@ def reads_as_first_release(files: Iterable[InputFile], options: ReadOptions) -> 
     if options.chat or options.template is not None:  # a template printed NaN, which is now null
         return False
     return all(map(_is_unchanged, files))
+
+
+def is_refused(files: Iterable[InputFile], options: ReadOptions) -> bool:
+    """Whether the first local file is now refused, as one with a label beside token ids is."""
+    local = (FileRange(0, file, file.size) for file in files if not file.is_remote)
+    try:
+        for whole_file in itertools.islice(local, 1):
+            next(read_rows(whole_file, options, all_fields=False), None)
+    except ShardmillError:
+        return True
+    return False
 
 
 def _is_unchanged(file: InputFile) -> bool:

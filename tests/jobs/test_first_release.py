@@ -101,3 +101,15 @@ def test_no_dataset_mixes_two_readings(tmp_path, monkeypatch, write):
     assert "made by the first release" in run(*command, "finished").err
     assert contents(Path("finished")) == before
     assert "--shard-size was" in refused(*command, "finished", "--shard-size", "1M")
+
+
+def test_a_dataset_of_the_labels_beside_token_ids_gets_the_note(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.jsonl").write_text('{"input_ids": [1, 2, 3], "source": "web"}')
+    command = ["prep", "in.jsonl", "--tokenizer", TOKENIZER, "--val-fraction", 0, "--out", "out"]
+    run(*command, "--text-field", "source")  # which that release chose by itself
+    path = Path("out/manifest.json")
+    as_the_first_release_wrote(path)
+    assert "first release" not in run(*command, "--text-field", "source").err
+    path.write_text(path.read_text().replace('"text_field": "source"', '"text_field": null'))
+    assert "made by the first release" in run(*command).err
