@@ -125,7 +125,8 @@ def test_one_stream_takes_one_worker(fitted, tmp_path):
 def test_no_worker_stands_idle_while_a_task_is_set_aside_for_another():
     tasks = [Task(number, 0, 30 << 20, None, prefetch=True) for number in range(8)]
     writer = SimpleNamespace(keeps_documents_whole=False)
-    sizes = {"task_bytes": 16 << 20, "step_bytes": 8 << 20}
+    sizes = {"task_bytes": 16 << 20, "step_bytes": 8 << 20, "hashed": ()}
+    sizes["inputs"] = [{"size": task.size} for task in tasks]
     job = SimpleNamespace(tasks=lambda _: tasks, limits=ShardLimits(100), writer=writer, **sizes)
     schedule = Scheduler(job, JobState(job))
     assert sorted(schedule.next_request(worker, 8).step.task for worker in range(8)) == [*range(8)]

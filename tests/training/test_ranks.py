@@ -27,12 +27,17 @@ def chat(tmp_path_factory):
     return make_dataset(tmp_path_factory.mktemp("chat"), documents, documents[:9], masks=masks)
 
 
+def close(ours, theirs):
+    """A step with no target has a loss of None."""
+    return ours is None if theirs is None else ours == pytest.approx(theirs, rel=1e-3)
+
+
 def assert_same(found, expected):
     assert len(found) == len(expected) and {"loss", "grad_norm", "val_bpb"} < expected[-1].keys()
     for ours, theirs in zip(*map(without_clock, (found, expected)), strict=True):
         assert ours.keys() == theirs.keys()
         for name in theirs:
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-3), name
+            assert close(ours[name], theirs[name]), name
 
 
 @pytest.mark.parametrize(
