@@ -1,6 +1,6 @@
 """From raw text to a trained GPT. The names here, and `shardmill.stream`, are the public API.
 
-`prepare` and `retokenize` write token shards, `open` and `Loader` read them, and `train` trains.
+`prepare`, `retokenize` and `curate` write shards, `open` and `Loader` read them, `train` trains.
 """
 
 import importlib
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shardmill.loader.loader import Loader
     from shardmill.model.config import GPTConfig
     from shardmill.model.gpt import GPT
+    from shardmill.ops.curate import curate
     from shardmill.ops.prepare import prepare
     from shardmill.ops.retokenize import retokenize
     from shardmill.shards import Dataset
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
-    "load_tokenizer", "open", "prepare", "retokenize", "train",
+    "curate", "load_tokenizer", "open", "prepare", "retokenize", "train",
 ]  # fmt: skip
 
 # Each is imported on first use, so that only those who need torch wait for it.
@@ -38,6 +39,7 @@ _MODULES = {
     "Run": "training.run",
     "ShardmillError": "errors",
     "Tokenizer": "tokenizer",
+    "curate": "ops.curate",
     "load_tokenizer": "tokenizer",
     "open": "shards",
     "prepare": "ops.prepare",

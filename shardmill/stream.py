@@ -141,7 +141,7 @@ def read(
         for _ in passes:
             records = None
             for part in plan_ranges(files, options):
-                for records in read_records(part, options):
+                for records in filter(None, (b.values for b in read_records(part, options))):
                     yield records
             if records is None:
                 raise ShardmillError(f"{without_secrets(os.fspath(source))} has no rows to read")

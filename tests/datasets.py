@@ -55,7 +55,7 @@ def make_dataset(
     counts = {"documents": len(train) + len(val), "tokens": sum(s.tokens for s in shards)}
     writer.finish(
         tokenizer,
-        None,
+        {},
         command="prep",
         settings={"shard_size": shard_size},
         counts=counts,

@@ -25,6 +25,15 @@ _RETOKENIZE_EXAMPLES = """\
 examples:
   shardmill retokenize shards/fineweb10B-gpt2 shards/fineweb10B-llama3 llama
   shardmill retokenize 00.npy new/00.npy tok.json --from allenai/dolma2-tokenizer --to raw"""
+_CURATE = """\
+Filter, deduplicate, decontaminate, mix and shuffle shards into a new dataset, in that order.
+All of it applies to train: val is kept whole. After any interruption, the same command carries on.
+
+Several SRCs are merged. With weights, which are shares of the tokens, they are mixed."""
+_CURATE_EXAMPLES = """\
+examples:
+  shardmill curate shards/web --out shards/clean --dedup near --decontaminate hellaswag_val.jsonl
+  shardmill curate shards/web:0.9 shards/code:0.1 --out shards/mix --max-tokens 1B --shuffle"""
 
 
 def prep(parser: Parser, arguments: list[str]) -> None:
@@ -43,6 +52,8 @@ def prep(parser: Parser, arguments: list[str]) -> None:
     add("--val-tokens", metavar="N", help="hold out the first N instead, as llm.c does")
 
     add = _input_flags(parser)
+    about = 'keep rows by their fields: \'meta.score >= 0.8 and lang in ["en", "de"]\''
+    add("--where", metavar="CONDITION", help=about)
     add("--chat", action="store_true", help="read conversations, and train on the replies only")
     add("--chat-template", metavar="FILE", help="a Jinja template to use for --chat")
 
@@ -86,6 +97,33 @@ def retokenize(parser: Parser, arguments: list[str]) -> None:
     _call("ops.retokenize", "retokenize", parser.parse_args(arguments))
 
 
+def curate(parser: Parser, arguments: list[str]) -> None:
+    parser.description, parser.epilog = _CURATE, _CURATE_EXAMPLES
+    parser.usage = "%(prog)s SRC[:WEIGHT]... --out DIR [options]"
+    parser.add_argument("sources", nargs="+", metavar="SRC", help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("removing").add_argument
+    add("--min-doc-tokens", metavar="N", help="remove shorter documents; the delimiter counts")
+    add("--max-doc-tokens", metavar="N", help="remove longer documents")
+    add("--dedup", metavar="exact|near", help="remove copies of earlier documents, and of val's")
+    about = "the least Jaccard similarity of a near copy's five-word shingles (default: 0.8)"
+    add("--similarity", metavar="J", help=about)
+    about = "remove documents that share 13 words with an item of these test sets"
+    add("--decontaminate", nargs="+", action="extend", metavar="FILE", help=about)
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", metavar="DIR", help="a folder or s3:// URL")
+    add("--max-tokens", metavar="N", help="keep a uniform sample of N train tokens")
+    add("--shuffle", action="store_true", help="put train's documents in a random order")
+    add("--seed", metavar="N", help="of the sample and the shuffle (default: 0)")
+    add("--shard-size", metavar="N", help="tokens in a shard (default: as in the first SRC)")
+    add("--dry-run", action="store_true", help="only print the counts and a few examples")
+    _hint_flags(parser)
+    _input_flags(parser, "reading the test sets")
+    _job_flags(parser, tokenizes=False)
+    _call("ops.curate", "curate", parser.parse_intermixed_args(arguments))
+
+
 def convert(parser: Parser, arguments: list[str]) -> None:
     add = _shard_flags(parser, "src")
     add("dst", metavar="DST", help="a file for a file, a folder for a folder")
@@ -116,10 +154,23 @@ def info(parser: Parser, arguments: list[str]) -> None:
 
 def show(parser: Parser, arguments: list[str]) -> None:
     add = _shard_flags(parser)
-    add("--doc", type=int, default=0, metavar="N", help="from 0; -1 is the last (default: 0)")
+    about = "from 0, and -1 is the last; or A:B, from A up to but without B (default: 0)"
+    add("--doc", metavar="N", help=about)
+    add("--sample", metavar="N", help="so many documents at random, of all or of that range")
+    add("--seed", metavar="N", help="to draw the same sample again")
     add("--split", default="train", help="train (default) or val")
     add("--tokens", action="store_true", help="mark where each token ends")
     _call("cli.show", "show", parser.parse_args(arguments))
+
+
+def search(parser: Parser, arguments: list[str]) -> None:
+    add = _shard_flags(parser)
+    add("text", metavar="TEXT", help="a phrase, wherever token boundaries fall in it")
+    add("--ignore-case", action="store_true", help="let any letter be upper or lower case")
+    add("--run", metavar="RUN", help="also give the steps at which this run trained on each hit")
+    add("--json", dest="as_json", action="store_true", help="one object a line")
+    add("--workers", metavar="N", help="default: one for each usable core")
+    _call("cli.search", "search", parser.parse_args(arguments))
 
 
 def verify(parser: Parser, arguments: list[str]) -> int:
@@ -127,8 +178,8 @@ def verify(parser: Parser, arguments: list[str]) -> int:
     return _call("cli.inspection", "verify", parser.parse_args(arguments))
 
 
-def _input_flags(parser: Parser) -> Any:
-    add = parser.add_argument_group("input").add_argument
+def _input_flags(parser: Parser, title: str = "input") -> Any:
+    add = parser.add_argument_group(title).add_argument
     add("--text-field", metavar="F", help="the field that holds the text, such as meta.body")
     add("--template", metavar="T", help="build each document from fields: '{title}\\n{body}'")
     add("--separator", metavar="S", help="cut text files into documents here, such as '\\n\\n'")
@@ -144,11 +195,15 @@ def _input_flags(parser: Parser) -> Any:
 
 def _shard_flags(parser: Parser, name: str = "path") -> Any:
     parser.add_argument(name, metavar=name.upper(), help="a dataset, or one shard")
+    _hint_flags(parser)
+    return parser.add_argument
+
+
+def _hint_flags(parser: Parser) -> None:
     add = parser.add_argument_group("where the shards do not say").add_argument
     add("--tokenizer", metavar="T", help="their vocabulary")
     add("--dtype", metavar="uint16|uint32", help="their width")
     add("--delimiter", metavar="TOKEN", help="their delimiter's name or id, or none")
-    return parser.add_argument
 
 
 def _job_flags(parser: Parser, *, tokenizes: bool = True) -> None:

@@ -11,10 +11,12 @@ from shardmill.cli.command import Parser, run_command
 _DATA_COMMANDS = {
     "prep": "tokenize text into shards",
     "retokenize": "turn shards into those of another vocabulary",
+    "curate": "filter, deduplicate, decontaminate, mix and shuffle shards",
     "convert": "write the same documents in another format",
     "fit-tokenizer": "fit a byte-level BPE to text",
     "info": "counts, vocabulary and document lengths",
-    "show": "a document as text, and where it came from",
+    "show": "documents as text, and where they came from",
+    "search": "find a phrase, and the steps that trained on it",
     "verify": "check checksums, headers, ids and the index",
 }
 _MODEL_COMMANDS = {

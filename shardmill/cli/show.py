@@ -1,12 +1,15 @@
-"""The command that prints a document."""
+"""The command that prints documents."""
 
 import codecs
 import itertools
+import random
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError, as_count
 from shardmill.io.console import plural, printable, say
 from shardmill.ops.from_shards import open_shards
 from shardmill.shards.dataset import Dataset
@@ -15,23 +18,52 @@ from shardmill.tokenizer import Tokenizer
 _BOUNDARY = "│"
 
 
-def show(doc: int, split: str, tokens: bool, **source: Any) -> None:
+def show(
+    split: str,
+    tokens: bool,
+    doc: str | None = None,
+    sample: str | None = None,
+    seed: str | None = None,
+    **source: Any,
+) -> None:
     reader, identity = open_shards(**source)
-    data, tokenizer = Dataset(reader.shards, identity, split), identity.tokenizer
+    data = Dataset(reader.shards, identity, split)
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: showing it as {identity.name}")
-    if not -len(data) <= doc < len(data):
+    for index, number in enumerate(_chosen(data, doc, sample, seed)):
+        print("\n" * bool(index) + _document(data, number, tokens))
+
+
+def _chosen(data: Dataset, doc: str | None, sample: str | None, seed: str | None) -> Sequence[int]:
+    numbers, spec = range(len(data)), doc or "0"
+    if seed is not None and sample is None:
+        raise SettingError("--seed goes with --sample")
+    if sample is not None:
+        count, spec = as_count("sample", sample), doc or ":"
+    if not (match := re.fullmatch(r"\s*([-+]?\d+)\s*|(-?\d+)?:(-?\d+)?", spec)):
+        raise SettingError(f"--doc: {doc!r} is neither a number nor a range such as 10:20")
+    one, start, stop = (None if group is None else int(group) for group in match.groups())
+    numbers = numbers[start:stop] if one is None else numbers[one:][: int(one >= -len(data))]
+    if not numbers:
         raise ShardmillError(
-            f"there is no document {doc}: {split} has {len(data):,}, counted from 0"
+            f"there is no document {spec}: {data.split} has {len(data):,}, counted from 0"
         )
+    if sample is None:
+        return numbers
+    chance = random.Random(None if seed is None else as_count("seed", seed, least=0))
+    return sorted(chance.sample(numbers, min(count, len(numbers))))
+
+
+def _document(data: Dataset, doc: int, tokens: bool) -> str:
+    tokenizer = data.tokenizer
     ids, text = data[doc], data.text(doc)
     if data.mask is not None:
-        start = int(data.starts.read(doc % len(data), doc % len(data) + 1)[0])
+        start = int(data.starts.read(doc, doc + 1)[0])
         text = _marked(tokenizer, ids, data.mask.read(start, start + len(ids)), tokens)
     elif tokens:
         text = _marked(tokenizer, ids, np.zeros(len(ids), np.uint8), tokens)
-    heading = f"document {doc % len(data)} of {split}, {plural(len(ids), 'token')}"
-    print(printable(f"{heading}, from {data.origin(doc)}\n\n{text}"))
+    heading = f"document {doc} of {data.split}, {plural(len(ids), 'token')}"
+    return printable(f"{heading}, from {data.origin(doc)}\n\n{text}")
 
 
 def _marked(tokenizer: Tokenizer, ids: np.ndarray, mask: np.ndarray, boundaries: bool) -> str:

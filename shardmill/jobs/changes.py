@@ -14,6 +14,7 @@ from shardmill.jobs.job import Job
 # A setting that the engine adds. The first release, which misread some inputs, has none.
 READING = {"reading": 2}
 _INPUTS_NAMED = 3
+_NO_FLAGS = ("sources", "weights")
 
 Inputs = list[dict[str, Any]]
 
@@ -30,10 +31,10 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
             if old["digest"] != new["digest"]:
                 is_edited = old["name"] == new["name"]
                 change = "has changed" if is_edited else f"was {old['name']}, not {new['name']}"
-                found.append(f"{flag(key)} {change}")
+                found.append(f"{_name(key)} {change}")
         # What came through without an error is the same under either choice.
         elif old != new and (key, old) != ("on_error", "fail"):
-            found.append(f"{flag(key)} was {_value(old)}, not {_value(new)}")
+            found.append(f"{_name(key)} was {_value(old)}, not {_value(new)}")
     if _has_fewer_links(job, earlier):
         return found
     inputs = job.update_inputs(earlier["inputs"])
@@ -68,6 +69,10 @@ def _has_fewer_links(job: Job, earlier: dict[str, Any]) -> bool:
 
     old, new = earlier["inputs"], job.inputs
     return is_first_release(earlier) and len(old) > len(new) and files(old) == files(new)
+
+
+def _name(key: str) -> str:
+    return f"the list of {key}" if key in _NO_FLAGS else flag(key)
 
 
 def _value(value: Any) -> str:

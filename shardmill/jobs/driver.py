@@ -2,12 +2,12 @@
 
 import shutil
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import Progress, byte_size, say, say_once, short
 from shardmill.io.folder import is_remote
-from shardmill.jobs.executors import LANES, Pool, Response, WorkerLost, WorkerReady
+from shardmill.jobs.executors import LANES, MOST_TRIES, Pool, Response, WorkerLost, WorkerReady
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import Journal, PartSlice, StepResult
 from shardmill.jobs.schedule import POLL_SECONDS, Scheduler
@@ -16,7 +16,6 @@ from shardmill.jobs.worker import AssembleRequest, DeleteRequest, EncodeRequest,
 from shardmill.shards.manifest import ShardEntry
 
 _ENCODE_LANE, _STORAGE_LANE = LANES  # a worker encodes while it assembles or deletes
-_MOST_TRIES = 4
 _SHARDS_BEHIND = 2  # for each worker, before encoding waits for the storage
 
 
@@ -31,8 +30,13 @@ class Driver:
         self._lost: dict[tuple[int, int], PartSlice] = {}  # by step, until it is encoded again
         self._tries: Counter[object] = Counter()
 
-    def run(self, on_tick: Callable[[], None]) -> None:
-        """`on_tick` is called at least once a second, and after every change."""
+    def run(self, on_tick: Callable[[], None], ready: Iterable[int] = ()) -> None:
+        """`on_tick` is called at least once a second, and after every change.
+
+        The pool has reported the workers in `ready` already.
+        """
+        for worker in ready:
+            self._on_worker_ready(worker)
         while not self._state.is_finished:
             self._send_encodes()
             on_tick()
@@ -44,9 +48,7 @@ class Driver:
             for event in self._pool.events(timeout=POLL_SECONDS if is_starved else 1):
                 match event:
                     case WorkerReady(worker):
-                        self._workers += 1
-                        for idle in self._idle.values():
-                            idle.append(worker)
+                        self._on_worker_ready(worker)
                     case Response(worker, lane, result):
                         self._idle[lane].append(worker)
                         self._on_result(worker, self._pending.pop((worker, lane)), result)
@@ -113,6 +115,11 @@ class Driver:
         is_repair = request.step.key in self._lost
         return self._state.budget is not None and request.step.budget is None and not is_repair
 
+    def _on_worker_ready(self, worker: int) -> None:
+        self._workers += 1
+        for idle in self._idle.values():
+            idle.append(worker)
+
     def _on_worker_lost(self, worker: int) -> None:
         self._workers -= 1
         self._scheduler.release(worker)
@@ -131,7 +138,7 @@ class Driver:
 
     def _count_try(self, what: object, fault: str) -> None:
         self._tries[what] += 1
-        if self._tries[what] >= _MOST_TRIES:
+        if self._tries[what] >= MOST_TRIES:
             raise ShardmillError(f"{fault}. Check memory and storage, then run the job again")
 
 

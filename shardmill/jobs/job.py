@@ -1,12 +1,13 @@
 """What an operation supplies to make a job."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from shardmill.errors import ShardmillError
 from shardmill.shards.writer import Writer
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
@@ -19,6 +20,10 @@ STOPPED_IN, UNUSED_INPUT = "stopped_in_input", "unused input"
 _TASKS_WANTED = 64
 _SMALLEST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
 _LARGEST_STEP = 8 << 20  # assembly holds one step's tokens in memory
+
+
+class NoDataset(ShardmillError):
+    """The job can never give a dataset, so there is nothing to resume."""
 
 
 class Task(NamedTuple):
@@ -107,6 +112,12 @@ class Job:
     source_settings: Collection[str] = ()  # those that are worked out in reading the inputs
     # Given the inputs that the first release recorded, lists those that this one would have.
     upgrade_inputs: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] = list
+    context: Any = None  # what the workers need for its passes
+    # What its passes found: counts for the manifest, and the lines of reports by file name.
+    counts: Mapping[str, Any] = field(default_factory=dict)
+    reports: Mapping[str, Iterable[bytes]] = field(default_factory=dict)
+    # Given the tally so far, and whether it is complete, may warn or raise NoDataset.
+    check_tally: Callable[[Counter[str], bool], None] = lambda tally, is_complete: None
 
     @property
     def input_size(self) -> int:

@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, is_remote
 from shardmill.jobs.job import Problem
 from shardmill.shards.manifest import ShardEntry
 
-PARTS, JOURNAL = "parts", "journal"  # in the work folder
+PARTS, JOURNAL, PASSES = "parts", "journal", "passes"  # in the work folder
 MAY_WRITE = "may-write"  # in the folder of a run's drafts
 _LONGEST_DELAY = 30
 
@@ -85,8 +85,17 @@ class InputsTouched:
     """The inputs were checked only as far as the steps were in order, so later steps are void."""
 
 
-Record = StepResult | ShardEntry | InputsTouched
-_KINDS = {StepResult: "step", ShardEntry: "shard", InputsTouched: "touched"}
+@dataclass(frozen=True)
+class PassResult:
+    """What one task of a pass returned. Passes have a journal of their own."""
+
+    name: str
+    task: int
+    value: Any
+
+
+Record = StepResult | ShardEntry | InputsTouched | PassResult
+_KINDS = {StepResult: "step", ShardEntry: "shard", InputsTouched: "touched", PassResult: "pass"}
 
 
 class Journal:
@@ -118,9 +127,9 @@ class Journal:
         """Ever more rarely, so that a long job leaves few files to read."""
         now = time.monotonic()
         if now - self._uploaded >= min((now - self._started) / 200, _LONGEST_DELAY):
-            self._upload()
+            self.upload()
 
-    def _upload(self) -> None:
+    def upload(self) -> None:
         if self._lines:
             self._check_lock()
             self._folder.write(next(self._names), b"".join(self._lines))
@@ -132,7 +141,7 @@ class Journal:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # On the way out with an error, that error is the one to report.
         with suppress(*(OSError, ShardmillError) if kind else ()), self._stack:
-            self._upload()
+            self.upload()
 
 
 def read_journal(work: Folder) -> Iterator[Record]:
@@ -155,6 +164,8 @@ def _parse(line: bytes) -> Record:
         return InputsTouched()
     if "shard" in record:
         return ShardEntry(**record["shard"])
+    if "pass" in record:
+        return PassResult(**record["pass"])
     step = record["step"]
     step["id"] = StepId(*step["id"])
     step["parts"] = {split: Part(*part) for split, part in step["parts"].items()}

@@ -11,7 +11,15 @@ from shardmill.io.console import say, say_once
 from shardmill.io.folder import Folder, shown
 from shardmill.jobs.changes import READING, changes, file_id, is_first_release, was_read_differently
 from shardmill.jobs.job import Job
-from shardmill.jobs.journal import JOURNAL, MAY_WRITE, PARTS, InputsTouched, Journal, read_journal
+from shardmill.jobs.journal import (
+    JOURNAL,
+    MAY_WRITE,
+    PARTS,
+    PASSES,
+    InputsTouched,
+    Journal,
+    read_journal,
+)
 from shardmill.jobs.state import JobState
 from shardmill.shards import manifest
 from shardmill.shards.discover import find_shards
@@ -167,7 +175,7 @@ class Output:
             stale.discard(writer.folder.path(writer.name))  # it stays until the new one is done
         names = sorted(path.removeprefix(writer.folder.path("")) for path in stale)
         self._work.write(_DELETING, json.dumps(names).encode())
-        for name in (JOURNAL, PARTS):
+        for name in (JOURNAL, PARTS, PASSES):
             (self._work / name).remove_tree()
         self._write_job_file()
         writer.meta_dir.remove([MANIFEST_FILE])
@@ -203,7 +211,7 @@ class Output:
         return stat is not None and stat.size in sizes
 
     def _has_progress(self) -> bool:
-        return bool((self._work / JOURNAL).listing()[0])
+        return any((work / JOURNAL).listing()[0] for work in (self._work, self._work / PASSES))
 
     def _old_job(self) -> dict[str, Any] | None:
         try:

@@ -5,23 +5,27 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say, short
 from shardmill.io.folder import is_remote, shown
 from shardmill.io.lock import locked
 from shardmill.jobs.driver import Driver, JobProgress
+from shardmill.jobs.executors import Pool
 from shardmill.jobs.executors.local import LocalPool, WorkerDied
 from shardmill.jobs.executors.ray import RayPool
-from shardmill.jobs.job import PAST_THE_LIMIT, Job
-from shardmill.jobs.journal import PARTS, Journal, read_journal
+from shardmill.jobs.job import PAST_THE_LIMIT, Job, NoDataset
+from shardmill.jobs.journal import PARTS, PASSES, Journal, read_journal
 from shardmill.jobs.output import Output
+from shardmill.jobs.passes import Caller, Passes
 from shardmill.jobs.schedule import Scheduler
+from shardmill.jobs.scratch import LostScratch, Scratch
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import Worker
-from shardmill.shards.manifest import Manifest, ShardEntry
+from shardmill.shards.manifest import JOB_FILE, REPORT, Manifest, ShardEntry
 
 _INPUT_WORTH_A_WORKER = 2 << 20  # on less, starting its encoder takes longer than the work
 
@@ -34,8 +38,7 @@ class JobResult:
     text_bytes: int = 0  # in this run
 
 
-class _EmptyDataset(ShardmillError):
-    """The job can never give a dataset, so there is nothing to resume."""
+Planner = Callable[[Passes], dict[str, Any]]  # runs passes, and gives the job's remaining fields
 
 
 def run_job(
@@ -45,10 +48,12 @@ def run_job(
     ray: str | None = None,
     overwrite: bool = False,
     engine: str = "auto",
+    planner: Planner | None = None,
 ) -> JobResult:
     """Run a job, or resume it, or find it finished.
 
     `engine` is only recorded: with `overwrite`, a job begun on another engine starts afresh.
+    With a `planner`, the job has its tasks only once that has run.
     """
     started, work, output = time.monotonic(), job.writer.work, Output(job, overwrite, engine)
     if (manifest := output.finished()) and not any(work.listing()):
@@ -62,14 +67,10 @@ def run_job(
             return JobResult(manifest)
         job = output.begin()
         try:
-            state = _resume(job)
-            before = state.tally["text_bytes"]
-            workers = _write_shards(job, state, workers, ray, _sparing(check_lock, job))
-            check_lock()
-            manifest = _finish(job, state)
+            result = _carry_on(job, workers, ray, check_lock, planner)
         except (ShardmillError, OSError) as error:
             check_lock()  # the cause, if it is lost; and then the folder is not ours to tidy
-            if isinstance(error, _EmptyDataset):
+            if isinstance(error, NoDataset):
                 output.abandon()
             elif not isinstance(error, WorkerDied | OSError):
                 with suppress(OSError, ShardmillError):
@@ -79,8 +80,28 @@ def run_job(
             raise KeyboardInterrupt("run the same job again to carry on") from None
         check_lock()
         work.remove_tree()
-    seconds = time.monotonic() - started
-    return JobResult(manifest, workers, seconds, state.tally["text_bytes"] - before)
+    return replace(result, seconds=time.monotonic() - started)
+
+
+@contextmanager
+def passes_alone(job: Job, workers: int | None, ray: str | None) -> Iterator[Passes]:
+    """For a dry run: passes that start afresh, and leave nothing in the job's work folder."""
+    work = job.writer.work
+    with locked(work, job.writer.path) as check_lock, ExitStack() as stack:
+        stack.callback(work.remove_tree)
+        (work / PASSES).remove_tree()
+        work.write(JOB_FILE, b"{}")  # by which workers tell that they see the folder
+        pool = stack.enter_context(closing(_pool_for(job, ray)))
+        workers = workers or _workers_for(job, pool)
+        try:
+            yield stack.enter_context(_passes_on(pool, workers, job, _sparing(check_lock, job)))
+        except LostScratch as lost:
+            raise ShardmillError(f"the scratch file {lost} is gone or damaged: try again") from None
+
+
+def _workers_for(job: Job, pool: Pool) -> int:
+    size = job.input_size or sys.maxsize  # 0 if it is not known
+    return min(pool.capacity, 1 + size // _INPUT_WORTH_A_WORKER)
 
 
 def _sparing(check_lock: Callable[[], None], job: Job) -> Callable[[], None]:
@@ -96,6 +117,29 @@ def _sparing(check_lock: Callable[[], None], job: Job) -> Callable[[], None]:
     return check if is_remote(job.writer.work.location) else check_lock
 
 
+def _carry_on(
+    job: Job,
+    workers: int | None,
+    ray: str | None,
+    check_lock: Callable[[], None],
+    planner: Planner | None,
+) -> JobResult:
+    """From wherever the journals end."""
+    for _ in range(2):
+        try:
+            state = _resume(job)
+            before, check = state.tally["text_bytes"], _sparing(check_lock, job)
+            planned, count = _write_shards(job, state, workers, ray, check, planner)
+            check_lock()
+            return JobResult(_finish(planned, state), count, 0, state.tally["text_bytes"] - before)
+        except LostScratch as lost:
+            # The passes give the same again, so the shards that were written stay.
+            check_lock()
+            (job.writer.work / PASSES).remove_tree()
+            say(f"the scratch file {lost} is gone or damaged: the passes must start again")
+    raise ShardmillError("scratch files keep getting lost. Check the storage, then run it again")
+
+
 def _resume(job: Job) -> JobState:
     writer, state = job.writer, JobState(job)
     is_whole, records = writer.whole_shards(), read_journal(writer.work)
@@ -109,26 +153,49 @@ def _resume(job: Job) -> JobState:
 
 
 def _write_shards(
-    job: Job, state: JobState, workers: int | None, ray: str | None, check_lock: Callable[[], None]
-) -> int:
-    """Returns how many workers it took."""
-    scheduler, progress = Scheduler(job, state), JobProgress(job, state)
+    job: Job,
+    state: JobState,
+    workers: int | None,
+    ray: str | None,
+    check_lock: Callable[[], None],
+    planner: Planner | None,
+) -> tuple[Job, int]:
+    """Returns the job with all its fields, and how many workers it took."""
 
     def on_tick() -> None:
         check_lock()
         progress.update()
+        job.check_tally(state.tally, state.is_encoded)
         if state.is_encoded:
             _check_not_empty(job, state)
 
-    worker = Worker(job.encoder, job.writer, job.step_bytes)
-    pool = LocalPool(worker) if ray is None else RayPool(worker, ray, job.worker_env)
-    with closing(pool), Journal(job.writer.work, check_lock) as journal, progress.bar:
-        size = job.input_size or sys.maxsize  # 0 if it is not known
-        workers = workers or min(pool.capacity, 1 + size // _INPUT_WORTH_A_WORKER)
-        workers = max(scheduler.count_tasks(workers), min(workers, len(state.unwritten)), 1)
-        pool.start(workers)
-        Driver(state, scheduler, journal, pool).run(on_tick)
-    return workers
+    with closing(_pool_for(job, ray)) as pool, Journal(job.writer.work, check_lock) as journal:
+        workers, ready = workers or _workers_for(job, pool), []
+        if planner:
+            with _passes_on(pool, workers, job, check_lock) as passes:
+                if passes.is_resumed and not state.tokens_seen:
+                    say(f"resuming {job.writer.path}")
+                job, ready = replace(job, **planner(passes)), list(passes.caller.idle)
+        scheduler, progress = Scheduler(job, state), JobProgress(job, state)
+        with progress.bar:
+            if not planner:
+                workers = max(scheduler.count_tasks(workers), min(workers, len(state.unwritten)), 1)
+                pool.start(workers)
+            Driver(state, scheduler, journal, pool).run(on_tick, ready)
+    return job, workers
+
+
+def _pool_for(job: Job, ray: str | None) -> Pool:
+    return LocalPool(Worker(job)) if ray is None else RayPool(Worker(job), ray, job.worker_env)
+
+
+@contextmanager
+def _passes_on(
+    pool: Pool, workers: int, job: Job, check_lock: Callable[[], None]
+) -> Iterator[Passes]:
+    pool.start(workers)
+    with Journal(folder := job.writer.work / PASSES, check_lock) as journal:
+        yield Passes(Caller(pool, check_lock), Scratch(folder), journal)
 
 
 def _finish(job: Job, state: JobState) -> Manifest:
@@ -140,10 +207,10 @@ def _finish(job: Job, state: JobState) -> Manifest:
         )
     return writer.finish(
         job.tokenizer,
-        _report(job) if state.has_problems else None,
+        {REPORT: _report(job)} if state.has_problems else job.reports,
         command=job.command,
         settings=job.settings,
-        counts=state.counts(),
+        counts={**state.counts(), **job.counts},
         shards=shards,
         inputs=state.inputs(),
         origin_files=job.origin_files,
@@ -152,16 +219,16 @@ def _finish(job: Job, state: JobState) -> Manifest:
 
 def _check_not_empty(job: Job, state: JobState) -> None:
     if not state.tally["tokens"] and state.tally[PAST_THE_LIMIT]:
-        raise _EmptyDataset("the first document alone has more tokens than --max-tokens: raise it")
+        raise NoDataset("the first document alone has more tokens than --max-tokens: raise it")
     if not state.tally["tokens"]:
         skipped = ", ".join(f"{n:,} {why}" for why, n in state.counts()["skipped"].items())
         first, more = job.inputs[0]["path"], len(job.inputs) - 1
         inputs = f"{first} or {plural(more, 'other input')}" if more else first
         reasons = f" (skipped: {skipped})" if skipped else ""
-        raise _EmptyDataset(f"no documents in {inputs}{reasons}")
+        raise NoDataset(f"no documents in {inputs}{reasons}")
     if job.no_train_advice and not state.planners["train"].tokens:
         advice = job.no_train_advice(state.planners["val"].tokens)
-        raise _EmptyDataset(f"{job.writer.path} was not made: {advice}")
+        raise NoDataset(f"{job.writer.path} was not made: {advice}")
 
 
 def _report(job: Job) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ synced: making a lost one again is cheaper than syncing them all.
 import itertools
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -21,11 +21,12 @@ from shardmill.jobs.job import (
     STOPPED_IN,
     UNUSED_INPUT,
     EncodedBatch,
-    Encoder,
+    Job,
     Problem,
 )
 from shardmill.jobs.journal import MAY_WRITE, Part, PartSlice, StepId, StepResult
-from shardmill.shards.manifest import JOB_FILE, ORIGIN, ChecksumWriter, ShardEntry, checksum
+from shardmill.jobs.scratch import LostScratch
+from shardmill.shards.manifest import JOB_FILE, ORIGIN, ChecksumWriter, checksum
 from shardmill.shards.writer import Chunk, Writer
 
 
@@ -56,6 +57,14 @@ class DeleteRequest:
     names: list[str]
 
 
+@dataclass(eq=False)
+class CallRequest:
+    """Call a function of a module, with the worker's context and then these arguments."""
+
+    function: Callable[..., Any]
+    arguments: tuple
+
+
 class LostParts(Exception):
     """The parts of these segments are gone or damaged, as after a power cut."""
 
@@ -63,26 +72,17 @@ class LostParts(Exception):
 Request = EncodeRequest | AssembleRequest | DeleteRequest
 
 
-class Worker:
-    """One thread may encode while another assembles and deletes."""
+class CallWorker:
+    """Answers a `CallRequest`."""
 
-    def __init__(self, encoder: Encoder, writer: Writer, step_bytes: int) -> None:
-        self._encoder, self._writer, self._step_bytes = encoder, writer, step_bytes
-        self._readers: dict[tuple[int, int], Iterator[Any]] = {}  # by task and next batch
-        self._last_part: dict[Part, Chunk] = {}
+    def __init__(self, context: Any) -> None:
+        self._context = context
 
-    def handle(self, request: Request) -> StepResult | ShardEntry | Exception | None:
+    def handle(self, request: Any) -> Any:
         """An error is a result too, so that the driver never waits in vain."""
         try:
-            if isinstance(request, EncodeRequest):
-                return self._encode(request)
-            if isinstance(request, AssembleRequest):
-                tokens = sum(segment.stop - segment.start for segment in request.segments)
-                shard = (request.split, request.number, request.first_token, tokens)
-                return self._writer.write_shard(*shard, self._chunks(request.segments))
-            self._writer.work.remove(request.names)
-            return None
-        except LostParts as lost:
+            return self._answer(request)
+        except (LostParts, LostScratch) as lost:
             return lost
         except ShardmillError as error:
             return ShardmillError(str(error))
@@ -94,8 +94,35 @@ class Worker:
             return RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
 
     def check_node(self) -> str | None:
+        return None
+
+    def _answer(self, request: Any) -> Any:
+        return request.function(self._context, *request.arguments)
+
+
+class Worker(CallWorker):
+    """One thread may encode while another assembles and deletes."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.context)
+        self._encoder, self._writer, self._step_bytes = job.encoder, job.writer, job.step_bytes
+        self._readers: dict[tuple[int, int], Iterator[Any]] = {}  # by task and next batch
+        self._last_part: dict[Part, Chunk] = {}
+
+    def check_node(self) -> str | None:
         is_shared = self._writer.work.stat(JOB_FILE) is not None
         return None if is_shared else f"it does not see {self._writer.path}. Use shared storage"
+
+    def _answer(self, request: Request | CallRequest) -> Any:
+        if isinstance(request, EncodeRequest):
+            return self._encode(request)
+        if isinstance(request, AssembleRequest):
+            tokens = sum(segment.stop - segment.start for segment in request.segments)
+            shard = (request.split, request.number, request.first_token, tokens)
+            return self._writer.write_shard(*shard, self._chunks(request.segments))
+        if isinstance(request, DeleteRequest):
+            return self._writer.work.remove(request.names)
+        return super()._answer(request)
 
     def _encode(self, request: EncodeRequest) -> StepResult:
         step, batches = request.step, self._open(request)

@@ -6,12 +6,11 @@ are named below. A kernel that reads returns -1, or the number of the slice that
 
 import mmap
 import os
-from collections.abc import Callable
-from typing import Any
 
-import numba
 import numpy as np
 from numba import types
+
+from shardmill.jit import kernel
 
 # Of a file: the stream's position after it, and the byte at which position 0 would lie in it.
 STOP, ORIGIN = 0, 1
@@ -33,14 +32,6 @@ _madvise = types.ExternalFunction("madvise", _int(_long, _long, _int))
 _fadvise = types.ExternalFunction("posix_fadvise", _int(_int, _long, _long, _int))
 _OPEN_FLAGS, _MADV_WILLNEED = os.O_RDONLY | os.O_CLOEXEC, mmap.MADV_WILLNEED
 _HAS_FADVISE, _FADV_WILLNEED = hasattr(os, "posix_fadvise"), getattr(os, "POSIX_FADV_WILLNEED", 0)
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, keep the result on disk, and run without the GIL."""
-    try:
-        return numba.njit(function, nogil=True, cache=True)
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(function, nogil=True)
 
 
 @kernel

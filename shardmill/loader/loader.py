@@ -10,6 +10,7 @@ import numpy as np
 from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.io.console import say
 from shardmill.loader.base import BaseLoader, BatchShape, check_int
+from shardmill.loader.kernels import LENGTH, START
 from shardmill.loader.mixing import BatchPlan, LoaderState, normalise
 from shardmill.loader.packing import check_packing
 from shardmill.loader.shard_source import BestFitSource, ConcatSource, ShardSource
@@ -100,6 +101,19 @@ class Loader(BaseLoader):
         if order is not None:  # a curriculum chooses from the latest losses, so never early
             depth = ahead = 0
         super().__init__(self.sources, shape, settings, epochs, depth, pin_memory, position, ahead)
+
+    def positions(self, sources: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each step to come, where in these sources the slices of its `x` start and stop.
+
+        It serves the package itself, and may change.
+        """
+        for plan in self._plans():
+            found = [np.zeros((0, 4), np.int64)]
+            for planned, start, stop in (rows for n in sources for rows in plan.rows.get(n, ())):
+                slices, edges = planned.layout
+                found.append(slices[edges[start] : edges[stop]])
+            starts, lengths = np.concatenate(found)[:, [START, LENGTH]].T
+            yield starts, starts + lengths
 
     def _plans(self) -> Iterator[BatchPlan]:
         if self._order is None:

@@ -1,17 +1,12 @@
 """Shards to the same documents in another format, or back to text."""
 
-import numpy as np
-
-from shardmill.errors import SettingError, ShardmillError, as_choice, flag
+from shardmill.errors import SettingError, as_choice, flag
 from shardmill.io.console import say
 from shardmill.jobs.run import run_job
 from shardmill.ops import from_shards
 from shardmill.ops.running import Count, checks_settings, summarize
 from shardmill.ops.to_jsonl import write_jsonl
-from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
-from shardmill.shards.identity import Identity
-from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import TokenizerLike
 
 
@@ -34,15 +29,8 @@ def convert(
     for keyword, value in {"shard_size": shard_size, "ray": ray}.items():
         if to == "jsonl" and value is not None:
             raise SettingError(f"one process writes jsonl, and in no shards: drop {flag(keyword)}")
-    reader, identity = from_shards.open_shards(src, tokenizer, dtype, delimiter, descend=False)
+    reader, identity = from_shards.open_documents(src, tokenizer, dtype, delimiter)
     shards = reader.shards
-    if identity.lacks_delimiter:
-        raise ShardmillError(
-            f"it is not clear what parts the documents of {shards.path}. "
-            "Give --delimiter an id, or none, or name the vocabulary with --tokenizer"
-        )
-    if identity.basis == "guess":
-        say(f"{shards.path} does not name its vocabulary: it is taken to be {identity.name}")
     if shards.has_mask:
         say(f"warning: the loss mask of {shards.path} is not carried over")
     if to == "jsonl":
@@ -52,7 +40,8 @@ def convert(
         return
 
     tokenizer = identity.tokenizer if identity.source else None
-    writer = from_shards.writer_for(shards, dst, _vocabulary(reader, identity, to), to)
+    vocabulary = from_shards.vocabulary_of(reader, identity, to)
+    writer = from_shards.writer_for(shards, dst, vocabulary, to)
     if reader.delimiters.side == "both":
         side = writer.delimiter_side
         say(f"of the two delimiters around each document, only the one {side} is kept")
@@ -66,16 +55,3 @@ def convert(
         "convert", copier, identity, tokenizer, settings, [*settings], shard_size
     )
     summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite))
-
-
-def _vocabulary(reader: DocumentReader, identity: Identity, format: str) -> Vocabulary:
-    delimiters, size = reader.delimiters, identity.vocab_size
-    delimiter = delimiters.delimiter
-    if delimiters.side == "both" and FORMATS[format].delimiter_side == "after":
-        delimiter = delimiters.eos_id
-    has_own_index = bool(FORMATS[format].companion_suffixes)
-    if delimiter is None and identity.source and not (has_own_index or reader.is_undivided):
-        delimiter = identity.tokenizer.delimiter  # this format has nothing else to part documents
-    is_narrow = size <= 1 << 16 if size else reader.shards.dtype.itemsize <= 2
-    dtype = np.dtype("<u2" if is_narrow else "<u4")
-    return Vocabulary(dtype, delimiter, identity.name, identity.fingerprint, size)

@@ -1,5 +1,6 @@
 """What the operations on shards share: opening them, and a job that has them as its input."""
 
+import bisect
 import functools
 import os
 import re
@@ -11,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import ShardmillError, as_choice
-from shardmill.io.console import Progress
+from shardmill.io.console import Progress, say
 from shardmill.io.folder import folder_at, is_remote, parent_and_name
 from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
+from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.manifest import ORIGIN, UNITS, check_file, file_checksum
+from shardmill.shards.manifest import check_file, file_checksum
 from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
@@ -38,6 +40,35 @@ def open_shards(
     )
     identity = identify(shards, Hints(tokenizer, delimiter))
     return DocumentReader(shards, identity.delimiters), identity
+
+
+def open_documents(
+    path: str, tokenizer: TokenizerLike | None, dtype: str | None, delimiter: str | int | None
+) -> tuple[DocumentReader, Identity]:
+    """Shards whose documents are to be written elsewhere, so no doubt may remain about those."""
+    reader, identity = open_shards(path, tokenizer, dtype, delimiter, descend=False)
+    if identity.lacks_delimiter:
+        raise ShardmillError(
+            f"it is not clear what parts the documents of {reader.shards.path}. "
+            "Give --delimiter an id, or none, or name the vocabulary with --tokenizer"
+        )
+    if identity.basis == "guess":
+        say(f"{reader.shards.path} does not name its vocabulary: it is taken to be {identity.name}")
+    return reader, identity
+
+
+def vocabulary_of(reader: DocumentReader, identity: Identity, format: str) -> Vocabulary:
+    """What the same tokens are to be written as, in a format."""
+    delimiters, size = reader.delimiters, identity.vocab_size
+    delimiter = delimiters.delimiter
+    if delimiters.side == "both" and FORMATS[format].delimiter_side == "after":
+        delimiter = delimiters.eos_id
+    has_own_index = bool(FORMATS[format].companion_suffixes)
+    if delimiter is None and identity.source and not (has_own_index or reader.is_undivided):
+        delimiter = identity.tokenizer.delimiter  # this format has nothing else to part documents
+    is_narrow = size <= 1 << 16 if size else reader.shards.dtype.itemsize <= 2
+    dtype = np.dtype("<u2" if is_narrow else "<u4")
+    return Vocabulary(dtype, delimiter, identity.name, identity.fingerprint, size)
 
 
 def decoded_documents(
@@ -64,14 +95,9 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
     if not destination:
         raise ShardmillError("DST is empty: name a file or a folder")
     location = folder_at(destination).location
-    exist = os.path.exists(location) and os.path.exists(shards.location)
-    if location == shards.location or (exist and os.path.samefile(location, shards.location)):
+    if shards.lies_at(location):
         raise ShardmillError(f"{destination} is the source itself: write somewhere else")
-    if shards.gap:
-        raise ShardmillError(
-            f"{shards.path} lacks {shards.gap}, so documents would be joined wrongly. "
-            "Copy it again, or give the shards one by one"
-        )
+    check_whole(shards)
     parent, name = parent_and_name(destination)
     if shards.is_single_file:
         if destination.endswith("/") or not name or os.path.isdir(location):
@@ -81,7 +107,7 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
         return Writer.to_file(destination, vocabulary, format)
     if (name and parent.stat(name)) or name.endswith(SHARD_ENDINGS):
         raise ShardmillError(f"{shards.path} is a folder, so {destination} must be a folder too")
-    return Writer.to_folder(destination, _name_of(shards), vocabulary, format)
+    return Writer.to_folder(destination, name_of(shards), vocabulary, format)
 
 
 def job_from_shards(
@@ -98,7 +124,7 @@ def job_from_shards(
     if writer.is_single_file and shard_size:
         raise ShardmillError("--shard-size is for folders: a file gives one file")
     if not writer.is_single_file:
-        shard_size = shard_size or _shard_size_of(shards, writer)
+        shard_size = shard_size or shard_size_of(shards, writer)
         writer.check_shard_size(shard_size, "lower --shard-size")
     inputs = [
         {
@@ -163,6 +189,21 @@ def _upgraded_inputs(
     return kept + side_inputs
 
 
+def check_whole(shards: ShardSet) -> None:
+    if shards.gap:
+        raise ShardmillError(
+            f"{shards.path} lacks {shards.gap}, so documents would be joined wrongly. "
+            "Copy it again, or give the shards one by one"
+        )
+
+
+def check_shards_from(shards: ShardSet, positions: range) -> None:
+    """Check the shards that begin at these positions."""
+    first, stop = (bisect.bisect_left(shards.edges, at) for at in (positions.start, positions.stop))
+    for edge in shards.edges[first:stop]:
+        check_shard_at(shards, edge)
+
+
 def check_shard_at(shards: ShardSet, position: int) -> None:
     for file in recorded_files(shards.folder, shards.locate(position)[0]):
         check_file(*file)
@@ -223,23 +264,10 @@ class ShardEncoder:
             offsets = (batch.offsets - first).clip(0, len(tokens))
             tally["fragments"] = min((not span.has_start) + (not span.has_end), len(begins))
         is_val = np.full(len(begins), shards.locate(span.position)[0].split == "val")
-        about = (_origins(shards, span), text_bytes, begins & (np.diff(offsets) > 0))
+        about = (shards.origins_at(span.edges), text_bytes, begins & (np.diff(offsets) > 0))
         return EncodedBatch(
             TokenBatch(tokens, offsets), is_val, *about, span.tokens.nbytes, tally=tally
         )
-
-
-def _origins(shards: ShardSet, span: DocumentSpan) -> np.ndarray:
-    origins = np.zeros(len(span.starts), ORIGIN)
-    if shards.manifest:
-        recorded = shards.recorded_origins(span.position, int(span.edges[-1]))
-        origins[len(origins) - len(recorded) :] = recorded  # a fragment at the head has none
-        return origins
-    offset = shards.locate(span.position)[1]
-    origins["file"] = np.searchsorted(shards.edges, span.position, "right") - 1
-    origins["unit"] = UNITS.index("token")
-    origins["number"] = span.edges[:-1] - span.position + offset + 1
-    return origins
 
 
 def _tasks(shards: ShardSet, task_bytes: int, first: int) -> Iterator[Task]:
@@ -252,7 +280,7 @@ def _tasks(shards: ShardSet, task_bytes: int, first: int) -> Iterator[Task]:
             yield Task(number, index, (end - start) * width, (start, end))
 
 
-def _name_of(shards: ShardSet) -> str:
+def name_of(shards: ShardSet) -> str:
     first = shards.shards[0]
     if first.record and first.record.meta_dir == shards.folder:
         return os.path.basename(first.record.manifest.name)
@@ -260,7 +288,7 @@ def _name_of(shards: ShardSet) -> str:
     return match[1] if match else os.path.basename(shards.location).lstrip(".") or "data"
 
 
-def _shard_size_of(shards: ShardSet, writer: Writer) -> int:
+def shard_size_of(shards: ShardSet, writer: Writer) -> int:
     size = shards.manifest.settings.get("shard_size") if shards.manifest else None
     full = {shard.tokens for shard in shards.only("train").shards[:-1]}
     if size is None and len(full) == 1 and shards.format in ("llmc", "npy"):

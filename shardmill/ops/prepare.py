@@ -1,9 +1,12 @@
 """Text to token shards: `prepare`, from its settings to a job."""
 
+import functools
 import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import islice
 from typing import Any, Literal
 
 import xxhash
@@ -13,12 +16,15 @@ from shardmill.io.console import say
 from shardmill.jobs.job import Job, ShardLimits
 from shardmill.jobs.run import run_job
 from shardmill.ops.recipes import RECIPES, Recipe, ValSplit
-from shardmill.ops.row_filter import FileFilter
+from shardmill.ops.row_filter import FileFilter, PortableFilter, record_and_text
 from shardmill.ops.row_source import PythonSource, paths_in
 from shardmill.ops.running import Count, checks_settings, open_result, summarize
 from shardmill.ops.text_encoder import TextEncoder, chat_settings, for_chat
 from shardmill.ops.text_tasks import job_fields, task_bytes_of
-from shardmill.readers import ReadOptions, find_inputs, without_secrets
+from shardmill.ops.where import Where
+from shardmill.readers import FileRange, InputFile, ReadOptions, find_inputs, without_secrets
+from shardmill.readers.field_sample import SampledFields
+from shardmill.readers.reading import read_rows
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenizerLike, load_tokenizer
@@ -31,6 +37,7 @@ def prepare(
     out: str | os.PathLike[str] | None = None,
     tokenizer: TokenizerLike = "gpt2",
     *,
+    where: str | None = None,
     filter: Callable[[Any], Any] | None = None,
     text_field: str | None = None,
     template: str | None = None,
@@ -63,6 +70,7 @@ def prepare(
             `datasets.Dataset`; or any iterable of strings or of rows, which are dicts.
         out: A folder or an s3:// URL. By default one in `shards/`, named after the call.
         tokenizer: Whatever `load_tokenizer` takes.
+        where: Keeps the rows for which it holds, such as `'meta.score >= 0.8 and lang == "en"'`.
         filter: Gets each whole row, and returns whether to keep it. A bare string, or a text
             file's document, comes as `{"text": ...}`.
         text_field: The field that holds the text, such as `"meta.body"`.
@@ -104,10 +112,11 @@ def prepare(
         "header": header,
         "quoting": quoting,
     }
-    changes = (input, delimiter, shard_size, max_tokens, val_fraction, val_tokens, filter)
+    changes = (input, delimiter, shard_size, max_tokens, val_fraction, val_tokens, where, filter)
     is_default = not chat and all(value is None for value in (*changes, *reading.values()))
     version, shard_size = version or "10B", shard_size or DEFAULT_SHARD_SIZE
     options = _read_options(recipe, paths, **reading, chat=bool(chat), on_error=on_error)
+    condition = None if where is None else Where(where)
     val = _val_split(recipe, val_fraction, val_tokens, shard_size)
     if max_tokens and max_tokens <= val.tokens:
         raise ShardmillError(val.no_train_advice(max_tokens))
@@ -116,7 +125,8 @@ def prepare(
     if input is not None:
         own_paths = [os.fspath(input)]
     files = recipe.files(version) if paths and not own_paths else find_inputs(own_paths)
-    file_filter = FileFilter(filter) if paths and filter is not None else None
+    function = PortableFilter(filter) if paths and filter is not None else None
+    file_filter = FileFilter(condition, function) if paths and (condition or function) else None
     tokenizer = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
     usual_delimiter = tokenizer.delimiter
     tokenizer, chat_encoder = for_chat(tokenizer, chat, chat_template, delimiter)
@@ -129,11 +139,12 @@ def prepare(
         "val_tokens": val.tokens,
         "max_tokens": max_tokens,
         **options.to_dict(),
-        **({"filter": file_filter.setting} if file_filter else {}),
+        **({"where": where} if condition else {}),
+        **({"filter": function.setting} if function else {}),
         **from_template,
     }
     task_bytes = task_bytes_of(files, max_tokens)
-    rows = None if paths else PythonSource(source, options, filter, task_bytes)
+    rows = None if paths else PythonSource(source, options, condition, filter, task_bytes)
 
     names = [rows.input["version"]] if rows else list(map(_stable_name, own_paths))
     out = os.fspath(out or _default_folder(recipe, version, names, settings, is_default))
@@ -144,6 +155,9 @@ def prepare(
         reads = rows.job_fields(writer, overwrite)
     else:
         reads = job_fields(files, options, task_bytes, max_tokens)
+    if condition:
+        fields = functools.partial(_first_fields, rows, files, options)
+        reads["check_tally"] = functools.partial(condition.check, fields)
     job = Job(
         command="prep",
         writer=writer,
@@ -161,6 +175,15 @@ def prepare(
         rows.check_same_as(writer, result.manifest.counts)
     summarize(job, result)
     return open_result(job)
+
+
+def _first_fields(rows: PythonSource | None, files: list[InputFile], options: ReadOptions) -> str:
+    records = rows.first_records if rows else []
+    for file in files[:1]:
+        reading = replace(options, on_error="skip", with_records=True)
+        batches = read_rows(FileRange(0, file, file.size), reading, all_fields=False)
+        records = [record_and_text(row)[0] for batch in islice(batches, 1) for row in batch.values]
+    return SampledFields([r if isinstance(r, dict) else {"text": r} for r in records], "").listing()
 
 
 def _recipe(paths: list[str] | None, input: object, version: str | None) -> Recipe:

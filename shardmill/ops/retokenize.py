@@ -4,8 +4,6 @@ import os
 from dataclasses import replace
 from typing import Literal
 
-import numpy as np
-
 from shardmill.errors import ShardmillError, names_keywords
 from shardmill.io.console import say
 from shardmill.jobs.run import run_job
@@ -75,11 +73,11 @@ def retokenize(
     >>> data.vocab_size, data.text(0) == shardmill.open("shards/web").text(0)
     (50257, True)
     """
-    dtype: str | np.dtype | None = src_dtype
+    dtype: str | None = src_dtype
     if isinstance(src, Dataset):
         src_tokenizer = src.hints.tokenizer if src_tokenizer is None else src_tokenizer
         src_delimiter = src.hints.delimiter if src_delimiter is None else src_delimiter
-        dtype = src_dtype or (src.tokens.dtype if src.tokens.dtype.str in ("<u2", "<u4") else None)
+        dtype = src_dtype or src.dtype_hint
         src = src.path
     shards = find_shards(os.fspath(src), dtype, descend=False)
     _refuse_loss_mask(shards)

@@ -1,16 +1,18 @@
-"""`prepare`'s `filter=`: how it judges a row, reaches the workers, and is known on a resume."""
+"""A user's `filter=`: how it judges a row, reaches the workers, and is known on a resume."""
 
 import importlib
 import io
 import pickle
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.ops.code_digest import CodeDigest, is_library
+from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, FileRange, ReadOptions, bad_row_error
 from shardmill.readers.reading import read_rows
 from shardmill.readers.rows import RowBatch, to_documents
@@ -19,7 +21,7 @@ from shardmill.readers.values import Skip, Unsanitized, repair
 Predicate = Callable[[Any], Any]
 
 _FILTERED = Skip("filtered")
-_ROWS_ASKED_TWICE = 4  # of each batch
+ASKED_TWICE = 4  # rows of each batch, to catch a filter with state or chance
 
 
 def rejection(keep: Predicate, row: Any) -> Skip | None:
@@ -33,8 +35,8 @@ def rejection(keep: Predicate, row: Any) -> Skip | None:
         return Skip("filter error", f"the filter raised {error!r:.300}{line}")
 
 
-class FileFilter:
-    """A filter over the rows of files. It runs in the workers, each with a copy of its own."""
+class PortableFilter:
+    """A user's function that runs in the workers, each with a copy of its own."""
 
     def __init__(self, keep: Predicate) -> None:
         try:
@@ -49,41 +51,8 @@ class FileFilter:
         # These travel by name, so a worker gets what their files say now.
         self._imported = {where: _digest_at(*where) for where in digest.imported}
 
-    def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
-        """Apart from `apply`, so that the filter never runs in a download's thread."""
-        return read_rows(part, replace(options, with_records=True), all_fields=False)
-
-    def apply(
-        self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
-    ) -> Iterator[DocumentBatch]:
-        end = position = 0
-        for rows in batches:
-            values = self._judged(rows.values)
-            reached = max(position, min(rows.position, part.size))
-            batch = to_documents(replace(rows, values=values), rows.end - end, reached - position)
-            if batch.problems and options.on_error == "fail":
-                raise bad_row_error(part, options, rows.unit, *batch.problems[0])
-            end, position = rows.end, reached
-            yield batch
-
-    def _judged(self, rows: list[Any]) -> list[Any]:
-        values, kept = [], 0
-        for row, text in map(_record_and_text, rows):
-            values.append(row if isinstance(row, Skip) else text)
-            if isinstance(row, Skip):
-                continue
-            if skip := rejection(self._keep, dict(row)):
-                values[-1] = skip
-            elif (kept := kept + 1) <= _ROWS_ASKED_TWICE and rejection(self._keep, row):
-                raise ShardmillError(
-                    "--filter gave two answers for one row, so the shards would depend on the "
-                    "workers. For a filter with state or chance, give the rows as an iterable, "
-                    "such as shardmill.stream.read(path)"
-                )
-        return values
-
     @cached_property
-    def _keep(self) -> Predicate:
+    def keep(self) -> Predicate:
         try:
             keep = pickle.loads(self._pickled)
             changed = [at for at, digest in self._imported.items() if _digest_at(*at) != digest]
@@ -99,10 +68,52 @@ class FileFilter:
         return keep
 
 
-def _record_and_text(row: Any) -> tuple[Any, Any]:
+@dataclass(frozen=True)
+class FileFilter:
+    """`where` and then `filter`, over the rows of files."""
+
+    where: Where | None
+    function: PortableFilter | None
+
+    def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
+        """Apart from `apply`, so that the filter never runs in a download's thread."""
+        fields = tuple(self.where.paths) if self.where and not self.function else None
+        options = replace(options, with_records=True, record_fields=fields)
+        return read_rows(part, options, all_fields=False)
+
+    def apply(
+        self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
+    ) -> Iterator[DocumentBatch]:
+        end = position = 0
+        for rows in batches:
+            values = self._judged(rows.values, tally := Counter[str]())
+            reached = max(position, min(rows.position, part.size))
+            batch = to_documents(replace(rows, values=values), rows.end - end, reached - position)
+            if batch.problems and options.on_error == "fail":
+                raise bad_row_error(part, options, rows.unit, *batch.problems[0])
+            end, position, batch.tally = rows.end, reached, tally
+            yield batch
+
+    def _judged(self, rows: list[Any], tally: Counter[str]) -> list[Any]:
+        values, kept = [], 0
+        for row, text in map(record_and_text, rows):
+            skip = row if isinstance(row, Skip) else self.where and self.where.rejection(row, tally)
+            if not skip and self.function:
+                skip = rejection(keep := self.function.keep, dict(row))
+                if not skip and (kept := kept + 1) <= ASKED_TWICE and rejection(keep, row):
+                    raise ShardmillError(
+                        "--filter gave two answers for one row, so the shards would depend on the "
+                        "workers. For a filter with state or chance, give the rows as an iterable, "
+                        "such as shardmill.stream.read(path)"
+                    )
+            values.append(skip or text)
+        return values
+
+
+def record_and_text(row: Any) -> tuple[Any, Any]:
     """A text file's documents come bare, and every other row as such a pair already."""
     if isinstance(row, Unsanitized):
-        record, text = _record_and_text(row.value)
+        record, text = record_and_text(row.value)
         return repair(record), Unsanitized(text) if isinstance(text, str) else text
     if isinstance(row, str):
         return {"text": row}, row

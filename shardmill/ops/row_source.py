@@ -11,8 +11,9 @@ import itertools
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from shardmill.jobs.job import PAST_THE_LIMIT, SKIPPED, Task
 from shardmill.jobs.journal import StepResult, read_journal
 from shardmill.ops.recipes import RECIPES, PathList
 from shardmill.ops.row_filter import Predicate, rejection
+from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, ReadOptions
 from shardmill.readers.fields import choose_selector
 from shardmill.readers.formats import format_by_name
@@ -91,21 +93,28 @@ class RowChunk:
     rows_before: int
     size: int  # in bytes of text
     checksum: int  # of these rows and all before them. It has 40 bits, so that sums stay small.
+    tally: dict[str, int]  # what --where has counted
     input: int = 0  # the job has no other
 
     def documents(self) -> DocumentBatch:
         values = [decode(value) if isinstance(value, bytes) else value for value in self.values]
         rows = RowBatch(values, np.arange(len(values)), len(values), self.size)
-        return to_documents(rows, len(values), self.size)
+        return replace(to_documents(rows, len(values), self.size), tally=self.tally)
 
 
 class PythonSource:
     """Cuts an iterable into chunks, and checks them against those of an earlier run."""
 
     def __init__(
-        self, source: Any, options: ReadOptions, keep: Predicate | None, chunk_bytes: int
+        self,
+        source: Any,
+        options: ReadOptions,
+        where: Where | None,
+        keep: Predicate | None,
+        chunk_bytes: int,
     ) -> None:
-        self._source, self._options, self._keep = source, options, keep
+        self._source, self._options, self._where, self._keep = source, options, where, keep
+        self.first_records: list[Any] = []
         self._chunk_bytes = chunk_bytes
         chunks = self._chunks()
         if (first := next(chunks, None)) is None:
@@ -161,7 +170,8 @@ class PythonSource:
             yield chunk
 
     def _chunks(self) -> Iterator[RowChunk]:
-        hasher, rows_before, values = xxhash.xxh3_64(), 0, self._values()
+        hasher, rows_before, tally = xxhash.xxh3_64(), 0, Counter[str]()
+        values = self._values(tally)
         while True:
             chunk, size = [], 0
             for value in values:
@@ -176,14 +186,15 @@ class PythonSource:
                     break
             if not chunk:
                 return
-            yield RowChunk(chunk, rows_before, size, (hasher.intdigest() >> 24) + 1)
+            yield RowChunk(chunk, rows_before, size, (hasher.intdigest() >> 24) + 1, dict(tally))
+            tally.clear()
             rows_before += len(chunk)
 
-    def _values(self) -> Iterator[bytes | Skip]:
+    def _values(self, tally: Counter[str]) -> Iterator[bytes | Skip]:
         # Each row is copied before the next is asked for, since a generator may reuse one dict.
-        rows = (self._judged(row) for row in _rows_of(self._source))
+        rows = (self._judged(row, tally) for row in _rows_of(self._source))
         sample, _ = peek(rows, lambda judged: len(str(judged[0])), _SAMPLE_BYTES, _SAMPLE_ROWS)
-        records = [record for record, _ in sample]
+        self.first_records = records = [record for record, _ in sample]
         if records and all(
             isinstance(item, os.PathLike) or (type(item) is str and os.path.isfile(item))
             for item in records
@@ -197,12 +208,14 @@ class PythonSource:
                 value = value.encode(errors="surrogatepass")
             yield TOO_LARGE if isinstance(value, bytes) and len(value) > MAX_ROW_BYTES else value
 
-    def _judged(self, row: Any) -> tuple[Any, Skip | None]:
+    def _judged(self, row: Any, tally: Counter[str]) -> tuple[Any, Skip | None]:
         if row is None:
             return None, NULL
         record = _as_json_types(row)
-        if self._keep is None:
-            return record, None
+        fields = {"text": record} if isinstance(record, str) else record
+        skip = self._where.rejection(fields, tally) if self._where else None
+        if skip or self._keep is None:
+            return record, skip
         return record, rejection(self._keep, {"text": row} if isinstance(row, str) else row)
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from shardmill.errors import P, SettingError, T, as_choice, as_count, as_number, flag
@@ -21,14 +21,16 @@ from shardmill.shards.manifest import REPORT, Manifest
 
 Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
 
-_COUNTS = ("shard_size", "max_tokens", "val_tokens", "workers", "vocab_size", "max_bytes")
+_COUNTS = ["shard_size", "max_tokens", "val_tokens", "workers", "vocab_size", "max_bytes"]
+_COUNTS += ["min_doc_tokens", "max_doc_tokens", "seed"]
 _TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
     ("True or False", bool, ("chat", "overwrite", "src_whole", "no_source_check")),
-    ("a string", str, ("text_field", "template", "separator", "encoding")),
+    ("True or False", bool, ("shuffle", "dry_run")),
+    ("a string", str, ("text_field", "template", "separator", "encoding", "where")),
     ("a path", str | os.PathLike, ("out", "input", "chat_template", "dst")),
     ("a path", str | os.PathLike | Dataset, ("src",)),
     ("a token's name or id", str | numbers.Integral, ("delimiter", "src_delimiter")),
-    ("a function of a row", Callable, ("filter",)),
+    ("a function", Callable, ("filter",)),
     ('an address, such as "auto"', str, ("ray",)),
 ]
 _NOTES = {
@@ -62,7 +64,7 @@ def checks_settings(operation: Callable[P, T]) -> Callable[P, T]:
         given = signature.bind(*args, **kwargs)
         for keyword, value in given.arguments.items():
             parameter = signature.parameters[keyword]
-            if value is not None or parameter.default not in (None, False):
+            if value is not None or not (parameter.default is None or parameter.default is False):
                 given.arguments[keyword] = _checked(keyword, value, parameter.annotation)
         return operation(*given.args, **given.kwargs)
 
@@ -73,9 +75,11 @@ def _checked(keyword: str, value: Any, annotation: Any) -> Any:
     if get_origin(annotation) is Literal:
         return as_choice(keyword, value, get_args(annotation))
     if keyword in _COUNTS:
-        return as_count(keyword, value, least=0 if keyword == "val_tokens" else 1)
+        return as_count(keyword, value, least=0 if keyword in ("val_tokens", "seed") else 1)
     if keyword == "val_fraction":
         return as_number(keyword, value, zero=True, below=1)
+    if keyword == "similarity":
+        return as_number(keyword, value, most=1)
     for what, kind, keywords in _TYPES:
         is_stray_bool = isinstance(value, bool) and kind is not bool
         if keyword in keywords and (is_stray_bool or not isinstance(value, kind)):
@@ -91,8 +95,8 @@ def open_result(job: Job) -> Dataset:
     return Dataset(shards, identify(shards, Hints()), shards.splits[-1])
 
 
-def summarize(job: Job, result: JobResult) -> None:
-    lines = _summary(job, result.manifest)
+def summarize(job: Job, result: JobResult, more: Sequence[str] = ()) -> None:
+    lines = [*_summary(job, result.manifest), *more]
     if result.workers:
         rate = f"{byte_size(result.text_bytes / result.seconds)}/s, " * bool(result.text_bytes)
         lines.append(f"{result.seconds:.1f} s, {rate}{plural(result.workers, 'worker')}")

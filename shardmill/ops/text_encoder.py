@@ -125,6 +125,7 @@ class TextEncoder:
             texts += documents.texts
             tally["rows"] += documents.rows_read
             tally["repaired"] += documents.repaired
+            tally.update(documents.tally)
             tally[CHECKSUM] += part.checksum if isinstance(part, RowChunk) else 0
             for reason, rows in documents.skipped.items():
                 tally[SKIPPED + reason] += rows

@@ -18,7 +18,7 @@ from shardmill.readers.reading import (
     read_records,
 )
 from shardmill.readers.rows import DocumentBatch, are_validation
-from shardmill.readers.sources import find_inputs, hub_inputs, names_hub_subset
+from shardmill.readers.sources import find_inputs, hub_inputs, names_hub_subset, split_weight
 
 __all__ = [
     "COMPRESSED_SUFFIXES",
@@ -38,6 +38,7 @@ __all__ = [
     "read_documents",
     "read_records",
     "reads_as_first_release",
+    "split_weight",
     "unescape",
     "without_secrets",
 ]

@@ -21,7 +21,7 @@ TEXT_FIELDS = ("text", "content")
 _TEXT_NAME = re.compile(r"(.*[_ ])?(text|content|body|sentence|document|article|code|story)", re.I)
 _ID_LIST = re.compile(r"[\[\]\d,\s]*")
 _MANY_IDS = 32
-_IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|url|hash|date|timestamp|label|lang|language)", re.I)
+IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|url|hash|date|timestamp|label|lang|language)", re.I)
 _DEPTH_SEARCHED = 4
 _FIELDS_LISTED = 20
 
@@ -48,7 +48,7 @@ class SampledFields:
         if opaque or self._unknown:
             return path
         raise ShardmillError(
-            f"{self._source} has no field {name!r}. Its fields: {self._listing()}. "
+            f"{self._source} has no field {name!r}. Its fields: {self.listing()}. "
             "Where files differ, list several names, as in body,text"
         )
 
@@ -61,16 +61,16 @@ class SampledFields:
         if chat := self._find(*CHAT_FIELDS):
             raise ShardmillError(
                 f"{self._source} holds conversations in {chat[0][0]!r}: add --chat, or name "
-                f"the text with --text-field. Its fields: {self._listing()}"
+                f"the text with --text-field. Its fields: {self.listing()}"
             )
         if not (len(texts) == 1 and _TEXT_NAME.fullmatch(texts[0][-1])):
             self._refuse_token_ids()
-        if len(texts) == 1 and not found and not _IDENTIFIER.fullmatch(texts[0][-1]):
+        if len(texts) == 1 and not found and not IDENTIFIER.fullmatch(texts[0][-1]):
             return texts[0]
         is_pair = self._find(*PROMPT_FIELDS) and self._find(*REPLY_FIELDS)
         raise ShardmillError(
             f"{self._source}: cannot tell which field holds the text. "
-            f"Choose with --text-field or --template from: {self._listing()}"
+            f"Choose with --text-field or --template from: {self.listing()}"
             + ". For prompts and their replies, add --chat"
             * bool(is_pair)
         )
@@ -94,7 +94,7 @@ class SampledFields:
         raise ShardmillError(
             f"{self._source}: --chat needs a field 'messages' or 'conversations', 'prompt' with "
             "'completion', or 'instruction' with 'output'. Name other messages, or the reply to a "
-            f"prompt, with --text-field. Its fields: {self._listing()}"
+            f"prompt, with --text-field. Its fields: {self.listing()}"
         )
 
     def beside(self, path: FieldPath, names: Sequence[str]) -> list[FieldPath]:
@@ -112,7 +112,7 @@ class SampledFields:
                 raise ShardmillError(
                     f"{self._source} holds token ids in {'.'.join(path)!r}, not text. Give the "
                     "text that they were made from, or if a field has it, name that with "
-                    f"--text-field. Its fields: {self._listing()}"
+                    f"--text-field. Its fields: {self.listing()}"
                 )
 
     def _add(self, record: dict[str, Any], parent: FieldPath) -> None:
@@ -133,7 +133,7 @@ class SampledFields:
         loose = {name.strip().lower(): path for name, path in reversed(exact.items())}
         return [path for name in names if (path := exact.get(name) or loose.get(name.lower()))]
 
-    def _listing(self) -> str:
+    def listing(self) -> str:
         parents = {path[:-1] for path in self.values}
         names = [".".join(path)[:60] for path in self.values if path not in parents]
         more = ", ..." if len(names) > _FIELDS_LISTED else ""

@@ -55,9 +55,12 @@ def choose_selector(
     if options is None:
         return Selector()
     select = _text_selector(sample, options, source, from_arrow)
-    if options.with_records:
-        return Selector(lambda record: (_whole_record(record), select(record)))
-    return select
+    if not options.with_records:
+        return select
+    paths = None
+    if (fields := options.record_fields) is not None and select.paths is not None:
+        paths = [*select.paths, *fields, *((".".join(path),) for path in fields)]
+    return Selector(lambda record: (_whole_record(record), select(record)), paths)
 
 
 def _text_selector(

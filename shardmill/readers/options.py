@@ -29,6 +29,7 @@ class ReadOptions:
     header: int | str | None = None  # the line of a table's header, from 1, or "none"
     quoting: str | None = None  # "csv", or "none" if a table's quotes are part of its text
     with_records: bool = False  # for a filter: a row with fields is read as (record, text)
+    record_fields: tuple[tuple[str, ...], ...] | None = None  # all that it needs of the record
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):
@@ -58,7 +59,8 @@ class ReadOptions:
 
     def to_dict(self) -> dict[str, Any]:
         """As jobs, manifests and loader states store it."""
-        unset = ["with_records", *(key for key in _STORED_IF_SET if getattr(self, key) is None)]
+        unset = [key for key in _STORED_IF_SET if getattr(self, key) is None]
+        unset += ["with_records", "record_fields"]
         return {key: value for key, value in asdict(self).items() if key not in unset}
 
     @property

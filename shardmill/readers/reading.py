@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmill.errors import ShardmillError
 from shardmill.io.files import InputFile
@@ -54,17 +54,26 @@ def read_documents(file_range: FileRange, options: ReadOptions) -> Iterator[Docu
         yield batch
 
 
-def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[list[dict[str, Any]]]:
+class RecordBatch(NamedTuple):
+    values: list[dict[str, Any]]
+    numbers: list[int]  # from 0 at the start of the range
+    unit: str
+    bad_rows: int  # that were skipped
+
+
+def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[RecordBatch]:
     """Read rows with all their fields. A document of a text file comes as {"text": ...}."""
     for rows in read_rows(file_range, options, all_fields=True):
-        records = []
+        records, numbers, bad_rows = [], [], 0
         for number, value in zip(rows.numbers.tolist(), rows.values, strict=True):
             if not isinstance(value, Skip):
                 records.append(repair(value.value) if isinstance(value, Unsanitized) else value)
+                numbers.append(number)
             elif value.problem and options.on_error == "fail":
                 raise bad_row_error(file_range, options, rows.unit, number, value.problem)
-        if records:
-            yield records
+            elif value.problem:
+                bad_rows += value.rows
+        yield RecordBatch(records, numbers, rows.unit, bad_rows)
 
 
 def read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:

@@ -1,7 +1,7 @@
 """Batches of rows, good and bad, as the formats give them, and the documents that they hold."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -101,6 +101,7 @@ class DocumentBatch:
     problems: list[tuple[int, str]] = field(default_factory=list)  # (row, what is wrong)
     repaired: int = 0  # documents in which lone surrogates became U+FFFD
     utf8: tuple[memoryview, np.ndarray] | None = None  # bytes and n + 1 offsets, if at hand
+    tally: Mapping[str, int] = field(default_factory=dict)  # what a filter has counted
 
     @property
     def rows_read(self) -> int:

@@ -1,6 +1,7 @@
 """From the sources that a user names, on a disk, the web or the Hub, to files in a fixed order."""
 
 import glob
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -81,6 +82,20 @@ def _dataset_files(source: str) -> list[InputFile]:
         folder = os.path.commonpath([os.path.dirname(path) for path in paths])
         files = hub.list_files(repo, commit, folder, recursive=True)
     return [files[path] for path in paths]
+
+
+def split_weight(spec: str) -> tuple[str, float | None]:
+    """Split PATH[:WEIGHT]. A path may hold colons, and a Hub config may be a number."""
+    path, _, suffix = spec.rpartition(":")
+    try:
+        weight = float(suffix)
+    except ValueError:
+        return spec, None
+    if not path or os.path.exists(spec) or names_hub_subset(spec):
+        return spec, None
+    if not 0 <= weight < math.inf:
+        raise ShardmillError(f"the weight in {spec} must be a number, 0 or more")
+    return path, weight
 
 
 def names_hub_subset(source: str) -> bool:

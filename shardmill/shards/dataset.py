@@ -153,6 +153,11 @@ class Dataset:
         """What was said of the shards when they were opened."""
         return self._identity.hints
 
+    @property
+    def dtype_hint(self) -> str | None:
+        """The `dtype` that opens the same shards again."""
+        return self._all.dtype.name if self._all.dtype.str in ("<u2", "<u4") else None
+
     @cached_property
     def tokens(self) -> Stream:
         return self._shards.tokens.section(self._span.start, self._span.stop)

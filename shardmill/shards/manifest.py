@@ -20,7 +20,7 @@ JOB_FILE = "job.json"  # in that folder: its settings and inputs
 INDEX_DIR = "index"
 META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds the manifest and sidecars of a single file X
 TOKENIZER_DIR = "tokenizer"
-REPORT = "skipped.jsonl"
+REPORT, REMOVED, BOILERPLATE = REPORTS = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
 
 # Where a document came from: a file of `origin_files`, and a position in it, counted from 1.
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
@@ -63,7 +63,7 @@ class Manifest:
     settings: dict[str, Any]
     counts: dict[str, Any]
     shards: list[ShardEntry]
-    files: dict[str, str]  # the checksums of the tokenizer's files and the report
+    files: dict[str, str]  # the checksums of the tokenizer's files and the reports
     inputs: list[dict[str, Any]]
     origin_files: list[str] | None = None  # None: the inputs
 

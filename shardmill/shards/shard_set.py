@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, shown
 from shardmill.shards.formats import FORMATS, masks
 from shardmill.shards.formats.base import DocumentIndex, Shard
-from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, Manifest
+from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
 from shardmill.shards.stream import Extent, Stream
 
 _STARTS_IN_ONE_READ = 1 << 14
@@ -83,6 +84,17 @@ class ShardSet:
         records = [shard.record for shard in self.shards if shard.record]
         return Stream([Extent(r.path("mask"), 0, r.entry.tokens) for r in records], "u1")
 
+    def read_mask(self, start: int, stop: int) -> np.ndarray:
+        """A range of `mask`, for which another program's labels need not all be worked out."""
+        if self.shards[0].mask_file:
+            return masks.read_mask(self.folder, self.shards, self.tokens, start, stop)
+        assert self.mask is not None
+        return self.mask.read(start, stop)
+
+    def lies_at(self, location: str) -> bool:
+        exist = os.path.exists(location) and os.path.exists(self.location)
+        return location == self.location or (exist and os.path.samefile(location, self.location))
+
     def paths(self) -> list[str]:
         """Every file that reading these shards may need."""
         paths: list[str] = []
@@ -119,6 +131,27 @@ class ShardSet:
             assert record is not None
             found.append(record.read_sidecar("origins", ORIGIN, first, first + len(starts)))
         return np.concatenate(found)
+
+    def origins_at(self, edges: np.ndarray) -> np.ndarray:
+        """Of consecutive documents, given where each begins and the last ends.
+
+        Without a manifest, a document's origin is its place in its shard.
+        """
+        origins = np.zeros(len(edges) - 1, ORIGIN)
+        if self.manifest:
+            recorded = self.recorded_origins(int(edges[0]), int(edges[-1]))
+            origins[len(origins) - len(recorded) :] = recorded  # a fragment at the head has none
+            return origins
+        firsts = np.array(self.edges[:-1])
+        origins["file"] = files = firsts.searchsorted(edges[:-1], "right") - 1
+        origins["unit"], origins["number"] = UNITS.index("token"), edges[:-1] - firsts[files] + 1
+        return origins
+
+    def origin_paths(self) -> list[str]:
+        """The files that those origins name."""
+        if self.manifest:
+            return self.manifest.origin_paths()
+        return [self.folder.path(shard.name) for shard in self.shards]
 
     def _indexed(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each shard in a range: its number, a document's number in it, and starts from it."""

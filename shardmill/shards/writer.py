@@ -1,7 +1,7 @@
 """Writes a dataset's files. Each appears complete or not at all."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import (
     INDEX_DIR,
     ORIGIN,
-    REPORT,
+    REPORTS,
     TOKENIZER_DIR,
     ChecksumWriter,
     ShardEntry,
@@ -105,7 +105,7 @@ class Writer:
 
     def existing_files(self, pattern: str) -> set[str]:
         """The locations that exist, of all that a dataset whose shards match `pattern` may have."""
-        names = [manifest.MANIFEST_FILE, REPORT]
+        names = [manifest.MANIFEST_FILE, *REPORTS]
         names += [f"{TOKENIZER_DIR}/{name}" for name in _TOKENIZER_FILES]
         fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
         sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.(starts|origins|mask)")
@@ -164,14 +164,12 @@ class Writer:
         )
 
     def finish(
-        self, tokenizer: Tokenizer | None, report: Iterable[bytes] | None, **fields: Any
+        self, tokenizer: Tokenizer | None, reports: Mapping[str, Iterable[bytes]], **fields: Any
     ) -> manifest.Manifest:
-        """Write the tokenizer, the lines of the report, and last the manifest with `fields`."""
+        """Write the tokenizer, the lines of each report, and last the manifest with `fields`."""
         saved = tokenizer.files() if tokenizer else {}
-        files = [(f"{TOKENIZER_DIR}/{name}", [data]) for name, data in saved.items()]
-        sums = {name: self._write(self.meta_dir, name, data) for name, data in files}
-        if report is not None:
-            sums[REPORT] = self._write(self.meta_dir, REPORT, report)
+        files = {**{f"{TOKENIZER_DIR}/{name}": [data] for name, data in saved.items()}, **reports}
+        sums = {name: self._write(self.meta_dir, name, data) for name, data in files.items()}
         about = vars(self.vocabulary)
         written = manifest.Manifest(
             name=self.name,

@@ -40,6 +40,13 @@ class TokenBatch:
             tokens[start:stop] = text
         return cls(tokens, offsets)
 
+    @classmethod
+    def of_ranges(cls, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "TokenBatch":
+        """A copy of these ranges of one array."""
+        ranges = map(tokens.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+        joined = np.frombuffer(bytearray().join(ranges), tokens.dtype)
+        return cls(joined, np.append(0, np.cumsum(stops - starts)))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -184,17 +184,25 @@ class Tokenizer:
         self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
     ) -> Sequence[bytes | memoryview]:
         """The bytes of many texts. Unless `first_is_start`, the first is the middle of a text."""
+        data, starts, stops = self.decode_flat(tokens, starts, stops, first_is_start)
+        return list(map(data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+
+    def decode_flat(
+        self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
+    ) -> tuple[memoryview, np.ndarray, np.ndarray]:
+        """The same in one buffer, and where each text starts and stops in that."""
         if not self.traits.decodes_by_table:
             ranges = zip(starts.tolist(), stops.tolist(), strict=True)
-            return [self.decode_bytes(tokens[start:stop]) for start, stop in ranges]
+            texts = [self.decode_bytes(tokens[start:stop]) for start, stop in ranges]
+            offsets = np.cumsum([0, *map(len, texts)])
+            return memoryview(b"".join(texts)), offsets[:-1], offsets[1:]
         if self.table.first_shift:
             is_start = starts < stops
             is_start[:1] &= first_is_start
             tokens = tokens.astype(np.uint32)
             tokens[starts[is_start]] += self.table.first_shift
         data, offsets = self.table.gather(tokens)
-        ranges = zip(offsets[starts].tolist(), offsets[stops].tolist(), strict=True)
-        return [data[start:stop] for start, stop in ranges]
+        return data, offsets[starts], offsets[stops]
 
     def start_engine(self) -> CheckedEngine:
         """Load the engines now, and leave it to the caller to report a fallback."""

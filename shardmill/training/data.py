@@ -18,7 +18,7 @@ from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.loader import Loader
 from shardmill.model.objective import ModelBatch
 from shardmill.model.pretrained import is_run
-from shardmill.readers import ReadOptions, names_hub_subset, without_secrets
+from shardmill.readers import ReadOptions, split_weight, without_secrets
 from shardmill.shards import Dataset, open_dataset
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.config import Settings
@@ -261,20 +261,9 @@ def open_corpus(settings: Settings) -> Corpus:
 
 
 def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
-    """Split each PATH[:WEIGHT]. A path may hold colons, and a Hub config may be a number."""
-    paths, weights = [], []
-    for spec in specs:
-        path, _, suffix = spec.rpartition(":")
-        try:
-            weight = float(suffix)
-        except ValueError:
-            path = ""
-        if not path or os.path.exists(spec) or names_hub_subset(spec):
-            path, weight = spec, 1.0
-        if not 0 <= weight < math.inf:
-            raise ShardmillError(f"the weight in {spec} must be a number, 0 or more")
-        paths.append(path)
-        weights.append(weight)
+    """Split each PATH[:WEIGHT]."""
+    pairs = list(map(split_weight, specs))
+    paths, weights = [path for path, _ in pairs], [1.0 if w is None else w for _, w in pairs]
     if not any(weights):
         raise ShardmillError("every source has weight 0: give one a weight above that")
     return paths, weights

@@ -1,4 +1,4 @@
-"""What a run saw at one step, for hunting loss spikes."""
+"""What a run saw at one step, for hunting loss spikes, and at which steps it saw some tokens."""
 
 import contextlib
 import itertools
@@ -7,49 +7,115 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shardmill.errors import ShardmillError, as_count
 from shardmill.io.console import plural
+from shardmill.io.folder import shown
 from shardmill.loader.batch import Batch
 from shardmill.model.device import pick_device
+from shardmill.shards import Dataset
 from shardmill.training.checkpoint import find_checkpoint
 from shardmill.training.config import Settings
 from shardmill.training.curriculum import make_curriculum
-from shardmill.training.data import Corpus, open_corpus
+from shardmill.training.data import Corpus, RowsOfStep, open_corpus
 from shardmill.training.distributed import Ranks
-from shardmill.training.run_folder import LOADER_STATES, StepLog, require_sources, saved_settings
+from shardmill.training.run_folder import (
+    LOADER_STATES,
+    METRICS,
+    StepLog,
+    require_sources,
+    saved_settings,
+)
+
+
+class RunHistory:
+    """The states that a run noted of its loader, from which any step can be planned again."""
+
+    def __init__(self, run: Path) -> None:
+        self._run, self._entries = run, StepLog(run / LOADER_STATES).read()
+        if not (run / "checkpoints").exists() and not (run / LOADER_STATES).exists():
+            raise ShardmillError(f"{run} is not a run: give a folder that `shardmill train` wrote")
+
+    def replay(self, step: int) -> tuple[Corpus, list[Batch]]:
+        """The batches of all ranks at `step`."""
+        entry = self._entry_before(step)
+        corpus, curriculum = self._open(entry)
+        if step > (steps := corpus.settings.steps):
+            raise ShardmillError(f"{self._run} has {plural(steps, 'step')}: give a lower --step")
+        batches, world_size = [], len(entry["loader"]) if corpus.settings.text else 1
+        for rank in range(world_size):
+            ranks = Ranks(pick_device("cpu"), rank, world_size)
+            with corpus.loader(ranks, curriculum) as loader:
+                loader.load_state_dict(entry["loader"])
+                loader.skip(step - 1 - entry["step"])
+                batches.append(next(loader))
+        return corpus, batches
+
+    def require_source(self, data: Dataset) -> None:
+        if self._entry_before(1)["settings"].get("text"):
+            raise ShardmillError(f"{self._run} was trained on text, and not on shards")
+        known = (self._open(entry)[0].identities for entry, _ in self._stretches())
+        if not any(data.fingerprint in identities for identities in known):
+            specs = self._entries[-1]["settings"]["shards"]
+            sources = ", ".join(shown(spec.rpartition(":")[0]) for spec in specs)
+            raise ShardmillError(
+                f"{self._run} was not trained on {shown(str(data.path))}: search {sources}"
+            )
+
+    def steps_with(self, data: Dataset, ranges: list[tuple[int, int]]) -> list[list[int]]:
+        """For each of these sorted ranges of tokens, the steps whose `x` had any of it.
+
+        Only the steps that the run has done count. Rows are planned, and no token is read.
+        """
+        starts, stops = np.array(ranges, np.int64).reshape(-1, 2).T.copy()
+        found: list[list[int]] = [[] for _ in ranges]
+        for entry, steps in self._stretches() if ranges else ():
+            corpus, curriculum = self._open(entry)
+            numbers = [n for n, known in enumerate(corpus.identities) if known == data.fingerprint]
+            with corpus.loader(Ranks(pick_device("cpu"), 0, 1), curriculum) as loader:
+                loader.load_state_dict(entry["loader"])
+                for step, (firsts, ends) in zip(steps, loader.positions(numbers), strict=False):
+                    lows, highs = stops.searchsorted(firsts, "right"), starts.searchsorted(ends)
+                    held = map(range, lows[lows < highs].tolist(), highs[lows < highs].tolist())
+                    for number in set(itertools.chain(*held)):
+                        found[number].append(step)
+        return found
+
+    def _stretches(self) -> list[tuple[dict[str, Any], range]]:
+        """Each entry at which the settings changed, and the steps that were done under those."""
+        logged = StepLog(self._run / METRICS).read()
+        last = max(entry["step"] for entry in (*self._entries, *logged))
+        groups = itertools.groupby(self._entries, key=lambda entry: entry["settings"])
+        firsts = [next(entries) for _, entries in groups]
+        ends = [*(entry["step"] for entry in firsts[1:]), last]
+        return [(e, range(e["step"] + 1, end + 1)) for e, end in zip(firsts, ends, strict=True)]
+
+    def _entry_before(self, step: int) -> dict[str, Any]:
+        if noted := [entry for entry in self._entries if entry["step"] < step]:
+            return noted[-1]
+        later = f", or give a --step after {self._entries[0]['step']}" if self._entries else ""
+        raise ShardmillError(
+            f"{self._run / LOADER_STATES} has lost the loader's state before step {step}: "
+            f"restore it{later}"
+        )
+
+    def _open(self, entry: dict[str, Any]) -> tuple[Corpus, RowsOfStep]:
+        """The data as it was at an entry, and the curriculum."""
+        settings = saved_settings(entry["settings"], self._run)
+        _follow_moves(settings, entry["loader"], self._entries)
+        require_sources(settings, self._run)
+        corpus = open_corpus(settings)
+        corpus.prepare()
+        curriculum = make_curriculum(settings, corpus.sizes)
+        if curriculum and (checkpoint := find_checkpoint(self._run)):
+            curriculum.load_state_dict(checkpoint.tensors("curriculum"))
+        return corpus, curriculum
 
 
 def replay(run: Path, step: int) -> tuple[Corpus, list[Batch]]:
-    """The batches of all ranks at `step`, from the last loader state that the run noted before."""
     step = as_count("step", step)
-    entries = StepLog(run / LOADER_STATES).read()
-    if not (noted := [entry for entry in entries if entry["step"] < step]):
-        if not (run / "checkpoints").exists() and not (run / LOADER_STATES).exists():
-            raise ShardmillError(f"{run} is not a run: give a folder that `shardmill train` wrote")
-        later = f", or give a --step after {entries[0]['step']}" if entries else ""
-        raise ShardmillError(
-            f"{run / LOADER_STATES} has lost the loader's state before step {step}: "
-            f"restore it{later}"
-        )
-    settings, state = saved_settings(noted[-1]["settings"], run), noted[-1]["loader"]
-    _follow_moves(settings, state, entries)
-    require_sources(settings, run)
-    if step > settings.steps:
-        raise ShardmillError(f"{run} has {plural(settings.steps, 'step')}: give a lower --step")
-    corpus = open_corpus(settings)
-    corpus.prepare()
-    curriculum = make_curriculum(settings, corpus.sizes)
-    if curriculum and (checkpoint := find_checkpoint(run)):
-        curriculum.load_state_dict(checkpoint.tensors("curriculum"))
-
-    batches, world_size = [], len(state) if settings.text else 1
-    for rank in range(world_size):
-        ranks = Ranks(pick_device("cpu"), rank, world_size)
-        with corpus.loader(ranks, curriculum) as loader:
-            loader.load_state_dict(state)
-            loader.skip(step - 1 - noted[-1]["step"])
-            batches.append(next(loader))
-    return corpus, batches
+    return RunHistory(run).replay(step)
 
 
 def _follow_moves(settings: Settings, state: Any, entries: list[dict[str, Any]]) -> None:

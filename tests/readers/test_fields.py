@@ -225,7 +225,7 @@ def test_whole_records(save, tmp_path):
     files = find_inputs([save(CODE), write(tmp_path / "b.txt", "words")])
     ranges = plan_ranges(files, ReadOptions(), range_bytes=50)
     batches = [batch for file_range in ranges for batch in read_records(file_range, ReadOptions())]
-    assert [record for batch in batches for record in batch] == [*CODE, {"text": "words"}]
+    assert [record for batch in batches for record in batch.values] == [*CODE, {"text": "words"}]
 
 
 def test_files_that_differ_take_the_first_listed_field_that_they_have(tmp_path):

@@ -7,6 +7,7 @@ and each lane answers one request at a time.
 from typing import Any, NamedTuple, Protocol
 
 LANES = (0, 1)
+MOST_TRIES = 4  # of a request whose worker is lost each time
 # Each worker is one core's work. The libraries would otherwise start a thread for every core.
 ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",

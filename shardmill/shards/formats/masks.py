@@ -53,15 +53,28 @@ def with_mask(file: Candidate, shard: Shard) -> Shard:
 
 def mask_stream(folder: Folder, shards: Sequence[Shard], tokens: Stream) -> Stream:
     """A byte for each of `tokens`, which are those of the shards."""
-    is_labels = _is_labels(str(shards[0].mask_file))
-    width, extents = tokens.dtype.itemsize if is_labels else 1, []
+    stored = _stored(folder, shards, tokens)
+    return stored if stored.dtype == np.uint8 else in_temporary_file(_trained(stored, tokens), "u1")
+
+
+def read_mask(
+    folder: Folder, shards: Sequence[Shard], tokens: Stream, start: int, stop: int
+) -> np.ndarray:
+    """A range of the same, with no temporary file."""
+    stored = _stored(folder, shards, tokens).section(start, stop)
+    if stored.dtype == np.uint8:
+        return stored.read(0, len(stored))
+    return np.concatenate(list(_trained(stored, tokens.section(start, stop)))).astype(np.uint8)
+
+
+def _stored(folder: Folder, shards: Sequence[Shard], tokens: Stream) -> Stream:
+    """The masks or labels as their files have them."""
+    dtype, extents = tokens.dtype if _is_labels(str(shards[0].mask_file)) else np.dtype("u1"), []
     for shard in shards:
         name = str(shard.mask_file)
-        header = shard.side_files[name].size - shard.tokens * width
+        header = shard.side_files[name].size - shard.tokens * dtype.itemsize
         extents.append(Extent(folder.path(name), header, shard.tokens))
-    if not is_labels:
-        return Stream(extents, "u1")
-    return in_temporary_file(_trained(Stream(extents, tokens.dtype), tokens), "u1")
+    return Stream(extents, dtype)
 
 
 def _trained(labels: Stream, tokens: Stream) -> Iterator[np.ndarray]:

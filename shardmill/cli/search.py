@@ -1,0 +1,68 @@
+"""The command that finds a phrase, and prints a line for each hit."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shardmill.errors import as_count
+from shardmill.io.console import plural, printable, say
+from shardmill.io.folder import shown
+from shardmill.ops import search as searching
+from shardmill.ops.from_shards import open_shards
+from shardmill.ops.search import Hit
+from shardmill.shards.dataset import Dataset
+
+_STEPS_SHOWN = 20
+
+
+def search(
+    text: str,
+    ignore_case: bool,
+    as_json: bool,
+    run: str | None = None,
+    workers: str | None = None,
+    **source: Any,
+) -> None:
+    reader, identity = open_shards(**source)
+    if identity.basis == "guess":
+        say(f"{reader.shards.path} does not name its vocabulary: reading it as {identity.name}")
+    count = None if workers is None else as_count("workers", workers)
+    hits = searching.search(reader, identity.tokenizer, text, ignore_case, count)
+    found: Iterable[tuple[Hit, list[int] | None]] = ((hit, None) for hit in hits)
+    if run is not None:
+        from shardmill.training.trace import RunHistory
+
+        history = RunHistory(Path(run))
+        history.require_source(data := Dataset(reader.shards, identity, "train"))
+        listed = list(hits)
+        steps = history.steps_with(data, [(h.start, h.stop) for h in listed if h.split == "train"])
+        found = zip(listed, [[]] * (len(listed) - len(steps)) + steps, strict=True)  # val is first
+
+    total, documents, last = 0, 0, None
+    for hit, own_steps in found:
+        print(json.dumps(_record(hit, own_steps)) if as_json else _line(hit, own_steps))
+        total, documents, last = total + 1, documents + (hit[:2] != last), hit[:2]
+    advice = "" if total or ignore_case else ". Case counts, unless you add --ignore-case"
+    say(f"{plural(total, 'hit')} in {plural(documents, 'document')}{advice}")
+
+
+def _record(hit: Hit, steps: list[int] | None) -> dict[str, Any]:
+    record: dict[str, Any] = {"split": hit.split, "document": hit.document, "position": hit.start}
+    if hit.origin:
+        record |= {"file": hit.origin[0], hit.origin[1]: hit.origin[2]}
+    record |= {"match": hit.context[1], "context": "".join(hit.context)}
+    return record if steps is None else record | {"steps": steps}
+
+
+def _line(hit: Hit, steps: list[int] | None) -> str:
+    place = "before document 0" if hit.document is None else f"document {hit.document}"
+    heading = f"{hit.split} {place}"
+    if hit.origin:
+        heading += f" ({shown(hit.origin[0])}, {hit.origin[1]} {hit.origin[2]})"
+    if steps is not None:
+        more = f" and {len(steps) - _STEPS_SHOWN:,} more" * (len(steps) > _STEPS_SHOWN)
+        listed = ", ".join(map(str, steps[:_STEPS_SHOWN])) + more
+        heading += f", step{'s' * (len(steps) > 1)} {listed}" if steps else ", not trained on"
+    line = printable("{}: {}[[{}]]{}".format(heading, *hit.context))
+    return line.replace("\n", "\\n").replace("\t", "\\t")
