@@ -1,9 +1,12 @@
-"""The decorator for loops that numba compiles. Importing it takes a third of a second."""
+"""What the loops that numba compiles share. Importing it takes a third of a second."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -12,3 +15,15 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(function, nogil=True, cache=True)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         return numba.njit(function, nogil=True)
+
+
+@intrinsic
+def copy_16(_: Any, target: Any, source: Any) -> Any:
+    """In a kernel, copy 16 bytes from one address to another, as one load and one store."""
+
+    def build(context: Any, builder: Any, signature: Any, addresses: Any) -> None:
+        pointer = context.get_value_type(types.voidptr)
+        pointers = [builder.inttoptr(address, pointer) for address in addresses]
+        cgutils.raw_memcpy(builder, *pointers, context.get_constant(types.intp, 16), 1)
+
+    return types.void(types.int64, types.int64), build

@@ -60,6 +60,7 @@ def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
         "documents": lengths.total(),
         "text_bytes": counts.get("text_bytes") or None,
         "skipped": counts.get("skipped", {}),
+        "removed": counts.get("removed", {}),
         "splits": {
             split: {
                 "shards": len(shards.only(split).shards),
@@ -127,8 +128,8 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         rows[split] = ", ".join(parts)
     if size := facts["text_bytes"]:
         rows["text"] = f"{byte_size(size)}, {size / facts['tokens']:.2f} bytes per token"
-    if facts["skipped"]:
-        rows["skipped"] = ", ".join(f"{n:,} {why}" for why, n in facts["skipped"].items())
+    for key in filter(facts.get, ("skipped", "removed")):
+        rows[key] = ", ".join(f"{n:,} {why}" for why, n in facts[key].items())
     if facts["lengths"]:
         rows["lengths"] = ", ".join(f"{name} {n:,.0f}" for name, n in facts["lengths"].items())
     lines = [facts["path"], *(f"  {name:<11} {value}" for name, value in rows.items())]

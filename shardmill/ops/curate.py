@@ -25,7 +25,7 @@ from shardmill.ops.curation.sources import (
     splits_of,
 )
 from shardmill.ops.curation.table import Stages, Workspace
-from shardmill.ops.curation.test_sets import TestSets, read_test_sets
+from shardmill.ops.curation.testsets import TestSets, read_test_sets
 from shardmill.ops.from_shards import name_of, shard_size_of
 from shardmill.ops.row_filter import PortableFilter
 from shardmill.ops.running import Count, checks_settings, open_result, summarize

@@ -23,6 +23,7 @@ from shardmill.shards.manifest import check_file, file_checksum
 from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
+from shardmill.tokenizer.load import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id
 
 READ_TOKENS = 1 << 22
@@ -65,7 +66,8 @@ def vocabulary_of(reader: DocumentReader, identity: Identity, format: str) -> Vo
         delimiter = delimiters.eos_id
     has_own_index = bool(FORMATS[format].companion_suffixes)
     if delimiter is None and identity.source and not (has_own_index or reader.is_undivided):
-        delimiter = identity.tokenizer.delimiter  # this format has nothing else to part documents
+        # This format has nothing else to part documents.
+        delimiter = usual_delimiter(identity.tokenizer)
     is_narrow = size <= 1 << 16 if size else reader.shards.dtype.itemsize <= 2
     dtype = np.dtype("<u2" if is_narrow else "<u4")
     return Vocabulary(dtype, delimiter, identity.name, identity.fingerprint, size)

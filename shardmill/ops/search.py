@@ -22,7 +22,7 @@ from shardmill.tokenizer import Tokenizer
 CONTEXT_CHARACTERS = 40  # on each side
 
 _TASK_TOKENS = 1 << 20
-_TOKENS_WORTH_A_WORKER = 16 << 20
+_TOKENS_WORTH_A_WORKER = 16 << 20  # and worth numba
 _LAST_CASED = 0x1E943  # of all code points
 
 
@@ -77,7 +77,11 @@ def search(
         raise SettingError("TEXT is empty, or is not UTF-8: give a phrase to look for")
     shards = reader.shards
     splits = {name: replace(reader, shards=shards.only(name)) for name in shards.splits}
-    tasks = [(n, at) for n, split in splits.items() for at in range(0, split.length, _TASK_TOKENS)]
+    tasks = [
+        (name, start, min(start + _TASK_TOKENS, split.length))
+        for name, split in splits.items()
+        for start in range(0, split.length, _TASK_TOKENS)
+    ]
     query, before = _Query(splits, tokenizer, text, ignore_case), 0
     with (
         closing(LocalPool(CallWorker(query))) as pool,
@@ -88,20 +92,19 @@ def search(
         if workers > 1:
             pool.start(workers)
             results = Caller(pool).map(_search, tasks)
-        for (name, start), (hits, documents) in zip(tasks, results, strict=True):
+        for (name, start, stop), (hits, documents) in zip(tasks, results, strict=True):
             if start == 0:
                 before = -int(not len(splits[name].starts(0, 1)) and not reader.is_undivided)
             for hit in hits:
                 number = before + (hit.document or 0)
                 yield hit._replace(document=number if number >= 0 else None)
             before += documents
-            progress.advance(min(_TASK_TOKENS, splits[name].length - start))
+            progress.advance(stop - start)
 
 
-def _search(query: _Query, split: str, start: int) -> tuple[list[Hit], int]:
+def _search(query: _Query, split: str, start: int, stop: int) -> tuple[list[Hit], int]:
     """The hits in the documents that begin in a task, numbered from its first, and their count."""
     reader, hits, documents = query.splits[split], [], 0
-    stop = min(start + _TASK_TOKENS, reader.length)
     if not reader.is_undivided:
         for span in reader.spans(start, stop):
             hits += _hits_in(query, split, span, documents)
@@ -118,9 +121,9 @@ def _search(query: _Query, split: str, start: int) -> tuple[list[Hit], int]:
 def _hits_in(query: _Query, split: str, span: DocumentSpan, first: int) -> list[Hit]:
     reader, tokenizer = query.splits[split], query.tokenizer
     check_ids(reader.shards, span.position, span.tokens, tokenizer)
-    view, starts, stops = tokenizer.decode_flat(
-        span.tokens, span.starts, span.stops, span.has_start
-    )
+    is_large = reader.length > _TOKENS_WORTH_A_WORKER
+    decode = tokenizer.decode_compiled if is_large else tokenizer.decode_flat
+    view, starts, stops = decode(span.tokens, span.starts, span.stops, span.has_start)
     text = bytes(view)
     data, found, at = text.lower() if query.ignore_case else text, [], 0
     while match := query.find(data, at, len(data)):

@@ -8,6 +8,7 @@ import ast
 import contextlib
 import datetime
 import decimal
+import functools
 import operator
 import re
 import struct
@@ -123,13 +124,15 @@ class Where:
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
         first, second = self._value(left), self._value(right)
+        is_search = isinstance(op, ast.In | ast.NotIn)
+        if isinstance(left, ast.Name) and isinstance(right, ast.Name) and not is_search:
+            first, second = _as_cell(first), _as_cell(second)
         is_negated = isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot)
         compare: Callable[[Any, Any], bool | None] = _equal
-        if isinstance(op, ast.In | ast.NotIn):
+        if is_search:
             compare = _contained
         elif order := _ORDERS.get(type(op)):
-            are_fields = isinstance(left, ast.Name) and isinstance(right, ast.Name)
-            return lambda values: _ordered(order, first(values), second(values), are_fields)
+            compare = functools.partial(_ordered, order)
         elif any(isinstance(side, ast.Constant) and side.value is None for side in (left, right)):
             return lambda v: (first(v) in (None, "") and second(v) in (None, "")) != is_negated
 
@@ -185,6 +188,17 @@ def _joined(tests: list[Test], decisive: bool, values: list[Any]) -> bool | None
     return result
 
 
+def _as_cell(field: Test) -> Test:
+    """In a table, two fields are both text, and neither shows that the other is a number."""
+
+    def value(values: list[Any]) -> Any:
+        cell = field(values)
+        is_number = isinstance(cell, str) and (not cell or _NUMBER.fullmatch(cell))
+        return _parsed(cell, 0) if is_number else cell
+
+    return value
+
+
 def _truth(value: Any) -> bool | None:
     value = _like(value, True)
     if value is None or isinstance(value, int | float):
@@ -201,9 +215,7 @@ def _equal(first: Any, second: Any) -> bool | None:
     return bool(first == second)
 
 
-def _ordered(order: Callable[[Any, Any], bool], first: Any, second: Any, are_fields: bool) -> Any:
-    if are_fields:  # in a table, both are text
-        first, second = (_like(value, 0) for value in (first, second))
+def _ordered(order: Callable[[Any, Any], bool], first: Any, second: Any) -> bool | None:
     first, second = _like(first, second), _like(second, first)
     if first is None or second is None:
         return None

@@ -17,7 +17,7 @@ from shardmill.shards.manifest import TOKENIZER_DIR, ShardRecord
 from shardmill.shards.sample import TokenSample
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
-from shardmill.tokenizer.load import possible_delimiters, read_tokenizer
+from shardmill.tokenizer.load import possible_delimiters, read_tokenizer, usual_delimiter
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,8 @@ def _load_given(hints: Hints, stated: Identity | None) -> Tokenizer | None:
     if hints.delimiter == "none":
         if isinstance(hints.tokenizer, Tokenizer):
             return hints.tokenizer
-        return load_tokenizer(hints.tokenizer, delimiter=0)  # it is not used
+        loaded = load_tokenizer(hints.tokenizer, delimiter=0)
+        return load_tokenizer(loaded, delimiter=usual_delimiter(loaded) or 0)
     try:
         return load_tokenizer(hints.tokenizer, delimiter=hints.delimiter)
     except ShardmillError:

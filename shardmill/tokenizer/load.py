@@ -1,6 +1,7 @@
 """From a name, a path or an object to a `Tokenizer`, with its delimiter."""
 
 import numbers
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -151,6 +152,14 @@ def possible_delimiters(tokenizer: Tokenizer) -> list[int]:
     names = (tokenizer.bos_token, tokenizer.eos_token, *_DOCUMENT_TOKENS, *_USUAL_NAMES)
     others = [tokenizer.special_tokens[name] for name in names if name in tokenizer.special_tokens]
     return list(dict.fromkeys([tokenizer.delimiter, *others]))
+
+
+def usual_delimiter(tokenizer: Tokenizer) -> int | None:
+    """For shards that have none, whose tokenizer was loaded with 0 so that no token is added."""
+    with contextlib.suppress(ShardmillError):
+        ids = tokenizer.traits.added_tokens | tokenizer.special_tokens
+        return tokenizer.delimiter or ids.get(_obvious_delimiter(tokenizer.cache_entry, ""))
+    return None
 
 
 def _obvious_delimiter(entry: CacheEntry, location: str) -> str:

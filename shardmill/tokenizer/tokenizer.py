@@ -92,8 +92,7 @@ class Tokenizer:
     def decode_bytes(self, ids: Sequence[int] | np.ndarray) -> bytes:
         """The exact bytes, which need not end on a whole character."""
         tokens = np.asarray(ids, np.int64)
-        if (at := first_invalid_id(tokens, self.vocab_size)) is not None:
-            raise ShardmillError(f"id {tokens[at]} is not among {self.name}'s {self.vocab_size:,}")
+        self._check_ids(tokens)
         if self.traits.decodes_by_table:
             return self.table.decode(tokens.tolist())
         return self._decoder.decode(tokens.tolist(), False).encode()
@@ -204,6 +203,20 @@ class Tokenizer:
         data, offsets = self.table.gather(tokens)
         return data, offsets[starts], offsets[stops]
 
+    def decode_compiled(
+        self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
+    ) -> tuple[memoryview, np.ndarray, np.ndarray]:
+        """As `decode_flat`, and three times as fast once numba has started."""
+        if not self.traits.decodes_by_table:
+            return self.decode_flat(tokens, starts, stops, first_is_start)
+        from shardmill.tokenizer import kernels
+
+        self._check_ids(tokens)
+        shifts = np.full(len(starts), self.table.first_shift)
+        shifts[:1] *= first_is_start
+        data, edges = kernels.decode(tokens, starts, stops, shifts, *self._padded_table)
+        return data.data, edges[:-1], edges[1:]
+
     def start_engine(self) -> CheckedEngine:
         """Load the engines now, and leave it to the caller to report a fallback."""
         if self._encoder is None:
@@ -215,6 +228,10 @@ class Tokenizer:
     ) -> "Tokenizer":
         definition = replace(definition, config=definition.config | config)
         return _unpickle(definition, self.name, delimiter, self.engine)
+
+    def _check_ids(self, tokens: np.ndarray) -> None:
+        if (at := first_invalid_id(tokens, self.vocab_size)) is not None:
+            raise ShardmillError(f"id {tokens[at]} is not among {self.name}'s {self.vocab_size:,}")
 
     def _byte_lengths(self, shift: int) -> np.ndarray:
         lengths = np.diff(self.table.offsets[shift : shift + self.vocab_size + 1])
@@ -244,6 +261,12 @@ class Tokenizer:
             if np.array_equal(anchored[number][: len(anchor)], anchor):
                 tokens[index] = anchored[number][len(anchor) :]
         return batch.replaced(tokens)
+
+    @cached_property
+    def _padded_table(self) -> tuple[np.ndarray, np.ndarray]:
+        from shardmill.tokenizer.kernels import SPARE_BYTES
+
+        return np.pad(self.table.data, (0, SPARE_BYTES)), self.table.offsets
 
     @cached_property
     def _aligner(self) -> Any:

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.commands import contents, finish, start, write_jsonl
+from tests.curating import dataset, messy
 from tests.references import prose
 
 
@@ -53,6 +54,14 @@ def trials(tmp_path_factory, fitted, styles):
         "prep": [*prep, "--shard-size", "200k", "--val-fraction", 0.2],
         "retokenize": ["retokenize", folder / "prep", "OUT", styles["superbpe"]],
     }
+    copied, items = messy(1500)
+    for name, texts in {"web": copied[300:], "more": copied[:300]}.items():
+        dataset(folder / name, texts[20:], texts[:20], fitted)
+    commands["curate"] = [
+        *("shardmill", "curate", f"{folder / 'web'}:4", f"{folder / 'more'}:1", "--out", "OUT"),
+        *("--dedup", "near", "--decontaminate", write_jsonl(folder / "test.jsonl", items)),
+        *("--min-doc-tokens", 150, "--shuffle", "--shard-size", "50k"),
+    ]
     found = {}
     for name, command in commands.items():
         trial = found[name] = Trial(folder / "hook", [*command, "--workers", 2])

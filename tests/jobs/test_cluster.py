@@ -58,7 +58,7 @@ def download(s3, url):
     return {name.removeprefix(prefix): s3.fs.cat_file(name) for name in s3.fs.find(url)}
 
 
-@pytest.mark.parametrize("job", ["prep", "retokenize"])
+@pytest.mark.parametrize("job", ["prep", "retokenize", "curate"])
 def test_two_nodes_give_the_bytes_of_one_local_worker(cluster, trials, tmp_path, job):
     ended = finish(start(*trials[job].arguments(tmp_path), "--ray", cluster.address))
     assert ended.status == 0, ended.err
@@ -70,6 +70,21 @@ def test_ray_writes_to_s3(cluster, trials, s3):
     ended = finish(start(*trials["prep"].arguments(out), "--ray", cluster.address))
     assert ended.status == 0, ended.err
     assert download(s3, out) == trials["prep"].result
+
+
+def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3):
+    trial, out = trials["curate"], "s3://bucket/curated"
+    arguments = trial.arguments(out)
+    for at, name in ((2, "web"), (3, "more")):
+        path, weight = arguments[at].split(":")
+        s3.fs.put(path, f"bucket/{name}", recursive=True)
+        arguments[at] = f"s3://bucket/{name}:{weight}"
+    ended = finish(start(*arguments, "--ray", cluster.address, env=s3.env))
+    assert ended.status == 0, ended.err
+    files = download(s3, out)
+    assert files.keys() == trial.result.keys()
+    differing = {name for name in files if files[name] != trial.result[name]}
+    assert differing == {"manifest.json", "removed.jsonl"}  # they name the sources
 
 
 def test_workers_get_the_hubs_token_and_endpoint(cluster, trials, tmp_path):

@@ -53,7 +53,7 @@ def stop_midway(out, trial):
     assert ended.status == -signal.SIGKILL
 
 
-@JOBS
+@pytest.mark.parametrize("job", ["prep", "retokenize", "curate"])
 @pytest.mark.parametrize("seed", range(20))
 def test_killed_at_a_seeded_point(trials, tmp_path, job, seed):
     trial, out = trials[job], tmp_path / "out"

@@ -16,7 +16,7 @@ from shardmill.jobs.exchange import Exchange, Inbox, Parcel, in_runs
 from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.report import json_line
 from shardmill.ops.curation.table import ROW_BITS, Stages, Table, Verdict, Workspace, ids_of, row_of
-from shardmill.ops.curation.test_sets import FEWEST_WORDS, TestSets
+from shardmill.ops.curation.testsets import FEWEST_WORDS, TestSets
 
 MOST_DOCUMENTS = 10  # a phrase that is in more distinct documents is boilerplate
 

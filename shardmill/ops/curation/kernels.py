@@ -44,24 +44,26 @@ def hash_words(
 ) -> bool:
     """Fill the last three. False if it met characters that it does not know, and marked them."""
     n, knows_all, ascii_codes = _ZERO, True, codes[:128, 0].copy()
+    ascii_masks = _ZERO - (ascii_codes & _ONE)  # all ones for a letter or digit
     for text in range(len(starts)):
         edges[text] = n
         at, stop, word = _U(starts[text]), _U(stops[text]), _ZERO
         while at < stop:
-            byte = data[at]
-            if byte < 0x80:
-                # With no branch on where a word ends, which no processor can predict.
-                code = ascii_codes[byte]
+            # With no branch on where a word ends, which no processor can predict.
+            is_open = _U(word != _ZERO)
+            while at < stop and data[at] < 0x80:
+                code, mask = ascii_codes[data[at]], ascii_masks[data[at]]
                 words[n], ends[n] = word, at
-                n += _U((code == _ZERO) & (word != _ZERO))
-                word = (word ^ code) * BASE & (_ZERO - (code & _ONE))
-                at += _ONE
-                continue
+                n, is_open = n + (is_open & ~mask), mask & _ONE
+                word, at = (word ^ code) * BASE & mask, at + _ONE
+            if at == stop:
+                break
             point, size = _character_at(data, at, stop)
             if counts[point] == 0 or counts[point] == WANTED:
                 counts[point], knows_all = WANTED, False
             else:
-                for code in codes[point, : counts[point] - 1]:
+                for nth in range(counts[point] - 1):
+                    code = codes[point, nth]
                     if code & _ONE:
                         word = (word ^ code) * BASE
                         continue
@@ -222,11 +224,37 @@ def prefix_hashes(words: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _look_up(keys: np.ndarray, bitmap: np.ndarray, key: np.uint64) -> int:
-    """The first place of `key` in the sorted `keys`, or -1. The bitmap rules most out at once."""
-    bit = (key >> _U(32)) & _U(8 * len(bitmap) - 1)
-    if not bitmap[bit >> _U(3)] >> (bit & _U(7)) & 1:
-        return -1
+def _bloom_bits(key: np.uint64) -> np.uint64:
+    """The three bits that a key sets in its word of a Bloom filter. Its top bits pick the word."""
+    bits = _ONE << (key >> _U(12) & _U(63)) | _ONE << (key >> _U(18) & _U(63))
+    return bits | _ONE << (key >> _U(24) & _U(63))
+
+
+@kernel
+def bloom_filter(keys: np.ndarray) -> np.ndarray:
+    bloom = np.zeros(max(len(keys) // 3, 4096), np.uint64)
+    for key in keys:
+        bloom[(key >> _U(32)) * _U(len(bloom)) >> _U(32)] |= _bloom_bits(key)
+    return bloom
+
+
+@kernel
+def _screen(sums: np.ndarray, width: int, bloom: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The hash of each run of `width` words, and the places of those that the filter may have."""
+    power, later = _ONE, sums[width:]
+    for _ in range(width):
+        power *= BASE
+    keys, places, count = np.empty(len(later), np.uint64), np.empty(len(later), np.int64), _ZERO
+    for at in range(len(later)):  # with no branch, so that many cache misses overlap
+        key = later[at] - sums[at] * power
+        bits, keys[at], places[count] = _bloom_bits(key), key, at
+        count += _U(bloom[(key >> _U(32)) * _U(len(bloom)) >> _U(32)] & bits == bits)
+    return keys, places[:count]
+
+
+@kernel
+def _look_up(keys: np.ndarray, key: np.uint64) -> int:
+    """The first place of `key` in the sorted `keys`, or -1."""
     low, high = 0, len(keys)
     while low < high:
         middle = (low + high) // 2
@@ -250,32 +278,28 @@ def find_phrases(
 ) -> np.ndarray:
     """Every hit, as its text's number << 32 | its phrase's. `contents` gets each text's hash.
 
-    Each pair is keys and their bitmap, and `widths` has the words in each. `openings` are how items
-    begin, each once for every length that such an item has: `item_words`, and BASE to that power.
+    Each pair is sorted keys and their Bloom filter, and `widths` has the words in each. `openings`
+    are how items begin, each once for every length that such an item has. Those lengths are in
+    `item_words`, and BASE to their power is in `item_powers`.
     """
-    hits, powers = [np.int64(0) for _ in range(0)], np.ones(2, np.uint64)
-    for kind in range(2):
-        for _ in range(widths[kind]):
-            powers[kind] *= BASE
-    (phrase_keys, phrase_bits), (opening_keys, opening_bits) = phrases, openings
+    hits = [np.int64(0) for _ in range(0)]
+    (phrase_keys, phrase_bloom), (opening_keys, opening_bloom) = phrases, openings
     for text in range(len(contents)):
         sums = prefix_hashes(words[edges[text] : edges[text + 1]])
-        contents[text], count = sums[-1], len(sums) - 1
-        later = sums[widths[0] :]
-        for at in range(len(later)):
-            key = later[at] - sums[at] * powers[0]
-            phrase = _look_up(phrase_keys, phrase_bits, key)
+        contents[text] = sums[-1]
+        keys, places = _screen(sums, widths[0], phrase_bloom)
+        for at in places:
+            phrase = _look_up(phrase_keys, keys[at])
             if phrase >= 0:
                 hits.append(np.int64(text << 32 | phrase))
-        later = sums[widths[1] :]
-        for at in range(len(later)):
-            key = later[at] - sums[at] * powers[1]
-            item = _look_up(opening_keys, opening_bits, key)
-            while 0 <= item < len(opening_keys) and opening_keys[item] == key:
+        keys, places = _screen(sums, widths[1], opening_bloom)
+        for at in places:
+            item = _look_up(opening_keys, keys[at])
+            while 0 <= item < len(opening_keys) and opening_keys[item] == keys[at]:
                 stop = at + item_words[item]
-                if stop <= count:
-                    whole = (sums[stop] - sums[at] * item_powers[item]) ^ WHOLE
-                    phrase = _look_up(phrase_keys, phrase_bits, whole)
+                if stop < len(sums):
+                    whole = sums[stop] - sums[at] * item_powers[item]
+                    phrase = _look_up(phrase_keys, whole ^ WHOLE)
                     if phrase >= 0:
                         hits.append(np.int64(text << 32 | phrase))
                 item += 1

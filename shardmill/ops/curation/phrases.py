@@ -8,7 +8,6 @@ from shardmill.ops.curation import kernels
 from shardmill.ops.curation.table import Texts
 from shardmill.ops.curation.words import words_of
 
-_BITS_PER_KEY = 32
 _LONGEST_QUOTE = 300
 
 
@@ -41,11 +40,11 @@ class PhraseIndex:
         self.files, self.is_whole = files[self.items], order < len(usable)
         self._starts = starts[order]
         self.rank = order  # whole items come first, and then the order is that of the files
-        self._phrases = self.keys, _bitmap(self.keys)
+        self._phrases = self.keys, kernels.bloom_filter(self.keys)
 
         openings = np.stack([hashes(firsts, fewest), lengths.astype(np.uint64)], axis=1)
         opening_keys, item_words = np.unique(openings, axis=0).T.copy()
-        self._openings = opening_keys, _bitmap(opening_keys)
+        self._openings = opening_keys, kernels.bloom_filter(opening_keys)
         self._lengths = item_words.astype(np.int64), np.power(kernels.BASE, item_words)
 
     def find(self, texts: Texts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -82,10 +81,3 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 def _are_new(values: np.ndarray) -> np.ndarray:
     return np.append(np.ones(min(len(values), 1), bool), values[1:] != values[:-1])
-
-
-def _bitmap(keys: np.ndarray) -> np.ndarray:
-    size = 1 << min(max(len(keys) * _BITS_PER_KEY, 1 << 16).bit_length() - 1, 32)
-    bitmap, bits = np.zeros(size // 8, np.uint8), (keys >> 32).astype(np.uint32) & (size - 1)
-    np.bitwise_or.at(bitmap, bits >> 3, (1 << (bits & 7)).astype(np.uint8))
-    return bitmap

@@ -21,7 +21,7 @@ from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 if TYPE_CHECKING:
-    from shardmill.ops.curation.test_sets import TestSets
+    from shardmill.ops.curation.testsets import TestSets
     from shardmill.ops.row_filter import PortableFilter
 
 ROW = np.dtype(
@@ -127,8 +127,8 @@ class Workspace:
 
     def texts(self, bodies: TokenBatch) -> Texts:
         assert self.tokenizer is not None
-        offsets = bodies.offsets
-        return Texts(*self.tokenizer.decode_flat(bodies.tokens, offsets[:-1], offsets[1:]))
+        edges = bodies.offsets
+        return Texts(*self.tokenizer.decode_compiled(bodies.tokens, edges[:-1], edges[1:]))
 
     def kept_texts(self, block: int, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Texts]]:
         """A block's documents that are still kept, in batches, each with its indices in `rows`."""

@@ -1,0 +1,43 @@
+"""Decoding as a loop that numba compiles, for work that is worth the half second of its start."""
+
+import numpy as np
+
+from shardmill.jit import copy_16, kernel
+
+SPARE_BYTES = 16
+
+
+@kernel
+def decode(
+    tokens: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    shifts: np.ndarray,
+    table: np.ndarray,
+    offsets: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of ranges of valid ids end to end, and their edges.
+
+    `table` and `offsets` are a `ByteTable`'s, with SPARE_BYTES after the data. `shifts` has what
+    to add to each range's first id.
+    """
+    size, one = SPARE_BYTES, np.uint64(1)
+    for text in range(len(starts)):
+        shift = shifts[text]
+        for token in tokens[starts[text] : stops[text]]:
+            entry, shift = np.uint64(token + shift), 0
+            size += offsets[entry + one] - offsets[entry]
+    data, edges, at = np.empty(size, np.uint8), np.zeros(len(starts) + 1, np.int64), 0
+    target, source = np.int64(data.ctypes.data), np.int64(table.ctypes.data)
+    for text in range(len(starts)):
+        shift = shifts[text]
+        for token in tokens[starts[text] : stops[text]]:
+            entry, shift = np.uint64(token + shift), 0
+            start, length = offsets[entry], offsets[entry + one] - offsets[entry]
+            # Copying too much takes no branch, and the next token writes over it.
+            copy_16(target + at, source + start)
+            for more in range(16, length, 16):
+                copy_16(target + at + more, source + start + more)
+            at += length
+        edges[text + 1] = at
+    return data[:at], edges
