@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmill.jobs.job import task_bytes_for
 from shardmill.jobs.passes import Passes
 from shardmill.jobs.scratch import Scratch
 from shardmill.tokenizer import TokenBatch
 
 RUN_BYTES = 32 << 20
 FAN_OUT = 256  # pieces in a run
+_SMALLEST_PARTITION = 1 << 20
 
 
 class Parcel(NamedTuple):
@@ -84,8 +86,7 @@ class Exchange:
         return runs
 
     def receive(self, inbox: Inbox) -> Iterator[Parcel]:
-        for run in inbox.runs:
-            piece = self.scratch.read(run, inbox.piece)
+        for piece in self.scratch.read_each(*inbox):
             rows = np.frombuffer(piece, self.dtype, int.from_bytes(piece[:8], "little"), 8)
             if len(rows):
                 yield Parcel(rows, np.frombuffer(piece, np.uint8, offset=8 + rows.nbytes))
@@ -120,6 +121,11 @@ class Exchange:
     def _inboxes(self, groups: list[list[str]], stride: int) -> list[Inbox]:
         places = (divmod(number, self.fan_out) for number in range(-(-self.partitions // stride)))
         return [Inbox(groups[group], piece) for group, piece in places]
+
+
+def partitions_for(size: int) -> int:
+    """For rows of so many bytes: enough to keep workers busy, and each small enough to sort."""
+    return -(-size // max(task_bytes_for(size), _SMALLEST_PARTITION))
 
 
 def in_runs(parcels: Iterable[Parcel]) -> Iterator[Parcel]:

@@ -3,16 +3,19 @@
 Like parts, they are never synced. One that a power cut has damaged raises `LostScratch`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import xxhash
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder
+from shardmill.io.folder import Folder, is_remote
 from shardmill.shards.stream import Extent, Stream
 
+_REQUESTS = 16
 # A file begins with one of these for each piece.
 _ENTRY = np.dtype([("start", "<u8"), ("stop", "<u8"), ("xxh3", "<u8")])
 
@@ -52,6 +55,15 @@ class Scratch:
         except FileNotFoundError:
             pass
         raise LostScratch(name)
+
+    def read_each(self, names: Sequence[str], piece: int = 0) -> Iterator[bytes]:
+        """One piece of many files. An object store is asked for several at once."""
+        if not is_remote(self.folder.location):
+            yield from (self.read(name, piece) for name in names)
+            return
+        with ThreadPoolExecutor(_REQUESTS) as threads:
+            for first in range(0, len(names), _REQUESTS):
+                yield from threads.map(self.read, names[first : first + _REQUESTS], repeat(piece))
 
     def pick(self, name: str, dtype: np.dtype, indices: np.ndarray) -> np.ndarray:
         """Some rows of a file of one piece, with no check but that none is all zeros."""

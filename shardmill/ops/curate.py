@@ -276,8 +276,7 @@ def _plan(
         raise NoDataset(f"no train document would be left ({reasons or 'the sources have none'})")
     files = {REMOVED: report.list_removed(stages), BOILERPLATE: boilerplate}
     tasks = writing.plan_tasks(stages, choices.seed if choices.shuffle else None)
-    read = workspace.scratch.read
-    reports = {name: map(read, parts) for name, parts in files.items() if parts}
+    reports = {name: workspace.scratch.read_each(parts) for name, parts in files.items() if parts}
     return {"tasks": lambda first: iter(tasks), "counts": counts, "reports": reports}
 
 

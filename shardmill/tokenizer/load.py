@@ -1,7 +1,7 @@
 """From a name, a path or an object to a `Tokenizer`, with its delimiter."""
 
-import numbers
 import contextlib
+import numbers
 import os
 from collections.abc import Callable
 from dataclasses import replace

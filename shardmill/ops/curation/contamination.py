@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.io.console import plural, say
 from shardmill.io.folder import shown
-from shardmill.jobs.exchange import Exchange, Inbox, Parcel, in_runs
+from shardmill.jobs.exchange import FAN_OUT, Exchange, Inbox, Parcel, in_runs
 from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.report import json_line
 from shardmill.ops.curation.table import ROW_BITS, Stages, Table, Verdict, Workspace, ids_of, row_of
@@ -21,14 +21,12 @@ from shardmill.ops.curation.testsets import FEWEST_WORDS, TestSets
 MOST_DOCUMENTS = 10  # a phrase that is in more distinct documents is boilerplate
 
 _HIT = np.dtype([("partition", "<u4"), ("phrase", "<u4"), ("id", "<i8"), ("content", "<u8")])
-_PARTITIONS = 16, 256  # the fewest and the most
 
 
 def remove_contaminated(stages: Stages) -> list[str]:
     """Returns the scratch files that list the boilerplate."""
     workspace, passes, test_sets = stages.workspace, stages.passes, _test_sets(stages.workspace)
-    partitions = min(max(len(workspace.blocks) // 4, _PARTITIONS[0]), _PARTITIONS[1])
-    hits = workspace.exchange("hits", _HIT, partitions)
+    hits = workspace.exchange("hits", _HIT, min(len(workspace.blocks) // 16, FAN_OUT))
     counted = workspace.exchange("counted-hits", _HIT, len(workspace.blocks))
 
     # Twice, so that two workers make their index side by side and neither waits.

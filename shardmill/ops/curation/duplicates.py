@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardmill.jobs.exchange import RUN_BYTES, Exchange, Inbox, Parcel, in_runs
+from shardmill.jobs.exchange import Exchange, Inbox, Parcel, in_runs, partitions_for
 from shardmill.ops.curation.table import (
     ID_BITS,
     ROW_BITS,
@@ -36,7 +36,6 @@ _HASHES = 128
 _RECALL = 0.98  # of the bands, for a pair just at the threshold
 _DEVIATIONS = 3.5  # by which the sketches of such a pair may differ more than expected
 _CLOSEST_VERIFIED = 4  # candidates of a document, besides the earliest
-_FEWEST_PARTITIONS = 16
 
 
 def remove_duplicates(stages: Stages, similarity: float | None) -> None:
@@ -44,8 +43,7 @@ def remove_duplicates(stages: Stages, similarity: float | None) -> None:
     workspace, passes, name = stages.workspace, stages.passes, "near" if similarity else "exact"
     bands = _bands_for(similarity) if similarity else 0
     size = stages.kept(workspace.blocks)[0] * max(bands, 1) * _KEY.itemsize
-    partitions = max(2 * size // RUN_BYTES, min(len(workspace.blocks), _FEWEST_PARTITIONS))
-    keys = workspace.exchange(f"{name}-keys", _KEY, partitions)
+    keys = workspace.exchange(f"{name}-keys", _KEY, partitions_for(size))
     pairs = workspace.exchange(f"{name}-pairs", _PAIR, len(workspace.blocks))
 
     tasks: list[tuple] = [(stages.table, block, keys, bands) for block in workspace.blocks]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmill.jobs.exchange import Exchange, Inbox, Parcel
-from shardmill.jobs.job import EncodedBatch, Task, task_bytes_for
+from shardmill.jobs.exchange import Exchange, Inbox, Parcel, partitions_for
+from shardmill.jobs.job import EncodedBatch, Task
 from shardmill.ops.curation.sampling import random_keys
 from shardmill.ops.curation.sources import Split
 from shardmill.ops.curation.table import Stages, Table, Workspace, batches, kept_batches
@@ -52,7 +52,7 @@ def plan_tasks(stages: Stages, seed: int | None) -> list[Task]:
     if seed is not None:
         documents, tokens = stages.kept(workspace.train_blocks)
         size = documents * _DOCUMENT.itemsize + tokens * _token_type(workspace).itemsize
-        shuffle = workspace.exchange("shuffle", _DOCUMENT, -(-size // task_bytes_for(size)))
+        shuffle = workspace.exchange("shuffle", _DOCUMENT, partitions_for(size))
         tasks = [(table, block, shuffle, seed) for block in workspace.train_blocks]
         inboxes = shuffle.deliver(stages.passes, stages.passes.run("shuffle", _scatter, tasks))
         share = sum(sizes[len(copied) :]) // len(inboxes)

@@ -70,7 +70,7 @@ def test_a_dry_run_gives_the_real_counts_and_examples_and_writes_nothing(documen
     assert run(*(word for word in COMMAND if word not in ("out", "--out")), "--dry-run").out == dry
     assert sorted(Path().rglob("*")) == before
     real, written = run(*COMMAND).out, contents(Path("out"))
-    counted = re.compile(r"  (?:read|removed|left out|test).*")
+    counted = re.compile(r"^  (?:read|removed|left out|test).*", re.M)
     assert counted.findall(dry) == counted.findall(real) and len(counted.findall(dry)) == 8
     assert f"{shardmill.open('out').num_tokens:,} tokens" in dry.splitlines()[0]
     pairs = re.findall(r"near duplicate, .*\n.*document (\d+): (.*)\n  matches .* (\d+):", dry)

@@ -1,0 +1,138 @@
+"""curate beside datatrove's MinHash and beside prep, at ten times the size; and search."""
+
+import json
+import os
+import random
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import shardmill
+from benchmarks.corpus import documents, ten_copies
+from benchmarks.jobs import Program, Timed, in_turns, ours, prep
+from benchmarks.measure import measure
+from benchmarks.table import Row
+from shardmill.io.console import byte_size
+from shardmill.jobs.executors import ONE_THREAD
+
+# Its MinHash fails with the xxhash that we pin, so it gets an environment of its own.
+_DATATROVE = ["datatrove==0.10.1", "xxhash<4", "spacy", "pyarrow", "orjson", "regex", "tokenizers"]
+_ITEMS, _ITEM_WORDS, _QUOTED = 10_000, 150, 100  # about the size of HellaSwag's validation set
+
+
+def run(corpus: Path, work: Path) -> list[Row]:
+    texts = [text for file in sorted(corpus.glob("*.parquet")) for text in documents(file)]
+    jobs = {
+        "near dedup": ["--dedup", "near"],
+        "decontamination": ["--decontaminate", _test_set(texts, work / "test.jsonl")],
+        "a shuffle": ["--shuffle"],
+    }
+    one, distinct = work / "gpt2", work / "ten-distinct"
+    shardmill.prepare(_made_distinct(texts), distinct)
+    programs = [curate(source, *flags) for source in (one, distinct) for flags in jobs.values()]
+    programs[0](work / "compiled"), programs[1](work / "compiled-too")  # numba's cache
+    prepared, *runs = in_turns(work, prep(corpus), *programs)
+
+    rows = [_beside_datatrove(texts, runs[0], work)]
+    for job, own in zip(jobs, runs, strict=False):
+        rows.append(_times(f"curate, {job}", own, "prep, GPT-2", prepared))
+    for job, small, large in zip(jobs, runs, runs[len(jobs) :], strict=False):
+        rows.append(_times(f"curate, {job}, ten times the documents", large, "the corpus", small))
+    shutil.rmtree(distinct)
+    return [*rows, *_many_copies(texts, work), *_search(corpus, work)]
+
+
+def curate(source: Path, *flags: object) -> Program:
+    return lambda out: ours(out, "shardmill", "curate", source, "--out", out, *flags)
+
+
+def _times(job: str, own: Timed, name: str, other: Timed) -> Row:
+    return Row(job, str(own), name, str(other), f"{own.seconds / other.seconds:.2f}x the time")
+
+
+def _test_set(texts: list[str], path: Path) -> Path:
+    """Items of the corpus's words in a random order, and a few that quote it."""
+    rng = random.Random(0)
+    words = " ".join(rng.choices(texts, k=1000)).split()
+    items = [rng.choices(words, k=_ITEM_WORDS) for _ in range(_ITEMS)]
+    items += [text.split()[:_ITEM_WORDS] for text in rng.choices(texts, k=_QUOTED)]
+    path.write_text("".join(json.dumps({"text": " ".join(item)}) + "\n" for item in items))
+    return path
+
+
+def _made_distinct(texts: list[str]) -> Iterator[dict[str, str]]:
+    """The corpus, and nine versions with each document's words in another order."""
+    yield from ({"text": text} for text in texts)
+    rng = random.Random(0)
+    for _ in range(9):
+        for text in texts:
+            rng.shuffle(words := re.findall(r"\s*\S+", text))
+            yield {"text": "".join(words)}
+
+
+def _beside_datatrove(texts: list[str], own: Timed, work: Path) -> Row:
+    """It gets every tenth document, and its time is scaled by their share of the bytes."""
+    tenth, environment = work / "tenth", work / "datatrove"
+    tenth.mkdir()
+    for number in range(2):
+        pq.write_table(pa.table({"text": texts[10 * number :: 20]}), tenth / f"{number}.parquet")
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    install = [environment / "bin/pip", "install", "--quiet", *_DATATROVE]
+    subprocess.run(install, check=True, capture_output=True)
+    program = [environment / "bin/python", Path(__file__).with_name("minhash_peer.py")]
+    # What it takes to start does not grow with the text, so that is counted once.
+    (few := work / "few").mkdir()
+    for number in range(2):
+        pq.write_table(pa.table({"text": [min(texts, key=len)] * 2}), few / f"{number}.parquet")
+    _, start, theirs = (
+        measure([*program, source, work / f"minhash-{number}"], ONE_THREAD)
+        for number, source in enumerate((few, few, tenth))
+    )
+    scale = sum(len(text.encode()) for text in texts) / sum(len(t.encode()) for t in texts[::10])
+    seconds = start.seconds + (theirs.seconds - start.seconds) * scale
+    result = f"{seconds:.1f} s, {byte_size(theirs.peak_bytes)} (scaled from {theirs.seconds:.1f} s)"
+    ratio = f"{seconds / own.seconds:.1f}x as fast"
+    return Row("curate, near dedup", str(own), "datatrove's four MinHash stages", result, ratio)
+
+
+def _many_copies(texts: list[str], work: Path) -> Iterator[Row]:
+    text = " ".join(max(texts, key=len).split()[:100])
+    for kind, ending in {"copies of one document": "", "near copies of one": " {}"}.items():
+        sources = [work / f"copies-{count}" for count in (250_000, 1_000_000)]
+        for source, count in zip(sources, (250_000, 1_000_000), strict=True):
+            rows = ({"text": text + ending.format(number)} for number in range(count))
+            shardmill.prepare(rows, source, val_fraction=0, overwrite=True)
+        few, many = in_turns(work, *(curate(source, "--dedup", "near") for source in sources))
+        yield _times(f"curate, near dedup, a million {kind}", many, "a quarter of them", few)
+
+
+def _search(corpus: Path, work: Path) -> Iterator[Row]:
+    ten = work / "ten-gpt2"
+    measure([sys.executable, "-m", "prep", ten_copies(corpus, "parquet", work), "--out", ten])
+    size = json.loads((ten / "manifest.json").read_bytes())["counts"]["text_bytes"]
+    command = [
+        sys.executable,
+        "-m",
+        "shardmill",
+        "search",
+        ten,
+        "in the same way as",
+        "--workers",
+        2,
+    ]
+    os.sync()
+    for flags in ([], ["--ignore-case"]):
+        runs = [measure([*command, *flags]) for _ in range(3)]
+        seconds = statistics.median(run.seconds for run in runs)
+        own = f"{seconds:.1f} s, {byte_size(max(run.peak_bytes for run in runs))}"
+        job = " ".join(["search", *(f"`{flag}`" for flag in flags)]) + ", ten copies"
+        yield Row(
+            job, own, "its text", byte_size(size), f"{byte_size(size / seconds / 2)}/s a core"
+        )
