@@ -40,7 +40,7 @@ def run(corpus: Path, work: Path) -> list[Row]:
     programs[0](work / "compiled"), programs[1](work / "compiled-too")  # numba's cache
     prepared, *runs = in_turns(work, prep(corpus), *programs)
 
-    rows = [_beside_datatrove(texts, runs[0], work)]
+    rows = [_beside_datatrove(texts, programs[0], work)]
     for job, own in zip(jobs, runs, strict=False):
         rows.append(_times(f"curate, {job}", own, "prep, GPT-2", prepared))
     for job, small, large in zip(jobs, runs, runs[len(jobs) :], strict=False):
@@ -77,29 +77,31 @@ def _made_distinct(texts: list[str]) -> Iterator[dict[str, str]]:
             yield {"text": "".join(words)}
 
 
-def _beside_datatrove(texts: list[str], own: Timed, work: Path) -> Row:
-    """It gets every tenth document, and its time is scaled by their share of the bytes."""
-    tenth, environment = work / "tenth", work / "datatrove"
-    tenth.mkdir()
-    for number in range(2):
-        pq.write_table(pa.table({"text": texts[10 * number :: 20]}), tenth / f"{number}.parquet")
+def _beside_datatrove(texts: list[str], own: Program, work: Path) -> Row:
+    """It gets every tenth document. All its time but that to start is scaled by their bytes."""
+    environment = work / "datatrove"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     install = [environment / "bin/pip", "install", "--quiet", *_DATATROVE]
     subprocess.run(install, check=True, capture_output=True)
     program = [environment / "bin/python", Path(__file__).with_name("minhash_peer.py")]
-    # What it takes to start does not grow with the text, so that is counted once.
-    (few := work / "few").mkdir()
-    for number in range(2):
-        pq.write_table(pa.table({"text": [min(texts, key=len)] * 2}), few / f"{number}.parquet")
-    _, start, theirs = (
-        measure([*program, source, work / f"minhash-{number}"], ONE_THREAD)
-        for number, source in enumerate((few, few, tenth))
+
+    def datatrove(name: str, part: list[str]) -> Program:
+        (work / name).mkdir()
+        for number in range(2):
+            pq.write_table(pa.table({"text": part[number::2]}), work / name / f"{number}.parquet")
+        return lambda out: Timed(measure([*program, work / name, out], ONE_THREAD), 0)
+
+    peers = (
+        datatrove("next-to-nothing", ["one two three four five six"] * 4),
+        datatrove("tenth", texts[::10]),
     )
+    near, start, theirs = in_turns(work, own, *peers)
     scale = sum(len(text.encode()) for text in texts) / sum(len(t.encode()) for t in texts[::10])
     seconds = start.seconds + (theirs.seconds - start.seconds) * scale
-    result = f"{seconds:.1f} s, {byte_size(theirs.peak_bytes)} (scaled from {theirs.seconds:.1f} s)"
-    ratio = f"{seconds / own.seconds:.1f}x as fast"
-    return Row("curate, near dedup", str(own), "datatrove's four MinHash stages", result, ratio)
+    peak = byte_size(theirs.measured.peak_bytes)
+    result = f"{seconds:.1f} s, {peak} (scaled from {theirs.seconds:.1f} s)"
+    ratio = f"{seconds / near.seconds:.1f}x as fast"
+    return Row("curate, near dedup", str(near), "datatrove's four MinHash stages", result, ratio)
 
 
 def _many_copies(texts: list[str], work: Path) -> Iterator[Row]:

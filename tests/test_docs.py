@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.commands import ROOT, run, write_jsonl
+from tests.curating import write_rows
 from tests.references import prose
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,6 +36,10 @@ def playground(tmp_path_factory):
         for question, answer in zip(texts[:300], texts[300:600], strict=True)
     ]
     pq.write_table(pa.table({"messages": turns}), folder / "chat.parquet")
+    pages = enumerate([*prose(4000), *texts[:50], *(f"{text}!" for text in texts[50:99])])
+    rows = [{"text": text, "metadata": {"language_score": n % 10 / 9}} for n, text in pages]
+    write_rows(folder / "crawl.jsonl", rows)
+    write_jsonl(folder / "lambada.jsonl", texts[100:130])
     tokenizer = folder / "tok.json"
     run("shardmill", "fit-tokenizer", folder / "corpus", "--vocab-size", 512, "--out", tokenizer)
     for name, source, flags in (

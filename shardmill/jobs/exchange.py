@@ -18,7 +18,7 @@ from shardmill.jobs.passes import Passes
 from shardmill.jobs.scratch import Scratch
 from shardmill.tokenizer import TokenBatch
 
-RUN_BYTES = 32 << 20
+RUN_BYTES = 16 << 20
 FAN_OUT = 256  # pieces in a run
 _SMALLEST_PARTITION = 1 << 20
 

@@ -3,6 +3,7 @@
 Like parts, they are never synced. One that a power cut has damaged raises `LostScratch`.
 """
 
+import bisect
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,11 +12,10 @@ from itertools import repeat
 import numpy as np
 import xxhash
 
-from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, is_remote
-from shardmill.shards.stream import Extent, Stream
 
 _REQUESTS = 16
+_GAP = 64 << 10  # bytes that are quicker to read than to skip
 # A file begins with one of these for each piece.
 _ENTRY = np.dtype([("start", "<u8"), ("stop", "<u8"), ("xxh3", "<u8")])
 
@@ -65,15 +65,24 @@ class Scratch:
             for first in range(0, len(names), _REQUESTS):
                 yield from threads.map(self.read, names[first : first + _REQUESTS], repeat(piece))
 
-    def pick(self, name: str, dtype: np.dtype, indices: np.ndarray) -> np.ndarray:
-        """Some rows of a file of one piece, with no check but that none is all zeros."""
-        extent = Extent(self.folder.path(name), _ENTRY.itemsize, int(indices.max()) + 1)
-        try:
-            rows = Stream([extent], dtype).gather(indices, np.ones(len(indices), np.int64))
-        except (FileNotFoundError, ShardmillError):
-            return np.frombuffer(self.read(name), dtype)[indices]  # or it says what is wrong
-        if not rows.view(np.uint8).reshape(len(rows), -1).any(axis=1).all():
-            raise LostScratch(name)
+    def pick(self, name: str, size: int, indices: list[int]) -> list[bytes]:
+        """Rows of `size` bytes, by their sorted indices, from a file of one piece.
+
+        No checksum covers them. So each must begin and end in a byte that is not zero, which is
+        what a block that never reached the disk reads as.
+        """
+        rows, first, data = [], 0, b""
+        for number, index in enumerate(indices):
+            if (index - first + 1) * size > len(data):
+                last = indices[bisect.bisect(indices, index + _GAP // size, number) - 1]
+                first, bounds = index, (_ENTRY.itemsize + n * size for n in (index, last + 1))
+                try:
+                    data = self.folder.read(name, *bounds)
+                except FileNotFoundError:
+                    raise LostScratch(name) from None
+            rows.append(row := data[(index - first) * size : (index - first + 1) * size])
+            if len(row) < size or not (row[0] and row[-1]):
+                raise LostScratch(name)
         return rows
 
 

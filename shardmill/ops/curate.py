@@ -213,7 +213,7 @@ def _job(
         test_sets,
     )
     weights = [source.weight for source in sources]
-    layout = [[len(s.reader.shards.shards), *asdict(s.reader.delimiters).values()] for s in sources]
+    layout = [[s.source, s.name, s.reader.length, asdict(s.reader.delimiters)] for s in splits]
     names = " and ".join(os.path.basename(shards.location) for shards in all_shards)
     return Job(
         command="curate",
@@ -251,6 +251,7 @@ def _choose(
     is_sampled = bool(choices.max_tokens) or sources[0].weight is not None
     bounds = choices.min_doc_tokens, choices.max_doc_tokens
     options = (*bounds, workspace.filter, choices.dedup, workspace.test_sets, choices.shuffle)
+    too_short = contamination.check_test_sets(stages) if workspace.test_sets else []
     filters.list_documents(stages)
     filters.by_length(stages, *bounds, is_merge=not (is_sampled or any(options)))
     if workspace.filter:
@@ -260,7 +261,7 @@ def _choose(
     if choices.similarity:
         duplicates.remove_duplicates(stages, choices.similarity)
     if workspace.test_sets:
-        boilerplate = contamination.remove_contaminated(stages)
+        boilerplate = contamination.remove_contaminated(stages, too_short)
     if is_sampled:
         sampling.sample(stages, sources, choices.max_tokens, choices.seed)
     return stages, boilerplate

@@ -104,7 +104,7 @@ class Where:
         if (path := tuple(map("".join, keys))) not in self.paths:
             self.paths.append(path)
             self.names.append(".".join(path))
-        return f"f{self.paths.index(path)}"
+        return f" f{self.paths.index(path)} "
 
     def _condition(self, node: ast.expr) -> Test:
         match node:

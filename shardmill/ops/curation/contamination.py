@@ -23,12 +23,9 @@ MOST_DOCUMENTS = 10  # a phrase that is in more distinct documents is boilerplat
 _HIT = np.dtype([("partition", "<u4"), ("phrase", "<u4"), ("id", "<i8"), ("content", "<u8")])
 
 
-def remove_contaminated(stages: Stages) -> list[str]:
-    """Returns the scratch files that list the boilerplate."""
-    workspace, passes, test_sets = stages.workspace, stages.passes, _test_sets(stages.workspace)
-    hits = workspace.exchange("hits", _HIT, min(len(workspace.blocks) // 16, FAN_OUT))
-    counted = workspace.exchange("counted-hits", _HIT, len(workspace.blocks))
-
+def check_test_sets(stages: Stages) -> list[int]:
+    """Before anything that takes long. Returns how many rows of each file are too short."""
+    passes, test_sets = stages.passes, _test_sets(stages.workspace)
     # Twice, so that two workers make their index side by side and neither waits.
     too_short = passes.run("test sets", _count_short_rows, [(), ()])[0]
     for file, count in zip(test_sets.files, too_short, strict=True):
@@ -42,6 +39,15 @@ def remove_contaminated(stages: Stages) -> list[str]:
                 f"warning: in {shown(file.path)}, {plural(count, file.unit)} of {file.rows:,} "
                 f"cannot be looked for: an item needs {FEWEST_WORDS} words"
             )
+    return too_short
+
+
+def remove_contaminated(stages: Stages, too_short: list[int]) -> list[str]:
+    """Returns the scratch files that list the boilerplate."""
+    workspace, passes, test_sets = stages.workspace, stages.passes, _test_sets(stages.workspace)
+    hits = workspace.exchange("hits", _HIT, min(len(workspace.blocks) // 16, FAN_OUT))
+    counted = workspace.exchange("counted-hits", _HIT, len(workspace.blocks))
+
     tasks: list[tuple] = [(stages.table, block, hits) for block in workspace.train_blocks]
     inboxes = hits.deliver(passes, passes.run("phrases", _send_hits, tasks))
     tasks = [(task, hits, inbox, counted) for task, inbox in enumerate(inboxes)]

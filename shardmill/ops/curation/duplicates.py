@@ -23,7 +23,6 @@ from shardmill.ops.curation.table import (
     Verdict,
     Workspace,
     batches,
-    by_block,
     ids_of,
     row_of,
 )
@@ -169,20 +168,16 @@ def _similarities(
     sizes = rows["length"] + their_rows["length"] * (np.diff(others, prepend=-1) > 0)
     for part in batches(sizes.cumsum() - sizes):
         ids, firsts, inverse = np.unique(others[part], return_index=True, return_inverse=True)
-        distinct = their_rows[part][firsts]
-        bodies = [workspace.bodies(other, distinct[own]) for other, own in by_block(ids)]
-        theirs = _shingle_sets(workspace, bodies)
-        ours = _shingle_sets(workspace, [workspace.bodies(block, rows[part])])
+        theirs = _shingle_sets(workspace, workspace.bodies_of(ids, their_rows[part].take(firsts)))
+        ours = _shingle_sets(workspace, workspace.bodies(block, rows[part]))
         found += map(kernels.jaccard, ours, map(theirs.__getitem__, inverse.tolist()))
     return np.array(found)
 
 
-def _shingle_sets(workspace: Workspace, bodies: list[TokenBatch]) -> list[np.ndarray]:
+def _shingle_sets(workspace: Workspace, bodies: TokenBatch) -> list[np.ndarray]:
     from shardmill.ops.curation import kernels, words
 
-    lengths = np.concatenate([[0], *(np.diff(batch.offsets) for batch in bodies)])
-    joined = TokenBatch(np.concatenate([batch.tokens for batch in bodies]), lengths.cumsum())
-    found = words.words_of(workspace.texts(joined))
+    found = words.words_of(workspace.texts(bodies))
     shingles = kernels.shingle_sets(found.hashes, found.edges)
     sets = [shingles[start:stop] for start, stop in itertools.pairwise(found.edges.tolist())]
     for own in sets:

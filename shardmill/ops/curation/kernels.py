@@ -58,7 +58,10 @@ def hash_words(
                 word, at = (word ^ code) * BASE & mask, at + _ONE
             if at == stop:
                 break
-            point, size = _character_at(data, at, stop)
+            second = data[at + _ONE] if at + _ONE < stop else 0
+            third = data[at + _U(2)] if at + _U(2) < stop else 0
+            fourth = data[at + _U(3)] if at + _U(3) < stop else 0
+            point, size = _character(np.int64(data[at]), second, third, fourth)
             if counts[point] == 0 or counts[point] == WANTED:
                 counts[point], knows_all = WANTED, False
             else:
@@ -70,9 +73,9 @@ def hash_words(
                     words[n], ends[n] = word, at
                     n, word = n + _U(word != _ZERO), _ZERO
                     if code:
-                        words[n], ends[n] = code, at + size
+                        words[n], ends[n] = code, at + _U(size)
                         n += _ONE
-            at += size
+            at += _U(size)
         words[n], ends[n] = word, stop
         n += _U(word != _ZERO)
     edges[-1] = n
@@ -82,20 +85,19 @@ def hash_words(
 
 
 @kernel
-def _character_at(data: np.ndarray, at: np.uint64, stop: np.uint64) -> tuple[Any, np.uint64]:
-    """A code point past ASCII and its size. A byte that begins none counts as a space."""
-    first = np.int64(data[at])
-    size = 2 + (first >= 0xE0) + (first >= 0xF0)
-    if not 0xC2 <= first <= 0xF4 or at + _U(size) > stop:
-        return 32, _ONE
-    point = first & (0x7F >> size)
-    for offset in range(1, size):
-        byte = np.int64(data[at + _U(offset)])
-        if byte & 0xC0 != 0x80:
-            return 32, _ONE
-        point = point << 6 | byte & 0x3F
-    is_valid = point < 0x110000 and point >= (0x80, 0x800, 0x10000)[size - 2]
-    return (point if is_valid else 32), _U(size)
+def _character(first: int, second: int, third: int, fourth: int) -> tuple[int, int]:
+    """The code point past ASCII that these bytes begin, and its size. If none, a space and 1."""
+    if second & 0xC0 != 0x80 or not 0xC2 <= first <= 0xF4:
+        return 32, 1
+    if first < 0xE0:
+        return (first & 0x1F) << 6 | second & 0x3F, 2
+    point = (first & 0x0F) << 12 | (second & 0x3F) << 6 | third & 0x3F
+    if third & 0xC0 != 0x80:
+        return 32, 1
+    if first < 0xF0:
+        return point if point >= 0x800 else 32, 3
+    point = point << 6 | fourth & 0x3F
+    return (point, 4) if fourth & 0xC0 == 0x80 and 0x10000 <= point < 0x110000 else (32, 1)
 
 
 @kernel

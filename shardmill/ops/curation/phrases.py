@@ -68,7 +68,7 @@ class PhraseIndex:
             start = start if first == self._edges[item] else self._ends[first - 1]
             stop = self._ends[first + self._widths[0] - 1]
         text = self._data[start : min(stop, start + 4 * _LONGEST_QUOTE)].decode(errors="ignore")
-        text = re.sub(r"^\W+", "", text).rstrip()
+        text = re.sub(r"^[\W_]+", "", text).rstrip()
         return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 

@@ -14,7 +14,7 @@ from shardmill.shards.manifest import UNITS
 
 _LISTED = slice(Verdict.KEPT + 1, Verdict.NOT_SAMPLED)  # the verdicts that removed.jsonl has
 _DUPLICATES = (Verdict.EXACT_DUPLICATE, Verdict.NEAR_DUPLICATE)
-_LINES_IN_A_FILE = 1 << 16
+_LINES_IN_A_FILE = 1 << 13
 _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 100
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode

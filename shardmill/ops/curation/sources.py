@@ -14,6 +14,7 @@ from shardmill.io.folder import is_remote
 from shardmill.ops.from_shards import check_whole, open_documents, vocabulary_of
 from shardmill.readers import split_weight
 from shardmill.shards.dataset import Dataset
+from shardmill.shards.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Identity
 from shardmill.shards.manifest import checksum, file_checksum
@@ -45,8 +46,8 @@ class Split:
 def open_sources(
     given: Any, tokenizer: TokenizerLike | None, dtype: str | None, delimiter: str | int | None
 ) -> list[Source]:
-    sources = []
-    for source, weight in _with_weights(given):
+    sources, pairs = [], _with_weights(given)
+    for source, weight in pairs:
         hints: tuple[Any, ...] = (tokenizer, dtype, delimiter)
         if isinstance(source, Dataset):
             own = (source.hints.tokenizer, source.dtype_hint, source.hints.delimiter)
@@ -54,6 +55,10 @@ def open_sources(
             source = source.path
         reader, identity = open_documents(os.fspath(source), *hints)
         check_whole(reader.shards)
+        shards, first = reader.shards, reader.shards.shards[0]
+        if len(pairs) > 1 and shards.is_single_file and split_by_name(first.name) == "val":
+            # A shell's glob lists it among the others, and it must not be trained on.
+            reader = replace(reader, shards=replace(shards, shards=[replace(first, split="val")]))
         if reader.is_undivided:
             raise ShardmillError(f"{reader.shards.path} has no documents to choose from")
         if reader.delimiters.side == "both":

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 ROW = np.dtype(
     [
+        ("head", "u1"),  # 1, as is the tail, for `Scratch.pick`
         ("start", "<i8"),  # in its split, without its delimiters, as is the length
         ("length", "<i8"),
         ("number", "<i8"),  # as `shardmill.open` counts, or -1 for what precedes the first document
@@ -33,12 +34,14 @@ ROW = np.dtype(
         ("verdict", "u1"),
         ("match", "<i8"),  # the id of the document that it copies, or a phrase of a test set
         ("similarity", "<f8"),
+        ("tail", "u1"),
     ]
 )
 # A document's id is its block and then its row, so ids are in the order of the sources.
 ROW_BITS = 26
 ID_BITS = 56
 _BATCH_ROWS = 1 << 14
+_GAP_TOKENS = 4096  # between documents: it is quicker to read so many than to skip them
 
 
 class Verdict(IntEnum):
@@ -125,6 +128,13 @@ class Workspace:
         tokens = self.split_of(block).reader.shards.tokens
         return _read_ranges(tokens, rows["start"], rows["length"], self.vocabulary.dtype)
 
+    def bodies_of(self, ids: np.ndarray, rows: np.ndarray) -> TokenBatch:
+        """The same for any documents, in the order of their ids."""
+        edges = ids.searchsorted(np.array(self.first_blocks) << ROW_BITS).tolist()
+        ranges = zip(self.first_blocks, edges, edges[1:], strict=False)
+        parts = [self.bodies(block, rows[a:b]).tokens for block, a, b in ranges if a < b]
+        return TokenBatch(np.concatenate(parts), np.append(0, rows["length"].cumsum()))
+
     def texts(self, bodies: TokenBatch) -> Texts:
         assert self.tokenizer is not None
         edges = bodies.offsets
@@ -149,13 +159,14 @@ class Table:
     def pick(self, ids: np.ndarray) -> np.ndarray:
         """The rows of any documents."""
         distinct, inverse = np.unique(ids, return_inverse=True)
-        found = [np.zeros(0, ROW)]
-        for block, own in by_block(distinct):
-            found.append(self.scratch.pick(self._file(block), ROW, row_of(distinct[own])))
-        return np.concatenate(found)[inverse]
+        found = []
+        for block, own in itertools.groupby(distinct.tolist(), lambda id: id >> ROW_BITS):
+            found += self.scratch.pick(self._file(block), ROW.itemsize, list(map(row_of, own)))
+        return np.frombuffer(b"".join(found), ROW).take(inverse)
 
     def write(self, block: int, rows: np.ndarray) -> list[list[int]]:
         """Returns how many documents have each verdict, and how many tokens they would write."""
+        rows["head"] = rows["tail"] = 1
         self.scratch.write(self._file(block), [rows])
         sums = (np.bincount(rows["verdict"], of, len(Verdict)) for of in (None, sizes_of(rows)))
         return [each.astype(np.int64).tolist() for each in sums]
@@ -206,15 +217,8 @@ def ids_of(block: int, indices: np.ndarray) -> np.ndarray:
     return indices + (block << ROW_BITS)
 
 
-def row_of(ids: np.ndarray) -> np.ndarray:
+def row_of(ids: Any) -> Any:
     return ids & ((1 << ROW_BITS) - 1)
-
-
-def by_block(ids: np.ndarray) -> Iterator[tuple[int, slice]]:
-    """Each block among sorted ids, and where its own are."""
-    blocks, firsts = np.unique(ids >> ROW_BITS, return_index=True)
-    ranges = itertools.starmap(slice, itertools.pairwise([*firsts.tolist(), len(ids)]))
-    return zip(blocks.tolist(), ranges, strict=True)
 
 
 def sizes_of(rows: np.ndarray) -> np.ndarray:
@@ -239,7 +243,7 @@ def _read_ranges(
     stream: Stream, starts: np.ndarray, lengths: np.ndarray, dtype: np.dtype
 ) -> TokenBatch:
     first, last = int(starts.min()), int((starts + lengths).max())
-    if last - first > 2 * (lengths.sum() + BATCH_TOKENS):
+    if last - first > 2 * lengths.sum() + _GAP_TOKENS * len(starts):
         offsets = np.append(0, lengths.cumsum())
         return TokenBatch(stream.gather(starts, lengths).astype(dtype, copy=False), offsets)
     tokens = stream.read(first, last).astype(dtype, copy=False)

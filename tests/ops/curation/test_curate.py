@@ -110,14 +110,14 @@ def test_stopped_again_and_again_it_gets_there_and_does_nothing_twice(documents,
     assert "resuming" in run(*COMMAND).err
     assert contents(Path("out")) == result
     tasks = [(r.name, r.task) for r in done if isinstance(r, journal.PassResult)]
-    assert len(tasks) == len(set(tasks)) > 175
+    assert len(tasks) == len(set(tasks)) > 150
     assert "nothing to do" in run(*COMMAND).out
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_scratch_files_that_a_power_cut_damaged_are_made_again(documents, monkeypatch, seed):
     result, rng = reference_result(), random.Random(seed)
-    stop_in_passes(monkeypatch, 25 * seed + 20) if seed < 7 else stop_after(2, *COMMAND)
+    stop_in_passes(monkeypatch, 22 * seed + 20) if seed < 7 else stop_after(2, *COMMAND)
     files = sorted(path for path in Path("out/.shardmill/passes").rglob("*") if path.is_file())
     for path in rng.sample(files, len(files) // 2):
         size = path.stat().st_size

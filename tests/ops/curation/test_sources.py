@@ -95,6 +95,12 @@ def test_val_that_was_cut_inside_a_document_stays_as_it_is(has_manifest):
     assert [line["document"] for line in removed("out")] == [None, None]
 
 
+def test_a_val_shard_that_a_glob_lists_stays_val():
+    dataset("in", TEXTS[5:], TEXTS[:5])
+    run("shardmill", "curate", *sorted(Path("in").glob("*.bin")), "--out", "out")
+    assert (texts("out", "val"), texts("out")) == (TEXTS[:5], TEXTS[5:])
+
+
 def masks_by_document(path):
     data = shardmill.open(path)
     edges = [*data.starts.read(0, len(data)), data.num_tokens]
