@@ -9,6 +9,7 @@ import contextlib
 import datetime
 import decimal
 import functools
+import math
 import operator
 import re
 import struct
@@ -39,6 +40,7 @@ _WORDS |= {"true": "True", "false": "False", "null": "None", "none": "None"}
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.I)
 _NO_VALUE = ("", "nan", "na", "n/a", "null", "none")  # what tables have in place of a number
+_SPELLED = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 _ABSENT = object()
 _HELP = """Write comparisons, in, and, or and not, as in score >= 0.8 and lang in ["en", "de"]"""
 
@@ -168,14 +170,21 @@ class Where:
 
 
 def _look_up(row: Any, path: FieldPath) -> Any:
-    if len(path) > 1 and isinstance(row, dict) and (flat := ".".join(path)) in row:
-        return row[flat]  # as a flattened table has it
+    """As for the text's field, a name may be in another case, or flattened as in a table."""
+    value = row
     for key in path:
-        try:
-            row = row[int(key)] if isinstance(row, list) else row[key]
-        except (LookupError, TypeError, ValueError):
-            return _ABSENT
-    return row
+        value = _item(value, key)
+    return _item(row, ".".join(path)) if value is _ABSENT and len(path) > 1 else value
+
+
+def _item(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        if key in value:
+            return value[key]
+        return next((value[k] for k in value if str(k).strip().lower() == key.lower()), _ABSENT)
+    with contextlib.suppress(IndexError, ValueError):
+        return value[int(key)] if isinstance(value, list) else _ABSENT
+    return _ABSENT
 
 
 def _joined(tests: list[Test], decisive: bool, values: list[Any]) -> bool | None:
@@ -258,7 +267,7 @@ def _parsed(cell: str, other: Any) -> Any:
                 return int(cell)
             return float(cell)
         word = cell.strip().lower()
-        return None if word in _NO_VALUE else {"true": True, "false": False}.get(word, cell)
+        return None if word in _NO_VALUE else _SPELLED.get(word, cell)
     if isinstance(other, datetime.date):
         with contextlib.suppress(ValueError):
             time = datetime.datetime.fromisoformat(cell)

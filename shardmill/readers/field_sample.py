@@ -103,8 +103,11 @@ class SampledFields:
         The sample gives only their spelling, since a later row may be the first to have one.
         """
         places = [(*parent, name) for parent in dict.fromkeys([path[:-1], ()]) for name in names]
-        spelled = [(self._find(".".join(place)) or [place])[0] for place in places]
-        return [place for place in spelled if place != path]
+        return [place for place in map(self.spelled, places) if place != path]
+
+    def spelled(self, path: FieldPath) -> FieldPath:
+        """As the sample has it, if it does: in another case, or flattened into one name."""
+        return (self._find(".".join(path)) or [path])[0]
 
     def _refuse_token_ids(self) -> None:
         for path, values in self.values.items():

@@ -54,21 +54,25 @@ def choose_selector(
     """
     if options is None:
         return Selector()
-    select = _text_selector(sample, options, source, from_arrow)
+    records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
+    objects = [record for record in records if isinstance(record, dict)]
+    fields = SampledFields(objects, source)
+    select = _text_selector(fields, objects, options, source, from_arrow)
     if not options.with_records:
         return select
     paths = None
-    if (fields := options.record_fields) is not None and select.paths is not None:
-        paths = [*select.paths, *fields, *((".".join(path),) for path in fields)]
+    if (wanted := options.record_fields) is not None and select.paths is not None:
+        paths = [*select.paths, *wanted, *map(fields.spelled, wanted)]
     return Selector(lambda record: (_whole_record(record), select(record)), paths)
 
 
 def _text_selector(
-    sample: Iterable[Any], options: ReadOptions, source: str, from_arrow: bool
+    fields: SampledFields,
+    objects: list[dict[str, Any]],
+    options: ReadOptions,
+    source: str,
+    from_arrow: bool,
 ) -> Selector:
-    records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
-    objects = [record for record in records if isinstance(record, dict)]
-    fields = SampledFields(objects, source)
     if options.template is not None:
         parsed = _parse_template(options.template)
         parts = [fields.named(text) if is_field else text for text, is_field in parsed]

@@ -91,6 +91,7 @@ def test_it_keeps_what_sqlite_keeps(form, fitted):
         "'y' in tags",
         "'first' in text and 'fir st' not in text",
         "ok == true",
+        "OK and Meta['Dotted.key'] == 1",
         "year == '2024' and year in [2023, 2024]",
         "price < 1.25",
         "day >= '2024-02-01'",
