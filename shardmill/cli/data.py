@@ -160,6 +160,9 @@ def show(parser: Parser, arguments: list[str]) -> None:
     add("--seed", metavar="N", help="to draw the same sample again")
     add("--split", default="train", help="train (default) or val")
     add("--tokens", action="store_true", help="mark where each token ends")
+    if "--doc" in arguments[:-1]:  # argparse would take -3: for a flag
+        at = arguments.index("--doc")
+        arguments = [*arguments[:at], f"--doc={arguments[at + 1]}", *arguments[at + 2 :]]
     _call("cli.show", "show", parser.parse_args(arguments))
 
 

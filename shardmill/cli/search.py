@@ -12,6 +12,7 @@ from shardmill.ops import search as searching
 from shardmill.ops.from_shards import open_shards
 from shardmill.ops.search import Hit
 from shardmill.shards.dataset import Dataset
+from shardmill.shards.discover import split_by_name
 
 _STEPS_SHOWN = 20
 
@@ -24,7 +25,7 @@ def search(
     workers: str | None = None,
     **source: Any,
 ) -> None:
-    reader, identity = open_shards(**source)
+    reader, identity = open_shards(**source, descend=False)
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: reading it as {identity.name}")
     count = None if workers is None else as_count("workers", workers)
@@ -40,7 +41,9 @@ def search(
         found = zip(listed, [[]] * (len(listed) - len(steps)) + steps, strict=True)  # val is first
 
     total, documents, last = 0, 0, None
+    is_val = reader.shards.is_single_file and split_by_name(reader.shards.shards[0].name) == "val"
     for hit, own_steps in found:
+        hit = hit._replace(split="val") if is_val else hit
         print(json.dumps(_record(hit, own_steps)) if as_json else _line(hit, own_steps))
         total, documents, last = total + 1, documents + (hit[:2] != last), hit[:2]
     advice = "" if total or ignore_case else ". Case counts, unless you add --ignore-case"

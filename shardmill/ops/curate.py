@@ -192,6 +192,11 @@ def _job(
         raise ShardmillError(sources[0].identity.why_unknown)
     all_shards = [source.reader.shards for source in sources]
     has_mask = any(shards.has_mask for shards in all_shards)
+    if has_mask and choices.similarity:
+        console.say(
+            "warning: conversations that share a long prompt count as near copies, whatever their "
+            "replies. Look at what goes with --dry-run, or use --dedup exact"
+        )
     name = name_of(all_shards[0]) if len(set(map(name_of, all_shards))) == 1 else "mix"
     writer = Writer.to_folder(out, name, vocabulary, has_mask=has_mask)
     shard_size = shard_size or shard_size_of(all_shards[0], writer)
@@ -271,10 +276,9 @@ def _plan(
     passes: Passes, workspace: Workspace, sources: list[Source], choices: _Choices
 ) -> dict[str, Any]:
     stages, boilerplate = _choose(passes, workspace, sources, choices)
+    if not stages.kept(train := workspace.train_blocks)[1]:
+        raise NoDataset(f"no train document would be left ({stages.reasons(train)})")
     counts = report.counts_of(stages, sources)
-    if not any(source["tokens"] for source in counts["train_sources"]):
-        reasons = ", ".join(f"{n:,} {why}" for why, n in counts["removed"].items())
-        raise NoDataset(f"no train document would be left ({reasons or 'the sources have none'})")
     files = {REMOVED: report.list_removed(stages), BOILERPLATE: boilerplate}
     tasks = writing.plan_tasks(stages, choices.seed if choices.shuffle else None)
     reports = {name: workspace.scratch.read_each(parts) for name, parts in files.items() if parts}

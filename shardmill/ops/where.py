@@ -41,6 +41,7 @@ _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.G
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.I)
 _NO_VALUE = ("", "nan", "na", "n/a", "null", "none")  # what tables have in place of a number
 _SPELLED = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
+_KINDS: dict[Any, str] = {int | float: "a number", str: "text", datetime.date: "a date"}
 _ABSENT = object()
 _HELP = """Write comparisons, in, and, or and not, as in score >= 0.8 and lang in ["en", "de"]"""
 
@@ -125,8 +126,10 @@ class Where:
         raise self._error("has something other than a condition")
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
-        first, second = self._value(left), self._value(right)
         is_search = isinstance(op, ast.In | ast.NotIn)
+        if is_search and isinstance(right, ast.Constant | ast.UnaryOp):
+            right = ast.List([right])  # SQL's ("en"), which to Python is no tuple
+        first, second = self._value(left), self._value(right, is_search)
         if isinstance(left, ast.Name) and isinstance(right, ast.Name) and not is_search:
             first, second = _as_cell(first), _as_cell(second)
         is_negated = isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot)
@@ -144,12 +147,12 @@ class Where:
 
         return test
 
-    def _value(self, node: ast.expr) -> Test:
+    def _value(self, node: ast.expr, as_set: bool = False) -> Test:
         if isinstance(node, ast.Name):
             return operator.itemgetter(int(node.id.removeprefix("f")))
         if isinstance(node, ast.List | ast.Tuple | ast.Set):
             items = list(map(self._literal, node.elts))
-            listed = frozenset(items) if all(type(item) is str for item in items) else items
+            listed = frozenset(items) if as_set and {*map(type, items)} == {str} else items
             return lambda values: listed
         literal = self._literal(node)
         return lambda values: literal
@@ -219,8 +222,8 @@ def _equal(first: Any, second: Any) -> bool | None:
     first, second = _like(first, second), _like(second, first)
     if first is None or second is None:
         return None
-    if isinstance(first, list | dict | frozenset) != isinstance(second, list | dict | frozenset):
-        raise _Mismatch(f"compares {first!r:.60} with {second!r:.60}. For a list, use in")
+    if _kind(first) != _kind(second):
+        raise _mismatch(first, second)
     return bool(first == second)
 
 
@@ -231,7 +234,7 @@ def _ordered(order: Callable[[Any, Any], bool], first: Any, second: Any) -> bool
     try:
         return bool(order(first, second))
     except TypeError:
-        raise _Mismatch(f"cannot compare {first!r:.60} with {second!r:.60}") from None
+        raise _mismatch(first, second) from None
 
 
 def _contained(item: Any, whole: Any) -> bool | None:
@@ -240,9 +243,30 @@ def _contained(item: Any, whole: Any) -> bool | None:
     if isinstance(item, str) and isinstance(whole, str | frozenset | dict):
         return item in whole
     if not isinstance(whole, list | frozenset):
-        raise _Mismatch(f"cannot look for {item!r:.60} in {whole!r:.60}")
-    results = [_equal(item, other) for other in whole if other is not None]
+        raise _mismatch(item, whole)
+    results, mismatches = [], []
+    for other in (other for other in whole if other is not None):
+        try:
+            results.append(_equal(item, other))
+        except _Mismatch as mismatch:
+            mismatches.append(mismatch)
+    if mismatches and not results:  # a list may hold several kinds
+        raise min(mismatches, key=str)
     return any(results) if any(results) or None not in results else None
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, datetime.datetime):
+        return "a time with a zone" if value.tzinfo else "a time with no zone"
+    kinds = (name for kind, name in _KINDS.items() if isinstance(value, kind))
+    return next(kinds, type(value).__name__)
+
+
+def _mismatch(*values: Any) -> _Mismatch:
+    shown = [repr(value) if isinstance(value, str) else str(value) for value in values]
+    first, second = (f"{text:.60} ({_kind(v)})" for text, v in zip(shown, values, strict=True))
+    advice = '. To look in a list, write "a" in tags' * any(isinstance(v, list) for v in values)
+    return _Mismatch(f"cannot compare {first} with {second}{advice}")
 
 
 def _like(value: Any, other: Any) -> Any:

@@ -20,10 +20,13 @@ _DATASET = re.compile(
 )
 
 
-def find_inputs(sources: Sequence[str | os.PathLike[str]]) -> list[InputFile]:
+def find_inputs(
+    sources: Sequence[str | os.PathLike[str]], for_training: bool = True
+) -> list[InputFile]:
     """List the files of each source in turn, those of a folder or glob sorted by path."""
     files = without_repeats([file for source in sources for file in _files_of(os.fspath(source))])
-    remark_on(files)
+    if for_training:
+        remark_on(files)
     return files
 
 

@@ -56,6 +56,12 @@ def test_workers_give_the_same_lines():
     assert search("in", "river", "--workers", 2) == search("in", "river", "--workers", 1) != []
 
 
+def test_it_names_a_val_shard_and_never_searches_just_one_of_several_datasets():
+    dataset("all/a", ["x"], ["needle"]), dataset("all/b", ["x"])
+    assert search("all/a/data_val_000000.bin", "needle")[0]["split"] == "val"
+    assert "a folder of datasets" in refused("shardmill", "search", "all", "needle")
+
+
 def test_ignore_case_knows_more_than_ascii():
     dataset("in", ["The ÉCOLE", "l'école", "ecole", "ΟΔΟΣ", "οδος", "STRASSE Straße", "A.B a+b"])
     for phrase, documents in {
@@ -133,7 +139,7 @@ def test_show_takes_a_range_or_a_sample():
     documents = sentences(50)
     dataset("in", documents)
     for spec, numbers in {"3:6": "3 4 5", ":2": "0 1", "48:99": "48 49", "-2:": "48 49"}.items():
-        assert shown(f"--doc={spec}") == numbers.split()
+        assert shown("--doc", spec) == numbers.split()
     assert all(text in run("shardmill", "show", "in", "--doc", ":").out for text in documents)
     samples = [shown("--sample", 5, "--seed", seed) for seed in (0, 0, 1)]
     assert samples[0] == samples[1] != samples[2] and len(set(samples[0])) == 5

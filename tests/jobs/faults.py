@@ -8,10 +8,12 @@ The tests copy this to a `sitecustomize.py`, so that the driver and every worker
 import os
 import signal
 import sys
+import threading
 
 _OUTPUT, _LOG = os.environ["FAULT_OUTPUT"], os.environ["FAULT_LOG"]
 _POINT, _KIND = os.environ["FAULT_POINT"], os.environ["FAULT_KIND"]
 _log = os.open(_LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+_counting = threading.RLock()  # or two threads may read the same number, and skip the point
 
 
 def _watch(event, arguments):
@@ -23,8 +25,10 @@ def _watch(event, arguments):
     if not str(arguments[0]).startswith(_OUTPUT) and os.path.isabs(str(arguments[0])):
         return
     change = f"{event} {os.path.basename(str(arguments[0]))}"
-    os.write(_log, change.ljust(99)[:99].encode() + b"\n")
-    if str(os.lseek(_log, 0, os.SEEK_CUR) // 100) == _POINT or change.startswith(_POINT):
+    with _counting:
+        os.write(_log, change.ljust(99)[:99].encode() + b"\n")
+        number = os.lseek(_log, 0, os.SEEK_CUR) // 100
+    if str(number) == _POINT or change.startswith(_POINT):
         match _KIND:
             case "everything":
                 os.killpg(0, signal.SIGKILL)

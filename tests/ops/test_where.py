@@ -91,6 +91,9 @@ def test_it_keeps_what_sqlite_keeps(form, fitted):
         "'y' in tags",
         "'first' in text and 'fir st' not in text",
         "ok == true",
+        "class in ('a b') and year in (2024) and year in ['x', 2024]",
+        "tags == ['x', 'y']",
+        "tags != []",
         "OK and Meta['Dotted.key'] == 1",
         "year == '2024' and year in [2023, 2024]",
         "price < 1.25",
@@ -143,9 +146,14 @@ def test_a_field_that_only_the_last_row_has_is_none(prep, monkeypatch):
 
 def test_values_that_cannot_be_compared_name_their_row(prep):
     write_rows("a.jsonl", [{"text": "a", "score": 1}, {"text": "b", "score": "high"}])
-    assert "a.jsonl, line 2: --where 'score > 0' cannot compare 'high' with 0" in refused(
+    assert "a.jsonl, line 2: --where 'score > 0' cannot compare 'high' (text) with 0" in refused(
         *prep("a.jsonl", "score > 0")
     )
+    pq.write_table(
+        pa.table({"text": ["a"], "day": [datetime.date(2024, 2, 2)], "tags": [["a"]]}), "b.parquet"
+    )
+    for where in ("day != '2024/02/02'", "text != 5", "text not in [5]", "tags in ['a']"):
+        assert "cannot compare" in refused(*prep("b.parquet", where))
     assert "1 filter error" in run(*prep("a.jsonl", "score > 0", "--on-error", "skip")).out
 
 

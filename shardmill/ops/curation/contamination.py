@@ -16,10 +16,13 @@ from shardmill.jobs.exchange import FAN_OUT, Exchange, Inbox, Parcel, in_runs
 from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.report import json_line
 from shardmill.ops.curation.table import ROW_BITS, Stages, Table, Verdict, Workspace, ids_of, row_of
-from shardmill.ops.curation.testsets import FEWEST_WORDS, TestSets
+from shardmill.ops.curation.testsets import FEWEST_WORDS, PHRASE_WORDS, TestSets
 
 MOST_DOCUMENTS = 10  # a phrase that is in more distinct documents is boilerplate
 
+_NEEDED = (
+    f"{FEWEST_WORDS} words ({PHRASE_WORDS} for an option in a list, or in a script with no spaces)"
+)
 _HIT = np.dtype([("partition", "<u4"), ("phrase", "<u4"), ("id", "<i8"), ("content", "<u8")])
 
 
@@ -31,13 +34,13 @@ def check_test_sets(stages: Stages) -> list[int]:
     for file, count in zip(test_sets.files, too_short, strict=True):
         if count == file.rows:
             raise NoDataset(
-                f"no item of {shown(file.path)} has {FEWEST_WORDS} words, so none would be looked "
-                "for. Join its fields with --template, or leave it out"
+                f"no item of {shown(file.path)} has {_NEEDED}, so none would be looked for. "
+                "Join its fields with --template, or leave it out"
             )
         if count:
             say(
                 f"warning: in {shown(file.path)}, {plural(count, file.unit)} of {file.rows:,} "
-                f"cannot be looked for: an item needs {FEWEST_WORDS} words"
+                f"cannot be looked for: an item needs {_NEEDED}"
             )
     return too_short
 

@@ -15,9 +15,16 @@ class PhraseIndex:
     """Sorted by hash. A phrase is there once for each file that has it, and known by the first."""
 
     def __init__(
-        self, data: bytes, offsets: np.ndarray, files: np.ndarray, width: int, fewest: int
+        self,
+        data: bytes,
+        offsets: np.ndarray,
+        files: np.ndarray,
+        fewest: np.ndarray,
+        widths: tuple[int, int],
     ) -> None:
-        self._data, self._offsets, self._widths = data, offsets, (width, fewest)
+        """The arrays are a `TestSets`'. `widths` is a phrase's words, and the least `fewest`."""
+        self._data, self._offsets, self._widths = data, offsets, widths
+        width, opening_width = widths
         words = words_of(Texts(memoryview(data), offsets[:-1], offsets[1:]))
         self._edges, self._ends = words.edges, words.ends.astype(np.int32)
         sums, lengths = kernels.prefix_hashes(words.hashes), np.diff(words.edges)
@@ -42,7 +49,7 @@ class PhraseIndex:
         self.rank = order  # whole items come first, and then the order is that of the files
         self._phrases = self.keys, kernels.bloom_filter(self.keys)
 
-        openings = np.stack([hashes(firsts, fewest), lengths.astype(np.uint64)], axis=1)
+        openings = np.stack([hashes(firsts, opening_width), lengths.astype(np.uint64)], axis=1)
         opening_keys, item_words = np.unique(openings, axis=0).T.copy()
         self._openings = opening_keys, kernels.bloom_filter(opening_keys)
         self._lengths = item_words.astype(np.int64), np.power(kernels.BASE, item_words)

@@ -1,6 +1,7 @@
 """The account of a curation: its counts, removed.jsonl, the summary, and a dry run's examples."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -131,26 +132,31 @@ def _places(workspace: Workspace, blocks: np.ndarray, rows: np.ndarray) -> Itera
 
 
 def _example(workspace: Workspace, table: Table, block: int, verdict: int, nth: int) -> list[str]:
-    def quoted(block: int, rows: np.ndarray, place: dict[str, Any]) -> str:
+    def text_of(block: int, rows: np.ndarray) -> str:
         (utf8,) = workspace.texts(workspace.bodies(block, rows)).each()
-        text = str(utf8[: 4 * _EXAMPLE_CHARACTERS + 4], "utf-8", "replace")
+        return str(utf8, "utf-8", "replace")
+
+    def named(place: dict[str, Any]) -> str:
         number = "start" if place["document"] is None else f"document {place['document']}"
-        return f"{shown(place['source'])}, {place['split']} {number}: {_quote(text)}"
+        return f"{shown(place['source'])}, {place['split']} {number}"
 
     rows = table.read(block)
     rows = rows[rows["verdict"] == verdict][[nth]]
     (record,) = _records(workspace, table, block, rows)
-    title = record["reason"] + f", {record.get('similarity')}" * (verdict == Verdict.NEAR_DUPLICATE)
-    lines = ["", title, f"  goes     {quoted(block, rows, record)}"]
+    title, text, start, matches = record["reason"], text_of(block, rows), 0, []
     if verdict in _DUPLICATES:
-        other = int(rows["match"][0]) >> ROW_BITS, table.pick(rows["match"])
-        lines.append(f"  matches  {quoted(*other, record['match'])}")
+        other = text_of(int(rows["match"][0]) >> ROW_BITS, table.pick(rows["match"]))
+        if verdict == Verdict.NEAR_DUPLICATE:  # show where they part
+            title += f", {record['similarity']}"
+            start = max(len(os.path.commonprefix([text, other])) - _EXAMPLE_CHARACTERS // 2, 0)  # noqa: RUF071
+        matches = [f"  matches  {named(record['match'])}: {_quote(other, start)}"]
     elif match := record.get("match"):
         unit = next(unit for unit in UNITS if unit in match)
         place = f"{shown(match['file'])}, {unit} {match[unit]}"
-        lines.append(f"  matches  {place}: {_quote(match['phrase'])}")
-    return lines
+        matches = [f"  matches  {place}: {_quote(match['phrase'], 0)}"]
+    return ["", title, f"  goes     {named(record)}: {_quote(text, start)}", *matches]
 
 
-def _quote(text: str) -> str:
-    return repr(text[:_EXAMPLE_CHARACTERS]) + "..." * (len(text) > _EXAMPLE_CHARACTERS)
+def _quote(text: str, start: int) -> str:
+    stop = start + _EXAMPLE_CHARACTERS
+    return "..." * bool(start) + repr(text[start:stop]) + "..." * (len(text) > stop)

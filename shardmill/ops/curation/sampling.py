@@ -16,6 +16,7 @@ from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.sources import Source
 from shardmill.ops.curation.table import Stages, Table, Verdict, Workspace, sizes_of
 
+_CLOSE_ENOUGH = 0.9  # of a budget, to need no warning
 _BIN_SHIFT = 48  # a key's top 16 bits are its bin
 
 
@@ -38,22 +39,33 @@ def sample(stages: Stages, sources: Sequence[Source], max_tokens: int | None, se
             say(f"train has {total:,} tokens, which is less than --max-tokens: all are kept")
     else:
         groups = [workspace.train_blocks_of(number) for number in range(len(sources))]
-        budgets = _budgets(sources, [stages.kept(own)[1] for own in groups], max_tokens)
+        budgets = _budgets(stages, sources, max_tokens)
     tasks = [(stages.table, own, budget, seed) for own, budget in zip(groups, budgets, strict=True)]
     cutoffs: list[tuple] = [(None, seed)] * len(workspace.blocks)
     for own, cutoff in zip(groups, stages.passes.run("cutoffs", _cutoff, tasks), strict=True):
         cutoffs[own.start : own.stop] = [(cutoff, seed)] * len(own)
+    wanted = [min(budget, stages.kept(own)[1]) for own, budget in zip(groups, budgets, strict=True)]
     stages.advance("sample", _judge, cutoffs)
+    names = ["the sample"] if sources[0].weight is None else [source.path for source in sources]
+    for name, own, tokens in zip(names, groups, wanted, strict=True):
+        if (found := stages.kept(own)[1]) < _CLOSE_ENOUGH * tokens:
+            say(
+                f"warning: {name} has only {found:,} of its {tokens:,} tokens, since the next "
+                "document is longer than the rest. Remove such with --max-doc-tokens, or cut them "
+                "with `shardmill prep --separator`"
+            )
 
 
-def _budgets(sources: Sequence[Source], sizes: list[int], max_tokens: int | None) -> list[int]:
+def _budgets(stages: Stages, sources: Sequence[Source], max_tokens: int | None) -> list[int]:
     """Each source's tokens in the mix."""
+    blocks = [stages.workspace.train_blocks_of(number) for number in range(len(sources))]
+    sizes = [stages.kept(own)[1] for own in blocks]
     weights = [Fraction(str(source.weight)) for source in sources]
     shares = [weight / sum(weights) for weight in weights]
     largest, scarce = min((sizes[n] / share, n) for n, share in enumerate(shares) if share)
     has = f"{sources[scarce].path} has {sizes[scarce]:,} train tokens"
     if not largest:
-        raise NoDataset(f"{has} left for its share of the mix: leave it out, or remove less")
+        raise NoDataset(f"{has} left for its share of the mix ({stages.reasons(blocks[scarce])})")
     if max_tokens and max_tokens > largest:
         raise NoDataset(
             f"{has}, too few for {float(shares[scarce]):.1%} of {max_tokens:,}. The largest mix "

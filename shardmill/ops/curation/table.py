@@ -202,6 +202,12 @@ class Stages:
         own = slice(blocks.start, blocks.stop), Verdict.KEPT
         return int(self.documents[own].sum()), int(self.tokens[own].sum())
 
+    def reasons(self, blocks: range) -> str:
+        """What became of the other documents of these blocks, for a message."""
+        counts = self.documents[blocks.start : blocks.stop].sum(axis=0).tolist()
+        gone = [f"{counts[v]:,} {v.reason}" for v in Verdict if v != Verdict.KEPT and counts[v]]
+        return ", ".join(gone) or "there was none"
+
     def for_blocks(self, *arguments: Any) -> list[tuple]:
         return [arguments] * len(self.workspace.blocks)
 

@@ -4,6 +4,7 @@ Case, accents and compatibility forms are folded. Whatever is no letter, digit o
 In scripts that are written without spaces, each character is a word.
 """
 
+import re
 import unicodedata
 from typing import NamedTuple
 
@@ -11,16 +12,11 @@ import numpy as np
 import xxhash
 
 from shardmill.ops.curation import kernels
+from shardmill.ops.curation.scripts import has_unspaced_script
 from shardmill.ops.curation.table import Texts
 
-_UNSPACED = [
-    (0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF),  # Thai, Lao, Myanmar, Khmer
-    (0x1950, 0x19DF), (0x1A20, 0x1AAF), (0x1B00, 0x1B7F), (0xA980, 0xA9DF),  # Tai, Bali, Java
-    (0x3005, 0x3007), (0x3040, 0x312F), (0x31F0, 0x31FF), (0xA000, 0xA48F),  # kana, Bopomofo, Yi
-    (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF),  # Han
-]  # fmt: skip
 # Accents, the voicing marks of kana, and variation selectors
-_IGNORED = [(0x0300, 0x036F), (0x3099, 0x309A), (0xFE00, 0xFE0F), (0xE0100, 0xE01EF)]
+_IGNORED = re.compile("[\u0300-\u036f\u3099\u309a\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 _ZERO_WIDTH_SPACE = "\u200b"
 
 # By code point. They are filled in as characters are met: all of Unicode would take seconds.
@@ -62,7 +58,7 @@ def _folded(character: str) -> str:
         return " "
     # Through upper case, so that the dotless i is the same letter as I.
     folded = unicodedata.normalize("NFKD", character).upper().casefold()
-    folded = "".join(c for c in unicodedata.normalize("NFKD", folded) if not _is_in(c, _IGNORED))
+    folded = _IGNORED.sub("", unicodedata.normalize("NFKD", folded))
     return folded if len(folded) <= kernels.MOST_CODES else character
 
 
@@ -71,13 +67,9 @@ def _code(character: str) -> int:
     if not _is_in_word(character):
         return 0
     code = xxhash.xxh3_64_intdigest(character.encode()) | 3
-    return code - _is_in(character, _UNSPACED)
+    return code - has_unspaced_script(character)
 
 
 def _is_in_word(character: str) -> bool:
     category = unicodedata.category(character)
-    return category[0] in "LNM" or (category == "Cn" and _is_in(character, _UNSPACED))
-
-
-def _is_in(character: str, ranges: list[tuple[int, int]]) -> bool:
-    return any(first <= ord(character) <= last for first, last in ranges)
+    return category[0] in "LNM" or (category == "Cn" and has_unspaced_script(character))

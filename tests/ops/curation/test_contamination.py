@@ -150,7 +150,7 @@ def test_any_form_that_prep_reads(name):
 def test_fields_can_be_chosen_and_an_id_is_never_an_item():
     url, question, answer = sentences(3, lengths=(9, 9))
     dataset("in", [url, question, answer, f"{question} {answer}"])
-    write_rows("a.jsonl", [{"url": url, "question": question, "answer": answer}])
+    write_rows("a.jsonl", [{"url": url.replace(" ", "/"), "question": question, "answer": answer}])
     Path("lines.txt").write_text(f"{question}\n{answer}\n")
     for flags, expected in {
         "a.jsonl": [1, 2, 3],
@@ -160,6 +160,19 @@ def test_fields_can_be_chosen_and_an_id_is_never_an_item():
     }.items():
         run(*CURATE, *flags.split(), "--overwrite")
         assert gone() == expected
+
+
+def test_an_option_or_a_few_characters_say_too_little_to_remove_a_document():
+    question, option, key, long_option = (sentences(1, n, (n, n))[0] for n in (8, 12, 14, 15))
+    rows = [
+        {"natural_language": question, "choices": [option, long_option], "scores": {key: 1}},
+        {"question": "中华人民共和国成立", "answer": "中华人民共和国于一九四九年成立"},
+    ]
+    dataset("in", [question, option, long_option, key, *rows[1].values()])
+    Path("sets").mkdir()
+    write_rows("sets/test.jsonl", rows[:1]), write_rows("sets/train.jsonl", rows[1:])
+    assert "held-out" not in run(*CURATE, "sets").err
+    assert gone() == [0, 2, 3, 5]
 
 
 def test_test_sets_that_cannot_serve_are_refused_by_name(monkeypatch):

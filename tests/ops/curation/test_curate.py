@@ -1,5 +1,6 @@
 """Filters, the account of what went, dry runs, and resuming."""
 
+import ast
 import os
 import random
 import re
@@ -77,7 +78,8 @@ def test_a_dry_run_gives_the_real_counts_and_examples_and_writes_nothing(documen
     matches = {line["document"]: line.get("match", {}).get("document") for line in removed("out")}
     assert len(pairs) == 3
     for number, quoted, other in pairs:
-        assert matches[int(number)] == int(other) and quoted[1:4] in repr(documents[int(number)])
+        assert matches[int(number)] == int(other)
+        assert ast.literal_eval(quoted.strip(".")) in documents[int(number)]
     assert shardmill.curate("in", "out", dedup="exact", dry_run=True) is None
     assert contents(Path("out")) == written and not Path("out/.shardmill").exists()
 

@@ -105,6 +105,12 @@ def test_a_limit_above_an_unweighted_source_keeps_all_and_says_so():
     assert texts("o") == documents
 
 
+def test_a_document_too_long_for_its_share_is_warned_of():
+    source("a", 100), dataset("book", ["b" * 50_000])
+    ended = run("shardmill", "curate", "a:1", "book:1", "--out", "out")
+    assert "warning: book has only 0 of its" in ended.err and "warning: a has" not in ended.err
+
+
 def test_a_shuffled_mix_has_its_shares_in_every_shard():
     source("a", 12_000), source("b", 4000)
     weights = {"a": 0.8, "b": 0.2}
