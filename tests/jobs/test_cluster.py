@@ -72,6 +72,19 @@ def test_ray_writes_to_s3(cluster, trials, s3):
     assert download(s3, out) == trials["prep"].result
 
 
+def test_workers_that_are_killed_during_curates_passes_change_nothing(cluster, trials, tmp_path):
+    process = start(*trials["curate"].arguments(tmp_path), "--ray", cluster.address)
+    wait_for((tmp_path / ".shardmill/passes/tables/lengths").exists, process)
+    for node in cluster.list_all_nodes():
+        for child in psutil.Process(node.all_processes["raylet"][0].process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if "_Actor" in " ".join(child.cmdline()):
+                    child.kill()
+    ended = finish(process)
+    assert ended.status == 0 and "lost a Ray worker" in ended.err, ended.err
+    assert contents(tmp_path) == trials["curate"].result
+
+
 def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3):
     trial, out = trials["curate"], "s3://bucket/curated"
     arguments = trial.arguments(out)
