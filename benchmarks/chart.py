@@ -22,7 +22,7 @@ def draw(table: Path, chart: Path) -> None:
             bar = axes.barh(number + shift, float(seconds), 0.36, color=colour)
             axes.bar_label(bar, [label], padding=4, fontsize=9)
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
-    axes.set(xlabel="seconds, whole process, two workers", xmargin=0.6)
+    axes.set(xlabel="seconds, whole process, two workers", xmargin=0.85)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(chart, dpi=110)

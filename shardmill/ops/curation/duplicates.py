@@ -31,7 +31,7 @@ from shardmill.tokenizer import TokenBatch
 _KEY = np.dtype([("partition", "<u4"), ("key", "<u8"), ("id", "<i8"), ("sketch", "<u8", 2)])
 # `closest` has its distance above the id's bits, so that the closest sorts first.
 _PAIR = np.dtype([("partition", "<u4"), ("id", "<i8"), ("earliest", "<i8"), ("closest", "<i8")])
-_HASHES = 128
+_HASHES = 128  # as in kernels.py, which the driver does not wait to import
 _RECALL = 0.98  # of the bands, for a pair just at the threshold
 _DEVIATIONS = 3.5  # by which the sketches of such a pair may differ more than expected
 _CLOSEST_VERIFIED = 4  # candidates of a document, besides the earliest
