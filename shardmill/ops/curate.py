@@ -198,7 +198,9 @@ def _job(
             "replies. Look at what goes with --dry-run, or use --dedup exact"
         )
     name = name_of(all_shards[0]) if len(set(map(name_of, all_shards))) == 1 else "mix"
-    writer = Writer.to_folder(out, name, vocabulary, has_mask=has_mask)
+    writer = Writer.to_folder(
+        out, name, vocabulary, has_mask=has_mask, reports=(REMOVED, BOILERPLATE)
+    )
     shard_size = shard_size or shard_size_of(all_shards[0], writer)
     writer.check_shard_size(shard_size, "lower --shard-size")
 

@@ -20,7 +20,7 @@ JOB_FILE = "job.json"  # in that folder: its settings and inputs
 INDEX_DIR = "index"
 META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds the manifest and sidecars of a single file X
 TOKENIZER_DIR = "tokenizer"
-REPORT, REMOVED, BOILERPLATE = REPORTS = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
+REPORT, REMOVED, BOILERPLATE = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
 
 # Where a document came from: a file of `origin_files`, and a position in it, counted from 1.
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])

@@ -17,7 +17,7 @@ from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import (
     INDEX_DIR,
     ORIGIN,
-    REPORTS,
+    REPORT,
     TOKENIZER_DIR,
     ChecksumWriter,
     ShardEntry,
@@ -48,6 +48,7 @@ class Writer:
     vocabulary: Vocabulary
     format: str = "llmc"
     has_mask: bool = False
+    reports: tuple[str, ...] = (REPORT,)  # that it may write. Any other such file is the user's
     drafts: Folder | None = None  # where files lie until they are complete; else beside their name
 
     @classmethod
@@ -105,7 +106,7 @@ class Writer:
 
     def existing_files(self, pattern: str) -> set[str]:
         """The locations that exist, of all that a dataset whose shards match `pattern` may have."""
-        names = [manifest.MANIFEST_FILE, *REPORTS]
+        names = [manifest.MANIFEST_FILE, *self.reports]
         names += [f"{TOKENIZER_DIR}/{name}" for name in _TOKENIZER_FILES]
         fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
         sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.(starts|origins|mask)")

@@ -84,6 +84,15 @@ def test_a_dry_run_gives_the_real_counts_and_examples_and_writes_nothing(documen
     assert contents(Path("out")) == written and not Path("out/.shardmill").exists()
 
 
+def test_a_users_own_removed_jsonl_stops_only_curate(fitted):
+    dataset("in", ["a", "a"])
+    own = write_jsonl(Path("out/removed.jsonl"), ["mine"]).read_bytes()
+    assert "is in the way" in refused("shardmill", "curate", "in", "--out", "out", "--dedup=exact")
+    for text in ("one", "two"):
+        shardmill.prepare([{"text": text}], "out", fitted, val_fraction=0, overwrite=True)
+    assert Path("out/removed.jsonl").read_bytes() == own
+
+
 def stop_in_passes(monkeypatch, results):
     real, left = journal.Journal.add, iter(range(results))
 
