@@ -9,7 +9,8 @@ import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.io.console import say
-from shardmill.loader.base import BaseLoader, BatchShape, check_int
+from shardmill.loader.base import BaseLoader
+from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.kernels import LENGTH, START
 from shardmill.loader.mixing import BatchPlan, LoaderState, normalise
 from shardmill.loader.packing import check_packing

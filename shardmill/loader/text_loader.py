@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.loader.base import BaseLoader, BatchShape, check_int
+from shardmill.loader.base import BaseLoader
+from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.mixing import normalise
 from shardmill.loader.packing import check_packing
 from shardmill.loader.text_source import TextSource

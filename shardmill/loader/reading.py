@@ -1,0 +1,95 @@
+"""From the plans of steps to one rank's batches."""
+
+import operator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardmill.errors import SettingError
+from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
+from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, row_ids
+
+Batches = Iterator[tuple[Batch, LoaderState]]
+
+
+def check_int(keyword: str, value: Any, least: int) -> int:
+    """An argument as a Python int, which JSON can hold where NumPy's cannot."""
+    if not hasattr(value, "__index__") or value < least:
+        raise SettingError(f"{keyword} is {value!r}: give a whole number, {least} or more")
+    return operator.index(value)
+
+
+class BatchShape:
+    """The size of a step, and which rows of it are one rank's."""
+
+    def __init__(self, seq_len: int, batch_size: int, rank: int = 0, world_size: int = 1) -> None:
+        self.seq_len = check_int("seq_len", seq_len, 1)
+        self.batch_size = check_int("batch_size", batch_size, 1)
+        self.rank = check_int("rank", rank, 0)
+        self.world_size = check_int("world_size", world_size, 1)
+        if rank >= world_size:
+            raise SettingError(f"rank {rank} must be below world_size, which is {world_size}")
+        if batch_size < world_size:
+            raise SettingError(
+                f"batch_size {batch_size} leaves some of {world_size} ranks without a row. "
+                f"It counts the rows of all ranks: make it at least {world_size}"
+            )
+        self.local = slice(rank * batch_size // world_size, (rank + 1) * batch_size // world_size)
+        self.local_rows = self.local.stop - self.local.start
+
+
+def local_plans(
+    sources: Sequence[RowSource], plans: Iterator[BatchPlan], shape: BatchShape, ahead: int
+) -> Iterator[BatchPlan]:
+    """One rank's part of each plan. The sources hear of its rows `ahead` steps early."""
+    coming: deque[BatchPlan] = deque()
+    for plan in plans:
+        coming.append(plan if shape.world_size == 1 else plan.select(shape.local))
+        for number, rows in coming[-1].rows.items():
+            sources[number].read_ahead(rows)
+        if len(coming) > ahead:
+            yield coming.popleft()
+    yield from coming
+
+
+def read_batches(
+    sources: Sequence[RowSource],
+    plans: Iterator[BatchPlan],
+    shape: BatchShape,
+    position: bool,
+    pin_device: int | None,
+) -> Batches:
+    for plan in plans:
+        batch = _read_batch(sources, plan, (shape.local_rows, shape.seq_len))
+        if position:
+            _ = batch.position  # it is kept once made
+        if pin_device is not None:
+            # A new thread starts on GPU 0, where pinning would make a context for every rank.
+            with torch.cuda.device(pin_device):
+                batch.pin_memory()
+        yield batch, plan.state
+
+
+def _read_batch(sources: Sequence[RowSource], plan: BatchPlan, size: tuple[int, int]) -> Batch:
+    x, y, count = np.empty(size, np.int64), np.empty(size, np.int64), len(plan.sources)
+    if count < len(x):  # the step is short, and empty rows fill the batch
+        x[count:], y[count:] = 0, IGNORE_INDEX
+    is_mixed = len(plan.rows) > 1
+    for number, rows in plan.rows.items():
+        indices = np.flatnonzero(np.equal(plan.sources, number)) if is_mixed else np.arange(count)
+        sources[number].read(rows, indices, x, y)
+    ids = {number: iter(row_ids(rows)) for number, rows in plan.rows.items()}
+    in_order = [next(ids[number]) for number in plan.sources]
+    return Batch(x, y, plan.sources, in_order, partial(_segments, sources, plan))
+
+
+def _segments(sources: Sequence[RowSource], plan: BatchPlan) -> list[list[Segment]]:
+    found = {number: iter(sources[number].documents(rows)) for number, rows in plan.rows.items()}
+    return [
+        [Segment(length, document, number) for length, document in next(found[number])]
+        for number in plan.sources
+    ]

@@ -1,0 +1,101 @@
+"""A loader's state as JSON, and back."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardmill.errors import ShardmillError
+from shardmill.loader.mixing import LoaderState, RowSource, carry_over
+
+# A cursor means something only under the same shuffle, blocks and packer. A release that changes
+# any of them must raise this, and keep the old ones for old states.
+STATE_VERSION = 1
+
+
+def dump_state(
+    state: LoaderState, kind: str, sources: Sequence[RowSource], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    step, cursors, served = state
+    entries = [
+        {
+            "name": source.name,
+            **source.identity,
+            "weight": source.weight,
+            "cursor": dict(zip(source.cursor_keys, _as_json(cursor), strict=True)),
+            "served": tokens,
+        }
+        for source, cursor, tokens in zip(sources, cursors, served, strict=True)
+    ]
+    header = {"kind": kind, "version": STATE_VERSION, "settings": dict(settings)}
+    return header | {"step": step, "sources": entries}
+
+
+def parse_state(
+    state: Any, kind: str, sources: Sequence[RowSource], settings: Mapping[str, Any]
+) -> LoaderState:
+    """What `dump_state` gave, if it was for these sources and settings."""
+    if not isinstance(state, Mapping) or state.get("kind") != kind:
+        raise ShardmillError(f"this is not the state of a {kind}: pass what its state_dict() gave")
+    try:
+        _check_header(state, settings)
+        return _match_sources(state, sources, settings["seq_len"])
+    except ShardmillError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise ShardmillError(
+            f"the loader state is damaged ({error!r}): pass it as state_dict() gave it"
+        ) from error
+
+
+def _check_header(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    if state["version"] > STATE_VERSION:
+        raise ShardmillError(
+            f"the loader state has version {state['version']}, and this release reads up to "
+            f"{STATE_VERSION}: upgrade shardmill"
+        )
+    for name, value in settings.items():
+        if (saved := state["settings"][name]) != value:
+            raise ShardmillError(
+                f"the loader state was saved with {name}={saved!r}, not {value!r}: "
+                f"use {saved!r}, or start afresh without the state"
+            )
+
+
+def _match_sources(
+    state: Mapping[str, Any], sources: Sequence[RowSource], seq_len: int
+) -> LoaderState:
+    """Sources may have been added or reweighted. They are found by content, since data may move."""
+    cursors = [source.start for source in sources]
+    served, weights = [0] * len(sources), [0.0] * len(sources)
+    unmatched = dict(enumerate(sources))
+    for entry in state["sources"]:
+        same = [n for n, source in unmatched.items() if source.matches(entry)]
+        if same:
+            source, n = unmatched.pop(same[0]), same[0]
+            fields = [entry["cursor"][key] for key in source.cursor_keys]
+            cursors[n] = source.start._make(map(_parse_field, fields, source.start))
+            served[n], weights[n] = operator.index(entry["served"]), float(entry["weight"])
+        elif entry["weight"]:
+            is_by_time = state["kind"] == "TextLoader" and "checksum" not in entry
+            raise ShardmillError(
+                f"the loader state is for different data: no source matches {entry['name']} as it "
+                "was then. Give that data again (weight 0 leaves it unused), or start afresh"
+                + ". Its files are known by their names, sizes and modification times"
+                * is_by_time
+            )
+    if weights != [source.weight for source in sources]:
+        served = carry_over(served, weights, seq_len)
+    return LoaderState(_parse_field(state["step"]), tuple(cursors), tuple(served))
+
+
+def _parse_field(value: Any, like: Any = 0) -> Any:
+    """A count, or pairs of counts if `like` is a tuple."""
+    if isinstance(like, tuple):
+        return tuple((_parse_field(first), _parse_field(second)) for first, second in value)
+    if operator.index(value) < 0:
+        raise ValueError(f"a count is {value}")
+    return operator.index(value)
+
+
+def _as_json(value: Any) -> Any:
+    return [_as_json(item) for item in value] if isinstance(value, tuple) else value
