@@ -125,6 +125,14 @@ def as_count(keyword: str, value: Any, least: int = 1) -> int:
     return int(count)
 
 
+def as_bytes(keyword: str, value: Any) -> int:
+    """A size, from a number or from text such as "200GB" or "1.5T"."""
+    try:
+        return as_count(keyword, re.sub(r"(?i) ?([kmgt]?)b?$", r"\1", str(value), count=1))
+    except SettingError:
+        raise SettingError(f"{flag(keyword)}: {value!r} is not a size, such as 200GB") from None
+
+
 def as_number(
     keyword: str, value: Any, *, zero: bool = False, below: float = math.inf, most: float = math.inf
 ) -> float:

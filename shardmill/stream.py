@@ -23,10 +23,10 @@ import numpy as np
 from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.io.console import plural, say
 from shardmill.io.prefetch import Prefetcher
-from shardmill.loader.reading import check_int
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
 from shardmill.loader.mixing import Mixer, normalise
 from shardmill.loader.packing import Packer, TokenSlice, check_packing
+from shardmill.loader.reading import check_int
 from shardmill.readers import (
     ReadOptions,
     canonical_conversation,

@@ -1,6 +1,7 @@
 """Real servers on loopback: S3, and plain HTTP with faults."""
 
 import contextlib
+import gc
 import hashlib
 import html
 import logging
@@ -14,6 +15,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from shardmill.io import pool
 
 
 @dataclass
@@ -50,6 +53,7 @@ def s3_server():
     finally:
         from moto.moto_api._internal import moto_api_backend
 
+        _let_readers_finish()
         moto_api_backend.reset()  # all servers of one process share their buckets
         server.stop()
         s3fs.S3FileSystem.clear_instance_cache()  # a cached client would keep this endpoint
@@ -97,8 +101,19 @@ def serving(state, handler, certificate=None):
         try:
             yield state
         finally:
+            _let_readers_finish()
             server.shutdown()
             server.state = None
+
+
+def _let_readers_finish():
+    """Or what loaders asked for ahead of time would be retried, aloud, during later tests."""
+    if fillers := [each for each in threading.enumerate() if each.name == "shardmill-cache"]:
+        gc.collect()
+        for filler in fillers:
+            filler.join(0.5)
+    everyone = threading.Barrier(pool.REQUESTS_AT_ONCE)
+    list(pool.side_by_side(everyone.wait, [120] * pool.REQUESTS_AT_ONCE))
 
 
 def _self_signed(path):

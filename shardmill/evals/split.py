@@ -35,16 +35,16 @@ class EvalSplit:
     ) -> None:
         data = open_dataset(path, split or _default_split(path, hints["dtype"]), **hints)
         if data.vocabulary is None and own:
-            say(f"{path} does not name its vocabulary: it is taken to be the model's")
+            say(f"{data.path} does not name its vocabulary: it is taken to be the model's")
             hints["tokenizer"] = own
-            data = open_dataset(data.path, data.split, **hints)
+            data = open_dataset(data.address, data.split, **hints)
         with contextlib.suppress(ShardmillError):  # with none, there is still the loss
             own = own or data.tokenizer
         if own and (example := own.traits.round_trip_error):
             say(f"{own.name} loses text ({example}), so its bits per byte may look too good")
         self.name, self.vocabulary, self.tokenizer = data.split, data.vocabulary, own
         self.delimiter = own.delimiter if own and data.delimiter is None else data.delimiter
-        parts = _whole_documents(data, limit, hints)
+        parts = _whole_documents(data, limit)
         masks = [part.mask for part in parts if part.mask is not None]
         self.tokens = _joined([part.tokens for part in parts])
         self.mask = _joined(masks) if masks else None
@@ -87,22 +87,22 @@ class EvalSplit:
 
 
 def _default_split(path: str, dtype: str | None) -> str:
-    shards = find_shards(path, dtype)
-    if shards.is_single_file:
+    shards = find_shards(path, dtype, lazily=True)
+    if shards.is_unsplit:
         return split_by_name(shards.shards[0].name)
     if "val" not in shards.splits:
-        say(f"{path} has no val split: scoring train, which the model may have seen")
+        say(f"{shards.path} has no val split: scoring train, which the model may have seen")
     return "val" if "val" in shards.splits else "train"
 
 
-def _whole_documents(data: Dataset, limit: int | None, hints: dict[str, Any]) -> list[Dataset]:
+def _whole_documents(data: Dataset, limit: int | None) -> list[Dataset]:
     """Sections that hold the documents which begin in `data`."""
     crosses = {"val", "train"} <= set(data.splits) and data.delimiter_side != "none"
     start = _start_of(data, 0) if crosses and data.split == "train" else 0
     stop = _start_of(data, limit) if limit else data.num_tokens
     parts = [data.section(start, stop)]
     if crosses and data.split == "val" and stop == data.num_tokens:
-        train = open_dataset(data.path, "train", **hints)
+        train = data.other_split("train")
         if rest := _start_of(train, 0):
             say(f"val's last document ends in train: scoring its {plural(rest, 'token')} there too")
             parts.append(train.section(0, rest))

@@ -4,16 +4,19 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 from shardmill.errors import ShardmillError
 from shardmill.io import object_store
 from shardmill.io.atomic import atomic_file
 from shardmill.io.files import is_url
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Stat(NamedTuple):
@@ -32,6 +35,22 @@ class Folder:
 
     def path(self, name: str) -> str:
         return os.path.join(self.location, name)
+
+    @property
+    def can_list(self) -> bool:
+        return True
+
+    def address(self, name: str = "") -> str:
+        """What opens it again. Unlike `path`, it may hold a password."""
+        return self.path(name) if name else self.location
+
+    def file(self, name: str, size: int, xxh3: str | None = None) -> Any:
+        """What an `Extent` reads: here, a path."""
+        return self.path(name)
+
+    def each(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """`map`, for a function that reads from this folder."""
+        return map(function, items)
 
     def read_if_present(self, name: str) -> bytes | None:
         try:
@@ -107,14 +126,9 @@ class BucketFolder(Folder):
     """A prefix in an object store. An object appears only once it is complete, with no rename."""
 
     def listing(self) -> tuple[dict[str, Stat], list[str]]:
-        try:
-            with self._connect() as (store, path):
-                entries = store.ls(path, detail=True)
-        except FileNotFoundError:
-            return {}, []
-        inside = [(entry["name"][len(path) + 1 :].rstrip("/"), entry) for entry in entries]
-        files = {name: _stat(entry) for name, entry in inside if name and entry["type"] == "file"}
-        return files, sorted(name for name, entry in inside if name and name not in files)
+        with self._connect() as connection:
+            files, subfolders = object_store.entries_of(*connection)
+        return {name: _stat(entry) for name, entry in files.items()}, subfolders
 
     def stat(self, name: str) -> Stat | None:
         try:
@@ -164,7 +178,7 @@ class BucketFolder(Folder):
 
     def _connect(self, name: str = "") -> AbstractContextManager[tuple[Any, str]]:
         if self.location.startswith(("http://", "https://", "hf://")):
-            raise ShardmillError(f"{self.location}: shards must be on a disk or in s3://")
+            raise ShardmillError(f"{self.location}: shards are written to a disk or to s3://")
         return object_store.connect(self.path(name) if name else self.location)
 
 

@@ -8,9 +8,8 @@ import os
 import re
 import ssl
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
-from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
@@ -20,13 +19,13 @@ from urllib3 import exceptions
 from shardmill.errors import ShardmillError
 from shardmill.io import hub
 from shardmill.io.files import InputFile, changed_error, glob_root, without_secrets
+from shardmill.io.pool import REQUESTS_AT_ONCE, side_by_side
 from shardmill.io.retries import RETRY_STATUSES, SharedCache, StatusError, TransientError, retried
 
 _CHUNK_BYTES = 1 << 18
 _DRAINED_BYTES = 1 << 14  # reading this much is cheaper than a new connection
 _MAX_REDIRECTS = 10
 _MAX_DEPTH = 50  # of folders below a **, since a server may link them in a circle
-_LOOKUPS_AT_ONCE = 8
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)|(https?://[-\w@:%+.~#?&/=]+)""", re.I)
 
 
@@ -37,6 +36,10 @@ class Link(NamedTuple):
     token: str | None = None
     is_signed: bool = False  # it is on another host, and expires
     uses_netrc: bool = True
+
+
+class _Absent(ShardmillError):
+    """There is no such file, or none that we may read."""
 
 
 def list_files(url: str) -> list[InputFile]:
@@ -55,8 +58,30 @@ def list_files(url: str) -> list[InputFile]:
         pages += [link for link in found if link.endswith("/") and link.count("/") <= deepest]
     files = [link for link in links if not without_secrets(link).endswith("/")]
     matches = sorted(filter(re.compile(glob_translate(pattern)).match, files))
-    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-        return list(pool.map(_describe, matches))
+    return list(side_by_side(_describe, matches, ahead=8))
+
+
+def describe(url: str, first_contact: bool = False) -> InputFile | None:
+    try:
+        return _describe(url, first_contact)
+    except _Absent:
+        return None
+
+
+def list_folder(url: str) -> tuple[dict[str, InputFile], list[str]]:
+    """The files and the subfolders that a folder's index page links to."""
+    base, mark, query = url.partition("?")
+    try:
+        links = [link[len(base) + 1 :] for link in _links_below(f"{base}/")]
+    except _Absent as error:
+        raise ShardmillError(
+            f"{error}. Shards on the web need a manifest.json, an index page, or their own address"
+        ) from None
+    links = sorted(link for link in links if re.fullmatch(r"[^/?#]+/?", link))
+    names = [link for link in links if not link.endswith("/")]
+    found = side_by_side(describe, [f"{base}/{name}{mark}{query}" for name in names])
+    files = {unquote(name): file for name, file in zip(names, found, strict=True) if file}
+    return files, [unquote(link[:-1]) for link in links if link.endswith("/")]
 
 
 def fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
@@ -77,7 +102,7 @@ def fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
             position += len(chunk)
 
 
-def _describe(url: str) -> InputFile:
+def _describe(url: str, first_contact: bool = True) -> InputFile:
     path = without_secrets(url)
 
     def ask() -> InputFile:
@@ -85,13 +110,13 @@ def _describe(url: str) -> InputFile:
             if response.status == 416:
                 return InputFile(path, 0, "", url)
             if _content_type(response) == "text/html" and not re.search(r"(?i)\.html?$", path):
-                raise ShardmillError(
+                raise _Absent(
                     f"{path} is a web page. Give the address of the raw file, "
                     "or hf:org/name for a dataset on the Hub"
                 )
             return InputFile(path, _total_size(response), _version(response), url)
 
-    return retried(ask, path, first_contact=True)
+    return retried(ask, path, first_contact)
 
 
 def _links_below(page: str) -> set[str]:
@@ -235,7 +260,8 @@ def _checked(address: str, response: Response) -> Response:
         advice = "Accept the dataset's terms on its page, then run `hf auth login` or set HF_TOKEN"
     else:
         advice = "Check the password, or whether the link has expired"
-    raise ShardmillError(f"{without_secrets(address)}: HTTP {status}. {advice}")
+    kind = _Absent if status in (401, 403, 404, 410) else ShardmillError
+    raise kind(f"{without_secrets(address)}: HTTP {status}. {advice}")
 
 
 def _basic_login(url: str, uses_netrc: bool = True) -> str | None:
@@ -253,7 +279,7 @@ def _basic_login(url: str, uses_netrc: bool = True) -> str | None:
 
 def _connect(proxy: str | None) -> urllib3.PoolManager:
     settings: dict = {
-        "maxsize": 32,
+        "maxsize": REQUESTS_AT_ONCE + 8,
         "retries": False,  # ours carry on from the last byte received
         "timeout": urllib3.Timeout(connect=30, read=60),
         "ssl_context": ssl.create_default_context(),  # or each connection loads the certificates

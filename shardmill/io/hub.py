@@ -103,6 +103,16 @@ def resolve_revision(repo: str, revision: str | None) -> str:
     return _ask(repo, lambda api: api.dataset_info(repo, **about)).sha
 
 
+def pinned(url: str) -> str:
+    """The same file or folder at a commit."""
+    match = FILE_URL.fullmatch(url)
+    if not match:
+        raise ShardmillError(f"{url}: write shards on the Hub as hf://datasets/org/name[/folder]")
+    with explained(match["repo"]):
+        commit = resolve_revision(match["repo"], match["revision"])
+    return f"hf://datasets/{match['repo']}@{commit}/{match['path'] or ''}".rstrip("/")
+
+
 def _ask(repo: str, call: Callable[[Any], Any]) -> Any:
     """huggingface_hub retries only the later pages of a listing by itself."""
     from huggingface_hub import HfApi
@@ -127,13 +137,28 @@ def _ask(repo: str, call: Callable[[Any], Any]) -> Any:
 
 def list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
     """The files in a folder of a dataset, by their names in the repository."""
+    return _tree(repo, commit, folder, recursive)[0]
+
+
+def list_folder(url: str) -> tuple[dict[str, InputFile], list[str]]:
+    """The files and the subfolders at a `pinned` address, by their names there."""
+    repo, commit, folder = _parts(url)
+    with explained(repo):
+        files, subfolders = _tree(repo, commit, folder, recursive=False)
+    by_name = {os.path.basename(path): file for path, file in files.items()}
+    return by_name, sorted(map(os.path.basename, subfolders))
+
+
+def _tree(
+    repo: str, commit: str, folder: str, recursive: bool
+) -> tuple[dict[str, InputFile], list[str]]:
     from huggingface_hub.errors import EntryNotFoundError
 
     where = {"recursive": recursive, "revision": commit, "repo_type": "dataset"}
     try:
         entries = _ask(repo, lambda api: list(api.list_repo_tree(repo, folder or None, **where)))
     except EntryNotFoundError:
-        return {}
+        return {}, []
     files = {}
     for entry in entries:
         if hasattr(entry, "size"):
@@ -142,7 +167,7 @@ def list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str
                 raise ShardmillError(f"the Hub dataset {repo} {_GATED}")
             path = f"hf://datasets/{repo}@{commit}/{entry.path}"
             files[entry.path] = InputFile(path, entry.size, content)
-    return files
+    return files, [entry.path for entry in entries if entry.path not in files]
 
 
 def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -> Path | None:

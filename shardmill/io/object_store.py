@@ -2,11 +2,12 @@
 
 import glob
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.files import InputFile, changed_error, without_secrets
+from shardmill.io.pool import REQUESTS_AT_ONCE
 from shardmill.io.retries import TransientError, retried
 
 _BLOCK_BYTES = 8 << 20
@@ -25,8 +26,12 @@ def connect(url: str) -> Iterator[tuple[Any, str]]:
 
     scheme, shown = url.partition("://")[0], without_secrets(url)
     is_s3 = scheme in ("s3", "s3a")
+    options: dict[str, Any] = {}
+    if is_s3:  # botocore allows ten connections, and a keyword replaces the user's own settings
+        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options = _S3_OPTIONS | {"config_kwargs": {"max_pool_connections": REQUESTS_AT_ONCE} | own}
     try:
-        store, path = fsspec.url_to_fs(url, **(_S3_OPTIONS if is_s3 else {}))
+        store, path = fsspec.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         advice = "pip install 'shardmill[s3]'" if is_s3 else error
         raise ShardmillError(f"{shown} needs a driver: {advice}") from None
@@ -74,18 +79,73 @@ def list_files(url: str) -> list[InputFile]:
     return retried(ask, without_secrets(url), first_contact=True)
 
 
+def describe(url: str, first_contact: bool = False) -> InputFile | None:
+    def ask() -> InputFile | None:
+        with _reading(url) as (store, path), suppress(FileNotFoundError, PermissionError):
+            if (info := store.info(path))["type"] == "file":
+                return InputFile(without_secrets(url), info["size"], version_of(info), url)
+        return None
+
+    return retried(ask, without_secrets(url), first_contact)
+
+
+def list_folder(url: str) -> tuple[dict[str, InputFile], list[str]]:
+    """The files and the subfolders under a prefix."""
+
+    def ask() -> tuple[dict[str, dict[str, Any]], list[str]]:
+        with _reading(url) as connection:
+            return entries_of(*connection)
+
+    files, subfolders = retried(ask, shown := without_secrets(url), first_contact=True)
+    return {
+        name: InputFile(f"{shown}/{name}", info["size"], version_of(info), f"{url}/{name}")
+        for name, info in files.items()
+    }, subfolders
+
+
+def entries_of(store: Any, path: str) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """What a store says of each file under a prefix, and the subfolders."""
+    try:
+        entries = store.ls(path, detail=True)
+    except FileNotFoundError:
+        return {}, []
+    inside = [(entry["name"][len(path) + 1 :].rstrip("/"), entry) for entry in entries]
+    files = {name: entry for name, entry in inside if name and entry["type"] == "file"}
+    return files, sorted(name for name, _ in inside if name and name not in files)
+
+
 def fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
     stop = min(stop, file.size)
     for offset in range(start, stop, _BLOCK_BYTES):
         with _reading(file.address) as (store, path):
+            info = None
             try:
-                block = store.cat_file(path, start=offset, end=min(offset + _BLOCK_BYTES, stop))
+                block, info = _read_range(store, path, offset, min(offset + _BLOCK_BYTES, stop))
             finally:  # asked afterwards, so that no byte of a newer file gets through
                 store.invalidate_cache(path)
-                info = store.info(path)
+                info = info or store.info(path)
                 if (info["size"], version_of(info)) != (file.size, file.version):
                     raise changed_error(file)
         yield block
+
+
+def _read_range(store: Any, path: str, start: int, stop: int) -> tuple[bytes, dict | None]:
+    """The bytes, and from S3 the size and version that came with them, which spares a request."""
+    from fsspec.asyn import sync
+
+    if not hasattr(store, "call_s3"):
+        return store.cat_file(path, start=start, end=stop), None
+
+    async def get() -> tuple[bytes, dict]:
+        bucket, key, version = store.split_path(path)
+        where = {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+        wanted = f"bytes={start}-{stop - 1}"
+        reply = await store._call_s3("get_object", Range=wanted, **where, **store.req_kw)
+        with closing(reply["Body"]) as body:
+            size = int(reply["ContentRange"].rpartition("/")[2])
+            return await body.read(), {"size": size, "ETag": reply["ETag"]}
+
+    return sync(store.loop, get)
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """What every remote store needs: bounded retries, and a cache that spares repeated requests."""
 
+import math
 import os
 import re
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
-from time import sleep
+from time import monotonic, sleep
 from typing import Generic, TypeVar
 
 from shardmill.errors import ShardmillError
@@ -45,6 +46,8 @@ class StatusError(TransientError):
 class Retries:
     """Counts failures in a row, so that a long download may drop any number of times."""
 
+    _noted = (-math.inf, 0.0)  # when, and of how long a wait. An outage meets many threads at once
+
     def __init__(self, path: str, first_contact: bool = False) -> None:
         self._path, self._limit = path, _FIRST_CONTACT_RETRIES if first_contact else len(_WAITS)
         self.failures = 0
@@ -58,7 +61,9 @@ class Retries:
             ) from None
         seconds = min(max(_WAITS[self.failures], failure.wait), _LONGEST_WAIT)
         self.failures += 1
-        if seconds >= _WAIT_WORTH_A_NOTE:
+        when, wait = Retries._noted
+        if seconds >= _WAIT_WORTH_A_NOTE and (seconds > wait or monotonic() - when > wait):
+            Retries._noted = monotonic(), seconds
             say(f"{self._path}: {failure}; trying again in {seconds:g} s")
         if failure.advice:
             say_once(f"{failure}. {failure.advice}")

@@ -9,17 +9,20 @@ import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.io.console import say
+from shardmill.io.files import without_secrets
 from shardmill.loader.base import BaseLoader
-from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.kernels import LENGTH, START
 from shardmill.loader.mixing import BatchPlan, LoaderState, normalise
 from shardmill.loader.packing import check_packing
+from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.shard_source import BestFitSource, ConcatSource, ShardSource
 from shardmill.shards import Dataset, open_dataset
+from shardmill.shards.cache import ShardCache
 
 DatasetLike = str | os.PathLike[str] | Dataset
 
-_READ_AHEAD_ROWS = 128  # past the batch being read, in whole batches: a disk's queue
+# Past the batch being read, in whole batches: enough to fill a disk's queue, or the network's.
+_READ_AHEAD_ROWS = 128
 
 
 class Loader(BaseLoader):
@@ -29,7 +32,7 @@ class Loader(BaseLoader):
     the same on every rank.
 
     Args:
-        sources: A path or a `Dataset`, or a mapping of them to their shares of the tokens.
+        sources: A path, a URL or a `Dataset`, or a mapping of them to their shares of the tokens.
         split: The split to open. A `Dataset` keeps its own.
         seq_len: Tokens in a row.
         batch_size: Rows of one step, over all ranks. Each rank gets its slice of them.
@@ -45,6 +48,8 @@ class Loader(BaseLoader):
             is asked for, and returns the ids of the rows of all ranks, or none to end.
         position: Make `batch.position` ahead of time too.
         mmap: `False` reads by position only, for network file systems and files that may shrink.
+        cache_dir: A folder on a local disk, into which remote shards are copied as rows are read.
+        cache_size: Its limit, such as `"200GB"`. By default, half of the room on its disk.
 
     >>> import shardmill
     >>> mix = {"shards/web": 0.75, "shards/code": 0.25}
@@ -78,13 +83,18 @@ class Loader(BaseLoader):
         order: Callable[[int], np.ndarray] | None = None,
         position: bool = False,
         mmap: bool = True,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
     ) -> None:
         check_packing(packing)
         shape = BatchShape(seq_len, batch_size, rank, world_size)
         seq_len, seed, shuffle = shape.seq_len, check_int("seed", seed, 0), bool(shuffle)
         kind = ConcatSource if packing == "concat" else BestFitSource
+        if cache_dir is None and cache_size is not None:
+            raise SettingError("--cache-size needs --cache-dir: add or drop one")
+        cache = None if cache_dir is None else ShardCache(cache_dir, cache_size)
         self.sources: tuple[ShardSource, ...] = tuple(
-            kind(name, weight, data, seq_len, seed, shuffle, bool(mmap))
+            kind(name, weight, data.cached_in(cache), seq_len, seed, shuffle, bool(mmap))
             for name, weight, data in _open_all(sources, split)
         )
         _check_vocabularies(self.sources)
@@ -133,7 +143,7 @@ def _open_all(
             f"sources is a {type(sources).__name__}: give one path, or weights such as "
             "{'web/': 0.9, 'code/': 0.1}"
         )
-    names = [str(key.path if isinstance(key, Dataset) else key) for key in sources]
+    names = [without_secrets(str(k.path if isinstance(k, Dataset) else k)) for k in sources]
     weights = normalise(zip(names, sources.values(), strict=True))
     datasets = [key if isinstance(key, Dataset) else open_dataset(key, split) for key in sources]
     return list(zip(names, weights, datasets, strict=True))

@@ -44,7 +44,9 @@ class MappedStream:
         self._stream, self._addresses = stream, list[int]()
         # Not at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _unmap, self._addresses).atexit = False
-        self._paths = [ctypes.create_string_buffer(os.fsencode(e.path)) for e in stream.extents]
+        self._paths = [
+            ctypes.create_string_buffer(os.fsencode(str(e.path))) for e in stream.extents
+        ]
         self._files = np.zeros((len(stream.extents), 7), np.int64)
         lengths = [extent.length for extent in stream.extents]
         offsets = np.array([extent.offset for extent in stream.extents], np.int64)
@@ -76,8 +78,22 @@ class MappedStream:
             self._explain((starts[failed], lengths[failed]))
         return out
 
-    def run(self, kernel: Callable[..., int], slices: np.ndarray, *arrays: np.ndarray) -> None:
-        """Call `fill_rows` or `mask_rows` on this stream. The last of `arrays` is y."""
+    def forget(self) -> None:
+        """What was read ahead will not be read. It is the operating system's to drop."""
+
+    def fill_rows(
+        self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray
+    ) -> None:
+        """Row rows[n] gets the slices from edges[n] up to edges[n + 1], and then padding."""
+        self._run(kernels.fill_rows, slices, edges, rows, x, y)
+
+    def mask_rows(
+        self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray, y: np.ndarray
+    ) -> None:
+        """Overwrite the targets of those rows that this stream of loss masks gives 0."""
+        self._run(kernels.mask_rows, slices, edges, rows, y)
+
+    def _run(self, kernel: Callable[..., int], slices: np.ndarray, *arrays: np.ndarray) -> None:
         scratch = np.empty(arrays[-1].shape[1] + 1, self._stream.dtype)
         if (failed := kernel(self._files, scratch, slices, *arrays, IGNORE_INDEX)) >= 0:
             start, length, _, last_target = slices[failed]
@@ -108,9 +124,9 @@ class MappedStream:
 
 def _map(extent: Extent, first: int, size: int, end: int) -> int:
     """The address of a new map, or 0 where the file system makes none."""
-    with open(extent.path, "rb", buffering=0) as file:
+    with open(str(extent.path), "rb", buffering=0) as file:
         if os.fstat(file.fileno()).st_size < end:  # to touch the missing pages would be SIGBUS
-            raise too_short(extent.path)
+            raise too_short(str(extent.path))
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), first)
     if address == -1:
         return 0

@@ -58,6 +58,9 @@ class RowSource(ABC):
     def read_ahead(self, rows: RowRanges) -> None:  # noqa: B027
         """These rows will be read soon."""
 
+    def forget_read_ahead(self) -> None:  # noqa: B027
+        """The rows that were announced will not be read after all."""
+
     @abstractmethod
     def read(self, rows: RowRanges, indices: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
         """Write these rows into x[indices] and y[indices]."""

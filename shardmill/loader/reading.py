@@ -47,6 +47,8 @@ def local_plans(
 ) -> Iterator[BatchPlan]:
     """One rank's part of each plan. The sources hear of its rows `ahead` steps early."""
     coming: deque[BatchPlan] = deque()
+    for source in sources:
+        source.forget_read_ahead()
     for plan in plans:
         coming.append(plan if shape.world_size == 1 else plan.select(shape.local))
         for number, rows in coming[-1].rows.items():

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.loader.kernels import DOCUMENT, LAST_TARGET, LENGTH, START, fill_rows, mask_rows
+from shardmill.loader.kernels import DOCUMENT, LAST_TARGET, LENGTH, START
 from shardmill.loader.mapped import MappedStream
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource, row_ids
 from shardmill.loader.order import Permutation
 from shardmill.loader.packing import BestFit, RowLayout, concat_layout, split_by_document
+from shardmill.loader.remote import RemoteIndex, RemoteRows
 from shardmill.shards import Dataset
+from shardmill.shards.stream import Stream
 
 _ROWS_AT_ONCE = 2048  # enough to make the fixed cost of a NumPy call vanish
 _STARTS_IN_ONE_READ = 512
@@ -53,8 +55,8 @@ class ShardSource(RowSource):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process makes its own maps."""
-        return {k: v for k, v in vars(self).items() if not isinstance(v, MappedStream)}
+        """A copy in another process makes its own maps and requests."""
+        return {k: v for k, v in vars(self).items() if k not in ("_tokens", "_mask", "_starts")}
 
     @property
     def fingerprint(self) -> str:
@@ -82,12 +84,16 @@ class ShardSource(RowSource):
                     wanted = slices[edges[start] : edges[stop]]
                     stream.read_ahead(wanted[:, START], wanted[:, LENGTH])
 
+    def forget_read_ahead(self) -> None:
+        for stream in filter(None, map(vars(self).get, ("_tokens", "_mask"))):
+            stream.forget()
+
     def read(self, rows: RowRanges, indices: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
         for planned, start, stop in rows:
             slices, edges = planned.layout.slices, planned.layout.edges[start : stop + 1]
-            self._tokens.run(fill_rows, slices, edges, indices, x, y)
+            self._tokens.fill_rows(slices, edges, indices, x, y)
             if self._mask:
-                self._mask.run(mask_rows, slices, edges, indices, y)
+                self._mask.mask_rows(slices, edges, indices, y)
             indices = indices[stop - start :]
 
     @abstractmethod
@@ -95,16 +101,20 @@ class ShardSource(RowSource):
         """The rest of an epoch, up to _ROWS_AT_ONCE rows at a time."""
 
     @cached_property
-    def _tokens(self) -> MappedStream:
-        return MappedStream(self.data.tokens, self.use_mmap)
+    def _tokens(self) -> MappedStream | RemoteRows:
+        return self._rows_of(self.data.tokens)
 
     @cached_property
-    def _mask(self) -> MappedStream | None:
-        return None if self.data.mask is None else MappedStream(self.data.mask, self.use_mmap)
+    def _mask(self) -> MappedStream | RemoteRows | None:
+        return None if self.data.mask is None else self._rows_of(self.data.mask)
 
     @cached_property
-    def _starts(self) -> MappedStream:
-        return MappedStream(self.data.starts, self.use_mmap)
+    def _starts(self) -> MappedStream | RemoteIndex:
+        starts = self.data.starts
+        return RemoteIndex(starts) if starts.is_remote else MappedStream(starts, self.use_mmap)
+
+    def _rows_of(self, stream: Stream) -> MappedStream | RemoteRows:
+        return RemoteRows(stream) if stream.is_remote else MappedStream(stream, self.use_mmap)
 
     @property
     def _eos_offset(self) -> int:
@@ -135,8 +145,10 @@ class ConcatSource(ShardSource):
 
     def documents(self, rows: RowRanges) -> list[list[tuple[int, int]]]:
         positions = np.array(row_ids(rows)) * self._width + self._eos_offset
-        found = []
-        for start, first in zip(positions.tolist(), self._bisect(positions).tolist(), strict=True):
+        found, firsts = [], self._bisect(positions)
+        if self.data.starts.is_remote:
+            self._starts.read_ahead(firsts, np.full_like(firsts, 2 * _STARTS_IN_ONE_READ))
+        for start, first in zip(positions.tolist(), firsts.tolist(), strict=True):
             stop = start + self._width
             parts = split_by_document(self._starts_until(first, stop), first, start, stop)
             if parts[0][1] < 0:  # the fragment before the first document takes the next free number
@@ -165,9 +177,9 @@ class ConcatSource(ShardSource):
 
     def _starts_until(self, first: int, position: int) -> np.ndarray:
         """The index from entry `first` on, at least as far as `position`."""
-        starts, count = self.data.starts, 2 * _STARTS_IN_ONE_READ
+        count, left = 2 * _STARTS_IN_ONE_READ, len(self.data) - first
         while True:
-            found = starts.read(first, min(first + count, len(starts)))
+            found = self._starts.gather(np.array([first]), np.array([min(count, left)]))
             if len(found) < count or found[-1] >= position:
                 return found
             count *= 4

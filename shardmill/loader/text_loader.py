@@ -6,9 +6,9 @@ from typing import Any
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.loader.base import BaseLoader
-from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.mixing import normalise
 from shardmill.loader.packing import check_packing
+from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.text_source import TextSource
 from shardmill.readers import ReadOptions, find_inputs, without_secrets
 from shardmill.tokenizer import Tokenizer

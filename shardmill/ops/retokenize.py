@@ -78,7 +78,7 @@ def retokenize(
         src_tokenizer = src.hints.tokenizer if src_tokenizer is None else src_tokenizer
         src_delimiter = src.hints.delimiter if src_delimiter is None else src_delimiter
         dtype = src_dtype or src.dtype_hint
-        src = src.path
+        src = src.address
     shards = find_shards(os.fspath(src), dtype, descend=False)
     _refuse_loss_mask(shards)
     target = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)

@@ -94,7 +94,8 @@ def split_weight(spec: str) -> tuple[str, float | None]:
         weight = float(suffix)
     except ValueError:
         return spec, None
-    if not path or os.path.exists(spec) or names_hub_subset(spec):
+    is_port = re.fullmatch(r"https?://([^/]*@)?([^/:]+|\[[^/]*\]):\d+", spec)
+    if not path or is_port or os.path.exists(spec) or names_hub_subset(spec):
         return spec, None
     if not 0 <= weight < math.inf:
         raise ShardmillError(f"the weight in {spec} must be a number, 0 or more")

@@ -1,11 +1,12 @@
 """One split of a dataset, as tokens and as documents."""
 
+import bisect
 import operator
 import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import xxhash
@@ -13,12 +14,14 @@ import xxhash
 from shardmill.errors import ShardmillError, names_keywords, reworded
 from shardmill.io.console import say_once
 from shardmill.io.folder import is_remote
+from shardmill.shards.cache import ShardCache
 from shardmill.shards.discover import find_shards, split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, Identity, identify
 from shardmill.shards.manifest import UNITS
+from shardmill.shards.scan import scan_starts
 from shardmill.shards.shard_set import ShardSet
-from shardmill.shards.stream import Extent, Stream, in_temporary_file
+from shardmill.shards.stream import Stream, in_temporary_file
 from shardmill.tokenizer import Tokenizer, TokenizerLike
 
 _PROBE_TOKENS = 1024
@@ -36,7 +39,8 @@ def open_dataset(
     """Open a dataset, one shard, or the newest dataset in a folder, in any known format.
 
     Args:
-        path: A dataset's folder, a shard, or a folder of datasets.
+        path: A dataset's folder, a shard, a pattern such as `"data/web_train_*.bin"`, or a folder
+            of datasets. It may be an `s3://`, `https://` or `hf://datasets/` address.
         split: `"train"` or `"val"`.
         tokenizer: Anything that `load_tokenizer` takes, for shards that do not name theirs.
         dtype: `"uint16"` or `"uint32"`, for shards with no header.
@@ -49,9 +53,7 @@ def open_dataset(
     >>> len(data) > 0 and data.num_tokens > len(data)
     True
     """
-    if is_remote(os.fspath(path)):
-        raise ShardmillError(f"{path}: shards are read at random, so copy them to a disk first")
-    shards = find_shards(path, dtype)
+    shards = find_shards(path, dtype, lazily=True)
     if shards.gap:
         say_once(f"{shards.path} seems to lack {shards.gap}: reading the rest as one stream")
     identity = identify(shards, Hints(tokenizer, delimiter, flag=reworded("--tokenizer")))
@@ -64,6 +66,7 @@ class Dataset:
     """One split of a dataset, as a sequence of documents. Get one from `shardmill.open`.
 
     Its length counts the documents that begin in the split, and each item is a document's tokens.
+    A slice is a `Dataset` of those documents.
 
     Attributes:
         path, split, splits: Where it lies, which split this is, and which there are.
@@ -77,22 +80,31 @@ class Dataset:
     True
     >>> data.text(0) == data.tokenizer.decode(data[0][1:])
     True
+    >>> len(data[2:5]), data[2:5].text(0) == data.text(2)
+    (3, True)
     """
 
     def __init__(
-        self, shards: ShardSet, identity: Identity, split: str, span: range | None = None
+        self,
+        shards: ShardSet,
+        identity: Identity,
+        split: str,
+        span: range | None = None,
+        documents: range | None = None,
+        cache: ShardCache | None = None,
     ) -> None:
-        is_its_name = shards.is_single_file and split == split_by_name(shards.shards[0].name)
+        """`span` is a part of the split's tokens. A slice also has its `documents`."""
+        is_its_name = shards.is_unsplit and split == split_by_name(shards.shards[0].name)
         if split not in shards.splits and not is_its_name:
             raise ShardmillError(
                 f"{shards.path} has no {split!r} split. It has: {', '.join(shards.splits)}"
             )
         self._all, self._identity = shards, identity
-        self._shards = shards if shards.is_single_file else shards.only(split)
+        self._shards = shards if shards.is_unsplit else shards.only(split)
+        self._documents, self._cache = documents, cache
         self._span = range(self._shards.edges[-1]) if span is None else span
-        self.path: Any = Path(shards.location)
-        if is_remote(shards.location):  # a `Path` would mangle a URL
-            self.path = shards.location
+        self.is_remote = is_remote(shards.location)
+        self.path: Any = shards.location if self.is_remote else Path(shards.location)
         self.split, self.splits = split, shards.splits
         self.num_tokens = len(self._span)
         self.delimiter = identity.delimiters.delimiter
@@ -103,13 +115,22 @@ class Dataset:
 
     def __reduce__(self) -> tuple:
         # Without what was cached: a scanned index is a temporary file of this process.
-        return Dataset, (self._all, self._identity, self.split, self._span)
+        parts = self._all, self._identity, self.split, self._span, self._documents, self._cache
+        return Dataset, parts
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, document: int) -> np.ndarray:
+    @overload
+    def __getitem__(self, document: int) -> np.ndarray: ...
+
+    @overload
+    def __getitem__(self, document: slice) -> "Dataset": ...
+
+    def __getitem__(self, document: int | slice) -> "np.ndarray | Dataset":
         """A document's tokens, with its delimiter."""
+        if isinstance(document, slice):
+            return self._slice(document)
         return self.tokens.read(*self._bounds(document))
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -149,6 +170,21 @@ class Dataset:
         return self._identity.fingerprint
 
     @property
+    def shards(self) -> ShardSet:
+        """Those of all splits."""
+        return self._all
+
+    @property
+    def address(self) -> str:
+        """What opens all of its splits again. It may hold a password."""
+        if self._documents is not None:
+            raise ShardmillError(
+                f"a slice of {self._all.path} can be read, or given to a Loader. Here give the "
+                "whole dataset, or write a part of it with `shardmill curate --max-tokens`"
+            )
+        return self._all.address
+
+    @property
     def hints(self) -> Hints:
         """What was said of the shards when they were opened."""
         return self._identity.hints
@@ -160,39 +196,95 @@ class Dataset:
 
     @cached_property
     def tokens(self) -> Stream:
-        return self._shards.tokens.section(self._span.start, self._span.stop)
+        return self._cached(self._shards.tokens.section(self._span.start, self._span.stop))
 
     @cached_property
     def mask(self) -> Stream | None:
-        mask = self._shards.mask
-        return None if mask is None else mask.section(self._span.start, self._span.stop)
+        mask, span = self._shards.mask, self._span
+        return None if mask is None else self._cached(mask.section(span.start, span.stop))
 
     @cached_property
     def starts(self) -> Stream:
         """Where each document begins."""
-        shards, span = self._shards, self._span
-        records = [shard.record for shard in shards.shards if shard.record]
-        if shards.manifest and len(span) == shards.edges[-1] and records[0].first_token == 0:
-            return Stream([Extent(r.path("starts"), 0, r.documents) for r in records], "<i8")
-        found = DocumentReader(shards, self._identity.delimiters).all_starts(span.start, span.stop)
-        return in_temporary_file((starts - span.start for starts in found), "<i8")
+        span, documents, recorded = self._span, self._documents, self._shards.recorded_starts
+        if documents is not None:
+            return self._within_span(self._whole.starts.section(documents.start, documents.stop))
+        if recorded is not None:
+            first = _count_before(recorded, span.start) if span.start else 0
+            is_to_the_end = span.stop == self._shards.edges[-1]
+            stop = len(recorded) if is_to_the_end else _count_before(recorded, span.stop)
+            return self._within_span(self._cached(recorded.section(first, stop)))
+        if self._cache:
+            key = self.fingerprint, self._identity.delimiters
+            return self._cache.index(self._shards.tokens, key, self._scan)
+        return self._scan()
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the checksums, or where no manifest has them, of three samples of each shard."""
         hasher = xxhash.xxh3_128(repr((self._span.start, self._span.stop)).encode())
-        for shard, edge in zip(self._shards.shards, self._shards.edges, strict=False):
+        shards = self._shards
+
+        def mark(number: int) -> bytes:
+            shard, edge = shards.shards[number], shards.edges[number]
             if shard.record:
                 entry = shard.record.entry
-                hasher.update(f"{entry.xxh3}{entry.sidecars.get('mask', '')}".encode())
-                continue
+                return f"{entry.xxh3}{entry.sidecars.get('mask', '')}".encode()
             length = min(_PROBE_TOKENS, shard.tokens)
             starts = [edge + (shard.tokens - length) * n // 2 for n in range(3)]
-            hasher.update(self._shards.tokens.gather(starts, [length] * 3).tobytes())
+            return b"".join(shards.tokens.read(start, start + length).data for start in starts)
+
+        for part in shards.folder.each(mark, range(len(shards.shards))):
+            hasher.update(part)
         return hasher.hexdigest()
 
     def section(self, start: int, stop: int) -> "Dataset":
-        return Dataset(self._all, self._identity, self.split, self._span[start:stop])
+        span = self._span[start:stop]
+        return Dataset(self._all, self._identity, self.split, span, cache=self._cache)
+
+    def other_split(self, split: str) -> "Dataset":
+        return Dataset(self._all, self._identity, split)
+
+    def cached_in(self, cache: ShardCache | None) -> "Dataset":
+        """The same, with remote shards copied to a disk as they are read."""
+        if cache is None or not self.is_remote:
+            return self
+        return Dataset(self._all, self._identity, self.split, self._span, self._documents, cache)
+
+    def _cached(self, stream: Stream) -> Stream:
+        if self._cache is None or not stream.is_remote:
+            return stream
+        return self._cache.stream(self._shards.tokens, stream)
+
+    @cached_property
+    def _whole(self) -> "Dataset":
+        """The split that this is a slice of."""
+        return Dataset(self._all, self._identity, self.split, cache=self._cache)
+
+    def _slice(self, wanted: slice) -> "Dataset":
+        if wanted.step not in (None, 1):
+            raise ShardmillError(
+                f"a slice of a dataset is a run of documents, and has no step {wanted.step}: "
+                "take them one by one, as in [data[n] for n in range(0, len(data), 2)]"
+            )
+        whole = self if self._documents is None else self._whole
+        documents = (range(len(whole)) if self._documents is None else self._documents)[wanted]
+        documents, span = documents or range(0), range(0)
+        if documents:
+            span = range(whole._bounds(documents[0])[0], whole._bounds(documents[-1])[1])
+        part = Dataset(self._all, self._identity, self.split, span, documents, self._cache)
+        part._whole = whole  # which has its index by now
+        return part
+
+    def _within_span(self, starts: Stream) -> Stream:
+        """From positions in the split to positions in this part of it."""
+        if not (offset := self._span.start):
+            return starts
+        return in_temporary_file((chunk - offset for _, chunk in starts.chunks()), "<i8")
+
+    def _scan(self) -> Stream:
+        reader = DocumentReader(self._shards, self._identity.delimiters)
+        return scan_starts(reader, self._span, self.split)
 
     def _bounds(self, document: int) -> tuple[int, int]:
         count, number = len(self), operator.index(document)
@@ -201,3 +293,7 @@ class Dataset:
         number %= count
         edges = [*self.starts.read(number, min(number + 2, count)).tolist(), self.num_tokens]
         return edges[0], edges[1]
+
+
+def _count_before(starts: Stream, position: int) -> int:
+    return bisect.bisect_left(range(len(starts)), position, key=lambda n: starts.read(n, n + 1)[0])

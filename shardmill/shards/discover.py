@@ -1,18 +1,21 @@
 """From a path to the shards that it means."""
 
 import contextlib
+import fnmatch
+import glob
 import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import say_once
-from shardmill.io.folder import Folder, Stat, folder_at, parent_and_name, shown
+from shardmill.io.folder import Folder, Stat, is_remote, shown
+from shardmill.io.remote import folders_to_read
 from shardmill.shards.formats import (
     FORMATS,
     SHARD_ENDINGS,
@@ -38,20 +41,23 @@ _NAMES_SHOWN = 5
 
 
 def find_shards(
-    location: str | os.PathLike[str], dtype: str | np.dtype | None = None, *, descend: bool = True
+    location: str | os.PathLike[str],
+    dtype: str | np.dtype | None = None,
+    *,
+    descend: bool = True,
+    lazily: bool = False,
 ) -> ShardSet:
-    """A shard, a folder of shards or, with `descend`, the newest dataset in a folder of them."""
+    """A shard or a folder of shards. With `descend`, also a pattern or a folder of datasets.
+
+    `lazily` takes a remote manifest at its word, so that a shard is checked when it is first read.
+    """
     given = None if dtype is None else _parse_dtype(dtype)
-    parent, name = parent_and_name(location)
-    prefix = name.removesuffix(".idx")
-    if name and parent.stat(f"{prefix}.idx") and _is_only_a_prefix(parent.path(prefix)):
-        name = f"{prefix}.bin"  # Megatron's users name a pair by its prefix
-    if name and parent.stat(name):
-        found = ShardSet(parent.path(name), parent, [_single_shard(parent, name, given)])
+    folder, parent, name = folders_to_read(location)
+    is_literal = os.path.lexists(folder.location) or not glob.has_magic(folder.location)
+    if not is_literal and not re.fullmatch(r"\w+://[^/]*\][^*[]*", folder.location):  # not IPv6
+        found = _matching(parent, name, given, descend, lazily)
     else:
-        refuse_unfinished(parent / f"{name}{META_DIR_SUFFIX}")
-        folder = folder_at(location)
-        found = _in_folder(folder, given) or _in_subfolder(folder, given, descend)
+        found = _by_manifest(folder, lazily) or _named(folder, parent, name, given, descend)
     if given is not None and given != found.dtype:
         raise ShardmillError(f"{found.path} says that its dtype is {found.dtype}, not {given}")
     if not found.edges[-1]:
@@ -62,6 +68,56 @@ def find_shards(
 def split_by_name(name: str) -> str:
     words = [word for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS]
     return _SPLITS[words[-1]] if words else "train"
+
+
+def _named(
+    folder: Folder, parent: Folder, name: str, dtype: np.dtype | None, descend: bool
+) -> ShardSet:
+    prefix = name.removesuffix(".idx")
+    if name and parent.stat(f"{prefix}.idx") and _is_only_a_prefix(parent.path(prefix)):
+        name = f"{prefix}.bin"  # Megatron's users name a pair by its prefix
+    if name and parent.stat(name):
+        return ShardSet(parent.path(name), parent, [_single_shard(parent, name, dtype)])
+    refuse_unfinished(parent / f"{name}{META_DIR_SUFFIX}")
+    if not folder.can_list:
+        refuse_unfinished(folder)
+    return _in_folder(folder, dtype) or _in_subfolder(folder, dtype, descend)
+
+
+def _by_manifest(folder: Folder, lazily: bool) -> ShardSet | None:
+    """A remote dataset of ours, with no listing."""
+    if not is_remote(folder.location) or (folder.can_list and not lazily):
+        return None
+    if folder.location.endswith(SHARD_ENDINGS) or not (manifest := read_manifest(folder)):
+        return None
+    records = manifest.records(folder)
+    shards = [_recorded_shard(folder, r, Stat(r.entry.bytes, "")) for r in records]
+    return ShardSet(folder.location, folder, shards)
+
+
+def _matching(
+    folder: Folder, pattern: str, dtype: np.dtype | None, is_allowed: bool, lazily: bool
+) -> ShardSet:
+    """The shards of one folder whose names match, as llm.c's trainers take them."""
+    location = folder.path(pattern)
+    if not is_allowed:
+        raise ShardmillError(f"{shown(location)} is a pattern: name the folder, or one shard")
+    if "*" in folder.location and not os.path.lexists(folder.location):
+        raise ShardmillError(
+            f"{shown(location)}: only a file's name may be a pattern. Give each folder as a source"
+        )
+
+    def matches(name: str) -> bool:
+        return fnmatch.fnmatchcase(name, pattern)
+
+    found = _by_manifest(folder, lazily) or _in_folder(folder, dtype, matches)
+    shards = [shard for shard in found.shards if matches(shard.name)] if found else []
+    if not shards:
+        raise ShardmillError(f"{shown(location)}: no such file or folder, and no shard matches it")
+    gap = _first_gap([shard.name for shard in shards])
+    if all(shard.split == "val" for shard in shards):  # as a single file does
+        shards = [replace(shard, split="train") for shard in shards]
+    return ShardSet(location, folder, shards, gap, is_pattern=True)
 
 
 def _is_only_a_prefix(path: str) -> bool:
@@ -115,10 +171,12 @@ def _recorded_shard(folder: Folder, record: ShardRecord, stat: Stat | None) -> S
     return Shard(entry.file, stat, *layout, index=record, record=record)
 
 
-def _in_folder(folder: Folder, dtype: np.dtype | None) -> ShardSet | None:
+def _in_folder(
+    folder: Folder, dtype: np.dtype | None, is_wanted: Callable[[str], bool] | None = None
+) -> ShardSet | None:
     files, subfolders = folder.listing()
     if MANIFEST_FILE in files and (manifest := read_manifest(folder)):
-        records = manifest.records(folder)
+        records = [r for r in manifest.records(folder) if not is_wanted or is_wanted(r.entry.file)]
         shards = [_recorded_shard(folder, r, files.get(r.entry.file)) for r in records]
         return ShardSet(folder.location, folder, shards)
     if subfolders:
@@ -128,26 +186,27 @@ def _in_folder(folder: Folder, dtype: np.dtype | None) -> ShardSet | None:
     for name in with_meta_dir.difference(files, [""]):
         refuse_unfinished(folder / f"{name}{META_DIR_SUFFIX}")
 
+    wanted = list(filter(is_wanted, files))
     ours = {
-        name: _with_own_manifest(folder, name, files[name]) for name in with_meta_dir & {*files}
+        name: _with_own_manifest(folder, name, files[name]) for name in with_meta_dir & {*wanted}
     }
     mask_files = {mask for name in files if not ours.get(name) for mask in masks.mask_names(name)}
     theirs = [
         name
-        for name in files
+        for name in wanted
         if not ours.get(name) and name not in mask_files and _holds_tokens(folder, name, files)
     ]
     foreign.refuse_side_arrays(folder, theirs)
-    shards = []
-    for name in sorted([*theirs, *filter(ours.get, ours)], key=_natural_order):
-        shard = ours.get(name) or detect_shard(folder, name, files, dtype)
-        shards.append(replace(shard, split=split_by_name(name)))
+    names = sorted([*theirs, *filter(ours.get, ours)], key=_natural_order)
+    detected = folder.each(lambda n: ours.get(n) or detect_shard(folder, n, files, dtype), names)
+    shards = [replace(shard, split=split_by_name(shard.name)) for shard in detected]
     if not shards:
         return None
-    _report_unused(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
+    if not is_wanted:
+        _report_unused(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
     found = _as_one_stream(folder, shards)
     _check_side_files(found)
-    if found.format == "litdata":
+    if found.format == "litdata" and not is_wanted:
         return replace(found, gap=litdata.first_missing(folder, files))
     return found
 

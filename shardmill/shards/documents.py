@@ -14,7 +14,7 @@ from shardmill.tokenizer.tokenizer import first_invalid_id
 
 BATCH_TOKENS = 1 << 18
 MAX_DOCUMENT_TOKENS = 500_000_000
-_SCAN_TOKENS = 1 << 22
+SCAN_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,8 @@ class DocumentReader:
 
     def all_starts(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
         stop = self.length if stop is None else stop
-        for first in range(start, stop, _SCAN_TOKENS):
-            yield self.starts(first, min(first + _SCAN_TOKENS, stop))
+        for first in range(start, stop, SCAN_TOKENS):
+            yield self.starts(first, min(first + SCAN_TOKENS, stop))
 
     def spans(self, start: int, stop: int) -> Iterator[DocumentSpan]:
         """The documents that begin from `start` up to `stop`, each to its end."""
@@ -178,5 +178,5 @@ class DocumentReader:
                 )
             if len(found := self.starts(position, min(position + window, self.length))):
                 return int(found[0])
-            position, window = position + window, min(2 * window, _SCAN_TOKENS)
+            position, window = position + window, min(2 * window, SCAN_TOKENS)
         return self.length

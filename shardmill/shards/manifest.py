@@ -13,6 +13,7 @@ import xxhash
 
 from shardmill.errors import ShardmillError
 from shardmill.io.folder import Folder, shown
+from shardmill.shards.stream import Extent
 
 MANIFEST_FILE = "manifest.json"
 WORK_DIR = ".shardmill"  # the folder of a job that has not finished
@@ -108,6 +109,10 @@ class ShardRecord:
 
     def path(self, kind: str) -> str:
         return self.meta_dir.path(self.entry.sidecar(kind))
+
+    def sidecar_extent(self, kind: str, items: int, width: int) -> Extent:
+        name, xxh3 = self.entry.sidecar(kind), self.entry.sidecars.get(kind)
+        return Extent(self.meta_dir.file(name, items * width, xxh3), 0, items)
 
     def read(self, first: int, stop: int) -> np.ndarray:
         return self.read_sidecar("starts", np.dtype("<i8"), first, stop) - self.first_token

@@ -23,10 +23,11 @@ _STARTS_IN_ONE_READ = 1 << 14
 class ShardSet:
     """The shards that a path names. A position counts tokens from the start of the first."""
 
-    location: str  # the folder, or the single file
+    location: str  # the folder, a single file, or a pattern
     folder: Folder
     shards: Sequence[Shard]  # val, then train
     gap: str | None = None  # a shard that the numbering of the others shows to be missing
+    is_pattern: bool = False
 
     @property
     def path(self) -> str:
@@ -34,7 +35,18 @@ class ShardSet:
 
     @property
     def is_single_file(self) -> bool:
-        return self.location != self.folder.location
+        return self.location != self.folder.location and not self.is_pattern
+
+    @property
+    def is_unsplit(self) -> bool:
+        """Whether it opens as train, whatever its name says."""
+        return self.is_single_file or (self.is_pattern and self.splits == ("train",))
+
+    @property
+    def address(self) -> str:
+        """What opens the same shards again. Unlike `location`, it may hold a password."""
+        is_folder = self.location == self.folder.location
+        return self.folder.address("" if is_folder else os.path.basename(self.location))
 
     @property
     def dtype(self) -> np.dtype:
@@ -66,7 +78,11 @@ class ShardSet:
 
     @cached_property
     def tokens(self) -> Stream:
-        extents = [Extent(self.folder.path(s.name), s.offset, s.tokens) for s in self.shards]
+        extents = []
+        for shard in self.shards:
+            xxh3 = shard.record.entry.xxh3 if shard.record else None
+            file = self.folder.file(shard.name, shard.stat.size, xxh3)
+            extents.append(Extent(file, shard.offset, shard.tokens))
         return Stream(extents, self.dtype)
 
     @property
@@ -82,7 +98,15 @@ class ShardSet:
         if self.shards[0].mask_file:
             return masks.mask_stream(self.folder, self.shards, self.tokens)
         records = [shard.record for shard in self.shards if shard.record]
-        return Stream([Extent(r.path("mask"), 0, r.entry.tokens) for r in records], "u1")
+        return Stream([r.sidecar_extent("mask", r.entry.tokens, 1) for r in records], "u1")
+
+    @cached_property
+    def recorded_starts(self) -> Stream | None:
+        """Where documents begin, as our sidecars have it. They count from the start of a split."""
+        records = [shard.record for shard in self.shards if shard.record]
+        if not self.manifest or [r.first_token for r in records] != self.edges[:-1]:
+            return None
+        return Stream([r.sidecar_extent("starts", r.documents, 8) for r in records], "<i8")
 
     def read_mask(self, start: int, stop: int) -> np.ndarray:
         """A range of `mask`, for which another program's labels need not all be worked out."""

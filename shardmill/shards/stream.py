@@ -8,13 +8,13 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import is_remote, parent_and_name
+from shardmill.io.pool import side_by_side
 
 _MOST_KEPT_OPEN = 1024
 
@@ -23,10 +23,16 @@ _MOST_KEPT_OPEN = 1024
 _kept_open: set[int] = set()
 
 
+class RangeFile(Protocol):
+    """A file that is not on a disk. `str` gives its address."""
+
+    def read(self, start: int, stop: int) -> bytes: ...
+
+
 class Extent(NamedTuple):
     """`length` items of one local or remote file, from byte `offset` on."""
 
-    path: Path | str
+    path: Path | str | RangeFile
     offset: int
     length: int
 
@@ -45,7 +51,7 @@ class Stream:
         # Where in each file the stream's first item would be, if the file held all those before.
         offsets = np.array([extent.offset for extent in self.extents] or [0], np.int64)
         self._origins = offsets - np.append(0, self._stops[:-1]) * self.dtype.itemsize
-        self._is_remote = bool(extents) and is_remote(str(extents[0].path))
+        self.is_remote = not all(isinstance(e.path, Path | str) for e in self.extents)
         self._descriptors: dict[int, int] = {}
         # Not at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _close_all, self._descriptors).atexit = False
@@ -70,6 +76,10 @@ class Stream:
         # A range inside one open file takes one system call and little else.
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
         stops, width = starts + lengths, self.dtype.itemsize
+        if self.is_remote:
+            ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+            arrays = side_by_side(lambda bounds: self.read(*bounds), ranges)
+            return np.concatenate([np.zeros(0, self.dtype), *arrays])
         numbers = self._stops[:-1].searchsorted(starts, "right")
         offsets = (self._origins[numbers] + starts * width).tolist()
         numbers[(stops > self._stops[numbers]) | (starts < 0)] = -1
@@ -100,7 +110,7 @@ class Stream:
     def descriptor(self, number: int) -> int:
         """An extent's file, open for as long as this stream lives. -1 if too many are open."""
         if number not in self._descriptors and len(_kept_open) < _room_for_files():
-            opened = os.open(self.extents[number].path, os.O_RDONLY)
+            opened = os.open(str(self.extents[number].path), os.O_RDONLY)
             if self._descriptors.setdefault(number, opened) == opened:
                 _kept_open.add(opened)
             else:  # another thread was faster
@@ -120,10 +130,9 @@ class Stream:
 
     def _fill(self, buffer: memoryview, number: int, offset: int) -> None:
         path = self.extents[number].path
-        if self._is_remote:
-            folder, name = parent_and_name(path)
-            if len(data := folder.read(name, offset, offset + len(buffer))) != len(buffer):
-                raise too_short(path)
+        if not isinstance(path, Path | str):
+            if len(data := path.read(offset, offset + len(buffer))) != len(buffer):
+                raise too_short(str(path))
             buffer[:] = data
         elif (descriptor := self.descriptor(number)) >= 0:
             _read_exactly(descriptor, buffer, offset, path)

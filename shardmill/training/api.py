@@ -95,7 +95,7 @@ def _specs(keyword: str, sources: Any, settings: dict[str, Any]) -> Any:
     if not isinstance(sources, Dataset):
         return sources
     hints: dict[str, Any] = {name: settings.get(name) for name in ("tokenizer", "delimiter")}
-    again = open_dataset(sources.path, dtype=settings.get("shard_dtype"), **hints)
+    again = open_dataset(sources.address, dtype=settings.get("shard_dtype"), **hints)
     if any(
         getattr(again, name) != getattr(sources, name)
         for name in ("fingerprint", "vocabulary", "delimiter")
@@ -104,4 +104,4 @@ def _specs(keyword: str, sources: Any, settings: dict[str, Any]) -> Any:
             f"a run opens {sources.path} anew, as its train split, and this Dataset was opened "
             "otherwise: give the same --tokenizer, --delimiter and --shard-dtype here"
         )
-    return sources.path
+    return sources.address

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from shardmill.errors import SettingError, ShardmillError, as_choice, flag
+from shardmill.errors import SettingError, ShardmillError, as_bytes, as_choice, flag
 from shardmill.io.console import say
 from shardmill.model.config import PRESETS, GPTConfig, checked
 
@@ -68,7 +68,8 @@ class Settings:
     """
 
     shards: tuple[str, ...] = _source(
-        "datasets, shard files or folders of datasets", metavar="DIR[:WEIGHT]"
+        "datasets, shard files or a 'pattern*', on a disk or at s3://, https:// or hf://",
+        metavar="DIR[:WEIGHT]",
     )
     text: tuple[str, ...] = _source("text to tokenize while training", metavar="SOURCE[:WEIGHT]")
     # The vocabulary itself is compared by fingerprint, whatever it is called.
@@ -125,6 +126,8 @@ class Settings:
     micro_batch_size: int = _machine("rows in one forward pass (as many as fit)")
     activation_checkpointing: bool = _machine("recompute activations, to save memory")
     mmap: bool = _machine("map shards into memory (on); turn it off on a network file system")
+    cache_dir: str = _machine("a local folder for copies of remote shards", metavar="DIR")
+    cache_size: str = _machine("its limit, such as 200GB (half the disk's room)", metavar="SIZE")
     verify: bool = _machine("check shards against their checksums (on)")
     peak_tflops: float = _machine("one device's peak, for MFU (known or measured)")
 
@@ -157,6 +160,8 @@ class Settings:
                 f"--model: {self.model} is not a preset ({', '.join(PRESETS)}). "
                 "For trained weights, use --init"
             )
+        if self.cache_size is not None:
+            as_bytes("cache_size", self.cache_size)
         if self.betas is not None and len(self.betas) != 2:
             raise SettingError("--betas takes two numbers, such as 0.9 and 0.95")
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmill.errors import ShardmillError, flag
+from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.io.console import short
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.loader import Loader
@@ -131,16 +131,17 @@ class ShardCorpus(Corpus):
         if misplaced := [name for name in _TEXT_OPTIONS if getattr(settings, name)]:
             raise ShardmillError(f"{flag(misplaced[0])} is for --text. For shards, give it to prep")
         paths, self.weights = _weighted(settings.shards)
-        self._hints: dict[str, Any] = {
+        hints: dict[str, Any] = {
             "tokenizer": settings.tokenizer,
             "dtype": settings.shard_dtype,
             "delimiter": settings.delimiter,
         }
-        self.train = [open_dataset(path, "train", **self._hints) for path in paths]
+        self.train = [open_dataset(path, "train", **hints) for path in paths]
         self.val: list[Dataset] = []
-        self.locations = [str(data.path.resolve()) for data in self.train]
+        self.locations = [str(d.path if d.is_remote else d.path.resolve()) for d in self.train]
         self.identities = [data.fingerprint for data in self.train]
         self.sizes = [data.num_tokens for data in self.train]
+        self._remark_on_sources()
         # Chat data comes first, since its tokenizer has the template that the model will learn.
         known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
         self.vocabulary = known.vocabulary
@@ -150,7 +151,7 @@ class ShardCorpus(Corpus):
                     f"{known.path} and {data.path} have different vocabularies: convert one with "
                     f"`shardmill retokenize {data.path} DST TOKENIZER`"
                 )
-        stored = (known.path / "manifest.json").is_file()
+        stored = known.shards.manifest is not None and not known.shards.is_single_file
         if stored or settings.tokenizer or not settings.vocab_size:
             self.tokenizer = _tokenizer_of(known)
         else:
@@ -158,14 +159,14 @@ class ShardCorpus(Corpus):
 
     def prepare(self) -> None:
         for number, data in enumerate(self.train):
-            val = open_dataset(data.path, "val", **self._hints) if "val" in data.splits else None
+            val = data.other_split("val") if "val" in data.splits else None
             if val is None or val.num_tokens < 2:
                 self.train[number], val = self._cut_tail(data, self.names[number])
             self.val.append(val)
         self.sizes = [data.num_tokens for data in self.train]
 
     def files(self) -> list[DataFile]:
-        return files_of(list(compress(self.train, self.weights)), self.settings.shard_dtype)
+        return files_of(list(compress(self.train, self.weights)))
 
     def require_targets(self) -> None:
         for data in compress(self.train, self.weights):
@@ -191,7 +192,20 @@ class ShardCorpus(Corpus):
         if val_of is not None:
             return Loader(self.val[val_of], mmap=False, **more)
         sources = dict(zip(self.train, self.weights, strict=True))
+        more |= {"cache_dir": self.settings.cache_dir, "cache_size": self.settings.cache_size}
         return Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)
+
+    def _remark_on_sources(self) -> None:
+        settings, files = self.settings, [data.shards for data in self.train]
+        if settings.cache_size and not settings.cache_dir:
+            raise SettingError("--cache-size needs --cache-dir: add or drop one")
+        if any(data.is_remote for data in self.train) and not settings.cache_dir:
+            self.notes.append("remote shards are checksummed only if --cache-dir keeps copies")
+        is_listed = all(f.is_single_file and f.folder == files[0].folder for f in files)
+        if is_listed and len(files) > 2 and len(set(self.weights)) == 1:
+            self.notes.append(
+                "each file is a source of its own: to read them as one, put the pattern in quotes"
+            )
 
     def _cut_tail(self, data: Dataset, name: str) -> tuple[Dataset, Dataset]:
         settings, total = self.settings, data.num_tokens

@@ -18,6 +18,7 @@ from shardmill.evals.loss import held_out_loss
 from shardmill.evals.split import EvalSplit
 from shardmill.evals.tasks import TASKS, perplexity
 from shardmill.io.console import byte_size, say
+from shardmill.io.files import without_secrets
 from shardmill.model.device import DTYPES, Device, pick_device
 from shardmill.model.export import export_model
 from shardmill.model.generation import Completion, Sampling, complete, start_completions
@@ -166,10 +167,11 @@ class Run:
         results: dict[str, Any] = {}
         with self._running_on(machine, "--batch-tokens"):
             if shards is not None:
-                path = os.fspath(shards.path if isinstance(shards, Dataset) else shards)
+                path = os.fspath(shards.address if isinstance(shards, Dataset) else shards)
                 hints = {"tokenizer": tokenizer, "dtype": shard_dtype, "delimiter": delimiter}
                 data = EvalSplit(path, split, limit, self._loaded.tokenizer, **hints)
-                results = self._score(path, data, seq_len, max(batch_tokens // seq_len, 1), machine)
+                rows = max(batch_tokens // seq_len, 1)
+                results = self._score(without_secrets(path), data, seq_len, rows, machine)
             for name, task in posed.items():
                 assert text is not None
                 results[name] = score_task(task, self.model, text, max_seq_len, batch_tokens)

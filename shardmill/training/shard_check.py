@@ -12,7 +12,6 @@ import xxhash
 
 from shardmill.io.console import byte_size, say
 from shardmill.shards import Dataset
-from shardmill.shards.discover import find_shards
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.manifest import TOKENIZER_DIR
 from shardmill.shards.shard_set import ShardSet, recorded_files
@@ -30,13 +29,13 @@ class DataFile(NamedTuple):
     key: str = ""  # with no manifest: what the run knows it by, wherever it lies
 
 
-def files_of(sources: Sequence[Dataset], dtype: str | None) -> list[DataFile]:
-    """Each once, and the smallest first."""
+def files_of(sources: Sequence[Dataset]) -> list[DataFile]:
+    """Each once, and the smallest first. Remote ones are left to the cache."""
     files, identities = list[DataFile](), [data.fingerprint for data in sources]
     for n, (data, identity) in enumerate(zip(sources, identities, strict=True)):
-        shards = find_shards(data.path, dtype)
-        files += _listed(shards)
-        files += _unlisted(shards, f"{identity}.{identities[:n].count(identity)}")
+        if not data.is_remote:
+            files += _listed(data.shards)
+            files += _unlisted(data.shards, f"{identity}.{identities[:n].count(identity)}")
     return sorted({file.path: file for file in files}.values(), key=lambda file: file.size)
 
 

@@ -52,7 +52,7 @@ def open_sources(
         if isinstance(source, Dataset):
             own = (source.hints.tokenizer, source.dtype_hint, source.hints.delimiter)
             hints = tuple(b if a is None else a for a, b in zip(own, hints, strict=True))
-            source = source.path
+            source = source.address
         reader, identity = open_documents(os.fspath(source), *hints)
         check_whole(reader.shards)
         shards, first = reader.shards, reader.shards.shards[0]

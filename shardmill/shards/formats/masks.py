@@ -72,8 +72,9 @@ def _stored(folder: Folder, shards: Sequence[Shard], tokens: Stream) -> Stream:
     dtype, extents = tokens.dtype if _is_labels(str(shards[0].mask_file)) else np.dtype("u1"), []
     for shard in shards:
         name = str(shard.mask_file)
-        header = shard.side_files[name].size - shard.tokens * dtype.itemsize
-        extents.append(Extent(folder.path(name), header, shard.tokens))
+        size = shard.side_files[name].size
+        header = size - shard.tokens * dtype.itemsize
+        extents.append(Extent(folder.file(name, size), header, shard.tokens))
     return Stream(extents, dtype)
 
 

@@ -1,0 +1,121 @@
+"""Rows and index entries of remote shards, asked for ahead of time and many at once.
+
+These have the methods of a `MappedStream`. They need no kernel: a request costs far more than NumPy
+does, and a new container would wait seconds for the compiler.
+"""
+
+import os
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import numpy as np
+
+from shardmill.io.pool import side_by_side, submit
+from shardmill.loader.batch import IGNORE_INDEX
+from shardmill.shards.stream import Stream
+
+_PAGE_ITEMS = 4096
+
+
+class RemoteRows:
+    """One request for each slice of a row."""
+
+    needs_read_ahead = True
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._pid = stream, os.getpid()
+        self._coming: deque[tuple[tuple[int, int], Future[np.ndarray]]] = deque()
+        weakref.finalize(self, _cancel, self._coming).atexit = False
+
+    def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Ask for these ranges, and the item after each. They must be read in this order."""
+        if self._pid != os.getpid():  # the parent's requests are answered only there
+            self._coming, self._pid = deque(), os.getpid()
+        stops = np.minimum(starts + lengths + 1, len(self._stream))
+        for bounds in zip(starts.tolist(), stops.tolist(), strict=True):
+            self._coming.append((bounds, submit(self._stream.read, *bounds)))
+
+    def forget(self) -> None:
+        """What was asked for will not be read."""
+        if self._pid == os.getpid():
+            _cancel(self._coming)
+
+    def fill_rows(
+        self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray
+    ) -> None:
+        x[rows[: len(edges) - 1]], y[rows[: len(edges) - 1]] = 0, IGNORE_INDEX
+        for where, tokens in self._read(slices, edges, rows):
+            x[where], y[where] = tokens[:-1], tokens[1:]
+
+    def mask_rows(
+        self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray, y: np.ndarray
+    ) -> None:
+        for where, flags in self._read(slices, edges, rows):
+            y[where][flags[1:] == 0] = IGNORE_INDEX
+
+    def _read(
+        self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray
+    ) -> Iterator[tuple[tuple[int, slice], np.ndarray]]:
+        """Where each slice goes in the batch, and its items with its last target after them."""
+        for row, first, stop in zip(rows.tolist(), edges[:-1], edges[1:], strict=False):
+            at = 0
+            for start, length, _, last_target in slices[first:stop].tolist():
+                items = self._take(start, min(start + length + 1, len(self._stream)))
+                if last_target != start + length:
+                    last = self._stream.read(last_target, last_target + 1)
+                    items = np.append(items[:length], last)
+                yield (row, slice(at, at + length)), items
+                at += length
+
+    def _take(self, start: int, stop: int) -> np.ndarray:
+        while self._coming:
+            bounds, future = self._coming.popleft()
+            if bounds == (start, stop):
+                return future.result()
+            future.cancel()
+        return self._stream.read(start, stop)
+
+
+class RemoteIndex:
+    """Fetched in pages, each once, which are kept in a temporary file.
+
+    Every rank looks up every document of a best-fit order, so a request for each would cost more
+    than the tokens do.
+    """
+
+    needs_read_ahead = True
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._file = stream, tempfile.TemporaryFile()  # noqa: SIM115
+        self._is_here = np.zeros(-(-len(stream) // _PAGE_ITEMS), bool)
+        weakref.finalize(self, self._file.close).atexit = False
+
+    def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        stops = np.minimum(starts + lengths, len(self._stream))
+        spans = zip(starts // _PAGE_ITEMS, -(-stops // _PAGE_ITEMS), strict=True)
+        pages = {page for span in spans for page in range(*span) if not self._is_here[page]}
+        for page in side_by_side(self._fetch, sorted(pages)):
+            self._is_here[page] = True
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        self.read_ahead(starts, lengths)
+        dtype, descriptor = self._stream.dtype, self._file.fileno()
+        ranges = zip(lengths * dtype.itemsize, starts * dtype.itemsize, strict=True)
+        return np.frombuffer(bytearray().join(os.pread(descriptor, *r) for r in ranges), dtype)
+
+    def _fetch(self, page: int) -> int:
+        start = page * _PAGE_ITEMS
+        data = self._stream.read(start, min(start + _PAGE_ITEMS, len(self._stream))).data.cast("B")
+        offset = start * self._stream.dtype.itemsize
+        while data:  # a short write is followed by the disk's error
+            count = os.pwrite(self._file.fileno(), data, offset)
+            data, offset = data[count:], offset + count
+        return page
+
+
+def _cancel(coming: deque[tuple[tuple[int, int], Future[np.ndarray]]]) -> None:
+    while coming:
+        coming.pop()[1].cancel()

@@ -1,0 +1,151 @@
+"""Copies of remote shards in a local folder."""
+
+import gc
+import subprocess
+import sys
+import time
+
+import pytest
+
+from shardmill import Loader, ShardmillError
+from tests.commands import ROOT
+from tests.loader.helpers import contents, take
+
+SIZE = {"seq_len": 100, "batch_size": 6, "epochs": 1}
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def copies(cache):
+    return [path.read_bytes() for path in cache.glob("*/*") if not path.suffix]
+
+
+def train_shards(folder):
+    return [path.read_bytes() for path in folder.glob("*_train_*.bin")]
+
+
+def wait_until(is_done):
+    deadline = time.monotonic() + 30
+    while not is_done():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def wait_for_all(folder, cache):
+    wait_until(lambda: set(train_shards(folder)) <= set(copies(cache)))
+
+
+@pytest.mark.parametrize(("name", "packing"), [("ours", "concat"), ("chat", "best-fit")])
+def test_once_it_is_filled_nothing_is_fetched(folder, web, cache, name, packing):
+    settings = SIZE | {"packing": packing}
+    expected = contents(list(Loader(folder / name, **settings)))
+    web.drop_every = 2000
+    loader = Loader(f"{web.url}/{name}", cache_dir=cache, **settings)
+    assert contents(list(loader)) == expected
+    wait_for_all(folder / name, cache)
+    again = Loader(f"{web.url}/{name}", cache_dir=cache, **settings)
+    web.requests.clear()
+    assert contents(list(again)) == expected
+    assert web.requests == []
+    for path in cache.glob("*/*"):  # as a cleaner of /tmp does
+        path.unlink()
+    assert contents(list(again)) == expected
+
+
+def test_the_first_batch_does_not_wait_for_it(folder, web, cache):
+    web.bytes_per_second = 2000
+    next(Loader(f"{web.url}/ours", cache_dir=cache, **SIZE))
+    assert not set(copies(cache)) >= set(train_shards(folder / "ours"))
+
+
+def test_ranks_fetch_each_shard_once_between_them(folder, web, cache):
+    web.latency = 0.05
+    ranks = [
+        Loader(f"{web.url}/ours", cache_dir=cache, rank=rank, world_size=3, **SIZE)
+        for rank in range(3)
+    ]
+    for loader in ranks:
+        next(loader)
+    wait_for_all(folder / "ours", cache)
+    sizes = {f"bytes=0-{len(shard) - 1}" for shard in train_shards(folder / "ours")}
+    whole = [path for path, headers in web.requests if headers["Range"] in sizes]
+    assert len(whole) == len(set(whole)) == len(train_shards(folder / "ours"))
+
+
+def test_it_stays_under_its_size_and_only_unused_data_gives_way(folder, web, cache, capsys):
+    def filled(name):
+        loader = Loader(f"{web.url}/{name}", cache_dir=cache, cache_size="19kB", **SIZE)
+        batches = [(batch.x.tolist(), batch.y.tolist()) for batch in loader]
+        assert batches == [(b.x.tolist(), b.y.tolist()) for b in Loader(folder / name, **SIZE)]
+        return loader
+
+    cache.mkdir()
+    (own := cache / "notes.txt").write_text("mine" * 10_000)
+    first, notes = filled("ours"), []
+    wait_until(lambda: notes.append(capsys.readouterr().err) or "is full" in "".join(notes))
+    held = set(copies(cache))
+    assert 12_000 < sum(map(len, held)) <= 19_000
+    second = filled("llmc")
+    assert set(copies(cache)) == held
+    del first, second
+    gc.collect()
+    _third = filled("llmc")
+    wait_for_all(folder / "llmc", cache)
+    assert sum(map(len, copies(cache))) <= 19_000 and own.exists()
+
+
+def test_a_shard_with_the_wrong_checksum_stops_the_loader(folder, web, cache):
+    shard = sorted((folder / "ours").glob("*_train_*.bin"))[1]
+    shard.write_bytes(shard.read_bytes()[:-2] + b"\1\1")
+    loader = Loader(f"{web.url}/ours", cache_dir=cache, **SIZE)
+    with pytest.raises(ShardmillError, match=f"{shard.name} is damaged"):
+        wait_until(lambda: not list(loader))
+    assert shard.read_bytes() not in copies(cache)
+
+
+def test_a_new_version_of_a_shard_with_no_manifest_is_not_served_from_the_old(folder, web, cache):
+    list(loader := Loader(f"{web.url}/llmc", cache_dir=cache, **SIZE))
+    wait_for_all(folder / "llmc", cache)
+    loader.close()
+    shard = folder / "llmc/web_train_000001.bin"
+    shard.write_bytes(shard.read_bytes()[:3500] + b"\1\1" + shard.read_bytes()[3502:])
+    batches = list(Loader(f"{web.url}/llmc", cache_dir=cache, **SIZE))
+    assert contents(batches) == contents(list(Loader(folder / "llmc", **SIZE)))
+
+
+def test_the_index_of_a_scan_is_kept(folder, web, cache, monkeypatch):
+    settings = SIZE | {"packing": "best-fit"}
+    expected = contents(take(Loader(folder / "llmc", **settings), 5))
+    assert contents(take(Loader(f"{web.url}/llmc", cache_dir=cache, **settings), 5)) == expected
+    monkeypatch.delattr("shardmill.shards.dataset.scan_starts")
+    assert contents(take(Loader(f"{web.url}/llmc", cache_dir=cache, **settings), 5)) == expected
+
+
+@pytest.mark.slow
+def test_what_a_killed_process_was_fetching_is_fetched_again(folder, web, cache):
+    web.bytes_per_second = 500
+    loader = f"shardmill.Loader('{web.url}/ours', cache_dir='{cache}', seq_len=8, batch_size=1)"
+    program = f"import shardmill\nfor _ in {loader}: pass"
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as process:
+        try:
+            wait_until(lambda: any(path.suffix for path in cache.glob("*/*")))
+        finally:
+            process.kill()
+    web.bytes_per_second = None
+    next(_loader := Loader(f"{web.url}/ours", cache_dir=cache, **SIZE))
+    wait_for_all(folder / "ours", cache)
+    assert not any(path.suffix for path in cache.glob("*/*"))
+
+
+def test_bad_settings_are_refused_and_local_shards_are_not_copied(folder, web, cache):
+    with pytest.raises(ShardmillError, match="cache_size needs cache_dir"):
+        Loader(f"{web.url}/ours", cache_size=100)
+    with pytest.raises(ShardmillError, match="not a size"):
+        Loader(f"{web.url}/ours", cache_dir=cache, cache_size="lots")
+    with pytest.raises(ShardmillError, match="cannot hold a cache"):
+        next(Loader(f"{web.url}/ours", cache_dir=folder / "ours/manifest.json"))
+    list(Loader(folder / "ours", cache_dir=cache, **SIZE))
+    assert not cache.exists()

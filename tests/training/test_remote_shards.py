@@ -1,0 +1,44 @@
+"""`--shards` with an address."""
+
+import pytest
+
+from shardmill import Run
+from tests.commands import contents, run
+from tests.servers import http_server
+from tests.training.runs import column, rewind, train
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_run_learns_the_same_from_afar_and_may_move_to_a_disk(code, tmp_path, capsys):
+    flags = "--steps 6 --save-every 3 --keep-checkpoints 2 --document-mask"
+    local, out = train(tmp_path / "local", f"--shards {code} {flags}"), tmp_path / "remote"
+    with http_server(code.parent, drop_every=1000) as web:
+        url = web.url.replace("//", "//me:hunter2@") + f"/{code.name}"
+        remote = train(out, f"--shards {url} {flags}")
+        assert column(remote) == column(local)
+        assert column(remote, "val_loss") == column(local, "val_loss")
+        notes = capsys.readouterr().err
+        assert "checksummed only if --cache-dir" in notes and "hunter2" not in notes
+        assert not any(b"hunter2" in data for data in contents(out).values())
+
+        rewind(out, 3)
+        assert column(train(out, f"--cache-dir {tmp_path}/cache")) == column(local)
+        assert any((tmp_path / "cache").glob("*/*"))
+        traced = [run("shardmill", "trace", r, "--step", 5).out for r in (out, tmp_path / "local")]
+        assert traced[0] == traced[1]
+        scores = Run(out).evaluate(url, limit=500)
+        assert scores["loss"] == Run(out).evaluate(code, limit=500)["loss"]
+        assert "hunter2" not in f"{scores} {capsys.readouterr()}"
+    rewind(out, 3)
+    assert column(train(out, f"--shards {code}")) == column(local)
+
+
+def test_a_pattern_is_one_source_and_files_from_the_shell_get_a_note(code, tmp_path, capsys):
+    whole = train(tmp_path / "whole", f"--shards {code} --steps 2")
+    assert column(train(tmp_path / "pattern", f"--shards {code}/*.bin --steps 2")) == column(whole)
+    assert column(train(tmp_path / "pattern", "--steps 3"))[:2] == column(whole)
+    assert "in quotes" not in capsys.readouterr().err
+    files = " ".join(map(str, sorted(code.glob("*_train_*.bin"))[:3]))
+    train(tmp_path / "files", f"--shards {files} --dry-run")
+    assert "put the pattern in quotes" in capsys.readouterr().out
