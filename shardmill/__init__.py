@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from shardmill.errors import ShardmillError
     from shardmill.loader.batch import Batch
+    from shardmill.loader.hf_trainer import TransformersTrainer as TransformersTrainer
     from shardmill.loader.loader import Loader
     from shardmill.model.config import GPTConfig
     from shardmill.model.gpt import GPT
@@ -39,6 +40,7 @@ _MODULES = {
     "Run": "training.run",
     "ShardmillError": "errors",
     "Tokenizer": "tokenizer",
+    "TransformersTrainer": "loader.hf_trainer",  # not in __all__: `import *` would wait for it
     "curate": "ops.curate",
     "load_tokenizer": "tokenizer",
     "open": "shards",

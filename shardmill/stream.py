@@ -112,7 +112,7 @@ class Row(NamedTuple):
 
 @names_keywords()
 def read(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
     epochs: int | None = 1,
     separator: str | None = None,
@@ -123,7 +123,8 @@ def read(
     """Read the rows of `source` in order, as dicts. A text file gives {"text": ...}.
 
     Args:
-        source: A file, folder, glob, URL or Hub dataset, as `shardmill prep` takes.
+        source: A file, folder, glob, URL or Hub dataset, as `shardmill prep` takes, or a list
+            of them. A file that is named twice is read once.
         epochs: Passes over it, or `None` to go on for ever.
         separator: Cuts text files into documents. Without it, a file is one.
         encoding: That of text files which are not UTF-8 and have no byte order mark.
@@ -134,7 +135,8 @@ def read(
     True
     """
     options = ReadOptions(separator=separator, encoding=encoding, header=header, quoting=quoting)
-    files = find_inputs([source])
+    paths = _paths(source)
+    files = find_inputs(paths)
     passes = itertools.count() if epochs is None else range(check_int("epochs", epochs, 1))
 
     def batches() -> Iterator[list[dict[str, Any]]]:
@@ -144,7 +146,8 @@ def read(
                 for records in filter(None, (b.values for b in read_records(part, options))):
                     yield records
             if records is None:
-                raise ShardmillError(f"{without_secrets(os.fspath(source))} has no rows to read")
+                which = without_secrets(paths[0]) if len(paths) == 1 else "that list of files"
+                raise ShardmillError(f"{which} has no rows to read")
 
     # The generator runs after this call has returned, so each of its steps is a call of its own.
     pending = batches()
@@ -379,6 +382,20 @@ def _take(items: Iterator[T], size: Callable[[T], int], total: int) -> list[T]:
         if (total := total - size(item)) <= 0:
             break
     return group
+
+
+def _paths(source: Any) -> list[str]:
+    if isinstance(source, set | frozenset):  # each process would have an order of its own
+        raise SettingError("source is a set, which has no order: give sorted(source)")
+    is_many = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
+    paths = []
+    for path in source if is_many else [source]:
+        if not isinstance(path, str | os.PathLike):
+            raise SettingError(f"read takes a path or a list of paths, not {type(path).__name__}")
+        paths.append(os.fspath(path))
+    if not paths:
+        raise SettingError("source is empty: give at least one file")
+    return paths
 
 
 def _size(item: object) -> int:

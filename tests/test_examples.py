@@ -12,6 +12,7 @@ import torch
 import shardmill
 import shardmill.stream
 from tests.commands import ROOT
+from tests.loader.frameworks.helpers import forget_accelerate
 from tests.test_docs import playground  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -33,10 +34,11 @@ def test_the_script_runs(script, tmp_path):
     assert PRINTS[script.name] in ended.stdout
 
 
-def test_each_public_call_has_an_example_that_runs(playground, tmp_path, monkeypatch):  # noqa: F811
+def test_each_public_call_has_an_example_that_runs(playground, tmp_path, monkeypatch, request):  # noqa: F811
     monkeypatch.chdir(shutil.copytree(playground, tmp_path / "docstrings"))
     names = {"shardmill": shardmill, "torch": torch}
-    for name in {*shardmill.__all__, "stream"} - {"ShardmillError", "__version__"}:
+    request.addfinalizer(forget_accelerate)
+    for name in {*shardmill.__all__, "stream", "TransformersTrainer"} - {"ShardmillError"}:
         found = doctest.DocTestFinder().find(getattr(shardmill, name), name, extraglobs=names)
         results = [doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test) for test in found]
         assert sum(each.attempted for each in results), f"{name} has no example"

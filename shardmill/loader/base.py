@@ -1,20 +1,26 @@
 """What `Loader` and `TextLoader` share: iteration, prefetch, and a state in step with both."""
 
+import copy
 import itertools
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
+from torch.utils.data import IterableDataset
 
+from shardmill.errors import SettingError
+from shardmill.io.console import say_once
 from shardmill.io.prefetch import Prefetcher
+from shardmill.loader import callers
 from shardmill.loader.batch import Batch
 from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, plan_batches
 from shardmill.loader.reading import Batches, BatchShape, check_int, local_plans, read_batches
 from shardmill.loader.state import dump_state, parse_state
 
 
-class BaseLoader:
+class BaseLoader(IterableDataset[Batch]):
     """An iterable of batches that knows its state after the last one that it handed out.
 
     The state travels through the prefetcher with its batch, so batches made ahead never count.
@@ -41,16 +47,37 @@ class BaseLoader:
         self._position, self._read_ahead_steps = position, read_ahead_steps
         self._start = LoaderState(0, tuple(s.start for s in sources), (0,) * len(sources))
         self._state, self._ran_out = self._start, False
+        self._before_reserve: LoaderState | None = None  # if the last batch is only held in reserve
+        self._saves_next_pass = False  # once it has run out
         self._prefetcher: Prefetcher[tuple[Batch, LoaderState]] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         """Carry on after the last batch handed out. A loader that ran out starts over."""
         if self._ran_out:
             self._move_to(self._start)
+        caller = sys._getframe().f_back
+        if message := callers.misuse(self, caller):
+            return _failing(message)
+        if loop := callers.lightning_loop(caller):
+            if not loop.is_wrapped:
+                self.join(loop.rank, loop.world_size, "Lightning")
+                if loop.is_training:
+                    return self._with_reserve(loop.fetches_ahead)
+                # Its sanity check, and limit_val_batches, leave off in the middle.
+                return iter(self.from_start().__next__, None)
+            say_once(
+                "Lightning reads this Loader through a wrapper, so a resume may skip or repeat "
+                "batches. Give it the Loader itself, and change batches in on_before_batch_transfer"
+            )
+        # That one starts a new pass after loading such a state, and would find it empty.
+        self._saves_next_pass |= callers.is_stateful_dataloader(caller)
         return iter(self.__next__, None)
 
     def __next__(self) -> Batch:
+        if self._before_reserve:
+            self._move_to(self._before_reserve)
         if self._prefetcher is None or self._prefetcher.was_forked:
+            self._shape.note_missing_rank()
             self._prefetcher = Prefetcher(self._batches(), self._depth)
         try:
             batch, self._state = next(self._prefetcher)
@@ -63,13 +90,15 @@ class BaseLoader:
 
     def skip(self, steps: int) -> None:
         """Move on by `steps` batches without making them."""
-        self.close()
+        self._move_to(self._before_reserve or self._state)
         last = deque(itertools.islice(self._plans(), check_int("steps", steps, 0)), maxlen=1)
         self._move_to(last[0].state if last else self._state)
 
     def state_dict(self) -> dict[str, Any]:
         """The state after the last batch handed out, as small JSON."""
-        return dump_state(self._state, self._KIND, self._sources, self._settings)
+        is_over = self._ran_out and self._saves_next_pass
+        state = self._start if is_over else self._before_reserve or self._state
+        return dump_state(state, self._KIND, self._sources, self._settings)
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from what `state_dict` gave. The batch size and the weights may have changed."""
@@ -91,6 +120,39 @@ class BaseLoader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    # The rest serves the package itself, and may change.
+
+    @property
+    def shape(self) -> BatchShape:
+        return self._shape
+
+    @property
+    def is_endless(self) -> bool:
+        return self._epochs is None
+
+    def join(self, rank: int, world_size: int, framework: str) -> None:
+        """Read this rank's rows from now on, unless the loader was given a `world_size`."""
+        self._shape = self._shape.joined(rank, world_size, framework)
+        self.close()  # what it made ahead may have the rows of all ranks
+
+    def from_start(self) -> Self:
+        """A copy before its first batch, for one pass of validation."""
+        fresh = copy.copy(self)
+        fresh._move_to(self._start)
+        return fresh
+
+    def _with_reserve(self, fetches_ahead: Callable[[], bool]) -> Iterator[Batch]:
+        """For a caller that may use each batch only once it has the next."""
+        before = self._before_reserve or self._state
+        if (batch := next(self, None)) is None:  # it resumes at the end of a pass
+            self._move_to(before := self._start)
+            batch = next(self, None)
+        while batch is not None:
+            self._before_reserve = before if fetches_ahead() else None
+            yield batch
+            self._before_reserve, before = None, self._state
+            batch = next(self, None)
+
     def _plans(self) -> Iterator[BatchPlan]:
         size = self._shape.batch_size, self._shape.seq_len
         return plan_batches(self._sources, self._state, *size, self._epochs)
@@ -103,4 +165,10 @@ class BaseLoader:
 
     def _move_to(self, state: LoaderState) -> None:
         self.close()
-        self._state, self._ran_out = state, False
+        self._state, self._ran_out, self._before_reserve = state, False, None
+
+
+def _failing(message: str) -> Iterator[Batch]:
+    """It fails at the first `next`, since Lightning buries an error of `iter` under its own."""
+    yield from ()
+    raise SettingError(message)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +23,8 @@ class Batch:
     """One rank's rows of one step, as a `Loader` or `stream.collate` yields them.
 
     `x`, `y`, `document`, `source` and `position` are int64 tensors of shape (rows, seq_len), and
-    `row_source` and `row_id` are NumPy arrays of shape (rows,). All but `x` and `y` are worked out
-    on first use.
+    `row_source` and `row_id` are NumPy arrays of shape (rows,). `cu_seqlens` and `max_seqlen` are
+    for variable-length attention. All but `x` and `y` are worked out on first use.
 
     Args:
         x: The input tokens, as an int64 array of shape (rows, seq_len). Padding is 0.
@@ -40,7 +40,13 @@ class Batch:
     (torch.Size([4, 64]), [0, 0, 0, 0])
     >>> batch.x[:, 1:].equal(batch.y[:, :-1])
     True
+    >>> batch.to("meta").position.device
+    device(type='meta')
     """
+
+    # Where the fields that are made later must go.
+    _device: torch.device | None = None
+    _is_pinned = _non_blocking = False
 
     def __init__(
         self,
@@ -77,6 +83,20 @@ class Batch:
         return self._as_tensor(positions)
 
     @cached_property
+    def cu_seqlens(self) -> torch.Tensor:
+        """Where each sequence begins in `x.flatten()`, and then its length, as int32.
+
+        A row's padding is a sequence too, as a kernel leaves garbage in a token outside them all.
+        """
+        lengths = self._layout[0]
+        return self._placed(np.append(0, lengths[lengths > 0].cumsum()).astype(np.int32))
+
+    @cached_property
+    def max_seqlen(self) -> int:
+        """The length of the longest sequence in `cu_seqlens`."""
+        return int(self._layout[0].max())
+
+    @cached_property
     def row_source(self) -> np.ndarray:
         """The number of each row's source, and -1 for an empty row."""
         return self._per_row(self._row_sources)
@@ -86,11 +106,24 @@ class Batch:
         """What tells each row from the others of its source, and -1 for an empty row."""
         return self._per_row(self._row_ids)
 
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """A batch with its tensors on `device`, those made later too. This one stays as it is."""
+        moved = object.__new__(type(self))
+        vars(moved).update(vars(self), _device=torch.device(device), _non_blocking=non_blocking)
+        for name, tensor in self._tensors().items():
+            setattr(moved, name, tensor.to(device, non_blocking=non_blocking))
+        return moved
+
     def pin_memory(self) -> "Batch":
-        """Page-lock x and y, and position if it has been made, for a GPU to copy them unaided."""
-        for name in vars(self).keys() & {"x", "y", "position"}:
-            setattr(self, name, getattr(self, name).pin_memory())
+        """Page-lock the tensors, those made later too, for a GPU to copy them unaided."""
+        for name, tensor in self._tensors().items():
+            setattr(self, name, tensor.pin_memory())
+        self._is_pinned = True
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process takes the layout, and not the datasets that it comes from."""
+        return vars(self) | {"_layout": self._layout, "_segments": None, "_is_pinned": False}
 
     @cached_property
     def _layout(self) -> np.ndarray:
@@ -107,7 +140,18 @@ class Batch:
         return np.array([*values, *[PADDING] * (len(self.x) - len(values))], np.int64)
 
     def _as_tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values.reshape(self.x.shape))
+        return self._placed(values.reshape(self.x.shape))
+
+    def _placed(self, values: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(values)
+        if self._is_pinned:
+            tensor = tensor.pin_memory()
+        if self._device is not None:
+            tensor = tensor.to(self._device, non_blocking=self._non_blocking)
+        return tensor
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
 
 
 def empty_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:

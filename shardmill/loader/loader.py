@@ -39,7 +39,8 @@ class Loader(BaseLoader):
         seed: Each seed and epoch has its own order.
         packing: `"concat"` for windows of the token stream, or `"best-fit"` for whole documents.
         rank: This process's number, below `world_size`.
-        world_size: The number of processes that share each step.
+        world_size: The number of processes that share each step. If it is left out there is one,
+            except under Lightning and `TransformersTrainer`, which set it and `rank`.
         epochs: Passes over each source, or `None` to go on for ever.
         shuffle: `False` keeps the stored order.
         prefetch: Batches made ahead in a thread. 0 uses no thread.
@@ -75,7 +76,7 @@ class Loader(BaseLoader):
         seed: int = 0,
         packing: str = "concat",
         rank: int = 0,
-        world_size: int = 1,
+        world_size: int | None = None,
         epochs: int | None = None,
         shuffle: bool = True,
         prefetch: int = 2,

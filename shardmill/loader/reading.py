@@ -1,6 +1,7 @@
 """From the plans of steps to one rank's batches."""
 
 import operator
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -8,8 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from shardmill.errors import SettingError
+from shardmill.io.console import say_once
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
 from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, row_ids
 
@@ -26,7 +30,11 @@ def check_int(keyword: str, value: Any, least: int) -> int:
 class BatchShape:
     """The size of a step, and which rows of it are one rank's."""
 
-    def __init__(self, seq_len: int, batch_size: int, rank: int = 0, world_size: int = 1) -> None:
+    def __init__(
+        self, seq_len: int, batch_size: int, rank: int = 0, world_size: int | None = 1
+    ) -> None:
+        """With no `world_size` it is one process's, until a framework says otherwise."""
+        self.has_rank, world_size = world_size is not None, 1 if world_size is None else world_size
         self.seq_len = check_int("seq_len", seq_len, 1)
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.rank = check_int("rank", rank, 0)
@@ -40,6 +48,33 @@ class BatchShape:
             )
         self.local = slice(rank * batch_size // world_size, (rank + 1) * batch_size // world_size)
         self.local_rows = self.local.stop - self.local.start
+
+    def joined(self, rank: int, world_size: int, framework: str) -> "BatchShape":
+        if not self.has_rank:
+            if world_size > 1 and rank == 0:
+                say_once(f"{framework}'s {world_size} ranks share each {self.batch_size} rows")
+            return BatchShape(self.seq_len, self.batch_size, rank, world_size)
+        if (self.rank, self.world_size) != (rank, world_size):
+            say_once(
+                f"the Loader has rank={self.rank} and world_size={self.world_size}, but "
+                f"{framework} runs this as rank {rank} of {world_size}, so rows may be repeated or "
+                f"left out. Give it neither, and it takes those of {framework}"
+            )
+        return self
+
+    def note_missing_rank(self) -> None:
+        """Say so if other processes probably read the same rows."""
+        if self.has_rank:
+            return
+        is_joined = dist.is_available() and dist.is_initialized()
+        count = dist.get_world_size() if is_joined else os.environ.get("WORLD_SIZE", 1)
+        if (worker := get_worker_info()) and worker.num_workers > 1:
+            count = worker.num_workers
+        if str(count) != "1":
+            say_once(
+                f"the Loader was given no rank, so all {count} processes read the same rows. Give "
+                "it rank= and world_size=, or world_size=1 if that is what you want"
+            )
 
 
 def local_plans(

@@ -190,7 +190,7 @@ class ShardCorpus(Corpus):
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
         more |= {"seq_len": self.settings.seq_len, "packing": self.settings.packing}
         if val_of is not None:
-            return Loader(self.val[val_of], mmap=False, **more)
+            return Loader(self.val[val_of], mmap=False, world_size=1, **more)
         sources = dict(zip(self.train, self.weights, strict=True))
         more |= {"cache_dir": self.settings.cache_dir, "cache_size": self.settings.cache_size}
         return Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)

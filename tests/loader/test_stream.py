@@ -44,6 +44,30 @@ def test_read_gives_whole_rows_for_each_epoch(tmp_path):
     assert take(stream.read(path, epochs=None), 10) == rows * 5
 
 
+def test_read_takes_a_list_of_files_in_the_order_given(tmp_path):
+    table = write_parquet(tmp_path / "a.parquet", text=["one", "two"])
+    (text := tmp_path / "b.txt").write_text("three")
+    found = [row["text"] for row in stream.read([str(text), table], epochs=2)]
+    assert found == ["three", "one", "two"] * 2
+    assert list(stream.read(tmp_path.glob("*.txt"))) == [{"text": "three"}]
+
+
+def test_read_refuses_a_list_that_it_cannot_read_whole_and_in_order(tmp_path):
+    paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    for path in paths:
+        path.write_text("\n")
+    for source, message in [
+        ([], "at least one file"),
+        ([*paths, tmp_path / "gone.txt"], "gone.txt"),
+        (set(paths), "sorted"),
+        ([{"text": "a row"}], "not dict"),
+        (dict.fromkeys(paths, 0.5), "not dict"),
+        (paths, "that list of files has no rows"),
+    ]:
+        with pytest.raises(ShardmillError, match=message):
+            next(stream.read(source, epochs=None))
+
+
 def test_read_cuts_text_at_a_separator(tmp_path):
     (tmp_path / "a.txt").write_text("one\n\ntwo")
     assert list(stream.read(tmp_path / "a.txt", separator="\n\n")) == [

@@ -1,0 +1,75 @@
+"""A batch as the keywords of a transformers model, and a check that the model heeds them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from shardmill.errors import SettingError
+from shardmill.io.console import say_once
+from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
+
+_PROBE_LENGTH = 4  # of each of the two documents
+
+
+def model_inputs(batch: Batch) -> dict[str, Any]:
+    return {
+        "input_ids": batch.x,
+        "shift_labels": batch.y,
+        # A model has no loss without these. Column 0 is never a target: with the last one there,
+        # even a Trainer that counts the labels gets the number of targets.
+        "labels": batch.y.roll(1, dims=1),
+        # Positions keep documents apart, but only with no attention_mask and no cache.
+        "position_ids": batch.position,
+        "use_cache": False,
+        # Flash attention reads positions only in a batch of one row.
+        "cu_seq_lens_q": batch.cu_seqlens,
+        "cu_seq_lens_k": batch.cu_seqlens,
+        "max_length_q": batch.max_seqlen,
+        "max_length_k": batch.max_seqlen,
+    }
+
+
+def check_model(model: torch.nn.Module, name: str, device: torch.device, is_mixed: bool) -> None:
+    """Run two short rows, since a model drops the keywords that it does not know in silence."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            batch = _probe().to(device)
+            one = torch.ones((), device=device)
+            output = model(**model_inputs(batch), num_items_in_batch=one, return_dict=True)
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+    if (logits := output.get("logits")) is None:  # a fused loss makes none
+        return
+    is_half = is_mixed or logits.dtype != torch.float32
+    logits = logits.float()
+    expected = F.cross_entropy(logits.flatten(0, 1), batch.y.flatten(), reduction="sum")
+    # Loosely, since a mixture of experts adds a loss of its own.
+    if not output["loss"] > 0.75 * expected and expected.isfinite():
+        raise SettingError(
+            f"the loss of {name} ignores shift_labels or num_items_in_batch: use a causal language "
+            "model that passes its **kwargs on to its loss_function"
+        )
+    first, second = (logits[0] - logits[1]).abs().mean(1).view(2, -1).amax(1)
+    if second > first * (0.05 if is_half else 0.001):
+        say_once(
+            f"{name} does not keep packed documents apart: each sees those before it in its row. "
+            "If that matters, use an architecture that masks by position_ids, such as Llama"
+        )
+
+
+def _probe() -> Batch:
+    """Two rows that differ only in the first of their two documents.
+
+    Only the last token has a target, which a model that shifts the labels itself would lose.
+    """
+    x = np.arange(3, 3 + 2 * _PROBE_LENGTH, dtype=np.int64)[None].repeat(2, axis=0)
+    x[1, :_PROBE_LENGTH] += 2 * _PROBE_LENGTH
+    y = np.full_like(x, IGNORE_INDEX)
+    y[:, -1] = 1
+    row = [Segment(_PROBE_LENGTH, document, 0) for document in range(2)]
+    return Batch(x, y, [0, 0], [0, 1], lambda: [row, row])
