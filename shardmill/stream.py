@@ -24,9 +24,10 @@ from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.io.console import plural, say
 from shardmill.io.prefetch import Prefetcher
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
-from shardmill.loader.mixing import Mixer, normalise
+from shardmill.loader.mixing import Mixer
 from shardmill.loader.packing import Packer, TokenSlice, check_packing
 from shardmill.loader.reading import check_int
+from shardmill.loader.schedule import as_shares, check_weights
 from shardmill.readers import (
     ReadOptions,
     canonical_conversation,
@@ -213,7 +214,7 @@ def sample(streams: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator
             f"sample got {plural(len(streams), 'stream')} and {plural(len(weights), 'weight')}: "
             "give a weight for each"
         )
-    shares = normalise((f"stream {number}", weight) for number, weight in enumerate(weights))
+    shares = as_shares(check_weights((f"stream {n}", weight) for n, weight in enumerate(weights)))
     mixer = Mixer([iter(stream) for stream in streams], shares, _size, typical_size=1)
 
     def items() -> Iterator[T]:

@@ -25,7 +25,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     add_group = functools.cache(parser.add_argument_group)  # one for each title
     for name in SETTINGS:
         facts = about(name)
-        add_group(facts["group"]).add_argument(flag(name), help=facts["help"], **_form(name))
+        text = facts["help"].replace("%", "%%")
+        add_group(facts["group"]).add_argument(flag(name), help=text, **_form(name))
     keywords = vars(parser.parse_args(arguments))
     Settings(**{name: keywords[name] for name in SETTINGS})  # fail before the wait for torch
 

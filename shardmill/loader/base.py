@@ -17,6 +17,7 @@ from shardmill.loader import callers
 from shardmill.loader.batch import Batch
 from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, plan_batches
 from shardmill.loader.reading import Batches, BatchShape, check_int, local_plans, read_batches
+from shardmill.loader.schedule import MixSchedule
 from shardmill.loader.state import dump_state, parse_state
 
 
@@ -31,6 +32,7 @@ class BaseLoader(IterableDataset[Batch]):
     def __init__(
         self,
         sources: Sequence[RowSource],
+        schedule: MixSchedule,
         shape: BatchShape,
         settings: Mapping[str, Any],
         epochs: int | None,
@@ -38,14 +40,22 @@ class BaseLoader(IterableDataset[Batch]):
         pin_memory: bool,
         position: bool,
         read_ahead_steps: int = 0,
+        step_rows: int | None = None,
     ) -> None:
-        """`settings` are those that must not change between saving a state and loading it."""
+        """`settings` are those that must not change between saving a state and loading it.
+
+        `step_rows` counts the rows of all ranks, where `shape` has only this one's.
+        """
+        if schedule.changes and epochs is not None:
+            raise SettingError("a mix_schedule goes on for ever, so leave out epochs=")
+        self._schedule, self._step_rows = schedule, step_rows or shape.batch_size
         self._sources, self._shape, self._settings = sources, shape, settings
         self._epochs = None if epochs is None else check_int("epochs", epochs, 1)
         self._depth = check_int("prefetch", prefetch, 0)
         self._pin_memory = pin_memory and torch.cuda.is_available()
         self._position, self._read_ahead_steps = position, read_ahead_steps
-        self._start = LoaderState(0, tuple(s.start for s in sources), (0,) * len(sources))
+        cursors = tuple(source.start for source in sources)
+        self._start = LoaderState(0, cursors, (0,) * len(sources), schedule.shares_at(0), 0)
         self._state, self._ran_out = self._start, False
         self._before_reserve: LoaderState | None = None  # if the last batch is only held in reserve
         self._saves_next_pass = False  # once it has run out
@@ -102,7 +112,10 @@ class BaseLoader(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from what `state_dict` gave. The batch size and the weights may have changed."""
-        self._move_to(parse_state(state, self._KIND, self._sources, self._settings))
+        parsed = parse_state(state, self._KIND, self._sources, self._settings, self._step_rows)
+        if not self._schedule.changes:  # so that a source with no weight now may be left out next
+            parsed = parsed.with_shares(self._start.shares, self._shape.seq_len)
+        self._move_to(parsed)
 
     def close(self) -> None:
         """End the background thread and drop what it made. The loader keeps its state."""
@@ -154,8 +167,8 @@ class BaseLoader(IterableDataset[Batch]):
             batch = next(self, None)
 
     def _plans(self) -> Iterator[BatchPlan]:
-        size = self._shape.batch_size, self._shape.seq_len
-        return plan_batches(self._sources, self._state, *size, self._epochs)
+        size = self._shape.batch_size, self._shape.seq_len, self._epochs, self._step_rows
+        return plan_batches(self._sources, self._schedule, self._state, *size)
 
     def _batches(self) -> Batches:
         # No reference back to self, so that dropping the loader ends its thread at once.

@@ -12,9 +12,10 @@ from shardmill.io.console import say
 from shardmill.io.files import without_secrets
 from shardmill.loader.base import BaseLoader
 from shardmill.loader.kernels import LENGTH, START
-from shardmill.loader.mixing import BatchPlan, LoaderState, normalise
+from shardmill.loader.mixing import BatchPlan, LoaderState
 from shardmill.loader.packing import check_packing
 from shardmill.loader.reading import BatchShape, check_int
+from shardmill.loader.schedule import schedule_for
 from shardmill.loader.shard_source import BestFitSource, ConcatSource, ShardSource
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
@@ -49,6 +50,8 @@ class Loader(BaseLoader):
             is asked for, and returns the ids of the rows of all ranks, or none to end.
         position: Make `batch.position` ahead of time too.
         mmap: `False` reads by position only, for network file systems and files that may shrink.
+        mix_schedule: Later weights, by the tokens seen: `{"8B": [1, 1]}` is a step, and
+            `{"8B..10B": [1, 3]}` a linear ramp. Weights are in the sources' order, or a dict.
         cache_dir: A folder on a local disk, into which remote shards are copied as rows are read.
         cache_size: Its limit, such as `"200GB"`. By default, half of the room on its disk.
 
@@ -84,6 +87,7 @@ class Loader(BaseLoader):
         order: Callable[[int], np.ndarray] | None = None,
         position: bool = False,
         mmap: bool = True,
+        mix_schedule: Mapping[Any, Any] | Sequence[Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
     ) -> None:
@@ -94,9 +98,13 @@ class Loader(BaseLoader):
         if cache_dir is None and cache_size is not None:
             raise SettingError("--cache-size needs --cache-dir: add or drop one")
         cache = None if cache_dir is None else ShardCache(cache_dir, cache_size)
+        weights = _as_weights(sources)
+        names = [without_secrets(str(k.path if isinstance(k, Dataset) else k)) for k in weights]
+        schedule = schedule_for(weights, names, mix_schedule)
+        datasets = [k if isinstance(k, Dataset) else open_dataset(k, split) for k in weights]
         self.sources: tuple[ShardSource, ...] = tuple(
-            kind(name, weight, data.cached_in(cache), seq_len, seed, shuffle, bool(mmap))
-            for name, weight, data in _open_all(sources, split)
+            kind(name, data.cached_in(cache), seq_len, seed, shuffle, bool(mmap))
+            for name, data in zip(names, datasets, strict=True)
         )
         _check_vocabularies(self.sources)
         if order is not None and (len(self.sources) > 1 or packing != "concat" or epochs):
@@ -112,7 +120,8 @@ class Loader(BaseLoader):
         depth, ahead = prefetch, -(-_READ_AHEAD_ROWS // shape.local_rows)
         if order is not None:  # a curriculum chooses from the latest losses, so never early
             depth = ahead = 0
-        super().__init__(self.sources, shape, settings, epochs, depth, pin_memory, position, ahead)
+        more = epochs, depth, pin_memory, position, ahead
+        super().__init__(self.sources, schedule, shape, settings, *more)
 
     def positions(self, sources: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each step to come, where in these sources the slices of its `x` start and stop.
@@ -134,20 +143,15 @@ class Loader(BaseLoader):
         return _ordered_plans(self.sources[0], self._state, self._shape.batch_size, self._order)
 
 
-def _open_all(
-    sources: DatasetLike | Mapping[Any, float], split: str
-) -> list[tuple[str, float, Dataset]]:
+def _as_weights(sources: DatasetLike | Mapping[Any, float]) -> Mapping[Any, float]:
     if isinstance(sources, str | os.PathLike | Dataset):
-        sources = {sources: 1.0}
+        return {sources: 1.0}
     if not isinstance(sources, Mapping):
         raise SettingError(
             f"sources is a {type(sources).__name__}: give one path, or weights such as "
             "{'web/': 0.9, 'code/': 0.1}"
         )
-    names = [without_secrets(str(k.path if isinstance(k, Dataset) else k)) for k in sources]
-    weights = normalise(zip(names, sources.values(), strict=True))
-    datasets = [key if isinstance(key, Dataset) else open_dataset(key, split) for key in sources]
-    return list(zip(names, weights, datasets, strict=True))
+    return sources
 
 
 def _check_vocabularies(sources: Sequence[ShardSource]) -> None:
@@ -179,4 +183,5 @@ def _ordered_plans(
                 f"{source.rows_per_epoch - 1}, and gave {np.array2string(ids, threshold=8)}"
             )
         rows = source.plan_rows(ids.astype(np.int64), source.start), 0, len(ids)
-        yield BatchPlan([0] * len(ids), {0: [rows]}, state._replace(step=step + 1))
+        state = state._replace(step=step + 1, rows=state.rows + batch_size)
+        yield BatchPlan([0] * len(ids), {0: [rows]}, state)

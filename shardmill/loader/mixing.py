@@ -2,19 +2,20 @@
 
 import heapq
 import itertools
-import math
 import operator
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Real
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmill.errors import SettingError
+from shardmill.loader.schedule import MixSchedule
 
 T = TypeVar("T")
+
+# Rows of lead that a source keeps from one stair of a ramp to the next. At a step it keeps one.
+_LEAD_IN_A_RAMP = 1024
 
 
 class PlannedRows(NamedTuple):
@@ -33,7 +34,6 @@ class RowSource(ABC):
     """A sequence of rows. A cursor, a small named tuple, decides all the rows that follow it."""
 
     name: str
-    weight: float  # its share of the tokens
     start: Any  # the cursor before the first row
     cursor_keys: tuple[str, ...]  # what a saved state calls the cursor's fields
 
@@ -76,6 +76,19 @@ class LoaderState(NamedTuple):
     step: int
     cursors: tuple[Any, ...]
     served: tuple[int, ...]  # tokens of each source, as the mixer counts them
+    shares: tuple[float, ...]  # under which it counted
+    rows: int  # of all ranks, which is a schedule's clock
+
+    def with_shares(self, shares: tuple[float, ...], limit: int) -> "LoaderState":
+        """Each source keeps its lead over its old share, up to `limit` tokens.
+
+        Starting from zero would starve a rare source whose weight changes at every step.
+        """
+        if shares == self.shares:
+            return self
+        total, counted = sum(self.served), zip(self.served, self.shares, strict=True)
+        leads = (round(count - share * total) for count, share in counted)
+        return self._replace(served=tuple(max(-limit, min(n, limit)) for n in leads), shares=shares)
 
 
 class BatchPlan(NamedTuple):
@@ -108,22 +121,36 @@ def row_ids(rows: RowRanges) -> list[int]:
 
 def plan_batches(
     sources: Sequence[RowSource],
+    schedule: MixSchedule,
     state: LoaderState,
     batch_size: int,
     seq_len: int,
     epochs: int | None,
+    step_rows: int,
 ) -> Iterator[BatchPlan]:
-    """Each step from `state` on."""
-    cursors, weights = list(state.cursors), [source.weight for source in sources]
+    """Each step from `state` on. `step_rows` is more than `batch_size` if each rank has its own."""
+    cursors = list(state.cursors)
     queues = [_RowQueue(s.plan(cursor, epochs)) for s, cursor in zip(sources, cursors, strict=True)]
-    mixer = Mixer([queue.sizes for queue in queues], weights, operator.index, seq_len, state.served)
-    for step in itertools.count(state.step + 1):
-        numbers, rows = mixer.take(batch_size), {}
+    sizes, end = [queue.sizes for queue in queues], 0.0
+    mixer = Mixer(sizes, state.shares, operator.index, seq_len, state.served)
+    while True:
+        numbers, done = list[int](), 0
+        while done < step_rows:
+            if state.rows + done >= end:
+                shares, end, is_in_ramp = schedule.piece_at(state.rows + done, seq_len)
+                limit = seq_len * (_LEAD_IN_A_RAMP if is_in_ramp else 1)
+                state = state._replace(served=tuple(mixer.served)).with_shares(shares, limit)
+                mixer = Mixer(sizes, shares, operator.index, seq_len, state.served)
+            done = int(min(step_rows, end - state.rows))
+            numbers += mixer.take(done * batch_size // step_rows - len(numbers))
         if not numbers:
             return
+        rows = {}
         for number in set(numbers):
             rows[number], cursors[number] = queues[number].take(numbers.count(number))
-        yield BatchPlan(numbers, rows, LoaderState(step, tuple(cursors), tuple(mixer.served)))
+        served, clock = tuple(mixer.served), state.rows + step_rows
+        state = LoaderState(state.step + 1, tuple(cursors), served, state.shares, clock)
+        yield BatchPlan(numbers, rows, state)
 
 
 class _RowQueue:
@@ -204,26 +231,3 @@ class Mixer(Generic[T]):
 
     def _due(self, number: int) -> tuple[float, int]:
         return (self.served[number] + self._half_item) / self._weights[number], number
-
-
-def normalise(weights: Iterable[tuple[str, float]]) -> list[float]:
-    """Check the weight of each named source, and scale them to add up to one."""
-    checked: list[float] = []
-    for name, weight in weights:
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise SettingError(f"the weight of {name} is {weight!r}: give a number, 0 or more")
-        checked.append(float(weight))
-    total = math.fsum(checked)
-    if not total:
-        raise SettingError("there is nothing to draw from: give a source with a weight above 0")
-    return [weight / total for weight in checked]
-
-
-def carry_over(served: Sequence[int], weights: Sequence[float], limit: int) -> list[int]:
-    """How far ahead of its share each source is, as the start of a mix with other weights.
-
-    Starting from zero would starve a rare source whose weight changes at every step.
-    """
-    total = sum(served)
-    leads = (round(count - weight * total) for count, weight in zip(served, weights, strict=True))
-    return [max(-limit, min(lead, limit)) for lead in leads]

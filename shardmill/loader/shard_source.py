@@ -38,7 +38,6 @@ class ShardSource(RowSource):
     """What the two packings share."""
 
     name: str
-    weight: float
     data: Dataset = field(repr=False)
     seq_len: int
     seed: int

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.loader.mixing import LoaderState, RowSource, carry_over
+from shardmill.loader.mixing import LoaderState, RowSource
 
 # A cursor means something only under the same shuffle, blocks and packer. A release that changes
 # any of them must raise this, and keep the old ones for old states.
@@ -15,30 +15,33 @@ STATE_VERSION = 1
 def dump_state(
     state: LoaderState, kind: str, sources: Sequence[RowSource], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
-    step, cursors, served = state
+    step, cursors, served, shares, rows = state
     entries = [
         {
             "name": source.name,
             **source.identity,
-            "weight": source.weight,
+            "weight": share,
             "cursor": dict(zip(source.cursor_keys, _as_json(cursor), strict=True)),
             "served": tokens,
         }
-        for source, cursor, tokens in zip(sources, cursors, served, strict=True)
+        for source, cursor, tokens, share in zip(sources, cursors, served, shares, strict=True)
     ]
     header = {"kind": kind, "version": STATE_VERSION, "settings": dict(settings)}
-    return header | {"step": step, "sources": entries}
+    return header | {"step": step, "rows": rows, "sources": entries}
 
 
 def parse_state(
-    state: Any, kind: str, sources: Sequence[RowSource], settings: Mapping[str, Any]
+    state: Any, kind: str, sources: Sequence[RowSource], settings: Mapping[str, Any], step_rows: int
 ) -> LoaderState:
-    """What `dump_state` gave, if it was for these sources and settings."""
+    """What `dump_state` gave, if it was for these sources and settings.
+
+    A state of the first release has no count of rows. Its steps are taken to have had `step_rows`.
+    """
     if not isinstance(state, Mapping) or state.get("kind") != kind:
         raise ShardmillError(f"this is not the state of a {kind}: pass what its state_dict() gave")
     try:
         _check_header(state, settings)
-        return _match_sources(state, sources, settings["seq_len"])
+        return _match_sources(state, sources, step_rows)
     except ShardmillError:
         raise
     except (LookupError, TypeError, ValueError) as error:
@@ -62,7 +65,7 @@ def _check_header(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None
 
 
 def _match_sources(
-    state: Mapping[str, Any], sources: Sequence[RowSource], seq_len: int
+    state: Mapping[str, Any], sources: Sequence[RowSource], step_rows: int
 ) -> LoaderState:
     """Sources may have been added or reweighted. They are found by content, since data may move."""
     cursors = [source.start for source in sources]
@@ -83,9 +86,9 @@ def _match_sources(
                 + ". Its files are known by their names, sizes and modification times"
                 * is_by_time
             )
-    if weights != [source.weight for source in sources]:
-        served = carry_over(served, weights, seq_len)
-    return LoaderState(_parse_field(state["step"]), tuple(cursors), tuple(served))
+    step = _parse_field(state["step"])
+    rows = _parse_field(state.get("rows", step * step_rows))
+    return LoaderState(step, tuple(cursors), tuple(served), tuple(weights), rows)
 
 
 def _parse_field(value: Any, like: Any = 0) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.loader.base import BaseLoader
-from shardmill.loader.mixing import normalise
 from shardmill.loader.packing import check_packing
 from shardmill.loader.reading import BatchShape, check_int
+from shardmill.loader.schedule import schedule_for
 from shardmill.loader.text_source import TextSource
 from shardmill.readers import ReadOptions, find_inputs, without_secrets
 from shardmill.tokenizer import Tokenizer
@@ -41,6 +41,7 @@ class TextLoader(BaseLoader):
         prefetch: int = 2,
         pin_memory: bool = False,
         position: bool = False,
+        mix_schedule: Any = None,
     ) -> None:
         check_packing(packing)
         if split not in ("train", "val"):
@@ -51,11 +52,11 @@ class TextLoader(BaseLoader):
         seq_len, rank, world_size = shape.seq_len, shape.rank, shape.world_size
         seed, options = check_int("seed", seed, 0), options or ReadOptions()
         names = [without_secrets(os.fspath(source)) for source in sources]
-        weights = normalise(zip(names, sources.values(), strict=True))
+        schedule = schedule_for(sources, names, mix_schedule)
         common = tokenizer, options, split, val_fraction, packing, seq_len, seed, rank, world_size
         opened = [
-            TextSource(name, weight, find_inputs([os.fspath(source)]), *common)
-            for name, weight, source in zip(names, weights, sources, strict=True)
+            TextSource(name, find_inputs([os.fspath(source)]), *common)
+            for name, source in zip(names, sources, strict=True)
         ]
         # Only the options that differ from the default, so that a state outlives a new one. Never
         # on_error, so that a run which a bad row stopped can go on without that row.
@@ -73,7 +74,8 @@ class TextLoader(BaseLoader):
             "reading": {k: v for k, v in options.to_dict().items() if v != usual.get(k)},
         }
         local = BatchShape(seq_len, shape.local_rows)
-        super().__init__(opened, local, settings, epochs, prefetch, pin_memory, position)
+        more = epochs, prefetch, pin_memory, position
+        super().__init__(opened, schedule, local, settings, *more, step_rows=shape.batch_size)
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from this rank's state, or from a list of the states of all ranks."""

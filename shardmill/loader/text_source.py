@@ -78,7 +78,6 @@ class TextSource(RowSource):
     """One rank's rows. A buffer's documents are shuffled and packed, and its rows are shuffled."""
 
     name: str
-    weight: float
     files: list[InputFile]
     tokenizer: Tokenizer
     options: ReadOptions

@@ -10,6 +10,7 @@ from torch import nn
 
 from shardmill.errors import SettingError, as_choice, as_number, as_path, flag, names_keywords
 from shardmill.io.console import report, say
+from shardmill.loader.schedule import as_entries
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
 from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings, add_file
@@ -61,6 +62,10 @@ def train(
         raise SettingError("your own model or optimizer needs --out: no name would tell it apart")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise SettingError("callbacks is a list of functions, each of (trainer, metrics)")
+    if isinstance(schedule := settings.get("mix_schedule"), Mapping):
+        sources = shards or settings.get("text")
+        sources = list(sources) if isinstance(sources, Mapping | list | tuple) else [sources]
+        settings["mix_schedule"] = list(as_entries(schedule, sources))
     settings |= {
         "model": model if module is None else FROM_PYTHON,
         "optimizer": optimizer if own_optimizer is None else FROM_PYTHON,

@@ -72,6 +72,10 @@ class Settings:
         metavar="DIR[:WEIGHT]",
     )
     text: tuple[str, ...] = _source("text to tokenize while training", metavar="SOURCE[:WEIGHT]")
+    mix_schedule: tuple[str, ...] = _source(
+        "later weights, by the tokens seen: a step, as 8B:1,1, or a ramp, as 80%..100%:1,3",
+        metavar="AT[..TO]:W,W",
+    )
     # The vocabulary itself is compared by fingerprint, whatever it is called.
     tokenizer: str = _source("for --text (gpt2, or --init's), or bare shards")
     delimiter: str = _data("the token between documents, where the tokenizer has no obvious one")
@@ -148,7 +152,7 @@ class Settings:
                 close = difflib.get_close_matches(name, SETTINGS, n=1)
                 advice = f"did you mean {close[0]}?" if close else "see `shardmill train --help`"
                 raise SettingError(f"{name} is not a setting: {advice}")
-            if value is not None:
+            if value is not None and (name != "mix_schedule" or value):
                 setattr(self, name, checked(SETTINGS[name], value))
         for names in _EXCLUSIVE:
             if len(clash := [flag(name) for name in names if name in vars(self)]) > 1:
@@ -182,9 +186,9 @@ class Settings:
         allowed = {name: value for name, value in defaults.items() if name not in barred}
         vars(self).update(vars(Settings(**allowed | given)))
 
-    def to_toml(self) -> str:
+    def to_toml(self, **replaced: Any) -> str:
         lines, group = [], None
-        for name, value in self.given().items():
+        for name, value in Settings(**self.given() | replaced).given().items():
             if about(name)["group"] != group:
                 lines.append(f"\n[{(group := about(name)['group'])}]")
             lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}")  # also valid as TOML

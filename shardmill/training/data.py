@@ -4,7 +4,7 @@ import glob
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.io.console import short
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.loader import Loader
+from shardmill.loader.schedule import MixSchedule, parse_entry
 from shardmill.model.objective import ModelBatch
 from shardmill.model.pretrained import is_run
 from shardmill.readers import ReadOptions, split_weight, without_secrets
@@ -24,6 +25,7 @@ from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import run_tokenizer, tokenizer_name
+from shardmill.training.mix import Mix, numbered
 from shardmill.training.shard_check import DataFile, files_of
 
 RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
@@ -39,6 +41,7 @@ _TEXT_OPTIONS = (
     "on_error",
 )
 _VAL_FRACTION = 0.01
+_VAL_OF_A_LATECOMER = 0.25  # of --val-tokens, for a source that has no share at first
 _LONGEST_TAIL = 10_000_000
 
 
@@ -47,6 +50,9 @@ class Corpus(ABC):
 
     locations: list[str]  # absolute, so that a run finds them from any folder
     weights: list[float]  # as given
+    is_used: list[bool]  # by those weights, or by the schedule that was given
+    schedule: MixSchedule  # the whole run's, which `follow` sets
+    val_shares: list[float]  # those that the run began with, so that val_loss keeps its meaning
     identities: list[str]
     tokenizer: Tokenizer | None = None
     vocabulary: str | None = None  # the tokenizer's fingerprint, even where it is not loaded
@@ -68,15 +74,20 @@ class Corpus(ABC):
 
     @property
     def epoch_tokens(self) -> float:
-        sizes = zip(self.sizes or [], self.weights, strict=False)
-        return sum(size for size, weight in sizes if weight) if self.sizes else math.inf
+        return sum(compress(self.sizes, self.is_used)) if self.sizes else math.inf
 
     @property
-    def specs(self) -> tuple[str, ...]:
-        return tuple(f"{at}:{w!r}" for at, w in zip(self.locations, self.weights, strict=True))
+    def keys(self) -> list[str]:
+        """What a `Mix` knows each source by, once it is prepared."""
+        return numbered(self.locations)
 
     def prepare(self) -> None:  # noqa: B027
         """Called once the length of a row is known."""
+
+    def follow(self, mix: Mix) -> None:
+        self.schedule = mix.of(self.keys)
+        first = dict(zip(mix.keys, mix.schedule.shares_at(0), strict=True))
+        self.val_shares = [first[key] for key in self.keys]
 
     def files(self) -> list[DataFile]:
         """Those to check against checksums. Call it before `prepare`."""
@@ -105,12 +116,15 @@ class Corpus(ABC):
             world_size=ranks.world_size,
             pin_memory=ranks.device.is_cuda,
             position=settings.document_mask,
+            mix_schedule=self.schedule,
         )
 
     def validation_rows(self) -> dict[int, ModelBatch]:
         """By the number of their source. They are the same on every rank, and for any seed."""
         settings, found = self.settings, {}
-        for number, share in enumerate(self.shares):
+        is_used = self.schedule.is_used
+        for number, share in enumerate(self.val_shares):
+            share = share or _VAL_OF_A_LATECOMER * is_used[number]
             wanted = math.ceil(share * settings.val_tokens / settings.seq_len)
             with self._loader(number, None, batch_size=1, epochs=1, prefetch=0) as loader:
                 rows = list(islice(loader, wanted))
@@ -130,7 +144,7 @@ class ShardCorpus(Corpus):
         super().__init__(settings)
         if misplaced := [name for name in _TEXT_OPTIONS if getattr(settings, name)]:
             raise ShardmillError(f"{flag(misplaced[0])} is for --text. For shards, give it to prep")
-        paths, self.weights = _weighted(settings.shards)
+        paths, self.weights, self.is_used = _weighted(settings)
         hints: dict[str, Any] = {
             "tokenizer": settings.tokenizer,
             "dtype": settings.shard_dtype,
@@ -157,6 +171,10 @@ class ShardCorpus(Corpus):
         else:
             self.notes.append("no tokenizer: bits per byte and generation need --tokenizer")
 
+    @property
+    def keys(self) -> list[str]:
+        return numbered([data.fingerprint for data in self.train])
+
     def prepare(self) -> None:
         for number, data in enumerate(self.train):
             val = data.other_split("val") if "val" in data.splits else None
@@ -166,10 +184,10 @@ class ShardCorpus(Corpus):
         self.sizes = [data.num_tokens for data in self.train]
 
     def files(self) -> list[DataFile]:
-        return files_of(list(compress(self.train, self.weights)))
+        return files_of(list(compress(self.train, self.is_used)))
 
     def require_targets(self) -> None:
-        for data in compress(self.train, self.weights):
+        for data in compress(self.train, self.is_used):
             # No token stands before the first, so it is never a target.
             mask = data.section(1, data.num_tokens).mask
             if mask is not None and not any(flags.any() for _, flags in mask.chunks()):
@@ -230,7 +248,7 @@ class TextCorpus(Corpus):
         super().__init__(settings)
         if settings.curriculum == "lfr" or settings.epochs:
             raise ShardmillError("--curriculum and --epochs need shards: run `shardmill prep`")
-        sources, self.weights = _weighted(settings.text)
+        sources, self.weights, self.is_used = _weighted(settings)
         # A password or a signed query is used, but never stored or shown.
         self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in sources]
         self.identities = self.locations = list(map(without_secrets, self._addresses))
@@ -248,7 +266,7 @@ class TextCorpus(Corpus):
 
     def require_targets(self) -> None:
         for number, name in enumerate(self.locations):
-            if not self.settings.chat or not self.weights[number]:
+            if not self.settings.chat or not self.is_used[number]:
                 continue
             with self._loader(number, None, split="train", epochs=1, prefetch=0) as loader:
                 if not any((batch.y != IGNORE_INDEX).any() for batch in loader):
@@ -274,13 +292,14 @@ def open_corpus(settings: Settings) -> Corpus:
     return ShardCorpus(settings) if settings.shards else TextCorpus(settings)
 
 
-def _weighted(specs: Sequence[str]) -> tuple[list[str], list[float]]:
-    """Split each PATH[:WEIGHT]."""
-    pairs = list(map(split_weight, specs))
+def _weighted(settings: Settings) -> tuple[list[str], list[float], list[bool]]:
+    """Each PATH[:WEIGHT] in its parts, and whether that source ever has a weight."""
+    pairs = list(map(split_weight, settings.shards or settings.text))
     paths, weights = [path for path, _ in pairs], [1.0 if w is None else w for _, w in pairs]
     if not any(weights):
         raise ShardmillError("every source has weight 0: give one a weight above that")
-    return paths, weights
+    later = [parse_entry(entry, len(paths))[2] for entry in settings.mix_schedule or ()]
+    return paths, weights, [any(column) for column in zip(weights, *later, strict=True)]
 
 
 def _tokenizer_of(data: Dataset) -> Tokenizer:

@@ -60,7 +60,7 @@ class RunLogger:
                 plan.corpus.tokenizer.save(draft)
                 write_checksums(draft)
         self.check_lock()
-        write_atomically(plan.folder / "settings.toml", plan.settings.to_toml().encode())
+        write_atomically(plan.folder / "settings.toml", plan.settings_toml().encode())
         self._metrics.rewind(step)
         self.log_loader_state(step, loader_state)
         self._stack.callback(self._plot_at_exit)
@@ -108,7 +108,7 @@ class RunLogger:
                 elif name != "step" and value is not None:
                     self._board.add_scalar(name, value, step)
             self._board.flush()  # or its thread would write later, with no look at the lock
-        if step == 1 or "val_loss" in entry:
+        if step == 1 or entry.keys() & {"val_loss", "source_val_loss"}:
             say(f"step {step:,}/{self._plan.settings.steps:,}: {_summary(entry)}")
 
     def log_loader_state(self, step: int, loader_state: Any) -> None:
@@ -116,6 +116,7 @@ class RunLogger:
         if not self._is_main:
             return
         entry = {"settings": self._plan.settings.given(), "loader": loader_state}
+        entry |= self._plan.mix_history()
         self.check_lock()
         self._loader_states.append({"step": step, "version": FORMAT_VERSION, **entry})
         self._loader_states.flush()

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.io.console import byte_size, plural, short
+from shardmill.loader.schedule import parse_schedule
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, context_of
@@ -23,6 +24,7 @@ from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import open_corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import digest_of, open_weights, tokenizer_name
+from shardmill.training.mix import Mix, describe_changes
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.shard_check import ShardCheck
 
@@ -88,9 +90,11 @@ class TrainPlan:
         defaults.choose_output(settings)
         if module is None:
             settings.set_defaults(**{name: getattr(self.config, name) for name in SHAPE})
-        setattr(settings, "shards" if settings.shards else "text", self.corpus.specs)
 
         self.tokens_per_step = settings.batch_size * settings.seq_len
+        left = (settings.steps - step) * self.tokens_per_step
+        self.run_tokens = max(before.get("tokens", 0) + left, self.tokens_per_step)
+        self._choose_mix()
         self.is_sharded = ranks.is_distributed and settings.parallel == "fsdp"
         earlier = self.checkpoint or self.init
         self.max_seq_len = max(settings.seq_len, earlier.max_seq_len if earlier else 0)
@@ -102,18 +106,30 @@ class TrainPlan:
             size = ranks.even_micro_batch_size(settings.batch_size, settings.micro_batch_size)
         return own.split(ranks.grad_accum_steps(total, size or settings.micro_batch_size), size)
 
+    def mix_history(self) -> dict[str, Any]:
+        """For a checkpoint and the trace, where the settings do not tell it."""
+        if self._is_as_given:
+            return {}
+        return {"mix": {"keys": self.mix.keys, **self.mix.as_settings(self._kind)}}
+
+    def settings_toml(self) -> str:
+        return self.settings.to_toml(**self.mix.as_settings(self._kind))
+
     def describe(self) -> str:
         settings, config, corpus, ranks = self.settings, self.config, self.corpus, self.ranks
-        costs, tokens, lines = self.costs, settings.steps * self.tokens_per_step, [*corpus.notes]
+        costs, tokens, lines = self.costs, self.run_tokens, [*corpus.notes]
 
         def add(label: str, *facts: object) -> None:
             lines.append(f"{label:<10}{', '.join(str(fact) for fact in facts if fact)}")
 
         add("run", self.folder, self.checkpoint and f"which is at step {self.checkpoint.step:,}")
-        for number, (name, share) in enumerate(zip(corpus.names, corpus.shares, strict=True)):
-            size = corpus.sizes and corpus.sizes[number]
+        drawn = dict(zip(self.mix.keys, self.mix.schedule.tokens_until(tokens), strict=True))
+        for number, (name, key) in enumerate(zip(corpus.names, corpus.keys, strict=True)):
+            size, share = corpus.sizes and corpus.sizes[number], drawn[key] / tokens
             facts = f"{short(size)} tokens, {share * tokens / size:.3g} epochs" if size else "text"
             add("data", f"{name}: " + f"{share:.1%} of the mix, " * (len(corpus.names) > 1) + facts)
+        for line in describe_changes(self.mix, tokens):
+            add("mix", line)
         preset = settings.init or settings.model
         name = preset if self.module is None else type(self.module).__name__
         shape = config and f"{plural(config.layers, 'layer')} of width {config.width}"
@@ -220,6 +236,21 @@ class TrainPlan:
                     "leave it out"
                 )
         return replace(base, **shape)
+
+    def _choose_mix(self) -> None:
+        settings, corpus = self.settings, self.corpus
+        schedule = parse_schedule(corpus.weights, settings.mix_schedule or (), self.run_tokens)
+        given = Mix(corpus.keys, corpus.locations, schedule)
+        self.mix = given.after(self.checkpoint.state) if self.checkpoint else given
+        self._kind, self._is_as_given = "shards" if settings.shards else "text", self.mix == given
+        vars(settings).update(vars(Settings(**given.as_settings(self._kind))))
+        corpus.follow(self.mix)
+        first = zip(self.mix.keys, self.mix.locations, self.mix.schedule.shares_at(0), strict=True)
+        corpus.notes += [
+            f"val_loss no longer counts {location}: to keep it in, give it weight 0"
+            for key, location, share in first
+            if share and key not in given.keys
+        ]
 
     def _count_steps(self) -> int:
         settings, corpus, resumed = self.settings, self.corpus, self.checkpoint

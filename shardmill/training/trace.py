@@ -20,6 +20,7 @@ from shardmill.training.config import Settings
 from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import Corpus, RowsOfStep, open_corpus
 from shardmill.training.distributed import Ranks
+from shardmill.training.mix import Mix
 from shardmill.training.run_folder import (
     LOADER_STATES,
     METRICS,
@@ -107,6 +108,8 @@ class RunHistory:
         require_sources(settings, self._run)
         corpus = open_corpus(settings)
         corpus.prepare()
+        given, whole = Mix.saved(entry)
+        corpus.schedule = whole.of(given.keys)
         curriculum = make_curriculum(settings, corpus.sizes)
         if curriculum and (checkpoint := find_checkpoint(self._run)):
             curriculum.load_state_dict(checkpoint.tensors("curriculum"))

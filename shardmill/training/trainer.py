@@ -182,6 +182,7 @@ class Trainer:
             "reach": plan.max_seq_len,
             "settings": self.settings.given(),
             "loader": self.loader_state(),
+            **plan.mix_history(),
             "loss_scaler": self._scaler.state_dict(),
             **{name: value for name, value in optional.items() if value},
         }
@@ -213,7 +214,11 @@ class Trainer:
         if (before := state.get("optimizer")) != self._recipe:
             checkpoint.refuse(f"its optimizer was {before}, and is now {self._recipe}")
         self.step, self.tokens = state["step"], state["tokens"]
-        self.loader.load_state_dict(state["loader"])
+        saved, rows = state["loader"], {"rows": self.tokens // self.settings.seq_len}
+        # The first release's has no count of rows, and the batch size may have changed.
+        self.loader.load_state_dict(
+            [rows | each for each in saved] if isinstance(saved, list) else rows | saved
+        )
         if state["loss_scaler"]:
             self._scaler.load_state_dict(state["loss_scaler"])
         if curriculum := self.plan.curriculum:

@@ -19,8 +19,9 @@ class Validation:
         self._rows = plan.corpus.validation_rows()
         for rows in self._rows.values():
             rows.check_vocabulary(plan.costs.vocab_size)
+        is_used = plan.corpus.schedule.is_used
         for number, name in enumerate(plan.corpus.names):
-            if not plan.corpus.shares[number] or not plan.ranks.is_main:
+            if not is_used[number] or not plan.ranks.is_main:
                 continue
             if number not in self._rows:
                 say(f"{name} is too small to have held-out rows: raise --val-fraction for some")
@@ -33,7 +34,7 @@ class Validation:
             held_out_loss(self._objective, self._batches(rows)[:1], self._plan.ranks.device)
 
     def measure(self, must_stop: Callable[[], bool]) -> dict[str, Any] | None:
-        """Each source's loss, and their mean by weight. Empty if no row has a target.
+        """Each source's loss, and their mean by the first weights. Empty if no row has a target.
 
         None if `must_stop`, which all ranks ask together before each pass, cut it short.
         """
@@ -46,14 +47,14 @@ class Validation:
         if must_stop():
             return None
         scores = {number: score for number, score in scores.items() if score.tokens}
-        if not scores:
-            return {}
-        weighted = [np.array(s) * corpus.shares[n] / s.tokens for n, s in scores.items()]
-        mean = Score(*np.sum(weighted, axis=0).tolist())
-        metrics: dict[str, Any] = {"val_loss": mean.loss}
-        if mean.text_bytes:
-            metrics["val_bpb"] = mean.bits_per_byte
-        if len(corpus.names) > 1:
+        weighted = [np.array(s) * corpus.val_shares[n] / s.tokens for n, s in scores.items()]
+        metrics: dict[str, Any] = {}
+        if np.any(weighted):
+            mean = Score(*np.sum(weighted, axis=0).tolist())
+            metrics["val_loss"] = mean.loss
+            if mean.text_bytes:
+                metrics["val_bpb"] = mean.bits_per_byte
+        if scores and len(self._plan.mix.keys) > 1:
             metrics["source_val_loss"] = {corpus.names[n]: s.loss for n, s in scores.items()}
         return metrics
 

@@ -195,7 +195,7 @@ def test_a_torn_line_blocks_no_resume(tmp_path, whole, name, torn):
 
 def test_a_changed_loader_state_is_not_traced(tmp_path, whole):
     out = shutil.copytree(whole, tmp_path / "run")
-    damage(out / "places.jsonl", lambda data: data.replace(b'"step": 4, "so', b'"step": 3, "so'))
+    damage(out / "places.jsonl", lambda data: data.replace(b'"step": 4, "ro', b'"step": 3, "ro'))
     found, expected = (run("shardmill", "trace", folder, "--step", 5) for folder in (out, whole))
     assert found.out == expected.out and "1 damaged line" in found.err
 

@@ -1,0 +1,93 @@
+"""The weights of a run's sources from its first token to its last, through every resume."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from shardmill.errors import SettingError
+from shardmill.io.console import short
+from shardmill.loader.schedule import MixSchedule, parse_schedule
+
+
+class Mix(NamedTuple):
+    """A run that starts with this draws the same rows as the one whose history it is."""
+
+    keys: list[str]  # what each source is known by, wherever it lies
+    locations: list[str]
+    schedule: MixSchedule
+
+    @classmethod
+    def saved(cls, state: dict[str, Any]) -> tuple["Mix", "Mix"]:
+        """Of a checkpoint or a line of the trace: what its last start was given, and the whole."""
+        settings, loader = state["settings"], state["loader"]
+        if "text" in settings:
+            keys = [spec.rpartition(":")[0] for spec in settings["text"]]
+        else:
+            keys = [source["fingerprint"].rpartition(":")[0] for source in loader["sources"]]
+        given = cls._from_settings(settings, numbered(keys))
+        if not (whole := state.get("mix")):
+            return given, given
+        return given, cls._from_settings(whole, whole["keys"])
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any], keys: list[str]) -> "Mix":
+        specs = [spec.rpartition(":") for spec in settings.get("shards") or settings["text"]]
+        weights, entries = [float(weight) for *_, weight in specs], settings.get("mix_schedule", ())
+        return cls(keys, [path for path, *_ in specs], parse_schedule(weights, entries))
+
+    def as_settings(self, kind: str) -> dict[str, Any]:
+        """`kind` is "shards" or "text"."""
+        specs = zip(self.locations, self.schedule.weights, strict=True)
+        entries = tuple(map(str, self.schedule.changes))
+        return {kind: tuple(f"{at}:{w!r}" for at, w in specs), "mix_schedule": entries}
+
+    def of(self, keys: Sequence[str]) -> MixSchedule:
+        return self.schedule.columns([self.keys.index(k) if k in self.keys else None for k in keys])
+
+    def after(self, state: dict[str, Any]) -> "Mix":
+        """The history of a run that goes on from this checkpoint with these settings."""
+        earlier, past = Mix.saved(state)
+        if "text" in state["settings"]:
+            earlier, past = earlier._moved(past, self), past._moved(past, self)
+        kept = [key for key in self.keys if key in earlier.keys]
+        is_reordered = kept != [key for key in earlier.keys if key in kept]
+        if is_reordered and self.schedule.changes == earlier.schedule.changes != ():
+            raise SettingError(
+                "the sources are in another order, so the weights of --mix-schedule would go to "
+                "the wrong ones: give them in their earlier order"
+            )
+        keys = list(self.keys)
+        for number, key in enumerate(past.keys):  # one that has been left out keeps its place
+            if key not in keys:
+                keys.insert(keys.index(past.keys[number - 1]) + 1 if number else 0, key)
+        places = dict(zip(past.keys + self.keys, past.locations + self.locations, strict=True))
+        given, schedule, now = self.of(keys), past.of(keys), state["tokens"]
+        pasts = [(each.shares_at(0), each.before(now).changes) for each in (given, schedule)]
+        if pasts[0] == pasts[1]:
+            schedule = given
+        elif given != earlier.of(keys):
+            schedule = schedule.before(now)
+            schedule = schedule._replace(changes=schedule.changes + given.changes_from(now))
+        return Mix(keys, [places[key] for key in keys], schedule)
+
+    def _moved(self, past: "Mix", now: "Mix") -> "Mix":
+        """Text is known here by its path. The loader refuses other text in a source's place."""
+        gone = [key for key in past.keys if key not in now.keys]
+        new = dict(zip(gone, [key for key in now.keys if key not in past.keys], strict=False))
+        return self._replace(keys=[new.get(key, key) for key in self.keys])
+
+
+def numbered(keys: Sequence[str]) -> list[str]:
+    """The same data may be given twice."""
+    return [f"{key}.{keys[:number].count(key)}" for number, key in enumerate(keys)]
+
+
+def describe_changes(mix: Mix, run_tokens: int) -> list[str]:
+    def shares(weights: tuple[float, ...]) -> str:
+        return " / ".join(f"{100 * weight / sum(weights):.3g}%" for weight in weights)
+
+    lines = [f"{shares(mix.schedule.weights)} at first"] if mix.schedule.changes else []
+    for start, stop, weights in mix.schedule.changes:
+        ramp = f"linearly to {shares(weights)} from {short(start)} to {short(stop)} tokens"
+        line = ramp if stop > start else f"{shares(weights)} from {short(start)} tokens on"
+        lines.append(line + ", which is past the end" * (start >= run_tokens or stop > run_tokens))
+    return lines
