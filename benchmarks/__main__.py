@@ -18,7 +18,7 @@ from shardmill.cli.command import Parser, run_command
 from shardmill.io.console import byte_size, say
 
 NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "curating", "scaling"]
-NAMES += ["hub", "loader", "training", "learning"]
+NAMES += ["hub", "loader", "remote", "training", "learning"]
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from shardmill.training.checksums import shape_fault
 from shardmill.training.config import OnResume, Settings
 from shardmill.training.data import Corpus
 from shardmill.training.init_weights import run_tokenizer
+from shardmill.training.mix import Mix
 
 METRICS, LOADER_STATES = "metrics.jsonl", "places.jsonl"
 
@@ -70,14 +71,20 @@ def saved_settings(values: dict[str, Any], run: Path) -> Settings:
     return saved
 
 
-def _settings_fault(values: Any) -> str | None:
-    """Why these are not a run's resolved settings."""
+def _settings_fault(state: dict[str, Any]) -> str | None:
+    """Why a checkpoint, or a line of the trace, does not hold a run's resolved settings."""
     try:
-        saved = Settings(**values).given()
+        saved = Settings(**state.get("settings", {})).given()
     except (TypeError, ValueError) as error:
         return str(error)
     needed = ("text" if "text" in saved else "shards", "seq_len", "packing", "steps", "batch_size")
-    return next((f"it has no {name}" for name in (*needed, "seed") if name not in saved), None)
+    if absent := [name for name in (*needed, "seed") if name not in saved]:
+        return f"it has no {absent[0]}"
+    try:
+        Mix.saved(state)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        return f"its sources cannot be read: {error!r}"
+    return None
 
 
 def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: str | None) -> None:
@@ -85,7 +92,7 @@ def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: 
     if checkpoint.path == run.resolve():
         raise ShardmillError(f"--out {run} is a checkpoint: give its run, or use --init")
     state = checkpoint.state
-    if fault := shape_fault(state, _RESUME_FIELDS) or _settings_fault(state["settings"]):
+    if fault := shape_fault(state, _RESUME_FIELDS) or _settings_fault(state):
         raise checkpoint.checksums.damaged(STATE_FILE, fault)
     run_tokenizer(run, checkpoint.vocabulary)
     refuse_changes(checkpoint, given)
@@ -203,7 +210,7 @@ class StepLog:
             return None
         if "xxh3" in entry:
             return entry if entry["xxh3"] == _checksum(entry) else None
-        return None if _settings_fault(entry.get("settings")) else entry  # the first release's
+        return None if _settings_fault(entry) else entry  # the first release's
 
 
 def _checksum(entry: dict[str, Any]) -> str:

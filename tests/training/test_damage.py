@@ -148,6 +148,15 @@ def test_a_flipped_name_in_the_first_releases_optimizer_is_noticed(tmp_path):
     assert f"{file} is damaged" in message
 
 
+@pytest.mark.parametrize("word", [b"fingerprint", b"sources", b":1.0"])
+def test_a_flip_in_the_first_releases_sources_is_noticed(tmp_path, word):
+    out = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    file = out / "checkpoints/step-000003/state.json"
+    damage(file, lambda data: flip(data, data.index(word) + 2))
+    message = refused("shardmill", "train", "--out", out, "--shards", FIXTURE / "data")
+    assert f"{file} is damaged" in message
+
+
 def test_the_advice_for_zeroed_weights_works_and_loses_nothing(tmp_path, whole):
     out = shutil.copytree(whole, tmp_path / "run")
     damage(out / "checkpoints/step-000004/model.safetensors", zero_half)

@@ -1,0 +1,142 @@
+"""One rank's batches from a web server that waits 30 ms before every reply, beside litData's.
+
+Each probe runs in a process of its own, and prints its figures as JSON.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import shardmill
+from benchmarks.corpus import ten_copies
+from benchmarks.measure import measure
+from benchmarks.table import Row
+from shardmill.io.console import byte_size, short
+
+ROWS, SEQ_LEN, BATCHES, LATENCY = 16, 2048, 500, 0.03
+# With --no-deps, so that it uses our torch. It needs torchvision only for images.
+_LITDATA = ["litdata==0.2.78", "obstore", "tifffile"]
+_CHUNK_ROWS = 8012  # as in its README's example for language models
+_PIECE_TOKENS = (SEQ_LEN + 1) * _CHUNK_ROWS // 4
+
+
+def run(corpus: Path, work: Path) -> list[Row]:
+    from tests.servers import http_server
+
+    with tempfile.TemporaryDirectory(dir=work) as scratch, http_server(scratch) as server:
+        data, server.latency = Path(scratch, "bucket"), LATENCY
+        text = ten_copies(corpus, "parquet", work)
+        measure([sys.executable, "-m", "prep", text, "--out", data / "ours"])
+        env = _litdata_environment(Path(scratch), server.url)
+        _probe("convert", env, data / "ours", data / "theirs")
+        os.sync()
+        programs = {
+            "concat": ("ours", {}, f"{server.url}/bucket/ours", "concat"),
+            "best-fit": ("ours", {}, f"{server.url}/bucket/ours", "best-fit"),
+            "litData": ("theirs", env, "s3://bucket/theirs"),
+        }
+        rounds: dict[str, list[dict[str, float]]] = {name: [] for name in programs}
+        for _, (name, program) in itertools.product(range(3), programs.items()):
+            server.bytes_sent = 0
+            rounds[name].append(_probe(*program) | {"bytes": server.bytes_sent})
+            server.requests.clear()
+    medians = {
+        name: {key: statistics.median(each[key] for each in found) for key in found[0]}
+        for name, found in rounds.items()
+    }
+    theirs = medians.pop("litData")
+    return [row for packing, ours in medians.items() for row in _rows(packing, ours, theirs)]
+
+
+def _rows(packing: str, ours: dict[str, float], theirs: dict[str, float]) -> Iterator[Row]:
+    used = BATCHES * ROWS * SEQ_LEN * np.dtype(np.uint16).itemsize
+    forms: list[tuple[str, str, Callable[[float], str], str]] = [
+        ("one rank with no cache", "rate", lambda rate: f"{short(rate)} tokens/s", "the rate"),
+        ("the first batch", "first", lambda seconds: f"{seconds:.2f} s", "the time"),
+        ("fetched", "bytes", lambda n: f"{byte_size(n)}, {n / used:.2f}x those used", "the bytes"),
+    ]
+    for job, key, form, unit in forms:
+        ratio = f"{ours[key] / theirs[key]:.2f}x {unit}"
+        yield Row(f"Remote {packing}, {job}", form(ours[key]), "litData", form(theirs[key]), ratio)
+
+
+def _litdata_environment(scratch: Path, url: str) -> dict[str, str]:
+    """It cannot read from a web address, so it takes the same server for S3."""
+    install = ["pip", "install", "--no-deps", "--target", scratch / "packages", *_LITDATA]
+    subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
+    return {
+        "PYTHONPATH": str(scratch / "packages"),
+        "TMPDIR": str(scratch),
+        "LITDATA_DISABLE_VERSION_CHECK": "1",
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+
+
+def _probe(name: str, env: dict[str, str], *arguments: object) -> dict[str, float]:
+    command = [sys.executable, "-m", "benchmarks.remote", name, *arguments]
+    return json.loads(measure(command, env).stdout.splitlines()[-1])
+
+
+def _timed(make: Callable[[], Iterable[Any]]) -> dict[str, float]:
+    """The rate counts the wait for the first batch too."""
+    started = time.perf_counter()
+    batches = iter(make())
+    next(batches)
+    first = time.perf_counter() - started
+    taken = deque(enumerate(itertools.islice(batches, BATCHES - 1), 2), maxlen=1)[0][0]
+    return {"first": first, "rate": taken * ROWS * SEQ_LEN / (time.perf_counter() - started)}
+
+
+def _probe_ours(url: str, packing: str) -> dict[str, float]:
+    from shardmill import Loader
+
+    return _timed(lambda: Loader(url, seq_len=SEQ_LEN, batch_size=ROWS, packing=packing))
+
+
+def _probe_theirs(url: str) -> dict[str, float]:
+    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+    from litdata.streaming import downloader
+
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for that
+
+    def make() -> Iterable[Any]:
+        cache, rows = tempfile.mkdtemp(), TokensLoader(block_size=SEQ_LEN + 1)
+        dataset = StreamingDataset(url, cache, rows, shuffle=True, drop_last=True)
+        return StreamingDataLoader(dataset, batch_size=ROWS)
+
+    return _timed(make)
+
+
+def _probe_convert(source: str, out: str) -> dict[str, float]:
+    from litdata import TokensLoader
+    from litdata.streaming.cache import Cache
+
+    tokens = shardmill.open(source).tokens
+    cache = Cache(out, chunk_size=(SEQ_LEN + 1) * _CHUNK_ROWS, item_loader=TokensLoader())
+    for number, start in enumerate(range(0, len(tokens), _PIECE_TOKENS)):
+        cache[number] = tokens.read(start, min(start + _PIECE_TOKENS, len(tokens)))
+    cache.done()
+    cache.merge()
+    return {}
+
+
+if __name__ == "__main__":
+    probes = {"ours": _probe_ours, "theirs": _probe_theirs, "convert": _probe_convert}
+    print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))
