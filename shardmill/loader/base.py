@@ -72,6 +72,12 @@ class BaseLoader(IterableDataset[Batch]):
             if not loop.is_wrapped:
                 self.join(loop.rank, loop.world_size, "Lightning")
                 if loop.is_training:
+                    if loop.epoch and self.is_endless and not self._state.step:
+                        say_once(
+                            "this Loader is at its first batch, and Lightning is past its first "
+                            "epoch. If an earlier one had the same data and seed, its batches come "
+                            "again: keep one Loader, and return that from train_dataloader"
+                        )
                     return self._with_reserve(loop.fetches_ahead)
                 # Its sanity check, and limit_val_batches, leave off in the middle.
                 return iter(self.from_start().__next__, None)

@@ -24,6 +24,7 @@ _USE_THE_ADAPTER = "In place of transformers.Trainer, use shardmill.Transformers
 class LightningLoop(NamedTuple):
     rank: int
     world_size: int
+    epoch: int
     is_training: bool
     is_wrapped: bool  # something of the user's stands between it and the loader
     fetches_ahead: Callable[[], bool]  # which is settled only once it asks for a batch
@@ -39,6 +40,7 @@ def lightning_loop(caller: FrameType | None) -> LightningLoop | None:
     return LightningLoop(
         ranks["rank"],
         ranks["num_replicas"],
+        trainer.current_epoch,
         is_training=_is_in(loop, *_TRAINING_LOOPS),
         is_wrapped=not _is_in(caller, _COMBINED_LOADER),
         # The reserve shows it which batch is the last, unless limit_train_batches does.

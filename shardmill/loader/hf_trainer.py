@@ -26,7 +26,7 @@ class TransformersTrainer(Trainer):
     ... )
     >>> trainer = shardmill.TransformersTrainer(
     ...     transformers.LlamaForCausalLM(config),
-    ...     transformers.TrainingArguments("runs/llama", max_steps=10),
+    ...     transformers.TrainingArguments("runs/llama", max_steps=10, disable_tqdm=True),
     ...     eval_dataset=shardmill.Loader("shards/web", split="val", seq_len=64, epochs=1),
     ... )
     >>> trainer.evaluate()["eval_loss"] > 0  # doctest: +ELLIPSIS

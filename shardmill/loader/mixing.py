@@ -78,6 +78,7 @@ class LoaderState(NamedTuple):
     served: tuple[int, ...]  # tokens of each source, as the mixer counts them
     shares: tuple[float, ...]  # under which it counted
     rows: int  # of all ranks, which is a schedule's clock
+    left_out: tuple[dict[str, Any], ...] = ()  # as they were saved, in case they come back
 
     def with_shares(self, shares: tuple[float, ...], limit: int) -> "LoaderState":
         """Each source keeps its lead over its old share, up to `limit` tokens.
@@ -86,7 +87,8 @@ class LoaderState(NamedTuple):
         """
         if shares == self.shares:
             return self
-        total, counted = sum(self.served), zip(self.served, self.shares, strict=True)
+        total = sum(self.served) + sum(entry["served"] for entry in self.left_out)
+        counted = zip(self.served, self.shares, strict=True)
         leads = (round(count - share * total) for count, share in counted)
         return self._replace(served=tuple(max(-limit, min(n, limit)) for n in leads), shares=shares)
 
@@ -148,8 +150,8 @@ def plan_batches(
         rows = {}
         for number in set(numbers):
             rows[number], cursors[number] = queues[number].take(numbers.count(number))
-        served, clock = tuple(mixer.served), state.rows + step_rows
-        state = LoaderState(state.step + 1, tuple(cursors), served, state.shares, clock)
+        rest = tuple(mixer.served), state.shares, state.rows + step_rows, state.left_out
+        state = LoaderState(state.step + 1, tuple(cursors), *rest)
         yield BatchPlan(numbers, rows, state)
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from shardmill.errors import SettingError, as_count, as_number
 
-_ENTRY = re.compile(r"(?P<start>[^:]+?)(?:\.\.(?P<stop>[^:]+))?:(?P<weights>[^:]+)")
+_TIME = r"\d[\d_,]*(?:\.\d+)?(?:[eE]\+?\d+)?[A-Za-z%]*"
+_ENTRY = re.compile(rf"(?P<start>{_TIME})(?:\.\.(?P<stop>{_TIME}))?:(?P<weights>[^:]+)")
 _FORM = "AT:WEIGHT,WEIGHT for a step, or FROM..TO:WEIGHT,WEIGHT for a ramp, as in 8B..10B:1,3"
 
 
@@ -136,7 +137,10 @@ def parse_entry(entry: str, sources: int) -> tuple[str, str, tuple[float, ...]]:
             f"--mix-schedule: {entry} needs a weight for each source, in their order, so "
             f"{sources} in all, and one above 0"
         )
-    return match["start"], match["stop"] or match["start"], weights
+    start, stop = match["start"], match["stop"] or match["start"]
+    if re.fullmatch(r"\d{1,3}(\.\d+)?", start) and float(start) and not stop[-1].isdigit():
+        raise SettingError(f"--mix-schedule: {entry} needs a unit at both ends, as in 8B..10B")
+    return start, stop, weights
 
 
 def _tokens(when: str, run_tokens: int | None) -> int:
@@ -175,7 +179,8 @@ def as_entries(schedule: Any, sources: Sequence[Any]) -> Iterator[str]:
         if isinstance(weights, Mapping):
             if weights.keys() != set(sources):
                 raise SettingError(
-                    f"--mix-schedule: the weights at {when} must have the same keys as the sources"
+                    f"--mix-schedule: the weights at {when} are for {list(weights)}, and must have "
+                    f"the same keys as the sources that are given with it: {list(sources)}"
                 )
             weights = [weights[source] for source in sources]
         when = "..".join(map(str, when)) if isinstance(when, tuple) else when

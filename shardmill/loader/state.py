@@ -15,7 +15,7 @@ STATE_VERSION = 1
 def dump_state(
     state: LoaderState, kind: str, sources: Sequence[RowSource], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
-    step, cursors, served, shares, rows = state
+    step, cursors, served, shares, rows, left_out = state
     entries = [
         {
             "name": source.name,
@@ -27,7 +27,12 @@ def dump_state(
         for source, cursor, tokens, share in zip(sources, cursors, served, shares, strict=True)
     ]
     header = {"kind": kind, "version": STATE_VERSION, "settings": dict(settings)}
-    return header | {"step": step, "rows": rows, "sources": entries}
+    body = {"step": step, "rows": rows, "sources": entries}
+    return header | body | ({"left_out": list(map(dict, left_out))} if left_out else {})
+
+
+def saved_sources(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [*state["sources"], *state.get("left_out", ())]
 
 
 def parse_state(
@@ -70,8 +75,8 @@ def _match_sources(
     """Sources may have been added or reweighted. They are found by content, since data may move."""
     cursors = [source.start for source in sources]
     served, weights = [0] * len(sources), [0.0] * len(sources)
-    unmatched = dict(enumerate(sources))
-    for entry in state["sources"]:
+    unmatched, left_out = dict(enumerate(sources)), []
+    for entry in saved_sources(state):
         same = [n for n, source in unmatched.items() if source.matches(entry)]
         if same:
             source, n = unmatched.pop(same[0]), same[0]
@@ -86,9 +91,11 @@ def _match_sources(
                 + ". Its files are known by their names, sizes and modification times"
                 * is_by_time
             )
+        else:
+            left_out.append({**entry, "served": operator.index(entry["served"])})
     step = _parse_field(state["step"])
     rows = _parse_field(state.get("rows", step * step_rows))
-    return LoaderState(step, tuple(cursors), tuple(served), tuple(weights), rows)
+    return LoaderState(step, tuple(cursors), tuple(served), tuple(weights), rows, tuple(left_out))
 
 
 def _parse_field(value: Any, like: Any = 0) -> Any:

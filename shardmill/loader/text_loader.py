@@ -77,6 +77,10 @@ class TextLoader(BaseLoader):
         more = epochs, prefetch, pin_memory, position
         super().__init__(opened, schedule, local, settings, *more, step_rows=shape.batch_size)
 
+    def matches(self, saved: Mapping[str, Any]) -> bool:
+        """Whether a source in a saved state is one of these, wherever it lies now."""
+        return any(source.matches(saved) for source in self._sources)
+
     def load_state_dict(self, state: Any) -> None:
         """Carry on from this rank's state, or from a list of the states of all ranks."""
         if isinstance(state, list):

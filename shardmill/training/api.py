@@ -10,11 +10,11 @@ from torch import nn
 
 from shardmill.errors import SettingError, as_choice, as_number, as_path, flag, names_keywords
 from shardmill.io.console import report, say
-from shardmill.loader.schedule import as_entries
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
-from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings, add_file
+from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings
 from shardmill.training.distributed import join_ranks
+from shardmill.training.inheriting import add_file, schedule_as_flag
 from shardmill.training.loop import Callback, fit
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.plan import TrainPlan
@@ -62,11 +62,8 @@ def train(
         raise SettingError("your own model or optimizer needs --out: no name would tell it apart")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise SettingError("callbacks is a list of functions, each of (trainer, metrics)")
-    if isinstance(schedule := settings.get("mix_schedule"), Mapping):
-        sources = shards or settings.get("text")
-        sources = list(sources) if isinstance(sources, Mapping | list | tuple) else [sources]
-        settings["mix_schedule"] = list(as_entries(schedule, sources))
     settings |= {
+        "mix_schedule": schedule_as_flag(settings | {"shards": shards}),
         "model": model if module is None else FROM_PYTHON,
         "optimizer": optimizer if own_optimizer is None else FROM_PYTHON,
         "shards": _specs("shards", shards, settings),

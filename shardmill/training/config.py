@@ -4,17 +4,15 @@ import difflib
 import enum
 import json
 import math
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from shardmill.errors import SettingError, ShardmillError, as_bytes, as_choice, flag
-from shardmill.io.console import say
+from shardmill.errors import SettingError, as_bytes, as_choice, flag
 from shardmill.model.config import PRESETS, GPTConfig, checked
 
+NO_SCHEDULE = ("none",)  # as --mix-schedule, to end that of a file or of a run
 FROM_PYTHON = "python"  # as the model or the optimizer: an object that was given to `train`
 
 
@@ -73,7 +71,7 @@ class Settings:
     )
     text: tuple[str, ...] = _source("text to tokenize while training", metavar="SOURCE[:WEIGHT]")
     mix_schedule: tuple[str, ...] = _source(
-        "later weights, by the tokens seen: a step, as 8B:1,1, or a ramp, as 80%..100%:1,3",
+        "later weights, by the tokens seen: a step, as 8B:1,1, a ramp, as 80%..100%:1,3, or none",
         metavar="AT[..TO]:W,W",
     )
     # The vocabulary itself is compared by fingerprint, whatever it is called.
@@ -174,6 +172,10 @@ class Settings:
         """The changes to the fields of GPTConfig."""
         return {name: value for name, value in self.given().items() if name in SHAPE}
 
+    @property
+    def mix_entries(self) -> tuple[str, ...]:
+        return () if self.mix_schedule in (None, NO_SCHEDULE) else self.mix_schedule
+
     def given(self, *rules: OnResume) -> dict[str, Any]:
         """The settings that have a value; with `rules`, only those under one of them."""
         names = [name for name in SETTINGS if not rules or about(name)["rule"] in rules]
@@ -207,22 +209,3 @@ _EXCLUSIVE = (("shards", "text"), ("model", "init"), ("steps", "tokens", "epochs
 def about(name: str) -> Mapping[str, Any]:
     """A setting's group, help and rule for resuming."""
     return {"group": "model", "rule": OnResume.FIXED, **SETTINGS[name].metadata}
-
-
-def add_file(given: Settings, path: str) -> None:
-    """Fill in from a TOML file, whose keys are flags without the dashes. Tables only group them."""
-    try:
-        entries: dict[str, Any] = {}
-        for key, value in tomllib.loads(Path(path).read_text("utf-8-sig")).items():
-            entries |= value if isinstance(value, dict) else {key: value}
-        base = Settings(**{key.replace("-", "_"): value for key, value in entries.items()})
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise ShardmillError(f"{path} is not valid TOML: {error}") from None
-    except SettingError as error:
-        raise ShardmillError(f"{path}: {error}") from None
-    # A run's own file spells out its model's whole shape. A few lines are changes to any model.
-    is_whole = all(name in base.shape for name in SHAPE if SHAPE[name].default is not None)
-    if is_whole and (given.model or given.init) not in (None, base.model or base.init):
-        say(f"the shape in {path} was another model's, and is left out. Its other settings hold")
-        vars(base).update(dict.fromkeys(SHAPE))
-    given.set_defaults(**base.given())

@@ -17,6 +17,7 @@ from shardmill.io.console import short
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.loader import Loader
 from shardmill.loader.schedule import MixSchedule, parse_entry
+from shardmill.loader.state import saved_sources
 from shardmill.model.objective import ModelBatch
 from shardmill.model.pretrained import is_run
 from shardmill.readers import ReadOptions, split_weight, without_secrets
@@ -88,6 +89,10 @@ class Corpus(ABC):
         self.schedule = mix.of(self.keys)
         first = dict(zip(mix.keys, mix.schedule.shares_at(0), strict=True))
         self.val_shares = [first[key] for key in self.keys]
+
+    def moved_keys(self, loader_state: Any) -> dict[str, str]:
+        """The present key of each source that had another when this state was saved."""
+        return {}
 
     def files(self) -> list[DataFile]:
         """Those to check against checksums. Call it before `prepare`."""
@@ -217,8 +222,11 @@ class ShardCorpus(Corpus):
         settings, files = self.settings, [data.shards for data in self.train]
         if settings.cache_size and not settings.cache_dir:
             raise SettingError("--cache-size needs --cache-dir: add or drop one")
-        if any(data.is_remote for data in self.train) and not settings.cache_dir:
-            self.notes.append("remote shards are checksummed only if --cache-dir keeps copies")
+        if any(data.is_remote for data in self.train):
+            when = "if --cache-dir keeps copies"
+            if settings.cache_dir:
+                when = "once they are in the cache, so steps before that may read damage"
+            self.notes.append(f"remote shards are checksummed only {when}")
         is_listed = all(f.is_single_file and f.folder == files[0].folder for f in files)
         if is_listed and len(files) > 2 and len(set(self.weights)) == 1:
             self.notes.append(
@@ -264,6 +272,22 @@ class TextCorpus(Corpus):
         for number in range(len(self.locations)):  # find a wrong name before anything is written
             self._loader(number, None).close()
 
+    def moved_keys(self, loader_state: Any) -> dict[str, str]:
+        try:
+            first = loader_state[0] if isinstance(loader_state, list) else loader_state
+            saved = saved_sources(first)
+            gone = [entry for entry in saved if entry["name"] not in self.locations]
+        except (LookupError, TypeError):  # the loader will say that its state is damaged
+            return {}
+        moves = {}
+        for number, location in enumerate(self.locations):
+            if gone and all(entry["name"] != location for entry in saved):
+                with self._loader(number, None) as loader:
+                    if entry := next(filter(loader.matches, gone), None):
+                        moves[entry["name"]] = location
+                        gone.remove(entry)
+        return dict(zip(numbered(list(moves)), numbered(list(moves.values())), strict=True))
+
     def require_targets(self) -> None:
         for number, name in enumerate(self.locations):
             if not self.settings.chat or not self.is_used[number]:
@@ -298,7 +322,7 @@ def _weighted(settings: Settings) -> tuple[list[str], list[float], list[bool]]:
     paths, weights = [path for path, _ in pairs], [1.0 if w is None else w for _, w in pairs]
     if not any(weights):
         raise ShardmillError("every source has weight 0: give one a weight above that")
-    later = [parse_entry(entry, len(paths))[2] for entry in settings.mix_schedule or ()]
+    later = [parse_entry(entry, len(paths))[2] for entry in settings.mix_entries]
     return paths, weights, [any(column) for column in zip(weights, *later, strict=True)]
 
 

@@ -1,6 +1,6 @@
 """The weights of a run's sources from its first token to its last, through every resume."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardmill.errors import SettingError
@@ -43,14 +43,16 @@ class Mix(NamedTuple):
     def of(self, keys: Sequence[str]) -> MixSchedule:
         return self.schedule.columns([self.keys.index(k) if k in self.keys else None for k in keys])
 
-    def after(self, state: dict[str, Any]) -> "Mix":
+    def after(self, state: dict[str, Any], moved: Mapping[str, str]) -> "Mix":
         """The history of a run that goes on from this checkpoint with these settings."""
-        earlier, past = Mix.saved(state)
-        if "text" in state["settings"]:
-            earlier, past = earlier._moved(past, self), past._moved(past, self)
+        earlier, past = (
+            each._replace(keys=[moved.get(key, key) for key in each.keys])
+            for each in Mix.saved(state)
+        )
         kept = [key for key in self.keys if key in earlier.keys]
         is_reordered = kept != [key for key in earlier.keys if key in kept]
-        if is_reordered and self.schedule.changes == earlier.schedule.changes != ():
+        is_misread = is_reordered and self.of(kept).changes != earlier.of(kept).changes
+        if is_misread and self.schedule.changes == earlier.schedule.changes:
             raise SettingError(
                 "the sources are in another order, so the weights of --mix-schedule would go to "
                 "the wrong ones: give them in their earlier order"
@@ -69,12 +71,6 @@ class Mix(NamedTuple):
             schedule = schedule._replace(changes=schedule.changes + given.changes_from(now))
         return Mix(keys, [places[key] for key in keys], schedule)
 
-    def _moved(self, past: "Mix", now: "Mix") -> "Mix":
-        """Text is known here by its path. The loader refuses other text in a source's place."""
-        gone = [key for key in past.keys if key not in now.keys]
-        new = dict(zip(gone, [key for key in now.keys if key not in past.keys], strict=False))
-        return self._replace(keys=[new.get(key, key) for key in self.keys])
-
 
 def numbered(keys: Sequence[str]) -> list[str]:
     """The same data may be given twice."""
@@ -86,8 +82,14 @@ def describe_changes(mix: Mix, run_tokens: int) -> list[str]:
         return " / ".join(f"{100 * weight / sum(weights):.3g}%" for weight in weights)
 
     lines = [f"{shares(mix.schedule.weights)} at first"] if mix.schedule.changes else []
-    for start, stop, weights in mix.schedule.changes:
+    changes = mix.schedule.changes
+    for number, (start, stop, weights) in enumerate(changes, 1):
         ramp = f"linearly to {shares(weights)} from {short(start)} to {short(stop)} tokens"
         line = ramp if stop > start else f"{shares(weights)} from {short(start)} tokens on"
-        lines.append(line + ", which is past the end" * (start >= run_tokens or stop > run_tokens))
+        end = min([run_tokens, *(change.start for change in changes[number : number + 1])])
+        if start >= run_tokens:
+            line += ", which is past the end"
+        elif stop > end:
+            line += f", cut short at {short(end)}"
+        lines.append(line)
     return lines

@@ -239,12 +239,17 @@ class TrainPlan:
 
     def _choose_mix(self) -> None:
         settings, corpus = self.settings, self.corpus
-        schedule = parse_schedule(corpus.weights, settings.mix_schedule or (), self.run_tokens)
-        given = Mix(corpus.keys, corpus.locations, schedule)
-        self.mix = given.after(self.checkpoint.state) if self.checkpoint else given
+        schedule = parse_schedule(corpus.weights, settings.mix_entries, self.run_tokens)
+        self.mix = given = Mix(corpus.keys, corpus.locations, schedule)
+        if state := self.checkpoint.state if self.checkpoint else {}:
+            self.mix = given.after(state, corpus.moved_keys(state["loader"]))
         self._kind, self._is_as_given = "shards" if settings.shards else "text", self.mix == given
-        vars(settings).update(vars(Settings(**given.as_settings(self._kind))))
+        resolved = Settings(**given.as_settings(self._kind))
+        vars(settings).update({"mix_schedule": None} | vars(resolved))
         corpus.follow(self.mix)
+        if self.mix.keys != given.keys:  # one is left out, which even a dry run may have to refuse
+            with corpus.loader(self.ranks, None) as loader:
+                loader.load_state_dict(state["loader"])
         first = zip(self.mix.keys, self.mix.locations, self.mix.schedule.shares_at(0), strict=True)
         corpus.notes += [
             f"val_loss no longer counts {location}: to keep it in, give it weight 0"

@@ -13,12 +13,11 @@ import xxhash
 from shardmill.errors import ShardmillError, flag
 from shardmill.io.atomic import write_atomically
 from shardmill.io.console import plural, say_once
-from shardmill.loader.schedule import as_shares
-from shardmill.readers import split_weight
 from shardmill.training.checkpoint import STATE_FILE, Checkpoint, find_checkpoint
 from shardmill.training.checksums import shape_fault
 from shardmill.training.config import OnResume, Settings
 from shardmill.training.data import Corpus
+from shardmill.training.inheriting import inherit_schedule
 from shardmill.training.init_weights import run_tokenizer
 from shardmill.training.mix import Mix
 
@@ -99,18 +98,11 @@ def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: 
     saved = saved_settings(state["settings"], run)
     if not given.shards and not given.text:
         require_sources(saved, run)
-    elif saved.mix_schedule and not given.mix_schedule and _shares(given) != _shares(saved):
-        say_once(f"the new weights replace the --mix-schedule of {run} from here on")
-        del saved.mix_schedule
+    inherit_schedule(given, saved, run)
     if given.init:
         _refuse_other_init(checkpoint, given.init, digest)
         given.init = given.init if digest else saved.init
     given.set_defaults(**saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
-
-
-def _shares(settings: Settings) -> tuple[float, ...]:
-    weights = [split_weight(spec)[1] for spec in settings.shards or settings.text]
-    return as_shares([1.0 if weight is None else weight for weight in weights])
 
 
 def require_sources(saved: Settings, run: Path) -> None:

@@ -96,6 +96,78 @@ def test_text_follows_a_schedule_on_ranks_with_uneven_rows(tmp_path, fitted):
     assert str(b) not in (out / "settings.toml").read_text()
 
 
+def test_a_source_that_comes_back_goes_on_from_its_place(tmp_path, code, prose):
+    out = tmp_path / "run"
+    train(out, f"--shards {prose}:2 {code}:1 --steps 2 {STEADY}")
+    with pytest.raises(ShardmillError, match="different data"):
+        shardmill.train(prose, out=out, steps=4, dry_run=True)
+    for steps, rest in ((4, f"{code}:0"), (6, ""), (8, f"{code}:3")):
+        entries = train(out, f"--shards {prose}:1 {rest} --steps {steps}")
+    rows = [tuple(tokens) for n in range(1, 9) for _, tokens in sources_at(out, n)]
+    long = [tokens for tokens in rows if len(tokens) > 16]
+    assert len(set(long)) == len(long) > 32
+    assert_its_settings_repeat_it(out, entries)
+
+
+def test_other_text_does_not_take_the_place_of_a_resting_source(tmp_path, fitted, capsys):
+    a, b, c = (write_jsonl(tmp_path / f"{n}.jsonl", texts(300 + n)) for n in range(3))
+    out, flags = tmp_path / "run", f"--tokenizer {fitted} --val-fraction 0.1 {STEADY}"
+    for steps, other in ((2, f"{b}:1"), (4, f"{b}:0"), (6, f"{c}:1")):
+        entries = train(out, f"--text {a}:1 {other} --steps {steps} {flags}")
+    assert f"val_loss no longer counts {b}" in capsys.readouterr().err
+    assert entries[-1]["val_loss"] == pytest.approx(entries[-1]["source_val_loss"][a.name])
+    assert_its_settings_repeat_it(out, entries)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_schedule_follows_its_sources_or_gives_way(tmp_path, code, prose, capsys, from_file):
+    train(out := tmp_path / "run", f"--shards {prose}:9 {code}:1 --mix-schedule 0:1,3 --steps 1")
+    base = {"config": out / "settings.toml", "out": tmp_path / "new"} if from_file else {"out": out}
+
+    def plan(*sources, **more):
+        capsys.readouterr()
+        shardmill.train(*sources, steps=100_000, dry_run=True, **base, **more)
+        return "".join(capsys.readouterr())
+
+    assert "code: 75.0%" in plan() and "code: 75.0%" in plan({code: 0.1, prose: 0.9})
+    assert "code: 75.0%" in plan({prose: 9, code: 1, f"{prose}/.": 0})
+    assert "code: 10.0%" in plan(mix_schedule=[]) and "code: 10.0%" in plan(mix_schedule="none")
+    swapped = plan({prose: 1, code: 9})
+    assert "code: 90.0%" in swapped and "replace the --mix-schedule" in swapped
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        'mix_schedule = ["50%:0,1"]',
+        'mix-schedule = {"50%" = [0, 1]}',
+        '[mix_schedule]\n"50%" = {code = 1, prose = 0}',
+        '[data.mix_schedule]\n"50%" = [0, 1]',
+    ],
+)
+def test_toml_takes_the_flags_form_and_pythons(tmp_path, code, prose, schedule, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in (code, prose):
+        (tmp_path / path.name).symlink_to(path)
+    (tmp_path / "mix.toml").write_text(f'shards = ["prose:1", "code:0"]\n{schedule}\n')
+    plan = run("shardmill", "train", "--config", "mix.toml", "--steps", 10, "--dry-run").out
+    assert "code: 50.0% of the mix" in plan
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        ("8..10B", "a unit at both ends"),
+        ("80..100%", "a unit at both ends"),
+        ("80%-100%", r"FROM\.\.TO"),
+        ("80%...100%", r"FROM\.\.TO"),
+    ],
+)
+def test_a_mistyped_ramp_is_refused(tmp_path, code, prose, times, message):
+    with pytest.raises(ShardmillError, match=message):
+        train(tmp_path, f"--shards {prose} {code} --mix-schedule {times}:1,3")
+
+
 def test_python_takes_weights_by_source(tmp_path, code, prose):
     size = {"layers": 1, "width": 32, "heads": 2, "seq_len": 32, "batch_size": 4, "steps": 2}
     schedule = {"50%": {code: 1, prose: 0}}
@@ -110,5 +182,5 @@ def test_mistakes_are_refused_or_shown(tmp_path, code, prose, capsys):
     train(out, f"--shards {prose} {code} --mix-schedule 1B:1,3 --steps 2")
     assert "from 1B tokens on, which is past the end" in capsys.readouterr().err
     with pytest.raises(ShardmillError, match="in their earlier order"):
-        train(out, f"--shards {code} {prose} --steps 4")
+        train(out, f"--shards {code} {prose} --mix-schedule 1B:1,3 --steps 4")
     assert "80%..100%" in run("shardmill", "train", "--help").out

@@ -141,3 +141,17 @@ def test_a_wrapper_and_a_rank_that_disagrees_get_a_note(data, capsys):
     ranks = {"rank": 1, "world_size": 2} | SIZE
     assert fit(Loader(data, **ranks), max_steps=2).seen == unbroken(data, 2, **ranks)
     assert "Lightning runs this as rank 0 of 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_loader_that_is_made_anew_for_each_epoch_is_pointed_out(data, capsys, is_kept):
+    kept = Loader(data, **SIZE)
+
+    class Reloading(Recorder):
+        def train_dataloader(self):
+            return kept if is_kept else Loader(data, **SIZE)
+
+    epochs = {"max_steps": 6, "limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1}
+    seen = fit(None, module=Reloading, **epochs).seen
+    assert (seen == unbroken(data, 6, **SIZE)) == is_kept
+    assert ("keep one Loader" in capsys.readouterr().err) != is_kept
