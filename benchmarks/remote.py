@@ -32,13 +32,13 @@ _PIECE_TOKENS = (SEQ_LEN + 1) * _CHUNK_ROWS // 4
 
 
 def run(corpus: Path, work: Path) -> list[Row]:
-    from tests.servers import http_server
+    from tests.servers import http_server, s3_env
 
     with tempfile.TemporaryDirectory(dir=work) as scratch, http_server(scratch) as server:
         data, server.latency = Path(scratch, "bucket"), LATENCY
         text = ten_copies(corpus, "parquet", work)
         measure([sys.executable, "-m", "prep", text, "--out", data / "ours"])
-        env = _litdata_environment(Path(scratch), server.url)
+        env = _install_litdata(Path(scratch)) | s3_env(server.url)  # it reads no web address
         _probe("convert", env, data / "ours", data / "theirs")
         os.sync()
         programs = {
@@ -71,21 +71,14 @@ def _rows(packing: str, ours: dict[str, float], theirs: dict[str, float]) -> Ite
         yield Row(f"Remote {packing}, {job}", form(ours[key]), "litData", form(theirs[key]), ratio)
 
 
-def _litdata_environment(scratch: Path, url: str) -> dict[str, str]:
-    """It cannot read from a web address, so it takes the same server for S3."""
+def _install_litdata(scratch: Path) -> dict[str, str]:
+    """Gives the variables under which it runs."""
     install = ["pip", "install", "--no-deps", "--target", scratch / "packages", *_LITDATA]
     subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
     return {
         "PYTHONPATH": str(scratch / "packages"),
         "TMPDIR": str(scratch),
         "LITDATA_DISABLE_VERSION_CHECK": "1",
-        "AWS_ENDPOINT_URL": url,
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
 
 

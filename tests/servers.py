@@ -26,6 +26,18 @@ class S3:
     fs: object  # an s3fs.S3FileSystem
 
 
+def s3_env(url):
+    return {
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+
+
 @contextlib.contextmanager
 def s3_server():
     """An empty S3. Make a bucket with `server.fs.mkdir("name")`."""
@@ -36,20 +48,11 @@ def s3_server():
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    env = {
-        "AWS_ENDPOINT_URL": url,
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    }
     fs = s3fs.S3FileSystem(
         key="testing", secret="testing", endpoint_url=url, use_listings_cache=False
     )
     try:
-        yield S3(url, env, fs)
+        yield S3(url, s3_env(url), fs)
     finally:
         from moto.moto_api._internal import moto_api_backend
 

@@ -133,7 +133,7 @@ def test_a_schedule_follows_its_sources_or_gives_way(tmp_path, code, prose, caps
     assert "code: 75.0%" in plan({prose: 9, code: 1, f"{prose}/.": 0})
     assert "code: 10.0%" in plan(mix_schedule=[]) and "code: 10.0%" in plan(mix_schedule="none")
     swapped = plan({prose: 1, code: 9})
-    assert "code: 90.0%" in swapped and "replace the --mix-schedule" in swapped
+    assert "code: 90.0%" in swapped and "replace the mix_schedule" in swapped
 
 
 @pytest.mark.parametrize(
