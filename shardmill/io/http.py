@@ -26,6 +26,7 @@ _CHUNK_BYTES = 1 << 18
 _DRAINED_BYTES = 1 << 14  # reading this much is cheaper than a new connection
 _MAX_REDIRECTS = 10
 _MAX_DEPTH = 50  # of folders below a **, since a server may link them in a circle
+_LOOKUPS_AT_ONCE = 8
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)|(https?://[-\w@:%+.~#?&/=]+)""", re.I)
 
 
@@ -58,7 +59,7 @@ def list_files(url: str) -> list[InputFile]:
         pages += [link for link in found if link.endswith("/") and link.count("/") <= deepest]
     files = [link for link in links if not without_secrets(link).endswith("/")]
     matches = sorted(filter(re.compile(glob_translate(pattern)).match, files))
-    return list(side_by_side(_describe, matches, ahead=8))
+    return list(side_by_side(_describe, matches, _LOOKUPS_AT_ONCE))
 
 
 def describe(url: str, first_contact: bool = False) -> InputFile | None:

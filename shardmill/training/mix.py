@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shardmill.errors import SettingError
 from shardmill.io.console import short
-from shardmill.loader.schedule import MixSchedule, parse_schedule
+from shardmill.loader.schedule import MixSchedule, as_shares, parse_schedule
 
 
 class Mix(NamedTuple):
@@ -73,16 +73,16 @@ class Mix(NamedTuple):
 
 
 def numbered(keys: Sequence[str]) -> list[str]:
-    """The same data may be given twice."""
+    """Tell equal keys apart, as the same data may be given twice. Checkpoints store these."""
     return [f"{key}.{keys[:number].count(key)}" for number, key in enumerate(keys)]
 
 
 def describe_changes(mix: Mix, run_tokens: int) -> list[str]:
     def shares(weights: tuple[float, ...]) -> str:
-        return " / ".join(f"{100 * weight / sum(weights):.3g}%" for weight in weights)
+        return " / ".join(f"{100 * share:.3g}%" for share in as_shares(weights))
 
-    lines = [f"{shares(mix.schedule.weights)} at first"] if mix.schedule.changes else []
     changes = mix.schedule.changes
+    lines = [f"{shares(mix.schedule.weights)} at first"] if changes else []
     for number, (start, stop, weights) in enumerate(changes, 1):
         ramp = f"linearly to {shares(weights)} from {short(start)} to {short(stop)} tokens"
         line = ramp if stop > start else f"{shares(weights)} from {short(start)} tokens on"

@@ -16,6 +16,7 @@ from shardmill.shards.formats import FORMATS
 from shardmill.shards.manifest import TOKENIZER_DIR
 from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.training.distributed import Ranks
+from shardmill.training.mix import numbered
 
 EAGER_BYTES = 256 << 20  # checked before the first step: about a second from a disk
 GRACE_SECONDS = 10  # a short run on large data waits no longer than this for the rest
@@ -31,11 +32,11 @@ class DataFile(NamedTuple):
 
 def files_of(sources: Sequence[Dataset]) -> list[DataFile]:
     """Each once, and the smallest first. Remote ones are left to the cache."""
-    files, identities = list[DataFile](), [data.fingerprint for data in sources]
-    for n, (data, identity) in enumerate(zip(sources, identities, strict=True)):
+    files, keys = list[DataFile](), numbered([data.fingerprint for data in sources])
+    for data, key in zip(sources, keys, strict=True):
         if not data.is_remote:
             files += _listed(data.shards)
-            files += _unlisted(data.shards, f"{identity}.{identities[:n].count(identity)}")
+            files += _unlisted(data.shards, key)
     return sorted({file.path: file for file in files}.values(), key=lambda file: file.size)
 
 
