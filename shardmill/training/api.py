@@ -13,7 +13,7 @@ from shardmill.io.console import report, say
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
 from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings
-from shardmill.training.distributed import join_ranks
+from shardmill.training.distributed import cpu_threads, join_ranks
 from shardmill.training.inheriting import add_file, schedule_as_flag
 from shardmill.training.loop import Callback, fit
 from shardmill.training.optim import OwnOptimizer
@@ -74,7 +74,8 @@ def train(
         add_file(given, as_path("config", config))
     folder = None if out is None else Path(as_path("out", out))
 
-    with join_ranks(pick_device(given.device or "auto", given.precision or "auto")) as ranks:
+    device = pick_device(given.device or "auto", given.precision or "auto")
+    with cpu_threads(given.threads), join_ranks(device) as ranks:
         plan = TrainPlan(given, folder, ranks, module, own_optimizer)
         if ranks.is_main:
             (report if dry_run else say)(plan.describe())

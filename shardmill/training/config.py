@@ -123,6 +123,7 @@ class Settings:
 
     device: Literal["auto", "cpu", "cuda"] = _machine("where to train (auto)")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _machine("of matmuls (auto)")
+    threads: int = _machine("CPU threads of each rank (its share of the usable cores)")
     compile: bool = _machine("use torch.compile (on with CUDA)")
     parallel: Literal["ddp", "fsdp"] = _machine("under torchrun (ddp, or fsdp if it will not fit)")
     micro_batch_size: int = _machine("rows in one forward pass (as many as fit)")

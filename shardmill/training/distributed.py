@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from shardmill.errors import ShardmillError
+from shardmill.io.cores import usable_cores
 from shardmill.model.device import Device
 from shardmill.model.gpt import Block
 
@@ -105,6 +106,22 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
     except Exception:
         atexit.unregister(_leave)  # the others may be waiting in a collective; torchrun ends them
         raise
+
+
+@contextmanager
+def cpu_threads(given: int | None) -> Iterator[None]:
+    """By default, this rank's share of the usable cores, unless the user has chosen a number."""
+    before, chosen = torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS")
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = max(usable_cores() // local_ranks, 1)
+    if local_ranks > 1 and chosen == "1":  # torchrun sets that where the user has not
+        torch.set_num_threads(given or share)
+    else:
+        torch.set_num_threads(given or (before if chosen else min(before, share)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _leave() -> None:

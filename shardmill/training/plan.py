@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardmill.errors import SettingError, ShardmillError, flag
@@ -149,7 +150,8 @@ class TrainPlan:
         several = ranks.world_size > 1 and f"{ranks.world_size} ranks with {settings.parallel}"
         memory = f"about {needed} of {byte_size(device.memory)} memory"
         compiled = settings.compile and "compiled"
-        add("device", device.name, device.precision, several, compiled, memory)
+        threads = not device.is_cuda and plural(torch.get_num_threads(), "thread")
+        add("device", device.name, device.precision, threads, several, compiled, memory)
         return "\n".join(lines)
 
     def _check_objects(self) -> None:

@@ -4,10 +4,8 @@ They are fresh interpreters, not forks, and unlike multiprocessing's they never 
 program that started them.
 """
 
-import contextlib
 import ctypes
 import json
-import math
 import os
 import pickle
 import queue
@@ -18,24 +16,23 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
+from shardmill.io.cores import usable_cores
 from shardmill.jobs.executors import LANES, ONE_THREAD, Event, Handler, Response, WorkerReady
 
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from shardmill.jobs.executors.local import serve; serve(*map(int, sys.argv[2:]))"
 )
-_CGROUPS = Path("/sys/fs/cgroup")
 _PR_SET_PDEATHSIG = 1
 
 
 class LocalPool:
     def __init__(self, handler: Handler) -> None:
         self._handler, self._pickled = handler, b""
-        self.capacity = _usable_cores()
+        self.capacity = usable_cores()
         self._processes: list[subprocess.Popen] = []
         self._links: list[Connection] = []
 
@@ -97,22 +94,6 @@ class LocalPool:
 
 class WorkerDied(ShardmillError):
     """A worker was killed or crashed, which is no fault of the job's input or settings."""
-
-
-def _usable_cores() -> int:
-    """How many cores this process may use. A container sees all of its host's, but has a quota."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    limits = [[_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us"]]
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
-        limits += [[_CGROUPS / group / "cpu.max"] for group in (own, *own.parents)]
-    for files in limits:
-        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def serve(descriptor: int, parent: int) -> None:

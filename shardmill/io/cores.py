@@ -1,0 +1,24 @@
+"""The CPU cores that the system grants."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """How many cores this process may use. A container sees all of its host's, but has a quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    limits = [[_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us"]]
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
+        limits += [[_CGROUPS / group / "cpu.max"] for group in (own, *own.parents)]
+    for files in limits:
+        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
