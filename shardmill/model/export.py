@@ -16,6 +16,7 @@ from shardmill.model.device import DTYPES
 from shardmill.model.generation import end_tokens
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run
+from shardmill.model.transformers_class import is_transformers
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
@@ -59,7 +60,7 @@ def export_model(
 
 def _in_transformers_terms(model: Any) -> tuple[dict[str, Any], Weights]:
     """The contents of config.json, and the weights."""
-    if type(model).__module__.startswith("transformers."):
+    if is_transformers(model):
         with tempfile.TemporaryDirectory() as folder:  # it knows how its weights are stored
             model.save_pretrained(folder, max_shard_size=2**62)
             description = json.loads(Path(folder, "config.json").read_bytes())

@@ -1,6 +1,7 @@
 """Generating text: sampling, a cache of keys and values, and tokens turned into text."""
 
 import codecs
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from shardmill.io.console import say
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.objective import logits_at
+from shardmill.model.transformers_class import is_transformers
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer import Tokenizer
 
@@ -98,11 +100,15 @@ class Decoder:
     def __init__(self, model: Any, prompts: Sequence[Sequence[int]], max_seq_len: int) -> None:
         self._model, self._max_seq_len = model, max_seq_len
         self._device = next(model.parameters()).device
-        self._has_cache = can_fuse(model) and is_stock(model)
+        self._is_ours = can_fuse(model) and is_stock(model)
+        self._arguments = inspect.signature(model.forward).parameters
+        self._has_cache = self._is_ours or (
+            is_transformers(model) and "past_key_values" in self._arguments
+        )
         self._texts = [list(prompt) for prompt in prompts]
         self._starts: list[int] = []  # of the windows in the cache
         self._padding: list[int] = []  # columns of the cache before each row's window
-        self._cache = KVCache()
+        self._cache: Any = None
 
     @torch.no_grad()
     def logits(self) -> Tensor:
@@ -111,16 +117,19 @@ class Decoder:
         windows = [text[start:] for text, start in zip(self._texts, starts, strict=True)]
         if not self._has_cache:  # any other model reads the whole window again
             return torch.cat(list(logits_at(self._model, windows, [1] * len(windows))))
-        if starts == self._starts:
+        if self._cache is not None and starts == self._starts:
             columns = self._padding[0] + len(windows[0])
             tokens = [window[-1:] for window in windows]
         else:
             columns = max(map(len, windows))
-            self._starts, self._cache = starts, KVCache()
+            self._starts, self._cache = starts, KVCache() if self._is_ours else None
             self._padding = [columns - len(window) for window in windows]
             tokens = [[0] * (columns - len(window)) + window for window in windows]
-        hidden = self._read(torch.tensor(tokens, device=self._device), columns)
-        return self._model.logits(hidden[:, -1])
+        keys = torch.arange(columns, device=self._device)
+        padding = torch.tensor(self._padding, device=self._device)[:, None]
+        read = self._read if self._is_ours else self._read_with_transformers
+        with without_cudnn_attention():
+            return read(torch.tensor(tokens, device=self._device), keys, padding)
 
     def append(self, tokens: Sequence[int]) -> None:
         for text, token in zip(self._texts, tokens, strict=True):
@@ -129,25 +138,35 @@ class Decoder:
     def keep(self, rows: list[int]) -> None:
         """Go on with these rows only."""
         self._texts = [self._texts[row] for row in rows]
-        if self._has_cache:
+        if self._is_ours:
             self._starts = [self._starts[row] for row in rows]
             self._padding = [self._padding[row] for row in rows]
             self._cache.keep(rows)
+        else:  # not every cache of transformers can drop a row
+            self._cache = None
 
-    def _read(self, tokens: Tensor, columns: int) -> Tensor:
-        """Run the model on `tokens`, which fill the last of the cache's `columns`."""
-        keys = torch.arange(columns, device=self._device)
-        queries = keys[-tokens.shape[1] :]
-        padding = torch.tensor(self._padding, device=self._device)[:, None]
-        mask = None
+    def _read(self, tokens: Tensor, keys: Tensor, padding: Tensor) -> Tensor:
+        """The logits after `tokens`, which fill the last of the cache's columns, `keys`."""
+        queries, mask = keys[-tokens.shape[1] :], None
         if any(self._padding):
             # Padding looks at itself: a query that may look nowhere can give NaN.
             first = torch.minimum(padding, queries)[:, None, :, None]
             mask = (first <= keys) & (keys <= queries[:, None])
-        with without_cudnn_attention():
-            return self._model.hidden_states(
-                tokens, (queries - padding).clamp(min=0), mask, self._cache
-            )
+        positions = (queries - padding).clamp(min=0)
+        hidden = self._model.hidden_states(tokens, positions, mask, self._cache)
+        return self._model.logits(hidden[:, -1])
+
+    def _read_with_transformers(self, tokens: Tensor, keys: Tensor, padding: Tensor) -> Tensor:
+        offered = {
+            "attention_mask": (keys >= padding).long(),
+            "position_ids": (keys[-tokens.shape[1] :] - padding).clamp(min=0),
+            "past_key_values": self._cache,
+            "use_cache": True,
+            "logits_to_keep": 1,
+        }
+        output = self._model(tokens, **{n: v for n, v in offered.items() if n in self._arguments})
+        self._cache = output.get("past_key_values")
+        return output.logits[:, -1].float()
 
 
 class Completion:

@@ -169,4 +169,6 @@ def context_of(model: nn.Module | None) -> int | None:
     """The longest input that a model says it can read."""
     if isinstance(model, GPT):
         return model.config.context
-    return getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    config = getattr(model, "config", None)
+    config = getattr(config, "text_config", None) or config
+    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or None

@@ -1,16 +1,20 @@
 """Models in transformers' format, from the Hub or a folder. Only JSON and safetensors are read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardmill.errors import ShardmillError
 from shardmill.io.hub import model_file
 from shardmill.model.architectures import IMPORTED, Architecture, Weights
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
+from shardmill.model.transformers_class import load_class, read_config
 from shardmill.model.weights import empty_gpt, load_state, load_tensors
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.sources import parse_json
@@ -19,20 +23,45 @@ _GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 _CHOICES = "Give a run, a transformers folder, or a Hub name such as gpt2"
 
 
-def load_pretrained(name: str | Path) -> tuple[GPT, Tokenizer]:
-    """A GPT-2, Llama-family or NanoChat model and its tokenizer.
+def load_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer]:
+    """A causal LM and its tokenizer: as our GPT where that fits, and else in its own class.
 
-    The model is on the CPU, in fp32 and in eval mode, with no dropout.
+    The model is on the CPU, in fp32 and in eval mode. Our GPT has no dropout.
     """
     files = _Files(name)
-    architecture, config = _read_config(files)
+    if (description := files.read_json("config.json")) is None:
+        raise ShardmillError(f"{name} has neither a config.json nor a checkpoint. {files.advice()}")
+    with _loading(name):
+        if description.get("quantization_config"):
+            raise ShardmillError("it is quantized, so give the model that it was made from")
+        if ours := _our_config(description):
+            size = ours[1].vocab_size
+        else:
+            their_config = read_config(description)
+            size = their_config.get_text_config().vocab_size
     tokenizer = load_tokenizer(files.tokenizer)
-    if tokenizer.vocab_size > config.vocab_size:
+    if not has_rows_for(tokenizer, size):
         raise ShardmillError(
-            f"{name} has {config.vocab_size:,} embeddings for its tokenizer's "
+            f"{name} has {size:,} embeddings for its tokenizer's "
             f"{tokenizer.vocab_size:,} tokens: put the model's own tokenizer.json beside it"
         )
-    weights = architecture.import_weights(_read_weights(files), config)
+    weights = _read_weights(files)
+    if ours:
+        return _load_gpt(name, *ours, weights), tokenizer
+    with _loading(name):
+        return load_class(their_config, weights), tokenizer
+
+
+def has_rows_for(tokenizer: Tokenizer, rows: int) -> bool:
+    """Special tokens may lie beyond an embedding: Gemma 3's has no row for the image token."""
+    spare = set(tokenizer.special_tokens.values()) - {tokenizer.delimiter}
+    return all(token in spare for token in range(rows, tokenizer.vocab_size))
+
+
+def _load_gpt(
+    name: str | Path, architecture: Architecture, config: GPTConfig, theirs: Weights
+) -> GPT:
+    weights = architecture.import_weights(theirs, config)
     # As in transformers, a head with values of its own outranks tie_word_embeddings.
     head, embedding = weights.get("head.weight"), weights.get("embedding.weight")
     if head is not None and embedding is not None and not torch.equal(head, embedding):
@@ -40,7 +69,7 @@ def load_pretrained(name: str | Path) -> tuple[GPT, Tokenizer]:
     model = empty_gpt(config)
     state = {key: weights[key].float().contiguous() for key in model.state_dict() if key in weights}
     load_state(model, state, f"{name}'s weights do not fit its config.json", assign=True)
-    return model.eval(), tokenizer
+    return model.eval()
 
 
 def is_run(path: str | Path) -> bool:
@@ -80,23 +109,24 @@ class _Files:
         return parse_json(path.read_bytes(), f"{self.name}/{file}") if path else None
 
 
-def _read_config(files: _Files) -> tuple[Architecture, GPTConfig]:
-    if (given := files.read_json("config.json")) is None:
-        raise ShardmillError(
-            f"{files.name} has neither a config.json nor a checkpoint. {files.advice()}"
-        )
-    kind = str(given.get("model_type"))
+def _our_config(description: dict[str, Any]) -> tuple[Architecture, GPTConfig] | None:
+    """None if our GPT would give other logits."""
+    if (architecture := IMPORTED.get(str(description.get("model_type")))) is None:
+        return None
     try:
-        if kind not in IMPORTED:
-            raise ShardmillError(f"its model_type is {kind}, not one of {', '.join(IMPORTED)}")
-        if given.get("quantization_config"):
-            raise ShardmillError("it is quantized, so give the model that it was made from")
-        return IMPORTED[kind], IMPORTED[kind].read_config(given)
+        return architecture, architecture.read_config(description)
     except KeyError as error:
-        problem = f"its config.json has no {error}"
-    except (ShardmillError, TypeError, ValueError, ZeroDivisionError) as error:
-        problem = str(error)
-    raise ShardmillError(f"cannot load {files.name}: {problem}")
+        raise ShardmillError(f"its config.json has no {error}") from None
+    except (TypeError, ValueError, ZeroDivisionError):
+        return None
+
+
+@contextmanager
+def _loading(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except ShardmillError as error:
+        raise ShardmillError(f"cannot load {name}: {error}") from None
 
 
 def _read_weights(files: _Files) -> Weights:

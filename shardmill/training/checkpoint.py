@@ -21,7 +21,7 @@ from shardmill.errors import ShardmillError
 from shardmill.io.atomic import atomic_folder
 from shardmill.io.console import say_once
 from shardmill.model.config import GPTConfig
-from shardmill.model.gpt import GPT
+from shardmill.model.transformers_class import load_class, read_config
 from shardmill.model.weights import empty_gpt, load_state, load_tensors, save_tensors, unique_state
 from shardmill.training.checksums import CHECKSUMS_FILE, Checksums, shape_fault, write_checksums
 from shardmill.training.distributed import shard_like
@@ -83,7 +83,9 @@ class Checkpoint:
             say_once(f"{self.path} has no {CHECKSUMS_FILE}, so changed weights would go unseen")
         return tensors
 
-    def load_model(self) -> GPT:
+    def load_model(self) -> nn.Module:
+        if description := self.state.get("transformers"):
+            return load_class(read_config(description), self.tensors("model"))
         model = empty_gpt(self.config)
         self.restore_model(model, assign=True)
         return model.eval()

@@ -10,6 +10,7 @@ from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.objective import evaluating, logits_function
+from shardmill.model.transformers_class import layers_of
 from shardmill.model.weights import empty_gpt
 from shardmill.training.config import Settings
 
@@ -77,10 +78,12 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     width = tables[0].embedding_dim if tables else 768
     hidden = _count(model) - sum(p.numel() for p in model.parameters() if vocab_size in p.shape)
-    per_token = sum(kept.values()) // seq_len + (0 if can_fuse(model) else 12 * vocab_size)
+    inner, logits = sum(kept.values()) // seq_len, 0 if can_fuse(model) else 12 * vocab_size
+    layers = max(len(layers_of(model)), 1)
+    per_token = inner + logits, min(inner, 4 * width * layers + 2 * inner // layers) + logits
     flops = 6 * (hidden + vocab_size * width)
     frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-    return Costs(vocab_size, width, _count(model), hidden, flops, 0, (per_token, per_token), frozen)
+    return Costs(vocab_size, width, _count(model), hidden, flops, 0, per_token, frozen)
 
 
 def _check_documents_are_apart(model: nn.Module, ids: Tensor) -> None:

@@ -72,13 +72,14 @@ def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None
     settings.set_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)
 
 
-def choose_machine(settings: Settings, costs: Costs, ranks: Ranks) -> Memory:
+def choose_machine(settings: Settings, costs: Costs, ranks: Ranks, is_ours: bool) -> Memory:
     device, state = ranks.device, costs.state_bytes(settings.optimizer)
     if settings.model == FROM_PYTHON:  # these need to know the model's parts
-        settings.set_defaults(compile=False, parallel="ddp", activation_checkpointing=False)
+        settings.set_defaults(parallel="ddp", activation_checkpointing=False)
     crowded = state > device.memory / 2
     settings.set_defaults(
-        compile=device.can_compile, parallel="fsdp" if crowded and ranks.world_size > 1 else "ddp"
+        compile=is_ours and device.can_compile,
+        parallel="fsdp" if crowded and ranks.world_size > 1 else "ddp",
     )
     slices = ranks.world_size if settings.parallel == "fsdp" else 1
     fixed = _RUNTIME_BYTES + state // slices + costs.head_bytes

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from shardmill.errors import ShardmillError
 from shardmill.io.cores import usable_cores
 from shardmill.model.device import Device
 from shardmill.model.gpt import Block
+from shardmill.model.transformers_class import layers_of
 
 # Older releases of torch know it only by the second name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -133,7 +133,7 @@ def _leave() -> None:
 def sharding_blocks(ranks: Ranks) -> Iterator[Callable[[nn.Module], object]]:
     """FSDP2: shard each block as it is built, so that no rank ever holds the whole model.
 
-    Yields the function that shards the rest, for the module that is called.
+    Yields the function that shards the rest of an objective, and a transformers model's blocks.
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -146,9 +146,14 @@ def sharding_blocks(ranks: Ranks) -> Iterator[Callable[[nn.Module], object]]:
         if isinstance(child, Block):
             fully_shard(child, mesh=mesh, mp_policy=policy)
 
-    with register_module_module_registration_hook(shard):
+    def shard_rest(objective: nn.Module) -> None:
+        for layer in reversed(layers_of(objective.model)):  # an inner one before its parent
+            fully_shard(layer, mesh=mesh, mp_policy=policy)
         # The embedding and the head travel in fp32, in which the loss centres the head.
-        yield partial(fully_shard, mesh=mesh, reshard_after_forward=True)
+        fully_shard(objective, mesh=mesh, reshard_after_forward=True)
+
+    with register_module_module_registration_hook(shard):
+        yield shard_rest
 
 
 def gradient_sync(module: nn.Module, enabled: bool) -> AbstractContextManager:

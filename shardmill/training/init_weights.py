@@ -35,8 +35,9 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
     """`module` already holds the weights, for a run of a user's own."""
     if not is_run(name):
         model, own = load_pretrained(name)
-        settings = {"seq_len": min(model.config.context, _LONGEST_DEFAULT_ROW)}
-        return InitWeights(model, own, own.fingerprint, model.config.context, settings)
+        context = context_of(model) or _LONGEST_DEFAULT_ROW
+        settings = {"seq_len": min(context, _LONGEST_DEFAULT_ROW)}
+        return InitWeights(model, own, own.fingerprint, context, settings)
     checkpoint = open_checkpoint(name)
     module = checkpoint.load_model() if module is None else module
     tokenizer, state = run_tokenizer(checkpoint.run, checkpoint.vocabulary), checkpoint.state

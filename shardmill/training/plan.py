@@ -14,7 +14,8 @@ from shardmill.loader.schedule import parse_schedule
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, context_of
-from shardmill.model.pretrained import is_run
+from shardmill.model.pretrained import has_rows_for, is_run
+from shardmill.model.transformers_class import describe_class, layers_of
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer.sources import builtin_name
 from shardmill.training import defaults, run_folder
@@ -68,6 +69,7 @@ class TrainPlan:
         self.corpus = corpus or open_corpus(settings)
         self.init = open_weights(settings.init) if settings.init and not self.checkpoint else None
         self._check_vocabulary()
+        self.transformers_config = self._adopt_transformers_class()
 
         self._choose_shape()
         before = self.checkpoint.state if self.checkpoint else {}
@@ -87,9 +89,9 @@ class TrainPlan:
         for name, (other, value) in _NEEDS.items():
             if name in settings.given() and getattr(settings, other) != value:
                 raise SettingError(f"{flag(name)} needs {flag(other)} {value}: add or drop one")
-        self.memory = defaults.choose_machine(settings, self.costs, ranks)
+        self.memory = defaults.choose_machine(settings, self.costs, ranks, self.module is None)
         defaults.choose_output(settings)
-        if module is None:
+        if self.module is None:
             settings.set_defaults(**{name: getattr(self.config, name) for name in SHAPE})
 
         self.tokens_per_step = settings.batch_size * settings.seq_len
@@ -131,8 +133,9 @@ class TrainPlan:
             add("data", f"{name}: " + f"{share:.1%} of the mix, " * (len(corpus.names) > 1) + facts)
         for line in describe_changes(self.mix, tokens):
             add("mix", line)
-        preset = settings.init or settings.model
-        name = preset if self.module is None else type(self.module).__name__
+        name = settings.init or settings.model
+        if self.module is not None:
+            name = f"{settings.init}, as " * bool(settings.init) + type(self.module).__name__
         shape = config and f"{plural(config.layers, 'layer')} of width {config.width}"
         parameters = f"{name}: {costs.parameters:,} parameters"
         add("model", parameters, shape, f"vocabulary {costs.vocab_size:,}")
@@ -184,6 +187,23 @@ class TrainPlan:
             advice = f"convert it with {convert}" if self.settings.shards else advice
             raise ShardmillError(f"the data's vocabulary is not that of {name}: {advice}")
 
+    def _adopt_transformers_class(self) -> dict[str, Any] | None:
+        """Such weights train as a user's module does. Returns the config that rebuilds it."""
+        if self.checkpoint and self.checkpoint.state.get("transformers"):
+            self.module = self.checkpoint.load_model()
+        elif self.init and not isinstance(self.init.model, GPT):
+            self.module = self.init.model
+        else:
+            return None
+        settings, kind = self.settings, type(self.module).__name__
+        for name in settings.shape:
+            raise SettingError(f"{flag(name)} is for our GPT, and this is a {kind}: leave it out")
+        if not layers_of(self.module):
+            if settings.activation_checkpointing:
+                raise SettingError(f"a {kind} has no --activation-checkpointing: leave it out")
+            settings.activation_checkpointing = False
+        return describe_class(self.module)
+
     def _choose_shape(self) -> None:
         """That of the batch and of the model, and what they cost."""
         settings, corpus, ranks, module = self.settings, self.corpus, self.ranks, self.module
@@ -210,7 +230,9 @@ class TrainPlan:
             self.costs = costs_of_module(module, settings, ranks.device)
         if settings.vocab_size not in (None, size := self.costs.vocab_size):
             raise SettingError(f"--vocab-size is not the model's, which is {size:,}")
-        if corpus.tokenizer and size < (needed := corpus.tokenizer.vocab_size):
+        if not corpus.tokenizer or (settings.init and has_rows_for(corpus.tokenizer, size)):
+            return
+        if size < (needed := corpus.tokenizer.vocab_size):
             grow = "raise --vocab-size" if module is None else "give it more"
             raise ShardmillError(
                 f"the model's {size:,} tokens are fewer than the data's {needed:,}: "

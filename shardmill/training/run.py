@@ -228,10 +228,9 @@ class Run:
                 f"{path} is not in the vocabulary of {self._name}: convert it with "
                 f"`shardmill retokenize {path} DST {tokenizer_name(self._name)}`"
             )
+        vocab_size = next(logits_at(self.model, [[0]], [1])).shape[1]
         if data.tokenizer:
-            vocab_size = data.tokenizer.vocab_size
-        else:
-            vocab_size = next(logits_at(self.model, [[0]], [1])).shape[1]
+            vocab_size = min(vocab_size, data.tokenizer.vocab_size)
         keep_whole = loaded.settings.get("packing") == "best-fit"
         mask_documents = bool(loaded.settings.get("document_mask"))
         batches = data.batches(seq_len, batch_size, keep_whole, mask_documents, vocab_size)

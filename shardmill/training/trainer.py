@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint as recompute
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural
@@ -17,6 +19,7 @@ from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective, evaluating
+from shardmill.model.transformers_class import layers_of
 from shardmill.model.weights import empty_gpt, load_state, unique_state
 from shardmill.training.checkpoint import Checkpoint, save_checkpoint, split_state
 from shardmill.training.checkpoint_writer import CheckpointWriter
@@ -169,6 +172,7 @@ class Trainer:
             "init": plan.init_digest,
             "shard_checksums": plan.shard_check.checksums(),
             "module": None if plan.module is None else type(plan.module).__name__,
+            "transformers": plan.transformers_config,
             "model_state": rest["model_state"],
             "optimizer": self._recipe,
             "optimizer_state": plan.optimizer and rest["optimizer_state"],
@@ -242,14 +246,17 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
             cleanup.callback(setattr, model, name, getattr(model, name))
         model.checkpoint_activations |= settings.activation_checkpointing
         model.residual_dtype = torch.bfloat16 if ranks.device.precision == "bf16" else None
+    elif settings.activation_checkpointing:
+        for layer in layers_of(model):
+            layer.forward = partial(recompute, layer.forward, use_reentrant=False)
     if settings.compile:
         objective.compile_parts(ranks.device.is_cuda, cleanup)
     if shard_rest:
         shard_rest(objective)
     objective.to(ranks.device.torch_device).train().zero_grad()
-    if plan.init:
+    if plan.init and plan.init.model is not model:
         load_state(model, unique_state(plan.init.model), "--init does not fit", shard_like)
-        plan.init = None  # or every rank would hold a second model in RAM to the end
+    plan.init = None  # or every rank would hold a second model in RAM to the end
     if plan.is_sharded or not ranks.is_distributed:
         return objective, objective
     # Looking for parameters without a gradient costs time, and our own GPT has none.

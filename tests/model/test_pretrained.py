@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
 from shardmill.model.pretrained import load_pretrained
+from shardmill.model.transformers_class import describe_class, load_class, read_config
+from shardmill.model.weights import unique_state
 from shardmill.tokenizer import load_tokenizer
 from tests.models import (
     GPT2,
@@ -78,6 +80,38 @@ def test_what_transformers_saves_gives_its_logits(tmp_path, kind, options):
     assert_same_logits(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt2", {"activation_function": "gelu"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("llama", {"hidden_act": "gelu", "dtype": torch.bfloat16, "shard": "20kB"}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0}}),
+        ("qwen3", {"tie_word_embeddings": True}),
+        ("gemma3_text", {"sliding_window": 8, "head_dim": 8}),
+        ("olmo2", {}),
+        ("smollm3", {"pad_token_id": 0}),
+        ("gpt_neox", {}),
+        ("mixtral", {}),  # whose experts have other names in a file than in memory
+        ("mamba", {}),
+    ],
+)
+def test_what_our_gpt_cannot_hold_loads_in_its_own_class(tmp_path, kind, options):
+    save_with_transformers(tmp_path, kind, **options)
+    model, _ = load_pretrained(tmp_path)
+    assert type(model) is type(from_transformers(tmp_path))
+    assert_same_logits(tmp_path)
+    again = load_class(read_config(describe_class(model)), unique_state(model))  # a checkpoint's
+    assert torch.equal(logits_of(again, TOKENS), logits_of(model, TOKENS))
+
+
+def test_a_kernel_that_the_config_names_is_not_fetched(tmp_path):
+    save_with_transformers(tmp_path, "qwen3")
+    expected = logits_of(from_transformers(tmp_path), TOKENS)
+    edit_config(tmp_path, attn_implementation="some/kernel", _attn_implementation="some/kernel")
+    assert torch.equal(logits_of(load_pretrained(tmp_path)[0], TOKENS), expected)
+
+
 def test_rope_as_transformers_4_wrote_it(tmp_path):
     save_with_transformers(tmp_path)
     scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
@@ -111,17 +145,18 @@ def test_a_loaded_model_can_be_trained_and_saved(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        ("llama", {"model_type": "gpt_neox"}, "gpt_neox, not one of gpt2, llama"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling is 'yarn'"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("llama", {"model_type": "gpt_neox"}, "is missing from its weights"),
+        ("llama", {"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "code is never run"),
+        ("llama", {"model_type": "t5"}, "a t5 model is no causal LM"),
+        ("bert", {}, "a bert model looks ahead"),
+        ("qwen3", {"intermediate_size": 64}, r"should be \[32, 64\], and is \[32, 48\]"),
+        ("qwen3", {"hidden_act": "none"}, "transformers gives KeyError"),
+        ("qwen3", {"vocab_size": 100}, "100 embeddings for its tokenizer's 257"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantized"),
         ("llama", {"hidden_size": None}, "has no 'hidden_size'"),
         ("llama", {"num_hidden_layers": 3}, "blocks.2.*is missing"),
         ("llama", {"intermediate_size": 64}, r"should be \[64, 32\], and is \[48, 32\]"),
         ("llama", {"vocab_size": 100}, "100 embeddings for its tokenizer's 257"),
-        ("gpt2", {"activation_function": "gelu"}, "activation_function is 'gelu'"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
 def test_what_would_give_other_logits_is_refused(tmp_path, kind, changes, message):

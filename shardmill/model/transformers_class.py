@@ -1,0 +1,110 @@
+"""A pretrained model that our GPT cannot hold, in its own class of transformers."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardmill.errors import ShardmillError
+
+# A config.json can name a kernel on the Hub under these, which would be fetched and run.
+_CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map")
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return type(model).__module__.startswith("transformers.")
+
+
+def read_config(description: dict[str, Any]) -> Any:
+    """A causal LM's config, from the contents of its config.json."""
+    kind = str(description.get("model_type"))
+    with _using_transformers() as transformers, tempfile.TemporaryDirectory() as folder:
+        if kind not in transformers.CONFIG_MAPPING:
+            raise ShardmillError(
+                f"transformers {transformers.__version__} has no class for its model_type, "
+                f"{kind}, and a model's own code is never run"
+            )
+        Path(folder, "config.json").write_text(json.dumps(_without_code(description)))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = ""
+        classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder or type(config) not in classes:
+            raise ShardmillError(f"a {kind} model is no causal LM")
+        return config
+
+
+def load_class(config: Any, weights: dict[str, Tensor]) -> nn.Module:
+    """On the CPU, in fp32 and in eval mode."""
+    with _using_transformers() as transformers:
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if model_class.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()  # of this multimodal model, only the text part
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=weights,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to be named below
+        )
+        looks_ahead = _looks_ahead(model)
+    # transformers would fill these in at random.
+    for name, found, wanted in sorted(report["mismatched_keys"]):
+        raise ShardmillError(f"{name} should be {list(wanted)}, and is {list(found)}")
+    for name in sorted(report["missing_keys"]):
+        raise ShardmillError(f"{name} is missing from its weights")
+    if looks_ahead:
+        raise ShardmillError(f"a {config.model_type} model looks ahead, so it is no causal LM")
+    return model
+
+
+def describe_class(model: Any) -> dict[str, Any]:
+    """What `read_config` needs to make this model's config again."""
+    return json.loads(model.config.to_json_string(use_diff=False))
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    """The blocks, of which FSDP gathers one at a time."""
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    return [module for module in model.modules() if type(module).__name__ in kinds]
+
+
+def _without_code(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    kept = [key for key in value if not any(word in key for word in _CODE_KEYS)]
+    return {key: _without_code(value[key]) for key in kept}
+
+
+@torch.no_grad()
+def _looks_ahead(model: nn.Module) -> bool:
+    """transformers also lists encoders, such as BERT, as causal LMs."""
+    first, second = model(torch.tensor([[5, 6, 7], [5, 6, 8]])).logits[:, :2]
+    return bool((first - second).abs().max() > 1e-4 * first.abs().max())
+
+
+@contextmanager
+def _using_transformers() -> Iterator[Any]:
+    """The library, kept quiet, and with its errors in one line."""
+    import transformers
+
+    logging = transformers.logging
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (ShardmillError, MemoryError):
+        raise
+    except Exception as error:  # each class checks its config in a way of its own
+        cause = " ".join(str(error).split())
+        raise ShardmillError(f"transformers gives {type(error).__name__}: {cause}") from None
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()
