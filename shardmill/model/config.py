@@ -117,6 +117,19 @@ class GPTConfig:
 
 GPTConfig.__init__ = names_keywords()(GPTConfig.__init__)  # type: ignore[method-assign]
 
+
+@dataclass(frozen=True, kw_only=True)
+class PlusConfig(GPTConfig):
+    """The shape of a `PlusGPT`."""
+
+    bigram_rows: int = 5  # for each id of the vocabulary
+
+
+def config_from(saved: dict[str, Any]) -> GPTConfig:
+    """The config of which these are the fields."""
+    return (PlusConfig if "bigram_rows" in saved else GPTConfig)(**saved)
+
+
 _GPT3 = GPTConfig(context=2048, positions="rope")
 # The part of the modded-nanogpt recipe that transformers' NanoChat class can hold.
 _SPEEDRUN = GPTConfig(
@@ -133,6 +146,7 @@ _SPEEDRUN = GPTConfig(
     softcap=15.0,
     zero_init=True,
 )
+_SPEEDRUN_TINY = replace(_SPEEDRUN, context=256, layers=4, width=128, heads=1)
 
 # A run replaces the vocabulary size with that of its data.
 PRESETS = {
@@ -162,5 +176,7 @@ PRESETS = {
         bias=False,
     ),
     "speedrun": _SPEEDRUN,
-    "speedrun-tiny": replace(_SPEEDRUN, context=256, layers=4, width=128, heads=1),
+    "speedrun-tiny": _SPEEDRUN_TINY,
+    "speedrun-plus": PlusConfig(**vars(_SPEEDRUN)),
+    "speedrun-plus-tiny": PlusConfig(**vars(_SPEEDRUN_TINY)),
 }

@@ -14,6 +14,7 @@ from shardmill.io.atomic import atomic_folder
 from shardmill.model.architectures import EXPORTED, Weights
 from shardmill.model.device import DTYPES
 from shardmill.model.generation import end_tokens
+from shardmill.model.gpt import GPT
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run
 from shardmill.model.transformers_class import is_transformers
@@ -65,7 +66,7 @@ def _in_transformers_terms(model: Any) -> tuple[dict[str, Any], Weights]:
             model.save_pretrained(folder, max_shard_size=2**62)
             description = json.loads(Path(folder, "config.json").read_bytes())
             return description, load_file(Path(folder, _WEIGHTS))
-    if not is_stock(model):
+    if type(model) is not GPT or not is_stock(model):
         raise ShardmillError(
             f"transformers has no class for this {type(model).__name__}. Its state_dict is in the "
             "run's newest checkpoint, as model.safetensors"

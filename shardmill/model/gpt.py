@@ -18,7 +18,7 @@ from shardmill.model.device import document_mask
 Mask = Tensor | BlockMask | None
 Rotation = tuple[Tensor, Tensor] | None
 
-_STD = 0.02  # of GPT-2's initial weights
+STD = 0.02  # of GPT-2's initial weights
 
 
 class Cache(Protocol):
@@ -48,9 +48,9 @@ class GPT(nn.Module):
         self.embedding = Embedding(config.vocab_size, config.width)
         learned = config.positions == "learned"
         self.position_embedding = Embedding(config.context, config.width) if learned else None
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+        self.blocks = nn.ModuleList(map(self.make_block, range(config.layers)))
         self.norm = make_norm(config)
-        std = 0 if config.zero_init else _STD
+        std = 0 if config.zero_init else STD
         self.head = None if config.tied else Linear(config.width, config.vocab_size, False, std)
 
     def forward(
@@ -85,12 +85,22 @@ class GPT(nn.Module):
         if self.residual_dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(self.residual_dtype)
         rotation = rope_rotation(config, position_ids) if config.positions == "rope" else None
+        inputs = rotation, mask, cache, *self.block_inputs(x, ids, position_ids, cache)
         for block in self.blocks:
             if self.checkpoint_activations and self.training:
-                x = checkpoint(block, x, rotation, mask, cache, use_reentrant=False)
+                x = checkpoint(block, x, *inputs, use_reentrant=False)
             else:
-                x = block(x, rotation, mask, cache)
+                x = block(x, *inputs)
         return self.norm(x.to(self.embedding.weight.dtype))  # (B, T, C)
+
+    def make_block(self, layer: int) -> "Block":
+        return Block(self.config, layer)
+
+    def block_inputs(
+        self, x: Tensor, ids: Tensor, position_ids: Tensor, cache: Cache | None
+    ) -> tuple[Tensor, ...]:
+        """More arguments for the blocks of a subclass. `x` is the embedded `ids`."""
+        return ()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., C) -> (..., V), in fp32: bf16 would round a pretrained GPT-2's to steps of 0.5."""
@@ -127,12 +137,21 @@ class Attention(nn.Module):
         self.value = input_projection(config, config.num_kv_heads * config.head_dim)
         self.out = output_projection(config, config.heads * config.head_dim)
 
-    def forward(self, x: Tensor, rotation: Rotation, mask: Mask, cache: Cache | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        mask: Mask,
+        cache: Cache | None,
+        more_values: Tensor | None = None,
+    ) -> Tensor:
         config = self.config
         q, k, v = (
             project(x).unflatten(-1, (-1, config.head_dim))  # (B, T, H, D)
             for project in (self.query, self.key, self.value)
         )
+        if more_values is not None:
+            v = v + more_values.view_as(v).type_as(v)
         if rotation is not None:
             q, k = rotate(q, *rotation), rotate(k, *rotation)
         if config.qk_norm:
@@ -179,7 +198,7 @@ class Linear(nn.Linear):
 
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=_STD)
+        nn.init.normal_(self.weight, std=STD)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -209,13 +228,13 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
 
 def input_projection(config: GPTConfig, outputs: int) -> Linear:
     """A layer that reads the residual stream."""
-    std = config.width**-0.5 if config.zero_init else _STD
+    std = config.width**-0.5 if config.zero_init else STD
     return Linear(config.width, outputs, config.bias, std)
 
 
 def output_projection(config: GPTConfig, inputs: int) -> Linear:
     """A layer that adds to the residual stream: little at first, since there are many."""
-    std = 0 if config.zero_init else _STD / math.sqrt(2 * config.layers)
+    std = 0 if config.zero_init else STD / math.sqrt(2 * config.layers)
     return Linear(inputs, config.width, config.bias, std)
 
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardmill.errors import ShardmillError
-from shardmill.model.config import GPTConfig
+from shardmill.model.config import GPTConfig, PlusConfig
 from shardmill.model.gpt import GPT
+from shardmill.model.plus import PlusGPT
 
 
 class _SkipRandomInit(TorchFunctionMode):
@@ -24,10 +25,14 @@ class _SkipRandomInit(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def new_gpt(config: GPTConfig) -> GPT:
+    return PlusGPT(config) if isinstance(config, PlusConfig) else GPT(config)
+
+
 def empty_gpt(config: GPTConfig, device: str = "cpu") -> GPT:
     """A GPT whose weights are about to be loaded, or on the meta device, only looked at."""
     with torch.device(device), _SkipRandomInit():
-        return GPT(config)
+        return new_gpt(config)
 
 
 def is_stock(model: nn.Module) -> TypeGuard[GPT]:
@@ -37,7 +42,7 @@ def is_stock(model: nn.Module) -> TypeGuard[GPT]:
         modules = [(name, type(m), "forward" in vars(m)) for name, m in model.named_modules()]
         return [modules, {name: value.shape for name, value in unique_state(model).items()}]
 
-    return type(model) is GPT and layout(model) == layout(empty_gpt(model.config, "meta"))
+    return isinstance(model, GPT) and layout(model) == layout(empty_gpt(model.config, "meta"))
 
 
 def unique_state(model: nn.Module) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import atomic_folder
 from shardmill.io.console import say_once
-from shardmill.model.config import GPTConfig
+from shardmill.model.config import GPTConfig, config_from
 from shardmill.model.transformers_class import load_class, read_config
 from shardmill.model.weights import empty_gpt, load_state, load_tensors, save_tensors, unique_state
 from shardmill.training.checksums import CHECKSUMS_FILE, Checksums, shape_fault, write_checksums
@@ -57,7 +57,7 @@ class Checkpoint:
                 f"{self.run} holds the weights of a {self.state['module']}, and not its code. "
                 f'In Python, open it with `shardmill.Run("{self.run}", model=...)`'
             )
-        return GPTConfig(**self.state["model"])
+        return config_from(self.state["model"])
 
     @property
     def step(self) -> int:
@@ -217,7 +217,7 @@ def _state_fault(state: dict[str, Any]) -> str | None:
     if absent := [name for name in _FIELDS if name not in state]:
         return f'it has no "{absent[0]}"'
     try:
-        GPTConfig(**state["model"] or {})
+        config_from(state["model"] or {})
     except (TypeError, ValueError) as error:
         return str(error)
     return shape_fault(state["settings"], {"seq_len": int})

@@ -13,6 +13,7 @@ from shardmill.errors import SettingError, as_bytes, as_choice, flag
 from shardmill.model.config import PRESETS, GPTConfig, checked
 
 NO_SCHEDULE = ("none",)  # as --mix-schedule, to end that of a file or of a run
+TABLE_DECAYS = ("embedding_decay", "head_decay")
 FROM_PYTHON = "python"  # as the model or the optimizer: an object that was given to `train`
 
 
@@ -21,13 +22,17 @@ class OptimizerDefaults(NamedTuple):
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.1
     schedule: str = "cosine"
-    more: Mapping[str, Any] = {}  # settings that no other optimizer has
+    more: Mapping[str, Any] = {}  # settings that not every optimizer has
 
 
 # Each name is a module of optim/, whose `build` makes it.
 OPTIMIZERS = {
-    "muon": OptimizerDefaults(lambda width: 4e-3 * math.sqrt(768 / width), schedule="cooldown"),
-    "adamw": OptimizerDefaults(lambda width: 6e-4 * 768 / width),
+    "muon": OptimizerDefaults(
+        lambda width: 4e-3 * math.sqrt(768 / width),
+        schedule="cooldown",
+        more={"adam_eps": 1e-8, "momentum_warmup": 0},
+    ),
+    "adamw": OptimizerDefaults(lambda width: 6e-4 * 768 / width, more={"adam_eps": 1e-8}),
     # Most of its steps are at the full rate, so it cannot follow AdamW upwards.
     "sophia": OptimizerDefaults(
         lambda width: min(6e-4 * 768 / width, 6e-4),
@@ -102,16 +107,23 @@ class Settings:
     batch_size: int = _length("rows in one optimizer step, over all ranks")
 
     optimizer: str = _learning("muon for speedrun, else adamw", metavar="|".join(OPTIMIZERS))
-    lr: float = _learning("peak learning rate")
+    lr: float = _learning("peak learning rate of the matrices")
+    embedding_lr_mult: float = _learning("that of embeddings, as a multiple of --lr")
+    head_lr_mult: float = _learning("that of the head, and of a tied embedding")
+    vector_lr_mult: float = _learning("that of biases, gains and other vectors")
     betas: tuple[float, ...] = _learning("two decay rates", metavar="BETA", zero=True, below=1)
-    weight_decay: float = _learning("decoupled decay of matrices (0.1; sophia 0.2)", zero=True)
+    adam_eps: float = _learning("AdamW's epsilon")
+    momentum_warmup: int = _learning("steps for Muon's momentum to rise from 0.85", zero=True)
+    weight_decay: float = _learning("decoupled decay of matrices, embeddings and head", zero=True)
+    embedding_decay: float = _learning("another for embeddings", zero=True)
+    head_decay: float = _learning("another for the head", zero=True)
     decay_all: bool = _learning("decay biases and norms too")
     clip: float = _learning("largest gradient norm (1); 0 for no clipping", zero=True)
     schedule: Literal["cosine", "linear", "cooldown", "constant"] = _learning(
         "after warm-up (cooldown for muon, else cosine)"
     )
     warmup: int = _learning("steps of linear warm-up", zero=True)
-    cooldown: float = _learning("share of the run that cooldown spends falling (0.6)", below=1)
+    cooldown: float = _learning("share of the run that cooldown spends falling", below=1)
     final_lr: float = _learning("last learning rate, as a share of the peak", zero=True, below=1)
     sophia_rho: float = _learning("Sophia's rho (0.05)")
     hessian_every: int = _learning("steps between Sophia's Hessian estimates (10)")
@@ -188,6 +200,15 @@ class Settings:
         barred = {name for names in _EXCLUSIVE if given.keys() & names for name in names}
         allowed = {name: value for name, value in defaults.items() if name not in barred}
         vars(self).update(vars(Settings(**allowed | given)))
+
+    def default_to_one_rate(self) -> None:
+        """One rate and one decay for all roles, as in every run of the first release."""
+        if usual := OPTIMIZERS.get(self.optimizer):
+            self.set_defaults(
+                **dict.fromkeys(("embedding_lr_mult", "head_lr_mult", "vector_lr_mult"), 1),
+                **dict.fromkeys(TABLE_DECAYS, self.weight_decay),
+                **usual.more,
+            )
 
     def to_toml(self, **replaced: Any) -> str:
         lines, group = [], None

@@ -1,6 +1,6 @@
 """What a model costs in parameters, arithmetic and memory."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -36,19 +36,20 @@ class Costs:
 
 def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
     """Worked out without allocating the model. FLOPs are counted as in the PaLM paper."""
-    one_layer = empty_gpt(replace(config, layers=1), "meta")
+    model = empty_gpt(config, "meta")
     vocab_size, width, layers = config.vocab_size, config.width, config.layers
-    block, attention = _count(one_layer.blocks), config.heads * config.head_dim
+    tables = [module for module in model.blocks.modules() if isinstance(module, nn.Embedding)]
+    hidden = _count(model.blocks) - sum(map(_count, tables))
+    attention = config.heads * config.head_dim
     inner = 2 * width + 6 * attention + 3 * config.mlp_dim
     layer_bytes = 16 * width + inner * device.dtype.itemsize
     chunk = tokens_per_chunk(device.torch_device, vocab_size, width)
     return Costs(
         vocab_size,
         width,
-        parameters=_count(one_layer) + (layers - 1) * block,
-        hidden_parameters=layers * block,
-        flops_per_token=6 * (layers * block + vocab_size * width)
-        + 12 * layers * attention * seq_len,
+        parameters=_count(model),
+        hidden_parameters=hidden,
+        flops_per_token=6 * (hidden + vocab_size * width) + 12 * layers * attention * seq_len,
         head_bytes=12 * vocab_size * (chunk + width),
         bytes_per_token=((layers + 1) * layer_bytes, layers * 4 * width + 2 * layer_bytes),
     )
@@ -77,7 +78,8 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     width = tables[0].embedding_dim if tables else 768
-    hidden = _count(model) - sum(p.numel() for p in model.parameters() if vocab_size in p.shape)
+    outer = {p for p in model.parameters() if vocab_size in p.shape} | {t.weight for t in tables}
+    hidden = _count(model) - sum(parameter.numel() for parameter in outer)
     inner, logits = sum(kept.values()) // seq_len, 0 if can_fuse(model) else 12 * vocab_size
     layers = max(len(layers_of(model)), 1)
     per_token = inner + logits, min(inner, 4 * width * layers + 2 * inner // layers) + logits

@@ -9,9 +9,10 @@ from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, Settings
 from shardmill.training.costs import Costs
 from shardmill.training.curriculum import DEFAULT_PHASES
 from shardmill.training.distributed import Ranks
+from shardmill.training.recipe import follow_recipe
 
 _CPU_FLOPS = 8e12  # a minute or two on two cores
-_TOKENS_PER_PARAMETER = 20
+_TOKENS_PER_PARAMETER = 20  # outside the embedding tables and the head
 _MOST_EPOCHS = 4  # beyond this, repeated data teaches little
 _USABLE_MEMORY = 0.8
 _RUNTIME_BYTES = 400_000_000  # torch itself, or its context on a GPU
@@ -46,7 +47,7 @@ def choose_batch(settings: Settings, context: int, ranks: Ranks, data_tokens: fl
 
 def choose_steps(settings: Settings, costs: Costs, device: Device, data_tokens: float) -> int:
     if device.is_cuda:
-        tokens = float(_TOKENS_PER_PARAMETER * costs.parameters)
+        tokens = float(_TOKENS_PER_PARAMETER * costs.hidden_parameters)
     else:
         tokens = _CPU_FLOPS / costs.flops_per_token
     tokens = min(tokens, (1 if settings.init else _MOST_EPOCHS) * data_tokens)
@@ -54,8 +55,10 @@ def choose_steps(settings: Settings, costs: Costs, device: Device, data_tokens: 
 
 
 def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None:
-    recipe = (settings.model or "").startswith("speedrun")
-    settings.set_defaults(optimizer="muon" if recipe else "adamw")
+    is_speedrun = (settings.model or "").startswith("speedrun")
+    settings.set_defaults(optimizer="muon" if is_speedrun else "adamw")
+    if is_speedrun and settings.optimizer == "muon":
+        follow_recipe(settings, width)
     if usual := OPTIMIZERS.get(settings.optimizer):
         settings.set_defaults(
             lr=1e-4 if is_pretrained else float(f"{usual.lr(width):.2g}"),
@@ -63,10 +66,9 @@ def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None
             weight_decay=usual.weight_decay,
             decay_all=False,
             schedule=usual.schedule,
-            **usual.more,
         )
-    warmup = 0 if recipe and settings.optimizer == "muon" else min(settings.steps // 10, 2000)
-    settings.set_defaults(clip=1.0, schedule="cosine", warmup=warmup)
+    settings.default_to_one_rate()
+    settings.set_defaults(clip=1.0, schedule="cosine", warmup=min(settings.steps // 10, 2000))
     if settings.schedule == "cooldown":
         settings.set_defaults(cooldown=0.6)
     settings.set_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)

@@ -10,8 +10,11 @@ from shardmill.errors import SettingError, ShardmillError
 from shardmill.io.console import say, say_once
 from shardmill.loader.schedule import as_entries, as_shares, parse_entry
 from shardmill.readers import split_weight, without_secrets
-from shardmill.training.config import NO_SCHEDULE, SHAPE, Settings
+from shardmill.training.config import NO_SCHEDULE, OPTIMIZERS, SHAPE, TABLE_DECAYS, Settings
 from shardmill.training.mix import numbered
+
+# Together, these mark a file that a run wrote.
+_RESOLVED = {"lr", "betas", "weight_decay", "decay_all", "clip", "warmup", "final_lr", "curriculum"}
 
 
 def add_file(given: Settings, path: str) -> None:
@@ -33,7 +36,14 @@ def add_file(given: Settings, path: str) -> None:
     if is_whole and (given.model or given.init) not in (None, base.model or base.init):
         say(f"the shape in {path} was another model's, and is left out. Its other settings hold")
         vars(base).update(dict.fromkeys(SHAPE))
+    if given.weight_decay not in (None, base.weight_decay):
+        vars(base).update(dict.fromkeys(TABLE_DECAYS))
+    if given.optimizer not in (None, base.optimizer) and base.optimizer in OPTIMIZERS:
+        kept = OPTIMIZERS[given.optimizer].more if given.optimizer in OPTIMIZERS else {}
+        vars(base).update(dict.fromkeys(OPTIMIZERS[base.optimizer].more.keys() - kept.keys()))
     given.set_defaults(**base.given())
+    if base.given().keys() >= _RESOLVED:  # the first release's has no rates by role
+        given.default_to_one_rate()
 
 
 def schedule_as_flag(keywords: Mapping[str, Any]) -> Any:

@@ -20,7 +20,7 @@ from shardmill.model.weights import is_stock
 from shardmill.tokenizer.sources import builtin_name
 from shardmill.training import defaults, run_folder
 from shardmill.training.checkpoint import find_checkpoint
-from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, SHAPE, Settings
+from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, SHAPE, TABLE_DECAYS, Settings
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import open_corpus
@@ -32,10 +32,18 @@ from shardmill.training.shard_check import ShardCheck
 
 # Settings that would silently do nothing without another one's value.
 _NEEDS = {
-    "cooldown": ("schedule", "cooldown"),
-    "lfr_phases": ("curriculum", "lfr"),
-    **{own: ("optimizer", name) for name, usual in OPTIMIZERS.items() for own in usual.more},
+    "cooldown": ("schedule", ["cooldown"]),
+    "lfr_phases": ("curriculum", ["lfr"]),
+    **{
+        own: ("optimizer", [name for name in OPTIMIZERS if own in OPTIMIZERS[name].more])
+        for usual in OPTIMIZERS.values()
+        for own in usual.more
+    },
 }
+_OF_OUR_OPTIMIZERS = (
+    *("lr", "embedding_lr_mult", "head_lr_mult", "vector_lr_mult", "betas"),
+    *("weight_decay", *TABLE_DECAYS, "decay_all"),
+)
 
 
 class TrainPlan:
@@ -86,9 +94,10 @@ class TrainPlan:
         # transformers notes where a model came from.
         is_pretrained = bool(settings.init or getattr(module, "name_or_path", None))
         defaults.choose_learning(settings, self.costs.width, is_pretrained)
-        for name, (other, value) in _NEEDS.items():
-            if name in settings.given() and getattr(settings, other) != value:
-                raise SettingError(f"{flag(name)} needs {flag(other)} {value}: add or drop one")
+        for name, (other, values) in _NEEDS.items():
+            if name in settings.given() and getattr(settings, other) not in values:
+                needed = f"{flag(other)} {' or '.join(values)}"
+                raise SettingError(f"{flag(name)} needs {needed}: add or drop one")
         self.memory = defaults.choose_machine(settings, self.costs, ranks, self.module is None)
         defaults.choose_output(settings)
         if self.module is None:
@@ -162,7 +171,7 @@ class TrainPlan:
         settings, module = self.settings, self.module
         for name, own, moot in [
             ("model", module, settings.shape),
-            ("optimizer", self.optimizer, ("lr", "betas", "weight_decay", "decay_all")),
+            ("optimizer", self.optimizer, _OF_OUR_OPTIMIZERS),
         ]:
             if getattr(settings, name) == FROM_PYTHON and own is None:
                 raise ShardmillError(

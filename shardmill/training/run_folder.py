@@ -63,6 +63,7 @@ def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) ->
 
 def saved_settings(values: dict[str, Any], run: Path) -> Settings:
     saved = Settings(**values)
+    saved.default_to_one_rate()
     tokenizer = saved.tokenizer or (saved.text and saved.init) or ""
     if os.path.isabs(tokenizer) and not os.path.exists(tokenizer):  # it has moved
         saved.tokenizer = str(run.resolve() / "tokenizer")
@@ -116,7 +117,9 @@ def require_sources(saved: Settings, run: Path) -> None:
 
 
 def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[str] = ()) -> None:
-    saved, given = Settings(**checkpoint.state["settings"]).given(), settings.given()
+    before = Settings(**checkpoint.state["settings"])
+    before.default_to_one_rate()
+    saved, given = before.given(), settings.given()
     changes = [
         f"{flag(name)} was {_shown(saved.get(name))} and is now {_shown(given[name])}"
         for name in [*settings.given(OnResume.FIXED), *also]

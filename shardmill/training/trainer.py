@@ -20,11 +20,11 @@ from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective, evaluating
 from shardmill.model.transformers_class import layers_of
-from shardmill.model.weights import empty_gpt, load_state, unique_state
+from shardmill.model.weights import empty_gpt, load_state, new_gpt, unique_state
 from shardmill.training.checkpoint import Checkpoint, save_checkpoint, split_state
 from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.distributed import full_tensor, gradient_sync, shard_like, sharding_blocks
-from shardmill.training.optim import build_optimizers, learning_rate, param_groups, scheduled
+from shardmill.training.optim import build_optimizers, follow_schedule, param_groups, scheduled
 from shardmill.training.plan import TrainPlan
 
 Metrics = dict[str, Any]
@@ -73,8 +73,7 @@ class Trainer:
         # The host's one wait for the device.
         metrics, requested = self._measure(batch, row_nats, full_tensor(norm), requests())
 
-        for group in groups:
-            group["lr"] = learning_rate(self.step, group["initial_lr"], self.settings)
+        follow_schedule(self.optimizers, self.step, self.settings)
         metrics["lr"] = float(groups[0]["lr"])
         if metrics["targets"] and "grad_norm" in metrics:  # in fp16, an overflow skips the update
             if 0 < self.settings.clip < metrics["grad_norm"]:
@@ -239,7 +238,7 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
         if model is None:
             assert plan.config is not None
             torch.manual_seed(settings.seed)
-            model = empty_gpt(plan.config) if plan.init or plan.checkpoint else GPT(plan.config)
+            model = (empty_gpt if plan.init or plan.checkpoint else new_gpt)(plan.config)
     objective = Objective(model)
     if isinstance(model, GPT):
         for name in ("checkpoint_activations", "residual_dtype"):

@@ -5,6 +5,7 @@ more than gradients, as Sophia does, has `after_update(trainer, metrics)`, and m
 to the log with `logged_metrics(trainer)`.
 """
 
+import bisect
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +61,24 @@ def scheduled(optimizers: list[Optimizer]) -> Iterator[None]:
     finally:
         for group in param_groups(optimizers):
             group["lr"] = group.pop("initial_lr", group["lr"])
+
+
+def follow_schedule(optimizers: list[Optimizer], step: int, settings: Settings) -> None:
+    """Set each group's rate for this step, and Muon's momentum."""
+    for group in param_groups(optimizers):
+        group["lr"] = learning_rate(step, group["initial_lr"], settings)
+        if settings.momentum_warmup and "momentum" in group:
+            group["momentum"] = 0.85 + 0.1 * min((step - 1) / settings.momentum_warmup, 1)
+
+
+def cooldown_start(settings: Settings) -> int | None:
+    """The last step at the full rate, which a longer run would have taken just the same."""
+    if settings.schedule != "cooldown" or settings.warmup >= settings.steps:
+        return None
+    later = range(settings.warmup + 1, settings.steps + 1)
+    peak = learning_rate(later[0], 1.0, settings)
+    flat = bisect.bisect(later, False, key=lambda step: learning_rate(step, 1.0, settings) < peak)
+    return later[flat - 1]
 
 
 def learning_rate(step: int, peak: float, settings: Settings) -> float:

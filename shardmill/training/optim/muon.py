@@ -11,31 +11,27 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardmill.model.device import orthogonalization_dtype
-from shardmill.model.gpt import GPT
 from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks, local_tensor
 from shardmill.training.optim.adamw import adamw
+from shardmill.training.optim.groups import groups_by_role
 
 _BATCH_ELEMENTS = 1 << 25  # for each rank. It bounds the temporaries, and holds GPT-2's 12 layers
 
 
 def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
     """Muon for the hidden matrices, and AdamW for the embeddings, the head and all else."""
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    if isinstance(model, GPT) and isinstance(model.head, nn.Linear | None):
-        tables.add(model.head_weight)
-    else:  # a head is known only by its size
-        tables.update(p for p in model.parameters() if vocab_size in p.shape)
-    hidden = [p for p in model.parameters() if p.ndim == 2 and p.requires_grad and p not in tables]
-    rest = adamw([p for p in model.parameters() if p.ndim != 2 or p in tables], settings)
+    matrices, *others = groups_by_role(model, vocab_size, settings)
+    hidden = [p for p in matrices["params"] if p.ndim == 2]
+    matrices["params"] = [p for p in matrices["params"] if p.ndim > 2]
     muon = [Muon(hidden, settings.lr, settings.weight_decay, ranks=ranks)] if hidden else []
-    return [*muon, rest]
+    return [*muon, adamw([matrices, *others], settings)]
 
 
 class Muon(Optimizer):
     """Nesterov momentum, with each matrix's update made nearly orthogonal.
 
-    Updates are scaled to the size of AdamW's, so that the two can share one learning rate.
+    Updates are scaled to the size of AdamW's, so that the rates of the two compare.
     torch.optim.Muon always works in bf16, which takes most CPUs many times longer.
     """
 

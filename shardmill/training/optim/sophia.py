@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks, full_tensor, local_tensor
-from shardmill.training.optim.adamw import decay_groups
+from shardmill.training.optim.groups import groups_by_role
 
 
 def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
-    groups, rho = decay_groups(model.parameters(), settings), settings.sophia_rho
+    groups, rho = groups_by_role(model, vocab_size, settings), settings.sophia_rho
     return [SophiaG(groups, settings.lr, settings.betas, rho, settings.weight_decay)]
 
 

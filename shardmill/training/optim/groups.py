@@ -1,0 +1,41 @@
+"""A model's parameters by role, each role with its own rate and decay."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardmill.model.gpt import GPT
+from shardmill.training.config import Settings
+
+Group = dict[str, Any]
+
+
+def groups_by_role(model: nn.Module, vocab_size: int, settings: Settings) -> list[Group]:
+    """Matrices, embeddings, the head and vectors, in that order. A tied table is the head."""
+    groups: dict[str, Group] = {
+        role: {"params": [], "lr": multiple * settings.lr, "weight_decay": decay}
+        for role, multiple, decay in [
+            ("matrix", 1.0, settings.weight_decay),
+            ("embedding", settings.embedding_lr_mult, settings.embedding_decay),
+            ("head", settings.head_lr_mult, settings.head_decay),
+            ("vector", settings.vector_lr_mult, settings.weight_decay * settings.decay_all),
+        ]
+    }
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    roles = dict.fromkeys(tables, "embedding") | dict.fromkeys(_heads(model, vocab_size), "head")
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            role = "vector" if parameter.ndim < 2 else roles.get(parameter, "matrix")
+            groups[role]["params"].append(parameter)
+    return list(groups.values())
+
+
+def _heads(model: nn.Module, vocab_size: int) -> list[Tensor]:
+    if isinstance(model, GPT) and isinstance(model.head, nn.Linear | None):
+        return [model.head_weight]
+    # Any other is known only by its size. If no layer holds one, `forward` uses the embedding.
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    held = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
+    return [p for p in held if p.ndim > 1 and vocab_size in p.shape] or [
+        p for p in model.parameters() if vocab_size in p.shape
+    ]
