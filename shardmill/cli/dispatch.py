@@ -25,6 +25,7 @@ _MODEL_COMMANDS = {
     "evaluate": "score a model on shards and on tasks",
     "export": "write a model as a folder that transformers loads",
     "trace": "the batch that a run trained on at one step",
+    "compare": "the settings, results and curves of several runs",
 }
 _COMMANDS = _DATA_COMMANDS | _MODEL_COMMANDS
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from shardmill.cli.generate import model_parser
 from shardmill.errors import flag
-from shardmill.evals.tasks import TASKS
-from shardmill.io.console import byte_size, plural
+from shardmill.evals.tasks import TASKS, MultipleChoice, describe_scores
+from shardmill.io.console import byte_size
 
 _EXAMPLES = """examples:
   shardmill evaluate runs/demo --shards shards/demo
@@ -22,6 +22,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     add("--shards", metavar="DIR", help="for loss, perplexity and bits per byte")
     for name, task in TASKS.items():
         add(flag(name), metavar="FILE", help=task.help)
+    add("--task", nargs="+", action="extend", metavar="FILE", help=MultipleChoice.help)
     add("--limit", metavar="N", help="only the first N documents, or examples")
     add("--seq-len", metavar="N", help="tokens that the model sees (as in training)")
     add("--batch-tokens", metavar="N", help="in one pass (2,048; with CUDA 16,384)")
@@ -38,7 +39,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
 
     results = Run(model).evaluate(**given)
     lines = [_shards_line(results)] if "loss" in results else []
-    lines += [_task_line(name, results[name]) for name in TASKS if name in results]
+    tasks = {name: scores for name, scores in results.items() if isinstance(scores, dict)}
+    lines += [f"{name:<10} {describe_scores(scores)}" for name, scores in tasks.items()]
     print(json.dumps(_finite(results), indent=2) if as_json else "\n".join(lines))
 
 
@@ -49,12 +51,6 @@ def _shards_line(results: dict[str, Any]) -> str:
         line += f", {results['bpb']:.4f} bits per byte"
         extent += f", {byte_size(results['bytes'])} of text"
     return f"{results['split']:<11}{line} ({extent})"
-
-
-def _task_line(name: str, results: dict[str, Any]) -> str:
-    formats = {"accuracy": ".2%", "accuracy_norm": ".2%", "perplexity": ",.2f"}
-    scores = [f"{key} {results[key]:{spec}}" for key, spec in formats.items() if key in results]
-    return f"{name:<11}{', '.join(scores)} ({plural(results['examples'], 'example')})"
 
 
 def _finite(value: Any) -> Any:

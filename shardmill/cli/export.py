@@ -1,5 +1,6 @@
 """`shardmill export`."""
 
+from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 
 from shardmill.cli.generate import model_parser
@@ -13,7 +14,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     add = (parser := model_parser(prog, about, runs=False)).add_argument
     add("folder", metavar="DIR", help="a new folder, or an earlier export to replace")
     add("--dtype", metavar="fp32|bf16|fp16", help="of the weights (fp32)")
-    add("--chat", action="store_true", help="add the default chat template, if there is no other")
+    about = "add the default chat template, if there is no other (on for a run on conversations)"
+    add("--chat", action=BooleanOptionalAction, help=about)
     given = vars(parser.parse_args(arguments))
 
     from shardmill.training.run import Run

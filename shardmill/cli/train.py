@@ -21,6 +21,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     parser.usage = "%(prog)s (--shards DIR[:WEIGHT]... | --text SOURCE[:WEIGHT]...) [options]"
     parser.add_argument("--out", metavar="RUN", help="the run's folder (under runs/)")
     parser.add_argument("--config", metavar="TOML", help="settings; flags override it")
+    about_resume = "go on from another run's checkpoint, in a new --out"
+    parser.add_argument("--resume-from", metavar="CHECKPOINT", help=about_resume)
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and stop")
     add_group = functools.cache(parser.add_argument_group)  # one for each title
     for name in SETTINGS:

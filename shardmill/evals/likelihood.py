@@ -8,6 +8,7 @@ from torch import nn
 
 from shardmill.evals.tasks import EvalTask, Likelihood
 from shardmill.io.console import Progress, plural, say
+from shardmill.model.device import Device
 from shardmill.model.objective import logits_at
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.analysis import load_tokenizers
@@ -18,28 +19,53 @@ class TokenizedPair(NamedTuple):
     scored: int  # how many of the last tokens are the ending
 
 
+class TokenizedTask:
+    """A task's texts in batches, which may be scored in any order and on any rank."""
+
+    def __init__(
+        self, task: EvalTask, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
+    ) -> None:
+        pairs, most = (
+            list(_encode(tokenizer, task.pairs())),
+            max_seq_len + 1,
+        )  # one is only a target
+        self._task, self.note = task, None
+        if cut := sum(len(pair.tokens) > most for pair in pairs):
+            self.note = (
+                f"{task.title}: {cut:,} of {plural(len(pairs), 'text')} cut from the left, "
+                f"since the model reads {max_seq_len:,} tokens"
+            )
+        self._pairs = pairs = [TokenizedPair(ids[-most:], min(n, max_seq_len)) for ids, n in pairs]
+        # Longest first: little is padding, and a lack of memory shows at once.
+        order, done = sorted(range(len(pairs)), key=lambda index: -len(pairs[index].tokens)), 0
+        self.batches: list[list[int]] = []
+        while done < len(order):
+            size = max(batch_tokens // len(pairs[order[done]].tokens), 1)
+            self.batches.append(order[done : (done := done + size)])
+
+    def score(self, model: nn.Module, batch: list[int]) -> dict[int, Likelihood]:
+        return dict(zip(batch, _score_batch(model, [self._pairs[i] for i in batch]), strict=True))
+
+    def metrics(self, found: dict[int, Likelihood]) -> dict[str, float]:
+        likelihoods = [found[index] for index in range(len(self._pairs))]
+        return self._task.metrics(likelihoods) | {"examples": len(self._task.examples)}
+
+
+def usual_batch_tokens(device: Device) -> int:
+    return 16_384 if device.is_cuda else 2_048
+
+
 def score_task(
     task: EvalTask, model: nn.Module, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
 ) -> dict[str, float]:
-    requests, most = list(_encode(tokenizer, task.pairs())), max_seq_len + 1  # one is only a target
-    if cut := sum(len(request.tokens) > most for request in requests):
-        say(
-            f"{task.title}: {cut:,} of {plural(len(requests), 'text')} cut from the left, "
-            f"since the model reads {max_seq_len:,} tokens"
-        )
-    requests = [
-        TokenizedPair(tokens[-most:], min(scored, max_seq_len)) for tokens, scored in requests
-    ]
-    # Longest first: little is padding, and a lack of memory shows at once.
-    order = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
-    found: dict[int, Likelihood] = {}
-    with Progress(task.title, len(requests), "endings") as progress:
-        while (done := len(found)) < len(order):
-            batch = order[done : done + max(batch_tokens // len(requests[order[done]].tokens), 1)]
-            found.update(zip(batch, _score_batch(model, [requests[i] for i in batch]), strict=True))
+    tokenized, found = TokenizedTask(task, tokenizer, max_seq_len, batch_tokens), {}
+    if tokenized.note:
+        say(tokenized.note)
+    with Progress(task.title, sum(map(len, tokenized.batches)), "endings") as progress:
+        for batch in tokenized.batches:
+            found |= tokenized.score(model, batch)
             progress.advance(len(batch))
-    likelihoods = [found[index] for index in sorted(found)]
-    return task.metrics(likelihoods) | {"examples": len(task.examples)}
+    return tokenized.metrics(found)
 
 
 def _encode(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Iterator[TokenizedPair]:

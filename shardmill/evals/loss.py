@@ -44,15 +44,22 @@ def held_out_loss(
         for batch in batches:
             with device.autocast():
                 _, losses = objective(**batch.map(device.put))
-            supervised = batch.y.numpy() != IGNORE_INDEX
-            x, y = batch.x.numpy()[supervised], batch.y.numpy()[supervised]
-            nats = losses.cpu().numpy()[supervised].astype(np.float64)
-            sums[:2] += nats.sum(), len(nats)
+            x, y, nats = batch.x.numpy(), batch.y.numpy(), losses.cpu().numpy().astype(np.float64)
+            supervised = y != IGNORE_INDEX
+            sums[:2] += nats[supervised].sum(), supervised.sum()
             if tokenizer is not None:
-                # A model's vocabulary may be padded beyond the tokenizer's.
-                is_text = (tokenizer.byte_lengths.take(y, mode="clip") > 0) & (y != delimiter)
-                is_text &= y < tokenizer.vocab_size
-                is_first, y = x[is_text] == delimiter, y[is_text]
-                lengths = tokenizer.first_byte_lengths[y], tokenizer.byte_lengths[y]
-                sums[2:] += nats[is_text].sum(), np.where(is_first, *lengths).sum()
+                is_text, size = text_targets(x, y, tokenizer, delimiter)
+                sums[2:] += nats[is_text].sum(), size
     return Score(*sums.tolist())
+
+
+def text_targets(
+    x: np.ndarray, y: np.ndarray, tokenizer: Tokenizer, delimiter: int | None
+) -> tuple[np.ndarray, int]:
+    """Which targets stand for text, and for how many bytes in all."""
+    is_text = (tokenizer.byte_lengths.take(y, mode="clip") > 0) & (y != delimiter)
+    # A model's vocabulary may be padded beyond the tokenizer's.
+    is_text &= (y != IGNORE_INDEX) & (y < tokenizer.vocab_size)
+    is_first, y = x[is_text] == delimiter, y[is_text]
+    lengths = tokenizer.first_byte_lengths[y], tokenizer.byte_lengths[y]
+    return is_text, int(np.where(is_first, *lengths).sum())

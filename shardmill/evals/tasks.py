@@ -1,18 +1,20 @@
-"""LAMBADA and HellaSwag, posed as lm-evaluation-harness poses lambada_openai and hellaswag."""
+"""LAMBADA, HellaSwag and any multiple-choice task, posed as lm-evaluation-harness poses them."""
 
+import io
 import json
 import math
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError
+from shardmill.io.console import plural
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,12 @@ class EvalTask(ABC):
     help: ClassVar[str]  # for its flag
 
     def __init__(self, path: Path, limit: int | None = None) -> None:
-        with path.open("rb") as file:
+        with path.open("rb") as data:
+            file = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "surrogateescape")
             lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
             self.examples = [self._read(line, f"{path}:{n}") for n, line in islice(lines, limit)]
         if not self.examples:
-            raise ShardmillError(f"{path} is empty: give {self.title}'s JSONL file")
+            raise ShardmillError(f"{path} is empty: give a {self.title} JSONL file")
 
     def pairs(self) -> list[tuple[str, str]]:
         """(context, ending) for every choice of every example."""
@@ -53,13 +56,15 @@ class EvalTask(ABC):
     def _example(self, row: dict[str, Any]) -> TaskExample:
         """Raises ValueError, which says what is wrong with the row."""
 
-    def _read(self, line: bytes, source: str) -> TaskExample:
+    def _read(self, line: str, source: str) -> TaskExample:
         try:
-            row = json.loads(line)
+            row = json.loads(line.encode())
+        except UnicodeError:
+            raise ShardmillError(f"{source} is not UTF-8: give a {self.title} JSONL file") from None
         except ValueError:
             row = None
         if not isinstance(row, dict):
-            raise ShardmillError(f"{source} is not a JSON object: give {self.title}'s JSONL file")
+            raise ShardmillError(f"{source} is not a JSON object: give a {self.title} JSONL file")
         try:
             return self._example(row)
         except ValueError as error:
@@ -82,20 +87,25 @@ class Lambada(EvalTask):
         }
 
 
-class HellaSwag(EvalTask):
-    """Pick the right one of four endings."""
+class MultipleChoice(EvalTask):
+    """Pick the likeliest of some choices."""
 
-    title, help = "HellaSwag", "JSONL of HellaSwag, with labels"
+    title = "multiple-choice"
+    help = 'JSONL of {"question": TEXT, "choices": [TEXT, ...], "answer": INDEX}'
 
     def _example(self, row: dict[str, Any]) -> TaskExample:
-        topic, before, last = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
-        endings, label = row.get("endings"), str(row.get("label"))
-        if not isinstance(endings, list) or not all(isinstance(each, str) for each in endings):
-            raise ValueError("its 'endings' is not a list of texts")
-        if not label.isdecimal() or int(label) >= len(endings):
-            raise ValueError("its 'label' names no ending. The test split has none: give val")
-        context = _without_markup(f"{topic}: {before} {last.capitalize()}")
-        return TaskExample(context, [_without_markup(ending) for ending in endings], int(label))
+        question, choices, answer = _text(row, "question"), row.get("choices"), row.get("answer")
+        if not isinstance(choices, list) or not all(isinstance(each, str) for each in choices):
+            raise ValueError("its 'choices' is not a list of texts")
+        if len(choices) < 2 or not all(map(str.strip, choices)):
+            raise ValueError("it needs two 'choices' or more, and none may be empty")
+        if type(answer) not in (int, float) or answer not in range(len(choices)):
+            raise ValueError(
+                f"its 'answer' is {json.dumps(answer):.40}, and must be the number of the right "
+                f"choice, from 0 to {len(choices) - 1}"
+            )
+        # `pairs` puts the one space between them.
+        return TaskExample(question.rstrip(" "), [c.lstrip(" ") for c in choices], int(answer))
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
         remaining, right, right_per_character = iter(likelihoods), [], []
@@ -110,8 +120,43 @@ class HellaSwag(EvalTask):
         return {"accuracy": fmean(right), "accuracy_norm": fmean(right_per_character)}
 
 
+class HellaSwag(MultipleChoice):
+    """Pick the right one of four endings."""
+
+    title, help = "HellaSwag", "JSONL of HellaSwag, with labels"
+
+    def _example(self, row: dict[str, Any]) -> TaskExample:
+        topic, before, last = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
+        endings, label = row.get("endings"), str(row.get("label"))
+        if not isinstance(endings, list) or not all(isinstance(each, str) for each in endings):
+            raise ValueError("its 'endings' is not a list of texts")
+        if not label.isdecimal() or int(label) >= len(endings):
+            raise ValueError("its 'label' names no ending. The test split has none: give val")
+        context = _without_markup(f"{topic}: {before} {last.capitalize()}")
+        return TaskExample(context, [_without_markup(ending) for ending in endings], int(label))
+
+
 # Each name is a flag of `shardmill evaluate`, and a keyword of `Run.evaluate`.
 TASKS: dict[str, type[EvalTask]] = {"lambada": Lambada, "hellaswag": HellaSwag}
+_OF_SHARDS = ("loss", "perplexity", "bpb", "split", "tokens", "bytes", "seq_len")
+
+
+def read_tasks(
+    known: Mapping[str, Any], files: Iterable[str], limit: int | None
+) -> dict[str, EvalTask]:
+    """Those of `TASKS` that `known` has a path for, and multiple-choice `files` by their stems."""
+    tasks = {name: TASKS[name](Path(known[name]), limit) for name in TASKS if known.get(name)}
+    for path in map(Path, files):
+        if path.stem in (*tasks, *_OF_SHARDS):
+            raise SettingError(f"--task {path}: another result is called {path.stem}. Rename it")
+        tasks[path.stem] = MultipleChoice(path, limit)
+    return tasks
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    formats = {"accuracy": ".2%", "accuracy_norm": ".2%", "perplexity": ",.2f"}
+    parts = [f"{key} {scores[key]:{spec}}" for key, spec in formats.items() if key in scores]
+    return f"{', '.join(parts)} ({plural(scores['examples'], 'example')})"
 
 
 def perplexity(loss: float) -> float:

@@ -11,6 +11,7 @@ from torch import nn
 
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import atomic_folder
+from shardmill.io.console import say
 from shardmill.model.architectures import EXPORTED, Weights
 from shardmill.model.device import DTYPES
 from shardmill.model.generation import end_tokens
@@ -44,6 +45,9 @@ def export_model(
     ends = end_tokens(tokenizer)
     if encoder and encoder.end_of_turn_text in tokenizer.special_tokens:
         ends = list(dict.fromkeys(ends + encoder.end_of_turn))
+    elif encoder and (text := encoder.end_of_turn_text):
+        # Stored as stop_strings, it would make `generate` fail wherever it has no tokenizer.
+        say(f"a reply ends with text that is no single token: generate with stop_strings={text!r}")
     tokens = {"bos_token_id": tokenizer.delimiter, "eos_token_id": ends if ends[1:] else ends[0]}
     description |= tokens | {_VERSION_KEY: FORMAT_VERSION, "dtype": str(kind).split(".")[1]}
     files = {

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError, as_count, as_number
-from shardmill.io.console import say
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.objective import logits_at
 from shardmill.model.transformers_class import is_transformers
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer import Tokenizer
+from shardmill.tokenizer.chat import ChatEncoder
 
 
 @dataclass(frozen=True)
@@ -227,18 +227,14 @@ def start_completions(
     max_tokens: int,
     seed: int,
     stops: list[str],
-    chat: bool,
-    system: str | None,
+    chat: ChatEncoder | None = None,
+    system: str | None = None,
 ) -> list[Completion]:
     """An empty completion for each sample of each prompt."""
     if chat:
-        from shardmill.tokenizer.chat import ChatEncoder
-
-        encoder = ChatEncoder(tokenizer)
-        say(f"using {encoder.description}")
         first = [] if system is None else [{"role": "system", "content": system}]
-        encoded = [encoder.prompt([*first, {"role": "user", "content": text}]) for text in prompts]
-        stops = [*stops, *encoder.stops]
+        encoded = [chat.prompt([*first, {"role": "user", "content": text}]) for text in prompts]
+        stops = [*stops, *chat.stops]
     else:
         encoded = [tokenizer.encode_documents([text]).tokens for text in prompts]
     return [

@@ -21,7 +21,9 @@ from shardmill.training.plan import TrainPlan
 from shardmill.training.run import Run
 
 
-@names_keywords({flag(name): name for name in SETTINGS} | {"--no-verify": "verify=False"})
+@names_keywords(
+    {flag(name): name for name in (*SETTINGS, "resume_from")} | {"--no-verify": "verify=False"}
+)
 @torch.enable_grad()
 def train(
     shards: Any = None,
@@ -31,6 +33,7 @@ def train(
     optimizer: str | OwnOptimizer | None = None,
     callbacks: Sequence[Callback] = (),
     config: str | os.PathLike[str] | None = None,
+    resume_from: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
     **settings: Any,
 ) -> Run:
@@ -46,6 +49,7 @@ def train(
         callbacks: Each is called after every step, on every rank, with the trainer and the step's
             metrics. The trainer has `model`, `optimizers`, `step`, `is_main` and `stop()`.
         config: A TOML file of settings, which keywords override.
+        resume_from: A checkpoint of another run, to go on from in `out` with that run's settings.
         dry_run: Print the plan, and stop.
         **settings: Any other flag of `shardmill train --help`, such as `steps=1000`.
 
@@ -60,6 +64,8 @@ def train(
         raise SettingError(f"--model takes a preset's name or an nn.Module, not {model!r}")
     if out is None and (module is not None or own_optimizer is not None):
         raise SettingError("your own model or optimizer needs --out: no name would tell it apart")
+    if out is None and resume_from is not None:
+        raise SettingError("--resume-from needs a new --out, since the earlier run stays as it is")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise SettingError("callbacks is a list of functions, each of (trainer, metrics)")
     settings |= {
@@ -73,17 +79,31 @@ def train(
     if config is not None:
         add_file(given, as_path("config", config))
     folder = None if out is None else Path(as_path("out", out))
+    start = None if resume_from is None else as_path("resume_from", resume_from)
 
     device = pick_device(given.device or "auto", given.precision or "auto")
     with cpu_threads(given.threads), join_ranks(device) as ranks:
-        plan = TrainPlan(given, folder, ranks, module, own_optimizer)
+        plan = TrainPlan(given, folder, ranks, module, own_optimizer, start)
+        is_past = _is_past_its_end(plan)
         if ranks.is_main:
-            (report if dry_run else say)(plan.describe())
-        if not dry_run:
+            (report if dry_run or is_past else say)(is_past or plan.describe())
+        if is_past and plan.checkpoint and module is not None:
+            plan.checkpoint.restore_model(module)
+        if not dry_run and not is_past:
             fit(plan, callbacks)
     run = Run(plan.folder)
     run.module = module
     return run
+
+
+def _is_past_its_end(plan: TrainPlan) -> str | None:
+    """What to say of a run that already has more steps than it is given."""
+    step, steps = plan.checkpoint.step if plan.checkpoint else 0, plan.settings.steps
+    if step >= steps and plan.earlier_run != plan.folder:
+        raise SettingError(f"--resume-from is at step {step:,}: give more --steps than that")
+    if step <= steps:
+        return None
+    return f"{plan.folder} is at step {step:,}, past the {steps:,} asked for: nothing was changed"
 
 
 def _specs(keyword: str, sources: Any, settings: dict[str, Any]) -> Any:

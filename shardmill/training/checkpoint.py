@@ -200,6 +200,13 @@ def find_checkpoint(path: str | Path) -> Checkpoint | None:
     return Checkpoint(folder, state, checksums)
 
 
+def nearest_checkpoint(run: Path, step: int) -> Checkpoint | None:
+    """The newest from before `step`, or else the oldest."""
+    saved = _saved(run)
+    chosen = [each for each in saved if int(each.name[5:]) < step][-1:] or saved[:1]
+    return open_checkpoint(chosen[0]) if chosen else None
+
+
 def _way_out(folder: Path) -> str:
     saved = _saved(folder.parent.parent)
     if folder not in saved[-1:]:
@@ -257,15 +264,22 @@ def save_checkpoint(
         check_lock()
     # One that the clock asked for stands in for no other, once there is a newer one.
     for old in _saved(run)[-2:-1]:
-        if _is_by_the_clock(old):
+        if _is_marked(old, "by_the_clock"):
             remove(old)
+    kept = before_cooldown(run)
     for old in _saved(run)[:-keep]:
-        remove(old)
+        if old != kept:
+            remove(old)
 
 
-def _is_by_the_clock(folder: Path) -> bool:
+def before_cooldown(run: Path) -> Path | None:
+    """The checkpoint of the last step at the full rate, from which a longer run can go on."""
+    return next((each for each in _saved(run)[::-1] if _is_marked(each, "before_cooldown")), None)
+
+
+def _is_marked(folder: Path, note: str) -> bool:
     with contextlib.suppress(ShardmillError):  # damage to an older one must not stop the run
-        return bool(open_checkpoint(folder).state.get("by_the_clock"))
+        return bool(open_checkpoint(folder).state.get(note))
     return False
 
 

@@ -61,6 +61,7 @@ _length = partial(_setting, "length", OnResume.ADJUSTABLE)
 _learning = partial(_setting, "learning", OnResume.FIXED)
 _machine = partial(_setting, "machine", OnResume.MACHINE)
 _output = partial(_setting, "output", OnResume.COSMETIC)
+_evals = partial(_setting, "evaluation", OnResume.COSMETIC)
 
 
 @dataclass(init=False)
@@ -85,7 +86,9 @@ class Settings:
     shard_dtype: Literal["uint16", "uint32"] = _data("for shards with no header")
     vocab_size: int = _data("rows of the embedding; bare shards then need no tokenizer")
     seq_len: int = _data("tokens in a row")
-    packing: Literal["concat", "best-fit"] = _data("how documents fill rows (concat)")
+    packing: Literal["concat", "best-fit"] = _data(
+        "how documents fill rows (concat; chat: best-fit)"
+    )
     document_mask: bool = _data("keep attention inside each document")
     val_fraction: float = _data("share to hold out where there is no val split (0.01)", below=1)
     text_field: str = _data("for --text: the column that holds the text")
@@ -155,6 +158,15 @@ class Settings:
     )
     keep_checkpoints: int = _output("how many of the newest checkpoints to keep (1)")
     tensorboard: bool = _output("also log to RUN/tensorboard")
+    wandb: bool = _output("also log to Weights & Biases")
+
+    lambada: str = _evals("score on LAMBADA (OpenAI's version), from this JSONL", metavar="FILE")
+    hellaswag: str = _evals("score on HellaSwag, from this JSONL with labels", metavar="FILE")
+    task: tuple[str, ...] = _evals("score on multiple-choice JSONL files", metavar="FILE")
+    eval_limit: int = _evals("only the first N examples of each")
+    eval_every: int = _evals("steps between scores (4 x --val-every); 0 for never", zero=True)
+    sample_prompt: tuple[str, ...] = _evals("log what the model makes of these", metavar="TEXT")
+    sample_every: int = _evals("steps between samples (as --val-every); 0 for never", zero=True)
 
     def __init__(self, /, **values: Any) -> None:
         """From keywords, flags, TOML or JSON."""
@@ -184,6 +196,10 @@ class Settings:
     def shape(self) -> dict[str, Any]:
         """The changes to the fields of GPTConfig."""
         return {name: value for name, value in self.given().items() if name in SHAPE}
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self.lambada or self.hellaswag or self.task)
 
     @property
     def mix_entries(self) -> tuple[str, ...]:

@@ -57,6 +57,8 @@ class Corpus(ABC):
     identities: list[str]
     tokenizer: Tokenizer | None = None
     vocabulary: str | None = None  # the tokenizer's fingerprint, even where it is not loaded
+    is_chat: bool  # any source holds conversations
+    can_keep_documents_whole = True
     sizes: list[int] | None = None  # tokens in each source; unknown for text
 
     def __init__(self, settings: Settings) -> None:
@@ -160,6 +162,9 @@ class ShardCorpus(Corpus):
         self.locations = [str(d.path if d.is_remote else d.path.resolve()) for d in self.train]
         self.identities = [data.fingerprint for data in self.train]
         self.sizes = [data.num_tokens for data in self.train]
+        used = [data.shards for data in compress(self.train, self.is_used)]
+        self.is_chat = any(shards.has_mask and shards.manifest for shards in used)
+        self.can_keep_documents_whole = all(data.shards.manifest for data in self.train)
         self._remark_on_sources()
         # Chat data comes first, since its tokenizer has the template that the model will learn.
         known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
@@ -257,6 +262,7 @@ class TextCorpus(Corpus):
         if settings.curriculum == "lfr" or settings.epochs:
             raise ShardmillError("--curriculum and --epochs need shards: run `shardmill prep`")
         sources, self.weights, self.is_used = _weighted(settings)
+        self.is_chat = bool(settings.chat)
         # A password or a signed query is used, but never stored or shown.
         self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in sources]
         self.identities = self.locations = list(map(without_secrets, self._addresses))

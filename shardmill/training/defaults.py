@@ -8,6 +8,7 @@ from shardmill.model.device import Device
 from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, Settings
 from shardmill.training.costs import Costs
 from shardmill.training.curriculum import DEFAULT_PHASES
+from shardmill.training.data import Corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.recipe import follow_recipe
 
@@ -26,8 +27,11 @@ class Memory(NamedTuple):
     has_room_for_a_copy: bool  # of a checkpoint, in RAM. From a GPU it must go there
 
 
-def choose_batch(settings: Settings, context: int, ranks: Ranks, data_tokens: float) -> None:
-    on_cpu = not ranks.device.is_cuda
+def choose_batch(settings: Settings, context: int, ranks: Ranks, corpus: Corpus) -> None:
+    on_cpu, data_tokens = not ranks.device.is_cuda, corpus.epoch_tokens
+    # A reply that is cut off from its question teaches the model to answer nothing.
+    if corpus.is_chat and corpus.can_keep_documents_whole and settings.curriculum != "lfr":
+        settings.set_defaults(packing="best-fit")
     settings.set_defaults(
         seq_len=min(context, 256 if on_cpu else 2048),
         packing="concat",
@@ -109,3 +113,7 @@ def choose_output(settings: Settings) -> None:
         tensorboard=False,
     )
     settings.set_defaults(save_every=settings.val_every)
+    if settings.has_tasks:
+        settings.set_defaults(eval_every=4 * settings.val_every)
+    if settings.sample_prompt:
+        settings.set_defaults(sample_every=settings.val_every)

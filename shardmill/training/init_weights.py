@@ -29,6 +29,7 @@ class InitWeights:
     vocabulary: str | None
     max_seq_len: int  # the longest row that it has met, which may be below its context
     settings: dict[str, Any]
+    is_chat: bool = False  # a run on conversations
 
 
 def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
@@ -42,7 +43,9 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
     module = checkpoint.load_model() if module is None else module
     tokenizer, state = run_tokenizer(checkpoint.run, checkpoint.vocabulary), checkpoint.state
     max_seq_len = min(checkpoint.max_seq_len, context_of(module) or checkpoint.max_seq_len)
-    return InitWeights(module, tokenizer, state["vocabulary"], max_seq_len, state["settings"])
+    settings = state["settings"]
+    is_chat = bool(state.get("chat") or settings.get("chat"))
+    return InitWeights(module, tokenizer, state["vocabulary"], max_seq_len, settings, is_chat)
 
 
 def run_tokenizer(run: Path, vocabulary: str | None = None) -> Tokenizer | None:

@@ -1,23 +1,45 @@
-"""What a run tells and leaves behind: progress, metrics.jsonl, the plot and TensorBoard."""
+"""What a run tells and leaves behind: progress, metrics.jsonl, the plot and the trackers."""
 
-import io
 import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.evals.tasks import describe_scores
 from shardmill.io.atomic import atomic_folder, write_atomically
-from shardmill.io.console import Progress, plural, report, say, short
+from shardmill.io.console import Progress, plural, printable, report, say, short
 from shardmill.io.folder import folder_at
 from shardmill.io.lock import LockLost, locked
 from shardmill.training.checkpoint import FORMAT_VERSION
 from shardmill.training.checksums import write_checksums
 from shardmill.training.plan import TrainPlan
+from shardmill.training.plots import plot_losses
 from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog
+from shardmill.training.trackers import Tracker, open_trackers
 
 _SECONDS_BETWEEN_PLOTS = 120
+
+
+@dataclass
+class LossWindow:
+    """The losses of the steps since a line was last written. Steps with no target have none."""
+
+    steps: int = 0
+    total: float = 0.0
+    max_loss: float | None = None
+    max_loss_step: int | None = None
+
+    def add(self, step: int, loss: float) -> None:
+        if not math.isnan(loss):
+            self.steps, self.total = self.steps + 1, self.total + loss
+            if self.max_loss is None or loss > self.max_loss:
+                self.max_loss, self.max_loss_step = loss, step
+
+    def metrics(self) -> dict[str, Any]:
+        mean = self.total / self.steps if self.steps else None
+        return {"mean_loss": mean, "max_loss": self.max_loss, "max_loss_step": self.max_loss_step}
 
 
 class RunLogger:
@@ -38,10 +60,11 @@ class RunLogger:
         self._wall_before = before.get("wall_seconds", self.seconds)
         self._started, self._has_trained = time.monotonic(), False
         self._steps_since_log, self._seconds_at_log = 0, self.seconds
+        self._unlogged, self._unprinted = LossWindow(**before.get("window", {})), LossWindow()
         self._peak_tflops = plan.settings.peak_tflops or plan.ranks.device.peak_tflops()
         self._plotted = time.monotonic()
         self._progress: Progress | None = None
-        self._board: Any = None
+        self._trackers: list[Tracker] = []
 
     def begin(self, step: int, loader_state: Any) -> None:
         """The first write, once everything that could refuse the run has had its say."""
@@ -51,9 +74,9 @@ class RunLogger:
         self.check_lock()
         if not step and self._metrics.read():
             say(f"{plan.folder} was begun before, but has no checkpoint: starting again")
-        self._loader_states.rewind(step - 1)
-        if plan.settings.tensorboard:
-            self._board = self._stack.enter_context(_open_tensorboard(plan, step))
+        history = StepLog(plan.earlier_run / METRICS).read(until=step)
+        self._loader_states.replace(StepLog(plan.earlier_run / LOADER_STATES).read(until=step - 1))
+        self._trackers = open_trackers(plan, history, self._stack)
         folder = plan.folder / "tokenizer"
         if plan.corpus.tokenizer and not (step and folder.exists()):
             with atomic_folder(folder, folder.with_suffix(".partial")) as draft:
@@ -61,23 +84,26 @@ class RunLogger:
                 write_checksums(draft)
         self.check_lock()
         write_atomically(plan.folder / "settings.toml", plan.settings_toml().encode())
-        self._metrics.rewind(step)
+        self._metrics.replace(history)
         self.log_loader_state(step, loader_state)
         self._stack.callback(self._plot_at_exit)
         total, done = (steps * plan.tokens_per_step for steps in (plan.settings.steps, step))
         self._progress = self._stack.enter_context(Progress("train", total, "tokens", done))
 
-    def count_step(self, seconds: float, loss: float) -> None:
+    def count_step(self, step: int, seconds: float, loss: float) -> None:
+        self._unlogged.add(step, loss)
+        self._unprinted.add(step, loss)
         self.seconds += seconds
         self._steps_since_log, self._has_trained = self._steps_since_log + 1, True
         if self._progress:
             note = "no target" if math.isnan(loss) else f"loss {loss:.4f}"
             self._progress.advance(self._plan.tokens_per_step, note)
 
-    def clocks(self) -> dict[str, float]:
-        """The time in steps, and in all, over every start of the run."""
+    def state_dict(self) -> dict[str, Any]:
+        """The time in steps, and in all, over every start of the run; and the unlogged losses."""
         since = time.monotonic() - self._started if self._has_trained else 0
-        return {"seconds": self.seconds, "wall_seconds": self._wall_before + since}
+        clocks = {"seconds": self.seconds, "wall_seconds": self._wall_before + since}
+        return clocks | {"window": asdict(self._unlogged)}
 
     def log(self, metrics: dict[str, Any]) -> None:
         if self._is_main:
@@ -86,30 +112,31 @@ class RunLogger:
             self._steps_since_log, self._seconds_at_log = 0, self.seconds
             if not metrics["targets"]:  # JSON has no NaN
                 metrics = metrics | {"loss": None}
-            self._write(metrics | {"seconds": round(self.seconds, 3)} | rates)
+            losses, self._unlogged = self._unlogged.metrics(), LossWindow()
+            self._write(metrics | losses | {"seconds": round(self.seconds, 3)} | rates)
 
     def amend(self, step: int, metrics: dict[str, Any]) -> None:
         """Add to the line of `step`, which is the last one."""
         for entry in self._metrics.read() if self._is_main else ():
             if entry["step"] == step:
                 self.check_lock()
-                self._metrics.rewind(step - 1)
+                self._metrics.replace(self._metrics.read(until=step - 1))
                 self._write(entry | metrics)
 
     def _write(self, entry: dict[str, Any]) -> None:
         step = entry["step"]
         self.check_lock()
         self._metrics.append(entry)
-        if self._board:
-            for name, value in entry.items():
-                if isinstance(value, dict):
-                    for source, loss in value.items():
-                        self._board.add_scalar(f"{name}/{source}", loss, step)
-                elif name != "step" and value is not None:
-                    self._board.add_scalar(name, value, step)
-            self._board.flush()  # or its thread would write later, with no look at the lock
+        for tracker in self._trackers:
+            tracker(entry)
+        where = f"step {step:,}/{self._plan.settings.steps:,}"
         if step == 1 or entry.keys() & {"val_loss", "source_val_loss"}:
-            say(f"step {step:,}/{self._plan.settings.steps:,}: {_summary(entry)}")
+            say(f"{where}: {_summary(entry, self._unprinted)}")
+            self._unprinted = LossWindow()
+        for name, scores in entry.get("tasks", {}).items():
+            say(f"{where}: {name} {describe_scores(scores)}")
+        for sample in entry.get("samples", ()):
+            say(printable(f"{where}: {sample['prompt']!r} -> {sample['text']!r}"))
 
     def log_loader_state(self, step: int, loader_state: Any) -> None:
         """Note the state from which `shardmill trace` replays the steps that follow."""
@@ -131,7 +158,7 @@ class RunLogger:
             return
         if (plot := self._plan.folder / "loss.png").exists():
             say(f"the losses are plotted in {plot}")
-        seconds = self.clocks()["wall_seconds"]
+        seconds = self.state_dict()["wall_seconds"]
         last = next((entry for entry in self._metrics.read() if entry["step"] == step), {})
         report(
             f"{self._plan.folder}: {plural(step, 'step')} and {short(tokens)} tokens in "
@@ -162,51 +189,12 @@ class RunLogger:
             self._plot()
 
 
-def _open_tensorboard(plan: TrainPlan, step: int) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise ShardmillError("--tensorboard needs `pip install shardmill[tensorboard]`") from None
-    return SummaryWriter(plan.folder / "tensorboard", purge_step=step + 1)
-
-
-def _summary(entry: dict[str, Any]) -> str:
+def _summary(entry: dict[str, Any], worst: LossWindow | None = None) -> str:
     formats = {"loss": "loss {:.4f}", "val_loss": "val loss {:.4f}", "val_bpb": "{:.4f} bits/byte"}
     parts = [text.format(entry[n]) for n, text in formats.items() if entry.get(n) is not None]
     parts = ["no target", *parts] if entry.get("targets") == 0 else parts
+    if worst and worst.steps > 1:
+        parts[0] += f" (worst {worst.max_loss:.4f}, at step {worst.max_loss_step:,})"
     parts += [f"{name} {loss:.4f}" for name, loss in entry.get("source_val_loss", {}).items()]
     parts += [f"{short(entry['tokens_per_second'])} tokens/s", f"MFU {entry['mfu']:.0%}"]
     return ", ".join(parts)
-
-
-def plot_losses(entries: list[dict[str, Any]], title: str) -> bytes | None:
-    """As a PNG, if there is anything to plot."""
-    from matplotlib.figure import Figure
-
-    trained = [entry for entry in entries if entry["targets"]]
-    validated = [entry for entry in entries if "val_loss" in entry]
-    if not trained:
-        return None
-    figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    axes.plot(*_curve(trained, "loss"), color="0.65", linewidth=1, label="train")
-    if validated:
-        axes.plot(*_curve(validated, "val_loss"), marker="o", markersize=4, label="validation")
-        for source in validated[-1].get("source_val_loss", {}):
-            points = [entry | entry.get("source_val_loss", {}) for entry in validated]
-            label = f"validation, {source}".replace("$", r"\$")
-            axes.plot(*_curve(points, source), linestyle="--", linewidth=1, label=label)
-    axes.set(xlabel="tokens", ylabel="loss (nats per token)", xlim=(0, None))
-    axes.set_title(title, parse_math=False)
-    axes.xaxis.set_major_formatter(lambda tokens, _: short(tokens))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png")
-    return image.getvalue()
-
-
-def _curve(entries: list[dict[str, Any]], name: str) -> tuple[list[int], list[float]]:
-    points = [entry for entry in entries if name in entry]
-    return [entry["tokens"] for entry in points], [entry[name] for entry in points]

@@ -14,11 +14,15 @@ from shardmill.io.lock import LockLost
 from shardmill.training.checkpoint import split_state
 from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.logging import RunLogger
+from shardmill.training.optim import cooldown_start
 from shardmill.training.plan import TrainPlan
+from shardmill.training.scheduled_evals import ScheduledEvals, eagerly
 from shardmill.training.trainer import Metrics, Trainer
 from shardmill.training.validation import Validation
 
 Callback = Callable[[Trainer, Metrics], object]
+# The steps between two, and a function of `must_stop` that gives None if that cut it short.
+Measure = tuple[int | None, Callable[[Callable[[], bool]], Metrics | None]]
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -43,12 +47,18 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
             validation = Validation(plan, trainer.objective)
             if plan.settings.compile and trainer.step < plan.settings.steps:
                 validation.warm_up()
+            evals, settings = ScheduledEvals(plan, trainer.model), plan.settings
+            measures: list[Measure] = [
+                (settings.val_every, validation.measure),
+                (settings.eval_every, evals.score_tasks),
+                (settings.sample_every, evals.sample),
+            ]
             logger.begin(trainer.step, trainer.loader_state())
             # In this order, so that torchrun's SIGTERM after a failure cannot cut a write short.
             signals = stack.enter_context(_deferred_signals())
             writer = stack.enter_context(CheckpointWriter(plan.ranks, logger.check_lock))
             stack.enter_context(plan.shard_check.in_background())
-            if _loop(trainer, validation, logger, writer, callbacks, signals):
+            if _loop(trainer, measures, logger, writer, callbacks, signals):
                 logger.finish(trainer.step, trainer.tokens)
                 return
         except torch.OutOfMemoryError:
@@ -67,7 +77,7 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
 
 def _loop(
     trainer: Trainer,
-    validation: Validation,
+    measures: list[Measure],
     logger: RunLogger,
     writer: CheckpointWriter,
     callbacks: Sequence[Callback],
@@ -90,13 +100,22 @@ def _loop(
         is_save_due = 0 < 60 * settings.save_minutes <= time.monotonic() - saved_at
         return bool(signals), is_save_due, bool(fault())
 
-    def validate() -> Metrics | None:
-        scores = validation.measure(must_stop=lambda: bool(ranks.sum(bool(signals))))
-        trainer.require_finite("validation loss", (scores or {}).get("val_loss", 0))
+    def due() -> list[Measure]:
+        step, last = trainer.step, trainer.step == settings.steps
+        return [(every, take) for every, take in measures if every and (last or step % every == 0)]
+
+    def evaluate(wanted: list[Measure]) -> Metrics | None:
+        scores: Metrics = {}
+        for _, take in wanted:
+            if (more := take(lambda: bool(ranks.sum(bool(signals))))) is None:
+                return None
+            trainer.require_finite("validation loss", more.get("val_loss", 0))
+            scores |= more
         return scores
 
+    last_at_peak = cooldown_start(settings)
     if checkpoint and checkpoint.state.get("owes_validation"):
-        if (scores := validate()) is None:
+        if (scores := evaluate(due() or measures[:1])) is None:
             return False
         logger.amend(trainer.step, scores)
     while trainer.step < settings.steps:
@@ -104,18 +123,18 @@ def _loop(
         metrics, (stopping, is_save_due, has_failed) = trainer.train_step(requests)
         if has_failed:
             ranks.raise_together(fault())
-        logger.count_step(time.perf_counter() - started, metrics["loss"])
+        logger.count_step(trainer.step, time.perf_counter() - started, metrics["loss"])
         writer.check()
         if trainer.step == 1:  # a state that cannot be saved shows now, and not hours later
             split_state(trainer.model, trainer.optimizers)
 
         step, last = trainer.step, trainer.step == settings.steps
-        validating, owes_validation = last or step % settings.val_every == 0, False
-        if validating:
-            scores = validate()
+        owes_validation = False
+        if wanted := due():
+            scores = evaluate(wanted)
             stopping = owes_validation = scores is None
             metrics |= scores or {}
-        if validating or step == 1 or step % settings.log_every == 0:
+        if wanted or step == 1 or step % settings.log_every == 0:
             for hook in trainer.hooks:
                 metrics |= getattr(hook, "logged_metrics", lambda _: {})(trainer)
             logger.log(metrics)
@@ -126,10 +145,12 @@ def _loop(
         if last:
             trainer.plan.shard_check.finish(must_stop=lambda: bool(signals))
         is_planned = last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint
+        is_planned |= step == last_at_peak
         if is_planned or is_save_due:
             logger.log_loader_state(step, trainer.loader_state())
             notes = {"by_the_clock": not is_planned, "owes_validation": owes_validation}
-            trainer.save(writer, logger.clocks() | notes, wait=last or stopping)
+            notes |= {"before_cooldown": step == last_at_peak}
+            trainer.save(writer, logger.state_dict() | notes, wait=last or stopping)
             saved_at = time.monotonic()
             logger.plot_if_due()
         if stopping:
@@ -139,8 +160,7 @@ def _loop(
 
 def _call_back(callbacks: Sequence[Callback], trainer: Trainer, metrics: Metrics) -> None:
     """A callback may use the model as it likes, and the next step will not notice."""
-    # Compiled blocks would compile again for each new length, up to a limit that is fatal.
-    with torch.compiler.set_stance("force_eager" if trainer.settings.compile else "default"):
+    with eagerly(trainer.plan):
         for callback in callbacks:
             callback(trainer, dict(metrics))
     if not trainer.model.training:

@@ -1,6 +1,7 @@
 """From the settings that were given to a complete, checked plan."""
 
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from shardmill.errors import SettingError, ShardmillError, flag
+from shardmill.evals.tasks import TASKS, EvalTask, read_tasks
 from shardmill.io.console import byte_size, plural, short
 from shardmill.loader.schedule import parse_schedule
 from shardmill.model.config import PRESETS, GPTConfig
@@ -18,8 +20,8 @@ from shardmill.model.pretrained import has_rows_for, is_run
 from shardmill.model.transformers_class import describe_class, layers_of
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer.sources import builtin_name
-from shardmill.training import defaults, run_folder
-from shardmill.training.checkpoint import find_checkpoint
+from shardmill.training import defaults, extending, run_folder
+from shardmill.training.checkpoint import find_checkpoint, open_checkpoint
 from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, SHAPE, TABLE_DECAYS, Settings
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
@@ -59,6 +61,7 @@ class TrainPlan:
         ranks: Ranks,
         module: nn.Module | None,
         optimizer: OwnOptimizer | None,
+        resume_from: str | None = None,
     ) -> None:
         self.settings, self.ranks, self.module, self.optimizer = settings, ranks, module, optimizer
         init_as_typed, corpus = settings.init, None
@@ -68,11 +71,25 @@ class TrainPlan:
             corpus = open_corpus(settings)
             folder = run_folder.default_folder(corpus, init_as_typed, self.init_digest)
         self.folder, self.checkpoint = folder, find_checkpoint(folder)
-        if self.checkpoint:
-            run_folder.resume_settings(self.checkpoint, folder, settings, self.init_digest)
-            self.init_digest = self.checkpoint.state.get("init")
-        else:
+        if not self.checkpoint:
             run_folder.refuse_foreign_files(folder)
+        self.parent = self.checkpoint and self.checkpoint.state.get("parent")
+        self.earlier_run = folder  # that has the checkpoint, and the logs up to it
+        if resume_from is not None:
+            run_folder.refuse_other_parent(self.checkpoint, folder, resume_from)
+        if resume_from is not None and not self.checkpoint:
+            self.checkpoint, self.parent = (
+                open_checkpoint(resume_from),
+                os.path.realpath(resume_from),
+            )
+            self.earlier_run = self.checkpoint.run
+        typed = Settings(**settings.given())
+        if self.checkpoint:
+            run_folder.resume_settings(
+                self.checkpoint, self.earlier_run, settings, self.init_digest
+            )
+            self.init_digest = self.checkpoint.state.get("init")
+        self.derived = extending.derived_names(typed, self.checkpoint)
         self._check_objects()
         self.corpus = corpus or open_corpus(settings)
         self.init = open_weights(settings.init) if settings.init and not self.checkpoint else None
@@ -91,6 +108,8 @@ class TrainPlan:
         vars(settings).update(tokens=None, epochs=None)
         if self.checkpoint and self.curriculum:
             run_folder.refuse_changes(self.checkpoint, settings, also=("steps", "batch_size"))
+        if self.checkpoint:
+            extending.forget_derived(settings, self.derived, self.checkpoint)
         # transformers notes where a model came from.
         is_pretrained = bool(settings.init or getattr(module, "name_or_path", None))
         defaults.choose_learning(settings, self.costs.width, is_pretrained)
@@ -100,6 +119,7 @@ class TrainPlan:
                 raise SettingError(f"{flag(name)} needs {needed}: add or drop one")
         self.memory = defaults.choose_machine(settings, self.costs, ranks, self.module is None)
         defaults.choose_output(settings)
+        self.tasks = self._read_tasks()
         if self.module is None:
             settings.set_defaults(**{name: getattr(self.config, name) for name in SHAPE})
 
@@ -158,12 +178,18 @@ class TrainPlan:
         optimizer = f"{settings.optimizer}, lr {settings.lr:g}" if settings.lr else "your own"
         warmup = f"{plural(settings.warmup, 'step')} of warm-up"
         add("optimizer", optimizer, warmup, f"then {settings.schedule}")
+        if self.tasks:
+            add("tasks", *self.tasks, f"every {plural(settings.eval_every, 'step')}")
         device, needed = ranks.device, byte_size(self.memory.peak)
         several = ranks.world_size > 1 and f"{ranks.world_size} ranks with {settings.parallel}"
         memory = f"about {needed} of {byte_size(device.memory)} memory"
         compiled = settings.compile and "compiled"
         threads = not device.is_cuda and plural(torch.get_num_threads(), "thread")
         add("device", device.name, device.precision, threads, several, compiled, memory)
+        if self.checkpoint:
+            lines += extending.describe_new_length(
+                settings, self.derived, self.checkpoint, self.folder
+            )
         return "\n".join(lines)
 
     def _check_objects(self) -> None:
@@ -186,6 +212,26 @@ class TrainPlan:
             raise SettingError("--parallel fsdp is for presets and --init. Your own model gets ddp")
         if settings.activation_checkpointing and not isinstance(module, GPT | None):
             raise SettingError("--activation-checkpointing is for our GPT: set it in your model")
+
+    def _read_tasks(self) -> dict[str, EvalTask]:
+        settings = self.settings
+        for name in ("eval_every", "eval_limit"):
+            if getattr(settings, name) and not settings.has_tasks:
+                raise SettingError(f"{flag(name)} needs --lambada, --hellaswag or --task")
+        if (settings.eval_every or settings.sample_every) and not self.corpus.tokenizer:
+            raise SettingError("tasks and samples are text, so they need --tokenizer")
+        for name in settings.given().keys() & TASKS:
+            setattr(settings, name, os.path.abspath(getattr(settings, name)))
+        if settings.task:
+            settings.task = tuple(map(os.path.abspath, settings.task))
+        if not settings.eval_every:
+            return {}
+        try:
+            return read_tasks(settings.given(), settings.task or (), settings.eval_limit)
+        except FileNotFoundError as error:
+            raise ShardmillError(
+                f"there is no {error.filename}: give the task's path, or --eval-every 0"
+            ) from None
 
     def _check_vocabulary(self) -> None:
         corpus, name = self.corpus, str(self.folder) if self.checkpoint else self.settings.init
@@ -220,7 +266,7 @@ class TrainPlan:
         if module is None:
             config = self.config = self._choose_config()
         else:
-            defaults.choose_batch(settings, context_of(module) or 1024, ranks, corpus.epoch_tokens)
+            defaults.choose_batch(settings, context_of(module) or 1024, ranks, corpus)
             config = self.config = module.config if is_stock(module) else None
             saved = self.checkpoint and self.checkpoint.state["model"] and self.checkpoint.config
             if self.checkpoint and saved and config not in (None, saved):
@@ -256,7 +302,7 @@ class TrainPlan:
         trained = self.checkpoint or (self.init and self.init.model)
         base = trained.config if trained else PRESETS[settings.model]
         context = shape.get("context", base.context)
-        defaults.choose_batch(settings, context, self.ranks, corpus.epoch_tokens)
+        defaults.choose_batch(settings, context, self.ranks, corpus)
         if not trained:
             vocab_size = settings.vocab_size or (corpus.tokenizer or base).vocab_size
             fitted = {"context": max(base.context, settings.seq_len), "vocab_size": vocab_size}

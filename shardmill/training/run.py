@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 from shardmill.errors import SettingError, ShardmillError, as_choice, as_count, flag, names_keywords
-from shardmill.evals.likelihood import score_task
+from shardmill.evals.likelihood import score_task, usual_batch_tokens
 from shardmill.evals.loss import held_out_loss
 from shardmill.evals.split import EvalSplit
-from shardmill.evals.tasks import TASKS, perplexity
+from shardmill.evals.tasks import TASKS, perplexity, read_tasks
 from shardmill.io.console import byte_size, say
 from shardmill.io.files import without_secrets
 from shardmill.model.device import DTYPES, Device, pick_device
@@ -25,7 +25,9 @@ from shardmill.model.generation import Completion, Sampling, complete, start_com
 from shardmill.model.objective import Objective, context_of, evaluating, logits_at
 from shardmill.shards import Dataset
 from shardmill.tokenizer import Tokenizer
+from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.checkpoint import open_checkpoint
+from shardmill.training.config import Settings
 from shardmill.training.init_weights import InitWeights, open_weights, tokenizer_name
 from shardmill.training.run_folder import METRICS, StepLog
 
@@ -112,7 +114,11 @@ class Run:
                 raise SettingError(rule)
         machine, max_seq_len = pick_device(device, precision), self._lengths(seq_len)[1]
         model, tokenizer = self.model, self.tokenizer
-        made = start_completions(tokenizer, prompts, samples, max_tokens, seed, stops, chat, system)
+        if encoder := ChatEncoder(tokenizer) if chat else None:
+            say(f"using {encoder.description}")
+        made = start_completions(
+            tokenizer, prompts, samples, max_tokens, seed, stops, encoder, system
+        )
         if (longest := max(len(each.prompt) for each in made)) > max_seq_len:
             say(f"the model reads {max_seq_len:,} tokens, so it sees only the end of {longest:,}")
 
@@ -128,7 +134,7 @@ class Run:
         texts = [("" if chat else each.prompt_text) + each.text for each in made]
         return texts[0] if isinstance(prompt, str) and samples == 1 else texts
 
-    @names_keywords({flag(name): name for name in TASKS})
+    @names_keywords({flag(name): name for name in (*TASKS, "task")})
     def evaluate(
         self,
         shards: str | os.PathLike[str] | Dataset | None = None,
@@ -142,11 +148,13 @@ class Run:
         delimiter: str | int | None = None,
         device: str = "auto",
         precision: str = "fp32",
+        task: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
         **tasks: str | os.PathLike[str] | None,
     ) -> dict[str, Any]:
         """Loss, perplexity and bits per byte on `shards`, and scores on tasks, as a dict.
 
-        `tasks` are JSONL files: `lambada=` and `hellaswag=`. The other keywords are
+        `tasks` are JSONL files: `lambada=` and `hellaswag=`. `task` is one or more of multiple
+        choice, whose scores go under each file's stem. The other keywords are
         `shardmill evaluate`'s flags. A `Dataset` stands for its path, so val is scored.
         """
         limit = None if limit is None else as_count("limit", limit)
@@ -154,12 +162,12 @@ class Run:
         for name in tasks.keys() - TASKS.keys():
             raise SettingError(f"{name} is no setting, and no task ({', '.join(TASKS)})")
         # A mistake in a file shows now, and not after the shards have been scored.
-        posed = {name: TASKS[name](Path(path), limit) for name, path in tasks.items() if path}
+        posed = read_tasks(tasks, Settings(task=task).task or (), limit)
         if shards is None and not posed:
-            wanted = ", ".join(map(flag, TASKS))
+            wanted = ", ".join(map(flag, [*TASKS, "task"]))
             raise SettingError(f"give something to score on: --shards, {wanted}")
         machine = pick_device(device, precision)
-        usual = 16_384 if machine.is_cuda else 2_048
+        usual = usual_batch_tokens(machine)
         batch_tokens = as_count("batch_tokens", usual if batch_tokens is None else batch_tokens)
         seq_len, max_seq_len = self._lengths(seq_len)
         text = self.tokenizer if posed else None
@@ -172,20 +180,22 @@ class Run:
                 data = EvalSplit(path, split, limit, self._loaded.tokenizer, **hints)
                 rows = max(batch_tokens // seq_len, 1)
                 results = self._score(without_secrets(path), data, seq_len, rows, machine)
-            for name, task in posed.items():
+            for name, each in posed.items():
                 assert text is not None
-                results[name] = score_task(task, self.model, text, max_seq_len, batch_tokens)
+                results[name] = score_task(each, self.model, text, max_seq_len, batch_tokens)
         return results
 
     @names_keywords()
     def export(
-        self, folder: str | os.PathLike[str], *, dtype: str = "fp32", chat: bool = False
+        self, folder: str | os.PathLike[str], *, dtype: str = "fp32", chat: bool | None = None
     ) -> Path:
         """Write the model and its tokenizer as a folder that transformers loads.
 
-        `dtype` is that of the weights. `chat` adds the default chat template if there is no other.
+        `dtype` is that of the weights. `chat` adds the default chat template if there is no other,
+        as happens anyway for a run that was trained on conversations.
         """
         as_choice("dtype", dtype, DTYPES)
+        chat = self._loaded.is_chat if chat is None else chat
         if not dist.is_initialized() or dist.get_rank() == 0:
             kind = export_model(self.model, self.tokenizer, Path(folder), dtype, chat)
             size = byte_size(Path(folder, "model.safetensors").stat().st_size)

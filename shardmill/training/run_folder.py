@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -29,8 +30,8 @@ _RESUME_FIELDS = {"tokens": int, "seconds": _NUMBER, "loader": _LOADER, "loss_sc
 _METRICS_FIELDS = {
     **dict.fromkeys(("step", "tokens", "targets"), int),
     **dict.fromkeys(("tokens_per_second", "mfu"), _NUMBER),
-    **dict.fromkeys(("loss", "val_loss", "val_bpb"), _NUMBER | None),
-    "source_val_loss": dict | None,
+    **dict.fromkeys(("loss", "mean_loss", "max_loss", "val_loss", "val_bpb"), _NUMBER | None),
+    **dict.fromkeys(("source_val_loss", "tasks"), dict | None),
 }
 
 
@@ -106,6 +107,14 @@ def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: 
     given.set_defaults(**saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
 
 
+def refuse_other_parent(checkpoint: Checkpoint | None, run: Path, parent: str) -> None:
+    if checkpoint and checkpoint.state.get("parent") != os.path.realpath(parent):
+        raise ShardmillError(
+            f"{run} is a run that did not start from {parent}: give a new --out, or leave "
+            "--resume-from out to carry on with it"
+        )
+
+
 def require_sources(saved: Settings, run: Path) -> None:
     for spec in saved.shards or saved.text:
         path = spec.rpartition(":")[0]
@@ -173,17 +182,16 @@ class StepLog:
         # A changed digit in a loader's state would make the trace show another batch.
         self._has_checksums = path.name == LOADER_STATES
 
-    def read(self) -> list[dict[str, Any]]:
+    def read(self, until: float = math.inf) -> list[dict[str, Any]]:
         lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
         entries = [self._parse(line) for line in lines if line.strip()]
         if lost := entries.count(None):
             say_once(f"{self.path} has {plural(lost, 'damaged line')}: going on without")
-        return [entry for entry in entries if entry]
+        return [entry for entry in entries if entry and entry["step"] <= until]
 
-    def rewind(self, step: int) -> None:
-        """Forget what came after `step`, since it is about to be done again."""
-        kept = [json.dumps(entry) + "\n" for entry in self.read() if entry["step"] <= step]
-        write_atomically(self.path, "".join(kept).encode())
+    def replace(self, entries: list[dict[str, Any]]) -> None:
+        """With what `read` gave, to forget the steps that are about to be done again."""
+        write_atomically(self.path, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
     def append(self, entry: dict[str, Any]) -> None:
         with self.path.open("a") as file:

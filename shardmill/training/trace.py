@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from shardmill.errors import ShardmillError, as_count
+from shardmill.errors import ShardmillError
 from shardmill.io.console import plural
 from shardmill.io.folder import shown
 from shardmill.loader.batch import Batch
@@ -117,7 +119,6 @@ class RunHistory:
 
 
 def replay(run: Path, step: int) -> tuple[Corpus, list[Batch]]:
-    step = as_count("step", step)
     return RunHistory(run).replay(step)
 
 
@@ -140,14 +141,23 @@ def _follow_moves(settings: Settings, state: Any, entries: list[dict[str, Any]])
         setattr(settings, kind, tuple(moved))
 
 
-def segments(corpus: Corpus, batches: list[Batch]) -> Iterator[dict[str, Any]]:
-    """Each run of tokens from one document, row by row."""
+def segments(
+    corpus: Corpus, batches: list[Batch], losses: Iterator[Tensor] | None = None
+) -> Iterator[dict[str, Any]]:
+    """Each run of tokens from one document, row by row. `losses` are those of each row's tokens."""
+
+    def mean(nats: Tensor | None, y: Tensor, span: slice) -> float | None:
+        is_target = y[span] >= 0
+        loss = math.nan if nats is None else nats[span][is_target].mean().item()
+        return loss if math.isfinite(loss) else None
+
     rows = (
         row
         for batch in batches
         for row in zip(batch.x, batch.y, batch.source, batch.document, batch.position, strict=True)
     )
     for number, (x, y, source, document, position) in enumerate(rows):
+        nats = next(losses) if losses else None
         starts = (position == 0).nonzero()[:, 0].tolist()
         for start, stop in itertools.pairwise([*starts, len(x)]):
             if document[start] < 0:
@@ -160,6 +170,8 @@ def segments(corpus: Corpus, batches: list[Batch]) -> Iterator[dict[str, Any]]:
                 "document": int(document[start]),
                 "origin": corpus.origin(int(source[start]), int(document[start])),
                 "targets": int((y[start:stop] >= 0).sum()),
+                "loss": mean(nats, y, slice(start, stop)),
+                "row_loss": mean(nats, y, slice(None)),
                 "text": corpus.tokenizer.decode(tokens) if corpus.tokenizer else None,
                 "tokens": tokens,
             }

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint as recompute
 
 from shardmill.errors import ShardmillError
+from shardmill.evals.loss import text_targets
 from shardmill.io.console import plural
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.device import without_cudnn_attention
@@ -39,6 +40,7 @@ class Trainer:
         self.plan, self.settings, self.ranks = plan, plan.settings, plan.ranks
         self.device, self.is_main = plan.ranks.device, plan.ranks.is_main
         self.step = self.tokens = 0
+        self._bytes = 0 if plan.corpus.tokenizer else None  # of the text of all targets so far
         self.needs_checkpoint = self.is_asked_to_stop = False
         self.batch: ModelBatch  # this rank's, in the last step
         self.row_losses: np.ndarray  # (global batch), each row's mean in the last step
@@ -120,13 +122,17 @@ class Trainer:
         rows, own = self.settings.batch_size, self.ranks.share(self.settings.batch_size)
         known = np.zeros((3, rows))  # each row's loss, targets and source
         known[1:, own] = (batch.y != IGNORE_INDEX).sum(dim=1).numpy(), batch.row_source
-        shared = self.device.put(torch.from_numpy(np.append(known, requests)))
+        shared = self.device.put(
+            torch.from_numpy(np.append(known, [self._bytes_of(batch), *requests]))
+        )
         shared[own] = row_nats
         values = torch.cat([self.ranks.all_reduce(shared), norm.double()[None]]).cpu().numpy()
         nats, targets, source = values[: 3 * rows].reshape(3, rows)
         self.row_losses = nats / targets.clip(min=1)
 
         metrics: Metrics = {"step": self.step, "tokens": self.tokens}
+        if self._bytes is not None:
+            metrics["bytes"] = self._bytes = self._bytes + int(values[3 * rows])
         loss = self.require_finite("loss", nats.sum() / max(targets.sum(), 1))
         metrics["loss"] = loss if targets.any() else math.nan  # 0 would pass for a perfect score
         if len(names := self.plan.corpus.names) > 1:
@@ -138,7 +144,17 @@ class Trainer:
         metrics["targets"] = int(targets.sum())
         if math.isfinite(values[-1]) or not self._scaler.is_enabled():
             metrics["grad_norm"] = self.require_finite("gradient", values[-1])
-        return metrics, (values[3 * rows : -1] > 0).tolist()
+        return metrics, (values[3 * rows + 1 : -1] > 0).tolist()
+
+    def _bytes_of(self, batch: Batch) -> int:
+        corpus, x, y = self.plan.corpus, batch.x.numpy(), batch.y.numpy()
+        if corpus.tokenizer is None:
+            return 0
+        sources = np.asarray(batch.row_source)
+        return sum(
+            text_targets(x[sources == n], y[sources == n], corpus.tokenizer, corpus.delimiter(n))[1]
+            for n in np.unique(sources[sources >= 0]).tolist()
+        )
 
     def require_finite(self, name: str, value: float) -> float:
         if not math.isfinite(value):
@@ -169,6 +185,8 @@ class Trainer:
             parts["curriculum"] = plan.curriculum.state_dict()
         optional = {
             "init": plan.init_digest,
+            "parent": plan.parent,
+            "chat": plan.corpus.is_chat,
             "shard_checksums": plan.shard_check.checksums(),
             "module": None if plan.module is None else type(plan.module).__name__,
             "transformers": plan.transformers_config,
@@ -179,11 +197,13 @@ class Trainer:
         state = {
             "step": self.step,
             "tokens": self.tokens,
+            "bytes": self._bytes,
             **notes,
             "model": plan.config and asdict(plan.config),
             "vocabulary": plan.corpus.vocabulary,
             "reach": plan.max_seq_len,
             "settings": self.settings.given(),
+            "derived": plan.derived,
             "loader": self.loader_state(),
             **plan.mix_history(),
             "loss_scaler": self._scaler.state_dict(),
@@ -217,6 +237,8 @@ class Trainer:
         if (before := state.get("optimizer")) != self._recipe:
             checkpoint.refuse(f"its optimizer was {before}, and is now {self._recipe}")
         self.step, self.tokens = state["step"], state["tokens"]
+        if self._bytes is not None:
+            self._bytes = state.get("bytes")  # a run that did not count from its start never does
         saved, rows = state["loader"], {"rows": self.tokens // self.settings.seq_len}
         # The first release's has no count of rows, and the batch size may have changed.
         self.loader.load_state_dict(

@@ -1,0 +1,63 @@
+"""A run that is given another length: the defaults that follow it, and what the rate does."""
+
+import shlex
+from pathlib import Path
+
+from shardmill.errors import flag
+from shardmill.training.checkpoint import Checkpoint, before_cooldown
+from shardmill.training.config import Settings
+from shardmill.training.defaults import choose_output
+from shardmill.training.optim import learning_rate
+
+_OUTPUT = ("log_every", "val_every", "val_tokens", "save_every", "eval_every", "sample_every")
+
+
+def derived_names(given: Settings, checkpoint: Checkpoint | None) -> list[str]:
+    """The settings whose defaults follow the run's length, less any that the user ever gave."""
+    names = [*_OUTPUT, "warmup"]
+    if checkpoint:
+        names = checkpoint.state["derived"] if "derived" in checkpoint.state else _guess(checkpoint)
+    return [name for name in names if name not in given.given()]
+
+
+def _guess(checkpoint: Checkpoint) -> list[str]:
+    """Earlier releases did not note them. What they learn stays as it was, warm-up included."""
+    saved = Settings(**checkpoint.state["settings"]).given()
+    usual = Settings(**{name: value for name, value in saved.items() if name not in _OUTPUT})
+    choose_output(usual)
+    return [name for name in _OUTPUT if saved.get(name) == getattr(usual, name)]
+
+
+def forget_derived(settings: Settings, names: list[str], checkpoint: Checkpoint) -> None:
+    """If the run is now longer, so that the plan chooses them again."""
+    if settings.steps > checkpoint.state["settings"]["steps"]:
+        kept = {"warmup"} if checkpoint.state.get("before_cooldown") else set()  # no dip there
+        vars(settings).update(dict.fromkeys(set(names) - kept))
+
+
+def describe_new_length(
+    settings: Settings, names: list[str], checkpoint: Checkpoint, folder: Path
+) -> list[str]:
+    before, step, lines = Settings(**checkpoint.state["settings"]), checkpoint.step, []
+    if settings.steps == before.steps or settings.steps <= step:
+        return []
+    changed = [
+        name for name in names if getattr(before, name) not in (None, getattr(settings, name))
+    ]
+    if changed:
+        flags = " ".join(f"{flag(name)} {getattr(settings, name)}" for name in changed)
+        lines.append(f"the defaults for the new length are {flags}")
+    last, following = learning_rate(step, 1, before), learning_rate(step + 1, 1, settings)
+    if abs(following - last) > 0.01:
+        lines.append(
+            f"with the new length, the rate goes from {last:.1%} of its peak at step {step:,} "
+            f"to {following:.1%} at the next" + ", so expect the loss to rise" * (following > last)
+        )
+    kept = before_cooldown(folder)
+    if following > last and kept and kept.resolve() != checkpoint.path:
+        out = f"{folder}-{settings.steps}"
+        words = ["--resume-from", str(kept), "--steps", str(settings.steps), "--out", out]
+        lines.append(
+            f"to go on from before the cooldown instead:\n  shardmill train {shlex.join(words)}"
+        )
+    return lines

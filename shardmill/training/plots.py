@@ -1,0 +1,73 @@
+"""The pictures of runs, as PNG files."""
+
+import io
+from typing import Any
+
+from shardmill.io.console import byte_size, short
+
+Entries = list[dict[str, Any]]  # lines of metrics.jsonl
+
+
+def plot_losses(entries: Entries, title: str) -> bytes | None:
+    """None if there is nothing to plot."""
+    trained = [{"mean_loss": entry["loss"]} | entry for entry in entries]
+    validated = [entry for entry in entries if "val_loss" in entry]
+    tokens, means = _curve(trained, "mean_loss")
+    if not tokens:
+        return None
+    figure, (axes,) = _figure(1)
+    axes.plot(tokens, means, color="0.55", linewidth=1, label="train")
+    if any(entry.get("max_loss") not in (None, entry["mean_loss"]) for entry in trained):
+        worst = _curve(trained, "max_loss")
+        axes.plot(*worst, color="tab:red", alpha=0.4, linewidth=0.8, label="train, worst step")
+    if validated:
+        axes.plot(*_curve(validated, "val_loss"), marker="o", markersize=4, label="validation")
+        for source in validated[-1].get("source_val_loss", {}):
+            points = [entry | entry.get("source_val_loss", {}) for entry in validated]
+            label = _literal(f"validation, {source}")
+            axes.plot(*_curve(points, source), linestyle="--", linewidth=1, label=label)
+    axes.set(xlabel="tokens", ylabel="loss (nats per token)", xlim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.xaxis.set_major_formatter(lambda tokens, _: short(tokens))
+    axes.legend(frameon=False)
+    return _png(figure)
+
+
+def plot_comparison(runs: dict[str, Entries]) -> bytes:
+    """Each run's bits per byte, against the text that it has seen and against its time."""
+    figure, (by_text, by_time) = _figure(2)
+    for number, entries in enumerate(runs.values()):
+        style = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "markersize": 3}
+        by_text.plot(*_curve(entries, "val_bpb", "bytes"), **style)
+        by_time.plot(*_curve(entries, "val_bpb", "seconds"), **style)
+    by_text.set(xlabel="text trained on", ylabel="validation bits per byte", xlim=(0, None))
+    by_text.xaxis.set_major_formatter(lambda size, _: byte_size(size))
+    by_time.set(xlabel="seconds in training steps", xlim=(0, None))
+    by_time.xaxis.set_major_formatter("{x:,g}")
+    by_time.legend(by_time.lines, list(map(_literal, runs)), frameon=False)
+    return _png(figure)
+
+
+def _figure(panels: int) -> tuple[Any, list[Any]]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3 + 4 * panels, 4), dpi=120, layout="constrained")
+    for axes in figure.subplots(1, panels, sharey=True, squeeze=False)[0]:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, figure.axes
+
+
+def _curve(entries: Entries, name: str, over: str = "tokens") -> tuple[list[float], list[float]]:
+    points = [entry for entry in entries if entry.get(name) is not None]
+    return [entry[over] for entry in points], [entry[name] for entry in points]
+
+
+def _literal(label: str) -> str:
+    return label.replace("$", r"\$")
+
+
+def _png(figure: Any) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    return image.getvalue()
