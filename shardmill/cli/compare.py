@@ -1,6 +1,7 @@
 """`shardmill compare`."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from shardmill.cli.command import Parser
@@ -39,6 +40,6 @@ def main(prog: str, arguments: Sequence[str]) -> None:
 def _aligned(names: list[str], tables: list[dict[str, list[str]]]) -> str:
     blocks = [[[label, *cells] for label, cells in table.items()] for table in tables] or [[]]
     blocks[0].insert(0, ["", *names])
-    widths = [max(map(len, column)) for column in zip(*sum(blocks, []), strict=True)]
+    widths = [max(map(len, column)) for column in zip(*chain(*blocks), strict=True)]
     lines = (("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) for rows in blocks)
     return printable("\n\n".join(map("\n".join, lines)))
