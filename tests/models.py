@@ -8,7 +8,7 @@ import transformers
 
 from shardmill.errors import KEYWORDS
 from shardmill.model.config import PRESETS
-from shardmill.model.gpt import GPT
+from shardmill.model.weights import new_gpt
 from shardmill.training.checkpoint import save_checkpoint
 from tests.datasets import byte_tokenizer
 
@@ -40,7 +40,7 @@ def small_model(preset="tiny", **changes):
     size = {"vocab_size": 257, "context": 32, "layers": 2, "width": 32, "heads": 4}
     size |= {"kv_heads": base.kv_heads and 2}
     torch.manual_seed(0)
-    model = GPT(replace(base, **size | changes))
+    model = new_gpt(replace(base, **size | changes))
     for parameter in model.parameters():
         parameter.detach().add_(torch.randn_like(parameter) * 0.2)
     return model.eval()

@@ -14,7 +14,7 @@ from tests.training.runs import main as train
 pytestmark = pytest.mark.slow
 
 REPLIES = {"ping": "pöng.", "tick": "tock 🙂"}
-ROWS = ["--seq-len=96", "--batch-size=8", "--packing=best-fit"]
+ROWS = ["--seq-len=96", "--batch-size=8"]
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +39,20 @@ def test_it_replies_and_stops_at_the_end_of_its_turn(folder, capsys):
     assert capsys.readouterr().out == "pöng.\n---\ntock 🙂\n"
 
 
+@pytest.mark.parametrize(
+    ("flags", "packing"),
+    [([], "best-fit"), (["--packing=concat"], "concat"), (["--curriculum=lfr"], "concat")],
+)
+def test_conversations_are_kept_whole_where_they_can_be(folder, capsys, flags, packing):
+    train([f"--shards={folder}/shards", "--dry-run", *ROWS, *flags])
+    assert packing in capsys.readouterr().out
+
+
+def test_the_template_can_be_left_out_of_its_export(folder):
+    export.main("shardmill export", [f"{folder}/run", f"{folder}/plain", "--no-chat"])
+    assert AutoTokenizer.from_pretrained(folder / "plain").chat_template is None
+
+
 def test_it_scores_well_on_what_it_learned(folder, capsys):
     evaluate.main("shardmill evaluate", [f"{folder}/run", f"--shards={folder}/shards", "--json"])
     assert json.loads(capsys.readouterr().out)["loss"] < 0.05
@@ -54,7 +68,7 @@ def test_tuning_on_shorter_rows_does_not_shorten_its_reach(folder, capsys):
 
 
 def test_its_export_replies_in_transformers_and_trains_on(folder):
-    export.main("shardmill export", [f"{folder}/run", f"{folder}/out", "--chat"])
+    export.main("shardmill export", [f"{folder}/run", f"{folder}/out"])
     tokenizer = AutoTokenizer.from_pretrained(folder / "out")
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": "ping"}], add_generation_prompt=True, return_tensors="pt"

@@ -59,6 +59,7 @@ def test_half_precision_follows_fp32(tmp_path, data, device, precision, flags):
     [
         "--model tiny --micro-batch-size 3",
         "--document-mask --packing best-fit --kv-heads 1 --activation-checkpointing",
+        "--model speedrun-plus-tiny",
     ],
 )
 def test_compiled_follows_eager(tmp_path, data, device, flags, monkeypatch):

@@ -161,6 +161,12 @@ def test_run_of_the_first_release_still_opens_and_resumes(tmp_path):
     assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
 
 
+def test_settings_of_the_first_release_still_repeat_their_run(tmp_path):
+    flags = f"--config {FIXTURE / 'run/settings.toml'} --shards {FIXTURE / 'data'}"
+    expected = json.loads((FIXTURE / "expected.json").read_text())["losses"]
+    assert column(train(tmp_path, flags, size="")) == pytest.approx(expected, abs=1e-3)
+
+
 def test_epochs_count_what_was_done_at_another_batch_size(tmp_path, code):
     whole = train(tmp_path, f"--shards {code} --epochs 0.05 --save-every 8 --keep-checkpoints 9")
     rewind(tmp_path, 8)

@@ -65,7 +65,7 @@ def test_a_tiny_qwen3_is_tuned_resumed_and_exported(qwen3, code, tmp_path):
 def test_pythia_is_tuned_resumed_and_exported(tmp_path):
     name, text = "EleutherAI/pythia-70m", tmp_path / "text.jsonl"
     text.write_text("\n".join(json.dumps({"text": each}) for each in paragraphs(200)))
-    shardmill.prep(text, out=tmp_path / "shards", tokenizer=name, workers=1)
+    shardmill.prepare(text, out=tmp_path / "shards", tokenizer=name, workers=1)
     tune_resume_generate_export(name, tmp_path / "shards", tmp_path)
 
 
