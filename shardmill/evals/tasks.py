@@ -99,7 +99,7 @@ class MultipleChoice(EvalTask):
             raise ValueError("its 'choices' is not a list of texts")
         if len(choices) < 2 or not all(map(str.strip, choices)):
             raise ValueError("it needs two 'choices' or more, and none may be empty")
-        if type(answer) not in (int, float) or answer not in range(len(choices)):
+        if answer is None or isinstance(answer, bool) or answer not in range(len(choices)):
             raise ValueError(
                 f"its 'answer' is {json.dumps(answer):.40}, and must be the number of the right "
                 f"choice, from 0 to {len(choices) - 1}"

@@ -55,7 +55,7 @@ class RunLogger:
             self.check_lock = stack.enter_context(lock)
         self._metrics = StepLog(plan.folder / METRICS)
         self._loader_states = StepLog(plan.folder / LOADER_STATES)
-        before = plan.checkpoint.state if plan.checkpoint else {"seconds": 0.0}
+        before: dict[str, Any] = plan.checkpoint.state if plan.checkpoint else {"seconds": 0.0}
         self.seconds: float = before["seconds"]  # in training steps
         self._wall_before = before.get("wall_seconds", self.seconds)
         self._started, self._has_trained = time.monotonic(), False

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from shardmill.cli import evaluate
 from shardmill.errors import ShardmillError
-from shardmill.evals.tasks import HellaSwag
+from shardmill.evals.tasks import HellaSwag, MultipleChoice
 from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer
 from tests.models import GPT2, from_transformers, logits_of, make_run, small_model
@@ -45,6 +45,7 @@ HELLASWAG = [  # the row, then the context and the choices that it stands for
         ["is running.", "lamp the the green of", "🙂🙂"],
     ),
 ]  # fmt: skip
+QUIZ = {"question": "Le café est", "choices": ["noir", "🙂"], "answer": 0}
 
 
 def jsonl(path, rows):
@@ -115,6 +116,22 @@ def test_markup_is_taken_out_of_hellaswag(tmp_path):
     assert task.pairs() == [(text, f" {c}") for _, text, choices in HELLASWAG for c in choices]
 
 
+def test_any_multiple_choice_file_scores_as_hellaswag_does(tmp_path, capsys):
+    run = make_run(tmp_path / "run", small_model(context=128), byte_tokenizer())
+    rows = [{"question": q, "choices": c, "answer": int(r["label"])} for r, q, c in HELLASWAG]
+    found = scores(capsys, tmp_path, run, "--task", jsonl(tmp_path / "quiz.jsonl", rows))
+    assert found["quiz"] == found["hellaswag"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_task_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    spaced = QUIZ | {"question": "Le café est ", "choices": [" noir", "🙂"], "answer": 0.0}
+    lines = [json.dumps(row, ensure_ascii=False) for row in (QUIZ, spaced)]
+    (path := tmp_path / "quiz.jsonl").write_text("\n\n".join(lines), encoding, newline=newline)
+    assert MultipleChoice(path).pairs() == [("Le café est", " noir"), ("Le café est", " 🙂")] * 2
+
+
 def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path, capsys):
     model = small_model()
     run = make_run(tmp_path / "run", model, byte_tokenizer())
@@ -132,7 +149,13 @@ def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path,
     ("flag", "content", "message"),
     [
         ("--lambada", b"", "is empty"),
-        ("--lambada", b'{"text": "a b"}\n\xff\x00plain', ":2 is not a JSON object"),
+        ("--lambada", b'{"text": "a b"}\n\xff\x00plain', ":2 is not UTF-8"),
+        ("--lambada", b'{"text": "a b"}\nplain', ":2 is not a JSON object"),
+        ("--task", json.dumps(QUIZ | {"answer": 2}).encode(), "'answer' is 2.*from 0 to 1"),
+        ("--task", json.dumps(QUIZ | {"answer": "1"}).encode(), "'answer' is \"1\""),
+        ("--task", json.dumps(QUIZ | {"answer": True}).encode(), "'answer' is true"),
+        ("--task", json.dumps(QUIZ | {"choices": ["a", " "]}).encode(), "none may be empty"),
+        ("--task", json.dumps(QUIZ | {"choices": {"text": []}}).encode(), "not a list"),
         ("--lambada", json.dumps(HELLASWAG[0][0]).encode(), ":1 is no LAMBADA example.*'text'"),
         ("--hellaswag", b'{"text": "a b"}', "no text in 'activity_label'"),
         ("--hellaswag", json.dumps(HELLASWAG[0][0] | {"label": ""}).encode(), "test split"),

@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 import transformers
+import transformers
 from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
@@ -11,7 +12,9 @@ from shardmill.model.pretrained import load_pretrained
 from shardmill.model.transformers_class import describe_class, load_class, read_config
 from shardmill.model.weights import unique_state
 from shardmill.tokenizer import load_tokenizer
+from tests.datasets import byte_tokenizer
 from tests.models import (
+    DECODER,
     GPT2,
     SMOLLM2,
     from_transformers,
@@ -103,6 +106,30 @@ def test_what_our_gpt_cannot_hold_loads_in_its_own_class(tmp_path, kind, options
     assert_same_logits(tmp_path)
     again = load_class(read_config(describe_class(model)), unique_state(model))  # a checkpoint's
     assert torch.equal(logits_of(again, TOKENS), logits_of(model, TOKENS))
+
+
+def test_of_a_multimodal_model_the_text_part_loads(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=DECODER | {"head_dim": 8},
+        vision_config=sizes | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+    whole.save_pretrained(tmp_path)
+    byte_tokenizer().save(tmp_path)
+    found = logits_of(load_pretrained(tmp_path)[0], TOKENS)
+    torch.testing.assert_close(found, logits_of(whole, TOKENS))
+
+
+def test_a_special_token_may_have_no_embedding(tmp_path):
+    """As Gemma 3's token for an image has none in its text models."""
+    save_with_transformers(tmp_path, "gemma3_text", vocab_size=257, head_dim=8)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    assert load_pretrained(tmp_path)[1].vocab_size == 258
+    assert_same_logits(tmp_path)
 
 
 def test_a_kernel_that_the_config_names_is_not_fetched(tmp_path):
