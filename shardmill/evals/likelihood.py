@@ -58,7 +58,8 @@ def usual_batch_tokens(device: Device) -> int:
 def score_task(
     task: EvalTask, model: nn.Module, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
 ) -> dict[str, float]:
-    tokenized, found = TokenizedTask(task, tokenizer, max_seq_len, batch_tokens), {}
+    tokenized = TokenizedTask(task, tokenizer, max_seq_len, batch_tokens)
+    found: dict[int, Likelihood] = {}
     if tokenized.note:
         say(tokenized.note)
     with Progress(task.title, sum(map(len, tokenized.batches)), "endings") as progress:
