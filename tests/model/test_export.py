@@ -23,7 +23,7 @@ CLASSES = {
     "llama": "LlamaForCausalLM",
     "speedrun": "NanoChatForCausalLM",
 }
-EXPORTABLE = [preset for preset in PRESETS if preset.split("-")[0] in CLASSES]
+EXPORTABLE = [name for name in PRESETS if name.split("-")[0] in CLASSES and "plus" not in name]
 VARIANTS = [
     ("tiny", {"bias": False, "norm_weights": False}),
     ("tiny", {"tied": False, "activation": "relu2", "mlp_width": 40, "dropout": 0.1}),

@@ -42,13 +42,13 @@ def tune_resume_generate_export(base, shards, folder):
     assert column(train(out, "--val-tokens 64", ROWS)) == column(whole)
 
     with shardmill.Loader(shards, batch_size=4, seq_len=32, packing="best-fit") as loader:
-        x, y = next(iter(loader))
+        batch = next(loader)
     with torch.no_grad():
-        first = F.cross_entropy(reference(x).logits.flatten(0, 1), y.flatten()).item()
+        first = F.cross_entropy(reference(batch.x).logits.flatten(0, 1), batch.y.flatten()).item()
     assert whole[0]["loss"] == pytest.approx(first, abs=1e-4)
 
     run = shardmill.Run(out)
-    exported, tokens = from_transformers(run.export(folder / "export")), x[0, :8].tolist()
+    exported, tokens = from_transformers(run.export(folder / "export")), batch.x[0, :8].tolist()
     assert type(exported) is type(reference)
     close(logits_of(run.model, tokens), logits_of(exported, tokens))
     assert not torch.allclose(logits_of(exported, tokens), logits_of(reference, tokens), atol=1e-3)

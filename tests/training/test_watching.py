@@ -40,12 +40,10 @@ def test_a_line_has_the_mean_and_worst_since_the_last_also_across_a_resume(code,
 
 
 def test_a_planted_document_shows_in_the_default_log_and_the_trace_names_it(tmp_path, capsys):
-    rng, words = (
-        random.Random(0),
-        ["the", "cat", "dog", "sat", "on", "a", "mat", "and", "ran", "off"],
-    )
+    rng = random.Random(0)
+    words = ["the", "cat", "dog", "sat", "on", "a", "mat", "and", "ran", "off"]
     documents = [list(" ".join(rng.choices(words, k=8)).encode()) for _ in range(950)]
-    documents[617] = rng.choices(range(128, 256), k=30)
+    documents[616] = rng.choices(range(128, 256), k=30)
     data = make_dataset(tmp_path / "data", documents, documents[:40], shard_size=10**6)
     entries = train(tmp_path / "run", f"--shards {data} --steps 110 --packing best-fit", SPARSE)
     said = capsys.readouterr().err
@@ -55,8 +53,8 @@ def test_a_planted_document_shows_in_the_default_log_and_the_trace_names_it(tmp_
     assert step not in column(entries, "step") and spike["max_loss"] > spike["mean_loss"] + 0.5
     assert f"(worst {spike['max_loss']:.4f}, at step {step})" in said
     segments, summary = traced(capsys, tmp_path / "run", step)
-    assert max(segments, key=lambda each: each["row_loss"])["document"] == 617
-    assert "data, document 617 (input.jsonl:618) raises it" in summary
+    assert max(segments, key=lambda each: each["row_loss"])["document"] == 616
+    assert "data, document 616 (input.jsonl:617) raises it" in summary
 
 
 def test_the_trace_has_the_steps_own_loss_and_bytes(code, tmp_path, capsys):
@@ -136,7 +134,7 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     Path("text.jsonl").write_text(f"{json.dumps({'text': text})}\n" * 200)
     byte_tokenizer().save(tmp_path / "bytes")
     for name, tokenizer, flags in [("a", "bytes", ""), ("b", fitted, "--lr 0.02")]:
-        shardmill.prep("text.jsonl", out=f"data-{name}", tokenizer=tokenizer, workers=1)
+        shardmill.prepare("text.jsonl", out=f"data-{name}", tokenizer=tokenizer, workers=1)
         train(name, f"--shards data-{name} --steps 3 --seq-len 42 --packing best-fit {flags}")
     a, b = metrics("a")[-1], metrics("b")[-1]
     assert a["bytes"] == 3 * 8 * len(text)  # a row holds one document of bytes
@@ -158,7 +156,9 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
 
 
 def test_compare_estimates_the_text_of_a_run_of_the_first_release(code, tmp_path, capsys):
-    old = Path(__file__).parents[1] / "fixtures/v1/checkpoint/run"
+    fixture = Path(__file__).parents[1] / "fixtures/v1/checkpoint"
+    old = shutil.copytree(fixture / "run", tmp_path / "old")
+    train(old, f"--shards {fixture}/data", size="")  # up to its first validation
     train(tmp_path / "new", f"--shards {code} --steps 2")
     compare.main("shardmill compare", [str(old), f"{tmp_path}/new", f"--out={tmp_path}/a/b.png"])
     printed = capsys.readouterr()
