@@ -52,7 +52,7 @@ def tune_resume_generate_export(base, shards, folder):
     assert type(exported) is type(reference)
     close(logits_of(run.model, tokens), logits_of(exported, tokens))
     assert not torch.allclose(logits_of(exported, tokens), logits_of(reference, tokens), atol=1e-3)
-    prompt = torch.tensor([[run.tokenizer.delimiter, *run.tokenizer.encode("The")]])
+    prompt = torch.tensor([[run.tokenizer.delimiter, *run.tokenizer.encode("The").tolist()]])
     theirs = exported.generate(prompt, max_new_tokens=6, do_sample=False)[0, 1:].tolist()
     assert run.generate("The", max_tokens=6, temperature=0) == run.tokenizer.decode(theirs)
 

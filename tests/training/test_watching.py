@@ -54,7 +54,7 @@ def test_a_planted_document_shows_in_the_default_log_and_the_trace_names_it(tmp_
     assert f"(worst {spike['max_loss']:.4f}, at step {step})" in said
     segments, summary = traced(capsys, tmp_path / "run", step)
     assert max(segments, key=lambda each: each["row_loss"])["document"] == 616
-    assert "data, document 616 (input.jsonl:617) raises it" in summary
+    assert "data, document 616 (input.jsonl, row 617) raises it" in summary
 
 
 def test_the_trace_has_the_steps_own_loss_and_bytes(code, tmp_path, capsys):
