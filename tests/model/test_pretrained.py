@@ -4,7 +4,6 @@ import os
 import pytest
 import torch
 import transformers
-import transformers
 from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
