@@ -25,10 +25,8 @@ class TokenizedTask:
     def __init__(
         self, task: EvalTask, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
     ) -> None:
-        pairs, most = (
-            list(_encode(tokenizer, task.pairs())),
-            max_seq_len + 1,
-        )  # one is only a target
+        pairs = list(_encode(tokenizer, task.pairs()))
+        most = max_seq_len + 1  # the last is only a target
         self._task, self.note = task, None
         if cut := sum(len(pair.tokens) > most for pair in pairs):
             self.note = (

@@ -40,9 +40,8 @@ class RunRecord:
         chosen = {
             name.replace("_", "-"): _shown(getattr(self.settings, name, None)) for name in SETTINGS
         }
-        return {
-            "vocabulary": f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT
-        } | chosen
+        vocabulary = f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT
+        return {"vocabulary": vocabulary} | chosen
 
     def results(self) -> dict[str, str]:
         """Each as of the last line that has it."""

@@ -78,11 +78,8 @@ class TrainPlan:
         if resume_from is not None:
             run_folder.refuse_other_parent(self.checkpoint, folder, resume_from)
         if resume_from is not None and not self.checkpoint:
-            self.checkpoint, self.parent = (
-                open_checkpoint(resume_from),
-                os.path.realpath(resume_from),
-            )
-            self.earlier_run = self.checkpoint.run
+            self.checkpoint = open_checkpoint(resume_from)
+            self.parent, self.earlier_run = os.path.realpath(resume_from), self.checkpoint.run
         typed = Settings(**settings.given())
         if self.checkpoint:
             run_folder.resume_settings(
