@@ -100,6 +100,8 @@ def use(folder, data, left_out=()):
         ended = attempt("shardmill", *name.split(), *words)  # a traceback would be raised here
         result = None if ended.status else results[name]() if name in results else ended.out
         found[name] = result, ended.err.partition("error: ")[2]
+        if not ended.status and "no losses: " in ended.err:  # trace goes on without the weights
+            found[name] = None, ended.err.partition("no losses: ")[2]
     return found
 
 
@@ -189,7 +191,8 @@ def test_a_damaged_older_checkpoint_does_not_stop_the_run(tmp_path, data):
 
     shardmill.train(data, out=tmp_path, steps=2, **KEYWORDS)
     shardmill.train(data, out=tmp_path, steps=3, callbacks=[strike])
-    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000003"]
+    kept = sorted(path.name for path in tmp_path.glob("checkpoints/*"))
+    assert kept == ["step-000001", "step-000003"]  # the first is from before the cooldown
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "places.jsonl"])
