@@ -17,6 +17,7 @@ from shardmill.model.device import DTYPES
 from shardmill.model.generation import end_tokens
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import context_of
+from shardmill.model.plus import PlusGPT
 from shardmill.model.pretrained import is_run
 from shardmill.model.transformers_class import is_transformers
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
@@ -71,9 +72,12 @@ def _in_transformers_terms(model: Any) -> tuple[dict[str, Any], Weights]:
             description = json.loads(Path(folder, "config.json").read_bytes())
             return description, load_file(Path(folder, _WEIGHTS))
     if type(model) is not GPT or not is_stock(model):
+        name = f"this {type(model).__name__}"
+        if type(model) is PlusGPT:
+            name = "speedrun-plus, as it has for speedrun"
         raise ShardmillError(
-            f"transformers has no class for this {type(model).__name__}. Its state_dict is in the "
-            "run's newest checkpoint, as model.safetensors"
+            f"transformers has no class for {name}. Its state_dict is in the run's newest "
+            "checkpoint, as model.safetensors"
         )
     architecture = min(EXPORTED, key=lambda each: len(each.obstacles(model.config)))
     if obstacles := architecture.obstacles(model.config):

@@ -233,7 +233,10 @@ def _state_fault(state: dict[str, Any]) -> str | None:
 def open_checkpoint(path: str | Path) -> Checkpoint:
     if checkpoint := find_checkpoint(path):
         return checkpoint
-    raise ShardmillError(f"{path} holds no checkpoint: give a folder that `shardmill train` wrote")
+    advice, folder = "give a folder that `shardmill train` wrote", Path(path).parent
+    if folder.name == "checkpoints" and (kept := _saved(folder.parent)):
+        advice = f"the run has kept {', '.join(each.name for each in kept)}"
+    raise ShardmillError(f"{path} holds no checkpoint: {advice}")
 
 
 def save_checkpoint(

@@ -60,7 +60,8 @@ class RunLogger:
         self._wall_before = before.get("wall_seconds", self.seconds)
         self._started, self._has_trained = time.monotonic(), False
         self._steps_since_log, self._seconds_at_log = 0, self.seconds
-        self._unlogged, self._unprinted = LossWindow(**before.get("window", {})), LossWindow()
+        self._unlogged = LossWindow(**before.get("window", {}))
+        self._unprinted = LossWindow(**before.get("unprinted", {}))
         self._peak_tflops = plan.settings.peak_tflops or plan.ranks.device.peak_tflops()
         self._plotted = time.monotonic()
         self._progress: Progress | None = None
@@ -103,7 +104,7 @@ class RunLogger:
         """The time in steps, and in all, over every start of the run; and the unlogged losses."""
         since = time.monotonic() - self._started if self._has_trained else 0
         clocks = {"seconds": self.seconds, "wall_seconds": self._wall_before + since}
-        return clocks | {"window": asdict(self._unlogged)}
+        return clocks | {"window": asdict(self._unlogged), "unprinted": asdict(self._unprinted)}
 
     def log(self, metrics: dict[str, Any]) -> None:
         if self._is_main:
@@ -189,12 +190,13 @@ class RunLogger:
             self._plot()
 
 
-def _summary(entry: dict[str, Any], worst: LossWindow | None = None) -> str:
+def _summary(entry: dict[str, Any], window: LossWindow | None = None) -> str:
     formats = {"loss": "loss {:.4f}", "val_loss": "val loss {:.4f}", "val_bpb": "{:.4f} bits/byte"}
     parts = [text.format(entry[n]) for n, text in formats.items() if entry.get(n) is not None]
     parts = ["no target", *parts] if entry.get("targets") == 0 else parts
-    if worst and worst.steps > 1:
-        parts[0] += f" (worst {worst.max_loss:.4f}, at step {worst.max_loss_step:,})"
+    if window and window.steps > 1:
+        words = " (mean {mean_loss:.4f}, worst {max_loss:.4f} at step {max_loss_step:,})"
+        parts[0] += words.format(**window.metrics())
     parts += [f"{name} {loss:.4f}" for name, loss in entry.get("source_val_loss", {}).items()]
     parts += [f"{short(entry['tokens_per_second'])} tokens/s", f"MFU {entry['mfu']:.0%}"]
     return ", ".join(parts)

@@ -175,8 +175,16 @@ class TrainPlan:
         optimizer = f"{settings.optimizer}, lr {settings.lr:g}" if settings.lr else "your own"
         warmup = f"{plural(settings.warmup, 'step')} of warm-up"
         add("optimizer", optimizer, warmup, f"then {settings.schedule}")
-        if self.tasks:
-            add("tasks", *self.tasks, f"every {plural(settings.eval_every, 'step')}")
+        is_finished = self.checkpoint and self.checkpoint.step >= settings.steps
+        for label, names, every, command in [
+            ("tasks", self.tasks, settings.eval_every, "evaluate"),
+            ("samples", (), settings.sample_every, "generate"),
+        ]:
+            if every and is_finished:
+                add(label, f"no step is left to take them at: use `shardmill {command}`")
+            elif every:
+                often = every < settings.steps and f"every {plural(every, 'step')}"
+                add(label, *names, often, "and at the end" if often else "at the end")
         device, needed = ranks.device, byte_size(self.memory.peak)
         several = ranks.world_size > 1 and f"{ranks.world_size} ranks with {settings.parallel}"
         memory = f"about {needed} of {byte_size(device.memory)} memory"

@@ -71,3 +71,9 @@ def test_fewer_steps_than_it_has_change_nothing(code, tmp_path, capsys):
     main(["--out", str(tmp_path), "--steps", "4"])
     assert "is at step 6, past the 4 asked for: nothing was changed" in capsys.readouterr().out
     assert contents(tmp_path) == before
+
+
+def test_a_checkpoint_that_was_not_kept_is_answered_with_those_that_were(code, tmp_path):
+    train(tmp_path / "a", f"--shards {code} --steps 3")
+    with pytest.raises(ShardmillError, match="has kept step-000001, step-000003"):
+        train(tmp_path / "b", f"--resume-from {tmp_path}/a/checkpoints/step-000002 --steps 5")

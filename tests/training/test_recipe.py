@@ -123,7 +123,7 @@ def test_plus_trains_every_part_resumes_and_generates_but_has_no_export(code, tm
     run = shardmill.Run(tmp_path)
     assert not [name for name, now in run.model.state_dict().items() if now.equal(early[name])]
     assert run.generate("def", max_tokens=3, seed=0).startswith("def")
-    with pytest.raises(ShardmillError, match="transformers has no class for this PlusGPT"):
+    with pytest.raises(ShardmillError, match="transformers has no class for speedrun-plus"):
         run.export(tmp_path / "export")
 
 

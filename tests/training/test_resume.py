@@ -70,7 +70,8 @@ def test_finished_run_is_left_alone_until_it_is_given_more_steps(tmp_path, code)
     longer = train(tmp_path, "--steps 5")
     assert longer[:3] == first
     assert column(longer, "step") == [1, 2, 3, 4, 5]
-    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000005"]
+    kept = sorted(path.name for path in tmp_path.glob("checkpoints/*"))
+    assert kept == ["step-000001", "step-000005"]  # the first is from before the cooldown
 
 
 def test_batch_size_and_sources_may_change_on_the_way(tmp_path, code, prose):

@@ -92,7 +92,7 @@ def test_a_failure_and_the_sigterm_that_follows_spare_a_write_under_way(
 def test_a_signal_cuts_validation_short_and_the_next_start_makes_up_for_it(
     tmp_path, code, monkeypatch, steps
 ):
-    flags = f"--shards {code} --steps {steps} --val-every 2 --micro-batch-size 4"
+    flags = f"--shards {code} --steps {steps} --val-every 2 --micro-batch-size 4 --schedule cosine"
     unbroken, validate, passes = train(tmp_path / "unbroken", flags), validation.held_out_loss, []
 
     def signalling(batches):
@@ -129,7 +129,7 @@ def test_a_save_that_outlasts_the_collectives_timeout_ends_well(tmp_path, code):
     command = [*launcher(2), "-m", "tests.training.test_saving", *flags]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert ended.returncode == 0, ended.stderr
-    assert saved_steps(tmp_path) == [3]
+    assert saved_steps(tmp_path) == [1, 3]  # the first is from before the cooldown
 
 
 if __name__ == "__main__":

@@ -100,3 +100,11 @@ def test_a_bad_task_is_refused_before_anything_is_written(code, tmp_path):
         with pytest.raises(ShardmillError, match=message):
             train(tmp_path / "run", f"--shards {code} --steps 2 {flags}")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_finished_run_says_where_to_get_scores_and_samples(code, tasks, tmp_path, capsys):
+    flags = f"--shards {code} --steps 2"
+    before = train(tmp_path, flags)
+    assert train(tmp_path, f"{flags} --task {tasks['task']} --sample-prompt def") == before
+    said = capsys.readouterr().err
+    assert "use `shardmill evaluate`" in said and "use `shardmill generate`" in said

@@ -78,7 +78,7 @@ def test_large_data_is_checked_while_training(tmp_path, data, large, monkeypatch
     damage(data / SHARD, flip_near_the_end)
     out, begin = tmp_path / "run", [lambda trainer, _: trainer.step == 3 and has_begun.set()]
     with pytest.raises(ShardmillError, match=f"{SHARD} is damaged"):
-        shardmill.train(data, out=out, steps=steps, callbacks=begin, **KEYWORDS)
+        shardmill.train(data, out=out, steps=steps, schedule="cosine", callbacks=begin, **KEYWORDS)
     assert metrics(out) and not list(out.glob("checkpoints/*"))
 
 

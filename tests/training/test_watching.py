@@ -26,15 +26,19 @@ def traced(capsys, out, step, *flags):
     return [json.loads(line) for line in printed.out.splitlines()], printed.err
 
 
-def test_a_line_has_the_mean_and_worst_since_the_last_also_across_a_resume(code, tmp_path):
+def test_a_line_has_the_mean_and_worst_since_the_last_also_across_a_resume(code, tmp_path, capsys):
     flags = f"--shards {code} --steps 12 --val-every 99 --save-every 7 --keep-checkpoints 9"
     every = column(train(tmp_path / "every", flags))
     expected = []
     for first, last in [(1, 1), (2, 5), (6, 10), (11, 12)]:
         part = every[first - 1 : last]
         expected.append(pytest.approx([last, fmean(part), max(part), every.index(max(part)) + 1]))
+    worst = max(every[1:])
+    printed = f"(mean {fmean(every[1:]):.4f}, worst {worst:.4f} at step {every.index(worst) + 1})"
     for _ in range(2):
+        capsys.readouterr()
         entries = train(tmp_path / "some", f"{flags} --log-every 5")
+        assert printed in capsys.readouterr().err
         assert [[entry[key] for key in WINDOW] for entry in entries] == expected
         rewind(tmp_path / "some", 7)
 
@@ -51,7 +55,7 @@ def test_a_planted_document_shows_in_the_default_log_and_the_trace_names_it(tmp_
     spike = max(entries[4:], key=lambda entry: entry["max_loss"] - entry["mean_loss"])
     step = spike["max_loss_step"]
     assert step not in column(entries, "step") and spike["max_loss"] > spike["mean_loss"] + 0.5
-    assert f"(worst {spike['max_loss']:.4f}, at step {step})" in said
+    assert f"worst {spike['max_loss']:.4f} at step {step})" in said
     segments, summary = traced(capsys, tmp_path / "run", step)
     assert max(segments, key=lambda each: each["row_loss"])["document"] == 616
     assert "data, document 616 (input.jsonl, row 617) raises it" in summary
