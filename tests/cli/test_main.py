@@ -12,7 +12,7 @@ from tests.references import expected
 
 DATA_COMMANDS = ["prep", "retokenize", "curate", "convert", "fit-tokenizer"]
 DATA_COMMANDS += ["info", "show", "search", "verify"]
-MODEL_COMMANDS = ["train", "generate", "evaluate", "export", "trace"]
+MODEL_COMMANDS = ["train", "generate", "evaluate", "export", "trace", "compare"]
 
 
 def test_it_lists_its_commands_and_helps_with_a_mistyped_one():
