@@ -175,16 +175,10 @@ class TrainPlan:
         optimizer = f"{settings.optimizer}, lr {settings.lr:g}" if settings.lr else "your own"
         warmup = f"{plural(settings.warmup, 'step')} of warm-up"
         add("optimizer", optimizer, warmup, f"then {settings.schedule}")
-        is_finished = self.checkpoint and self.checkpoint.step >= settings.steps
-        for label, names, every, command in [
-            ("tasks", self.tasks, settings.eval_every, "evaluate"),
-            ("samples", (), settings.sample_every, "generate"),
-        ]:
-            if every and is_finished:
-                add(label, f"no step is left to take them at: use `shardmill {command}`")
-            elif every:
-                often = every < settings.steps and f"every {plural(every, 'step')}"
-                add(label, *names, often, "and at the end" if often else "at the end")
+        if settings.eval_every:
+            add("tasks", self._when_taken(settings.eval_every, "evaluate", *self.tasks))
+        if settings.sample_every:
+            add("samples", self._when_taken(settings.sample_every, "generate"))
         device, needed = ranks.device, byte_size(self.memory.peak)
         several = ranks.world_size > 1 and f"{ranks.world_size} ranks with {settings.parallel}"
         memory = f"about {needed} of {byte_size(device.memory)} memory"
@@ -196,6 +190,14 @@ class TrainPlan:
                 settings, self.derived, self.checkpoint, self.folder
             )
         return "\n".join(lines)
+
+    def _when_taken(self, every: int, command: str, *names: str) -> str:
+        """Of tasks or samples. `command` gives them for a finished run."""
+        steps = self.settings.steps
+        if self.checkpoint and self.checkpoint.step >= steps:
+            return f"no step is left to take them at: use `shardmill {command}`"
+        when = f"every {plural(every, 'step')}, and at the end" if every < steps else "at the end"
+        return ", ".join([*names, when])
 
     def _check_objects(self) -> None:
         """What was given as an object must be there, and leaves some settings nothing to set."""
