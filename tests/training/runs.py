@@ -66,6 +66,10 @@ def column(entries, name="loss"):
     return values
 
 
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step-*"))
+
+
 def rewind(out, step):
     """Leave a run that kept its checkpoints as a crash after `step` would have."""
     for checkpoint in Path(out, "checkpoints").glob("step-*"):

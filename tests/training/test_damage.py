@@ -86,6 +86,7 @@ def use(folder, data, left_out=()):
         "evaluate": [folder, "--shards", data, "--limit", 1, "--json"],
         "export": [folder, export],
         "trace": [folder, "--step", 5, "--json"],
+        "trace --no-loss": [folder, "--step", 5, "--json"],
         "train --init": [folder, "--out", tuned, "--steps", 1, "--val-tokens", 16, *machine],
         "train --out": [folder, "--save-every", 9, *machine],
     }

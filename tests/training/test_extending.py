@@ -6,11 +6,7 @@ import tomllib
 import pytest
 
 from shardmill.errors import ShardmillError
-from tests.training.runs import column, main, metrics, train
-
-
-def saved_steps(out):
-    return [int(path.name[5:]) for path in sorted(out.glob("checkpoints/step-*"))]
+from tests.training.runs import column, main, metrics, saved_steps, train
 
 
 def settings_of(out):

@@ -15,12 +15,8 @@ from shardmill.errors import ShardmillError
 from shardmill.training import trainer, validation
 from shardmill.training.checkpoint import save_checkpoint
 from shardmill.training.trainer import Trainer
-from tests.training.runs import arguments, launcher, main, metrics, train
+from tests.training.runs import arguments, launcher, main, metrics, saved_steps, train
 from tests.training.test_resume import without_clock
-
-
-def saved_steps(run):
-    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step-*"))
 
 
 def test_training_goes_on_while_the_weights_of_an_earlier_step_are_written(
