@@ -193,8 +193,8 @@ class TrainPlan:
 
     def _when_taken(self, every: int, command: str, *names: str) -> str:
         """Of tasks or samples. `command` gives them for a finished run."""
-        steps = self.settings.steps
-        if self.checkpoint and self.checkpoint.step >= steps:
+        steps, saved = self.settings.steps, self.checkpoint
+        if saved and saved.step >= steps and not saved.state.get("owes_validation"):
             return f"no step is left to take them at: use `shardmill {command}`"
         when = f"every {plural(every, 'step')}, and at the end" if every < steps else "at the end"
         return ", ".join([*names, when])

@@ -76,7 +76,7 @@ def test_ranks_share_them_and_get_the_same(alone, flags, tmp_path, parallel):
     assert column(shared, "bytes") == column(expected, "bytes")
 
 
-def test_scores_that_ctrl_c_cut_short_are_made_up_for(alone, flags, tmp_path, monkeypatch):
+def interrupt_while_scoring(run, flags, monkeypatch):
     def score(*arguments, real=TokenizedTask.score):
         monkeypatch.setattr(TokenizedTask, "score", real)
         os.kill(os.getpid(), signal.SIGINT)
@@ -84,10 +84,21 @@ def test_scores_that_ctrl_c_cut_short_are_made_up_for(alone, flags, tmp_path, mo
 
     monkeypatch.setattr(TokenizedTask, "score", score)
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path, flags)
+        train(run, flags)
+
+
+def test_scores_that_ctrl_c_cut_short_are_made_up_for(alone, flags, tmp_path, monkeypatch):
+    interrupt_while_scoring(tmp_path, flags, monkeypatch)
     assert metrics(tmp_path)[-1]["step"] == 3 and "tasks" not in metrics(tmp_path)[-1]
     resumed = train(tmp_path, flags)
     assert [entry.get("tasks") for entry in resumed] == [e.get("tasks") for e in metrics(alone)]
+
+
+def test_the_plan_announces_scores_that_the_last_step_owes(flags, tmp_path, monkeypatch, capsys):
+    interrupt_while_scoring(tmp_path, f"{flags} --steps 1", monkeypatch)
+    capsys.readouterr()
+    assert "tasks" in train(tmp_path, f"{flags} --steps 1")[-1]
+    assert "no step is left" not in capsys.readouterr().err
 
 
 def test_a_bad_task_is_refused_before_anything_is_written(code, tmp_path):
