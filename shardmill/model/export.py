@@ -1,12 +1,10 @@
 """Writing a model as a folder that transformers loads."""
 
 import json
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import nn
 
 from shardmill.errors import ShardmillError
@@ -19,7 +17,7 @@ from shardmill.model.gpt import GPT
 from shardmill.model.objective import context_of
 from shardmill.model.plus import PlusGPT
 from shardmill.model.pretrained import is_run
-from shardmill.model.transformers_class import is_transformers
+from shardmill.model.transformers_class import as_stored, is_transformers
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
@@ -67,10 +65,7 @@ def export_model(
 def _in_transformers_terms(model: Any) -> tuple[dict[str, Any], Weights]:
     """The contents of config.json, and the weights."""
     if is_transformers(model):
-        with tempfile.TemporaryDirectory() as folder:  # it knows how its weights are stored
-            model.save_pretrained(folder, max_shard_size=2**62)
-            description = json.loads(Path(folder, "config.json").read_bytes())
-            return description, load_file(Path(folder, _WEIGHTS))
+        return as_stored(model)
     if type(model) is not GPT or not is_stock(model):
         name = f"this {type(model).__name__}"
         if type(model) is PlusGPT:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError
@@ -86,6 +87,15 @@ def _looks_ahead(model: nn.Module) -> bool:
     """transformers also lists encoders, such as BERT, as causal LMs."""
     first, second = model(torch.tensor([[5, 6, 7], [5, 6, 8]])).logits[:, :2]
     return bool((first - second).abs().max() > 1e-4 * first.abs().max())
+
+
+def as_stored(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Its config.json and its weights, under the names that its class saves them by."""
+    with tempfile.TemporaryDirectory() as folder:
+        with _using_transformers():
+            model.save_pretrained(folder, max_shard_size=2**62)
+        description = json.loads(Path(folder, "config.json").read_bytes())
+        return description, load_file(Path(folder, "model.safetensors"))
 
 
 @contextmanager

@@ -69,6 +69,13 @@ def test_pythia_is_tuned_resumed_and_exported(tmp_path):
     tune_resume_generate_export(name, tmp_path / "shards", tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:Cannot enable progress bars")
+def test_an_export_shows_no_progress_bar(qwen3, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)  # conftest turns it off
+    shardmill.Run(qwen3).export(tmp_path / "out")
+    assert "%|" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_class_decodes_a_padded_batch_and_exports_as_it_came(kind, tmp_path):
     save_with_transformers(tmp_path / "in", kind, **KINDS[kind])
