@@ -7,13 +7,16 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import byte_size, say, short
-from shardmill.training.config import SETTINGS, Settings
+from shardmill.training.config import SETTINGS, OnResume, Settings, about
 from shardmill.training.init_weights import run_tokenizer
 from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog
 
 Table = dict[str, list[str]]  # a cell for each run, by the row's label
 
 _ABSENT = "-"
+# What decides the results: all that shapes a run, and what it is scored on.
+_SCORED_ON = ("val_tokens", "lambada", "hellaswag", "task", "eval_limit")
+_COMPARED = [n for n in SETTINGS if about(n)["rule"] != OnResume.COSMETIC or n in _SCORED_ON]
 
 
 class RunRecord:
@@ -37,9 +40,8 @@ class RunRecord:
                 entry["bytes"] = entry["tokens"] * per_token
 
     def choices(self) -> dict[str, str]:
-        chosen = {
-            name.replace("_", "-"): _shown(getattr(self.settings, name, None)) for name in SETTINGS
-        }
+        given = self.settings.given()
+        chosen = {name.replace("_", "-"): _shown(given.get(name)) for name in _COMPARED}
         vocabulary = f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT
         return {"vocabulary": vocabulary} | chosen
 

@@ -137,7 +137,7 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     text = "The same words, in each of the documents."
     Path("text.jsonl").write_text(f"{json.dumps({'text': text})}\n" * 200)
     byte_tokenizer().save(tmp_path / "bytes")
-    for name, tokenizer, flags in [("a", "bytes", ""), ("b", fitted, "--lr 0.02")]:
+    for name, tokenizer, flags in [("a", "bytes", "--log-every 2"), ("b", fitted, "--lr 0.02")]:
         shardmill.prepare("text.jsonl", out=f"data-{name}", tokenizer=tokenizer, workers=1)
         train(name, f"--shards data-{name} --steps 3 --seq-len 42 --packing best-fit {flags}")
     a, b = metrics("a")[-1], metrics("b")[-1]
@@ -151,7 +151,7 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     compare.main("shardmill compare", ["a", "b"])
     header, *lines = capsys.readouterr().out.splitlines()
     rows = {" ".join(line.split()[:-2]): line.split()[-2:] for line in lines}
-    assert header.split() == ["a", "b"] and "seq-len" not in rows
+    assert header.split() == ["a", "b"] and not rows.keys() & {"seq-len", "log-every"}
     assert rows["vocabulary"] == ["257", "400"] and rows["lr"][1] == "0.02"
     assert rows["bits per byte"] == [f"{a['val_bpb']:.4f}", f"{b['val_bpb']:.4f}"]
     assert Path("compare.png").read_bytes().startswith(b"\x89PNG")
