@@ -41,7 +41,10 @@ class EvalSplit:
         with contextlib.suppress(ShardmillError):  # with none, there is still the loss
             own = own or data.tokenizer
         if own and (example := own.traits.round_trip_error):
-            say(f"{own.name} loses text ({example}), so its bits per byte may look too good")
+            say(
+                f"{own.name} does not keep all text as it is written. On text that it simplifies, "
+                f"its bits per byte look too good. For example, {example}"
+            )
         self.name, self.vocabulary, self.tokenizer = data.split, data.vocabulary, own
         self.delimiter = own.delimiter if own and data.delimiter is None else data.delimiter
         parts = _whole_documents(data, limit)
