@@ -1,6 +1,6 @@
 """What the default recipe and speedrun-plus gain over the first release, and what each part does.
 
-python -m benchmarks.recipe DATASET FOLDER    two to five hours on one core; prints the tables
+python -m benchmarks.recipe DATASET FOLDER    about five hours on one core; prints the tables
 
 Each result is a line of FOLDER/recipe.jsonl, so the same command carries on. A recipe is run at two
 lengths, each with its whole schedule. Any other loss is turned into the steps that this recipe
