@@ -17,8 +17,8 @@ from shardmill import ShardmillError
 from shardmill.cli.command import Parser, run_command
 from shardmill.io.console import byte_size, say
 
-NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "curating", "scaling"]
-NAMES += ["hub", "loader", "remote", "training", "learning"]
+NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "fitting", "curating"]
+NAMES += ["scaling", "hub", "loader", "remote", "training", "learning"]
 
 
 def main() -> None:

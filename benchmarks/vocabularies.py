@@ -5,24 +5,11 @@ from collections.abc import Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-# SuperBPE's second stage parts digits and runs of punctuation, but not words.
-_SUPERWORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
+from shardmill.tokenizer.fitting import fit_superbpe
 
 
 def superbpe(texts: Sequence[str], vocab_size: int) -> Tokenizer:
-    """A byte-level BPE whose tokens span spaces."""
-    tokenizer = Tokenizer(models.BPE())
-    split = pre_tokenizers.Split(Regex(_SUPERWORDS), "isolated")
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size - 1, initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    return tokenizer
+    return fit_superbpe(texts, vocab_size, superword_from=vocab_size * 3 // 4)
 
 
 def sentencepiece(texts: Sequence[str], vocab_size: int) -> Tokenizer:

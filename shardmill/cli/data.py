@@ -139,6 +139,7 @@ def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
     about = "the vocabulary of shards that do not say"
     add("--from", dest="src_tokenizer", metavar="T", help=about)
     add("--vocab-size", required=True, metavar="N", help="with the delimiter")
+    add("--superword-from", metavar="N", help="fit a SuperBPE: ids from N on may span spaces")
     add("--out", required=True, metavar="FILE", help="the tokenizer.json to write")
     add("--max-bytes", metavar="N", help="fit to a sample of this much text (default: 500M)")
     add("--overwrite", action="store_true", help="replace FILE if it holds something else")

@@ -13,7 +13,7 @@ _DATA_COMMANDS = {
     "retokenize": "turn shards into those of another vocabulary",
     "curate": "filter, deduplicate, decontaminate, mix and shuffle shards",
     "convert": "write the same documents in another format",
-    "fit-tokenizer": "fit a byte-level BPE to text",
+    "fit-tokenizer": "fit a byte-level BPE or SuperBPE to text",
     "info": "counts, vocabulary and document lengths",
     "show": "documents as text, and where they came from",
     "search": "find a phrase, and the steps that trained on it",

@@ -1,13 +1,10 @@
-"""Fits a byte-level BPE to text, or to the text of some shards."""
+"""Fits a vocabulary to text, or to the text of some shards."""
 
 import random
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
-
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import byte_size, plural, report, say
@@ -19,14 +16,9 @@ from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, identify
 from shardmill.tokenizer.engines import cut_long_runs
+from shardmill.tokenizer.fitting import fit_bpe, fit_superbpe
 
-_DELIMITER = "<|endoftext|>"
-_SMALLEST = 256 + 1
-# Llama-3's, which suits code and numbers better than GPT-2's, and which the fast engine knows.
-_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_BYTES = 256
 
 
 @checks_settings
@@ -35,6 +27,7 @@ def fit_tokenizer(
     vocab_size: Count,
     out: str,
     *,
+    superword_from: Count | None = None,
     src_tokenizer: str | None = None,
     max_bytes: Count = 500_000_000,
     text_field: str | None = None,
@@ -56,14 +49,22 @@ def fit_tokenizer(
         header=header,
         quoting=quoting,
     )
-    if vocab_size < _SMALLEST:
-        raise ShardmillError(f"--vocab-size is at least {_SMALLEST}: every byte, and the delimiter")
+    if vocab_size <= _BYTES:
+        raise ShardmillError(f"--vocab-size is over {_BYTES}: every byte, and the delimiter")
+    if superword_from is not None and not _BYTES <= superword_from < vocab_size - 1:
+        raise ShardmillError(
+            f"--superword-from is an id after the {_BYTES} bytes and before the delimiter, "
+            f"{vocab_size - 1:,}, such as {max(vocab_size * 3 // 4, _BYTES)}"
+        )
     folder, name = parent_and_name(out)
     if Path(out).is_dir():
         raise ShardmillError(f"--out {out} is a folder: name a file, such as tok.json")
     tally: Counter[str] = Counter()
-    texts = _texts(sources, src_tokenizer, options, tally)
-    tokenizer = _fit(_sample(texts, max_bytes, tally), vocab_size)
+    texts = _sample(_texts(sources, src_tokenizer, options, tally), max_bytes, tally)
+    if superword_from is None:
+        tokenizer = fit_bpe(texts, vocab_size)
+    else:
+        tokenizer = fit_superbpe(texts, vocab_size, superword_from)
     if not tally["documents"]:
         raise ShardmillError(f"no documents in {', '.join(sources)}")
 
@@ -77,25 +78,6 @@ def fit_tokenizer(
         say(f"skipped {plural(tally['skipped'], 'row')}")
     if size < vocab_size:
         say(f"that is fewer than {vocab_size:,}: the text has no more pairs to merge")
-
-
-def _fit(texts: Iterator[str], vocab_size: int) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size - 1,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=sys.stderr.isatty(),
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_special_tokens([_DELIMITER])
-    return tokenizer
 
 
 def _texts(

@@ -22,7 +22,7 @@ from shardmill.shards.manifest import REPORT, Manifest
 Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
 
 _COUNTS = ["shard_size", "max_tokens", "val_tokens", "workers", "vocab_size", "max_bytes"]
-_COUNTS += ["min_doc_tokens", "max_doc_tokens", "seed"]
+_COUNTS += ["min_doc_tokens", "max_doc_tokens", "seed", "superword_from"]
 _TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
     ("True or False", bool, ("chat", "overwrite", "src_whole", "no_source_check")),
     ("True or False", bool, ("shuffle", "dry_run")),
