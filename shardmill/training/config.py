@@ -102,6 +102,7 @@ class Settings:
 
     model: str = _model("a preset (speedrun; speedrun-tiny on a CPU)", metavar="PRESET")
     init: str = _model("start from a run or a transformers model", metavar="HF_NAME|RUN")
+    new_vocabulary: bool = _model("move the weights of --init to the data's vocabulary")
     # The options of GPTConfig follow here: see `SHAPE`.
 
     steps: int = _length("optimizer steps")
@@ -239,7 +240,7 @@ SHAPE = {setting.name: setting for setting in fields(GPTConfig) if setting.metad
 SETTINGS: dict[str, Field] = {
     setting.name: setting
     for own in fields(Settings)
-    for setting in ([own, *SHAPE.values()] if own.name == "init" else [own])
+    for setting in ([own, *SHAPE.values()] if own.name == "new_vocabulary" else [own])
 }
 _EXCLUSIVE = (("shards", "text"), ("model", "init"), ("steps", "tokens", "epochs"))
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from shardmill.errors import ShardmillError
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run, load_pretrained
+from shardmill.model.vocabulary import move_model, spell
 from shardmill.shards.manifest import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint import open_checkpoint
@@ -46,6 +47,19 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
     settings = state["settings"]
     is_chat = bool(state.get("chat") or settings.get("chat"))
     return InitWeights(module, tokenizer, state["vocabulary"], max_seq_len, settings, is_chat)
+
+
+def in_vocabulary(init: InitWeights, name: str, new: Tokenizer | None) -> tuple[InitWeights, str]:
+    """The weights moved to the data's vocabulary, and a line on what became of their rows."""
+    if init.tokenizer is None:
+        raise ShardmillError(f"{name} has no tokenizer, so --new-vocabulary cannot read its tokens")
+    if new is None:
+        raise ShardmillError("--new-vocabulary needs the data's tokenizer: give --tokenizer")
+    spellings = spell(init.tokenizer, new)
+    model = move_model(init.model, spellings, new.delimiter)
+    kept = sum(len(spelling) == 1 for spelling in spellings)
+    note = f"{kept:,} of {len(spellings):,} tokens keep their rows, and the rest start from means"
+    return replace(init, model=model, tokenizer=new, vocabulary=new.fingerprint), note
 
 
 def run_tokenizer(run: Path, vocabulary: str | None = None) -> Tokenizer | None:

@@ -27,7 +27,7 @@ from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import open_corpus
 from shardmill.training.distributed import Ranks
-from shardmill.training.init_weights import digest_of, open_weights, tokenizer_name
+from shardmill.training.init_weights import digest_of, in_vocabulary, open_weights, tokenizer_name
 from shardmill.training.mix import Mix, describe_changes
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.shard_check import ShardCheck
@@ -90,7 +90,7 @@ class TrainPlan:
         self._check_objects()
         self.corpus = corpus or open_corpus(settings)
         self.init = open_weights(settings.init) if settings.init and not self.checkpoint else None
-        self._check_vocabulary()
+        self._match_vocabulary()
         self.transformers_config = self._adopt_transformers_class()
 
         self._choose_shape()
@@ -240,13 +240,20 @@ class TrainPlan:
                 f"there is no {error.filename}: give the task's path, or --eval-every 0"
             ) from None
 
-    def _check_vocabulary(self) -> None:
-        corpus, name = self.corpus, str(self.folder) if self.checkpoint else self.settings.init
+    def _match_vocabulary(self) -> None:
+        settings, corpus = self.settings, self.corpus
+        name = str(self.folder) if self.checkpoint else settings.init
+        if settings.new_vocabulary and not settings.init:
+            raise SettingError("--new-vocabulary needs --init: a preset takes the data's anyway")
+        if settings.new_vocabulary and self.init and self.init.vocabulary != corpus.vocabulary:
+            self.init, note = in_vocabulary(self.init, name, corpus.tokenizer)
+            corpus.notes.append(note)
         trained = self.checkpoint or self.init
         if trained and trained.vocabulary and corpus.vocabulary not in (None, trained.vocabulary):
             convert = f"`shardmill retokenize {corpus.locations[0]} DST {tokenizer_name(name)}`"
             advice = f"give --tokenizer {tokenizer_name(name)}"
-            advice = f"convert it with {convert}" if self.settings.shards else advice
+            advice = f"convert it with {convert}" if settings.shards else advice
+            advice += ", or move the model to it with --new-vocabulary" * (not self.checkpoint)
             raise ShardmillError(f"the data's vocabulary is not that of {name}: {advice}")
 
     def _adopt_transformers_class(self) -> dict[str, Any] | None:
