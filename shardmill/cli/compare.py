@@ -1,13 +1,12 @@
 """`shardmill compare`."""
 
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 
 from shardmill.cli.command import Parser
 from shardmill.errors import SettingError
 from shardmill.io.atomic import write_atomically
-from shardmill.io.console import printable, say
+from shardmill.io.console import say, side_by_side
 
 _ABOUT = (
     "Print the settings in which runs differ and their results, and plot their bits per byte "
@@ -30,16 +29,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     by_name = {str(run): RunRecord(run) for run in args.runs}
     records = list(by_name.values())
     tables = [differing_settings(records), results(records)]
-    print(_aligned(list(by_name), [table for table in tables if table]))
+    print(side_by_side(list(by_name), [table for table in tables if table]))
     if curves := {name: record.curve for name, record in by_name.items() if record.curve}:
         args.out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(args.out, plot_comparison(curves))
         say(f"bits per byte are plotted in {args.out}")
-
-
-def _aligned(names: list[str], tables: list[dict[str, list[str]]]) -> str:
-    blocks = [[[label, *cells] for label, cells in table.items()] for table in tables] or [[]]
-    blocks[0].insert(0, ["", *names])
-    widths = [max(map(len, column)) for column in zip(*chain(*blocks), strict=True)]
-    lines = (("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) for rows in blocks)
-    return printable("\n\n".join(map("\n".join, lines)))

@@ -148,8 +148,11 @@ def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
 
 
 def info(parser: Parser, arguments: list[str]) -> None:
-    add = _shard_flags(parser)
-    add("--json", dest="as_json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    about = "a dataset, or one shard. Several are shown side by side"
+    add("paths", nargs="+", metavar="PATH", help=about)
+    _hint_flags(parser)
+    add("--json", dest="as_json", action="store_true", help="print an object, or a list of several")
     _call("cli.inspection", "info", parser.parse_args(arguments))
 
 

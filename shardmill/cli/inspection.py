@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.console import Progress, byte_size, plural, say, short
+from shardmill.io.console import Progress, byte_size, plural, say, short, side_by_side
 from shardmill.io.folder import shown
 from shardmill.ops.from_shards import READ_TOKENS, check_ids, open_shards
 from shardmill.shards.documents import DocumentReader
@@ -29,14 +29,20 @@ _BASES = {
 }
 
 
-def info(as_json: bool, **source: Any) -> None:
-    reader, identity = open_shards(**source)
-    facts = _facts(reader, identity)
-    print(json.dumps(facts, indent=1) if as_json else "\n".join(_lines(facts)))
-    if reader.shards.gap:
-        say(f"warning: {reader.shards.path} seems to lack {reader.shards.gap}")
-    if identity.basis == "unknown":
-        say(identity.why_unknown)
+def info(paths: list[str], as_json: bool, **hints: Any) -> None:
+    opened = [open_shards(path, **hints) for path in paths]
+    facts = [_facts(*each) for each in opened]
+    if len(facts) == 1:
+        print(json.dumps(facts[0], indent=1) if as_json else "\n".join(_lines(facts[0])))
+    else:
+        for each, (reader, identity) in zip(facts, opened, strict=True):
+            each["text_bytes"] = each["text_bytes"] or _text_bytes(reader, identity)
+        print(json.dumps(facts, indent=1) if as_json else _columns(facts))
+    for reader, identity in opened:
+        if reader.shards.gap:
+            say(f"warning: {reader.shards.path} seems to lack {reader.shards.gap}")
+        if identity.basis == "unknown":
+            say(identity.why_unknown)
 
 
 def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
@@ -72,6 +78,20 @@ def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
         "lengths": _percentiles(lengths),
         "histogram": _histogram(lengths),
     }
+
+
+def _text_bytes(reader: DocumentReader, identity: Identity) -> int | None:
+    """Of shards that do not record it, from every token's length."""
+    if identity.basis in ("guess", "unknown") or identity.source is None:
+        return None
+    size = 0
+    with Progress("counting bytes", reader.length, "tokens") as progress:
+        for start in range(0, reader.length, READ_TOKENS):
+            tokens = reader.shards.tokens.read(start, min(start + READ_TOKENS, reader.length))
+            check_ids(reader.shards, start, tokens, identity)
+            size += int(identity.tokenizer.byte_lengths[tokens].sum())
+            progress.advance(len(tokens))
+    return size
 
 
 def _lengths(reader: DocumentReader) -> tuple[Counter[int], int]:
@@ -142,6 +162,24 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         label = f"{entry['from']:,}-{entry['to']:,}"
         lines.append(f"  {label:>17}  {short(entry['documents']):>5} {bar}".rstrip())
     return lines
+
+
+def _columns(datasets: list[dict[str, Any]]) -> str:
+    def cells(facts: dict[str, Any]) -> dict[str, Any]:
+        size, tokens, first = facts["text_bytes"], facts["tokens"], datasets[0]["tokens"]
+        return {
+            "vocabulary": facts["tokenizer"],
+            "ids": facts["vocab_size"] and f"{facts['vocab_size']:,}",
+            "documents": f"{facts['documents']:,}",
+            "text": size and byte_size(size),
+            "tokens": f"{tokens:,}",
+            "share of the first's": first and f"{tokens / first:.1%}",
+            "bytes per token": size and f"{size / tokens:.2f}",
+        }
+
+    columns = list(map(cells, datasets))
+    table = {label: [column[label] or "-" for column in columns] for label in columns[0]}
+    return side_by_side([facts["path"] for facts in datasets], [table])
 
 
 def verify(**source: Any) -> int:

@@ -3,6 +3,7 @@
 import functools
 import sys
 import time
+from itertools import chain
 from typing import Self
 
 from shardmill.errors import KEYWORDS, reworded
@@ -30,6 +31,15 @@ def byte_size(number: float) -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def side_by_side(names: list[str], tables: list[dict[str, list[str]]]) -> str:
+    """A column for each name. A table has each row's cells by its label."""
+    blocks = [[[label, *cells] for label, cells in table.items()] for table in tables] or [[]]
+    blocks[0].insert(0, ["", *names])
+    widths = [max(map(len, column)) for column in zip(*chain(*blocks), strict=True)]
+    lines = (("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) for rows in blocks)
+    return printable("\n\n".join(map("\n".join, lines)))
 
 
 def printable(text: str) -> str:

@@ -33,6 +33,19 @@ def test_info_counts_alike_by_index_and_by_scan(dataset, tmp_path):
         assert "64-127" in run("shardmill", "info", path).out
 
 
+def test_info_sets_datasets_side_by_side(dataset, tmp_path, fitted):
+    bare = write_llmc(tmp_path / "a.bin", expected("gpt2", DOCUMENTS))
+    run("prep", dataset.parent / "text.jsonl", "--out", tmp_path / "small", "--tokenizer", fitted)
+    paths, size = [dataset, tmp_path / "small", bare], len("".join(DOCUMENTS).encode())
+    tokens = [len(expected(spec, DOCUMENTS)) for spec in ("gpt2", fitted, "gpt2")]
+    listed = json.loads(run("shardmill", "info", *paths, "--json").out)
+    assert [(each["tokens"], each["text_bytes"]) for each in listed] == [(n, size) for n in tokens]
+    rows = [line.split()[-3:] for line in run("shardmill", "info", *paths).out.splitlines()]
+    assert rows[0] == list(map(str, paths))
+    assert [f"{n:,}" for n in tokens] in rows and [f"{size / n:.2f}" for n in tokens] in rows
+    assert "nowhere" in refused("shardmill", "info", dataset, "nowhere")
+
+
 def test_show_names_the_row_and_escapes_control_characters(dataset):
     shown = run("shardmill", "show", dataset, "--split", "val", "--doc", 0).out
     assert shown.endswith("text.jsonl, line 1\n\na\\x1b[2Jb\\r\n\\u202e😀\n")
