@@ -1,16 +1,16 @@
 """Fits a byte-level BPE, or a SuperBPE (Liu et al., 2025), whose later tokens span spaces."""
 
 import itertools
-import json
-import re
-import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from tqdm import tqdm
+import pyarrow as pa
+import pyarrow.compute as pc
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from shardmill.io.console import Progress
+from shardmill.tokenizer import pairs
 from shardmill.tokenizer.definition import BYTE_ALPHABET
 from shardmill.tokenizer.load import load_tokenizer
 
@@ -21,47 +21,32 @@ WORDS = (
 )
 # SuperBPE's. It parts digits, runs of punctuation and indentation, but not words.
 SUPERWORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
-_CLASSES = {r"\p{L}": "a", r"\p{N}": "0", r"[^\sa0/]": ".", r"[^\S \r\n]": "\t"}
-_STAND_INS = normalizers.Sequence([normalizers.Replace(Regex(c), s) for c, s in _CLASSES.items()])
-_PLAIN_SUPERWORDS = re.compile(
-    f"({SUPERWORDS})".replace(r"\p{L}", "a").replace(r"\p{N}", "0").encode()
-)
 
 _DELIMITER = "<|endoftext|>"
+_BYTE_NAMES = sorted(BYTE_ALPHABET.values())  # by id, in the order that `tokenizers` gives them
+_BYTE_IDS = np.array([_BYTE_NAMES.index(BYTE_ALPHABET[byte]) for byte in range(256)], np.int32)
 _SPACE = BYTE_ALPHABET[ord(" ")]
 _MOST_WORDS = 4
-_BATCH_BYTES = 2_000_000
+_BATCH_CHARACTERS = 2_000_000
 
 
 def fit_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """The last of its ids is the delimiter."""
-    tokenizer = _fit_words(texts, vocab_size - 1)
-    tokenizer.add_special_tokens([_DELIMITER])
-    return tokenizer
+    return _fit_words(_batches(texts), vocab_size - 1).tokenizer(WORDS)
 
 
 def fit_superbpe(texts: Iterable[str], vocab_size: int, superword_from: int) -> Tokenizer:
     """An ordinary BPE's first `superword_from` ids, and then merges across words."""
-    from shardmill.tokenizer import pairs  # numba is slow to import
+    kept = deque[list[bytes]]()  # a source may be a download, so it is read once
 
-    kept = deque(text.encode() for text in texts)  # a source may be a download: read it once
-    model = json.loads(_fit_words(map(bytes.decode, kept), superword_from).to_str())["model"]
-    names = sorted(model["vocab"], key=model["vocab"].get)
-    merges = [tuple(merge) for merge in model["merges"]]
+    def keep(batch: list[str]) -> list[str]:
+        kept.append([text.encode() for text in batch])
+        return batch
 
-    def allowed(left: int, right: int) -> bool:
-        """The authors' rules. Prompts often end in a colon, so none joins a space after it."""
-        name = names[left] + names[right]
-        words = [word for word in name.split(_SPACE) if word]
-        return len(words) <= _MOST_WORDS and f":{_SPACE}" not in name
-
-    slots = _slots(kept, _superword_tokenizer(names, merges), pairs.NO_TOKEN)
-    wanted = vocab_size - 1 - len(names)
-    found = itertools.islice(pairs.merges(slots, len(names), allowed), wanted)
-    for left, right in tqdm(found, "superwords", wanted, leave=False, disable=None):
-        merges.append((names[left], names[right]))
-        names.append(names[left] + names[right])
-    return _superword_tokenizer(names, merges)
+    fitted = _fit_words(map(keep, _batches(texts)), superword_from)
+    slots = _first_stage_tokens(kept, fitted.tokenizer(SUPERWORDS))
+    fitted.grow(vocab_size - 1, slots, np.broadcast_to(1, len(slots)), _is_superword)
+    return fitted.tokenizer(SUPERWORDS)
 
 
 def byte_level(model: models.BPE, pattern: str) -> Tokenizer:
@@ -76,53 +61,104 @@ def byte_level(model: models.BPE, pattern: str) -> Tokenizer:
     return tokenizer
 
 
-def _fit_words(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    tokenizer = byte_level(models.BPE(), WORDS)
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=sys.stderr.isatty(),
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
+class _Vocabulary:
+    def __init__(self) -> None:
+        self._names, self._merges = list(_BYTE_NAMES), list[tuple[str, str]]()
+
+    def grow(
+        self, size: int, slots: np.ndarray, weights: np.ndarray, allowed: Callable[[str], bool]
+    ) -> None:
+        names, wanted = self._names, size - len(self._names)
+        found = pairs.merges(slots, weights, len(names), lambda a, b: allowed(names[a] + names[b]))
+        with Progress("merging", wanted, "ids") as progress:
+            for left, right in itertools.islice(found, wanted):
+                self._merges.append((names[left], names[right]))
+                names.append(names[left] + names[right])
+                progress.advance(1)
+
+    def tokenizer(self, pattern: str) -> Tokenizer:
+        vocab = {name: token for token, name in enumerate(self._names)}
+        tokenizer = byte_level(models.BPE(vocab, self._merges), pattern)
+        tokenizer.add_special_tokens([_DELIMITER])
+        return tokenizer
 
 
-def _superword_tokenizer(names: list[str], merges: list[tuple[str, str]]) -> Tokenizer:
-    vocab = {name: token for token, name in enumerate(names)}
-    tokenizer = byte_level(models.BPE(vocab, merges), SUPERWORDS)
-    tokenizer.add_special_tokens([_DELIMITER])
-    return tokenizer
+def _is_superword(name: str) -> bool:
+    """The authors' rules. Prompts often end in a colon, so none has a space after one."""
+    words = [word for word in name.split(_SPACE) if word]
+    return len(words) <= _MOST_WORDS and f":{_SPACE}" not in name
 
 
-def _slots(texts: deque[bytes], first_stage: Tokenizer, separator: int) -> np.ndarray:
-    """The tokens, with `separator` around each piece of SUPERWORDS. It empties `texts`."""
-    tokenizer = load_tokenizer(first_stage)
-    characters = np.array([sum(b & 0xC0 != 0x80 for b in t) for t in tokenizer.table.entries])
-    slots = bytearray(np.int32(separator).tobytes())  # which grows without a second copy
-    total = sum(map(len, texts))
-    with tqdm(None, "tokenizing", total, False, unit="B", unit_scale=True, disable=None) as bar:
-        while texts:
-            batch, size = [], 0
-            while texts and size < _BATCH_BYTES:
-                size += len(texts[0])
-                batch.append(texts.popleft().decode())
+def _fit_words(batches: Iterable[list[str]], size: int) -> _Vocabulary:
+    """Each distinct word stands once, with its count as its weight."""
+    words, counts = (column.combine_chunks() for column in _count_words(batches).columns)
+    edges = np.append(0, pc.binary_length(words).to_numpy().cumsum())
+    ids = _BYTE_IDS[np.frombuffer(words.buffers()[2], np.uint8, edges[-1])]
+    weights = np.repeat(np.append(0, counts), np.diff(edges, prepend=0) + 1)
+    fitted = _Vocabulary()
+    fitted.grow(size, np.insert(ids, edges, pairs.NO_TOKEN), weights, lambda _: True)
+    return fitted
+
+
+def _count_words(batches: Iterable[list[str]]) -> pa.Table:
+    def summed(tables: list[pa.Table]) -> pa.Table:
+        groups = pa.concat_tables(tables).group_by("values", use_threads=False)
+        sums = groups.aggregate([("counts", "sum")])
+        return pa.table({"values": sums["values"], "counts": sums["counts_sum"]})
+
+    split = _splitter(WORDS)
+    tables = [pa.table({"values": pa.array([b""], pa.large_binary()), "counts": [0]})]
+    with Progress("counting words", None, "B") as progress:
+        for batch in batches:
+            data, ends = split(batch)
+            buffers = [None, pa.py_buffer(np.append(0, ends)), pa.py_buffer(data)]
+            words = pa.Array.from_buffers(pa.large_binary(), len(ends), buffers)
+            tables.append(pa.Table.from_struct_array(words.value_counts()))
+            if sum(map(len, tables)) > 4 * len(tables[0]):
+                tables = [summed(tables)]
+            progress.advance(len(data))
+    return summed(tables)
+
+
+def _first_stage_tokens(batches: deque[list[bytes]], first_stage: Tokenizer) -> np.ndarray:
+    """With NO_TOKEN around each piece of SUPERWORDS. It empties `batches`."""
+    tokenizer, split = load_tokenizer(first_stage), _splitter(SUPERWORDS)
+    slots = bytearray(np.int32(pairs.NO_TOKEN).tobytes())  # which grows without a second copy
+    with Progress("tokenizing", sum(map(len, itertools.chain(*batches))), "B") as progress:
+        while batches:
+            batch = [text.decode() for text in batches.popleft()]
+            data, ends = split(batch)
             tokens = tokenizer.encode_batch(batch).tokens.astype(np.int32)
-            cuts = characters[tokens].cumsum().searchsorted(_piece_ends(batch), "right")
-            slots += np.insert(tokens, cuts, separator).data
-            bar.update(size)
+            cuts = tokenizer.byte_lengths[tokens].cumsum().searchsorted(ends, "right")
+            slots += np.insert(tokens, cuts, pairs.NO_TOKEN).data
+            progress.advance(len(data))
     return np.frombuffer(slots, np.int32)
 
 
-def _piece_ends(texts: list[str]) -> np.ndarray:
-    """In characters, where SUPERWORDS parts the texts, as if they stood end to end.
+def _splitter(pattern: str) -> Callable[[list[str]], tuple[np.ndarray, np.ndarray]]:
+    """A function from texts to their bytes, and where each piece of `pattern` ends in those.
 
-    `tokenizers` is slow to give pieces, and other engines know other letters. So it turns each
-    character that occurs into an ASCII one of its class, and `re` splits those.
+    The engines give no pieces, or only slowly, and other regex libraries know other letters. So
+    this is a vocabulary of bytes, in which all but the first of a piece have a second id.
     """
-    codes = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
-    seen = np.flatnonzero(np.bincount(codes))
-    table = np.zeros(codes.max(initial=0) + 1, np.uint8)
-    table[seen] = list(_STAND_INS.normalize_str("".join(map(chr, seen))).encode())
-    plain, edges = table[codes].tobytes(), itertools.accumulate(map(len, texts), initial=0)
-    pieces = (_PLAIN_SUPERWORDS.split(plain[a:b]) for a, b in itertools.pairwise(edges))
-    return np.fromiter(map(len, filter(None, itertools.chain(*pieces))), np.int64).cumsum()
+    vocab = {name: byte for byte, name in BYTE_ALPHABET.items()}
+    vocab |= {f"##{name}": byte + 256 for name, byte in vocab.items()}
+    marking = byte_level(models.BPE(vocab, [], continuing_subword_prefix="##"), pattern)
+    tokenizer = load_tokenizer(marking, delimiter=0)
+
+    def split(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        tokens = tokenizer.encode_batch(texts).tokens
+        return tokens.astype(np.uint8), np.append(np.flatnonzero(tokens < 256)[1:], len(tokens))
+
+    return split
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -15,33 +15,46 @@ NO_TOKEN = -1  # between pieces, at both ends of the text, and inside a merged t
 
 
 def merges(
-    slots: np.ndarray, vocab_size: int, allowed: Callable[[int, int], bool]
+    slots: np.ndarray, weights: np.ndarray, vocab_size: int, allowed: Callable[[int, int], bool]
 ) -> Iterator[tuple[int, int]]:
     """Each commonest pair in turn, or of equals the lowest. It is merged in `slots` as the next id.
 
-    `slots` holds ids below `vocab_size`, as int32.
+    `slots` holds ids below `vocab_size`, as int32. Each counts as often as its weight says.
     """
     order = np.empty(len(slots), np.int32 if len(slots) < 2**31 else np.int64)
-    places = np.split(order, _sort_places(slots, vocab_size, order))[:-1]
-    widths, pairs = [1] * vocab_size, _PairCounts()
+    places = np.split(order, _sort_places(slots, np.zeros(vocab_size, np.int64), order))[:-1]
+    widths, pairs, tally = [1] * vocab_size, _PairCounts(), np.zeros(0, np.int64)
+
+    def add_pairs_of(token: int) -> tuple[np.ndarray, np.ndarray]:
+        nonlocal tally
+        tally = tally if len(tally) > 2 * token + 1 else np.zeros(4 * token + 2, np.int64)
+        sides = np.sort(_neighbours(slots, weights, places[token], token, widths[token], tally))
+        counts, tally[sides] = tally[sides], 0
+        pairs.add(token << 32 | sides, counts)
+        return sides, counts
+
     for token in range(vocab_size):
-        pairs.add(_pairs_of(slots, places[token], token, 1))
+        add_pairs_of(token)
     for left, right in pairs.commonest():
         if not allowed(left, right):
             continue
         yield left, right
         rarer, token = min(left, right, key=lambda part: len(places[part])), len(places)
-        made, lost = _merge(
-            slots, places[rarer], rarer == left, left, right, widths[left], widths[right], token
-        )
-        places.append(made)
+        pair = left, right, widths[left], widths[right]
+        places[rarer], made = _merge(slots, places[rarer], rarer == left, *pair, token)
+        places.append(made.copy())
         widths.append(widths[left] + widths[right])
-        pairs.subtract(lost)
-        pairs.add(_pairs_of(slots, made, token, widths[token]))
+        # Each new pair stands where its neighbour had one with `left` or `right`.
+        sides, counts = add_pairs_of(token)
+        others, follow = np.where(sides >> 1 == token, right, sides >> 1), sides & 1
+        pairs.subtract(np.where(follow, right, others), np.where(follow, others, left), counts)
 
 
 class _PairCounts:
-    """Keys begin with a pair's newer token, so appending new pairs keeps them sorted."""
+    """A key is a pair's newer token, its older one, and a bit if the older one follows.
+
+    So the pairs of a new token come last, and appending them keeps the keys sorted.
+    """
 
     def __init__(self) -> None:
         self._keys, self._counts, self._size = np.empty(0, np.int64), np.empty(0, np.int64), 0
@@ -49,9 +62,7 @@ class _PairCounts:
         self._heap: list[tuple[int, int, int, int]] = []
         self._floor = 2**62
 
-    def add(self, keys: np.ndarray) -> None:
-        """Every occurrence of the pairs of a token that is newer than all before."""
-        keys, counts = np.unique(keys, return_counts=True)
+    def add(self, keys: np.ndarray, counts: np.ndarray) -> None:
         first, self._size = self._size, self._size + len(keys)
         if self._size > len(self._keys):
             self._keys = np.resize(self._keys, self._size * 3 // 2)
@@ -59,9 +70,9 @@ class _PairCounts:
         self._keys[first : self._size], self._counts[first : self._size] = keys, counts
         self._enqueue(first)
 
-    def subtract(self, keys: np.ndarray) -> None:
-        keys, counts = np.unique(keys, return_counts=True)
-        self._counts[self._keys[: self._size].searchsorted(keys)] -= counts
+    def subtract(self, left: np.ndarray, right: np.ndarray, counts: np.ndarray) -> None:
+        keys = np.maximum(left, right) << 32 | np.minimum(left, right) << 1 | (left > right)
+        np.subtract.at(self._counts, self._keys[: self._size].searchsorted(keys), counts)
 
     def commonest(self) -> Iterator[tuple[int, int]]:
         """Each pair once. Counts may change between two."""
@@ -86,18 +97,14 @@ class _PairCounts:
 
 
 @kernel
-def _key(left: int, right: int) -> np.int64:
-    return np.int64(max(left, right)) << 32 | min(left, right) << 1 | (left > right)
-
-
-@kernel
-def _sort_places(slots: np.ndarray, vocab_size: int, order: np.ndarray) -> np.ndarray:
-    """Fill `order` with each token's places, by a counting sort. Returns where each one's end."""
-    counts = np.zeros(vocab_size, np.int64)
+def _sort_places(slots: np.ndarray, ends: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Fill `order` with each token's places, by a counting sort. Returns where those end."""
     for token in slots:
         if token != NO_TOKEN:
-            counts[token] += 1
-    ends = counts.cumsum() - counts
+            ends[token] += 1
+    total = 0
+    for token in range(len(ends)):
+        ends[token], total = total, total + ends[token]
     for place, token in enumerate(slots):
         if token != NO_TOKEN:
             order[ends[token]] = place
@@ -106,22 +113,29 @@ def _sort_places(slots: np.ndarray, vocab_size: int, order: np.ndarray) -> np.nd
 
 
 @kernel
-def _pairs_of(slots: np.ndarray, places: np.ndarray, token: int, width: int) -> np.ndarray:
-    """The key of each pair in which this token is the newer one."""
-    keys, count = np.empty(2 * len(places), np.int64), 0
+def _neighbours(
+    slots: np.ndarray,
+    weights: np.ndarray,
+    places: np.ndarray,
+    token: int,
+    width: int,
+    tally: np.ndarray,
+) -> np.ndarray:
+    """Count the pairs whose newer token is this one, by the rest of their key. Returns those."""
+    sides, found = np.empty(min(2 * len(places), len(tally)), np.int64), 0
     for place in places:
-        before, after = slots[place - 1], slots[place + width]
-        if NO_TOKEN < before <= token:
-            keys[count], count = _key(before, token), count + 1
-        if NO_TOKEN < after < token:
-            keys[count], count = _key(token, after), count + 1
-    return keys[:count]
+        for side in (2 * slots[place - 1], 2 * slots[place + width] + 1):
+            if 0 <= side <= 2 * token:
+                if not tally[side]:
+                    sides[found], found = side, found + 1
+                tally[side] += weights[place]
+    return sides[:found]
 
 
 @kernel
 def _merge(
     slots: np.ndarray,
-    places: np.ndarray,  # where one of the two has ever begun, in order
+    places: np.ndarray,  # of one of the two, in order. Some may have been merged since
     are_of_left: bool,
     left: int,
     right: int,
@@ -129,21 +143,17 @@ def _merge(
     right_width: int,
     token: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the new token's places, and the keys of the pairs with neighbours that are gone."""
-    made, lost = np.empty_like(places), np.empty(2 * len(places), np.int64)
-    count = losses = 0
+    """Returns what is left of `places`, and those of the new token."""
+    made, count, kept = np.empty_like(places), 0, 0
     scanned, shift = (left, left_width) if are_of_left else (right, 0)
     for place in places:
-        seam = place + shift
-        if slots[place] != scanned or slots[seam - 1] != left or slots[seam] != right:
+        if slots[place] != scanned:
             continue
-        start, stop = seam - left_width, seam + right_width
-        before, after = slots[start - 1], slots[stop]
-        if NO_TOKEN < before < token:  # after a new token, the pair was counted as its right one
-            lost[losses], losses = _key(before, left), losses + 1
-        if after != NO_TOKEN:
-            lost[losses], losses = _key(right, after), losses + 1
-        slots[seam - 1] = slots[seam] = NO_TOKEN
-        slots[start] = slots[stop - 1] = token
-        made[count], count = start, count + 1
-    return made[:count].copy(), lost[:losses]
+        seam = place + shift
+        if slots[seam - 1] == left and slots[seam] == right:
+            slots[seam - 1] = slots[seam] = NO_TOKEN
+            slots[seam - left_width] = slots[seam + right_width - 1] = token
+            made[count], count = seam - left_width, count + 1
+        else:
+            places[kept], kept = place, kept + 1
+    return places[:kept], made[:count]

@@ -1,4 +1,4 @@
-"""`fit-tokenizer --superword-from`, against the algorithm as its authors state it."""
+"""`fit-tokenizer`, against `tokenizers`' trainer and SuperBPE as its authors state it."""
 
 import itertools
 import json
@@ -59,6 +59,20 @@ def naive(texts, first_stage, vocab_size):
         else:
             break
     return merges, ids, refusals
+
+
+@pytest.mark.parametrize(("texts", "size"), [(repetitive(3), 2000), (prose(300), 500)])
+def test_a_bpe_is_the_file_that_the_trainer_of_tokenizers_gives(tmp_path, monkeypatch, texts, size):
+    monkeypatch.setattr("shardmill.tokenizer.fitting._BATCH_CHARACTERS", 300)
+    fit(tmp_path, texts, "--vocab-size", size)
+    spec = json.loads(found := (tmp_path / "tok.json").read_text())
+    blank = spec | {"added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(blank))
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=alphabet)
+    theirs.train_from_iterator(texts, trainer)
+    theirs.add_special_tokens(["<|endoftext|>"])
+    assert found == theirs.to_str()
 
 
 @pytest.mark.parametrize(("seed", "first", "size"), [(0, 256, 400), (1, 280, 420), (2, 300, 3000)])
