@@ -19,8 +19,7 @@ WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# SuperBPE's. It parts digits, runs of punctuation and indentation, but not words.
-SUPERWORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
+SUPERWORDS = r"\p{N}{1,3}"  # as in the paper, only digits stay apart
 
 _DELIMITER = "<|endoftext|>"
 _BYTE_NAMES = sorted(BYTE_ALPHABET.values())  # by id, in the order that `tokenizers` gives them
@@ -86,7 +85,7 @@ class _Vocabulary:
 def _is_superword(name: str) -> bool:
     """The authors' rules. Prompts often end in a colon, so none has a space after one."""
     words = [word for word in name.split(_SPACE) if word]
-    return len(words) <= _MOST_WORDS and f":{_SPACE}" not in name
+    return len(words) <= _MOST_WORDS and f":{_SPACE}" not in name and name != _DELIMITER
 
 
 def _fit_words(batches: Iterable[list[str]], size: int) -> _Vocabulary:

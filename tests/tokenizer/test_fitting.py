@@ -12,7 +12,7 @@ import shardmill
 from tests.commands import refused, run, write_jsonl
 from tests.references import AWKWARD, prose
 
-SPLIT = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
+SPLIT = r"\p{N}{1,3}"
 
 
 def repetitive(seed):
@@ -52,6 +52,7 @@ def naive(texts, first_stage, vocab_size):
         for pair in sorted(counts, key=lambda p: (-counts[p], ids[p[0]], ids[p[1]])):
             name = "".join(pair)
             broken = {"colon": ":Ġ" in name, "words": len(name.replace("Ġ", " ").split()) > 4}
+            broken["delimiter"] = name == "<|endoftext|>"
             refusals.update(rule for rule in broken if broken[rule])
             if not any(broken.values()):
                 merge(*pair)
@@ -82,7 +83,7 @@ def test_merges_are_those_of_the_naive_algorithm(tmp_path, seed, first, size):
     found, ended = fit(tmp_path, texts, "--vocab-size", size, "--superword-from", first)
     merges, ids, refusals = naive(texts, bpe, size)
     assert (found["merges"], found["vocab"]) == (merges, ids)
-    assert refusals.keys() == {"colon", "words"}
+    assert refusals.keys() >= {"colon", "words"}
     assert ("no more pairs" in ended.err) == (len(ids) + 1 < size) == (size == 3000)
 
 
@@ -99,7 +100,14 @@ def test_both_engines_load_it_and_it_needs_fewer_tokens_on_other_text(tmp_path):
             assert ours.decode(ours.encode(text)) == text
         counts.append(sum(len(ours.encode(text)) for text in held_out))
     spans = [token for token in range(599) if len(ours.token_bytes(token).split()) > 1]
-    assert min(spans) >= 400 and counts[1] < 0.9 * counts[0]
+    assert min(spans) >= 400 and counts[1] < 0.85 * counts[0]
+
+
+def test_text_that_spells_the_delimiter_never_becomes_it(tmp_path):
+    fit(tmp_path, ["<|endoftext|>"] * 3, "--vocab-size", 300, "--superword-from", 256)
+    tokenizer = shardmill.load_tokenizer(tmp_path / "tok.json")
+    assert tokenizer.delimiter == tokenizer.vocab_size - 1
+    assert len(tokenizer.encode("<|endoftext|>")) == 2
 
 
 @pytest.mark.parametrize("first", [255, 299, 300, "many"])
