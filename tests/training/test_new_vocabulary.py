@@ -43,6 +43,7 @@ def test_shared_tokens_keep_their_rows_and_others_start_from_their_spelling(
     moved = shardmill.Run(tmp_path / "run")
 
     theirs = tokenizers.Tokenizer.from_file(fitted)
+    theirs.encode_special_tokens = True
     ours = tokenizers.Tokenizer.from_file(str(superwords / "tokenizer/tokenizer.json"))
     spellings = {}
     for name, token in ours.get_vocab().items():
