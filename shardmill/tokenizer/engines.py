@@ -106,6 +106,8 @@ def fast_engine(entry: CacheEntry) -> Engine:
 
     if entry.pattern is not None and not np.diff(entry.table.offsets).all():
         tokenizer = fastokens.Tokenizer.from_json_str(_without_holes(entry))
+    elif entry.traits.unmerged and (respelled := _with_plain_spaces(entry)):
+        tokenizer = fastokens.Tokenizer.from_json_str(respelled)
     else:
         tokenizer = fastokens.Tokenizer.from_file(str(entry.engine_json))
 
@@ -122,6 +124,31 @@ def _without_holes(entry: CacheEntry) -> str:
     vocab, never_utf8 = spec["model"]["vocab"], BYTE_ALPHABET[0xFF] * 8
     for token in set(range(entry.traits.vocab_size)).difference(vocab.values()):
         vocab[f"{never_utf8}{token}"] = token
+    return json.dumps(spec)
+
+
+def _with_plain_spaces(entry: CacheEntry) -> str | None:
+    """A vocabulary in Llama-2's layout, with a space for each ▁. None for any other.
+
+    fastokens cuts text between bytes that no token joins, and caches the pieces. ▁ begins with the
+    same byte as dashes and curly quotes, which hides most of those cuts.
+    """
+    spec = json.loads(entry.engine_json.read_bytes())
+    model, stages = spec["model"], (spec.get("normalizer") or {}).get("normalizers", [])
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    added = "".join(token["content"] for token in spec.get("added_tokens") or [])
+    if (
+        spec.get("pre_tokenizer")
+        or stages[-1:] != [replace]
+        or "▁" not in model["vocab"]
+        or "▁" in added
+        or " " in "".join([added, *model["vocab"]])
+    ):
+        return None
+    stages[-1] = replace | {"pattern": {"String": "▁"}, "content": " "}
+    model["vocab"] = {name.replace("▁", " "): token for name, token in model["vocab"].items()}
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    model["merges"] = [[name.replace("▁", " ") for name in pair] for pair in pairs]
     return json.dumps(spec)
 
 

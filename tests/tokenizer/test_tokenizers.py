@@ -9,6 +9,7 @@ import tokenizers
 from hypothesis import given, settings
 from tiktoken_ext import openai_public
 
+from benchmarks import vocabularies
 from shardmill import ShardmillError, load_tokenizer
 from shardmill.tokenizer import cache, engines
 from tests.commands import finish, start, write_jsonl
@@ -92,6 +93,26 @@ def test_text_that_spells_a_token_that_no_merge_leads_to_stays_text(styles, name
     spec, documents = styles["sentencepiece"], [f"C{name}.", "plain", f"\n{name}\n"]
     batch = load_tokenizer(spec).encode_batch(documents)
     assert [batch[n].tolist() for n in range(3)] == list(map(reference(spec)[0], documents))
+
+
+def test_sentencepieces_mark_and_its_like_are_text_as_in_the_reference(tmp_path):
+    rng, parts = np.random.default_rng(0), ["a", "be", " ", "  ", "▁", "—", "\u2019s", "\n", "▂"]
+    documents = ["".join(rng.choice(parts, 30)) for _ in range(200)]
+    vocabularies.sentencepiece(documents[:100], 400).save(spec := str(tmp_path / "marks.json"))
+    tokenizer = load_tokenizer(spec)
+    assert tokenizer.start_engine().note is None
+    batch = tokenizer.encode_batch(documents)
+    assert [batch[n].tolist() for n in range(200)] == list(map(reference(spec)[0], documents))
+
+
+@pytest.mark.parametrize("style", ["superbpe", "sentencepiece"])
+def test_a_long_job_decodes_alike_once_it_starts_numba(styles, style, monkeypatch):
+    tokenizer, documents = load_tokenizer(styles[style]), [*prose(20), *AWKWARD]
+    batch = tokenizer.encode_documents(documents)
+    monkeypatch.setattr("shardmill.tokenizer.tokenizer._TOKENS_WORTH_NUMBA", len(batch.tokens))
+    for _ in ("before", "after"):
+        found = tokenizer.decode_ranges(batch.tokens, batch.offsets[:-1] + 1, batch.offsets[1:])
+        assert [str(text, "utf-8") for text in found] == documents
 
 
 def test_a_fast_engine_that_goes_wrong_after_the_probe_is_caught(fitted, monkeypatch):
