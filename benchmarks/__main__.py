@@ -1,5 +1,6 @@
 """Runs the comparisons side by side, and writes one table. Run nothing else meanwhile."""
 
+import compileall
 import importlib
 import os
 import platform
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+import shardmill
 from benchmarks.corpus import embedded_corpus
 from benchmarks.measure import measure
 from benchmarks.table import markdown
@@ -32,6 +34,8 @@ def main() -> None:
     if flags.corpus and not any(flags.corpus.glob("*.parquet")):
         raise ShardmillError(f"{flags.corpus} has no .parquet files")
 
+    # As pip does for the peers, and for us outside a clone, even where Python may not by itself.
+    compileall.compile_dir(Path(shardmill.__file__).parent, quiet=1)
     flags.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=flags.out.parent.resolve()) as scratch:
         work = Path(scratch)
