@@ -3,6 +3,7 @@
 `sources` brings each to a *definition*, which is a tokenizer.json and a little config. `analysis`
 works out what that implies, and `cache` keeps the result. Two *engines* encode: the reference one
 defines the tokens, and the fast one is checked against it. `chat` encodes conversations.
+`fitting` makes a new vocabulary, with the merges that `pairs` finds.
 """
 
 from shardmill.tokenizer.engines import TokenBatch
