@@ -1,12 +1,13 @@
 """Fits a vocabulary to text, or to the text of some shards."""
 
+import itertools
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import SettingError, ShardmillError
 from shardmill.io.console import byte_size, plural, report, say
 from shardmill.io.folder import parent_and_name
 from shardmill.ops.from_shards import decoded_documents
@@ -50,11 +51,11 @@ def fit_tokenizer(
         quoting=quoting,
     )
     if vocab_size <= _BYTES:
-        raise ShardmillError(f"--vocab-size is over {_BYTES}: every byte, and the delimiter")
+        raise SettingError(f"--vocab-size must be at least {_BYTES + 1}: the bytes and a delimiter")
     if superword_from is not None and not _BYTES <= superword_from < vocab_size - 1:
-        raise ShardmillError(
-            f"--superword-from is an id after the {_BYTES} bytes and before the delimiter, "
-            f"{vocab_size - 1:,}, such as {max(vocab_size * 3 // 4, _BYTES)}"
+        raise SettingError(
+            f"--superword-from must be from {_BYTES} to two below --vocab-size, not "
+            f"{superword_from:,}: the bytes come first, and the delimiter last"
         )
     folder, name = parent_and_name(out)
     if Path(out).is_dir():
@@ -83,16 +84,26 @@ def fit_tokenizer(
 def _texts(
     sources: Sequence[str], src_tokenizer: str | None, options: ReadOptions, tally: Counter[str]
 ) -> Iterator[str]:
-    first, *others = sources
-    if not others and _holds_shards(Path(first)):
-        shards = find_shards(first)
-        identity = identify(shards, Hints(src_tokenizer, flag="--from"))
-        if identity.basis in ("guess", "unknown"):
-            raise ShardmillError(identity.why_unknown)
-        reader = DocumentReader(shards, identity.delimiters)
-        documents = decoded_documents(reader, identity.tokenizer, "train")
-        yield from (str(utf8, "utf-8", "replace") for utf8 in documents)
-        return
+    """Datasets and the text take turns, so that --max-bytes leaves none of them out."""
+    datasets = [source for source in sources if _holds_shards(Path(source))]
+    streams = [_from_shards(source, src_tokenizer) for source in datasets]
+    if others := [source for source in sources if source not in datasets]:
+        streams.append(_from_files(others, options, tally))
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
+    return (text for text in turns if text is not None)
+
+
+def _from_shards(source: str, src_tokenizer: str | None) -> Iterator[str]:
+    shards = find_shards(source)
+    identity = identify(shards, Hints(src_tokenizer, flag="--from"))
+    if identity.basis in ("guess", "unknown"):
+        raise ShardmillError(identity.why_unknown)
+    reader = DocumentReader(shards, identity.delimiters)
+    documents = decoded_documents(reader, identity.tokenizer, "train")
+    return (str(utf8, "utf-8", "replace") for utf8 in documents)
+
+
+def _from_files(sources: list[str], options: ReadOptions, tally: Counter[str]) -> Iterator[str]:
     files = find_inputs(sources)
     random.Random(0).shuffle(files)  # so that --max-bytes does not take only the first folder
     for file_range in plan_ranges(files, options):

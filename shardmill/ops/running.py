@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
-from shardmill.errors import P, SettingError, T, as_choice, as_count, as_number, flag
+from shardmill.errors import P, SettingError, T, as_bytes, as_choice, as_count, as_number, flag
 from shardmill.io.console import byte_size, plural, report
 from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
@@ -21,7 +21,7 @@ from shardmill.shards.manifest import REPORT, Manifest
 
 Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
 
-_COUNTS = ["shard_size", "max_tokens", "val_tokens", "workers", "vocab_size", "max_bytes"]
+_COUNTS = ["shard_size", "max_tokens", "val_tokens", "workers", "vocab_size"]
 _COUNTS += ["min_doc_tokens", "max_doc_tokens", "seed", "superword_from"]
 _TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
     ("True or False", bool, ("chat", "overwrite", "src_whole", "no_source_check")),
@@ -76,6 +76,8 @@ def _checked(keyword: str, value: Any, annotation: Any) -> Any:
         return as_choice(keyword, value, get_args(annotation))
     if keyword in _COUNTS:
         return as_count(keyword, value, least=0 if keyword in ("val_tokens", "seed") else 1)
+    if keyword == "max_bytes":
+        return as_bytes(keyword, value)
     if keyword == "val_fraction":
         return as_number(keyword, value, zero=True, below=1)
     if keyword == "similarity":

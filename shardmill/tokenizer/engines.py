@@ -16,6 +16,7 @@ from shardmill.tokenizer.definition import BYTE_ALPHABET
 _UINT32 = np.dtype("<u4")
 _TOKENS_BETWEEN_SAMPLES = 1_000_000
 _SAMPLE_CHARACTERS = 4000
+_LONGEST_FAST_TOKEN = 4096  # bytes. fastokens loads in a time that grows with their square
 
 MAX_RUN = 100_000  # of white space: the reference engines panic on much longer runs
 
@@ -194,6 +195,8 @@ class CheckedEngine:
 
     def _try_fast(self, entry: CacheEntry) -> str | None:
         """Returns why the fast engine cannot be used, if it cannot."""
+        if (longest := np.diff(entry.table.offsets).max()) > _LONGEST_FAST_TOKEN:
+            return f"a token has {longest:,} bytes"
         names = [*entry.traits.special_tokens, *entry.traits.added_tokens]
         names = names[:40] + names[40:][-40:]
         probe = [*PROBE, *names, *(f"a{name}b {name} c\n{name}{name}" for name in names)]

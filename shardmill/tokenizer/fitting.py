@@ -26,6 +26,7 @@ _BYTE_NAMES = sorted(BYTE_ALPHABET.values())  # by id, in the order that `tokeni
 _BYTE_IDS = np.array([_BYTE_NAMES.index(BYTE_ALPHABET[byte]) for byte in range(256)], np.int32)
 _SPACE = BYTE_ALPHABET[ord(" ")]
 _MOST_WORDS = 4
+_LONGEST_TOKEN = 1024  # bytes. On a long run of one character, each merge would double it
 _BATCH_CHARACTERS = 2_000_000
 
 
@@ -68,7 +69,11 @@ class _Vocabulary:
         self, size: int, slots: np.ndarray, weights: np.ndarray, allowed: Callable[[str], bool]
     ) -> None:
         names, wanted = self._names, size - len(self._names)
-        found = pairs.merges(slots, weights, len(names), lambda a, b: allowed(names[a] + names[b]))
+
+        def may_merge(left: int, right: int) -> bool:
+            return len(name := names[left] + names[right]) <= _LONGEST_TOKEN and allowed(name)
+
+        found = pairs.merges(slots, weights, len(names), may_merge)
         with Progress("merging", wanted, "ids") as progress:
             for left, right in itertools.islice(found, wanted):
                 self._merges.append((names[left], names[right]))

@@ -110,6 +110,20 @@ def test_text_that_spells_the_delimiter_never_becomes_it(tmp_path):
     assert len(tokenizer.encode("<|endoftext|>")) == 2
 
 
+@pytest.mark.parametrize("flags", [[], ["--superword-from", 260]])
+def test_a_long_run_of_one_character_gives_no_huge_token(tmp_path, flags):
+    model, _ = fit(tmp_path, [" " * 25_000, "a" * 100_000], "--vocab-size", 600, *flags)
+    assert max(map(len, model["vocab"])) == 1024
+
+
+def test_a_vocabulary_with_a_huge_token_is_left_to_the_reference_engine():
+    merges = [("a" * 2**n,) * 2 for n in range(17)]
+    model = tokenizers.models.BPE({"a" * 2**n: n for n in range(18)}, merges)
+    tokenizer = shardmill.load_tokenizer(tokenizers.Tokenizer(model), delimiter=0)
+    assert "a token has" in tokenizer.start_engine().note
+    assert tokenizer.encode("aaaaaa").tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("first", [255, 299, 300, "many"])
 def test_a_start_outside_the_merges_is_refused(tmp_path, first):
     flags = ["--vocab-size", 300, "--superword-from", first, "--out", tmp_path / "tok.json"]
