@@ -1,5 +1,7 @@
 """transformers' `Trainer`, reading from a `Loader`."""
 
+import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from shardmill.errors import SettingError
 from shardmill.io.console import say_once
 from shardmill.loader.base import BaseLoader
+from shardmill.loader.batch import Batch
 from shardmill.loader.hf_inputs import check_model, model_inputs
 
 _STATE_KEY = "shardmill.Loader"  # among the stateful_callbacks of trainer_state.json
@@ -55,7 +58,7 @@ class TransformersTrainer(Trainer):
         self._loader_state.follow(loader)
         if not hasattr(Trainer, "get_resumed_dataloader"):  # as in the first releases of version 5
             self.args.ignore_data_skip = True
-        return _Inputs(loader)
+        return _Inputs(loader, self.model)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Inputs):
@@ -92,7 +95,7 @@ class TransformersTrainer(Trainer):
         if not isinstance(dataset, BaseLoader):
             return super()._get_dataloader(dataset, *arguments, **keywords)
         self._take_for_evaluation(dataset)
-        return _Inputs(dataset.from_start())
+        return _Inputs(dataset.from_start(), self.model)
 
     def _take(self, loader: BaseLoader) -> None:
         if self.args.n_gpu > 1:
@@ -148,11 +151,21 @@ class TransformersTrainer(Trainer):
 class _Inputs:
     """A loader's batches as a model's keywords. Once it has run out, it does not start over."""
 
-    def __init__(self, loader: BaseLoader) -> None:
-        self._loader = loader
+    def __init__(self, loader: BaseLoader, model: Any) -> None:
+        self._loader, self._vocab_size = loader, math.inf
+        with contextlib.suppress(AttributeError, NotImplementedError):  # not every model says
+            self._vocab_size = model.get_input_embeddings().num_embeddings
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(model_inputs, iter(self._loader.__next__, None))
+        return map(self._checked, iter(self._loader.__next__, None))
+
+    def _checked(self, batch: Batch) -> dict[str, Any]:
+        if (largest := int(batch.x.max())) >= self._vocab_size:
+            raise SettingError(
+                f"the data holds id {largest:,}, beyond the model's vocabulary of "
+                f"{self._vocab_size:,}: convert it with `shardmill retokenize`"
+            )
+        return model_inputs(batch)
 
 
 class _LoaderState(TrainerCallback):

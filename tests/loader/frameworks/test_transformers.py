@@ -40,6 +40,13 @@ def test_packed_rows_give_the_loss_of_their_documents_alone(data, packing, atten
     assert "apart" not in capsys.readouterr().err
 
 
+def test_ids_beyond_the_models_vocabulary_are_named(data):
+    model = llama()
+    model.resize_token_embeddings(5)
+    with pytest.raises(ShardmillError, match="beyond the model's vocabulary of 5"):
+        trainer(model, Loader(data, **SIZE)).train()
+
+
 def test_a_chat_mask_counts_and_a_step_with_no_target_does_no_harm(tmp_path):
     texts = [[n] * (n % 20 + 5) for n in range(100)]
     masks = [[at > 3 for at in range(len(text))] for text in texts]
