@@ -43,6 +43,8 @@ def test_info_sets_datasets_side_by_side(dataset, tmp_path, fitted):
     rows = [line.split()[-3:] for line in run("shardmill", "info", *paths).out.splitlines()]
     assert rows[0] == list(map(str, paths))
     assert [f"{n:,}" for n in tokens] in rows and [f"{size / n:.2f}" for n in tokens] in rows
+    other = write_llmc(tmp_path / "b.bin", expected("gpt2", DOCUMENTS[:50]))
+    assert run("shardmill", "info", dataset, other).out.count("%") == 1  # of other text, no share
     assert "nowhere" in refused("shardmill", "info", dataset, "nowhere")
 
 
@@ -81,6 +83,10 @@ def test_fitting_to_a_dataset_is_fitting_to_its_text(tmp_path):
     for shards in (tmp_path / "data", bare, bare.parent):
         run("shardmill", "fit-tokenizer", shards, *flags, "--overwrite")
         assert (tmp_path / "tok.json").read_bytes() == first
+    half = write_llmc(tmp_path / "half/a_train.bin", expected("gpt2", DOCUMENTS[:50]))
+    more = write_llmc(tmp_path / "more/a_train.bin", expected("gpt2", DOCUMENTS[50:120]))
+    rest = write_jsonl(tmp_path / "rest.jsonl", DOCUMENTS[120:])
+    run("shardmill", "fit-tokenizer", half, rest, more, *flags, "--max-bytes", "1MB")  # the same
     assert "--overwrite" in refused("shardmill", "fit-tokenizer", text, *flags, "--vocab-size", 280)
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{broken}\n')
     assert "line 2" in refused("shardmill", "fit-tokenizer", tmp_path / "bad.jsonl", *flags)
