@@ -100,6 +100,14 @@ def test_a_class_of_transformers_is_moved_resumed_and_exported(tmp_path, superwo
     assert column(train(tmp_path / "run", flags, ROWS)) == column(whole)
 
 
+def test_a_further_table_of_tokens_is_refused(tmp_path, superwords):
+    per_layer = {"vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 8}
+    shape = {"head_dim": 8, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]}
+    save_with_transformers(base := tmp_path / "base", "gemma3n_text", **per_layer, **shape)
+    with pytest.raises(ShardmillError, match=r"cannot move the .*embed_tokens_per_layer"):
+        train(tmp_path / "run", f"--shards {superwords} --init {base} --new-vocabulary", ROWS)
+
+
 def test_a_moved_model_starts_ahead_of_a_new_one(tmp_path, fitted, superwords):
     train(base := tmp_path / "base", f"--shards {dataset(tmp_path / 'old', fitted)} --steps 60")
     fresh = train(tmp_path / "fresh", f"--shards {superwords} --steps 10")
