@@ -16,7 +16,7 @@ PARTS ?= tests shapes gpt2 speedrun document-mask
 PROFILES ?= runs/gpu-check
 GPU_PYTHON := timeout --foreground --kill-after=10 465 $(PYTHON)
 
-.PHONY: help install demo fineweb test lint quick bench gpu-check
+.PHONY: help install demo fineweb test lint bytecode quick bench gpu-check
 
 help:
 	@echo 'make demo       the whole pipeline on an embedded corpus, into $(DEMO)/'
@@ -53,10 +53,14 @@ fineweb: install
 # Two files at a time, with one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test: lint
+# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile anew.
+bytecode: .venv/installed-test
+	$(BIN)/python -m compileall -q shardmill
+
+test: lint bytecode
 	$(PYTEST) $(ARGS)
 
-quick: lint
+quick: lint bytecode
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: .venv/installed-test

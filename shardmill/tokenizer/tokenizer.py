@@ -19,7 +19,6 @@ from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_
 
 SAVED_VERSION = 1
 _ANCHOR = "\n"
-_TOKENS_WORTH_NUMBA = 50_000_000  # on so many, the slower decoder loses what numba takes to start
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -44,7 +43,6 @@ class Tokenizer:
     def __init__(self, entry: CacheEntry, name: str, delimiter: int, engine: str) -> None:
         self.cache_entry, self.engine = entry, engine
         self._encoder: CheckedEngine | None = None
-        self._decoded = 0  # tokens, by `decode_ranges`
         self.traits = entry.traits
         # Of the whole definition: two tokenizers may share a fingerprint, yet split text apart.
         self.digest = entry.folder.name
@@ -185,9 +183,7 @@ class Tokenizer:
         self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
     ) -> Sequence[bytes | memoryview]:
         """The bytes of many texts. Unless `first_is_start`, the first is the middle of a text."""
-        self._decoded += len(tokens)
-        decode = self.decode_compiled if self._decoded > _TOKENS_WORTH_NUMBA else self.decode_flat
-        data, starts, stops = decode(tokens, starts, stops, first_is_start)
+        data, starts, stops = self.decode_flat(tokens, starts, stops, first_is_start)
         return list(map(data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
 
     def decode_flat(

@@ -105,16 +105,6 @@ def test_sentencepieces_mark_and_its_like_are_text_as_in_the_reference(tmp_path)
     assert [batch[n].tolist() for n in range(200)] == list(map(reference(spec)[0], documents))
 
 
-@pytest.mark.parametrize("style", ["superbpe", "sentencepiece"])
-def test_a_long_job_decodes_alike_once_it_starts_numba(styles, style, monkeypatch):
-    tokenizer, documents = load_tokenizer(styles[style]), [*prose(20), *AWKWARD]
-    batch = tokenizer.encode_documents(documents)
-    monkeypatch.setattr("shardmill.tokenizer.tokenizer._TOKENS_WORTH_NUMBA", len(batch.tokens))
-    for _ in ("before", "after"):
-        found = tokenizer.decode_ranges(batch.tokens, batch.offsets[:-1] + 1, batch.offsets[1:])
-        assert [str(text, "utf-8") for text in found] == documents
-
-
 def test_a_fast_engine_that_goes_wrong_after_the_probe_is_caught(fitted, monkeypatch):
     honest = engines.fast_engine
 
