@@ -53,7 +53,7 @@ fineweb: install
 # Two files at a time, with one thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile anew.
+# The tests start many processes. Under PYTHONDONTWRITEBYTECODE each would compile anew.
 bytecode: .venv/installed-test
 	$(BIN)/python -m compileall -q shardmill
 
