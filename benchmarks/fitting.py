@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import models, pre_tokenizers, trainers
 
 from benchmarks.corpus import documents
-from benchmarks.jobs import Timed
+from benchmarks.jobs import Timed, faster
 from benchmarks.measure import measure
 from benchmarks.table import Row
 from shardmill.tokenizer.fitting import SUPERWORDS, byte_level
@@ -23,8 +23,7 @@ def run(corpus: Path, work: Path) -> list[Row]:
     ours, theirs = (
         Timed(measure([sys.executable, "-m", *c]), 0) for c in (fit, [__name__, corpus])
     )
-    job, ratio = "fit-tokenizer, SuperBPE of 32,000 ids", theirs.seconds / ours.seconds
-    return [Row(job, str(ours), "`tokenizers`' trainer", str(theirs), f"{ratio:.1f}x as fast")]
+    return [faster("fit-tokenizer, SuperBPE of 32,000 ids", ours, "`tokenizers`' trainer", theirs)]
 
 
 def main(corpus: str) -> None:

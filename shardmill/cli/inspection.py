@@ -167,14 +167,14 @@ def _lines(facts: dict[str, Any]) -> list[str]:
 def _columns(datasets: list[dict[str, Any]]) -> str:
     def cells(facts: dict[str, Any]) -> dict[str, Any]:
         size, tokens, first = facts["text_bytes"], facts["tokens"], datasets[0]["tokens"]
-        is_same_text = facts["documents"] == datasets[0]["documents"]
+        has_as_many = facts["documents"] == datasets[0]["documents"]  # or it is other text
         return {
             "vocabulary": facts["tokenizer"],
             "ids": facts["vocab_size"] and f"{facts['vocab_size']:,}",
             "documents": f"{facts['documents']:,}",
             "text": size and byte_size(size),
             "tokens": f"{tokens:,}",
-            "share of the first's": is_same_text and first and f"{tokens / first:.1%}",
+            "share of the first's": has_as_many and first and f"{tokens / first:.1%}",
             "bytes per token": size and f"{size / tokens:.2f}",
         }
 

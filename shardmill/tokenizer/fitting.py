@@ -71,7 +71,8 @@ class _Vocabulary:
         names, wanted = self._names, size - len(self._names)
 
         def may_merge(left: int, right: int) -> bool:
-            return len(name := names[left] + names[right]) <= _LONGEST_TOKEN and allowed(name)
+            name = names[left] + names[right]
+            return len(name) <= _LONGEST_TOKEN and name != _DELIMITER and allowed(name)
 
         found = pairs.merges(slots, weights, len(names), may_merge)
         with Progress("merging", wanted, "ids") as progress:
@@ -90,7 +91,7 @@ class _Vocabulary:
 def _is_superword(name: str) -> bool:
     """The authors' rules. Prompts often end in a colon, so none has a space after one."""
     words = [word for word in name.split(_SPACE) if word]
-    return len(words) <= _MOST_WORDS and f":{_SPACE}" not in name and name != _DELIMITER
+    return len(words) <= _MOST_WORDS and f":{_SPACE}" not in name
 
 
 def _fit_words(batches: Iterable[list[str]], size: int) -> _Vocabulary:
@@ -111,6 +112,7 @@ def _count_words(batches: Iterable[list[str]]) -> pa.Table:
         return pa.table({"values": sums["values"], "counts": sums["counts_sum"]})
 
     split = _splitter(WORDS)
+    # The running total comes first. It starts with an empty word, so that it has its types.
     tables = [pa.table({"values": pa.array([b""], pa.large_binary()), "counts": [0]})]
     with Progress("counting words", None, "B") as progress:
         for batch in batches:

@@ -49,7 +49,7 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
     return InitWeights(module, tokenizer, state["vocabulary"], max_seq_len, settings, is_chat)
 
 
-def in_vocabulary(init: InitWeights, name: str, new: Tokenizer | None) -> tuple[InitWeights, str]:
+def move_weights(init: InitWeights, name: str, new: Tokenizer | None) -> tuple[InitWeights, str]:
     """The weights moved to the data's vocabulary, and a line on what became of their rows."""
     if init.tokenizer is None:
         raise ShardmillError(f"{name} has no tokenizer, so --new-vocabulary cannot read its tokens")

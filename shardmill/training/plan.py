@@ -27,7 +27,7 @@ from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import open_corpus
 from shardmill.training.distributed import Ranks
-from shardmill.training.init_weights import digest_of, in_vocabulary, open_weights, tokenizer_name
+from shardmill.training.init_weights import digest_of, move_weights, open_weights, tokenizer_name
 from shardmill.training.mix import Mix, describe_changes
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.shard_check import ShardCheck
@@ -246,7 +246,7 @@ class TrainPlan:
         if settings.new_vocabulary and not settings.init:
             raise SettingError("--new-vocabulary needs --init: a preset takes the data's anyway")
         if settings.new_vocabulary and self.init and self.init.vocabulary != corpus.vocabulary:
-            self.init, note = in_vocabulary(self.init, name, corpus.tokenizer)
+            self.init, note = move_weights(self.init, name, corpus.tokenizer)
             corpus.notes.append(note)
         trained = self.checkpoint or self.init
         if trained and trained.vocabulary and corpus.vocabulary not in (None, trained.vocabulary):
