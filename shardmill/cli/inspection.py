@@ -82,7 +82,7 @@ def _facts(reader: DocumentReader, identity: Identity) -> dict[str, Any]:
 
 def _text_bytes(reader: DocumentReader, identity: Identity) -> int | None:
     """Of shards that do not record it, from every token's length."""
-    if identity.basis in ("guess", "unknown") or identity.source is None:
+    if not identity.is_certain or identity.source is None:
         return None
     size = 0
     with Progress("counting bytes", reader.length, "tokens") as progress:

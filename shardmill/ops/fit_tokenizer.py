@@ -96,7 +96,7 @@ def _texts(
 def _from_shards(source: str, src_tokenizer: str | None) -> Iterator[str]:
     shards = find_shards(source)
     identity = identify(shards, Hints(src_tokenizer, flag="--from"))
-    if identity.basis in ("guess", "unknown"):
+    if not identity.is_certain:
         raise ShardmillError(identity.why_unknown)
     reader = DocumentReader(shards, identity.delimiters)
     documents = decoded_documents(reader, identity.tokenizer, "train")

@@ -133,7 +133,7 @@ def _refuse_loss_mask(shards: ShardSet) -> None:
 def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> Identity:
     """The source's vocabulary and delimiters. Where they are in doubt, stop and name the flag."""
     identity = identify(shards, hints)
-    if identity.basis in ("guess", "unknown"):
+    if not identity.is_certain:
         raise ShardmillError(identity.why_unknown)
     source, delimiters = identity.tokenizer, identity.delimiters
     if identity.basis not in ("manifest", "stamp"):

@@ -54,6 +54,11 @@ class Identity:
     reads_as_first_release: bool = True
     hints: Hints = Hints()
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether the vocabulary is known, and not by a guess."""
+        return self.basis not in ("guess", "unknown")
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if isinstance(self.source, ShardRecord):
