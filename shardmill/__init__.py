@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from shardmill.training.api import train
     from shardmill.training.run import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
     "curate", "load_tokenizer", "open", "prepare", "retokenize", "train",

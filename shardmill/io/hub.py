@@ -1,6 +1,5 @@
 """The Hugging Face Hub. A dataset's file is read at one commit, and known by its content hash."""
 
-import functools
 import logging
 import os
 import re
@@ -54,28 +53,11 @@ def update_inputs(
         (repo, commit, name), version = _parts(entry["path"]), entry["version"]
         if not (file := current.get(entry["path"]) or by_name.get((repo, name))):
             return entry
-        if version == commit == commit_of(file):  # the first release recorded no hash
-            version = file.version
-        elif version == commit:
-            then = _earlier_files(repo, commit, name.rpartition("/")[0]).get(name)
-            version = then and then.version
-        if version and version != file.version:
+        if version != file.version:
             say_once(f"{repo} has changed on the Hub. Its earlier files are at {repo}@{commit}")
-        return entry | {"path": file.path, "version": version}
+        return entry | {"path": file.path}
 
     return list(map(updated, recorded))
-
-
-@functools.lru_cache(maxsize=16)
-def _earlier_files(repo: str, commit: str, folder: str) -> dict[str, InputFile]:
-    from huggingface_hub.errors import RevisionNotFoundError
-
-    with explained(repo):
-        try:
-            return list_files(repo, commit, folder, recursive=False)
-        except RevisionNotFoundError:
-            say_once(f"{repo} no longer has the commit {commit}, so its files count as changed")
-            return {}
 
 
 def _parts(path: str) -> tuple[str, str, str]:

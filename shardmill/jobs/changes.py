@@ -11,8 +11,6 @@ from shardmill.io.folder import is_remote, shown
 from shardmill.jobs.checksums import hashed_bytes, holds_same_bytes
 from shardmill.jobs.job import Job
 
-# A setting that the engine adds. The first release, which misread some inputs, has none.
-READING = {"reading": 2}
 _INPUTS_NAMED = 3
 _NO_FLAGS = ("sources", "weights")
 
@@ -23,9 +21,10 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
     """`earlier` is a manifest's fields, or a job file's."""
     if earlier["command"] != job.command:
         return [f"it was made by {earlier['command']}"]
-    found, settings = [], earlier["settings"]
-    ignored = {*READING, *(job.source_settings if was_read_differently(job, earlier) else ())}
-    for key in (key for key in job.settings | settings if key not in ignored):
+    found = []
+    # Manifests of version 0.1 have the key "reading", which is no setting of the user's.
+    settings = {key: value for key, value in earlier["settings"].items() if key != "reading"}
+    for key in job.settings | settings:
         old, new = settings.get(key), job.settings.get(key)
         if isinstance(old, dict) and isinstance(new, dict):  # a name, and the digest that counts
             if old["digest"] != new["digest"]:
@@ -35,22 +34,9 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
         # What came through without an error is the same under either choice.
         elif old != new and (key, old) != ("on_error", "fail"):
             found.append(f"{_name(key)} was {_value(old)}, not {_value(new)}")
-    if _has_fewer_links(job, earlier):
-        return found
     inputs = job.update_inputs(earlier["inputs"])
-    inputs = job.upgrade_inputs(inputs) if is_first_release(earlier) else inputs
-    found += _changed_inputs(job, inputs, is_first_release(earlier))
+    found += _changed_inputs(job, inputs)
     return found or list(itertools.islice(_changed_bytes(job, inputs), _INPUTS_NAMED))
-
-
-def is_first_release(earlier: dict[str, Any]) -> bool:
-    return READING.keys().isdisjoint(earlier["settings"])
-
-
-def was_read_differently(job: Job, earlier: dict[str, Any]) -> bool:
-    """Whether the same job may now find other documents than it did."""
-    is_changed = is_first_release(earlier) and not job.reads_as_first_release()
-    return is_changed or _has_fewer_links(job, earlier)
 
 
 def file_id(path: str) -> str | tuple[int, int]:
@@ -59,16 +45,6 @@ def file_id(path: str) -> str | tuple[int, int]:
         return path
     status = os.stat(path)
     return status.st_dev, status.st_ino
-
-
-def _has_fewer_links(job: Job, earlier: dict[str, Any]) -> bool:
-    """The first release read a file once for each link to it."""
-
-    def files(inputs: Inputs) -> set[object]:
-        return {(file_id(entry["path"]), entry["size"], entry["version"]) for entry in inputs}
-
-    old, new = earlier["inputs"], job.inputs
-    return is_first_release(earlier) and len(old) > len(new) and files(old) == files(new)
 
 
 def _name(key: str) -> str:
@@ -83,7 +59,7 @@ def _value(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else repr(value)
 
 
-def _changed_inputs(job: Job, old: Inputs, by_path: bool) -> list[str]:
+def _changed_inputs(job: Job, old: Inputs) -> list[str]:
     """What shows without reading them."""
 
     def may_be_same(before: dict[str, Any], number: int) -> bool:
@@ -92,7 +68,7 @@ def _changed_inputs(job: Job, old: Inputs, by_path: bool) -> list[str]:
             return before["size"] == after["size"]
         # A local input that is not hashed has its content's checksum for a version.
         is_local = os.path.isabs(before["path"]) and os.path.isabs(after["path"])
-        keys = ("size", "version") if is_local and not by_path else ("size", "version", "path")
+        keys = ("size", "version") if is_local else ("size", "version", "path")
         return all(before[key] == after[key] for key in keys)
 
     if len(old) == len(job.inputs) and all(map(may_be_same, old, itertools.count())):
@@ -100,7 +76,7 @@ def _changed_inputs(job: Job, old: Inputs, by_path: bool) -> list[str]:
     before = {entry["path"]: entry for entry in old}
     after = {entry["path"]: number for number, entry in enumerate(job.inputs)}
     names = [[os.path.basename(entry["path"]) for entry in each] for each in (old, job.inputs)]
-    if names[0] == names[1] and not by_path:
+    if names[0] == names[1]:
         found = [_difference(e, job.inputs[n]) for n, e in enumerate(old) if not may_be_same(e, n)]
     else:
         found = []

@@ -107,11 +107,6 @@ class Job:
     worker_env: dict[str, str] = field(default_factory=dict, repr=False)  # for other machines
     # Given the tokens in val, says what to do about an empty train split. None allows one.
     no_train_advice: Callable[[int], str] | None = None
-    # Gives False if the first release may have found other documents in these inputs.
-    reads_as_first_release: Callable[[], bool] = lambda: True
-    source_settings: Collection[str] = ()  # those that are worked out in reading the inputs
-    # Given the inputs that the first release recorded, lists those that this one would have.
-    upgrade_inputs: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] = list
     context: Any = None  # what the workers need for its passes
     # What its passes found: counts for the manifest, and the lines of reports by file name.
     counts: Mapping[str, Any] = field(default_factory=dict)
@@ -130,5 +125,5 @@ class Job:
 
 
 def task_bytes_for(input_size: int) -> int:
-    """Not of the number of workers, so that a job can resume with another."""
+    """Return the task size. It ignores --workers, so a job can resume with another count."""
     return min(max(input_size // _TASKS_WANTED, _SMALLEST_PIECE), _LARGEST_PIECE)

@@ -5,11 +5,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from shardmill import __version__
 from shardmill.errors import ShardmillError
 from shardmill.io.atomic import DRAFT_SUFFIX
-from shardmill.io.console import say, say_once
+from shardmill.io.console import say
 from shardmill.io.folder import Folder, shown
-from shardmill.jobs.changes import READING, changes, file_id, is_first_release, was_read_differently
+from shardmill.jobs.changes import changes, file_id
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import (
     JOURNAL,
@@ -27,7 +28,6 @@ from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import INDEX_DIR, JOB_FILE, MANIFEST_FILE, Manifest, ShardEntry
 from shardmill.shards.writer import matching_files
 
-_VERSION = 2
 _DELETING = "doomed.json"  # what is being deleted, so that a kill midway leaves no orphan
 _FAILED, _DRAFTS = "failed", "drafts-"
 
@@ -58,11 +58,6 @@ class Output:
         if missing := sorted(set(written.meta_files()) - present):
             path = shown(writer.meta_dir.path(missing[0]))
             raise ShardmillError(f"{path} is missing. Copy it again, or add --overwrite")
-        if was_read_differently(self._job, vars(written)):
-            say_once(
-                f"{writer.path} was made by the first release, which misread some inputs of this "
-                "kind. It is kept as it is. To make it again, add --overwrite"
-            )
         return written
 
     def check_is_ours(self) -> None:
@@ -94,11 +89,7 @@ class Output:
         Returns the job as it is to be run.
         """
         old, job = self._resumable_job(), self._job
-        if old and is_first_release(old):  # its steps have no checksums of the inputs
-            job = replace(job, hashed=())
-        else:
-            job = replace(job, settings=job.settings | READING)
-        name = old.get("name", job.writer.name) if old else job.writer.name
+        name = old["name"] if old else job.writer.name
         self._writer = replace(job.writer, name=name, drafts=self._open_drafts())
         self._job = replace(job, writer=self._writer)
         if old is None:
@@ -140,19 +131,10 @@ class Output:
         old = self._old_job()
         if old is None or self._writer.meta_dir.stat(MANIFEST_FILE) or self._work.stat(_DELETING):
             return None
-        found = self._changes_from(old)
-        if not found and was_read_differently(self._job, old):
-            say(
-                f"{self._writer.path} was begun by the first release, which misread some inputs "
-                "of this kind: encoding again from the start"
-            )
+        if old.get("version") != __version__:  # it may have read its input in other batches
+            say(f"{self._writer.path} was begun by another version of shardmill: starting again")
             return None
-        # Shards are named after their source, and keep that name if it moves.
-        writer = replace(self._writer, name=old.get("name", self._writer.name))
-        plan = (old["version"] <= _VERSION, old["piece_bytes"], old["file_pattern"])
-        if not found and plan != (True, self._job.task_bytes, writer.file_pattern):
-            found = ["it was begun by another version of shardmill"]
-        if not found:
+        if not (found := self._changes_from(old)):
             return None if self._overwrite and old["engine"] != self._engine else old
         if self._has_progress() and not self._overwrite:
             has_shards = bool(matching_files(self._writer.folder, old["file_pattern"]))
@@ -163,7 +145,7 @@ class Output:
 
     def _changes_from(self, old: dict[str, Any]) -> list[str]:
         """An unfinished job has the checksums of its inputs in its journal."""
-        if old.get("hashed") and old["inputs"] != self._job.inputs:
+        if old["hashed"] and old["inputs"] != self._job.inputs:
             state = JobState(replace(self._job, inputs=old["inputs"], hashed=set(old["hashed"])))
             state.replay(read_journal(self._work))
             old = old | {"inputs": state.inputs()}
@@ -204,6 +186,8 @@ class Output:
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
         """A single file stands among the user's own, so its name alone does not make it ours."""
+        if old["version"] != __version__:  # only that version can read its journal
+            return False
         if not self._work.stat(_FAILED) and not self._changes_from(old):
             return True
         stat, records = self._writer.folder.stat(self._writer.name), read_journal(self._work)
@@ -221,11 +205,10 @@ class Output:
 
     def _write_job_file(self) -> None:
         fields = {
-            "version": 1 if is_first_release(vars(self._job)) else _VERSION,
+            "version": __version__,
             "name": self._writer.name,
             "command": self._job.command,
             "engine": self._engine,
-            "piece_bytes": self._job.task_bytes,
             "file_pattern": self._writer.file_pattern,
             "settings": self._job.settings,
             "inputs": self._job.inputs,

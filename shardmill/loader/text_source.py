@@ -33,7 +33,6 @@ from shardmill.readers import (
     are_validation,
     plan_ranges,
     read_documents,
-    reads_as_first_release,
 )
 from shardmill.shards.manifest import file_checksum
 from shardmill.tokenizer import TokenBatch, Tokenizer
@@ -49,7 +48,6 @@ _CHARACTERS_PER_DOCUMENT = 128
 _CHARACTERS_PER_PARTITION = 8 << 10
 
 _HASHED_BYTES = 1 << 30  # every rank reads this much before its first state is saved
-_REREAD = "-2"  # ends the fingerprint of data that the first release may have read otherwise
 _EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may get only partitions that hold nothing for it
 
 
@@ -98,8 +96,7 @@ class TextSource(RowSource):
 
     @cached_property
     def fingerprint(self) -> str:
-        is_same = reads_as_first_release(self.files, self.options)
-        return self._hash([file.version for file in self.files]) + ("" if is_same else _REREAD)
+        return self._hash([file.version for file in self.files])
 
     @property
     def identity(self) -> dict[str, str]:
@@ -110,21 +107,14 @@ class TextSource(RowSource):
         return super().identity | {"checksum": self._checksum}
 
     def matches(self, saved: Mapping[str, Any]) -> bool:
-        if (fingerprint := saved["fingerprint"]) == self.fingerprint:
+        fingerprint = saved["fingerprint"].removesuffix("-2")  # which version 0.1 put on some
+        if fingerprint == self.fingerprint:
             self._checksum = self._checksum or saved.get("checksum")
             return True
         if "checksum" in saved:
             return saved["checksum"] == self.identity.get("checksum")
-        # The first release knew a Hub file by its commit.
-        commits = [commit_of(file) or file.version for file in self.files]
-        if fingerprint not in (self.fingerprint.removesuffix(_REREAD), self._hash(commits)):
-            return False
-        if self.fingerprint.endswith(_REREAD) and self.rank == 0:
-            say(
-                f"{self.name}: the state is from an earlier release, which may have read its rows "
-                "otherwise. If so, this epoch repeats or misses some. To be sure, start afresh"
-            )
-        return True
+        # The oldest states know a Hub file by its commit.
+        return fingerprint == self._hash([commit_of(file) or file.version for file in self.files])
 
     def plan(self, cursor: TextCursor, epochs: int | None) -> Iterator[PlannedRows]:
         rows = self._rows(cursor, epochs)

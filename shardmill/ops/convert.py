@@ -51,7 +51,5 @@ def convert(
         "delimiter": writer.vocabulary.delimiter,
     }
     copier = from_shards.ShardEncoder(reader, writer)
-    job = from_shards.job_from_shards(
-        "convert", copier, identity, tokenizer, settings, [*settings], shard_size
-    )
+    job = from_shards.job_from_shards("convert", copier, tokenizer, settings, shard_size)
     summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite))

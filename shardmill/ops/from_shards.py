@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,13 +115,11 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
 def job_from_shards(
     command: str,
     encoder: "ShardEncoder",
-    identity: Identity,
     tokenizer: Tokenizer | None,
     settings: dict[str, Any],
-    source_settings: Collection[str],
     shard_size: int | None,
 ) -> Job:
-    """`source_settings` names those of `settings` that were worked out from the shards."""
+    """Return the job that runs `encoder` over all of its shards."""
     shards, writer = encoder.reader.shards, encoder.writer
     if writer.is_single_file and shard_size:
         raise ShardmillError("--shard-size is for folders: a file gives one file")
@@ -137,7 +135,6 @@ def job_from_shards(
         for shard in shards.shards
     ]
     side_inputs, is_local = _side_inputs(shards), not is_remote(shards.location)
-    is_same_layout = all(shard.reads_as_first_release for shard in shards.shards)
     task_bytes = task_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
     return Job(
         command=command,
@@ -151,9 +148,6 @@ def job_from_shards(
         settings={"to": writer.format, **settings, "shard_size": shard_size},
         inputs=inputs + side_inputs,
         hashed={n for n, shard in enumerate(shards.shards) if is_local and not shard.record},
-        upgrade_inputs=functools.partial(_upgraded_inputs, shards, side_inputs),
-        reads_as_first_release=lambda: identity.reads_as_first_release and is_same_layout,
-        source_settings=source_settings,
         also_reads=shards.paths(),
         origin_files=shards.manifest.origin_paths() if shards.manifest else None,
     )
@@ -172,23 +166,6 @@ def _side_inputs(shards: ShardSet) -> list[dict[str, Any]]:
         return stats[path].version if is_remote(path) else file_checksum(path)
 
     return [{"path": path, "size": 0, "version": version(path)} for path in stats]
-
-
-def _upgraded_inputs(
-    shards: ShardSet, side_inputs: list[dict[str, Any]], recorded: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """The inputs that the first release recorded, as they would be recorded now.
-
-    It had no checksums and no indexes, and took masks and litData's offsets for tokens.
-    """
-    masks = {shards.folder.path(shard.mask_file) for shard in shards.shards if shard.mask_file}
-    kept = [entry for entry in recorded if entry["path"] not in masks]
-    if len(kept) != len(shards.shards):
-        return recorded
-    for number, shard in enumerate(shards.shards):
-        if shard.format == "litdata" and kept[number]["size"] == shard.stat.size:
-            kept[number] = kept[number] | {"size": shard.stat.size - shard.offset}
-    return kept + side_inputs
 
 
 def check_whole(shards: ShardSet) -> None:

@@ -166,7 +166,6 @@ def prepare(
         task_bytes=task_bytes,
         limits=ShardLimits(shard_size, val.tokens, max_tokens),
         settings=settings,
-        source_settings=tuple(from_template),
         no_train_advice=val.no_train_advice,
         **reads,
     )

@@ -20,7 +20,6 @@ from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 
 _FEWEST_PAIRS = 100
-_WORKED_OUT = ("src_dtype", "src_delimiter", "src_delimiter_side")
 
 
 @names_keywords({"--from": "src_tokenizer", "--src-delimiter none": 'src_delimiter="none"'})
@@ -108,9 +107,7 @@ def retokenize(
         "invalid_utf8": invalid_utf8,
     }
     translator = Translator(reader, writer, source, target, special_tokens, invalid_utf8)
-    job = job_from_shards(
-        "retokenize", translator, identity, target, settings, _WORKED_OUT, shard_size
-    )
+    job = job_from_shards("retokenize", translator, target, settings, shard_size)
     summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite, engine=engine))
     return open_result(job)
 

@@ -9,14 +9,7 @@ from shardmill.io import hub
 from shardmill.io.prefetch import Prefetcher
 from shardmill.jobs.job import Task, task_bytes_for
 from shardmill.ops.row_source import CHUNK_BYTES
-from shardmill.readers import (
-    FileRange,
-    InputFile,
-    ReadOptions,
-    is_refused,
-    plan_ranges,
-    reads_as_first_release,
-)
+from shardmill.readers import FileRange, InputFile, ReadOptions, plan_ranges
 
 _FILES_AHEAD = 2
 _BYTES_PER_TOKEN = 4  # a guess that only sets the size of tasks
@@ -42,9 +35,6 @@ def job_fields(
         "inputs": [asdict(file) for file in files],
         "hashed": {number for number, file in enumerate(files) if not file.is_remote},
         "update_inputs": functools.partial(hub.update_inputs, files),
-        "reads_as_first_release": lambda: (
-            reads_as_first_release(files, options) and not is_refused(files, options)
-        ),
         "worker_env": hub.client_env(files),
     }
 

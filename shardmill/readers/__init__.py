@@ -6,7 +6,6 @@ compression and encoding, a module of formats/ parses rows, and fields.py takes 
 """
 
 from shardmill.io.files import InputFile, without_secrets
-from shardmill.readers.compatibility import is_refused, reads_as_first_release
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
 from shardmill.readers.options import ReadOptions, unescape
@@ -31,13 +30,11 @@ __all__ = [
     "canonical_conversation",
     "find_inputs",
     "hub_inputs",
-    "is_refused",
     "names_hub_subset",
     "out_of_memory_error",
     "plan_ranges",
     "read_documents",
     "read_records",
-    "reads_as_first_release",
     "split_weight",
     "unescape",
     "without_secrets",

@@ -51,7 +51,6 @@ class Identity:
     why_unknown: str = ""  # why the vocabulary is not certain, or the tokenizer not at hand
     lacks_delimiter: bool = False  # the data shows none, and nobody said that it has none
     may_be_damaged: bool = False  # it holds an id that its header does not allow
-    reads_as_first_release: bool = True
     hints: Hints = Hints()
 
     @property
@@ -196,14 +195,13 @@ def _without_tokenizer(sample: TokenSample, hints: Hints) -> Identity:
     by_magic = IMPLIED[shards.dtype.itemsize] if shards.format == "llmc" else None
     known = next((v for v in IMPLIED.values() if likely and likely.spec == v.name), None)
     why_unknown = f"{shards.path} does not name its vocabulary"
-    may_be_damaged = only_the_header_fits = False
+    may_be_damaged = False
     if by_magic and known != by_magic:
         fault = f"never holds its delimiter {by_magic.delimiter}"
         if may_be_damaged := sample.largest >= (by_magic.vocab_size or 0):
             fault = f"is damaged or in another vocabulary: it holds {sample.where_largest}"
         elif not likely:
-            only_the_header_fits = not sample.could_be(by_magic)
-            known = None if only_the_header_fits else by_magic
+            known = by_magic if sample.could_be(by_magic) else None
         why_unknown += f": it has the header of {by_magic.name} shards, but {fault}"
     elif shards.folder.stat("meta.pkl"):
         why_unknown += ": nanoGPT's meta.pkl is a pickle, which could run code, and is never opened"
@@ -223,12 +221,7 @@ def _without_tokenizer(sample: TokenSample, hints: Hints) -> Identity:
             )
     implied = known.delimiter if known and known == by_magic else None
     parted = _with_delimiters(sample, hints, candidates, likely.bos_id if likely else None, implied)
-    return replace(
-        found,
-        delimiters=parted.delimiters,
-        lacks_delimiter=parted.lacks_delimiter,
-        reads_as_first_release=parted.reads_as_first_release and not only_the_header_fits,
-    )
+    return replace(found, delimiters=parted.delimiters, lacks_delimiter=parted.lacks_delimiter)
 
 
 def _with_delimiters(
@@ -266,7 +259,7 @@ def _with_delimiters(
             )
     if hints.side not in (None, found.side):
         found = _on_given_side(shards, found, str(hints.side))
-    return Identity(found, reads_as_first_release=not found.override_index)
+    return Identity(found)
 
 
 def _on_given_side(shards: ShardSet, found: Delimiters, side: str) -> Delimiters:

@@ -1,6 +1,5 @@
 import gzip
 import itertools
-import json
 import os
 import random
 from collections import Counter, defaultdict
@@ -205,18 +204,6 @@ def test_a_state_holds_the_encoding_only_if_one_was_given(corpus):
     state = loader(corpus["jsonl"], options=ReadOptions(encoding="cp1252")).state_dict()
     with pytest.raises(ShardmillError, match="cp1252"):
         loader(corpus["jsonl"]).load_state_dict(state)
-
-
-def test_an_old_state_over_a_table_opens_with_a_note(tmp_path, capsys):
-    (path := tmp_path / "a.csv").write_text("\n".join(["text", *TEXTS]))
-    state = loader(path).state_dict()
-    loader(path).load_state_dict(state)
-    assert "earlier release" not in capsys.readouterr().err
-    files = [["a.csv", path.stat().st_size, str(path.stat().st_mtime_ns)]]
-    del state["sources"][0]["checksum"]
-    state["sources"][0]["fingerprint"] = xxhash.xxh3_64_hexdigest(json.dumps(files).encode())
-    loader(path).load_state_dict(state)
-    assert "earlier release" in capsys.readouterr().err
 
 
 @pytest.mark.slow

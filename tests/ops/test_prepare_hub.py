@@ -1,9 +1,7 @@
 """`prep fineweb` against the Hub as it behaves."""
 
 import gzip
-import json
 import os
-import re
 import shutil
 import signal
 import threading
@@ -76,7 +74,7 @@ def wait_for(condition, process):
         time.sleep(0.005)
 
 
-def kill_midway(hub, prep, out, first_release):
+def kill_midway(hub, prep, out):
     hub.slow_down(latency=0.1)
     process = prep(out, env=hub.env)
     wait_for((out / "fineweb_train_000002.bin").exists, process)
@@ -84,8 +82,6 @@ def kill_midway(hub, prep, out, first_release):
     finish(process)
     assert not (out / "manifest.json").exists()
     hub.slow_down(latency=0)
-    if first_release:
-        as_the_first_release_wrote(next(out.glob("*/job.json")))
 
 
 def commit_a_readme(hub, folder):
@@ -93,13 +89,6 @@ def commit_a_readme(hub, folder):
     (folder / "README.md").write_text("Edited")
     hub.publish(folder)
     return folder
-
-
-def as_the_first_release_wrote(path):
-    """It recorded the commit where there is now a hash."""
-    record = json.loads(path.read_bytes())
-    record["inputs"] = [entry | {"version": COMMIT} for entry in record["inputs"]]
-    path.write_text(json.dumps(record))
 
 
 def test_each_file_is_resolved_once_and_downloads_overlap(hub, prep, from_disk, tmp_path):
@@ -154,31 +143,23 @@ def test_workers_finish_a_file_while_the_next_cannot_be_planned(hub, prep, from_
     assert data_of(tmp_path) == from_disk
 
 
-@pytest.mark.parametrize("first_release", [False, True])
-def test_a_new_commit_with_the_same_files_changes_nothing(
-    hub, prep, from_disk, tmp_path, first_release
-):
+def test_a_new_commit_with_the_same_files_changes_nothing(hub, prep, from_disk, tmp_path):
     out = tmp_path / "out"
-    kill_midway(hub, prep, out, first_release)
+    kill_midway(hub, prep, out)
     commit_a_readme(hub, tmp_path / "second")
     ended = finish(prep(out, env=hub.env))
     assert ended.status == 0 and "resuming" in ended.err, ended.err
     assert data_of(out) == from_disk
 
-    if first_release:
-        manifest = out / "manifest.json"
-        manifest.write_text(re.sub("@[0-9a-f]{40}/", f"@{COMMIT}/", manifest.read_text()))
-        as_the_first_release_wrote(manifest)
     commit_a_readme(hub, tmp_path / "third")
     assert "nothing to do" in finish(prep(out, env=hub.env)).out
 
 
-@pytest.mark.parametrize("first_release", [False, True])
 def test_other_content_of_the_same_size_is_refused_with_the_way_back(
-    hub, prep, from_disk, tmp_path, first_release
+    hub, prep, from_disk, tmp_path
 ):
     out = tmp_path / "out"
-    kill_midway(hub, prep, out, first_release)
+    kill_midway(hub, prep, out)
     edited = commit_a_readme(hub, tmp_path / "second") / "sample/10BT/001_00000.parquet"
     edited.write_bytes(edited.read_bytes().replace(b"parquet-cpp", b"parquet-CPP"))
     ended = finish(prep(out, env=hub.env))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shardmill
-from tests.commands import manifest, read_llmc, refused, run, stream, write_bare, write_llmc
+from tests.commands import read_llmc, refused, run, stream, write_bare, write_llmc
 from tests.datasets import byte_tokenizer
 from tests.references import SMOL, expected, prose, reference
 from tests.shards.layouts import (
@@ -242,26 +242,6 @@ def test_a_changed_index_is_a_changed_input_and_a_copied_one_is_not(tmp_path, do
     run(*arguments, "--overwrite")
     shutil.copy("b.csv.gz", "in/a.csv.gz")
     assert "a.csv.gz is new" in refused(*arguments)
-
-
-@pytest.mark.parametrize("layout", ["documents", "rows", "litdata"])
-def test_a_job_of_the_first_release_gets_a_note_if_it_misread(tmp_path, documents, layout):
-    if layout == "litdata":
-        write_litdata(tmp_path / "in", [documents])
-    else:
-        write_megatron(
-            tmp_path / "in/a", in_rows(documents, 128) if layout == "rows" else documents
-        )
-    arguments = ["shardmill", "convert", "in", "out", "--to", "megatron"]
-    run(*arguments)
-    old = manifest(tmp_path / "out")  # made into what that release wrote
-    del old["settings"]["reading"], old["inputs"][1:], old["inputs"][0]["checksum"]
-    old["settings"]["delimiter"] = None if layout == "rows" else EOS
-    old["inputs"][0]["size"] = next(tmp_path.glob("in/*.bin")).stat().st_size
-    (tmp_path / "out/manifest.json").write_text(json.dumps(old))
-    ended = run(*arguments)
-    assert "nothing to do" in ended.out
-    assert ("first release" in ended.err) == (layout != "documents")
 
 
 PACKED = {

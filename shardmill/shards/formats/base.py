@@ -56,7 +56,6 @@ class Shard:
     tokenizer_name: str | None = None  # from a companion, and not to be relied on
     mask_file: str | None = None  # another program's loss mask, or labels
     side_files: Mapping[str, Stat] = field(default_factory=dict)  # those that decide how it reads
-    reads_as_first_release: bool = True
 
 
 @dataclass(frozen=True)

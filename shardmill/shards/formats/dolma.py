@@ -56,7 +56,7 @@ def with_sidecar(file: Candidate, shard: Shard) -> Shard:
     if text and not _FIRST_ROW.match(text):
         return shard  # some other table, such as the text that the shard was made from
     side_files = {**shard.side_files, **used}
-    return replace(shard, index=index, side_files=side_files, reads_as_first_release=False)
+    return replace(shard, index=index, side_files=side_files)
 
 
 @functools.lru_cache(maxsize=2)

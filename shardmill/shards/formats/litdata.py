@@ -69,8 +69,7 @@ def _detect(file: Candidate) -> Shard | None:
         raise not_tokens
     check_length(file.path, (file.size - offset) / dtype.itemsize, chunk["dim"], _INDEX)
     index = LitDataIndex(file.folder, file.name, dtype.itemsize, documents)
-    about = {"side_files": used, "reads_as_first_release": False}
-    return file.as_shard("litdata", dtype, offset, index=index, **about)
+    return file.as_shard("litdata", dtype, offset, index=index, side_files=used)
 
 
 def _header_bytes(items: int) -> int:

@@ -45,9 +45,7 @@ def with_mask(file: Candidate, shard: Shard) -> Shard:
                 f"{shown(file.folder.path(name))} is no loss mask for the {shard.tokens:,} tokens "
                 f"of {shard.name}. Copy both again, or move it away to train on every token"
             )
-        shard = replace(shard, mask_file=name, side_files={**shard.side_files, name: stat})
-        # The first release took a mask with a shard's ending for another shard.
-        return shard if name.endswith(".loss") else replace(shard, reads_as_first_release=False)
+        return replace(shard, mask_file=name, side_files={**shard.side_files, name: stat})
     return shard
 
 

@@ -69,8 +69,7 @@ def _detect(file: Candidate) -> Shard | None:
         raise ShardmillError(f"{path} is truncated. Copy or make it again")
     index = MegatronIndex(file.folder, name, np.dtype(_TYPES[code]), sequences, max(entries - 1, 0))
     check_length(file.path, file.size, index.data_bytes(), name, "bytes")
-    about = {"side_files": file.stats(name), "reads_as_first_release": entries > 1}
-    return file.as_shard("megatron", index.dtype, index=index, **about)
+    return file.as_shard("megatron", index.dtype, index=index, side_files=file.stats(name))
 
 
 def _companions(edges: np.ndarray, vocabulary: Vocabulary) -> list[bytes]:
