@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError, names_keywords
-from shardmill.io.console import plural, say
+from shardmill.io.console import plural, say, say_once
 from shardmill.io.prefetch import Prefetcher
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
 from shardmill.loader.mixing import Mixer
@@ -29,14 +29,16 @@ from shardmill.loader.packing import Packer, TokenSlice, check_packing
 from shardmill.loader.reading import check_int
 from shardmill.loader.schedule import as_shares, check_weights
 from shardmill.readers import (
+    FileRange,
     ReadOptions,
     canonical_conversation,
-    find_inputs,
+    list_inputs,
     plan_ranges,
     read_records,
     without_secrets,
 )
 from shardmill.readers.rows import Skip, repair
+from shardmill.readers.splits import split_of_record
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike, load_tokenizer
 
 __all__ = [
@@ -120,6 +122,7 @@ def read(
     encoding: str | None = None,
     header: int | Literal["none"] | None = None,
     quoting: Literal["csv", "none", None] = None,
+    ignore_splits: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Read the rows of `source` in order, as dicts. A text file gives {"text": ...}.
 
@@ -128,23 +131,40 @@ def read(
             of them. A file that is named twice is read once.
         epochs: Passes over it, or `None` to go on for ever.
         separator: Cuts text files into documents. Without it, a file is one.
-        encoding: That of text files which are not UTF-8 and have no byte order mark.
+        encoding: That of all text, JSON and CSV files, if it is not UTF-8.
         header: The line of a table's header, from 1, or `"none"`, where that is in doubt.
         quoting: `"csv"` if a table's quotes enclose cells, or `"none"` if they are text.
+        ignore_splits: Also read val and test files, and rows whose `split` field says so.
 
     >>> "text" in next(read("corpus"))
     True
     """
-    options = ReadOptions(separator=separator, encoding=encoding, header=header, quoting=quoting)
+    options = ReadOptions(
+        separator=separator,
+        encoding=encoding,
+        header=header,
+        quoting=quoting,
+        ignore_splits=ignore_splits,
+    )
     paths = _paths(source)
-    files = find_inputs(paths)
+    listing = list_inputs(paths, options)
+    listing.say_left_out("val", "test")
     passes = itertools.count() if epochs is None else range(check_int("epochs", epochs, 1))
+
+    def records_of(part: FileRange) -> Iterator[list[dict[str, Any]]]:
+        for batch in read_records(part, options):
+            records = batch.values
+            if not (ignore_splits or part.file in listing.asked_for):
+                records = [row for row in records if split_of_record(row) in (None, "train")]
+            if len(records) < len(batch.values):
+                say_once(f"{part.file.path}: left out the rows whose split is val or test")
+            yield records
 
     def batches() -> Iterator[list[dict[str, Any]]]:
         for _ in passes:
             records = None
-            for part in plan_ranges(files, options):
-                for records in filter(None, (b.values for b in read_records(part, options))):
+            for part in plan_ranges(listing.for_training, options):
+                for records in filter(None, records_of(part)):
                     yield records
             if records is None:
                 which = without_secrets(paths[0]) if len(paths) == 1 else "that list of files"

@@ -6,14 +6,14 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from shardmill.errors import KEYWORDS, SettingError, ShardmillError, as_count
 from shardmill.io.console import say
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser whose errors take one line."""
+    """An argument parser whose errors take one line, and which drops no repeated flag."""
 
     def __init__(self, prog: str, description: str | None = None, epilog: str = "") -> None:
         # Abbreviations would stop working whenever a later release adds a similar flag.
@@ -24,9 +24,29 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        self._values: dict[str, Any] = {}
+        self.register("action", None, _Store)
+        self.register("action", argparse.BooleanOptionalAction, _Switch)
+
+    def refuse_other_value(self, action: argparse.Action, value: Any) -> None:
+        """Refuse a repeated flag, of which argparse would keep only the last."""
+        if action.option_strings and self._values.setdefault(action.dest, value) != value:
+            self.error(f"{action.option_strings[0]} is given twice, with different values")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+class _Store(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        parser.refuse_other_value(self, values)
+        setattr(namespace, self.dest, values)
+
+
+class _Switch(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        super().__call__(parser, namespace, values, flag)
+        parser.refuse_other_value(self, getattr(namespace, self.dest))
 
 
 def count(text: str) -> int:

@@ -12,7 +12,11 @@ from shardmill.jobs.checksums import hashed_bytes, holds_same_bytes
 from shardmill.jobs.job import Job
 
 _INPUTS_NAMED = 3
-_NO_FLAGS = ("sources", "weights")
+_NO_FLAGS = {
+    "sources": "the list of sources",
+    "weights": "the list of weights",
+    "val_files": "the number of val files",
+}
 
 Inputs = list[dict[str, Any]]
 
@@ -48,7 +52,7 @@ def file_id(path: str) -> str | tuple[int, int]:
 
 
 def _name(key: str) -> str:
-    return f"the list of {key}" if key in _NO_FLAGS else flag(key)
+    return _NO_FLAGS.get(key) or flag(key)
 
 
 def _value(value: Any) -> str:

@@ -72,8 +72,12 @@ class Output:
             if both := [path for path in outputs if file_id(path) in inputs]:
                 raise ShardmillError(f"{shown(both[0])} is an input of this job: write elsewhere")
         others = set() if writer.is_single_file else matching_files(writer.folder, ".*")
-        if shards := sorted(p for p in others - wanted - ours if p.endswith(SHARD_ENDINGS)):
-            say(f"warning: {shown(shards[0])} stays, but this folder will open as the new dataset")
+        shards = sorted(path for path in others - wanted - ours if path.endswith(SHARD_ENDINGS))
+        if shards and not (self._overwrite or ours or self._old_job()):
+            raise ShardmillError(
+                f"{shown(shards[0])} may be a shard, which the new dataset would hide. "
+                "Write to another folder, or add --overwrite to write beside it"
+            )
         for path in sorted(wanted - ours):
             if not writer.is_single_file:
                 raise ShardmillError(

@@ -25,6 +25,7 @@ from shardmill.jobs.schedule import Scheduler
 from shardmill.jobs.scratch import LostScratch, Scratch
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import Worker
+from shardmill.readers.splits import IGNORE_SPLITS_ADVICE
 from shardmill.shards.manifest import JOB_FILE, REPORT, Manifest, ShardEntry
 
 _INPUT_WORTH_A_WORKER = 2 << 20  # on less, starting its encoder takes longer than the work
@@ -225,7 +226,8 @@ def _check_not_empty(job: Job, state: JobState) -> None:
         first, more = job.inputs[0]["path"], len(job.inputs) - 1
         inputs = f"{first} or {plural(more, 'other input')}" if more else first
         reasons = f" (skipped: {skipped})" if skipped else ""
-        raise NoDataset(f"no documents in {inputs}{reasons}")
+        advice = f". {IGNORE_SPLITS_ADVICE}" if "in the test split" in skipped else ""
+        raise NoDataset(f"no documents in {inputs}{reasons}{advice}")
     if job.no_train_advice and not state.planners["train"].tokens:
         advice = job.no_train_advice(state.planners["val"].tokens)
         raise NoDataset(f"{job.writer.path} was not made: {advice}")

@@ -10,7 +10,9 @@ from shardmill.loader.packing import check_packing
 from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.schedule import schedule_for
 from shardmill.loader.text_source import TextSource
-from shardmill.readers import ReadOptions, find_inputs, without_secrets
+from shardmill.readers import ReadOptions, list_inputs, without_secrets
+from shardmill.readers.listing import check_sources
+from shardmill.readers.splits import IGNORE_SPLITS_ADVICE
 from shardmill.tokenizer import Tokenizer
 
 
@@ -18,7 +20,9 @@ class TextLoader(BaseLoader):
     """Like `Loader`, over any sources that prep reads, each with its share of the tokens.
 
     Each rank has rows and a state of its own, so a state resumes only at the same world size.
-    `batch.document` counts the documents that this rank has read from that source.
+    A source's val files are its val split. Without any, val is the rows that say so, and
+    `val_fraction` of the others. `batch.document` counts the documents that this rank has read
+    from that source.
     """
 
     _KIND = "TextLoader"
@@ -52,15 +56,24 @@ class TextLoader(BaseLoader):
         seq_len, rank, world_size = shape.seq_len, shape.rank, shape.world_size
         seed, options = check_int("seed", seed, 0), options or ReadOptions()
         names = [without_secrets(os.fspath(source)) for source in sources]
+        if "val" in (held_out := check_sources(names, options)):
+            raise ShardmillError(
+                f"{names[held_out.index('val')]} is validation data, by its name. Name its folder "
+                f"to validate on it. {IGNORE_SPLITS_ADVICE}"
+            )
         schedule = schedule_for(sources, names, mix_schedule)
         common = tokenizer, options, split, val_fraction, packing, seq_len, seed, rank, world_size
         opened = [
-            TextSource(name, find_inputs([os.fspath(source)]), *common)
+            TextSource(name, list_inputs([source], options), *common)
             for name, source in zip(names, sources, strict=True)
         ]
+        for source in opened if split == "train" and rank == 0 else ():
+            source.listing.say_left_out("val", "test")
         # Only the options that differ from the default, so that a state outlives a new one. Never
-        # on_error, so that a run which a bad row stopped can go on without that row.
-        usual = ReadOptions(on_error=options.on_error).to_dict()
+        # on_error or ignore_splits, so that a run which has stopped can go on with them.
+        usual = ReadOptions(
+            on_error=options.on_error, ignore_splits=options.ignore_splits
+        ).to_dict()
         settings = {
             "world_size": world_size,
             "rank": rank,

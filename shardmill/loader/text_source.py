@@ -29,6 +29,7 @@ from shardmill.readers import (
     COMPRESSED_SUFFIXES,
     FileRange,
     InputFile,
+    Listing,
     ReadOptions,
     are_validation,
     plan_ranges,
@@ -49,6 +50,8 @@ _CHARACTERS_PER_PARTITION = 8 << 10
 
 _HASHED_BYTES = 1 << 30  # every rank reads this much before its first state is saved
 _EMPTY_EPOCHS_BY_CHANCE = 8  # a rank may get only partitions that hold nothing for it
+
+_Document = tuple[str, str | None]  # its text, and the split that its row names
 
 
 class TextCursor(NamedTuple):
@@ -76,7 +79,7 @@ class TextSource(RowSource):
     """One rank's rows. A buffer's documents are shuffled and packed, and its rows are shuffled."""
 
     name: str
-    files: list[InputFile]
+    listing: Listing
     tokenizer: Tokenizer
     options: ReadOptions
     split: str
@@ -90,6 +93,8 @@ class TextSource(RowSource):
     start, cursor_keys = TextCursor(), ("epoch", "begun", "lanes", "documents", "lent", "row")
 
     def __post_init__(self) -> None:
+        self.files = self.listing.files  # those of other splits too, as partitions with nothing
+        self._has_val_files = bool(self.listing.held_out("val"))
         self._first_partitions = np.cumsum([0, *map(_num_partitions, self.files)])  # (files + 1,)
         self._skips_reported = 0
         self._checksum: str | None = None
@@ -181,8 +186,8 @@ class TextSource(RowSource):
         documents, empty_epochs = cursor.documents, 0
         while epochs is None or cursor.epoch < epochs:
             skipped: Counter[str] = Counter()
-            for at, texts in self._text_buffers(cursor, skipped):
-                at, texts = at._replace(documents=documents), self._in_split(texts)
+            for at, read in self._text_buffers(cursor, skipped):
+                at, texts = at._replace(documents=documents), self._in_split(read, skipped)
                 batch = self._encode([texts[n] for n in self._order(len(texts), at, 0)], skipped)
                 self._report_skipped(skipped, above=10 * self._skips_reported)
                 targets = next_tokens(batch.tokens, batch.mask)
@@ -199,7 +204,7 @@ class TextSource(RowSource):
 
     def _text_buffers(
         self, cursor: TextCursor, skipped: Counter[str]
-    ) -> Iterator[tuple[TextCursor, list[str]]]:
+    ) -> Iterator[tuple[TextCursor, list[_Document]]]:
         """The texts of each buffer to the end of the epoch. Adds to `skipped`."""
         order = Permutation(int(self._first_partitions[-1]), self.seed, cursor.epoch)
         turns = range(len(order))
@@ -218,26 +223,31 @@ class TextSource(RowSource):
                 if len(readers) < _OPEN_PARTITIONS and opened < len(turns):
                     readers.append(open_reader(opened, 0))
                     opened, room = opened + 1, room - _CHARACTERS_PER_PARTITION
-                elif (text := next(readers[0].texts, None)) is None:
+                elif (document := next(readers[0].texts, None)) is None:
                     readers.popleft()
                 else:
-                    texts.append(text)
-                    room -= len(text) + _CHARACTERS_PER_DOCUMENT
+                    texts.append(document)
+                    room -= len(document[0]) + _CHARACTERS_PER_DOCUMENT
                     readers[0].done += 1
                     readers.rotate(-1)
             yield at, texts
 
-    def _texts(self, partition: int, first: int, skipped: Counter[str]) -> Iterator[str]:
+    def _texts(self, partition: int, first: int, skipped: Counter[str]) -> Iterator[_Document]:
         """The documents of a partition, from number `first` on."""
         number = int(self._first_partitions.searchsorted(partition, "right")) - 1
         file, index = self.files[number], partition - int(self._first_partitions[number])
+        own_split = self.listing.splits.get(file, "train" if self._has_val_files else self.split)
+        if own_split != self.split:
+            return
         ranges, partitions = self._ranges(file), _num_partitions(file)
         start, stop = (edge * len(ranges) // partitions for edge in (index, index + 1))
         for part in ranges[start:stop]:
             for batch in read_documents(part, self.options):
                 if first == 0:
                     skipped.update(batch.skipped)
-                yield from batch.texts[first:]
+                stated = None if file in self.listing.asked_for else batch.splits
+                splits = stated or [None] * len(batch.texts)
+                yield from zip(batch.texts[first:], splits[first:], strict=True)
                 first = max(first - len(batch.texts), 0)
 
     def _ranges(self, file: InputFile) -> list[FileRange]:
@@ -247,9 +257,18 @@ class TextSource(RowSource):
     def _order(self, size: int, at: TextCursor, key: int) -> list[int]:
         return Permutation(size, self.seed, at.epoch, at.documents, key)[np.arange(size)].tolist()
 
-    def _in_split(self, texts: list[str]) -> list[str]:
-        is_val = are_validation(map(str.encode, texts), self.val_fraction)
-        return list(itertools.compress(texts, (is_val == (self.split == "val")).tolist()))
+    def _in_split(self, documents: list[_Document], skipped: Counter[str]) -> list[str]:
+        skipped.update("in the test split" for _, stated in documents if stated == "test")
+        documents = [document for document in documents if document[1] != "test"]
+        if self._has_val_files and self.split == "val":
+            return [text for text, _ in documents]
+        fraction = 0 if self._has_val_files else self.val_fraction
+        by_hash = are_validation((text.encode() for text, _ in documents), fraction).tolist()
+        return [
+            text
+            for (text, stated), is_val in zip(documents, by_hash, strict=True)
+            if (is_val or stated == "val") == (self.split == "val")
+        ]
 
     def _encode(self, texts: list[str], skipped: Counter[str]) -> TokenBatch:
         if not self.options.chat:
@@ -282,7 +301,7 @@ class _PartitionReader:
 
     turn: int  # its position in this rank's order
     done: int  # documents read
-    texts: Iterator[str]
+    texts: Iterator[_Document]
 
 
 def _num_partitions(file: InputFile) -> int:

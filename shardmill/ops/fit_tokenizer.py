@@ -12,7 +12,7 @@ from shardmill.io.console import byte_size, plural, report, say
 from shardmill.io.folder import parent_and_name
 from shardmill.ops.from_shards import decoded_documents
 from shardmill.ops.running import Count, checks_settings
-from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
+from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, identify
@@ -38,6 +38,7 @@ def fit_tokenizer(
     header: int | Literal["none"] | None = None,
     quoting: Literal["csv", "none", None] = None,
     on_error: Literal["fail", "skip"] = "fail",
+    ignore_splits: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Write a tokenizer.json of `vocab_size` ids to `out`, as `shardmill fit-tokenizer` does."""
@@ -49,6 +50,7 @@ def fit_tokenizer(
         encoding=encoding,
         header=header,
         quoting=quoting,
+        ignore_splits=ignore_splits,
     )
     if vocab_size <= _BYTES:
         raise SettingError(f"--vocab-size must be at least {_BYTES + 1}: the bytes and a delimiter")
@@ -104,10 +106,14 @@ def _from_shards(source: str, src_tokenizer: str | None) -> Iterator[str]:
 
 
 def _from_files(sources: list[str], options: ReadOptions, tally: Counter[str]) -> Iterator[str]:
-    files = find_inputs(sources)
+    listing = list_inputs(sources, options)
+    listing.say_left_out("val", "test")
+    files = listing.for_training
     random.Random(0).shuffle(files)  # so that --max-bytes does not take only the first folder
     for file_range in plan_ranges(files, options):
         for batch in read_documents(file_range, options):
+            if file_range.file not in listing.asked_for:
+                batch = batch.without_splits("val", "test")
             tally["skipped"] += sum(batch.skipped.values())
             yield from batch.texts
 

@@ -12,19 +12,20 @@ from typing import Any, Literal
 import xxhash
 
 from shardmill.errors import SettingError, ShardmillError, flag, names_keywords
-from shardmill.io.console import say
 from shardmill.jobs.job import Job, ShardLimits
 from shardmill.jobs.run import run_job
 from shardmill.ops.recipes import RECIPES, Recipe, ValSplit
 from shardmill.ops.row_filter import FileFilter, PortableFilter, record_and_text
 from shardmill.ops.row_source import PythonSource, paths_in
 from shardmill.ops.running import Count, checks_settings, open_result, summarize
+from shardmill.ops.splitter import Splitter, split_lines
 from shardmill.ops.text_encoder import TextEncoder, chat_settings, for_chat
 from shardmill.ops.text_tasks import job_fields, task_bytes_of
 from shardmill.ops.where import Where
-from shardmill.readers import FileRange, InputFile, ReadOptions, find_inputs, without_secrets
+from shardmill.readers import FileRange, InputFile, ReadOptions, list_inputs, without_secrets
 from shardmill.readers.field_sample import SampledFields
 from shardmill.readers.reading import read_rows
+from shardmill.readers.walk import is_shard_folder
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenizerLike, load_tokenizer
@@ -53,6 +54,7 @@ def prepare(
     max_tokens: Count = None,
     val_fraction: float | None = None,
     val_tokens: Count = None,
+    ignore_splits: bool = False,
     input: str | os.PathLike[str] | None = None,
     version: Literal["10B", "100B", "350B", None] = None,
     workers: Count = None,
@@ -71,12 +73,12 @@ def prepare(
         out: A folder or an s3:// URL. By default one in `shards/`, named after the call.
         tokenizer: Whatever `load_tokenizer` takes.
         where: Keeps the rows for which it holds, such as `'meta.score >= 0.8 and lang == "en"'`.
-        filter: Gets each whole row, and returns whether to keep it. A bare string, or a text
-            file's document, comes as `{"text": ...}`.
+        filter: Gets each whole row, and returns True to keep it, or else False or
+            `(False, "reason")`. A bare string, or a text file's document, comes as `{"text": ...}`.
         text_field: The field that holds the text, such as `"meta.body"`.
         template: Builds each document from fields, such as `"{title}: {body}"`.
         separator: Cuts text files into documents.
-        encoding: That of text files with no byte order mark, if it is not UTF-8.
+        encoding: That of all text, JSON and CSV files, if it is not UTF-8.
         header: The line of a table's header, from 1, or `"none"`, where that is in doubt.
         quoting: `"csv"` if a table's quotes enclose cells, or `"none"` if they are text.
         chat: Read conversations, and store a mask that trains on the replies only.
@@ -85,8 +87,10 @@ def prepare(
         delimiter: The name or id of the token before each document.
         shard_size: Tokens in a shard, 100M by default. A count is a number, or text like `"100M"`.
         max_tokens: Stop at the last document that fits. An endless source needs this.
-        val_fraction: The share of documents to hold out, by a hash of their text. Default 0.01.
+        val_fraction: The share of documents to hold out, by a hash of their text. By default
+            0.01, unless the files' names or the rows' `split` field say what is held out.
         val_tokens: Hold out this many tokens from the start instead, as llm.c does.
+        ignore_splits: Read val and test files, and rows with a `split` field, as training data.
         input: Read a recipe's files from here, with no download.
         version: Which sample of the FineWeb recipes, `"10B"` by default.
         workers: How many processes tokenize. By default one for each usable core.
@@ -111,6 +115,7 @@ def prepare(
         "encoding": encoding,
         "header": header,
         "quoting": quoting,
+        "ignore_splits": ignore_splits or None,
     }
     changes = (input, delimiter, shard_size, max_tokens, val_fraction, val_tokens, where, filter)
     is_default = not chat and all(value is None for value in (*changes, *reading.values()))
@@ -124,7 +129,13 @@ def prepare(
     own_paths = [] if recipe.source else paths or []
     if input is not None:
         own_paths = [os.fspath(input)]
-    files = recipe.files(version) if paths and not own_paths else find_inputs(own_paths)
+    is_recipe = paths and not own_paths
+    listing = recipe.listing(version, options) if is_recipe else list_inputs(own_paths, options)
+    val_files = listing.held_out("val")
+    files = val_files + listing.for_training  # val first, so that --max-tokens reaches it
+    if val_files and val_fraction is None and not val.tokens:
+        val = ValSplit()
+    splitter = Splitter.of(listing, files, val.fraction, is_given=val_fraction is not None)
     function = PortableFilter(filter) if paths and filter is not None else None
     file_filter = FileFilter(condition, function) if paths and (condition or function) else None
     tokenizer = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
@@ -141,6 +152,7 @@ def prepare(
         **options.to_dict(),
         **({"where": where} if condition else {}),
         **({"filter": function.setting} if function else {}),
+        **({"val_files": len(val_files)} if val_files else {}),
         **from_template,
     }
     task_bytes = task_bytes_of(files, max_tokens)
@@ -162,7 +174,7 @@ def prepare(
         command="prep",
         writer=writer,
         tokenizer=tokenizer,
-        encoder=TextEncoder(tokenizer, options, val.fraction, chat_encoder, file_filter),
+        encoder=TextEncoder(tokenizer, options, splitter, chat_encoder, file_filter),
         task_bytes=task_bytes,
         limits=ShardLimits(shard_size, val.tokens, max_tokens),
         settings=settings,
@@ -172,7 +184,7 @@ def prepare(
     result = run_job(job, workers=workers, ray=ray, overwrite=overwrite, engine=engine)
     if rows:
         rows.check_same_as(writer, result.manifest.counts)
-    summarize(job, result)
+    summarize(job, result, split_lines(listing, result.manifest))
     return open_result(job)
 
 
@@ -195,8 +207,15 @@ def _recipe(paths: list[str] | None, input: object, version: str | None) -> Reci
     if paths is None:
         return Recipe("data")
     first = paths[0]
-    if recipe and os.path.exists(first) and input is None:
-        say(f"{first} is taken as the recipe. For what lies here by that name, write ./{first}")
+    is_here = os.path.exists(first) and not (
+        os.path.isdir(first) and is_shard_folder(os.listdir(first))
+    )
+    if recipe and is_here and input is None and version is None:
+        raise ShardmillError(
+            f"{first} is a recipe, and also lies in this folder. Write ./{first} for what lies "
+            f"here, or {first} --input {first} to read that by the recipe. For the recipe's own "
+            "files, run this in another folder"
+        )
     return recipe or Recipe(_name_of(first))
 
 

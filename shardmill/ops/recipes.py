@@ -3,9 +3,12 @@
 import os
 import sysconfig
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardmill.io.console import short
+
+if TYPE_CHECKING:
+    from shardmill.readers import Listing, ReadOptions
 
 FINEWEB_VERSIONS = ("10B", "100B", "350B")
 
@@ -27,8 +30,12 @@ class ValSplit(NamedTuple):
     def no_train_advice(self, total: int) -> str:
         fault = f"all {total:,} tokens would go to val, and none to train"
         if not self.tokens:
-            advice = "Set --val-fraction 0, or cut text files into documents with --separator"
-            return f"{fault}. {advice}"
+            if not self.fraction:
+                return f"{fault}. Raise any --max-tokens, or add --ignore-splits"
+            return (
+                f"{fault}. Set --val-fraction 0, or cut text files into documents with "
+                "--separator. If the rows say that they are val, add --ignore-splits"
+            )
         smaller = short(10 ** max(len(str(total)) - 2, 0))
         if self.is_first_shard:
             advice = f"Set --shard-size {smaller}, or --val-tokens"
@@ -48,11 +55,11 @@ class Recipe(NamedTuple):
     def has_versions(self) -> bool:
         return "{version}" in self.source
 
-    def files(self, version: str) -> list[Any]:
-        from shardmill.readers import InputFile, find_inputs  # not for --help, which needs no NumPy
+    def listing(self, version: str, options: "ReadOptions") -> "Listing":
+        from shardmill.readers import InputFile, Listing, list_inputs  # --help needs no NumPy
 
         if self.source != "stdlib":
-            return find_inputs([self.source.format(version=version)])
+            return list_inputs([self.source.format(version=version)], options)
         files = []
         for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
             subfolders[:] = sorted(set(subfolders) - _NOT_THE_LIBRARY)
@@ -60,7 +67,7 @@ class Recipe(NamedTuple):
                 if name.endswith(".py") and os.path.isfile(path := os.path.join(folder, name)):
                     status = os.stat(path)
                     files.append(InputFile(path, status.st_size, str(status.st_mtime_ns)))
-        return files
+        return Listing(files)
 
 
 RECIPES = {

@@ -3,14 +3,17 @@
 import importlib
 import io
 import pickle
+import re
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from shardmill.errors import SettingError, ShardmillError
+from shardmill.io.console import printable
 from shardmill.ops.code_digest import CodeDigest, is_library
 from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, FileRange, ReadOptions, bad_row_error
@@ -21,18 +24,39 @@ from shardmill.readers.values import Skip, Unsanitized, repair
 Predicate = Callable[[Any], Any]
 
 _FILTERED = Skip("filtered")
+_LONGEST_REASON = 80
+_PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 ASKED_TWICE = 4  # rows of each batch, to catch a filter with state or chance
 
 
 def rejection(keep: Predicate, row: Any) -> Skip | None:
-    """Why the filter gives no document for a row, or None if it keeps it."""
+    """Return why the filter gives no document for a row, or None if it keeps it."""
     try:
-        return None if keep(row) else _FILTERED
+        answer = keep(row)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)[1:]
         own = [frame for frame in frames if not is_library(frame.filename)]
         line = f" in {own[-1].name}, line {own[-1].lineno}" if own else ""
         return Skip("filter error", f"the filter raised {error!r:.300}{line}")
+    match answer:
+        case tuple((verdict, str(reason))) if reason:  # as datatrove's filters answer
+            return None if _truth(verdict) else Skip(printable(reason[:_LONGEST_REASON]))
+        case tuple((verdict, None | "")):
+            answer = verdict
+    return None if _truth(answer) else _FILTERED
+
+
+def _truth(answer: Any) -> bool:
+    """Take what conditions give. A text or a score would count as true for nearly every row."""
+    if getattr(answer, "shape", None) in ((), (1,)):  # from NumPy or torch
+        answer = answer.item()
+    if isinstance(answer, re.Match):
+        return True
+    if answer is None or (isinstance(answer, int | float | str) and answer in (0, 1, "")):
+        return bool(answer)
+    raise ShardmillError(
+        f'--filter returned {answer!r:.60}. It must return True, False or (False, "reason")'
+    )
 
 
 class PortableFilter:
@@ -85,8 +109,9 @@ class FileFilter:
         self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
     ) -> Iterator[DocumentBatch]:
         end = position = 0
+        partition = _partition_fields(part.file.path)
         for rows in batches:
-            values = self._judged(rows.values, tally := Counter[str]())
+            values = self._judged(rows.values, partition, tally := Counter[str]())
             reached = max(position, min(rows.position, part.size))
             batch = to_documents(replace(rows, values=values), rows.end - end, reached - position)
             if batch.problems and options.on_error == "fail":
@@ -94,9 +119,11 @@ class FileFilter:
             end, position, batch.tally = rows.end, reached, tally
             yield batch
 
-    def _judged(self, rows: list[Any], tally: Counter[str]) -> list[Any]:
+    def _judged(self, rows: list[Any], partition: dict[str, Any], tally: Counter[str]) -> list[Any]:
         values, kept = [], 0
         for row, text in map(record_and_text, rows):
+            if partition and isinstance(row, dict):
+                row = partition | row
             skip = row if isinstance(row, Skip) else self.where and self.where.rejection(row, tally)
             if not skip and self.function:
                 skip = rejection(keep := self.function.keep, dict(row))
@@ -118,6 +145,14 @@ def record_and_text(row: Any) -> tuple[Any, Any]:
     if isinstance(row, str):
         return {"text": row}, row
     return (row, row) if isinstance(row, Skip) else row
+
+
+def _partition_fields(path: str) -> dict[str, Any]:
+    """Return the fields that folders such as lang=en stand for, as Spark and pyarrow write them."""
+    return {
+        unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for name, value in _PARTITION.findall(path)
+    }
 
 
 def _digest_at(module: str, name: str) -> bytes:

@@ -29,7 +29,15 @@ from shardmill.readers import DocumentBatch, ReadOptions
 from shardmill.readers.fields import choose_selector
 from shardmill.readers.formats import format_by_name
 from shardmill.readers.rows import RowBatch, peek, to_documents
-from shardmill.readers.values import MAX_ROW_BYTES, NULL, TOO_LARGE, Skip, Unsanitized, decode
+from shardmill.readers.values import (
+    MAX_ROW_BYTES,
+    NULL,
+    TOO_LARGE,
+    InSplit,
+    Skip,
+    Unsanitized,
+    decode,
+)
 from shardmill.shards.writer import Writer
 
 NAME = "<source>"  # stands where a file's path would, in messages and origins
@@ -89,7 +97,9 @@ def _is_source(text: str) -> bool:
 class RowChunk:
     """The rows of one task."""
 
-    values: list[bytes | Skip]  # for each row, its text as UTF-8 or why it gives no document
+    values: list[
+        bytes | InSplit | Skip
+    ]  # for each row, its text as UTF-8 or why it gives no document
     rows_before: int
     size: int  # in bytes of text
     checksum: int  # of these rows and all before them. It has 40 bits, so that sums stay small.
@@ -176,6 +186,9 @@ class PythonSource:
             chunk, size = [], 0
             for value in values:
                 chunk.append(value)
+                if isinstance(value, InSplit):
+                    hasher.update(f"{value.split}:".encode())
+                    value = value.text.encode(errors="surrogatepass")
                 if isinstance(value, bytes):
                     size += len(value)
                     hasher.update(b"%d:" % len(value))
@@ -190,7 +203,7 @@ class PythonSource:
             tally.clear()
             rows_before += len(chunk)
 
-    def _values(self, tally: Counter[str]) -> Iterator[bytes | Skip]:
+    def _values(self, tally: Counter[str]) -> Iterator[bytes | InSplit | Skip]:
         # Each row is copied before the next is asked for, since a generator may reuse one dict.
         rows = (self._judged(row, tally) for row in _rows_of(self._source))
         sample, _ = peek(rows, lambda judged: len(str(judged[0])), _SAMPLE_BYTES, _SAMPLE_ROWS)

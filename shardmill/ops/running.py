@@ -25,7 +25,7 @@ _COUNTS = ["shard_size", "max_tokens", "val_tokens", "workers", "vocab_size"]
 _COUNTS += ["min_doc_tokens", "max_doc_tokens", "seed", "superword_from"]
 _TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
     ("True or False", bool, ("chat", "overwrite", "src_whole", "no_source_check")),
-    ("True or False", bool, ("shuffle", "dry_run")),
+    ("True or False", bool, ("shuffle", "dry_run", "ignore_splits")),
     ("a string", str, ("text_field", "template", "separator", "encoding", "where")),
     ("a path", str | os.PathLike, ("out", "input", "chat_template", "dst")),
     ("a path", str | os.PathLike | Dataset, ("src",)),

@@ -15,11 +15,11 @@ from shardmill.io.prefetch import Prefetcher
 from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import CHECKSUM, NAME, RowChunk
+from shardmill.ops.splitter import Splitter
 from shardmill.readers import (
     DocumentBatch,
     FileRange,
     ReadOptions,
-    are_validation,
     bad_row_error,
     out_of_memory_error,
     read_documents,
@@ -78,7 +78,7 @@ def for_chat(
 
 
 def chat_settings(tokenizer: Tokenizer, usual_delimiter: int) -> dict[str, Any]:
-    """The settings of a job that follow from its templates, and did not in the first release."""
+    """Return the settings of a job that follow from its chat templates."""
     settings: dict[str, Any] = {}
     if tokenizer.delimiter != usual_delimiter:
         settings["delimiter"] = tokenizer.delimiter
@@ -93,7 +93,7 @@ class TextEncoder:
 
     tokenizer: Tokenizer
     options: ReadOptions
-    val_fraction: float
+    splitter: Splitter
     chat: "ChatEncoder | None"
     filter: FileFilter | None
 
@@ -120,9 +120,11 @@ class TextEncoder:
 
     def _encode(self, batch: TextBatch) -> EncodedBatch:
         tally: Counter[str] = Counter()
-        texts, problems = [], []
+        texts, problems, stated = [], [], []
+        batch = [(part, self.splitter.with_splits(part.input, read)) for part, read in batch]
         for part, documents in batch:
             texts += documents.texts
+            stated += documents.splits or [None] * len(documents.texts)
             tally["rows"] += documents.rows_read
             tally["repaired"] += documents.repaired
             tally.update(documents.tally)
@@ -134,10 +136,12 @@ class TextEncoder:
         origins = _origins(batch)
 
         if self.chat is None:
-            text_bytes, is_val = _measure(batch, self.val_fraction)
+            encoded = [utf8 for _, documents in batch for utf8 in _utf8(documents)]
+            text_bytes = np.fromiter(map(len, encoded), np.int64)
+            is_val = self.splitter.are_validation(encoded, stated, tally)
             tokens = self.tokenizer.encode_documents(texts)
         else:
-            is_val = are_validation(map(split_key, texts), self.val_fraction)
+            is_val = self.splitter.are_validation(map(split_key, texts), stated, tally)
             tokens, refused = self.chat.encode(texts, tally)
             problems += [self._refusal(batch, origins[n], why) for n, why in refused.items()]
             tally[f"{SKIPPED}refused by the chat template"] = len(refused)
@@ -204,12 +208,6 @@ def _origins(batch: TextBatch) -> np.ndarray:
     origins["unit"] = np.repeat([UNITS.index(documents.unit) for _, documents in batch], counts)
     origins["number"] = np.concatenate([documents.rows for _, documents in batch]) + 1
     return origins
-
-
-def _measure(batch: TextBatch, val_fraction: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each document's size in bytes, and whether it is held out."""
-    encoded = [utf8 for _, documents in batch for utf8 in _utf8(documents)]
-    return np.fromiter(map(len, encoded), np.int64), are_validation(encoded, val_fraction)
 
 
 def _utf8(documents: DocumentBatch) -> Iterator[bytes | memoryview]:

@@ -21,7 +21,7 @@ from typing import Any
 from shardmill.errors import SettingError
 from shardmill.io.console import say_once
 from shardmill.jobs.job import NoDataset
-from shardmill.readers.conversations import is_null
+from shardmill.readers.conversations import is_null, parsed_cell
 from shardmill.readers.field_sample import FieldPath
 from shardmill.readers.values import Skip
 
@@ -181,6 +181,7 @@ def _look_up(row: Any, path: FieldPath) -> Any:
 
 
 def _item(value: Any, key: str) -> Any:
+    value = parsed_cell(value)
     if isinstance(value, dict):
         if key in value:
             return value[key]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self
 
+from shardmill.errors import ShardmillError
 from shardmill.io.files import InputFile
 from shardmill.io.inputs import CHUNK_BYTES, read_bytes
 from shardmill.readers.rows import DamagedFileError, peek
@@ -25,15 +26,6 @@ _COMPRESSIONS = {
 _OUTPUT_BYTES = 1 << 18
 # zstandard cannot bound its output, and a byte may expand 32,768 times, so it gets little at once.
 _INPUT_BYTES = {"gzip": 16384, "zstd": 2048, "bzip2": 16384, "xz": 16384}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# What an encoding cannot decode becomes a byte that UTF-8 never has, so only its row is refused.
-codecs.register_error("shardmill.invalid", lambda error: ("\udcff", error.end))
 
 
 @dataclass(frozen=True)
@@ -59,7 +51,6 @@ class FileContent:
         self.head = b""  # the first bytes of `chunks`, once it is decompressed
         self.offset = file_range.start  # where in the file `chunks` begins, if it is verbatim
         self.is_verbatim = True
-        self.named_encoding: str | None = None  # the user's, if the file is recoded from it
         self._bytes_read = 0
         self._source = read_bytes(self.file, file_range.start, file_range.stop)
         self.chunks: Iterator[bytes] = self._counted()
@@ -71,13 +62,10 @@ class FileContent:
                 return self._convert(_decompress(self.chunks, name))
         return self
 
-    def decode(self, named: str | None = None) -> Self:
-        """Recode to UTF-8, going by a byte order mark, else by the encoding that was `named`."""
-        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if self.head.startswith(mark))
-        encoding = next(marked, None) or named or _unmarked_utf16(self.head) or "utf-8"
-        if encoding not in ("utf-8", "utf-8-sig"):
-            self.named_encoding = named if encoding == named else None
-            self._convert(_recode(self.chunks, encoding))
+    def decode(self, encoding: str | None = None) -> Self:
+        """Recode to UTF-8 if `encoding` names another, and pass a byte order mark."""
+        if encoding not in (None, "utf-8", "utf-8-sig"):
+            self._convert(_recode(self.as_file(), encoding, self.file.path))
         if self.head.startswith(codecs.BOM_UTF8):
             self.offset = len(codecs.BOM_UTF8)
             self._peek(drop=self.offset)
@@ -142,24 +130,16 @@ def suffix_of(path: str) -> str:
     return posixpath.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    """The one guess: UTF-16 shows in the zero bytes of its ASCII characters."""
-    even, odd = head[0:1024:2], head[1:1024:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if len(high) > 1 and high.count(0) > len(high) / 2 and low.count(0) <= len(low) / 50:
-            return encoding
-    return None
-
-
-def _recode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    is_wide = encoding.startswith(("utf-16", "utf-32"))
-    errors = ("surrogatepass",) * 2 if is_wide else ("shardmill.invalid", "surrogateescape")
+def _recode(stream: BinaryIO, encoding: str | None, path: str) -> Iterator[bytes]:
+    text = io.TextIOWrapper(stream, encoding, newline="")
     try:
-        for text in codecs.iterdecode(chunks, encoding, errors[0]):
-            yield text.encode(errors=errors[1])
+        while part := text.read(CHUNK_BYTES):
+            yield part.encode()
     except UnicodeError as error:
         reason = getattr(error, "reason", error)
-        raise DamagedFileError(f"invalid {encoding.upper()} ({reason})") from None
+        raise ShardmillError(
+            f"{path} is not {encoding} text ({reason}): check --encoding"
+        ) from None
 
 
 def _decompress(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:

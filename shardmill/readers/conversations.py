@@ -10,7 +10,7 @@ from shardmill.tokenizer.conversation import Conversation, Message
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("instruction", "prompt")
-REPLY_FIELDS = ("output", "completion", "response")
+REPLY_FIELDS = ("chosen", "output", "completion", "response")
 # A row's other fields that change what is learned, each with the names that it goes by.
 SIDE_FIELDS = {
     "system": ("system", "system_prompt"),
@@ -45,7 +45,7 @@ def canonical_conversation(messages: Any, row: Mapping[str, Any] | None = None) 
     """The canonical text of a list of messages. `row` has the keys of SIDE_FIELDS."""
     try:
         turns = _messages(messages)
-        return _with_row(turns, row or {}) if turns else EMPTY
+        return _with_row(_with_reply(turns, row or {}), row or {}) if turns else EMPTY
     except _MalformedError as error:
         return Skip("malformed", str(error))
     except RecursionError:
@@ -85,6 +85,20 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def _with_reply(messages: list[Message], row: Mapping[str, Any]) -> list[Message]:
+    """Add the reply that a row keeps beside its messages, as preference data does in `chosen`."""
+    if messages[-1]["role"] != "assistant":
+        replies = _as_turns(row.get("reply"), "assistant")
+        has_prompt = any(turn["role"] not in ("assistant", "tool") for turn in replies)
+        return replies if has_prompt else messages + replies
+    chosen = _as_turns(row.get("chosen"), "assistant")
+    if chosen and chosen[-1].get("content") != messages[-1].get("content"):
+        raise _MalformedError(
+            "its messages end with another reply than 'chosen': name one with --text-field"
+        )
+    return messages
+
+
 def _with_row(messages: list[Message], row: Mapping[str, Any]) -> str:
     if (system := row.get("system")) and isinstance(system, str):
         if messages[0]["role"] != "system":
@@ -93,14 +107,14 @@ def _with_row(messages: list[Message], row: Mapping[str, Any]) -> str:
             raise _MalformedError("the row's 'system' differs from its system message: keep one")
     if row.get("is_good") is False:  # an example of what not to say
         messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
-    variables = _parsed(row.get("chat_template_kwargs")) or {}
+    variables = parsed_cell(row.get("chat_template_kwargs")) or {}
     if not isinstance(variables, dict):
         raise _MalformedError("'chat_template_kwargs' is not an object")
     if tools := _objects(
         row.get("tools"), "'tools' is not a list of JSON schemas: mend or drop it"
     ):
         variables = variables | {"tools": tools}
-    if isinstance(documents := _parsed(row.get("documents")), list) and documents:
+    if isinstance(documents := parsed_cell(row.get("documents")), list) and documents:
         variables = variables | {"documents": documents}
     return Conversation(messages, variables).to_text()
 
@@ -108,7 +122,7 @@ def _with_row(messages: list[Message], row: Mapping[str, Any]) -> str:
 def _messages(value: Any) -> list[Message]:
     if not value:
         return []
-    if isinstance(value := _parsed(value), str):
+    if isinstance(value := parsed_cell(value), str):
         raise _MalformedError("the conversation is a string, not a list of messages")
     if value and not isinstance(value, list):
         raise _MalformedError("the conversation is not a list of messages")
@@ -134,7 +148,7 @@ def _message(given: Any) -> Message:
         message["content"] = message.pop("value")
 
     calls = message.pop("tool_calls", None)
-    if not calls and (call := _parsed(message.get("function_call"))):
+    if not calls and (call := parsed_cell(message.get("function_call"))):
         calls = [{"type": "function", "function": call}]
     if calls := _objects(calls, "has 'tool_calls' that are not a list of objects"):
         message["tool_calls"] = calls
@@ -180,10 +194,12 @@ def _joined(parts: list[Any]) -> Message:
 def _as_turns(value: Any, role: str) -> list[Message]:
     """One side of a pair: a text, a number, a message or a list of messages."""
     if isinstance(value, str):
-        parsed = _parsed(value) if value.startswith("[") else None
-        first = parsed[0] if isinstance(parsed, list) and parsed else None
-        if not (isinstance(first, dict) and first.keys() >= {"role", "content"}):
+        parsed = parsed_cell(value) if value.startswith(("[", "{")) else None
+        first = parsed[0] if isinstance(parsed, list) and parsed else parsed
+        keys = first.keys() if isinstance(first, dict) else set()
+        if not (keys >= {"role", "content"} or keys >= {"from", "value"}):
             return [{"role": role, "content": value}] if value else []
+        value = parsed
     if type(value) in (int, float):
         return [{"role": role, "content": str(value)}]
     return _messages([value] if isinstance(value, dict) else value)
@@ -191,7 +207,7 @@ def _as_turns(value: Any, role: str) -> list[Message]:
 
 def _history(value: Any) -> list[Message]:
     """Earlier exchanges, as pairs of texts or as messages."""
-    value = _parsed(value)
+    value = parsed_cell(value)
     if isinstance(value, list) and all(isinstance(it, list) and len(it) == 2 for it in value):
         pairs = (zip(("user", "assistant"), pair, strict=True) for pair in value)
         value = [{"role": role, "content": text} for pair in pairs for role, text in pair]
@@ -203,16 +219,16 @@ def _history(value: Any) -> list[Message]:
 
 def _objects(value: Any, problem: str) -> list[dict[str, Any]]:
     """A list of objects. It may be stored as JSON, and so may each of them."""
-    value = _parsed(value) or []
-    items = [_parsed(item) for item in (value if isinstance(value, list) else [value])]
+    value = parsed_cell(value) or []
+    items = [parsed_cell(item) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in items):
         raise _MalformedError(problem)
     return items
 
 
-def _parsed(value: Any) -> Any:
+def parsed_cell(value: Any) -> Any:
     """Tables hold lists and objects as JSON in a cell."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
         return value

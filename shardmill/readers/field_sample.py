@@ -18,7 +18,21 @@ from shardmill.readers.conversations import (
 FieldPath = tuple[str, ...]
 
 TEXT_FIELDS = ("text", "content")
-_TEXT_NAME = re.compile(r"(.*[_ ])?(text|content|body|sentence|document|article|code|story)", re.I)
+TEXT_NAME = re.compile(r"(.*[_ ])?(text|content|body|sentence|document|article|code|story)", re.I)
+# Beside `text`, any of these may be the document, and `text` only its teaser.
+RIVAL_FIELDS = frozenset(
+    spelling(name)
+    for name in (
+        *TEXT_FIELDS,
+        "body",
+        "article",
+        "document",
+        "full_text",
+        "fulltext",
+        "raw_content",
+    )
+    for spelling in (str.lower, str.title, str.upper)
+)
 _ID_LIST = re.compile(r"[\[\]\d,\s]*")
 _MANY_IDS = 32
 IDENTIFIER = re.compile(r"(.*[_ ])?(id|uuid|url|hash|date|timestamp|label|lang|language)", re.I)
@@ -30,7 +44,7 @@ class SampledFields:
     """The fields seen in a sample of records."""
 
     def __init__(self, records: list[dict[str, Any]], source: str) -> None:
-        self._source, self._unknown = source, not records
+        self._source, self._records, self._unknown = source, records, not records
         self.values: dict[FieldPath, list[Any]] = defaultdict(list)
         for record in records:
             self._add(record, ())
@@ -38,10 +52,10 @@ class SampledFields:
     def named(self, name: str) -> FieldPath:
         if found := self._find(name, *name.split(",")):
             return found[0]
-        path = tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
-        # The sample does not tell what lies inside lists, nulls and very deep objects.
+        path = _path_of(name)
+        # The sample does not tell what lies inside lists, JSON strings, nulls and deep objects.
         opaque = any(
-            self._holds(parent, list) or self._is_null(parent) or len(parent) > _DEPTH_SEARCHED
+            self._is_opaque(parent) or self._is_null(parent) or len(parent) > _DEPTH_SEARCHED
             for parent in (path[:length] for length in range(1, len(path)))
             if parent in self.values
         )
@@ -52,18 +66,43 @@ class SampledFields:
             "Where files differ, list several names, as in body,text"
         )
 
+    def alternatives(self, names: str) -> list[FieldPath]:
+        """Return the fields of a list such as body,text. Later rows may have any of them."""
+        first = self.named(names)
+        if "," not in names or self._find(names):
+            return [first]
+        return [self.spelled(_path_of(name)) for name in names.split(",")]
+
+    def found_with(self, path: FieldPath) -> set[str]:
+        """Return the top-level fields of the records in which `path` has a value."""
+        having = [record for record in self._records if not is_null(record.get(path[0]))]
+        return {key for record in having or self._records for key in record}
+
+    def two_texts_error(self, chosen: FieldPath, other: FieldPath) -> ShardmillError:
+        first, second = (".".join(path)[:60] for path in (chosen, other))
+        return ShardmillError(
+            f"{self._source}: the text may be in {first!r} or in {second!r}. Name one with "
+            f"--text-field, or take the first that each row has with --text-field {second},{first}"
+        )
+
     def text(self) -> FieldPath:
         found = self._find(*TEXT_FIELDS)
         texts = [path for path in self.values if self._holds(path, str | bytes)]
         obvious = [path for path in found if path in texts] + list(filter(self._is_null, found))
-        if obvious or self._unknown:
-            return obvious[0] if obvious else ("text",)
+        if self._unknown:
+            return ("text",)
+        if obvious:
+            rivals = (path for path in texts if len(path) == 1 and path[0].strip() in RIVAL_FIELDS)
+            for rival in rivals:
+                if rival != obvious[0] and not self._adds_nothing(rival, obvious[0]):
+                    raise self.two_texts_error(obvious[0], rival)
+            return obvious[0]
         if chat := self._find(*CHAT_FIELDS):
             raise ShardmillError(
                 f"{self._source} holds conversations in {chat[0][0]!r}: add --chat, or name "
                 f"the text with --text-field. Its fields: {self.listing()}"
             )
-        if not (len(texts) == 1 and _TEXT_NAME.fullmatch(texts[0][-1])):
+        if not (len(texts) == 1 and TEXT_NAME.fullmatch(texts[0][-1])):
             self._refuse_token_ids()
         if len(texts) == 1 and not found and not IDENTIFIER.fullmatch(texts[0][-1]):
             return texts[0]
@@ -78,11 +117,14 @@ class SampledFields:
     def conversation(self, named: FieldPath | None) -> tuple[FieldPath, dict[str, tuple[str, ...]]]:
         """The field of the messages or of a prompt's reply, and the fields that go with it."""
         chats, prompts = self._find(*CHAT_FIELDS), self._find(*PROMPT_FIELDS)
+        if named and chats and named in self._find(*REPLY_FIELDS, "rejected"):
+            return named, PAIR_FIELDS | {"prompt": (*PROMPT_FIELDS, *CHAT_FIELDS)}
         if named:
             is_reply = prompts and named not in (*chats, *prompts)
-            return named, PAIR_FIELDS if is_reply else SIDE_FIELDS
+            return named, PAIR_FIELDS if is_reply else SIDE_FIELDS | {"reply": REPLY_FIELDS}
         if chats or self._unknown:
-            return chats[0] if chats else ("messages",), SIDE_FIELDS
+            others = SIDE_FIELDS | {"reply": REPLY_FIELDS, "chosen": ("chosen",)}
+            return chats[0] if chats else ("messages",), others
         if prompts and (replies := self._find(*REPLY_FIELDS)):
             if len(replies) == 1:
                 return replies[0], PAIR_FIELDS
@@ -127,6 +169,16 @@ class SampledFields:
     def _holds(self, path: FieldPath, kind: Any) -> bool:
         return any(isinstance(value, kind) for value in self.values[path])
 
+    def _is_opaque(self, path: FieldPath) -> bool:
+        """Whether it holds a list, or may hold JSON. A schema's example of a string is empty."""
+        texts = (value.lstrip()[:1] for value in self.values[path] if isinstance(value, str))
+        return self._holds(path, list) or any(first in ("{", "[", "") for first in texts)
+
+    def _adds_nothing(self, rival: FieldPath, path: FieldPath) -> bool:
+        """Whether each record repeats its text in `rival`. A schema's empty example cannot tell."""
+        texts = self.values[rival]
+        return any(texts) and texts == self.values[path]
+
     def _is_null(self, path: FieldPath) -> bool:
         return all(map(is_null, self.values[path]))
 
@@ -142,6 +194,10 @@ class SampledFields:
         more = ", ..." if len(names) > _FIELDS_LISTED else ""
         shown = (name if name.isprintable() else ascii(name) for name in names[:_FIELDS_LISTED])
         return ", ".join(shown) + more or "none"
+
+
+def _path_of(name: str) -> FieldPath:
+    return tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
 
 
 def _are_token_ids(name: str, values: list[Any]) -> bool:

@@ -3,7 +3,7 @@
 import json
 import string
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,20 @@ from shardmill.readers.conversations import (
     REPLY_FIELDS,
     canonical_pair,
     is_null,
+    parsed_cell,
     without_nulls,
 )
 from shardmill.readers.conversations import canonical_conversation as canonical_conversation
-from shardmill.readers.field_sample import TEXT_FIELDS, FieldPath, SampledFields
+from shardmill.readers.field_sample import (
+    IDENTIFIER,
+    RIVAL_FIELDS,
+    TEXT_FIELDS,
+    FieldPath,
+    SampledFields,
+)
 from shardmill.readers.options import ReadOptions, unescape
-from shardmill.readers.values import MISSING, NULL, Skip, Unsanitized, decode
+from shardmill.readers.splits import SPLIT_FIELD, split_named
+from shardmill.readers.values import MISSING, NULL, InSplit, Skip, Unsanitized, decode
 
 
 def _whole_record(record: Any) -> Any:
@@ -35,13 +43,14 @@ class Selector:
     select: Callable[[Any], Any] = _whole_record
     paths: Sequence[FieldPath] | None = None  # the fields it looks at; None for all
     column: str | None = None  # if the text is just this top-level field
+    text_field: str | None = None  # if it was chosen without a flag
 
     def __call__(self, record: Any) -> Any:
         if type(record) is Skip:
             return record
         if type(record) is Unsanitized:
             value = self.select(record.value)
-            return value if isinstance(value, Skip | Unsanitized) else Unsanitized(value)
+            return value if isinstance(value, Skip | Unsanitized | InSplit) else Unsanitized(value)
         return self.select(record)
 
 
@@ -58,6 +67,8 @@ def choose_selector(
     objects = [record for record in records if isinstance(record, dict)]
     fields = SampledFields(objects, source)
     select = _text_selector(fields, objects, options, source, from_arrow)
+    if not options.ignore_splits:
+        select = _with_split(select, fields)
     if not options.with_records:
         return select
     paths = None
@@ -77,17 +88,74 @@ def _text_selector(
         parsed = _parse_template(options.template)
         parts = [fields.named(text) if is_field else text for text, is_field in parsed]
         return Selector(partial(_filled, parts), [p for p in parts if isinstance(p, tuple)])
-    path = fields.named(options.text_field) if options.text_field else None
     if options.chat:
-        path, names = fields.conversation(path)
+        named = fields.named(options.text_field) if options.text_field else None
+        path, names = fields.conversation(named)
         others = {key: fields.beside(path, spellings) for key, spellings in names.items()}
         read = canonical_pair if "prompt" in names else canonical_conversation
         select = partial(_conversation, read, path, others, from_arrow)
-        return Selector(select, [path, *(path for paths in others.values() for path in paths)])
-    if not path and len(objects) == 1:
+        paths = [path, *(path for paths in others.values() for path in paths)]
+        return Selector(select if named else _guarded(select, path, fields, frozenset()), paths)
+    if options.text_field:
+        path, *rest = paths = fields.alternatives(options.text_field)
+        if rest:
+            return Selector(partial(_first_text, paths), paths)
+        return Selector(partial(_text, path), paths, _column(path))
+    if len(objects) == 1:
         _refuse_wrapper(objects[0], source)
-    path = path or fields.text()
-    return Selector(partial(_text, path), [path], path[0] if len(path) == 1 else None)
+    path = fields.text()
+    guarded = _guarded(partial(_text, path), path, fields, RIVAL_FIELDS - {path[0]})
+    return Selector(guarded, [path], _column(path), ".".join(path) if objects else None)
+
+
+def _column(path: FieldPath) -> str | None:
+    return path[0] if len(path) == 1 else None
+
+
+def _guarded(
+    select: Callable[[Any], Any], path: FieldPath, fields: SampledFields, rivals: frozenset[str]
+) -> Callable[[Any], Any]:
+    """Stop at a row that keeps its text elsewhere than the first rows, which chose `path`."""
+    usual = fields.found_with(path)
+
+    def guarded(record: Any) -> Any:
+        value = select(record)
+        if type(record) is not dict:
+            return value
+        if not rivals.isdisjoint(record):
+            for key in sorted(rivals.intersection(record)):
+                if isinstance(record[key], str) and record[key] not in ("", value):
+                    raise fields.two_texts_error(path, (key,))
+        if value is MISSING or value is NULL:
+            for key, other in record.items():
+                is_text = other and isinstance(other, str | list | dict)
+                if is_text and key not in usual and not IDENTIFIER.fullmatch(key):
+                    raise fields.two_texts_error(path, (key,))
+        return value
+
+    return guarded
+
+
+def _with_split(select: Selector, fields: SampledFields) -> Selector:
+    """Mark each text with the split that its row names."""
+    path, take = fields.spelled((SPLIT_FIELD,)), select.select
+
+    def marked(record: Any) -> Any:
+        value = take(record)
+        if type(record) is not dict or path[0] not in record or isinstance(value, Skip):
+            return value
+        split = split_named(record[path[0]])
+        text = value.value if isinstance(value, Unsanitized) else value
+        return InSplit(text, split) if split else value
+
+    if path not in fields.values:  # in JSON, a later row may still have it
+        return replace(select, select=marked)
+    return replace(select, select=marked, paths=[*(select.paths or ()), path], column=None)
+
+
+def _first_text(paths: list[FieldPath], record: Any) -> Any:
+    values = [_text(path, record) for path in paths]
+    return next((value for value in values if value not in (MISSING, NULL, "")), values[0])
 
 
 def _text(path: FieldPath, record: Any) -> Any:
@@ -163,6 +231,8 @@ def _look_up(record: Any, path: FieldPath) -> Any:
         return _not_a_record(record)
     value: Any = record
     for key in path:
+        if type(value) is str:
+            value = parsed_cell(value)
         try:
             value = value[int(key)] if type(value) is list else value[key]
         except (LookupError, TypeError, ValueError):

@@ -8,7 +8,7 @@ from typing import Any
 from shardmill.errors import SettingError, ShardmillError, as_choice
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
-_STORED_IF_SET = ("encoding", "header", "quoting")  # the first release had none of them
+_STORED_IF_SET = ("encoding", "header", "quoting", "ignore_splits")
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ class ReadOptions:
     keep_separator: bool = False  # each document ends with the separator that followed it
     on_error: str = "fail"
     plain_text: bool = False  # every file is text, whatever it looks like
-    encoding: str | None = None  # of text files that have no byte order mark
+    encoding: str | None = None  # of text, JSON and CSV files, if it is not UTF-8
     header: int | str | None = None  # the line of a table's header, from 1, or "none"
     quoting: str | None = None  # "csv", or "none" if a table's quotes are part of its text
+    ignore_splits: bool = False  # val and test files and rows are data like any other
     with_records: bool = False  # for a filter: a row with fields is read as (record, text)
     record_fields: tuple[tuple[str, ...], ...] | None = None  # all that it needs of the record
 
@@ -59,7 +60,7 @@ class ReadOptions:
 
     def to_dict(self) -> dict[str, Any]:
         """As jobs, manifests and loader states store it."""
-        unset = [key for key in _STORED_IF_SET if getattr(self, key) is None]
+        unset = [key for key in _STORED_IF_SET if not getattr(self, key)]
         unset += ["with_records", "record_fields"]
         return {key: value for key, value in asdict(self).items() if key not in unset}
 

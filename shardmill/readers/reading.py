@@ -1,6 +1,6 @@
 """Splitting files into ranges, and reading a range in whatever format it has."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from shardmill.readers.formats import (
     is_pointer,
     module_of,
 )
-from shardmill.readers.options import ReadOptions
+from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.rows import (
     DamagedFileError,
     DocumentBatch,
@@ -24,7 +24,7 @@ from shardmill.readers.rows import (
     skipped_rows,
     to_documents,
 )
-from shardmill.readers.values import INVALID_TEXT, Skip, Unsanitized, repair
+from shardmill.readers.values import Skip, Unsanitized, repair
 
 
 def plan_ranges(
@@ -76,7 +76,9 @@ def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[Record
         yield RecordBatch(records, numbers, rows.unit, bad_rows)
 
 
-def read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
+def read_rows(
+    file_range: FileRange, options: ReadOptions, all_fields: bool
+) -> Generator[RowBatch, None, None]:
     """Read a range's rows, bad ones too: the text of each, or with `all_fields` its record."""
     reuse_link(file_range.file, file_range.link)
     try:
@@ -99,12 +101,10 @@ def _read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) ->
             yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
             return
         if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
-            content.decompress().decode("utf-8")  # to pass a byte order mark
+            content.decompress().decode()  # to pass a byte order mark
         end = 0
         try:
             for rows in module_of(name).read(content, options, all_fields):
-                if encoding := content.named_encoding:
-                    rows.values = [_blame_encoding(value, encoding) for value in rows.values]
                 end = rows.end
                 yield rows
         except Exception as error:  # a builtin, since this may be closed while Python shuts down
@@ -137,14 +137,8 @@ def _detect(content: FileContent, options: ReadOptions) -> str:
         content.decode(options.encoding)
     if options.plain_text and not is_pointer(content.head):
         return "text"
-    return detect_format(content.file.path, content.head, options.needs_fields)
-
-
-def _blame_encoding(value: Any, encoding: str) -> Any:
-    if type(value) is not Skip or value.reason != INVALID_TEXT:
-        return value
-    where = str(value.problem).partition(INVALID_TEXT)[0]
-    return replace(value, problem=f"{where}bytes that are not {encoding}; check --encoding")
+    name = detect_format(content.file.path, content.head, options.needs_fields)
+    return "text" if name == "wide" and "\0" in unescape(options.separator or "") else name
 
 
 def _rows_before(file_range: FileRange, options: ReadOptions) -> int:

@@ -1,14 +1,15 @@
 """Batches of rows, good and bad, as the formats give them, and the documents that they hold."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
-import xxhash
 
-from shardmill.readers.values import BLANK, EMPTY, NULL, Skip, Unsanitized, repair
+from shardmill.readers.values import BLANK, EMPTY, NULL, InSplit, Skip, Unsanitized, repair
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ class RowBatch:
     position: int  # bytes of the range read so far
     unit: str = "row"
     utf8: tuple[memoryview, np.ndarray] | None = None
+    text_field: str | None = None  # if the reader chose it
 
 
 def skipped_rows(skip: Skip, first: int, position: int) -> RowBatch:
@@ -46,10 +48,15 @@ def in_batches(
     unit: str,
     select: Callable | None = None,
 ) -> Iterator[RowBatch]:
-    """Group what a Selector takes of each row. Jobs resume by batch number: never move an edge."""
+    """Group what a Selector takes of each row."""
     values: list[Any] = []
     numbers: list[int] = []
     held, number = 0, -1
+
+    def batch() -> RowBatch:
+        chosen, rows = getattr(select, "text_field", None), np.array(numbers, np.int64)
+        return RowBatch(values, rows, number + 1, position(), unit, text_field=chosen)
+
     try:
         for number, value, size in rows:
             if value is not BLANK:
@@ -57,14 +64,14 @@ def in_batches(
                 numbers.append(number)
             held += size
             if held >= BATCH_BYTES or len(values) >= _BATCH_ROWS:
-                yield RowBatch(values, np.array(numbers, np.int64), number + 1, position(), unit)
+                yield batch()
                 values, numbers, held = [], [], 0
     except DamagedFileError as damage:
         number += 1
         values.append(damage.as_skip())
         numbers.append(number)
     if values or held:
-        yield RowBatch(values, np.array(numbers, np.int64), number + 1, position(), unit)
+        yield batch()
 
 
 def peek(
@@ -102,10 +109,25 @@ class DocumentBatch:
     repaired: int = 0  # documents in which lone surrogates became U+FFFD
     utf8: tuple[memoryview, np.ndarray] | None = None  # bytes and n + 1 offsets, if at hand
     tally: Mapping[str, int] = field(default_factory=dict)  # what a filter has counted
+    splits: list[str | None] | None = None  # for each text, what its row says, if any row does
 
     @property
     def rows_read(self) -> int:
         return len(self.texts) + sum(self.skipped.values())
+
+    def without_splits(self, *splits: str) -> "DocumentBatch":
+        """Count the rows that say they are in these splits as skipped."""
+        if self.splits is None:
+            return self
+        keep = [split not in splits for split in self.splits]
+        dropped = Counter(f"in the {split} split" for split in self.splits if split in splits)
+        return replace(
+            self,
+            texts=list(itertools.compress(self.texts, keep)),
+            rows=self.rows[keep],
+            splits=list(itertools.compress(self.splits, keep)),
+            skipped={**self.skipped, **dropped},
+        )
 
 
 def to_documents(rows: RowBatch, row_span: int, input_bytes: int) -> DocumentBatch:
@@ -115,8 +137,11 @@ def to_documents(rows: RowBatch, row_span: int, input_bytes: int) -> DocumentBat
         batch.utf8 = rows.utf8
         return batch
 
-    batch.texts, kept = [], []
+    batch.texts, kept, splits = [], [], []
     for number, value in zip(rows.numbers.tolist(), rows.values, strict=True):
+        split = None
+        if isinstance(value, InSplit):
+            split, value = value.split, Unsanitized(value.text)
         if isinstance(value, Unsanitized):
             text = repair(value.value)
             batch.repaired += text is not value.value
@@ -129,11 +154,7 @@ def to_documents(rows: RowBatch, row_span: int, input_bytes: int) -> DocumentBat
         else:
             batch.texts.append(value)
             kept.append(number)
+            splits.append(split)
     batch.rows = np.array(kept, np.int64)
+    batch.splits = splits if any(splits) else None
     return batch
-
-
-def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> np.ndarray:
-    """Which documents are held out: by the text alone, so copies fall on one side."""
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), np.uint64)
-    return hashes < np.uint64(math.ceil(fraction * 2**64))

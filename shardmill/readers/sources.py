@@ -1,54 +1,45 @@
-"""From the sources that a user names, on a disk, the web or the Hub, to files in a fixed order."""
+"""The files that one source stands for, on a disk, the web or the Hub."""
 
 import glob
 import math
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.io import hub
 from shardmill.io.console import say
 from shardmill.io.files import InputFile, glob_root, is_url, without_secrets
-from shardmill.io.inputs import store_of
-from shardmill.readers.folders import choose_remote_files, local_files
-from shardmill.readers.repeats import remark_on, without_repeats
+from shardmill.io.inputs import local_file, store_of
+from shardmill.readers.folders import Found, local_files, remote_files
 
 _DATASET = re.compile(
     rf"hf:{hub.REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"
 )
 
 
-def find_inputs(
-    sources: Sequence[str | os.PathLike[str]], for_training: bool = True
-) -> list[InputFile]:
-    """List the files of each source in turn, those of a folder or glob sorted by path."""
-    files = without_repeats([file for source in sources for file in _files_of(os.fspath(source))])
-    if for_training:
-        remark_on(files)
-    return files
-
-
-def _files_of(source: str) -> list[InputFile]:
+def files_of(source: str) -> Found:
+    """List a source. Its root is empty if the user or a dataset's card named each file."""
     if source.startswith("hf:"):
         return _dataset_files(source)
     source = source.removeprefix("file://")
-    files = _remote_files(source) if is_url(source) else local_files(source)
-    if not files:
-        raise ShardmillError(
-            f"{without_secrets(source)} has no files to read. "
-            "Give text, JSON, JSONL, CSV, Parquet or Arrow files, or a folder of them"
-        )
-    return files
+    if is_url(source):
+        return _url_files(source)
+    path = os.path.abspath(os.path.expanduser(source))
+    if os.path.exists(path) and not os.path.isdir(path):
+        return Found("", [local_file(path)], [])
+    return local_files(source)
 
 
-def _remote_files(url: str) -> list[InputFile]:
+def _url_files(url: str) -> Found:
     files, shown = store_of(url).list_files(url), without_secrets(url)
-    is_glob = glob.has_magic(shown)
-    if [file.path for file in files] == [shown] or (is_glob and not shown.endswith("*")):
-        return files
-    return choose_remote_files(files, glob_root(shown) if is_glob else shown.rstrip("/"), shown)
+    if [file.path for file in files] == [shown]:
+        return Found("", files, [])
+    if not glob.has_magic(shown):
+        return remote_files(files, shown.rstrip("/"), shown)
+    if shown.endswith("*"):
+        return remote_files(files, glob_root(shown), shown)
+    return Found(glob_root(shown), files, [])
 
 
 def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[InputFile]:
@@ -66,25 +57,26 @@ def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[Inp
     return found
 
 
-def _dataset_files(source: str) -> list[InputFile]:
+def _dataset_files(source: str) -> Found:
     """Resolve hf:org/name[@revision][:config[:split]], or hf://datasets/org/name/glob."""
     match = hub.FILE_URL.fullmatch(source) or _DATASET.fullmatch(source)
     if not match:
         raise ShardmillError(f"{source}: write a Hub dataset as hf:org/name[:config[:split]]")
     repo, revision = match["repo"], match["revision"]
     path, config, split = map(match.groupdict().get, ("path", "config", "split"))
-    if path and not path.endswith("/"):
-        return hub_inputs(repo, path, revision)
     if path:
-        below = hub_inputs(repo, path + "**", revision)
-        root = f"hf://datasets/{repo}@{hub.commit_of(below[0])}/{path}"
-        return choose_remote_files(below, root, source)
+        is_folder = path.endswith("/")
+        below = hub_inputs(repo, path + "**" if is_folder else path, revision)
+        top = f"hf://datasets/{repo}@{hub.commit_of(below[0])}/"
+        if is_folder:
+            return remote_files(below, top + path, source)
+        return Found(top + glob_root(path) if glob.has_magic(path) else "", below, [])
     with hub.explained(repo):
         commit = hub.resolve_revision(repo, revision)
         paths = _pick_split(_files_by_split(repo, commit, config), split, source)
         folder = os.path.commonpath([os.path.dirname(path) for path in paths])
         files = hub.list_files(repo, commit, folder, recursive=True)
-    return [files[path] for path in paths]
+    return Found("", [files[path] for path in paths], [])
 
 
 def split_weight(spec: str) -> tuple[str, float | None]:

@@ -27,7 +27,17 @@ class Unsanitized:
     value: Any
 
 
+@dataclass(frozen=True)
+class InSplit:
+    """The text of a row whose `split` field says "train", "val" or "test"."""
+
+    text: Any
+    split: str
+
+
 INVALID_TEXT = "invalid UTF-8"
+# --encoding holds for all files of a job, and would garble those that are UTF-8.
+ENCODING_ADVICE = "save this file as UTF-8, or read it apart from any UTF-8 file with --encoding"
 NULL = Skip("null")
 EMPTY = Skip("empty")
 MISSING = Skip("missing field")
@@ -72,8 +82,7 @@ def decode(data: bytes) -> str | Unsanitized | Skip:
         return Unsanitized(data.decode(errors="surrogatepass"))
     except UnicodeDecodeError as error:
         where = f"byte 0x{data[error.start]:02X} at offset {error.start:,}"
-        advice = "name the file's encoding with --encoding, such as cp1252"
-        return Skip(INVALID_TEXT, f"{INVALID_TEXT} ({where}); {advice}")
+        return Skip(INVALID_TEXT, f"{INVALID_TEXT} ({where}); {ENCODING_ADVICE}")
 
 
 def repair(value: Any) -> Any:

@@ -5,11 +5,13 @@ import gzip
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -42,15 +44,26 @@ def test_it_sees_whole_rows_and_what_it_drops_is_counted(prepare, inline_workers
     assert form == "a.csv" or data.origin(-1).endswith(" 600")
 
 
-def test_every_part_of_a_file_gives_the_field_that_its_beginning_chose(prepare, inline_workers):
-    with open("a.jsonl", "a") as file:
-        file.writelines(json.dumps({"note": row["text"]}) + "\n" for row in ROWS)
-    assert len(prepare("a.jsonl", filter=bool)) == len(ROWS)
+@pytest.mark.parametrize("source", ["a.jsonl", ROWS], ids=["file", "rows"])
+def test_a_pair_removes_the_row_under_its_reason(prepare, inline_workers, source):
+    def keep(row):
+        pairs = [(False, "too short"), (False, "spam"), (True, "fine")]
+        return [*pairs, np.False_, re.match("", "")][row["score"]]
+
+    assert len(prepare(source, filter=keep)) == 240
+    skipped = manifest(Path("out"))["counts"]["skipped"]
+    assert skipped == {"too short": 120, "spam": 120, "filtered": 120}
+
+
+@pytest.mark.parametrize("answer", ["a cleaned text", 0.3, 7, [False], {"keep": False}, (1, 2)])
+def test_what_is_no_truth_value_is_an_error(prepare, inline_workers, answer):
+    with pytest.raises(ShardmillError, match=r"filter returned .* must return True, False"):
+        prepare("a.jsonl", filter=lambda row: answer, on_error="skip")
 
 
 @pytest.mark.parametrize("file", ["late.jsonl.gz", "a.csv", "a.parquet", "odd.jsonl"])
 def test_a_file_gives_the_same_documents_with_it_as_without(prepare, inline_workers, file):
-    rows = [{"content": "long " * 200}] * 300 + [{"content": "a b", "text": "c d"}]
+    rows = [{"content": "long " * 200}] * 300 + [{"content": "a b", "note": "c d"}]
     lines = "".join(json.dumps(row) + "\n" for row in rows)
     Path("late.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     Path("a.csv").write_text("stars,review\n5,very good\n1,very bad\n")

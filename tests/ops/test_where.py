@@ -193,3 +193,26 @@ def test_it_comes_before_a_filter_and_counts_as_a_setting(fitted):
         shardmill.prepare("a.jsonl", where=where, **options).path for where in ("n > 1", "n > 2")
     }
     assert len(paths) == 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_field_inside_a_json_string(prep, name):
+    metas = ['{"language": "en"}', '{"language": "fi"}', "not JSON", '{"language": "en"}']
+    frame = pd.DataFrame({"text": list("abcd"), "meta": metas})
+    frame.to_json("a.jsonl", orient="records", lines=True)
+    frame.to_csv("a.csv")
+    frame.to_parquet("a.parquet")
+    run(*prep(name, 'meta.language == "en"'))
+    assert texts("out") == ["a", "d"]
+
+
+def test_partition_folders_are_fields(prep):
+    columns = {
+        "text": list("abcd"),
+        "lang": ["en/us", "fi", None, "en/us"],
+        "year": [9, 10, 10, 10],
+    }
+    pq.write_to_dataset(pa.table(columns), "in", partition_cols=["lang", "year"])
+    for where, kept in {'lang == "en/us"': "ad", "year > 9 and lang != null": "bd"}.items():
+        run(*prep("in", where))
+        assert sorted(texts("out")) == list(kept)

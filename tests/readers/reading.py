@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
+from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
 
 # What a reader is most likely to alter: line ends, edges, quotes, escapes, and rare characters.
 TEXTS = [
@@ -37,7 +37,7 @@ class Result:
 def read(*sources, range_bytes=16 << 20, **options):
     """Read as a job does, each range by way of pickle."""
     options, result, used = ReadOptions(**options), Result(), Counter()
-    for file_range in plan_ranges(find_inputs(sources), options, range_bytes):
+    for file_range in plan_ranges(list_inputs(sources, options).files, options, range_bytes):
         result.ranges += 1
         first = used[file_range.input] + 1
         for batch in read_documents(pickle.loads(pickle.dumps(file_range)), options):

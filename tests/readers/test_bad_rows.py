@@ -98,7 +98,7 @@ def test_a_file_may_have_no_rows(tmp_path, name, data):
     ("name", "data"),
     [
         ("a.jsonl", rb'{"text": "a\ud800\ud83d\ude00"}'),
-        ("a.txt", "a\ud800😀".encode("utf-16", "surrogatepass")),
+        ("a.txt", "a\ud800😀".encode(errors="surrogatepass")),
         ("a.csv", "text\na\ud800😀".encode(errors="surrogatepass")),
         ("a.parquet", parquet({"text": unchecked_strings([b"a\xed\xa0\x80\xf0\x9f\x98\x80"])})),
     ],

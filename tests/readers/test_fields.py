@@ -56,8 +56,53 @@ def test_the_only_string_of_a_wrapper_is_not_the_text(tmp_path):
         read(path)
 
 
-def test_text_comes_before_content(save):
-    assert read(save([{"content": "no", "url": "no", "Text": "yes"}])).texts == ["yes"]
+@pytest.mark.parametrize("other", ["content", "Body", "full_text"])
+def test_a_teaser_beside_a_body_is_in_doubt(save, other):
+    path = save([{"Text": "A teaser", "url": "no", other: "The whole page"}])
+    with pytest.raises(ShardmillError, match=f"'Text' or in '{other}'.*--text-field"):
+        read(path, on_error="skip")
+    assert read(path, text_field=other).texts == ["The whole page"]
+
+
+@pytest.mark.parametrize("before", [1, 1500])
+@pytest.mark.parametrize("range_bytes", [5000, 1 << 20])
+@pytest.mark.parametrize(
+    "later",
+    [{"content": "b"}, {"review": "b"}, {"text": None, "review": "b"}, {"text": "", "body": "b"}],
+)
+def test_rows_that_move_their_text_stop_the_job(tmp_path, before, range_bytes, later):
+    path = write(tmp_path / "a.jsonl", lines([{"text": "a"}] * before + [later] * 5))
+    with pytest.raises(ShardmillError, match="--text-field") as refusal:
+        read(path, on_error="skip", range_bytes=range_bytes)
+    advice = str(refusal.value).split()[-1]
+    assert (
+        read(path, text_field=advice, range_bytes=range_bytes).texts == ["a"] * before + ["b"] * 5
+    )
+    assert read(path, text_field="text").texts == ["a"] * before
+
+
+def test_rows_with_no_text_anywhere_are_only_counted(tmp_path):
+    rows = [{"text": "a", "content": "a", "source": "web"}, {"source": "web"}, {"url": "x"}, {}]
+    result = read(write(tmp_path / "a.jsonl", lines(rows[:1] * 1000 + rows[1:])))
+    assert result.skipped == {"missing field": 3}
+
+
+def test_conversations_that_move_stop_the_job(tmp_path):
+    path = write(tmp_path / "a.jsonl", lines([{"messages": CHAT}, {"conversations": CHAT}]))
+    with pytest.raises(ShardmillError, match="'messages' or in 'conversations'"):
+        read(path, chat=True)
+
+
+def test_a_field_inside_a_json_string(save):
+    assert read(save([{"meta": '{"body": "a"}'}]), text_field="meta.body").texts == ["a"]
+
+
+def test_records_in_a_text_file_are_in_doubt(tmp_path):
+    path = write(tmp_path / "a.txt", lines([{"text": "a"}, {"text": "b"}]))
+    with pytest.raises(ShardmillError, match=r"--text-field.*--separator"):
+        read(path)
+    assert read(path, text_field="text").texts == ["a", "b"]
+    assert read(path, separator="\n").texts == path.read_text().splitlines()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +110,7 @@ def test_text_comes_before_content(save):
     [
         (CODE, {}, "--text-field or --template from: file, code, meta.stars, meta.notes, meta.by"),
         (CODE, {"text_field": "body"}, "no field 'body'. Its fields: file, code"),
-        (CODE, {"template": "{code.__class__}"}, "no field 'code.__class__'"),
+        (CODE, {"template": "{meta.__class__}"}, "no field 'meta.__class__'"),
         (CODE, {"template": "{code"}, "a brace as {{"),
         (CODE, {"template": "{code!r}"}, "more than names"),
         (CODE, {"template": "code"}, "names no field"),
@@ -138,6 +183,14 @@ def conversations(path, **options):
         ({"prompt": "Hi", "messages": CHAT}, {}, CHAT),
         ({"prompt": "Hi", "chosen": CHAT, "rejected": CHAT}, {"text_field": "chosen"}, CHAT),
         ({"prompt": CHAT[:1], "chosen": CHAT[1:]}, {"text_field": "chosen"}, CHAT),
+        ({"prompt": "Hi", "chosen": "Yo", "rejected": "No"}, {}, CHAT),
+        ({"conversations": CHAT[:1], "chosen": {"from": "gpt", "value": "Yo"}}, {}, CHAT),
+        ({"conversations": CHAT[:1], "chosen": json.dumps(CHAT[1]), "rejected": "No"}, {}, CHAT),
+        ({"conversations": CHAT[:1], "chosen": CHAT[1:]}, {"text_field": "chosen"}, CHAT),
+        ({"messages": CHAT[:1], "chosen": CHAT}, {}, CHAT),
+        ({"messages": CHAT[:1], "response": "Yo"}, {}, CHAT),
+        ({"messages": CHAT, "chosen": CHAT}, {}, CHAT),
+        ({"messages": CHAT, "chosen": "Hello"}, {"text_field": "messages"}, CHAT),
         ({"prompt": "Hi", "answer": "Yo"}, {"text_field": "answer"}, CHAT),
         ({"instruction": "Hi", "output": "Yo", "history": [["Hi", "Yo"]]}, {}, CHAT * 2),
         ({"prompt": "Hi", "completion": "Yo", "label": False}, {}, MASKED),
@@ -194,6 +247,7 @@ def test_parts_of_reasoning_are_no_part_of_the_content(tmp_path):
         ({"messages": CHAT, "tools": "a clock"}, "'tools' is not a list of JSON schemas"),
         ({"messages": [{"role": "system", "content": "A"}], "system": "B"}, "'system' differs"),
         ({"prompt": "Hi", "output": "A", "response": "B"}, "name the reply with --text-field"),
+        ({"messages": CHAT, "chosen": "Hello"}, "another reply than 'chosen'"),
         ({"prompt": "Hi", "output": "A", "history": "long"}, "'history' is not a list"),
     ],
 )

@@ -48,10 +48,6 @@ def in_two_members(compress):
     return lambda data: compress(data[:51]) + compress(data[51:])
 
 
-def recoded(encoding, mark=b""):
-    return lambda data: mark + data.decode().encode(encoding)
-
-
 FORMS = {
     "clean.jsonl": CLEAN,
     "escaped.ndjson": "".join(json.dumps(record) + "\n" for record in RECORDS),
@@ -104,14 +100,9 @@ COUNTED = {
     "empty-rows.csv": {"empty": 1},
 }
 WRAPPINGS = {
-    "bom": recoded("utf-8-sig"),
-    "utf-16": recoded("utf-16"),
-    "utf-16-be": recoded("utf-16-be", codecs.BOM_UTF16_BE),
-    "utf-16 with no mark": recoded("utf-16-le"),
-    "utf-32": recoded("utf-32"),
+    "bom": lambda data: codecs.BOM_UTF8 + data,
     "gzip": gzip.compress,
     "gzip members": in_two_members(gzip.compress),
-    "gzip of utf-16": lambda data: gzip.compress(recoded("utf-16")(data)),
     "zstd frames": in_two_members(zstandard.compress),
     "bzip2 members": in_two_members(bz2.compress),
     "xz members": in_two_members(lzma.compress),
@@ -127,7 +118,7 @@ def test_form(tmp_path, name, range_bytes):
 
 
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
-def test_encoding_and_compression_go_by_content(tmp_path, wrapping):
+def test_compression_goes_by_content(tmp_path, wrapping):
     wrap = WRAPPINGS[wrapping]
     for name in ("clean.jsonl", "array.json", "comma.csv"):
         plain = write(tmp_path / name, FORMS[name]).read_bytes()
@@ -139,7 +130,7 @@ def test_encoding_and_compression_go_by_content(tmp_path, wrapping):
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1252", "café “€”"), ("Shift-JIS", "表ソ能"), ("utf-16-le", "日本語" * 9), ("utf-8", "é")],
+    [("cp1252", "café “€”"), ("Shift-JIS", "表ソ能"), ("utf-16", "日本語"), ("utf-32-be", "é")],
 )
 def test_a_named_encoding(tmp_path, encoding, text):
     """The second bytes of the Shift JIS characters are backslashes."""
@@ -162,24 +153,28 @@ def test_a_named_encoding(tmp_path, encoding, text):
         FORMS["plain.parquet"],
         FORMS["packed.parquet.gz"],
         FORMS["file.arrow"],
-        WRAPPINGS["bom"](CLEAN),
-        WRAPPINGS["utf-16"](CLEAN),
     ],
-    ids=range(5),
+    ids=range(3),
 )
-def test_a_named_encoding_leaves_marked_and_binary_files_alone(tmp_path, data):
+def test_a_named_encoding_leaves_binary_files_alone(tmp_path, data):
     assert read(write(tmp_path / "data", data), encoding="cp1252", range_bytes=40).texts == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+def test_no_encoding_is_guessed(tmp_path, name, encoding):
+    data = {"a.txt": "café", "a.csv": "id,text\n1,café\n"}.get(name, '{"text": "café"}')
+    path = write(tmp_path / name, data.encode(encoding))
+    with pytest.raises(ShardmillError, match=f"{name}.*as UTF-8, or read it apart.*--encoding"):
+        read(path)
+    assert read(path, encoding=encoding).texts == ["café"]
 
 
 def test_mistakes_about_the_encoding(tmp_path):
     path = write(tmp_path / "a.jsonl", b'"caf\xe9"\n"\xc3\x81"\n"ok"\n')  # cp1252 has no 0x81
-    with pytest.raises(ShardmillError, match=r"line 1: invalid UTF-8.*--encoding"):
-        read(path, range_bytes=8)
-    result = read(path, encoding="windows-1252", on_error="skip")
-    assert result.texts == ["café", "ok"]
-    assert result.problems == [(2, "bytes that are not cp1252; check --encoding")]
-    assert read(path, encoding="ascii", on_error="skip").texts == ["ok"]
-    with pytest.raises(ShardmillError, match="invalid UTF-16"):
+    with pytest.raises(ShardmillError, match=r"a\.jsonl is not cp1252 text.*check --encoding"):
+        read(path, encoding="windows-1252", on_error="skip")
+    with pytest.raises(ShardmillError, match="is not utf-16 text"):
         read(write(path, "日本語".encode("utf-16-be")), encoding="utf-16")  # which byte order?
     for name in ("cp1525", "hex", ""):
         with pytest.raises(SettingError, match=f"--encoding: '{name}' is not a known"):
@@ -239,7 +234,7 @@ def test_records_with_numbered_parts_are_no_table(tmp_path):
         ("id, text\n1,a\n2, b\n3,c\n", ["a", " b", "c"]),
         ('text\nYes, and no\n"a; b"\n', ["Yes, and no", "a; b"]),
         ("# Exported today\nSource: the web\ntext\na\n", ["a"]),
-        ("word\nthe\nplain\ntext\nends\n", ["the", "plain", "text", "ends"]),
+        ("Export\n\nreview_text\nthe\nplain\ntext\n", ["the", "plain", "text"]),
         ("story\nYes, and no\nSo,\nNo\n", ["Yes, and no", "So,", "No"]),
         ('id;story\n1;"A\n\nContent\nB"\n2;C\n', ["A\n\nContent\nB", "C"]),
     ],
@@ -267,6 +262,9 @@ def test_prose_is_not_taken_for_an_archive(tmp_path):
         ("a\r\nb\r\n\r\nc\r\n", {"separator": r"\n\n"}, ["a\r\nb", "c\r\n"]),
         ("a\r\n\r\nb", {"separator": r"\n"}, ["a", "b"]),
         ("a\n\n\nb\n\n", {"separator": "\n\n", "keep_separator": True}, ["a\n\n", "\nb\n\n"]),
+        ("a\rb\r\rc\r", {"separator": r"\n\n"}, ["a\rb", "c\r"]),
+        ("a\r\r\nb\r\r\n\r\r\nc", {"separator": r"\n\n"}, ["a\r\r\nb", "c"]),
+        ("a\0b\0c", {"separator": r"\0"}, ["a", "b", "c"]),
         ("a.*b.*\n", {"separator": ".*"}, ["a", "b"]),
         ('{"text": 1}\n{"text": 2}\n', {"plain_text": True}, ['{"text": 1}\n{"text": 2}\n']),
     ],
@@ -283,7 +281,7 @@ def test_a_new_format_is_a_module_and_a_row(tmp_path, monkeypatch):
 
     monkeypatch.setitem(sys.modules, f"{formats.__name__}.mirror", SimpleNamespace(read=read_lines))
     monkeypatch.setitem(formats.FORMATS, "mirror", formats.InputFormat("mirror", (".rev",)))
-    write(tmp_path / "a.rev.gz", gzip.compress("eno\nowt\n".encode("utf-16")))
+    write(tmp_path / "a.rev.gz", gzip.compress(b"eno\nowt\n"))
     write(tmp_path / "b.rev", "eerht\n")
     write(tmp_path / "README.md", "About")
     assert read(tmp_path, range_bytes=2).texts == ["one", "two", "three"]

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardmill.io.inputs import CHUNK_BYTES
 from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 
@@ -31,14 +32,17 @@ def test_json_lines(new_file, texts, mark, range_bytes):
 
 @settings(max_examples=150)
 @given(
-    st.lists(st.sampled_from(["a", "b", "é", "\n", "\n\n", "\r\n", "--"]), max_size=40),
+    st.lists(st.sampled_from(["a", "b", "é", "\n", "\n\n", "\r\n", "\r", "--"]), max_size=40),
     st.sampled_from(["\n", "\n\n", "aba", "\n--\n", "-"]),
     st.integers(1, 12),
 )
 def test_separated_text(new_file, parts, separator, range_bytes):
     text = "".join(parts)
     result = read(new_file("a.txt", text), separator=separator, range_bytes=range_bytes)
-    segments = re.split(separator.replace("\n", "\r?\n"), text)
+    characters = re.findall(r"\r?\r?\n|.", text, re.S)  # a line end counts as one
+    plain = "".join("\n" if character[-1] in "\r\n" else character for character in characters)
+    edges = [0, *(at for cut in re.finditer(separator, plain) for at in cut.span()), len(plain)]
+    segments = ["".join(characters[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=True)]
     expected = [(row, text) for row, text in enumerate(segments, 1) if text.strip("\r\n")]
     assert list(zip(result.rows, result.texts, strict=True)) == expected
 
@@ -69,9 +73,11 @@ def test_rows_that_are_read_in_parts_keep_their_numbers(new_file, name, range_by
     assert (result.texts, result.rows) == (texts, [1, 2, 3, 4])
 
 
-def test_all_ranges_choose_the_field_by_the_first_lines(new_file):
-    path = new_file("a.jsonl", jsonl(["a"] * 1000, "content") + '{"text": "b", "content": "a"}\n')
-    assert read(path, range_bytes=2000).texts == ["a"] * 1001
+@pytest.mark.parametrize("end", ["\r", "\r\n", "\r\r\n"])
+@pytest.mark.parametrize("back", range(1, 7))
+def test_a_line_end_across_two_chunks_is_one(new_file, end, back):
+    texts = ["a" * (CHUNK_BYTES - back), "b"]
+    assert read(new_file("a.txt", (2 * end).join(texts)), separator="\n\n").texts == texts
 
 
 @pytest.mark.parametrize(

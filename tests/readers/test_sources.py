@@ -2,7 +2,7 @@
 
 import gzip
 import os
-import re
+import subprocess
 
 import pytest
 
@@ -31,11 +31,15 @@ def found(*sources):
         ),
         (["a.txt", "b.md"], [".DS_Store", ".git/config", "__MACOSX/a.txt", "README.md"]),
         (["a.md", "guide/README.md"], ["README.md"]),
-        (["README.md", "a.py", "b.c", "c.rs"], ["fixture.json"]),
+        ([f"{n}.py" for n in range(10)], ["fixture.json", "tsconfig.json", "README.md"]),
         (["a.txt"], ["out/web_train_000001.bin", "out/manifest.json", "out/tokenizer.json"]),
-        (["README.md"], []),
+        (
+            ["authors-of-rome.md", "license_plates.txt", "notice_2020.txt", "readme_first.txt"],
+            ["LICENSE-MIT", "NOTICE", "README.zh.md", "requirements.txt"],
+        ),
+        (["a.py", "secrets.py"], ["id_rsa", "prod.env", "secrets.yaml", "tls.pem", "env.local"]),
     ],
-    ids=["dataset", "hidden", "pages", "repository", "our own output", "nothing else"],
+    ids=["dataset", "hidden", "pages", "repository", "our own output", "paperwork", "secrets"],
 )
 def test_a_folder_gives_its_data_and_names_the_rest(tmp_path, capsys, data, others):
     for name in data + others:
@@ -108,25 +112,94 @@ def test_dolmas_attributes_are_not_documents(tmp_path):
     assert found(".") == ["attributes/0.jsonl", "v1/documents/0.jsonl"]
 
 
-@pytest.mark.parametrize(
-    ("names", "remark"),
-    [
-        ("test.jsonl train/0.jsonl val.jsonl", r"test.jsonl, val.jsonl .* train .* train/0.jsonl"),
-        ("a/validation-0-of-1.parquet a/x.parquet", r"validation-0-of-1.parquet may be held-out"),
-        ("Stories-train.txt Stories-valid.txt", r"Stories-valid.txt may be held-out"),
-        ("x.jsonl x.jsonl.gz", r"x.jsonl and x.jsonl.gz may hold the same documents"),
-        ("x.csv x.parquet", r"x.csv and x.parquet may hold"),
-        ("val/0.jsonl val/1.jsonl", "^$"),
-        ("contest.jsonl interval.jsonl a/x.jsonl b/x.jsonl", "^$"),
-        ("a.py train.py test_a.py a.md", "^$"),
-    ],
-    ids=range(8),
-)
-def test_a_line_says_what_the_names_suggest(tmp_path, capsys, names, remark):
+@pytest.mark.parametrize("name", ["corpus.jsonl", "corpus.csv", "corpus.json"])
+def test_a_corpus_beside_longer_scripts_is_in_doubt(tmp_path, name):
+    write(tmp_path / "d" / name, ROWS)
+    for script in ("clean.py", "fetch.py"):
+        write(tmp_path / "d" / script, "print(1)\n" * 100)
+    with pytest.raises(ShardmillError, match=f"for {name}, or .* for clean.py") as refusal:
+        found("d")
+    for_data, for_code = str(refusal.value).split("'")[1::2]
+    assert (found(for_data), found(for_code)) == ([f"d/{name}"], ["d/clean.py", "d/fetch.py"])
+
+
+@pytest.mark.parametrize("pages", ["pages.jsonl", "page.txt"])
+@pytest.mark.parametrize("name", ["labels.csv", "z.jsonl"])
+def test_a_table_of_labels_is_not_text(tmp_path, pages, name):
+    write(tmp_path / pages, ROWS if pages.endswith("jsonl") else "words")
+    labels = jsonl(["positive"], "sentiment") if name == "z.jsonl" else "id,sentiment\n1,positive\n"
+    write(tmp_path / name, labels)
+    with pytest.raises(ShardmillError, match=f"{name} is unlike the other files.*'sentiment'"):
+        read(".")
+    assert "positive" in read(".", text_field="sentiment,text").texts
+
+
+def test_files_that_agree_on_their_only_string_field(tmp_path):
+    write(tmp_path / "books.csv", "id,review\n1,a\n")
+    write(tmp_path / "films.jsonl", jsonl(["b"], "review"))
+    assert read(".").texts == ["a", "b"]
+
+
+@pytest.mark.parametrize("names", ["x.jsonl x.jsonl.gz", "x.csv x.parquet", "x.txt x.txt.gz"])
+def test_one_name_in_two_forms_is_in_doubt(tmp_path, names):
     for name in names.split():
         write(tmp_path / name, "some words")
-    assert found(".") == sorted(names.split())
-    assert re.search(remark, capsys.readouterr().err)
+    with pytest.raises(ShardmillError, match=" and ".join(names.split())):
+        read(".")
+    assert found(*names.split()) == names.split()
+
+
+def test_several_revisions_in_the_hubs_cache_are_in_doubt(tmp_path):
+    for commit in "ab":
+        write(tmp_path / "snapshots" / (commit * 40) / "a.jsonl", ROWS)
+    with pytest.raises(ShardmillError, match="several revisions"):
+        found(".")
+
+
+KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nabc\n-----END OPENSSH PRIVATE KEY-----\n"
+
+
+def test_keys_stay_out_unless_they_are_named(tmp_path):
+    for name in ("deploy", "deploy-key.txt"):
+        write(tmp_path / name, KEY)
+    write(tmp_path / "keys.txt", "About keys, such as\n" + KEY)
+    assert found(".") == found("*") == found("*.txt") == ["keys.txt"]
+    assert found("deploy") == ["deploy"]
+
+
+@pytest.mark.parametrize("source", [".", "src", "**/*", "**/*.py"])
+def test_what_git_ignores_stays_out(tmp_path, source):
+    write(tmp_path / ".gitignore", "local*\n/top.py\nbuild/\n!build/a.py\n*.yml\n!keep.yml\n")
+    write(tmp_path / "src/.gitignore", "!local_ok.py\r\ndeep/**/x.py\r\n")
+    names = "a.py local.py local_ok.py top.py build/a.py a.yml keep.yml deep/e/x.py mine.py"
+    for folder in ("", "src/"):
+        for name in names.split():
+            write(tmp_path / (folder + name), "some words")
+    subprocess.run(["git", "init", "-q"], check=True)
+    write(tmp_path / ".git/info/exclude", "mine.py\n")
+    pattern = {"**/*": ".", "**/*.py": "*.py"}.get(source, source)
+    listing = ["git", "-c", "core.excludesFile=", "ls-files", "-o", "--exclude-standard", pattern]
+    by_git = subprocess.check_output(listing, text=True).split()
+    assert found(source) == [name for name in by_git if ".gitignore" not in name]
+    assert found("local.py") == ["local.py"]
+
+
+@pytest.mark.parametrize("rule", ["data/", "data/*", "*.jsonl"])
+def test_a_corpus_that_its_project_ignores_is_read_when_its_folder_is_named(tmp_path, rule):
+    os.mkdir(".git")
+    write(tmp_path / ".gitignore", rule)
+    write(tmp_path / "data/a.jsonl", ROWS)
+    write(tmp_path / "data/README.md", "About")
+    assert found("data") == found("data/*.jsonl") == ["data/a.jsonl"]
+
+
+def test_an_ignored_corpus_beside_a_tracked_script_is_in_doubt(tmp_path):
+    os.mkdir(".git")
+    write(tmp_path / ".gitignore", "*.jsonl")
+    write(tmp_path / "data/a.jsonl", ROWS)
+    write(tmp_path / "data/fetch.py", "pass")
+    with pytest.raises(ShardmillError, match=r"git ignores.*for a\.jsonl"):
+        found("data")
 
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0f' * 32}\nsize 52000000\n"
@@ -135,7 +208,7 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0f' * 32}\n
 @pytest.mark.parametrize("suffix", ["", ".txt", ".csv", ".json", ".jsonl.zst", ".parquet", ".xyz"])
 @pytest.mark.parametrize("beside", ["a.jsonl", "a.txt", "download.py"])
 def test_an_lfs_pointer_is_refused(tmp_path, suffix, beside):
-    write(tmp_path / beside, ROWS * 50)
+    write(tmp_path / beside, ROWS * 50 if beside == "a.jsonl" else "some words " * 50)
     path = write(tmp_path / f"train{suffix}", POINTER)
     for source, options in ((".", {}), (path, {"plain_text": True, "encoding": "cp1252"})):
         with pytest.raises(ShardmillError, match=f"train{suffix}.*`git lfs pull`"):
@@ -164,6 +237,7 @@ def test_a_web_archive_is_refused(tmp_path, name):
         ("someone/web", "write hf:someone/web"),
         ("*.parquet", "no file matches"),
         ("empty", "has no files to read"),
+        ("about", "It has only README.md"),
         ("pipe", "cannot be read twice"),
         ("shards", "use `shardmill retokenize`"),
     ],
@@ -171,6 +245,7 @@ def test_a_web_archive_is_refused(tmp_path, name):
 def test_mistakes(tmp_path, source, problem):
     os.mkdir("empty")
     os.mkfifo("pipe")
+    write(tmp_path / "about/README.md", "About")
     write(tmp_path / "shards/web_val_000000.bin", "")
     with pytest.raises(ShardmillError, match=problem):
         found(source)

@@ -99,6 +99,7 @@ def test_what_a_writer_wrote_comes_back_or_is_refused(tmp_path, writer):
         (",story\n0,a\n1,b\n", "a b", 0),
         ("text\ntext\n\ncontent\n", "text content", 0),
         ("My corpus\n\ntext\na\n", "a", 1),
+        ("My corpus\n\nstory\na\n", "a", 1),
         ("My corpus, first draft\ntext\na\n", "a", 1),
         ('"Draft, of today\nid,text\n1,a\n', None, 0),
         ("Export\nid,story\n1,a\n2,b\n", "a b", 1),
@@ -110,7 +111,7 @@ def test_what_a_writer_wrote_comes_back_or_is_refused(tmp_path, writer):
         ("story,\na,\nb,\n", "a b", 0),
         ("sep=|\nid|story\n1|a\n", "a", 0),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_the_header_is_the_first_row_that_can_be_one(tmp_path, data, texts, titles):
     path = write(tmp_path / "a.csv", data)
@@ -133,7 +134,7 @@ def test_a_cell_that_says_text_is_no_header(tmp_path):
     ("data", "readings"),
     [
         ("story\ntext\na\n", {1: ["text", "a"], 2: ["a"]}),
-        ("My corpus\n\nstory\na\n", {1: ["story", "a"], 3: ["a"]}),
+        ("Hello\nHow are you?\n", {1: ["How are you?"], "none": ["Hello", "How are you?"]}),
         ("id,story\n\nkey,text\nb,c\n", {3: ["c"]}),
         ("1,Once upon a time.\n2,The end.\n", {"none": ["Once upon a time.", "The end."]}),
         (
@@ -141,7 +142,7 @@ def test_a_cell_that_says_text_is_no_header(tmp_path):
             {"none": ["Yes, and no.", "So, then.", "The end."]},
         ),
         ("Review text\na\n\nContent\nb\n", {1: ["a", "Content", "b"], 4: ["b"]}),
-        ("Review text\n\nText\nb\n", {1: ["Text", "b"], 3: ["b"]}),
+        ("A short story\nthe\n", {1: ["the"], "none": ["A short story", "the"]}),
         ("story\nid;text\na;b\n", {1: ["id;text", "a;b"], 2: ["b"]}),
         ("0\nOnce.\n", {1: ["Once."], "none": ["0", "Once."]}),
     ],

@@ -70,7 +70,7 @@ class TestSets:
 
 def read_test_sets(sources: Sequence[Any], options: ReadOptions) -> TestSets:
     files, texts, places, fewest, size = [], [], [], [], 0
-    for number, found in enumerate(find_inputs(sources, for_training=False)):
+    for number, found in enumerate(find_inputs(sources)):
         files.append(file := TestFile(found.path))
         for row, items in _rows(FileRange(number, found, found.size), options, file):
             file.rows += 1

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from shardmill.readers.content import HEAD_BYTES, suffix_of
+from shardmill.readers.values import ENCODING_ADVICE
 
 
 class InputFormat(NamedTuple):
@@ -41,6 +42,7 @@ FORMATS = {
 UNREADABLE = {
     "archive": "this is an archive; unpack it and give the folder",
     "binary": "this is not text, Parquet, Arrow, JSON or CSV; convert it to one of them",
+    "wide": f"this is not UTF-8 text, and may be UTF-16; {ENCODING_ADVICE}",
     "pointer": "this is a Git LFS pointer, not the data; run `git lfs pull` in its repository",
     "warc": "this is a web archive (WARC or WET); save its pages' text as JSONL, as datatrove can",
 }
@@ -75,6 +77,8 @@ def detect_format(path: str, head: bytes, expect_fields: bool = False) -> str:
     if certain := _format_by_magic(head):
         return certain
     named = format_by_name(path)
+    if named and not FORMATS[named].magic and head.count(0) > len(head) / 4:
+        return "wide"  # zero bytes are valid UTF-8, so decoding would not fail
     if named in ("json", "jsonl"):
         return _json_layout(head)
     if named and FORMATS[named].magic:
@@ -83,10 +87,14 @@ def detect_format(path: str, head: bytes, expect_fields: bool = False) -> str:
         return "binary"
     if _OPENS_RECORDS.match(head):
         nameless = suffix_of(path).lstrip(".0123456789") in ("", "dat", "data")
-        lines = _first_lines(head)
-        if expect_fields or nameless or (len(lines) > 1 and all(map(_is_json, lines))):
-            return _json_layout(head) if expect_fields or named is None else named
+        if expect_fields or (named is None and (nameless or holds_json_lines(head))):
+            return _json_layout(head)
     return named or "text"
+
+
+def holds_json_lines(head: bytes) -> bool:
+    lines = _first_lines(head) if _OPENS_RECORDS.match(head) else []
+    return len(lines) > 1 and all(map(_is_json, lines))
 
 
 def is_pointer(head: bytes) -> bool:

@@ -123,7 +123,8 @@ def to_rows(
             slices = _texts(column)
     for values, utf8 in slices:
         end = first + len(values)
-        yield RowBatch(values, np.arange(first, end, dtype=np.int64), end, position, utf8=utf8)
+        numbers = np.arange(first, end, dtype=np.int64)
+        yield RowBatch(values, numbers, end, position, utf8=utf8, text_field=select.text_field)
         first = end
 
 

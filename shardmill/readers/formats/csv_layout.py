@@ -1,7 +1,7 @@
 """A table's delimiter and header, from its first rows.
 
-The header is the first row that can be one. Only a title may stand above it, and where a row
-could be either, the user is asked.
+The header is the first row of names, and only a title may stand above it. Where a row could also be
+a document, the job stops and asks for --header.
 """
 
 import csv
@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 from shardmill.errors import ShardmillError
 from shardmill.readers.content import HEAD_BYTES, FileContent, suffix_of
-from shardmill.readers.field_sample import TEXT_FIELDS
+from shardmill.readers.field_sample import TEXT_NAME
 from shardmill.readers.fields import wanted_names
 from shardmill.readers.options import ReadOptions
 
 DELIMITER_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?:[\r\n]+|$)', re.I)  # Excel's first line
 
 _TITLE_ROWS = 20
+_COLUMN_TITLE_ROWS = 3
 _SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 _NAME = re.compile(r"[^\s,;|!?]{0,40}( [^\s,;|!?]+){0,3}(?<!\.)")
-_REMARK = re.compile(r"#|[\w ]+: ")
 
 
 class SampleRow(NamedTuple):
@@ -42,9 +42,10 @@ class SampleRow(NamedTuple):
         return all(_NAME.fullmatch(name) and not _NUMBER.fullmatch(name) for name in names)
 
     @property
-    def is_word(self) -> bool:
-        """One word in lower case: how columns are named, and titles are not."""
-        return self.cells[0].islower() and self.cells[0].isidentifier() and len(self.cells) == 1
+    def names_text(self) -> bool:
+        """Whether its one cell is a word such as `story` or `review_text`."""
+        name = self.cells[0].strip()
+        return self.filled == 1 and name.isidentifier() and bool(TEXT_NAME.fullmatch(name))
 
     @property
     def is_padded(self) -> bool:
@@ -143,106 +144,67 @@ def find_layout(content: FileContent, options: ReadOptions) -> CsvLayout | None:
             tables = [it for it in layouts if it.width > 1 and it.fits_body]
             tables = [it for it in tables if not it.header.is_padded]  # or it is a sentence
         return _best(tables, wanted) if tables else _one_column(layouts)
-    search = _HeaderSearch(path, wanted, delimiters[0])
-    layout = search.table(layouts) or search.column(_one_column(layouts))
-    if not (layout.header.has_any(wanted) or layout.header.holds_names or options.needs_fields):
-        raise ShardmillError(
-            f"{path} seems to have no header: {_shown(layout)} is not a row of names. "
-            f"Give --header none, or if it is the header, --header {layout.header.line + 1}"
-        )
+    tables = [table for layout in layouts if (table := _as_table(layout, wanted))]
+    layout = _best(tables, wanted) if tables else _as_column(_one_column(layouts), wanted)
+    if not _is_plain(layout, wanted):
+        raise _in_doubt(path, layout)
     return layout
 
 
-@dataclass(frozen=True)
-class _HeaderSearch:
-    path: str
-    wanted: set[str]  # the names of the text's field, in lower case
-    usual_delimiter: str
+def _as_table(layout: CsvLayout, wanted: set[str]) -> CsvLayout | None:
+    """Find the first row of several cells that the rows below it fit, and that is no title."""
+    first = None
+    for start, row in enumerate(layout.rows[:_TITLE_ROWS]):
+        table, is_named = replace(layout, start=start), row.has_any(wanted)
+        if len(row.cells) == 1 and is_named:
+            break  # it is one column, whose sentences have commas
+        fits = table.fits_body or (start == 0 and (is_named or not table.body))
+        if len(row.cells) == 1 or not fits:
+            continue
+        if is_named and (first is None or (row.follows_gap and row.holds_names)):
+            return table  # a title may have as many cells as the table, as `Source,web` has
+        # A spreadsheet pads a title with empty cells, and a sentence has a space after its comma.
+        is_title = not row.cells[-1].strip() and row.filled < max(2, table.width - 1)
+        is_sentence = row.is_padded and not (table.is_padded and row.holds_names)
+        if not (first or is_title or is_sentence):
+            first = table
+    is_one_column = layout.width > 1 and layout.needed == 1  # with a delimiter after each cell
+    return first or (layout if is_one_column and layout.fits_body else None)
 
-    def table(self, layouts: list[CsvLayout]) -> CsvLayout | None:
-        """The reading with several columns, if there is a credible one."""
-        found = list(filter(None, map(self._first_wide_row, layouts)))
-        if not found:
-            return None
-        table = _best(found, self.wanted)
-        if table.start == 0:
-            return self._unless_preamble(table)
-        top, header = replace(table, start=0), table.header
-        is_named = header.has_any(self.wanted)
-        if any(row.has_any(self.wanted) for row in table.rows[: table.start]):
-            return None
-        if header.is_padded and not is_named and not (header.holds_names and header.follows_gap):
-            return None  # sentences, cut at their commas
-        # Nobody quotes the semicolons of a CSV, so these may all be cells of a single column.
-        is_meagre = table.delimiter != self.usual_delimiter and not is_named and not table.body[1:]
-        may_be_column = (is_meagre or top.header.is_word) and not table.has_numbers
-        if may_be_column or not (is_named or header.holds_names):
-            raise self._ambiguous(top, table)
-        return self._unless_preamble(table)
 
-    def column(self, layout: CsvLayout) -> CsvLayout:
-        """With one column, a title has the shape of a header, and so has a short document."""
-        rows, top = layout.rows[:_TITLE_ROWS], layout.header
-        is_remark = [bool(_REMARK.match(row.cells[0])) for row in rows]
-        is_phrase = " " in top.cells[0].strip()
-        names_text = top.holds_names and top.cells[0].lower().rpartition(" ")[2] in TEXT_FIELDS
-        named = [n for n, row in enumerate(rows) if row.has_any(self.wanted)]
-        others = (
-            n
-            for n, row in enumerate(rows[:4])
-            if row.holds_names and not is_remark[n]
-            if n and (all(is_remark[:n]) or (is_phrase and row.follows_gap))
-        )
-        if not (start := named[0] if named else next(others, 0)):
-            return layout
-        lower, has_gap = replace(layout, start=start), rows[start].follows_gap
-        if all(is_remark[1:start]):
-            is_title = not top.holds_names or (is_phrase and (has_gap or start > 1))
-            is_title &= not names_text  # as "Review text" does
-            if (named and is_title) or (is_remark[0] and (named or has_gap or start > 1)):
-                return lower
-        elif not has_gap or top.is_word:
-            return layout
-        raise self._ambiguous(layout, lower)
+def _as_column(layout: CsvLayout, wanted: set[str]) -> CsvLayout:
+    """Find the row that names the text. With one column, nothing else shows a header."""
+    rows = layout.rows[: _COLUMN_TITLE_ROWS + 1]
+    named = [n for n, row in enumerate(rows) if row.has_any(wanted)]
+    named += [n for n, row in enumerate(rows) if row.names_text]
+    return replace(layout, start=named[0] if named else 0)
 
-    def _first_wide_row(self, layout: CsvLayout) -> CsvLayout | None:
-        for start, row in enumerate(layout.rows[:_TITLE_ROWS]):
-            if len(row.cells) == 1:
-                continue
-            table, is_named = replace(layout, start=start), row.has_any(self.wanted)
-            # A spreadsheet pads a title with empty cells.
-            is_title = not row.cells[-1].strip() and row.filled < max(2, table.width - 1)
-            if start == 0 and (is_named or not table.body):
-                return table
-            if table.fits_body and (is_named or not is_title):
-                return table
-        # Then what seemed a padded title is a header, with a delimiter at the end of each line.
-        return layout if layout.width > 1 and layout.fits_body else None
 
-    def _unless_preamble(self, table: CsvLayout) -> CsvLayout:
-        """A title may have as many cells as the table, as `Source,web` has above `id,text`."""
-        top = table.header
-        if top.has_any(self.wanted):
-            return table
-        for start in range(table.start + 1, min(len(table.rows), _TITLE_ROWS)):
-            lower = replace(table, start=start)
-            row = lower.header
-            if not row.holds_names or not lower.fits_body:
-                continue
-            if top.is_padded and not row.is_padded and start == table.start + 1:  # a sentence
-                if row.follows_gap or lower.has_numbers:
-                    return lower
-            elif row.follows_gap and row.has_any(self.wanted):
-                if top.holds_names and lower.width == table.width and not lower.has_numbers:
-                    raise self._ambiguous(table, lower)
-                return lower
-        return table
+def _is_plain(layout: CsvLayout, wanted: set[str]) -> bool:
+    """Whether the header is plainly no document, and each row above it plainly a title."""
+    header, above = layout.header, layout.rows[: layout.start]
+    is_names = header.names_text if layout.needed == 1 else header.holds_names
+    if not (is_names or header.has_any(wanted)):
+        return False
+    if layout.has_numbers:
+        return True
+    if any(row.names_text for row in above):
+        return False
+    if layout.width == 1:  # a title is a phrase, or stands apart
+        stands_apart = len(above) == 1 and header.follows_gap
+        return stands_apart or all(" " in row.cells[0] for row in above)
+    full = (row for row in above if row.filled == layout.width and not row.is_padded)
+    return not any(row.holds_names for row in full)
 
-    def _ambiguous(self, upper: CsvLayout, lower: CsvLayout) -> ShardmillError:
-        return ShardmillError(
-            f"{self.path}: the header may be {_shown(upper)} or {_shown(lower)}. Say which with "
-            f"--header {upper.header.line + 1} or --header {lower.header.line + 1}"
-        )
+
+def _in_doubt(path: str, layout: CsvLayout) -> ShardmillError:
+    top, header = layout.rows[0], layout.header
+    lines = " or ".join(f"--header {n}" for n in sorted({top.line + 1, header.line + 1}))
+    shown = layout.delimiter.join(header.cells)[:40]
+    return ShardmillError(
+        f"{path}: cannot tell whether line {header.line + 1} ({shown!r}) is the header. "
+        f"If there is no header, give --header none, or else its line, such as {lines}"
+    )
 
 
 def _sample(head: str, first: int, is_complete: bool, delimiter: str, quoted: bool) -> CsvLayout:
@@ -276,7 +238,3 @@ def _one_column(layouts: list[CsvLayout]) -> CsvLayout:
         return sum(len(row.cells) > 1 and row.cells[1][:1] in ("", " ") for row in layout.rows)
 
     return min(layouts, key=sentences_cut)
-
-
-def _shown(layout: CsvLayout) -> str:
-    return f"line {layout.header.line + 1} ({layout.delimiter.join(layout.header.cells)[:40]!r})"

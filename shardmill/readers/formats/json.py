@@ -157,7 +157,7 @@ def _choose_by_first(
 def _selector_of(file: InputFile, options: ReadOptions | None) -> Selector:
     """All ranges of a file go by its first lines, so that they all choose the same field."""
     with FileContent(FileRange(0, file, file.size, stop=_SAMPLE_BYTES)) as content:
-        content.decompress().decode("utf-8")  # only UTF-8 is split
+        content.decompress().decode()  # only UTF-8 is split
         rows = _lines(content, 0, None, _parser(options))
         return _choose_by_first(rows, options, file.path)[0]
 

@@ -10,11 +10,13 @@ from shardmill.io.files import InputFile
 from shardmill.io.inputs import CHUNK_BYTES, read_bytes
 from shardmill.readers.content import FileContent, FileRange, clip
 from shardmill.readers.fields import Selector
+from shardmill.readers.formats import holds_json_lines
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.rows import BATCH_BYTES, ParsedRow, RowBatch, in_batches
 from shardmill.readers.values import EMPTY, MAX_ROW_BYTES, TOO_LARGE, Skip, decode, gather
 
 _TOO_LARGE = Skip(TOO_LARGE.reason, f"{TOO_LARGE.problem}; cut the file with --separator")
+_LINE_END = rb"(?:\r{0,2}\n|\r(?!\r?\n))"  # Python on Windows can turn \r\n into \r\r\n
 
 
 def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
@@ -26,6 +28,11 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         flag = "--chat" if options.chat else "--template"
         raise ShardmillError(
             f"{content.file.path} is plain text, but {flag} needs fields: give JSON, Parquet or CSV"
+        )
+    if not (options.separator or options.plain_text) and holds_json_lines(content.head):
+        raise ShardmillError(
+            f"{content.file.path} is named as text, but holds JSON records. Name their text with "
+            "--text-field, or to keep them as they are, cut the file with --separator"
         )
     rows = _single_document(content) if options.separator is None else _separated(content, options)
     return in_batches(rows, content.position, "row", Selector() if all_fields else None)
@@ -74,19 +81,19 @@ def _range_bytes(content: FileContent, separator: "_Separator") -> Iterator[byte
 
 
 class _Separator:
-    r"""A line feed in a separator also matches \r\n."""
+    """Finds a separator, in which a line feed stands for the line end of any system."""
 
     def __init__(self, typed: str) -> None:
         self._bytes = unescape(typed).replace("\r\n", "\n").encode(errors="surrogateescape")
         lines = map(re.escape, self._bytes.split(b"\n"))
-        self._pattern = re.compile(b"(%s)" % rb"\r?\n".join(lines))
+        self._pattern = re.compile(b"(%s)" % _LINE_END.join(lines))
         self._other_byte = re.compile(b"[^%s]" % re.escape(self._bytes + b"\r"))
-        self._max_match = 2 * len(self._bytes)
+        self._max_match = 3 * len(self._bytes)
 
     def split(self, chunks: Iterable[bytes]) -> Iterator[tuple[Any, Any]]:
         """Each segment and the separator after it. A long one comes in pieces, ended by None."""
         tail = b""
-        for chunk in chunks:
+        for chunk in _with_whole_line_ends(chunks):
             *parts, tail = self._split(tail + chunk)
             yield from zip(parts[::2], parts[1::2], strict=True)
             if len(tail) > CHUNK_BYTES + self._max_match:
@@ -102,7 +109,7 @@ class _Separator:
         sure to find the same boundary as a search from `stop`.
         """
         data, is_aligned = b"", False
-        for chunk in read_bytes(file, offset):
+        for chunk in _with_whole_line_ends(read_bytes(file, offset)):
             data += chunk
             if not is_aligned:
                 other = self._other_byte.search(data)
@@ -123,6 +130,17 @@ class _Separator:
         parts = [self._bytes] * (2 * len(segments) - 1)
         parts[::2] = segments
         return parts
+
+
+def _with_whole_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Move the carriage returns at the end of a chunk to the next, where a line feed may follow."""
+    held = b""
+    for chunk in chunks:
+        data = held + chunk
+        whole = data.removesuffix(b"\r").removesuffix(b"\r")
+        held = data[len(whole) :]
+        yield whole
+    yield held
 
 
 def _decode(data: bytes) -> Any:

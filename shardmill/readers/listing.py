@@ -1,0 +1,225 @@
+"""From the sources that a user names to files in a fixed order, each with its split."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+from shardmill.errors import ShardmillError
+from shardmill.io.console import plural, say, say_once
+from shardmill.io.files import InputFile, without_secrets
+from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange, suffix_of
+from shardmill.readers.field_sample import TEXT_NAME
+from shardmill.readers.folders import Found, listed, relative
+from shardmill.readers.formats import format_by_name
+from shardmill.readers.options import ReadOptions
+from shardmill.readers.reading import read_rows
+from shardmill.readers.sources import files_of
+from shardmill.readers.splits import (
+    IGNORE_SPLITS_ADVICE,
+    FileName,
+    split_named,
+    splits_by_name,
+    splits_of_sources,
+)
+
+Sources = Sequence[str | os.PathLike[str]]
+
+# A train.py beside a test.py is no dataset's split.
+_PROGRAM = re.compile(
+    r"\.(py[ix]?|ipynb|[cm]?js|[jt]sx?|[ch](pp|xx)?|cc|cuh?|cs|java|kt|scala|go|rs|rb|php|swift|lua"
+    r"|jl|r|m|hs|ml|exs?|dart|zig|sql|(ba|z)?sh|bat|ps1|ya?ml|toml|ini|cfg|conf|gin|mk|cmake|s?css)"
+)
+_FILES_COMPARED = 8  # of the smallest, and as many of the largest
+
+
+@dataclass
+class Listing:
+    """The data files of some sources, held-out ones included."""
+
+    files: list[InputFile] = field(default_factory=list)
+    splits: dict[InputFile, str] = field(default_factory=dict)  # "val" or "test", by their names
+    # Held-out files that the user asked for by name. Their rows' `split` field does not count.
+    asked_for: set[InputFile] = field(default_factory=set)
+
+    def held_out(self, split: str) -> list[InputFile]:
+        return [file for file in self.files if self.splits.get(file) == split]
+
+    @property
+    def for_training(self) -> list[InputFile]:
+        return [file for file in self.files if file not in self.splits]
+
+    def names(self, *splits: str) -> str:
+        """Name the files of these splits, for a message."""
+        shared = posixpath.commonprefix([file.path for file in self.files])
+        root = shared.rpartition("/")[0]
+        return listed([relative(it.path, root) for split in splits for it in self.held_out(split)])
+
+    def say_left_out(self, *splits: str) -> None:
+        if names := self.names(*splits):
+            say_once(f"held out, and not trained on: {names}")
+
+
+def find_inputs(sources: Sources) -> list[InputFile]:
+    """List all data files of the sources, whatever their names say and their fields are."""
+    found = [_find(os.fspath(source)) for source in sources]
+    return _without_repeats([file for each in found for file in each.files])
+
+
+def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
+    """List the files to train on and to hold out. Stop where it is in doubt which are meant."""
+    listing, paths = Listing(), [os.fspath(source) for source in sources]
+    for source, named_split in zip(paths, check_sources(paths, options), strict=True):
+        found, shown = _find(source), without_secrets(source)
+        listing.files += found.files
+        if found.root:
+            _refuse_two_forms(found, shown)
+            _refuse_stray_fields(found, shown, options)
+        if options.ignore_splits:
+            continue
+        splits = _splits_below(found, shown) if found.root else [None] * len(found.files)
+        if named_split:
+            listing.splits |= dict.fromkeys(found.files, named_split)
+        elif None in splits and any(splits):
+            listing.splits |= {f: s for f, s in zip(found.files, splits, strict=True) if s}
+        elif len(set(splits)) > 1:
+            raise ShardmillError(f"{shown} has only held-out data. {IGNORE_SPLITS_ADVICE}")
+        elif any(splits) or split_named(_last_name(shown)) in ("val", "test"):
+            listing.asked_for.update(found.files)
+    for file in listing.asked_for:
+        listing.splits.pop(file, None)
+    listing.files = _without_repeats(listing.files)
+    return listing
+
+
+def check_sources(sources: Sequence[str], options: ReadOptions) -> list[str | None]:
+    """Return "val" for a source such as val.jsonl beside train.jsonl. Refuse a test set there."""
+    names = [without_secrets(source) for source in sources]
+    if options.ignore_splits:
+        return [None] * len(names)
+    found = splits_of_sources([_without_form(name) for name in names])
+    splits = [None if _is_program(name) else it for name, it in zip(names, found, strict=True)]
+    if "test" in splits:
+        raise ShardmillError(
+            f"{names[splits.index('test')]} is a test set, by its name. Leave it out, or name its "
+            f"folder. {IGNORE_SPLITS_ADVICE}"
+        )
+    return splits
+
+
+def _find(source: str) -> Found:
+    found, shown = files_of(source), without_secrets(source)
+    names = listed([relative(path, found.root) for path in sorted(found.passed_over)])
+    if not found.files:
+        advice = f"It has only {names}. To read one, name it as a source, or give a glob"
+        if not names:
+            advice = "Give text, JSON, JSONL, CSV, Parquet or Arrow files, or a folder of them"
+        raise ShardmillError(f"{shown} has no files to read. {advice}")
+    if names:
+        say(f"{shown}: passed over {names}. To read one, name it as a source")
+    return found
+
+
+def _splits_below(found: Found, source: str) -> list[str | None]:
+    data = [file for file in found.files if not _is_program(file.path)]
+    if 2 * len(data) <= len(found.files):  # it is a repository, whose tests are code too
+        return [None] * len(found.files)
+    names = [
+        FileName(_without_form(relative(file.path, found.root)), _holds_rows(file)) for file in data
+    ]
+    splits = dict(zip(data, splits_by_name(names, source), strict=True))
+    return [splits.get(file) for file in found.files]
+
+
+def _refuse_two_forms(found: Found, source: str) -> None:
+    """Refuse x.jsonl beside x.jsonl.gz or x.parquet, whose documents would be read twice."""
+    forms = defaultdict(list)
+    for file in _without_repeats(found.files, quietly=True):
+        name = relative(file.path, found.root)
+        forms[_without_form(name) if _holds_rows(file) else _uncompressed(name)].append(name)
+    for first, second, *_ in (names for names in forms.values() if len(names) > 1):
+        raise ShardmillError(
+            f"{source}: {first} and {second} may hold the same documents. Name the files to read, "
+            "or give a glob with one extension"
+        )
+
+
+def _refuse_stray_fields(found: Found, source: str, options: ReadOptions) -> None:
+    """Refuse a table of labels beside the data, whose only string field would pass for the text.
+
+    Files whose names differ only in their numbers are taken to be alike, and are not opened.
+    """
+    if options.needs_fields or not any(map(_holds_rows, found.files)):
+        return
+    kinds = {re.sub(r"[0-9a-f]{16,}|\d+", "", file.path): file for file in found.files}
+    by_size = sorted(kinds.values(), key=lambda file: file.size)
+    if len(by_size) == 1:
+        return
+    tables = list(filter(_holds_rows, by_size))
+    sample = tables[:_FILES_COMPARED] + tables[-_FILES_COMPARED:]
+    sample += [file for file in by_size if not _holds_rows(file)][:1]
+    fields = {file: name for file in dict.fromkeys(sample) if (name := _text_field(file, options))}
+    for file, name in fields.items():
+        if len(set(fields.values())) > 1 and not TEXT_NAME.fullmatch(name):
+            raise ShardmillError(
+                f"{source}: {relative(file.path, found.root)} is unlike the other files: its only "
+                f"string field is {name!r}. Name the files to read, or if that is text too, give "
+                f"--text-field {','.join(sorted(set(fields.values())))}"
+            )
+
+
+def _text_field(file: InputFile, options: ReadOptions) -> str | None:
+    """Return the field that a file's text would come from. The job itself reports any fault."""
+    if not _holds_rows(file):
+        return "text"
+    batches = read_rows(FileRange(0, file, file.size), options, all_fields=False)
+    with closing(batches), suppress(ShardmillError, StopIteration):
+        return next(batches).text_field
+    return None
+
+
+def _without_repeats(files: Sequence[InputFile], quietly: bool = False) -> list[InputFile]:
+    """Keep each file once, where it first stands, however often it is named or linked to."""
+    unique: dict[Hashable, InputFile] = {}
+    for file in files:
+        first = unique.setdefault(key := _identity(file), file)
+        if format_by_name(file.path) and not format_by_name(first.path):
+            unique[key] = file  # the name that tells the format
+    if (repeats := len(files) - len(unique)) and not quietly:
+        say(f"left out {plural(repeats, 'repeat')} of files named or linked to more than once")
+    return list(unique.values())
+
+
+def _identity(file: InputFile) -> Hashable:
+    if file.is_remote:
+        return file.address
+    status = os.stat(file.path)
+    if not status.st_ino:  # some mounted file systems number no files
+        return os.path.realpath(file.path)
+    return status.st_dev, status.st_ino, file.size, file.version
+
+
+def _holds_rows(file: InputFile) -> bool:
+    return format_by_name(file.path) not in (None, "text")
+
+
+def _is_program(path: str) -> bool:
+    return bool(_PROGRAM.fullmatch(suffix_of(path)))
+
+
+def _last_name(source: str) -> str:
+    """Return the name of a file or folder, or the split in hf:org/name:config:split."""
+    return re.split("[/:]", source.rstrip("/"))[-1]
+
+
+def _uncompressed(path: str) -> str:
+    stem, suffix = posixpath.splitext(path)
+    return stem if suffix.lower() in COMPRESSED_SUFFIXES else path
+
+
+def _without_form(path: str) -> str:
+    """Return what x.jsonl, x.jsonl.gz and x.parquet have in common."""
+    return posixpath.splitext(_uncompressed(path))[0] if format_by_name(path) else path

@@ -1,0 +1,126 @@
+"""Which documents are for training, which for validation, and which stay out as a test set.
+
+A file's name may say so, or a row's `split` field. Otherwise a hash of the text chooses val.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from shardmill.errors import ShardmillError
+
+SPLIT_FIELD = "split"
+IGNORE_SPLITS_ADVICE = "To read it as training data, add --ignore-splits"
+
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing", "heldout", "holdout"), "test"),
+}
+_ALSO_TOPICS = ("dev", "eval", "evaluation", "testing")  # in a tree of pages, they name chapters
+_FILLERS = ("of", "part", "shard", "set", "split", "data")  # as in test_set-00001-of-00008
+
+
+class FileName(NamedTuple):
+    """A file below a source."""
+
+    path: str  # relative, and without the extension of a format
+    holds_rows: bool  # or else it is text
+
+
+def split_named(value: Any) -> str | None:
+    """Return the split that the value of a `split` field names, such as "val" for "Validation"."""
+    return _split_in(value[:100]) if isinstance(value, str) else None
+
+
+def split_of_record(record: dict[str, Any]) -> str | None:
+    spellings = (SPLIT_FIELD, SPLIT_FIELD.title(), SPLIT_FIELD.upper())
+    return next((split_named(record[key]) for key in spellings if key in record), None)
+
+
+def splits_by_name(names: Sequence[FileName], source: str) -> list[str | None]:
+    """Return "val", "test" or None for each file of a folder.
+
+    A word such as `test` also occurs in titles. So it counts where the same name exists for
+    training, as `wiki.train.raw` does for `wiki.test.raw`, or where it ends the name of a table.
+    """
+    folders_and_files = {part for name in names for part in _parts(name.path)}
+    for_training = {part.stem for part in folders_and_files if part.split in (None, "train")}
+
+    def split_of(name: FileName) -> str | None:
+        held_out = [part for part in _parts(name.path) if part.split in ("val", "test")]
+        for part in reversed(held_out):
+            is_bare = not part.parent and len(part.words) == 1 and part.words[0] not in _ALSO_TOPICS
+            ends_name = part.words[-1] in _WORDS
+            if is_bare or part.stem in for_training or (name.holds_rows and ends_name):
+                return part.split
+        if held_out and name.holds_rows:
+            raise ShardmillError(
+                f"{source}: {name.path} may be held-out data. To leave it out, name only the "
+                f"other files. {IGNORE_SPLITS_ADVICE}"
+            )
+        return None
+
+    return list(map(split_of, names))
+
+
+def splits_of_sources(sources: Sequence[str]) -> list[str | None]:
+    """Return the held-out split of each source that is named beside its training counterpart.
+
+    A shell makes such a list of `data/*`, so it does not show a wish to train on all of them.
+    """
+    parts = [_parts(source) for source in sources]
+    for_training = {part.stem for each in parts for part in each if part.split == "train"}
+    return [
+        next((p.split for p in each if p.split in ("val", "test") and p.stem in for_training), None)
+        for each in parts
+    ]
+
+
+def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> np.ndarray:
+    """Choose val by a hash of each document's text, so that copies fall on one side."""
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), np.uint64)
+    return hashes < np.uint64(math.ceil(fraction * 2**64))
+
+
+class _Part(NamedTuple):
+    """The name of one folder or file in a path."""
+
+    parent: str
+    words: tuple[str, ...]
+    split: str | None
+
+    @property
+    def stem(self) -> tuple[str, ...]:
+        """What the names of all splits of one dataset have in common."""
+        others = tuple(word for word in self.words if word not in _WORDS)
+        is_numbered = not self.words  # 1.txt is no counterpart of dev.txt
+        return (self.parent, *others, *["#"] * is_numbered)
+
+
+def _parts(path: str) -> list[_Part]:
+    names = path.split("/")
+    return [
+        _Part("/".join(names[:depth]), _words(name), _split_in(name))
+        for depth, name in enumerate(names)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(name: str) -> tuple[str, ...]:
+    name = re.sub(r"[0-9a-f]{16,}", "", name)  # the Hub's shards end in a hash
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    name = re.sub(r"(held|hold)[-_ ]out", r"\1out", name)
+    name = re.sub(r"(train|val|valid|dev|eval|test)set", r"\1", name)
+    return tuple(word for word in re.findall(r"[^\W\d_]+", name) if word not in _FILLERS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _split_in(name: str) -> str | None:
+    """The last word decides, as in dev_corpus_train."""
+    return next((_WORDS[word] for word in reversed(_words(name)) if word in _WORDS), None)
