@@ -87,7 +87,9 @@ def test_what_a_writer_wrote_comes_back_or_is_refused(tmp_path, writer):
             if len(columns) == 1:  # whose delimiter nothing shows
                 continue
             result = read(path, text_field=name, header=1, quoting=quoting)
-        assert result.texts == list(filter(None, columns[name])), data
+        # In a table of one column, a line of spaces is an empty row.
+        has_text = str.strip if len(columns) == 1 else None
+        assert list(filter(has_text, result.texts)) == list(filter(has_text, columns[name])), data
         assert len(result.texts) + result.skipped.total() == len(columns[name]), data
     assert refused < tables / 6
 
@@ -108,10 +110,13 @@ def test_what_a_writer_wrote_comes_back_or_is_refused(tmp_path, writer):
         ("Source,web\nRows,2\n\nid,text\n1,a\n2,b\n", "a b", 2),
         ("Rows,1\n\nid,text\n1,a\n", "a", 1),
         ("# Made today\n# Source: web\nstory\na\n", "a", 2),
+        ("story\na\n   \nb\n", "a b", 0),
+        ("Text\n\nid,story\n1,a\n2,b\n", "a b", 1),
+        ("Source,web\n,text\n0,a\n1,b\n", "a b", 1),
         ("story,\na,\nb,\n", "a b", 0),
         ("sep=|\nid|story\n1|a\n", "a", 0),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_the_header_is_the_first_row_that_can_be_one(tmp_path, data, texts, titles):
     path = write(tmp_path / "a.csv", data)

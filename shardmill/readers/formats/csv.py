@@ -61,7 +61,9 @@ def _parse_rows(
         try:
             if not (line := lines.read()):
                 return
-            if number >= body:
+            if number >= body and len(names) == 1 and line.isspace() and line.strip("\r\n"):
+                value = EMPTY  # a row of spaces looks empty, and only quotes make it a text
+            elif number >= body:
                 value = _record(names, splitter.cells(line), needed)
             elif number == layout.header.line:
                 value, _ = BLANK, splitter.cells(line)

@@ -153,20 +153,22 @@ def find_layout(content: FileContent, options: ReadOptions) -> CsvLayout | None:
 
 def _as_table(layout: CsvLayout, wanted: set[str]) -> CsvLayout | None:
     """Find the first row of several cells that the rows below it fit, and that is no title."""
-    first = None
+    first, may_be_column = None, False
     for start, row in enumerate(layout.rows[:_TITLE_ROWS]):
         table, is_named = replace(layout, start=start), row.has_any(wanted)
-        if len(row.cells) == 1 and is_named:
-            break  # it is one column, whose sentences have commas
-        fits = table.fits_body or (start == 0 and (is_named or not table.body))
-        if len(row.cells) == 1 or not fits:
+        if len(row.cells) == 1:
+            may_be_column |= is_named or row.names_text  # whose sentences have commas
             continue
-        if is_named and (first is None or (row.follows_gap and row.holds_names)):
-            return table  # a title may have as many cells as the table, as `Source,web` has
+        if not (table.fits_body or (start == 0 and (is_named or not table.body))):
+            continue
+        # A title may have as many cells as the table, as `Source,web` has above `id,text`.
+        stands_out = row.holds_names and (row.follows_gap or table.has_numbers)
+        if is_named and (stands_out or not first):
+            return table
         # A spreadsheet pads a title with empty cells, and a sentence has a space after its comma.
         is_title = not row.cells[-1].strip() and row.filled < max(2, table.width - 1)
         is_sentence = row.is_padded and not (table.is_padded and row.holds_names)
-        if not (first or is_title or is_sentence):
+        if not (first or is_title or is_sentence or (may_be_column and not stands_out)):
             first = table
     is_one_column = layout.width > 1 and layout.needed == 1  # with a delimiter after each cell
     return first or (layout if is_one_column and layout.fits_body else None)
