@@ -64,8 +64,8 @@ def split_lines(listing: Listing, manifest: Manifest) -> list[str]:
         lines.append("there is no val split, since no row's split is val: give --val-fraction")
     elif fraction and not has_val:
         lines.append(
-            f"there is no val split, since none of so few documents falls in the "
-            f"{100 * fraction:g}% held out: raise --val-fraction"
+            f"there is no val split: {100 * fraction:g}% of so few documents is none. "
+            "For one, raise --val-fraction"
         )
     if names := listing.names("test"):
         lines.append(f"left out {names}, as test data")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural
 from shardmill.io.files import InputFile, glob_root
-from shardmill.readers.content import FileContent, FileRange, suffix_of
+from shardmill.readers.content import COMPRESSED_SUFFIXES, FileContent, FileRange, suffix_of
 from shardmill.readers.formats import (
     FORMATS,
     POINTER_SIZES,
@@ -47,7 +47,6 @@ _MEDIA = re.compile(
     r".*\.(png|jpe?g|gif|webp|svg|ico|mp[34]|wav|flac|ogg|pdf|bin|pth?|safetensors|onnx|np[yz]|pkl)"
 )
 _SNAPSHOT = re.compile(r".*/snapshots/[0-9a-f]{40}")  # the top of a repository in the Hub's cache
-_NAMES_SHOWN = 5
 
 
 class Found(NamedTuple):
@@ -120,8 +119,8 @@ def relative(path: str, root: str) -> str:
     return path.removeprefix(root).lstrip("/")
 
 
-def listed(names: Sequence[str]) -> str:
-    shown, more = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
+def listed(names: Sequence[str], most: int = 5) -> str:
+    shown, more = ", ".join(names[:most]), len(names) - most
     return f"{shown} and {plural(more, 'other')}" if more > 0 else shown
 
 
@@ -157,15 +156,22 @@ def _outweighs(rows: list[InputFile], code: list[InputFile]) -> bool:
 
 def _in_doubt(fault: str, root: str, source: str, *readings: list[InputFile]) -> ShardmillError:
     def advice(files: list[InputFile]) -> str:
-        [(extension, _)] = Counter(posixpath.splitext(it.path)[1] for it in files).most_common(1)
+        [(extension, _)] = Counter(_extension(file.path) for file in files).most_common(1)
+        alike = [file.path for file in files if _extension(file.path) == extension]
         folder = glob_root(source) if glob.has_magic(source) else source
-        pattern = posixpath.join(folder, f"**/*{extension}") if extension else files[0].path
-        return f"'{pattern}' for {listed([relative(file.path, root) for file in files])}"
+        pattern = posixpath.join(folder, f"**/*{extension}") if extension else alike[0]
+        return f"'{pattern}' for {listed([relative(path, root) for path in alike], 2)}"
 
     return ShardmillError(
         f"{fault}. Say which to read by naming them, or with a glob in quotes: "
         + ", or ".join(map(advice, readings))
     )
+
+
+def _extension(path: str) -> str:
+    """Return `.json.gz` for c4.json.gz."""
+    stem, suffix = posixpath.splitext(path)
+    return posixpath.splitext(stem)[1] + suffix if suffix in COMPRESSED_SUFFIXES else suffix
 
 
 def _role(file: InputFile) -> str:

@@ -16,12 +16,13 @@ from shardmill.readers.field_sample import TEXT_NAME
 from shardmill.readers.folders import Found, listed, relative
 from shardmill.readers.formats import format_by_name
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.reading import read_rows
+from shardmill.readers.reading import read_records, read_rows
 from shardmill.readers.sources import files_of
 from shardmill.readers.splits import (
     IGNORE_SPLITS_ADVICE,
     FileName,
     split_named,
+    split_of_record,
     splits_by_name,
     splits_of_sources,
 )
@@ -42,7 +43,7 @@ class Listing:
 
     files: list[InputFile] = field(default_factory=list)
     splits: dict[InputFile, str] = field(default_factory=dict)  # "val" or "test", by their names
-    # Held-out files that the user asked for by name. Their rows' `split` field does not count.
+    # Files such as a val.jsonl that is named by itself, whose rows all say that they are val.
     asked_for: set[InputFile] = field(default_factory=set)
 
     def held_out(self, split: str) -> list[InputFile]:
@@ -72,6 +73,7 @@ def find_inputs(sources: Sources) -> list[InputFile]:
 def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
     """List the files to train on and to hold out. Stop where it is in doubt which are meant."""
     listing, paths = Listing(), [os.fspath(source) for source in sources]
+    named: set[InputFile] = set()  # held-out files that are sources of their own
     for source, named_split in zip(paths, check_sources(paths, options), strict=True):
         found, shown = _find(source), without_secrets(source)
         listing.files += found.files
@@ -87,10 +89,11 @@ def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
             listing.splits |= {f: s for f, s in zip(found.files, splits, strict=True) if s}
         elif len(set(splits)) > 1:
             raise ShardmillError(f"{shown} has only held-out data. {IGNORE_SPLITS_ADVICE}")
-        elif any(splits) or split_named(_last_name(shown)) in ("val", "test"):
-            listing.asked_for.update(found.files)
-    for file in listing.asked_for:
-        listing.splits.pop(file, None)
+        elif (split := splits[0] or split_named(_last_name(shown))) in ("val", "test"):
+            named.update(found.files)
+            if _holds_rows(found.files[0]) and _row_splits(found.files[0], options) == {split}:
+                listing.asked_for.update(found.files)
+    listing.splits = {file: it for file, it in listing.splits.items() if file not in named}
     listing.files = _without_repeats(listing.files)
     return listing
 
@@ -179,6 +182,14 @@ def _text_field(file: InputFile, options: ReadOptions) -> str | None:
     with closing(batches), suppress(ShardmillError, StopIteration):
         return next(batches).text_field
     return None
+
+
+def _row_splits(file: InputFile, options: ReadOptions) -> set[str | None]:
+    """Return the splits that a file's first rows name. The job itself reports any fault."""
+    with suppress(ShardmillError):
+        for batch in read_records(FileRange(0, file, file.size), options):
+            return set(map(split_of_record, batch.values))
+    return set()
 
 
 def _without_repeats(files: Sequence[InputFile], quietly: bool = False) -> list[InputFile]:

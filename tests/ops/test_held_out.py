@@ -118,6 +118,11 @@ def test_a_test_file_by_itself_is_read_whatever_its_rows_say(prep, fitted):
     assert written()["train"] == TEXTS["test"]
 
 
+def test_rows_of_several_splits_keep_them_whatever_their_file_is_called(prep):
+    prep(Path("rows.jsonl").rename("test.jsonl"))
+    assert written() == {"train": TEXTS["train"], "val": TEXTS["val"]}
+
+
 def test_the_summary_says_when_there_is_no_val(prep):
     assert "there is no val split" in prep(write_jsonl(Path("few.jsonl"), TEXTS["train"][:3]))
     assert list(written()) == ["train"]
