@@ -5,6 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shardmill.jobs import run
+from shardmill.jobs.executors import Response, WorkerReady
+from shardmill.tokenizer import engines
+from shardmill.tokenizer.analysis import ByteTable
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -64,3 +69,51 @@ def styles(tmp_path_factory):
         plain = [text.encode("ascii", "ignore").decode() for text in prose(300)]
         getattr(vocabularies, name)(plain, 600).save(paths[name])
     return paths
+
+
+class InlinePool:
+    """Workers in this process, which answer in reverse order. Real ones take seconds to start."""
+
+    capacity = 2
+
+    def __init__(self, worker):
+        self._worker, self._ready, self._sent = worker, [], []
+
+    def start(self, count):
+        self._ready = [WorkerReady(number) for number in range(count)]
+
+    def send(self, worker, lane, request):
+        self._sent.append((worker, lane, request))
+
+    def events(self, timeout):
+        ready, sent, self._ready, self._sent = self._ready, self._sent, [], []
+        return ready + [Response(n, lane, self._worker.handle(ask)) for n, lane, ask in sent][::-1]
+
+    def close(self):
+        pass
+
+
+_LOADED = {}
+
+
+@pytest.fixture
+def warm_tokenizers(monkeypatch):
+    """Load each tokenizer's table and engines once for all tests. GPT-2's take half a second."""
+
+    def once(load, key):
+        def cached(given):
+            if (load, key(given)) not in _LOADED:
+                _LOADED[load, key(given)] = load(given)
+            return _LOADED[load, key(given)]
+
+        return cached
+
+    monkeypatch.setattr(ByteTable, "load", once(ByteTable.load, str))
+    for name in ("reference_engine", "fast_engine"):
+        monkeypatch.setattr(engines, name, once(getattr(engines, name), lambda it: it.folder))
+
+
+@pytest.fixture
+def inline_workers(monkeypatch, warm_tokenizers):
+    monkeypatch.setattr(run, "LocalPool", InlinePool)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)

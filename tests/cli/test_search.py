@@ -12,6 +12,8 @@ from tests.curating import dataset, sentences
 from tests.references import expected, prose
 from tests.training.runs import train
 
+pytestmark = pytest.mark.usefixtures("warm_tokenizers")
+
 TEXTS = prose(300)
 
 
@@ -74,7 +76,7 @@ def test_ignore_case_knows_more_than_ascii():
     assert "unless you add --ignore-case" in run("shardmill", "search", "in", "the école").err
 
 
-def test_a_hit_is_one_line_that_cannot_act_on_the_terminal(fitted):
+def test_a_hit_is_one_line_that_cannot_act_on_the_terminal(fitted, inline_workers):
     write_jsonl(Path("a.jsonl"), ["nothing", "one\nneedle\x1b[2J\r\u2028 two"])
     run("prep", "a.jsonl", "--out", "in", "--tokenizer", fitted, "--val-fraction", 0)
     ended = run("shardmill", "search", "in", "needle")

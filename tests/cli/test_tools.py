@@ -8,6 +8,8 @@ import tokenizers
 from tests.commands import contents, refused, run, write_jsonl, write_llmc
 from tests.references import expected, prose
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 DOCUMENTS = ["a\x1b[2Jb\r\n\u202e😀", *prose(200)]
 
 
