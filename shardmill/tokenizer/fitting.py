@@ -14,10 +14,13 @@ from shardmill.tokenizer import pairs
 from shardmill.tokenizer.definition import BYTE_ALPHABET
 from shardmill.tokenizer.load import load_tokenizer
 
-# Llama-3's, which suits code and numbers better than GPT-2's, and which the fast engine knows.
+# o200k's pattern. It keeps marks, such as vowel signs, with their letters. It must stay as it is
+# spelled: under a pattern that the fast engine has no code for, encoding takes three times as long.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 SUPERWORDS = r"\p{N}{1,3}"  # as in the paper, only digits stay apart
 

@@ -103,6 +103,18 @@ def test_both_engines_load_it_and_it_needs_fewer_tokens_on_other_text(tmp_path):
     assert min(spans) >= 400 and counts[1] < 0.85 * counts[0]
 
 
+@pytest.mark.parametrize("flags", [[], ["--superword-from", 380]])
+def test_marks_stay_with_their_letters(tmp_path, flags):
+    words = ["नदी", "चक्की", "गेहूँ", "పిండి", "แม่น้ำ", "ble\u0301"]
+    rng = random.Random(0)
+    filler = ["".join(rng.choices("pqrstuvw", k=6)) for _ in range(100)]
+    texts = [" ".join([*rng.choices(words, k=12), word]) for word in filler]
+    fit(tmp_path, texts, "--vocab-size", 400, *flags)
+    tokenizer = shardmill.load_tokenizer(tmp_path / "tok.json")
+    assert [len(tokenizer.encode(f" {word}")) for word in words] == [1] * len(words)
+    assert tokenizer.start_engine().note is None
+
+
 def test_text_that_spells_the_delimiter_never_becomes_it(tmp_path):
     fit(tmp_path, ["<|endoftext|>"] * 3, "--vocab-size", 300, "--superword-from", 256)
     tokenizer = shardmill.load_tokenizer(tmp_path / "tok.json")
