@@ -2,7 +2,8 @@
 
 `sources` brings each to a *definition*, which is a tokenizer.json and a little config. `analysis`
 works out what that implies, and `cache` keeps the result. Two *engines* encode: the reference one
-defines the tokens, and the fast one is checked against it. `chat` encodes conversations.
+defines the tokens, and the fast one is checked against it. `losses` finds text that does not
+come back from its tokens, and `splitting` compares two tokenizers. `chat` encodes conversations.
 `fitting` makes a new vocabulary, with the merges that `pairs` finds.
 """
 

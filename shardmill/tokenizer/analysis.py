@@ -3,7 +3,6 @@
 import io
 import itertools
 import json
-import os
 import random
 import re
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import xxhash
 
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer.definition import BYTE_ALPHABET, compact_merges, dump_spec, parse_json
+from shardmill.tokenizer.losses import first_loss, risky_bytes
 
 # Texts on which engines are known to differ, or which may not survive a round trip.
 _SCRIPTS = [
@@ -70,11 +70,11 @@ class ByteTable:
     @classmethod
     def load(cls, path: Path) -> "ByteTable":
         with np.load(path, allow_pickle=False) as arrays:
-            return cls(arrays["data"], arrays["offsets"], int(arrays["opening"]))
+            return cls(arrays["data"], arrays["offsets"], int(arrays["first_shift"]))
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
-        np.savez(file, data=self.data, offsets=self.offsets, opening=self.first_shift)
+        np.savez(file, data=self.data, offsets=self.offsets, first_shift=self.first_shift)
         return file.getvalue()
 
     @cached_property
@@ -143,8 +143,12 @@ class VocabTraits:
     adds_leading_space: bool
     # False where a token's text depends on more than whether it comes first.
     decodes_by_table: bool
+    # With none, a space is put between any two tokens.
+    has_decoder: bool
     # An example of text that does not come back from its tokens, or None.
     round_trip_error: str | None
+    # Only a text that holds one of these, in hex, can lose anything. None: any text can.
+    risky_bytes: list[str] | None
     # Tokens that no merge leads to, such as <0xFF>, in a vocabulary that is not byte-level.
     unmerged: list[str]
 
@@ -167,6 +171,11 @@ def analyze(tokenizer_json: bytes, location: str) -> tuple[VocabTraits, ByteTabl
     unknown = model.get("unk_id", reference.token_to_id(model.get("unk_token") or ""))
     table, byte_level = build_table(reference, spec)
     vocab_size = table.first_shift or len(table.entries)
+    fingerprint = _fingerprint(table.entries[:vocab_size], set(specials.values()))
+    if not byte_level and reference.decoder is None and (decoder := _implied_decoder(reference)):
+        spec["decoder"] = decoder
+        reference = load_tokenizers(dump_spec(spec), location)
+        table, _ = build_table(reference, spec)
     by_table = byte_level or _table_agrees(table, reference, vocab_size)
 
     def encode(text: str) -> list[int]:
@@ -179,16 +188,27 @@ def analyze(tokenizer_json: bytes, location: str) -> tuple[VocabTraits, ByteTabl
         ids = encode(text)
         return table.decode(ids).decode(errors="replace") if by_table else reference.decode(ids)
 
+    def is_kept(text: str) -> bool:
+        data = b"".join(table.entries[token] for token in encode(text))
+        return first_loss(text, data.decode(errors="replace")) is None
+
+    risky = risky_bytes(spec, byte_level, table.entries[:vocab_size])
+    safe = (text for text in PROBE if not any(data in text.encode() for data in risky or ()))
+    if risky is not None and not all(map(is_kept, safe)):
+        risky = None
+
     spelled = {n for n, t in specials.items() if t != unknown and t in encode(f"{n} {n}\n{n}")}
-    differences = (_first_difference(text, round_trip(text)) for text in PROBE)
+    differences = (first_loss(text, round_trip(text)) for text in PROBE)
     traits = VocabTraits(
-        fingerprint=_fingerprint(table.entries[:vocab_size], set(specials.values())),
+        fingerprint=fingerprint,
         vocab_size=vocab_size,
         special_tokens=specials,
         added_tokens={entry.content: token for token, entry in added if not entry.special},
         adds_leading_space=b"".join(table.entries[t] for t in encode("a")) == b" a",
         decodes_by_table=by_table,
+        has_decoder=byte_level or reference.decoder is not None,
         round_trip_error=next(filter(None, differences), None),
+        risky_bytes=None if risky is None else [data.hex() for data in risky],
         unmerged=[] if byte_level or model.get("type") != "BPE" else _unmerged(reference),
     )
     if spelled:
@@ -234,12 +254,20 @@ def _table_agrees(table: ByteTable, reference: Any, vocab_size: int) -> bool:
     return all(table.decode(ids) == reference.decode(ids, False).encode() for ids in samples)
 
 
-def _first_difference(text: str, result: str) -> str | None:
-    if text == result:
-        return None
-    at = len(os.path.commonprefix([text, result]))  # noqa: RUF071
-    start = max(at - 2, 0)
-    return f"{text[start : at + 3]!a} comes back as {result[start : at + 3]!a}"
+def _implied_decoder(reference: Any) -> dict[str, Any] | None:
+    """Return a decoder that joins the tokens, if they hold their own spaces.
+
+    With no decoder, `tokenizers` puts a space between any two tokens.
+    """
+    names = "".join(reference.get_vocab(with_added_tokens=False))
+    stages: list[dict[str, Any]] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if " " in names:
+        return {"type": "Sequence", "decoders": stages}
+    if "▁" in names:
+        spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+        first_space = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+        return {"type": "Sequence", "decoders": [spaces, *stages, first_space]}
+    return None
 
 
 def _hide_special_tokens(spec: dict, names: set[str]) -> None:

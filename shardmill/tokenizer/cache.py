@@ -15,7 +15,7 @@ from shardmill.tokenizer.definition import TokenizerDefinition
 from shardmill.tokenizer.sources import fetch
 
 # Raise this when an entry's files change. Old entries are then rebuilt, never misread.
-_LAYOUT = "tokenizers-4"
+_LAYOUT = "tokenizers-5"
 
 
 class CacheEntry:
@@ -24,7 +24,6 @@ class CacheEntry:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         about = json.loads((folder / "about.json").read_bytes())
-        about["traits"]["round_trip_error"] = about["traits"].pop("loses")  # its stored name
         self.traits = VocabTraits(**about["traits"])
         self.config: dict[str, str] = about["config"]
         self.pattern: str | None = about["pattern"]
@@ -43,9 +42,11 @@ def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
     folder = _root() / definition.digest()
     if not folder.is_dir():
         traits, table, engine_json = analyze(definition.tokenizer_json, location)
-        stored = asdict(traits)
-        stored["loses"] = stored.pop("round_trip_error")
-        about = {"traits": stored, "config": definition.config, "pattern": definition.pattern}
+        about = {
+            "traits": asdict(traits),
+            "config": definition.config,
+            "pattern": definition.pattern,
+        }
         files = {
             "about.json": json.dumps(about).encode(),
             "tokenizer.json": definition.tokenizer_json,

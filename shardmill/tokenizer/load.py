@@ -32,7 +32,11 @@ _USUAL_NAMES = (
 
 @names_keywords()
 def load_tokenizer(
-    spec: TokenizerLike, *, delimiter: str | int | None = None, engine: str = "auto"
+    spec: TokenizerLike,
+    *,
+    delimiter: str | int | None = None,
+    engine: str = "auto",
+    allow_lossy: bool = False,
 ) -> Tokenizer:
     """Load a tokenizer by name, from files, or from another library's object.
 
@@ -44,6 +48,7 @@ def load_tokenizer(
             `AutoTokenizer` has replaced a rule of a model's tokenizer.json, the object's counts.
         delimiter: The name or id of the token between documents, if there is no obvious one.
         engine: `"reference"` leaves the fast engine out. The tokens are the same.
+        allow_lossy: Let it make training data of text that does not come back from its tokens.
 
     >>> import shardmill, tokenizers
     >>> shardmill.load_tokenizer("gpt2")
@@ -53,23 +58,32 @@ def load_tokenizer(
     True
     """
     as_choice("engine", engine, ("auto", "reference"))
-    if isinstance(spec, Tokenizer):
-        if delimiter is None and engine == "auto":
-            return spec
-        wanted = spec.delimiter if delimiter is None else delimiter
+    as_choice("allow_lossy", allow_lossy, (False, True))
+    loaded = _load(spec, delimiter)
+    if isinstance(spec, Tokenizer):  # it keeps what it was loaded with
         engine = spec.engine if engine == "auto" else engine
-        return _with_delimiter(spec.cache_entry, spec.name, wanted, engine)
+        allow_lossy = allow_lossy or spec.allow_lossy
+    if (engine, allow_lossy) == (loaded.engine, loaded.allow_lossy):
+        return loaded
+    return Tokenizer(loaded.cache_entry, loaded.name, loaded.delimiter, engine, allow_lossy)
+
+
+def _load(spec: TokenizerLike, delimiter: str | int | None) -> Tokenizer:
+    if isinstance(spec, Tokenizer):
+        if delimiter is None:
+            return spec
+        return _with_delimiter(spec.cache_entry, spec.name, delimiter)
     if not isinstance(spec, str | os.PathLike):
         definition, name = from_object(spec)
-        return _with_delimiter(entry_for(definition, name), name, delimiter, engine)
+        return _with_delimiter(entry_for(definition, name), name, delimiter)
     builtin = builtin_name(spec) if isinstance(spec, str) else None
     path = Path(spec).expanduser()
     if builtin is None and path.exists():
-        return _from_path(path, delimiter, engine)
+        return _from_path(path, delimiter)
     name = builtin or str(spec)
     if not isinstance(spec, str) or name.endswith(".json") or name.startswith((".", "/", "~")):
         raise ShardmillError(f"tokenizer {spec}: no such file or folder")
-    return _with_delimiter(named_entry(name), name, delimiter, engine)
+    return _with_delimiter(named_entry(name), name, delimiter)
 
 
 def read_tokenizer(
@@ -77,21 +91,21 @@ def read_tokenizer(
     location: str,
     name: str,
     delimiter: str | int | None = None,
-    engine: str = "auto",
 ) -> Tokenizer:
     """Load the folder at `location`, whose files `read` gives by name."""
-    definition = from_files(read, location)
     saved = read("vocabulary.json")
     ours = {} if saved is None else parse_json(saved, f"{location}/vocabulary.json")
-    if ours.keys() >= {"version", "name", "delimiter", "pattern"}:
+    is_ours = ours.keys() >= {"version", "name", "delimiter", "pattern"}
+    definition = from_files(read, location, is_final=is_ours)
+    if is_ours:
         if ours["version"] > SAVED_VERSION:
             raise ShardmillError(f"{location} was saved by a newer shardmill: upgrade to read it")
         definition, name = replace(definition, pattern=ours["pattern"]), ours["name"]
         delimiter = ours["delimiter"] if delimiter is None else delimiter
-    return _with_delimiter(entry_for(definition, location), name, delimiter, engine, location)
+    return _with_delimiter(entry_for(definition, location), name, delimiter, location)
 
 
-def _from_path(path: Path, delimiter: str | int | None, engine: str) -> Tokenizer:
+def _from_path(path: Path, delimiter: str | int | None) -> Tokenizer:
     folder = path if path.is_dir() else path.parent
     if path.is_dir() and not (path / "tokenizer.json").exists() and (path / "tokenizer").is_dir():
         folder /= "tokenizer"  # a dataset's or a run's
@@ -103,20 +117,20 @@ def _from_path(path: Path, delimiter: str | int | None, engine: str) -> Tokenize
             definition = from_transformers(str(folder))
         else:
             definition = other_formats.from_vocab_and_merges(*pair)
-        return _with_delimiter(entry_for(definition, str(path)), name, delimiter, engine, str(path))
+        return _with_delimiter(entry_for(definition, str(path)), name, delimiter, str(path))
     if file.name == "tokenizer.json":
         read = Folder(str(folder)).read_if_present
-        return read_tokenizer(read, str(path), name, delimiter, engine)
+        return read_tokenizer(read, str(path), name, delimiter)
     data = file.read_bytes()
     if other_formats.is_llama3(data):
-        return load_tokenizer("llama3", delimiter=delimiter, engine=engine)
+        return load_tokenizer("llama3", delimiter=delimiter)
     other_formats.refuse_other_format(data, str(file))
     # The config files beside it, if there are any, belong to some other tokenizer.
-    return read_tokenizer({"tokenizer.json": data}.get, str(file), file.stem, delimiter, engine)
+    return read_tokenizer({"tokenizer.json": data}.get, str(file), file.stem, delimiter)
 
 
 def _with_delimiter(
-    entry: CacheEntry, name: str, wanted: str | int | None, engine: str, location: str = ""
+    entry: CacheEntry, name: str, wanted: str | int | None, location: str = ""
 ) -> Tokenizer:
     """Find the delimiter's id. The definition is extended if it has to be made a special token."""
     traits, location = entry.traits, location or name
@@ -125,26 +139,26 @@ def _with_delimiter(
     if isinstance(wanted, bool) or not isinstance(wanted, str | numbers.Integral):
         raise SettingError(f"--delimiter: {wanted!r} is neither a token's name nor its id")
     if wanted in traits.special_tokens:
-        return Tokenizer(entry, name, traits.special_tokens[str(wanted)], engine)
+        return Tokenizer(entry, name, traits.special_tokens[str(wanted)])
     if not isinstance(wanted, str) or (wanted.isascii() and wanted.isdigit()):
         if not 0 <= int(wanted) < traits.vocab_size:
             raise ShardmillError(
                 f"--delimiter {wanted} is past {location}'s {traits.vocab_size:,} ids"
             )
-        return Tokenizer(entry, name, int(wanted), engine)
+        return Tokenizer(entry, name, int(wanted))
 
     tokens = entry.table.entries[: traits.vocab_size]
     if wanted.encode() in tokens:
         token = tokens.index(wanted.encode())
         if wanted not in (*traits.added_tokens, *_DOCUMENT_TOKENS):
-            return Tokenizer(entry, name, token, engine)
+            return Tokenizer(entry, name, token)
     elif wanted == _ADDED_WHEN_MISSING:
         token = traits.vocab_size
         say(f"{location} has no delimiter, so {wanted} is added to it as id {token}")
     else:
         raise ShardmillError(f"{location} has no token {wanted!r}. {_advice(entry)}")
     entry = entry_for(entry.definition().with_special_token(wanted, token), location)
-    return Tokenizer(entry, name, token, engine)
+    return Tokenizer(entry, name, token)
 
 
 def possible_delimiters(tokenizer: Tokenizer) -> list[int]:

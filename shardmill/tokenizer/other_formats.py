@@ -13,6 +13,8 @@ from shardmill.tokenizer.definition import BYTE_ALPHABET, TokenizerDefinition
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))
 _MAIN_FILES = ("*vocab.json", "*encoder.json", "*.model", "*.model.v*", "*.tiktoken", "*vocab.txt")
 _RANKS = re.compile(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}")
+_NUMBER = re.compile("Ġ?[0-9]{2,}")
+_MERGES_WITH_A_NUMBER = 10_000  # GPT-2's way has merged two digits long before so many
 _SENTENCEPIECE = re.compile(rb"\n.\n.[^\x15]{1,100}\x15", re.DOTALL)  # a piece, and its score
 
 
@@ -54,8 +56,12 @@ def from_vocab_and_merges(vocab_file: Path, merges_file: Path) -> TokenizerDefin
         is_unclear = "\ufffd" in text or text in ("'r", "'v", "'l")
         return is_unclear or len(tokenizer.pre_tokenizer.pre_tokenize_str(text)) == 1
 
+    sign = None
     if misfit := next((t for t in sorted(reachable) if t not in vocab or not is_one_word(t)), None):
         sign = f"has the token {misfit!r}" if misfit in vocab else "lacks some bytes"
+    elif len(merges) >= _MERGES_WITH_A_NUMBER and not any(map(_NUMBER.fullmatch, reachable)):
+        sign = "has no number of two digits"  # so digits were split off, as in StarCoder's
+    if sign:
         raise ShardmillError(
             f"{vocab_file} {sign}, so it is no BPE of GPT-2's kind, and a vocab with merges does "
             "not say how else text is split. Put the model's tokenizer_config.json beside it, or "

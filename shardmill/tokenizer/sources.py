@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
+from shardmill.tokenizer.added_tokens import with_listed_tokens
 from shardmill.tokenizer.definition import (
     GPT2_PATTERN,
     TOOL_USE,
@@ -47,8 +48,13 @@ def fetch(name: str) -> TokenizerDefinition:
     return _from_tiktoken(name) if builtin_name(name) else _from_hub(name)
 
 
-def from_files(read: Callable[[str], bytes | None], location: str) -> TokenizerDefinition:
-    """The definition in a transformers-style folder, whose files `read` gives by name."""
+def from_files(
+    read: Callable[[str], bytes | None], location: str, *, is_final: bool = False
+) -> TokenizerDefinition:
+    """The definition in a transformers-style folder, whose files `read` gives by name.
+
+    With `is_final`, its config adds no tokens: shards were made with that very tokenizer.json.
+    """
     tokenizer_json = read("tokenizer.json")
     if tokenizer_json is None:
         raise ShardmillError(f"{location} has no tokenizer.json. A tokenizer is {_CHOICES}")
@@ -56,7 +62,10 @@ def from_files(read: Callable[[str], bytes | None], location: str) -> TokenizerD
     if template := read("chat_template.jinja"):
         tool_use = read("additional_chat_templates/tool_use.jinja") or b""
         given["chat_template"] = {"default": template.decode(), "tool_use": tool_use.decode()}
-    return TokenizerDefinition(tokenizer_json.removeprefix(b"\xef\xbb\xbf"), _config(given))
+    tokenizer_json = tokenizer_json.removeprefix(b"\xef\xbb\xbf")
+    if not is_final:
+        tokenizer_json = with_listed_tokens(tokenizer_json, given, read, location)
+    return TokenizerDefinition(tokenizer_json, _config(given))
 
 
 def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:

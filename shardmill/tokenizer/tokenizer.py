@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from shardmill.tokenizer.analysis import ByteTable, load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.definition import TOOL_USE, TokenizerDefinition
 from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_long_runs
+from shardmill.tokenizer.losses import LossError, first_loss
 
 SAVED_VERSION = 1
 _ANCHOR = "\n"
@@ -40,14 +41,19 @@ class Tokenizer:
     'Hello world<|endoftext|>'
     """
 
-    def __init__(self, entry: CacheEntry, name: str, delimiter: int, engine: str) -> None:
-        self.cache_entry, self.engine = entry, engine
+    def __init__(
+        self,
+        entry: CacheEntry,
+        name: str,
+        delimiter: int,
+        engine: str = "auto",
+        allow_lossy: bool = False,
+    ) -> None:
+        self.cache_entry, self.engine, self.allow_lossy = entry, engine, allow_lossy
         self._encoder: CheckedEngine | None = None
         self.traits = entry.traits
         # Of the whole definition: two tokenizers may share a fingerprint, yet split text apart.
         self.digest = entry.folder.name
-        if TOOL_USE in entry.config:  # which the first release's jobs did not count
-            self.digest = entry.definition().without_tool_use().digest()
         self.name = name
         self.delimiter = delimiter
         self.fingerprint = entry.traits.fingerprint
@@ -64,15 +70,27 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple:
         # The definition travels too: a worker on another machine has its own cache.
-        return _unpickle, (self.cache_entry.definition(), self.name, self.delimiter, self.engine)
+        definition = self.cache_entry.definition()
+        return _from_definition, (
+            definition,
+            self.name,
+            self.delimiter,
+            self.engine,
+            self.allow_lossy,
+        )
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a text, with no delimiter. Text that spells a special token stays text."""
         return self.encode_batch([text]).tokens.astype(self.dtype)
 
     def encode_documents(self, texts: Sequence[str]) -> TokenBatch:
-        """Each text's tokens with the delimiter before them, as shards hold them."""
-        return self.encode_batch(texts).delimited(self.delimiter, self.dtype)
+        """Each text's tokens with the delimiter before them, as shards hold them.
+
+        They are for training, so a text that does not come back from its tokens is an error.
+        """
+        batch = self.encode_batch(texts)
+        self.check_kept(texts, batch)
+        return batch.delimited(self.delimiter, self.dtype)
 
     def encode_batch(self, texts: Sequence[str], continued: Collection[int] = ()) -> TokenBatch:
         """Each text's tokens. Those at the indices `continued` are the middle of a text."""
@@ -127,6 +145,23 @@ class Tokenizer:
     def setting(self) -> dict[str, str]:
         """This tokenizer among a job's settings: the digest counts, and messages give the name."""
         return {"name": self.name, "digest": self.digest}
+
+    def check_kept(self, texts: Sequence[str], batch: TokenBatch) -> None:
+        """Raise a `LossError` if a text does not come back from its tokens, unless allowed."""
+        for index in () if self.allow_lossy else self._at_risk(texts):
+            if self.traits.decodes_by_table:  # with any space before the first token
+                data = bytes(self.table.gather(batch[index])[0])
+            else:
+                data = self.decode_bytes(batch[index])
+            if not self.traits.has_decoder and " " not in texts[index]:  # as with DNA
+                data = data.replace(b" ", b"")
+            if example := first_loss(_repaired(texts[index]), data.decode(errors="replace")):
+                error = LossError(
+                    f"the tokenizer {self.name} loses text: {example}. "
+                    "Use another, or add --allow-lossy"
+                )
+                error.index = index
+                raise error
 
     def files(self) -> dict[str, bytes]:
         """What `save` writes, by file name."""
@@ -227,7 +262,17 @@ class Tokenizer:
         self, definition: TokenizerDefinition, config: dict[str, str], delimiter: int
     ) -> "Tokenizer":
         definition = replace(definition, config=definition.config | config)
-        return _unpickle(definition, self.name, delimiter, self.engine)
+        return _from_definition(definition, self.name, delimiter, self.engine, self.allow_lossy)
+
+    def _at_risk(self, texts: Sequence[str]) -> Iterator[int]:
+        """Yield the indices of the texts that this tokenizer may not keep."""
+        if self.traits.risky_bytes is None:
+            yield from range(len(texts))
+        elif risky := list(map(bytes.fromhex, self.traits.risky_bytes)):
+            for index, text in enumerate(texts):
+                data = text.encode(errors="replace")
+                if any(map(data.__contains__, risky)):
+                    yield index
 
     def _check_ids(self, tokens: np.ndarray) -> None:
         if (at := first_invalid_id(tokens, self.vocab_size)) is not None:
@@ -245,10 +290,7 @@ class Tokenizer:
         try:
             batch = encode(texts)
         except (UnicodeEncodeError, ShardmillError):
-            # Lone surrogates become U+FFFD, as in tiktoken. Any other failure comes again.
-            repaired = [
-                t.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for t in texts
-            ]
+            repaired = list(map(_repaired, texts))
             if repaired == texts:
                 raise
             texts, batch = repaired, encode(repaired)
@@ -285,5 +327,12 @@ def first_invalid_id(tokens: np.ndarray, vocab_size: int) -> int | None:
     return None
 
 
-def _unpickle(definition: TokenizerDefinition, name: str, delimiter: int, engine: str) -> Tokenizer:
-    return Tokenizer(entry_for(definition, name), name, delimiter, engine)
+def _repaired(text: str) -> str:
+    """Replace lone surrogates with U+FFFD, as tiktoken does."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _from_definition(
+    definition: TokenizerDefinition, name: str, delimiter: int, engine: str, allow_lossy: bool
+) -> Tokenizer:
+    return Tokenizer(entry_for(definition, name), name, delimiter, engine, allow_lossy)

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill.ops.text_encoder import TextEncoder
-from shardmill.readers import ReadOptions, are_validation, find_inputs, plan_ranges
+from shardmill.readers import are_validation
 from shardmill.tokenizer.chat import ChatEncoder
 from tests.commands import refused, run
+from tests.references import SMOL
 from tests.tokenizer.chat_templates import FULL, PLAIN, small_tokenizer, template
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("inline_workers")]
 
 CHAT = [{"role": "user", "content": "Sky?"}, {"role": "assistant", "content": "Blue."}]
 
@@ -24,10 +24,10 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def command(rows, source=PLAIN, out="out", **roles):
+def command(rows, source=PLAIN, out="out", tokenizer="tok", **roles):
     Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     small_tokenizer(chat_template=source, **roles).save_pretrained("tok")
-    return ["prep", "in.jsonl", "--tokenizer", "tok", "--out", out, "--workers", 1]
+    return ["prep", "in.jsonl", "--tokenizer", tokenizer, "--out", out, "--workers", 1]
 
 
 def prep(rows, *flags, **settings):
@@ -42,12 +42,10 @@ def test_the_summary_names_the_template_and_counts_what_trains_nothing():
     Path("own.jinja").write_text(FULL)
     masked = [CHAT[0], CHAT[1] | {"weight": 0}]
     rows = [{"messages": messages} for messages in (CHAT[:1], masked, CHAT)]
-    rows[2]["documents"] = [{"title": "Sky", "text": "It is blue."}]
     summary = prep(rows, "--chat", "--chat-template", "own.jinja").out
     assert "rendered with the chat template in own.jinja" in summary
     assert "delimiter <|endoftext|> (256)\n" in summary
     assert "nothing to train on in 2 of the rows" in summary
-    assert "leaves out the documents of 1 row." in summary
     assert show("--doc", -1) == "<|endoftext|><|u|>Sky?<|a|>[[Blue.<|/r|><|end|>]]"
     assert show("--doc", 2, "--tokens").endswith("<|a|>│[[B│l│u│e│.│<|/r|>│<|end|>│]]")
     assert "[[" not in show("--doc", 1)
@@ -84,12 +82,23 @@ def test_rows_with_tools_get_the_template_named_tool_use(as_files):
     saved = type(theirs).from_pretrained("out/tokenizer")
     assert saved.chat_template == theirs.chat_template
     save("Tools: " + FULL)
-    assert "--chat-template has changed" in refused(*arguments)
+    assert "--tokenizer has changed" in refused(*arguments)
 
 
-def test_a_template_with_no_stop_token_gets_a_warning():
-    done = prep([{"messages": CHAT}], "--chat", source=template("{{ m.content }}"))
-    assert "trains no stop token" in done.err
+def test_a_template_with_no_stop_token_is_refused_unless_allowed():
+    arguments = [*command([{"messages": CHAT}], template("{{ m.content }}")), "--chat"]
+    assert "trains no stop token" in refused(*arguments) and not Path("out").exists()
+    run(*arguments, "--allow-lossy", "--val-fraction", 0)
+    assert show() == "<|endoftext|><|u|>Sky?<|a|>[[Blue.]]"
+
+
+def test_a_tool_call_that_smollm2s_template_drops_makes_a_bad_row():
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look"}}]}
+    rows = [{"messages": CHAT}, {"messages": [CHAT[0], call]}]
+    arguments = [*command(rows, tokenizer=f"{SMOL}-Instruct"), "--chat", "--val-fraction", 0]
+    assert "line 2: the chat template leaves out a tool call" in refused(*arguments)
+    run(*arguments, "--on-error", "skip")
+    assert len(shardmill.open("out")) == 1
 
 
 def test_plain_text_says_when_the_tokenizer_declares_another_delimiter():
@@ -104,7 +113,7 @@ def test_only_roles_and_contents_decide_the_split():
     plain = [[CHAT[0] | {"content": f"Sky {n}?"}, CHAT[1]] for n in range(40)]
     rich = [{"messages": [a | {"id": 7}, b], "tools": [{"name": "f"}]} for a, b in plain]
     run(*command([{"messages": it} for it in plain] + rich), "--chat", "--val-fraction", 0.5)
-    # These bytes are what the first release hashed.
+    # Stored datasets were split by these bytes.
     texts = [json.dumps(it, separators=(",", ":")).encode() for it in plain]
     expected = [f"line {n + 1}" for n, held in enumerate(are_validation(texts * 2, 0.5)) if held]
     val = shardmill.open("out", "val")
@@ -115,13 +124,8 @@ def test_running_out_of_memory_in_the_encoder_names_the_file(monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    tokenizer = shardmill.load_tokenizer(small_tokenizer())
-    encoder = TextEncoder(tokenizer, ReadOptions(chat=True), 0, ChatEncoder(tokenizer), None)
-    command([{"messages": CHAT}])
-    [batch] = encoder.read(list(plan_ranges(find_inputs(["in.jsonl"]), encoder.options, 1000)))
     monkeypatch.setattr(ChatEncoder, "encode", fail)
-    with pytest.raises(shardmill.ShardmillError, match=r"in\.jsonl"):
-        encoder.encode(batch)
+    assert "in.jsonl" in refused(*command([{"messages": CHAT}]), "--chat")
 
 
 def test_pairs_without_the_flag_are_pointed_to_it():

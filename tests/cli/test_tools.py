@@ -89,6 +89,7 @@ def test_fitting_to_a_dataset_is_fitting_to_its_text(tmp_path):
     more = write_llmc(tmp_path / "more/a_train.bin", expected("gpt2", DOCUMENTS[50:120]))
     rest = write_jsonl(tmp_path / "rest.jsonl", DOCUMENTS[120:])
     run("shardmill", "fit-tokenizer", half, rest, more, *flags, "--max-bytes", "1MB")  # the same
-    assert "--overwrite" in refused("shardmill", "fit-tokenizer", text, *flags, "--vocab-size", 280)
+    smaller = ["--vocab-size", 280, "--out", tmp_path / "tok.json"]
+    assert "--overwrite" in refused("shardmill", "fit-tokenizer", text, *smaller)
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{broken}\n')
     assert "line 2" in refused("shardmill", "fit-tokenizer", tmp_path / "bad.jsonl", *flags)

@@ -39,25 +39,26 @@ SHAPES = {
         + "{{ '<|a|>' if loop.last and add_generation_prompt }}{% endfor %}"
     ),
     "header in the user's turn": lambda reply: (
-        "{% for m in messages %}{% if m.role == 'assistant' %}" + reply
+        TOOLS + "{% for m in messages %}{% if m.role == 'assistant' %}" + reply
         + "{% else %}" + OTHERS + "<|a|>{% endif %}{% endfor %}"
     ),
     "by index": lambda reply: (
-        "{% for n in range(messages | length) %}{% set m = messages[n] %}" + turn(reply)
+        TOOLS + "{% for n in range(messages | length) %}{% set m = messages[n] %}" + turn(reply)
         + "{% endfor %}" + PROMPT
     ),
     "scans first, and skips": lambda reply: (
-        "{% for m in messages[::-1] %} {% endfor %}{% for m in messages %}"
+        TOOLS + "{% for m in messages[::-1] %} {% endfor %}{% for m in messages %}"
         "{% if m.role == 'system' %}{{ m.content }}{% continue %}{% endif %}" + turn(reply)
         + "{% endfor %}" + PROMPT
     ),
     "results inside the reply's turn": lambda reply: (
-        "{% for m in messages %}{% if m.role != 'tool' %}" + turn(reply)
+        TOOLS + "{% for m in messages %}{% if m.role != 'tool' %}" + turn(reply)
         + "{% for m in messages[loop.index:] %}{% if m.role != 'tool' %}{% break %}{% endif %}"
         + OTHERS + "{% endfor %}{% endif %}{% endfor %}" + PROMPT
     ),
     "copies the messages": lambda reply: (
-        "{% for each in messages %}{% set m = dict(each) %}" + turn(reply) + "{% endfor %}" + PROMPT
+        TOOLS + "{% for each in messages %}{% set m = dict(each) %}" + turn(reply)
+        + "{% endfor %}" + PROMPT
     ),
 }  # fmt: skip
 

@@ -13,6 +13,8 @@ from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 
+pytestmark = pytest.mark.usefixtures("warm_tokenizers")
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These do what the templates of some well-known models do, in fewer words.
 TRIMS = (

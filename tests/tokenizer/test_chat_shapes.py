@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import tokenizers
 
+from shardmill import ShardmillError
 from shardmill.readers import canonical_conversation
 from shardmill.tokenizer import load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
@@ -17,13 +18,14 @@ from tests.tokenizer.chat_templates import (
     SHAPES,
     SPECIAL,
     THINK,
+    THOUGHT,
     in_a_macro,
     small_tokenizer,
     template,
 )
 from tests.tokenizer.test_chat import encoder_with
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slow  # importing transformers takes seconds
 
 
 def user(content):
@@ -72,9 +74,9 @@ def ours(theirs):
     return load_tokenizer(theirs, engine="reference")
 
 
-def encode(tokenizer, source, messages, tally=None, **row):
+def encode(tokenizer, source, messages, **row):
     encoder = encoder_with(tokenizer, source)
-    batch, refused = encoder.encode([canonical_conversation(messages, row)], tally)
+    batch, refused = encoder.encode([canonical_conversation(messages, row)])
     assert not refused
     return batch
 
@@ -109,9 +111,10 @@ def test_a_loop_in_a_macro_gives_the_same(ours, messages, words):
 
 def test_tags_decide_even_where_they_leave_out_the_stop(ours):
     source = template("x{% generation %}{{ m.content }}{% endgeneration %}<|end|>")
-    assert shown(ours, source, [user("a"), reply("b")]) == "<|u|>a<|a|>x[[b]]<|end|>"
-    assert "no stop token" in encoder_with(ours, source).warning
-    assert encoder_with(ours, PLAIN).warning is None
+    with pytest.raises(ShardmillError, match=r"no stop token.*--allow-lossy"):
+        encode(ours, source, [user("a"), reply("b")])
+    allowed = load_tokenizer(ours, allow_lossy=True)
+    assert shown(allowed, source, [user("a"), reply("b")]) == "<|u|>a<|a|>x[[b]]<|end|>"
 
 
 @pytest.mark.parametrize("shape", [template, in_a_macro])
@@ -135,9 +138,11 @@ def test_what_the_generation_prompt_writes_is_not_trained(ours):
 
 def test_the_next_turns_opening_may_be_the_only_stop(ours):
     source, messages = template("{{ m.content }}"), [user("a"), reply("b")] * 2
-    assert shown(ours, source, messages) == "<|u|>a<|a|>[[b<|u|>]]a<|a|>[[b]]"
-    encoder = encoder_with(ours, source)
-    assert encoder.stops == ["<|u|>"] and "no stop token" in encoder.warning
+    allowed = load_tokenizer(ours, allow_lossy=True)
+    assert shown(allowed, source, messages) == "<|u|>a<|a|>[[b<|u|>]]a<|a|>[[b]]"
+    encoder = encoder_with(ours, source)  # for prompts it serves as it is
+    assert encoder.stops == ["<|u|>"]
+    assert ours.decode(encoder.prompt([user("a")])[1:]) == "<|u|>a<|a|>"
 
 
 def test_a_template_that_takes_only_parts_gets_them(ours):
@@ -146,34 +151,100 @@ def test_a_template_that_takes_only_parts_gets_them(ours):
 
 
 @pytest.mark.parametrize(
-    ("words", "arguments", "expected", "noted"),
+    ("words", "arguments", "expected"),
     [
-        ("{{ call.arguments.port + '' }}", '{"port":"Rye"}', "Rye", []),
-        ("{{ m.content + call.arguments }}", {"port": "Rye"}, '{"port": "Rye"}', []),
-        ("{{ call.arguments }}", '{"port":"Rye"}', '{"port":"Rye"}', []),
-        ("{{ call.arguments | tojson }}", '{"a":1}', r'"{\"a\":1}"', ["quoted_arguments"]),
+        ("{{ call.arguments.port + '' }}", '{"port":"Rye"}', "Rye"),
+        ("{{ call.arguments.port }}", '{"port":"Rye"}', "Rye"),
+        ("{{ m.content + call.arguments }}", {"port": "Rye"}, '{"port": "Rye"}'),
+        ("{{ call.arguments }}", '{"port":"Rye"}', '{"port":"Rye"}'),
+        ("{{ call.arguments }}", {"late": True}, '{"late": true}'),
+        ("{{ call.arguments | tojson }}", '{"é":1}', '{"é": 1}'),
+        ("{{ call.arguments | tojson }}", "{}", "{}"),
+        ("{{ call.arguments | tojson }}", "ls -l", '"ls -l"'),
     ],
 )
-def test_arguments_change_form_only_where_the_template_fails(
-    ours, words, arguments, expected, noted
-):
-    loop = "{% for call in m.tool_calls or [] %}{% set call = call.function %}" + words
-    source, tally = template("{{ m.content }}" + loop + "{% endfor %}<|end|>"), Counter()
-    batch = encode(ours, source, [user("a"), reply(None, tool_calls=calls(arguments))], tally)
-    assert ours.decode(batch.tokens[batch.mask == 1]) == expected + "<|end|>"
-    assert list(+tally) == noted
+def test_arguments_take_the_form_that_the_template_writes_well(ours, words, arguments, expected):
+    loop = "{% for call in m.tool_calls or [] %}{% set call = call.function %}{{ call.name }}"
+    source = template("{{ m.content }}" + loop + words + "{% endfor %}<|end|>")
+    batch = encode(ours, source, [user("a"), reply(None, tool_calls=calls(arguments))])
+    assert ours.decode(batch.tokens[batch.mask == 1]) == f"tide{expected}<|end|>"
 
 
-def test_what_a_template_leaves_out_is_counted(ours):
+CALL, TWO_CALLS = (reply("", tool_calls=calls({"port": "Rye", "days": 2}) * n) for n in (1, 2))
+SYSTEM, EXCHANGE = {"role": "system", "content": "a"}, [user("a"), reply("a")]
+# What is lost also stands elsewhere in each conversation, where a search would find it.
+OMISSIONS = {
+    "leaves out a tool call of message 2": (PLAIN, [user("tide Rye 2"), CALL], {"tools": TOOLS}),
+    "leaves out a tool call": (
+        FULL.replace("m.tool_calls", "(m.tool_calls or [])[:1]"),
+        [user("a"), TWO_CALLS],
+        {},
+    ),
+    "leaves out the arguments": (
+        FULL.replace("| items", "| items if value is string"),
+        [user("2 days"), CALL],
+        {},
+    ),
+    "garbles the arguments": (
+        FULL.replace("{{ key }}={{ value }}", "{{ call.function.arguments }}"),
+        [user("a"), CALL],
+        {},
+    ),
+    "leaves out the tools": (FULL.replace("tools | ", "1 | "), [user("a"), CALL], {"tools": TOOLS}),
+    "leaves out the documents": (
+        "{% for each in documents or [] %}{{ each.title }}{% endfor %}" + FULL,
+        EXCHANGE,
+        {"documents": [{"title": "a", "text": "a a"}]},
+    ),
+    "leaves out the words of message 4": (
+        FULL.replace("in messages", "in messages if m.role != 'system' or m is sameas messages[0]"),
+        [SYSTEM, *EXCHANGE, SYSTEM, *EXCHANGE],
+        {},
+    ),
+    "leaves out the words of message 2": (
+        FULL.replace(THOUGHT + "{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
+        [user("a"), CALL | {"content": "a"}, RESULT, reply("a")],
+        {},
+    ),
+    "leaves out the words of message 1": (
+        FULL.replace("m.content", "m.content[:9]"),
+        [user("a" * 10), reply("a")],
+        {},
+    ),
+    "leaves out the reasoning of message 2": (
+        PLAIN,
+        [user("a"), reply("a", thinking="a"), *EXCHANGE],
+        {},
+    ),
+    "leaves out the reasoning": (
+        template("{{ m.content.split('</think>')[-1] }}<|end|>"),
+        [user("a"), reply("<think>a</think>a")],
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("problem", OMISSIONS)
+def test_what_a_template_leaves_out_makes_a_bad_row(ours, problem):
+    source, messages, row = OMISSIONS[problem]
+    texts = [canonical_conversation(messages, row), canonical_conversation(EXCHANGE)]
+    batch, refused = encoder_with(ours, source).encode(texts)
+    assert len(batch) == 1 and problem in refused[0] and "--chat-template" in refused[0]
+
+
+def test_the_default_template_has_a_place_for_all_of_a_message(ours):
     messages = [*CONVERSATIONS[3], reply("b", thinking="c")]
-    source = "{% for m in messages if m.role != 'tool' %}{{ m.content }}<|end|>{% endfor %}"
-    encode(ours, source, messages, lost := Counter(), tools=TOOLS)
-    fields = {key.removeprefix("unrendered: ") for key in +lost}
-    assert fields == {"tools", "tool_calls", "reasoning_content", "messages"}
-    for whole in (FULL, None):  # the default has a place for everything too
-        batch = encode(ours, whole, messages, lost := Counter(), tools=TOOLS)
-        assert not +lost and "<é>" in ours.decode(batch.tokens)
-        assert all(it in ours.decode(batch.tokens[batch.mask == 1]) for it in ("Rye", "<think>c"))
+    batch = encode(ours, None, messages, tools=TOOLS)
+    assert "<é>" in ours.decode(batch.tokens)
+    assert all(it in ours.decode(batch.tokens[batch.mask == 1]) for it in ("Rye", "<think>c"))
+
+
+def test_a_template_may_drop_the_reasoning_of_earlier_replies(ours):
+    source = FULL.replace("if m.reasoning_content", "if m.reasoning_content and loop.last")
+    messages = [user("a"), reply("b", thinking="c"), user("d"), reply("e", thinking="f")]
+    assert shown(ours, source, messages) == (
+        "<|u|>a<|a|>[[b<|/r|><|end|>]]<|u|>d<|a|>[[<think>f</think>e<|/r|><|end|>]]"
+    )
 
 
 def test_a_special_token_stays_text_wherever_it_is_spelled(ours, theirs):

@@ -10,6 +10,8 @@ from shardmill import ShardmillError, load_tokenizer
 from tests.commands import write_bare
 from tests.references import AWKWARD, SMOL, expected, prose
 
+pytestmark = pytest.mark.usefixtures("warm_tokenizers")
+
 TEXTS = [*prose(5), *AWKWARD]
 
 

@@ -1,9 +1,11 @@
 """Tokenizer files that are no tokenizer.json load exactly, or name a conversion that works."""
 
 import base64
+import itertools
 import json
 import re
 import shutil
+import string
 from pathlib import Path
 
 import llama_models
@@ -14,6 +16,8 @@ from huggingface_hub import hf_hub_download
 
 import shardmill
 from tests.references import prose, reference
+
+pytestmark = pytest.mark.usefixtures("warm_tokenizers")
 
 TEXTS = [*prose(40), "  two  spaces\n\nand 12345 <s> <|endoftext|> "]
 
@@ -73,6 +77,16 @@ def test_a_pair_that_splits_text_otherwise_needs_its_config():
     text = "So.\n(the mill)"
     theirs = Qwen2Tokenizer(vocab=vocab, merges=merges).encode(text)
     assert shardmill.load_tokenizer(".").encode(text).tolist() == theirs and vocab["(t"] in theirs
+
+
+def test_a_pair_that_never_joins_digits_needs_its_config():
+    """StarCoder's splits digits off first, which its vocab.json does not say."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))
+    merges = [*pairs, *itertools.product(map("".join, pairs), string.ascii_lowercase[:15])]
+    vocab = {token: n for n, token in enumerate([*alphabet, *map("".join, merges)])}
+    tokenizers.models.BPE(vocab, merges).save(".")
+    assert "no number of two digits" in message_for(".")
 
 
 def test_ranks_are_converted_as_the_error_says():

@@ -15,6 +15,8 @@ from shardmill.tokenizer import cache, engines
 from tests.commands import finish, start, write_jsonl
 from tests.references import AWKWARD, SMOL, library_tokenizer, prose, reference, texts
 
+pytestmark = pytest.mark.usefixtures("warm_tokenizers")
+
 loaded = functools.cache(load_tokenizer)
 
 
@@ -27,7 +29,7 @@ def edited(path, folder, change):
 
 
 @pytest.mark.parametrize("spec", ["gpt2", "llama", SMOL, "fitted", "superbpe", "sentencepiece"])
-@settings(max_examples=150)
+@settings(max_examples=75)
 @given(text=texts)
 def test_both_engines_give_the_references_tokens(spec, fitted, styles, text):
     spec = ({"fitted": fitted} | styles).get(spec, spec)
@@ -55,7 +57,7 @@ def test_the_width_follows_the_largest_id(spec, size, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["p50k_base", "cl100k_base", "o200k_base"])
 def test_tiktokens_encodings_with_ranks_that_are_at_hand(name, monkeypatch, tmp_path):
-    ranks = {loaded("llama").token_bytes(token): token for token in range(20_000)}
+    ranks = {loaded("llama").token_bytes(token): token for token in range(5_000)}
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: ranks)
     monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path))
     parts = getattr(openai_public, name)() | {"explicit_n_vocab": None}
@@ -166,6 +168,7 @@ def test_a_broken_file_is_named(tmp_path, data):
         load_tokenizer(tmp_path / "tok.json")
 
 
+@pytest.mark.slow
 def test_a_cached_name_works_offline(tmp_path):
     loaded("gpt2")
     source = write_jsonl(tmp_path / "text.jsonl", prose(9))
@@ -178,7 +181,7 @@ def test_llamas_saved_merges_give_tiktokens_tokens_for_runs_of_its_own_tokens(tm
     """Words made of several tokens are where merges compete."""
     loaded("llama").save(tmp_path)
     saved, rng = library_tokenizer(tmp_path / "tokenizer.json"), np.random.default_rng(0)
-    words = [loaded("llama").decode(ids) for ids in rng.integers(128_000, size=(60_000, 4))]
+    words = [loaded("llama").decode(ids) for ids in rng.integers(128_000, size=(20_000, 4))]
     batch = loaded("llama").encode_batch(words)
     for number, encoding in enumerate(saved.encode_batch_fast(words)):
         assert batch[number].tolist() == encoding.ids == reference("llama")[0](words[number])

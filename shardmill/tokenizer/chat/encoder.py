@@ -14,10 +14,12 @@ from shardmill.errors import ShardmillError
 from shardmill.tokenizer.chat import inputs
 from shardmill.tokenizer.chat.defaults import default_template
 from shardmill.tokenizer.chat.escapes import Escapes, any_of
+from shardmill.tokenizer.chat.omissions import OmissionError, check_all_written
 from shardmill.tokenizer.chat.replies import MARKS, ReplyFinder, TextRange
 from shardmill.tokenizer.chat.template import ChatTemplate, RenderError, Rendering
 from shardmill.tokenizer.conversation import Conversation, Message
 from shardmill.tokenizer.engines import TokenBatch
+from shardmill.tokenizer.losses import LossError
 from shardmill.tokenizer.tokenizer import Tokenizer
 
 NO_TARGETS = "no_targets"
@@ -51,7 +53,6 @@ class ChatEncoder:
         template, description: The template's source, and what to call it.
         opening: What it writes before a conversation's first words.
         bos: The BOS that it begins with, if any. It takes the delimiter's place.
-        warning: What a user should know before training with this template, if anything.
     """
 
     def __init__(self, tokenizer: Tokenizer, description: str | None = None) -> None:
@@ -78,12 +79,6 @@ class ChatEncoder:
         self.stops = [
             text for text in (self._replies.closing.strip(), self.end_of_turn_text) if text
         ]
-        self.warning = None
-        if not self._replies.trains_stop:
-            self.warning = (
-                f"warning: {self.description} trains no stop token after the last reply, so a "
-                "model may not learn to stop. Give --chat-template one that does"
-            )
 
         # How the `tokenizers` library treats the text beside a special token.
         spec = json.loads(definition.tokenizer_json)
@@ -106,19 +101,21 @@ class ChatEncoder:
 
     def prompt(self, messages: list[Message]) -> np.ndarray:
         """The delimiter, the messages, and the opening of the assistant's next turn."""
-        _, rendering = self._render(
-            self._replies, Conversation(messages), add_generation_prompt=True
-        )
-        return self._encode(self._split(rendering.text, []))[0]
+        _, rendering = self._render(self._replies, Conversation(messages), is_prompt=True)
+        return self._encode(self._split(rendering.text, []), is_prompt=True)[0]
+
+    def check_trains_stop(self) -> None:
+        """Refuse a template from which a model would not learn to stop, unless that is allowed."""
+        self._check_trains_stop(self._replies, self.description)
 
     def encode(
         self, texts: Sequence[str], tally: Counter[str] | None = None
     ) -> tuple[TokenBatch, dict[int, str]]:
         """Encode conversations as the readers give them, each with the delimiter before it.
 
-        Also returns, by index, why any were left out. `tally` counts those with nothing to train
-        on, and those of which the template lost something.
+        Also returns, by index, why any were left out. `tally` counts those with no target.
         """
+        self.check_trains_stop()
         sections: list[_Section] = []
         firsts, refused = [], {}
         for index, text in enumerate(texts):
@@ -134,9 +131,14 @@ class ChatEncoder:
             else:
                 firsts.append(len(sections))
                 sections += self._split(rendering.text, replies)
-                if tally is not None:
-                    tally.update(inputs.losses(conversation, rendering, finder.unread))
-        tokens, offsets, mask = self._encode(sections)
+        try:
+            tokens, offsets, mask = self._encode(sections)
+        except LossError:
+            # An example from the messages says more than one from the template's own text.
+            kept = (Conversation.from_text(t) for n, t in enumerate(texts) if n not in refused)
+            contents = [str(m.get("content", "")) for each in kept for m in each.messages]
+            self._tokenizer.encode_documents(contents)
+            raise
         starts = offsets[firsts]
         mask[starts] = 0  # nothing predicts a conversation's first token
         if tally is not None and firsts:
@@ -159,29 +161,40 @@ class ChatEncoder:
         if not (source := self._tokenizer.tool_use_template):
             return self._replies
         description = f"the tool_use template of {self._tokenizer.name}"
-        return self._finder(source, {"tools": [_PROBE_TOOL]}, description)
+        finder = self._finder(source, {"tools": [_PROBE_TOOL]}, description)
+        self._check_trains_stop(finder, description)
+        return finder
+
+    def _check_trains_stop(self, finder: ReplyFinder, description: str) -> None:
+        if not (finder.trains_stop or self._tokenizer.allow_lossy):
+            raise ShardmillError(
+                f"{description} trains no stop token after the last reply, so a model would not "
+                "learn to stop. Give --chat-template one that does, or add --allow-lossy"
+            )
 
     def _render(
-        self, finder: ReplyFinder, given: Conversation, add_generation_prompt: bool = False
+        self, finder: ReplyFinder, given: Conversation, is_prompt: bool = False
     ) -> tuple[Conversation, Rendering]:
-        """The first form of a conversation that the template takes, and its text, both escaped."""
+        """The first form that the template writes whole, and its text, both escaped."""
         errors, hide = [], self._escapes.hide
         for form in inputs.forms(given):
             try:
-                rendering = finder.render(form, add_generation_prompt)
+                rendering = finder.render(form, is_prompt)
+                if not is_prompt:
+                    check_all_written(finder.render, form, rendering)
             except RenderError as error:
                 errors.append(error)
                 continue
             hidden = Conversation(hide(form.messages), hide(form.variables))
             if hidden == form:
                 return form, rendering
-            text, rendering = rendering.text, finder.render(hidden, add_generation_prompt)
+            text, rendering = rendering.text, finder.render(hidden, is_prompt)
             if self._escapes.reveal(rendering.text) != text:
                 raise RenderError(
                     "the chat template rewrites a special token that a message spells"
                 )
             return hidden, rendering
-        raise errors[0]
+        raise next((error for error in errors if isinstance(error, OmissionError)), errors[0])
 
     def _split(self, text: str, replies: list[TextRange]) -> list[_Section]:
         trained = bytearray(len(text))  # 1 for each character of a reply
@@ -218,12 +231,17 @@ class ChatEncoder:
             replies.append((first, size))
         return reveal(text[start:stop]), replies
 
-    def _encode(self, sections: list[_Section]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _encode(
+        self, sections: list[_Section], is_prompt: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The tokens, where each section begins in them, and the mask."""
         keys = [(s.text, self._space_only_first and s.special is not None) for s in sections]
         numbers = {key: n for n, key in enumerate(dict.fromkeys(keys))}
         continued = [n for (_, is_continued), n in numbers.items() if is_continued]
-        encoded = self._tokenizer.encode_batch([text for text, _ in numbers], continued)
+        texts = [text for text, _ in numbers]
+        encoded = self._tokenizer.encode_batch(texts, continued)
+        if not is_prompt:
+            self._tokenizer.check_kept(texts, encoded)
         bodies = [encoded[numbers[key]] for key in keys]
 
         sizes = (len(b) + (s.special is not None) for s, b in zip(sections, bodies, strict=True))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from shardmill.tokenizer.chat.escapes import any_of
-from shardmill.tokenizer.chat.inputs import unread_fields, with_parts
+from shardmill.tokenizer.chat.inputs import with_parts
 from shardmill.tokenizer.chat.template import ChatTemplate, RenderError, Rendering
 from shardmill.tokenizer.conversation import Conversation, Message
 
@@ -32,7 +32,6 @@ class ReplyFinder:
     template writes in an assistant's turn, from the generation prompt to the stop token.
 
     Attributes:
-        unread: The fields of a row that the template never names.
         opening: What the template writes before a conversation's first words.
         end_of_turn: The stop token, or the text that stands for one. It may be empty.
         closing: All that follows a reply's words, up to and with that token.
@@ -41,7 +40,6 @@ class ReplyFinder:
 
     def __init__(self, template: ChatTemplate, markers: Iterable[str], eos: str | None) -> None:
         self._template, self._eos = template, eos
-        self.unread = unread_fields(template.source)
         self._marker = re.compile(any_of(name for name in markers if not name.isspace()))
         errors = []
         for self._takes_parts in (False, True):

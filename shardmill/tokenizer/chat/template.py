@@ -57,7 +57,6 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             problem = f"is not valid Jinja (line {error.lineno}: {error.message})"
             raise ShardmillError(f"{location} {problem}") from None
-        self.source = source
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> Rendering:
         trace, parts = _Trace(conversation.messages), []

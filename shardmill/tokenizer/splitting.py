@@ -1,0 +1,37 @@
+"""Compares how two tokenizers of one vocabulary split text.
+
+Their files cannot be compared, since each library writes the same rules in its own way.
+"""
+
+import itertools
+import random
+
+from shardmill.tokenizer.analysis import PROBE, load_tokenizers
+from shardmill.tokenizer.tokenizer import Tokenizer
+
+# One of each kind of character that split patterns tell apart.
+_KINDS = ["the", "The", "'s", "1", "2024", " ", "  ", "\n", "\t", ".", "/", "_", "e\u0301", "日"]
+_SAMPLED_TOKENS = 20_000
+
+
+def text_split_differently(first: Tokenizer, second: Tokenizer) -> str | None:
+    """Return the start of a text to which they give different tokens, if the probe has one."""
+    files = [tokenizer.cache_entry.engine_json.read_bytes() for tokenizer in (first, second)]
+    if files[0] == files[1]:
+        return None
+    texts = [*_probe(first), *first.traits.added_tokens, *second.traits.added_tokens]
+    ours, theirs = (
+        load_tokenizers(file, first.name).encode_batch_fast(texts, add_special_tokens=False)
+        for file in files
+    )
+    pairs = zip(texts, ours, theirs, strict=True)
+    return next((text[:40] for text, one, other in pairs if one.ids != other.ids), None)
+
+
+def _probe(tokenizer: Tokenizer) -> list[str]:
+    """Return texts that try the rules for splitting, and with runs of tokens, the merges."""
+    rules = list(map("".join, itertools.product(_KINDS, repeat=3)))
+    ids = tokenizer.byte_lengths.nonzero()[0].tolist()
+    ids = random.Random(0).choices(ids, k=_SAMPLED_TOKENS)
+    words = [tokenizer.token_bytes(token).decode(errors="ignore") for token in ids]
+    return [*rules, *PROBE, *("".join(words[at : at + 4]) for at in range(0, len(words), 4))]
