@@ -8,6 +8,7 @@ from shardmill.cli.command import Parser
 from shardmill.ops.recipes import FINEWEB_VERSIONS, RECIPES, PathList
 
 _TOKENIZERS = "llama, a tiktoken encoding, a Hub model, or a tokenizer.json"
+_ALLOW_LOSSY = "go on where the tokenizer loses some of the text"
 _PREP = f"""\
 Tokenize text into llm.c-format shards. After any interruption, the same command carries on.
 
@@ -93,6 +94,7 @@ def retokenize(parser: Parser, arguments: list[str]) -> None:
     add("--special-tokens", metavar="fail|drop|text", help=about)
     about = "keep writes such bytes as the target's byte tokens (default: fail)"
     add("--invalid-utf8", metavar="fail|keep", help=about)
+    add("--allow-lossy", action="store_true", help=_ALLOW_LOSSY)
     _job_flags(parser)
     _call("ops.retokenize", "retokenize", parser.parse_args(arguments))
 
@@ -129,6 +131,9 @@ def convert(parser: Parser, arguments: list[str]) -> None:
     add("dst", metavar="DST", help="a file for a file, a folder for a folder")
     add("--to", metavar="llmc|raw|npy|megatron|datatrove|jsonl", required=True)
     add("--shard-size", metavar="N", help="tokens in a shard (default: as in SRC)")
+    add("--drop-mask", action="store_true", help="leave out a loss mask, to train on every token")
+    about = "replace writes such bytes to jsonl as U+FFFD (default: fail)"
+    add("--invalid-utf8", metavar="fail|replace", help=about)
     _job_flags(parser, tokenizes=False)
     _call("ops.convert", "convert", parser.parse_args(arguments))
 
@@ -190,7 +195,7 @@ def _input_flags(parser: Parser, title: str = "input") -> Any:
     add("--text-field", metavar="F", help="the field that holds the text, such as meta.body")
     add("--template", metavar="T", help="build each document from fields: '{title}\\n{body}'")
     add("--separator", metavar="S", help="cut text files into documents here, such as '\\n\\n'")
-    about = "of text with no byte order mark, such as cp1252 (default: UTF-8)"
+    about = "of text, JSON and CSV files, such as cp1252 (default: UTF-8)"
     add("--encoding", metavar="NAME", help=about)
     add("--header", metavar="LINE|none", help="where a table's header is, if that is in doubt")
     about = "whether a table's quotes enclose cells or are text, if that is in doubt"

@@ -19,6 +19,7 @@ from shardmill.loader.schedule import schedule_for
 from shardmill.loader.shard_source import BestFitSource, ConcatSource, ShardSource
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
+from shardmill.shards.same_tokenizer import check_same_tokenizer
 
 DatasetLike = str | os.PathLike[str] | Dataset
 
@@ -157,13 +158,7 @@ def _as_weights(sources: DatasetLike | Mapping[Any, float]) -> Mapping[Any, floa
 def _check_vocabularies(sources: Sequence[ShardSource]) -> None:
     if len(sources) == 1:
         return
-    known = [source for source in sources if source.data.vocabulary is not None]
-    for source in known[1:]:
-        if source.data.vocabulary != known[0].data.vocabulary:
-            raise ShardmillError(
-                f"{known[0].name} and {source.name} have different vocabularies. Convert one with "
-                "`shardmill retokenize SRC DST TOKENIZER`"
-            )
+    check_same_tokenizer([(source.data.shards, source.data.identity) for source in sources])
     for source in sources:
         if source.data.vocabulary is None:
             say(f"{source.name} does not name its vocabulary: it is taken to be that of the others")

@@ -1,6 +1,8 @@
 """Shards to the same documents in another format, or back to text."""
 
-from shardmill.errors import SettingError, as_choice, flag
+from typing import Literal
+
+from shardmill.errors import SettingError, ShardmillError, as_choice, flag
 from shardmill.io.console import say
 from shardmill.jobs.run import run_job
 from shardmill.ops import from_shards
@@ -8,6 +10,9 @@ from shardmill.ops.running import Count, checks_settings, summarize
 from shardmill.ops.to_jsonl import write_jsonl
 from shardmill.shards.formats import FORMATS
 from shardmill.tokenizer import TokenizerLike
+
+# llm.c's format is our own too, and there the mask is a sidecar.
+_FORMATS_WITH_MASK = ("llmc", *(name for name in FORMATS if FORMATS[name].mask_suffix))
 
 
 @checks_settings
@@ -20,6 +25,8 @@ def convert(
     dtype: str | None = None,
     delimiter: str | int | None = None,
     shard_size: Count = None,
+    drop_mask: bool = False,
+    invalid_utf8: Literal["fail", "replace"] = "fail",
     workers: Count = None,
     ray: str | None = None,
     overwrite: bool = False,
@@ -29,19 +36,25 @@ def convert(
     for keyword, value in {"shard_size": shard_size, "ray": ray}.items():
         if to == "jsonl" and value is not None:
             raise SettingError(f"one process writes jsonl, and in no shards: drop {flag(keyword)}")
+    if to != "jsonl" and invalid_utf8 != "fail":
+        raise SettingError("only jsonl is decoded to text: drop --invalid-utf8")
     reader, identity = from_shards.open_documents(src, tokenizer, dtype, delimiter)
     shards = reader.shards
-    if shards.has_mask:
-        say(f"warning: the loss mask of {shards.path} is not carried over")
+    has_mask = not drop_mask and shards.masks_tokens
+    if has_mask and to not in _FORMATS_WITH_MASK:
+        raise ShardmillError(
+            f"{shards.path} has a loss mask, for which {to} has no place. Convert it to "
+            f"{' or '.join(_FORMATS_WITH_MASK)}, or add --drop-mask to train on every token"
+        )
     if to == "jsonl":
         if workers and workers > 1:
             say(f"jsonl is written by one process, so of --workers {workers} only one is used")
-        write_jsonl(reader, identity.tokenizer, dst, overwrite)
+        write_jsonl(reader, identity.tokenizer, dst, overwrite, invalid_utf8)
         return
 
     tokenizer = identity.tokenizer if identity.source else None
     vocabulary = from_shards.vocabulary_of(reader, identity, to)
-    writer = from_shards.writer_for(shards, dst, vocabulary, to)
+    writer = from_shards.writer_for(shards, dst, vocabulary, to, has_mask)
     if reader.delimiters.side == "both":
         side = writer.delimiter_side
         say(f"of the two delimiters around each document, only the one {side} is kept")
@@ -49,6 +62,7 @@ def convert(
         "tokenizer": tokenizer and tokenizer.setting,
         "dtype": shards.dtype.name,
         "delimiter": writer.vocabulary.delimiter,
+        **({"drop_mask": True} if drop_mask else {}),
     }
     copier = from_shards.ShardEncoder(reader, writer)
     job = from_shards.job_from_shards("convert", copier, tokenizer, settings, shard_size)

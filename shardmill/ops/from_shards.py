@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import ShardmillError, as_choice
-from shardmill.io.console import Progress, say
+from shardmill.io.console import Progress, say, say_once
 from shardmill.io.folder import folder_at, is_remote, parent_and_name
 from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.formats import FORMATS
+from shardmill.shards.formats.base import Shard
 from shardmill.shards.identity import Hints, Identity, identify
 from shardmill.shards.manifest import check_file, file_checksum
+from shardmill.shards.sample import disagreement
 from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
@@ -36,26 +38,41 @@ def open_shards(
     delimiter: str | int | None = None,
     descend: bool = True,
 ) -> tuple[DocumentReader, Identity]:
-    shards = find_shards(
-        path, as_choice("dtype", dtype, (None, "uint16", "uint32")), descend=descend
-    )
-    identity = identify(shards, Hints(tokenizer, delimiter))
-    return DocumentReader(shards, identity.delimiters), identity
+    """Open shards to look into them. A doubt about their documents is only a warning."""
+    reader, identity = _open(path, Hints(tokenizer, delimiter), dtype, descend)
+    if identity.doubt:
+        say_once(f"warning: {identity.doubt}")
+    return reader, identity
 
 
 def open_documents(
     path: str, tokenizer: TokenizerLike | None, dtype: str | None, delimiter: str | int | None
 ) -> tuple[DocumentReader, Identity]:
-    """Shards whose documents are to be written elsewhere, so no doubt may remain about those."""
-    reader, identity = open_shards(path, tokenizer, dtype, delimiter, descend=False)
+    """Open shards whose documents are to be written elsewhere, so no doubt may remain."""
+    reader, identity = _open(path, Hints(tokenizer, delimiter), dtype, descend=False)
+    shards = reader.shards
+    if identity.doubt:
+        raise ShardmillError(identity.doubt)
     if identity.lacks_delimiter:
         raise ShardmillError(
-            f"it is not clear what parts the documents of {reader.shards.path}. "
+            f"cannot tell which token separates the documents in {shards.path}. "
             "Give --delimiter an id, or none, or name the vocabulary with --tokenizer"
         )
-    if identity.basis == "guess":
-        say(f"{reader.shards.path} does not name its vocabulary: it is taken to be {identity.name}")
+    if identity.basis in ("guess", "magic", "metadata"):
+        if mismatch := disagreement(shards, identity.tokenizer):
+            raise ShardmillError(f"{mismatch}. Name its vocabulary with --tokenizer")
+        if identity.basis == "guess":
+            say(f"reading {shards.path} as {identity.name}, which a sample of its tokens fits")
     return reader, identity
+
+
+def _open(
+    path: str, hints: Hints, dtype: str | None, descend: bool
+) -> tuple[DocumentReader, Identity]:
+    dtype = as_choice("dtype", dtype, (None, "uint16", "uint32"))
+    shards = find_shards(path, dtype, descend=descend)
+    identity = identify(shards, hints)
+    return DocumentReader(shards, identity.delimiters), identity
 
 
 def vocabulary_of(reader: DocumentReader, identity: Identity, format: str) -> Vocabulary:
@@ -92,7 +109,9 @@ def decoded_documents(
                     progress.advance(len(span.tokens))
 
 
-def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, format: str) -> Writer:
+def writer_for(
+    shards: ShardSet, destination: str, vocabulary: Vocabulary, format: str, has_mask: bool = False
+) -> Writer:
     """A file for a file, and a folder for a folder."""
     if not destination:
         raise ShardmillError("DST is empty: name a file or a folder")
@@ -106,10 +125,10 @@ def writer_for(shards: ShardSet, destination: str, vocabulary: Vocabulary, forma
             raise ShardmillError(f"{shards.path} is a file, so {destination} must name a file too")
         if format == "megatron" and not name.endswith(".bin"):
             raise ShardmillError(f"Megatron reads X.bin beside X.idx: write {destination}.bin")
-        return Writer.to_file(destination, vocabulary, format)
+        return Writer.to_file(destination, vocabulary, format, has_mask)
     if (name and parent.stat(name)) or name.endswith(SHARD_ENDINGS):
         raise ShardmillError(f"{shards.path} is a folder, so {destination} must be a folder too")
-    return Writer.to_folder(destination, name_of(shards), vocabulary, format)
+    return Writer.to_folder(destination, name_of(shards), vocabulary, format, has_mask)
 
 
 def job_from_shards(
@@ -130,11 +149,11 @@ def job_from_shards(
         {
             "path": shards.folder.path(shard.name),
             "size": shard.tokens * shard.dtype.itemsize,
-            "version": shard.record.entry.xxh3 if shard.record else shard.stat.version,
+            "version": _version(shard, writer.has_mask),
         }
         for shard in shards.shards
     ]
-    side_inputs, is_local = _side_inputs(shards), not is_remote(shards.location)
+    side_inputs, is_local = _side_inputs(shards, writer.has_mask), not is_remote(shards.location)
     task_bytes = task_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
     return Job(
         command=command,
@@ -153,13 +172,20 @@ def job_from_shards(
     )
 
 
-def _side_inputs(shards: ShardSet) -> list[dict[str, Any]]:
-    """The indexes beside the shards. They hold no tokens, and are small enough to hash at once."""
+def _version(shard: Shard, with_mask: bool) -> str:
+    if shard.record is None:
+        return shard.stat.version
+    entry = shard.record.entry
+    return entry.xxh3 + entry.sidecars["mask"] if with_mask else entry.xxh3
+
+
+def _side_inputs(shards: ShardSet, with_masks: bool) -> list[dict[str, Any]]:
+    """Return the indexes and masks beside the shards, which are hashed at once."""
     stats = {
         shards.folder.path(name): stat
         for shard in shards.shards
         for name, stat in shard.side_files.items()
-        if name != shard.mask_file  # no job reads it
+        if with_masks or name != shard.mask_file
     }
 
     def version(path: str) -> str:
@@ -234,19 +260,38 @@ class ShardEncoder:
         begins, tally = span.begins, Counter(source_tokens=len(span.tokens))
         if vocabulary.delimiter is None:
             tokens, offsets = bodies.tokens.astype(vocabulary.dtype), bodies.offsets
+            kept = slice(None)
             begins &= span.has_end  # an undivided stream has no documents
         else:
             after = self.writer.delimiter_side == "after"
             batch = bodies.delimited(vocabulary.delimiter, vocabulary.dtype, after=after)
             first, cut = int(not (after or span.has_start)), int(after and not span.has_end)
-            tokens = batch.tokens[first : len(batch.tokens) - cut]
+            kept = slice(first, len(batch.tokens) - cut)
+            tokens = batch.tokens[kept]
             offsets = (batch.offsets - first).clip(0, len(tokens))
             tally["fragments"] = min((not span.has_start) + (not span.has_end), len(begins))
+        mask = self._mask(span)[kept] if self.writer.has_mask else None
         is_val = np.full(len(begins), shards.locate(span.position)[0].split == "val")
         about = (shards.origins_at(span.edges), text_bytes, begins & (np.diff(offsets) > 0))
         return EncodedBatch(
-            TokenBatch(tokens, offsets), is_val, *about, span.tokens.nbytes, tally=tally
+            TokenBatch(tokens, offsets, mask), is_val, *about, span.tokens.nbytes, tally=tally
         )
+
+    def _mask(self, span: DocumentSpan) -> np.ndarray:
+        """Return the loss mask of a span's documents, with a flag for each new delimiter.
+
+        A delimiter that changes sides still lies between the same two documents, and so it keeps
+        the flag that it had there.
+        """
+        start, stop, length = span.position, int(span.edges[-1]), self.reader.length
+        around = self.reader.shards.read_mask(max(start - 1, 0), min(stop + 1, length)) != 0
+        around = np.pad(around, (int(start == 0), int(stop == length))).astype(np.uint8)
+        bodies = TokenBatch.of_ranges(around, span.starts + 1, span.stops + 1)
+        between = around[span.edges - start + (self.reader.delimiters.side == "before")]
+        if self.writer.delimiter_side == "none":
+            return bodies.tokens
+        own = slice(1, None) if self.writer.delimiter_side == "after" else slice(-1)
+        return np.insert(bodies.tokens, bodies.offsets[own], between[own])
 
 
 def _tasks(shards: ShardSet, task_bytes: int, first: int) -> Iterator[Task]:

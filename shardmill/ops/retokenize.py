@@ -14,12 +14,10 @@ from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.sample import LEAST_AGREEMENT, TokenSample, pairs_kept
+from shardmill.shards.sample import TokenSample, disagreement
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
-
-_FEWEST_PAIRS = 100
 
 
 @names_keywords({"--from": "src_tokenizer", "--src-delimiter none": 'src_delimiter="none"'})
@@ -40,6 +38,7 @@ def retokenize(
     shard_size: Count = None,
     special_tokens: Literal["fail", "drop", "text"] = "fail",
     invalid_utf8: Literal["fail", "keep"] = "fail",
+    allow_lossy: bool = False,
     workers: Count = None,
     ray: str | None = None,
     overwrite: bool = False,
@@ -65,6 +64,7 @@ def retokenize(
         shard_size: Tokens in a shard, such as `"100M"`. By default as in the source.
         special_tokens: What to do with those that the new vocabulary lacks.
         invalid_utf8: `"keep"` writes bytes that are no whole character as byte tokens.
+        allow_lossy: Go on where the new tokenizer loses some of the text.
         workers, ray, overwrite, engine: As for `prepare`.
 
     >>> import shardmill
@@ -80,7 +80,7 @@ def retokenize(
         src = src.address
     shards = find_shards(os.fspath(src), dtype, descend=False)
     _refuse_loss_mask(shards)
-    target = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
+    target = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine, allow_lossy=allow_lossy)
     writer = writer_for(shards, os.fspath(dst), Vocabulary.of(target), to)
     hints = Hints(src_tokenizer, src_delimiter, src_delimiter_side, "--from")
     identity = _identify_source(shards, hints, check=not no_source_check)
@@ -91,9 +91,6 @@ def retokenize(
         if delimiter is not None:
             say("there are no documents, so --delimiter is only saved with the tokenizer")
         writer = replace(writer, vocabulary=replace(writer.vocabulary, delimiter=None))
-    for role, tokenizer in (("source", source), ("target", target)):
-        if example := tokenizer.traits.round_trip_error:
-            say(f"warning: the {role} {tokenizer.name} does not keep text whole: {example}")
 
     settings = {
         "tokenizer": target.setting,
@@ -113,17 +110,12 @@ def retokenize(
 
 
 def _refuse_loss_mask(shards: ShardSet) -> None:
-    if shards.mask is None:
-        return
-    if (name := shards.shards[0].mask_file) is None:
+    if shards.masks_tokens:
+        name = shards.shards[0].mask_file
         raise ShardmillError(
-            f"{shards.path} has a loss mask, and a chat template that belongs to its vocabulary. "
-            "Run `shardmill prep --chat` on the conversations with the new tokenizer"
-        )
-    if not all(chunk.all() for _, chunk in shards.mask.chunks()):  # datatrove's may mask nothing
-        raise ShardmillError(
-            f"{shards.path} has a loss mask, in {name}, which does not fit other tokens. Run "
-            "`shardmill prep --chat` on the conversations, or move the masks away to train on all"
+            f"{shards.path} has a loss mask{f', in {name}' if name else ''}, which does not fit "
+            "other tokens. Run `shardmill prep --chat` on the conversations with the new "
+            "tokenizer. To train on every token, first run `shardmill convert --drop-mask`"
         )
 
 
@@ -143,6 +135,8 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> Identity:
                 "its own with --src-delimiter, say --src-delimiter none, or correct --from"
                 + TokenSample(shards).advice("--from")
             )
+        if identity.doubt:
+            raise ShardmillError(identity.doubt)
         where = {"both": "on both sides of", "none": ""}.get(delimiters.side, delimiters.side)
         ids = " and ".join(str(t) for t in (delimiters.bos_id, delimiters.eos_id) if t is not None)
         layout = f"{ids} {where} each document" if where else "no delimiter"
@@ -151,11 +145,9 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> Identity:
 
 
 def _check_agreement(shards: ShardSet, source: Tokenizer) -> None:
-    pairs, kept = pairs_kept(shards, source)
-    if pairs >= _FEWEST_PAIRS and kept < LEAST_AGREEMENT * pairs:
+    if mismatch := disagreement(shards, source):
         advice = TokenSample(shards).advice("--from")
         raise ShardmillError(
-            f"{shards.path} does not look like {source.name}'s tokens: only {kept / pairs:.0%} of "
-            "a sample comes back when decoded and encoded. If that is as it should be, add "
-            "--no-source-check. Otherwise correct --from" + advice * (source.name not in advice)
+            f"{mismatch}. If that is as it should be, add --no-source-check. "
+            f"Otherwise correct --from{'' if source.name in advice else advice}"
         )

@@ -12,6 +12,7 @@ from shardmill.io.console import plural, report, say
 from shardmill.io.folder import Folder, is_remote, parent_and_name, shown
 from shardmill.io.lock import locked
 from shardmill.ops.from_shards import decoded_documents
+from shardmill.shards.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.tokenizer import Tokenizer
 
@@ -19,7 +20,9 @@ _UNFINISHED = "UNFINISHED"
 _UNFINISHED_TEXT = b"`shardmill convert --to jsonl` was stopped. Run it again.\n"
 
 
-def write_jsonl(reader: DocumentReader, tokenizer: Tokenizer, dst: str, overwrite: bool) -> None:
+def write_jsonl(
+    reader: DocumentReader, tokenizer: Tokenizer, dst: str, overwrite: bool, invalid_utf8: str
+) -> None:
     """One file, or for a folder of shards a folder with a file for each split."""
     import orjson
 
@@ -39,15 +42,24 @@ def write_jsonl(reader: DocumentReader, tokenizer: Tokenizer, dst: str, overwrit
         if not (overwrite or was_stopped):
             raise ShardmillError(f"{shown(folder.path(name))} exists. Add --overwrite")
 
+    # A single file opens as train, but what was held out must not come back as that.
+    is_val_file = shards.is_single_file and split_by_name(shards.shards[0].name) == "val"
     lines, repaired = dict.fromkeys(splits_of, 0), 0
     with _created_together(folder, list(splits_of)) as files:
         for name, file in files.items():
             for split in splits_of[name]:
-                for utf8 in decoded_documents(reader, tokenizer, split):
+                label = "val" if is_val_file else split
+                for number, utf8 in enumerate(decoded_documents(reader, tokenizer, split)):
                     text = str(utf8, "utf-8", "replace")
                     lines[name] += 1
                     repaired += "\ufffd" in text and text.encode() != utf8
-                    file.write(orjson.dumps({"text": text, "split": split}) + b"\n")
+                    if repaired and invalid_utf8 == "fail":
+                        raise ShardmillError(
+                            f"document {number:,} in the {split} split of {shards.path} has bytes "
+                            "that are no whole character. If the vocabulary is right, add "
+                            "--invalid-utf8 replace"
+                        )
+                    file.write(orjson.dumps({"text": text, "split": label}) + b"\n")
     for name, count in lines.items():
         report(f"{shown(folder.path(name))}: {plural(count, 'document')}")
     if repaired:

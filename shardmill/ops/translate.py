@@ -4,7 +4,7 @@ import codecs
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from shardmill.ops.from_shards import ShardEncoder, check_shard_at
 from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import TokenBatch, Tokenizer
+from shardmill.tokenizer.losses import LossError
 
 _SEARCH_TOKENS = 2048
 _CONTEXT_TOKENS = 64
@@ -51,7 +52,17 @@ class Translator(ShardEncoder):
         if texts is None:
             return self._encode_in_parts(span, specials, text_bytes)
         bodies = self.target.encode_batch(texts, continued=() if span.has_start else (0,))
+        self._check_kept(span, texts, bodies, range(len(texts)))
         return self._delimited(span, bodies, text_bytes)
+
+    def _check_kept(
+        self, span: DocumentSpan, texts: list[str], batch: TokenBatch, documents: Sequence[int]
+    ) -> None:
+        """Stop if the target loses text. `documents` has the number in the span of each text's."""
+        try:
+            self.target.check_kept(texts, batch)
+        except LossError as error:
+            raise self._error(span, int(span.starts[documents[error.index]]), str(error)) from None
 
     def _stretches(self, start: int, stop: int) -> Iterator[DocumentSpan]:
         wanted = (*range(start, stop, BATCH_TOKENS), stop)
@@ -100,14 +111,16 @@ class Translator(ShardEncoder):
         lost: dict[int, bytes] = {}  # by offset in the span
         documents = [self._parts(span, n, specials, lost) for n in range(len(span.starts))]
         texts: list[str] = []
-        continued = []
+        continued, owners = [], []
         for number, parts in enumerate(documents):
             for index, part in enumerate(parts):
                 if isinstance(part, str):
                     if index or not (number or span.has_start):
                         continued.append(len(texts))
                     texts.append(part)
+                    owners.append(number)
         batch = self.target.encode_batch(texts, continued)
+        self._check_kept(span, texts, batch, owners)
         encoded = (batch[n] for n in range(len(batch)))
         bodies = [
             np.concatenate([[], *(next(encoded) if isinstance(p, str) else [p] for p in parts)])
@@ -121,6 +134,8 @@ class Translator(ShardEncoder):
         for offset, data in lost.items():
             shard, token = shards.locate(span.position + offset)
             problem = f"the bytes {data[:16].hex(' ')} are no whole character, and have no token"
+            if not self.target.allow_lossy:
+                raise self._error(span, offset, f"{problem}. To drop them, add --allow-lossy")
             result.problems.append(Problem(shards.shards.index(shard), "token", token + 1, problem))
         return result
 

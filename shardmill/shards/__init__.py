@@ -3,7 +3,7 @@
 A *shard* is a file of tokens in one of the `formats`, and our *manifest* lists a dataset's shards.
 `discover` turns a path into a `ShardSet`, whose files read as one `Stream`. `identity` settles the
 vocabulary and delimiters, from a `sample` of the tokens where nothing states them. `documents`
-reads documents in order, and a `Dataset` at random.
+reads documents in order, and a `Dataset` at random. `same_tokenizer` says which may be mixed.
 """
 
 from shardmill.shards.dataset import Dataset, open_dataset

@@ -59,6 +59,8 @@ def open_dataset(
     identity = identify(shards, Hints(tokenizer, delimiter, flag=reworded("--tokenizer")))
     if identity.basis == "guess":
         say_once(f"{shards.path} does not name its vocabulary: it is taken to be {identity.name}")
+    if identity.doubt:
+        say_once(f"warning: {identity.doubt}")
     return Dataset(shards, identity, split)
 
 
@@ -168,6 +170,10 @@ class Dataset:
     @property
     def vocabulary(self) -> str | None:
         return self._identity.fingerprint
+
+    @property
+    def identity(self) -> Identity:
+        return self._identity
 
     @property
     def shards(self) -> ShardSet:

@@ -222,9 +222,9 @@ def _check_side_files(found: ShardSet) -> None:
         )
     unindexed = [shard.name for shard in shards if shard.index is None]
     if unindexed and any(shard.index and not shard.record for shard in shards):
-        say_once(
-            f"warning: in {found.path}, {unindexed[0]} lacks the index that others have beside "
-            "them, so all documents are found by their delimiters"
+        raise ShardmillError(
+            f"in {found.path}, {unindexed[0]} lacks the index that others have beside them. "
+            "Copy that too, or move theirs away to find all documents by their delimiters"
         )
 
 
@@ -244,7 +244,7 @@ def _report_unused(folder: Folder, names: list[str], shards: list[Shard]) -> Non
 def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
     path = shown(folder.location)
     held_out = [shard.name for shard in shards if shard.split == "test"]
-    if held_out and any(re.search("train", shard.name, re.IGNORECASE) for shard in shards):
+    if 0 < len(held_out) < len(shards):
         say_once(f"{path}: passed over {', '.join(held_out[:3])}, as a test split")
         shards = [shard for shard in shards if shard.split != "test"]
     shards = [replace(s, split="train") if s.split == "test" else s for s in shards]

@@ -51,6 +51,7 @@ class Identity:
     why_unknown: str = ""  # why the vocabulary is not certain, or the tokenizer not at hand
     lacks_delimiter: bool = False  # the data shows none, and nobody said that it has none
     may_be_damaged: bool = False  # it holds an id that its header does not allow
+    doubt: str = ""  # why its documents may lie otherwise, and the flag that settles it
     hints: Hints = Hints()
 
     @property
@@ -61,11 +62,16 @@ class Identity:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if isinstance(self.source, ShardRecord):
-            folder = self.source.meta_dir / TOKENIZER_DIR
-            return read_tokenizer(folder.read_if_present, folder.location, self.name or "tokenizer")
+            return saved_tokenizer(self.source)
         if self.source is None:
             raise ShardmillError(self.why_unknown)
         return load_tokenizer(self.source)
+
+
+def saved_tokenizer(record: ShardRecord) -> Tokenizer:
+    """Load the tokenizer that lies beside a dataset's manifest."""
+    folder, name = record.meta_dir / TOKENIZER_DIR, record.manifest.tokenizer["name"]
+    return read_tokenizer(folder.read_if_present, folder.location, name or "tokenizer")
 
 
 def identify(shards: ShardSet, hints: Hints) -> Identity:
@@ -221,7 +227,12 @@ def _without_tokenizer(sample: TokenSample, hints: Hints) -> Identity:
             )
     implied = known.delimiter if known and known == by_magic else None
     parted = _with_delimiters(sample, hints, candidates, likely.bos_id if likely else None, implied)
-    return replace(found, delimiters=parted.delimiters, lacks_delimiter=parted.lacks_delimiter)
+    return replace(
+        found,
+        delimiters=parted.delimiters,
+        lacks_delimiter=parted.lacks_delimiter,
+        doubt=parted.doubt,
+    )
 
 
 def _with_delimiters(
@@ -239,11 +250,12 @@ def _with_delimiters(
     given = candidates[0] if candidates and hints.names_delimiter else None
     if found is None and implied is not None and given in (None, implied):
         found = Delimiters(implied)  # it is all one long document
+    doubt = ""
     if found is None:
         if given is not None:
-            say_once(f"warning: {shards.path} does not seem to hold {given}, which {flag} names")
+            doubt = f"{shards.path} does not seem to hold {given}: correct {flag}, or give it none"
         side = hints.side or FORMATS[shards.format].delimiter_side
-        return Identity(Delimiters.on_side(side, given), lacks_delimiter=True)
+        return Identity(Delimiters.on_side(side, given), lacks_delimiter=True, doubt=doubt)
 
     if shards.has_index and found.override_index:
         say_once(
@@ -253,13 +265,14 @@ def _with_delimiters(
     elif shards.has_index and candidates and not shards.has_mask:
         inner = candidates[0] if found.delimiter is None else found.delimiter
         if sample.packing(inner)[0] > 0.5:
-            say_once(
-                f"warning: most documents in the index of {shards.path} have {inner} inside them. "
-                f"If they are packed rows, part them there with {flag} {inner}"
+            doubt = (
+                f"most documents in the index of {shards.path} have {inner} inside them. If they "
+                f"are packed rows, part them there with {flag} {inner}. To keep them whole, "
+                f"say {flag} none"
             )
     if hints.side not in (None, found.side):
         found = _on_given_side(shards, found, str(hints.side))
-    return Identity(found)
+    return Identity(found, doubt=doubt)
 
 
 def _on_given_side(shards: ShardSet, found: Delimiters, side: str) -> Delimiters:

@@ -16,8 +16,8 @@ from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 
-LEAST_AGREEMENT = 0.95  # of pairs of tokens, under the right vocabulary
-
+_LEAST_AGREEMENT = 0.95  # of pairs of tokens, under the right vocabulary
+_FEWEST_PAIRS = 100
 _SAMPLE_TOKENS = 1 << 18
 _MAX_SAMPLE_TOKENS = 1 << 24  # for a delimiter, when the first documents are whole books
 _SAMPLE_DOCUMENTS = 64
@@ -83,10 +83,10 @@ class TokenSample:
         if fills_it and np.unique(self._head, return_counts=True)[1].max() < len(self._head) / 100:
             return True  # random ids, as for a benchmark: every language has a commoner token
         try:
-            pairs, kept = pairs_kept(self.shards, load_tokenizer(vocabulary.name))
+            pairs, kept = _pairs_kept(self.shards, load_tokenizer(vocabulary.name))
         except ShardmillError:  # it cannot be downloaded
             return fills_it
-        return self.largest > 256 and kept >= LEAST_AGREEMENT * pairs
+        return self.largest > 256 and kept >= _LEAST_AGREEMENT * pairs
 
     def delimiters(
         self, candidates: list[int] | None, bos_id: int | None, is_given: bool
@@ -179,7 +179,18 @@ class TokenSample:
         return [token for token in tokens if token in self._head]
 
 
-def pairs_kept(shards: ShardSet, source: Tokenizer) -> tuple[int, int]:
+def disagreement(shards: ShardSet, source: Tokenizer) -> str | None:
+    """Say how a sample of the shards shows that this tokenizer did not make them, if it does."""
+    pairs, kept = _pairs_kept(shards, source)
+    if pairs < _FEWEST_PAIRS or kept >= _LEAST_AGREEMENT * pairs:
+        return None
+    return (
+        f"{shards.path} does not look like {source.name}'s tokens: only {kept / pairs:.0%} of "
+        "a sample comes back when decoded and encoded"
+    )
+
+
+def _pairs_kept(shards: ShardSet, source: Tokenizer) -> tuple[int, int]:
     """How many pairs of neighbouring tokens were looked at, and how many of them came back.
 
     Under a wrong vocabulary, ids decode to text that it would have cut in other places.

@@ -101,6 +101,11 @@ class ShardSet:
         return Stream([r.sidecar_extent("mask", r.entry.tokens, 1) for r in records], "u1")
 
     @cached_property
+    def masks_tokens(self) -> bool:
+        """Whether a mask hides any token. datatrove's often hides none."""
+        return self.mask is not None and not all(chunk.all() for _, chunk in self.mask.chunks())
+
+    @cached_property
     def recorded_starts(self) -> Stream | None:
         """Where documents begin, as our sidecars have it. They count from the start of a split."""
         records = [shard.record for shard in self.shards if shard.record]

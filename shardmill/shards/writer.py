@@ -96,6 +96,8 @@ class Writer:
         else:
             prefix, suffix = rf"{re.escape(self.name)}_(val|train)_\d{{6,}}", format.suffix
         endings = [suffix, *format.companion_names(suffix)]
+        if format.mask_suffix:
+            endings.append(suffix + format.mask_suffix)
         return f"{prefix}({'|'.join(map(re.escape, endings))})"
 
     def file_name(self, split: str, number: int) -> str:
@@ -146,6 +148,10 @@ class Writer:
             for kind in ["starts", "origins", *(["mask"] if self.has_mask else [])]:
                 file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.drafts)
                 sidecars[kind] = ChecksumWriter(stack.enter_context(file))
+            own_mask: dict[str, ChecksumWriter] = {}  # the format's own file, if it has one
+            if self.has_mask and format.mask_suffix:
+                file = self.folder.create(name + format.mask_suffix, self.drafts)
+                own_mask[name + format.mask_suffix] = ChecksumWriter(stack.enter_context(file))
             shard.write(format.header(tokens, self.vocabulary))
             for chunk in chunks:
                 shard.write(chunk.tokens)
@@ -153,12 +159,14 @@ class Writer:
                 sidecars["starts"].write(chunk.starts + (first_token + position))
                 sidecars["origins"].write(chunk.origins)
                 if chunk.mask is not None:
-                    sidecars["mask"].write(chunk.mask)
+                    for mask_file in (sidecars["mask"], *own_mask.values()):
+                        mask_file.write(chunk.mask)
                 if self.keeps_documents_whole:
                     own_starts.append(chunk.starts + position)
                 position, documents = position + len(chunk.tokens), documents + len(chunk.starts)
             assert position == tokens
             companions = self._write_companions(name, own_starts, tokens) if own_starts else {}
+        companions |= {other: file.checksum for other, file in own_mask.items()}
         sums = {kind: file.checksum for kind, file in sidecars.items()}
         return ShardEntry(
             name, split, tokens, documents, shard.size, shard.checksum, sums, companions

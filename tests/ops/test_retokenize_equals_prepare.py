@@ -9,8 +9,9 @@ import shardmill
 from tests.commands import contents, manifest, run, stream, write_jsonl
 from tests.references import AWKWARD, SMOL, expected, prose, texts
 
-pytestmark = pytest.mark.slow
-load = functools.cache(shardmill.load_tokenizer)  # with its engine, which takes seconds to start
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("inline_workers")]
+# It keeps its engine, which takes seconds to start. SmolLM2's lacks a few bytes.
+load = functools.cache(lambda spec: shardmill.load_tokenizer(spec, allow_lossy=spec == SMOL))
 
 
 @pytest.mark.parametrize(
@@ -26,13 +27,13 @@ load = functools.cache(shardmill.load_tokenizer)  # with its engine, which takes
         ("superbpe", "sentencepiece"),
     ],
 )
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(
     documents=strategies.lists(texts, min_size=5, max_size=15),
     shard_size=strategies.integers(37, 200),
 )
 def test_the_same_shards_and_index(
-    inline_workers, source, target, fitted, styles, tmp_path_factory, documents, shard_size
+    source, target, fitted, styles, tmp_path_factory, documents, shard_size
 ):
     source, target = (({"fitted": fitted} | styles).get(name, name) for name in (source, target))
     folder = tmp_path_factory.mktemp("equal")

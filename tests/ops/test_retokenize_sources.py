@@ -23,6 +23,8 @@ from tests.commands import (
 )
 from tests.references import SMOL, expected, library_tokenizer, prose, reference
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 DOCUMENTS = prose(40)
 
 
@@ -73,11 +75,11 @@ def test_a_lone_shard_keeps_its_fragments_and_gains_no_delimiter(tmp_path, fitte
     assert np.sum(tokens == target.delimiter) == len(DOCUMENTS) + 1
 
 
-def test_bytes_that_the_target_cannot_hold_are_reported(tmp_path):
+def test_bytes_that_the_target_cannot_hold_stop_the_job_or_are_reported(tmp_path):
     write_llmc(tmp_path / "a.bin", [*gpt2("😀")[1:], 50256, *gpt2("The mill.")])
-    ended = run("retokenize", "a.bin", "b.bin", "google-t5/t5-small")
-    assert "1 byte could not be kept" in ended.out
-    assert "warning: the target google-t5/t5-small does not keep text whole" in ended.err
+    arguments = ["retokenize", "a.bin", "b.bin", "google-t5/t5-small"]
+    assert re.search("token 1: the bytes 80 .*--allow-lossy", refused(*arguments))
+    assert "1 byte could not be kept" in run(*arguments, "--allow-lossy").out
     assert json.loads((tmp_path / "b.bin.shardmill/skipped.jsonl").read_text())["token"] == 1
 
 
@@ -117,8 +119,7 @@ def test_a_wordpiece_source_decodes_as_its_reference_does(tmp_path, fitted):
     spec, text = "google-bert/bert-base-uncased", "The Miller's unbelievable grain, isn't it?"
     ids = library_tokenizer(spec).encode(text, add_special_tokens=False).ids
     write_bare(tmp_path / "a.bin", [*ids, 102] * 3)
-    ended = run("retokenize", "a.bin", "b.bin", fitted, "--from", spec, "--src-delimiter", "[SEP]")
-    assert "warning: the source" in ended.err
+    run("retokenize", "a.bin", "b.bin", fitted, "--from", spec, "--src-delimiter", "[SEP]")
     assert read_llmc("b.bin") == expected(fitted, [library_tokenizer(spec).decode(ids)] * 3)
 
 

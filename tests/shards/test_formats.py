@@ -25,7 +25,10 @@ from tests.datasets import byte_tokenizer, make_dataset
 from tests.references import expected, prose, reference
 
 DOCUMENTS = prose(30)
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.usefixtures("inline_workers"),
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+]
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1/dataset"
 
 
@@ -136,7 +139,7 @@ def test_jsonl_gives_the_text_back(ours, tmp_path):
     assert "--overwrite" in refused("shardmill", *arguments)
 
 
-def test_the_first_releases_datasets_still_open(tmp_path):
+def test_datasets_of_version_1_still_open(tmp_path):
     texts = ["The mill turns.", "日本語 😀", "<|endoftext|> stays text", "Grain, then flour."]
     for name in ("text", "lone/part.npy"):
         run("shardmill", "verify", FIXTURES / name)

@@ -13,6 +13,8 @@ from shardmill.io.lock import locked
 from tests.commands import contents, refused, run
 from tests.datasets import make_dataset
 
+pytestmark = pytest.mark.usefixtures("warm_tokenizers")
+
 TEXTS = {"val": ["a", "b"], "train": ["c", "d", "e"]}
 
 
@@ -72,6 +74,14 @@ def test_a_failure_in_train_leaves_no_val(source, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-2] + b"z\0")
     assert "damaged" in refused("shardmill", "convert", source, tmp_path / "out", "--to", "jsonl")
     assert os.listdir(tmp_path) == ["source"]
+
+
+def test_bytes_that_are_no_text_stop_it_or_are_replaced(tmp_path):
+    source = make_dataset(tmp_path / "source", ["\ufffd".encode(), b"a\xf0b"])
+    arguments = ["shardmill", "convert", source, tmp_path / "a.jsonl", "--to", "jsonl"]
+    assert "document 1 in the train split" in refused(*arguments)
+    run(*arguments, "--invalid-utf8", "replace")
+    assert json.loads((tmp_path / "a.jsonl").read_bytes().splitlines()[1])["text"] == "a\ufffdb"
 
 
 def test_two_cannot_write_one_folder(source, tmp_path):

@@ -23,6 +23,8 @@ from tests.shards.layouts import (
     write_megatron,
 )
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 TEXTS = prose(24)
 EOS = 50256
 
@@ -162,6 +164,10 @@ def test_a_loss_mask_decides_what_is_trained(tmp_path, documents, fitted, layout
         assert batch.y[0].tolist() == targets.tolist()
     assert "passed over" not in run("shardmill", "verify", "in").err
     assert mask in refused("retokenize", "in", "out", fitted, "--from", "gpt2")
+    assert "--drop-mask" in refused("shardmill", "convert", "in", "out", "--to", "raw")
+    run("shardmill", "convert", "in", "out", "--to", "datatrove")
+    (written,) = tmp_path.glob("out/*.ds.loss")
+    assert written.read_bytes() == np.concatenate(masks).tobytes()
     if layout.startswith("neox"):
         assert "holds labels" in refused("shardmill", "info", f"in/{mask}")
     (path := tmp_path / "in" / mask).write_bytes(path.read_bytes()[:-4])
@@ -207,7 +213,7 @@ def test_dolmas_sidecar_says_where_documents_are(tmp_path, documents, fitted, dt
     ended = run("retokenize", "in", "out", fitted, "--from", "gpt2", "--src-delimiter", EOS)
     assert stream(tmp_path / "out") == expected(fitted, TEXTS) and "passed over" not in ended.err
     (tmp_path / "in/part-1.csv.gz").unlink()
-    assert "part-1.npy lacks the index" in run("shardmill", "info", "in").err
+    assert "part-1.npy lacks the index" in refused("shardmill", "info", "in")
 
 
 @pytest.mark.parametrize(
@@ -265,12 +271,17 @@ def test_megatrons_rows_are_not_taken_for_documents(tmp_path, documents, fitted,
 
 
 @pytest.mark.parametrize("ends", [[0, 24], range(0, 25, 3)], ids=["one", "several"])
-def test_whole_documents_in_rows_get_a_warning_and_a_flag(tmp_path, documents, fitted, ends):
+def test_whole_documents_in_rows_need_a_flag_to_be_written_elsewhere(
+    tmp_path, documents, fitted, ends
+):
     write_megatron(tmp_path / "a", documents, ends)
     assert f"part them there with --delimiter {EOS}" in run("shardmill", "info", "a").err
     assert info("a")["documents"] == len(ends) - 1
     assert texts("a", delimiter=EOS) == TEXTS
-    run("retokenize", shardmill.open("a").path, "b.bin", fitted, "--from", "gpt2")
+    arguments = ["retokenize", shardmill.open("a").path, "b.bin", fitted, "--from", "gpt2"]
+    assert "--src-delimiter none" in refused(*arguments)
+    assert "--delimiter none" in refused("shardmill", "convert", "a", "b.bin", "--to", "raw")
+    run(*arguments, "--src-delimiter", "none")
     data = shardmill.retokenize(
         shardmill.open("a", tokenizer="gpt2", delimiter=EOS), "c.bin", fitted
     )
@@ -313,6 +324,25 @@ def test_small_shards_of_llmcs_own_vocabularies_are_still_known(tmp_path, spec, 
         assert info(write_llmc(tmp_path / "a.bin", tokens, dtype))["tokenizer"] == tokenizer.name, (
             kind
         )
+
+
+@pytest.mark.parametrize("write", [write_bare, write_llmc])
+def test_convert_checks_a_vocabulary_that_it_only_infers(tmp_path, write):
+    """Another vocabulary may have GPT-2's size and delimiter."""
+    theirs = [token or EOS for token in expected(SMOL, TEXTS)]
+    write(tmp_path / "theirs.bin", theirs)
+    message = refused("shardmill", "convert", "theirs.bin", "a.jsonl", "--to", "jsonl")
+    assert "does not look like gpt2's" in message and "--tokenizer" in message
+    write(tmp_path / "val.bin", expected("gpt2", TEXTS))
+    run("shardmill", "convert", "val.bin", "a.jsonl", "--to", "jsonl")
+    rows = map(json.loads, (tmp_path / "a.jsonl").read_bytes().splitlines())
+    assert list(rows) == [{"text": text, "split": "val"} for text in TEXTS]
+
+
+def test_a_test_file_stays_out_whatever_the_others_are_called(tmp_path, documents):
+    write_bare(tmp_path / "part-0.bin", np.concatenate(documents[:20]))
+    write_bare(tmp_path / "test.bin", np.concatenate(documents[20:]))
+    assert (texts("."), texts("test.bin")) == (TEXTS[:20], TEXTS[20:])
 
 
 def test_nanogpts_pickle_is_named_and_never_opened(tmp_path):

@@ -104,6 +104,8 @@ class Format:
     stem: Callable[[str], str] = str
     # Their contents, in that order, from where the documents begin and end.
     companions: Callable[[np.ndarray, Vocabulary], list[bytes]] = lambda edges, vocabulary: []
+    # Its readers find a loss mask, of a byte for each token, under the shard's name and this.
+    mask_suffix: str | None = None
 
     def companion_names(self, name: str) -> list[str]:
         return [self.stem(name) + suffix for suffix in self.companion_suffixes]

@@ -70,5 +70,10 @@ def _companions(edges: np.ndarray, vocabulary: Vocabulary) -> list[bytes]:
 
 
 FORMAT = Format(
-    "datatrove", ".ds", _detect, companion_suffixes=(".index", ".metadata"), companions=_companions
+    "datatrove",
+    ".ds",
+    _detect,
+    companion_suffixes=(".index", ".metadata"),
+    companions=_companions,
+    mask_suffix=".loss",
 )
