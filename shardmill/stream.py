@@ -75,6 +75,7 @@ _READ_KEYWORDS = {
     "--on-error": "shardmill.prepare with on_error",
     "--text-field": "shardmill.prepare's text_field",
 }
+_TOKENIZE_KEYWORDS = {"--allow-lossy": "allow_lossy=True", "--chat-template": "the tokenizer"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -205,19 +206,25 @@ def shuffle(items: Iterable[T], buffer_size: int = 10_000, *, seed: int = 0) -> 
 
 @names_keywords({"--delimiter": "load_tokenizer's delimiter"})
 def tokenize(
-    items: Iterable[str | Sequence[Mapping[str, Any]]], tokenizer: TokenizerLike
+    items: Iterable[str | Sequence[Mapping[str, Any]]],
+    tokenizer: TokenizerLike,
+    *,
+    allow_lossy: bool = False,
 ) -> Iterator[Encoded]:
     """Encode each item as prep does, as a document. They are numbered from 0.
 
     Args:
         items: Texts, or lists of messages, which get a mask on all but the assistant's part.
         tokenizer: Whatever `shardmill.load_tokenizer` takes.
+        allow_lossy: Go on where the tokenizer loses some of the text.
 
     >>> [encoded.document for encoded in tokenize(["One.", "Two."], "tok.json")]
     [0, 1]
     """
-    loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
-    return _encode(items, loaded)
+    # The generator runs after this call has returned, so each of its steps is a call of its own.
+    pending = _encode(items, load_tokenizer(tokenizer, allow_lossy=allow_lossy))
+    step = names_keywords(_TOKENIZE_KEYWORDS)(lambda: next(pending, None))
+    return itertools.chain.from_iterable(iter(step, None))
 
 
 def sample(streams: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator[T]:
@@ -338,7 +345,7 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:
         ahead.close()
 
 
-def _encode(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[Encoded]:
+def _encode(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
     numbered, chat_encoder = itertools.starmap(_as_text, enumerate(items)), None
     while group := _take(numbered, lambda t: len(t[1]) + _CHARACTERS_PER_ITEM, _CHARACTERS_AT_ONCE):
         texts = {number: text for number, text, is_chat in group if not is_chat}
@@ -353,7 +360,7 @@ def _encode(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[Encoded]:
                 index, problem = min(refused.items())
                 raise _unusable(list(chats)[index], problem)
             documents += _as_documents(batch, chats)
-        yield from sorted(documents, key=lambda encoded: encoded.document)
+        yield sorted(documents, key=lambda encoded: encoded.document)
 
 
 def _as_text(number: int, item: Any) -> tuple[int, str, bool]:

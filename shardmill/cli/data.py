@@ -9,6 +9,7 @@ from shardmill.ops.recipes import FINEWEB_VERSIONS, RECIPES, PathList
 
 _TOKENIZERS = "llama, a tiktoken encoding, a Hub model, or a tokenizer.json"
 _ALLOW_LOSSY = "go on where the tokenizer loses some of the text"
+_IGNORE_SPLITS = "read val and test files, and rows with a split field, as training data"
 _PREP = f"""\
 Tokenize text into llm.c-format shards. After any interruption, the same command carries on.
 
@@ -45,6 +46,7 @@ def prep(parser: Parser, arguments: list[str]) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--out", metavar="DIR", help="a folder or s3:// URL (default: a folder in shards/)")
     add("--tokenizer", metavar="T", help=f"gpt2 (default), {_TOKENIZERS}")
+    add("--allow-lossy", action="store_true", help=_ALLOW_LOSSY)
     add("--delimiter", metavar="TOKEN", help="the name or id of the token before each document")
     add("--shard-size", metavar="N", help="tokens in a shard (default: 100M)")
     add("--max-tokens", metavar="N", help="stop at the last document that fits in N")
@@ -53,6 +55,7 @@ def prep(parser: Parser, arguments: list[str]) -> None:
     add("--val-tokens", metavar="N", help="hold out the first N instead, as llm.c does")
 
     add = _input_flags(parser)
+    add("--ignore-splits", action="store_true", help=_IGNORE_SPLITS)
     about = 'keep rows by their fields: \'meta.score >= 0.8 and lang in ["en", "de"]\''
     add("--where", metavar="CONDITION", help=about)
     add("--chat", action="store_true", help="read conversations, and train on the replies only")
@@ -148,7 +151,8 @@ def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
     add("--out", required=True, metavar="FILE", help="the tokenizer.json to write")
     add("--max-bytes", metavar="N", help="fit to a sample of this much text (default: 500M)")
     add("--overwrite", action="store_true", help="replace FILE if it holds something else")
-    _input_flags(parser)
+    add = _input_flags(parser)
+    add("--ignore-splits", action="store_true", help=_IGNORE_SPLITS)
     _call("ops.fit_tokenizer", "fit_tokenizer", parser.parse_args(arguments))
 
 

@@ -236,7 +236,7 @@ def start_completions(
         encoded = [chat.prompt([*first, {"role": "user", "content": text}]) for text in prompts]
         stops = [*stops, *chat.stops]
     else:
-        encoded = [tokenizer.encode_documents([text]).tokens for text in prompts]
+        encoded = [np.insert(tokenizer.encode(text), 0, tokenizer.delimiter) for text in prompts]
     return [
         Completion(tokenizer, tokens.tolist(), max_tokens, [seed, number], stops, text)
         for text, tokens in zip(prompts, encoded, strict=True)

@@ -19,7 +19,7 @@ from shardmill.ops.row_filter import FileFilter, PortableFilter, record_and_text
 from shardmill.ops.row_source import PythonSource, paths_in
 from shardmill.ops.running import Count, checks_settings, open_result, summarize
 from shardmill.ops.splitter import Splitter, split_lines
-from shardmill.ops.text_encoder import TextEncoder, chat_settings, for_chat
+from shardmill.ops.text_encoder import TextEncoder, for_chat
 from shardmill.ops.text_tasks import job_fields, task_bytes_of
 from shardmill.ops.where import Where
 from shardmill.readers import FileRange, InputFile, ReadOptions, list_inputs, without_secrets
@@ -49,6 +49,7 @@ def prepare(
     chat: bool = False,
     chat_template: str | os.PathLike[str] | None = None,
     on_error: Literal["fail", "skip"] = "fail",
+    allow_lossy: bool = False,
     delimiter: str | int | None = None,
     shard_size: Count = None,
     max_tokens: Count = None,
@@ -84,6 +85,7 @@ def prepare(
         chat: Read conversations, and store a mask that trains on the replies only.
         chat_template: A file with the Jinja template for `chat`.
         on_error: `"skip"` counts and lists a bad row, and goes on.
+        allow_lossy: Go on where the tokenizer loses some of the text.
         delimiter: The name or id of the token before each document.
         shard_size: Tokens in a shard, 100M by default. A count is a number, or text like `"100M"`.
         max_tokens: Stop at the last document that fits. An endless source needs this.
@@ -138,10 +140,10 @@ def prepare(
     splitter = Splitter.of(listing, files, val.fraction, is_given=val_fraction is not None)
     function = PortableFilter(filter) if paths and filter is not None else None
     file_filter = FileFilter(condition, function) if paths and (condition or function) else None
-    tokenizer = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine)
-    usual_delimiter = tokenizer.delimiter
+    tokenizer = load_tokenizer(
+        tokenizer, delimiter=delimiter, engine=engine, allow_lossy=allow_lossy
+    )
     tokenizer, chat_encoder = for_chat(tokenizer, chat, chat_template, delimiter)
-    from_template = chat_settings(tokenizer, usual_delimiter) if chat else {}
     settings = {
         "tokenizer": tokenizer.setting,
         "delimiter": tokenizer.delimiter,
@@ -153,7 +155,6 @@ def prepare(
         **({"where": where} if condition else {}),
         **({"filter": function.setting} if function else {}),
         **({"val_files": len(val_files)} if val_files else {}),
-        **from_template,
     }
     task_bytes = task_bytes_of(files, max_tokens)
     rows = None if paths else PythonSource(source, options, condition, filter, task_bytes)

@@ -25,7 +25,7 @@ _COUNTS = ["shard_size", "max_tokens", "val_tokens", "workers", "vocab_size"]
 _COUNTS += ["min_doc_tokens", "max_doc_tokens", "seed", "superword_from"]
 _TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
     ("True or False", bool, ("chat", "overwrite", "src_whole", "no_source_check")),
-    ("True or False", bool, ("shuffle", "dry_run", "ignore_splits")),
+    ("True or False", bool, ("shuffle", "dry_run", "ignore_splits", "allow_lossy", "drop_mask")),
     ("a string", str, ("text_field", "template", "separator", "encoding", "where")),
     ("a path", str | os.PathLike, ("out", "input", "chat_template", "dst")),
     ("a path", str | os.PathLike | Dataset, ("src",)),
@@ -39,19 +39,6 @@ _NOTES = {
     "lost_bytes": "{n:,} byte{s} could not be kept",
     "dropped_special_tokens": "dropped {n:,} special token{s}",
     "no_targets": "nothing to train on in {n:,} of the rows read: they have no reply that counts",
-    **{
-        f"unrendered: {key}": f"warning: the chat template leaves out {what} of {{n:,}} row{{s}}. "
-        "Give --chat-template one that writes them"
-        for key, what in {
-            "tools": "the tools",
-            "tool_calls": "the tool calls",
-            "reasoning_content": "the reasoning steps",
-            "documents": "the documents",
-            "messages": "some messages",
-        }.items()
-    },
-    "quoted_arguments": "warning: the chat template takes a tool call's arguments as an object, "
-    "and garbles the JSON strings in {n:,} row{s}. Store them as objects",
 }
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.console import say
+from shardmill.io.folder import shown
 from shardmill.io.prefetch import Prefetcher
 from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.row_filter import FileFilter
@@ -24,9 +24,10 @@ from shardmill.readers import (
     out_of_memory_error,
     read_documents,
 )
-from shardmill.shards.manifest import ORIGIN, UNITS, checksum
+from shardmill.shards.manifest import ORIGIN, UNITS
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.conversation import split_key
+from shardmill.tokenizer.losses import LossError
 
 if TYPE_CHECKING:
     from shardmill.tokenizer.chat import ChatEncoder
@@ -72,19 +73,8 @@ def for_chat(
             )
         tokenizer = tokenizer.with_delimiter(encoder.bos)
         encoder = ChatEncoder(tokenizer, encoder.description)
-    if encoder.warning:
-        say(encoder.warning)
+    encoder.check_trains_stop()
     return tokenizer, encoder
-
-
-def chat_settings(tokenizer: Tokenizer, usual_delimiter: int) -> dict[str, Any]:
-    """Return the settings of a job that follow from its chat templates."""
-    settings: dict[str, Any] = {}
-    if tokenizer.delimiter != usual_delimiter:
-        settings["delimiter"] = tokenizer.delimiter
-    if source := tokenizer.tool_use_template:
-        settings["chat_template"] = {"name": "tool_use", "digest": checksum(source.encode())}
-    return settings
 
 
 @dataclass(frozen=True)
@@ -139,7 +129,12 @@ class TextEncoder:
             encoded = [utf8 for _, documents in batch for utf8 in _utf8(documents)]
             text_bytes = np.fromiter(map(len, encoded), np.int64)
             is_val = self.splitter.are_validation(encoded, stated, tally)
-            tokens = self.tokenizer.encode_documents(texts)
+            try:
+                tokens = self.tokenizer.encode_documents(texts)
+            except LossError as error:
+                part = next(p for p, _ in batch if p.input == origins["file"][error.index])
+                name = shown(part.file.path) if isinstance(part, FileRange) else NAME
+                raise ShardmillError(f"{name}: {error}") from None
         else:
             is_val = self.splitter.are_validation(map(split_key, texts), stated, tally)
             tokens, refused = self.chat.encode(texts, tally)

@@ -83,6 +83,9 @@ class Settings:
     # The vocabulary itself is compared by fingerprint, whatever it is called.
     tokenizer: str = _source("for --text (gpt2, or --init's), or bare shards")
     delimiter: str = _data("the token between documents, where the tokenizer has no obvious one")
+    allow_lossy: bool = _setting(
+        "data", OnResume.COSMETIC, "for --text: let the tokenizer lose text"
+    )
     shard_dtype: Literal["uint16", "uint32"] = _data("for shards with no header")
     vocab_size: int = _data("rows of the embedding; bare shards then need no tokenizer")
     seq_len: int = _data("tokens in a row")

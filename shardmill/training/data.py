@@ -22,6 +22,7 @@ from shardmill.model.objective import ModelBatch
 from shardmill.model.pretrained import is_run
 from shardmill.readers import ReadOptions, split_weight, without_secrets
 from shardmill.shards import Dataset, open_dataset
+from shardmill.shards.same_tokenizer import check_same_tokenizer
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
@@ -169,12 +170,7 @@ class ShardCorpus(Corpus):
         # Chat data comes first, since its tokenizer has the template that the model will learn.
         known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
         self.vocabulary = known.vocabulary
-        for data in self.train:
-            if data.vocabulary not in (None, self.vocabulary):
-                raise ShardmillError(
-                    f"{known.path} and {data.path} have different vocabularies: convert one with "
-                    f"`shardmill retokenize {data.path} DST TOKENIZER`"
-                )
+        check_same_tokenizer([(data.shards, data.identity) for data in self.train])
         stored = known.shards.manifest is not None and not known.shards.is_single_file
         if stored or settings.tokenizer or not settings.vocab_size:
             self.tokenizer = _tokenizer_of(known)
@@ -271,7 +267,9 @@ class TextCorpus(Corpus):
         spec = settings.tokenizer or tokenizer_name(settings.init or "gpt2")
         if is_run(spec):
             run_tokenizer(Path(spec))
-        self.tokenizer = load_tokenizer(spec, delimiter=settings.delimiter)
+        self.tokenizer = load_tokenizer(
+            spec, delimiter=settings.delimiter, allow_lossy=bool(settings.allow_lossy)
+        )
         self.vocabulary = self.tokenizer.fingerprint
 
     def prepare(self) -> None:

@@ -18,6 +18,7 @@ from shardmill.shards.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Identity
 from shardmill.shards.manifest import checksum, file_checksum
+from shardmill.shards.same_tokenizer import check_same_tokenizer
 from shardmill.shards.writer import Vocabulary
 from shardmill.tokenizer import Tokenizer, TokenizerLike
 
@@ -113,15 +114,12 @@ def common_vocabulary(sources: Sequence[Source]) -> tuple[Vocabulary, Tokenizer 
             f"{first.path} has no delimiter to put between documents: "
             "name its vocabulary with --tokenizer"
         )
+    check_same_tokenizer([(source.reader.shards, source.identity) for source in sources])
     for source in sources:
         own = vocabulary_of(source.reader, source.identity, "llmc")
         if (own.fingerprint, own.dtype) != (vocabulary.fingerprint, vocabulary.dtype):
-            if unknown := [s for s in (source, first) if s.identity.fingerprint is None]:
-                raise ShardmillError(unknown[0].identity.why_unknown)
-            raise ShardmillError(
-                f"{first.path} and {source.path} have different vocabularies: convert one with "
-                f"`shardmill retokenize {source.path} DST TOKENIZER`"
-            )
+            unknown = next(s for s in (source, first) if s.identity.fingerprint is None)
+            raise ShardmillError(unknown.identity.why_unknown)
         if source.reader.delimiters.delimiter not in (None, vocabulary.delimiter):
             raise ShardmillError(
                 f"a dataset has one delimiter, but {first.path} has {vocabulary.delimiter} and "
