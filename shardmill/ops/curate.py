@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from shardmill.errors import SettingError, ShardmillError, as_path, flag, names_keywords
+from shardmill.errors import SettingError, ShardmillError, flag, names_keywords
 from shardmill.io import console
 from shardmill.io.folder import folder_at, shown
 from shardmill.jobs.job import Job, NoDataset, ShardLimits, task_bytes_for
@@ -16,7 +16,7 @@ from shardmill.jobs.journal import PASSES
 from shardmill.jobs.passes import Passes
 from shardmill.jobs.run import passes_alone, run_job
 from shardmill.jobs.scratch import Scratch
-from shardmill.ops.curation import contamination, duplicates, filters, report, sampling, writing
+from shardmill.ops.curation import contamination, exact, filters, near, report, sampling, writing
 from shardmill.ops.curation.sources import (
     Source,
     common_vocabulary,
@@ -38,6 +38,7 @@ from shardmill.tokenizer import TokenizerLike
 PathLike = str | os.PathLike[str]
 
 _SIMILARITY = 0.8
+_RULES = 2  # raise it when the same settings come to remove other documents
 _LARGEST_BLOCK = 1 << 22  # tokens
 _DRY_RUN = "dry-run"  # in the output's work folder
 
@@ -66,7 +67,7 @@ def curate(
     max_doc_tokens: Count = None,
     dedup: Literal["exact", "near", None] = None,
     similarity: float | None = None,
-    decontaminate: PathLike | Sequence[PathLike] | None = None,
+    decontaminate: PathLike | Dataset | Sequence[PathLike | Dataset] | None = None,
     max_tokens: Count = None,
     shuffle: bool = False,
     seed: int = 0,
@@ -88,8 +89,9 @@ def curate(
 ) -> Dataset | None:
     """Filter, deduplicate, decontaminate, mix and shuffle shards, and return the new train split.
 
-    All of that applies to train, in that order. Val is kept whole, and no source is changed. The
-    same call resumes an unfinished job, and does nothing for a finished one.
+    All of that applies to train, in that order. Val is kept whole, and its exact copies in train
+    always go. No source is changed. The same call resumes an unfinished job, and does nothing for
+    a finished one.
 
     Args:
         sources: A dataset, a list of them, or a mapping of them to their shares of the tokens. A
@@ -99,7 +101,8 @@ def curate(
         min_doc_tokens, max_doc_tokens: Bounds on a document's length, with its delimiter.
         dedup: Remove documents that copy an earlier one or one in val: `"exact"`, or also `"near"`.
         similarity: The least Jaccard similarity of a near copy's five-word shingles. Default 0.8.
-        decontaminate: Test sets, in files that prep reads. Documents that quote them are removed.
+        decontaminate: Test sets: files that prep reads, shards, or a `Dataset`. Documents that
+            quote one of their items are removed.
         max_tokens: Keep a uniform sample of this many tokens, such as `"1B"`.
         shuffle: Put the documents in a uniformly random order.
         seed: Of the sample and of the shuffle.
@@ -135,7 +138,7 @@ def curate(
         "header": header,
         "quoting": quoting,
     }
-    test_sets = _test_sets(decontaminate, reading, on_error)
+    test_sets = _test_sets(decontaminate, reading, on_error, tokenizer)
     function = None if filter is None else PortableFilter(filter)
 
     with ExitStack() as stack:
@@ -166,7 +169,9 @@ def curate(
     return open_result(job)
 
 
-def _test_sets(given: Any, reading: dict[str, Any], on_error: str) -> TestSets | None:
+def _test_sets(
+    given: Any, reading: dict[str, Any], on_error: str, tokenizer: TokenizerLike | None
+) -> TestSets | None:
     if given is None:
         for keyword in (keyword for keyword, value in reading.items() if value is not None):
             raise SettingError(f"{flag(keyword)} says how to read the files of --decontaminate")
@@ -174,8 +179,7 @@ def _test_sets(given: Any, reading: dict[str, Any], on_error: str) -> TestSets |
     paths = given if isinstance(given, list | tuple) else [given]
     if not paths:
         raise SettingError("--decontaminate is empty: name the files of the test sets")
-    paths = [as_path("decontaminate", path) for path in paths]
-    return read_test_sets(paths, ReadOptions(**reading, on_error=on_error))
+    return read_test_sets(paths, ReadOptions(**reading, on_error=on_error), tokenizer)
 
 
 def _job(
@@ -192,11 +196,6 @@ def _job(
         raise ShardmillError(sources[0].identity.why_unknown)
     all_shards = [source.reader.shards for source in sources]
     has_mask = any(shards.has_mask for shards in all_shards)
-    if has_mask and choices.similarity:
-        console.say(
-            "warning: conversations that share a long prompt count as near copies, whatever their "
-            "replies. Look at what goes with --dry-run, or use --dedup exact"
-        )
     name = name_of(all_shards[0]) if len(set(map(name_of, all_shards))) == 1 else "mix"
     writer = Writer.to_folder(
         out, name, vocabulary, has_mask=has_mask, reports=(REMOVED, BOILERPLATE)
@@ -222,6 +221,8 @@ def _job(
     weights = [source.weight for source in sources]
     layout = [[s.source, s.name, s.reader.length, asdict(s.reader.delimiters)] for s in splits]
     names = " and ".join(os.path.basename(shards.location) for shards in all_shards)
+    has_val = any(split.name == "val" for split in splits)
+    has_rules = choices.similarity or test_sets or has_val or (choices.dedup and has_mask)
     return Job(
         command="curate",
         writer=writer,
@@ -239,12 +240,13 @@ def _job(
             "filter": function and function.setting,
             "decontaminate": test_sets and test_sets.setting,
             **asdict(choices),
+            "rules": _RULES if has_rules else None,
             "shard_size": shard_size,
         },
         inputs=[{"path": "", "size": size, "version": ""}],
         also_reads=[
             *(path for shards in all_shards for path in shards.paths()),
-            *(file.path for file in (test_sets.files if test_sets else ())),
+            *(path for file in (test_sets.files if test_sets else ()) for path in file.reads),
         ],
         origin_files=origin_files,
     )
@@ -263,10 +265,13 @@ def _choose(
     filters.by_length(stages, *bounds, is_merge=not (is_sampled or any(options)))
     if workspace.filter:
         filters.by_function(stages)
+    # Without a mask, exact dedup removes the copies of val too.
+    if workspace.train_blocks.start and (workspace.has_mask or not choices.dedup):
+        exact.remove_copies(stages, only_of_val=True)
     if choices.dedup:
-        duplicates.remove_duplicates(stages, None)
+        exact.remove_copies(stages, only_of_val=False)
     if choices.similarity:
-        duplicates.remove_duplicates(stages, choices.similarity)
+        near.remove_near_copies(stages, choices.similarity)
     if workspace.test_sets:
         boilerplate = contamination.remove_contaminated(stages, too_short)
     if is_sampled:

@@ -1,29 +1,26 @@
-"""The stage that removes train documents which share a phrase with a test set.
+"""The stage that removes train documents which leak a test item, by the rules in leaks.py.
 
-Hits go to an exchange by phrase, where those of boilerplate are set aside. The rest go back to
-their documents' blocks.
+Hits go to an exchange by quotation. One that is not certain, and that many documents have, is
+boilerplate. The rest go back to their documents' blocks.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from shardmill.io.console import plural, say
 from shardmill.io.folder import shown
-from shardmill.jobs.exchange import FAN_OUT, Exchange, Inbox, Parcel, in_runs
+from shardmill.jobs.exchange import FAN_OUT, Exchange, Inbox, Parcel
 from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.report import json_line
 from shardmill.ops.curation.table import ROW_BITS, Stages, Table, Verdict, Workspace, ids_of, row_of
-from shardmill.ops.curation.testsets import FEWEST_WORDS, PHRASE_WORDS, TestSets
+from shardmill.ops.curation.testsets import FEWEST_WORDS, TestSets
 
-MOST_DOCUMENTS = 10  # a phrase that is in more distinct documents is boilerplate
+MOST_DOCUMENTS = 10  # a doubtful quotation that is in more distinct documents is boilerplate
 
-_NEEDED = (
-    f"{FEWEST_WORDS} words ({PHRASE_WORDS} for an option in a list, or in a script with no spaces)"
-)
-_HIT = np.dtype([("partition", "<u4"), ("phrase", "<u4"), ("id", "<i8"), ("content", "<u8")])
+_LEAK = [("id", "<i8"), ("quotation", "<i8"), ("content", "<u8"), ("is_certain", "?")]
+_HIT = np.dtype([("partition", "<u4"), *_LEAK])
 
 
 def check_test_sets(stages: Stages) -> list[int]:
@@ -34,13 +31,8 @@ def check_test_sets(stages: Stages) -> list[int]:
     for file, count in zip(test_sets.files, too_short, strict=True):
         if count == file.rows:
             raise NoDataset(
-                f"no item of {shown(file.path)} has {_NEEDED}, so none would be looked for. "
-                "Join its fields with --template, or leave it out"
-            )
-        if count:
-            say(
-                f"warning: in {shown(file.path)}, {plural(count, file.unit)} of {file.rows:,} "
-                f"cannot be looked for: an item needs {_NEEDED}"
+                f"no item of {shown(file.path)} has {FEWEST_WORDS} words, and shorter ones would "
+                "match by chance. Leave it out of --decontaminate"
             )
     return too_short
 
@@ -52,7 +44,7 @@ def remove_contaminated(stages: Stages, too_short: list[int]) -> list[str]:
     counted = workspace.exchange("counted-hits", _HIT, len(workspace.blocks))
 
     tasks: list[tuple] = [(stages.table, block, hits) for block in workspace.train_blocks]
-    inboxes = hits.deliver(passes, passes.run("phrases", _send_hits, tasks))
+    inboxes = hits.deliver(passes, passes.run("quotations", _send_hits, tasks))
     tasks = [(task, hits, inbox, counted) for task, inbox in enumerate(inboxes)]
     sent, boilerplate = zip(*passes.run("boilerplate", _sift, tasks), strict=True)
     passes.discard(hits.name)
@@ -83,22 +75,26 @@ def _test_sets(workspace: Workspace) -> TestSets:
 
 
 def _count_short_rows(workspace: Workspace) -> list[int]:
-    """For each file, how many of its rows have no item that is long enough."""
+    """Count for each file the rows that are too short to look for."""
+    from shardmill.ops.curation.kernels.text import WORD
+
     test_sets = _test_sets(workspace)
-    usable = np.unique(test_sets.places[test_sets.index.is_long_enough], axis=0)
+    usable = np.unique(test_sets.places[test_sets.index.item_sizes >= FEWEST_WORDS * WORD], axis=0)
     counts = np.bincount(usable[:, 0], minlength=len(test_sets.files)).tolist()
     return [file.rows - count for file, count in zip(test_sets.files, counts, strict=True)]
 
 
 def _send_hits(workspace: Workspace, table: Table, block: int, hits: Exchange) -> list[str]:
+    from shardmill.ops.curation.leaks import leaks_in
+
     index = _test_sets(workspace).index
 
     def parcels() -> Iterator[Parcel]:
         for indices, texts in workspace.kept_texts(block, table.read(block)):
-            documents, phrases, contents = index.find(texts)
-            rows = np.empty(len(phrases), _HIT)
-            rows["partition"], rows["phrase"] = hits.partition_of(index.keys[phrases]), phrases
-            rows["id"], rows["content"] = ids_of(block, indices[documents]), contents
+            leaks = dict.fromkeys(leaks_in(texts, index))
+            rows = np.array([(0, *leak) for leak in leaks], _HIT)
+            rows["partition"] = rows["quotation"] % hits.partitions
+            rows["id"] = ids_of(block, indices[rows["id"]])
             yield Parcel(rows)
 
     return hits.send(block, parcels())
@@ -107,32 +103,25 @@ def _send_hits(workspace: Workspace, table: Table, block: int, hits: Exchange) -
 def _sift(
     workspace: Workspace, task: int, hits: Exchange, inbox: Inbox, counted: Exchange
 ) -> list[Any]:
-    """Send on the hits that count. Returns their runs, and the boilerplate phrases by file."""
-    index = _test_sets(workspace).index
-    phrases, contents = np.zeros(0, np.uint32), np.zeros(0, np.uint64)
-    totals: Counter[int] = Counter()
-    for rows, _ in in_runs(hits.receive(inbox)):
-        totals.update(_counted(rows["phrase"]))
-        phrases, contents = np.append(phrases, rows["phrase"]), np.append(contents, rows["content"])
-        order = np.lexsort((contents, phrases))
-        phrases, contents = phrases[order], contents[order]
-        is_new = np.append(True, (phrases[1:] != phrases[:-1]) | (contents[1:] != contents[:-1]))
-        phrases, contents = phrases[is_new], contents[is_new]
-        # One document past the limit settles it, so memory does not grow with the corpus.
-        is_needed = np.arange(len(phrases)) - phrases.searchsorted(phrases) <= MOST_DOCUMENTS
-        phrases, contents = phrases[is_needed], contents[is_needed]
-    found, counts = np.unique(phrases, return_counts=True)
-    common = found[(counts > MOST_DOCUMENTS) & ~index.is_whole[found]].astype(np.int64)
+    """Send on the hits that count. Return their runs, and the boilerplate phrases by file."""
+    contents, totals = defaultdict[int, set[int]](set), Counter[int]()
+    for rows, _ in hits.receive(inbox):
+        for quotation, content in rows[~rows["is_certain"]][["quotation", "content"]].tolist():
+            totals[quotation] += 1
+            # One document past the limit settles it, so memory does not grow with the corpus.
+            if len(contents[quotation]) <= MOST_DOCUMENTS:
+                contents[quotation].add(content)
+    common = np.array(sorted(n for n in contents if len(contents[n]) > MOST_DOCUMENTS), np.int64)
 
     def parcels() -> Iterator[Parcel]:
         for rows, _ in hits.receive(inbox):
-            rows = rows[~np.isin(rows["phrase"], common)]
+            rows = rows[rows["is_certain"] | ~np.isin(rows["quotation"], common)]
             rows["partition"] = rows["id"] >> ROW_BITS
             yield Parcel(rows)
 
     listed = np.array([(phrase, totals[phrase]) for phrase in common.tolist()], "<i8")
     workspace.scratch.write(f"boilerplate/{task}", [listed.ravel()])
-    return [counted.send(task, parcels()), _by_file(index.files_of(common)[1])]
+    return [counted.send(task, parcels()), _by_file(_test_sets(workspace).index.files_of(common))]
 
 
 def _list_boilerplate(workspace: Workspace, task: int) -> str:
@@ -149,20 +138,14 @@ def _judge(
     rows, parcels = table.read(block), list(counted.receive(inbox))
     if not parcels:
         return rows, {}
-    index, hits = _test_sets(workspace).index, Parcel.join(parcels).rows
-    hits = hits.take(np.argsort(index.rank[hits["phrase"]]))
-    documents, phrases = row_of(hits["id"]), hits["phrase"].astype(np.int64)
+    hits = Parcel.join(parcels).rows
+    hits = hits.take(np.lexsort((hits["quotation"], ~hits["is_certain"])))
+    documents, quotations = row_of(hits["id"]), hits["quotation"]
     removed, best = np.unique(documents, return_index=True)
-    rows["verdict"][removed], rows["match"][removed] = Verdict.CONTAMINATED, phrases[best]
-    which, files = index.files_of(phrases)
-    return rows, _by_file(np.unique(documents[which] << 32 | files) & 0xFFFFFFFF)
-
-
-def _counted(values: np.ndarray) -> dict[int, int]:
-    return dict(
-        zip(*(each.tolist() for each in np.unique(values, return_counts=True)), strict=True)
-    )
+    rows["verdict"][removed], rows["match"][removed] = Verdict.CONTAMINATED, quotations[best]
+    files = _test_sets(workspace).index.files_of(quotations)
+    return rows, _by_file(np.unique(documents << 32 | files) & 0xFFFFFFFF)
 
 
 def _by_file(files: np.ndarray) -> dict[str, int]:
-    return {str(file): count for file, count in _counted(files).items()}
+    return dict(Counter(map(str, files.tolist())))

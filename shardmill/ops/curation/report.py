@@ -54,6 +54,8 @@ def summary_lines(counts: dict[str, Any]) -> list[str]:
         lines.append(
             f"{verb} {documents:,} {reason} ({documents / read:.1%}), {plural(tokens, 'token')}"
         )
+    if copies := counts.get("copies_of_val"):
+        lines.append(f"exact duplicates of val documents: {copies:,}")
     if not counts["removed"]:
         lines.append("removed nothing")
     for file in counts.get("test_sets", ()):
@@ -151,7 +153,7 @@ def _example(workspace: Workspace, table: Table, block: int, verdict: int, nth: 
             start = max(len(os.path.commonprefix([text, other])) - _EXAMPLE_CHARACTERS // 2, 0)  # noqa: RUF071
         matches = [f"  matches  {named(record['match'])}: {_quote(other, start)}"]
     elif match := record.get("match"):
-        unit = next(unit for unit in UNITS if unit in match)
+        unit = next(unit for unit in (*UNITS, "document") if unit in match)
         place = f"{shown(match['file'])}, {unit} {match[unit]}"
         matches = [f"  matches  {place}: {_quote(match['phrase'], 0)}"]
     return ["", title, f"  goes     {named(record)}: {_quote(text, start)}", *matches]

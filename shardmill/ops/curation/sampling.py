@@ -1,10 +1,12 @@
 """The stage that samples and mixes.
 
 Each train document has a random key, and those below a cutoff are kept. So a sample is uniform,
-and with the same seed a smaller one lies within a larger.
+and with the same seed a smaller one lies within a larger. If a long document leaves much of the
+budget unfilled, the sample goes on past it, with the documents that still fit.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -16,8 +18,9 @@ from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.sources import Source
 from shardmill.ops.curation.table import Stages, Table, Verdict, Workspace, sizes_of
 
-_CLOSE_ENOUGH = 0.9  # of a budget, to need no warning
+_CLOSE_ENOUGH = 0.9  # of a budget
 _BIN_SHIFT = 48  # a key's top 16 bits are its bin
+_LAST_KEY, _ANY_LENGTH = (1 << 64) - 1, 1 << 62
 
 
 def random_keys(purpose: str, seed: int, source: int, numbers: np.ndarray) -> np.ndarray:
@@ -41,18 +44,16 @@ def sample(stages: Stages, sources: Sequence[Source], max_tokens: int | None, se
         groups = [workspace.train_blocks_of(number) for number in range(len(sources))]
         budgets = _budgets(stages, sources, max_tokens)
     tasks = [(stages.table, own, budget, seed) for own, budget in zip(groups, budgets, strict=True)]
-    cutoffs: list[tuple] = [(None, seed)] * len(workspace.blocks)
-    for own, cutoff in zip(groups, stages.passes.run("cutoffs", _cutoff, tasks), strict=True):
-        cutoffs[own.start : own.stop] = [(cutoff, seed)] * len(own)
-    wanted = [min(budget, stages.kept(own)[1]) for own, budget in zip(groups, budgets, strict=True)]
-    stages.advance("sample", _judge, cutoffs)
-    names = ["the sample"] if sources[0].weight is None else [source.path for source in sources]
-    for name, own, tokens in zip(names, groups, wanted, strict=True):
-        if (found := stages.kept(own)[1]) < _CLOSE_ENOUGH * tokens:
-            say(
-                f"warning: {name} has only {found:,} of its {tokens:,} tokens, since the next "
-                "document is longer than the rest. Remove such with --max-doc-tokens, or cut them "
-                "with `shardmill prep --separator`"
+    chosen: list[tuple] = [(None, seed)] * len(workspace.blocks)
+    for own, cutoffs in zip(groups, stages.passes.run("cutoffs", _cutoffs, tasks), strict=True):
+        chosen[own.start : own.stop] = [(cutoffs, seed)] * len(own)
+    stages.advance("sample", _judge, chosen)
+    for source, own, budget in zip(sources, groups, budgets, strict=False):
+        if source.weight and (found := stages.kept(own)[1]) < _CLOSE_ENOUGH * budget:
+            raise NoDataset(
+                f"{source.path} fills only {found:,} of its {budget:,} tokens in the mix, since "
+                "its other documents are too long. Make a larger mix, or cut them with "
+                "`shardmill prep --separator`"
             )
 
 
@@ -74,36 +75,58 @@ def _budgets(stages: Stages, sources: Sequence[Source], max_tokens: int | None) 
     return [int(share * (max_tokens or largest)) for share in shares]
 
 
-def _cutoff(
+def _cutoffs(
     workspace: Workspace, table: Table, blocks: range, budget: int, seed: int
-) -> int | None:
-    """The key of the first document that no longer fits. It reads twice, to keep few in memory."""
+) -> list[tuple[int, int, int]]:
+    """Return what to keep: ranges of keys, with both ends, each with its longest document."""
 
-    def documents() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def documents(first: int, longest: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for block in blocks:
             rows = table.read(block)
             rows = rows[rows["verdict"] == Verdict.KEPT]
-            yield _keys(workspace, block, rows, seed), sizes_of(rows)
+            keys, sizes = _keys(workspace, block, rows, seed), sizes_of(rows)
+            fits = (keys >= first) & (sizes <= longest)
+            yield keys[fits], sizes[fits]
 
+    ranges, first, room, longest = [], 0, budget, _ANY_LENGTH
+    while first <= _LAST_KEY and room > (1 - _CLOSE_ENOUGH) * budget:
+        stop, room = _fill(functools.partial(documents, first, longest), room)
+        ranges.append((first, stop - 1, longest))
+        first, longest = stop + 1, room
+    return ranges
+
+
+def _fill(
+    documents: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]], room: int
+) -> tuple[int, int]:
+    """Return the key of the first document that no longer fits, and the room that is left.
+
+    It reads their keys and sizes twice, to keep few in memory.
+    """
     bins = np.zeros(1 << (64 - _BIN_SHIFT), np.int64)
     for keys, sizes in documents():
         np.add.at(bins, keys >> _BIN_SHIFT, sizes)
-    if (last := int(bins.cumsum().searchsorted(budget, "right"))) == len(bins):
-        return None
+    last = int(bins.cumsum().searchsorted(room, "right"))
+    room -= int(bins[:last].sum())
+    if last == len(bins):
+        return _LAST_KEY + 1, room
     inside = [
         np.stack([k, s.astype(np.uint64)])[:, k >> _BIN_SHIFT == last] for k, s in documents()
     ]
     keys, sizes = np.concatenate(inside, axis=1)
-    order, room = keys.argsort(), budget - int(bins[:last].sum())
-    return int(keys[order[sizes[order].cumsum().searchsorted(room, "right")]])
+    order = keys.argsort()
+    count = sizes[order].cumsum().searchsorted(room, "right")
+    return int(keys[order[count]]), room - int(sizes[order[:count]].sum())
 
 
 def _judge(
-    workspace: Workspace, table: Table, block: int, cutoff: int | None, seed: int
+    workspace: Workspace, table: Table, block: int, ranges: list[Any] | None, seed: int
 ) -> tuple[np.ndarray, Any]:
     rows = table.read(block)
-    if cutoff is not None:
-        is_out = (_keys(workspace, block, rows, seed) >= cutoff) & (rows["verdict"] == Verdict.KEPT)
+    if ranges is not None:
+        keys, is_out = _keys(workspace, block, rows, seed), rows["verdict"] == Verdict.KEPT
+        for first, last, longest in ranges:
+            is_out &= (keys < first) | (keys > last) | (sizes_of(rows) > longest)
         rows["verdict"][is_out] = Verdict.NOT_SAMPLED
     return rows, None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError, as_number
-from shardmill.io.console import Progress, say, say_once
+from shardmill.io.console import Progress, say_once
 from shardmill.io.folder import is_remote
 from shardmill.ops.from_shards import check_whole, open_documents, vocabulary_of
 from shardmill.readers import split_weight
@@ -57,8 +57,14 @@ def open_sources(
         reader, identity = open_documents(os.fspath(source), *hints)
         check_whole(reader.shards)
         shards, first = reader.shards, reader.shards.shards[0]
-        if len(pairs) > 1 and shards.is_single_file and split_by_name(first.name) == "val":
-            # A shell's glob lists it among the others, and it must not be trained on.
+        # A shell's glob lists held-out shards among the others, and they must not be trained on.
+        named = split_by_name(first.name) if len(pairs) > 1 and shards.is_single_file else None
+        if named == "test":
+            raise ShardmillError(
+                f"{shards.path} is a test split by its name. Leave it out of the sources, or give "
+                "it to --decontaminate"
+            )
+        if named == "val":
             reader = replace(reader, shards=replace(shards, shards=[replace(first, split="val")]))
         if reader.is_undivided:
             raise ShardmillError(f"{reader.shards.path} has no documents to choose from")
@@ -133,7 +139,10 @@ def common_vocabulary(sources: Sequence[Source]) -> tuple[Vocabulary, Tokenizer 
     for source in known:
         is_chat = source.reader.shards.has_mask and source.reader.shards.manifest
         if is_chat and source.identity.tokenizer.chat_template != tokenizer.chat_template:
-            say(f"warning: {source.path} has another chat template: {known[0].path}'s is saved")
+            raise ShardmillError(
+                f"{known[0].path} and {source.path} have different chat templates, and a model "
+                "can be prompted with only one. Prepare both with the same --chat-template"
+            )
     return vocabulary, tokenizer
 
 

@@ -32,8 +32,9 @@ ROW = np.dtype(
         ("number", "<i8"),  # as `shardmill.open` counts, or -1 for what precedes the first document
         ("origin", ORIGIN),
         ("verdict", "u1"),
-        ("match", "<i8"),  # the id of the document that it copies, or a phrase of a test set
+        ("match", "<i8"),  # the id of the document that it copies, or a quotation of a test set
         ("similarity", "<f8"),
+        ("is_crowded", "?"),  # several documents have a band of its MinHash
         ("tail", "u1"),
     ]
 )
@@ -99,6 +100,10 @@ class Workspace:
     def train_blocks(self) -> range:
         return self.blocks[self.first_blocks[sum(s.name == "val" for s in self.splits)] :]
 
+    @property
+    def first_train_id(self) -> int:
+        return self.train_blocks.start << ROW_BITS
+
     def train_blocks_of(self, source: int) -> range:
         for number, split in enumerate(self.splits):
             if (split.source, split.name) == (source, "train"):
@@ -128,12 +133,26 @@ class Workspace:
         tokens = self.split_of(block).reader.shards.tokens
         return _read_ranges(tokens, rows["start"], rows["length"], self.vocabulary.dtype)
 
-    def bodies_of(self, ids: np.ndarray, rows: np.ndarray) -> TokenBatch:
-        """The same for any documents, in the order of their ids."""
+    def trained(self, block: int, rows: np.ndarray) -> TokenBatch:
+        """Return only the tokens of these documents that are trained on."""
+        shards, bodies = self.split_of(block).reader.shards, self.bodies(block, rows)
+        if not shards.has_mask:
+            return bodies
+        ranges = zip(rows["start"].tolist(), (rows["start"] + rows["length"]).tolist(), strict=True)
+        first, last = int(rows["start"].min()), int((rows["start"] + rows["length"]).max())
+        if _are_sparse(rows["length"], last - first):
+            masks = [shards.read_mask(start, stop) for start, stop in ranges]
+        else:
+            mask = shards.read_mask(first, last)
+            masks = [mask[start - first : stop - first] for start, stop in ranges]
+        chosen = np.flatnonzero(np.concatenate(masks))
+        return TokenBatch(bodies.tokens[chosen], chosen.searchsorted(bodies.offsets))
+
+    def by_split(self, ids: np.ndarray) -> Iterator[tuple[int, slice]]:
+        """Yield each split's first block, and its part of these sorted ids."""
         edges = ids.searchsorted(np.array(self.first_blocks) << ROW_BITS).tolist()
         ranges = zip(self.first_blocks, edges, edges[1:], strict=False)
-        parts = [self.bodies(block, rows[a:b]).tokens for block, a, b in ranges if a < b]
-        return TokenBatch(np.concatenate(parts), np.append(0, rows["length"].cumsum()))
+        return ((block, slice(start, stop)) for block, start, stop in ranges if start < stop)
 
     def texts(self, bodies: TokenBatch) -> Texts:
         assert self.tokenizer is not None
@@ -245,11 +264,20 @@ def batches(positions: np.ndarray) -> Iterator[slice]:
     return itertools.starmap(slice, itertools.pairwise(edges.tolist()))
 
 
+def are_new(values: np.ndarray) -> np.ndarray:
+    """Tell for each value whether it differs from the one before it."""
+    return np.append(np.ones(min(len(values), 1), bool), values[1:] != values[:-1])
+
+
+def _are_sparse(lengths: np.ndarray, span: int) -> bool:
+    return span > 2 * lengths.sum() + _GAP_TOKENS * len(lengths)
+
+
 def _read_ranges(
     stream: Stream, starts: np.ndarray, lengths: np.ndarray, dtype: np.dtype
 ) -> TokenBatch:
     first, last = int(starts.min()), int((starts + lengths).max())
-    if last - first > 2 * lengths.sum() + _GAP_TOKENS * len(starts):
+    if _are_sparse(lengths, last - first):
         offsets = np.append(0, lengths.cumsum())
         return TokenBatch(stream.gather(starts, lengths).astype(dtype, copy=False), offsets)
     tokens = stream.read(first, last).astype(dtype, copy=False)

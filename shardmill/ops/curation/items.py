@@ -1,0 +1,157 @@
+"""The index of the test sets' items, by *seeds*: runs of four words.
+
+Words are *stock* if several items of their file have them, as with an instruction or "which of
+the following". The rest are an item's *own*. Sizes are weights, in which a word counts as `WORD`.
+A *quotation* is known by the word at which it begins, counted through all the items.
+"""
+
+import functools
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from shardmill.ops.curation.kernels import BASE, prefix_hashes, runs
+from shardmill.ops.curation.kernels.text import WORD
+from shardmill.ops.curation.table import Texts, are_new
+from shardmill.ops.curation.words import Words, words_of
+
+LONG_RUN = 50  # words in a row, which are more than a phrase
+STEM_WORDS = 16  # a field with fewer may be a stock question
+
+_SEED_WORDS = (4, 2, 1)  # an item has the widest seeds that fit its longest field
+_STOCK_ITEMS = 3  # so many items make a phrase stock
+_STOCK_ITEMS_IF_LONG = 11  # or a long field, which may be a question with several answers
+_MOST_PLACES = 16  # of a seed. A commoner one is indexed only for a field that has no better
+_LONGEST_QUOTE = 300
+
+
+class _Seeds(NamedTuple):
+    """The seeds of one width, sorted by their keys."""
+
+    words: int
+    keys: np.ndarray
+    bloom: np.ndarray
+    places: np.ndarray
+    fields: np.ndarray
+
+
+class ItemIndex:
+    """The arrays are by word, by field or by item. `before` ones are cumulative sums by word."""
+
+    def __init__(
+        self, data: bytes, offsets: np.ndarray, fields: np.ndarray, places: np.ndarray
+    ) -> None:
+        """The arguments are those of a `TestSets`."""
+        self._data, self._offsets, self.fields, self._files = data, offsets, fields, places[:, 0]
+        words = words_of(Texts(memoryview(data), offsets[:-1], offsets[1:]), with_symbols=False)
+        self.words, self.edges, self.before = words.hashes, words.edges, _sums(words.weights)
+        self.first_fields = fields["item"].searchsorted(np.arange(len(places) + 1))
+        self.sizes = np.diff(self.before[self.edges])
+        self.item_sizes = np.add.reduceat(self.sizes, self.first_fields[:-1])
+        longest = np.maximum.reduceat(self.sizes, self.first_fields[:-1])[fields["item"]]
+        self.is_longest = self.sizes == longest
+
+        sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
+        hashes = sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
+        del sums
+        self._voters = self._first_of_their_kind(hashes, places)
+        self.is_stock = fields["is_label"] | self._shared_fields(hashes)
+        is_stock = self.is_stock.repeat(np.diff(self.edges))
+        self._seeds = []
+        for width, wider in zip(_SEED_WORDS, (np.inf, *_SEED_WORDS), strict=False):
+            if (is_chosen := (longest >= width * WORD) & (longest < wider * WORD)).any():
+                self._seeds.append(self._index(words, width, is_chosen, is_stock))
+        self.own_before = _sums(np.where(is_stock, 0, words.weights))
+        self.own_sizes = np.diff(self.own_before[self.edges])
+        self._pieces = functools.lru_cache(64)(self._pieces_of)
+
+    def runs_in(self, pages: Words) -> np.ndarray:
+        """Return the runs that pages share with fields, as `runs.extend` gives them."""
+        found = [np.zeros((0, 5), np.int64)]
+        for seeds in self._seeds:
+            keys, _ = runs.seeds_of(*pages, seeds.words * WORD)
+            places = runs.screen(keys, seeds.bloom)
+            ranges = (seeds.keys.searchsorted(keys[places], side) for side in ("left", "right"))
+            arrays = (pages.hashes, pages.edges), (places, *ranges), (self.words, self.edges)
+            postings = seeds.places, seeds.fields
+            found.append(runs.extend(*arrays, postings, self.own_before, LONG_RUN))
+        return np.concatenate(found)
+
+    def items_of(self, words: np.ndarray | int) -> np.ndarray:
+        return self.fields["item"][self._fields_of(words)]
+
+    def files_of(self, words: np.ndarray) -> np.ndarray:
+        return self._files[self.items_of(words)]
+
+    def text_from(self, word: int) -> str:
+        """Return a field's text from this word on, as its item spells it."""
+        field = int(self._fields_of(word))
+        start, stop = self._offsets[field : field + 2]
+        if skipped := word - self.edges[field]:
+            starts, edges = self._pieces(field)
+            start = starts[edges.searchsorted(skipped, "right") - 1]
+        text = self._data[start : min(stop, start + 4 * _LONGEST_QUOTE + 4)].decode(errors="ignore")
+        return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+
+    def _pieces_of(self, field: int) -> tuple[np.ndarray, np.ndarray]:
+        """Cut a field at its spaces. Return each piece's first byte, and its first word."""
+        start, stop = self._offsets[field : field + 2]
+        text = self._data[start:stop]
+        starts, stops = np.array([piece.span() for piece in re.finditer(rb"\S+", text)]).T
+        edges = words_of(Texts(memoryview(text), starts, stops), with_symbols=False).edges
+        return start + starts, edges
+
+    def _fields_of(self, words: np.ndarray | int) -> np.ndarray:
+        return np.asarray(self.edges.searchsorted(words, "right")) - 1
+
+    def _first_of_their_kind(self, hashes: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Tell which fields help to make a phrase stock: a row that is repeated counts once."""
+        texts = np.where(self.fields["is_label"], np.uint64(0), hashes)
+        items = np.add.reduceat(texts, self.first_fields[:-1]) + self._files.astype(np.uint64)
+        is_first = np.zeros(len(items), bool)
+        is_first[np.unique(items, return_index=True)[1]] = True
+        is_first &= are_new(places[:, 0]) | are_new(places[:, 1])
+        return is_first[self.fields["item"]]
+
+    def _shared_fields(self, hashes: np.ndarray) -> np.ndarray:
+        files = self._files[self.fields["item"]]
+        _, kinds = np.unique(hashes + files.astype(np.uint64), return_inverse=True)
+        counts, half = np.bincount(kinds, self._voters)[kinds], np.bincount(self._files)[files] / 2
+        is_widespread = (counts >= _STOCK_ITEMS_IF_LONG) | (counts > half)
+        return (counts >= _STOCK_ITEMS) & (is_widespread | (self.sizes < STEM_WORDS * WORD))
+
+    def _index(
+        self, words: Words, width: int, is_chosen: np.ndarray, is_stock: np.ndarray
+    ) -> _Seeds:
+        """Index the chosen fields, and mark the words of their stock seeds in `is_stock`."""
+        keys, lengths = runs.seeds_of(*words, width * WORD)
+        fields = np.arange(len(self.sizes), dtype=np.int32).repeat(np.diff(self.edges))
+        places = np.flatnonzero(is_chosen[fields] & (lengths > 0)).astype(np.int32)
+        places = places[np.argsort(keys[places], kind="stable")]
+        keys, fields = keys[places], fields[places]
+
+        items = self.fields["item"][fields]
+        firsts = np.flatnonzero(are_new(keys) | are_new(self._files[items]))
+        sizes = np.diff(firsts, append=len(keys)).astype(np.int32)
+        is_voter = (are_new(keys) | are_new(items)) & self._voters[fields]
+        is_shared = np.add.reduceat(is_voter, firsts, dtype=np.int32) >= _STOCK_ITEMS
+        is_stock_seed = np.zeros(len(lengths), bool)
+        is_stock_seed[places] = (is_shared | (sizes > _MOST_PLACES)).repeat(sizes)
+        is_stock |= runs.covered_by(lengths, is_stock_seed)
+
+        counts = sizes.repeat(sizes)
+        is_kept = counts <= _MOST_PLACES
+        lacks_seed = self.is_longest | ~self.is_stock
+        lacks_seed[fields[is_kept]] = False
+        spare = np.flatnonzero(lacks_seed[fields])
+        spare = spare[np.lexsort((counts[spare], fields[spare]))]
+        is_kept[spare[are_new(fields[spare])]] = True
+        keys = keys[is_kept]
+        return _Seeds(width, keys, runs.bloom_filter(keys), places[is_kept], fields[is_kept])
+
+
+def _sums(weights: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(weights) + 1, np.int32)
+    np.cumsum(weights, out=sums[1:])
+    return sums
