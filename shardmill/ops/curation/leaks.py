@@ -5,6 +5,8 @@ The runs that a page shares with one item, close together, are judged as one str
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +19,9 @@ from shardmill.ops.curation.testsets import FEWEST_WORDS
 from shardmill.ops.curation.words import words_of
 
 _ENOUGH = 10 * WORD  # of an item's text, to tell that a page quotes it
-_OPTION_ALONE = 13 * WORD
-_MOST = 0.5  # of an item's own words
-_NEARLY_ALL = 0.8  # of a field's own words
+_ENOUGH_IF_EDITED = 20 * WORD  # shorter texts that differ in a word are often other questions
+_MOST, _NEARLY_ALL = 0.5, 0.8
+_OPENING = 2 * WORD  # of a question, such as "Write a"
 _REACH = 128  # words, or unspaced characters, between the parts of one quotation
 
 
@@ -74,48 +76,99 @@ def _judge(index: ItemIndex, runs: list[_Run], around: bytes) -> bool | None:
 
     `around` has the hashes of the page's words in and near the stretch.
     """
-    item = index.fields["item"][runs[0].field]
-    fields = slice(*index.first_fields[item : item + 2])
-    sizes, own_sizes, is_own = index.sizes[fields], index.own_sizes[fields], ~index.is_stock[fields]
-    is_whole, held = _held(index, fields, runs, around)
-    whole_size = sizes[is_whole].sum()
-
-    # The whole item, but for its stock fields
-    is_needed = is_own if is_own.any() else ~index.fields["is_label"][fields]
-    if is_whole[is_needed].all() and whole_size >= FEWEST_WORDS * WORD:
+    share = _share_of(index, runs, around)
+    if share.is_all() or share.is_most():
         return True
-    # Most of it
-    if held.sum() >= _ENOUGH and held.sum() > _MOST * own_sizes.sum():
-        return True
-    # Some of its fields, such as the question
-    is_quoted = is_whole | ((held >= _ENOUGH) & (held >= _NEARLY_ALL * own_sizes))
-    is_telling = ~index.fields["is_option"][fields] | (sizes >= _OPTION_ALONE)
-    quoted, size = is_quoted & is_own, sizes[is_quoted & is_own].sum()
-    if quoted.sum() > 1:
-        size = sizes[is_quoted].sum()
-    if size >= _ENOUGH and (quoted & is_telling).any():
-        has_options = np.sum(~index.fields["is_label"][fields]) > 2
-        is_stem = has_options and quoted.sum() == 1 and size < STEM_WORDS * WORD
-        return not is_stem or 2 * size > sizes.sum()
-    # A long passage, word for word
+    if share.has_telling_fields():
+        return not share.may_be_stem()
     run = max(runs, key=lambda run: run.length)
     size = index.before[run.start + run.length] - index.before[run.start]
-    return bool(2 * size > index.sizes[run.field]) if size >= LONG_RUN * WORD else None
+    return bool(size > _MOST * index.sizes[run.field]) if size >= LONG_RUN * WORD else None
 
 
-def _held(
-    index: ItemIndex, fields: slice, runs: list[_Run], around: bytes
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return for each field whether the page has it word for word, and the own words it has."""
-    edges = index.edges[fields.start : fields.stop + 1].tolist()
-    is_whole = np.array(
-        [
-            0 < 8 * (stop - start) <= len(around) and index.words[start:stop].tobytes() in around
-            for start, stop in itertools.pairwise(edges)
-        ]
+@dataclass(frozen=True)
+class _Share:
+    """What a page has of an item. The arrays are by field."""
+
+    sizes: np.ndarray
+    own_sizes: np.ndarray
+    is_text: np.ndarray  # and no label
+    is_own: np.ndarray
+    is_option: np.ndarray
+    is_whole: np.ndarray  # the page has it word for word
+    held: np.ndarray  # its own words that the page has
+    question: int
+    has_opening: bool  # the stock words that the question begins with, outside the whole fields
+
+    @cached_property
+    def is_quoted(self) -> np.ndarray:
+        is_edited = (self.held >= _ENOUGH_IF_EDITED) & (self.held >= _NEARLY_ALL * self.own_sizes)
+        return self.is_own & (self.is_whole | is_edited)
+
+    @property
+    def asks_another(self) -> bool:
+        """Tell whether the page has a sister of the item, whose question only begins alike."""
+        return self.has_opening and not self.is_quoted[self.question]
+
+    def is_all(self) -> bool:
+        """Tell whether the page has the whole item. It may lack the stock fields."""
+        is_needed = self.is_own if self.is_own.any() else self.is_text
+        is_enough = self.sizes[self.is_whole].sum() >= FEWEST_WORDS * WORD
+        return bool(is_enough and self.is_whole[is_needed].all())
+
+    def is_most(self) -> bool:
+        def is_most_of(part: int, total: int, share: float = _MOST) -> bool:
+            return bool(part >= _ENOUGH and part > share * total)
+
+        held, own, size = self.held.sum(), self.own_sizes.sum(), self.sizes.sum()
+        verbatim = self.sizes[self.is_whole & self.is_own & ~self.is_option].sum()
+        if (
+            is_most_of(self.held[self.question], own)
+            or is_most_of(verbatim, size)
+            or is_most_of(held, size, _NEARLY_ALL)
+        ):
+            return True
+        is_telling = held >= _ENOUGH_IF_EDITED or self.is_whole[self.question]
+        return is_most_of(held, own) and is_telling and not self.asks_another
+
+    def has_telling_fields(self) -> bool:
+        """Tell whether the page quotes enough fields, such as the question, and not only options."""
+        is_quoted = self.is_quoted
+        counted = is_quoted | self.is_whole if is_quoted.sum() > 1 else is_quoted
+        is_enough = self.sizes[counted].sum() >= _ENOUGH
+        return bool(is_enough and (is_quoted & ~self.is_option).any() and not self.asks_another)
+
+    def may_be_stem(self) -> bool:
+        """Tell whether the page has only one short field, of an item that has options."""
+        quoted = self.sizes[self.is_quoted]
+        return bool(self.is_text.sum() > 2 and len(quoted) == 1 and quoted[0] < STEM_WORDS * WORD)
+
+
+def _share_of(index: ItemIndex, runs: list[_Run], around: bytes) -> _Share:
+    item = index.fields["item"][runs[0].field]
+    first, end = index.first_fields[item : item + 2]
+    fields, edges = index.fields[first:end], index.edges[first : end + 1].tolist()
+    sizes, own_sizes, is_own = (
+        index.sizes[first:end],
+        index.own_sizes[first:end],
+        ~index.is_stock[first:end],
     )
-    held, reached = np.zeros(len(is_whole), np.int64), 0
+    is_whole, rest = np.zeros(len(fields), bool), around
+    for field, (start, stop) in enumerate(itertools.pairwise(edges)):
+        words = index.words[start:stop]
+        if 0 < words.nbytes <= len(around) and words.tobytes() in around:
+            is_whole[field], rest = True, rest.replace(words.tobytes(), b"")
+    held, reached = np.zeros(len(fields), np.int64), 0
     for field, start, length in runs:
-        first, reached = max(start, reached), max(start + length, reached)
-        held[field - fields.start] += index.own_before[reached] - index.own_before[first]
-    return is_whole, np.where(is_whole, index.own_sizes[fields], held)
+        start, reached = max(start, reached), max(start + length, reached)
+        held[field - first] += index.own_before[reached] - index.own_before[start]
+    held[is_whole] = own_sizes[is_whole]
+
+    # The question is the first field that says something by itself.
+    question = int(np.lexsort((sizes <= _OPENING, ~is_own, fields["is_option"]))[0])
+    start = edges[question]
+    stop = int(index.before.searchsorted(np.int32(index.before[start] + _OPENING)))
+    is_stock = stop < edges[question + 1] and index.own_before[stop] == index.own_before[start]
+    has_opening = is_stock and index.words[start:stop].tobytes() in rest
+    kinds = ~fields["is_label"], is_own, fields["is_option"]
+    return _Share(sizes, own_sizes, *kinds, is_whole, held, question, has_opening)

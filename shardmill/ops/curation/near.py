@@ -159,11 +159,14 @@ def _judge_pairs(
         minhash.keep_lowest(closest, own, found["closest"].copy())
         rows["is_crowded"][own[found["crowded"]]] = True
     # The earliest goes first, so that a group's documents name the one that is kept.
-    for column, candidates in enumerate([earliest[:, 0], *closest.T]):
-        others = candidates & ((1 << ID_BITS) - 1)
-        is_untried = (column == 0) | (others != earliest[:, 0])
-        own = np.flatnonzero((candidates != minhash.NO_CANDIDATE) & is_untried)
-        _verify(workspace, table, block, rows, own, others[own], np.zeros(len(own)), threshold)
+    ids = closest & ((1 << ID_BITS) - 1)
+    for others, is_untried in (
+        (earliest, earliest != minhash.NO_CANDIDATE),
+        (ids, (closest != minhash.NO_CANDIDATE) & (ids != earliest)),
+    ):
+        candidates = np.zeros(is_untried.sum(), _VOTE)
+        candidates["id"], candidates["other"] = is_untried.nonzero()[0], others[is_untried]
+        _verify(workspace, table, block, rows, candidates, threshold)
     return rows, int(rows["length"][_crowded(rows)].sum())
 
 
@@ -211,10 +214,7 @@ def _judge_votes(
         found = _added_up(Parcel.join([Parcel(found), parcel]).rows)
     found = found.take(np.lexsort((-found["shingles"], found["id"])))
     ranks = np.arange(len(found)) - _buckets(found["id"])[0]
-    for rank in range(_VERIFIED):
-        best = found[ranks == rank]
-        candidates = row_of(best["id"]), best["other"], best["shingles"]
-        _verify(workspace, table, block, rows, *candidates, threshold)
+    _verify(workspace, table, block, rows, found[ranks < _VERIFIED], threshold)
     return rows, None
 
 
@@ -223,25 +223,23 @@ def _verify(
     table: Table,
     block: int,
     rows: np.ndarray,
-    own: np.ndarray,
-    others: np.ndarray,
-    rare_shingles: np.ndarray,
+    candidates: np.ndarray,
     threshold: float,
 ) -> None:
-    """Give a verdict to each of the rows `own` that copies its document in `others`."""
+    """Remove the rows that copy a candidate. Those are votes, with each document's best first."""
     from shardmill.ops.curation import similarity
 
-    order = np.argsort(others, kind="stable")
-    order = order[rows["verdict"][own[order]] == Verdict.KEPT]
-    own, others = own[order], others[order]
+    candidates = candidates[rows["verdict"][row_of(candidates["id"])] == Verdict.KEPT]
+    own, others = row_of(candidates["id"]), candidates["other"]
     found = similarity.compare(workspace, table, block, rows[own], others)
     # A page with a passage of its own is no copy of one with which it shares only a template.
     has_own_text = rows["is_crowded"][own] & (found["passage"] >= _PASSAGE_WORDS)
-    has_own_text &= found["added"] > _ADDED_FOR_EACH_RARE * rare_shingles[order]
-    is_copy = (found["similarity"] >= threshold) & ~has_own_text
-    own = own[is_copy]
-    rows["verdict"][own], rows["match"][own] = Verdict.NEAR_DUPLICATE, others[is_copy]
-    rows["similarity"][own] = found["similarity"][is_copy]
+    has_own_text &= found["added"] > _ADDED_FOR_EACH_RARE * candidates["shingles"]
+    copies = np.flatnonzero((found["similarity"] >= threshold) & ~has_own_text)
+    copies = copies[are_new(own[copies])]
+    own = own[copies]
+    rows["verdict"][own], rows["match"][own] = Verdict.NEAR_DUPLICATE, others[copies]
+    rows["similarity"][own] = found["similarity"][copies]
 
 
 def _crowded(rows: np.ndarray) -> np.ndarray:

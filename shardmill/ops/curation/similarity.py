@@ -33,7 +33,9 @@ def signatures(texts: Texts, bands: int) -> tuple[np.ndarray, np.ndarray, np.nda
 def compare(
     workspace: Workspace, table: Table, block: int, rows: np.ndarray, others: np.ndarray
 ) -> np.ndarray:
-    """Compare each of a block's `rows` with another document. `others` has their ids, sorted."""
+    """Compare each of a block's `rows` with the document whose id is in `others`."""
+    order = np.argsort(others, kind="stable")  # so that a batch reads each of those once
+    rows, others = rows[order], others[order]
     their_rows, found = table.pick(others), np.empty(len(rows), _COMPARISON)
     sizes = rows["length"] + their_rows["length"] * (np.diff(others, prepend=-1) > 0)
     for part in batches(sizes.cumsum() - sizes):
@@ -47,8 +49,10 @@ def compare(
             counted = np.minimum(shared, 2 * trained)
             both = _jaccard(trained, sum(differing)), _jaccard(counted, added + dropped)
             similarity = np.minimum(*both)
-        own = found[part]
-        own["similarity"], own["added"], own["passage"] = similarity, added, passage
+        for name, values in zip(
+            ("similarity", "added", "passage"), (similarity, added, passage), strict=True
+        ):
+            found[name][order[part]] = values
     return found
 
 

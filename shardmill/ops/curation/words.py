@@ -7,6 +7,7 @@ A run of symbols is a word too. Quotation marks never count, and other punctuati
 it is no part of prose: beside a symbol, between digits, as a sign, or in a long run.
 """
 
+import re
 import unicodedata
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _UNSPACED = [
     (0x3005, 0x3007), (0x3040, 0x312F), (0x31F0, 0x31FF), (0xA000, 0xA48F),  # kana, Bopomofo, Yi
     (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF),  # Han
 ]  # fmt: skip
+_IS_UNSPACED = re.compile("[{}]".format("".join(f"{chr(a)}-{chr(b)}" for a, b in _UNSPACED)))
 _QUOTES = "\"'`\u201a\u201e\u300c\u300d\u300e\u300f"  # besides Unicode's opening and closing ones
 _SIGNS = "-!."
 _SYMBOLS = "#%&*/@\\_[]{}\u00a7\u2030"  # which Unicode files under punctuation
@@ -73,7 +75,6 @@ def _fold(character: str) -> str:
 
 def _kind(character: str) -> np.uint64:
     category = unicodedata.category(character)
-    is_unspaced = any(first <= ord(character) <= last for first, last in _UNSPACED)
     if character in "\n\r":
         return text.LINE_END
     if category[0] == "Z" or category in ("Cc", "Cs"):
@@ -86,6 +87,6 @@ def _kind(character: str) -> np.uint64:
         return text.SYMBOL
     if category[0] == "P":
         return text.PUNCTUATION
-    if is_unspaced:
+    if _IS_UNSPACED.match(character):
         return text.UNSPACED
     return text.DIGIT if category[0] == "N" else text.LETTER

@@ -41,7 +41,7 @@ def hash_words(
         codes, knows = _fold(data[starts[text] : stops[text]], ascii_codes, table, counts)
         knows_all &= knows
         at = ONE
-        while True:
+        while knows_all:
             start, kinds = at, ZERO
             while codes[at] & _BETWEEN_WORDS:
                 kinds, at = kinds | codes[at], at + ONE
