@@ -59,14 +59,15 @@ def main(prose: str, *test_sets: str) -> None:
             (way, n, quote(texts)) for way, quote in ways.items() for n, texts in enumerate(rows)
         ]
         gone = _removed([text for *_, text in pages], lines[::2], path.name)
+        # A row that has a test row's question, word for word, is no other item.
+        questions = [_plain(texts[0]) for texts in rows[::2] if _is_long_enough(texts[:1])]
+        repeats = [any(map(_plain(texts[0]).__contains__, questions)) for texts in rows]
         cells = []
         for way in ways:
             quoted = [texts[:1] if way == "Question only" else texts for texts in rows]
-            # A row that both halves have is no other item.
-            known = {_plain(texts) for texts in quoted[::2]}
             verdicts: list[list[bool]] = [[], []]
             for number, (its_way, n, _) in enumerate(pages):
-                is_repeat = n % 2 and _plain(quoted[n]) in known
+                is_repeat = n % 2 and repeats[n]
                 if its_way == way and not is_repeat and _is_long_enough(quoted[n]):
                     verdicts[n % 2].append(number in gone)
             cells.append(" / ".join(f"{100 * sum(each) / len(each):.1f}" for each in verdicts))
@@ -79,11 +80,11 @@ def _texts_of(line: str, suffix: str) -> list[str]:
     row = json.loads(line)
     values = [row[name] for name in next(names for names in _LAYOUTS if row.keys() >= set(names))]
     texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
-    return [texts[0].removeprefix("Question: "), *texts[1:]]
+    return [texts[0].removeprefix("Question: ").removesuffix("\nAnswer:"), *texts[1:]]
 
 
-def _plain(texts: list[str]) -> frozenset[str]:
-    return frozenset(" ".join(re.findall(r"\w+", text.lower())) for text in texts)
+def _plain(text: str) -> str:
+    return " ".join(["", *re.findall(r"\w+", text.lower()), ""])
 
 
 def _is_long_enough(texts: list[str]) -> bool:
@@ -100,7 +101,8 @@ def _removed(pages: list[str], lines: list[str], name: str) -> set[int]:
         shardmill.prepare([{"text": page} for page in pages], source, val_fraction=0, workers=1)
         reading: dict[str, Any] = {"header": "none"} if name.endswith(".tsv") else {}
         shardmill.curate(source, out, decontaminate=test_set, workers=1, **reading)
-        return {json.loads(line)["document"] for line in (out / "removed.jsonl").open()}
+        removed = (out / "removed.jsonl").read_bytes().splitlines()
+        return {json.loads(line)["document"] for line in removed}
 
 
 if __name__ == "__main__":

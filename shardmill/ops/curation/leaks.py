@@ -128,8 +128,11 @@ class _Share:
             or is_most_of(held, size, _NEARLY_ALL)
         ):
             return True
-        is_telling = held >= _ENOUGH_IF_EDITED or self.is_whole[self.question]
-        return is_most_of(held, own) and is_telling and not self.asks_another
+        # Two answers may be nearly the same, so their sum tells little without the question.
+        has_question = self.is_whole[self.question] or (
+            held >= _ENOUGH_IF_EDITED and self.held[self.question] > 0
+        )
+        return not self.asks_another and is_most_of(held if has_question else self.held.max(), own)
 
     def has_telling_fields(self) -> bool:
         """Tell whether the page quotes enough fields, such as the question, and not only options."""

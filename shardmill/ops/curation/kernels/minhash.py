@@ -20,7 +20,7 @@ HASHES = 128  # in a MinHash signature
 NEIGHBOURS = 16  # a document is compared with so many at its bucket's start, and just before itself
 NO_CANDIDATE = np.iinfo(np.int64).max
 
-_WIDEST = SHINGLE_WORDS << 5
+_BINARY_WORDS, _WIDEST = 20, 160
 _POWERS = powers_below(_WIDEST + 1)
 _BAND = U(0xD1B54A32D192ED03)  # sets the keys of one band apart from another's
 _PASSAGE_BREAK = 3  # shared shingles in a row. Fewer may be shared by chance
@@ -34,18 +34,20 @@ def shingles_of(words: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.nd
     """
     found, ends = np.empty_like(words), np.zeros_like(edges)
     for text in range(len(edges) - 1):
-        sums = prefix_hashes(words[edges[text] : edges[text + 1]])
+        own_words = words[edges[text] : edges[text + 1]]
+        sums = prefix_hashes(own_words)
         width = min(SHINGLE_WORDS, len(sums) - 1)
         ends[text + 1] = ends[text] + (len(sums) - width if width else 0)
         own, later, power = found[ends[text] : ends[text + 1]], sums[width:], _POWERS[width]
         for at in range(len(own)):
             own[at] = later[at] - sums[at] * power
-        _widen(own, sums)
+        _widen_repeats(own, sums)
+        _widen_binary(own, own_words, sums)
     return found[: ends[-1]], ends
 
 
 @kernel
-def _widen(shingles: np.ndarray, sums: np.ndarray) -> None:
+def _widen_repeats(shingles: np.ndarray, sums: np.ndarray) -> None:
     """Double the width of a shingle that recurs in its text and goes on in different ways.
 
     A small alphabet has so few runs of five words that every long text holds them all.
@@ -67,6 +69,21 @@ def _widen(shingles: np.ndarray, sums: np.ndarray) -> None:
                 shingles[places[n]], places[count] = wider[n], places[n]
                 count += 1
         places = places[:count]
+
+
+@kernel
+def _widen_binary(shingles: np.ndarray, words: np.ndarray, sums: np.ndarray) -> None:
+    """Widen each shingle that has only two distinct words. Even short texts share such by chance."""
+    for at in range(len(words) - SHINGLE_WORDS + 1):
+        first = second = words[at]
+        for later in range(at + 1, at + SHINGLE_WORDS):
+            if second == first:
+                second = words[later]
+            elif words[later] != first and words[later] != second:
+                break
+        else:
+            stop = min(at + _BINARY_WORDS, len(words))
+            shingles[at] = mix(shingles[at]) + sums[stop] - sums[at] * _POWERS[stop - at]
 
 
 @kernel
