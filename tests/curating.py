@@ -27,7 +27,7 @@ def sentences(count, seed=0, lengths=(20, 60)):
 
 
 def jaccard(first, second):
-    """For ASCII."""
+    """For ASCII prose."""
     sets = []
     for text in (first, second):
         found = re.findall("[a-z0-9]+", text.lower())
@@ -88,7 +88,7 @@ def messy(count, seed=0):
     documents = sentences(count, seed, (30, 150))
     for number in range(0, count, 10):
         text = documents[number]
-        quotation = " ".join(rng.choice(items).split()[3:16])
+        quotation = rng.choice(items)
         made = [text, restyled(rng, text), variant(rng, text, rng.uniform(0.7, 0.95))]
         documents.append([*made, f"{documents[number + 1][:199]} {quotation}"][number // 10 % 4])
     documents += [

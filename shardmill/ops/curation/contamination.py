@@ -76,10 +76,8 @@ def _test_sets(workspace: Workspace) -> TestSets:
 
 def _count_short_rows(workspace: Workspace) -> list[int]:
     """Count for each file the rows that are too short to look for."""
-    from shardmill.ops.curation.kernels.text import WORD
-
     test_sets = _test_sets(workspace)
-    usable = np.unique(test_sets.places[test_sets.index.item_sizes >= FEWEST_WORDS * WORD], axis=0)
+    usable = np.unique(test_sets.places[test_sets.index.is_sought], axis=0)
     counts = np.bincount(usable[:, 0], minlength=len(test_sets.files)).tolist()
     return [file.rows - count for file, count in zip(test_sets.files, counts, strict=True)]
 

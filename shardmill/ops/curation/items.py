@@ -19,7 +19,7 @@ from shardmill.ops.curation.words import Words, words_of
 LONG_RUN = 50  # words in a row, which are more than a phrase
 STEM_WORDS = 16  # a field with fewer may be a stock question
 
-_SEED_WORDS = (4, 2, 1)  # an item has the widest seeds that fit its longest field
+_SEED_WORDS = (4, 2, 1)  # an item has the widest seeds that fit its key field
 _STOCK_ITEMS = 3  # so many items make a phrase stock
 _STOCK_ITEMS_IF_LONG = 11  # or a long field, which may be a question with several answers
 _MOST_PLACES = 16  # of a seed. A commoner one is indexed only for a field that has no better
@@ -40,27 +40,37 @@ class ItemIndex:
     """The arrays are by word, by field or by item. `before` ones are cumulative sums by word."""
 
     def __init__(
-        self, data: bytes, offsets: np.ndarray, fields: np.ndarray, places: np.ndarray
+        self,
+        data: bytes,
+        offsets: np.ndarray,
+        fields: np.ndarray,
+        places: np.ndarray,
+        fewest_words: int,
     ) -> None:
-        """The arguments are those of a `TestSets`."""
+        """The arrays are those of a `TestSets`. An item of too few words is not sought."""
+        self.least_size = fewest_words * WORD
         self._data, self._offsets, self.fields, self._files = data, offsets, fields, places[:, 0]
         words = words_of(Texts(memoryview(data), offsets[:-1], offsets[1:]), with_symbols=False)
         self.words, self.edges, self.before = words.hashes, words.edges, _sums(words.weights)
         self.first_fields = fields["item"].searchsorted(np.arange(len(places) + 1))
         self.sizes = np.diff(self.before[self.edges])
-        self.item_sizes = np.add.reduceat(self.sizes, self.first_fields[:-1])
-        longest = np.maximum.reduceat(self.sizes, self.first_fields[:-1])[fields["item"]]
-        self.is_longest = self.sizes == longest
 
         sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
         hashes = sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
         del sums
         self._voters = self._first_of_their_kind(hashes, places)
         self.is_stock = fields["is_label"] | self._shared_fields(hashes)
+        # An item is found by its key field: the longest of its own, unless that is a mere word.
+        ranks = self.sizes + np.where(~self.is_stock & (self.sizes >= 2 * WORD), 1 << 32, 0)
+        best = np.maximum.reduceat(ranks, self.first_fields[:-1])[fields["item"]]
+        self.is_key = ranks == best
+        self.is_sought = np.add.reduceat(self.sizes, self.first_fields[:-1]) >= self.least_size
+        key_sizes = np.where(self.is_sought[fields["item"]], best & 0xFFFFFFFF, 0)
+
         is_stock = self.is_stock.repeat(np.diff(self.edges))
         self._seeds = []
         for width, wider in zip(_SEED_WORDS, (np.inf, *_SEED_WORDS), strict=False):
-            if (is_chosen := (longest >= width * WORD) & (longest < wider * WORD)).any():
+            if (is_chosen := (key_sizes >= width * WORD) & (key_sizes < wider * WORD)).any():
                 self._seeds.append(self._index(words, width, is_chosen, is_stock))
         self.own_before = _sums(np.where(is_stock, 0, words.weights))
         self.own_sizes = np.diff(self.own_before[self.edges])
@@ -142,7 +152,7 @@ class ItemIndex:
 
         counts = sizes.repeat(sizes)
         is_kept = counts <= _MOST_PLACES
-        lacks_seed = self.is_longest | ~self.is_stock
+        lacks_seed = self.is_key | ~self.is_stock
         lacks_seed[fields[is_kept]] = False
         spare = np.flatnonzero(lacks_seed[fields])
         spare = spare[np.lexsort((counts[spare], fields[spare]))]

@@ -65,7 +65,7 @@ def _stretches(index: ItemIndex, runs: np.ndarray) -> Iterator[np.ndarray]:
     edges = np.append(np.flatnonzero(is_far | are_new(pages)), len(runs))
 
     sizes = index.before[starts + lengths] - index.before[starts]
-    is_main = index.is_longest[fields] | ~index.fields["is_option"][fields]
+    is_main = index.is_key[fields] | ~index.fields["is_option"][fields]
     sizes[is_main & (sizes == index.sizes[fields])] += _ENOUGH
     for group in np.flatnonzero(np.add.reduceat(sizes, edges[:-1]) >= _ENOUGH).tolist():
         yield runs[edges[group] : edges[group + 1]]

@@ -75,7 +75,7 @@ class TestSets:
         """Each worker makes its own."""
         from shardmill.ops.curation.items import ItemIndex
 
-        return ItemIndex(self.data, self.offsets, self.fields, self.places)
+        return ItemIndex(self.data, self.offsets, self.fields, self.places, FEWEST_WORDS)
 
     def describe(self, word: int) -> dict[str, Any]:
         """Return where a quotation begins, as the reports give it."""
@@ -132,7 +132,7 @@ def _open(
             datasets.append(Dataset(reader.shards, identity, min(reader.shards.splits)))
         else:
             paths.append(path)
-    for number, found in enumerate(find_inputs(paths, for_training=False) if paths else ()):
+    for number, found in enumerate(find_inputs(paths) if paths else ()):
         file = TestFile(found.path, [found.path])
         yield file, _file_rows(FileRange(number, found, found.size), options, file)
     for data in datasets:

@@ -25,32 +25,47 @@ def gone():
     return [line["document"] for line in removed("out")]
 
 
-@pytest.mark.parametrize("tokenizer", [None, "gpt2"])
-def test_every_overlap_of_13_words_is_found_and_none_of_12(tokenizer):
-    rng, items, documents = random.Random(0), sentences(300, 1, (14, 80)), []
+def phrases(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [" ".join(words(rng, length)) for length in lengths]
+
+
+def leaks(rows, pages, *flags):
+    """The numbers of the pages that go."""
+    dataset("in", [*pages, "clean"])
+    run(*CURATE, write_rows("test.jsonl", rows), *flags)
+    return gone()
+
+
+def test_a_page_goes_if_it_has_most_of_an_item_and_stays_if_it_has_less():
+    rng, items, pages = random.Random(0), sentences(200, 1, (20, 80)), []
     for number, item in enumerate(items):
-        count = 13 - number % 2
-        start = rng.choice([0, len(item.split()) - count, rng.randrange(len(item.split()) - 13)])
+        size = len(item.split())
+        count = size // 2 + 1 - number % 2
+        start = rng.choice([0, size - count, rng.randrange(size - count)])
         before, after = (["zz"] * rng.choice([0, 1, 40]) for _ in range(2))
-        documents.append(restyled(rng, " ".join([*before, part(item, start, count), *after])))
-    # Nor does a phrase run from one document into the next, or from one item into the next.
-    documents += [part(items[1], 0, 7), part(items[1], 7, 7), f"{items[2][-30:]} {items[3][:60]}"]
-    dataset("in", documents, items[:2], tokenizer)
-    shardmill.curate("in", "out", decontaminate=write_jsonl(Path("test.jsonl"), items))
-    assert gone() == list(range(0, 300, 2))
+        pages.append(restyled(rng, " ".join([*before, part(item, start, count), *after])))
+    # Nor does a quotation run from one page into the next, or add up over a long page.
+    (item,) = phrases(30, seed=2)
+    thirds = [part(item, start, 10) for start in (0, 10, 20)]
+    pages += [*thirds, (" zz" * 300 + " ").join(thirds)]
+    dataset("in", pages, items[:2])
+    shardmill.curate("in", "out", decontaminate=write_jsonl(Path("test.jsonl"), [*items, item]))
+    assert gone() == list(range(0, 200, 2))
     for line in removed("out"):
-        assert line["match"]["line"] == line["document"] + 1
-        assert line["match"]["phrase"] in items[line["document"]]
-        assert len(line["match"]["phrase"].split()) == 13
+        number, phrase = line["document"], line["match"]["phrase"].removesuffix("...")
+        assert line["match"]["line"] == number + 1 and phrase in items[number]
+        assert phrase.split()[0] in pages[number].lower()
     assert texts("out", "val") == items[:2]
 
 
 def test_a_short_item_counts_whole_down_to_8_words():
-    items = [sentences(1, count, (count, count))[0] for count in (7, 8, 12)]
-    documents = [f"So: {item.upper()}!" for item in items] + [part(items[2], 0, 11), items[1] + "s"]
-    dataset("in", documents)
+    items = phrases(7, 8, 9)
+    dataset(
+        "in", [*(f"So: {item.upper()}!" for item in items), part(items[2], 0, 8), items[1] + "s"]
+    )
     ended = run(*CURATE, write_jsonl(Path("test.jsonl"), items))
-    assert gone() == [1, 2] and "1 line of 3 cannot be looked for" in ended.err
+    assert gone() == [1, 2] and "1 too short" in ended.out
     assert "no item of few.jsonl has 8 words" in refused(
         *CURATE, write_jsonl(Path("few.jsonl"), items[:1]), "--overwrite"
     )
@@ -64,30 +79,147 @@ def test_items_that_begin_alike_are_each_found():
     assert gone() == [3, 4, 5, 6]
 
 
-def test_13_characters_count_in_a_script_with_no_spaces():
-    item = "".join(map(chr, range(0x4E00, 0x4E28)))
-    dataset("in", [f"始め{item[5:11]}，{item[11:18]}終わり", f"始め{item[5:17]}終わり"])
-    run(*CURATE, write_jsonl(Path("test.jsonl"), [item]))
-    assert gone() == [0] and removed("out")[0]["match"]["phrase"] == item[5:18]
+def test_a_question_is_a_leak_without_its_answer_and_in_any_dress():
+    question, answer, *options = phrases(12, 90, 3, 1, 5, 2)
+    other, filler = phrases(25, 400, seed=1)
+    lettered = "".join(f"\n{a}) {b}" for a, b in zip("ABCD", options[::-1], strict=True))
+    rows = [
+        {"answer": answer, "question": question},
+        {"choices": options, "query": f"Question: {part(other, 0, 6)}\nAnswer:", "gold": 1},
+        {"question": part(other, 5, 20), "answer": phrases(90, seed=2)[0]},
+    ]
+    pages = [
+        f"{filler} **{question}** {filler}",
+        answer,
+        f"1. {part(other, 0, 6)}{lettered}",
+        f"{part(other, 5, 20)} {filler}",
+        lettered,
+        part(question, 0, 9),
+    ]
+    assert leaks(rows, pages) == [0, 1, 2, 3]
+
+
+def test_options_that_are_written_into_the_question_may_be_reordered():
+    question, *options = phrases(7, 2, 3, 1, 2)
+    listed = "".join(f"{a}. {b}\n" for a, b in zip("ABCD", options, strict=True))
+    row = {"query": f"Question: {question}\nChoices:\n{listed}Answer:", "choices": list("ABCD")}
+    assert leaks([row], [f"{question} {' or '.join(options[::-1])}", question]) == [0]
+
+
+def test_all_fields_count_and_short_ones_count_together():
+    task, code, question, answer, note = phrases(11, 20, 6, 6, 14)
+    tiny = phrases(2, 3, 2, 2, 1, seed=1)
+    rows = [
+        {"text": task, "code": code},
+        {"question": question, "best": answer, "note": note},
+        dict(zip("abcde", tiny, strict=True)),
+    ]
+    pages = [code, f"A: {answer}\nQ: {question}", " and ".join(tiny[::-1]), question, answer]
+    assert leaks(rows, pages) == [0, 1, 2]
+
+
+def test_a_quotation_with_a_few_words_changed_is_a_leak():
+    question, answer, short, *options = phrases(40, 100, 14, 6, 6, 6)
+    rows = [{"question": question, "answer": answer}, {"question": short, "choices": options}]
+    pages = [
+        f"{part(question, 0, 9)} Ann {part(question, 10, 15)} 7 {part(question, 26, 14)}",
+        f"{part(short, 0, 6)} Ann {part(short, 7, 7)} {' '.join(options)}",
+    ]
+    assert leaks(rows, pages) == [0, 1]
+
+
+def test_pages_that_quote_other_items_of_a_templated_set_stay():
+    instruction, opening = phrases(60, 9)
+    rows = [
+        {"instruction": instruction, "question": f"{opening} {subject}", "answer": answer}
+        for subject, answer in (phrases(2, 5, seed=seed) for seed in range(1, 81))
+    ]
+    pages = [" ".join(row.values()) for row in rows] + [instruction, rows[0]["question"]]
+    assert leaks(rows[:40], pages) == [*range(40), 81]
+
+
+def test_a_sister_task_with_the_same_tests_stays():
+    rows = [
+        {"text": f"Write a function to {task}", "code": code, "tests": [test, test[::-1]]}
+        for task, code, test in (phrases(9, 12, 14, seed=seed) for seed in range(5))
+    ]
+    sister = f"{rows[4]['text']} {rows[0]['code']} {rows[0]['tests'][0]}"
+    assert leaks(rows[:4], [sister, rows[0]["code"], rows[0]["tests"][0]]) == [1]
+
+
+def test_items_of_a_small_alphabet_are_told_apart():
+    rng = random.Random(0)
+    tables = [" ".join(rng.choices("01", k=64)) for _ in range(80)]
+    assert leaks([{"text": table} for table in tables[:40]], tables) == list(range(40))
+
+
+@pytest.mark.parametrize(("first", "phrase", "item"), [(0x0E01, 16, 60), (0x4E00, 8, 20)])
+def test_a_few_characters_of_a_script_with_no_spaces_are_only_a_phrase(first, phrase, item):
+    text = "".join(random.Random(0).choices([chr(first + n) for n in range(46)], k=item))
+    pages = [f"始め{text[:9]}，{text[9:]}終わり", f"始め{text[3 : 3 + phrase]}終わり"]
+    assert leaks([{"question": text, "answer": "48"}], pages) == [0]
 
 
 @pytest.mark.parametrize("run_bytes", [exchange.RUN_BYTES, 50])
-def test_boilerplate_is_reported_and_not_counted_but_a_whole_item_is(monkeypatch, run_bytes):
+def test_only_a_stem_or_a_lesser_passage_can_be_boilerplate(monkeypatch, run_bytes):
     monkeypatch.setattr(exchange, "RUN_BYTES", run_bytes)
-    common, rare, copied, whole = sentences(4, 1, (20, 20))
-    own = iter(sentences(100, 2, (2000, 2000)))
-    groups = [
-        [f"{part(common, 2, 13)} zz {next(own)}" for _ in range(11)],
-        [f"{part(rare, 2, 13)} zz {next(own)} zz {part(rare, 2, 13)}" for _ in range(10)],
-        [restyled(random.Random(n), f"{part(copied, 2, 13)} zz") for n in range(30)],
-        [f"{whole} {next(own)}" for _ in range(15)],
+    stem, rare, short, long, worked, book, *options = phrases(11, 11, 9, 23, 12, 400, *[5] * 12)
+    rows = [
+        {"question": question, "choices": options[n::4]}
+        for n, question in enumerate((stem, rare, short, long))
     ]
-    dataset("in", [text for group in groups for text in group])
-    ended = run(*CURATE, write_jsonl(Path("test.jsonl"), [common, rare, copied, whole]))
-    assert texts("out") == groups[0]
-    listed = {line["phrase"]: line["documents"] for line in lines("out/boilerplate.jsonl")}
-    assert listed == {part(common, 2, 13): 11} | {part(whole, n, 13): 15 for n in range(8)}
-    assert "hit 55 documents; 9 boilerplate phrases not counted" in ended.out
+    rows += [{"question": worked, "answer": phrases(80, seed=1)[0]}, {"text": book}]
+    stay = [stem] * 11 + [short] + [part(book, 100, 60)] * 11
+    go = [rare] * 10 + [long, worked] * 12 + [f"{stem} {' '.join(options[::4])}"] * 12
+    go += [part(book, 200, 60)]
+    pages = [f"Card {number}: {text}" for number, text in enumerate(stay + go)]
+    pages += [restyled(random.Random(n), f"Card {len(stay)}: {rare}") for n in range(5)]
+    assert leaks(rows, pages) == list(range(len(stay), len(pages)))
+    listed = {line["phrase"][:40]: line["documents"] for line in lines("out/boilerplate.jsonl")}
+    assert listed == {stem[:40]: 11, part(book, 100, 60)[:40]: 11}
+
+
+def test_a_passage_that_several_questions_share_is_a_leak():
+    passage, *questions = phrases(80, *[7] * 12)
+    rows = [{"context": passage, "question": question} for question in questions]
+    assert leaks(rows, [f"Copy {n}: {passage}" for n in range(12)]) == list(range(12))
+
+
+def test_shards_and_datasets_are_test_sets():
+    a, b, c, clean = sentences(4)
+    dataset("in", [f"See {a}", f"See {b}", f"See {c}", clean])
+    dataset("tests", [a, b], [c], tokenizer="gpt2")
+    data = shardmill.open("tests")
+    for given, expected in [
+        ("tests", [0, 1, 2]),
+        (data, [0, 1, 2]),
+        ([data[1:]], [1]),
+        (shardmill.open("tests", "val"), [2]),
+        ([next(Path("tests").glob("*val*.bin")), write_jsonl(Path("a.jsonl"), [a])], [0, 2]),
+    ]:
+        shardmill.curate("in", "out", decontaminate=given, overwrite=True)
+        assert gone() == expected
+    assert "matches  tests, document 1" in run(*CURATE, "tests", "--dry-run").out
+    assert "is an input" in refused(*CURATE[:4], "tests", "--decontaminate", "tests", "--overwrite")
+
+
+def test_the_question_of_a_conversation_in_shards_is_a_leak(fitted):
+    question, answer = phrases(14, 90)
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    shardmill.prepare([{"messages": turns}], "tests", fitted, chat=True, val_fraction=0)
+    dataset("in", ["clean", question])
+    run(*CURATE, "tests")
+    assert gone() == [1]
+
+
+def test_a_text_file_of_many_lines_needs_a_flag():
+    items = phrases(20, 20, 20)
+    dataset("in", [items[0], " ".join(items), "clean"])
+    Path("a.txt").write_text("\r\n".join(items))
+    assert "--separator '\\n' if each line is one" in refused(*CURATE, "a.txt")
+    for flags, expected in {"--separator \\n": [0, 1], "--text-field text": [1]}.items():
+        run(*CURATE, "a.txt", *flags.split(), "--overwrite")
+        assert gone() == expected
 
 
 def test_each_file_gets_its_own_hits():
@@ -109,8 +241,8 @@ def test_hellaswag_as_it_is_published():
         "ctx": f"{context} {last}", "split": "val", "split_type": "indomain", "label": 1,
         "endings": endings, "source_id": "wikihow~1",
     }  # fmt: skip
-    crossing = f"{step} {last} {part(endings[1], 0, 6)}"
-    dataset("in", [f"{title}\n\n{step}. {last}", crossing, f"zz {endings[0]}", "Home"])
+    pages = [f"{title}\n\n{step}. {last} {endings[1]}", row["ctx"], f"zz {endings[0]}", "Home"]
+    dataset("in", pages)
     run(*CURATE, write_rows("hellaswag_val.jsonl", [row]))
     assert gone() == [0, 1]
 
@@ -133,7 +265,6 @@ FORMS = {
     "chat.jsonl": lambda path, items: write_rows(
         path, [{"messages": [{"role": "user", "content": item}]} for item in items]
     ),
-    "a.txt": lambda path, items: Path(path).write_text("\r\n".join(items), "utf-16"),
 }
 
 
@@ -141,38 +272,32 @@ FORMS = {
 def test_any_form_that_prep_reads(name):
     *items, clean = sentences(3)
     FORMS[name](name, items)
-    dataset("in", [part(items[0], 1, 13), clean, part(items[1], 1, 13)])
-    ended = run(*CURATE, name)
+    dataset("in", [items[0][9:], clean, items[1][9:]])
+    run(*CURATE, name)
     assert gone() == [0, 2]
-    assert ("If each line is one, add --separator" in ended.err) == (name == "a.txt")
 
 
 def test_fields_can_be_chosen_and_an_id_is_never_an_item():
-    url, question, answer = sentences(3, lengths=(9, 9))
+    url, question, answer = phrases(10, 10, 10)
     dataset("in", [url, question, answer, f"{question} {answer}"])
     write_rows("a.jsonl", [{"url": url.replace(" ", "/"), "question": question, "answer": answer}])
-    Path("lines.txt").write_text(f"{question}\n{answer}\n")
     for flags, expected in {
         "a.jsonl": [1, 2, 3],
         "a.jsonl --text-field answer": [2, 3],
         "a.jsonl --template {question}:{answer}": [3],
-        "lines.txt --separator \\n": [1, 2, 3],
     }.items():
         run(*CURATE, *flags.split(), "--overwrite")
         assert gone() == expected
 
 
-def test_an_option_or_a_few_characters_say_too_little_to_remove_a_document():
-    question, option, key, long_option = (sentences(1, n, (n, n))[0] for n in (8, 12, 14, 15))
-    rows = [
-        {"natural_language": question, "choices": [option, long_option], "scores": {key: 1}},
-        {"question": "中华人民共和国成立", "answer": "中华人民共和国于一九四九年成立"},
-    ]
-    dataset("in", [question, option, long_option, key, *rows[1].values()])
+def test_a_folder_gives_all_its_files_and_keys_may_be_answers():
+    a, b, question, key = phrases(20, 20, 5, 6)
+    dataset("in", [a, b, f"{question} {key}", key])
     Path("sets").mkdir()
-    write_rows("sets/test.jsonl", rows[:1]), write_rows("sets/train.jsonl", rows[1:])
-    assert "held-out" not in run(*CURATE, "sets").err
-    assert gone() == [0, 2, 3, 5]
+    write_rows("sets/test.jsonl", [{"text": a}, {"input": question, "scores": {key: 1}}])
+    write_rows("sets/train.jsonl", [{"text": b}])
+    run(*CURATE, "sets")
+    assert gone() == [0, 1, 2]
 
 
 def test_test_sets_that_cannot_serve_are_refused_by_name(monkeypatch):

@@ -152,6 +152,16 @@ def test_other_settings_or_sources_are_refused_by_name(documents, monkeypatch):
     run(*COMMAND, "--overwrite")
 
 
+@pytest.mark.parametrize("flags", ["--dedup near", "--decontaminate test.jsonl", "--shuffle"])
+def test_a_result_of_older_rules_opens_but_is_not_handed_back(documents, flags):
+    command = ["shardmill", "curate", "in", "--out", "out", *flags.split()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardmill.ops.curate._RULES", None)  # version 0.1 recorded none
+        run(*command)
+    assert re.search("rules.*--overwrite", refused(*command))
+    assert len(shardmill.open("out")) > 0
+
+
 def test_a_source_may_move_while_the_job_waits(documents):
     stop_after(2, *COMMAND)
     os.rename("in", "moved")

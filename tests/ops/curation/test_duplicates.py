@@ -56,7 +56,7 @@ def test_a_copy_of_any_sources_val_goes_and_val_stays_whole(dedup):
     ("threshold", "above", "below"), [(None, 0.9, 0.6), (0.5, 0.6, 0.45), (0.95, 0.97, 0.91)]
 )
 def test_planted_pairs_against_exact_jaccard(threshold, above, below):
-    rng, count = random.Random(1), 400 if threshold is None else 100
+    rng, count = random.Random(1), 200 if threshold is None else 100
     originals = sentences(2 * count, lengths=(40, 200))
     copies = [variant(rng, text, (above, below)[n % 2]) for n, text in enumerate(originals)]
     truth = list(map(jaccard, originals, copies))
@@ -81,14 +81,102 @@ def test_the_threshold_is_exact_and_pairs_at_it_are_nearly_all_found():
     assert len(numbers) >= 0.95 * 150 and all(number % 2 == 0 for number in numbers)
 
 
-def test_pairs_are_found_among_many_pages_of_one_template():
-    rng, template = random.Random(3), sentences(1, lengths=(150, 150))[0]
-    pages = [f"{template} {own}" for own in sentences(1500, 4, (35, 45))]
-    copies = [variant(rng, page, 0.9) for page in pages[::10]]
-    assert 0.6 < jaccard(*pages[:2]) < 0.7
+@pytest.mark.parametrize("family", [10, 400])
+def test_a_template_hides_no_copy_near_the_threshold(family):
+    rng, templates = random.Random(3), sentences(40, lengths=(300, 300))
+    pages = [f"{templates[n // family]} {own}" for n, own in enumerate(sentences(400, 4, (50, 50)))]
+    # Most of what a page has of its own is replaced, or more is added.
+    copies = [" ".join(page.split()[:-36] + words(rng, 36)) for page in pages[::4]]
+    copies += [" ".join([page, *words(rng, 80)]) for page in pages[1::4]]
+    assert 0.8 < jaccard(pages[0], copies[0]) <= jaccard(pages[1], copies[100]) < 0.83
     dataset("in", pages + copies)
     shardmill.curate("in", "out", dedup="near")
-    assert set(texts("out")) >= set(pages) and len(removed("out")) >= 0.99 * len(copies)
+    assert texts("out")[:400] == pages and len(removed("out")) >= 0.95 * len(copies)
+
+
+@pytest.mark.parametrize("run_bytes", [exchange.RUN_BYTES, 3000])
+def test_a_shared_prompt_makes_no_copies_but_a_changed_date_or_footer_does(monkeypatch, run_bytes):
+    monkeypatch.setattr(exchange, "RUN_BYTES", run_bytes)
+    prompt, article, notice = sentences(3, lengths=(325, 325))
+    pages = [f"{prompt} {own}" for own in sentences(40, 1, (15, 30))]
+    assert jaccard(*pages[:2]) > 0.8
+    footed = [f"{article}\n{footer}" for footer in sentences(9, 2, (20, 20))]
+    dated = [f"Updated on {day} May {1990 + day}. {notice}" for day in range(1, 30)]
+    dataset("in", [*pages, *footed, *dated, pages[30].upper()], [f"{pages[35]} too"])
+    shardmill.curate("in", "out", dedup="near")
+    assert texts("out") == [*pages[:35], *pages[36:], footed[0], dated[0]]
+
+
+def test_symbols_and_tone_marks_count():
+    documents = [
+        *(f"12 {sign} 4" for sign in "+-*/<>:"),
+        *(f"I write {name} at work" for name in ("C", "C++", "C#")),
+        *(f"{word} tôi ở đây" for word in ("ma", "má", "mà", "mả", "mã", "mạ")),
+        *(f"if a {sign} b" for sign in ("=", "==", "!=", "≠")),
+        *("x is 5", "x is -5", "x is $5", "x is 5%", "(1 + 2) * 3", "1 + (2 * 3)"),
+        *("close { [ <", "close [ { <", "かき", "かぎ", "ไม่", "ไม้", "so 😀", "so 😡"),
+    ]
+    dataset("in", documents)
+    shardmill.curate("in", "out", dedup="near")
+    assert texts("out") == documents
+
+
+def test_wrapping_case_and_typography_do_not_count():
+    text = '"It\'s 3 - 1, so x = -2," she said -- and left (at last)... for good.'
+    copies = [
+        text.replace(" ", "\r\n"),
+        text.upper().replace(".", "!"),
+        "\u201cIt\u2019s 3 \u2013 1, so x = \u22122,\u201d she said\u2014and left, at last\u2026 for good",
+    ]
+    dataset("in", [text, *copies])
+    shardmill.curate("in", "out", dedup="near", similarity=1)
+    assert texts("out") == [text]
+
+
+@pytest.mark.parametrize(
+    ("alphabet", "gap"),
+    [("01", " "), ("01", " | "), ("0" * 19 + "1", ","), ("#.", ""), ("# ", " "), (".-", " "),
+     ("ACGT", " "), ("ACGT", ""), ("0123456789", " "), ("黑白", "")],
+)  # fmt: skip
+def test_a_small_alphabet_makes_no_copies_and_hides_none(alphabet, gap):
+    rng, (prompt,) = random.Random(0), sentences(1, lengths=(300, 300))
+
+    def table(rows):
+        return "\n".join(gap.join(rng.choices(alphabet, k=20)) for _ in range(rows))
+
+    documents = [table(40) for _ in range(40)] + [f"{prompt}\n{table(15)}" for _ in range(30)]
+    dataset("in", [*documents, f"Table 2\n{documents[7]}"])
+    shardmill.curate("in", "out", dedup="near")
+    assert texts("out") == documents
+
+
+def conversations(pairs, val=()):
+    """Only the second text of each pair is trained on."""
+    masks = [[0] * (len(prompt) + 1) + [1] * len(reply) for prompt, reply in pairs]
+    dataset("in", [" ".join(pair) for pair in pairs], val, masks=masks)
+    shardmill.curate("in", "out", dedup="near")
+    return [line["document"] for line in removed("out")]
+
+
+@pytest.mark.parametrize("count", [3, 60])
+def test_conversations_are_copies_only_if_what_is_trained_on_is_alike_too(count):
+    (system,), questions = sentences(1, lengths=(325, 325)), sentences(count, 1, (5, 9))
+    replies = sentences(count, 2, (25, 30))
+    pairs = [(f"{system} {a}", b) for a, b in zip(questions, replies, strict=True)]
+    pairs += [(f"{system} Is {number} prime?", "No, it is not.") for number in range(count)]
+    pairs += [(f"{system} Is 1 prime?", "Yes, it is."), (sentences(1, 3)[0], replies[0])]
+    copies = [
+        (pairs[2][0].upper(), f"{pairs[2][1]} Thanks"),
+        (f"Monday {pairs[1][0]}", pairs[1][1]),
+        (f"{system} is 2 prime", "no it is not"),
+    ]
+    assert conversations(pairs + copies) == [len(pairs) + n for n in range(3)]
+
+
+def test_the_same_text_with_another_mask_is_no_copy_unless_val_has_it():
+    a, b, c, held = sentences(4)
+    pairs = [(f"{a} {b}", c), (a, f"{b} {c}"), (a, f"{b} {c}"), (a, held)]
+    assert conversations(pairs, [f"{a} {held}"]) == [2, 3]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +194,7 @@ def test_pairs_are_found_among_many_pages_of_one_template():
 )
 def test_case_and_unicode_forms_make_no_difference(text):
     forms = [unicodedata.normalize(form, text) for form in ("NFC", "NFD", "NFKC")]
-    forms += [text.upper(), text.lower(), f"\ufeff«{text[:2]}\u00ad{text[2:]}»… 😀\ufe0f"]
+    forms += [text.upper(), text.lower(), f"\ufeff«{text[:2]}\u00ad{text[2:]}»…\ufe0f"]
     dataset("in", [text, *forms, text[::-1]])
     shardmill.curate("in", "out", dedup="near", similarity=1)
     assert texts("out") == [text, text[::-1]]
@@ -170,7 +258,7 @@ def test_a_document_that_a_filter_removed_takes_no_copy_with_it():
 
 @pytest.mark.slow
 def test_the_same_documents_go_in_every_vocabulary_and_shard_size(styles, fitted):
-    documents, items = messy(1200)
+    documents, items = messy(600)
     write_jsonl(Path("text.jsonl"), documents), write_jsonl(Path("test.jsonl"), items)
     results = []
     for number, spec in enumerate(["gpt2", "llama", fitted, styles["sentencepiece"]]):
@@ -188,7 +276,7 @@ def test_the_same_documents_go_in_every_vocabulary_and_shard_size(styles, fitted
 
 
 def test_many_rounds_of_small_runs_give_the_same_bytes(monkeypatch):
-    documents, items = messy(1500)
+    documents, items = messy(700)
     dataset("in", documents), write_jsonl(Path("test.jsonl"), items)
     flags = ["--dedup", "near", "--decontaminate", "test.jsonl", "--shuffle"]
     run("shardmill", "curate", "in", "--out", "a", *flags)

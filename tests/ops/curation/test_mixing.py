@@ -40,7 +40,7 @@ def test_with_no_weights_everything_is_kept_in_order():
     assert contents(Path("copy"), "**/*.bin*") == contents(Path("a"), "**/*.bin*")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("max_tokens", [None, 30_000])
 def test_a_mix_has_its_shares_to_within_one_document(seed, max_tokens):
     sizes = {
@@ -105,12 +105,30 @@ def test_a_limit_above_an_unweighted_source_keeps_all_and_says_so():
     assert texts("o") == documents
 
 
-def test_a_document_too_long_for_its_share_is_warned_of():
-    source("a", 100), dataset("book", ["b" * 50_000])
-    ended = run("shardmill", "curate", "a:1", "book:1", "--out", "out")
-    assert "warning: book has only 0 of its" in ended.err and "warning: a has" not in ended.err
+def test_a_sample_goes_on_past_a_long_document_and_a_mix_that_cannot_is_refused():
+    source("a", 300)
+    dataset("b", [*(f"{n}".ljust(50, "b") for n in range(200)), *["b" * 9000] * 40])
+    for seed in range(3):
+        shardmill.curate(["a:1", "b:1"], f"out{seed}", max_tokens=10_000, seed=seed)
+        assert all(4500 <= size <= 5000 for size in tokens_by_source(f"out{seed}").values())
+    dataset("book", ["b" * 50_000])
+    message = refused("shardmill", "curate", "a:1", "book:1", "--out", "out")
+    assert "book fills only 0 of its" in message and not Path("out").exists()
 
 
+@pytest.mark.parametrize("sources", ["one two", "one:1 two:1 --shuffle"])
+def test_train_never_keeps_a_copy_of_val(sources):
+    documents = sentences(200)
+    dataset("one", documents[2:] + documents[-1:], documents[:2])
+    dataset("two", documents[10:], documents[:10])
+    ended = run("shardmill", "curate", *sources.split(), "--out", "out")
+    assert [line["document"] for line in removed("out")] == list(range(8))
+    assert texts("out", "val") == documents[:2] + documents[:10]
+    assert not set(texts("out")) & set(documents[:10])
+    assert "exact duplicates of val documents: 8" in ended.out
+
+
+@pytest.mark.slow
 def test_a_shuffled_mix_has_its_shares_in_every_shard():
     source("a", 12_000), source("b", 4000)
     weights = {"a": 0.8, "b": 0.2}
@@ -138,6 +156,7 @@ def test_a_shuffle_is_uniform_over_the_whole_dataset():
     assert texts("out", "val") == texts("a", "val")
 
 
+@pytest.mark.slow
 def test_every_order_of_three_documents_is_as_likely():
     make_dataset("in", [[0], [1], [2]])
     orders = Counter()

@@ -101,6 +101,20 @@ def test_a_val_shard_that_a_glob_lists_stays_val():
     assert (texts("out", "val"), texts("out")) == (TEXTS[:5], TEXTS[5:])
 
 
+def test_a_test_shard_that_a_glob_lists_is_refused():
+    for name in ("train", "test"):
+        write_llmc(Path(f"x_{name}_000000.bin"), np.roll(np.concatenate(closed(TEXTS)), 1))
+    message = refused("shardmill", "curate", *Path().glob("*.bin"), "--out", "out")
+    assert "x_test_000000.bin is a test split" in message
+
+
+def test_conversations_in_two_chat_templates_are_refused():
+    for name in "ab":
+        tokenizer = byte_tokenizer().with_chat_template(name + "{{ messages }}")
+        make_dataset(name, [[1, 2]], tokenizer=tokenizer, masks=[[0, 1]])
+    assert "same --chat-template" in refused("shardmill", "curate", "a", "b", "--out", "out")
+
+
 def masks_by_document(path):
     data = shardmill.open(path)
     edges = [*data.starts.read(0, len(data)), data.num_tokens]
