@@ -169,6 +169,11 @@ def _share_of(index: ItemIndex, runs: list[_Run], around: bytes) -> _Share:
 
     # The question is the first field that says something by itself.
     question = int(np.lexsort((sizes <= _OPENING, ~is_own, fields["is_option"]))[0])
+    if not is_whole[question] and held[question] <= _MOST * own_sizes[question]:
+        # Without their question, short options are only names, as on a page about the answer.
+        is_name = fields["is_option"] & (sizes < _ENOUGH_IF_EDITED)
+        is_name[question] = False
+        is_whole[is_name], held[is_name] = False, 0
     start = edges[question]
     stop = int(index.before.searchsorted(np.int32(index.before[start] + _OPENING)))
     is_stock = stop < edges[question + 1] and index.own_before[stop] == index.own_before[start]

@@ -106,6 +106,12 @@ def test_options_that_are_written_into_the_question_may_be_reordered():
     assert leaks([row], [f"{question} {' or '.join(options[::-1])}", question]) == [0]
 
 
+def test_a_page_that_only_names_the_answer_stays():
+    question, answer, *aliases = phrases(8, 4, 5, 5, 4, 3)
+    row = {"question": question, "answer": answer, "aliases": aliases}
+    assert leaks([row], [", or ".join([answer, *aliases]), f"{question} {aliases[0]}"]) == [1]
+
+
 def test_all_fields_count_and_short_ones_count_together():
     task, code, question, answer, note = phrases(11, 20, 6, 6, 14)
     tiny = phrases(2, 3, 2, 2, 1, seed=1)
