@@ -135,7 +135,7 @@ class _Share:
         return not self.asks_another and is_most_of(held if has_question else self.held.max(), own)
 
     def has_telling_fields(self) -> bool:
-        """Tell whether the page quotes enough fields, such as the question, and not only options."""
+        """Tell whether the page quotes enough fields, and not only options."""
         is_quoted = self.is_quoted
         counted = is_quoted | self.is_whole if is_quoted.sum() > 1 else is_quoted
         is_enough = self.sizes[counted].sum() >= _ENOUGH

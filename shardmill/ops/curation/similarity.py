@@ -43,11 +43,11 @@ def compare(
         shared, added, dropped, passage = _overlaps(workspace, workspace.bodies, *pairs)
         similarity = _jaccard(shared, added + dropped)
         if workspace.has_mask:
-            trained, *differing, _ = _overlaps(workspace, workspace.trained, *pairs)
+            trained, new, lost, _ = _overlaps(workspace, workspace.trained, *pairs)
             # A shared prompt counts for no more than the shared replies do. So two questions
             # differ, however long their system prompt is, if all they have besides is "Yes".
             counted = np.minimum(shared, 2 * trained)
-            both = _jaccard(trained, sum(differing)), _jaccard(counted, added + dropped)
+            both = _jaccard(trained, new + lost), _jaccard(counted, added + dropped)
             similarity = np.minimum(*both)
         for name, values in zip(
             ("similarity", "added", "passage"), (similarity, added, passage), strict=True

@@ -20,6 +20,7 @@ from shardmill.readers.field_sample import IDENTIFIER
 from shardmill.readers.formats import format_by_name
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.formats import SHARD_ENDINGS
+from shardmill.shards.manifest import MANIFEST_FILE
 from shardmill.tokenizer import TokenizerLike
 
 if TYPE_CHECKING:
@@ -97,7 +98,8 @@ def read_test_sets(
     sources: Sequence[Any], options: ReadOptions, tokenizer: TokenizerLike | None
 ) -> TestSets:
     """`tokenizer` is for shards that do not name theirs."""
-    files, texts, fields, places, size = list[TestFile](), [], [], [], 0
+    files, places = list[TestFile](), list[tuple[int, int]]()
+    texts, fields, size = [], [], 0
     for file, rows in _open(sources, options, tokenizer):
         for row, given in rows:
             file.rows += 1
@@ -148,7 +150,9 @@ def _holds_shards(path: str) -> bool:
     ):
         folder = folders_to_read(path)[0]
         names = list(folder.listing()[0]) if folder.can_list else []
-    return any(name.endswith(SHARD_ENDINGS) for name in names)
+    has_rows = any(format_by_name(name) in ("jsonl", "parquet", "arrow") for name in names)
+    has_shards = any(name.endswith(SHARD_ENDINGS) for name in names)
+    return has_shards and (MANIFEST_FILE in names or not has_rows)
 
 
 def _document_rows(data: Dataset) -> _Rows:

@@ -126,7 +126,8 @@ def test_wrapping_case_and_typography_do_not_count():
     copies = [
         text.replace(" ", "\r\n"),
         text.upper().replace(".", "!"),
-        "\u201cIt\u2019s 3 \u2013 1, so x = \u22122,\u201d she said\u2014and left, at last\u2026 for good",
+        "\u201cIt\u2019s 3 \u2013 1, so x = \u22122,\u201d she said\u2014"
+        "and left, at last\u2026 for good",
     ]
     dataset("in", [text, *copies])
     shardmill.curate("in", "out", dedup="near", similarity=1)
@@ -273,6 +274,25 @@ def test_the_same_documents_go_in_every_vocabulary_and_shard_size(styles, fitted
     assert len({reason for _, reason, _, _ in results[0][0]}) == 3
     assert results[1:] == results[:-1]
     assert results[0][2] == sum(len(text.encode()) for text in texts(out) + texts(out, "val"))
+
+
+def test_the_same_conversations_go_in_every_vocabulary(styles, fitted):
+    (system,), questions, replies = (sentences(n, n, (99, 99)) for n in (1, 9, 10))
+    pairs = [*zip(questions, replies, strict=False), (f"{questions[0]} now", replies[0].upper())]
+    pairs += [(questions[1], "Yes"), (f"{questions[1]} now", "Yes")]
+    roles = ("system", "user", "assistant")
+    rows = [
+        {
+            "messages": [
+                {"role": a, "content": b} for a, b in zip(roles, (system, *pair), strict=True)
+            ]
+        }
+        for pair in pairs
+    ]
+    for spec in (fitted, styles["sentencepiece"]):
+        shardmill.prepare(rows, "in", spec, chat=True, val_fraction=0, overwrite=True)
+        shardmill.curate("in", "out", dedup="near", overwrite=True)
+        assert [line["document"] for line in removed("out")] == [9]
 
 
 def test_many_rounds_of_small_runs_give_the_same_bytes(monkeypatch):

@@ -73,7 +73,7 @@ def _widen_repeats(shingles: np.ndarray, sums: np.ndarray) -> None:
 
 @kernel
 def _widen_binary(shingles: np.ndarray, words: np.ndarray, sums: np.ndarray) -> None:
-    """Widen each shingle that has only two distinct words. Even short texts share such by chance."""
+    """Widen each shingle of only two distinct words. Even short texts share those by chance."""
     for at in range(len(words) - SHINGLE_WORDS + 1):
         first = second = words[at]
         for later in range(at + 1, at + SHINGLE_WORDS):
@@ -115,7 +115,7 @@ def _insert(table: np.ndarray, keys: np.ndarray, place: int) -> int:
         slot = slot + ONE if slot + ONE < U(len(table)) else ZERO
     if not table[slot]:
         table[slot] = place + 1
-    return np.int64(table[slot]) - 1  # type: ignore[return-value]
+    return int(table[slot]) - 1
 
 
 @kernel

@@ -98,9 +98,9 @@ def extend(
                 start -= 1
             while stop < end and words[stop] == field_words[stop + shift]:
                 stop += 1
-            ends[field], shifts[field], is_long[field] = stop, shift, stop - start >= long_run
-            is_own = own_before[stop + shift] > own_before[start + shift]
-            if is_own or is_long[field] or stop - start == high - low:
+            ends[field], shifts[field] = stop, shift
+            is_long[field] = stop - start >= min(long_run, high - low)
+            if is_long[field] or own_before[stop + shift] > own_before[start + shift]:
                 for value in (page, field, start, start + shift, stop - start):
-                    found.append(value)
+                    found.append(np.int64(value))
     return np.array(found).reshape(-1, 5)
