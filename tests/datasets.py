@@ -12,6 +12,9 @@ from shardmill.shards.writer import Chunk, Writer
 from shardmill.tokenizer.definition import GPT2_PATTERN, from_ranks
 from shardmill.tokenizer.load import read_tokenizer
 
+FIXTURES = Path(__file__).parent / "fixtures"
+RELEASES = ("v1", "v1-3d4b139")  # a folder of FIXTURES for each
+
 
 @functools.cache
 def byte_tokenizer(vocab_size=257):

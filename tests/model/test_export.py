@@ -1,6 +1,5 @@
 import json
 import resource
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from shardmill.model.config import PRESETS
 from shardmill.model.pretrained import load_pretrained
 from shardmill.tokenizer import load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
-from tests.datasets import byte_tokenizer
+from tests.datasets import FIXTURES, byte_tokenizer
 from tests.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
 from tests.tokenizer.chat_templates import PLAIN, small_tokenizer
 
@@ -165,10 +164,13 @@ def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
 
-def test_an_export_of_the_first_release_still_gives_its_logits():
-    folder = Path(__file__).parents[1] / "fixtures/v1/export"
+@pytest.mark.parametrize(
+    ("release", "expected"),  # from the run that it was made from
+    [("v1", [-0.2399, 1.1003, 0.0036]), ("v1-3d4b139", [-0.3198, -0.4483, -0.3189])],
+)
+def test_a_stored_export_still_gives_its_logits(release, expected):
+    folder = FIXTURES / release / "export"
     model, tokenizer = load_pretrained(folder)
     tokens = tokenizer.encode_documents(["Hello"]).tokens
-    expected = [-0.2399, 1.1003, 0.0036]  # from the run that it was made from
     for each in (model, from_transformers(folder)):
         assert logits_of(each, tokens)[-1, :3].tolist() == pytest.approx(expected, abs=1e-3)

@@ -149,25 +149,6 @@ def test_checkpoint_of_a_later_format_is_refused(tmp_path):
         load_run(tmp_path / "run")
 
 
-def test_run_of_the_first_release_still_opens_and_resumes(tmp_path):
-    """Never remake this fixture: it stands for the runs that people already have."""
-    expected = json.loads((FIXTURE / "expected.json").read_text())
-    model, tokenizer = load_run(FIXTURE / "run")
-    tokens = torch.tensor([tokenizer.encode(expected["prompt"]).tolist()])
-    logits = model(tokens)[0, -1, 48:56]
-    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
-
-    run = shutil.copytree(FIXTURE / "run", tmp_path / "run")
-    entries = train(run, f"--shards {FIXTURE / 'data'}", size="--device cpu")
-    assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
-
-
-def test_settings_of_the_first_release_still_repeat_their_run(tmp_path):
-    flags = f"--config {FIXTURE / 'run/settings.toml'} --shards {FIXTURE / 'data'}"
-    expected = json.loads((FIXTURE / "expected.json").read_text())["losses"]
-    assert column(train(tmp_path, flags, size="")) == pytest.approx(expected, abs=1e-3)
-
-
 def test_epochs_count_what_was_done_at_another_batch_size(tmp_path, code):
     whole = train(tmp_path, f"--shards {code} --epochs 0.05 --save-every 8 --keep-checkpoints 9")
     rewind(tmp_path, 8)

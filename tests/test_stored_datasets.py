@@ -1,0 +1,53 @@
+"""The datasets in tests/fixtures still open, whole."""
+
+import shutil
+
+import pytest
+
+import shardmill
+from tests.commands import run
+from tests.datasets import FIXTURES, RELEASES
+
+TEXTS = ["The mill turns.", "日本語 😀", "<|endoftext|> stays text", "Grain, then flour."]
+
+
+def texts_of(data):
+    return [data.text(n) for n in range(len(data))]
+
+
+@pytest.fixture(params=RELEASES)
+def stored(request):
+    return FIXTURES / request.param / "dataset"
+
+
+def test_text_has_its_documents_and_their_origins(stored):
+    run("shardmill", "verify", stored / "text")
+    splits = [shardmill.open(stored / "text", split) for split in ("val", "train")]
+    assert sorted(text for data in splits for text in texts_of(data)) == sorted(TEXTS)
+    origins = {data.text(n): data.origin(n) for data in splits for n in range(len(data))}
+    assert origins[TEXTS[3]].endswith("text.jsonl, line 4")
+
+
+def test_a_lone_file_has_its_documents(stored):
+    run("shardmill", "verify", stored / "lone/part.npy")
+    assert sorted(texts_of(shardmill.open(stored / "lone/part.npy"))) == sorted(TEXTS)
+
+
+def test_a_stray_shard_knows_its_vocabulary(stored, tmp_path):
+    stray = shardmill.open(shutil.copy(stored / "text/text_train_000001.bin", tmp_path))
+    assert (stray.vocab_size, stray.delimiter) == (257, 256)
+
+
+def test_chat_has_its_mask(stored):
+    run("shardmill", "verify", stored / "chat")
+    chat = shardmill.open(stored / "chat")
+    (batch,) = shardmill.Loader(chat, seq_len=chat.num_tokens - 1, batch_size=1, epochs=1)
+    assert chat.tokenizer.decode(batch.y[batch.y >= 0].tolist()).startswith("Flour.")
+
+
+def test_a_curated_dataset_has_its_documents_and_their_first_origins():
+    folder = FIXTURES / "v1-3d4b139/dataset/curated"
+    run("shardmill", "verify", folder)
+    data = shardmill.open(folder)
+    assert texts_of(data) == TEXTS
+    assert data.origin(3).endswith("twice.jsonl, line 4")

@@ -1,0 +1,49 @@
+"""The runs in tests/fixtures still open, and resume to the results that they had when written."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.datasets import FIXTURES, RELEASES
+from tests.training.runs import column, load_run, train
+
+# Each run, and the flags that say where its data lies now.
+RUNS = {
+    ("v1", "run"): "--shards data",
+    ("v1-3d4b139", "run"): "--shards data",
+    ("v1-3d4b139", "mixed-run"): "--shards data:3 more:1",
+    ("v1-3d4b139", "text-run"): "--text sums.jsonl",
+    ("v1-3d4b139", "init-run"): "--shards more --init run",
+}
+
+
+def enter(monkeypatch, release, name):
+    """Go to a release's runs, and return the results of one."""
+    monkeypatch.chdir(FIXTURES / release / "checkpoint")
+    with open("expected.json" if name == "run" else f"expected-{name}.json") as file:
+        return json.load(file)
+
+
+@pytest.mark.parametrize(("release", "name"), RUNS)
+def test_a_stored_run_opens_and_resumes(tmp_path, monkeypatch, release, name):
+    expected = enter(monkeypatch, release, name)
+    model, tokenizer = load_run(name)
+    tokens = torch.tensor([tokenizer.encode(expected["prompt"]).tolist()])
+    logits = model(tokens)[0, -1, 48:56]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+
+    run = shutil.copytree(name, tmp_path / "run")
+    entries = train(run, f"{RUNS[release, name]} --val-tokens 64", size="--device cpu")
+    assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
+    assert entries[-1].get("bytes") == expected.get("bytes")
+    if release != "v1":  # which did not note them
+        assert column(entries, "val_loss") == pytest.approx(expected["val_losses"], abs=1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_stored_settings_repeat_their_run(tmp_path, monkeypatch, release):
+    expected = enter(monkeypatch, release, "run")
+    entries = train(tmp_path, "--config run/settings.toml --shards data", size="")
+    assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
