@@ -40,4 +40,5 @@ def test_a_wheel_prepares_retokenizes_trains_and_generates(tmp_path, fitted):
         "train --shards small --out run --steps 2 --seq-len 32 --batch-size 2",
     ):
         python("-m", *command.split(), **installed)
-    assert python("-m", "train.generate", "run", "--prompt", "mill", **installed).startswith("mill")
+    text = python("-m", "shardmill", "generate", "run", "--prompt", "mill", **installed)
+    assert text.startswith("mill")

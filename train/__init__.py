@@ -1,1 +1,1 @@
-"""`python -m train` and its like: the same as `shardmill train`, `generate` and so on."""
+"""`python -m train`: the same as `shardmill train`."""

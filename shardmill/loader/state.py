@@ -40,7 +40,7 @@ def parse_state(
 ) -> LoaderState:
     """What `dump_state` gave, if it was for these sources and settings.
 
-    A state of the first release has no count of rows. Its steps are taken to have had `step_rows`.
+    In a state with no "rows", each step counts as `step_rows` rows.
     """
     if not isinstance(state, Mapping) or state.get("kind") != kind:
         raise ShardmillError(f"this is not the state of a {kind}: pass what its state_dict() gave")

@@ -18,7 +18,7 @@ def write_checksums(folder: Path) -> None:
 
 
 class Checksums:
-    """Those that were written into a folder. The first release wrote none, so there all passes.
+    """Checks a folder's files against its checksums.json. If it has none, every file passes.
 
     `advice` ends the message for a damaged file.
     """

@@ -1,6 +1,5 @@
 """Runs side by side: the settings in which they differ, and their results."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -25,19 +24,13 @@ class RunRecord:
     def __init__(self, run: Path) -> None:
         if not (noted := StepLog(run / LOADER_STATES).read()):
             raise ShardmillError(f"{run} is not a run: give a folder that `shardmill train` wrote")
-        self.settings = Settings(**noted[-1]["settings"])
-        self.settings.default_to_one_rate()
+        self.settings = Settings.stored(noted[-1]["settings"])
         self.tokenizer = run_tokenizer(run)
         self.entries = StepLog(run / METRICS).read()
         self.curve = [entry for entry in self.entries if entry.get("val_bpb")]
         if not self.curve:
             cause = "it has not been validated" if self.tokenizer else "it has no tokenizer"
             say(f"{run} has no bits per byte, since {cause}")
-        elif any("bytes" not in entry for entry in self.curve):
-            say(f"{run} did not count its text, so that is estimated from its validation")
-            per_token = self.curve[-1]["val_loss"] / self.curve[-1]["val_bpb"] / math.log(2)
-            for entry in self.entries:
-                entry["bytes"] = entry["tokens"] * per_token
 
     def choices(self) -> dict[str, str]:
         given = self.settings.given()

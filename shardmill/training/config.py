@@ -196,6 +196,13 @@ class Settings:
         if self.betas is not None and len(self.betas) != 2:
             raise SettingError("--betas takes two numbers, such as 0.9 and 0.95")
 
+    @classmethod
+    def stored(cls, values: Mapping[str, Any]) -> "Settings":
+        """Read the settings that a run stored, and fill in what an absent one stands for."""
+        settings = cls(**values)
+        settings.default_to_one_rate()
+        return settings
+
     @property
     def shape(self) -> dict[str, Any]:
         """The changes to the fields of GPTConfig."""
@@ -222,7 +229,7 @@ class Settings:
         vars(self).update(vars(Settings(**allowed | given)))
 
     def default_to_one_rate(self) -> None:
-        """One rate and one decay for all roles, as in every run of the first release."""
+        """Give each role that has no rate or decay of its own that of the matrices."""
         if usual := OPTIMIZERS.get(self.optimizer):
             self.set_defaults(
                 **dict.fromkeys(("embedding_lr_mult", "head_lr_mult", "vector_lr_mult"), 1),

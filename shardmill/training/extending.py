@@ -6,7 +6,6 @@ from pathlib import Path
 from shardmill.errors import flag
 from shardmill.training.checkpoint import Checkpoint, before_cooldown
 from shardmill.training.config import Settings
-from shardmill.training.defaults import choose_output
 from shardmill.training.optim import learning_rate
 
 _OUTPUT = ("log_every", "val_every", "val_tokens", "save_every", "eval_every", "sample_every")
@@ -16,16 +15,8 @@ def derived_names(given: Settings, checkpoint: Checkpoint | None) -> list[str]:
     """The settings whose defaults follow the run's length, less any that the user ever gave."""
     names = [*_OUTPUT, "warmup"]
     if checkpoint:
-        names = checkpoint.state["derived"] if "derived" in checkpoint.state else _guess(checkpoint)
+        names = checkpoint.state.get("derived", [])
     return [name for name in names if name not in given.given()]
-
-
-def _guess(checkpoint: Checkpoint) -> list[str]:
-    """Earlier releases did not note them. What they learn stays as it was, warm-up included."""
-    saved = Settings(**checkpoint.state["settings"]).given()
-    usual = Settings(**{name: value for name, value in saved.items() if name not in _OUTPUT})
-    choose_output(usual)
-    return [name for name in _OUTPUT if saved.get(name) == getattr(usual, name)]
 
 
 def forget_derived(settings: Settings, names: list[str], checkpoint: Checkpoint) -> None:

@@ -42,7 +42,7 @@ def add_file(given: Settings, path: str) -> None:
         kept = OPTIMIZERS[given.optimizer].more if given.optimizer in OPTIMIZERS else {}
         vars(base).update(dict.fromkeys(OPTIMIZERS[base.optimizer].more.keys() - kept.keys()))
     given.set_defaults(**base.given())
-    if base.given().keys() >= _RESOLVED:  # the first release's has no rates by role
+    if base.given().keys() >= _RESOLVED:  # a run's own file may name no rates by role
         given.default_to_one_rate()
 
 

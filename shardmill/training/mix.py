@@ -51,8 +51,8 @@ class Mix(NamedTuple):
         )
         kept = [key for key in self.keys if key in earlier.keys]
         is_reordered = kept != [key for key in earlier.keys if key in kept]
-        is_misread = is_reordered and self.of(kept).changes != earlier.of(kept).changes
-        if is_misread and self.schedule.changes == earlier.schedule.changes:
+        would_swap_weights = is_reordered and self.of(kept).changes != earlier.of(kept).changes
+        if would_swap_weights and self.schedule.changes == earlier.schedule.changes:
             raise SettingError(
                 "the sources are in another order, so the weights of --mix-schedule would go to "
                 "the wrong ones: give them in their earlier order"

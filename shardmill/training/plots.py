@@ -59,7 +59,7 @@ def _figure(panels: int) -> tuple[Any, list[Any]]:
 
 
 def _curve(entries: Entries, name: str, over: str = "tokens") -> tuple[list[float], list[float]]:
-    points = [entry for entry in entries if entry.get(name) is not None]
+    points = [entry for entry in entries if entry.get(name) is not None and over in entry]
     return [entry[over] for entry in points], [entry[name] for entry in points]
 
 

@@ -48,7 +48,7 @@ def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) ->
     words = [*corpus.names[:2], Path(init or given.model or "").name]
     name = re.sub(r"[^\w.]+", "-", "-".join(words))[:80].strip("-.")
     folder = Path("runs", f"{name}-{digest(init)}")
-    if find_checkpoint(folder):  # the first release knew the weights of --init by their path
+    if init_digest is None and find_checkpoint(folder):
         return folder
     if not init:  # the data's folder may have been renamed, and the run keeps the old name
         found = sorted(Path("runs").glob(f"*-{digest(None)}/checkpoints"))
@@ -63,8 +63,7 @@ def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) ->
 
 
 def saved_settings(values: dict[str, Any], run: Path) -> Settings:
-    saved = Settings(**values)
-    saved.default_to_one_rate()
+    saved = Settings.stored(values)
     tokenizer = saved.tokenizer or (saved.text and saved.init) or ""
     if os.path.isabs(tokenizer) and not os.path.exists(tokenizer):  # it has moved
         saved.tokenizer = str(run.resolve() / "tokenizer")
@@ -126,9 +125,7 @@ def require_sources(saved: Settings, run: Path) -> None:
 
 
 def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[str] = ()) -> None:
-    before = Settings(**checkpoint.state["settings"])
-    before.default_to_one_rate()
-    saved, given = before.given(), settings.given()
+    saved, given = Settings.stored(checkpoint.state["settings"]).given(), settings.given()
     changes = [
         f"{flag(name)} was {_shown(saved.get(name))} and is now {_shown(given[name])}"
         for name in [*settings.given(OnResume.FIXED), *also]
@@ -141,15 +138,12 @@ def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[st
 
 
 def _refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) -> None:
-    """Weights in a folder are known by their digest, and those on the Hub by their name."""
+    """Compare the weights by digest where both sides have one, and otherwise by name."""
     before, its_digest = checkpoint.state["settings"].get("init"), checkpoint.state.get("init")
     if digest and its_digest:
         if digest != its_digest:
             checkpoint.refuse(f"the weights of --init {init} are not those that it started from")
-        return
-    # The first release noted no digest, so only a folder that is gone can be taken to have moved.
-    has_moved = digest and os.path.isabs(before or "") and not os.path.exists(before)
-    if before not in (init, os.path.realpath(init)) and not has_moved:
+    elif before not in (init, os.path.realpath(init)):
         checkpoint.refuse(f"--init was {_shown(before)} and is now {init}")
 
 
@@ -213,7 +207,7 @@ class StepLog:
             return None
         if "xxh3" in entry:
             return entry if entry["xxh3"] == _checksum(entry) else None
-        return None if _settings_fault(entry) else entry  # the first release's
+        return None if _settings_fault(entry) else entry  # a line may have no checksum
 
 
 def _checksum(entry: dict[str, Any]) -> str:

@@ -240,7 +240,7 @@ class Trainer:
         if self._bytes is not None:
             self._bytes = state.get("bytes")  # a run that did not count from its start never does
         saved, rows = state["loader"], {"rows": self.tokens // self.settings.seq_len}
-        # The first release's has no count of rows, and the batch size may have changed.
+        # A stored state may lack "rows", and its steps may have had another batch size.
         self.loader.load_state_dict(
             [rows | each for each in saved] if isinstance(saved, list) else rows | saved
         )

@@ -14,7 +14,7 @@ from shardmill.io.lock import LockLost, locked
 
 
 def test_the_lock_and_a_plain_flock_exclude_each_other(tmp_path):
-    """The first release took a plain flock, on the same file."""
+    """Other programs see it as a plain flock, and it sees theirs."""
     folder = folder_at(tmp_path / "run")
     with (
         locked(folder, "run", name=".lock"),

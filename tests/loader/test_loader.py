@@ -204,7 +204,7 @@ def test_shards_of_no_known_vocabulary_point_to_open(tmp_path):
         Loader(tmp_path / "train.bin").sources[0].data.text(0)
 
 
-def test_a_batch_takes_the_arguments_of_the_first_release():
+def test_a_batch_takes_the_keywords_of_the_manual():
     x = np.zeros((2, 4), np.int64)
     batch = shardmill.Batch(x, x, row_sources=[0], row_ids=[7], segments=list)
     assert batch.row_id.tolist() == [7, -1]

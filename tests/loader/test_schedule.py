@@ -89,7 +89,7 @@ def test_a_change_takes_over_from_a_ramp_where_that_has_got_to(paths):
     assert shares == pytest.approx([1 / 8, 3 / 8, 3 / 8, 1 / 8, 0], abs=0.005)
 
 
-def test_a_state_of_the_first_release_is_placed_by_its_steps(paths):
+def test_a_state_with_no_count_of_rows_is_placed_by_its_steps(paths):
     sources, size = {paths[0]: 1, paths[1]: 0}, {"seq_len": SEQ_LEN, "batch_size": 4}
     take(plain := Loader(sources, **size), 5)
     loader = Loader(sources, mix_schedule={22 * SEQ_LEN: [0, 1]}, **size)

@@ -17,8 +17,8 @@ from tests.training.runs import column, main, metrics, train
 
 
 def test_help_does_not_import_torch():
-    for module in ("train", "train.trace"):
-        command = [sys.executable, "-X", "importtime", "-m", module, "--help"]
+    for module in ("train", "shardmill trace"):
+        command = [sys.executable, "-X", "importtime", "-m", *module.split(), "--help"]
         result = subprocess.run(command, capture_output=True, text=True, check=True)
         assert "usage:" in result.stdout
         assert " torch" not in result.stderr

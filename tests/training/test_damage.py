@@ -136,14 +136,14 @@ def test_any_damage_gives_a_message_or_the_right_result(tmp_path, whole, data):
 
 
 @pytest.mark.slow
-def test_damage_to_a_run_of_the_first_release_gives_no_traceback(tmp_path):
+def test_damage_to_a_run_with_no_checksums_gives_no_traceback(tmp_path):
     old, data = shutil.copytree(FIXTURE / "run", tmp_path / "old"), FIXTURE / "data"
     damage(old / "places.jsonl", lambda text: text.replace(b'"/data', b'"' + bytes(data)))
     for case, result, message, _ in sweep(tmp_path, old, data, ["truncated", "a list", "nulls"]):
         assert result or "restore it" in message, (case, message)
 
 
-def test_a_flipped_name_in_the_first_releases_optimizer_is_noticed(tmp_path):
+def test_a_flipped_name_in_an_optimizer_with_no_checksum_is_noticed(tmp_path):
     out = shutil.copytree(FIXTURE / "run", tmp_path / "run")
     file = out / "checkpoints/step-000003/optimizer.safetensors"
     damage(file, lambda data: flip(data, data.index(b"momentum")))
@@ -152,7 +152,7 @@ def test_a_flipped_name_in_the_first_releases_optimizer_is_noticed(tmp_path):
 
 
 @pytest.mark.parametrize("word", [b"fingerprint", b"sources", b":1.0"])
-def test_a_flip_in_the_first_releases_sources_is_noticed(tmp_path, word):
+def test_a_flip_in_sources_with_no_checksum_is_noticed(tmp_path, word):
     out = shutil.copytree(FIXTURE / "run", tmp_path / "run")
     file = out / "checkpoints/step-000003/state.json"
     damage(file, lambda data: flip(data, data.index(word) + 2))

@@ -123,10 +123,10 @@ def test_the_packages_of_a_stock_gpu_image_are_enough(tmp_path, fitted):
     tiny = f"{SMALL} --steps 6 --val-tokens 64"
     for command in (
         f"train --shards shards --out run {tiny} --packing best-fit --document-mask",
-        "train.evaluate run --shards shards",
-        "train.export run exported",
+        "shardmill evaluate run --shards shards",
+        "shardmill export run exported",
         f"benchmarks.gpu --profile profile {tiny} --batch-size 2 --document-mask",
-        "train.generate run --prompt mill --max-tokens 3",
+        "shardmill generate run --prompt mill --max-tokens 3",
     ):
         ended = python(command)
         assert ended.returncode == 0, ended.stderr

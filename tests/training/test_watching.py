@@ -159,12 +159,13 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
         compare.main("shardmill compare", ["a", "data-a"])
 
 
-def test_compare_estimates_the_text_of_a_run_of_the_first_release(code, tmp_path, capsys):
+def test_compare_shows_no_text_for_a_run_that_did_not_count_it(code, tmp_path, capsys):
     fixture = Path(__file__).parents[1] / "fixtures/v1/checkpoint"
     old = shutil.copytree(fixture / "run", tmp_path / "old")
     train(old, f"--shards {fixture}/data", size="")  # up to its first validation
     train(tmp_path / "new", f"--shards {code} --steps 2")
     compare.main("shardmill compare", [str(old), f"{tmp_path}/new", f"--out={tmp_path}/a/b.png"])
-    printed = capsys.readouterr()
-    assert "did not count its text" in printed.err and (tmp_path / "a/b.png").exists()
-    assert ["embedding-lr-mult", "1.0", "3.5"] in map(str.split, printed.out.splitlines())
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["embedding-lr-mult", "1.0", "3.5"] in rows
+    assert ["text", "-"] in [row[:2] for row in rows]
+    assert (tmp_path / "a/b.png").exists()

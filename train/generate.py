@@ -1,4 +1,0 @@
-from shardmill.cli.main import main
-
-if __name__ == "__main__":
-    main("generate", "python -m train.generate")
