@@ -14,7 +14,7 @@ Table = dict[str, list[str]]  # a cell for each run, by the row's label
 
 _ABSENT = "-"
 # What decides the results: all that shapes a run, and what it is scored on.
-_SCORED_ON = ("val_tokens", "lambada", "hellaswag", "task", "eval_limit")
+_SCORED_ON = ("val_tokens", "keep_val_copies", "lambada", "hellaswag", "task", "eval_limit")
 _COMPARED = [n for n in SETTINGS if about(n)["rule"] != OnResume.COSMETIC or n in _SCORED_ON]
 
 

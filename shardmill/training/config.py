@@ -156,6 +156,7 @@ class Settings:
     log_every: int = _output("steps between lines of metrics.jsonl")
     val_every: int = _output("steps between validations")
     val_tokens: int = _output("tokens to validate on")
+    keep_val_copies: bool = _output("also validate on documents that have a copy in train")
     save_every: int = _output("steps between checkpoints (as --val-every)")
     save_minutes: float = _output(
         "also save after this long without one (15); 0 for never", zero=True
@@ -201,6 +202,8 @@ class Settings:
         """Read the settings that a run stored, and fill in what an absent one stands for."""
         settings = cls(**values)
         settings.default_to_one_rate()
+        if settings.shards:
+            settings.set_defaults(keep_val_copies=True)
         return settings
 
     @property

@@ -4,7 +4,8 @@ import glob
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 
 from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.io.console import short
-from shardmill.loader.batch import IGNORE_INDEX
+from shardmill.loader.batch import IGNORE_INDEX, PADDING, Batch
 from shardmill.loader.loader import Loader
 from shardmill.loader.schedule import MixSchedule, parse_entry
 from shardmill.loader.state import saved_sources
@@ -29,6 +30,7 @@ from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import run_tokenizer, tokenizer_name
 from shardmill.training.mix import Mix, numbered
 from shardmill.training.shard_check import DataFile, files_of
+from shardmill.training.val_copies import CopySearch, SplitSource
 
 RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
 
@@ -61,6 +63,7 @@ class Corpus(ABC):
     is_chat: bool  # any source holds conversations
     can_keep_documents_whole = True
     sizes: list[int] | None = None  # tokens in each source; unknown for text
+    copy_search: CopySearch | None = None  # if val documents that are also in train are left out
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings  # which the plan goes on to complete
@@ -92,6 +95,12 @@ class Corpus(ABC):
         self.schedule = mix.of(self.keys)
         first = dict(zip(mix.keys, mix.schedule.shares_at(0), strict=True))
         self.val_shares = [first[key] for key in self.keys]
+
+    def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:  # noqa: B027
+        """Keep what the run trains on out of validation. Call it after `follow`.
+
+        Text needs no search, because one hash splits all of its sources.
+        """
 
     def moved_keys(self, loader_state: Any) -> dict[str, str]:
         """The present key of each source that had another when this state was saved."""
@@ -134,13 +143,17 @@ class Corpus(ABC):
         for number, share in enumerate(self.val_shares):
             share = share or _VAL_OF_A_LATECOMER * is_used[number]
             wanted = math.ceil(share * settings.val_tokens / settings.seq_len)
-            with self._loader(number, None, batch_size=1, epochs=1, prefetch=0) as loader:
-                rows = list(islice(loader, wanted))
+            with closing(self._val_rows(number)) as all_rows:
+                rows = list(islice(all_rows, wanted))
                 names = ("x", "y", "position") if settings.document_mask else ("x", "y")
                 columns = [[getattr(row, name) for row in rows] for name in names]
             if rows:
                 found[number] = ModelBatch(*map(torch.cat, columns))
         return found
+
+    def _val_rows(self, source: int) -> Generator[Batch, None, None]:
+        with self._loader(source, None, batch_size=1, epochs=1, prefetch=0) as loader:
+            yield from loader
 
     @abstractmethod
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
@@ -188,6 +201,32 @@ class ShardCorpus(Corpus):
                 self.train[number], val = self._cut_tail(data, self.names[number])
             self.val.append(val)
         self.sizes = [data.num_tokens for data in self.train]
+
+    def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:
+        sources = list(map(SplitSource, self.names, self.train, self.val))
+        used = list(compress(sources, self.schedule.is_used))
+        self.copy_search = search = CopySearch(used, ranks, stored)
+        scored = [number for number, share in enumerate(self.val_shares) if share]
+        has_copies = any(search.copies_in(self.val[number]) for number in scored)
+        if has_copies and not any(next(self._val_rows(number), None) for number in scored):
+            raise ShardmillError(
+                "every val document may also be trained on, so nothing is left to validate on: "
+                "remove the copies with `shardmill curate --dedup exact`, or score them all the "
+                "same with --keep-val-copies"
+            )
+
+    def _val_rows(self, source: int) -> Generator[Batch, None, None]:
+        """A document that has a copy in train loses its targets, and a row with none left goes."""
+        val = self.val[source]
+        copies = self.copy_search and self.copy_search.copies_in(val)
+        for row in super()._val_rows(source):
+            if copies:
+                numbers = row.document[row.document != PADDING].unique().tolist()
+                for number in numbers:
+                    if copies.has(val, number):
+                        row.y[row.document == number] = IGNORE_INDEX
+            if not copies or (row.y != IGNORE_INDEX).any():
+                yield row
 
     def files(self) -> list[DataFile]:
         return files_of(list(compress(self.train, self.is_used)))

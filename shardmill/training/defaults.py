@@ -113,6 +113,8 @@ def choose_output(settings: Settings) -> None:
         tensorboard=False,
     )
     settings.set_defaults(save_every=settings.val_every)
+    if settings.shards:
+        settings.set_defaults(keep_val_copies=False)
     if settings.has_tasks:
         settings.set_defaults(eval_every=4 * settings.val_every)
     if settings.sample_prompt:

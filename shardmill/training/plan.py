@@ -124,6 +124,8 @@ class TrainPlan:
         left = (settings.steps - step) * self.tokens_per_step
         self.run_tokens = max(before.get("tokens", 0) + left, self.tokens_per_step)
         self._choose_mix()
+        if not settings.keep_val_copies:
+            self.corpus.leave_out_val_copies(ranks, before.get("val_copies", {}))
         self.is_sharded = ranks.is_distributed and settings.parallel == "fsdp"
         earlier = self.checkpoint or self.init
         self.max_seq_len = max(settings.seq_len, earlier.max_seq_len if earlier else 0)
@@ -159,6 +161,8 @@ class TrainPlan:
             add("data", f"{name}: " + f"{share:.1%} of the mix, " * (len(corpus.names) > 1) + facts)
         for line in describe_changes(self.mix, tokens):
             add("mix", line)
+        for line in corpus.copy_search.describe() if corpus.copy_search else ():
+            add("val", line)
         name = settings.init or settings.model
         if self.module is not None:
             name = f"{settings.init}, as " * bool(settings.init) + type(self.module).__name__

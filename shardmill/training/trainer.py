@@ -188,6 +188,7 @@ class Trainer:
             "parent": plan.parent,
             "chat": plan.corpus.is_chat,
             "shard_checksums": plan.shard_check.checksums(),
+            "val_copies": plan.corpus.copy_search and plan.corpus.copy_search.state_dict(),
             "module": None if plan.module is None else type(plan.module).__name__,
             "transformers": plan.transformers_config,
             "model_state": rest["model_state"],

@@ -23,9 +23,9 @@ class Validation:
         for number, name in enumerate(plan.corpus.names):
             if not is_used[number] or not plan.ranks.is_main:
                 continue
-            if number not in self._rows:
+            if number not in self._rows and plan.settings.text:
                 say(f"{name} is too small to have held-out rows: raise --val-fraction for some")
-            elif (self._rows[number].y == IGNORE_INDEX).all():
+            elif number not in self._rows or (self._rows[number].y == IGNORE_INDEX).all():
                 say(f"{name} has no target in its held-out rows, so it gets no validation loss")
 
     def warm_up(self) -> None:

@@ -47,3 +47,11 @@ def test_stored_settings_repeat_their_run(tmp_path, monkeypatch, release):
     expected = enter(monkeypatch, release, "run")
     entries = train(tmp_path, "--config run/settings.toml --shards data", size="")
     assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
+
+
+def test_a_stored_run_leaves_out_copies_of_val_documents_once_it_is_told_to(tmp_path, monkeypatch):
+    expected = enter(monkeypatch, "v1-3d4b139", "mixed-run")
+    run = shutil.copytree("mixed-run", tmp_path / "run")
+    entries = train(run, "--shards data:3 more:1 --val-tokens 64 --no-keep-val-copies", size="")
+    assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
+    assert entries[-1]["val_loss"] != pytest.approx(expected["val_losses"][-1], abs=1e-3)
