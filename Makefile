@@ -16,13 +16,14 @@ PARTS ?= tests shapes gpt2 speedrun document-mask
 PROFILES ?= runs/gpu-check
 GPU_PYTHON := timeout --foreground --kill-after=10 465 $(PYTHON)
 
-.PHONY: help install demo fineweb test lint bytecode quick bench gpu-check
+.PHONY: help install demo fineweb test soak lint bytecode quick bench gpu-check
 
 help:
 	@echo 'make demo       the whole pipeline on an embedded corpus, into $(DEMO)/'
 	@echo 'make fineweb    [MODEL=gpt2|llama] [TYPE=classic|edu] [VERSION=10B|100B|350B] [INPUT=dir] [ARGS=...]'
 	@echo 'make install    only set up .venv/, as all of these do first'
-	@echo 'make test       lint, types and every test; make quick leaves out the slow ones'
+	@echo 'make test       lint, types and every kind of test; make quick leaves out the slow ones'
+	@echo 'make soak       the long repetitions that make test leaves out'
 	@echo 'make bench      every comparison [CORPUS=folder of Parquet] [ARGS=names]'
 	@echo 'make gpu-check  the CUDA tests and timings, with the Python at hand and no install [PARTS="$(PARTS)"]'
 
@@ -50,18 +51,21 @@ fineweb: install
 	$(BIN)/shardmill prep $(or $(RECIPE_$(TYPE)),$(error TYPE is classic or edu)) \
 		--tokenizer '$(MODEL)' --version '$(VERSION)' $(if $(INPUT),--input '$(INPUT)') $(ARGS)
 
-# Two files at a time, with one thread each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Two files at a time, with one thread each, in the order that tests/conftest.py gives them.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests start many processes. Under PYTHONDONTWRITEBYTECODE each would compile anew.
 bytecode: .venv/installed-test
-	$(BIN)/python -m compileall -q shardmill
+	$(BIN)/python -m compileall -q shardmill benchmarks
 
 test: lint bytecode
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not soak' $(ARGS)
+
+soak: bytecode
+	$(PYTEST) -m soak $(ARGS)
 
 quick: lint bytecode
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not soak' $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check

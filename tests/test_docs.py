@@ -1,8 +1,10 @@
 """Runs the examples of the manual, and follows its links."""
 
+import contextlib
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +15,22 @@ import pytest
 
 from tests.commands import ROOT, run, write_jsonl
 from tests.curating import write_rows
+from tests.processes import run_python
 from tests.references import prose
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+# The commands that import torch run in the test's process. The others run as they are typed.
+PASS_ON = r"""
+shardmill() {
+    case $1 in
+        train | generate | evaluate | export | trace | compare)
+            { printf '%s\0' "$PWD" "$@"; echo; } >&"$LINK"
+            read -r <&"$LINK" && cat "$PRINTED" ;;
+        *) command shardmill "$@" ;;
+    esac
+}
+"""
 
 
 def examples(page):
@@ -52,19 +66,38 @@ def playground(tmp_path_factory):
     return folder
 
 
+def run_bash(script, folder):
+    """Run a script, and the commands that `PASS_ON` hands to this process, which has torch."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    ours, theirs = socket.socketpair()
+    printed, errors = folder.parent / "printed", folder.parent / "errors"
+    env = {"PATH": path, "PYTHONPATH": str(ROOT), "LINK": str(theirs.fileno()), "PRINTED": printed}
+    with theirs, errors.open("w") as log:
+        options = {"env": os.environ | env, "pass_fds": [theirs.fileno()], "stderr": log}
+        shell = subprocess.Popen(["bash", "-ec", PASS_ON + script], cwd=folder, **options)
+    with shell, ours, ours.makefile() as requests:
+        for request in requests:
+            cwd, *arguments = request.split("\0")[:-1]
+            with contextlib.chdir(cwd):
+                ended = run("shardmill", *arguments)
+            assert "Traceback" not in ended.err
+            printed.write_text(ended.out)
+            ours.sendall(b"\n")
+    assert shell.returncode == 0 and "Traceback" not in errors.read_text(), errors.read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, playground, tmp_path):
+def test_the_examples_run(page, playground, tmp_path, monkeypatch):
     folder = shutil.copytree(playground, tmp_path / "page")
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
-    blocks = examples(page)
-    # The Python of a page is one program, run after its commands.
-    for kind, program in (("bash", ["bash", "-ec"]), ("python", [sys.executable, "-c"])):
-        script = "\n".join(code for its_kind, code in blocks if its_kind == kind)
-        ended = subprocess.run([*program, script], cwd=folder, env=env, capture_output=True)
-        assert ended.returncode == 0, ended.stderr.decode()
-        assert b"Traceback" not in ended.stderr
+    monkeypatch.chdir(folder)
+    commands, program = (
+        "\n".join(code for its_kind, code in examples(page) if its_kind == kind)
+        for kind in ("bash", "python")
+    )
+    run_bash(commands, folder)
+    if program:  # the Python of a page is one program, run after its commands
+        assert "Traceback" not in run_python("-c", program)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -27,7 +27,8 @@ def test_a_wheel_prepares_retokenizes_trains_and_generates(tmp_path, fitted):
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
 
     # Ahead of the checkout, which the test environment has installed.
-    installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    env = os.environ | {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": ""}
+    installed = {"cwd": tmp_path, "env": env}
     modules = {
         path.relative_to(source) for path in source.glob("*/**/*.py") if "build" not in path.parts
     }
@@ -37,8 +38,10 @@ def test_a_wheel_prepares_retokenizes_trains_and_generates(tmp_path, fitted):
     for command in (
         "prep text.jsonl --out gpt2",
         f"retokenize gpt2 small {fitted}",
-        "train --shards small --out run --steps 2 --seq-len 32 --batch-size 2",
+        "train --shards small --out run --steps 2 --seq-len 32 --batch-size 2 --val-tokens 64",
     ):
         python("-m", *command.split(), **installed)
-    text = python("-m", "shardmill", "generate", "run", "--prompt", "mill", **installed)
+    text = python(
+        "-m", "shardmill", "generate", "run", "--prompt", "mill", "--max-tokens=3", **installed
+    )
     assert text.startswith("mill")

@@ -3,14 +3,18 @@
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 
 from shardmill.io.folder import BucketFolder
-from tests.commands import contents, finish, manifest, start
+from tests.commands import ROOT, contents, finish, manifest, run, start, write_jsonl
+from tests.curating import dataset, messy
 from tests.hub import hub_server
+from tests.references import prose
 from tests.servers import s3_server
 
 pytestmark = pytest.mark.slow
@@ -19,6 +23,19 @@ RAY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds to loopback, on Linux too
 }
+SCRIPT = """
+import sys, shardmill
+from tests.references import prose
+text, tokenizer, address = sys.argv[1:]
+word = "river"
+for number, source in enumerate([text, iter(prose(500))]):
+    out, keep = f"s3://bucket/{number}", lambda row: word in row["text"]
+    data = shardmill.prepare(source, out, tokenizer, filter=keep, ray=address, val_fraction=0)
+    assert data.text(-1) == [t for t in prose(500) if word in t][-1]
+    assert data.path == out
+    print(len(data))
+print(len(shardmill.retokenize(data, "s3://bucket/again", tokenizer)))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -85,18 +102,21 @@ def test_workers_that_are_killed_during_curates_passes_change_nothing(cluster, t
     assert contents(tmp_path) == trials["curate"].result
 
 
-def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3):
-    trial, out = trials["curate"], "s3://bucket/curated"
-    arguments = trial.arguments(out)
-    for at, name in ((2, "web"), (3, "more")):
-        path, weight = arguments[at].split(":")
-        s3.fs.put(path, f"bucket/{name}", recursive=True)
-        arguments[at] = f"s3://bucket/{name}:{weight}"
+def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3, tmp_path, fitted):
+    """The sources are smaller than the trial's, since each request to this S3 is slow."""
+    out, (texts, _) = "s3://bucket/curated", messy(300)
+    arguments, local = trials["curate"].arguments(out), trials["curate"].arguments(tmp_path / "out")
+    for at, name, own, weight in ((2, "web", texts[60:], 4), (3, "more", texts[:60], 1)):
+        dataset(tmp_path / name, own[10:], own[:10], fitted)
+        s3.fs.put(str(tmp_path / name), f"bucket/{name}", recursive=True)
+        arguments[at], local[at] = f"s3://bucket/{name}:{weight}", f"{tmp_path / name}:{weight}"
+    run(*local, "--workers", 1)
+    expected = contents(tmp_path / "out")
     ended = finish(start(*arguments, "--ray", cluster.address, env=s3.env))
     assert ended.status == 0, ended.err
     files = download(s3, out)
-    assert files.keys() == trial.result.keys()
-    differing = {name for name in files if files[name] != trial.result[name]}
+    assert files.keys() == expected.keys()
+    differing = {name for name in files if files[name] != expected[name]}
     assert differing == {"manifest.json", "removed.jsonl"}  # they name the sources
 
 
@@ -110,6 +130,14 @@ def test_workers_get_the_hubs_token_and_endpoint(cluster, trials, tmp_path):
     assert contents(tmp_path, "*.bin") == {
         k: v for k, v in trial.result.items() if k.endswith(".bin")
     }
+
+
+def test_a_lambda_and_an_iterable_reach_ray_and_come_back_from_s3(cluster, tmp_path, fitted):
+    text = write_jsonl(tmp_path / "a.jsonl", prose(500))
+    argv = [sys.executable, "-c", SCRIPT, text, fitted, cluster.address]
+    ended = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.split() == [str(sum("river" in text for text in prose(500)))] * 3
 
 
 def test_the_parts_of_an_upload_are_equal(s3, monkeypatch):

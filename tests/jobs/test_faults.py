@@ -53,8 +53,14 @@ def stop_midway(out, trial):
     assert ended.status == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("job", ["prep", "retokenize", "curate"])
-@pytest.mark.parametrize("seed", range(20))
+def seeds():
+    """`make test` strikes each job once in each of the four ways, and `make soak` does the rest."""
+    for number, job in enumerate(["prep", "retokenize", "curate"]):
+        for seed in range(20):
+            yield pytest.param(job, seed, marks=() if seed % 5 == 2 * number else pytest.mark.soak)
+
+
+@pytest.mark.parametrize(("job", "seed"), list(seeds()))
 def test_killed_at_a_seeded_point(trials, tmp_path, job, seed):
     trial, out = trials[job], tmp_path / "out"
     # One point in each twentieth of the job, up to the manifest and a little past it.

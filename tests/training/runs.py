@@ -9,6 +9,7 @@ from pathlib import Path
 from shardmill.cli.train import main as command
 from shardmill.errors import KEYWORDS
 from shardmill.training.run import Run
+from tests.processes import run_on_ranks
 
 SMALL = "--layers 2 --width 32 --heads 2 --seq-len 32 --batch-size 8 --log-every 1 --device cpu"
 
@@ -46,6 +47,11 @@ def start(out, flags, ranks=None, size=SMALL):
 
 
 def train_on_ranks(out, flags, ranks=2, size=SMALL):
+    run_on_ranks("-m", "train", *arguments(out, flags, size), ranks=ranks)
+    return metrics(out)
+
+
+def train_under_torchrun(out, flags, ranks=2, size=SMALL):
     process = start(out, flags, ranks, size)
     _, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors

@@ -14,7 +14,7 @@ from tests.training.runs import main as train
 pytestmark = pytest.mark.slow
 
 REPLIES = {"ping": "pöng.", "tick": "tock 🙂"}
-ROWS = ["--seq-len=96", "--batch-size=8"]
+ROWS = ["--seq-len=96", "--batch-size=8", "--keep-val-copies"]  # it has two conversations
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_it_scores_well_on_what_it_learned(folder, capsys):
 
 def test_tuning_on_shorter_rows_does_not_shorten_its_reach(folder, capsys):
     shorter = [f"--init={folder}/run", f"--out={folder}/shorter", "--steps=1", "--seq-len=64"]
-    train([f"--shards={folder}/shards", *shorter, "--batch-size=2"])
+    train([f"--shards={folder}/shards", *shorter, "--batch-size=2", "--keep-val-copies"])
     generate.main(
         "shardmill generate", [f"{folder}/shorter", "--prompt", "a" * 100, "--max-tokens=1"]
     )

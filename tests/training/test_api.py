@@ -222,7 +222,7 @@ def test_another_model_over_a_runs_settings_brings_its_own_shape(tmp_path, code)
 def test_validation_counts_sentencepieces_bytes_as_evaluate_does(tmp_path, styles):
     tokenizer, text = shardmill.load_tokenizer(styles["sentencepiece"]), "the mill"
     ids = tokenizer.encode(text).tolist()
-    data = make_dataset(tmp_path / "data", [ids] * 99, [*[ids] * 32, []], tokenizer=tokenizer)
+    data = make_dataset(tmp_path / "data", [ids * 2] * 50, [*[ids] * 32, []], tokenizer=tokenizer)
     run = shardmill.train(data, out=tmp_path / "run", steps=1, **SMALL)
     scores = run.evaluate(data)
     assert scores["bytes"] == 32 * len(text) < 32 * tokenizer.byte_lengths[ids].sum()

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.shards import write_shard
 from shardmill.errors import ShardmillError
-from tests.training.runs import column, rewind, train, train_on_ranks
+from tests.training.runs import column, rewind, train, train_under_torchrun
 
 GPUS = torch.cuda.device_count()
 ON_A_GPU = [pytest.mark.cuda, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
@@ -91,7 +91,9 @@ def test_checkpoint_moves_between_the_device_and_the_cpu(tmp_path, data, device)
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_gpus_follow_one_process(tmp_path, data, parallel):
     expected = train(tmp_path / "alone", f"{data} {EXACT}", SIZE)
-    found = train_on_ranks(tmp_path / "two", f"{data} --device cuda --parallel {parallel}", 2, SIZE)
+    found = train_under_torchrun(
+        tmp_path / "two", f"{data} --device cuda --parallel {parallel}", 2, SIZE
+    )
     assert_learns_alike(found, expected, 0.05)
 
 

@@ -16,7 +16,7 @@ from shardmill.model.device import document_mask, pick_device, tokens_per_chunk
 from shardmill.model.fused_loss import head_loss, score_in_one_kernel
 from shardmill.model.gpt import GPT, attend
 from shardmill.training.trainer import Trainer
-from tests.training.runs import column, train, train_on_ranks
+from tests.training.runs import column, train, train_on_ranks, train_under_torchrun
 from tests.training.test_cuda import EXACT, SIZE, assert_learns_alike, data, device  # noqa: F401
 
 # ruff: noqa: F811
@@ -76,7 +76,8 @@ def test_one_rank_under_torchrun_follows_one_process(tmp_path, data, device, par
     """On a GPU this goes through NCCL, and is compiled."""
     expected = train(tmp_path / "alone", f"{data} {EXACT}", SIZE)
     flags = f"{data} --device {device} --parallel {parallel} --micro-batch-size 2 --save-every 3"
-    assert_learns_alike(train_on_ranks(tmp_path / "rank", flags, 1, SIZE), expected, 0.05)
+    launch = train_under_torchrun if device == "cuda" else train_on_ranks
+    assert_learns_alike(launch(tmp_path / "rank", flags, 1, SIZE), expected, 0.05)
 
 
 @pytest.mark.cuda

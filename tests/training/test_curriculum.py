@@ -44,7 +44,7 @@ def test_a_short_run_takes_all_phases_over_fewer_blocks():
 def test_run_dwells_on_the_hard_rows_and_resumes_in_mid_phase(tmp_path):
     noise = np.random.default_rng(0).integers(100, 256, (41, 31)).tolist()
     rows = [noise[n] if n % 4 == 1 else [7] * 31 for n in range(41)]
-    data, run = make_dataset(tmp_path / "data", rows, rows[:4]), tmp_path / "run"
+    data, run = make_dataset(tmp_path / "data", rows, noise[::10]), tmp_path / "run"
     flags = f"--shards {data} --curriculum lfr --lfr-phases 1:2 0.25:3 --batch-size 5"
     flags += " --save-every 19 --keep-checkpoints 9"
     unbroken = train(run, flags)

@@ -64,7 +64,7 @@ def damage(path, how):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     documents = [list(b"%d squared is %d" % (n, n * n)) for n in range(20)]
-    return make_dataset(tmp_path_factory.mktemp("data"), documents, documents[:3])
+    return make_dataset(tmp_path_factory.mktemp("data"), documents[3:], documents[:3])
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,6 @@
 import itertools
 import json
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ from benchmarks.shards import write_shard
 from shardmill.cli import trace
 from shardmill.errors import ShardmillError
 from shardmill.training.checkpoint import open_checkpoint
-from tests.commands import finish, start, write_jsonl
+from tests.commands import finish, run, start, write_jsonl
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.hub import hub_server
 from tests.training.runs import arguments, column, load_run, rewind, train
@@ -47,7 +45,8 @@ def masked(tmp_path_factory):
     random = np.random.default_rng(0)
     documents = random.integers(97, 123, (300, 31)).tolist()
     masks = [[int(n % 9 == 0 and at > n % 30) for at in range(31)] for n in range(300)]
-    return make_dataset(tmp_path_factory.mktemp("masked"), documents, documents[:9], masks=masks)
+    val = random.integers(97, 123, (9, 31)).tolist()
+    return make_dataset(tmp_path_factory.mktemp("masked"), documents, val, masks=masks)
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +109,7 @@ def test_each_source_has_its_own_loss(tmp_path, trained, code, prose):
 @pytest.mark.parametrize("packing", ["concat", "best-fit"])
 def test_with_the_document_mask_each_document_is_scored_alone(tmp_path, trained, packing):
     documents = [list(b"self.value = %d" % n**3)[n % 9 :] for n in range(99)]
-    data = make_dataset(tmp_path / "data", documents, documents)
+    data = make_dataset(tmp_path / "data", documents, [list(b"self.other = 0")] * 9)
     flags = f"--init {trained} --steps 1 --packing {packing} --document-mask"
     [entry] = train(tmp_path / "run", f"--shards {data} {flags}")
     batch = next(shardmill.Loader(data, seq_len=32, batch_size=8, packing=packing))
@@ -141,10 +140,9 @@ def test_fine_tuning_on_chat_learns_the_assistants_turns_only(tmp_path, trained)
     source = (
         f"{tmp_path / 'chat.jsonl'} --chat --tokenizer {trained / 'tokenizer'} --val-fraction 0"
     )
-    prep = f"-m prep {source} --out {tmp_path / 'chat'} --workers 1"
-    subprocess.run([sys.executable, *prep.split()], check=True)
+    run("prep", *source.split(), "--out", tmp_path / "chat", "--workers", 1)
     flags = f"--init {trained} --steps 40 --lr 0.01 --seq-len 128 --packing best-fit --batch-size 2"
-    entries = train(tmp_path / "run", f"--shards {tmp_path / 'chat'} {flags}")
+    entries = train(tmp_path / "run", f"--shards {tmp_path / 'chat'} {flags} --keep-val-copies")
 
     model, tokenizer = load_run(tmp_path / "run")
     assert entries[0]["targets"] == 2 * len(f"KJKJKJ{ChatEncoder(tokenizer).end_of_turn_text}")

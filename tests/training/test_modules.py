@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -16,7 +15,8 @@ from shardmill import ShardmillError
 from shardmill.model.device import Device
 from tests.commands import attempt
 from tests.models import DECODER, from_transformers
-from tests.training.runs import column, launcher, metrics
+from tests.processes import run_on_ranks
+from tests.training.runs import column, metrics
 from tests.training.test_api import SIZE
 from tests.training.test_resume import without_clock
 
@@ -304,9 +304,7 @@ def on_any_ranks(out, data, **more):
 
 @pytest.mark.slow
 def test_two_ranks_stop_and_resume_in_one_script_and_match_one_process(tmp_path, code):
-    command = [*launcher(2), "-m", "tests.training.test_modules", tmp_path / "two", code]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert ended.returncode == 0, ended.stderr
+    run_on_ranks("-m", "tests.training.test_modules", tmp_path / "two", code)
     alone = on_any_ranks(tmp_path / "alone", code).metrics
     for name in ("loss", "grad_norm", "val_bpb"):
         assert column(metrics(tmp_path / "two"), name) == pytest.approx(

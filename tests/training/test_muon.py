@@ -1,7 +1,6 @@
 """Batched and shared Muon, against a loop over the matrices. Run as a program, it is one rank."""
 
 import math
-import subprocess
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from shardmill.model.gpt import GPT
 from shardmill.training.distributed import full_tensor, join_ranks, shard_like
 from shardmill.training.optim import muon
 from shardmill.training.optim.muon import Muon
-from tests.training.runs import launcher
+from tests.processes import run_on_ranks
 
 # Counts and heights that two ranks do not divide, and a matrix of which one rank has no row.
 SHAPES = [(8, 8)] * 5 + [(25, 6)] * 3 + [(7, 24)] * 2 + [(1, 9)]
@@ -84,10 +83,7 @@ def test_a_step_takes_few_operations():
 
 @pytest.mark.slow
 def test_two_ranks_equal_the_loop_with_half_of_the_work_each():
-    command = [*launcher(2), "-m", "tests.training.test_muon"]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert ended.returncode == 0, ended.stderr
-    assert ended.stdout.count("checked") == 2
+    assert run_on_ranks("-m", "tests.training.test_muon").count("checked") == 2
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Two gloo ranks under torchrun, against one process."""
+"""Two gloo ranks against one process. The last test starts them with torchrun itself."""
 
 import json
 import re
@@ -24,7 +24,8 @@ UNEVEN = "--batch-size 5 --micro-batch-size 1 --save-every 4 --val-every 4 --kee
 def chat(tmp_path_factory):
     documents = [list(b"what is %d squared? %d" % (n, n * n)) for n in range(300)]
     masks = [[at >= n % 40 for at in range(len(ids))] for n, ids in enumerate(documents)]
-    return make_dataset(tmp_path_factory.mktemp("chat"), documents, documents[:9], masks=masks)
+    val = [*documents[:2], *(ids[::-1] for ids in documents[:7])]  # the ranks search for the copies
+    return make_dataset(tmp_path_factory.mktemp("chat"), documents, val, masks=masks)
 
 
 def close(ours, theirs):

@@ -1,6 +1,7 @@
 """Stopping, crashing and carrying on."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -15,8 +16,9 @@ from shardmill.training.checkpoint import open_checkpoint
 from tests import references
 from tests.commands import contents, write_jsonl
 from tests.datasets import byte_tokenizer
+from tests.processes import Program
 from tests.servers import http_server
-from tests.training.runs import column, load_run, metrics, rewind, start, train
+from tests.training.runs import arguments, column, load_run, metrics, rewind, train
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/checkpoint"
 KEEPING = "--steps 12 --save-every 5 --keep-checkpoints 9"
@@ -51,16 +53,16 @@ def test_signals_save_and_a_kill_loses_nothing(tmp_path, code):
     flags = f"--shards {code} --steps 120 --val-every 1000 --save-every 7"
     out = tmp_path / "broken"
     for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
-        logged, process = len(metrics(out)), start(out, flags)
+        logged, program = len(metrics(out)), Program("-m", "train", *arguments(out, flags))
         while len(metrics(out)) < logged + 9:
-            assert process.poll() is None, process.communicate()[1]
+            assert program.process.is_alive(), program.output
             time.sleep(0.002)
-        process.send_signal(number)
-        errors = process.communicate()[1]
+        os.kill(program.process.pid, number)
+        status = program.wait()
         if number != signal.SIGKILL:
             step = open_checkpoint(out).state["step"]
-            assert (process.returncode, step) == (128 + number, len(metrics(out)))
-            assert f"saved at step {step}" in errors
+            assert (status, step) == (128 + number, len(metrics(out)))
+            assert f"saved at step {step}" in program.output
     assert column(train(out, flags)) == pytest.approx(column(train(tmp_path / "whole", flags)))
 
 

@@ -3,7 +3,6 @@
 import datetime
 import re
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -15,7 +14,8 @@ from shardmill.errors import ShardmillError
 from shardmill.training import trainer, validation
 from shardmill.training.checkpoint import save_checkpoint
 from shardmill.training.trainer import Trainer
-from tests.training.runs import arguments, launcher, main, metrics, saved_steps, train
+from tests.processes import run_on_ranks
+from tests.training.runs import arguments, main, metrics, saved_steps, train
 from tests.training.test_resume import without_clock
 
 
@@ -122,9 +122,7 @@ def test_the_summary_counts_all_of_the_time(tmp_path, code, monkeypatch, capsys)
 @pytest.mark.slow
 def test_a_save_that_outlasts_the_collectives_timeout_ends_well(tmp_path, code):
     flags = arguments(tmp_path, f"--shards {code} --steps 3 --save-every 2")
-    command = [*launcher(2), "-m", "tests.training.test_saving", *flags]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert ended.returncode == 0, ended.stderr
+    run_on_ranks("-m", "tests.training.test_saving", *flags)
     assert saved_steps(tmp_path) == [1, 3]  # the first is from before the cooldown
 
 

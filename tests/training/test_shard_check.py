@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -21,16 +20,18 @@ from shardmill.training import shard_check
 from shardmill.training.shard_check import ShardCheck
 from tests.commands import refused, run, write_jsonl, write_llmc
 from tests.datasets import make_dataset
-from tests.training.runs import arguments, column, launcher, main, metrics, train
+from tests.processes import run_on_ranks
+from tests.training.runs import arguments, column, main, metrics, train
 from tests.training.test_damage import KEYWORDS, TINY, damage, flip
 
 DOCUMENTS = [list(b"%d squared is %d" % (n, n * n)) for n in range(150)]
+HELD_OUT = [list(b"%d cubed is %d" % (n, n**3)) for n in range(3)]
 SHARD = "data_train_000002.bin"
 
 
 def chat(folder, is_target=lambda number: True):
     masks = [[is_target(n)] * len(ids) for n, ids in enumerate(DOCUMENTS)]
-    return make_dataset(folder, DOCUMENTS, DOCUMENTS[:3], masks=masks)
+    return make_dataset(folder, DOCUMENTS, HELD_OUT, masks=masks)
 
 
 def flip_near_the_end(data):
@@ -95,8 +96,7 @@ def test_a_short_run_says_what_it_did_not_check(tmp_path, data, large, monkeypat
 def test_ranks_share_the_files_and_stop_together(tmp_path, data):
     damage(data / SHARD, flip_near_the_end)
     flags = arguments(tmp_path / "run", f"--shards {data} --steps 10000 --parallel fsdp", TINY)
-    command = [*launcher(2), "-m", "tests.training.test_shard_check", *flags]
-    out = subprocess.run(command, capture_output=True, text=True, timeout=200).stdout
+    out = run_on_ranks("-m", "tests.training.test_shard_check", *flags)
     assert sorted(re.findall(rf"rank (\d) stopped: \S+{SHARD} is damaged", out)) == ["0", "1"], out
     ranks, paths = zip(*re.findall(r"rank (\d) read (\S+)", out), strict=True)
     assert set(ranks) == {"0", "1"} and len(set(paths)) == len(paths)

@@ -18,6 +18,17 @@ from tests.references import prose
 from tests.training.runs import SMALL, arguments, column, load_run, main, metrics, train
 
 NOT_ON_A_GPU_IMAGE = ["orjson", "fastokens", "zstandard", "datasets", "llama_models", "ray", "s3fs"]
+# It runs each argument as `python -m` would, so that torch is imported once.
+ONE_AFTER_ANOTHER = """
+import runpy, sys
+for command in sys.argv[1:]:
+    print("$", command)
+    sys.argv = command.split()
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        assert not end.code, command
+"""
 
 
 @pytest.fixture
@@ -109,11 +120,6 @@ def test_decoding_leaves_cudnn_attention_out(tmp_path, code):
 
 @pytest.mark.slow
 def test_the_packages_of_a_stock_gpu_image_are_enough(tmp_path, fitted):
-    def python(command):
-        env = os.environ | {"PYTHONPATH": f"{tmp_path}/image:{ROOT}"}
-        argv = [sys.executable, "-m", *command.split()]
-        return subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
-
     text = write_jsonl(tmp_path / "text.jsonl", prose(400))
     run("prep", text, "--tokenizer", fitted, "--out", tmp_path / "shards")
     (tmp_path / "image").mkdir()
@@ -121,16 +127,19 @@ def test_the_packages_of_a_stock_gpu_image_are_enough(tmp_path, fitted):
     (tmp_path / "image/sitecustomize.py").write_text(blocked)
 
     tiny = f"{SMALL} --steps 6 --val-tokens 64"
-    for command in (
+    commands = [
         f"train --shards shards --out run {tiny} --packing best-fit --document-mask",
         "shardmill evaluate run --shards shards",
         "shardmill export run exported",
         f"benchmarks.gpu --profile profile {tiny} --batch-size 2 --document-mask",
         "shardmill generate run --prompt mill --max-tokens 3",
-    ):
-        ended = python(command)
-        assert ended.returncode == 0, ended.stderr
-    assert ended.stdout.startswith("mill") and "fastokens is not installed" in ended.stderr
+    ]
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}/image:{ROOT}"}
+    argv = [sys.executable, "-c", ONE_AFTER_ANOTHER, *commands]
+    ended = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.split("$ ")[-1].startswith(f"{commands[-1]}\nmill")
+    assert "fastokens is not installed" in ended.stderr
     assert np.isfinite(column(metrics(tmp_path / "run"), "val_bpb")).all()
     assert "so ours is" in (tmp_path / "profile/result.txt").read_text()
     assert "aten::" in (tmp_path / "profile/kernels.txt").read_text()

@@ -48,7 +48,9 @@ def test_a_planted_document_shows_in_the_default_log_and_the_trace_names_it(tmp_
     words = ["the", "cat", "dog", "sat", "on", "a", "mat", "and", "ran", "off"]
     documents = [list(" ".join(rng.choices(words, k=8)).encode()) for _ in range(950)]
     documents[616] = rng.choices(range(128, 256), k=30)
-    data = make_dataset(tmp_path / "data", documents, documents[:40], shard_size=10**6)
+    data = make_dataset(
+        tmp_path / "data", documents, [d[1:] for d in documents[:40]], shard_size=10**6
+    )
     entries = train(tmp_path / "run", f"--shards {data} --steps 110 --packing best-fit", SPARSE)
     said = capsys.readouterr().err
 
@@ -139,7 +141,8 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     byte_tokenizer().save(tmp_path / "bytes")
     for name, tokenizer, flags in [("a", "bytes", "--log-every 2"), ("b", fitted, "--lr 0.02")]:
         shardmill.prepare("text.jsonl", out=f"data-{name}", tokenizer=tokenizer, workers=1)
-        train(name, f"--shards data-{name} --steps 3 --seq-len 42 --packing best-fit {flags}")
+        flags += " --seq-len 42 --packing best-fit --keep-val-copies"
+        train(name, f"--shards data-{name} --steps 3 {flags}")
     a, b = metrics("a")[-1], metrics("b")[-1]
     assert a["bytes"] == 3 * 8 * len(text)  # a row holds one document of bytes
     per_token = math.log(2) * b["val_bpb"] / b["val_loss"]

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, IterableDataset
@@ -34,7 +36,10 @@ def test_a_resume_after_any_batch_goes_on_and_the_next_pass_is_whole(data):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_workers_are_refused(data, kind):
+def test_workers_are_refused(data, kind, monkeypatch, request):
+    # The error keeps torch's iterator in a cycle, whose end waits this long for each worker.
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    request.addfinalizer(gc.collect)
     with pytest.raises(ShardmillError, match="num_workers=0"):
         take(kind(Loader(data, **SIZE), batch_size=None, num_workers=2), 1)
 

@@ -1,5 +1,6 @@
 """Remote shards give what the same shards on a disk give."""
 
+import itertools
 import multiprocessing
 import pickle
 import time
@@ -17,7 +18,7 @@ from tests.servers import http_server, s3_server
 SIZE = {"seq_len": 100, "batch_size": 6}
 
 
-@pytest.fixture(params=["s3", "http", "hub"])
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "http", "hub"])
 def url(request, folder, monkeypatch):
     """HTTP drops its connections, and the Hub redirects each shard to a signed link."""
     if request.param == "http":
@@ -40,8 +41,17 @@ def url(request, folder, monkeypatch):
             yield "s3://bucket"
 
 
-@pytest.mark.parametrize("packing", ["concat", "best-fit"])
-@pytest.mark.parametrize("name", ["ours", "chat", "llmc"])
+def combinations():
+    """`make test` has every pair of a server, a dataset and a packing, and `make soak` the rest."""
+    axes = ["s3", "http", "hub"], ["ours", "chat", "llmc"], ["concat", "best-fit"]
+    for (i, url), (j, name), (k, packing) in itertools.product(*map(enumerate, axes)):
+        marks = [pytest.mark.slow] if url == "s3" else []
+        if (i + j + k) % 2:
+            marks.append(pytest.mark.soak)
+        yield pytest.param(url, name, packing, marks=marks)
+
+
+@pytest.mark.parametrize(("url", "name", "packing"), list(combinations()), indirect=["url"])
 def test_batches_and_states_are_those_from_a_disk(folder, url, name, packing):
     settings = SIZE | {"packing": packing, "epochs": 1}
     expected = list(Loader(folder / name, **settings))
@@ -109,6 +119,7 @@ def _send_batches(loader, pipe):
     pipe.send(contents(take(loader, 30)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_a_forked_or_pickled_loader_goes_on(folder, web, tmp_path, is_cached):

@@ -1,15 +1,13 @@
 """Copies of remote shards in a local folder."""
 
 import gc
-import subprocess
-import sys
 import time
 
 import pytest
 
 from shardmill import Loader, ShardmillError
-from tests.commands import ROOT
 from tests.loader.helpers import contents, take
+from tests.processes import Program
 
 SIZE = {"seq_len": 100, "batch_size": 6, "epochs": 1}
 
@@ -129,11 +127,12 @@ def test_what_a_killed_process_was_fetching_is_fetched_again(folder, web, cache)
     web.bytes_per_second = 500
     loader = f"shardmill.Loader('{web.url}/ours', cache_dir='{cache}', seq_len=8, batch_size=1)"
     program = f"import shardmill\nfor _ in {loader}: pass"
-    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as process:
-        try:
-            wait_until(lambda: any(path.suffix for path in cache.glob("*/*")))
-        finally:
-            process.kill()
+    reader = Program("-c", program)
+    try:
+        wait_until(lambda: any(path.suffix for path in cache.glob("*/*")))
+    finally:
+        reader.process.kill()
+        reader.wait()
     web.bytes_per_second = None
     next(_loader := Loader(f"{web.url}/ours", cache_dir=cache, **SIZE))
     wait_for_all(folder / "ours", cache)
