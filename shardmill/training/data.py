@@ -97,10 +97,7 @@ class Corpus(ABC):
         self.val_shares = [first[key] for key in self.keys]
 
     def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:  # noqa: B027
-        """Keep what the run trains on out of validation. Call it after `follow`.
-
-        Text needs no search, because one hash splits all of its sources.
-        """
+        """Keep what the run trains on out of validation. Call it after `follow`."""
 
     def moved_keys(self, loader_state: Any) -> dict[str, str]:
         """The present key of each source that had another when this state was saved."""

@@ -23,7 +23,6 @@ from shardmill.io.console import Progress, plural, say, short
 from shardmill.readers import are_validation
 from shardmill.shards import Dataset
 from shardmill.shards.documents import SCAN_TOKENS, DocumentReader, DocumentSpan
-from shardmill.shards.identity import identify
 from shardmill.training.distributed import Ranks
 
 # Up to this many train tokens are searched at every start. The result for more is cached.
@@ -67,11 +66,14 @@ class SplitSource:
 
     @property
     def hash_fraction(self) -> float | None:
-        """The share that prep held out by the hash of the text, if it split the source so."""
+        """The share that prep held out by the hash of the text, if nothing else chose val."""
         shards = self.train.shards
         if shards.manifest is None or shards.is_unsplit or self.val.split != "val":
             return None
-        return shards.manifest.settings.get("val_fraction") or None
+        settings, counts = shards.manifest.settings, shards.manifest.counts
+        if settings.get("val_files") or counts.get("with_stated_split"):
+            return None
+        return settings.get("val_fraction") or None
 
     @property
     def train_range(self) -> range:
@@ -87,8 +89,7 @@ class SplitSource:
         return range(start, start + self.val.num_tokens)
 
     def reader(self) -> DocumentReader:
-        shards = self.train.shards
-        return DocumentReader(shards, identify(shards, self.train.hints).delimiters)
+        return DocumentReader(self.train.shards, self.train.identity.delimiters)
 
 
 class CopySearch:

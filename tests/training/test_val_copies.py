@@ -1,5 +1,6 @@
 """A run never validates on what it trains on."""
 
+import json
 import re
 
 import pytest
@@ -125,6 +126,21 @@ def test_large_sources_that_the_hash_split_are_not_searched(
     assert "a: leaving out the 67% that another source may train on" in capsys.readouterr().err
     assert texts_in(scored[0]) == texts_in(scored[1]) == texts_of(by_hash / "b", "val")
     assert not large
+
+
+@pytest.mark.parametrize("by", ["files", "rows"])
+def test_a_split_that_the_user_stated_is_searched(tmp_path, by_hash, large, capsys, by):
+    """Its manifest has a fraction too, but the hash did not keep copies together."""
+    splits = {"train": SHARED[:50], "validation": SHARED[45:60]}
+    (tmp_path / "text").mkdir()
+    for split, texts in splits.items():
+        stated = {"split": split} if by == "rows" else {}
+        with (tmp_path / f"text/{split if by == 'files' else 'all'}.jsonl").open("a") as file:
+            file.writelines(json.dumps({"text": text} | stated) + "\n" for text in texts)
+    data, flags = tmp_path / "data", ["--tokenizer", by_hash / "bytes", "--val-fraction", 1e-9]
+    run("prep", tmp_path / "text", "--out", data, *flags)
+    train(tmp_path / "run", f"--shards {data} --steps 1 --dry-run", TINY)
+    assert "data: leaving out 5 documents" in capsys.readouterr().out
 
 
 def test_remote_sources_are_not_searched(tmp_path, by_hash, scored, large, capsys):
