@@ -1,6 +1,8 @@
 """Small runs of `shardmill train`, in this process or in others."""
 
+import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -24,8 +26,10 @@ def main(words):
 
 
 def arguments(out, flags, size=SMALL):
-    """Later flags win, so `flags` can change the size."""
-    return ["--out", str(out), *size.split(), "--val-tokens", "1024", *flags.split()]
+    """Only the last of each flag is kept, so that `flags` can change the size."""
+    groups = re.split(r"\s(?=--)", f"{size} --val-tokens 1024 {flags}")
+    by_flag = {words[0]: words for words in map(str.split, groups) if words}
+    return ["--out", str(out), *itertools.chain(*by_flag.values())]
 
 
 def train(out, flags, size=SMALL):

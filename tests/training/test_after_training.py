@@ -14,7 +14,7 @@ from tests.training.runs import main as train
 pytestmark = pytest.mark.slow
 
 REPLIES = {"ping": "pöng.", "tick": "tock 🙂"}
-ROWS = ["--seq-len=96", "--batch-size=8", "--keep-val-copies"]  # it has two conversations
+ROWS = ["--seq-len=96", "--batch-size=8", "--keep-val-copies"]  # there are only two conversations
 
 
 @pytest.fixture(scope="module")

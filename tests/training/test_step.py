@@ -131,7 +131,7 @@ def test_the_packages_of_a_stock_gpu_image_are_enough(tmp_path, fitted):
         f"train --shards shards --out run {tiny} --packing best-fit --document-mask",
         "shardmill evaluate run --shards shards",
         "shardmill export run exported",
-        f"benchmarks.gpu --profile profile {tiny} --batch-size 2 --document-mask",
+        f"benchmarks.gpu --profile profile {tiny.replace('size 8', 'size 2')} --document-mask",
         "shardmill generate run --prompt mill --max-tokens 3",
     ]
     env = os.environ | {"PYTHONPATH": f"{tmp_path}/image:{ROOT}"}
