@@ -102,6 +102,9 @@ class Settings:
     header: str = _data("for --text: the line of a table's header, or none")
     quoting: Literal["csv", "none"] = _data("for --text: none if a table's quotes are its text's")
     on_error: Literal["fail", "skip"] = _data("for --text: what a bad row does (fail)")
+    ignore_splits: bool = _source(
+        "for --text: read val and test files, and rows with a split field, as training data"
+    )
 
     model: str = _model("a preset (speedrun; speedrun-tiny on a CPU)", metavar="PRESET")
     init: str = _model("start from a run or a transformers model", metavar="HF_NAME|RUN")

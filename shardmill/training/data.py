@@ -43,6 +43,7 @@ _TEXT_OPTIONS = (
     "header",
     "quoting",
     "on_error",
+    "ignore_splits",
 )
 _VAL_FRACTION = 0.01
 _VAL_OF_A_LATECOMER = 0.25  # of --val-tokens, for a source that has no share at first

@@ -14,6 +14,7 @@ from benchmarks.shards import write_shard
 from shardmill.cli import trace
 from shardmill.errors import ShardmillError
 from shardmill.training.checkpoint import open_checkpoint
+from shardmill.training.trace import replay
 from tests.commands import finish, run, start, write_jsonl
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.hub import hub_server
@@ -266,3 +267,15 @@ def test_a_mix_keeps_the_template_of_its_chat_data(tmp_path, code):
     )
     train(tmp_path / "run", f"--shards {code} {chat} --steps 1")
     assert load_run(tmp_path / "run")[1].chat_template == "{{ messages }}"
+
+
+def test_a_test_file_is_trained_on_only_with_ignore_splits(tmp_path, code):
+    for name, letter in (("train", "a"), ("test", "z")):
+        write_jsonl(tmp_path / f"text/{name}.jsonl", [f"{letter * 9}{n}" for n in range(99)])
+    flags, out = f"--text {tmp_path}/text --tokenizer {code} --val-fraction 0.2", tmp_path / "run"
+    train(out, f"{flags} --steps 1")
+    assert "ignore_splits" not in open_checkpoint(out).state["settings"]
+    train(out, f"{flags} --steps 2 --ignore-splits")
+    assert [ord("z") in replay(out, step)[1][0].x for step in (1, 2)] == [False, True]
+    with pytest.raises(ShardmillError, match="--ignore-splits is for --text"):
+        train(tmp_path / "other", f"--shards {code} --steps 1 --ignore-splits")
