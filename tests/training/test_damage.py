@@ -237,14 +237,23 @@ def test_a_checkpoint_under_way_stays_out_of_a_folder_that_was_taken_over(
     tmp_path, whole, data, monkeypatch, during
 ):
     out, write, threads = tmp_path / "run", getattr(checkpoint, during.split(".")[-1]), []
+    is_paused, is_taken_over = threading.Event(), threading.Event()
+
+    def pause(trainer, _):
+        """A suspended process logs nothing while its folder changes hands."""
+        if trainer.step == 3:  # the step after the first checkpoint
+            is_paused.set()
+            assert is_taken_over.wait(60)
 
     def suspended(*arguments):
         threads.append(threading.current_thread())
+        assert is_paused.wait(60)
         shutil.rmtree(out)
         shutil.copytree(whole, out)
+        is_taken_over.set()
         write(*arguments)
 
     monkeypatch.setattr(f"shardmill.{during}", suspended)
     with pytest.raises(ShardmillError, match="taken over by another process"):
-        shardmill.train(data, out=out, steps=4, **KEYWORDS)
+        shardmill.train(data, out=out, steps=4, callbacks=[pause], **KEYWORDS)
     assert contents(out) == contents(whole) and threading.main_thread() not in threads
