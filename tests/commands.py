@@ -55,6 +55,15 @@ def refused(command, *arguments):
     return ended.err.splitlines()[-1]
 
 
+def with_flags(command, *flags):
+    """Add flags to a command. Each replaces an earlier one of its name, and that one's value."""
+    command = list(command)
+    for flag in flags:
+        if str(flag).startswith("--") and flag in command:
+            del command[command.index(flag) : command.index(flag) + 2]
+    return [*command, *flags]
+
+
 def stop_after(steps, *command):
     """Ctrl-C once so many steps are in the journal."""
     real, left = driver.Driver._on_result, iter(range(steps - 1))

@@ -88,6 +88,7 @@ def ranges_of(name):
     return list(plan_ranges(hub_inputs(REPO, name), ReadOptions(), 50_000))
 
 
+@pytest.mark.slow
 def test_threads_share_a_link_until_it_expires(hub):
     hub.link_seconds, hub.latency = 2, 0.05
     ranges = ranges_of("sample/10BT/000.parquet")

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.commands import contents, finish, start, write_jsonl
+from tests.commands import contents, finish, start, with_flags, write_jsonl
 from tests.curating import dataset, messy
 from tests.references import prose
 
@@ -21,8 +21,8 @@ class Trial:
     result: dict = None
     changes: list = None
 
-    def arguments(self, out):
-        return [out if part == "OUT" else part for part in self.template]
+    def arguments(self, out, *flags):
+        return with_flags([out if part == "OUT" else part for part in self.template], *flags)
 
     def start(self, out, *flags, point=0, kind="", **options):
         log = out.with_suffix(".log")
@@ -30,7 +30,7 @@ class Trial:
         fault = {"OUTPUT": out, "LOG": log, "POINT": point, "KIND": kind}
         env = {f"FAULT_{key}": str(value) for key, value in fault.items()}
         env["PYTHONPATH"] = f"{self.hook}:{Path(__file__).parents[2]}"
-        return start(*self.arguments(out), *flags, env=env, **options)
+        return start(*self.arguments(out, *flags), env=env, **options)
 
     def run(self, out, *flags, **fault):
         """How it ended, and the changes that it made."""

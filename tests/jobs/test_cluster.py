@@ -110,7 +110,7 @@ def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3, tmp_path, fitted
         dataset(tmp_path / name, own[10:], own[:10], fitted)
         s3.fs.put(str(tmp_path / name), f"bucket/{name}", recursive=True)
         arguments[at], local[at] = f"s3://bucket/{name}:{weight}", f"{tmp_path / name}:{weight}"
-    run(*local, "--workers", 1)
+    run(*local)
     expected = contents(tmp_path / "out")
     ended = finish(start(*arguments, "--ray", cluster.address, env=s3.env))
     assert ended.status == 0, ended.err
@@ -163,14 +163,14 @@ def test_a_node_that_is_killed_midway_changes_nothing(cluster, trials, tmp_path)
 
     # Tiny shards make the job long enough for both nodes to join in.
     trial, local, on_ray = trials["prep"], tmp_path / "local", tmp_path / "ray"
-    process = start(*trial.arguments(on_ray), "--shard-size=2k", "--ray", cluster.address)
+    process = start(*trial.arguments(on_ray, "--shard-size", "2k"), "--ray", cluster.address)
     wait_for(is_at_work, process)
     for victim in [node, *node.children(recursive=True)]:
         victim.kill()
     ended = finish(process)
     assert ended.status == 0, ended.err
     assert "lost a Ray worker" in ended.err
-    assert finish(start(*trial.arguments(local), "--shard-size=2k", "--workers=1")).status == 0
+    assert finish(start(*trial.arguments(local, "--shard-size", "2k", "--workers", 1))).status == 0
     assert contents(on_ray) == contents(local)
 
 

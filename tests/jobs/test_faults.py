@@ -29,7 +29,7 @@ def assert_nothing_partial(out, trial):
 
 
 def assert_carries_on(out, trial, *flags):
-    run(*trial.arguments(out), *flags)
+    run(*trial.arguments(out, *flags))
     assert contents(out) == trial.result
 
 
@@ -89,7 +89,7 @@ def test_killed_as_it_finishes(trials, tmp_path, change):
 @pytest.mark.parametrize("point", [3, 6, 9, 25])
 def test_killed_while_overwriting(trials, tmp_path, point):
     trial, out = trials["prep"], tmp_path / "out"
-    run(*trial.arguments(out), "--shard-size", "70k")
+    run(*trial.arguments(out, "--shard-size", "70k"))
     assert trial.run(out, "--overwrite", point=point, kind="everything")[0].status != 0
     if (out / "manifest.json").exists():
         run("shardmill", "verify", out)
@@ -169,7 +169,7 @@ def test_two_jobs_cannot_share_a_folder(trials, tmp_path):
     try:
         os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         for flags in ([], ["--overwrite"]):
-            assert "another job is writing" in refused(*trial.arguments(out), *flags)
+            assert "another job is writing" in refused(*trial.arguments(out, *flags))
     finally:
         os.killpg(first.pid, signal.SIGCONT)
     assert finish(first).status == 0
@@ -179,7 +179,7 @@ def test_two_jobs_cannot_share_a_folder(trials, tmp_path):
 def test_an_unfinished_job_refuses_other_settings_by_name(trials, tmp_path):
     trial, out = trials["prep"], tmp_path / "out"
     stop_midway(out, trial)
-    message = refused(*trial.arguments(out), "--shard-size", "100k", "--tokenizer", "gpt2")
+    message = refused(*trial.arguments(out, "--shard-size", "100k", "--tokenizer", "gpt2"))
     assert "--tokenizer was fitted, not gpt2; " in message
     assert "--shard-size was 200,000, not 100,000" in message
     assert_carries_on(out, trial, "--engine", "reference")
@@ -195,7 +195,7 @@ def test_a_job_whose_folder_was_given_to_another_stops(trials, tmp_path, change,
         shutil.rmtree(out)
         flags = ["--max-tokens", "150k", "--shard-size", "50k", "--val-fraction", 0.5]
         if other == "finished":
-            run(*trial.arguments(out), *flags)
+            run(*trial.arguments(out, *flags))
         else:
             trial.run(out, *flags, point="open .manifest", kind="everything")
         before = contents(out)
@@ -207,7 +207,7 @@ def test_a_job_whose_folder_was_given_to_another_stops(trials, tmp_path, change,
     # A scratch part may be written yet, but those are checksummed.
     after = contents(out)
     assert all("/parts/" in name for name in after | before if after.get(name) != before.get(name))
-    run(*trial.arguments(out), *flags)
+    run(*trial.arguments(out, *flags))
     run("shardmill", "verify", out)
 
 

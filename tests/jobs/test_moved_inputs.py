@@ -12,7 +12,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardmill.jobs import checksums
-from tests.commands import attempt, contents, manifest, refused, run, stop_after, write_jsonl
+from tests.commands import (
+    attempt,
+    contents,
+    manifest,
+    refused,
+    run,
+    stop_after,
+    with_flags,
+    write_jsonl,
+)
 from tests.references import prose
 
 
@@ -106,7 +115,7 @@ def test_an_edit_is_refused_or_wholly_taken_in(prep, text, tmp_path, monkeypatch
     """As in a large job, most of the input is not hashed yet when it stops."""
     monkeypatch.setattr(checksums, "_AHEAD", 20_000)
     chance = random.Random(seed)
-    stop_after(chance.randrange(1, 7), *prep(text), "--workers", 2)
+    stop_after(chance.randrange(1, 7), *with_flags(prep(text), "--workers", 2))
     path = text / ("a.jsonl", "c.parquet")[seed % 2]
     edit(path, chance.randrange(path.read_bytes().rindex(b" the ")))
     ended = attempt(*prep(text))
@@ -121,13 +130,13 @@ def test_an_edit_is_refused_or_wholly_taken_in(prep, text, tmp_path, monkeypatch
 def test_steps_that_ran_ahead_of_the_check_are_done_again(prep, text, tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_AHEAD", 1)
     flags = ["--shard-size", "1M"]
-    stop_after(3, *prep(text), *flags)
+    stop_after(3, *with_flags(prep(text), *flags))
     journal = tmp_path / "out/.shardmill/journal/1"
     first, _, third = journal.read_text().splitlines(keepends=True)
     journal.write_text(first + third)  # as if the second's worker had been slow
     edit(text / "a.jsonl", json.loads(third)["step"]["hashed_to"] - 30_000)
-    assert "resuming" in run(*prep(text), *flags).err
-    run(*prep(text, "unbroken"), *flags)
+    assert "resuming" in run(*with_flags(prep(text), *flags)).err
+    run(*with_flags(prep(text, "unbroken"), *flags))
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
@@ -159,7 +168,7 @@ def test_max_tokens_says_what_it_never_reached(prep, tmp_path):
 def test_max_tokens_hashes_little_more_than_it_reads(prep, text, tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_AHEAD", 1000)
     flags = ["--max-tokens", 5000]
-    run(*prep(text), *flags)
+    run(*with_flags(prep(text), *flags))
     first, *others = manifest(tmp_path / "out")["inputs"]
     assert 0 < first["checksum_bytes"] < first["size"] / 2
     assert [entry["checksum_bytes"] for entry in others] == [0, 0]

@@ -10,7 +10,17 @@ import time
 
 import pytest
 
-from tests.commands import contents, finish, refused, run, start, stream, write_bare, write_jsonl
+from tests.commands import (
+    contents,
+    finish,
+    refused,
+    run,
+    start,
+    stream,
+    with_flags,
+    write_bare,
+    write_jsonl,
+)
 from tests.references import expected, prose
 
 
@@ -54,7 +64,7 @@ def test_overwrite_deletes_only_what_we_wrote(prep, tmp_path):
     for name, data in theirs.items():
         (out / name).write_bytes(data)
     run(*prep, "--overwrite")
-    run(*prep, "--out", tmp_path / "fresh")
+    run(*with_flags(prep, "--out", tmp_path / "fresh"))
     assert contents(out) == contents(tmp_path / "fresh") | theirs
 
 
@@ -98,13 +108,15 @@ def test_without_file_locks_a_lease_keeps_others_out_until_it_lapses(prep, tmp_p
 
 def test_a_name_that_is_not_utf8_is_printed(prep, tmp_path):
     out = tmp_path / os.fsdecode(b"caf\xe9")
-    ended = finish(start(*prep, "--out", out, env={"PYTHONIOENCODING": "utf-8:strict"}))
+    ended = finish(start(*with_flags(prep, "--out", out), env={"PYTHONIOENCODING": "utf-8:strict"}))
     assert ended.status == 0 and "40 documents" in ended.out
 
 
-def test_other_shards_in_the_folder_get_a_warning(prep, tmp_path):
+def test_other_shards_in_the_folder_stop_it_and_stay(prep, tmp_path):
     write_bare(tmp_path / "out/train.bin", range(99))
-    assert "train.bin stays" in run(*prep).err
+    assert "train.bin may be a shard" in refused(*prep)
+    run(*prep, "--overwrite")
+    assert (tmp_path / "out/train.bin").stat().st_size == 2 * 99
 
 
 def test_a_finished_job_with_its_index_gone_is_not_called_done(prep, tmp_path):

@@ -42,6 +42,7 @@ def rows_of(loaders, steps):
     return np.stack([*columns, (joined(batches, "source") >= 0).sum(dim=1).numpy()], axis=1)
 
 
+@pytest.mark.slow
 @given(schedules(), st.sampled_from(["concat", "best-fit"]), st.integers(1, ROWS // 30 - 1))
 def test_the_shares_hold_over_every_stretch_and_across_a_resume(paths, case, packing, stop):
     first, schedule, shares = case

@@ -39,6 +39,7 @@ def assert_learns_alike(found, expected, tolerance):
         np.testing.assert_allclose(column(found, name), column(expected, name), atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
     "flags", ["", "--model tiny", "--model tiny --optimizer sophia --hessian-every 3 --lr 0.003"]

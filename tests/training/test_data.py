@@ -72,6 +72,7 @@ def test_accumulation_equals_one_big_batch(tmp_path, masked, flags):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_random_tokens_cannot_be_predicted(tmp_path):
     tokens = np.random.default_rng(0).integers(64, size=30_000, dtype=np.uint16)
     write_shard(tmp_path / "noise.bin", tokens)

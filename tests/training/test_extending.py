@@ -50,6 +50,7 @@ def test_extending_tells_of_the_rate_and_its_offer_equals_the_longer_run(code, t
         main(offer[:4])
 
 
+@pytest.mark.slow
 def test_a_longer_run_derives_its_defaults_again_and_keeps_what_was_given(code, tmp_path, capsys):
     size = "--model tiny --layers 1 --width 16 --heads 1 --seq-len 8 --batch-size 1"
     train(tmp_path / "smoke", f"--shards {code} --steps 10 --log-every 1", size)

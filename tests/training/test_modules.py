@@ -84,6 +84,7 @@ def train(out, data, make, seed=0, stop_at=0, **settings):
     return shardmill.train(data, out=out, model=make(), callbacks=callbacks, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "settings"),
     [

@@ -108,6 +108,7 @@ def test_a_further_table_of_tokens_is_refused(tmp_path, superwords):
         train(tmp_path / "run", f"--shards {superwords} --init {base} --new-vocabulary", ROWS)
 
 
+@pytest.mark.slow
 def test_a_moved_model_starts_ahead_of_a_new_one(tmp_path, fitted, superwords):
     train(base := tmp_path / "base", f"--shards {dataset(tmp_path / 'old', fitted)} --steps 60")
     fresh = train(tmp_path / "fresh", f"--shards {superwords} --steps 10")

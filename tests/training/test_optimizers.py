@@ -73,6 +73,7 @@ def test_sophia_ignores_an_estimate_that_overflowed():
         assert [sophia.state[p]["hessian"].tolist() for p in (first, second)] == [[2, 2]] * 2
 
 
+@pytest.mark.slow
 def test_sophias_hessian_comes_from_labels_sampled_from_the_model(tmp_path, code):
     """For a norm's bias, n g'^2 estimates the Fisher information, which is known exactly."""
     flags = "--model tiny --optimizer sophia --hessian-every 1 --betas 0.9 0.99 --lr 1e-9"
@@ -109,6 +110,7 @@ def test_adamw_run_equals_a_plain_loop_with_the_rule_written_out(tmp_path, code)
             p.data -= lr * (update + (0.3 * p.data if p.ndim == 2 else 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sophia"])
 def test_optimizer_lowers_validation_loss_on_real_text(tmp_path, code, optimizer):
     flags = f"--optimizer {optimizer} --steps 60 --lr 0.005 --val-every 20"

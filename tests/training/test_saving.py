@@ -108,6 +108,7 @@ def test_a_signal_cuts_validation_short_and_the_next_start_makes_up_for_it(
     assert without_clock(train(tmp_path / "run", flags)) == without_clock(unbroken)
 
 
+@pytest.mark.slow
 def test_the_summary_counts_all_of_the_time(tmp_path, code, monkeypatch, capsys):
     def slow(*more):
         time.sleep(1)

@@ -43,6 +43,7 @@ def test_a_line_has_the_mean_and_worst_since_the_last_also_across_a_resume(code,
         rewind(tmp_path / "some", 7)
 
 
+@pytest.mark.slow
 def test_a_planted_document_shows_in_the_default_log_and_the_trace_names_it(tmp_path, capsys):
     rng = random.Random(0)
     words = ["the", "cat", "dog", "sat", "on", "a", "mat", "and", "ran", "off"]

@@ -103,6 +103,7 @@ def test_a_manifest_spares_the_listing_and_rows_come_many_at_once(folder, web):
     assert web.most_at_once > 20
 
 
+@pytest.mark.slow
 def test_a_link_that_has_expired_is_asked_for_again(folder, monkeypatch):
     monkeypatch.setattr(hub_stand_in, "_LFS_BYTES", 1000)
     with hub_stand_in.hub_server("org/shards", folder) as hub:

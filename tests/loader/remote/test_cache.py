@@ -53,6 +53,7 @@ def test_once_it_is_filled_nothing_is_fetched(folder, web, cache, name, packing)
     assert contents(list(again)) == expected
 
 
+@pytest.mark.slow
 def test_the_first_batch_does_not_wait_for_it(folder, web, cache):
     web.bytes_per_second = 2000
     next(Loader(f"{web.url}/ours", cache_dir=cache, **SIZE))

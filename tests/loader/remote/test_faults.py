@@ -38,6 +38,7 @@ def test_a_shard_that_changes_on_the_web_is_an_error(folder, web, name):
         list(loader)
 
 
+@pytest.mark.slow
 def test_a_shard_that_changes_in_s3_is_an_error(folder, monkeypatch):
     with s3_server() as server:
         for name, value in server.env.items():
