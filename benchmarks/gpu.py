@@ -5,6 +5,7 @@ It trains on synthetic shards, with no network and no package that training does
 
 import gc
 import json
+import re
 import statistics
 import sys
 import tempfile
@@ -51,7 +52,9 @@ def main(arguments: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as folder, _profiling(flags.profile):
         shard, run = Path(folder, "random.bin"), Path(folder, "run")
         write_shard(shard, _documents())
-        data = f"--vocab-size {VOCAB_SIZE} --delimiter {DELIMITER} {FLAGS}".split()
+        given = {word.partition("=")[0] for word in more}
+        usual = [flag for flag in re.findall(r"--\S+ \S+", FLAGS) if flag.split()[0] not in given]
+        data = f"--vocab-size {VOCAB_SIZE} --delimiter {DELIMITER} {' '.join(usual)}".split()
         train("shardmill train", ["--shards", str(shard), "--out", str(run), *data, *more])
         entries = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         groups = tomllib.loads((run / "settings.toml").read_text()).values()
@@ -60,7 +63,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     first, later = entries[0], entries[len(entries) // 2 :]
     speed, mfu = (statistics.median(e[n] for e in later) for n in ("tokens_per_second", "mfu"))
-    report(f"{device.name}, torch {torch.__version__}: {' '.join([FLAGS, *more])}")
+    report(f"{device.name}, torch {torch.__version__}: {' '.join([*usual, *more])}")
     report(f"{speed:,.0f} tokens/s, MFU {mfu:.1%}; the first step took {first['seconds']:.0f} s")
     if device.is_cuda:
         report(f"{byte_size(torch.cuda.max_memory_allocated())} at the peak")

@@ -9,14 +9,16 @@ from benchmarks.jobs import in_turns, prep
 from benchmarks.measure import measure
 from benchmarks.table import Row
 
-_COMMANDS = ("prep", "retokenize", "shardmill", "train", "train.generate", "train.evaluate")
+_COMMANDS = ("prep", "retokenize", "shardmill", "train", "shardmill generate", "shardmill evaluate")
 
 
 def run(corpus: Path, work: Path) -> list[Row]:
     text = "\n\n".join(documents(min(corpus.glob("*.parquet"))))
     (work / "small.txt").write_bytes(text.encode()[:1_000_000].decode(errors="ignore").encode())
     seconds = {
-        "`--help`, the slowest command's": max(_seconds("-m", c, "--help") for c in _COMMANDS),
+        "`--help`, the slowest command's": max(
+            _seconds("-m", *c.split(), "--help") for c in _COMMANDS
+        ),
         "`info`": _seconds("-m", "shardmill", "info", work / "gpt2"),
         "prep, GPT-2, a file of 1 MB": in_turns(work, prep(work / "small.txt"))[0].seconds,
     }
