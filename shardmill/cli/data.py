@@ -29,7 +29,8 @@ examples:
   shardmill retokenize 00.npy new/00.npy tok.json --from allenai/dolma2-tokenizer --to raw"""
 _CURATE = """\
 Filter, deduplicate, decontaminate, mix and shuffle shards into a new dataset, in that order.
-All of it applies to train: val is kept whole. After any interruption, the same command carries on.
+All of it applies to train. Val is kept whole, and its exact copies in train always go.
+After any interruption, the same command carries on.
 
 Several SRCs are merged. With weights, which are shares of the tokens, they are mixed."""
 _CURATE_EXAMPLES = """\
@@ -110,11 +111,11 @@ def curate(parser: Parser, arguments: list[str]) -> None:
     add = parser.add_argument_group("removing").add_argument
     add("--min-doc-tokens", metavar="N", help="remove shorter documents; the delimiter counts")
     add("--max-doc-tokens", metavar="N", help="remove longer documents")
-    add("--dedup", metavar="exact|near", help="remove copies of earlier documents, and of val's")
+    add("--dedup", metavar="exact|near", help="remove exact, or also near, copies")
     about = "the least Jaccard similarity of a near copy's five-word shingles (default: 0.8)"
     add("--similarity", metavar="J", help=about)
-    about = "remove documents that share 13 words with an item of these test sets"
-    add("--decontaminate", nargs="+", action="extend", metavar="FILE", help=about)
+    about = "remove documents that quote an item of these test sets, which are files or shards"
+    add("--decontaminate", nargs="+", action="extend", metavar="TESTS", help=about)
 
     add = parser.add_argument_group("output").add_argument
     add("--out", metavar="DIR", help="a folder or s3:// URL")

@@ -15,6 +15,7 @@ _INPUTS_NAMED = 3
 _NO_FLAGS = {
     "sources": "the list of sources",
     "weights": "the list of weights",
+    "rules": "the version of curate's rules",
     "val_files": "the number of val files",
 }
 

@@ -9,7 +9,7 @@ import itertools
 import json
 import posixpath
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -262,6 +262,10 @@ class TextSource(RowSource):
         documents = [document for document in documents if document[1] != "test"]
         if self._has_val_files and self.split == "val":
             return [text for text, _ in documents]
+        if self._has_val_files:
+            is_copy = np.isin(_hashes(text for text, _ in documents), self._val_hashes)
+            skipped.update(["copy of a val document"] * int(is_copy.sum()))
+            documents = list(itertools.compress(documents, (~is_copy).tolist()))
         fraction = 0 if self._has_val_files else self.val_fraction
         by_hash = are_validation((text.encode() for text, _ in documents), fraction).tolist()
         return [
@@ -269,6 +273,12 @@ class TextSource(RowSource):
             for (text, stated), is_val in zip(documents, by_hash, strict=True)
             if (is_val or stated == "val") == (self.split == "val")
         ]
+
+    @cached_property
+    def _val_hashes(self) -> np.ndarray:
+        parts = plan_ranges(self.listing.held_out("val"), self.options)
+        batches = (batch for part in parts for batch in read_documents(part, self.options))
+        return np.unique(_hashes(text for batch in batches for text in batch.texts))
 
     def _encode(self, texts: list[str], skipped: Counter[str]) -> TokenBatch:
         if not self.options.chat:
@@ -302,6 +312,10 @@ class _PartitionReader:
     turn: int  # its position in this rank's order
     done: int  # documents read
     texts: Iterator[_Document]
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64)
 
 
 def _num_partitions(file: InputFile) -> int:

@@ -74,9 +74,14 @@ def _publish(folder: Path, files: dict[str, bytes]) -> None:
             (draft / name).write_bytes(data)
 
 
-def _root() -> Path:
+def cache_home() -> Path:
+    """Return the folder for all that shardmill caches on this machine."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardmill"
-    root = Path(os.environ.get("SHARDMILL_CACHE") or default) / _LAYOUT
+    return Path(os.environ.get("SHARDMILL_CACHE") or default)
+
+
+def _root() -> Path:
+    root = cache_home() / _LAYOUT
     with contextlib.suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
     return (

@@ -104,6 +104,10 @@ class Corpus(ABC):
         """The present key of each source that had another when this state was saved."""
         return {}
 
+    def has_val_copies(self, source: int) -> bool:
+        """Whether validation leaves out some of a source's documents."""
+        return False
+
     def files(self) -> list[DataFile]:
         """Those to check against checksums. Call it before `prepare`."""
         return []
@@ -203,15 +207,10 @@ class ShardCorpus(Corpus):
     def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:
         sources = list(map(SplitSource, self.names, self.train, self.val))
         used = list(compress(sources, self.schedule.is_used))
-        self.copy_search = search = CopySearch(used, ranks, stored)
-        scored = [number for number, share in enumerate(self.val_shares) if share]
-        has_copies = any(search.copies_in(self.val[number]) for number in scored)
-        if has_copies and not any(next(self._val_rows(number), None) for number in scored):
-            raise ShardmillError(
-                "every val document may also be trained on, so nothing is left to validate on: "
-                "remove the copies with `shardmill curate --dedup exact`, or score them all the "
-                "same with --keep-val-copies"
-            )
+        self.copy_search = CopySearch(used, ranks, stored)
+
+    def has_val_copies(self, source: int) -> bool:
+        return bool(self.copy_search and self.copy_search.copies_in(self.val[source]))
 
     def _val_rows(self, source: int) -> Generator[Batch, None, None]:
         """A document that has a copy in train loses its targets, and a row with none left goes."""

@@ -9,10 +9,8 @@ import bisect
 import contextlib
 import itertools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ from shardmill.io.console import Progress, plural, say, short
 from shardmill.readers import are_validation
 from shardmill.shards import Dataset
 from shardmill.shards.documents import SCAN_TOKENS, DocumentReader, DocumentSpan
+from shardmill.tokenizer.cache import cache_home
 from shardmill.training.distributed import Ranks
 
 # Up to this many train tokens are searched at every start. The result for more is cached.
@@ -158,7 +157,7 @@ def _find_once(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks)
         return _find(vals, trains, ranks)
     parts = [[source.val for source in vals], [source.train for source in trains]]
     key = [[(d.fingerprint, d.delimiter, d.delimiter_side) for d in part] for part in parts]
-    path = _cache_root() / _CACHE_FOLDER / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+    path = cache_home() / _CACHE_FOLDER / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
     cached = None
     with contextlib.suppress(OSError, ValueError):
         cached = json.loads(path.read_bytes())
@@ -232,8 +231,3 @@ def _hashes(span: DocumentSpan) -> np.ndarray:
     tokens = span.tokens.astype("<u4", copy=False).data
     bounds = zip(span.starts.tolist(), span.stops.tolist(), strict=True)
     return np.array([xxhash.xxh3_64_intdigest(tokens[a:b]) for a, b in bounds], np.uint64)
-
-
-def _cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardmill"
-    return Path(os.environ.get("SHARDMILL_CACHE") or default)

@@ -25,6 +25,11 @@ class Validation:
                 continue
             if number not in self._rows and plan.settings.text:
                 say(f"{name} is too small to have held-out rows: raise --val-fraction for some")
+            elif number not in self._rows and plan.corpus.has_val_copies(number):
+                say(
+                    f"{name} gets no validation loss, since the run also trains on all of its val "
+                    "documents. To score them all the same, add --keep-val-copies"
+                )
             elif number not in self._rows or (self._rows[number].y == IGNORE_INDEX).all():
                 say(f"{name} has no target in its held-out rows, so it gets no validation loss")
 

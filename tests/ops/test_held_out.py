@@ -142,6 +142,14 @@ def test_streamed_text(fitted, source):
     assert len(list(shardmill.stream.read(source, ignore_splits=True))) == 412
 
 
+def test_streamed_text_skips_copies_of_its_val_files(fitted):
+    write_jsonl(Path("files/more.jsonl"), [*TEXTS["val"], "One more."])
+    tokenizer = shardmill.load_tokenizer(fitted)
+    with TextLoader({"files": 1}, tokenizer, epochs=1, packing="best-fit") as loader:
+        text = "".join(tokenizer.decode(batch.x.flatten().tolist()) for batch in loader)
+    assert "One more." in text and "The val story" not in text
+
+
 def test_streamed_sources_from_the_shells_star_are_refused(fitted):
     sources = {"files/train.jsonl": 1, "files/validation.jsonl": 1}
     with pytest.raises(shardmill.ShardmillError, match="--ignore-splits"):

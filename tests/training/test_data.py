@@ -144,7 +144,7 @@ def test_fine_tuning_on_chat_learns_the_assistants_turns_only(tmp_path, trained)
     )
     run("prep", *source.split(), "--out", tmp_path / "chat", "--workers", 1)
     flags = f"--init {trained} --steps 40 --lr 0.01 --seq-len 128 --packing best-fit --batch-size 2"
-    entries = train(tmp_path / "run", f"--shards {tmp_path / 'chat'} {flags} --keep-val-copies")
+    entries = train(tmp_path / "run", f"--shards {tmp_path / 'chat'} {flags}")
 
     model, tokenizer = load_run(tmp_path / "run")
     assert entries[0]["targets"] == 2 * len(f"KJKJKJ{ChatEncoder(tokenizer).end_of_turn_text}")

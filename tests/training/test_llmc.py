@@ -88,7 +88,7 @@ def test_logits_and_all_gradients(shards):
 
 def test_ten_losses_from_the_command(tmp_path, shards):
     adamw = "--lr 1e-4 --betas 0.9 0.999 --weight-decay 0.01 --decay-all"
-    plain = "--clip 0 --schedule constant --warmup 0 --keep-val-copies"
+    plain = "--clip 0 --schedule constant --warmup 0"
     size = "--batch-size 4 --seq-len 64 --device cpu"
     entries = train(tmp_path, f"--shards {shards} --init {GPT2} --steps 10 {adamw} {plain}", size)
     np.testing.assert_allclose(column(entries), LOSSES, atol=0.002)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import shardmill
-from shardmill.errors import ShardmillError
 from shardmill.shards.documents import DocumentReader
 from shardmill.training import val_copies
 from shardmill.training.data import Corpus
@@ -186,11 +185,11 @@ def test_a_document_that_the_cut_runs_through_is_no_copy_of_itself(tmp_path, cap
     assert "leaving out" not in capsys.readouterr().err
 
 
-def test_with_nothing_left_it_stops_and_its_flag_goes_on(tmp_path, scored):
+def test_with_nothing_left_it_trains_with_no_validation(tmp_path, scored, capsys):
     data = make_dataset(tmp_path / "data", own("a"), own("a", 9))
-    with pytest.raises(ShardmillError, match=r"nothing is left to validate on.*--keep-val-copies"):
-        train(tmp_path / "run", f"--shards {data} {ALL}", TINY)
-    assert not (tmp_path / "run").exists()
+    entries = train(tmp_path / "unscored", f"--shards {data} {ALL}", TINY)
+    assert column(entries, "loss") and not column(entries, "val_loss")
+    assert "gets no validation loss" in capsys.readouterr().err
     train(tmp_path / "run", f"--shards {data} {ALL} --keep-val-copies --packing best-fit", TINY)
     assert tokens_in(scored[0]) == tokens_in(own("a", 9))
 
