@@ -144,6 +144,8 @@ def test_chat_stores_a_mask_on_the_replies(tmp_path, fitted):
     )
     flags = ["--chat", "--chat-template", "own.jinja", "--tokenizer", fitted, "--out", "out"]
     flags += ["--shard-size", 100, "--val-fraction", 0]
+    assert "trains no stop token" in refused("prep", "chat.jsonl", *flags)
+    flags += ["--allow-lossy"]
     assert "chat.jsonl, line 41" in refused("prep", "chat.jsonl", *flags)
     assert "skipped 1 of 41 rows" in run("prep", "chat.jsonl", *flags, "--on-error", "skip").out
     data = shardmill.open("out")

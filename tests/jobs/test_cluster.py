@@ -14,6 +14,7 @@ from shardmill.io.folder import BucketFolder
 from tests.commands import ROOT, contents, finish, manifest, run, start, write_jsonl
 from tests.curating import dataset, messy
 from tests.hub import hub_server
+from tests.marks import soak
 from tests.references import prose
 from tests.servers import s3_server
 
@@ -75,13 +76,14 @@ def download(s3, url):
     return {name.removeprefix(prefix): s3.fs.cat_file(name) for name in s3.fs.find(url)}
 
 
-@pytest.mark.parametrize("job", ["prep", "retokenize", "curate"])
+@pytest.mark.parametrize("job", [soak("prep"), "retokenize", soak("curate")])
 def test_two_nodes_give_the_bytes_of_one_local_worker(cluster, trials, tmp_path, job):
     ended = finish(start(*trials[job].arguments(tmp_path), "--ray", cluster.address))
     assert ended.status == 0, ended.err
     assert contents(tmp_path) == trials[job].result
 
 
+@pytest.mark.soak  # the lambda's test and curate's also write there
 def test_ray_writes_to_s3(cluster, trials, s3):
     out = "s3://bucket/by-ray"
     ended = finish(start(*trials["prep"].arguments(out), "--ray", cluster.address))

@@ -13,9 +13,10 @@ import pytest
 
 import shardmill
 from tests.commands import attempt, contents, finish, refused, run, start
+from tests.marks import soak
 
 pytestmark = pytest.mark.slow
-JOBS = pytest.mark.parametrize("job", ["prep", "retokenize"])
+JOBS = pytest.mark.parametrize("job", ["prep", soak("retokenize")])
 
 
 def assert_nothing_partial(out, trial):
@@ -54,10 +55,10 @@ def stop_midway(out, trial):
 
 
 def seeds():
-    """`make test` strikes each job once in each of the four ways, and `make soak` does the rest."""
-    for number, job in enumerate(["prep", "retokenize", "curate"]):
+    """`make test` strikes prep in each of the four ways, and the other jobs in two."""
+    for job, usual in {"prep": (0, 5, 10, 15), "retokenize": (7, 17), "curate": (4, 14)}.items():
         for seed in range(20):
-            yield pytest.param(job, seed, marks=() if seed % 5 == 2 * number else pytest.mark.soak)
+            yield (job, seed) if seed in usual else soak(job, seed)
 
 
 @pytest.mark.parametrize(("job", "seed"), list(seeds()))
@@ -86,7 +87,7 @@ def test_killed_as_it_finishes(trials, tmp_path, change):
     assert_carries_on(out, trial)
 
 
-@pytest.mark.parametrize("point", [3, 6, 9, 25])
+@pytest.mark.parametrize("point", [3, soak(6), 9, soak(25)])
 def test_killed_while_overwriting(trials, tmp_path, point):
     trial, out = trials["prep"], tmp_path / "out"
     run(*trial.arguments(out, "--shard-size", "70k"))

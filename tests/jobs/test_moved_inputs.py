@@ -37,7 +37,7 @@ def text(tmp_path):
 
 
 @pytest.fixture
-def prep(tmp_path, fitted):
+def prep(tmp_path, fitted, inline_workers):
     flags = ["--tokenizer", fitted, "--shard-size", "40k", "--workers", 1]
     return lambda source, out="out": ["prep", source, "--out", tmp_path / out, *flags]
 

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.commands import ROOT, contents, run, write_jsonl
+from tests.marks import soak
 from tests.references import prose
 
 pytestmark = pytest.mark.slow
@@ -41,7 +42,7 @@ def home():
                     process.kill()
 
 
-@pytest.mark.parametrize("example", [0, 1], ids=["by hand", "on Slurm"])
+@pytest.mark.parametrize("example", [soak(0), 1], ids=["by hand", "on Slurm"])
 def test_the_commands_work_as_typed(home, fitted, example):
     for name, program in {"ray": RAY, "srun": SRUN, "hostname": HOSTNAME}.items():
         (home / name).write_text(program)

@@ -143,7 +143,7 @@ def test_a_bad_flag_is_named(flag):
 
 @pytest.mark.parametrize("command", ["generate", "evaluate", "export"])
 def test_help_does_not_import_torch(command):
-    argv = [sys.executable, "-X", "importtime", "-m", f"train.{command}", "--help"]
+    argv = [sys.executable, "-X", "importtime", "-m", "shardmill", command, "--help"]
     done = subprocess.run(argv, capture_output=True, text=True, check=True)
     assert "usage:" in done.stdout and " torch\n" not in done.stderr
 

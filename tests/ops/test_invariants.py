@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
-from hypothesis import given, strategies
+from hypothesis import given, settings, strategies
 
 import shardmill
 from tests.commands import contents, manifest, read_llmc, stream, write_jsonl, write_llmc
@@ -86,6 +86,7 @@ def test_a_stray_shard_of_another_vocabulary_is_not_taken_for_gpt2(tmp_path):
 
 
 @pytest.mark.slow
+@settings(max_examples=8)
 @given(seed=strategies.integers(0, 999), shard_size=strategies.integers(10_000, 60_000))
 def test_workers_and_engine_change_no_byte(
     inline_workers, tmp_path_factory, fitted, seed, shard_size

@@ -6,6 +6,7 @@ import pytest
 import zstandard
 
 from shardmill.errors import ShardmillError
+from tests.marks import soak
 from tests.readers.reading import parquet, read, write
 
 pytestmark = pytest.mark.slow
@@ -28,7 +29,7 @@ def with_long_document(path, megabytes, line=b"x" * 1000):
     return write(path, bytes(500).join(frames))
 
 
-@pytest.mark.parametrize("name", [*FRAMES, "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt", *map(soak, ["a.json", "a.csv", "a.parquet"])])
 def test_200_megabytes_go_through(tmp_path, name):
     if name in FRAMES:
         with_long_document(tmp_path / name, 200)
@@ -41,7 +42,7 @@ def test_200_megabytes_go_through(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "line"),
-    [*((name, b"x") for name in FRAMES), ("a.csv", b"x" * 9997 + b'""\n')],
+    [*((name, b"x") for name in FRAMES), soak("a.csv", b"x" * 9997 + b'""\n')],
     ids=[*FRAMES, "a cell of many lines"],
 )
 def test_more_than_the_limit_is_never_in_memory(tmp_path, name, line):

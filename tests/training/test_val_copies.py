@@ -188,7 +188,7 @@ def test_a_document_that_the_cut_runs_through_is_no_copy_of_itself(tmp_path, cap
 def test_with_nothing_left_it_trains_with_no_validation(tmp_path, scored, capsys):
     data = make_dataset(tmp_path / "data", own("a"), own("a", 9))
     entries = train(tmp_path / "unscored", f"--shards {data} {ALL}", TINY)
-    assert column(entries, "loss") and not column(entries, "val_loss")
+    assert column(entries, "loss") and not any("val_loss" in entry for entry in entries)
     assert "gets no validation loss" in capsys.readouterr().err
     train(tmp_path / "run", f"--shards {data} {ALL} --keep-val-copies --packing best-fit", TINY)
     assert tokens_in(scored[0]) == tokens_in(own("a", 9))

@@ -8,6 +8,7 @@ import pytest
 
 from tests.commands import ROOT
 from tests.loader.frameworks.helpers import web
+from tests.marks import soak
 from tests.training.runs import launcher
 
 pytestmark = pytest.mark.slow
@@ -22,7 +23,7 @@ def run(command):
     return ended
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize("ranks", [soak(None), 2])
 def test_the_examples_see_the_batches_of_an_unbroken_run(ranks, tmp_path):
     web(tmp_path / "shards/web")
     ended = run([*launcher(ranks), "-m", "tests.loader.frameworks.on_ranks"])
