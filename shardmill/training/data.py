@@ -216,6 +216,8 @@ class ShardCorpus(Corpus):
         """A document that has a copy in train loses its targets, and a row with none left goes."""
         val = self.val[source]
         copies = self.copy_search and self.copy_search.copies_in(val)
+        if copies and copies.has_all(val):
+            return  # which spares reading the whole split in vain
         for row in super()._val_rows(source):
             if copies:
                 numbers = row.document[row.document != PADDING].unique().tolist()
