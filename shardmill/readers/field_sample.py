@@ -85,6 +85,13 @@ class SampledFields:
             f"--text-field, or take the first that each row has with --text-field {second},{first}"
         )
 
+    def moved_text_error(self, chosen: FieldPath, other: str) -> ShardmillError:
+        name, other = ".".join(chosen)[:60], other[:60]
+        return ShardmillError(
+            f"{self._source}: a row has no {name!r}, but it has {other!r}. To skip such rows, give "
+            f"--text-field {name}. If that is their text, give --text-field {name},{other}"
+        )
+
     def text(self) -> FieldPath:
         found = self._find(*TEXT_FIELDS)
         texts = [path for path in self.values if self._holds(path, str | bytes)]

@@ -130,7 +130,7 @@ def _guarded(
             for key, other in record.items():
                 is_text = other and isinstance(other, str | list | dict)
                 if is_text and key not in usual and not IDENTIFIER.fullmatch(key):
-                    raise fields.two_texts_error(path, (key,))
+                    raise fields.moved_text_error(path, key)
         return value
 
     return guarded

@@ -38,11 +38,13 @@ _LEFTOVER = re.compile(
     r"|thumbs\.db|desktop\.ini"
 )
 _SECRET = re.compile(
-    r"(.*\.)?env(\.(local|dev|development|prod|production|staging|test))?"
+    r"(.*\.)?env(\.(local|dev|development|prod|production|staging|test))*"
     r"|.*\.(pem|key|p8|p12|pfx|ppk|jks|keystore|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)"
     r"|(.*[-_.])?(secrets?|credentials)(\.(ya?ml|json|toml|ini|cfg|conf|properties))?"
 )
 _PRIVATE_KEY = re.compile(rb"\s*-----BEGIN [A-Z ]*PRIVATE KEY")
+_LARGEST_KEY = 16_000  # bytes
+_LARGEST_STRAY = 10_000  # bytes by which ignored notes or dumps may exceed all that is read
 _MEDIA = re.compile(
     r".*\.(png|jpe?g|gif|webp|svg|ico|mp[34]|wav|flac|ogg|pdf|bin|pth?|safetensors|onnx|np[yz]|pkl)"
 )
@@ -55,6 +57,7 @@ class Found(NamedTuple):
     root: str
     files: list[InputFile]
     passed_over: list[str]
+    ignored: Sequence[InputFile] = ()  # by git, and not with their whole folder
 
 
 def local_files(source: str) -> Found:
@@ -82,19 +85,18 @@ def local_files(source: str) -> Found:
             chosen = [file for file in files if not _is_secret(file)] or files
         else:
             chosen = _data_files(files, root, source)
-        return Found(root, chosen, walk.passed_over + _paths_beside(chosen, files))
+        return Found(root, chosen, walk.passed_over + _paths_beside(chosen, files), walk.ignored)
 
     found = find(GitIgnore(repository := repository_of(root)))
     if not found.files and has_extension:
         return find(None)  # git ignores all that the glob names, so that is what was asked for
-    if repository == root or any(map(_is_corpus, found.files)):
-        return found
     # A project often has git ignore its corpus, and naming the corpus's folder asks for it.
-    wider = find(GitIgnore(root))
-    if all(map(_is_paperwork, found.files)):
-        return wider
-    if corpus := list(filter(_is_corpus, wider.files)):
-        raise _in_doubt(f"{source} has files that git ignores", root, source, corpus, found.files)
+    if repository != root and all(map(_is_paperwork, found.files)):
+        found = find(GitIgnore(root))
+    corpus = list(filter(_is_corpus, found.ignored))
+    if found.files and _size(corpus) > _size(found.files) + _LARGEST_STRAY:
+        fault = f"git ignores most of the text in {source}"
+        raise _in_doubt(fault, root, source, corpus, found.files)
     return found
 
 
@@ -184,9 +186,8 @@ def _role(file: InputFile) -> str:
         return "other" if _MEDIA.fullmatch(name) else "pointer"
     found = format_by_name(name)
     if found is None and (not file.is_remote or not suffix_of(name).lstrip(".0123456789")):
-        head = _head(file)
-        found = detect_format(name, head)
-        if found in ("archive", "binary") or _PRIVATE_KEY.match(head):
+        found = detect_format(name, _head(file))
+        if found in ("archive", "binary"):
             return "other"
         if found == "text":
             return "code"
@@ -194,10 +195,12 @@ def _role(file: InputFile) -> str:
 
 
 def _is_secret(file: InputFile) -> bool:
-    name = posixpath.basename(file.path).lower()
-    if "key" in name and not file.is_remote and _PRIVATE_KEY.match(_head(file)):
+    if _SECRET.fullmatch(posixpath.basename(file.path).lower()):
         return True
-    return bool(_SECRET.fullmatch(name))
+    if file.is_remote or file.size > _LARGEST_KEY:
+        return False
+    with open(file.path, "rb") as stream:
+        return bool(_PRIVATE_KEY.match(stream.read(100)))
 
 
 def _is_paperwork(file: InputFile) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from shardmill.errors import ShardmillError
 from shardmill.io.console import plural, say, say_once
-from shardmill.io.files import InputFile, without_secrets
+from shardmill.io.files import InputFile, is_url, without_secrets
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange, suffix_of
 from shardmill.readers.field_sample import TEXT_NAME
 from shardmill.readers.folders import Found, listed, relative
@@ -34,6 +34,7 @@ _PROGRAM = re.compile(
     r"\.(py[ix]?|ipynb|[cm]?js|[jt]sx?|[ch](pp|xx)?|cc|cuh?|cs|java|kt|scala|go|rs|rb|php|swift|lua"
     r"|jl|r|m|hs|ml|exs?|dart|zig|sql|(ba|z)?sh|bat|ps1|ya?ml|toml|ini|cfg|conf|gin|mk|cmake|s?css)"
 )
+_PAGES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm", ".tex", ".adoc")
 _FILES_COMPARED = 8  # of the smallest, and as many of the largest
 
 
@@ -101,10 +102,14 @@ def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
 def check_sources(sources: Sequence[str], options: ReadOptions) -> list[str | None]:
     """Return "val" for a source such as val.jsonl beside train.jsonl. Refuse a test set there."""
     names = [without_secrets(source) for source in sources]
-    if options.ignore_splits:
+    if options.ignore_splits or len(names) < 2:
         return [None] * len(names)
-    found = splits_of_sources([_without_form(name) for name in names])
-    splits = [None if _is_program(name) else it for name, it in zip(names, found, strict=True)]
+    paths = [
+        name if is_url(name) or name.startswith("hf:") else os.path.abspath(name) for name in names
+    ]
+    data = [path for path in paths if not _is_program(path)]
+    found = dict(zip(data, splits_of_sources(list(map(_file_name, data))), strict=True))
+    splits = list(map(found.get, paths))
     if "test" in splits:
         raise ShardmillError(
             f"{names[splits.index('test')]} is a test set, by its name. Leave it out, or name its "
@@ -130,9 +135,7 @@ def _splits_below(found: Found, source: str) -> list[str | None]:
     data = [file for file in found.files if not _is_program(file.path)]
     if 2 * len(data) <= len(found.files):  # it is a repository, whose tests are code too
         return [None] * len(found.files)
-    names = [
-        FileName(_without_form(relative(file.path, found.root)), _holds_rows(file)) for file in data
-    ]
+    names = [_file_name(relative(file.path, found.root)) for file in data]
     splits = dict(zip(data, splits_by_name(names, source), strict=True))
     return [splits.get(file) for file in found.files]
 
@@ -211,6 +214,12 @@ def _identity(file: InputFile) -> Hashable:
     if not status.st_ino:  # some mounted file systems number no files
         return os.path.realpath(file.path)
     return status.st_dev, status.st_ino, file.size, file.version
+
+
+def _file_name(path: str) -> FileName:
+    if format_by_name(path) not in (None, "text"):
+        return FileName(_without_form(path), "rows")
+    return FileName(_without_form(path), "page" if suffix_of(path) in _PAGES else "text")
 
 
 def _holds_rows(file: InputFile) -> bool:

@@ -5,6 +5,7 @@ A file's name may say so, or a row's `split` field. Otherwise a hash of the text
 
 import functools
 import math
+import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ _WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("test", "testing", "heldout", "holdout"), "test"),
 }
-_ALSO_TOPICS = ("dev", "eval", "evaluation", "testing")  # in a tree of pages, they name chapters
+_ALSO_TOPICS = ("dev", "eval", "evaluation", "testing")  # as in web_dev, which may be no split
 _FILLERS = ("of", "part", "shard", "set", "split", "data")  # as in test_set-00001-of-00008
 
 
@@ -30,7 +31,7 @@ class FileName(NamedTuple):
     """A file below a source."""
 
     path: str  # relative, and without the extension of a format
-    holds_rows: bool  # or else it is text
+    kind: str  # "rows", "page" for Markdown and the like, or else "text"
 
 
 def split_named(value: Any) -> str | None:
@@ -44,42 +45,55 @@ def split_of_record(record: dict[str, Any]) -> str | None:
 
 
 def splits_by_name(names: Sequence[FileName], source: str) -> list[str | None]:
-    """Return "val", "test" or None for each file of a folder.
+    """Return "val", "test" or None for each file of a folder."""
+    parts = {part for name in names for part in _parts(name.path)}
+    train = {part for part in parts if "train" in part.words and part.split == "train"}
+    others = {part.stem for part in parts if part.split in (None, "train")}
+    with_train = {part.parent for part in train}
+    train_stems = {part.stem for part in train}
 
-    A word such as `test` also occurs in titles. So it counts where the same name exists for
-    training, as `wiki.train.raw` does for `wiki.test.raw`, or where it ends the name of a table.
-    """
-    folders_and_files = {part for name in names for part in _parts(name.path)}
-    for_training = {part.stem for part in folders_and_files if part.split in (None, "train")}
+    def is_split(part: _Part, kind: str) -> bool:
+        """A word such as `test` also occurs in titles, most of all in those of pages."""
+        if part.stem in train_stems or kind == "page":
+            return part.stem in train_stems
+        if part.words[-1] in _ALSO_TOPICS:
+            return kind == "rows" and (len(part.words) == 1 or part.stem in others)
+        has_counterpart = kind == "rows" or part.stem in others or part.parent in with_train
+        return part.words[-1] in _WORDS and (len(part.words) == 1 or has_counterpart)
 
     def split_of(name: FileName) -> str | None:
         held_out = [part for part in _parts(name.path) if part.split in ("val", "test")]
         for part in reversed(held_out):
-            is_bare = not part.parent and len(part.words) == 1 and part.words[0] not in _ALSO_TOPICS
-            ends_name = part.words[-1] in _WORDS
-            if is_bare or part.stem in for_training or (name.holds_rows and ends_name):
+            if is_split(part, name.kind):
                 return part.split
-        if held_out and name.holds_rows:
-            raise ShardmillError(
-                f"{source}: {name.path} may be held-out data. To leave it out, name only the "
-                f"other files. {IGNORE_SPLITS_ADVICE}"
-            )
+        for part in held_out:
+            if name.kind == "rows" or (name.kind == "text" and part.parent in with_train):
+                raise ShardmillError(
+                    f"{source}: {name.path} may be held-out data. To leave it out, name only the "
+                    f"other files. {IGNORE_SPLITS_ADVICE}"
+                )
         return None
 
     return list(map(split_of, names))
 
 
-def splits_of_sources(sources: Sequence[str]) -> list[str | None]:
-    """Return the held-out split of each source that is named beside its training counterpart.
+def splits_of_sources(sources: Sequence[FileName]) -> list[str | None]:
+    """Return the held-out split of each source that is named beside others.
 
-    A shell makes such a list of `data/*`, so it does not show a wish to train on all of them.
+    A shell makes such a list of `data/*`, so it shows no wish to train on all of them.
     """
-    parts = [_parts(source) for source in sources]
-    for_training = {part.stem for each in parts for part in each if part.split == "train"}
-    return [
-        next((p.split for p in each if p.split in ("val", "test") and p.stem in for_training), None)
-        for each in parts
+    root = posixpath.commonprefix([source.path for source in sources]).rpartition("/")[0]
+    names = [it._replace(path=it.path.removeprefix(root).lstrip("/")) for it in sources]
+    # Sources that lie apart were typed one by one. Of those, only d/val/x beside d/train/x counts.
+    train = {part.stem for name in names for part in _parts(name.path) if part.split == "train"}
+    chosen = [
+        name
+        for name in names
+        if "/" not in name.path or any(part.stem in train for part in _parts(name.path))
     ]
+    splits = dict(zip(chosen, splits_by_name(chosen, root), strict=True)) if chosen[1:] else {}
+    found = [splits.get(name) for name in names]
+    return found if None in found else [None] * len(found)
 
 
 def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> np.ndarray:
@@ -98,9 +112,9 @@ class _Part(NamedTuple):
     @property
     def stem(self) -> tuple[str, ...]:
         """What the names of all splits of one dataset have in common."""
-        others = tuple(word for word in self.words if word not in _WORDS)
-        is_numbered = not self.words  # 1.txt is no counterpart of dev.txt
-        return (self.parent, *others, *["#"] * is_numbered)
+        if not self.words:  # 1.txt is no counterpart of dev.txt
+            return (self.parent, "")
+        return (self.parent, *(word for word in self.words if word not in _WORDS))
 
 
 def _parts(path: str) -> list[_Part]:

@@ -59,6 +59,7 @@ class FolderWalk:
     def __init__(self, git: GitIgnore | None) -> None:
         self.files: list[InputFile] = []
         self.passed_over: list[str] = []
+        self.ignored: list[InputFile] = []
         self.entered: set[str] = set()
         self._git = git
 
@@ -104,6 +105,8 @@ class FolderWalk:
         is_folder = os.path.isdir(path)
         if _is_hub_store(path) or (self._git and self._git.ignores(path, is_folder)):
             self.passed_over.append(path + "/" if is_folder else path)
+            if os.path.isfile(path):
+                self.ignored.append(local_file(path))
         elif is_folder:
             self.enter(path)
         elif os.path.isfile(path):

@@ -89,7 +89,7 @@ def test_rows_with_no_text_anywhere_are_only_counted(tmp_path):
 
 def test_conversations_that_move_stop_the_job(tmp_path):
     path = write(tmp_path / "a.jsonl", lines([{"messages": CHAT}, {"conversations": CHAT}]))
-    with pytest.raises(ShardmillError, match="'messages' or in 'conversations'"):
+    with pytest.raises(ShardmillError, match="no 'messages', but it has 'conversations'"):
         read(path, chat=True)
 
 

@@ -160,7 +160,7 @@ KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nabc\n-----END OPENSSH PRIVATE KEY---
 
 
 def test_keys_stay_out_unless_they_are_named(tmp_path):
-    for name in ("deploy", "deploy-key.txt"):
+    for name in ("deploy", "deploy.txt"):
         write(tmp_path / name, KEY)
     write(tmp_path / "keys.txt", "About keys, such as\n" + KEY)
     assert found(".") == found("*") == found("*.txt") == ["keys.txt"]
@@ -193,10 +193,11 @@ def test_a_corpus_that_its_project_ignores_is_read_when_its_folder_is_named(tmp_
     assert found("data") == found("data/*.jsonl") == ["data/a.jsonl"]
 
 
-def test_an_ignored_corpus_beside_a_tracked_script_is_in_doubt(tmp_path):
+@pytest.mark.parametrize("folder", [".", "data"])
+def test_an_ignored_corpus_beside_a_tracked_script_is_in_doubt(tmp_path, folder):
     os.mkdir(".git")
-    write(tmp_path / ".gitignore", "*.jsonl")
-    write(tmp_path / "data/a.jsonl", ROWS)
+    write(tmp_path / folder / ".gitignore", "*.jsonl")
+    write(tmp_path / "data/a.jsonl", ROWS * 500)
     write(tmp_path / "data/fetch.py", "pass")
     with pytest.raises(ShardmillError, match=r"git ignores.*for a\.jsonl"):
         found("data")

@@ -40,9 +40,12 @@ def splits(folder, names, *sources, **options):
         ("a.txt turing-test.txt test-driven-design.md dev/guide.md lib/test.rst", "", ""),
         ("a.txt b.txt c.txt d.txt train.py test.py eval.yaml", "", ""),
         ("a.py b.py test/input.txt", "", ""),
+        ("StoriesV2-train.txt", "Stories-valid.txt", "stories.char.test.txt"),
+        ("d/a.txt d/b.txt", "d/val/d.txt", "d/test/c.txt"),
+        ("validation.md test/a.md g/training.md g/evaluation.md g/testing.md", "", ""),
         ("val/0.jsonl val/1.jsonl", "", ""),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_a_folders_splits(tmp_path, train, val, test):
     names = {"train": train, "val": val, "test": test}
@@ -59,8 +62,13 @@ def test_a_folders_splits(tmp_path, train, val, test):
         ("val.jsonl test.jsonl", []),
         ("test.jsonl train.jsonl", ["test.jsonl", "train.jsonl"]),
         ("d/test/a.txt d/train/a.txt", ["d/test", "d/train"]),
+        ("d/test/a.txt d/train/a.txt", ["d/test/a.txt", "./d/train/a.txt"]),
+        ("corpus.jsonl test.jsonl", ["corpus.jsonl", "test.jsonl"]),
+        ("train.jsonl dev_matched.jsonl", ["dev_matched.jsonl", "train.jsonl"]),
+        ("train.txt test_clean.txt", []),
+        ("forum_cars.jsonl forum_web_dev.jsonl", []),
     ],
-    ids=["a word in a title", "nothing to train on", "the shell's *", "named folders"],
+    ids=range(9),
 )
 def test_doubt_names_the_flag(tmp_path, names, sources):
     with pytest.raises(ShardmillError, match="--ignore-splits"):

@@ -58,7 +58,7 @@ class ItemIndex:
         sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
         hashes = sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
         del sums
-        self._voters = self._first_of_their_kind(hashes, places)
+        self._voters = self._first_of_their_kind(hashes, places) & ~self._asked_again(hashes)
         self.is_stock = fields["is_label"] | self._shared_fields(hashes)
         # An item is found by its key field: the longest of its own, unless that is a mere word.
         ranks = self.sizes + np.where(~self.is_stock & (self.sizes >= 2 * WORD), 1 << 32, 0)
@@ -123,6 +123,18 @@ class ItemIndex:
         is_first[np.unique(items, return_index=True)[1]] = True
         is_first &= are_new(places[:, 0]) | are_new(places[:, 1])
         return is_first[self.fields["item"]]
+
+    def _asked_again(self, hashes: np.ndarray) -> np.ndarray:
+        """Tell which questions an earlier row has too. One that most rows have is stock."""
+        files = self._files[self.fields["item"]]
+        _, firsts, kinds, counts = np.unique(
+            hashes + files.astype(np.uint64),
+            return_index=True,
+            return_inverse=True,
+            return_counts=True,
+        )
+        is_again = self.fields["is_question"] & (firsts[kinds] < np.arange(len(kinds)))
+        return is_again & (counts[kinds] <= np.bincount(self._files)[files] / 2)
 
     def _shared_fields(self, hashes: np.ndarray) -> np.ndarray:
         files = self._files[self.fields["item"]]

@@ -44,9 +44,8 @@ _VERIFIED = 4  # candidates of a document in each round, besides the earliest
 _UNCROWDED = 5  # the most documents in a bucket
 _RARE = 16  # the most documents that have a shingle which is no part of a template
 _PASSAGE_WORDS = 12  # so many new words in a row are a document's own, and no date or name
-_ADDED_FOR_EACH_RARE = (
-    4  # shingles that a copy with such a passage may add, for each that it shares
-)
+_LEAST_OWN_SHARE = 1 / 30  # beside more text than that, such a passage is only a footer
+_ADDED_FOR_EACH_RARE = 4  # shingles that a copy with such a passage may add for each it shares
 
 
 def remove_near_copies(stages: Stages, threshold: float) -> None:
@@ -234,6 +233,7 @@ def _verify(
     found = similarity.compare(workspace, table, block, rows[own], others)
     # A page with a passage of its own is no copy of one with which it shares only a template.
     has_own_text = rows["is_crowded"][own] & (found["passage"] >= _PASSAGE_WORDS)
+    has_own_text &= found["added"] > _LEAST_OWN_SHARE * found["shared"]
     has_own_text &= found["added"] > _ADDED_FOR_EACH_RARE * candidates["shingles"]
     copies = np.flatnonzero((found["similarity"] >= threshold) & ~has_own_text)
     copies = copies[are_new(own[copies])]

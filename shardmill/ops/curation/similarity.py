@@ -10,8 +10,10 @@ from shardmill.ops.curation.table import Table, Texts, Workspace, batches
 from shardmill.ops.curation.words import words_of
 from shardmill.tokenizer import TokenBatch
 
-# Shingles that a document adds to the other, and the words in its longest passage of those.
-_COMPARISON = np.dtype([("similarity", "<f8"), ("added", "<i8"), ("passage", "<i8")])
+# `shared` and `added` count a document's shingles, and `passage` the words of its longest new run.
+_COMPARISON = np.dtype(
+    [("similarity", "<f8"), ("shared", "<i8"), ("added", "<i8"), ("passage", "<i8")]
+)
 
 _Reader = Callable[[int, np.ndarray], TokenBatch]  # gets a block and some rows of its split
 
@@ -49,9 +51,8 @@ def compare(
             counted = np.minimum(shared, 2 * trained)
             both = _jaccard(trained, new + lost), _jaccard(counted, added + dropped)
             similarity = np.minimum(*both)
-        for name, values in zip(
-            ("similarity", "added", "passage"), (similarity, added, passage), strict=True
-        ):
+        columns = {"similarity": similarity, "shared": shared, "added": added, "passage": passage}
+        for name, values in columns.items():
             found[name][order[part]] = values
     return found
 

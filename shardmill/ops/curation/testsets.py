@@ -28,9 +28,11 @@ if TYPE_CHECKING:
 
 FEWEST_WORDS = 8  # of an item. Fewer are too likely to be in a document by chance
 MOST_BYTES = 200_000_000
-FIELD = np.dtype([("item", "<i4"), ("is_option", "?"), ("is_label", "?")])
+FIELD = np.dtype([("item", "<i4"), ("is_option", "?"), ("is_label", "?"), ("is_question", "?")])
 
 _DEEPEST = 8
+_QUESTION = re.compile("question|problem|query", re.I)
+_QUESTION_WORDS, _MOST_TEXTS = 10, 4  # of an open question, and of its row
 _LONGEST_LABEL = 2  # characters, as in "B" or "12"
 _MARKUP = re.compile(r"\[(header|title|step|substeps)\]")  # HellaSwag's, which no web page has
 # A prompt may hold several fields in one text. A page that quotes them has labels of its own.
@@ -104,10 +106,12 @@ def read_test_sets(
         for row, given in rows:
             file.rows += 1
             file.fields.update(dict.fromkeys(each.name for each in given))
+            question = _open_question(given)
             for item in _items_of(given):
                 for text, is_option in item.items():
                     texts.append(text.encode())
-                    fields.append((len(places), is_option, len(text) <= _LONGEST_LABEL))
+                    is_label = len(text) <= _LONGEST_LABEL
+                    fields.append((len(places), is_option, is_label, text == question))
                     size += len(texts[-1])
                 places.append((len(files), row))
             if size > MOST_BYTES:
@@ -202,6 +206,14 @@ def _fields_in(name: str, value: Any, is_option: bool = False, depth: int = 0) -
                 yield _Field(name, key, True)
             for inner in _fields_in(key, each, False, depth + 1):
                 yield inner._replace(name=name)
+
+
+def _open_question(fields: list[_Field]) -> str | None:
+    """Return a row's question if it has no options. Other rows may answer the same one."""
+    if len(fields) > _MOST_TEXTS or any(each.is_option for each in fields):
+        return None
+    questions = (each.text.strip() for each in fields if _QUESTION.fullmatch(str(each.name)))
+    return next((text for text in questions if len(text.split()) >= _QUESTION_WORDS), None)
 
 
 def _items_of(fields: list[_Field]) -> Iterator[dict[str, bool]]:

@@ -191,6 +191,13 @@ def test_a_passage_that_several_questions_share_is_a_leak():
     assert leaks(rows, [f"Copy {n}: {passage}" for n in range(12)]) == list(range(12))
 
 
+@pytest.mark.parametrize(("length", "answers"), [(13, 3), (35, 11), (35, 20)])
+def test_a_question_with_many_answers_is_a_leak(length, answers):
+    questions, solutions = phrases(*[length] * 5), phrases(*[40] * 5 * answers, seed=1)
+    rows = [{"question": questions[n % 5], "solution": text} for n, text in enumerate(solutions)]
+    assert leaks(rows, [f"Today's puzzle: {text}" for text in questions]) == list(range(5))
+
+
 def test_shards_and_datasets_are_test_sets():
     a, b, c, clean = sentences(4)
     dataset("in", [f"See {a}", f"See {b}", f"See {c}", clean])

@@ -107,6 +107,14 @@ def test_a_shared_prompt_makes_no_copies_but_a_changed_date_or_footer_does(monke
     assert texts("out") == [*pages[:35], *pages[36:], footed[0], dated[0]]
 
 
+def test_a_much_copied_article_goes_whatever_its_footers():
+    [article] = sentences(1, lengths=(1000, 1000))
+    pages = [f"{article}\n{footer}" for footer in sentences(40, 2, (20, 20))]
+    dataset("in", pages)
+    shardmill.curate("in", "out", dedup="near")
+    assert texts("out") == pages[:1]
+
+
 def test_symbols_and_tone_marks_count():
     documents = [
         *(f"12 {sign} 4" for sign in "+-*/<>:"),
