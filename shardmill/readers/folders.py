@@ -94,8 +94,10 @@ def local_files(source: str) -> Found:
     if repository != root and all(map(_is_paperwork, found.files)):
         found = find(GitIgnore(root))
     corpus = list(filter(_is_corpus, found.ignored))
-    if found.files and _size(corpus) > _size(found.files) + _LARGEST_STRAY:
-        fault = f"git ignores most of the text in {source}"
+    is_only_corpus = repository != root and not any(map(_is_corpus, found.files))
+    is_most = _size(corpus) > _size(found.files) + _LARGEST_STRAY
+    if corpus and found.files and (is_only_corpus or is_most):
+        fault = f"git ignores what may be the corpus in {source}"
         raise _in_doubt(fault, root, source, corpus, found.files)
     return found
 

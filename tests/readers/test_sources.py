@@ -193,11 +193,11 @@ def test_a_corpus_that_its_project_ignores_is_read_when_its_folder_is_named(tmp_
     assert found("data") == found("data/*.jsonl") == ["data/a.jsonl"]
 
 
-@pytest.mark.parametrize("folder", [".", "data"])
-def test_an_ignored_corpus_beside_a_tracked_script_is_in_doubt(tmp_path, folder):
-    os.mkdir(".git")
+@pytest.mark.parametrize(("folder", "copies"), [(".", 1), ("data", 500)])
+def test_an_ignored_corpus_beside_a_tracked_script_is_in_doubt(tmp_path, folder, copies):
+    write(tmp_path / (".git/HEAD" if folder == "." else "data/.git/HEAD"), "")
     write(tmp_path / folder / ".gitignore", "*.jsonl")
-    write(tmp_path / "data/a.jsonl", ROWS * 500)
+    write(tmp_path / "data/a.jsonl", ROWS * copies)
     write(tmp_path / "data/fetch.py", "pass")
     with pytest.raises(ShardmillError, match=r"git ignores.*for a\.jsonl"):
         found("data")
