@@ -51,8 +51,9 @@ fineweb: install
 	$(BIN)/shardmill prep $(or $(RECIPE_$(TYPE)),$(error TYPE is classic or edu)) \
 		--tokenizer '$(MODEL)' --version '$(VERSION)' $(if $(INPUT),--input '$(INPUT)') $(ARGS)
 
-# Two files at a time, with one thread each, in the order that tests/conftest.py gives them.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Three files at a time, in the order that tests/conftest.py gives them. That keeps two cores busy,
+# since many tests wait for a server.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The tests start many processes. Under PYTHONDONTWRITEBYTECODE each would compile anew.
 bytecode: .venv/installed-test

@@ -201,7 +201,7 @@ def _is_secret(file: InputFile) -> bool:
         return True
     if file.is_remote or file.size > _LARGEST_KEY:
         return False
-    with open(file.path, "rb") as stream:
+    with open(file.path, "rb", buffering=0) as stream:
         return bool(_PRIVATE_KEY.match(stream.read(100)))
 
 

@@ -21,6 +21,7 @@ from shardmill.readers.sources import files_of
 from shardmill.readers.splits import (
     IGNORE_SPLITS_ADVICE,
     FileName,
+    may_name_split,
     split_named,
     split_of_record,
     splits_by_name,
@@ -132,6 +133,8 @@ def _find(source: str) -> Found:
 
 
 def _splits_below(found: Found, source: str) -> list[str | None]:
+    if not any(may_name_split(relative(file.path, found.root)) for file in found.files):
+        return [None] * len(found.files)
     data = [file for file in found.files if not _is_program(file.path)]
     if 2 * len(data) <= len(found.files):  # it is a repository, whose tests are code too
         return [None] * len(found.files)
@@ -143,10 +146,14 @@ def _splits_below(found: Found, source: str) -> list[str | None]:
 def _refuse_two_forms(found: Found, source: str) -> None:
     """Refuse x.jsonl beside x.jsonl.gz or x.parquet, whose documents would be read twice."""
     forms = defaultdict(list)
-    for file in _without_repeats(found.files, quietly=True):
-        name = relative(file.path, found.root)
-        forms[_without_form(name) if _holds_rows(file) else _uncompressed(name)].append(name)
-    for first, second, *_ in (names for names in forms.values() if len(names) > 1):
+    for file in found.files:
+        forms[_without_form(file.path) if _holds_rows(file) else _uncompressed(file.path)].append(
+            file
+        )
+    for files in (files for files in forms.values() if len(files) > 1):
+        if len(set(map(_identity, files))) == 1:  # they are links to one file
+            continue
+        first, second = (relative(file.path, found.root) for file in files[:2])
         raise ShardmillError(
             f"{source}: {first} and {second} may hold the same documents. Name the files to read, "
             "or give a glob with one extension"
@@ -195,14 +202,14 @@ def _row_splits(file: InputFile, options: ReadOptions) -> set[str | None]:
     return set()
 
 
-def _without_repeats(files: Sequence[InputFile], quietly: bool = False) -> list[InputFile]:
+def _without_repeats(files: Sequence[InputFile]) -> list[InputFile]:
     """Keep each file once, where it first stands, however often it is named or linked to."""
     unique: dict[Hashable, InputFile] = {}
     for file in files:
         first = unique.setdefault(key := _identity(file), file)
-        if format_by_name(file.path) and not format_by_name(first.path):
+        if first is not file and format_by_name(file.path) and not format_by_name(first.path):
             unique[key] = file  # the name that tells the format
-    if (repeats := len(files) - len(unique)) and not quietly:
+    if repeats := len(files) - len(unique):
         say(f"left out {plural(repeats, 'repeat')} of files named or linked to more than once")
     return list(unique.values())
 

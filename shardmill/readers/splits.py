@@ -24,6 +24,7 @@ _WORDS = {
     **dict.fromkeys(("test", "testing", "heldout", "holdout"), "test"),
 }
 _ALSO_TOPICS = ("dev", "eval", "evaluation", "testing")  # as in web_dev, which may be no split
+_HELD_OUT_HINT = re.compile("val|dev|test|held|hold")
 _FILLERS = ("of", "part", "shard", "set", "split", "data")  # as in test_set-00001-of-00008
 
 
@@ -37,6 +38,11 @@ class FileName(NamedTuple):
 def split_named(value: Any) -> str | None:
     """Return the split that the value of a `split` field names, such as "val" for "Validation"."""
     return _split_in(value[:100]) if isinstance(value, str) else None
+
+
+def may_name_split(path: str) -> bool:
+    """Tell quickly whether a path may name held-out data, since a folder may have millions."""
+    return bool(_HELD_OUT_HINT.search(path.lower()))
 
 
 def split_of_record(record: dict[str, Any]) -> str | None:
