@@ -136,9 +136,9 @@ def _splits_below(found: Found, source: str) -> list[str | None]:
     if not any(may_name_split(relative(file.path, found.root)) for file in found.files):
         return [None] * len(found.files)
     data = [file for file in found.files if not _is_program(file.path)]
-    if 2 * len(data) <= len(found.files):  # it is a repository, whose tests are code too
-        return [None] * len(found.files)
     names = [_file_name(relative(file.path, found.root)) for file in data]
+    if 2 * len(data) <= len(found.files):  # among code, test/ is a split only beside train/
+        names = [name._replace(kind="page") for name in names]
     splits = dict(zip(data, splits_by_name(names, source), strict=True))
     return [splits.get(file) for file in found.files]
 
@@ -147,9 +147,8 @@ def _refuse_two_forms(found: Found, source: str) -> None:
     """Refuse x.jsonl beside x.jsonl.gz or x.parquet, whose documents would be read twice."""
     forms = defaultdict(list)
     for file in found.files:
-        forms[_without_form(file.path) if _holds_rows(file) else _uncompressed(file.path)].append(
-            file
-        )
+        name = _without_form(file.path) if _holds_rows(file) else _uncompressed(file.path)
+        forms[name].append(file)
     for files in (files for files in forms.values() if len(files) > 1):
         if len(set(map(_identity, files))) == 1:  # they are links to one file
             continue

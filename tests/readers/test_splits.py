@@ -43,9 +43,10 @@ def splits(folder, names, *sources, **options):
         ("StoriesV2-train.txt", "Stories-valid.txt", "stories.char.test.txt"),
         ("d/a.txt d/b.txt", "d/val/d.txt", "d/test/c.txt"),
         ("validation.md test/a.md g/training.md g/evaluation.md g/testing.md", "", ""),
+        ("a.py b.py c.py train.txt", "", "test.txt"),
         ("val/0.jsonl val/1.jsonl", "", ""),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_folders_splits(tmp_path, train, val, test):
     names = {"train": train, "val": val, "test": test}
