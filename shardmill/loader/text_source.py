@@ -9,7 +9,7 @@ import itertools
 import json
 import posixpath
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ from shardmill.readers import (
     plan_ranges,
     read_documents,
 )
+from shardmill.readers.splits import text_hashes
 from shardmill.shards.manifest import file_checksum
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
@@ -260,25 +261,22 @@ class TextSource(RowSource):
     def _in_split(self, documents: list[_Document], skipped: Counter[str]) -> list[str]:
         skipped.update("in the test split" for _, stated in documents if stated == "test")
         documents = [document for document in documents if document[1] != "test"]
-        if self._has_val_files and self.split == "val":
-            return [text for text, _ in documents]
-        if self._has_val_files:
-            is_copy = np.isin(_hashes(text for text, _ in documents), self._val_hashes)
-            skipped.update(["copy of a val document"] * int(is_copy.sum()))
-            documents = list(itertools.compress(documents, (~is_copy).tolist()))
-        fraction = 0 if self._has_val_files else self.val_fraction
-        by_hash = are_validation((text.encode() for text, _ in documents), fraction).tolist()
-        return [
-            text
-            for (text, stated), is_val in zip(documents, by_hash, strict=True)
-            if (is_val or stated == "val") == (self.split == "val")
-        ]
+        texts, stated = [text for text, _ in documents], [split for _, split in documents]
+        if not self._has_val_files:
+            is_val = are_validation(map(str.encode, texts), self.val_fraction)
+        elif self.split == "val":
+            return texts
+        else:
+            is_val = np.isin(text_hashes(map(str.encode, texts)), self._val_hashes)
+            skipped.update(["copy of a val document"] * int(is_val.sum()))
+        is_val |= np.array([split == "val" for split in stated], bool)
+        return list(itertools.compress(texts, (is_val == (self.split == "val")).tolist()))
 
     @cached_property
     def _val_hashes(self) -> np.ndarray:
         parts = plan_ranges(self.listing.held_out("val"), self.options)
         batches = (batch for part in parts for batch in read_documents(part, self.options))
-        return np.unique(_hashes(text for batch in batches for text in batch.texts))
+        return np.unique(text_hashes(text.encode() for batch in batches for text in batch.texts))
 
     def _encode(self, texts: list[str], skipped: Counter[str]) -> TokenBatch:
         if not self.options.chat:
@@ -312,10 +310,6 @@ class _PartitionReader:
     turn: int  # its position in this rank's order
     done: int  # documents read
     texts: Iterator[_Document]
-
-
-def _hashes(texts: Iterable[str]) -> np.ndarray:
-    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode()) for text in texts), np.uint64)
 
 
 def _num_partitions(file: InputFile) -> int:

@@ -208,16 +208,18 @@ def _recipe(paths: list[str] | None, input: object, version: str | None) -> Reci
     if paths is None:
         return Recipe("data")
     first = paths[0]
-    is_here = os.path.exists(first) and not (
-        os.path.isdir(first) and is_shard_folder(os.listdir(first))
-    )
-    if recipe and is_here and input is None and version is None:
+    if recipe and input is None and version is None and _may_be_source(first):
         raise ShardmillError(
             f"{first} is a recipe, and also lies in this folder. Write ./{first} for what lies "
             f"here, or {first} --input {first} to read that by the recipe. For the recipe's own "
             "files, run this in another folder"
         )
     return recipe or Recipe(_name_of(first))
+
+
+def _may_be_source(path: str) -> bool:
+    """Whether something lies at `path` that is not the output of a job."""
+    return not is_shard_folder(os.listdir(path)) if os.path.isdir(path) else os.path.exists(path)
 
 
 def _name_of(source: str) -> str:

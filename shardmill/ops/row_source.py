@@ -97,9 +97,8 @@ def _is_source(text: str) -> bool:
 class RowChunk:
     """The rows of one task."""
 
-    values: list[
-        bytes | InSplit | Skip
-    ]  # for each row, its text as UTF-8 or why it gives no document
+    # For each row: its text as UTF-8, or with the split that it names, or why it has none.
+    values: list[bytes | InSplit | Skip]
     rows_before: int
     size: int  # in bytes of text
     checksum: int  # of these rows and all before them. It has 40 bits, so that sums stay small.

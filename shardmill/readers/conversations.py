@@ -56,7 +56,7 @@ def canonical_pair(reply: Any, row: Mapping[str, Any]) -> str | Skip:
     """The same for a reply and its prompt, each a text or messages. `row` is as PAIR_FIELDS."""
     try:
         replies = _as_turns(reply, "assistant")
-        if any(turn["role"] not in ("assistant", "tool") for turn in replies):  # with its prompt
+        if _has_prompt(replies):
             return _with_row(replies, row)
         prompt = _as_turns(row.get("prompt"), "user")
         for message in prompt:  # only the completion is trained on
@@ -85,12 +85,16 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def _has_prompt(replies: list[Message]) -> bool:
+    """Whether a reply's field holds the whole conversation."""
+    return any(turn["role"] not in ("assistant", "tool") for turn in replies)
+
+
 def _with_reply(messages: list[Message], row: Mapping[str, Any]) -> list[Message]:
     """Add the reply that a row keeps beside its messages, as preference data does in `chosen`."""
     if messages[-1]["role"] != "assistant":
         replies = _as_turns(row.get("reply"), "assistant")
-        has_prompt = any(turn["role"] not in ("assistant", "tool") for turn in replies)
-        return replies if has_prompt else messages + replies
+        return replies if _has_prompt(replies) else messages + replies
     chosen = _as_turns(row.get("chosen"), "assistant")
     if chosen and chosen[-1].get("content") != messages[-1].get("content"):
         raise _MalformedError(

@@ -19,18 +19,11 @@ FieldPath = tuple[str, ...]
 
 TEXT_FIELDS = ("text", "content")
 TEXT_NAME = re.compile(r"(.*[_ ])?(text|content|body|sentence|document|article|code|story)", re.I)
+_BODY_FIELDS = ("body", "article", "document", "full_text", "fulltext", "raw_content")
 # Beside `text`, any of these may be the document, and `text` only its teaser.
 RIVAL_FIELDS = frozenset(
     spelling(name)
-    for name in (
-        *TEXT_FIELDS,
-        "body",
-        "article",
-        "document",
-        "full_text",
-        "fulltext",
-        "raw_content",
-    )
+    for name in (*TEXT_FIELDS, *_BODY_FIELDS)
     for spelling in (str.lower, str.title, str.upper)
 )
 _ID_LIST = re.compile(r"[\[\]\d,\s]*")

@@ -102,10 +102,14 @@ def splits_of_sources(sources: Sequence[FileName]) -> list[str | None]:
     return found if None in found else [None] * len(found)
 
 
+def text_hashes(documents: Iterable[bytes | memoryview]) -> np.ndarray:
+    """Hash the UTF-8 of each document."""
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, documents), np.uint64)
+
+
 def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> np.ndarray:
     """Choose val by a hash of each document's text, so that copies fall on one side."""
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), np.uint64)
-    return hashes < np.uint64(math.ceil(fraction * 2**64))
+    return text_hashes(documents) < np.uint64(math.ceil(fraction * 2**64))
 
 
 class _Part(NamedTuple):
