@@ -27,7 +27,7 @@ REPORT, REMOVED, BOILERPLATE = "skipped.jsonl", "removed.jsonl", "boilerplate.js
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
 UNITS = ("row", "line", "token")
 
-_FORMAT, _VERSION = "shardmill dataset", 1
+_FORMAT, _VERSION = "shardmill dataset", 2
 _READ_BYTES = 4 << 20
 
 checksum = xxhash.xxh3_64_hexdigest

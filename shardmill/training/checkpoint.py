@@ -26,7 +26,7 @@ from shardmill.model.weights import empty_gpt, load_state, load_tensors, save_te
 from shardmill.training.checksums import CHECKSUMS_FILE, Checksums, shape_fault, write_checksums
 from shardmill.training.distributed import shard_like
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "state.json"
 # What every reader needs of it.
 _FIELDS = {
