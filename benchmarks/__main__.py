@@ -17,7 +17,7 @@ from benchmarks.measure import measure
 from benchmarks.table import markdown
 from shardmill import ShardmillError
 from shardmill.cli.command import Parser, run_command
-from shardmill.io.console import byte_size, say
+from shardmill.console import byte_size, say
 
 NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "fitting", "curating"]
 NAMES += ["scaling", "hub", "loader", "remote", "training", "learning"]

@@ -19,7 +19,7 @@ from benchmarks.corpus import documents, ten_copies
 from benchmarks.jobs import Program, Timed, in_turns, ours, prep
 from benchmarks.measure import measure
 from benchmarks.table import Row
-from shardmill.io.console import byte_size
+from shardmill.console import byte_size
 from shardmill.jobs.executors import ONE_THREAD
 
 # Its MinHash fails with the xxhash that we pin, so it gets an environment of its own.

@@ -24,8 +24,8 @@ from benchmarks.shards import write_shard
 from benchmarks.training_peers import PlainGPT
 from shardmill.cli.command import Parser, run_command
 from shardmill.cli.train import main as train
+from shardmill.console import byte_size
 from shardmill.errors import ShardmillError
-from shardmill.io.console import byte_size
 from shardmill.model.device import Device, pick_device
 from shardmill.training.trainer import Trainer
 

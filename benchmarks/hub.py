@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from benchmarks.corpus import documents
 from benchmarks.jobs import Program, in_turns, ours
 from benchmarks.table import Row
-from shardmill.io.console import byte_size
+from shardmill.console import byte_size
 from tests.hub import hub_server
 
 FILES = 3  # one page of the test server's listing, as FineWeb's 15 are of the Hub's

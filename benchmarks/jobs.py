@@ -12,7 +12,7 @@ from pathlib import Path
 import shardmill
 from benchmarks.measure import Measured, measure
 from benchmarks.table import Row
-from shardmill.io.console import byte_size
+from shardmill.console import byte_size
 from shardmill.jobs.executors import ONE_THREAD
 
 _ROUNDS = 3

@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.measure import measure
 from benchmarks.table import Row
 from shardmill.cli.command import Parser
-from shardmill.io.console import say, short
+from shardmill.console import say, short
 
 STEPS, VOCAB_SIZE = 400, 4096
 SHORTER_STEPS = (80, 100, 120, 160, 200)

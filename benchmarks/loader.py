@@ -23,7 +23,7 @@ import shardmill
 from benchmarks.measure import measure
 from benchmarks.shards import write_shard
 from benchmarks.table import Row
-from shardmill.io.console import byte_size, short
+from shardmill.console import byte_size, short
 from shardmill.shards.formats import llmc
 from shardmill.shards.stream import Extent
 

@@ -22,7 +22,7 @@ import shardmill
 from benchmarks.corpus import ten_copies
 from benchmarks.measure import measure
 from benchmarks.table import Row
-from shardmill.io.console import byte_size, short
+from shardmill.console import byte_size, short
 
 ROWS, SEQ_LEN, BATCHES, LATENCY = 16, 2048, 500, 0.03
 # With --no-deps, so that it uses our torch. It needs torchvision only for images.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardmill.io.atomic import atomic_file
 from shardmill.shards.formats.llmc import header
+from shardmill.storage.atomic import atomic_file
 
 
 def write_shard(path: str | Path, tokens: np.ndarray) -> None:

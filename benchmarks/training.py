@@ -11,7 +11,7 @@ from pathlib import Path
 import shardmill
 from benchmarks.measure import measure
 from benchmarks.table import Row
-from shardmill.io.console import byte_size
+from shardmill.console import byte_size
 
 STEPS = 8  # the first is not counted, and the median of the rest is taken
 

@@ -20,14 +20,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from shardmill.console import plural, say, say_once
 from shardmill.errors import SettingError, ShardmillError, names_keywords
-from shardmill.io.console import plural, say, say_once
-from shardmill.io.prefetch import Prefetcher
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
 from shardmill.loader.mixing import Mixer
 from shardmill.loader.packing import Packer, TokenSlice, check_packing
 from shardmill.loader.reading import check_int
 from shardmill.loader.schedule import as_shares, check_weights
+from shardmill.prefetch import Prefetcher
 from shardmill.readers import (
     FileRange,
     ReadOptions,

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from shardmill.cli.main import main
-from shardmill.io.console import say_once
+from shardmill.console import say_once
 from shardmill.jobs import driver
 
 ROOT = Path(__file__).parent.parent

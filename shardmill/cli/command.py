@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from shardmill.console import say
 from shardmill.errors import KEYWORDS, SettingError, ShardmillError, as_count
-from shardmill.io.console import say
 
 
 class Parser(argparse.ArgumentParser):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardmill.cli.command import Parser
+from shardmill.console import say, side_by_side
 from shardmill.errors import SettingError
-from shardmill.io.atomic import write_atomically
-from shardmill.io.console import say, side_by_side
+from shardmill.storage.atomic import write_atomically
 
 _ABOUT = (
     "Print the settings in which runs differ and their results, and plot their bits per byte "

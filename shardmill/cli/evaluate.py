@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardmill.cli.generate import model_parser
+from shardmill.console import byte_size
 from shardmill.errors import flag
 from shardmill.evals.tasks import TASKS, MultipleChoice, describe_scores
-from shardmill.io.console import byte_size
 
 _EXAMPLES = """examples:
   shardmill evaluate runs/demo --shards shards/demo

@@ -4,7 +4,7 @@ from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 
 from shardmill.cli.generate import model_parser
-from shardmill.io.console import say
+from shardmill.console import say
 
 
 def main(prog: str, arguments: Sequence[str]) -> None:

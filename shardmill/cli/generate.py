@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardmill.cli.command import Parser
-from shardmill.io.console import plural, say
+from shardmill.console import plural, say
 
 _BETWEEN_SAMPLES = "---\n"
 _EXAMPLES = """examples:

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import Progress, byte_size, plural, say, short, side_by_side
 from shardmill.errors import ShardmillError
-from shardmill.io.console import Progress, byte_size, plural, say, short, side_by_side
-from shardmill.io.folder import shown
 from shardmill.ops.from_shards import READ_TOKENS, check_ids, open_shards
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
-from shardmill.shards.manifest import check_file
 from shardmill.shards.shard_set import recorded_files
+from shardmill.storage.checksums import check_file
+from shardmill.storage.folder import shown
 
 _PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BAR_WIDTH = 40

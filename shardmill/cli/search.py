@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from shardmill.console import plural, printable, say
 from shardmill.errors import as_count
-from shardmill.io.console import plural, printable, say
-from shardmill.io.folder import shown
 from shardmill.ops import search as searching
 from shardmill.ops.from_shards import open_shards
 from shardmill.ops.search import Hit
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import split_by_name
+from shardmill.storage.folder import shown
 
 _STEPS_SHOWN = 20
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import plural, printable, say
 from shardmill.errors import SettingError, ShardmillError, as_count
-from shardmill.io.console import plural, printable, say
 from shardmill.ops.from_shards import open_shards
 from shardmill.shards.dataset import Dataset
 from shardmill.tokenizer import Tokenizer

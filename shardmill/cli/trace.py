@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.cli.command import Parser
+from shardmill.console import plural, printable, say
 from shardmill.errors import as_count
-from shardmill.io.console import plural, printable, say
 
 
 def main(prog: str, arguments: Sequence[str]) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from shardmill.console import Progress, plural, say
 from shardmill.evals.tasks import EvalTask, Likelihood
-from shardmill.io.console import Progress, plural, say
 from shardmill.model.device import Device
 from shardmill.model.objective import logits_at
 from shardmill.tokenizer import Tokenizer

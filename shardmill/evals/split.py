@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardmill.console import Progress, plural, say
 from shardmill.errors import ShardmillError
-from shardmill.io.console import Progress, plural, say
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset

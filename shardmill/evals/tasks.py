@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
+from shardmill.console import plural
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.console import plural
 
 
 @dataclass(frozen=True)

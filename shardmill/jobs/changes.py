@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from shardmill.console import Progress, plural
 from shardmill.errors import flag
-from shardmill.io.console import Progress, plural
-from shardmill.io.folder import is_remote, shown
 from shardmill.jobs.checksums import hashed_bytes, holds_same_bytes
 from shardmill.jobs.job import Job
+from shardmill.storage.folder import is_remote, shown
 
 _INPUTS_NAMED = 3
 _NO_FLAGS = {

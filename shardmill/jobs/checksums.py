@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from shardmill.io.files import InputFile, changed_error
-from shardmill.io.inputs import local_file
 from shardmill.jobs.job import Job, Task
+from shardmill.storage.files import InputFile, changed_error
+from shardmill.storage.inputs import local_file
 
 _BLOCK_BYTES = 64 << 10
 _AHEAD = 32 << 20

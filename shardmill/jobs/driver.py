@@ -4,9 +4,8 @@ import shutil
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
+from shardmill.console import Progress, byte_size, say, say_once, short
 from shardmill.errors import ShardmillError
-from shardmill.io.console import Progress, byte_size, say, say_once, short
-from shardmill.io.folder import is_remote
 from shardmill.jobs.executors import LANES, MOST_TRIES, Pool, Response, WorkerLost, WorkerReady
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import Journal, PartSlice, StepResult
@@ -14,6 +13,7 @@ from shardmill.jobs.schedule import POLL_SECONDS, Scheduler
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import AssembleRequest, DeleteRequest, EncodeRequest, LostParts, Request
 from shardmill.shards.manifest import ShardEntry
+from shardmill.storage.folder import is_remote
 
 _ENCODE_LANE, _STORAGE_LANE = LANES  # a worker encodes while it assembles or deletes
 _SHARDS_BEHIND = 2  # for each worker, before encoding waits for the storage

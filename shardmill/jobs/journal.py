@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, is_remote
 from shardmill.jobs.job import Problem
 from shardmill.shards.manifest import ShardEntry
+from shardmill.storage.folder import Folder, is_remote
 
 PARTS, JOURNAL, PASSES = "parts", "journal", "passes"  # in the work folder
 MAY_WRITE = "may-write"  # in the folder of a run's drafts

@@ -6,10 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from shardmill import __version__
+from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import DRAFT_SUFFIX
-from shardmill.io.console import say
-from shardmill.io.folder import Folder, shown
 from shardmill.jobs.changes import changes, file_id
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import (
@@ -27,6 +25,8 @@ from shardmill.shards.discover import find_shards
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import INDEX_DIR, JOB_FILE, MANIFEST_FILE, Manifest, ShardEntry
 from shardmill.shards.writer import matching_files
+from shardmill.storage.atomic import DRAFT_SUFFIX
+from shardmill.storage.folder import Folder, shown
 
 _DELETING = "doomed.json"  # what is being deleted, so that a kill midway leaves no orphan
 _FAILED, _DRAFTS = "failed", "drafts-"

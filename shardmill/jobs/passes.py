@@ -9,8 +9,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from shardmill.console import Progress
 from shardmill.errors import ShardmillError
-from shardmill.io.console import Progress
 from shardmill.jobs.executors import LANES, MOST_TRIES, Pool, Response, WorkerLost, WorkerReady
 from shardmill.jobs.journal import Journal, PassResult, read_journal
 from shardmill.jobs.scratch import Scratch

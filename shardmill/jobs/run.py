@@ -9,10 +9,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardmill.console import plural, say, short
 from shardmill.errors import ShardmillError
-from shardmill.io.console import plural, say, short
-from shardmill.io.folder import is_remote, shown
-from shardmill.io.lock import locked
 from shardmill.jobs.driver import Driver, JobProgress
 from shardmill.jobs.executors import Pool
 from shardmill.jobs.executors.local import LocalPool, WorkerDied
@@ -27,6 +25,8 @@ from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import Worker
 from shardmill.readers.splits import IGNORE_SPLITS_ADVICE
 from shardmill.shards.manifest import JOB_FILE, REPORT, Manifest, ShardEntry
+from shardmill.storage.folder import is_remote, shown
+from shardmill.storage.lock import locked
 
 _INPUT_WORTH_A_WORKER = 2 << 20  # on less, starting its encoder takes longer than the work
 

@@ -12,7 +12,7 @@ from itertools import repeat
 import numpy as np
 import xxhash
 
-from shardmill.io.folder import Folder, is_remote
+from shardmill.storage.folder import Folder, is_remote
 
 _REQUESTS = 16
 _GAP = 64 << 10  # bytes that are quicker to read than to skip

@@ -26,8 +26,9 @@ from shardmill.jobs.job import (
 )
 from shardmill.jobs.journal import MAY_WRITE, Part, PartSlice, StepId, StepResult
 from shardmill.jobs.scratch import LostScratch
-from shardmill.shards.manifest import JOB_FILE, ORIGIN, ChecksumWriter, checksum
+from shardmill.shards.manifest import JOB_FILE, ORIGIN
 from shardmill.shards.writer import Chunk, Writer
+from shardmill.storage.checksums import ChecksumWriter, checksum
 
 
 @dataclass(eq=False)

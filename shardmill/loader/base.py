@@ -10,15 +10,15 @@ from typing import Any, ClassVar, Self
 import torch
 from torch.utils.data import IterableDataset
 
+from shardmill.console import say_once
 from shardmill.errors import SettingError
-from shardmill.io.console import say_once
-from shardmill.io.prefetch import Prefetcher
 from shardmill.loader import callers
 from shardmill.loader.batch import Batch
 from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, plan_batches
 from shardmill.loader.reading import Batches, BatchShape, check_int, local_plans, read_batches
 from shardmill.loader.schedule import MixSchedule
 from shardmill.loader.state import dump_state, parse_state
+from shardmill.prefetch import Prefetcher
 
 
 class BaseLoader(IterableDataset[Batch]):

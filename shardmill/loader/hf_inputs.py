@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from shardmill.console import say_once
 from shardmill.errors import SettingError
-from shardmill.io.console import say_once
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
 
 _PROBE_LENGTH = 4  # of each of the two documents

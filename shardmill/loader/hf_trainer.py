@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from shardmill.console import say_once
 from shardmill.errors import SettingError
-from shardmill.io.console import say_once
 from shardmill.loader.base import BaseLoader
 from shardmill.loader.batch import Batch
 from shardmill.loader.hf_inputs import check_model, model_inputs

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, names_keywords
-from shardmill.io.console import say
-from shardmill.io.files import without_secrets
 from shardmill.loader.base import BaseLoader
 from shardmill.loader.kernels import LENGTH, START
 from shardmill.loader.mixing import BatchPlan, LoaderState
@@ -20,6 +19,7 @@ from shardmill.loader.shard_source import BestFitSource, ConcatSource, ShardSour
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
 from shardmill.shards.same_tokenizer import check_same_tokenizer
+from shardmill.urls import without_secrets
 
 DatasetLike = str | os.PathLike[str] | Dataset
 

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from shardmill.console import say_once
 from shardmill.errors import SettingError
-from shardmill.io.console import say_once
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
 from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, row_ids
 

@@ -13,9 +13,9 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from shardmill.io.pool import side_by_side, submit
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.shards.stream import Stream
+from shardmill.storage.pool import side_by_side, submit
 
 _PAGE_ITEMS = 4096
 

@@ -17,10 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from shardmill.console import plural, say
 from shardmill.errors import ShardmillError
-from shardmill.io.console import plural, say
-from shardmill.io.hub import commit_of
-from shardmill.io.inputs import check_unchanged
 from shardmill.loader.batch import next_tokens, stack_rows
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource
 from shardmill.loader.order import Permutation
@@ -36,7 +34,9 @@ from shardmill.readers import (
     read_documents,
 )
 from shardmill.readers.splits import text_hashes
-from shardmill.shards.manifest import file_checksum
+from shardmill.storage.checksums import file_checksum
+from shardmill.storage.hub import commit_of
+from shardmill.storage.inputs import check_unchanged
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 # Every saved state depends on these numbers. Changing one needs a new state version.

@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import atomic_folder
-from shardmill.io.console import say
 from shardmill.model.architectures import EXPORTED, Weights
 from shardmill.model.device import DTYPES
 from shardmill.model.generation import end_tokens
@@ -19,6 +18,7 @@ from shardmill.model.plus import PlusGPT
 from shardmill.model.pretrained import is_run
 from shardmill.model.transformers_class import as_stored, is_transformers
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
+from shardmill.storage.atomic import atomic_folder
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 

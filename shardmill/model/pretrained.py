@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from shardmill.errors import ShardmillError
-from shardmill.io.hub import model_file
 from shardmill.model.architectures import IMPORTED, Architecture, Weights
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
 from shardmill.model.transformers_class import load_class, read_config
 from shardmill.model.weights import empty_gpt, load_state, load_tensors
+from shardmill.storage.hub import model_file
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.sources import parse_json
 

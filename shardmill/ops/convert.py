@@ -2,8 +2,8 @@
 
 from typing import Literal
 
+from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, as_choice, flag
-from shardmill.io.console import say
 from shardmill.jobs.run import run_job
 from shardmill.ops import from_shards
 from shardmill.ops.running import Count, checks_settings, summarize

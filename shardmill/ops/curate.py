@@ -8,9 +8,8 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from shardmill import console
 from shardmill.errors import SettingError, ShardmillError, flag, names_keywords
-from shardmill.io import console
-from shardmill.io.folder import folder_at, shown
 from shardmill.jobs.job import Job, NoDataset, ShardLimits, task_bytes_for
 from shardmill.jobs.journal import PASSES
 from shardmill.jobs.passes import Passes
@@ -31,8 +30,10 @@ from shardmill.ops.row_filter import PortableFilter
 from shardmill.ops.running import Count, checks_settings, open_result, summarize
 from shardmill.readers import ReadOptions
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.manifest import BOILERPLATE, REMOVED, WORK_DIR, checksum
+from shardmill.shards.manifest import BOILERPLATE, REMOVED, WORK_DIR
 from shardmill.shards.writer import Writer
+from shardmill.storage.checksums import checksum
+from shardmill.storage.folder import folder_at, shown
 from shardmill.tokenizer import TokenizerLike
 
 PathLike = str | os.PathLike[str]

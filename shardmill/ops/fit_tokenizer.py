@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+from shardmill.console import byte_size, plural, report, say
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.console import byte_size, plural, report, say
-from shardmill.io.folder import parent_and_name
 from shardmill.ops.from_shards import decoded_documents
 from shardmill.ops.running import Count, checks_settings
 from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, identify
+from shardmill.storage.folder import parent_and_name
 from shardmill.tokenizer.engines import cut_long_runs
 from shardmill.tokenizer.fitting import fit_bpe, fit_superbpe
 

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import Progress, say, say_once
 from shardmill.errors import ShardmillError, as_choice
-from shardmill.io.console import Progress, say, say_once
-from shardmill.io.folder import folder_at, is_remote, parent_and_name
 from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
 from shardmill.shards.discover import SHARD_ENDINGS, find_shards
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.manifest import check_file, file_checksum
 from shardmill.shards.sample import disagreement
 from shardmill.shards.shard_set import ShardSet, recorded_files
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
+from shardmill.storage.checksums import check_file, file_checksum
+from shardmill.storage.folder import folder_at, is_remote, parent_and_name
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
 from shardmill.tokenizer.load import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id

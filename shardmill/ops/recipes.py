@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardmill.io.console import short
+from shardmill.console import short
 
 if TYPE_CHECKING:
     from shardmill.readers import Listing, ReadOptions

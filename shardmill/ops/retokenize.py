@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from typing import Literal
 
+from shardmill.console import say
 from shardmill.errors import ShardmillError, names_keywords
-from shardmill.io.console import say
 from shardmill.jobs.run import run_job
 from shardmill.ops.from_shards import job_from_shards, writer_for
 from shardmill.ops.running import Count, checks_settings, open_result, summarize

@@ -12,8 +12,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import unquote
 
+from shardmill.console import printable
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.console import printable
 from shardmill.ops.code_digest import CodeDigest, is_library
 from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, FileRange, ReadOptions, bad_row_error

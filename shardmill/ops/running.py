@@ -7,9 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
+from shardmill.console import byte_size, plural, report
 from shardmill.errors import P, SettingError, T, as_bytes, as_choice, as_count, as_number, flag
-from shardmill.io.console import byte_size, plural, report
-from shardmill.io.folder import shown
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
 from shardmill.ops.text_encoder import TextEncoder
@@ -18,6 +17,7 @@ from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import find_shards
 from shardmill.shards.identity import Hints, identify
 from shardmill.shards.manifest import REPORT, Manifest
+from shardmill.storage.folder import shown
 
 Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
 

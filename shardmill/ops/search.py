@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmill.console import Progress
 from shardmill.errors import SettingError
-from shardmill.io.console import Progress
 from shardmill.jobs.executors.local import LocalPool
 from shardmill.jobs.passes import Caller
 from shardmill.jobs.worker import CallWorker

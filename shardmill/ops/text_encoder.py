@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.folder import shown
-from shardmill.io.prefetch import Prefetcher
 from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import CHECKSUM, NAME, RowChunk
 from shardmill.ops.splitter import Splitter
+from shardmill.prefetch import Prefetcher
 from shardmill.readers import (
     DocumentBatch,
     FileRange,
@@ -25,6 +24,7 @@ from shardmill.readers import (
     read_documents,
 )
 from shardmill.shards.manifest import ORIGIN, UNITS
+from shardmill.storage.folder import shown
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.conversation import split_key
 from shardmill.tokenizer.losses import LossError

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from shardmill.io import hub
-from shardmill.io.prefetch import Prefetcher
 from shardmill.jobs.job import Task, task_bytes_for
 from shardmill.ops.row_source import CHUNK_BYTES
+from shardmill.prefetch import Prefetcher
 from shardmill.readers import FileRange, InputFile, ReadOptions, plan_ranges
+from shardmill.storage import hub
 
 _FILES_AHEAD = 2
 _BYTES_PER_TOKEN = 4  # a guess that only sets the size of tasks

@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from shardmill.console import plural, report, say
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import sync_folder
-from shardmill.io.console import plural, report, say
-from shardmill.io.folder import Folder, is_remote, parent_and_name, shown
-from shardmill.io.lock import locked
 from shardmill.ops.from_shards import decoded_documents
 from shardmill.shards.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
+from shardmill.storage.atomic import sync_folder
+from shardmill.storage.folder import Folder, is_remote, parent_and_name, shown
+from shardmill.storage.lock import locked
 from shardmill.tokenizer import Tokenizer
 
 _UNFINISHED = "UNFINISHED"

@@ -3,10 +3,10 @@
 import posixpath
 from collections.abc import Sequence
 
-from shardmill.io.console import byte_size, plural
-from shardmill.io.folder import shown
+from shardmill.console import byte_size, plural
 from shardmill.jobs.job import STOPPED_IN
 from shardmill.shards.manifest import Manifest
+from shardmill.storage.folder import shown
 
 _PLACES_NAMED = 8
 

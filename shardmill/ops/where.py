@@ -18,8 +18,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from shardmill.console import say_once
 from shardmill.errors import SettingError
-from shardmill.io.console import say_once
 from shardmill.jobs.job import NoDataset
 from shardmill.readers.conversations import is_null, parsed_cell
 from shardmill.readers.field_sample import FieldPath

@@ -6,7 +6,6 @@ content.py undoes compression and encoding, a module of formats/ parses rows, an
 the text from each.
 """
 
-from shardmill.io.files import InputFile, without_secrets
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
 from shardmill.readers.listing import Listing, find_inputs, list_inputs
@@ -21,6 +20,8 @@ from shardmill.readers.reading import (
 from shardmill.readers.rows import DocumentBatch
 from shardmill.readers.sources import hub_inputs, names_hub_subset, split_weight
 from shardmill.readers.splits import are_validation
+from shardmill.storage.files import InputFile
+from shardmill.urls import without_secrets
 
 __all__ = [
     "COMPRESSED_SUFFIXES",

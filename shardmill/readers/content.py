@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self
 
 from shardmill.errors import ShardmillError
-from shardmill.io.files import InputFile
-from shardmill.io.inputs import CHUNK_BYTES, read_bytes
 from shardmill.readers.rows import DamagedFileError, peek
+from shardmill.storage.files import InputFile
+from shardmill.storage.inputs import CHUNK_BYTES, read_bytes
 
 HEAD_BYTES = 1 << 16
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")

@@ -8,9 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shardmill.console import plural
 from shardmill.errors import ShardmillError
-from shardmill.io.console import plural
-from shardmill.io.files import InputFile, glob_root
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileContent, FileRange, suffix_of
 from shardmill.readers.formats import (
     FORMATS,
@@ -20,6 +19,7 @@ from shardmill.readers.formats import (
     is_pointer,
 )
 from shardmill.readers.walk import FolderWalk, GitIgnore, is_hidden, is_shard_folder, repository_of
+from shardmill.storage.files import InputFile, glob_root
 
 _PAPERWORK = re.compile(
     r"((?i:readme([-_.][a-z]{2}([-_][a-z]{2})?)?|licen[cs]e([-_.](mit|apache|bsd|gpl|cc))?"

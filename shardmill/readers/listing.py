@@ -8,9 +8,8 @@ from collections.abc import Hashable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
+from shardmill.console import plural, say, say_once
 from shardmill.errors import ShardmillError
-from shardmill.io.console import plural, say, say_once
-from shardmill.io.files import InputFile, is_url, without_secrets
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange, suffix_of
 from shardmill.readers.field_sample import TEXT_NAME
 from shardmill.readers.folders import Found, listed, relative
@@ -27,6 +26,8 @@ from shardmill.readers.splits import (
     splits_by_name,
     splits_of_sources,
 )
+from shardmill.storage.files import InputFile
+from shardmill.urls import is_url, without_secrets
 
 Sources = Sequence[str | os.PathLike[str]]
 

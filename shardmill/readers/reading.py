@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardmill.errors import ShardmillError
-from shardmill.io.files import InputFile
-from shardmill.io.inputs import is_seekable, resolve_link, reuse_link
 from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.formats import (
     FORMATS,
@@ -25,6 +23,8 @@ from shardmill.readers.rows import (
     to_documents,
 )
 from shardmill.readers.values import Skip, Unsanitized, repair
+from shardmill.storage.files import InputFile
+from shardmill.storage.inputs import is_seekable, resolve_link, reuse_link
 
 
 def plan_ranges(

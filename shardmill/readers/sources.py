@@ -6,12 +6,13 @@ import os
 import re
 from typing import Any
 
+from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.io import hub
-from shardmill.io.console import say
-from shardmill.io.files import InputFile, glob_root, is_url, without_secrets
-from shardmill.io.inputs import local_file, store_of
 from shardmill.readers.folders import Found, local_files, remote_files
+from shardmill.storage import hub
+from shardmill.storage.files import InputFile, glob_root
+from shardmill.storage.inputs import local_file, store_of
+from shardmill.urls import is_url, without_secrets
 
 _DATASET = re.compile(
     rf"hf:{hub.REPO}(?:@(?P<revision>[^:]+))?(?::(?P<config>[^:]*)(?::(?P<split>[^:]+))?)?"

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.io.files import InputFile
-from shardmill.io.inputs import local_file
 from shardmill.readers.formats import format_by_name
+from shardmill.storage.files import InputFile
+from shardmill.storage.inputs import local_file
 
 _TOOL_FOLDERS = ("__pycache__", "__MACOSX", "node_modules", "_delta_log", "_temporary")
 

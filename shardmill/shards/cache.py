@@ -14,12 +14,12 @@ from pathlib import Path
 
 import xxhash
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError, as_bytes, as_path
-from shardmill.io.cache_folder import CacheFolder, Claimed, NoRoom, one_at_a_time
-from shardmill.io.console import say_once
-from shardmill.io.inputs import download
-from shardmill.io.remote import RemoteFile
 from shardmill.shards.stream import Extent, Stream
+from shardmill.storage.cache_folder import CacheFolder, Claimed, NoRoom, one_at_a_time
+from shardmill.storage.inputs import download
+from shardmill.storage.remote import RemoteFile
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at a file that another process is fetching
 

@@ -11,9 +11,8 @@ from typing import Any, overload
 import numpy as np
 import xxhash
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError, names_keywords, reworded
-from shardmill.io.console import say_once
-from shardmill.io.folder import is_remote
 from shardmill.shards.cache import ShardCache
 from shardmill.shards.discover import find_shards, split_by_name
 from shardmill.shards.documents import DocumentReader
@@ -22,6 +21,7 @@ from shardmill.shards.manifest import UNITS
 from shardmill.shards.scan import scan_starts
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.stream import Stream, in_temporary_file
+from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer, TokenizerLike
 
 _PROBE_TOKENS = 1024

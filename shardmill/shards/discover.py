@@ -12,10 +12,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say_once
-from shardmill.io.folder import Folder, Stat, is_remote, shown
-from shardmill.io.remote import folders_to_read
 from shardmill.shards.formats import (
     FORMATS,
     SHARD_ENDINGS,
@@ -27,9 +25,12 @@ from shardmill.shards.formats import (
     side_file_names,
 )
 from shardmill.shards.formats.base import Shard, check_length
-from shardmill.shards.manifest import MANIFEST_FILE, META_DIR_SUFFIX, ShardRecord, read_manifest
+from shardmill.shards.manifest import MANIFEST_FILE, META_DIR_SUFFIX, read_manifest
+from shardmill.shards.record import ShardRecord, records_of
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import refuse_unfinished
+from shardmill.storage.folder import Folder, Stat, is_remote, shown
+from shardmill.storage.remote import folders_to_read
 
 # With no header, no index and no such ending, a file of tokens is like any other binary file.
 _RAW_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)
@@ -90,7 +91,7 @@ def _by_manifest(folder: Folder, lazily: bool) -> ShardSet | None:
         return None
     if folder.location.endswith(SHARD_ENDINGS) or not (manifest := read_manifest(folder)):
         return None
-    records = manifest.records(folder)
+    records = records_of(manifest, folder)
     shards = [_recorded_shard(folder, r, Stat(r.entry.bytes, "")) for r in records]
     return ShardSet(folder.location, folder, shards)
 
@@ -141,7 +142,7 @@ def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
     names = (name, *side_file_names(name))
     files = {found: stat for found in names if (stat := folder.stat(found))}
     if manifest := read_manifest(folder):
-        for record in manifest.records(folder):
+        for record in records_of(manifest, folder):
             if record.entry.file == name:
                 return replace(_recorded_shard(folder, record, files[name]), split="train")
     shard = _with_own_manifest(folder, name, files[name])
@@ -151,7 +152,7 @@ def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
 def _with_own_manifest(folder: Folder, name: str, stat: Stat) -> Shard | None:
     meta_dir = folder / f"{name}{META_DIR_SUFFIX}"
     if manifest := read_manifest(meta_dir):
-        record = next(manifest.records(meta_dir))
+        record = next(records_of(manifest, meta_dir))
         return replace(_recorded_shard(folder, record, stat), name=name)
     refuse_unfinished(meta_dir)
     return None
@@ -176,7 +177,9 @@ def _in_folder(
 ) -> ShardSet | None:
     files, subfolders = folder.listing()
     if MANIFEST_FILE in files and (manifest := read_manifest(folder)):
-        records = [r for r in manifest.records(folder) if not is_wanted or is_wanted(r.entry.file)]
+        records = [
+            r for r in records_of(manifest, folder) if not is_wanted or is_wanted(r.entry.file)
+        ]
         shards = [_recorded_shard(folder, r, files.get(r.entry.file)) for r in records]
         return ShardSet(folder.location, folder, shards)
     if subfolders:

@@ -7,13 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
+from shardmill.console import say_once
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.console import say_once
 from shardmill.shards.documents import Delimiters
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.formats.llmc import IMPLIED
-from shardmill.shards.manifest import TOKENIZER_DIR, ShardRecord
+from shardmill.shards.manifest import TOKENIZER_DIR
+from shardmill.shards.record import ShardRecord
 from shardmill.shards.sample import TokenSample
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer

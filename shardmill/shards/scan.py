@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardmill.io.console import Progress, byte_size, say
-from shardmill.io.pool import side_by_side
+from shardmill.console import Progress, byte_size, say
 from shardmill.shards.documents import SCAN_TOKENS, DocumentReader
 from shardmill.shards.stream import Stream, in_temporary_file
+from shardmill.storage.pool import side_by_side
 
 _SCANS_AT_ONCE = 8
 _UNANNOUNCED_BYTES = 4 << 20

@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, shown
 from shardmill.shards.formats import FORMATS, masks
 from shardmill.shards.formats.base import DocumentIndex, Shard
 from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
 from shardmill.shards.stream import Extent, Stream
+from shardmill.storage.folder import Folder, shown
 
 _STARTS_IN_ONE_READ = 1 << 14
 

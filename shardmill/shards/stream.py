@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.errors import ShardmillError
-from shardmill.io.pool import side_by_side
+from shardmill.storage.pool import side_by_side
 
 _MOST_KEPT_OPEN = 1024
 

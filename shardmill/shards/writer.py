@@ -9,19 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import write_behind
-from shardmill.io.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.shards import manifest
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
-from shardmill.shards.manifest import (
-    INDEX_DIR,
-    ORIGIN,
-    REPORT,
-    TOKENIZER_DIR,
-    ChecksumWriter,
-    ShardEntry,
-)
+from shardmill.shards.manifest import INDEX_DIR, ORIGIN, REPORT, TOKENIZER_DIR, ShardEntry
+from shardmill.storage.atomic import write_behind
+from shardmill.storage.checksums import ChecksumWriter
+from shardmill.storage.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.tokenizer import Tokenizer
 
 DEFAULT_SHARD_SIZE = 100_000_000

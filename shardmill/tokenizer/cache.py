@@ -1,15 +1,13 @@
 """Analysed tokenizers on disk, so that each is downloaded and worked out once."""
 
-import contextlib
 import json
-import os
-import tempfile
 from dataclasses import asdict
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
-from shardmill.io.atomic import atomic_folder
+from shardmill.storage.atomic import atomic_folder
+from shardmill.storage.home import writable_cache
 from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
 from shardmill.tokenizer.definition import TokenizerDefinition
 from shardmill.tokenizer.sources import fetch
@@ -39,7 +37,7 @@ class CacheEntry:
 
 
 def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
-    folder = _root() / definition.digest()
+    folder = writable_cache(_LAYOUT) / definition.digest()
     if not folder.is_dir():
         traits, table, engine_json = analyze(definition.tokenizer_json, location)
         about = {
@@ -59,8 +57,11 @@ def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
 
 def named_entry(name: str) -> CacheEntry:
     """A name keeps its first definition: later use needs no network, and cannot drift."""
-    pointer = _root() / f"name-{quote(name, safe='')}"
-    if pointer.is_dir() and (folder := _root() / (pointer / "digest").read_text()).is_dir():
+    pointer = writable_cache(_LAYOUT) / f"name-{quote(name, safe='')}"
+    if (
+        pointer.is_dir()
+        and (folder := writable_cache(_LAYOUT) / (pointer / "digest").read_text()).is_dir()
+    ):
         return CacheEntry(folder)
     entry = entry_for(fetch(name), name)
     _publish(pointer, {"digest": entry.folder.name.encode()})
@@ -72,24 +73,3 @@ def _publish(folder: Path, files: dict[str, bytes]) -> None:
     with atomic_folder(folder, keep=True) as draft:
         for name, data in files.items():
             (draft / name).write_bytes(data)
-
-
-def cache_home() -> Path:
-    """Return the folder for all that shardmill caches on this machine."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardmill"
-    return Path(os.environ.get("SHARDMILL_CACHE") or default)
-
-
-def _root() -> Path:
-    root = cache_home() / _LAYOUT
-    with contextlib.suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    return (
-        root if os.path.isdir(root) and os.access(root, os.W_OK) else Path(_temporary_root().name)
-    )
-
-
-@cache
-def _temporary_root() -> tempfile.TemporaryDirectory:
-    """Stands in for a cache that cannot be written, until the process ends."""
-    return tempfile.TemporaryDirectory(prefix="shardmill-")

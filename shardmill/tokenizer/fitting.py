@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from shardmill.io.console import Progress
+from shardmill.console import Progress
 from shardmill.tokenizer import pairs
 from shardmill.tokenizer.definition import BYTE_ALPHABET
 from shardmill.tokenizer.load import load_tokenizer

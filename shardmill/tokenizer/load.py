@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, as_choice, names_keywords
-from shardmill.io.console import say
-from shardmill.io.folder import Folder
+from shardmill.storage.folder import Folder
 from shardmill.tokenizer import other_formats
 from shardmill.tokenizer.cache import CacheEntry, entry_for, named_entry
 from shardmill.tokenizer.definition import parse_json

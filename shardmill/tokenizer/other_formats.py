@@ -5,8 +5,8 @@ import json
 import re
 from pathlib import Path
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say_once
 from shardmill.tokenizer.definition import BYTE_ALPHABET, TokenizerDefinition
 
 # As transformers, OpenAI and `tokenizers` name them, each with any prefix.

@@ -162,7 +162,7 @@ def _from_tiktoken(name: str) -> TokenizerDefinition:
 
 
 def _from_hub(repo: str) -> TokenizerDefinition:
-    from shardmill.io.hub import model_file
+    from shardmill.storage.hub import model_file
 
     @functools.cache
     def read(name: str) -> bytes | None:

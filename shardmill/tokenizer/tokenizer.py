@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say
 from shardmill.tokenizer.analysis import ByteTable, load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.definition import TOOL_USE, TokenizerDefinition

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardmill.console import report, say
 from shardmill.errors import SettingError, as_choice, as_number, as_path, flag, names_keywords
-from shardmill.io.console import report, say
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
 from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings

@@ -17,12 +17,12 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import atomic_folder
-from shardmill.io.console import say_once
 from shardmill.model.config import GPTConfig, config_from
 from shardmill.model.transformers_class import load_class, read_config
 from shardmill.model.weights import empty_gpt, load_state, load_tensors, save_tensors, unique_state
+from shardmill.storage.atomic import atomic_folder
 from shardmill.training.checksums import CHECKSUMS_FILE, Checksums, shape_fault, write_checksums
 from shardmill.training.distributed import shard_like
 

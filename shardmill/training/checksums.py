@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.shards.manifest import file_checksum
+from shardmill.storage.checksums import file_checksum
 
 CHECKSUMS_FILE = "checksums.json"
 _VERSION = 1

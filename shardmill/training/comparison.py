@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from shardmill.console import byte_size, say, short
 from shardmill.errors import ShardmillError
-from shardmill.io.console import byte_size, say, short
 from shardmill.training.config import SETTINGS, OnResume, Settings, about
 from shardmill.training.init_weights import run_tokenizer
 from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog

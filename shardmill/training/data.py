@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardmill.console import short
 from shardmill.errors import SettingError, ShardmillError, flag
-from shardmill.io.console import short
 from shardmill.loader.batch import IGNORE_INDEX, PADDING, Batch
 from shardmill.loader.loader import Loader
 from shardmill.loader.schedule import MixSchedule, parse_entry

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from shardmill.cores import usable_cores
 from shardmill.errors import ShardmillError
-from shardmill.io.cores import usable_cores
 from shardmill.model.device import Device
 from shardmill.model.gpt import Block
 from shardmill.model.transformers_class import layers_of

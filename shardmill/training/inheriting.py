@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardmill.console import say, say_once
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.io.console import say, say_once
 from shardmill.loader.schedule import as_entries, as_shares, parse_entry
 from shardmill.readers import split_weight, without_secrets
 from shardmill.training.config import NO_SCHEDULE, OPTIMIZERS, SHAPE, TABLE_DECAYS, Settings

@@ -13,7 +13,7 @@ from shardmill.errors import ShardmillError
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run, load_pretrained
 from shardmill.model.vocabulary import move_model, spell
-from shardmill.shards.manifest import file_checksum
+from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint import open_checkpoint
 from shardmill.training.checksums import Checksums

@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from shardmill.console import Progress, plural, printable, report, say, short
 from shardmill.evals.tasks import describe_scores
-from shardmill.io.atomic import atomic_folder, write_atomically
-from shardmill.io.console import Progress, plural, printable, report, say, short
-from shardmill.io.folder import folder_at
-from shardmill.io.lock import LockLost, locked
+from shardmill.storage.atomic import atomic_folder, write_atomically
+from shardmill.storage.folder import folder_at
+from shardmill.storage.lock import LockLost, locked
 from shardmill.training.checkpoint import FORMAT_VERSION
 from shardmill.training.checksums import write_checksums
 from shardmill.training.plan import TrainPlan

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from shardmill.console import byte_size, say
 from shardmill.errors import ShardmillError
-from shardmill.io.console import byte_size, say
-from shardmill.io.lock import LockLost
+from shardmill.storage.lock import LockLost
 from shardmill.training.checkpoint import split_state
 from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.logging import RunLogger

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from shardmill.console import short
 from shardmill.errors import SettingError
-from shardmill.io.console import short
 from shardmill.loader.schedule import MixSchedule, as_shares, parse_schedule
 
 

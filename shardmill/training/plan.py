@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardmill.console import byte_size, plural, short
 from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.evals.tasks import TASKS, EvalTask, read_tasks
-from shardmill.io.console import byte_size, plural, short
 from shardmill.loader.schedule import parse_schedule
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.gpt import GPT

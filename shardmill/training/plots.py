@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from shardmill.io.console import byte_size, short
+from shardmill.console import byte_size, short
 
 Entries = list[dict[str, Any]]  # lines of metrics.jsonl
 

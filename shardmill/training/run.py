@@ -12,13 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardmill.console import byte_size, say
 from shardmill.errors import SettingError, ShardmillError, as_choice, as_count, flag, names_keywords
 from shardmill.evals.likelihood import score_task, usual_batch_tokens
 from shardmill.evals.loss import held_out_loss
 from shardmill.evals.split import EvalSplit
 from shardmill.evals.tasks import TASKS, perplexity, read_tasks
-from shardmill.io.console import byte_size, say
-from shardmill.io.files import without_secrets
 from shardmill.model.device import DTYPES, Device, pick_device
 from shardmill.model.export import export_model
 from shardmill.model.generation import Completion, Sampling, complete, start_completions
@@ -30,6 +29,7 @@ from shardmill.training.checkpoint import open_checkpoint
 from shardmill.training.config import Settings
 from shardmill.training.init_weights import InitWeights, open_weights, tokenizer_name
 from shardmill.training.run_folder import METRICS, StepLog
+from shardmill.urls import without_secrets
 
 
 class Run:

@@ -11,9 +11,9 @@ from typing import Any
 
 import xxhash
 
+from shardmill.console import plural, say_once
 from shardmill.errors import ShardmillError, flag
-from shardmill.io.atomic import write_atomically
-from shardmill.io.console import plural, say_once
+from shardmill.storage.atomic import write_atomically
 from shardmill.training.checkpoint import STATE_FILE, Checkpoint, find_checkpoint
 from shardmill.training.checksums import shape_fault
 from shardmill.training.config import OnResume, Settings

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardmill.console import say
 from shardmill.evals.likelihood import TokenizedTask, usual_batch_tokens
 from shardmill.evals.tasks import Likelihood
-from shardmill.io.console import say
 from shardmill.model.generation import Sampling, complete, start_completions
 from shardmill.model.objective import context_of, evaluating
 from shardmill.model.transformers_class import load_class, read_config

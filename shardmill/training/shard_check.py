@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from shardmill.io.console import byte_size, say
+from shardmill.console import byte_size, say
 from shardmill.shards import Dataset
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.manifest import TOKENIZER_DIR

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.evals.likelihood import usual_batch_tokens
-from shardmill.io.console import say
 from shardmill.loader.batch import Batch
 from shardmill.model.device import pick_device
 from shardmill.model.objective import ModelBatch, Objective, logits_at

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from shardmill.console import plural
 from shardmill.errors import ShardmillError
-from shardmill.io.console import plural
-from shardmill.io.folder import shown
 from shardmill.loader.batch import Batch
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset
+from shardmill.storage.folder import shown
 from shardmill.training.checkpoint import find_checkpoint
 from shardmill.training.config import Settings
 from shardmill.training.curriculum import make_curriculum

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import write_atomically
+from shardmill.storage.atomic import write_atomically
 from shardmill.training.plan import TrainPlan
 
 Entry = dict[str, Any]

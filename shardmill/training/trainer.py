@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint as recompute
 
+from shardmill.console import plural
 from shardmill.errors import ShardmillError
 from shardmill.evals.loss import text_targets
-from shardmill.io.console import plural
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardmill.io.atomic import write_atomically
-from shardmill.io.console import Progress, plural, say, short
+from shardmill.console import Progress, plural, say, short
 from shardmill.readers import are_validation
 from shardmill.shards import Dataset
 from shardmill.shards.documents import SCAN_TOKENS, DocumentReader, DocumentSpan
-from shardmill.tokenizer.cache import cache_home
+from shardmill.storage.atomic import write_atomically
+from shardmill.storage.home import cache_home
 from shardmill.training.distributed import Ranks
 
 # Up to this many train tokens are searched at every start. The result for more is cached.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import say
 from shardmill.evals.loss import Score, held_out_loss
-from shardmill.io.console import say
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.objective import ModelBatch, Objective
 from shardmill.training.plan import TrainPlan

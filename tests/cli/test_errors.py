@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pytest
 
+from shardmill.console import say
 from shardmill.errors import (
     SettingError,
     ShardmillError,
@@ -14,7 +15,6 @@ from shardmill.errors import (
     as_number,
     names_keywords,
 )
-from shardmill.io.console import say
 
 
 @names_keywords({"--from": "src"})

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from shardmill.io.folder import BucketFolder
+from shardmill.storage.folder import BucketFolder
 from tests.commands import ROOT, contents, finish, manifest, run, start, write_jsonl
 from tests.curating import dataset, messy
 from tests.hub import hub_server

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from shardmill.io.folder import folder_at
 from shardmill.jobs.scratch import LostScratch, Scratch
+from shardmill.storage.folder import folder_at
 
 
 @pytest.mark.parametrize("damage", ["cut", "zeros before", "zeros after", "gone"])

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from shardmill.io.prefetch import Prefetcher
+from shardmill.prefetch import Prefetcher
 
 
 def test_is_ready_follows_the_thread_and_an_error_comes_in_its_turn():
@@ -36,7 +36,7 @@ def test_is_ready_follows_the_thread_and_an_error_comes_in_its_turn():
 def test_only_a_joined_thread_is_waited_for(ending, join, seconds, printed):
     program = f"""
 import threading, time
-from shardmill.io.prefetch import Prefetcher
+from shardmill.prefetch import Prefetcher
 started = threading.Event()
 def items():
     started.set()

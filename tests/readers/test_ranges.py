@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardmill.io.inputs import CHUNK_BYTES
 from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
+from shardmill.storage.inputs import CHUNK_BYTES
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 
 sizes = st.integers(1, 60)

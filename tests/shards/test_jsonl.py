@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from shardmill.io.folder import Folder
-from shardmill.io.lock import locked
+from shardmill.storage.folder import Folder
+from shardmill.storage.lock import locked
 from tests.commands import contents, refused, run
 from tests.datasets import make_dataset
 

@@ -10,8 +10,8 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import folder_at
-from shardmill.io.lock import locked
+from shardmill.storage.folder import folder_at
+from shardmill.storage.lock import locked
 from tests.commands import attempt
 from tests.training.runs import column, main, metrics, train
 

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+from shardmill.cores import usable_cores
 from shardmill.errors import ShardmillError
-from shardmill.io.cores import usable_cores
 from shardmill.jobs.executors import LANES, ONE_THREAD, Event, Handler, Response, WorkerReady
 
 _PROGRAM = (

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say
 from shardmill.jobs import executors
 from shardmill.jobs.executors import Event, Handler, Response, WorkerLost, WorkerReady
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.io.folder import shown
 from shardmill.jobs.exchange import FAN_OUT, Exchange, Inbox, Parcel
 from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.report import json_line
 from shardmill.ops.curation.table import ROW_BITS, Stages, Table, Verdict, Workspace, ids_of, row_of
 from shardmill.ops.curation.testsets import FEWEST_WORDS, TestSets
+from shardmill.storage.folder import shown
 
 MOST_DOCUMENTS = 10  # a doubtful quotation that is in more distinct documents is boilerplate
 

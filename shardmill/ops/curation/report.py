@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.io.console import plural, printable
-from shardmill.io.folder import shown
+from shardmill.console import plural, printable
 from shardmill.ops.curation.sources import Source
 from shardmill.ops.curation.table import ROW_BITS, Stages, Table, Verdict, Workspace
 from shardmill.shards.manifest import UNITS
+from shardmill.storage.folder import shown
 
 _LISTED = slice(Verdict.KEPT + 1, Verdict.NOT_SAMPLED)  # the verdicts that removed.jsonl has
 _DUPLICATES = (Verdict.EXACT_DUPLICATE, Verdict.NEAR_DUPLICATE)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardmill.io.console import say
+from shardmill.console import say
 from shardmill.jobs.job import NoDataset
 from shardmill.ops.curation.sources import Source
 from shardmill.ops.curation.table import Stages, Table, Verdict, Workspace, sizes_of

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.console import Progress, say_once
 from shardmill.errors import SettingError, ShardmillError, as_number
-from shardmill.io.console import Progress, say_once
-from shardmill.io.folder import is_remote
 from shardmill.ops.from_shards import check_whole, open_documents, vocabulary_of
 from shardmill.readers import split_weight
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Identity
-from shardmill.shards.manifest import checksum, file_checksum
 from shardmill.shards.same_tokenizer import check_same_tokenizer
 from shardmill.shards.writer import Vocabulary
+from shardmill.storage.checksums import checksum, file_checksum
+from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer, TokenizerLike
 
 

@@ -15,9 +15,10 @@ from shardmill.jobs.passes import Passes
 from shardmill.jobs.scratch import Scratch
 from shardmill.ops.curation.sources import Split
 from shardmill.shards.documents import BATCH_TOKENS
-from shardmill.shards.manifest import ORIGIN, checksum
+from shardmill.shards.manifest import ORIGIN
 from shardmill.shards.stream import Stream
 from shardmill.shards.writer import Vocabulary
+from shardmill.storage.checksums import checksum
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 if TYPE_CHECKING:

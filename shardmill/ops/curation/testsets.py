@@ -12,8 +12,6 @@ import numpy as np
 import xxhash
 
 from shardmill.errors import ShardmillError, as_path
-from shardmill.io.folder import is_remote, shown
-from shardmill.io.remote import folders_to_read
 from shardmill.ops.from_shards import open_documents
 from shardmill.readers import FileRange, ReadOptions, find_inputs, read_documents, read_records
 from shardmill.readers.field_sample import IDENTIFIER
@@ -21,6 +19,8 @@ from shardmill.readers.formats import format_by_name
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import MANIFEST_FILE
+from shardmill.storage.folder import is_remote, shown
+from shardmill.storage.remote import folders_to_read
 from shardmill.tokenizer import TokenizerLike
 
 if TYPE_CHECKING:

@@ -16,8 +16,6 @@ from typing import Any
 
 import orjson
 
-from shardmill.io.files import InputFile
-from shardmill.io.inputs import read_bytes
 from shardmill.readers.content import FileContent, FileRange, clip, suffix_of
 from shardmill.readers.fields import Selector, choose_selector, wanted_names
 from shardmill.readers.formats.json_abridging import abridged
@@ -31,6 +29,8 @@ from shardmill.readers.rows import (
     peek,
 )
 from shardmill.readers.values import BLANK, TOO_LARGE, Skip, Unsanitized, decode, gather
+from shardmill.storage.files import InputFile
+from shardmill.storage.inputs import read_bytes
 
 _MAX_NESTING = 1024  # orjson's own limit
 _TOO_DEEP = Skip("too deep", f"JSON may be nested at most {_MAX_NESTING:,} levels deep")

@@ -11,15 +11,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.io.files import InputFile
-from shardmill.io.inputs import RangeReader, check_unchanged, is_seekable
-from shardmill.io.retries import SharedCache
 from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.fields import Selector
 from shardmill.readers.formats.arrow import as_damage, selector_for, to_rows
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch, skipped_rows
 from shardmill.readers.values import MAX_ROW_BYTES, TOO_LARGE, Skip
+from shardmill.storage.files import InputFile
+from shardmill.storage.inputs import RangeReader, check_unchanged, is_seekable
+from shardmill.storage.retries import SharedCache
 
 _BATCH_ROWS = 1024
 _PIECES_PER_BATCH = 8

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, Stat
 from shardmill.shards.formats import datatrove, dolma, litdata, llmc, masks, megatron, npy, raw
 from shardmill.shards.formats.base import Candidate, Shard
+from shardmill.storage.folder import Folder, Stat
 
 # In the order in which they are tried. The last takes any file.
 FORMATS = {m.FORMAT.name: m.FORMAT for m in (llmc, npy, megatron, datatrove, litdata, raw)}

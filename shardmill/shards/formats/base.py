@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, Stat, shown
-from shardmill.shards.manifest import ShardRecord
+from shardmill.shards.record import ShardRecord
+from shardmill.storage.folder import Folder, Stat, shown
 from shardmill.tokenizer import Tokenizer
 
 

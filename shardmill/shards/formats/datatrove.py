@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardmill.console import short
 from shardmill.errors import ShardmillError
-from shardmill.io.console import short
-from shardmill.io.folder import Folder
 from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
 from shardmill.shards.formats.foreign import check_is_tokens
 from shardmill.shards.formats.raw import infer_dtype
+from shardmill.storage.folder import Folder
 
 _UNNAMED = "Unknown Tokenizer"
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, Stat, shown
 from shardmill.shards.formats.base import Candidate, Shard
+from shardmill.storage.folder import Folder, Stat, shown
 
 _FIRST_ROW = re.compile(rb"\d+,\d+[,\r\n]")
 _HEAD_BYTES = 4096

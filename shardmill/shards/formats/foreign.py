@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, shown
 from shardmill.shards.formats.base import Candidate
+from shardmill.storage.folder import Folder, shown
 
 EXPORT_ADVICE = (
     "Read the ids with its own library, and write them to one file with NumPy's `tofile`"

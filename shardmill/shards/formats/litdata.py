@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, Stat, shown
 from shardmill.shards.formats.base import Candidate, Format, Shard, check_length
 from shardmill.shards.formats.foreign import EXPORT_ADVICE
+from shardmill.storage.folder import Folder, Stat, shown
 
 _INDEX = "index.json"
 _CHUNK = re.compile(r"chunk-.*\.bin")

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, shown
 from shardmill.shards.formats.base import Candidate, Shard
 from shardmill.shards.stream import Extent, Stream, in_temporary_file
+from shardmill.storage.folder import Folder, shown
 
 _NO_LABEL = -100
 # From the name of a shard to that of its mask.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder
 from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
+from shardmill.storage.folder import Folder
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1

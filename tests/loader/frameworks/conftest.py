@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from shardmill.io.console import say_once
+from shardmill.console import say_once
 from tests.loader.frameworks.helpers import forget_accelerate, web
 
 

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import xxhash
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.io import http, inputs, retries
-from shardmill.io.console import say_once
 from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import ReadOptions, hub_inputs, names_hub_subset, plan_ranges, read_documents
 from shardmill.readers.formats import parquet as parquet_format
+from shardmill.storage import http, inputs, retries
 from tests.datasets import byte_tokenizer
 from tests.hub import COMMIT, hub_server
 from tests.readers.reading import jsonl, noise, parquet, read, write

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from shardmill.errors import ShardmillError
-from shardmill.io import http, retries
 from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
+from shardmill.storage import http, retries
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 from tests.servers import http_server, s3_server
 

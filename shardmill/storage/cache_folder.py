@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardmill.errors import ShardmillError
-from shardmill.io.atomic import DRAFT_SUFFIX
+from shardmill.storage.atomic import DRAFT_SUFFIX
 
 _GROUP_PREFIX = "shardmill-v1-"  # nothing else in the user's folder is ever touched
 

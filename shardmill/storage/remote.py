@@ -13,11 +13,12 @@ from typing import Self, TypeVar
 from urllib.parse import quote, unquote
 
 from shardmill.errors import ShardmillError
-from shardmill.io import hub
-from shardmill.io.files import InputFile, is_web_url, without_secrets
-from shardmill.io.folder import Folder, Stat, folder_at, is_remote, parent_and_name
-from shardmill.io.inputs import download, is_seekable, store_of
-from shardmill.io.pool import side_by_side
+from shardmill.storage import hub
+from shardmill.storage.files import InputFile
+from shardmill.storage.folder import Folder, Stat, folder_at, is_remote, parent_and_name
+from shardmill.storage.inputs import download, is_seekable, store_of
+from shardmill.storage.pool import side_by_side
+from shardmill.urls import is_web_url, without_secrets
 
 T = TypeVar("T")
 U = TypeVar("U")

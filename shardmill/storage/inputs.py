@@ -9,9 +9,10 @@ from collections.abc import Generator
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.io import object_store
-from shardmill.io.files import InputFile, changed_error, is_web_url
-from shardmill.io.retries import Retries, StatusError, TransientError, retried
+from shardmill.storage import object_store
+from shardmill.storage.files import InputFile, changed_error
+from shardmill.storage.retries import Retries, StatusError, TransientError, retried
+from shardmill.urls import is_web_url
 
 CHUNK_BYTES = 1 << 18
 _SMALLEST_REQUEST = 1 << 10
@@ -73,7 +74,7 @@ def store_of(url: str) -> Any:
     """The module that has `list_files` and `fetch` for a URL."""
     if not (url.startswith("hf:") or is_web_url(url)):
         return object_store
-    from shardmill.io import http
+    from shardmill.storage import http
 
     return http
 

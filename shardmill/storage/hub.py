@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say_once
-from shardmill.io.files import InputFile, without_secrets
-from shardmill.io.retries import RETRY_STATUSES, StatusError, TransientError, retried
+from shardmill.storage.files import InputFile
+from shardmill.storage.retries import RETRY_STATUSES, StatusError, TransientError, retried
+from shardmill.urls import without_secrets
 
 _GATED = "is gated: accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
 REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"

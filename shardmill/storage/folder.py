@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 from shardmill.errors import ShardmillError
-from shardmill.io import object_store
-from shardmill.io.atomic import atomic_file
-from shardmill.io.files import is_url
+from shardmill.storage import object_store
+from shardmill.storage.atomic import atomic_file
+from shardmill.urls import is_url
 
 T = TypeVar("T")
 U = TypeVar("U")

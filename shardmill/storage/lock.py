@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import Folder, is_remote
+from shardmill.storage.folder import Folder, is_remote
 
 _NO_FILE_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some Lustre mounts
 _LEASE_SECONDS, _RENEWAL_SECONDS = 60, 10
@@ -19,6 +19,26 @@ _LEASE_SECONDS, _RENEWAL_SECONDS = 60, 10
 
 class LockLost(ShardmillError):
     """Nothing more may be written to the folder, and nothing removed from it."""
+
+
+@contextlib.contextmanager
+def file_lock(path: str | os.PathLike[str], *, wait: bool = True) -> Iterator[None]:
+    """Hold the lock on a local file, which is made if need be. A killed holder lets go.
+
+    Without `wait`, it raises BlockingIOError if another process or thread has the lock.
+    """
+    import filelock
+
+    # Its own fallback is a marker file, which a kill on another machine leaves for good.
+    lock = filelock.FileLock(
+        path, timeout=-1 if wait else 0, fallback_to_soft=False, thread_local=False
+    )
+    try:
+        held = lock.acquire(poll_interval=0.01)
+    except filelock.Timeout:
+        raise BlockingIOError(errno.EWOULDBLOCK, "it is locked", os.fspath(path)) from None
+    with held:
+        yield
 
 
 @contextlib.contextmanager
@@ -46,8 +66,8 @@ def locked(
             )
 
     with contextlib.ExitStack() as stack:
-        file_lock = _file_lock(stack, folder, name, refusal)
-        is_held = file_lock or stack.enter_context(_lease(folder, refusal))
+        on_disk = _file_lock(stack, folder, name, refusal)
+        is_held = on_disk or stack.enter_context(_lease(folder, refusal))
         yield check
 
 
@@ -57,13 +77,10 @@ def _file_lock(
     """Returns a function that says whether it is still held, or None if there are no such locks."""
     if is_remote(folder.location):
         return None
-    import filelock
-
     path = folder.path(name)
     try:
-        # Its own fallback is a marker file, which a kill on another machine leaves for good.
-        stack.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
-    except filelock.Timeout:
+        stack.enter_context(file_lock(path, wait=False))
+    except BlockingIOError:
         raise refusal() from None
     except OSError as error:
         if error.errno not in _NO_FILE_LOCKS:

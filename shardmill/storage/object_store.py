@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.io.files import InputFile, changed_error, without_secrets
-from shardmill.io.pool import REQUESTS_AT_ONCE
-from shardmill.io.retries import TransientError, retried
+from shardmill.storage.files import InputFile, changed_error
+from shardmill.storage.pool import REQUESTS_AT_ONCE
+from shardmill.storage.retries import TransientError, retried
+from shardmill.urls import without_secrets
 
 _BLOCK_BYTES = 8 << 20
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")

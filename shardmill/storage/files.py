@@ -1,10 +1,11 @@
-"""An input file, and what a URL may show of itself."""
+"""An input file."""
 
 import posixpath
 import re
 from dataclasses import InitVar, dataclass
 
 from shardmill.errors import ShardmillError
+from shardmill.urls import is_url, is_web_url
 
 
 @dataclass(frozen=True)
@@ -42,23 +43,6 @@ class InputFile:
 
 def changed_error(file: InputFile) -> ShardmillError:
     return ShardmillError(f"{file.path} changed while it was in use. Start again once it is final")
-
-
-def is_web_url(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://"))
-
-
-def is_url(source: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", source) is not None
-
-
-def without_secrets(source: str) -> str:
-    """Drop a URL's user, password and query. Any other source comes back as it is."""
-    if not is_url(source):
-        return source
-    if is_web_url(source):
-        source = re.split(r"[?#]", source)[0]
-    return re.sub(r"^(\w+://)[^/]*@", r"\1", source)
 
 
 def glob_root(pattern: str) -> str:

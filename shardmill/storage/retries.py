@@ -9,8 +9,8 @@ from functools import lru_cache
 from time import monotonic, sleep
 from typing import Generic, TypeVar
 
+from shardmill.console import say, say_once
 from shardmill.errors import ShardmillError
-from shardmill.io.console import say, say_once
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)

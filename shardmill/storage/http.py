@@ -17,10 +17,17 @@ from urllib3 import BaseHTTPResponse as Response
 from urllib3 import exceptions
 
 from shardmill.errors import ShardmillError
-from shardmill.io import hub
-from shardmill.io.files import InputFile, changed_error, glob_root, without_secrets
-from shardmill.io.pool import REQUESTS_AT_ONCE, side_by_side
-from shardmill.io.retries import RETRY_STATUSES, SharedCache, StatusError, TransientError, retried
+from shardmill.storage import hub
+from shardmill.storage.files import InputFile, changed_error, glob_root
+from shardmill.storage.pool import REQUESTS_AT_ONCE, side_by_side
+from shardmill.storage.retries import (
+    RETRY_STATUSES,
+    SharedCache,
+    StatusError,
+    TransientError,
+    retried,
+)
+from shardmill.urls import without_secrets
 
 _CHUNK_BYTES = 1 << 18
 _DRAINED_BYTES = 1 << 14  # reading this much is cheaper than a new connection

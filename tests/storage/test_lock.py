@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 from shardmill.errors import ShardmillError
-from shardmill.io.folder import folder_at
-from shardmill.io.lock import LockLost, locked
+from shardmill.storage.folder import folder_at
+from shardmill.storage.lock import LockLost, locked
 
 
 def test_the_lock_and_a_plain_flock_exclude_each_other(tmp_path):
