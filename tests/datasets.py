@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -67,3 +68,22 @@ def make_dataset(
     )
     writer.work.remove_tree()
     return Path(folder)
+
+
+def without_block_sums(folder):
+    """Make a dataset what version 1 of the format was: whole files have checksums, blocks none."""
+    path = Path(folder, "manifest.json")
+    fields = json.loads(path.read_bytes()) | {"version": 1}
+    fields.pop("checksum", None)
+    for shard in fields["shards"]:
+        del shard["sidecars"]["blocks"]
+        Path(folder, f"index/{shard['file']}.blocks").unlink()
+    path.write_text(json.dumps(fields))
+    return Path(folder)
+
+
+def zero_in_place(path, start, count):
+    """Maps and open files see this, as they do not see a new file."""
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(bytes(count))

@@ -14,8 +14,8 @@ from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
 from shardmill.shards.shard_set import recorded_files
-from shardmill.storage.checksums import check_file
 from shardmill.storage.folder import shown
+from shardmill.storage.listed import check_file
 
 _PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BAR_WIDTH = 40

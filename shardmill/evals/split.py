@@ -4,7 +4,6 @@ A split of llm.c's ends in the middle of a document, and its retokenized copy do
 is taken to be the documents that begin in it, whole, and each of their tokens is scored once.
 """
 
-import contextlib
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 
 from shardmill.console import Progress, plural, say
-from shardmill.errors import ShardmillError
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
@@ -33,13 +31,14 @@ class EvalSplit:
     def __init__(
         self, path: str, split: str | None, limit: int | None, own: Tokenizer | None, **hints: Any
     ) -> None:
+        hints["verify"] = True
         data = open_dataset(path, split or _default_split(path, hints["dtype"]), **hints)
         if data.vocabulary is None and own:
             say(f"{data.path} does not name its vocabulary: it is taken to be the model's")
             hints["tokenizer"] = own
             data = open_dataset(data.address, data.split, **hints)
-        with contextlib.suppress(ShardmillError):  # with none, there is still the loss
-            own = own or data.tokenizer
+        if own is None and data.identity.source:  # with none, there is still the loss
+            own = data.tokenizer
         if own and (example := own.traits.round_trip_error):
             say(
                 f"{own.name} does not keep all text as it is written. On text that it simplifies, "

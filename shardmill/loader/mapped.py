@@ -2,23 +2,28 @@
 
 Files are mapped until the budget is spent, and stay so. The rest is read by position. Nothing is
 evicted: under a shuffle no page is likelier than another, and to fault a page in and drop it again
-costs several times as much as to read it.
+costs several times as much as to read it. Block checksums are mapped first, since a few of their
+bytes serve many rows.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
+from shardmill.loader import file_kernels as table
 from shardmill.loader import kernels
 from shardmill.loader.batch import IGNORE_INDEX
-from shardmill.loader.kernels import BLOCK_BYTES
+from shardmill.loader.file_kernels import DATA, SUMS, WINDOW_BYTES
 from shardmill.shards.stream import Extent, Stream, too_short
+from shardmill.storage.checksums import BLOCK_BYTES, SUM, count_blocks, salt_of
 
 BUDGET_BYTES = 512 << 20
 
@@ -37,6 +42,14 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
+class _Span(NamedTuple):
+    """The bytes of a file that the kernels may read."""
+
+    path: str
+    start: int
+    stop: int
+
+
 class MappedStream:
     """Reads rows from a `Stream`. Without `use_mmap`, every read is positional."""
 
@@ -44,22 +57,22 @@ class MappedStream:
         self._stream, self._addresses = stream, list[int]()
         # Not at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _unmap, self._addresses).atexit = False
-        self._paths = [
-            ctypes.create_string_buffer(os.fsencode(str(e.path))) for e in stream.extents
-        ]
-        self._files = np.zeros((len(stream.extents), 7), np.int64)
-        lengths = [extent.length for extent in stream.extents]
-        offsets = np.array([extent.offset for extent in stream.extents], np.int64)
-        ends = offsets + np.array(lengths, np.int64) * stream.dtype.itemsize
-        self._files[:, kernels.STOP] = np.cumsum(lengths)
-        self._files[:, kernels.ORIGIN] = ends - self._files[:, kernels.STOP] * stream.dtype.itemsize
-        self._files[:, kernels.PATH] = list(map(ctypes.addressof, self._paths))
-        blocks = self._map_files(ends.tolist()) if use_mmap else 0
-        unmapped = np.flatnonzero(self._files[:, kernels.MAP_END] < ends).tolist()
-        self._files[:, kernels.DESCRIPTOR] = -1
-        self._files[unmapped, kernels.DESCRIPTOR] = list(map(stream.descriptor, unmapped))
-        self._requested = np.zeros(blocks, bool)
-        self._unrequested = blocks + bool(unmapped)  # what is not mapped is read ahead for ever
+        self._files = _table_of(stream)
+        self._held: list[object] = []  # the paths and open files to which the table points
+        self._windows, self._is_all_mapped = 0, True
+        spans = [_spans_of(extent, stream.dtype.itemsize) for extent in stream.extents]
+        with _budget_lock:
+            mapped = sum(map(_round_up, list(_maps.values())))
+            self._most_windows = (BUDGET_BYTES - mapped) // WINDOW_BYTES if use_mmap else 0
+            for number, (_, sums) in enumerate(spans):
+                if sums:  # if they cannot be had, the first read makes them or says why
+                    with contextlib.suppress(OSError, ShardmillError):
+                        self._attach(number, SUMS, sums)
+            for number, (data, _) in enumerate(spans):
+                self._attach(number, DATA, data)
+        self._requested = np.zeros(self._windows, bool)
+        # What is not mapped is read ahead for ever.
+        self._unrequested = self._windows + (not self._is_all_mapped)
 
     @property
     def needs_read_ahead(self) -> bool:
@@ -69,13 +82,15 @@ class MappedStream:
         """Start these ranges, and the item after each, on their way from the disk."""
         ranges = np.ascontiguousarray(starts), np.ascontiguousarray(lengths)
         width = self._stream.dtype.itemsize
-        self._unrequested -= kernels.read_ahead(self._files, self._requested, *ranges, width)
+        self._unrequested -= table.read_ahead(self._files, self._requested, *ranges, width)
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Many short ranges of items, end to end in one array."""
         out = np.empty(lengths.sum(), self._stream.dtype)
-        if (failed := kernels.gather(self._files, starts, lengths, out)) >= 0:
-            self._explain((starts[failed], lengths[failed]))
+        mended = -1
+        while (failed := kernels.gather(self._files, starts, lengths, out)) >= 0:
+            self._mend([(starts[failed], lengths[failed])], is_again=failed <= mended)
+            mended = failed
         return out
 
     def forget(self) -> None:
@@ -95,38 +110,79 @@ class MappedStream:
 
     def _run(self, kernel: Callable[..., int], slices: np.ndarray, *arrays: np.ndarray) -> None:
         scratch = np.empty(arrays[-1].shape[1] + 1, self._stream.dtype)
-        if (failed := kernel(self._files, scratch, slices, *arrays, IGNORE_INDEX)) >= 0:
+        mended = -1
+        while (failed := kernel(self._files, scratch, slices, *arrays, IGNORE_INDEX)) >= 0:
             start, length, _, last_target = slices[failed]
-            self._explain((start, length), (last_target, 1))
+            self._mend([(start, length), (last_target, 1)], is_again=failed <= mended)
+            mended = failed
 
-    def _map_files(self, ends: list[int]) -> int:
-        """As far as the budget goes. Returns the number of blocks mapped."""
-        blocks = 0
-        with _budget_lock:
-            room = BUDGET_BYTES - sum(map(_round_up, list(_maps.values())))
-            for extent, end, file in zip(self._stream.extents, ends, self._files, strict=True):
-                first = extent.offset // BLOCK_BYTES * BLOCK_BYTES
-                size = min(end - first, room - blocks * BLOCK_BYTES)
-                if size > 0 and (address := _map(extent, first, size, end)):
-                    self._addresses.append(address)
-                    file[kernels.MAP_END], file[kernels.ADDRESS] = first + size, address - first
-                    file[kernels.FIRST_BLOCK] = blocks - first // BLOCK_BYTES
-                    blocks += _round_up(size) // BLOCK_BYTES
-        return blocks
-
-    def _explain(self, *ranges: tuple[int, int]) -> None:
-        """A kernel cannot say why a read failed, so make it again where an error can be raised."""
+    def _mend(self, ranges: Sequence[tuple[int, int]], is_again: bool) -> None:
+        """Read in Python what a kernel could not. That names the cause, or makes missing sums."""
+        stream, stops = self._stream, self._files[:, table.STOP]
         for start, length in ranges:
-            self._stream.read(int(start), int(start + length))
-        path = self._stream.section(ranges[0][0], ranges[0][0] + 1).extents[0].path
-        raise ShardmillError(f"{path} could not be read for a moment: check its storage")
+            stream.read(int(start), int(start + length))
+            first, last = stops.searchsorted([start, start + length - 1], "right").tolist()
+            if is_again:
+                path = stream.extents[first].path
+                raise ShardmillError(f"{path} could not be read for a moment: check its storage")
+            for number in range(first, last + 1):
+                if sums := _spans_of(stream.extents[number], stream.dtype.itemsize)[1]:
+                    self._files[number, SUMS + table.MAP_END] = 0
+                    self._open(number, SUMS, sums)
+
+    def _attach(self, number: int, group: int, span: _Span) -> None:
+        """Map a span as far as the budget goes, and open its file for the rest."""
+        columns = self._files[number, group:]
+        path = ctypes.create_string_buffer(os.fsencode(span.path))
+        columns[table.PATH], columns[table.DESCRIPTOR] = ctypes.addressof(path), -1
+        self._held.append(path)
+        first = span.start // WINDOW_BYTES * WINDOW_BYTES
+        size = min(span.stop - first, (self._most_windows - self._windows) * WINDOW_BYTES)
+        if size > 0 and (address := _map(span, first, size)):
+            self._addresses.append(address)
+            columns[table.MAP_END], columns[table.ADDRESS] = first + size, address - first
+            columns[table.FIRST_WINDOW] = self._windows - first // WINDOW_BYTES
+            self._windows += _round_up(size) // WINDOW_BYTES
+        if columns[table.MAP_END] < span.stop:
+            self._is_all_mapped = False
+            self._open(number, group, span)
+
+    def _open(self, number: int, group: int, span: _Span) -> None:
+        stream, index = self._stream, number
+        if group == SUMS:  # a new stream, since the file may be a new one
+            stream, index = Stream([Extent(span.path, 0, span.stop)], "u1"), 0
+            self._held.append(stream)
+        self._files[number, group + table.DESCRIPTOR] = stream.descriptor(index)
 
 
-def _map(extent: Extent, first: int, size: int, end: int) -> int:
+def _table_of(stream: Stream) -> np.ndarray:
+    """Return the kernels' table of files, with none of them mapped or open."""
+    files, stop = np.zeros((len(stream.extents), table.COLUMNS), np.int64), 0
+    for file, extent in zip(files, stream.extents, strict=True):
+        file[table.ORIGIN] = extent.offset - stop * stream.dtype.itemsize
+        file[table.STOP] = stop = stop + extent.length
+        if (listed := extent.listed) and listed.verify:
+            file[table.SIZE], file[table.SALT] = listed.size, salt_of(listed.xxh3)
+            file[table.SUMS_OFFSET] = listed.sums_offset
+    return files
+
+
+def _spans_of(extent: Extent, width: int) -> tuple[_Span, _Span | None]:
+    """Return the span of an extent. If it is checked, that is whole blocks, and they have sums."""
+    data = _Span(str(extent.path), extent.offset, extent.offset + extent.length * width)
+    if not (listed := extent.listed) or not listed.verify:
+        return data, None
+    first, stop = data.start // BLOCK_BYTES, count_blocks(data.stop)
+    sums = (listed.sums_offset + block * SUM.itemsize for block in (first, stop))
+    data = _Span(data.path, first * BLOCK_BYTES, min(stop * BLOCK_BYTES, listed.size))
+    return data, _Span(listed.sums_path, *sums)
+
+
+def _map(span: _Span, first: int, size: int) -> int:
     """The address of a new map, or 0 where the file system makes none."""
-    with open(str(extent.path), "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size < end:  # to touch the missing pages would be SIGBUS
-            raise too_short(str(extent.path))
+    with open(span.path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < span.stop:  # to touch the missing pages is SIGBUS
+            raise too_short(span.path)
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), first)
     if address == -1:
         return 0
@@ -140,4 +196,4 @@ def _unmap(addresses: list[int]) -> None:
 
 
 def _round_up(size: int) -> int:
-    return -(-size // BLOCK_BYTES) * BLOCK_BYTES
+    return -(-size // WINDOW_BYTES) * WINDOW_BYTES

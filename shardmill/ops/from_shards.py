@@ -1,6 +1,5 @@
 """What the operations on shards share: opening them, and a job that has them as its input."""
 
-import bisect
 import functools
 import os
 import re
@@ -20,9 +19,9 @@ from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.identity import Hints, Identity, identify
 from shardmill.shards.sample import disagreement
-from shardmill.shards.shard_set import ShardSet, recorded_files
+from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
-from shardmill.storage.checksums import check_file, file_checksum
+from shardmill.storage.checksums import file_checksum
 from shardmill.storage.folder import folder_at, is_remote, parent_and_name
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
 from shardmill.tokenizer.load import usual_delimiter
@@ -99,7 +98,6 @@ def decoded_documents(
         for shard, edge in zip(shards.shards, shards.edges, strict=False):
             if shard.split != split or not shard.tokens:
                 continue
-            check_shard_at(shards, edge)
             for start in range(edge, edge + shard.tokens, READ_TOKENS):
                 for span in reader.spans(start, min(start + READ_TOKENS, edge + shard.tokens)):
                     check_ids(shards, span.position, span.tokens, tokenizer)
@@ -202,18 +200,6 @@ def check_whole(shards: ShardSet) -> None:
         )
 
 
-def check_shards_from(shards: ShardSet, positions: range) -> None:
-    """Check the shards that begin at these positions."""
-    first, stop = (bisect.bisect_left(shards.edges, at) for at in (positions.start, positions.stop))
-    for edge in shards.edges[first:stop]:
-        check_shard_at(shards, edge)
-
-
-def check_shard_at(shards: ShardSet, position: int) -> None:
-    for file in recorded_files(shards.folder, shards.locate(position)[0]):
-        check_file(*file)
-
-
 def check_ids(
     shards: ShardSet, position: int, tokens: np.ndarray, vocab: Tokenizer | Identity | Vocabulary
 ) -> None:
@@ -237,8 +223,6 @@ class ShardEncoder:
         return None
 
     def read(self, work: tuple[int, int]) -> Iterator[DocumentSpan]:
-        if self.reader.shards.locate(work[0])[1] == 0:
-            check_shard_at(self.reader.shards, work[0])
         yield from self._stretches(*work) if self.reader.is_undivided else self.reader.spans(*work)
 
     def encode(self, span: DocumentSpan) -> EncodedBatch:

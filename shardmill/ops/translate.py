@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.jobs.job import EncodedBatch, Problem
-from shardmill.ops.from_shards import ShardEncoder, check_shard_at
+from shardmill.ops.from_shards import ShardEncoder
 from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import TokenBatch, Tokenizer
@@ -213,10 +213,7 @@ class Translator(ShardEncoder):
         return self._error(span, offset, f"{problem}. The file is damaged, or --from is wrong")
 
     def _error(self, span: DocumentSpan, offset: int, problem: str) -> ShardmillError:
-        shards = self.reader.shards
-        for suspect in (offset, len(span.tokens) - 1):
-            check_shard_at(shards, span.position + suspect)  # damage is the likelier cause
-        return ShardmillError(f"{shards.describe(span.position + offset)}: {problem}")
+        return ShardmillError(f"{self.reader.shards.describe(span.position + offset)}: {problem}")
 
     @cached_property
     def _special_names(self) -> dict[int, str]:

@@ -12,16 +12,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError, as_bytes, as_path
-from shardmill.shards.stream import Extent, Stream
-from shardmill.storage.cache_folder import CacheFolder, Claimed, NoRoom, one_at_a_time
+from shardmill.shards.stream import Extent, Stream, in_temporary_file
+from shardmill.storage.cache_folder import CacheFolder, Claimed, DamagedCopy, NoRoom, sums_of
+from shardmill.storage.checksums import size_of_sums
 from shardmill.storage.inputs import download
+from shardmill.storage.listed import ListedFile, damaged_error
 from shardmill.storage.remote import RemoteFile
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at a file that another process is fetching
+_READ_BYTES = 8 << 20
 
 
 class ShardCache:
@@ -30,10 +34,10 @@ class ShardCache:
     def __init__(self, folder: str | os.PathLike[str], size: int | str | None = None) -> None:
         root = Path(os.path.abspath(os.path.expanduser(as_path("cache_dir", folder))))
         self._folder = CacheFolder(root, None if size is None else as_bytes("cache_size", size))
-        self._wanted: dict[Path, RemoteFile] = {}
-        self._held: dict[Path, int] = {}  # the groups in use, and the descriptors that say so
+        self._wanted: dict[Path, _Original] = {}
+        self._groups, self._reading = set[Path](), contextlib.ExitStack()
         self._filler: _Filler | None = None
-        weakref.finalize(self, _close_all, self._held).atexit = False
+        weakref.finalize(self, self._reading.close)
 
     def __reduce__(self) -> tuple[type, tuple]:
         return ShardCache, (self._folder.root, self._folder.size)
@@ -42,67 +46,106 @@ class ShardCache:
         """The same items, from a copy wherever there is one. `dataset` is its split's tokens."""
         group, extents = self._group(dataset), []
         for extent in stream.extents:
-            assert isinstance(extent.path, RemoteFile)
-            path = group / _content_key(extent.path)
-            self._wanted[path] = extent.path
-            extents.append(extent._replace(path=_CachedFile(self, extent.path, path)))
+            original = _Original.of(extent)
+            path = group / original.key
+            self._wanted[path] = original
+            extents.append(Extent(_CachedFile(self, original, path), extent.offset, extent.length))
         self._fill()
         return Stream(extents, stream.dtype)
 
     def index(self, dataset: Stream, key: object, scan: Callable[[], Stream]) -> Stream:
         """What `scan` gives, which one process works out for all, and for later runs."""
-        path = self._group(dataset) / f"{_digest(repr(key))}.starts"
-        with one_at_a_time(path.with_suffix(".lock")):
-            if not path.exists():
-                found = scan()
-                chunks = (starts.data for _, starts in found.chunks())
-                try:
-                    self._folder.add(path, 8 * len(found), chunks, is_dear=True)
-                except (NoRoom, OSError):
-                    return found
-        return Stream([Extent(path, 0, path.stat().st_size // 8)], "<i8")
+        path = self._group(dataset) / _digest(repr(key))
+        with self._folder.one_at_a_time(path.parent):
+            try:
+                return in_temporary_file(self._read_whole(path), "<i8")
+            except (FileNotFoundError, DamagedCopy):
+                self._folder.discard(path)
+            found = scan()
+            chunks = (starts.data.cast("B") for _, starts in found.chunks())
+            with contextlib.suppress(NoRoom, OSError):
+                self._folder.add(path, 8 * len(found), chunks, is_vital=True)
+            return found
 
-    def check(self) -> None:
-        """Raise the damage that the thread has found. After a fork, start another."""
-        assert self._filler is not None
-        if self._filler.damaged:
-            raise ShardmillError(
-                f"{self._filler.damaged} is damaged: its checksum is not the manifest's. "
-                "Copy or make it again"
-            )
-        if self._filler.pid != os.getpid():
-            self._fill()
+    def read(self, path: Path, size: int, start: int, stop: int) -> memoryview | None:
+        """Return a range of a copy, or None if there is none. A damaged one is fetched again."""
+        filler = self._running_filler()
+        if filler.damaged:
+            raise damaged_error(filler.damaged)
+        try:
+            return self._folder.read(path, size, start, stop)
+        except DamagedCopy:
+            say_once(f"the cached copy of {self._wanted[path]} is damaged: fetching it again")
+            self._folder.discard(path)
+            filler.fetch_again(path)
+            return None
 
-    def _fill(self) -> None:
+    def _read_whole(self, path: Path) -> Iterator[np.ndarray]:
+        size = path.stat().st_size
+        if sums_of(path).stat().st_size != size_of_sums(size):
+            raise DamagedCopy
+        for start in range(0, size, _READ_BYTES):
+            data = self._folder.read(path, size, start, min(start + _READ_BYTES, size))
+            if data is None:
+                raise DamagedCopy
+            yield np.frombuffer(data, "<i8")
+
+    def _running_filler(self) -> "_Filler":
+        """After a fork, this starts another."""
         if self._filler is None or self._filler.pid != os.getpid():
             self._filler = _Filler(self._folder)
             weakref.finalize(self, self._filler.stop).atexit = False
-        self._filler.want(dict(self._wanted))
+            self._filler.want(dict(self._wanted))
+        return self._filler
+
+    def _fill(self) -> None:
+        self._running_filler().want(dict(self._wanted))
 
     def _group(self, dataset: Stream) -> Path:
-        files = (extent.path for extent in dataset.extents)
-        keys = [_content_key(file) for file in files if isinstance(file, RemoteFile)]
-        if (group := self._folder.group(_digest("".join(keys)))) not in self._held:
-            self._held[group] = self._folder.hold(group)
+        keys = [_Original.of(extent).key for extent in dataset.extents]
+        if (group := self._folder.group(_digest("".join(keys)))) not in self._groups:
+            self._reading.enter_context(self._folder.reading(group))
+            self._groups.add(group)
         return group
+
+
+@dataclass(frozen=True)
+class _Original:
+    """A remote file, and what a manifest says of it."""
+
+    file: RemoteFile
+    listed: ListedFile | None
+
+    @classmethod
+    def of(cls, extent: Extent) -> "_Original":
+        assert isinstance(extent.path, RemoteFile)
+        return cls(extent.path, extent.listed)
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    @property
+    def key(self) -> str:
+        """The same for the same bytes if a manifest lists them, and else for the same version."""
+        content = self.listed.xxh3 if self.listed else (str(self), self.file.pin().version)
+        return _digest(f"{self.file.size} {content}")
+
+    def read(self, start: int, stop: int) -> bytes:
+        return bytes(self.listed.read(start, stop)) if self.listed else self.file.read(start, stop)
 
 
 @dataclass(frozen=True)
 class _CachedFile:
     cache: ShardCache
-    remote: RemoteFile
+    original: _Original
     path: Path
 
     def __str__(self) -> str:
-        return str(self.remote)
+        return str(self.original)
 
     def read(self, start: int, stop: int) -> bytes:
-        self.cache.check()
-        # Opened for each read, so that a copy may come and go at any moment.
-        with contextlib.suppress(OSError), self.path.open("rb", buffering=0) as file:
-            if len(data := os.pread(file.fileno(), stop - start, start)) == stop - start:
-                return data
-        return self.remote.read(start, stop)
+        copied = self.cache.read(self.path, self.original.file.size, start, stop)
+        return self.original.read(start, stop) if copied is None else bytes(copied)
 
 
 class _Abandoned(Exception):
@@ -114,14 +157,18 @@ class _Filler:
 
     def __init__(self, folder: CacheFolder) -> None:
         self.pid, self._folder = os.getpid(), folder
-        self.damaged: RemoteFile | None = None
-        self._wanted: dict[Path, RemoteFile] = {}
+        self.damaged: _Original | None = None
+        self._wanted: dict[Path, _Original] = {}
         self._settled: set[Path] = set()
         self._wake, self._is_stopped = threading.Event(), False
         threading.Thread(target=self._work, name="shardmill-cache", daemon=True).start()
 
-    def want(self, files: dict[Path, RemoteFile]) -> None:
+    def want(self, files: dict[Path, _Original]) -> None:
         self._wanted = files
+        self._wake.set()
+
+    def fetch_again(self, path: Path) -> None:
+        self._settled.discard(path)
         self._wake.set()
 
     def stop(self) -> None:
@@ -131,20 +178,22 @@ class _Filler:
     def _work(self) -> None:
         while not self._is_stopped:
             wanted = self._wanted
-            for path in sorted(wanted.keys() - self._settled, key=lambda p: (wanted[p].size, p)):
+            for _, path in sorted((wanted[p].file.size, p) for p in wanted.keys() - self._settled):
                 if self._is_stopped or self._wanted is not wanted:
                     break
-                with contextlib.suppress(Claimed, _Abandoned):  # its writer may yet be killed
+                self._settled.add(path)  # first, since `fetch_again` may come at any moment
+                try:
                     self._bring(path, wanted[path])
-                    self._settled.add(path)
+                except (Claimed, _Abandoned):  # its writer may yet be killed
+                    self._settled.discard(path)
             self._wake.wait(_SECONDS_BETWEEN_LOOKS if wanted.keys() - self._settled else None)
             self._wake.clear()
 
-    def _bring(self, path: Path, file: RemoteFile) -> None:
+    def _bring(self, path: Path, original: _Original) -> None:
         root = self._folder.root
         try:
-            if not path.exists():
-                self._folder.add(path, file.size, self._checked(file))
+            if not self._folder.has(path):
+                self._folder.add(path, original.file.size, self._checked(original))
         except NoRoom:
             say_once(f"the cache in {root} is full: the other shards are read from afar")
         except OSError as error:
@@ -152,27 +201,17 @@ class _Filler:
         except ShardmillError as error:  # if it lasts, the rows' own reads will fail too
             say_once(f"warning: a shard was not cached. {error}")
 
-    def _checked(self, file: RemoteFile) -> Iterator[bytes]:
-        hasher = xxhash.xxh3_64()
+    def _checked(self, original: _Original) -> Iterator[bytes]:
+        hasher, file = xxhash.xxh3_64(), original.file
         for chunk in download(file.pin(), 0, file.size):
             if self._is_stopped:
                 raise _Abandoned
             hasher.update(chunk)
             yield chunk
-        if file.xxh3 not in (None, hasher.hexdigest()):
-            self.damaged, self._is_stopped = file, True
+        if original.listed and original.listed.xxh3 != hasher.hexdigest():
+            self.damaged, self._is_stopped = original, True
             raise _Abandoned
-
-
-def _content_key(file: RemoteFile) -> str:
-    """The same for the same bytes if a manifest lists them, and else for the same version."""
-    return _digest(f"{file.size} {file.xxh3 or (str(file), file.pin().version)}")
 
 
 def _digest(text: str) -> str:
     return xxhash.xxh3_128_hexdigest(os.fsencode(text))
-
-
-def _close_all(descriptors: dict[Path, int]) -> None:
-    for descriptor in descriptors.values():
-        os.close(descriptor)

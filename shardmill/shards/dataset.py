@@ -25,6 +25,7 @@ from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer, TokenizerLike
 
 _PROBE_TOKENS = 1024
+_BYTES_DOWNLOADED_TO_CHECK = 32_000_000
 
 
 @names_keywords({"--tokenizer": "tokenizer="})
@@ -35,6 +36,7 @@ def open_dataset(
     tokenizer: TokenizerLike | None = None,
     dtype: str | np.dtype | None = None,
     delimiter: str | int | None = None,
+    verify: bool | None = None,
 ) -> "Dataset":
     """Open a dataset, one shard, or the newest dataset in a folder, in any known format.
 
@@ -45,6 +47,9 @@ def open_dataset(
         tokenizer: Anything that `load_tokenizer` takes, for shards that do not name theirs.
         dtype: `"uint16"` or `"uint32"`, for shards with no header.
         delimiter: The name or id of the token between documents, or `"none"`, if it is unusual.
+        verify: Every read is checked against the manifest, except in a remote dataset of over
+            32 MB that has no block checksums. `True` checks that too, and so downloads each shard
+            when it is first used. `False` checks nothing.
 
     >>> import shardmill
     >>> data = shardmill.open("shards/web")
@@ -54,6 +59,14 @@ def open_dataset(
     True
     """
     shards = find_shards(path, dtype, lazily=True)
+    if verify is None and _must_download_to_check(shards):
+        say_once(
+            f"{shards.path} has no block checksums, so its rows are checked only once they are in "
+            "a cache. `shardmill convert` writes a copy that has them"
+        )
+        verify = False
+    if verify is False:
+        shards = shards.unchecked()
     if shards.gap:
         say_once(f"{shards.path} seems to lack {shards.gap}: reading the rest as one stream")
     identity = identify(shards, Hints(tokenizer, delimiter, flag=reworded("--tokenizer")))
@@ -62,6 +75,12 @@ def open_dataset(
     if identity.doubt:
         say_once(f"warning: {identity.doubt}")
     return Dataset(shards, identity, split)
+
+
+def _must_download_to_check(shards: ShardSet) -> bool:
+    entries = (shard.record.entry for shard in shards.shards if shard.record)
+    size = sum(entry.bytes for entry in entries if "blocks" not in entry.sidecars)
+    return is_remote(shards.location) and size > _BYTES_DOWNLOADED_TO_CHECK
 
 
 class Dataset:

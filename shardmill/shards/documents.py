@@ -131,12 +131,14 @@ class DocumentReader:
     def read_range(self, start: int, stop: int) -> DocumentSpan:
         """A part of an undivided stream."""
         tokens, bounds = self.shards.tokens.read(start, stop), np.array([0, stop - start])
+        self.shards.check_unchanged(start, stop)
         return DocumentSpan(
             bounds + start, tokens, bounds[:1], bounds[1:], has_start=False, has_end=False
         )
 
     def _span(self, edges: np.ndarray) -> DocumentSpan:
         tokens = self.shards.tokens.read(int(edges[0]), int(edges[-1]))
+        self.shards.check_unchanged(int(edges[0]), int(edges[-1]))
         starts, stops = edges[:-1] - edges[0], edges[1:] - edges[0]
         bos_id, eos_id = self.delimiters.bos_id, self.delimiters.eos_id
         if bos_id is not None and len(tokens):

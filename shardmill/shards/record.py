@@ -2,14 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
-from shardmill.shards.manifest import Manifest, ShardEntry
+from shardmill.shards.manifest import ORIGIN, Manifest, ShardEntry
 from shardmill.shards.stream import Extent
-from shardmill.storage.folder import Folder, shown
+from shardmill.storage.checksums import size_of_sums
+from shardmill.storage.folder import Folder
+from shardmill.storage.listed import ListedFile
+
+START = np.dtype("<i8")
+# The `blocks` sidecar has the sums of these sidecars in this order, after those of the shard.
+SUMMED_SIDECARS = ("starts", "origins", "mask")
 
 
 @dataclass(frozen=True)
@@ -20,36 +26,55 @@ class ShardRecord:
     manifest: Manifest
     entry: ShardEntry
     first_token: int  # in its split, from whose start the stored index counts
+    verify: bool = True
 
     @property
     def documents(self) -> int:
         return self.entry.documents
 
-    def path(self, kind: str) -> str:
-        return self.meta_dir.path(self.entry.sidecar(kind))
+    @cached_property
+    def sidecars(self) -> dict[str, ListedFile]:
+        """The sidecars, by kind."""
+        entry, sizes = self.entry, sidecar_sizes(self.entry)
+        files = {
+            kind: ListedFile(self.meta_dir, entry.sidecar(kind), size, entry.sidecars[kind])
+            for kind, size in sizes.items()
+        }
+        offset = size_of_sums(entry.bytes)
+        for kind in filter(files.get, SUMMED_SIDECARS):
+            files[kind] = self._with_sums(files[kind], files.get("blocks"), offset)
+            offset += size_of_sums(sizes[kind])
+        return files
 
-    def sidecar_extent(self, kind: str, items: int, width: int) -> Extent:
-        name, xxh3 = self.entry.sidecar(kind), self.entry.sidecars.get(kind)
-        return Extent(self.meta_dir.file(name, items * width, xxh3), 0, items)
+    def shard_file(self, folder: Folder, name: str) -> ListedFile:
+        """Return the shard itself. A single file may have been given another name."""
+        file = ListedFile(folder, name, self.entry.bytes, self.entry.xxh3)
+        return self._with_sums(file, self.sidecars.get("blocks"), 0)
+
+    def sidecar_extent(self, kind: str, items: int) -> Extent:
+        return Extent.of(self.sidecars[kind], 0, items)
 
     def read(self, first: int, stop: int) -> np.ndarray:
-        return self.read_sidecar("starts", np.dtype("<i8"), first, stop) - self.first_token
+        return self.read_sidecar("starts", START, first, stop) - self.first_token
+
+    def read_sidecar(self, kind: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
+        if first == stop:
+            return np.zeros(0, dtype)
+        data = self.sidecars[kind].read(first * dtype.itemsize, stop * dtype.itemsize)
+        return np.frombuffer(data, dtype)
 
     def continues_in_next_shard(self) -> bool | None:
         """Whether its last document goes on in the next shard. None if that is not known."""
         shards = self.manifest.shards
         for entry in shards[shards.index(self.entry) + 1 :][:1]:
             before = self.first_token + self.entry.tokens if entry.split == self.entry.split else 0
-            following = ShardRecord(self.meta_dir, self.manifest, entry, before)
+            following = replace(self, entry=entry, first_token=before)
             return not entry.documents or bool(following.read(0, 1)[0])
         return None if self.manifest.counts.get("fragments") else False
 
-    def read_sidecar(self, kind: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
-        width = dtype.itemsize
-        data = self.meta_dir.read(self.entry.sidecar(kind), first * width, stop * width)
-        if len(data) != (stop - first) * width:
-            raise ShardmillError(f"{shown(self.path(kind))} is truncated. Copy it again")
-        return np.frombuffer(data, dtype)
+    def _with_sums(self, file: ListedFile, sidecar: ListedFile | None, offset: int) -> ListedFile:
+        offset = offset if sidecar else 0
+        return replace(file, sidecar=sidecar, sums_offset=offset, verify=self.verify)
 
 
 def records_of(manifest: Manifest, meta_dir: Folder) -> Iterator[ShardRecord]:
@@ -57,3 +82,16 @@ def records_of(manifest: Manifest, meta_dir: Folder) -> Iterator[ShardRecord]:
     for entry in manifest.shards:
         yield ShardRecord(meta_dir, manifest, entry, tokens_before[entry.split])
         tokens_before[entry.split] += entry.tokens
+
+
+def sidecar_sizes(entry: ShardEntry) -> dict[str, int]:
+    """Return the bytes of each of a shard's sidecars, by kind."""
+    sizes = {
+        "starts": START.itemsize * entry.documents,
+        "origins": ORIGIN.itemsize * entry.documents,
+        "mask": entry.tokens,
+    }
+    sizes = {kind: size for kind, size in sizes.items() if kind in entry.sidecars}
+    if "blocks" in entry.sidecars:
+        sizes["blocks"] = sum(map(size_of_sums, [entry.bytes, *sizes.values()]))
+    return sizes

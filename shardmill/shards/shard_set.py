@@ -14,7 +14,7 @@ from shardmill.shards.formats import FORMATS, masks
 from shardmill.shards.formats.base import DocumentIndex, Shard
 from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
 from shardmill.shards.stream import Extent, Stream
-from shardmill.storage.folder import Folder, shown
+from shardmill.storage.folder import Folder, is_remote, shown
 
 _STARTS_IN_ONE_READ = 1 << 14
 
@@ -80,9 +80,9 @@ class ShardSet:
     def tokens(self) -> Stream:
         extents = []
         for shard in self.shards:
-            xxh3 = shard.record.entry.xxh3 if shard.record else None
-            file = self.folder.file(shard.name, shard.stat.size, xxh3)
-            extents.append(Extent(file, shard.offset, shard.tokens))
+            listed = shard.record.shard_file(self.folder, shard.name) if shard.record else None
+            file = self.folder.file(shard.name, shard.stat.size)
+            extents.append(Extent(file, shard.offset, shard.tokens, listed))
         return Stream(extents, self.dtype)
 
     @property
@@ -98,7 +98,7 @@ class ShardSet:
         if self.shards[0].mask_file:
             return masks.mask_stream(self.folder, self.shards, self.tokens)
         records = [shard.record for shard in self.shards if shard.record]
-        return Stream([r.sidecar_extent("mask", r.entry.tokens, 1) for r in records], "u1")
+        return Stream([r.sidecar_extent("mask", r.entry.tokens) for r in records], "u1")
 
     @cached_property
     def masks_tokens(self) -> bool:
@@ -111,14 +111,41 @@ class ShardSet:
         records = [shard.record for shard in self.shards if shard.record]
         if not self.manifest or [r.first_token for r in records] != self.edges[:-1]:
             return None
-        return Stream([r.sidecar_extent("starts", r.documents, 8) for r in records], "<i8")
+        return Stream([r.sidecar_extent("starts", r.documents) for r in records], "<i8")
 
     def read_mask(self, start: int, stop: int) -> np.ndarray:
         """A range of `mask`, for which another program's labels need not all be worked out."""
         if self.shards[0].mask_file:
-            return masks.read_mask(self.folder, self.shards, self.tokens, start, stop)
+            mask = masks.read_mask(self.folder, self.shards, self.tokens, start, stop)
+            self.check_unchanged(start, stop)
+            return mask
         assert self.mask is not None
         return self.mask.read(start, stop)
+
+    def check_unchanged(self, start: int, stop: int) -> None:
+        """Refuse tokens that were just read, if their files were written to since they were found.
+
+        This is for local shards with no manifest, which have no checksums to hold a read against.
+        """
+        if is_remote(self.location):  # each reply says which version it is of
+            return
+        first, last = bisect.bisect_right(self.edges, start), bisect.bisect_left(self.edges, stop)
+        for shard in self.shards[first - 1 : last]:
+            files = {} if shard.record else {shard.name: shard.stat, **shard.side_files}
+            for name, stat in files.items():
+                if self.folder.stat(name) != stat:
+                    raise ShardmillError(
+                        f"{shown(self.folder.path(name))} changed while it was in use. "
+                        "Run the same command again once it is final"
+                    )
+
+    def unchecked(self) -> "ShardSet":
+        """Return the same shards, to be read without checksums."""
+        shards = []
+        for shard in self.shards:
+            record = shard.record and replace(shard.record, verify=False)
+            shards.append(replace(shard, record=record, index=record or shard.index))
+        return replace(self, shards=shards)
 
     def lies_at(self, location: str) -> bool:
         exist = os.path.exists(location) and os.path.exists(self.location)
@@ -130,7 +157,7 @@ class ShardSet:
         for shard in self.shards:
             if record := shard.record:
                 paths.append(record.meta_dir.path(MANIFEST_FILE))
-                paths += map(record.path, record.entry.sidecars)
+                paths += [record.meta_dir.path(file.name) for file in record.sidecars.values()]
             companions = FORMATS[shard.format].companion_names(shard.name)
             paths += map(self.folder.path, [shard.name, *companions, *shard.side_files])
         return paths

@@ -1,6 +1,7 @@
 """Ranges of many files, read as one array."""
 
 import bisect
+import functools
 import itertools
 import os
 import resource
@@ -14,9 +15,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.errors import ShardmillError
+from shardmill.storage.checksums import Ranges
+from shardmill.storage.listed import ListedFile
 from shardmill.storage.pool import side_by_side
 
 _MOST_KEPT_OPEN = 1024
+_LARGEST_READ, _RANGES_AT_ONCE = 8 << 20, 1024  # these bound the copies that a check needs
 
 # The descriptors that all streams hold. Past the limit a file is opened for each read, and none is
 # evicted: under a shuffle no file is likelier than another, and this way a read needs no lock.
@@ -35,6 +39,11 @@ class Extent(NamedTuple):
     path: Path | str | RangeFile
     offset: int
     length: int
+    listed: ListedFile | None = None  # if a manifest lists the file, every read is checked
+
+    @classmethod
+    def of(cls, file: ListedFile, offset: int, length: int) -> "Extent":
+        return cls(file.folder.file(file.name, file.size), offset, length, file)
 
 
 class Stream:
@@ -47,10 +56,6 @@ class Stream:
         self.extents = [extent for extent in extents if extent.length]
         self.dtype = np.dtype(dtype)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
-        self._stops = np.array(self._starts[1:] or [0], np.int64)
-        # Where in each file the stream's first item would be, if the file held all those before.
-        offsets = np.array([extent.offset for extent in self.extents] or [0], np.int64)
-        self._origins = offsets - np.append(0, self._stops[:-1]) * self.dtype.itemsize
         self.is_remote = not all(isinstance(e.path, Path | str) for e in self.extents)
         self._descriptors: dict[int, int] = {}
         # Not at exit, when a prefetching thread may still be reading.
@@ -65,34 +70,28 @@ class Stream:
     def read(self, start: int, stop: int) -> np.ndarray:
         """A copy of the items from `start` up to `stop`."""
         out = np.empty(max(stop - start, 0), self.dtype)
-        buffer, width, at = out.data.cast("B"), self.dtype.itemsize, 0
+        buffer, at = out.data.cast("B"), 0
         for number, offset, count in self._overlaps(start, stop):
-            self._fill(buffer[at : at + count * width], number, offset)
-            at += count * width
+            end = offset + count * self.dtype.itemsize
+            for first in range(offset, end, _LARGEST_READ):
+                (data,) = self._read_ranges(number, [(first, min(first + _LARGEST_READ, end))])
+                buffer[at : at + len(data)] = data
+                at += len(data)
         return out
 
     def gather(self, starts: ArrayLike, lengths: ArrayLike) -> np.ndarray:
         """Many short ranges of items, end to end in one array."""
-        # A range inside one open file takes one system call and little else.
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
-        stops, width = starts + lengths, self.dtype.itemsize
+        ranges = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         if self.is_remote:
-            ranges = zip(starts.tolist(), stops.tolist(), strict=True)
             arrays = side_by_side(lambda bounds: self.read(*bounds), ranges)
             return np.concatenate([np.zeros(0, self.dtype), *arrays])
-        numbers = self._stops[:-1].searchsorted(starts, "right")
-        offsets = (self._origins[numbers] + starts * width).tolist()
-        numbers[(stops > self._stops[numbers]) | (starts < 0)] = -1
-        files, sizes = map(self._descriptors.get, numbers.tolist()), (lengths * width).tolist()
-        parts = [
-            b"" if file is None else os.pread(file, size, offset)
-            for file, size, offset in zip(files, sizes, offsets, strict=True)
-        ]
-        if len(joined := bytearray().join(parts)) != sum(sizes):
-            for index, part in enumerate(parts):
-                if len(part) != sizes[index]:  # it spans files, or its file is closed or cut short
-                    parts[index] = self.read(int(starts[index]), int(stops[index])).tobytes()
-            joined = bytearray().join(parts)
+        joined, width = bytearray(), self.dtype.itemsize
+        overlaps = (overlap for start, stop in ranges for overlap in self._overlaps(start, stop))
+        for number, in_file in itertools.groupby(overlaps, key=lambda overlap: overlap[0]):
+            spans = ((offset, offset + count * width) for _, offset, count in in_file)
+            while batch := list(itertools.islice(spans, _RANGES_AT_ONCE)):
+                joined += b"".join(self._read_ranges(number, batch))
         return np.frombuffer(joined, self.dtype)
 
     def chunks(self, size: int = 1 << 22) -> Iterator[tuple[int, np.ndarray]]:
@@ -103,8 +102,10 @@ class Stream:
 
     def section(self, start: int, stop: int) -> "Stream":
         """The items from `start` up to `stop`, as a stream of their own."""
-        overlaps = self._overlaps(start, stop)
-        extents = [Extent(self.extents[n].path, offset, length) for n, offset, length in overlaps]
+        extents = [
+            self.extents[number]._replace(offset=offset, length=length)
+            for number, offset, length in self._overlaps(start, stop)
+        ]
         return Stream(extents, self.dtype)
 
     def descriptor(self, number: int) -> int:
@@ -128,17 +129,25 @@ class Stream:
             yield number, self.extents[number].offset + skipped, end - start
             start, number = end, number + 1
 
-    def _fill(self, buffer: memoryview, number: int, offset: int) -> None:
+    def _read_ranges(self, number: int, ranges: Ranges) -> Sequence[bytes | memoryview]:
+        """Return ranges of bytes of an extent's file."""
+        read = functools.partial(self._read, number)
+        if listed := self.extents[number].listed:
+            return listed.read_ranges(ranges, read)
+        return list(itertools.starmap(read, ranges))
+
+    def _read(self, number: int, start: int, stop: int) -> bytes:
         path = self.extents[number].path
         if not isinstance(path, Path | str):
-            if len(data := path.read(offset, offset + len(buffer))) != len(buffer):
-                raise too_short(str(path))
-            buffer[:] = data
+            data = path.read(start, stop)
         elif (descriptor := self.descriptor(number)) >= 0:
-            _read_exactly(descriptor, buffer, offset, path)
+            data = _read_to_the_end(descriptor, start, stop)
         else:
             with open(path, "rb", buffering=0) as file:
-                _read_exactly(file.fileno(), buffer, offset, path)
+                data = _read_to_the_end(file.fileno(), start, stop)
+        if len(data) != stop - start:
+            raise too_short(str(path))
+        return data
 
 
 def in_temporary_file(chunks: Iterable[np.ndarray], dtype: str) -> Stream:
@@ -173,11 +182,14 @@ def _room_for_files() -> int:
     return _MOST_KEPT_OPEN if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_KEPT_OPEN)
 
 
-def _read_exactly(descriptor: int, buffer: memoryview, offset: int, path: Path | str) -> None:
-    while (count := os.preadv(descriptor, [buffer], offset)) < len(buffer):
-        if count == 0:
-            raise too_short(path)
-        buffer, offset = buffer[count:], offset + count
+def _read_to_the_end(descriptor: int, start: int, stop: int) -> bytes:
+    """Read a range, or as much of it as the file has. One call may give less than that."""
+    data = os.pread(descriptor, stop - start, start)
+    while start + len(data) < stop:
+        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+            break
+        data += more
+    return data
 
 
 def _close_all(descriptors: dict[int, int]) -> None:

@@ -12,9 +12,10 @@ from shardmill.errors import ShardmillError
 from shardmill.shards import manifest
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
-from shardmill.shards.manifest import INDEX_DIR, ORIGIN, REPORT, TOKENIZER_DIR, ShardEntry
+from shardmill.shards.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
+from shardmill.shards.record import SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
-from shardmill.storage.checksums import ChecksumWriter
+from shardmill.storage.checksums import ChecksumWriter, Summer
 from shardmill.storage.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.tokenizer import Tokenizer
 
@@ -105,7 +106,8 @@ class Writer:
         names = [manifest.MANIFEST_FILE, *self.reports]
         names += [f"{TOKENIZER_DIR}/{name}" for name in _TOKENIZER_FILES]
         fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
-        sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.(starts|origins|mask)")
+        kinds = "|".join([*SUMMED_SIDECARS, "blocks"])
+        sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.({kinds})")
         return fixed | sidecars | matching_files(self.folder, pattern)
 
     def whole_shards(self) -> Callable[[ShardEntry], bool]:
@@ -113,11 +115,9 @@ class Writer:
         files, sidecars = self.folder.listing()[0], (self.meta_dir / INDEX_DIR).listing()[0]
 
         def is_whole(shard: ShardEntry) -> bool:
-            documents = shard.documents
-            sizes = {"starts": 8 * documents, "origins": ORIGIN.itemsize * documents}
             found = [(files.get(shard.file), shard.bytes)]
-            for kind in shard.sidecars:
-                found.append((sidecars.get(f"{shard.file}.{kind}"), sizes.get(kind, shard.tokens)))
+            for kind, size in sidecar_sizes(shard).items():
+                found.append((sidecars.get(f"{shard.file}.{kind}"), size))
             has_companions = all(name in files for name in shard.companions)
             return has_companions and all(stat and stat.size == size for stat, size in found)
 
@@ -135,13 +135,15 @@ class Writer:
         """`first_token` is the shard's position in its split."""
         name, format = self.file_name(split, number), FORMATS[self.format]
         position, documents, own_starts = 0, 0, []
+        kinds = [kind for kind in SUMMED_SIDECARS if kind != "mask" or self.has_mask]
+        summers = {kind: Summer() for kind in ["shard", *kinds]}
         with ExitStack() as stack:
             # The shard is opened first so that it is named last.
             shard_file = stack.enter_context(self.folder.create(name, self.drafts))
-            shard, sidecars = ChecksumWriter(shard_file), {}
-            for kind in ["starts", "origins", *(["mask"] if self.has_mask else [])]:
+            shard, sidecars = ChecksumWriter(shard_file, summers["shard"]), {}
+            for kind in kinds:
                 file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.drafts)
-                sidecars[kind] = ChecksumWriter(stack.enter_context(file))
+                sidecars[kind] = ChecksumWriter(stack.enter_context(file), summers[kind])
             own_mask: dict[str, ChecksumWriter] = {}  # the format's own file, if it has one
             if self.has_mask and format.mask_suffix:
                 file = self.folder.create(name + format.mask_suffix, self.drafts)
@@ -160,10 +162,12 @@ class Writer:
                 position, documents = position + len(chunk.tokens), documents + len(chunk.starts)
             assert position == tokens
             companions = self._write_companions(name, own_starts, tokens) if own_starts else {}
+            sums = (chunk for summer in summers.values() for chunk in summer.sums())
+            blocks = self._write(self.meta_dir, manifest.sidecar_name(name, "blocks"), sums)
         companions |= {other: file.checksum for other, file in own_mask.items()}
-        sums = {kind: file.checksum for kind, file in sidecars.items()}
+        checksums = {kind: file.checksum for kind, file in sidecars.items()} | {"blocks": blocks}
         return ShardEntry(
-            name, split, tokens, documents, shard.size, shard.checksum, sums, companions
+            name, split, tokens, documents, shard.size, shard.checksum, checksums, companions
         )
 
     def finish(

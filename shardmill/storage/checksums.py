@@ -1,25 +1,124 @@
-"""Checksums of files."""
+"""Checksums of whole files and of their blocks.
+
+A whole file's checksum names its content. The *sums* of its blocks let a reader check any range
+without reading the rest. Each sum is salted with the file's checksum, so that it is of no use for
+another version of the file.
+"""
 
 import hashlib
+import itertools
 import os
+import struct
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
-from shardmill.errors import ShardmillError
-from shardmill.storage.folder import Folder, shown
+# A row of 1,024 tokens lies in three blocks, and the sums add 0.4% to the data.
+BLOCK_BYTES = 1024
+SUM = np.dtype("<u4")
 
-_READ_BYTES = 4 << 20
+Ranges = Sequence[tuple[int, int]]
+ReadRange = Callable[[int, int], bytes]
+
+_BLOCK = struct.Struct(f"{BLOCK_BYTES}s")
+_SUM_BYTES_IN_MEMORY = 4 << 20
 
 checksum = xxhash.xxh3_64_hexdigest
 
 
-class ChecksumWriter:
-    """A file, and the checksum of what was written to it."""
+def file_checksum(path: str | os.PathLike[str]) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._hasher, self.size = file, xxhash.xxh3_64(), 0
+
+def count_blocks(size: int) -> int:
+    return -(-size // BLOCK_BYTES)
+
+
+def size_of_sums(size: int) -> int:
+    """Return the bytes that the sums of a file of this size take."""
+    return count_blocks(size) * SUM.itemsize
+
+
+def salt_of(name: str) -> int:
+    """Return the salt for a file whose checksum, or other hexadecimal name, is given."""
+    return int(name[-8:], 16)
+
+
+def blocks_of(ranges: Ranges) -> Ranges:
+    """Return the numbers of the blocks that hold each range of bytes."""
+    return [(start // BLOCK_BYTES, count_blocks(stop)) for start, stop in ranges]
+
+
+def read_checked(
+    read: ReadRange, size: int, ranges: Ranges, sums: bytes, salt: int
+) -> list[memoryview] | None:
+    """Read ranges of a file, or return None if they do not match `sums`.
+
+    `sums` holds those of `blocks_of(ranges)`, end to end. The whole blocks are read, and the bytes
+    that are returned are the very ones that were checked.
+    """
+    found, blocks = [], []
+    for (start, stop), (first, last) in zip(ranges, blocks_of(ranges), strict=True):
+        low, high = first * BLOCK_BYTES, last * BLOCK_BYTES
+        data = read(low, min(high, size))
+        if len(data) != min(high, size) - low:
+            return None
+        found.append(memoryview(data)[start - low : stop - low])
+        blocks.append(data.ljust(high - low, b"\0"))
+    return found if (_hash_blocks(b"".join(blocks)) ^ salt).tobytes() == sums else None
+
+
+def _hash_blocks(data: bytes | memoryview) -> np.ndarray:
+    """Return the low half of each block's XXH64. The loader's kernel has the same function."""
+    digests = itertools.starmap(xxhash.xxh64_intdigest, _BLOCK.iter_unpack(data))
+    return np.fromiter(digests, np.uint64, len(data) // BLOCK_BYTES).astype(SUM)
+
+
+class Summer:
+    """Works out a file's checksum and sums from its bytes, which it is given in order."""
+
+    def __init__(self) -> None:
+        self._hasher, self._rest = xxhash.xxh3_64(), b""
+        self._hashes = tempfile.SpooledTemporaryFile(_SUM_BYTES_IN_MEMORY)  # noqa: SIM115
+
+    def hexdigest(self) -> str:
+        return self._hasher.hexdigest()
+
+    def update(self, data: bytes | memoryview) -> None:
+        self._hasher.update(data)
+        lacking = -len(self._rest) % BLOCK_BYTES
+        self._rest += data[:lacking]
+        if len(self._rest) % BLOCK_BYTES:
+            return
+        data = memoryview(data)[lacking:]
+        whole = len(data) - len(data) % BLOCK_BYTES
+        for blocks in (self._rest, data[:whole]):
+            self._hashes.write(_hash_blocks(blocks).tobytes())
+        self._rest = bytes(data[whole:])
+
+    def sums(self, salt: int | None = None) -> Iterator[bytes]:
+        """Yield the sums, once all bytes were given. The last block is filled up with zeros."""
+        salt = salt_of(self.hexdigest()) if salt is None else salt
+        with self._hashes as hashes:
+            if self._rest:
+                hashes.write(_hash_blocks(self._rest.ljust(BLOCK_BYTES, b"\0")).tobytes())
+            hashes.seek(0)
+            while chunk := hashes.read(_SUM_BYTES_IN_MEMORY):
+                yield (np.frombuffer(chunk, SUM) ^ salt).tobytes()
+
+    def __del__(self) -> None:
+        self._hashes.close()
+
+
+class ChecksumWriter:
+    """Writes to a file, and keeps the checksum of what it wrote. A `Summer` also gets the sums."""
+
+    def __init__(self, file: BinaryIO, hasher: Summer | None = None) -> None:
+        self._file, self._hasher, self.size = file, hasher or xxhash.xxh3_64(), 0
 
     def write(self, data: bytes | np.ndarray) -> None:
         view = data if isinstance(data, bytes) else data.view(np.uint8).data
@@ -30,21 +129,3 @@ class ChecksumWriter:
     @property
     def checksum(self) -> str:
         return self._hasher.hexdigest()
-
-
-def file_checksum(path: str | os.PathLike[str]) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
-
-
-def check_file(folder: Folder, name: str, expected: str) -> None:
-    """Compare a file with the checksum that the manifest has for it."""
-    path, hasher = shown(folder.path(name)), xxhash.xxh3_64()
-    if (stat := folder.stat(name)) is None:
-        raise ShardmillError(f"{path} is missing: the manifest lists it. Copy or make it again")
-    for start in range(0, stat.size, _READ_BYTES):
-        hasher.update(folder.read(name, start, min(start + _READ_BYTES, stat.size)))
-    if hasher.hexdigest() != expected:
-        raise ShardmillError(
-            f"{path} is damaged: its checksum is not the manifest's. Copy or make it again"
-        )

@@ -29,7 +29,7 @@ from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import run_tokenizer, tokenizer_name
 from shardmill.training.mix import Mix, numbered
-from shardmill.training.shard_check import DataFile, files_of
+from shardmill.training.shard_check import DataFile, check_small_datasets, unlisted_files
 from shardmill.training.val_copies import CopySearch, SplitSource
 
 RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
@@ -108,8 +108,8 @@ class Corpus(ABC):
         """Whether validation leaves out some of a source's documents."""
         return False
 
-    def files(self) -> list[DataFile]:
-        """Those to check against checksums. Call it before `prepare`."""
+    def check_files(self) -> list[DataFile]:
+        """Check small datasets, and return the files with no manifest. Call it before `prepare`."""
         return []
 
     @abstractmethod
@@ -172,6 +172,7 @@ class ShardCorpus(Corpus):
             "tokenizer": settings.tokenizer,
             "dtype": settings.shard_dtype,
             "delimiter": settings.delimiter,
+            "verify": settings.verify,
         }
         self.train = [open_dataset(path, "train", **hints) for path in paths]
         self.val: list[Dataset] = []
@@ -227,8 +228,10 @@ class ShardCorpus(Corpus):
             if not copies or (row.y != IGNORE_INDEX).any():
                 yield row
 
-    def files(self) -> list[DataFile]:
-        return files_of(list(compress(self.train, self.is_used)))
+    def check_files(self) -> list[DataFile]:
+        used = list(compress(self.train, self.is_used))
+        check_small_datasets(used)
+        return unlisted_files(used)
 
     def require_targets(self) -> None:
         for data in compress(self.train, self.is_used):
@@ -261,11 +264,6 @@ class ShardCorpus(Corpus):
         settings, files = self.settings, [data.shards for data in self.train]
         if settings.cache_size and not settings.cache_dir:
             raise SettingError("--cache-size needs --cache-dir: add or drop one")
-        if any(data.is_remote for data in self.train):
-            when = "if --cache-dir keeps copies"
-            if settings.cache_dir:
-                when = "once they are in the cache, so steps before that may read damage"
-            self.notes.append(f"remote shards are checksummed only {when}")
         is_listed = all(f.is_single_file and f.folder == files[0].folder for f in files)
         if is_listed and len(files) > 2 and len(set(self.weights)) == 1:
             self.notes.append(

@@ -72,6 +72,16 @@ class Ranks:
         if self.sum(bool(fault)):
             raise ShardmillError(next(filter(None, self.gather(fault))))
 
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises a ShardmillError on any rank, raise it on all of them."""
+        fault = None
+        try:
+            yield
+        except ShardmillError as error:
+            fault = str(error)
+        self.raise_together(fault)
+
     def collect(self, tensors: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
         """Full tensors on the first rank's CPU. The others only help, one tensor at a time."""
         full = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())

@@ -93,7 +93,7 @@ def _loop(
             logger.check_lock()
         except LockLost as error:
             return str(error)
-        return trainer.plan.shard_check.fault
+        return trainer.read_fault or trainer.plan.shard_check.fault
 
     def requests() -> tuple[bool, bool, bool]:
         """To stop, save and fail. Ranks see these at different moments, and act at one step."""

@@ -95,7 +95,7 @@ class TrainPlan:
 
         self._choose_shape()
         before = self.checkpoint.state if self.checkpoint else {}
-        files = self.corpus.files() if settings.verify is not False else []
+        files = self.corpus.check_files() if settings.verify is not False else []
         known, step = before.get("shard_checksums", {}), before.get("step", 0)
         self.shard_check = ShardCheck(files, known, ranks, seed=step)
         self.corpus.prepare()

@@ -1,4 +1,8 @@
-"""A run's shards against their checksums, with the work shared among the ranks."""
+"""What a run checks of its shards, beyond the check of every read that the loader makes.
+
+Small datasets are checked whole before the first step, so that a run does not begin in vain. Shards
+with no manifest have no checksums, so a run works out its own, and compares them when it resumes.
+"""
 
 import os
 import random
@@ -11,63 +15,63 @@ from typing import NamedTuple
 import xxhash
 
 from shardmill.console import byte_size, say
+from shardmill.errors import ShardmillError
 from shardmill.shards import Dataset
 from shardmill.shards.formats import FORMATS
-from shardmill.shards.manifest import TOKENIZER_DIR
-from shardmill.shards.shard_set import ShardSet, recorded_files
+from shardmill.shards.shard_set import recorded_files
+from shardmill.storage.listed import check_file
 from shardmill.training.distributed import Ranks
 from shardmill.training.mix import numbered
 
 EAGER_BYTES = 256 << 20  # checked before the first step: about a second from a disk
 GRACE_SECONDS = 10  # a short run on large data waits no longer than this for the rest
 _READ_BYTES = 8 << 20
+_ADVICE = ", then run the same command. To train on it as it is, give --no-verify"
 
 
 class DataFile(NamedTuple):
+    """A local file that no manifest lists."""
+
     size: int
     path: str
-    xxh3: str | None  # its manifest's
-    key: str = ""  # with no manifest: what the run knows it by, wherever it lies
+    key: str  # what the run knows it by, wherever it lies
 
 
-def files_of(sources: Sequence[Dataset]) -> list[DataFile]:
-    """Each once, and the smallest first. Remote ones are left to the cache."""
-    files, keys = list[DataFile](), numbered([data.fingerprint for data in sources])
-    for data, key in zip(sources, keys, strict=True):
-        if not data.is_remote:
-            files += _listed(data.shards)
-            files += _unlisted(data.shards, key)
-    return sorted({file.path: file for file in files}.values(), key=lambda file: file.size)
+def check_small_datasets(sources: Sequence[Dataset]) -> None:
+    """Compare local datasets with their manifests, the smallest first, up to `EAGER_BYTES`."""
+    total, local = 0, (data.shards for data in sources if not data.is_remote)
+    for shards in sorted(local, key=lambda shards: shards.edges[-1]):
+        if (total := total + shards.edges[-1] * shards.dtype.itemsize) > EAGER_BYTES:
+            return
+        for file in (file for s in shards.shards for file in recorded_files(shards.folder, s)):
+            try:
+                check_file(*file)
+            except ShardmillError as error:
+                raise ShardmillError(f"{error}{_ADVICE}") from None
 
 
-def _listed(shards: ShardSet) -> Iterator[DataFile]:
-    """Tokens, masks, indexes and the tokenizer, where a manifest has their checksums."""
-    files = [file for shard in shards.shards for file in recorded_files(shards.folder, shard)]
-    for meta_dir, record in {
-        s.record.meta_dir: s.record for s in shards.shards if s.record
-    }.items():
-        saved = record.manifest.files.items()
-        files += [(meta_dir, name, xxh3) for name, xxh3 in saved if name.startswith(TOKENIZER_DIR)]
-    for folder, name, xxh3 in files:
-        stat = folder.stat(name)
-        yield DataFile(stat.size if stat else 0, folder.path(name), xxh3)
+def unlisted_files(sources: Sequence[Dataset]) -> list[DataFile]:
+    """Return the train shards that have no manifest and their indexes, the smallest first.
 
-
-def _unlisted(shards: ShardSet, source: str) -> Iterator[DataFile]:
-    """The train split's other shards and their indexes. A val split may be replaced on the way."""
-    train = shards if shards.is_single_file else shards.only("train")
-    for number, shard in enumerate(train.shards):
-        companions = FORMATS[shard.format].companion_names(shard.name)
-        for name in () if shard.record else (shard.name, *companions):
-            if stat := shards.folder.stat(name):
-                key = f"{source}.{number}" + os.path.splitext(name)[1] * (name != shard.name)
-                yield DataFile(stat.size, shards.folder.path(name), None, key)
+    Val shards are left out, since they may be replaced on the way.
+    """
+    files = {}
+    for data, source in zip(sources, numbered([d.fingerprint for d in sources]), strict=True):
+        shards = data.shards if data.shards.is_single_file else data.shards.only("train")
+        for number, shard in enumerate(() if data.is_remote else shards.shards):
+            companions = FORMATS[shard.format].companion_names(shard.name)
+            for name in () if shard.record else (shard.name, *companions):
+                if stat := shards.folder.stat(name):
+                    suffix = "" if name == shard.name else os.path.splitext(name)[1]
+                    path = shards.folder.path(name)
+                    files[path] = DataFile(stat.size, path, f"{source}.{number}{suffix}")
+    return sorted(files.values())
 
 
 class ShardCheck:
-    """Checks the smallest files at once, and the rest in a thread. All ranks call it together.
+    """Compares files with `known`, the checksums that the run found when it first read them.
 
-    Shards with no manifest are compared with `known`: what the run found when it first read them.
+    The smallest are read at once, and the rest in a thread. All ranks call it, and share the work.
     """
 
     def __init__(
@@ -75,7 +79,7 @@ class ShardCheck:
     ) -> None:
         self._known, self._ranks = known, ranks
         self._found: dict[str, str] = {}
-        self._has_unlisted = any(file.key for file in files)
+        self._has_unlisted = bool(files)
         self._done, self._cancelled = threading.Event(), threading.Event()
         self.fault: str | None = None  # this rank's
         eager, later, total = list[DataFile](), list[DataFile](), 0
@@ -114,11 +118,11 @@ class ShardCheck:
         if checked < self._total and self._ranks.is_main:
             say(
                 f"the run ended with {byte_size(checked)} of its {byte_size(self._total)} of data "
-                "checked: `shardmill verify` checks all that has a manifest"
+                "with no manifest checksummed, so a resume will not notice a change in the rest"
             )
 
     def checksums(self) -> dict[str, str]:
-        """The `known` of the next start."""
+        """Return the checksums to store in the checkpoint."""
         found = self._ranks.gather(self._found.copy()) if self._has_unlisted else []
         return {**self._known, **{key: xxh3 for own in found for key, xxh3 in own.items()}}
 
@@ -131,17 +135,12 @@ class ShardCheck:
             except OSError as error:
                 problem = f"cannot be read ({error.strerror})"
             else:
-                if xxh3 == (file.xxh3 or self._known.get(file.key, xxh3)):
-                    self._found |= {file.key: xxh3} if file.key else {}
+                if xxh3 == self._known.get(file.key, xxh3):
+                    self._found[file.key] = xxh3
                     self._checked_bytes += file.size
                     continue
-                problem = "is damaged: its checksum is not the manifest's"
-                if not file.xxh3:
-                    problem = "has changed since this run first read it"
-            self.fault = (
-                f"{file.path} {problem}. Copy or make it again, then run the same command. "
-                "To train on it as it is, give --no-verify"
-            )
+                problem = "has changed since this run first read it"
+            self.fault = f"{file.path} {problem}. Copy or make it again{_ADVICE}"
             return
 
     def _checksum(self, path: str) -> str | None:

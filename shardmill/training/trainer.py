@@ -42,6 +42,7 @@ class Trainer:
         self.step = self.tokens = 0
         self._bytes = 0 if plan.corpus.tokenizer else None  # of the text of all targets so far
         self.needs_checkpoint = self.is_asked_to_stop = False
+        self.read_fault: str | None = None  # why this rank could not read its batch
         self.batch: ModelBatch  # this rank's, in the last step
         self.row_losses: np.ndarray  # (global batch), each row's mean in the last step
 
@@ -63,7 +64,7 @@ class Trainer:
     def train_step(self, requests: Callable[[], Sequence[bool]]) -> tuple[Metrics, list[bool]]:
         """Returns the metrics, and for each of `requests`, whether any rank has made it."""
         self.step, self.tokens = self.step + 1, self.tokens + self.plan.tokens_per_step
-        batch = next(self.loader)
+        batch = self._next_batch()
         self.batch = ModelBatch.of(batch, self.settings.document_mask)
         self.batch.check_vocabulary(self.plan.costs.vocab_size)
 
@@ -114,6 +115,18 @@ class Trainer:
 
     def random(self, *more: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, self.step, len(more), *more])
+
+    def _next_batch(self) -> Batch:
+        """A rank that cannot read its rows steps with empty ones, so that all can stop together."""
+        try:
+            return next(self.loader)
+        except ShardmillError as error:
+            if self.ranks.world_size == 1:
+                raise
+            self.read_fault = str(error)
+        own = self.ranks.share(self.settings.batch_size)
+        x = np.zeros((own.stop - own.start, self.settings.seq_len), np.int64)
+        return Batch(x, np.full_like(x, IGNORE_INDEX), [], [], segments=list)
 
     def _measure(
         self, batch: Batch, row_nats: Tensor, norm: Tensor, requests: Sequence[bool]

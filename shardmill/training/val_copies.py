@@ -162,7 +162,7 @@ def _find_once(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks)
     if tokens <= SMALL_TOKENS:
         return _find(vals, trains, ranks)
     parts = [[source.val for source in vals], [source.train for source in trains]]
-    key = [[(d.fingerprint, d.delimiter, d.delimiter_side) for d in part] for part in parts]
+    key = [[_cache_key(data) for data in part] for part in parts]
     path = cache_home() / _CACHE_FOLDER / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
     cached = None
     with contextlib.suppress(OSError, ValueError):
@@ -179,6 +179,13 @@ def _find_once(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks)
     return found
 
 
+def _cache_key(data: Dataset) -> list[object]:
+    """Shards that are read unchecked may be damaged, so they are known by their versions too."""
+    unchecked = (s for s in data.shards.shards if not (s.record and s.record.verify))
+    versions = [shard.stat.version for shard in unchecked]
+    return [data.fingerprint, data.delimiter, data.delimiter_side, *versions]
+
+
 def _find(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks) -> list[list[int]]:
     """Return, for each of `vals`, where its documents begin that one of `trains` holds whole."""
     documents = [_val_documents(source) for source in vals]
@@ -186,9 +193,10 @@ def _find(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks) -> l
     if not len(wanted):
         return [[] for _ in vals]
     is_found = np.zeros(len(wanted), bool)
-    for hashes in _train_hashes(trains, ranks):
-        places = wanted.searchsorted(hashes).clip(max=len(wanted) - 1)
-        is_found[places[wanted[places] == hashes]] = True
+    with ranks.failing_together():
+        for hashes in _train_hashes(trains, ranks):
+            places = wanted.searchsorted(hashes).clip(max=len(wanted) - 1)
+            is_found[places[wanted[places] == hashes]] = True
     found = np.concatenate(ranks.gather(wanted[is_found]))
     return [starts[np.isin(hashes, found)].tolist() for starts, hashes in documents]
 

@@ -155,7 +155,7 @@ def test_no_keyword_is_left_out_of_these_tests():
     """A new one goes into the tables above, or else here if no kind of source bears on it."""
     others = {"src", "dst", "path", "split", "tokenizer", "src_tokenizer", "no_source_check"}
     others |= {"special_tokens", "invalid_utf8", "workers", "overwrite", "engine"}
-    others |= {"allow_lossy", "drop_mask"}
+    others |= {"allow_lossy", "drop_mask", "verify"}
     tried = {
         name.replace("-", "_") for name in re.findall(r"--(\S+)", " ".join(RETOKENIZE | CONVERT))
     }

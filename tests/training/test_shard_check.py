@@ -17,9 +17,11 @@ import pytest
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.training import shard_check
+from shardmill.training.data import ShardCorpus
 from shardmill.training.shard_check import ShardCheck
 from tests.commands import refused, run, write_jsonl, write_llmc
-from tests.datasets import make_dataset
+from tests.datasets import make_dataset, zero_in_place
+from tests.marks import soak
 from tests.processes import run_on_ranks
 from tests.training.runs import arguments, column, main, metrics, train
 from tests.training.test_damage import KEYWORDS, TINY, damage, flip
@@ -67,39 +69,37 @@ def test_the_check_can_be_turned_off_and_is_back_at_the_next_start(tmp_path, dat
         shardmill.train(out=tmp_path / "run", steps=3)
 
 
-@pytest.mark.parametrize("steps", [3, 10_000])
-def test_large_data_is_checked_while_training(tmp_path, data, large, monkeypatch, steps):
-    has_begun, checksum = threading.Event(), ShardCheck._checksum
+def test_a_large_dataset_stops_the_run_before_a_damaged_row_is_used(tmp_path, data, large):
+    def spoil(trainer, _):
+        if trainer.step == 3:
+            zero_in_place(data / SHARD, 1024, 1024)
 
-    def late(*more):
-        assert has_begun.wait(30)
-        return checksum(*more)
-
-    monkeypatch.setattr(ShardCheck, "_checksum", late)
-    damage(data / SHARD, flip_near_the_end)
-    out, begin = tmp_path / "run", [lambda trainer, _: trainer.step == 3 and has_begun.set()]
+    whole = shardmill.train(data, out=tmp_path / "whole", steps=60, **KEYWORDS)
     with pytest.raises(ShardmillError, match=f"{SHARD} is damaged"):
-        shardmill.train(data, out=out, steps=steps, schedule="cosine", callbacks=begin, **KEYWORDS)
-    assert metrics(out) and not list(out.glob("checkpoints/*"))
+        shardmill.train(data, out=tmp_path / "run", steps=60, callbacks=[spoil], **KEYWORDS)
+    assert metrics(tmp_path / "run")[0]["loss"] == whole.metrics[0]["loss"]
+    assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
-def test_a_short_run_says_what_it_did_not_check(tmp_path, data, large, monkeypatch, capsys):
-    has_ended = threading.Event()
+def test_a_short_run_says_what_it_did_not_checksum(tmp_path, large, monkeypatch, capsys):
+    shard, has_ended = write_llmc(tmp_path / "a.bin", np.arange(2000) % 200), threading.Event()
     monkeypatch.setattr(shard_check, "GRACE_SECONDS", 0)
     monkeypatch.setattr(ShardCheck, "_checksum", lambda *_: has_ended.wait(30) and None)
-    train(tmp_path / "run", f"--shards {data} --steps 1", TINY)
+    train(tmp_path / "run", f"--shards {shard} --vocab-size 256 --steps 1", TINY)
     has_ended.set()
     assert "ended with 0 B of its" in capsys.readouterr().err
 
 
 @pytest.mark.slow
-def test_ranks_share_the_files_and_stop_together(tmp_path, data):
+@pytest.mark.parametrize("has_val", [False, soak(True)])
+def test_ranks_stop_together(tmp_path, has_val):
+    """One rank meets the damage: in its rows, or in its share of the search for copies of val."""
+    data = make_dataset(tmp_path / "data", DOCUMENTS, HELD_OUT if has_val else ())
     damage(data / SHARD, flip_near_the_end)
     flags = arguments(tmp_path / "run", f"--shards {data} --steps 10000 --parallel fsdp", TINY)
-    out = run_on_ranks("-m", "tests.training.test_shard_check", *flags)
+    out = run_on_ranks("-m", "tests.training.test_shard_check", *flags, "--document-mask")
     assert sorted(re.findall(rf"rank (\d) stopped: \S+{SHARD} is damaged", out)) == ["0", "1"], out
-    ranks, paths = zip(*re.findall(r"rank (\d) read (\S+)", out), strict=True)
-    assert set(ranks) == {"0", "1"} and len(set(paths)) == len(paths)
+    assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
 @pytest.mark.parametrize("size", ["small", "large"])
@@ -197,13 +197,9 @@ def test_no_loss_is_shown_where_there_is_no_target(tmp_path, capsys, plots):
 
 
 if __name__ == "__main__":
-    rank, checksum = os.environ["RANK"], ShardCheck._checksum
-
-    def noted(check, path):
-        os.write(1, f"rank {rank} read {path}\n".encode())
-        return checksum(check, path)
-
-    shard_check.EAGER_BYTES, ShardCheck._checksum = 0, noted
+    rank, shard_check.EAGER_BYTES = os.environ["RANK"], 0
+    if "data_val_000000.bin" not in os.listdir(sys.argv[sys.argv.index("--shards") + 1]):
+        ShardCorpus.leave_out_val_copies = lambda *_: None  # which would read all before step 1
     try:
         main(sys.argv[1:])
     except ShardmillError as error:

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.ops.curation.table import ROW, Stages, Table, Verdict, Workspace, sizes_of
-from shardmill.ops.from_shards import check_ids, check_shards_from
+from shardmill.ops.from_shards import check_ids
 from shardmill.ops.row_filter import ASKED_TWICE, rejection
 
 
@@ -39,7 +39,6 @@ def by_function(stages: Stages) -> None:
 def _index(workspace: Workspace, _: Table, block: int) -> tuple[np.ndarray, Any]:
     split, positions = workspace.split_of(block), workspace.range_of(block)
     shards, found = split.reader.shards, [np.zeros(0, ROW)]
-    check_shards_from(shards, positions)
     for span in split.reader.spans(positions.start, positions.stop):
         check_ids(shards, span.position, span.tokens, workspace.vocabulary)
         rows, origins = np.zeros(len(span.starts), ROW), shards.origins_at(span.edges)

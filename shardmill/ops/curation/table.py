@@ -131,8 +131,10 @@ class Workspace:
 
     def bodies(self, block: int, rows: np.ndarray) -> TokenBatch:
         """The tokens of documents of one split, without delimiters."""
-        tokens = self.split_of(block).reader.shards.tokens
-        return _read_ranges(tokens, rows["start"], rows["length"], self.vocabulary.dtype)
+        shards, starts, lengths = self.split_of(block).reader.shards, rows["start"], rows["length"]
+        bodies = _read_ranges(shards.tokens, starts, lengths, self.vocabulary.dtype)
+        shards.check_unchanged(int(starts.min()), int((starts + lengths).max()))
+        return bodies
 
     def trained(self, block: int, rows: np.ndarray) -> TokenBatch:
         """Return only the tokens of these documents that are trained on."""

@@ -16,7 +16,6 @@ from shardmill.jobs.job import EncodedBatch, Task
 from shardmill.ops.curation.sampling import random_keys
 from shardmill.ops.curation.sources import Split
 from shardmill.ops.curation.table import Stages, Table, Workspace, batches, kept_batches
-from shardmill.ops.from_shards import check_shards_from
 from shardmill.shards.manifest import ORIGIN
 from shardmill.tokenizer import TokenBatch
 
@@ -131,7 +130,6 @@ def _kept_documents(
     split, all_rows, kind = workspace.split_of(block), table.read(block), _token_type(workspace)
     delimiter = workspace.vocabulary.delimiter
     assert delimiter is not None
-    check_shards_from(split.reader.shards, workspace.range_of(block))  # days may have passed
     for indices in kept_batches(all_rows):
         rows = all_rows[indices]
         batch = workspace.bodies(block, rows).delimited(delimiter, workspace.vocabulary.dtype)

@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import time
 
+import numpy as np
 import pytest
 
 import shardmill
@@ -12,6 +13,7 @@ from shardmill import Loader
 from tests import hub as hub_stand_in
 from tests.commands import contents as files_in
 from tests.commands import run, stream, write_llmc
+from tests.datasets import make_dataset
 from tests.loader.helpers import contents, take, through_json
 from tests.servers import http_server, s3_server
 
@@ -97,10 +99,22 @@ def test_a_manifest_spares_the_listing_and_rows_come_many_at_once(folder, web):
     web.latency = 0.05
     loader = Loader(f"{web.url}/ours", epochs=1, **SIZE)
     assert not [path for path, _ in web.requests if path.endswith(("/", ".bin"))]
+    list(loader)
+    assert web.most_at_once > 20
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+def test_checked_rows_take_few_more_bytes_than_they_use(folder, web, batches):
+    """Even at the start, when nearly every row needs a page of checksums."""
+    make_dataset(folder / "large", [np.arange(9_000_000) % 251], shard_size=10**7)
+    loader = Loader(f"{web.url}/large", seq_len=1024, batch_size=16, order=_spread_out(batches))
     web.bytes_sent = 0
     used = sum(2 * batch.x.numel() for batch in loader)
-    assert web.bytes_sent < 1.1 * used
-    assert web.most_at_once > 20
+    assert used < web.bytes_sent < 2.5 * used
+
+
+def _spread_out(steps):
+    return lambda step: np.arange(16) * 500 + 130 * step if step < steps else []
 
 
 @pytest.mark.slow

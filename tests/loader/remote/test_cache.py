@@ -2,10 +2,12 @@
 
 import gc
 import time
+from pathlib import Path
 
 import pytest
 
 from shardmill import Loader, ShardmillError
+from shardmill.storage.cache_folder import CacheFolder
 from tests.loader.helpers import contents, take
 from tests.processes import Program
 
@@ -105,6 +107,35 @@ def test_a_shard_with_the_wrong_checksum_stops_the_loader(folder, web, cache):
     assert shard.read_bytes() not in copies(cache)
 
 
+@pytest.mark.parametrize("name", ["ours", "llmc"])
+@pytest.mark.parametrize("files", ["*/*", "*/*.blocks"])
+def test_damaged_copies_are_fetched_again(folder, web, cache, name, files):
+    """Under best-fit, the cache also has an index: ours, or what a scan found."""
+    settings = SIZE | {"packing": "best-fit"}
+    expected = contents(list(Loader(folder / name, **settings)))
+    with Loader(f"{web.url}/{name}", cache_dir=cache, **settings) as loader:
+        list(loader)
+        wait_for_all(folder / name, cache)
+    for path in cache.glob(files):
+        path.write_bytes(bytes(path.stat().st_size))
+    again = Loader(f"{web.url}/{name}", cache_dir=cache, **settings)
+    assert contents(list(again)) == expected
+    wait_for_all(folder / name, cache)
+    web.requests.clear()
+    assert contents(list(again)) == expected and web.requests == []
+
+
+def test_an_addition_to_a_full_cache_does_not_list_it(cache, monkeypatch):
+    folder, listings, iterdir = CacheFolder(cache, 300 * 104), [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda path: listings.append(path) or iterdir(path))
+    for group in ("old", "new"):
+        with folder.reading(folder.group(group)):
+            for number in range(300):
+                folder.add(folder.group(group) / f"{number:032x}", 100, [bytes(100)])
+    assert len(listings) <= 3
+    assert [len(list(folder.group(group).glob("*.blocks"))) for group in ("old", "new")] == [0, 300]
+
+
 def test_a_new_version_of_a_shard_with_no_manifest_is_not_served_from_the_old(folder, web, cache):
     list(loader := Loader(f"{web.url}/llmc", cache_dir=cache, **SIZE))
     wait_for_all(folder / "llmc", cache)
@@ -130,14 +161,14 @@ def test_what_a_killed_process_was_fetching_is_fetched_again(folder, web, cache)
     program = f"import shardmill\nfor _ in {loader}: pass"
     reader = Program("-c", program)
     try:
-        wait_until(lambda: any(path.suffix for path in cache.glob("*/*")))
+        wait_until(lambda: any(cache.glob("*/*.draft")))
     finally:
         reader.process.kill()
         reader.wait()
     web.bytes_per_second = None
     next(_loader := Loader(f"{web.url}/ours", cache_dir=cache, **SIZE))
     wait_for_all(folder / "ours", cache)
-    assert not any(path.suffix for path in cache.glob("*/*"))
+    assert not any(cache.glob("*/*.draft"))
 
 
 def test_bad_settings_are_refused_and_local_shards_are_not_copied(folder, web, cache):
