@@ -62,7 +62,7 @@ def open_dataset(
     if verify is None and _must_download_to_check(shards):
         say_once(
             f"{shards.path} has no block checksums, so its rows are checked only once they are in "
-            "a cache. `shardmill convert` writes a copy that has them"
+            "a cache. `shardmill convert SRC DST --to llmc` writes a copy that has them"
         )
         verify = False
     if verify is False:
