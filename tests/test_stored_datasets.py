@@ -51,3 +51,10 @@ def test_a_curated_dataset_has_its_documents_and_their_first_origins():
     data = shardmill.open(folder)
     assert texts_of(data) == TEXTS
     assert data.origin(3).endswith("twice.jsonl, line 4")
+
+
+def test_a_dataset_of_version_2_has_its_splits():
+    folder = FIXTURES / "v2-c0a1226/dataset/rows"
+    run("shardmill", "verify", folder)
+    val, train = (texts_of(shardmill.open(folder, split)) for split in ("val", "train"))
+    assert (val, train) == (TEXTS[:1], TEXTS[1:])

@@ -26,9 +26,7 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
     """`earlier` is a manifest's fields, or a job file's."""
     if earlier["command"] != job.command:
         return [f"it was made by {earlier['command']}"]
-    found = []
-    # Manifests of version 0.1 have the key "reading", which is no setting of the user's.
-    settings = {key: value for key, value in earlier["settings"].items() if key != "reading"}
+    found, settings = [], earlier["settings"]
     for key in job.settings | settings:
         old, new = settings.get(key), job.settings.get(key)
         if isinstance(old, dict) and isinstance(new, dict):  # a name, and the digest that counts

@@ -162,7 +162,10 @@ def _recorded_shard(folder: Folder, record: ShardRecord, stat: Stat | None) -> S
     entry, manifest = record.entry, record.manifest
     path = shown(folder.path(entry.file))
     if manifest.shard_format not in FORMATS:
-        raise ShardmillError(f"{path} was written by a newer shardmill: upgrade to read it")
+        raise ShardmillError(
+            f"{shown(record.meta_dir.path(MANIFEST_FILE))} was written by a newer shardmill, by "
+            "its shard_format: upgrade to read it"
+        )
     if stat is None:
         raise ShardmillError(f"{path} is missing: the manifest lists it. Copy or make it again")
     check_length(path, stat.size, entry.bytes, "the manifest", "bytes")

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import ShardmillError
+from shardmill.shards.manifest_keys import check_keys
+from shardmill.shards.schema import BadKey, parse_json
+from shardmill.storage.checksums import checksum
 from shardmill.storage.folder import Folder, shown
 
 MANIFEST_FILE = "manifest.json"
@@ -21,7 +24,8 @@ REPORT, REMOVED, BOILERPLATE = "skipped.jsonl", "removed.jsonl", "boilerplate.js
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
 UNITS = ("row", "line", "token")
 
-_FORMAT, _VERSION = "shardmill dataset", 2
+_FORMAT, _VERSION = "shardmill dataset", 3
+_MARKS = (b'"shardmill dataset"', b'"delimiter_side"')  # one damaged byte cannot hide both
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Manifest:
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"shards": [vars(shard) for shard in self.shards]}
         fields = {"format": _FORMAT, "version": _VERSION} | fields
-        text = json.dumps(fields, indent=1, ensure_ascii=False)
+        text = json.dumps(fields | {"checksum": _checksum_of(fields)}, indent=1, ensure_ascii=False)
         # A file name that is not UTF-8 holds lone surrogates, which this turns into JSON's escapes.
         return text.encode(errors="backslashreplace") + b"\n"
 
@@ -84,27 +88,69 @@ def sidecar_name(file: str, kind: str) -> str:
 
 
 def read_manifest(meta_dir: Folder) -> Manifest | None:
-    """None if there is none, or only some other tool's file of that name."""
+    """Read and check a manifest. Returns None if there is none, or only another tool's."""
     data, path = meta_dir.read_if_present(MANIFEST_FILE), shown(meta_dir.path(MANIFEST_FILE))
-    if data is None or (
-        _FORMAT.encode() not in data and not meta_dir.stat(f"{TOKENIZER_DIR}/vocabulary.json")
-    ):
+    if data is None or not _is_ours(data, meta_dir):
         return None
     try:
-        fields = json.loads(data)
-        if fields.pop("format") != _FORMAT:
-            return None
-        if fields.pop("version") <= _VERSION:
-            entries = [ShardEntry(**entry) for entry in fields.pop("shards")]
-            manifest = Manifest(shards=entries, **fields)
-            for name in filter(leaves_folder, manifest.data_files() + manifest.meta_files()):
-                raise ValueError(f"{name} lies outside the dataset")
-            return manifest
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ShardmillError(f"{path} is damaged ({error!r}). Copy or make it again") from None
-    raise ShardmillError(f"{path} was written by a newer shardmill: upgrade to read it")
+        fields = parse_json(data)
+        if _is_newer(fields):
+            raise ShardmillError(
+                f"{path} was written by a newer shardmill, by its version: upgrade to read it"
+            )
+        check_keys(fields, lambda file: bool(meta_dir.stat(sidecar_name(file, "starts"))))
+        if fields["format"] != _FORMAT:
+            raise BadKey(f'is not "{_FORMAT}"', "format")
+    except BadKey as error:
+        raise ShardmillError(f"{path} is damaged: {error}. Copy or make it again") from None
+    if (stated := fields.pop("checksum", None)) and stated != _checksum_of(fields):
+        raise ShardmillError(
+            f"{path} is damaged or was edited: its checksum does not match. Copy or make it "
+            'again. If you edited it on purpose, delete its "checksum" key'
+        )
+    upgrade(fields)
+    _escape_labels(fields)
+    del fields["format"], fields["version"]
+    return Manifest(**fields | {"shards": [ShardEntry(**entry) for entry in fields["shards"]]})
+
+
+def upgrade(fields: dict[str, Any]) -> None:
+    """Bring the fields of an earlier version up to date, in place."""
+    if fields["version"] == 1:
+        fields["settings"].pop("reading", None)  # it was no setting of the user's
+
+
+def _is_ours(data: bytes, meta_dir: Folder) -> bool:
+    """Tell a manifest of ours, however damaged, from another tool's file of that name."""
+    if any(mark in data for mark in _MARKS) or meta_dir.stat(f"{TOKENIZER_DIR}/vocabulary.json"):
+        return True
+    sidecars = (meta_dir / INDEX_DIR).listing()[0] if meta_dir.can_list else ()
+    return any(name.endswith(".origins") for name in sidecars)
+
+
+def _is_newer(fields: Any) -> bool:
+    version = fields.get("version") if isinstance(fields, dict) else None
+    return type(version) is int and version > _VERSION
+
+
+def _checksum_of(fields: dict[str, Any]) -> str:
+    """Hash the content alone, so that indentation, line ends and the order of keys may change."""
+    return checksum(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _escape_labels(fields: dict[str, Any]) -> None:
+    """Escape control characters in the names and reasons that are only ever shown."""
+
+    def escaped(label: str) -> str:
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in label)
+
+    for named in (fields["tokenizer"], *fields["settings"].values()):
+        if isinstance(named, dict) and named["name"]:
+            named["name"] = escaped(named["name"])
+    counts = fields["counts"]
+    for key in counts.keys() & {"skipped", "removed", "removed_tokens"}:
+        counts[key] = {escaped(reason): number for reason, number in counts[key].items()}
 
 
 def leaves_folder(name: str) -> bool:
-    """--overwrite deletes the files that we have listed, so no such name may lead elsewhere."""
     return name.startswith("/") or ".." in name.split("/")

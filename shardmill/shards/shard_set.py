@@ -186,6 +186,11 @@ class ShardSet:
             record = self.shards[number].record
             assert record is not None
             found.append(record.read_sidecar("origins", ORIGIN, first, first + len(starts)))
+            if np.any(found[-1]["file"] >= self._origin_count):
+                raise ShardmillError(
+                    f"{shown(record.path('origins'))} names a file that is not in the inputs or "
+                    f"origin_files of {MANIFEST_FILE}. One of the two is damaged: copy it again"
+                )
         return np.concatenate(found)
 
     def origins_at(self, edges: np.ndarray) -> np.ndarray:
@@ -208,6 +213,10 @@ class ShardSet:
         if self.manifest:
             return self.manifest.origin_paths()
         return [self.folder.path(shard.name) for shard in self.shards]
+
+    @cached_property
+    def _origin_count(self) -> int:
+        return len(self.origin_paths())
 
     def _indexed(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each shard in a range: its number, a document's number in it, and starts from it."""

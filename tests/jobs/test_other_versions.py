@@ -68,7 +68,8 @@ def test_a_finished_job_of_the_last_release_is_left_alone(tmp_path, monkeypatch)
     run(*command("prep", "out"))
     path = Path("out/manifest.json")
     manifest = json.loads(path.read_text())
-    manifest["settings"]["reading"] = 2
+    manifest["version"], manifest["settings"]["reading"] = 1, 2
+    del manifest["checksum"]
     path.write_text(json.dumps(manifest))
     before = contents(Path("out"))
     ended = run(*command("prep", "out"))

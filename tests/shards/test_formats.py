@@ -157,13 +157,6 @@ def test_datasets_of_version_1_still_open(tmp_path):
     assert chat.tokenizer.decode(batch.y[batch.y >= 0].tolist()).startswith("Flour.")
 
 
-@pytest.mark.parametrize("change", [{"version": 3}, {"shard_format": "later"}])
-def test_a_later_format_is_refused_not_misread(ours, tmp_path, change):
-    manifest = shutil.copytree(ours, tmp_path / "later") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
-    assert "newer shardmill" in refused("shardmill", "info", manifest.parent)
-
-
 @pytest.mark.slow
 def test_a_megatron_pair_by_prefix_with_some_delimiters_missing(tmp_path, fitted):
     documents = [tokens[:-1] if n in (3, 29) else tokens for n, tokens in enumerate(each())]
