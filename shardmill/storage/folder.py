@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 from shardmill.errors import ShardmillError
 from shardmill.storage import object_store
-from shardmill.storage.atomic import atomic_file
+from shardmill.storage.atomic import atomic_file, sync_folder
 from shardmill.urls import is_url
 
 T = TypeVar("T")
@@ -104,6 +104,12 @@ class Folder:
         with self._with_parents(name).open("xb") as file:
             file.write(data)
 
+    def move(self, name: str, target: "Folder") -> None:
+        """Move a file to the same name in `target`, where it replaces any other at one stroke."""
+        path = target._with_parents(name)
+        os.replace(self.path(name), path)
+        sync_folder(path.parent)
+
     def remove(self, names: Iterable[str]) -> None:
         """Remove those that exist."""
         for name in names:
@@ -163,6 +169,12 @@ class BucketFolder(Folder):
     def create_exclusively(self, name: str, data: bytes) -> None:
         with self._connect(name) as (store, path):
             store.pipe_file(path, data, mode="create")
+
+    def move(self, name: str, target: Folder) -> None:
+        """The store copies the object itself. A kill may leave it in both places."""
+        with self._connect(name) as (store, path):
+            store.cp_file(path, store._strip_protocol(target.path(name)))
+        self.remove([name])
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
