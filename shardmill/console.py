@@ -51,7 +51,7 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """Print a note on stderr, above the progress bar if there is one."""
-    message = reworded(message)
+    message = printable(reworded(message))
     if "tqdm" in sys.modules and sys.stderr.isatty():
         sys.modules["tqdm"].tqdm.write(message, file=sys.stderr)
     else:
@@ -61,7 +61,7 @@ def say(message: str) -> None:
 def report(summary: str) -> None:
     """Print what some work came to: a command's output, and for a Python caller a note."""
     if KEYWORDS.get() == {}:
-        print(summary)
+        print(printable(summary))
     else:
         say(summary)
 
