@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -75,6 +76,24 @@ def stop_after(steps, *command):
 
     with mock.patch.object(driver.Driver, "_on_result", counted):
         assert attempt(*command).status == 130
+
+
+def states_during(action, folder):
+    """Copies of a folder as a kill would leave it, before each change to a name."""
+    copies = []
+
+    def after_a_copy(function):
+        def call(*arguments, **keywords):
+            copies.append(shutil.copytree(folder, folder.with_name(f"killed-{len(copies)}")))
+            return function(*arguments, **keywords)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in ("fsync", "replace", "rename", "unlink"):
+            stack.enter_context(mock.patch.object(os, name, after_a_copy(getattr(os, name))))
+        action()
+    return copies
 
 
 def start(command, *arguments, env=(), **options):

@@ -173,7 +173,7 @@ class JobProgress:
         # A shard and its parts exist side by side for a moment.
         to_come = tokens - state.tokens_seen + min(tokens, job.limits.shard_size or tokens)
         needed = to_come * (job.writer.vocabulary.dtype.itemsize + job.writer.has_mask)
-        if needed > (free := shutil.disk_usage(job.writer.folder.location).free):
+        if needed > (free := shutil.disk_usage(job.writer.work.location).free):
             say(
                 f"warning: {job.writer.path} will need about {byte_size(needed)} more, and its "
                 f"disk has {byte_size(free)} free. If it fills, make room and run the job again"

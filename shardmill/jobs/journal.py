@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -17,6 +18,7 @@ from shardmill.storage.folder import Folder, is_remote
 PARTS, JOURNAL, PASSES = "parts", "journal", "passes"  # in the work folder
 MAY_WRITE = "may-write"  # in the folder of a run's drafts
 _LONGEST_DELAY = 30
+_PART_NAME = re.compile(rf"{PARTS}/\d+-\d+-(val|train)")
 
 
 class StepId(NamedTuple):
@@ -169,5 +171,7 @@ def _parse(line: bytes) -> Record:
     step = record["step"]
     step["id"] = StepId(*step["id"])
     step["parts"] = {split: Part(*part) for split, part in step["parts"].items()}
+    if not all(_PART_NAME.fullmatch(step["id"].part_name(split)) for split in step["parts"]):
+        raise ValueError("a part's name would lead out of its folder")
     step["problems"] = [Problem(*problem) for problem in step["problems"]]
     return StepResult(**step)

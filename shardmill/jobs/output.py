@@ -1,13 +1,15 @@
-"""What becomes of whatever is already at a job's output: it is resumed, refused or cleared."""
+"""What becomes of whatever is already at a job's output: it is resumed, refused or replaced."""
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from shardmill import __version__
 from shardmill.console import say
 from shardmill.errors import ShardmillError
+from shardmill.jobs import own_files, swap
 from shardmill.jobs.changes import changes, file_id
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import (
@@ -23,12 +25,18 @@ from shardmill.jobs.state import JobState
 from shardmill.shards import manifest
 from shardmill.shards.discover import find_shards
 from shardmill.shards.formats import SHARD_ENDINGS
-from shardmill.shards.manifest import INDEX_DIR, JOB_FILE, MANIFEST_FILE, Manifest, ShardEntry
-from shardmill.shards.writer import matching_files
+from shardmill.shards.manifest import (
+    INDEX_DIR,
+    JOB_FILE,
+    MANIFEST_FILE,
+    REPLACING,
+    Manifest,
+    ShardEntry,
+)
+from shardmill.shards.writer import Writer, matching_files
 from shardmill.storage.atomic import DRAFT_SUFFIX
 from shardmill.storage.folder import Folder, shown
 
-_DELETING = "doomed.json"  # what is being deleted, so that a kill midway leaves no orphan
 _FAILED, _DRAFTS = "failed", "drafts-"
 
 
@@ -62,9 +70,13 @@ class Output:
 
     def check_is_ours(self) -> None:
         """Refuse to write over a file that no job of ours wrote, or that this job reads."""
-        writer, ours = self._writer, self._old_files()
+        writer = self._writer
         if not writer.is_single_file and os.path.isfile(writer.folder.location):
             raise ShardmillError(f"{writer.path} is a file, and the output must be a folder")
+        own_files.check_no_links(writer)
+        ours = own_files.dataset_files(writer) | self._unfinished_files()
+        if incoming := swap.committed(writer):
+            ours |= own_files.listed_files(writer, incoming)
         wanted = writer.existing_files(writer.file_pattern)
         if outputs := sorted(wanted | ours):
             reads = [*(entry["path"] for entry in self._job.inputs), *self._job.also_reads]
@@ -73,7 +85,7 @@ class Output:
                 raise ShardmillError(f"{shown(both[0])} is an input of this job: write elsewhere")
         others = set() if writer.is_single_file else matching_files(writer.folder, ".*")
         shards = sorted(path for path in others - wanted - ours if path.endswith(SHARD_ENDINGS))
-        if shards and not (self._overwrite or ours or self._old_job()):
+        if shards and not (self._overwrite or ours or self._work.stat(JOB_FILE)):
             raise ShardmillError(
                 f"{shown(shards[0])} may be a shard, which the new dataset would hide. "
                 "Write to another folder, or add --overwrite to write beside it"
@@ -87,24 +99,53 @@ class Output:
             if not self._overwrite:
                 raise ShardmillError(f"{shown(path)} exists. To replace it, add --overwrite")
 
-    def begin(self) -> Job:
-        """Keep what the same job left unfinished, and clear away anything else. Needs the lock.
+    def settle(self, check_lock: Callable[[], None]) -> Manifest | None:
+        """Complete a swap that a kill cut short. Returns this job's manifest, if it is finished.
 
-        Returns the job as it is to be run.
+        This and the methods below need the lock.
+        """
+        if written := swap.committed(self._writer):
+            swap.finish(self._writer, written, check_lock)
+            written = manifest.read_manifest(self._writer.meta_dir)
+        if not written or changes(self._job, vars(written)):
+            written = self.finished()
+        if written and self._work.stat(REPLACING):
+            say(
+                f"{shown(self._work.location)} holds an unfinished job that was to replace this "
+                "dataset. Run its command again to carry on, or delete that folder"
+            )
+        elif written:
+            self._work.remove_tree()
+        return written
+
+    def begin(self) -> Job:
+        """Keep what the same job left unfinished, or else clear it. Returns the job to run.
+
+        If a dataset stands at the output, that job writes to the work folder instead.
         """
         old, job = self._resumable_job(), self._job
         name = old["name"] if old else job.writer.name
-        self._writer = replace(job.writer, name=name, drafts=self._open_drafts())
-        self._job = replace(job, writer=self._writer)
+        self._writer = writer = replace(job.writer, name=name, drafts=self._open_drafts())
+        self._job = replace(job, writer=writer)
         if old is None:
-            self._clear()
+            self._clear_unfinished()
+            if writer.existing_files(writer.file_pattern):
+                self._work.write(REPLACING, b"")
         elif job.hashed and old["inputs"] != job.inputs:
             with Journal(self._work) as journal:
                 journal.add(InputsTouched())
         self._write_job_file()
         names = self._work.listing()[0]
         self._work.remove([_FAILED, *(name for name in names if name.endswith(DRAFT_SUFFIX))])
-        return self._job
+        return replace(job, writer=self._writer_in_use())
+
+    def end(self, written: Manifest, check_lock: Callable[[], None]) -> None:
+        """Put the complete dataset in its place, if it is not there, and remove the work folder."""
+        check_lock()
+        if self._work.stat(REPLACING):
+            swap.commit(self._writer, written)
+            swap.finish(self._writer, written, check_lock)
+        self._work.remove_tree()
 
     def note_failure(self) -> None:
         """The user will now change something, which is no reason to refuse the next try."""
@@ -113,7 +154,7 @@ class Output:
             self.abandon()
 
     def abandon(self) -> None:
-        self._clear()
+        self._clear_unfinished()
         self._work.remove_tree()
 
     def remove_empty_folders(self) -> None:
@@ -132,16 +173,18 @@ class Output:
         return drafts
 
     def _resumable_job(self) -> dict[str, Any] | None:
-        old = self._old_job()
-        if old is None or self._writer.meta_dir.stat(MANIFEST_FILE) or self._work.stat(_DELETING):
+        old = self._unfinished_job()
+        if old is None or self._work.stat(own_files.DOOMED):
             return None
         if old.get("version") != __version__:  # it may have read its input in other batches
             say(f"{self._writer.path} was begun by another version of shardmill: starting again")
             return None
+        if self._writer.is_single_file and old["name"] != self._writer.name:
+            return None
         if not (found := self._changes_from(old)):
             return None if self._overwrite and old["engine"] != self._engine else old
         if self._has_progress() and not self._overwrite:
-            has_shards = bool(matching_files(self._writer.folder, old["file_pattern"]))
+            has_shards = bool(matching_files(self._writer_in_use().folder, old["file_pattern"]))
             if has_shards or not self._work.stat(_FAILED):
                 raise self._refusal("holds an unfinished job", found)
             say(f"the last try failed before its first shard: starting again ({found[0]})")
@@ -155,42 +198,39 @@ class Output:
             old = old | {"inputs": state.inputs()}
         return changes(self._job, old)
 
-    def _clear(self) -> None:
-        writer, stale = self._writer, self._old_files()
-        if writer.is_single_file:
-            stale.discard(writer.folder.path(writer.name))  # it stays until the new one is done
-        names = sorted(path.removeprefix(writer.folder.path("")) for path in stale)
-        self._work.write(_DELETING, json.dumps(names).encode())
-        for name in (JOURNAL, PARTS, PASSES):
-            (self._work / name).remove_tree()
-        self._write_job_file()
-        writer.meta_dir.remove([MANIFEST_FILE])
-        writer.folder.remove(names)
-        self._work.remove([_DELETING])
+    def _writer_in_use(self) -> Writer:
+        return self._writer.staged() if self._work.stat(REPLACING) else self._writer
 
-    def _old_files(self) -> set[str]:
-        """Where earlier jobs wrote at this output."""
-        writer = self._writer
-        deleting = json.loads(self._work.read_if_present(_DELETING) or b"[]")
-        found = {writer.folder.path(name) for name in deleting if not manifest.leaves_folder(name)}
-        if old := self._old_job():
-            found |= writer.existing_files(old["file_pattern"])
-            if writer.is_single_file and not self._may_have_written(old):
-                found -= matching_files(writer.folder, old["file_pattern"])
-        try:
-            written = manifest.read_manifest(writer.meta_dir)
-        except ShardmillError:
-            if not self._overwrite:
-                raise
-            return found | writer.existing_files(writer.file_pattern)
-        if written:
-            found.update(map(writer.meta_dir.path, [MANIFEST_FILE, *written.meta_files()]))
-            found.update(map(writer.folder.path, written.data_files()))
-        return found
+    def _unfinished_job(self) -> dict[str, Any] | None:
+        """Return its job.json. One beside a manifest has finished, unless it is to replace that."""
+        if self._writer.meta_dir.stat(MANIFEST_FILE) and not self._work.stat(REPLACING):
+            return None
+        return own_files.read_job_file(self._writer)
+
+    def _unfinished_files(self) -> set[str]:
+        """Return what an unfinished job has written outside its work folder."""
+        writer, old = self._writer, self._unfinished_job()
+        if old is None or self._work.stat(REPLACING):
+            return set()
+        found = writer.existing_files(old["file_pattern"])
+        if writer.is_single_file and not self._may_have_written(old):
+            found -= matching_files(writer.folder, old["file_pattern"])
+        return own_files.only_possible(writer, found)
+
+    def _clear_unfinished(self) -> None:
+        """Delete all that an unfinished job left. A finished dataset stays."""
+        writer, stale = self._writer, self._unfinished_files()
+        if not writer.meta_dir.stat(MANIFEST_FILE):
+            stale |= own_files.dataset_files(writer)
+        own_files.delete(writer, stale)
+        for name in (JOURNAL, PARTS, PASSES, manifest.STAGE_DIR):
+            (self._work / name).remove_tree()
+        # In this order, or the job would seem to have written the dataset that it was to replace.
+        self._work.remove([JOB_FILE, REPLACING, own_files.DOOMED])
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
         """A single file stands among the user's own, so its name alone does not make it ours."""
-        if old["version"] != __version__:  # only that version can read its journal
+        if old.get("version") != __version__:  # only that version can read its journal
             return False
         if not self._work.stat(_FAILED) and not self._changes_from(old):
             return True
@@ -200,12 +240,6 @@ class Output:
 
     def _has_progress(self) -> bool:
         return any((work / JOURNAL).listing()[0] for work in (self._work, self._work / PASSES))
-
-    def _old_job(self) -> dict[str, Any] | None:
-        try:
-            return json.loads(self._work.read_if_present(JOB_FILE) or b"null")
-        except ValueError:
-            return None
 
     def _write_job_file(self) -> None:
         fields = {

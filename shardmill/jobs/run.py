@@ -63,8 +63,7 @@ def run_job(
     with ExitStack() as cleanup, locked(work, job.writer.path) as check_lock:
         cleanup.callback(output.remove_empty_folders)
         # Again, now that nobody else can be at work.
-        if manifest := output.finished():
-            work.remove_tree()
+        if manifest := output.settle(check_lock):
             return JobResult(manifest)
         job = output.begin()
         try:
@@ -79,8 +78,7 @@ def run_job(
             raise
         except KeyboardInterrupt:
             raise KeyboardInterrupt("run the same job again to carry on") from None
-        check_lock()
-        work.remove_tree()
+        output.end(result.manifest, check_lock)
     return replace(result, seconds=time.monotonic() - started)
 
 

@@ -19,12 +19,14 @@ from shardmill.model.pretrained import is_run
 from shardmill.model.transformers_class import as_stored, is_transformers
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
 from shardmill.storage.atomic import atomic_folder
+from shardmill.storage.folder import folder_at
+from shardmill.storage.links import refuse_links
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "shardmill_export"
-_WEIGHTS = "model.safetensors"
+_WEIGHTS, _DRAFT = "model.safetensors", ".partial"
 
 
 def export_model(
@@ -55,7 +57,8 @@ def export_model(
         **_tokenizer_files(tokenizer, context_of(model), encoder),
     }
     _refuse_to_overwrite(folder, [*files, _WEIGHTS])
-    with atomic_folder(folder, folder / ".partial", last=_WEIGHTS) as draft:
+    refuse_links(folder_at(folder), [_DRAFT])
+    with atomic_folder(folder, folder / _DRAFT, last=_WEIGHTS) as draft:
         save_tensors(weights, draft / _WEIGHTS, f"cannot write in {folder} ({{}}): make room there")
         for name, data in files.items():
             (draft / name).write_bytes(data)

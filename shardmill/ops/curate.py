@@ -34,6 +34,7 @@ from shardmill.shards.manifest import BOILERPLATE, REMOVED, WORK_DIR
 from shardmill.shards.writer import Writer
 from shardmill.storage.checksums import checksum
 from shardmill.storage.folder import folder_at, shown
+from shardmill.storage.links import refuse_links_below
 from shardmill.tokenizer import TokenizerLike
 
 PathLike = str | os.PathLike[str]
@@ -147,6 +148,7 @@ def curate(
         if any(source.reader.shards.lies_at(folder.location) for source in opened):
             raise ShardmillError(f"--out {out} is a source, which never changes: write elsewhere")
         if dry_run:
+            refuse_links_below(folder, WORK_DIR)
             for parent in (folder, folder / WORK_DIR, folder / WORK_DIR / _DRY_RUN):
                 if not os.path.isdir(parent.location):
                     stack.callback(parent.remove_if_empty)

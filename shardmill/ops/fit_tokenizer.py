@@ -9,6 +9,7 @@ from typing import Literal
 
 from shardmill.console import byte_size, plural, report, say
 from shardmill.errors import SettingError, ShardmillError
+from shardmill.jobs.changes import file_id
 from shardmill.ops.from_shards import decoded_documents
 from shardmill.ops.running import Count, checks_settings
 from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
@@ -62,6 +63,8 @@ def fit_tokenizer(
     folder, name = parent_and_name(out)
     if Path(out).is_dir():
         raise ShardmillError(f"--out {out} is a folder: name a file, such as tok.json")
+    if file_id(folder.path(name)) in map(file_id, sources):
+        raise ShardmillError(f"--out {out} is also a source: write somewhere else")
     tally: Counter[str] = Counter()
     texts = _sample(_texts(sources, src_tokenizer, options, tally), max_bytes, tally)
     if superword_from is None:

@@ -13,6 +13,7 @@ from shardmill.shards.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.storage.atomic import sync_folder
 from shardmill.storage.folder import Folder, is_remote, parent_and_name, shown
+from shardmill.storage.links import refuse_links_below
 from shardmill.storage.lock import locked
 from shardmill.tokenizer import Tokenizer
 
@@ -71,23 +72,30 @@ def _created_together(folder: Folder, names: list[str]) -> Iterator[dict[str, Bi
     """Files that get their names only when all are complete.
 
     A new folder on a disk appears whole. Elsewhere two names cannot appear at once, so a marker
-    stands beside them in between.
+    stands beside them in between. Old files go only once the new ones are complete.
     """
     path = Path(folder.location)
     is_new = len(names) > 1 and not is_remote(folder.location) and not os.path.lexists(path)
     is_marked = len(names) > 1 and not is_new
+    is_replacing = is_marked and any(map(folder.stat, names))
     home, name = parent_and_name(path) if is_new else (folder, names[-1])
+    refuse_links_below(home, f".{name}.converting")
     work = home / f".{name}.converting"
-    target, drafts = work / "files" / name if is_new else folder, work / "files"
+    drafts = work / "files"
+    target = drafts / name if is_new or is_replacing else folder
     with locked(work, shown(home.path(name))):
         try:
             drafts.remove_tree()  # what a kill left
             drafts.write(_UNFINISHED, _UNFINISHED_TEXT)
             with ExitStack() as stack:
                 yield {name: stack.enter_context(target.create(name, drafts)) for name in names}
-                if is_marked:
+                if is_marked and not is_replacing:
                     folder.write(_UNFINISHED, _UNFINISHED_TEXT, drafts)
-                    folder.remove(names)  # or a new file might stand beside an old one
+            if is_replacing:
+                drafts.move(_UNFINISHED, folder)
+                folder.remove(names)  # or a new file might stand beside an old one
+                for each in names:
+                    target.move(each, folder)
             if is_marked:
                 folder.remove([_UNFINISHED])
             elif is_new:

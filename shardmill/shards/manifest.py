@@ -15,6 +15,8 @@ from shardmill.storage.folder import Folder, shown
 MANIFEST_FILE = "manifest.json"
 WORK_DIR = ".shardmill"  # the folder of a job that has not finished
 JOB_FILE = "job.json"  # in that folder: its settings and inputs
+STAGE_DIR = "new"  # in that folder: the new dataset, while an old one stands at the output
+REPLACING = "replacing"  # in that folder: a mark that the job writes there
 INDEX_DIR = "index"
 META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds the manifest and sidecars of a single file X
 TOKENIZER_DIR = "tokenizer"
@@ -150,7 +152,3 @@ def _escape_labels(fields: dict[str, Any]) -> None:
     counts = fields["counts"]
     for key in counts.keys() & {"skipped", "removed", "removed_tokens"}:
         counts[key] = {escaped(reason): number for reason, number in counts[key].items()}
-
-
-def leaves_folder(name: str) -> bool:
-    return name.startswith("/") or ".." in name.split("/")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from shardmill.tokenizer import Tokenizer
 
 DEFAULT_SHARD_SIZE = 100_000_000
 _FIRST_NUMBER = {"val": 0, "train": 1}  # as llm.c numbers them
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocabulary.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocabulary.json")
 
 
 class Chunk(NamedTuple):
@@ -45,6 +45,7 @@ class Writer:
     has_mask: bool = False
     reports: tuple[str, ...] = (REPORT,)  # that it may write. Any other such file is the user's
     drafts: Folder | None = None  # where files lie until they are complete; else beside their name
+    final: "Writer | None" = None  # if this one is `staged`: where its files will be moved
 
     @classmethod
     def to_folder(cls, location: str, name: str, *more: Any, **named: Any) -> "Writer":
@@ -55,17 +56,26 @@ class Writer:
         folder, name = parent_and_name(location)
         return cls(folder, folder / f"{name}{manifest.META_DIR_SUFFIX}", name, *more, **named)
 
+    def staged(self) -> "Writer":
+        """Return a writer of the same files in the work folder, which leaves an old dataset be."""
+        folder = self.work / manifest.STAGE_DIR
+        own_meta_dir = folder / f"{self.name}{manifest.META_DIR_SUFFIX}"
+        meta_dir = own_meta_dir if self.is_single_file else folder
+        return replace(self, folder=folder, meta_dir=meta_dir, final=self)
+
     @property
     def is_single_file(self) -> bool:
         return self.meta_dir != self.folder
 
     @property
     def path(self) -> str:
+        if self.final:
+            return self.final.path
         return shown(self.folder.path(self.name) if self.is_single_file else self.folder.location)
 
     @property
     def work(self) -> Folder:
-        return self.meta_dir / manifest.WORK_DIR
+        return (self.final or self).meta_dir / manifest.WORK_DIR
 
     @property
     def delimiter_side(self) -> str:
@@ -104,7 +114,7 @@ class Writer:
     def existing_files(self, pattern: str) -> set[str]:
         """The locations that exist, of all that a dataset whose shards match `pattern` may have."""
         names = [manifest.MANIFEST_FILE, *self.reports]
-        names += [f"{TOKENIZER_DIR}/{name}" for name in _TOKENIZER_FILES]
+        names += [f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES]
         fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
         kinds = "|".join([*SUMMED_SIDECARS, "blocks"])
         sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.({kinds})")
@@ -208,8 +218,9 @@ class Writer:
 
 
 def refuse_unfinished(meta_dir: Folder) -> None:
-    job_file = f"{manifest.WORK_DIR}/{manifest.JOB_FILE}"
-    if meta_dir.stat(job_file) and not meta_dir.stat(manifest.MANIFEST_FILE):
+    work = meta_dir / manifest.WORK_DIR
+    is_writing_here = work.stat(manifest.JOB_FILE) and not work.stat(manifest.REPLACING)
+    if is_writing_here and not meta_dir.stat(manifest.MANIFEST_FILE):
         path = shown(meta_dir.location)
         raise ShardmillError(
             f"{path.removesuffix(manifest.META_DIR_SUFFIX)} is unfinished: its job is running, or "

@@ -16,7 +16,7 @@ from shardmill.training.checkpoint import FORMAT_VERSION
 from shardmill.training.checksums import write_checksums
 from shardmill.training.plan import TrainPlan
 from shardmill.training.plots import plot_losses
-from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog
+from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog, check_no_links
 from shardmill.training.trackers import Tracker, open_trackers
 
 _SECONDS_BETWEEN_PLOTS = 120
@@ -47,6 +47,7 @@ class RunLogger:
 
     def __init__(self, plan: TrainPlan, stack: ExitStack) -> None:
         self._plan, self._stack, self._is_main = plan, stack, plan.ranks.is_main
+        check_no_links(plan.folder)
         # It raises once the folder is no longer this run's, and comes before every write.
         self.check_lock: Callable[[], None] = lambda: None
         if self._is_main:

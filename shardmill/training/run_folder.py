@@ -14,6 +14,8 @@ import xxhash
 from shardmill.console import plural, say_once
 from shardmill.errors import ShardmillError, flag
 from shardmill.storage.atomic import write_atomically
+from shardmill.storage.folder import folder_at
+from shardmill.storage.links import refuse_links
 from shardmill.training.checkpoint import STATE_FILE, Checkpoint, find_checkpoint
 from shardmill.training.checksums import shape_fault
 from shardmill.training.config import OnResume, Settings
@@ -149,6 +151,7 @@ def _refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) ->
 
 def refuse_foreign_files(folder: Path) -> None:
     """A run replaces these, so they must be its own. It writes its loader states first."""
+    check_no_links(folder)
     if (folder / LOADER_STATES).exists():
         return
     for name in ("tokenizer", "settings.toml", METRICS, "loss.png", "checkpoints"):
@@ -157,6 +160,14 @@ def refuse_foreign_files(folder: Path) -> None:
                 f"{folder} is not a run, and training would overwrite its {name}: "
                 "give another --out"
             )
+
+
+def check_no_links(folder: Path) -> None:
+    """Refuse links in what a run writes into. Pruning through one could empty another run."""
+    names = [".lock", "tokenizer", "tokenizer.partial", "tensorboard", "wandb", "checkpoints"]
+    for pattern in ("step-*", "partial*"):
+        names += [f"checkpoints/{path.name}" for path in (folder / "checkpoints").glob(pattern)]
+    refuse_links(folder_at(folder), names)
 
 
 def _shown(value: Any) -> str:

@@ -1,16 +1,14 @@
 """`convert --to jsonl`, killed at any moment."""
 
+import errno
 import json
 import os
-import shutil
-from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 
 from shardmill.storage.folder import Folder
 from shardmill.storage.lock import locked
-from tests.commands import contents, refused, run
+from tests.commands import contents, refused, run, states_during
 from tests.datasets import make_dataset
 
 pytestmark = pytest.mark.usefixtures("warm_tokenizers")
@@ -27,24 +25,6 @@ def source(tmp_path):
 def visible(folder):
     files = contents(folder).items()
     return {name: data for name, data in files if "/." not in f"/{name}"}
-
-
-def states_during(action, folder):
-    """Copies of a folder as a kill would leave it, before each change to a name."""
-    copies = []
-
-    def after_a_copy(function):
-        def call(*arguments, **keywords):
-            copies.append(shutil.copytree(folder, folder.with_name(f"killed-{len(copies)}")))
-            return function(*arguments, **keywords)
-
-        return call
-
-    with ExitStack() as stack:
-        for name in ("fsync", "replace", "rename", "unlink"):
-            stack.enter_context(mock.patch.object(os, name, after_a_copy(getattr(os, name))))
-        action()
-    return copies
 
 
 @pytest.mark.parametrize("dst", ["text.jsonl", "new", "there", "replaced"])
@@ -88,3 +68,16 @@ def test_two_cannot_write_one_folder(source, tmp_path):
     with locked(Folder(str(tmp_path / ".out.converting")), "out"):
         arguments = [source, tmp_path / "out", "--to", "jsonl"]
         assert "another job" in refused("shardmill", "convert", *arguments)
+
+
+def test_a_disk_that_fills_at_the_last_moment_leaves_the_old_files(source, tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if b'"val"' in b"".join(contents(tmp_path / "out", "**/*.draft").values()):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    command = ["shardmill", "convert", source, tmp_path / "out", "--to", "jsonl", "--overwrite"]
+    run(*command)
+    before = contents(tmp_path / "out")
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert "Make room" in refused(*command)
+    assert contents(tmp_path / "out") == before

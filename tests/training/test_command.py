@@ -12,7 +12,7 @@ import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.storage.folder import folder_at
 from shardmill.storage.lock import locked
-from tests.commands import attempt
+from tests.commands import attempt, contents
 from tests.training.runs import column, main, metrics, train
 
 
@@ -89,6 +89,20 @@ def test_folder_of_other_work_is_not_overwritten(tmp_path, code):
     (tmp_path / "tokenizer").mkdir()
     with pytest.raises(ShardmillError, match="would overwrite its tokenizer"):
         train(tmp_path, f"--shards {code} --steps 1")
+
+
+def test_a_run_writes_and_prunes_through_no_link(tmp_path, code):
+    run, disk = tmp_path / "run", tmp_path / "disk"
+    train(run, f"--shards {code} --steps 1")
+    for name in ("checkpoints", "checkpoints/step-000001", "tokenizer"):
+        (run / name).rename(disk)
+        (run / name).symlink_to(disk)
+        before = contents(disk)
+        with pytest.raises(ShardmillError, match=f"{name} is a link"):
+            train(run, f"--shards {code} --steps 1")
+        assert contents(disk) == before
+        (run / name).unlink()
+        disk.rename(run / name)
 
 
 def test_two_trainers_cannot_share_a_folder(tmp_path, code):

@@ -1,0 +1,28 @@
+"""Keeps writes and deletes inside an output folder.
+
+A file that is a link needs no check: renaming over it or deleting it affects only the link.
+"""
+
+import os
+from collections.abc import Iterable
+
+from shardmill.errors import ShardmillError
+from shardmill.storage.folder import Folder, is_remote, shown
+
+
+def refuse_links(folder: Folder, names: Iterable[str]) -> None:
+    """Refuse if one of these, which are about to be written into, is a link."""
+    for path in () if is_remote(folder.location) else map(folder.path, names):
+        if os.path.islink(path):
+            raise ShardmillError(
+                f"{shown(path)} is a link, and nothing is written or deleted through one. Remove "
+                "the link, or put what it leads to in its place. To use another disk, make the "
+                "whole output folder a link"
+            )
+
+
+def refuse_links_below(parent: Folder, name: str) -> None:
+    """Refuse a work folder that is a link or holds one, since its files are written in place."""
+    refuse_links(parent, [name])
+    for location, folders, files in os.walk(parent.path(name)):
+        refuse_links(Folder(location), [*folders, *files])
