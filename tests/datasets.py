@@ -57,7 +57,6 @@ def make_dataset(
             )
             shards.append(writer.write_shard(split, number, first, stop - first, [chunk]))
     counts = {"documents": len(train) + len(val), "tokens": sum(s.tokens for s in shards)}
-    counts |= {"rows": counts["documents"], "text_bytes": 0, "skipped": {}}
     writer.finish(
         tokenizer,
         {},

@@ -53,6 +53,13 @@ def test_a_curated_dataset_has_its_documents_and_their_first_origins():
     assert data.origin(3).endswith("twice.jsonl, line 4")
 
 
+def test_every_stored_dataset_is_sound():
+    folders = [path.parent for path in FIXTURES.rglob("manifest.json")]
+    assert len(folders) > 10
+    for folder in folders:
+        run("shardmill", "verify", str(folder).removesuffix(".shardmill"))
+
+
 def test_a_dataset_of_version_2_has_its_splits():
     folder = FIXTURES / "v2-c0a1226/dataset/rows"
     run("shardmill", "verify", folder)

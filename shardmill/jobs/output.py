@@ -226,7 +226,7 @@ class Output:
         for name in (JOURNAL, PARTS, PASSES, manifest.STAGE_DIR):
             (self._work / name).remove_tree()
         # In this order, or the job would seem to have written the dataset that it was to replace.
-        self._work.remove([JOB_FILE, REPLACING, own_files.DOOMED])
+        self._work.remove(filter(self._work.stat, (JOB_FILE, REPLACING, own_files.DOOMED)))
 
     def _may_have_written(self, old: dict[str, Any]) -> bool:
         """A single file stands among the user's own, so its name alone does not make it ours."""

@@ -117,7 +117,12 @@ def read_manifest(meta_dir: Folder) -> Manifest | None:
 
 
 def upgrade(fields: dict[str, Any]) -> None:
-    """Bring the fields of an earlier version up to date, in place."""
+    """Bring the fields of an earlier version up to date in place, and add counts that it lacks."""
+    counts = fields["counts"]
+    counts.setdefault("text_bytes", 0)
+    skipped = counts.setdefault("skipped", {})
+    if fields["command"] == "prep":
+        counts.setdefault("rows", counts["documents"] + sum(skipped.values()))
     if fields["version"] == 1:
         fields["settings"].pop("reading", None)  # it was no setting of the user's
 

@@ -81,8 +81,9 @@ _TEST_SET = record(
     others=_PLAIN,
 )
 _COUNTS = record(
-    {"documents": COUNT, "tokens": COUNT, "text_bytes": COUNT, "skipped": _BY_REASON},
+    {"documents": COUNT, "tokens": COUNT},
     {
+        "skipped": _BY_REASON,
         "removed": _BY_REASON,
         "removed_tokens": _BY_REASON,
         "train_sources": list_of(_TRAIN_SOURCE),
@@ -91,7 +92,6 @@ _COUNTS = record(
     others=COUNT,
 )
 _COUNTS_BY_COMMAND = {
-    "prep": ("rows",),
     "retokenize": ("source_tokens",),
     "curate": ("source_documents", "source_tokens", "removed", "removed_tokens", "train_sources"),
 }
@@ -111,7 +111,7 @@ _TOKENIZER = record(
     {
         "name": or_null(_TEXT),
         "fingerprint": or_null(text("32 hex digits", "[0-9a-f]{32}")),
-        "vocab_size": or_null(whole(1, 2**32)),
+        "vocab_size": or_null(whole(1, 2**31 - 1)),
     }
 )
 _MANIFEST = record(
