@@ -187,9 +187,10 @@ class ShardSet:
             assert record is not None
             found.append(record.read_sidecar("origins", ORIGIN, first, first + len(starts)))
             if np.any(found[-1]["file"] >= self._origin_count):
+                path = shown(record.meta_dir.path(record.entry.sidecar("origins")))
                 raise ShardmillError(
-                    f"{shown(record.path('origins'))} names a file that is not in the inputs or "
-                    f"origin_files of {MANIFEST_FILE}. One of the two is damaged: copy it again"
+                    f"{path} names a file that is not in the inputs or origin_files of "
+                    f"{MANIFEST_FILE}. One of the two is damaged: copy it again"
                 )
         return np.concatenate(found)
 

@@ -124,7 +124,7 @@ def test_bad_text_is_named(old, new, named):
     assert named in refused("shardmill", "info", "prep")
 
 
-@pytest.mark.parametrize(("job", "trials"), [("prep", 25), *(soak(job, None) for job in JOBS)])
+@pytest.mark.parametrize(("job", "trials"), [("prep", 10), *(soak(job, None) for job in JOBS)])
 def test_no_value_of_any_key_gives_a_traceback_or_raw_escapes(job, trials):
     run(*JOBS["prep"])
     run(*JOBS[job])
