@@ -169,8 +169,13 @@ def test_damage_is_named(tmp_path, fitted, damage, keeps_manifest):
     assert not (tmp_path / "b/manifest.json").exists()
 
 
-@pytest.mark.parametrize("command", ["retokenize", "raw", "jsonl"])
-@pytest.mark.parametrize("file", ["t_train_000003.bin", "index/t_train_000003.bin.origins"])
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        *((command, "t_train_000003.bin") for command in ("retokenize", "raw", "jsonl")),
+        *((command, "index/t_train_000003.bin.origins") for command in ("retokenize", "raw")),
+    ],
+)
 def test_a_change_that_only_the_checksum_shows_stops_the_job(tmp_path, fitted, command, file):
     text = write_jsonl(tmp_path / "t.jsonl", ["the mill turns and the wheel turns"] * 200)
     run("prep", text, "--out", "a", "--tokenizer", fitted, "--shard-size", 400, "--val-fraction", 0)

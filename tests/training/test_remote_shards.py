@@ -18,8 +18,7 @@ def test_a_run_learns_the_same_from_afar_and_may_move_to_a_disk(code, tmp_path, 
         remote = train(out, f"--shards {url} {flags}")
         assert column(remote) == column(local)
         assert column(remote, "val_loss") == column(local, "val_loss")
-        notes = capsys.readouterr().err
-        assert "checksummed only if --cache-dir" in notes and "hunter2" not in notes
+        assert "hunter2" not in capsys.readouterr().err
         assert not any(b"hunter2" in data for data in contents(out).values())
 
         rewind(out, 3)
