@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Self
 
 from shardmill.errors import KEYWORDS, reworded
+from shardmill.urls import redact
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 
@@ -49,21 +50,24 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
-def say(message: str) -> None:
-    """Print a note on stderr, above the progress bar if there is one."""
-    message = printable(reworded(message))
+def say(message: str, *, has_data: bool = False) -> None:
+    """Print a note on stderr, above the progress bar if there is one.
+
+    URLs lose their secrets, unless the note `has_data`: documents and samples stay exact.
+    """
+    message = printable(reworded(message if has_data else redact(message)))
     if "tqdm" in sys.modules and sys.stderr.isatty():
         sys.modules["tqdm"].tqdm.write(message, file=sys.stderr)
     else:
         print(message, file=sys.stderr, flush=True)
 
 
-def report(summary: str) -> None:
+def report(summary: str, *, has_data: bool = False) -> None:
     """Print what some work came to: a command's output, and for a Python caller a note."""
     if KEYWORDS.get() == {}:
-        print(printable(summary))
+        print(printable(summary if has_data else redact(summary)))
     else:
-        say(summary)
+        say(summary, has_data=has_data)
 
 
 @functools.cache

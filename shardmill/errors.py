@@ -15,10 +15,14 @@ from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any, Literal, ParamSpec, TypeVar, get_args, get_origin
 
+from shardmill.urls import fault_of, is_url, redact, redact_error, without_secrets
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+_SERVERS = ("HF_ENDPOINT", "AWS_ENDPOINT_URL", *_PROXIES, *map(str.upper, _PROXIES))
 # Commands in backticks, and the user's text in quotes, are matched whole, and so stay as they are.
 _QUOTED = r"""`[^`\n]*`|(?<![^\s(\[{=])b?(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")"""
 _WORD_END = r"(?![\w/=-]|[.:,]\w)"
@@ -31,6 +35,9 @@ _ARGUMENTS: ContextVar[Collection[Any]] = ContextVar("arguments", default=())
 
 class ShardmillError(ValueError):
     """Bad input or settings. The message names the cause, the place and the way out."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class SettingError(ShardmillError):
@@ -82,6 +89,7 @@ def names_keywords(
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Decorate a public call, so that its errors and notes name its keywords instead of flags.
 
+    No exception leaves the call with a URL's secrets in it.
     `more` maps the flags that do not follow from the signature, as in {"--from": "src_tokenizer"}.
     With a `Literal` annotation, `--on-error skip` becomes `on_error="skip"`.
     """
@@ -102,8 +110,10 @@ def names_keywords(
             tokens = KEYWORDS.set(keywords), _ARGUMENTS.set((*args, *kwargs.values()))
             try:
                 return function(*args, **kwargs)
-            except ShardmillError as error:
-                error.args = (reworded(str(error)),)
+            except Exception as error:
+                if isinstance(error, ShardmillError):
+                    error.args = (reworded(str(error)),)
+                redact_error(error)
                 raise
             finally:
                 KEYWORDS.reset(tokens[0])
@@ -162,5 +172,29 @@ def as_choice(keyword: str, value: Any, choices: Collection[T]) -> T:
 def as_path(keyword: str, value: Any) -> str:
     """A path or a URL as a string, from a string or a `Path`."""
     if not isinstance(value, str | os.PathLike):
-        raise SettingError(f"{flag(keyword)}: {value!r:.60} is not a path")
-    return os.fsdecode(value)
+        raise SettingError(f"{flag(keyword)}: {redact(repr(value)):.60} is not a path")
+    return safe_location(os.fsdecode(value))
+
+
+def as_local_path(name: str, value: str | os.PathLike[str]) -> str:
+    """Refuse a URL where only a disk will do. `name` is the flag, or what the path is of."""
+    if is_url(path := safe_location(os.fsdecode(value))):
+        raise SettingError(f"{name}: {without_secrets(path)} is a URL. Give a path on this machine")
+    return path
+
+
+def safe_location(location: str) -> str:
+    """Refuse a path or URL whose secrets would be stored, or be sent to another host."""
+    if (fault := fault_of(location)) and not os.path.exists(location):
+        raise SettingError(fault)
+    if is_url(location):
+        check_servers()
+    return location
+
+
+def check_servers() -> None:
+    """Refuse an endpoint or a proxy in the environment, if its password would be misread."""
+    for name in _SERVERS:
+        value = os.environ.get(name, "")
+        if "@" in value and (fault := fault_of(value if is_url(value) else f"http://{value}")):
+            raise ShardmillError(f"{name}: {fault}")

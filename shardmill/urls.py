@@ -1,6 +1,21 @@
-"""What a URL is, and what it may show of itself."""
+"""What a URL is, and the one place that takes its secrets out of any text.
+
+A URL's secrets are its *login*, which is the user and the password, and its query.
+"""
 
 import re
+
+_SCHEME = r"[A-Za-z][A-Za-z0-9+]+://"
+# Where a URL's host or login begins. `Path` turns the two slashes into one.
+_START = re.compile(r"(\b(?:https?|s3a?|gs|s?ftp|hf):/+|://)", re.IGNORECASE)
+_HOST = re.compile(r"(?P<name>\[[\w:.%]*+\]?|[^:]*)(?::[\d.:-]*+)?")  # with a port, or a weight
+_ADDRESS = re.compile(r"localhost|\d+(?:\.\d+){3}|\[.*")
+_DOMAIN = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]+")
+_LATER_HOST = re.compile(rf"@(?:{_DOMAIN.pattern}|localhost|\d+(?:\.\d+){{3}})(?::\d+)?/")
+_WEB_QUERY = re.compile(r"(https?:/[^\s?#]*)(\S*)", re.IGNORECASE)
+_QUERY = re.compile(r"()(\?(?!versionId=)[\w.%-]+=\S*)")  # another ? may be a glob's
+_PUNCTUATION = "'\"`.,:;)]}>"  # of the text around a URL
+_WITHOUT_LOGINS = ("s3", "s3a", "gs", "gcs", "hf", "file")
 
 
 def is_web_url(source: str) -> bool:
@@ -8,13 +23,132 @@ def is_web_url(source: str) -> bool:
 
 
 def is_url(source: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", source) is not None
+    return re.match(_SCHEME, source) is not None
 
 
 def without_secrets(source: str) -> str:
-    """Drop a URL's user, password and query. Any other source comes back as it is."""
+    """Return the name under which a source is stored: a URL loses its login and its query."""
     if not is_url(source):
         return source
+    scheme, _, address = source.partition("://")
+    if _host_of(address) is None:
+        return f"{scheme}://{_without_login(address)}"
     if is_web_url(source):
-        source = re.split(r"[?#]", source)[0]
-    return re.sub(r"^(\w+://)[^/]*@", r"\1", source)
+        address = re.split(r"[?#]", address)[0]
+    return f"{scheme}://{re.sub(r'^[^/]*@', '', address)}"
+
+
+def redact(text: str) -> str:
+    """Take the secrets out of every URL in a text. Where their end is in doubt, take more."""
+    if ":/" not in text:
+        return text
+    return "\n".join(map(_redact_line, text.split("\n")))
+
+
+def redact_error(error: BaseException) -> None:
+    """Take the secrets out of an exception, and out of those that a traceback shows with it."""
+    errors: list[BaseException | None] = [error]
+    seen = {id(None)}
+    for each in errors:
+        if each is None or id(each) in seen:
+            continue
+        seen.add(id(each))
+        errors += [each.__cause__, each.__context__]
+        each.args = tuple(map(_redacted, each.args))
+        fields = ["filename", "filename2", "strerror"] if isinstance(each, OSError) else []
+        for name in [*fields, *vars(each)]:
+            if isinstance(value := getattr(each, name), str):
+                setattr(each, name, redact(value))
+
+
+def fault_of(location: str) -> str | None:
+    """Say why a path or URL cannot be used without showing its secrets, or sending them astray."""
+    if not is_url(location):
+        if redact(location) == location:
+            return None
+        return f"{redact(location)} is neither a file nor a URL. Write a URL as https://host/path"
+    scheme, _, address = location.partition("://")
+    if not _is_clear(address):
+        shown = f"{scheme}://{_without_login(address)}"
+        if "@" not in address:
+            return f"{shown} is not a valid URL: its port is not a number"
+        return (
+            f"cannot tell where the password ends in {shown}: percent-encode it, with %2F for /, "
+            "%23 for #, %3F for ? and %40 for @. An @ after the host is %40 too"
+        )
+    stored, login = without_secrets(location), _authority(address).rpartition("@")[0]
+    has_login = ":" in login and scheme.lower() in _WITHOUT_LOGINS
+    if has_login or _QUERY.search(stored):
+        return (
+            f"{redact(stored)}: this kind of URL takes no password or signed query. Give the "
+            "credentials in the environment, or a signed https:// link"
+        )
+    if any(redact(inner) != inner for inner in re.findall(r"://\S*", stored[len(scheme) + 3 :])):
+        return f"{redact(stored)} holds another URL that has a password: give that URL by itself"
+    return None
+
+
+def _redacted(value: object) -> object:
+    text = str(value)
+    return value if (clean := redact(text)) == text else clean
+
+
+def _redact_line(line: str) -> str:
+    before, *parts = _START.split(line)
+    parts[1::2] = map(_redact_login, parts[1::2])
+    urls = "".join(parts)
+    for query in (_WEB_QUERY, _QUERY):
+        urls = query.sub(lambda match: match[1] + _closing(match[2]), urls)
+    return before + urls
+
+
+def _redact_login(text: str) -> str:
+    """`text` is what follows a URL's scheme, up to the next URL or the end of the line."""
+    end = _end_of_word(text, 0)
+    host = _host_of(text[:end].rstrip(_PUNCTUATION)) or ""
+    is_host = _ADDRESS.fullmatch(host) or _DOMAIN.fullmatch(host)
+    if not is_host and ":" in text.partition("/")[0]:  # the password may go on after a space
+        end = _end_of_word(text, text.rfind("@") + 1)
+    closing = _closing(text[:end])
+    return _without_login(text[: end - len(closing)]) + closing + text[end:]
+
+
+def _without_login(address: str) -> str:
+    """`address` is a URL after its scheme."""
+    if _is_clear(address):
+        return address[_authority(address).rfind("@") + 1 :]
+    login, at, rest = address.rpartition("@")
+    if not at or "?" in login:  # it was cut short, or the last @ may be in its query
+        return "..."
+    return f"...@{re.split('[?#]', rest)[0]}"
+
+
+def _is_clear(address: str) -> bool:
+    """Tell whether the host is where URL parsers take it to be, and is no part of a password."""
+    authority, host = _authority(address), _host_of(address)
+    rest = address[len(authority) :]
+    if host is None:
+        return False
+    if "@" not in rest or _ADDRESS.fullmatch(host) or (":" not in authority and rest[0] == "/"):
+        return True
+    return bool(_DOMAIN.fullmatch(host)) and not _LATER_HOST.search(rest)
+
+
+def _authority(address: str) -> str:
+    return re.split(r"[/?#]", address, maxsplit=1)[0]
+
+
+def _host_of(address: str) -> str | None:
+    """Return None if what should be the port is no number."""
+    match = _HOST.fullmatch(_authority(address).rpartition("@")[2])
+    return match["name"] if match else None
+
+
+def _end_of_word(text: str, start: int) -> int:
+    space = re.compile(r"\s").search(text, start)
+    return space.start() if space else len(text)
+
+
+def _closing(word: str) -> str:
+    """Return the punctuation that a word ends with."""
+    return word[len(word.rstrip(_PUNCTUATION)) :]

@@ -1,15 +1,19 @@
 """What every command shares: its parser, and how it ends. It imports nothing heavy."""
 
 import argparse
+import contextlib
 import errno
 import io
+import logging
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from shardmill.console import say
-from shardmill.errors import KEYWORDS, SettingError, ShardmillError, as_count
+from shardmill.errors import KEYWORDS, SettingError, ShardmillError, as_count, as_local_path
+from shardmill.urls import redact, redact_error
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,7 +38,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{action.option_strings[0]} is given twice, with different values")
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"error: {redact(message)} (see {self.prog} --help)\n")
 
 
 class _Store(argparse.Action):
@@ -57,6 +61,14 @@ def count(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error).partition(": ")[2]) from None
 
 
+def local_path(text: str) -> Path:
+    """Refuse a URL, which `Path` would take for a folder's name. For `type=` of an argument."""
+    try:
+        return Path(as_local_path("path", text))
+    except SettingError as error:  # argparse names the argument
+        raise argparse.ArgumentTypeError(str(error).removeprefix("path: ")) from None
+
+
 def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> NoReturn:
     """Run a command and exit. A mistake that is not ours ends in a line, not a traceback."""
     if not uses_blas:  # importing NumPy would start a spinning thread for every core
@@ -64,6 +76,8 @@ def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> No
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that are not UTF-8
     token = KEYWORDS.set({})  # messages keep their flags
+    make_record = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(lambda *args, **more: _redacted(make_record(*args, **more)))
     try:
         status = main()
         sys.stdout.flush()
@@ -80,9 +94,23 @@ def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> No
     except KeyboardInterrupt as interrupt:
         say(": ".join(["interrupted", *interrupt.args]))
         sys.exit(130)
+    except Exception as error:
+        redact_error(error)
+        raise
     finally:
+        logging.setLogRecordFactory(make_record)
         KEYWORDS.reset(token)
     sys.exit(status or 0)
+
+
+def _redacted(record: logging.LogRecord) -> logging.LogRecord:
+    """Libraries log the URLs that they ask for, such as an HF_ENDPOINT with its password."""
+    with contextlib.suppress(TypeError, ValueError):  # `logging` itself reports a wrong format
+        if (clean := redact(message := record.getMessage())) != message:
+            record.msg, record.args = clean, ()
+    if record.exc_info and record.exc_info[1]:
+        redact_error(record.exc_info[1])
+    return record
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

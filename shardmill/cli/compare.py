@@ -1,9 +1,8 @@
 """`shardmill compare`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from shardmill.cli.command import Parser
+from shardmill.cli.command import Parser, local_path
 from shardmill.console import say, side_by_side
 from shardmill.errors import SettingError
 from shardmill.storage.atomic import write_atomically
@@ -16,9 +15,9 @@ _ABOUT = (
 
 def main(prog: str, arguments: Sequence[str]) -> None:
     parser = Parser(prog, _ABOUT)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    parser.add_argument("runs", type=local_path, nargs="+", metavar="RUN")
     about = "the plot (compare.png)"
-    parser.add_argument("--out", type=Path, default=Path("compare.png"), metavar="PNG", help=about)
+    parser.add_argument("--out", type=local_path, default="compare.png", metavar="PNG", help=about)
     args = parser.parse_args(arguments)
     if args.out.suffix.lower() != ".png":
         raise SettingError(f"--out is the plot, so its name ends in .png. This is {args.out}")

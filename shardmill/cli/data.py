@@ -4,7 +4,7 @@ import argparse
 import importlib
 from typing import Any
 
-from shardmill.cli.command import Parser
+from shardmill.cli.command import Parser, local_path
 from shardmill.ops.recipes import FINEWEB_VERSIONS, RECIPES, PathList
 
 _TOKENIZERS = "llama, a tiktoken encoding, a Hub model, or a tokenizer.json"
@@ -184,7 +184,8 @@ def search(parser: Parser, arguments: list[str]) -> None:
     add = _shard_flags(parser)
     add("text", metavar="TEXT", help="a phrase, wherever token boundaries fall in it")
     add("--ignore-case", action="store_true", help="let any letter be upper or lower case")
-    add("--run", metavar="RUN", help="also give the steps at which this run trained on each hit")
+    about = "also give the steps at which this run trained on each hit"
+    add("--run", type=local_path, metavar="RUN", help=about)
     add("--json", dest="as_json", action="store_true", help="one object a line")
     add("--workers", metavar="N", help="default: one for each usable core")
     _call("cli.search", "search", parser.parse_args(arguments))

@@ -21,7 +21,7 @@ def search(
     text: str,
     ignore_case: bool,
     as_json: bool,
-    run: str | None = None,
+    run: Path | None = None,
     workers: str | None = None,
     **source: Any,
 ) -> None:
@@ -34,7 +34,7 @@ def search(
     if run is not None:
         from shardmill.training.trace import RunHistory
 
-        history = RunHistory(Path(run))
+        history = RunHistory(run)
         history.require_source(data := Dataset(reader.shards, identity, "train"))
         listed = list(hits)
         steps = history.steps_with(data, [(h.start, h.stop) for h in listed if h.split == "train"])

@@ -3,17 +3,16 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from shardmill.cli.command import Parser
+from shardmill.cli.command import Parser, local_path
 from shardmill.console import plural, printable, say
 from shardmill.errors import as_count
 
 
 def main(prog: str, arguments: Sequence[str]) -> None:
     parser = Parser(prog, "Print the batch that a run trained on at one step, and its losses.")
-    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("run", type=local_path, metavar="RUN")
     parser.add_argument("--step", required=True, metavar="N", help="counted from 1")
     parser.add_argument("--json", action="store_true", help="one object a line, with token ids")
     parser.add_argument("--no-loss", action="store_true", help="do not run the model, to be quick")

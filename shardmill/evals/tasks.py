@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from shardmill.console import plural
-from shardmill.errors import SettingError, ShardmillError
+from shardmill.errors import SettingError, ShardmillError, as_local_path, flag
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,9 @@ def read_tasks(
     known: Mapping[str, Any], files: Iterable[str], limit: int | None
 ) -> dict[str, EvalTask]:
     """Those of `TASKS` that `known` has a path for, and multiple-choice `files` by their stems."""
-    tasks = {name: TASKS[name](Path(known[name]), limit) for name in TASKS if known.get(name)}
-    for path in map(Path, files):
+    paths = {name: as_local_path(flag(name), known[name]) for name in TASKS if known.get(name)}
+    tasks = {name: TASKS[name](Path(path), limit) for name, path in paths.items()}
+    for path in (Path(as_local_path("--task", file)) for file in files):
         if path.stem in (*tasks, *_OF_SHARDS):
             raise SettingError(f"--task {path}: another result is called {path.stem}. Rename it")
         tasks[path.stem] = MultipleChoice(path, limit)

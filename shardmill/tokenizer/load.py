@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.console import say
-from shardmill.errors import SettingError, ShardmillError, as_choice, names_keywords
+from shardmill.errors import SettingError, ShardmillError, as_choice, as_local_path, names_keywords
 from shardmill.storage.folder import Folder
 from shardmill.tokenizer import other_formats
 from shardmill.tokenizer.cache import CacheEntry, entry_for, named_entry
@@ -76,8 +76,8 @@ def _load(spec: TokenizerLike, delimiter: str | int | None) -> Tokenizer:
     if not isinstance(spec, str | os.PathLike):
         definition, name = from_object(spec)
         return _with_delimiter(entry_for(definition, name), name, delimiter)
+    path = Path(os.path.expanduser(as_local_path("tokenizer", spec)))
     builtin = builtin_name(spec) if isinstance(spec, str) else None
-    path = Path(spec).expanduser()
     if builtin is None and path.exists():
         return _from_path(path, delimiter)
     name = builtin or str(spec)

@@ -9,7 +9,16 @@ import torch
 from torch import nn
 
 from shardmill.console import report, say
-from shardmill.errors import SettingError, as_choice, as_number, as_path, flag, names_keywords
+from shardmill.errors import (
+    SettingError,
+    as_choice,
+    as_local_path,
+    as_number,
+    as_path,
+    flag,
+    names_keywords,
+)
+from shardmill.evals.tasks import TASKS
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
 from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings
@@ -19,6 +28,8 @@ from shardmill.training.loop import Callback, fit
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.plan import TrainPlan
 from shardmill.training.run import Run
+
+_LOCAL_SETTINGS = ("tokenizer", "init", "cache_dir", "task", *TASKS)
 
 
 @names_keywords(
@@ -77,9 +88,13 @@ def train(
     }
     given = Settings(**settings)
     if config is not None:
-        add_file(given, as_path("config", config))
-    folder = None if out is None else Path(as_path("out", out))
-    start = None if resume_from is None else as_path("resume_from", resume_from)
+        add_file(given, _local("config", config))
+    for name in _LOCAL_SETTINGS:
+        value = getattr(given, name) or ()
+        for path in value if isinstance(value, tuple) else [value]:
+            _local(name, path)
+    folder = None if out is None else Path(_local("out", out))
+    start = None if resume_from is None else _local("resume_from", resume_from)
 
     device = pick_device(given.device or "auto", given.precision or "auto")
     with cpu_threads(given.threads), join_ranks(device) as ranks:
@@ -94,6 +109,10 @@ def train(
     run = Run(plan.folder)
     run.module = module
     return run
+
+
+def _local(keyword: str, value: Any) -> str:
+    return as_local_path(flag(keyword), as_path(keyword, value))
 
 
 def _is_past_its_end(plan: TrainPlan) -> str | None:

@@ -13,7 +13,15 @@ import torch.distributed as dist
 from torch import nn
 
 from shardmill.console import byte_size, say
-from shardmill.errors import SettingError, ShardmillError, as_choice, as_count, flag, names_keywords
+from shardmill.errors import (
+    SettingError,
+    ShardmillError,
+    as_choice,
+    as_count,
+    as_local_path,
+    flag,
+    names_keywords,
+)
 from shardmill.evals.likelihood import score_task, usual_batch_tokens
 from shardmill.evals.loss import held_out_loss
 from shardmill.evals.split import EvalSplit
@@ -29,7 +37,6 @@ from shardmill.training.checkpoint import open_checkpoint
 from shardmill.training.config import Settings
 from shardmill.training.init_weights import InitWeights, open_weights, tokenizer_name
 from shardmill.training.run_folder import METRICS, StepLog
-from shardmill.urls import without_secrets
 
 
 class Run:
@@ -50,7 +57,8 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module | None = None) -> None:
-        self.path, self._name = Path(path), os.fspath(path)
+        self._name = as_local_path("model", path)
+        self.path = Path(self._name)
         # Internal: the user's module, and what shows a sample as it grows.
         self.module = model
         self.watch: Callable[[Completion], None] = lambda completion: None
@@ -179,7 +187,7 @@ class Run:
                 hints = {"tokenizer": tokenizer, "dtype": shard_dtype, "delimiter": delimiter}
                 data = EvalSplit(path, split, limit, self._loaded.tokenizer, **hints)
                 rows = max(batch_tokens // seq_len, 1)
-                results = self._score(without_secrets(path), data, seq_len, rows, machine)
+                results = self._score(path, data, seq_len, rows, machine)
             for name, each in posed.items():
                 assert text is not None
                 results[name] = score_task(each, self.model, text, max_seq_len, batch_tokens)
@@ -195,6 +203,7 @@ class Run:
         as happens anyway for a run that was trained on conversations.
         """
         as_choice("dtype", dtype, DTYPES)
+        as_local_path("export", folder)
         chat = self._loaded.is_chat if chat is None else chat
         if not dist.is_initialized() or dist.get_rank() == 0:
             kind = export_model(self.model, self.tokenizer, Path(folder), dtype, chat)

@@ -3,6 +3,7 @@
 import html
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from shardmill.errors import ShardmillError
 from shardmill.storage.atomic import write_atomically
 from shardmill.training.plan import TrainPlan
+from shardmill.urls import redact, without_secrets
 
 Entry = dict[str, Any]
 Tracker = Callable[[Entry], None]
@@ -60,6 +62,8 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
     id_file = plan.folder / "wandb" / "run-id"
     is_new = not (plan.checkpoint and id_file.exists())
     run_id = secrets.token_hex(6) if is_new else id_file.read_text().strip()
+    arguments = sys.argv
+    sys.argv = [redact(without_secrets(each)) for each in arguments]  # W&B uploads them
     try:
         run = wandb.init(
             id=run_id,
@@ -75,6 +79,8 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
     except wandb.Error as error:
         advice = "To log to disk only, set WANDB_MODE=offline; or give --no-wandb"
         raise ShardmillError(f"W&B did not start: {error}\n{advice}") from None
+    finally:
+        sys.argv = arguments
     with run:
         # W&B's own step cannot go back, as ours does after a crash.
         run.define_metric("*", step_metric="step")

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+from shardmill.console import say
 from shardmill.cores import usable_cores
 from shardmill.errors import ShardmillError
 from shardmill.jobs.executors import LANES, ONE_THREAD, Event, Handler, Response, WorkerReady
@@ -136,7 +137,7 @@ def _run_or_exit(job: Callable[[], None]) -> None:
     except (EOFError, ConnectionError):
         pass  # the driver is gone
     except (ShardmillError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
     except BaseException:
-        traceback.print_exc()
+        say(traceback.format_exc().rstrip())
     os._exit(1)
