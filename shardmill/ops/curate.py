@@ -157,7 +157,7 @@ def curate(
         if dry_run:
             with passes_alone(job, workers, ray) as passes:
                 stages, _ = _choose(passes, job.context, opened, choices)
-                console.report("\n".join(_dry_run_lines(stages, opened)))
+                console.report("\n".join(_dry_run_lines(stages, opened)), has_data=True)
             return None
 
     def planner(passes: Passes) -> dict[str, Any]:

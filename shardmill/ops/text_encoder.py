@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardmill.errors import SettingError, ShardmillError
+from shardmill.errors import SettingError, ShardmillError, as_local_path
 from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.row_filter import FileFilter
 from shardmill.ops.row_source import CHECKSUM, NAME, RowChunk
@@ -58,7 +58,7 @@ def for_chat(
         if "{{" in path or "{%" in path:
             raise SettingError("--chat-template names a file: save the template in one")
         try:
-            template = Path(path).read_text("utf-8-sig")
+            template = Path(as_local_path("--chat-template", path)).read_text("utf-8-sig")
         except UnicodeDecodeError:
             raise ShardmillError(f"--chat-template {path} is not UTF-8 text") from None
         # As part of the tokenizer, it reaches the model that is trained on these shards.

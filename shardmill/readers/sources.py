@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from shardmill.console import say
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, safe_location
 from shardmill.readers.folders import Found, local_files, remote_files
 from shardmill.storage import hub
 from shardmill.storage.files import InputFile, glob_root
@@ -21,6 +21,7 @@ _DATASET = re.compile(
 
 def files_of(source: str) -> Found:
     """List a source. Its root is empty if the user or a dataset's card named each file."""
+    safe_location(source)
     if source.startswith("hf:"):
         return _dataset_files(source)
     source = source.removeprefix("file://")

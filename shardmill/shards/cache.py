@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from shardmill.console import say_once
-from shardmill.errors import ShardmillError, as_bytes, as_path
+from shardmill.errors import ShardmillError, as_bytes, as_local_path, as_path
 from shardmill.shards.stream import Extent, Stream, in_temporary_file
 from shardmill.storage.cache_folder import CacheFolder, Claimed, DamagedCopy, NoRoom, sums_of
 from shardmill.storage.checksums import size_of_sums
@@ -32,7 +32,8 @@ class ShardCache:
     """Fills in a thread, from when it is given a stream until it is dropped."""
 
     def __init__(self, folder: str | os.PathLike[str], size: int | str | None = None) -> None:
-        root = Path(os.path.abspath(os.path.expanduser(as_path("cache_dir", folder))))
+        path = as_local_path("--cache-dir", as_path("cache_dir", folder))
+        root = Path(os.path.abspath(os.path.expanduser(path)))
         self._folder = CacheFolder(root, None if size is None else as_bytes("cache_size", size))
         self._wanted: dict[Path, _Original] = {}
         self._groups, self._reading = set[Path](), contextlib.ExitStack()

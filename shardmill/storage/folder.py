@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, safe_location
 from shardmill.storage import object_store
 from shardmill.storage.atomic import atomic_file, sync_folder
 from shardmill.urls import is_url
@@ -203,7 +203,7 @@ def is_remote(location: str) -> bool:
 
 
 def folder_at(location: str | os.PathLike[str]) -> Folder:
-    location = os.fspath(location)
+    location = safe_location(os.fspath(location))
     if is_remote(location):
         return BucketFolder(location.rstrip("/"))
     return Folder(os.path.abspath(os.path.expanduser(location.removeprefix("file://"))))

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Self, TypeVar
 from urllib.parse import quote, unquote
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, safe_location
 from shardmill.storage import hub
 from shardmill.storage.files import InputFile
 from shardmill.storage.folder import Folder, Stat, folder_at, is_remote, parent_and_name
@@ -124,7 +124,7 @@ class RemoteFile:
 
 def folders_to_read(location: str | os.PathLike[str]) -> tuple[Folder, Folder, str]:
     """A location as a folder, and as its parent and a name there. A root has no name."""
-    given = os.fspath(location)
+    given = safe_location(os.fspath(location))
     if not is_remote(given) and (os.path.exists(given) or not given.startswith("hf:")):
         return folder_at(given), *parent_and_name(given)
     url = hub.pinned(given.rstrip("/")) if given.startswith("hf:") else given

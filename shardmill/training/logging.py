@@ -138,7 +138,7 @@ class RunLogger:
         for name, scores in entry.get("tasks", {}).items():
             say(f"{where}: {name} {describe_scores(scores)}")
         for sample in entry.get("samples", ()):
-            say(printable(f"{where}: {sample['prompt']!r} -> {sample['text']!r}"))
+            say(printable(f"{where}: {sample['prompt']!r} -> {sample['text']!r}"), has_data=True)
 
     def log_loader_state(self, step: int, loader_state: Any) -> None:
         """Note the state from which `shardmill trace` replays the steps that follow."""
