@@ -109,6 +109,7 @@ def names_keywords(
                 return function(*args, **kwargs)
             tokens = KEYWORDS.set(keywords), _ARGUMENTS.set((*args, *kwargs.values()))
             try:
+                check_servers()
                 return function(*args, **kwargs)
             except Exception as error:
                 if isinstance(error, ShardmillError):
@@ -187,13 +188,14 @@ def safe_location(location: str) -> str:
     """Refuse a path or URL whose secrets would be stored, or be sent to another host."""
     if (fault := fault_of(location)) and not os.path.exists(location):
         raise SettingError(fault)
-    if is_url(location):
-        check_servers()
     return location
 
 
 def check_servers() -> None:
-    """Refuse an endpoint or a proxy in the environment, if its password would be misread."""
+    """Refuse an endpoint or a proxy in the environment, if its password would be misread.
+
+    Libraries take part of such a password for the port, and print it, even as they are imported.
+    """
     for name in _SERVERS:
         value = os.environ.get(name, "")
         if "@" in value and (fault := fault_of(value if is_url(value) else f"http://{value}")):

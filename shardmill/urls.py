@@ -7,7 +7,9 @@ import re
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]+://"
 # Where a URL's host or login begins. `Path` turns the two slashes into one.
-_START = re.compile(r"(\b(?:https?|s3a?|gs|s?ftp|hf):/+|://)", re.IGNORECASE)
+_START = r"\b(?:https?|s3a?|gs|s?ftp|hf):/+|://"
+# A start, and the rest of its line up to the next. A password may itself begin with //.
+_URL = re.compile(rf"({_START})((?:[\w.-]*://)?.*?)(?={_START}|$)", re.IGNORECASE)
 _HOST = re.compile(r"(?P<name>\[[\w:.%]*+\]?|[^:]*)(?::[\d.:-]*+)?")  # with a port, or a weight
 _ADDRESS = re.compile(r"localhost|\d+(?:\.\d+){3}|\[.*")
 _DOMAIN = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]+")
@@ -73,8 +75,8 @@ def fault_of(location: str) -> str | None:
         if "@" not in address:
             return f"{shown} is not a valid URL: its port is not a number"
         return (
-            f"cannot tell where the password ends in {shown}: percent-encode it, with %2F for /, "
-            "%23 for #, %3F for ? and %40 for @. An @ after the host is %40 too"
+            "cannot tell where a URL's password ends. In it, percent-encode / as %2F, # as %23 "
+            f"and ? as %3F, and write any @ but the one before the host as %40: {shown}"
         )
     stored, login = without_secrets(location), _authority(address).rpartition("@")[0]
     has_login = ":" in login and scheme.lower() in _WITHOUT_LOGINS
@@ -94,9 +96,10 @@ def _redacted(value: object) -> object:
 
 
 def _redact_line(line: str) -> str:
-    before, *parts = _START.split(line)
-    parts[1::2] = map(_redact_login, parts[1::2])
-    urls = "".join(parts)
+    if not (first := _URL.search(line)):
+        return line
+    before, urls = line[: first.start()], line[first.start() :]
+    urls = _URL.sub(lambda match: match[1] + _redact_login(match[2]), urls)
     for query in (_WEB_QUERY, _QUERY):
         urls = query.sub(lambda match: match[1] + _closing(match[2]), urls)
     return before + urls

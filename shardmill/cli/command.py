@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shardmill.console import say
-from shardmill.errors import KEYWORDS, SettingError, ShardmillError, as_count, as_local_path
+from shardmill.errors import (
+    KEYWORDS,
+    SettingError,
+    ShardmillError,
+    as_count,
+    as_local_path,
+    check_servers,
+)
 from shardmill.urls import redact, redact_error
 
 
@@ -79,6 +86,7 @@ def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> No
     make_record = logging.getLogRecordFactory()
     logging.setLogRecordFactory(lambda *args, **more: _redacted(make_record(*args, **more)))
     try:
+        check_servers()
         status = main()
         sys.stdout.flush()
     except ShardmillError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, check_servers
 from shardmill.model.architectures import IMPORTED, Architecture, Weights
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
@@ -28,6 +28,7 @@ def load_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer]:
 
     The model is on the CPU, in fp32 and in eval mode. Our GPT has no dropout.
     """
+    check_servers()
     files = _Files(name)
     if (description := files.read_json("config.json")) is None:
         raise ShardmillError(f"{name} has neither a config.json nor a checkpoint. {files.advice()}")
