@@ -8,13 +8,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from shardmill.storage.home import writable_cache
+
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, keep the result on disk, and run without the GIL."""
     try:
         return numba.njit(function, nogil=True, cache=True)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(function, nogil=True)
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(writable_cache("numba"))
+    try:
+        return numba.njit(function, nogil=True, cache=True)
+    finally:
+        numba.config.CACHE_DIR = usual
 
 
 @intrinsic

@@ -1,13 +1,14 @@
 """Analysed tokenizers on disk, so that each is downloaded and worked out once."""
 
 import json
+import os
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
 from shardmill.storage.atomic import atomic_folder
-from shardmill.storage.home import writable_cache
+from shardmill.storage.home import cache_home, writable_cache
 from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
 from shardmill.tokenizer.definition import TokenizerDefinition
 from shardmill.tokenizer.sources import fetch
@@ -37,7 +38,7 @@ class CacheEntry:
 
 
 def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
-    folder = writable_cache(_LAYOUT) / definition.digest()
+    folder = _folder(definition.digest())
     if not folder.is_dir():
         traits, table, engine_json = analyze(definition.tokenizer_json, location)
         about = {
@@ -57,15 +58,18 @@ def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
 
 def named_entry(name: str) -> CacheEntry:
     """A name keeps its first definition: later use needs no network, and cannot drift."""
-    pointer = writable_cache(_LAYOUT) / f"name-{quote(name, safe='')}"
-    if (
-        pointer.is_dir()
-        and (folder := writable_cache(_LAYOUT) / (pointer / "digest").read_text()).is_dir()
-    ):
+    pointer = _folder(f"name-{quote(name, safe='')}")
+    if pointer.is_dir() and (folder := _folder((pointer / "digest").read_text())).is_dir():
         return CacheEntry(folder)
     entry = entry_for(fetch(name), name)
     _publish(pointer, {"digest": entry.folder.name.encode()})
     return entry
+
+
+def _folder(name: str) -> Path:
+    """A cache that cannot be written, as in a container's image, still serves what it has."""
+    folder = cache_home() / _LAYOUT / name
+    return folder if os.path.isdir(folder) else writable_cache(_LAYOUT) / name
 
 
 def _publish(folder: Path, files: dict[str, bytes]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
+from shardmill.storage.home import hub_cache
 from shardmill.tokenizer.added_tokens import with_listed_tokens
 from shardmill.tokenizer.definition import (
     GPT2_PATTERN,
@@ -103,12 +104,14 @@ def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
     return TokenizerDefinition(dump_spec(spec), _config(given)), name
 
 
-def from_transformers(location: str) -> TokenizerDefinition:
+def from_transformers(location: str, cache_dir: str | None = None) -> TokenizerDefinition:
     """For a model's folder or Hub name with a vocab.json, whose config says how text is split."""
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            location, trust_remote_code=False, cache_dir=cache_dir
+        )
     except Exception as error:  # the library raises nothing narrower
         reason = str(error).strip().partition("\n")[0][:200]
         raise ShardmillError(
@@ -172,7 +175,7 @@ def _from_hub(repo: str) -> TokenizerDefinition:
 
     if read("tokenizer.json") is None:
         if read("merges.txt") is not None:
-            return from_transformers(repo)
+            return from_transformers(repo, hub_cache(repo, "merges.txt"))
         for name in ("tokenizer.model", "spiece.model"):
             if path := model_file(repo, name, optional=True):
                 refuse_other_format(path.read_bytes(), str(path))

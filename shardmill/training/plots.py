@@ -1,9 +1,12 @@
 """The pictures of runs, as PNG files."""
 
 import io
+import os
+import sys
 from typing import Any
 
 from shardmill.console import byte_size, short
+from shardmill.storage.home import library_cache
 
 Entries = list[dict[str, Any]]  # lines of metrics.jsonl
 
@@ -49,6 +52,9 @@ def plot_comparison(runs: dict[str, Entries]) -> bytes:
 
 
 def _figure(panels: int) -> tuple[Any, list[Any]]:
+    usual = os.path.expanduser("~/.cache/matplotlib")
+    if "matplotlib" not in sys.modules and (folder := library_cache("matplotlib", usual)) != usual:
+        os.environ.setdefault("MPLCONFIGDIR", folder)  # or it warns, and lists the fonts each time
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3 + 4 * panels, 4), dpi=120, layout="constrained")

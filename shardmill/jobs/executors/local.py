@@ -22,6 +22,7 @@ from shardmill.console import say
 from shardmill.cores import usable_cores
 from shardmill.errors import ShardmillError
 from shardmill.jobs.executors import LANES, ONE_THREAD, Event, Handler, Response, WorkerReady
+from shardmill.storage.home import worker_env
 
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -72,7 +73,7 @@ class LocalPool:
                 [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | ONE_THREAD,
+                env=os.environ | ONE_THREAD | worker_env(),
             )
         self._processes.append(process)
         self._links.append(ours)
