@@ -1,5 +1,6 @@
 """The files that one source stands for, on a disk, the web or the Hub."""
 
+import contextlib
 import glob
 import math
 import os
@@ -11,6 +12,7 @@ from shardmill.errors import ShardmillError, safe_location
 from shardmill.readers.folders import Found, local_files, remote_files
 from shardmill.storage import hub
 from shardmill.storage.files import InputFile, glob_root
+from shardmill.storage.home import hub_cache, library_cache
 from shardmill.storage.inputs import local_file, store_of
 from shardmill.urls import is_url, without_secrets
 
@@ -115,16 +117,22 @@ def names_hub_subset(source: str) -> bool:
 def _ask_datasets(function: str, repo: str, **keywords: Any) -> Any:
     """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
     import datasets
+    from huggingface_hub import constants
 
     # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
     repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
-    # It would also report each look-up to a host other than the endpoint.
-    reports = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
+    cache = library_cache("datasets", datasets.config.HF_DATASETS_CACHE)
+    changes = [
+        # It would also report each look-up to a host other than the endpoint.
+        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
+        (datasets.config, "HF_DATASETS_CACHE", cache),
+        (constants, "HF_HUB_CACHE", hub_cache()),
+    ]
+    with contextlib.ExitStack() as stack:
+        for module, name, value in changes:
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
         return getattr(datasets, function)(repo_path, **keywords)
-    finally:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reports
 
 
 def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:

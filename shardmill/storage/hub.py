@@ -12,6 +12,7 @@ from urllib.parse import quote, urlsplit
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
 from shardmill.storage.files import InputFile
+from shardmill.storage.home import hub_cache, move_hub_home
 from shardmill.storage.retries import RETRY_STATUSES, StatusError, TransientError, retried
 from shardmill.urls import without_secrets
 
@@ -163,15 +164,16 @@ def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     with explained(repo, "model", f"its {file}", advice):
+        cache = hub_cache(repo, file)
         try:
-            return Path(hf_hub_download(repo, file))
+            return Path(hf_hub_download(repo, file, cache_dir=cache))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
             response = getattr(error.__cause__, "response", None)
             if getattr(response, "status_code", None) == 404:  # a mirror, without the Hub's codes
                 return None
-            if optional or try_to_load_from_cache(repo, file) is _CACHED_NO_EXIST:
+            if optional or try_to_load_from_cache(repo, file, cache) is _CACHED_NO_EXIST:
                 return None
             raise
 
@@ -183,6 +185,7 @@ def explained(
     """Turn the Hub's refusals into messages that say what to do."""
     from huggingface_hub import errors
 
+    move_hub_home()
     named = f"the Hub {kind} {repo}"
     # A model's name may as well be a mistyped folder.
     subject = f"{repo} is not a folder here, and the Hub" if kind == "model" else f"{repo}: the Hub"
