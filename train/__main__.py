@@ -1,3 +1,8 @@
+"""`python -m train` is `shardmill train`.
+
+This folder has no __init__.py, which would hide a user's own folder of the same name.
+"""
+
 from shardmill.cli.main import main
 
 if __name__ == "__main__":

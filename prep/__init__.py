@@ -1,1 +1,0 @@
-"""`python -m prep`: text to token shards."""

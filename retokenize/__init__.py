@@ -1,1 +1,0 @@
-"""`python -m retokenize`: shards of one vocabulary to shards of another."""

@@ -1,1 +1,0 @@
-"""`python -m train`: the same as `shardmill train`."""
