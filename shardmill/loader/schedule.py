@@ -5,6 +5,8 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -26,6 +28,14 @@ class Change(NamedTuple):
         when = f"{self.start}..{self.stop}" if self.stop > self.start else self.start
         return f"{when}:{','.join(map(repr, self.weights))}"
 
+    def shares_at(self, tokens: float, before: tuple[float, ...]) -> tuple[float, ...]:
+        """`before` has the shares that were in force at its start."""
+        if tokens >= self.stop:
+            return as_shares(self.weights)
+        done = (tokens - self.start) / (self.stop - self.start)
+        ends = zip(before, as_shares(self.weights), strict=True)
+        return tuple(first + (last - first) * done for first, last in ends)
+
 
 class Piece(NamedTuple):
     """Rows that are all drawn by the same shares."""
@@ -35,7 +45,8 @@ class Piece(NamedTuple):
     is_in_ramp: bool
 
 
-class MixSchedule(NamedTuple):
+@dataclass(frozen=True)
+class MixSchedule:
     """The first weights, and changes in order. A change cuts short a ramp that is under way."""
 
     weights: tuple[float, ...]
@@ -81,7 +92,7 @@ class MixSchedule(NamedTuple):
         return MixSchedule(pick(self.weights), tuple(changes))
 
     def before(self, tokens: int) -> "MixSchedule":
-        return self._replace(changes=self.changes[: self._begun(tokens - 1)])
+        return MixSchedule(self.weights, self.changes[: self._begun(tokens - 1)])
 
     def changes_from(self, tokens: int) -> tuple[Change, ...]:
         """What turns any schedule into this one from `tokens` on."""
@@ -97,14 +108,16 @@ class MixSchedule(NamedTuple):
 
     def _shares(self, count: int, tokens: float) -> tuple[float, ...]:
         """Under the first `count` changes alone."""
-        ramps = []
-        while count and tokens < (ramp := self.changes[count - 1]).stop:
-            ramps.append((ramp, (tokens - ramp.start) / (ramp.stop - ramp.start)))
-            count, tokens = count - 1, ramp.start
-        shares = as_shares(self.changes[count - 1].weights if count else self.weights)
-        for ramp, done in reversed(ramps):
-            ends = zip(shares, as_shares(ramp.weights), strict=True)
-            shares = tuple(first + (last - first) * done for first, last in ends)
+        if not count:
+            return as_shares(self.weights)
+        return self.changes[count - 1].shares_at(tokens, self._shares_before[count - 1])
+
+    @cached_property
+    def _shares_before(self) -> list[tuple[float, ...]]:
+        """The shares in force as each change begins."""
+        shares = [as_shares(self.weights)]
+        for change, following in itertools.pairwise(self.changes):
+            shares.append(change.shares_at(following.start, shares[-1]))
         return shares
 
 

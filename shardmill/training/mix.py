@@ -68,7 +68,7 @@ class Mix(NamedTuple):
             schedule = given
         elif given != earlier.of(keys):
             schedule = schedule.before(now)
-            schedule = schedule._replace(changes=schedule.changes + given.changes_from(now))
+            schedule = MixSchedule(schedule.weights, schedule.changes + given.changes_from(now))
         return Mix(keys, [places[key] for key in keys], schedule)
 
 

@@ -1,11 +1,14 @@
 """Weights that change with the tokens seen."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill import Loader, ShardmillError
+from shardmill.loader.schedule import as_shares
 from tests.loader.helpers import dataset, joined, numbered, take, through_json
 
 SEQ_LEN, ROWS = 16, 1200
@@ -121,3 +124,18 @@ def test_a_bad_schedule_is_refused(paths, schedule, message):
 def test_a_schedule_and_epochs_exclude_each_other(paths):
     with pytest.raises(ShardmillError, match="leave out epochs"):
         Loader(dict.fromkeys(paths[:2], 1), mix_schedule={1000: [1, 2]}, epochs=1)
+
+
+def test_overlapping_ramps_take_work_in_step_with_their_number(paths, monkeypatch):
+    def work(ramps):
+        counted = mock.Mock(side_effect=as_shares)
+        monkeypatch.setattr("shardmill.loader.schedule.as_shares", counted)
+        entries = [f"{n * SEQ_LEN}..1000000:1,{n % 5},2" for n in range(ramps)]
+        sources = dict.fromkeys(paths, 1)
+        with Loader(
+            sources, seq_len=SEQ_LEN, batch_size=ramps, mix_schedule=entries, prefetch=0
+        ) as loader:
+            next(loader)
+        return counted.call_count
+
+    assert 0 < work(300) < 12 * work(30)
