@@ -1,15 +1,19 @@
 """The command that finds a phrase, and prints a line for each hit."""
 
+import functools
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shardmill.console import plural, printable, say
 from shardmill.errors import as_count
 from shardmill.ops import search as searching
 from shardmill.ops.from_shards import open_shards
-from shardmill.ops.search import Hit
+from shardmill.ops.search import MOST_HITS_HELD, Hit
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.discover import split_by_name
 from shardmill.storage.folder import shown
@@ -29,16 +33,12 @@ def search(
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: reading it as {identity.name}")
     count = None if workers is None else as_count("workers", workers)
-    hits = searching.search(reader, identity.tokenizer, text, ignore_case, count)
-    found: Iterable[tuple[Hit, list[int] | None]] = ((hit, None) for hit in hits)
-    if run is not None:
-        from shardmill.training.trace import RunHistory
-
-        history = RunHistory(run)
-        history.require_source(data := Dataset(reader.shards, identity, "train"))
-        listed = list(hits)
-        steps = history.steps_with(data, [(h.start, h.stop) for h in listed if h.split == "train"])
-        found = zip(listed, [[]] * (len(listed) - len(steps)) + steps, strict=True)  # val is first
+    find = functools.partial(searching.search, reader, identity.tokenizer, text, ignore_case, count)
+    found: Iterable[tuple[Hit, list[int] | None]]
+    if run is None:
+        found = ((hit, None) for hit in find())
+    else:
+        found = _with_steps(find, run, Dataset(reader.shards, identity, "train"))
 
     total, documents, last = 0, 0, None
     is_val = reader.shards.is_single_file and split_by_name(reader.shards.shards[0].name) == "val"
@@ -48,6 +48,21 @@ def search(
         total, documents, last = total + 1, documents + (hit[:2] != last), hit[:2]
     advice = "" if total or ignore_case else ". Case counts, unless you add --ignore-case"
     say(f"{plural(total, 'hit')} in {plural(documents, 'document')}{advice}")
+
+
+def _with_steps(
+    find: Callable[[], Iterator[Hit]], run: Path, data: Dataset
+) -> Iterator[tuple[Hit, list[int]]]:
+    from shardmill.training.trace import RunHistory
+
+    history = RunHistory(run)
+    history.require_source(data)
+    hits = find()
+    held = list(itertools.islice(hits, MOST_HITS_HELD))
+    ranges = ((h.start, h.stop) for h in itertools.chain(held, hits) if h.split == "train")
+    steps = iter(history.steps_with(data, np.fromiter(ranges, (np.int64, 2))))
+    for hit in held if len(held) < MOST_HITS_HELD else find():
+        yield hit, next(steps) if hit.split == "train" else []
 
 
 def _record(hit: Hit, steps: list[int] | None) -> dict[str, Any]:

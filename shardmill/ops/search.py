@@ -1,8 +1,9 @@
 """Find a phrase in shards. They are decoded as they are read, so it needs no index."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from shardmill.shards.manifest import UNITS
 from shardmill.tokenizer import Tokenizer
 
 CONTEXT_CHARACTERS = 40  # on each side
+MOST_HITS_HELD = 50_000  # at once. More are found again as they are printed
 
 _TASK_TOKENS = 1 << 20
 _TOKENS_WORTH_A_WORKER = 16 << 20  # and worth numba
@@ -33,6 +35,9 @@ class Hit(NamedTuple):
     stop: int
     origin: tuple[str, str, int] | None  # a file, a unit and a number
     context: tuple[str, str, str]  # before it, itself, and after it
+
+
+_Span = tuple[Iterable[Hit], int]  # its hits, numbered from its first document, and its documents
 
 
 @dataclass(frozen=True)
@@ -87,58 +92,74 @@ def search(
         closing(LocalPool(CallWorker(query))) as pool,
         Progress("search", reader.length, "tokens") as progress,
     ):
-        results: Iterator[tuple[list[Hit], int]] = (_search(query, *task) for task in tasks)
+        results: Iterable[list[_Span] | None] = [None] * len(tasks)
         workers = workers or min(pool.capacity, 1 + reader.length // _TOKENS_WORTH_A_WORKER)
         if workers > 1:
             pool.start(workers)
-            results = Caller(pool).map(_search, tasks)
-        for (name, start, stop), (hits, documents) in zip(tasks, results, strict=True):
+            results = Caller(pool).map(_listed, tasks)
+        for (name, start, stop), spans in zip(tasks, results, strict=True):
             if start == 0:
                 before = -int(not len(splits[name].starts(0, 1)) and not reader.is_undivided)
-            for hit in hits:
-                number = before + (hit.document or 0)
-                yield hit._replace(document=number if number >= 0 else None)
-            before += documents
+            for hits, documents in _search(query, name, start, stop) if spans is None else spans:
+                for hit in hits:
+                    number = before + (hit.document or 0)
+                    yield hit._replace(document=number if number >= 0 else None)
+                before += documents
             progress.advance(stop - start)
 
 
-def _search(query: _Query, split: str, start: int, stop: int) -> tuple[list[Hit], int]:
-    """The hits in the documents that begin in a task, numbered from its first, and their count."""
-    reader, hits, documents = query.splits[split], [], 0
+def _listed(query: _Query, split: str, start: int, stop: int) -> list[_Span] | None:
+    """Search a task in a worker. Return None if it has too many hits to hold."""
+    spans, room = list[_Span](), MOST_HITS_HELD
+    for hits, documents in _search(query, split, start, stop):
+        spans.append((held := list(itertools.islice(hits, room)), documents))
+        if not (room := room - len(held)):
+            return None
+    return spans
+
+
+def _search(query: _Query, split: str, start: int, stop: int) -> Iterator[_Span]:
+    """Search the documents that begin in a task, a span at a time."""
+    reader = query.splits[split]
     if not reader.is_undivided:
         for span in reader.spans(start, stop):
-            hits += _hits_in(query, split, span, documents)
-            documents += len(span.starts)
-        return hits, documents
+            yield _hits_in(query, split, span), len(span.starts)
+        return
     margin = 4 * (len(query.text.encode()) + CONTEXT_CHARACTERS)
     for first in range(start, stop, BATCH_TOKENS):
         last = min(first + BATCH_TOKENS, stop)
         span = reader.read_range(max(first - margin, 0), min(last + margin, reader.length))
-        hits += (hit for hit in _hits_in(query, split, span, 0) if first <= hit.start < last)
-    return hits, 0
+        yield [hit for hit in _hits_in(query, split, span) if first <= hit.start < last], 0
 
 
-def _hits_in(query: _Query, split: str, span: DocumentSpan, first: int) -> list[Hit]:
+def _matches(
+    query: _Query, text: bytes, starts: np.ndarray, stops: np.ndarray
+) -> Iterator[tuple[int, int, int]]:
+    """Yield the document of each match that lies inside one, and the match's range of bytes."""
+    data, at = text.lower() if query.ignore_case else text, 0
+    while match := query.find(data, at, len(data)):
+        document = int(starts.searchsorted(match[0], "right")) - 1
+        if is_inside := document >= 0 and match[1] <= stops[document]:
+            yield document, *match
+        at = match[1] if is_inside else match[0] + 1
+
+
+def _hits_in(query: _Query, split: str, span: DocumentSpan) -> Iterator[Hit]:
     reader, tokenizer = query.splits[split], query.tokenizer
     check_ids(reader.shards, span.position, span.tokens, tokenizer)
     is_large = reader.length > _TOKENS_WORTH_A_WORKER
     decode = tokenizer.decode_compiled if is_large else tokenizer.decode_flat
     view, starts, stops = decode(span.tokens, span.starts, span.stops, span.has_start)
     text = bytes(view)
-    data, found, at = text.lower() if query.ignore_case else text, [], 0
-    while match := query.find(data, at, len(data)):
-        document = int(starts.searchsorted(match[0], "right")) - 1
-        if is_inside := document >= 0 and match[1] <= stops[document]:
-            found.append((document, *match))
-        at = match[1] if is_inside else match[0] + 1
-    if not found:
-        return []
+    found = _matches(query, text, starts, stops)
+    if (first := next(found, None)) is None:
+        return
 
     # The byte after each token. Where no table tells, a hit has all of its document's tokens.
     sizes = np.diff(tokenizer.table.offsets[: tokenizer.vocab_size + 1])[span.tokens].cumsum()
     origins, paths = reader.shards.origins_at(span.edges).tolist(), reader.shards.origin_paths()
-    hits, reach = [], 4 * CONTEXT_CHARACTERS
-    for document, begin, end in found:
+    reach = 4 * CONTEXT_CHARACTERS
+    for document, begin, end in itertools.chain([first], found):
         low, high = int(span.starts[document]), int(span.stops[document])
         if tokenizer.traits.decodes_by_table:
             # Counted from the end, since a document's first token may lose its leading space.
@@ -157,5 +178,4 @@ def _hits_in(query: _Query, split: str, span: DocumentSpan, first: int) -> list[
         )
         context = context[0][-CONTEXT_CHARACTERS:], context[1], context[2][:CONTEXT_CHARACTERS]
         place = span.position + low, span.position + high
-        hits.append(Hit(split, first + document, *place, origin, context))
-    return hits
+        yield Hit(split, document, *place, origin, context)

@@ -66,14 +66,14 @@ class RunHistory:
                 f"{self._run} was not trained on {shown(str(data.path))}: search {sources}"
             )
 
-    def steps_with(self, data: Dataset, ranges: list[tuple[int, int]]) -> list[list[int]]:
+    def steps_with(self, data: Dataset, ranges: np.ndarray) -> list[list[int]]:
         """For each of these sorted ranges of tokens, the steps whose `x` had any of it.
 
         Only the steps that the run has done count. Rows are planned, and no token is read.
         """
-        starts, stops = np.array(ranges, np.int64).reshape(-1, 2).T.copy()
+        starts, stops = ranges.T.copy()
         found: list[list[int]] = [[] for _ in ranges]
-        for entry, steps in self._stretches() if ranges else ():
+        for entry, steps in self._stretches() if len(ranges) else ():
             corpus, curriculum = self._open(entry)
             numbers = [n for n, known in enumerate(corpus.identities) if known == data.fingerprint]
             with corpus.loader(Ranks(pick_device("cpu"), 0, 1), curriculum) as loader:

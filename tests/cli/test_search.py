@@ -1,13 +1,16 @@
 import json
 import random
 import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
 import shardmill
 from shardmill.ops import search as searching
+from shardmill.ops.from_shards import open_shards
 from tests.commands import refused, run, write_bare, write_jsonl
+from tests.conftest import InlinePool
 from tests.curating import dataset, sentences
 from tests.references import expected, prose
 from tests.training.runs import train
@@ -58,6 +61,31 @@ def test_workers_give_the_same_lines():
     assert search("in", "river", "--workers", 2) == search("in", "river", "--workers", 1) != []
 
 
+def test_a_worker_hands_back_a_task_with_too_many_hits(monkeypatch):
+    dataset("in", [*TEXTS[:20], "river " * 30, *TEXTS[20:40]])
+    wanted = search("in", "river", "--workers", 1)
+    monkeypatch.setattr(searching, "MOST_HITS_HELD", 25)
+    monkeypatch.setattr(searching, "LocalPool", InlinePool)
+    assert search("in", "river", "--workers", 2) == wanted
+
+
+def test_the_hits_of_one_document_are_not_held_together():
+    dataset("in", ["a mill, " * 5_000])
+    reader, identity = open_shards("in")
+
+    def hits_and_peak(phrase):
+        tracemalloc.start()
+        try:
+            count = sum(1 for _ in searching.search(reader, identity.tokenizer, phrase))
+            return count, tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    hits_and_peak("a mill, " * 5_000)  # loads the vocabulary
+    (one, least), (many, peak) = hits_and_peak("a mill, " * 4_000), hits_and_peak("mill")
+    assert (one, many) == (1, 5_000) and peak < least + 200_000
+
+
 def test_it_names_a_val_shard_and_never_searches_just_one_of_several_datasets():
     dataset("all/a", ["x"], ["needle"]), dataset("all/b", ["x"])
     assert search("all/a/data_val_000000.bin", "needle")[0]["split"] == "val"
@@ -104,6 +132,8 @@ def test_other_programs_shards_with_a_fragment_or_with_no_documents():
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--packing concat", "--packing best-fit", "--curriculum lfr"])
 def test_the_steps_are_those_whose_trace_has_the_phrase(flags, monkeypatch):
+    if "concat" in flags:  # too many hits to hold, so they are found twice
+        monkeypatch.setattr("shardmill.cli.search.MOST_HITS_HELD", 2)
     monkeypatch.setattr("shardmill.training.logging.RunLogger._plot_at_exit", lambda self: None)
     # No other text has these letters, so any part of one in a row shows.
     documents, marks = sentences(60, lengths=(3, 12)), "QRSTUVWXYZ"
