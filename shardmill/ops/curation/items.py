@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.ops.curation.kernels import BASE, prefix_hashes, runs
+from shardmill.ops.curation.kernels import BASE, prefix_hashes, runs, stock
 from shardmill.ops.curation.kernels.text import WORD
 from shardmill.ops.curation.table import Texts, are_new
 from shardmill.ops.curation.words import Words, words_of
@@ -51,9 +51,9 @@ class ItemIndex:
         self.least_size = fewest_words * WORD
         self._data, self._offsets, self.fields, self._files = data, offsets, fields, places[:, 0]
         words = words_of(Texts(memoryview(data), offsets[:-1], offsets[1:]), with_symbols=False)
-        self.words, self.edges, self.before = words.hashes, words.edges, _sums(words.weights)
+        self.words, self.edges = words.hashes, words.edges
         self.first_fields = fields["item"].searchsorted(np.arange(len(places) + 1))
-        self.sizes = np.diff(self.before[self.edges])
+        self.sizes = np.diff(_sums(words.weights)[self.edges])
 
         sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
         hashes = sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
@@ -72,7 +72,9 @@ class ItemIndex:
         for width, wider in zip(_SEED_WORDS, (np.inf, *_SEED_WORDS), strict=False):
             if (is_chosen := (key_sizes >= width * WORD) & (key_sizes < wider * WORD)).any():
                 self._seeds.append(self._index(words, width, is_chosen, is_stock))
-        self.own_before = _sums(np.where(is_stock, 0, words.weights))
+        self.before = _sums(words.weights)
+        words.weights[is_stock] = 0
+        self.own_before = _sums(words.weights)
         self.own_sizes = np.diff(self.own_before[self.edges])
         self._pieces = functools.lru_cache(64)(self._pieces_of)
 
@@ -147,33 +149,27 @@ class ItemIndex:
         self, words: Words, width: int, is_chosen: np.ndarray, is_stock: np.ndarray
     ) -> _Seeds:
         """Index the chosen fields, and mark the words of their stock seeds in `is_stock`."""
-        keys, lengths = runs.seeds_of(*words, width * WORD)
-        fields = np.arange(len(self.sizes), dtype=np.int32).repeat(np.diff(self.edges))
-        places = np.flatnonzero(is_chosen[fields] & (lengths > 0)).astype(np.int32)
-        places = places[np.argsort(keys[places], kind="stable")]
-        keys, fields = keys[places], fields[places]
+        items = self.fields["item"][is_chosen]
+        starts, stops = self.edges[:-1][is_chosen], self.edges[1:][is_chosen]
+        fields = np.stack([starts, stops, self._files[items]], axis=1)
+        names = stock.names_of(runs.seeds_of(*words, width * WORD), fields)
+        names.sort()
+        names, counts = stock.repeated(names, _STOCK_ITEMS)
 
-        items = self.fields["item"][fields]
-        firsts = np.flatnonzero(are_new(keys) | are_new(self._files[items]))
-        sizes = np.diff(firsts, append=len(keys)).astype(np.int32)
-        is_voter = (are_new(keys) | are_new(items)) & self._voters[fields]
-        is_shared = np.add.reduceat(is_voter, firsts, dtype=np.int32) >= _STOCK_ITEMS
-        is_stock_seed = np.zeros(len(lengths), bool)
-        is_stock_seed[places] = (is_shared | (sizes > _MOST_PLACES)).repeat(sizes)
-        is_stock |= runs.covered_by(lengths, is_stock_seed)
-
-        counts = sizes.repeat(sizes)
-        is_kept = counts <= _MOST_PLACES
-        lacks_seed = self.is_key | ~self.is_stock
-        lacks_seed[fields[is_kept]] = False
-        spare = np.flatnonzero(lacks_seed[fields])
-        spare = spare[np.lexsort((counts[spare], fields[spare]))]
-        is_kept[spare[are_new(fields[spare])]] = True
-        keys = keys[is_kept]
-        return _Seeds(width, keys, runs.bloom_filter(keys), places[is_kept], fields[is_kept])
+        seeds = runs.seeds_of(*words, width * WORD)
+        votes = stock.votes_for(names, seeds, fields, items, self._voters[is_chosen])
+        common = names, counts, (votes >= _STOCK_ITEMS) | (counts > _MOST_PLACES)
+        needs_seed = (self.is_key | ~self.is_stock)[is_chosen]
+        is_kept = stock.choose(common, seeds, fields, needs_seed, _MOST_PLACES, is_stock)
+        keys, places = seeds[0][is_kept], np.flatnonzero(is_kept).astype(np.int32)
+        del seeds, is_kept
+        numbers = self._fields_of(places).astype(np.int32)
+        order = np.argsort(keys, kind="stable")
+        keys.sort()
+        return _Seeds(width, keys, runs.bloom_filter(keys), places[order], numbers[order])
 
 
 def _sums(weights: np.ndarray) -> np.ndarray:
     sums = np.zeros(len(weights) + 1, np.int32)
-    np.cumsum(weights, out=sums[1:])
-    return sums
+    sums[1:] = weights
+    return np.cumsum(sums, dtype=np.int32, out=sums)

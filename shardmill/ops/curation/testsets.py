@@ -1,8 +1,10 @@
 """The items of test sets, from shards or from any files that prep reads."""
 
+import array
 import glob
 import os
 import re
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,6 +32,7 @@ FEWEST_WORDS = 8  # of an item. Fewer are too likely to be in a document by chan
 MOST_BYTES = 200_000_000
 FIELD = np.dtype([("item", "<i4"), ("is_option", "?"), ("is_label", "?"), ("is_question", "?")])
 
+_PACKED_FIELD = struct.Struct("<i???")  # as FIELD. A tuple would be many times a short text
 _DEEPEST = 8
 _QUESTION = re.compile("question|problem|query", re.I)
 _QUESTION_WORDS, _MOST_TEXTS = 10, 4  # of an open question, and of its row
@@ -101,7 +104,7 @@ def read_test_sets(
 ) -> TestSets:
     """`tokenizer` is for shards that do not name theirs."""
     files, places = list[TestFile](), list[tuple[int, int]]()
-    texts, fields, size = [], [], 0
+    data, offsets, fields = bytearray(), array.array("q", [0]), bytearray()
     for file, rows in _open(sources, options, tokenizer):
         for row, given in rows:
             file.rows += 1
@@ -109,12 +112,12 @@ def read_test_sets(
             question = _open_question(given)
             for item in _items_of(given):
                 for text, is_option in item.items():
-                    texts.append(text.encode())
+                    data += text.encode()
+                    offsets.append(len(data))
                     is_label = len(text) <= _LONGEST_LABEL
-                    fields.append((len(places), is_option, is_label, text == question))
-                    size += len(texts[-1])
+                    fields += _PACKED_FIELD.pack(len(places), is_option, is_label, text == question)
                 places.append((len(files), row))
-            if size > MOST_BYTES:
+            if len(data) > MOST_BYTES:
                 raise ShardmillError(
                     f"--decontaminate takes up to {MOST_BYTES // 10**6} MB of text, and "
                     f"{shown(file.path)} goes past that. Curate in turns, with some files each"
@@ -122,8 +125,8 @@ def read_test_sets(
         if not places or places[-1][0] != len(files):
             raise ShardmillError(f"{shown(file.path)} has no text to look for")
         files.append(file)
-    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
-    return TestSets(files, b"".join(texts), offsets, np.array(fields, FIELD), np.array(places))
+    arrays = np.frombuffer(offsets, np.int64), np.frombuffer(fields, FIELD), np.array(places)
+    return TestSets(files, bytes(data), *arrays)
 
 
 def _open(

@@ -2,6 +2,8 @@ import csv
 import gzip
 import json
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,7 +13,7 @@ import pytest
 import shardmill
 from shardmill.jobs import exchange
 from shardmill.ops.curation import testsets
-from tests.commands import manifest, refused, run, write_jsonl
+from tests.commands import ROOT, manifest, refused, run, write_jsonl
 from tests.curating import dataset, lines, removed, restyled, sentences, texts, words, write_rows
 
 CURATE = ["shardmill", "curate", "in", "--out", "out", "--decontaminate"]
@@ -327,3 +329,25 @@ def test_test_sets_that_cannot_serve_are_refused_by_name(monkeypatch):
     assert "--decontaminate has changed" in refused(*CURATE, "bad.jsonl")
     monkeypatch.setattr(testsets, "MOST_BYTES", 10)
     assert "bad.jsonl goes past that" in refused(*CURATE, "bad.jsonl")
+
+
+_MEMORY_OF_INDEX = """
+import re, sys
+from shardmill.ops.curation.testsets import read_test_sets
+from shardmill.readers import ReadOptions
+
+for path in sys.argv[1:]:
+    read_test_sets([path], ReadOptions(), None).index
+    print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_test_set_of_digits_takes_the_memory_that_the_manual_says(tmp_path):
+    rng = random.Random(0)
+    rows = [" ".join(rng.choices("0123456789", k=500)) for _ in range(4000)]
+    paths = write_jsonl(tmp_path / "few.jsonl", rows[:9]), write_jsonl(tmp_path / "all.jsonl", rows)
+    printed = subprocess.check_output([sys.executable, "-c", _MEMORY_OF_INDEX, *paths], cwd=ROOT)
+    before, after = map(int, printed.split())
+    assert 1024 * (after - before) < 15 * sum(map(len, rows))

@@ -1,6 +1,8 @@
 """Curation's loops, compiled by numba.
 
-`text` hashes words, `minhash` signs and compares shingles, and `runs` aligns pages with test items.
+`text` hashes words, `minhash` signs and compares shingles, `stock` counts the phrases of test
+items, and `runs` aligns pages with those items.
+
 In all of them, `words` holds the hashes of many texts' words, and `edges` has where each text's
 begin. Indices are unsigned in the inner loops, which spares numba's test for a negative one.
 """

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.ops.curation.kernels import ONE, ZERO, U, kernel, powers_below, prefix_hashes
+from shardmill.ops.curation.kernels import BASE, ONE, ZERO, U, kernel, powers_below
 
 _POWERS = powers_below(64)  # a seed has fewer words
 
@@ -16,28 +16,16 @@ def seeds_of(
     Both are 0 where the text ends before that.
     """
     keys, lengths = np.zeros(len(words), np.uint64), np.zeros(len(words), np.uint8)
-    sums = prefix_hashes(words)
     for text in range(len(edges) - 1):
-        stop, end, held = U(edges[text]), U(edges[text + 1]), 0
+        stop, end, held, key = U(edges[text]), U(edges[text + 1]), 0, ZERO
         for at in range(stop, end):
             while held < weight and stop < end:
-                held, stop = held + weights[stop], stop + ONE
+                held, key, stop = held + weights[stop], key * BASE + words[stop], stop + ONE
             if held < weight:
                 break
-            keys[at], lengths[at] = sums[stop] - sums[at] * _POWERS[stop - at], stop - at
-            held -= weights[at]
+            keys[at], lengths[at] = key, stop - at
+            held, key = held - weights[at], key - words[at] * _POWERS[stop - at - ONE]
     return keys, lengths
-
-
-@kernel
-def covered_by(lengths: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
-    """Tell for each word whether it lies in one of the chosen seeds."""
-    is_covered, stop = np.empty(len(lengths), np.bool_), 0
-    for at in range(len(lengths)):
-        if is_chosen[at]:
-            stop = at + lengths[at]
-        is_covered[at] = at < stop
-    return is_covered
 
 
 @kernel
