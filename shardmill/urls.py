@@ -3,6 +3,7 @@
 A URL's secrets are its *login*, which is the user and the password, and its query.
 """
 
+import contextlib
 import re
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]+://"
@@ -56,11 +57,13 @@ def redact_error(error: BaseException) -> None:
             continue
         seen.add(id(each))
         errors += [each.__cause__, each.__context__]
-        each.args = tuple(map(_redacted, each.args))
-        fields = ["filename", "filename2", "strerror"] if isinstance(each, OSError) else []
-        for name in [*fields, *vars(each)]:
-            if isinstance(value := getattr(each, name), str):
-                setattr(each, name, redact(value))
+        errors += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        names = ["args", *(name for name, value in vars(each).items() if isinstance(value, str))]
+        for name in (*names, "filename", "filename2", "strerror", "__notes__"):
+            with contextlib.suppress(Exception):  # any class may be raised, a frozen one too
+                value = getattr(each, name)
+                if (clean := _redacted(value)) is not value:
+                    setattr(each, name, clean)
 
 
 def fault_of(location: str) -> str | None:
@@ -91,8 +94,12 @@ def fault_of(location: str) -> str | None:
 
 
 def _redacted(value: object) -> object:
-    text = str(value)
-    return value if (clean := redact(text)) == text else clean
+    """Return the very value if it shows no secret."""
+    if redact(text := str(value)) == text:
+        return value
+    if isinstance(value, list | tuple):
+        return type(value)(map(_redacted, value))
+    return redact(text)
 
 
 def _redact_line(line: str) -> str:

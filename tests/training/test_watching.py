@@ -12,6 +12,7 @@ import pytest
 import shardmill
 from shardmill.cli import compare, trace
 from shardmill.errors import ShardmillError
+from tests.commands import contents
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.training.runs import SMALL, column, metrics, rewind, train
 
@@ -119,6 +120,7 @@ def test_a_resumed_run_continues_its_wandb_run(code, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr("sys.argv", ["train", "--text=https://me:hush@example.com/a?key=hush"])
     try:
         train(tmp_path / "a", f"--shards {code} --steps 2 --wandb")
         entries = train(tmp_path / "a", f"--shards {code} --steps 4")
@@ -127,6 +129,8 @@ def test_a_resumed_run_continues_its_wandb_run(code, tmp_path, monkeypatch):
         wandb.teardown()
     files, (other,) = (sorted(tmp_path.glob(f"{run}/wandb/offline-*/*.wandb")) for run in "ab")
     assert len(files) == 2 and files[0].name == files[1].name != other.name
+    assert b"https://example.com/a" in other.read_bytes()  # W&B keeps the command line
+    assert not any(b"hush" in data for data in contents(tmp_path).values())
     history = [line for file in files for line in wandb_history(file)]
     for name in ("step", "loss", "val_bpb"):
         assert column(history, name) == column(entries, name)
