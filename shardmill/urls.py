@@ -14,7 +14,7 @@ _URL = re.compile(rf"({_START})((?:[\w.-]*://)?.*?)(?={_START}|$)", re.IGNORECAS
 _HOST = re.compile(r"(?P<name>\[[\w:.%]*+\]?|[^:]*)(?::[\d.:-]*+)?")  # with a port, or a weight
 _ADDRESS = re.compile(r"localhost|\d+(?:\.\d+){3}|\[.*")
 _DOMAIN = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]+")
-_LATER_HOST = re.compile(rf"@(?:{_DOMAIN.pattern}|localhost|\d+(?:\.\d+){{3}})(?::\d+)?/")
+_LATER_HOST = re.compile(rf"@(?:{_DOMAIN.pattern}|localhost|\d+(?:\.\d+){{3}})(?::\d|/)")
 _WEB_QUERY = re.compile(r"(https?:/[^\s?#]*)(\S*)", re.IGNORECASE)
 _QUERY = re.compile(r"()(\?(?!versionId=)[\w.%-]+=\S*)")  # another ? may be a glob's
 _PUNCTUATION = "'\"`.,:;)]}>"  # of the text around a URL

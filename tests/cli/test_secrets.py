@@ -192,7 +192,7 @@ def test_a_url_in_an_odd_place_is_refused_with_no_request(line, site, tmp_path, 
     assert not site.requests and not leaks_below(tmp_path)
 
 
-@pytest.mark.parametrize("rest", ["/hush", "#hush", "?hush", "@hush/hush"])
+@pytest.mark.parametrize("rest", ["/hush", "#hush", "?hush", "@hush/hush", "@hush.org/hush"])
 def test_a_password_that_could_be_read_as_a_host_is_sent_nowhere(rest, site, monkeypatch):
     monkeypatch.setattr("socket.getaddrinfo", mock.Mock(side_effect=AssertionError))
     for start in ("hush", "123"):
@@ -202,7 +202,7 @@ def test_a_password_that_could_be_read_as_a_host_is_sent_nowhere(rest, site, mon
 
 @pytest.mark.parametrize("name", ["HF_ENDPOINT", "http_proxy", "ALL_PROXY"])
 def test_nor_is_one_in_the_environment(name, site, monkeypatch):
-    monkeypatch.setenv(name, site.url.replace("//", "//me:hush/hush@"))
+    monkeypatch.setenv(name, site.url.replace("//", "//me:hush@hush.org#hush@"))
     monkeypatch.setattr("socket.getaddrinfo", mock.Mock(side_effect=AssertionError))
     for line in (f"info {site.url}/shards", "info hf://datasets/org/name", "generate org/name"):
         message = refused("shardmill", *line.split())
