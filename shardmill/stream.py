@@ -35,7 +35,6 @@ from shardmill.readers import (
     list_inputs,
     plan_ranges,
     read_records,
-    without_secrets,
 )
 from shardmill.readers.rows import Skip, repair
 from shardmill.readers.splits import split_of_record
@@ -168,7 +167,7 @@ def read(
                 for records in filter(None, records_of(part)):
                     yield records
             if records is None:
-                which = without_secrets(paths[0]) if len(paths) == 1 else "that list of files"
+                which = paths[0] if len(paths) == 1 else "that list of files"
                 raise ShardmillError(f"{which} has no rows to read")
 
     # The generator runs after this call has returned, so each of its steps is a call of its own.

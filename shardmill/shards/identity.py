@@ -17,7 +17,7 @@ from shardmill.shards.manifest import TOKENIZER_DIR
 from shardmill.shards.record import ShardRecord
 from shardmill.shards.sample import TokenSample
 from shardmill.shards.shard_set import ShardSet
-from shardmill.storage.listed import read_file
+from shardmill.storage.listed import read_if_present
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 from shardmill.tokenizer.load import possible_delimiters, read_tokenizer, usual_delimiter
 
@@ -73,12 +73,10 @@ class Identity:
 def saved_tokenizer(record: ShardRecord) -> Tokenizer:
     """Load the tokenizer that lies beside a dataset's manifest."""
     meta_dir, manifest = record.meta_dir, record.manifest
+    listed = manifest.files if record.verify else {}
 
     def read(name: str) -> bytes | None:
-        name = f"{TOKENIZER_DIR}/{name}"
-        if name not in manifest.files or not record.verify:
-            return meta_dir.read_if_present(name)
-        return read_file(meta_dir, name, manifest.files[name])
+        return read_if_present(meta_dir, f"{TOKENIZER_DIR}/{name}", listed)
 
     name = manifest.tokenizer["name"] or "tokenizer"
     return read_tokenizer(read, meta_dir.path(TOKENIZER_DIR), name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -156,10 +156,12 @@ def check_file(folder: Folder, name: str, xxh3: str) -> None:
     ListedFile(folder, name, 0, xxh3).check()
 
 
-def read_file(folder: Folder, name: str, xxh3: str) -> bytes:
-    """Return all of a small file, if it has the checksum that the manifest has for it."""
+def read_if_present(folder: Folder, name: str, listed: Mapping[str, str]) -> bytes | None:
+    """Return all of a small file. One that is `listed` must be there, and have that checksum."""
+    if name not in listed:
+        return folder.read_if_present(name)
     data = b"".join(_chunks(folder, name))
-    if checksum(data) != xxh3:
+    if checksum(data) != listed[name]:
         raise damaged_error(shown(folder.path(name)))
     return data
 

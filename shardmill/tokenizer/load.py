@@ -1,6 +1,7 @@
 """From a name, a path or an object to a `Tokenizer`, with its delimiter."""
 
 import contextlib
+import json
 import numbers
 import os
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from typing import Any
 
 from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, as_choice, as_local_path, names_keywords
-from shardmill.storage.folder import Folder
+from shardmill.storage.folder import folder_at
+from shardmill.storage.listed import read_if_present
 from shardmill.tokenizer import other_formats
 from shardmill.tokenizer.cache import CacheEntry, entry_for, named_entry
 from shardmill.tokenizer.definition import parse_json
@@ -119,14 +121,22 @@ def _from_path(path: Path, delimiter: str | int | None) -> Tokenizer:
             definition = other_formats.from_vocab_and_merges(*pair)
         return _with_delimiter(entry_for(definition, str(path)), name, delimiter, str(path))
     if file.name == "tokenizer.json":
-        read = Folder(str(folder)).read_if_present
-        return read_tokenizer(read, str(path), name, delimiter)
+        return read_tokenizer(_checked_reader(folder.absolute()), str(path), name, delimiter)
     data = file.read_bytes()
     if other_formats.is_llama3(data):
         return load_tokenizer("llama3", delimiter=delimiter)
     other_formats.refuse_other_format(data, str(file))
     # The config files beside it, if there are any, belong to some other tokenizer.
     return read_tokenizer({"tokenizer.json": data}.get, str(file), file.stem, delimiter)
+
+
+def _checked_reader(folder: Path) -> Callable[[str], bytes | None]:
+    """Return what reads a tokenizer's files. A dataset's are checked against its manifest."""
+    parent, listed = folder_at(folder.parent), {}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # it is no dataset
+        manifest = json.loads(parent.read("manifest.json"))
+        listed = dict(manifest["files"]) if manifest["format"] == "shardmill dataset" else {}
+    return lambda name: read_if_present(parent, f"{folder.name}/{name}", listed)
 
 
 def _with_delimiter(

@@ -108,6 +108,14 @@ def test_the_loader_goes_on_once_the_shard_is_restored(data):
     assert helpers.contents([*batches, *loader]) == expected
 
 
+@pytest.mark.parametrize("inside", ["", "tokenizer", "tokenizer/tokenizer.json"])
+def test_a_dataset_that_is_given_as_a_tokenizer_is_checked(data, inside):
+    path = data / "tokenizer/tokenizer.json"
+    path.write_text(path.read_text().replace("endoftext", "endoftexu"))
+    with pytest.raises(ShardmillError, match=r"tokenizer\.json is damaged"):
+        shardmill.load_tokenizer(data / inside)
+
+
 def test_damage_can_be_read_on_purpose(data):
     zero_in_place(data / SHARD, 1024, 512)
     assert not shardmill.open(data, verify=False).tokens.read(0, 256).any()
