@@ -23,7 +23,7 @@ help:
 	@echo 'make fineweb    [MODEL=gpt2|llama] [TYPE=classic|edu] [VERSION=10B|100B|350B] [INPUT=dir] [ARGS=...]'
 	@echo 'make install    only set up .venv/, as all of these do first'
 	@echo 'make test       lint, types and every kind of test; make quick leaves out the slow ones'
-	@echo 'make soak       the long repetitions that make test leaves out'
+	@echo 'make soak       the long repetitions that make test leaves out; with weed and rclone on PATH, real S3 servers'
 	@echo 'make bench      every comparison [CORPUS=folder of Parquet] [ARGS=names]'
 	@echo 'make gpu-check  the CUDA tests and timings, with the Python at hand and no install [PARTS="$(PARTS)"]'
 

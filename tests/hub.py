@@ -16,11 +16,12 @@ import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import parse_qs, quote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from tests.servers import FileHandler, Server, serving
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
+_BRANCHES = ("main", "refs/convert/parquet", "release/v1.0")
 _WINDOW_SECONDS = 300
 _LFS_SUFFIXES = (".parquet", ".arrow", ".gz", ".zst")
 _LFS_BYTES = 10_000_000
@@ -100,16 +101,17 @@ class _HubHandler(FileHandler):
 
     def route(self, path, query):
         hub = self.state
+        path = urlsplit(self.path).path  # a revision's slashes are escaped
         match = next(filter(None, (re.fullmatch(route, path) for route in self._ROUTES)), None)
         self.commit = list(hub.commits)[-1]
         if not match or match[1] != hub.repo:
             return self.refuse(401, "RepoNotFound")
-        call, revision = match[2], match[3]
-        if revision not in (None, "main", *hub.commits):
+        call, revision = match[2], unquote(match[3] or "main")
+        if revision not in (*_BRANCHES, *hub.commits):
             return self.refuse(404, "RevisionNotFound")
         self.commit = revision if revision in hub.commits else self.commit
         self.root = hub.commits[self.commit]
-        target = self.root / (match[4] or "")
+        target = self.root / unquote(match[4] or "")
         if call in (None, "revision"):
             return self.send_json({"id": hub.repo, "sha": self.commit})
         if call == "paths-info":

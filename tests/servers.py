@@ -1,16 +1,19 @@
-"""Real servers on loopback: S3, and plain HTTP with faults."""
+"""Real servers on loopback: S3, plain HTTP with faults, and a proxy that adds faults to either."""
 
 import contextlib
 import gc
 import hashlib
 import html
+import http.client
 import logging
 import os
 import re
+import socket
 import ssl
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -214,3 +217,75 @@ class FileHandler(BaseHTTPRequestHandler):
 def _etag(path):
     status = path.stat()
     return f'"{hashlib.sha1(f"{path} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()}"'
+
+
+@contextlib.contextmanager
+def silent_server():
+    """The URL of a server that accepts connections, and neither reads nor answers."""
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@dataclass
+class Message:
+    """A request or a reply."""
+
+    status: int = 0
+    headers: dict = field(default_factory=dict)  # by their names in lower case
+    body: bytes = b""
+    method: str = ""
+    path: str = ""
+
+
+@dataclass
+class Proxy:
+    upstream: str
+    # Takes a request, and a function that passes one on. Returns the reply, or None to hang up.
+    answer: Callable = lambda request, forward: forward(request)
+    url: str = ""
+
+
+@contextlib.contextmanager
+def proxy_server(upstream):
+    with serving(Proxy(upstream), _ProxyHandler) as proxy:
+        yield proxy
+
+
+def s3_error(status, code):
+    body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+    return Message(status, {"content-type": "application/xml"}, body)
+
+
+class _ProxyHandler(FileHandler):
+    def do_GET(self):
+        if (proxy := self.server.state) is None:
+            raise ConnectionResetError
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Message(0, headers, body, self.command, self.path)
+        if (reply := proxy.answer(request, lambda sent: _forward(proxy.upstream, sent))) is None:
+            raise ConnectionResetError
+        self.send_response_only(reply.status)
+        if self.command != "HEAD":
+            reply.headers["content-length"] = len(reply.body)
+        if reply.headers.get("connection") == "close":
+            del reply.headers["content-length"]  # the body ends with the connection
+        for name, value in reply.headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(reply.body)
+
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
+
+def _forward(upstream, request):
+    """The Host header stays as it came, since S3's signature covers it."""
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(upstream).netloc)) as connection:
+        headers = {name: value for name, value in request.headers.items() if name != "expect"}
+        connection.request(request.method, request.path, request.body or None, headers)
+        reply = connection.getresponse()
+        headers = {name.lower(): value for name, value in reply.getheaders()}
+        for name in ("connection", "transfer-encoding"):
+            headers.pop(name, None)
+        return Message(reply.status, headers, reply.read())

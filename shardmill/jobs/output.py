@@ -58,7 +58,7 @@ class Output:
         if found := changes(self._job, vars(written)):
             raise self._refusal("holds another dataset", found)
         try:
-            find_shards(writer.folder.path(writer.name) if writer.is_single_file else writer.path)
+            find_shards(writer.folder.address(writer.name if writer.is_single_file else ""))
         except ShardmillError as error:
             raise ShardmillError(f"{error}, with --overwrite") from None
         present = {f"{INDEX_DIR}/{name}" for name in (writer.meta_dir / INDEX_DIR).listing()[0]}

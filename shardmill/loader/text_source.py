@@ -117,6 +117,11 @@ class TextSource(RowSource):
         if fingerprint == self.fingerprint:
             self._checksum = self._checksum or saved.get("checksum")
             return True
+        # Version 0.1 kept an ETag as the server sent it, which may be weak or without quotes.
+        tags = [file.version for file in self.files]
+        weak = [f"W/{tag}" if tag.startswith('"') else tag for tag in tags]
+        if fingerprint in (self._hash(weak), self._hash([tag.strip('"') for tag in tags])):
+            return True
         if "checksum" in saved:
             return saved["checksum"] == self.identity.get("checksum")
         # The oldest states know a Hub file by its commit.

@@ -79,8 +79,7 @@ def _checked(keyword: str, value: Any, annotation: Any) -> Any:
 def open_result(job: Job) -> Dataset:
     """The train split of what a job wrote, or val if there is no other."""
     writer = job.writer
-    path = writer.folder.path(writer.name) if writer.is_single_file else writer.folder.location
-    shards = find_shards(path)
+    shards = find_shards(writer.folder.address(writer.name if writer.is_single_file else ""))
     return Dataset(shards, identify(shards, Hints()), shards.splits[-1])
 
 

@@ -12,8 +12,9 @@ from typing import Any, BinaryIO, Self
 
 from shardmill.errors import ShardmillError
 from shardmill.readers.rows import DamagedFileError, peek
+from shardmill.storage.disk import CHUNK_BYTES
 from shardmill.storage.files import InputFile
-from shardmill.storage.inputs import CHUNK_BYTES, read_bytes
+from shardmill.storage.inputs import read_bytes
 
 HEAD_BYTES = 1 << 16
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -40,7 +41,7 @@ class FileRange:
     stop: int | None = None
     splits_row_group: bool = False  # it is then cheap to read only after the range before it
     reach: int = 0  # for Parquet, the byte at which its last row group ends
-    link: Any = field(default=None, repr=False, compare=False)  # the planner's, for a Hub file
+    link: str | None = field(default=None, repr=False, compare=False)  # to a file on the Hub
 
 
 class FileContent:

@@ -24,7 +24,8 @@ from shardmill.readers.rows import (
 )
 from shardmill.readers.values import Skip, Unsanitized, repair
 from shardmill.storage.files import InputFile
-from shardmill.storage.inputs import is_seekable, resolve_link, reuse_link
+from shardmill.storage.hub import resolve_link, reuse_link
+from shardmill.storage.inputs import is_seekable
 
 
 def plan_ranges(

@@ -12,8 +12,10 @@ from shardmill.errors import ShardmillError, safe_location
 from shardmill.readers.folders import Found, local_files, remote_files
 from shardmill.storage import hub
 from shardmill.storage.files import InputFile, glob_root
+from shardmill.storage.folder import remote_store
 from shardmill.storage.home import hub_cache, library_cache
-from shardmill.storage.inputs import local_file, store_of
+from shardmill.storage.hub import HubStore
+from shardmill.storage.inputs import local_file
 from shardmill.urls import is_url, without_secrets
 
 _DATASET = re.compile(
@@ -36,7 +38,7 @@ def files_of(source: str) -> Found:
 
 
 def _url_files(url: str) -> Found:
-    files, shown = store_of(url).list_files(url), without_secrets(url)
+    files, shown = remote_store(url).find(url), without_secrets(url)
     if [file.path for file in files] == [shown]:
         return Found("", files, [])
     if not glob.has_magic(shown):
@@ -48,14 +50,8 @@ def _url_files(url: str) -> Found:
 
 def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[InputFile]:
     """The files of a Hub dataset that match a glob, sorted by path."""
-    from fsspec.utils import glob_translate
-
-    folder = glob_root(pattern)
-    recursive = "/" in pattern[len(folder) + 1 :] or "**" in pattern
-    matches = re.compile(glob_translate(pattern)).match
-    with hub.explained(repo):
-        files = hub.list_files(repo, hub.resolve_revision(repo, revision), folder, recursive)
-    found = [files[path] for path in sorted(files) if matches(path)]
+    at = f"@{revision.replace('/', '%2F')}" if revision else ""
+    found = HubStore().find(f"hf://datasets/{repo}{at}/{pattern}")
     if not found:
         raise ShardmillError(f"no file of the Hub dataset {repo} matches {pattern}")
     return found
@@ -75,11 +71,12 @@ def _dataset_files(source: str) -> Found:
         if is_folder:
             return remote_files(below, top + path, source)
         return Found(top + glob_root(path) if glob.has_magic(path) else "", below, [])
+    store = HubStore()
     with hub.explained(repo):
-        commit = hub.resolve_revision(repo, revision)
+        commit = store.commit(repo, revision)
         paths = _pick_split(_files_by_split(repo, commit, config), split, source)
         folder = os.path.commonpath([os.path.dirname(path) for path in paths])
-        files = hub.list_files(repo, commit, folder, recursive=True)
+        files = store.tree(repo, commit, folder, recursive=True)[0]
     return Found("", [files[path] for path in paths], [])
 
 
@@ -108,7 +105,7 @@ def names_hub_subset(source: str) -> bool:
         return False
     repo, config, split = match["repo"], match["config"], match["split"]
     with hub.explained(repo):
-        commit = hub.resolve_revision(repo, match["revision"])
+        commit = HubStore().commit(repo, match["revision"])
         if split:
             return split in _files_by_split(repo, commit, config)
         return config in _ask_datasets("get_dataset_config_names", repo, revision=commit)

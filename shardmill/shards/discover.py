@@ -29,8 +29,7 @@ from shardmill.shards.manifest import MANIFEST_FILE, META_DIR_SUFFIX, read_manif
 from shardmill.shards.record import ShardRecord, records_of
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import refuse_unfinished
-from shardmill.storage.folder import Folder, Stat, is_remote, shown
-from shardmill.storage.remote import folders_to_read
+from shardmill.storage.folder import Folder, Stat, folders_to_read, is_remote, shown
 
 # With no header, no index and no such ending, a file of tokens is like any other binary file.
 _RAW_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""An input file."""
+"""One version of a file, and the ways in which a store may fail to give that version."""
 
 import posixpath
 import re
@@ -10,7 +10,7 @@ from shardmill.urls import is_url, is_web_url
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file of text to read, described in a way that is safe to show and to store.
+    """A file to read, described in a way that is safe to show and to store.
 
     A URL with a password or a signed query is kept in `address`, which is not a field: it
     reaches workers by pickle, but stays out of `asdict`, `repr` and comparisons.
@@ -43,6 +43,32 @@ class InputFile:
 
 def changed_error(file: InputFile) -> ShardmillError:
     return ShardmillError(f"{file.path} changed while it was in use. Start again once it is final")
+
+
+def wrong_length_error(path: str) -> ShardmillError:
+    return ShardmillError(
+        f"{path}: its store sends more bytes than it lists, as one does that decodes a file with "
+        "a Content-Encoding. Store it without that header, or copy it to a disk"
+    )
+
+
+def encoding_error(path: str, encoding: str) -> ShardmillError:
+    return ShardmillError(
+        f"{path} has Content-Encoding: {encoding}, so it cannot be read in ranges. "
+        "Store it without that header, or copy it to a disk"
+    )
+
+
+def check_encoding(path: str, encoding: str) -> None:
+    """Refuse bytes in an encoding that the readers would not recognise, as they do gzip."""
+    if found := re.search(r"\b(br|deflate|compress)\b", encoding.lower()):
+        raise encoding_error(path, found[0])
+
+
+def strong_etag(etag: str) -> str:
+    """Return an ETag in one form. Proxies make it weak, and some listings drop its quotes."""
+    bare = etag.removeprefix("W/").strip('"')
+    return f'"{bare}"' if bare else ""
 
 
 def glob_root(pattern: str) -> str:

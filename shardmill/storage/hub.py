@@ -1,33 +1,179 @@
 """The Hugging Face Hub. A dataset's file is read at one commit, and known by its content hash."""
 
+import contextlib
+import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlsplit
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
 
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.storage.files import InputFile
+from shardmill.storage import hub_links, retries
+from shardmill.storage.files import InputFile, glob_root, strong_etag
 from shardmill.storage.home import hub_cache, move_hub_home
-from shardmill.storage.retries import RETRY_STATUSES, StatusError, TransientError, retried
+from shardmill.storage.http import HttpStore, link_of
+from shardmill.storage.retries import StatusError, is_transient
+from shardmill.storage.store import Listing, Store
 from shardmill.urls import without_secrets
 
+if TYPE_CHECKING:
+    from httpx2 import Request, Response
+
 _GATED = "is gated: accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
+_NO_REVISION = "has no such revision. Give a branch, tag or commit"
+_IF_PRIVATE = "(a private one needs `hf auth login` or HF_TOKEN)"
 REPO = r"(?P<repo>[\w.-]+(?:/[\w.-]+)?)"
-FILE_URL = re.compile(
-    rf"hf://datasets/{REPO}(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?(?:/(?P<path>.*))?"
-)
+_REVISION = r"(?P<revision>refs/(?:convert|pr)/[\w.-]+|[^/]+)"
+FILE_URL = re.compile(rf"hf://datasets/{REPO}(?:@{_REVISION})?(?:/(?P<path>.*))?")
 
 
-def url_and_token(path: str) -> tuple[str, str | None]:
-    """The URL of a Hub file, and the token, which only the Hub itself may see."""
-    repo, commit, name = _parts(path)
-    url = f"{_endpoint()}/datasets/{repo}/resolve/{commit}/{quote(name)}"
-    return url, None if urlsplit(url).username else _token()
+class _NoSuchFolder(ShardmillError):
+    """The repository has nothing at that path."""
+
+
+class HubStore(HttpStore):
+    """Its addresses are hf://datasets/org/name@commit/path. Only `find` takes any revision."""
+
+    can_list = True
+    _if_denied = "Accept the dataset's terms on its page, then run `hf auth login` or set HF_TOKEN"
+    _if_limited = "The Hub limits requests, and allows more with a token: set HF_TOKEN"
+
+    join = Store.join
+
+    def list_folder(self, address: str) -> Listing:
+        repo, commit, folder = _parts(address)
+        files, subfolders = self.tree(repo, commit, folder, recursive=False)
+        by_name = {os.path.basename(path): file for path, file in files.items()}
+        return by_name, sorted(map(os.path.basename, subfolders))
+
+    def find(self, address: str) -> list[InputFile]:
+        from fsspec.utils import glob_translate
+
+        repo, revision, pattern = _parts(address)
+        folder = glob_root(pattern)
+        recursive = "/" in pattern[len(folder) + 1 :] or "**" in pattern
+        files = self.tree(repo, self.commit(repo, revision), folder, recursive)[0]
+        matches = re.compile(glob_translate(pattern)).match
+        return [files[path] for path in sorted(files) if matches(path)]
+
+    def commit(self, repo: str, revision: str | None) -> str:
+        """Return the commit of a branch or tag, whose slashes may be written as %2F."""
+        at = f"/revision/{quote(unquote(revision), safe='')}" if revision else ""
+        with explained(repo):
+            return self._api(repo, f"{_endpoint()}/api/datasets/{repo}{at}?expand=sha")[0]["sha"]
+
+    def pinned(self, url: str) -> str:
+        """Return the address of the same file or folder at a commit."""
+        if not FILE_URL.fullmatch(url):
+            form = "hf://datasets/org/name[/folder]"
+            raise ShardmillError(f"{url}: write shards on the Hub as {form}")
+        repo, revision, path = _parts(url)
+        return f"hf://datasets/{repo}@{self.commit(repo, revision)}/{path}".rstrip("/")
+
+    def tree(self, repo: str, commit: str, folder: str, recursive: bool) -> Listing:
+        """List a folder of a dataset, by the names in the repository."""
+        below = f"/{quote(folder, safe='')}" if folder else ""
+        url = f"{_endpoint()}/api/datasets/{repo}/tree/{commit}{below}?recursive={recursive}"
+        files, subfolders = {}, []
+        with explained(repo), contextlib.suppress(_NoSuchFolder):
+            while url:
+                entries, url = self._api(repo, url)
+                subfolders += [entry["path"] for entry in entries if entry["type"] != "file"]
+                for entry in (entry for entry in entries if entry["type"] == "file"):
+                    content = (entry.get("lfs") or entry)["oid"]
+                    if "*" in content:  # hidden from those who may not read the file
+                        raise ShardmillError(f"the Hub dataset {repo} {_GATED}")
+                    path = f"hf://datasets/{repo}@{commit}/{entry['path']}"
+                    files[entry["path"]] = InputFile(path, entry["size"], content)
+        return files, subfolders
+
+    def resolve(self, address: str) -> str:
+        resolve = super().resolve
+        return hub_links.shared_link(self._key(address), lambda: resolve(address))
+
+    def _api(self, repo: str, url: str) -> tuple[Any, str]:
+        """Return a page of JSON, and the URL of the next. HfApi would wait for ever for one."""
+        from huggingface_hub import constants
+
+        if constants.HF_HUB_OFFLINE:
+            raise ShardmillError(f"the Hub dataset {repo} needs the Hub: unset HF_HUB_OFFLINE")
+        address = f"hf://datasets/{repo}"
+
+        def attempt() -> tuple[Any, str]:
+            with self._get(address, url, {"Accept-Encoding": "gzip"}) as response:
+                response.read()
+            if is_transient(response.status_code):
+                self._checked(address, response)
+            if not response.is_success:
+                raise _refusal(repo, response)
+            return response.json(), response.links.get("next", {}).get("url", "")
+
+        return self.ask(f"the Hub dataset {repo}", attempt, is_lookup=True)
+
+    def _url_of(self, address: str) -> str:
+        repo, commit, name = _parts(address)
+        return f"{_endpoint()}/datasets/{repo}/resolve/{commit}/{quote(name)}"
+
+    def _get(
+        self, address: str, url: str, headers: dict[str, str], **options: Any
+    ) -> AbstractContextManager["Response"]:
+        # Finding the token reads a file, which the many requests for ranges can do without.
+        if not self._is_signed(address, url) and (token := _token()):
+            headers = headers | {"Authorization": f"Bearer {token}"}
+        return super()._get(address, url, headers, is_private=True, **options)
+
+    def _has_link(self, address: str) -> bool:
+        """The Hub limits how often it is asked for links, but the host of its files does not."""
+        return True
+
+    def _forget(self, address: str, link: str) -> None:
+        hub_links.withdraw(self._key(address), link)
+        link_of.forget(address, link)
+
+    def _after_refused_link(self, status: int) -> None:
+        """The link has expired, or the CDN has one of its passing faults."""
+        raise StatusError(status, {})
+
+    def _is_same_version(self, file: InputFile, response: "Response") -> bool:
+        return True  # its address names a commit
+
+    def _key(self, address: str) -> str:
+        """Return the name under which a link is shared by those who have the same token."""
+        return hashlib.sha256(f"{self._url_of(address)} {_token()}".encode()).hexdigest()
+
+
+def _refusal(repo: str, response: "Response") -> ShardmillError:
+    """Explain a reply of the Hub's API. It answers 401 for a dataset that is absent or private."""
+    named, code = f"the Hub dataset {repo}", response.headers.get("X-Error-Code")
+    reason = response.headers.get("X-Error-Message", "")
+    if code == "EntryNotFound":
+        return _NoSuchFolder(f"{named} has no such folder")
+    if code == "GatedRepo":
+        return ShardmillError(f"{named} {_GATED}")
+    if code == "RevisionNotFound":
+        return ShardmillError(f"{named} {_NO_REVISION}")
+    if code == "RepoNotFound" or (response.status_code == 401 and "credentials" not in reason):
+        return ShardmillError(f"{named} was not found {_IF_PRIVATE}")
+    answer = f"HTTP {response.status_code} {reason}".strip()
+    return ShardmillError(f"{repo}: the Hub did not give its files at {_endpoint()} ({answer})")
+
+
+def resolve_link(file: InputFile) -> str | None:
+    """Return a Hub file's download link, for `reuse_link` on other machines."""
+    if not file.is_on_hub:
+        return None
+    store = HubStore()
+    return store.ask(file.path, lambda: link_of(file.address, store))
+
+
+def reuse_link(file: InputFile, link: str | None) -> None:
+    if link:
+        link_of.offer(file.address, link)
 
 
 def client_env(files: Sequence[InputFile]) -> dict[str, str]:
@@ -44,12 +190,18 @@ def commit_of(file: InputFile) -> str | None:
 def update_inputs(
     files: Sequence[InputFile], recorded: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """Move recorded Hub files to the commits of `files`, so that only their content can differ."""
+    """Bring recorded files to the form of `files`, so that only their content can differ.
+
+    A Hub file moves to its present commit, and an ETag that was stored weak or bare is made strong.
+    """
     # One file may be an input at two commits, so its own path comes first.
     current = {file.path: file for file in files if file.is_on_hub}
     by_name = {_parts(path)[::2]: file for path, file in current.items()}
+    etags = {file.path: file.version for file in files if file.version.startswith('"')}
 
     def updated(entry: dict[str, Any]) -> dict[str, Any]:
+        if entry["path"] in etags:
+            return entry | {"version": strong_etag(entry["version"])}
         if not entry["path"].startswith("hf:"):
             return entry
         (repo, commit, name), version = _parts(entry["path"]), entry["version"]
@@ -66,7 +218,7 @@ def _parts(path: str) -> tuple[str, str, str]:
     """The repository, the commit, and the file's name there."""
     match = FILE_URL.fullmatch(path)
     assert match, "only this module makes hf:// paths"
-    return match["repo"], match["revision"], match["path"]
+    return match["repo"], match["revision"] or "", match["path"] or ""
 
 
 def _token() -> str | None:
@@ -79,79 +231,6 @@ def _endpoint() -> str:
     from huggingface_hub import constants
 
     return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
-
-
-def resolve_revision(repo: str, revision: str | None) -> str:
-    """The commit of a dataset's branch or tag."""
-    about = {"revision": revision, "expand": ["sha"], "timeout": 30}
-    return _ask(repo, lambda api: api.dataset_info(repo, **about)).sha
-
-
-def pinned(url: str) -> str:
-    """The same file or folder at a commit."""
-    match = FILE_URL.fullmatch(url)
-    if not match:
-        raise ShardmillError(f"{url}: write shards on the Hub as hf://datasets/org/name[/folder]")
-    with explained(match["repo"]):
-        commit = resolve_revision(match["repo"], match["revision"])
-    return f"hf://datasets/{match['repo']}@{commit}/{match['path'] or ''}".rstrip("/")
-
-
-def _ask(repo: str, call: Callable[[Any], Any]) -> Any:
-    """huggingface_hub retries only the later pages of a listing by itself."""
-    from huggingface_hub import HfApi
-    from huggingface_hub.errors import HfHubHTTPError
-
-    def ask() -> Any:
-        try:
-            return call(HfApi(endpoint=_endpoint()))
-        except HfHubHTTPError as error:
-            status, headers = error.response.status_code, error.response.headers
-            if status in RETRY_STATUSES:
-                raise StatusError(status, headers, by_hub=True) from None
-            raise
-        except Exception as error:
-            # By name, since its releases differ in which HTTP client they use.
-            if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-                raise TransientError(f"no answer from {without_secrets(_endpoint())}") from None
-            raise
-
-    return retried(ask, f"the Hub dataset {repo}", first_contact=True)
-
-
-def list_files(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
-    """The files in a folder of a dataset, by their names in the repository."""
-    return _tree(repo, commit, folder, recursive)[0]
-
-
-def list_folder(url: str) -> tuple[dict[str, InputFile], list[str]]:
-    """The files and the subfolders at a `pinned` address, by their names there."""
-    repo, commit, folder = _parts(url)
-    with explained(repo):
-        files, subfolders = _tree(repo, commit, folder, recursive=False)
-    by_name = {os.path.basename(path): file for path, file in files.items()}
-    return by_name, sorted(map(os.path.basename, subfolders))
-
-
-def _tree(
-    repo: str, commit: str, folder: str, recursive: bool
-) -> tuple[dict[str, InputFile], list[str]]:
-    from huggingface_hub.errors import EntryNotFoundError
-
-    where = {"recursive": recursive, "revision": commit, "repo_type": "dataset"}
-    try:
-        entries = _ask(repo, lambda api: list(api.list_repo_tree(repo, folder or None, **where)))
-    except EntryNotFoundError:
-        return {}, []
-    files = {}
-    for entry in entries:
-        if hasattr(entry, "size"):
-            content = entry.lfs.sha256 if entry.lfs else entry.blob_id
-            if "*" in content:  # hidden from those who may not read the file
-                raise ShardmillError(f"the Hub dataset {repo} {_GATED}")
-            path = f"hf://datasets/{repo}@{commit}/{entry.path}"
-            files[entry.path] = InputFile(path, entry.size, content)
-    return files, [entry.path for entry in entries if entry.path not in files]
 
 
 def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -> Path | None:
@@ -178,28 +257,31 @@ def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -
             raise
 
 
-@contextmanager
+@contextlib.contextmanager
 def explained(
     repo: str, kind: str = "dataset", wanted: str = "its files", advice: str = ""
 ) -> Iterator[None]:
     """Turn the Hub's refusals into messages that say what to do."""
     from huggingface_hub import errors
 
+    from shardmill.storage import client
+
     move_hub_home()
     named = f"the Hub {kind} {repo}"
     # A model's name may as well be a mistyped folder.
     subject = f"{repo} is not a folder here, and the Hub" if kind == "model" else f"{repo}: the Hub"
     try:
-        yield
+        with client.quietly(), _time_limits():
+            yield
     except ShardmillError:
         raise
     except errors.GatedRepoError:
         problem = f"{named} {_GATED}"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         absent = f"{subject} has no such model" if kind == "model" else f"{named} was not found"
-        problem = f"{absent} (a private one needs `hf auth login` or HF_TOKEN)"
+        problem = f"{absent} {_IF_PRIVATE}"
     except errors.RevisionNotFoundError:
-        problem = f"{named} has no such revision. Give a branch, tag or commit"
+        problem = f"{named} {_NO_REVISION}"
     except Exception as error:  # `datasets` and the HTTP client share no narrower base class
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         reason = " ".join(str(cause or error).split("\nExample of usage")[0].split())[:400]
@@ -209,4 +291,31 @@ def explained(
             problem = f"{named} needs one of its configs, as hf:{repo}:CONFIG. {reason}"
     else:
         return
-    raise ShardmillError(f"{problem}. {advice}" if advice else problem)
+    raise ShardmillError(f"{problem}. {advice}" if advice else problem) from None
+
+
+@contextlib.contextmanager
+def _time_limits() -> Iterator[None]:
+    """Keep huggingface_hub and `datasets` from waiting in silence, or for ever, for an answer.
+
+    They retry by themselves, and many of their requests have no time limit.
+    """
+    from huggingface_hub import get_session
+
+    unanswered: list[float] = []  # when each request since the last response was sent
+
+    def on_request(request: "Request") -> None:
+        given = request.extensions["timeout"].items()
+        request.extensions["timeout"] = {key: own or retries.SILENT_SECONDS for key, own in given}
+        unanswered.append(now := retries.monotonic())
+        if (silence := now - min(unanswered, default=now)) > retries.PATIENCE_SECONDS:
+            raise TimeoutError("the server is silent")
+        if silence > retries.DELAY_WORTH_A_NOTE:
+            say_once(f"{without_secrets(_endpoint())}: the server is silent; trying again")
+
+    ours: dict[str, Any] = {"request": on_request, "response": lambda _: unanswered.clear()}
+    with contextlib.ExitStack() as stack:
+        for event, hooks in get_session().event_hooks.items():
+            hooks.append(ours[event])
+            stack.callback(hooks.remove, ours[event])
+        yield

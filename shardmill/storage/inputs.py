@@ -1,49 +1,40 @@
-"""Reading input files, the same on a disk, the web, the Hub and S3."""
+"""Streaming input files, the same from every store."""
 
 import io
-import math
 import os
-import stat
 import tempfile
 from collections.abc import Generator
-from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.storage import object_store
+from shardmill.storage.disk import DISK
 from shardmill.storage.files import InputFile, changed_error
-from shardmill.storage.retries import Retries, StatusError, TransientError, retried
-from shardmill.urls import is_web_url
+from shardmill.storage.folder import store_of
 
-CHUNK_BYTES = 1 << 18
-_SMALLEST_REQUEST = 1 << 10
-_FIRST_REQUEST = 1 << 18
-_LARGEST_REQUEST = 64 << 20
-_OVERRUN = 1 << 15  # a range's last line ends past its stop, and this usually spares a request
 _GAP_WORTH_A_REQUEST = 1 << 20
 _BUFFER_BYTES_IN_MEMORY = 16 << 20
 
 
 def local_file(path: str) -> InputFile:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ShardmillError(
-            f"{path} is a pipe or device, which cannot be read twice. Save it to a file first"
-        )
-    return InputFile(path, status.st_size, str(status.st_mtime_ns))
+    if file := DISK.describe(path):
+        return file
+    os.stat(path)  # raises if nothing is there
+    raise ShardmillError(
+        f"{path} is a pipe or device, which cannot be read twice. Save it to a file first"
+    )
 
 
 def read_bytes(
     file: InputFile, start: int = 0, likely_stop: int | None = None
 ) -> Generator[bytes, None, None]:
     """Stream a file from `start` on. `likely_stop` only sizes the requests for a remote one."""
-    if file.is_remote:
-        yield from download(file, start, likely_stop=likely_stop)
-        return
-    check_unchanged(file)
-    with open(file.path, "rb", buffering=0) as stream:
-        stream.seek(start)
-        while chunk := stream.read(CHUNK_BYTES):
-            yield chunk
+    return store_of(file.address).stream(file, start, None, likely_stop)
+
+
+def download(
+    file: InputFile, start: int = 0, stop: int | None = None
+) -> Generator[bytes, None, None]:
+    """Stream a range of a file."""
+    return store_of(file.address).stream(file, start, stop)
 
 
 def check_unchanged(file: InputFile) -> None:
@@ -53,66 +44,7 @@ def check_unchanged(file: InputFile) -> None:
 
 
 def is_seekable(file: InputFile) -> bool:
-    if not file.is_on_web:
-        return True
-    return file.size > 0 and retried(lambda: store_of(file.path).serves_ranges(file), file.path)
-
-
-def resolve_link(file: InputFile) -> Any:
-    """A Hub file's download link, for `reuse_link` in other processes. None for other files."""
-    if not file.is_on_hub:
-        return None
-    return retried(lambda: store_of(file.path).link_of(file.address), file.path)
-
-
-def reuse_link(file: InputFile, link: Any) -> None:
-    if link:
-        store_of(file.path).link_of.offer(file.address, link)
-
-
-def store_of(url: str) -> Any:
-    """The module that has `list_files` and `fetch` for a URL."""
-    if not (url.startswith("hf:") or is_web_url(url)):
-        return object_store
-    from shardmill.storage import http
-
-    return http
-
-
-def download(
-    file: InputFile, start: int = 0, stop: int | None = None, likely_stop: int | None = None
-) -> Generator[bytes, None, None]:
-    """Stream a remote file from `start` on, carrying on after a dropped connection.
-
-    Most readers find out where to stop only as they read. So requests reach to `likely_stop`,
-    and from there on begin small and double, and little is fetched in vain. With neither stop,
-    a reader that gets past the first small request is taken to want the rest.
-    """
-    end = min(file.size or math.inf, math.inf if stop is None else stop)
-    goal = stop or (likely_stop + _OVERRUN if likely_stop else start)
-    has_goal = bool(stop or likely_stop)
-    retries, largest = Retries(file.path), _LARGEST_REQUEST
-    while start < end:
-        before = start
-        until = int(min(start + min(max(abs(goal - start), _FIRST_REQUEST), largest), end))
-        try:
-            for chunk in store_of(file.path).fetch(file, start, until):
-                wanted = chunk[: int(min(end - start, len(chunk)))]
-                start += len(wanted)
-                retries.failures = 0
-                yield wanted
-                if len(wanted) < len(chunk):
-                    return
-            if not file.size:
-                return
-            if start == before:
-                raise TransientError("the server sent nothing")
-            largest, goal = min(2 * largest, _LARGEST_REQUEST), goal if has_goal else file.size
-        except TransientError as failure:
-            # A reset discards what was buffered, so only a smaller request may get through.
-            if not isinstance(failure, StatusError):
-                largest = max((until - before) // 8, _SMALLEST_REQUEST)
-            retries.wait_after(failure)
+    return store_of(file.address).serves_ranges(file)
 
 
 class RangeReader(io.RawIOBase):

@@ -9,12 +9,17 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from shardmill.errors import ShardmillError
-from shardmill.storage.folder import Folder, is_remote
+from shardmill.urls import is_url
+
+if TYPE_CHECKING:
+    from shardmill.storage.folder import Folder
 
 _NO_FILE_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some Lustre mounts
 _LEASE_SECONDS, _RENEWAL_SECONDS = 60, 10
+_SETTLING_SECONDS = 2
 
 
 class LockLost(ShardmillError):
@@ -43,7 +48,7 @@ def file_lock(path: str | os.PathLike[str], *, wait: bool = True) -> Iterator[No
 
 @contextlib.contextmanager
 def locked(
-    folder: Folder, path: str, *, name: str = "lock", in_use: str | None = None
+    folder: "Folder", path: str, *, name: str = "lock", in_use: str | None = None
 ) -> Iterator[Callable[[], None]]:
     """Create `folder` and keep other processes out of it. A killed holder lets go.
 
@@ -72,10 +77,10 @@ def locked(
 
 
 def _file_lock(
-    stack: contextlib.ExitStack, folder: Folder, name: str, refusal: Callable[[], ShardmillError]
+    stack: contextlib.ExitStack, folder: "Folder", name: str, refusal: Callable[[], ShardmillError]
 ) -> Callable[[], bool] | None:
     """Returns a function that says whether it is still held, or None if there are no such locks."""
-    if is_remote(folder.location):
+    if is_url(folder.location):
         return None
     path = folder.path(name)
     try:
@@ -98,7 +103,9 @@ def _file_lock(
 
 
 @contextlib.contextmanager
-def _lease(folder: Folder, refusal: Callable[..., ShardmillError]) -> Iterator[Callable[[], bool]]:
+def _lease(
+    folder: "Folder", refusal: Callable[..., ShardmillError]
+) -> Iterator[Callable[[], bool]]:
     """Whoever created the highest `lease-N` holds it, for as long as they keep renewing it."""
     released, lost = threading.Event(), threading.Event()
     token = os.urandom(8).hex()  # a folder that was deleted and made again has the same numbers
@@ -130,10 +137,8 @@ def _lease(folder: Folder, refusal: Callable[..., ShardmillError]) -> Iterator[C
     name = f"lease-{number}"
     if _is_alive(folder.read_if_present(f"lease-{number - 1}")):
         raise refusal(f"If it was killed, try again in {_LEASE_SECONDS} s")
-    try:
-        folder.create_exclusively(name, _holder(token))
-    except FileExistsError:
-        raise refusal() from None
+    if not _claim(folder, name, _holder(token)):
+        raise refusal()
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
@@ -143,6 +148,20 @@ def _lease(folder: Folder, refusal: Callable[..., ShardmillError]) -> Iterator[C
         renewer.join()
         with contextlib.suppress(OSError, ShardmillError):  # it also lapses by itself
             folder.remove([name] if is_ours() else [])
+
+
+def _claim(folder: "Folder", name: str, holder: bytes) -> bool:
+    """Create a lease, and return whether it is ours."""
+    try:
+        folder.create_exclusively(name, holder)
+    except FileExistsError:
+        return False
+    with contextlib.suppress(FileExistsError):
+        # A store with no conditional writes allows a second one. Of jobs that start together
+        # there, the one that writes last wins.
+        folder.create_exclusively(name, holder)
+        time.sleep(_SETTLING_SECONDS)
+    return folder.read_if_present(name) == holder
 
 
 def _holder(token: str) -> bytes:

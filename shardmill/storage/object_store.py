@@ -1,168 +1,206 @@
-"""S3, and any other store that fsspec knows."""
+"""The store for whatever fsspec has a driver for, such as gs://. s3.py builds on it."""
 
+import contextlib
+import errno
+import functools
 import glob
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Any
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeVar, cast
 
 from shardmill.errors import ShardmillError
-from shardmill.storage.files import InputFile, changed_error
-from shardmill.storage.pool import REQUESTS_AT_ONCE
-from shardmill.storage.retries import TransientError, retried
+from shardmill.storage.files import InputFile, changed_error, encoding_error, wrong_length_error
+from shardmill.storage.pool import side_by_side
+from shardmill.storage.retries import TransientError, Unreachable
+from shardmill.storage.store import Denied, Listing, RemoteStore
 from shardmill.urls import without_secrets
+
+T = TypeVar("T")
+Info = dict[str, Any]  # what fsspec says of a file
+Request = Callable[[Any, str], T]  # takes a file system, and a path within it
 
 _BLOCK_BYTES = 8 << 20
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
-# Cloudflare's R2 refuses an upload whose parts differ in size.
-_S3_OPTIONS = {"fixed_upload_size": True, "use_listings_cache": False}
 
 
-@contextmanager
-def connect(url: str) -> Iterator[tuple[Any, str]]:
-    """The fsspec file system of a URL, and the path within it.
-
-    What fails in the block comes out as an OSError with the file's name, or a ShardmillError.
-    """
-    import fsspec
-
-    scheme, shown = url.partition("://")[0], without_secrets(url)
-    is_s3 = scheme in ("s3", "s3a")
-    options: dict[str, Any] = {}
-    if is_s3:  # botocore allows ten connections, and a keyword replaces the user's own settings
-        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options = _S3_OPTIONS | {"config_kwargs": {"max_pool_connections": REQUESTS_AT_ONCE} | own}
-    try:
-        store, path = fsspec.url_to_fs(url, **options)
-    except (ImportError, ValueError) as error:
-        advice = "pip install 'shardmill[s3]'" if is_s3 else error
-        raise ShardmillError(f"{shown} needs a driver: {advice}") from None
-    try:
-        store.invalidate_cache()
-        yield store, path
-    except OSError as error:
-        error.strerror = error.strerror or str(error)
-        error.filename = error.filename or shown
-        raise
-    except Exception as error:
-        if type(error).__name__ == "NoCredentialsError":
-            raise ShardmillError(
-                f"{shown}: no credentials. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY; for a public bucket, set FSSPEC_S3_ANON=true"
-            ) from None
-        if type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp")):
-            raise TransientError(f"{shown}: {error}") from None
-        raise
+class NotFound(ShardmillError):
+    """There is no such file, folder or bucket."""
 
 
-def version_of(info: dict[str, Any]) -> str:
-    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+class Exists(ShardmillError):
+    """A file that was to be new is there already."""
 
 
-def list_files(url: str) -> list[InputFile]:
-    """One file, those that match a glob, or all below a prefix."""
+class ObjectStore(RemoteStore):
+    """An object appears only once it is complete, so writing needs no drafts and no rename."""
 
-    def ask() -> list[InputFile]:
-        with _reading(url) as (store, path):
+    def describe(self, address: str) -> InputFile | None:
+        with contextlib.suppress(NotFound):
+            info = self.call(address, lambda fs, path: fs.info(path), is_lookup=True)
+            if info["type"] == "file":
+                return self._file(address, info)
+        return None
+
+    def list_folder(self, address: str) -> Listing:
+        def entries(fs: Any, path: str) -> list[tuple[str, Info]]:
+            found = fs.ls(path, detail=True)
+            return [(info["name"][len(path) + 1 :].rstrip("/"), info) for info in found]
+
+        try:
+            inside = self.call(address, entries, is_lookup=True)
+        except NotFound:
+            return {}, []
+        files = {
+            name: self._file(self.join(address, name), info)
+            for name, info in inside
+            if name and info["type"] == "file"
+        }
+        return files, sorted(name for name, _ in inside if name and name not in files)
+
+    def find(self, address: str) -> list[InputFile]:
+        def below(fs: Any, path: str) -> tuple[str, dict[str, Info]]:
             if glob.has_magic(path):
-                found = store.glob(path, detail=True)
-            elif (info := store.info(path))["type"] == "file":
-                found = {path: info}
-            else:
-                found = store.find(path, detail=True)
-        # fsspec leaves the user and host out of the paths of some stores, such as SFTP.
-        prefix = url[: url.rindex(path)] if path in url else url.partition("://")[0] + "://"
+                return path, fs.glob(path, detail=True)
+            info = fs.info(path)
+            return path, {path: info} if info["type"] == "file" else fs.find(path, detail=True)
+
+        path, found = self.call(address, below, is_lookup=True)
         return [
-            InputFile(without_secrets(prefix + name), info["size"], version_of(info), prefix + name)
+            self._file(_prefix(address, path) + name, info)
             for name, info in sorted(found.items())
             if info["type"] == "file" and not name.endswith("/")  # a console's mark for a folder
         ]
 
-    return retried(ask, without_secrets(url), first_contact=True)
+    def fetch(self, file: InputFile, start: int, stop: int) -> Iterator[bytes]:
+        stop = min(stop, file.size)
+        for offset in range(start, stop, _BLOCK_BYTES):
+            end = min(offset + _BLOCK_BYTES, stop)
+            # Asking for a byte past the end shows whether the file is longer than it is listed.
+            get = functools.partial(self._get, start=offset, stop=end + (end == file.size))
+            block, info = self._attempt(file.address, get)
+            if (info["size"], self._version(info)) != (file.size, file.version):
+                raise changed_error(file)
+            if len(block) > end - offset:
+                raise wrong_length_error(file.path)
+            if len(block) < end - offset:
+                raise TransientError("the store sent less than was asked for")
+            yield block
+
+    def read(self, address: str, start: int, stop: int | None) -> bytes:
+        def whole_range(fs: Any, path: str) -> bytes:
+            data, info = self._get(fs, path, start, stop)
+            if len(data) != len(range(info["size"])[start:stop]):
+                raise TransientError("the store sent another length than was asked for")
+            return data
+
+        try:
+            return self.call(address, whole_range)
+        except NotFound:
+            shown = without_secrets(address)
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), shown) from None
+
+    @contextlib.contextmanager
+    def create(self, address: str, drafts: str | None) -> Iterator[BinaryIO]:
+        """Write to a temporary file, since no driver's upload can be tried again halfway."""
+        with tempfile.NamedTemporaryFile(prefix="shardmill-") as file:
+            yield cast(BinaryIO, file)
+            file.flush()
+            self.call(address, lambda fs, path: fs.put_file(file.name, path))
+
+    def create_exclusively(self, address: str, data: bytes) -> None:
+        attempts = 0
+
+        def put(fs: Any, path: str) -> None:
+            nonlocal attempts
+            attempts += 1
+            self._put_new(fs, path, data)
+
+        try:
+            self.call(address, put)
+        except Exists:
+            # An earlier attempt may have got through, with only its reply lost.
+            if attempts == 1 or self.read(address, 0, None) != data:
+                shown = without_secrets(address)
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), shown) from None
+
+    def move(self, address: str, target: str) -> None:
+        """The store copies the object itself. A kill may leave it in both places."""
+        self.call(address, lambda fs, path: fs.cp_file(path, self._connect(target)[1]))
+        self.remove(address)
+
+    def remove(self, address: str) -> None:
+        with contextlib.suppress(NotFound):
+            self.call(address, lambda fs, path: fs.rm_file(path))
+
+    def remove_tree(self, address: str) -> None:
+        """Remove each file by name. fsspec's own `rm` would take `[` and `*` for a pattern."""
+        with contextlib.suppress(NotFound):
+            path, names = self.call(address, lambda fs, path: (path, fs.find(path)))
+            prefix = _prefix(address, path)
+            deque(side_by_side(self.remove, (prefix + name for name in names)), maxlen=0)
+
+    def call(self, address: str, request: Request[T], is_lookup: bool = False) -> T:
+        """Return what a request to the file system gives, retrying it through an outage."""
+        return self.ask(address, lambda: self._attempt(address, request), is_lookup)
+
+    def _attempt(self, address: str, request: Request[T]) -> T:
+        fs, path = self._connect(address)
+        try:
+            fs.invalidate_cache()
+            return request(fs, path)
+        except (ShardmillError, MemoryError):
+            raise
+        except Exception as error:  # each driver has exceptions of its own
+            raise self._explained(error, without_secrets(address)) from None
+
+    def _connect(self, address: str) -> tuple[Any, str]:
+        import fsspec
+
+        try:
+            return fsspec.url_to_fs(address)
+        except (ImportError, ValueError) as error:
+            raise ShardmillError(f"{without_secrets(address)} needs a driver: {error}") from None
+        except Exception as error:  # some drivers log in at once
+            raise self._explained(error, without_secrets(address)) from None
+
+    def _explained(self, error: Exception, shown: str) -> ShardmillError:
+        if isinstance(error, FileNotFoundError):
+            return NotFound(f"{shown}: no such file, folder or bucket")
+        if isinstance(error, FileExistsError):
+            return Exists(f"{shown} exists")
+        if isinstance(error, PermissionError):
+            return Denied(f"{shown}: access denied ({reason_of(error)}). Check the credentials")
+        return Unreachable(reason_of(error))
+
+    def _get(self, fs: Any, path: str, start: int, stop: int | None) -> tuple[bytes, Info]:
+        """Return a range, and the size and version of the file that it came from."""
+        try:
+            data = fs.cat_file(path, start=start or None, end=stop)
+        finally:  # asked afterwards, so that no byte of a newer file gets through
+            fs.invalidate_cache(path)
+            info = fs.info(path)
+            # Google Cloud Storage lists such an object at its stored size, and sends it decoded.
+            if info.get("contentEncoding") == "gzip":
+                raise encoding_error(without_secrets(fs.unstrip_protocol(path)), "gzip")
+        return data, info
+
+    def _put_new(self, fs: Any, path: str, data: bytes) -> None:
+        fs.pipe_file(path, data, mode="create")
+
+    def _version(self, info: Info) -> str:
+        return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+
+    def _file(self, address: str, info: Info) -> InputFile:
+        return InputFile(without_secrets(address), info["size"], self._version(info), address)
 
 
-def describe(url: str, first_contact: bool = False) -> InputFile | None:
-    def ask() -> InputFile | None:
-        with _reading(url) as (store, path), suppress(FileNotFoundError, PermissionError):
-            if (info := store.info(path))["type"] == "file":
-                return InputFile(without_secrets(url), info["size"], version_of(info), url)
-        return None
-
-    return retried(ask, without_secrets(url), first_contact)
+def reason_of(error: Exception) -> str:
+    reason = getattr(error, "strerror", None) or str(error)
+    return " ".join(reason.split())[:200] or type(error).__name__
 
 
-def list_folder(url: str) -> tuple[dict[str, InputFile], list[str]]:
-    """The files and the subfolders under a prefix."""
-
-    def ask() -> tuple[dict[str, dict[str, Any]], list[str]]:
-        with _reading(url) as connection:
-            return entries_of(*connection)
-
-    files, subfolders = retried(ask, shown := without_secrets(url), first_contact=True)
-    return {
-        name: InputFile(f"{shown}/{name}", info["size"], version_of(info), f"{url}/{name}")
-        for name, info in files.items()
-    }, subfolders
-
-
-def entries_of(store: Any, path: str) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """What a store says of each file under a prefix, and the subfolders."""
-    try:
-        entries = store.ls(path, detail=True)
-    except FileNotFoundError:
-        return {}, []
-    inside = [(entry["name"][len(path) + 1 :].rstrip("/"), entry) for entry in entries]
-    files = {name: entry for name, entry in inside if name and entry["type"] == "file"}
-    return files, sorted(name for name, _ in inside if name and name not in files)
-
-
-def fetch(file: InputFile, start: int, stop: int) -> Iterator[bytes]:
-    stop = min(stop, file.size)
-    for offset in range(start, stop, _BLOCK_BYTES):
-        with _reading(file.address) as (store, path):
-            info = None
-            try:
-                block, info = _read_range(store, path, offset, min(offset + _BLOCK_BYTES, stop))
-            finally:  # asked afterwards, so that no byte of a newer file gets through
-                store.invalidate_cache(path)
-                info = info or store.info(path)
-                if (info["size"], version_of(info)) != (file.size, file.version):
-                    raise changed_error(file)
-        yield block
-
-
-def _read_range(store: Any, path: str, start: int, stop: int) -> tuple[bytes, dict | None]:
-    """The bytes, and from S3 the size and version that came with them, which spares a request."""
-    from fsspec.asyn import sync
-
-    if not hasattr(store, "call_s3"):
-        return store.cat_file(path, start=start, end=stop), None
-
-    async def get() -> tuple[bytes, dict]:
-        bucket, key, version = store.split_path(path)
-        where = {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
-        wanted = f"bytes={start}-{stop - 1}"
-        reply = await store._call_s3("get_object", Range=wanted, **where, **store.req_kw)
-        with closing(reply["Body"]) as body:
-            size = int(reply["ContentRange"].rpartition("/")[2])
-            return await body.read(), {"size": size, "ETag": reply["ETag"]}
-
-    return sync(store.loop, get)
-
-
-@contextmanager
-def _reading(url: str) -> Iterator[tuple[Any, str]]:
-    """`connect` for inputs. No OSError comes out, since a reader would take it for damage."""
-    shown = without_secrets(url)
-    try:
-        with connect(url) as connection:
-            yield connection
-    except (ShardmillError, MemoryError):
-        raise
-    except FileNotFoundError:
-        raise ShardmillError(f"{shown}: no such file, folder or bucket") from None
-    except PermissionError as error:
-        problem = f"access denied ({error.strerror}). Check the credentials"
-        raise ShardmillError(f"{shown}: {problem}") from None
-    except Exception as error:  # each store's client has exceptions of its own
-        reason = getattr(error, "strerror", None) or str(error)
-        raise TransientError(" ".join(reason.split())[:200] or type(error).__name__) from None
+def _prefix(address: str, path: str) -> str:
+    """Return what fsspec leaves out of its paths: the scheme, and for SFTP also the host."""
+    return address[: address.rindex(path)] if path in address else address.split("://")[0] + "://"

@@ -20,6 +20,7 @@ from shardmill.errors import ShardmillError
 from shardmill.model.device import Device
 from shardmill.model.gpt import Block
 from shardmill.model.transformers_class import layers_of
+from shardmill.training.link_board import sharing_hub_links
 
 # Older releases of torch know it only by the second name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -111,8 +112,11 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
         gpu = device.torch_device if device.is_cuda else None
         dist.init_process_group("nccl" if device.is_cuda else "gloo", device_id=gpu)
         atexit.register(_leave)
+    is_one_machine = dist.get_world_size() == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    store = dist.distributed_c10d._get_default_store()
     try:
-        yield Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
+        with nullcontext() if is_one_machine else sharing_hub_links(store):
+            yield Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
     except Exception:
         atexit.unregister(_leave)  # the others may be waiting in a collective; torchrun ends them
         raise

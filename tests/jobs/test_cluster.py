@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from shardmill.storage.folder import BucketFolder
+from shardmill.storage.folder import folder_at
 from tests.commands import ROOT, contents, finish, manifest, run, start, write_jsonl
 from tests.curating import dataset, messy
 from tests.hub import hub_server
@@ -145,7 +145,7 @@ def test_a_lambda_and_an_iterable_reach_ray_and_come_back_from_s3(cluster, tmp_p
 def test_the_parts_of_an_upload_are_equal(s3, monkeypatch):
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
-    with BucketFolder("s3://bucket").create("large") as file:
+    with folder_at("s3://bucket").create("large") as file:
         for megabytes in (20, 20, 33, 1):
             file.write(bytes(megabytes << 20))
     heads = (

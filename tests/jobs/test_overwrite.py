@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill.storage.folder import BucketFolder
+from shardmill.storage.folder import Folder
 from tests.commands import (
     attempt,
     contents,
@@ -153,7 +153,7 @@ def test_a_folder_under_a_new_shards_name_stops_the_swap_before_it_begins():
 @pytest.mark.slow
 def test_an_object_store_keeps_the_old_dataset_until_it_has_moved_a_file(monkeypatch):
     def failing_move(successes):
-        real, left = BucketFolder.move, iter(range(successes))
+        real, left = Folder.move, iter(range(successes))
 
         def move(self, name, target):
             if next(left, None) is None:
@@ -161,7 +161,7 @@ def test_an_object_store_keeps_the_old_dataset_until_it_has_moved_a_file(monkeyp
             real(self, name, target)
 
         with monkeypatch.context() as patch:
-            patch.setattr(BucketFolder, "move", move)
+            patch.setattr(Folder, "move", move)
             assert "Access Denied" in refused(*prep("--overwrite", out=url))
 
     url = "s3://mill/out"

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -15,6 +17,8 @@ from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import ReadOptions, hub_inputs, names_hub_subset, plan_ranges, read_documents
 from shardmill.readers.formats import parquet as parquet_format
 from shardmill.storage import http, inputs, retries
+from shardmill.storage.folder import folders_to_read
+from shardmill.storage.hub import HubStore
 from tests.datasets import byte_tokenizer
 from tests.hub import COMMIT, hub_server
 from tests.readers.reading import jsonl, noise, parquet, read, write
@@ -53,7 +57,8 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def hub(folder, monkeypatch):
+def hub(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path / "cache"))
     with hub_server(REPO, folder, token="hf_test") as server:
         for name, value in (server.env | {"HF_TOKEN": "hf_test"}).items():
             monkeypatch.setenv(name, value)
@@ -131,15 +136,19 @@ def test_a_netrc_entry_yields_to_the_token(hub, tmp_path, monkeypatch, entry):
     assert not any("Authorization" in headers for _, headers in hub.cdn.requests)
 
 
-def test_a_proxy_is_used_also_with_a_token(hub, tmp_path, monkeypatch):
+@pytest.mark.parametrize("variable", ["http_proxy", "ALL_PROXY"])
+def test_a_proxy_is_used_also_with_a_token(hub, tmp_path, monkeypatch, variable):
     [file] = hub_inputs(REPO, "data/test-*")
     with http_server(tmp_path / "empty") as proxy:
-        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv(variable, proxy.url)
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
         with pytest.raises(ShardmillError, match="HTTP 404"):
             next(inputs.download(file))
-    assert proxy.requests[0][0].startswith(f"{hub.url}/datasets/")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        assert next(inputs.download(file)).startswith(b"PAR1")
+    [(url, _)] = proxy.requests
+    assert url.startswith(f"{hub.url}/datasets/")
 
 
 def test_a_mirror_may_send_resolves_on_to_the_hub(folder, monkeypatch):
@@ -181,6 +190,87 @@ def test_streamed_text_resumes_after_a_commit_and_from_the_first_release(hub, fo
     assert next_from(state) == expected
 
 
+@pytest.mark.parametrize(
+    "revision", ["refs%2Fconvert%2Fparquet", "refs/convert/parquet", "release%2Fv1.0"]
+)
+def test_a_revision_may_have_slashes(hub, revision):
+    assert read(f"hf://datasets/{REPO}@{revision}/data/*.parquet").texts == ["test", "train"]
+    folder = folders_to_read(f"hf://datasets/{REPO}@{revision}/extra")[0]
+    assert folder.read("README.md") == b"About"
+
+
+def read_all_as_a_new_rank():
+    folder = folders_to_read(f"hf://datasets/{REPO}/sample/10BT")[0]
+    http.link_of.clear()
+    assert [folder.read(name, 1, 4) for name in folder.listing()[0]] == [b"AR1"] * 5
+
+
+def test_the_ranks_of_a_machine_share_links_that_no_other_user_can_read(hub, tmp_path):
+    for _ in range(3):
+        read_all_as_a_new_rank()
+    assert len(hub.resolves) == 5
+    hub.cdn.refusals.append(403)
+    for _ in range(2):
+        read_all_as_a_new_rank()
+    assert len(hub.resolves) == 6
+    [links] = (tmp_path / "cache").iterdir()
+    signed = [path for path in links.iterdir() if b"Signature" in path.read_bytes()]
+    assert links.stat().st_mode & 0o777 == 0o700
+    assert [path.stat().st_mode & 0o777 for path in signed] == [0o600] * 5
+    assert not any(b"hf_test" in path.read_bytes() for path in links.iterdir())
+
+
+def test_a_link_is_not_shared_with_another_token_or_in_an_open_folder(hub, tmp_path, monkeypatch):
+    read_all_as_a_new_rank()
+    with monkeypatch.context() as patch, pytest.raises(ShardmillError, match="terms"):
+        patch.setenv("HF_TOKEN", "hf_other")
+        read_all_as_a_new_rank()
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path / "open"))
+    (links := tmp_path / f"open/hub-links-{os.getuid()}").mkdir(parents=True)
+    links.chmod(0o755)
+    read_all_as_a_new_rank()
+    assert len(hub.resolves) == 10 and not list(links.iterdir())
+
+
+@pytest.mark.parametrize("on_one_machine", [True, False])
+def test_ranks_that_want_a_link_together_ask_once(hub, tmp_path, on_one_machine):
+    from torch.distributed import HashStore
+
+    from shardmill.training.link_board import sharing_hub_links
+
+    [file], hub.latency = hub_inputs(REPO, "data/test-*"), 0.05
+    sharing = contextlib.nullcontext() if on_one_machine else sharing_hub_links(HashStore())
+    with sharing, ThreadPoolExecutor(8) as ranks:
+        links = set(ranks.map(HubStore().resolve, [file.address] * 8))
+    assert len(links) == len(hub.resolves) == 1
+    assert (tmp_path / "cache").exists() == on_one_machine
+
+
+@pytest.mark.soak
+def test_eight_ranks_read_a_thousand_shards_under_the_limit(tmp_path):
+    program = """if True:
+        import random, sys
+        from shardmill.storage.folder import folders_to_read
+        folder = folders_to_read(sys.argv[1])[0]
+        names = random.sample([f"{n}{end}.gz" for n in range(1000) for end in "ab"], 2000)
+        assert list(folder.each(folder.read, names)) == [name.encode() for name in names]
+    """
+    for name in (f"{n}{end}.gz" for n in range(1000) for end in "ab"):  # a shard and a sidecar
+        write(tmp_path / "repo" / name, name)
+    with hub_server(REPO, tmp_path / "repo") as hub:
+        env = os.environ | hub.env | {"SHARDMILL_CACHE": str(tmp_path / "cache")}
+        command = [sys.executable, "-c", program, f"hf://datasets/{REPO}"]
+        ranks = [subprocess.Popen(command, env=env) for _ in range(8)]
+        assert [rank.wait() for rank in ranks] == [0] * 8
+    assert 2000 <= hub.in_window < 2100
+
+
+def test_no_link_or_token_is_logged(hub, caplog):
+    with caplog.at_level(logging.DEBUG):
+        read_all_as_a_new_rank()
+    assert "Signature" not in caplog.text and "hf_test" not in caplog.text
+
+
 def test_a_busy_hub_is_asked_again(hub):
     hub.refusals += [503, 429]
     assert len(hub_inputs(REPO, "data/*")) == 2
@@ -212,7 +302,7 @@ def test_only_the_hub_can_say_what_is_a_subset(hub, monkeypatch):
     with pytest.raises(ShardmillError, match="was not found"):
         names_hub_subset("hf:someone/else:2023")
     monkeypatch.setattr(retries, "sleep", lambda seconds: None)
-    hub.refusals += [503] * 6
+    hub.refusals += [503] * 12
     with pytest.raises(ShardmillError, match="gave up"):
         names_hub_subset(f"hf:{REPO}:2023")
 

@@ -9,9 +9,10 @@ import pytest
 
 from shardmill.errors import ShardmillError
 from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
-from shardmill.storage import http, retries
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 from tests.servers import http_server, s3_server
+
+pytestmark = pytest.mark.usefixtures("waits")
 
 TEXTS = noise(600)
 FILES = {
@@ -26,14 +27,6 @@ def folder(tmp_path):
     for name, data in (FILES | {"README.md": "About", ".hidden": "x"}).items():
         write(tmp_path / "data" / name, data)
     return tmp_path
-
-
-@pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    """The seconds that retries would have slept."""
-    slept = []
-    monkeypatch.setattr(retries, "sleep", slept.append)
-    return slept
 
 
 def documents(files, range_bytes=16 << 20):
@@ -127,7 +120,7 @@ def test_a_redirect_may_lead_to_a_host_whose_password_is_in_netrc(folder, monkey
         assert len(first.requests) == 2
 
         second.refusals.append(403)
-        first.redirect_to = "http://[broken"
+        first.redirect_to = "http://127.0.0.1:broken"
         with pytest.raises(ShardmillError, match="valid URL"):
             read(f"{first.url}/data/a.parquet")
 
@@ -171,7 +164,6 @@ def test_a_certificate_is_checked_and_may_be_ones_own(folder, monkeypatch):
         with pytest.raises(ShardmillError, match="set SSL_CERT_FILE"):
             read(f"{server.url}/data/a.parquet")
         monkeypatch.setenv("SSL_CERT_FILE", str(folder / "cert.pem"))
-        http._connections.clear()  # as in a new process
         assert read(f"{server.url}/data/a.parquet", range_bytes=200_000).texts == TEXTS
 
 

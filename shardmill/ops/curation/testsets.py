@@ -21,8 +21,7 @@ from shardmill.readers.formats import format_by_name
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest import MANIFEST_FILE
-from shardmill.storage.folder import is_remote, shown
-from shardmill.storage.remote import folders_to_read
+from shardmill.storage.folder import folders_to_read, is_remote, shown
 from shardmill.tokenizer import TokenizerLike
 
 if TYPE_CHECKING:

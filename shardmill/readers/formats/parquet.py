@@ -19,7 +19,7 @@ from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch, skip
 from shardmill.readers.values import MAX_ROW_BYTES, TOO_LARGE, Skip
 from shardmill.storage.files import InputFile
 from shardmill.storage.inputs import RangeReader, check_unchanged, is_seekable
-from shardmill.storage.retries import SharedCache
+from shardmill.storage.pool import SharedCache
 
 _BATCH_ROWS = 1024
 _PIECES_PER_BATCH = 8
@@ -245,7 +245,7 @@ def _read_footer(file: InputFile) -> _Footer:
     return _Footer(_open(file, [(file.size - tail, file.size)]))
 
 
-_footer_of = SharedCache(_read_footer, size=8)
+_footer_of = SharedCache[InputFile, _Footer](_read_footer, size=8)
 
 
 def _open(file: InputFile, wanted: list[tuple[int, int]]) -> Any:

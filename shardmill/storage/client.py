@@ -1,0 +1,189 @@
+"""The HTTP client. It is httpx2, which huggingface_hub uses too, so both see the same network.
+
+The library does redirects, passwords, .netrc, proxies and certificates. Its log lines and the texts
+of its exceptions hold whole URLs, so neither is let out.
+"""
+
+import contextlib
+import logging
+import netrc
+import os
+import ssl
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from urllib.request import getproxies
+
+import httpx2
+from httpx2 import Request, Response
+
+from shardmill.errors import ShardmillError
+from shardmill.storage import retries
+from shardmill.storage.pool import SharedCache
+from shardmill.storage.retries import TransientError, Unreachable
+
+_DRAINED_BYTES = 1 << 14  # reading this much is cheaper than a new connection
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES), "SSL_CERT_FILE", "SSL_CERT_DIR")
+_IS_QUIET = ContextVar("is_quiet", default=False)
+
+
+@contextlib.contextmanager
+def get(
+    url: str,
+    headers: Mapping[str, str],
+    shown: str,
+    *,
+    home: str,
+    is_private: bool = False,
+    stops_at: Callable[[str], bool] | None = None,
+) -> Iterator[Response]:
+    """Make one GET, and yield its response unread. Errors call the file `shown`.
+
+    `home` is the URL that led to `url`, or `url` itself. Its password, or else an Authorization in
+    `headers`, goes only to its own host. With `is_private`, other hosts get nothing from .netrc
+    either. A redirect to a URL for which `stops_at` is true is not followed, but yielded.
+    """
+    try:
+        with _borrowed_client() as client:
+            target = httpx2.URL(url)
+            own = target if home == url else httpx2.URL(home)
+            request = client.build_request(
+                "GET", target, headers=headers, timeout=retries.SILENT_SECONDS
+            )
+            request.extensions["netrc_origin"] = own.origin if is_private else None
+            auth = (own.username, own.password) if own.userinfo else None
+            if target.origin != own.origin:
+                request.headers.pop("Authorization", None)
+                auth = None
+            with quietly():
+                response = _send(client, request, auth, stops_at)
+            try:
+                yield response
+                _drain(response)
+            finally:
+                response.close()
+    except (GeneratorExit, ShardmillError):  # other names may be gone while Python shuts down
+        raise
+    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        raise _explained(error, shown) from None
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Drop the lines that the library would log in this block."""
+    token = _IS_QUIET.set(True)
+    try:
+        yield
+    finally:
+        _IS_QUIET.reset(token)
+
+
+def _send(
+    client: httpx2.Client,
+    request: Request,
+    auth: tuple[str, str] | None,
+    stops_at: Callable[[str], bool] | None,
+) -> Response:
+    if stops_at is None:
+        return client.send(request, stream=True, auth=auth, follow_redirects=True)
+    for _ in range(client.max_redirects):
+        response = client.send(request, stream=True, auth=auth)
+        if response.next_request is None or stops_at(str(response.next_request.url)):
+            return response
+        with contextlib.closing(response):
+            _drain(response)
+        request, auth = response.next_request, None
+    raise httpx2.TooManyRedirects("", request=request)
+
+
+def _drain(response: Response) -> None:
+    length = response.headers.get("Content-Length", "")
+    if not response.is_stream_consumed and length.isdigit() and int(length) < _DRAINED_BYTES:
+        list(response.iter_raw())
+
+
+def _explained(error: Exception, shown: str) -> ShardmillError:
+    if isinstance(error, httpx2.TooManyRedirects):
+        return ShardmillError(f"{shown} redirects without end. Check the address")
+    is_invalid = isinstance(error, httpx2.UnsupportedProtocol | httpx2.InvalidURL | UnicodeError)
+    if is_invalid or str(error).startswith("Invalid URL"):
+        return ShardmillError(f"{shown} is not a valid URL, or leads to none")
+    if _has_cause(error, ssl.SSLCertVerificationError):
+        return ShardmillError(
+            f"{shown}: no secure connection. If the server has a certificate of your own, "
+            "set SSL_CERT_FILE"
+        )
+    if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+        proxy = ", or to the proxy" if getproxies().keys() & {"http", "https", "all"} else ""
+        return Unreachable(f"cannot connect to {error.request.url.host}{proxy}")
+    if isinstance(error, httpx2.TimeoutException):
+        return TransientError("the server is silent")
+    return TransientError("the connection dropped")
+
+
+def _has_cause(error: BaseException | None, kind: type) -> bool:
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+@contextlib.contextmanager
+def _borrowed_client() -> Iterator[httpx2.Client]:
+    """Lend a client to one request, since threads that share one wait for its pool's lock."""
+    idle, new_client = _clients(tuple(map(os.environ.get, _VARIABLES)))
+    try:
+        client = idle.pop()
+    except IndexError:
+        client = new_client()
+    try:
+        yield client
+    finally:
+        client.cookies.clear()
+        idle.append(client)
+
+
+def _new_clients(settings: object) -> tuple[list[httpx2.Client], Callable[[], httpx2.Client]]:
+    """Return a list for idle clients, and how to make one. The certificates are loaded once."""
+    try:
+        authorities = httpx2.create_ssl_context()
+    except OSError as error:
+        problem = f"SSL_CERT_FILE or SSL_CERT_DIR names no certificates ({error.strerror})"
+        raise ShardmillError(problem) from None
+
+    def new_client() -> httpx2.Client:
+        try:
+            return httpx2.Client(
+                headers={"Accept-Encoding": "identity"},  # offsets count stored bytes
+                verify=authorities,
+                limits=httpx2.Limits(max_keepalive_connections=4, keepalive_expiry=60),
+                event_hooks={"request": [_check_port, _log_in_by_netrc]},
+            )
+        except ImportError:
+            raise ShardmillError("a SOCKS proxy needs `pip install 'httpx2[socks]'`") from None
+        except (ValueError, httpx2.InvalidURL):
+            raise ShardmillError(
+                "HTTP_PROXY, HTTPS_PROXY and ALL_PROXY must be http://, https:// or socks5:// URLs"
+            ) from None
+
+    return [], new_client
+
+
+def _check_port(request: Request) -> None:
+    """Refuse a port that is out of range, which the system would wrap round to another."""
+    if not 0 <= (request.url.port or 0) < 1 << 16:
+        raise httpx2.InvalidURL("no such port")
+
+
+def _log_in_by_netrc(request: Request) -> None:
+    """As a hook this runs after each redirect too, which the client's own `auth` does not."""
+    only = request.extensions["netrc_origin"]
+    if "Authorization" not in request.headers and only in (None, request.url.origin):
+        path = os.environ.get("NETRC") or os.path.expanduser("~/.netrc")
+        with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
+            next(httpx2.NetRCAuth(path).auth_flow(request))
+
+
+_clients = SharedCache[tuple, tuple](_new_clients, size=1)
+
+for _name in ("httpx2", "httpcore2.http11"):
+    logging.getLogger(_name).addFilter(lambda record: not _IS_QUIET.get())
