@@ -3,20 +3,20 @@
 import bisect
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.shards.formats import FORMATS, masks
-from shardmill.shards.formats.base import DocumentIndex, Shard
+from shardmill.shards.formats.base import Shard
 from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
 from shardmill.shards.stream import Extent, Stream
 from shardmill.storage.folder import Folder, is_remote, shown
 
-_STARTS_IN_ONE_READ = 1 << 14
+_STARTS_IN_ONE_READ, _INDEX_READS_KEPT = 1 << 14, 32
 
 
 @dataclass(frozen=True)
@@ -226,8 +226,9 @@ class ShardSet:
             shard, edge = self.shards[number], self.edges[number]
             assert shard.index is not None
             low, high = start - edge, min(stop - edge, shard.tokens)
-            first, end = _narrow_down(shard.index, low)[0], _narrow_down(shard.index, high)[1]
-            starts = shard.index.read(first, end)
+            read = partial(self._read_index, number)
+            first = _narrow_down(read, shard.index.documents, low)[0]
+            starts = read(first, _narrow_down(read, shard.index.documents, high)[1])
             if np.any(np.diff(starts, prepend=0, append=shard.tokens) < 0):
                 raise ShardmillError(
                     f"the index of {shown(self.folder.path(shard.name))} is damaged: its "
@@ -236,13 +237,31 @@ class ShardSet:
             left, right = starts.searchsorted([low, high]).tolist()
             yield number, first + left, starts[left:right]
 
+    def _read_index(self, number: int, first: int, stop: int) -> np.ndarray:
+        """Read from a shard's index. Short reads are kept, since nearby searches repeat them."""
+        index, kept, key = self.shards[number].index, self._index_reads, (number, first, stop)
+        assert index is not None
+        if (starts := kept.get(key)) is None:
+            starts = index.read(first, stop)
+            if len(kept) >= _INDEX_READS_KEPT:
+                kept.clear()
+            if stop - first <= 2 * _STARTS_IN_ONE_READ:
+                kept[key] = starts
+        return starts
 
-def _narrow_down(index: DocumentIndex, position: int) -> tuple[int, int]:
+    @cached_property
+    def _index_reads(self) -> dict[tuple[int, int, int], np.ndarray]:
+        return {}
+
+
+def _narrow_down(
+    read: Callable[[int, int], np.ndarray], documents: int, position: int
+) -> tuple[int, int]:
     """A short range of documents, within which the starts reach `position`."""
-    low, high = 0, index.documents
+    low, high = 0, documents
     while high - low > _STARTS_IN_ONE_READ:
         middle = (low + high) // 2
-        if np.any(index.read(middle, middle + 1) < position):
+        if np.any(read(middle, middle + 1) < position):
             low = middle
         else:
             high = middle
