@@ -95,18 +95,29 @@ def read_ahead(
 
 @kernel
 def _request(file: np.ndarray, group: int, requested: np.ndarray, first: int, last: int) -> int:
+    """Request each window of a map or of sums once. Other rows are requested every time."""
     new, map_end = 0, file[group + MAP_END]
-    if last <= map_end:
-        for window in range(first // WINDOW_BYTES, (last - 1) // WINDOW_BYTES + 1):
-            if not requested[file[group + FIRST_WINDOW] + window]:
-                requested[file[group + FIRST_WINDOW] + window], new = True, new + 1
-                size = min(WINDOW_BYTES, map_end - window * WINDOW_BYTES)
-                _madvise(file[group + ADDRESS] + window * WINDOW_BYTES, size, _MADV_WILLNEED)
-    elif _HAS_FADVISE:
-        descriptor = _acquire(file, group)
-        _fadvise(descriptor, first, last - first, _FADV_WILLNEED)
-        _release(file, group, descriptor)
+    if group == DATA and last > map_end:
+        _advise(file, group, first, last - first)
+        return 0
+    for window in range(first // WINDOW_BYTES, (last - 1) // WINDOW_BYTES + 1):
+        if not requested[file[group + FIRST_WINDOW] + window]:
+            requested[file[group + FIRST_WINDOW] + window], new = True, new + 1
+            start = window * WINDOW_BYTES
+            if start < map_end:
+                size = min(WINDOW_BYTES, map_end - start)
+                _madvise(file[group + ADDRESS] + start, size, _MADV_WILLNEED)
+            else:
+                _advise(file, group, start, WINDOW_BYTES)
     return new
+
+
+@kernel
+def _advise(file: np.ndarray, group: int, offset: int, size: int) -> None:
+    if _HAS_FADVISE:
+        descriptor = _acquire(file, group)
+        _fadvise(descriptor, offset, size, _FADV_WILLNEED)
+        _release(file, group, descriptor)
 
 
 @kernel

@@ -59,11 +59,11 @@ class MappedStream:
         weakref.finalize(self, _unmap, self._addresses).atexit = False
         self._files = _table_of(stream)
         self._held: list[object] = []  # the paths and open files to which the table points
-        self._windows, self._is_all_mapped = 0, True
+        self._windows, self._has_unmapped_rows = 0, False
         spans = [_spans_of(extent, stream.dtype.itemsize) for extent in stream.extents]
         with _budget_lock:
             mapped = sum(map(_round_up, list(_maps.values())))
-            self._most_windows = (BUDGET_BYTES - mapped) // WINDOW_BYTES if use_mmap else 0
+            self._room = BUDGET_BYTES - mapped if use_mmap else 0
             for number, (_, sums) in enumerate(spans):
                 if sums:  # if they cannot be had, the first read makes them or says why
                     with contextlib.suppress(OSError, ShardmillError):
@@ -71,8 +71,8 @@ class MappedStream:
             for number, (data, _) in enumerate(spans):
                 self._attach(number, DATA, data)
         self._requested = np.zeros(self._windows, bool)
-        # What is not mapped is read ahead for ever.
-        self._unrequested = self._windows + (not self._is_all_mapped)
+        # Rows that are not mapped are read ahead for ever.
+        self._unrequested = self._windows + self._has_unmapped_rows
 
     @property
     def needs_read_ahead(self) -> bool:
@@ -137,14 +137,18 @@ class MappedStream:
         columns[table.PATH], columns[table.DESCRIPTOR] = ctypes.addressof(path), -1
         self._held.append(path)
         first = span.start // WINDOW_BYTES * WINDOW_BYTES
-        size = min(span.stop - first, (self._most_windows - self._windows) * WINDOW_BYTES)
+        size = min(span.stop - first, self._room)
+        columns[table.FIRST_WINDOW] = self._windows - first // WINDOW_BYTES
+        if group == SUMS:  # which are read ahead in windows even where they are not mapped
+            self._windows += _round_up(span.stop - first) // WINDOW_BYTES
         if size > 0 and (address := _map(span, first, size)):
             self._addresses.append(address)
             columns[table.MAP_END], columns[table.ADDRESS] = first + size, address - first
-            columns[table.FIRST_WINDOW] = self._windows - first // WINDOW_BYTES
-            self._windows += _round_up(size) // WINDOW_BYTES
+            self._room -= _round_up(size)
+            if group == DATA:
+                self._windows += _round_up(size) // WINDOW_BYTES
         if columns[table.MAP_END] < span.stop:
-            self._is_all_mapped = False
+            self._has_unmapped_rows |= group == DATA
             self._open(number, group, span)
 
     def _open(self, number: int, group: int, span: _Span) -> None:

@@ -20,7 +20,7 @@ from shardmill.storage.listed import ListedFile
 from shardmill.storage.pool import side_by_side
 
 _MOST_KEPT_OPEN = 1024
-_LARGEST_READ, _RANGES_AT_ONCE = 8 << 20, 1024  # these bound the copies that a check needs
+_RANGES_AT_ONCE = 1024  # which bounds the memory for the whole blocks around them
 
 # The descriptors that all streams hold. Past the limit a file is opened for each read, and none is
 # evicted: under a shuffle no file is likelier than another, and this way a read needs no lock.
@@ -69,15 +69,13 @@ class Stream:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A copy of the items from `start` up to `stop`."""
-        out = np.empty(max(stop - start, 0), self.dtype)
-        buffer, at = out.data.cast("B"), 0
+        parts = []
         for number, offset, count in self._overlaps(start, stop):
-            end = offset + count * self.dtype.itemsize
-            for first in range(offset, end, _LARGEST_READ):
-                (data,) = self._read_ranges(number, [(first, min(first + _LARGEST_READ, end))])
-                buffer[at : at + len(data)] = data
-                at += len(data)
-        return out
+            (data,) = self._read_ranges(number, [(offset, offset + count * self.dtype.itemsize)])
+            parts.append(np.frombuffer(data, self.dtype))
+        if len(parts) == 1 and parts[0].flags.writeable and parts[0].flags.aligned:
+            return parts[0]  # in a buffer that was made for it
+        return np.concatenate([np.zeros(0, self.dtype), *parts], dtype=self.dtype)
 
     def gather(self, starts: ArrayLike, lengths: ArrayLike) -> np.ndarray:
         """Many short ranges of items, end to end in one array."""
@@ -136,8 +134,9 @@ class Stream:
             return listed.read_ranges(ranges, read)
         return list(itertools.starmap(read, ranges))
 
-    def _read(self, number: int, start: int, stop: int) -> bytes:
+    def _read(self, number: int, start: int, stop: int) -> bytes | memoryview:
         path = self.extents[number].path
+        data: bytes | memoryview
         if not isinstance(path, Path | str):
             data = path.read(start, stop)
         elif (descriptor := self.descriptor(number)) >= 0:
@@ -182,14 +181,12 @@ def _room_for_files() -> int:
     return _MOST_KEPT_OPEN if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_KEPT_OPEN)
 
 
-def _read_to_the_end(descriptor: int, start: int, stop: int) -> bytes:
+def _read_to_the_end(descriptor: int, start: int, stop: int) -> memoryview:
     """Read a range, or as much of it as the file has. One call may give less than that."""
-    data = os.pread(descriptor, stop - start, start)
-    while start + len(data) < stop:
-        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
-            break
-        data += more
-    return data
+    buffer, done = np.empty(stop - start, np.uint8).data, 0
+    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
+        done += count
+    return buffer[:done]
 
 
 def _close_all(descriptors: dict[int, int]) -> None:

@@ -10,7 +10,7 @@ import itertools
 import os
 import struct
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -21,7 +21,7 @@ BLOCK_BYTES = 1024
 SUM = np.dtype("<u4")
 
 Ranges = Sequence[tuple[int, int]]
-ReadRange = Callable[[int, int], bytes]
+ReadRange = Callable[[int, int], bytes | memoryview]
 
 _BLOCK = struct.Struct(f"{BLOCK_BYTES}s")
 _SUM_BYTES_IN_MEMORY = 4 << 20
@@ -61,21 +61,28 @@ def read_checked(
     `sums` holds those of `blocks_of(ranges)`, end to end. The whole blocks are read, and the bytes
     that are returned are the very ones that were checked.
     """
-    found, blocks = [], []
+    found, digests = [], list[bytes]()
     for (start, stop), (first, last) in zip(ranges, blocks_of(ranges), strict=True):
         low, high = first * BLOCK_BYTES, last * BLOCK_BYTES
         data = read(low, min(high, size))
         if len(data) != min(high, size) - low:
             return None
         found.append(memoryview(data)[start - low : stop - low])
-        blocks.append(data.ljust(high - low, b"\0"))
-    return found if (_hash_blocks(b"".join(blocks)) ^ salt).tobytes() == sums else None
+        digests += _digests(data)
+    return found if (_as_sums(digests) ^ salt).tobytes() == sums else None
 
 
-def _hash_blocks(data: bytes | memoryview) -> np.ndarray:
-    """Return the low half of each block's XXH64. The loader's kernel has the same function."""
-    digests = itertools.starmap(xxhash.xxh64_intdigest, _BLOCK.iter_unpack(data))
-    return np.fromiter(digests, np.uint64, len(data) // BLOCK_BYTES).astype(SUM)
+def _digests(data: bytes | memoryview) -> Iterator[bytes]:
+    """Return each block's XXH64, as the loader's kernel works it out. Zeros fill up the last."""
+    data, whole = memoryview(data), len(data) - len(data) % BLOCK_BYTES
+    blocks = _BLOCK.iter_unpack(data[:whole])
+    last = [(_BLOCK.pack(bytes(data[whole:])),)] if whole < len(data) else []
+    return itertools.starmap(xxhash.xxh64_digest, itertools.chain(blocks, last))
+
+
+def _as_sums(digests: Iterable[bytes]) -> np.ndarray:
+    """Return the low half of each digest, with no salt yet."""
+    return np.frombuffer(b"".join(digests), ">u8").astype(SUM)
 
 
 class Summer:
@@ -97,15 +104,14 @@ class Summer:
         data = memoryview(data)[lacking:]
         whole = len(data) - len(data) % BLOCK_BYTES
         for blocks in (self._rest, data[:whole]):
-            self._hashes.write(_hash_blocks(blocks).tobytes())
+            self._hashes.write(_as_sums(_digests(blocks)).tobytes())
         self._rest = bytes(data[whole:])
 
     def sums(self, salt: int | None = None) -> Iterator[bytes]:
-        """Yield the sums, once all bytes were given. The last block is filled up with zeros."""
+        """Yield the sums, once all bytes were given."""
         salt = salt_of(self.hexdigest()) if salt is None else salt
         with self._hashes as hashes:
-            if self._rest:
-                hashes.write(_hash_blocks(self._rest.ljust(BLOCK_BYTES, b"\0")).tobytes())
+            hashes.write(_as_sums(_digests(self._rest)).tobytes())
             hashes.seek(0)
             while chunk := hashes.read(_SUM_BYTES_IN_MEMORY):
                 yield (np.frombuffer(chunk, SUM) ^ salt).tobytes()

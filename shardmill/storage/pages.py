@@ -32,7 +32,7 @@ class Pages:
         if os.pwrite(descriptor, data, self._offset + low) == high - low:
             units = range(low // unit, -(-high // unit))
             self._is_here[units.start : units.stop] = b"\1" * len(units)
-        return data[start - low : stop - low]
+        return bytes(data[start - low : stop - low])
 
 
 class _Store:
