@@ -61,11 +61,14 @@ def _speed(job: str, probe: str, dataset: Path) -> Iterator[Row]:
 
 
 def _repeated(dataset: Path, scratch: Path) -> Path:
-    """One large shard, of the dataset's tokens over and over."""
+    """One large shard with checksums, of the dataset's tokens over and over."""
     tokens = shardmill.open(dataset).tokens
     head = tokens.read(0, min(len(tokens), 10**8))
-    write_shard(scratch / "large.bin", np.resize(head, LARGE_BYTES // head.itemsize))
-    return scratch / "large.bin"
+    bare, large = scratch / "large.bin", scratch / "large.npy"
+    write_shard(bare, np.resize(head, LARGE_BYTES // head.itemsize))
+    measure([sys.executable, "-m", "shardmill", "convert", bare, large, "--to", "npy"])
+    bare.unlink()
+    return large
 
 
 def _padding(dataset: Path) -> Row:
@@ -198,8 +201,9 @@ def _probe_cold(shard: str) -> dict[str, Any]:
     }
     rates: dict[str, list[float]] = {name: [] for name in makers}
     for seed, (name, make) in itertools.product(range(7), makers.items()):
-        with open(shard, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for path in (shard, *Path(f"{shard}.shardmill").glob("index/*")):
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         rates[name].append(_rate(make(seed), 64, time.perf_counter))
     return {"rates": {name: statistics.median(found) for name, found in rates.items()}}
 
