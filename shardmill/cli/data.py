@@ -192,7 +192,8 @@ def search(parser: Parser, arguments: list[str]) -> None:
 
 
 def verify(parser: Parser, arguments: list[str]) -> int:
-    _shard_flags(parser)
+    about = "then add block checksums to a dataset of an earlier release, in place"
+    _shard_flags(parser)("--upgrade", action="store_true", help=about)
     return _call("cli.inspection", "verify", parser.parse_args(arguments))
 
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
 from shardmill.shards.shard_set import recorded_files
+from shardmill.shards.upgrade import add_block_checksums
 from shardmill.storage.folder import shown
 from shardmill.storage.listed import check_file
 
@@ -183,10 +185,11 @@ def _columns(datasets: list[dict[str, Any]]) -> str:
     return side_by_side([facts["path"] for facts in datasets], [table])
 
 
-def verify(**source: Any) -> int:
+def verify(upgrade: bool = False, **source: Any) -> int:
     """Opening checks headers and sizes. After that, every damaged file is named."""
     reader, identity = open_shards(**source)
     shards, faults = reader.shards, []
+    reader = replace(reader, shards=shards.unchecked())  # each file is checked whole, just before
 
     def attempt(check: Callable[..., None], *arguments: object) -> bool:
         try:
@@ -226,6 +229,9 @@ def verify(**source: Any) -> int:
         print("  there is no manifest with checksums, so a changed token may go unseen")
     if not checks["ids"]:
         print("  it does not name its vocabulary: to check the ids, give it with --tokenizer")
+    if upgrade:
+        is_new = add_block_checksums(shards)
+        print("  added block checksums" if is_new else "  it has block checksums already")
     return 0
 
 

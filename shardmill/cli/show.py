@@ -12,7 +12,7 @@ import numpy as np
 from shardmill.console import plural, printable, say
 from shardmill.errors import SettingError, ShardmillError, as_count
 from shardmill.ops.from_shards import open_shards
-from shardmill.shards.dataset import Dataset
+from shardmill.shards.dataset import Dataset, without_large_downloads
 from shardmill.tokenizer import Tokenizer
 
 _BOUNDARY = "│"
@@ -27,7 +27,7 @@ def show(
     **source: Any,
 ) -> None:
     reader, identity = open_shards(**source)
-    data = Dataset(reader.shards, identity, split)
+    data = Dataset(without_large_downloads(reader.shards), identity, split)
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: showing it as {identity.name}")
     for index, number in enumerate(_chosen(data, doc, sample, seed)):

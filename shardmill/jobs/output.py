@@ -104,7 +104,11 @@ class Output:
 
         This and the methods below need the lock.
         """
-        if written := swap.committed(self._writer):
+        written = swap.committed(self._writer)
+        is_old_whole = written and self._writer.meta_dir.stat(MANIFEST_FILE)
+        if written and is_old_whole and not self._overwrite and changes(self._job, vars(written)):
+            written = None  # this job has no leave to delete the old dataset
+        if written:
             swap.finish(self._writer, written, check_lock)
             written = manifest.read_manifest(self._writer.meta_dir)
         if not written or changes(self._job, vars(written)):

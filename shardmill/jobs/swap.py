@@ -45,10 +45,8 @@ def finish(writer: Writer, written: Manifest, check_lock: Callable[[], None]) ->
     check_lock()
     work.remove([REPLACING])
     if waiting == names:  # nothing has moved in yet, so whatever is here is the old dataset's
-        old = own_files.dataset_files(writer)
-        if writer.is_single_file:
-            old.discard(writer.folder.path(writer.name))  # the move replaces it at one stroke
-        own_files.delete(writer, old)
+        # Files of the same names are replaced at one stroke. The job may need the tokenizer's.
+        own_files.delete(writer, own_files.dataset_files(writer) - files)
     if not writer.meta_dir.stat(MANIFEST_FILE):
         with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
             each = threads.map if is_remote(work.location) else map

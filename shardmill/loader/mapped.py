@@ -24,6 +24,7 @@ from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.file_kernels import DATA, SUMS, WINDOW_BYTES
 from shardmill.shards.stream import Extent, Stream, too_short
 from shardmill.storage.checksums import BLOCK_BYTES, SUM, count_blocks, salt_of
+from shardmill.storage.open_files import OpenFiles
 
 BUDGET_BYTES = 512 << 20
 
@@ -54,7 +55,9 @@ class MappedStream:
     """Reads rows from a `Stream`. Without `use_mmap`, every read is positional."""
 
     def __init__(self, stream: Stream, use_mmap: bool) -> None:
+        self.has_failed = False  # its files may since have been restored, so it must be replaced
         self._stream, self._addresses = stream, list[int]()
+        self._open_files = OpenFiles()  # not the stream's own, which may be of replaced files
         # Not at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _unmap, self._addresses).atexit = False
         self._files = _table_of(stream)
@@ -119,6 +122,7 @@ class MappedStream:
     def _mend(self, ranges: Sequence[tuple[int, int]], is_again: bool) -> None:
         """Read in Python what a kernel could not. That names the cause, or makes missing sums."""
         stream, stops = self._stream, self._files[:, table.STOP]
+        self.has_failed = True
         for start, length in ranges:
             stream.read(int(start), int(start + length))
             first, last = stops.searchsorted([start, start + length - 1], "right").tolist()
@@ -127,8 +131,10 @@ class MappedStream:
                 raise ShardmillError(f"{path} could not be read for a moment: check its storage")
             for number in range(first, last + 1):
                 if sums := _spans_of(stream.extents[number], stream.dtype.itemsize)[1]:
+                    self._held.append(opened := OpenFiles())  # they may be in a new file
                     self._files[number, SUMS + table.MAP_END] = 0
-                    self._open(number, SUMS, sums)
+                    self._files[number, SUMS + table.DESCRIPTOR] = opened.descriptor(sums.path)
+        self.has_failed = False
 
     def _attach(self, number: int, group: int, span: _Span) -> None:
         """Map a span as far as the budget goes, and open its file for the rest."""
@@ -149,14 +155,7 @@ class MappedStream:
                 self._windows += _round_up(size) // WINDOW_BYTES
         if columns[table.MAP_END] < span.stop:
             self._has_unmapped_rows |= group == DATA
-            self._open(number, group, span)
-
-    def _open(self, number: int, group: int, span: _Span) -> None:
-        stream, index = self._stream, number
-        if group == SUMS:  # a new stream, since the file may be a new one
-            stream, index = Stream([Extent(span.path, 0, span.stop)], "u1"), 0
-            self._held.append(stream)
-        self._files[number, group + table.DESCRIPTOR] = stream.descriptor(index)
+            columns[table.DESCRIPTOR] = self._open_files.descriptor(span.path)
 
 
 def _table_of(stream: Stream) -> np.ndarray:

@@ -84,6 +84,9 @@ class ShardSource(RowSource):
                     stream.read_ahead(wanted[:, START], wanted[:, LENGTH])
 
     def forget_read_ahead(self) -> None:
+        for name in ("_tokens", "_mask", "_starts"):
+            if getattr(vars(self).get(name), "has_failed", False):
+                delattr(self, name)  # so that its files are opened again
         for stream in filter(None, map(vars(self).get, ("_tokens", "_mask"))):
             stream.forget()
 

@@ -209,7 +209,9 @@ class _Filler:
                 raise _Abandoned
             hasher.update(chunk)
             yield chunk
-        if original.listed and original.listed.xxh3 != hasher.hexdigest():
+        if (listed := original.listed) and listed.xxh3 != hasher.hexdigest():
+            if listed.sidecar and not listed.verify:  # the user wants its rows as they are
+                raise damaged_error(original)
             self.damaged, self._is_stopped = original, True
             raise _Abandoned
 

@@ -1,6 +1,7 @@
 """One split of a dataset, as tokens and as documents."""
 
 import bisect
+import itertools
 import operator
 import os
 from collections.abc import Iterator
@@ -59,13 +60,9 @@ def open_dataset(
     True
     """
     shards = find_shards(path, dtype, lazily=True)
-    if verify is None and _must_download_to_check(shards):
-        say_once(
-            f"{shards.path} has no block checksums, so its rows are checked only once they are in "
-            "a cache. `shardmill convert SRC DST --to llmc` writes a copy that has them"
-        )
-        verify = False
-    if verify is False:
+    if verify is None:
+        shards = without_large_downloads(shards)
+    elif not verify:
         shards = shards.unchecked()
     if shards.gap:
         say_once(f"{shards.path} seems to lack {shards.gap}: reading the rest as one stream")
@@ -77,10 +74,20 @@ def open_dataset(
     return Dataset(shards, identity, split)
 
 
-def _must_download_to_check(shards: ShardSet) -> bool:
+def without_large_downloads(shards: ShardSet) -> ShardSet:
+    """Turn checks off for a large remote dataset that has no block checksums.
+
+    To check one row of it, a reader would have to download that row's whole shard.
+    """
     entries = (shard.record.entry for shard in shards.shards if shard.record)
     size = sum(entry.bytes for entry in entries if "blocks" not in entry.sidecars)
-    return is_remote(shards.location) and size > _BYTES_DOWNLOADED_TO_CHECK
+    if not is_remote(shards.location) or size <= _BYTES_DOWNLOADED_TO_CHECK:
+        return shards
+    say_once(
+        f"{shards.path} has no block checksums, so its rows are checked only once they are in a "
+        "cache. `shardmill verify PATH --upgrade` adds them"
+    )
+    return shards.unchecked()
 
 
 class Dataset:
@@ -155,7 +162,9 @@ class Dataset:
         return self.tokens.read(*self._bounds(document))
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[document] for document in range(len(self)))
+        starts = (start for _, chunk in self.starts.chunks(1 << 16) for start in chunk.tolist())
+        edges = itertools.pairwise(itertools.chain(starts, [self.num_tokens]))
+        return itertools.starmap(self.tokens.read, edges)
 
     def text(self, document: int) -> str:
         """A document's text, without its delimiter."""

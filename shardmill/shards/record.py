@@ -10,7 +10,7 @@ import numpy as np
 from shardmill.shards.manifest import ORIGIN, Manifest, ShardEntry
 from shardmill.shards.stream import Extent
 from shardmill.storage.checksums import size_of_sums
-from shardmill.storage.folder import Folder
+from shardmill.storage.folder import Folder, is_remote
 from shardmill.storage.listed import ListedFile
 
 START = np.dtype("<i8")
@@ -40,6 +40,9 @@ class ShardRecord:
             kind: ListedFile(self.meta_dir, entry.sidecar(kind), size, entry.sidecars[kind])
             for kind, size in sizes.items()
         }
+        is_local = not is_remote(self.meta_dir.location)
+        if "blocks" in files and is_local and not self.meta_dir.stat(files["blocks"].name):
+            del files["blocks"]  # it was not copied along, and the sums can be worked out
         offset = size_of_sums(entry.bytes)
         for kind in filter(files.get, SUMMED_SIDECARS):
             files[kind] = self._with_sums(files[kind], files.get("blocks"), offset)

@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 import os
-import resource
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,14 +16,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from shardmill.errors import ShardmillError
 from shardmill.storage.checksums import Ranges
 from shardmill.storage.listed import ListedFile
+from shardmill.storage.open_files import OpenFiles
 from shardmill.storage.pool import side_by_side
 
-_MOST_KEPT_OPEN = 1024
 _RANGES_AT_ONCE = 1024  # which bounds the memory for the whole blocks around them
-
-# The descriptors that all streams hold. Past the limit a file is opened for each read, and none is
-# evicted: under a shuffle no file is likelier than another, and this way a read needs no lock.
-_kept_open: set[int] = set()
 
 
 class RangeFile(Protocol):
@@ -57,9 +52,7 @@ class Stream:
         self.dtype = np.dtype(dtype)
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
         self.is_remote = not all(isinstance(e.path, Path | str) for e in self.extents)
-        self._descriptors: dict[int, int] = {}
-        # Not at exit, when a prefetching thread may still be reading.
-        weakref.finalize(self, _close_all, self._descriptors).atexit = False
+        self._files = OpenFiles()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -106,16 +99,6 @@ class Stream:
         ]
         return Stream(extents, self.dtype)
 
-    def descriptor(self, number: int) -> int:
-        """An extent's file, open for as long as this stream lives. -1 if too many are open."""
-        if number not in self._descriptors and len(_kept_open) < _room_for_files():
-            opened = os.open(str(self.extents[number].path), os.O_RDONLY)
-            if self._descriptors.setdefault(number, opened) == opened:
-                _kept_open.add(opened)
-            else:  # another thread was faster
-                os.close(opened)
-        return self._descriptors.get(number, -1)
-
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """(number, byte offset in its file, length) of each extent that the range touches."""
         if not 0 <= start <= stop <= self._starts[-1]:
@@ -130,20 +113,21 @@ class Stream:
     def _read_ranges(self, number: int, ranges: Ranges) -> Sequence[bytes | memoryview]:
         """Return ranges of bytes of an extent's file."""
         read = functools.partial(self._read, number)
-        if listed := self.extents[number].listed:
+        if not (listed := self.extents[number].listed):
+            return list(itertools.starmap(read, ranges))
+        if self.is_remote or not listed.sidecar:  # sums in the cache may be written anew
             return listed.read_ranges(ranges, read)
-        return list(itertools.starmap(read, ranges))
+        return listed.read_ranges(
+            ranges, read, functools.partial(self._files.read, listed.sums_path)
+        )
 
     def _read(self, number: int, start: int, stop: int) -> bytes | memoryview:
         path = self.extents[number].path
         data: bytes | memoryview
-        if not isinstance(path, Path | str):
-            data = path.read(start, stop)
-        elif (descriptor := self.descriptor(number)) >= 0:
-            data = _read_to_the_end(descriptor, start, stop)
+        if isinstance(path, Path | str):
+            data = self._files.read(str(path), start, stop)
         else:
-            with open(path, "rb", buffering=0) as file:
-                data = _read_to_the_end(file.fileno(), start, stop)
+            data = path.read(start, stop)
         if len(data) != stop - start:
             raise too_short(str(path))
         return data
@@ -173,23 +157,3 @@ def too_short(path: Path | str) -> ShardmillError:
         f"{path} is shorter than it should be: it was cut off or changed while in use. "
         "Check the data with `shardmill verify`"
     )
-
-
-def _room_for_files() -> int:
-    """A quarter of the limit on open files, which the process may change at any time."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return _MOST_KEPT_OPEN if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_KEPT_OPEN)
-
-
-def _read_to_the_end(descriptor: int, start: int, stop: int) -> memoryview:
-    """Read a range, or as much of it as the file has. One call may give less than that."""
-    buffer, done = np.empty(stop - start, np.uint8).data, 0
-    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
-        done += count
-    return buffer[:done]
-
-
-def _close_all(descriptors: dict[int, int]) -> None:
-    for descriptor in descriptors.values():
-        _kept_open.discard(descriptor)
-        os.close(descriptor)

@@ -70,13 +70,19 @@ class ListedFile:
     def read(self, start: int, stop: int) -> memoryview:
         return self.read_ranges([(start, stop)], self._read)[0]
 
-    def read_ranges(self, ranges: Ranges, read: ReadRange) -> list[memoryview]:
-        """Return these ranges of bytes, as `read` gives them, or name the file that is damaged."""
+    def read_ranges(
+        self, ranges: Ranges, read: ReadRange, read_sums: ReadRange | None = None
+    ) -> list[memoryview]:
+        """Return these ranges of bytes, or name the file that is damaged.
+
+        A caller that has the files open gives its own readers. After a mismatch the files are
+        opened again by name, since they may have been restored.
+        """
         if not self.verify:
             return [memoryview(read(start, stop)) for start, stop in ranges]
-        if (found := self._try(ranges, read)) is None:
+        if (found := self._try(ranges, read, read_sums or self._read_sums)) is None:
             self._renew_sums()
-            found = self._try(ranges, read)
+            found = self._try(ranges, self._read, self._read_sums)
         if found is None:
             raise damaged_error(self)
         return found
@@ -85,32 +91,31 @@ class ListedFile:
         """Compare the whole file with its checksum."""
         self._hash(xxhash.xxh3_64())
 
-    def _try(self, ranges: Ranges, read: ReadRange) -> list[memoryview] | None:
-        if (sums := self._sums_of(blocks_of(ranges))) is None:
+    def work_out_sums(self) -> Iterator[bytes]:
+        """Check the whole file, and return its sums."""
+        self._hash(summer := Summer())
+        return summer.sums()
+
+    def _try(
+        self, ranges: Ranges, read: ReadRange, read_sums: ReadRange
+    ) -> list[memoryview] | None:
+        offset, width = self.sums_offset, SUM.itemsize
+        try:
+            sums = b"".join(
+                read_sums(offset + first * width, offset + stop * width)
+                for first, stop in blocks_of(ranges)
+            )
+        except FileNotFoundError:
             return None
         return read_checked(read, self.size, ranges, sums, salt_of(self.xxh3))
 
-    def _sums_of(self, blocks: Ranges) -> bytes | None:
-        """Return the sums of these ranges of blocks, or None if their file is not there."""
-        found, width = [], SUM.itemsize
+    def _read_sums(self, start: int, stop: int) -> bytes:
         if self.sidecar and is_remote(self.sums_path):
-            sidecar = pages.of(self.sidecar.xxh3, self.sidecar.size)
-            for first, stop in blocks:
-                start, end = self.sums_offset + first * width, self.sums_offset + stop * width
-                page = (stop - first - 1) * _SUMS_FETCHED_PER_BLOCK
-                found.append(sidecar.read(self.sidecar._read, start, end, page))
-            return b"".join(found)
-        try:
-            descriptor = os.open(self.sums_path, os.O_RDONLY)
-        except FileNotFoundError:
-            return None
-        try:
-            for first, stop in blocks:
-                start = self.sums_offset + first * width
-                found.append(os.pread(descriptor, (stop - first) * width, start))
-        finally:
-            os.close(descriptor)
-        return b"".join(found)
+            page = ((stop - start) // SUM.itemsize - 1) * _SUMS_FETCHED_PER_BLOCK
+            fetched = pages.of(self.sidecar.xxh3, self.sidecar.size)
+            return fetched.read(self.sidecar._read, start, stop, page)
+        with open(self.sums_path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), stop - start, start)
 
     def _renew_sums(self) -> None:
         """Make sure of the sums after a mismatch, since the fault may be theirs."""
@@ -129,11 +134,12 @@ class ListedFile:
             if self.size > _BYTES_WORTH_A_NOTE:
                 say_once(
                     f"{shown(self.folder.location)} has no block checksums: each shard is read "
-                    "whole and checked when it is first used, once on this machine"
+                    "whole and checked when it is first used, once on this machine. "
+                    "`shardmill verify PATH --upgrade` adds them"
                 )
-            self._hash(summer := Summer())
+            sums = self.work_out_sums()
             with atomic_file(path) as file:
-                file.writelines(summer.sums())
+                file.writelines(sums)
 
     def _hash(self, hasher: Summer | xxhash.xxh3_64) -> None:
         for chunk in _chunks(self.folder, self.name):

@@ -142,6 +142,18 @@ def test_a_kill_at_any_moment_leaves_the_old_dataset_or_the_new(kind):
         assert contents(state) == new
 
 
+def test_only_a_job_that_may_overwrite_ends_a_swap_while_the_old_dataset_is_whole():
+    run(*prep("--shard-size", 150))
+    old = contents(OUT)
+    states = states_during(lambda: run(*prep("--shard-size", 200), "--overwrite"), OUT)
+    decided = [s for s in states if visible(s) == old and (s / ".shardmill/manifest.json").exists()]
+    assert decided
+    for state in decided:
+        assert "nothing to do" in run(*prep("--shard-size", 150, out=state)).out
+        assert visible(state) == old
+    assert all((state / "tokenizer/tokenizer.json").exists() for state in states)
+
+
 def test_a_folder_under_a_new_shards_name_stops_the_swap_before_it_begins():
     run(*prep())
     before = contents(OUT)

@@ -20,7 +20,7 @@ from benchmarks.shards import write_shard
 from shardmill import Batch, Loader, ShardmillError
 from shardmill.loader import mapped
 from shardmill.loader.packing import Packer
-from shardmill.shards import stream
+from shardmill.storage import open_files
 from tests.loader.helpers import contents, dataset, numbered, take
 from tests.shards.test_stream import stream_over
 
@@ -55,8 +55,8 @@ def test_any_part_may_be_mapped_open_or_closed(
     edge = st.integers(0, len(whole))
     ranges = np.array([[0, len(whole)], *data.draw(st.lists(st.tuples(edge, edge).map(sorted)))])
     with pytest.MonkeyPatch.context() as patch:
-        room = len(stream._kept_open) + files
-        patch.setattr(stream, "_room_for_files", lambda: room)
+        room = len(open_files._kept_open) + files
+        patch.setattr(open_files, "_room_for_files", lambda: room)
         reader = mapped.MappedStream(source, use_mmap=True)
     found = reader.gather(ranges[:, 0].copy(), ranges[:, 1] - ranges[:, 0])
     assert np.array_equal(found, np.concatenate([whole[start:stop] for start, stop in ranges]))

@@ -90,22 +90,67 @@ def test_a_shard_of_another_dataset_is_noticed_though_its_sums_came_with_it(tmp_
         rows(data)
 
 
-@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 8)])
-def test_sums_that_are_missing_or_cut_off_are_named(data, damage):
-    damage(data / f"index/{SHARD}.blocks")
-    with pytest.raises(ShardmillError, match=rf"{SHARD}\.blocks is (missing|damaged)"):
+def test_sums_that_are_cut_off_are_named(data):
+    os.truncate(data / f"index/{SHARD}.blocks", 8)
+    with pytest.raises(ShardmillError, match=rf"{SHARD}\.blocks is damaged"):
         rows(data)
 
 
-def test_the_loader_goes_on_once_the_shard_is_restored(data):
-    expected, sound = rows(data), (data / SHARD).read_bytes()
-    loader, batches = Loader(data, seq_len=500, batch_size=8, epochs=1), []
+def test_shards_that_were_copied_without_their_index_are_still_checked(data):
+    expected = next(Loader(data)).x
+    shutil.rmtree(data / "index")
+    assert next(Loader(data)).x.equal(expected)
+    zero_in_place(data / SHARD, 30_000, 1)
+    with pytest.raises(ShardmillError, match=f"{SHARD} is damaged"):
+        list(Loader(data, epochs=1))
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize("restore", [shutil.copyfile, os.replace])
+def test_the_loader_goes_on_once_the_shard_is_restored(tmp_path, data, restore, mmap):
+    expected, sound = rows(data), shutil.copy(data / SHARD, tmp_path)
+    loader, batches = Loader(data, seq_len=500, batch_size=8, epochs=1, mmap=mmap), []
     zero_in_place(data / SHARD, 30_000, 512)
     with pytest.raises(ShardmillError, match=f"{SHARD} is damaged"):
         batches.extend(loader)
-    with open(data / SHARD, "r+b") as file:
-        file.write(sound)
+    restore(sound, data / SHARD)
     assert helpers.contents([*batches, *loader]) == expected
+
+
+def test_an_open_dataset_reads_on_after_its_folder_is_renamed(tmp_path, data):
+    opened, expected = shardmill.open(data), [[256, *document] for document in DOCUMENTS]
+    assert [document.tolist() for document in opened] == expected
+    data.rename(tmp_path / "moved")
+    assert [document.tolist() for document in opened] == expected
+
+
+@pytest.mark.parametrize("name", ["text", "chat", "lone/part.npy"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_upgrade_adds_the_sums_and_changes_no_shard(tmp_path, release, name):
+    folder = shutil.copytree(
+        FIXTURES / release / "dataset" / name.partition("/")[0], tmp_path / "d"
+    )
+    data, before = folder / name.partition("/")[2], contents(folder)
+    state = Loader(data, seq_len=4, batch_size=1).state_dict()
+    assert "added block checksums" in run("shardmill", "verify", data, "--upgrade").out
+    after = contents(folder)
+    assert all(after[name] == before[name] for name in before if "manifest" not in name)
+    assert all(name.endswith(".blocks") for name in after.keys() - before.keys())
+    with mock.patch.object(Summer, "update", side_effect=AssertionError):
+        (loader := Loader(data, seq_len=4, batch_size=1)).load_state_dict(state)
+        assert next(loader).position.shape == (1, 4) and shardmill.open(data).origin(0)
+    assert "already" in run("shardmill", "verify", data, "--upgrade").out
+
+
+def test_an_upgrade_writes_what_a_job_does_and_never_blesses_damage(data):
+    written, entries = contents(data, "*/*"), manifest(data)["shards"]
+    sound = (without_block_sums(data) / SHARD).read_bytes()
+    assert "whole dataset" in refused("shardmill", "verify", data / SHARD, "--upgrade")
+    zero_in_place(data / SHARD, 30_000, 1)
+    assert f"{SHARD} is damaged" in refused("shardmill", "verify", data, "--upgrade")
+    (data / SHARD).write_bytes(sound)
+    run("shardmill", "verify", data, "--upgrade")
+    assert contents(data, "*/*") == written and manifest(data)["shards"] == entries
 
 
 @pytest.mark.parametrize("inside", ["", "tokenizer", "tokenizer/tokenizer.json"])
@@ -119,7 +164,9 @@ def test_a_dataset_that_is_given_as_a_tokenizer_is_checked(data, inside):
 def test_damage_can_be_read_on_purpose(data):
     zero_in_place(data / SHARD, 1024, 512)
     assert not shardmill.open(data, verify=False).tokens.read(0, 256).any()
-    assert rows(shardmill.open(data, verify=False))
+    expected = rows(shardmill.open(data, verify=False))
+    with http_server(data) as web:
+        assert rows(shardmill.open(web.url, verify=False), cache_dir=data.parent / "c") == expected
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -152,6 +199,7 @@ def test_a_large_older_dataset_on_the_web_is_not_downloaded_unasked(data, monkey
     with http_server(data) as web:
         assert shardmill.open(web.url)[0].tolist() == [256, *DOCUMENTS[0]]
         assert web.bytes_sent < 10_000 and "no block checksums" in capsys.readouterr().err
+        assert run("shardmill", "show", web.url).out and web.bytes_sent < 30_000
         with pytest.raises(ShardmillError, match=f"{SHARD} is damaged"):
             shardmill.open(web.url, verify=True)[0]
 

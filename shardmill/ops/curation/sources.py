@@ -169,7 +169,10 @@ def inputs_of(sources: Sequence[Source]) -> list[dict[str, Any]]:
                 path, version = shards.folder.path(name), stat.version
                 inputs.append({"path": path, "size": size * (name == shard.name)})
                 if shard.record:
-                    sums = [shard.record.entry.xxh3, *shard.record.entry.sidecars.values()]
+                    sidecars = shard.record.entry.sidecars
+                    sums = [shard.record.entry.xxh3]
+                    # An upgrade adds `blocks` to the same data.
+                    sums += [sidecars[kind] for kind in sidecars if kind != "blocks"]
                     version = checksum("".join(sums).encode())
                 elif not is_remote(path):
                     unhashed.append(inputs[-1])
