@@ -14,9 +14,13 @@ _URL = re.compile(rf"({_START})((?:[\w.-]*://)?.*?)(?={_START}|$)", re.IGNORECAS
 _HOST = re.compile(r"(?P<name>\[[\w:.%]*+\]?|[^:]*)(?::[\d.:-]*+)?")  # with a port, or a weight
 _ADDRESS = re.compile(r"localhost|\d+(?:\.\d+){3}|\[.*")
 _DOMAIN = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]+")
+_HARMLESS_COLON = re.compile(r"[\w.-]+:(?:\d{1,5}[/:,.)]|\s)")
+_HOST_AND_PATH = re.compile(r"@[\w.:-]++/")
 _LATER_HOST = re.compile(rf"@(?:{_DOMAIN.pattern}|localhost|\d+(?:\.\d+){{3}})(?::\d|/)")
 _WEB_QUERY = re.compile(r"(https?:/[^\s?#]*)(\S*)", re.IGNORECASE)
 _QUERY = re.compile(r"()(\?(?!versionId=)[\w.%-]+=\S*)")  # another ? may be a glob's
+# In a bucket a ? is part of a name or a glob, unless such a parameter follows it.
+_SIGNATURE = re.compile(r"(?i)sig|token|key|secret|credential|pass|auth|x-amz|x-goog")
 _PUNCTUATION = "'\"`.,:;)]}>"  # of the text around a URL
 _WITHOUT_LOGINS = ("s3", "s3a", "gs", "gcs", "hf", "file")
 
@@ -83,7 +87,8 @@ def fault_of(location: str) -> str | None:
         )
     stored, login = without_secrets(location), _authority(address).rpartition("@")[0]
     has_login = ":" in login and scheme.lower() in _WITHOUT_LOGINS
-    if has_login or _QUERY.search(stored):
+    query = _QUERY.search(stored)
+    if has_login or (query and _SIGNATURE.search(re.sub("=[^&]*", "", query[0]))):
         return (
             f"{redact(stored)}: this kind of URL takes no password or signed query. Give the "
             "credentials in the environment, or a signed https:// link"
@@ -117,10 +122,20 @@ def _redact_login(text: str) -> str:
     end = _end_of_word(text, 0)
     host = _host_of(text[:end].rstrip(_PUNCTUATION)) or ""
     is_host = _ADDRESS.fullmatch(host) or _DOMAIN.fullmatch(host)
-    if not is_host and ":" in text.partition("/")[0]:  # the password may go on after a space
+    if not is_host and _may_go_on(text):
         end = _end_of_word(text, text.rfind("@") + 1)
     closing = _closing(text[:end])
     return _without_login(text[: end - len(closing)]) + closing + text[end:]
+
+
+def _may_go_on(text: str) -> bool:
+    """Tell whether a password may go on after a space.
+
+    A colon that reads as a port's or a sentence's counts only if a host and a path follow later.
+    """
+    if ":" not in text.partition("/")[0]:
+        return False
+    return not _HARMLESS_COLON.match(text) or bool(_HOST_AND_PATH.search(text))
 
 
 def _without_login(address: str) -> str:
@@ -150,6 +165,8 @@ def _authority(address: str) -> str:
 
 def _host_of(address: str) -> str | None:
     """Return None if what should be the port is no number."""
+    if address.startswith("arn:aws") and "@" not in _authority(address):  # an access point of S3
+        return "arn"
     match = _HOST.fullmatch(_authority(address).rpartition("@")[2])
     return match["name"] if match else None
 

@@ -60,3 +60,27 @@ def test_a_long_text_is_no_trouble(piece):
     """A search that began anew at each piece would not end."""
     assert "hush" not in redact(f"https://a.bc:1/{piece * 30_000} https://me:hush@example.com")
     assert "hush" not in redact(f"https://{piece * 30_000} https://me:hush@example.com")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "http://nas:8000/a.jsonl: its fields are me@localhost, n",
+        "cannot reach http://minio:9000: write to me@example.com",
+        "s3://bucket: no such file. Mail me@example.com for it",
+    ],
+)
+def test_a_later_address_in_a_message_is_no_password(text):
+    assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        "s3://bucket/y=202?-m=01/b.jsonl",
+        "s3://bucket/crawl/page?id=4.jsonl",
+        "s3://arn:aws:s3:us-east-1:123456789012:accesspoint/corpus/data/",
+    ],
+)
+def test_ordinary_names_in_a_bucket_are_taken_as_they_are(location):
+    assert fault_of(location) is None and without_secrets(location) == location

@@ -19,7 +19,7 @@ from httpx2 import Request, Response
 from shardmill.errors import ShardmillError
 from shardmill.storage import retries
 from shardmill.storage.pool import SharedCache
-from shardmill.storage.retries import TransientError, Unreachable
+from shardmill.storage.retries import TransientError, Unreachable, caused_by
 
 _DRAINED_BYTES = 1 << 14  # reading this much is cheaper than a new connection
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
@@ -108,7 +108,7 @@ def _explained(error: Exception, shown: str) -> ShardmillError:
     is_invalid = isinstance(error, httpx2.UnsupportedProtocol | httpx2.InvalidURL | UnicodeError)
     if is_invalid or str(error).startswith("Invalid URL"):
         return ShardmillError(f"{shown} is not a valid URL, or leads to none")
-    if _has_cause(error, ssl.SSLCertVerificationError):
+    if caused_by(error, ssl.SSLCertVerificationError):
         return ShardmillError(
             f"{shown}: no secure connection. If the server has a certificate of your own, "
             "set SSL_CERT_FILE"
@@ -119,12 +119,6 @@ def _explained(error: Exception, shown: str) -> ShardmillError:
     if isinstance(error, httpx2.TimeoutException):
         return TransientError("the server is silent")
     return TransientError("the connection dropped")
-
-
-def _has_cause(error: BaseException | None, kind: type) -> bool:
-    while error is not None and not isinstance(error, kind):
-        error = error.__cause__ or error.__context__
-    return error is not None
 
 
 @contextlib.contextmanager
@@ -156,7 +150,7 @@ def _new_clients(settings: object) -> tuple[list[httpx2.Client], Callable[[], ht
                 headers={"Accept-Encoding": "identity"},  # offsets count stored bytes
                 verify=authorities,
                 limits=httpx2.Limits(max_keepalive_connections=4, keepalive_expiry=60),
-                event_hooks={"request": [_check_port, _log_in_by_netrc]},
+                event_hooks={"request": [_check_port, _log_in]},
             )
         except ImportError:
             raise ShardmillError("a SOCKS proxy needs `pip install 'httpx2[socks]'`") from None
@@ -174,10 +168,13 @@ def _check_port(request: Request) -> None:
         raise httpx2.InvalidURL("no such port")
 
 
-def _log_in_by_netrc(request: Request) -> None:
-    """As a hook this runs after each redirect too, which the client's own `auth` does not."""
-    only = request.extensions["netrc_origin"]
-    if "Authorization" not in request.headers and only in (None, request.url.origin):
+def _log_in(request: Request) -> None:
+    """Use the URL's own login, or else .netrc. Unlike the client's `auth`, it follows redirects."""
+    if "Authorization" in request.headers:
+        return
+    if request.url.userinfo:
+        next(httpx2.BasicAuth(request.url.username, request.url.password).auth_flow(request))
+    elif request.extensions["netrc_origin"] in (None, request.url.origin):
         path = os.environ.get("NETRC") or os.path.expanduser("~/.netrc")
         with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
             next(httpx2.NetRCAuth(path).auth_flow(request))

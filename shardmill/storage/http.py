@@ -82,17 +82,19 @@ class HttpStore(RemoteStore):
             return [self._describe(address)]
         from fsspec.utils import glob_translate
 
-        pattern = f"{address}*" if address.endswith("/") else address
+        server = "/".join(address.split("/", 3)[:3])  # whose [ and * are no pattern's
+        pattern = address.removeprefix(server) + ("*" if address.endswith("/") else "")
         pattern = quote(pattern, safe="%/:=&~#+!$,;'@()*[]")
-        deepest = pattern.count("/") + (_MAX_DEPTH if "**" in pattern else 0)
+        deepest = (server + pattern).count("/") + (_MAX_DEPTH if "**" in pattern else 0)
         links: set[str] = set()
-        pages = [glob_root(pattern) + "/"]
+        pages = [f"{server}{glob_root(pattern).rstrip('/')}/"]
         for page in pages:
             found = self._links_below(page) - links
             links |= found
             pages += [link for link in found if link.endswith("/") and link.count("/") <= deepest]
         files = [link for link in links if not without_secrets(link).endswith("/")]
-        matches = sorted(filter(re.compile(glob_translate(pattern)).match, files))
+        is_match = re.compile(glob_translate(pattern)).match
+        matches = sorted(link for link in files if is_match(link.removeprefix(server)))
         return list(side_by_side(self._describe, matches, _LOOKUPS_AT_ONCE))
 
     def fetch(self, file: InputFile, start: int, stop: int) -> Iterator[bytes]:
@@ -132,7 +134,8 @@ class HttpStore(RemoteStore):
 
         with self._get(address, home, {}, stops_at=is_download_link) as response:
             last = response.next_request or self._checked(address, response).request
-            return str(last.url.copy_with(userinfo=b""))
+            is_home = _host(str(last.url)) == _host(home)  # whose password the client adds itself
+            return str(last.url.copy_with(userinfo=b"") if is_home else last.url)
 
     def _describe(self, address: str) -> InputFile:
         path = without_secrets(address)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _NO_FILE_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some Lustre mounts
 _LEASE_SECONDS, _RENEWAL_SECONDS = 60, 10
+_RENEWER_SECONDS = 3  # to wait for its last request. It may be sitting out an outage
 _SETTLING_SECONDS = 2
 
 
@@ -125,7 +126,7 @@ def _lease(
     def renew() -> None:
         while not released.wait(_RENEWAL_SECONDS):
             with contextlib.suppress(OSError, ShardmillError):
-                if confirm():
+                if confirm() and not released.is_set():
                     folder.write(name, _holder(token))
 
     def is_held() -> bool:
@@ -145,7 +146,7 @@ def _lease(
         yield is_held
     finally:
         released.set()
-        renewer.join()
+        renewer.join(_RENEWER_SECONDS)
         with contextlib.suppress(OSError, ShardmillError):  # it also lapses by itself
             folder.remove([name] if is_ours() else [])
 

@@ -127,8 +127,13 @@ class ObjectStore(RemoteStore):
 
     def move(self, address: str, target: str) -> None:
         """The store copies the object itself. A kill may leave it in both places."""
-        self.call(address, lambda fs, path: fs.cp_file(path, self._connect(target)[1]))
+        fs, new_path = self.for_copying(address), self._connect(target)[1]
+        self.call(address, lambda _, path: fs.cp_file(path, new_path))
         self.remove(address)
+
+    def for_copying(self, address: str) -> Any:
+        """Return the file system for a request that is answered only once an object is copied."""
+        return self._connect(address)[0]
 
     def remove(self, address: str) -> None:
         with contextlib.suppress(NotFound):

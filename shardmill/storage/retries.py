@@ -46,6 +46,15 @@ def is_transient(status: int) -> bool:
     return status in (408, 425, 429) or (status >= 500 and status not in (501, 505, 507))
 
 
+def caused_by(error: BaseException, kind: type) -> bool:
+    """Return whether an error is of this kind, or was raised because of or while handling one."""
+    chain = [error]
+    for each in chain:
+        links = (each.__cause__, each.__context__)
+        chain += [link for link in links if link is not None and link not in chain]
+    return any(isinstance(each, kind) for each in chain)
+
+
 class Retries:
     """Counts failures in a row, so that a long download may drop any number of times."""
 
@@ -64,7 +73,9 @@ class Retries:
         self._is_first_contact &= isinstance(failure, Unreachable)
         lost = monotonic() - self._failing_since
         most = _FIRST_CONTACT_ATTEMPTS if self._is_first_contact else len(_WAITS) + 1
-        if self._failures >= (_FEWEST_ATTEMPTS if lost > PATIENCE_SECONDS else most):
+        if lost > PATIENCE_SECONDS:
+            most = _FEWEST_ATTEMPTS
+        if self._failures >= most or caused_by(failure, KeyboardInterrupt):  # tidying after Ctrl-C
             raise GaveUp(
                 f"{self._path}: gave up after {self._failures} attempts ({failure}). "
                 f"{failure.advice or 'Check the address and the connection'}, "

@@ -18,6 +18,7 @@ from shardmill.storage.retries import StatusError, TransientError, is_transient
 from shardmill.urls import without_secrets
 
 PART_BYTES = 32 << 20  # of all but the last, since Cloudflare's R2 refuses parts that differ
+_COPYING_PATIENCE = 15  # times the limit on silence: enough for a shard of 2 GiB at 7 MB/s
 # These come with a status that would otherwise be final.
 _TRANSIENT_CODES = (
     "BadDigest", "ConditionalRequestConflict", "IncompleteBody", "InternalError",
@@ -26,6 +27,9 @@ _TRANSIENT_CODES = (
 
 
 class S3Store(ObjectStore):
+    def for_copying(self, address: str) -> Any:
+        return self._connect(address, _COPYING_PATIENCE)[0]
+
     @contextlib.contextmanager
     def create(self, address: str, drafts: str | None) -> Iterator[BinaryIO]:
         upload = _Upload(self, address)
@@ -38,14 +42,14 @@ class S3Store(ObjectStore):
                     self._attempt(address, upload.abort)
             raise
 
-    def _connect(self, address: str) -> tuple[Any, str]:
+    def _connect(self, address: str, patience: int = 1) -> tuple[Any, str]:
         settings = {
             "max_pool_connections": REQUESTS_AT_ONCE,
             "retries": {"total_max_attempts": 1},  # the store does the retrying
             # rclone sends the whole object's checksum with a range, which would fail every read.
             "response_checksum_validation": "when_required",
             "connect_timeout": retries.SILENT_SECONDS,
-            "read_timeout": retries.SILENT_SECONDS,
+            "read_timeout": retries.SILENT_SECONDS * patience,
         }
         # A keyword would replace the user's own settings.
         settings |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -150,9 +154,10 @@ class _Upload(io.RawIOBase):
         whole = {"UploadId": self.id, "MultipartUpload": {"Parts": self._parts}}
         attempts = 0
 
-        def complete(fs: Any, path: str) -> None:
+        def complete(_: Any, path: str) -> None:
             nonlocal attempts
             attempts += 1
+            fs = self._store.for_copying(self._address)
             _send(fs, path, "complete_multipart_upload", None, **whole)
 
         try:

@@ -17,7 +17,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shardmill.errors import ShardmillError
-from shardmill.storage import lock, s3
+from shardmill.storage import lock, retries, s3
 from shardmill.storage.folder import folder_at, folders_to_read
 from shardmill.storage.lock import locked
 from tests.commands import contents, run, write_jsonl
@@ -312,3 +312,24 @@ def test_another_store_is_written_through_failures_too(monkeypatch):
     assert list(out.listing()[0]) == ["a"] and out.read("a", 5) == DATA[5:]
     out.remove_tree()
     assert not out.listing()[0]
+
+
+def test_a_copy_may_take_longer_than_other_requests(proxy, fs, monkeypatch):
+    def answer(request, forward):
+        time.sleep(0.6 if "x-amz-copy-source" in request.headers else 0)
+        return forward(request)
+
+    folder = folder_at(f"s3://bucket/{next(_numbers)}")
+    folder.write("a.bin", DATA)
+    proxy.answer = answer
+    monkeypatch.setattr(retries, "SILENT_SECONDS", 0.3)
+    folder.move("a.bin", folder / "new")
+    assert fs.cat((folder / "new").path("a.bin")) == DATA
+
+
+def test_ctrl_c_does_not_wait_for_an_outage_to_end(proxy, waits):
+    folder = folder_at(f"s3://bucket/{next(_numbers)}")
+    with pytest.raises(KeyboardInterrupt), locked(folder, "out"):
+        proxy.answer = lambda request, forward: s3_error(500, "InternalError")
+        raise KeyboardInterrupt
+    assert waits == []

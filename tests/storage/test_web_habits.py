@@ -194,3 +194,19 @@ def test_neither_a_traceback_nor_a_log_shows_a_secret(web, reply, caplog):
     with caplog.at_level(logging.DEBUG), pytest.raises(ShardmillError) as failure:
         list(download(file))
     assert "hunter2" not in "".join(traceback.format_exception(failure.value)) + caplog.text
+
+
+def test_a_redirect_may_bring_its_own_password(tmp_path):
+    write(tmp_path / "a.jsonl", DATA)
+    with http_server(tmp_path) as front, http_server(tmp_path) as back:
+        front.redirect_to = back.url.replace("//", "//me:back@")
+        url = front.url.replace("//", "//me:front@")
+        assert read(f"{url}/a.jsonl", range_bytes=20_000).texts == TEXTS
+    assert {headers["Authorization"] for _, headers in back.requests} == {"Basic bWU6YmFjaw=="}
+
+
+def test_a_star_in_a_password_is_no_pattern(tmp_path):
+    write(tmp_path / "sub/a.jsonl", DATA)
+    with http_server(tmp_path) as web:
+        for path in ("/sub/", "/*/*.jsonl"):
+            assert read(web.url.replace("//", "//me:p*w@") + path).texts == TEXTS
