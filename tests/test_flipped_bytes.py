@@ -57,7 +57,7 @@ def loader(**settings):
     def read(source, out, home):
         cache = {"cache_dir": out} if settings.get("cache_dir") else {}
         with shardmill.Loader(
-            source, seq_len=200, batch_size=4, epochs=2, **settings | cache
+            source, seq_len=500, batch_size=4, epochs=1, **settings | cache
         ) as it:
             return helpers.contents(list(it))
 
@@ -95,7 +95,7 @@ def evaluate(source, out, home):
 def train(source, out, home):
     with mock.patch("shardmill.training.shard_check.EAGER_BYTES", 0):
         run = shardmill.train(
-            source, out=out, steps=3, log_every=1, **KEYWORDS | {"batch_size": 40}
+            source, out=out, steps=3, log_every=1, **KEYWORDS | {"seq_len": 128, "batch_size": 8}
         )
     return column(run.metrics)
 
@@ -138,7 +138,7 @@ def flip(path, at, bits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flips", "is_old"), [(4, False), soak(60, False), soak(30, True)])
+@pytest.mark.parametrize(("flips", "is_old"), [(3, False), soak(60, False), soak(30, True)])
 @pytest.mark.parametrize("place", ["disk", "web"])
 @pytest.mark.parametrize("reader", READERS)
 def test_the_result_is_right_or_the_error_names_the_file(

@@ -113,9 +113,9 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
         dist.init_process_group("nccl" if device.is_cuda else "gloo", device_id=gpu)
         atexit.register(_leave)
     is_one_machine = dist.get_world_size() == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    store = dist.distributed_c10d._get_default_store()
+    store = dist.distributed_c10d._get_default_store()  # a user's own MPI group has none
     try:
-        with nullcontext() if is_one_machine else sharing_hub_links(store):
+        with nullcontext() if is_one_machine or store is None else sharing_hub_links(store):
             yield Ranks(device, dist.get_rank(), dist.get_world_size(), is_distributed=True)
     except Exception:
         atexit.unregister(_leave)  # the others may be waiting in a collective; torchrun ends them
