@@ -15,6 +15,7 @@ from shardmill.errors import ShardmillError
 from shardmill.shards import manifest, manifest_keys
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.manifest import INDEX_DIR, JOB_FILE, MANIFEST_FILE, TOKENIZER_DIR, Manifest
+from shardmill.shards.record import SIDECAR_ENDING
 from shardmill.shards.schema import BadKey, Check, list_of, parse_json, record, text
 from shardmill.shards.writer import TOKENIZER_FILES, Writer
 from shardmill.storage.folder import shown
@@ -24,7 +25,7 @@ DOOMED = "doomed.json"  # what is being deleted, so that a kill midway leaves no
 
 _FIXED_NAMES = {MANIFEST_FILE, manifest.REPORT, manifest.REMOVED, manifest.BOILERPLATE}
 _FIXED_NAMES |= {f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES}
-_SIDECAR = re.compile(rf"{INDEX_DIR}/[^/]+\.(starts|origins|mask|blocks)")
+_SIDECAR = re.compile(rf"{INDEX_DIR}/[^/]+{SIDECAR_ENDING}")
 _NUMBERED = re.compile(r"[^/]+_(val|train)_\d{6,}\.[^/]+")
 
 # What `Writer.file_pattern` gives: escaped text, then the split and number, then the endings.

@@ -2,7 +2,8 @@
 
 A job that replaces a dataset writes to `Writer.staged()`, in its work folder. `commit` then moves
 the new manifest to the top of the work folder. Until that moment nothing has touched the old
-dataset. After it, whichever job next takes the lock runs `finish`, as often as kills make it.
+dataset. After it, the next job runs `finish`, as often as kills make it. While the old manifest
+stands, only the same job or one that may overwrite does so.
 """
 
 import os

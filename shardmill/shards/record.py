@@ -16,6 +16,7 @@ from shardmill.storage.listed import ListedFile
 START = np.dtype("<i8")
 # The `blocks` sidecar has the sums of these sidecars in this order, after those of the shard.
 SUMMED_SIDECARS = ("starts", "origins", "mask")
+SIDECAR_ENDING = rf"\.({'|'.join(SUMMED_SIDECARS)}|blocks)"  # a regular expression
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class ShardRecord:
         return self._with_sums(file, self.sidecars.get("blocks"), 0)
 
     def sidecar_extent(self, kind: str, items: int) -> Extent:
-        return Extent.of(self.sidecars[kind], 0, items)
+        listed = self.sidecars[kind]
+        return Extent(self.meta_dir.file(listed.name, listed.size), 0, items, listed)
 
     def read(self, first: int, stop: int) -> np.ndarray:
         return self.read_sidecar("starts", START, first, stop) - self.first_token

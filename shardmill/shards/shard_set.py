@@ -14,6 +14,7 @@ from shardmill.shards.formats import FORMATS, masks
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
 from shardmill.shards.stream import Extent, Stream
+from shardmill.storage.files import InputFile, changed_error
 from shardmill.storage.folder import Folder, is_remote, shown
 
 _STARTS_IN_ONE_READ, _INDEX_READS_KEPT = 1 << 14, 32
@@ -134,10 +135,7 @@ class ShardSet:
             files = {} if shard.record else {shard.name: shard.stat, **shard.side_files}
             for name, stat in files.items():
                 if self.folder.stat(name) != stat:
-                    raise ShardmillError(
-                        f"{shown(self.folder.path(name))} changed while it was in use. "
-                        "Run the same command again once it is final"
-                    )
+                    raise changed_error(InputFile(shown(self.folder.path(name)), *stat))
 
     def unchecked(self) -> "ShardSet":
         """Return the same shards, to be read without checksums."""

@@ -36,10 +36,6 @@ class Extent(NamedTuple):
     length: int
     listed: ListedFile | None = None  # if a manifest lists the file, every read is checked
 
-    @classmethod
-    def of(cls, file: ListedFile, offset: int, length: int) -> "Extent":
-        return cls(file.folder.file(file.name, file.size), offset, length, file)
-
 
 class Stream:
     """Extents laid end to end. Threads may share one.

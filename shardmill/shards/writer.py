@@ -13,7 +13,7 @@ from shardmill.shards import manifest
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
-from shardmill.shards.record import SUMMED_SIDECARS, sidecar_sizes
+from shardmill.shards.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
 from shardmill.storage.checksums import ChecksumWriter, Summer
 from shardmill.storage.folder import Folder, folder_at, parent_and_name, shown
@@ -116,8 +116,7 @@ class Writer:
         names = [manifest.MANIFEST_FILE, *self.reports]
         names += [f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES]
         fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
-        kinds = "|".join([*SUMMED_SIDECARS, "blocks"])
-        sidecars = matching_files(self.meta_dir / INDEX_DIR, rf"{pattern}\.({kinds})")
+        sidecars = matching_files(self.meta_dir / INDEX_DIR, pattern + SIDECAR_ENDING)
         return fixed | sidecars | matching_files(self.folder, pattern)
 
     def whole_shards(self) -> Callable[[ShardEntry], bool]:

@@ -87,13 +87,9 @@ class ListedFile:
             raise damaged_error(self)
         return found
 
-    def check(self) -> None:
-        """Compare the whole file with its checksum."""
-        self._hash(xxhash.xxh3_64())
-
     def work_out_sums(self) -> Iterator[bytes]:
         """Check the whole file, and return its sums."""
-        self._hash(summer := Summer())
+        check_file(self.folder, self.name, self.xxh3, summer := Summer())
         return summer.sums()
 
     def _try(
@@ -121,7 +117,7 @@ class ListedFile:
         """Make sure of the sums after a mismatch, since the fault may be theirs."""
         if self.sidecar:
             pages.forget(self.sidecar.xxh3)
-            self.sidecar.check()
+            check_file(self.sidecar.folder, self.sidecar.name, self.sidecar.xxh3)
             return
         path = Path(self.sums_path)
         before = _inode(path)
@@ -141,12 +137,6 @@ class ListedFile:
             with atomic_file(path) as file:
                 file.writelines(sums)
 
-    def _hash(self, hasher: Summer | xxhash.xxh3_64) -> None:
-        for chunk in _chunks(self.folder, self.name):
-            hasher.update(chunk)
-        if hasher.hexdigest() != self.xxh3:
-            raise damaged_error(self)
-
     def _read(self, start: int, stop: int) -> bytes:
         file = self.folder.file(self.name, self.size)
         if not isinstance(file, str):
@@ -157,9 +147,13 @@ class ListedFile:
             raise _missing_error(str(self)) from None
 
 
-def check_file(folder: Folder, name: str, xxh3: str) -> None:
-    """Compare a file of any size with the checksum that the manifest has for it."""
-    ListedFile(folder, name, 0, xxh3).check()
+def check_file(folder: Folder, name: str, xxh3: str, summer: Summer | None = None) -> None:
+    """Compare a whole file with the manifest's checksum. A `summer` also gets its sums."""
+    hasher = summer or xxhash.xxh3_64()
+    for chunk in _chunks(folder, name):
+        hasher.update(chunk)
+    if hasher.hexdigest() != xxh3:
+        raise damaged_error(shown(folder.path(name)))
 
 
 def read_if_present(folder: Folder, name: str, listed: Mapping[str, str]) -> bytes | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 _MOST_KEPT_OPEN = 1024
 
-# The descriptors that all of them hold. Past the limit a file is opened for each read, and none is
+# The descriptors that the process holds. Past the limit a file is opened for each read, and none is
 # evicted: under a shuffle no file is likelier than another, and this way a read needs no lock.
 _kept_open: set[int] = set()
 

@@ -14,7 +14,7 @@ _SMALLEST_PAGE, _LARGEST_PAGE = 256, 1 << 16
 
 
 class Pages:
-    """Those of one file. They lie in `store`, from `offset` on."""
+    """Keeps the pages of one file. They lie in `store`, from `offset` on."""
 
     def __init__(self, store: BinaryIO, offset: int, size: int) -> None:
         self._store, self._offset, self._size = store, offset, size

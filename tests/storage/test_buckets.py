@@ -21,6 +21,7 @@ from shardmill.storage import lock, retries, s3
 from shardmill.storage.folder import folder_at, folders_to_read
 from shardmill.storage.lock import locked
 from tests.commands import contents, run, write_jsonl
+from tests.datasets import make_dataset, without_block_sums
 from tests.readers.reading import jsonl, noise, read
 from tests.references import prose
 from tests.servers import proxy_server, s3_env, s3_error, s3_server, silent_server
@@ -333,3 +334,14 @@ def test_ctrl_c_does_not_wait_for_an_outage_to_end(proxy, waits):
         proxy.answer = lambda request, forward: s3_error(500, "InternalError")
         raise KeyboardInterrupt
     assert waits == []
+
+
+def test_an_older_dataset_is_upgraded_in_its_bucket(proxy, fs, tmp_path):
+    data = make_dataset(tmp_path / "data", [list(text.encode()) for text in TEXTS[:2]])
+    sidecars, out = contents(data, "index/*"), f"bucket/{next(_numbers)}"
+    old = contents(without_block_sums(data))
+    fs.pipe({f"{out}/{name}": content for name, content in old.items()})
+    assert "added block checksums" in run("shardmill", "verify", f"s3://{out}", "--upgrade").out
+    assert {name: fs.cat(f"{out}/{name}") for name in sidecars} == sidecars
+    assert len(fs.find(out)) == len(old | sidecars)
+    assert "already" in run("shardmill", "verify", f"s3://{out}", "--upgrade").out
