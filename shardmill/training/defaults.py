@@ -1,11 +1,10 @@
 """What the trainer chooses where the user did not. Each step fills in a few more settings."""
 
 import math
-from typing import NamedTuple
 
 from shardmill.errors import SettingError
 from shardmill.model.device import Device
-from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, Settings
+from shardmill.training.config import OPTIMIZERS, Settings
 from shardmill.training.costs import Costs
 from shardmill.training.curriculum import DEFAULT_PHASES
 from shardmill.training.data import Corpus
@@ -15,16 +14,6 @@ from shardmill.training.recipe import follow_recipe
 _CPU_FLOPS = 8e12  # a minute or two on two cores
 _TOKENS_PER_PARAMETER = 20  # outside the embedding tables and the head
 _MOST_EPOCHS = 4  # beyond this, repeated data teaches little
-_USABLE_MEMORY = 0.8
-_RUNTIME_BYTES = 400_000_000  # torch itself, or its context on a GPU
-
-
-class Memory(NamedTuple):
-    """An estimate, in bytes on each rank."""
-
-    fixed: int  # whatever the batch
-    peak: int
-    has_room_for_a_copy: bool  # of a checkpoint, in RAM. From a GPU it must go there
 
 
 def choose_batch(settings: Settings, context: int, ranks: Ranks, corpus: Corpus) -> None:
@@ -76,29 +65,6 @@ def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None
     if settings.schedule == "cooldown":
         settings.set_defaults(cooldown=0.6)
     settings.set_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)
-
-
-def choose_machine(settings: Settings, costs: Costs, ranks: Ranks, is_ours: bool) -> Memory:
-    device, state = ranks.device, costs.state_bytes(settings.optimizer)
-    if settings.model == FROM_PYTHON:  # these need to know the model's parts
-        settings.set_defaults(parallel="ddp", activation_checkpointing=False)
-    crowded = state > device.memory / 2
-    settings.set_defaults(
-        compile=is_ours and device.can_compile,
-        parallel="fsdp" if crowded and ranks.world_size > 1 else "ddp",
-    )
-    slices = ranks.world_size if settings.parallel == "fsdp" else 1
-    fixed = _RUNTIME_BYTES + state // slices + costs.head_bytes
-    room = _USABLE_MEMORY * device.memory - fixed
-    row_fits = settings.seq_len * costs.bytes_per_token[False] < room
-    settings.set_defaults(activation_checkpointing=not row_fits)
-    per_token = costs.bytes_per_token[settings.activation_checkpointing]
-    tokens = min(room / per_token, 65_536 if device.is_cuda else 4096)
-    rows = ranks.even_micro_batch_size(settings.batch_size, max(1, int(tokens / settings.seq_len)))
-    settings.set_defaults(micro_batch_size=rows)
-    rows = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.world_size))
-    peak = fixed + rows * settings.seq_len * per_token
-    return Memory(fixed, peak, device.is_cuda or peak + state < _USABLE_MEMORY * device.memory)
 
 
 def choose_output(settings: Settings) -> None:

@@ -31,6 +31,7 @@ class InitWeights:
     max_seq_len: int  # the longest row that it has met, which may be below its context
     settings: dict[str, Any]
     is_chat: bool = False  # a run on conversations
+    base: dict[str, Any] | None = None  # what an export keeps of a pretrained base, as JSON
 
 
 def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:

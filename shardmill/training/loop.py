@@ -6,14 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import torch
-
-from shardmill.console import byte_size, say
-from shardmill.errors import ShardmillError
+from shardmill.console import say
 from shardmill.storage.lock import LockLost
 from shardmill.training.checkpoint import split_state
 from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.logging import RunLogger
+from shardmill.training.machine import within_memory
 from shardmill.training.optim import cooldown_start
 from shardmill.training.plan import TrainPlan
 from shardmill.training.scheduled_evals import ScheduledEvals, eagerly
@@ -32,40 +30,28 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
 
     After a signal it saves, and then ends as that signal would have ended it.
     """
-    device = plan.ranks.device
-    if plan.memory.fixed > device.memory:
-        raise ShardmillError(
-            f"this model needs over {byte_size(plan.memory.fixed)}, and the {device.name} has "
-            f"{byte_size(device.memory)}: choose a smaller --model, or spread it over more "
-            "GPUs with torchrun and --parallel fsdp"
-        )
-    with ExitStack() as stack:
+    settings, device = plan.settings, plan.ranks.device
+    with within_memory(settings, device, plan.memory), ExitStack() as stack:
         stack.enter_context(device.fast_matmuls())
         logger = RunLogger(plan, stack)
-        try:
-            trainer = Trainer(plan, stack)
-            validation = Validation(plan, trainer.objective)
-            if plan.settings.compile and trainer.step < plan.settings.steps:
-                validation.warm_up()
-            evals, settings = ScheduledEvals(plan, trainer.model), plan.settings
-            measures: list[Measure] = [
-                (settings.val_every, validation.measure),
-                (settings.eval_every, evals.score_tasks),
-                (settings.sample_every, evals.sample),
-            ]
-            logger.begin(trainer.step, trainer.loader_state())
-            # In this order, so that torchrun's SIGTERM after a failure cannot cut a write short.
-            signals = stack.enter_context(_deferred_signals())
-            writer = stack.enter_context(CheckpointWriter(plan.ranks, logger.check_lock))
-            stack.enter_context(plan.shard_check.in_background())
-            if _loop(trainer, measures, logger, writer, callbacks, signals):
-                logger.finish(trainer.step, trainer.tokens)
-                return
-        except torch.OutOfMemoryError:
-            raise ShardmillError(
-                f"the {device.name} ran out of memory: lower --micro-batch-size from "
-                f"{plan.settings.micro_batch_size}, or turn on --activation-checkpointing"
-            ) from None
+        trainer = Trainer(plan, stack)
+        validation = Validation(plan, trainer.objective)
+        if trainer.step < settings.steps:
+            trainer.warm_up(validation.warm_up)
+        evals = ScheduledEvals(plan, trainer.model)
+        measures: list[Measure] = [
+            (settings.val_every, validation.measure),
+            (settings.eval_every, evals.score_tasks),
+            (settings.sample_every, evals.sample),
+        ]
+        logger.begin(trainer.step, trainer.loader_state())
+        # In this order, so that torchrun's SIGTERM after a failure cannot cut a write short.
+        signals = stack.enter_context(_deferred_signals())
+        writer = stack.enter_context(CheckpointWriter(plan.ranks, logger.check_lock))
+        stack.enter_context(plan.shard_check.in_background())
+        if _loop(trainer, measures, logger, writer, callbacks, signals):
+            logger.finish(trainer.step, trainer.tokens)
+            return
         if trainer.is_main:
             say(f"stopped and saved at step {trainer.step:,}: run it again to carry on")
         interrupted, terminated = plan.ranks.sum([number in signals for number in _SIGNALS])

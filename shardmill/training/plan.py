@@ -6,16 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from shardmill.console import byte_size, plural, short
+from shardmill.console import plural, short
 from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.evals.tasks import TASKS, EvalTask, read_tasks
 from shardmill.loader.schedule import parse_schedule
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.gpt import GPT
-from shardmill.model.objective import ModelBatch, context_of
+from shardmill.model.objective import context_of
 from shardmill.model.pretrained import has_rows_for, is_run
 from shardmill.model.transformers_class import describe_class, layers_of
 from shardmill.model.weights import is_stock
@@ -28,6 +27,7 @@ from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import open_corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import digest_of, move_weights, open_weights, tokenizer_name
+from shardmill.training.machine import choose_machine, describe_machine
 from shardmill.training.mix import Mix, describe_changes
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.shard_check import ShardCheck
@@ -114,7 +114,7 @@ class TrainPlan:
             if name in settings.given() and getattr(settings, other) not in values:
                 needed = f"{flag(other)} {' or '.join(values)}"
                 raise SettingError(f"{flag(name)} needs {needed}: add or drop one")
-        self.memory = defaults.choose_machine(settings, self.costs, ranks, self.module is None)
+        self.memory = choose_machine(settings, self.costs, ranks, self.module is None)
         defaults.choose_output(settings)
         self.tasks = self._read_tasks()
         if self.module is None:
@@ -128,14 +128,8 @@ class TrainPlan:
             self.corpus.leave_out_val_copies(ranks, before.get("val_copies", {}))
         self.is_sharded = ranks.is_distributed and settings.parallel == "fsdp"
         earlier = self.checkpoint or self.init
+        self.base = self.init.base if self.init else before.get("base")
         self.max_seq_len = max(settings.seq_len, earlier.max_seq_len if earlier else 0)
-
-    def micro_batches(self, own: ModelBatch, total: int) -> list[ModelBatch]:
-        """Split this rank's share of `total` rows. Compiled, all parts have the same size."""
-        settings, ranks, size = self.settings, self.ranks, None
-        if settings.compile:
-            size = ranks.even_micro_batch_size(settings.batch_size, settings.micro_batch_size)
-        return own.split(ranks.grad_accum_steps(total, size or settings.micro_batch_size), size)
 
     def mix_history(self) -> dict[str, Any]:
         """For a checkpoint and the trace, where the settings do not tell it."""
@@ -170,9 +164,7 @@ class TrainPlan:
         parameters = f"{name}: {costs.parameters:,} parameters"
         add("model", parameters, shape, f"vocabulary {costs.vocab_size:,}")
         batch = f"{settings.steps:,} of {settings.batch_size} x {settings.seq_len}"
-        passes = ranks.grad_accum_steps(settings.batch_size, settings.micro_batch_size)
-        in_all = f"{short(tokens)} tokens in all"
-        add("steps", f"{batch} ({settings.packing})", in_all, plural(passes, "accumulation step"))
+        add("steps", f"{batch} ({settings.packing})", f"{short(tokens)} tokens in all")
         if pool := self.curriculum and self.curriculum.pool_size:
             repeats = settings.steps * settings.batch_size / pool
             add("order", f"lfr: {repeats:.1f} passes over {pool:,} blocks")
@@ -183,12 +175,7 @@ class TrainPlan:
             add("tasks", self._when_taken(settings.eval_every, "evaluate", *self.tasks))
         if settings.sample_every:
             add("samples", self._when_taken(settings.sample_every, "generate"))
-        device, needed = ranks.device, byte_size(self.memory.peak)
-        several = ranks.world_size > 1 and f"{ranks.world_size} ranks with {settings.parallel}"
-        memory = f"about {needed} of {byte_size(device.memory)} memory"
-        compiled = settings.compile and "compiled"
-        threads = not device.is_cuda and plural(torch.get_num_threads(), "thread")
-        add("device", device.name, device.precision, threads, several, compiled, memory)
+        add("device", *describe_machine(settings, ranks, self.memory))
         if self.checkpoint:
             lines += extending.describe_new_length(
                 settings, self.derived, self.checkpoint, self.folder

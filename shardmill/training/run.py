@@ -23,20 +23,19 @@ from shardmill.errors import (
     names_keywords,
 )
 from shardmill.evals.likelihood import score_task, usual_batch_tokens
-from shardmill.evals.loss import held_out_loss
-from shardmill.evals.split import EvalSplit
-from shardmill.evals.tasks import TASKS, perplexity, read_tasks
+from shardmill.evals.tasks import TASKS, read_tasks
 from shardmill.model.device import DTYPES, Device, pick_device
 from shardmill.model.export import export_model
 from shardmill.model.generation import Completion, Sampling, complete, start_completions
-from shardmill.model.objective import Objective, context_of, evaluating, logits_at
+from shardmill.model.objective import context_of, evaluating
 from shardmill.shards import Dataset
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.checkpoint import open_checkpoint
 from shardmill.training.config import Settings
-from shardmill.training.init_weights import InitWeights, open_weights, tokenizer_name
+from shardmill.training.init_weights import InitWeights, open_weights
 from shardmill.training.run_folder import METRICS, StepLog
+from shardmill.training.scoring import ScoreRequest, score_shards
 
 
 class Run:
@@ -120,7 +119,7 @@ class Run:
         ]:
             if not holds:
                 raise SettingError(rule)
-        machine, max_seq_len = pick_device(device, precision), self._lengths(seq_len)[1]
+        machine, max_seq_len = pick_device(device, precision), self._max_seq_len(seq_len)
         model, tokenizer = self.model, self.tokenizer
         if encoder := ChatEncoder(tokenizer) if chat else None:
             say(f"using {encoder.description}")
@@ -177,17 +176,15 @@ class Run:
         machine = pick_device(device, precision)
         usual = usual_batch_tokens(machine)
         batch_tokens = as_count("batch_tokens", usual if batch_tokens is None else batch_tokens)
-        seq_len, max_seq_len = self._lengths(seq_len)
+        max_seq_len = self._max_seq_len(seq_len)
         text = self.tokenizer if posed else None
 
         results: dict[str, Any] = {}
         with self._running_on(machine, "--batch-tokens"):
             if shards is not None:
-                path = os.fspath(shards.address if isinstance(shards, Dataset) else shards)
                 hints = {"tokenizer": tokenizer, "dtype": shard_dtype, "delimiter": delimiter}
-                data = EvalSplit(path, split, limit, self._loaded.tokenizer, **hints)
-                rows = max(batch_tokens // seq_len, 1)
-                results = self._score(path, data, seq_len, rows, machine)
+                request = ScoreRequest(shards, split, limit, seq_len, batch_tokens, hints)
+                results = score_shards(self._name, self._loaded, request, machine)
             for name, each in posed.items():
                 assert text is not None
                 results[name] = score_task(each, self.model, text, max_seq_len, batch_tokens)
@@ -215,16 +212,16 @@ class Run:
     def _loaded(self) -> InitWeights:
         return open_weights(self._name, self.module)
 
-    def _lengths(self, seq_len: int | None) -> tuple[int, int]:
-        """The length of row to score shards in, and the longest input. `seq_len` replaces both."""
+    def _max_seq_len(self, seq_len: int | None) -> int:
+        """Return the longest input that the model is given."""
         if seq_len is None:
-            return self._loaded.settings["seq_len"], self._loaded.max_seq_len
+            return self._loaded.max_seq_len
         seq_len, context = as_count("seq_len", seq_len), context_of(self.model)
         if context and seq_len > context:
             raise ShardmillError(
                 f"--seq-len {seq_len} is beyond {self._name}'s context of {context}"
             )
-        return seq_len, seq_len
+        return seq_len
 
     @contextmanager
     def _running_on(self, device: Device, batch_flag: str) -> Iterator[None]:
@@ -237,36 +234,6 @@ class Run:
                 f"the {device.name} ran out of memory: lower {batch_flag} or --seq-len, "
                 "or give --device cpu"
             ) from None
-
-    def _score(
-        self, path: str, data: EvalSplit, seq_len: int, batch_size: int, device: Device
-    ) -> dict[str, Any]:
-        loaded = self._loaded
-        if loaded.vocabulary and data.vocabulary not in (None, loaded.vocabulary):
-            raise ShardmillError(
-                f"{path} is not in the vocabulary of {self._name}: convert it with "
-                f"`shardmill retokenize {path} DST {tokenizer_name(self._name)}`"
-            )
-        vocab_size = next(logits_at(self.model, [[0]], [1])).shape[1]
-        if data.tokenizer:
-            vocab_size = min(vocab_size, data.tokenizer.vocab_size)
-        keep_whole = loaded.settings.get("packing") == "best-fit"
-        mask_documents = bool(loaded.settings.get("document_mask"))
-        batches = data.batches(seq_len, batch_size, keep_whole, mask_documents, vocab_size)
-        score = held_out_loss(
-            Objective(self.model), batches, device, data.tokenizer, data.delimiter
-        )
-        if not score.tokens:
-            raise ShardmillError(f"{path} has nothing to score in its {data.name} split")
-        return {
-            "loss": score.loss,
-            "perplexity": perplexity(score.loss),
-            "bpb": score.bits_per_byte,
-            "split": data.name,
-            "tokens": int(score.tokens),
-            "bytes": int(score.text_bytes),
-            "seq_len": seq_len,
-        }
 
 
 def _texts(keyword: str, value: Any) -> list[str]:

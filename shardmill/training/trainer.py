@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -17,20 +16,19 @@ from shardmill.console import plural
 from shardmill.errors import ShardmillError
 from shardmill.evals.loss import text_targets
 from shardmill.loader.batch import IGNORE_INDEX, Batch
-from shardmill.model.device import without_cudnn_attention
 from shardmill.model.gpt import GPT
-from shardmill.model.objective import ModelBatch, Objective, evaluating
+from shardmill.model.objective import ModelBatch, Objective
 from shardmill.model.transformers_class import layers_of
 from shardmill.model.weights import empty_gpt, load_state, new_gpt, unique_state
-from shardmill.training.checkpoint import Checkpoint, save_checkpoint, split_state
+from shardmill.training.checkpoint import Checkpoint
 from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.distributed import full_tensor, gradient_sync, shard_like, sharding_blocks
+from shardmill.training.machine import micro_batches
 from shardmill.training.optim import build_optimizers, follow_schedule, param_groups, scheduled
 from shardmill.training.plan import TrainPlan
+from shardmill.training.saving import probe_loss, save_run
 
 Metrics = dict[str, Any]
-
-_PROBE_TOKENS = 2048
 
 
 class Trainer:
@@ -60,6 +58,11 @@ class Trainer:
         if plan.checkpoint:
             self._restore(plan.checkpoint)
         self.device.warm_up_allocator()
+
+    def warm_up(self, validate: Callable[[], None]) -> None:
+        """Compile before the first step what a signal could not wait for later."""
+        if self.settings.compile:
+            validate()
 
     def train_step(self, requests: Callable[[], Sequence[bool]]) -> tuple[Metrics, list[bool]]:
         """Returns the metrics, and for each of `requests`, whether any rank has made it."""
@@ -94,9 +97,10 @@ class Trainer:
         torch.manual_seed(int(self.random(self.ranks.rank).integers(2**63)))
         targets = self.ranks.all_reduce(self.device.put((batch.y != IGNORE_INDEX).sum().double()))
         weight = (self.ranks.world_size / targets.clamp(min=1)).float()  # the ranks take the mean
-        micro_batches, row_nats = self.plan.micro_batches(batch, self.settings.batch_size), []
-        for micro_batch in micro_batches:
-            with gradient_sync(self._wrapped, enabled=micro_batch is micro_batches[-1]):
+        parts = micro_batches(batch, self.settings.batch_size, self.settings, self.ranks)
+        row_nats = []
+        for micro_batch in parts:
+            with gradient_sync(self._wrapped, enabled=micro_batch is parts[-1]):
                 with self.device.autocast():
                     loss, token_losses = self._wrapped(**micro_batch.map(self.device.put))
                 self._scaler.scale(loss * weight).backward()
@@ -186,65 +190,13 @@ class Trainer:
 
     def save(self, writer: CheckpointWriter, notes: dict[str, Any], wait: bool) -> None:
         """Unless `wait`, take a copy and go on while it is written. `notes` join the state."""
-        plan = self.plan
-        self._check_last_update()
-        writer.wait()
-        # All ranks wait, or none.
-        wait = wait or bool(self.ranks.sum(not plan.memory.has_room_for_a_copy))
-        parts, rest = split_state(self.model, self.optimizers)
-        copy = not wait or (plan.module, plan.optimizer) != (None, None)  # theirs may share memory
-        parts = {part: self.ranks.collect(tensors, copy) for part, tensors in parts.items()}
-        if plan.curriculum:
-            parts["curriculum"] = plan.curriculum.state_dict()
-        optional = {
-            "init": plan.init_digest,
-            "parent": plan.parent,
-            "chat": plan.corpus.is_chat,
-            "shard_checksums": plan.shard_check.checksums(),
-            "val_copies": plan.corpus.copy_search and plan.corpus.copy_search.state_dict(),
-            "module": None if plan.module is None else type(plan.module).__name__,
-            "transformers": plan.transformers_config,
-            "model_state": rest["model_state"],
-            "optimizer": self._recipe,
-            "optimizer_state": plan.optimizer and rest["optimizer_state"],
-        }
-        state = {
-            "step": self.step,
-            "tokens": self.tokens,
-            "bytes": self._bytes,
-            **notes,
-            "model": plan.config and asdict(plan.config),
-            "vocabulary": plan.corpus.vocabulary,
-            "reach": plan.max_seq_len,
-            "settings": self.settings.given(),
-            "derived": plan.derived,
-            "loader": self.loader_state(),
-            **plan.mix_history(),
-            "loss_scaler": self._scaler.state_dict(),
-            **{name: value for name, value in optional.items() if value},
-        }
-        if self.is_main:
-            writer.start(save_checkpoint, plan.folder, state, parts, self.settings.keep_checkpoints)
-        if wait:
-            writer.wait()
+        progress = {"step": self.step, "tokens": self.tokens, "bytes": self._bytes}
+        own = {"loader": self.loader_state(), "loss_scaler": self._scaler.state_dict()}
+        if self._recipe:
+            own["optimizer"] = self._recipe
+        self.require_finite("loss", probe_loss(self.plan, self.objective, self.batch))
+        save_run(self.plan, self.model, self.optimizers, progress | notes | own, writer, wait)
         self.needs_checkpoint = False
-
-    def _check_last_update(self) -> None:
-        """It has not been through a loss yet, and must not replace a good checkpoint.
-
-        On a few tokens and without the compiler, since a signal leaves little time.
-        """
-        x = self.batch.x[: max(_PROBE_TOKENS // self.settings.seq_len, 1)]
-        x = self.device.put(x[:, :_PROBE_TOKENS] if self.plan.config else x[:1])
-        with (
-            torch.compiler.set_stance("force_eager"),
-            without_cudnn_attention(),
-            torch.no_grad(),
-            evaluating(self.objective),
-            self.device.autocast(),
-        ):
-            loss, _ = self.objective(x, x)
-        self.require_finite("loss", float(self.ranks.sum(loss.item())))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state

@@ -10,6 +10,7 @@ from shardmill.console import say
 from shardmill.evals.loss import Score, held_out_loss
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.objective import ModelBatch, Objective
+from shardmill.training.machine import micro_batches
 from shardmill.training.plan import TrainPlan
 
 
@@ -64,4 +65,5 @@ class Validation:
         return metrics
 
     def _batches(self, rows: ModelBatch) -> list[ModelBatch]:
-        return self._plan.micro_batches(rows[self._plan.ranks.share(len(rows))], len(rows))
+        settings, ranks = self._plan.settings, self._plan.ranks
+        return micro_batches(rows[ranks.share(len(rows))], len(rows), settings, ranks)

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from shardmill.errors import ShardmillError
-from shardmill.training import trainer, validation
+from shardmill.training import saving, validation
 from shardmill.training.checkpoint import save_checkpoint
 from shardmill.training.trainer import Trainer
 from tests.processes import run_on_ranks
@@ -138,5 +138,5 @@ if __name__ == "__main__":
             dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
         return train_step(self, *more)
 
-    trainer.save_checkpoint, Trainer.train_step = very_slow, impatient
+    saving.save_checkpoint, Trainer.train_step = very_slow, impatient
     main(sys.argv[1:])
