@@ -39,11 +39,11 @@ def open_dataset(
     delimiter: str | int | None = None,
     verify: bool | None = None,
 ) -> "Dataset":
-    """Open a dataset, one shard, or the newest dataset in a folder, in any known format.
+    """Open a dataset, one shard, or the only dataset in a folder, in any known format.
 
     Args:
         path: A dataset's folder, a shard, a pattern such as `"data/web_train_*.bin"`, or a folder
-            of datasets. It may be an `s3://`, `https://` or `hf://datasets/` address.
+            that holds one dataset. It may be an `s3://`, `https://` or `hf://datasets/` address.
         split: `"train"` or `"val"`.
         tokenizer: Anything that `load_tokenizer` takes, for shards that do not name theirs.
         dtype: `"uint16"` or `"uint32"`, for shards with no header.

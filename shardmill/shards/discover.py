@@ -25,7 +25,13 @@ from shardmill.shards.formats import (
     side_file_names,
 )
 from shardmill.shards.formats.base import Shard, check_length
-from shardmill.shards.manifest import MANIFEST_FILE, META_DIR_SUFFIX, read_manifest
+from shardmill.shards.manifest import (
+    JOB_FILE,
+    MANIFEST_FILE,
+    META_DIR_SUFFIX,
+    WORK_DIR,
+    read_manifest,
+)
 from shardmill.shards.record import ShardRecord, records_of
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import refuse_unfinished
@@ -297,23 +303,29 @@ def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> Shar
     if not files and not names and not os.path.isdir(folder.location):
         raise ShardmillError(f"{path}: no such file or folder")
     names = [name for name in names if not name.startswith(".")]
-    finished = {name: stat for name in names if (stat := (folder / name).stat(MANIFEST_FILE))}
-    if finished and not (descend and os.path.isdir(folder.location)):
-        raise ShardmillError(f"{path} is a folder of datasets. Name one: {', '.join(finished)}")
-    for name in sorted(finished, key=lambda name: -int(finished[name].version)):
-        if found := _in_folder(folder / name, dtype):
-            say_once(f"using {found.path}, the newest finished dataset in {path}")
-            return found
-    for name in names:
+    if not (descend and os.path.isdir(folder.location)) and (
+        ours := [name for name in names if (folder / name).stat(MANIFEST_FILE)]
+    ):
+        raise ShardmillError(f"{path} is a folder of datasets. Name one: {', '.join(ours)}")
+    found = [name for name in sorted(names) if descend and _is_dataset(folder / name)]
+    if len(found) > 1:
+        listed = ", ".join(shown(folder.path(name)) for name in found)
+        raise ShardmillError(f"{path} holds {len(found)} datasets. Name the one you mean: {listed}")
+    for name in found or names:
         refuse_unfinished(folder / name)
-    others = [found for name in names if descend and (found := _in_folder(folder / name, dtype))]
-    if len(others) == 1:
-        say_once(f"using {others[0].path}, the only dataset in {path}")
-        return others[0]
-    if others:
-        raise ShardmillError(f"{path} holds several datasets. Name one, such as {others[0].path}")
+    if found and (only := _in_folder(folder / found[0], dtype)):
+        say_once(f"using {only.path}, the only dataset in {path}")
+        return only
     advice = "Name the subfolder that has them" if names else "Make some with `shardmill prep`"
     raise ShardmillError(f"{path} has no token shards. {advice}")
+
+
+def _is_dataset(folder: Folder) -> bool:
+    """Whether a folder holds shards, or a job that is to write them."""
+    files, _ = folder.listing()
+    if MANIFEST_FILE in files or (folder / WORK_DIR).stat(JOB_FILE):
+        return True
+    return any(_holds_tokens(folder, name, files) for name in files)
 
 
 def _natural_order(name: str) -> list[str | int]:

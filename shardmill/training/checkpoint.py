@@ -26,7 +26,7 @@ from shardmill.storage.atomic import atomic_folder
 from shardmill.training.checksums import CHECKSUMS_FILE, Checksums, shape_fault, write_checksums
 from shardmill.training.distributed import shard_like
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FILE = "state.json"
 # What every reader needs of it.
 _FIELDS = {
@@ -197,7 +197,17 @@ def find_checkpoint(path: str | Path) -> Checkpoint | None:
     checksums.check(STATE_FILE)
     if fault := _state_fault(state):
         raise checksums.damaged(STATE_FILE, fault)
-    return Checkpoint(folder, state, checksums)
+    return Checkpoint(folder, upgrade(state), checksums)
+
+
+def upgrade(state: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what the state of an earlier format leaves unsaid.
+
+    `first_version` is the format that the run began in, by whose rules it goes on.
+    """
+    if state["version"] <= 2:
+        return state | {"first_version": state["version"], "defaults": state.get("derived", [])}
+    return state
 
 
 def nearest_checkpoint(run: Path, step: int) -> Checkpoint | None:

@@ -72,7 +72,8 @@ class Settings:
     """
 
     shards: tuple[str, ...] = _source(
-        "datasets, shard files or a 'pattern*', on a disk or at s3://, https:// or hf://",
+        "datasets, shard files or a 'pattern*', on a disk or at s3://, https:// or hf://. "
+        "With no weights, shares follow sizes",
         metavar="DIR[:WEIGHT]",
     )
     text: tuple[str, ...] = _source("text to tokenize while training", metavar="SOURCE[:WEIGHT]")
@@ -107,6 +108,9 @@ class Settings:
     )
 
     model: str = _model("a preset (speedrun; speedrun-tiny on a CPU)", metavar="PRESET")
+    depth: int = _model(
+        "layers of the default model, from which its width, batch and length follow"
+    )
     init: str = _model("start from a run or a transformers model", metavar="HF_NAME|RUN")
     new_vocabulary: bool = _model("move the weights of --init to the data's vocabulary")
     # The options of GPTConfig follow here: see `SHAPE`.
@@ -213,6 +217,10 @@ class Settings:
     def shape(self) -> dict[str, Any]:
         """The changes to the fields of GPTConfig."""
         return {name: value for name, value in self.given().items() if name in SHAPE}
+
+    @property
+    def has_length(self) -> bool:
+        return bool(self.steps or self.tokens or self.epochs)
 
     @property
     def has_tasks(self) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardmill.errors import ShardmillError
 from shardmill.loader.order import Permutation
 from shardmill.training.config import Settings
+from shardmill.training.corpus import Corpus
 
 DEFAULT_PHASES = ("1:1", "0.5:1", "1:1", "0.3:5")
 
@@ -119,11 +120,10 @@ class LearnFocusReview:
         return self._selections[number][indices]
 
 
-def make_curriculum(settings: Settings, sizes: list[int] | None) -> LearnFocusReview | None:
-    """`sizes` are those of the sources, in tokens."""
+def make_curriculum(settings: Settings, corpus: Corpus) -> LearnFocusReview | None:
     if settings.curriculum != "lfr":
         return None
-    if not sizes or len(sizes) > 1 or settings.packing != "concat":
+    if len(sizes := corpus.sizes) > 1 or settings.packing != "concat":
         raise ShardmillError("--curriculum lfr needs one source of shards, and --packing concat")
     tokens = settings.tokens or (settings.epochs or 0) * sizes[0]
     limit = int(tokens / (settings.batch_size * settings.seq_len)) if tokens else settings.steps

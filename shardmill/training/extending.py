@@ -15,7 +15,7 @@ def derived_names(given: Settings, checkpoint: Checkpoint | None) -> list[str]:
     """The settings whose defaults follow the run's length, less any that the user ever gave."""
     names = [*_OUTPUT, "warmup"]
     if checkpoint:
-        names = checkpoint.state.get("derived", [])
+        names = checkpoint.state["defaults"]
     return [name for name in names if name not in given.given()]
 
 

@@ -70,7 +70,12 @@ def inherit_schedule(given: Settings, base: Settings, where: object) -> None:
         by_name = dict(zip(names, weights, strict=False))
         return [by_name.get(name, 0.0) for name in new]
 
-    if len(new) < len(old) or pick(old.values()) != list(new.values()):
+    has_weights = any(split_weight(spec)[1] is not None for spec in given.shards or given.text)
+    if has_weights or len(new) != len(old):
+        is_same_mix = len(new) >= len(old) and pick(old.values()) == list(new.values())
+    else:
+        is_same_mix = True
+    if not is_same_mix:
         say_once(f"the new weights replace the --mix-schedule of {where}")
         given.mix_schedule = NO_SCHEDULE
     else:

@@ -20,11 +20,11 @@ from shardmill.model.transformers_class import describe_class, layers_of
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer.sources import builtin_name
 from shardmill.training import defaults, extending, run_folder
-from shardmill.training.checkpoint import find_checkpoint, open_checkpoint
+from shardmill.training.checkpoint import FORMAT_VERSION, find_checkpoint, open_checkpoint
 from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, SHAPE, TABLE_DECAYS, Settings
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
-from shardmill.training.data import open_corpus
+from shardmill.training.data import choose_weights, open_corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import digest_of, move_weights, open_weights, tokenizer_name
 from shardmill.training.machine import choose_machine, describe_machine
@@ -95,12 +95,16 @@ class TrainPlan:
 
         self._choose_shape()
         before = self.checkpoint.state if self.checkpoint else {}
+        self.first_version: int = before.get("first_version", FORMAT_VERSION)
         files = self.corpus.check_files() if settings.verify is not False else []
         known, step = before.get("shard_checksums", {}), before.get("step", 0)
         self.shard_check = ShardCheck(files, known, ranks, seed=step)
         self.corpus.prepare()
         self.corpus.require_targets()
-        self.curriculum = make_curriculum(settings, self.corpus.sizes)
+        choose_weights(self.corpus, before)
+        defaults.choose_batch(settings, self.costs, ranks, self.corpus)
+        self._length_reason: str | None = None
+        self.curriculum = make_curriculum(settings, self.corpus)
         settings.steps = self.curriculum.steps if self.curriculum else self._count_steps()
         vars(settings).update(tokens=None, epochs=None)
         if self.checkpoint and self.curriculum:
@@ -150,9 +154,10 @@ class TrainPlan:
         add("run", self.folder, self.checkpoint and f"which is at step {self.checkpoint.step:,}")
         drawn = dict(zip(self.mix.keys, self.mix.schedule.tokens_until(tokens), strict=True))
         for number, (name, key) in enumerate(zip(corpus.names, corpus.keys, strict=True)):
-            size, share = corpus.sizes and corpus.sizes[number], drawn[key] / tokens
-            facts = f"{short(size)} tokens, {share * tokens / size:.3g} epochs" if size else "text"
-            add("data", f"{name}: " + f"{share:.1%} of the mix, " * (len(corpus.names) > 1) + facts)
+            size, about = corpus.sizes[number], "" if corpus.has_exact_sizes else "about "
+            share = f"{drawn[key] / tokens:.1%} of the mix, " if len(corpus.names) > 1 else ""
+            epochs = f"{drawn[key] / size:.3g} epochs"
+            add("data", f"{name}: {share}{about}{short(size)} tokens", epochs)
         for line in describe_changes(self.mix, tokens):
             add("mix", line)
         for line in corpus.copy_search.describe() if corpus.copy_search else ():
@@ -165,6 +170,8 @@ class TrainPlan:
         add("model", parameters, shape, f"vocabulary {costs.vocab_size:,}")
         batch = f"{settings.steps:,} of {settings.batch_size} x {settings.seq_len}"
         add("steps", f"{batch} ({settings.packing})", f"{short(tokens)} tokens in all")
+        if self._length_reason:
+            add("length", f"{self._length_reason}: --steps, --tokens or --epochs sets another")
         if pool := self.curriculum and self.curriculum.pool_size:
             repeats = settings.steps * settings.batch_size / pool
             add("order", f"lfr: {repeats:.1f} passes over {pool:,} blocks")
@@ -194,7 +201,7 @@ class TrainPlan:
         """What was given as an object must be there, and leaves some settings nothing to set."""
         settings, module = self.settings, self.module
         for name, own, moot in [
-            ("model", module, settings.shape),
+            ("model", module, [*settings.shape, "depth"]),
             ("optimizer", self.optimizer, _OF_OUR_OPTIMIZERS),
         ]:
             if getattr(settings, name) == FROM_PYTHON and own is None:
@@ -256,7 +263,7 @@ class TrainPlan:
         else:
             return None
         settings, kind = self.settings, type(self.module).__name__
-        for name in settings.shape:
+        for name in [*settings.shape, *settings.given().keys() & {"depth"}]:
             raise SettingError(f"{flag(name)} is for our GPT, and this is a {kind}: leave it out")
         if not layers_of(self.module):
             if settings.activation_checkpointing:
@@ -271,7 +278,7 @@ class TrainPlan:
         if module is None:
             config = self.config = self._choose_config()
         else:
-            defaults.choose_batch(settings, context_of(module) or 1024, ranks, corpus)
+            defaults.choose_rows(settings, context_of(module) or 1024, ranks.device, corpus)
             config = self.config = module.config if is_stock(module) else None
             saved = self.checkpoint and self.checkpoint.state["model"] and self.checkpoint.config
             if self.checkpoint and saved and config not in (None, saved):
@@ -302,16 +309,17 @@ class TrainPlan:
     def _choose_config(self) -> GPTConfig:
         """A preset fits the data. Trained weights fix all but dropout and RoPE's range."""
         settings, corpus, shape = self.settings, self.corpus, self.settings.shape
-        is_large = self.ranks.device.is_cuda and corpus.epoch_tokens >= 50e6
-        settings.set_defaults(model="speedrun" if is_large else "speedrun-tiny")
+        defaults.choose_model(settings, self.ranks.device, corpus)
         trained = self.checkpoint or (self.init and self.init.model)
         base = trained.config if trained else PRESETS[settings.model]
+        if not trained:
+            shape = defaults.shape_by_depth(settings) | shape
         context = shape.get("context", base.context)
-        defaults.choose_batch(settings, context, self.ranks, corpus)
+        defaults.choose_rows(settings, context, self.ranks.device, corpus)
         if not trained:
             vocab_size = settings.vocab_size or (corpus.tokenizer or base).vocab_size
-            fitted = {"context": max(base.context, settings.seq_len), "vocab_size": vocab_size}
-            return replace(base, **fitted | shape)
+            context = settings.shape.get("context", max(context, settings.seq_len))
+            return replace(base, **shape | {"context": context, "vocab_size": vocab_size})
         free = {"dropout", "rope_base"} | ({"context"} if base.positions == "rope" else set())
         for name, value in shape.items():
             if name not in free and value != (own := getattr(base, name)) and (value or own):
@@ -345,11 +353,10 @@ class TrainPlan:
         settings, corpus, resumed = self.settings, self.corpus, self.checkpoint
         if settings.steps:
             return settings.steps
-        if not settings.tokens and not settings.epochs:  # a resumed run always has a length
-            corpus.notes.append("the length is a default: --steps, --tokens or --epochs sets it")
-            return defaults.choose_steps(
-                settings, self.costs, self.ranks.device, corpus.epoch_tokens
-            )
+        if not settings.has_length:  # a resumed run always has one
+            device = self.ranks.device
+            steps, self._length_reason = defaults.choose_steps(settings, self.costs, device, corpus)
+            return steps
         per_step = settings.batch_size * settings.seq_len
         steps = math.ceil((settings.tokens or settings.epochs * corpus.epoch_tokens) / per_step)
         if resumed and resumed.state["tokens"] != resumed.step * per_step:

@@ -19,7 +19,7 @@ from shardmill.storage.links import refuse_links
 from shardmill.training.checkpoint import STATE_FILE, Checkpoint, find_checkpoint
 from shardmill.training.checksums import shape_fault
 from shardmill.training.config import OnResume, Settings
-from shardmill.training.data import Corpus
+from shardmill.training.corpus import Corpus
 from shardmill.training.inheriting import inherit_schedule
 from shardmill.training.init_weights import run_tokenizer
 from shardmill.training.mix import Mix
@@ -39,10 +39,21 @@ _METRICS_FIELDS = {
 
 def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) -> Path:
     """The same for the same data, weights and settings, wherever they lie and on any machine."""
+    folder = _named_folder(corpus, corpus.shares, init, init_digest)
+    if not corpus.lacks_weights:
+        return folder
+    # Up to version 2, sources with no weights had equal shares. Such a run goes on as it was.
+    stored = find_checkpoint(folder)
+    if stored and stored.state["first_version"] <= 2:
+        return folder
+    return _named_folder(corpus, ["by size", *corpus.weights], init, init_digest)
+
+
+def _named_folder(corpus: Corpus, shares: list, init: str | None, init_digest: str | None) -> Path:
     given = corpus.settings
 
     def digest(init: object) -> str:
-        data = {"shards": corpus.identities, "text": corpus.shares, "tokenizer": corpus.vocabulary}
+        data = {"shards": corpus.identities, "text": shares, "tokenizer": corpus.vocabulary}
         identity = given.given(OnResume.FIXED, OnResume.ADJUSTABLE) | data
         identity |= {"init": init} if init else {}
         return xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())[:8]

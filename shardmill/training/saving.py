@@ -52,7 +52,8 @@ def save_run(
         "vocabulary": plan.corpus.vocabulary,
         "reach": plan.max_seq_len,
         "settings": plan.settings.given(),
-        "derived": plan.derived,
+        "first_version": plan.first_version,
+        "defaults": plan.derived,
         **plan.mix_history(),
         **{name: value for name, value in optional.items() if value},
     }

@@ -19,8 +19,9 @@ from shardmill.shards import Dataset
 from shardmill.storage.folder import shown
 from shardmill.training.checkpoint import find_checkpoint
 from shardmill.training.config import Settings
+from shardmill.training.corpus import Corpus, RowsOfStep
 from shardmill.training.curriculum import make_curriculum
-from shardmill.training.data import Corpus, RowsOfStep, open_corpus
+from shardmill.training.data import open_corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.mix import Mix
 from shardmill.training.run_folder import (
@@ -112,7 +113,7 @@ class RunHistory:
         corpus.prepare()
         given, whole = Mix.saved(entry)
         corpus.schedule = whole.of(given.keys)
-        curriculum = make_curriculum(settings, corpus.sizes)
+        curriculum = make_curriculum(settings, corpus)
         if curriculum and (checkpoint := find_checkpoint(self._run)):
             curriculum.load_state_dict(checkpoint.tensors("curriculum"))
         return corpus, curriculum

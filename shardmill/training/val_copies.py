@@ -167,8 +167,8 @@ def _find_once(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks)
     cached = None
     with contextlib.suppress(OSError, ValueError):
         cached = json.loads(path.read_bytes())
-    if cached := next(filter(None, ranks.gather(cached)), None):  # all ranks search, or none
-        return cached
+    if ranks.sum(bool(cached)):  # all ranks search, or none
+        return next(filter(None, ranks.gather(cached)))
     if ranks.is_main:
         say(f"searching {short(tokens)} train tokens for copies of val documents, this once")
     found = _find(vals, trains, ranks)
@@ -197,7 +197,7 @@ def _find(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks) -> l
         for hashes in _train_hashes(trains, ranks):
             places = wanted.searchsorted(hashes).clip(max=len(wanted) - 1)
             is_found[places[wanted[places] == hashes]] = True
-    found = np.concatenate(ranks.gather(wanted[is_found]))
+    found = wanted[ranks.sum(is_found).numpy() > 0]
     return [starts[np.isin(hashes, found)].tolist() for starts, hashes in documents]
 
 

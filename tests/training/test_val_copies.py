@@ -9,7 +9,7 @@ import torch
 import shardmill
 from shardmill.shards.documents import DocumentReader
 from shardmill.training import val_copies
-from shardmill.training.data import Corpus
+from shardmill.training.corpus import Corpus
 from tests.commands import run, write_jsonl, write_llmc
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.models import logits_of

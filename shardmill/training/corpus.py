@@ -1,0 +1,181 @@
+"""What shards and text have in common as the data of a run: weights, batches, held-out rows."""
+
+import glob
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from itertools import compress, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardmill.errors import SettingError, ShardmillError
+from shardmill.loader.batch import Batch
+from shardmill.loader.schedule import MixSchedule, parse_entry
+from shardmill.model.objective import ModelBatch
+from shardmill.readers import split_weight, without_secrets
+from shardmill.tokenizer import Tokenizer
+from shardmill.training.config import Settings
+from shardmill.training.distributed import Ranks
+from shardmill.training.mix import Mix, numbered
+from shardmill.training.shard_check import DataFile
+from shardmill.training.val_copies import CopySearch
+
+RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
+
+TEXT_OPTIONS = (
+    "text_field",
+    "template",
+    "chat",
+    "separator",
+    "encoding",
+    "header",
+    "quoting",
+    "on_error",
+    "ignore_splits",
+)
+VAL_FRACTION = 0.01
+_VAL_OF_A_LATECOMER = 0.25  # of --val-tokens, for a source that has no share at first
+
+
+class Corpus(ABC):
+    """Weighted sources."""
+
+    locations: list[str]  # absolute, so that a run finds them from any folder
+    schedule: MixSchedule  # the whole run's, which `follow` sets
+    val_shares: list[float]  # those that the run began with, so that val_loss keeps its meaning
+    identities: list[str]
+    tokenizer: Tokenizer | None = None
+    vocabulary: str | None = None  # the tokenizer's fingerprint, even where it is not loaded
+    is_chat: bool  # any source holds conversations
+    can_keep_documents_whole = True
+    has_exact_sizes = True
+    copy_search: CopySearch | None = None  # if val documents that are also in train are left out
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings  # which the plan goes on to complete
+        self.notes: list[str] = []
+        self._paths, given = _parse_sources(settings.shards or settings.text)
+        self.lacks_weights = None in given and len(given) > 1  # until `choose_weights` has run
+        self.weights = [1.0 if weight is None else weight for weight in given]
+        later = [parse_entry(entry, len(given))[2] for entry in settings.mix_entries]
+        self.is_used = [any(column) for column in zip(self.weights, *later, strict=True)]
+
+    @property
+    @abstractmethod
+    def sizes(self) -> list[int]:
+        """The tokens that each source has to train on."""
+
+    @property
+    def names(self) -> list[str]:
+        """A short label for each source, and no two alike."""
+        names = [_label(location) for location in self.locations]
+        return [f"{name}#{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+
+    @property
+    def shares(self) -> list[float]:
+        return [weight / sum(self.weights) for weight in self.weights]
+
+    @property
+    def epoch_tokens(self) -> int:
+        return sum(compress(self.sizes, self.is_used))
+
+    @property
+    def keys(self) -> list[str]:
+        """What a `Mix` knows each source by, once it is prepared."""
+        return numbered(self.locations)
+
+    def prepare(self) -> None:  # noqa: B027
+        """Called once the length of a row is known."""
+
+    def follow(self, mix: Mix) -> None:
+        self.schedule = mix.of(self.keys)
+        first = dict(zip(mix.keys, mix.schedule.shares_at(0), strict=True))
+        self.val_shares = [first[key] for key in self.keys]
+
+    def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:  # noqa: B027
+        """Keep what the run trains on out of validation. Call it after `follow`."""
+
+    def moved_keys(self, loader_state: Any) -> dict[str, str]:
+        """The present key of each source that had another when this state was saved."""
+        return {}
+
+    def has_val_copies(self, source: int) -> bool:
+        """Whether validation leaves out some of a source's documents."""
+        return False
+
+    def check_files(self) -> list[DataFile]:
+        """Check small datasets, and return the files with no manifest. Call it before `prepare`."""
+        return []
+
+    @abstractmethod
+    def require_targets(self) -> None:
+        """Refuse a source from which nothing could be learned."""
+
+    def origin(self, source: int, document: int) -> str | None:
+        """The file and row that a document came from, if that is known."""
+        return None
+
+    def delimiter(self, source: int) -> int | None:
+        return self.tokenizer.delimiter if self.tokenizer else None
+
+    def loader(self, ranks: Ranks, order: RowsOfStep) -> Any:
+        """One rank's endless training batches."""
+        settings = self.settings
+        return self._loader(
+            None,
+            order,
+            batch_size=settings.batch_size,
+            seed=settings.seed,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            pin_memory=ranks.device.is_cuda,
+            position=settings.document_mask,
+            mix_schedule=self.schedule,
+        )
+
+    def validation_rows(self) -> dict[int, ModelBatch]:
+        """By the number of their source. They are the same on every rank, and for any seed."""
+        settings, found = self.settings, {}
+        is_used = self.schedule.is_used
+        for number, share in enumerate(self.val_shares):
+            share = share or _VAL_OF_A_LATECOMER * is_used[number]
+            wanted = math.ceil(share * settings.val_tokens / settings.seq_len)
+            with closing(self._val_rows(number)) as all_rows:
+                rows = list(islice(all_rows, wanted))
+                names = ("x", "y", "position") if settings.document_mask else ("x", "y")
+                columns = [[getattr(row, name) for row in rows] for name in names]
+            if rows:
+                found[number] = ModelBatch(*map(torch.cat, columns))
+        return found
+
+    def _val_rows(self, source: int) -> Generator[Batch, None, None]:
+        with self._loader(source, None, batch_size=1, epochs=1, prefetch=0) as loader:
+            yield from loader
+
+    @abstractmethod
+    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
+        """Over the train splits, or over the val split of one source."""
+
+
+def _parse_sources(specs: Sequence[str]) -> tuple[list[str], list[float | None]]:
+    """Split each PATH[:WEIGHT]. A source with no weight may stand only beside weights of 0."""
+    pairs = list(map(split_weight, specs))
+    paths, weights = [path for path, _ in pairs], [weight for _, weight in pairs]
+    if None in weights and any(weights):
+        bare = without_secrets(paths[weights.index(None)])
+        raise SettingError(
+            f"{bare} has no weight: give one to every source, or to none, for shares by size"
+        )
+    if None not in weights and not any(weights):
+        raise ShardmillError("every source has weight 0: give one a weight above that")
+    return paths, weights
+
+
+def _label(location: str) -> str:
+    """The last part of a path that is not a pattern."""
+    parts = [part for part in Path(location).parts if not glob.has_magic(part)]
+    return parts[-1] if parts else "text"

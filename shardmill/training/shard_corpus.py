@@ -1,0 +1,144 @@
+"""Token shards as the data of a run."""
+
+from collections.abc import Generator
+from itertools import compress
+from typing import Any
+
+from shardmill.console import short
+from shardmill.errors import SettingError, ShardmillError, flag
+from shardmill.loader.batch import IGNORE_INDEX, PADDING, Batch
+from shardmill.loader.loader import Loader
+from shardmill.shards import Dataset, open_dataset
+from shardmill.shards.same_tokenizer import check_same_tokenizer
+from shardmill.tokenizer import Tokenizer
+from shardmill.training.config import Settings
+from shardmill.training.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOfStep
+from shardmill.training.distributed import Ranks
+from shardmill.training.mix import numbered
+from shardmill.training.shard_check import DataFile, check_small_datasets, unlisted_files
+from shardmill.training.val_copies import CopySearch, SplitSource
+
+_LONGEST_TAIL = 10_000_000
+
+
+class ShardCorpus(Corpus):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if misplaced := [name for name in TEXT_OPTIONS if getattr(settings, name)]:
+            raise ShardmillError(f"{flag(misplaced[0])} is for --text. For shards, give it to prep")
+        if settings.cache_size and not settings.cache_dir:
+            raise SettingError("--cache-size needs --cache-dir: add or drop one")
+        hints: dict[str, Any] = {
+            "tokenizer": settings.tokenizer,
+            "dtype": settings.shard_dtype,
+            "delimiter": settings.delimiter,
+            "verify": settings.verify,
+        }
+        self.train = [open_dataset(path, "train", **hints) for path in self._paths]
+        self.val: list[Dataset] = []
+        self.locations = [str(d.path if d.is_remote else d.path.resolve()) for d in self.train]
+        self.identities = [data.fingerprint for data in self.train]
+        used = [data.shards for data in compress(self.train, self.is_used)]
+        self.is_chat = any(shards.has_mask and shards.manifest for shards in used)
+        self.can_keep_documents_whole = all(data.shards.manifest for data in self.train)
+        # Chat data comes first, since its tokenizer has the template that the model will learn.
+        known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
+        self.vocabulary = known.vocabulary
+        check_same_tokenizer([(data.shards, data.identity) for data in self.train])
+        stored = known.shards.manifest is not None and not known.shards.is_single_file
+        if stored or settings.tokenizer or not settings.vocab_size:
+            self.tokenizer = _tokenizer_of(known)
+        else:
+            self.notes.append("no tokenizer: bits per byte and generation need --tokenizer")
+
+    @property
+    def sizes(self) -> list[int]:
+        return [data.num_tokens for data in self.train]
+
+    @property
+    def keys(self) -> list[str]:
+        return numbered([data.fingerprint for data in self.train])
+
+    def prepare(self) -> None:
+        for number, data in enumerate(self.train):
+            val = data.other_split("val") if "val" in data.splits else None
+            if val is None or val.num_tokens < 2:
+                self.train[number], val = self._cut_tail(data, self.names[number])
+            self.val.append(val)
+
+    def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:
+        sources = list(map(SplitSource, self.names, self.train, self.val))
+        used = list(compress(sources, self.schedule.is_used))
+        self.copy_search = CopySearch(used, ranks, stored)
+
+    def has_val_copies(self, source: int) -> bool:
+        return bool(self.copy_search and self.copy_search.copies_in(self.val[source]))
+
+    def _val_rows(self, source: int) -> Generator[Batch, None, None]:
+        """A document that has a copy in train loses its targets, and a row with none left goes."""
+        val = self.val[source]
+        copies = self.copy_search and self.copy_search.copies_in(val)
+        if copies and copies.has_all(val):
+            return  # which spares reading the whole split in vain
+        for row in super()._val_rows(source):
+            if copies:
+                numbers = row.document[row.document != PADDING].unique().tolist()
+                for number in numbers:
+                    if copies.has(val, number):
+                        row.y[row.document == number] = IGNORE_INDEX
+            if not copies or (row.y != IGNORE_INDEX).any():
+                yield row
+
+    def check_files(self) -> list[DataFile]:
+        used = list(compress(self.train, self.is_used))
+        check_small_datasets(used)
+        return unlisted_files(used)
+
+    def require_targets(self) -> None:
+        for data in compress(self.train, self.is_used):
+            # No token stands before the first, so it is never a target.
+            mask = data.section(1, data.num_tokens).mask
+            if mask is not None and not any(flags.any() for _, flags in mask.chunks()):
+                way_out = "give it weight 0" if len(self.train) > 1 else "prep data with replies"
+                raise ShardmillError(
+                    f"{data.path} has no target to train on: its chat mask hides every token, as "
+                    f"when no conversation has a reply. If `shardmill verify` passes it, {way_out}"
+                )
+
+    def origin(self, source: int, document: int) -> str | None:
+        data = self.train[source]
+        return data.origin(document) if document < len(data) else None
+
+    def delimiter(self, source: int) -> int | None:
+        own = self.train[source].delimiter
+        return super().delimiter(source) if own is None else own
+
+    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
+        more |= {"seq_len": self.settings.seq_len, "packing": self.settings.packing}
+        if val_of is not None:
+            return Loader(self.val[val_of], mmap=False, world_size=1, **more)
+        sources = dict(zip(self.train, self.weights, strict=True))
+        more |= {"cache_dir": self.settings.cache_dir, "cache_size": self.settings.cache_size}
+        return Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)
+
+    def _cut_tail(self, data: Dataset, name: str) -> tuple[Dataset, Dataset]:
+        settings, total = self.settings, data.num_tokens
+        row = settings.seq_len + 1
+        if total < 2 * row:
+            raise ShardmillError(
+                f"{name} has {total:,} tokens, too few for a row to train on and a row to "
+                f"validate on: give more data, or --seq-len {max(total // 2 - 1, 1)} or less"
+            )
+        wanted = int(total * (settings.val_fraction or VAL_FRACTION))
+        if settings.val_fraction is None:
+            wanted = min(wanted, _LONGEST_TAIL)
+        tail = min(max(wanted, row), total - row)
+        self.notes.append(f"{name} has no val split: holding out its last {short(tail)} tokens")
+        return data.section(0, total - tail), data.section(total - tail, total)
+
+
+def _tokenizer_of(data: Dataset) -> Tokenizer:
+    try:
+        return data.tokenizer
+    except ShardmillError as error:
+        raise ShardmillError(f"{error}\nTo train without a tokenizer, give --vocab-size") from None

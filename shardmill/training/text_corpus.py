@@ -1,0 +1,93 @@
+"""Text that is tokenized while training, as the data of a run."""
+
+import glob
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from shardmill.errors import ShardmillError
+from shardmill.loader.batch import IGNORE_INDEX
+from shardmill.loader.state import saved_sources
+from shardmill.model.pretrained import is_run
+from shardmill.readers import ReadOptions, without_secrets
+from shardmill.tokenizer import Tokenizer, load_tokenizer
+from shardmill.training.config import Settings
+from shardmill.training.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOfStep
+from shardmill.training.init_weights import run_tokenizer, tokenizer_name
+from shardmill.training.mix import numbered
+from shardmill.training.text_size import estimate_tokens
+
+
+class TextCorpus(Corpus):
+    tokenizer: Tokenizer
+    has_exact_sizes = False
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if settings.curriculum == "lfr" or settings.epochs:
+            raise ShardmillError("--curriculum and --epochs need shards: run `shardmill prep`")
+        self.is_chat = bool(settings.chat)
+        # A password or a signed query is used, but never stored or shown.
+        self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in self._paths]
+        self.identities = self.locations = list(map(without_secrets, self._addresses))
+        if len(set(self.locations)) < len(self.locations):
+            raise ShardmillError("--text names a source twice: give it once, with both weights")
+        spec = settings.tokenizer or tokenizer_name(settings.init or "gpt2")
+        if is_run(spec):
+            run_tokenizer(Path(spec))
+        self.tokenizer = load_tokenizer(
+            spec, delimiter=settings.delimiter, allow_lossy=bool(settings.allow_lossy)
+        )
+        self.vocabulary = self.tokenizer.fingerprint
+        options = {name: value for name, value in settings.given().items() if name in TEXT_OPTIONS}
+        self._options = ReadOptions(**options)
+        self._val_fraction = settings.val_fraction or VAL_FRACTION
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        more = self.tokenizer, self._options, self._val_fraction
+        return [estimate_tokens(address, *more) for address in self._addresses]
+
+    def prepare(self) -> None:
+        for number in range(len(self.locations)):  # find a wrong name before anything is written
+            self._loader(number, None).close()
+
+    def moved_keys(self, loader_state: Any) -> dict[str, str]:
+        try:
+            first = loader_state[0] if isinstance(loader_state, list) else loader_state
+            saved = saved_sources(first)
+            gone = [entry for entry in saved if entry["name"] not in self.locations]
+        except (LookupError, TypeError):  # the loader will say that its state is damaged
+            return {}
+        moves = {}
+        for number, location in enumerate(self.locations):
+            if gone and all(entry["name"] != location for entry in saved):
+                with self._loader(number, None) as loader:
+                    if entry := next(filter(loader.matches, gone), None):
+                        moves[entry["name"]] = location
+                        gone.remove(entry)
+        return dict(zip(numbered(list(moves)), numbered(list(moves.values())), strict=True))
+
+    def require_targets(self) -> None:
+        for number, name in enumerate(self.locations):
+            if not self.settings.chat or not self.is_used[number]:
+                continue
+            with self._loader(number, None, split="train", epochs=1, prefetch=0) as loader:
+                if not any((batch.y != IGNORE_INDEX).any() for batch in loader):
+                    raise ShardmillError(
+                        f"{name} has no target to train on: give conversations that have a reply"
+                    )
+
+    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
+        from shardmill.loader.text_loader import TextLoader
+
+        settings, sources = self.settings, dict(zip(self._addresses, self.weights, strict=True))
+        if val_of is not None:
+            sources, more = {self._addresses[val_of]: 1.0}, {"split": "val"} | more
+        more |= {"seq_len": settings.seq_len, "packing": settings.packing, "options": self._options}
+        return TextLoader(sources, self.tokenizer, val_fraction=self._val_fraction, **more)
+
+
+def _is_local(source: str) -> bool:
+    return os.path.exists(source) or next(glob.iglob(source, recursive=True), None) is not None
