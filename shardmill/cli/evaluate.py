@@ -24,11 +24,11 @@ def main(prog: str, arguments: Sequence[str]) -> None:
         add(flag(name), metavar="FILE", help=task.help)
     add("--task", nargs="+", action="extend", metavar="FILE", help=MultipleChoice.help)
     add("--limit", metavar="N", help="only the first N documents, or examples")
-    add("--seq-len", metavar="N", help="tokens that the model sees (as in training)")
+    add("--seq-len", metavar="N", help="tokens in a row (as many as the model reads, up to 2,048)")
     add("--batch-tokens", metavar="N", help="in one pass (2,048; with CUDA 16,384)")
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("shards").add_argument
-    add("--split", metavar="val|train", help="which to score (val, if there is one)")
+    add("--split", metavar="val|train", help="which to score (val, or what the run held out)")
     add("--tokenizer", help="for shards that do not say which made them")
     add("--shard-dtype", choices=("uint16", "uint32"), help="for shards with no header")
     add("--delimiter", metavar="ID", help="for shards that use another than the tokenizer's")

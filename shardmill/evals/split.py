@@ -4,19 +4,16 @@ A split of llm.c's ends in the middle of a document, and its retokenized copy do
 is taken to be the documents that begin in it, whole, and each of their tokens is scored once.
 """
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from shardmill.console import Progress, plural, say
-from shardmill.loader.batch import IGNORE_INDEX
+from shardmill.evals.rows import Piece, Row, RowEnd, cut_rows, stack
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.discover import find_shards, split_by_name
-from shardmill.shards.stream import Stream
 from shardmill.tokenizer import Tokenizer
 
 _SEARCH_TOKENS = 1 << 20
@@ -25,11 +22,18 @@ _SEARCH_TOKENS = 1 << 20
 class EvalSplit:
     """The tokens of a split, or of its first `limit` documents, for a model of tokenizer `own`.
 
-    `hints` are those of `open_dataset`.
+    `trained_on` says how much of which train splits the model has met, as `trained_tokens` reads
+    it. `hints` are those of `open_dataset`.
     """
 
     def __init__(
-        self, path: str, split: str | None, limit: int | None, own: Tokenizer | None, **hints: Any
+        self,
+        path: str,
+        split: str | None,
+        limit: int | None,
+        own: Tokenizer | None,
+        trained_on: Sequence[str],
+        **hints: Any,
     ) -> None:
         hints["verify"] = True
         data = open_dataset(path, split or _default_split(path, hints["dtype"]), **hints)
@@ -46,55 +50,71 @@ class EvalSplit:
             )
         self.name, self.vocabulary, self.tokenizer = data.split, data.vocabulary, own
         self.delimiter = own.delimiter if own and data.delimiter is None else data.delimiter
-        parts = _whole_documents(data, limit)
-        masks = [part.mask for part in parts if part.mask is not None]
-        self.tokens = _joined([part.tokens for part in parts])
-        self.mask = _joined(masks) if masks else None
+        if split is None and data.split == "train":
+            if trained := trained_tokens(data, trained_on):
+                self.name, data = "val", data.section(trained, data.num_tokens)
+            elif not data.shards.is_unsplit:
+                say(f"{data.path} has no val split, so all of it is scored")
+        self._parts, self._has_mask = _whole_documents(data, limit), data.mask is not None
 
     def batches(
-        self, seq_len: int, batch_size: int, keep_whole: bool, mask_documents: bool, vocab_size: int
+        self, seq_len: int, batch_tokens: int, keep_whole: bool, mask_documents: bool
     ) -> Iterator[ModelBatch]:
-        """With `keep_whole`, a row ends where the last document that fits in it does."""
-        # A reply makes no sense without its question, so conversations are kept whole too.
-        rows = self._rows(seq_len, keep_whole or self.mask is not None)
-        with Progress(self.name, len(self.tokens), "tokens") as progress:
-            while batch := list(islice(rows, batch_size)):
-                columns = np.arange(max(len(inputs) for inputs, _ in batch))
-                x, y = (np.full((len(batch), len(columns)), pad) for pad in (0, IGNORE_INDEX))
-                for row, (inputs, targets) in enumerate(batch):
-                    x[row, : len(inputs)], y[row, : len(targets)] = inputs, targets
-                starts = np.maximum.accumulate(columns * (x == self.delimiter), axis=1)
-                positions = torch.from_numpy(columns - starts) if mask_documents else None
-                tensors = ModelBatch(torch.from_numpy(x), torch.from_numpy(y), positions)
-                tensors.check_vocabulary(vocab_size)
-                yield tensors
-                progress.advance(sum(len(inputs) for inputs, _ in batch))
+        """With `keep_whole`, a row ends where the last document that fits in it does.
 
-    def _rows(self, seq_len: int, keep_whole: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        tokens, mask = self.tokens, self.mask
-        if not len(tokens):
-            return
-        # Text that no delimiter opens gets one, or its first token could not be scored.
-        start, before = 1, int(tokens.read(0, 1)[0])
-        if self.delimiter not in (None, before):
-            start, before = 0, self.delimiter
-        while start < len(tokens):
-            y = tokens.read(start, min(start + seq_len, len(tokens))).astype(np.int64)
-            ends = np.flatnonzero(y == self.delimiter)
-            if keep_whole and len(ends) and start + len(y) < len(tokens):
-                y = y[: ends[-1] + 1]
-            x, before, stop = np.concatenate([[before], y[:-1]]), int(y[-1]), start + len(y)
-            yield x, y if mask is None else np.where(mask.read(start, stop), y, IGNORE_INDEX)
-            start = stop
+        A conversation always begins a row of its own, so that any model reads it alone.
+        """
+        end: RowEnd = "last document" if keep_whole else "full"
+        if self._has_mask:
+            end, mask_documents = "first document", False
+        rows = cut_rows(self._pieces(), self.delimiter, seq_len, end)
+        total = sum(part.num_tokens for part in self._parts)
+        with Progress(self.name, total, "tokens") as progress:
+            for group, width in _groups(rows, batch_tokens):
+                yield stack(group, width, mask_documents)
+                progress.advance(sum(len(row.x) for row in group))
+
+    def _pieces(self) -> Iterator[Piece]:
+        for part in self._parts:
+            for start, tokens in part.tokens.chunks(_SEARCH_TOKENS):
+                stop, opens = start + len(tokens), tokens == self.delimiter
+                mask = None if part.mask is None else part.mask.read(start, stop)
+                # A template may write the delimiter inside a conversation too.
+                if mask is not None and part.delimiter_side == "before":
+                    starts = part.section(start, stop).starts
+                    opens = np.isin(np.arange(len(tokens)), starts.read(0, len(starts)))
+                yield Piece(tokens, mask, opens)
+
+
+def _groups(rows: Iterator[Row], tokens: int) -> Iterator[tuple[list[Row], int]]:
+    """Yield as many rows at a time as fit in `tokens` once they are padded, and their width."""
+    group, width = list[Row](), 0
+    for row in rows:
+        if group and (len(group) + 1) * max(width, len(row.x)) > tokens:
+            yield group, width
+            group, width = [], 0
+        group.append(row)
+        width = max(width, len(row.x))
+    if group:
+        yield group, width
 
 
 def _default_split(path: str, dtype: str | None) -> str:
     shards = find_shards(path, dtype, lazily=True)
     if shards.is_unsplit:
         return split_by_name(shards.shards[0].name)
-    if "val" not in shards.splits:
-        say(f"{shards.path} has no val split: scoring train, which the model may have seen")
-    return "val" if "val" in shards.splits else "train"
+    has_val = "val" in shards.splits and shards.only("val").edges[-1] >= 2
+    return "val" if has_val else "train"
+
+
+def trained_tokens(data: Dataset, trained_on: Sequence[str]) -> int:
+    """Return how many of the first tokens of `data` a model was trained on.
+
+    Each of `trained_on` is a source as a loader's state names it: FINGERPRINT:TOKENS.
+    """
+    sizes = {int(source.rpartition(":")[2]) for source in trained_on}
+    met = (size for size in sizes if f"{data.section(0, size).fingerprint}:{size}" in trained_on)
+    return max(met, default=0)
 
 
 def _whole_documents(data: Dataset, limit: int | None) -> list[Dataset]:
@@ -119,7 +139,3 @@ def _start_of(data: Dataset, document: int) -> int:
             return first + int(starts.read(document, document + 1)[0])
         document -= len(starts)
     return data.num_tokens
-
-
-def _joined(streams: list[Stream]) -> Stream:
-    return Stream([extent for stream in streams for extent in stream.extents], streams[0].dtype)

@@ -23,11 +23,12 @@ from shardmill.model.device import pick_device
 from shardmill.shards import Dataset, open_dataset
 from shardmill.training.config import FROM_PYTHON, SETTINGS, Settings
 from shardmill.training.distributed import cpu_threads, join_ranks
-from shardmill.training.inheriting import add_file, schedule_as_flag
+from shardmill.training.inheriting import schedule_as_flag
 from shardmill.training.loop import Callback, fit
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.plan import TrainPlan
 from shardmill.training.run import Run
+from shardmill.training.settings_file import add_file
 
 _LOCAL_SETTINGS = ("tokenizer", "init", "cache_dir", "task", *TASKS)
 
@@ -87,18 +88,15 @@ def train(
         "text": _specs("text", settings.get("text"), settings),
     }
     given = Settings(**settings)
-    if config is not None:
-        add_file(given, _local("config", config))
-    for name in _LOCAL_SETTINGS:
-        value = getattr(given, name) or ()
-        for path in value if isinstance(value, tuple) else [value]:
-            _local(name, path)
+    _require_local(given)
+    file_defaults = set() if config is None else add_file(given, _local("config", config))
+    _require_local(given)
     folder = None if out is None else Path(_local("out", out))
     start = None if resume_from is None else _local("resume_from", resume_from)
 
     device = pick_device(given.device or "auto", given.precision or "auto")
     with cpu_threads(given.threads), join_ranks(device) as ranks:
-        plan = TrainPlan(given, folder, ranks, module, own_optimizer, start)
+        plan = TrainPlan(given, folder, ranks, module, own_optimizer, start, file_defaults)
         is_past = _is_past_its_end(plan)
         if ranks.is_main:
             (report if dry_run or is_past else say)(is_past or plan.describe())
@@ -109,6 +107,13 @@ def train(
     run = Run(plan.folder)
     run.module = module
     return run
+
+
+def _require_local(settings: Settings) -> None:
+    for name in _LOCAL_SETTINGS:
+        value = getattr(settings, name) or ()
+        for path in value if isinstance(value, tuple) else [value]:
+            _local(name, path)
 
 
 def _local(keyword: str, value: Any) -> str:

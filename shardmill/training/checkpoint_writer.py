@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from shardmill.training.distributed import Ranks
 
@@ -17,12 +17,12 @@ class CheckpointWriter:
         self._done, self._errors = threading.Event(), list[BaseException]()
         self._done.set()
 
-    def start(self, write: Callable[..., None], *arguments: Any) -> None:
-        """`write` also gets the function that raises once the folder is no longer ours."""
+    def start(self, write: Callable[[Callable[[], None]], None]) -> None:
+        """`write` gets the function that raises once the folder is no longer ours."""
 
         def work() -> None:
             try:
-                write(*arguments, self._check_lock)
+                write(self._check_lock)
             except BaseException as error:
                 self._errors.append(error)
             finally:

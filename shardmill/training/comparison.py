@@ -1,21 +1,51 @@
-"""Runs side by side: the settings in which they differ, and their results."""
+"""Runs side by side: the settings in which they differ, and their scores on the same text."""
 
+import json
 import os
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardmill.console import byte_size, say, short
-from shardmill.errors import ShardmillError
+from shardmill.console import byte_size, short
+from shardmill.errors import ShardmillError, flag
+from shardmill.evals.tasks import TASKS
 from shardmill.training.config import SETTINGS, OnResume, Settings, about
+from shardmill.training.corpus import source_names
 from shardmill.training.init_weights import run_tokenizer
 from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog
+from shardmill.training.text_corpus import source_checksum
 
 Table = dict[str, list[str]]  # a cell for each run, by the row's label
+Entry = dict[str, Any]  # a line of metrics.jsonl
 
 _ABSENT = "-"
+_BPB, _LOSS = "bits per byte", "val loss"
 # What decides the results: all that shapes a run, and what it is scored on.
-_SCORED_ON = ("val_tokens", "keep_val_copies", "lambada", "hellaswag", "task", "eval_limit")
+_SCORED_ON = ("val_tokens", "keep_val_copies", *TASKS, "task", "eval_limit")
 _COMPARED = [n for n in SETTINGS if about(n)["rule"] != OnResume.COSMETIC or n in _SCORED_ON]
+_PROGRESS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "step": ("step", "{:,}".format),
+    "tokens": ("tokens", short),
+    "text": ("bytes", byte_size),
+    "seconds": ("seconds", "{:,.0f}".format),
+}
+# What the val rows of a run depend on, if it began in format 2 or earlier and so names no text.
+_OF_VAL_WINDOWS = ("seq_len", "packing", "val_tokens", "val_fraction", "keep_val_copies")
+
+
+class Measure(NamedTuple):
+    """Two scores stand side by side only if they are of one measure."""
+
+    metric: str
+    text: str  # a checksum of what was scored. For a loss, that includes the vocabulary
+
+
+class Score(NamedTuple):
+    measure: Measure
+    subject: str  # a source or a task, or nothing for a run's whole validation
+    value: float
 
 
 class RunRecord:
@@ -24,47 +54,173 @@ class RunRecord:
     def __init__(self, run: Path) -> None:
         if not (noted := StepLog(run / LOADER_STATES).read()):
             raise ShardmillError(f"{run} is not a run: give a folder that `shardmill train` wrote")
+        self.path, self._record = run, noted[-1].get("record", {})
         self.settings = Settings.stored(noted[-1]["settings"])
         self.tokenizer = run_tokenizer(run)
         self.entries = StepLog(run / METRICS).read()
-        self.curve = [entry for entry in self.entries if entry.get("val_bpb")]
-        if not self.curve:
-            cause = "it has not been validated" if self.tokenizer else "it has no tokenizer"
-            say(f"{run} has no bits per byte, since {cause}")
+        specs = [spec.rpartition(":") for spec in self.settings.shards or self.settings.text]
+        self.sources = [path for path, _, _ in specs]
+        state = noted[-1]["loader"]
+        saved = (state[0] if isinstance(state, list) else state)["sources"]
+        self._checksums = list(map(source_checksum, saved))
+        first = noted[0].get("mix", noted[0]["settings"])
+        weights = [spec.rpartition(":")[2] for spec in first.get("shards") or first["text"]]
+        given = [getattr(self.settings, name) for name in _OF_VAL_WINDOWS]
+        self._windows = json.dumps([self._checksums, weights, given, self._vocabulary])
 
     def choices(self) -> dict[str, str]:
         given = self.settings.given()
         chosen = {name.replace("_", "-"): _shown(given.get(name)) for name in _COMPARED}
-        vocabulary = f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT
-        return {"vocabulary": vocabulary} | chosen
-
-    def results(self) -> dict[str, str]:
-        """Each as of the last line that has it."""
-        latest = {name: value for entry in self.entries for name, value in entry.items()}
-        forms = {
-            "step": ("step", "{:,}".format),
-            "tokens": ("tokens", short),
-            "text": ("bytes", byte_size),
-            "seconds": ("seconds", "{:,.0f}".format),
-            "val loss": ("val_loss", "{:.4f}".format),
-            "bits per byte": ("val_bpb", "{:.4f}".format),
+        return {
+            "vocabulary": f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT,
+            "data checksum": " ".join(checksum[:8] for checksum in self._checksums),
+            "init checksum": self._record.get("init_checksum", _ABSENT)[:8],
+            **chosen,
+            "shardmill": self._record.get("shardmill_version", _ABSENT),
+            "torch": self._record.get("torch_version", _ABSENT),
         }
-        cells = {label: form(latest[key]) for label, (key, form) in forms.items() if key in latest}
+
+    def progress(self) -> dict[str, str]:
+        latest = self.entries[-1] if self.entries else {}
+        cells = {
+            name: form(latest[key]) for name, (key, form) in _PROGRESS.items() if key in latest
+        }
         if cells and latest["step"] < self.settings.steps:
             cells["step"] += f" of {self.settings.steps:,}"
-        for task, scores in latest.get("tasks", {}).items():
-            for name in ("accuracy", "accuracy_norm"):
-                cells |= {f"{task} {name}": f"{scores[name]:.2%}"} if name in scores else {}
         return cells
 
+    def latest_scores(self) -> dict[Measure, Score]:
+        """Return the scores of the last validation, and of the last time that tasks were scored."""
+        found: dict[Measure, Score] = {}
+        for read in (self._val_scores, self._task_scores):
+            for score in next(filter(None, (list(read(e)) for e in reversed(self.entries))), []):
+                found.setdefault(score.measure, score)
+        return found
 
-def differing_settings(records: list[RunRecord]) -> Table:
-    table = _joined([record.choices() for record in records])
-    return {label: cells for label, cells in table.items() if len(set(cells)) > 1}
+    def curve(self, measure: Measure) -> list[Entry]:
+        """Return the lines of the log that have this measure, each with it as `score`."""
+        curve = []
+        for entry in self.entries:
+            scores = {score.measure: score.value for score in self._val_scores(entry)}
+            if measure in scores:
+                curve.append(entry | {"score": scores[measure]})
+        return curve
+
+    @property
+    def _vocabulary(self) -> str:
+        return self.tokenizer.fingerprint if self.tokenizer else ""
+
+    def _val_scores(self, entry: Entry) -> Iterator[Score]:
+        for key, metric, more in [("val_bpb", _BPB, ""), ("val_loss", _LOSS, self._vocabulary)]:
+            for name, value in entry.get(f"source_{key}", {}).items():
+                text = entry.get("source_val_text", {}).get(name, self._windows + name)
+                yield Score(Measure(metric, text + more), name, value)
+            if entry.get(key) is not None:
+                text = entry.get("val_text", self._windows)
+                yield Score(Measure(metric, text + more), "", entry[key])
+
+    def _task_scores(self, entry: Entry) -> Iterator[Score]:
+        files = [getattr(self.settings, name) for name in (*TASKS, "task", "eval_limit")]
+        for task, scores in entry.get("tasks", {}).items():
+            text = entry.get("task_text", {}).get(task, json.dumps([task, files]))
+            for metric in ("accuracy", "accuracy_norm"):
+                if metric in scores:
+                    yield Score(Measure(metric, text), task, scores[metric])
 
 
-def results(records: list[RunRecord]) -> Table:
-    return _joined([record.results() for record in records])
+class Comparison:
+    def __init__(self, runs: list[RunRecord]) -> None:
+        self._runs = runs
+        self._scores: dict[Measure, dict[RunRecord, Score]] = defaultdict(dict)
+        for run in runs:
+            for measure, score in run.latest_scores().items():
+                self._scores[measure][run] = score
+        self._labels = self._label_shared()
+
+    def tables(self) -> list[Table]:
+        """Return the settings that differ, how far each run is, and the scores that compare."""
+        settings = _joined([run.choices() for run in self._runs])
+        differing = {label: cells for label, cells in settings.items() if len(set(cells)) > 1}
+        results = _joined([run.progress() for run in self._runs])
+        for measure, label in self._labels.items():
+            form = "{:.4f}" if measure.metric in (_BPB, _LOSS) else "{:.2%}"
+            own = self._scores[measure]
+            results[label] = [
+                form.format(own[r].value) if r in own else _ABSENT for r in self._runs
+            ]
+        return [table for table in (differing, results) if table]
+
+    def curves(self) -> dict[str, dict[str, list[Entry]]]:
+        """Return each run's bits per byte over time, for each text that runs share."""
+        shared = [measure for measure in self._labels if measure.metric == _BPB]
+        return {
+            self._labels[measure]: {str(run.path): run.curve(measure) for run in self._runs}
+            for measure in [each for each in shared if self._labels[each] == _BPB] or shared
+        }
+
+    def advice(self) -> list[str]:
+        """Return lines on the scores that are left out, and on how to get ones that compare."""
+        lines = []
+        for run in self._runs:
+            if not any(measure.metric == _BPB for measure in run.latest_scores()):
+                cause = "it has not been validated" if run.tokenizer else "it has no tokenizer"
+                lines.append(f"{run.path} has no bits per byte, since {cause}")
+        validated = {run for m, own in self._scores.items() if m.metric == _LOSS for run in own}
+        apart = [m for m, own in self._scores.items() if own.keys() < validated]
+        texts = [m for m in apart if m.metric == (_BPB if self._all_have_bytes else _LOSS)]
+        if texts:
+            lines.append(
+                "These runs were validated on different text, or on other shares of it, so only "
+                "the figures that they share are shown."
+            )
+            lines += self._commands(texts)
+        tasks = {
+            s.subject for m in apart if "accuracy" in m.metric for s in self._scores[m].values()
+        }
+        if tasks:
+            flags = " ".join(f"{flag(t if t in TASKS else 'task')} FILE" for t in sorted(tasks))
+            lines.append(
+                f"Not all were scored on the same examples of {', '.join(sorted(tasks))}. For "
+                f"each, run `shardmill evaluate RUN {flags}`."
+            )
+        return lines
+
+    @property
+    def _all_have_bytes(self) -> bool:
+        return all(run.tokenizer for run in self._runs)
+
+    def _commands(self, apart: list[Measure]) -> list[str]:
+        """Say how to score every run on one source that not all were validated on."""
+        for measure in apart:
+            for run, score in self._scores[measure].items():
+                names = source_names(run.sources) if len(run.sources) > 1 else [""]
+                if score.subject not in names:
+                    continue
+                data, lines = run.sources[names.index(score.subject)], []
+                if run.settings.text:
+                    lines.append(
+                        _command("prep", data, "--tokenizer", run.path, "--out", "held-out")
+                    )
+                    data = "held-out"
+                lines += [_command("evaluate", r.path, "--shards", data) for r in self._runs]
+                return ["To score them all on one text, such as this:", *lines]
+        return []
+
+    def _label_shared(self) -> dict[Measure, str]:
+        """Name each measure that two runs have, or that the only run has."""
+        labels, counts = {}, Counter[str]()
+        for measure, own in self._scores.items():
+            if len(own) < min(len(self._runs), 2):
+                continue
+            subjects = "/".join(dict.fromkeys(s.subject for s in own.values() if s.subject))
+            label = f"{subjects} {measure.metric}".strip()
+            counts[label] += 1
+            labels[measure] = label if counts[label] == 1 else f"{label} (text {counts[label]})"
+        return labels
+
+
+def _command(*words: object) -> str:
+    return f"  shardmill {shlex.join(_shown(str(word)) for word in words)}"
 
 
 def _joined(columns: list[dict[str, str]]) -> Table:

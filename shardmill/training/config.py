@@ -41,6 +41,16 @@ OPTIMIZERS = {
         more={"sophia_rho": 0.05, "hessian_every": 10},
     ),
 }
+# Settings that would silently do nothing without another one's value.
+NEEDS = {
+    "cooldown": ("schedule", ["cooldown"]),
+    "lfr_phases": ("curriculum", ["lfr"]),
+    **{
+        own: ("optimizer", [name for name in OPTIMIZERS if own in OPTIMIZERS[name].more])
+        for usual in OPTIMIZERS.values()
+        for own in usual.more
+    },
+}
 
 
 class OnResume(enum.Enum):
@@ -162,7 +172,7 @@ class Settings:
 
     log_every: int = _output("steps between lines of metrics.jsonl")
     val_every: int = _output("steps between validations")
-    val_tokens: int = _output("tokens to validate on")
+    val_tokens: int = _output("how much of each source to validate on, at 4 bytes of text a token")
     keep_val_copies: bool = _output("also validate on documents that have a copy in train")
     save_every: int = _output("steps between checkpoints (as --val-every)")
     save_minutes: float = _output(

@@ -1,21 +1,16 @@
 """What shards and text have in common as the data of a run: weights, batches, held-out rows."""
 
 import glob
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from itertools import compress, islice
+from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.loader.batch import Batch
 from shardmill.loader.schedule import MixSchedule, parse_entry
-from shardmill.model.objective import ModelBatch
 from shardmill.readers import split_weight, without_secrets
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.config import Settings
@@ -23,6 +18,7 @@ from shardmill.training.distributed import Ranks
 from shardmill.training.mix import Mix, numbered
 from shardmill.training.shard_check import DataFile
 from shardmill.training.val_copies import CopySearch
+from shardmill.training.val_text import ValText
 
 RowsOfStep = Callable[[int], np.ndarray] | None  # a curriculum, if there is one
 
@@ -38,7 +34,6 @@ TEXT_OPTIONS = (
     "ignore_splits",
 )
 VAL_FRACTION = 0.01
-_VAL_OF_A_LATECOMER = 0.25  # of --val-tokens, for a source that has no share at first
 
 
 class Corpus(ABC):
@@ -71,9 +66,7 @@ class Corpus(ABC):
 
     @property
     def names(self) -> list[str]:
-        """A short label for each source, and no two alike."""
-        names = [_label(location) for location in self.locations]
-        return [f"{name}#{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+        return source_names(self.locations)
 
     @property
     def shares(self) -> list[float]:
@@ -107,6 +100,9 @@ class Corpus(ABC):
         """Whether validation leaves out some of a source's documents."""
         return False
 
+    def is_val_copy(self, source: int, document: int) -> bool:
+        return False
+
     def check_files(self) -> list[DataFile]:
         """Check small datasets, and return the files with no manifest. Call it before `prepare`."""
         return []
@@ -137,24 +133,16 @@ class Corpus(ABC):
             mix_schedule=self.schedule,
         )
 
-    def validation_rows(self) -> dict[int, ModelBatch]:
-        """By the number of their source. They are the same on every rank, and for any seed."""
-        settings, found = self.settings, {}
-        is_used = self.schedule.is_used
-        for number, share in enumerate(self.val_shares):
-            share = share or _VAL_OF_A_LATECOMER * is_used[number]
-            wanted = math.ceil(share * settings.val_tokens / settings.seq_len)
-            with closing(self._val_rows(number)) as all_rows:
-                rows = list(islice(all_rows, wanted))
-                names = ("x", "y", "position") if settings.document_mask else ("x", "y")
-                columns = [[getattr(row, name) for row in rows] for name in names]
-            if rows:
-                found[number] = ModelBatch(*map(torch.cat, columns))
-        return found
+    def val_loader(self, source: int) -> Any:
+        return self._loader(source, None, batch_size=1, epochs=1, prefetch=0)
 
-    def _val_rows(self, source: int) -> Generator[Batch, None, None]:
-        with self._loader(source, None, batch_size=1, epochs=1, prefetch=0) as loader:
-            yield from loader
+    @abstractmethod
+    def val_text(self, source: int, size: int) -> ValText:
+        """Return up to `size` bytes of what a source holds out."""
+
+    @abstractmethod
+    def checksums(self) -> list[str]:
+        """Return what each source is known by, which changes when its contents do."""
 
     @abstractmethod
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
@@ -173,6 +161,12 @@ def _parse_sources(specs: Sequence[str]) -> tuple[list[str], list[float | None]]
     if None not in weights and not any(weights):
         raise ShardmillError("every source has weight 0: give one a weight above that")
     return paths, weights
+
+
+def source_names(locations: Sequence[str]) -> list[str]:
+    """Return a short label for each source, and no two alike."""
+    names = list(map(_label, locations))
+    return [f"{name}#{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
 
 def _label(location: str) -> str:

@@ -162,13 +162,15 @@ def choose_learning(settings: Settings, width: int, is_pretrained: bool) -> None
     settings.set_defaults(final_lr=0.1 if settings.schedule == "cosine" else 0.0)
 
 
-def choose_output(settings: Settings) -> None:
+def choose_output(settings: Settings, sources: int) -> None:
     tokens = settings.steps * settings.batch_size * settings.seq_len
+    # Held-out text is found by reading a hundred times as much.
+    val_tokens = min(max(8192, tokens // 100), 2**18 if settings.text else 2**22)
     settings.set_defaults(
         log_every=10 if settings.steps >= 100 else 1,
         val_every=min(max(10, settings.steps // 50 * 10), 250),
-        # Held-out text is found by reading a hundred times as much.
-        val_tokens=min(max(8192, tokens // 100), 2**18 if settings.text else 2**22),
+        # Up to four sources get as much each as one alone, so that such runs compare.
+        val_tokens=math.ceil(val_tokens / math.ceil(sources / 4)),
         save_minutes=15,
         keep_checkpoints=1,
         tensorboard=False,

@@ -5,33 +5,37 @@ from pathlib import Path
 
 from shardmill.errors import flag
 from shardmill.training.checkpoint import Checkpoint, before_cooldown
-from shardmill.training.config import Settings
+from shardmill.training.config import OnResume, Settings
 from shardmill.training.optim import learning_rate
 
 _OUTPUT = ("log_every", "val_every", "val_tokens", "save_every", "eval_every", "sample_every")
+_FOLLOW_THE_LENGTH = (*_OUTPUT, "warmup")
 
 
-def derived_names(given: Settings, checkpoint: Checkpoint | None) -> list[str]:
-    """The settings whose defaults follow the run's length, less any that the user ever gave."""
-    names = [*_OUTPUT, "warmup"]
+def chosen_by_user(typed: set[str], checkpoint: Checkpoint | None) -> set[str]:
+    """Return the settings that were given, now or at an earlier start."""
+    names = typed | {"steps"} if typed & {"tokens", "epochs"} else typed
     if checkpoint:
-        names = checkpoint.state["defaults"]
-    return [name for name in names if name not in given.given()]
+        saved = Settings(**checkpoint.state["settings"])
+        kept = saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC)
+        names = names | (kept.keys() - checkpoint.state["defaults"])
+    return names
 
 
-def forget_derived(settings: Settings, names: list[str], checkpoint: Checkpoint) -> None:
+def forget_derived(settings: Settings, given: set[str], checkpoint: Checkpoint) -> None:
     """If the run is now longer, so that the plan chooses them again."""
     if settings.steps > checkpoint.state["settings"]["steps"]:
         kept = {"warmup"} if checkpoint.state.get("before_cooldown") else set()  # no dip there
-        vars(settings).update(dict.fromkeys(set(names) - kept))
+        vars(settings).update(dict.fromkeys(set(_FOLLOW_THE_LENGTH) - given - kept))
 
 
 def describe_new_length(
-    settings: Settings, names: list[str], checkpoint: Checkpoint, folder: Path
+    settings: Settings, defaults: list[str], checkpoint: Checkpoint, folder: Path
 ) -> list[str]:
     before, step, lines = Settings(**checkpoint.state["settings"]), checkpoint.step, []
     if settings.steps == before.steps or settings.steps <= step:
         return []
+    names = [name for name in _FOLLOW_THE_LENGTH if name in defaults]
     changed = [
         name for name in names if getattr(before, name) not in (None, getattr(settings, name))
     ]

@@ -1,14 +1,17 @@
 """What a run tells and leaves behind: progress, metrics.jsonl, the plot and the trackers."""
 
+import json
 import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
+import xxhash
+
 from shardmill.console import Progress, plural, printable, report, say, short
-from shardmill.evals.tasks import describe_scores
+from shardmill.evals.tasks import EvalTask, describe_scores
 from shardmill.storage.atomic import atomic_folder, write_atomically
 from shardmill.storage.folder import folder_at
 from shardmill.storage.lock import LockLost, locked
@@ -67,6 +70,7 @@ class RunLogger:
         self._plotted = time.monotonic()
         self._progress: Progress | None = None
         self._trackers: list[Tracker] = []
+        self._task_texts = {name: _checksum(task) for name, task in plan.tasks.items()}
 
     def begin(self, step: int, loader_state: Any) -> None:
         """The first write, once everything that could refuse the run has had its say."""
@@ -74,9 +78,9 @@ class RunLogger:
         if not self._is_main:
             return
         self.check_lock()
-        if not step and self._metrics.read():
+        if not step and any(entry["step"] for entry in self._metrics.read()):
             say(f"{plan.folder} was begun before, but has no checkpoint: starting again")
-        history = StepLog(plan.earlier_run / METRICS).read(until=step)
+        history = StepLog(plan.earlier_run / METRICS).read(until=step) if step else []
         self._loader_states.replace(StepLog(plan.earlier_run / LOADER_STATES).read(until=step - 1))
         self._trackers = open_trackers(plan, history, self._stack)
         folder = plan.folder / "tokenizer"
@@ -117,6 +121,12 @@ class RunLogger:
             losses, self._unlogged = self._unlogged.metrics(), LossWindow()
             self._write(metrics | losses | {"seconds": round(self.seconds, 3)} | rates)
 
+    def log_start(self, scores: dict[str, Any]) -> None:
+        """Log the validation of the weights that the run begins with."""
+        if self._is_main and scores:
+            counted = {"bytes": 0} if self._plan.corpus.tokenizer else {}
+            self._write({"step": 0, "tokens": 0, **counted, **scores, "seconds": 0.0})
+
     def amend(self, step: int, metrics: dict[str, Any]) -> None:
         """Add to the line of `step`, which is the last one."""
         for entry in self._metrics.read() if self._is_main else ():
@@ -128,6 +138,8 @@ class RunLogger:
     def _write(self, entry: dict[str, Any]) -> None:
         step = entry["step"]
         self.check_lock()
+        if "tasks" in entry:
+            entry = entry | {"task_text": self._task_texts}
         self._metrics.append(entry)
         for tracker in self._trackers:
             tracker(entry)
@@ -145,7 +157,7 @@ class RunLogger:
         if not self._is_main:
             return
         entry = {"settings": self._plan.settings.given(), "loader": loader_state}
-        entry |= self._plan.mix_history()
+        entry |= {"record": self._plan.record, **self._plan.mix_history()}
         self.check_lock()
         self._loader_states.append({"step": step, "version": FORMAT_VERSION, **entry})
         self._loader_states.flush()
@@ -191,6 +203,11 @@ class RunLogger:
             self._plot()
 
 
+def _checksum(task: EvalTask) -> str:
+    examples = [astuple(example) for example in task.examples]
+    return xxhash.xxh3_64_hexdigest(json.dumps(examples).encode())
+
+
 def _summary(entry: dict[str, Any], window: LossWindow | None = None) -> str:
     formats = {"loss": "loss {:.4f}", "val_loss": "val loss {:.4f}", "val_bpb": "{:.4f} bits/byte"}
     parts = [text.format(entry[n]) for n, text in formats.items() if entry.get(n) is not None]
@@ -199,5 +216,6 @@ def _summary(entry: dict[str, Any], window: LossWindow | None = None) -> str:
         words = " (mean {mean_loss:.4f}, worst {max_loss:.4f} at step {max_loss_step:,})"
         parts[0] += words.format(**window.metrics())
     parts += [f"{name} {loss:.4f}" for name, loss in entry.get("source_val_loss", {}).items()]
-    parts += [f"{short(entry['tokens_per_second'])} tokens/s", f"MFU {entry['mfu']:.0%}"]
+    if "mfu" in entry:
+        parts += [f"{short(entry['tokens_per_second'])} tokens/s", f"MFU {entry['mfu']:.0%}"]
     return ", ".join(parts)

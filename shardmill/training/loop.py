@@ -53,12 +53,13 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
             logger.finish(trainer.step, trainer.tokens)
             return
         if trainer.is_main:
-            say(f"stopped and saved at step {trainer.step:,}: run it again to carry on")
+            where = f"and saved at step {trainer.step:,}" if trainer.step else "before step 1"
+            say(f"stopped {where}: run it again to carry on")
         interrupted, terminated = plan.ranks.sum([number in signals for number in _SIGNALS])
-    if interrupted:
-        raise KeyboardInterrupt
-    if terminated:
-        raise SystemExit(128 + signal.SIGTERM)
+        if interrupted:
+            raise KeyboardInterrupt
+        if terminated:
+            raise SystemExit(128 + signal.SIGTERM)
 
 
 def _loop(
@@ -104,6 +105,10 @@ def _loop(
         if (scores := evaluate(due() or measures[:1])) is None:
             return False
         logger.amend(trainer.step, scores)
+    if settings.init and not checkpoint:  # so that the log shows what fine-tuning changed
+        if (scores := evaluate(measures[:1])) is None:
+            return False
+        logger.log_start(scores)
     while trainer.step < settings.steps:
         started = time.perf_counter()
         metrics, (stopping, is_save_due, has_failed) = trainer.train_step(requests)

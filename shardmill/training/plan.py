@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,27 +23,19 @@ from shardmill.model.weights import is_stock
 from shardmill.tokenizer.sources import builtin_name
 from shardmill.training import defaults, extending, run_folder
 from shardmill.training.checkpoint import FORMAT_VERSION, find_checkpoint, open_checkpoint
-from shardmill.training.config import FROM_PYTHON, OPTIMIZERS, SHAPE, TABLE_DECAYS, Settings
+from shardmill.training.config import FROM_PYTHON, NEEDS, SHAPE, TABLE_DECAYS, Settings
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import choose_weights, open_corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import digest_of, move_weights, open_weights, tokenizer_name
+from shardmill.training.lineage import lineage_of
 from shardmill.training.machine import choose_machine, describe_machine
 from shardmill.training.mix import Mix, describe_changes
 from shardmill.training.optim import OwnOptimizer
+from shardmill.training.settings_file import make_record, record_toml
 from shardmill.training.shard_check import ShardCheck
 
-# Settings that would silently do nothing without another one's value.
-_NEEDS = {
-    "cooldown": ("schedule", ["cooldown"]),
-    "lfr_phases": ("curriculum", ["lfr"]),
-    **{
-        own: ("optimizer", [name for name in OPTIMIZERS if own in OPTIMIZERS[name].more])
-        for usual in OPTIMIZERS.values()
-        for own in usual.more
-    },
-}
 _OF_OUR_OPTIMIZERS = (
     *("lr", "embedding_lr_mult", "head_lr_mult", "vector_lr_mult", "betas"),
     *("weight_decay", *TABLE_DECAYS, "decay_all"),
@@ -62,7 +56,9 @@ class TrainPlan:
         module: nn.Module | None,
         optimizer: OwnOptimizer | None,
         resume_from: str | None = None,
+        file_defaults: Collection[str] = (),
     ) -> None:
+        """`file_defaults` are those of `settings` that another run chose, and not the user."""
         self.settings, self.ranks, self.module, self.optimizer = settings, ranks, module, optimizer
         init_as_typed, corpus = settings.init, None
         settings.init, settings.tokenizer = _located(settings.init), _located(settings.tokenizer)
@@ -80,13 +76,13 @@ class TrainPlan:
         if resume_from is not None and not self.checkpoint:
             self.checkpoint = open_checkpoint(resume_from)
             self.parent, self.earlier_run = os.path.realpath(resume_from), self.checkpoint.run
-        typed = Settings(**settings.given())
+        typed = settings.given().keys() - file_defaults
+        self._chosen_by_user = extending.chosen_by_user(typed, self.checkpoint)
         if self.checkpoint:
             run_folder.resume_settings(
                 self.checkpoint, self.earlier_run, settings, self.init_digest
             )
             self.init_digest = self.checkpoint.state.get("init")
-        self.derived = extending.derived_names(typed, self.checkpoint)
         self._check_objects()
         self.corpus = corpus or open_corpus(settings)
         self.init = open_weights(settings.init) if settings.init and not self.checkpoint else None
@@ -110,16 +106,16 @@ class TrainPlan:
         if self.checkpoint and self.curriculum:
             run_folder.refuse_changes(self.checkpoint, settings, also=("steps", "batch_size"))
         if self.checkpoint:
-            extending.forget_derived(settings, self.derived, self.checkpoint)
+            extending.forget_derived(settings, self._chosen_by_user, self.checkpoint)
         # transformers notes where a model came from.
         is_pretrained = bool(settings.init or getattr(module, "name_or_path", None))
         defaults.choose_learning(settings, self.costs.width, is_pretrained)
-        for name, (other, values) in _NEEDS.items():
+        for name, (other, values) in NEEDS.items():
             if name in settings.given() and getattr(settings, other) not in values:
                 needed = f"{flag(other)} {' or '.join(values)}"
                 raise SettingError(f"{flag(name)} needs {needed}: add or drop one")
         self.memory = choose_machine(settings, self.costs, ranks, self.module is None)
-        defaults.choose_output(settings)
+        defaults.choose_output(settings, sum(self.corpus.is_used))
         self.tasks = self._read_tasks()
         if self.module is None:
             settings.set_defaults(**{name: getattr(self.config, name) for name in SHAPE})
@@ -133,6 +129,7 @@ class TrainPlan:
         self.is_sharded = ranks.is_distributed and settings.parallel == "fsdp"
         earlier = self.checkpoint or self.init
         self.base = self.init.base if self.init else before.get("base")
+        self.lineage = lineage_of(settings.init)._asdict() if self.init else before.get("lineage")
         self.max_seq_len = max(settings.seq_len, earlier.max_seq_len if earlier else 0)
 
     def mix_history(self) -> dict[str, Any]:
@@ -141,8 +138,19 @@ class TrainPlan:
             return {}
         return {"mix": {"keys": self.mix.keys, **self.mix.as_settings(self._kind)}}
 
+    @property
+    def defaults(self) -> list[str]:
+        """The settings that the trainer chose."""
+        return [name for name in self.settings.given() if name not in self._chosen_by_user]
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return make_record(self.corpus, self.init_digest)
+
     def settings_toml(self) -> str:
-        return self.settings.to_toml(**self.mix.as_settings(self._kind))
+        settings = self.settings.to_toml(**self.mix.as_settings(self._kind))
+        defaults = self.defaults if self.first_version > 2 else None
+        return settings + record_toml(self.record, self.settings, defaults)
 
     def describe(self) -> str:
         settings, config, corpus, ranks = self.settings, self.config, self.corpus, self.ranks
@@ -185,7 +193,7 @@ class TrainPlan:
         add("device", *describe_machine(settings, ranks, self.memory))
         if self.checkpoint:
             lines += extending.describe_new_length(
-                settings, self.derived, self.checkpoint, self.folder
+                settings, self.defaults, self.checkpoint, self.folder
             )
         return "\n".join(lines)
 

@@ -10,10 +10,12 @@ from shardmill.storage.home import library_cache
 
 Entries = list[dict[str, Any]]  # lines of metrics.jsonl
 
+_MOST_ROWS = 8
+
 
 def plot_losses(entries: Entries, title: str) -> bytes | None:
     """None if there is nothing to plot."""
-    trained = [{"mean_loss": entry["loss"]} | entry for entry in entries]
+    trained = [{"mean_loss": entry["loss"]} | entry for entry in entries if entry["step"]]
     validated = [entry for entry in entries if "val_loss" in entry]
     tokens, means = _curve(trained, "mean_loss")
     if not tokens:
@@ -36,29 +38,38 @@ def plot_losses(entries: Entries, title: str) -> bytes | None:
     return _png(figure)
 
 
-def plot_comparison(runs: dict[str, Entries]) -> bytes:
-    """Each run's bits per byte, against the text that it has seen and against its time."""
-    figure, (by_text, by_time) = _figure(2)
-    for number, entries in enumerate(runs.values()):
-        style = {"color": f"C{number % 10}", "marker": "os^D"[number // 10 % 4], "markersize": 3}
-        by_text.plot(*_curve(entries, "val_bpb", "bytes"), **style)
-        by_time.plot(*_curve(entries, "val_bpb", "seconds"), **style)
-    by_text.set(xlabel="text trained on", ylabel="validation bits per byte", xlim=(0, None))
-    by_text.xaxis.set_major_formatter(lambda size, _: byte_size(size))
-    by_time.set(xlabel="seconds in training steps", xlim=(0, None))
-    by_time.xaxis.set_major_formatter("{x:,g}")
-    by_time.legend(by_time.lines, list(map(_literal, runs)), frameon=False)
+def plot_comparison(texts: dict[str, dict[str, Entries]]) -> bytes:
+    """For each text, each run's `score` against the text that it has seen and against its time."""
+    shown = list(texts.items())[:_MOST_ROWS]
+    figure, panels = _figure(2, len(shown))
+    for (label, runs), by_text, by_time in zip(shown, panels[::2], panels[1::2], strict=True):
+        names = []
+        for number, (name, entries) in enumerate(runs.items()):
+            style = {
+                "color": f"C{number % 10}",
+                "marker": "os^D"[number // 10 % 4],
+                "markersize": 3,
+            }
+            if entries:
+                by_text.plot(*_curve(entries, "score", "bytes"), **style)
+                by_time.plot(*_curve(entries, "score", "seconds"), **style)
+                names.append(_literal(name))
+        by_text.set(xlabel="text trained on", ylabel=_literal(label), xlim=(0, None))
+        by_text.xaxis.set_major_formatter(lambda size, _: byte_size(size))
+        by_time.set(xlabel="seconds in training steps", xlim=(0, None))
+        by_time.xaxis.set_major_formatter("{x:,g}")
+        by_time.legend(by_time.lines, names, frameon=False)
     return _png(figure)
 
 
-def _figure(panels: int) -> tuple[Any, list[Any]]:
+def _figure(columns: int, rows: int = 1) -> tuple[Any, list[Any]]:
     usual = os.path.expanduser("~/.cache/matplotlib")
     if "matplotlib" not in sys.modules and (folder := library_cache("matplotlib", usual)) != usual:
         os.environ.setdefault("MPLCONFIGDIR", folder)  # or it warns, and lists the fonts each time
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3 + 4 * panels, 4), dpi=120, layout="constrained")
-    for axes in figure.subplots(1, panels, sharey=True, squeeze=False)[0]:
+    figure = Figure(figsize=(3 + 4 * columns, 1 + 3 * rows), dpi=120, layout="constrained")
+    for axes in figure.subplots(rows, columns, sharey="row", squeeze=False).flat:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     return figure, figure.axes

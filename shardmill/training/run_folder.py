@@ -29,11 +29,13 @@ METRICS, LOADER_STATES = "metrics.jsonl", "places.jsonl"
 # What is read of these files, beyond what every reader of a checkpoint needs.
 _NUMBER, _LOADER = int | float, dict | list
 _RESUME_FIELDS = {"tokens": int, "seconds": _NUMBER, "loader": _LOADER, "loss_scaler": dict}
+_STEP_FIELDS = {"targets": int, "tokens_per_second": _NUMBER, "mfu": _NUMBER}  # after step 0
 _METRICS_FIELDS = {
-    **dict.fromkeys(("step", "tokens", "targets"), int),
-    **dict.fromkeys(("tokens_per_second", "mfu"), _NUMBER),
+    **dict.fromkeys(("step", "tokens"), int),
     **dict.fromkeys(("loss", "mean_loss", "max_loss", "val_loss", "val_bpb"), _NUMBER | None),
-    **dict.fromkeys(("source_val_loss", "tasks"), dict | None),
+    **dict.fromkeys(("source_val_loss", "source_val_bpb", "tasks"), dict | None),
+    **dict.fromkeys(("source_val_text", "task_text"), dict | None),
+    "val_text": str | None,
 }
 
 
@@ -224,7 +226,9 @@ class StepLog:
         except ValueError:
             return None
         if not self._has_checksums:
-            return None if shape_fault(entry, _METRICS_FIELDS) else entry
+            if shape_fault(entry, _METRICS_FIELDS):
+                return None
+            return None if entry["step"] and shape_fault(entry, _STEP_FIELDS) else entry
         if shape_fault(entry, {"step": int, "loader": _LOADER}):
             return None
         if "xxh3" in entry:

@@ -1,5 +1,6 @@
 """What a run puts into a checkpoint, and the checks that keep a broken one from being saved."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardmill.errors import ShardmillError
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.objective import ModelBatch, Objective, evaluating
-from shardmill.training.checkpoint import save_checkpoint, split_state
+from shardmill.training.checkpoint import Parts, save_checkpoint, split_state
 from shardmill.training.checkpoint_writer import CheckpointWriter
 from shardmill.training.plan import TrainPlan
 
@@ -37,6 +39,7 @@ def save_run(
     optional = {
         "init": plan.init_digest,
         "base": plan.base,
+        "lineage": plan.lineage,
         "parent": plan.parent,
         "chat": plan.corpus.is_chat,
         "shard_checksums": plan.shard_check.checksums(),
@@ -53,14 +56,37 @@ def save_run(
         "reach": plan.max_seq_len,
         "settings": plan.settings.given(),
         "first_version": plan.first_version,
-        "defaults": plan.derived,
+        "defaults": plan.defaults,
+        "record": plan.record,
         **plan.mix_history(),
         **{name: value for name, value in optional.items() if value},
     }
+
+    def write(check_lock: Callable[[], None]) -> None:
+        _refuse_non_finite(plan, parts, state["step"])
+        save_checkpoint(plan.folder, state, parts, plan.settings.keep_checkpoints, check_lock)
+
     if ranks.is_main:
-        writer.start(save_checkpoint, plan.folder, state, parts, plan.settings.keep_checkpoints)
+        writer.start(write)
     if wait:
         writer.wait()
+
+
+def _refuse_non_finite(plan: TrainPlan, parts: Parts, step: int) -> None:
+    """Such a checkpoint could never be trained on from, and would replace one that can.
+
+    A user's own module or optimizer may keep an infinity on purpose, as in a mask.
+    """
+    for part, is_ours in [("model", plan.module is None), ("optimizer", plan.optimizer is None)]:
+        for name, tensor in parts[part].items():
+            if not tensor.is_floating_point() or tensor.sum().isfinite():  # which needs no copy
+                continue
+            if (~tensor.isfinite() if is_ours else tensor.isnan()).any():
+                raise ShardmillError(
+                    f"the {part}'s {name} is not finite at step {step}, so training stopped and "
+                    f"nothing was saved. Any checkpoint in {plan.folder} is from before that.\n"
+                    "Try a lower --lr"
+                )
 
 
 def probe_loss(plan: TrainPlan, objective: Objective, batch: ModelBatch) -> float:

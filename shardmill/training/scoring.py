@@ -1,6 +1,7 @@
 """`evaluate` on shards: which tokens a model is scored on, and in what rows."""
 
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardmill.errors import ShardmillError, as_count
@@ -8,9 +9,12 @@ from shardmill.evals.loss import held_out_loss
 from shardmill.evals.split import EvalSplit
 from shardmill.evals.tasks import perplexity
 from shardmill.model.device import Device
-from shardmill.model.objective import Objective, logits_at
+from shardmill.model.objective import ModelBatch, Objective, logits_at
 from shardmill.shards import Dataset
 from shardmill.training.init_weights import InitWeights, tokenizer_name
+from shardmill.training.lineage import lineage_of
+
+_LONGEST_ROW = 2048
 
 
 class ScoreRequest(NamedTuple):
@@ -29,9 +33,12 @@ def score_shards(
 ) -> dict[str, Any]:
     shards = request.shards
     path = os.fspath(shards.address if isinstance(shards, Dataset) else shards)
-    data = EvalSplit(path, request.split, request.limit, loaded.tokenizer, **request.hints)
-    seq_len = as_count("seq_len", request.seq_len or loaded.settings["seq_len"])
-    batch_size = max(request.batch_tokens // seq_len, 1)
+    lineage = lineage_of(name)
+    data = EvalSplit(
+        path, request.split, request.limit, loaded.tokenizer, lineage.trained_on, **request.hints
+    )
+    # As long as the model can read, and not as its last rows were, which may have been shorter.
+    seq_len = as_count("seq_len", request.seq_len or min(loaded.max_seq_len, _LONGEST_ROW))
     if loaded.vocabulary and data.vocabulary not in (None, loaded.vocabulary):
         raise ShardmillError(
             f"{path} is not in the vocabulary of {name}: convert it with "
@@ -40,10 +47,16 @@ def score_shards(
     vocab_size = next(logits_at(loaded.model, [[0]], [1])).shape[1]
     if data.tokenizer:
         vocab_size = min(vocab_size, data.tokenizer.vocab_size)
-    keep_whole = loaded.settings.get("packing") == "best-fit"
-    mask_documents = bool(loaded.settings.get("document_mask"))
-    batches = data.batches(seq_len, batch_size, keep_whole, mask_documents, vocab_size)
-    score = held_out_loss(Objective(loaded.model), batches, device, data.tokenizer, data.delimiter)
+
+    def batches() -> Iterator[ModelBatch]:
+        layout = lineage.packing == "best-fit", lineage.document_mask
+        for batch in data.batches(seq_len, request.batch_tokens, *layout):
+            batch.check_vocabulary(vocab_size)
+            yield batch
+
+    score = held_out_loss(
+        Objective(loaded.model), batches(), device, data.tokenizer, data.delimiter
+    )
     if not score.tokens:
         raise ShardmillError(f"{path} has nothing to score in its {data.name} split")
     return {

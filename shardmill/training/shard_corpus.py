@@ -1,12 +1,11 @@
 """Token shards as the data of a run."""
 
-from collections.abc import Generator
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from shardmill.console import short
 from shardmill.errors import SettingError, ShardmillError, flag
-from shardmill.loader.batch import IGNORE_INDEX, PADDING, Batch
 from shardmill.loader.loader import Loader
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.same_tokenizer import check_same_tokenizer
@@ -17,6 +16,7 @@ from shardmill.training.distributed import Ranks
 from shardmill.training.mix import numbered
 from shardmill.training.shard_check import DataFile, check_small_datasets, unlisted_files
 from shardmill.training.val_copies import CopySearch, SplitSource
+from shardmill.training.val_text import ValText, sample_split
 
 _LONGEST_TAIL = 10_000_000
 
@@ -74,20 +74,19 @@ class ShardCorpus(Corpus):
     def has_val_copies(self, source: int) -> bool:
         return bool(self.copy_search and self.copy_search.copies_in(self.val[source]))
 
-    def _val_rows(self, source: int) -> Generator[Batch, None, None]:
-        """A document that has a copy in train loses its targets, and a row with none left goes."""
-        val = self.val[source]
-        copies = self.copy_search and self.copy_search.copies_in(val)
-        if copies and copies.has_all(val):
-            return  # which spares reading the whole split in vain
-        for row in super()._val_rows(source):
-            if copies:
-                numbers = row.document[row.document != PADDING].unique().tolist()
-                for number in numbers:
-                    if copies.has(val, number):
-                        row.y[row.document == number] = IGNORE_INDEX
-            if not copies or (row.y != IGNORE_INDEX).any():
-                yield row
+    def is_val_copy(self, source: int, document: int) -> bool:
+        copies = self.copy_search and self.copy_search.copies_in(self.val[source])
+        return bool(copies and copies.has(self.val[source], document))
+
+    def val_text(self, source: int, size: int) -> ValText:
+        is_copy = partial(self.is_val_copy, source)
+        return sample_split(self.val[source], size, self.tokenizer, self.delimiter(source), is_copy)
+
+    def checksums(self) -> list[str]:
+        return [
+            "-".join(data.other_split(split).fingerprint[:16] for split in data.splits)
+            for data in self.train
+        ]
 
     def check_files(self) -> list[DataFile]:
         used = list(compress(self.train, self.is_used))

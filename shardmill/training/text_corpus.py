@@ -17,6 +17,7 @@ from shardmill.training.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOf
 from shardmill.training.init_weights import run_tokenizer, tokenizer_name
 from shardmill.training.mix import numbered
 from shardmill.training.text_size import estimate_tokens
+from shardmill.training.val_text import ValText
 
 
 class TextCorpus(Corpus):
@@ -53,6 +54,16 @@ class TextCorpus(Corpus):
         for number in range(len(self.locations)):  # find a wrong name before anything is written
             self._loader(number, None).close()
 
+    def val_text(self, source: int, size: int) -> ValText:
+        text = ValText(self.tokenizer, self.tokenizer.delimiter)
+        with self.val_loader(source) as loader:
+            text.add(loader.documents(), size)
+        return text
+
+    def checksums(self) -> list[str]:
+        states = [self.val_loader(number).state_dict() for number in range(len(self.locations))]
+        return [source_checksum(state["sources"][0]) for state in states]
+
     def moved_keys(self, loader_state: Any) -> dict[str, str]:
         try:
             first = loader_state[0] if isinstance(loader_state, list) else loader_state
@@ -87,6 +98,11 @@ class TextCorpus(Corpus):
             sources, more = {self._addresses[val_of]: 1.0}, {"split": "val"} | more
         more |= {"seq_len": settings.seq_len, "packing": settings.packing, "options": self._options}
         return TextLoader(sources, self.tokenizer, val_fraction=self._val_fraction, **more)
+
+
+def source_checksum(saved: dict[str, Any]) -> str:
+    """Of a source in a loader's state. Only small local text has a checksum of its bytes."""
+    return saved.get("checksum") or saved["fingerprint"]
 
 
 def _is_local(source: str) -> bool:

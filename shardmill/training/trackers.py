@@ -63,7 +63,7 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
     is_new = not (plan.checkpoint and id_file.exists())
     run_id = secrets.token_hex(6) if is_new else id_file.read_text().strip()
     arguments = sys.argv
-    sys.argv = [redact(without_secrets(each)) for each in arguments]  # W&B uploads them
+    sys.argv = list(map(_public, arguments))  # W&B uploads them
     try:
         run = wandb.init(
             id=run_id,
@@ -72,7 +72,7 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
             dir=plan.folder,
             project=os.environ.get("WANDB_PROJECT", "shardmill"),
             name=os.environ.get("WANDB_NAME", plan.folder.resolve().name),
-            config=plan.settings.given(),
+            config={name: _public(value) for name, value in plan.settings.given().items()},
             allow_val_change=True,
             settings=wandb.Settings(console="off"),
         )
@@ -81,7 +81,7 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
         raise ShardmillError(f"W&B did not start: {error}\n{advice}") from None
     finally:
         sys.argv = arguments
-    with run:
+    with _finishing(run):
         # W&B's own step cannot go back, as ours does after a crash.
         run.define_metric("*", step_metric="step")
         for entry in history if is_new else ():
@@ -89,6 +89,26 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
         id_file.parent.mkdir(exist_ok=True)
         write_atomically(id_file, run_id.encode())
         yield log
+
+
+@contextmanager
+def _finishing(run: Any) -> Iterator[None]:
+    """Tell W&B how the run ended. Its own `with` would print a traceback, secrets and all."""
+    exit_code = 1
+    try:
+        yield
+        exit_code = 0
+    except (KeyboardInterrupt, SystemExit):
+        run.mark_preempting()
+        raise
+    finally:
+        run.finish(exit_code)
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_public, value))
+    return redact(without_secrets(value)) if isinstance(value, str) else value
 
 
 def _scalars(values: Entry, prefix: str = "") -> Iterator[tuple[str, Any]]:

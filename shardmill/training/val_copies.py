@@ -43,12 +43,6 @@ class ValCopies:
         self.starts = sorted({*self.starts, *starts})
         self.hash_limit = min(filter(None, [self.hash_limit, hash_limit]), default=None)
 
-    def has_all(self, val: Dataset) -> bool:
-        """Whether every document of `val` was found, and any fragment at its head."""
-        if len(self.starts) < len(val):
-            return False
-        return set(self.starts) >= {0, *val.starts.read(0, len(val)).tolist()}
-
     def has(self, val: Dataset, document: int) -> bool:
         """`document` is a loader's number, which for the fragment at the head is `len(val)`."""
         is_fragment = document == len(val)
