@@ -23,6 +23,7 @@ import numpy as np
 from shardmill.console import plural, say, say_once
 from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
+from shardmill.loader.conversations import Tally, first_rows
 from shardmill.loader.mixing import Mixer
 from shardmill.loader.packing import Packer, TokenSlice, check_packing
 from shardmill.loader.reading import check_int
@@ -280,13 +281,15 @@ def mask(examples: Iterable[Example], keep: Callable[[Example], Any]) -> Iterato
         yield replace(example, y=np.where(kept, example.y.astype(np.int32), IGNORE_INDEX))
 
 
-def pack(examples: Iterable[Example], seq_len: int, packing: str = "concat") -> Iterator[Row]:
-    """Fill rows with `examples`, as the `Loader` does. No token is dropped.
+def pack(examples: Iterable[Example], seq_len: int, packing: str | None = None) -> Iterator[Row]:
+    """Fill rows with `examples`, as the `Loader` does.
 
     Args:
-        examples: What `shift` or `mask` gives.
+        examples: What `shift` or `mask` gives. One whose first target is masked is a conversation.
         seq_len: Tokens in a row.
-        packing: `"concat"` fills every row. `"best-fit"` cuts only what is longer than a row.
+        packing: `"concat"` fills every row. `"best-fit"` cuts only what is longer than a row, and
+            gives a conversation only its first row. The default is concat until the first
+            conversation, and best-fit from there on.
 
     >>> rows = pack(shift([Encoded(np.array([9, 1, 2]))] * 2), seq_len=4)
     >>> [[part.x.tolist() for part in row.examples] for row in rows]
@@ -294,18 +297,20 @@ def pack(examples: Iterable[Example], seq_len: int, packing: str = "concat") -> 
     """
     check_packing(packing)
     seq_len = check_int("seq_len", seq_len, 1)
-    slices = map(_as_slice, _expecting(Example, examples, "pack", after="shift"))
+    slices: Iterator[TokenSlice] = map(
+        _as_slice, _expecting(Example, examples, "pack", after="shift")
+    )
 
     def rows() -> Iterator[list[TokenSlice]]:
-        packer, rng, is_concat = Packer(packing, seq_len), random.Random(0), packing == "concat"
-        block_size = _ROWS_PACKED_AT_ONCE * seq_len  # but concat hands on a row once it is full
-        while block := _take(slices, itemgetter(2), packer.room if is_concat else block_size):
-            packed = packer.add(block)
-            if not is_concat:
-                rng.shuffle(packed)  # they come sorted by length
-            yield from packed
+        packer, rest = Packer("concat", seq_len), slices
+        for item in slices if packing != "best-fit" else ():
+            if packing is None and item[2] and item[0].y[0] == IGNORE_INDEX:
+                rest = itertools.chain([item], slices)
+                break
+            yield from packer.add([item])
         if packer.unfinished:
             yield packer.unfinished
+        yield from _best_fit_rows(rest, seq_len)
 
     return (
         Row([e if stop - start == len(e.x) else e[start:stop] for e, start, stop in row], seq_len)
@@ -342,6 +347,27 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:
         yield from ahead
     finally:
         ahead.close()
+
+
+def _best_fit_rows(slices: Iterator[TokenSlice], seq_len: int) -> Iterator[list[TokenSlice]]:
+    """Pack a block at a time. What is left out shows at the first cut, and in all at the end."""
+    packer, rng = Packer("best-fit", seq_len), random.Random(0)
+    tally, shown = Tally("the stream", seq_len), ""
+    while block := _take(slices, itemgetter(2), _ROWS_PACKED_AT_ONCE * seq_len):
+        examples = [example for example, _, _ in block]
+        edges = np.cumsum([0, *map(len, examples)])
+        is_target = np.concatenate([example.y for example in examples]) != IGNORE_INDEX
+        stops, left_out = first_rows(is_target, edges[:-1], edges[1:], seq_len)
+        tally.add(left_out)
+        if not shown and tally.left_out.conversations and tally.left_out.kept_targets:
+            say(shown := tally.describe())
+        lengths = (stops - edges[:-1]).tolist()
+        rows = packer.add([(e, 0, length) for e, length in zip(examples, lengths, strict=True)])
+        rng.shuffle(rows)  # they come sorted by length
+        yield from rows
+    tally.require_targets()
+    if shown and shown != tally.describe():
+        say(tally.describe())
 
 
 def _encode(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[list[Encoded]]:

@@ -41,15 +41,19 @@ class BaseLoader(IterableDataset[Batch]):
         position: bool,
         read_ahead_steps: int = 0,
         step_rows: int | None = None,
+        *,
+        given_packing: str | None,
     ) -> None:
         """`settings` are those that must not change between saving a state and loading it.
 
+        A state brings its own `continue_conversations`, and its packing unless one was given.
         `step_rows` counts the rows of all ranks, where `shape` has only this one's.
         """
         if schedule.changes and epochs is not None:
             raise SettingError("a mix_schedule goes on for ever, so leave out epochs=")
         self._schedule, self._step_rows = schedule, step_rows or shape.batch_size
         self._sources, self._shape, self._settings = sources, shape, settings
+        self._given_packing = given_packing
         self._epochs = None if epochs is None else check_int("epochs", epochs, 1)
         self._depth = check_int("prefetch", prefetch, 0)
         self._pin_memory = pin_memory and torch.cuda.is_available()
@@ -118,7 +122,10 @@ class BaseLoader(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from what `state_dict` gave. The batch size and the weights may have changed."""
-        parsed = parse_state(state, self._KIND, self._sources, self._settings, self._step_rows)
+        asked = {**self._settings, "packing": self._given_packing, "continue_conversations": None}
+        parsed, settings = parse_state(state, self._KIND, self._sources, asked, self._step_rows)
+        if settings != self._settings:
+            self._repack(settings)
         if not self._schedule.changes:  # so that a source with no weight now may be left out next
             parsed = parsed.with_shares(self._start.shares, self._shape.seq_len)
         self._move_to(parsed)
@@ -153,12 +160,20 @@ class BaseLoader(IterableDataset[Batch]):
         """Read this rank's rows from now on, unless the loader was given a `world_size`."""
         self._shape = self._shape.joined(rank, world_size, framework)
         self.close()  # what it made ahead may have the rows of all ranks
+        for source in self._sources:
+            source.quiet |= rank != 0
 
     def from_start(self) -> Self:
         """A copy before its first batch, for one pass of validation."""
         fresh = copy.copy(self)
         fresh._move_to(self._start)
         return fresh
+
+    def _repack(self, settings: Mapping[str, Any]) -> None:
+        self.close()
+        how = settings["packing"], settings["continue_conversations"]
+        self._sources = tuple(source.repacked(*how) for source in self._sources)
+        self._settings = settings
 
     def _with_reserve(self, fetches_ahead: Callable[[], bool]) -> Iterator[Batch]:
         """For a caller that may use each batch only once it has the next."""

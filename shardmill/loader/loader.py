@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from shardmill.loader.mixing import BatchPlan, LoaderState
 from shardmill.loader.packing import check_packing
 from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.schedule import schedule_for
-from shardmill.loader.shard_source import BestFitSource, ConcatSource, ShardSource
+from shardmill.loader.shard_source import SOURCE_TYPES, ConcatSource, ShardSource
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
 from shardmill.shards.same_tokenizer import check_same_tokenizer
@@ -40,6 +40,8 @@ class Loader(BaseLoader):
         batch_size: Rows of one step, over all ranks. Each rank gets its slice of them.
         seed: Each seed and epoch has its own order.
         packing: `"concat"` for windows of the token stream, or `"best-fit"` for whole documents.
+            By default it is best-fit if any source has a loss mask. Best-fit gives a conversation
+            only its first row, and `sources[i].left_out` counts the rest.
         rank: This process's number, below `world_size`.
         world_size: The number of processes that share each step. If it is left out there is one,
             except under Lightning and `TransformersTrainer`, which set it and `rank`.
@@ -78,7 +80,7 @@ class Loader(BaseLoader):
         seq_len: int = 1024,
         batch_size: int = 64,
         seed: int = 0,
-        packing: str = "concat",
+        packing: str | None = None,
         rank: int = 0,
         world_size: int | None = None,
         epochs: int | None = None,
@@ -91,11 +93,12 @@ class Loader(BaseLoader):
         mix_schedule: Mapping[Any, Any] | Sequence[Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
+        _continue_conversations: bool = False,  # across rows, as a state of version 1 does
+        _quiet: bool = False,  # the caller shows what is left out
     ) -> None:
         check_packing(packing)
         shape = BatchShape(seq_len, batch_size, rank, world_size)
         seq_len, seed, shuffle = shape.seq_len, check_int("seed", seed, 0), bool(shuffle)
-        kind = ConcatSource if packing == "concat" else BestFitSource
         if cache_dir is None and cache_size is not None:
             raise SettingError("--cache-size needs --cache-dir: add or drop one")
         cache = None if cache_dir is None else ShardCache(cache_dir, cache_size)
@@ -103,26 +106,36 @@ class Loader(BaseLoader):
         names = [without_secrets(str(k.path if isinstance(k, Dataset) else k)) for k in weights]
         schedule = schedule_for(weights, names, mix_schedule)
         datasets = [k if isinstance(k, Dataset) else open_dataset(k, split) for k in weights]
-        self.sources: tuple[ShardSource, ...] = tuple(
-            kind(name, data.cached_in(cache), seq_len, seed, shuffle, bool(mmap))
+        given = "concat" if order is not None and packing is None else packing
+        has_mask = any(data.shards.has_mask for data in datasets)
+        packing = given or ("best-fit" if has_mask else "concat")
+        common = seq_len, seed, shuffle, bool(mmap), _continue_conversations, _quiet or rank != 0
+        opened = tuple(
+            SOURCE_TYPES[packing](name, data.cached_in(cache), *common)
             for name, data in zip(names, datasets, strict=True)
         )
-        _check_vocabularies(self.sources)
-        if order is not None and (len(self.sources) > 1 or packing != "concat" or epochs):
+        _check_vocabularies(opened)
+        if order is not None and (len(opened) > 1 or packing != "concat" or epochs):
             raise SettingError("order= needs one source, concat packing and no epochs=")
         self._order = order
-        for source in self.sources:
+        for source in opened:
             if source.data.num_tokens <= seq_len and rank == 0:
                 say(
                     f"the {source.data.split} split of {source.name} has {source.data.num_tokens} "
                     f"tokens, too few to fill a row of {seq_len}: the rest is padding"
                 )
         settings = {"seq_len": seq_len, "packing": packing, "seed": seed, "shuffle": shuffle}
+        settings["continue_conversations"] = _continue_conversations
         depth, ahead = prefetch, -(-_READ_AHEAD_ROWS // shape.local_rows)
         if order is not None:  # a curriculum chooses from the latest losses, so never early
             depth = ahead = 0
         more = epochs, depth, pin_memory, position, ahead
-        super().__init__(self.sources, schedule, shape, settings, *more)
+        super().__init__(opened, schedule, shape, settings, *more, given_packing=given)
+
+    @property
+    def sources(self) -> tuple[ShardSource, ...]:
+        """The sources in the order given, each with its `rows_per_epoch` and `left_out`."""
+        return cast(tuple[ShardSource, ...], self._sources)
 
     def positions(self, sources: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each step to come, where in these sources the slices of its `x` start and stop.

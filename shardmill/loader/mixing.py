@@ -36,6 +36,7 @@ class RowSource(ABC):
     name: str
     start: Any  # the cursor before the first row
     cursor_keys: tuple[str, ...]  # what a saved state calls the cursor's fields
+    quiet: bool  # it does not say what it leaves out, since that was said or another rank says it
 
     @property
     @abstractmethod
@@ -50,6 +51,10 @@ class RowSource(ABC):
     def matches(self, saved: Mapping[str, Any]) -> bool:
         """Whether a state with this `identity` was saved for the same data."""
         return saved["fingerprint"] == self.fingerprint
+
+    @abstractmethod
+    def repacked(self, packing: str, continue_conversations: bool) -> "RowSource":
+        """Return a source of the same data that fills its rows in this way."""
 
     @abstractmethod
     def plan(self, cursor: Any, epochs: int | None) -> Iterator[PlannedRows]:

@@ -23,8 +23,8 @@ class RowLayout(NamedTuple):
     edges: np.ndarray  # (rows + 1,): each row's first slice, and the end of the last row
 
 
-def check_packing(packing: str) -> None:
-    if packing not in PACKINGS:
+def check_packing(packing: str | None) -> None:
+    if packing is not None and packing not in PACKINGS:
         raise SettingError(f"there is no packing {packing!r}: choose {' or '.join(PACKINGS)}")
 
 

@@ -38,6 +38,9 @@ class RemoteRows:
         for bounds in zip(starts.tolist(), stops.tolist(), strict=True):
             self._coming.append((bounds, submit(self._stream.read, *bounds)))
 
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return self._stream.gather(starts, lengths)
+
     def forget(self) -> None:
         """What was asked for will not be read."""
         if self._pid == os.getpid():

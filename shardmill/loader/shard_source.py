@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmill.console import say
 from shardmill.errors import ShardmillError
+from shardmill.loader.conversations import (
+    LeftOut,
+    begins_in_a_conversation,
+    count_left_out,
+    input_bounds,
+)
 from shardmill.loader.kernels import DOCUMENT, LAST_TARGET, LENGTH, START
 from shardmill.loader.mapped import MappedStream
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource, row_ids
@@ -21,6 +28,7 @@ from shardmill.shards.stream import Stream
 
 _ROWS_AT_ONCE = 2048  # enough to make the fixed cost of a NumPy call vanish
 _STARTS_IN_ONE_READ = 512
+_MASKS_IN_ONE_READ = 256  # rows
 # A block's last row is half empty on average, so short documents need larger blocks.
 _MIN_BLOCK_DOCUMENTS, _MAX_BLOCK_DOCUMENTS, _MIN_BLOCK_ROWS = 1024, 65536, 256
 
@@ -43,6 +51,8 @@ class ShardSource(RowSource):
     seed: int
     shuffle: bool
     use_mmap: bool
+    continue_conversations: bool
+    quiet: bool
 
     start, cursor_keys = ShardCursor(), ShardCursor._fields
 
@@ -69,6 +79,15 @@ class ShardSource(RowSource):
     @abstractmethod
     def remainder(self) -> int:
         """How many tokens are never a target, because of where they stand."""
+
+    @cached_property
+    def left_out(self) -> LeftOut:
+        """What each epoch leaves out of conversations that are longer than a row."""
+        return count_left_out(self.data, self.seq_len) if self._cuts_conversations else LeftOut()
+
+    def repacked(self, packing: str, continue_conversations: bool) -> "ShardSource":
+        same = self.name, self.data, self.seq_len, self.seed, self.shuffle, self.use_mmap
+        return SOURCE_TYPES[packing](*same, continue_conversations, self.quiet)
 
     def plan(self, cursor: ShardCursor, epochs: int | None) -> Iterator[PlannedRows]:
         while epochs is None or cursor.epoch < epochs:
@@ -102,6 +121,10 @@ class ShardSource(RowSource):
     def _plan_epoch(self, cursor: ShardCursor) -> Iterator[PlannedRows]:
         """The rest of an epoch, up to _ROWS_AT_ONCE rows at a time."""
 
+    @property
+    def _cuts_conversations(self) -> bool:
+        return False
+
     @cached_property
     def _tokens(self) -> MappedStream | RemoteRows:
         return self._rows_of(self.data.tokens)
@@ -117,11 +140,6 @@ class ShardSource(RowSource):
 
     def _rows_of(self, stream: Stream) -> MappedStream | RemoteRows:
         return RemoteRows(stream) if stream.is_remote else MappedStream(stream, self.use_mmap)
-
-    @property
-    def _eos_offset(self) -> int:
-        """1 where delimiters close documents. In x such a delimiter opens the next one instead."""
-        return int(self.data.delimiter_side == "after")
 
     def _order(self, size: int, start: int, stop: int, *key: int) -> np.ndarray:
         """Items `start` up to `stop` of a shuffle of range(size)."""
@@ -146,7 +164,8 @@ class ConcatSource(ShardSource):
         return PlannedRows(ids.tolist(), [self._width] * len(ids), cursor, layout)
 
     def documents(self, rows: RowRanges) -> list[list[tuple[int, int]]]:
-        positions = np.array(row_ids(rows)) * self._width + self._eos_offset
+        # A delimiter that closes a document opens the next one in x.
+        positions = np.array(row_ids(rows)) * self._width + (self.data.delimiter_side == "after")
         found, firsts = [], self._bisect(positions)
         if self.data.starts.is_remote:
             self._starts.read_ahead(firsts, np.full_like(firsts, 2 * _STARTS_IN_ONE_READ))
@@ -193,7 +212,7 @@ class BestFitSource(ShardSource):
     @property
     def rows_per_epoch(self) -> int:
         """An estimate: it leaves out the padding."""
-        return -(-self.data.num_tokens // self.seq_len)
+        return -(-(self.data.num_tokens - self.left_out.tokens) // self.seq_len)
 
     @property
     def remainder(self) -> int:
@@ -207,6 +226,11 @@ class BestFitSource(ShardSource):
             for planned, start, stop in rows
             for low, high in itertools.pairwise(planned.layout.edges[start : stop + 1].tolist())
         ]
+
+    @property
+    def _cuts_conversations(self) -> bool:
+        """Data in which no document begins has no conversation to tell from the rest."""
+        return self.data.shards.has_mask and not self.continue_conversations and len(self.data) > 0
 
     @cached_property
     def _has_fragment(self) -> bool:
@@ -249,14 +273,37 @@ class BestFitSource(ShardSource):
         if self._starts.needs_read_ahead:
             self._starts.read_ahead(*ranges)
         bounds[indexed] = self._starts.gather(*ranges)
-        # From the bounds of the documents to those of their x.
-        starts, stops = np.maximum(bounds[:, 0] - self._eos_offset, 0), bounds[:, 1]
-        if self.data.delimiter_side in ("after", "none"):
-            stops -= 1
-        elif not self._ends_with_a_target:
-            stops = np.minimum(stops, self.data.num_tokens - 1)
+        starts, stops = input_bounds(self.data, *bounds.T)
+        if self._cuts_conversations:
+            stops = self._cut_conversations(starts, stops, is_fragment=documents < 0)
         documents[documents < 0] = len(self.data)
         return BestFit(np.stack([starts, stops, documents], axis=1), self.seq_len)
+
+    def _cut_conversations(
+        self, starts: np.ndarray, stops: np.ndarray, is_fragment: np.ndarray
+    ) -> np.ndarray:
+        """Return the stops that `first_rows` gives, reading only the masks that decide them."""
+        assert self._mask is not None
+        kept, width = stops.copy(), self.seq_len
+        if is_fragment.any() and begins_in_a_conversation(self.data):
+            kept[is_fragment] = 0
+        long = np.flatnonzero(kept - starts > width)
+        for first in range(0, len(long), _MASKS_IN_ONE_READ):
+            some = long[first : first + _MASKS_IN_ONE_READ]
+            flags = self._mask.gather(starts[some] + 1, np.full(len(some), width))
+            flags = flags.reshape(len(some), width)
+            kept[some] = np.where(flags[:, 0], stops[some], starts[some] + width * flags.any(1))
+        if (kept != stops).any():
+            self._report_left_out()
+        return kept
+
+    def _report_left_out(self) -> None:
+        left_out = self.left_out
+        if left_out.is_everything:
+            raise left_out.refusal(self.name, self.seq_len)
+        if not self.quiet and (left_out.conversations or left_out.is_estimate):
+            say(f"{self.name}, {self.data.split}: {left_out.describe(self.seq_len)}")
+        self.quiet = True
 
     def _planned(self, layout: RowLayout, cursor: ShardCursor) -> PlannedRows:
         slices, firsts = layout.slices, layout.edges[:-1]
@@ -266,3 +313,6 @@ class BestFitSource(ShardSource):
             slices[last, LAST_TARGET] = self.data.starts.read(document, document + 1)[0]
         sizes = np.add.reduceat(slices[:, LENGTH], firsts)
         return PlannedRows(slices[firsts, START].tolist(), sizes.tolist(), cursor, layout)
+
+
+SOURCE_TYPES: dict[str, type[ShardSource]] = {"concat": ConcatSource, "best-fit": BestFitSource}

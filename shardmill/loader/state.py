@@ -6,10 +6,11 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.mixing import LoaderState, RowSource
+from shardmill.loader.packing import PACKINGS
 
 # A cursor means something only under the same shuffle, blocks and packer. A release that changes
 # any of them must raise this, and keep the old ones for old states.
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 def dump_state(
@@ -35,18 +36,33 @@ def saved_sources(state: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [*state["sources"], *state.get("left_out", ())]
 
 
+def upgrade(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a state in the present format. The given one is not changed."""
+    if state["version"] > STATE_VERSION:
+        raise ShardmillError(
+            f"the loader state has version {state['version']}, and this release reads up to "
+            f"{STATE_VERSION}: upgrade shardmill"
+        )
+    if state["version"] == 1:  # best-fit gave a long conversation all its rows
+        settings = {**state["settings"], "continue_conversations": True}
+        state = {**state, "version": 2, "settings": settings}
+    return state
+
+
 def parse_state(
     state: Any, kind: str, sources: Sequence[RowSource], settings: Mapping[str, Any], step_rows: int
-) -> LoaderState:
-    """What `dump_state` gave, if it was for these sources and settings.
+) -> tuple[LoaderState, dict[str, Any]]:
+    """Return what `dump_state` was given, if that was for these sources and settings.
 
-    In a state with no "rows", each step counts as `step_rows` rows.
+    A setting that is None takes its saved value. In a state with no "rows", each step counts as
+    `step_rows` rows.
     """
     if not isinstance(state, Mapping) or state.get("kind") != kind:
         raise ShardmillError(f"this is not the state of a {kind}: pass what its state_dict() gave")
     try:
-        _check_header(state, settings)
-        return _match_sources(state, sources, step_rows)
+        state = upgrade(state)
+        saved = _match_settings(state["settings"], settings)
+        return _match_sources(state, sources, step_rows), saved
     except ShardmillError:
         raise
     except (LookupError, TypeError, ValueError) as error:
@@ -55,18 +71,16 @@ def parse_state(
         ) from error
 
 
-def _check_header(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    if state["version"] > STATE_VERSION:
-        raise ShardmillError(
-            f"the loader state has version {state['version']}, and this release reads up to "
-            f"{STATE_VERSION}: upgrade shardmill"
-        )
+def _match_settings(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    if saved["packing"] not in PACKINGS:
+        raise ValueError(f"its packing is {saved['packing']!r}")
     for name, value in settings.items():
-        if (saved := state["settings"][name]) != value:
+        if value is not None and saved[name] != value:
             raise ShardmillError(
-                f"the loader state was saved with {name}={saved!r}, not {value!r}: "
-                f"use {saved!r}, or start afresh without the state"
+                f"the loader state was saved with {name}={saved[name]!r}, not {value!r}: "
+                f"use {saved[name]!r}, or start afresh without the state"
             )
+    return {name: saved[name] if value is None else value for name, value in settings.items()}
 
 
 def _match_sources(

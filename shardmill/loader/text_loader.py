@@ -1,8 +1,9 @@
 """Batches straight from text, tokenized as they are needed."""
 
+import itertools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.loader.base import BaseLoader
@@ -38,7 +39,7 @@ class TextLoader(BaseLoader):
         seq_len: int = 1024,
         batch_size: int = 64,
         seed: int = 0,
-        packing: str = "concat",
+        packing: str | None = None,
         rank: int = 0,
         world_size: int = 1,
         epochs: int | None = None,
@@ -46,6 +47,8 @@ class TextLoader(BaseLoader):
         pin_memory: bool = False,
         position: bool = False,
         mix_schedule: Any = None,
+        _continue_conversations: bool = False,  # as those of `Loader`
+        _quiet: bool = False,
     ) -> None:
         check_packing(packing)
         if split not in ("train", "val"):
@@ -62,11 +65,13 @@ class TextLoader(BaseLoader):
                 f"to validate on it. {IGNORE_SPLITS_ADVICE}"
             )
         schedule = schedule_for(sources, names, mix_schedule)
+        given, packing = packing, packing or ("best-fit" if options.chat else "concat")
         common = tokenizer, options, split, val_fraction, packing, seq_len, seed, rank, world_size
-        opened = [
-            TextSource(name, list_inputs([source], options), *common)
-            for name, source in zip(names, sources, strict=True)
-        ]
+        quiet = _quiet or rank != 0
+        opened = tuple(
+            TextSource(name, list_inputs([at], options), *common, _continue_conversations, quiet)
+            for name, at in zip(names, sources, strict=True)
+        )
         for source in opened if split == "train" and rank == 0 else ():
             source.listing.say_left_out("val", "test")
         # Only the options that differ from the default, so that a state outlives a new one. Never
@@ -79,6 +84,7 @@ class TextLoader(BaseLoader):
             "rank": rank,
             "seq_len": seq_len,
             "packing": packing,
+            "continue_conversations": _continue_conversations,
             "seed": seed,
             "split": split,
             "val_fraction": val_fraction,
@@ -87,8 +93,19 @@ class TextLoader(BaseLoader):
             "reading": {k: v for k, v in options.to_dict().items() if v != usual.get(k)},
         }
         local = BatchShape(seq_len, shape.local_rows)
-        more = epochs, prefetch, pin_memory, position
-        super().__init__(opened, schedule, local, settings, *more, step_rows=shape.batch_size)
+        more, rows = (epochs, prefetch, pin_memory, position), shape.batch_size
+        super().__init__(
+            opened, schedule, local, settings, *more, step_rows=rows, given_packing=given
+        )
+
+    @property
+    def sources(self) -> tuple[TextSource, ...]:
+        return cast(tuple[TextSource, ...], self._sources)
+
+    def longest_conversation(self) -> int:
+        """Return the row length that holds each conversation of a sample of the sources in use."""
+        used = itertools.compress(self.sources, self._schedule.is_used)
+        return max(source.longest_conversation() for source in used)
 
     def matches(self, saved: Mapping[str, Any]) -> bool:
         """Whether a source in a saved state is one of these, wherever it lies now."""

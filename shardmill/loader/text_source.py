@@ -5,12 +5,13 @@ files, for which no file need be opened. A few of them are open at a time, and t
 document to the buffer. So a buffer is a pure function of a small cursor.
 """
 
+import copy
 import itertools
 import json
 import posixpath
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ import xxhash
 
 from shardmill.console import plural, say
 from shardmill.errors import ShardmillError
-from shardmill.loader.batch import next_tokens, stack_rows
+from shardmill.loader.batch import IGNORE_INDEX, next_tokens, stack_rows
+from shardmill.loader.conversations import LeftOut, Tally, first_rows
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource
 from shardmill.loader.order import Permutation
 from shardmill.loader.packing import Packer, TokenSlice, split_by_document
@@ -73,6 +75,7 @@ class _TokenBuffer(NamedTuple):
     y: np.ndarray  # (tokens,)
     offsets: np.ndarray  # (documents + 1,)
     first_document: int
+    stops: np.ndarray  # (documents,): where best-fit ends each, which may cut a conversation
 
 
 @dataclass
@@ -90,6 +93,8 @@ class TextSource(RowSource):
     seed: int
     rank: int
     world_size: int
+    continue_conversations: bool
+    quiet: bool
 
     start, cursor_keys = TextCursor(), ("epoch", "begun", "lanes", "documents", "lent", "row")
 
@@ -99,6 +104,7 @@ class TextSource(RowSource):
         self._first_partitions = np.cumsum([0, *map(_num_partitions, self.files)])  # (files + 1,)
         self._skips_reported = 0
         self._checksum: str | None = None
+        self._tally, self._documents_counted = Tally(self.name, self.seq_len), 0
 
     @cached_property
     def fingerprint(self) -> str:
@@ -126,6 +132,26 @@ class TextSource(RowSource):
             return saved["checksum"] == self.identity.get("checksum")
         # The oldest states know a Hub file by its commit.
         return fingerprint == self._hash([commit_of(file) or file.version for file in self.files])
+
+    @property
+    def left_out(self) -> LeftOut:
+        """What was left out of the conversations that this rank has read since it started."""
+        return self._tally.left_out
+
+    def repacked(self, packing: str, continue_conversations: bool) -> "TextSource":
+        source = copy.copy(self)  # which keeps the checksum of its files
+        source.packing, source.continue_conversations = packing, continue_conversations
+        source._tally, source._documents_counted = Tally(self.name, self.seq_len), 0
+        return source
+
+    def longest_conversation(self) -> int:
+        """Measure one buffer of the text, which is the same for every seed and rank."""
+        if not self.options.chat:
+            return 0
+        first = replace(self, seed=0, rank=0, world_size=1)
+        buffers = first._text_buffers(self.start, Counter())
+        texts = next(filter(None, (first._in_split(read, Counter()) for _, read in buffers)), None)
+        return int(np.diff(first._encode(texts, Counter()).offsets).max(initial=0)) if texts else 0
 
     def plan(self, cursor: TextCursor, epochs: int | None) -> Iterator[PlannedRows]:
         rows = self._rows(cursor, epochs)
@@ -172,9 +198,10 @@ class TextSource(RowSource):
         packer, carried, done = Packer(self.packing, self.seq_len), cursor.carried, cursor.row
         is_concat = self.packing == "concat"  # which takes a buffer as one slice
         for at, buffer in self._buffers(cursor, epochs):
-            edges = [carried, len(buffer.x)] if is_concat else buffer.offsets.tolist()
+            starts = [carried] if is_concat else buffer.offsets[:-1].tolist()
+            stops = [len(buffer.x)] if is_concat else buffer.stops.tolist()
             missing = packer.room if packer.unfinished else 0
-            rows = packer.add([(buffer, start, stop) for start, stop in itertools.pairwise(edges)])
+            rows = packer.add([(buffer, *bounds) for bounds in zip(starts, stops, strict=True)])
             if missing and rows:
                 carried = missing
                 yield rows.pop(0), at._replace(carried=carried)
@@ -197,8 +224,11 @@ class TextSource(RowSource):
                 batch = self._encode([texts[n] for n in self._order(len(texts), at, 0)], skipped)
                 self._report_skipped(skipped, above=10 * self._skips_reported)
                 targets = next_tokens(batch.tokens, batch.mask)
-                yield at, _TokenBuffer(batch.tokens, targets, batch.offsets, documents)
+                stops = self._cut_conversations(targets, batch.offsets, documents)
+                yield at, _TokenBuffer(batch.tokens, targets, batch.offsets, documents, stops)
                 documents += len(batch)
+            if not self._is_sharded:  # or else another rank may have the replies that fit
+                self._tally.require_targets()
             self._report_skipped(skipped, above=self._skips_reported)
             empty_epochs = empty_epochs + 1 if documents == cursor.documents else 0
             if epochs is None and empty_epochs > _EMPTY_EPOCHS_BY_CHANCE * self._is_sharded:
@@ -207,6 +237,19 @@ class TextSource(RowSource):
                     "cut it with --separator, or change --val-fraction"
                 )
             cursor = TextCursor(cursor.epoch + 1, documents=documents)
+
+    def _cut_conversations(self, y: np.ndarray, offsets: np.ndarray, first: int) -> np.ndarray:
+        """Return where each document of a buffer stops, and count what that leaves out."""
+        if not self.options.chat or self.packing == "concat" or self.continue_conversations:
+            return offsets[1:]
+        stops, left_out = first_rows(y != IGNORE_INDEX, offsets[:-1], offsets[1:], self.seq_len)
+        if first >= self._documents_counted:  # a loader that was closed makes its buffer again
+            self._documents_counted = first + len(stops)
+            self._tally.add(left_out)
+        if not self.quiet and self.left_out.conversations and self.left_out.kept_targets:
+            say(self._tally.describe())
+            self.quiet = True
+        return stops
 
     def _text_buffers(
         self, cursor: TextCursor, skipped: Counter[str]

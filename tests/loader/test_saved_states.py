@@ -11,8 +11,17 @@ import pytest
 
 from shardmill import Loader
 from shardmill.loader.text_loader import TextLoader
+from shardmill.readers import ReadOptions
 from tests.datasets import FIXTURES
-from tests.loader.helpers import dataset, joined, take, tokenizer, write_jsonl
+from tests.loader.helpers import (
+    conversation,
+    dataset,
+    joined,
+    take,
+    through_json,
+    tokenizer,
+    write_jsonl,
+)
 
 
 def over_shards(packing, **more):
@@ -44,6 +53,24 @@ def over_a_table(packing):
     return TextLoader({path: 1}, tokenizer(), seq_len=64, batch_size=4, seed=5, packing=packing)
 
 
+def over_chat_shards(packing):
+    """Most conversations are longer than a row."""
+    texts = [[n] * (n % 37 + 4) for n in range(300)]
+    masks = [[at >= len(text) // 2 for at in range(len(text))] for text in texts]
+    chat = dataset(Path("chat"), texts, masks=masks)
+    return Loader(chat, seq_len=12, batch_size=4, seed=5, packing=packing)
+
+
+def over_chat_text(packing):
+    rows = (
+        {"messages": conversation(f"{n}?" * (n % 9), f"{n}. " * (n % 40))} for n in range(1, 99)
+    )
+    path = write_jsonl(Path("chat.jsonl"), rows)
+    os.utime(path, (0, 0))
+    more = {"options": ReadOptions(chat=True), "seed": 5, "packing": packing}
+    return TextLoader({path: 1}, tokenizer(), seq_len=96, batch_size=4, **more)
+
+
 def openings(loader):
     """The first tokens of each row of the next three batches."""
     return joined(take(loader, 3), "x")[:, :12].tolist()
@@ -68,3 +95,24 @@ def test_a_saved_state_goes_on_with_the_same_rows(tmp_path, monkeypatch, release
     with LOADERS[release, kind](packing) as loader:
         loader.load_state_dict(state)
         assert openings(loader) == following
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+@pytest.mark.parametrize("packing", ["concat", "best-fit"])
+@pytest.mark.parametrize("make", [over_chat_shards, over_chat_text])
+def test_a_state_of_version_1_keeps_its_packing_and_its_long_conversations(
+    tmp_path, monkeypatch, capsys, make, packing, is_given
+):
+    monkeypatch.chdir(tmp_path)
+    path = FIXTURES / "v1-3d4b139" / "chat-loader-state" / f"{make.__name__}-{packing}.json"
+    saved = json.loads(path.read_text())
+    loader = make(packing if is_given else None)
+    fresh, state = loader.from_start(), saved["state"]
+    for expected in saved["next_batches"]:
+        loader = fresh.from_start()
+        loader.load_state_dict(state)
+        batch = next(loader)
+        assert [batch.x[:, :12].tolist(), batch.y[:, :12].tolist()] == expected
+        state = through_json(loader.state_dict())  # the next turn resumes from version 2
+        assert state["version"] == 2
+    assert "leaves out" not in capsys.readouterr().err

@@ -155,7 +155,8 @@ def test_weights_hold_in_every_batch(corpus):
 def test_chat_is_masked(tmp_path):
     rows = [{"messages": conversation("Q" * n, "A" * n)} for n in range(1, 20)]
     path = write_jsonl(tmp_path / "chat.jsonl", rows)
-    y = joined(list(loader(path, options=ReadOptions(chat=True), val_fraction=0, epochs=1)), "y")
+    more = {"options": ReadOptions(chat=True), "packing": "concat"}
+    y = joined(list(loader(path, val_fraction=0, epochs=1, **more)), "y")
     assert Counter(bytes(y[y >= 0].tolist())) == Counter(b"A" * 190 + b"<|im_end|>" * 19)
 
 
