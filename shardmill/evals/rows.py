@@ -11,6 +11,11 @@ from shardmill.model.objective import ModelBatch
 
 # Where a row ends: when it is full, with the last document that fits, or with its first document.
 RowEnd = Literal["full", "last document", "first document"]
+ROW_ENDS: dict[str, RowEnd] = {
+    "concat": "full",
+    "best-fit": "last document",
+    "one-per-row": "first document",
+}
 
 
 class Piece(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.console import Progress, plural, say
-from shardmill.evals.rows import Piece, Row, RowEnd, cut_rows, stack
+from shardmill.evals.rows import ROW_ENDS, Piece, Row, cut_rows, stack
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.discover import find_shards, split_by_name
@@ -58,16 +58,12 @@ class EvalSplit:
         self._parts, self._has_mask = _whole_documents(data, limit), data.mask is not None
 
     def batches(
-        self, seq_len: int, batch_tokens: int, keep_whole: bool, mask_documents: bool
+        self, seq_len: int, batch_tokens: int, packing: str, mask_documents: bool
     ) -> Iterator[ModelBatch]:
-        """With `keep_whole`, a row ends where the last document that fits in it does.
-
-        A conversation always begins a row of its own, so that any model reads it alone.
-        """
-        end: RowEnd = "last document" if keep_whole else "full"
+        """A conversation always begins a row of its own, so that any model reads it alone."""
         if self._has_mask:
-            end, mask_documents = "first document", False
-        rows = cut_rows(self._pieces(), self.delimiter, seq_len, end)
+            packing, mask_documents = "one-per-row", False
+        rows = cut_rows(self._pieces(), self.delimiter, seq_len, ROW_ENDS[packing])
         total = sum(part.num_tokens for part in self._parts)
         with Progress(self.name, total, "tokens") as progress:
             for group, width in _groups(rows, batch_tokens):

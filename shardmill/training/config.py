@@ -100,10 +100,10 @@ class Settings:
     shard_dtype: Literal["uint16", "uint32"] = _data("for shards with no header")
     vocab_size: int = _data("rows of the embedding; bare shards then need no tokenizer")
     seq_len: int = _data("tokens in a row")
-    packing: Literal["concat", "best-fit"] = _data(
+    packing: Literal["concat", "best-fit", "one-per-row"] = _data(
         "how documents fill rows (concat; chat: best-fit)"
     )
-    document_mask: bool = _data("keep attention inside each document")
+    document_mask: bool = _data("keep attention inside each document (on for chat)")
     val_fraction: float = _data("share to hold out where there is no val split (0.01)", below=1)
     text_field: str = _data("for --text: the column that holds the text")
     template: str = _data("for --text: build each document from columns, as prep does")

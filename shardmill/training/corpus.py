@@ -1,6 +1,7 @@
 """What shards and text have in common as the data of a run: weights, batches, held-out rows."""
 
 import glob
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError
+from shardmill.loader.conversations import LeftOut
 from shardmill.loader.schedule import MixSchedule, parse_entry
 from shardmill.readers import split_weight, without_secrets
 from shardmill.tokenizer import Tokenizer
@@ -46,16 +48,19 @@ class Corpus(ABC):
     tokenizer: Tokenizer | None = None
     vocabulary: str | None = None  # the tokenizer's fingerprint, even where it is not loaded
     is_chat: bool  # any source holds conversations
-    can_keep_documents_whole = True
+    has_mask: bool  # any source has tokens that are not trained on, as conversations do
     has_exact_sizes = True
     copy_search: CopySearch | None = None  # if val documents that are also in train are left out
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings  # which the plan goes on to complete
         self.notes: list[str] = []
+        self.cut: dict[int, LeftOut] = {}  # what rows leave out, for each source that loses any
+        self._continues_conversations = False
         self._paths, given = _parse_sources(settings.shards or settings.text)
         self.lacks_weights = None in given and len(given) > 1  # until `choose_weights` has run
         self.weights = [1.0 if weight is None else weight for weight in given]
+        self.fill = [1.0] * len(given)  # the share of each source's rows that is not padding
         later = [parse_entry(entry, len(given))[2] for entry in settings.mix_entries]
         self.is_used = [any(column) for column in zip(self.weights, *later, strict=True)]
 
@@ -74,15 +79,27 @@ class Corpus(ABC):
 
     @property
     def epoch_tokens(self) -> int:
-        return sum(compress(self.sizes, self.is_used))
+        """The tokens of one pass over all sources in use, with the padding of their rows."""
+        return round(sum(compress(map(operator.truediv, self.sizes, self.fill), self.is_used)))
 
     @property
     def keys(self) -> list[str]:
         """What a `Mix` knows each source by, once it is prepared."""
         return numbered(self.locations)
 
-    def prepare(self) -> None:  # noqa: B027
-        """Called once the length of a row is known."""
+    def prepare(self, first_version: int) -> None:
+        """Called once the length of a row is known. The run began in format `first_version`."""
+        self._continues_conversations = first_version <= 2
+
+    def measure_rows(self) -> None:  # noqa: B027
+        """Find out `cut` and `fill`. Call it after `prepare`."""
+
+    @abstractmethod
+    def longest_conversation(self) -> int: ...
+
+    def left_out(self, seq_len: int) -> dict[int, LeftOut]:
+        """Return what such rows would leave out of each source, where that is known in advance."""
+        return {}
 
     def follow(self, mix: Mix) -> None:
         self.schedule = mix.of(self.keys)
@@ -131,10 +148,12 @@ class Corpus(ABC):
             pin_memory=ranks.device.is_cuda,
             position=settings.document_mask,
             mix_schedule=self.schedule,
+            _continue_conversations=self._continues_conversations,
         )
 
     def val_loader(self, source: int) -> Any:
-        return self._loader(source, None, batch_size=1, epochs=1, prefetch=0)
+        more = {"prefetch": 0, "_continue_conversations": True}  # all of it is scored
+        return self._loader(source, None, batch_size=1, epochs=1, **more)
 
     @abstractmethod
     def val_text(self, source: int, size: int) -> ValText:

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Callable
 from typing import Any
 
 from shardmill.console import short
@@ -17,6 +18,7 @@ from shardmill.training.recipe import follow_recipe
 
 _SIZED_BY_DEPTH = ("speedrun", "speedrun-plus")
 _HEAD_SIZE, _WIDTH_PER_LAYER, _LONGEST_ROW = 128, 64, 2048
+_ROW_MULTIPLE = 64
 _CPU_FLOPS = 8e12  # a minute or two on two cores
 # Tokens for each parameter outside the embedding tables and the head.
 _TOKENS_PER_PARAMETER = 20
@@ -55,19 +57,40 @@ def shape_by_depth(settings: Settings) -> dict[str, Any]:
     }
 
 
-def choose_rows(settings: Settings, context: int, device: Device, corpus: Corpus) -> None:
-    # A reply that is cut off from its question teaches the model to answer nothing.
-    if corpus.is_chat and corpus.can_keep_documents_whole and settings.curriculum != "lfr":
+def choose_rows(
+    settings: Settings,
+    context: int,
+    longest: int,
+    device: Device,
+    corpus: Corpus,
+    can_mask: Callable[[], bool] = lambda: True,
+) -> None:
+    """`context` is the model's, and `longest` what it may grow to for the sake of conversations."""
+    usual = min(context, _LONGEST_ROW if device.is_cuda or settings.depth else 256)
+    if corpus.has_mask:
+        # Each reply is trained with its own question, and with no other conversation in view.
+        if settings.document_mask is None:
+            settings.document_mask = can_mask()
+            settings.set_defaults(packing="best-fit" if settings.document_mask else "one-per-row")
         settings.set_defaults(packing="best-fit")
+        if not settings.seq_len:
+            least = _ROW_MULTIPLE if settings.packing == "one-per-row" else usual
+            settings.seq_len = min(max(least, _row_for_conversations(corpus)), longest)
     settings.set_defaults(
-        seq_len=min(context, _LONGEST_ROW if device.is_cuda or settings.depth else 256),
-        packing="concat",
-        document_mask=False,
-        curriculum="none",
-        seed=0,
+        seq_len=usual, packing="concat", document_mask=False, curriculum="none", seed=0
     )
     if settings.curriculum == "lfr":
         settings.set_defaults(lfr_phases=DEFAULT_PHASES)
+
+
+def _row_for_conversations(corpus: Corpus) -> int:
+    """Return a row that holds them all. A few very long ones do not set it, as all would pay."""
+    fitting, row = math.ceil(corpus.longest_conversation() / _ROW_MULTIPLE) * _ROW_MULTIPLE, 4096
+    while row < fitting and any(
+        each.reply_tokens > each.all_reply_tokens / 100 for each in corpus.left_out(row).values()
+    ):
+        row *= 2
+    return min(fitting, row)
 
 
 def choose_batch(settings: Settings, costs: Costs, ranks: Ranks, corpus: Corpus) -> None:

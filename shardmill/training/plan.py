@@ -1,10 +1,11 @@
 """From the settings that were given to a complete, checked plan."""
 
 import math
+import operator
 import os
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from shardmill.evals.tasks import TASKS, EvalTask, read_tasks
 from shardmill.loader.schedule import parse_schedule
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.gpt import GPT
+from shardmill.model.masking import masks_documents
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import has_rows_for, is_run
 from shardmill.model.transformers_class import describe_class, layers_of
@@ -36,6 +38,7 @@ from shardmill.training.optim import OwnOptimizer
 from shardmill.training.settings_file import make_record, record_toml
 from shardmill.training.shard_check import ShardCheck
 
+_LONGEST_GROWN_CONTEXT = 8192
 _OF_OUR_OPTIMIZERS = (
     *("lr", "embedding_lr_mult", "head_lr_mult", "vector_lr_mult", "betas"),
     *("weight_decay", *TABLE_DECAYS, "decay_all"),
@@ -95,8 +98,9 @@ class TrainPlan:
         files = self.corpus.check_files() if settings.verify is not False else []
         known, step = before.get("shard_checksums", {}), before.get("step", 0)
         self.shard_check = ShardCheck(files, known, ranks, seed=step)
-        self.corpus.prepare()
+        self.corpus.prepare(self.first_version)
         self.corpus.require_targets()
+        self.corpus.measure_rows()
         choose_weights(self.corpus, before)
         defaults.choose_batch(settings, self.costs, ranks, self.corpus)
         self._length_reason: str | None = None
@@ -161,11 +165,15 @@ class TrainPlan:
 
         add("run", self.folder, self.checkpoint and f"which is at step {self.checkpoint.step:,}")
         drawn = dict(zip(self.mix.keys, self.mix.schedule.tokens_until(tokens), strict=True))
+        shares = [drawn[key] / tokens for key in corpus.keys]
+        padded = sum(map(operator.truediv, shares, corpus.fill)) + 1 - sum(shares)
         for number, (name, key) in enumerate(zip(corpus.names, corpus.keys, strict=True)):
             size, about = corpus.sizes[number], "" if corpus.has_exact_sizes else "about "
             share = f"{drawn[key] / tokens:.1%} of the mix, " if len(corpus.names) > 1 else ""
-            epochs = f"{drawn[key] / size:.3g} epochs"
+            epochs = f"{drawn[key] / padded / size:.3g} epochs"
             add("data", f"{name}: {share}{about}{short(size)} tokens", epochs)
+        for number, left_out in corpus.cut.items():
+            add("cut", f"{corpus.names[number]}: {left_out.describe(settings.seq_len)}")
         for line in describe_changes(self.mix, tokens):
             add("mix", line)
         for line in corpus.copy_search.describe() if corpus.copy_search else ():
@@ -177,7 +185,8 @@ class TrainPlan:
         parameters = f"{name}: {costs.parameters:,} parameters"
         add("model", parameters, shape, f"vocabulary {costs.vocab_size:,}")
         batch = f"{settings.steps:,} of {settings.batch_size} x {settings.seq_len}"
-        add("steps", f"{batch} ({settings.packing})", f"{short(tokens)} tokens in all")
+        mask = ", with the document mask" if settings.document_mask else ""
+        add("steps", f"{batch} ({settings.packing}{mask})", f"{short(tokens)} tokens in all")
         if self._length_reason:
             add("length", f"{self._length_reason}: --steps, --tokens or --epochs sets another")
         if pool := self.curriculum and self.curriculum.pool_size:
@@ -286,12 +295,14 @@ class TrainPlan:
         if module is None:
             config = self.config = self._choose_config()
         else:
-            defaults.choose_rows(settings, context_of(module) or 1024, ranks.device, corpus)
+            module.to(ranks.device.torch_device).float()  # 16 bits would round small updates away
+            lengths = context_of(module) or 1024, context_of(module) or 1024
+            can_mask = partial(masks_documents, module, ranks.device)
+            defaults.choose_rows(settings, *lengths, ranks.device, corpus, can_mask)
             config = self.config = module.config if is_stock(module) else None
             saved = self.checkpoint and self.checkpoint.state["model"] and self.checkpoint.config
             if self.checkpoint and saved and config not in (None, saved):
                 self.checkpoint.refuse(f"its model had another config, {saved}")
-            module.to(ranks.device.torch_device).float()  # 16 bits would round small updates away
         context = config.context if config else context_of(module)
         if context and settings.seq_len > context:
             can_grow = module is None and config and config.positions == "rope"
@@ -323,7 +334,8 @@ class TrainPlan:
         if not trained:
             shape = defaults.shape_by_depth(settings) | shape
         context = shape.get("context", base.context)
-        defaults.choose_rows(settings, context, self.ranks.device, corpus)
+        longest = context if trained or "context" in settings.shape else _LONGEST_GROWN_CONTEXT
+        defaults.choose_rows(settings, context, longest, self.ranks.device, corpus)
         if not trained:
             vocab_size = settings.vocab_size or (corpus.tokenizer or base).vocab_size
             context = settings.shape.get("context", max(context, settings.seq_len))

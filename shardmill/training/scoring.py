@@ -49,7 +49,7 @@ def score_shards(
         vocab_size = min(vocab_size, data.tokenizer.vocab_size)
 
     def batches() -> Iterator[ModelBatch]:
-        layout = lineage.packing == "best-fit", lineage.document_mask
+        layout = lineage.packing, lineage.document_mask
         for batch in data.batches(seq_len, request.batch_tokens, *layout):
             batch.check_vocabulary(vocab_size)
             yield batch

@@ -92,7 +92,7 @@ def _read(path: str, given: Settings) -> tuple[Settings, dict[str, Any]]:
     """Keys are flags without the dashes, and tables only group them."""
     try:
         tables = tomllib.loads(Path(path).read_text("utf-8-sig"))
-        record, entries = tables.pop("record", {}), {}
+        record, entries = tables.pop("record", {}), dict[str, Any]()
         if record and (fault := shape_fault(record, _RECORD_FIELDS)):
             raise SettingError(f"its [record] is damaged, as {fault}: restore or delete that table")
         for key, value in tables.items():

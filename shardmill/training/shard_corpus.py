@@ -6,6 +6,7 @@ from typing import Any
 
 from shardmill.console import short
 from shardmill.errors import SettingError, ShardmillError, flag
+from shardmill.loader.conversations import LeftOut, count_left_out, longest_conversation
 from shardmill.loader.loader import Loader
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.same_tokenizer import check_same_tokenizer
@@ -40,7 +41,7 @@ class ShardCorpus(Corpus):
         self.identities = [data.fingerprint for data in self.train]
         used = [data.shards for data in compress(self.train, self.is_used)]
         self.is_chat = any(shards.has_mask and shards.manifest for shards in used)
-        self.can_keep_documents_whole = all(data.shards.manifest for data in self.train)
+        self.has_mask = any(shards.has_mask for shards in used)
         # Chat data comes first, since its tokenizer has the template that the model will learn.
         known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
         self.vocabulary = known.vocabulary
@@ -53,18 +54,42 @@ class ShardCorpus(Corpus):
 
     @property
     def sizes(self) -> list[int]:
-        return [data.num_tokens for data in self.train]
+        cut = [self.cut.get(number, LeftOut()).tokens for number in range(len(self.train))]
+        return [max(data.num_tokens - lost, 1) for data, lost in zip(self.train, cut, strict=True)]
 
     @property
     def keys(self) -> list[str]:
         return numbered([data.fingerprint for data in self.train])
 
-    def prepare(self) -> None:
+    def prepare(self, first_version: int) -> None:
+        super().prepare(first_version)
         for number, data in enumerate(self.train):
             val = data.other_split("val") if "val" in data.splits else None
             if val is None or val.num_tokens < 2:
                 self.train[number], val = self._cut_tail(data, self.names[number])
             self.val.append(val)
+
+    def measure_rows(self) -> None:
+        settings = self.settings
+        if settings.packing == "concat":
+            return
+        if not self._continues_conversations:
+            for number, left_out in self.left_out(settings.seq_len).items():
+                if left_out.is_everything:
+                    raise left_out.refusal(self.names[number], settings.seq_len)
+                if left_out.tokens:
+                    self.cut[number] = left_out
+        for number in compress(range(len(self.train)), self.is_used):
+            more = {"seed": settings.seed, "_continue_conversations": self._continues_conversations}
+            loader = Loader(self.train[number], **self._row_options | more)
+            self.fill[number] = self.sizes[number] / loader.sources[0].padded_tokens
+
+    def longest_conversation(self) -> int:
+        return max(map(longest_conversation, compress(self.train, self.is_used)))
+
+    def left_out(self, seq_len: int) -> dict[int, LeftOut]:
+        used = compress(enumerate(self.train), self.is_used)
+        return {number: count_left_out(data, seq_len) for number, data in used}
 
     def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:
         sources = list(map(SplitSource, self.names, self.train, self.val))
@@ -112,8 +137,13 @@ class ShardCorpus(Corpus):
         own = self.train[source].delimiter
         return super().delimiter(source) if own is None else own
 
+    @property
+    def _row_options(self) -> dict[str, Any]:
+        """The plan shows what rows leave out, so the loader need not."""
+        return {"seq_len": self.settings.seq_len, "packing": self.settings.packing, "_quiet": True}
+
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
-        more |= {"seq_len": self.settings.seq_len, "packing": self.settings.packing}
+        more |= self._row_options
         if val_of is not None:
             return Loader(self.val[val_of], mmap=False, world_size=1, **more)
         sources = dict(zip(self.train, self.weights, strict=True))

@@ -3,11 +3,11 @@
 import glob
 import os
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.state import saved_sources
 from shardmill.model.pretrained import is_run
 from shardmill.readers import ReadOptions, without_secrets
@@ -28,7 +28,7 @@ class TextCorpus(Corpus):
         super().__init__(settings)
         if settings.curriculum == "lfr" or settings.epochs:
             raise ShardmillError("--curriculum and --epochs need shards: run `shardmill prep`")
-        self.is_chat = bool(settings.chat)
+        self.is_chat = self.has_mask = bool(settings.chat)
         # A password or a signed query is used, but never stored or shown.
         self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in self._paths]
         self.identities = self.locations = list(map(without_secrets, self._addresses))
@@ -50,7 +50,12 @@ class TextCorpus(Corpus):
         more = self.tokenizer, self._options, self._val_fraction
         return [estimate_tokens(address, *more) for address in self._addresses]
 
-    def prepare(self) -> None:
+    def longest_conversation(self) -> int:
+        used = compress(range(len(self.locations)), self.is_used)
+        return max(self._loader(n, None, split="train").longest_conversation() for n in used)
+
+    def prepare(self, first_version: int) -> None:
+        super().prepare(first_version)
         for number in range(len(self.locations)):  # find a wrong name before anything is written
             self._loader(number, None).close()
 
@@ -84,8 +89,8 @@ class TextCorpus(Corpus):
         for number, name in enumerate(self.locations):
             if not self.settings.chat or not self.is_used[number]:
                 continue
-            with self._loader(number, None, split="train", epochs=1, prefetch=0) as loader:
-                if not any((batch.y != IGNORE_INDEX).any() for batch in loader):
+            with self._loader(number, None, split="train") as loader:
+                if not any(mask.any() for _, mask in loader.documents()):
                     raise ShardmillError(
                         f"{name} has no target to train on: give conversations that have a reply"
                     )
@@ -96,7 +101,9 @@ class TextCorpus(Corpus):
         settings, sources = self.settings, dict(zip(self._addresses, self.weights, strict=True))
         if val_of is not None:
             sources, more = {self._addresses[val_of]: 1.0}, {"split": "val"} | more
-        more |= {"seq_len": settings.seq_len, "packing": settings.packing, "options": self._options}
+        more |= {"packing": settings.packing, "options": self._options}
+        if settings.seq_len:  # a look at the text may come before it is chosen
+            more["seq_len"] = settings.seq_len
         return TextLoader(sources, self.tokenizer, val_fraction=self._val_fraction, **more)
 
 

@@ -10,7 +10,7 @@ import xxhash
 
 from shardmill.console import say
 from shardmill.evals.loss import Score, held_out_loss
-from shardmill.evals.rows import RowEnd, cut_rows, stack
+from shardmill.evals.rows import ROW_ENDS, cut_rows, stack
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.schedule import as_shares
 from shardmill.model.objective import ModelBatch, Objective
@@ -55,7 +55,7 @@ class Validation:
         scores = {number: score for number, score in scores.items() if score.tokens}
         metrics = self._mean({n: score for n, score in scores.items() if corpus.val_shares[n]})
         if len(self._plan.mix.keys) > 1:
-            by_source = {
+            by_source: dict[str, dict[int, Any]] = {
                 "source_val_loss": {n: score.loss for n, score in scores.items()},
                 "source_val_bpb": {n: s.bits_per_byte for n, s in scores.items() if s.text_bytes},
                 "source_val_text": {n: text for n, text in self._texts.items() if n in scores},
@@ -88,7 +88,7 @@ class Validation:
         settings, corpus = self._plan.settings, self._plan.corpus
         text = corpus.val_text(source, BYTES_PER_TOKEN * settings.val_tokens)
         self._texts[source], delimiter = text.identity, corpus.delimiter(source)
-        end: RowEnd = "last document" if settings.packing == "best-fit" else "full"
+        end = ROW_ENDS[settings.packing]
         stretches = (cut_rows(each, delimiter, settings.seq_len, end) for each in text.stretches)
         rows = [row for row in chain(*stretches) if (row.y != IGNORE_INDEX).any()]
         return stack(rows, settings.seq_len, settings.document_mask) if rows else None
