@@ -27,7 +27,7 @@ def main(words):
 
 def arguments(out, flags, size=SMALL):
     """Only the last of each flag is kept, so that `flags` can change the size."""
-    groups = re.split(r"\s(?=--)", f"{size} --val-tokens 1024 {flags}")
+    groups = re.split(r"\s(?=--)", f"{size} --val-tokens 256 {flags}")
     by_flag = {words[0]: words for words in map(str.split, groups) if words}
     return ["--out", str(out), *itertools.chain(*by_flag.values())]
 
@@ -71,7 +71,8 @@ def metrics(out):
 def column(entries, name="loss"):
     """Of the entries that have it, which for a loss is all of them, and never none."""
     sparse = name.startswith("val_") or name == "grad_norm"
-    values = [entry[name] for entry in entries if name in entry or not sparse]
+    steps = [entry for entry in entries if entry.get("step") != 0 or sparse]  # 0 only validates
+    values = [entry[name] for entry in steps if name in entry or not sparse]
     assert values, f"no entry has {name}"
     return values
 

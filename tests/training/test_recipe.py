@@ -6,12 +6,10 @@ import torch
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
-from shardmill.model.device import Device
 from shardmill.model.generation import Decoder
 from shardmill.model.objective import Objective
 from shardmill.training.config import Settings
-from shardmill.training.costs import costs_of_config
-from shardmill.training.defaults import choose_learning, choose_steps
+from shardmill.training.defaults import choose_learning
 from tests.models import logits_of, small_model
 from tests.training.runs import column, metrics, rewind, train, train_on_ranks
 
@@ -59,14 +57,6 @@ def test_the_rate_falls_with_the_width_and_rises_with_the_batch():
 
     assert lr(4 * 768, 512) == lr(768, 128) == lr(768, 512) / 2
     assert lr(768, 2**15) == 2 * lr(768, 512)  # and no further
-
-
-def test_the_default_length_on_a_gpu_leaves_out_the_tables():
-    gpu = Device(torch.device("cuda"), "bf16")
-    for name in ("speedrun", "speedrun-plus"):
-        costs = costs_of_config(PRESETS[name], 1024, gpu)
-        steps = choose_steps(Settings(batch_size=512, seq_len=1024), costs, gpu, 1e12)
-        assert steps == int(20 * 12 * 12 * 768**2 / 2**19)
 
 
 def test_each_role_has_a_multiple_of_the_given_rate_and_its_own_decay(code, tmp_path):

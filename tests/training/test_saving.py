@@ -10,6 +10,7 @@ import time
 import pytest
 import torch.distributed as dist
 
+import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.training import saving, validation
 from shardmill.training.checkpoint import save_checkpoint
@@ -125,6 +126,19 @@ def test_a_save_that_outlasts_the_collectives_timeout_ends_well(tmp_path, code):
     flags = arguments(tmp_path, f"--shards {code} --steps 3 --save-every 2")
     run_on_ranks("-m", "tests.training.test_saving", *flags)
     assert saved_steps(tmp_path) == [1, 3]  # the first is from before the cooldown
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_an_optimizer_state_that_is_not_finite_is_never_saved(tmp_path, code, value):
+    def spoil(trainer, metrics):
+        if trainer.step == 2:
+            next(iter(trainer.optimizers[0].state.values()))["exp_avg_sq"].view(-1)[0] = value
+
+    shape = {"layers": 1, "width": 8, "heads": 1, "seq_len": 8, "batch_size": 2, "peak_tflops": 1}
+    more = {"optimizer": "adamw", "steps": 2, "save_every": 1, "callbacks": [spoil]}
+    with pytest.raises(ShardmillError, match="exp_avg_sq is not finite at step 2"):
+        shardmill.train(code, out=tmp_path, **shape, **more)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]
 
 
 if __name__ == "__main__":

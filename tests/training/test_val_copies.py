@@ -9,7 +9,7 @@ import torch
 import shardmill
 from shardmill.shards.documents import DocumentReader
 from shardmill.training import val_copies
-from shardmill.training.corpus import Corpus
+from shardmill.training.validation import Validation
 from tests.commands import run, write_jsonl, write_llmc
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.models import logits_of
@@ -29,16 +29,15 @@ def own(letter, count=20):
 @pytest.fixture
 def scored(monkeypatch):
     """The targets of each source in the last run's validation, without delimiters."""
-    targets, real = {}, Corpus.validation_rows
+    targets, real = {}, Validation.__init__
 
-    def spy(corpus):
-        rows = real(corpus)
+    def spy(validation, *arguments):
+        real(validation, *arguments)
         targets.clear()
-        for number, batch in rows.items():
+        for number, batch in validation._rows.items():
             targets[number] = [[y for y in row if 0 <= y < 256] for row in batch.y.tolist()]
-        return rows
 
-    monkeypatch.setattr(Corpus, "validation_rows", spy)
+    monkeypatch.setattr(Validation, "__init__", spy)
     return targets
 
 
@@ -91,16 +90,16 @@ def test_another_sources_copies_are_left_out_and_counted(tmp_path, scored, capsy
     b = make_dataset(tmp_path / "b", [*val[::2], longer], own("0", 9))
     train(tmp_path / "run", f"--shards {a} {b} {ALL} --packing {packing}", TINY)
     assert "a: leaving out 10 documents that the run also trains on" in capsys.readouterr().err
-    assert tokens_in(scored[0]) - {val[-1][0]} == tokens_in(val[1:-1:2])  # the last may be cropped
-    assert tokens_in(scored[1]) >= tokens_in(own("0", 7))
+    assert tokens_in(scored[0]) == tokens_in(val[1::2])
+    assert tokens_in(scored[1]) == tokens_in(own("0", 9))
 
 
 def test_the_loss_is_that_of_the_documents_that_are_left(tmp_path):
-    clean, copy = list(b"only in the val"), list(b"in both of them")  # each fills a row
+    clean, copy = list(b"only in the val"), list(b"in both of them")
     data = make_dataset(tmp_path / "data", [copy, *own("a")], [copy, clean, copy])
     (loss,) = column(train(tmp_path / "run", f"--shards {data} {ALL} --lr 0.1", TINY), "val_loss")
-    logits = logits_of(shardmill.Run(tmp_path / "run").model, [256, *clean])
-    expected = torch.nn.functional.cross_entropy(logits, torch.tensor([*clean, 256]))
+    logits = logits_of(shardmill.Run(tmp_path / "run").model, [256, *clean[:-1]])
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(clean))
     assert loss == pytest.approx(expected.item(), abs=1e-5)
 
 
