@@ -71,10 +71,11 @@ class RunRecord:
     def choices(self) -> dict[str, str]:
         given = self.settings.given()
         chosen = {name.replace("_", "-"): _shown(given.get(name)) for name in _COMPARED}
+        checksums = self._record.get("data_checksums", {}).values() or self._checksums
         return {
             "vocabulary": f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT,
-            "data checksum": " ".join(checksum[:8] for checksum in self._checksums),
-            "init checksum": self._record.get("init_checksum", _ABSENT)[:8],
+            "data checksum": " ".join(map(_abridged, checksums)),
+            "init checksum": self._record.get("init_checksum", _ABSENT)[:6],
             **chosen,
             "shardmill": self._record.get("shardmill_version", _ABSENT),
             "torch": self._record.get("torch_version", _ABSENT),
@@ -217,6 +218,10 @@ class Comparison:
             counts[label] += 1
             labels[measure] = label if counts[label] == 1 else f"{label} (text {counts[label]})"
         return labels
+
+
+def _abridged(checksum: str) -> str:
+    return "-".join(part[:6] for part in checksum.split("-"))
 
 
 def _command(*words: object) -> str:

@@ -71,13 +71,13 @@ def add_file(given: Settings, path: str) -> set[str]:
     changed = _changes(given, base, record, path) if is_of_a_run else set()
     first = min((_order(name) for name in changed), default=len(_GROUPS))
     dropped = {name for name in defaults if _order(name) >= first or name in _OF_THE_MACHINE}
-    if first > _order("model"):
-        dropped -= {"optimizer"}  # it follows from the model alone
-    for name, (other, values) in NEEDS.items():
-        if name in base.given().keys() - dropped and len(values) == 1:
-            dropped -= {other}
     if changed & {"model", "init"}:
         dropped |= {"depth", *SHAPE}
+    else:
+        dropped -= {"optimizer"}  # it follows from the model alone
+    for name, (other, values) in NEEDS.items():  # as a given --cooldown keeps its schedule
+        if name in base.given().keys() - dropped and len(values) == 1:
+            dropped -= {other}
     if given.optimizer not in (None, base.optimizer) and base.optimizer in OPTIMIZERS:
         kept = OPTIMIZERS[given.optimizer].more if given.optimizer in OPTIMIZERS else {}
         dropped |= OPTIMIZERS[base.optimizer].more.keys() - kept.keys()

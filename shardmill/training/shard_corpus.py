@@ -108,10 +108,7 @@ class ShardCorpus(Corpus):
         return sample_split(self.val[source], size, self.tokenizer, self.delimiter(source), is_copy)
 
     def checksums(self) -> list[str]:
-        return [
-            "-".join(data.other_split(split).fingerprint[:16] for split in data.splits)
-            for data in self.train
-        ]
+        return list(map(_checksum, self.train))
 
     def check_files(self) -> list[DataFile]:
         used = list(compress(self.train, self.is_used))
@@ -164,6 +161,12 @@ class ShardCorpus(Corpus):
         tail = min(max(wanted, row), total - row)
         self.notes.append(f"{name} has no val split: holding out its last {short(tail)} tokens")
         return data.section(0, total - tail), data.section(total - tail, total)
+
+
+def _checksum(data: Dataset) -> str:
+    """Of the whole train split, and of the val split if there is one."""
+    splits = [split for split in ("train", "val") if split in data.splits]
+    return "-".join(data.other_split(split).fingerprint[:16] for split in splits)
 
 
 def _tokenizer_of(data: Dataset) -> Tokenizer:
