@@ -56,8 +56,6 @@ class TransformersTrainer(Trainer):
         self._take(loader)
         self._match_batch_size(loader)
         self._loader_state.follow(loader)
-        if not hasattr(Trainer, "get_resumed_dataloader"):  # as in the first releases of version 5
-            self.args.ignore_data_skip = True
         return _Inputs(loader, self.model)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -90,6 +88,21 @@ class TransformersTrainer(Trainer):
             key = keywords.get("metric_key_prefix", "eval") + "_loss"
             output.metrics[key] = loss / targets if targets else float("nan")
         return output
+
+    def _inner_training_loop(self, batch_size: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """Keep Trainer from skipping batches, also in releases with no `get_resumed_dataloader`.
+
+        Those obey only `ignore_data_skip`, and have read it by `on_train_begin`. The user's value
+        is put back there, before anything logs or saves it.
+        """
+        given = self._loader_state.ignore_data_skip = self.args.ignore_data_skip
+        has_hook = hasattr(Trainer, "get_resumed_dataloader")
+        if isinstance(self.train_dataset, BaseLoader) and not has_hook:
+            self.args.ignore_data_skip = True
+        try:
+            return super()._inner_training_loop(batch_size, *arguments, **keywords)
+        finally:
+            self.args.ignore_data_skip = given
 
     def _get_dataloader(self, dataset: Any, *arguments: Any, **keywords: Any) -> Any:
         if not isinstance(dataset, BaseLoader):
@@ -172,15 +185,17 @@ class _LoaderState(TrainerCallback):
     """Keeps the loader's state in Trainer's own, so that both are saved in one file."""
 
     _loader: BaseLoader | None = None
+    ignore_data_skip = False  # as the user gave it
 
     def follow(self, loader: BaseLoader | None) -> None:
         if loader is not self._loader:
             self._loader, self._first = loader, None if loader is None else loader.state_dict()
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        args.ignore_data_skip = self.ignore_data_skip
         if self._loader is None:
             return
-        saved = state.stateful_callbacks.get(_STATE_KEY)
+        saved = None if args.ignore_data_skip else state.stateful_callbacks.get(_STATE_KEY)
         if saved is None and state.global_step and not args.ignore_data_skip:
             raise SettingError(
                 "the checkpoint has no state of a Loader, since TransformersTrainer did not write "

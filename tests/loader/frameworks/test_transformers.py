@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from accelerate import skip_first_batches
 
 from shardmill import Loader, ShardmillError, TransformersTrainer
 from tests.datasets import make_dataset
@@ -66,8 +67,26 @@ def test_a_resume_from_the_middle_gives_the_weights_of_the_unbroken_run(data):
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
 
-def test_a_checkpoint_without_the_state_or_for_other_settings_is_refused(data):
+@pytest.mark.parametrize("has_hook", [True, False])
+def test_a_checkpoint_without_the_state_or_for_other_settings_is_refused(
+    data, monkeypatch, has_hook
+):
+    """Early releases of version 5 have no hook, and call accelerate's `skip_first_batches`."""
+    if not has_hook:
+        skip = staticmethod(skip_first_batches)
+        monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader", raising=False)
+        monkeypatch.setattr(TransformersTrainer, "get_resumed_dataloader", skip)
+
+    def resumed(**more):
+        run = trainer(llama(), Loader(data, **SIZE), max_steps=2, **more)
+        with trained_on() as seen:
+            run.train("out/checkpoint-1")
+        assert run.args.ignore_data_skip == bool(more)
+        return seen
+
     trainer(llama(), Loader(data, **SIZE), save_strategy="steps").train()
+    first, second = unbroken(data, 2, **SIZE)
+    assert (resumed(), resumed(ignore_data_skip=True)) == ([second], [first])
     with pytest.raises(ShardmillError, match="seed=0"):
         trainer(llama(), Loader(data, seed=1, **SIZE), max_steps=2).train(True)
     saved = Path("out/checkpoint-1/trainer_state.json")
@@ -75,10 +94,8 @@ def test_a_checkpoint_without_the_state_or_for_other_settings_is_refused(data):
     del state["stateful_callbacks"]["shardmill.Loader"]
     saved.write_text(json.dumps(state))
     with pytest.raises(ShardmillError, match="ignore_data_skip=True"):
-        trainer(llama(), Loader(data, **SIZE), max_steps=2).train(True)
-    with trained_on() as seen:
-        trainer(llama(), Loader(data, **SIZE), max_steps=2, ignore_data_skip=True).train(True)
-    assert seen == unbroken(data, 1, **SIZE)
+        resumed()
+    assert resumed(ignore_data_skip=True) == [first]
 
 
 def test_training_ends_with_the_loader_and_a_new_run_starts_over(data):
