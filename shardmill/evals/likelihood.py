@@ -1,6 +1,11 @@
-"""How likely a model finds an ending, by the rules of lm-evaluation-harness."""
+"""How likely a model finds an ending, by the rules of lm-evaluation-harness.
 
-from collections.abc import Iterator, Sequence
+They differ from its rules only where those would leave a part of the ending unscored.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -17,6 +22,7 @@ from shardmill.tokenizer.analysis import load_tokenizers
 class TokenizedPair(NamedTuple):
     tokens: list[int]
     scored: int  # how many of the last tokens are the ending
+    context_characters: int = 0  # in those tokens
 
 
 class TokenizedTask:
@@ -25,7 +31,7 @@ class TokenizedTask:
     def __init__(
         self, task: EvalTask, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
     ) -> None:
-        pairs = list(_encode(tokenizer, task.pairs()))
+        pairs = list(_encode(tokenizer, task))
         most = max_seq_len + 1  # the last is only a target
         self._task, self.note = task, None
         if cut := sum(len(pair.tokens) > most for pair in pairs):
@@ -33,7 +39,9 @@ class TokenizedTask:
                 f"{task.title}: {cut:,} of {plural(len(pairs), 'text')} cut from the left, "
                 f"since the model reads {max_seq_len:,} tokens"
             )
-        self._pairs = pairs = [TokenizedPair(ids[-most:], min(n, max_seq_len)) for ids, n in pairs]
+        windows = [_windows(pair, max_seq_len) for pair in pairs]
+        self._window_counts = list(map(len, windows))
+        self._pairs = pairs = [window for each in windows for window in each]
         # Longest first: little is padding, and a lack of memory shows at once.
         order, done = sorted(range(len(pairs)), key=lambda index: -len(pairs[index].tokens)), 0
         self.batches: list[list[int]] = []
@@ -45,7 +53,8 @@ class TokenizedTask:
         return dict(zip(batch, _score_batch(model, [self._pairs[i] for i in batch]), strict=True))
 
     def metrics(self, found: dict[int, Likelihood]) -> dict[str, float]:
-        likelihoods = [found[index] for index in range(len(self._pairs))]
+        parts = (found[index] for index in range(len(self._pairs)))
+        likelihoods = [reduce(Likelihood.plus, islice(parts, n)) for n in self._window_counts]
         return self._task.metrics(likelihoods) | {"examples": len(self._task.examples)}
 
 
@@ -67,16 +76,60 @@ def score_task(
     return tokenized.metrics(found)
 
 
-def _encode(tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]]) -> Iterator[TokenizedPair]:
-    """Tokenize each (context, ending) as one text."""
-    bos = _bos(tokenizer)
+def _encode(tokenizer: Tokenizer, task: EvalTask) -> Iterator[TokenizedPair]:
+    """Tokenize each context and ending as one text, and find where the ending begins.
+
+    A token may hold the end of the context too. Then all endings of that example are scored from
+    the last token boundary that they share with the context, so that each pays for the same text.
+    """
+    bos, pairs = _bos(tokenizer), task.pairs()
     # White space at the end of a context belongs to the ending's first word.
-    contexts = tokenizer.encode_batch([context.rstrip() for context, _ in pairs])
+    contexts = tokenizer.encode_batch([example.context.rstrip() for example in task.examples])
     texts = tokenizer.encode_batch([context + ending for context, ending in pairs])
-    for index in range(len(pairs)):
-        context = contexts[index].tolist()
-        ending = texts[index][len(context) :].tolist()
-        yield TokenizedPair((bos + context or [tokenizer.delimiter]) + ending, len(ending))
+    remaining = ((texts[index].tolist(), pair) for index, pair in enumerate(pairs))
+    for number, example in enumerate(task.examples):
+        context, choices = contexts[number].tolist(), list(islice(remaining, len(example.choices)))
+        start, characters = len(context), 0
+        if not all(_splits_at_the_join(tokenizer, context, *choice) for choice in choices):
+            start = min(_shared_start(context, text) for text, _ in choices)
+            characters = len(_spelling(tokenizer, context[start:]).strip())
+        before = bos + context[:start] or [tokenizer.delimiter]
+        for text, _ in choices:
+            yield TokenizedPair(before + text[start:], len(text) - start, characters)
+
+
+def _splits_at_the_join(
+    tokenizer: Tokenizer, context: list[int], text: list[int], pair: tuple[str, str]
+) -> bool:
+    """Whether the text's tokens past the length of the context are the ending, and all of it."""
+    if not (rest := text[len(context) :]):
+        return False
+    if text[: len(context)] == context:
+        return True
+    # Llama-3 and Qwen join a line end to the full stop before it, which leaves the ending whole.
+    before, ending = pair
+    spelling, gap = _spelling(tokenizer, rest), before[len(before.rstrip()) :]
+    is_whole = spelling.endswith(ending) and gap.endswith(spelling.removesuffix(ending))
+    return is_whole and gap.startswith(("\n", "\r"))
+
+
+def _shared_start(context: list[int], text: list[int]) -> int:
+    """Count the tokens with which both begin, leaving at least one of the text to score."""
+    pairs = enumerate(zip(context, text[:-1], strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(context), len(text[:-1])))
+
+
+def _spelling(tokenizer: Tokenizer, tokens: list[int]) -> str:
+    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+
+def _windows(pair: TokenizedPair, max_seq_len: int) -> list[TokenizedPair]:
+    """Cut a text from the left to what the model reads. A longer ending is scored in parts."""
+    windows, first = [], len(pair.tokens) - pair.scored
+    for stop in range(len(pair.tokens), first, -max_seq_len) or [first]:
+        tokens = pair.tokens[max(stop - max_seq_len - 1, 0) : stop]
+        windows.append(pair._replace(tokens=tokens, scored=min(stop - first, max_seq_len)))
+    return windows
 
 
 def _score_batch(model: nn.Module, requests: list[TokenizedPair]) -> list[Likelihood]:
@@ -86,7 +139,8 @@ def _score_batch(model: nn.Module, requests: list[TokenizedPair]) -> list[Likeli
         ending = request.tokens[len(request.tokens) - request.scored :]
         targets = torch.tensor(ending, dtype=torch.int64, device=logits.device)
         log_probability = logits.log_softmax(dim=1).gather(1, targets[:, None]).sum()
-        results.append(Likelihood(log_probability.item(), torch.equal(logits.argmax(1), targets)))
+        is_greedy = torch.equal(logits.argmax(1), targets)
+        results.append(Likelihood(log_probability.item(), is_greedy, request.context_characters))
     return results
 
 

@@ -21,6 +21,12 @@ from shardmill.errors import SettingError, ShardmillError, as_local_path, flag
 class Likelihood:
     log_probability: float
     is_greedy: bool  # every token of the ending is the model's first choice
+    context_characters: int = 0  # that were scored too, since a token holds them and the ending
+
+    def plus(self, other: "Likelihood") -> "Likelihood":
+        """Return that of an ending which was scored in these two parts."""
+        total = self.log_probability + other.log_probability
+        return Likelihood(total, self.is_greedy and other.is_greedy, self.context_characters)
 
 
 @dataclass(frozen=True)
@@ -110,9 +116,10 @@ class MultipleChoice(EvalTask):
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
         remaining, right, right_per_character = iter(likelihoods), [], []
         for example in self.examples:
-            totals = [each.log_probability for each in islice(remaining, len(example.choices))]
+            found = list(islice(remaining, len(example.choices)))
+            totals, shared = [each.log_probability for each in found], found[0].context_characters
             rates = [
-                total / len(choice) if choice else -math.inf
+                total / (shared + len(choice)) if choice else -math.inf
                 for total, choice in zip(totals, example.choices, strict=True)
             ]
             right.append(totals.index(max(totals)) == example.answer)

@@ -66,10 +66,13 @@ def scores(capsys, tmp_path, model, *flags):
 def expected_scores(model, encode, max_seq_len):
     def likelihood(context, ending):
         tokens = encode(context + ending)
-        targets = torch.tensor(tokens[len(encode(context)) :][-max_seq_len:])
-        logits = logits_of(model, tokens[-max_seq_len - 1 : -1])[-len(targets) :]
-        total = logits.log_softmax(1)[range(len(targets)), targets].sum().item()
-        return total, logits.argmax(1).equal(targets)
+        first, total, is_greedy = len(encode(context)), 0, True
+        for stop in range(len(tokens), first, -max_seq_len):
+            targets = torch.tensor(tokens[first:stop][-max_seq_len:])
+            logits = logits_of(model, tokens[:stop][-max_seq_len - 1 : -1])[-len(targets) :]
+            total += logits.log_softmax(1)[range(len(targets)), targets].sum().item()
+            is_greedy &= logits.argmax(1).equal(targets)
+        return total, is_greedy
 
     totals, greedy = zip(*(likelihood(*pair) for pair in LAMBADA), strict=True)
     plain, normed = [], []
