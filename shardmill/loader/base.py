@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 import torch
 from torch.utils.data import IterableDataset
 
-from shardmill.console import say_once
 from shardmill.errors import SettingError
 from shardmill.loader import callers
 from shardmill.loader.batch import Batch
@@ -73,22 +72,17 @@ class BaseLoader(IterableDataset[Batch]):
         if message := callers.misuse(self, caller):
             return _failing(message)
         if loop := callers.lightning_loop(caller):
-            if not loop.is_wrapped:
-                self.join(loop.rank, loop.world_size, "Lightning")
-                if loop.is_training:
-                    if loop.epoch and self.is_endless and not self._state.step:
-                        say_once(
-                            "this Loader is at its first batch, and Lightning is past its first "
-                            "epoch. If an earlier one had the same data and seed, its batches come "
-                            "again: keep one Loader, and return that from train_dataloader"
-                        )
-                    return self._with_reserve(loop.fetches_ahead)
-                # Its sanity check, and limit_val_batches, leave off in the middle.
+            self.join(loop.rank, loop.world_size, "Lightning")
+            if not loop.is_training:  # the sanity check and limit_val_batches stop in the middle
                 return iter(self.from_start().__next__, None)
-            say_once(
-                "Lightning reads this Loader through a wrapper, so a resume may skip or repeat "
-                "batches. Give it the Loader itself, and change batches in on_before_batch_transfer"
-            )
+            order = repr([self._settings, *(source.fingerprint for source in self._sources)])
+            if self.is_endless and not self._state.step and loop.began_earlier(order):
+                return _failing(
+                    "this Loader would repeat the batches of an earlier epoch, which had the same "
+                    "data and seed: keep one Loader and return it from train_dataloader, or give "
+                    "each its own seed="
+                )
+            return self._with_reserve(loop.fetches_ahead)
         # That one starts a new pass after loading such a state, and would find it empty.
         self._saves_next_pass |= callers.is_stateful_dataloader(caller)
         return iter(self.__next__, None)
@@ -97,7 +91,7 @@ class BaseLoader(IterableDataset[Batch]):
         if self._before_reserve:
             self._move_to(self._before_reserve)
         if self._prefetcher is None or self._prefetcher.was_forked:
-            self._shape.note_missing_rank()
+            self._check_before_reading()
             self._prefetcher = Prefetcher(self._batches(), self._depth)
         try:
             batch, self._state = next(self._prefetcher)
@@ -156,6 +150,10 @@ class BaseLoader(IterableDataset[Batch]):
     def is_endless(self) -> bool:
         return self._epochs is None
 
+    @property
+    def packs_conversations_by_default(self) -> bool:
+        return self._given_packing is None and self._settings["packing"] == "best-fit"
+
     def join(self, rank: int, world_size: int, framework: str) -> None:
         """Read this rank's rows from now on, unless the loader was given a `world_size`."""
         self._shape = self._shape.joined(rank, world_size, framework)
@@ -168,6 +166,9 @@ class BaseLoader(IterableDataset[Batch]):
         fresh = copy.copy(self)
         fresh._move_to(self._start)
         return fresh
+
+    def _check_before_reading(self) -> None:
+        """Refuse what a framework or a loaded state could have settled, and did not."""
 
     def _repack(self, settings: Mapping[str, Any]) -> None:
         self.close()

@@ -7,6 +7,7 @@ iterable has no other way to know. Nothing here imports a framework, or changes 
 from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import get_worker_info
 
@@ -20,14 +21,22 @@ _OTHER_LOOPS = ".loops.evaluation_loop", ".loops.prediction_loop"
 
 _USE_THE_ADAPTER = "In place of transformers.Trainer, use shardmill.TransformersTrainer"
 
+# For each of Lightning's trainers, the epoch in which each order of rows began.
+_first_epochs: WeakKeyDictionary[object, dict[str, int]] = WeakKeyDictionary()
+
 
 class LightningLoop(NamedTuple):
     rank: int
     world_size: int
+    trainer: object
     epoch: int
     is_training: bool
-    is_wrapped: bool  # something of the user's stands between it and the loader
     fetches_ahead: Callable[[], bool]  # which is settled only once it asks for a batch
+
+    def began_earlier(self, order: str) -> bool:
+        """Record that this order of rows begins now, and say if it began in an earlier epoch."""
+        first = _first_epochs.setdefault(self.trainer, {}).setdefault(order, self.epoch)
+        return first < self.epoch
 
 
 def lightning_loop(caller: FrameType | None) -> LightningLoop | None:
@@ -40,9 +49,9 @@ def lightning_loop(caller: FrameType | None) -> LightningLoop | None:
     return LightningLoop(
         ranks["rank"],
         ranks["num_replicas"],
+        trainer,
         trainer.current_epoch,
         is_training=_is_in(loop, *_TRAINING_LOOPS),
-        is_wrapped=not _is_in(caller, _COMBINED_LOADER),
         # The reserve shows it which batch is the last, unless limit_train_batches does.
         fetches_ahead=lambda: fetcher.length is None and hasattr(fetcher, "prefetch_batches"),
     )
@@ -66,6 +75,11 @@ def misuse(loader: object, caller: FrameType | None) -> str | None:
             return f"a Loader makes whole batches: give batch_size=None. {_USE_THE_ADAPTER}"
         if _nearest(caller, _FETCHER):
             return "Lightning could not resume through a DataLoader: give it the Loader itself"
+    if _nearest(caller, _FETCHER) and not _is_in(caller, _COMBINED_LOADER):
+        return (
+            "Lightning could not resume or restart a Loader through a wrapper: give it the Loader "
+            "itself, and change batches in on_before_batch_transfer"
+        )
     loop = _nearest(caller, *_TRAINING_LOOPS)
     if loop and loop.f_back and loop.f_back.f_code.co_name == "estimated_stepping_batches":
         trainer = loop.f_locals["self"].trainer

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from shardmill.console import say_once
 from shardmill.errors import SettingError
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
 
@@ -31,8 +30,11 @@ def model_inputs(batch: Batch) -> dict[str, Any]:
     }
 
 
-def check_model(model: torch.nn.Module, name: str, device: torch.device, is_mixed: bool) -> None:
-    """Run two short rows, since a model drops the keywords that it does not know in silence."""
+def check_model(model: torch.nn.Module, name: str, device: torch.device, is_mixed: bool) -> bool:
+    """Refuse a model with a wrong loss, and return whether it keeps packed documents apart.
+
+    It runs two short rows, since a model drops the keywords that it does not know in silence.
+    """
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -44,7 +46,7 @@ def check_model(model: torch.nn.Module, name: str, device: torch.device, is_mixe
         for module, was_training in modes.items():
             module.training = was_training
     if (logits := output.get("logits")) is None:  # a fused loss makes none
-        return
+        return True
     is_half = is_mixed or logits.dtype != torch.float32
     logits = logits.float()
     expected = F.cross_entropy(logits.flatten(0, 1), batch.y.flatten(), reduction="sum")
@@ -55,11 +57,7 @@ def check_model(model: torch.nn.Module, name: str, device: torch.device, is_mixe
             "model that passes its **kwargs on to its loss_function"
         )
     first, second = (logits[0] - logits[1]).abs().mean(1).view(2, -1).amax(1)
-    if second > first * (0.05 if is_half else 0.001):
-        say_once(
-            f"{name} does not keep packed documents apart: each sees those before it in its row. "
-            "If that matters, use an architecture that masks by position_ids, such as Llama"
-        )
+    return not second > first * (0.05 if is_half else 0.001)
 
 
 def _probe() -> Batch:

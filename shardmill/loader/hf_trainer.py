@@ -41,7 +41,7 @@ class TransformersTrainer(Trainer):
         self._loader_state = _LoaderState()
         # First, since another callback may save a checkpoint.
         self.callback_handler.callbacks.insert(0, self._loader_state)
-        self._is_model_checked = False
+        self._is_model_checked = self._packs_conversations = False
         self._eval_sums: list[torch.Tensor] = []  # (summed loss, targets) of each batch
         named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {0: self.eval_dataset}
         for dataset in named.values():
@@ -69,8 +69,7 @@ class TransformersTrainer(Trainer):
         if "shift_labels" not in inputs or num_items_in_batch is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         if not self._is_model_checked:
-            name = type(self.accelerator.unwrap_model(model)).__name__
-            check_model(model, name, self.args.device, self.args.bf16 or self.args.fp16)
+            self._check_model(model)
             self._is_model_checked = True
         targets = torch.as_tensor(num_items_in_batch)
         # Under a chat mask a step may have no target, and 0 / 0 would ruin the weights.
@@ -110,7 +109,20 @@ class TransformersTrainer(Trainer):
         self._take_for_evaluation(dataset)
         return _Inputs(dataset.from_start(), self.model)
 
+    def _check_model(self, model: Any) -> None:
+        name = type(self.accelerator.unwrap_model(model)).__name__
+        if check_model(model, name, self.args.device, self.args.bf16 or self.args.fp16):
+            return
+        problem = f"{name} does not keep packed documents apart: each sees those before it"
+        if self._packs_conversations:
+            raise SettingError(
+                f"{problem}. For conversations, use an architecture that masks by position_ids, "
+                'such as Llama, or accept that by giving the Loader packing="best-fit"'
+            )
+        say_once(f"{problem} in its row, as in GPT-2's training")
+
     def _take(self, loader: BaseLoader) -> None:
+        self._packs_conversations |= loader.packs_conversations_by_default
         if self.args.n_gpu > 1:
             raise SettingError("DataParallel would cut cu_seqlens apart: launch with torchrun")
         if self.label_smoother is not None or self.compute_loss_func is not None:

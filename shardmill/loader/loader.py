@@ -16,6 +16,7 @@ from shardmill.loader.packing import check_packing
 from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.schedule import schedule_for
 from shardmill.loader.shard_source import SOURCE_TYPES, ConcatSource, ShardSource
+from shardmill.loader.state import saved_sources
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
 from shardmill.shards.same_tokenizer import check_same_tokenizer
@@ -43,8 +44,8 @@ class Loader(BaseLoader):
             By default it is best-fit if any source has a loss mask. Best-fit gives a conversation
             only its first row, and `sources[i].left_out` counts the rest.
         rank: This process's number, below `world_size`.
-        world_size: The number of processes that share each step. If it is left out there is one,
-            except under Lightning and `TransformersTrainer`, which set it and `rank`.
+        world_size: The number of processes that share each step. Lightning and
+            `TransformersTrainer` set it and `rank`. Elsewhere, several processes must give it.
         epochs: Passes over each source, or `None` to go on for ever.
         shuffle: `False` keeps the stored order.
         prefetch: Batches made ahead in a thread. 0 uses no thread.
@@ -114,7 +115,10 @@ class Loader(BaseLoader):
             SOURCE_TYPES[packing](name, data.cached_in(cache), *common)
             for name, data in zip(names, datasets, strict=True)
         )
-        _check_vocabularies(opened)
+        if len(opened) > 1:
+            check_same_tokenizer([(data.shards, data.identity) for data in datasets])
+        unnamed = [source.name for source in opened if source.data.vocabulary is None]
+        self._unnamed = unnamed if len(unnamed) < len(opened) else []
         if order is not None and (len(opened) > 1 or packing != "concat" or epochs):
             raise SettingError("order= needs one source, concat packing and no epochs=")
         self._order = order
@@ -137,6 +141,14 @@ class Loader(BaseLoader):
         """The sources in the order given, each with its `rows_per_epoch` and `left_out`."""
         return cast(tuple[ShardSource, ...], self._sources)
 
+    def load_state_dict(self, state: Any) -> None:
+        """Carry on from what `state_dict` gave. The batch size and the weights may have changed."""
+        is_new = state == self.from_start().state_dict()
+        super().load_state_dict(state)
+        if not is_new:  # a mix that has begun goes on as it was
+            begun = {s.name for s in self.sources if any(map(s.matches, saved_sources(state)))}
+            self._unnamed = [name for name in self._unnamed if name not in begun]
+
     def positions(self, sources: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each step to come, where in these sources the slices of its `x` start and stop.
 
@@ -149,6 +161,16 @@ class Loader(BaseLoader):
                 found.append(slices[edges[start] : edges[stop]])
             starts, lengths = np.concatenate(found)[:, [START, LENGTH]].T
             yield starts, starts + lengths
+
+    def _check_before_reading(self) -> None:
+        if any(source.data.split != "val" for source in self.sources):
+            self._shape.require_rank()  # ranks that each validate on all rows get the right loss
+        if self._unnamed:
+            raise SettingError(
+                f"{self._unnamed[0]} does not name its vocabulary, and is mixed with data that "
+                "does. If it is the same, say so with shardmill.open's tokenizer=, or with "
+                "train's --tokenizer"
+            )
 
     def _plans(self) -> Iterator[BatchPlan]:
         if self._order is None:
@@ -166,15 +188,6 @@ def _as_weights(sources: DatasetLike | Mapping[Any, float]) -> Mapping[Any, floa
             "{'web/': 0.9, 'code/': 0.1}"
         )
     return sources
-
-
-def _check_vocabularies(sources: Sequence[ShardSource]) -> None:
-    if len(sources) == 1:
-        return
-    check_same_tokenizer([(source.data.shards, source.data.identity) for source in sources])
-    for source in sources:
-        if source.data.vocabulary is None:
-            say(f"{source.name} does not name its vocabulary: it is taken to be that of the others")
 
 
 def _ordered_plans(

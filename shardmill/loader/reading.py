@@ -62,8 +62,8 @@ class BatchShape:
             )
         return self
 
-    def note_missing_rank(self) -> None:
-        """Say so if other processes probably read the same rows."""
+    def require_rank(self) -> None:
+        """Refuse to guess whether several processes share each step, or each read all of it."""
         if self.has_rank:
             return
         is_joined = dist.is_available() and dist.is_initialized()
@@ -71,8 +71,8 @@ class BatchShape:
         if (worker := get_worker_info()) and worker.num_workers > 1:
             count = worker.num_workers
         if str(count) != "1":
-            say_once(
-                f"the Loader was given no rank, so all {count} processes read the same rows. Give "
+            raise SettingError(
+                f"the Loader has no rank, so all {count} processes would read the same rows. Give "
                 "it rank= and world_size=, or world_size=1 if that is what you want"
             )
 

@@ -3,7 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import shardmill
 from shardmill import Loader, ShardmillError
+from tests.commands import write_bare
 from tests.datasets import make_dataset
 from tests.loader.helpers import contents, dataset, joined, numbered, take, tokenizer
 
@@ -87,6 +89,17 @@ def test_different_vocabularies_are_refused(paths, tmp_path):
     other = make_dataset(tmp_path, numbered([100]), tokenizer=tokenizer())
     with pytest.raises(ShardmillError, match=r"different vocabularies.*retokenize"):
         mix([paths[0], other], [1, 1])
+
+
+def test_a_source_that_names_no_vocabulary_is_not_taken_to_have_the_others(paths, tmp_path):
+    write_bare(bare := tmp_path / "train.bin", [4999, *range(300, 320)] * 50)
+    with pytest.raises(ShardmillError, match=r"train\.bin does not name.*tokenizer="):
+        next(mix([paths[0], bare], [1, 1]))
+    named = mix([paths[0], shardmill.open(bare, tokenizer=tokenizer(5000))], [1, 1])
+    next(named)
+    resumed = mix([paths[0], bare], [1, 1])
+    resumed.load_state_dict(named.state_dict())
+    assert next(resumed).x.equal(next(named).x)
 
 
 @pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, float("nan")], [1, "2"], []])

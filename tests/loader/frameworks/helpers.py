@@ -28,7 +28,7 @@ def rows(batches):
 
 def unbroken(path, count, **settings):
     """The first batches of a loader that nothing else has touched."""
-    with Loader(path, **{"rank": 0} | settings) as loader:
+    with Loader(path, **{"rank": 0, "world_size": 1} | settings) as loader:
         return rows(take(loader, count))
 
 

@@ -1,12 +1,10 @@
 """The checks that each process makes, alone or under torchrun, in a folder with shards/web."""
 
-import contextlib
-import io
 import os
 
 import torch.distributed as dist
 
-from shardmill import Loader
+from shardmill import Loader, ShardmillError
 from tests.commands import ROOT
 from tests.loader.frameworks.helpers import batches_read, trained_on, unbroken
 from tests.loader.frameworks.llama import check_a_step
@@ -32,17 +30,19 @@ def check_example(word, count, **settings):
     assert [read.count(batch) for batch in expected[: count // 2]] == [1] * (count // 2)
 
 
-def note_of(**ranks):
-    with contextlib.redirect_stderr(io.StringIO()) as notes:
+def refusal_of(**ranks):
+    try:
         next(Loader("shards/web", **SIZE, **ranks))
-    return notes.getvalue()
+    except ShardmillError as error:
+        return str(error)
+    return ""
 
 
 def main():
     check_example("StatefulDataLoader", 8)
     check_example("lightning", 8)
-    assert note_of(**RANKS) == note_of(world_size=1) == ""
-    assert ("all 2 processes read the same rows" in note_of()) == dist.is_initialized()
+    assert refusal_of(**RANKS) == refusal_of(world_size=1) == ""
+    assert ("all 2 processes would read the same rows" in refusal_of()) == dist.is_initialized()
     check_example("Accelerator", 8)
     check_example("TransformersTrainer", 16, packing="best-fit")
     check_a_step("shards/web", "best-fit")

@@ -58,11 +58,14 @@ def test_a_plain_dataloader_passes_batches_on_or_is_refused(data):
         take(DataLoader(loader), 1)
 
 
-def test_workers_that_each_read_everything_get_a_note(data, capfd):
+def test_workers_that_each_read_everything_are_refused(data, monkeypatch, request):
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    request.addfinalizer(gc.collect)
+
     class Wrapper(IterableDataset):
         def __iter__(self):
             return iter(Loader(data, **SIZE))
 
     workers = {"num_workers": 2, "multiprocessing_context": "fork"}
-    first, second = rows(take(DataLoader(Wrapper(), batch_size=None, **workers), 2))
-    assert first == second and "all 2 processes read the same rows" in capfd.readouterr().err
+    with pytest.raises(ShardmillError, match="all 2 processes would read the same rows"):
+        take(DataLoader(Wrapper(), batch_size=None, **workers), 2)

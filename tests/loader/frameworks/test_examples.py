@@ -28,7 +28,6 @@ def test_the_examples_see_the_batches_of_an_unbroken_run(ranks, tmp_path):
     web(tmp_path / "shards/web")
     ended = run([*launcher(ranks), "-m", "tests.loader.frameworks.on_ranks"])
     assert all(f"rank {rank} passed" in ended.stdout for rank in range(ranks or 1))
-    assert "given no rank" not in ended.stderr
 
 
 def test_a_loader_imports_no_framework(data):

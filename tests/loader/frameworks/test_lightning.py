@@ -131,27 +131,30 @@ def test_a_dataloader_around_it_is_refused(data, kind):
         fit(kind(Loader(data, **SIZE), batch_size=None), max_steps=1)
 
 
-def test_a_wrapper_and_a_rank_that_disagrees_get_a_note(data, capsys):
+def test_a_wrapper_is_refused_and_a_rank_that_was_given_is_kept(data, capsys):
     class Wrapper:
         def __iter__(self):
             yield from Loader(data, **SIZE)
 
-    fit(Wrapper(), max_steps=1)
-    assert "through a wrapper" in capsys.readouterr().err
+    with pytest.raises(ShardmillError, match="through a wrapper"):
+        fit(Wrapper(), max_steps=1)
     ranks = {"rank": 1, "world_size": 2} | SIZE
     assert fit(Loader(data, **ranks), max_steps=2).seen == unbroken(data, 2, **ranks)
     assert "Lightning runs this as rank 0 of 1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("is_kept", [True, False])
-def test_a_loader_that_is_made_anew_for_each_epoch_is_pointed_out(data, capsys, is_kept):
+def test_a_loader_that_is_made_anew_for_each_epoch_must_not_repeat_batches(data):
+    def seen(make):
+        class Reloading(Recorder):
+            def train_dataloader(self):
+                return make(self.current_epoch)
+
+        epochs = {"max_steps": 4, "limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1}
+        return fit(None, module=Reloading, **epochs).seen
+
     kept = Loader(data, **SIZE)
-
-    class Reloading(Recorder):
-        def train_dataloader(self):
-            return kept if is_kept else Loader(data, **SIZE)
-
-    epochs = {"max_steps": 6, "limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1}
-    seen = fit(None, module=Reloading, **epochs).seen
-    assert (seen == unbroken(data, 6, **SIZE)) == is_kept
-    assert ("keep one Loader" in capsys.readouterr().err) != is_kept
+    assert seen(lambda _: kept) == unbroken(data, 4, **SIZE)
+    reseeded = seen(lambda epoch: Loader(data, seed=epoch, **SIZE))
+    assert reseeded[2:] == unbroken(data, 2, seed=1, **SIZE)
+    with pytest.raises(ShardmillError, match="keep one Loader"):
+        seen(lambda _: Loader(data, **SIZE))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardmill import Loader
+from shardmill import Loader, ShardmillError
 
 
 class SecondHalf(Loader):
@@ -10,16 +10,14 @@ class SecondHalf(Loader):
         super().__init__(path, rank=1, world_size=2)
 
 
-@pytest.mark.parametrize(
-    ("kind", "given", "is_missing"),
-    [
-        (Loader, {}, True),
-        (Loader, {"rank": 0, "world_size": 2}, False),
-        (Loader, {"world_size": 1}, False),
-        (SecondHalf, {}, False),
-    ],
-)
-def test_a_rank_that_was_left_out_gets_a_note(data, kind, given, is_missing, monkeypatch, capsys):
+def test_a_rank_that_was_left_out_is_asked_for(data, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    next(kind(data, **given))
-    assert ("all 2 processes read the same rows" in capsys.readouterr().err) == is_missing
+    with pytest.raises(ShardmillError, match=r"all 2 processes .* world_size=1"):
+        next(Loader(data))
+    for loader, rows in [
+        (Loader(data, rank=0, world_size=2), 32),
+        (SecondHalf(data), 32),
+        (Loader(data, world_size=1), 64),
+        (Loader(data, split="val"), 64),
+    ]:
+        assert len(next(loader).x) == rows

@@ -157,6 +157,18 @@ def test_a_note_tells_of_a_model_that_lets_documents_see_each_other(data, kind, 
     assert ("does not keep packed documents apart" in capsys.readouterr().err) == leaks
 
 
+def test_conversations_do_not_see_each_other_by_default(tmp_path):
+    texts = [[n] * (n % 20 + 5) for n in range(100)]
+    masks = [[at > 3 for at in range(len(text))] for text in texts]
+    chat = make_dataset(tmp_path / "a", texts, texts[:40], masks=masks)
+    check_a_step(chat, None)
+    config = transformers.BloomConfig(vocab_size=VOCAB_SIZE, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.BloomForCausalLM(config)
+    with pytest.raises(ShardmillError, match='packing="best-fit"'):
+        trainer(model, Loader(chat, **SIZE)).train()
+    assert trainer(model, Loader(chat, packing="best-fit", **SIZE)).train().global_step == 1
+
+
 def test_tensor_parallel_ranks_are_not_given_rows_of_their_own(data, monkeypatch):
     monkeypatch.setattr(TransformersTrainer, "get_tp_size", lambda self: 2)
     with pytest.raises(ShardmillError, match="data-parallel group"):
