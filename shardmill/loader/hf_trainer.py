@@ -79,8 +79,10 @@ class TransformersTrainer(Trainer):
         return result
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-        self._eval_sums = []
+        self._eval_sums, is_before_training = [], not self.accelerator._models
         output = super().evaluation_loop(dataloader, *arguments, **keywords)
+        if is_before_training:
+            self._forget_preparation()
         if isinstance(dataloader, _Inputs) and self._eval_sums:
             # Trainer takes the mean over batches, which hold different numbers of targets.
             loss, targets = self.accelerator.reduce(torch.stack(self._eval_sums).sum(0)).tolist()
@@ -108,6 +110,17 @@ class TransformersTrainer(Trainer):
             return super()._get_dataloader(dataset, *arguments, **keywords)
         self._take_for_evaluation(dataset)
         return _Inputs(dataset.from_start(), self.model)
+
+    def _forget_preparation(self) -> None:
+        """Let `train` wrap the model in DDP, which averages the ranks' gradients.
+
+        Evaluation prepares the model without DDP, and accelerate prepares no model twice.
+        """
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self.accelerator.num_processes > 1 and not is_sharded:
+            self.accelerator._models.clear()
+            self.model._is_accelerate_prepared = False
+            self.model_wrapped = self.model
 
     def _check_model(self, model: Any) -> None:
         name = type(self.accelerator.unwrap_model(model)).__name__

@@ -51,18 +51,18 @@ def check_a_step(path, packing, batch_size=5, **config):
     expected_val = loss_alone(reference, list(shardmill.Loader(path, world_size=1, **val)))
     expected.backward()
 
-    run = trainer(llama(**config), val=shardmill.Loader(path, **val))
-    for _ in range(2):  # each evaluation is a whole pass
-        torch.testing.assert_close(torch.tensor(run.evaluate()["eval_loss"]), expected_val)
     run = trainer(
         model,
         shardmill.Loader(path, batch_size=batch_size, **settings),
+        shardmill.Loader(path, **val),
         gradient_accumulation_steps=3,
         optim="sgd",
         learning_rate=1.0,
         max_grad_norm=0,
         logging_steps=1,  # or else each rank reports its own part of the loss
     )
+    for _ in range(2):  # each evaluation is a whole pass, and leaves training as it would be
+        torch.testing.assert_close(torch.tensor(run.evaluate()["eval_loss"]), expected_val)
     torch.testing.assert_close(torch.tensor(run.train().training_loss), expected)
     for before, after in zip(reference.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(before - after, before.grad)
