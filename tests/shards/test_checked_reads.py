@@ -131,7 +131,7 @@ def test_an_upgrade_adds_the_sums_and_changes_no_shard(tmp_path, release, name):
         FIXTURES / release / "dataset" / name.partition("/")[0], tmp_path / "d"
     )
     data, before = folder / name.partition("/")[2], contents(folder)
-    state = Loader(data, seq_len=4, batch_size=1).state_dict()
+    state = Loader(data, seq_len=4, batch_size=1, packing="concat").state_dict()
     assert "added block checksums" in run("shardmill", "verify", data, "--upgrade").out
     after = contents(folder)
     assert all(after[name] == before[name] for name in before if "manifest" not in name)

@@ -31,7 +31,8 @@ def convert(*arguments):
 
 def targets(path, **keywords):
     data = shardmill.open(path, **keywords)
-    (batch,) = shardmill.Loader(data, seq_len=data.num_tokens - 1, batch_size=1, epochs=1)
+    size = {"seq_len": data.num_tokens - 1, "batch_size": 1}
+    (batch,) = shardmill.Loader(data, packing="concat", epochs=1, **size)
     return batch.y[batch.y >= 0].tolist()
 
 
