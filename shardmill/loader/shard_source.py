@@ -29,6 +29,7 @@ from shardmill.shards.stream import Stream
 _ROWS_AT_ONCE = 2048  # enough to make the fixed cost of a NumPy call vanish
 _STARTS_IN_ONE_READ = 512
 _MASKS_IN_ONE_READ = 256  # rows
+_BLOCKS_COUNTED = 16
 # A block's last row is half empty on average, so short documents need larger blocks.
 _MIN_BLOCK_DOCUMENTS, _MAX_BLOCK_DOCUMENTS, _MIN_BLOCK_ROWS = 1024, 65536, 256
 
@@ -79,6 +80,11 @@ class ShardSource(RowSource):
     @abstractmethod
     def remainder(self) -> int:
         """How many tokens are never a target, because of where they stand."""
+
+    @property
+    def padded_tokens(self) -> int:
+        """The size of an epoch's rows, padding included."""
+        return self.rows_per_epoch * self.seq_len
 
     @cached_property
     def left_out(self) -> LeftOut:
@@ -215,6 +221,13 @@ class BestFitSource(ShardSource):
         return -(-(self.data.num_tokens - self.left_out.tokens) // self.seq_len)
 
     @property
+    def padded_tokens(self) -> int:
+        """That of the first epoch. With many blocks, it is estimated from the first few."""
+        counted = min(self._num_blocks, 1 if self.data.is_remote else _BLOCKS_COUNTED)
+        rows = sum(len(self._block(0, number)) for number in range(counted))
+        return rows * self._num_blocks // counted * self.seq_len
+
+    @property
     def remainder(self) -> int:
         if self.data.delimiter_side == "none":
             return self._num_items  # nothing stands before the first token of a document
@@ -246,13 +259,21 @@ class BestFitSource(ShardSource):
         """Whether the very last token is followed by a delimiter, as if the data went on."""
         return self.data.delimiter_side == "before" and len(self.data) > 0
 
-    def _plan_epoch(self, cursor: ShardCursor) -> Iterator[PlannedRows]:
-        epoch, items, has_rows = cursor.epoch, self._num_items, cursor != (cursor.epoch, 0, 0)
+    @property
+    def _num_blocks(self) -> int:
+        items = self._num_items
         wanted = _MIN_BLOCK_ROWS * self.seq_len * items // self.data.num_tokens  # documents
-        blocks = max(items // min(max(wanted, _MIN_BLOCK_DOCUMENTS), _MAX_BLOCK_DOCUMENTS), 1)
-        for number in range(cursor.block, blocks):
-            edges = number * items // blocks, (number + 1) * items // blocks
-            block = self._pack(self._order(items, *edges, epoch) - self._has_fragment)
+        return max(items // min(max(wanted, _MIN_BLOCK_DOCUMENTS), _MAX_BLOCK_DOCUMENTS), 1)
+
+    def _block(self, epoch: int, number: int) -> BestFit:
+        items, blocks = self._num_items, self._num_blocks
+        edges = number * items // blocks, (number + 1) * items // blocks
+        return self._pack(self._order(items, *edges, epoch) - self._has_fragment)
+
+    def _plan_epoch(self, cursor: ShardCursor) -> Iterator[PlannedRows]:
+        epoch, has_rows = cursor.epoch, cursor != (cursor.epoch, 0, 0)
+        for number in range(cursor.block, self._num_blocks):
+            block = self._block(epoch, number)
             used = cursor.row if number == cursor.block else 0
             for start in range(used, len(block), _ROWS_AT_ONCE):
                 rows = self._order(len(block), start, start + _ROWS_AT_ONCE, epoch, number)

@@ -90,6 +90,15 @@ def test_a_conversation_gives_its_first_row_and_a_plain_document_all(tmp_path, c
     assert longest_conversation(source.data) == 1 + max(len(m) for m in masks if not m[0])
 
 
+@pytest.mark.parametrize("packing", ["concat", "best-fit"])
+def test_a_source_knows_the_size_of_its_first_epoch(tmp_path, packing):
+    texts, masks = documents()
+    path = dataset(tmp_path / "a", texts, masks=masks)
+    loader = Loader(path, seq_len=ROW, packing=packing, epochs=1)
+    rows = sum(int((batch.row_source == 0).sum()) for batch in loader)
+    assert loader.sources[0].padded_tokens == rows * ROW
+
+
 def test_concat_that_was_asked_for_keeps_every_reply(tmp_path, capsys):
     texts, masks = documents()
     path = dataset(tmp_path / "a", texts, masks=masks)
