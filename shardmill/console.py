@@ -43,11 +43,11 @@ def side_by_side(names: list[str], tables: list[dict[str, list[str]]]) -> str:
     return printable("\n\n".join(map("\n".join, lines)))
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "\n\t") -> str:
     """Escape control characters, so that a document cannot act on the terminal."""
     if text.replace("\n", "").isprintable():
         return text
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 def say(message: str, *, has_data: bool = False) -> None:

@@ -4,18 +4,20 @@ import io
 import json
 import sys
 import time
-from argparse import SUPPRESS
+from argparse import SUPPRESS, BooleanOptionalAction
 from collections.abc import Sequence
 from typing import Any
 
 from shardmill.cli.command import Parser
-from shardmill.console import plural, say
+from shardmill.console import plural, printable, say
 
 _BETWEEN_SAMPLES = "---\n"
+# Ordinary text has these no-break spaces, wide spaces and joiners, and no terminal obeys them.
+_PART_OF_TEXT = "\n\t\xa0\u202f\u3000\u200c\u200d"
 _EXAMPLES = """examples:
   shardmill generate runs/demo --prompt "Once upon a time" --samples 3
   shardmill generate gpt2 --prompt "The capital of France is" --temperature 0
-  shardmill generate runs/tuned --chat --prompt "Why is the sky blue?"
+  shardmill generate runs/chat --prompt "Why is the sky blue?"
 """
 
 
@@ -43,7 +45,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has every character
     run = Run(given.pop("model"))
-    run.watch = printer = _Printer(given.pop("json", False), "chat" not in given)
+    run.watch = printer = _Printer(given.pop("json", False))
     given["stop"] = [unescape(stop) for stop in given.get("stop", ())]
     run.generate(**given)
 
@@ -61,8 +63,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
 class _Printer:
     """Prints each sample as it grows, or as JSON once it has ended."""
 
-    def __init__(self, as_json: bool, shows_prompt: bool) -> None:
-        self._as_json, self._shows_prompt = as_json, shows_prompt
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
         self._shown: int | None = None  # characters of the sample under way
         self.done: list[Any] = []
         self.started = 0.0
@@ -71,9 +73,8 @@ class _Printer:
         self.started = self.started or time.perf_counter()
         if not self._as_json:
             if self._shown is None:
-                prompt = sample.prompt_text * self._shows_prompt
-                print(_BETWEEN_SAMPLES * bool(self.done) + prompt, end="", flush=True)
-            print(sample.text[self._shown :], end="\n" if sample.ended else "", flush=True)
+                self._write(_BETWEEN_SAMPLES + sample.opening if self.done else sample.opening)
+            self._write(sample.text[self._shown :] + ("\n" if sample.ended else ""))
             self._shown = None if sample.ended else len(sample.text)
         elif sample.ended:
             result = {"text": sample.text, "tokens": sample.tokens, "ended": sample.ended}
@@ -81,13 +82,20 @@ class _Printer:
         if sample.ended:
             self.done.append(sample)
 
+    @staticmethod
+    def _write(text: str) -> None:
+        """A model can write escape codes, which a terminal would obey. A pipe gets them exactly."""
+        shown = printable(text, keep=_PART_OF_TEXT) if sys.stdout.isatty() else text
+        print(shown, end="", flush=True)
+
 
 def _parser(prog: str) -> Parser:
     parser = model_parser(prog, "Continue a text, or answer it.", _EXAMPLES)
     add = parser.add_argument
     add("--prompt", action="append", metavar="TEXT", help="may be repeated (none: a new document)")
-    add("--chat", action="store_true", help="reply to the prompt as the assistant")
-    add("--system", metavar="TEXT", help="with --chat: the system message")
+    about = "reply to the prompt as the assistant (on for a run on conversations)"
+    add("--chat", action=BooleanOptionalAction, help=about)
+    add("--system", metavar="TEXT", help="the system message of a chat")
     add("--samples", metavar="N", help="for each prompt (1)")
     add("--max-tokens", metavar="N", help="new tokens at most (200)")
     add("--stop", action="append", metavar="TEXT", help="end there; may be repeated")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shardmill.errors import ShardmillError
+from shardmill.model.base import CHAT_KEY, GENERATION_KEYS, REACH_KEY, VERSION_KEY
 from shardmill.model.config import GPTConfig
 
 Weights = dict[str, Tensor]
@@ -17,6 +17,13 @@ _SAME_AS_GELU_NEW = ("gelu_pytorch_tanh", "gelu_fast")
 _ROPE_SCALING = (
     "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 )  # fmt: skip
+# These keys of any config.json leave the logits alone.
+_INERT = {
+    *GENERATION_KEYS, VERSION_KEY, CHAT_KEY, REACH_KEY,
+    "architectures", "model_type", "_name_or_path", "transformers_version", "dtype", "torch_dtype",
+    "initializer_range", "use_cache", "gradient_checkpointing", "task_specific_params",
+    "id2label", "label2id", "_num_labels", "transformers.js_config",
+}  # fmt: skip
 
 
 class Architecture:
@@ -29,10 +36,35 @@ class Architecture:
     widened: ClassVar[dict[str, Any]] = {}  # parameters that it has, wanted or not
     keys: ClassVar[dict[str, str]]  # our options, and their keys in config.json
     modules: ClassVar[dict[str, str]]  # our names for modules, and the class's; {} is the layer
+    required: ClassVar[dict[str, Any]]  # keys of config.json that may only have these values
+    other_keys: ClassVar[set[str]]  # the rest that `_shape` reads, or that leave the logits alone
 
-    def read_config(self, given: dict[str, Any]) -> GPTConfig:
-        """The shape that a config.json describes. A key left out has transformers' default."""
+    def read_config(self, given: dict[str, Any]) -> GPTConfig | None:
+        """Return the shape that a config.json describes, or None if our GPT cannot hold it.
+
+        A key that is not known here may change the logits, so it gives None too.
+        """
+        if given.keys() - {*_INERT, *self.keys.values(), *self.required, *self.other_keys}:
+            return None
+        if any(given.get(key, value) != value for key, value in self.required.items()):
+            return None
+        try:
+            return self._shape(given)
+        except (TypeError, ValueError, ZeroDivisionError):
+            return None
+
+    def _shape(self, given: dict[str, Any]) -> GPTConfig:
+        """Read the known keys, or raise a ValueError. A key left out has transformers' default."""
         raise NotImplementedError
+
+    def update_config(self, given: dict[str, Any], config: GPTConfig) -> dict[str, Any]:
+        """Return a base's config.json, in which only what differs in `config` is changed."""
+        before, now = self.write_config(self._shape(given)), self.write_config(config)
+        changes = {key: value for key, value in now.items() if value != before.get(key)}
+        if "rope_theta" in changes:  # these would outrank it
+            nested = [key for key in ("rope_parameters", "rope_scaling") if given.get(key)]
+            changes |= {key: given[key] | {"rope_theta": config.rope_base} for key in nested}
+        return given | changes
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         """The keys of config.json that describe the shape."""
@@ -91,10 +123,19 @@ class GPT2(Architecture):
         "blocks.{}.mlp.down": "h.{}.mlp.c_proj",
         "norm": "ln_f",
     }
+    required: ClassVar = {
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    }
+    other_keys: ClassVar = {
+        "activation_function", "embd_pdrop", "attn_pdrop", "resid_pdrop", "reorder_and_upcast_attn",
+        "n_ctx", "n_special", "predict_special_tokens", "output_past", "summary_activation",
+        "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj",
+    }  # fmt: skip
     _FUSED = ("query", "key", "value")
 
-    def read_config(self, given: dict[str, Any]) -> GPTConfig:
-        _require(given, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    def _shape(self, given: dict[str, Any]) -> GPTConfig:
         # GPTConfig's defaults are GPT-2's.
         options = {option: given[key] for option, key in self.keys.items() if key in given}
         activation = _activation(given, "activation_function", "gelu", "relu2")
@@ -148,6 +189,9 @@ class _RopeDecoder(Architecture):
         "norm_eps": "rms_norm_eps",
         "tied": "tie_word_embeddings",
     }
+    other_keys: ClassVar = {
+        "rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "attention_dropout",
+    }  # fmt: skip
     _DEFAULTS: ClassVar = {
         "max_position_embeddings": 2048,
         "num_key_value_heads": None,
@@ -158,15 +202,15 @@ class _RopeDecoder(Architecture):
 
     def _config(self, given: dict[str, Any], **more: Any) -> GPTConfig:
         # transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters.
-        rope = given | (given.get("rope_scaling") or given.get("rope_parameters") or {})
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind not in ("default", "llama3"):
-            raise ShardmillError(f"its RoPE scaling is {kind!r}, and only 'llama3' is supported")
-        _require(rope, partial_rotary_factor=1)
+        rope = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
+        base = rope.pop("rope_theta", given.get("rope_theta", 10_000))
+        kind = rope.pop("rope_type", rope.pop("type", "default"))
+        if {"default": set(), "llama3": set(_ROPE_SCALING)}.get(kind) != rope.keys():
+            raise ValueError("our GPT has no such RoPE")
         given = self._DEFAULTS | given
         options = {option: given[key] for option, key in self.keys.items()}
-        options["rope_base"] = rope.get("rope_theta", 10_000)
-        options["rope_scaling"] = [rope[key] for key in _ROPE_SCALING] if kind == "llama3" else None
+        options["rope_base"] = base
+        options["rope_scaling"] = [rope[key] for key in _ROPE_SCALING] if rope else None
         return GPTConfig(**options | self.fixed | more)
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
@@ -208,17 +252,16 @@ class Llama(_RopeDecoder):
         "blocks.{}.mlp.down": "layers.{}.mlp.down_proj",
         "norm": "norm",
     }
+    required: ClassVar = {"rope_interleaved": False, "partial_rotary_factor": 1}
+    other_keys: ClassVar = {
+        *_RopeDecoder.other_keys, "attention_bias", "mlp_bias", "pretraining_tp", "is_llama_config",
+    }  # fmt: skip
 
-    def read_config(self, given: dict[str, Any]) -> GPTConfig:
+    def _shape(self, given: dict[str, Any]) -> GPTConfig:
         _activation(given, "hidden_act", "swiglu")
-        kind = given["model_type"]
-        bias = kind == "qwen2" or bool(given.get("attention_bias") or given.get("mlp_bias"))
-        config = self._config(given, bias=bias)
-        # Up to the length of a sliding window, attention is the ordinary kind.
-        slides = kind == "mistral" or given.get("use_sliding_window")
-        if slides and (window := given.get("sliding_window", 4096)):
-            return replace(config, context=min(config.context, window))
-        return config
+        if (bias := bool(given.get("attention_bias"))) != bool(given.get("mlp_bias")):
+            raise ValueError("our GPT has all biases or none")
+        return self._config(given, bias=bias)
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         return super().write_config(config) | {"mlp_bias": config.bias}
@@ -226,14 +269,6 @@ class Llama(_RopeDecoder):
     def obstacles(self, config: GPTConfig) -> list[str]:
         uneven = ["--heads that divide --width"] if config.width % config.heads else []
         return super().obstacles(config) + uneven
-
-    def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
-        weights = super().import_weights(theirs, config)
-        if config.bias:  # ours are all or none, and Qwen2 has only some
-            for name, values in list(weights.items()):
-                if name.startswith("blocks.") and values.ndim == 2:
-                    weights.setdefault(name.replace("weight", "bias"), torch.zeros(len(values)))
-        return weights
 
 
 class NanoChat(_RopeDecoder):
@@ -251,9 +286,10 @@ class NanoChat(_RopeDecoder):
         "blocks.{}.mlp.up": "layers.{}.mlp.fc1",
         "blocks.{}.mlp.down": "layers.{}.mlp.fc2",
     }
+    required: ClassVar = {"attention_bias": False}
+    other_keys: ClassVar = {*_RopeDecoder.other_keys, "final_logit_softcapping"}
 
-    def read_config(self, given: dict[str, Any]) -> GPTConfig:
-        _require(given, attention_bias=False)
+    def _shape(self, given: dict[str, Any]) -> GPTConfig:
         activation = _activation(given, "hidden_act", "relu2", "gelu")
         softcap = given.get("final_logit_softcapping", 15.0)
         return self._config(given, activation=activation, softcap=softcap)
@@ -283,8 +319,7 @@ class NanoChat(_RopeDecoder):
         }
 
 
-EXPORTED = (GPT2(), Llama(), NanoChat())
-IMPORTED = {each.model_type: each for each in EXPORTED} | {"mistral": Llama(), "qwen2": Llama()}
+ARCHITECTURES = {each.model_type: each for each in (GPT2(), Llama(), NanoChat())}
 
 
 def _activation(given: dict[str, Any], key: str, *supported: str) -> Any:
@@ -293,13 +328,7 @@ def _activation(given: dict[str, Any], key: str, *supported: str) -> Any:
     theirs = given.get(key, _ACTIVATIONS[supported[0]])
     if ours := known.get("gelu_new" if theirs in _SAME_AS_GELU_NEW else theirs):
         return ours
-    raise ShardmillError(f"its {key} is {theirs!r}, and only {' or '.join(known)} is supported")
-
-
-def _require(given: dict[str, Any], **needed: Any) -> None:
-    for key, value in needed.items():
-        if given.get(key) not in (None, value):
-            raise ShardmillError(f"its {key} is {given[key]}, and only {value} is supported")
+    raise ValueError(f"our GPT has no {theirs}")
 
 
 def _as_flag(option: str, value: Any) -> str:

@@ -172,7 +172,8 @@ class Decoder:
 class Completion:
     """What follows one prompt. `text` only ever grows, and by whole characters.
 
-    It ends before the delimiter, the tokenizer's EOS or any of `stops`, or after `max_tokens`.
+    It ends after `max_tokens`, or before the delimiter, the tokenizer's EOS, any of `stop_ids` or
+    any of the texts `stops`.
     """
 
     def __init__(
@@ -183,13 +184,16 @@ class Completion:
         seed: Sequence[int],
         stops: Sequence[str] = (),
         prompt_text: str = "",
+        stop_ids: Sequence[int] = (),
+        is_reply: bool = False,
     ) -> None:
         self.prompt, self.prompt_text, self.text, self.seed = list(prompt), prompt_text, "", seed[0]
+        self.opening = "" if is_reply else prompt_text  # what is shown before `text`
         self.tokens: list[int] = []
         self.ended: str | None = None  # "stop" or "length"
         self.random = np.random.default_rng(seed)
         self._tokenizer, self._max_tokens, self._stops = tokenizer, max_tokens, stops
-        self._end_tokens = end_tokens(tokenizer)
+        self._end_tokens = {*end_tokens(tokenizer), *stop_ids}
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # text that may turn out to be the start of a stop
 
@@ -229,6 +233,7 @@ def start_completions(
     stops: list[str],
     chat: ChatEncoder | None = None,
     system: str | None = None,
+    stop_ids: Sequence[int] = (),
 ) -> list[Completion]:
     """An empty completion for each sample of each prompt."""
     if chat:
@@ -238,7 +243,16 @@ def start_completions(
     else:
         encoded = [np.insert(tokenizer.encode(text), 0, tokenizer.delimiter) for text in prompts]
     return [
-        Completion(tokenizer, tokens.tolist(), max_tokens, [seed, number], stops, text)
+        Completion(
+            tokenizer,
+            tokens.tolist(),
+            max_tokens,
+            [seed, number],
+            stops,
+            text,
+            stop_ids,
+            bool(chat),
+        )
         for text, tokens in zip(prompts, encoded, strict=True)
         for number in range(samples)
     ]

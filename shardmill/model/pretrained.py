@@ -1,5 +1,6 @@
 """Models in transformers' format, from the Hub or a folder. Only JSON and safetensors are read."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,28 +11,47 @@ import torch
 from torch import nn
 
 from shardmill.errors import ShardmillError, check_servers
-from shardmill.model.architectures import IMPORTED, Architecture, Weights
+from shardmill.model.architectures import ARCHITECTURES, Architecture, Weights
+from shardmill.model.base import GENERATION_KEYS, REACH_KEY, Base
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
-from shardmill.model.transformers_class import load_class, read_config
+from shardmill.model.objective import context_of
+from shardmill.model.transformers_class import (
+    describe_class,
+    load_class,
+    read_config,
+    without_code,
+)
 from shardmill.model.weights import empty_gpt, load_state, load_tensors
 from shardmill.storage.hub import model_file
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.sources import parse_json
 
 _GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# A tokenizer_config.json has these, and they are about its own folder or repeat tokenizer.json.
+_NOT_SETTINGS = (
+    *("added_tokens_decoder", "name_or_path", "is_local", "local_files_only", "backend"),
+    *("tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file"),
+)
 _CHOICES = "Give a run, a transformers folder, or a Hub name such as gpt2"
 
 
 def load_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer]:
-    """A causal LM and its tokenizer: as our GPT where that fits, and else in its own class.
+    """Return a causal LM and its tokenizer: as our GPT where that fits, and else in its own class.
 
     The model is on the CPU, in fp32 and in eval mode. Our GPT has no dropout.
     """
+    return open_pretrained(name)[:2]
+
+
+def open_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer, Base]:
+    """Return the same, and what an export must keep of the model."""
     check_servers()
     files = _Files(name)
     if (description := files.read_json("config.json")) is None:
         raise ShardmillError(f"{name} has neither a config.json nor a checkpoint. {files.advice()}")
+    description = without_code(description)
     with _loading(name):
         if description.get("quantization_config"):
             raise ShardmillError("it is quantized, so give the model that it was made from")
@@ -47,10 +67,61 @@ def load_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer]:
             f"{tokenizer.vocab_size:,} tokens: put the model's own tokenizer.json beside it"
         )
     weights = _read_weights(files)
+    shapes = {key: list(values.shape) for key, values in weights.items()}
+    model: Any
     if ours:
-        return _load_gpt(name, *ours, weights), tokenizer
-    with _loading(name):
-        return load_class(their_config, weights), tokenizer
+        model = _load_gpt(name, *ours, weights)
+    else:
+        with _loading(name):
+            model = load_class(their_config, weights)
+    base = _read_base(files, description, tokenizer)
+    if not ours and type(model.config) is not type(their_config):  # only the text part is loaded
+        base, shapes = replace(base, config=describe_class(model), processor_files={}), {}
+    context, reach = context_of(model), description.get(REACH_KEY)
+    max_seq_len = min(context, reach) if context and isinstance(reach, int) else context
+    return model, tokenizer, replace(base, shapes=shapes, max_seq_len=max_seq_len)
+
+
+def _read_base(files: "_Files", config: dict[str, Any], tokenizer: Tokenizer) -> Base:
+    """Read the settings that lie beside the weights."""
+    generation = files.read_json("generation_config.json", optional=True)
+    if generation is None:
+        stated = (config.get("text_config") or {}) | config
+        generation = {key: stated[key] for key in GENERATION_KEYS if stated.get(key) is not None}
+    settings = files.read_json("tokenizer_config.json", optional=True) or {}
+    if "added_tokens_decoder" not in settings:  # only then does transformers read this file
+        named = files.read_json("special_tokens_map.json", optional=True) or {}
+        settings |= {role: _token_names(token) for role, token in named.items()}
+    settings = {key: value for key, value in settings.items() if key not in _NOT_SETTINGS}
+    saved = tokenizer.files()
+    if template := json.loads(saved["tokenizer_config.json"]).get("chat_template"):
+        settings["chat_template"] = template  # it may have come from a file of its own
+    post_processor = json.loads(saved["tokenizer.json"]).get("post_processor")
+    mentioned = repr([settings, post_processor])
+    named = tokenizer.traits.added_tokens | tokenizer.special_tokens
+    wanted = _PROCESSOR_FILES if "text_config" in config else ()
+    processors = {file: files.read_json(file, optional=True) for file in wanted}
+    base = Base(
+        config,
+        generation,
+        tokenizer_config=without_code(settings),
+        post_processor=post_processor,
+        special_tokens={name: token for name, token in named.items() if name in mentioned},
+        processor_files={file: without_code(each) for file, each in processors.items() if each},
+    )
+    if not all(isinstance(token, int) for token in base.stop_ids):
+        raise ShardmillError(
+            f"the eos_token_id of {files.name} is {generation['eos_token_id']!r}: "
+            "make it an id, or a list of ids"
+        )
+    return base
+
+
+def _token_names(token: Any) -> Any:
+    """Return a token or a list of them by name. tokenizer.json has their flags."""
+    if isinstance(token, list):
+        return list(map(_token_names, token))
+    return token.get("content", token) if isinstance(token, dict) else token
 
 
 def has_rows_for(tokenizer: Tokenizer, rows: int) -> bool:
@@ -100,26 +171,25 @@ class _Files:
             return _CHOICES
         return f"Give one inside it: the newest is {max(runs, key=lambda p: p.stat().st_mtime)}"
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, optional: bool = False) -> Path | None:
         if self._folder is None:
-            return model_file(self._repo, file, _CHOICES)
+            return model_file(self._repo, file, _CHOICES, optional)
         return self._folder / file if (self._folder / file).is_file() else None
 
-    def read_json(self, file: str) -> dict[str, Any] | None:
-        path = self.find(file)
+    def read_json(self, file: str, optional: bool = False) -> dict[str, Any] | None:
+        path = self.find(file, optional)
         return parse_json(path.read_bytes(), f"{self.name}/{file}") if path else None
 
 
 def _our_config(description: dict[str, Any]) -> tuple[Architecture, GPTConfig] | None:
     """None if our GPT would give other logits."""
-    if (architecture := IMPORTED.get(str(description.get("model_type")))) is None:
+    if (architecture := ARCHITECTURES.get(str(description.get("model_type")))) is None:
         return None
     try:
-        return architecture, architecture.read_config(description)
+        config = architecture.read_config(description)
     except KeyError as error:
         raise ShardmillError(f"its config.json has no {error}") from None
-    except (TypeError, ValueError, ZeroDivisionError):
-        return None
+    return (architecture, config) if config else None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A pretrained model that our GPT cannot hold, in its own class of transformers."""
 
+import copy
 import json
 import tempfile
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ def read_config(description: dict[str, Any]) -> Any:
                 f"transformers {transformers.__version__} has no class for its model_type, "
                 f"{kind}, and a model's own code is never run"
             )
-        Path(folder, "config.json").write_text(json.dumps(_without_code(description)))
+        Path(folder, "config.json").write_text(json.dumps(without_code(description)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = ""
         classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -69,17 +70,25 @@ def describe_class(model: Any) -> dict[str, Any]:
     return json.loads(model.config.to_json_string(use_diff=False))
 
 
+def generation_settings(model: Any) -> dict[str, Any]:
+    """Return those of a pretrained model that the user loaded, and none for any other model."""
+    if not is_transformers(model) or model.name_or_path in ("", "None"):
+        return {}
+    return json.loads(model.generation_config.to_json_string())
+
+
 def layers_of(model: Any) -> list[nn.Module]:
     """The blocks, of which FSDP gathers one at a time."""
     kinds = getattr(model, "_no_split_modules", None) or ()
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
-def _without_code(value: Any) -> Any:
+def without_code(value: Any) -> Any:
+    """Return a config without the keys that name code to fetch."""
     if not isinstance(value, dict):
         return value
     kept = [key for key in value if not any(word in key for word in _CODE_KEYS)]
-    return {key: _without_code(value[key]) for key in kept}
+    return {key: without_code(value[key]) for key in kept}
 
 
 @torch.no_grad()
@@ -89,13 +98,38 @@ def _looks_ahead(model: nn.Module) -> bool:
     return bool((first - second).abs().max() > 1e-4 * first.abs().max())
 
 
-def as_stored(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its config.json and its weights, under the names that its class saves them by."""
+def as_stored(model: Any, shapes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return its config.json and its weights, as files with tensors of `shapes` would hold them.
+
+    transformers renames and fuses tensors as it loads them, and on saving undoes only what it did
+    to that very model. So a model that has loaded blank tensors of those shapes does the saving.
+    With no `shapes`, a new model does, which uses the names that are usual for the class.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        with _using_transformers():
-            model.save_pretrained(folder, max_shard_size=2**62)
+        with _using_transformers(), torch.random.fork_rng(devices=[]):
+            kind, config = type(model), copy.deepcopy(model.config)
+            if shapes:
+                zero = torch.zeros((), dtype=torch.bfloat16)
+                blank = {name: zero.expand(shape) for name, shape in shapes.items()}
+                saver = kind.from_pretrained(
+                    None,
+                    config=config,
+                    state_dict=blank,
+                    dtype=zero.dtype,
+                    ignore_mismatched_sizes=True,  # after --new-vocabulary
+                )
+            else:
+                with torch.device("meta"):
+                    saver = kind(config)
+            saver.generation_config = type(saver.generation_config)()  # saving would check it
+            saver.save_pretrained(folder, state_dict=model.state_dict(), max_shard_size=2**62)
         description = json.loads(Path(folder, "config.json").read_bytes())
         return description, load_file(Path(folder, "model.safetensors"))
+
+
+def auto_tokenizer(folder: Path) -> Any:
+    with _using_transformers() as transformers:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 @contextmanager

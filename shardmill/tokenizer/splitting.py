@@ -19,7 +19,7 @@ def text_split_differently(first: Tokenizer, second: Tokenizer) -> str | None:
     files = [tokenizer.cache_entry.engine_json.read_bytes() for tokenizer in (first, second)]
     if files[0] == files[1]:
         return None
-    texts = [*_probe(first), *first.traits.added_tokens, *second.traits.added_tokens]
+    texts = [*probe_texts(first), *first.traits.added_tokens, *second.traits.added_tokens]
     ours, theirs = (
         load_tokenizers(file, first.name).encode_batch_fast(texts, add_special_tokens=False)
         for file in files
@@ -28,7 +28,7 @@ def text_split_differently(first: Tokenizer, second: Tokenizer) -> str | None:
     return next((text[:40] for text, one, other in pairs if one.ids != other.ids), None)
 
 
-def _probe(tokenizer: Tokenizer) -> list[str]:
+def probe_texts(tokenizer: Tokenizer) -> list[str]:
     """Return texts that try the rules for splitting, and with runs of tokens, the merges."""
     rules = list(map("".join, itertools.product(_KINDS, repeat=3)))
     ids = tokenizer.byte_lengths.nonzero()[0].tolist()

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ import xxhash
 from torch import nn
 
 from shardmill.errors import ShardmillError
+from shardmill.model.base import CHAT_KEY, Base
 from shardmill.model.objective import context_of
-from shardmill.model.pretrained import is_run, load_pretrained
+from shardmill.model.pretrained import is_run, open_pretrained
+from shardmill.model.transformers_class import generation_settings
 from shardmill.model.vocabulary import move_model, spell
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
@@ -31,23 +33,40 @@ class InitWeights:
     max_seq_len: int  # the longest row that it has met, which may be below its context
     settings: dict[str, Any]
     is_chat: bool = False  # a run on conversations
-    base: dict[str, Any] | None = None  # what an export keeps of a pretrained base, as JSON
+    base: dict[str, Any] | None = None  # the fields of a `Base`, for a pretrained model or its run
 
 
 def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
     """`module` already holds the weights, for a run of a user's own."""
     if not is_run(name):
-        model, own = load_pretrained(name)
-        context = context_of(model) or _LONGEST_DEFAULT_ROW
-        settings = {"seq_len": min(context, _LONGEST_DEFAULT_ROW)}
-        return InitWeights(model, own, own.fingerprint, context, settings)
+        model, own, base = open_pretrained(name)
+        longest = base.max_seq_len or _LONGEST_DEFAULT_ROW
+        settings = {"seq_len": min(longest, _LONGEST_DEFAULT_ROW)}
+        is_chat = bool(base.config.get(CHAT_KEY))
+        return InitWeights(model, own, own.fingerprint, longest, settings, is_chat, asdict(base))
     checkpoint = open_checkpoint(name)
     module = checkpoint.load_model() if module is None else module
     tokenizer, state = run_tokenizer(checkpoint.run, checkpoint.vocabulary), checkpoint.state
     max_seq_len = min(checkpoint.max_seq_len, context_of(module) or checkpoint.max_seq_len)
     settings = state["settings"]
     is_chat = bool(state.get("chat") or settings.get("chat"))
-    return InitWeights(module, tokenizer, state["vocabulary"], max_seq_len, settings, is_chat)
+    stored = state.get("base")
+    if stored and tokenizer and not is_chat:
+        tokenizer = _with_template_of(Base(**stored), tokenizer)
+    elif not stored and (generation := generation_settings(module)):
+        stored = asdict(Base({}, generation))
+    vocabulary = state["vocabulary"]
+    return InitWeights(module, tokenizer, vocabulary, max_seq_len, settings, is_chat, stored)
+
+
+def _with_template_of(base: Base, tokenizer: Tokenizer) -> Tokenizer:
+    """A run on plain text still chats as its base did, whichever tokenizer made its shards."""
+    template = base.chat_template(tokenizer)
+    if isinstance(template, list):
+        template = next(named["template"] for named in template if named["name"] == "default")
+    if template in (None, tokenizer.chat_template):
+        return tokenizer
+    return tokenizer.with_chat_template(str(template))
 
 
 def move_weights(init: InitWeights, name: str, new: Tokenizer | None) -> tuple[InitWeights, str]:
@@ -60,7 +79,8 @@ def move_weights(init: InitWeights, name: str, new: Tokenizer | None) -> tuple[I
     model = move_model(init.model, spellings, new.delimiter)
     kept = sum(len(spelling) == 1 for spelling in spellings)
     note = f"{kept:,} of {len(spellings):,} tokens keep their rows, and the rest start from means"
-    return replace(init, model=model, tokenizer=new, vocabulary=new.fingerprint), note
+    base = init.base and asdict(Base(**init.base).moved(init.tokenizer, new))
+    return replace(init, model=model, tokenizer=new, vocabulary=new.fingerprint, base=base), note
 
 
 def run_tokenizer(run: Path, vocabulary: str | None = None) -> Tokenizer | None:

@@ -24,10 +24,12 @@ from shardmill.errors import (
 )
 from shardmill.evals.likelihood import score_task, usual_batch_tokens
 from shardmill.evals.tasks import TASKS, read_tasks
+from shardmill.model.base import Base
 from shardmill.model.device import DTYPES, Device, pick_device
-from shardmill.model.export import export_model
+from shardmill.model.export import History, export_model
 from shardmill.model.generation import Completion, Sampling, complete, start_completions
 from shardmill.model.objective import context_of, evaluating
+from shardmill.model.pretrained import is_run
 from shardmill.shards import Dataset
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
@@ -87,7 +89,7 @@ class Run:
         self,
         prompt: str | Sequence[str] = "",
         *,
-        chat: bool = False,
+        chat: bool | None = None,
         system: str | None = None,
         samples: int = 1,
         max_tokens: int = 200,
@@ -104,6 +106,7 @@ class Run:
     ) -> Any:
         """The prompt and its continuation, or with `chat`, the reply to it.
 
+        `chat` is on by default for a model that was trained here on conversations.
         Several prompts or samples give a list. The keywords are `shardmill generate`'s flags.
         """
         sampling = Sampling.checked(temperature, top_k, top_p, min_p)
@@ -114,20 +117,28 @@ class Run:
         for holds, rule in [
             (prompts, "--prompt takes text"),
             (all(stops), "--stop cannot be empty"),
-            (chat or system is None, "--system needs --chat"),
-            (not chat or prompt != "", "--chat needs a --prompt to reply to"),
+            (not chat or all(prompts), "--chat needs a --prompt to reply to"),
+            (system is None or all(prompts), "--system needs a --prompt to reply to"),
         ]:
             if not holds:
                 raise SettingError(rule)
         machine, max_seq_len = pick_device(device, precision), self._max_seq_len(seq_len)
+        chat = self._loaded.is_chat if chat is None else chat
+        if system is not None and not chat:
+            raise SettingError("--system needs --chat")
+        if chat and not all(prompts):
+            raise SettingError(
+                f"{self._name} was trained on conversations: give a --prompt to reply to, "
+                "or --no-chat for raw text"
+            )
         model, tokenizer = self.model, self.tokenizer
         if encoder := ChatEncoder(tokenizer) if chat else None:
             say(f"using {encoder.description}")
+        stop_ids = self._base.stop_ids if self._base else ()
         made = start_completions(
-            tokenizer, prompts, samples, max_tokens, seed, stops, encoder, system
+            tokenizer, prompts, samples, max_tokens, seed, stops, encoder, system, stop_ids
         )
-        if (longest := max(len(each.prompt) for each in made)) > max_seq_len:
-            say(f"the model reads {max_seq_len:,} tokens, so it sees only the end of {longest:,}")
+        self._check_prompt_length(max(len(each.prompt) for each in made), max_seq_len, chat)
 
         with self._running_on(machine, "--batch-size"):
             for first in range(0, len(made), batch_size):
@@ -138,7 +149,7 @@ class Run:
                         self.watch(completion)
                         next(steps)
                     self.watch(completion)
-        texts = [("" if chat else each.prompt_text) + each.text for each in made]
+        texts = [each.opening + each.text for each in made]
         return texts[0] if isinstance(prompt, str) and samples == 1 else texts
 
     @names_keywords({flag(name): name for name in (*TASKS, "task")})
@@ -203,7 +214,9 @@ class Run:
         as_local_path("export", folder)
         chat = self._loaded.is_chat if chat is None else chat
         if not dist.is_initialized() or dist.get_rank() == 0:
-            kind = export_model(self.model, self.tokenizer, Path(folder), dtype, chat)
+            loaded, is_base = self._loaded, not is_run(self._name)
+            history = History(self._base, loaded.max_seq_len, loaded.is_chat, is_base)
+            kind = export_model(self.model, self.tokenizer, Path(folder), dtype, chat, history)
             size = byte_size(Path(folder, "model.safetensors").stat().st_size)
             say(f"wrote {folder}: {kind}, {size} of {dtype} weights, and the tokenizer")
         return Path(folder)
@@ -211,6 +224,25 @@ class Run:
     @cached_property
     def _loaded(self) -> InitWeights:
         return open_weights(self._name, self.module)
+
+    @property
+    def _base(self) -> Base | None:
+        return Base(**self._loaded.base) if self._loaded.base else None
+
+    def _check_prompt_length(self, longest: int, max_seq_len: int, chat: bool) -> None:
+        """Refuse a conversation that would lose its start. A text is continued from its end."""
+        if longest <= max_seq_len:
+            return
+        if not chat:
+            say(f"the model reads {max_seq_len:,} tokens, so it sees only the end of {longest:,}")
+            return
+        advice = "shorten it"
+        if longest <= (context_of(self.model) or longest):
+            advice += ", or raise --seq-len"
+        raise ShardmillError(
+            f"the prompt has {longest:,} tokens with its chat template, and the model reads "
+            f"{max_seq_len:,}: {advice}"
+        )
 
     def _max_seq_len(self, seq_len: int | None) -> int:
         """Return the longest input that the model is given."""

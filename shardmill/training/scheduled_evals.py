@@ -10,6 +10,7 @@ from torch import nn
 from shardmill.console import say
 from shardmill.evals.likelihood import TokenizedTask, usual_batch_tokens
 from shardmill.evals.tasks import Likelihood
+from shardmill.model.base import Base
 from shardmill.model.generation import Sampling, complete, start_completions
 from shardmill.model.objective import context_of, evaluating
 from shardmill.model.transformers_class import load_class, read_config
@@ -67,6 +68,7 @@ class ScheduledEvals:
             settings.seed,
             [],
             self._chat,
+            stop_ids=Base(**self._plan.base).stop_ids if self._plan.base else (),
         )
         with self._whole_model() as model:
             for each in own:  # one at a time, so that the number of ranks changes nothing

@@ -1,0 +1,125 @@
+"""What a run and its export keep of the pretrained model that they started from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardmill.tokenizer import Tokenizer
+
+# The keys of an export's config.json that are ours. transformers ignores them.
+VERSION_KEY, CHAT_KEY, REACH_KEY = "shardmill_export", "shardmill_chat", "shardmill_reach"
+
+# The keys of a generation config that older models keep in config.json.
+GENERATION_KEYS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "do_sample", "temperature"),
+    *("top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"),
+)
+# These settings of a tokenizer hold for any vocabulary.
+_OF_ANY_VOCABULARY = (
+    *("padding_side", "truncation_side", "model_max_length", "model_input_names"),
+    *("chat_template", "additional_special_tokens", "extra_special_tokens"),
+)
+
+
+@dataclass(frozen=True)
+class Base:
+    """A pretrained model without its weights and vocabulary. A checkpoint stores the fields.
+
+    Attributes:
+        config, generation, tokenizer_config: The contents of its three config files.
+        post_processor: The part of its tokenizer.json that adds a BOS or an EOS.
+        special_tokens: The names that its tokenizer's settings use, each with its id in the run's
+            vocabulary, or None if that has no such token.
+        shapes: The shape of each tensor in its files, by name.
+        max_seq_len: The longest input that it reads.
+        processor_files: The JSON files that prepare a multimodal model's images, by name.
+    """
+
+    config: dict[str, Any]
+    generation: dict[str, Any]
+    tokenizer_config: dict[str, Any] = field(default_factory=dict)
+    post_processor: dict[str, Any] | None = None
+    special_tokens: dict[str, int | None] = field(default_factory=dict)
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    max_seq_len: int | None = None
+    processor_files: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        ids = self.generation.get("eos_token_id")
+        if ids is None:
+            return []
+        return ids if isinstance(ids, list) else [ids]
+
+    def renamed_tokens(self, tokenizer: Tokenizer) -> dict[str, str | None]:
+        """Return the special tokens that `tokenizer` lacks or calls otherwise, with its names.
+
+        Two tokenizers of one vocabulary may differ in these, since publishers rename spare tokens.
+        """
+        names = {
+            name: None if token is None else tokenizer.decode([token])
+            for name, token in self.special_tokens.items()
+        }
+        return {old: new for old, new in names.items() if old != new}
+
+    def chat_template(self, tokenizer: Tokenizer) -> str | list[dict[str, str]] | None:
+        """Return its template or named templates, if `tokenizer` has each token that they spell."""
+        template = self.tokenizer_config.get("chat_template")
+        if any(name in str(template) for name in self.renamed_tokens(tokenizer)):
+            return None
+        return template
+
+    def moved(self, old: Tokenizer, new: Tokenizer) -> "Base":
+        """Return the base with every id in the new vocabulary. A token that it lacks is dropped."""
+        ids = _same_tokens(old, new)
+        generation = {key: _moved(key, value, ids) for key, value in self.generation.items()}
+        generation = {key: value for key, value in generation.items() if value not in (None, [])}
+        generation.setdefault("bos_token_id", new.delimiter)
+        generation.setdefault("eos_token_id", new.delimiter)
+        # A pad id in config.json would freeze that token's embedding.
+        tokens = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
+        tokens["pad_token_id"] = None
+        config = self.config | tokens
+        if "text_config" in config:
+            config["text_config"] = config["text_config"] | tokens
+        kept = {
+            key: value
+            for key, value in self.tokenizer_config.items()
+            if key in _OF_ANY_VOCABULARY or key.endswith("_token")
+        }
+        # The base's class of tokenizer, and the roles that it implies, were for the old tokens.
+        plain = dict.fromkeys(("bos_token", "eos_token"), new.decode([new.delimiter]))
+        plain["tokenizer_class"] = "PreTrainedTokenizerFast"
+        return replace(
+            self,
+            config=config,
+            generation=generation,
+            tokenizer_config=plain | kept,
+            special_tokens={name: ids.get(token) for name, token in self.special_tokens.items()},
+        )
+
+
+def _same_tokens(old: Tokenizer, new: Tokenizer) -> dict[Any, int]:
+    """Return the new id of each old token that the new vocabulary has too."""
+    by_text = {new.token_bytes(token): token for token in range(new.vocab_size)}
+    by_text |= {name.encode(): token for name, token in new.special_tokens.items()}
+    texts = ((token, old.token_bytes(token)) for token in range(old.vocab_size))
+    same = {token: by_text[text] for token, text in texts if text in by_text}
+    return {old.delimiter: new.delimiter} | same
+
+
+def _moved(key: str, value: Any, ids: dict[Any, int]) -> Any:
+    """Return a generation setting in the new ids."""
+
+    def each(tokens: Iterable[int]) -> list[int]:
+        return [ids[token] for token in tokens if token in ids]
+
+    if value is None:
+        return None
+    if key.endswith(("_token_id", "suppress_tokens")):
+        return each(value) if isinstance(value, list) else ids.get(value)
+    if key == "bad_words_ids":
+        return [each(word) for word in value if ids.keys() >= set(word)]
+    if key == "sequence_bias":
+        return [[each(word), bias] for word, bias in value if ids.keys() >= set(word)]
+    return value
