@@ -8,6 +8,7 @@ from shardmill.tokenizer import Tokenizer
 
 # The keys of an export's config.json that are ours. transformers ignores them.
 VERSION_KEY, CHAT_KEY, REACH_KEY = "shardmill_export", "shardmill_chat", "shardmill_reach"
+PLAIN_TOKENIZER = "PreTrainedTokenizerFast"  # this class reads tokenizer.json as it is
 
 # The keys of a generation config that older models keep in config.json.
 GENERATION_KEYS = (
@@ -89,7 +90,7 @@ class Base:
         }
         # The base's class of tokenizer, and the roles that it implies, were for the old tokens.
         plain = dict.fromkeys(("bos_token", "eos_token"), new.decode([new.delimiter]))
-        plain["tokenizer_class"] = "PreTrainedTokenizerFast"
+        plain["tokenizer_class"] = PLAIN_TOKENIZER
         return replace(
             self,
             config=config,

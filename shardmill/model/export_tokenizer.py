@@ -5,49 +5,46 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shardmill.model.base import Base
+from shardmill.model.base import PLAIN_TOKENIZER, Base
 from shardmill.model.transformers4 import bos_template, tokenizer_config_for_both
-from shardmill.model.transformers_class import auto_tokenizer
+from shardmill.model.transformers_class import try_auto_tokenizer
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.tokenizer.definition import dump_spec
 from shardmill.tokenizer.splitting import probe_texts
 
-CONFIG = "tokenizer_config.json"
-_PLAIN_CLASS = "PreTrainedTokenizerFast"  # it reads tokenizer.json as it is
+_CONFIG = "tokenizer_config.json"
 
 
 def tokenizer_files(
     tokenizer: Tokenizer, base: Base | None, max_seq_len: int | None, chat: ChatEncoder | None
 ) -> dict[str, bytes]:
     """Return the files by name. With `chat`, they hold its template and not the base's."""
-    files, delimiter = tokenizer.files(), tokenizer.decode([tokenizer.delimiter])
-    config, spec = json.loads(files[CONFIG]), json.loads(files["tokenizer.json"])
+    files = tokenizer.files()
+    own, stored = json.loads(files[_CONFIG]), json.loads(files["tokenizer.json"])
+    if (delimiter := tokenizer.decode([tokenizer.delimiter])) in tokenizer.special_tokens:
+        # A fitted tokenizer names no roles, and most tools built on transformers need an EOS.
+        own = {"bos_token": delimiter, "eos_token": delimiter} | own
     if chat and tokenizer.tool_use_template:
-        for named in config["chat_template"]:
+        for named in own["chat_template"]:
             named["template"] = _opening(chat, tokenizer) + named["template"]
     elif chat:
-        config["chat_template"] = _opening(chat, tokenizer) + chat.template
-    # A fitted tokenizer names no roles, and most tools built on transformers need an EOS.
-    roles = {"bos_token": delimiter, "eos_token": delimiter}
-    roles = roles if delimiter in tokenizer.special_tokens else {}
-    if base is None or not base.tokenizer_config:
-        config = roles | config
-    elif chat:  # the template was trained with these tokens
-        trained = {key: value for key, value in (roles | config).items() if key in roles}
-        if not tokenizer.bos_token:
-            trained.pop("bos_token", None)
-        config = (
-            _base_config(base, tokenizer) | trained | {"chat_template": config["chat_template"]}
-        )
-    else:
+        own["chat_template"] = _opening(chat, tokenizer) + chat.template
+    config, spec = own, dict(stored)
+    if base and base.tokenizer_config:
         config = _base_config(base, tokenizer)
-    if base and base.config and (step := _post_processor(base, tokenizer)) != spec.get("post_processor"):
-        spec["post_processor"] = step
-        files["tokenizer.json"] = dump_spec(spec)
-    if max_seq_len and (base is None or max_seq_len != base.max_seq_len):
+    if base and base.config:
+        spec["post_processor"] = _post_processor(base, tokenizer)
+    if chat:  # the template was trained with these tokens
+        trained = ["chat_template", "eos_token", *(["bos_token"] if tokenizer.bos_token else [])]
+        config |= {key: own[key] for key in trained if key in own}
+    if max_seq_len and (config is own or (base and max_seq_len != base.max_seq_len)):
         config["model_max_length"] = max_seq_len
-    return files | {CONFIG: as_json(tokenizer_config_for_both(config, spec))}
+    if "merges" in spec["model"]:  # GPT-2's file leaves this out, and llama.cpp needs it
+        spec["model"] = {"type": "BPE"} | spec["model"]
+    if spec != stored:
+        files["tokenizer.json"] = dump_spec(spec)
+    return files | {_CONFIG: as_json(tokenizer_config_for_both(config, spec))}
 
 
 def make_ids_match(folder: Path, tokenizer: Tokenizer) -> bool:
@@ -55,25 +52,16 @@ def make_ids_match(folder: Path, tokenizer: Tokenizer) -> bool:
 
     A model's own class of tokenizer replaces the rules in tokenizer.json with its own.
     """
-    texts = probe_texts(tokenizer)
-    batch = tokenizer.encode_batch(texts)
+    texts, path = probe_texts(tokenizer), folder / _CONFIG
+    batch, before = tokenizer.encode_batch(texts), path.read_bytes()
     trained = [batch[number].tolist() for number in range(len(texts))]
-
-    def matches(theirs: Any) -> bool:
-        found = theirs(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return found["input_ids"] == trained
-
-    if matches(theirs := auto_tokenizer(folder)):
+    ids, defaults = try_auto_tokenizer(folder, texts)
+    if ids == trained:
         return True
-    before = (folder / CONFIG).read_bytes()
-    # The plain class has none of the other's defaults.
-    roles = {role: str(name) for role, name in theirs.special_tokens_map.items() if name}
-    defaults = roles | {"padding_side": theirs.padding_side}
-    plain = defaults | json.loads(before) | {"tokenizer_class": _PLAIN_CLASS}
-    (folder / CONFIG).write_bytes(as_json(plain))
-    if matches(auto_tokenizer(folder)):
+    path.write_bytes(as_json(defaults | json.loads(before) | {"tokenizer_class": PLAIN_TOKENIZER}))
+    if try_auto_tokenizer(folder, texts)[0] == trained:
         return True
-    (folder / CONFIG).write_bytes(before)
+    path.write_bytes(before)
     return False
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardmill.errors import ShardmillError, check_servers
 from shardmill.model.architectures import ARCHITECTURES, Architecture, Weights
-from shardmill.model.base import GENERATION_KEYS, REACH_KEY, Base
+from shardmill.model.base import GENERATION_KEYS, PLAIN_TOKENIZER, REACH_KEY, VERSION_KEY, Base
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import context_of
@@ -77,6 +77,8 @@ def open_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer, Base]:
     base = _read_base(files, description, tokenizer)
     if not ours and type(model.config) is not type(their_config):  # only the text part is loaded
         base, shapes = replace(base, config=describe_class(model), processor_files={}), {}
+    if description.get(VERSION_KEY) == 1:  # its experts are fused, whatever its own base had
+        shapes = {}
     context, reach = context_of(model), description.get(REACH_KEY)
     max_seq_len = min(context, reach) if context and isinstance(reach, int) else context
     return model, tokenizer, replace(base, shapes=shapes, max_seq_len=max_seq_len)
@@ -93,6 +95,8 @@ def _read_base(files: "_Files", config: dict[str, Any], tokenizer: Tokenizer) ->
         named = files.read_json("special_tokens_map.json", optional=True) or {}
         settings |= {role: _token_names(token) for role, token in named.items()}
     settings = {key: value for key, value in settings.items() if key not in _NOT_SETTINGS}
+    if "auto_map" in settings:  # its class is remote code
+        settings["tokenizer_class"] = PLAIN_TOKENIZER
     saved = tokenizer.files()
     if template := json.loads(saved["tokenizer_config.json"]).get("chat_template"):
         settings["chat_template"] = template  # it may have come from a file of its own

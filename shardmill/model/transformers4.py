@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from shardmill.model.base import PLAIN_TOKENIZER
+
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _GEMMA3 = {"sliding_rope_theta": "rope_local_base_freq"}
 # By model_type, the keys that 4.57 knows by another name. It would silently use their defaults.
@@ -52,7 +54,7 @@ def tokenizer_config_for_both(config: dict[str, Any], spec: dict[str, Any]) -> d
     """Do the same for a tokenizer_config.json. `spec` is the tokenizer.json beside it."""
     config = dict(config)
     if config.get("tokenizer_class") == "TokenizersBackend":
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["tokenizer_class"] = PLAIN_TOKENIZER
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if named := config.pop("model_specific_special_tokens", None):

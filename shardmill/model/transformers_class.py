@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -127,9 +127,16 @@ def as_stored(model: Any, shapes: dict[str, Any]) -> tuple[dict[str, Any], dict[
         return description, load_file(Path(folder, "model.safetensors"))
 
 
-def auto_tokenizer(folder: Path) -> Any:
-    with _using_transformers() as transformers:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def try_auto_tokenizer(folder: Path, texts: list[str]) -> tuple[list[list[int]], dict[str, Any]]:
+    """Return the ids that `AutoTokenizer` gives, and the settings that its class may have implied.
+
+    Both are empty if it fails, as a class does that needs a file other than tokenizer.json.
+    """
+    with suppress(ShardmillError), _using_transformers() as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        ids = tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return ids, {**tokenizer.special_tokens_map, "padding_side": tokenizer.padding_side}
+    return [], {}
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from shardmill.errors import (
 )
 from shardmill.evals.likelihood import score_task, usual_batch_tokens
 from shardmill.evals.tasks import TASKS, read_tasks
+from shardmill.model.architectures import NanoChat
 from shardmill.model.base import Base
 from shardmill.model.device import DTYPES, Device, pick_device
 from shardmill.model.export import History, export_model
@@ -219,6 +220,8 @@ class Run:
             kind = export_model(self.model, self.tokenizer, Path(folder), dtype, chat, history)
             size = byte_size(Path(folder, "model.safetensors").stat().st_size)
             say(f"wrote {folder}: {kind}, {size} of {dtype} weights, and the tokenizer")
+            if kind == NanoChat.name:
+                say(f"{kind} needs transformers 5 or later")
         return Path(folder)
 
     @cached_property

@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
+import shardmill
 from shardmill.cli import export, generate
 from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
@@ -126,6 +127,20 @@ def test_an_export_begins_a_conversation_as_the_shards_do(tmp_path, roles):
     assert ours.decode(theirs) == roles.get("bos_token", "<|endoftext|>") + "<|u|>Why?<|a|>"
 
 
+def test_an_export_has_the_keys_that_llama_cpp_and_transformers_4_read(tmp_path):
+    files = byte_tokenizer().files()
+    spec = json.loads(files["tokenizer.json"])
+    del spec["model"]["type"]  # as in GPT-2's own file
+    (tmp_path / "untyped.json").write_text(json.dumps(spec))
+    folder = exported(tmp_path, small_model(), tokenizer=load_tokenizer(tmp_path / "untyped.json"))
+    config, settings, spec = (
+        json.loads((folder / f"{name}.json").read_text())
+        for name in ("config", "tokenizer_config", "tokenizer")
+    )
+    assert (config["n_ctx"], spec["model"]["type"]) == (32, "BPE")
+    assert settings["model_input_names"] == ["input_ids", "attention_mask"]
+
+
 def test_exporting_an_export_changes_nothing(tmp_path):
     first = exported(tmp_path, small_model("speedrun"), "--chat")
     export.main("shardmill export", [str(first), str(tmp_path / "second")])
@@ -168,9 +183,10 @@ def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
     ("release", "expected"),  # from the run that it was made from
     [("v1", [-0.2399, 1.1003, 0.0036]), ("v1-3d4b139", [-0.3198, -0.4483, -0.3189])],
 )
-def test_a_stored_export_still_gives_its_logits(release, expected):
+def test_a_stored_export_still_gives_its_logits(release, expected, tmp_path):
     folder = FIXTURES / release / "export"
     model, tokenizer = load_pretrained(folder)
     tokens = tokenizer.encode_documents(["Hello"]).tokens
-    for each in (model, from_transformers(folder)):
+    again = shardmill.Run(folder).export(tmp_path)
+    for each in (model, from_transformers(folder), from_transformers(again)):
         assert logits_of(each, tokens)[-1, :3].tolist() == pytest.approx(expected, abs=1e-3)

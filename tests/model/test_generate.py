@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
+import shardmill
 from shardmill.cli import generate
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
@@ -85,6 +86,24 @@ def test_text_is_streamed_in_whole_characters_up_to_the_delimiter(tmp_path):
     assert shown[-1] == ">é🙂!\n---\n>é🙂!\n"
 
 
+def test_escape_codes_are_escaped_on_a_terminal_and_exact_elsewhere(tmp_path):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    text = "\x1b[2J\r\x9b\n\ta\xa0\u200d"
+    run = make_run(tmp_path, reciting([*text.encode(), 256]), byte_tokenizer())
+    for out, shown in [(Terminal(), "\\x1b[2J\\r\\x9b\n\ta\xa0\u200d"), (io.StringIO(), text)]:
+        with contextlib.redirect_stdout(out):
+            generate.main("shardmill generate", [run, "--temperature=0"])
+        assert out.getvalue() == shown + "\n"
+    assert samples(run, "--temperature=0")[0]["text"] == text
+
+
+def test_a_system_message_needs_a_chat(run):
+    assert "--system needs --chat" in attempt("generate", run, "--prompt=a", "--system=b").err
+
+
 def test_ids_that_only_pad_the_embedding_are_never_chosen(tmp_path):
     run = make_run(tmp_path, reciting([300] * 32, vocab_size=320), byte_tokenizer())
     assert max(samples(run, "--max-tokens", 10, "--seed", 0)[0]["tokens"]) <= 256
@@ -94,6 +113,9 @@ def test_a_run_reads_no_further_back_than_it_was_trained_to(tmp_path):
     run = make_run(tmp_path, reciting(b"abcdefgh"), byte_tokenizer(), seq_len=4)
     assert samples(run, "--max-tokens", 8)[0]["text"] == "abcddddd"
     assert samples(run, "--max-tokens", 8, "--seq-len", 32)[0]["text"] == "abcdefgh"
+    exported = shardmill.Run(run).export(tmp_path / "export")
+    assert samples(exported, "--max-tokens", 8)[0]["text"] == "abcddddd"
+    assert AutoTokenizer.from_pretrained(exported).model_max_length == 4
     with pytest.raises(ShardmillError, match="--seq-len 33 is beyond"):
         samples(run, "--seq-len", 33)
 

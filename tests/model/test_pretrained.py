@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
+from shardmill.model.gpt import GPT
 from shardmill.model.pretrained import load_pretrained
 from shardmill.model.transformers_class import describe_class, load_class, read_config
 from shardmill.model.weights import unique_state
@@ -56,6 +57,7 @@ def test_published_models_give_transformers_logits(name, repo, parameters):
     tokens = tokenizer.encode(text).tolist()
     assert tokens == transformers.AutoTokenizer.from_pretrained(repo).encode(text)
     assert tokenizer.fingerprint == load_tokenizer(name).fingerprint
+    assert type(model) is GPT
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
     expected = logits_of(from_transformers(repo), tokens)
     torch.testing.assert_close(logits_of(model, tokens), expected, atol=1e-3, rtol=0)
@@ -70,15 +72,13 @@ def test_published_models_give_transformers_logits(name, repo, parameters):
         ("llama", {"dtype": torch.bfloat16, "shard": "20kB"}),
         ("llama", {"tie_word_embeddings": True, "head_dim": 16, "rms_norm_eps": 0.1}),
         ("llama", {"rope_parameters": LLAMA3_ROPE}),
-        ("llama", {"attention_bias": True}),
-        ("llama", {"mlp_bias": True}),
-        ("mistral", {"sliding_window": None}),
-        ("qwen2", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("nanochat", {}),
     ],
 )
 def test_what_transformers_saves_gives_its_logits(tmp_path, kind, options):
     save_with_transformers(tmp_path, kind, **options)
+    assert type(load_pretrained(tmp_path)[0]) is GPT
     assert_same_logits(tmp_path)
 
 
@@ -89,6 +89,9 @@ def test_what_transformers_saves_gives_its_logits(tmp_path, kind, options):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         ("llama", {"hidden_act": "gelu", "dtype": torch.bfloat16, "shard": "20kB"}),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0}}),
+        ("llama", {"attention_bias": True}),
+        ("mistral", {"sliding_window": 8}),
+        ("qwen2", {}),
         ("qwen3", {"tie_word_embeddings": True}),
         ("gemma3_text", {"sliding_window": 8, "head_dim": 8}),
         ("olmo2", {}),
@@ -151,9 +154,19 @@ def test_a_head_of_its_own_outranks_the_config(tmp_path):
     assert_same_logits(tmp_path)
 
 
-def test_a_sliding_window_becomes_the_context(tmp_path):
-    save_with_transformers(tmp_path, "mistral", sliding_window=len(TOKENS))
-    assert load_pretrained(tmp_path)[0].config.context == len(TOKENS)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt2", {"num_attention_heads": 2}),
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "original_max_position_embeddings": 8}),
+        ("llama", {"rope_parameters": {"rope_theta": 50.0, "a_key_of_tomorrow": 2}}),
+        ("nanochat", {"a_key_of_tomorrow": True}),
+    ],
+)
+def test_a_key_that_is_not_known_means_its_own_class(tmp_path, kind, changes):
+    save_with_transformers(tmp_path, kind)
+    edit_config(tmp_path, **changes)
+    assert type(load_pretrained(tmp_path)[0]) is type(from_transformers(tmp_path))
     assert_same_logits(tmp_path)
 
 
@@ -175,6 +188,7 @@ def test_a_loaded_model_can_be_trained_and_saved(tmp_path):
         ("llama", {"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "code is never run"),
         ("llama", {"model_type": "t5"}, "a t5 model is no causal LM"),
         ("bert", {}, "a bert model looks ahead"),
+        ("llama", {"is_causal": False}, "a llama model looks ahead"),
         ("qwen3", {"intermediate_size": 64}, r"should be \[32, 64\], and is \[32, 48\]"),
         ("qwen3", {"hidden_act": "none"}, "transformers gives KeyError"),
         ("qwen3", {"vocab_size": 100}, "100 embeddings for its tokenizer's 257"),

@@ -5,8 +5,11 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+import shardmill
 from shardmill.cli import evaluate, export, generate
+from shardmill.errors import ShardmillError
 from shardmill.tokenizer.chat import ChatEncoder
+from tests.commands import refused, run
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.models import from_transformers
 from tests.training.runs import main as train
@@ -35,8 +38,24 @@ def folder(tmp_path_factory):
 
 def test_it_replies_and_stops_at_the_end_of_its_turn(folder, capsys):
     prompts = [f"--prompt={ask}" for ask in REPLIES]
-    generate.main("shardmill generate", [f"{folder}/run", "--chat", *prompts, "--temperature=0"])
+    generate.main("shardmill generate", [f"{folder}/run", *prompts, "--temperature=0"])
     assert capsys.readouterr().out == "pöng.\n---\ntock 🙂\n"
+
+
+def test_raw_text_takes_a_flag_and_a_reply_takes_a_prompt(folder):
+    raw = "<|im_start|>user\nping<|im_end|>\n<|im_start|>assistant\n"
+    trained = shardmill.Run(folder / "run")
+    assert trained.generate(raw, chat=False, temperature=0, max_tokens=6) == raw + "pöng."
+    assert "--prompt to reply to, or --no-chat" in refused("generate", folder / "run")
+    with pytest.raises(ShardmillError, match="prompt to reply to, or chat=False"):
+        trained.generate()
+    run("generate", folder / "run", "--no-chat", "--max-tokens", 1)
+
+
+def test_a_conversation_that_would_lose_its_start_is_refused(folder):
+    said = refused("generate", folder / "run", "--system", "Be brief. " * 3, "--prompt", "ping")
+    assert said.endswith("the model reads 96: shorten it, or raise --seq-len")
+    assert refused("generate", folder / "run", "--prompt", "a" * 300).endswith("96: shorten it")
 
 
 @pytest.mark.parametrize(
@@ -51,6 +70,7 @@ def test_conversations_are_kept_whole_where_they_can_be(folder, capsys, flags, p
 def test_the_template_can_be_left_out_of_its_export(folder):
     export.main("shardmill export", [f"{folder}/run", f"{folder}/plain", "--no-chat"])
     assert AutoTokenizer.from_pretrained(folder / "plain").chat_template is None
+    assert shardmill.Run(folder / "plain").generate("ping", max_tokens=1).startswith("ping")
 
 
 def test_it_scores_well_on_what_it_learned(folder, capsys):
@@ -62,7 +82,8 @@ def test_tuning_on_shorter_rows_does_not_shorten_its_reach(folder, capsys):
     shorter = [f"--init={folder}/run", f"--out={folder}/shorter", "--steps=1", "--seq-len=64"]
     train([f"--shards={folder}/shards", *shorter, "--batch-size=2", "--keep-val-copies"])
     generate.main(
-        "shardmill generate", [f"{folder}/shorter", "--prompt", "a" * 100, "--max-tokens=1"]
+        "shardmill generate",
+        [f"{folder}/shorter", "--no-chat", "--prompt", "a" * 100, "--max-tokens=1"],
     )
     assert "the model reads 96 tokens" in capsys.readouterr().err
 
@@ -75,6 +96,7 @@ def test_its_export_replies_in_transformers_and_trains_on(folder):
     )
     tokens = from_transformers(folder / "out").generate(**inputs, max_new_tokens=16)
     assert tokenizer.decode(tokens[0]).endswith("assistant\npöng.<|im_end|>")
+    assert shardmill.Run(folder / "out").generate("ping", temperature=0) == "pöng."
 
     again = [f"--init={folder}/out", f"--out={folder}/again", "--steps=1"]
     train([f"--shards={folder}/shards", *again, *ROWS])
