@@ -96,8 +96,15 @@ class Base:
             config=config,
             generation=generation,
             tokenizer_config=plain | kept,
+            post_processor=bos_template(self.post_processor),
             special_tokens={name: ids.get(token) for name, token in self.special_tokens.items()},
         )
+
+
+def bos_template(post_processor: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Return the step of a tokenizer.json's post-processor that puts tokens around a text."""
+    steps = post_processor.get("processors", [post_processor]) if post_processor else []
+    return next((step for step in steps if step["type"] == "TemplateProcessing"), None)
 
 
 def _same_tokens(old: Tokenizer, new: Tokenizer) -> dict[Any, int]:

@@ -59,7 +59,7 @@ def export_model(
         name: values.detach().to("cpu", kind if values.is_floating_point() else None)
         for name, values in weights.items()
     }
-    encoder = _chat_encoder(tokenizer, chat, base)
+    encoder = _chat_encoder(tokenizer, chat, history)
     generation = _generation_config(tokenizer, encoder, history)
     if base is None:
         config |= {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
@@ -108,7 +108,7 @@ def _in_transformers_terms(model: Any, base: Base | None) -> tuple[dict[str, Any
         head, prefix = model.get_output_embeddings().weight, f"{model.base_model_prefix}."
         if base and base.config:
             config = _updated(base.config, model) | {"architectures": config["architectures"]}
-    return config, _named_as(base.shapes, weights, prefix, head) if base else weights
+    return config, _named_as(base.shapes if base else {}, weights, prefix, head)
 
 
 def _updated(config: dict[str, Any], model: Any) -> dict[str, Any]:
@@ -174,11 +174,14 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return config | parts | older | {"dtype": dtype}
 
 
-def _chat_encoder(tokenizer: Tokenizer, chat: bool, base: Base | None) -> ChatEncoder | None:
+def _chat_encoder(tokenizer: Tokenizer, chat: bool, history: History) -> ChatEncoder | None:
+    """Return the encoder whose end of a turn becomes a stop, if the export is to have one."""
     if chat:
         return ChatEncoder(tokenizer)
+    if not tokenizer.chat_template or (history.base and not history.is_chat):
+        return None
     try:
-        return ChatEncoder(tokenizer) if tokenizer.chat_template and not base else None
+        return ChatEncoder(tokenizer)
     except ShardmillError:  # nothing here was trained with that template, so it travels as it is
         return None
 

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shardmill.model.base import PLAIN_TOKENIZER, Base
-from shardmill.model.transformers4 import bos_template, tokenizer_config_for_both
+from shardmill.model.base import PLAIN_TOKENIZER, Base, bos_template
+from shardmill.model.transformers4 import tokenizer_config_for_both
 from shardmill.model.transformers_class import try_auto_tokenizer
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardmill.model.base import PLAIN_TOKENIZER
+from shardmill.model.base import PLAIN_TOKENIZER, bos_template
 
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _GEMMA3 = {"sliding_rope_theta": "rope_local_base_freq"}
@@ -68,9 +68,3 @@ def tokenizer_config_for_both(config: dict[str, Any], spec: dict[str, Any]) -> d
         config.setdefault("add_bos_token", "SpecialToken" in template["single"][0])
         config.setdefault("add_eos_token", "SpecialToken" in template["single"][-1])
     return config
-
-
-def bos_template(post_processor: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Return the step of a tokenizer.json's post-processor that puts tokens around a text."""
-    steps = post_processor.get("processors", [post_processor]) if post_processor else []
-    return next((step for step in steps if step["type"] == "TemplateProcessing"), None)

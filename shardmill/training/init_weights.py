@@ -63,7 +63,7 @@ def _with_template_of(base: Base, tokenizer: Tokenizer) -> Tokenizer:
     """A run on plain text still chats as its base did, whichever tokenizer made its shards."""
     template = base.chat_template(tokenizer)
     if isinstance(template, list):
-        template = next(named["template"] for named in template if named["name"] == "default")
+        template = {named["name"]: named["template"] for named in template}.get("default")
     if template in (None, tokenizer.chat_template):
         return tokenizer
     return tokenizer.with_chat_template(str(template))

@@ -16,6 +16,7 @@ import shardmill
 from shardmill.tokenizer.definition import GPT2_PATTERN, from_ranks
 from tests.commands import run, write_jsonl
 from tests.datasets import make_dataset
+from tests.marks import soak
 from tests.models import DECODER, from_transformers, logits_of, save_with_transformers
 from tests.references import prose
 from tests.training.runs import rewind, train
@@ -31,7 +32,10 @@ GENERATION = {
     "temperature": 0.6,
     "suppress_tokens": [259],
 }
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|turn|>{% endfor %}"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|turn|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 ROPE = {"rope_theta": 50.0, "head_dim": 8}
 GEMMA = {
     "head_dim": 8,
@@ -139,7 +143,7 @@ def export(source):
     return out
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [soak(k) if k in ("llama", "mixtral") else k for k in KINDS])
 def test_an_export_has_its_bases_config_names_and_settings(tmp_path, shards, kind):
     base = make_base(tmp_path / "base", kind)
     for out in export(base), export(tuned(base, shards)):
@@ -249,6 +253,23 @@ def test_what_training_changes_reaches_the_export(tmp_path, shards):
     assert read(out, "tokenizer_config")["model_max_length"] == 128
     assert read(out, "generation_config") == {"eos_token_id": [257, 256]}  # it learned to end so
     assert read(export(base), "generation_config") == {"eos_token_id": 257}
+
+
+def test_a_run_on_conversations_exports_the_prompt_and_the_stop_that_it_learned(tmp_path):
+    base = make_base(tmp_path / "base", "qwen3")
+    write(base, "generation_config", {"eos_token_id": 256})
+    rows = [
+        {"messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "No"}]}
+        for n in range(20)
+    ]
+    (text := tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = shardmill.prepare(text, tmp_path / "chat", tokenizer=base, chat=True, workers=1)
+    out = export(tuned(base, tmp_path / "chat", "--seq-len 32"))
+    theirs = transformers.AutoTokenizer.from_pretrained(out)
+    trained = [document.tolist() for document in data]
+    assert theirs.apply_chat_template(rows[0]["messages"])["input_ids"] in trained
+    assert read(out, "generation_config") == {"eos_token_id": [256, 257]}
+    assert behaviour(out)[:3] == behaviour(base)[:3]
 
 
 @pytest.mark.parametrize("file", ["generation_config", "config"])
