@@ -85,7 +85,7 @@ class Run:
         """The lines of metrics.jsonl."""
         return StepLog(self.path / METRICS).read()
 
-    @names_keywords()
+    @names_keywords({"--chat": "chat=True", "--no-chat": "chat=False"})
     def generate(
         self,
         prompt: str | Sequence[str] = "",
