@@ -303,14 +303,14 @@ def pack(examples: Iterable[Example], seq_len: int, packing: str | None = None) 
 
     def rows() -> Iterator[list[TokenSlice]]:
         packer, rest = Packer("concat", seq_len), slices
-        for item in slices if packing != "best-fit" else ():
+        for item in slices if packing in (None, "concat") else ():
             if packing is None and item[2] and item[0].y[0] == IGNORE_INDEX:
                 rest = itertools.chain([item], slices)
                 break
             yield from packer.add([item])
         if packer.unfinished:
             yield packer.unfinished
-        yield from _best_fit_rows(rest, seq_len)
+        yield from _best_fit_rows(rest, seq_len, packing or "best-fit")
 
     return (
         Row([e if stop - start == len(e.x) else e[start:stop] for e, start, stop in row], seq_len)
@@ -349,9 +349,11 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:
         ahead.close()
 
 
-def _best_fit_rows(slices: Iterator[TokenSlice], seq_len: int) -> Iterator[list[TokenSlice]]:
+def _best_fit_rows(
+    slices: Iterator[TokenSlice], seq_len: int, packing: str
+) -> Iterator[list[TokenSlice]]:
     """Pack a block at a time. What is left out shows at the first cut, and in all at the end."""
-    packer, rng = Packer("best-fit", seq_len), random.Random(0)
+    packer, rng = Packer(packing, seq_len), random.Random(0)
     tally, shown = Tally("the stream", seq_len), ""
     while block := _take(slices, itemgetter(2), _ROWS_PACKED_AT_ONCE * seq_len):
         examples = [example for example, _, _ in block]

@@ -154,6 +154,10 @@ class BaseLoader(IterableDataset[Batch]):
     def packs_conversations_by_default(self) -> bool:
         return self._given_packing is None and self._settings["packing"] == "best-fit"
 
+    @property
+    def shares_rows(self) -> bool:
+        return self._settings["packing"] != "one-per-row"
+
     def join(self, rank: int, world_size: int, framework: str) -> None:
         """Read this rank's rows from now on, unless the loader was given a `world_size`."""
         self._shape = self._shape.joined(rank, world_size, framework)

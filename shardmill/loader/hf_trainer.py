@@ -41,7 +41,7 @@ class TransformersTrainer(Trainer):
         self._loader_state = _LoaderState()
         # First, since another callback may save a checkpoint.
         self.callback_handler.callbacks.insert(0, self._loader_state)
-        self._is_model_checked = self._packs_conversations = False
+        self._is_model_checked = self._packs_conversations = self._shares_rows = False
         self._eval_sums: list[torch.Tensor] = []  # (summed loss, targets) of each batch
         named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {0: self.eval_dataset}
         for dataset in named.values():
@@ -129,13 +129,15 @@ class TransformersTrainer(Trainer):
         problem = f"{name} does not keep packed documents apart: each sees those before it"
         if self._packs_conversations:
             raise SettingError(
-                f"{problem}. For conversations, use an architecture that masks by position_ids, "
-                'such as Llama, or accept that by giving the Loader packing="best-fit"'
+                f"{problem}. For conversations, give the Loader packing='one-per-row', or use an "
+                "architecture that masks by position_ids, such as Llama"
             )
-        say_once(f"{problem} in its row, as in GPT-2's training")
+        if self._shares_rows:
+            say_once(f"{problem} in its row, as in GPT-2's training")
 
     def _take(self, loader: BaseLoader) -> None:
         self._packs_conversations |= loader.packs_conversations_by_default
+        self._shares_rows |= loader.shares_rows
         if self.args.n_gpu > 1:
             raise SettingError("DataParallel would cut cu_seqlens apart: launch with torchrun")
         if self.label_smoother is not None or self.compute_loss_func is not None:

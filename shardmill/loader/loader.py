@@ -41,6 +41,7 @@ class Loader(BaseLoader):
         batch_size: Rows of one step, over all ranks. Each rank gets its slice of them.
         seed: Each seed and epoch has its own order.
         packing: `"concat"` for windows of the token stream, or `"best-fit"` for whole documents.
+            `"one-per-row"` is best-fit in which no two share a row.
             By default it is best-fit if any source has a loss mask. Best-fit gives a conversation
             only its first row, and `sources[i].left_out` counts the rest.
         rank: This process's number, below `world_size`.

@@ -1,4 +1,4 @@
-"""Fit tokens into rows: end to end (`concat`), or as whole documents (`best-fit`).
+"""Fit tokens into rows: end to end (`concat`), or as whole documents (`best-fit`, `one-per-row`).
 
 Packing looks only at positions and lengths. Its result is rows of slices, which others copy.
 """
@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.errors import SettingError
 
-PACKINGS = ("concat", "best-fit")
+PACKINGS = ("concat", "best-fit", "one-per-row")
 
 TokenSlice = tuple[Any, int, int]  # what holds some tokens in memory, a start and a stop
 
@@ -25,7 +25,7 @@ class RowLayout(NamedTuple):
 
 def check_packing(packing: str | None) -> None:
     if packing is not None and packing not in PACKINGS:
-        raise SettingError(f"there is no packing {packing!r}: choose {' or '.join(PACKINGS)}")
+        raise SettingError(f"there is no packing {packing!r}: choose {', '.join(PACKINGS)}")
 
 
 def concat_layout(rows: np.ndarray, seq_len: int) -> RowLayout:
@@ -40,13 +40,13 @@ class BestFit:
     The full rows are only counted, since one document may be larger than memory.
     """
 
-    def __init__(self, documents: np.ndarray, seq_len: int) -> None:
+    def __init__(self, documents: np.ndarray, seq_len: int, share_rows: bool = True) -> None:
         """`documents` is (documents, 3): the start, the stop and the number of each."""
         from shardmill.loader import kernels  # text under concat does without numba
 
         full, rest = np.divmod(np.maximum(documents[:, 1] - documents[:, 0], 0), seq_len)
         items = np.argsort(-rest, kind="stable")[: np.count_nonzero(rest)]
-        rows = kernels.best_fit(rest[items], seq_len)
+        rows = kernels.best_fit(rest[items], seq_len) if share_rows else np.arange(len(items))
         # The end of a cut document has no delimiter to open it, so it goes first in its row.
         items = items[np.argsort(2 * rows + (full[items] == 0), kind="stable")]
         full_before, items_before = (np.append(0, n.cumsum()) for n in (full, np.bincount(rows)))
@@ -89,7 +89,7 @@ class Packer:
     def _best_fit(self, block: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
         documents = np.empty((len(block), 3), np.int64)
         documents.T[:] = [s[1] for s in block], [s[2] for s in block], range(len(block))
-        packed = BestFit(documents, self._seq_len)
+        packed = BestFit(documents, self._seq_len, share_rows=self._packing == "best-fit")
         table, edges = packed.layout(np.arange(len(packed)))
         starts, _, numbers, stops = table.T.tolist()
         slices = list(zip([block[n][0] for n in numbers], starts, stops, strict=True))

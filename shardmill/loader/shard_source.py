@@ -44,7 +44,7 @@ class ShardCursor(NamedTuple):
 
 @dataclass
 class ShardSource(RowSource):
-    """What the two packings share."""
+    """What the packings share."""
 
     name: str
     data: Dataset = field(repr=False)
@@ -215,6 +215,8 @@ class ConcatSource(ShardSource):
 class BestFitSource(ShardSource):
     """Each epoch shuffles the documents, cuts them into blocks, and shuffles each block's rows."""
 
+    share_rows = True
+
     @property
     def rows_per_epoch(self) -> int:
         """An estimate: it leaves out the padding."""
@@ -298,7 +300,7 @@ class BestFitSource(ShardSource):
         if self._cuts_conversations:
             stops = self._cut_conversations(starts, stops, is_fragment=documents < 0)
         documents[documents < 0] = len(self.data)
-        return BestFit(np.stack([starts, stops, documents], axis=1), self.seq_len)
+        return BestFit(np.stack([starts, stops, documents], axis=1), self.seq_len, self.share_rows)
 
     def _cut_conversations(
         self, starts: np.ndarray, stops: np.ndarray, is_fragment: np.ndarray
@@ -336,4 +338,14 @@ class BestFitSource(ShardSource):
         return PlannedRows(slices[firsts, START].tolist(), sizes.tolist(), cursor, layout)
 
 
-SOURCE_TYPES: dict[str, type[ShardSource]] = {"concat": ConcatSource, "best-fit": BestFitSource}
+class OnePerRowSource(BestFitSource):
+    """For a model that cannot keep the documents of a row apart."""
+
+    share_rows = False
+
+
+SOURCE_TYPES: dict[str, type[ShardSource]] = {
+    "concat": ConcatSource,
+    "best-fit": BestFitSource,
+    "one-per-row": OnePerRowSource,
+}

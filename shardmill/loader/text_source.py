@@ -153,6 +153,13 @@ class TextSource(RowSource):
         texts = next(filter(None, (first._in_split(read, Counter()) for _, read in buffers)), None)
         return int(np.diff(first._encode(texts, Counter()).offsets).max(initial=0)) if texts else 0
 
+    def each_document(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """Yield one epoch's documents whole, each as its tokens and its loss mask."""
+        for _, buffer in self._buffers(self.start, epochs=1):
+            is_target = np.roll(buffer.y != IGNORE_INDEX, 1)
+            for start, stop in itertools.pairwise(buffer.offsets.tolist()):
+                yield buffer.x[start:stop], is_target[start:stop] if self.options.chat else None
+
     def plan(self, cursor: TextCursor, epochs: int | None) -> Iterator[PlannedRows]:
         rows = self._rows(cursor, epochs)
         if not self._is_sharded:  # all ranks make the same rows, and take turns at them

@@ -148,7 +148,6 @@ class Corpus(ABC):
             pin_memory=ranks.device.is_cuda,
             position=settings.document_mask,
             mix_schedule=self.schedule,
-            _continue_conversations=self._continues_conversations,
         )
 
     def val_loader(self, source: int) -> Any:
@@ -162,6 +161,12 @@ class Corpus(ABC):
     @abstractmethod
     def checksums(self) -> list[str]:
         """Return what each source is known by, which changes when its contents do."""
+
+    @property
+    def _row_options(self) -> dict[str, Any]:
+        """A look at the data may come before the rows are chosen, and takes the loader's own."""
+        chosen = {k: v for k, v in self.settings.given().items() if k in ("seq_len", "packing")}
+        return chosen | {"_continue_conversations": self._continues_conversations}
 
     @abstractmethod
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:

@@ -80,8 +80,7 @@ class ShardCorpus(Corpus):
                 if left_out.tokens:
                     self.cut[number] = left_out
         for number in compress(range(len(self.train)), self.is_used):
-            more = {"seed": settings.seed, "_continue_conversations": self._continues_conversations}
-            loader = Loader(self.train[number], **self._row_options | more)
+            loader = Loader(self.train[number], seed=settings.seed, **self._row_options)
             self.fill[number] = self.sizes[number] / loader.sources[0].padded_tokens
 
     def longest_conversation(self) -> int:
@@ -136,11 +135,10 @@ class ShardCorpus(Corpus):
 
     @property
     def _row_options(self) -> dict[str, Any]:
-        """The plan shows what rows leave out, so the loader need not."""
-        return {"seq_len": self.settings.seq_len, "packing": self.settings.packing, "_quiet": True}
+        return super()._row_options | {"_quiet": True}  # the plan shows what rows leave out
 
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
-        more |= self._row_options
+        more = self._row_options | more
         if val_of is not None:
             return Loader(self.val[val_of], mmap=False, world_size=1, **more)
         sources = dict(zip(self.train, self.weights, strict=True))

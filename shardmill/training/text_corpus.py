@@ -62,7 +62,7 @@ class TextCorpus(Corpus):
     def val_text(self, source: int, size: int) -> ValText:
         text = ValText(self.tokenizer, self.tokenizer.delimiter)
         with self.val_loader(source) as loader:
-            text.add(loader.documents(), size)
+            text.add(loader.sources[0].each_document(), size)
         return text
 
     def checksums(self) -> list[str]:
@@ -89,21 +89,19 @@ class TextCorpus(Corpus):
         for number, name in enumerate(self.locations):
             if not self.settings.chat or not self.is_used[number]:
                 continue
-            with self._loader(number, None, split="train") as loader:
-                if not any(mask.any() for _, mask in loader.documents()):
-                    raise ShardmillError(
-                        f"{name} has no target to train on: give conversations that have a reply"
-                    )
+            loader = self._loader(number, None, split="train", _continue_conversations=True)
+            if not any(mask.any() for _, mask in loader.sources[0].each_document()):
+                raise ShardmillError(
+                    f"{name} has no target to train on: give conversations that have a reply"
+                )
 
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
         from shardmill.loader.text_loader import TextLoader
 
-        settings, sources = self.settings, dict(zip(self._addresses, self.weights, strict=True))
+        sources = dict(zip(self._addresses, self.weights, strict=True))
         if val_of is not None:
             sources, more = {self._addresses[val_of]: 1.0}, {"split": "val"} | more
-        more |= {"packing": settings.packing, "options": self._options}
-        if settings.seq_len:  # a look at the text may come before it is chosen
-            more["seq_len"] = settings.seq_len
+        more = self._row_options | more | {"options": self._options}
         return TextLoader(sources, self.tokenizer, val_fraction=self._val_fraction, **more)
 
 
