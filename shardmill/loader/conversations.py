@@ -65,7 +65,8 @@ class LeftOut:
     def refusal(self, name: str, seq_len: int) -> RowTooShort:
         return RowTooShort(
             f"no reply in {name} begins within a row of {seq_len:,} tokens, so there is nothing "
-            f"to predict: raise seq_len. The longest conversation seen has {self.longest:,} tokens"
+            "to predict: raise seq_len, or train's --seq-len. The longest conversation seen has "
+            f"{self.longest:,} tokens"
         )
 
 

@@ -15,6 +15,7 @@ from shardmill.loader.conversations import LeftOut
 from shardmill.loader.schedule import MixSchedule, parse_entry
 from shardmill.readers import split_weight, without_secrets
 from shardmill.tokenizer import Tokenizer
+from shardmill.training.checkpoint import FORMAT_VERSION
 from shardmill.training.config import Settings
 from shardmill.training.distributed import Ranks
 from shardmill.training.mix import Mix, numbered
@@ -56,7 +57,7 @@ class Corpus(ABC):
         self.settings = settings  # which the plan goes on to complete
         self.notes: list[str] = []
         self.cut: dict[int, LeftOut] = {}  # what rows leave out, for each source that loses any
-        self._continues_conversations = False
+        self._first_version = FORMAT_VERSION
         self._paths, given = _parse_sources(settings.shards or settings.text)
         self.lacks_weights = None in given and len(given) > 1  # until `choose_weights` has run
         self.weights = [1.0 if weight is None else weight for weight in given]
@@ -89,7 +90,7 @@ class Corpus(ABC):
 
     def prepare(self, first_version: int) -> None:
         """Called once the length of a row is known. The run began in format `first_version`."""
-        self._continues_conversations = first_version <= 2
+        self._first_version = first_version
 
     def measure_rows(self) -> None:  # noqa: B027
         """Find out `cut` and `fill`. Call it after `prepare`."""
@@ -119,6 +120,9 @@ class Corpus(ABC):
 
     def is_val_copy(self, source: int, document: int) -> bool:
         return False
+
+    def refuse_held_out_sources(self) -> None:  # noqa: B027
+        """Refuse a val or test file among others, which a shell's pattern may have brought."""
 
     def check_files(self) -> list[DataFile]:
         """Check small datasets, and return the files with no manifest. Call it before `prepare`."""
@@ -166,7 +170,7 @@ class Corpus(ABC):
     def _row_options(self) -> dict[str, Any]:
         """A look at the data may come before the rows are chosen, and takes the loader's own."""
         chosen = {k: v for k, v in self.settings.given().items() if k in ("seq_len", "packing")}
-        return chosen | {"_continue_conversations": self._continues_conversations}
+        return chosen | {"_continue_conversations": self._first_version <= 2}
 
     @abstractmethod
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:

@@ -33,5 +33,7 @@ def choose_weights(corpus: Corpus, state: dict[str, Any]) -> None:
         ):
             corpus.weights = list(weights)
             return
+    if not state:
+        corpus.refuse_held_out_sources()
     sizes = zip(corpus.sizes, corpus.weights, strict=True)
     corpus.weights = list(as_shares([size if weight else 0 for size, weight in sizes]))

@@ -157,7 +157,8 @@ class RunLogger:
         if not self._is_main:
             return
         entry = {"settings": self._plan.settings.given(), "loader": loader_state}
-        entry |= {"record": self._plan.record, **self._plan.mix_history()}
+        entry |= {"first_version": self._plan.first_version, "record": self._plan.record}
+        entry |= self._plan.mix_history()
         self.check_lock()
         self._loader_states.append({"step": step, "version": FORMAT_VERSION, **entry})
         self._loader_states.flush()

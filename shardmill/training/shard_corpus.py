@@ -1,5 +1,6 @@
 """Token shards as the data of a run."""
 
+import os
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -9,6 +10,7 @@ from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.loader.conversations import LeftOut, count_left_out, longest_conversation
 from shardmill.loader.loader import Loader
 from shardmill.shards import Dataset, open_dataset
+from shardmill.shards.discover import split_by_name
 from shardmill.shards.same_tokenizer import check_same_tokenizer
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.config import Settings
@@ -73,7 +75,7 @@ class ShardCorpus(Corpus):
         settings = self.settings
         if settings.packing == "concat":
             return
-        if not self._continues_conversations:
+        if self._first_version > 2:
             for number, left_out in self.left_out(settings.seq_len).items():
                 if left_out.is_everything:
                     raise left_out.refusal(self.names[number], settings.seq_len)
@@ -108,6 +110,15 @@ class ShardCorpus(Corpus):
 
     def checksums(self) -> list[str]:
         return list(map(_checksum, self.train))
+
+    def refuse_held_out_sources(self) -> None:
+        files = [data.path for data in self.train if data.shards.is_single_file]
+        held_out = [path for path in files if split_by_name(os.path.basename(path)) != "train"]
+        if 0 < len(held_out) < len(self.train):
+            raise ShardmillError(
+                f"{held_out[0]} is held-out data, by its name. Give its folder, or the pattern in "
+                "quotes. To train on it, give each source a weight"
+            )
 
     def check_files(self) -> list[DataFile]:
         used = list(compress(self.train, self.is_used))
@@ -157,6 +168,11 @@ class ShardCorpus(Corpus):
         if settings.val_fraction is None:
             wanted = min(wanted, _LONGEST_TAIL)
         tail = min(max(wanted, row), total - row)
+        if data.mask is not None and self._first_version > 2:
+            # The conversation that the cut falls in is held out whole.
+            head = data.section(0, total - tail + 1).starts
+            if len(head) > 1:
+                tail = total - int(head.read(len(head) - 1, len(head))[0])
         self.notes.append(f"{name} has no val split: holding out its last {short(tail)} tokens")
         return data.section(0, total - tail), data.section(total - tail, total)
 

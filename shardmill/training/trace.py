@@ -17,7 +17,7 @@ from shardmill.loader.batch import Batch
 from shardmill.model.device import pick_device
 from shardmill.shards import Dataset
 from shardmill.storage.folder import shown
-from shardmill.training.checkpoint import FORMAT_VERSION, find_checkpoint
+from shardmill.training.checkpoint import find_checkpoint
 from shardmill.training.config import Settings
 from shardmill.training.corpus import Corpus, RowsOfStep
 from shardmill.training.curriculum import make_curriculum
@@ -110,7 +110,7 @@ class RunHistory:
         _follow_moves(settings, entry["loader"], self._entries)
         require_sources(settings, self._run)
         corpus = open_corpus(settings)
-        corpus.prepare(FORMAT_VERSION)  # the state that is loaded brings its own rules
+        corpus.prepare(entry.get("first_version", 2))
         given, whole = Mix.saved(entry)
         corpus.schedule = whole.of(given.keys)
         curriculum = make_curriculum(settings, corpus)

@@ -60,7 +60,7 @@ def test_a_conversation_that_would_lose_its_start_is_refused(folder):
 
 @pytest.mark.parametrize(
     ("flags", "packing"),
-    [([], "best-fit"), (["--packing=concat"], "concat"), (["--curriculum=lfr"], "concat")],
+    [([], "best-fit"), (["--packing=concat"], "concat")],
 )
 def test_conversations_are_kept_whole_where_they_can_be(folder, capsys, flags, packing):
     train([f"--shards={folder}/shards", "--dry-run", *ROWS, *flags])

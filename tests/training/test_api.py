@@ -194,7 +194,7 @@ def test_init_is_known_by_its_weights(tmp_path, code, monkeypatch, out, source):
     train("base", f"--shards {code} --steps 1")
     first = tune("base", stop_at=1)
     os.rename("base", "moved")
-    assert (tune("moved", stop_at=2).path, len(first.metrics)) == (first.path, 2)
+    assert (tune("moved", stop_at=2).path, first.metrics[-1]["step"]) == (first.path, 2)
     train("moved", "--steps 2")
     if out:
         with pytest.raises(ShardmillError, match="not those that it started from"):

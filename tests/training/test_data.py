@@ -90,16 +90,17 @@ def test_data_with_no_val_split_gives_up_its_tail(tmp_path, capsys):
 
 def test_validation_loss_and_bits_per_byte(tmp_path, trained):
     data = make_dataset(tmp_path / "data", [[1] * 999], [list(b"def main(self):\n")] * 8)
-    [entry] = train(tmp_path / "run", f"--shards {data} --init {trained} --steps 1")
-    tokens = torch.tensor([256, *b"def main(self):\n"] * 8)[:129]
-    x, y = tokens[:-1].view(4, 32), tokens[1:].view(4, 32)
-    losses = token_losses(load_run(tmp_path / "run")[0], x, y)
+    _, entry = train(tmp_path / "run", f"--shards {data} --init {trained} --steps 1")
+    tokens, model = torch.tensor([[256, *b"def main(self):\n"] * 8]), load_run(tmp_path / "run")[0]
+    x, y = tokens[:, :-1], tokens[:, 1:]
+    rows = zip(x.split(32, dim=1), y.split(32, dim=1), strict=True)
+    losses = torch.cat([token_losses(model, *row) for row in rows], dim=1)
     assert entry["val_loss"] == pytest.approx(losses.mean().item(), rel=1e-5)
     assert entry["val_bpb"] == pytest.approx(losses[y != 256].mean().item() / math.log(2), rel=1e-5)
 
 
 def test_each_source_has_its_own_loss(tmp_path, trained, code, prose):
-    [entry] = train(tmp_path, f"--shards {code}:3 {prose}:1 --init {trained} --steps 1")
+    _, entry = train(tmp_path, f"--shards {code}:3 {prose}:1 --init {trained} --steps 1")
     batch = next(shardmill.Loader({code: 3, prose: 1}, seq_len=32, batch_size=8))
     losses = token_losses(load_run(trained)[0], batch.x, batch.y)
     expected = [losses[batch.source == number].mean().item() for number in (0, 1)]
@@ -113,7 +114,7 @@ def test_with_the_document_mask_each_document_is_scored_alone(tmp_path, trained,
     documents = [list(b"self.value = %d" % n**3)[n % 9 :] for n in range(99)]
     data = make_dataset(tmp_path / "data", documents, [list(b"self.other = 0")] * 9)
     flags = f"--init {trained} --steps 1 --packing {packing} --document-mask"
-    [entry] = train(tmp_path / "run", f"--shards {data} {flags}")
+    _, entry = train(tmp_path / "run", f"--shards {data} {flags}")
     batch = next(shardmill.Loader(data, seq_len=32, batch_size=8, packing=packing))
     model, losses = load_run(trained)[0], []
     for x, y, document in zip(batch.x, batch.y, batch.document, strict=True):
@@ -194,14 +195,14 @@ def test_a_hub_config_that_is_a_number_is_not_taken_for_a_weight(tmp_path, code)
     for name, word in (("default", "old "), ("2023", "new ")):
         write_jsonl(tmp_path / f"repo/{name}.jsonl", [f"{word * 9}{n}" for n in range(99)])
     (tmp_path / "repo/README.md").write_text(f"---\nconfigs:\n{configs}---\n")
-    flags = f"--text hf:us/web:2023 hf:us/web:3 --tokenizer {code} --steps 1"
+    flags = f"--text hf:us/web:2023 hf:us/web:0 --tokenizer {code} --steps 1"
     with hub_server("us/web", tmp_path / "repo") as hub:
         env = hub.env | {"HF_HOME": str(tmp_path / "home")}
         ended = finish(start("train", *arguments(tmp_path / "run", flags), env=env))
     assert ended.status == 0, ended.err
     assert open_checkpoint(tmp_path / "run").state["settings"]["text"] == [
         "hf:us/web:2023:1.0",
-        "hf:us/web:3.0",
+        "hf:us/web:0.0",
     ]
 
 
@@ -228,7 +229,7 @@ def test_text_takes_the_tokenizer_of_init_and_says_if_nothing_is_held_out(
     (tmp_path / "one.txt").write_text("def main(self):\n    return self\n" * 20)
     [entry] = train(tmp_path / "run", f"--text {tmp_path / 'one.txt'} --init {trained} --steps 1")
     assert entry["loss"] < math.log(257) - 1
-    assert "one.txt is too small to have held-out rows" in capsys.readouterr().err
+    assert "one.txt gets no validation loss, since it is too small" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["shards", "text"])

@@ -91,7 +91,7 @@ def test_adamw_run_equals_a_plain_loop_with_the_rule_written_out(tmp_path, code)
     flags = "--model tiny --lr 0.01 --clip 0.5 --schedule linear --warmup 0 --weight-decay 0.3"
     train(tmp_path / "start", f"--shards {code} --steps 1 --model tiny")
     flags = flags.replace("--model tiny", f"--init {tmp_path / 'start'}")
-    entries = train(tmp_path / "run", f"--shards {code} --steps 8 {flags}")
+    _, *entries = train(tmp_path / "run", f"--shards {code} --steps 8 {flags}")
 
     model, _ = load_run(tmp_path / "start")
     moments = dict.fromkeys(model.parameters(), (0, 0))

@@ -38,7 +38,8 @@ def assert_same(found, expected):
     for ours, theirs in zip(*map(without_clock, (found, expected)), strict=True):
         assert ours.keys() == theirs.keys()
         for name in theirs:
-            assert close(ours[name], theirs[name]), name
+            is_checksum = name.endswith("_text")
+            assert ours[name] == theirs[name] if is_checksum else close(ours[name], theirs[name])
 
 
 @pytest.mark.parametrize(

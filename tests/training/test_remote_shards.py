@@ -3,6 +3,7 @@
 import pytest
 
 from shardmill import Run
+from shardmill.errors import ShardmillError
 from tests.commands import contents, run
 from tests.servers import http_server
 from tests.training.runs import column, rewind, train
@@ -33,11 +34,10 @@ def test_a_run_learns_the_same_from_afar_and_may_move_to_a_disk(code, tmp_path, 
     assert column(train(out, f"--shards {code}")) == column(local)
 
 
-def test_a_pattern_is_one_source_and_files_from_the_shell_get_a_note(code, tmp_path, capsys):
+def test_a_pattern_is_one_source_and_a_val_file_from_the_shell_is_refused(code, tmp_path):
     whole = train(tmp_path / "whole", f"--shards {code} --steps 2")
     assert column(train(tmp_path / "pattern", f"--shards {code}/*.bin --steps 2")) == column(whole)
     assert column(train(tmp_path / "pattern", "--steps 3"))[:2] == column(whole)
-    assert "in quotes" not in capsys.readouterr().err
-    files = " ".join(map(str, sorted(code.glob("*_train_*.bin"))[:3]))
-    train(tmp_path / "files", f"--shards {files} --dry-run")
-    assert "put the pattern in quotes" in capsys.readouterr().out
+    files = " ".join(map(str, sorted(code.glob("*.bin"))))
+    with pytest.raises(ShardmillError, match=r"val_000000\.bin is held-out data"):
+        train(tmp_path / "files", f"--shards {files} --dry-run")

@@ -175,7 +175,7 @@ def test_data_with_no_target_is_refused_by_name(tmp_path, data):
 def test_conversations_with_no_reply_are_refused_as_text_too(tmp_path, data):
     rows = [{"messages": [{"role": "user", "content": f"What is {n}?"}]} for n in range(50)]
     (path := tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = f"--text {path} --chat --tokenizer {data} --steps 1"
+    flags = f"--text {path} --chat --tokenizer {data} --steps 1 --seq-len 128"
     with pytest.raises(ShardmillError, match=r"questions\.jsonl has no target"):
         train(tmp_path / "run", flags, TINY)
     rows[7]["messages"].append({"role": "assistant", "content": "Seven."})
@@ -193,7 +193,7 @@ def test_no_loss_is_shown_where_there_is_no_target(tmp_path, capsys, plots):
     assert column(done.metrics) == [None, None] and np.isnan(heard).all()
     assert "val_loss" not in done.metrics[-1]
     said = capsys.readouterr().err
-    assert "no target in its held-out rows" in said and "loss 0" not in said
+    assert "its held-out rows have no target" in said and "loss 0" not in said
 
 
 if __name__ == "__main__":

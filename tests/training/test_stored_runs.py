@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.datasets import FIXTURES, RELEASES
-from tests.training.runs import column, load_run, train
+from tests.training.runs import column, load_run, main, metrics, rewind, train
 
 # Each run, and the flags that say where its data lies now.
 RUNS = {
@@ -55,3 +56,17 @@ def test_a_stored_run_leaves_out_copies_of_val_documents_once_it_is_told_to(tmp_
     entries = train(run, "--shards data:3 more:1 --val-tokens 64 --no-keep-val-copies", size="")
     assert column(entries) == pytest.approx(expected["losses"], abs=1e-3)
     assert entries[-1]["val_loss"] != pytest.approx(expected["val_losses"][-1], abs=1e-3)
+
+
+def test_the_same_command_resumes_a_stored_run_with_its_shares_rows_and_validation(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v2-33e0e4f/checkpoint", tmp_path / "stored"))
+    expected = json.loads(Path("expected.json").read_text())
+    (run,) = Path("runs").iterdir()
+    for _ in range(2):  # the second time from a checkpoint of today's format
+        main(expected["flags"].replace("--save-every 4", "--save-every 2").split())
+        assert list(Path("runs").iterdir()) == [run]
+        assert column(metrics(run)) == pytest.approx(expected["losses"], abs=1e-3)
+        assert column(metrics(run), "val_loss") == pytest.approx(expected["val_losses"], abs=1e-3)
+        rewind(run, 6)

@@ -45,7 +45,7 @@ def tune_resume_generate_export(base, shards, folder):
         batch = next(loader)
     with torch.no_grad():
         first = F.cross_entropy(reference(batch.x).logits.flatten(0, 1), batch.y.flatten()).item()
-    assert whole[0]["loss"] == pytest.approx(first, abs=1e-4)
+    assert whole[1]["loss"] == pytest.approx(first, abs=1e-4)
 
     run = shardmill.Run(out)
     exported, tokens = from_transformers(run.export(folder / "export")), batch.x[0, :8].tolist()

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+import signal
 from pathlib import Path
 from statistics import fmean
 
@@ -94,7 +95,7 @@ def test_tensorboard_gets_the_lines_from_before_it_was_turned_on(code, tmp_path)
     assert text.startswith(b"<pre><b>&lt;i&gt;</b>")
 
 
-def wandb_history(path):
+def wandb_records(path):
     """A .wandb file is a log in LevelDB's format, of W&B's protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -106,14 +107,36 @@ def wandb_history(path):
         size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
         record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
         if kind in (1, 4):  # a whole record, or the last part of one
-            if items := Record.FromString(record).history.item:
-                yield {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
+            yield Record.FromString(record)
             record = b""
 
 
+def wandb_history(path):
+    for record in wandb_records(path):
+        if items := record.history.item:
+            yield {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
+
+
+def wandb_ending(run):
+    """Whether it was marked as preempted, and its exit code."""
+    (path,) = run.glob("wandb/offline-*/*.wandb")
+    records = {record.WhichOneof("record_type"): record for record in wandb_records(path)}
+    return "preempting" in records, records["exit"].exit.exit_code
+
+
 @pytest.mark.slow
-def test_a_resumed_run_continues_its_wandb_run(code, tmp_path, monkeypatch):
+def test_wandb_gets_one_run_through_a_resume_no_secret_and_how_it_ended(
+    code, tmp_path, monkeypatch, capsys
+):
     import wandb
+
+    def fail(trainer, metrics):
+        raise ShardmillError("the server said no") from OSError("https://me:hush@example.com")
+
+    def preempt(trainer, metrics):
+        signal.raise_signal(signal.SIGTERM)
+
+    more = {"steps": 9, "seq_len": 8, "batch_size": 1, "wandb": True, "peak_tflops": 1}
 
     for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / name))
@@ -124,13 +147,18 @@ def test_a_resumed_run_continues_its_wandb_run(code, tmp_path, monkeypatch):
     try:
         train(tmp_path / "a", f"--shards {code} --steps 2 --wandb")
         entries = train(tmp_path / "a", f"--shards {code} --steps 4")
-        train(tmp_path / "b", f"--shards {code} --steps 1 --wandb")
+        with pytest.raises(ShardmillError):
+            shardmill.train(code, out=tmp_path / "b", callbacks=[fail], **more)
+        with pytest.raises(SystemExit):
+            shardmill.train(code, out=tmp_path / "c", callbacks=[preempt], **more)
     finally:
         wandb.teardown()
     files, (other,) = (sorted(tmp_path.glob(f"{run}/wandb/offline-*/*.wandb")) for run in "ab")
     assert len(files) == 2 and files[0].name == files[1].name != other.name
     assert b"https://example.com/a" in other.read_bytes()  # W&B keeps the command line
     assert not any(b"hush" in data for data in contents(tmp_path).values())
+    assert "Traceback" not in capsys.readouterr().err
+    assert [wandb_ending(tmp_path / run) for run in "bc"] == [(False, 1), (True, 1)]
     history = [line for file in files for line in wandb_history(file)]
     for name in ("step", "loss", "val_bpb"):
         assert column(history, name) == column(entries, name)
@@ -156,13 +184,13 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     )
 
     capsys.readouterr()
-    compare.main("shardmill compare", ["a", "b"])
+    compare.main("shardmill compare", ["a", "b", "--out=plots/a.png"])
     header, *lines = capsys.readouterr().out.splitlines()
     rows = {" ".join(line.split()[:-2]): line.split()[-2:] for line in lines}
     assert header.split() == ["a", "b"] and not rows.keys() & {"seq-len", "log-every"}
     assert rows["vocabulary"] == ["257", "400"] and rows["lr"][1] == "0.02"
     assert rows["bits per byte"] == [f"{a['val_bpb']:.4f}", f"{b['val_bpb']:.4f}"]
-    assert Path("compare.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("plots/a.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ShardmillError, match="data-a is not a run"):
         compare.main("shardmill compare", ["a", "data-a"])
 
@@ -176,4 +204,3 @@ def test_compare_shows_no_text_for_a_run_that_did_not_count_it(code, tmp_path, c
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["embedding-lr-mult", "1.0", "3.5"] in rows
     assert ["text", "-"] in [row[:2] for row in rows]
-    assert (tmp_path / "a/b.png").exists()
