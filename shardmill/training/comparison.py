@@ -71,6 +71,8 @@ class RunRecord:
     def choices(self) -> dict[str, str]:
         given = self.settings.given()
         chosen = {name.replace("_", "-"): _shown(given.get(name)) for name in _COMPARED}
+        specs = self.settings.shards or self.settings.text
+        chosen["shards" if self.settings.shards else "text"] = " ".join(map(_shown_source, specs))
         checksums = self._record.get("data_checksums", {}).values() or self._checksums
         return {
             "vocabulary": f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT,
@@ -169,12 +171,13 @@ class Comparison:
         validated = {run for m, own in self._scores.items() if m.metric == _LOSS for run in own}
         apart = [m for m, own in self._scores.items() if own.keys() < validated]
         texts = [m for m in apart if m.metric == (_BPB if self._all_have_bytes else _LOSS)]
-        if texts:
+        if commands := self._commands(texts):
             lines.append(
-                "These runs were validated on different text, or on other shares of it, so only "
-                "the figures that they share are shown."
+                "The runs were validated on different text. Only shared figures are shown."
             )
-            lines += self._commands(texts)
+            lines += commands
+        elif texts:
+            lines.append("The runs weigh their sources differently, so each is shown by itself.")
         tasks = {
             s.subject for m in apart if "accuracy" in m.metric for s in self._scores[m].values()
         }
@@ -218,6 +221,11 @@ class Comparison:
             counts[label] += 1
             labels[measure] = label if counts[label] == 1 else f"{label} (text {counts[label]})"
         return labels
+
+
+def _shown_source(spec: str) -> str:
+    path, _, weight = spec.rpartition(":")
+    return f"{_shown(path)}:{float(weight):.4g}"
 
 
 def _abridged(checksum: str) -> str:
