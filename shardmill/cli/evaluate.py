@@ -24,7 +24,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
         add(flag(name), metavar="FILE", help=task.help)
     add("--task", nargs="+", action="extend", metavar="FILE", help=MultipleChoice.help)
     add("--limit", metavar="N", help="only the first N documents, or examples")
-    add("--seq-len", metavar="N", help="tokens in a row (as many as the model reads, up to 2,048)")
+    add("--seq-len", metavar="N", help="tokens in a row (as in its first training, up to 2,048)")
     add("--batch-tokens", metavar="N", help="in one pass (2,048; with CUDA 16,384)")
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("shards").add_argument

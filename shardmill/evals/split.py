@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.console import Progress, plural, say
+from shardmill.errors import ShardmillError
 from shardmill.evals.rows import ROW_ENDS, Piece, Row, cut_rows, stack
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
@@ -23,7 +24,8 @@ class EvalSplit:
     """The tokens of a split, or of its first `limit` documents, for a model of tokenizer `own`.
 
     `trained_on` says how much of which train splits the model has met, as `trained_tokens` reads
-    it. `hints` are those of `open_dataset`.
+    it, and `may_have_met` whether it may have met others that have no val split. `hints` are
+    those of `open_dataset`.
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class EvalSplit:
         limit: int | None,
         own: Tokenizer | None,
         trained_on: Sequence[str],
+        may_have_met: bool,
         **hints: Any,
     ) -> None:
         hints["verify"] = True
@@ -53,8 +56,11 @@ class EvalSplit:
         if split is None and data.split == "train":
             if trained := trained_tokens(data, trained_on):
                 self.name, data = "val", data.section(trained, data.num_tokens)
-            elif not data.shards.is_unsplit:
-                say(f"{data.path} has no val split, so all of it is scored")
+            elif may_have_met and not data.shards.is_unsplit:
+                raise ShardmillError(
+                    f"{data.path} has no val split, and the model may have been trained on its "
+                    "text. To score all of it, give --split train"
+                )
         self._parts, self._has_mask = _whole_documents(data, limit), data.mask is not None
 
     def batches(

@@ -52,6 +52,11 @@ class LeftOut:
         is_estimate = self.is_estimate or other.is_estimate
         return LeftOut(**sums, longest=max(self.longest, other.longest), is_estimate=is_estimate)
 
+    def scaled(self, factor: float) -> "LeftOut":
+        """Return the estimate for data that is `factor` times this sample."""
+        counts = {name: round(getattr(self, name) * factor) for name in _COUNTS}
+        return replace(self, **counts, is_estimate=True)
+
     def describe(self, seq_len: int) -> str:
         if not self.conversations:
             return f"rows of {seq_len:,} cut a few conversations, too few to show in a sample"
@@ -144,8 +149,7 @@ def count_left_out(data: Dataset, seq_len: int) -> LeftOut:
     total = reduce(LeftOut.plus, (left_out for left_out, _ in results))
     if (counted := sum(number for _, number in results)) == documents:
         return total
-    scaled = {name: round(getattr(total, name) * documents / counted) for name in _COUNTS}
-    return replace(total, **scaled, is_estimate=True)
+    return total.scaled(documents / counted)
 
 
 def longest_conversation(data: Dataset) -> int:

@@ -1,6 +1,5 @@
 """Batches straight from text, tokenized as they are needed."""
 
-import itertools
 import os
 from collections.abc import Mapping
 from typing import Any, cast
@@ -101,11 +100,6 @@ class TextLoader(BaseLoader):
     @property
     def sources(self) -> tuple[TextSource, ...]:
         return cast(tuple[TextSource, ...], self._sources)
-
-    def longest_conversation(self) -> int:
-        """Return the row length that holds each conversation of a sample of the sources in use."""
-        used = itertools.compress(self.sources, self._schedule.is_used)
-        return max(source.longest_conversation() for source in used)
 
     def matches(self, saved: Mapping[str, Any]) -> bool:
         """Whether a source in a saved state is one of these, wherever it lies now."""

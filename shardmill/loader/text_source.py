@@ -11,7 +11,7 @@ import json
 import posixpath
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -143,15 +143,6 @@ class TextSource(RowSource):
         source.packing, source.continue_conversations = packing, continue_conversations
         source._tally, source._documents_counted = Tally(self.name, self.seq_len), 0
         return source
-
-    def longest_conversation(self) -> int:
-        """Measure one buffer of the text, which is the same for every seed and rank."""
-        if not self.options.chat:
-            return 0
-        first = replace(self, seed=0, rank=0, world_size=1)
-        buffers = first._text_buffers(self.start, Counter())
-        texts = next(filter(None, (first._in_split(read, Counter()) for _, read in buffers)), None)
-        return int(np.diff(first._encode(texts, Counter()).offsets).max(initial=0)) if texts else 0
 
     def each_document(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """Yield one epoch's documents whole, each as its tokens and its loss mask."""

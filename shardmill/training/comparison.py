@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from shardmill.console import byte_size, short
 from shardmill.errors import ShardmillError, flag
 from shardmill.evals.tasks import TASKS
 from shardmill.training.config import SETTINGS, OnResume, Settings, about
-from shardmill.training.corpus import source_names
+from shardmill.training.corpus import TEXT_OPTIONS, source_names
 from shardmill.training.init_weights import run_tokenizer
 from shardmill.training.run_folder import LOADER_STATES, METRICS, StepLog
 from shardmill.training.text_corpus import source_checksum
@@ -21,6 +21,7 @@ Table = dict[str, list[str]]  # a cell for each run, by the row's label
 Entry = dict[str, Any]  # a line of metrics.jsonl
 
 _ABSENT = "-"
+_COPY = "held-out"  # the folder that the advised commands write
 _BPB, _LOSS = "bits per byte", "val loss"
 # What decides the results: all that shapes a run, and what it is scored on.
 _SCORED_ON = ("val_tokens", "keep_val_copies", *TASKS, "task", "eval_limit")
@@ -66,7 +67,7 @@ class RunRecord:
         first = noted[0].get("mix", noted[0]["settings"])
         weights = [spec.rpartition(":")[2] for spec in first.get("shards") or first["text"]]
         given = [getattr(self.settings, name) for name in _OF_VAL_WINDOWS]
-        self._windows = json.dumps([self._checksums, weights, given, self._vocabulary])
+        self._windows = json.dumps([self._checksums, weights, given, self.vocabulary])
 
     def choices(self) -> dict[str, str]:
         given = self.settings.given()
@@ -100,6 +101,10 @@ class RunRecord:
                 found.setdefault(score.measure, score)
         return found
 
+    def lacks_val_split(self, source: str) -> bool:
+        checksum = self._record.get("data_checksums", {}).get(source)
+        return bool(self.settings.shards and checksum and "-" not in checksum)
+
     def curve(self, measure: Measure) -> list[Entry]:
         """Return the lines of the log that have this measure, each with it as `score`."""
         curve = []
@@ -110,11 +115,11 @@ class RunRecord:
         return curve
 
     @property
-    def _vocabulary(self) -> str:
+    def vocabulary(self) -> str:
         return self.tokenizer.fingerprint if self.tokenizer else ""
 
     def _val_scores(self, entry: Entry) -> Iterator[Score]:
-        for key, metric, more in [("val_bpb", _BPB, ""), ("val_loss", _LOSS, self._vocabulary)]:
+        for key, metric, more in [("val_bpb", _BPB, ""), ("val_loss", _LOSS, self.vocabulary)]:
             for name, value in entry.get(f"source_{key}", {}).items():
                 text = entry.get("source_val_text", {}).get(name, self._windows + name)
                 yield Score(Measure(metric, text + more), name, value)
@@ -171,11 +176,12 @@ class Comparison:
         validated = {run for m, own in self._scores.items() if m.metric == _LOSS for run in own}
         apart = [m for m, own in self._scores.items() if own.keys() < validated]
         texts = [m for m in apart if m.metric == (_BPB if self._all_have_bytes else _LOSS)]
-        if commands := self._commands(texts):
+        sources = [source for measure in texts for source in self._sources_of(measure)]
+        if sources:
             lines.append(
                 "The runs were validated on different text. Only shared figures are shown."
             )
-            lines += commands
+            lines += self._commands(sources)
         elif texts:
             lines.append("The runs weigh their sources differently, so each is shown by itself.")
         tasks = {
@@ -193,22 +199,35 @@ class Comparison:
     def _all_have_bytes(self) -> bool:
         return all(run.tokenizer for run in self._runs)
 
-    def _commands(self, apart: list[Measure]) -> list[str]:
-        """Say how to score every run on one source that not all were validated on."""
-        for measure in apart:
-            for run, score in self._scores[measure].items():
-                names = source_names(run.sources) if len(run.sources) > 1 else [""]
-                if score.subject not in names:
-                    continue
-                data, lines = run.sources[names.index(score.subject)], []
-                if run.settings.text:
-                    lines.append(
-                        _command("prep", data, "--tokenizer", run.path, "--out", "held-out")
-                    )
-                    data = "held-out"
-                lines += [_command("evaluate", r.path, "--shards", data) for r in self._runs]
-                return ["To score them all on one text, such as this:", *lines]
-        return []
+    def _sources_of(self, measure: Measure) -> Iterator[tuple[RunRecord, str]]:
+        """Yield where its text lies, for each run that has it. That of a whole mix lies nowhere."""
+        for run, score in self._scores[measure].items():
+            names = source_names(run.sources) if len(run.sources) > 1 else [""]
+            if score.subject in names:
+                yield run, run.sources[names.index(score.subject)]
+
+    def _commands(self, sources: list[tuple[RunRecord, str]]) -> list[str]:
+        """Say how to score every run on the val split of one of these."""
+        usable = [(run, data) for run, data in sources if not run.lacks_val_split(data)]
+        if not usable:
+            return [
+                "Their data has no val split. Prepare text that none was trained on, and give "
+                "each to `shardmill evaluate RUN --shards DIR --split train`."
+            ]
+        (owner, data), lines = usable[0], ["To score them all on one text, such as this:"]
+        if owner.settings.text:
+            reading = _as_flags(owner.settings, (*TEXT_OPTIONS, "val_fraction", "allow_lossy"))
+            lines.append(
+                _command("prep", data, *reading, "--tokenizer", owner.path, "--out", _COPY)
+            )
+            data = _COPY
+        for number, run in enumerate(self._runs, 1):
+            own = data
+            if run.vocabulary != owner.vocabulary:
+                own = f"{_COPY}-{number}"
+                lines.append(_command("retokenize", data, own, run.path))
+            lines.append(_command("evaluate", run.path, "--shards", own))
+        return lines
 
     def _label_shared(self) -> dict[Measure, str]:
         """Name each measure that two runs have, or that the only run has."""
@@ -230,6 +249,11 @@ def _shown_source(spec: str) -> str:
 
 def _abridged(checksum: str) -> str:
     return "-".join(part[:6] for part in checksum.split("-"))
+
+
+def _as_flags(settings: Settings, names: Sequence[str]) -> list[str]:
+    given = {name: value for name in names if (value := getattr(settings, name))}
+    return [flag(name) if v is True else f"{flag(name)}={v}" for name, v in given.items()]
 
 
 def _command(*words: object) -> str:

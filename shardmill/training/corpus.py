@@ -66,9 +66,13 @@ class Corpus(ABC):
         self.is_used = [any(column) for column in zip(self.weights, *later, strict=True)]
 
     @property
-    @abstractmethod
     def sizes(self) -> list[int]:
-        """The tokens that each source has to train on."""
+        """The tokens that each source has to train on, without what its rows leave out."""
+        lost = [self.cut.get(number, LeftOut()).tokens for number in range(len(self.weights))]
+        return [max(self.whole_size(number) - cut, 1) for number, cut in enumerate(lost)]
+
+    @abstractmethod
+    def whole_size(self, source: int) -> int: ...
 
     @property
     def names(self) -> list[str]:
@@ -92,15 +96,27 @@ class Corpus(ABC):
         """Called once the length of a row is known. The run began in format `first_version`."""
         self._first_version = first_version
 
-    def measure_rows(self) -> None:  # noqa: B027
-        """Find out `cut` and `fill`. Call it after `prepare`."""
+    def measure_rows(self) -> None:
+        """Find out `cut` and `fill`, after `prepare`. An older run's length counted neither."""
+        settings = self.settings
+        if settings.packing == "concat" or self._first_version <= 2:
+            return
+        for number, left_out in self.left_out(settings.seq_len).items():
+            if left_out.is_everything:
+                raise left_out.refusal(self.names[number], settings.seq_len)
+            if left_out.tokens:
+                self.cut[number] = left_out
+            self.fill[number] = self._fill_of(number)
+
+    def _fill_of(self, source: int) -> float:
+        return 1.0
 
     @abstractmethod
     def longest_conversation(self) -> int: ...
 
+    @abstractmethod
     def left_out(self, seq_len: int) -> dict[int, LeftOut]:
-        """Return what such rows would leave out of each source, where that is known in advance."""
-        return {}
+        """Return what such rows would leave out of each source in use."""
 
     def follow(self, mix: Mix) -> None:
         self.schedule = mix.of(self.keys)

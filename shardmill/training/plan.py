@@ -133,7 +133,9 @@ class TrainPlan:
         self.is_sharded = ranks.is_distributed and settings.parallel == "fsdp"
         earlier = self.checkpoint or self.init
         self.base = self.init.base if self.init else before.get("base")
-        self.lineage = lineage_of(settings.init)._asdict() if self.init else before.get("lineage")
+        self.lineage = before.get("lineage")
+        if self.init:
+            self.lineage = lineage_of(settings.init, self.init)._asdict()
         self.max_seq_len = max(settings.seq_len, earlier.max_seq_len if earlier else 0)
 
     def mix_history(self) -> dict[str, Any]:

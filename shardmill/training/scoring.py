@@ -33,12 +33,11 @@ def score_shards(
 ) -> dict[str, Any]:
     shards = request.shards
     path = os.fspath(shards.address if isinstance(shards, Dataset) else shards)
-    lineage = lineage_of(name)
-    data = EvalSplit(
-        path, request.split, request.limit, loaded.tokenizer, lineage.trained_on, **request.hints
-    )
-    # As long as the model can read, and not as its last rows were, which may have been shorter.
-    seq_len = as_count("seq_len", request.seq_len or min(loaded.max_seq_len, _LONGEST_ROW))
+    lineage = lineage_of(name, loaded)
+    past = lineage.trained_on, lineage.met_unsplit_data
+    data = EvalSplit(path, request.split, request.limit, loaded.tokenizer, *past, **request.hints)
+    usual = min(lineage.seq_len, loaded.max_seq_len, _LONGEST_ROW)
+    seq_len = as_count("seq_len", request.seq_len or usual)
     if loaded.vocabulary and data.vocabulary not in (None, loaded.vocabulary):
         raise ShardmillError(
             f"{path} is not in the vocabulary of {name}: convert it with "

@@ -5,6 +5,8 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
+import xxhash
+
 from shardmill.console import short
 from shardmill.errors import SettingError, ShardmillError, flag
 from shardmill.loader.conversations import LeftOut, count_left_out, longest_conversation
@@ -12,6 +14,7 @@ from shardmill.loader.loader import Loader
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.discover import split_by_name
 from shardmill.shards.same_tokenizer import check_same_tokenizer
+from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.config import Settings
 from shardmill.training.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOfStep
@@ -22,6 +25,7 @@ from shardmill.training.val_copies import CopySearch, SplitSource
 from shardmill.training.val_text import ValText, sample_split
 
 _LONGEST_TAIL = 10_000_000
+_MOST_HASHED_BYTES = 256 << 20
 
 
 class ShardCorpus(Corpus):
@@ -54,10 +58,8 @@ class ShardCorpus(Corpus):
         else:
             self.notes.append("no tokenizer: bits per byte and generation need --tokenizer")
 
-    @property
-    def sizes(self) -> list[int]:
-        cut = [self.cut.get(number, LeftOut()).tokens for number in range(len(self.train))]
-        return [max(data.num_tokens - lost, 1) for data, lost in zip(self.train, cut, strict=True)]
+    def whole_size(self, source: int) -> int:
+        return self.train[source].num_tokens
 
     @property
     def keys(self) -> list[str]:
@@ -71,19 +73,9 @@ class ShardCorpus(Corpus):
                 self.train[number], val = self._cut_tail(data, self.names[number])
             self.val.append(val)
 
-    def measure_rows(self) -> None:
-        settings = self.settings
-        if settings.packing == "concat":
-            return
-        if self._first_version > 2:
-            for number, left_out in self.left_out(settings.seq_len).items():
-                if left_out.is_everything:
-                    raise left_out.refusal(self.names[number], settings.seq_len)
-                if left_out.tokens:
-                    self.cut[number] = left_out
-        for number in compress(range(len(self.train)), self.is_used):
-            loader = Loader(self.train[number], seed=settings.seed, **self._row_options)
-            self.fill[number] = self.sizes[number] / loader.sources[0].padded_tokens
+    def _fill_of(self, source: int) -> float:
+        loader = Loader(self.train[source], seed=self.settings.seed, **self._row_options)
+        return self.sizes[source] / loader.sources[0].padded_tokens
 
     def longest_conversation(self) -> int:
         return max(map(longest_conversation, compress(self.train, self.is_used)))
@@ -180,7 +172,17 @@ class ShardCorpus(Corpus):
 def _checksum(data: Dataset) -> str:
     """Of the whole train split, and of the val split if there is one."""
     splits = [split for split in ("train", "val") if split in data.splits]
-    return "-".join(data.other_split(split).fingerprint[:16] for split in splits)
+    return "-".join(_checksum_of_split(data.other_split(split))[:16] for split in splits)
+
+
+def _checksum_of_split(data: Dataset) -> str:
+    """The fingerprint only samples shards that have no manifest, so small ones are read whole."""
+    shards = data.shards if data.shards.is_unsplit else data.shards.only(data.split)
+    unlisted = [shard for shard in shards.shards if not shard.record]
+    if data.is_remote or not 0 < sum(shard.stat.size for shard in unlisted) <= _MOST_HASHED_BYTES:
+        return data.fingerprint
+    files = [file_checksum(shards.folder.path(shard.name)) for shard in unlisted]
+    return xxhash.xxh3_64_hexdigest(" ".join([data.fingerprint, *files]).encode())
 
 
 def _tokenizer_of(data: Dataset) -> Tokenizer:

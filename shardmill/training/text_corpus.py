@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
+from shardmill.loader.conversations import LeftOut
 from shardmill.loader.state import saved_sources
 from shardmill.model.pretrained import is_run
 from shardmill.readers import ReadOptions, without_secrets
@@ -16,7 +17,7 @@ from shardmill.training.config import Settings
 from shardmill.training.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOfStep
 from shardmill.training.init_weights import run_tokenizer, tokenizer_name
 from shardmill.training.mix import numbered
-from shardmill.training.text_size import estimate_tokens
+from shardmill.training.text_sample import TextSample
 from shardmill.training.val_text import ValText
 
 
@@ -46,13 +47,19 @@ class TextCorpus(Corpus):
         self._val_fraction = settings.val_fraction or VAL_FRACTION
 
     @cached_property
-    def sizes(self) -> list[int]:
+    def _samples(self) -> list[TextSample]:
         more = self.tokenizer, self._options, self._val_fraction
-        return [estimate_tokens(address, *more) for address in self._addresses]
+        return [TextSample(address, *more) for address in self._addresses]
+
+    def whole_size(self, source: int) -> int:
+        return self._samples[source].tokens
 
     def longest_conversation(self) -> int:
-        used = compress(range(len(self.locations)), self.is_used)
-        return max(self._loader(n, None, split="train").longest_conversation() for n in used)
+        return max(each.longest_conversation for each in compress(self._samples, self.is_used))
+
+    def left_out(self, seq_len: int) -> dict[int, LeftOut]:
+        used = compress(enumerate(self._samples), self.is_used)
+        return {number: sample.left_out(seq_len) for number, sample in used}
 
     def prepare(self, first_version: int) -> None:
         super().prepare(first_version)

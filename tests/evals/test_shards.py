@@ -144,10 +144,10 @@ def test_another_vocabulary_is_refused_with_the_way_to_convert(tmp_path, run, sc
         scores(f"{run}/checkpoints/step-000001", shards)
 
 
-def test_the_plain_report_gives_the_figures_and_warns_of_train(tmp_path, run, capsys):
+def test_the_plain_report_gives_the_figures_and_the_split(tmp_path, run, capsys):
     evaluate.main(
         "shardmill evaluate", [run, "--shards", str(make_dataset(tmp_path / "data", DOCUMENTS))]
     )
     printed = capsys.readouterr()
     assert f"loss {losses_of(STREAM).mean():.4f}" in printed.out and "bits per byte" in printed.out
-    assert "has no val split" in printed.err
+    assert printed.out.startswith("train ")

@@ -165,7 +165,6 @@ def chat_loader(tmp_path, **more):
 
 def test_streamed_conversations_are_cut_in_the_same_way(tmp_path, capsys):
     loader, encoded = chat_loader(tmp_path, seq_len=80, batch_size=4, epochs=1)
-    assert loader.longest_conversation() == max(map(len, encoded))
     first = next(loader)
     loader.close()  # so that its buffer is made twice
     batches = [first, *loader]

@@ -86,8 +86,7 @@ def test_a_default_length_repeats_no_source_over_four_times(sized, mix):
 
 
 def test_streamed_text_has_shares_and_a_length_by_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.training.text_size._SAMPLE_BYTES", 1 << 16)
-    monkeypatch.setattr("shardmill.training.text_size._BYTES_OF_A_FILE", 1 << 15)
+    monkeypatch.setattr("shardmill.training.text_sample._SAMPLE_BYTES", 1 << 16)
     byte_tokenizer().save(tmp_path / "bytes")
     texts = [bytes(each).decode() for each in documents(3300, length=99)]
     write_jsonl(tmp_path / "big.jsonl", texts[:3000])  # more than the sample
@@ -98,6 +97,19 @@ def test_streamed_text_has_shares_and_a_length_by_its_size(tmp_path, monkeypatch
     assert float(re.search(r"([\d.]+)% of the mix", plan)[1]) == pytest.approx(100 / 1.1, abs=0.5)
     steps, rows = map(int, re.search(r"steps +(\d+) of (\d+) x 256", plan).groups())
     assert 3.8 < steps * rows * 256 / (3300 * 100) <= 4
+
+
+def test_the_sample_of_text_is_not_just_its_head(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardmill.training.text_sample._SAMPLE_BYTES", 1 << 15)
+    byte_tokenizer().save(tmp_path / "bytes")
+    with (tmp_path / "chat.jsonl").open("w") as file:
+        for n in range(1000):
+            reply, split = "a" * (400 if n > 700 else 40), "test" if n < 400 else "train"
+            print(json.dumps({"prompt": f"{n}?", "completion": reply, "split": split}), file=file)
+    flags = f"--text {tmp_path}/chat.jsonl --chat --tokenizer {tmp_path}/bytes {TINY}"
+    plan = plan_of(flags)
+    assert " x 512 " in plan and 100 < float(re.search(r"about ([\d.]+)K tokens", plan)[1]) < 250
+    assert "(estimated from a sample)" in plan_of(flags, "--seq-len 128")
 
 
 @pytest.mark.parametrize("other", ["ours", "llm.c's", "unfinished"])

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardmill
+from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
 from shardmill.training.val_text import sample_split
 from tests.commands import run
@@ -80,15 +81,36 @@ def test_mixes_of_other_weights_are_compared_source_by_source(
 
 def test_runs_on_other_text_get_no_figure_and_commands_that_give_one(tmp_path, base, compared):
     val = documents(6, 1)
-    for name, own in {"all": val, "filtered": val[:4]}.items():
+    for name, own in {"unsplit": [], "all": val, "filtered": val[:4]}.items():
         data = make_dataset(tmp_path / f"{name}-data", documents(9), own)
         train(tmp_path / name, f"--shards {data} --init {base} {STILL}", "")
-    rows, text = compared(tmp_path / "all", tmp_path / "filtered")
+    rows, text = compared(tmp_path / "unsplit", tmp_path / "all", tmp_path / "filtered")
     assert not [label for label in rows if "bits" in label or "loss" in label]
     assert not (tmp_path / "plot.png").exists()
-    commands = [shlex.split(line) for line in text.splitlines() if line.startswith("  shardmill")]
-    one, other = (run(*command).out for command in commands)
-    assert one == other and "bits per byte" in one
+    first, *others = follow(text)
+    assert others == [first, first] and "186 B of text" in first
+
+
+def follow(advice):
+    """Run the commands, and return what each `evaluate` prints."""
+    commands = [shlex.split(line) for line in advice.splitlines() if line.startswith("  shardmill")]
+    printed = [(command[1], run(*command).out) for command in commands]
+    return [text for name, text in printed if name == "evaluate"]
+
+
+def test_the_advice_covers_streamed_text_and_other_vocabularies(
+    tmp_path, fitted, compared, monkeypatch, inline_workers
+):
+    monkeypatch.chdir(tmp_path)
+    byte_tokenizer().save("bytes")
+    rows = [json.dumps({"story": text, "text": "no"}) for text in stories(40)]
+    (tmp_path / "a.jsonl").write_text("\n".join(rows))
+    for name, tokenizer, share in [("a", "bytes", 0.1), ("b", fitted, 0.3)]:
+        flags = f"--text a.jsonl --text-field story --tokenizer {tokenizer} --val-fraction {share}"
+        train(name, f"{flags} --steps 1 --val-tokens 9999", ROWS)
+    one, other = follow(compared("a", "b")[1])
+    assert one.split(", ")[-1] == other.split(", ")[-1]  # the bytes of text
+    assert f"{metrics('a')[-1]['val_bpb']:.1f}" == f"{float(one.split()[5]):.1f}"
 
 
 def test_tasks_are_compared_only_on_the_same_examples(tmp_path, base, code, compared):
@@ -109,8 +131,9 @@ def test_stored_runs_compare_with_their_like(tmp_path, compared):
     assert "bits per byte" not in compared(stored / "run", stored / "mixed-run")[0]
 
 
-@pytest.mark.parametrize("rows", ["--seq-len 8", "--packing best-fit --document-mask"])
-def test_a_fine_tune_that_learned_nothing_scores_as_its_base(tmp_path, base, rows):
+@pytest.mark.parametrize("rows", ["--seq-len 8", "--seq-len 32 --packing best-fit --document-mask"])
+def test_a_fine_tune_that_learned_nothing_scores_as_its_base(tmp_path, rows):
+    base = make_run(tmp_path / "base", small_model(), byte_tokenizer(), seq_len=16)
     data = make_dataset(tmp_path / "data", documents(9), documents(7, 1, length=12))
     train(tmp_path / "tuned", f"--shards {data} --init {base} {STILL} {rows}", "")
     train(tmp_path / "twice", f"--shards {data} --init {tmp_path}/tuned {STILL} {rows}", "")
@@ -151,6 +174,11 @@ def test_of_data_with_no_val_split_evaluate_scores_what_the_run_held_out(tmp_pat
         assert scores["bpb"] == pytest.approx(last["val_bpb"])
     assert shardmill.Run(tmp_path / "run").evaluate(data, split="train")["bytes"] == 20 * 31
     assert shardmill.Run(base).evaluate(data)["bytes"] == 20 * 31
+    recut = make_dataset(tmp_path / "recut", documents(20), shard_size=99)
+    export = shardmill.Run(tmp_path / "run").export(tmp_path / "export")
+    for model, shards in [(tmp_path / "tuned", recut), (export, data)]:
+        with pytest.raises(ShardmillError, match="may have been trained on its text"):
+            shardmill.Run(model).evaluate(shards)
 
 
 def test_a_delimiter_inside_a_conversation_does_not_end_it(tmp_path, base):

@@ -7,7 +7,7 @@ import torch
 
 import shardmill
 from shardmill.errors import ShardmillError
-from tests.commands import run, write_jsonl
+from tests.commands import run, write_jsonl, write_llmc
 from tests.datasets import FIXTURES, RELEASES, byte_tokenizer, make_dataset
 from tests.models import make_run, small_model
 from tests.training.runs import column, train
@@ -69,6 +69,15 @@ def test_data_with_other_contents_is_refused_until_it_is_named(tmp_path, first, 
     again(first, f"--shards {tmp_path}/data")
     table = run("shardmill", "compare", first, tmp_path / "again", "--out", tmp_path / "a.png").out
     assert ("data checksum" in table) and "bits per byte" not in table
+
+
+def test_an_edit_to_shards_with_no_manifest_is_refused(tmp_path):
+    tokens = [n % 200 for n in range(9000)]
+    path = write_llmc(tmp_path / "data/train.bin", tokens)
+    train(tmp_path / "first", f"--shards {path} --vocab-size 257 --delimiter 0 --steps 1", ROWS)
+    write_llmc(path, [*tokens[:2000], 7, *tokens[2001:]])
+    with pytest.raises(ShardmillError, match="have changed"):
+        again(tmp_path / "first")
 
 
 def test_moved_data_repeats_the_run(tmp_path, first):

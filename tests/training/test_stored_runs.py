@@ -70,3 +70,5 @@ def test_the_same_command_resumes_a_stored_run_with_its_shares_rows_and_validati
         assert column(metrics(run)) == pytest.approx(expected["losses"], abs=1e-3)
         assert column(metrics(run), "val_loss") == pytest.approx(expected["val_losses"], abs=1e-3)
         rewind(run, 6)
+    main(["--out", str(run), "--epochs", "0.55"])  # of 822 tokens: it does not count padding
+    assert metrics(run)[-1]["step"] == 8
