@@ -13,7 +13,9 @@ from torch import nn
 
 from shardmill.console import Progress, plural, say
 from shardmill.evals.tasks import EvalTask, Likelihood
+from shardmill.model.base import Base
 from shardmill.model.device import Device
+from shardmill.model.export_tokenizer import tokenizer_files
 from shardmill.model.objective import logits_at
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.analysis import load_tokenizers
@@ -29,9 +31,14 @@ class TokenizedTask:
     """A task's texts in batches, which may be scored in any order and on any rank."""
 
     def __init__(
-        self, task: EvalTask, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
+        self,
+        task: EvalTask,
+        tokenizer: Tokenizer,
+        max_seq_len: int,
+        batch_tokens: int,
+        base: Base | None = None,
     ) -> None:
-        pairs = list(_encode(tokenizer, task))
+        pairs = list(_encode(tokenizer, task, _bos(tokenizer, base)))
         most = max_seq_len + 1  # the last is only a target
         self._task, self.note = task, None
         if cut := sum(len(pair.tokens) > most for pair in pairs):
@@ -63,9 +70,14 @@ def usual_batch_tokens(device: Device) -> int:
 
 
 def score_task(
-    task: EvalTask, model: nn.Module, tokenizer: Tokenizer, max_seq_len: int, batch_tokens: int
+    task: EvalTask,
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    max_seq_len: int,
+    batch_tokens: int,
+    base: Base | None = None,
 ) -> dict[str, float]:
-    tokenized = TokenizedTask(task, tokenizer, max_seq_len, batch_tokens)
+    tokenized = TokenizedTask(task, tokenizer, max_seq_len, batch_tokens, base)
     found: dict[int, Likelihood] = {}
     if tokenized.note:
         say(tokenized.note)
@@ -76,13 +88,13 @@ def score_task(
     return tokenized.metrics(found)
 
 
-def _encode(tokenizer: Tokenizer, task: EvalTask) -> Iterator[TokenizedPair]:
+def _encode(tokenizer: Tokenizer, task: EvalTask, bos: list[int]) -> Iterator[TokenizedPair]:
     """Tokenize each context and ending as one text, and find where the ending begins.
 
     A token may hold the end of the context too. Then all endings of that example are scored from
     the last token boundary that they share with the context, so that each pays for the same text.
     """
-    bos, pairs = _bos(tokenizer), task.pairs()
+    pairs = task.pairs()
     # White space at the end of a context belongs to the ending's first word.
     contexts = tokenizer.encode_batch([example.context.rstrip() for example in task.examples])
     texts = tokenizer.encode_batch([context + ending for context, ending in pairs])
@@ -144,9 +156,13 @@ def _score_batch(model: nn.Module, requests: list[TokenizedPair]) -> list[Likeli
     return results
 
 
-def _bos(tokenizer: Tokenizer) -> list[int]:
-    """What transformers puts before a text with this tokenizer: Llama's BOS; nothing for GPT-2."""
-    reference = load_tokenizers(tokenizer.files()["tokenizer.json"], tokenizer.name)
+def _bos(tokenizer: Tokenizer, base: Base | None) -> list[int]:
+    """What transformers puts before a text with this tokenizer: Llama's BOS; nothing for GPT-2.
+
+    A fine-tune has its base's, whichever tokenizer of that vocabulary made its shards.
+    """
+    files = tokenizer_files(tokenizer, base, None, None)
+    reference = load_tokenizers(files["tokenizer.json"], tokenizer.name)
     reference.no_padding()
     encoding = reference.encode("a")
     added = encoding.special_tokens_mask

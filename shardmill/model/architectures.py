@@ -7,7 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shardmill.model.base import CHAT_KEY, GENERATION_KEYS, REACH_KEY, VERSION_KEY
+from shardmill.model.base import (
+    CHAT_KEY,
+    CHECKSUM_KEY,
+    GENERATION_KEYS,
+    REACH_KEY,
+    ROWS_KEY,
+    VERSION_KEY,
+)
 from shardmill.model.config import GPTConfig
 
 Weights = dict[str, Tensor]
@@ -19,7 +26,7 @@ _ROPE_SCALING = (
 )  # fmt: skip
 # These keys of any config.json leave the logits alone.
 _INERT = {
-    *GENERATION_KEYS, VERSION_KEY, CHAT_KEY, REACH_KEY,
+    *GENERATION_KEYS, VERSION_KEY, CHAT_KEY, REACH_KEY, ROWS_KEY, CHECKSUM_KEY,
     "architectures", "model_type", "_name_or_path", "transformers_version", "dtype", "torch_dtype",
     "initializer_range", "use_cache", "gradient_checkpointing", "task_specific_params",
     "id2label", "label2id", "_num_labels", "transformers.js_config",

@@ -8,13 +8,20 @@ from shardmill.tokenizer import Tokenizer
 
 # The keys of an export's config.json that are ours. transformers ignores them.
 VERSION_KEY, CHAT_KEY, REACH_KEY = "shardmill_export", "shardmill_chat", "shardmill_reach"
+CHECKSUM_KEY = "shardmill_checksum"  # of the weights
+ROWS_KEY = "shardmill_rows"  # those that `evaluate` scores its run on
 PLAIN_TOKENIZER = "PreTrainedTokenizerFast"  # this class reads tokenizer.json as it is
 
 # The keys of a generation config that older models keep in config.json.
 GENERATION_KEYS = (
     *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "do_sample", "temperature"),
     *("top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("min_length", "num_beams", "num_beam_groups", "diversity_penalty", "early_stopping"),
+    *("length_penalty", "typical_p", "num_return_sequences", "bad_words_ids", "suppress_tokens"),
+    *("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    *("exponential_decay_length_penalty", "remove_invalid_values"),
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # These settings of a tokenizer hold for any vocabulary.
 _OF_ANY_VOCABULARY = (
     *("padding_side", "truncation_side", "model_max_length", "model_input_names"),
@@ -69,6 +76,16 @@ class Base:
         if any(name in str(template) for name in self.renamed_tokens(tokenizer)):
             return None
         return template
+
+    def with_chat(self, template: str, stop_ids: list[int]) -> "Base":
+        """Return the base with the template and the ends of a turn that a run has taught it."""
+        stops = list(dict.fromkeys([*self.stop_ids, *stop_ids]))
+        generation = {k: v for k, v in self.generation.items() if k != "_from_model_config"}
+        return replace(
+            self,
+            generation=generation | {"eos_token_id": stops},
+            tokenizer_config=self.tokenizer_config | {"chat_template": template},
+        )
 
     def moved(self, old: Tokenizer, new: Tokenizer) -> "Base":
         """Return the base with every id in the new vocabulary. A token that it lacks is dropped."""

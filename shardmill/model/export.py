@@ -1,5 +1,6 @@
 """Writing a model as a folder that transformers loads."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,15 @@ from torch import Tensor, nn
 from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.model.architectures import ARCHITECTURES, Weights
-from shardmill.model.base import CHAT_KEY, REACH_KEY, VERSION_KEY, Base
+from shardmill.model.base import (
+    CHAT_KEY,
+    CHECKSUM_KEY,
+    PROCESSOR_FILES,
+    REACH_KEY,
+    ROWS_KEY,
+    VERSION_KEY,
+    Base,
+)
 from shardmill.model.device import DTYPES
 from shardmill.model.export_tokenizer import as_json, make_ids_match, tokenizer_files
 from shardmill.model.generation import end_tokens
@@ -21,6 +30,7 @@ from shardmill.model.transformers4 import config_for_both
 from shardmill.model.transformers_class import as_stored, is_transformers
 from shardmill.model.weights import empty_gpt, is_stock, save_tensors
 from shardmill.storage.atomic import atomic_folder
+from shardmill.storage.checksums import file_checksum
 from shardmill.storage.folder import folder_at
 from shardmill.storage.links import refuse_links
 from shardmill.tokenizer import Tokenizer
@@ -28,6 +38,8 @@ from shardmill.tokenizer.chat import ChatEncoder
 
 FORMAT_VERSION = 2
 _WEIGHTS, _DRAFT = "model.safetensors", ".partial"
+# transformers would read these with the new weights, if an earlier export left them there.
+_OPTIONAL_FILES = ("chat_template.jinja", *PROCESSOR_FILES)
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,7 @@ class History:
     max_seq_len: int | None = None  # the longest row that it has met
     is_chat: bool = False  # it was trained on conversations
     is_base: bool = False  # it is the base itself, with no training here
+    rows: dict[str, Any] | None = None  # those that it is scored on, if not a pretrained model's
 
 
 def export_model(
@@ -68,6 +81,7 @@ def export_model(
         VERSION_KEY: FORMAT_VERSION,
         CHAT_KEY: chat and history.is_chat,
         REACH_KEY: context and reach != context and reach,
+        ROWS_KEY: history.rows,
     }
     config = {key: value for key, value in config.items() if key not in ours}
     config |= {key: value for key, value in ours.items() if value}
@@ -75,16 +89,17 @@ def export_model(
         config.setdefault("n_ctx", context)  # llama.cpp's converter reads this name
     if base and base.chat_template(tokenizer) and (history.is_base or not history.is_chat):
         encoder = None  # nothing here was trained with a template, so the base's stays as it is
+    config = config_for_both(_with_dtype(config, str(kind).split(".")[1]))
     files = {
-        "config.json": as_json(config_for_both(_with_dtype(config, str(kind).split(".")[1]))),
         "generation_config.json": as_json(generation),
         **tokenizer_files(tokenizer, base, context and reach, encoder),
         **{name: as_json(value) for name, value in (base.processor_files if base else {}).items()},
     }
-    _refuse_to_overwrite(folder, [*files, _WEIGHTS])
+    _refuse_to_overwrite(folder, ["config.json", *files, _WEIGHTS, *_OPTIONAL_FILES])
     refuse_links(folder_at(folder), [_DRAFT])
     with atomic_folder(folder, folder / _DRAFT, last=_WEIGHTS) as draft:
         save_tensors(weights, draft / _WEIGHTS, f"cannot write in {folder} ({{}}): make room there")
+        files["config.json"] = as_json(config | {CHECKSUM_KEY: file_checksum(draft / _WEIGHTS)})
         for name, data in files.items():
             (draft / name).write_bytes(data)
         # Our GPT's own classes use the plain tokenizer, which spares importing transformers.
@@ -95,6 +110,8 @@ def export_model(
                 "not as in training: load the tokenizer with "
                 f'transformers.PreTrainedTokenizerFast.from_pretrained("{folder}")'
             )
+    for name in set(_OPTIONAL_FILES) - files.keys():
+        (folder / name).unlink(missing_ok=True)
     return config["architectures"][0]
 
 
@@ -213,8 +230,20 @@ def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:
         raise ShardmillError(f"{folder} is a file: give a folder to export to")
     if is_run(folder):  # its name would then stand for two models
         raise ShardmillError(f"{folder} is a run: give another folder, such as {folder / 'export'}")
-    config = folder / "config.json"
-    if config.is_file() and f'"{VERSION_KEY}"'.encode() in config.read_bytes():
-        return
-    if taken := [name for name in names if (folder / name).exists()]:
+    taken = [name for name in names if (folder / name).exists()]
+    if taken and not _is_export(folder):
         raise ShardmillError(f"{folder} has a {taken[0]} that is no export's: give another folder")
+
+
+def _is_export(folder: Path) -> bool:
+    """`save_pretrained` copies our keys in config.json to another model, so the weights decide.
+
+    Version 1 has no checksum of them, and is known by its vocabulary.json.
+    """
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        if config[VERSION_KEY] == 1:
+            return (folder / "vocabulary.json").exists()
+        return all(file_checksum(at) == config[CHECKSUM_KEY] for at in folder.glob("*.safetensors"))
+    except (OSError, ValueError, LookupError, TypeError):
+        return False

@@ -29,7 +29,7 @@ def tokenizer_files(
         for named in own["chat_template"]:
             named["template"] = _opening(chat, tokenizer) + named["template"]
     elif chat:
-        own["chat_template"] = _opening(chat, tokenizer) + chat.template
+        own["chat_template"] = trained_template(chat, tokenizer)
     config, spec = own, dict(stored)
     if base and base.tokenizer_config:
         config = _base_config(base, tokenizer)
@@ -99,6 +99,11 @@ def _post_processor(base: Base, tokenizer: Tokenizer) -> dict[str, Any] | None:
         entry["ids"] = [tokenizer.delimiter if token is None else token for token in ids]
         entry["tokens"] = [tokenizer.decode([token]) for token in entry["ids"]]
     return processor
+
+
+def trained_template(chat: ChatEncoder, tokenizer: Tokenizer) -> str:
+    """Return the template that gives a conversation as the shards hold it."""
+    return _opening(chat, tokenizer) + chat.template
 
 
 def _opening(chat: ChatEncoder, tokenizer: Tokenizer) -> str:

@@ -12,7 +12,14 @@ from torch import nn
 
 from shardmill.errors import ShardmillError, check_servers
 from shardmill.model.architectures import ARCHITECTURES, Architecture, Weights
-from shardmill.model.base import GENERATION_KEYS, PLAIN_TOKENIZER, REACH_KEY, VERSION_KEY, Base
+from shardmill.model.base import (
+    GENERATION_KEYS,
+    PLAIN_TOKENIZER,
+    PROCESSOR_FILES,
+    REACH_KEY,
+    VERSION_KEY,
+    Base,
+)
 from shardmill.model.config import GPTConfig
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import context_of
@@ -28,7 +35,6 @@ from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.sources import parse_json
 
 _GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # A tokenizer_config.json has these, and they are about its own folder or repeat tokenizer.json.
 _NOT_SETTINGS = (
     *("added_tokens_decoder", "name_or_path", "is_local", "local_files_only", "backend"),
@@ -52,9 +58,12 @@ def open_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer, Base]:
     if (description := files.read_json("config.json")) is None:
         raise ShardmillError(f"{name} has neither a config.json nor a checkpoint. {files.advice()}")
     description = without_code(description)
+    description.pop("transformers_weights", None)  # it names a file that an export will not have
     with _loading(name):
         if description.get("quantization_config"):
             raise ShardmillError("it is quantized, so give the model that it was made from")
+        if not isinstance(description.get("text_config") or {}, dict):
+            raise ShardmillError("the text_config in its config.json is no object")
         if ours := _our_config(description):
             size = ours[1].vocab_size
         else:
@@ -80,7 +89,9 @@ def open_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer, Base]:
     if description.get(VERSION_KEY) == 1:  # its experts are fused, whatever its own base had
         shapes = {}
     context, reach = context_of(model), description.get(REACH_KEY)
-    max_seq_len = min(context, reach) if context and isinstance(reach, int) else context
+    max_seq_len = (
+        min(context, reach) if context and isinstance(reach, int) and reach > 0 else context
+    )
     return model, tokenizer, replace(base, shapes=shapes, max_seq_len=max_seq_len)
 
 
@@ -103,7 +114,7 @@ def _read_base(files: "_Files", config: dict[str, Any], tokenizer: Tokenizer) ->
     post_processor = json.loads(saved["tokenizer.json"]).get("post_processor")
     mentioned = repr([settings, post_processor])
     named = tokenizer.traits.added_tokens | tokenizer.special_tokens
-    wanted = _PROCESSOR_FILES if "text_config" in config else ()
+    wanted = PROCESSOR_FILES if "text_config" in config else ()
     processors = {file: files.read_json(file, optional=True) for file in wanted}
     base = Base(
         config,

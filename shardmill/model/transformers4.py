@@ -4,6 +4,7 @@ from typing import Any
 
 from shardmill.model.base import PLAIN_TOKENIZER, bos_template
 
+_ORIGINAL = "original_max_position_embeddings"
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _GEMMA3 = {"sliding_rope_theta": "rope_local_base_freq"}
 # By model_type, the keys that 4.57 knows by another name. It would silently use their defaults.
@@ -41,6 +42,8 @@ def _older_rope(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     scaling = dict(config.get("rope_scaling") or given.get("full_attention") or given)
     if any(isinstance(value, dict) for value in scaling.values()):  # 4.57 has no such class
         return {}, {}
+    if config.get(_ORIGINAL) and _ORIGINAL in scaling:  # in 5, that at the top outranks it
+        scaling[_ORIGINAL] = config[_ORIGINAL]
     shared = ("rope_theta", "partial_rotary_factor")
     keys = {name: scaling.pop(name) for name in shared if name in scaling}
     kind = scaling.get("rope_type", scaling.get("type", "default"))

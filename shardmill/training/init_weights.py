@@ -11,12 +11,14 @@ from torch import nn
 
 from shardmill.errors import ShardmillError
 from shardmill.model.base import CHAT_KEY, Base
+from shardmill.model.export_tokenizer import trained_template
 from shardmill.model.objective import context_of
 from shardmill.model.pretrained import is_run, open_pretrained
 from shardmill.model.transformers_class import generation_settings
 from shardmill.model.vocabulary import move_model, spell
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
+from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.checkpoint import open_checkpoint
 from shardmill.training.checksums import Checksums
 
@@ -57,6 +59,18 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
         stored = asdict(Base({}, generation))
     vocabulary = state["vocabulary"]
     return InitWeights(module, tokenizer, vocabulary, max_seq_len, settings, is_chat, stored)
+
+
+def open_base(name: str) -> InitWeights:
+    """Open weights to train on. A run on conversations hands on how it learned to chat."""
+    init = open_weights(name)
+    if not (init.is_chat and init.base and init.tokenizer and is_run(name)):
+        return init
+    chat, tokenizer = ChatEncoder(init.tokenizer), init.tokenizer
+    stops = chat.end_of_turn if chat.end_of_turn_text in tokenizer.special_tokens else []
+    template = trained_template(chat, tokenizer)
+    base = Base(**init.base).with_chat(template, [tokenizer.delimiter, *stops])
+    return replace(init, base=asdict(base))
 
 
 def _with_template_of(base: Base, tokenizer: Tokenizer) -> Tokenizer:

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from shardmill.errors import ShardmillError
 from shardmill.loader.state import saved_sources
-from shardmill.model.base import VERSION_KEY
+from shardmill.model.base import ROWS_KEY, VERSION_KEY
 from shardmill.model.pretrained import is_run
 from shardmill.training.checkpoint import open_checkpoint
+from shardmill.training.config import Settings
 from shardmill.training.init_weights import InitWeights
 
 
@@ -18,12 +20,24 @@ class Lineage(NamedTuple):
     # It may have met data that has no val split, which in another form `trained_on` would miss.
     met_unsplit_data: bool = False
 
+    def rows(self, max_seq_len: int) -> dict[str, Any] | None:
+        """Return the rows for an export to state, unless they are any pretrained model's."""
+        if self[:3] == Lineage(max_seq_len)[:3]:
+            return None
+        return dict(zip(self._fields[:3], self, strict=False))
+
 
 def lineage_of(name: str, weights: InitWeights) -> Lineage:
     """`name` is a run, a checkpoint or a pretrained model, and `weights` what it holds."""
     if not is_run(name):
-        is_export = bool(weights.base and VERSION_KEY in weights.base["config"])
-        return Lineage(weights.max_seq_len, met_unsplit_data=is_export)
+        config = weights.base["config"] if weights.base else {}
+        rows = config.get(ROWS_KEY) or {"seq_len": weights.max_seq_len}
+        try:
+            seq_len = Settings(**rows).seq_len or weights.max_seq_len
+            base = Lineage(**rows | {"seq_len": seq_len})
+        except (TypeError, ValueError):
+            raise ShardmillError(f"the {ROWS_KEY} in {name}'s config.json is damaged") from None
+        return base._replace(met_unsplit_data=VERSION_KEY in config)
     state = open_checkpoint(name).state
     settings = state["settings"]
     if "lineage" in state:
@@ -31,8 +45,8 @@ def lineage_of(name: str, weights: InitWeights) -> Lineage:
     elif settings.get("init"):
         base = Lineage(weights.max_seq_len)
     else:
-        rows = settings.get("packing", "concat"), bool(settings.get("document_mask"))
-        base = Lineage(weights.max_seq_len, *rows)
+        layout = settings.get("packing", "concat"), bool(settings.get("document_mask"))
+        base = Lineage(weights.max_seq_len, *layout)
     own = saved_sources(state["loader"]) if settings.get("shards") else []
     used = [source["fingerprint"] for source in own if source["served"] or source["weight"]]
     return base._replace(

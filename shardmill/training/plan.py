@@ -30,7 +30,7 @@ from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.curriculum import make_curriculum
 from shardmill.training.data import choose_weights, open_corpus
 from shardmill.training.distributed import Ranks
-from shardmill.training.init_weights import digest_of, move_weights, open_weights, tokenizer_name
+from shardmill.training.init_weights import digest_of, move_weights, open_base, tokenizer_name
 from shardmill.training.lineage import lineage_of
 from shardmill.training.machine import choose_machine, describe_machine
 from shardmill.training.mix import Mix, describe_changes
@@ -88,7 +88,7 @@ class TrainPlan:
             self.init_digest = self.checkpoint.state.get("init")
         self._check_objects()
         self.corpus = corpus or open_corpus(settings)
-        self.init = open_weights(settings.init) if settings.init and not self.checkpoint else None
+        self.init = open_base(settings.init) if settings.init and not self.checkpoint else None
         self._match_vocabulary()
         self.transformers_config = self._adopt_transformers_class()
 

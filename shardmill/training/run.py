@@ -37,6 +37,7 @@ from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.checkpoint import open_checkpoint
 from shardmill.training.config import Settings
 from shardmill.training.init_weights import InitWeights, open_weights
+from shardmill.training.lineage import lineage_of
 from shardmill.training.run_folder import METRICS, StepLog
 from shardmill.training.scoring import ScoreRequest, score_shards
 
@@ -199,7 +200,8 @@ class Run:
                 results = score_shards(self._name, self._loaded, request, machine)
             for name, each in posed.items():
                 assert text is not None
-                results[name] = score_task(each, self.model, text, max_seq_len, batch_tokens)
+                sizes = max_seq_len, batch_tokens
+                results[name] = score_task(each, self.model, text, *sizes, self._base)
         return results
 
     @names_keywords()
@@ -216,7 +218,8 @@ class Run:
         chat = self._loaded.is_chat if chat is None else chat
         if not dist.is_initialized() or dist.get_rank() == 0:
             loaded, is_base = self._loaded, not is_run(self._name)
-            history = History(self._base, loaded.max_seq_len, loaded.is_chat, is_base)
+            rows = lineage_of(self._name, loaded).rows(loaded.max_seq_len)
+            history = History(self._base, loaded.max_seq_len, loaded.is_chat, is_base, rows)
             kind = export_model(self.model, self.tokenizer, Path(folder), dtype, chat, history)
             size = byte_size(Path(folder, "model.safetensors").stat().st_size)
             say(f"wrote {folder}: {kind}, {size} of {dtype} weights, and the tokenizer")

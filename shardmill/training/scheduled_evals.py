@@ -29,10 +29,13 @@ class ScheduledEvals:
         self._plan, self._model, self._ranks = plan, model, plan.ranks
         self._max_seq_len = min(plan.max_seq_len, context_of(model) or plan.max_seq_len)
         self._tasks, self._chat = dict[str, TokenizedTask](), None
+        self._base = Base(**plan.base) if plan.base else None
         if (tokenizer := plan.corpus.tokenizer) is None:
             return
         sizes = self._max_seq_len, usual_batch_tokens(plan.ranks.device)
-        self._tasks = {name: TokenizedTask(t, tokenizer, *sizes) for name, t in plan.tasks.items()}
+        self._tasks = {
+            name: TokenizedTask(t, tokenizer, *sizes, self._base) for name, t in plan.tasks.items()
+        }
         for task in self._tasks.values():
             if task.note and plan.ranks.is_main:
                 say(task.note)
@@ -68,7 +71,7 @@ class ScheduledEvals:
             settings.seed,
             [],
             self._chat,
-            stop_ids=Base(**self._plan.base).stop_ids if self._plan.base else (),
+            stop_ids=self._base.stop_ids if self._base else (),
         )
         with self._whole_model() as model:
             for each in own:  # one at a time, so that the number of ranks changes nothing

@@ -324,6 +324,42 @@ def test_a_tokenizer_class_with_rules_of_its_own_is_replaced_or_named(tmp_path, 
     assert tokenizer.eos_token_id == 258 or loader != "AutoTokenizer"
 
 
+def test_a_model_that_began_as_an_export_is_not_overwritten(tmp_path):
+    base, out = shardmill.Run(make_base(tmp_path / "base", "llama")), tmp_path / "out"
+    base.export(out)
+    (out / "chat_template.jinja").write_text("left behind")
+    base.export(out)
+    assert not (out / "chat_template.jinja").exists()
+    mine = from_transformers(out)
+    mine.lm_head.weight.data += 1
+    mine.save_pretrained(tmp_path / "mine")
+    shutil.copytree(tmp_path / "mine", out, dirs_exist_ok=True)
+    for folder in (tmp_path / "mine", out):
+        with pytest.raises(shardmill.ShardmillError, match="no export's"):
+            base.export(folder)
+
+
+def test_a_fine_tune_is_given_its_bases_bos_in_tasks(tmp_path, shards):
+    base, task = make_base(tmp_path / "base", "llama"), write_jsonl(tmp_path / "a.jsonl", ["a b c"])
+    train(tmp_path / "run", f"--shards {shards} --init {base} --steps 1 --lr 1e-12", ROWS)
+    before, after = (shardmill.Run(at).evaluate(lambada=task) for at in (base, tmp_path / "run"))
+    assert after["lambada"] == pytest.approx(before["lambada"], rel=1e-4)
+
+
+def test_plain_text_after_conversations_keeps_their_template_and_stop(tmp_path, shards):
+    base, own = make_base(tmp_path / "base", "llama"), TEMPLATE.replace("turn", "pad")
+    (tmp_path / "own.jinja").write_text(own)
+    rows = [json.dumps({"prompt": f"{n}?", "completion": "!"}) for n in range(9)]
+    (tmp_path / "chat.jsonl").write_text("\n".join(rows))
+    more = {"tokenizer": base, "chat_template": tmp_path / "own.jinja", "workers": 1}
+    chat = shardmill.prepare(tmp_path / "chat.jsonl", tmp_path / "chat", chat=True, **more)
+    train(tmp_path / "a", f"--shards {chat.path} --init {base} --steps 1 --seq-len 32", ROWS)
+    train(tmp_path / "b", f"--shards {shards} --init {tmp_path}/a --steps 1", ROWS)
+    out = shardmill.Run(tmp_path / "b").export(tmp_path / "out")
+    assert read(out, "tokenizer_config")["chat_template"].endswith(own)
+    assert set(read(out, "generation_config")["eos_token_id"]) >= {256, 257, 258}
+
+
 def test_an_export_names_no_remote_code(tmp_path):
     base = make_base(tmp_path / "base", "qwen2")
     write(base, "config", read(base) | {"auto_map": {"AutoConfig": "mine.Config"}})

@@ -147,6 +147,8 @@ def test_validation_on_a_whole_split_equals_evaluate(tmp_path, rows):
     data = make_dataset(tmp_path / "data", documents(9), documents(7, 1, length=6))
     last = train(tmp_path / "run", f"--shards {data} --steps 3 {rows}", ROWS)[-1]
     scores = shardmill.Run(tmp_path / "run").evaluate(data)
+    export = shardmill.Run(tmp_path / "run").export(tmp_path / "export")
+    assert shardmill.Run(export).evaluate(data) == pytest.approx(scores)
     assert [last["val_loss"], last["val_bpb"]] == pytest.approx([scores["loss"], scores["bpb"]])
 
 
