@@ -50,6 +50,14 @@ class Device:
             return torch.cuda.get_device_properties(self.torch_device).total_memory
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
+    @property
+    def free_memory(self) -> int:
+        """What this process can have: on a GPU, all that other programs have left."""
+        if not self.is_cuda:
+            return self.memory
+        unused, _ = torch.cuda.mem_get_info(self.torch_device)
+        return unused + torch.cuda.memory_reserved(self.torch_device)
+
     def peak_tflops(self) -> float:
         """From the data sheet of a known GPU. Otherwise the speed of a large matmul."""
         known = [peak for gpu, peak in _PEAK_TFLOPS.items() if re.search(rf"{gpu}\b", self.name)]
@@ -69,6 +77,11 @@ class Device:
     def can_compile(self) -> bool:
         """Whether compiling pays by default. Triton needs a Volta GPU or a later one."""
         return self.is_cuda and torch.cuda.get_device_capability(self.torch_device) >= (7, 0)
+
+    @property
+    def has_flex_attention(self) -> bool:
+        """Before Ampere, its tiles pass the shared memory once heads are as large as 128."""
+        return _has_bf16(self.torch_device)
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.torch_device.type, self.dtype, enabled=self.precision != "fp32")
@@ -139,6 +152,12 @@ def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
     return Device(torch.device("cuda", index), precision)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """CUDA's libraries, the compiler and the CPU's allocator say so only in words."""
+    words = r"CUDA.{0,8} out of memory|_STATUS_ALLOC_FAILED|DefaultCPUAllocator"
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search(words, str(error)))
+
+
 def accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right. On a GPU a 16-bit matmul reaches an fp32 total unrounded."""
     if left.dtype == total.dtype:
@@ -150,7 +169,7 @@ def accumulate_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def without_cudnn_attention() -> AbstractContextManager:
-    """For inputs of ever-changing length: cuDNN makes a plan for each new shape."""
+    """cuDNN makes a plan for each new shape, and under a dense mask its backward can give NaN."""
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     return sdpa_kernel(others)
 
@@ -172,8 +191,17 @@ def tokens_per_softmax(device: torch.device, vocab_size: int) -> int:
 
 
 def orthogonalization_dtype(device: torch.device) -> torch.dtype:
-    """Muon needs no more than bf16, but most CPUs and older GPUs only emulate it, slowly."""
-    return torch.bfloat16 if _has_bf16(device) else torch.float32
+    """Muon needs only 16 bits, but most CPUs and GPUs before Volta are slower in them."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (7, 0):
+        return torch.float32
+    return torch.bfloat16 if _has_bf16(device) else torch.float16
+
+
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
+    """What autocast would multiply `tensor` in."""
+    kind = tensor.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
 def document_mask(positions: Tensor, flex: bool) -> Tensor | BlockMask:

@@ -12,7 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardmill.loader.batch import IGNORE_INDEX
-from shardmill.model.device import accumulate_matmul, tokens_per_chunk, tokens_per_softmax
+from shardmill.model.device import (
+    accumulate_matmul,
+    matmul_dtype,
+    tokens_per_chunk,
+    tokens_per_softmax,
+)
 from shardmill.model.gpt import GPT, Linear, soft_cap
 
 _ALIGNMENT = 64  # matmuls are much slower on a dimension like 50,257, above all on tensor cores
@@ -85,7 +90,7 @@ def head_loss(
     `score` is one of the two forms above, or a compiled one.
     """
     total, losses = _HeadLoss.apply(
-        hidden.flatten(0, -2).to(_matmul_dtype(hidden)),
+        hidden.flatten(0, -2).to(matmul_dtype(hidden)),
         model.head_weight,
         targets.flatten(),
         model.config.softcap,
@@ -93,12 +98,6 @@ def head_loss(
         torch.is_grad_enabled(),
     )
     return total, losses.view(targets.shape)
-
-
-def _matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """What autocast would multiply `tensor` in."""
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
 def _rounded(weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Tensor:
@@ -163,7 +162,7 @@ def sample_targets(model: GPT, hidden: Tensor, draws: Tensor) -> Tensor:
     size = tokens_per_chunk(hidden.device, *model.head_weight.shape)
     chunks = zip(hidden.flatten(0, -2).split(size), draws.flatten().split(size), strict=True)
     cap = model.config.softcap
-    weight = _rounded(model.head_weight, _matmul_dtype(hidden), cap)
+    weight = _rounded(model.head_weight, matmul_dtype(hidden), cap)
     sampled = [sample(soft_cap(F.linear(part, weight).float(), cap), u) for part, u in chunks]
     return torch.cat(sampled).view(draws.shape)
 

@@ -4,6 +4,7 @@ Each module initialises itself, so parameters and buffers can be added as in any
 """
 
 import math
+from contextlib import nullcontext
 from typing import Protocol
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from shardmill.model.config import GPTConfig
-from shardmill.model.device import document_mask
+from shardmill.model.device import document_mask, matmul_dtype, without_cudnn_attention
 
 Mask = Tensor | BlockMask | None
 Rotation = tuple[Tensor, Tensor] | None
@@ -61,7 +62,8 @@ class GPT(nn.Module):
         `position_ids` restart at 0 with each document, and keep attention inside it.
         """
         mask = None if position_ids is None else document_mask(position_ids, flex=False)
-        logits = self.logits(self.hidden_states(ids, position_ids, mask))  # (B, T) -> (B, T, V)
+        hidden = self.hidden_states(ids, position_ids, mask)  # (B, T, C)
+        logits = self.logits(hidden.to(matmul_dtype(hidden)))  # (B, T, V)
         if targets is None:
             return logits
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
@@ -103,10 +105,19 @@ class GPT(nn.Module):
         return ()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(..., C) -> (..., V), in fp32: bf16 would round a pretrained GPT-2's to steps of 0.5."""
-        with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
-            hidden = hidden.to(self.embedding.weight.dtype)
-            logits = F.linear(hidden, self.head_weight) if self.head is None else self.head(hidden)
+        """(..., C) -> (..., V) in fp32, by a matmul in the type of `hidden`."""
+        weight = self.embedding.weight
+        is_mixed = hidden.dtype.itemsize < weight.dtype.itemsize
+        kind = "cuda" if hidden.is_cuda else "cpu"
+        with torch.autocast(kind, hidden.dtype if is_mixed else None, enabled=is_mixed):
+            hidden = hidden if is_mixed else hidden.to(weight.dtype)
+            if self.head is not None:
+                logits = self.head(hidden)
+            elif is_mixed:  # GPT-2's logits lie near -100, where bf16 has steps of 0.5
+                mean = weight.mean(dim=0)
+                logits = F.linear(hidden, weight - mean) + (hidden * mean).sum(-1, keepdim=True)
+            else:
+                logits = F.linear(hidden, weight)
         return soft_cap(logits.float(), self.config.softcap)
 
     @property
@@ -217,9 +228,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
     if grouped and q.is_cuda:  # of CUDA's kernels in linear memory, only flash takes groups
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
         grouped = False
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped
-    )
+    with nullcontext() if mask is None else without_cudnn_attention():
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped
+        )
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:

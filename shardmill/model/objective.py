@@ -1,8 +1,9 @@
 """Any model as a loss: tokens in, cross-entropy out. This is the module that DDP and FSDP wrap."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 from shardmill.errors import ShardmillError
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model import fused_loss
-from shardmill.model.device import document_mask, without_cudnn_attention
+from shardmill.model.device import Device, document_mask, without_cudnn_attention
 from shardmill.model.gpt import GPT
+from shardmill.model.router_loss import RouterLoss
 
 
 @dataclass(frozen=True)
@@ -73,47 +75,69 @@ class Objective(nn.Module):
         self.model: Any = model
         self._is_fused = fused_loss.can_fuse(model)
         self._score: Callable[..., Tensor] = fused_loss.score_in_place
-        self._logits, self._flex = logits_function(model), False
+        self._call, self._flex = _model_function(model), False
+        self._router_loss = RouterLoss.of(model)
 
     def forward(
         self, x: Tensor, y: Tensor, positions: Tensor | None = None, draws: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss, and each token's own, (B, T), for the tensors of a `ModelBatch`."""
+        """The summed loss, and each token's own, (B, T), for the tensors of a `ModelBatch`.
+
+        In training, the sum also holds a mixture of experts' balancing loss.
+        """
         if self._is_fused:
             mask = None if positions is None else document_mask(positions, self._flex)
             hidden = self.model.hidden_states(x, positions, mask)  # (B, T, C)
             if draws is not None:
                 y = fused_loss.sample_targets(self.model, hidden, draws).where(y != IGNORE_INDEX, y)
             return fused_loss.head_loss(self.model, hidden, y, self._score)
-        logits = self._logits(x, positions)  # (B, T, V)
+        logits, output = self._call(x, positions)  # (B, T, V)
         if draws is not None:
             y = fused_loss.sample(logits, draws).where(y != IGNORE_INDEX, y)
         losses = F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="none").view(y.shape)
-        return losses.sum(), losses.detach()
+        total = losses.sum()
+        if self._router_loss and self.training and draws is None:
+            total = total + self._router_loss.total(output, y)
+        return total, losses.detach()
 
-    def compile_parts(self, for_cuda: bool, undo: ExitStack) -> None:
+    def attention_kernels(self) -> AbstractContextManager:
+        """Hold this over a pass and its backward, in which checkpointing calls the model again.
+
+        Our GPT knows when it has a dense mask, and any other model may have one.
+        """
+        return nullcontext() if isinstance(self.model, GPT) else without_cudnn_attention()
+
+    def compile_parts(self, device: Device, undo: ExitStack) -> None:
         """A GPT goes block by block: all share one graph, and DDP and FSDP overlap between them."""
+        for name in ("_call", "_score", "_flex"):
+            undo.callback(setattr, self, name, getattr(self, name))
         # Each mode and each size of the loss's chunks takes a graph, and the limit is fatal.
         torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.optimize_ddp = False  # it would cut a graph anew for DDP's buckets
         if not self._is_fused:
-            self._logits = torch.compile(self._logits, dynamic=False)
+            self._call = torch.compile(self._call, dynamic=False)
             return
-        torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph into buckets
         for block in self.model.blocks:
             block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
             undo.callback(delattr, block, "forward")
-        score = fused_loss.score_in_one_kernel if for_cuda else fused_loss.score_in_place
+        score = fused_loss.score_in_one_kernel if device.is_cuda else fused_loss.score_in_place
         self._score = torch.compile(score, fullgraph=True, dynamic=False)
         config = self.model.config  # FlexAttention has no dropout, and no smaller heads
-        self._flex = for_cuda and not config.dropout and config.head_dim >= 16
+        self._flex = device.has_flex_attention and not config.dropout and config.head_dim >= 16
 
 
 def logits_function(model: nn.Module) -> Callable[..., Tensor]:
     """A function from ids, and maybe their positions, to `model`'s logits in fp32, (B, T, V)."""
+    call = _model_function(model)
+    return lambda ids, positions=None: call(ids, positions)[0]
+
+
+def _model_function(model: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
+    """As `logits_function`, but the logits come with all that `model` returned."""
     name, arguments = type(model).__name__, inspect.signature(model.forward).parameters
     fixed = {"use_cache": False} if "use_cache" in arguments else {}
 
-    def logits_of(ids: Tensor, positions: Tensor | None = None) -> Tensor:
+    def call(ids: Tensor, positions: Tensor | None) -> tuple[Tensor, Any]:
         if positions is not None and "position_ids" not in arguments:
             raise ShardmillError(f"--document-mask needs {name}.forward to take position_ids")
         output = model(ids, **fixed, **{} if positions is None else {"position_ids": positions})
@@ -124,9 +148,9 @@ def logits_function(model: nn.Module) -> Callable[..., Tensor]:
                 f"{name}.forward must return logits of shape [{len(ids)}, {ids.shape[1]}, "
                 f"vocab_size], or something with .logits. It returned {found}"
             )
-        return logits.float()
+        return logits.float(), output
 
-    return logits_of
+    return call
 
 
 @torch.no_grad()
@@ -148,21 +172,37 @@ def logits_at(model: nn.Module, texts: list[list[int]], counts: list[int]) -> It
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, which leaves no trace: a resumed run must not depend on what was evaluated."""
     modes = {module: module.training for module in model.modules()}
+    with keeping_state(model):
+        model.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+@contextmanager
+def keeping_state(model: nn.Module) -> Iterator[None]:
+    """Undo what passes do to the buffers and the extra state that a checkpoint would hold."""
     buffers = [
         (module, name, buffer, buffer.clone())
-        for module in modes
+        for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     ]
-    model.eval()
+    extras = [
+        (module, copy.deepcopy(module.get_extra_state()))
+        for module in model.modules()
+        if type(module).set_extra_state is not nn.Module.set_extra_state
+    ]
     try:
         yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
         for module, name, buffer, values in buffers:
             buffer.data = values
             setattr(module, name, buffer)
+        for module, state in extras:
+            module.set_extra_state(state)
 
 
 def context_of(model: nn.Module | None) -> int | None:

@@ -1,6 +1,7 @@
 """What a model costs in parameters, arithmetic and memory."""
 
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +10,14 @@ from shardmill.errors import ShardmillError
 from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
+from shardmill.model.gpt import GPT
+from shardmill.model.masking import masks_documents
 from shardmill.model.objective import evaluating, logits_function
 from shardmill.model.transformers_class import layers_of
 from shardmill.model.weights import empty_gpt
 from shardmill.training.config import Settings
+
+_COMPILED_SHARE = 0.6  # of the activations that eager mode keeps
 
 
 @dataclass(frozen=True)
@@ -22,16 +27,30 @@ class Costs:
     parameters: int
     hidden_parameters: int  # outside the embeddings and the head
     flops_per_token: int  # forward and backward
-    head_bytes: int  # what the fused loss needs, whatever the batch
-    # Activations in eager mode, without and with checkpointing. Compiled code keeps less.
-    bytes_per_token: tuple[int, int]
+    bytes_per_token: tuple[int, int]  # activations in eager mode, without and with checkpointing
+    chunk_tokens: int  # whose logits the fused loss holds at once; 0 where it is not used
+    pass_weight_bytes: int  # the copies of weights and gradients that a pass makes
+    is_gpt: bool = True
     frozen_parameters: int = 0
 
-    def state_bytes(self, optimizer: str) -> int:
-        """Weights, gradients and two moments in fp32. Muon keeps only one moment."""
-        trained = self.parameters - self.frozen_parameters
-        spared = min(self.hidden_parameters, trained) if optimizer == "muon" else 0
-        return 4 * (self.parameters + 3 * trained - spared)
+    @property
+    def gradient_bytes(self) -> int:
+        return 4 * (self.parameters - self.frozen_parameters)
+
+    def state_bytes(self, optimizer: str | None) -> int:
+        """Weights, gradients and an optimizer's two moments in fp32. Muon keeps only one moment."""
+        moments = 2 * self.gradient_bytes if optimizer else 0
+        if optimizer == "muon":
+            moments -= min(4 * self.hidden_parameters, self.gradient_bytes)
+        return 4 * self.parameters + self.gradient_bytes + moments
+
+    def pass_bytes(self, tokens: int, checkpointing: bool, compiled: bool) -> int:
+        """Estimate what a pass over `tokens` adds to the state."""
+        activations = tokens * self.bytes_per_token[checkpointing]
+        logits = min(tokens, self.chunk_tokens) * self.vocab_size
+        if compiled:  # the loss then works in place, in 16 bits
+            return self.pass_weight_bytes + int(_COMPILED_SHARE * activations) + 2 * logits
+        return self.pass_weight_bytes + activations + 18 * logits
 
 
 def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
@@ -43,64 +62,73 @@ def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
     attention = config.heads * config.head_dim
     inner = 2 * width + 6 * attention + 3 * config.mlp_dim
     layer_bytes = 16 * width + inner * device.dtype.itemsize
-    chunk = tokens_per_chunk(device.torch_device, vocab_size, width)
     return Costs(
         vocab_size,
         width,
         parameters=_count(model),
         hidden_parameters=hidden,
         flops_per_token=6 * (hidden + vocab_size * width) + 12 * layers * attention * seq_len,
-        head_bytes=12 * vocab_size * (chunk + width),
         bytes_per_token=((layers + 1) * layer_bytes, layers * 4 * width + 2 * layer_bytes),
+        chunk_tokens=tokens_per_chunk(device.torch_device, vocab_size, width),
+        pass_weight_bytes=_cast_bytes(hidden, device) + 6 * vocab_size * width,
     )
 
 
 def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Costs:
     """Measured on one row, which also shows that the module can be trained as asked."""
-    seq_len, kept = settings.seq_len, dict[int, int]()
+    seq_len, sizes = settings.seq_len, list[int]()
+    # Nothing is kept alive, so this row takes less memory than training will.
+    seen = WeakSet(parameter.untyped_storage() for parameter in model.parameters())
 
     def keep(tensor: Tensor) -> None:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        alive.append(tensor.detach())  # or its address could be used again
+        if (storage := tensor.untyped_storage()) not in seen:
+            seen.add(storage)
+            sizes.append(storage.nbytes())
 
-    alive: list[Tensor] = []
     ids = torch.zeros(1, seq_len, dtype=torch.int64, device=device.torch_device)
     with evaluating(model):
         try:
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids), device.autocast():
-                vocab_size = logits_function(model)(ids).shape[-1]
+                positions = torch.arange(seq_len)[None].to(ids) if settings.document_mask else None
+                vocab_size = logits_function(model)(ids, positions).shape[-1]
+        except torch.OutOfMemoryError:
+            raise ShardmillError(
+                f"the {device.name} has no memory for one row of {seq_len:,} tokens: "
+                "lower --seq-len, or choose a smaller model"
+            ) from None
         except (RuntimeError, IndexError, AssertionError) as error:
             error.add_note(f"shardmill gave the model a row of {seq_len} tokens: seq_len sets that")
             raise
-        if settings.document_mask:
-            _check_documents_are_apart(model, ids)
-    for parameter in model.parameters():
-        kept.pop(parameter.untyped_storage().data_ptr(), None)
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    width = tables[0].embedding_dim if tables else 768
-    outer = {p for p in model.parameters() if vocab_size in p.shape} | {t.weight for t in tables}
-    hidden = _count(model) - sum(parameter.numel() for parameter in outer)
-    inner, logits = sum(kept.values()) // seq_len, 0 if can_fuse(model) else 12 * vocab_size
-    layers = max(len(layers_of(model)), 1)
-    per_token = inner + logits, min(inner, 4 * width * layers + 2 * inner // layers) + logits
-    flops = 6 * (hidden + vocab_size * width)
-    frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-    return Costs(vocab_size, width, _count(model), hidden, flops, 0, per_token, frozen)
-
-
-def _check_documents_are_apart(model: nn.Module, ids: Tensor) -> None:
-    """Taking position_ids is no promise to mask by them."""
-    half = ids.shape[1] // 2
-    positions = torch.cat([torch.arange(half), torch.arange(ids.shape[1] - half)])[None].to(ids)
-    with torch.no_grad():
-        before = logits_function(model)(ids, positions)[:, half:]
-        changed = ids.index_fill(1, positions[0, :half], 1)
-        after = logits_function(model)(changed, positions)[:, half:]
-    if not torch.allclose(before, after, atol=1e-5, rtol=1e-4):
+    if settings.document_mask and not masks_documents(model, device, seq_len):
         raise ShardmillError(
             f"this {type(model).__name__} looks into the document before, though position_ids "
             "restart at 0: mask by them in its forward, or drop --document-mask"
         )
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    width = tables[0].embedding_dim if tables else 768
+    outer = {p for p in model.parameters() if vocab_size in p.shape} | {t.weight for t in tables}
+    hidden = _count(model) - sum(parameter.numel() for parameter in outer)
+    casts = min(_cast_bytes(hidden + vocab_size * width, device), sum(sizes))
+    inner, logits = (sum(sizes) - casts) // seq_len, 0 if can_fuse(model) else 12 * vocab_size
+    layers = max(len(layers_of(model)), 1)
+    checkpointed = min(inner, 4 * width * layers + 2 * inner // layers)
+    return Costs(
+        vocab_size,
+        width,
+        parameters=_count(model),
+        hidden_parameters=hidden,
+        flops_per_token=6 * (hidden + vocab_size * width),
+        bytes_per_token=(inner + logits, checkpointed + logits),
+        chunk_tokens=0 if logits else tokens_per_chunk(device.torch_device, vocab_size, width),
+        pass_weight_bytes=casts,
+        is_gpt=isinstance(model, GPT),
+        frozen_parameters=sum(p.numel() for p in model.parameters() if not p.requires_grad),
+    )
+
+
+def _cast_bytes(parameters: int, device: Device) -> int:
+    """Under autocast, a pass keeps its matrices in 16 bits for the backward."""
+    return 0 if device.precision == "fp32" else 2 * parameters
 
 
 def _count(module: nn.Module) -> int:

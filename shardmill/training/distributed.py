@@ -43,6 +43,14 @@ class Ranks:
         total = torch.as_tensor(values).to(torch.float64, copy=True)
         return self.all_reduce(self.device.put(total)).cpu() if self.is_distributed else total
 
+    def max(self, value: float) -> float:
+        """The largest `value` of any rank."""
+        if not self.is_distributed:
+            return value
+        largest = self.device.put(torch.tensor(value, dtype=torch.float64))
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return max(value, largest.item())
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a tensor on the device, in place. Like the next two, it does not wait for a GPU."""
         if self.is_distributed:
@@ -174,6 +182,45 @@ def gradient_sync(module: nn.Module, enabled: bool) -> AbstractContextManager:
     """DDP can wait for a step's last micro-batch. FSDP would have to hold whole gradients."""
     waits = isinstance(module, DistributedDataParallel) and not enabled
     return module.no_sync() if waits else nullcontext()  # type: ignore[operator]
+
+
+@contextmanager
+def working_alone(module: Any) -> Iterator[None]:
+    """Let the passes of a trial reach no other rank, and leave no trace in DDP or FSDP.
+
+    Under DDP, call the module inside it. Under FSDP, passes take their usual memory, but with
+    zeros for weights. They may end in an error at any point.
+    """
+    if isinstance(module, DistributedDataParallel):
+        yield
+        if module.find_unused_parameters:  # it has noted which parameters got a gradient
+            module.reducer._get_local_used_map().zero_()
+        return
+    if not hasattr(module, "set_custom_all_gather"):
+        yield
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
+
+    class Zeros(collectives.DefaultAllocMixin):
+        def __call__(self, output_tensor: Tensor, *_: Any, **__: Any) -> None:
+            output_tensor.zero_()
+
+    def communicate_by(all_gather: Any, reduce_scatter: Any) -> None:
+        for part in module.modules():
+            if hasattr(part, "set_custom_all_gather"):
+                part.set_custom_all_gather(all_gather)
+                part.set_custom_reduce_scatter(reduce_scatter)
+
+    state = module._get_fsdp_state()
+    state._lazy_init()  # as the first pass would, which the trial may not reach
+    communicate_by(Zeros(), Zeros())
+    yield
+    module.zero_grad()  # of the blocks that are still gathered
+    if hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
+    else:  # torch 2.11 has only the call that ends a backward pass
+        state._root_post_backward_final_callback()
+    communicate_by(collectives.DefaultAllGather(), collectives.DefaultReduceScatter())
 
 
 def full_tensor(tensor: Tensor) -> Tensor:

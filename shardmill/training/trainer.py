@@ -3,14 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint as recompute
 
 from shardmill.console import plural
 from shardmill.errors import ShardmillError
@@ -18,7 +16,6 @@ from shardmill.evals.loss import text_targets
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective
-from shardmill.model.transformers_class import layers_of
 from shardmill.model.weights import empty_gpt, load_state, new_gpt, unique_state
 from shardmill.training.checkpoint import Checkpoint
 from shardmill.training.checkpoint_writer import CheckpointWriter
@@ -27,6 +24,7 @@ from shardmill.training.machine import micro_batches
 from shardmill.training.optim import build_optimizers, follow_schedule, param_groups, scheduled
 from shardmill.training.plan import TrainPlan
 from shardmill.training.saving import probe_loss, save_run
+from shardmill.training.trials import Trials
 
 Metrics = dict[str, Any]
 
@@ -57,12 +55,16 @@ class Trainer:
         self.hooks = [each for each in candidates if hasattr(each, "after_update")]
         if plan.checkpoint:
             self._restore(plan.checkpoint)
-        self.device.warm_up_allocator()
+        self._trials = Trials(plan, self._wrapped, self.objective, self.optimizers)
+        cleanup.callback(self._trials.close)
 
     def warm_up(self, validate: Callable[[], None]) -> None:
-        """Compile before the first step what a signal could not wait for later."""
-        if self.settings.compile:
-            validate()
+        """Compile, and find the micro-batch with which the model can train and `validate`.
+
+        `validate` makes one pass at the size that the settings have, with no collective call.
+        """
+        self._trials.run(validate)
+        self.device.warm_up_allocator()
 
     def train_step(self, requests: Callable[[], Sequence[bool]]) -> tuple[Metrics, list[bool]]:
         """Returns the metrics, and for each of `requests`, whether any rank has made it."""
@@ -84,6 +86,7 @@ class Trainer:
         if metrics["targets"] and "grad_norm" in metrics:  # in fp16, an overflow skips the update
             if 0 < self.settings.clip < metrics["grad_norm"]:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm)
+            self._trials.release()
             for optimizer in self.optimizers:
                 optimizer.step()
         self.zero_grad()
@@ -93,6 +96,14 @@ class Trainer:
 
     def forward_backward(self, batch: ModelBatch) -> Tensor:
         """Accumulate the gradient of the mean loss over the whole step. Returns each row's sum."""
+        while True:
+            try:
+                return self._accumulate(batch)
+            except RuntimeError as error:
+                make_way = self._trials.recover(error)
+            make_way()
+
+    def _accumulate(self, batch: ModelBatch) -> Tensor:
         # Seeding by the step makes dropout resume exactly, with no generator to save.
         torch.manual_seed(int(self.random(self.ranks.rank).integers(2**63)))
         targets = self.ranks.all_reduce(self.device.put((batch.y != IGNORE_INDEX).sum().double()))
@@ -100,7 +111,8 @@ class Trainer:
         parts = micro_batches(batch, self.settings.batch_size, self.settings, self.ranks)
         row_nats = []
         for micro_batch in parts:
-            with gradient_sync(self._wrapped, enabled=micro_batch is parts[-1]):
+            is_last = micro_batch is parts[-1]
+            with gradient_sync(self._wrapped, is_last), self.objective.attention_kernels():
                 with self.device.autocast():
                     loss, token_losses = self._wrapped(**micro_batch.map(self.device.put))
                 self._scaler.scale(loss * weight).backward()
@@ -231,13 +243,7 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
     if isinstance(model, GPT):
         for name in ("checkpoint_activations", "residual_dtype"):
             cleanup.callback(setattr, model, name, getattr(model, name))
-        model.checkpoint_activations |= settings.activation_checkpointing
         model.residual_dtype = torch.bfloat16 if ranks.device.precision == "bf16" else None
-    elif settings.activation_checkpointing:
-        for layer in layers_of(model):
-            layer.forward = partial(recompute, layer.forward, use_reentrant=False)
-    if settings.compile:
-        objective.compile_parts(ranks.device.is_cuda, cleanup)
     if shard_rest:
         shard_rest(objective)
     objective.to(ranks.device.torch_device).train().zero_grad()

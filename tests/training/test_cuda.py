@@ -3,6 +3,8 @@
 `make gpu-check` runs this file with the Python at hand, so it uses no conftest and no tokenizer.
 """
 
+import tomllib
+
 import numpy as np
 import pytest
 import torch
@@ -31,6 +33,10 @@ def data(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "counting.bin"
     write_shard(path, tokens.astype(np.uint16))
     return f"--shards {path} --vocab-size 101 --delimiter 0 --val-fraction 0.1"
+
+
+def machine_settings(run):
+    return tomllib.loads((run / "settings.toml").read_text())["machine"]
 
 
 def assert_learns_alike(found, expected, tolerance):
@@ -76,6 +82,7 @@ def test_compiled_follows_eager(tmp_path, data, device, flags, monkeypatch):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     found = train(tmp_path / "compiled", f"{data} {flags} --device {device} --compile", SIZE)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert machine_settings(tmp_path / "compiled")["compile"]
     assert_learns_alike(found, expected, 0.05 if device == "cuda" else 1e-4)
 
 

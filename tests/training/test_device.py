@@ -21,7 +21,7 @@ from tests.training.runs import train
 def gpu(monkeypatch):
     """Call with a GPU's facts to have torch report one."""
 
-    def insert(name="NVIDIA H100 80GB HBM3", capability=(9, 0), memory=80e9):
+    def insert(name="NVIDIA H100 80GB HBM3", capability=(9, 0), memory=80e9, taken=0):
         for function, answer in {
             "is_available": True,
             "device_count": 1,
@@ -29,6 +29,8 @@ def gpu(monkeypatch):
             "get_device_name": name,
             "get_device_capability": capability,
             "get_device_properties": SimpleNamespace(total_memory=memory),
+            "mem_get_info": (memory - taken, memory),
+            "memory_reserved": 0,
         }.items():
             monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
 
@@ -38,9 +40,10 @@ def gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("facts", "chosen"),
     [
-        ((), "bf16, compiled, about"),
-        (("Tesla T4", (7, 5), 16e9), "fp16, compiled, about"),
-        (("Tesla P100", (6, 0), 16e9), "fp16, about"),
+        ((), "bf16, compiled, 4 accumulation steps of 128 rows"),
+        (("H100", (9, 0), 80e9, 60e9), "bf16, compiled, 16 accumulation steps of 32 rows"),
+        (("Tesla T4", (7, 5), 16e9), "fp16, compiled, 16 accumulation steps of 32 rows"),
+        (("Tesla P100", (6, 0), 16e9), "fp16, 64 accumulation steps of 8 rows"),
     ],
 )
 def test_plan_suits_the_gpu(tmp_path, code, gpu, capsys, facts, chosen):
@@ -49,7 +52,7 @@ def test_plan_suits_the_gpu(tmp_path, code, gpu, capsys, facts, chosen):
     train(tmp_path, flags, size="")
     plan = capsys.readouterr().out
     assert "19,074 of 512 x 1024" in plan
-    needed, _, _, available = plan.split(chosen)[1].split()[:4]
+    needed, _, _, available = plan.split(f"{chosen}, about")[1].split()[:4]
     assert float(available) / 3 < float(needed) < float(available)
 
 
@@ -58,15 +61,6 @@ def test_rank_with_no_gpu_of_its_own_is_told_so(gpu, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "1")
     with pytest.raises(ShardmillError, match="--nproc-per-node 1"):
         pick_device()
-
-
-def test_running_out_of_memory_names_the_way_out(tmp_path, code, monkeypatch):
-    def refuse(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(GPT, "hidden_states", refuse)
-    with pytest.raises(ShardmillError, match="lower --micro-batch-size from 8"):
-        train(tmp_path, f"--shards {code} --steps 1")
 
 
 @pytest.mark.parametrize("option", ["gpt2", "grouped-query", "swiglu", "dropout", "speedrun"])

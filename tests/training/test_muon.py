@@ -42,6 +42,18 @@ def one_by_one(weight, gradients):
     return weight
 
 
+@pytest.mark.parametrize("scale", [1e-7, 1e4])
+def test_in_fp16_it_takes_gradients_of_any_size(monkeypatch, scale):
+    """As on a GPU before Ampere."""
+    monkeypatch.setattr(muon, "orthogonalization_dtype", lambda _: torch.float16)
+    gradient = torch.randn(48, 160, generator=torch.Generator().manual_seed(0)) * scale
+    weight = torch.zeros(48, 160, requires_grad=True)
+    weight.grad = gradient
+    Muon([weight], 0.1, 0.2).step()
+    expected = one_by_one(torch.zeros(48, 160), [gradient])
+    assert 1e-4 < (weight - expected).norm() / expected.norm() < 0.01
+
+
 def check_against_the_loop(ranks=None, place=lambda tensor: tensor):
     """Returns how many matrices this rank orthogonalized in a step."""
     torch.manual_seed(0)

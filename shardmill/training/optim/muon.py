@@ -71,7 +71,8 @@ class Muon(Optimizer):
 
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
         updates = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"]))
-        updates = updates.to(orthogonalization_dtype(updates.device))  # (matrices, rows, columns)
+        if orthogonalization_dtype(updates.device) == torch.bfloat16:  # fp16 lacks the range
+            updates = updates.bfloat16()  # (matrices, rows, columns)
         if self._ranks is None:
             updates = orthogonalize(updates)
         elif isinstance(batch[0], DTensor):
@@ -91,6 +92,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.to(orthogonalization_dtype(x.device))
     for _ in range(5):
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
