@@ -12,9 +12,8 @@ RECIPE_edu := fineweb-edu
 DEMO := runs/demo
 
 # make gpu-check
-PARTS ?= tests shapes gpt2 speedrun document-mask
+PARTS ?= gpt2 speedrun document-mask learning tests shapes
 PROFILES ?= runs/gpu-check
-GPU_PYTHON := timeout --foreground --kill-after=10 465 $(PYTHON)
 
 .PHONY: help install demo fineweb test soak lint bytecode quick bench gpu-check
 
@@ -25,7 +24,7 @@ help:
 	@echo 'make test       lint, types and every kind of test; make quick leaves out the slow ones'
 	@echo 'make soak       the long repetitions that make test leaves out; with weed and rclone on PATH, real S3 servers'
 	@echo 'make bench      every comparison [CORPUS=folder of Parquet] [ARGS=names]'
-	@echo 'make gpu-check  the CUDA tests and timings, with the Python at hand and no install [PARTS="$(PARTS)"]'
+	@echo 'make gpu-check  timings and tests on a GPU, with the Python at hand [PARTS="$(PARTS)"] [PROFILES=$(PROFILES)]'
 
 install: .venv/installed
 
@@ -77,18 +76,5 @@ lint: .venv/installed-test
 bench: .venv/installed-test
 	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus '$(CORPUS)') $(ARGS)
 
-# Each part has a time limit of its own, and runs whatever became of those before it.
 gpu-check:
-	@$(MAKE) --no-print-directory --keep-going --jobs=1 $(addprefix gpu-check-,$(PARTS))
-
-gpu-check-tests:
-	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/training/test_cuda.py
-
-gpu-check-shapes:
-	$(GPU_PYTHON) -m pytest -m cuda --noconftest tests/training/test_cuda_shapes.py
-
-gpu-check-gpt2 gpu-check-speedrun: gpu-check-%:
-	$(GPU_PYTHON) -m benchmarks.gpu --profile $(PROFILES)/$* --model $* $(ARGS)
-
-gpu-check-document-mask:
-	$(GPU_PYTHON) -m benchmarks.gpu --profile $(PROFILES)/document-mask --document-mask $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_check --parts $(PARTS) --out '$(PROFILES)' $(ARGS)

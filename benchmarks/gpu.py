@@ -1,4 +1,4 @@
-"""GPT-2 124M's throughput on the GPU at hand, beside a plain compiled PyTorch GPT, and a profile.
+"""A preset's throughput on the GPU at hand, beside a plain compiled PyTorch GPT, and a profile.
 
 It trains on synthetic shards, with no network and no package that training does not need.
 """
@@ -12,7 +12,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,41 +32,49 @@ from shardmill.training.trainer import Trainer
 VOCAB_SIZE, DELIMITER = 50257, 50256
 FLAGS = "--model gpt2 --seq-len 1024 --batch-size 512 --steps 20 --val-tokens 1024 --log-every 1"
 PROFILED_STEP = 3  # after compilation, and before the steps that are timed
+TIMED_SECONDS = 30  # a slow GPU takes fewer steps
+
+
+class _TimeIsUp(Exception):
+    """Ends a run without the wait for its checkpoint."""
 
 
 def main(arguments: list[str] | None = None) -> int:
     epilog = "Any other flag goes to `shardmill train`, such as --no-compile or --model speedrun."
     parser = Parser("python -m benchmarks.gpu", __doc__, epilog)
-    about = "a folder for the result and the profile of one step (runs/gpu-check/gpt2)"
+    about = "how the names of one step's trace and table of kernels begin (runs/gpu-check/gpt2)"
     parser.add_argument("--profile", type=Path, default=Path("runs/gpu-check/gpt2"), help=about)
     flags, more = parser.parse_known_args(arguments)
     if "--device" not in more and not torch.cuda.is_available():
         raise ShardmillError(f"torch {torch.__version__} in {sys.executable} sees no GPU")
-    flags.profile.mkdir(parents=True, exist_ok=True)
+    flags.profile.parent.mkdir(parents=True, exist_ok=True)
 
-    def report(line: str) -> None:
-        print(line, flush=True)
-        with (flags.profile / "result.txt").open("a") as file:
-            print(line, file=file)
-
-    with tempfile.TemporaryDirectory() as folder, _profiling(flags.profile):
+    with tempfile.TemporaryDirectory() as folder, _watching_steps(flags.profile) as starts:
         shard, run = Path(folder, "random.bin"), Path(folder, "run")
         write_shard(shard, _documents())
         given = {word.partition("=")[0] for word in more}
         usual = [flag for flag in re.findall(r"--\S+ \S+", FLAGS) if flag.split()[0] not in given]
         data = f"--vocab-size {VOCAB_SIZE} --delimiter {DELIMITER} {' '.join(usual)}".split()
-        train("shardmill train", ["--shards", str(shard), "--out", str(run), *data, *more])
+        began = time.monotonic()
+        with suppress(_TimeIsUp):
+            train("shardmill train", ["--shards", str(shard), "--out", str(run), *data, *more])
         entries = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         groups = tomllib.loads((run / "settings.toml").read_text()).values()
     settings = {name: value for group in groups for name, value in group.items()}
     device = pick_device(settings.get("device", "auto"), settings.get("precision", "auto"))
 
-    first, later = entries[0], entries[len(entries) // 2 :]
+    later = entries[PROFILED_STEP:] or entries[-1:]
     speed, mfu = (statistics.median(e[n] for e in later) for n in ("tokens_per_second", "mfu"))
-    report(f"{device.name}, torch {torch.__version__}: {' '.join([*usual, *more])}")
-    report(f"{speed:,.0f} tokens/s, MFU {mfu:.1%}; the first step took {first['seconds']:.0f} s")
+    mode = "compiled" if settings["compile"] else "uncompiled"
+    print(f"{device.name}, torch {torch.__version__}: {' '.join([*usual, *more])}")
+    print(
+        f"{speed:,.0f} tokens/s, MFU {mfu:.1%}, {mode}, {settings['micro_batch_size']} rows a pass"
+    )
+    print(f"the first step began after {starts[0] - began:.0f} s", flush=True)
+    if device.can_compile and not settings["compile"] and "--no-compile" not in more:
+        raise ShardmillError("the model did not compile")
     if device.is_cuda:
-        report(f"{byte_size(torch.cuda.max_memory_allocated())} at the peak")
+        print(f"{byte_size(torch.cuda.max_memory_allocated())} at the peak", flush=True)
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -74,7 +82,7 @@ def main(arguments: list[str] | None = None) -> int:
     model = PlainGPT(-(-VOCAB_SIZE // 64) * 64, *shape).to(device.torch_device)
     seconds = _time_plain(model, device, settings, steps=len(later))
     plain = settings["batch_size"] * settings["seq_len"] / statistics.median(seconds)
-    report(f"a plain PyTorch GPT: {plain:,.0f} tokens/s, so ours is {speed / plain:.2f}x")
+    print(f"a plain PyTorch GPT: {plain:,.0f} tokens/s, so ours is {speed / plain:.2f}x")
     return 0
 
 
@@ -114,23 +122,31 @@ def _documents() -> np.ndarray:
 
 
 @contextmanager
-def _profiling(folder: Path) -> Iterator[None]:
-    """Save a trace of one step, for Perfetto or chrome://tracing, and a table of its kernels."""
-    train_step = Trainer.train_step
+def _watching_steps(stem: Path) -> Iterator[list[float]]:
+    """Note when each step starts, and end the run once enough have been timed.
+
+    One step leaves a trace, for Perfetto or chrome://tracing, and a table of its kernels.
+    """
+    train_step, starts = Trainer.train_step, list[float]()
 
     def step(trainer: Trainer, *arguments: Any) -> Any:
+        starts.append(time.monotonic())
+        if trainer.step == 0 and trainer.device.is_cuda:
+            torch.cuda.reset_peak_memory_stats()  # the trials' is not the run's
+        if trainer.step > PROFILED_STEP and starts[-1] - starts[PROFILED_STEP] > TIMED_SECONDS:
+            raise _TimeIsUp
         if trainer.step + 1 != PROFILED_STEP:
             return train_step(trainer, *arguments)
         with torch.profiler.profile() as profile:
             result = train_step(trainer, *arguments)
             trainer.device.synchronize()
-        profile.export_chrome_trace(str(folder / "trace.json.gz"))
+        profile.export_chrome_trace(f"{stem}.trace.json.gz")
         column = "self_device_time_total" if trainer.device.is_cuda else "self_cpu_time_total"
-        (folder / "kernels.txt").write_text(profile.key_averages().table(column, row_limit=40))
+        Path(f"{stem}.kernels.txt").write_text(profile.key_averages().table(column, row_limit=40))
         return result
 
     with mock.patch.object(Trainer, "train_step", step):
-        yield
+        yield starts
 
 
 if __name__ == "__main__":

@@ -17,7 +17,14 @@ from shardmill.model.fused_loss import head_loss, score_in_one_kernel
 from shardmill.model.gpt import GPT, attend
 from shardmill.training.trainer import Trainer
 from tests.training.runs import column, train, train_on_ranks, train_under_torchrun
-from tests.training.test_cuda import EXACT, SIZE, assert_learns_alike, data, device  # noqa: F401
+from tests.training.test_cuda import (  # noqa: F401
+    EXACT,
+    SIZE,
+    assert_learns_alike,
+    data,
+    device,
+    machine_settings,
+)
 
 # ruff: noqa: F811
 
@@ -54,20 +61,43 @@ def test_compiled_loss_over_several_chunks_equals_fp64(device, softcap):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_block_mask_over_several_blocks_equals_the_dense_mask(device):
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_block_mask_over_several_blocks_equals_the_dense_mask(device, head_size):
+    """In the GPU's own precision, since that decides the size of the tiles."""
+    chosen = pick_device(device)
+    if chosen.is_cuda and not chosen.has_flex_attention:
+        pytest.skip("this GPU takes the dense mask")
     torch.manual_seed(0)
     on_gpu, length = device == "cuda", 1000 if device == "cuda" else 400
-    q, k, v = torch.randn(3, 2, 2, length, 64, device=device, requires_grad=on_gpu)
+    q, k, v = torch.randn(3, 2, 2, length, head_size, device=device, requires_grad=on_gpu)
     index = torch.arange(length, device=device)
     positions = torch.stack([index % 390, index % 7])
+    rounded = (part.to(chosen.dtype) for part in (q, k, v))
     flex = (compiled(attend, device) if on_gpu else attend)(
-        q, k, v, document_mask(positions, flex=True), 0.0
+        *rounded, document_mask(positions, flex=True), 0.0
     )
-    dense = attend(q, k, v, document_mask(positions, flex=False), 0.0)
-    torch.testing.assert_close(flex, dense, atol=1e-3, rtol=0)
-    if on_gpu:  # FlexAttention has no backward pass on a CPU
-        gradients = (torch.autograd.grad(y.square().sum(), [q, k, v]) for y in (flex, dense))
-        torch.testing.assert_close(*gradients, atol=1e-2, rtol=0)
+    results = [[flex.float()], [attend(q, k, v, document_mask(positions, flex=False), 0.0)]]
+    for result in results if on_gpu else ():  # FlexAttention has no backward pass on a CPU
+        result += torch.autograd.grad(result[0].square().sum(), [q, k, v])
+    for ours, dense in zip(*results, strict=True):
+        errors = (ours - dense).norm(dim=-1) / dense.norm(dim=-1).mean()
+        assert errors.max() < (0.1 if on_gpu else 1e-4)  # at each position
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_that_really_runs_out_of_memory_halves_the_micro_batch(tmp_path, data):
+    flags = f"{data} --device cuda --no-compile --seq-len 512 --batch-size 512 --width 128"
+    expected = train(tmp_path / "roomy", f"{flags} --micro-batch-size 32", SIZE)
+    torch.cuda.empty_cache()
+    # A limit that the plan cannot see. It leaves 1 GB beside the margin, and the batch takes 3.
+    torch.cuda.set_per_process_memory_fraction(0.03 + 1e9 / pick_device().memory)
+    try:
+        found = train(tmp_path / "tight", flags, SIZE)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert 1 < machine_settings(tmp_path / "tight")["micro_batch_size"] < 512
+    assert_learns_alike(found, expected, 0.05)
 
 
 @pytest.mark.slow
@@ -78,6 +108,7 @@ def test_one_rank_under_torchrun_follows_one_process(tmp_path, data, device, par
     flags = f"{data} --device {device} --parallel {parallel} --micro-batch-size 2 --save-every 3"
     launch = train_under_torchrun if device == "cuda" else train_on_ranks
     assert_learns_alike(launch(tmp_path / "rank", flags, 1, SIZE), expected, 0.05)
+    assert machine_settings(tmp_path / "rank")["compile"] == pick_device(device).can_compile
 
 
 @pytest.mark.cuda

@@ -8,12 +8,15 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardmill.model.config import GPTConfig
 from shardmill.model.generation import Decoder
-from shardmill.model.gpt import Block
+from shardmill.model.gpt import GPT, Block
 from shardmill.training.trainer import Trainer
 from tests.commands import ROOT, run, write_jsonl
+from tests.models import save_with_transformers
 from tests.references import prose
 from tests.training.runs import SMALL, arguments, column, load_run, main, metrics, train
 
@@ -141,20 +144,52 @@ def test_the_packages_of_a_stock_gpu_image_are_enough(tmp_path, fitted):
     assert ended.stdout.split("$ ")[-1].startswith(f"{commands[-1]}\nmill")
     assert "fastokens is not installed" in ended.stderr
     assert np.isfinite(column(metrics(tmp_path / "run"), "val_bpb")).all()
-    assert "so ours is" in (tmp_path / "profile/result.txt").read_text()
-    assert "aten::" in (tmp_path / "profile/kernels.txt").read_text()
+    assert "so ours is" in ended.stdout
+    assert "aten::" in (tmp_path / "profile.kernels.txt").read_text()
 
 
-def test_a_failed_part_of_gpu_check_does_not_stop_the_others():
-    make = subprocess.run(["make", "gpu-check", "PYTHON=false"], cwd=ROOT, capture_output=True)
-    assert make.returncode
-    assert (make.stdout.count(b"pytest"), make.stdout.count(b"benchmarks.gpu")) == (2, 3)
+@pytest.mark.parametrize("own_model", [False, True])
+def test_training_under_a_dense_mask_leaves_cudnn_attention_out(
+    tmp_path, code, monkeypatch, own_model
+):
+    attention, seen = F.scaled_dot_product_attention, set()
+
+    def noted(q, k, v, attn_mask=None, *more, **options):
+        y = attention(q, k, v, attn_mask, *more, **options)
+        if y.requires_grad and attn_mask is not None:
+            may_use_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+            y.register_hook(lambda _: seen.add(may_use_cudnn))
+        return y
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noted)
+    start = ""
+    if own_model:
+        save_with_transformers(tmp_path / "base", "mixtral", num_local_experts=2, sliding_window=4)
+        start = f"--init {tmp_path}/base"
+    flags = f"--shards {code} {start} --steps 1 --document-mask --activation-checkpointing"
+    train(tmp_path / "run", flags, "--seq-len 32 --batch-size 2")
+    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.slow
-def test_gpu_check_finds_its_tests():
-    command = ["make", "gpu-check", f"PYTHON={sys.executable}", "PARTS=tests shapes"]
-    env = os.environ | {"PYTEST_ADDOPTS": "--collect-only"}
-    make = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert make.returncode == 0, make.stdout + make.stderr
-    assert make.stdout.count("tests collected") == 2
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_head_follows_autocast_and_keeps_logits_near_minus_100_fine(tied):
+    torch.manual_seed(0)
+    model = GPT(GPTConfig(vocab_size=67, layers=1, width=32, heads=2, tied=tied))
+    if tied:  # as in a pretrained GPT-2, all rows share a part that the last norm's bias meets
+        model.head_weight.data[:, 0], model.norm.bias.data[0] = -1, 100
+    ids, types = torch.randint(67, (2, 16)), set()
+
+    class Matmuls(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _, arguments=(), options=None):
+            if operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+                types.add(arguments[-1].dtype)
+            return operation(*arguments, **options or {})
+
+    expected = model(ids)
+    with Matmuls():
+        with torch.autocast("cpu"):
+            found = model(ids)
+        found.logsumexp(-1).sum().backward()
+    assert types == {torch.bfloat16} and found.dtype == torch.float32
+    assert (expected.max() < -90) == tied and (found - expected).abs().max() < 0.5
+    assert (found.log_softmax(-1) - expected.log_softmax(-1)).abs().max() < 0.02
