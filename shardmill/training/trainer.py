@@ -58,12 +58,9 @@ class Trainer:
         self._trials = Trials(plan, self._wrapped, self.objective, self.optimizers)
         cleanup.callback(self._trials.close)
 
-    def warm_up(self, validate: Callable[[], None]) -> None:
-        """Compile, and find the micro-batch with which the model can train and `validate`.
-
-        `validate` makes one pass at the size that the settings have, with no collective call.
-        """
-        self._trials.run(validate)
+    def warm_up(self) -> None:
+        """Find the micro-batch, and compile now what a signal could not wait for later."""
+        self._trials.run()
         self.device.warm_up_allocator()
 
     def train_step(self, requests: Callable[[], Sequence[bool]]) -> tuple[Metrics, list[bool]]:

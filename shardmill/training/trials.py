@@ -10,6 +10,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint as recompute
 
 from shardmill.console import say
+from shardmill.evals.loss import held_out_loss
 from shardmill.model.device import is_out_of_memory
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective, keeping_state
@@ -47,15 +49,13 @@ class Trials:
         self._plan, self._settings, self._ranks = plan, plan.settings, plan.ranks
         self._wrapped, self._objective, self._optimizers = wrapped, objective, optimizers
         self._attempts = list(plan.memory.attempts)
-        self._validate: Callable[[], None] = lambda: None
         self._compiled: ExitStack | None = None  # closing it undoes the compilation
         self._compile_fault: str | None = None
         self._is_checkpointing = False
         self._reserved: list[Tensor] = []
 
-    def run(self, validate: Callable[[], None]) -> None:
-        """Find the first attempt with which every rank can train and `validate`."""
-        self._validate = validate
+    def run(self) -> None:
+        """Find the first attempt with which every rank can train and validate."""
         self._search(Trouble.NONE)
 
     def recover(self, error: Exception) -> Callable[[], None]:
@@ -147,16 +147,16 @@ class Trials:
     def _make_passes(self) -> None:
         """Make a step's largest pass and a validation's, beside all else that memory will hold."""
         settings, device, objective = self._settings, self._ranks.device, self._objective
-        margin = self._reserve() if device.is_cuda else None
+        batch, margin = self._made_up_batch(), self._reserve() if device.is_cuda else None
         if self._ranks.grad_accum_steps(settings.batch_size, settings.micro_batch_size) > 1:
             for parameter in objective.parameters():  # as an earlier pass would have left them
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         with objective.attention_kernels():
             with device.autocast():
-                loss, _ = objective(**self._made_up_batch().map(device.put))
+                loss, _ = objective(**batch.map(device.put))
             loss.backward()
         objective.zero_grad()
-        self._validate()
+        held_out_loss(objective, [replace(batch, draws=None)], device)
         del margin
 
     def _reserve(self) -> Tensor:
