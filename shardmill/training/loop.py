@@ -37,7 +37,7 @@ def fit(plan: TrainPlan, callbacks: Sequence[Callback]) -> None:
         trainer = Trainer(plan, stack)
         validation = Validation(plan, trainer.objective)
         if trainer.step < settings.steps:
-            trainer.warm_up(validation.warm_up)
+            trainer.warm_up()
         evals = ScheduledEvals(plan, trainer.model)
         measures: list[Measure] = [
             (settings.val_every, validation.measure),

@@ -34,11 +34,6 @@ class Validation:
             elif plan.ranks.is_main:
                 say(f"{corpus.names[number]} gets no validation loss, since {self._lack(number)}")
 
-    def warm_up(self) -> None:
-        """Compile now what validation needs, which a signal could not wait for later."""
-        for rows in list(self._rows.values())[:1]:
-            held_out_loss(self._objective, self._batches(rows)[:1], self._plan.ranks.device)
-
     def measure(self, must_stop: Callable[[], bool]) -> dict[str, Any] | None:
         """Each source's loss, and their mean by the first weights. Empty if no row has a target.
 
