@@ -53,6 +53,9 @@ class Trials:
         self._compile_fault: str | None = None
         self._is_checkpointing = False
         self._reserved: list[Tensor] = []
+        # One uncompiled process on a CPU seldom fails and can recover, so it spares that pass.
+        ranks = plan.ranks
+        self._tries_training = ranks.device.is_cuda or ranks.is_distributed or plan.settings.compile
 
     def run(self) -> None:
         """Find the first attempt with which every rank can train and validate."""
@@ -96,6 +99,7 @@ class Trials:
             say(f"the memory of the {ranks.device.name} allows {passes}")
 
     def _give_way(self, trouble: Trouble) -> None:
+        self._tries_training = True
         if trouble is Trouble.COMPILER:
             self._settings.compile = False
             self.close()
@@ -146,8 +150,15 @@ class Trials:
 
     def _make_passes(self) -> None:
         """Make a step's largest pass and a validation's, beside all else that memory will hold."""
-        settings, device, objective = self._settings, self._ranks.device, self._objective
+        device = self._ranks.device
         batch, margin = self._made_up_batch(), self._reserve() if device.is_cuda else None
+        if self._tries_training:
+            self._forward_backward(batch)
+        held_out_loss(self._objective, [replace(batch, draws=None)], device)
+        del margin
+
+    def _forward_backward(self, batch: ModelBatch) -> None:
+        settings, device, objective = self._settings, self._ranks.device, self._objective
         if self._ranks.grad_accum_steps(settings.batch_size, settings.micro_batch_size) > 1:
             for parameter in objective.parameters():  # as an earlier pass would have left them
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
@@ -156,8 +167,6 @@ class Trials:
                 loss, _ = objective(**batch.map(device.put))
             loss.backward()
         objective.zero_grad()
-        held_out_loss(objective, [replace(batch, draws=None)], device)
-        del margin
 
     def _reserve(self) -> Tensor:
         """Take the memory of the state that the first update will make, and return a margin.

@@ -11,7 +11,6 @@ from torch import nn
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.model.gpt import MLP
-from shardmill.training.checkpoint import open_checkpoint
 from tests.processes import run_on_ranks
 from tests.training.runs import column, metrics, rewind, train
 from tests.training.test_cuda import machine_settings
@@ -75,7 +74,7 @@ def test_one_process_also_gives_way_at_a_later_step(tmp_path, code):
 
     expected = train_module(tmp_path / "roomy", code, Limited())
     assert_same(train_module(tmp_path / "run", code, Limited(), callbacks=[crowd]), expected)
-    assert open_checkpoint(tmp_path / "run").state["settings"]["micro_batch_size"] == 3
+    assert machine_settings(tmp_path / "run")["micro_batch_size"] == 3
 
 
 def test_checkpointing_follows_one_row_also_on_a_resume(tmp_path, code, monkeypatch, capsys):
