@@ -68,6 +68,7 @@ class RunLogger:
         self._unprinted = LossWindow(**before.get("unprinted", {}))
         self._peak_tflops = plan.settings.peak_tflops or plan.ranks.device.peak_tflops()
         self._plotted = time.monotonic()
+        self._settings_toml = ""  # as it was last written
         self._progress: Progress | None = None
         self._trackers: list[Tracker] = []
         self._task_texts = {name: _checksum(task) for name, task in plan.tasks.items()}
@@ -88,8 +89,7 @@ class RunLogger:
             with atomic_folder(folder, folder.with_suffix(".partial")) as draft:
                 plan.corpus.tokenizer.save(draft)
                 write_checksums(draft)
-        self.check_lock()
-        write_atomically(plan.folder / "settings.toml", plan.settings_toml().encode())
+        self.log_settings()
         self._metrics.replace(history)
         self.log_loader_state(step, loader_state)
         self._stack.callback(self._plot_at_exit)
@@ -151,6 +151,13 @@ class RunLogger:
             say(f"{where}: {name} {describe_scores(scores)}")
         for sample in entry.get("samples", ()):
             say(printable(f"{where}: {sample['prompt']!r} -> {sample['text']!r}"), has_data=True)
+
+    def log_settings(self) -> None:
+        """Write settings.toml, and again if a step that ran out of memory has changed them."""
+        if self._is_main and (text := self._plan.settings_toml()) != self._settings_toml:
+            self.check_lock()
+            write_atomically(self._plan.folder / "settings.toml", text.encode())
+            self._settings_toml = text
 
     def log_loader_state(self, step: int, loader_state: Any) -> None:
         """Note the state from which `shardmill trace` replays the steps that follow."""

@@ -138,6 +138,7 @@ def _loop(
         is_planned = last or stopping or step % settings.save_every == 0 or trainer.needs_checkpoint
         is_planned |= step == last_at_peak
         if is_planned or is_save_due:
+            logger.log_settings()
             logger.log_loader_state(step, trainer.loader_state())
             notes = {"by_the_clock": not is_planned, "owes_validation": owes_validation}
             notes |= {"before_cooldown": step == last_at_peak}
