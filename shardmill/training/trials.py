@@ -68,9 +68,8 @@ class Trials:
         """
         if self._ranks.is_distributed:  # the other ranks are already inside a collective
             raise error
-        if not is_out_of_memory(error) and not isinstance(
-            error, torch._dynamo.exc.TorchDynamoException
-        ):
+        is_compilers = isinstance(error, torch._dynamo.exc.TorchDynamoException)
+        if not is_compilers and not is_out_of_memory(error):
             raise error
         return partial(self._search, self._classify(error))
 
