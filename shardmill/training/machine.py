@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from shardmill.console import byte_size, plural
 from shardmill.errors import ShardmillError
@@ -109,6 +110,17 @@ def describe_passes(settings: Settings, ranks: Ranks) -> str:
     if settings.activation_checkpointing:
         return f"{passes} with activation checkpointing"
     return passes
+
+
+def move_module(module: nn.Module, device: Device) -> None:
+    """Put it on the device in fp32, since 16 bits would round small updates away."""
+    try:
+        module.to(device.torch_device).float()
+    except torch.OutOfMemoryError:
+        raise ShardmillError(
+            f"the weights of this {type(module).__name__} do not fit on the {device.name} in fp32: "
+            "choose a smaller model"
+        ) from None
 
 
 def micro_batches(

@@ -32,7 +32,7 @@ from shardmill.training.data import choose_weights, open_corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.init_weights import digest_of, move_weights, open_base, tokenizer_name
 from shardmill.training.lineage import lineage_of
-from shardmill.training.machine import choose_machine, describe_machine
+from shardmill.training.machine import choose_machine, describe_machine, move_module
 from shardmill.training.mix import Mix, describe_changes
 from shardmill.training.optim import OwnOptimizer
 from shardmill.training.settings_file import make_record, record_toml
@@ -297,7 +297,7 @@ class TrainPlan:
         if module is None:
             config = self.config = self._choose_config()
         else:
-            module.to(ranks.device.torch_device).float()  # 16 bits would round small updates away
+            move_module(module, ranks.device)
             lengths = context_of(module) or 1024, context_of(module) or 1024
             can_mask = partial(masks_documents, module, ranks.device)
             defaults.choose_rows(settings, *lengths, ranks.device, corpus, can_mask)

@@ -187,7 +187,7 @@ def test_a_shard_cut_short_while_in_use_is_an_error_that_skips_nothing(tmp_path)
         ({"batch_size": 2.5}, "batch_size is 2.5"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
         ({"batch_size": 2, "world_size": 3}, "at least 3"),
-        ({"packing": "bestfit"}, "concat or best-fit"),
+        ({"packing": "bestfit"}, "concat, best-fit"),
         ({"epochs": 0}, "epochs is 0"),
         ({"order": lambda _: np.array([10**9])}, "row ids from 0 to"),
         ({"order": lambda _: np.array([0]), "packing": "best-fit"}, "concat packing"),

@@ -205,7 +205,7 @@ def test_prefetch_works_ahead_by_its_depth_and_ends_its_thread():
         (lambda: stream.shift(["text"]), "after tokenize"),
         (lambda: stream.pack(stream.tokenize(["a"], tokenizer()), 8), "after shift"),
         (lambda: stream.collate(examples_of(["a"]), 2), "after pack"),
-        (lambda: stream.pack([], 8, "tight"), "concat or best-fit"),
+        (lambda: stream.pack([], 8, "tight"), "concat, best-fit"),
         (lambda: stream.mask(examples_of(["abc"]), lambda _: [True]), "each of its 4 targets"),
         (lambda: stream.pack([stream.Example(np.arange(2), np.arange(3))], 2), "equally long"),
         (lambda: stream.sample([[1], [2]], [1]), "a weight for each"),

@@ -160,7 +160,9 @@ def test_a_loss_mask_decides_what_is_trained(tmp_path, documents, fitted, layout
     targets = np.where(np.concatenate(masks), np.concatenate(documents), -100)[1:]
     for path in ("in", f"in/{tokens}"):
         assert texts(path) == TEXTS
-        (batch,) = shardmill.Loader(path, seq_len=len(targets), batch_size=1, epochs=1)
+        (batch,) = shardmill.Loader(
+            path, seq_len=len(targets), batch_size=1, epochs=1, packing="concat"
+        )
         assert batch.y[0].tolist() == targets.tolist()
     assert "passed over" not in run("shardmill", "verify", "in").err
     assert mask in refused("retokenize", "in", "out", fitted, "--from", "gpt2")

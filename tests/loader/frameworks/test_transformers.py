@@ -164,9 +164,11 @@ def test_conversations_do_not_see_each_other_by_default(tmp_path):
     check_a_step(chat, None)
     config = transformers.BloomConfig(vocab_size=VOCAB_SIZE, hidden_size=16, n_layer=1, n_head=2)
     model = transformers.BloomForCausalLM(config)
-    with pytest.raises(ShardmillError, match='packing="best-fit"'):
+    with pytest.raises(ShardmillError, match="one-per-row"):
         trainer(model, Loader(chat, **SIZE)).train()
-    assert trainer(model, Loader(chat, packing="best-fit", **SIZE)).train().global_step == 1
+    apart = Loader(chat, packing="one-per-row", **SIZE)
+    assert trainer(model, apart).train().global_step == 1
+    assert all(len(set(row.tolist()) - {-1}) == 1 for row in next(apart).document)
 
 
 def test_tensor_parallel_ranks_are_not_given_rows_of_their_own(data, monkeypatch):
