@@ -24,16 +24,19 @@ def choose_weights(corpus: Corpus, state: dict[str, Any]) -> None:
     """
     if not corpus.lacks_weights:
         return
-    if state:
-        saved, moved = Mix.saved(state)[0], corpus.moved_keys(state["loader"])
-        keys = [moved.get(key, key) for key in saved.keys]
-        weights = saved._replace(keys=keys).of(corpus.keys).weights
-        if len(keys) == len(weights) and list(map(bool, weights)) == list(
-            map(bool, corpus.weights)
-        ):
-            corpus.weights = list(weights)
-            return
     if not state:
         corpus.refuse_held_out_sources()
+    elif stored := _stored_weights(corpus, state):
+        corpus.weights = stored
+        return
     sizes = zip(corpus.sizes, corpus.weights, strict=True)
     corpus.weights = list(as_shares([size if weight else 0 for size, weight in sizes]))
+
+
+def _stored_weights(corpus: Corpus, state: dict[str, Any]) -> list[float] | None:
+    """Return the run's weights if it has the same sources, with the same ones at rest."""
+    saved, moved = Mix.saved(state)[0], corpus.moved_keys(state["loader"])
+    keys = [moved.get(key, key) for key in saved.keys]
+    weights = list(saved._replace(keys=keys).of(corpus.keys).weights)
+    rests_the_same = list(map(bool, weights)) == list(map(bool, corpus.weights))
+    return weights if len(keys) == len(weights) and rests_the_same else None

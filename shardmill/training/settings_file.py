@@ -26,8 +26,9 @@ _RECORD_FIELDS = {"data_checksums": dict, "defaults": list | None}
 # Together, these mark a run's own file that has no record.
 _RESOLVED = {"lr", "betas", "weight_decay", "decay_all", "clip", "warmup", "final_lr", "curriculum"}
 _OF_THE_MACHINE = {"compile", "parallel", "micro_batch_size", "activation_checkpointing"}
-# The order in which defaults are chosen. Each may follow from any setting up to its own group.
-_GROUPS = ("data", "model", "length", "learning", "output", "evaluation")
+# The order in which the groups' defaults are chosen. Each may follow from any setting up to its
+# own place. Rows follow from the model, and the model from the data.
+_ORDER = {"data": 0, "model": 0, "length": 1, "learning": 2, "output": 3, "evaluation": 4}
 
 
 def make_record(corpus: Corpus, init_digest: str | None) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def add_file(given: Settings, path: str) -> set[str]:
     is_of_a_run = bool(record) or base.given().keys() >= _RESOLVED
     defaults = _defaults(base, record) if is_of_a_run else set()
     changed = _changes(given, base, record, path) if is_of_a_run else set()
-    first = min((_order(name) for name in changed), default=len(_GROUPS))
+    first = min((_order(name) for name in changed), default=len(_ORDER))
     dropped = {name for name in defaults if _order(name) >= first or name in _OF_THE_MACHINE}
     if changed & {"model", "init"}:
         dropped |= {"depth", *SHAPE}
@@ -167,8 +168,7 @@ def _refusal(path: str, what: str, flag: str) -> str:
 
 
 def _order(name: str) -> int:
-    group = about(name)["group"]
-    return _GROUPS.index(group) if group in _GROUPS else len(_GROUPS)
+    return _ORDER.get(about(name)["group"], len(_ORDER))
 
 
 def _noted(name: str, value: Any) -> str:

@@ -11,7 +11,7 @@ from tests.commands import run, write_jsonl, write_llmc
 from tests.datasets import FIXTURES, RELEASES, byte_tokenizer, make_dataset
 from tests.models import make_run, small_model
 from tests.training.runs import column, train
-from tests.training.test_defaults import ROWS, documents, settings_of
+from tests.training.test_defaults import ROWS, TINY, documents, settings_of
 
 FLAGS = "--steps 3 --clip 0.5"
 
@@ -38,6 +38,13 @@ def test_a_change_gives_the_run_that_the_same_flags_would(tmp_path, first, flags
     size = ROWS.partition("--heads 1")[2] if flags.startswith(("--init", "--model")) else ROWS
     train(tmp_path / "fresh", f"--shards {tmp_path}/data {FLAGS} {flags}", size)
     assert again(first, flags) == settings_of(tmp_path / "fresh")
+
+
+def test_a_default_row_follows_the_new_model(tmp_path, code):
+    base = make_run(tmp_path / "base", small_model(), byte_tokenizer())
+    train(tmp_path / "first", f"--shards {code} --steps 1", TINY)
+    assert settings_of(tmp_path / "first")["seq_len"] == 256
+    assert again(tmp_path / "first", f"--init {base}")["seq_len"] == 32
 
 
 def test_defaults_stay_defaults_through_a_resume_and_a_repeat(tmp_path, first):
