@@ -67,7 +67,10 @@ class ShardCorpus(Corpus):
 
     def prepare(self, first_version: int) -> None:
         super().prepare(first_version)
+        uses_documents = self.settings.packing != "concat" or self.settings.document_mask
         for number, data in enumerate(self.train):
+            if data.identity.doubt and uses_documents and first_version > 2:
+                raise ShardmillError(data.identity.doubt)
             val = data.other_split("val") if "val" in data.splits else None
             if val is None or val.num_tokens < 2:
                 self.train[number], val = self._cut_tail(data, self.names[number])

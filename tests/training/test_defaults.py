@@ -129,6 +129,15 @@ def test_a_folder_of_several_datasets_is_refused_with_their_names(tmp_path, othe
     assert f"{tmp_path}/real, {tmp_path}/trial" in message
 
 
+def test_a_doubtful_delimiter_stops_a_run_that_goes_by_documents(tmp_path):
+    write_llmc(tmp_path / "data/train.bin", [n % 100 for n in range(4000)])
+    flags = f"--shards {tmp_path}/data --vocab-size 257 {ROWS}"
+    for rows in ("--document-mask", "--packing best-fit"):
+        words = f"{flags} --delimiter 256 {rows} --dry-run".split()
+        assert "does not seem to hold 256" in refused("train", *words)
+        assert epochs_in(plan_of(flags, rows, "--delimiter none"))
+
+
 def chats(folder, count, length, prompt=20):
     """Each opens with a prompt of tokens below 100, and only a reply has higher ones."""
     rng = random.Random(0)
