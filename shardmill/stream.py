@@ -10,35 +10,29 @@ Each stage takes any iterable, is lazy, and holds a bounded number of items.
 """
 
 import itertools
-import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmill.console import plural, say, say_once
+from shardmill.console import plural, say
 from shardmill.errors import SettingError, ShardmillError, names_keywords
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
 from shardmill.loader.conversations import Tally, first_rows
 from shardmill.loader.mixing import Mixer
 from shardmill.loader.packing import Packer, TokenSlice, check_packing
 from shardmill.loader.reading import check_int
+from shardmill.loader.records import read
 from shardmill.loader.schedule import as_shares, check_weights
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import (
-    FileRange,
-    ReadOptions,
     canonical_conversation,
-    list_inputs,
-    plan_ranges,
-    read_records,
 )
 from shardmill.readers.rows import Skip, repair
-from shardmill.readers.splits import split_of_record
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike, load_tokenizer
 
 __all__ = [
@@ -63,18 +57,6 @@ U = TypeVar("U")
 _ROWS_PACKED_AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 18  # enough for the engine's full speed
 _CHARACTERS_PER_ITEM = 128  # so that many empty texts also make a full group
-# The readers' errors name settings that `read` has, and some that only `prepare` has.
-_READ_KEYWORDS = {
-    "--separator": "separator",
-    "--encoding": "encoding",
-    "--header": "header",
-    "--header none": 'header="none"',
-    "--quoting csv": 'quoting="csv"',
-    "--quoting none": 'quoting="none"',
-    "--quoting": "quoting",
-    "--on-error": "shardmill.prepare with on_error",
-    "--text-field": "shardmill.prepare's text_field",
-}
 _TOKENIZE_KEYWORDS = {"--allow-lossy": "allow_lossy=True", "--chat-template": "the tokenizer"}
 
 
@@ -112,69 +94,6 @@ class Row(NamedTuple):
 
     examples: list[Example]
     seq_len: int
-
-
-@names_keywords()
-def read(
-    source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
-    *,
-    epochs: int | None = 1,
-    separator: str | None = None,
-    encoding: str | None = None,
-    header: int | Literal["none"] | None = None,
-    quoting: Literal["csv", "none", None] = None,
-    ignore_splits: bool = False,
-) -> Iterator[dict[str, Any]]:
-    """Read the rows of `source` in order, as dicts. A text file gives {"text": ...}.
-
-    Args:
-        source: A file, folder, glob, URL or Hub dataset, as `shardmill prep` takes, or a list
-            of them. A file that is named twice is read once.
-        epochs: Passes over it, or `None` to go on for ever.
-        separator: Cuts text files into documents. Without it, a file is one.
-        encoding: That of all text, JSON and CSV files, if it is not UTF-8.
-        header: The line of a table's header, from 1, or `"none"`, where that is in doubt.
-        quoting: `"csv"` if a table's quotes enclose cells, or `"none"` if they are text.
-        ignore_splits: Also read val and test files, and rows whose `split` field says so.
-
-    >>> "text" in next(read("corpus"))
-    True
-    """
-    options = ReadOptions(
-        separator=separator,
-        encoding=encoding,
-        header=header,
-        quoting=quoting,
-        ignore_splits=ignore_splits,
-    )
-    paths = _paths(source)
-    listing = list_inputs(paths, options)
-    listing.say_left_out("val", "test")
-    passes = itertools.count() if epochs is None else range(check_int("epochs", epochs, 1))
-
-    def records_of(part: FileRange) -> Iterator[list[dict[str, Any]]]:
-        for batch in read_records(part, options):
-            records = batch.values
-            if not (ignore_splits or part.file in listing.asked_for):
-                records = [row for row in records if split_of_record(row) in (None, "train")]
-            if len(records) < len(batch.values):
-                say_once(f"{part.file.path}: left out the rows whose split is val or test")
-            yield records
-
-    def batches() -> Iterator[list[dict[str, Any]]]:
-        for _ in passes:
-            records = None
-            for part in plan_ranges(listing.for_training, options):
-                for records in filter(None, records_of(part)):
-                    yield records
-            if records is None:
-                which = paths[0] if len(paths) == 1 else "that list of files"
-                raise ShardmillError(f"{which} has no rows to read")
-
-    # The generator runs after this call has returned, so each of its steps is a call of its own.
-    pending = batches()
-    step = names_keywords(_READ_KEYWORDS)(lambda: next(pending, None))
-    return (row for records in iter(step, None) for row in records)
 
 
 def format(rows: Iterable[T], formatter: Callable[[T], U | None]) -> Iterator[U]:
@@ -437,20 +356,6 @@ def _take(items: Iterator[T], size: Callable[[T], int], total: int) -> list[T]:
         if (total := total - size(item)) <= 0:
             break
     return group
-
-
-def _paths(source: Any) -> list[str]:
-    if isinstance(source, set | frozenset):  # each process would have an order of its own
-        raise SettingError("source is a set, which has no order: give sorted(source)")
-    is_many = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
-    paths = []
-    for path in source if is_many else [source]:
-        if not isinstance(path, str | os.PathLike):
-            raise SettingError(f"read takes a path or a list of paths, not {type(path).__name__}")
-        paths.append(os.fspath(path))
-    if not paths:
-        raise SettingError("source is empty: give at least one file")
-    return paths
 
 
 def _size(item: object) -> int:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from operator import attrgetter
 
 import pytest
 import torch
@@ -38,8 +39,9 @@ def test_each_public_call_has_an_example_that_runs(playground, tmp_path, monkeyp
     monkeypatch.chdir(shutil.copytree(playground, tmp_path / "docstrings"))
     names = {"shardmill": shardmill, "torch": torch}
     request.addfinalizer(forget_accelerate)
-    for name in {*shardmill.__all__, "stream", "TransformersTrainer"} - {"ShardmillError"}:
-        found = doctest.DocTestFinder().find(getattr(shardmill, name), name, extraglobs=names)
+    others = {"stream", "stream.read", "TransformersTrainer"}
+    for name in {*shardmill.__all__, *others} - {"ShardmillError"}:
+        found = doctest.DocTestFinder().find(attrgetter(name)(shardmill), name, extraglobs=names)
         results = [doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test) for test in found]
         assert sum(each.attempted for each in results), f"{name} has no example"
         assert not sum(each.failed for each in results), name

@@ -1,0 +1,108 @@
+"""`shardmill.stream.read`: the rows of any input that prep takes, as dicts."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+from shardmill.console import say_once
+from shardmill.errors import SettingError, ShardmillError, names_keywords
+from shardmill.loader.reading import check_int
+from shardmill.readers import (
+    FileRange,
+    ReadOptions,
+    list_inputs,
+    plan_ranges,
+    read_records,
+)
+from shardmill.readers.splits import split_of_record
+
+# The readers' errors name settings that `read` has, and some that only `prepare` has.
+_READ_KEYWORDS = {
+    "--separator": "separator",
+    "--encoding": "encoding",
+    "--header": "header",
+    "--header none": 'header="none"',
+    "--quoting csv": 'quoting="csv"',
+    "--quoting none": 'quoting="none"',
+    "--quoting": "quoting",
+    "--on-error": "shardmill.prepare with on_error",
+    "--text-field": "shardmill.prepare's text_field",
+}
+
+
+@names_keywords()
+def read(
+    source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    epochs: int | None = 1,
+    separator: str | None = None,
+    encoding: str | None = None,
+    header: int | Literal["none"] | None = None,
+    quoting: Literal["csv", "none", None] = None,
+    ignore_splits: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Read the rows of `source` in order, as dicts. A text file gives {"text": ...}.
+
+    Args:
+        source: A file, folder, glob, URL or Hub dataset, as `shardmill prep` takes, or a list
+            of them. A file that is named twice is read once.
+        epochs: Passes over it, or `None` to go on for ever.
+        separator: Cuts text files into documents. Without it, a file is one.
+        encoding: That of all text, JSON and CSV files, if it is not UTF-8.
+        header: The line of a table's header, from 1, or `"none"`, where that is in doubt.
+        quoting: `"csv"` if a table's quotes enclose cells, or `"none"` if they are text.
+        ignore_splits: Also read val and test files, and rows whose `split` field says so.
+
+    >>> "text" in next(read("corpus"))
+    True
+    """
+    options = ReadOptions(
+        separator=separator,
+        encoding=encoding,
+        header=header,
+        quoting=quoting,
+        ignore_splits=ignore_splits,
+    )
+    paths = _paths(source)
+    listing = list_inputs(paths, options)
+    listing.say_left_out("val", "test")
+    passes = itertools.count() if epochs is None else range(check_int("epochs", epochs, 1))
+
+    def records_of(part: FileRange) -> Iterator[list[dict[str, Any]]]:
+        for batch in read_records(part, options):
+            records = batch.values
+            if not (ignore_splits or part.file in listing.asked_for):
+                records = [row for row in records if split_of_record(row) in (None, "train")]
+            if len(records) < len(batch.values):
+                say_once(f"{part.file.path}: left out the rows whose split is val or test")
+            yield records
+
+    def batches() -> Iterator[list[dict[str, Any]]]:
+        for _ in passes:
+            records = None
+            for part in plan_ranges(listing.for_training, options):
+                for records in filter(None, records_of(part)):
+                    yield records
+            if records is None:
+                which = paths[0] if len(paths) == 1 else "that list of files"
+                raise ShardmillError(f"{which} has no rows to read")
+
+    # The generator runs after this call has returned, so each of its steps is a call of its own.
+    pending = batches()
+    step = names_keywords(_READ_KEYWORDS)(lambda: next(pending, None))
+    return (row for records in iter(step, None) for row in records)
+
+
+def _paths(source: Any) -> list[str]:
+    if isinstance(source, set | frozenset):  # each process would have an order of its own
+        raise SettingError("source is a set, which has no order: give sorted(source)")
+    is_many = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
+    paths = []
+    for path in source if is_many else [source]:
+        if not isinstance(path, str | os.PathLike):
+            raise SettingError(f"read takes a path or a list of paths, not {type(path).__name__}")
+        paths.append(os.fspath(path))
+    if not paths:
+        raise SettingError("source is empty: give at least one file")
+    return paths
