@@ -4,14 +4,23 @@ import pytest
 
 from shardmill import Run
 from shardmill.errors import ShardmillError
+from shardmill.training.trainer import Trainer
 from tests.commands import contents, run
+from tests.loader.remote.test_cache import copies, wait_until
 from tests.servers import http_server
 from tests.training.runs import column, rewind, train
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_run_learns_the_same_from_afar_and_may_move_to_a_disk(code, tmp_path, capsys):
+def test_a_run_learns_the_same_from_afar_and_may_move_to_a_disk(
+    code, tmp_path, capsys, monkeypatch
+):
+    def save_once_cached(*arguments, save=Trainer.save, **keywords):
+        """A thread fills the cache, and three steps may end before it has a file."""
+        wait_until(lambda: copies(tmp_path / "cache"))
+        save(*arguments, **keywords)
+
     flags = "--steps 6 --save-every 3 --keep-checkpoints 2 --document-mask"
     local, out = train(tmp_path / "local", f"--shards {code} {flags}"), tmp_path / "remote"
     with http_server(code.parent, drop_every=1000) as web:
@@ -23,7 +32,9 @@ def test_a_run_learns_the_same_from_afar_and_may_move_to_a_disk(code, tmp_path, 
         assert not any(b"hunter2" in data for data in contents(out).values())
 
         rewind(out, 3)
-        assert column(train(out, f"--cache-dir {tmp_path}/cache")) == column(local)
+        with monkeypatch.context() as patch:
+            patch.setattr(Trainer, "save", save_once_cached)
+            assert column(train(out, f"--cache-dir {tmp_path}/cache")) == column(local)
         assert any((tmp_path / "cache").glob("*/*"))
         traced = [run("shardmill", "trace", r, "--step", 5).out for r in (out, tmp_path / "local")]
         assert traced[0] == traced[1]
