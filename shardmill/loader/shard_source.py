@@ -224,7 +224,7 @@ class BestFitSource(ShardSource):
 
     @property
     def padded_tokens(self) -> int:
-        """That of the first epoch. With many blocks, it is estimated from the first few."""
+        """Count the first epoch's rows. With many blocks, estimate them from the first few."""
         counted = min(self._num_blocks, 1 if self.data.is_remote else _BLOCKS_COUNTED)
         rows = sum(len(self._block(0, number)) for number in range(counted))
         return rows * self._num_blocks // counted * self.seq_len
@@ -339,7 +339,7 @@ class BestFitSource(ShardSource):
 
 
 class OnePerRowSource(BestFitSource):
-    """For a model that cannot keep the documents of a row apart."""
+    """Gives each document its own row, for a model that cannot keep them apart."""
 
     share_rows = False
 

@@ -65,7 +65,10 @@ def choose_rows(
     corpus: Corpus,
     can_mask: Callable[[], bool] = lambda: True,
 ) -> None:
-    """`context` is the model's, and `longest` what it may grow to for the sake of conversations."""
+    """Choose the row's length, its packing and the document mask.
+
+    `context` is the model's, and conversations may make the row as long as `longest`.
+    """
     usual = min(context, _LONGEST_ROW if device.is_cuda or settings.depth else 256)
     if corpus.has_mask:
         # Each reply is trained with its own question, and with no other conversation in view.
@@ -124,11 +127,10 @@ def _tokens_asked_for(settings: Settings, costs: Costs, device: Device, corpus: 
     if settings.tokens or settings.epochs:
         return settings.tokens or settings.epochs * corpus.epoch_tokens
     tokens = _tokens_for_model(settings, costs, device)
-    is_on_cpu = not device.is_cuda and not settings.depth
-    if is_on_cpu:
-        tokens = max(tokens, _FEWEST_STEPS * _CPU_BATCH)
-    if settings.steps and (settings.depth or is_on_cpu):
+    if settings.depth and settings.steps:
         return tokens
+    if not settings.depth and not device.is_cuda:
+        tokens = max(tokens, _FEWEST_STEPS * _CPU_BATCH)
     return _tokens_for_data(settings, corpus, int(tokens))
 
 

@@ -22,7 +22,7 @@ from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.checkpoint import open_checkpoint
 from shardmill.training.checksums import Checksums
 
-_LONGEST_DEFAULT_ROW = 2048
+_ASSUMED_CONTEXT = 2048  # of a model that states none
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class InitWeights:
     tokenizer: Tokenizer | None  # a run on bare shards may have none
     vocabulary: str | None
     max_seq_len: int  # the longest row that it has met, which may be below its context
-    settings: dict[str, Any]
     is_chat: bool = False  # a run on conversations
     base: dict[str, Any] | None = None  # the fields of a `Base`, for a pretrained model or its run
 
@@ -42,23 +41,21 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
     """`module` already holds the weights, for a run of a user's own."""
     if not is_run(name):
         model, own, base = open_pretrained(name)
-        longest = base.max_seq_len or _LONGEST_DEFAULT_ROW
-        settings = {"seq_len": min(longest, _LONGEST_DEFAULT_ROW)}
+        longest = base.max_seq_len or _ASSUMED_CONTEXT
         is_chat = bool(base.config.get(CHAT_KEY))
-        return InitWeights(model, own, own.fingerprint, longest, settings, is_chat, asdict(base))
+        return InitWeights(model, own, own.fingerprint, longest, is_chat, asdict(base))
     checkpoint = open_checkpoint(name)
     module = checkpoint.load_model() if module is None else module
     tokenizer, state = run_tokenizer(checkpoint.run, checkpoint.vocabulary), checkpoint.state
     max_seq_len = min(checkpoint.max_seq_len, context_of(module) or checkpoint.max_seq_len)
-    settings = state["settings"]
-    is_chat = bool(state.get("chat") or settings.get("chat"))
+    is_chat = bool(state.get("chat") or state["settings"].get("chat"))
     stored = state.get("base")
     if stored and tokenizer and not is_chat:
         tokenizer = _with_template_of(Base(**stored), tokenizer)
     elif not stored and (generation := generation_settings(module)):
         stored = asdict(Base({}, generation))
     vocabulary = state["vocabulary"]
-    return InitWeights(module, tokenizer, vocabulary, max_seq_len, settings, is_chat, stored)
+    return InitWeights(module, tokenizer, vocabulary, max_seq_len, is_chat, stored)
 
 
 def open_base(name: str) -> InitWeights:

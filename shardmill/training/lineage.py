@@ -28,7 +28,7 @@ class Lineage(NamedTuple):
 
 
 def lineage_of(name: str, weights: InitWeights) -> Lineage:
-    """`name` is a run, a checkpoint or a pretrained model, and `weights` what it holds."""
+    """Read the past of a run, a checkpoint or a pretrained model, which holds `weights`."""
     if not is_run(name):
         config = weights.base["config"] if weights.base else {}
         rows = config.get(ROWS_KEY) or {"seq_len": weights.max_seq_len}

@@ -57,7 +57,6 @@ def save_run(
         "settings": plan.settings.given(),
         "first_version": plan.first_version,
         "defaults": plan.defaults,
-        "record": plan.record,
         **plan.mix_history(),
         **{name: value for name, value in optional.items() if value},
     }
@@ -67,6 +66,7 @@ def save_run(
         save_checkpoint(plan.folder, state, parts, plan.settings.keep_checkpoints, check_lock)
 
     if ranks.is_main:
+        state["record"] = plan.record  # it hashes the data, which the other ranks need not read
         writer.start(write)
     if wait:
         writer.wait()

@@ -173,7 +173,7 @@ class ShardCorpus(Corpus):
 
 
 def _checksum(data: Dataset) -> str:
-    """Of the whole train split, and of the val split if there is one."""
+    """Join the checksums of the whole train split and of the val split, if there is one."""
     splits = [split for split in ("train", "val") if split in data.splits]
     return "-".join(_checksum_of_split(data.other_split(split))[:16] for split in splits)
 

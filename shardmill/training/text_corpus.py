@@ -113,7 +113,7 @@ class TextCorpus(Corpus):
 
 
 def source_checksum(saved: dict[str, Any]) -> str:
-    """Of a source in a loader's state. Only small local text has a checksum of its bytes."""
+    """Return what identifies a source in a loader's state: its checksum, or its fingerprint."""
     return saved.get("checksum") or saved["fingerprint"]
 
 

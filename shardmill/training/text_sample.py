@@ -50,7 +50,7 @@ class TextSample:
 
     @property
     def tokens(self) -> int:
-        """Of the whole source. One with none is refused when it is read, and counts 1 here."""
+        """Estimate the whole source's tokens. An empty one counts 1, and the loader refuses it."""
         return max(round(self._tokens * self._scale), 1)
 
     @property
