@@ -16,7 +16,8 @@ from benchmarks.corpus import embedded_corpus
 from benchmarks.measure import measure
 from benchmarks.table import markdown
 from shardmill import ShardmillError
-from shardmill.cli.command import Parser, run_command
+from shardmill.cli.command import run_command
+from shardmill.cli.parser import Parser
 from shardmill.console import byte_size, say
 
 NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "fitting", "curating"]

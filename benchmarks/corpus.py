@@ -8,7 +8,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.ops.recipes import RECIPES
+from shardmill.ops.prepare.recipes import RECIPES
 
 
 def embedded_corpus(work: Path) -> Path:

@@ -22,7 +22,8 @@ import torch
 
 from benchmarks.shards import write_shard
 from benchmarks.training_peers import PlainGPT
-from shardmill.cli.command import Parser, run_command
+from shardmill.cli.command import run_command
+from shardmill.cli.parser import Parser
 from shardmill.cli.train import main as train
 from shardmill.console import byte_size
 from shardmill.errors import ShardmillError

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 import shardmill
-from shardmill.cli.command import Parser, run_command
+from shardmill.cli.command import run_command
+from shardmill.cli.parser import Parser
 from shardmill.errors import ShardmillError
 from shardmill.ops.fit_tokenizer import fit_tokenizer
 

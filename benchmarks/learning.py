@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.measure import measure
 from benchmarks.table import Row
-from shardmill.cli.command import Parser
+from shardmill.cli.parser import Parser
 from shardmill.console import say, short
 
 STEPS, VOCAB_SIZE = 400, 4096

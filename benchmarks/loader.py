@@ -219,7 +219,7 @@ def _probe_padding(dataset: str) -> dict[str, float]:
 def _probe_scale(folder: str) -> dict[str, float]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     from shardmill import Loader
-    from shardmill.loader.mapped import BUDGET_BYTES
+    from shardmill.loader.fetch.mapped import BUDGET_BYTES
 
     started = time.perf_counter()
     loader = Loader(folder, seq_len=SEQ_LEN, batch_size=ROWS)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import shardmill
-from shardmill.model.export import export_model
-from shardmill.model.pretrained import load_pretrained
-from shardmill.model.vocabulary import move_model, spell
+from shardmill.model.hf.export import export_model
+from shardmill.model.hf.load import load_pretrained
+from shardmill.model.hf.new_vocabulary import move_model, spell
 
 ROWS = {"seq_len": 128, "batch_size": 2, "val_tokens": 256, "val_every": 50}
 STEPS, DOCUMENTS = 50, 12

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 
 import shardmill
-from shardmill.cli.command import Parser
+from shardmill.cli.parser import Parser
 from shardmill.model.config import PRESETS
 from shardmill.model.plus import PlusGPT
-from shardmill.training.recipe import RECIPE
+from shardmill.training.config.recipe import RECIPE
 
 SEEDS = (0, 1, 2)
 SHARED = {"batch_size": 8, "seq_len": 256, "val_tokens": 32768, "val_every": 10**6}

@@ -10,19 +10,19 @@ if TYPE_CHECKING:
     from typing import Any
 
     from shardmill.errors import ShardmillError
+    from shardmill.loader.adapters.hf_trainer import TransformersTrainer as TransformersTrainer
     from shardmill.loader.batch import Batch
-    from shardmill.loader.hf_trainer import TransformersTrainer as TransformersTrainer
     from shardmill.loader.loader import Loader
     from shardmill.model.config import GPTConfig
     from shardmill.model.gpt import GPT
-    from shardmill.ops.curate import curate
-    from shardmill.ops.prepare import prepare
-    from shardmill.ops.retokenize import retokenize
+    from shardmill.ops.convert.retokenize import retokenize
+    from shardmill.ops.curate.curate import curate
+    from shardmill.ops.prepare.prepare import prepare
+    from shardmill.runs.run import Run
+    from shardmill.runs.train import train
     from shardmill.shards import Dataset
     from shardmill.shards import open_dataset as open
     from shardmill.tokenizer import Tokenizer, load_tokenizer
-    from shardmill.training.api import train
-    from shardmill.training.run import Run
 
 __version__ = "0.2.0"
 __all__ = [
@@ -37,26 +37,28 @@ _MODULES = {
     "GPT": "model.gpt",
     "GPTConfig": "model.config",
     "Loader": "loader.loader",
-    "Run": "training.run",
+    "Run": "runs.run",
     "ShardmillError": "errors",
     "Tokenizer": "tokenizer",
-    "TransformersTrainer": "loader.hf_trainer",  # not in __all__: `import *` would wait for it
-    "curate": "ops.curate",
+    "TransformersTrainer": "loader.adapters.hf_trainer",  # too slow for `import *`
     "load_tokenizer": "tokenizer",
     "open": "shards",
-    "prepare": "ops.prepare",
-    "retokenize": "ops.retokenize",
-    "train": "training.api",
 }
 
 
 def __getattr__(name: str) -> "Any":
     if name == "stream":
         return importlib.import_module("shardmill.stream")
-    if name not in _MODULES:
-        raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
-    module = importlib.import_module(f"shardmill.{_MODULES[name]}")
-    return getattr(module, "open_dataset" if name == "open" else name)
+    if name in _MODULES:
+        module = importlib.import_module(f"shardmill.{_MODULES[name]}")
+        return getattr(module, "open_dataset" if name == "open" else name)
+
+    table = importlib.import_module("shardmill.cli.table")
+    for command in table.COMMANDS.values():  # each command's call is public
+        module_name, _, call = table.full_name(command, "call").partition(":")
+        if call == name:
+            return getattr(importlib.import_module(module_name), name)
+    raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,7 @@ import time
 from itertools import chain
 from typing import Self
 
-from shardmill.errors import KEYWORDS, reworded
+from shardmill.errors import in_command
 from shardmill.urls import redact
 
 _SECONDS_BETWEEN_PLAIN_LINES = 10
@@ -55,7 +55,7 @@ def say(message: str, *, has_data: bool = False) -> None:
 
     URLs lose their secrets, unless the note `has_data`: documents and samples stay exact.
     """
-    message = printable(reworded(message if has_data else redact(message)))
+    message = printable(message if has_data else redact(message))
     if "tqdm" in sys.modules and sys.stderr.isatty():
         sys.modules["tqdm"].tqdm.write(message, file=sys.stderr)
     else:
@@ -64,7 +64,7 @@ def say(message: str, *, has_data: bool = False) -> None:
 
 def report(summary: str, *, has_data: bool = False) -> None:
     """Print what some work came to: a command's output, and for a Python caller a note."""
-    if KEYWORDS.get() == {}:
+    if in_command():
         print(printable(summary if has_data else redact(summary)))
     else:
         say(summary, has_data=has_data)

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from shardmill.calls import public_call
 from shardmill.console import plural, say
-from shardmill.errors import SettingError, ShardmillError, names_keywords
+from shardmill.errors import SettingError, ShardmillError
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
 from shardmill.loader.conversations import Tally, first_rows
 from shardmill.loader.mixing import Mixer
@@ -57,7 +58,6 @@ U = TypeVar("U")
 _ROWS_PACKED_AT_ONCE = 256
 _CHARACTERS_AT_ONCE = 1 << 18  # enough for the engine's full speed
 _CHARACTERS_PER_ITEM = 128  # so that many empty texts also make a full group
-_TOKENIZE_KEYWORDS = {"--allow-lossy": "allow_lossy=True", "--chat-template": "the tokenizer"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -123,7 +123,7 @@ def shuffle(items: Iterable[T], buffer_size: int = 10_000, *, seed: int = 0) -> 
     yield from held
 
 
-@names_keywords({"--delimiter": "load_tokenizer's delimiter"})
+@public_call(delimiter="load_tokenizer's delimiter")
 def tokenize(
     items: Iterable[str | Sequence[Mapping[str, Any]]],
     tokenizer: TokenizerLike,
@@ -142,7 +142,7 @@ def tokenize(
     """
     # The generator runs after this call has returned, so each of its steps is a call of its own.
     pending = _encode(items, load_tokenizer(tokenizer, allow_lossy=allow_lossy))
-    step = names_keywords(_TOKENIZE_KEYWORDS)(lambda: next(pending, None))
+    step = public_call(chat_template="the tokenizer")(lambda: next(pending, None))
     return itertools.chain.from_iterable(iter(step, None))
 
 

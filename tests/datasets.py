@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from shardmill.shards.formats.base import Vocabulary
-from shardmill.shards.manifest import ORIGIN
+from shardmill.shards.manifest.manifest import ORIGIN
 from shardmill.shards.writer import Chunk, Writer
 from shardmill.tokenizer.definition import GPT2_PATTERN, from_ranks
 from shardmill.tokenizer.load import read_tokenizer

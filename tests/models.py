@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from shardmill.errors import KEYWORDS
+from shardmill.errors import command_spelling
 from shardmill.model.config import PRESETS
 from shardmill.model.weights import new_gpt
-from shardmill.training.checkpoint import save_checkpoint
+from shardmill.training.checkpoint.files import save_checkpoint
 from tests.datasets import byte_tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -29,9 +29,8 @@ SMALL_GPT2 = {"vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_pos
 @pytest.fixture(autouse=True)
 def as_a_command():
     """These tests call the commands' `main`, and expect messages with flags."""
-    token = KEYWORDS.set({})
-    yield
-    KEYWORDS.reset(token)
+    with command_spelling({}):
+        yield
 
 
 def small_model(preset="tiny", **changes):

@@ -26,7 +26,7 @@ _SERVER.set_forkserver_preload(
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
         "pytest",
-        "shardmill.training.api",
+        "shardmill.runs.train",
         "torch._dynamo",
         "torch.distributed.fsdp",
     ]

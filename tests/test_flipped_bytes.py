@@ -11,7 +11,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.loader.mapped import MappedStream
+from shardmill.loader.fetch.mapped import MappedStream
 from shardmill.storage import pages
 from shardmill.storage.listed import ListedFile
 from tests.commands import attempt, contents
@@ -93,7 +93,7 @@ def evaluate(source, out, home):
 
 
 def train(source, out, home):
-    with mock.patch("shardmill.training.shard_check.EAGER_BYTES", 0):
+    with mock.patch("shardmill.training.data.shard_check.EAGER_BYTES", 0):
         run = shardmill.train(
             source, out=out, steps=3, log_every=1, **KEYWORDS | {"seq_len": 128, "batch_size": 8}
         )

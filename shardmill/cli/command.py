@@ -1,4 +1,4 @@
-"""What every command shares: its parser, and how it ends. It imports nothing heavy."""
+"""Runs a command, and turns a mistake into one line on stderr and an exit status."""
 
 import argparse
 import contextlib
@@ -9,63 +9,14 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from shardmill.calls import check_servers
+from shardmill.checks import as_local_path
+from shardmill.cli.parser import Parser as Parser
 from shardmill.console import say
-from shardmill.errors import (
-    KEYWORDS,
-    SettingError,
-    ShardmillError,
-    as_count,
-    as_local_path,
-    check_servers,
-)
+from shardmill.errors import SettingError, ShardmillError, command_spelling
 from shardmill.urls import redact, redact_error
-
-
-class Parser(argparse.ArgumentParser):
-    """An argument parser whose errors take one line, and which drops no repeated flag."""
-
-    def __init__(self, prog: str, description: str | None = None, epilog: str = "") -> None:
-        # Abbreviations would stop working whenever a later release adds a similar flag.
-        super().__init__(
-            prog=prog,
-            description=description,
-            epilog=epilog or None,
-            allow_abbrev=False,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        self._values: dict[str, Any] = {}
-        self.register("action", None, _Store)
-        self.register("action", argparse.BooleanOptionalAction, _Switch)
-
-    def refuse_other_value(self, action: argparse.Action, value: Any) -> None:
-        """Refuse a repeated flag, of which argparse would keep only the last."""
-        if action.option_strings and self._values.setdefault(action.dest, value) != value:
-            self.error(f"{action.option_strings[0]} is given twice, with different values")
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {redact(message)} (see {self.prog} --help)\n")
-
-
-class _Store(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        parser.refuse_other_value(self, values)
-        setattr(namespace, self.dest, values)
-
-
-class _Switch(argparse.BooleanOptionalAction):
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        super().__call__(parser, namespace, values, flag)
-        parser.refuse_other_value(self, getattr(namespace, self.dest))
-
-
-def count(text: str) -> int:
-    """Parse a positive count such as 4096, 100M or 1.5B. For `type=` of a flag."""
-    try:
-        return as_count("count", text)
-    except SettingError as error:  # argparse names the flag
-        raise argparse.ArgumentTypeError(str(error).partition(": ")[2]) from None
 
 
 def local_path(text: str) -> Path:
@@ -73,7 +24,7 @@ def local_path(text: str) -> Path:
     try:
         return Path(as_local_path("path", text))
     except SettingError as error:  # argparse names the argument
-        raise argparse.ArgumentTypeError(str(error).removeprefix("path: ")) from None
+        raise argparse.ArgumentTypeError(str(error).removeprefix("--path: ")) from None
 
 
 def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> NoReturn:
@@ -82,12 +33,12 @@ def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> No
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that are not UTF-8
-    token = KEYWORDS.set({})  # messages keep their flags
     make_record = logging.getLogRecordFactory()
     logging.setLogRecordFactory(lambda *args, **more: _redacted(make_record(*args, **more)))
     try:
-        check_servers()
-        status = main()
+        with command_spelling({}):
+            check_servers()
+            status = main()
         sys.stdout.flush()
     except ShardmillError as error:
         _fail(str(error), 2 if isinstance(error, SettingError) else 1)
@@ -107,7 +58,6 @@ def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> No
         raise
     finally:
         logging.setLogRecordFactory(make_record)
-        KEYWORDS.reset(token)
     sys.exit(status or 0)
 
 

@@ -22,8 +22,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     if args.out.suffix.lower() != ".png":
         raise SettingError(f"--out is the plot, so its name ends in .png. This is {args.out}")
 
-    from shardmill.training.comparison import Comparison, RunRecord
-    from shardmill.training.plots import plot_comparison
+    from shardmill.runs.comparison import Comparison, RunRecord
+    from shardmill.training.callbacks.plots import plot_comparison
 
     runs = list(dict.fromkeys(args.runs))
     comparison = Comparison([RunRecord(run) for run in runs])

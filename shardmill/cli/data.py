@@ -5,21 +5,10 @@ import importlib
 from typing import Any
 
 from shardmill.cli.command import Parser, local_path
-from shardmill.ops.recipes import FINEWEB_VERSIONS, RECIPES, PathList
 
 _TOKENIZERS = "llama, a tiktoken encoding, a Hub model, or a tokenizer.json"
 _ALLOW_LOSSY = "go on where the tokenizer loses some of the text"
 _IGNORE_SPLITS = "read val and test files, and rows with a split field, as training data"
-_PREP = f"""\
-Tokenize text into llm.c-format shards. After any interruption, the same command carries on.
-
-A SOURCE is a file, a folder, a glob, an https:// or s3:// URL, or hf:org/name[:config[:split]].
-A RECIPE is one of {", ".join(RECIPES)}."""
-_PREP_EXAMPLES = """\
-examples:
-  shardmill prep corpus/ --tokenizer llama
-  shardmill prep 'code/*.parquet' --template '// File: {file}\\n{code}'
-  shardmill prep fineweb-edu --max-tokens 1B"""
 _RETOKENIZE = """\
 Turn token shards into those of another vocabulary, without the original text.
 After any interruption, the same command carries on."""
@@ -37,38 +26,6 @@ _CURATE_EXAMPLES = """\
 examples:
   shardmill curate shards/web --out shards/clean --dedup near --decontaminate hellaswag_val.jsonl
   shardmill curate shards/web:0.9 shards/code:0.1 --out shards/mix --max-tokens 1B --shuffle"""
-
-
-def prep(parser: Parser, arguments: list[str]) -> None:
-    parser.description, parser.epilog = _PREP, _PREP_EXAMPLES
-    parser.usage = "%(prog)s (SOURCE... | RECIPE) [options]"
-    parser.add_argument("source", nargs="+", metavar="SOURCE", help=argparse.SUPPRESS)
-
-    add = parser.add_argument_group("output").add_argument
-    add("--out", metavar="DIR", help="a folder or s3:// URL (default: a folder in shards/)")
-    add("--tokenizer", metavar="T", help=f"gpt2 (default), {_TOKENIZERS}")
-    add("--allow-lossy", action="store_true", help=_ALLOW_LOSSY)
-    add("--delimiter", metavar="TOKEN", help="the name or id of the token before each document")
-    add("--shard-size", metavar="N", help="tokens in a shard (default: 100M)")
-    add("--max-tokens", metavar="N", help="stop at the last document that fits in N")
-    about = "hold out this share of documents, by a hash of their text (default: 0.01)"
-    add("--val-fraction", metavar="F", help=about)
-    add("--val-tokens", metavar="N", help="hold out the first N instead, as llm.c does")
-
-    add = _input_flags(parser)
-    add("--ignore-splits", action="store_true", help=_IGNORE_SPLITS)
-    about = 'keep rows by their fields: \'meta.score >= 0.8 and lang in ["en", "de"]\''
-    add("--where", metavar="CONDITION", help=about)
-    add("--chat", action="store_true", help="read conversations, and train on the replies only")
-    add("--chat-template", metavar="FILE", help="a Jinja template to use for --chat")
-
-    add = parser.add_argument_group("recipes").add_argument
-    add("--input", metavar="PATH", help="read the recipe's files from here, with no download")
-    add("--version", metavar="|".join(FINEWEB_VERSIONS), help="FineWeb's sample (default: 10B)")
-    _job_flags(parser)
-    flags = parser.parse_intermixed_args(arguments)
-    flags.source = PathList(flags.source)
-    _call("ops.prepare", "prepare", flags)
 
 
 def retokenize(parser: Parser, arguments: list[str]) -> None:
@@ -100,7 +57,7 @@ def retokenize(parser: Parser, arguments: list[str]) -> None:
     add("--invalid-utf8", metavar="fail|keep", help=about)
     add("--allow-lossy", action="store_true", help=_ALLOW_LOSSY)
     _job_flags(parser)
-    _call("ops.retokenize", "retokenize", parser.parse_args(arguments))
+    _call("ops.convert.retokenize", "retokenize", parser.parse_args(arguments))
 
 
 def curate(parser: Parser, arguments: list[str]) -> None:
@@ -127,7 +84,7 @@ def curate(parser: Parser, arguments: list[str]) -> None:
     _hint_flags(parser)
     _input_flags(parser, "reading the test sets")
     _job_flags(parser, tokenizes=False)
-    _call("ops.curate", "curate", parser.parse_intermixed_args(arguments))
+    _call("ops.curate.curate", "curate", parser.parse_intermixed_args(arguments))
 
 
 def convert(parser: Parser, arguments: list[str]) -> None:
@@ -139,7 +96,7 @@ def convert(parser: Parser, arguments: list[str]) -> None:
     about = "replace writes such bytes to jsonl as U+FFFD (default: fail)"
     add("--invalid-utf8", metavar="fail|replace", help=about)
     _job_flags(parser, tokenizes=False)
-    _call("ops.convert", "convert", parser.parse_args(arguments))
+    _call("ops.convert.convert", "convert", parser.parse_args(arguments))
 
 
 def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
@@ -163,7 +120,7 @@ def info(parser: Parser, arguments: list[str]) -> None:
     add("paths", nargs="+", metavar="PATH", help=about)
     _hint_flags(parser)
     add("--json", dest="as_json", action="store_true", help="print an object, or a list of several")
-    _call("cli.inspection", "info", parser.parse_args(arguments))
+    _call("ops.inspect.info", "info", parser.parse_args(arguments))
 
 
 def show(parser: Parser, arguments: list[str]) -> None:
@@ -177,7 +134,7 @@ def show(parser: Parser, arguments: list[str]) -> None:
     if "--doc" in arguments[:-1]:  # argparse would take -3: for a flag
         at = arguments.index("--doc")
         arguments = [*arguments[:at], f"--doc={arguments[at + 1]}", *arguments[at + 2 :]]
-    _call("cli.show", "show", parser.parse_args(arguments))
+    _call("ops.inspect.show", "show", parser.parse_args(arguments))
 
 
 def search(parser: Parser, arguments: list[str]) -> None:
@@ -188,13 +145,13 @@ def search(parser: Parser, arguments: list[str]) -> None:
     add("--run", type=local_path, metavar="RUN", help=about)
     add("--json", dest="as_json", action="store_true", help="one object a line")
     add("--workers", metavar="N", help="default: one for each usable core")
-    _call("cli.search", "search", parser.parse_args(arguments))
+    _call("ops.inspect.search", "search", parser.parse_args(arguments))
 
 
 def verify(parser: Parser, arguments: list[str]) -> int:
     about = "then add block checksums to a dataset of an earlier release, in place"
     _shard_flags(parser)("--upgrade", action="store_true", help=about)
-    return _call("cli.inspection", "verify", parser.parse_args(arguments))
+    return _call("ops.inspect.info", "verify", parser.parse_args(arguments))
 
 
 def _input_flags(parser: Parser, title: str = "input") -> Any:

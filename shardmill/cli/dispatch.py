@@ -2,32 +2,14 @@
 
 import importlib
 import sys
+from pkgutil import resolve_name
 from typing import NoReturn
 
 from shardmill import __version__
-from shardmill.cli import data
-from shardmill.cli.command import Parser, run_command
-
-_DATA_COMMANDS = {
-    "prep": "tokenize text into shards",
-    "retokenize": "turn shards into those of another vocabulary",
-    "curate": "filter, deduplicate, decontaminate, mix and shuffle shards",
-    "convert": "write the same documents in another format",
-    "fit-tokenizer": "fit a byte-level BPE or SuperBPE to text",
-    "info": "counts, vocabulary and document lengths",
-    "show": "documents as text, and where they came from",
-    "search": "find a phrase, and the steps that trained on it",
-    "verify": "check checksums, headers, ids and the index",
-}
-_MODEL_COMMANDS = {
-    "train": "train a model, or carry on with a run",
-    "generate": "continue a prompt",
-    "evaluate": "score a model on shards and on tasks",
-    "export": "write a model as a folder that transformers loads",
-    "trace": "the batch that a run trained on at one step",
-    "compare": "the settings, results and curves of several runs",
-}
-_COMMANDS = _DATA_COMMANDS | _MODEL_COMMANDS
+from shardmill.cli.command import run_command
+from shardmill.cli.parser import Parser, parse, spellings
+from shardmill.cli.table import COMMANDS, DATA_COMMANDS, MODEL_COMMANDS, full_name
+from shardmill.errors import command_spelling
 
 
 def dispatch(command: str | None, prog: str | None) -> NoReturn:
@@ -35,15 +17,15 @@ def dispatch(command: str | None, prog: str | None) -> NoReturn:
     if command is None:
         command, arguments = _command_named(arguments), arguments[1:]
     prog = prog or f"shardmill {command}"
-    run_command(lambda: _run(command, prog, arguments), uses_blas=command in _MODEL_COMMANDS)
+    run_command(lambda: run(command, prog, arguments), uses_blas=command in MODEL_COMMANDS)
 
 
 def _command_named(arguments: list[str]) -> str:
-    if arguments and arguments[0] in _COMMANDS:
+    if arguments and arguments[0] in COMMANDS:
         return arguments[0]
     listing = "\n\n".join(
-        "\n".join([title, *(f"  {name:<15}{about}" for name, about in commands.items())])
-        for title, commands in (("data:", _DATA_COMMANDS), ("models:", _MODEL_COMMANDS))
+        "\n".join([title, *(f"  {name:<15}{each.summary}" for name, each in commands.items())])
+        for title, commands in (("data:", DATA_COMMANDS), ("models:", MODEL_COMMANDS))
     )
     about = f"From raw text to a trained GPT.\n\n{listing}"
     parser = Parser("shardmill", about, "`shardmill COMMAND --help` lists a command's options.")
@@ -54,12 +36,29 @@ def _command_named(arguments: list[str]) -> str:
         parser.exit(2, parser.format_help())
     import difflib
 
-    close = difflib.get_close_matches(arguments[0].lower(), _COMMANDS, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"Begin with one of {', '.join(_COMMANDS)}"
+    close = difflib.get_close_matches(arguments[0].lower(), COMMANDS, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"Begin with one of {', '.join(COMMANDS)}"
     return parser.error(f"there is no command {arguments[0]!r}. {advice}")
 
 
-def _run(command: str, prog: str, arguments: list[str]) -> int | None:
-    if command in _MODEL_COMMANDS:
-        return importlib.import_module(f"shardmill.cli.{command}").main(prog, arguments)
-    return getattr(data, command.replace("-", "_"))(Parser(prog, _COMMANDS[command]), arguments)
+def run(name: str, prog: str, arguments: list[str]) -> int | None:
+    """Parse a command's flags, make its call and print the result. Return the exit status."""
+    command = COMMANDS[name]
+    try:
+        options_type = resolve_name(full_name(command, "options"))
+    except (ImportError, AttributeError):  # TEMPORARY, until every command has its options
+        return _run_old(name, prog, arguments)
+    with command_spelling(spellings(options_type)):
+        options = parse(options_type, prog, arguments)
+        result = resolve_name(full_name(command, "call")).__wrapped__(options)
+        if command.printer:
+            return resolve_name(full_name(command, "printer"))(result, options)
+    return None
+
+
+def _run_old(name: str, prog: str, arguments: list[str]) -> int | None:
+    with command_spelling({"src_tokenizer": "--from"}):
+        if name in MODEL_COMMANDS:
+            return importlib.import_module(f"shardmill.cli.{name}").main(prog, arguments)
+        data = importlib.import_module("shardmill.cli.data")
+        return getattr(data, name.replace("-", "_"))(Parser(prog, name), arguments)

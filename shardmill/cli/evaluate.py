@@ -35,7 +35,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     given = vars(parser.parse_args(arguments))
     model, as_json = given.pop("model"), given.pop("json", False)
 
-    from shardmill.training.run import Run
+    from shardmill.runs.run import Run
 
     results = Run(model).evaluate(**given)
     lines = [_shards_line(results)] if "loss" in results else []

@@ -18,7 +18,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     add("--chat", action=BooleanOptionalAction, help=about)
     given = vars(parser.parse_args(arguments))
 
-    from shardmill.training.run import Run
+    from shardmill.runs.run import Run
 
     folder = Run(given.pop("model")).export(**given)
     say(f'load it with transformers.AutoModelForCausalLM.from_pretrained("{folder}")')

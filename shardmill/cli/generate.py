@@ -40,7 +40,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     given = vars(_parser(prog).parse_args(arguments))
 
     from shardmill.readers.options import unescape
-    from shardmill.training.run import Run
+    from shardmill.runs.run import Run
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has every character

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from shardmill.checks import as_count
 from shardmill.cli.command import Parser, local_path
 from shardmill.console import plural, printable, say
-from shardmill.errors import as_count
 
 
 def main(prog: str, arguments: Sequence[str]) -> None:
@@ -19,8 +19,8 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     args = parser.parse_args(arguments)
     step = as_count("step", args.step)
 
-    from shardmill.training.token_losses import token_losses
-    from shardmill.training.trace import replay, segments
+    from shardmill.runs.token_losses import token_losses
+    from shardmill.runs.trace import replay, segments
 
     corpus, batches = replay(args.run, step)
     losses = None if args.no_loss else token_losses(args.run, step, batches, corpus.settings)

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from shardmill.cli.command import Parser
 from shardmill.errors import flag
 from shardmill.model.config import PRESETS, type_of
-from shardmill.training.config import SETTINGS, Settings, about
+from shardmill.training.config.options import SETTINGS, Settings, about
 
 
 def main(prog: str, arguments: Sequence[str]) -> None:
@@ -32,7 +32,7 @@ def main(prog: str, arguments: Sequence[str]) -> None:
     keywords = vars(parser.parse_args(arguments))
     Settings(**{name: keywords[name] for name in SETTINGS})  # fail before the wait for torch
 
-    from shardmill.training.api import train
+    from shardmill.runs.train import train
 
     train(**keywords)
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from shardmill.console import Progress, plural, say
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.evals.rows import ROW_ENDS, Piece, Row, cut_rows, stack
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
-from shardmill.shards.discover import find_shards, split_by_name
+from shardmill.shards.detect.discover import find_shards, split_by_name
 from shardmill.tokenizer import Tokenizer
 
 _SEARCH_TOKENS = 1 << 20
@@ -59,7 +59,7 @@ class EvalSplit:
             elif may_have_met and not data.shards.is_unsplit:
                 raise ShardmillError(
                     f"{data.path} has no val split, and the model may have been trained on its "
-                    "text. To score all of it, give --split train"
+                    f"text. To score all of it, give {named('split', 'train')}"
                 )
         self._parts, self._has_mask = _whole_documents(data, limit), data.mask is not None
 

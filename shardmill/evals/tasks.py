@@ -13,8 +13,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
+from shardmill.checks import as_local_path
 from shardmill.console import plural
-from shardmill.errors import SettingError, ShardmillError, as_local_path, flag
+from shardmill.errors import SettingError, ShardmillError, named
 
 
 @dataclass(frozen=True)
@@ -152,11 +153,13 @@ def read_tasks(
     known: Mapping[str, Any], files: Iterable[str], limit: int | None
 ) -> dict[str, EvalTask]:
     """Those of `TASKS` that `known` has a path for, and multiple-choice `files` by their stems."""
-    paths = {name: as_local_path(flag(name), known[name]) for name in TASKS if known.get(name)}
+    paths = {name: as_local_path(name, known[name]) for name in TASKS if known.get(name)}
     tasks = {name: TASKS[name](Path(path), limit) for name, path in paths.items()}
-    for path in (Path(as_local_path("--task", file)) for file in files):
+    for path in (Path(as_local_path("task", file)) for file in files):
         if path.stem in (*tasks, *_OF_SHARDS):
-            raise SettingError(f"--task {path}: another result is called {path.stem}. Rename it")
+            raise SettingError(
+                f"{named('task')} {path}: another result is called {path.stem}. Rename it", "task"
+            )
         tasks[path.stem] = MultipleChoice(path, limit)
     return tasks
 

@@ -5,14 +5,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from shardmill.console import Progress, byte_size, say, say_once, short
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs.executors import LANES, MOST_TRIES, Pool, Response, WorkerLost, WorkerReady
 from shardmill.jobs.job import Job
 from shardmill.jobs.journal import Journal, PartSlice, StepResult
 from shardmill.jobs.schedule import POLL_SECONDS, Scheduler
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import AssembleRequest, DeleteRequest, EncodeRequest, LostParts, Request
-from shardmill.shards.manifest import ShardEntry
+from shardmill.shards.manifest.manifest import ShardEntry
 from shardmill.storage.folder import is_remote
 
 _ENCODE_LANE, _STORAGE_LANE = LANES  # a worker encodes while it assembles or deletes
@@ -157,7 +157,9 @@ class JobProgress:
         before, self._done = self._done, self._done_now()
         self.bar.advance(self._done - before, f"{short(tokens)} tokens")
         if writer.is_single_file:
-            writer.check_shard_size(tokens, "give folders as SRC and DST, or use --to raw")
+            writer.check_shard_size(
+                tokens, f"give folders as SRC and DST, or use {named('to', 'raw')}"
+            )
         if not self._has_checked_disk and tokens and self._state.input_seen:
             self._has_checked_disk = True
             self._check_disk()

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import ShardmillError
 from shardmill.jobs.job import Problem
-from shardmill.shards.manifest import ShardEntry
+from shardmill.shards.manifest.manifest import ShardEntry
 from shardmill.storage.folder import Folder, is_remote
 
 PARTS, JOURNAL, PASSES = "parts", "journal", "passes"  # in the work folder

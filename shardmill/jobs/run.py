@@ -10,21 +10,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardmill.console import plural, say, short
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs.driver import Driver, JobProgress
 from shardmill.jobs.executors import Pool
 from shardmill.jobs.executors.local import LocalPool, WorkerDied
 from shardmill.jobs.executors.ray import RayPool
 from shardmill.jobs.job import PAST_THE_LIMIT, Job, NoDataset
 from shardmill.jobs.journal import PARTS, PASSES, Journal, read_journal
-from shardmill.jobs.output import Output
-from shardmill.jobs.passes import Caller, Passes
+from shardmill.jobs.output.existing import Output
+from shardmill.jobs.passes.runner import Caller, Passes
+from shardmill.jobs.passes.scratch import LostScratch, Scratch
 from shardmill.jobs.schedule import Scheduler
-from shardmill.jobs.scratch import LostScratch, Scratch
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import Worker
-from shardmill.readers.splits import IGNORE_SPLITS_ADVICE
-from shardmill.shards.manifest import JOB_FILE, REPORT, Manifest, ShardEntry
+from shardmill.readers.splits import ignore_splits_advice
+from shardmill.shards.manifest.manifest import JOB_FILE, REPORT, Manifest, ShardEntry
 from shardmill.storage.folder import is_remote, shown
 from shardmill.storage.lock import locked
 
@@ -218,13 +218,15 @@ def _finish(job: Job, state: JobState) -> Manifest:
 
 def _check_not_empty(job: Job, state: JobState) -> None:
     if not state.tally["tokens"] and state.tally[PAST_THE_LIMIT]:
-        raise NoDataset("the first document alone has more tokens than --max-tokens: raise it")
+        raise NoDataset(
+            f"the first document alone has more tokens than {named('max_tokens')}: raise it"
+        )
     if not state.tally["tokens"]:
         skipped = ", ".join(f"{n:,} {why}" for why, n in state.counts()["skipped"].items())
         first, more = job.inputs[0]["path"], len(job.inputs) - 1
         inputs = f"{first} or {plural(more, 'other input')}" if more else first
         reasons = f" (skipped: {skipped})" if skipped else ""
-        advice = f". {IGNORE_SPLITS_ADVICE}" if "in the test split" in skipped else ""
+        advice = f". {ignore_splits_advice()}" if "in the test split" in skipped else ""
         raise NoDataset(f"no documents in {inputs}{reasons}{advice}")
     if job.no_train_advice and not state.planners["train"].tokens:
         advice = job.no_train_advice(state.planners["val"].tokens)

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from shardmill.jobs.checksums import HashPlanner, HashShare
 from shardmill.jobs.job import Job, Task
 from shardmill.jobs.journal import StepId, StepResult
+from shardmill.jobs.output.input_checksums import HashPlanner, HashShare
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import EncodeRequest
 

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardmill.jobs.checksums import with_checksums
 from shardmill.jobs.job import SKIPPED, UNUSED_INPUT, Job, Problem
 from shardmill.jobs.journal import PartSlice, Record, StepId, StepResult
+from shardmill.jobs.output.input_checksums import with_checksums
 from shardmill.jobs.worker import AssembleRequest
-from shardmill.shards.manifest import ShardEntry
+from shardmill.shards.manifest.manifest import ShardEntry
 
 
 class ShardPlanner:

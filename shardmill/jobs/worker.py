@@ -14,8 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
-from shardmill.jobs.checksums import HashRequest
+from shardmill.errors import ShardmillError, call_spelling, current_spelling, named
 from shardmill.jobs.job import (
     PAST_THE_LIMIT,
     STOPPED_IN,
@@ -25,8 +24,9 @@ from shardmill.jobs.job import (
     Problem,
 )
 from shardmill.jobs.journal import MAY_WRITE, Part, PartSlice, StepId, StepResult
-from shardmill.jobs.scratch import LostScratch
-from shardmill.shards.manifest import JOB_FILE, ORIGIN
+from shardmill.jobs.output.input_checksums import HashRequest
+from shardmill.jobs.passes.scratch import LostScratch
+from shardmill.shards.manifest.manifest import JOB_FILE, ORIGIN
 from shardmill.shards.writer import Chunk, Writer
 from shardmill.storage.checksums import ChecksumWriter, checksum
 
@@ -78,9 +78,14 @@ class CallWorker:
 
     def __init__(self, context: Any) -> None:
         self._context = context
+        self._spelling = current_spelling()  # the driver's, for the messages of errors
 
     def handle(self, request: Any) -> Any:
         """An error is a result too, so that the driver never waits in vain."""
+        with call_spelling(self._spelling):
+            return self._result(request)
+
+    def _result(self, request: Any) -> Any:
         try:
             return self._answer(request)
         except (LostParts, LostScratch) as lost:
@@ -90,7 +95,9 @@ class CallWorker:
         except OSError as error:
             return OSError(error.errno, error.strerror or str(error), error.filename)
         except MemoryError:
-            return ShardmillError("a worker ran out of memory. Carry on with fewer --workers")
+            return ShardmillError(
+                f"a worker ran out of memory. Carry on with fewer {named('workers')}"
+            )
         except BaseException:  # a panic in Rust is not an Exception
             return RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
 

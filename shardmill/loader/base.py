@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shardmill.errors import SettingError
-from shardmill.loader import callers
+from shardmill.loader.adapters import detect as callers
 from shardmill.loader.batch import Batch
 from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, plan_batches
 from shardmill.loader.reading import Batches, BatchShape, check_int, local_plans, read_batches

@@ -11,7 +11,7 @@ from functools import partial, reduce
 import numpy as np
 
 from shardmill.console import plural
-from shardmill.errors import SettingError
+from shardmill.errors import SettingError, named
 from shardmill.shards import Dataset
 from shardmill.storage.pool import side_by_side
 
@@ -69,9 +69,9 @@ class LeftOut:
 
     def refusal(self, name: str, seq_len: int) -> RowTooShort:
         return RowTooShort(
-            f"no reply in {name} begins within a row of {seq_len:,} tokens, so there is nothing "
-            "to predict: raise seq_len, or train's --seq-len. The longest conversation seen has "
-            f"{self.longest:,} tokens"
+            f"no reply in {name} begins within a row of {seq_len:,} tokens, so there is nothing to "
+            f"predict: raise seq_len, or train's {named('seq_len')}. The longest conversation "
+            f"seen has {self.longest:,} tokens"
         )
 
 

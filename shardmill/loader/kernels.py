@@ -7,7 +7,7 @@ reads returns -1, or the number of the slice that it could not read.
 import numpy as np
 
 from shardmill.jit import kernel
-from shardmill.loader.file_kernels import copy, new_buffers
+from shardmill.loader.fetch.file_kernels import copy, new_buffers
 
 # Of a slice: the position of its first token, and that of its last token's target.
 START, LENGTH, DOCUMENT, LAST_TARGET = range(4)

@@ -7,8 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from shardmill.calls import public_call
 from shardmill.console import say
-from shardmill.errors import SettingError, ShardmillError, names_keywords
+from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.loader.base import BaseLoader
 from shardmill.loader.kernels import LENGTH, START
 from shardmill.loader.mixing import BatchPlan, LoaderState
@@ -19,7 +20,7 @@ from shardmill.loader.shard_source import SOURCE_TYPES, ConcatSource, ShardSourc
 from shardmill.loader.state import saved_sources
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
-from shardmill.shards.same_tokenizer import check_same_tokenizer
+from shardmill.shards.detect.same_tokenizer import check_same_tokenizer
 from shardmill.urls import without_secrets
 
 DatasetLike = str | os.PathLike[str] | Dataset
@@ -73,7 +74,7 @@ class Loader(BaseLoader):
 
     _KIND = "Loader"
 
-    @names_keywords({"--tokenizer": "shardmill.open's tokenizer="})
+    @public_call(tokenizer="shardmill.open's tokenizer=")
     def __init__(
         self,
         sources: DatasetLike | Mapping[Any, float],
@@ -102,7 +103,9 @@ class Loader(BaseLoader):
         shape = BatchShape(seq_len, batch_size, rank, world_size)
         seq_len, seed, shuffle = shape.seq_len, check_int("seed", seed, 0), bool(shuffle)
         if cache_dir is None and cache_size is not None:
-            raise SettingError("--cache-size needs --cache-dir: add or drop one")
+            raise SettingError(
+                f"{named('cache_size')} needs {named('cache_dir')}: add or drop one", "cache_size"
+            )
         cache = None if cache_dir is None else ShardCache(cache_dir, cache_size)
         weights = _as_weights(sources)
         names = [without_secrets(str(k.path if isinstance(k, Dataset) else k)) for k in weights]
@@ -170,7 +173,8 @@ class Loader(BaseLoader):
             raise SettingError(
                 f"{self._unnamed[0]} does not name its vocabulary, and is mixed with data that "
                 "does. If it is the same, say so with shardmill.open's tokenizer=, or with "
-                "train's --tokenizer"
+                f"train's {named('tokenizer')}",
+                "tokenizer",
             )
 
     def _plans(self) -> Iterator[BatchPlan]:

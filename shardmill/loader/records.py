@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
+from shardmill.calls import public_call
 from shardmill.console import say_once
-from shardmill.errors import SettingError, ShardmillError, names_keywords
+from shardmill.errors import SettingError, ShardmillError
 from shardmill.loader.reading import check_int
 from shardmill.readers import (
     FileRange,
@@ -18,20 +19,13 @@ from shardmill.readers import (
 from shardmill.readers.splits import split_of_record
 
 # The readers' errors name settings that `read` has, and some that only `prepare` has.
-_READ_KEYWORDS = {
-    "--separator": "separator",
-    "--encoding": "encoding",
-    "--header": "header",
-    "--header none": 'header="none"',
-    "--quoting csv": 'quoting="csv"',
-    "--quoting none": 'quoting="none"',
-    "--quoting": "quoting",
-    "--on-error": "shardmill.prepare with on_error",
-    "--text-field": "shardmill.prepare's text_field",
+_PREPARE_ONLY = {
+    "on_error": "shardmill.prepare with on_error",
+    "text_field": "shardmill.prepare's text_field",
 }
 
 
-@names_keywords()
+@public_call()
 def read(
     source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
@@ -90,7 +84,7 @@ def read(
 
     # The generator runs after this call has returned, so each of its steps is a call of its own.
     pending = batches()
-    step = names_keywords(_READ_KEYWORDS)(lambda: next(pending, None))
+    step = public_call(**_PREPARE_ONLY)(lambda: next(pending, None))
     return (row for records in iter(step, None) for row in records)
 
 

@@ -10,7 +10,8 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
-from shardmill.errors import SettingError, as_count, as_number
+from shardmill.checks import as_count, as_number
+from shardmill.errors import SettingError, named
 
 _TIME = r"\d[\d_,]*(?:\.\d+)?(?:[eE]\+?\d+)?[A-Za-z%]*"
 _ENTRY = re.compile(rf"(?P<start>{_TIME})(?:\.\.(?P<stop>{_TIME}))?:(?P<weights>[^:]+)")
@@ -135,7 +136,10 @@ def parse_schedule(
         start, stop, own = parse_entry(entry, len(weights))
         change = Change(_tokens(start, run_tokens), _tokens(stop, run_tokens), own)
         if change.stop < change.start or (changes and change.start < changes[-1].start):
-            raise SettingError(f"--mix-schedule goes back in time at {entry}: put it in order")
+            raise SettingError(
+                f"{named('mix_schedule')} goes back in time at {entry}: put it in order",
+                "mix_schedule",
+            )
         changes.append(change)
     return MixSchedule(tuple(map(float, weights)), tuple(changes))
 
@@ -143,16 +147,20 @@ def parse_schedule(
 def parse_entry(entry: str, sources: int) -> tuple[str, str, tuple[float, ...]]:
     """Its start and its stop as they were written, and its weights."""
     if not (match := _ENTRY.fullmatch(entry.replace(" ", ""))):
-        raise SettingError(f"--mix-schedule: {entry!r} is not {_FORM}")
+        raise SettingError(f"{named('mix_schedule')}: {entry!r} is not {_FORM}", "mix_schedule")
     weights = tuple(as_number("mix_schedule", w, zero=True) for w in match["weights"].split(","))
     if len(weights) != sources or not any(weights):
         raise SettingError(
-            f"--mix-schedule: {entry} needs a weight for each source, in their order, so "
-            f"{sources} in all, and one above 0"
+            f"{named('mix_schedule')}: {entry} needs a weight for each source, in their order, so "
+            f"{sources} in all, and one above 0",
+            "mix_schedule",
         )
     start, stop = match["start"], match["stop"] or match["start"]
     if re.fullmatch(r"\d{1,3}(\.\d+)?", start) and float(start) and not stop[-1].isdigit():
-        raise SettingError(f"--mix-schedule: {entry} needs a unit at both ends, as in 8B..10B")
+        raise SettingError(
+            f"{named('mix_schedule')}: {entry} needs a unit at both ends, as in 8B..10B",
+            "mix_schedule",
+        )
     return start, stop, weights
 
 
@@ -160,7 +168,10 @@ def _tokens(when: str, run_tokens: int | None) -> int:
     if not when.endswith("%"):
         return as_count("mix_schedule", when, least=0)
     if run_tokens is None:
-        raise SettingError(f"--mix-schedule: a Loader has no length for {when}: give tokens")
+        raise SettingError(
+            f"{named('mix_schedule')}: a Loader has no length for {when}: give tokens",
+            "mix_schedule",
+        )
     return round(as_number("mix_schedule", when[:-1], zero=True, most=100) * run_tokens / 100)
 
 
@@ -192,8 +203,10 @@ def as_entries(schedule: Any, sources: Sequence[Any]) -> Iterator[str]:
         if isinstance(weights, Mapping):
             if weights.keys() != set(sources):
                 raise SettingError(
-                    f"--mix-schedule: the weights at {when} are for {list(weights)}, and must have "
-                    f"the same keys as the sources that are given with it: {list(sources)}"
+                    f"{named('mix_schedule')}: the weights at {when} are for {list(weights)}, and "
+                    "must have the same keys as the sources that are given with it: "
+                    f"{list(sources)}",
+                    "mix_schedule",
                 )
             weights = [weights[source] for source in sources]
         when = "..".join(map(str, when)) if isinstance(when, tuple) else when

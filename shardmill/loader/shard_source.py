@@ -17,12 +17,12 @@ from shardmill.loader.conversations import (
     count_left_out,
     input_bounds,
 )
+from shardmill.loader.fetch.mapped import MappedStream
+from shardmill.loader.fetch.remote import RemoteIndex, RemoteRows
 from shardmill.loader.kernels import DOCUMENT, LAST_TARGET, LENGTH, START
-from shardmill.loader.mapped import MappedStream
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource, row_ids
 from shardmill.loader.order import Permutation
 from shardmill.loader.packing import BestFit, RowLayout, concat_layout, split_by_document
-from shardmill.loader.remote import RemoteIndex, RemoteRows
 from shardmill.shards import Dataset
 from shardmill.shards.stream import Stream
 

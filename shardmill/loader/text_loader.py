@@ -12,7 +12,7 @@ from shardmill.loader.schedule import schedule_for
 from shardmill.loader.text_source import TextSource
 from shardmill.readers import ReadOptions, list_inputs, without_secrets
 from shardmill.readers.listing import check_sources
-from shardmill.readers.splits import IGNORE_SPLITS_ADVICE
+from shardmill.readers.splits import ignore_splits_advice
 from shardmill.tokenizer import Tokenizer
 
 
@@ -61,7 +61,7 @@ class TextLoader(BaseLoader):
         if "val" in (held_out := check_sources(names, options)):
             raise ShardmillError(
                 f"{names[held_out.index('val')]} is validation data, by its name. Name its folder "
-                f"to validate on it. {IGNORE_SPLITS_ADVICE}"
+                f"to validate on it. {ignore_splits_advice()}"
             )
         schedule = schedule_for(sources, names, mix_schedule)
         given, packing = packing, packing or ("best-fit" if options.chat else "concat")

@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 
 from shardmill.console import plural, say
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.loader.batch import IGNORE_INDEX, next_tokens, stack_rows
 from shardmill.loader.conversations import LeftOut, Tally, first_rows
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource
@@ -231,8 +231,8 @@ class TextSource(RowSource):
             empty_epochs = empty_epochs + 1 if documents == cursor.documents else 0
             if epochs is None and empty_epochs > _EMPTY_EPOCHS_BY_CHANCE * self._is_sharded:
                 raise ShardmillError(
-                    f"{self.name} has no documents in its {self.split} split: give more text, "
-                    "cut it with --separator, or change --val-fraction"
+                    f"{self.name} has no documents in its {self.split} split: give more text, cut "
+                    f"it with {named('separator')}, or change {named('val_fraction')}"
                 )
             cursor = TextCursor(cursor.epoch + 1, documents=documents)
 
@@ -331,7 +331,7 @@ class TextSource(RowSource):
         if refused and self.options.on_error == "fail":
             raise ShardmillError(
                 f"{self.name} has a conversation that cannot be used: {min(refused.items())[1]}. "
-                "To go on without it, use --on-error skip"
+                f"To go on without it, use {named('on_error', 'skip')}"
             )
         skipped.update(["unusable conversation"] * len(refused))
         return batch

@@ -7,7 +7,8 @@ from dataclasses import Field, dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
-from shardmill.errors import SettingError, as_choice, as_count, as_number, flag, names_keywords
+from shardmill.checks import as_choice, as_count, as_number
+from shardmill.errors import SettingError, named
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
@@ -32,7 +33,9 @@ def checked(setting: Field, value: Any) -> Any:
             as_number(name, count := as_count(name, value, int(not zero)), zero=zero, below=below)
             return count
         if not isinstance(value, str | os.PathLike | int | float):
-            raise SettingError(f"{flag(name)} takes a name or a path, not a {type(value).__name__}")
+            raise SettingError(
+                f"{named(name)} takes a name or a path, not a {type(value).__name__}"
+            )
         return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
     if kind is bool or get_origin(kind) is Literal:
@@ -92,13 +95,19 @@ class GPTConfig:
         object.__setattr__(self, "softcap", self.softcap or None)
         if self.head_size is None and self.width % self.heads:
             raise SettingError(
-                f"--heads {self.heads} does not divide --width {self.width}: "
-                "change one, or give --head-size"
+                f"{named('heads', self.heads)} does not divide {named('width', self.width)}: "
+                f"change one, or give {named('head_size')}",
+                "heads",
             )
         if self.heads % self.num_kv_heads:
-            raise SettingError(f"--kv-heads {self.kv_heads} must divide --heads {self.heads}")
+            raise SettingError(
+                f"{named('kv_heads', self.kv_heads)} must divide {named('heads', self.heads)}",
+                "kv_heads",
+            )
         if self.positions == "rope" and self.head_dim % 2:
-            raise SettingError(f"RoPE needs an even --head-size, not {self.head_dim}")
+            raise SettingError(
+                f"RoPE needs an even {named('head_size')}, not {self.head_dim}", "head_size"
+            )
 
     @property
     def num_kv_heads(self) -> int:
@@ -113,9 +122,6 @@ class GPTConfig:
         if self.mlp_width:
             return self.mlp_width
         return -(-self.width // 24) * 64 if self.activation == "swiglu" else 4 * self.width
-
-
-GPTConfig.__init__ = names_keywords()(GPTConfig.__init__)  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 
-from shardmill.errors import ShardmillError, as_choice
+from shardmill.checks import as_choice
+from shardmill.errors import ShardmillError, named
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MASK_BLOCK = 128  # FlexAttention's tile
@@ -142,7 +143,7 @@ def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return Device(torch.device("cpu"), "fp32" if precision == "auto" else precision)
     if not torch.cuda.is_available():
-        raise ShardmillError(f"torch {torch.__version__} sees no GPU: use --device cpu")
+        raise ShardmillError(f"torch {torch.__version__} sees no GPU: use {named('device', 'cpu')}")
     index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if index >= gpus:
         raise ShardmillError(f"local rank {index} has no GPU: use --nproc-per-node {gpus}")

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardmill.errors import ShardmillError, as_count, as_number
+from shardmill.checks import as_count, as_number
+from shardmill.errors import ShardmillError, named
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.fused_loss import can_fuse
+from shardmill.model.hf.transformers_class import is_transformers
 from shardmill.model.objective import logits_at
-from shardmill.model.transformers_class import is_transformers
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
@@ -281,7 +282,8 @@ def complete(
         logits = decoder.logits()[:, :vocab_size]
         if not logits.isfinite().all():
             raise ShardmillError(
-                "the model's scores are not finite: try --precision fp32, or an earlier checkpoint"
+                f"the model's scores are not finite: try {named('precision', 'fp32')}, or an "
+                "earlier checkpoint"
             )
         # Drawn row by row and off the device, so that a seed means the same in any batch.
         draws = torch.from_numpy(np.array([completion.random.random() for completion in running]))

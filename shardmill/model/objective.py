@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model import fused_loss
 from shardmill.model.device import Device, document_mask, without_cudnn_attention
 from shardmill.model.gpt import GPT
-from shardmill.model.router_loss import RouterLoss
+from shardmill.model.hf.router_loss import RouterLoss
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class ModelBatch:
         """On a GPU, an id beyond the embedding would end in an assertion that names nothing."""
         if (largest := int(max(self.x.max(), self.y.max()))) >= size:
             raise ShardmillError(
-                f"the data holds id {largest:,}, beyond the model's vocabulary of {size:,}: "
-                "give the --tokenizer or --vocab-size that it was made with, "
-                "or look for damage with `shardmill verify`"
+                f"the data holds id {largest:,}, beyond the model's vocabulary of {size:,}: give "
+                f"the {named('tokenizer')} or {named('vocab_size')} that it was made with, or look "
+                "for damage with `shardmill verify`"
             )
 
     def split(self, parts: int, size: int | None = None) -> list["ModelBatch"]:
@@ -139,7 +139,9 @@ def _model_function(model: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
 
     def call(ids: Tensor, positions: Tensor | None) -> tuple[Tensor, Any]:
         if positions is not None and "position_ids" not in arguments:
-            raise ShardmillError(f"--document-mask needs {name}.forward to take position_ids")
+            raise ShardmillError(
+                f"{named('document_mask')} needs {name}.forward to take position_ids"
+            )
         output = model(ids, **fixed, **{} if positions is None else {"position_ids": positions})
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Literal
 
 from shardmill.console import byte_size, plural, report, say
-from shardmill.errors import SettingError, ShardmillError
-from shardmill.jobs.changes import file_id
+from shardmill.errors import SettingError, ShardmillError, named
+from shardmill.jobs.output.changes import file_id
 from shardmill.ops.from_shards import decoded_documents
-from shardmill.ops.running import Count, checks_settings
+from shardmill.ops.summary import Count, checks_settings
 from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
-from shardmill.shards.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.detect.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.detect.identity import Hints, identify
 from shardmill.shards.documents import DocumentReader
-from shardmill.shards.identity import Hints, identify
 from shardmill.storage.folder import parent_and_name
 from shardmill.tokenizer.engines import cut_long_runs
 from shardmill.tokenizer.fitting import fit_bpe, fit_superbpe
@@ -54,17 +54,21 @@ def fit_tokenizer(
         ignore_splits=ignore_splits,
     )
     if vocab_size <= _BYTES:
-        raise SettingError(f"--vocab-size must be at least {_BYTES + 1}: the bytes and a delimiter")
+        raise SettingError(
+            f"{named('vocab_size')} must be at least {_BYTES + 1}: the bytes and a delimiter",
+            "vocab_size",
+        )
     if superword_from is not None and not _BYTES <= superword_from < vocab_size - 1:
         raise SettingError(
-            f"--superword-from must be from {_BYTES} to two below --vocab-size, not "
-            f"{superword_from:,}: the bytes come first, and the delimiter last"
+            f"{named('superword_from')} must be from {_BYTES} to two below {named('vocab_size')}, "
+            f"not {superword_from:,}: the bytes come first, and the delimiter last",
+            "superword_from",
         )
     folder, name = parent_and_name(out)
     if Path(out).is_dir():
-        raise ShardmillError(f"--out {out} is a folder: name a file, such as tok.json")
+        raise ShardmillError(f"{named('out')} {out} is a folder: name a file, such as tok.json")
     if file_id(folder.path(name)) in map(file_id, sources):
-        raise ShardmillError(f"--out {out} is also a source: write somewhere else")
+        raise ShardmillError(f"{named('out')} {out} is also a source: write somewhere else")
     tally: Counter[str] = Counter()
     texts = _sample(_texts(sources, src_tokenizer, options, tally), max_bytes, tally)
     if superword_from is None:
@@ -76,7 +80,9 @@ def fit_tokenizer(
 
     fitted, size = tokenizer.to_str().encode(), tokenizer.get_vocab_size()
     if folder.read_if_present(name) not in (None, fitted) and not overwrite:
-        raise ShardmillError(f"{out} holds something else. To replace it, add --overwrite")
+        raise ShardmillError(
+            f"{out} holds something else. To replace it, add {named('overwrite', True)}"
+        )
     folder.write(name, fitted)
     text = f"{plural(tally['documents'], 'document')}, {byte_size(tally['bytes'])}"
     report(f"{out}: {size:,} ids, fitted to {text}")
@@ -100,7 +106,7 @@ def _texts(
 
 def _from_shards(source: str, src_tokenizer: str | None) -> Iterator[str]:
     shards = find_shards(source)
-    identity = identify(shards, Hints(src_tokenizer, flag="--from"))
+    identity = identify(shards, Hints(src_tokenizer, prefix="src_"))
     if not identity.is_certain:
         raise ShardmillError(identity.why_unknown)
     reader = DocumentReader(shards, identity.delimiters)

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.checks import as_choice
 from shardmill.console import Progress, say, say_once
-from shardmill.errors import ShardmillError, as_choice
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
-from shardmill.shards.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.detect.discover import SHARD_ENDINGS, find_shards
+from shardmill.shards.detect.identity import Hints, Identity, identify
+from shardmill.shards.detect.sample import disagreement
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Shard
-from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.sample import disagreement
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.storage.checksums import file_checksum
@@ -54,12 +55,13 @@ def open_documents(
         raise ShardmillError(identity.doubt)
     if identity.lacks_delimiter:
         raise ShardmillError(
-            f"cannot tell which token separates the documents in {shards.path}. "
-            "Give --delimiter an id, or none, or name the vocabulary with --tokenizer"
+            f"cannot tell which token separates the documents in {shards.path}. Give "
+            f"{named('delimiter')} an id, or none, or name the vocabulary with "
+            f"{named('tokenizer')}"
         )
     if identity.basis in ("guess", "magic", "metadata"):
         if mismatch := disagreement(shards, identity.tokenizer):
-            raise ShardmillError(f"{mismatch}. Name its vocabulary with --tokenizer")
+            raise ShardmillError(f"{mismatch}. Name its vocabulary with {named('tokenizer')}")
         if identity.basis == "guess":
             say(f"reading {shards.path} as {identity.name}, which a sample of its tokens fits")
     return reader, identity
@@ -139,10 +141,10 @@ def job_from_shards(
     """Return the job that runs `encoder` over all of its shards."""
     shards, writer = encoder.reader.shards, encoder.writer
     if writer.is_single_file and shard_size:
-        raise ShardmillError("--shard-size is for folders: a file gives one file")
+        raise ShardmillError(f"{named('shard_size')} is for folders: a file gives one file")
     if not writer.is_single_file:
         shard_size = shard_size or shard_size_of(shards, writer)
-        writer.check_shard_size(shard_size, "lower --shard-size")
+        writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
     inputs = [
         {
             "path": shards.folder.path(shard.name),
@@ -208,7 +210,8 @@ def check_ids(
         whose = f"{vocab.name}'s" if vocab.name else "the"
         raise ShardmillError(
             f"{shards.describe(position + offset)}: id {tokens[offset]:,} is not in {whose} "
-            "vocabulary. The file is damaged, or --tokenizer (or --from) is wrong"
+            f"vocabulary. The file is damaged, or {named('tokenizer')} (or "
+            f"{named('src_tokenizer')}) is wrong"
         )
 
 

@@ -9,6 +9,7 @@ the text from each.
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
 from shardmill.readers.fields import canonical_conversation
 from shardmill.readers.listing import Listing, find_inputs, list_inputs
+from shardmill.readers.locations import hub_inputs, names_hub_subset, split_weight
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.reading import (
     bad_row_error,
@@ -18,7 +19,6 @@ from shardmill.readers.reading import (
     read_records,
 )
 from shardmill.readers.rows import DocumentBatch
-from shardmill.readers.sources import hub_inputs, names_hub_subset, split_weight
 from shardmill.readers.splits import are_validation
 from shardmill.storage.files import InputFile
 from shardmill.urls import without_secrets

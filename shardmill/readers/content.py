@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.rows import DamagedFileError, peek
 from shardmill.storage.disk import CHUNK_BYTES
 from shardmill.storage.files import InputFile
@@ -139,7 +139,7 @@ def _recode(stream: BinaryIO, encoding: str | None, path: str) -> Iterator[bytes
     except UnicodeError as error:
         reason = getattr(error, "reason", error)
         raise ShardmillError(
-            f"{path} is not {encoding} text ({reason}): check --encoding"
+            f"{path} is not {encoding} text ({reason}): check {named('encoding')}"
         ) from None
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from shardmill.errors import named
 from shardmill.readers.values import EMPTY, Skip
 from shardmill.tokenizer.conversation import Conversation, Message
 
@@ -98,7 +99,8 @@ def _with_reply(messages: list[Message], row: Mapping[str, Any]) -> list[Message
     chosen = _as_turns(row.get("chosen"), "assistant")
     if chosen and chosen[-1].get("content") != messages[-1].get("content"):
         raise _MalformedError(
-            "its messages end with another reply than 'chosen': name one with --text-field"
+            "its messages end with another reply than 'chosen': name one with "
+            f"{named('text_field')}"
         )
     return messages
 

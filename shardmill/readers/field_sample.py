@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.conversations import (
     CHAT_FIELDS,
     PAIR_FIELDS,
@@ -75,14 +75,16 @@ class SampledFields:
         first, second = (".".join(path)[:60] for path in (chosen, other))
         return ShardmillError(
             f"{self._source}: the text may be in {first!r} or in {second!r}. Name one with "
-            f"--text-field, or take the first that each row has with --text-field {second},{first}"
+            f"{named('text_field')}, or take the first that each row has with "
+            f"{named('text_field')} {second},{first}"
         )
 
     def moved_text_error(self, chosen: FieldPath, other: str) -> ShardmillError:
         name, other = ".".join(chosen)[:60], other[:60]
         return ShardmillError(
             f"{self._source}: a row has no {name!r}, but it has {other!r}. To skip such rows, give "
-            f"--text-field {name}. If that is their text, give --text-field {name},{other}"
+            f"{named('text_field')} {name}. If that is their text, give {named('text_field')} "
+            f"{name},{other}"
         )
 
     def text(self) -> FieldPath:
@@ -99,8 +101,8 @@ class SampledFields:
             return obvious[0]
         if chat := self._find(*CHAT_FIELDS):
             raise ShardmillError(
-                f"{self._source} holds conversations in {chat[0][0]!r}: add --chat, or name "
-                f"the text with --text-field. Its fields: {self.listing()}"
+                f"{self._source} holds conversations in {chat[0][0]!r}: add {named('chat', True)}, "
+                f"or name the text with {named('text_field')}. Its fields: {self.listing()}"
             )
         if not (len(texts) == 1 and TEXT_NAME.fullmatch(texts[0][-1])):
             self._refuse_token_ids()
@@ -108,20 +110,21 @@ class SampledFields:
             return texts[0]
         is_pair = self._find(*PROMPT_FIELDS) and self._find(*REPLY_FIELDS)
         raise ShardmillError(
-            f"{self._source}: cannot tell which field holds the text. "
-            f"Choose with --text-field or --template from: {self.listing()}"
-            + ". For prompts and their replies, add --chat"
-            * bool(is_pair)
+            (
+                f"{self._source}: cannot tell which field holds the text. Choose with "
+                f"{named('text_field')} or {named('template')} from: {self.listing()}"
+            )
+            + f". For prompts and their replies, add {named('chat', True)}" * bool(is_pair)
         )
 
-    def conversation(self, named: FieldPath | None) -> tuple[FieldPath, dict[str, tuple[str, ...]]]:
+    def conversation(self, given: FieldPath | None) -> tuple[FieldPath, dict[str, tuple[str, ...]]]:
         """The field of the messages or of a prompt's reply, and the fields that go with it."""
         chats, prompts = self._find(*CHAT_FIELDS), self._find(*PROMPT_FIELDS)
-        if named and chats and named in self._find(*REPLY_FIELDS, "rejected"):
-            return named, PAIR_FIELDS | {"prompt": (*PROMPT_FIELDS, *CHAT_FIELDS)}
-        if named:
-            is_reply = prompts and named not in (*chats, *prompts)
-            return named, PAIR_FIELDS if is_reply else SIDE_FIELDS | {"reply": REPLY_FIELDS}
+        if given and chats and given in self._find(*REPLY_FIELDS, "rejected"):
+            return given, PAIR_FIELDS | {"prompt": (*PROMPT_FIELDS, *CHAT_FIELDS)}
+        if given:
+            is_reply = prompts and given not in (*chats, *prompts)
+            return given, PAIR_FIELDS if is_reply else SIDE_FIELDS | {"reply": REPLY_FIELDS}
         if chats or self._unknown:
             others = SIDE_FIELDS | {"reply": REPLY_FIELDS, "chosen": ("chosen",)}
             return chats[0] if chats else ("messages",), others
@@ -129,14 +132,14 @@ class SampledFields:
             if len(replies) == 1:
                 return replies[0], PAIR_FIELDS
             raise ShardmillError(
-                f"{self._source} has both {replies[0][0]!r} and {replies[1][0]!r}: "
-                "name the reply with --text-field"
+                f"{self._source} has both {replies[0][0]!r} and {replies[1][0]!r}: name the reply "
+                f"with {named('text_field')}"
             )
         self._refuse_token_ids()
         raise ShardmillError(
-            f"{self._source}: --chat needs a field 'messages' or 'conversations', 'prompt' with "
-            "'completion', or 'instruction' with 'output'. Name other messages, or the reply to a "
-            f"prompt, with --text-field. Its fields: {self.listing()}"
+            f"{self._source}: {named('chat', True)} needs a field 'messages' or 'conversations', "
+            "'prompt' with 'completion', or 'instruction' with 'output'. Name other messages, or "
+            f"the reply to a prompt, with {named('text_field')}. Its fields: {self.listing()}"
         )
 
     def beside(self, path: FieldPath, names: Sequence[str]) -> list[FieldPath]:
@@ -157,7 +160,7 @@ class SampledFields:
                 raise ShardmillError(
                     f"{self._source} holds token ids in {'.'.join(path)!r}, not text. Give the "
                     "text that they were made from, or if a field has it, name that with "
-                    f"--text-field. Its fields: {self.listing()}"
+                    f"{named('text_field')}. Its fields: {self.listing()}"
                 )
 
     def _add(self, record: dict[str, Any], parent: FieldPath) -> None:

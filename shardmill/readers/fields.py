@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.conversations import (
     CHAT_FIELDS,
     PROMPT_FIELDS,
@@ -89,13 +89,13 @@ def _text_selector(
         parts = [fields.named(text) if is_field else text for text, is_field in parsed]
         return Selector(partial(_filled, parts), [p for p in parts if isinstance(p, tuple)])
     if options.chat:
-        named = fields.named(options.text_field) if options.text_field else None
-        path, names = fields.conversation(named)
+        given = fields.named(options.text_field) if options.text_field else None
+        path, names = fields.conversation(given)
         others = {key: fields.beside(path, spellings) for key, spellings in names.items()}
         read = canonical_pair if "prompt" in names else canonical_conversation
         select = partial(_conversation, read, path, others, from_arrow)
         paths = [path, *(path for paths in others.values() for path in paths)]
-        return Selector(select if named else _guarded(select, path, fields, frozenset()), paths)
+        return Selector(select if given else _guarded(select, path, fields, frozenset()), paths)
     if options.text_field:
         path, *rest = paths = fields.alternatives(options.text_field)
         if rest:
@@ -222,7 +222,7 @@ def _refuse_wrapper(record: dict[str, Any], source: str) -> None:
         if isinstance(value, list) and value and isinstance(value[0], dict):
             raise ShardmillError(
                 f"{source} is one object, with records inside {key!r}. Save those as an array or "
-                "as JSONL, or name a field of the object with --text-field"
+                f"as JSONL, or name a field of the object with {named('text_field')}"
             )
 
 
@@ -248,14 +248,16 @@ def _parse_template(template: str) -> list[tuple[str, bool]]:
     try:
         parsed = list(string.Formatter().parse(unescape(template)))
     except ValueError as error:
-        raise ShardmillError(f"--template {template!r}: {error}. {advice}") from None
+        raise ShardmillError(f"{named('template')} {template!r}: {error}. {advice}") from None
     parts = []
     for text, name, layout, conversion in parsed:
         if name == "" or layout or conversion:
-            raise ShardmillError(f"--template {template!r} has more than names in braces. {advice}")
+            raise ShardmillError(
+                f"{named('template')} {template!r} has more than names in braces. {advice}"
+            )
         parts += [(text, False), (name, True)] if name else [(text, False)]
     if not any(is_field for _, is_field in parts):
-        raise ShardmillError(f"--template {template!r} names no field. {advice}")
+        raise ShardmillError(f"{named('template')} {template!r} names no field. {advice}")
     return parts
 
 

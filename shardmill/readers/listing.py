@@ -9,17 +9,17 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from shardmill.console import plural, say, say_once
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange, suffix_of
 from shardmill.readers.field_sample import TEXT_NAME
 from shardmill.readers.folders import Found, listed, relative
 from shardmill.readers.formats import format_by_name
+from shardmill.readers.locations import files_of
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.reading import read_records, read_rows
-from shardmill.readers.sources import files_of
 from shardmill.readers.splits import (
-    IGNORE_SPLITS_ADVICE,
     FileName,
+    ignore_splits_advice,
     may_name_split,
     split_named,
     split_of_record,
@@ -91,7 +91,7 @@ def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
         elif None in splits and any(splits):
             listing.splits |= {f: s for f, s in zip(found.files, splits, strict=True) if s}
         elif len(set(splits)) > 1:
-            raise ShardmillError(f"{shown} has only held-out data. {IGNORE_SPLITS_ADVICE}")
+            raise ShardmillError(f"{shown} has only held-out data. {ignore_splits_advice()}")
         elif (split := splits[0] or split_named(_last_name(shown))) in ("val", "test"):
             named.update(found.files)
             if _holds_rows(found.files[0]) and _row_splits(found.files[0], options) == {split}:
@@ -115,7 +115,7 @@ def check_sources(sources: Sequence[str], options: ReadOptions) -> list[str | No
     if "test" in splits:
         raise ShardmillError(
             f"{names[splits.index('test')]} is a test set, by its name. Leave it out, or name its "
-            f"folder. {IGNORE_SPLITS_ADVICE}"
+            f"folder. {ignore_splits_advice()}"
         )
     return splits
 
@@ -180,7 +180,7 @@ def _refuse_stray_fields(found: Found, source: str, options: ReadOptions) -> Non
             raise ShardmillError(
                 f"{source}: {relative(file.path, found.root)} is unlike the other files: its only "
                 f"string field is {name!r}. Name the files to read, or if that is text too, give "
-                f"--text-field {','.join(sorted(set(fields.values())))}"
+                f"{named('text_field')} {','.join(sorted(set(fields.values())))}"
             )
 
 

@@ -1,11 +1,12 @@
 """How rows become documents."""
 
-import codecs
 import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shardmill.errors import SettingError, ShardmillError, as_choice
+from shardmill.checks import as_choice
+from shardmill.errors import ShardmillError, named
+from shardmill.option_groups import as_encoding, as_header
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
 _STORED_IF_SET = ("encoding", "header", "quoting", "ignore_splits")
@@ -34,29 +35,19 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):
-            raise ShardmillError(f"--on-error is fail or skip, not {self.on_error!r}")
+            raise ShardmillError(f"{named('on_error')} is fail or skip, not {self.on_error!r}")
         if self.template is not None and (self.text_field is not None or self.chat):
-            other = "--chat" if self.chat else "--text-field"
-            raise ShardmillError(f"--template and {other} both say what a document is: give one")
+            other = named("chat", True) if self.chat else named("text_field")
+            raise ShardmillError(
+                f"{named('template')} and {other} both say what a document is: give one"
+            )
         if self.separator == "":
-            raise ShardmillError(r"--separator is empty: for blank lines, give '\n\n'")
+            raise ShardmillError(f"{named('separator')} is empty: for blank lines, give '\\n\\n'")
         as_choice("quoting", self.quoting, ("csv", "none", None))
-        if self.header is not None and self.header != "none":
-            if not re.fullmatch("[1-9][0-9]{0,8}", str(self.header)):
-                raise SettingError(
-                    f"--header: {self.header!r} is neither a line's number, from 1, nor 'none'"
-                )
-            object.__setattr__(self, "header", int(self.header))
+        if self.header is not None:
+            object.__setattr__(self, "header", as_header("header", self.header))
         if self.encoding is not None:
-            try:
-                "".encode(self.encoding)  # also refuses codecs that are not for text, such as hex
-            except (LookupError, ValueError, TypeError):
-                raise SettingError(
-                    f"--encoding: {self.encoding!r} is not a known text encoding, "
-                    "such as cp1252, latin-1 or shift_jis"
-                ) from None
-            # One spelling, so that windows-1252 resumes a job of cp1252.
-            object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+            object.__setattr__(self, "encoding", as_encoding("encoding", self.encoding))
 
     def to_dict(self) -> dict[str, Any]:
         """As jobs, manifests and loader states store it."""

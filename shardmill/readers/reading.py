@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.formats import (
     FORMATS,
@@ -119,7 +119,9 @@ def bad_row_error(
 ) -> ShardmillError:
     """The error for row `number` of a range, which names its row or line in the file."""
     where = f"{file_range.file.path}, {unit} {_rows_before(file_range, options) + number + 1}"
-    return ShardmillError(f"{where}: {problem}. To go on without it, use --on-error skip")
+    return ShardmillError(
+        f"{where}: {problem}. To go on without it, use {named('on_error', 'skip')}"
+    )
 
 
 def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> list[FileRange]:

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 
 SPLIT_FIELD = "split"
-IGNORE_SPLITS_ADVICE = "To read it as training data, add --ignore-splits"
 
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -76,7 +75,7 @@ def splits_by_name(names: Sequence[FileName], source: str) -> list[str | None]:
             if name.kind == "rows" or (name.kind == "text" and part.parent in with_train):
                 raise ShardmillError(
                     f"{source}: {name.path} may be held-out data. To leave it out, name only the "
-                    f"other files. {IGNORE_SPLITS_ADVICE}"
+                    f"other files. {ignore_splits_advice()}"
                 )
         return None
 
@@ -148,3 +147,7 @@ def _words(name: str) -> tuple[str, ...]:
 def _split_in(name: str) -> str | None:
     """The last word decides, as in dev_corpus_train."""
     return next((_WORDS[word] for word in reversed(_words(name)) if word in _WORDS), None)
+
+
+def ignore_splits_advice() -> str:
+    return f"To read it as training data, add {named('ignore_splits', True)}"

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from shardmill.checks import as_bytes, as_local_path
 from shardmill.console import say_once
-from shardmill.errors import ShardmillError, as_bytes, as_local_path, as_path
+from shardmill.errors import ShardmillError
 from shardmill.shards.stream import Extent, Stream, in_temporary_file
 from shardmill.storage.cache_folder import CacheFolder, Claimed, DamagedCopy, NoRoom, sums_of
 from shardmill.storage.checksums import size_of_sums
@@ -32,7 +33,7 @@ class ShardCache:
     """Fills in a thread, from when it is given a stream until it is dropped."""
 
     def __init__(self, folder: str | os.PathLike[str], size: int | str | None = None) -> None:
-        path = as_local_path("--cache-dir", as_path("cache_dir", folder))
+        path = as_local_path("cache_dir", folder)
         root = Path(os.path.abspath(os.path.expanduser(path)))
         self._folder = CacheFolder(root, None if size is None else as_bytes("cache_size", size))
         self._wanted: dict[Path, _Original] = {}

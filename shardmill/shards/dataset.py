@@ -12,14 +12,15 @@ from typing import Any, overload
 import numpy as np
 import xxhash
 
+from shardmill.calls import public_call
 from shardmill.console import say_once
-from shardmill.errors import ShardmillError, names_keywords, reworded
+from shardmill.errors import ShardmillError
 from shardmill.shards.cache import ShardCache
-from shardmill.shards.discover import find_shards, split_by_name
+from shardmill.shards.detect.discover import find_shards, split_by_name
+from shardmill.shards.detect.identity import Hints, Identity, identify
+from shardmill.shards.detect.scan import scan_starts
 from shardmill.shards.documents import DocumentReader
-from shardmill.shards.identity import Hints, Identity, identify
-from shardmill.shards.manifest import UNITS
-from shardmill.shards.scan import scan_starts
+from shardmill.shards.manifest.manifest import UNITS
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.stream import Stream, in_temporary_file
 from shardmill.storage.folder import is_remote
@@ -29,7 +30,7 @@ _PROBE_TOKENS = 1024
 _BYTES_DOWNLOADED_TO_CHECK = 32_000_000
 
 
-@names_keywords({"--tokenizer": "tokenizer="})
+@public_call(tokenizer="tokenizer=")
 def open_dataset(
     path: str | os.PathLike[str],
     split: str = "train",
@@ -66,7 +67,7 @@ def open_dataset(
         shards = shards.unchecked()
     if shards.gap:
         say_once(f"{shards.path} seems to lack {shards.gap}: reading the rest as one stream")
-    identity = identify(shards, Hints(tokenizer, delimiter, flag=reworded("--tokenizer")))
+    identity = identify(shards, Hints(tokenizer, delimiter))
     if identity.basis == "guess":
         say_once(f"{shards.path} does not name its vocabulary: it is taken to be {identity.name}")
     if identity.doubt:

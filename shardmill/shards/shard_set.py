@@ -12,7 +12,7 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.shards.formats import FORMATS, masks
 from shardmill.shards.formats.base import Shard
-from shardmill.shards.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
+from shardmill.shards.manifest.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
 from shardmill.shards.stream import Extent, Stream
 from shardmill.storage.files import InputFile, changed_error
 from shardmill.storage.folder import Folder, is_remote, shown

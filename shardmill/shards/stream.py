@@ -40,7 +40,7 @@ class Extent(NamedTuple):
 class Stream:
     """Extents laid end to end. Threads may share one.
 
-    It reads by position. The loader maps the same files, through `loader/mapped.py`.
+    It reads by position. The loader maps the same files, through `loader/fetch/mapped.py`.
     """
 
     def __init__(self, extents: Sequence[Extent], dtype: DTypeLike) -> None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.shards import manifest
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
-from shardmill.shards.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
-from shardmill.shards.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
+from shardmill.shards.manifest import manifest
+from shardmill.shards.manifest.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
+from shardmill.shards.manifest.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
 from shardmill.storage.checksums import ChecksumWriter, Summer
 from shardmill.storage.folder import Folder, folder_at, parent_and_name, shown

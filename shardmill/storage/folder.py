@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 from urllib.parse import unquote
 
-from shardmill.errors import ShardmillError, safe_location
+from shardmill.checks import safe_location
+from shardmill.errors import ShardmillError
 from shardmill.storage.disk import DISK
 from shardmill.storage.files import InputFile
 from shardmill.storage.http import HttpStore

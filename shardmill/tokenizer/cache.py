@@ -11,7 +11,7 @@ from shardmill.storage.atomic import atomic_folder
 from shardmill.storage.home import cache_home, writable_cache
 from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
 from shardmill.tokenizer.definition import TokenizerDefinition
-from shardmill.tokenizer.sources import fetch
+from shardmill.tokenizer.lookup import fetch
 
 # Raise this when an entry's files change. Old entries are then rebuilt, never misread.
 _LAYOUT = "tokenizers-5"

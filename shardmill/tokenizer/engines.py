@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.tokenizer.analysis import PROBE, load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry
 from shardmill.tokenizer.definition import BYTE_ALPHABET
@@ -218,8 +218,9 @@ class CheckedEngine:
         got = batch[index] if text == texts[index] else fast([text]).tokens
         if not np.array_equal(got, self._reference([text]).tokens):
             raise ShardmillError(
-                f"the fast engine differs from the reference on the text that begins {text[:60]!r}."
-                " Start again with --engine reference --overwrite"
+                "the fast engine differs from the reference on the text that begins "
+                f"{text[:60]!r}. Start again with {named('engine', 'reference')} "
+                f"{named('overwrite', True)}"
             )
 
 

@@ -9,14 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shardmill.calls import public_call
+from shardmill.checks import as_choice, as_local_path
 from shardmill.console import say
-from shardmill.errors import SettingError, ShardmillError, as_choice, as_local_path, names_keywords
+from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.storage.folder import folder_at
 from shardmill.storage.listed import read_if_present
 from shardmill.tokenizer import other_formats
 from shardmill.tokenizer.cache import CacheEntry, entry_for, named_entry
 from shardmill.tokenizer.definition import parse_json
-from shardmill.tokenizer.sources import builtin_name, from_files, from_object, from_transformers
+from shardmill.tokenizer.lookup import builtin_name, from_files, from_object, from_transformers
 from shardmill.tokenizer.tokenizer import SAVED_VERSION, Tokenizer
 
 # `Any` is an object of transformers or tokenizers, which are too slow to import for a type.
@@ -32,7 +34,7 @@ _USUAL_NAMES = (
 )  # fmt: skip
 
 
-@names_keywords()
+@public_call()
 def load_tokenizer(
     spec: TokenizerLike,
     *,
@@ -147,13 +149,15 @@ def _with_delimiter(
     if wanted is None:
         wanted = _obvious_delimiter(entry, location)
     if isinstance(wanted, bool) or not isinstance(wanted, str | numbers.Integral):
-        raise SettingError(f"--delimiter: {wanted!r} is neither a token's name nor its id")
+        raise SettingError(
+            f"{named('delimiter')}: {wanted!r} is neither a token's name nor its id", "delimiter"
+        )
     if wanted in traits.special_tokens:
         return Tokenizer(entry, name, traits.special_tokens[str(wanted)])
     if not isinstance(wanted, str) or (wanted.isascii() and wanted.isdigit()):
         if not 0 <= int(wanted) < traits.vocab_size:
             raise ShardmillError(
-                f"--delimiter {wanted} is past {location}'s {traits.vocab_size:,} ids"
+                f"{named('delimiter')} {wanted} is past {location}'s {traits.vocab_size:,} ids"
             )
         return Tokenizer(entry, name, int(wanted))
 
@@ -207,6 +211,6 @@ def _advice(entry: CacheEntry) -> str:
     listed = ", ".join(f"{name} ({token})" for name, token in specials[:12]) or "none"
     more = ", ..." if len(specials) > 12 else ""
     return (
-        f"Give --delimiter an id or a name; its special tokens are: {listed}{more}. "
-        f"--delimiter '{_ADDED_WHEN_MISSING}' adds that token if it is missing"
+        f"Give {named('delimiter')} an id or a name; its special tokens are: {listed}{more}. "
+        f"{named('delimiter')} '{_ADDED_WHEN_MISSING}' adds that token if it is missing"
     )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.console import say
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.tokenizer.analysis import ByteTable, load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.definition import TOOL_USE, TokenizerDefinition
@@ -157,8 +157,8 @@ class Tokenizer:
                 data = data.replace(b" ", b"")
             if example := first_loss(_repaired(texts[index]), data.decode(errors="replace")):
                 error = LossError(
-                    f"the tokenizer {self.name} loses text: {example}. "
-                    "Use another, or add --allow-lossy"
+                    f"the tokenizer {self.name} loses text: {example}. Use another, or add "
+                    f"{named('allow_lossy', True)}"
                 )
                 error.index = index
                 raise error
@@ -168,8 +168,8 @@ class Tokenizer:
         definition = self.cache_entry.definition()
         config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **definition.config}
         if tool_use := config.pop(TOOL_USE, None):
-            named = {"default": config["chat_template"], "tool_use": tool_use}
-            config["chat_template"] = [{"name": n, "template": t} for n, t in named.items()]
+            templates = {"default": config["chat_template"], "tool_use": tool_use}
+            config["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
         ours = {
             "version": SAVED_VERSION,
             "name": self.name,

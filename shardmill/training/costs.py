@@ -6,16 +6,16 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.gpt import GPT
+from shardmill.model.hf.transformers_class import layers_of
 from shardmill.model.masking import masks_documents
 from shardmill.model.objective import evaluating, logits_function
-from shardmill.model.transformers_class import layers_of
 from shardmill.model.weights import empty_gpt
-from shardmill.training.config import Settings
+from shardmill.training.config.options import Settings
 
 _COMPILED_SHARE = 0.6  # of the activations that eager mode keeps
 
@@ -93,8 +93,8 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
                 vocab_size = logits_function(model)(ids, positions).shape[-1]
         except torch.OutOfMemoryError:
             raise ShardmillError(
-                f"the {device.name} has no memory for one row of {seq_len:,} tokens: "
-                "lower --seq-len, or choose a smaller model"
+                f"the {device.name} has no memory for one row of {seq_len:,} tokens: lower "
+                f"{named('seq_len')}, or choose a smaller model"
             ) from None
         except (RuntimeError, IndexError, AssertionError) as error:
             error.add_note(f"shardmill gave the model a row of {seq_len} tokens: seq_len sets that")
@@ -102,7 +102,7 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
     if settings.document_mask and not masks_documents(model, device, seq_len):
         raise ShardmillError(
             f"this {type(model).__name__} looks into the document before, though position_ids "
-            "restart at 0: mask by them in its forward, or drop --document-mask"
+            f"restart at 0: mask by them in its forward, or drop {named('document_mask')}"
         )
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     width = tables[0].embedding_dim if tables else 768

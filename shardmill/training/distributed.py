@@ -19,8 +19,8 @@ from shardmill.cores import usable_cores
 from shardmill.errors import ShardmillError
 from shardmill.model.device import Device
 from shardmill.model.gpt import Block
-from shardmill.model.transformers_class import layers_of
-from shardmill.training.link_board import sharing_hub_links
+from shardmill.model.hf.transformers_class import layers_of
+from shardmill.training.data.hub_links import sharing_hub_links
 
 # Older releases of torch know it only by the second name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

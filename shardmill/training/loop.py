@@ -8,15 +8,15 @@ from contextlib import ExitStack, contextmanager
 
 from shardmill.console import say
 from shardmill.storage.lock import LockLost
-from shardmill.training.checkpoint import split_state
-from shardmill.training.checkpoint_writer import CheckpointWriter
-from shardmill.training.logging import RunLogger
+from shardmill.training.callbacks.logging import RunLogger
+from shardmill.training.callbacks.tasks import ScheduledEvals, eagerly
+from shardmill.training.callbacks.validation import Validation
+from shardmill.training.checkpoint.files import split_state
+from shardmill.training.checkpoint.writer import CheckpointWriter
+from shardmill.training.config.plan import TrainPlan
 from shardmill.training.machine import within_memory
 from shardmill.training.optim import cooldown_start
-from shardmill.training.plan import TrainPlan
-from shardmill.training.scheduled_evals import ScheduledEvals, eagerly
 from shardmill.training.trainer import Metrics, Trainer
-from shardmill.training.validation import Validation
 
 Callback = Callable[[Trainer, Metrics], object]
 # The steps between two, and a function of `must_stop` that gives None if that cut it short.

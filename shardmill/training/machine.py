@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from shardmill.console import byte_size, plural
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.model.device import Device, is_out_of_memory
 from shardmill.model.objective import ModelBatch
-from shardmill.training.config import FROM_PYTHON, Settings
+from shardmill.training.config.options import FROM_PYTHON, Settings
 from shardmill.training.costs import Costs
 from shardmill.training.distributed import Ranks
 
@@ -134,9 +134,9 @@ def micro_batches(
 @contextmanager
 def within_memory(settings: Settings, device: Device, memory: Memory) -> Iterator[None]:
     """Refuse a model whose state alone cannot fit, and say what to change if memory runs out."""
-    advice = "choose a smaller --model"
+    advice = f"choose a smaller {named('model')}"
     if settings.model != FROM_PYTHON:
-        advice += ", or spread it over more GPUs with torchrun and --parallel fsdp"
+        advice += f", or spread it over more GPUs with torchrun and {named('parallel', 'fsdp')}"
     if memory.least > device.memory:
         raise ShardmillError(
             f"this model needs over {byte_size(memory.least)}, and the {device.name} has "
@@ -148,9 +148,9 @@ def within_memory(settings: Settings, device: Device, memory: Memory) -> Iterato
         if not is_out_of_memory(error):
             raise
         if settings.micro_batch_size > 1:
-            advice = f"lower --micro-batch-size from {settings.micro_batch_size}"
+            advice = f"lower {named('micro_batch_size')} from {settings.micro_batch_size}"
         else:
-            advice = f"one row a pass is too much, so lower --seq-len, {advice}"
+            advice = f"one row a pass is too much, so lower {named('seq_len')}, {advice}"
         raise ShardmillError(
             f"the {device.name} ran out of memory, of which {byte_size(memory.free)} "
             f"was free at the start: {advice}"

@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardmill.console import plural
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.evals.loss import text_targets
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import ModelBatch, Objective
 from shardmill.model.weights import empty_gpt, load_state, new_gpt, unique_state
-from shardmill.training.checkpoint import Checkpoint
-from shardmill.training.checkpoint_writer import CheckpointWriter
+from shardmill.training.checkpoint.files import Checkpoint
+from shardmill.training.checkpoint.saving import probe_loss, save_run
+from shardmill.training.checkpoint.writer import CheckpointWriter
+from shardmill.training.config.plan import TrainPlan
 from shardmill.training.distributed import full_tensor, gradient_sync, shard_like, sharding_blocks
 from shardmill.training.machine import micro_batches
 from shardmill.training.optim import build_optimizers, follow_schedule, param_groups, scheduled
-from shardmill.training.plan import TrainPlan
-from shardmill.training.saving import probe_loss, save_run
 from shardmill.training.trials import Trials
 
 Metrics = dict[str, Any]
@@ -187,8 +187,8 @@ class Trainer:
             folder = self.plan.folder
             raise ShardmillError(
                 f"the {name} is {value} at step {self.step}, so training stopped. Any checkpoint "
-                f"in {folder} is from before that.\nTry a lower --lr, or see the batch with "
-                f"`shardmill trace {folder} --step {self.step}`"
+                f"in {folder} is from before that.\nTry a lower {named('lr')}, or see the batch "
+                f"with `shardmill trace {folder} {named('step')} {self.step}`"
             )
         return float(value)
 
@@ -245,7 +245,9 @@ def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn
         shard_rest(objective)
     objective.to(ranks.device.torch_device).train().zero_grad()
     if plan.init and plan.init.model is not model:
-        load_state(model, unique_state(plan.init.model), "--init does not fit", shard_like)
+        load_state(
+            model, unique_state(plan.init.model), f"{named('init')} does not fit", shard_like
+        )
     plan.init = None  # or every rank would hold a second model in RAM to the end
     if plan.is_sharded or not ranks.is_distributed:
         return objective, objective

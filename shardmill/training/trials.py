@@ -22,12 +22,12 @@ from shardmill.console import say
 from shardmill.evals.loss import held_out_loss
 from shardmill.model.device import is_out_of_memory
 from shardmill.model.gpt import GPT
+from shardmill.model.hf.transformers_class import layers_of
 from shardmill.model.objective import ModelBatch, Objective, keeping_state
-from shardmill.model.transformers_class import layers_of
+from shardmill.training.config.plan import TrainPlan
 from shardmill.training.distributed import local_tensor, working_alone
 from shardmill.training.machine import describe_passes
 from shardmill.training.optim.muon import Muon
-from shardmill.training.plan import TrainPlan
 
 _MARGIN = 0.03  # of a GPU's memory is left over, for fragmentation and for NCCL
 

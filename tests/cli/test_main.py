@@ -71,7 +71,7 @@ sys.addaudithook(watch)
         ("prep", "argparse"),
         ("prep", "shardmill.errors"),
         ("prep", "datetime"),  # NumPy's C code imports it, and makes any failure an ImportError
-        ("shardmill", "shardmill.cli.data"),
+        ("shardmill", "shardmill.cli.parser"),
         ("train", "torch._C"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardmill.cli.command import Parser
+from shardmill.cli.parser import Parser
 from tests.commands import refused
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill.ops import search as searching
 from shardmill.ops.from_shards import open_shards
+from shardmill.ops.inspect import phrase as searching
 from tests.commands import refused, run, write_bare, write_jsonl
 from tests.conftest import InlinePool
 from tests.curating import dataset, sentences
@@ -133,8 +133,10 @@ def test_other_programs_shards_with_a_fragment_or_with_no_documents():
 @pytest.mark.parametrize("flags", ["--packing concat", "--packing best-fit", "--curriculum lfr"])
 def test_the_steps_are_those_whose_trace_has_the_phrase(flags, monkeypatch):
     if "concat" in flags:  # too many hits to hold, so they are found twice
-        monkeypatch.setattr("shardmill.cli.search.MOST_HITS_HELD", 2)
-    monkeypatch.setattr("shardmill.training.logging.RunLogger._plot_at_exit", lambda self: None)
+        monkeypatch.setattr("shardmill.ops.inspect.search.MOST_HITS_HELD", 2)
+    monkeypatch.setattr(
+        "shardmill.training.callbacks.logging.RunLogger._plot_at_exit", lambda self: None
+    )
     # No other text has these letters, so any part of one in a row shows.
     documents, marks = sentences(60, lengths=(3, 12)), "QRSTUVWXYZ"
     for number, mark in enumerate(marks):

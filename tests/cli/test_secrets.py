@@ -128,12 +128,14 @@ def arguments_of(command):
 
 
 def test_every_command_has_a_line():
-    assert LINES.keys() == dispatch._COMMANDS.keys()
+    assert LINES.keys() == dispatch.COMMANDS.keys()
 
 
 @pytest.mark.parametrize("command", LINES)
 def test_no_argument_gives_a_secret_away(command, site, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.training.plots._png", lambda figure: b"")  # to save time
+    monkeypatch.setattr(
+        "shardmill.training.callbacks.plots._png", lambda figure: b""
+    )  # to save time
     actions, accepted = arguments_of(command), set()
     positionals = [action for action in actions if not action.option_strings]
     for action in actions:
@@ -218,7 +220,7 @@ def test_nor_do_a_librarys_logs_and_exceptions(site, monkeypatch, caplog):
             raise KeyError(url) from error
 
     url = url_of(site, "shards")
-    monkeypatch.setattr(importlib.import_module("shardmill.cli.inspection"), "verify", fail)
+    monkeypatch.setattr(importlib.import_module("shardmill.ops.inspect.info"), "verify", fail)
     with pytest.raises(KeyError) as raised:
         attempt("shardmill", "verify", url)
     printed = caplog.text + "".join(traceback.format_exception(raised.value))

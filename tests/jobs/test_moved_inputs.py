@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardmill.jobs import checksums
+from shardmill.jobs.output import input_checksums as checksums
 from tests.commands import (
     attempt,
     contents,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shardmill.jobs.scratch import LostScratch, Scratch
+from shardmill.jobs.passes.scratch import LostScratch, Scratch
 from shardmill.storage.folder import folder_at
 
 

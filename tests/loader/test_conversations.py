@@ -10,7 +10,7 @@ from shardmill import Loader, ShardmillError, stream
 from shardmill.loader import conversations
 from shardmill.loader.conversations import count_left_out, longest_conversation
 from shardmill.loader.text_loader import TextLoader
-from shardmill.ops.convert import convert
+from shardmill.ops.convert.convert import convert
 from shardmill.readers import ReadOptions
 from tests.loader.helpers import (
     contents,

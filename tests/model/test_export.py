@@ -9,7 +9,7 @@ import shardmill
 from shardmill.cli import export, generate
 from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
-from shardmill.model.pretrained import load_pretrained
+from shardmill.model.hf.load import load_pretrained
 from shardmill.tokenizer import load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 from tests.datasets import FIXTURES, byte_tokenizer

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 LOAD = """
 import json, sys, torch
 from shardmill.errors import ShardmillError
-from shardmill.model.pretrained import load_pretrained
+from shardmill.model.hf.load import load_pretrained
 
 for name in sys.argv[1:]:
     try:

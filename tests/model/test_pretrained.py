@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
 from shardmill.model.gpt import GPT
-from shardmill.model.pretrained import load_pretrained
-from shardmill.model.transformers_class import describe_class, load_class, read_config
+from shardmill.model.hf.load import load_pretrained
+from shardmill.model.hf.transformers_class import describe_class, load_class, read_config
 from shardmill.model.weights import unique_state
 from shardmill.tokenizer import load_tokenizer
 from tests.datasets import byte_tokenizer

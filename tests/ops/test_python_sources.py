@@ -27,7 +27,9 @@ DOCUMENTS = prose(40)
 @pytest.fixture
 def prepare(fitted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardmill.ops.text_tasks.CHUNK_BYTES", 1000)  # several tasks, of few rows
+    monkeypatch.setattr(
+        "shardmill.ops.prepare.tasks.CHUNK_BYTES", 1000
+    )  # several tasks, of few rows
     defaults = {"tokenizer": shardmill.load_tokenizer(fitted), "val_fraction": 0}
     return lambda source, out="out", **more: shardmill.prepare(source, out, **defaults | more)
 
@@ -130,7 +132,7 @@ def test_a_list_is_of_paths_if_they_all_exist_and_of_texts_if_none_could(prepare
 
 
 def test_an_endless_source_stops_at_max_tokens_in_flat_memory(prepare, fitted, monkeypatch):
-    monkeypatch.setattr("shardmill.ops.text_tasks.CHUNK_BYTES", 30_000)
+    monkeypatch.setattr("shardmill.ops.prepare.tasks.CHUNK_BYTES", 30_000)
 
     def peak(limit):
         endless = (f"{n} {DOCUMENTS[n % 40]}" for n in itertools.count())

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shardmill
-from shardmill.ops.convert import convert
+from shardmill.ops.convert.convert import convert
 from tests.commands import attempt, manifest, refused, run, write_bare, write_llmc
 from tests.datasets import make_dataset
 from tests.shards.layouts import (

@@ -30,7 +30,9 @@ def prose(tmp_path_factory):
 def _no_plots(monkeypatch, request):
     """Drawing takes longer than a small run does."""
     if "plots" not in request.fixturenames:
-        monkeypatch.setattr("shardmill.training.logging.plot_losses", lambda entries, title: None)
+        monkeypatch.setattr(
+            "shardmill.training.callbacks.logging.plot_losses", lambda entries, title: None
+        )
 
 
 @pytest.fixture

@@ -8,9 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardmill.cli.train import main as command
-from shardmill.errors import KEYWORDS
-from shardmill.training.run import Run
+from shardmill.cli import dispatch
+from shardmill.runs.run import Run
 from tests.processes import run_on_ranks
 
 SMALL = "--layers 2 --width 32 --heads 2 --seq-len 32 --batch-size 8 --log-every 1 --device cpu"
@@ -18,11 +17,7 @@ SMALL = "--layers 2 --width 32 --heads 2 --seq-len 32 --batch-size 8 --log-every
 
 def main(words):
     """Errors are raised, with their flags."""
-    token = KEYWORDS.set({})
-    try:
-        command("shardmill train", words)
-    finally:
-        KEYWORDS.reset(token)
+    dispatch.run("train", "shardmill train", words)
 
 
 def arguments(out, flags, size=SMALL):

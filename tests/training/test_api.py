@@ -17,7 +17,7 @@ import torch
 import shardmill
 from shardmill import ShardmillError
 from shardmill.model import gpt
-from shardmill.training.config import Settings
+from shardmill.training.config.options import Settings
 from tests.commands import attempt
 from tests.datasets import make_dataset
 from tests.training.runs import column, metrics, rewind, train

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.errors import ShardmillError
-from shardmill.training.curriculum import DEFAULT_PHASES, LearnFocusReview
-from shardmill.training.trace import replay
+from shardmill.runs.trace import replay
+from shardmill.training.extras.curriculum import DEFAULT_PHASES, LearnFocusReview
 from tests.datasets import make_dataset
 from tests.training.runs import column, rewind, train
 

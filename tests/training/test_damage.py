@@ -12,7 +12,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.training import checkpoint
+from shardmill.training.checkpoint import files as checkpoint
 from tests.commands import attempt, contents, refused, run
 from tests.datasets import make_dataset
 from tests.training.runs import column, metrics, rewind, train

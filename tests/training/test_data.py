@@ -13,8 +13,8 @@ import shardmill
 from benchmarks.shards import write_shard
 from shardmill.cli import trace
 from shardmill.errors import ShardmillError
-from shardmill.training.checkpoint import open_checkpoint
-from shardmill.training.trace import replay
+from shardmill.runs.trace import replay
+from shardmill.training.checkpoint.files import open_checkpoint
 from tests.commands import finish, run, start, write_jsonl
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.hub import hub_server

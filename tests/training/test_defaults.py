@@ -16,8 +16,8 @@ from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
 from shardmill.model.device import Device
 from shardmill.model.objective import Objective
-from shardmill.training import defaults
-from shardmill.training.config import Settings
+from shardmill.training.config import defaults
+from shardmill.training.config.options import Settings
 from shardmill.training.costs import costs_of_config
 from shardmill.training.distributed import Ranks
 from tests.commands import refused, run, write_jsonl, write_llmc
@@ -86,7 +86,7 @@ def test_a_default_length_repeats_no_source_over_four_times(sized, mix):
 
 
 def test_streamed_text_has_shares_and_a_length_by_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.training.text_sample._SAMPLE_BYTES", 1 << 16)
+    monkeypatch.setattr("shardmill.training.data.text_sample._SAMPLE_BYTES", 1 << 16)
     byte_tokenizer().save(tmp_path / "bytes")
     texts = [bytes(each).decode() for each in documents(3300, length=99)]
     write_jsonl(tmp_path / "big.jsonl", texts[:3000])  # more than the sample
@@ -100,7 +100,7 @@ def test_streamed_text_has_shares_and_a_length_by_its_size(tmp_path, monkeypatch
 
 
 def test_the_sample_of_text_is_not_just_its_head(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardmill.training.text_sample._SAMPLE_BYTES", 1 << 15)
+    monkeypatch.setattr("shardmill.training.data.text_sample._SAMPLE_BYTES", 1 << 15)
     byte_tokenizer().save(tmp_path / "bytes")
     with (tmp_path / "chat.jsonl").open("w") as file:
         for n in range(1000):

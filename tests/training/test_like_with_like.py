@@ -12,7 +12,7 @@ import torch
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
-from shardmill.training.val_text import sample_split
+from shardmill.training.data.val_text import sample_split
 from tests.commands import run
 from tests.datasets import FIXTURES, byte_tokenizer, make_dataset
 from tests.models import make_run, small_model
@@ -31,7 +31,7 @@ def base(tmp_path):
 @pytest.fixture
 def compared(tmp_path, monkeypatch):
     """Gives the table's cells by their label, and the lines below it."""
-    monkeypatch.setattr("shardmill.training.plots.plot_comparison", lambda curves: b"")
+    monkeypatch.setattr("shardmill.training.callbacks.plots.plot_comparison", lambda curves: b"")
 
     def compare(*runs):
         text = run("shardmill", "compare", *runs, "--out", tmp_path / "plot.png").out

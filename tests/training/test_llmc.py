@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import shardmill
 from benchmarks.shards import write_shard
+from shardmill.model.hf.load import load_pretrained
 from shardmill.model.objective import Objective
-from shardmill.model.pretrained import load_pretrained
 from shardmill.tokenizer import load_tokenizer
 from tests.training.runs import column, train
 

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from shardmill.training.checkpoint import open_checkpoint
-from shardmill.training.trace import replay
+from shardmill.runs.trace import replay
+from shardmill.training.checkpoint.files import open_checkpoint
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.training.runs import column, metrics, rewind, start, train, train_on_ranks
 from tests.training.test_resume import without_clock

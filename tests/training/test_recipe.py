@@ -8,8 +8,8 @@ from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
 from shardmill.model.generation import Decoder
 from shardmill.model.objective import Objective
-from shardmill.training.config import Settings
-from shardmill.training.defaults import choose_learning
+from shardmill.training.config.defaults import choose_learning
+from shardmill.training.config.options import Settings
 from tests.models import logits_of, small_model
 from tests.training.runs import column, metrics, rewind, train, train_on_ranks
 

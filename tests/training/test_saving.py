@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.training import saving, validation
-from shardmill.training.checkpoint import save_checkpoint
+from shardmill.training.callbacks import validation
+from shardmill.training.checkpoint import saving
+from shardmill.training.checkpoint.files import save_checkpoint
 from shardmill.training.trainer import Trainer
 from tests.processes import run_on_ranks
 from tests.training.runs import arguments, main, metrics, saved_steps, train

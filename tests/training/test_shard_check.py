@@ -16,9 +16,9 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.training import shard_check
-from shardmill.training.shard_check import ShardCheck
-from shardmill.training.shard_corpus import ShardCorpus
+from shardmill.training.data import shard_check
+from shardmill.training.data.shard_check import ShardCheck
+from shardmill.training.data.shard_corpus import ShardCorpus
 from tests.commands import refused, run, write_jsonl, write_llmc
 from tests.datasets import make_dataset, zero_in_place
 from tests.marks import soak

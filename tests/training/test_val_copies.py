@@ -8,8 +8,8 @@ import torch
 
 import shardmill
 from shardmill.shards.documents import DocumentReader
-from shardmill.training import val_copies
-from shardmill.training.validation import Validation
+from shardmill.training.callbacks.validation import Validation
+from shardmill.training.data import val_copies
 from tests.commands import run, write_jsonl, write_llmc
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.models import logits_of

@@ -20,7 +20,7 @@ from typing import Any
 
 from shardmill.console import say
 from shardmill.cores import usable_cores
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs.executors import LANES, ONE_THREAD, Event, Handler, Response, WorkerReady
 from shardmill.storage.home import worker_env
 
@@ -90,7 +90,7 @@ class LocalPool:
     def _died_error(self, worker: int) -> ShardmillError:
         status = self._processes[worker].wait()
         cause = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
-        advice = ", with fewer --workers if memory ran out" if cause == "SIGKILL" else ""
+        advice = f", with fewer {named('workers')} if memory ran out" if cause == "SIGKILL" else ""
         return WorkerDied(f"a worker died ({cause}). Run the same job again to carry on{advice}")
 
 

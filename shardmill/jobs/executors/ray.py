@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardmill.console import say
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs import executors
 from shardmill.jobs.executors import Event, Handler, Response, WorkerLost, WorkerReady
 
@@ -120,7 +120,9 @@ def _connected(address: str) -> Iterator[Any]:
         try:
             import ray
         except ImportError:
-            raise ShardmillError("--ray needs Ray: pip install 'shardmill[ray]'") from None
+            raise ShardmillError(
+                f"{named('ray')} needs Ray: pip install 'shardmill[ray]'"
+            ) from None
         with ExitStack() as stack:
             if not ray.is_initialized():
                 _check_reachable(address)
@@ -128,7 +130,7 @@ def _connected(address: str) -> Iterator[Any]:
                     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
                 except (ConnectionError, ValueError, RuntimeError) as error:
                     reason = " ".join(str(error).split())
-                    raise ShardmillError(f"--ray {address}: {reason}") from None
+                    raise ShardmillError(f"{named('ray')} {address}: {reason}") from None
                 stack.callback(ray.shutdown)
             yield ray
     finally:
@@ -146,5 +148,6 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
     except (OSError, OverflowError) as error:
         raise ShardmillError(
-            f"--ray {address}: no cluster answers there ({error}). Run `ray start --head` first"
+            f"{named('ray')} {address}: no cluster answers there ({error}). Run `ray start --head` "
+            "first"
         ) from None

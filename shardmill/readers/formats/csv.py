@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import FileContent, suffix_of
 from shardmill.readers.fields import choose_selector, wanted_names
 from shardmill.readers.formats.csv_layout import DELIMITER_HINT, CsvLayout, find_layout
@@ -45,7 +45,9 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         select = choose_selector([example], None if all_fields else options, content.file.path)
     except ShardmillError as error:
         if options.header is None and any(row.follows_gap for row in layout.body[:5]):
-            error.args = (f"{error}. If that row is a title, give the header's line with --header",)
+            error.args = (
+                f"{error}. If that row is a title, give the header's line with {named('header')}",
+            )
         raise
     return in_batches(_parse_rows(content, layout, options), content.position, "line", select)
 
@@ -71,7 +73,10 @@ def _parse_rows(
                 value = _TITLE if line.strip() and not DELIMITER_HINT.match(line) else BLANK
         except csv.Error as error:
             end = f", which runs to line {lines.count}" if lines.count > number + 1 else ""
-            advice = f"check the quotes in this row{end}, or if they are text, give --quoting none"
+            advice = (
+                f"check the quotes in this row{end}, or if they are text, give "
+                f"{named('quoting', 'none')}"
+            )
             value = Skip("malformed", f"malformed CSV ({error}); {advice}")
         except OverflowError:
             yield number, TOO_LARGE, BATCH_BYTES
@@ -156,7 +161,8 @@ class _Splitter:
         start = self._opening.search(line).end() - 1  # type: ignore[union-attr]
         raise ShardmillError(
             f"{self._path}, line {number}: the quote in {line[start : start + 30].rstrip()!r} may "
-            "enclose a cell, or be part of its text. Say which with --quoting csv or --quoting none"
+            f"enclose a cell, or be part of its text. Say which with {named('quoting', 'csv')} or "
+            f"{named('quoting', 'none')}"
         )
 
     def _needs_quotes(self, cell: re.Match[str]) -> bool:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import HEAD_BYTES, FileContent, suffix_of
 from shardmill.readers.field_sample import TEXT_NAME
 from shardmill.readers.fields import wanted_names
@@ -129,7 +129,9 @@ def find_layout(content: FileContent, options: ReadOptions) -> CsvLayout | None:
     is_complete = len(content.head) < HEAD_BYTES
     layouts = [_sample(head, first, is_complete, *dialect) for dialect in dialects]
     if isinstance(options.header, int) and not any(row.line == first for row in layouts[0].rows):
-        raise ShardmillError(f"{path}: --header {options.header} names a line that holds no row")
+        raise ShardmillError(
+            f"{path}: {named('header')} {options.header} names a line that holds no row"
+        )
     if not layouts[0].rows and is_complete:
         return None
     if not (layouts := [layout for layout in layouts if layout.rows]):
@@ -177,9 +179,9 @@ def _as_table(layout: CsvLayout, wanted: set[str]) -> CsvLayout | None:
 def _as_column(layout: CsvLayout, wanted: set[str]) -> CsvLayout:
     """Find the row that names the text. With one column, nothing else shows a header."""
     rows = layout.rows[: _COLUMN_TITLE_ROWS + 1]
-    named = [n for n, row in enumerate(rows) if row.has_any(wanted)]
-    named += [n for n, row in enumerate(rows) if row.names_text]
-    return replace(layout, start=named[0] if named else 0)
+    headers = [n for n, row in enumerate(rows) if row.has_any(wanted)]
+    headers += [n for n, row in enumerate(rows) if row.names_text]
+    return replace(layout, start=headers[0] if headers else 0)
 
 
 def _is_plain(layout: CsvLayout, wanted: set[str]) -> bool:
@@ -201,11 +203,11 @@ def _is_plain(layout: CsvLayout, wanted: set[str]) -> bool:
 
 def _in_doubt(path: str, layout: CsvLayout) -> ShardmillError:
     top, header = layout.rows[0], layout.header
-    lines = " or ".join(f"--header {n}" for n in sorted({top.line + 1, header.line + 1}))
+    lines = " or ".join(f"{named('header')} {n}" for n in sorted({top.line + 1, header.line + 1}))
     shown = layout.delimiter.join(header.cells)[:40]
     return ShardmillError(
-        f"{path}: cannot tell whether line {header.line + 1} ({shown!r}) is the header. "
-        f"If there is no header, give --header none, or else its line, such as {lines}"
+        f"{path}: cannot tell whether line {header.line + 1} ({shown!r}) is the header. If there "
+        f"is no header, give {named('header', 'none')}, or else its line, such as {lines}"
     )
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import FileContent, FileRange, clip
 from shardmill.readers.fields import Selector
 from shardmill.readers.formats import holds_json_lines
@@ -26,14 +26,15 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
 
 def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     if not all_fields and (options.chat or options.template is not None):
-        flag = "--chat" if options.chat else "--template"
+        flag = named("chat", True) if options.chat else named("template")
         raise ShardmillError(
             f"{content.file.path} is plain text, but {flag} needs fields: give JSON, Parquet or CSV"
         )
     if not (options.separator or options.plain_text) and holds_json_lines(content.head):
         raise ShardmillError(
             f"{content.file.path} is named as text, but holds JSON records. Name their text with "
-            "--text-field, or to keep them as they are, cut the file with --separator"
+            f"{named('text_field')}, or to keep them as they are, cut the file with "
+            f"{named('separator')}"
         )
     rows = _single_document(content) if options.separator is None else _separated(content, options)
     return in_batches(rows, content.position, "row", Selector() if all_fields else None)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.shards.record import ShardRecord
+from shardmill.shards.manifest.record import ShardRecord
 from shardmill.storage.folder import Folder, Stat, shown
 from shardmill.tokenizer import Tokenizer
 

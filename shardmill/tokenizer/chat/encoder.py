@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, named
 from shardmill.tokenizer.chat import inputs
 from shardmill.tokenizer.chat.defaults import default_template
 from shardmill.tokenizer.chat.escapes import Escapes, any_of
@@ -169,7 +169,8 @@ class ChatEncoder:
         if not (finder.trains_stop or self._tokenizer.allow_lossy):
             raise ShardmillError(
                 f"{description} trains no stop token after the last reply, so a model would not "
-                "learn to stop. Give --chat-template one that does, or add --allow-lossy"
+                f"learn to stop. Give {named('chat_template')} one that does, or add "
+                f"{named('allow_lossy', True)}"
             )
 
     def _render(

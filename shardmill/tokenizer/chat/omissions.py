@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from shardmill.errors import named
 from shardmill.tokenizer.chat.inputs import REASONING_KEYS, as_object, function_of
 from shardmill.tokenizer.chat.template import RenderError, Rendering
 from shardmill.tokenizer.conversation import Conversation, Message
@@ -27,7 +28,9 @@ class OmissionError(RenderError):
     """The template does not write all that the conversation holds."""
 
     def __init__(self, problem: str) -> None:
-        super().__init__(f"the chat template {problem}. Give --chat-template one that does not")
+        super().__init__(
+            f"the chat template {problem}. Give {named('chat_template')} one that does not"
+        )
 
 
 class _Part(NamedTuple):

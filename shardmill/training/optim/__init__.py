@@ -15,8 +15,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shardmill.errors import SettingError
-from shardmill.training.config import Settings
+from shardmill.errors import SettingError, named
+from shardmill.training.config.options import Settings
 from shardmill.training.distributed import Ranks
 
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -34,16 +34,26 @@ def build_optimizers(
     optimizers: list[Any] = list(made) if isinstance(made, Sequence) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise SettingError(
-            "--optimizer takes a name, a torch optimizer, or a function from the model to one or "
-            f"to a list of them. This is {made!r:.60}"
+            f"{named('optimizer')} takes a name, a torch optimizer, or a function from the model "
+            f"to one or to a list of them. This is {made!r:.60}",
+            "optimizer",
         )
     parameters = [p for group in param_groups(optimizers) for p in group["params"]]
     if not set(parameters) <= set(model.parameters()):
-        raise SettingError("--optimizer has parameters that are not the model's: give a function")
+        raise SettingError(
+            f"{named('optimizer')} has parameters that are not the model's: give a function",
+            "optimizer",
+        )
     if len(set(parameters)) < len(parameters):
-        raise SettingError("--optimizer would update a parameter twice: give a tied one only once")
+        raise SettingError(
+            f"{named('optimizer')} would update a parameter twice: give a tied one only once",
+            "optimizer",
+        )
     if any(group.get("lr") is None for group in param_groups(optimizers)):
-        raise SettingError("--optimizer needs an lr in each group, for the schedule to scale")
+        raise SettingError(
+            f"{named('optimizer')} needs an lr in each group, for the schedule to scale",
+            "optimizer",
+        )
     return optimizers
 
 

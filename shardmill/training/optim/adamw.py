@@ -3,7 +3,7 @@
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
-from shardmill.training.config import Settings
+from shardmill.training.config.options import Settings
 from shardmill.training.distributed import Ranks
 from shardmill.training.optim.groups import Group, groups_by_role
 

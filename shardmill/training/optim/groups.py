@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardmill.model.gpt import GPT
-from shardmill.training.config import Settings
+from shardmill.training.config.options import Settings
 
 Group = dict[str, Any]
 

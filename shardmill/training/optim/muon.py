@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardmill.model.device import orthogonalization_dtype
-from shardmill.training.config import Settings
+from shardmill.training.config.options import Settings
 from shardmill.training.distributed import Ranks, local_tensor
 from shardmill.training.optim.adamw import adamw
 from shardmill.training.optim.groups import groups_by_role

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardmill.training.config import Settings
+from shardmill.training.config.options import Settings
 from shardmill.training.distributed import Ranks, full_tensor, local_tensor
 from shardmill.training.optim.groups import groups_by_role
 

@@ -1,0 +1,73 @@
+"""Adds to the files of transformers 5 what transformers 4.57 needs to read them the same way."""
+
+from typing import Any
+
+from shardmill.model.hf.base import PLAIN_TOKENIZER, bos_template
+
+_ORIGINAL = "original_max_position_embeddings"
+_NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_GEMMA3 = {"sliding_rope_theta": "rope_local_base_freq"}
+# By model_type, the keys that 4.57 knows by another name. It would silently use their defaults.
+_OLDER_NAMES = {
+    "gemma3_text": _GEMMA3,
+    "gemma3n_text": _GEMMA3,
+    "gpt_neox": _NEOX,
+    "gpt_neox_japanese": _NEOX,
+    "modernbert-decoder": {
+        "rope_theta": "global_rope_theta",
+        "sliding_rope_theta": "local_rope_theta",
+    },
+    "qwen3_moe": {"num_local_experts": "num_experts"},
+}
+
+
+def config_for_both(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config.json that states each setting in the terms of both versions."""
+    config = dict(config)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = config_for_both(config["text_config"])
+    rope, sliding = _older_rope(config)
+    config |= rope
+    for name, older in _OLDER_NAMES.get(config.get("model_type", ""), {}).items():
+        if name in (stated := config | sliding) and (rope or older not in config):
+            config[older] = stated[name]
+    return config
+
+
+def _older_rope(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return `rope_parameters` as top-level keys, and apart from them the sliding layers' base."""
+    if not (given := config.get("rope_parameters")):
+        return {}, {}
+    local = (given.get("sliding_attention") or {}).get("rope_theta")
+    scaling = dict(config.get("rope_scaling") or given.get("full_attention") or given)
+    if any(isinstance(value, dict) for value in scaling.values()):  # 4.57 has no such class
+        return {}, {}
+    if config.get(_ORIGINAL) and _ORIGINAL in scaling:  # in 5, that at the top outranks it
+        scaling[_ORIGINAL] = config[_ORIGINAL]
+    shared = ("rope_theta", "partial_rotary_factor")
+    keys = {name: scaling.pop(name) for name in shared if name in scaling}
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if config.get("model_type") == "phi3" and kind == "longrope":  # it refuses any further key
+        scaling = {"type": kind} | {key: scaling[key] for key in ("short_factor", "long_factor")}
+    keys["rope_scaling"] = None if kind == "default" else scaling
+    return keys, {"sliding_rope_theta": local} if local else {}
+
+
+def tokenizer_config_for_both(config: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+    """Do the same for a tokenizer_config.json. `spec` is the tokenizer.json beside it."""
+    config = dict(config)
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = PLAIN_TOKENIZER
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if named := config.pop("model_specific_special_tokens", None):
+        config["extra_special_tokens"] = named
+    # By default 4.57 adds token_type_ids, which `generate` refuses.
+    config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    # 4.57 overwrites these parts of tokenizer.json with its class's defaults.
+    if (spec.get("pre_tokenizer") or {}).get("add_prefix_space"):
+        config.setdefault("add_prefix_space", True)
+    if template := bos_template(spec.get("post_processor")):
+        config.setdefault("add_bos_token", "SpecialToken" in template["single"][0])
+        config.setdefault("add_eos_token", "SpecialToken" in template["single"][-1])
+    return config

@@ -1,0 +1,102 @@
+"""A shard that a manifest lists, and its sidecars."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from shardmill.shards.manifest.manifest import ORIGIN, Manifest, ShardEntry
+from shardmill.shards.stream import Extent
+from shardmill.storage.checksums import size_of_sums
+from shardmill.storage.folder import Folder, is_remote
+from shardmill.storage.listed import ListedFile
+
+START = np.dtype("<i8")
+# The `blocks` sidecar has the sums of these sidecars in this order, after those of the shard.
+SUMMED_SIDECARS = ("starts", "origins", "mask")
+SIDECAR_ENDING = rf"\.({'|'.join(SUMMED_SIDECARS)}|blocks)"  # a regular expression
+
+
+@dataclass(frozen=True)
+class ShardRecord:
+    """A shard's entry in a manifest that was read. It also serves as the shard's index."""
+
+    meta_dir: Folder
+    manifest: Manifest
+    entry: ShardEntry
+    first_token: int  # in its split, from whose start the stored index counts
+    verify: bool = True
+
+    @property
+    def documents(self) -> int:
+        return self.entry.documents
+
+    @cached_property
+    def sidecars(self) -> dict[str, ListedFile]:
+        """The sidecars, by kind."""
+        entry, sizes = self.entry, sidecar_sizes(self.entry)
+        files = {
+            kind: ListedFile(self.meta_dir, entry.sidecar(kind), size, entry.sidecars[kind])
+            for kind, size in sizes.items()
+        }
+        is_local = not is_remote(self.meta_dir.location)
+        if "blocks" in files and is_local and not self.meta_dir.stat(files["blocks"].name):
+            del files["blocks"]  # it was not copied along, and the sums can be worked out
+        offset = size_of_sums(entry.bytes)
+        for kind in filter(files.get, SUMMED_SIDECARS):
+            files[kind] = self._with_sums(files[kind], files.get("blocks"), offset)
+            offset += size_of_sums(sizes[kind])
+        return files
+
+    def shard_file(self, folder: Folder, name: str) -> ListedFile:
+        """Return the shard itself. A single file may have been given another name."""
+        file = ListedFile(folder, name, self.entry.bytes, self.entry.xxh3)
+        return self._with_sums(file, self.sidecars.get("blocks"), 0)
+
+    def sidecar_extent(self, kind: str, items: int) -> Extent:
+        listed = self.sidecars[kind]
+        return Extent(self.meta_dir.file(listed.name, listed.size), 0, items, listed)
+
+    def read(self, first: int, stop: int) -> np.ndarray:
+        return self.read_sidecar("starts", START, first, stop) - self.first_token
+
+    def read_sidecar(self, kind: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
+        if first == stop:
+            return np.zeros(0, dtype)
+        data = self.sidecars[kind].read(first * dtype.itemsize, stop * dtype.itemsize)
+        return np.frombuffer(data, dtype)
+
+    def continues_in_next_shard(self) -> bool | None:
+        """Whether its last document goes on in the next shard. None if that is not known."""
+        shards = self.manifest.shards
+        for entry in shards[shards.index(self.entry) + 1 :][:1]:
+            before = self.first_token + self.entry.tokens if entry.split == self.entry.split else 0
+            following = replace(self, entry=entry, first_token=before)
+            return not entry.documents or bool(following.read(0, 1)[0])
+        return None if self.manifest.counts.get("fragments") else False
+
+    def _with_sums(self, file: ListedFile, sidecar: ListedFile | None, offset: int) -> ListedFile:
+        offset = offset if sidecar else 0
+        return replace(file, sidecar=sidecar, sums_offset=offset, verify=self.verify)
+
+
+def records_of(manifest: Manifest, meta_dir: Folder) -> Iterator[ShardRecord]:
+    tokens_before: Counter[str] = Counter()
+    for entry in manifest.shards:
+        yield ShardRecord(meta_dir, manifest, entry, tokens_before[entry.split])
+        tokens_before[entry.split] += entry.tokens
+
+
+def sidecar_sizes(entry: ShardEntry) -> dict[str, int]:
+    """Return the bytes of each of a shard's sidecars, by kind."""
+    sizes = {
+        "starts": START.itemsize * entry.documents,
+        "origins": ORIGIN.itemsize * entry.documents,
+        "mask": entry.tokens,
+    }
+    sizes = {kind: size for kind, size in sizes.items() if kind in entry.sidecars}
+    if "blocks" in entry.sidecars:
+        sizes["blocks"] = sum(map(size_of_sums, [entry.bytes, *sizes.values()]))
+    return sizes

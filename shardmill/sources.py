@@ -1,0 +1,75 @@
+"""The sources of a mix, and their weights. `PATH:WEIGHT` is split here, and nowhere else."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from shardmill.errors import SettingError
+from shardmill.urls import without_secrets
+
+_HOST_AND_PORT = re.compile(r"https?://([^/]*@)?([^/:]+|\[[^/]*\]):\d+")
+
+
+class Source(NamedTuple):
+    """Where some data is, and its weight in a mix if it has one."""
+
+    location: Any  # a path or URL as a string, or an open Dataset
+    weight: float | None = None
+
+    @property
+    def name(self) -> str:
+        """The location as messages show it."""
+        return without_secrets(str(getattr(self.location, "path", self.location)))
+
+
+def parse_sources(
+    setting: str, given: Any, *, is_location: Callable[[str], bool] = lambda text: False
+) -> tuple[Source, ...]:
+    """Read one source, a list of them, or a dict from each to its weight.
+
+    A string that is not a dict's key may end in `:WEIGHT`. `is_location` tells where such an
+    ending belongs to the location instead, as the config in `hf:org/name:2023` does.
+    """
+    if isinstance(given, Mapping):
+        sources = [_weighted(setting, location, weight) for location, weight in given.items()]
+    else:
+        is_list = isinstance(given, list | tuple) and not isinstance(given, Source)
+        sources = [_parsed(setting, item, is_location) for item in (given if is_list else [given])]
+
+    weights = [source.weight for source in sources]
+    if not sources:
+        raise SettingError("there is nothing to draw from: give a source", setting)
+    if None in weights and any(weights):
+        bare = sources[weights.index(None)].name
+        raise SettingError(f"{bare} has no weight: give one to every source, or to none", setting)
+    if None not in weights and not any(weights):
+        raise SettingError("every source has weight 0: give one a weight above that", setting)
+    return tuple(sources)
+
+
+def _parsed(setting: str, item: Any, is_location: Callable[[str], bool]) -> Source:
+    if isinstance(item, Source):
+        return item
+    if not isinstance(item, str):
+        return _weighted(setting, item, None)
+    path, _, ending = item.rpartition(":")
+    try:
+        weight = float(ending)
+    except ValueError:
+        return Source(item)
+    if not path or _HOST_AND_PORT.fullmatch(item) or os.path.exists(item) or is_location(item):
+        return Source(item)
+    return _weighted(setting, path, weight)
+
+
+def _weighted(setting: str, location: Any, weight: Any) -> Source:
+    source = Source(os.fsdecode(location) if isinstance(location, os.PathLike) else location)
+    if weight is None:
+        return source
+    if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+        problem = f"the weight of {source.name} is {weight!r}"
+        raise SettingError(f"{problem}: give a number, 0 or more", setting)
+    return source._replace(weight=float(weight))

@@ -1,0 +1,1 @@
+"""TO WRITE: the concepts of this folder."""

@@ -1,0 +1,203 @@
+"""Token shards as the data of a run."""
+
+import os
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import xxhash
+
+from shardmill.console import short
+from shardmill.errors import SettingError, ShardmillError, named
+from shardmill.loader.conversations import LeftOut, count_left_out, longest_conversation
+from shardmill.loader.loader import Loader
+from shardmill.shards import Dataset, open_dataset
+from shardmill.shards.detect.discover import split_by_name
+from shardmill.shards.detect.same_tokenizer import check_same_tokenizer
+from shardmill.storage.checksums import file_checksum
+from shardmill.tokenizer import Tokenizer
+from shardmill.training.config.mix_history import numbered
+from shardmill.training.config.options import Settings
+from shardmill.training.data.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOfStep
+from shardmill.training.data.shard_check import DataFile, check_small_datasets, unlisted_files
+from shardmill.training.data.val_copies import CopySearch, SplitSource
+from shardmill.training.data.val_text import ValText, sample_split
+from shardmill.training.distributed import Ranks
+
+_LONGEST_TAIL = 10_000_000
+_MOST_HASHED_BYTES = 256 << 20
+
+
+class ShardCorpus(Corpus):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if misplaced := [name for name in TEXT_OPTIONS if getattr(settings, name)]:
+            raise ShardmillError(
+                f"{named(misplaced[0])} is for {named('text')}. For shards, give it to prep"
+            )
+        if settings.cache_size and not settings.cache_dir:
+            raise SettingError(
+                f"{named('cache_size')} needs {named('cache_dir')}: add or drop one", "cache_size"
+            )
+        hints: dict[str, Any] = {
+            "tokenizer": settings.tokenizer,
+            "dtype": settings.shard_dtype,
+            "delimiter": settings.delimiter,
+            "verify": settings.verify,
+        }
+        self.train = [open_dataset(path, "train", **hints) for path in self._paths]
+        self.val: list[Dataset] = []
+        self.locations = [str(d.path if d.is_remote else d.path.resolve()) for d in self.train]
+        self.identities = [data.fingerprint for data in self.train]
+        used = [data.shards for data in compress(self.train, self.is_used)]
+        self.is_chat = any(shards.has_mask and shards.manifest for shards in used)
+        self.has_mask = any(shards.has_mask for shards in used)
+        # Chat data comes first, since its tokenizer has the template that the model will learn.
+        known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
+        self.vocabulary = known.vocabulary
+        check_same_tokenizer([(data.shards, data.identity) for data in self.train])
+        stored = known.shards.manifest is not None and not known.shards.is_single_file
+        if stored or settings.tokenizer or not settings.vocab_size:
+            self.tokenizer = _tokenizer_of(known)
+        else:
+            self.notes.append(
+                f"no tokenizer: bits per byte and generation need {named('tokenizer')}"
+            )
+
+    def whole_size(self, source: int) -> int:
+        return self.train[source].num_tokens
+
+    @property
+    def keys(self) -> list[str]:
+        return numbered([data.fingerprint for data in self.train])
+
+    def prepare(self, first_version: int) -> None:
+        super().prepare(first_version)
+        uses_documents = self.settings.packing != "concat" or self.settings.document_mask
+        for number, data in enumerate(self.train):
+            if data.identity.doubt and uses_documents and first_version > 2:
+                raise ShardmillError(data.identity.doubt)
+            val = data.other_split("val") if "val" in data.splits else None
+            if val is None or val.num_tokens < 2:
+                self.train[number], val = self._cut_tail(data, self.names[number])
+            self.val.append(val)
+
+    def _fill_of(self, source: int) -> float:
+        loader = Loader(self.train[source], seed=self.settings.seed, **self._row_options)
+        return self.sizes[source] / loader.sources[0].padded_tokens
+
+    def longest_conversation(self) -> int:
+        return max(map(longest_conversation, compress(self.train, self.is_used)))
+
+    def left_out(self, seq_len: int) -> dict[int, LeftOut]:
+        used = compress(enumerate(self.train), self.is_used)
+        return {number: count_left_out(data, seq_len) for number, data in used}
+
+    def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:
+        sources = list(map(SplitSource, self.names, self.train, self.val))
+        used = list(compress(sources, self.schedule.is_used))
+        self.copy_search = CopySearch(used, ranks, stored)
+
+    def has_val_copies(self, source: int) -> bool:
+        return bool(self.copy_search and self.copy_search.copies_in(self.val[source]))
+
+    def is_val_copy(self, source: int, document: int) -> bool:
+        copies = self.copy_search and self.copy_search.copies_in(self.val[source])
+        return bool(copies and copies.has(self.val[source], document))
+
+    def val_text(self, source: int, size: int) -> ValText:
+        is_copy = partial(self.is_val_copy, source)
+        return sample_split(self.val[source], size, self.tokenizer, self.delimiter(source), is_copy)
+
+    def checksums(self) -> list[str]:
+        return list(map(_checksum, self.train))
+
+    def refuse_held_out_sources(self) -> None:
+        files = [data.path for data in self.train if data.shards.is_single_file]
+        held_out = [path for path in files if split_by_name(os.path.basename(path)) != "train"]
+        if 0 < len(held_out) < len(self.train):
+            raise ShardmillError(
+                f"{held_out[0]} is held-out data, by its name. Give its folder, or the pattern in "
+                "quotes. To train on it, give each source a weight"
+            )
+
+    def check_files(self) -> list[DataFile]:
+        used = list(compress(self.train, self.is_used))
+        check_small_datasets(used)
+        return unlisted_files(used)
+
+    def require_targets(self) -> None:
+        for data in compress(self.train, self.is_used):
+            # No token stands before the first, so it is never a target.
+            mask = data.section(1, data.num_tokens).mask
+            if mask is not None and not any(flags.any() for _, flags in mask.chunks()):
+                way_out = "give it weight 0" if len(self.train) > 1 else "prep data with replies"
+                raise ShardmillError(
+                    f"{data.path} has no target to train on: its chat mask hides every token, as "
+                    f"when no conversation has a reply. If `shardmill verify` passes it, {way_out}"
+                )
+
+    def origin(self, source: int, document: int) -> str | None:
+        data = self.train[source]
+        return data.origin(document) if document < len(data) else None
+
+    def delimiter(self, source: int) -> int | None:
+        own = self.train[source].delimiter
+        return super().delimiter(source) if own is None else own
+
+    @property
+    def _row_options(self) -> dict[str, Any]:
+        return super()._row_options | {"_quiet": True}  # the plan shows what rows leave out
+
+    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
+        more = self._row_options | more
+        if val_of is not None:
+            return Loader(self.val[val_of], mmap=False, world_size=1, **more)
+        sources = dict(zip(self.train, self.weights, strict=True))
+        more |= {"cache_dir": self.settings.cache_dir, "cache_size": self.settings.cache_size}
+        return Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)
+
+    def _cut_tail(self, data: Dataset, name: str) -> tuple[Dataset, Dataset]:
+        settings, total = self.settings, data.num_tokens
+        row = settings.seq_len + 1
+        if total < 2 * row:
+            raise ShardmillError(
+                f"{name} has {total:,} tokens, too few for a row to train on and a row to validate "
+                f"on: give more data, or {named('seq_len')} {max(total // 2 - 1, 1)} or less"
+            )
+        wanted = int(total * (settings.val_fraction or VAL_FRACTION))
+        if settings.val_fraction is None:
+            wanted = min(wanted, _LONGEST_TAIL)
+        tail = min(max(wanted, row), total - row)
+        if data.mask is not None and self._first_version > 2:
+            # The conversation that the cut falls in is held out whole.
+            head = data.section(0, total - tail + 1).starts
+            if len(head) > 1:
+                tail = total - int(head.read(len(head) - 1, len(head))[0])
+        self.notes.append(f"{name} has no val split: holding out its last {short(tail)} tokens")
+        return data.section(0, total - tail), data.section(total - tail, total)
+
+
+def _checksum(data: Dataset) -> str:
+    """Join the checksums of the whole train split and of the val split, if there is one."""
+    splits = [split for split in ("train", "val") if split in data.splits]
+    return "-".join(_checksum_of_split(data.other_split(split))[:16] for split in splits)
+
+
+def _checksum_of_split(data: Dataset) -> str:
+    """The fingerprint only samples shards that have no manifest, so small ones are read whole."""
+    shards = data.shards if data.shards.is_unsplit else data.shards.only(data.split)
+    unlisted = [shard for shard in shards.shards if not shard.record]
+    if data.is_remote or not 0 < sum(shard.stat.size for shard in unlisted) <= _MOST_HASHED_BYTES:
+        return data.fingerprint
+    files = [file_checksum(shards.folder.path(shard.name)) for shard in unlisted]
+    return xxhash.xxh3_64_hexdigest(" ".join([data.fingerprint, *files]).encode())
+
+
+def _tokenizer_of(data: Dataset) -> Tokenizer:
+    try:
+        return data.tokenizer
+    except ShardmillError as error:
+        raise ShardmillError(
+            f"{error}\nTo train without a tokenizer, give {named('vocab_size')}"
+        ) from None

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch, inline_workers):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("shardmill.jobs.passes.exchange._SMALLEST_PARTITION", 1)  # to have several
