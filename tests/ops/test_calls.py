@@ -58,7 +58,7 @@ def test_retokenize_returns_a_single_file_or_the_only_split(inline_workers, fitt
         ({"engine": "fast"}, "engine: 'fast' is not one of"),
         ({"overwrite": "no"}, "overwrite: 'no' is not True or False"),
         ({"chat": "no"}, "chat: 'no' is not True or False"),
-        ({"ray": True}, "ray: True is not an address"),
+        ({"ray": True}, "ray: True is not a string"),
         ({"out": 3}, "out: 3 is not a path"),
         ({"text_field": ["a"]}, "text_field: ['a'] is not a string"),
         ({"delimiter": 1.0}, "delimiter: 1.0 is not a token's"),
