@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from shardmill.cli.command import Parser
 from shardmill.errors import flag
-from shardmill.model.config import PRESETS, type_of
+from shardmill.model.config import PRESETS
+from shardmill.options import type_of
 from shardmill.training.config.options import SETTINGS, Settings, about
 
 
@@ -44,4 +45,4 @@ def _form(name: str) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind)}
     several = {"nargs": "+", "action": "extend"} if get_origin(kind) is tuple else {}
-    return {"metavar": about(name).get("metavar", {int: "N", float: "X"}.get(kind)), **several}
+    return {"metavar": about(name)["metavar"] or {int: "N", float: "X"}.get(kind), **several}

@@ -1,53 +1,22 @@
-"""The shape of a GPT, and the presets. It needs no torch, so that flags are quick to read."""
+"""The shape of a GPT, and the presets. It does not import torch, so that `--help` is quick."""
 
 import math
-import os
-from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields, replace
-from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from shardmill.checks import as_choice, as_count, as_number
+from shardmill.checks import as_number
 from shardmill.errors import SettingError, named
+from shardmill.options import Options, option
 
 
-def option(default: Any, help: str, **limits: Any) -> Any:
-    """A field that is also a flag. A number is above 0, or from 0 with `zero`."""
-    return field(default=default, metadata={"help": help, **limits})
-
-
-def type_of(setting: Field) -> Any:
-    """The type of a field, when it is not None."""
-    return get_args(setting.type)[0] if isinstance(setting.type, UnionType) else setting.type
-
-
-def checked(setting: Field, value: Any) -> Any:
-    """`value` as the type of its field. Numbers may come as text, as they do from flags."""
-    name, kind = setting.name, type_of(setting)
-    zero, below = setting.metadata.get("zero", False), setting.metadata.get("below", math.inf)
-
-    def one(kind: type, value: Any) -> Any:
-        if kind is float:
-            return as_number(name, value, zero=zero, below=below)
-        if kind is int:
-            as_number(name, count := as_count(name, value, int(not zero)), zero=zero, below=below)
-            return count
-        if not isinstance(value, str | os.PathLike | int | float):
-            raise SettingError(
-                f"{named(name)} takes a name or a path, not a {type(value).__name__}"
-            )
-        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-
-    if kind is bool or get_origin(kind) is Literal:
-        return as_choice(name, value, get_args(kind) or (True, False))
-    if get_origin(kind) is tuple:
-        items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-        return tuple(one(get_args(kind)[0], item) for item in items)
-    return one(kind, value)
+def _int_or_float(setting: str, value: Any) -> float:
+    """Return a number above 0. An int stays one, since transformers wants that of a length."""
+    number = as_number(setting, value)
+    return value if isinstance(value, int) else number
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPTConfig:
+class GPTConfig(Options):
     """The shape of a `GPT`. The defaults are GPT-2 124M's.
 
     The arguments are `vocab_size` and the model's flags of `shardmill train`, with underscores.
@@ -57,42 +26,54 @@ class GPTConfig:
     (64, 1024)
     """
 
-    vocab_size: int = 50257
-    layers: int = option(12, "blocks")
-    width: int = option(768, "size of the residual stream")
-    heads: int = option(12, "query heads")
+    # Checkpoints store these fields by name. Those with `only="python"` are not flags of the model.
+    vocab_size: int = option(50257, "number of rows in the token embedding", only="python")
+    layers: int = option(12, "number of transformer blocks")
+    width: int = option(768, "size of the embeddings and the residual stream")
+    heads: int = option(12, "number of attention (query) heads")
     kv_heads: int | None = option(
-        None, "key and value heads: fewer is grouped-query, 1 is multi-query"
+        None,
+        "number of key and value heads: fewer than --heads is grouped-query attention, "
+        "and 1 is multi-query (default: --heads)",
     )
-    head_size: int | None = option(None, "size of each head (width / heads)")
-    mlp_width: int | None = option(None, "hidden size of the MLP (4 x width; SwiGLU: 8/3)")
-    context: int = option(1024, "the longest input (the preset's, or --seq-len if longer)")
-    positions: Literal["learned", "rope"] = option("learned", "position encoding")
-    rope_base: float = option(10_000.0, "base of RoPE's wavelengths")
-    # Llama 3.1's long context: (factor, low_freq_factor, high_freq_factor, original context)
-    rope_scaling: tuple[float, float, float, int] | None = None
-    norm: Literal["layer", "rms"] = option("layer", "LayerNorm or RMSNorm")
-    norm_eps: float = 1e-5
-    norm_weights: bool = option(True, "give norms parameters")
-    activation: Literal["gelu", "swiglu", "relu2"] = option("gelu", "the MLP's activation")
-    bias: bool = option(True, "biases in LayerNorm, and in linear layers other than the head")
+    head_size: int | None = option(None, "size of each attention head (default: width / heads)")
+    mlp_width: int | None = option(
+        None, "hidden size of the MLP (default: 4 x width, or 8/3 x width with SwiGLU)"
+    )
+    context: int = option(1024, "the most tokens that the model can read at once")
+    positions: Literal["learned", "rope"] = option(
+        "learned", "learned position embeddings, or rotary ones (RoPE)"
+    )
+    rope_base: float = option(10_000.0, "base of RoPE's wavelengths, also called theta")
+    rope_scaling: tuple[float, float, float, int] | None = option(
+        None,
+        "Llama 3.1's RoPE scaling: (factor, low_freq_factor, high_freq_factor, original context)",
+        check=_int_or_float,
+        only="python",
+    )
+    norm: Literal["layer", "rms"] = option("layer", "use LayerNorm or RMSNorm")
+    norm_eps: float = option(1e-5, "epsilon of the norms", only="python")
+    norm_weights: bool = option(True, "give the norms learned weights")
+    activation: Literal["gelu", "swiglu", "relu2"] = option("gelu", "the MLP's activation function")
+    bias: bool = option(True, "use biases in LayerNorm and in all linear layers but the head")
     qk_norm: bool = option(False, "RMS-normalise queries and keys")
     embedding_norm: bool = option(False, "RMS-normalise the embeddings")
-    tied: bool = option(True, "share the head's weights with the embedding")
-    softcap: float | None = option(None, "soft limit on the logits; 0 for none", zero=True)
+    tied: bool = option(True, "share one matrix between the token embedding and the output head")
+    softcap: float | None = option(
+        None, "squash the logits to within this limit, with tanh; 0 turns it off", zero=True
+    )
     dropout: float = option(0.0, "dropout probability", zero=True, below=1)
-    zero_init: bool = option(False, "start output projections, and an untied head, at zero")
+    zero_init: bool = option(False, "initialise output projections, and an untied head, to zero")
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value = getattr(self, setting.name)
-            if setting.name == "rope_scaling":  # JSON gives a list
-                if (value := value and tuple(value)) and len(value) != 4:
-                    raise SettingError(f"rope_scaling takes four numbers, not {value}")
-            elif value is not None or setting.default is not None:
-                value = checked(setting, value)
-            object.__setattr__(self, setting.name, value)
+        super().__post_init__()
         object.__setattr__(self, "softcap", self.softcap or None)
+
+    def check(self) -> None:
+        if self.rope_scaling and len(self.rope_scaling) != 4:
+            raise SettingError(
+                f"rope_scaling takes four numbers, not {self.rope_scaling}", "rope_scaling"
+            )
         if self.head_size is None and self.width % self.heads:
             raise SettingError(
                 f"{named('heads', self.heads)} does not divide {named('width', self.width)}: "
@@ -121,18 +102,20 @@ class GPTConfig:
     def mlp_dim(self) -> int:
         if self.mlp_width:
             return self.mlp_width
-        return -(-self.width // 24) * 64 if self.activation == "swiglu" else 4 * self.width
+        if self.activation == "swiglu":  # 8/3 of the width, rounded up to a multiple of 64
+            return math.ceil(self.width / 24) * 64
+        return 4 * self.width
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlusConfig(GPTConfig):
     """The shape of a `PlusGPT`."""
 
-    bigram_rows: int = 5  # for each id of the vocabulary
+    bigram_rows: int = option(5, "rows of the bigram table, per vocabulary entry", only="python")
 
 
 def config_from(saved: dict[str, Any]) -> GPTConfig:
-    """The config of which these are the fields."""
+    """Rebuild a config from the fields that a checkpoint stored."""
     return (PlusConfig if "bigram_rows" in saved else GPTConfig)(**saved)
 
 

@@ -4,14 +4,16 @@ import difflib
 import enum
 import json
 import math
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, fields
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from shardmill import options
 from shardmill.checks import as_bytes, as_choice
 from shardmill.errors import SettingError, named
-from shardmill.model.config import PRESETS, GPTConfig, checked
+from shardmill.model.config import PRESETS, GPTConfig
 
 NO_SCHEDULE = ("none",)  # as --mix-schedule, to end that of a file or of a run
 TABLE_DECAYS = ("embedding_decay", "head_decay")
@@ -62,7 +64,21 @@ class OnResume(enum.Enum):
 
 
 def _setting(group: str, on_resume: OnResume, help: str, **more: Any) -> Any:
-    return field(default=None, metadata={"group": group, "rule": on_resume, "help": help, **more})
+    return options.option(None, help, group=group, tag=on_resume, **more)
+
+
+def _checked(setting: Field, value: Any) -> Any:
+    """Check a value. A path or a number may stand for a string."""
+    if options.type_of(setting) in (str, tuple[str, ...]):
+        is_list = isinstance(value, list | tuple)
+        value = [_as_string(item) for item in value] if is_list else _as_string(value)
+    return options.checked(setting, value)
+
+
+def _as_string(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if isinstance(value, int | float) else value
 
 
 _source = partial(_setting, "data", OnResume.ADJUSTABLE)
@@ -199,7 +215,7 @@ class Settings:
                 advice = f"did you mean {close[0]}?" if close else "see `shardmill train --help`"
                 raise SettingError(f"{name} is not a setting: {advice}")
             if value is not None and (name != "mix_schedule" or value):
-                setattr(self, name, checked(SETTINGS[name], value))
+                setattr(self, name, _checked(SETTINGS[name], value))
         for names in _EXCLUSIVE:
             if len(clash := [named(name) for name in names if name in vars(self)]) > 1:
                 raise SettingError(f"{' and '.join(clash)} exclude each other: give one")
@@ -271,7 +287,7 @@ class Settings:
         return "\n".join(lines).lstrip() + "\n"
 
 
-SHAPE = {setting.name: setting for setting in fields(GPTConfig) if setting.metadata}
+SHAPE = {each.name: each for each in fields(GPTConfig) if options.about(each).only != "python"}
 SETTINGS: dict[str, Field] = {
     setting.name: setting
     for own in fields(Settings)
@@ -282,4 +298,6 @@ _EXCLUSIVE = (("shards", "text"), ("model", "init"), ("steps", "tokens", "epochs
 
 def about(name: str) -> Mapping[str, Any]:
     """A setting's group, help and rule for resuming."""
-    return {"group": "model", "rule": OnResume.FIXED, **SETTINGS[name].metadata}
+    declared = options.about(SETTINGS[name])
+    rule = declared.tag or OnResume.FIXED
+    return {**vars(declared), "group": declared.group or "model", "rule": rule}
