@@ -12,7 +12,7 @@ from benchmarks.corpus import documents
 from benchmarks.jobs import Timed, faster
 from benchmarks.measure import measure
 from benchmarks.table import Row
-from shardmill.tokenizer.fitting import SUPERWORDS, byte_level
+from shardmill.tokenizer.fitting.bpe import SUPERWORDS, byte_level
 
 VOCAB_SIZE, SUPERWORD_FROM = 32_000, 24_000
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from shardmill.tokenizer.fitting import fit_superbpe
+from shardmill.tokenizer.fitting.bpe import fit_superbpe
 
 
 def superbpe(texts: Sequence[str], vocab_size: int) -> Tokenizer:

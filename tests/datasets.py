@@ -11,7 +11,7 @@ from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest.manifest import ORIGIN
 from shardmill.shards.writer import Chunk, Writer
 from shardmill.tokenizer.definition import GPT2_PATTERN, from_ranks
-from shardmill.tokenizer.load import read_tokenizer
+from shardmill.tokenizer.loading.load import read_tokenizer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASES = ("v1", "v1-3d4b139")  # a folder of FIXTURES for each

@@ -11,7 +11,7 @@ from shardmill.loader.reading import BatchShape, check_int
 from shardmill.loader.schedule import schedule_for
 from shardmill.loader.text_source import TextSource
 from shardmill.readers import ReadOptions, list_inputs, without_secrets
-from shardmill.readers.listing import check_sources
+from shardmill.readers.finding.listing import check_sources
 from shardmill.readers.splits import ignore_splits_advice
 from shardmill.tokenizer import Tokenizer
 

@@ -18,7 +18,7 @@ from shardmill.shards.detect.identity import Hints, identify
 from shardmill.shards.documents import DocumentReader
 from shardmill.storage.folder import parent_and_name
 from shardmill.tokenizer.engines import cut_long_runs
-from shardmill.tokenizer.fitting import fit_bpe, fit_superbpe
+from shardmill.tokenizer.fitting.bpe import fit_bpe, fit_superbpe
 
 _BYTES = 256
 
@@ -44,8 +44,8 @@ def fit_tokenizer(
 ) -> None:
     """Write a tokenizer.json of `vocab_size` ids to `out`, as `shardmill fit-tokenizer` does."""
     options = ReadOptions(
-        text_field,
-        template,
+        text_field=text_field,
+        template=template,
         separator=separator,
         on_error=on_error,
         encoding=encoding,

@@ -25,7 +25,7 @@ from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.storage.checksums import file_checksum
 from shardmill.storage.folder import folder_at, is_remote, parent_and_name
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
-from shardmill.tokenizer.load import usual_delimiter
+from shardmill.tokenizer.loading.delimiter import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id
 
 READ_TOKENS = 1 << 22

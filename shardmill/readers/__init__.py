@@ -7,9 +7,9 @@ the text from each.
 """
 
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
-from shardmill.readers.fields import canonical_conversation
-from shardmill.readers.listing import Listing, find_inputs, list_inputs
-from shardmill.readers.locations import hub_inputs, names_hub_subset, split_weight
+from shardmill.readers.fields.selector import canonical_conversation
+from shardmill.readers.finding.listing import Listing, find_inputs, list_inputs
+from shardmill.readers.finding.locations import hub_inputs, names_hub_subset, split_weight
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.reading import (
     bad_row_error,

@@ -1,41 +1,50 @@
-"""How rows become documents."""
+"""The options that say how to find the documents in a file."""
 
 import re
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
-from shardmill.checks import as_choice
 from shardmill.errors import ShardmillError, named
-from shardmill.option_groups import as_encoding, as_header
+from shardmill.option_groups import InputOptions
+from shardmill.options import Options
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
+
+# The keys of `to_dict`. Jobs and loader states compare them, so they and their order are fixed.
+_ALWAYS_STORED = (
+    "text_field", "template", "chat", "separator", "keep_separator", "on_error", "plain_text",
+)  # fmt: skip
 _STORED_IF_SET = ("encoding", "header", "quoting", "ignore_splits")
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    r"""How to find the documents in a file.
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(InputOptions):
+    r"""The `InputOptions` that every command has, and those that only some callers set.
 
-    `template` and `separator` are given as typed: the readers understand \n and \t in them.
+    `template` and `separator` stay as they were typed. The readers expand \n and \t in them.
     """
 
-    text_field: str | None = None
-    template: str | None = None
-    chat: bool = False
-    separator: str | None = None
-    keep_separator: bool = False  # each document ends with the separator that followed it
-    on_error: str = "fail"
-    plain_text: bool = False  # every file is text, whatever it looks like
-    encoding: str | None = None  # of text, JSON and CSV files, if it is not UTF-8
-    header: int | str | None = None  # the line of a table's header, from 1, or "none"
-    quoting: str | None = None  # "csv", or "none" if a table's quotes are part of its text
-    ignore_splits: bool = False  # val and test files and rows are data like any other
-    with_records: bool = False  # for a filter: a row with fields is read as (record, text)
-    record_fields: tuple[tuple[str, ...], ...] | None = None  # all that it needs of the record
+    chat: bool = False  # each row is a conversation
+    ignore_splits: bool = False  # read val and test files and rows as training data
+    keep_separator: bool = False  # end each document with the separator that followed it
+    plain_text: bool = False  # read every file as text, whatever it looks like
+    with_records: bool = False  # read each row as (record, text), so that a filter can see both
+    record_fields: tuple[tuple[str, ...], ...] | None = None  # the fields it needs; None for all
 
-    def __post_init__(self) -> None:
-        if self.on_error not in ("fail", "skip"):
-            raise ShardmillError(f"{named('on_error')} is fail or skip, not {self.on_error!r}")
+    @classmethod
+    def from_options(cls, options: Options, **defaults: Any) -> Self:
+        """Copy the fields of the same name from a command's options.
+
+        `defaults` fill in those that the command lacks or leaves at their default.
+        """
+        values = dict(defaults)
+        for declared in fields(cls):
+            value = getattr(options, declared.name, None)
+            if value not in (None, declared.default):
+                values[declared.name] = value
+        return cls(**values)
+
+    def check(self) -> None:
         if self.template is not None and (self.text_field is not None or self.chat):
             other = named("chat", True) if self.chat else named("text_field")
             raise ShardmillError(
@@ -43,23 +52,18 @@ class ReadOptions:
             )
         if self.separator == "":
             raise ShardmillError(f"{named('separator')} is empty: for blank lines, give '\\n\\n'")
-        as_choice("quoting", self.quoting, ("csv", "none", None))
-        if self.header is not None:
-            object.__setattr__(self, "header", as_header("header", self.header))
-        if self.encoding is not None:
-            object.__setattr__(self, "encoding", as_encoding("encoding", self.encoding))
 
     def to_dict(self) -> dict[str, Any]:
-        """As jobs, manifests and loader states store it."""
-        unset = [key for key in _STORED_IF_SET if not getattr(self, key)]
-        unset += ["with_records", "record_fields"]
-        return {key: value for key, value in asdict(self).items() if key not in unset}
+        """Return the options as jobs, manifests and loader states store them."""
+        keys = [*_ALWAYS_STORED, *(key for key in _STORED_IF_SET if getattr(self, key))]
+        return {key: getattr(self, key) for key in keys}
 
     @property
     def needs_fields(self) -> bool:
+        """Whether the options only make sense for rows with named fields."""
         return self.chat or self.template is not None or self.text_field is not None
 
 
 def unescape(typed: str) -> str:
-    """Expand the escapes that a shell leaves alone. Any other backslash stays as it is."""
+    r"""Expand the escapes that a shell leaves alone, such as \n. Any other backslash stays."""
     return re.sub(r"\\([nrtf0\\])", lambda match: _ESCAPES[match[1]], typed)

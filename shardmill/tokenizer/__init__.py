@@ -8,7 +8,7 @@ come back from its tokens, and `splitting` compares two tokenizers. `chat` encod
 """
 
 from shardmill.tokenizer.engines import TokenBatch
-from shardmill.tokenizer.load import TokenizerLike, load_tokenizer
+from shardmill.tokenizer.loading.load import TokenizerLike, load_tokenizer
 from shardmill.tokenizer.tokenizer import Tokenizer
 
 __all__ = ["TokenBatch", "Tokenizer", "TokenizerLike", "load_tokenizer"]

@@ -15,7 +15,7 @@ import xxhash
 
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer.definition import BYTE_ALPHABET, compact_merges, dump_spec, parse_json
-from shardmill.tokenizer.losses import first_loss, risky_bytes
+from shardmill.tokenizer.round_trip import first_loss, risky_bytes
 
 # Texts on which engines are known to differ, or which may not survive a round trip.
 _SCRIPTS = [

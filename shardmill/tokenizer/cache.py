@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,6 @@ from shardmill.storage.atomic import atomic_folder
 from shardmill.storage.home import cache_home, writable_cache
 from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
 from shardmill.tokenizer.definition import TokenizerDefinition
-from shardmill.tokenizer.lookup import fetch
 
 # Raise this when an entry's files change. Old entries are then rebuilt, never misread.
 _LAYOUT = "tokenizers-5"
@@ -56,8 +56,11 @@ def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
     return CacheEntry(folder)
 
 
-def named_entry(name: str) -> CacheEntry:
-    """A name keeps its first definition: later use needs no network, and cannot drift."""
+def named_entry(name: str, fetch: Callable[[str], TokenizerDefinition]) -> CacheEntry:
+    """Return the entry for a name such as "gpt2", and call `fetch` only the first time.
+
+    A name keeps its first definition, so later use needs no network and gives the same tokens.
+    """
     pointer = _folder(f"name-{quote(name, safe='')}")
     if pointer.is_dir() and (folder := _folder((pointer / "digest").read_text())).is_dir():
         return CacheEntry(folder)

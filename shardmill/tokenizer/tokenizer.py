@@ -16,7 +16,7 @@ from shardmill.tokenizer.analysis import ByteTable, load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.definition import TOOL_USE, TokenizerDefinition
 from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_long_runs
-from shardmill.tokenizer.losses import LossError, first_loss
+from shardmill.tokenizer.round_trip import LossError, first_loss
 
 SAVED_VERSION = 1
 _ANCHOR = "\n"
@@ -244,7 +244,7 @@ class Tokenizer:
         """As `decode_flat`, and three times as fast once numba has started."""
         if not self.traits.decodes_by_table:
             return self.decode_flat(tokens, starts, stops, first_is_start)
-        from shardmill.tokenizer import kernels
+        from shardmill.tokenizer import decode_kernel as kernels
 
         self._check_ids(tokens)
         shifts = np.full(len(starts), self.table.first_shift)
@@ -306,7 +306,7 @@ class Tokenizer:
 
     @cached_property
     def _padded_table(self) -> tuple[np.ndarray, np.ndarray]:
-        from shardmill.tokenizer.kernels import SPARE_BYTES
+        from shardmill.tokenizer.decode_kernel import SPARE_BYTES
 
         return np.pad(self.table.data, (0, SPARE_BYTES)), self.table.offsets
 

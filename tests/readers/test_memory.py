@@ -83,7 +83,7 @@ def test_an_unused_arrow_column_is_not_decompressed(tmp_path):
 )
 def test_an_unused_json_field_is_not_parsed(tmp_path, monkeypatch, name, frame, item, options):
     monkeypatch.setattr(json_format, "_LINE_BYTES", 1000)  # tracing makes a huge record slow
-    monkeypatch.setattr("shardmill.readers.formats.json_abridging._HUGE_BYTES", 1000)
+    monkeypatch.setattr("shardmill.readers.formats.json_shortening._HUGE_BYTES", 1000)
     path = write(tmp_path / name, frame % (item * 110_000))
     read(path, **options)  # which compiles the patterns
     tracemalloc.start()

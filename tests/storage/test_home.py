@@ -6,7 +6,6 @@ import pytest
 
 from shardmill import load_tokenizer
 from shardmill.storage import home
-from shardmill.tokenizer import cache
 from tests.commands import finish, start, write_jsonl
 from tests.hub import hub_server
 from tests.model.test_hub_models import Hub
@@ -63,8 +62,8 @@ def test_a_dataset_comes_from_the_hub_by_way_of_the_cache_that_is_set(no_home, f
 def test_a_cache_that_cannot_be_written_serves_what_it_has(fitted, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path))
     definition = load_tokenizer(fitted).cache_entry.definition()
-    monkeypatch.setattr(cache, "fetch", lambda name: definition)
+    monkeypatch.setattr("shardmill.tokenizer.loading.load.fetch", lambda name: definition)
     folder = load_tokenizer("us/model").cache_entry.folder
-    monkeypatch.setattr(cache, "fetch", None)
+    monkeypatch.setattr("shardmill.tokenizer.loading.load.fetch", None)
     monkeypatch.setattr(home.os, "access", lambda *_: False)
     assert load_tokenizer("us/model").cache_entry.folder == folder

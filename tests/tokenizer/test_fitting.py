@@ -64,7 +64,7 @@ def naive(texts, first_stage, vocab_size):
 
 @pytest.mark.parametrize(("texts", "size"), [(repetitive(3), 2000), (prose(300), 500)])
 def test_a_bpe_is_the_file_that_the_trainer_of_tokenizers_gives(tmp_path, monkeypatch, texts, size):
-    monkeypatch.setattr("shardmill.tokenizer.fitting._BATCH_CHARACTERS", 300)
+    monkeypatch.setattr("shardmill.tokenizer.fitting.bpe._BATCH_CHARACTERS", 300)
     fit(tmp_path, texts, "--vocab-size", size)
     spec = json.loads(found := (tmp_path / "tok.json").read_text())
     blank = spec | {"added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}

@@ -10,8 +10,8 @@ from shardmill.model.hf.transformers4 import tokenizer_config_for_both
 from shardmill.model.hf.transformers_class import try_auto_tokenizer
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
+from shardmill.tokenizer.compare import probe_texts
 from shardmill.tokenizer.definition import dump_spec
-from shardmill.tokenizer.splitting import probe_texts
 
 _CONFIG = "tokenizer_config.json"
 

@@ -33,7 +33,7 @@ from shardmill.model.objective import context_of
 from shardmill.model.weights import empty_gpt, load_state, load_tensors
 from shardmill.storage.hub import model_file
 from shardmill.tokenizer import Tokenizer, load_tokenizer
-from shardmill.tokenizer.lookup import parse_json
+from shardmill.tokenizer.loading.lookup import parse_json
 
 _GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 # A tokenizer_config.json has these, and they are about its own folder or repeat tokenizer.json.

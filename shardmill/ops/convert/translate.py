@@ -16,7 +16,7 @@ from shardmill.ops.from_shards import ShardEncoder
 from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import TokenBatch, Tokenizer
-from shardmill.tokenizer.losses import LossError
+from shardmill.tokenizer.round_trip import LossError
 
 _SEARCH_TOKENS = 2048
 _CONTEXT_TOKENS = 64

@@ -28,7 +28,7 @@ from shardmill.shards.manifest.manifest import ORIGIN, UNITS
 from shardmill.storage.folder import shown
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.conversation import split_key
-from shardmill.tokenizer.losses import LossError
+from shardmill.tokenizer.round_trip import LossError
 
 if TYPE_CHECKING:
     from shardmill.tokenizer.chat import ChatEncoder

@@ -24,9 +24,9 @@ from shardmill.ops.prepare.tasks import job_fields, task_bytes_of
 from shardmill.ops.prepare.where import Where
 from shardmill.ops.summary import open_result, summarize
 from shardmill.readers import FileRange, InputFile, ReadOptions, list_inputs, without_secrets
-from shardmill.readers.field_sample import SampledFields
+from shardmill.readers.fields.sample import SampledFields
+from shardmill.readers.finding.walk import is_shard_folder
 from shardmill.readers.reading import read_rows
-from shardmill.readers.walk import is_shard_folder
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.tokenizer import load_tokenizer

@@ -26,7 +26,7 @@ from shardmill.ops.prepare.recipes import RECIPES, PathList
 from shardmill.ops.prepare.row_filter import Predicate, rejection
 from shardmill.ops.prepare.where import Where
 from shardmill.readers import DocumentBatch, ReadOptions
-from shardmill.readers.fields import choose_selector
+from shardmill.readers.fields.selector import choose_selector
 from shardmill.readers.formats import format_by_name
 from shardmill.readers.rows import RowBatch, peek, to_documents
 from shardmill.readers.values import (

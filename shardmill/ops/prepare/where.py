@@ -21,8 +21,8 @@ from typing import Any
 from shardmill.console import say_once
 from shardmill.errors import SettingError, named
 from shardmill.jobs.job import NoDataset
-from shardmill.readers.conversations import is_null, parsed_cell
-from shardmill.readers.field_sample import FieldPath
+from shardmill.readers.fields.conversations import is_null, parsed_cell
+from shardmill.readers.fields.sample import FieldPath
 from shardmill.readers.values import Skip
 
 _FALSE, _UNKNOWN = Skip("filtered"), Skip("with no value to filter by")

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from shardmill.errors import ShardmillError
 from shardmill.readers.content import HEAD_BYTES, FileContent, FileRange, as_file, clip
-from shardmill.readers.fields import Selector, choose_selector
+from shardmill.readers.fields.selector import Selector, choose_selector
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch
 from shardmill.readers.values import INVALID_TEXT, MAX_ROW_BYTES, TOO_LARGE, Skip, decode, record_of

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import FileContent, suffix_of
-from shardmill.readers.fields import choose_selector, wanted_names
+from shardmill.readers.fields.selector import choose_selector, wanted_names
 from shardmill.readers.formats.csv_layout import DELIMITER_HINT, CsvLayout, find_layout
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, ParsedRow, RowBatch, in_batches

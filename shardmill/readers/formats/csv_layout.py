@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import HEAD_BYTES, FileContent, suffix_of
-from shardmill.readers.field_sample import TEXT_NAME
-from shardmill.readers.fields import wanted_names
+from shardmill.readers.fields.sample import TEXT_NAME
+from shardmill.readers.fields.selector import wanted_names
 from shardmill.readers.options import ReadOptions
 
 DELIMITER_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?:[\r\n]+|$)', re.I)  # Excel's first line

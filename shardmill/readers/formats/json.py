@@ -17,8 +17,8 @@ from typing import Any
 import orjson
 
 from shardmill.readers.content import FileContent, FileRange, clip, suffix_of
-from shardmill.readers.fields import Selector, choose_selector, wanted_names
-from shardmill.readers.formats.json_abridging import abridged
+from shardmill.readers.fields.selector import Selector, choose_selector, wanted_names
+from shardmill.readers.formats.json_shortening import abridged
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
     BATCH_BYTES,

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.readers.content import FileContent, FileRange
-from shardmill.readers.fields import Selector
+from shardmill.readers.fields.selector import Selector
 from shardmill.readers.formats.arrow import as_damage, selector_for, to_rows
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch, skipped_rows

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import FileContent, FileRange, clip
-from shardmill.readers.fields import Selector
+from shardmill.readers.fields.selector import Selector
 from shardmill.readers.formats import holds_json_lines
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.rows import BATCH_BYTES, ParsedRow, RowBatch, in_batches

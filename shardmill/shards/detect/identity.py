@@ -19,7 +19,8 @@ from shardmill.shards.manifest.record import ShardRecord
 from shardmill.shards.shard_set import ShardSet
 from shardmill.storage.listed import read_if_present
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
-from shardmill.tokenizer.load import possible_delimiters, read_tokenizer, usual_delimiter
+from shardmill.tokenizer.loading.delimiter import possible_delimiters, usual_delimiter
+from shardmill.tokenizer.loading.load import read_tokenizer
 
 
 @dataclass(frozen=True)

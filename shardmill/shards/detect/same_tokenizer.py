@@ -8,7 +8,7 @@ from shardmill.shards.detect.identity import Identity, saved_tokenizer
 from shardmill.shards.manifest.manifest import TOKENIZER_DIR
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import Tokenizer
-from shardmill.tokenizer.splitting import text_split_differently
+from shardmill.tokenizer.compare import text_split_differently
 
 
 def check_same_tokenizer(datasets: Sequence[tuple[ShardSet, Identity]]) -> None:

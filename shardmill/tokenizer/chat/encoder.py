@@ -19,7 +19,7 @@ from shardmill.tokenizer.chat.replies import MARKS, ReplyFinder, TextRange
 from shardmill.tokenizer.chat.template import ChatTemplate, RenderError, Rendering
 from shardmill.tokenizer.conversation import Conversation, Message
 from shardmill.tokenizer.engines import TokenBatch
-from shardmill.tokenizer.losses import LossError
+from shardmill.tokenizer.round_trip import LossError
 from shardmill.tokenizer.tokenizer import Tokenizer
 
 NO_TARGETS = "no_targets"

@@ -22,7 +22,7 @@ from shardmill.model.hf.transformers_class import describe_class, layers_of
 from shardmill.model.masking import masks_documents
 from shardmill.model.objective import context_of
 from shardmill.model.weights import is_stock
-from shardmill.tokenizer.lookup import builtin_name
+from shardmill.tokenizer.loading.lookup import builtin_name
 from shardmill.training.checkpoint import run_folder
 from shardmill.training.checkpoint.files import FORMAT_VERSION, find_checkpoint, open_checkpoint
 from shardmill.training.checkpoint.init_weights import (

@@ -17,7 +17,7 @@ from shardmill.checks import as_path
 from shardmill.errors import ShardmillError, named
 from shardmill.ops.from_shards import open_documents
 from shardmill.readers import FileRange, ReadOptions, find_inputs, read_documents, read_records
-from shardmill.readers.field_sample import IDENTIFIER
+from shardmill.readers.fields.sample import IDENTIFIER
 from shardmill.readers.formats import format_by_name
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.formats import SHARD_ENDINGS

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from shardmill.console import plural, say, say_once
 from shardmill.errors import ShardmillError, named
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange, suffix_of
-from shardmill.readers.field_sample import TEXT_NAME
-from shardmill.readers.folders import Found, listed, relative
+from shardmill.readers.fields.sample import TEXT_NAME
+from shardmill.readers.finding.data_files import Found, listed, relative
+from shardmill.readers.finding.locations import files_of
 from shardmill.readers.formats import format_by_name
-from shardmill.readers.locations import files_of
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.reading import read_records, read_rows
 from shardmill.readers.splits import (

@@ -9,7 +9,6 @@ from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.storage.home import hub_cache
-from shardmill.tokenizer.added_tokens import with_listed_tokens
 from shardmill.tokenizer.definition import (
     GPT2_PATTERN,
     TOOL_USE,
@@ -18,7 +17,8 @@ from shardmill.tokenizer.definition import (
     from_ranks,
     parse_json,
 )
-from shardmill.tokenizer.other_formats import refuse_other_format
+from shardmill.tokenizer.loading.added_tokens import with_listed_tokens
+from shardmill.tokenizer.loading.other_formats import refuse_other_format
 
 _ALIASES = {
     "gpt2": "gpt2", "gpt-2": "gpt2", "r50k": "gpt2", "r50k_base": "gpt2",

@@ -11,6 +11,13 @@ from typing import NamedTuple
 from shardmill.console import plural
 from shardmill.errors import ShardmillError
 from shardmill.readers.content import COMPRESSED_SUFFIXES, FileContent, FileRange, suffix_of
+from shardmill.readers.finding.walk import (
+    FolderWalk,
+    GitIgnore,
+    is_hidden,
+    is_shard_folder,
+    repository_of,
+)
 from shardmill.readers.formats import (
     FORMATS,
     POINTER_SIZES,
@@ -18,7 +25,6 @@ from shardmill.readers.formats import (
     format_by_name,
     is_pointer,
 )
-from shardmill.readers.walk import FolderWalk, GitIgnore, is_hidden, is_shard_folder, repository_of
 from shardmill.storage.files import InputFile, glob_root
 
 _PAPERWORK = re.compile(

@@ -10,7 +10,7 @@ from typing import Any
 from shardmill.checks import safe_location
 from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.readers.folders import Found, local_files, remote_files
+from shardmill.readers.finding.data_files import Found, local_files, remote_files
 from shardmill.storage import hub
 from shardmill.storage.files import InputFile, glob_root
 from shardmill.storage.folder import remote_store

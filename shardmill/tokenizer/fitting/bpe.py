@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from shardmill.console import Progress
-from shardmill.tokenizer import pairs
 from shardmill.tokenizer.definition import BYTE_ALPHABET
-from shardmill.tokenizer.load import load_tokenizer
+from shardmill.tokenizer.fitting import pairs
+from shardmill.tokenizer.loading.load import load_tokenizer
 
 # o200k's pattern. It keeps marks, such as vowel signs, with their letters. It must stay as it is
 # spelled: under a pattern that the fast engine has no code for, encoding takes three times as long.

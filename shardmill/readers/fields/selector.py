@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from shardmill.errors import ShardmillError, named
-from shardmill.readers.conversations import (
+from shardmill.readers.fields.conversations import (
     CHAT_FIELDS,
     PROMPT_FIELDS,
     REPLY_FIELDS,
@@ -17,8 +17,8 @@ from shardmill.readers.conversations import (
     parsed_cell,
     without_nulls,
 )
-from shardmill.readers.conversations import canonical_conversation as canonical_conversation
-from shardmill.readers.field_sample import (
+from shardmill.readers.fields.conversations import canonical_conversation as canonical_conversation
+from shardmill.readers.fields.sample import (
     IDENTIFIER,
     RIVAL_FIELDS,
     TEXT_FIELDS,

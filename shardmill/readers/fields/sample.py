@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardmill.errors import ShardmillError, named
-from shardmill.readers.conversations import (
+from shardmill.readers.fields.conversations import (
     CHAT_FIELDS,
     PAIR_FIELDS,
     PROMPT_FIELDS,
