@@ -23,9 +23,9 @@ from shardmill.calls import public_call
 from shardmill.console import plural, say
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
-from shardmill.loader.conversations import Tally, first_rows
 from shardmill.loader.mixing import Mixer
-from shardmill.loader.packing import Packer, TokenSlice, check_packing
+from shardmill.loader.packing.conversations import Tally, first_rows
+from shardmill.loader.packing.packers import Packer, TokenSlice, check_packing
 from shardmill.loader.reading import check_int
 from shardmill.loader.records import read
 from shardmill.loader.schedule import as_shares, check_weights

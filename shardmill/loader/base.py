@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shardmill.errors import SettingError
-from shardmill.loader.adapters import detect as callers
+from shardmill.loader import frameworks as callers
 from shardmill.loader.batch import Batch
 from shardmill.loader.mixing import BatchPlan, LoaderState, RowSource, plan_batches
 from shardmill.loader.reading import Batches, BatchShape, check_int, local_plans, read_batches
@@ -164,6 +164,15 @@ class BaseLoader(IterableDataset[Batch]):
         self.close()  # what it made ahead may have the rows of all ranks
         for source in self._sources:
             source.quiet |= rank != 0
+
+    def continue_conversations(self) -> None:
+        """Let a long conversation go on in further rows, where best-fit would give it only one."""
+        self._repack({**self._settings, "continue_conversations": True})
+
+    def silence(self) -> None:
+        """Do not print what the rows leave out of conversations, because the caller shows that."""
+        for source in self._sources:
+            source.quiet = True
 
     def from_start(self) -> Self:
         """A copy before its first batch, for one pass of validation."""

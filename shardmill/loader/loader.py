@@ -11,12 +11,12 @@ from shardmill.calls import public_call
 from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.loader.base import BaseLoader
-from shardmill.loader.kernels import LENGTH, START
+from shardmill.loader.fetch.row_kernels import LENGTH, START
 from shardmill.loader.mixing import BatchPlan, LoaderState
-from shardmill.loader.packing import check_packing
+from shardmill.loader.packing.packers import check_packing
 from shardmill.loader.reading import BatchShape, check_int
+from shardmill.loader.rows.shards import SOURCE_TYPES, ConcatSource, ShardSource
 from shardmill.loader.schedule import schedule_for
-from shardmill.loader.shard_source import SOURCE_TYPES, ConcatSource, ShardSource
 from shardmill.loader.state import saved_sources
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
@@ -96,8 +96,6 @@ class Loader(BaseLoader):
         mix_schedule: Mapping[Any, Any] | Sequence[Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
-        _continue_conversations: bool = False,  # across rows, as a state of version 1 does
-        _quiet: bool = False,  # the caller shows what is left out
     ) -> None:
         check_packing(packing)
         shape = BatchShape(seq_len, batch_size, rank, world_size)
@@ -114,7 +112,7 @@ class Loader(BaseLoader):
         given = "concat" if order is not None and packing is None else packing
         has_mask = any(data.shards.has_mask for data in datasets)
         packing = given or ("best-fit" if has_mask else "concat")
-        common = seq_len, seed, shuffle, bool(mmap), _continue_conversations, _quiet or rank != 0
+        common = seq_len, seed, shuffle, bool(mmap), False, rank != 0
         opened = tuple(
             SOURCE_TYPES[packing](name, data.cached_in(cache), *common)
             for name, data in zip(names, datasets, strict=True)
@@ -133,7 +131,7 @@ class Loader(BaseLoader):
                     f"tokens, too few to fill a row of {seq_len}: the rest is padding"
                 )
         settings = {"seq_len": seq_len, "packing": packing, "seed": seed, "shuffle": shuffle}
-        settings["continue_conversations"] = _continue_conversations
+        settings["continue_conversations"] = False
         depth, ahead = prefetch, -(-_READ_AHEAD_ROWS // shape.local_rows)
         if order is not None:  # a curriculum chooses from the latest losses, so never early
             depth = ahead = 0
@@ -150,7 +148,8 @@ class Loader(BaseLoader):
         is_new = state == self.from_start().state_dict()
         super().load_state_dict(state)
         if not is_new:  # a mix that has begun goes on as it was
-            begun = {s.name for s in self.sources if any(map(s.matches, saved_sources(state)))}
+            saved = [it.to_json() for it in saved_sources(state)]
+            begun = {s.name for s in self.sources if any(map(s.matches, saved))}
             self._unnamed = [name for name in self._unnamed if name not in begun]
 
     def positions(self, sources: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

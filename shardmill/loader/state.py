@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.mixing import LoaderState, RowSource
-from shardmill.loader.packing import PACKINGS
+from shardmill.loader.packing.packers import PACKINGS
 
 # A cursor means something only under the same shuffle, blocks and packer. A release that changes
 # any of them must raise this, and keep the old ones for old states.
@@ -32,8 +33,28 @@ def dump_state(
     return header | body | ({"left_out": list(map(dict, left_out))} if left_out else {})
 
 
-def saved_sources(state: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [*state["sources"], *state.get("left_out", ())]
+@dataclass(frozen=True, kw_only=True)
+class SavedSource:
+    """One source of a saved state. The fields are its keys in the JSON."""
+
+    name: str
+    fingerprint: str
+    checksum: str | None = None
+    weight: float
+    cursor: dict[str, Any]
+    served: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+def saved_sources(state: Mapping[str, Any]) -> list[SavedSource]:
+    try:
+        return [SavedSource(**entry) for entry in (*state["sources"], *state.get("left_out", ()))]
+    except (LookupError, TypeError) as error:
+        raise ShardmillError(
+            f"the loader state is damaged ({error!r}): pass it as state_dict() gave it"
+        ) from error
 
 
 def upgrade(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -90,7 +111,7 @@ def _match_sources(
     cursors = [source.start for source in sources]
     served, weights = [0] * len(sources), [0.0] * len(sources)
     unmatched, left_out = dict(enumerate(sources)), []
-    for entry in saved_sources(state):
+    for entry in map(SavedSource.to_json, saved_sources(state)):
         same = [n for n, source in unmatched.items() if source.matches(entry)]
         if same:
             source, n = unmatched.pop(same[0]), same[0]

@@ -6,10 +6,11 @@ from typing import Any, cast
 
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.loader.base import BaseLoader
-from shardmill.loader.packing import check_packing
+from shardmill.loader.packing.packers import check_packing
 from shardmill.loader.reading import BatchShape, check_int
+from shardmill.loader.rows.text import TextSource
 from shardmill.loader.schedule import schedule_for
-from shardmill.loader.text_source import TextSource
+from shardmill.loader.state import saved_sources
 from shardmill.readers import ReadOptions, list_inputs, without_secrets
 from shardmill.readers.finding.listing import check_sources
 from shardmill.readers.splits import ignore_splits_advice
@@ -46,8 +47,6 @@ class TextLoader(BaseLoader):
         pin_memory: bool = False,
         position: bool = False,
         mix_schedule: Any = None,
-        _continue_conversations: bool = False,  # as those of `Loader`
-        _quiet: bool = False,
     ) -> None:
         check_packing(packing)
         if split not in ("train", "val"):
@@ -66,9 +65,9 @@ class TextLoader(BaseLoader):
         schedule = schedule_for(sources, names, mix_schedule)
         given, packing = packing, packing or ("best-fit" if options.chat else "concat")
         common = tokenizer, options, split, val_fraction, packing, seq_len, seed, rank, world_size
-        quiet = _quiet or rank != 0
+        quiet = rank != 0
         opened = tuple(
-            TextSource(name, list_inputs([at], options), *common, _continue_conversations, quiet)
+            TextSource(name, list_inputs([at], options), *common, False, quiet)
             for name, at in zip(names, sources, strict=True)
         )
         for source in opened if split == "train" and rank == 0 else ():
@@ -83,7 +82,7 @@ class TextLoader(BaseLoader):
             "rank": rank,
             "seq_len": seq_len,
             "packing": packing,
-            "continue_conversations": _continue_conversations,
+            "continue_conversations": False,
             "seed": seed,
             "split": split,
             "val_fraction": val_fraction,
@@ -101,9 +100,10 @@ class TextLoader(BaseLoader):
     def sources(self) -> tuple[TextSource, ...]:
         return cast(tuple[TextSource, ...], self._sources)
 
-    def matches(self, saved: Mapping[str, Any]) -> bool:
-        """Whether a source in a saved state is one of these, wherever it lies now."""
-        return any(source.matches(saved) for source in self._sources)
+    def saved_names(self, state: Any) -> list[str]:
+        """Return the names that this loader's sources have in a saved state, even if they moved."""
+        saved = saved_sources(state)
+        return [it.name for it in saved if any(s.matches(it.to_json()) for s in self._sources)]
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from this rank's state, or from a list of the states of all ranks."""

@@ -7,8 +7,8 @@ import pytest
 
 import shardmill
 from shardmill import Loader, ShardmillError, stream
-from shardmill.loader import conversations
-from shardmill.loader.conversations import count_left_out, longest_conversation
+from shardmill.loader.packing import conversations
+from shardmill.loader.packing.conversations import count_left_out, longest_conversation
 from shardmill.loader.text_loader import TextLoader
 from shardmill.ops.convert.convert import convert
 from shardmill.readers import ReadOptions
@@ -107,7 +107,8 @@ def test_concat_that_was_asked_for_keeps_every_reply(tmp_path, capsys):
     assert not loader.sources[0].left_out.tokens
     rows = stream.pack(as_examples(texts, masks), ROW, "concat")
     assert trained(list(stream.collate(rows, 64))) == targets(texts, masks)
-    old = Loader(path, seq_len=ROW, epochs=1, _continue_conversations=True)
+    old = Loader(path, seq_len=ROW, epochs=1)
+    old.continue_conversations()
     assert trained(list(old)) == targets(texts, masks)
     assert not capsys.readouterr().err
 
@@ -123,7 +124,8 @@ def test_shares_ranks_and_resuming_hold_in_a_mix(tmp_path, capsys):
     second = take(Loader(mix, rank=1, world_size=2, **size), 40)
     assert [batch.y.tolist() for batch in second] == [batch.y[4:].tolist() for batch in whole]
     assert capsys.readouterr().err.count("leaves out") == 1
-    resumed = Loader(mix, _quiet=True, **size)
+    resumed = Loader(mix, **size)
+    resumed.silence()
     resumed.load_state_dict(through_json(loader.state_dict()))
     assert contents(take(resumed, 9)) == contents(take(loader, 9))
     assert not capsys.readouterr().err

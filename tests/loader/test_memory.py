@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from shardmill import Loader
-from shardmill.loader import text_source
 from shardmill.loader.fetch import mapped
+from shardmill.loader.rows import text as text_source
 from shardmill.loader.text_loader import TextLoader
 from shardmill.shards.formats import llmc
 from tests.loader.helpers import dataset, tokenizer, write_jsonl

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill import ShardmillError
-from shardmill.loader import text_source
+from shardmill.loader.rows import text as text_source
 from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import ReadOptions
 from tests.loader.helpers import (

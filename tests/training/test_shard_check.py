@@ -153,7 +153,7 @@ def test_text_may_be_moved_or_touched_but_not_edited(tmp_path, data):
 
 
 def test_text_too_large_to_hash_is_told_why_it_may_not_be_touched(tmp_path, data, monkeypatch):
-    monkeypatch.setattr("shardmill.loader.text_source._HASHED_BYTES", 100)
+    monkeypatch.setattr("shardmill.loader.rows.text._HASHED_BYTES", 100)
     path, out = write_jsonl(tmp_path / "a.jsonl", map(str, range(300))), tmp_path / "run"
     train(out, f"--text {path} --tokenizer {data} --steps 1", TINY)
     os.utime(path, (1, 1))

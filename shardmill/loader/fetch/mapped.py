@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.errors import ShardmillError
-from shardmill.loader import kernels
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.fetch import file_kernels as table
+from shardmill.loader.fetch import row_kernels as kernels
 from shardmill.loader.fetch.file_kernels import DATA, SUMS, WINDOW_BYTES
 from shardmill.shards.stream import Extent, Stream, too_short
 from shardmill.storage.checksums import BLOCK_BYTES, SUM, count_blocks, salt_of

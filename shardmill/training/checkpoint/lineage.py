@@ -48,7 +48,7 @@ def lineage_of(name: str, weights: InitWeights) -> Lineage:
         layout = settings.get("packing", "concat"), bool(settings.get("document_mask"))
         base = Lineage(weights.max_seq_len, *layout)
     own = saved_sources(state["loader"]) if settings.get("shards") else []
-    used = [source["fingerprint"] for source in own if source["served"] or source["weight"]]
+    used = [source.fingerprint for source in own if source.served or source.weight]
     return base._replace(
         trained_on=(*base.trained_on, *used),
         met_unsplit_data=base.met_unsplit_data or _has_unsplit_source(state),

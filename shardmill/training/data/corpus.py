@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.loader.conversations import LeftOut
+from shardmill.loader.packing.conversations import LeftOut
 from shardmill.loader.schedule import MixSchedule, parse_entry
 from shardmill.readers import split_weight, without_secrets
 from shardmill.tokenizer import Tokenizer
@@ -158,7 +158,7 @@ class Corpus(ABC):
     def loader(self, ranks: Ranks, order: RowsOfStep) -> Any:
         """One rank's endless training batches."""
         settings = self.settings
-        return self._loader(
+        loader = self._loader(
             None,
             order,
             batch_size=settings.batch_size,
@@ -169,10 +169,14 @@ class Corpus(ABC):
             position=settings.document_mask,
             mix_schedule=self.schedule,
         )
+        if self._first_version <= 2:
+            loader.continue_conversations()
+        return loader
 
     def val_loader(self, source: int) -> Any:
-        more = {"prefetch": 0, "_continue_conversations": True}  # all of it is scored
-        return self._loader(source, None, batch_size=1, epochs=1, **more)
+        loader = self._loader(source, None, batch_size=1, epochs=1, prefetch=0)
+        loader.continue_conversations()  # all of it is scored
+        return loader
 
     @abstractmethod
     def val_text(self, source: int, size: int) -> ValText:
@@ -185,8 +189,7 @@ class Corpus(ABC):
     @property
     def _row_options(self) -> dict[str, Any]:
         """A look at the data may come before the rows are chosen, and takes the loader's own."""
-        chosen = {k: v for k, v in self.settings.given().items() if k in ("seq_len", "packing")}
-        return chosen | {"_continue_conversations": self._first_version <= 2}
+        return {k: v for k, v in self.settings.given().items() if k in ("seq_len", "packing")}
 
     @abstractmethod
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:

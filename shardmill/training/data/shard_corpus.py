@@ -9,8 +9,8 @@ import xxhash
 
 from shardmill.console import short
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.loader.conversations import LeftOut, count_left_out, longest_conversation
 from shardmill.loader.loader import Loader
+from shardmill.loader.packing.conversations import LeftOut, count_left_out, longest_conversation
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.detect.same_tokenizer import check_same_tokenizer
@@ -84,6 +84,9 @@ class ShardCorpus(Corpus):
 
     def _fill_of(self, source: int) -> float:
         loader = Loader(self.train[source], seed=self.settings.seed, **self._row_options)
+        loader.silence()
+        if self._first_version <= 2:
+            loader.continue_conversations()
         return self.sizes[source] / loader.sources[0].padded_tokens
 
     def longest_conversation(self) -> int:
@@ -145,17 +148,15 @@ class ShardCorpus(Corpus):
         own = self.train[source].delimiter
         return super().delimiter(source) if own is None else own
 
-    @property
-    def _row_options(self) -> dict[str, Any]:
-        return super()._row_options | {"_quiet": True}  # the plan shows what rows leave out
-
     def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
         more = self._row_options | more
         if val_of is not None:
             return Loader(self.val[val_of], mmap=False, world_size=1, **more)
         sources = dict(zip(self.train, self.weights, strict=True))
         more |= {"cache_dir": self.settings.cache_dir, "cache_size": self.settings.cache_size}
-        return Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)
+        loader = Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)
+        loader.silence()  # the plan shows what rows leave out
+        return loader
 
     def _cut_tail(self, data: Dataset, name: str) -> tuple[Dataset, Dataset]:
         settings, total = self.settings, data.num_tokens

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError, named
-from shardmill.loader.conversations import LeftOut
+from shardmill.loader.packing.conversations import LeftOut
 from shardmill.loader.state import saved_sources
 from shardmill.model.hf.load import is_run
 from shardmill.readers import ReadOptions, without_secrets
@@ -83,24 +83,24 @@ class TextCorpus(Corpus):
     def moved_keys(self, loader_state: Any) -> dict[str, str]:
         try:
             first = loader_state[0] if isinstance(loader_state, list) else loader_state
-            saved = saved_sources(first)
-            gone = [entry for entry in saved if entry["name"] not in self.locations]
-        except (LookupError, TypeError):  # the loader will say that its state is damaged
+            saved = [source.name for source in saved_sources(first)]
+        except (LookupError, ShardmillError):  # the loader will say that its state is damaged
             return {}
-        moves = {}
+        gone, moves = [name for name in saved if name not in self.locations], {}
         for number, location in enumerate(self.locations):
-            if gone and all(entry["name"] != location for entry in saved):
+            if gone and location not in saved:
                 with self._loader(number, None) as loader:
-                    if entry := next(filter(loader.matches, gone), None):
-                        moves[entry["name"]] = location
-                        gone.remove(entry)
+                    if names := [name for name in loader.saved_names(first) if name in gone]:
+                        moves[names[0]] = location
+                        gone.remove(names[0])
         return dict(zip(numbered(list(moves)), numbered(list(moves.values())), strict=True))
 
     def require_targets(self) -> None:
         for number, name in enumerate(self.locations):
             if not self.settings.chat or not self.is_used[number]:
                 continue
-            loader = self._loader(number, None, split="train", _continue_conversations=True)
+            loader = self._loader(number, None, split="train")
+            loader.continue_conversations()
             if not any(mask.any() for _, mask in loader.sources[0].each_document()):
                 raise ShardmillError(
                     f"{name} has no target to train on: give conversations that have a reply"

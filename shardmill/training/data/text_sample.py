@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardmill.loader.conversations import LeftOut, first_rows
+from shardmill.loader.packing.conversations import LeftOut, first_rows
 from shardmill.readers import (
     FileRange,
     InputFile,

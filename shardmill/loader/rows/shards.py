@@ -11,18 +11,18 @@ import numpy as np
 
 from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.loader.conversations import (
+from shardmill.loader.fetch.mapped import MappedStream
+from shardmill.loader.fetch.remote import RemoteIndex, RemoteRows
+from shardmill.loader.fetch.row_kernels import DOCUMENT, LAST_TARGET, LENGTH, START
+from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource, row_ids
+from shardmill.loader.order import Permutation
+from shardmill.loader.packing.conversations import (
     LeftOut,
     begins_in_a_conversation,
     count_left_out,
     input_bounds,
 )
-from shardmill.loader.fetch.mapped import MappedStream
-from shardmill.loader.fetch.remote import RemoteIndex, RemoteRows
-from shardmill.loader.kernels import DOCUMENT, LAST_TARGET, LENGTH, START
-from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource, row_ids
-from shardmill.loader.order import Permutation
-from shardmill.loader.packing import BestFit, RowLayout, concat_layout, split_by_document
+from shardmill.loader.packing.packers import BestFit, RowLayout, concat_layout, split_by_document
 from shardmill.shards import Dataset
 from shardmill.shards.stream import Stream
 

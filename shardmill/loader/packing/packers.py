@@ -42,7 +42,7 @@ class BestFit:
 
     def __init__(self, documents: np.ndarray, seq_len: int, share_rows: bool = True) -> None:
         """`documents` is (documents, 3): the start, the stop and the number of each."""
-        from shardmill.loader import kernels  # text under concat does without numba
+        from shardmill.loader.fetch import row_kernels as kernels
 
         full, rest = np.divmod(np.maximum(documents[:, 1] - documents[:, 0], 0), seq_len)
         items = np.argsort(-rest, kind="stable")[: np.count_nonzero(rest)]

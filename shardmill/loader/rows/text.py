@@ -21,10 +21,10 @@ import xxhash
 from shardmill.console import plural, say
 from shardmill.errors import ShardmillError, named
 from shardmill.loader.batch import IGNORE_INDEX, next_tokens, stack_rows
-from shardmill.loader.conversations import LeftOut, Tally, first_rows
 from shardmill.loader.mixing import PlannedRows, RowRanges, RowSource
 from shardmill.loader.order import Permutation
-from shardmill.loader.packing import Packer, TokenSlice, split_by_document
+from shardmill.loader.packing.conversations import LeftOut, Tally, first_rows
+from shardmill.loader.packing.packers import Packer, TokenSlice, split_by_document
 from shardmill.readers import (
     COMPRESSED_SUFFIXES,
     FileRange,
