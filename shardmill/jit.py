@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from shardmill.storage.home import writable_cache
+from shardmill.storage.caches.home import writable_cache
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

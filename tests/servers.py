@@ -19,7 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from shardmill.storage import pool
+from shardmill.storage import threads
 
 
 @dataclass
@@ -118,8 +118,8 @@ def _let_readers_finish():
         gc.collect()
         for filler in fillers:
             filler.join(0.5)
-    everyone = threading.Barrier(pool.REQUESTS_AT_ONCE)
-    list(pool.side_by_side(everyone.wait, [120] * pool.REQUESTS_AT_ONCE))
+    everyone = threading.Barrier(threads.REQUESTS_AT_ONCE)
+    list(threads.map_in_threads(everyone.wait, [120] * threads.REQUESTS_AT_ONCE))
 
 
 def _self_signed(path):

@@ -12,7 +12,7 @@ import pytest
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.loader.fetch.mapped import MappedStream
-from shardmill.storage import pages
+from shardmill.storage.caches import pages
 from shardmill.storage.listed import ListedFile
 from tests.commands import attempt, contents
 from tests.curating import sentences

@@ -20,7 +20,7 @@ from shardmill.loader.schedule import schedule_for
 from shardmill.loader.state import saved_sources
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
-from shardmill.shards.detect.same_tokenizer import check_same_tokenizer
+from shardmill.shards.same_vocabulary import check_same_vocabulary
 from shardmill.urls import without_secrets
 
 DatasetLike = str | os.PathLike[str] | Dataset
@@ -118,7 +118,7 @@ class Loader(BaseLoader):
             for name, data in zip(names, datasets, strict=True)
         )
         if len(opened) > 1:
-            check_same_tokenizer([(data.shards, data.identity) for data in datasets])
+            check_same_vocabulary(datasets)
         unnamed = [source.name for source in opened if source.data.vocabulary is None]
         self._unnamed = unnamed if len(unnamed) < len(opened) else []
         if order is not None and (len(opened) > 1 or packing != "concat" or epochs):

@@ -13,9 +13,9 @@ from shardmill.jobs.output.changes import file_id
 from shardmill.ops.from_shards import decoded_documents
 from shardmill.ops.summary import Count, checks_settings
 from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
-from shardmill.shards.detect.discover import SHARD_ENDINGS, find_shards
-from shardmill.shards.detect.identity import Hints, identify
-from shardmill.shards.documents import DocumentReader
+from shardmill.shards.detect.discover import SHARD_ENDINGS
+from shardmill.shards.identity import Hints
+from shardmill.shards.open import open_shards
 from shardmill.storage.folder import parent_and_name
 from shardmill.tokenizer.engines import cut_long_runs
 from shardmill.tokenizer.fitting.bpe import fit_bpe, fit_superbpe
@@ -105,11 +105,9 @@ def _texts(
 
 
 def _from_shards(source: str, src_tokenizer: str | None) -> Iterator[str]:
-    shards = find_shards(source)
-    identity = identify(shards, Hints(src_tokenizer, prefix="src_"))
+    reader, identity = open_shards(source, Hints(tokenizer=src_tokenizer, prefix="src_"))
     if not identity.is_certain:
         raise ShardmillError(identity.why_unknown)
-    reader = DocumentReader(shards, identity.delimiters)
     documents = decoded_documents(reader, identity.tokenizer, "train")
     return (str(utf8, "utf-8", "replace") for utf8 in documents)
 

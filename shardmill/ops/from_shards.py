@@ -10,70 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.checks import as_choice
-from shardmill.console import Progress, say, say_once
+from shardmill.console import Progress
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
-from shardmill.shards.detect.discover import SHARD_ENDINGS, find_shards
-from shardmill.shards.detect.identity import Hints, Identity, identify
-from shardmill.shards.detect.sample import disagreement
+from shardmill.shards.detect.discover import SHARD_ENDINGS
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Shard
+from shardmill.shards.identity import Identity
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.storage.checksums import file_checksum
 from shardmill.storage.folder import folder_at, is_remote, parent_and_name
-from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike
+from shardmill.tokenizer import TokenBatch, Tokenizer
 from shardmill.tokenizer.loading.delimiter import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id
 
 READ_TOKENS = 1 << 22
-
-
-def open_shards(
-    path: str,
-    tokenizer: TokenizerLike | None = None,
-    dtype: str | None = None,
-    delimiter: str | int | None = None,
-    descend: bool = True,
-) -> tuple[DocumentReader, Identity]:
-    """Open shards to look into them. A doubt about their documents is only a warning."""
-    reader, identity = _open(path, Hints(tokenizer, delimiter), dtype, descend)
-    if identity.doubt:
-        say_once(f"warning: {identity.doubt}")
-    return reader, identity
-
-
-def open_documents(
-    path: str, tokenizer: TokenizerLike | None, dtype: str | None, delimiter: str | int | None
-) -> tuple[DocumentReader, Identity]:
-    """Open shards whose documents are to be written elsewhere, so no doubt may remain."""
-    reader, identity = _open(path, Hints(tokenizer, delimiter), dtype, descend=False)
-    shards = reader.shards
-    if identity.doubt:
-        raise ShardmillError(identity.doubt)
-    if identity.lacks_delimiter:
-        raise ShardmillError(
-            f"cannot tell which token separates the documents in {shards.path}. Give "
-            f"{named('delimiter')} an id, or none, or name the vocabulary with "
-            f"{named('tokenizer')}"
-        )
-    if identity.basis in ("guess", "magic", "metadata"):
-        if mismatch := disagreement(shards, identity.tokenizer):
-            raise ShardmillError(f"{mismatch}. Name its vocabulary with {named('tokenizer')}")
-        if identity.basis == "guess":
-            say(f"reading {shards.path} as {identity.name}, which a sample of its tokens fits")
-    return reader, identity
-
-
-def _open(
-    path: str, hints: Hints, dtype: str | None, descend: bool
-) -> tuple[DocumentReader, Identity]:
-    dtype = as_choice("dtype", dtype, (None, "uint16", "uint32"))
-    shards = find_shards(path, dtype, descend=descend)
-    identity = identify(shards, hints)
-    return DocumentReader(shards, identity.delimiters), identity
 
 
 def vocabulary_of(reader: DocumentReader, identity: Identity, format: str) -> Vocabulary:

@@ -16,9 +16,8 @@ from shardmill.jobs.run import JobResult
 from shardmill.ops.prepare.encoder import TextEncoder
 from shardmill.ops.prepare.unread_inputs import unread_lines
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.detect.discover import find_shards
-from shardmill.shards.detect.identity import Hints, identify
 from shardmill.shards.manifest.manifest import REPORT, Manifest
+from shardmill.shards.open import open_shards
 from shardmill.storage.folder import shown
 
 Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
@@ -80,9 +79,8 @@ def _checked(keyword: str, value: Any, annotation: Any) -> Any:
 
 def open_result(job: Job) -> Dataset:
     """The train split of what a job wrote, or val if there is no other."""
-    writer = job.writer
-    shards = find_shards(writer.folder.address(writer.name if writer.is_single_file else ""))
-    return Dataset(shards, identify(shards, Hints()), shards.splits[-1])
+    opened = open_shards(job.writer.address)
+    return opened.dataset(opened.shards.splits[-1])
 
 
 def summarize(job: Job, result: JobResult, more: Sequence[str] = ()) -> None:

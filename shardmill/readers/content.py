@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, Self
 
 from shardmill.errors import ShardmillError, named
 from shardmill.readers.rows import DamagedFileError, peek
-from shardmill.storage.disk import CHUNK_BYTES
 from shardmill.storage.files import InputFile
 from shardmill.storage.inputs import read_bytes
+from shardmill.storage.stores.disk import CHUNK_BYTES
 
 HEAD_BYTES = 1 << 16
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")

@@ -24,8 +24,8 @@ from shardmill.readers.rows import (
 )
 from shardmill.readers.values import Skip, Unsanitized, repair
 from shardmill.storage.files import InputFile
-from shardmill.storage.hub import resolve_link, reuse_link
 from shardmill.storage.inputs import is_seekable
+from shardmill.storage.stores.hub import resolve_link, reuse_link
 
 
 def plan_ranges(

@@ -12,6 +12,7 @@ from shardmill.evals.tasks import perplexity
 from shardmill.model.device import Device
 from shardmill.model.objective import ModelBatch, Objective, logits_at
 from shardmill.shards import Dataset
+from shardmill.shards.same_vocabulary import vocabularies_differ
 from shardmill.training.checkpoint.init_weights import InitWeights, tokenizer_name
 from shardmill.training.checkpoint.lineage import lineage_of
 
@@ -39,7 +40,7 @@ def score_shards(
     data = EvalSplit(path, request.split, request.limit, loaded.tokenizer, *past, **request.hints)
     usual = min(lineage.seq_len, loaded.max_seq_len, _LONGEST_ROW)
     seq_len = as_count("seq_len", request.seq_len or usual)
-    if loaded.vocabulary and data.vocabulary not in (None, loaded.vocabulary):
+    if vocabularies_differ(loaded.vocabulary, data.vocabulary):
         raise ShardmillError(
             f"{path} is not in the vocabulary of {name}: convert it with "
             f"`shardmill retokenize {path} DST {tokenizer_name(name)}`"

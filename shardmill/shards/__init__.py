@@ -7,6 +7,7 @@ vocabulary and delimiters, from a `sample` of the tokens where nothing states th
 reads documents in order, and a `Dataset` at random. `same_tokenizer` says which may be mixed.
 """
 
-from shardmill.shards.dataset import Dataset, open_dataset
+from shardmill.shards.dataset import Dataset
+from shardmill.shards.open import open_dataset
 
 __all__ = ["Dataset", "open_dataset"]

@@ -19,7 +19,7 @@ from shardmill.checks import as_bytes, as_local_path
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
 from shardmill.shards.stream import Extent, Stream, in_temporary_file
-from shardmill.storage.cache_folder import CacheFolder, Claimed, DamagedCopy, NoRoom, sums_of
+from shardmill.storage.caches.cache_folder import CacheFolder, Claimed, DamagedCopy, NoRoom, sums_of
 from shardmill.storage.checksums import size_of_sums
 from shardmill.storage.inputs import download
 from shardmill.storage.listed import ListedFile, damaged_error

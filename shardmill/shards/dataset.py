@@ -3,8 +3,8 @@
 import bisect
 import itertools
 import operator
-import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -12,83 +12,19 @@ from typing import Any, overload
 import numpy as np
 import xxhash
 
-from shardmill.calls import public_call
-from shardmill.console import say_once
 from shardmill.errors import ShardmillError
 from shardmill.shards.cache import ShardCache
-from shardmill.shards.detect.discover import find_shards, split_by_name
-from shardmill.shards.detect.identity import Hints, Identity, identify
+from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.detect.scan import scan_starts
 from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, Identity
 from shardmill.shards.manifest.manifest import UNITS
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.stream import Stream, in_temporary_file
 from shardmill.storage.folder import is_remote
-from shardmill.tokenizer import Tokenizer, TokenizerLike
+from shardmill.tokenizer import Tokenizer
 
 _PROBE_TOKENS = 1024
-_BYTES_DOWNLOADED_TO_CHECK = 32_000_000
-
-
-@public_call(tokenizer="tokenizer=")
-def open_dataset(
-    path: str | os.PathLike[str],
-    split: str = "train",
-    *,
-    tokenizer: TokenizerLike | None = None,
-    dtype: str | np.dtype | None = None,
-    delimiter: str | int | None = None,
-    verify: bool | None = None,
-) -> "Dataset":
-    """Open a dataset, one shard, or the only dataset in a folder, in any known format.
-
-    Args:
-        path: A dataset's folder, a shard, a pattern such as `"data/web_train_*.bin"`, or a folder
-            that holds one dataset. It may be an `s3://`, `https://` or `hf://datasets/` address.
-        split: `"train"` or `"val"`.
-        tokenizer: Anything that `load_tokenizer` takes, for shards that do not name theirs.
-        dtype: `"uint16"` or `"uint32"`, for shards with no header.
-        delimiter: The name or id of the token between documents, or `"none"`, if it is unusual.
-        verify: Every read is checked against the manifest, except in a remote dataset of over
-            32 MB that has no block checksums. `True` checks that too, and so downloads each shard
-            when it is first used. `False` checks nothing.
-
-    >>> import shardmill
-    >>> data = shardmill.open("shards/web")
-    >>> data.split
-    'train'
-    >>> len(data) > 0 and data.num_tokens > len(data)
-    True
-    """
-    shards = find_shards(path, dtype, lazily=True)
-    if verify is None:
-        shards = without_large_downloads(shards)
-    elif not verify:
-        shards = shards.unchecked()
-    if shards.gap:
-        say_once(f"{shards.path} seems to lack {shards.gap}: reading the rest as one stream")
-    identity = identify(shards, Hints(tokenizer, delimiter))
-    if identity.basis == "guess":
-        say_once(f"{shards.path} does not name its vocabulary: it is taken to be {identity.name}")
-    if identity.doubt:
-        say_once(f"warning: {identity.doubt}")
-    return Dataset(shards, identity, split)
-
-
-def without_large_downloads(shards: ShardSet) -> ShardSet:
-    """Turn checks off for a large remote dataset that has no block checksums.
-
-    To check one row of it, a reader would have to download that row's whole shard.
-    """
-    entries = (shard.record.entry for shard in shards.shards if shard.record)
-    size = sum(entry.bytes for entry in entries if "blocks" not in entry.sidecars)
-    if not is_remote(shards.location) or size <= _BYTES_DOWNLOADED_TO_CHECK:
-        return shards
-    say_once(
-        f"{shards.path} has no block checksums, so its rows are checked only once they are in a "
-        "cache. `shardmill verify PATH --upgrade` adds them"
-    )
-    return shards.unchecked()
 
 
 class Dataset:
@@ -222,7 +158,7 @@ class Dataset:
     @property
     def hints(self) -> Hints:
         """What was said of the shards when they were opened."""
-        return self._identity.hints
+        return replace(self._identity.hints, dtype=self.dtype_hint)
 
     @property
     def dtype_hint(self) -> str | None:

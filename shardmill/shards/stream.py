@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardmill.errors import ShardmillError
+from shardmill.storage.caches.open_files import OpenFiles
 from shardmill.storage.checksums import Ranges
 from shardmill.storage.listed import ListedFile
-from shardmill.storage.open_files import OpenFiles
-from shardmill.storage.pool import side_by_side
+from shardmill.storage.threads import map_in_threads
 
 _RANGES_AT_ONCE = 1024  # which bounds the memory for the whole blocks around them
 
@@ -71,7 +71,7 @@ class Stream:
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
         ranges = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         if self.is_remote:
-            arrays = side_by_side(lambda bounds: self.read(*bounds), ranges)
+            arrays = map_in_threads(lambda bounds: self.read(*bounds), ranges)
             return np.concatenate([np.zeros(0, self.dtype), *arrays])
         joined, width = bytearray(), self.dtype.itemsize
         overlaps = (overlap for start, stop in ranges for overlap in self._overlaps(start, stop))

@@ -74,6 +74,11 @@ class Writer:
         return shown(self.folder.path(self.name) if self.is_single_file else self.folder.location)
 
     @property
+    def address(self) -> str:
+        """The path or URL that opens the dataset once it is written. It may hold a password."""
+        return self.folder.address(self.name if self.is_single_file else "")
+
+    @property
     def work(self) -> Folder:
         return (self.final or self).meta_dir / manifest.WORK_DIR
 

@@ -5,7 +5,6 @@ without reading the rest. Each sum is salted with the file's checksum, so that i
 another version of the file.
 """
 
-import hashlib
 import itertools
 import os
 import struct
@@ -26,12 +25,56 @@ ReadRange = Callable[[int, int], bytes | memoryview]
 _BLOCK = struct.Struct(f"{BLOCK_BYTES}s")
 _SUM_BYTES_IN_MEMORY = 4 << 20
 
+_READ_BYTES = 1 << 18
+_ADDITIVE_CHUNK_BYTES = 64 << 10
+
 checksum = xxhash.xxh3_64_hexdigest
 
 
-def file_checksum(path: str | os.PathLike[str]) -> str:
+def checksum_of_chunks(chunks: Iterable[bytes], hasher: "Summer | None" = None) -> str:
+    """Return the checksum of the chunks, end to end. A `hasher` also gets their block sums."""
+    state = hasher or xxhash.xxh3_64()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.hexdigest()
+
+
+def file_checksum(*paths: str | os.PathLike[str]) -> str:
+    """Return the checksum of a local file, or of several laid end to end."""
+    return checksum_of_chunks(chunk for path in paths for chunk in _file_chunks(path))
+
+
+def cancellable_checksum(path: str, is_cancelled: Callable[[], bool]) -> str | None:
+    """Return `file_checksum(path)`, or None as soon as `is_cancelled()` is true."""
+    # Large reads let a background thread take the GIL from the main thread less often.
+    chunks = _file_chunks(path, chunk_bytes=8 << 20)
+    found = checksum_of_chunks(itertools.takewhile(lambda _: not is_cancelled(), chunks))
+    return None if is_cancelled() else found
+
+
+def additive_checksum(path: str, start: int, stop: int, size: int) -> int:
+    """Return one range's share of a checksum that many processes compute together.
+
+    The shares of ranges that cover a file add up, modulo 2**64, to the same number however the
+    file is divided. A share is the sum of the hashes of the 64 KiB chunks that begin in the range.
+    A range that reaches `size` runs to the end of the file, since `size` may leave out a header.
+    """
+    first = -(-start // _ADDITIVE_CHUNK_BYTES)
+    numbers: Iterable[int] = range(first, -(-stop // _ADDITIVE_CHUNK_BYTES))
+    if stop >= size:
+        numbers = itertools.count(first)
+    chunks = _file_chunks(path, first * _ADDITIVE_CHUNK_BYTES, _ADDITIVE_CHUNK_BYTES)
+    numbered = zip(numbers, chunks, strict=False)
+    return sum(xxhash.xxh3_64_intdigest(chunk, number) for number, chunk in numbered) % (1 << 64)
+
+
+def _file_chunks(
+    path: str | os.PathLike[str], start: int = 0, chunk_bytes: int = _READ_BYTES
+) -> Iterator[bytes]:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        file.seek(start)
+        while chunk := file.read(chunk_bytes):
+            yield chunk
 
 
 def count_blocks(size: int) -> int:

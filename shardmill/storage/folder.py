@@ -11,14 +11,14 @@ from urllib.parse import unquote
 
 from shardmill.checks import safe_location
 from shardmill.errors import ShardmillError
-from shardmill.storage.disk import DISK
 from shardmill.storage.files import InputFile
-from shardmill.storage.http import HttpStore
-from shardmill.storage.hub import HubStore
-from shardmill.storage.object_store import ObjectStore
-from shardmill.storage.pool import side_by_side
 from shardmill.storage.remote import RemoteFile
-from shardmill.storage.store import Denied, RemoteStore, Store, read_only_error
+from shardmill.storage.stores.base import Denied, RemoteStore, Store, read_only_error
+from shardmill.storage.stores.disk import DISK
+from shardmill.storage.stores.http import HttpStore
+from shardmill.storage.stores.hub import HubStore
+from shardmill.storage.stores.object_store import ObjectStore
+from shardmill.storage.threads import map_in_threads
 from shardmill.urls import is_url, is_web_url, without_secrets
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class Folder:
 
     def each(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         """Like `map`, for a function that reads from this folder."""
-        return map(function, items) if self._seen is None else side_by_side(function, items)
+        return map(function, items) if self._seen is None else map_in_threads(function, items)
 
     def listing(self) -> tuple[dict[str, Stat], list[str]]:
         """Return the files and the subfolders. A folder that does not exist has neither."""
@@ -164,7 +164,7 @@ def remote_store(url: str, is_output: bool = False) -> RemoteStore:
     if is_web_url(url):
         return HttpStore()
     if url.startswith(("s3://", "s3a://")):
-        from shardmill.storage.s3 import S3Store
+        from shardmill.storage.stores.s3 import S3Store
 
         return S3Store(is_output)
     return ObjectStore(is_output)

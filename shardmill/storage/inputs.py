@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Generator
 
 from shardmill.errors import ShardmillError
-from shardmill.storage.disk import DISK
 from shardmill.storage.files import InputFile, changed_error
 from shardmill.storage.folder import store_of
+from shardmill.storage.stores.disk import DISK
 
 _GAP_WORTH_A_REQUEST = 1 << 20
 _BUFFER_BYTES_IN_MEMORY = 16 << 20

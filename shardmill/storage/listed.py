@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import xxhash
-
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.storage import pages
 from shardmill.storage.atomic import atomic_file
+from shardmill.storage.caches import pages
+from shardmill.storage.caches.home import writable_cache
 from shardmill.storage.checksums import (
     BLOCK_BYTES,
     SUM,
@@ -21,11 +20,11 @@ from shardmill.storage.checksums import (
     Summer,
     blocks_of,
     checksum,
+    checksum_of_chunks,
     read_checked,
     salt_of,
 )
 from shardmill.storage.folder import Folder, is_remote, shown
-from shardmill.storage.home import writable_cache
 from shardmill.storage.lock import file_lock
 
 _CACHE_FOLDER = "blocks-1"
@@ -149,10 +148,7 @@ class ListedFile:
 
 def check_file(folder: Folder, name: str, xxh3: str, summer: Summer | None = None) -> None:
     """Compare a whole file with the manifest's checksum. A `summer` also gets its sums."""
-    hasher = summer or xxhash.xxh3_64()
-    for chunk in _chunks(folder, name):
-        hasher.update(chunk)
-    if hasher.hexdigest() != xxh3:
+    if checksum_of_chunks(_chunks(folder, name), summer) != xxh3:
         raise damaged_error(shown(folder.path(name)))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from shardmill.storage.atomic import atomic_folder
-from shardmill.storage.home import cache_home, writable_cache
+from shardmill.storage.caches.home import cache_home, writable_cache
 from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
 from shardmill.tokenizer.definition import TokenizerDefinition
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import shardmill
-from shardmill.ops.from_shards import open_shards
 from shardmill.ops.inspect import phrase as searching
+from shardmill.shards.open import open_shards
 from tests.commands import refused, run, write_bare, write_jsonl
 from tests.conftest import InlinePool
 from tests.curating import dataset, sentences

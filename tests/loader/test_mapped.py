@@ -20,7 +20,7 @@ from benchmarks.shards import write_shard
 from shardmill import Batch, Loader, ShardmillError
 from shardmill.loader.fetch import mapped
 from shardmill.loader.packing.packers import Packer
-from shardmill.storage import open_files
+from shardmill.storage.caches import open_files
 from tests.loader.helpers import contents, dataset, numbered, take
 from tests.shards.test_stream import stream_over
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.readers import ReadOptions, find_inputs, plan_ranges, read_documents
-from shardmill.storage.disk import CHUNK_BYTES
+from shardmill.storage.stores.disk import CHUNK_BYTES
 from tests.readers.reading import arrow, jsonl, noise, parquet, read, write
 
 sizes = st.integers(1, 60)

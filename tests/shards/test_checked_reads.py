@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import Loader, ShardmillError
-from shardmill.shards import dataset as dataset_module
 from shardmill.shards.stream import Stream
 from shardmill.storage.checksums import Summer
 from tests import curating
@@ -194,7 +193,7 @@ def test_an_older_shard_is_read_whole_only_once_and_its_sums_may_be_damaged(tmp_
 
 
 def test_a_large_older_dataset_on_the_web_is_not_downloaded_unasked(data, monkeypatch, capsys):
-    monkeypatch.setattr(dataset_module, "_BYTES_DOWNLOADED_TO_CHECK", 1000)
+    monkeypatch.setattr("shardmill.shards.open._BYTES_DOWNLOADED_TO_CHECK", 1000)
     zero_in_place(without_block_sums(data) / SHARD, 30_000, 1)
     with http_server(data) as web:
         assert shardmill.open(web.url)[0].tolist() == [256, *DOCUMENTS[0]]

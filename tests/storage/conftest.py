@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from shardmill.storage import retries
+from shardmill.storage.stores import retries
 
 
 @pytest.fixture

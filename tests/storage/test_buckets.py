@@ -17,9 +17,10 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shardmill.errors import ShardmillError
-from shardmill.storage import lock, retries, s3
+from shardmill.storage import lock
 from shardmill.storage.folder import folder_at, folders_to_read
 from shardmill.storage.lock import locked
+from shardmill.storage.stores import retries, s3
 from tests.commands import contents, run, write_jsonl
 from tests.datasets import make_dataset, without_block_sums
 from tests.readers.reading import jsonl, noise, read

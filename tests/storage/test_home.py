@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shardmill import load_tokenizer
-from shardmill.storage import home
+from shardmill.storage.caches import home
 from tests.commands import finish, start, write_jsonl
 from tests.hub import hub_server
 from tests.model.test_hub_models import Hub

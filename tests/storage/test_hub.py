@@ -16,9 +16,10 @@ from shardmill.errors import ShardmillError
 from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import ReadOptions, hub_inputs, names_hub_subset, plan_ranges, read_documents
 from shardmill.readers.formats import parquet as parquet_format
-from shardmill.storage import http, inputs, retries
+from shardmill.storage import inputs
 from shardmill.storage.folder import folders_to_read
-from shardmill.storage.hub import HubStore
+from shardmill.storage.stores import http, retries
+from shardmill.storage.stores.hub import HubStore
 from tests.datasets import byte_tokenizer
 from tests.hub import COMMIT, hub_server
 from tests.readers.reading import jsonl, noise, parquet, read, write

@@ -17,9 +17,9 @@ import xxhash
 from shardmill.errors import ShardmillError
 from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import find_inputs
-from shardmill.storage import hub
 from shardmill.storage.folder import folders_to_read
 from shardmill.storage.inputs import download
+from shardmill.storage.stores import hub
 from tests.datasets import byte_tokenizer
 from tests.readers.reading import jsonl, noise, read, write
 from tests.servers import Message, http_server, proxy_server, silent_server

@@ -22,7 +22,7 @@ from shardmill.console import say
 from shardmill.cores import usable_cores
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.executors import LANES, ONE_THREAD, Event, Handler, Response, WorkerReady
-from shardmill.storage.home import worker_env
+from shardmill.storage.caches.home import worker_env
 
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "

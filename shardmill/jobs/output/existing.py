@@ -58,7 +58,7 @@ class Output:
         if found := changes(self._job, vars(written)):
             raise self._refusal("holds another dataset", found)
         try:
-            find_shards(writer.folder.address(writer.name if writer.is_single_file else ""))
+            find_shards(writer.address)
         except ShardmillError as error:
             raise ShardmillError(f"{error}, with {named('overwrite', True)}") from None
         present = {f"{INDEX_DIR}/{name}" for name in (writer.meta_dir / INDEX_DIR).listing()[0]}

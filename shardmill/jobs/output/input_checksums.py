@@ -7,17 +7,14 @@ reads past its end to finish a document. That also brings the bytes into the pag
 
 import bisect
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import xxhash
-
 from shardmill.jobs.job import Job, Task
+from shardmill.storage.checksums import additive_checksum
 from shardmill.storage.files import InputFile, changed_error
 from shardmill.storage.inputs import local_file
 
-_BLOCK_BYTES = 64 << 10
 _AHEAD = 32 << 20
 
 
@@ -43,7 +40,7 @@ class HashRequest(NamedTuple):
         for number, position, file in self.inputs:
             first, last = max(start - position, 0), min(stop - position, file.size)
             if first < last:
-                sums[str(number)] = checksum_of(file.path, first, last, file.size)
+                sums[str(number)] = additive_checksum(file.path, first, last, file.size)
                 if local_file(file.path).version != file.version:
                     raise changed_error(file)
         return stop, sums
@@ -70,21 +67,6 @@ class HashPlanner:
         return HashRequest(share._replace(start=start), inputs) if job.hashed else None
 
 
-def checksum_of(path: str, start: int, stop: int, size: int) -> int:
-    """Of the blocks that begin in a range. `size` leaves out a shard's header, so it means all."""
-    blocks = range(-(-start // _BLOCK_BYTES), -(-stop // _BLOCK_BYTES))
-    if stop >= size:
-        blocks = range(blocks.start, sys.maxsize)
-    total = 0
-    with open(path, "rb") as file:
-        file.seek(blocks.start * _BLOCK_BYTES)
-        for number in blocks:
-            if not (block := file.read(_BLOCK_BYTES)):
-                break
-            total += xxhash.xxh3_64_intdigest(block, number)
-    return total % (1 << 64)
-
-
 def with_checksums(job: Job, hashed_to: int, sums: dict[str, int]) -> Iterator[dict[str, Any]]:
     """The inputs as a manifest lists them."""
     for number, entry in enumerate(job.inputs):
@@ -104,5 +86,5 @@ def hashed_bytes(recorded: dict[str, Any]) -> int:
 def holds_same_bytes(path: str, recorded: dict[str, Any]) -> bool:
     """Whether a file of the recorded size agrees with all that was hashed of the recorded one."""
     stop = hashed_bytes(recorded)
-    found = checksum_of(path, 0, stop, recorded["size"]) if stop else 0
+    found = additive_checksum(path, 0, stop, recorded["size"]) if stop else 0
     return found == int(recorded["checksum"], 16)

@@ -23,8 +23,8 @@ from shardmill.loader.fetch import file_kernels as table
 from shardmill.loader.fetch import row_kernels as kernels
 from shardmill.loader.fetch.file_kernels import DATA, SUMS, WINDOW_BYTES
 from shardmill.shards.stream import Extent, Stream, too_short
+from shardmill.storage.caches.open_files import OpenFiles
 from shardmill.storage.checksums import BLOCK_BYTES, SUM, count_blocks, salt_of
-from shardmill.storage.open_files import OpenFiles
 
 BUDGET_BYTES = 512 << 20
 

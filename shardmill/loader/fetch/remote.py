@@ -15,7 +15,7 @@ import numpy as np
 
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.shards.stream import Stream
-from shardmill.storage.pool import side_by_side, submit
+from shardmill.storage.threads import map_in_threads, submit
 
 _PAGE_ITEMS = 4096
 
@@ -100,7 +100,7 @@ class RemoteIndex:
         stops = np.minimum(starts + lengths, len(self._stream))
         spans = zip(starts // _PAGE_ITEMS, -(-stops // _PAGE_ITEMS), strict=True)
         pages = {page for span in spans for page in range(*span) if not self._is_here[page]}
-        for page in side_by_side(self._fetch, sorted(pages)):
+        for page in map_in_threads(self._fetch, sorted(pages)):
             self._is_here[page] = True
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from shardmill.console import plural
 from shardmill.errors import SettingError, named
 from shardmill.shards import Dataset
-from shardmill.storage.pool import side_by_side
+from shardmill.storage.threads import map_in_threads
 
 # How many runs of documents are counted, and the tokens in each. A larger dataset is sampled.
 _LOCAL_SAMPLE, _REMOTE_SAMPLE = (64, 1 << 20), (16, 1 << 16)
@@ -145,7 +145,7 @@ def count_left_out(data: Dataset, seq_len: int) -> LeftOut:
     edges = [number * documents // runs for number in range(runs + 1)]
     spans = [range(edges[n], edges[n + 1])[:size] for n in range(runs)]
     count = partial(_count_run, data, seq_len, _LONGEST_RUN * run_tokens)
-    results = list(side_by_side(count, spans) if data.is_remote else map(count, spans))
+    results = list(map_in_threads(count, spans) if data.is_remote else map(count, spans))
     total = reduce(LeftOut.plus, (left_out for left_out, _ in results))
     if (counted := sum(number for _, number in results)) == documents:
         return total

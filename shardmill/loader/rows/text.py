@@ -37,8 +37,8 @@ from shardmill.readers import (
 )
 from shardmill.readers.splits import text_hashes
 from shardmill.storage.checksums import file_checksum
-from shardmill.storage.hub import commit_of
 from shardmill.storage.inputs import check_unchanged
+from shardmill.storage.stores.hub import commit_of
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 # Every saved state depends on these numbers. Changing one needs a new state version.

@@ -31,7 +31,7 @@ from shardmill.model.hf.transformers_class import (
 )
 from shardmill.model.objective import context_of
 from shardmill.model.weights import empty_gpt, load_state, load_tensors
-from shardmill.storage.hub import model_file
+from shardmill.storage.stores.hub import model_file
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.loading.lookup import parse_json
 

@@ -10,6 +10,8 @@ from shardmill.ops import from_shards
 from shardmill.ops.convert.to_jsonl import write_jsonl
 from shardmill.ops.summary import Count, checks_settings, summarize
 from shardmill.shards.formats import FORMATS
+from shardmill.shards.identity import Hints
+from shardmill.shards.open import open_to_rewrite
 from shardmill.tokenizer import TokenizerLike
 
 # llm.c's format is our own too, and there the mask is a sidecar.
@@ -41,7 +43,8 @@ def convert(
         raise SettingError(
             f"only jsonl is decoded to text: drop {named('invalid_utf8')}", "invalid_utf8"
         )
-    reader, identity = from_shards.open_documents(src, tokenizer, dtype, delimiter)
+    hints = Hints(tokenizer=tokenizer, dtype=dtype, delimiter=delimiter)
+    reader, identity = open_to_rewrite(src, hints)
     shards = reader.shards
     has_mask = not drop_mask and shards.masks_tokens
     if has_mask and to not in _FORMATS_WITH_MASK:

@@ -12,13 +12,12 @@ from shardmill.ops.convert.translate import Translator
 from shardmill.ops.from_shards import job_from_shards, writer_for
 from shardmill.ops.summary import Count, checks_settings, open_result, summarize
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.detect.discover import find_shards
-from shardmill.shards.detect.identity import Hints, Identity, identify
 from shardmill.shards.detect.sample import TokenSample, disagreement
-from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, Identity
+from shardmill.shards.open import open_shards
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import Vocabulary
-from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
+from shardmill.tokenizer import TokenizerLike, load_tokenizer
 
 
 @public_call()
@@ -73,19 +72,20 @@ def retokenize(
     >>> data.vocab_size, data.text(0) == shardmill.open("shards/web").text(0)
     (50257, True)
     """
-    dtype: str | None = src_dtype
-    if isinstance(src, Dataset):
-        src_tokenizer = src.hints.tokenizer if src_tokenizer is None else src_tokenizer
-        src_delimiter = src.hints.delimiter if src_delimiter is None else src_delimiter
-        dtype = src_dtype or src.dtype_hint
-        src = src.address
-    shards = find_shards(os.fspath(src), dtype, descend=False)
+    hints = Hints(
+        tokenizer=src_tokenizer,
+        dtype=src_dtype,
+        delimiter=src_delimiter,
+        side=src_delimiter_side,
+        prefix="src_",
+    )
+    reader, identity = open_shards(src, hints, descend=False)
+    shards = reader.shards
     _refuse_loss_mask(shards)
     target = load_tokenizer(tokenizer, delimiter=delimiter, engine=engine, allow_lossy=allow_lossy)
     writer = writer_for(shards, os.fspath(dst), Vocabulary.of(target), to)
-    hints = Hints(src_tokenizer, src_delimiter, src_delimiter_side, "src_")
-    identity = _identify_source(shards, hints, check=not no_source_check)
-    source, reader = identity.tokenizer, DocumentReader(shards, identity.delimiters, src_whole)
+    _check_source(shards, identity, check=not no_source_check)
+    source, reader = identity.tokenizer, replace(reader, assume_complete=src_whole)
     if reader.is_undivided:
         if src_whole:
             raise ShardmillError(
@@ -122,15 +122,14 @@ def _refuse_loss_mask(shards: ShardSet) -> None:
         )
 
 
-def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> Identity:
-    """The source's vocabulary and delimiters. Where they are in doubt, stop and name the flag."""
-    identity = identify(shards, hints)
+def _check_source(shards: ShardSet, identity: Identity, check: bool) -> None:
+    """Stop, and name the flag, if the source's vocabulary or delimiters are in doubt."""
     if not identity.is_certain:
         raise ShardmillError(identity.why_unknown)
     source, delimiters = identity.tokenizer, identity.delimiters
     if identity.basis not in ("manifest", "stamp"):
         if check:
-            _check_agreement(shards, source)
+            _check_agreement(shards, identity)
         if identity.lacks_delimiter:
             lacking = source.delimiter if delimiters.delimiter is None else delimiters.delimiter
             raise ShardmillError(
@@ -139,7 +138,7 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> Identity:
                     f"own with {named('src_delimiter')}, say {named('src_delimiter', 'none')}, or "
                     f"correct {named('src_tokenizer')}"
                 )
-                + TokenSample(shards).advice(named("src_tokenizer"))
+                + TokenSample(shards).advice(identity.hints)
             )
         if identity.doubt:
             raise ShardmillError(identity.doubt)
@@ -147,12 +146,12 @@ def _identify_source(shards: ShardSet, hints: Hints, check: bool) -> Identity:
         ids = " and ".join(str(t) for t in (delimiters.bos_id, delimiters.eos_id) if t is not None)
         layout = f"{ids} {where} each document" if where else "no delimiter"
         say(f"reading {shards.path} as {shards.format} {shards.dtype}, {source.name}, {layout}")
-    return identity
 
 
-def _check_agreement(shards: ShardSet, source: Tokenizer) -> None:
+def _check_agreement(shards: ShardSet, identity: Identity) -> None:
+    source = identity.tokenizer
     if mismatch := disagreement(shards, source):
-        advice = TokenSample(shards).advice(named("src_tokenizer"))
+        advice = TokenSample(shards).advice(identity.hints)
         raise ShardmillError(
             f"{mismatch}. If that is as it should be, add {named('no_source_check', True)}. "
             f"Otherwise correct {named('src_tokenizer')}{'' if source.name in advice else advice}"

@@ -11,13 +11,15 @@ import numpy as np
 from shardmill.checks import as_number
 from shardmill.console import Progress, say_once
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.ops.from_shards import check_whole, open_documents, vocabulary_of
+from shardmill.ops.from_shards import check_whole, vocabulary_of
 from shardmill.readers import split_weight
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.detect.discover import split_by_name
-from shardmill.shards.detect.identity import Identity
-from shardmill.shards.detect.same_tokenizer import check_same_tokenizer
 from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, Identity
+from shardmill.shards.open import open_to_rewrite
+from shardmill.shards.same_vocabulary import check_same_vocabulary
+from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import Vocabulary
 from shardmill.storage.checksums import checksum, file_checksum
 from shardmill.storage.folder import is_remote
@@ -29,6 +31,10 @@ class Source:
     reader: DocumentReader
     identity: Identity
     weight: float | None
+
+    @property
+    def shards(self) -> ShardSet:
+        return self.reader.shards
 
     @property
     def path(self) -> str:
@@ -50,12 +56,10 @@ def open_sources(
 ) -> list[Source]:
     sources, pairs = [], _with_weights(given)
     for source, weight in pairs:
-        hints: tuple[Any, ...] = (tokenizer, dtype, delimiter)
+        hints = Hints(tokenizer=tokenizer, dtype=dtype, delimiter=delimiter)
         if isinstance(source, Dataset):
-            own = (source.hints.tokenizer, source.dtype_hint, source.hints.delimiter)
-            hints = tuple(b if a is None else a for a, b in zip(own, hints, strict=True))
-            source = source.address
-        reader, identity = open_documents(os.fspath(source), *hints)
+            hints = source.hints.with_defaults(hints)
+        reader, identity = open_to_rewrite(source, hints)
         check_whole(reader.shards)
         shards, first = reader.shards, reader.shards.shards[0]
         # A shell's glob lists held-out shards among the others, and they must not be trained on.
@@ -121,7 +125,7 @@ def common_vocabulary(sources: Sequence[Source]) -> tuple[Vocabulary, Tokenizer 
             f"{first.path} has no delimiter to put between documents: name its vocabulary with "
             f"{named('tokenizer')}"
         )
-    check_same_tokenizer([(source.reader.shards, source.identity) for source in sources])
+    check_same_vocabulary(sources)
     for source in sources:
         own = vocabulary_of(source.reader, source.identity, "llmc")
         if (own.fingerprint, own.dtype) != (vocabulary.fingerprint, vocabulary.dtype):

@@ -10,11 +10,12 @@ import numpy as np
 
 from shardmill.console import Progress, byte_size, plural, say, short, side_by_side
 from shardmill.errors import ShardmillError, named
-from shardmill.ops.from_shards import READ_TOKENS, check_ids, open_shards
-from shardmill.shards.detect.identity import Identity
+from shardmill.ops.from_shards import READ_TOKENS, check_ids
+from shardmill.shards.add_checksums import add_block_checksums
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
-from shardmill.shards.manifest.add_checksums import add_block_checksums
+from shardmill.shards.identity import Hints, Identity
+from shardmill.shards.open import open_to_inspect
 from shardmill.shards.shard_set import recorded_files
 from shardmill.storage.folder import shown
 from shardmill.storage.listed import check_file
@@ -32,7 +33,7 @@ _BASES = {
 
 
 def info(paths: list[str], as_json: bool, **hints: Any) -> None:
-    opened = [open_shards(path, **hints) for path in paths]
+    opened = [open_to_inspect(path, Hints(**hints)) for path in paths]
     facts = [_facts(*each) for each in opened]
     if len(facts) == 1:
         print(json.dumps(facts[0], indent=1) if as_json else "\n".join(_lines(facts[0])))
@@ -187,7 +188,7 @@ def _columns(datasets: list[dict[str, Any]]) -> str:
 
 def verify(upgrade: bool = False, **source: Any) -> int:
     """Opening checks headers and sizes. After that, every damaged file is named."""
-    reader, identity = open_shards(**source)
+    reader, identity = open_to_inspect(source.pop("path"), Hints(**source))
     shards, faults = reader.shards, []
     reader = replace(reader, shards=shards.unchecked())  # each file is checked whole, just before
 

@@ -12,11 +12,12 @@ import numpy as np
 from shardmill.checks import as_count
 from shardmill.console import plural, printable, say
 from shardmill.errors import named
-from shardmill.ops.from_shards import open_shards
 from shardmill.ops.inspect import phrase as searching
 from shardmill.ops.inspect.phrase import MOST_HITS_HELD, Hit
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.detect.discover import split_by_name
+from shardmill.shards.identity import Hints
+from shardmill.shards.open import open_to_inspect
 from shardmill.storage.folder import shown
 
 _STEPS_SHOWN = 20
@@ -30,7 +31,7 @@ def search(
     workers: str | None = None,
     **source: Any,
 ) -> None:
-    reader, identity = open_shards(**source, descend=False)
+    reader, identity = open_to_inspect(source.pop("path"), Hints(**source), descend=False)
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: reading it as {identity.name}")
     count = None if workers is None else as_count("workers", workers)

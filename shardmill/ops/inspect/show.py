@@ -12,8 +12,9 @@ import numpy as np
 from shardmill.checks import as_count
 from shardmill.console import plural, printable, say
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.ops.from_shards import open_shards
-from shardmill.shards.dataset import Dataset, without_large_downloads
+from shardmill.shards.dataset import Dataset
+from shardmill.shards.identity import Hints
+from shardmill.shards.open import open_to_inspect, without_large_downloads
 from shardmill.tokenizer import Tokenizer
 
 _BOUNDARY = "│"
@@ -27,7 +28,7 @@ def show(
     seed: str | None = None,
     **source: Any,
 ) -> None:
-    reader, identity = open_shards(**source)
+    reader, identity = open_to_inspect(source.pop("path"), Hints(**source))
     data = Dataset(without_large_downloads(reader.shards), identity, split)
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: showing it as {identity.name}")

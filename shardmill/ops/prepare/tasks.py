@@ -9,7 +9,7 @@ from shardmill.jobs.job import Task, task_bytes_for
 from shardmill.ops.prepare.python_source import CHUNK_BYTES
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import FileRange, InputFile, ReadOptions, plan_ranges
-from shardmill.storage import hub
+from shardmill.storage.stores import hub
 
 _FILES_AHEAD = 2
 _BYTES_PER_TOKEN = 4  # a guess that only sets the size of tasks

@@ -11,12 +11,12 @@ from shardmill.checks import safe_location
 from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.readers.finding.data_files import Found, local_files, remote_files
-from shardmill.storage import hub
+from shardmill.storage.caches.home import hub_cache, library_cache
 from shardmill.storage.files import InputFile, glob_root
 from shardmill.storage.folder import remote_store
-from shardmill.storage.home import hub_cache, library_cache
-from shardmill.storage.hub import HubStore
 from shardmill.storage.inputs import local_file
+from shardmill.storage.stores import hub
+from shardmill.storage.stores.hub import HubStore
 from shardmill.urls import is_url, without_secrets
 
 _DATASET = re.compile(

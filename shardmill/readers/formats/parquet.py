@@ -17,9 +17,9 @@ from shardmill.readers.formats.arrow import as_damage, selector_for, to_rows
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, RowBatch, skipped_rows
 from shardmill.readers.values import MAX_ROW_BYTES, TOO_LARGE, Skip
+from shardmill.storage.caches.shared import SharedCache
 from shardmill.storage.files import InputFile
 from shardmill.storage.inputs import RangeReader, check_unchanged, is_seekable
-from shardmill.storage.pool import SharedCache
 
 _BATCH_ROWS = 1024
 _PIECES_PER_BATCH = 8

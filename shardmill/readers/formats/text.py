@@ -12,9 +12,9 @@ from shardmill.readers.formats import holds_json_lines
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.rows import BATCH_BYTES, ParsedRow, RowBatch, in_batches
 from shardmill.readers.values import EMPTY, MAX_ROW_BYTES, TOO_LARGE, Skip, decode, gather
-from shardmill.storage.disk import CHUNK_BYTES
 from shardmill.storage.files import InputFile
 from shardmill.storage.inputs import read_bytes
+from shardmill.storage.stores.disk import CHUNK_BYTES
 
 _TOO_LARGE = Skip(TOO_LARGE.reason, f"{TOO_LARGE.problem}; cut the file with --separator")
 _LINE_END = rb"(?:\r{0,2}\n|\r(?!\r?\n))"  # Python on Windows can turn \r\n into \r\r\n

@@ -13,6 +13,7 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.documents import Delimiters
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
+from shardmill.shards.identity import Hints
 from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 
@@ -69,12 +70,12 @@ class TokenSample:
         present = set(self._present([token for vocab in fitting for token in vocab.delimiters]))
         return next((vocab for vocab in fitting if present.intersection(vocab.delimiters)), None)
 
-    def advice(self, flag: str) -> str:
-        """The end of a sentence that names `flag`."""
+    def advice(self, hints: Hints) -> str:
+        """Return a clause that suggests a tokenizer, to end a message with, or else ""."""
         if (likely := self.likely) is None:
             return ""
         seen = self._present(likely.delimiters)[0]
-        setting = f"{flag}{likely.spec!r}" if flag.endswith("=") else f"{flag} {likely.spec}"
+        setting = hints.named("tokenizer", likely.spec)
         return f": id {seen} suggests {likely.label}, which is {setting}"
 
     def could_be(self, vocabulary: Vocabulary) -> bool:

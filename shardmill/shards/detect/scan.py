@@ -7,7 +7,7 @@ import numpy as np
 from shardmill.console import Progress, byte_size, say
 from shardmill.shards.documents import SCAN_TOKENS, DocumentReader
 from shardmill.shards.stream import Stream, in_temporary_file
-from shardmill.storage.pool import side_by_side
+from shardmill.storage.threads import map_in_threads
 
 _SCANS_AT_ONCE = 8
 _UNANNOUNCED_BYTES = 4 << 20
@@ -29,7 +29,7 @@ def _from_afar(reader: DocumentReader, span: range, split: str) -> Iterator[np.n
             f"({byte_size(len(span) * width)}) to find them"
         )
     parts = [span[at : at + SCAN_TOKENS] for at in range(0, len(span), SCAN_TOKENS)]
-    found = side_by_side(lambda part: reader.starts(part.start, part.stop), parts, _SCANS_AT_ONCE)
+    found = map_in_threads(lambda part: reader.starts(part.start, part.stop), parts, _SCANS_AT_ONCE)
     with Progress("scan", len(span) * width, "B") as progress:
         for part, starts in zip(parts, found, strict=True):
             progress.advance(len(part) * width)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.storage.home import hub_cache
+from shardmill.storage.caches.home import hub_cache
 from shardmill.tokenizer.definition import (
     GPT2_PATTERN,
     TOOL_USE,
@@ -165,7 +165,7 @@ def _from_tiktoken(name: str) -> TokenizerDefinition:
 
 
 def _from_hub(repo: str) -> TokenizerDefinition:
-    from shardmill.storage.hub import model_file
+    from shardmill.storage.stores.hub import model_file
 
     @functools.cache
     def read(name: str) -> bytes | None:

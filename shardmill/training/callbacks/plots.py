@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from shardmill.console import byte_size, short
-from shardmill.storage.home import library_cache
+from shardmill.storage.caches.home import library_cache
 
 Entries = list[dict[str, Any]]  # lines of metrics.jsonl
 

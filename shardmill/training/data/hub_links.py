@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardmill.storage import hub_links
+from shardmill.storage.stores import hub_links
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from shardmill.loader.loader import Loader
 from shardmill.loader.packing.conversations import LeftOut, count_left_out, longest_conversation
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.detect.discover import split_by_name
-from shardmill.shards.detect.same_tokenizer import check_same_tokenizer
+from shardmill.shards.same_vocabulary import check_same_vocabulary
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.config.mix_history import numbered
@@ -55,7 +55,7 @@ class ShardCorpus(Corpus):
         # Chat data comes first, since its tokenizer has the template that the model will learn.
         known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
         self.vocabulary = known.vocabulary
-        check_same_tokenizer([(data.shards, data.identity) for data in self.train])
+        check_same_vocabulary(self.train)
         stored = known.shards.manifest is not None and not known.shards.is_single_file
         if stored or settings.tokenizer or not settings.vocab_size:
             self.tokenizer = _tokenizer_of(known)

@@ -21,7 +21,7 @@ from shardmill.readers import are_validation
 from shardmill.shards import Dataset
 from shardmill.shards.documents import SCAN_TOKENS, DocumentReader, DocumentSpan
 from shardmill.storage.atomic import write_atomically
-from shardmill.storage.home import cache_home
+from shardmill.storage.caches.home import cache_home
 from shardmill.training.distributed import Ranks
 
 # Up to this many train tokens are searched at every start. The result for more is cached.

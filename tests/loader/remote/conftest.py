@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shardmill.console import say_once
-from shardmill.storage import http, retries
+from shardmill.storage.stores import http, retries
 from tests.commands import write_llmc
 from tests.datasets import make_dataset
 from tests.servers import http_server

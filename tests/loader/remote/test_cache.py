@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardmill import Loader, ShardmillError
-from shardmill.storage.cache_folder import CacheFolder
+from shardmill.storage.caches.cache_folder import CacheFolder
 from tests.loader.helpers import contents, take
 from tests.processes import Program
 

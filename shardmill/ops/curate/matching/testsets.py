@@ -15,13 +15,14 @@ import xxhash
 
 from shardmill.checks import as_path
 from shardmill.errors import ShardmillError, named
-from shardmill.ops.from_shards import open_documents
 from shardmill.readers import FileRange, ReadOptions, find_inputs, read_documents, read_records
 from shardmill.readers.fields.sample import IDENTIFIER
 from shardmill.readers.formats import format_by_name
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.formats import SHARD_ENDINGS
+from shardmill.shards.identity import Hints
 from shardmill.shards.manifest.manifest import MANIFEST_FILE
+from shardmill.shards.open import open_to_rewrite
 from shardmill.storage.folder import folders_to_read, is_remote, shown
 from shardmill.tokenizer import TokenizerLike
 
@@ -137,8 +138,8 @@ def _open(
         if isinstance(source, Dataset):
             datasets.append(source)
         elif _holds_shards(path := as_path("decontaminate", source)):
-            reader, identity = open_documents(path, tokenizer, None, None)
-            datasets.append(Dataset(reader.shards, identity, min(reader.shards.splits)))
+            opened = open_to_rewrite(path, Hints(tokenizer=tokenizer))
+            datasets.append(opened.dataset(min(opened.shards.splits)))
         else:
             paths.append(path)
     for number, found in enumerate(find_inputs(paths) if paths else ()):

@@ -10,11 +10,11 @@ import fsspec
 from fsspec.asyn import sync
 
 from shardmill.errors import ShardmillError
-from shardmill.storage import retries
 from shardmill.storage.files import check_encoding, strong_etag
-from shardmill.storage.object_store import Exists, Info, NotFound, ObjectStore, reason_of
-from shardmill.storage.pool import REQUESTS_AT_ONCE
-from shardmill.storage.retries import StatusError, TransientError, is_transient
+from shardmill.storage.stores import retries
+from shardmill.storage.stores.object_store import Exists, Info, NotFound, ObjectStore, reason_of
+from shardmill.storage.stores.retries import StatusError, TransientError, is_transient
+from shardmill.storage.threads import REQUESTS_AT_ONCE
 from shardmill.urls import without_secrets
 
 PART_BYTES = 32 << 20  # of all but the last, since Cloudflare's R2 refuses parts that differ

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
-from shardmill.storage.home import writable_cache
+from shardmill.storage.caches.home import writable_cache
 from shardmill.storage.lock import file_lock
 
 _LINK_SECONDS = 3600

@@ -9,7 +9,7 @@ from typing import BinaryIO, TypeVar
 
 from shardmill.errors import ShardmillError
 from shardmill.storage.files import InputFile, wrong_length_error
-from shardmill.storage.retries import GaveUp, Retries, StatusError, TransientError
+from shardmill.storage.stores.retries import GaveUp, Retries, StatusError, TransientError
 from shardmill.urls import without_secrets
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from shardmill.errors import ShardmillError
 from shardmill.storage.files import InputFile, changed_error, encoding_error, wrong_length_error
-from shardmill.storage.pool import side_by_side
-from shardmill.storage.retries import TransientError, Unreachable
-from shardmill.storage.store import Denied, Listing, RemoteStore
+from shardmill.storage.stores.base import Denied, Listing, RemoteStore
+from shardmill.storage.stores.retries import TransientError, Unreachable
+from shardmill.storage.threads import map_in_threads
 from shardmill.urls import without_secrets
 
 T = TypeVar("T")
@@ -144,7 +144,7 @@ class ObjectStore(RemoteStore):
         with contextlib.suppress(NotFound):
             path, names = self.call(address, lambda fs, path: (path, fs.find(path)))
             prefix = _prefix(address, path)
-            deque(side_by_side(self.remove, (prefix + name for name in names)), maxlen=0)
+            deque(map_in_threads(self.remove, (prefix + name for name in names)), maxlen=0)
 
     def call(self, address: str, request: Request[T], is_lookup: bool = False) -> T:
         """Return what a request to the file system gives, retrying it through an outage."""

@@ -2,8 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,77 +13,11 @@ from shardmill.shards.documents import Delimiters
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.formats.llmc import IMPLIED
+from shardmill.shards.identity import Basis, Hints, Identity
 from shardmill.shards.manifest.manifest import TOKENIZER_DIR
-from shardmill.shards.manifest.record import ShardRecord
 from shardmill.shards.shard_set import ShardSet
-from shardmill.storage.listed import read_if_present
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 from shardmill.tokenizer.loading.delimiter import possible_delimiters, usual_delimiter
-from shardmill.tokenizer.loading.load import read_tokenizer
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What the user says of the shards."""
-
-    tokenizer: TokenizerLike | None = None
-    delimiter: str | int | None = None  # a name, an id, or "none"
-    side: str | None = None
-    prefix: str = ""  # of the settings that gave these, for messages: retokenize has "src_"
-
-    @property
-    def flag(self) -> str:
-        return named(f"{self.prefix}tokenizer")
-
-    @property
-    def delimiter_flag(self) -> str:
-        return named(f"{self.prefix}delimiter")
-
-    @property
-    def names_delimiter(self) -> bool:
-        return self.delimiter not in (None, "none")
-
-
-@dataclass(frozen=True)
-class Identity:
-    """The vocabulary and delimiters of some shards, as far as they are known."""
-
-    delimiters: Delimiters
-    basis: str = "unknown"  # or manifest, stamp, given, metadata, magic, guess
-    name: str | None = None
-    fingerprint: str | None = None
-    vocab_size: int | None = None
-    source: Tokenizer | ShardRecord | str | None = None  # where the tokenizer can be had
-    why_unknown: str = ""  # why the vocabulary is not certain, or the tokenizer not at hand
-    lacks_delimiter: bool = False  # the data shows none, and nobody said that it has none
-    may_be_damaged: bool = False  # it holds an id that its header does not allow
-    doubt: str = ""  # why its documents may lie otherwise, and the flag that settles it
-    hints: Hints = Hints()
-
-    @property
-    def is_certain(self) -> bool:
-        """Whether the vocabulary is known, and not by a guess."""
-        return self.basis not in ("guess", "unknown")
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        if isinstance(self.source, ShardRecord):
-            return saved_tokenizer(self.source)
-        if self.source is None:
-            raise ShardmillError(self.why_unknown)
-        return load_tokenizer(self.source)
-
-
-def saved_tokenizer(record: ShardRecord) -> Tokenizer:
-    """Load the tokenizer that lies beside a dataset's manifest."""
-    meta_dir, manifest = record.meta_dir, record.manifest
-    listed = manifest.files if record.verify else {}
-
-    def read(name: str) -> bytes | None:
-        return read_if_present(meta_dir, f"{TOKENIZER_DIR}/{name}", listed)
-
-    name = manifest.tokenizer["name"] or "tokenizer"
-    return read_tokenizer(read, meta_dir.path(TOKENIZER_DIR), name)
 
 
 def identify(shards: ShardSet, hints: Hints) -> Identity:
@@ -107,12 +40,12 @@ def _confirmed(
     if given and stated.fingerprint not in (None, given.fingerprint):
         raise ShardmillError(
             f"{shards.path} is not in {given.name}'s vocabulary: its {stated.basis} says "
-            f"{stated.name or f'one of {stated.vocab_size:,} ids'}. Correct or drop {hints.flag}"
+            f"{stated.name or f'one of {stated.vocab_size:,} ids'}. Correct or drop {hints.named('tokenizer')}"
         )
     size = f"{stated.vocab_size:,} ids" if stated.fingerprint else "no known name"
     why_unknown = (
         f"{shards.path} is in a vocabulary of {size}, whose tokenizer is not beside it: "
-        f"give it with {hints.flag}"
+        f"give it with {hints.named('tokenizer')}"
     )
     stated = replace(stated, why_unknown=why_unknown)
     delimiter, side = stated.delimiters.delimiter, stated.delimiters.side
@@ -189,7 +122,8 @@ def _load_given(hints: Hints, stated: Identity | None) -> Tokenizer | None:
 
 
 def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Identity:
-    sample, basis = TokenSample(shards), "given"
+    sample = TokenSample(shards)
+    basis: Basis = "given"
     if given is None and (name := shards.shards[0].tokenizer_name):
         with contextlib.suppress(ShardmillError):
             given, basis = _load_given(replace(hints, tokenizer=name), None), "metadata"
@@ -198,8 +132,8 @@ def _from_data(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Ident
     if sample.largest >= given.vocab_size:
         raise ShardmillError(
             f"{shards.path} is not in {given.name}'s vocabulary: that has {given.vocab_size:,} "
-            f"ids, and it holds {sample.where_largest}. Correct {hints.flag}"
-            + sample.advice(hints.flag)
+            f"ids, and it holds {sample.where_largest}. Correct {hints.named('tokenizer')}"
+            + sample.advice(hints)
         )
     candidates = possible_delimiters(given) if hints.delimiter is None else [given.delimiter]
     has_own_bos = given.bos_token != given.eos_token
@@ -228,7 +162,7 @@ def _without_tokenizer(sample: TokenSample, hints: Hints) -> Identity:
         why_unknown += f": it has the header of {by_magic.name} shards, but {fault}"
     elif shards.folder.stat("meta.pkl"):
         why_unknown += ": nanoGPT's meta.pkl is a pickle, which could run code, and is never opened"
-    why_unknown += f". Name the vocabulary with {hints.flag}{sample.advice(hints.flag)}"
+    why_unknown += f". Name the vocabulary with {hints.named('tokenizer')}{sample.advice(hints)}"
 
     found = Identity(Delimiters(), why_unknown=why_unknown, may_be_damaged=may_be_damaged)
     if known:
@@ -240,7 +174,7 @@ def _without_tokenizer(sample: TokenSample, hints: Hints) -> Identity:
         candidates = [_delimiter_id(hints, lambda: found.tokenizer)]
         if candidates[0] >= (limit := found.vocab_size or np.iinfo(shards.dtype).max + 1):
             raise ShardmillError(
-                f"{hints.delimiter_flag} {candidates[0]} is past the {limit:,} ids of {shards.path}"
+                f"{hints.named('delimiter')} {candidates[0]} is past the {limit:,} ids of {shards.path}"
             )
     implied = known.delimiter if known and known == by_magic else None
     parted = _with_delimiters(sample, hints, candidates, likely.bos_id if likely else None, implied)
@@ -260,7 +194,7 @@ def _with_delimiters(
     implied: int | None,
 ) -> Identity:
     """An identity that has only its delimiters. `implied` is the one that a header stands for."""
-    shards, flag = sample.shards, hints.delimiter_flag
+    shards, flag = sample.shards, hints.named("delimiter")
     if hints.delimiter == "none":
         return Identity(Delimiters())
     found = sample.delimiters(candidates, bos_id, hints.names_delimiter)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from shardmill.errors import ShardmillError
+from shardmill.storage.caches.shared import SharedCache
 from shardmill.storage.files import (
     InputFile,
     changed_error,
@@ -17,9 +18,9 @@ from shardmill.storage.files import (
     strong_etag,
     wrong_length_error,
 )
-from shardmill.storage.pool import SharedCache, side_by_side
-from shardmill.storage.retries import StatusError, TransientError, Unreachable, is_transient
-from shardmill.storage.store import Denied, Listing, RemoteStore
+from shardmill.storage.stores.base import Denied, Listing, RemoteStore
+from shardmill.storage.stores.retries import StatusError, TransientError, Unreachable, is_transient
+from shardmill.storage.threads import map_in_threads
 from shardmill.urls import without_secrets
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class HttpStore(RemoteStore):
 
         links = sorted(link for link in links if re.fullmatch(r"[^/?#]+/?", link))
         names = [link for link in links if not link.endswith("/")]
-        found = zip(names, side_by_side(readable, names), strict=True)
+        found = zip(names, map_in_threads(readable, names), strict=True)
         files = {unquote(name): file for name, file in found if file}
         return files, [unquote(link[:-1]) for link in links if link.endswith("/")]
 
@@ -95,7 +96,7 @@ class HttpStore(RemoteStore):
         files = [link for link in links if not without_secrets(link).endswith("/")]
         is_match = re.compile(glob_translate(pattern)).match
         matches = sorted(link for link in files if is_match(link.removeprefix(server)))
-        return list(side_by_side(self._describe, matches, _LOOKUPS_AT_ONCE))
+        return list(map_in_threads(self._describe, matches, _LOOKUPS_AT_ONCE))
 
     def fetch(self, file: InputFile, start: int, stop: int) -> Iterator[bytes]:
         with self._open(file.address, f"{start}-{stop - 1}" if file.size else None) as response:
@@ -217,7 +218,7 @@ class HttpStore(RemoteStore):
     def _get(
         self, address: str, url: str, headers: dict[str, str], **options: Any
     ) -> AbstractContextManager["Response"]:
-        from shardmill.storage import client
+        from shardmill.storage.stores import http_client as client
 
         shown = without_secrets(address)
         return client.get(url, headers, shown, home=self._url_of(address), **options)

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from shardmill.storage.atomic import atomic_file, sync_folder
 from shardmill.storage.files import InputFile, changed_error
-from shardmill.storage.store import Listing, Store
+from shardmill.storage.stores.base import Listing, Store
 
 CHUNK_BYTES = 1 << 18
 

@@ -13,12 +13,12 @@ from urllib.parse import quote, unquote
 
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
-from shardmill.storage import hub_links, retries
+from shardmill.storage.caches.home import hub_cache, move_hub_home
 from shardmill.storage.files import InputFile, glob_root, strong_etag
-from shardmill.storage.home import hub_cache, move_hub_home
-from shardmill.storage.http import HttpStore, link_of
-from shardmill.storage.retries import StatusError, is_transient
-from shardmill.storage.store import Listing, Store
+from shardmill.storage.stores import hub_links, retries
+from shardmill.storage.stores.base import Listing, Store
+from shardmill.storage.stores.http import HttpStore, link_of
+from shardmill.storage.stores.retries import StatusError, is_transient
 from shardmill.urls import without_secrets
 
 if TYPE_CHECKING:
@@ -264,7 +264,7 @@ def explained(
     """Turn the Hub's refusals into messages that say what to do."""
     from huggingface_hub import errors
 
-    from shardmill.storage import client
+    from shardmill.storage.stores import http_client as client
 
     move_hub_home()
     named = f"the Hub {kind} {repo}"

@@ -17,9 +17,9 @@ import httpx2
 from httpx2 import Request, Response
 
 from shardmill.errors import ShardmillError
-from shardmill.storage import retries
-from shardmill.storage.pool import SharedCache
-from shardmill.storage.retries import TransientError, Unreachable, caused_by
+from shardmill.storage.caches.shared import SharedCache
+from shardmill.storage.stores import retries
+from shardmill.storage.stores.retries import TransientError, Unreachable, caused_by
 
 _DRAINED_BYTES = 1 << 14  # reading this much is cheaper than a new connection
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
