@@ -7,7 +7,7 @@ synced: making a lost one again is cheaper than syncing them all.
 import itertools
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -25,6 +25,7 @@ from shardmill.jobs.job import (
 )
 from shardmill.jobs.journal import MAY_WRITE, Part, PartSlice, StepId, StepResult
 from shardmill.jobs.output.input_checksums import HashRequest
+from shardmill.jobs.passes.runner import CallRequest
 from shardmill.jobs.passes.scratch import LostScratch
 from shardmill.shards.manifest.manifest import JOB_FILE, ORIGIN
 from shardmill.shards.writer import Chunk, Writer
@@ -56,14 +57,6 @@ class DeleteRequest:
     """Delete parts that every shard is done with."""
 
     names: list[str]
-
-
-@dataclass(eq=False)
-class CallRequest:
-    """Call a function of a module, with the worker's context and then these arguments."""
-
-    function: Callable[..., Any]
-    arguments: tuple
 
 
 class LostParts(Exception):

@@ -1,9 +1,11 @@
-"""Rows from the tasks of one pass to those of the next, through the disk.
+"""An exchange regroups rows between the tasks of one pass and those of the next, on the disk.
 
-Each row names its *partition*. A sender writes *runs*: scratch files of rows, grouped by partition.
-A receiver reads its piece of every run, in the order of sending. Where there are too many
-partitions for the pieces to be worth a read, runs first group them coarsely, and each further round
-of reading and writing splits every group again. So I/O stays sequential at any size.
+Each row names its *partition*. A sender writes *spill files*: scratch files with one piece for each
+partition. A receiver reads its piece of every spill file, so it gets rows in the order of sending.
+
+With very many partitions, the pieces would be too small to read efficiently. A piece then holds a
+group of partitions, and each further round of reading and writing splits every group again. So
+reads and writes stay large at any size of data.
 """
 
 import itertools
@@ -16,24 +18,24 @@ import numpy as np
 from shardmill.jobs.job import task_bytes_for
 from shardmill.jobs.passes.runner import Passes
 from shardmill.jobs.passes.scratch import Scratch
-from shardmill.tokenizer import TokenBatch
 
-RUN_BYTES = 16 << 20
-FAN_OUT = 256  # pieces in a run
-_SMALLEST_PARTITION = 1 << 20
+SPILL_BYTES = 16 << 20  # the usual size of a spill file
+FAN_OUT = 256  # the most pieces that a spill file has
+_SMALLEST_PARTITION = 1 << 20  # bytes
 
 
-class Parcel(NamedTuple):
-    """Rows. If they have a field `size`, each has that many bytes of `data`, in order."""
+class RowChunk(NamedTuple):
+    """Some rows of an exchange. If they have a field `size`, each owns so many bytes of `data`."""
 
     rows: np.ndarray
     data: np.ndarray = np.zeros(0, np.uint8)
 
     @classmethod
-    def join(cls, parcels: Sequence["Parcel"]) -> "Parcel":
-        # As bytes, which is many times faster than field by field.
-        rows = np.concatenate([parcel.rows.view(np.uint8) for parcel in parcels])
-        return cls(rows.view(parcels[0].rows.dtype), np.concatenate([p.data for p in parcels]))
+    def join(cls, chunks: Sequence["RowChunk"]) -> "RowChunk":
+        # Joining the rows as bytes is many times faster than joining them field by field.
+        rows = np.concatenate([chunk.rows.view(np.uint8) for chunk in chunks])
+        data = np.concatenate([chunk.data for chunk in chunks])
+        return cls(rows.view(chunks[0].rows.dtype), data)
 
     @property
     def nbytes(self) -> int:
@@ -41,105 +43,128 @@ class Parcel(NamedTuple):
 
     @property
     def offsets(self) -> np.ndarray:
-        """(rows + 1,): where each row's bytes begin in `data`."""
+        """Return where each row's bytes begin in `data`, and then where the last row's end."""
         if not len(self.data):
             return np.zeros(len(self.rows) + 1, np.int64)
         return np.append(0, self.rows["size"].cumsum())
 
-    def take(self, indices: np.ndarray) -> "Parcel":
+    def take(self, indices: np.ndarray) -> "RowChunk":
+        """Return a copy of the rows at these indices, with their data."""
         if not len(self.data):
-            return Parcel(self.rows.take(indices))
+            return RowChunk(self.rows.take(indices))
         offsets = self.offsets
-        data = TokenBatch.of_ranges(self.data, offsets[indices], offsets[indices + 1])
-        return Parcel(self.rows.take(indices), data.tokens)
+        ranges = map(slice, offsets[indices].tolist(), offsets[indices + 1].tolist())
+        data = bytearray().join(map(self.data.data.__getitem__, ranges))
+        return RowChunk(self.rows.take(indices), np.frombuffer(data, np.uint8))
 
 
 class Inbox(NamedTuple):
-    """Where one partition's rows lie."""
+    """Where one partition's rows are: in the same piece of each of these spill files."""
 
-    runs: list[str]
+    files: list[str]
     piece: int
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """One pass's tasks `send`, the driver calls `deliver`, and the next pass's tasks `receive`."""
+
     scratch: Scratch
-    name: str
-    dtype: np.dtype  # of the rows, with a field `partition`
+    name: str  # of its folder in `scratch`
+    dtype: np.dtype  # of the rows, which have a field `partition`
     partitions: int
     fan_out: int = FAN_OUT
 
-    def send(self, task: int, parcels: Iterable[Parcel], stride: int | None = None) -> list[str]:
-        """Returns the names of the runs. Each piece of theirs has `stride` partitions."""
-        stride, runs = stride or self._first_stride, list[str]()
-        count = min(-(-self.partitions // stride), self.fan_out)
-        for parcel in in_runs(parcels):
-            pieces = (parcel.rows["partition"] // stride % self.fan_out).astype(np.uint16)
-            rows, data = parcel = parcel.take(np.argsort(pieces, kind="stable"))
-            edges, offsets = np.bincount(pieces, minlength=count).cumsum().tolist(), parcel.offsets
+    def send(self, task: int, chunks: Iterable[RowChunk], stride: int | None = None) -> list[str]:
+        """Write rows to spill files, and return their names. A piece holds `stride` partitions."""
+        stride = stride or self._first_stride
+        piece_count = min(-(-self.partitions // stride), self.fan_out)
+        files: list[str] = []
+        for chunk in in_large_chunks(chunks):
+            pieces = (chunk.rows["partition"] // stride % self.fan_out).astype(np.uint16)
+            chunk = chunk.take(np.argsort(pieces, kind="stable"))
+            rows, data, offsets = chunk.rows, chunk.data, chunk.offsets
+            stops = np.bincount(pieces, minlength=piece_count).cumsum().tolist()
+            # A piece holds the number of its rows, then the rows, then their data.
             contents = [
                 [np.array([b - a], "<i8"), rows[a:b], data[offsets[a] : offsets[b]]]
-                for a, b in itertools.pairwise([0, *edges])
+                for a, b in itertools.pairwise([0, *stops])
             ]
-            runs.append(f"{self.name}/{stride}/{task}-{len(runs)}")
-            self.scratch.write(runs[-1], *contents)
-        return runs
-
-    def receive(self, inbox: Inbox) -> Iterator[Parcel]:
-        for piece in self.scratch.read_each(*inbox):
-            rows = np.frombuffer(piece, self.dtype, int.from_bytes(piece[:8], "little"), 8)
-            if len(rows):
-                yield Parcel(rows, np.frombuffer(piece, np.uint8, offset=8 + rows.nbytes))
+            files.append(f"{self.name}/{stride}/{task}-{len(files)}")
+            self.scratch.write(files[-1], *contents)
+        return files
 
     def deliver(self, passes: Passes, sent: Iterable[list[str]]) -> list[Inbox]:
-        """Each partition's inbox, given what `send` returned to each task."""
-        groups, stride = [list(itertools.chain(*sent))], self._first_stride
+        """Return each partition's inbox, given what `send` returned in each task.
+
+        If pieces still hold groups of partitions, this first runs the passes that split them.
+        """
+        files_by_group = [list(itertools.chain(*sent))]
+        stride = self._first_stride
         while stride > 1:
-            inboxes, finer = self._inboxes(groups, stride), stride // self.fan_out
-            shares = [
-                (group, Inbox(runs[first : first + self.fan_out], piece))
-                for group, (runs, piece) in enumerate(inboxes)
-                for first in range(0, len(runs), self.fan_out)
+            inboxes = self._inboxes(files_by_group, stride)
+            finer = stride // self.fan_out
+            # A task splits one group's piece of at most `fan_out` files.
+            work = [
+                (group, Inbox(files[first : first + self.fan_out], piece))
+                for group, (files, piece) in enumerate(inboxes)
+                for first in range(0, len(files), self.fan_out)
             ]
-            tasks = [(self, task, inbox, finer) for task, (_, inbox) in enumerate(shares)]
-            results = passes.run(f"{self.name} by {finer}", _regroup, tasks)
+            tasks = [(self, task, inbox, finer) for task, (_, inbox) in enumerate(work)]
+            results = passes.run(f"{self.name} by {finer}", _split_group, tasks)
             passes.discard(f"{self.name}/{stride}")
-            groups, stride = [[] for _ in inboxes], finer
-            for (group, _), runs in zip(shares, results, strict=True):
-                groups[group] += runs
-        return self._inboxes(groups, 1)
+            files_by_group, stride = [[] for _ in inboxes], finer
+            for (group, _), files in zip(work, results, strict=True):
+                files_by_group[group] += files
+        return self._inboxes(files_by_group, 1)
+
+    def receive(self, inbox: Inbox) -> Iterator[RowChunk]:
+        """Yield a partition's rows, in the order in which they were sent."""
+        for piece in self.scratch.read_each(inbox.files, inbox.piece):
+            if count := int.from_bytes(piece[:8], "little"):
+                rows = np.frombuffer(piece, self.dtype, count, offset=8)
+                yield RowChunk(rows, np.frombuffer(piece, np.uint8, offset=8 + rows.nbytes))
 
     def partition_of(self, hashes: np.ndarray) -> np.ndarray:
-        """Shares out uniform 64-bit hashes evenly, and keeps their order."""
+        """Spread 64-bit hashes evenly over the partitions, with the lowest in the first."""
         return (hashes >> 32) * self.partitions >> 32
 
     @property
     def _first_stride(self) -> int:
-        strides = (self.fan_out**rounds for rounds in itertools.count())
-        return next(stride for stride in strides if stride * self.fan_out >= self.partitions)
+        """Return how many partitions a sender's piece holds. It is a power of `fan_out`."""
+        stride = 1
+        while stride * self.fan_out < self.partitions:
+            stride *= self.fan_out
+        return stride
 
-    def _inboxes(self, groups: list[list[str]], stride: int) -> list[Inbox]:
-        places = (divmod(number, self.fan_out) for number in range(-(-self.partitions // stride)))
-        return [Inbox(groups[group], piece) for group, piece in places]
+    def _inboxes(self, files_by_group: list[list[str]], stride: int) -> list[Inbox]:
+        """Return an inbox for every `stride` partitions."""
+        count = -(-self.partitions // stride)
+        places = (divmod(number, self.fan_out) for number in range(count))
+        return [Inbox(files_by_group[group], piece) for group, piece in places]
 
 
 def partitions_for(size: int) -> int:
-    """For rows of so many bytes: enough to keep workers busy, and each small enough to sort."""
+    """Return how many partitions suit rows of `size` bytes in all.
+
+    They are enough to keep the workers busy, and each is small enough to sort in memory.
+    """
     return -(-size // max(task_bytes_for(size), _SMALLEST_PARTITION))
 
 
-def in_runs(parcels: Iterable[Parcel]) -> Iterator[Parcel]:
-    """The same rows, in parcels of about RUN_BYTES."""
+def in_large_chunks(chunks: Iterable[RowChunk]) -> Iterator[RowChunk]:
+    """Yield the same rows, joined into chunks of about SPILL_BYTES."""
     held, size = [], 0
-    for parcel in parcels:
-        held.append(parcel)
-        size += parcel.nbytes
-        if size >= RUN_BYTES:
-            joined, held, size = Parcel.join(held), [], 0
+    for chunk in chunks:
+        held.append(chunk)
+        size += chunk.nbytes
+        if size >= SPILL_BYTES:
+            joined = RowChunk.join(held)
+            held, size = [], 0  # frees the small chunks while the caller works
             yield joined
     if size:
-        yield Parcel.join(held)
+        yield RowChunk.join(held)
 
 
-def _regroup(_: Any, exchange: Exchange, task: int, inbox: Inbox, stride: int) -> list[str]:
+def _split_group(_: Any, exchange: Exchange, task: int, inbox: Inbox, stride: int) -> list[str]:
     return exchange.send(task, exchange.receive(inbox), stride)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmill.jobs.job import EncodedBatch, Task
-from shardmill.jobs.passes.exchange import Exchange, Inbox, Parcel, partitions_for
+from shardmill.jobs.passes.exchange import Exchange, Inbox, RowChunk, partitions_for
 from shardmill.ops.curate.inputs import Split
 from shardmill.ops.curate.stages.sampling import random_keys
 from shardmill.ops.curate.table import Stages, Table, Workspace, batches, kept_batches
@@ -37,7 +37,7 @@ class _Sort(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    documents: Parcel
+    documents: RowChunk
     is_val: bool
     input_size: int
 
@@ -76,14 +76,14 @@ class Copier:
             for documents, _ in _kept_documents(self.workspace, *work):
                 yield _Batch(documents, is_val, size)
                 size = 0
-        elif parcels := list(work.shuffle.receive(work.inbox)):
-            documents, size = Parcel.join(parcels), work.input_size
-            del parcels
+        elif chunks := list(work.shuffle.receive(work.inbox)):
+            documents, size = RowChunk.join(chunks), work.input_size
+            del chunks
             documents = documents.take(documents.rows["key"].argsort())
             offsets = documents.offsets
             for part in batches(offsets[:-1] // _token_type(self.workspace).itemsize):
                 data = documents.data[offsets[part.start] : offsets[part.stop]]
-                yield _Batch(Parcel(documents.rows[part], data), False, size)
+                yield _Batch(RowChunk(documents.rows[part], data), False, size)
                 size = 0
 
     def encode(self, batch: _Batch) -> EncodedBatch:
@@ -114,18 +114,18 @@ class Copier:
 def _scatter(
     workspace: Workspace, table: Table, block: int, shuffle: Exchange, seed: int
 ) -> list[str]:
-    def parcels() -> Iterator[Parcel]:
+    def chunks() -> Iterator[RowChunk]:
         for documents, numbers in _kept_documents(workspace, table, block):
             keys = random_keys("shuffle", seed, workspace.split_of(block).source, numbers)
             documents.rows["key"], documents.rows["partition"] = keys, shuffle.partition_of(keys)
             yield documents
 
-    return shuffle.send(block, parcels())
+    return shuffle.send(block, chunks())
 
 
 def _kept_documents(
     workspace: Workspace, table: Table, block: int
-) -> Iterator[tuple[Parcel, np.ndarray]]:
+) -> Iterator[tuple[RowChunk, np.ndarray]]:
     """In batches, each with the documents' numbers in their split."""
     split, all_rows, kind = workspace.split_of(block), table.read(block), _token_type(workspace)
     delimiter = workspace.vocabulary.delimiter
@@ -142,7 +142,7 @@ def _kept_documents(
         documents["size"] = (rows["length"] + documents["begins"]) * kind.itemsize
         # Only the first can be a fragment, which gets no delimiter.
         data = data[int(not documents["begins"][0]) :]
-        yield Parcel(documents, data.view(np.uint8)), rows["number"]
+        yield RowChunk(documents, data.view(np.uint8)), rows["number"]
 
 
 def _mask_of(split: Split, rows: np.ndarray) -> np.ndarray | int:

@@ -168,9 +168,9 @@ def test_a_few_characters_of_a_script_with_no_spaces_are_only_a_phrase(first, ph
     assert leaks([{"question": text, "answer": "48"}], pages) == [0]
 
 
-@pytest.mark.parametrize("run_bytes", [exchange.RUN_BYTES, 50])
-def test_only_a_stem_or_a_lesser_passage_can_be_boilerplate(monkeypatch, run_bytes):
-    monkeypatch.setattr(exchange, "RUN_BYTES", run_bytes)
+@pytest.mark.parametrize("spill_bytes", [exchange.SPILL_BYTES, 50])
+def test_only_a_stem_or_a_lesser_passage_can_be_boilerplate(monkeypatch, spill_bytes):
+    monkeypatch.setattr(exchange, "SPILL_BYTES", spill_bytes)
     stem, rare, short, long, worked, book, *options = phrases(11, 11, 9, 23, 12, 400, *[5] * 12)
     rows = [
         {"question": question, "choices": options[n::4]}

@@ -94,9 +94,11 @@ def test_a_template_hides_no_copy_near_the_threshold(family):
     assert texts("out")[:400] == pages and len(removed("out")) >= 0.95 * len(copies)
 
 
-@pytest.mark.parametrize("run_bytes", [exchange.RUN_BYTES, 3000])
-def test_a_shared_prompt_makes_no_copies_but_a_changed_date_or_footer_does(monkeypatch, run_bytes):
-    monkeypatch.setattr(exchange, "RUN_BYTES", run_bytes)
+@pytest.mark.parametrize("spill_bytes", [exchange.SPILL_BYTES, 3000])
+def test_a_shared_prompt_makes_no_copies_but_a_changed_date_or_footer_does(
+    monkeypatch, spill_bytes
+):
+    monkeypatch.setattr(exchange, "SPILL_BYTES", spill_bytes)
     prompt, article, notice = sentences(3, lengths=(325, 325))
     pages = [f"{prompt} {own}" for own in sentences(40, 1, (15, 30))]
     assert jaccard(*pages[:2]) > 0.8
@@ -243,9 +245,9 @@ def test_bytes_that_are_no_utf8_part_words():
     assert len(shardmill.curate("in", "out", dedup="near")) == 1
 
 
-@pytest.mark.parametrize("run_bytes", [exchange.RUN_BYTES, 3000])
-def test_a_large_group_keeps_its_first_and_all_name_it(monkeypatch, run_bytes):
-    monkeypatch.setattr(exchange, "RUN_BYTES", run_bytes)
+@pytest.mark.parametrize("spill_bytes", [exchange.SPILL_BYTES, 3000])
+def test_a_large_group_keeps_its_first_and_all_name_it(monkeypatch, spill_bytes):
+    monkeypatch.setattr(exchange, "SPILL_BYTES", spill_bytes)
     (text,) = sentences(1, lengths=(60, 60))
     dataset("in", [f"{text} {number // 2}" for number in range(1000)])
     shardmill.curate("in", "out", dedup="near")
@@ -303,12 +305,12 @@ def test_the_same_conversations_go_in_every_vocabulary(styles, fitted):
         assert [line["document"] for line in removed("out")] == [9]
 
 
-def test_many_rounds_of_small_runs_give_the_same_bytes(monkeypatch):
+def test_many_rounds_of_small_spill_files_give_the_same_bytes(monkeypatch):
     documents, items = messy(700)
     dataset("in", documents), write_jsonl(Path("test.jsonl"), items)
     flags = ["--dedup", "near", "--decontaminate", "test.jsonl", "--shuffle"]
     run("shardmill", "curate", "in", "--out", "a", *flags)
-    monkeypatch.setattr(exchange, "RUN_BYTES", 20_000)
+    monkeypatch.setattr(exchange, "SPILL_BYTES", 20_000)
     monkeypatch.setattr(exchange, "FAN_OUT", 3)
     run("shardmill", "curate", "in", "--out", "b", *flags)
     assert contents(Path("a")) == contents(Path("b"))

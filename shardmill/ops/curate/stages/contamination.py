@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.errors import named
 from shardmill.jobs.job import NoDataset
-from shardmill.jobs.passes.exchange import FAN_OUT, Exchange, Inbox, Parcel
+from shardmill.jobs.passes.exchange import FAN_OUT, Exchange, Inbox, RowChunk
 from shardmill.ops.curate.matching.testsets import FEWEST_WORDS, TestSets
 from shardmill.ops.curate.report import json_line
 from shardmill.ops.curate.table import ROW_BITS, Stages, Table, Verdict, Workspace, ids_of, row_of
@@ -88,15 +88,15 @@ def _send_hits(workspace: Workspace, table: Table, block: int, hits: Exchange) -
 
     index = _test_sets(workspace).index
 
-    def parcels() -> Iterator[Parcel]:
+    def chunks() -> Iterator[RowChunk]:
         for indices, texts in workspace.kept_texts(block, table.read(block)):
             leaks = dict.fromkeys(leaks_in(texts, index))
             rows = np.array([(0, *leak) for leak in leaks], _HIT)
             rows["partition"] = rows["quotation"] % hits.partitions
             rows["id"] = ids_of(block, indices[rows["id"]])
-            yield Parcel(rows)
+            yield RowChunk(rows)
 
-    return hits.send(block, parcels())
+    return hits.send(block, chunks())
 
 
 def _sift(
@@ -112,15 +112,15 @@ def _sift(
                 contents[quotation].add(content)
     common = np.array(sorted(n for n in contents if len(contents[n]) > MOST_DOCUMENTS), np.int64)
 
-    def parcels() -> Iterator[Parcel]:
+    def chunks() -> Iterator[RowChunk]:
         for rows, _ in hits.receive(inbox):
             rows = rows[rows["is_certain"] | ~np.isin(rows["quotation"], common)]
             rows["partition"] = rows["id"] >> ROW_BITS
-            yield Parcel(rows)
+            yield RowChunk(rows)
 
     listed = np.array([(phrase, totals[phrase]) for phrase in common.tolist()], "<i8")
     workspace.scratch.write(f"boilerplate/{task}", [listed.ravel()])
-    return [counted.send(task, parcels()), _by_file(_test_sets(workspace).index.files_of(common))]
+    return [counted.send(task, chunks()), _by_file(_test_sets(workspace).index.files_of(common))]
 
 
 def _list_boilerplate(workspace: Workspace, task: int) -> str:
@@ -134,10 +134,10 @@ def _list_boilerplate(workspace: Workspace, task: int) -> str:
 def _judge(
     workspace: Workspace, table: Table, block: int, counted: Exchange, inbox: Inbox
 ) -> tuple[np.ndarray, Any]:
-    rows, parcels = table.read(block), list(counted.receive(inbox))
-    if not parcels:
+    rows, chunks = table.read(block), list(counted.receive(inbox))
+    if not chunks:
         return rows, {}
-    hits = Parcel.join(parcels).rows
+    hits = RowChunk.join(chunks).rows
     hits = hits.take(np.lexsort((hits["quotation"], ~hits["is_certain"])))
     documents, quotations = row_of(hits["id"]), hits["quotation"]
     removed, best = np.unique(documents, return_index=True)

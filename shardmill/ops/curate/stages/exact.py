@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardmill.jobs.passes.exchange import Exchange, Inbox, Parcel, in_runs, partitions_for
+from shardmill.jobs.passes.exchange import (
+    Exchange,
+    Inbox,
+    RowChunk,
+    in_large_chunks,
+    partitions_for,
+)
 from shardmill.ops.curate.table import (
     ROW_BITS,
     Stages,
@@ -50,7 +56,7 @@ def _send_digests(
 ) -> list[str]:
     rows = table.read(block)
 
-    def parcels() -> Iterator[Parcel]:
+    def chunks() -> Iterator[RowChunk]:
         for indices in kept_batches(rows):
             sent, bodies = np.empty(len(indices), _DIGEST), workspace.bodies(block, rows[indices])
             if by_tokens:  # this needs no tokenizer
@@ -63,9 +69,9 @@ def _send_digests(
                 sent["digest"] += 2 * _digests(trained)
             sent["id"] = ids_of(block, indices)
             sent["partition"] = digests.partition_of(sent["digest"][:, 0])
-            yield Parcel(sent)
+            yield RowChunk(sent)
 
-    return digests.send(block, parcels())
+    return digests.send(block, chunks())
 
 
 def _digests(texts: Texts) -> np.ndarray:
@@ -82,13 +88,13 @@ def _send_copies(
 ) -> list[str]:
     """Rows come in the order of their ids, so only the first with each digest stays at hand."""
 
-    def parcels() -> Iterator[Parcel]:
-        firsts = Parcel(np.zeros(0, _DIGEST))
-        for parcel in in_runs(digests.receive(inbox)):
-            rows = Parcel.join([firsts, parcel]).rows
+    def chunks() -> Iterator[RowChunk]:
+        firsts = RowChunk(np.zeros(0, _DIGEST))
+        for chunk in in_large_chunks(digests.receive(inbox)):
+            rows = RowChunk.join([firsts, chunk]).rows
             rows = rows.take(np.lexsort(rows["digest"].T))
             is_first = np.append(True, (rows["digest"][1:] != rows["digest"][:-1]).any(axis=1))
-            firsts = Parcel(rows[is_first])
+            firsts = RowChunk(rows[is_first])
             ids, matches = rows["id"], firsts.rows["id"][is_first.cumsum() - 1]
             goes = ~is_first & (ids >= workspace.first_train_id)
             if only_of_val:
@@ -96,9 +102,9 @@ def _send_copies(
             sent = np.empty(goes.sum(), _COPY)
             sent["id"], sent["match"] = ids[goes], matches[goes]
             sent["partition"] = sent["id"] >> ROW_BITS
-            yield Parcel(sent)
+            yield RowChunk(sent)
 
-    return copies.send(task, parcels())
+    return copies.send(task, chunks())
 
 
 def _judge(

@@ -15,7 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.jobs.passes.exchange import Exchange, Inbox, Parcel, in_runs, partitions_for
+from shardmill.jobs.passes.exchange import (
+    Exchange,
+    Inbox,
+    RowChunk,
+    in_large_chunks,
+    partitions_for,
+)
 from shardmill.ops.curate.table import (
     ID_BITS,
     ROW_BITS,
@@ -100,16 +106,16 @@ def _send_bands(
 ) -> list[str]:
     from shardmill.ops.curate.matching import similarity
 
-    def parcels() -> Iterator[Parcel]:
+    def chunks() -> Iterator[RowChunk]:
         for indices, texts in workspace.kept_texts(block, table.read(block)):
             keys, sketches, has_words = similarity.signatures(texts, count)
             rows = np.empty(keys[has_words].shape, _BAND)
             rows["key"], rows["sketch"] = keys[has_words], sketches[has_words, None]
             rows["id"] = ids_of(block, indices[has_words, None])
             rows["partition"] = bands.partition_of(rows["key"])
-            yield Parcel(rows.ravel())
+            yield RowChunk(rows.ravel())
 
-    return bands.send(block, parcels())
+    return bands.send(block, chunks())
 
 
 def _send_pairs(
@@ -118,13 +124,13 @@ def _send_pairs(
     """Rows come in the order of their ids. A bucket of any size needs only its two ends at hand."""
     from shardmill.ops.curate.kernels import minhash
 
-    def parcels() -> Iterator[Parcel]:
-        ends = Parcel(np.zeros(0, _BAND))
-        for parcel in in_runs(bands.receive(inbox)):
-            rows = _by_key(ends, parcel)
+    def chunks() -> Iterator[RowChunk]:
+        ends = RowChunk(np.zeros(0, _BAND))
+        for chunk in in_large_chunks(bands.receive(inbox)):
+            rows = _by_key(ends, chunk)
             keys, ids, found = rows["key"].copy(), rows["id"], np.empty((len(rows), 3), np.int64)
             minhash.pair_up(keys, rows["sketch"].copy(), most_bits, found)
-            is_new = ids >= max(parcel.rows["id"][0], workspace.first_train_id)
+            is_new = ids >= max(chunk.rows["id"][0], workspace.first_train_id)
             is_matched, is_crowded = is_new & (found[:, 0] >= 0), _buckets(keys)[1] > _UNCROWDED
             chosen = np.flatnonzero(is_matched | is_crowded)
             earliest, closest, distance = found[chosen].T
@@ -134,13 +140,13 @@ def _send_pairs(
             for name in ("earliest", "closest"):
                 sent[name][~is_matched[chosen]] = minhash.NO_CANDIDATE
             sent["crowded"] = is_crowded[chosen]
-            yield Parcel(sent)
+            yield RowChunk(sent)
 
             reach = minhash.NEIGHBOURS
             inner = np.flatnonzero(keys[: -2 * reach] == keys[2 * reach :]) + reach
-            ends = Parcel(np.delete(rows, inner))
+            ends = RowChunk(np.delete(rows, inner))
 
-    return pairs.send(task, parcels())
+    return pairs.send(task, chunks())
 
 
 def _judge_pairs(
@@ -172,7 +178,7 @@ def _judge_pairs(
 def _send_shingles(workspace: Workspace, table: Table, block: int, shingles: Exchange) -> list[str]:
     from shardmill.ops.curate.matching import similarity
 
-    def parcels() -> Iterator[Parcel]:
+    def chunks() -> Iterator[RowChunk]:
         rows = table.read(block)
         crowded = _crowded(rows)
         for part in batches(rows["length"][crowded].cumsum()):
@@ -181,9 +187,9 @@ def _send_shingles(workspace: Workspace, table: Table, block: int, shingles: Exc
             sent = np.empty(len(keys), _SHINGLE)
             sent["key"], sent["id"] = keys, ids_of(block, crowded[part]).repeat(np.diff(edges))
             sent["partition"] = shingles.partition_of(keys)
-            yield Parcel(sent)
+            yield RowChunk(sent)
 
-    return shingles.send(block, parcels())
+    return shingles.send(block, chunks())
 
 
 def _send_votes(
@@ -191,8 +197,8 @@ def _send_votes(
 ) -> list[str]:
     """Each rare shingle of a document is a vote for the first document that has it."""
     rows = np.zeros(0, _SHINGLE)
-    for parcel in in_runs(shingles.receive(inbox)):
-        rows = _by_key(Parcel(rows), parcel)
+    for chunk in in_large_chunks(shingles.receive(inbox)):
+        rows = _by_key(RowChunk(rows), chunk)
         rows = rows[are_new(rows["key"]) | are_new(rows["id"])]
         # One document past the limit settles it, so memory does not grow with the crowd.
         rows = rows[np.arange(len(rows)) - _buckets(rows["key"])[0] <= _RARE]
@@ -202,15 +208,15 @@ def _send_votes(
     sent = np.empty(counts.sum(), _VOTE)
     sent["id"], sent["other"], sent["shingles"] = ids[counts], others[counts], 1
     sent["partition"] = sent["id"] >> ROW_BITS
-    return votes.send(task, [Parcel(_added_up(sent))])
+    return votes.send(task, [RowChunk(_added_up(sent))])
 
 
 def _judge_votes(
     workspace: Workspace, table: Table, block: int, votes: Exchange, inbox: Inbox, threshold: float
 ) -> tuple[np.ndarray, Any]:
     rows, found = table.read(block), np.zeros(0, _VOTE)
-    for parcel in in_runs(votes.receive(inbox)):
-        found = _added_up(Parcel.join([Parcel(found), parcel]).rows)
+    for chunk in in_large_chunks(votes.receive(inbox)):
+        found = _added_up(RowChunk.join([RowChunk(found), chunk]).rows)
     found = found.take(np.lexsort((-found["shingles"], found["id"])))
     ranks = np.arange(len(found)) - _buckets(found["id"])[0]
     _verify(workspace, table, block, rows, found[ranks < _VERIFIED], threshold)
@@ -246,8 +252,8 @@ def _crowded(rows: np.ndarray) -> np.ndarray:
     return np.flatnonzero(rows["is_crowded"] & (rows["verdict"] == Verdict.KEPT))
 
 
-def _by_key(*parcels: Parcel) -> np.ndarray:
-    rows = Parcel.join(parcels).rows
+def _by_key(*chunks: RowChunk) -> np.ndarray:
+    rows = RowChunk.join(chunks).rows
     return rows.take(np.argsort(rows["key"], kind="stable"))
 
 
