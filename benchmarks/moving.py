@@ -12,7 +12,7 @@ import torch
 
 import shardmill
 from shardmill.model.hf.export import export_model
-from shardmill.model.hf.load import load_pretrained
+from shardmill.model.hf.load import open_pretrained
 from shardmill.model.hf.new_vocabulary import move_model, spell
 
 ROWS = {"seq_len": 128, "batch_size": 2, "val_tokens": 256, "val_every": 50}
@@ -30,7 +30,7 @@ def main(original: str, shards: str) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         work, new = Path(folder), shardmill.open(shards).tokenizer
-        gpt2, old = load_pretrained("gpt2")
+        gpt2, old, _ = open_pretrained("gpt2")
         model: Any = move_model(gpt2, spell(old, new), new.delimiter)
         export_model(model, new, work / "moved")
         torch.manual_seed(0)

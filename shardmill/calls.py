@@ -78,7 +78,6 @@ def operation(
             return list(result) if isinstance(result, Iterator) else result
 
         declared = [each for each in options.declared().values() if about(each).only != "command"]
-        declared.sort(key=lambda each: bool(each.kw_only))
         public: Any = functools.update_wrapper(call, function)
         public.__signature__ = inspect.Signature([*leading, *map(_parameter, declared)])
         public.__doc__ = _with_arguments(inspect.getdoc(function) or "", declared)

@@ -89,9 +89,10 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Field[Any]]:
-        """Return the fields by name: the class's own first, then those of its bases in turn."""
+        """Return the fields by name: positional ones, the class's own, then each base's."""
         by_name = {declared.name: declared for declared in fields(cls)}
-        names = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
+        names = [name for name, declared in by_name.items() if not declared.kw_only]
+        names += [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
         return {name: by_name[name] for name in names if name in by_name}
 
     @classmethod

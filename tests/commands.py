@@ -27,9 +27,9 @@ class Ended:
     err: str
 
 
-def attempt(command, *arguments):
+def attempt(command, *arguments, out=None):
     """In this process, to save its start. The workers are real processes all the same."""
-    out, err = io.StringIO(), io.StringIO()
+    out, err = out or io.StringIO(), io.StringIO()
     say_once.cache_clear()
     with (
         mock.patch.object(sys, "argv", [command, *map(str, arguments)]),

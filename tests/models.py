@@ -2,11 +2,9 @@
 
 from dataclasses import asdict, replace
 
-import pytest
 import torch
 import transformers
 
-from shardmill.errors import command_spelling
 from shardmill.model.config import PRESETS
 from shardmill.model.weights import new_gpt
 from shardmill.training.checkpoint.files import save_checkpoint
@@ -24,13 +22,6 @@ DECODER = {
     "max_position_embeddings": 64,
 }
 SMALL_GPT2 = {"vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
-
-
-@pytest.fixture(autouse=True)
-def as_a_command():
-    """These tests call the commands' `main`, and expect messages with flags."""
-    with command_spelling({}):
-        yield
 
 
 def small_model(preset="tiny", **changes):

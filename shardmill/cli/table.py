@@ -56,18 +56,21 @@ MODEL_COMMANDS = {
     ),
     "generate": Command(
         "continue a prompt",
-        "runs.options:GenerateOptions",
+        "runs.options:GenerateCommand",
         "runs.generate:generate",
+        "print_samples",
     ),
     "evaluate": Command(
         "score a model on shards and on tasks",
-        "runs.options:EvaluateOptions",
+        "runs.options:EvaluateCommand",
         "runs.evaluate:evaluate",
+        "print_scores",
     ),
     "export": Command(
         "write a model as a folder that transformers loads",
-        "runs.options:ExportOptions",
+        "runs.options:ExportCommand",
         "runs.export:export",
+        "print_how_to_load",
     ),
     "trace": Command(
         "print the batch that a run trained on at one step",

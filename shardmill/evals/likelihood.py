@@ -13,10 +13,10 @@ from torch import nn
 
 from shardmill.console import Progress, plural, say
 from shardmill.evals.tasks import EvalTask, Likelihood
+from shardmill.model.any_model import logits_at
 from shardmill.model.device import Device
 from shardmill.model.hf.base import Base
 from shardmill.model.hf.export_tokenizer import tokenizer_files
-from shardmill.model.objective import logits_at
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.analysis import load_tokenizers
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from shardmill.loader.batch import IGNORE_INDEX
+from shardmill.model.any_model import evaluating
 from shardmill.model.device import Device
-from shardmill.model.objective import ModelBatch, Objective, evaluating
+from shardmill.model.objective import ModelBatch, Objective
 from shardmill.tokenizer import Tokenizer
 
 

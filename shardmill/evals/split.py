@@ -1,31 +1,67 @@
-"""Scoring shards so that two vocabularies are judged on the very same text.
+"""Chooses the tokens of a dataset that `evaluate` scores, and puts them in batches.
 
-A split of llm.c's ends in the middle of a document, and its retokenized copy does not. So a split
-is taken to be the documents that begin in it, whole, and each of their tokens is scored once.
+Copies of a dataset in two vocabularies must be scored on the very same text. But llm.c's val split
+ends in the middle of a document, and a retokenized copy's does not. So a split is taken to be the
+whole documents that begin in it, and each of their tokens is scored once.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmill.console import Progress, plural, say
 from shardmill.errors import ShardmillError, named
 from shardmill.evals.rows import ROW_ENDS, Piece, Row, cut_rows, stack
+from shardmill.model.hf.export_state import ScoringRows
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.detect.discover import find_shards, split_by_name
 from shardmill.tokenizer import Tokenizer
 
-_SEARCH_TOKENS = 1 << 20
+_CHUNK_TOKENS = 1 << 20  # how many are read at once
+
+
+class SeenTokens(NamedTuple):
+    """The first `num_tokens` tokens of some train split, which a model was trained on."""
+
+    fingerprint: str  # of a `Dataset` that holds just those tokens
+    num_tokens: int
+
+    @classmethod
+    def from_loader(cls, stored: str) -> "SeenTokens":
+        """Read the FINGERPRINT:TOKENS by which a loader's state identifies a source."""
+        fingerprint, _, count = stored.rpartition(":")
+        return cls(fingerprint, int(count))
+
+
+class SeenData(NamedTuple):
+    """What a model was trained on, so that it is not scored on the same text."""
+
+    sources: Sequence[SeenTokens]
+    # Whether it may have seen data with no val split. `sources` would not recognise that data in
+    # another form, such as a retokenized copy.
+    may_include_unsplit: bool
+
+    def count_in(self, data: Dataset) -> int:
+        """Return how many of the first tokens of `data` the model was trained on."""
+        counts = [
+            count
+            for fingerprint, count in set(self.sources)
+            if data.section(0, count).fingerprint == fingerprint
+        ]
+        return max(counts, default=0)
 
 
 class EvalSplit:
-    """The tokens of a split, or of its first `limit` documents, for a model of tokenizer `own`.
+    """The documents of one split, or only its first `limit` documents.
 
-    `trained_on` says how much of which train splits the model has met, as `trained_tokens` reads
-    it, and `may_have_met` whether it may have met others that have no val split. `hints` are
-    those of `open_dataset`.
+    If no `split` is given, this takes val. If the data has no val split, it takes the part that the
+    model's training held out, or else all of it. `hints` are keywords of `open_dataset`.
+
+    Attributes:
+        name: "val" or "train".
+        tokenizer: The one that tells how many bytes each token stands for, if any is known.
     """
 
     def __init__(
@@ -33,111 +69,117 @@ class EvalSplit:
         path: str,
         split: str | None,
         limit: int | None,
-        own: Tokenizer | None,
-        trained_on: Sequence[str],
-        may_have_met: bool,
+        model_tokenizer: Tokenizer | None,
+        seen: SeenData,
         **hints: Any,
     ) -> None:
-        hints["verify"] = True
-        data = open_dataset(path, split or _default_split(path, hints["dtype"]), **hints)
-        if data.vocabulary is None and own:
-            say(f"{data.path} does not name its vocabulary: it is taken to be the model's")
-            hints["tokenizer"] = own
-            data = open_dataset(data.address, data.split, **hints)
-        if own is None and data.identity.source:  # with none, there is still the loss
-            own = data.tokenizer
-        if own and (example := own.traits.round_trip_error):
+        data = _open(path, split or _default_split(path, hints["dtype"]), model_tokenizer, hints)
+        tokenizer = model_tokenizer
+        if tokenizer is None and data.identity.source:
+            tokenizer = data.tokenizer
+        if tokenizer and (example := tokenizer.traits.round_trip_error):
             say(
-                f"{own.name} does not keep all text as it is written. On text that it simplifies, "
-                f"its bits per byte look too good. For example, {example}"
+                f"{tokenizer.name} does not keep all text as it is written. On text that it "
+                f"simplifies, its bits per byte look too good. For example, {example}"
             )
-        self.name, self.vocabulary, self.tokenizer = data.split, data.vocabulary, own
-        self.delimiter = own.delimiter if own and data.delimiter is None else data.delimiter
+        self.name, self.vocabulary, self.tokenizer = data.split, data.vocabulary, tokenizer
+        self.delimiter = data.delimiter
+        if tokenizer and self.delimiter is None:
+            self.delimiter = tokenizer.delimiter
+
         if split is None and data.split == "train":
-            if trained := trained_tokens(data, trained_on):
+            if trained := seen.count_in(data):
                 self.name, data = "val", data.section(trained, data.num_tokens)
-            elif may_have_met and not data.shards.is_unsplit:
+            elif seen.may_include_unsplit and not data.shards.is_unsplit:
                 raise ShardmillError(
                     f"{data.path} has no val split, and the model may have been trained on its "
                     f"text. To score all of it, give {named('split', 'train')}"
                 )
-        self._parts, self._has_mask = _whole_documents(data, limit), data.mask is not None
+        self._sections = _whole_documents(data, limit)
+        self._is_chat = data.mask is not None
 
-    def batches(
-        self, seq_len: int, batch_tokens: int, packing: str, mask_documents: bool
-    ) -> Iterator[ModelBatch]:
-        """A conversation always begins a row of its own, so that any model reads it alone."""
-        if self._has_mask:
-            packing, mask_documents = "one-per-row", False
-        rows = cut_rows(self._pieces(), self.delimiter, seq_len, ROW_ENDS[packing])
-        total = sum(part.num_tokens for part in self._parts)
+    def batches(self, layout: ScoringRows, batch_tokens: int) -> Iterator[ModelBatch]:
+        """Yield the tokens in rows of this layout, about `batch_tokens` at a time."""
+        if self._is_chat:  # each conversation gets its own row, so any model reads it by itself
+            layout = ScoringRows(layout.seq_len, "one-per-row")
+        rows = cut_rows(self._pieces(), self.delimiter, layout.seq_len, ROW_ENDS[layout.packing])
+        total = sum(section.num_tokens for section in self._sections)
         with Progress(self.name, total, "tokens") as progress:
-            for group, width in _groups(rows, batch_tokens):
-                yield stack(group, width, mask_documents)
+            for group, width in _group_rows(rows, batch_tokens):
+                yield stack(group, width, layout.document_mask)
                 progress.advance(sum(len(row.x) for row in group))
 
     def _pieces(self) -> Iterator[Piece]:
-        for part in self._parts:
-            for start, tokens in part.tokens.chunks(_SEARCH_TOKENS):
-                stop, opens = start + len(tokens), tokens == self.delimiter
-                mask = None if part.mask is None else part.mask.read(start, stop)
-                # A template may write the delimiter inside a conversation too.
-                if mask is not None and part.delimiter_side == "before":
-                    starts = part.section(start, stop).starts
-                    opens = np.isin(np.arange(len(tokens)), starts.read(0, len(starts)))
-                yield Piece(tokens, mask, opens)
+        for section in self._sections:
+            for start, tokens in section.tokens.chunks(_CHUNK_TOKENS):
+                stop = start + len(tokens)
+                mask = None if section.mask is None else section.mask.read(start, stop)
+                if mask is not None and section.delimiter_side == "before":
+                    # A chat template may write the delimiter inside a conversation too.
+                    starts = section.section(start, stop).starts
+                    is_start = np.isin(np.arange(len(tokens)), starts.read(0, len(starts)))
+                else:
+                    is_start = tokens == self.delimiter
+                yield Piece(tokens, mask, is_start)
 
 
-def _groups(rows: Iterator[Row], tokens: int) -> Iterator[tuple[list[Row], int]]:
-    """Yield as many rows at a time as fit in `tokens` once they are padded, and their width."""
-    group, width = list[Row](), 0
-    for row in rows:
-        if group and (len(group) + 1) * max(width, len(row.x)) > tokens:
-            yield group, width
-            group, width = [], 0
-        group.append(row)
-        width = max(width, len(row.x))
-    if group:
-        yield group, width
+def _open(
+    path: str, split: str, model_tokenizer: Tokenizer | None, hints: dict[str, Any]
+) -> Dataset:
+    """Open a split. If the shards do not name their vocabulary, assume the model's."""
+    data = open_dataset(path, split, verify=True, **hints)
+    if data.vocabulary is not None or model_tokenizer is None:
+        return data
+    say(f"{data.path} does not name its vocabulary: it is taken to be the model's")
+    hints = hints | {"tokenizer": model_tokenizer}
+    return open_dataset(data.address, data.split, verify=True, **hints)
 
 
 def _default_split(path: str, dtype: str | None) -> str:
     shards = find_shards(path, dtype, lazily=True)
     if shards.is_unsplit:
         return split_by_name(shards.shards[0].name)
-    has_val = "val" in shards.splits and shards.only("val").edges[-1] >= 2
+    has_val = "val" in shards.splits and shards.only("val").edges[-1] >= 2  # an input and a target
     return "val" if has_val else "train"
 
 
-def trained_tokens(data: Dataset, trained_on: Sequence[str]) -> int:
-    """Return how many of the first tokens of `data` a model was trained on.
-
-    Each of `trained_on` is a source as a loader's state names it: FINGERPRINT:TOKENS.
-    """
-    sizes = {int(source.rpartition(":")[2]) for source in trained_on}
-    met = (size for size in sizes if f"{data.section(0, size).fingerprint}:{size}" in trained_on)
-    return max(met, default=0)
-
-
 def _whole_documents(data: Dataset, limit: int | None) -> list[Dataset]:
-    """Sections that hold the documents which begin in `data`."""
-    crosses = {"val", "train"} <= set(data.splits) and data.delimiter_side != "none"
-    start = _start_of(data, 0) if crosses and data.split == "train" else 0
-    stop = _start_of(data, limit) if limit else data.num_tokens
-    parts = [data.section(start, stop)]
-    if crosses and data.split == "val" and stop == data.num_tokens:
+    """Return the sections that hold the first `limit` documents which begin in `data`."""
+    # A document may begin at the end of val, and continue at the start of train.
+    may_cross = {"val", "train"} <= set(data.splits) and data.delimiter_side != "none"
+    start = _document_start(data, 0) if may_cross and data.split == "train" else 0
+    stop = _document_start(data, limit) if limit else data.num_tokens
+    sections = [data.section(start, stop)]
+    if may_cross and data.split == "val" and stop == data.num_tokens:
         train = data.other_split("train")
-        if rest := _start_of(train, 0):
+        if rest := _document_start(train, 0):
             say(f"val's last document ends in train: scoring its {plural(rest, 'token')} there too")
-            parts.append(train.section(0, rest))
-    return parts
+            sections.append(train.section(0, rest))
+    return sections
 
 
-def _start_of(data: Dataset, document: int) -> int:
-    """Or the end, if there is no such document. This scans no more of the shards than it must."""
-    for first in range(0, data.num_tokens, _SEARCH_TOKENS):
-        starts = data.section(first, first + _SEARCH_TOKENS).starts
+def _document_start(data: Dataset, document: int) -> int:
+    """Return the offset of a document's first token, or the data's length if it has no such one.
+
+    It goes chunk by chunk, so that shards with no index are scanned no further than needed.
+    """
+    for first in range(0, data.num_tokens, _CHUNK_TOKENS):
+        starts = data.section(first, first + _CHUNK_TOKENS).starts
         if document < len(starts):
             return first + int(starts.read(document, document + 1)[0])
         document -= len(starts)
     return data.num_tokens
+
+
+def _group_rows(rows: Iterator[Row], batch_tokens: int) -> Iterator[tuple[list[Row], int]]:
+    """Yield groups of rows that fit in `batch_tokens` once padded, each with its padded width."""
+    group: list[Row] = []
+    width = 0
+    for row in rows:
+        if group and (len(group) + 1) * max(width, len(row.x)) > batch_tokens:
+            yield group, width
+            group, width = [], 0
+        group.append(row)
+        width = max(width, len(row.x))
+    if group:
+        yield group, width

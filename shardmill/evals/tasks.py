@@ -41,7 +41,6 @@ class EvalTask(ABC):
     """The examples of one JSONL file, or the first `limit` of them."""
 
     title: ClassVar[str]
-    help: ClassVar[str]  # for its flag
 
     def __init__(self, path: Path, limit: int | None = None) -> None:
         with path.open("rb") as data:
@@ -81,7 +80,7 @@ class EvalTask(ABC):
 class Lambada(EvalTask):
     """Guess the last word of a passage."""
 
-    title, help = "LAMBADA", "JSONL of LAMBADA (OpenAI's version)"
+    title = "LAMBADA"
 
     def _example(self, row: dict[str, Any]) -> TaskExample:
         context, _, word = _text(row, "text").rpartition(" ")
@@ -98,7 +97,6 @@ class MultipleChoice(EvalTask):
     """Pick the likeliest of some choices."""
 
     title = "multiple-choice"
-    help = 'JSONL of {"question": TEXT, "choices": [TEXT, ...], "answer": INDEX}'
 
     def _example(self, row: dict[str, Any]) -> TaskExample:
         question, choices, answer = _text(row, "question"), row.get("choices"), row.get("answer")
@@ -131,7 +129,7 @@ class MultipleChoice(EvalTask):
 class HellaSwag(MultipleChoice):
     """Pick the right one of four endings."""
 
-    title, help = "HellaSwag", "JSONL of HellaSwag, with labels"
+    title = "HellaSwag"
 
     def _example(self, row: dict[str, Any]) -> TaskExample:
         topic, before, last = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))

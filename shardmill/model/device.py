@@ -9,16 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask
 
 from shardmill.checks import as_choice
 from shardmill.errors import ShardmillError, named
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_MASK_BLOCK = 128  # FlexAttention's tile
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {
     "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
@@ -203,37 +200,3 @@ def matmul_dtype(tensor: Tensor) -> torch.dtype:
     kind = tensor.device.type
     is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
-
-
-def document_mask(positions: Tensor, flex: bool) -> Tensor | BlockMask:
-    """Let each token see only its own document, given its position in it, (B, T).
-
-    FlexAttention skips the hidden blocks, but it has to be compiled and cannot train on a CPU.
-    """
-    if flex:
-        return _block_mask(positions)
-    index = torch.arange(positions.shape[1], device=positions.device)
-    distance = index[:, None] - index
-    return (distance >= 0) & (distance <= positions[:, None, :, None])
-
-
-def _block_mask(positions: Tensor) -> BlockMask:
-    """From each block's first and last token. `create_block_mask` would fill in every pair."""
-
-    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query - key <= positions[row, query])
-
-    length = positions.shape[1]
-    first_keys = torch.arange(length, device=positions.device) - positions  # never falling
-    first_keys = F.pad(first_keys, (0, -length % _MASK_BLOCK), value=length)
-    first_keys = first_keys.unflatten(1, (1, -1, _MASK_BLOCK))  # (B, 1, query blocks, block)
-    starts = torch.arange(0, length, _MASK_BLOCK, device=positions.device)
-    touched = (starts <= starts[:, None]) & (starts + _MASK_BLOCK > first_keys[..., :1])
-    full = (starts < starts[:, None]) & (starts >= first_keys[..., -1:])
-
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        chosen_first = blocks.int().argsort(dim=-1, descending=True, stable=True)
-        return blocks.sum(dim=-1, dtype=torch.int32), chosen_first.int()
-
-    lists = *listed(touched & ~full), *listed(full)
-    return BlockMask.from_kv_blocks(*lists, _MASK_BLOCK, visible, (length, length))

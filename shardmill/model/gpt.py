@@ -14,7 +14,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from shardmill.model.config import GPTConfig
-from shardmill.model.device import document_mask, matmul_dtype, without_cudnn_attention
+from shardmill.model.device import matmul_dtype, without_cudnn_attention
+from shardmill.model.document_mask import document_mask
 
 Mask = Tensor | BlockMask | None
 Rotation = tuple[Tensor, Tensor] | None

@@ -1,9 +1,7 @@
-"""Any model as a loss: tokens in, cross-entropy out. This is the module that DDP and FSDP wrap."""
+"""Turns any model into a loss: tokens go in, and the cross-entropy comes out."""
 
-import copy
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,25 +12,29 @@ from torch import Tensor, nn
 from shardmill.errors import ShardmillError, named
 from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model import fused_loss
-from shardmill.model.device import Device, document_mask, without_cudnn_attention
+from shardmill.model.any_model import forward_function
+from shardmill.model.device import Device, without_cudnn_attention
+from shardmill.model.document_mask import document_mask
 from shardmill.model.gpt import GPT
-from shardmill.model.hf.router_loss import RouterLoss
+from shardmill.model.router_loss import RouterLoss
 
 
 @dataclass(frozen=True)
 class ModelBatch:
-    """What the model needs of a batch, in a form that can be split."""
+    """The tensors of a batch that the model needs. It can be split into micro-batches."""
 
-    x: Tensor  # (B, T)
-    y: Tensor  # (B, T)
-    # (B, T), each token's position in its document. They keep attention inside documents.
+    x: Tensor  # the inputs, (B, T)
+    y: Tensor  # the targets, (B, T)
+    # Each token's position in its document, (B, T). If given, attention stays inside documents.
     positions: Tensor | None = None
-    # (B, T), uniform. With them, the targets are sampled from the model itself, as Sophia needs.
+    # Uniform random numbers, (B, T). If given, the targets are sampled from the model's own
+    # predictions, which Sophia needs for its estimate of the Hessian.
     draws: Tensor | None = None
 
     @classmethod
     def of(cls, batch: Batch, mask_documents: bool) -> "ModelBatch":
-        # Without the mask, leave positions alone: finding them can mean scanning the shards.
+        """Take the tensors from a loader's batch."""
+        # Read `position` only if it is needed, since computing it can mean scanning the shards.
         return cls(batch.x, batch.y, batch.position if mask_documents else None)
 
     def __len__(self) -> int:
@@ -42,12 +44,13 @@ class ModelBatch:
         return ModelBatch(**self.map(lambda tensor: tensor[rows]))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """`function` of each tensor, under the name by which an `Objective` takes it."""
+        """Apply `function` to each tensor, and return the results as an `Objective`'s keywords."""
         return {name: function(each) for name, each in vars(self).items() if each is not None}
 
     def check_vocabulary(self, size: int) -> None:
-        """On a GPU, an id beyond the embedding would end in an assertion that names nothing."""
-        if (largest := int(max(self.x.max(), self.y.max()))) >= size:
+        """Refuse an id of `size` or more. On a GPU it would fail with an obscure assertion."""
+        largest = int(max(self.x.max(), self.y.max()))
+        if largest >= size:
             raise ShardmillError(
                 f"the data holds id {largest:,}, beyond the model's vocabulary of {size:,}: give "
                 f"the {named('tokenizer')} or {named('vocab_size')} that it was made with, or look "
@@ -55,35 +58,37 @@ class ModelBatch:
             )
 
     def split(self, parts: int, size: int | None = None) -> list["ModelBatch"]:
-        """Exactly `parts` micro-batches, since all ranks must make as many passes.
+        """Split into exactly `parts` micro-batches, since all ranks must make as many passes.
 
-        Rows without targets make up for any that are missing: one to a part, or with `size`, as
-        many as give every part that size. A compiled model then never meets a new shape.
+        If there are too few rows, rows without targets are added, so that no part is empty. With
+        `size`, every part is filled to that many rows, so a compiled model sees only one shape.
         """
-        count, rows = parts * size if size else max(parts, len(self)), self
-        if count > len(self):
-            rows = ModelBatch(
-                **self.map(lambda tensor: F.pad(tensor, (0, 0, 0, count - len(self))))
-            )
+        count = parts * size if size else max(parts, len(self))
+        rows, missing = self, count - len(self)
+        if missing > 0:
+            rows = ModelBatch(**self.map(lambda tensor: F.pad(tensor, (0, 0, 0, missing))))
             rows.y[len(self) :] = IGNORE_INDEX
         return [rows[n * count // parts : (n + 1) * count // parts] for n in range(parts)]
 
 
 class Objective(nn.Module):
+    """A model together with its loss. This is the module that DDP and FSDP wrap."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = model
         self._is_fused = fused_loss.can_fuse(model)
         self._score: Callable[..., Tensor] = fused_loss.score_in_place
-        self._call, self._flex = _model_function(model), False
+        self._call = forward_function(model)
+        self._flex = False  # whether document masks use FlexAttention
         self._router_loss = RouterLoss.of(model)
 
     def forward(
         self, x: Tensor, y: Tensor, positions: Tensor | None = None, draws: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss, and each token's own, (B, T), for the tensors of a `ModelBatch`.
+        """Return the summed loss and each token's loss, (B, T), for a `ModelBatch`'s tensors.
 
-        In training, the sum also holds a mixture of experts' balancing loss.
+        In training, the sum includes the load-balancing loss of a mixture of experts.
         """
         if self._is_fused:
             mask = None if positions is None else document_mask(positions, self._flex)
@@ -101,19 +106,25 @@ class Objective(nn.Module):
         return total, losses.detach()
 
     def attention_kernels(self) -> AbstractContextManager:
-        """Hold this over a pass and its backward, in which checkpointing calls the model again.
+        """Return a context that turns cuDNN's attention off, unless the model is our GPT.
 
-        Our GPT knows when it has a dense mask, and any other model may have one.
+        Our GPT does that itself when it has a dense mask, and any other model may have one. Wrap
+        the backward pass in it too, since activation checkpointing calls the model again there.
         """
         return nullcontext() if isinstance(self.model, GPT) else without_cudnn_attention()
 
     def compile_parts(self, device: Device, undo: ExitStack) -> None:
-        """A GPT goes block by block: all share one graph, and DDP and FSDP overlap between them."""
+        """Compile the model and the loss, until `undo` is closed.
+
+        Our GPT is compiled one transformer block at a time. The blocks then share one graph, and
+        DDP and FSDP can overlap their communication with the next block's work.
+        """
         for name in ("_call", "_score", "_flex"):
             undo.callback(setattr, self, name, getattr(self, name))
-        # Each mode and each size of the loss's chunks takes a graph, and the limit is fatal.
+        # Train mode, eval mode and each chunk size of the loss need a graph of their own, and
+        # passing the limit on graphs is an error.
         torch._dynamo.config.recompile_limit = 64
-        torch._dynamo.config.optimize_ddp = False  # it would cut a graph anew for DDP's buckets
+        torch._dynamo.config.optimize_ddp = False  # or it would split graphs at DDP's buckets
         if not self._is_fused:
             self._call = torch.compile(self._call, dynamic=False)
             return
@@ -122,95 +133,6 @@ class Objective(nn.Module):
             undo.callback(delattr, block, "forward")
         score = fused_loss.score_in_one_kernel if device.is_cuda else fused_loss.score_in_place
         self._score = torch.compile(score, fullgraph=True, dynamic=False)
-        config = self.model.config  # FlexAttention has no dropout, and no smaller heads
+        # FlexAttention supports neither dropout nor heads smaller than 16.
+        config = self.model.config
         self._flex = device.has_flex_attention and not config.dropout and config.head_dim >= 16
-
-
-def logits_function(model: nn.Module) -> Callable[..., Tensor]:
-    """A function from ids, and maybe their positions, to `model`'s logits in fp32, (B, T, V)."""
-    call = _model_function(model)
-    return lambda ids, positions=None: call(ids, positions)[0]
-
-
-def _model_function(model: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
-    """As `logits_function`, but the logits come with all that `model` returned."""
-    name, arguments = type(model).__name__, inspect.signature(model.forward).parameters
-    fixed = {"use_cache": False} if "use_cache" in arguments else {}
-
-    def call(ids: Tensor, positions: Tensor | None) -> tuple[Tensor, Any]:
-        if positions is not None and "position_ids" not in arguments:
-            raise ShardmillError(
-                f"{named('document_mask')} needs {name}.forward to take position_ids"
-            )
-        output = model(ids, **fixed, **{} if positions is None else {"position_ids": positions})
-        logits = getattr(output, "logits", output)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
-            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise ShardmillError(
-                f"{name}.forward must return logits of shape [{len(ids)}, {ids.shape[1]}, "
-                f"vocab_size], or something with .logits. It returned {found}"
-            )
-        return logits.float(), output
-
-    return call
-
-
-@torch.no_grad()
-def logits_at(model: nn.Module, texts: list[list[int]], counts: list[int]) -> Iterator[Tensor]:
-    """For each text, the logits after its last `count` tokens, (count, V)."""
-    width, device = max(1, *map(len, texts)), next(model.parameters()).device
-    # Padding on the right needs no mask, since no token looks ahead.
-    ids = torch.tensor([text + [0] * (width - len(text)) for text in texts], device=device)
-    with without_cudnn_attention():
-        rows = (
-            model.hidden_states(ids) if fused_loss.can_fuse(model) else logits_function(model)(ids)
-        )
-    for text, count, row in zip(texts, counts, rows, strict=True):
-        last = row[len(text) - count : len(text)]
-        yield model.logits(last) if fused_loss.can_fuse(model) else last
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, which leaves no trace: a resumed run must not depend on what was evaluated."""
-    modes = {module: module.training for module in model.modules()}
-    with keeping_state(model):
-        model.eval()
-        try:
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-
-
-@contextmanager
-def keeping_state(model: nn.Module) -> Iterator[None]:
-    """Undo what passes do to the buffers and the extra state that a checkpoint would hold."""
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    ]
-    extras = [
-        (module, copy.deepcopy(module.get_extra_state()))
-        for module in model.modules()
-        if type(module).set_extra_state is not nn.Module.set_extra_state
-    ]
-    try:
-        yield
-    finally:
-        for module, name, buffer, values in buffers:
-            buffer.data = values
-            setattr(module, name, buffer)
-        for module, state in extras:
-            module.set_extra_state(state)
-
-
-def context_of(model: nn.Module | None) -> int | None:
-    """The longest input that a model says it can read."""
-    if isinstance(model, GPT):
-        return model.config.context
-    config = getattr(model, "config", None)
-    config = getattr(config, "text_config", None) or config
-    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or None

@@ -10,8 +10,9 @@ from shardmill.console import say
 from shardmill.errors import ShardmillError
 from shardmill.evals.likelihood import usual_batch_tokens
 from shardmill.loader.batch import Batch
+from shardmill.model.any_model import logits_at
 from shardmill.model.device import pick_device
-from shardmill.model.objective import ModelBatch, Objective, logits_at
+from shardmill.model.objective import ModelBatch, Objective
 from shardmill.training.checkpoint.files import nearest_checkpoint
 from shardmill.training.config.options import Settings
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError, named
+from shardmill.model.any_model import evaluating, logits_function, masks_documents
 from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.gpt import GPT
 from shardmill.model.hf.transformers_class import layers_of
-from shardmill.model.masking import masks_documents
-from shardmill.model.objective import evaluating, logits_function
 from shardmill.model.weights import empty_gpt
 from shardmill.training.config.options import Settings
 

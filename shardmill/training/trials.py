@@ -20,10 +20,11 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from shardmill.console import say
 from shardmill.evals.loss import held_out_loss
+from shardmill.model.any_model import keeping_state
 from shardmill.model.device import is_out_of_memory
 from shardmill.model.gpt import GPT
 from shardmill.model.hf.transformers_class import layers_of
-from shardmill.model.objective import ModelBatch, Objective, keeping_state
+from shardmill.model.objective import ModelBatch, Objective
 from shardmill.training.config.plan import TrainPlan
 from shardmill.training.distributed import local_tensor, working_alone
 from shardmill.training.machine import describe_passes

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ import torch
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
-from shardmill.cli import evaluate
-from shardmill.errors import ShardmillError
 from shardmill.evals.tasks import HellaSwag, MultipleChoice
 from shardmill.tokenizer import load_tokenizer
+from tests import commands
+from tests.commands import refused
 from tests.datasets import byte_tokenizer
 from tests.models import GPT2, from_transformers, logits_of, make_run, small_model
 
@@ -53,14 +54,11 @@ def jsonl(path, rows):
     return str(path)
 
 
-def scores(capsys, tmp_path, model, *flags):
+def scores(tmp_path, model, *flags):
     lambada = jsonl(tmp_path / "l.jsonl", [{"text": "".join(pair)} for pair in LAMBADA])
     hellaswag = jsonl(tmp_path / "h.jsonl", [row for row, _, _ in HELLASWAG])
-    evaluate.main(
-        "shardmill evaluate",
-        [model, "--lambada", lambada, "--hellaswag", hellaswag, "--json", *flags],
-    )
-    return json.loads(capsys.readouterr().out)
+    tasks = "--lambada", lambada, "--hellaswag", hellaswag
+    return json.loads(commands.run("evaluate", model, *tasks, "--json", *flags).out)
 
 
 def expected_scores(model, encode, max_seq_len):
@@ -88,10 +86,10 @@ def expected_scores(model, encode, max_seq_len):
 
 
 @pytest.mark.slow
-def test_gpt2_scores_as_it_does_directly_in_transformers(tmp_path, capsys):
+def test_gpt2_scores_as_it_does_directly_in_transformers(tmp_path):
     encode = AutoTokenizer.from_pretrained(GPT2).encode
     expected = expected_scores(from_transformers(GPT2), encode, 1024)
-    assert scores(capsys, tmp_path, "gpt2") == expected
+    assert scores(tmp_path, "gpt2") == expected
     assert 0 < expected["lambada"]["accuracy"] < 1
     assert expected["hellaswag"]["accuracy"] != expected["hellaswag"]["accuracy_norm"]
 
@@ -101,7 +99,7 @@ def test_gpt2_scores_as_it_does_directly_in_transformers(tmp_path, capsys):
 )
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_long_examples_are_cut_and_a_bos_is_added_only_if_the_tokenizer_does(
-    tmp_path, capsys, max_seq_len, batch, adds_bos
+    tmp_path, max_seq_len, batch, adds_bos
 ):
     spec = Tokenizer.from_buffer(byte_tokenizer().files()["tokenizer.json"])
     if adds_bos:
@@ -111,7 +109,7 @@ def test_long_examples_are_cut_and_a_bos_is_added_only_if_the_tokenizer_does(
     model = small_model(context=max_seq_len)
     run = make_run(tmp_path / "run", model, load_tokenizer(tmp_path / "tok.json"))
     expected = expected_scores(model, lambda text: spec.encode(text).ids, max_seq_len)
-    assert scores(capsys, tmp_path, run, "--batch-tokens", batch) == expected
+    assert scores(tmp_path, run, "--batch-tokens", batch) == expected
 
 
 def test_markup_is_taken_out_of_hellaswag(tmp_path):
@@ -119,10 +117,10 @@ def test_markup_is_taken_out_of_hellaswag(tmp_path):
     assert task.pairs() == [(text, f" {c}") for _, text, choices in HELLASWAG for c in choices]
 
 
-def test_any_multiple_choice_file_scores_as_hellaswag_does(tmp_path, capsys):
+def test_any_multiple_choice_file_scores_as_hellaswag_does(tmp_path):
     run = make_run(tmp_path / "run", small_model(context=128), byte_tokenizer())
     rows = [{"question": q, "choices": c, "answer": int(r["label"])} for r, q, c in HELLASWAG]
-    found = scores(capsys, tmp_path, run, "--task", jsonl(tmp_path / "quiz.jsonl", rows))
+    found = scores(tmp_path, run, "--task", jsonl(tmp_path / "quiz.jsonl", rows))
     assert found["quiz"] == found["hellaswag"]
 
 
@@ -135,15 +133,12 @@ def test_a_task_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert MultipleChoice(path).pairs() == [("Le café est", " noir"), ("Le café est", " 🙂")] * 2
 
 
-def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path, capsys):
+def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path):
     model = small_model()
     run = make_run(tmp_path / "run", model, byte_tokenizer())
     (tmp_path / "l.jsonl").write_text('\n{"text": "a"}\nnot read\n')
-    evaluate.main(
-        "shardmill evaluate", [run, "--lambada", str(tmp_path / "l.jsonl"), "--limit", "1"]
-    )
+    line = commands.run("evaluate", run, "--lambada", tmp_path / "l.jsonl", "--limit", 1).out
     total = logits_of(model, [256, 32]).log_softmax(1)[[0, 1], [32, 97]].sum()
-    line = capsys.readouterr().out
     assert line.startswith("lambada    accuracy 0.00%, perplexity") and "(1 example)" in line
     assert float(line.split()[4].replace(",", "")) == pytest.approx(math.exp(-total), rel=1e-4)
 
@@ -167,15 +162,13 @@ def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path,
 )
 def test_a_wrong_file_is_named_before_the_model_is_loaded(tmp_path, flag, content, message):
     (tmp_path / "task.jsonl").write_bytes(content)
-    with pytest.raises(ShardmillError, match=rf"task\.jsonl.*{message}"):
-        evaluate.main("shardmill evaluate", ["./no-such-model", flag, str(tmp_path / "task.jsonl")])
+    said = refused("evaluate", "./no-such-model", flag, tmp_path / "task.jsonl")
+    assert re.search(rf"task\.jsonl.*{message}", said)
 
 
-def test_texts_that_are_cut_are_counted(tmp_path, capsys):
+def test_texts_that_are_cut_are_counted(tmp_path):
     run = make_run(tmp_path / "run", small_model(context=8), byte_tokenizer())
     texts = ["short one", "longer one", "a b"]  # the last token need not fit, so 9 do
-    evaluate.main(
-        "shardmill evaluate",
-        [run, "--lambada", jsonl(tmp_path / "l.jsonl", [{"text": t} for t in texts])],
-    )
-    assert "LAMBADA: 1 of 3 texts cut from the left" in capsys.readouterr().err
+    task = jsonl(tmp_path / "l.jsonl", [{"text": t} for t in texts])
+    said = commands.run("evaluate", run, "--lambada", task).err
+    assert "LAMBADA: 1 of 3 texts cut from the left" in said

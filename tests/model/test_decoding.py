@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from transformers import generation
 
-from shardmill.model.generation import Completion, Decoder, Sampling, window_start
+from shardmill.model.decoder import Decoder, window_start
+from shardmill.model.generation import Completion, Sampling
 from shardmill.model.gpt import GPT
 from tests.datasets import byte_tokenizer
 from tests.models import logits_of, small_model

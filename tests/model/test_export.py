@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 
 import pytest
@@ -6,12 +7,11 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 import shardmill
-from shardmill.cli import export, generate
-from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
-from shardmill.model.hf.load import load_pretrained
+from shardmill.model.hf.load import open_pretrained
 from shardmill.tokenizer import load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
+from tests.commands import refused, run
 from tests.datasets import FIXTURES, byte_tokenizer
 from tests.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
 from tests.tokenizer.chat_templates import PLAIN, small_tokenizer
@@ -35,8 +35,8 @@ VARIANTS = [
 
 
 def exported(tmp_path, model, *flags, tokenizer=None):
-    run = make_run(tmp_path / "run", model, tokenizer or byte_tokenizer())
-    export.main("shardmill export", [run, str(tmp_path / "out"), *flags])
+    trained = make_run(tmp_path / "run", model, tokenizer or byte_tokenizer())
+    run("export", trained, tmp_path / "out", *flags)
     return tmp_path / "out"
 
 
@@ -44,7 +44,7 @@ def exported(tmp_path, model, *flags, tokenizer=None):
 def test_an_export_gives_the_same_logits_in_transformers_and_back_here(tmp_path, preset, changes):
     model = small_model(preset, **changes)
     folder = exported(tmp_path, model)
-    theirs, (back, tokenizer) = from_transformers(folder), load_pretrained(folder)
+    theirs, (back, tokenizer, _) = from_transformers(folder), open_pretrained(folder)
     assert type(theirs).__name__ == CLASSES[preset.split("-")[0]]
     assert tokenizer.fingerprint == byte_tokenizer().fingerprint
     for other in (theirs, back):
@@ -69,8 +69,8 @@ def test_an_export_gives_the_same_logits_in_transformers_and_back_here(tmp_path,
     ],
 )
 def test_any_other_shape_is_refused_by_the_option_in_the_way(tmp_path, preset, changes, needed):
-    with pytest.raises(ShardmillError, match=needed):
-        exported(tmp_path, small_model(preset, **changes))
+    trained = make_run(tmp_path / "run", small_model(preset, **changes), byte_tokenizer())
+    assert re.search(needed, refused("export", trained, tmp_path / "out"))
     assert not (tmp_path / "out").exists()
 
 
@@ -89,11 +89,10 @@ def test_transformers_tokenizes_as_we_do_whatever_the_class(tmp_path, preset, na
 
 
 @pytest.mark.parametrize("preset", ["tiny", "llama-135m", "speedrun"])
-def test_transformers_generates_what_we_do(tmp_path, capsys, preset):
+def test_transformers_generates_what_we_do(tmp_path, preset):
     folder = exported(tmp_path, small_model(preset))
     flags = ["--prompt", "Hello", "--temperature", "0", "--max-tokens", "20", "--json"]
-    generate.main("shardmill generate", [str(tmp_path / "run"), *flags])
-    ours = json.loads(capsys.readouterr().out)["tokens"]
+    ours = json.loads(run("generate", tmp_path / "run", *flags).out)["tokens"]
     model, tokenizer = from_transformers(folder), AutoTokenizer.from_pretrained(folder)
     inputs = tokenizer(tokenizer.bos_token + "Hello", return_tensors="pt")
     assert model.generate(**inputs, max_new_tokens=20)[0, 6:].tolist() == ours
@@ -143,7 +142,7 @@ def test_an_export_has_the_keys_that_llama_cpp_and_transformers_4_read(tmp_path)
 
 def test_exporting_an_export_changes_nothing(tmp_path):
     first = exported(tmp_path, small_model("speedrun"), "--chat")
-    export.main("shardmill export", [str(first), str(tmp_path / "second")])
+    run("export", first, tmp_path / "second")
     for file in first.iterdir():
         assert file.read_bytes() == (tmp_path / "second" / file.name).read_bytes(), file.name
 
@@ -152,18 +151,16 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):
     folder = exported(tmp_path, small_model())
     (folder / "README.md").write_text("mine")
     full = (folder / "model.safetensors").stat().st_size
-    export.main("shardmill export", [str(tmp_path / "run"), str(folder), "--dtype", "bf16"])
+    run("export", tmp_path / "run", folder, "--dtype", "bf16")
     assert (folder / "model.safetensors").stat().st_size < 0.55 * full
     assert (folder / "README.md").read_text() == "mine"
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
 
     (folder / "config.json").write_text("{}")
-    with pytest.raises(ShardmillError, match=r"config\.json that is no export's"):
-        export.main("shardmill export", [str(tmp_path / "run"), str(folder)])
-    with pytest.raises(ShardmillError, match="is a run"):
-        export.main("shardmill export", [str(tmp_path / "run"), str(tmp_path / "run")])
-    with pytest.raises(ShardmillError, match="is a file"):
-        export.main("shardmill export", [str(tmp_path / "run"), str(folder / "README.md")])
+    trained = tmp_path / "run"
+    assert "config.json that is not from an export" in refused("export", trained, folder)
+    assert "is a run" in refused("export", trained, trained)
+    assert "is a file" in refused("export", trained, folder / "README.md")
 
 
 def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
@@ -172,8 +169,7 @@ def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        with pytest.raises(ShardmillError, match="make room"):
-            export.main("shardmill export", [str(tmp_path / "run"), str(folder)])
+        assert "make room" in refused("export", tmp_path / "run", folder)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
@@ -185,7 +181,7 @@ def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
 )
 def test_a_stored_export_still_gives_its_logits(release, expected, tmp_path):
     folder = FIXTURES / release / "export"
-    model, tokenizer = load_pretrained(folder)
+    model, tokenizer, _ = open_pretrained(folder)
     tokens = tokenizer.encode_documents(["Hello"]).tokens
     again = shardmill.Run(folder).export(tmp_path)
     for each in (model, from_transformers(folder), from_transformers(again)):

@@ -335,7 +335,7 @@ def test_a_model_that_began_as_an_export_is_not_overwritten(tmp_path):
     mine.save_pretrained(tmp_path / "mine")
     shutil.copytree(tmp_path / "mine", out, dirs_exist_ok=True)
     for folder in (tmp_path / "mine", out):
-        with pytest.raises(shardmill.ShardmillError, match="no export's"):
+        with pytest.raises(shardmill.ShardmillError, match="not from an export"):
             base.export(folder)
 
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask
 
 from shardmill.model.config import PRESETS, GPTConfig
-from shardmill.model.device import document_mask, pick_device
+from shardmill.model.device import pick_device
+from shardmill.model.document_mask import document_mask
 from shardmill.model.fused_loss import (
     head_loss,
     sample_targets,

@@ -18,11 +18,11 @@ pytestmark = pytest.mark.slow
 LOAD = """
 import json, sys, torch
 from shardmill.errors import ShardmillError
-from shardmill.model.hf.load import load_pretrained
+from shardmill.model.hf.load import open_pretrained
 
 for name in sys.argv[1:]:
     try:
-        model, _ = load_pretrained(name)
+        model, _, _ = open_pretrained(name)
         print(json.dumps(model(torch.tensor([[1, 2, 3]]))[0, -1].tolist()))
     except ShardmillError as error:
         print(json.dumps(str(error)))

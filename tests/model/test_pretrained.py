@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
 from shardmill.model.gpt import GPT
-from shardmill.model.hf.load import load_pretrained
+from shardmill.model.hf.load import open_pretrained
 from shardmill.model.hf.transformers_class import describe_class, load_class, read_config
 from shardmill.model.weights import unique_state
 from shardmill.tokenizer import load_tokenizer
@@ -42,7 +42,7 @@ def edit_config(folder, **changes):
 
 
 def assert_same_logits(folder):
-    model, _ = load_pretrained(folder)
+    model, _, _ = open_pretrained(folder)
     expected = logits_of(from_transformers(folder), TOKENS)
     torch.testing.assert_close(logits_of(model, TOKENS), expected, atol=1e-4, rtol=1e-4)
 
@@ -52,7 +52,7 @@ def assert_same_logits(folder):
     ("name", "repo", "parameters"), [("gpt2", GPT2, 124_439_808), (SMOLLM2, SMOLLM2, 134_515_008)]
 )
 def test_published_models_give_transformers_logits(name, repo, parameters):
-    model, tokenizer = load_pretrained(name)
+    model, tokenizer, _ = open_pretrained(name)
     text = "The quick brown fox jumps over 13 lazy dogs, naïvely."
     tokens = tokenizer.encode(text).tolist()
     assert tokens == transformers.AutoTokenizer.from_pretrained(repo).encode(text)
@@ -78,7 +78,7 @@ def test_published_models_give_transformers_logits(name, repo, parameters):
 )
 def test_what_transformers_saves_gives_its_logits(tmp_path, kind, options):
     save_with_transformers(tmp_path, kind, **options)
-    assert type(load_pretrained(tmp_path)[0]) is GPT
+    assert type(open_pretrained(tmp_path)[0]) is GPT
     assert_same_logits(tmp_path)
 
 
@@ -103,7 +103,7 @@ def test_what_transformers_saves_gives_its_logits(tmp_path, kind, options):
 )
 def test_what_our_gpt_cannot_hold_loads_in_its_own_class(tmp_path, kind, options):
     save_with_transformers(tmp_path, kind, **options)
-    model, _ = load_pretrained(tmp_path)
+    model, _, _ = open_pretrained(tmp_path)
     assert type(model) is type(from_transformers(tmp_path))
     assert_same_logits(tmp_path)
     again = load_class(read_config(describe_class(model)), unique_state(model))  # a checkpoint's
@@ -120,7 +120,7 @@ def test_of_a_multimodal_model_the_text_part_loads(tmp_path):
     whole = transformers.Gemma3ForConditionalGeneration(config).eval()
     whole.save_pretrained(tmp_path)
     byte_tokenizer().save(tmp_path)
-    found = logits_of(load_pretrained(tmp_path)[0], TOKENS)
+    found = logits_of(open_pretrained(tmp_path)[0], TOKENS)
     torch.testing.assert_close(found, logits_of(whole, TOKENS))
 
 
@@ -130,7 +130,7 @@ def test_a_special_token_may_have_no_embedding(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
-    assert load_pretrained(tmp_path)[1].vocab_size == 258
+    assert open_pretrained(tmp_path)[1].vocab_size == 258
     assert_same_logits(tmp_path)
 
 
@@ -138,7 +138,7 @@ def test_a_kernel_that_the_config_names_is_not_fetched(tmp_path):
     save_with_transformers(tmp_path, "qwen3")
     expected = logits_of(from_transformers(tmp_path), TOKENS)
     edit_config(tmp_path, attn_implementation="some/kernel", _attn_implementation="some/kernel")
-    assert torch.equal(logits_of(load_pretrained(tmp_path)[0], TOKENS), expected)
+    assert torch.equal(logits_of(open_pretrained(tmp_path)[0], TOKENS), expected)
 
 
 def test_rope_as_transformers_4_wrote_it(tmp_path):
@@ -166,14 +166,14 @@ def test_a_head_of_its_own_outranks_the_config(tmp_path):
 def test_a_key_that_is_not_known_means_its_own_class(tmp_path, kind, changes):
     save_with_transformers(tmp_path, kind)
     edit_config(tmp_path, **changes)
-    assert type(load_pretrained(tmp_path)[0]) is type(from_transformers(tmp_path))
+    assert type(open_pretrained(tmp_path)[0]) is type(from_transformers(tmp_path))
     assert_same_logits(tmp_path)
 
 
 def test_a_loaded_model_can_be_trained_and_saved(tmp_path):
     save_with_transformers(tmp_path, "gpt2")
     before = (tmp_path / "model.safetensors").read_bytes()
-    model, _ = load_pretrained(tmp_path)
+    model, _, _ = open_pretrained(tmp_path)
     model(torch.tensor([TOKENS])).sum().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     save_file(model.state_dict(), tmp_path / "again")  # refuses views and shared storage
@@ -203,7 +203,7 @@ def test_what_would_give_other_logits_is_refused(tmp_path, kind, changes, messag
     save_with_transformers(tmp_path, kind)
     edit_config(tmp_path, **changes)
     with pytest.raises(ShardmillError, match=message):
-        load_pretrained(tmp_path)
+        open_pretrained(tmp_path)
 
 
 def test_pickled_weights_are_not_read(tmp_path):
@@ -211,7 +211,7 @@ def test_pickled_weights_are_not_read(tmp_path):
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(ShardmillError, match="pickled weights are never read"):
-        load_pretrained(tmp_path)
+        open_pretrained(tmp_path)
 
 
 def test_damaged_and_missing_files_are_named(tmp_path):
@@ -219,21 +219,21 @@ def test_damaged_and_missing_files_are_named(tmp_path):
     part = sorted(tmp_path.glob("*.safetensors"))[1]
     part.write_bytes(part.read_bytes()[:-10])
     with pytest.raises(ShardmillError, match=f"{part.name} is damaged"):
-        load_pretrained(tmp_path)
+        open_pretrained(tmp_path)
     part.unlink()
     with pytest.raises(ShardmillError, match=f"lacks {part.name}"):
-        load_pretrained(tmp_path)
+        open_pretrained(tmp_path)
     (tmp_path / "config.json").unlink()
     with pytest.raises(ShardmillError, match=r"neither a config\.json nor a checkpoint"):
-        load_pretrained(tmp_path)
+        open_pretrained(tmp_path)
     with pytest.raises(ShardmillError, match="no such folder"):
-        load_pretrained(str(tmp_path / "absent"))
+        open_pretrained(str(tmp_path / "absent"))
 
 
 def test_a_folder_of_runs_and_a_file_each_get_a_way_out(tmp_path):
     for age, name in enumerate(["b", "c", "a"]):
         os.utime(make_run(tmp_path / name, small_model(), None), (age, age))
     with pytest.raises(ShardmillError, match=f"the newest is {tmp_path / 'a'}$"):
-        load_pretrained(tmp_path)
+        open_pretrained(tmp_path)
     with pytest.raises(ShardmillError, match="is a file"):
-        load_pretrained(tmp_path / "a/checkpoints/step-000001/model.safetensors")
+        open_pretrained(tmp_path / "a/checkpoints/step-000001/model.safetensors")

@@ -6,7 +6,6 @@ import pytest
 from transformers import AutoTokenizer
 
 import shardmill
-from shardmill.cli import evaluate, export, generate
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer.chat import ChatEncoder
 from tests.commands import refused, run
@@ -36,10 +35,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_it_replies_and_stops_at_the_end_of_its_turn(folder, capsys):
+def test_it_replies_and_stops_at_the_end_of_its_turn(folder):
     prompts = [f"--prompt={ask}" for ask in REPLIES]
-    generate.main("shardmill generate", [f"{folder}/run", *prompts, "--temperature=0"])
-    assert capsys.readouterr().out == "pöng.\n---\ntock 🙂\n"
+    ended = run("generate", f"{folder}/run", *prompts, "--temperature=0")
+    assert ended.out == "pöng.\n---\ntock 🙂\n"
 
 
 def test_raw_text_takes_a_flag_and_a_reply_takes_a_prompt(folder):
@@ -68,28 +67,27 @@ def test_conversations_are_kept_whole_where_they_can_be(folder, capsys, flags, p
 
 
 def test_the_template_can_be_left_out_of_its_export(folder):
-    export.main("shardmill export", [f"{folder}/run", f"{folder}/plain", "--no-chat"])
+    run("export", f"{folder}/run", f"{folder}/plain", "--no-chat")
     assert AutoTokenizer.from_pretrained(folder / "plain").chat_template is None
     assert shardmill.Run(folder / "plain").generate("ping", max_tokens=1).startswith("ping")
 
 
-def test_it_scores_well_on_what_it_learned(folder, capsys):
-    evaluate.main("shardmill evaluate", [f"{folder}/run", f"--shards={folder}/shards", "--json"])
-    assert json.loads(capsys.readouterr().out)["loss"] < 0.05
+def test_it_scores_well_on_what_it_learned(folder):
+    ended = run("evaluate", f"{folder}/run", f"--shards={folder}/shards", "--json")
+    assert json.loads(ended.out)["loss"] < 0.05
 
 
-def test_tuning_on_shorter_rows_does_not_shorten_its_reach(folder, capsys):
+def test_tuning_on_shorter_rows_does_not_shorten_its_reach(folder):
     shorter = [f"--init={folder}/run", f"--out={folder}/shorter", "--steps=1", "--seq-len=64"]
     train([f"--shards={folder}/shards", *shorter, "--batch-size=2", "--keep-val-copies"])
-    generate.main(
-        "shardmill generate",
-        [f"{folder}/shorter", "--no-chat", "--prompt", "a" * 100, "--max-tokens=1"],
+    ended = run(
+        "generate", f"{folder}/shorter", "--no-chat", "--prompt", "a" * 100, "--max-tokens=1"
     )
-    assert "the model reads 96 tokens" in capsys.readouterr().err
+    assert "the model reads 96 tokens" in ended.err
 
 
 def test_its_export_replies_in_transformers_and_trains_on(folder):
-    export.main("shardmill export", [f"{folder}/run", f"{folder}/out"])
+    run("export", f"{folder}/run", f"{folder}/out")
     tokenizer = AutoTokenizer.from_pretrained(folder / "out")
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": "ping"}], add_generation_prompt=True, return_tensors="pt"

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from shardmill.model.config import PRESETS
-from shardmill.model.device import document_mask, pick_device, tokens_per_chunk
+from shardmill.model.device import pick_device, tokens_per_chunk
+from shardmill.model.document_mask import document_mask
 from shardmill.model.fused_loss import head_loss, score_in_one_kernel
 from shardmill.model.gpt import GPT, attend
 from shardmill.training.trainer import Trainer

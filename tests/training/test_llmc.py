@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import shardmill
 from benchmarks.shards import write_shard
-from shardmill.model.hf.load import load_pretrained
+from shardmill.model.hf.load import open_pretrained
 from shardmill.model.objective import Objective
 from shardmill.tokenizer import load_tokenizer
 from tests.training.runs import column, train
@@ -63,7 +63,7 @@ def test_logits_and_all_gradients(shards):
     from transformers import GPT2LMHeadModel
 
     batch = next(shardmill.Loader(shards, seq_len=64, batch_size=4, shuffle=False))
-    model, _ = load_pretrained(GPT2)
+    model, _, _ = open_pretrained(GPT2)
     (Objective(model)(batch.x, batch.y)[0] / 256).backward()
     with torch.no_grad():
         logits = model(batch.x)

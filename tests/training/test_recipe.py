@@ -6,7 +6,7 @@ import torch
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
-from shardmill.model.generation import Decoder
+from shardmill.model.decoder import Decoder
 from shardmill.model.objective import Objective
 from shardmill.training.config.defaults import choose_learning
 from shardmill.training.config.options import Settings

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardmill.model.config import GPTConfig
-from shardmill.model.generation import Decoder
+from shardmill.model.decoder import Decoder
 from shardmill.model.gpt import GPT, Block
 from shardmill.training.trainer import Trainer
 from tests.commands import ROOT, run, write_jsonl

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.model.generation import Decoder
+from shardmill.model.decoder import Decoder
 from tests.models import from_transformers, logits_of, save_with_transformers
 from tests.references import prose as paragraphs
 from tests.training.runs import column, rewind, train, train_on_ranks

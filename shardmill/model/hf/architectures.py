@@ -9,14 +9,8 @@ from torch import Tensor
 
 from shardmill.errors import named
 from shardmill.model.config import GPTConfig
-from shardmill.model.hf.base import (
-    CHAT_KEY,
-    CHECKSUM_KEY,
-    GENERATION_KEYS,
-    REACH_KEY,
-    ROWS_KEY,
-    VERSION_KEY,
-)
+from shardmill.model.hf.base import GENERATION_KEYS
+from shardmill.model.hf.export_state import EXPORT_KEYS
 
 Weights = dict[str, Tensor]
 
@@ -27,7 +21,7 @@ _ROPE_SCALING = (
 )  # fmt: skip
 # These keys of any config.json leave the logits alone.
 _INERT = {
-    *GENERATION_KEYS, VERSION_KEY, CHAT_KEY, REACH_KEY, ROWS_KEY, CHECKSUM_KEY,
+    *GENERATION_KEYS, *EXPORT_KEYS,
     "architectures", "model_type", "_name_or_path", "transformers_version", "dtype", "torch_dtype",
     "initializer_range", "use_cache", "gradient_checkpointing", "task_specific_params",
     "id2label", "label2id", "_num_labels", "transformers.js_config",
@@ -41,7 +35,7 @@ class Architecture:
     model_type: ClassVar[str]
     prefix: ClassVar[str]  # of every weight but the head's
     fixed: ClassVar[dict[str, Any]]  # our options that the class gives no choice about
-    widened: ClassVar[dict[str, Any]] = {}  # parameters that it has, wanted or not
+    extra_parameters: ClassVar[dict[str, Any]] = {}  # parameters that it has, wanted or not
     keys: ClassVar[dict[str, str]]  # our options, and their keys in config.json
     modules: ClassVar[dict[str, str]]  # our names for modules, and the class's; {} is the layer
     required: ClassVar[dict[str, Any]]  # keys of config.json that may only have these values
@@ -78,7 +72,7 @@ class Architecture:
         """The keys of config.json that describe the shape."""
         return {key: getattr(config, option) for option, key in self.keys.items()}
 
-    def obstacles(self, config: GPTConfig) -> list[str]:
+    def needed_flags(self, config: GPTConfig) -> list[str]:
         """What the class needs and `config` lacks, as flags of the trainer."""
         fixed = self.fixed.items()
         return [_as_flag(name, value) for name, value in fixed if getattr(config, name) != value]
@@ -89,7 +83,7 @@ class Architecture:
         # A model saved without its head, as GPT-2 was, has no prefix.
         return _renamed({n.removeprefix(self.prefix): w for n, w in theirs.items()}, ours)
 
-    def without_a_name(self, ours: Weights) -> list[str]:
+    def unknown_weights(self, ours: Weights) -> list[str]:
         """Weights that an edit to the GPT added, and that an export would lose."""
         known = {*self.modules, *Llama.modules, "head"}
         patterns = {f"{module}.{kind}" for module in known for kind in ("weight", "bias")}
@@ -109,7 +103,7 @@ class GPT2(Architecture):
         "embedding_norm": False,
         "softcap": None,
     }
-    widened: ClassVar = {"bias": True, "norm_weights": True}
+    extra_parameters: ClassVar = {"bias": True, "norm_weights": True}
     keys: ClassVar = {
         "vocab_size": "vocab_size",
         "context": "n_positions",
@@ -154,14 +148,14 @@ class GPT2(Architecture):
         activation = _ACTIVATIONS[config.activation]
         return super().write_config(config) | more | {"activation_function": activation}
 
-    def obstacles(self, config: GPTConfig) -> list[str]:
+    def needed_flags(self, config: GPTConfig) -> list[str]:
         unmet = {
             f"{named('activation')} gelu": config.activation == "swiglu",
             named("kv_heads", config.heads): config.num_kv_heads != config.heads,
             f"{named('head_size')} of width / heads": config.heads * config.head_dim
             != config.width,
         }
-        return super().obstacles(config) + [need for need, lacking in unmet.items() if lacking]
+        return super().needed_flags(config) + [need for need, lacking in unmet.items() if lacking]
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         weights = self._transposed(super().import_weights(theirs, config))
@@ -247,7 +241,7 @@ class Llama(_RopeDecoder):
         "embedding_norm": False,
         "softcap": None,
     }
-    widened: ClassVar = {"norm_weights": True}
+    extra_parameters: ClassVar = {"norm_weights": True}
     modules: ClassVar = {
         "embedding": "embed_tokens",
         "blocks.{}.attention_norm": "layers.{}.input_layernorm",
@@ -275,13 +269,13 @@ class Llama(_RopeDecoder):
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         return super().write_config(config) | {"mlp_bias": config.bias}
 
-    def obstacles(self, config: GPTConfig) -> list[str]:
+    def needed_flags(self, config: GPTConfig) -> list[str]:
         uneven = (
             [f"{named('heads')} that divide {named('width')}"]
             if config.width % config.heads
             else []
         )
-        return super().obstacles(config) + uneven
+        return super().needed_flags(config) + uneven
 
 
 class NanoChat(_RopeDecoder):
@@ -310,9 +304,9 @@ class NanoChat(_RopeDecoder):
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         return super().write_config(config) | {"final_logit_softcapping": config.softcap}
 
-    def obstacles(self, config: GPTConfig) -> list[str]:
+    def needed_flags(self, config: GPTConfig) -> list[str]:
         gated = [f"{named('activation')} relu2"] if config.activation == "swiglu" else []
-        return super().obstacles(config) + gated
+        return super().needed_flags(config) + gated
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         return self._mirrored(super().import_weights(theirs, config), config)

@@ -4,12 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shardmill.model.hf.export_state import ExportState, upgrade
 from shardmill.tokenizer import Tokenizer
 
-# The keys of an export's config.json that are ours. transformers ignores them.
-VERSION_KEY, CHAT_KEY, REACH_KEY = "shardmill_export", "shardmill_chat", "shardmill_reach"
-CHECKSUM_KEY = "shardmill_checksum"  # of the weights
-ROWS_KEY = "shardmill_rows"  # those that `evaluate` scores its run on
 PLAIN_TOKENIZER = "PreTrainedTokenizerFast"  # this class reads tokenizer.json as it is
 
 # The keys of a generation config that older models keep in config.json.
@@ -51,6 +48,11 @@ class Base:
     shapes: dict[str, list[int]] = field(default_factory=dict)
     max_seq_len: int | None = None
     processor_files: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def export_state(self) -> ExportState:
+        """What shardmill recorded in its config.json, if it is an export."""
+        return upgrade(self.config)
 
     @property
     def stop_ids(self) -> list[int]:

@@ -13,13 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError
+from shardmill.model.any_model import is_transformers
 
 # A config.json can name a kernel on the Hub under these, which would be fetched and run.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map")
-
-
-def is_transformers(model: nn.Module) -> bool:
-    return type(model).__module__.startswith("transformers.")
 
 
 def read_config(description: dict[str, Any]) -> Any:

@@ -10,10 +10,10 @@ from torch import nn
 from shardmill.console import say
 from shardmill.evals.likelihood import TokenizedTask, usual_batch_tokens
 from shardmill.evals.tasks import Likelihood
+from shardmill.model.any_model import context_of, evaluating
 from shardmill.model.generation import Sampling, complete, start_completions
 from shardmill.model.hf.base import Base
 from shardmill.model.hf.transformers_class import load_class, read_config
-from shardmill.model.objective import context_of, evaluating
 from shardmill.model.weights import empty_gpt, load_state, unique_state
 from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.config.plan import TrainPlan

@@ -10,12 +10,13 @@ import xxhash
 from torch import nn
 
 from shardmill.errors import ShardmillError, named
-from shardmill.model.hf.base import CHAT_KEY, Base
+from shardmill.model.any_model import context_of
+from shardmill.model.hf.base import Base
 from shardmill.model.hf.export_tokenizer import trained_template
-from shardmill.model.hf.load import is_run, open_pretrained
+from shardmill.model.hf.files import is_run
+from shardmill.model.hf.load import open_pretrained
 from shardmill.model.hf.new_vocabulary import move_model, spell
 from shardmill.model.hf.transformers_class import generation_settings
-from shardmill.model.objective import context_of
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
@@ -42,7 +43,7 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
     if not is_run(name):
         model, own, base = open_pretrained(name)
         longest = base.max_seq_len or _ASSUMED_CONTEXT
-        is_chat = bool(base.config.get(CHAT_KEY))
+        is_chat = base.export_state.is_chat
         return InitWeights(model, own, own.fingerprint, longest, is_chat, asdict(base))
     checkpoint = open_checkpoint(name)
     module = checkpoint.load_model() if module is None else module

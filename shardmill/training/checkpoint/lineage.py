@@ -2,13 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from shardmill.errors import ShardmillError
 from shardmill.loader.state import saved_sources
-from shardmill.model.hf.base import ROWS_KEY, VERSION_KEY
-from shardmill.model.hf.load import is_run
+from shardmill.model.hf.export_state import upgrade
+from shardmill.model.hf.files import is_run
 from shardmill.training.checkpoint.files import open_checkpoint
 from shardmill.training.checkpoint.init_weights import InitWeights
-from shardmill.training.config.options import Settings
 
 
 class Lineage(NamedTuple):
@@ -20,24 +18,13 @@ class Lineage(NamedTuple):
     # It may have met data that has no val split, which in another form `trained_on` would miss.
     met_unsplit_data: bool = False
 
-    def rows(self, max_seq_len: int) -> dict[str, Any] | None:
-        """Return the rows for an export to state, unless they are any pretrained model's."""
-        if self[:3] == Lineage(max_seq_len)[:3]:
-            return None
-        return dict(zip(self._fields[:3], self, strict=False))
-
 
 def lineage_of(name: str, weights: InitWeights) -> Lineage:
     """Read the past of a run, a checkpoint or a pretrained model, which holds `weights`."""
     if not is_run(name):
-        config = weights.base["config"] if weights.base else {}
-        rows = config.get(ROWS_KEY) or {"seq_len": weights.max_seq_len}
-        try:
-            seq_len = Settings(**rows).seq_len or weights.max_seq_len
-            base = Lineage(**rows | {"seq_len": seq_len})
-        except (TypeError, ValueError):
-            raise ShardmillError(f"the {ROWS_KEY} in {name}'s config.json is damaged") from None
-        return base._replace(met_unsplit_data=VERSION_KEY in config)
+        exported = upgrade(weights.base["config"] if weights.base else {})
+        rows = exported.scoring_rows(name, weights.max_seq_len)
+        return Lineage(**vars(rows), met_unsplit_data=exported.is_export)
     state = open_checkpoint(name).state
     settings = state["settings"]
     if "lineage" in state:

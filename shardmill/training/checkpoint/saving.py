@@ -9,8 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardmill.errors import ShardmillError, named
+from shardmill.model.any_model import evaluating
 from shardmill.model.device import without_cudnn_attention
-from shardmill.model.objective import ModelBatch, Objective, evaluating
+from shardmill.model.objective import ModelBatch, Objective
 from shardmill.training.checkpoint.files import Parts, save_checkpoint, split_state
 from shardmill.training.checkpoint.writer import CheckpointWriter
 from shardmill.training.config.plan import TrainPlan

@@ -15,12 +15,12 @@ from shardmill.console import plural, short
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.evals.tasks import TASKS, EvalTask, read_tasks
 from shardmill.loader.schedule import parse_schedule
+from shardmill.model.any_model import context_of, masks_documents
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.gpt import GPT
-from shardmill.model.hf.load import has_rows_for, is_run
+from shardmill.model.hf.files import is_run
+from shardmill.model.hf.load import has_rows_for
 from shardmill.model.hf.transformers_class import describe_class, layers_of
-from shardmill.model.masking import masks_documents
-from shardmill.model.objective import context_of
 from shardmill.model.weights import is_stock
 from shardmill.tokenizer.loading.lookup import builtin_name
 from shardmill.training.checkpoint import run_folder

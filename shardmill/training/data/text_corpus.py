@@ -10,7 +10,7 @@ from typing import Any
 from shardmill.errors import ShardmillError, named
 from shardmill.loader.packing.conversations import LeftOut
 from shardmill.loader.state import saved_sources
-from shardmill.model.hf.load import is_run
+from shardmill.model.hf.files import is_run
 from shardmill.readers import ReadOptions, without_secrets
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint.init_weights import run_tokenizer, tokenizer_name

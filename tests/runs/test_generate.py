@@ -1,4 +1,3 @@
-import contextlib
 import io
 import json
 import subprocess
@@ -10,10 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 import shardmill
-from shardmill.cli import generate
-from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
-from tests.commands import attempt
+from tests import commands
+from tests.commands import attempt, refused
 from tests.datasets import byte_tokenizer
 from tests.models import SMOLLM2, from_transformers, logits_of, make_run, small_model
 
@@ -24,9 +22,8 @@ def run(tmp_path_factory):
 
 
 def samples(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as out:
-        generate.main("shardmill generate", [*map(str, arguments), "--json"])
-    return [json.loads(line) for line in out.getvalue().splitlines()]
+    printed = commands.run("generate", *arguments, "--json").out
+    return [json.loads(line) for line in printed.splitlines()]
 
 
 def reciting(tokens, vocab_size=257):
@@ -65,9 +62,9 @@ def test_a_seed_fixes_each_sample_whatever_else_is_in_the_batch(run):
     assert {sample["ended"] for sample in alone} == {"stop", "length"}
 
 
-def test_the_seed_that_is_reported_gives_the_text_again(run, capsys):
-    first = samples(run, "--max-tokens", 20)
-    seed = capsys.readouterr().err.split("--seed ")[1].split(",")[0].strip("]\n")
+def test_the_seed_that_is_reported_gives_the_text_again(run):
+    ended = commands.run("generate", run, "--max-tokens", 20, "--json")
+    first, seed = [json.loads(ended.out)], ended.err.split("--seed ")[1].split(",")[0].strip("]\n")
     assert samples(run, "--max-tokens", 20, "--seed", seed) == first
 
 
@@ -77,11 +74,8 @@ def test_text_is_streamed_in_whole_characters_up_to_the_delimiter(tmp_path):
             shown.append(self.getvalue())
 
     shown, model = [], reciting([0, *"é🙂!".encode(), 256, *b"more"])
-    with contextlib.redirect_stdout(Terminal()):
-        generate.main(
-            "shardmill generate",
-            [make_run(tmp_path, model, byte_tokenizer()), "--prompt=>", "--samples=2"],
-        )
+    run = make_run(tmp_path, model, byte_tokenizer())
+    attempt("generate", run, "--prompt=>", "--samples=2", out=Terminal())
     assert list(dict.fromkeys(shown))[:5] == [">", ">é", ">é🙂", ">é🙂!", ">é🙂!\n"]
     assert shown[-1] == ">é🙂!\n---\n>é🙂!\n"
 
@@ -94,10 +88,22 @@ def test_escape_codes_are_escaped_on_a_terminal_and_exact_elsewhere(tmp_path):
     text = "\x1b[2J\r\x9b\n\ta\xa0\u200d"
     run = make_run(tmp_path, reciting([*text.encode(), 256]), byte_tokenizer())
     for out, shown in [(Terminal(), "\\x1b[2J\\r\\x9b\n\ta\xa0\u200d"), (io.StringIO(), text)]:
-        with contextlib.redirect_stdout(out):
-            generate.main("shardmill generate", [run, "--temperature=0"])
-        assert out.getvalue() == shown + "\n"
+        assert attempt("generate", run, "--temperature=0", out=out).out == shown + "\n"
     assert samples(run, "--temperature=0")[0]["text"] == text
+
+
+def test_the_call_returns_what_the_command_prints(run):
+    printed = samples(run, "--prompt=a", "--prompt=b", "--max-tokens=5", "--seed=1")
+    returned = shardmill.generate(run, ["a", "b"], max_tokens=5, seed=1)
+    assert returned == printed and returned[1].prompt == "b"
+    texts = shardmill.Run(run).generate(["a", "b"], max_tokens=5, seed=1)
+    assert texts == [sample.prompt + sample.text for sample in returned]
+
+
+def test_only_the_command_expands_escapes_in_a_stop(tmp_path):
+    run = make_run(tmp_path, reciting([*b"a\nb", 256]), byte_tokenizer())
+    assert samples(run, "--stop", r"\n")[0]["text"] == "a"
+    assert shardmill.generate(run, stop=r"\n")[0].text == "a\nb"
 
 
 def test_a_system_message_needs_a_chat(run):
@@ -116,8 +122,7 @@ def test_a_run_reads_no_further_back_than_it_was_trained_to(tmp_path):
     exported = shardmill.Run(run).export(tmp_path / "export")
     assert samples(exported, "--max-tokens", 8)[0]["text"] == "abcddddd"
     assert AutoTokenizer.from_pretrained(exported).model_max_length == 4
-    with pytest.raises(ShardmillError, match="--seq-len 33 is beyond"):
-        samples(run, "--seq-len", 33)
+    assert "--seq-len 33 is beyond" in refused("generate", run, "--seq-len", 33)
 
 
 def test_a_sentencepiece_space_shows_after_a_prompt_but_not_at_the_start(tmp_path):
@@ -138,10 +143,9 @@ def test_generation_runs_in_bf16(tmp_path):
 def test_a_diverged_model_and_a_missing_tokenizer_are_reported(tmp_path):
     model = small_model()
     model.norm.weight.detach().fill_(torch.nan)
-    with pytest.raises(ShardmillError, match="not finite"):
-        samples(make_run(tmp_path / "diverged", model, byte_tokenizer()))
-    with pytest.raises(ShardmillError, match="has no tokenizer"):
-        samples(make_run(tmp_path / "bare", model, None))
+    diverged = make_run(tmp_path / "diverged", model, byte_tokenizer())
+    assert "not finite" in refused("generate", diverged)
+    assert "has no tokenizer" in refused("generate", make_run(tmp_path / "bare", model, None))
 
 
 def test_a_lack_of_memory_names_the_flag_to_lower(run, monkeypatch):
@@ -149,8 +153,7 @@ def test_a_lack_of_memory_names_the_flag_to_lower(run, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("shardmill.model.gpt.GPT.hidden_states", forward)
-    with pytest.raises(ShardmillError, match="lower --batch-size"):
-        samples(run)
+    assert "lower --batch-size" in refused("generate", run)
 
 
 @pytest.mark.parametrize(

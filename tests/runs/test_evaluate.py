@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import shardmill
 from benchmarks.shards import write_shard
-from shardmill.cli import evaluate
-from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
+from tests import commands
+from tests.commands import refused
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.models import logits_of, make_run, small_model
 
@@ -19,15 +20,8 @@ DOCUMENTS = [list(text.encode()) for text in TEXTS]
 STREAM = [token for document in DOCUMENTS for token in (256, *document)]
 
 
-@pytest.fixture
-def scores(capsys):
-    def run(model, shards, *flags):
-        evaluate.main(
-            "shardmill evaluate", [model, "--shards", str(shards), "--json", *map(str, flags)]
-        )
-        return json.loads(capsys.readouterr().out)
-
-    return run
+def scores(model, shards, *flags):
+    return json.loads(commands.run("evaluate", model, "--shards", shards, "--json", *flags).out)
 
 
 @pytest.fixture
@@ -49,7 +43,7 @@ def uniform_run(folder, tokenizer):
 
 
 @pytest.mark.parametrize(("seq_len", "batch"), [(32, 2048), (32, 1), (7, 20), (1, 5)])
-def test_every_token_of_val_is_scored_once(tmp_path, run, scores, seq_len, batch):
+def test_every_token_of_val_is_scored_once(tmp_path, run, seq_len, batch):
     shards = make_dataset(tmp_path / "data", [[1, 2, 3]], DOCUMENTS, shard_size=50)
     result = scores(run, shards, "--seq-len", seq_len, "--batch-tokens", batch)
     losses, size = losses_of(STREAM, seq_len), len("".join(TEXTS).encode())
@@ -65,9 +59,7 @@ def test_every_token_of_val_is_scored_once(tmp_path, run, scores, seq_len, batch
     [([], TEXTS[:2]), (["--limit", 1], TEXTS[:1]), (["--limit", 2], TEXTS[:2]),
      (["--split", "train"], TEXTS[2:]), (["--split", "train", "--limit", 1], TEXTS[2:3])],
 )  # fmt: skip
-def test_llmc_shards_and_a_copy_in_another_vocabulary_cover_the_same_text(
-    tmp_path, scores, flags, texts
-):
+def test_llmc_shards_and_a_copy_in_another_vocabulary_cover_the_same_text(tmp_path, flags, texts):
     gpt2 = load_tokenizer("gpt2")
     tokens = gpt2.encode_documents(TEXTS).tokens
     (tmp_path / "llmc").mkdir()
@@ -82,7 +74,7 @@ def test_llmc_shards_and_a_copy_in_another_vocabulary_cover_the_same_text(
         assert (result["bytes"], result["bpb"]) == (size, pytest.approx(bits / size))
 
 
-def test_the_space_that_sentencepiece_puts_first_is_not_counted(tmp_path, scores):
+def test_the_space_that_sentencepiece_puts_first_is_not_counted(tmp_path):
     spec = Tokenizer(models.WordLevel({"▁one": 0, "▁three": 1, "<unk>": 2, "<s>": 3}, "<unk>"))
     spec.pre_tokenizer, spec.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     spec.add_special_tokens(["<unk>", "<s>"])
@@ -94,14 +86,14 @@ def test_the_space_that_sentencepiece_puts_first_is_not_counted(tmp_path, scores
     assert scores(uniform_run(tmp_path / "run", tokenizer), shards)["bytes"] == len("".join(texts))
 
 
-def test_bare_shards_with_the_delimiter_after_lose_no_first_token(tmp_path, run, scores):
+def test_bare_shards_with_the_delimiter_after_lose_no_first_token(tmp_path, run):
     np.array([*STREAM[1:], 256], "<u2").tofile(tmp_path / "val.bin")
     result = scores(run, tmp_path / "val.bin", "--shard-dtype", "uint16")
     assert result["bytes"] == len("".join(TEXTS).encode())
     assert result["loss"] == pytest.approx(losses_of([*STREAM, 256]).mean())
 
 
-def test_conversations_are_kept_whole_and_scored_where_the_mask_says(tmp_path, run, scores):
+def test_conversations_are_kept_whole_and_scored_where_the_mask_says(tmp_path, run):
     documents = [list(range(start, start + 20)) for start in (0, 50, 100)]
     masks = [[at % 3 == 0 for at in range(20)]] * 3
     result = scores(run, make_dataset(tmp_path / "data", documents, masks=masks, shard_size=50))
@@ -110,7 +102,7 @@ def test_conversations_are_kept_whole_and_scored_where_the_mask_says(tmp_path, r
     assert result["loss"] == pytest.approx(kept.mean())
 
 
-def test_a_run_trained_on_whole_documents_is_scored_on_them(tmp_path, scores):
+def test_a_run_trained_on_whole_documents_is_scored_on_them(tmp_path):
     run = make_run(tmp_path / "run", small_model(), byte_tokenizer(), packing="best-fit")
     a, b, long = [1] * 10, [2] * 12, list(range(40))
     rows = [[256, *a, 256, *b, 256], [256, *long]]
@@ -118,7 +110,7 @@ def test_a_run_trained_on_whole_documents_is_scored_on_them(tmp_path, scores):
     assert result["loss"] == pytest.approx(np.concatenate(list(map(losses_of, rows))).mean())
 
 
-def test_a_run_trained_with_a_document_mask_is_scored_with_one(tmp_path, scores):
+def test_a_run_trained_with_a_document_mask_is_scored_with_one(tmp_path):
     run = make_run(tmp_path / "run", small_model(), byte_tokenizer(), document_mask=True)
     first, second = list(b"one document"), list(b"and another")
     alone = np.concatenate([losses_of([256, *first, 256]), losses_of([256, *second])])
@@ -126,28 +118,33 @@ def test_a_run_trained_with_a_document_mask_is_scored_with_one(tmp_path, scores)
     assert result["loss"] == pytest.approx(alone.mean())
 
 
-def test_a_run_with_no_tokenizer_has_a_loss_but_no_bits_per_byte(tmp_path, scores):
+def test_a_run_with_no_tokenizer_has_a_loss_but_no_bits_per_byte(tmp_path):
     run = make_run(tmp_path / "run", small_model(), None)
     np.array(STREAM, "<u2").tofile(tmp_path / "val.bin")
     result = scores(run, tmp_path / "val.bin", "--shard-dtype", "uint16")
     assert (result["loss"], result["bpb"]) == (pytest.approx(losses_of(STREAM).mean()), None)
     np.array([*STREAM, 300], "<u2").tofile(tmp_path / "val.bin")
-    with pytest.raises(ShardmillError, match="holds id 300"):
-        scores(run, tmp_path / "val.bin", "--shard-dtype", "uint16")
+    flags = "--shards", tmp_path / "val.bin", "--shard-dtype", "uint16"
+    assert "holds id 300" in refused("evaluate", run, *flags)
 
 
-def test_another_vocabulary_is_refused_with_the_way_to_convert(tmp_path, run, scores):
+def test_another_vocabulary_is_refused_with_the_way_to_convert(tmp_path, run):
     shards = make_dataset(tmp_path / "data", DOCUMENTS, tokenizer=byte_tokenizer(300))
-    with pytest.raises(ShardmillError, match=f"shardmill retokenize {shards} DST {run}`"):
-        scores(run, shards)
-    with pytest.raises(ShardmillError, match=f"DST {run}`"):  # a checkpoint holds no tokenizer
-        scores(f"{run}/checkpoints/step-000001", shards)
+    advice = f"`shardmill retokenize {shards} DST {run}`"
+    assert advice in refused("evaluate", run, "--shards", shards)
+    checkpoint = f"{run}/checkpoints/step-000001"  # it holds no tokenizer
+    assert advice in refused("evaluate", checkpoint, "--shards", shards)
 
 
-def test_the_plain_report_gives_the_figures_and_the_split(tmp_path, run, capsys):
-    evaluate.main(
-        "shardmill evaluate", [run, "--shards", str(make_dataset(tmp_path / "data", DOCUMENTS))]
-    )
-    printed = capsys.readouterr()
+def test_the_plain_report_gives_the_figures_and_the_split(tmp_path, run):
+    printed = commands.run("evaluate", run, "--shards", make_dataset(tmp_path / "data", DOCUMENTS))
     assert f"loss {losses_of(STREAM).mean():.4f}" in printed.out and "bits per byte" in printed.out
     assert printed.out.startswith("train ")
+
+
+def test_the_call_returns_what_the_command_prints(tmp_path, run):
+    shards = make_dataset(tmp_path / "data", DOCUMENTS)
+    printed = scores(run, shards, "--limit", 2)
+    assert shardmill.evaluate(run, shards, limit=2) == printed
+    assert shardmill.Run(run).evaluate(shardmill.open(shards), limit=2) == printed
+    assert "something to score on: --shards, --lambada" in refused("evaluate", run)

@@ -1,0 +1,128 @@
+"""`shardmill evaluate`: scores a model on held-out shards and on tasks."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from shardmill.calls import operation
+from shardmill.console import byte_size
+from shardmill.errors import ShardmillError
+from shardmill.evals.likelihood import score_task, usual_batch_tokens
+from shardmill.evals.loss import held_out_loss
+from shardmill.evals.split import EvalSplit
+from shardmill.evals.tasks import describe_scores, perplexity, read_tasks
+from shardmill.model.any_model import count_logits
+from shardmill.model.device import Device, pick_device
+from shardmill.model.objective import ModelBatch, Objective
+from shardmill.runs.options import EvaluateCommand, EvaluateOptions
+from shardmill.runs.trained_model import TrainedModel
+from shardmill.shards.same_vocabulary import vocabularies_differ
+
+_LONGEST_DEFAULT_ROW = 2048
+
+
+@operation(EvaluateCommand)
+def evaluate(options: EvaluateCommand) -> dict[str, Any]:
+    """Score a model on shards and on tasks. Return the dict that `--json` prints.
+
+    >>> _ = shardmill.train("shards/web", out="runs/doc", steps=2, seq_len=32, batch_size=2)
+    >>> shardmill.evaluate("runs/doc", "shards/web", limit=2)["split"]
+    'val'
+    """
+    return score_model(TrainedModel(options.model), options)
+
+
+def score_model(model: TrainedModel, options: EvaluateOptions) -> dict[str, Any]:
+    """Return the scores on the shards, followed by each task's scores under the task's name."""
+    # Read the tasks first, so that a mistake in a file shows before any slow work.
+    tasks = read_tasks(vars(options), options.task, options.limit)
+    device = pick_device(options.device, options.precision)
+    batch_tokens = options.batch_tokens or usual_batch_tokens(device)
+    max_seq_len = model.max_seq_len(options.seq_len)
+    if tasks:
+        tokenizer = model.require_tokenizer()
+
+    scores: dict[str, Any] = {}
+    with model.running_on(device, "batch_tokens"):
+        if options.shards is not None:
+            scores |= _score_shards(model, options, device, batch_tokens)
+        for name, task in tasks.items():
+            scores[name] = score_task(
+                task, model.module, tokenizer, max_seq_len, batch_tokens, model.base
+            )
+    return scores
+
+
+def _score_shards(
+    model: TrainedModel, options: EvaluateOptions, device: Device, batch_tokens: int
+) -> dict[str, Any]:
+    path, rows = options.shards, model.scoring_rows
+    default_seq_len = min(rows.seq_len, model.max_seq_len(), _LONGEST_DEFAULT_ROW)
+    rows = replace(rows, seq_len=options.seq_len or default_seq_len)
+    data = EvalSplit(
+        path,
+        options.split,
+        options.limit,
+        model_tokenizer=model.tokenizer,
+        seen=model.seen_data,
+        tokenizer=options.tokenizer,
+        dtype=options.shard_dtype,
+        delimiter=options.delimiter,
+    )
+    if vocabularies_differ(model.vocabulary, data.vocabulary):
+        raise ShardmillError(
+            f"{path} is not in the vocabulary of {model.name}: convert it with "
+            f"`shardmill retokenize {path} DST {model.tokenizer_name}`"
+        )
+    vocab_size = count_logits(model.module)
+    if data.tokenizer:
+        vocab_size = min(vocab_size, data.tokenizer.vocab_size)
+
+    def checked_batches() -> Iterator[ModelBatch]:
+        for batch in data.batches(rows, batch_tokens):
+            batch.check_vocabulary(vocab_size)
+            yield batch
+
+    objective = Objective(model.module)
+    score = held_out_loss(objective, checked_batches(), device, data.tokenizer, data.delimiter)
+    if not score.tokens:
+        raise ShardmillError(f"{path} has nothing to score in its {data.name} split")
+    return {
+        "loss": score.loss,
+        "perplexity": perplexity(score.loss),
+        "bpb": score.bits_per_byte,
+        "split": data.name,
+        "tokens": int(score.tokens),
+        "bytes": int(score.text_bytes),
+        "seq_len": rows.seq_len,
+    }
+
+
+def print_scores(scores: dict[str, Any], options: EvaluateCommand) -> None:
+    """Print one line for the shards and one for each task, or all scores as JSON."""
+    if options.json:
+        print(json.dumps(_with_nulls(scores), indent=2))
+        return
+    if options.shards is not None:
+        print(_shards_line(scores))
+    for name, task_scores in scores.items():
+        if isinstance(task_scores, dict):
+            print(f"{name:<10} {describe_scores(task_scores)}")
+
+
+def _shards_line(scores: dict[str, Any]) -> str:
+    figures = f"loss {scores['loss']:.4f}, perplexity {scores['perplexity']:,.2f}"
+    amount = f"{scores['tokens']:,} tokens in rows of {scores['seq_len']:,}"
+    if scores["bytes"]:
+        figures += f", {scores['bpb']:.4f} bits per byte"
+        amount += f", {byte_size(scores['bytes'])} of text"
+    return f"{scores['split']:<10} {figures} ({amount})"
+
+
+def _with_nulls(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON does not have, with None."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,50 @@
+"""`shardmill export`: writes a model as a folder that transformers loads."""
+
+from pathlib import Path
+
+import torch.distributed as dist
+
+from shardmill.calls import operation
+from shardmill.console import byte_size, say
+from shardmill.model.hf.architectures import NanoChat
+from shardmill.model.hf.export import History, export_model
+from shardmill.model.hf.files import WEIGHTS_FILE, is_run
+from shardmill.runs.options import ExportCommand, ExportOptions
+from shardmill.runs.trained_model import TrainedModel
+
+
+@operation(ExportCommand)
+def export(options: ExportCommand) -> Path:
+    """Write a model and its tokenizer as a folder that transformers loads. Return the folder.
+
+    >>> _ = shardmill.train("shards/web", out="runs/doc", steps=2, seq_len=32, batch_size=2)
+    >>> shardmill.export("runs/doc", "exports/doc")
+    PosixPath('exports/doc')
+    """
+    return write_export(TrainedModel(options.model), options)
+
+
+def write_export(model: TrainedModel, options: ExportOptions) -> Path:
+    """Write the export and return its folder. Under torchrun, only the first rank writes."""
+    folder = Path(options.folder)
+    if dist.is_initialized() and dist.get_rank() != 0:
+        return folder
+    history = History(
+        base=model.base,
+        is_base=not is_run(model.name),
+        is_chat=model.is_chat,
+        max_seq_len=model.max_seq_len(),
+        rows=model.scoring_rows,
+    )
+    chat = model.is_chat if options.chat is None else options.chat
+    tokenizer = model.require_tokenizer()
+    class_name = export_model(model.module, tokenizer, folder, options.dtype, chat, history)
+    size = byte_size((folder / WEIGHTS_FILE).stat().st_size)
+    say(f"wrote {folder}: {class_name}, {size} of {options.dtype} weights, and the tokenizer")
+    if class_name == NanoChat.name:
+        say(f"{class_name} needs transformers 5 or later")
+    return folder
+
+
+def print_how_to_load(folder: Path, options: ExportCommand) -> None:
+    say(f'load it with transformers.AutoModelForCausalLM.from_pretrained("{folder}")')

@@ -1,0 +1,242 @@
+"""The options of `generate`, `evaluate` and `export`.
+
+A method of `Run` takes a class such as `GenerateOptions`. The command, and the function of the same
+name, take its subclass `GenerateCommand`, which adds the model.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardmill.checks import as_local_path, as_path, as_token
+from shardmill.errors import SettingError, named
+from shardmill.option_groups import as_dtype
+from shardmill.options import Options, argument, option
+
+
+def _as_texts(setting: str, value: Any) -> tuple[str, ...]:
+    """Return one string, or several, as a tuple."""
+    is_several = isinstance(value, Iterable) and not isinstance(value, str)
+    texts = tuple(value) if is_several else (value,)
+    if not all(isinstance(text, str) for text in texts):
+        raise SettingError(f"{named(setting)} takes text", setting)
+    return texts
+
+
+def _as_prompt(setting: str, value: Any) -> str | tuple[str, ...]:
+    """Keep a single string as it is, since `Run.generate` then returns a string too."""
+    return value if isinstance(value, str) else _as_texts(setting, value)
+
+
+def _expand_escapes(typed: list[str]) -> list[str]:
+    from shardmill.readers.options import unescape  # here, so that --help imports no reader
+
+    return [unescape(text) for text in typed]
+
+
+def _as_shards(setting: str, value: Any) -> str:
+    """Return a path or URL. An open `Dataset` stands for its address."""
+    return as_path(setting, getattr(value, "address", value))
+
+
+@dataclass(frozen=True)
+class ModelArgument(Options):
+    model: str = argument(
+        "a run or one of its checkpoints, a transformers folder, or a Hub name such as gpt2",
+        metavar="MODEL",
+        check=as_local_path,
+    )
+
+
+@dataclass(frozen=True)
+class DeviceOptions(Options):
+    device: Literal["auto", "cpu", "cuda"] = option(
+        "auto", "where to run the model; auto takes a GPU if there is one", group="machine"
+    )
+    # The default is fp32 because bf16 would round GPT-2's logits, which lie near -100, to 0.5.
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "fp32",
+        "precision of matmuls; 16 bits are faster on a GPU, but round the logits",
+        group="machine",
+        metavar="fp32|bf16|fp16",
+    )
+
+
+_SAMPLING = "sampling, in the order applied"
+
+
+@dataclass(frozen=True)
+class GenerateOptions(DeviceOptions):
+    prompt: str | Sequence[str] = option(
+        "",
+        "the text to continue or reply to; repeat it for several (default: write a new document)",
+        by_position=True,
+        several="repeats",
+        metavar="TEXT",
+        check=_as_prompt,
+    )
+    chat: bool | None = option(
+        None, "reply to the prompt as the assistant (default: on if trained on conversations)"
+    )
+    system: str | None = option(None, "the system message of the chat", metavar="TEXT")
+    samples: int = option(1, "how many samples to generate for each prompt")
+    max_tokens: int = option(200, "the most new tokens in a sample")
+    stop: Sequence[str] = option(
+        (),
+        "end a sample before this text; repeat it for several",
+        several="repeats",
+        metavar="TEXT",
+        check=_as_texts,
+        from_flag=_expand_escapes,
+    )
+    seq_len: int | None = option(
+        None, "how many tokens the model sees at once (default: as many as in training)"
+    )
+    batch_size: int = option(16, "how many samples to generate at once")
+
+    temperature: float = option(
+        0.8, "divide the logits by this; 0 is greedy", group=_SAMPLING, metavar="T", zero=True
+    )
+    top_k: int | None = option(None, "keep the K likeliest tokens", group=_SAMPLING, metavar="K")
+    top_p: float = option(
+        1.0,
+        "keep the fewest tokens whose probabilities add up to P",
+        group=_SAMPLING,
+        metavar="P",
+        most=1,
+    )
+    min_p: float = option(
+        0.0,
+        "drop tokens whose probability is below P times the likeliest token's",
+        group=_SAMPLING,
+        metavar="P",
+        zero=True,
+        most=1,
+    )
+    seed: int | None = option(
+        None, "the same seed gives the same text (default: random)", group=_SAMPLING, zero=True
+    )
+
+    @property
+    def prompts(self) -> Sequence[str]:
+        return [self.prompt] if isinstance(self.prompt, str) else self.prompt
+
+    def check(self) -> None:
+        if not self.prompts:
+            raise SettingError(f"{named('prompt')} takes text", "prompt")
+        if "" in self.stop:
+            raise SettingError(f"{named('stop')} cannot be empty", "stop")
+        if "" in self.prompts:
+            needs_prompt = f"needs a {named('prompt')} to reply to"
+            if self.chat:
+                raise SettingError(f"{named('chat', True)} {needs_prompt}", "chat")
+            if self.system is not None:
+                raise SettingError(f"{named('system')} {needs_prompt}", "system")
+
+
+@dataclass(frozen=True)
+class GenerateCommand(GenerateOptions, ModelArgument):
+    """Continue a text with a trained model, or reply to it."""
+
+    examples = (
+        'shardmill generate runs/demo --prompt "Once upon a time" --samples 3',
+        'shardmill generate gpt2 --prompt "The capital of France is" --temperature 0',
+        'shardmill generate runs/chat --prompt "Why is the sky blue?"',
+    )
+
+    json: bool = option(False, "print each sample as one line of JSON", only="command")
+
+
+_FOREIGN_SHARDS = "if the shards do not say"
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(DeviceOptions):
+    shards: Any = option(
+        None,
+        "measure loss, perplexity and bits per byte on this dataset",
+        by_position=True,
+        metavar="DIR",
+        check=_as_shards,
+    )
+    split: Literal["val", "train"] | None = option(
+        None, "which split of the shards to score (default: val, or the part that the run held out)"
+    )
+    # Each name in `evals.tasks.TASKS` has a field here.
+    lambada: str | None = option(
+        None,
+        "score on LAMBADA (OpenAI's version), from this JSONL file",
+        metavar="FILE",
+        check=as_local_path,
+    )
+    hellaswag: str | None = option(
+        None,
+        "score on HellaSwag, from this JSONL file with labels",
+        metavar="FILE",
+        check=as_local_path,
+    )
+    task: tuple[str, ...] = option(
+        (),
+        "score on multiple-choice files, whose lines are "
+        '{"question": TEXT, "choices": [TEXT, ...], "answer": INDEX}',
+        metavar="FILE",
+        check=as_local_path,
+    )
+    limit: int | None = option(
+        None, "score only the first N documents, and the first N examples of each task"
+    )
+    seq_len: int | None = option(
+        None,
+        "how many tokens the model sees at once "
+        "(default: as in training; for shards, as in its first training and at most 2,048)",
+    )
+    batch_tokens: int | None = option(
+        None, "tokens in one forward pass (default: 2,048, or 16,384 on a GPU)"
+    )
+
+    tokenizer: Any = option(None, "the tokenizer that made them", group=_FOREIGN_SHARDS)
+    shard_dtype: Literal["uint16", "uint32"] | None = option(
+        None, "the type of their tokens", group=_FOREIGN_SHARDS, check=as_dtype
+    )
+    delimiter: str | int | None = option(
+        None,
+        "the name or id of the token between their documents, or none",
+        group=_FOREIGN_SHARDS,
+        metavar="TOKEN",
+        check=as_token,
+    )
+
+    def check(self) -> None:
+        if self.shards is None and not (self.lambada or self.hellaswag or self.task):
+            choices = ", ".join(map(named, ("shards", "lambada", "hellaswag", "task")))
+            raise SettingError(f"give something to score on: {choices}", "shards")
+
+
+@dataclass(frozen=True)
+class EvaluateCommand(EvaluateOptions, ModelArgument):
+    """Score a model on held-out shards and on tasks."""
+
+    examples = (
+        "shardmill evaluate runs/demo --shards shards/demo",
+        "shardmill evaluate gpt2 --lambada lambada_test.jsonl --hellaswag hellaswag_val.jsonl",
+    )
+
+    json: bool = option(False, "print the scores as one JSON object", only="command")
+
+
+@dataclass(frozen=True)
+class ExportOptions(Options):
+    folder: str = argument(
+        "a new folder, or an earlier export to replace", metavar="DIR", check=as_local_path
+    )
+    dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "the type to store the weights in")
+    chat: bool | None = option(
+        None,
+        "store what ends a reply, and the default chat template if the tokenizer has none "
+        "(default: on if trained on conversations)",
+    )
+
+
+@dataclass(frozen=True)
+class ExportCommand(ExportOptions, ModelArgument):
+    """Write a model and its tokenizer as a folder that transformers loads, with no remote code."""

@@ -1,1 +1,0 @@
-from tests.models import as_a_command  # noqa: F401
