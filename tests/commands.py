@@ -65,13 +65,13 @@ def with_flags(command, *flags):
     return [*command, *flags]
 
 
-def stop_after(steps, *command):
-    """Ctrl-C once so many steps are in the journal."""
-    real, left = driver.Driver._on_result, iter(range(steps - 1))
+def stop_after(segments, *command):
+    """Ctrl-C once so many segments are in the journal."""
+    real, left = driver.Driver._on_result, iter(range(segments - 1))
 
     def counted(self, worker, request, result):
         real(self, worker, request, result)
-        if isinstance(result, driver.StepResult) and next(left, None) is None:
+        if isinstance(result, driver.SegmentResult) and next(left, None) is None:
             raise KeyboardInterrupt
 
     with mock.patch.object(driver.Driver, "_on_result", counted):

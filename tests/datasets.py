@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest.manifest import ORIGIN
-from shardmill.shards.writer import Chunk, Writer
+from shardmill.shards.writer import Chunk, Writer, tokenizer_files
 from shardmill.tokenizer.definition import GPT2_PATTERN, from_ranks
 from shardmill.tokenizer.loading.load import read_tokenizer
 
@@ -58,8 +58,7 @@ def make_dataset(
             shards.append(writer.write_shard(split, number, first, stop - first, [chunk]))
     counts = {"documents": len(train) + len(val), "tokens": sum(s.tokens for s in shards)}
     writer.finish(
-        tokenizer,
-        {},
+        tokenizer_files(tokenizer),
         command="prep",
         settings={"shard_size": shard_size},
         counts=counts,

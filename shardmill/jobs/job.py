@@ -1,129 +1,121 @@
-"""What an operation supplies to make a job."""
+"""How an operation describes a job: its inputs, its tasks, and the dataset to write."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from shardmill.errors import ShardmillError
+from shardmill.console import plural
+from shardmill.errors import ShardmillError, named
+from shardmill.jobs.passes.runner import Passes
+from shardmill.jobs.tasks import PAST_THE_LIMIT, Encoder, Task, skipped_rows
 from shardmill.shards.writer import Writer
-from shardmill.tokenizer import TokenBatch, Tokenizer
 
-SKIPPED = "skipped: "  # in a tally, this and a reason count the rows that gave no document
-PAST_THE_LIMIT = f"{SKIPPED}past --max-tokens"
-# In the tally of the step that reaches --max-tokens: the input in which that was, from 1, and about
-# how many of the bytes that it read lie past the limit.
-STOPPED_IN, UNUSED_INPUT = "stopped_in_input", "unused input"
+_LARGEST_SEGMENT = 8 << 20  # a worker holds a segment's tokens in memory while it assembles
 
-_TASKS_WANTED = 64
-_SMALLEST_PIECE, _LARGEST_PIECE = 64 << 10, 16 << 20
-_LARGEST_STEP = 8 << 20  # assembly holds one step's tokens in memory
+InputEntry = dict[str, Any]  # a file's path, size and version, as the manifest stores them
+Files = Mapping[str, Iterable[bytes]]  # the contents of files, by their names in the dataset
 
 
 class NoDataset(ShardmillError):
     """The job can never give a dataset, so there is nothing to resume."""
 
 
-class Task(NamedTuple):
-    """One piece of a large input, or several small ones whole."""
+@dataclass(frozen=True)
+class Inputs:
+    """The files that a job reads. A later run compares them with its own, before it resumes."""
 
-    input: int  # the first that it reads
-    piece: int  # of that input, from 0
-    size: int  # in bytes of input
-    work: Any  # for the encoder
-    prefetch: bool = False  # whether it pays to start reading it before its turn
-    reach: int = 0  # how far into its file it reads, where the sizes of the pieces do not tell
+    entries: list[InputEntry]
+    # The numbers of the entries whose version is only a modification time. The job hashes them.
+    hashed: Collection[int] = ()
+    also_reads: Sequence[str] = ()  # other files that the job must not write over
+    origin_files: list[str] | None = None  # the files that origins point to, if not the entries
+    # Gets the entries that an earlier run recorded, and spells them as this run would.
+    update_recorded: Callable[[list[InputEntry]], list[InputEntry]] = list
+    # The environment variables that a worker on another machine needs to read the files.
+    worker_env: dict[str, str] = field(default_factory=dict, repr=False)
 
-
-class Problem(NamedTuple):
-    """A bad row, as a line of skipped.jsonl."""
-
-    input: int
-    unit: str
-    number: int  # from 1, and for a piece of a file, from the start of the piece
-    text: str
-
-
-@dataclass
-class EncodedBatch:
-    """A batch as shards will hold it. The arrays have an item for each document of `tokens`."""
-
-    tokens: TokenBatch
-    is_val: np.ndarray
-    origins: np.ndarray
-    text_bytes: np.ndarray
-    begins: np.ndarray  # False for a fragment, or the rest of a document that began earlier
-    input_size: int
-    row_span: int = 0  # row numbers used up, by which later pieces of the file are shifted
-    tally: Counter[str] = field(default_factory=Counter)
-    problems: list[Problem] = field(default_factory=list)
+    @property
+    def size(self) -> int:
+        """The bytes in all of them, or 0 if that is not known."""
+        return sum(entry["size"] for entry in self.entries)
 
 
-class Encoder(Protocol):
-    """Runs in the workers. The same work must always give the same batches."""
+@dataclass(frozen=True)
+class Plan:
+    """A job's tasks, and whatever was learned while working them out."""
 
-    def read(self, work: Any) -> Iterator[Any]:
-        """Apart from `encode`, so that a resumed stream skips batches without encoding them.
+    # Gets the number of an input at which a task begins, and yields the tasks from there on.
+    # It may yield None while it is still working out the next task in the background.
+    tasks: Callable[[int], Iterator[Task | None]]
+    counts: Mapping[str, Any] = field(default_factory=dict)  # to add to the manifest
+    reports: Files = field(default_factory=dict)  # to write beside the shards
 
-        It returns at once. For a task with `prefetch`, the call starts the download.
-        """
 
-    def encode(self, batch: Any) -> EncodedBatch: ...
+@dataclass(frozen=True)
+class PlanByPasses:
+    """A plan that is known only once passes have run over the input, on the job's workers."""
 
-    def start(self) -> str | None:
-        """Load what `encode` needs. Returns a note for the user, if there is one."""
+    context: Any  # every worker gets a copy, which is the first argument of a pass's function
+    make: Callable[[Passes], Plan]
 
 
 @dataclass(frozen=True)
 class ShardLimits:
-    """Where shards, the val split and the dataset end, in tokens."""
+    """The sizes of a shard, of the val split and of the whole dataset, in tokens."""
 
-    shard_size: int | None  # None: one file
-    val_tokens: int = 0
+    shard_size: int | None  # None writes a single file
+    val_tokens: int = 0  # this many tokens from the start go to val
     max_tokens: int | None = None
 
 
-@dataclass(frozen=True)
+class Totals(NamedTuple):
+    """What a job has encoded so far."""
+
+    tally: Counter[str]
+    val_tokens: int
+    train_tokens: int
+    is_complete: bool  # whether all of the input is encoded
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """Tasks to encode, and the dataset to write from them."""
 
+    # Two runs are the same job if these three agree. The manifest stores them.
     command: str
-    writer: Writer
-    tokenizer: Tokenizer | None  # only to be saved beside the shards
+    settings: dict[str, Any]  # all that decides the output, by the options' names
+    inputs: Inputs
+
+    plan: Plan | PlanByPasses
+    task_bytes: int  # the size of a typical task
     encoder: Encoder
-    # From an input on, at which a task begins. None means that the next one is not planned yet.
-    tasks: Callable[[int], Iterator[Task | None]]
-    task_bytes: int
+    engine: str = "auto"  # how it encodes. With --overwrite, another engine starts the job again.
+    # Gets the totals as they grow. It may warn, or raise NoDataset.
+    check_totals: Callable[[Totals], None] = lambda totals: None
+
+    writer: Writer
     limits: ShardLimits
-    settings: dict[str, Any]  # all that decides the output, by the names of the flags
-    inputs: list[dict[str, Any]]  # path, size and version
-    hashed: Collection[int] = ()  # the inputs whose version is only a modification time
-    also_reads: Sequence[str] = ()  # never to be written over, like the inputs
-    origin_files: list[str] | None = None
-    # Given the inputs that an earlier run recorded, names them as this run would.
-    update_inputs: Callable[[list[dict[str, Any]]], list[dict[str, Any]]] = list
-    worker_env: dict[str, str] = field(default_factory=dict, repr=False)  # for other machines
-    # Given the tokens in val, says what to do about an empty train split. None allows one.
-    no_train_advice: Callable[[int], str] | None = None
-    context: Any = None  # what the workers need for its passes
-    # What its passes found: counts for the manifest, and the lines of reports by file name.
-    counts: Mapping[str, Any] = field(default_factory=dict)
-    reports: Mapping[str, Iterable[bytes]] = field(default_factory=dict)
-    # Given the tally so far, and whether it is complete, may warn or raise NoDataset.
-    check_tally: Callable[[Counter[str], bool], None] = lambda tally, is_complete: None
+    extra_files: Callable[[], Files] = dict  # returns more files to save beside the shards
 
     @property
-    def input_size(self) -> int:
-        return sum(entry["size"] for entry in self.inputs)
-
-    @property
-    def step_bytes(self) -> int:
-        """The input after which a task that goes on, such as a compressed stream, reports in."""
-        return min(2 * self.task_bytes, _LARGEST_STEP)
+    def segment_bytes(self) -> int:
+        """The bytes of input after which a long task, such as a gzip file, ends a segment."""
+        return min(2 * self.task_bytes, _LARGEST_SEGMENT)
 
 
-def task_bytes_for(input_size: int) -> int:
-    """Return the task size. It ignores --workers, so a job can resume with another count."""
-    return min(max(input_size // _TASKS_WANTED, _SMALLEST_PIECE), _LARGEST_PIECE)
+def check_not_empty(inputs: Inputs, tally: Counter[str], advice: str = "") -> None:
+    """Raise NoDataset if a job's final tally has no tokens, and say what became of the rows."""
+    if tally["tokens"]:
+        return
+    if tally[PAST_THE_LIMIT]:
+        raise NoDataset(
+            f"the first document alone has more tokens than {named('max_tokens')}: raise it"
+        )
+    message = f"no documents in {inputs.entries[0]['path']}"
+    if others := len(inputs.entries) - 1:
+        message += f" or {plural(others, 'other input')}"
+    if skipped := skipped_rows(tally):
+        reasons = ", ".join(f"{rows:,} {reason}" for reason, rows in skipped.items())
+        message += f" (skipped: {reasons})"
+    raise NoDataset(f"{message}. {advice}" if advice else message)

@@ -1,4 +1,4 @@
-"""What workers report, and the journal of it. Reports hold counts, never tokens."""
+"""The results that workers report, and the journal that records them. None holds tokens."""
 
 import io
 import itertools
@@ -11,27 +11,30 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from shardmill.errors import ShardmillError
-from shardmill.jobs.job import Problem
+from shardmill.jobs.tasks import Problem
 from shardmill.shards.manifest.manifest import ShardEntry
 from shardmill.storage.folder import Folder, is_remote
 
-PARTS, JOURNAL, PASSES = "parts", "journal", "passes"  # in the work folder
-MAY_WRITE = "may-write"  # in the folder of a run's drafts
-_LONGEST_DELAY = 30
+PARTS, JOURNAL, PASSES = "parts", "journal", "passes"  # folders in a job's work folder
+MAY_WRITE = "may-write"  # a file in a run's folder of drafts, which goes if the run loses the lock
+
+_MOST_SECONDS_BETWEEN_UPLOADS = 30
 _PART_NAME = re.compile(rf"{PARTS}/\d+-\d+-(val|train)")
 
+SegmentKey = tuple[int, int]  # the task, and the segment's first batch. Keys sort in input order.
 
-class StepId(NamedTuple):
-    """A step is a run of a task's batches: what a crash can cost a worker."""
+
+class SegmentId(NamedTuple):
+    """Names a segment: consecutive batches of one task, which a worker encodes in one go."""
 
     task: int
-    batch: int
-    input: int  # with `piece`, enough to plan the task again
+    batch: int  # its first
+    input: int  # `input` and `piece` are the task's, and are enough to plan the task again
     piece: int
-    budget: int | None = None  # the tokens that it may write, if it is known to come next
+    budget: int | None = None  # the tokens left under --max-tokens, if all before it are counted
 
     @property
-    def key(self) -> tuple[int, int]:
+    def key(self) -> SegmentKey:
         return self.task, self.batch
 
     def part_name(self, split: str) -> str:
@@ -39,7 +42,7 @@ class StepId(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A step's tokens for one split, in a scratch file."""
+    """Describes the scratch file that holds a segment's tokens for one split."""
 
     tokens: int
     documents: int
@@ -47,44 +50,33 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StepResult:
-    """The result of an `EncodeRequest`. Its fields are keys in the journal."""
+class SegmentResult:
+    """What a worker reports after encoding a segment. The fields are keys in the journal."""
 
-    id: StepId
-    next_batch: int | None  # None at the end of the task
-    spent_budget: bool
-    parts: dict[str, Part]
+    id: SegmentId
+    next_batch: int | None  # where the task's next segment begins, or None if this was its last
+    spent_budget: bool  # whether it reached --max-tokens
+    parts: dict[str, Part]  # by split
     input_size: int
     row_span: int
     tally: dict[str, int]
     problems: list[Problem]
     note: str | None = None
-    hashed_to: int = 0
-    checksums: dict[str, int] = field(default_factory=dict)  # its share of each input's, by number
+    hashed_to: int = 0  # the position up to which it hashed the inputs
+    checksums: dict[str, int] = field(default_factory=dict)  # its share of each, by input number
 
     @property
     def tokens(self) -> int:
         return sum(part.tokens for part in self.parts.values())
 
 
-class PartSlice(NamedTuple):
-    """A range of a part's tokens."""
-
-    step: StepId
-    split: str  # the part's, which --val-tokens may overrule
-    part: Part
-    start: int
-    stop: int
-    rows_before: int  # in earlier pieces of its file
-
-    @property
-    def name(self) -> str:
-        return self.step.part_name(self.split)
-
-
 @dataclass(frozen=True)
 class InputsTouched:
-    """The inputs were checked only as far as the steps were in order, so later steps are void."""
+    """Tells a replay to drop the segments that finished ahead of an unfinished one.
+
+    A run writes this when its inputs were moved or touched. It could compare their bytes only up
+    to the first unfinished segment, so later segments may have read bytes that have since changed.
+    """
 
 
 @dataclass(frozen=True)
@@ -96,63 +88,70 @@ class PassResult:
     value: Any
 
 
-Record = StepResult | ShardEntry | InputsTouched | PassResult
-_KINDS = {StepResult: "step", ShardEntry: "shard", InputsTouched: "touched", PassResult: "pass"}
+Record = SegmentResult | ShardEntry | InputsTouched | PassResult
+# A line of the journal is a JSON object with one of these keys.
+_KEYS = {SegmentResult: "step", ShardEntry: "shard", InputsTouched: "touched", PassResult: "pass"}
 
 
 class Journal:
-    """The record of finished steps and shards, from which a job resumes.
+    """Records finished segments and shards, so that a job can resume.
 
-    On a disk, each run appends to a file of its own. An object store gets a file at a time.
-    It is never synced: whatever it loses is only done again.
+    On a disk, each run appends to a file of its own. An object store cannot append, so there the
+    lines are collected and uploaded as new files. Nothing is synced: lost work is just done again.
     """
 
     def __init__(self, work: Folder, check_lock: Callable[[], None] = lambda: None) -> None:
         self._folder, self._check_lock = work / JOURNAL, check_lock
-        self._names = map(str, itertools.count(max(_file_numbers(self._folder), default=0) + 1))
-        self._stack, self._lines = ExitStack(), list[bytes]()
+        last_number = max(_file_numbers(self._folder), default=0)
+        self._new_names = map(str, itertools.count(last_number + 1))
+        self._stack = ExitStack()
         self._file: BinaryIO | None = None
+        self._lines_to_upload: list[bytes] = []
         self._started = self._uploaded = time.monotonic()
 
     def add(self, record: Record) -> None:
-        line = json.dumps({_KINDS[type(record)]: vars(record)}).encode() + b"\n"
+        line = json.dumps({_KEYS[type(record)]: vars(record)}).encode() + b"\n"
         if is_remote(self._folder.location):
-            self._lines.append(line)
+            self._lines_to_upload.append(line)
             return
         self._check_lock()
         if self._file is None:
-            self._file = self._stack.enter_context(self._folder.create_scratch(next(self._names)))
+            file = self._folder.create_scratch(next(self._new_names))
+            self._file = self._stack.enter_context(file)
         self._file.write(line)
         self._file.flush()
 
     def upload_if_due(self) -> None:
-        """Ever more rarely, so that a long job leaves few files to read."""
+        """Upload at intervals that grow with the job's age, so that a long job leaves few files."""
         now = time.monotonic()
-        if now - self._uploaded >= min((now - self._started) / 200, _LONGEST_DELAY):
+        interval = min((now - self._started) / 200, _MOST_SECONDS_BETWEEN_UPLOADS)
+        if now - self._uploaded >= interval:
             self.upload()
 
     def upload(self) -> None:
-        if self._lines:
+        if self._lines_to_upload:
             self._check_lock()
-            self._folder.write(next(self._names), b"".join(self._lines))
-            self._lines, self._uploaded = [], time.monotonic()
+            self._folder.write(next(self._new_names), b"".join(self._lines_to_upload))
+            self._lines_to_upload, self._uploaded = [], time.monotonic()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # On the way out with an error, that error is the one to report.
-        with suppress(*(OSError, ShardmillError) if kind else ()), self._stack:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # A failed upload must not hide an error that is already being raised.
+        ignored = (OSError, ShardmillError) if error_type else ()
+        with suppress(*ignored), self._stack:
             self.upload()
 
 
 def read_journal(work: Folder) -> Iterator[Record]:
+    """Yield the records of all runs, oldest first. Skip a line that a crash has cut short."""
     folder = work / JOURNAL
+    is_local = not is_remote(folder.location)
     for name in map(str, _file_numbers(folder)):
-        is_local = not is_remote(folder.location)
         with open(folder.path(name), "rb") if is_local else io.BytesIO(folder.read(name)) as file:
             for line in file:
-                with suppress(ValueError, LookupError, TypeError):  # cut short by a crash
+                with suppress(ValueError, LookupError, TypeError):
                     yield _parse(line)
 
 
@@ -162,16 +161,15 @@ def _file_numbers(folder: Folder) -> list[int]:
 
 def _parse(line: bytes) -> Record:
     record = json.loads(line)
-    if "touched" in record:
+    if _KEYS[InputsTouched] in record:
         return InputsTouched()
-    if "shard" in record:
-        return ShardEntry(**record["shard"])
-    if "pass" in record:
-        return PassResult(**record["pass"])
-    step = record["step"]
-    step["id"] = StepId(*step["id"])
-    step["parts"] = {split: Part(*part) for split, part in step["parts"].items()}
-    if not all(_PART_NAME.fullmatch(step["id"].part_name(split)) for split in step["parts"]):
+    for kind in (ShardEntry, PassResult):
+        if _KEYS[kind] in record:
+            return kind(**record[_KEYS[kind]])
+    fields = record[_KEYS[SegmentResult]]
+    fields["id"] = segment = SegmentId(*fields["id"])
+    fields["parts"] = {split: Part(*part) for split, part in fields["parts"].items()}
+    if not all(_PART_NAME.fullmatch(segment.part_name(split)) for split in fields["parts"]):
         raise ValueError("a part's name would lead out of its folder")
-    step["problems"] = [Problem(*problem) for problem in step["problems"]]
-    return StepResult(**step)
+    fields["problems"] = [Problem(*problem) for problem in fields["problems"]]
+    return SegmentResult(**fields)

@@ -1,6 +1,8 @@
-"""The state of a job, as a pure function of the steps and shards reported so far.
+"""The state of a job, as a pure function of the segments and shards reported so far.
 
-Reports may come in any order and more than once, so a resumed job simply replays them all.
+Results may come in any order and more than once, so a resumed job simply replays them all.
+A segment is *committed* once every segment before it is in. Only then are its tokens given a place
+in a shard, and its counts added to the totals.
 """
 
 import sys
@@ -8,194 +10,233 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardmill.jobs.job import SKIPPED, UNUSED_INPUT, Job, Problem
-from shardmill.jobs.journal import PartSlice, Record, StepId, StepResult
-from shardmill.jobs.output.input_checksums import with_checksums
+from shardmill.jobs.input_checksums import with_checksums
+from shardmill.jobs.job import InputEntry, Inputs, ShardLimits, Totals
+from shardmill.jobs.journal import Record, SegmentId, SegmentKey, SegmentResult
+from shardmill.jobs.parts import PartSlice
+from shardmill.jobs.tasks import SKIPPED, UNUSED_INPUT, Problem, skipped_rows
 from shardmill.jobs.worker import AssembleRequest
 from shardmill.shards.manifest.manifest import ShardEntry
+from shardmill.shards.writer import Writer
 
 
 class ShardPlanner:
-    """Takes the segments of one split in order, and gives each shard as soon as it is full.
+    """Takes one split's slices of parts in order, and yields each shard as soon as it is full.
 
-    Unless `is_exact`, a shard ends with a part, so that no document is cut.
+    With `keep_documents_whole`, a shard ends where a part ends, so it may exceed `shard_size`.
     """
 
-    def __init__(self, split: str, shard_size: int | None, is_exact: bool) -> None:
-        self._shard_size, self._is_exact = shard_size or sys.maxsize, is_exact
-        self._shard = AssembleRequest(split, 0, 0, [])
+    def __init__(self, split: str, shard_size: int | None, keep_documents_whole: bool) -> None:
+        self._shard_size = shard_size or sys.maxsize
+        self._keep_documents_whole = keep_documents_whole
+        self._shard = AssembleRequest(split, number=0, first_token=0, slices=[])
         self.tokens = 0
 
-    def add(self, segment: PartSlice) -> Iterator[AssembleRequest]:
-        while segment.start < segment.stop:
+    def add(self, part_slice: PartSlice) -> Iterator[AssembleRequest]:
+        start, end = part_slice.start, part_slice.stop
+        while start < end:
             room = self._shard.first_token + self._shard_size - self.tokens
-            stop = min(segment.stop, segment.start + room) if self._is_exact else segment.stop
-            self._shard.segments.append(segment._replace(stop=stop))
-            self.tokens += stop - segment.start
-            if stop - segment.start >= room:
+            stop = end if self._keep_documents_whole else min(end, start + room)
+            self._shard.slices.append(part_slice._replace(start=start, stop=stop))
+            self.tokens += stop - start
+            if stop - start >= room:
                 yield from self.close()
-            segment = segment._replace(start=stop)
+            start = stop
 
     def close(self) -> Iterator[AssembleRequest]:
-        if (full := self._shard).segments:
-            self._shard = AssembleRequest(full.split, full.number + 1, self.tokens, [])
-            yield full
+        """Yield the current shard, unless it is empty, and begin the next."""
+        shard = self._shard
+        if shard.slices:
+            self._shard = AssembleRequest(shard.split, shard.number + 1, self.tokens, [])
+            yield shard
 
 
 class JobState:
-    """Puts the steps in input order, and works out which segments of parts make each shard."""
+    """Puts the segments in input order, and works out which slices of parts make each shard."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._limits, self._writer = job, job.limits, job.writer
-        size, is_exact = job.limits.shard_size, not job.writer.keeps_documents_whole
-        self.planners = {split: ShardPlanner(split, size, is_exact) for split in ("val", "train")}
-        self.head = (0, 0)  # the task and batch whose tokens come next
-        self.last_step: StepId | None = None
-        self.is_encoded = False  # every token is assigned to a shard
+    def __init__(self, writer: Writer, limits: ShardLimits) -> None:
+        self._writer, self._limits = writer, limits
+        self._planners = {
+            split: ShardPlanner(split, limits.shard_size, writer.keeps_documents_whole)
+            for split in ("val", "train")
+        }
+        self._task_count: int | None = None  # unknown until the last task has been planned
+        self.is_encoded = False  # whether every token has its place in a shard
+
+        # All segments that have been reported, committed or not.
+        self.tokens_seen = self.input_seen = 0
+        self._uncommitted: dict[SegmentKey, SegmentResult] = {}
+        self._next_batch: dict[int, int | None] = {}  # by task: its first batch not yet encoded
+        self._hashed_before: dict[tuple[int, int | None], int] = {}  # by the segment that follows
+
+        # The committed segments.
+        self.head: SegmentKey = (0, 0)  # the segment to commit next
+        self.last_committed: SegmentId | None = None
         self.tally: Counter[str] = Counter()
         self.has_problems = False
-        self.tokens_seen = self.input_seen = 0  # of all steps, in order yet or not
+        self._checksums: Counter[str] = Counter()  # by input number
+        self._hashed_to = self._input_used = 0
+        self._rows_before = self._rows_in_task = 0  # in the current file
+
+        # Shards by file name, and parts by name.
         self.shards: dict[str, ShardEntry] = {}
-        self.unwritten: dict[str, AssembleRequest] = {}  # planned shards, in order
-        self.to_delete: list[str] = []
-        self._unassembled: Counter[str] = Counter()  # tokens, by part
-        self._out_of_order: dict[tuple[int, int], StepResult] = {}
-        self._next_batch: dict[int, int | None] = {}
-        self._rows_before = self._rows_in_task = 0
-        self._task_count: int | None = None
-        self._checksums: Counter[str] = Counter()  # by input, of the steps that are in order
-        self._hashed_to = self._input_used = 0  # by those steps
-        self._hashed_before: dict[tuple[int, int | None], int] = {}  # a step, by those out of order
+        self.unwritten: dict[str, AssembleRequest] = {}
+        self.parts_to_delete: list[str] = []
+        self._unassembled_tokens: Counter[str] = Counter()
 
     @property
     def budget(self) -> int | None:
+        """The tokens that are left under --max-tokens."""
         limit = self._limits.max_tokens
         return None if limit is None else limit - self.tally["tokens"]
+
+    @property
+    def head_task(self) -> int:
+        """The oldest task that is not finished."""
+        return self.head[0]
 
     @property
     def is_finished(self) -> bool:
         return self.is_encoded and not self.unwritten
 
-    def next_batch(self, task: int) -> int | None:
-        """Where a task must go on. None if it is done."""
-        return None if task < self.head[0] else self._next_batch.get(task, 0)
+    @property
+    def totals(self) -> Totals:
+        val, train = self._planners["val"], self._planners["train"]
+        return Totals(self.tally, val.tokens, train.tokens, is_complete=self.is_encoded)
 
-    def needed_parts(self) -> set[str]:
-        steps = self._out_of_order.values()
-        return {s.id.part_name(split) for s in steps for split in s.parts}.union(self._unassembled)
+    def next_batch(self, task: int) -> int | None:
+        """Return the batch at which a task must continue, or None if the task is done."""
+        return None if task < self.head_task else self._next_batch.get(task, 0)
 
     def hashed_before(self, task: int, batch: int) -> int:
-        """How far the earlier steps of a task have hashed the inputs."""
+        """Return the position up to which a task's earlier segments have hashed the inputs."""
         return self._hashed_before.get((task, batch), self._hashed_to)
 
-    def inputs(self) -> list[dict[str, Any]]:
-        return list(with_checksums(self._job, self._hashed_to, self._checksums))
+    def needed_parts(self) -> set[str]:
+        """Return the names of the parts that still hold tokens for a shard."""
+        results = self._uncommitted.values()
+        uncommitted = {result.id.part_name(split) for result in results for split in result.parts}
+        return uncommitted.union(self._unassembled_tokens)
 
     def replay(self, records: Iterable[Record]) -> None:
         for record in records:
             self.add(record)
-            self.to_delete.clear()
+            self.parts_to_delete.clear()
 
     def add(self, record: Record) -> list[Problem]:
-        if isinstance(record, StepResult):
-            return self.add_step(record)
+        """Take in a record. Return the bad rows of the segments that it lets the job commit."""
+        if isinstance(record, SegmentResult):
+            return self._add_segment(record)
         if isinstance(record, ShardEntry):
-            self.add_shard(record)
-            return []
-        self.tokens_seen, self.input_seen = self.tally["tokens"], self._input_used
-        self._out_of_order, self._hashed_before, self._next_batch = {}, {}, dict([self.head])
+            self._add_shard(record)
+        else:  # InputsTouched
+            self._drop_uncommitted()
         return []
 
-    def add_step(self, step: StepResult) -> list[Problem]:
-        """Returns the problems of the steps that are now in order, with their final row numbers."""
-        if self.is_encoded or step.id.key < self.head:
+    def set_task_count(self, task_count: int) -> None:
+        self._task_count = task_count
+        if self.head_task >= task_count:
+            self._end_encoding()
+
+    def shards_in_order(self) -> list[ShardEntry]:
+        """Return val's shards and then train's, each by number."""
+        return sorted(self.shards.values(), key=lambda s: (s.split != "val", len(s.file), s.file))
+
+    def with_checksums(self, inputs: Inputs) -> list[InputEntry]:
+        """Return the inputs' entries, with the checksums that the committed segments add up to."""
+        return with_checksums(inputs, self._hashed_to, self._checksums)
+
+    def counts(self) -> dict[str, Any]:
+        """Return the tally as the manifest stores it."""
+        counts: dict[str, Any] = {"documents": 0, "tokens": 0, "text_bytes": 0}
+        counts |= {key: n for key, n in sorted(self.tally.items()) if not key.startswith(SKIPPED)}
+        if unused := counts.pop(UNUSED_INPUT, 0):
+            counts["input_bytes"] = max(self._input_used - unused, 0)
+        return counts | {"skipped": skipped_rows(self.tally)}
+
+    def _add_segment(self, result: SegmentResult) -> list[Problem]:
+        key, task = result.id.key, result.id.task
+        if self.is_encoded or key < self.head:
             return []
-        if step.id.key not in self._out_of_order:
-            self.tokens_seen += step.tokens
-            self.input_seen += step.input_size
-        self._out_of_order[step.id.key] = step
-        self._hashed_before[step.id.task, step.next_batch] = step.hashed_to
-        task, batch = step.id.task, self.next_batch(step.id.task)
-        while batch is not None and (task, batch) in self._out_of_order:
-            batch = self._next_batch[task] = self._out_of_order[task, batch].next_batch
+        if key not in self._uncommitted:
+            self.tokens_seen += result.tokens
+            self.input_seen += result.input_size
+        self._uncommitted[key] = result
+        self._hashed_before[task, result.next_batch] = result.hashed_to
+        batch = self.next_batch(task)
+        while batch is not None and (task, batch) in self._uncommitted:
+            batch = self._next_batch[task] = self._uncommitted[task, batch].next_batch
 
         problems = []
-        while not self.is_encoded and (ready := self._out_of_order.pop(self.head, None)):
+        while not self.is_encoded and (ready := self._uncommitted.pop(self.head, None)):
             if self.budget is not None and ready.tokens > self.budget:
-                self._next_batch[ready.id.task] = ready.id.batch  # again, now with its budget
+                # It crosses --max-tokens. Encode it again, now that its exact budget is known.
+                self._next_batch[ready.id.task] = ready.id.batch
                 break
             problems += self._commit(ready)
         return problems
 
-    def add_shard(self, entry: ShardEntry) -> None:
+    def _add_shard(self, entry: ShardEntry) -> None:
         self.shards[entry.file] = entry
         if request := self.unwritten.pop(entry.file, None):
-            self._release(request)
+            self._release_parts(request)
 
-    def add_end(self, task_count: int) -> None:
-        self._task_count = task_count
-        if self.head[0] >= task_count:
-            self._end_encoding()
+    def _drop_uncommitted(self) -> None:
+        self.tokens_seen, self.input_seen = self.tally["tokens"], self._input_used
+        self._uncommitted, self._hashed_before = {}, {}
+        task, batch = self.head
+        self._next_batch = {task: batch}
 
-    def shards_in_order(self) -> list[ShardEntry]:
-        return sorted(self.shards.values(), key=lambda s: (s.split != "val", len(s.file), s.file))
-
-    def counts(self) -> dict[str, Any]:
-        tally = sorted(self.tally.items())
-        skipped = {key.removeprefix(SKIPPED): n for key, n in tally if key.startswith(SKIPPED)}
-        others = {key: n for key, n in tally if not key.startswith(SKIPPED)}
-        if unused := others.pop(UNUSED_INPUT, 0):
-            others["input_bytes"] = max(self._input_used - unused, 0)
-        return {"documents": 0, "tokens": 0, "text_bytes": 0} | others | {"skipped": skipped}
-
-    def _commit(self, step: StepResult) -> list[Problem]:
-        if step.id.batch == 0:
-            self._rows_before = self._rows_before + self._rows_in_task if step.id.piece else 0
+    def _commit(self, result: SegmentResult) -> list[Problem]:
+        """Add the head segment to the totals and the shards. Return its bad rows, renumbered."""
+        segment = result.id
+        if segment.batch == 0:
+            self._rows_before = self._rows_before + self._rows_in_task if segment.piece else 0
             self._rows_in_task = 0
-        self._rows_in_task += step.row_span
-        self.tally.update(step.tally)
-        self._checksums.update(step.checksums)
-        self._hashed_to = max(self._hashed_to, step.hashed_to)
-        del self._hashed_before[step.id.task, step.next_batch]
-        self._input_used += step.input_size
-        self.has_problems |= bool(step.problems)
-        for split, part in step.parts.items():
-            self._assign(PartSlice(step.id, split, part, 0, part.tokens, self._rows_before))
+        self._rows_in_task += result.row_span
+        self.tally.update(result.tally)
+        self._checksums.update(result.checksums)
+        self._hashed_to = max(self._hashed_to, result.hashed_to)
+        del self._hashed_before[segment.task, result.next_batch]
+        self._input_used += result.input_size
+        self.has_problems |= bool(result.problems)
+        for split, part in result.parts.items():
+            self._assign(PartSlice(segment, split, part, 0, part.tokens, self._rows_before))
 
-        self.last_step = step.id
-        if step.next_batch is None:
-            self.head = (step.id.task + 1, 0)
-            self._next_batch.pop(step.id.task, None)
+        self.last_committed = segment
+        if result.next_batch is None:
+            self.head = (segment.task + 1, 0)
+            self._next_batch.pop(segment.task, None)
         else:
-            self.head = (step.id.task, step.next_batch)
-        if step.spent_budget or self.head[0] == self._task_count:
+            self.head = (segment.task, result.next_batch)
+        if result.spent_budget or self.head_task == self._task_count:
             self._end_encoding()
-        return [p._replace(number=p.number + self._rows_before) for p in step.problems]
+        return [row._replace(number=row.number + self._rows_before) for row in result.problems]
 
-    def _assign(self, segment: PartSlice) -> None:
-        self._unassembled[segment.name] = segment.stop
-        val = self.planners["val"]
-        if (missing := self._limits.val_tokens - val.tokens) > 0:
-            self._plan(val.add(segment._replace(stop=min(missing, segment.stop))))
-            segment = segment._replace(start=missing)
-        self._plan(self.planners[segment.split].add(segment))
+    def _assign(self, whole: PartSlice) -> None:
+        """Give a whole part's tokens their places in shards. --val-tokens takes the first ones."""
+        self._unassembled_tokens[whole.name] = whole.stop
+        val = self._planners["val"]
+        for_val = min(max(self._limits.val_tokens - val.tokens, 0), whole.stop)
+        self._queue_shards(val.add(whole._replace(stop=for_val)))
+        self._queue_shards(self._planners[whole.split].add(whole._replace(start=for_val)))
 
     def _end_encoding(self) -> None:
         self.is_encoded = True
-        for planner in self.planners.values():
-            self._plan(planner.close())
+        for planner in self._planners.values():
+            self._queue_shards(planner.close())
 
-    def _plan(self, requests: Iterable[AssembleRequest]) -> None:
+    def _queue_shards(self, requests: Iterable[AssembleRequest]) -> None:
         for request in requests:
             name = self._writer.file_name(request.split, request.number)
-            if name in self.shards:
-                self._release(request)
+            if name in self.shards:  # an earlier run wrote it
+                self._release_parts(request)
             else:
                 self.unwritten[name] = request
 
-    def _release(self, request: AssembleRequest) -> None:
-        for segment in request.segments:
-            self._unassembled[segment.name] -= segment.stop - segment.start
-            if not self._unassembled[segment.name]:
-                del self._unassembled[segment.name]
-                self.to_delete.append(segment.name)
+    def _release_parts(self, written: AssembleRequest) -> None:
+        for each in written.slices:
+            self._unassembled_tokens[each.name] -= each.stop - each.start
+            if not self._unassembled_tokens[each.name]:
+                del self._unassembled_tokens[each.name]
+                self.parts_to_delete.append(each.name)

@@ -12,14 +12,15 @@ import numpy as np
 
 from shardmill.console import Progress
 from shardmill.errors import ShardmillError, named
-from shardmill.jobs.job import EncodedBatch, Job, ShardLimits, Task, task_bytes_for
+from shardmill.jobs.job import Inputs, Job, Plan, ShardLimits
+from shardmill.jobs.tasks import EncodedBatch, Task, task_bytes_for
 from shardmill.shards.detect.discover import SHARD_ENDINGS
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.identity import Identity
 from shardmill.shards.shard_set import ShardSet
-from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
+from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer, tokenizer_files
 from shardmill.storage.checksums import file_checksum
 from shardmill.storage.folder import folder_at, is_remote, parent_and_name
 from shardmill.tokenizer import TokenBatch, Tokenizer
@@ -90,6 +91,7 @@ def job_from_shards(
     tokenizer: Tokenizer | None,
     settings: dict[str, Any],
     shard_size: int | None,
+    engine: str = "auto",
 ) -> Job:
     """Return the job that runs `encoder` over all of its shards."""
     shards, writer = encoder.reader.shards, encoder.writer
@@ -110,18 +112,21 @@ def job_from_shards(
     task_bytes = task_bytes_for(shards.edges[-1] * shards.dtype.itemsize)
     return Job(
         command=command,
-        writer=writer,
-        tokenizer=tokenizer,
-        encoder=encoder,
-        # A token stands for about twice its own size in text.
-        tasks=functools.partial(_tasks, shards, task_bytes // 2),
-        task_bytes=task_bytes,
-        limits=ShardLimits(shard_size),
         settings={"to": writer.format, **settings, "shard_size": shard_size},
-        inputs=inputs + side_inputs,
-        hashed={n for n, shard in enumerate(shards.shards) if is_local and not shard.record},
-        also_reads=shards.paths(),
-        origin_files=shards.manifest.origin_paths() if shards.manifest else None,
+        inputs=Inputs(
+            inputs + side_inputs,
+            hashed={n for n, shard in enumerate(shards.shards) if is_local and not shard.record},
+            also_reads=shards.paths(),
+            origin_files=shards.manifest.origin_paths() if shards.manifest else None,
+        ),
+        # A token stands for about twice its own size in text.
+        plan=Plan(functools.partial(_tasks, shards, task_bytes // 2)),
+        task_bytes=task_bytes,
+        encoder=encoder,
+        engine=engine,
+        writer=writer,
+        limits=ShardLimits(shard_size),
+        extra_files=functools.partial(tokenizer_files, tokenizer),
     )
 
 

@@ -184,12 +184,8 @@ class Writer:
             name, split, tokens, documents, shard.size, shard.checksum, checksums, companions
         )
 
-    def finish(
-        self, tokenizer: Tokenizer | None, reports: Mapping[str, Iterable[bytes]], **fields: Any
-    ) -> manifest.Manifest:
-        """Write the tokenizer, the lines of each report, and last the manifest with `fields`."""
-        saved = tokenizer.files() if tokenizer else {}
-        files = {**{f"{TOKENIZER_DIR}/{name}": [data] for name, data in saved.items()}, **reports}
+    def finish(self, files: Mapping[str, Iterable[bytes]], **fields: Any) -> manifest.Manifest:
+        """Write `files`, such as the tokenizer's, and last the manifest with `fields`."""
         sums = {name: self._write(self.meta_dir, name, data) for name, data in files.items()}
         about = vars(self.vocabulary)
         written = manifest.Manifest(
@@ -219,6 +215,12 @@ class Writer:
             for piece in pieces:
                 summed.write(piece)
         return summed.checksum
+
+
+def tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, list[bytes]]:
+    """Return the files that save a tokenizer beside its shards, for `Writer.finish`."""
+    saved = tokenizer.files() if tokenizer else {}
+    return {f"{TOKENIZER_DIR}/{name}": [data] for name, data in saved.items()}
 
 
 def refuse_unfinished(meta_dir: Folder) -> None:

@@ -98,7 +98,7 @@ def test_killed_while_overwriting(trials, tmp_path, point):
 
 
 @JOBS
-def test_only_the_steps_in_flight_are_done_again(trials, tmp_path, job):
+def test_only_the_segments_in_flight_are_done_again(trials, tmp_path, job):
     def parts(changes):
         return [c for c in changes if c.startswith("open ") and c.endswith("-train")]
 

@@ -19,7 +19,7 @@ main()
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_corpus(tmp_path, fitted):
-    """Both sizes are past that at which steps stop growing."""
+    """Both sizes are past that at which segments stop growing."""
     text = write_jsonl(tmp_path / "text.jsonl", prose(2000))
     text.write_bytes(text.read_bytes() * 40)
     peaks = []

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardmill.jobs.output import input_checksums as checksums
+from shardmill.jobs import input_checksums as checksums
 from tests.commands import (
     attempt,
     contents,
@@ -127,7 +127,7 @@ def test_an_edit_is_refused_or_wholly_taken_in(prep, text, tmp_path, monkeypatch
         assert "nothing to do" in run(*prep(touched(text))).out
 
 
-def test_steps_that_ran_ahead_of_the_check_are_done_again(prep, text, tmp_path, monkeypatch):
+def test_segments_that_ran_ahead_of_the_check_are_done_again(prep, text, tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_AHEAD", 1)
     flags = ["--shard-size", "1M"]
     stop_after(3, *with_flags(prep(text), *flags))

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardmill.jobs.job import ShardLimits, Task
+from shardmill.jobs.job import Inputs, Plan, ShardLimits
 from shardmill.jobs.schedule import Scheduler
 from shardmill.jobs.state import JobState
+from shardmill.jobs.tasks import Task
 from tests.commands import contents, finish, start, write_jsonl
 from tests.hub import COMMIT, hub_server
 from tests.references import prose
@@ -114,11 +115,12 @@ def test_one_stream_takes_one_worker(fitted, tmp_path):
 def test_no_worker_stands_idle_while_a_task_is_set_aside_for_another():
     tasks = [Task(number, 0, 30 << 20, None, prefetch=True) for number in range(8)]
     writer = SimpleNamespace(keeps_documents_whole=False)
-    sizes = {"task_bytes": 16 << 20, "step_bytes": 8 << 20, "hashed": ()}
-    sizes["inputs"] = [{"size": task.size} for task in tasks]
-    job = SimpleNamespace(tasks=lambda _: tasks, limits=ShardLimits(100), writer=writer, **sizes)
-    schedule = Scheduler(job, JobState(job))
-    assert sorted(schedule.next_request(worker, 8).step.task for worker in range(8)) == [*range(8)]
+    inputs = Inputs([{"size": task.size} for task in tasks])
+    limits = ShardLimits(100)
+    job = SimpleNamespace(inputs=inputs, limits=limits, task_bytes=16 << 20, segment_bytes=8 << 20)
+    schedule = Scheduler(job, Plan(lambda _: tasks), JobState(writer, limits))
+    requests = [schedule.next_request(worker, 8) for worker in range(8)]
+    assert sorted(request.segment.task for request in requests) == [*range(8)]
 
 
 def test_links_that_expire_and_a_faulty_cdn_change_nothing(hub, prep, from_disk, tmp_path):

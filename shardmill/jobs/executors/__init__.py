@@ -1,14 +1,15 @@
-"""Executors: pools of workers, as local processes or as Ray actors. They know nothing of jobs.
+"""Pools of workers, as local processes (local.py) or Ray actors (ray.py). They know no jobs.
 
-A pool gets one picklable `Handler`, and each worker a copy. A worker has two threads, called lanes,
-and each lane answers one request at a time.
+A `Pool` is given one `Handler`, and sends a pickled copy to each worker. A worker has two threads,
+called *lanes*, and each lane answers one request at a time. The driver learns of new workers, of
+answers and of lost workers by asking the pool for its *events*.
 """
 
 from typing import Any, NamedTuple, Protocol
 
 LANES = (0, 1)
-MOST_TRIES = 4  # of a request whose worker is lost each time
-# Each worker is one core's work. The libraries would otherwise start a thread for every core.
+MOST_TRIES = 4  # how often a request is sent, if its worker is lost each time
+# A worker should use one core. These libraries would otherwise start a thread for every core.
 ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
     "FASTOKENS_BPE_THREADS": "1",
@@ -20,10 +21,10 @@ ONE_THREAD = {
 
 class Handler(Protocol):
     def handle(self, request: Any) -> Any:
-        """Returns the response. It must not raise."""
+        """Return the response to a request. This must not raise."""
 
     def check_node(self) -> str | None:
-        """On another machine, returns what keeps it from working there, if anything does."""
+        """Return the reason why it cannot work on the machine it was sent to, or None."""
 
 
 class WorkerReady(NamedTuple):
@@ -37,7 +38,7 @@ class Response(NamedTuple):
 
 
 class WorkerLost(NamedTuple):
-    """Its requests will not be answered."""
+    """A worker is gone, and the requests that it had will not be answered."""
 
     worker: int
 
@@ -46,6 +47,8 @@ Event = WorkerReady | Response | WorkerLost
 
 
 class Pool(Protocol):
+    """Workers that are known by their numbers. Only `events` waits."""
+
     capacity: int  # how many workers it can run at once
 
     def start(self, count: int) -> None: ...

@@ -32,6 +32,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class LocalPool:
+    """A `Pool` of processes. If one dies, the job stops with `WorkerDied`."""
+
     def __init__(self, handler: Handler) -> None:
         self._handler, self._pickled = handler, b""
         self.capacity = usable_cores()
@@ -39,7 +41,7 @@ class LocalPool:
         self._links: list[Connection] = []
 
     def start(self, count: int) -> None:
-        # Workers inherit the block, so that Ctrl-C reaches the driver alone.
+        # Workers inherit this signal mask, so that Ctrl-C reaches only the driver.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             for _ in range(count):
@@ -68,9 +70,10 @@ class LocalPool:
     def _start_one(self) -> None:
         ours, theirs = Pipe()
         with theirs:
-            arguments = [json.dumps(list(map(str, sys.path))), theirs.fileno(), os.getpid()]
+            import_path = json.dumps([str(folder) for folder in sys.path])
+            arguments = [import_path, str(theirs.fileno()), str(os.getpid())]
             process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *map(str, arguments)],
+                [sys.executable, "-P", "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | ONE_THREAD | worker_env(),
@@ -82,7 +85,7 @@ class LocalPool:
         try:
             if (message := self._links[worker].recv()) is not None:
                 return Response(worker, *message)
-            self._links[worker].send_bytes(self._pickled)
+            self._links[worker].send_bytes(self._pickled)  # None asks for the handler
         except (EOFError, OSError):
             raise self._died_error(worker) from None
         return WorkerReady(worker)
@@ -99,8 +102,9 @@ class WorkerDied(ShardmillError):
 
 
 def serve(descriptor: int, parent: int) -> None:
-    """The program of a worker process."""
-    # The closed link ends a worker anywhere. Linux can also end one inside a long native call.
+    """Run a worker process, which talks to the driver through the file `descriptor`."""
+    # A worker exits when its link closes, but it cannot notice that during a long native call.
+    # So on Linux, also ask the kernel to kill it when the driver dies.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -131,10 +135,10 @@ def serve(descriptor: int, parent: int) -> None:
     _run_or_exit(main)
 
 
-def _run_or_exit(job: Callable[[], None]) -> None:
-    """A thread that ended alone would leave the driver waiting."""
+def _run_or_exit(body: Callable[[], None]) -> None:
+    """Run a thread's body, then exit the process. Otherwise the driver would wait for ever."""
     try:
-        job()
+        body()
     except (EOFError, ConnectionError):
         pass  # the driver is gone
     except (ShardmillError, OSError) as error:

@@ -22,28 +22,32 @@ _MOST_FAILED_STARTS = 3  # for each worker wanted
 
 class _Actor:
     def load(self, pickled: bytes, env: dict[str, str]) -> str | None:
-        """Returns what keeps this node from working, if anything does."""
+        """Load the handler. Return the reason why this node cannot work, or None."""
         os.environ.update(env)  # not through `runtime_env`, which Ray shows and logs
         try:
             self._handler: Handler = pickle.loads(pickled)
             problem = self._handler.check_node()
         except (ShardmillError, OSError) as error:
             problem = str(error)
-        return problem and f"{socket.gethostname()}: {problem}"
+        return f"{socket.gethostname()}: {problem}" if problem else None
 
     def handle(self, request: Any) -> Any:
         return self._handler.handle(request)
 
 
 class RayPool:
+    """A `Pool` of Ray actors. `env` holds the environment variables that each needs."""
+
     def __init__(self, handler: Handler, address: str, env: dict[str, str]) -> None:
-        self._env, pickled, self._connection = env, pickle.dumps(handler), ExitStack()
+        pickled = pickle.dumps(handler)
+        self._env, self._connection = env, ExitStack()
         self._ray = self._connection.enter_context(_connected(address))
         self._pickled = self._ray.put(pickled)
         self.capacity = max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
         self._numbers = itertools.count()
         self._actors: dict[int, Any] = {}
-        self._calls: dict[Any, tuple[int, int | None]] = {}  # worker and lane, or None for `load`
+        # The worker and lane of each call under way. A call of `load` has no lane.
+        self._calls: dict[Any, tuple[int, int | None]] = {}
         self._ready: set[int] = set()
         self._failed_starts, self._last_ready = 0, time.monotonic()
 
@@ -71,7 +75,7 @@ class RayPool:
                 "Add a node, then run the same job again to carry on"
             )
         calls = list(self._calls)
-        self._ray.wait(calls, timeout=timeout)
+        self._ray.wait(calls, timeout=timeout)  # wait for one, and then collect all that are done
         done, _ = self._ray.wait(calls, num_returns=len(calls), timeout=0)
         return [event for call in done if call in self._calls and (event := self._event(call))]
 
@@ -113,7 +117,7 @@ class RayPool:
 
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
-    """Ray, by the caller's own connection if there is one. It leaves os.environ as it was."""
+    """Yield the `ray` module, connected unless the caller already is. Then restore os.environ."""
     before = dict(os.environ)
     try:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -140,7 +144,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Fail at once if nothing listens at the address. Ray would keep trying for many minutes."""
     host, _, port = address.removeprefix("ray://").rpartition(":")
     if not port.isdecimal():
         return

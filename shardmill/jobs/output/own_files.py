@@ -1,7 +1,7 @@
 """Which files at an output are shardmill's own. Only those are ever deleted.
 
-A manifest, job.json and doomed.json each name such files. All three are input, so a name counts
-only if a dataset at this output could have a file of that name.
+A manifest, job.json and doomed.json each name such files. Any of the three may be damaged or come
+from elsewhere, so a name counts only if a dataset at this output could have a file of that name.
 """
 
 import json
@@ -28,18 +28,19 @@ from shardmill.shards.writer import TOKENIZER_FILES, Writer
 from shardmill.storage.folder import shown
 from shardmill.storage.links import refuse_links, refuse_links_below
 
-DOOMED = "doomed.json"  # what is being deleted, so that a kill midway leaves no orphan
+DOOMED = "doomed.json"  # lists the files being deleted, so that a kill midway leaves no orphan
 
 _FIXED_NAMES = {MANIFEST_FILE, manifest.REPORT, manifest.REMOVED, manifest.BOILERPLATE}
 _FIXED_NAMES |= {f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES}
 _SIDECAR = re.compile(rf"{INDEX_DIR}/[^/]+{SIDECAR_ENDING}")
 _NUMBERED = re.compile(r"[^/]+_(val|train)_\d{6,}\.[^/]+")
 
-# What `Writer.file_pattern` gives: escaped text, then the split and number, then the endings.
+# job.json's `file_pattern` must have the form that `Writer.file_pattern` gives: escaped text, then
+# the split and number, then the endings. A looser pattern could match the user's own files.
 _ESCAPED = r"(\\[^\w/]|[^][\\.^$*+?{}()|/])*"
 _PATTERN = rf"{_ESCAPED}(\(val\|train\)_\\d\{{6,\}})?\({_ESCAPED}(\|{_ESCAPED})*\)"
-_ANY_JOB = {"file_pattern": text("a pattern of shards' names", _PATTERN)}
-_OWN_JOB = {
+_KEYS_OF_ANY_VERSION = {"file_pattern": text("a pattern of shards' names", _PATTERN)}
+_KEYS_OF_THIS_VERSION = {
     "name": manifest_keys.FILE_NAME,
     "command": manifest_keys.WORD,
     "engine": manifest_keys.WORD,
@@ -58,11 +59,13 @@ def check_no_links(writer: Writer) -> None:
 
 
 def read_job_file(writer: Writer) -> dict[str, Any] | None:
-    """Return the job.json of the last job here. Another version's has only a `file_pattern`."""
+    """Read the last job's job.json. Of another version's, only `file_pattern` can be relied on."""
 
     def check(fields: Any) -> None:
-        is_own = isinstance(fields, dict) and fields.get("version") == __version__
-        record(_ANY_JOB | _OWN_JOB if is_own else _ANY_JOB, others=lambda _: None)(fields)
+        keys = _KEYS_OF_ANY_VERSION
+        if isinstance(fields, dict) and fields.get("version") == __version__:
+            keys = keys | _KEYS_OF_THIS_VERSION
+        record(keys, others=lambda _: None)(fields)
 
     return _read(writer, JOB_FILE, check)
 
@@ -70,14 +73,14 @@ def read_job_file(writer: Writer) -> dict[str, Any] | None:
 def listed_files(writer: Writer, written: Manifest) -> set[str]:
     """Return the locations of a dataset's files, with its manifest."""
     meta_files = map(writer.meta_dir.path, [MANIFEST_FILE, *written.meta_files()])
-    return only_possible(writer, [*meta_files, *map(writer.folder.path, written.data_files())])
+    return only_dataset_names(writer, [*meta_files, *map(writer.folder.path, written.data_files())])
 
 
 def dataset_files(writer: Writer) -> set[str]:
     """Return the files of the finished dataset here, or what a kill left while deleting one."""
     if not writer.meta_dir.stat(MANIFEST_FILE):
         doomed = _read(writer, DOOMED, list_of(manifest_keys.INNER_PATH)) or []
-        return only_possible(writer, map(writer.folder.path, doomed))
+        return only_dataset_names(writer, map(writer.folder.path, doomed))
     try:
         written = manifest.read_manifest(writer.meta_dir)
     except ShardmillError:  # it is damaged, so only the names are left to go by
@@ -85,24 +88,24 @@ def dataset_files(writer: Writer) -> set[str]:
     return listed_files(writer, written) if written else set()
 
 
-def only_possible(writer: Writer, locations: Iterable[str]) -> set[str]:
-    """Keep those that a dataset at this output may have, in any format."""
+def only_dataset_names(writer: Writer, locations: Iterable[str]) -> set[str]:
+    """Return those of the locations that a dataset at this output could have, in any format."""
     names = [replace(writer, format=format).file_pattern for format in FORMATS]
     shards = re.compile("|".join(names)) if writer.is_single_file else _NUMBERED
 
     def is_possible(location: str) -> bool:
         in_meta_dir = location.removeprefix(writer.meta_dir.path(""))
         is_meta_file = in_meta_dir in _FIXED_NAMES or _SIDECAR.fullmatch(in_meta_dir)
-        return bool(is_meta_file or shards.fullmatch(name_at(writer, location)))
+        return bool(is_meta_file or shards.fullmatch(relative_name(writer, location)))
 
     return set(filter(is_possible, locations))
 
 
 def delete(writer: Writer, locations: set[str]) -> None:
-    """Delete these files, and a manifest among them first, so that the rest looks unfinished."""
+    """Delete these files. A manifest among them goes first, so that the rest looks unfinished."""
     if not locations:
         return
-    names = sorted(name_at(writer, location) for location in locations)
+    names = sorted(relative_name(writer, location) for location in locations)
     writer.work.write(DOOMED, json.dumps(names).encode())
     if writer.meta_dir.path(MANIFEST_FILE) in locations:
         writer.meta_dir.remove([MANIFEST_FILE])
@@ -110,8 +113,8 @@ def delete(writer: Writer, locations: set[str]) -> None:
     writer.work.remove([DOOMED])
 
 
-def name_at(writer: Writer, location: str) -> str:
-    """Return a file's name from the folder of the shards."""
+def relative_name(writer: Writer, location: str) -> str:
+    """Return a file's path relative to the folder of the shards."""
     return location.removeprefix(writer.folder.path(""))
 
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmill.jobs.job import task_bytes_for
 from shardmill.jobs.passes.runner import Passes
 from shardmill.jobs.passes.scratch import Scratch
+from shardmill.jobs.tasks import task_bytes_for
 
 SPILL_BYTES = 16 << 20  # the usual size of a spill file
 FAN_OUT = 256  # the most pieces that a spill file has

@@ -7,24 +7,16 @@ journal, so a resumed job asks for the same passes and gets the results that it 
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from shardmill.console import Progress
 from shardmill.errors import ShardmillError
+from shardmill.jobs.calls import CallRequest
 from shardmill.jobs.executors import LANES, MOST_TRIES, Pool, Response, WorkerLost, WorkerReady
 from shardmill.jobs.journal import Journal, PassResult, read_journal
 from shardmill.jobs.passes.scratch import Scratch
 
 _CALLS_AHEAD = 8  # for each worker, of the oldest whose result has not been handed on
-
-
-@dataclass(eq=False)
-class CallRequest:
-    """Asks a worker to call a module's function, with its context and then these arguments."""
-
-    function: Callable[..., Any]
-    arguments: tuple
 
 
 class Caller:

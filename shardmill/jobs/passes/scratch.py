@@ -13,6 +13,7 @@ from itertools import repeat
 import numpy as np
 import xxhash
 
+from shardmill.jobs.calls import LostWork
 from shardmill.storage.folder import Folder, is_remote
 
 _PARALLEL_REQUESTS = 16  # to an object store
@@ -22,7 +23,7 @@ _LARGEST_FILE = 1 << 34  # an entry that points further is damaged
 _ENTRY = np.dtype([("start", "<u8"), ("stop", "<u8"), ("xxh3", "<u8")])
 
 
-class LostScratch(Exception):
+class LostScratch(LostWork):
     """The scratch file of this name is gone or damaged, so the passes must be done again."""
 
 

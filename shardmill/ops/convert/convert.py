@@ -9,6 +9,7 @@ from shardmill.jobs.run import run_job
 from shardmill.ops import from_shards
 from shardmill.ops.convert.to_jsonl import write_jsonl
 from shardmill.ops.summary import Count, checks_settings, summarize
+from shardmill.option_groups import JobOptions
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Hints
 from shardmill.shards.open import open_to_rewrite
@@ -76,4 +77,4 @@ def convert(
     }
     copier = from_shards.ShardEncoder(reader, writer)
     job = from_shards.job_from_shards("convert", copier, tokenizer, settings, shard_size)
-    summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite))
+    summarize(job, run_job(job, JobOptions(workers=workers, ray=ray, overwrite=overwrite)))

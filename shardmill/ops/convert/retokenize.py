@@ -11,6 +11,7 @@ from shardmill.jobs.run import run_job
 from shardmill.ops.convert.translate import Translator
 from shardmill.ops.from_shards import job_from_shards, writer_for
 from shardmill.ops.summary import Count, checks_settings, open_result, summarize
+from shardmill.option_groups import JobOptions
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.detect.sample import TokenSample, disagreement
 from shardmill.shards.identity import Hints, Identity
@@ -107,8 +108,8 @@ def retokenize(
         "invalid_utf8": invalid_utf8,
     }
     translator = Translator(reader, writer, source, target, special_tokens, invalid_utf8)
-    job = job_from_shards("retokenize", translator, target, settings, shard_size)
-    summarize(job, run_job(job, workers=workers, ray=ray, overwrite=overwrite, engine=engine))
+    job = job_from_shards("retokenize", translator, target, settings, shard_size, engine)
+    summarize(job, run_job(job, JobOptions(workers=workers, ray=ray, overwrite=overwrite)))
     return open_result(job)
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from shardmill.errors import ShardmillError, named
-from shardmill.jobs.job import EncodedBatch, Problem
+from shardmill.jobs.tasks import EncodedBatch, Problem
 from shardmill.ops.from_shards import ShardEncoder
 from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
 from shardmill.shards.shard_set import ShardSet

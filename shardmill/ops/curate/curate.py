@@ -5,17 +5,18 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from shardmill import console
 from shardmill.calls import public_call
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.jobs.job import Job, NoDataset, ShardLimits, task_bytes_for
+from shardmill.jobs.job import Inputs, Job, NoDataset, Plan, PlanByPasses, ShardLimits
 from shardmill.jobs.journal import PASSES
 from shardmill.jobs.passes.runner import Passes
 from shardmill.jobs.passes.scratch import Scratch
 from shardmill.jobs.run import passes_alone, run_job
+from shardmill.jobs.tasks import task_bytes_for
 from shardmill.ops.curate import report, writing
 from shardmill.ops.curate.inputs import (
     Source,
@@ -30,10 +31,11 @@ from shardmill.ops.curate.table import Stages, Workspace
 from shardmill.ops.from_shards import name_of, shard_size_of
 from shardmill.ops.prepare.row_filter import PortableFilter
 from shardmill.ops.summary import Count, checks_settings, open_result, summarize
+from shardmill.option_groups import JobOptions
 from shardmill.readers import ReadOptions
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.manifest.manifest import BOILERPLATE, REMOVED, WORK_DIR
-from shardmill.shards.writer import Writer
+from shardmill.shards.writer import Writer, tokenizer_files
 from shardmill.storage.checksums import checksum
 from shardmill.storage.folder import folder_at, shown
 from shardmill.storage.links import refuse_links_below
@@ -165,18 +167,18 @@ def curate(
                 if not os.path.isdir(parent.location):
                     stack.callback(parent.remove_if_empty)
             folder = folder / WORK_DIR / _DRY_RUN
-        job = _job(opened, folder.location, choices, function, test_sets, shard_size)
+        running = JobOptions(workers=workers, ray=ray, overwrite=overwrite)
+        writer, workspace = _output(opened, folder.location, function, test_sets, choices)
+        shard_size = shard_size or shard_size_of(opened[0].reader.shards, writer)
+        writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
         if dry_run:
-            with passes_alone(job, workers, ray) as passes:
-                stages, _ = _choose(passes, job.context, opened, choices)
+            with passes_alone(workspace, writer.work, _size(opened, writer), running) as passes:
+                stages, _ = _choose(passes, workspace, opened, choices)
                 console.report("\n".join(_dry_run_lines(stages, opened)), has_data=True)
             return None
 
-    def planner(passes: Passes) -> dict[str, Any]:
-        return _plan(passes, job.context, opened, choices)
-
-    job = replace(job, inputs=inputs_of(opened))
-    result = run_job(job, workers=workers, ray=ray, overwrite=overwrite, planner=planner)
+    job = _job(opened, writer, workspace, choices, shard_size)
+    result = run_job(job, running)
     lines = report.summary_lines(result.manifest.counts)
     if listed := [name for name in (REMOVED, BOILERPLATE) if name in result.manifest.files]:
         lines.append(f"listed in {' and '.join(shown(folder.path(name)) for name in listed)}")
@@ -202,15 +204,19 @@ def _test_sets(
     return read_test_sets(paths, ReadOptions(**reading, on_error=on_error), tokenizer)
 
 
-def _job(
+def _size(sources: list[Source], writer: Writer) -> int:
+    tokens = sum(source.reader.shards.edges[-1] for source in sources)
+    return tokens * writer.vocabulary.dtype.itemsize
+
+
+def _output(
     sources: list[Source],
     out: str,
-    choices: _Choices,
     function: PortableFilter | None,
     test_sets: TestSets | None,
-    shard_size: int | None,
-) -> Job:
-    """All but its tasks, which the stages give, and the checksums of its inputs."""
+    choices: _Choices,
+) -> tuple[Writer, Workspace]:
+    """Return the writer of the new dataset, and the context of the passes."""
     vocabulary, tokenizer = common_vocabulary(sources)
     if tokenizer is None and (function or test_sets or choices.dedup):
         raise ShardmillError(sources[0].identity.why_unknown)
@@ -220,10 +226,7 @@ def _job(
     writer = Writer.to_folder(
         out, name, vocabulary, has_mask=has_mask, reports=(REMOVED, BOILERPLATE)
     )
-    shard_size = shard_size or shard_size_of(all_shards[0], writer)
-    writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
-
-    size = sum(shards.edges[-1] for shards in all_shards) * vocabulary.dtype.itemsize
+    size = _size(sources, writer)
     block_tokens = min(task_bytes_for(size) // vocabulary.dtype.itemsize, _LARGEST_BLOCK)
     splits, origin_files = splits_of(sources)
     scratch = Scratch(writer.work / PASSES)
@@ -238,37 +241,46 @@ def _job(
         function,
         test_sets,
     )
+    return writer, workspace
+
+
+def _job(
+    sources: list[Source], writer: Writer, workspace: Workspace, choices: _Choices, shard_size: int
+) -> Job:
+    all_shards, splits = [source.reader.shards for source in sources], workspace.splits
+    tokenizer, function, test_sets = workspace.tokenizer, workspace.filter, workspace.test_sets
     weights = [source.weight for source in sources]
     layout = [[s.source, s.name, s.reader.length, asdict(s.reader.delimiters)] for s in splits]
     names = " and ".join(os.path.basename(shards.location) for shards in all_shards)
     has_val = any(split.name == "val" for split in splits)
-    has_rules = choices.similarity or test_sets or has_val or (choices.dedup and has_mask)
+    has_rules = choices.similarity or test_sets or has_val or (choices.dedup and writer.has_mask)
     return Job(
         command="curate",
         writer=writer,
-        tokenizer=tokenizer,
+        extra_files=lambda: tokenizer_files(tokenizer),
         encoder=writing.Copier(workspace),
-        context=workspace,
-        tasks=lambda first: iter(()),
-        task_bytes=task_bytes_for(size),
+        plan=PlanByPasses(workspace, lambda passes: _plan(passes, workspace, sources, choices)),
+        task_bytes=task_bytes_for(_size(sources, writer)),
         limits=ShardLimits(shard_size),
         settings={
             "sources": {"name": names, "digest": checksum(json.dumps(layout).encode())},
             "weights": None if None in weights else weights,
             "tokenizer": tokenizer and tokenizer.setting,
-            "delimiter": vocabulary.delimiter,
+            "delimiter": writer.vocabulary.delimiter,
             "filter": function and function.setting,
             "decontaminate": test_sets and test_sets.setting,
             **asdict(choices),
             "rules": _RULES if has_rules else None,
             "shard_size": shard_size,
         },
-        inputs=[{"path": "", "size": size, "version": ""}],
-        also_reads=[
-            *(path for shards in all_shards for path in shards.paths()),
-            *(path for file in (test_sets.files if test_sets else ()) for path in file.reads),
-        ],
-        origin_files=origin_files,
+        inputs=Inputs(
+            inputs_of(sources),
+            also_reads=[
+                *(path for shards in all_shards for path in shards.paths()),
+                *(path for file in (test_sets.files if test_sets else ()) for path in file.reads),
+            ],
+            origin_files=workspace.origin_files,
+        ),
     )
 
 
@@ -299,9 +311,7 @@ def _choose(
     return stages, boilerplate
 
 
-def _plan(
-    passes: Passes, workspace: Workspace, sources: list[Source], choices: _Choices
-) -> dict[str, Any]:
+def _plan(passes: Passes, workspace: Workspace, sources: list[Source], choices: _Choices) -> Plan:
     stages, boilerplate = _choose(passes, workspace, sources, choices)
     if not stages.kept(train := workspace.train_blocks)[1]:
         raise NoDataset(f"no train document would be left ({stages.reasons(train)})")
@@ -309,7 +319,7 @@ def _plan(
     files = {REMOVED: report.list_removed(stages), BOILERPLATE: boilerplate}
     tasks = writing.plan_tasks(stages, choices.seed if choices.shuffle else None)
     reports = {name: workspace.scratch.read_each(parts) for name, parts in files.items() if parts}
-    return {"tasks": lambda first: iter(tasks), "counts": counts, "reports": reports}
+    return Plan(lambda first: iter(tasks), counts, reports)
 
 
 def _dry_run_lines(stages: Stages, sources: list[Source]) -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmill.jobs.job import EncodedBatch, Task
 from shardmill.jobs.passes.exchange import Exchange, Inbox, RowChunk, partitions_for
+from shardmill.jobs.tasks import EncodedBatch, Task
 from shardmill.ops.curate.inputs import Split
 from shardmill.ops.curate.stages.sampling import random_keys
 from shardmill.ops.curate.table import Stages, Table, Workspace, batches, kept_batches

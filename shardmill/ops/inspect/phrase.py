@@ -12,9 +12,9 @@ import numpy as np
 
 from shardmill.console import Progress
 from shardmill.errors import SettingError
+from shardmill.jobs.calls import CallWorker
 from shardmill.jobs.executors.local import LocalPool
 from shardmill.jobs.passes.runner import Caller
-from shardmill.jobs.worker import CallWorker
 from shardmill.ops.from_shards import check_ids
 from shardmill.shards.documents import BATCH_TOKENS, DocumentReader, DocumentSpan
 from shardmill.shards.manifest.manifest import UNITS

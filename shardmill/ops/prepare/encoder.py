@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.checks import as_local_path
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.jobs.job import SKIPPED, EncodedBatch, Problem
+from shardmill.jobs.tasks import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.prepare.python_source import CHECKSUM, NAME, RowChunk
 from shardmill.ops.prepare.row_filter import FileFilter
 from shardmill.ops.prepare.splitter import Splitter

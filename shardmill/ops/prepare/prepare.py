@@ -12,7 +12,7 @@ import xxhash
 
 from shardmill.calls import operation
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.jobs.job import Job, ShardLimits
+from shardmill.jobs.job import Job, NoDataset, ShardLimits, Totals, check_not_empty
 from shardmill.jobs.run import run_job
 from shardmill.ops.prepare.encoder import TextEncoder, for_chat
 from shardmill.ops.prepare.options import PrepareOptions
@@ -20,15 +20,16 @@ from shardmill.ops.prepare.python_source import PythonSource, paths_in
 from shardmill.ops.prepare.recipes import RECIPES, Recipe, ValSplit
 from shardmill.ops.prepare.row_filter import FileFilter, PortableFilter, record_and_text
 from shardmill.ops.prepare.splitter import Splitter, split_lines
-from shardmill.ops.prepare.tasks import job_fields, task_bytes_of
+from shardmill.ops.prepare.tasks import file_inputs, file_plan, task_bytes_of
 from shardmill.ops.prepare.where import Where
 from shardmill.ops.summary import open_result, summarize
 from shardmill.readers import FileRange, InputFile, ReadOptions, list_inputs, without_secrets
 from shardmill.readers.fields.sample import SampledFields
 from shardmill.readers.finding.walk import is_shard_folder
 from shardmill.readers.reading import read_rows
+from shardmill.readers.splits import ignore_splits_advice
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
+from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer, tokenizer_files
 from shardmill.tokenizer import load_tokenizer
 
 
@@ -130,30 +131,34 @@ def prepare(options: PrepareOptions) -> Dataset:
     )
     writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
     if rows:
-        reads = rows.job_fields(writer, options.overwrite)
+        inputs, plan = rows.inputs(options.overwrite), rows.plan(writer)
     else:
-        reads = job_fields(files, read_options, task_bytes, options.max_tokens)
-    if condition:
-        fields = functools.partial(_first_fields, rows, files, read_options)
-        reads["check_tally"] = functools.partial(condition.check, fields)
+        inputs = file_inputs(files)
+        plan = file_plan(files, read_options, task_bytes, options.max_tokens)
+
+    def check_totals(totals: Totals) -> None:
+        if condition:
+            fields = functools.partial(_first_fields, rows, files, read_options)
+            condition.check(fields, totals.tally, totals.is_complete)
+        if totals.is_complete and not totals.train_tokens:
+            has_test = any("in the test split" in key for key in totals.tally)
+            check_not_empty(inputs, totals.tally, ignore_splits_advice() if has_test else "")
+            raise NoDataset(f"{writer.path} was not made: {val.no_train_advice(totals.val_tokens)}")
+
     job = Job(
         command="prep",
         writer=writer,
-        tokenizer=tokenizer,
+        extra_files=functools.partial(tokenizer_files, tokenizer),
         encoder=TextEncoder(tokenizer, read_options, splitter, chat_encoder, file_filter),
         task_bytes=task_bytes,
         limits=ShardLimits(shard_size, val.tokens, options.max_tokens),
         settings=settings,
-        no_train_advice=val.no_train_advice,
-        **reads,
-    )
-    result = run_job(
-        job,
-        workers=options.workers,
-        ray=options.ray,
-        overwrite=options.overwrite,
+        inputs=inputs,
+        plan=plan,
         engine=options.engine,
+        check_totals=check_totals,
     )
+    result = run_job(job, options)
     if rows:
         rows.check_same_as(writer, result.manifest.counts)
     summarize(job, result, split_lines(listing, result.manifest))

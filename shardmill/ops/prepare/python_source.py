@@ -20,8 +20,9 @@ import numpy as np
 import xxhash
 
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.jobs.job import PAST_THE_LIMIT, SKIPPED, Task
-from shardmill.jobs.journal import StepResult, read_journal
+from shardmill.jobs.job import Inputs, Plan
+from shardmill.jobs.journal import SegmentResult, read_journal
+from shardmill.jobs.tasks import PAST_THE_LIMIT, SKIPPED, Task
 from shardmill.ops.prepare.recipes import RECIPES, PathList
 from shardmill.ops.prepare.row_filter import Predicate, rejection
 from shardmill.ops.prepare.where import Where
@@ -133,11 +134,12 @@ class PythonSource:
         self._rows_read = self._checksums = 0  # in that pass
         self.input: dict[str, Any] = {"path": NAME, "size": 0, "version": f"{first.checksum:010x}"}
 
-    def job_fields(self, writer: Writer, overwrite: bool) -> dict[str, Any]:
-        """What a `Job` needs to know of this source."""
-        fields = {"tasks": functools.partial(self._tasks, writer), "inputs": [self.input]}
+    def inputs(self, overwrite: bool) -> Inputs:
         # A difference may show only midway, too late to start again. So `overwrite` always does.
-        return fields | {"update_inputs": lambda recorded: [] if overwrite else recorded}
+        return Inputs([self.input], update_recorded=lambda recorded: [] if overwrite else recorded)
+
+    def plan(self, writer: Writer) -> Plan:
+        return Plan(functools.partial(self._tasks, writer))
 
     def _tasks(self, writer: Writer, first_input: int) -> Iterator[Task]:
         """A task for each chunk. No new work is given out before all that was done is checked."""
@@ -146,7 +148,9 @@ class PythonSource:
                 f"{writer.path} has lost a scratch file, and an iterator cannot give its rows "
                 f"again. Start afresh with {named('overwrite', True)}"
             )
-        steps = (record for record in read_journal(writer.work) if isinstance(record, StepResult))
+        steps = (
+            record for record in read_journal(writer.work) if isinstance(record, SegmentResult)
+        )
         done = {step.id.task: step.tally[CHECKSUM] for step in steps if CHECKSUM in step.tally}
         waiting, has_gap = [], False
         for number, chunk in enumerate(self._chunks() if self._rows_read else self._first_pass):

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
-from shardmill.jobs.job import Task, task_bytes_for
+from shardmill.jobs.job import Inputs, Plan
+from shardmill.jobs.tasks import Task, task_bytes_for
 from shardmill.ops.prepare.python_source import CHUNK_BYTES
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import FileRange, InputFile, ReadOptions, plan_ranges
@@ -25,18 +25,20 @@ def task_bytes_of(files: list[InputFile], max_tokens: int | None) -> int:
     return task_bytes_for(min(size, wanted or size))
 
 
-def job_fields(
+def file_inputs(files: list[InputFile]) -> Inputs:
+    return Inputs(
+        [asdict(file) for file in files],
+        hashed={number for number, file in enumerate(files) if not file.is_remote},
+        update_recorded=functools.partial(hub.update_inputs, files),
+        worker_env=hub.client_env(files),
+    )
+
+
+def file_plan(
     files: list[InputFile], options: ReadOptions, task_bytes: int, max_tokens: int | None
-) -> dict[str, Any]:
-    """What a `Job` needs to know of files."""
+) -> Plan:
     files_ahead = 0 if max_tokens else _FILES_AHEAD  # the job may never reach them
-    return {
-        "tasks": functools.partial(plan_tasks, files, options, task_bytes, files_ahead),
-        "inputs": [asdict(file) for file in files],
-        "hashed": {number for number, file in enumerate(files) if not file.is_remote},
-        "update_inputs": functools.partial(hub.update_inputs, files),
-        "worker_env": hub.client_env(files),
-    }
+    return Plan(functools.partial(plan_tasks, files, options, task_bytes, files_ahead))
 
 
 def plan_tasks(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shardmill.console import byte_size, plural
 from shardmill.errors import named
-from shardmill.jobs.job import STOPPED_IN
+from shardmill.jobs.tasks import STOPPED_IN
 from shardmill.shards.manifest.manifest import Manifest
 from shardmill.storage.folder import shown
 
