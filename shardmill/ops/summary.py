@@ -14,7 +14,7 @@ from shardmill.errors import SettingError, named
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
 from shardmill.ops.prepare.encoder import TextEncoder
-from shardmill.ops.prepare.unread_inputs import unread_lines
+from shardmill.ops.unread_inputs import unread_lines
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.manifest.manifest import REPORT, Manifest
 from shardmill.shards.open import open_shards

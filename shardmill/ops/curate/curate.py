@@ -29,8 +29,8 @@ from shardmill.ops.curate.matching.testsets import TestSets, read_test_sets
 from shardmill.ops.curate.stages import contamination, exact, filters, near, sampling
 from shardmill.ops.curate.table import Stages, Workspace
 from shardmill.ops.from_shards import name_of, shard_size_of
-from shardmill.ops.prepare.row_filter import PortableFilter
 from shardmill.ops.summary import Count, checks_settings, open_result, summarize
+from shardmill.ops.user_filter import PortableFilter
 from shardmill.option_groups import JobOptions
 from shardmill.readers import ReadOptions
 from shardmill.shards.dataset import Dataset

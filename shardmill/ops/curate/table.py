@@ -23,7 +23,7 @@ from shardmill.tokenizer import TokenBatch, Tokenizer
 
 if TYPE_CHECKING:
     from shardmill.ops.curate.matching.testsets import TestSets
-    from shardmill.ops.prepare.row_filter import PortableFilter
+    from shardmill.ops.user_filter import PortableFilter
 
 ROW = np.dtype(
     [

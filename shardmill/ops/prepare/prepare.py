@@ -18,11 +18,12 @@ from shardmill.ops.prepare.encoder import TextEncoder, for_chat
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.python_source import PythonSource, paths_in
 from shardmill.ops.prepare.recipes import RECIPES, Recipe, ValSplit
-from shardmill.ops.prepare.row_filter import FileFilter, PortableFilter, record_and_text
+from shardmill.ops.prepare.row_filter import FileFilter, record_and_text
 from shardmill.ops.prepare.splitter import Splitter, split_lines
 from shardmill.ops.prepare.tasks import file_inputs, file_plan, task_bytes_of
 from shardmill.ops.prepare.where import Where
 from shardmill.ops.summary import open_result, summarize
+from shardmill.ops.user_filter import PortableFilter
 from shardmill.readers import FileRange, InputFile, ReadOptions, list_inputs, without_secrets
 from shardmill.readers.fields.sample import SampledFields
 from shardmill.readers.finding.walk import is_shard_folder

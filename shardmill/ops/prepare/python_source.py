@@ -24,8 +24,8 @@ from shardmill.jobs.job import Inputs, Plan
 from shardmill.jobs.journal import SegmentResult, read_journal
 from shardmill.jobs.tasks import PAST_THE_LIMIT, SKIPPED, Task
 from shardmill.ops.prepare.recipes import RECIPES, PathList
-from shardmill.ops.prepare.row_filter import Predicate, rejection
 from shardmill.ops.prepare.where import Where
+from shardmill.ops.user_filter import Predicate, rejection
 from shardmill.readers import DocumentBatch, ReadOptions
 from shardmill.readers.fields.selector import choose_selector
 from shardmill.readers.formats import format_by_name

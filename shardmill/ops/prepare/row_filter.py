@@ -1,95 +1,21 @@
 """A user's `filter=`: how it judges a row, reaches the workers, and is known on a resume."""
 
-import importlib
-import io
-import pickle
 import re
-import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from shardmill.console import printable
-from shardmill.errors import SettingError, ShardmillError
-from shardmill.ops.prepare.filter_digest import CodeDigest, is_library
+from shardmill.errors import ShardmillError
 from shardmill.ops.prepare.where import Where
+from shardmill.ops.user_filter import ASKED_TWICE, PortableFilter, rejection
 from shardmill.readers import DocumentBatch, FileRange, ReadOptions, bad_row_error
 from shardmill.readers.reading import read_rows
 from shardmill.readers.rows import RowBatch, to_documents
 from shardmill.readers.values import Skip, Unsanitized, repair
 
-Predicate = Callable[[Any], Any]
-
-_FILTERED = Skip("filtered")
-_LONGEST_REASON = 80
 _PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
-ASKED_TWICE = 4  # rows of each batch, to catch a filter with state or chance
-
-
-def rejection(keep: Predicate, row: Any) -> Skip | None:
-    """Return why the filter gives no document for a row, or None if it keeps it."""
-    try:
-        answer = keep(row)
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        own = [frame for frame in frames if not is_library(frame.filename)]
-        line = f" in {own[-1].name}, line {own[-1].lineno}" if own else ""
-        return Skip("filter error", f"the filter raised {error!r:.300}{line}")
-    match answer:
-        case tuple((verdict, str(reason))) if reason:  # as datatrove's filters answer
-            return None if _truth(verdict) else Skip(printable(reason[:_LONGEST_REASON]))
-        case tuple((verdict, None | "")):
-            answer = verdict
-    return None if _truth(answer) else _FILTERED
-
-
-def _truth(answer: Any) -> bool:
-    """Take what conditions give. A text or a score would count as true for nearly every row."""
-    if getattr(answer, "shape", None) in ((), (1,)):  # from NumPy or torch
-        answer = answer.item()
-    if isinstance(answer, re.Match):
-        return True
-    if answer is None or (isinstance(answer, int | float | str) and answer in (0, 1, "")):
-        return bool(answer)
-    raise ShardmillError(
-        f'filter returned {answer!r:.60}. It must return True, False or (False, "reason")'
-    )
-
-
-class PortableFilter:
-    """A user's function that runs in the workers, each with a copy of its own."""
-
-    def __init__(self, keep: Predicate) -> None:
-        try:
-            self._pickled = _pickle_by_value(keep)
-        except Exception as error:
-            raise SettingError(
-                f"filter cannot be sent to the workers ({error}). Open or load that inside it"
-            ) from None
-        name = getattr(keep, "__name__", type(keep).__name__)
-        digest = CodeDigest()
-        self.setting = {"name": name, "digest": digest.of(keep).hex()}
-        # These travel by name, so a worker gets what their files say now.
-        self._imported = {where: _digest_at(*where) for where in digest.imported}
-
-    @cached_property
-    def keep(self) -> Predicate:
-        try:
-            keep = pickle.loads(self._pickled)
-            changed = [at for at, digest in self._imported.items() if _digest_at(*at) != digest]
-        except Exception as error:
-            raise ShardmillError(
-                f"a worker cannot load filter ({error!r}). Install what it imports on every node"
-            ) from None
-        if changed:
-            raise ShardmillError(
-                f"filter uses {'.'.join(min(changed))}, which is not what a worker gets by "
-                "importing it. Reload that module, and pass what varies as an argument"
-            )
-        return keep
 
 
 @dataclass(frozen=True)
@@ -153,26 +79,3 @@ def _partition_fields(path: str) -> dict[str, Any]:
         unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for name, value in _PARTITION.findall(path)
     }
-
-
-def _digest_at(module: str, name: str) -> bytes:
-    return CodeDigest().of(getattr(importlib.import_module(module), name, None))
-
-
-def _pickle_by_value(function: Predicate) -> bytes:
-    """With the code of whatever the user's script defines, since workers never import it."""
-    import cloudpickle  # type: ignore[import-untyped]
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            # cloudpickle would send only the name of a cached function, such as a model's loader.
-            if isinstance(value, type(lru_cache(len))) and value.__module__ == "__main__":
-                return _cached, (value.__wrapped__, value.cache_parameters())
-            return super().reducer_override(value)
-
-    Pickler(file := io.BytesIO()).dump(function)
-    return file.getvalue()
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
-    return lru_cache(**parameters)(function)

@@ -7,7 +7,7 @@ import numpy as np
 from shardmill.errors import ShardmillError, named
 from shardmill.ops.curate.table import ROW, Stages, Table, Verdict, Workspace, sizes_of
 from shardmill.ops.from_shards import check_ids
-from shardmill.ops.prepare.row_filter import ASKED_TWICE, rejection
+from shardmill.ops.user_filter import ASKED_TWICE, rejection
 
 
 def list_documents(stages: Stages) -> None:
