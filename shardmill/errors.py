@@ -7,7 +7,7 @@ calls `named("shard_size")`, which gives the spelling that its reader knows.
 import contextlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from shardmill.urls import redact
 
@@ -65,6 +65,47 @@ def named(setting: str, value: object = None) -> str:
 def flag(setting: str) -> str:
     """Return the flag for a keyword: `--seq-len` for `seq_len`."""
     return "--" + setting.replace("_", "-")
+
+
+class Setting(NamedTuple):
+    """A setting in a `StoredMessage`, with its value if the advice gives one."""
+
+    name: str
+    value: str | None = None
+
+
+class StoredMessage(str):
+    """A message that names settings and is written to a file, as a bad row's is to skipped.jsonl.
+
+    The string always spells them as flags, so a command and a Python call write the same bytes.
+    To show it in an error, pass it through `for_reader`.
+
+    >>> problem = StoredMessage("a quote is never closed; give ", Setting("quoting", "none"))
+    >>> problem
+    'a quote is never closed; give --quoting none'
+    >>> for_reader(problem)
+    'a quote is never closed; give quoting="none"'
+    """
+
+    parts: tuple[str | Setting, ...]
+
+    def __new__(cls, *parts: str | Setting) -> Self:
+        def stored(part: str | Setting) -> str:
+            if isinstance(part, str):
+                return part
+            return flag(part.name) if part.value is None else f"{flag(part.name)} {part.value}"
+
+        message = super().__new__(cls, "".join(map(stored, parts)))
+        message.parts = parts
+        return message
+
+
+def for_reader(message: str) -> str:
+    """Spell the settings in a `StoredMessage` as `named` does. Other text stays as it is."""
+    if not isinstance(message, StoredMessage):
+        return message
+    parts = (named(*it) if isinstance(it, Setting) else for_reader(it) for it in message.parts)
+    return "".join(parts)
 
 
 def current_spelling() -> Spelling | None:

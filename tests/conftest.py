@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from shardmill.jobs import run
 from shardmill.jobs.executors import Response, WorkerReady
 from shardmill.tokenizer import engines
-from shardmill.tokenizer.analysis import ByteTable
+from shardmill.tokenizer.byte_table import ByteTable
 
 settings.register_profile(
     "seeded",

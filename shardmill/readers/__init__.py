@@ -1,13 +1,17 @@
-"""From the sources that a user names to batches of documents.
+"""Reads the documents in the files that a user names. That takes three calls:
 
-`list_inputs` lists the files and says which are held out. `plan_ranges` cuts them into units of
-work, and `read_documents` reads one `FileRange`, in whichever process it was sent to. On the way,
-content.py undoes compression and encoding, a module of formats/ parses rows, and fields.py takes
-the text from each.
+1. `list_inputs` finds the files, and says which of them are held out (finding/, splits.py).
+2. `plan_ranges` cuts the files into *ranges*, which workers can read independently.
+3. `read_documents` reads one `FileRange`, in whichever process it was sent to.
+
+To read a range, content.py decompresses and decodes its bytes, a module of formats/ parses them
+into *rows*, and fields/ takes the text out of each row. A row with named fields is a *record*.
+A row that gives no document becomes a `Skip` with a reason, so that every row is counted.
 """
 
-from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange
-from shardmill.readers.fields.selector import canonical_conversation
+from shardmill.readers.compression import COMPRESSED_SUFFIXES
+from shardmill.readers.content import FileRange
+from shardmill.readers.fields.conversations import canonical_conversation
 from shardmill.readers.finding.listing import Listing, find_inputs, list_inputs
 from shardmill.readers.finding.locations import hub_inputs, names_hub_subset, split_weight
 from shardmill.readers.options import ReadOptions, unescape

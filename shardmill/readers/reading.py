@@ -1,10 +1,10 @@
-"""Splitting files into ranges, and reading a range in whatever format it has."""
+"""Cuts files into ranges, and reads a range in whatever format it has."""
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmill.errors import ShardmillError, named
+from shardmill.errors import ShardmillError, for_reader, named
 from shardmill.readers.content import FileContent, FileRange
 from shardmill.readers.formats import (
     FORMATS,
@@ -38,7 +38,7 @@ def plan_ranges(
             yield whole_file
             continue
         ranges = _split(whole_file, options, range_bytes) or [whole_file]
-        # Were each worker to ask for its own, a cluster would run into the Hub's rate limit.
+        # Get the download link once. A request from each worker would hit the Hub's rate limit.
         link = resolve_link(file)
         yield from (replace(file_range, link=link) for file_range in ranges)
 
@@ -48,18 +48,21 @@ def read_documents(file_range: FileRange, options: ReadOptions) -> Iterator[Docu
     end = position = 0
     for rows in read_rows(file_range, options, all_fields=False):
         reached = max(position, min(rows.position, file_range.size))
-        batch = to_documents(rows, rows.end - end, reached - position)
+        batch = to_documents(rows, row_span=rows.end - end, input_bytes=reached - position)
         if batch.problems and options.on_error == "fail":
-            raise bad_row_error(file_range, options, rows.unit, *batch.problems[0])
+            number, problem = batch.problems[0]
+            raise bad_row_error(file_range, options, rows.unit, number, problem)
         end, position = rows.end, reached
         yield batch
 
 
 class RecordBatch(NamedTuple):
+    """A batch of rows with all their fields."""
+
     values: list[dict[str, Any]]
-    numbers: list[int]  # from 0 at the start of the range
-    unit: str
-    bad_rows: int  # that were skipped
+    numbers: list[int]  # each record's row, from 0 at the start of the range
+    unit: str  # what `numbers` counts: "row" or "line"
+    bad_rows: int  # how many were skipped
 
 
 def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[RecordBatch]:
@@ -80,7 +83,7 @@ def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[Record
 def read_rows(
     file_range: FileRange, options: ReadOptions, all_fields: bool
 ) -> Generator[RowBatch, None, None]:
-    """Read a range's rows, bad ones too: the text of each, or with `all_fields` its record."""
+    """Read a range's rows, bad ones too. Each gives its text, or with `all_fields` its record."""
     reuse_link(file_range.file, file_range.link)
     try:
         yield from _read_rows(file_range, options, all_fields)
@@ -102,13 +105,14 @@ def _read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) ->
             yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
             return
         if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
-            content.decompress().decode()  # to pass a byte order mark
+            content.decompress().decode()  # to skip a byte order mark
         end = 0
         try:
             for rows in module_of(name).read(content, options, all_fields):
                 end = rows.end
                 yield rows
-        except Exception as error:  # a builtin, since this may be closed while Python shuts down
+        # Python may close this generator at shutdown, when only built-in names still exist.
+        except Exception as error:
             if not isinstance(error, DamagedFileError):
                 raise
             yield skipped_rows(error.as_skip(), end, file_range.size)
@@ -117,15 +121,15 @@ def _read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) ->
 def bad_row_error(
     file_range: FileRange, options: ReadOptions, unit: str, number: int, problem: str
 ) -> ShardmillError:
-    """The error for row `number` of a range, which names its row or line in the file."""
+    """Return the error for row `number` of a range. It gives the row or line in the whole file."""
     where = f"{file_range.file.path}, {unit} {_rows_before(file_range, options) + number + 1}"
     return ShardmillError(
-        f"{where}: {problem}. To go on without it, use {named('on_error', 'skip')}"
+        f"{where}: {for_reader(problem)}. To go on without it, use {named('on_error', 'skip')}"
     )
 
 
 def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> list[FileRange]:
-    """The ranges of a large file, or none if it can only be read from its start."""
+    """Return the ranges of a large file, or an empty list if it must be read from its start."""
     with FileContent(whole_file) as content:
         content.format = name = _detect(content, options)
     if name in UNREADABLE or not content.is_verbatim or not is_seekable(content.file):
@@ -135,17 +139,19 @@ def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> lis
 
 
 def _detect(content: FileContent, options: ReadOptions) -> str:
-    """Make `content` plain UTF-8, unless it is binary, and name its format."""
+    """Return the file's format. This also makes `content` plain UTF-8, unless it is binary."""
     if not is_binary(content.decompress().head):
         content.decode(options.encoding)
     if options.plain_text and not is_pointer(content.head):
         return "text"
     name = detect_format(content.file.path, content.head, options.needs_fields)
-    return "text" if name == "wide" and "\0" in unescape(options.separator or "") else name
+    if name == "wide" and "\0" in unescape(options.separator or ""):
+        return "text"  # its many zero bytes are separators, so it is not UTF-16
+    return name
 
 
 def _rows_before(file_range: FileRange, options: ReadOptions) -> int:
-    """Only an error needs this, so only an error pays for reading the file up to the range."""
+    """Count the rows before a range. That reads the file up to there, so only errors call it."""
     name = file_range.format
     if not name or file_range.start == 0 or FORMATS[name].ranges_in_rows:
         return file_range.start

@@ -1,4 +1,4 @@
-"""Batches of rows, good and bad, as the formats give them, and the documents that they hold."""
+"""Batches of rows as the formats parse them, and batches of the documents that those rows hold."""
 
 import itertools
 import math
@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 16384
-ParsedRow = tuple[int, Any, int]  # row number, value, bytes in the file
+ParsedRow = tuple[int, Any, int]  # a row's number, its value, and its size in bytes
 
 
 class DamagedFileError(Exception):
-    """Nothing can be read past this point."""
+    """The file cannot be read past this point."""
 
     def as_skip(self) -> Skip:
         return Skip("damaged file", str(self))
@@ -29,16 +29,17 @@ class DamagedFileError(Exception):
 class RowBatch:
     """About a megabyte of rows, in the order of the file."""
 
-    values: list[Any]  # each a text or a record, perhaps Unsanitized, or a Skip
-    numbers: np.ndarray  # (n,), from 0 at the start of the range
-    end: int  # the first row number that is still unused
-    position: int  # bytes of the range read so far
-    unit: str = "row"
-    utf8: tuple[memoryview, np.ndarray] | None = None
-    text_field: str | None = None  # if the reader chose it
+    values: list[Any]  # each is a text, a record, or one of the types in values.py
+    numbers: np.ndarray  # (n,): each value's row, from 0 at the start of the range
+    end: int  # the number of the first row after this batch
+    position: int  # how many bytes of the range have been read
+    unit: str = "row"  # what `numbers` counts: "row" or "line"
+    utf8: tuple[memoryview, np.ndarray] | None = None  # as in DocumentBatch
+    text_field: str | None = None  # the field that holds the text, if the reader chose it
 
 
 def skipped_rows(skip: Skip, first: int, position: int) -> RowBatch:
+    """Return a batch of only this Skip, which covers the rows from `first` on."""
     return RowBatch([skip], np.array([first], np.int64), first + skip.rows, position)
 
 
@@ -48,36 +49,49 @@ def in_batches(
     unit: str,
     select: Callable | None = None,
 ) -> Iterator[RowBatch]:
-    """Group what a Selector takes of each row."""
+    """Group rows into batches. `select` is a Selector, which takes the wanted part of each row.
+
+    `position` returns how many bytes have been read. Damage ends the last batch with a Skip.
+    """
     values: list[Any] = []
     numbers: list[int] = []
-    held, number = 0, -1
+    batch_bytes, number = 0, -1
 
     def batch() -> RowBatch:
-        chosen, rows = getattr(select, "text_field", None), np.array(numbers, np.int64)
-        return RowBatch(values, rows, number + 1, position(), unit, text_field=chosen)
+        return RowBatch(
+            values,
+            np.array(numbers, np.int64),
+            end=number + 1,
+            position=position(),
+            unit=unit,
+            text_field=getattr(select, "text_field", None),
+        )
 
     try:
         for number, value, size in rows:
             if value is not BLANK:
                 values.append(select(value) if select else value)
                 numbers.append(number)
-            held += size
-            if held >= BATCH_BYTES or len(values) >= _BATCH_ROWS:
+            batch_bytes += size
+            if batch_bytes >= BATCH_BYTES or len(values) >= _BATCH_ROWS:
                 yield batch()
-                values, numbers, held = [], [], 0
+                values, numbers, batch_bytes = [], [], 0
     except DamagedFileError as damage:
         number += 1
         values.append(damage.as_skip())
         numbers.append(number)
-    if values or held:
+    if values or batch_bytes:
         yield batch()
 
 
 def peek(
     items: Iterator[T], size_of: Callable[[T], int], max_bytes: int, max_items: float = math.inf
 ) -> tuple[list[T], Iterator[T]]:
-    """The first items, and the rest. Damage among the first is raised only by the rest."""
+    """Return the first items as a list, and an iterator of the rest.
+
+    If the file is damaged among the first items, the iterator raises that error. So the caller
+    still gets the items before the damage.
+    """
     first: list[T] = []
 
     def raising(damage: DamagedFileError) -> Iterator[T]:
@@ -97,26 +111,27 @@ def peek(
 
 @dataclass
 class DocumentBatch:
-    """A batch of documents, with the account of the rows that gave none."""
+    """A batch of documents, with counts of the rows that gave none."""
 
-    texts: list[str]  # valid Unicode, none empty; the list itself may be empty
+    texts: list[str]  # each is valid Unicode and not empty, but the list may be empty
     rows: np.ndarray  # (n,): each text's row, from 0 at the start of the range
-    row_span: int  # row numbers that this batch used up, those of blank lines included
-    input_bytes: int  # adds up to about the size of the range
+    row_span: int  # how many row numbers the batch covers, blank lines included
+    input_bytes: int  # over all batches of a range, this adds up to about its size
     unit: str = "row"  # what `rows` counts: "row" or "line"
-    skipped: dict[str, int] = field(default_factory=dict)  # rows, by reason
+    skipped: dict[str, int] = field(default_factory=dict)  # the number of rows, by reason
     problems: list[tuple[int, str]] = field(default_factory=list)  # (row, what is wrong)
     repaired: int = 0  # documents in which lone surrogates became U+FFFD
-    utf8: tuple[memoryview, np.ndarray] | None = None  # bytes and n + 1 offsets, if at hand
+    # The texts' UTF-8 and its n + 1 offsets, where the format has them ready, as Arrow does.
+    utf8: tuple[memoryview, np.ndarray] | None = None
     tally: Mapping[str, int] = field(default_factory=dict)  # what a filter has counted
-    splits: list[str | None] | None = None  # for each text, what its row says, if any row does
+    splits: list[str | None] | None = None  # each text's `split` field; None if no row has one
 
     @property
     def rows_read(self) -> int:
         return len(self.texts) + sum(self.skipped.values())
 
     def without_splits(self, *splits: str) -> "DocumentBatch":
-        """Count the rows that say they are in these splits as skipped."""
+        """Drop the rows whose `split` field names one of these, and count them as skipped."""
         if self.splits is None:
             return self
         keep = [split not in splits for split in self.splits]
@@ -133,7 +148,7 @@ class DocumentBatch:
 def to_documents(rows: RowBatch, row_span: int, input_bytes: int) -> DocumentBatch:
     """Keep the rows that hold a document, and count the rest."""
     batch = DocumentBatch(rows.values, rows.numbers, row_span, input_bytes, rows.unit)
-    if set(map(type, rows.values)) == {str} and all(rows.values):
+    if set(map(type, rows.values)) == {str} and all(rows.values):  # the usual case: all are kept
         batch.utf8 = rows.utf8
         return batch
 
@@ -144,9 +159,11 @@ def to_documents(rows: RowBatch, row_span: int, input_bytes: int) -> DocumentBat
             split, value = value.split, Unsanitized(value.text)
         if isinstance(value, Unsanitized):
             text = repair(value.value)
-            batch.repaired += text is not value.value
+            if text is not value.value:
+                batch.repaired += 1
             value = text
-        value = NULL if value is None else value or EMPTY
+        if not value:
+            value = NULL if value is None else EMPTY
         if isinstance(value, Skip):
             batch.skipped[value.reason] = batch.skipped.get(value.reason, 0) + value.rows
             if value.problem:

@@ -1,6 +1,6 @@
-"""Which documents are for training, which for validation, and which stay out as a test set.
+"""Decides which documents are for training, which for validation, and which are a test set.
 
-A file's name may say so, or a row's `split` field. Otherwise a hash of the text chooses val.
+A file's name or a row's `split` field may name the split. Otherwise a hash of the text chooses val.
 """
 
 import functools
@@ -22,16 +22,17 @@ _WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("test", "testing", "heldout", "holdout"), "test"),
 }
-_ALSO_TOPICS = ("dev", "eval", "evaluation", "testing")  # as in web_dev, which may be no split
+# These words may name a topic instead of a split, as in web_dev.
+_ALSO_TOPICS = ("dev", "eval", "evaluation", "testing")
 _HELD_OUT_HINT = re.compile("val|dev|test|held|hold")
 _FILLERS = ("of", "part", "shard", "set", "split", "data")  # as in test_set-00001-of-00008
 
 
 class FileName(NamedTuple):
-    """A file below a source."""
+    """A file's name, as the rules for splits see it."""
 
-    path: str  # relative, and without the extension of a format
-    kind: str  # "rows", "page" for Markdown and the like, or else "text"
+    path: str  # relative to its source, and without a format's extension
+    kind: str  # "rows" for JSONL and the like, "page" for Markdown and the like, or else "text"
 
 
 def split_named(value: Any) -> str | None:
@@ -40,31 +41,38 @@ def split_named(value: Any) -> str | None:
 
 
 def may_name_split(path: str) -> bool:
-    """Tell quickly whether a path may name held-out data, since a folder may have millions."""
+    """Check quickly whether a path may name held-out data. A folder may have millions of files."""
     return bool(_HELD_OUT_HINT.search(path.lower()))
 
 
 def split_of_record(record: dict[str, Any]) -> str | None:
+    """Return the split that a record's `split` field names, if it has one."""
     spellings = (SPLIT_FIELD, SPLIT_FIELD.title(), SPLIT_FIELD.upper())
     return next((split_named(record[key]) for key in spellings if key in record), None)
 
 
 def splits_by_name(names: Sequence[FileName], source: str) -> list[str | None]:
-    """Return "val", "test" or None for each file of a folder."""
+    """Return "val", "test" or None for each file of a folder. Stop at a name that is ambiguous."""
     parts = {part for name in names for part in _parts(name.path)}
     train = {part for part in parts if "train" in part.words and part.split == "train"}
-    others = {part.stem for part in parts if part.split in (None, "train")}
-    with_train = {part.parent for part in train}
     train_stems = {part.stem for part in train}
+    folders_with_train = {part.parent for part in train}
+    not_held_out_stems = {part.stem for part in parts if part.split in (None, "train")}
 
     def is_split(part: _Part, kind: str) -> bool:
-        """A word such as `test` also occurs in titles, most of all in those of pages."""
-        if part.stem in train_stems or kind == "page":
-            return part.stem in train_stems
+        """Whether a word such as `test` names a split here, and is not just part of a title."""
+        if part.stem in train_stems:  # quiz_test beside quiz_train
+            return True
+        if kind == "page":  # pages often have such words in their titles
+            return False
+        stands_alone = len(part.words) == 1
+        has_counterpart = part.stem in not_held_out_stems  # quiz_test beside quiz
         if part.words[-1] in _ALSO_TOPICS:
-            return kind == "rows" and (len(part.words) == 1 or part.stem in others)
-        has_counterpart = kind == "rows" or part.stem in others or part.parent in with_train
-        return part.words[-1] in _WORDS and (len(part.words) == 1 or has_counterpart)
+            return kind == "rows" and (stands_alone or has_counterpart)
+        if part.words[-1] not in _WORDS:
+            return False
+        is_beside_train = part.parent in folders_with_train
+        return kind == "rows" or stands_alone or has_counterpart or is_beside_train
 
     def split_of(name: FileName) -> str | None:
         held_out = [part for part in _parts(name.path) if part.split in ("val", "test")]
@@ -72,7 +80,7 @@ def splits_by_name(names: Sequence[FileName], source: str) -> list[str | None]:
             if is_split(part, name.kind):
                 return part.split
         for part in held_out:
-            if name.kind == "rows" or (name.kind == "text" and part.parent in with_train):
+            if name.kind == "rows" or (name.kind == "text" and part.parent in folders_with_train):
                 raise ShardmillError(
                     f"{source}: {name.path} may be held-out data. To leave it out, name only the "
                     f"other files. {ignore_splits_advice()}"
@@ -83,20 +91,24 @@ def splits_by_name(names: Sequence[FileName], source: str) -> list[str | None]:
 
 
 def splits_of_sources(sources: Sequence[FileName]) -> list[str | None]:
-    """Return the held-out split of each source that is named beside others.
+    """Return "val", "test" or None for each of several sources that were named together.
 
-    A shell makes such a list of `data/*`, so it shows no wish to train on all of them.
+    A shell expands `data/*` to such a list, so naming a file does not mean that the user wants to
+    train on it. If every source is held out by its name, all are read as training data.
     """
     root = posixpath.commonprefix([source.path for source in sources]).rpartition("/")[0]
     names = [it._replace(path=it.path.removeprefix(root).lstrip("/")) for it in sources]
-    # Sources that lie apart were typed one by one. Of those, only d/val/x beside d/train/x counts.
+    # Sources in different folders were typed one by one. Their names count only where they pair
+    # up, as d/val/x does with d/train/x.
     train = {part.stem for name in names for part in _parts(name.path) if part.split == "train"}
     chosen = [
         name
         for name in names
         if "/" not in name.path or any(part.stem in train for part in _parts(name.path))
     ]
-    splits = dict(zip(chosen, splits_by_name(chosen, root), strict=True)) if chosen[1:] else {}
+    if len(chosen) < 2:
+        return [None] * len(names)
+    splits = dict(zip(chosen, splits_by_name(chosen, root), strict=True))
     found = [splits.get(name) for name in names]
     return found if None in found else [None] * len(found)
 
@@ -107,7 +119,7 @@ def text_hashes(documents: Iterable[bytes | memoryview]) -> np.ndarray:
 
 
 def are_validation(documents: Iterable[bytes | memoryview], fraction: float) -> np.ndarray:
-    """Choose val by a hash of each document's text, so that copies fall on one side."""
+    """Choose val documents by a hash of their text, so that copies go to the same split."""
     return text_hashes(documents) < np.uint64(math.ceil(fraction * 2**64))
 
 
@@ -120,8 +132,8 @@ class _Part(NamedTuple):
 
     @property
     def stem(self) -> tuple[str, ...]:
-        """What the names of all splits of one dataset have in common."""
-        if not self.words:  # 1.txt is no counterpart of dev.txt
+        """The name without its split word, which is the same for quiz_train and quiz_test."""
+        if not self.words:  # so that 1.txt does not pair up with dev.txt
             return (self.parent, "")
         return (self.parent, *(word for word in self.words if word not in _WORDS))
 
@@ -136,6 +148,7 @@ def _parts(path: str) -> list[_Part]:
 
 @functools.lru_cache(maxsize=1024)
 def _words(name: str) -> tuple[str, ...]:
+    """Split a name into lower-case words, without numbers and fillers."""
     name = re.sub(r"[0-9a-f]{16,}", "", name)  # the Hub's shards end in a hash
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     name = re.sub(r"(held|hold)[-_ ]out", r"\1out", name)
@@ -145,7 +158,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _split_in(name: str) -> str | None:
-    """The last word decides, as in dev_corpus_train."""
+    """Return the split that a name mentions. The last mention decides, as in dev_corpus_train."""
     return next((_WORDS[word] for word in reversed(_words(name)) if word in _WORDS), None)
 
 

@@ -1,4 +1,4 @@
-"""What one row holds: a text or a record, perhaps in need of repair, or the reason for neither."""
+"""The values that a row can have besides a plain text or record, and decoding bytes into them."""
 
 import itertools
 import re
@@ -7,22 +7,28 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from shardmill.errors import Setting, StoredMessage
+
 MAX_ROW_BYTES = 500_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Skip:
-    """Stands for a row that gives no document. With a `problem`, it is an error."""
+    """Stands for a row that gives no document, and is counted under `reason`.
+
+    A row with a `problem` is a bad row. It stops the job, or with `--on-error skip` its problem
+    goes into skipped.jsonl. So a problem that names a setting must be a `StoredMessage`.
+    """
 
     reason: str
     problem: str | None = None
-    rows: int = 1
+    rows: int = 1  # more where damage takes several rows
 
 
 @dataclass(frozen=True)
 class Unsanitized:
-    """A value that may hold lone surrogates. Marking these few spares all others the search."""
+    """Marks a value that may hold lone surrogates, so that only such values need `repair`."""
 
     value: Any
 
@@ -36,8 +42,10 @@ class InSplit:
 
 
 INVALID_TEXT = "invalid UTF-8"
-# --encoding holds for all files of a job, and would garble those that are UTF-8.
-ENCODING_ADVICE = "save this file as UTF-8, or read it apart from any UTF-8 file with --encoding"
+# --encoding applies to all files of a job, and would garble those that are UTF-8.
+ENCODING_ADVICE = StoredMessage(
+    "save this file as UTF-8, or read it apart from any UTF-8 file with ", Setting("encoding")
+)
 NULL = Skip("null")
 EMPTY = Skip("empty")
 MISSING = Skip("missing field")
@@ -46,9 +54,9 @@ TOO_LARGE = Skip("too large", f"a document may take at most {MAX_ROW_BYTES // 10
 
 
 def gather(parts: Iterator[bytes], limit: int = MAX_ROW_BYTES) -> bytes | None:
-    """Join the parts of a row. Past `limit` it gives None, and leaves the rest of them unread.
+    """Join the parts of a row. If it exceeds `limit`, return None and leave the rest unread.
 
-    A very long row waits on disk, so that it can be refused without filling memory.
+    A very long row goes into a temporary file first, so that refusing it does not fill memory.
     """
     first, second = next(parts, b""), next(parts, None)
     if second is None and len(first) <= limit:
@@ -63,7 +71,7 @@ def gather(parts: Iterator[bytes], limit: int = MAX_ROW_BYTES) -> bytes | None:
 
 
 def record_of(names: Iterable[str], cells: Iterable[Any]) -> Any:
-    """A table's row as a record. A cell that is a Skip or Unsanitized makes all of it so."""
+    """Make a record of a table's row. One cell that is a Skip or Unsanitized marks the record."""
     record, clean = dict(zip(names, cells, strict=False)), True
     for name, value in record.items():
         if type(value) is Skip:
@@ -74,6 +82,7 @@ def record_of(names: Iterable[str], cells: Iterable[Any]) -> Any:
 
 
 def decode(data: bytes) -> str | Unsanitized | Skip:
+    """Decode UTF-8. Lone surrogates pass, marked for `repair`. Other invalid bytes give a Skip."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -82,7 +91,7 @@ def decode(data: bytes) -> str | Unsanitized | Skip:
         return Unsanitized(data.decode(errors="surrogatepass"))
     except UnicodeDecodeError as error:
         where = f"byte 0x{data[error.start]:02X} at offset {error.start:,}"
-        return Skip(INVALID_TEXT, f"{INVALID_TEXT} ({where}); {ENCODING_ADVICE}")
+        return Skip(INVALID_TEXT, StoredMessage(f"{INVALID_TEXT} ({where}); ", ENCODING_ADVICE))
 
 
 def repair(value: Any) -> Any:

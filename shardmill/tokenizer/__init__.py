@@ -1,14 +1,17 @@
-"""Tokenizers: a name, files or another library's object in, and one `Tokenizer` type out.
+"""One `Tokenizer` type for every vocabulary, whichever library or file it came from.
 
-`sources` brings each to a *definition*, which is a tokenizer.json and a little config. `analysis`
-works out what that implies, and `cache` keeps the result. Two *engines* encode: the reference one
-defines the tokens, and the fast one is checked against it. `losses` finds text that does not
-come back from its tokens, and `splitting` compares two tokenizers. `chat` encodes conversations.
-`fitting` makes a new vocabulary, with the merges that `pairs` finds.
+- A *definition* is a tokenizer.json and a little config. loading/ converts every input to one.
+- Its *traits* are what analysis.py learns by trying it on the texts of probe.py. That takes
+  seconds, so cache.py keeps them on disk, with the table of each token's bytes.
+- Two *engines* encode text. The reference engine (tiktoken or `tokenizers`) defines the tokens.
+  The fast one (fastokens) is used where it agrees with the reference.
+
+round_trip.py finds text that a tokenizer loses, and compare.py finds where two tokenizers differ.
+chat/ encodes conversations, and fitting/ makes a new vocabulary.
 """
 
-from shardmill.tokenizer.engines import TokenBatch
 from shardmill.tokenizer.loading.load import TokenizerLike, load_tokenizer
+from shardmill.tokenizer.token_batch import TokenBatch
 from shardmill.tokenizer.tokenizer import Tokenizer
 
 __all__ = ["TokenBatch", "Tokenizer", "TokenizerLike", "load_tokenizer"]

@@ -1,4 +1,4 @@
-"""Analysed tokenizers on disk, so that each is downloaded and worked out once."""
+"""Keeps analyzed tokenizers on disk, so that each is downloaded and analyzed only once."""
 
 import json
 import os
@@ -10,7 +10,8 @@ from urllib.parse import quote
 
 from shardmill.storage.atomic import atomic_folder
 from shardmill.storage.caches.home import cache_home, writable_cache
-from shardmill.tokenizer.analysis import ByteTable, VocabTraits, analyze
+from shardmill.tokenizer.analysis import VocabTraits, analyze
+from shardmill.tokenizer.byte_table import ByteTable
 from shardmill.tokenizer.definition import TokenizerDefinition
 
 # Raise this when an entry's files change. Old entries are then rebuilt, never misread.
@@ -26,7 +27,7 @@ class CacheEntry:
         self.traits = VocabTraits(**about["traits"])
         self.config: dict[str, str] = about["config"]
         self.pattern: str | None = about["pattern"]
-        self.engine_json = folder / "engine.json"
+        self.engine_json = folder / "engine.json"  # the tokenizer.json that the engines load
 
     @cached_property
     def table(self) -> ByteTable:
@@ -38,6 +39,7 @@ class CacheEntry:
 
 
 def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:
+    """Return a definition's entry, and analyze it if it is new. `location` names it in errors."""
     folder = _folder(definition.digest())
     if not folder.is_dir():
         traits, table, engine_json = analyze(definition.tokenizer_json, location)
@@ -70,13 +72,13 @@ def named_entry(name: str, fetch: Callable[[str], TokenizerDefinition]) -> Cache
 
 
 def _folder(name: str) -> Path:
-    """A cache that cannot be written, as in a container's image, still serves what it has."""
+    """Return an entry's path. A read-only cache, as in a container's image, serves what it has."""
     folder = cache_home() / _LAYOUT / name
     return folder if os.path.isdir(folder) else writable_cache(_LAYOUT) / name
 
 
 def _publish(folder: Path, files: dict[str, bytes]) -> None:
-    """Of processes that race, the first wins: an entry is never replaced under its readers."""
+    """Write an entry atomically. If processes race, the first wins, so no reader sees a change."""
     with atomic_folder(folder, keep=True) as draft:
         for name, data in files.items():
             (draft / name).write_bytes(data)

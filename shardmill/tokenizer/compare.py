@@ -1,12 +1,13 @@
-"""Compares how two tokenizers of one vocabulary split text.
+"""Checks whether two tokenizers with the same vocabulary also split text in the same way.
 
-Their files cannot be compared, since each library writes the same rules in its own way.
+Comparing their files would not do, since each library writes the same rules differently.
 """
 
 import itertools
 import random
 
-from shardmill.tokenizer.analysis import PROBE, load_tokenizers
+from shardmill.tokenizer.analysis import load_tokenizers
+from shardmill.tokenizer.probe import PROBE
 from shardmill.tokenizer.tokenizer import Tokenizer
 
 # One of each kind of character that split patterns tell apart.
@@ -15,7 +16,7 @@ _SAMPLED_TOKENS = 20_000
 
 
 def text_split_differently(first: Tokenizer, second: Tokenizer) -> str | None:
-    """Return the start of a text to which they give different tokens, if the probe has one."""
+    """Return the start of a probe text for which the two give different tokens, or None."""
     files = [tokenizer.cache_entry.engine_json.read_bytes() for tokenizer in (first, second)]
     if files[0] == files[1]:
         return None
@@ -29,7 +30,7 @@ def text_split_differently(first: Tokenizer, second: Tokenizer) -> str | None:
 
 
 def probe_texts(tokenizer: Tokenizer) -> list[str]:
-    """Return texts that try the rules for splitting, and with runs of tokens, the merges."""
+    """Return texts that test the split pattern, and random runs of tokens that test the merges."""
     rules = list(map("".join, itertools.product(_KINDS, repeat=3)))
     ids = tokenizer.byte_lengths.nonzero()[0].tolist()
     ids = random.Random(0).choices(ids, k=_SAMPLED_TOKENS)

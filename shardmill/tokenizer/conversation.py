@@ -1,4 +1,7 @@
-"""A conversation, and its canonical text, in which it travels from the readers to the encoder."""
+"""The `Conversation` type, and the text form in which the readers pass one to the chat encoder.
+
+It is outside chat/ so that the readers can use it without importing Jinja.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -17,7 +20,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
 
     def to_text(self) -> str:
-        """A line of JSON with the roles and contents, and one with all else, if there is more."""
+        """Return a line of JSON with the roles and contents, and a second with any other fields."""
         plain = [{key: m[key] for key in _PLAIN_KEYS if key in m} for m in self.messages]
         rest = [{key: m[key] for key in m if key not in _PLAIN_KEYS} for m in self.messages]
         lines = [plain, [rest, self.variables]] if any(rest) or self.variables else [plain]
@@ -36,5 +39,8 @@ class Conversation:
 
 
 def split_key(text: str) -> bytes:
-    """What decides between val and train: the words alone, so that ids and dates part no copies."""
+    """Return the bytes whose hash chooses between train and val: only the roles and contents.
+
+    So copies of a conversation that differ in an id or a date go to the same split.
+    """
     return text.partition("\n")[0].encode()

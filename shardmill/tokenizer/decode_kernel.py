@@ -1,4 +1,4 @@
-"""Decoding as a loop that numba compiles, for work that is worth the half second of its start."""
+"""Decodes tokens in a numba loop, for jobs large enough to repay numba's start of half a second."""
 
 import numpy as np
 
@@ -16,10 +16,11 @@ def decode(
     table: np.ndarray,
     offsets: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes of ranges of valid ids end to end, and their edges.
+    """Decode ranges of valid ids. Return their bytes in one array, and each range's offset in it.
 
-    `table` and `offsets` are a `ByteTable`'s, with SPARE_BYTES after the data. `shifts` has what
-    to add to each range's first id.
+    `table` and `offsets` come from a `ByteTable`, with SPARE_BYTES of padding after the data.
+    `shifts` has the number to add to each range's first id. The first loop adds up the size, and
+    the second copies.
     """
     size, one = SPARE_BYTES, np.uint64(1)
     for text in range(len(starts)):
@@ -34,7 +35,7 @@ def decode(
         for token in tokens[starts[text] : stops[text]]:
             entry, shift = np.uint64(token + shift), 0
             start, length = offsets[entry], offsets[entry + one] - offsets[entry]
-            # Copying too much takes no branch, and the next token writes over it.
+            # Always copy 16 bytes, which needs no branch. The next token overwrites the excess.
             copy_16(target + at, source + start)
             for more in range(16, length, 16):
                 copy_16(target + at + more, source + start + more)

@@ -1,4 +1,7 @@
-"""A tokenizer's definition: the one form, a tokenizer.json, that every source is brought to."""
+"""A tokenizer's definition: the tokenizer.json that every kind of input is converted to.
+
+A *spec* is a tokenizer.json that has been parsed to a dict.
+"""
 
 import itertools
 import json
@@ -12,7 +15,8 @@ from shardmill.errors import ShardmillError
 
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 
-TOOL_USE = "tool_use_template"  # in a config: a second chat template, for conversations with tools
+# The config's key for a second chat template, which conversations with tools use.
+TOOL_USE = "tool_use_template"
 
 # Byte-level vocabularies spell each byte as one printable character.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -22,13 +26,16 @@ BYTE_ALPHABET |= {byte: chr(256 + number) for number, byte in enumerate(_UNPRINT
 
 @dataclass(frozen=True)
 class TokenizerDefinition:
+    """Everything that determines a tokenizer's tokens."""
+
     tokenizer_json: bytes
     # What we use of a tokenizer_config.json: the roles of special tokens, and the chat template.
     config: dict[str, str] = field(default_factory=dict)
-    # tiktoken's split pattern. Only a rank vocabulary has one, and tiktoken is then its reference.
+    # tiktoken's split pattern. If there is one, tiktoken is the reference engine.
     pattern: str | None = None
 
     def digest(self) -> str:
+        """Hash the whole definition. The hash names its folder in the cache."""
         hasher = xxhash.xxh3_128(self.tokenizer_json)
         hasher.update(json.dumps([self.config, self.pattern], sort_keys=True).encode())
         return hasher.hexdigest()
@@ -49,7 +56,7 @@ def special_token_entry(name: str, token: int) -> dict[str, Any]:
 
 
 def compact_merges(merges: list) -> list:
-    """Each pair as one string, where that is unambiguous: it loads in less time and memory."""
+    """Write each pair as one string, which loads faster, unless that would be ambiguous."""
     joined = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
     is_safe = all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in joined)
     return joined if is_safe else merges
@@ -72,6 +79,8 @@ def dump_spec(spec: dict[str, Any]) -> bytes:
 def from_ranks(
     ranks: dict[bytes, int], pattern: str, specials: dict[str, int], config: dict[str, str]
 ) -> TokenizerDefinition:
+    """Convert a tiktoken vocabulary, in which a token's rank is both its id and its merge order."""
+
     def spell(token: bytes) -> str:
         return token.decode("latin-1").translate(BYTE_ALPHABET)
 
@@ -99,10 +108,11 @@ def from_ranks(
 
 
 def _last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes] | None:
-    """The two tokens that tiktoken joins into this one, if it ever does.
+    """Return the two tokens that tiktoken merges into this one, or None if it never does.
 
-    It would join any two that spell it, but the merges inside a token come in the same order in
-    any context, so only one pair can meet. Leaving the others out halves the time to load.
+    tiktoken would merge any two tokens that spell this one. But the merges inside a token happen in
+    the same order in every context, so only one such pair ever occurs. Leaving out the others
+    halves the time to load.
     """
     parts = [token[at : at + 1] for at in range(len(token))]
     while len(parts) > 2:

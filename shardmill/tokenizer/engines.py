@@ -1,78 +1,37 @@
-"""Encoding: the reference engine defines the tokens, and the fast one is checked against it."""
+"""The two engines that encode text: the reference, and a fast one that is checked against it."""
 
 import itertools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
 from shardmill.errors import ShardmillError, named
-from shardmill.tokenizer.analysis import PROBE, load_tokenizers
+from shardmill.tokenizer.analysis import load_tokenizers
 from shardmill.tokenizer.cache import CacheEntry
 from shardmill.tokenizer.definition import BYTE_ALPHABET
+from shardmill.tokenizer.probe import PROBE
+from shardmill.tokenizer.token_batch import TokenBatch
 
 _UINT32 = np.dtype("<u4")
 _TOKENS_BETWEEN_SAMPLES = 1_000_000
 _SAMPLE_CHARACTERS = 4000
-_LONGEST_FAST_TOKEN = 4096  # bytes. fastokens loads in a time that grows with their square
+_LONGEST_FAST_TOKEN = 4096  # bytes. fastokens' load time is quadratic in a token's length
 
-MAX_RUN = 100_000  # of white space: the reference engines panic on much longer runs
+# Longer runs of white space are cut, because the reference engines panic on very long ones.
+MAX_RUN = 100_000
 
 # Unicode's White_Space, which is what the engines mean by \s.
 _SPACE = "[\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
 _LONG_RUN = re.compile(f"(?<!{_SPACE}){_SPACE}{{{MAX_RUN + 1},}}")
 
 
-@dataclass(frozen=True)
-class TokenBatch:
-    """Many texts' tokens in one flat array. Text `i` is `tokens[offsets[i]:offsets[i + 1]]`."""
-
-    tokens: np.ndarray  # (tokens,)
-    offsets: np.ndarray  # (texts + 1,)
-    mask: np.ndarray | None = None  # (tokens,): 1 on those to train on
-
-    @classmethod
-    def join(cls, texts: Sequence[Sequence[int] | np.ndarray], dtype: np.dtype) -> "TokenBatch":
-        offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
-        tokens = np.empty(offsets[-1], dtype)
-        for text, (start, stop) in zip(texts, itertools.pairwise(offsets.tolist()), strict=True):
-            tokens[start:stop] = text
-        return cls(tokens, offsets)
-
-    @classmethod
-    def of_ranges(cls, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "TokenBatch":
-        """A copy of these ranges of one array."""
-        ranges = map(tokens.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
-        joined = np.frombuffer(bytearray().join(ranges), tokens.dtype)
-        return cls(joined, np.append(0, np.cumsum(stops - starts)))
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        index = range(len(self))[index]
-        return self.tokens[self.offsets[index] : self.offsets[index + 1]]
-
-    def replaced(self, texts: Mapping[int, np.ndarray]) -> "TokenBatch":
-        """The same, but with these tokens for the texts at these indices."""
-        return TokenBatch.join([texts.get(n, self[n]) for n in range(len(self))], self.tokens.dtype)
-
-    def delimited(self, delimiter: int, dtype: np.dtype, *, after: bool = False) -> "TokenBatch":
-        """The same texts as `dtype`, each with the delimiter before it, or after it."""
-        # Joining bytes is several times faster than np.insert, which masks every token.
-        data, edges = self.tokens.astype(dtype, copy=False).data, self.offsets.tolist()
-        texts = map(data.__getitem__, map(slice, edges, edges[1:]))
-        parts: list[bytes | memoryview] = [*texts, b""] if after else [b"", *texts]
-        joined = bytearray(np.array(delimiter, dtype).tobytes()).join(parts)
-        return TokenBatch(np.frombuffer(joined, dtype), self.offsets + np.arange(len(edges)))
-
-
 Engine = Callable[[list[str]], TokenBatch]
 
 
 def reference_engine(entry: CacheEntry) -> Engine:
+    """Return the engine that defines the tokens, which is tiktoken or `tokenizers`."""
     if entry.pattern is None:
         reference = load_tokenizers(entry.engine_json.read_bytes(), str(entry.engine_json))
 
@@ -103,10 +62,12 @@ def reference_engine(entry: CacheEntry) -> Engine:
 
 
 def fast_engine(entry: CacheEntry) -> Engine:
+    """Return fastokens as an engine, with no check of its results."""
     import fastokens
 
-    if entry.pattern is not None and not np.diff(entry.table.offsets).all():
-        tokenizer = fastokens.Tokenizer.from_json_str(_without_holes(entry))
+    has_unused_ids = not np.diff(entry.table.offsets).all()
+    if entry.pattern is not None and has_unused_ids:
+        tokenizer = fastokens.Tokenizer.from_json_str(_with_unused_ids_filled(entry))
     elif entry.traits.unmerged and (respelled := _with_plain_spaces(entry)):
         tokenizer = fastokens.Tokenizer.from_json_str(respelled)
     else:
@@ -119,8 +80,8 @@ def fast_engine(entry: CacheEntry) -> Engine:
     return engine
 
 
-def _without_holes(entry: CacheEntry) -> str:
-    """fastokens refuses unused ids, which cl100k and o200k have. Name them as no text can."""
+def _with_unused_ids_filled(entry: CacheEntry) -> str:
+    """Give unused ids names that no text has. cl100k and o200k have some, and fastokens refuses."""
     spec = json.loads(entry.engine_json.read_bytes())
     vocab, never_utf8 = spec["model"]["vocab"], BYTE_ALPHABET[0xFF] * 8
     for token in set(range(entry.traits.vocab_size)).difference(vocab.values()):
@@ -129,10 +90,11 @@ def _without_holes(entry: CacheEntry) -> str:
 
 
 def _with_plain_spaces(entry: CacheEntry) -> str | None:
-    """A vocabulary in Llama-2's layout, with a space for each ▁. None for any other.
+    """Rewrite a vocabulary like Llama-2's with a space for each ▁, or return None for other kinds.
 
-    fastokens cuts text between bytes that no token joins, and caches the pieces. ▁ begins with the
-    same byte as dashes and curly quotes, which hides most of those cuts.
+    This makes fastokens faster. It cuts text between bytes that no token joins, and caches the
+    pieces. But ▁ begins with the same byte as dashes and curly quotes, which prevents most of those
+    cuts.
     """
     spec = json.loads(entry.engine_json.read_bytes())
     model, stages = spec["model"], (spec.get("normalizer") or {}).get("normalizers", [])
@@ -154,10 +116,10 @@ def _with_plain_spaces(entry: CacheEntry) -> str | None:
 
 
 def _with_fallback(fast: Engine, reference: Engine, unmerged: list[str]) -> Engine:
-    """Leave to the reference the few texts that the fast engine is known to get wrong.
+    """Return an engine that uses the reference for the few texts that the fast one gets wrong.
 
-    It may take text that spells an unmerged token for that token. And under a split pattern that
-    it has no code of its own for, such as cl100k's, it takes U+180E for white space.
+    fastokens may encode text that spells an unmerged token as that token. And with a split pattern
+    that it has no special code for, such as cl100k's, it treats U+180E as white space.
     """
     spellings = (re.escape(name.lstrip("▁") or name).replace("▁", "[ ▁]") for name in unmerged)
     spells_one = re.compile("|".join(spellings)).search
@@ -171,21 +133,24 @@ def _with_fallback(fast: Engine, reference: Engine, unmerged: list[str]) -> Engi
 
 
 class CheckedEngine:
-    """The fast engine where it passes the probe, sampled against the reference as it runs."""
+    """Encodes with the fast engine if it passes the probe, and checks samples of its results.
+
+    `note` says why the fast engine is not used, if it was allowed but failed.
+    """
 
     def __init__(self, entry: CacheEntry, *, allow_fast: bool) -> None:
         self._reference = reference_engine(entry)
         self._fast: Engine | None = None
         self._until_sample = 0
         reason = self._try_fast(entry) if allow_fast else None
-        self.note = reason and f"using the reference engine, not the fast one: {reason}"
+        self.note = f"using the reference engine, not the fast one: {reason}" if reason else None
 
     def __call__(self, texts: list[str]) -> TokenBatch:
         if self._fast is None or not texts:
             return self._reference(texts)
         try:
             batch = self._fast(texts)
-        except ValueError:  # past a limit of its own, such as its regex engine's
+        except ValueError:  # the text exceeds a limit of fastokens, such as its regex engine's
             return self._reference(texts)
         self._until_sample -= len(batch.tokens)
         if self._until_sample <= 0:
@@ -194,11 +159,12 @@ class CheckedEngine:
         return batch
 
     def _try_fast(self, entry: CacheEntry) -> str | None:
-        """Returns why the fast engine cannot be used, if it cannot."""
+        """Start the fast engine and probe it. Return the reason if it cannot be used."""
         if (longest := np.diff(entry.table.offsets).max()) > _LONGEST_FAST_TOKEN:
             return f"a token has {longest:,} bytes"
         names = [*entry.traits.special_tokens, *entry.traits.added_tokens]
-        names = names[:40] + names[40:][-40:]
+        if len(names) > 80:
+            names = names[:40] + names[-40:]
         probe = [*PROBE, *names, *(f"a{name}b {name} c\n{name}{name}" for name in names)]
         try:
             fast = _with_fallback(fast_engine(entry), self._reference, entry.traits.unmerged)
@@ -213,6 +179,7 @@ class CheckedEngine:
         return None
 
     def _check_sample(self, fast: Engine, texts: list[str], batch: TokenBatch) -> None:
+        """Encode the start of one text with the reference too, and stop if the tokens differ."""
         index = len(batch.tokens) % len(texts)
         text = texts[index][:_SAMPLE_CHARACTERS]
         got = batch[index] if text == texts[index] else fast([text]).tokens
@@ -225,9 +192,10 @@ class CheckedEngine:
 
 
 def cut_long_runs(text: str) -> list[str]:
-    """The text in pieces, cut after every `MAX_RUN` characters of a longer run."""
-    block = MAX_RUN // 2  # every long run covers a whole block, and most texts have no such block
-    if not any(text[at : at + block].isspace() for at in range(0, len(text), block)):
+    """Cut a text after every `MAX_RUN` characters of a longer run of white space."""
+    # A quick test first: every long run fills at least one of these windows.
+    window = MAX_RUN // 2
+    if not any(text[at : at + window].isspace() for at in range(0, len(text), window)):
         return [text]
     runs = _LONG_RUN.finditer(text)
     cuts = [cut for run in runs for cut in range(run.start() + MAX_RUN, run.end(), MAX_RUN)]

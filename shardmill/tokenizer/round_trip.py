@@ -1,6 +1,6 @@
-"""Finds what a tokenizer loses of a text.
+"""Finds text that does not survive a round trip: encoding it, and decoding the tokens.
 
-Unicode normalisation is no loss, and neither is the space that SentencePiece puts before a text.
+Unicode normalization does not count as a loss, nor does the space that SentencePiece adds.
 """
 
 import os
@@ -17,16 +17,17 @@ _SHOWN_BEFORE, _SHOWN_AFTER = 15, 25  # characters around a loss
 
 
 class LossError(ShardmillError):
-    """The tokenizer loses a part of the text at `index` of a batch."""
+    """The tokenizer loses part of a text. `index` is that text's position in its batch."""
 
     index = 0
 
 
 def risky_bytes(spec: dict[str, Any], byte_level: bool, entries: list[bytes]) -> list[bytes] | None:
-    """Return the byte strings that a text must hold for this tokenizer to lose any of it.
+    """Return byte strings such that a text without any of them surely survives a round trip.
 
-    Most have none. SmolLM2's lacks some control characters, and SentencePiece reads ▁ as a space.
-    The result is None if any text is at risk, as with lower-casing or an unknown token.
+    For most tokenizers the list is empty. SmolLM2's lacks some control characters, and
+    SentencePiece reads ▁ as a space. The result is None if any text is at risk, as with
+    lower-casing or an unknown token.
     """
     model = spec["model"]
     stages = [*_stages(spec.get("normalizer")), *_stages(spec.get("pre_tokenizer"))]
@@ -60,6 +61,7 @@ def first_loss(text: str, decoded: str) -> str | None:
 
 
 def _stages(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """Yield the parts of a normalizer or a pre-tokenizer, with sequences flattened."""
     if stage and stage["type"] == "Sequence":
         for inner in stage.get("normalizers") or stage.get("pretokenizers") or []:
             yield from _stages(inner)
@@ -68,7 +70,7 @@ def _stages(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 
 def _keeps_text(stage: dict[str, Any]) -> bool:
-    """Whether a normalizer or a pre-tokenizer passes on all of any text."""
+    """Whether a normalizer or a pre-tokenizer keeps every character of any text."""
     match stage["type"]:
         case "Split" | "Punctuation":
             # Inverted, it keeps what its pattern matches. The probe shows whether that is all.

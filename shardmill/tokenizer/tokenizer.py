@@ -1,4 +1,4 @@
-"""The one tokenizer type."""
+"""The `Tokenizer` class, which encodes and decodes with any vocabulary."""
 
 import json
 import re
@@ -12,13 +12,16 @@ import numpy as np
 
 from shardmill.console import say
 from shardmill.errors import ShardmillError, named
-from shardmill.tokenizer.analysis import ByteTable, load_tokenizers
+from shardmill.tokenizer.analysis import load_tokenizers
+from shardmill.tokenizer.byte_table import ByteTable
 from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.definition import TOOL_USE, TokenizerDefinition
-from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, TokenBatch, cut_long_runs
+from shardmill.tokenizer.engines import MAX_RUN, CheckedEngine, cut_long_runs
 from shardmill.tokenizer.round_trip import LossError, first_loss
+from shardmill.tokenizer.token_batch import TokenBatch
 
 SAVED_VERSION = 1
+# A text that continues another is encoded after this, so that SentencePiece adds no space to it.
 _ANCHOR = "\n"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -27,11 +30,12 @@ class Tokenizer:
     """Turns text into token ids and back. Get one from `load_tokenizer`. It can be pickled.
 
     Attributes:
-        name, vocab_size: What it is called, and how many ids it has.
+        name: What messages call it.
+        vocab_size: How many ids it has.
         delimiter: The id that goes before each document in shards.
-        special_tokens: Their ids, by name.
+        special_tokens: The id of each special token, by name.
         dtype: uint16 if every id fits, and else uint32.
-        fingerprint: A hash of what each id stands for, by which shards name their vocabulary.
+        fingerprint: A hash of what each id stands for, which shards store to name their vocabulary.
 
     >>> import shardmill
     >>> tokenizer = shardmill.load_tokenizer("gpt2")
@@ -52,7 +56,8 @@ class Tokenizer:
         self.cache_entry, self.engine, self.allow_lossy = entry, engine, allow_lossy
         self._encoder: CheckedEngine | None = None
         self.traits = entry.traits
-        # Of the whole definition: two tokenizers may share a fingerprint, yet split text apart.
+        # A hash of the whole definition. Tokenizers with one fingerprint may still encode text
+        # differently, but those with one digest cannot.
         self.digest = entry.folder.name
         self.name = name
         self.delimiter = delimiter
@@ -69,33 +74,33 @@ class Tokenizer:
         return f"<Tokenizer {self.name}: {self.vocab_size:,} ids, delimiter {self.delimiter}>"
 
     def __reduce__(self) -> tuple:
-        # The definition travels too: a worker on another machine has its own cache.
+        # Pickle the definition itself, since a worker on another machine has its own cache.
         definition = self.cache_entry.definition()
-        return _from_definition, (
-            definition,
-            self.name,
-            self.delimiter,
-            self.engine,
-            self.allow_lossy,
-        )
+        arguments = definition, self.name, self.delimiter, self.engine, self.allow_lossy
+        return _from_definition, arguments
 
     def encode(self, text: str) -> np.ndarray:
-        """The tokens of a text, with no delimiter. Text that spells a special token stays text."""
+        """Encode a text, with no delimiter. Text that spells a special token stays plain text."""
         return self.encode_batch([text]).tokens.astype(self.dtype)
 
     def encode_documents(self, texts: Sequence[str]) -> TokenBatch:
-        """Each text's tokens with the delimiter before them, as shards hold them.
+        """Encode texts as shards hold them, each with the delimiter before it.
 
-        They are for training, so a text that does not come back from its tokens is an error.
+        These tokens are for training, so a text that does not come back from them is an error.
         """
         batch = self.encode_batch(texts)
         self.check_kept(texts, batch)
         return batch.delimited(self.delimiter, self.dtype)
 
     def encode_batch(self, texts: Sequence[str], continued: Collection[int] = ()) -> TokenBatch:
-        """Each text's tokens. Those at the indices `continued` are the middle of a text."""
+        """Encode texts, with no delimiters.
+
+        `continued` has the indices of texts that continue an earlier one, and so get no leading
+        space.
+        """
         if max(map(len, texts), default=0) <= MAX_RUN:
             return self._encode_pieces(list(texts), continued)
+        # Encode texts with very long runs of white space in pieces, and join the pieces' tokens.
         cut = [cut_long_runs(text) if len(text) > MAX_RUN else [text] for text in texts]
         firsts = np.cumsum([0, *map(len, cut)])
         text_starts = set(np.delete(firsts[:-1], list(continued)).tolist())
@@ -104,11 +109,11 @@ class Tokenizer:
         return TokenBatch(batch.tokens, batch.offsets[firsts])
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        """The text, with special tokens by name and U+FFFD for a part of a character."""
+        """Decode ids to text. A special token gives its name, and a partial character U+FFFD."""
         return self.decode_bytes(ids).decode(errors="replace")
 
     def decode_bytes(self, ids: Sequence[int] | np.ndarray) -> bytes:
-        """The exact bytes, which need not end on a whole character."""
+        """Decode ids to their exact bytes, which need not end on a whole character."""
         tokens = np.asarray(ids, np.int64)
         self._check_ids(tokens)
         if self.traits.decodes_by_table:
@@ -116,7 +121,7 @@ class Tokenizer:
         return self._decoder.decode(tokens.tolist(), False).encode()
 
     def token_bytes(self, token: int) -> bytes:
-        """What one token stands for in the middle of a text."""
+        """Return the bytes that one token stands for in the middle of a text."""
         return self.table.entries[token]
 
     def save(self, folder: str | Path) -> None:
@@ -125,7 +130,7 @@ class Tokenizer:
         for name, data in self.files().items():
             Path(folder, name).write_bytes(data)
 
-    # The rest serves the package itself, and may change.
+    # The methods below are for shardmill's own use, and may change.
 
     @property
     def table(self) -> ByteTable:
@@ -133,27 +138,30 @@ class Tokenizer:
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
-        """(vocab_size,): bytes of text per id, and 0 for special tokens."""
+        """(vocab_size,): how many bytes of text each id stands for. Special tokens have 0."""
         return self._byte_lengths(0)
 
     @cached_property
     def first_byte_lengths(self) -> np.ndarray:
-        """The same for a text's first token, of which SentencePiece drops the leading space."""
+        """Like `byte_lengths`, for a text's first token, whose space SentencePiece drops."""
         return self._byte_lengths(self.table.first_shift)
 
     @property
     def setting(self) -> dict[str, str]:
-        """This tokenizer among a job's settings: the digest counts, and messages give the name."""
+        """How a job stores this tokenizer. A resume compares the digest, and errors name it."""
         return {"name": self.name, "digest": self.digest}
 
     def check_kept(self, texts: Sequence[str], batch: TokenBatch) -> None:
         """Raise a `LossError` if a text does not come back from its tokens, unless allowed."""
-        for index in () if self.allow_lossy else self._at_risk(texts):
-            if self.traits.decodes_by_table:  # with any space before the first token
+        if self.allow_lossy:
+            return
+        for index in self._at_risk(texts):
+            if self.traits.decodes_by_table:  # `gather` keeps a space before the first token
                 data = bytes(self.table.gather(batch[index])[0])
             else:
                 data = self.decode_bytes(batch[index])
-            if not self.traits.has_decoder and " " not in texts[index]:  # as with DNA
+            # With no decoder, spaces appear between tokens. They are no loss in text such as DNA.
+            if not self.traits.has_decoder and " " not in texts[index]:
                 data = data.replace(b" ", b"")
             if example := first_loss(_repaired(texts[index]), data.decode(errors="replace")):
                 error = LossError(
@@ -164,7 +172,7 @@ class Tokenizer:
                 raise error
 
     def files(self) -> dict[str, bytes]:
-        """What `save` writes, by file name."""
+        """Return the files that `save` writes, by name."""
         definition = self.cache_entry.definition()
         config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **definition.config}
         if tool_use := config.pop(TOOL_USE, None):
@@ -183,11 +191,15 @@ class Tokenizer:
         }
 
     def with_chat_template(self, template: str) -> "Tokenizer":
+        """Return a copy that uses this template for every conversation, with or without tools."""
         definition = self.cache_entry.definition().without_tool_use()
         return self._with_config(definition, {"chat_template": template}, self.delimiter)
 
     def with_delimiter(self, delimiter: int) -> "Tokenizer":
-        """A template's `eos_token` stays as it is, also where the old delimiter stood in for it."""
+        """Return a copy with another delimiter.
+
+        If the chat template used the old delimiter for lack of an `eos_token`, it keeps that token.
+        """
         is_implied = not self.eos_token and "eos_token" in (self.chat_template or "")
         config = {"eos_token": self.decode([self.delimiter])} if is_implied else {}
         return self._with_config(self.cache_entry.definition(), config, delimiter)
@@ -195,21 +207,23 @@ class Tokenizer:
     def byte_spans(
         self, text: str, is_continued: bool, tokens: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Where in the UTF-8 of a text each of its tokens starts, and where it stops."""
+        """Return the offsets in a text's UTF-8 at which each of its tokens starts and stops."""
         data, lengths = text.encode(errors="surrogatepass"), self.byte_lengths[tokens]
         stops = lengths.cumsum()
         added = int(stops[-1]) - len(data) if len(stops) else 0
-        if added in (0, int(self.traits.adds_leading_space and not is_continued)):
+        adds_space = self.traits.adds_leading_space
+        if added == 0 or (added == 1 and adds_space and not is_continued):
             return (stops - lengths - added).clip(0), (stops - added).clip(1)
         # The tokenizer changes the text, so only its library knows where a token came from.
         spans, position = [], 0
         for piece in cut_long_runs(_SURROGATE.sub("\ufffd", text)):
-            anchor = _ANCHOR * (self.traits.adds_leading_space and (is_continued or position > 0))
+            anchor = _ANCHOR if adds_space and (is_continued or position > 0) else ""
             offsets = self._aligner.encode(anchor + piece, add_special_tokens=False).offsets
             shift = position - len(anchor)
             spans += [(a + shift, b + shift) for a, b in offsets if b > len(anchor)]
             position += len(piece)
-        spans = ([(0, 0)] * len(tokens) + spans)[-len(tokens) :]
+        spans = ([(0, 0)] * len(tokens) + spans)[-len(tokens) :]  # exactly one for each token
+        # The library counts characters. Each begins at a byte that is no UTF-8 continuation byte.
         characters = np.flatnonzero(np.frombuffer(data + b" ", np.uint8) & 0xC0 != 0x80)
         starts, stops = characters[np.array(spans).clip(0)].T
         return np.maximum.accumulate(starts), np.maximum.accumulate(stops)
@@ -217,14 +231,17 @@ class Tokenizer:
     def decode_ranges(
         self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
     ) -> Sequence[bytes | memoryview]:
-        """The bytes of many texts. Unless `first_is_start`, the first is the middle of a text."""
+        """Decode each range of `tokens` as a text of its own.
+
+        `first_is_start=False` says that the first range continues an earlier text.
+        """
         data, starts, stops = self.decode_flat(tokens, starts, stops, first_is_start)
         return list(map(data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
 
     def decode_flat(
         self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
     ) -> tuple[memoryview, np.ndarray, np.ndarray]:
-        """The same in one buffer, and where each text starts and stops in that."""
+        """Like `decode_ranges`, but return one buffer, and each text's start and stop in it."""
         if not self.traits.decodes_by_table:
             ranges = zip(starts.tolist(), stops.tolist(), strict=True)
             texts = [self.decode_bytes(tokens[start:stop]) for start, stop in ranges]
@@ -241,19 +258,20 @@ class Tokenizer:
     def decode_compiled(
         self, tokens: np.ndarray, starts: np.ndarray, stops: np.ndarray, first_is_start: bool = True
     ) -> tuple[memoryview, np.ndarray, np.ndarray]:
-        """As `decode_flat`, and three times as fast once numba has started."""
+        """Like `decode_flat`, but three times as fast once numba has started."""
         if not self.traits.decodes_by_table:
             return self.decode_flat(tokens, starts, stops, first_is_start)
         from shardmill.tokenizer import decode_kernel as kernels
 
         self._check_ids(tokens)
         shifts = np.full(len(starts), self.table.first_shift)
-        shifts[:1] *= first_is_start
+        if not first_is_start:
+            shifts[:1] = 0
         data, edges = kernels.decode(tokens, starts, stops, shifts, *self._padded_table)
         return data.data, edges[:-1], edges[1:]
 
     def start_engine(self) -> CheckedEngine:
-        """Load the engines now, and leave it to the caller to report a fallback."""
+        """Load the engines now. The caller should show the result's `note`, if it has one."""
         if self._encoder is None:
             self._encoder = CheckedEngine(self.cache_entry, allow_fast=self.engine == "auto")
         return self._encoder
@@ -296,7 +314,7 @@ class Tokenizer:
             texts, batch = repaired, encode(repaired)
         if not (continued and self.traits.adds_leading_space):
             return batch
-        # Behind an anchor, which is then taken off, a text gets no leading space.
+        # Encode the continued texts again after the anchor, and drop the anchor's tokens.
         tokens, anchor = {}, encode([_ANCHOR]).tokens
         anchored = encode([_ANCHOR + texts[index] for index in continued])
         for number, index in enumerate(continued):
@@ -320,7 +338,7 @@ class Tokenizer:
 
 
 def first_invalid_id(tokens: np.ndarray, vocab_size: int) -> int | None:
-    """The index of the first token that is not an id of the vocabulary, if there is one."""
+    """Return the index of the first token that is not an id of the vocabulary, or None."""
     is_negative = tokens.dtype.kind == "i" and tokens.min(initial=0) < 0
     if is_negative or int(tokens.max(initial=0)) >= vocab_size:
         return int(np.argmax((tokens < 0) | (tokens >= vocab_size)))

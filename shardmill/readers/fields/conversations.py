@@ -1,18 +1,21 @@
-"""Rows to conversations: OpenAI's and ShareGPT's messages, and pairs of a prompt and its reply."""
+"""Converts rows to conversations: OpenAI's and ShareGPT's messages, and prompts with replies.
+
+The result is the text of a `Conversation`, which is the same for every layout of the same chat.
+"""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardmill.errors import named
+from shardmill.errors import Setting, StoredMessage
 from shardmill.readers.values import EMPTY, Skip
 from shardmill.tokenizer.conversation import Conversation, Message
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("instruction", "prompt")
 REPLY_FIELDS = ("chosen", "output", "completion", "response")
-# A row's other fields that change what is learned, each with the names that it goes by.
+# The other fields of a row that change what is learned: our name, and the names in datasets.
 SIDE_FIELDS = {
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -20,6 +23,7 @@ SIDE_FIELDS = {
     "chat_template_kwargs": ("chat_template_kwargs",),
     "is_good": ("kto_tag",),
 }
+# The same for a row that holds a prompt and its reply, instead of a list of messages.
 PAIR_FIELDS = SIDE_FIELDS | {
     "prompt": PROMPT_FIELDS,
     "input": ("input", "context"),
@@ -33,57 +37,67 @@ _ROLES = {
     "function_call": "assistant",
     "observation": "tool",
 }
-_SWITCHES = ("train", "training", "loss", "loss_mask")  # other trainers' names for a weight
+_WEIGHT_ALIASES = ("train", "training", "loss", "loss_mask")  # other trainers' names for a weight
 _INSTEAD_OF_CONTENT = ("tool_calls", "tool_call_id", "reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
 class _MalformedError(Exception):
-    """What is wrong with a row."""
+    """A row is no valid conversation. The one argument is the problem, as a Skip holds it."""
 
 
 def canonical_conversation(messages: Any, row: Mapping[str, Any] | None = None) -> str | Skip:
-    """The canonical text of a list of messages. `row` has the keys of SIDE_FIELDS."""
-    try:
-        turns = _messages(messages)
-        return _with_row(_with_reply(turns, row or {}), row or {}) if turns else EMPTY
-    except _MalformedError as error:
-        return Skip("malformed", str(error))
-    except RecursionError:
-        return Skip("malformed", "the conversation is nested too deeply")
+    """Convert a list of messages. `row` has the row's other fields, by the keys of SIDE_FIELDS."""
+    return _or_skip(_from_messages, messages, row or {})
 
 
 def canonical_pair(reply: Any, row: Mapping[str, Any]) -> str | Skip:
-    """The same for a reply and its prompt, each a text or messages. `row` is as PAIR_FIELDS."""
-    try:
-        replies = _as_turns(reply, "assistant")
-        if _has_prompt(replies):
-            return _with_row(replies, row)
-        prompt = _as_turns(row.get("prompt"), "user")
-        for message in prompt:  # only the completion is trained on
-            message |= {"weight": 0} if message["role"] == "assistant" else {}
-        if more := _as_turns(row.get("input"), "user"):
-            texts = (turn.get("content", "") for turn in (*prompt[-1:], *more))
-            prompt[-1:] = [{"role": "user", "content": "\n\n".join(map(str, texts))}]
-        if not (prompt and replies):
-            return EMPTY
-        return _with_row([*_history(row.get("history")), *prompt, *replies], row)
-    except _MalformedError as error:
-        return Skip("malformed", str(error))
-    except RecursionError:
-        return Skip("malformed", "the conversation is nested too deeply")
+    """Convert a reply and its prompt. `row` has the row's fields, by the keys of PAIR_FIELDS."""
+    return _or_skip(_from_pair, reply, row)
 
 
 def is_null(value: Any) -> bool:
-    """pandas writes a missing cell as NaN."""
+    """Whether a value is null, or NaN, which is how pandas writes a missing cell."""
     return value is None or (type(value) is float and math.isnan(value))
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object of a column every key that any of them has, as a null."""
+    """Drop null keys. Arrow adds them, to give all objects in a column the same keys."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _or_skip(convert: Callable[..., str | Skip], value: Any, row: Mapping[str, Any]) -> str | Skip:
+    try:
+        return convert(value, row)
+    except _MalformedError as error:
+        return Skip("malformed", error.args[0])
+    except RecursionError:
+        return Skip("malformed", "the conversation is nested too deeply")
+
+
+def _from_messages(value: Any, row: Mapping[str, Any]) -> str | Skip:
+    messages = _messages(value)
+    return _to_text(_with_reply(messages, row), row) if messages else EMPTY
+
+
+def _from_pair(reply: Any, row: Mapping[str, Any]) -> str | Skip:
+    replies = _as_turns(reply, "assistant")
+    if _has_prompt(replies):
+        return _to_text(replies, row)
+    prompt = _untrained(_as_turns(row.get("prompt"), "user"))  # only the reply is trained on
+    if inputs := _as_turns(row.get("input"), "user"):  # Alpaca's input joins its instruction
+        texts = (turn.get("content", "") for turn in (*prompt[-1:], *inputs))
+        prompt[-1:] = [{"role": "user", "content": "\n\n".join(map(str, texts))}]
+    if not (prompt and replies):
+        return EMPTY
+    return _to_text([*_history(row.get("history")), *prompt, *replies], row)
+
+
+def _untrained(messages: list[Message]) -> list[Message]:
+    """Give the assistant's messages a weight of 0."""
+    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
 
 
 def _has_prompt(replies: list[Message]) -> bool:
@@ -99,26 +113,28 @@ def _with_reply(messages: list[Message], row: Mapping[str, Any]) -> list[Message
     chosen = _as_turns(row.get("chosen"), "assistant")
     if chosen and chosen[-1].get("content") != messages[-1].get("content"):
         raise _MalformedError(
-            "its messages end with another reply than 'chosen': name one with "
-            f"{named('text_field')}"
+            StoredMessage(
+                "its messages end with another reply than 'chosen': name one with ",
+                Setting("text_field"),
+            )
         )
     return messages
 
 
-def _with_row(messages: list[Message], row: Mapping[str, Any]) -> str:
+def _to_text(messages: list[Message], row: Mapping[str, Any]) -> str:
+    """Apply the row's other fields, such as `system` and `tools`, and return the final text."""
     if (system := row.get("system")) and isinstance(system, str):
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         elif system.strip() not in str(messages[0]["content"]):
             raise _MalformedError("the row's 'system' differs from its system message: keep one")
     if row.get("is_good") is False:  # an example of what not to say
-        messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
+        messages = _untrained(messages)
     variables = parsed_cell(row.get("chat_template_kwargs")) or {}
     if not isinstance(variables, dict):
         raise _MalformedError("'chat_template_kwargs' is not an object")
-    if tools := _objects(
-        row.get("tools"), "'tools' is not a list of JSON schemas: mend or drop it"
-    ):
+    tools = _objects(row.get("tools"), "'tools' is not a list of JSON schemas: mend or drop it")
+    if tools:
         variables = variables | {"tools": tools}
     if isinstance(documents := parsed_cell(row.get("documents")), list) and documents:
         variables = variables | {"documents": documents}
@@ -142,14 +158,16 @@ def _messages(value: Any) -> list[Message]:
 
 
 def _message(given: Any) -> Message:
+    """Convert one message to the keys and roles that transformers uses."""
     if not isinstance(given, dict):
         raise _MalformedError("is not an object with 'role' and 'content'")
-    # As in transformers, a key that is null is absent.
+    # As in transformers, a null value counts as a missing key.
     message = {str(key): item for key, item in given.items() if not is_null(item)}
     role = message.pop("role", None) or message.pop("from", None)
     if not isinstance(role, str):
         raise _MalformedError("has no 'role' or 'from'")
-    message["role"] = role = _ROLES.get(role.strip().lower(), role.strip().lower())
+    role = role.strip().lower()
+    message["role"] = role = _ROLES.get(role, role)
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
 
@@ -161,30 +179,31 @@ def _message(given: Any) -> Message:
     if role == "assistant":
         if (weight := message.get("weight", 1)) not in (0, 1):
             raise _MalformedError(f"has a weight of {weight!r:.20}: only 0 and 1 can be kept")
-        if any(message.get(key) == 0 for key in _SWITCHES):
+        if any(message.get(key) == 0 for key in _WEIGHT_ALIASES):
             message["weight"] = 0
 
     content = message.get("content")
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
         return message | _joined(content)
-    is_result = role == "tool" and content is not None  # which may be any JSON
-    has_other = content is None and any(key in message for key in _INSTEAD_OF_CONTENT)
-    if not (
-        isinstance(content, str) or is_result or (has_other and role not in ("user", "system"))
-    ):
+    if content is None:
+        has_other = any(key in message for key in _INSTEAD_OF_CONTENT)
+        is_valid = has_other and role not in ("user", "system")
+    else:
+        is_valid = isinstance(content, str) or role == "tool"  # a tool's result may be any JSON
+    if not is_valid:
         raise _MalformedError("has no text in 'content' or 'value'")
     return message
 
 
 def _is_part(item: Any) -> bool:
-    """In a tool's result, as opposed to an item of the data that it returned."""
+    """Whether an item of a tool's result is a content part, and not data that the tool returned."""
     if not isinstance(item, dict):
         return isinstance(item, str)
     return item.get("type") in (*_TEXT_PARTS[1:], "image", "image_url") or set(item) == {"text"}
 
 
 def _joined(parts: list[Any]) -> Message:
-    """A list of parts as a message's content, and its reasoning if it has parts of that."""
+    """Join content parts into a message's `content`, and its `reasoning_content` if any."""
     texts: dict[str, list[str]] = {"content": []}
     for part in parts:
         part = part if isinstance(part, dict) else {"text": part}
@@ -193,12 +212,13 @@ def _joined(parts: list[Any]) -> Message:
         text = next((text for text in found if isinstance(text, str)), None)
         if text is None or kind not in (*_TEXT_PARTS, "thinking", "reasoning"):
             raise _MalformedError("has a part that is not text, such as an image")
-        texts.setdefault("content" if kind in _TEXT_PARTS else "reasoning_content", []).append(text)
-    return {key: "".join(some) for key, some in texts.items()}
+        target = "content" if kind in _TEXT_PARTS else "reasoning_content"
+        texts.setdefault(target, []).append(text)
+    return {key: "".join(pieces) for key, pieces in texts.items()}
 
 
 def _as_turns(value: Any, role: str) -> list[Message]:
-    """One side of a pair: a text, a number, a message or a list of messages."""
+    """Convert a prompt or a reply to messages. It may be a text, a number, a message or a list."""
     if isinstance(value, str):
         parsed = parsed_cell(value) if value.startswith(("[", "{")) else None
         first = parsed[0] if isinstance(parsed, list) and parsed else parsed
@@ -212,7 +232,7 @@ def _as_turns(value: Any, role: str) -> list[Message]:
 
 
 def _history(value: Any) -> list[Message]:
-    """Earlier exchanges, as pairs of texts or as messages."""
+    """Convert earlier exchanges to messages. They may be [prompt, reply] pairs, or messages."""
     value = parsed_cell(value)
     if isinstance(value, list) and all(isinstance(it, list) and len(it) == 2 for it in value):
         pairs = (zip(("user", "assistant"), pair, strict=True) for pair in value)
@@ -224,7 +244,7 @@ def _history(value: Any) -> list[Message]:
 
 
 def _objects(value: Any, problem: str) -> list[dict[str, Any]]:
-    """A list of objects. It may be stored as JSON, and so may each of them."""
+    """Return a list of objects, or raise `problem`. The list and each object may be JSON text."""
     value = parsed_cell(value) or []
     items = [parsed_cell(item) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in items):
@@ -233,7 +253,7 @@ def _objects(value: Any, problem: str) -> list[dict[str, Any]]:
 
 
 def parsed_cell(value: Any) -> Any:
-    """Tables hold lists and objects as JSON in a cell."""
+    """Parse a string that holds JSON, as a table's cell may. Any other value stays as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

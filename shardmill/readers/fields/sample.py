@@ -1,4 +1,4 @@
-"""The fields in a sample of records, and which of them hold the text or the conversation."""
+"""Finds the field that holds the text or the conversation, from a sample of records."""
 
 import re
 from collections import defaultdict
@@ -15,12 +15,12 @@ from shardmill.readers.fields.conversations import (
     is_null,
 )
 
-FieldPath = tuple[str, ...]
+FieldPath = tuple[str, ...]  # ("meta", "body") for the nested field meta.body
 
 TEXT_FIELDS = ("text", "content")
 TEXT_NAME = re.compile(r"(.*[_ ])?(text|content|body|sentence|document|article|code|story)", re.I)
 _BODY_FIELDS = ("body", "article", "document", "full_text", "fulltext", "raw_content")
-# Beside `text`, any of these may be the document, and `text` only its teaser.
+# If a row has one of these beside `text`, that may be the document, and `text` only a summary.
 RIVAL_FIELDS = frozenset(
     spelling(name)
     for name in (*TEXT_FIELDS, *_BODY_FIELDS)
@@ -34,25 +34,26 @@ _FIELDS_LISTED = 20
 
 
 class SampledFields:
-    """The fields seen in a sample of records."""
+    """The fields of a sample of records. `values` has each field's values, by its path."""
 
     def __init__(self, records: list[dict[str, Any]], source: str) -> None:
-        self._source, self._records, self._unknown = source, records, not records
+        self._source, self._records = source, records
         self.values: dict[FieldPath, list[Any]] = defaultdict(list)
         for record in records:
             self._add(record, ())
 
     def named(self, name: str) -> FieldPath:
+        """Return the path of a field that the user named. Refuse it if the sample lacks it."""
         if found := self._find(name, *name.split(",")):
             return found[0]
         path = _path_of(name)
-        # The sample does not tell what lies inside lists, JSON strings, nulls and deep objects.
+        # The sample does not show the fields inside lists, JSON strings, nulls and deep objects.
         opaque = any(
             self._is_opaque(parent) or self._is_null(parent) or len(parent) > _DEPTH_SEARCHED
             for parent in (path[:length] for length in range(1, len(path)))
             if parent in self.values
         )
-        if opaque or self._unknown:
+        if opaque or not self._records:
             return path
         raise ShardmillError(
             f"{self._source} has no field {name!r}. Its fields: {self.listing()}. "
@@ -60,7 +61,7 @@ class SampledFields:
         )
 
     def alternatives(self, names: str) -> list[FieldPath]:
-        """Return the fields of a list such as body,text. Later rows may have any of them."""
+        """Return the paths for a list such as body,text. The sample must have one of them."""
         first = self.named(names)
         if "," not in names or self._find(names):
             return [first]
@@ -76,23 +77,24 @@ class SampledFields:
         return ShardmillError(
             f"{self._source}: the text may be in {first!r} or in {second!r}. Name one with "
             f"{named('text_field')}, or take the first that each row has with "
-            f"{named('text_field')} {second},{first}"
+            f"{named('text_field', f'{second},{first}')}"
         )
 
     def moved_text_error(self, chosen: FieldPath, other: str) -> ShardmillError:
         name, other = ".".join(chosen)[:60], other[:60]
         return ShardmillError(
             f"{self._source}: a row has no {name!r}, but it has {other!r}. To skip such rows, give "
-            f"{named('text_field')} {name}. If that is their text, give {named('text_field')} "
-            f"{name},{other}"
+            f"{named('text_field', name)}. If that is their text, give "
+            f"{named('text_field', f'{name},{other}')}"
         )
 
     def text(self) -> FieldPath:
+        """Choose the field that holds the text, or stop if that is unclear."""
+        if not self._records:
+            return ("text",)
         found = self._find(*TEXT_FIELDS)
         texts = [path for path in self.values if self._holds(path, str | bytes)]
         obvious = [path for path in found if path in texts] + list(filter(self._is_null, found))
-        if self._unknown:
-            return ("text",)
         if obvious:
             rivals = (path for path in texts if len(path) == 1 and path[0].strip() in RIVAL_FIELDS)
             for rival in rivals:
@@ -108,24 +110,26 @@ class SampledFields:
             self._refuse_token_ids()
         if len(texts) == 1 and not found and not IDENTIFIER.fullmatch(texts[0][-1]):
             return texts[0]
-        is_pair = self._find(*PROMPT_FIELDS) and self._find(*REPLY_FIELDS)
-        raise ShardmillError(
-            (
-                f"{self._source}: cannot tell which field holds the text. Choose with "
-                f"{named('text_field')} or {named('template')} from: {self.listing()}"
-            )
-            + f". For prompts and their replies, add {named('chat', True)}" * bool(is_pair)
+        message = (
+            f"{self._source}: cannot tell which field holds the text. Choose with "
+            f"{named('text_field')} or {named('template')} from: {self.listing()}"
         )
+        if self._find(*PROMPT_FIELDS) and self._find(*REPLY_FIELDS):
+            message += f". For prompts and their replies, add {named('chat', True)}"
+        raise ShardmillError(message)
 
     def conversation(self, given: FieldPath | None) -> tuple[FieldPath, dict[str, tuple[str, ...]]]:
-        """The field of the messages or of a prompt's reply, and the fields that go with it."""
+        """Choose the field of the messages, or of a prompt's reply. The user may have `given` it.
+
+        Also return the other fields to read with it, in the form of SIDE_FIELDS.
+        """
         chats, prompts = self._find(*CHAT_FIELDS), self._find(*PROMPT_FIELDS)
         if given and chats and given in self._find(*REPLY_FIELDS, "rejected"):
             return given, PAIR_FIELDS | {"prompt": (*PROMPT_FIELDS, *CHAT_FIELDS)}
         if given:
             is_reply = prompts and given not in (*chats, *prompts)
             return given, PAIR_FIELDS if is_reply else SIDE_FIELDS | {"reply": REPLY_FIELDS}
-        if chats or self._unknown:
+        if chats or not self._records:
             others = SIDE_FIELDS | {"reply": REPLY_FIELDS, "chosen": ("chosen",)}
             return chats[0] if chats else ("messages",), others
         if prompts and (replies := self._find(*REPLY_FIELDS)):
@@ -143,15 +147,15 @@ class SampledFields:
         )
 
     def beside(self, path: FieldPath, names: Sequence[str]) -> list[FieldPath]:
-        """Where fields of these names would be: next to `path`, or else at the top of the record.
+        """Return the paths that these fields could have: next to `path`, or at the record's top.
 
-        The sample gives only their spelling, since a later row may be the first to have one.
+        Paths that the sample lacks are included, since a later row may be the first to have one.
         """
         places = [(*parent, name) for parent in dict.fromkeys([path[:-1], ()]) for name in names]
         return [place for place in map(self.spelled, places) if place != path]
 
     def spelled(self, path: FieldPath) -> FieldPath:
-        """As the sample has it, if it does: in another case, or flattened into one name."""
+        """Return a path as the sample spells it, which may be in another case or as one name."""
         return (self._find(".".join(path)) or [path])[0]
 
     def _refuse_token_ids(self) -> None:
@@ -173,12 +177,12 @@ class SampledFields:
         return any(isinstance(value, kind) for value in self.values[path])
 
     def _is_opaque(self, path: FieldPath) -> bool:
-        """Whether it holds a list, or may hold JSON. A schema's example of a string is empty."""
+        """Whether a field holds a list, or may hold JSON, as a schema's empty string may."""
         texts = (value.lstrip()[:1] for value in self.values[path] if isinstance(value, str))
         return self._holds(path, list) or any(first in ("{", "[", "") for first in texts)
 
     def _adds_nothing(self, rival: FieldPath, path: FieldPath) -> bool:
-        """Whether each record repeats its text in `rival`. A schema's empty example cannot tell."""
+        """Whether `rival` equals `path` in every record. A schema's empty strings do not count."""
         texts = self.values[rival]
         return any(texts) and texts == self.values[path]
 
@@ -186,12 +190,13 @@ class SampledFields:
         return all(map(is_null, self.values[path]))
 
     def _find(self, *names: str) -> list[FieldPath]:
-        """The fields of these names. An exact spelling comes before one in another case."""
+        """Return the paths of those names that exist. An exact match beats one in another case."""
         exact = {".".join(path): path for path in sorted(self.values, key=len, reverse=True)}
         loose = {name.strip().lower(): path for name, path in reversed(exact.items())}
         return [path for name in names if (path := exact.get(name) or loose.get(name.lower()))]
 
     def listing(self) -> str:
+        """List the fields for a message."""
         parents = {path[:-1] for path in self.values}
         names = [".".join(path)[:60] for path in self.values if path not in parents]
         more = ", ..." if len(names) > _FIELDS_LISTED else ""
@@ -200,11 +205,12 @@ class SampledFields:
 
 
 def _path_of(name: str) -> FieldPath:
+    """Split a name such as answers[0].text into ("answers", "0", "text")."""
     return tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
 
 
 def _are_token_ids(name: str, values: list[Any]) -> bool:
-    """A schema or a table's header gives only an empty example: there the name must tell."""
+    """Whether a field holds token ids. A schema gives no real values, so the name counts too."""
     lists = [it for it in values if isinstance(it, list) and all(type(n) is int for n in it)]
     if name in ("tokens", "ids", "input_tokens", "tokenized"):
         return bool(lists) or any(isinstance(it, str) and _ID_LIST.fullmatch(it) for it in values)

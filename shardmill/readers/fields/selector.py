@@ -1,5 +1,6 @@
-"""Which part of a record is the document: a field, a template over several, or a conversation."""
+"""Takes the document out of each record: one field, a template over several, or a conversation."""
 
+import itertools
 import json
 import string
 from collections.abc import Callable, Iterable, Sequence
@@ -12,12 +13,12 @@ from shardmill.readers.fields.conversations import (
     CHAT_FIELDS,
     PROMPT_FIELDS,
     REPLY_FIELDS,
+    canonical_conversation,
     canonical_pair,
     is_null,
     parsed_cell,
     without_nulls,
 )
-from shardmill.readers.fields.conversations import canonical_conversation as canonical_conversation
 from shardmill.readers.fields.sample import (
     IDENTIFIER,
     RIVAL_FIELDS,
@@ -38,12 +39,12 @@ def _whole_record(record: Any) -> Any:
 
 @dataclass(frozen=True)
 class Selector:
-    """Takes the wanted part of each record: by default, all of it."""
+    """Takes the wanted part of each record. By default that is the whole record."""
 
     select: Callable[[Any], Any] = _whole_record
-    paths: Sequence[FieldPath] | None = None  # the fields it looks at; None for all
-    column: str | None = None  # if the text is just this top-level field
-    text_field: str | None = None  # if it was chosen without a flag
+    paths: Sequence[FieldPath] | None = None  # the fields that it reads; None for all
+    column: str | None = None  # set if the text is just this top-level field, for a fast path
+    text_field: str | None = None  # the text's field, if we chose it and the user did not
 
     def __call__(self, record: Any) -> Any:
         if type(record) is Skip:
@@ -57,16 +58,26 @@ class Selector:
 def choose_selector(
     sample: Iterable[Any], options: ReadOptions | None, source: str, from_arrow: bool = False
 ) -> Selector:
-    """Choose the text by a file's first records. With no options, the selector takes all fields.
+    """Build the selector for a file from its first records. With no options, it takes all fields.
 
-    In records `from_arrow`, a null in a nested object stands for a key that it never had.
+    `source` names the file in errors. `from_arrow` says that nulls in nested objects were added by
+    Arrow, and stand for keys that the objects never had.
     """
     if options is None:
         return Selector()
     records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
     objects = [record for record in records if isinstance(record, dict)]
     fields = SampledFields(objects, source)
-    select = _text_selector(fields, objects, options, source, from_arrow)
+    if options.template is not None:
+        select = _template_selector(fields, options.template)
+    elif options.chat:
+        select = _chat_selector(fields, options.text_field, from_arrow)
+    elif options.text_field:
+        select = _field_selector(fields, options.text_field)
+    else:
+        if len(objects) == 1:
+            _refuse_wrapper(objects[0], source)
+        select = _default_selector(fields, has_sample=bool(objects))
     if not options.ignore_splits:
         select = _with_split(select, fields)
     if not options.with_records:
@@ -77,35 +88,37 @@ def choose_selector(
     return Selector(lambda record: (_whole_record(record), select(record)), paths)
 
 
-def _text_selector(
-    fields: SampledFields,
-    objects: list[dict[str, Any]],
-    options: ReadOptions,
-    source: str,
-    from_arrow: bool,
-) -> Selector:
-    if options.template is not None:
-        parsed = _parse_template(options.template)
-        parts = [fields.named(text) if is_field else text for text, is_field in parsed]
-        return Selector(partial(_filled, parts), [p for p in parts if isinstance(p, tuple)])
-    if options.chat:
-        given = fields.named(options.text_field) if options.text_field else None
-        path, names = fields.conversation(given)
-        others = {key: fields.beside(path, spellings) for key, spellings in names.items()}
-        read = canonical_pair if "prompt" in names else canonical_conversation
-        select = partial(_conversation, read, path, others, from_arrow)
-        paths = [path, *(path for paths in others.values() for path in paths)]
-        return Selector(select if given else _guarded(select, path, fields, frozenset()), paths)
-    if options.text_field:
-        path, *rest = paths = fields.alternatives(options.text_field)
-        if rest:
-            return Selector(partial(_first_text, paths), paths)
-        return Selector(partial(_text, path), paths, _column(path))
-    if len(objects) == 1:
-        _refuse_wrapper(objects[0], source)
+def _template_selector(fields: SampledFields, template: str) -> Selector:
+    parsed = _parse_template(template)
+    parts = [fields.named(text) if is_field else text for text, is_field in parsed]
+    return Selector(partial(_filled, parts), [part for part in parts if isinstance(part, tuple)])
+
+
+def _chat_selector(fields: SampledFields, text_field: str | None, from_arrow: bool) -> Selector:
+    given = fields.named(text_field) if text_field else None
+    path, names = fields.conversation(given)
+    others = {key: fields.beside(path, spellings) for key, spellings in names.items()}
+    convert = canonical_pair if "prompt" in names else canonical_conversation
+    select: Callable[[Any], Any] = partial(_conversation, convert, path, others, from_arrow)
+    if not given:
+        select = _guarded(select, path, fields, rivals=frozenset())
+    return Selector(select, [path, *itertools.chain.from_iterable(others.values())])
+
+
+def _field_selector(fields: SampledFields, text_field: str) -> Selector:
+    """Take the field that the user named, or the first with a text of a list such as body,text."""
+    paths = fields.alternatives(text_field)
+    if len(paths) > 1:
+        return Selector(partial(_first_text, paths), paths)
+    return Selector(partial(_text, paths[0]), paths, column=_column(paths[0]))
+
+
+def _default_selector(fields: SampledFields, has_sample: bool) -> Selector:
+    """Take the field that holds the text in the sample."""
     path = fields.text()
-    guarded = _guarded(partial(_text, path), path, fields, RIVAL_FIELDS - {path[0]})
-    return Selector(guarded, [path], _column(path), ".".join(path) if objects else None)
+    select = _guarded(partial(_text, path), path, fields, rivals=RIVAL_FIELDS - {path[0]})
+    text_field = ".".join(path) if has_sample else None
+    return Selector(select, [path], column=_column(path), text_field=text_field)
 
 
 def _column(path: FieldPath) -> str | None:
@@ -115,7 +128,11 @@ def _column(path: FieldPath) -> str | None:
 def _guarded(
     select: Callable[[Any], Any], path: FieldPath, fields: SampledFields, rivals: frozenset[str]
 ) -> Callable[[Any], Any]:
-    """Stop at a row that keeps its text elsewhere than the first rows, which chose `path`."""
+    """Make `select` stop at a row whose text may be in another field than `path`.
+
+    Only the first rows chose `path`. A later row may add one of the `rivals`, such as `body` beside
+    `text`, or have a new field in place of `path`.
+    """
     usual = fields.found_with(path)
 
     def guarded(record: Any) -> Any:
@@ -168,6 +185,7 @@ def _text(path: FieldPath, record: Any) -> Any:
 
 
 def _filled(template: list[str | FieldPath], record: Any) -> Any:
+    """Fill a template, whose parts are literal text and the paths of fields."""
     texts, clean = [], True
     for part in template:
         value = part if isinstance(part, str) else _look_up(record, part)
@@ -187,24 +205,29 @@ def _filled(template: list[str | FieldPath], record: Any) -> Any:
 
 
 def _conversation(
-    read: Callable[[Any, dict[str, Any]], str | Skip],
+    convert: Callable[[Any, dict[str, Any]], str | Skip],
     path: FieldPath,
     others: dict[str, list[FieldPath]],
     from_arrow: bool,
     record: Any,
 ) -> Any:
-    value, row = record if isinstance(record, list) else _look_up(record, path), {}
+    """Convert the conversation at `path`. `others` says where each of its side fields may be."""
+    value = record if isinstance(record, list) else _look_up(record, path)
     if isinstance(value, Skip):
         return value
+    row = {}
     for key, paths in others.items():
         found = (_look_up(record, other) for other in paths)
         row[key] = next((it for it in found if not isinstance(it, Skip) and it != ""), None)
-    text = read(*without_nulls([value, row])) if from_arrow else read(value, row)
-    return Unsanitized(text) if isinstance(text, str) else text  # JSON in a cell may spell anything
+    if from_arrow:
+        value, row = without_nulls([value, row])
+    text = convert(value, row)
+    # JSON inside a cell was parsed just now, and its escapes may have made lone surrogates.
+    return Unsanitized(text) if isinstance(text, str) else text
 
 
 def wanted_names(options: ReadOptions | None) -> list[str]:
-    """The names that a table's header is expected to hold."""
+    """Return the names of the fields that these options look for."""
     if options and options.template is not None:
         return [text for text, is_field in _parse_template(options.template) if is_field]
     if options and options.text_field:
@@ -215,7 +238,7 @@ def wanted_names(options: ReadOptions | None) -> list[str]:
 
 
 def _refuse_wrapper(record: dict[str, Any], source: str) -> None:
-    """In {"version": "1.1", "data": [{...}, ...]}, the only string is not the text."""
+    """Refuse {"version": "1.1", "data": [{...}, ...]}, whose only string is not the text."""
     if any(key.lower() in TEXT_FIELDS + CHAT_FIELDS for key in record):
         return
     for key, value in record.items():
@@ -227,6 +250,7 @@ def _refuse_wrapper(record: dict[str, Any], source: str) -> None:
 
 
 def _look_up(record: Any, path: FieldPath) -> Any:
+    """Return the value at `path`, also inside lists and JSON strings, or else a Skip."""
     if type(record) is not dict:
         return _not_a_record(record)
     value: Any = record
@@ -243,21 +267,22 @@ def _look_up(record: Any, path: FieldPath) -> Any:
 
 
 def _parse_template(template: str) -> list[tuple[str, bool]]:
-    """Split into (text, whether it names a field). Nothing in a template is ever evaluated."""
+    """Split a template into (text, whether it names a field). Nothing in it is ever evaluated."""
     advice = "Write a field as {name}, and a brace as {{ or }}"
+    shown = f"{named('template')} {template!r}"
     try:
         parsed = list(string.Formatter().parse(unescape(template)))
     except ValueError as error:
-        raise ShardmillError(f"{named('template')} {template!r}: {error}. {advice}") from None
+        raise ShardmillError(f"{shown}: {error}. {advice}") from None
     parts = []
-    for text, name, layout, conversion in parsed:
-        if name == "" or layout or conversion:
-            raise ShardmillError(
-                f"{named('template')} {template!r} has more than names in braces. {advice}"
-            )
-        parts += [(text, False), (name, True)] if name else [(text, False)]
+    for text, name, format_spec, conversion in parsed:
+        if name == "" or format_spec or conversion:
+            raise ShardmillError(f"{shown} has more than names in braces. {advice}")
+        parts.append((text, False))
+        if name:
+            parts.append((name, True))
     if not any(is_field for _, is_field in parts):
-        raise ShardmillError(f"{named('template')} {template!r} names no field. {advice}")
+        raise ShardmillError(f"{shown} names no field. {advice}")
     return parts
 
 

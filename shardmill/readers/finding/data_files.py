@@ -1,4 +1,4 @@
-"""Which files of a folder are the data, and which only lie beside it."""
+"""Tells the data files of a folder from the READMEs, scripts and secrets beside them."""
 
 import glob
 import os
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from shardmill.console import plural
 from shardmill.errors import ShardmillError
-from shardmill.readers.content import COMPRESSED_SUFFIXES, FileContent, FileRange, suffix_of
+from shardmill.readers.compression import COMPRESSED_SUFFIXES
+from shardmill.readers.content import FileContent, FileRange, suffix_of
 from shardmill.readers.finding.walk import (
     FolderWalk,
     GitIgnore,
@@ -27,7 +28,7 @@ from shardmill.readers.formats import (
 )
 from shardmill.storage.files import InputFile, glob_root
 
-_PAPERWORK = re.compile(
+_README_OR_LICENSE = re.compile(
     r"((?i:readme([-_.][a-z]{2}([-_][a-z]{2})?)?|licen[cs]e([-_.](mit|apache|bsd|gpl|cc))?"
     r"|dataset_card|datasheet|checksums?|(md5|sha\d+)sums?)"
     r"|COPYING|NOTICE|CHANGELOG|CITATION|AUTHORS|CONTRIBUTING)(?i:\.(md|txt|rst|cff))?"
@@ -50,7 +51,7 @@ _SECRET = re.compile(
 )
 _PRIVATE_KEY = re.compile(rb"\s*-----BEGIN [A-Z ]*PRIVATE KEY")
 _LARGEST_KEY = 16_000  # bytes
-_LARGEST_STRAY = 10_000  # bytes by which ignored notes or dumps may exceed all that is read
+_IGNORED_MARGIN = 10_000  # by how many bytes git-ignored data may exceed the data that is read
 _MEDIA = re.compile(
     r".*\.(png|jpe?g|gif|webp|svg|ico|mp[34]|wav|flac|ogg|pdf|bin|pth?|safetensors|onnx|np[yz]|pkl)"
 )
@@ -60,10 +61,10 @@ _SNAPSHOT = re.compile(r".*/snapshots/[0-9a-f]{40}")  # the top of a repository 
 class Found(NamedTuple):
     """The files that a folder or glob gives, and the paths that it leaves out."""
 
-    root: str
+    root: str  # the folder that was searched, or "" if each file was named
     files: list[InputFile]
     passed_over: list[str]
-    ignored: Sequence[InputFile] = ()  # by git, and not with their whole folder
+    ignored: Sequence[InputFile] = ()  # files that git ignores, outside ignored folders
 
 
 def local_files(source: str) -> Found:
@@ -77,7 +78,7 @@ def local_files(source: str) -> Found:
             "To change their vocabulary, use `shardmill retokenize`"
         )
     if not is_folder and not glob.has_magic(source):
-        raise ShardmillError(f"{source}: no such file or folder{_hint(source)}")
+        raise ShardmillError(f"{source}: no such file or folder{_hub_hint(source)}")
     has_extension = not is_folder and not source.endswith("*")
 
     def find(git: GitIgnore | None) -> Found:
@@ -91,38 +92,42 @@ def local_files(source: str) -> Found:
             chosen = [file for file in files if not _is_secret(file)] or files
         else:
             chosen = _data_files(files, root, source)
-        return Found(root, chosen, walk.passed_over + _paths_beside(chosen, files), walk.ignored)
+        return Found(root, chosen, walk.passed_over + _paths_left_out(chosen, files), walk.ignored)
 
-    found = find(GitIgnore(repository := repository_of(root)))
+    repository = repository_of(root)
+    found = find(GitIgnore(repository))
     if not found.files and has_extension:
-        return find(None)  # git ignores all that the glob names, so that is what was asked for
-    # A project often has git ignore its corpus, and naming the corpus's folder asks for it.
-    if repository != root and all(map(_is_paperwork, found.files)):
+        return find(None)  # git ignores all that the glob matches, yet the user asked for it
+    # Projects often have git ignore their corpus. Naming its folder overrides the rules above it.
+    is_subfolder = repository != root
+    if is_subfolder and all(map(_is_readme_or_license, found.files)):
         found = find(GitIgnore(root))
-    corpus = list(filter(_is_corpus, found.ignored))
-    is_only_corpus = repository != root and not any(map(_is_corpus, found.files))
-    is_most = _size(corpus) > _size(found.files) + _LARGEST_STRAY
-    if corpus and found.files and (is_only_corpus or is_most):
-        fault = f"git ignores what may be the corpus in {source}"
-        raise _in_doubt(fault, root, source, corpus, found.files)
+    ignored_data = list(filter(_is_corpus, found.ignored))
+    is_all_data = is_subfolder and not any(map(_is_corpus, found.files))
+    is_most_data = _size(ignored_data) > _size(found.files) + _IGNORED_MARGIN
+    if ignored_data and found.files and (is_all_data or is_most_data):
+        problem = f"git ignores what may be the corpus in {source}"
+        raise _ambiguity_error(problem, root, source, ignored_data, found.files)
     return found
 
 
 def remote_files(files: list[InputFile], root: str, source: str) -> Found:
-    """Choose from all the files below a remote folder as from those of a local one."""
+    """Choose from all the files below a remote folder, by the same rules as for a local one."""
     parts_of = {file: tuple(relative(file.path, root).split("/")) for file in files}
     names: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for parts in parts_of.values():
         for depth, name in enumerate(parts):
             names[parts[:depth]].add(name)
-    outputs = {folder for folder, entries in names.items() if is_shard_folder(entries)}
+    shard_folders = {folder for folder, entries in names.items() if is_shard_folder(entries)}
     visible = [
         file
         for file, parts in parts_of.items()
-        if not any(is_hidden(name) or parts[:depth] in outputs for depth, name in enumerate(parts))
+        if not any(
+            is_hidden(name) or parts[:depth] in shard_folders for depth, name in enumerate(parts)
+        )
     ]
     chosen = _data_files(visible, root, source)
-    return Found(root, chosen, _paths_beside(chosen, files))
+    return Found(root, chosen, _paths_left_out(chosen, files))
 
 
 def relative(path: str, root: str) -> str:
@@ -130,17 +135,18 @@ def relative(path: str, root: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:
+    """Join the first names for a message, and count the others."""
     shown, more = ", ".join(names[:most]), len(names) - most
     return f"{shown} and {plural(more, 'other')}" if more > 0 else shown
 
 
 def _data_files(files: Sequence[InputFile], root: str, source: str) -> list[InputFile]:
-    """Take the files of rows with the prose beside them, or else every text file."""
+    """Choose the files of rows and the prose beside them. Among code, choose every text file."""
     snapshots = {match[0] for file in files if (match := _SNAPSHOT.match(file.path))}
     if len(snapshots) > len(set(map(posixpath.dirname, snapshots))):
         raise ShardmillError(f"{source} holds several revisions: name one folder in snapshots/")
     roles: dict[str, list[InputFile]] = defaultdict(list)
-    # In dolma's layout, attributes/ holds the scores of what is in documents/, and no text.
+    # In Dolma's layout, attributes/ holds scores for the files in documents/, and no text.
     dolma = {file.path.rpartition("/documents/")[0] for file in files} - {""}
     for file in files:
         is_scores = file.path.rpartition("/attributes/")[0] in dolma and ".json" in file.path
@@ -150,21 +156,26 @@ def _data_files(files: Sequence[InputFile], root: str, source: str) -> list[Inpu
     if rows and _outweighs(rows, code):
         chosen = rows + prose
     elif roles["dataset"] or len(code + prose) < 10 * len(rows) or _size(code) < _size(rows):
-        raise _in_doubt(f"{source} has both data and other files", root, source, rows, code)
+        raise _ambiguity_error(f"{source} has both data and other files", root, source, rows, code)
     else:
-        # Below the top, a README is a page like any other.
-        chosen = prose + code + [it for it in roles["paperwork"] if not _is_at_top(it, root)]
-    taken = set(chosen + roles["pointer"])  # for the reader to refuse: they may stand for the data
+        # A README in a subfolder is a page like any other.
+        chosen = prose + code + [it for it in roles["readme"] if not _is_at_top(it, root)]
+    # Git LFS pointers may stand for the data, so keep them for the reader to refuse.
+    taken = set(chosen + roles["pointer"])
     return [file for file in files if file in taken]
 
 
 def _outweighs(rows: list[InputFile], code: list[InputFile]) -> bool:
-    """Whether `code` is plainly no more than the scripts that came with `rows`."""
+    """Whether `code` is so little that it is plainly just the scripts that came with `rows`."""
     is_larger = _size(rows) >= _size(code)
     return (is_larger and len(rows) >= len(code)) or _size(rows) >= 10 * _size(code)
 
 
-def _in_doubt(fault: str, root: str, source: str, *readings: list[InputFile]) -> ShardmillError:
+def _ambiguity_error(
+    problem: str, root: str, source: str, *choices: list[InputFile]
+) -> ShardmillError:
+    """Return an error that suggests a glob for each set of files that the user may have meant."""
+
     def advice(files: list[InputFile]) -> str:
         [(extension, _)] = Counter(_extension(file.path) for file in files).most_common(1)
         alike = [file.path for file in files if _extension(file.path) == extension]
@@ -173,8 +184,8 @@ def _in_doubt(fault: str, root: str, source: str, *readings: list[InputFile]) ->
         return f"'{pattern}' for {listed([relative(path, root) for path in alike], 2)}"
 
     return ShardmillError(
-        f"{fault}. Say which to read by naming them, or with a glob in quotes: "
-        + ", or ".join(map(advice, readings))
+        f"{problem}. Say which to read by naming them, or with a glob in quotes: "
+        + ", or ".join(map(advice, choices))
     )
 
 
@@ -185,14 +196,16 @@ def _extension(path: str) -> str:
 
 
 def _role(file: InputFile) -> str:
+    """Classify a file as a format's `role`, or as "code", "readme", "pointer" or "other"."""
     name = posixpath.basename(file.path).lower()
     if _LEFTOVER.fullmatch(name) or _METADATA.fullmatch(name) or _is_secret(file):
         return "other"
-    if _is_paperwork(file):
-        return "paperwork"
+    if _is_readme_or_license(file):
+        return "readme"
     if file.size in POINTER_SIZES and not file.is_remote and is_pointer(_head(file)):
         return "other" if _MEDIA.fullmatch(name) else "pointer"
     found = format_by_name(name)
+    # Looking inside a remote file costs a request, so only do that if it has no real extension.
     if found is None and (not file.is_remote or not suffix_of(name).lstrip(".0123456789")):
         found = detect_format(name, _head(file))
         if found in ("archive", "binary"):
@@ -211,12 +224,12 @@ def _is_secret(file: InputFile) -> bool:
         return bool(_PRIVATE_KEY.match(stream.read(100)))
 
 
-def _is_paperwork(file: InputFile) -> bool:
-    return bool(_PAPERWORK.fullmatch(posixpath.basename(file.path)))
+def _is_readme_or_license(file: InputFile) -> bool:
+    return bool(_README_OR_LICENSE.fullmatch(posixpath.basename(file.path)))
 
 
 def _is_corpus(file: InputFile) -> bool:
-    return bool(format_by_name(file.path)) and not _is_paperwork(file)
+    return bool(format_by_name(file.path)) and not _is_readme_or_license(file)
 
 
 def _is_at_top(file: InputFile, root: str) -> bool:
@@ -229,7 +242,7 @@ def _head(file: InputFile) -> bytes:
         return content.decompress().decode().head
 
 
-def _paths_beside(chosen: list[InputFile], files: list[InputFile]) -> list[str]:
+def _paths_left_out(chosen: list[InputFile], files: list[InputFile]) -> list[str]:
     return [file.path for file in set(files).difference(chosen)]
 
 
@@ -237,7 +250,7 @@ def _size(files: list[InputFile]) -> int:
     return sum(file.size for file in files)
 
 
-def _hint(source: str) -> str:
+def _hub_hint(source: str) -> str:
     if re.fullmatch(r"[\w-]+/[\w-]+", source) and not os.path.exists(os.path.dirname(source)):
         return f". For a dataset on the Hub, write hf:{source}"
     return ""

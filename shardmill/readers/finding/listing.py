@@ -1,4 +1,4 @@
-"""From the sources that a user names to files in a fixed order, each with its split."""
+"""Lists the files of a user's sources in a fixed order, each with its split."""
 
 import os
 import posixpath
@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from shardmill.console import plural, say, say_once
 from shardmill.errors import ShardmillError, named
-from shardmill.readers.content import COMPRESSED_SUFFIXES, FileRange, suffix_of
+from shardmill.readers.compression import COMPRESSED_SUFFIXES
+from shardmill.readers.content import FileRange, suffix_of
 from shardmill.readers.fields.sample import TEXT_NAME
 from shardmill.readers.finding.data_files import Found, listed, relative
 from shardmill.readers.finding.locations import files_of
@@ -31,13 +32,13 @@ from shardmill.urls import is_url, without_secrets
 
 Sources = Sequence[str | os.PathLike[str]]
 
-# A train.py beside a test.py is no dataset's split.
+# The names of programs never give a split: test.py beside train.py is not a test set.
 _PROGRAM = re.compile(
     r"\.(py[ix]?|ipynb|[cm]?js|[jt]sx?|[ch](pp|xx)?|cc|cuh?|cs|java|kt|scala|go|rs|rb|php|swift|lua"
     r"|jl|r|m|hs|ml|exs?|dart|zig|sql|(ba|z)?sh|bat|ps1|ya?ml|toml|ini|cfg|conf|gin|mk|cmake|s?css)"
 )
 _PAGES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm", ".tex", ".adoc")
-_FILES_COMPARED = 8  # of the smallest, and as many of the largest
+_FILES_COMPARED = 8  # the text fields of this many small and this many large files are compared
 
 
 @dataclass
@@ -46,7 +47,8 @@ class Listing:
 
     files: list[InputFile] = field(default_factory=list)
     splits: dict[InputFile, str] = field(default_factory=dict)  # "val" or "test", by their names
-    # Files such as a val.jsonl that is named by itself, whose rows all say that they are val.
+    # Files whose rows' `split` field is ignored, because the user asked for exactly that split:
+    # val.jsonl is a source by itself, and all its rows say "val".
     asked_for: set[InputFile] = field(default_factory=set)
 
     def held_out(self, split: str) -> list[InputFile]:
@@ -74,35 +76,37 @@ def find_inputs(sources: Sources) -> list[InputFile]:
 
 
 def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
-    """List the files to train on and to hold out. Stop where it is in doubt which are meant."""
+    """List the files to train on and those to hold out. Stop if it is unclear which are meant."""
     listing, paths = Listing(), [os.fspath(source) for source in sources]
-    named: set[InputFile] = set()  # held-out files that are sources of their own
-    for source, named_split in zip(paths, check_sources(paths, options), strict=True):
+    asked_by_name: set[InputFile] = set()  # held-out files that the user named as a source
+    for source, source_split in zip(paths, check_sources(paths, options), strict=True):
         found, shown = _find(source), without_secrets(source)
         listing.files += found.files
         if found.root:
-            _refuse_two_forms(found, shown)
+            _refuse_two_formats(found, shown)
             _refuse_stray_fields(found, shown, options)
         if options.ignore_splits:
             continue
         splits = _splits_below(found, shown) if found.root else [None] * len(found.files)
-        if named_split:
-            listing.splits |= dict.fromkeys(found.files, named_split)
-        elif None in splits and any(splits):
+        if source_split:  # val.jsonl, named beside train.jsonl
+            listing.splits |= dict.fromkeys(found.files, source_split)
+        elif None in splits and any(splits):  # a folder with training and held-out files
             listing.splits |= {f: s for f, s in zip(found.files, splits, strict=True) if s}
         elif len(set(splits)) > 1:
             raise ShardmillError(f"{shown} has only held-out data. {ignore_splits_advice()}")
         elif (split := splits[0] or split_named(_last_name(shown))) in ("val", "test"):
-            named.update(found.files)
+            # The whole source is one held-out split, so that is what the user wants to read.
+            asked_by_name.update(found.files)
             if _holds_rows(found.files[0]) and _row_splits(found.files[0], options) == {split}:
                 listing.asked_for.update(found.files)
-    listing.splits = {file: it for file, it in listing.splits.items() if file not in named}
+    for file in asked_by_name:
+        listing.splits.pop(file, None)
     listing.files = _without_repeats(listing.files)
     return listing
 
 
 def check_sources(sources: Sequence[str], options: ReadOptions) -> list[str | None]:
-    """Return "val" for a source such as val.jsonl beside train.jsonl. Refuse a test set there."""
+    """Return each source's split: "val" for val.jsonl beside train.jsonl. Refuse a test set."""
     names = [without_secrets(source) for source in sources]
     if options.ignore_splits or len(names) < 2:
         return [None] * len(names)
@@ -121,11 +125,13 @@ def check_sources(sources: Sequence[str], options: ReadOptions) -> list[str | No
 
 
 def _find(source: str) -> Found:
+    """List one source, and say which of its files were left out."""
     found, shown = files_of(source), without_secrets(source)
     names = listed([relative(path, found.root) for path in sorted(found.passed_over)])
     if not found.files:
-        advice = f"It has only {names}. To read one, name it as a source, or give a glob"
-        if not names:
+        if names:
+            advice = f"It has only {names}. To read one, name it as a source, or give a glob"
+        else:
             advice = "Give text, JSON, JSONL, CSV, Parquet or Arrow files, or a folder of them"
         raise ShardmillError(f"{shown} has no files to read. {advice}")
     if names:
@@ -134,23 +140,27 @@ def _find(source: str) -> Found:
 
 
 def _splits_below(found: Found, source: str) -> list[str | None]:
+    """Return "val", "test" or None for each file of a folder or glob."""
     if not any(may_name_split(relative(file.path, found.root)) for file in found.files):
         return [None] * len(found.files)
     data = [file for file in found.files if not _is_program(file.path)]
     names = [_file_name(relative(file.path, found.root)) for file in data]
-    if 2 * len(data) <= len(found.files):  # among code, test/ is a split only beside train/
+    # In a folder that is mostly code, test/ is a split only beside train/. That is pages' rule.
+    if 2 * len(data) <= len(found.files):
         names = [name._replace(kind="page") for name in names]
     splits = dict(zip(data, splits_by_name(names, source), strict=True))
     return [splits.get(file) for file in found.files]
 
 
-def _refuse_two_forms(found: Found, source: str) -> None:
+def _refuse_two_formats(found: Found, source: str) -> None:
     """Refuse x.jsonl beside x.jsonl.gz or x.parquet, whose documents would be read twice."""
-    forms = defaultdict(list)
+    by_name = defaultdict(list)
     for file in found.files:
-        name = _without_form(file.path) if _holds_rows(file) else _uncompressed(file.path)
-        forms[name].append(file)
-    for files in (files for files in forms.values() if len(files) > 1):
+        name = _without_format(file.path) if _holds_rows(file) else _uncompressed(file.path)
+        by_name[name].append(file)
+    for files in by_name.values():
+        if len(files) == 1:
+            continue
         if len(set(map(_identity, files))) == 1:  # they are links to one file
             continue
         first, second = (relative(file.path, found.root) for file in files[:2])
@@ -161,9 +171,9 @@ def _refuse_two_forms(found: Found, source: str) -> None:
 
 
 def _refuse_stray_fields(found: Found, source: str, options: ReadOptions) -> None:
-    """Refuse a table of labels beside the data, whose only string field would pass for the text.
+    """Refuse a table of labels beside the data, whose only string field would be taken for text.
 
-    Files whose names differ only in their numbers are taken to be alike, and are not opened.
+    Of files whose names differ only in their numbers, just one is opened.
     """
     if options.needs_fields or not any(map(_holds_rows, found.files)):
         return
@@ -180,12 +190,12 @@ def _refuse_stray_fields(found: Found, source: str, options: ReadOptions) -> Non
             raise ShardmillError(
                 f"{source}: {relative(file.path, found.root)} is unlike the other files: its only "
                 f"string field is {name!r}. Name the files to read, or if that is text too, give "
-                f"{named('text_field')} {','.join(sorted(set(fields.values())))}"
+                f"{named('text_field', ','.join(sorted(set(fields.values()))))}"
             )
 
 
 def _text_field(file: InputFile, options: ReadOptions) -> str | None:
-    """Return the field that a file's text would come from. The job itself reports any fault."""
+    """Return the field that a file's text would come from. The job reports any error later."""
     if not _holds_rows(file):
         return "text"
     batches = read_rows(FileRange(0, file, file.size), options, all_fields=False)
@@ -195,7 +205,7 @@ def _text_field(file: InputFile, options: ReadOptions) -> str | None:
 
 
 def _row_splits(file: InputFile, options: ReadOptions) -> set[str | None]:
-    """Return the splits that a file's first rows name. The job itself reports any fault."""
+    """Return the splits that a file's first rows name. The job reports any error later."""
     with suppress(ShardmillError):
         for batch in read_records(FileRange(0, file, file.size), options):
             return set(map(split_of_record, batch.values))
@@ -203,30 +213,32 @@ def _row_splits(file: InputFile, options: ReadOptions) -> set[str | None]:
 
 
 def _without_repeats(files: Sequence[InputFile]) -> list[InputFile]:
-    """Keep each file once, where it first stands, however often it is named or linked to."""
+    """Keep each file once, at its first position, however often it is named or linked to."""
     unique: dict[Hashable, InputFile] = {}
     for file in files:
-        first = unique.setdefault(key := _identity(file), file)
+        key = _identity(file)
+        first = unique.setdefault(key, file)
         if first is not file and format_by_name(file.path) and not format_by_name(first.path):
-            unique[key] = file  # the name that tells the format
+            unique[key] = file  # prefer the name that shows the format
     if repeats := len(files) - len(unique):
         say(f"left out {plural(repeats, 'repeat')} of files named or linked to more than once")
     return list(unique.values())
 
 
 def _identity(file: InputFile) -> Hashable:
+    """Return a key that is the same for all links to one file."""
     if file.is_remote:
         return file.address
     status = os.stat(file.path)
-    if not status.st_ino:  # some mounted file systems number no files
+    if not status.st_ino:  # some mounted file systems have no inode numbers
         return os.path.realpath(file.path)
     return status.st_dev, status.st_ino, file.size, file.version
 
 
 def _file_name(path: str) -> FileName:
     if format_by_name(path) not in (None, "text"):
-        return FileName(_without_form(path), "rows")
-    return FileName(_without_form(path), "page" if suffix_of(path) in _PAGES else "text")
+        return FileName(_without_format(path), "rows")
+    return FileName(_without_format(path), "page" if suffix_of(path) in _PAGES else "text")
 
 
 def _holds_rows(file: InputFile) -> bool:
@@ -247,6 +259,6 @@ def _uncompressed(path: str) -> str:
     return stem if suffix.lower() in COMPRESSED_SUFFIXES else path
 
 
-def _without_form(path: str) -> str:
-    """Return what x.jsonl, x.jsonl.gz and x.parquet have in common."""
+def _without_format(path: str) -> str:
+    """Strip the extensions, so that x.jsonl, x.jsonl.gz and x.parquet all give x."""
     return posixpath.splitext(_uncompressed(path))[0] if format_by_name(path) else path

@@ -1,4 +1,4 @@
-"""The files that one source stands for, on a disk, the web or the Hub."""
+"""Lists the files of one source, which may be local, on the web or on the Hub."""
 
 import contextlib
 import glob
@@ -25,7 +25,7 @@ _DATASET = re.compile(
 
 
 def files_of(source: str) -> Found:
-    """List a source. Its root is empty if the user or a dataset's card named each file."""
+    """List a source's files. The result has no root if the user or a dataset's card named each."""
     safe_location(source)
     if source.startswith("hf:"):
         return _dataset_files(source)
@@ -50,7 +50,7 @@ def _url_files(url: str) -> Found:
 
 
 def hub_inputs(repo: str, pattern: str, revision: str | None = None) -> list[InputFile]:
-    """The files of a Hub dataset that match a glob, sorted by path."""
+    """List the files of a Hub dataset that match a glob, sorted by path."""
     at = f"@{revision.replace('/', '%2F')}" if revision else ""
     found = HubStore().find(f"hf://datasets/{repo}{at}/{pattern}")
     if not found:
@@ -97,9 +97,9 @@ def split_weight(spec: str) -> tuple[str, float | None]:
 
 
 def names_hub_subset(source: str) -> bool:
-    """Whether the end of hf:org/name:X is one of its configs, or of hf:org/name:config:X a split.
+    """Whether X names a config in hf:org/name:X, or a split in hf:org/name:config:X.
 
-    False for any other kind of source. This tells the config in hf:org/name:2023 from a weight.
+    This tells the config in hf:org/name:2023 from a weight. Other kinds of source give False.
     """
     match = _DATASET.fullmatch(source)
     if not match or not (match["config"] or match["split"]):
@@ -113,15 +113,15 @@ def names_hub_subset(source: str) -> bool:
 
 
 def _ask_datasets(function: str, repo: str, **keywords: Any) -> Any:
-    """Leave configs and splits to `datasets`, which defines how a card and file names set them."""
+    """Call a function of `datasets`, which defines a Hub dataset's configs and splits."""
     import datasets
     from huggingface_hub import constants
 
-    # By its bare name, `datasets` would take a local folder of that name and never ask the Hub.
+    # Given the bare name, `datasets` would prefer a local folder of that name to the Hub.
     repo_path = f"hf://datasets/{repo}" if os.path.exists(repo) else repo
     cache = library_cache("datasets", datasets.config.HF_DATASETS_CACHE)
     changes = [
-        # It would also report each look-up to a host other than the endpoint.
+        # Download counts go to a host other than the endpoint that the user chose.
         (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
         (datasets.config, "HF_DATASETS_CACHE", cache),
         (constants, "HF_HUB_CACHE", hub_cache()),
@@ -134,6 +134,7 @@ def _ask_datasets(function: str, repo: str, **keywords: Any) -> Any:
 
 
 def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, list[str]]:
+    """Return the paths of a config's files in the repository, by split."""
     builder = _ask_datasets("load_dataset_builder", repo, name=config or None, revision=commit)
     splits = {}
     for split, urls in (builder.config.data_files or {}).items():
@@ -141,13 +142,14 @@ def _files_by_split(repo: str, commit: str, config: str | None) -> dict[str, lis
         if not all(match and match["repo"] == repo for match in matches):
             raise ShardmillError(
                 f"the card of the Hub dataset {repo} names files that lie elsewhere. "
-                "Give their addresses as sources"
+                "Give their URLs as sources"
             )
         splits[str(split)] = [match["path"] for match in matches if match]
     return splits
 
 
 def _pick_split(splits: dict[str, list[str]], split: str | None, source: str) -> list[str]:
+    """Return the files of `split`. The default is the only split, or else train."""
     if split is None:
         split = next(iter(splits)) if len(splits) == 1 else "train"
         if others := [name for name in splits if name != split and split in splits]:

@@ -1,4 +1,4 @@
-"""Listing the files below a local folder or glob, without what git ignores or a tool keeps."""
+"""Lists the files below a local folder or glob, without hidden files and those that git ignores."""
 
 import functools
 import glob
@@ -26,10 +26,11 @@ class GitIgnore:
         self.ignores = functools.cache(self._ignores)
 
     def _ignores(self, path: str, is_folder: bool = False) -> bool:
-        """As in git, a deeper file overrules a higher one, and a folder takes all that is in it."""
+        """Apply git's rules: deeper .gitignore files win, and an ignored folder hides all in it."""
         if len(path) <= len(self._top):
             return False
-        if self.ignores(parent := os.path.dirname(path), True):
+        parent = os.path.dirname(path)
+        if self.ignores(parent, True):
             return True
         for folder, rules in self._rules_in(parent):
             name = path[len(folder) :].lstrip("/") + ("/" if is_folder else "")
@@ -38,7 +39,7 @@ class GitIgnore:
         return False
 
     def _read_rules(self, folder: str) -> list[tuple[str, Any]]:
-        """Return the rules that hold in a folder, the deepest first."""
+        """Return the rules that apply in a folder, each with its own folder, the deepest first."""
         found = []
         for path in (Path(folder, ".gitignore"), Path(folder, ".git/info/exclude")):
             if path.is_file():
@@ -48,7 +49,7 @@ class GitIgnore:
                 try:
                     found.append((folder, GitIgnoreSpec.from_lines(lines)))
                 except ValueError as error:
-                    raise ShardmillError(f"{path}: {error}. Mend that line") from None
+                    raise ShardmillError(f"{path}: {error}. Fix that line") from None
         is_top = len(folder) <= len(self._top)
         return found if is_top else found + self._rules_in(os.path.dirname(folder))
 
@@ -58,12 +59,13 @@ class FolderWalk:
 
     def __init__(self, git: GitIgnore | None) -> None:
         self.files: list[InputFile] = []
-        self.passed_over: list[str] = []
-        self.ignored: list[InputFile] = []
-        self.entered: set[str] = set()
+        self.passed_over: list[str] = []  # every path that was left out, for a message
+        self.ignored: list[InputFile] = []  # files that git ignores, outside ignored folders
+        self.entered: set[str] = set()  # real paths, so that links cannot lead in a circle
         self._git = git
 
     def enter(self, folder: str) -> None:
+        """Add the files below a folder."""
         real, names = os.path.realpath(folder), sorted(os.listdir(folder))
         if real in self.entered or is_shard_folder(names):
             self.passed_over.append(folder + "/")
@@ -88,22 +90,23 @@ class FolderWalk:
             raise ShardmillError(f"no file matches {pattern}")
 
         @functools.cache
-        def is_output(folder: str) -> bool:
+        def is_generated(folder: str) -> bool:
+            """Whether a folder is, or is inside, one of shards or the Hub cache's blobs."""
             return len(folder) > len(root) and (
                 is_shard_folder(os.listdir(folder))
-                or _is_hub_store(folder)
-                or is_output(os.path.dirname(folder))
+                or _is_hub_cache_internal(folder)
+                or is_generated(os.path.dirname(folder))
             )
 
         for path in paths:
-            if is_output(os.path.dirname(path)):
+            if is_generated(os.path.dirname(path)):
                 self.passed_over.append(path)
             elif "**" not in pattern or not os.path.isdir(path):  # ** lists the files itself
                 self._add(path)
 
     def _add(self, path: str) -> None:
         is_folder = os.path.isdir(path)
-        if _is_hub_store(path) or (self._git and self._git.ignores(path, is_folder)):
+        if _is_hub_cache_internal(path) or (self._git and self._git.ignores(path, is_folder)):
             self.passed_over.append(path + "/" if is_folder else path)
             if os.path.isfile(path):
                 self.ignored.append(local_file(path))
@@ -112,7 +115,7 @@ class FolderWalk:
         elif os.path.isfile(path):
             self.files.append(local_file(path))
         elif not os.path.exists(path) and format_by_name(path):
-            raise ShardmillError(f"{path} is a link to a file that is gone. Mend or remove it")
+            raise ShardmillError(f"{path} is a link to a file that is gone. Fix or remove it")
         else:
             self.passed_over.append(path)
 
@@ -133,15 +136,15 @@ def is_shard_folder(names: Collection[str]) -> bool:
     return has_shards or any(name.startswith(".shardmill") for name in names)
 
 
-def _is_hub_store(folder: str) -> bool:
-    """In the Hub's cache, snapshots/ names the files of blobs/, and refs/ holds no data."""
+def _is_hub_cache_internal(folder: str) -> bool:
+    """Whether this is blobs/ or refs/ in the Hub's cache, where snapshots/ has the named files."""
     parent, name = os.path.split(folder)
     beside = (os.path.join(parent, other) for other in (name, "blobs", "snapshots"))
     return name in ("blobs", "refs") and all(map(os.path.isdir, beside))
 
 
 def _saved_dataset_files(folder: str) -> list[str] | None:
-    """Return the data of a `save_to_disk` folder, without the caches that `map` leaves in it."""
+    """Return the data files of a `save_to_disk` folder, without the caches that `map` leaves."""
     try:
         with open(os.path.join(folder, "state.json"), "rb") as state:
             return [entry["filename"] for entry in json.load(state)["_data_files"]]

@@ -1,11 +1,15 @@
-"""The input formats, and which one a file is in: by content where that is certain, else by name.
+"""The table of input formats, and the detection of a file's format.
 
-To add a format, write a module here and give it a row in FORMATS. The module has
+A file's content decides where it is unambiguous, and otherwise its name does.
+
+To add a format, write a module here and give it a row in FORMATS. The module must have
 
     read(content, options, all_fields) -> Iterator[RowBatch]
 
-which yields the text of each row of `content.range`, or with `all_fields` its record. If workers
-can share a large file, it also has `split(content, options, range_bytes) -> list[FileRange]`.
+which yields the text of each row of `content.range`, or with `all_fields` its record. It may have
+
+    split(content, options, range_bytes) -> list[FileRange]    so that workers can share a file
+    rows_before(file_range) -> int                             a quick count, for error messages
 """
 
 import importlib
@@ -13,15 +17,20 @@ import re
 from types import ModuleType
 from typing import NamedTuple
 
+from shardmill.errors import StoredMessage
 from shardmill.readers.content import HEAD_BYTES, suffix_of
 from shardmill.readers.values import ENCODING_ADVICE
 
 
 class InputFormat(NamedTuple):
+    """One row of FORMATS."""
+
     module: str
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...] = ()  # the first bytes of a binary format
-    role: str = "dataset"  # in a folder. A "table" or "prose" may only lie beside the data
+    # What such a file is in a folder. A "dataset" is surely data. A "table" may be a config file
+    # among source code, and "prose" is read along with either.
+    role: str = "dataset"
     ranges_in_rows: bool = False  # a FileRange counts rows, and not bytes
 
 
@@ -39,14 +48,15 @@ FORMATS = {
         "text", (".txt", ".text", ".md", ".markdown", ".mdx", ".rst"), role="prose"
     ),
 }
+# Kinds of file that we recognize but cannot read, each with the problem to report.
 UNREADABLE = {
     "archive": "this is an archive; unpack it and give the folder",
     "binary": "this is not text, Parquet, Arrow, JSON or CSV; convert it to one of them",
-    "wide": f"this is not UTF-8 text, and may be UTF-16; {ENCODING_ADVICE}",
+    "wide": StoredMessage("this is not UTF-8 text, and may be UTF-16; ", ENCODING_ADVICE),
     "pointer": "this is a Git LFS pointer, not the data; run `git lfs pull` in its repository",
     "warc": "this is a web archive (WARC or WET); save its pages' text as JSONL, as datatrove can",
 }
-POINTER_SIZES = range(125, 145)  # of the files that Git LFS leaves in place of the data
+POINTER_SIZES = range(125, 145)  # in bytes, of a file that Git LFS leaves in place of the data
 _ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar {0,2}\0", re.S)
 _POINTER = re.compile(
     rb"version https://git-lfs\.github\.com/spec/v1\r?\noid sha256:[0-9a-f]{64}\r?\nsize \d+\s*\Z"
@@ -58,7 +68,7 @@ _OPENS_RECORDS = re.compile(rb'\s*(\[\s*)?\{\s*"')
 
 
 def module_of(name: str) -> ModuleType:
-    """Imported only now, since pyarrow and orjson are slow to load or absent."""
+    """Import a format's module on first use, since pyarrow and orjson load slowly or are absent."""
     return importlib.import_module(f"{__name__}.{FORMATS[name].module}")
 
 
@@ -68,28 +78,31 @@ def format_by_name(path: str) -> str | None:
 
 
 def is_binary(head: bytes) -> bool:
-    """Whether the first bytes settle what a file is, so that no encoding applies to it."""
+    """Whether the first bytes identify the file, so that no text encoding applies to it."""
     return bool(_format_by_magic(head) or _NOT_TEXT.match(head))
 
 
 def detect_format(path: str, head: bytes, expect_fields: bool = False) -> str:
-    """A key of FORMATS or of UNREADABLE."""
+    """Return a key of FORMATS or of UNREADABLE. `head` is the file's start, decompressed.
+
+    With `expect_fields`, the options name fields, so a text file that looks like JSON is JSON.
+    """
     if certain := _format_by_magic(head):
         return certain
-    named = format_by_name(path)
-    if named and not FORMATS[named].magic and head.count(0) > len(head) / 4:
-        return "wide"  # zero bytes are valid UTF-8, so decoding would not fail
-    if named in ("json", "jsonl"):
+    by_name = format_by_name(path)
+    if by_name and not FORMATS[by_name].magic and head.count(0) > len(head) / 4:
+        return "wide"  # probably UTF-16. Zero bytes are valid UTF-8, so decoding would not fail
+    if by_name in ("json", "jsonl"):
         return _json_layout(head)
-    if named and FORMATS[named].magic:
-        return _json_layout(head) if _OPENS_RECORDS.match(head) else named
-    if _NOT_TEXT.match(head) or (named is None and b"\0" in head[:8192]):
+    if by_name and FORMATS[by_name].magic:  # it is named as Parquet or Arrow, but is neither
+        return _json_layout(head) if _OPENS_RECORDS.match(head) else by_name
+    if _NOT_TEXT.match(head) or (by_name is None and b"\0" in head[:8192]):
         return "binary"
     if _OPENS_RECORDS.match(head):
-        nameless = suffix_of(path).lstrip(".0123456789") in ("", "dat", "data")
-        if expect_fields or (named is None and (nameless or holds_json_lines(head))):
+        has_no_extension = suffix_of(path).lstrip(".0123456789") in ("", "dat", "data")
+        if expect_fields or (by_name is None and (has_no_extension or holds_json_lines(head))):
             return _json_layout(head)
-    return named or "text"
+    return by_name or "text"
 
 
 def holds_json_lines(head: bytes) -> bool:
@@ -108,7 +121,7 @@ def _format_by_magic(head: bytes) -> str | None:
 
 
 def _json_layout(head: bytes) -> str:
-    """Tell a value on each line (jsonl) from an array, or values spread over lines (json)."""
+    """Return "jsonl" for one value on each line, or "json" for an array or multi-line values."""
     lines = _first_lines(head)
     if head.lstrip().startswith(b"["):
         return "jsonl" if len(lines) > 1 and _is_json(lines[0]) else "json"
@@ -120,6 +133,7 @@ def _json_layout(head: bytes) -> str:
 
 
 def _first_lines(head: bytes) -> list[bytes]:
+    """Return the first two complete lines that are not blank."""
     lines = head.split(b"\n", 50)
     if len(lines) > 50 or len(head) >= HEAD_BYTES:
         lines.pop()

@@ -1,6 +1,6 @@
-"""Arrow's stream and file formats, in which `datasets.save_to_disk` and Feather write.
+"""Reads Arrow's stream and file formats, which `datasets.save_to_disk` and Feather write.
 
-Parquet shares the way from record batches to rows.
+parquet.py also uses this module, to convert record batches to rows.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
     if content.file.is_remote:
         return []
     edges = [0]
-    # What cannot be followed falls to the last range, whose reader reports it.
+    # After damage, the rest of the file goes to the last range, whose reader reports it.
     with contextlib.suppress(pa.ArrowException, OSError):
         for kind, start in _messages(content.file.path, _stream_start(content.head)):
             if kind == "dictionary":
@@ -46,7 +46,8 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
     try:
         stream.read(_stream_start(content.head))
         header = pa.ipc.read_message(stream).serialize()
-        schema, select, fields = pa.ipc.open_stream(header).schema, None, None
+        schema = pa.ipc.open_stream(header).schema
+        select, fields = None, None
         with contextlib.suppress(ShardmillError):  # a file with no rows needs no text field
             select = selector_for(schema, wanted, content.file.path)
             fields = [schema.names.index(name) for name in _used_names(schema, select)]
@@ -60,23 +61,24 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
             select = select or selector_for(schema, wanted, content.file.path)
             yield from to_rows(batch, select, done, content.position())
             done += len(batch)
-    except Exception as error:  # a builtin, since this may be closed while Python shuts down
+    # Python may close this generator at shutdown, when only built-in names still exist.
+    except Exception as error:
         raise as_damage(error, "the Arrow data is truncated or damaged from here on") from None
 
 
 def _validate(batch: pa.RecordBatch) -> None:
-    """Arrow files have no checksums, and a damaged offset would crash the process."""
+    """Check a batch. Arrow has no checksums, and a damaged offset would crash the process."""
     batch.validate()
     for column in batch.columns:
         try:
             column.validate(full=True)
         except pa.ArrowInvalid as error:
-            if "UTF8" not in str(error):  # checked last, and reported row by row
+            if "UTF8" not in str(error):  # Arrow checks that last. We report it for each row
                 raise
 
 
 def _range_bytes(content: FileContent) -> Iterator[bytes]:
-    """With the schema before them, the batches of a range are a stream of their own."""
+    """Yield the file's schema and then the range's batches, which together are a valid stream."""
     start, stop = content.range.start, content.range.stop
     if start:
         with FileContent(content.subrange(0, HEAD_BYTES)) as beginning:
@@ -87,16 +89,16 @@ def _range_bytes(content: FileContent) -> Iterator[bytes]:
 
 
 def _stream_start(head: bytes) -> int:
-    """The file format is a stream between a magic and a footer."""
+    """Return where the stream begins. The file format puts a magic number before it."""
     if not head.startswith(_FILE_MAGIC):
         return 0
     return max(head.find(b"\xff\xff\xff\xff"), len(_FILE_MAGIC))
 
 
 def _messages(path: str, start: int) -> Iterator[tuple[str, int]]:
-    """The kind and offset of each message. Only their headers are touched."""
+    """Yield the kind and offset of each message. This reads only their headers."""
     while True:
-        # Mapped anew now and then, because the pages around each header stay resident.
+        # Map the file anew now and then, to release the pages around the headers that were read.
         with pa.memory_map(os.fsencode(path)) as source:
             source.seek(start)
             for _ in range(_MESSAGES_PER_MAP):
@@ -109,13 +111,14 @@ def _messages(path: str, start: int) -> Iterator[tuple[str, int]]:
 
 
 def selector_for(schema: pa.Schema, options: ReadOptions | None, path: str) -> Selector:
+    """Build the selector from an example record that has the schema's types."""
     return choose_selector([{field.name: _example(field.type) for field in schema}], options, path)
 
 
 def to_rows(
     batch: pa.RecordBatch, select: Selector, first: int, position: int
 ) -> Iterator[RowBatch]:
-    """Convert a slice at a time, since one batch may hold gigabytes."""
+    """Convert a batch to rows numbered from `first`, in slices, as it may hold gigabytes."""
     slices = _selected(batch, select)
     if select.column is not None:
         column = batch.column(batch.schema.names.index(select.column))
@@ -129,9 +132,9 @@ def to_rows(
 
 
 def as_damage(error: Exception, problem: str) -> DamagedFileError:
-    """Raises any error that is not of the data: a failing disk is no reason to skip rows."""
-    is_of_data = isinstance(error, pa.ArrowException | OSError | UnicodeDecodeError | EOFError)
-    if not is_of_data or isinstance(error, MemoryError) or getattr(error, "errno", None):
+    """Convert an error that bad data caused. Raise any other, so a failing disk skips no rows."""
+    is_from_data = isinstance(error, pa.ArrowException | OSError | UnicodeDecodeError | EOFError)
+    if not is_from_data or isinstance(error, MemoryError) or getattr(error, "errno", None):
         raise error
     if "not enough memory" in str(error) or "bad_alloc" in str(error):
         raise MemoryError from None
@@ -140,6 +143,7 @@ def as_damage(error: Exception, problem: str) -> DamagedFileError:
 
 
 def _texts(column: pa.Array) -> Iterator[tuple[list[Any], Any]]:
+    """Yield a string column's values in slices, each with its UTF-8 and offsets."""
     _, offset_buffer, data = column.buffers()
     count = column.offset + len(column) + 1
     offsets = np.frombuffer(offset_buffer, _OFFSET_TYPES[column.type], count).astype(np.int64)
@@ -158,17 +162,19 @@ def _texts(column: pa.Array) -> Iterator[tuple[list[Any], Any]]:
 
 
 def _selected(batch: pa.RecordBatch, select: Selector) -> Iterator[tuple[list[Any], None]]:
+    """Yield what `select` takes of each row, in slices of about a megabyte."""
     names = _used_names(batch.schema, select)
     columns = [batch.column(batch.schema.names.index(name)) for name in names]
     row_bytes = sum(map(_expanded_bytes, columns)) // max(len(batch), 1)
-    step = min(max(BATCH_BYTES // max(row_bytes, 1), 1), 8192)
-    # Rows that share a value take its size each. The mean hides that where only some of them do.
+    slice_rows = min(max(BATCH_BYTES // max(row_bytes, 1), 1), 8192)
+    # A value that is stored once for many rows is copied for each. The mean row size hides that if
+    # only some rows share a large value, so also limit the sum of such copies.
     ends = np.cumsum(sum(map(_shared_bytes, columns), np.zeros(len(batch), np.int64)))
     room = sum(column.nbytes for column in columns) + 16 * BATCH_BYTES
     start = 0
     while start < len(batch):
         fitting = int(ends.searchsorted(ends[start] + room, "right"))
-        count = min(step - start % step, fitting - start)
+        count = min(slice_rows - start % slice_rows, fitting - start)
         if row_bytes > MAX_ROW_BYTES:
             yield [TOO_LARGE], None
         else:
@@ -185,7 +191,7 @@ def _used_names(schema: pa.Schema, select: Selector) -> list[str]:
 
 
 def _shared_bytes(column: pa.Array) -> np.ndarray | int:
-    """Each row's size in a column of strings that rows can share. For other columns, 0."""
+    """Return each row's size if the column's rows can share one stored string, and else 0."""
     if column.type in (pa.string_view(), pa.binary_view()) and len(column):
         views = np.frombuffer(column.buffers()[1], np.uint32, 4 * (column.offset + len(column)))
         return views[4 * column.offset :: 4]  # a view begins with its length
@@ -197,6 +203,7 @@ def _shared_bytes(column: pa.Array) -> np.ndarray | int:
 
 
 def _expanded_bytes(column: pa.Array) -> int:
+    """Estimate a column's size once each row has its own copy of its value."""
     if pa.types.is_dictionary(column.type):
         return column.dictionary.nbytes * len(column) // max(len(column.dictionary), 1)
     return column.nbytes
@@ -205,7 +212,7 @@ def _expanded_bytes(column: pa.Array) -> int:
 def _to_python(column: pa.Array) -> list[Any]:
     try:
         return column.to_pylist(maps_as_pydicts="lossy" if column.type.num_fields else None)
-    except UnicodeDecodeError:  # Parquet readers take a writer's word that strings are UTF-8
+    except UnicodeDecodeError:  # pyarrow does not check the UTF-8 of Parquet's strings
         return [_one_value(scalar) for scalar in column]
 
 
@@ -220,7 +227,7 @@ def _one_value(scalar: pa.Scalar) -> Any:
 
 
 def _example(kind: pa.DataType) -> Any:
-    """A value of a column's type, by which the text field is chosen as it is for JSON."""
+    """Make up a value of a column's type, so that the text field is chosen as it is for JSON."""
     if pa.types.is_dictionary(kind):
         return _example(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):

@@ -1,7 +1,9 @@
-"""A table's delimiter and header, from its first rows.
+"""Finds a table's delimiter and header from its first rows.
 
-The header is the first row of names, and only a title may stand above it. Where a row could also be
-a document, the job stops and asks for --header.
+The header is the first row of names, and only a title may be above it. If that row could also be a
+document, the job stops and asks for --header. `csv.Sniffer` is not used, because it always guesses
+and knows nothing of titles. Here `wanted` is always the lower-case names of the fields that the
+options look for.
 """
 
 import csv
@@ -20,24 +22,29 @@ from shardmill.readers.options import ReadOptions
 
 DELIMITER_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?:[\r\n]+|$)', re.I)  # Excel's first line
 
-_TITLE_ROWS = 20
-_COLUMN_TITLE_ROWS = 3
+_TITLE_ROWS = 20  # the header must be among this many rows
+_COLUMN_TITLE_ROWS = 3  # in a table of one column, at most this many rows are above it
 _SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+# A column's name has at most four words, and no punctuation of a sentence.
 _NAME = re.compile(r"[^\s,;|!?]{0,40}( [^\s,;|!?]+){0,3}(?<!\.)")
 
 
 class SampleRow(NamedTuple):
+    """One of a table's first rows."""
+
     line: int  # from 0
     cells: list[str]
     follows_gap: bool  # there is a blank line above it
 
     @property
     def filled(self) -> int:
+        """The number of cells that are not blank."""
         return sum(bool(cell.strip()) for cell in self.cells)
 
     @property
     def holds_names(self) -> bool:
+        """Whether every cell looks like a column's name."""
         names = [cell.strip() for cell in self.cells]
         return all(_NAME.fullmatch(name) and not _NUMBER.fullmatch(name) for name in names)
 
@@ -49,6 +56,7 @@ class SampleRow(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
+        """Whether a space follows one of its delimiters."""
         return any(cell.startswith(" ") for cell in self.cells[1:])
 
     def has_any(self, wanted: Collection[str]) -> bool:
@@ -57,11 +65,11 @@ class SampleRow(NamedTuple):
 
 @dataclass(frozen=True)
 class CsvLayout:
-    """One reading of a table's first rows."""
+    """One way to read a table's first rows: with this delimiter, and this row as the header."""
 
     delimiter: str
     rows: list[SampleRow]  # without the blank ones
-    start: int = 0  # the index of the header, or with none, of the first row
+    start: int = 0  # the header's index in `rows`, or the first row's if there is no header
     has_header: bool = True
 
     @property
@@ -70,7 +78,7 @@ class CsvLayout:
 
     @property
     def body(self) -> list[SampleRow]:
-        return self.rows[self.start + self.has_header :]
+        return self.rows[self.start + 1 :] if self.has_header else self.rows[self.start :]
 
     @property
     def width(self) -> int:
@@ -78,88 +86,106 @@ class CsvLayout:
 
     @property
     def names(self) -> list[str]:
+        """The columns' names. A missing or repeated name becomes column1, column2 and so on."""
         names: dict[str, None] = {}
         for n, cell in enumerate(self.header.cells, 1):
             name = cell.strip() if self.has_header else ""
-            name = name if name and name not in names else f"column{n}"
-            names[name + "_" * (name in names)] = None
+            if not name or name in names:
+                name = f"column{n}"
+            if name in names:
+                name += "_"
+            names[name] = None
         return list(names)
 
     @property
-    def needed(self) -> int:
-        """How many cells a row must have: trailing delimiters are optional."""
+    def min_cells(self) -> int:
+        """How many cells a row must have. Columns with no name at the header's end are optional."""
         cells = enumerate(self.header.cells, 1)
         return max((n for n, cell in cells if cell.strip()), default=1)
 
     @property
     def fits_body(self) -> bool:
-        """Whether most rows below the header have its cells."""
-        needed, width = self.needed, self.width
-        fit = sum(needed <= len(row.cells) and not any(row.cells[width:]) for row in self.body)
+        """Whether most rows below the header have the right number of cells."""
+        min_cells, width = self.min_cells, self.width
+        fit = sum(min_cells <= len(row.cells) and not any(row.cells[width:]) for row in self.body)
         return 2 * fit > len(self.body)
 
     @property
     def is_padded(self) -> bool:
-        """Notice `id, text`. Spaces belong to the text unless the header and most rows agree."""
+        """Whether a space follows each delimiter, as in `id, text`, in the header and most rows."""
         spaced = [cell.startswith(" ") for cell in self.header.cells[1:]]
         padded = sum(row.is_padded for row in self.body)
         return self.has_header and self.width > 1 and all(spaced) and 2 * padded > len(self.body)
 
     @property
     def has_numbers(self) -> bool:
-        """Whether a column holds only numbers, above which names are no row of data."""
+        """Whether some column holds only numbers. A row of names above it cannot be data."""
         columns = zip(*(row.cells for row in self.body), strict=False)
         return len(self.body) > 1 and any(all(map(_NUMBER.fullmatch, it)) for it in columns)
 
     def holds_text(self, column: int) -> bool:
+        """Whether a column may hold text, and not only numbers."""
         cells = [row.cells[column] for row in self.body if column < len(row.cells)]
         return not self.body or not all(map(_NUMBER.fullmatch, filter(str.strip, cells)))
 
 
 def find_layout(content: FileContent, options: ReadOptions) -> CsvLayout | None:
-    """None for a file with nothing in it."""
+    """Return the table's layout, or None if the file is empty."""
+    layouts = _candidates(content, options)
+    if not layouts:
+        return None
+    wanted = {name.lower() for name in wanted_names(options)}
+    wanted |= {part for name in wanted for part in name.split(",")}
+    if options.header == "none":
+        layouts = [replace(layout, has_header=False) for layout in layouts]
+        # A first row with spaces after its delimiters is a sentence, and not several cells.
+        tables = [it for it in layouts if it.width > 1 and it.fits_body and not it.header.is_padded]
+        return _best(tables, wanted) if tables else _one_column(layouts)
+    if options.header is not None:
+        tables = [layout for layout in layouts if layout.width > 1]
+        return _best(tables, wanted) if tables else _one_column(layouts)
+
+    tables = [table for layout in layouts if (table := _as_table(layout, wanted))]
+    layout = _best(tables, wanted) if tables else _as_column(_one_column(layouts), wanted)
+    if not _is_unambiguous(layout, wanted):
+        raise _ambiguity_error(content.file.path, layout)
+    return layout
+
+
+def _candidates(content: FileContent, options: ReadOptions) -> list[CsvLayout]:
+    """Read the first rows in each dialect that the file may have, the likeliest first."""
     path, head = content.file.path, content.head.decode(errors="replace")
-    delimiters, first = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|", 0
+    delimiters = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"
+    first = 0  # the line at which to start
     if hint := DELIMITER_HINT.match(head):
         delimiters, first = hint[1], 1
     if isinstance(options.header, int):
         first = options.header - 1
     dialects = [(delimiter, options.quoting != "none") for delimiter in delimiters]
-    dialects += [("\t", False)] if "\t" in delimiters and not options.quoting else []
+    if "\t" in delimiters and not options.quoting:
+        dialects.append(("\t", False))  # many TSV files have no quoting
     is_complete = len(content.head) < HEAD_BYTES
-    layouts = [_sample(head, first, is_complete, *dialect) for dialect in dialects]
+    layouts = [_sample(head, first, is_complete, mark, quoted) for mark, quoted in dialects]
+
     if isinstance(options.header, int) and not any(row.line == first for row in layouts[0].rows):
         raise ShardmillError(
-            f"{path}: {named('header')} {options.header} names a line that holds no row"
+            f"{path}: {named('header', options.header)} names a line that holds no row"
         )
     if not layouts[0].rows and is_complete:
-        return None
-    if not (layouts := [layout for layout in layouts if layout.rows]):
+        return []
+    layouts = [layout for layout in layouts if layout.rows]
+    if not layouts:
         raise ShardmillError(f"{path} begins with blank lines only: remove them")
-
-    wanted = {name.lower() for name in wanted_names(options)}
-    wanted |= {part for name in wanted for part in name.split(",")}
-    if options.header is not None:
-        tables = [layout for layout in layouts if layout.width > 1]
-        if options.header == "none":
-            layouts = [replace(layout, has_header=False) for layout in layouts]
-            tables = [it for it in layouts if it.width > 1 and it.fits_body]
-            tables = [it for it in tables if not it.header.is_padded]  # or it is a sentence
-        return _best(tables, wanted) if tables else _one_column(layouts)
-    tables = [table for layout in layouts if (table := _as_table(layout, wanted))]
-    layout = _best(tables, wanted) if tables else _as_column(_one_column(layouts), wanted)
-    if not _is_plain(layout, wanted):
-        raise _in_doubt(path, layout)
-    return layout
+    return layouts
 
 
 def _as_table(layout: CsvLayout, wanted: set[str]) -> CsvLayout | None:
-    """Find the first row of several cells that the rows below it fit, and that is no title."""
+    """Find the header of a table with several columns: the first row that fits and is no title."""
     first, may_be_column = None, False
     for start, row in enumerate(layout.rows[:_TITLE_ROWS]):
         table, is_named = replace(layout, start=start), row.has_any(wanted)
         if len(row.cells) == 1:
-            may_be_column |= is_named or row.names_text  # whose sentences have commas
+            may_be_column |= is_named or row.names_text  # later commas may be in its sentences
             continue
         if not (table.fits_body or (start == 0 and (is_named or not table.body))):
             continue
@@ -172,38 +198,38 @@ def _as_table(layout: CsvLayout, wanted: set[str]) -> CsvLayout | None:
         is_sentence = row.is_padded and not (table.is_padded and row.holds_names)
         if not (first or is_title or is_sentence or (may_be_column and not stands_out)):
             first = table
-    is_one_column = layout.width > 1 and layout.needed == 1  # with a delimiter after each cell
+    is_one_column = layout.width > 1 and layout.min_cells == 1  # with a delimiter after each cell
     return first or (layout if is_one_column and layout.fits_body else None)
 
 
 def _as_column(layout: CsvLayout, wanted: set[str]) -> CsvLayout:
-    """Find the row that names the text. With one column, nothing else shows a header."""
+    """Find the header of a table with one column, which only a name such as `text` can show."""
     rows = layout.rows[: _COLUMN_TITLE_ROWS + 1]
     headers = [n for n, row in enumerate(rows) if row.has_any(wanted)]
     headers += [n for n, row in enumerate(rows) if row.names_text]
     return replace(layout, start=headers[0] if headers else 0)
 
 
-def _is_plain(layout: CsvLayout, wanted: set[str]) -> bool:
-    """Whether the header is plainly no document, and each row above it plainly a title."""
+def _is_unambiguous(layout: CsvLayout, wanted: set[str]) -> bool:
+    """Whether the header cannot be a document, and each row above it is clearly a title."""
     header, above = layout.header, layout.rows[: layout.start]
-    is_names = header.names_text if layout.needed == 1 else header.holds_names
+    is_names = header.names_text if layout.min_cells == 1 else header.holds_names
     if not (is_names or header.has_any(wanted)):
         return False
     if layout.has_numbers:
         return True
     if any(row.names_text for row in above):
         return False
-    if layout.width == 1:  # a title is a phrase, or stands apart
+    if layout.width == 1:  # a title has several words, or a blank line below it
         stands_apart = len(above) == 1 and header.follows_gap
         return stands_apart or all(" " in row.cells[0] for row in above)
     full = (row for row in above if row.filled == layout.width and not row.is_padded)
     return not any(row.holds_names for row in full)
 
 
-def _in_doubt(path: str, layout: CsvLayout) -> ShardmillError:
+def _ambiguity_error(path: str, layout: CsvLayout) -> ShardmillError:
     top, header = layout.rows[0], layout.header
-    lines = " or ".join(f"{named('header')} {n}" for n in sorted({top.line + 1, header.line + 1}))
+    lines = " or ".join(named("header", n) for n in sorted({top.line + 1, header.line + 1}))
     shown = layout.delimiter.join(header.cells)[:40]
     return ShardmillError(
         f"{path}: cannot tell whether line {header.line + 1} ({shown!r}) is the header. If there "
@@ -212,18 +238,20 @@ def _in_doubt(path: str, layout: CsvLayout) -> ShardmillError:
 
 
 def _sample(head: str, first: int, is_complete: bool, delimiter: str, quoted: bool) -> CsvLayout:
-    """The rows from line `first` on, as this dialect reads them."""
+    """Read the rows from line `first` on in one dialect. `is_complete` says that `head` is all."""
     lines = io.StringIO(head, newline="").readlines()[first:]
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting)  # type: ignore[arg-type]
-    spacing = "\r\r\n" in head  # Python on Windows leaves a blank line after every row
+    # Python on Windows can leave a blank line after every row, which does not count as a gap.
+    spacing = 1 if "\r\r\n" in head else 0
     rows: list[SampleRow] = []
     line = filled_to = 0
     with suppress(csv.Error):
         for cells in reader:
-            row = SampleRow(first + line, cells, line - filled_to > spacing)
+            row = SampleRow(first + line, cells, follows_gap=line - filled_to > spacing)
             line = reader.line_num
-            if len(rows) == _SAMPLE_ROWS or (rows and not is_complete and line == len(lines)):
+            may_be_cut = not is_complete and line == len(lines)
+            if len(rows) == _SAMPLE_ROWS or (rows and may_be_cut):
                 break
             if "".join(cells).strip(" \t,;"):
                 rows.append(row)
@@ -232,11 +260,12 @@ def _sample(head: str, first: int, is_complete: bool, delimiter: str, quoted: bo
 
 
 def _best(tables: list[CsvLayout], wanted: set[str]) -> CsvLayout:
+    """Prefer the earliest header, then one that has a wanted name, then the widest."""
     return min(tables, key=lambda it: (it.header.line, not it.header.has_any(wanted), -it.width))
 
 
 def _one_column(layouts: list[CsvLayout]) -> CsvLayout:
-    """A table of one column does not show its delimiter, but a wrong one cuts its sentences."""
+    """Choose the delimiter for a table of one column: the one that cuts the fewest sentences."""
 
     def sentences_cut(layout: CsvLayout) -> int:
         return sum(len(row.cells) > 1 and row.cells[1][:1] in ("", " ") for row in layout.rows)

@@ -1,4 +1,9 @@
-"""Parquet. A FileRange counts rows: it holds row groups, or a slice of a giant one."""
+"""Reads Parquet. Its ranges count rows, and hold whole row groups or a slice of a giant one.
+
+A row group is read in *batches* of a fixed number of rows. Jobs resume by batch, so that number
+depends only on the file. Where a value that is stored once may fill many rows, a batch is decoded
+in smaller *pieces*, so that it cannot fill memory.
+"""
 
 import bisect
 import itertools
@@ -6,7 +11,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,8 +30,8 @@ _BATCH_ROWS = 1024
 _PIECES_PER_BATCH = 8
 _PIECE_BYTES = 64 << 20
 _EXPANSION_BYTES = 16 << 20  # how much more than its whole row group a batch may hold
-_SMALLEST_REMOTE_SLICE = 64 << 20  # each worker that shares a row group downloads it
-_LARGEST_TAIL = 8 << 20
+_SMALLEST_REMOTE_SLICE = 64 << 20  # large, as each worker downloads the whole row group
+_LARGEST_TAIL = 8 << 20  # bytes fetched from a remote file's end, in the hope of getting its footer
 
 
 class _Footer:
@@ -45,30 +50,39 @@ class _Footer:
         self.dictionary_columns = {n for name in typed for n in self._under(name)}
 
     def columns(self, select: Selector) -> list[int]:
-        """The stored columns that hold the selected fields."""
+        """Return the indices of the stored columns that hold the selected fields."""
         if select.paths is None:
             return list(range(len(self._leaves)))
         found = set()
-        for path in select.paths:
+        for path in select.paths:  # a path may lead into a list or a JSON string, so try prefixes
             prefixes = (".".join(path[:length]) for length in range(len(path), 0, -1))
             found.update(next(filter(None, map(self._under, prefixes)), []))
         return sorted(found)
 
     def _under(self, prefix: str) -> list[int]:
+        """Return the indices of the stored columns of a field and its nested fields."""
         return [n for n, leaf in enumerate(self._leaves) if f"{leaf}.".startswith(f"{prefix}.")]
 
 
-# A row group can only be decoded from its start. A worker therefore keeps its position in a giant
-# one between ranges, and passes through it once in all, not once for each range.
-# By file, group and columns: the row at which the last batch began, that batch, and the later ones.
-_paused: dict[tuple[Any, ...], tuple[int, list[pa.RecordBatch], Iterator[pa.RecordBatch]]] = {}
+class _Decoding(NamedTuple):
+    """How far a row group has been decoded."""
+
+    row: int  # the first row of `current`
+    current: list[pa.RecordBatch]  # the piece that was decoded last, if any
+    rest: Iterator[pa.RecordBatch]
+
+
+# A row group can only be decoded from its start. So a worker keeps its place in a giant one from
+# one range to the next, and decodes it only once. The key is the file, the group and the columns.
+_paused: dict[tuple[Any, ...], _Decoding] = {}
 
 
 def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
+    """Cut between row groups, and inside any that is over twice `range_bytes`."""
     try:
         footer = _footer_of(content.file)
     except DamagedFileError:
-        return []  # for the reader to report, which knows whether to fail or skip
+        return []  # the reader reports it, and knows whether to fail or skip
     slice_bytes = max(range_bytes, _SMALLEST_REMOTE_SLICE if content.file.is_remote else 0)
     edges, held = {0, footer.starts[-1]}, 0
     for group, start in zip(footer.groups, footer.starts, strict=False):
@@ -79,22 +93,25 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
         if group.total_byte_size > 2 * slice_bytes:
             count = min(group.total_byte_size // slice_bytes, group.num_rows)
             edges.update(start + group.num_rows * n // count for n in range(count))
-    share = [(row, content.file.size * row // (footer.starts[-1] or 1)) for row in sorted(edges)]
     inner = edges.difference(footer.starts)
+
+    def bytes_before(row: int) -> int:
+        return content.file.size * row // (footer.starts[-1] or 1)  # an estimate
+
     return [
         content.subrange(
             start,
             stop,
-            size=end - begin,
+            size=bytes_before(stop) - bytes_before(start),
             splits_row_group=bool({start, stop} & inner),
             reach=_end_of_group(footer, bisect.bisect_left(footer.starts, stop) - 1),
         )
-        for (start, begin), (stop, end) in itertools.pairwise(share)
+        for start, stop in itertools.pairwise(sorted(edges))
     ]
 
 
 def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
-    """Parquet is read from its end, so what only comes as a stream is copied to disk first."""
+    """Read a range. Parquet's footer is at its end, so a file that cannot seek is copied first."""
     wanted = None if all_fields else options
     if content.range.format or (content.is_verbatim and is_seekable(content.file)):
         content.close()
@@ -109,6 +126,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
 def _read_range(
     file_range: FileRange, options: ReadOptions | None, copy: str | None = None
 ) -> Iterator[RowBatch]:
+    """Read a range's rows, from the local file `copy` if there is one."""
     file, start = file_range.file, file_range.start
     check_unchanged(file)
     footer = _Footer(copy) if copy else _footer_of(file)
@@ -141,16 +159,15 @@ def _read_range(
 
 
 class _RowGroup:
-    """The wanted columns of a row group, and the size of its batches, by which jobs resume."""
+    """The wanted columns of one row group, and the number of rows in each of its batches."""
 
     def __init__(self, footer: _Footer, number: int, columns: list[int]) -> None:
         self.number, self.columns = number, columns
         self.rows = range(footer.starts[number], footer.starts[number + 1])
         chunks = [footer.groups[number].column(n) for n in columns]
         self.size = sum(chunk.total_uncompressed_size for chunk in chunks)
-        self.batch_rows = min(
-            max(BATCH_BYTES * len(self.rows) // max(self.size, 1), 1), _BATCH_ROWS
-        )
+        rows_that_fit = BATCH_BYTES * len(self.rows) // max(self.size, 1)
+        self.batch_rows = min(max(rows_that_fit, 1), _BATCH_ROWS)
         encodings = " ".join(itertools.chain(*(chunk.encodings for chunk in chunks)))
         self._may_expand = (
             ("DICTIONARY" in encodings or "DELTA_BYTE_ARRAY" in encodings)
@@ -159,8 +176,9 @@ class _RowGroup:
         )
 
     def decode(self, reader: Any) -> Iterator[pa.RecordBatch]:
-        """Batches, or pieces of them where a value that is stored once may fill many rows."""
-        safe = max(_PIECE_BYTES // (self.size + 1), 1)  # even if one value is all that is stored
+        """Yield whole batches, or smaller pieces if the rows may be far larger than stored."""
+        # This many rows fit in a piece even if each is as large as the whole stored group.
+        safe = max(_PIECE_BYTES // (self.size + 1), 1)
         count = min(safe, self.batch_rows) if self._may_expand else self.batch_rows
         row = decoded = 0
         for piece in reader.iter_batches(count, [self.number], self.columns, use_threads=False):
@@ -173,10 +191,12 @@ class _RowGroup:
             # Once many rows have had the size that the footer implies, pieces only cost time.
             if row >= 4 * _BATCH_ROWS and 0.5 < decoded * len(self.rows) / row / self.size < 2:
                 count = self.batch_rows
-            to_edge = self.batch_rows - row % self.batch_rows
-            reader.set_batch_size(min(count, 4 * BATCH_BYTES * len(piece) // size + 1, to_edge))
+            rows_that_fit = 4 * BATCH_BYTES * len(piece) // size + 1
+            rows_left_in_batch = self.batch_rows - row % self.batch_rows
+            reader.set_batch_size(min(count, rows_that_fit, rows_left_in_batch))
 
     def batch_end(self, row: int) -> int:
+        """Return the first row after the batch that holds `row`."""
         return row + self.batch_rows - (row - self.rows.start) % self.batch_rows
 
 
@@ -185,42 +205,50 @@ def _in_batches(
     select: Selector,
     group: _RowGroup,
     rows: range,
-    zero: int,
+    range_start: int,
 ) -> Iterator[tuple[RowBatch, int]]:
-    """Join pieces into batches. Gives rows, counted from `zero`, and where their batch ends."""
+    """Join pieces into batches. Yield each RowBatch, and the row of the file at which it ends.
+
+    A batch whose rows expand too much is converted in several parts, which all give the batch's
+    end.
+    """
     held: list[pa.RecordBatch] = []
     first = row = rows.start
     size = 0
     for piece in pieces:
         if isinstance(piece, Skip):
-            yield skipped_rows(replace(piece, rows=rows.stop - first), first - zero, 0), rows.stop
+            yield (
+                skipped_rows(replace(piece, rows=rows.stop - first), first - range_start, 0),
+                rows.stop,
+            )
             return
         edge = min(group.batch_end(first), rows.stop)
         held.append(piece)
         row, size = row + len(piece), size + piece.get_total_buffer_size()
         if row < edge and size < group.size + _EXPANSION_BYTES:
             continue
-        joined, begin = piece if len(held) == 1 else pa.concat_batches(held), first
+        joined = piece if len(held) == 1 else pa.concat_batches(held)
+        begin = first
         held, size = [], 0
-        for batch in to_rows(joined, select, first - zero, 0):
-            if row < edge and batch.end == row - zero and first > begin:
-                held = [joined.slice(first - begin)]  # it goes on in the next piece
+        for batch in to_rows(joined, select, first - range_start, 0):
+            if row < edge and batch.end == row - range_start and first > begin:
+                held = [joined.slice(first - begin)]  # this last slice continues in the next piece
             else:
-                first = batch.end + zero
+                first = batch.end + range_start
                 yield batch, edge
 
 
 def _read_group(
     file: InputFile, reader: Any, group: _RowGroup, rows: range
 ) -> Iterator[pa.RecordBatch | Skip]:
-    """Decode some rows of one row group. A Skip stands for all that are left."""
+    """Decode some rows of one row group. At damage, yield one Skip for all the remaining rows."""
     if group.size > MAX_ROW_BYTES * len(group.rows):
         yield TOO_LARGE
         return
     key, row = (file, group.number, *group.columns), rows.start
-    at, last, batches = _paused.pop(key, (rows.stop, [], iter(())))
+    at, last, batches = _paused.pop(key, _Decoding(rows.stop, [], iter(())))
     try:
-        if at > row:
+        if at > row:  # nothing was paused, or it is already past these rows
             at, last, batches = group.rows.start, [], group.decode(reader)
         for batch in itertools.chain(last, batches):
             if at + len(batch) > row:
@@ -231,16 +259,17 @@ def _read_group(
             at += len(batch)
         else:
             raise OSError("it has fewer rows than the footer says")
-    except Exception as error:  # a builtin, since this may be closed while Python shuts down
+    # Python may close this generator at shutdown, when only built-in names still exist.
+    except Exception as error:
         yield as_damage(error, "the rest of this row group is damaged").as_skip()
         return
     if rows.stop < group.rows.stop:
         _paused.clear()
-        _paused[key] = at, [batch], batches
+        _paused[key] = _Decoding(at, [batch], batches)
 
 
 def _read_footer(file: InputFile) -> _Footer:
-    # A guess at its size, which usually spares the request that would find it out.
+    # Guess the footer's size. That usually saves the request that would ask for it.
     tail = min(file.size // 256, _LARGEST_TAIL)
     return _Footer(_open(file, [(file.size - tail, file.size)]))
 
@@ -258,6 +287,7 @@ def _end_of_group(footer: _Footer, group: int) -> int:
 
 
 def _byte_ranges(footer: _Footer, groups: range, columns: list[int]) -> list[tuple[int, int]]:
+    """Return where these columns of these row groups are in the file."""
     ranges = []
     for group, column in itertools.product(groups, columns):
         chunk = footer.groups[group].column(column)

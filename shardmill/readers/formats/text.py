@@ -1,11 +1,11 @@
-"""Text: a document for each file, or for each segment between separators."""
+"""Reads text files. A document is the whole file, or a *segment* between two separators."""
 
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardmill.errors import ShardmillError, named
+from shardmill.errors import Setting, ShardmillError, StoredMessage, named
 from shardmill.readers.content import FileContent, FileRange, clip
 from shardmill.readers.fields.selector import Selector
 from shardmill.readers.formats import holds_json_lines
@@ -16,7 +16,10 @@ from shardmill.storage.files import InputFile
 from shardmill.storage.inputs import read_bytes
 from shardmill.storage.stores.disk import CHUNK_BYTES
 
-_TOO_LARGE = Skip(TOO_LARGE.reason, f"{TOO_LARGE.problem}; cut the file with --separator")
+_TOO_LARGE = Skip(
+    TOO_LARGE.reason,
+    StoredMessage(f"{TOO_LARGE.problem}; cut the file with ", Setting("separator")),
+)
 _LINE_END = rb"(?:\r{0,2}\n|\r(?!\r?\n))"  # Python on Windows can turn \r\n into \r\r\n
 
 
@@ -26,9 +29,10 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
 
 def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
     if not all_fields and (options.chat or options.template is not None):
-        flag = named("chat", True) if options.chat else named("template")
+        setting = named("chat", True) if options.chat else named("template")
         raise ShardmillError(
-            f"{content.file.path} is plain text, but {flag} needs fields: give JSON, Parquet or CSV"
+            f"{content.file.path} is plain text, but {setting} needs fields: "
+            "give JSON, Parquet or CSV"
         )
     if not (options.separator or options.plain_text) and holds_json_lines(content.head):
         raise ShardmillError(
@@ -43,7 +47,10 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
 def _single_document(content: FileContent) -> Iterator[ParsedRow]:
     is_too_large = content.is_verbatim and content.file.size > MAX_ROW_BYTES
     data = None if is_too_large else gather(content.chunks)
-    yield (0, _TOO_LARGE, 0) if data is None else (0, _decode(data), len(data))
+    if data is None:
+        yield 0, _TOO_LARGE, 0
+    else:
+        yield 0, _decode(data), len(data)
 
 
 def _separated(content: FileContent, options: ReadOptions) -> Iterator[ParsedRow]:
@@ -59,10 +66,13 @@ def _separated(content: FileContent, options: ReadOptions) -> Iterator[ParsedRow
             yield more
 
     for number, (text, ending) in enumerate(pieces):
-        if ending is None and (text := gather(parts := long_segment(text))) is None:
+        if ending is None:  # a long segment, which comes in pieces
+            parts = long_segment(text)
+            text = gather(parts)
+        if text is None:
             yield number, _TOO_LARGE, BATCH_BYTES
-            deque(parts, maxlen=0)  # pass over the rest of it
-        elif text or ending:  # or it is what follows the last separator
+            deque(parts, maxlen=0)  # skip the rest of it
+        elif text or ending:  # an empty segment after the last separator is not a row
             if options.keep_separator:
                 value = _decode(text + ending)
             else:
@@ -71,7 +81,7 @@ def _separated(content: FileContent, options: ReadOptions) -> Iterator[ParsedRow
 
 
 def _range_bytes(content: FileContent, separator: "_Separator") -> Iterator[bytes]:
-    """The bytes from the first boundary after the range's start to the first after its stop."""
+    """Return the bytes from the first boundary after the range's start to that after its stop."""
     file, start, stop = content.file, content.range.start, content.range.stop
     if stop is None:
         return content.chunks
@@ -83,7 +93,7 @@ def _range_bytes(content: FileContent, separator: "_Separator") -> Iterator[byte
 
 
 class _Separator:
-    """Finds a separator, in which a line feed stands for the line end of any system."""
+    """Finds a separator. A line feed in it matches the line ends of Unix, Windows and old Macs."""
 
     def __init__(self, typed: str) -> None:
         self._bytes = unescape(typed).replace("\r\n", "\n").encode(errors="surrogateescape")
@@ -93,7 +103,10 @@ class _Separator:
         self._max_match = 3 * len(self._bytes)
 
     def split(self, chunks: Iterable[bytes]) -> Iterator[tuple[Any, Any]]:
-        """Each segment and the separator after it. A long one comes in pieces, ended by None."""
+        """Yield (segment, the separator after it).
+
+        A long segment comes in pieces, and all but its last piece have None for the separator.
+        """
         tail = b""
         for chunk in _with_whole_line_ends(chunks):
             *parts, tail = self._split(tail + chunk)
@@ -104,18 +117,19 @@ class _Separator:
         yield tail, b""
 
     def boundary(self, file: InputFile, offset: int, stop: int | None = None) -> int | None:
-        """Where a segment begins after `offset`, exactly as a reader from the start would cut.
+        """Return where the first segment after `offset` begins, as a read from the start finds it.
 
-        In a run of blank lines, which ones pair up depends on where the run began. So the
-        search starts at a byte that is part of no separator. It gives up with None once it is
-        sure to find the same boundary as a search from `stop`.
+        In a run of blank lines, which ones form a separator depends on where the run began. So the
+        search starts at a byte that cannot be part of a separator. The result is None if there is
+        no boundary, or if a search from `stop` would find the same one.
         """
         data, is_aligned = b"", False
         for chunk in _with_whole_line_ends(read_bytes(file, offset)):
             data += chunk
             if not is_aligned:
                 other = self._other_byte.search(data)
-                passed, is_aligned = (other.start(), True) if other else (len(data), False)
+                is_aligned = other is not None
+                passed = other.start() if other else len(data)
                 data, offset = data[passed:], offset + passed
             if match := self._pattern.search(data):
                 return offset + match.end()
@@ -126,6 +140,7 @@ class _Separator:
         return None
 
     def _split(self, data: bytes) -> list[bytes]:
+        """Return segments and separators in turn, as `re.split` does."""
         if b"\r" in data:
             return self._pattern.split(data)
         segments = data.split(self._bytes)  # several times as fast as the pattern
@@ -146,11 +161,13 @@ def _with_whole_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _decode(data: bytes) -> Any:
+    """Decode a document. If it is invalid, say in which of its lines."""
     text = decode(data)
-    if isinstance(text, Skip):
+    if isinstance(text, Skip) and text.problem:
         try:
             data.decode(errors="surrogatepass")
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
-            return Skip(text.reason, f"line {line} of this document has {text.problem}")
+            problem = StoredMessage(f"line {line} of this document has ", text.problem)
+            return Skip(text.reason, problem)
     return text

@@ -1,9 +1,13 @@
-"""Conversations to tokens: rendered as transformers does, with a mask on the assistant's.
+"""Encodes conversations as transformers does, with a mask that trains only on the replies.
 
-`template` runs a chat template, and traces which message each stretch of its text belongs to.
-`inputs` gives it the messages in a form that it takes, and `escapes` hides the special tokens that
-they spell. `omissions` finds what it leaves out. `replies` picks what the model must write, and
-`encoder` makes the tokens and the mask.
+`ChatEncoder` (encoder.py) takes each conversation through these stages:
+
+1. inputs.py converts the messages to a form that the chat template accepts.
+2. escapes.py hides any special tokens that the messages spell, so that they stay text.
+3. template.py runs the template, and traces which message wrote each part of the text. A tokenizer
+   with no template gets one from defaults.py.
+4. omissions.py checks that the template left nothing out.
+5. replies.py finds the assistant's replies in the text.
 """
 
 from shardmill.tokenizer.chat.encoder import ChatEncoder

@@ -29,7 +29,7 @@ _TURNS = r"""
 
 
 def default_template(tokenizer: Tokenizer) -> tuple[str, str]:
-    """The template, and what to call it."""
+    """Return the default template for this tokenizer, and a description of it for messages."""
     if _LLAMA3_MARKERS.issubset(tokenizer.special_tokens):
         source = _with_markers("<|start_header_id|>", r"<|end_header_id|>\n\n", "<|eot_id|>")
         return source, "the default chat template for Llama-3's special tokens"

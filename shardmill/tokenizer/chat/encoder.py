@@ -1,4 +1,4 @@
-"""Conversations to tokens and a loss mask."""
+"""`ChatEncoder`, which turns conversations into tokens and a loss mask."""
 
 import json
 import re
@@ -18,11 +18,11 @@ from shardmill.tokenizer.chat.omissions import OmissionError, check_all_written
 from shardmill.tokenizer.chat.replies import MARKS, ReplyFinder, TextRange
 from shardmill.tokenizer.chat.template import ChatTemplate, RenderError, Rendering
 from shardmill.tokenizer.conversation import Conversation, Message
-from shardmill.tokenizer.engines import TokenBatch
 from shardmill.tokenizer.round_trip import LossError
+from shardmill.tokenizer.token_batch import TokenBatch
 from shardmill.tokenizer.tokenizer import Tokenizer
 
-NO_TARGETS = "no_targets"
+NO_TARGETS = "no_targets"  # the tally's key for conversations with no token to train on
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _PROBE_TOOL = {
@@ -39,20 +39,23 @@ class _Section:
     """A special token and the text up to the next one. Each section is encoded by itself."""
 
     special: int | None
-    is_trained: bool  # said of the special token
+    is_trained: bool  # whether the special token is trained on
     text: str = ""
-    replies: Sequence[TextRange] = ()  # in bytes of the text
+    replies: Sequence[TextRange] = ()  # the bytes of the text that are trained on
 
 
 class ChatEncoder:
-    """Renders conversations by the tokenizer's chat template, or else by a default.
+    """Encodes conversations with the tokenizer's chat template, or else with a default one.
 
     Only the template can write special tokens. Where a message spells one, it stays text.
 
     Attributes:
-        template, description: The template's source, and what to call it.
-        opening: What it writes before a conversation's first words.
-        bos: The BOS that it begins with, if any. It takes the delimiter's place.
+        template: The template's source.
+        description: What messages call the template.
+        opening: What the template writes before a conversation's first words.
+        bos: The id of the BOS that the template begins with, if any. It replaces the delimiter.
+        end_of_turn_text: The stop token, or the text that serves as one.
+        stops: The texts at which generation should stop.
     """
 
     def __init__(self, tokenizer: Tokenizer, description: str | None = None) -> None:
@@ -60,21 +63,20 @@ class ChatEncoder:
         self.template, self.description = default_template(tokenizer)
         if tokenizer.chat_template:
             self.template = tokenizer.chat_template
-            self.description = description or f"the chat template of {tokenizer.name}" + (
-                " (for rows with tools, its tool_use one)" * bool(tokenizer.tool_use_template)
-            )
+            self.description = description or _describe_template(tokenizer)
         definition = tokenizer.cache_entry.definition()
         names = {role: name for role, name in definition.config.items() if role.endswith("_token")}
         names.setdefault("eos_token", tokenizer.decode([tokenizer.delimiter]))
         self._special, self._escapes = re.compile(any_of(specials)), Escapes([*specials, *MARKS])
-        self._names = names
+        self._token_names = names  # template variables, such as eos_token
         self._replies = self._finder(self.template, {}, self.description)
 
         self.opening = self._replies.opening
-        first = match[0] if (match := self._special.match(self.opening)) else ""
+        match = self._special.match(self.opening)
+        first = match[0] if match else ""
         is_bos = first == tokenizer.bos_token or _BOS_NAME.fullmatch(first)
         self.bos = specials[first] if is_bos or specials.get(first) == tokenizer.delimiter else None
-        # Unless this is a special token, its ids depend on the words before it: stop at the text.
+        # Generation stops at text and not at ids, since plain text's ids depend on what precedes.
         self.end_of_turn_text = self._replies.end_of_turn
         self.stops = [
             text for text in (self._replies.closing.strip(), self.end_of_turn_text) if text
@@ -93,14 +95,14 @@ class ChatEncoder:
 
     @property
     def end_of_turn(self) -> list[int]:
-        """The tokens that close an assistant's turn, when they stand alone."""
+        """The tokens that end an assistant's turn, encoded by themselves."""
         text, tokenizer = self.end_of_turn_text, self._tokenizer
         if text in tokenizer.special_tokens:
             return [tokenizer.special_tokens[text]]
         return tokenizer.encode_batch([text], continued=[0]).tokens.tolist()
 
     def prompt(self, messages: list[Message]) -> np.ndarray:
-        """The delimiter, the messages, and the opening of the assistant's next turn."""
+        """Encode the delimiter, the messages, and the header of the assistant's next turn."""
         _, rendering = self._render(self._replies, Conversation(messages), is_prompt=True)
         return self._encode(self._split(rendering.text, []), is_prompt=True)[0]
 
@@ -113,7 +115,9 @@ class ChatEncoder:
     ) -> tuple[TokenBatch, dict[int, str]]:
         """Encode conversations as the readers give them, each with the delimiter before it.
 
-        Also returns, by index, why any were left out. `tally` counts those with no target.
+        Also return, by index, the problem of each conversation that was left out. Pass a problem
+        through `for_reader` to show it in an error. `tally` counts conversations with nothing to
+        train on.
         """
         self.check_trains_stop()
         sections: list[_Section] = []
@@ -125,7 +129,7 @@ class ChatEncoder:
                 conversation, rendering = self._render(finder, given)
                 replies = finder.find(conversation, rendering)
             except RenderError as error:
-                refused[index] = str(error)
+                refused[index] = error.problem
             except RecursionError:
                 refused[index] = "the conversation is nested too deeply"
             else:
@@ -134,7 +138,7 @@ class ChatEncoder:
         try:
             tokens, offsets, mask = self._encode(sections)
         except LossError:
-            # An example from the messages says more than one from the template's own text.
+            # Prefer an error that quotes a message to one that quotes the template's own text.
             kept = (Conversation.from_text(t) for n, t in enumerate(texts) if n not in refused)
             contents = [str(m.get("content", "")) for each in kept for m in each.messages]
             self._tokenizer.encode_documents(contents)
@@ -147,7 +151,7 @@ class ChatEncoder:
 
     def _finder(self, source: str, variables: dict[str, Any], description: str) -> ReplyFinder:
         tokenizer = self._tokenizer
-        template = ChatTemplate(source, self._names | variables, self._escapes, description)
+        template = ChatTemplate(source, self._token_names | variables, self._escapes, description)
         markers = [*tokenizer.special_tokens, *tokenizer.traits.added_tokens]
         try:
             return ReplyFinder(template, markers, tokenizer.eos_token)
@@ -157,7 +161,7 @@ class ChatEncoder:
 
     @cached_property
     def _tool_use(self) -> ReplyFinder:
-        """As in transformers, rows with tools get the template named tool_use, if there is one."""
+        """The finder for rows with tools. As in transformers, they use any tool_use template."""
         if not (source := self._tokenizer.tool_use_template):
             return self._replies
         description = f"the tool_use template of {self._tokenizer.name}"
@@ -176,7 +180,10 @@ class ChatEncoder:
     def _render(
         self, finder: ReplyFinder, given: Conversation, is_prompt: bool = False
     ) -> tuple[Conversation, Rendering]:
-        """The first form that the template writes whole, and its text, both escaped."""
+        """Find the first form of a conversation that the template writes in full.
+
+        Return that form and its rendering, with special tokens in the messages escaped.
+        """
         errors, hide = [], self._escapes.hide
         for form in inputs.forms(given):
             try:
@@ -198,6 +205,7 @@ class ChatEncoder:
         raise next((error for error in errors if isinstance(error, OmissionError)), errors[0])
 
     def _split(self, text: str, replies: list[TextRange]) -> list[_Section]:
+        """Cut a rendered conversation at its special tokens, and begin it with the delimiter."""
         trained = bytearray(len(text))  # 1 for each character of a reply
         for start, stop in replies:
             trained[start:stop] = b"\1" * (stop - start)
@@ -212,30 +220,34 @@ class ChatEncoder:
                 stop = start + len(text[start:stop].rstrip())
             token = self._tokenizer.special_tokens[special[0]] if special else None
             is_trained = special is not None and trained.find(1, *special.span()) >= 0
-            sections.append(_Section(token, is_trained, *self._body(text, start, stop, trained)))
+            body, body_replies = self._body(text, start, stop, trained)
+            sections.append(_Section(token, is_trained, body, body_replies))
             special, start = following, following.end() if following else 0
 
         first = self._tokenizer.delimiter if self.bos is None else self.bos
         if len(sections) > 1 and sections[1].special == first and not sections[0].text:
-            return sections[1:]
+            return sections[1:]  # the template has written it already
         return [_Section(first, False), *sections]
 
     def _body(
         self, text: str, start: int, stop: int, trained: bytearray
     ) -> tuple[str, list[TextRange]]:
-        """A section's text as it is encoded, and the bytes of it that are trained on."""
+        """Return a section's text without escapes, and the ranges of its bytes to train on."""
         reveal, replies, done, size = self._escapes.reveal, [], start, 0
         while (begin := trained.find(1, done, stop)) >= 0:
-            end = end if (end := trained.find(0, begin, stop)) >= 0 else stop
-            first = size + _size(reveal(text[done:begin]))
-            done, size = end, first + _size(reveal(text[begin:end]))
+            end = trained.find(0, begin, stop)
+            if end < 0:
+                end = stop
+            first = size + _utf8_size(reveal(text[done:begin]))
+            done, size = end, first + _utf8_size(reveal(text[begin:end]))
             replies.append((first, size))
         return reveal(text[start:stop]), replies
 
     def _encode(
         self, sections: list[_Section], is_prompt: bool = False
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The tokens, where each section begins in them, and the mask."""
+        """Return the tokens, the offset of each section in them, and the mask."""
+        # Headers repeat, so encode each distinct (text, whether it continues a text) only once.
         keys = [(s.text, self._space_only_first and s.special is not None) for s in sections]
         numbers = {key: n for n, key in enumerate(dict.fromkeys(keys))}
         continued = [n for (_, is_continued), n in numbers.items() if is_continued]
@@ -254,17 +266,24 @@ class ChatEncoder:
                 tokens[at], mask[at] = section.special, section.is_trained
                 at += 1
             tokens[at : at + len(body)] = body
-            if section.replies == [(0, _size(section.text))]:
+            if section.replies == [(0, _utf8_size(section.text))]:
                 mask[at : at + len(body)] = 1
             elif section.replies:
                 # A token that straddles an edge of a reply belongs to it.
-                starts, stops = self._tokenizer.byte_spans(*key, body)
+                text, is_continued = key
+                starts, stops = self._tokenizer.byte_spans(text, is_continued, body)
                 for start, stop in section.replies:
-                    mask[
-                        at + stops.searchsorted(start, "right") : at + starts.searchsorted(stop)
-                    ] = 1
+                    first, end = stops.searchsorted(start, "right"), starts.searchsorted(stop)
+                    mask[at + first : at + end] = 1
         return tokens, offsets, mask
 
 
-def _size(text: str) -> int:
+def _describe_template(tokenizer: Tokenizer) -> str:
+    description = f"the chat template of {tokenizer.name}"
+    if tokenizer.tool_use_template:
+        description += " (for rows with tools, its tool_use one)"
+    return description
+
+
+def _utf8_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

@@ -1,4 +1,4 @@
-"""Hiding the special tokens that messages spell, until the text is cut at the real ones."""
+"""Hides special tokens that a message spells, until the text has been cut at the template's own."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ _ESCAPED = re.compile(f"{_ESCAPE}([0-9]+);")
 
 
 class Escapes:
-    """Stands a number in for each of some names."""
+    """Replaces each of some names with a numbered escape, and restores it."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = [_ESCAPE, *names]
@@ -17,7 +17,7 @@ class Escapes:
         self._pattern = re.compile(any_of(self._names))
 
     def hide(self, value: Any) -> Any:
-        """A copy of a JSON value, with the names hidden in every string and key."""
+        """Copy a JSON value, and escape the names in every string and key."""
         if isinstance(value, str):
             return self._pattern.sub(lambda match: self._escapes[match[0]], value)
         if isinstance(value, list):
@@ -34,5 +34,5 @@ class Escapes:
 
 
 def any_of(names: Iterable[str]) -> str:
-    """A pattern for the longest name that fits. With no names, it matches nothing."""
+    """Return a pattern that matches the longest of these names. With none, it matches nothing."""
     return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"

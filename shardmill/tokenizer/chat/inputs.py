@@ -1,4 +1,4 @@
-"""The forms in which templates take messages."""
+"""Converts a conversation to the different forms that chat templates expect."""
 
 import contextlib
 import json
@@ -12,12 +12,13 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def forms(conversation: Conversation) -> Iterator[Conversation]:
-    """The conversation as transformers would pass it on, and then in other forms of equal meaning.
+    """Yield the conversation as transformers would pass it, and then equivalent forms of it.
 
-    Some templates need a call's arguments as an object, and some as a string.
-    Some fail unless every message has a string for its content.
+    Some templates need a tool call's arguments as an object, and some as a string. Some fail unless
+    every message's content is a string.
     """
-    yield (given := _each(conversation, _with_aliases))
+    given = _each(conversation, _with_aliases)
+    yield given
     for start in (given, _each(given, _with_text)):
         for other in (start, *(_with_arguments(start, form) for form in (as_object, _as_string))):
             if other != given:
@@ -25,7 +26,7 @@ def forms(conversation: Conversation) -> Iterator[Conversation]:
 
 
 def with_parts(conversation: Conversation) -> Conversation:
-    """For a multimodal template that takes content only as a list of parts."""
+    """Wrap each content in a list of parts, which is all that some multimodal templates accept."""
 
     def wrap(message: Message) -> Message:
         if not isinstance(text := message.get("content"), str):
@@ -40,7 +41,7 @@ def _each(conversation: Conversation, change: Callable[[Message], Message]) -> C
 
 
 def _with_aliases(message: Message) -> Message:
-    """Reasoning goes under both of the names that templates read."""
+    """Put a message's reasoning under both of the keys that templates read."""
     for key in REASONING_KEYS:
         if key in message:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
@@ -52,23 +53,32 @@ def _with_text(message: Message) -> Message:
 
 
 def _with_arguments(conversation: Conversation, form: Callable[[Any], Any]) -> Conversation:
-    def change(call: dict[str, Any]) -> dict[str, Any]:
-        function = function_of(call) | {"arguments": form(function_of(call).get("arguments", {}))}
-        return function if function_of(call) is call else call | {"function": function}
+    """Convert the arguments of every tool call with `form`."""
 
-    return _each(
-        conversation,
-        lambda m: (
-            m | {"tool_calls": list(map(change, m["tool_calls"]))} if "tool_calls" in m else m
-        ),
-    )
+    def change_call(call: dict[str, Any]) -> dict[str, Any]:
+        function = function_of(call)
+        return with_function(call, function | {"arguments": form(function.get("arguments", {}))})
+
+    def change(message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        return message | {"tool_calls": list(map(change_call, message["tool_calls"]))}
+
+    return _each(conversation, change)
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of a call or a tool that has its name. It may be nested under "function"."""
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
+def with_function(call: dict[str, Any], function: dict[str, Any]) -> dict[str, Any]:
+    """Return a call or a tool with `function` in place of what `function_of` gives."""
+    return function if function_of(call) is call else call | {"function": function}
+
+
 def as_object(value: Any) -> Any:
+    """Parse arguments that are a JSON string. Anything else stays as it is."""
     with contextlib.suppress(TypeError, ValueError):
         return json.loads(value or "{}")
     return value

@@ -1,7 +1,8 @@
-"""Finds what a chat template leaves out of a conversation, or garbles.
+"""Checks whether a chat template leaves out part of a conversation, or garbles it.
 
-The same words may stand in several messages, so a search for them proves little. The conversation
-is rendered again with a number in each of its parts, and a part was written if its number was.
+The same words may be in several messages, so finding them in the text proves little. Instead the
+conversation is rendered again with a unique number, a *mark*, in each part. A part was written if
+its mark was.
 """
 
 import json
@@ -11,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmill.errors import named
-from shardmill.tokenizer.chat.inputs import REASONING_KEYS, as_object, function_of
+from shardmill.errors import Setting, StoredMessage
+from shardmill.tokenizer.chat.inputs import REASONING_KEYS, as_object, function_of, with_function
 from shardmill.tokenizer.chat.template import RenderError, Rendering
 from shardmill.tokenizer.conversation import Conversation, Message
 
@@ -29,11 +30,17 @@ class OmissionError(RenderError):
 
     def __init__(self, problem: str) -> None:
         super().__init__(
-            f"the chat template {problem}. Give {named('chat_template')} one that does not"
+            StoredMessage(
+                f"the chat template {problem}. Give ",
+                Setting("chat_template"),
+                " one that does not",
+            )
         )
 
 
 class _Part(NamedTuple):
+    """A part of a conversation, as an error names it."""
+
     name: str
     message: int | None = None
     is_thought: bool = False  # reasoning, or words beside a tool call
@@ -42,17 +49,17 @@ class _Part(NamedTuple):
 def check_all_written(render: Render, conversation: Conversation, rendering: Rendering) -> None:
     """Raise an `OmissionError` unless `rendering` has all of the conversation.
 
-    A template may drop the thoughts of an earlier reply, as Qwen3's does, since the model will
-    not see them either. It must write them while that reply is the last.
+    A template may drop the reasoning of an earlier reply, as Qwen3's does, since the model will not
+    see it at inference either. But it must write the reasoning while that reply is the last.
     """
     if _is_plainly_written(conversation, rendering):
         return
     marked = _Marked(conversation)
     try:
         text = render(marked.conversation).text
-    except RenderError:  # it reads the values that were marked, as when it looks up a tool's name
+    except RenderError:  # marks broke the template, as when it looks up a tool by its name
         return
-    thoughts = set()  # the names of those that it is known to write in the last reply
+    thoughts = set()  # the kinds of thought that the template writes for a last reply
     for part in marked.missing_from(text):
         if part.is_thought and (part.name in thoughts or marked.is_written_when_last(part, render)):
             thoughts.add(part.name)
@@ -64,7 +71,7 @@ def check_all_written(render: Render, conversation: Conversation, rendering: Ren
 
 
 def _is_plainly_written(conversation: Conversation, rendering: Rendering) -> bool:
-    """Whether it has only words, and each message's stand in its own turn. Most are like that."""
+    """Check the common case quickly: messages have only text, and each is in its own turn."""
     if conversation.variables.keys() & {"tools", "documents"}:
         return False
     turns = defaultdict(list)
@@ -84,7 +91,7 @@ class _Marked:
 
     def __init__(self, conversation: Conversation) -> None:
         self._parts: dict[str, _Part] = {}  # by mark
-        self._arguments: dict[type, Any] = {}  # one call's, in each form that they come in
+        self._arguments: dict[type, Any] = {}  # one example of each type of a call's arguments
         messages = [self._message(m, number) for number, m in enumerate(conversation.messages)]
         variables = dict(conversation.variables)
         if isinstance(tools := variables.get("tools"), list):
@@ -98,13 +105,13 @@ class _Marked:
         return [part for mark, part in self._parts.items() if mark not in found]
 
     def is_written_when_last(self, part: _Part, render: Render) -> bool:
+        """Whether the template writes a part if the conversation ends with the part's message."""
         messages = self.conversation.messages[: (part.message or 0) + 1]
-        return part not in self.missing_from(
-            render(replace(self.conversation, messages=messages)).text
-        )
+        text = render(replace(self.conversation, messages=messages)).text
+        return part not in self.missing_from(text)
 
     def garbled_arguments(self) -> list[str]:
-        """Return how arguments look as JSON that is quoted again, or as a Python dict."""
+        """Return how garbled arguments would look: as JSON quoted twice, or a Python dict."""
         return [
             json.dumps(given, ensure_ascii=False) if isinstance(given, str) else repr(given)
             for given in self._arguments.values()
@@ -132,30 +139,30 @@ class _Marked:
         return marked
 
     def _call(self, call: dict[str, Any], number: int) -> dict[str, Any]:
-        function = self._named(function_of(call), _Part("a tool call", number))
+        function = self._with_marked_name(function_of(call), _Part("a tool call", number))
         if given := function.get("arguments"):
             part = _Part("the arguments in a tool call", number)
             function["arguments"] = self._value(given, part)
             if isinstance(as_object(given), dict):
                 self._arguments[type(given)] = function["arguments"]
-        return function if function_of(call) is call else call | {"function": function}
+        return with_function(call, function)
 
     def _tool(self, tool: Any) -> Any:
         if not isinstance(tool, dict):
             return tool
-        function = self._named(function_of(tool), _Part("the tools"))
-        if function == function_of(tool):
+        function = self._with_marked_name(function_of(tool), _Part("the tools"))
+        if function == function_of(tool):  # it has no name to mark
             return self._document(tool, "the tools")
-        return function if function_of(tool) is tool else tool | {"function": function}
+        return with_function(tool, function)
 
     def _document(self, document: Any, name: str = "the documents") -> Any:
-        """Mark its longest value. A template need not write the others, such as an id."""
+        """Mark a document's longest value. A template need not write the others, such as an id."""
         if not isinstance(document, dict) or not document:
             return self._value(document, _Part(name))
         key = max(document, key=lambda key: len(str(document[key])))
         return document | {key: self._value(document[key], _Part(name))}
 
-    def _named(self, function: dict[str, Any], part: _Part) -> dict[str, Any]:
+    def _with_marked_name(self, function: dict[str, Any], part: _Part) -> dict[str, Any]:
         if "name" not in function:
             return dict(function)
         return function | {"name": self._value(function["name"], part)}

@@ -1,4 +1,13 @@
-"""Where the replies lie in a rendered conversation: the text that the model must write."""
+r"""Finds the assistant's replies in a rendered conversation. They are what the model is trained on.
+
+With ChatML, an assistant's *turn* has these parts, and the reply is the words and the closing:
+
+    <|im_start|>assistant\n    Hello!    <|im_end|>    \n
+    header                     words     closing       tail
+
+The header is what the template writes as its generation prompt. A *marker* is a special or added
+token, such as <|im_end|>.
+"""
 
 import os
 import re
@@ -17,7 +26,7 @@ MARKS = _OPEN, _CLOSE = "\ufdd1", "\ufdd2"  # noncharacters, which Unicode sets 
 
 _PIECE = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 _SPACE = re.compile(r"\s*")
-_DROPS = "the chat template drops or repeats one of the assistant's messages"
+_DROPS_A_REPLY = "the chat template drops or repeats one of the assistant's messages"
 _EXCHANGES = [
     {"role": role, "content": f"Probe{number}x"}
     for number, role in enumerate(["user", "assistant"] * 2)
@@ -26,15 +35,16 @@ _PROBES = [_EXCHANGES, [{"role": "system", "content": "Probe"}, *_EXCHANGES], _E
 
 
 class ReplyFinder:
-    """Finds the replies that one template writes, in a fixed number of renderings.
+    """Finds the replies that one template writes, with a fixed number of renderings for each.
 
-    They are the {% generation %} blocks, where there are any. Otherwise a reply is what the
-    template writes in an assistant's turn, from the generation prompt to the stop token.
+    If the template has {% generation %} blocks, those are the replies. Otherwise a reply is what it
+    writes in an assistant's turn, from after the generation prompt up to and including the stop
+    token.
 
     Attributes:
         opening: What the template writes before a conversation's first words.
-        end_of_turn: The stop token, or the text that stands for one. It may be empty.
-        closing: All that follows a reply's words, up to and with that token.
+        end_of_turn: The stop token, or the text that serves as one. It may be empty.
+        closing: What follows a reply's words, up to and including the stop token.
         trains_stop: Whether a conversation's last reply has a stop token that is trained on.
     """
 
@@ -42,7 +52,8 @@ class ReplyFinder:
         self._template, self._eos = template, eos
         self._marker = re.compile(any_of(name for name in markers if not name.isspace()))
         errors = []
-        for self._takes_parts in (False, True):
+        for takes_parts in (False, True):  # whether content must be a list of parts
+            self._takes_parts = takes_parts
             for messages in _PROBES:
                 try:
                     return self._learn(messages)
@@ -55,7 +66,7 @@ class ReplyFinder:
         return self._template.render(conversation, add_generation_prompt)
 
     def find(self, conversation: Conversation, rendering: Rendering) -> list[TextRange]:
-        """What is trained on, in order."""
+        """Return the ranges of the text to train on, in order."""
         messages = conversation.messages
         replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         masked = {number for number in replies if messages[number].get("weight") == 0}
@@ -69,29 +80,59 @@ class ReplyFinder:
         return sorted(span for number, span in found if number not in masked)
 
     def _learn(self, messages: list[Message]) -> None:
-        """See what the template puts around the words of a conversation that we know."""
+        """Render a probe conversation, and see what the template puts around its words."""
         rendering = self.render(Conversation(messages))
         text, turns = rendering.text, _turns_by_message(rendering)
-        if any(text.count(m["content"]) != 1 for m in messages if m["role"] == "assistant"):
-            raise RenderError(_DROPS)
         replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        own = {n: "".join(text[a:b] for a, b in turns.get(n, [])) for n in replies}
-        self._is_traced = all(
-            own[n].count("Probe") == 1 and messages[n]["content"] in own[n] for n in replies
-        )
+        words = {n: messages[n]["content"] for n in replies}
+        if any(text.count(words[n]) != 1 for n in replies):
+            raise RenderError(_DROPS_A_REPLY)
+        turn = {n: "".join(text[a:b] for a, b in turns.get(n, [])) for n in replies}
+        # The trace can be trusted if each reply's turn has that reply's words and no others.
+        self._is_traced = all(turn[n].count("Probe") == 1 and words[n] in turn[n] for n in replies)
         self.opening = text.partition("Probe")[0]
-        before, _, after = text.partition(messages[replies[0]]["content"])
+        first = replies[0]
+        before, _, after = text.partition(words[first])
         ending = text.partition(messages[-1]["content"])[2]
 
-        lead = own[replies[0]].partition(messages[replies[0]]["content"])[0]
-        self._learn_header(Conversation(messages[: replies[0]]), before, lead * self._is_traced)
-        # Of several tokens that close a reply, the stop is the EOS, or else what closes any turn.
-        self._likely_stops = [self._eos, *self._marker.findall(self._cue)[:1]]
+        lead = turn[first].partition(words[first])[0] if self._is_traced else ""
+        self._learn_header(Conversation(messages[:first]), before, lead)
+        if self._is_traced:
+            self._learn_closing([turn[n].partition(words[n])[2] for n in replies], ending)
+        else:
+            self._learn_closing([ending], ending)
+        # Some formats have no token to end a reply but the one that opens the next turn.
+        stop = self.closing if self.closing.strip() else after[: self._past_stop(after, 0)]
+        markers = self._marker.findall(stop)
+        self.end_of_turn = markers[-1] if markers else stop.strip() or stop
 
-        suffixes = [own[n].partition(messages[n]["content"])[2] for n in replies]
-        suffixes = suffixes if self._is_traced else [ending]
+        spans = self.find(Conversation(messages), rendering)
+        self.trains_stop = bool(spans and text[len(text) - len(ending) : spans[-1][1]].strip())
+
+    def _learn_header(self, question: Conversation, before: str, lead: str) -> None:
+        """Find a reply's header, and its *cue*: all between the user's words and the reply.
+
+        `before` is the text up to the reply's words. `lead` is the part of that in its own turn.
+        """
+        prompt = self.render(question, add_generation_prompt=True).text
+        self._has_prompt = prompt != self.render(question).text
+        if not self._has_prompt:  # then all before the reply's words or reasoning is the header
+            prompt = before.removesuffix("<think></think>")
+        words = question.messages[-1]["content"]
+        prompt, before = (text.rpartition(words)[2] for text in (prompt, before))
+        self._cue = os.path.commonprefix([prompt, before])  # noqa: RUF071
+        history = before.removesuffix(lead)
+        self._header = prompt.removeprefix(history) if prompt.startswith(history) else lead
+
+    def _learn_closing(self, suffixes: list[str], ending: str) -> None:
+        """Split what follows each reply's words in its turn into a closing and a tail.
+
+        `ending` is all of the text after the last reply's words.
+        """
+        # If several markers follow a reply, the stop is the EOS, or else what ends the user's turn.
+        self._likely_stops = [self._eos, *self._marker.findall(self._cue)[:1]]
         first = self._closing(suffixes[0])
-        self._closes_turn = bool(self._marker.search(first))
+        self._closes_turn = bool(self._marker.search(first))  # the stop is in the reply's own turn
         closings = [
             first if self._closes_turn and suffix.startswith(first) else self._closing(suffix)
             for suffix in suffixes
@@ -99,31 +140,12 @@ class ReplyFinder:
         tails = (suffix[len(closing) :] for suffix, closing in zip(suffixes, closings, strict=True))
         self._tails = sorted(tails, key=len, reverse=True)
         self.closing = closings[-1] if closings[-1].strip() else self._closing(ending)
-        known = [re.escape(self.closing)] * bool(self.closing.strip())
-        self._next = re.compile(
-            "|".join([*known, rf"\s*(?:{self._marker.pattern})", re.escape(self.closing)])
-        )
-        # Some formats have no token to end a reply but the one that opens the next turn.
-        stop = self.closing if self.closing.strip() else after[: self._past_stop(after, 0)]
-        self.end_of_turn = (self._marker.findall(stop) or [stop.strip() or stop])[-1]
-
-        spans = self.find(Conversation(messages), rendering)
-        self.trains_stop = bool(spans and text[len(text) - len(ending) : spans[-1][1]].strip())
-
-    def _learn_header(self, question: Conversation, before: str, lead: str) -> None:
-        """`before` is the text up to the words of the reply, and ends with `lead`, in its turn."""
-        prompt = self.render(question, True).text
-        self._has_prompt = prompt != self.render(question).text
-        # With no generation prompt to go by, all before a reply's words or reasoning is its header.
-        prompt = prompt if self._has_prompt else before.removesuffix("<think></think>")
-        words = question.messages[-1]["content"]
-        prompt, before = (text.rpartition(words)[2] for text in (prompt, before))
-        self._cue = os.path.commonprefix([prompt, before])  # noqa: RUF071
-        history = before.removesuffix(lead)
-        self._header = prompt.removeprefix(history) if prompt.startswith(history) else lead
+        # A closing that is only white space is the last resort, after any marker.
+        patterns = [re.escape(self.closing), rf"\s*(?:{self._marker.pattern})"]
+        self._stop = re.compile("|".join(patterns if self.closing.strip() else patterns[::-1]))
 
     def _closing(self, suffix: str) -> str:
-        """Of what follows a reply's words, the part up to and with the stop token."""
+        """Return the start of `suffix`, which follows a reply's words, through the stop token."""
         found = list(self._marker.finditer(suffix))
         if not found:
             return suffix.rstrip() or suffix
@@ -131,18 +153,20 @@ class ReplyFinder:
             if likely := next((match for match in found if match[0] == name), None):
                 return suffix[: likely.end()]
         stop = found[0].end()
-        for match in found[1:]:
+        for match in found[1:]:  # take adjacent markers too, unless they open a turn
             if match.start() == stop and match[0] not in self.opening:
                 stop = match.end()
         return suffix[:stop]
 
     def _past_stop(self, text: str, position: int) -> int:
-        match = self._next.match(text, position)
+        """Return the position after a stop token that begins at `position`, or else `position`."""
+        match = self._stop.match(text, position)
         return match.end() if match else position
 
     def _by_turns(
         self, conversation: Conversation, text: str, turns: dict[int, list[TextRange]]
     ) -> list[tuple[int, TextRange]]:
+        """Find each reply in its traced turn. Return (message, range) pairs."""
         found, headers = [], {}
         for number, ((start, stop), *rest) in turns.items():
             if number == 0:  # the template's own opening may lie in this turn
@@ -159,17 +183,18 @@ class ReplyFinder:
         return found
 
     def _header_of(self, conversation: Conversation, number: int, history: str) -> str:
-        """The generation prompt for one reply, or nothing if the history then reads otherwise."""
+        """Return the generation prompt for one reply, or "" if it does not extend `history`."""
         if not self._has_prompt:
             return ""
         try:
             before = replace(conversation, messages=conversation.messages[:number])
-            prompt = self.render(before, True).text
+            prompt = self.render(before, add_generation_prompt=True).text
         except RenderError:
             return ""
         return prompt[len(history) :] if prompt.startswith(history) else ""
 
     def _end(self, text: str, start: int, stop: int) -> int:
+        """Return where a reply ends, given its turn: after the stop token, and before the tail."""
         if not self._closes_turn and (end := self._past_stop(text, stop)) > stop:
             return end
         return stop - next((len(t) for t in self._tails if text.endswith(t, start, stop)), 0)
@@ -177,9 +202,10 @@ class ReplyFinder:
     def _by_marks(
         self, conversation: Conversation, text: str, replies: list[int]
     ) -> list[tuple[int, TextRange]]:
-        """For a template that the trace cannot follow, such as one that builds its text in a macro.
+        """Find the replies where the trace fails, as for a template that builds text in a macro.
 
-        It is run again with marks around each reply's words, which counts if nothing else changes.
+        The template is run again with marks around each reply's words. The result is used only if
+        the marks change nothing else.
         """
         for trim in (False, True):
             messages = [_marked(message, trim) for message in conversation.messages]
@@ -188,7 +214,7 @@ class ReplyFinder:
             if len(parts) == len(replies) and marked.replace(_OPEN, "").replace(_CLOSE, "") == text:
                 break
         else:
-            raise RenderError(_DROPS)
+            raise RenderError(_DROPS_A_REPLY)
         found, position = [], 0
         for number, part in zip(replies, parts, strict=True):
             # The opening mark is lost with any reasoning that the template cuts out.
@@ -206,18 +232,17 @@ class ReplyFinder:
         return found
 
     def _past_calls(self, conversation: Conversation, number: int, text: str, start: int) -> int:
-        """Calls follow a reply's words up to the stop token, unless that is another message's."""
+        """Return the end of a reply's tool calls: the next stop token, if that is its own."""
         stop = text.find(self.end_of_turn, start) if self.end_of_turn.strip() else -1
-        after = [
-            str(m.get("content", "")).strip()
-            for m in conversation.messages[number + 1 : number + 2]
-        ]
-        if stop < 0 or any(words and text.endswith(words, start, stop) for words in after):
+        following = conversation.messages[number + 1 :]
+        next_words = str(following[0].get("content", "")).strip() if following else ""
+        if stop < 0 or (next_words and text.endswith(next_words, start, stop)):
             raise RenderError(f"the chat template hides where message {number + 1} ends")
         return stop + len(self.end_of_turn)
 
 
 def _tagged(rendering: Rendering, replies: list[int], masked: set[int]) -> list[TextRange]:
+    """Return the {% generation %} blocks, without those of the `masked` replies."""
     blocks = rendering.generated
     owners = [block.message for block in blocks]
     if masked and all(owner is None for owner in owners):
@@ -241,10 +266,11 @@ def _turns_by_message(rendering: Rendering) -> dict[int, list[TextRange]]:
 
 
 def _past_header(text: str, start: int, stop: int, header: str) -> int:
-    """Where a turn parts from the generation prompt, whose <think> an earlier reply may lack."""
+    """Skip as much of `header` as the turn has. An earlier reply may lack the header's <think>."""
     for piece in _PIECE.findall(header):
         space = None if piece.isspace() else _SPACE.match(text, start, stop)
-        if text.startswith(piece, at := space.end() if space else start, stop):
+        at = space.end() if space else start
+        if text.startswith(piece, at, stop):
             start = at + len(piece)
         elif space:
             break
@@ -252,7 +278,7 @@ def _past_header(text: str, start: int, stop: int, header: str) -> int:
 
 
 def _marked(message: Message, trim: bool) -> Message:
-    """With marks around the assistant's words: with `trim`, inside any white space."""
+    """Put marks around an assistant's words. With `trim`, they go inside any white space."""
     if message["role"] != "assistant":
         return message
     content = str(message.get("content", ""))

@@ -1,4 +1,4 @@
-"""Running a Jinja chat template as transformers does, with a trace of what wrote each part."""
+"""Runs a Jinja chat template as transformers does, and traces which message wrote each part."""
 
 import datetime
 import json
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import jinja2
 from jinja2 import ext, nodes, sandbox, visitor
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, StoredMessage, for_reader
 from shardmill.tokenizer.chat.escapes import Escapes
 from shardmill.tokenizer.conversation import Conversation, Message
 
@@ -18,11 +18,18 @@ _TRACE = "the trace"  # a variable that no template can name
 
 
 class RenderError(ShardmillError):
-    """This conversation cannot be rendered, though others may."""
+    """One conversation cannot be rendered, though others may be.
+
+    `problem` is the message as skipped.jsonl stores it.
+    """
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(for_reader(problem))
+        self.problem = problem if isinstance(problem, StoredMessage) else str(self)
 
 
 class MessageSpan(NamedTuple):
-    """A stretch of the text, and the message that the template was at when it wrote it."""
+    """A span of the text, and the index of the message that the template was writing, if any."""
 
     start: int
     stop: int
@@ -31,6 +38,8 @@ class MessageSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Rendering:
+    """The text that a template wrote for one conversation."""
+
     text: str
     turns: list[MessageSpan]  # all of the text, in order
     generated: list[MessageSpan]  # the {% generation %} blocks
@@ -67,60 +76,65 @@ class ChatTemplate:
                 trace.position += len(part)
         except (RenderError, MemoryError):
             raise
-        except Exception as error:  # a template is a program, and can fail as any other
+        except Exception as error:  # a template is a program, and can raise anything
             problem = f"{type(error).__name__}: {error}"
             raise RenderError(f"the chat template fails ({problem})") from None
         return trace.finish("".join(parts))
 
 
 class _Trace:
-    """Follows a template through its loops, to know which message it is at."""
+    """Follows a template through its loops, to know which message it is writing.
+
+    The template calls `enter`, `iterate`, `assign`, `leave` and `generated` as it runs.
+    """
 
     def __init__(self, messages: list[Message]) -> None:
-        self.position = 0  # in the text
+        self.position = 0  # how many characters have been written
         self._messages = messages
         self._numbers = {id(message): number for number, message in enumerate(messages)}
         self._loops: list[int | None] = []  # the message that each open loop is at
-        self._changes: list[tuple[int, int | None]] = [(0, None)]
-        self._blocks: list[tuple[int, str, int | None]] = []
+        self._changes: list[tuple[int, int | None]] = [(0, None)]  # (position, new message)
+        self._generation_blocks: list[tuple[int, str, int | None]] = []  # (position, text, message)
 
     def enter(self, _: None) -> None:
         self._loops.append(None)
 
     def iterate(self, item: Any) -> None:
         self._loops[-1] = self._numbers.get(id(item))
-        self._note()
+        self._record_change()
 
     def assign(self, item: Any) -> None:
-        """A loop over indices is at the first message that it names."""
+        """Follow `set message = messages[i]`. In a loop over indices, the first such one counts."""
         if self._loops and self._loops[-1] is None:
             self.iterate(item)
 
     def leave(self, _: None) -> None:
         self._loops.pop()
-        self._note()
+        self._record_change()
 
     def generated(self, block: str) -> None:
-        self._blocks.append((self.position, block, self._changes[-1][1]))
+        self._generation_blocks.append((self.position, block, self._changes[-1][1]))
 
     def finish(self, text: str) -> Rendering:
         stops = [start for start, _ in self._changes[1:]] + [len(text)]
         turns = [MessageSpan(a, b, n) for (a, n), b in zip(self._changes, stops, strict=True)]
         generated, stop = [], 0
-        for position, block, message in self._blocks:
+        for position, block, message in self._generation_blocks:
             # Inside a macro, the position is still that of the macro's call.
             if (start := text.find(block, max(position, stop))) < 0:
                 raise RenderError("the chat template alters the text of a {% generation %} block")
-            generated.append(MessageSpan(start, stop := start + len(block), message))
+            stop = start + len(block)
+            generated.append(MessageSpan(start, stop, message))
         return Rendering(text, turns, generated)
 
-    def _note(self) -> None:
+    def _record_change(self) -> None:
         message = None
         for number in self._loops:
-            # An inner loop may write a tool's result within a reply. At a reply it only looks back.
-            if number is not None and (
-                message is None or self._messages[number]["role"] != "assistant"
-            ):
+            if number is None:
+                continue
+            # An inner loop counts, since it may write a tool's result within a reply. But one that
+            # is at another reply is only looking something up.
+            if message is None or self._messages[number]["role"] != "assistant":
                 message = number
         if len(self._changes) > 1 and self._changes[-1][0] == self.position:
             self._changes.pop()
@@ -134,11 +148,12 @@ def _trace(context: jinja2.runtime.Context, value: Any, event: str) -> None:
 
 
 def _as_spelled(text: Any, name: str, hidden: str) -> str:
+    """Return the escape of a special token if `text` holds that, and else the token's name."""
     return hidden if isinstance(text, str) and hidden in text else name
 
 
 class _Instrument(visitor.NodeTransformer):
-    """Makes a template report to the trace, and see through escapes. Its text stays the same."""
+    """Rewrites a template to report to the trace, without changing the text that it writes."""
 
     def __init__(self, escapes: Escapes) -> None:
         self._escapes = escapes
@@ -153,36 +168,36 @@ class _Instrument(visitor.NodeTransformer):
         is_item = isinstance(node.node, nodes.Getitem)
         return [node, _report("assign", node, node.target)] if is_item else [node]
 
-    # A template may look in a message for a special token, as in content.split('</think>').
+    # A template may search a message for a special token, as in content.split('</think>').
+    # The message has an escape there, so the next three methods make it search for that.
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
         if node.ops[0].op in ("in", "notin"):
-            node.expr = self._sought(node.expr, node.ops[0].expr)
+            node.expr = self._search_term(node.expr, node.ops[0].expr)
         return node
 
     def visit_Call(self, node: nodes.Call) -> nodes.Node:
         self.generic_visit(node)
         if node.args and isinstance(node.node, nodes.Getattr):
-            node.args[0] = self._sought(node.args[0], node.node.node)
+            node.args[0] = self._search_term(node.args[0], node.node.node)
         return node
 
     def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
         self.generic_visit(node)
         if node.args and node.node and node.name == "replace":
-            node.args[0] = self._sought(node.args[0], node.node)
+            node.args[0] = self._search_term(node.args[0], node.node)
         return node
 
-    def _sought(self, name: nodes.Expr, text: nodes.Expr) -> nodes.Expr:
-        if (
-            isinstance(name, nodes.Const)
-            and (hidden := self._escapes.hide(name.value)) != name.value
-        ):
-            return _filter(text, "_as_spelled", name.value, hidden)
-        return name
+    def _search_term(self, name: nodes.Expr, text: nodes.Expr) -> nodes.Expr:
+        if not isinstance(name, nodes.Const):
+            return name
+        hidden = self._escapes.hide(name.value)
+        return name if hidden == name.value else _filter(text, "_as_spelled", name.value, hidden)
 
 
 def _report(event: str, beside: nodes.Node, target: nodes.Node | None = None) -> nodes.Node:
+    """Build a statement that calls the trace's method `event` with the variable `target`."""
     value = nodes.Name(target.name, "load") if isinstance(target, nodes.Name) else nodes.Const(None)
     return nodes.ExprStmt(_filter(value, "_trace", event)).set_lineno(beside.lineno)
 
@@ -192,7 +207,7 @@ def _filter(value: nodes.Expr, name: str, *arguments: str) -> nodes.Filter:
 
 
 class _GenerationTag(ext.Extension):
-    """transformers' {% generation %} block, which holds what is trained on."""
+    """Implements transformers' {% generation %} block, which marks the text to train on."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -214,7 +229,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML, which no chat format wants."""
+    """Replace Jinja's `tojson`, which escapes HTML, as transformers does."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

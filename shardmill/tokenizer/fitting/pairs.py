@@ -1,7 +1,9 @@
-"""BPE's training loop over text that is already tokens, with the counts updated in place.
+"""BPE's training loop, which merges the commonest pair of tokens and updates the counts in place.
 
-A merged token covers the slots of its parts, and its id stands in the first and the last of them,
-so both neighbours are found with no links. Memory is 8 bytes a slot, and 16 a distinct pair.
+The text is an array of *slots*, at first one for each token. A merged token covers the slots of its
+parts, and its id is in the first and the last of them. So both of its neighbors can be found
+without a linked list. A token's *places* are the slots at which it begins, and its *width* is how
+many slots it covers. Memory is 8 bytes for each slot, and 16 for each distinct pair.
 """
 
 import heapq
@@ -17,19 +19,25 @@ NO_TOKEN = -1  # between pieces, at both ends of the text, and inside a merged t
 def merges(
     slots: np.ndarray, weights: np.ndarray, vocab_size: int, allowed: Callable[[int, int], bool]
 ) -> Iterator[tuple[int, int]]:
-    """Each commonest pair in turn, or of equals the lowest. It is merged in `slots` as the next id.
+    """Yield the commonest pair, merge it in `slots` as the next id, and repeat.
 
-    `slots` holds ids below `vocab_size`, as int32. Each counts as often as its weight says.
+    Ties go to the lowest ids. `slots` holds int32 ids below `vocab_size`. A pair counts as often as
+    the weight of its slot says.
     """
     order = np.empty(len(slots), np.int32 if len(slots) < 2**31 else np.int64)
     places = np.split(order, _sort_places(slots, np.zeros(vocab_size, np.int64), order))[:-1]
     widths, pairs, tally = [1] * vocab_size, _PairCounts(), np.zeros(0, np.int64)
 
     def add_pairs_of(token: int) -> tuple[np.ndarray, np.ndarray]:
+        """Count the pairs in which `token` is the newer one. Return their sides and counts."""
         nonlocal tally
-        tally = tally if len(tally) > 2 * token + 1 else np.zeros(4 * token + 2, np.int64)
-        sides = np.sort(_neighbours(slots, weights, places[token], token, widths[token], tally))
-        counts, tally[sides] = tally[sides], 0
+        if len(tally) <= 2 * token + 1:
+            tally = np.zeros(4 * token + 2, np.int64)
+        sides = np.sort(
+            _count_neighbors(slots, weights, places[token], token, widths[token], tally)
+        )
+        counts = tally[sides]
+        tally[sides] = 0
         pairs.add(token << 32 | sides, counts)
         return sides, counts
 
@@ -39,26 +47,29 @@ def merges(
         if not allowed(left, right):
             continue
         yield left, right
-        rarer, token = min(left, right, key=lambda part: len(places[part])), len(places)
-        pair = left, right, widths[left], widths[right]
-        places[rarer], made = _merge(slots, places[rarer], rarer == left, *pair, token)
+        token = len(places)
+        rarer = min(left, right, key=lambda part: len(places[part]))  # it has fewer places to scan
+        places[rarer], made = _merge(
+            slots, places[rarer], rarer == left, left, right, widths[left], widths[right], token
+        )
         places.append(made.copy())
         widths.append(widths[left] + widths[right])
-        # Each new pair stands where its neighbour had one with `left` or `right`.
+        # Each new pair replaces one that the same neighbor formed with `left` or `right`.
         sides, counts = add_pairs_of(token)
         others, follow = np.where(sides >> 1 == token, right, sides >> 1), sides & 1
         pairs.subtract(np.where(follow, right, others), np.where(follow, others, left), counts)
 
 
 class _PairCounts:
-    """A key is a pair's newer token, its older one, and a bit if the older one follows.
+    """Counts pairs of tokens, in arrays that are sorted by key.
 
-    So the pairs of a new token come last, and appending them keeps the keys sorted.
+    A key is `newer << 32 | side`, where a *side* is `older << 1`, plus 1 if the older token comes
+    second. So a new token's pairs have the highest keys, and appending them keeps the order.
     """
 
     def __init__(self) -> None:
         self._keys, self._counts, self._size = np.empty(0, np.int64), np.empty(0, np.int64), 0
-        # Only the pairs with a count of `_floor` or more. A count in it may have fallen since.
+        # The heap has only pairs with a count of `_floor` or more. Its counts may be out of date.
         self._heap: list[tuple[int, int, int, int]] = []
         self._floor = 2**62
 
@@ -75,7 +86,7 @@ class _PairCounts:
         np.subtract.at(self._counts, self._keys[: self._size].searchsorted(keys), counts)
 
     def commonest(self) -> Iterator[tuple[int, int]]:
-        """Each pair once. Counts may change between two."""
+        """Yield each pair once, the commonest first. The caller may change counts in between."""
         while largest := self._counts[: self._size].max(initial=0):
             self._floor = max(largest // 2, 1)
             self._enqueue(0)
@@ -98,7 +109,7 @@ class _PairCounts:
 
 @kernel
 def _sort_places(slots: np.ndarray, ends: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Fill `order` with each token's places, by a counting sort. Returns where those end."""
+    """Fill `order` with each token's places, by a counting sort. Return where each token's end."""
     for token in slots:
         if token != NO_TOKEN:
             ends[token] += 1
@@ -113,7 +124,7 @@ def _sort_places(slots: np.ndarray, ends: np.ndarray, order: np.ndarray) -> np.n
 
 
 @kernel
-def _neighbours(
+def _count_neighbors(
     slots: np.ndarray,
     weights: np.ndarray,
     places: np.ndarray,
@@ -121,7 +132,7 @@ def _neighbours(
     width: int,
     tally: np.ndarray,
 ) -> np.ndarray:
-    """Count the pairs whose newer token is this one, by the rest of their key. Returns those."""
+    """Count in `tally`, by side, the pairs whose newer token is `token`. Return the sides found."""
     sides, found = np.empty(min(2 * len(places), len(tally)), np.int64), 0
     for place in places:
         for side in (2 * slots[place - 1], 2 * slots[place + width] + 1):
@@ -135,7 +146,7 @@ def _neighbours(
 @kernel
 def _merge(
     slots: np.ndarray,
-    places: np.ndarray,  # of one of the two, in order. Some may have been merged since
+    places: np.ndarray,
     are_of_left: bool,
     left: int,
     right: int,
@@ -143,7 +154,11 @@ def _merge(
     right_width: int,
     token: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns what is left of `places`, and those of the new token."""
+    """Merge each `left`, `right` into `token`. Return the remaining `places`, and the new token's.
+
+    `places` are those of `left` if `are_of_left`, and else those of `right`. They are in order, and
+    some may be out of date, because an earlier merge took them.
+    """
     made, count, kept = np.empty_like(places), 0, 0
     scanned, shift = (left, left_width) if are_of_left else (right, 0)
     for place in places:

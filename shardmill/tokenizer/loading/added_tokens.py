@@ -20,12 +20,13 @@ def with_listed_tokens(
     read: Callable[[str], bytes | None],
     location: str,
 ) -> bytes:
-    """Return the tokenizer.json with those tokens in it. If it lacks none, its bytes stay."""
+    """Add the tokens that the config lists. If none is missing, return the same bytes."""
 
     def read_json(name: str) -> dict[str, Any]:
         return parse_json(read(name) or b"{}", f"{location}/{name}")
 
-    is_complete = "added_tokens_decoder" in config  # or else two more files may list some
+    # Without this key, two older files may list more tokens.
+    is_complete = "added_tokens_decoder" in config
     config = config if is_complete else config | read_json("special_tokens_map.json")
     by_name = {} if is_complete else read_json("added_tokens.json")
     if not (config or by_name):
@@ -40,7 +41,7 @@ def with_listed_tokens(
         added = [AddedToken(**token) for token in tokens]
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise ShardmillError(
-            f"the config files of {location} list a malformed token ({error!r}). Mend them"
+            f"the config files of {location} list a malformed token ({error!r}). Fix them"
         ) from None
     tokenizer = load_tokenizers(tokenizer_json, location)
     tokenizer.add_tokens(added)
@@ -70,11 +71,11 @@ def _missing(
 def _special_tokens(config: dict[str, Any]) -> list[Token]:
     keys = [f"{role}_token" for role in _ROLES]
     keys += [key for key in config if key.endswith("_token") and key not in keys]
-    named = [config[key] for key in keys if isinstance(config.get(key), str | dict)]
+    tokens = [config[key] for key in keys if isinstance(config.get(key), str | dict)]
     extra = config.get("extra_special_tokens") or []
-    named += extra.values() if isinstance(extra, dict) else extra
-    named += config.get("additional_special_tokens") or []
-    return [_token(token) for token in named if token]
+    tokens += extra.values() if isinstance(extra, dict) else extra
+    tokens += config.get("additional_special_tokens") or []
+    return [_token(token) for token in tokens if token]
 
 
 def _token(given: str | dict[str, Any]) -> Token:

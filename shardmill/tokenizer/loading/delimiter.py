@@ -9,7 +9,7 @@ from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.tokenizer import Tokenizer
 
 _ADDED_WHEN_MISSING = "<|endoftext|>"
-# These come before a config's BOS and EOS, which in chat models mark turns, not documents.
+# These are preferred to a config's BOS and EOS, which in chat models mark turns, not documents.
 _DOCUMENT_TOKENS = ("<|begin_of_text|>", "<|endoftext|>")
 _USUAL_NAMES = (
     "<s>", "<bos>", "<|bos|>", "[BOS]", "<|startoftext|>",
@@ -20,7 +20,11 @@ _USUAL_NAMES = (
 def with_delimiter(
     entry: CacheEntry, name: str, wanted: str | int | None, location: str = ""
 ) -> Tokenizer:
-    """Find the delimiter's id. The definition is extended if it has to be made a special token."""
+    """Make a `Tokenizer` whose delimiter is `wanted`: a name, an id, or None for the obvious one.
+
+    An added token, or a missing <|endoftext|>, is made a special token first. That changes the
+    definition.
+    """
     traits, location = entry.traits, location or name
     if wanted is None:
         wanted = _obvious_delimiter(entry, location)
@@ -33,7 +37,7 @@ def with_delimiter(
     if not isinstance(wanted, str) or (wanted.isascii() and wanted.isdigit()):
         if not 0 <= int(wanted) < traits.vocab_size:
             raise ShardmillError(
-                f"{named('delimiter')} {wanted} is past {location}'s {traits.vocab_size:,} ids"
+                f"{named('delimiter', int(wanted))} is past {location}'s {traits.vocab_size:,} ids"
             )
         return Tokenizer(entry, name, int(wanted))
 
@@ -52,14 +56,17 @@ def with_delimiter(
 
 
 def possible_delimiters(tokenizer: Tokenizer) -> list[int]:
-    """The ids that someone else's shards may have between documents, the likeliest first."""
+    """Return the ids that another program's shards may have between documents, likeliest first."""
     names = (tokenizer.bos_token, tokenizer.eos_token, *_DOCUMENT_TOKENS, *_USUAL_NAMES)
     others = [tokenizer.special_tokens[name] for name in names if name in tokenizer.special_tokens]
     return list(dict.fromkeys([tokenizer.delimiter, *others]))
 
 
 def usual_delimiter(tokenizer: Tokenizer) -> int | None:
-    """For shards that have none, whose tokenizer was loaded with 0 so that no token is added."""
+    """Return the vocabulary's usual delimiter, or None, for shards that have no delimiter.
+
+    The tokenizer of such shards is loaded with the delimiter 0, so that no token is added to it.
+    """
     with contextlib.suppress(ShardmillError):
         ids = tokenizer.traits.added_tokens | tokenizer.special_tokens
         return tokenizer.delimiter or ids.get(_obvious_delimiter(tokenizer.cache_entry, ""))
@@ -74,11 +81,13 @@ def _obvious_delimiter(entry: CacheEntry, location: str) -> str:
             return name
     if not specials:
         return _ADDED_WHEN_MISSING
-    free = [n for n in specials if not any(use in n.lower() for use in ("unk", "pad", "mask"))]
-    if len(free) == 1:
-        return free[0]
+    candidates = [
+        n for n in specials if not any(use in n.lower() for use in ("unk", "pad", "mask"))
+    ]
+    if len(candidates) == 1:
+        return candidates[0]
     raise ShardmillError(
-        f"it is not clear which token of {location} separates documents. {_advice(entry)}"
+        f"cannot tell which token of {location} separates documents. {_advice(entry)}"
     )
 
 

@@ -1,4 +1,4 @@
-"""From a name, a path or an object to a `Tokenizer`, with its delimiter."""
+"""`load_tokenizer`, which makes a `Tokenizer` from a name, a path or another library's object."""
 
 import contextlib
 import json
@@ -46,11 +46,11 @@ def load_tokenizer(
         spec: `"gpt2"`, `"llama"`, a tiktoken encoding's name, a Hub name, a tokenizer.json or its
             folder, a vocab.json with its merges.txt, a fast tokenizer of transformers, a
             `tokenizers.Tokenizer`, a `tiktoken.Encoding` or a `Tokenizer`.
-            An object is copied as it is now, with any tokens that were added to it. Where
-            `AutoTokenizer` has replaced a rule of a model's tokenizer.json, the object's counts.
+            An object is copied as it is now, with any tokens that were added to it. If
+            `AutoTokenizer` changed a rule of the model's tokenizer.json, the changed rule is used.
         delimiter: The name or id of the token between documents, if there is no obvious one.
-        engine: `"reference"` leaves the fast engine out. The tokens are the same.
-        allow_lossy: Let it make training data of text that does not come back from its tokens.
+        engine: `"reference"` turns the fast engine off. The tokens are the same.
+        allow_lossy: Encode documents even if some of their text does not come back from the tokens.
 
     >>> import shardmill, tokenizers
     >>> shardmill.load_tokenizer("gpt2")
@@ -62,7 +62,7 @@ def load_tokenizer(
     as_choice("engine", engine, ("auto", "reference"))
     as_choice("allow_lossy", allow_lossy, (False, True))
     loaded = _load(spec, delimiter)
-    if isinstance(spec, Tokenizer):  # it keeps what it was loaded with
+    if isinstance(spec, Tokenizer):  # it keeps the settings that it was loaded with
         engine = spec.engine if engine == "auto" else engine
         allow_lossy = allow_lossy or spec.allow_lossy
     if (engine, allow_lossy) == (loaded.engine, loaded.allow_lossy):
@@ -94,7 +94,10 @@ def read_tokenizer(
     name: str,
     delimiter: str | int | None = None,
 ) -> Tokenizer:
-    """Load the folder at `location`, whose files `read` gives by name."""
+    """Load a tokenizer's folder. `read` returns a file by name, or None if it is missing.
+
+    `location` names the folder in errors. A folder that `Tokenizer.save` wrote has its own `name`.
+    """
     saved = read("vocabulary.json")
     ours = {} if saved is None else parse_json(saved, f"{location}/vocabulary.json")
     is_ours = ours.keys() >= {"version", "name", "delimiter", "pattern"}
@@ -110,15 +113,17 @@ def read_tokenizer(
 def _from_path(path: Path, delimiter: str | int | None) -> Tokenizer:
     folder = path if path.is_dir() else path.parent
     if path.is_dir() and not (path / "tokenizer.json").exists() and (path / "tokenizer").is_dir():
-        folder /= "tokenizer"  # a dataset's or a run's
-    name, file = folder.absolute().name, folder / "tokenizer.json" if path.is_dir() else path
+        folder /= "tokenizer"  # the path is a dataset or a run
+    name = folder.absolute().name
+    file = folder / "tokenizer.json" if path.is_dir() else path
     if not file.exists():
         file = other_formats.main_file(folder) or file
     if pair := other_formats.vocab_and_merges(file):
+        vocab_file, merges_file = pair
         if any((folder / config).exists() for config in _TRANSFORMERS_FILES):
             definition = from_transformers(str(folder))
         else:
-            definition = other_formats.from_vocab_and_merges(*pair)
+            definition = other_formats.from_vocab_and_merges(vocab_file, merges_file)
         return with_delimiter(entry_for(definition, str(path)), name, delimiter, str(path))
     if file.name == "tokenizer.json":
         return read_tokenizer(_checked_reader(folder.absolute()), str(path), name, delimiter)
@@ -126,7 +131,7 @@ def _from_path(path: Path, delimiter: str | int | None) -> Tokenizer:
     if other_formats.is_llama3(data):
         return load_tokenizer("llama3", delimiter=delimiter)
     other_formats.refuse_other_format(data, str(file))
-    # The config files beside it, if there are any, belong to some other tokenizer.
+    # The file has another name than tokenizer.json, so config files beside it are not its own.
     return read_tokenizer({"tokenizer.json": data}.get, str(file), file.stem, delimiter)
 
 

@@ -1,5 +1,6 @@
-"""Where definitions come from: packages, tiktoken, the Hub, files and objects."""
+"""Gets a tokenizer's definition from a built-in name, the Hub, a folder's files or an object."""
 
+import codecs
 import functools
 import json
 from collections.abc import Callable
@@ -30,7 +31,7 @@ _CHOICES = "gpt2, llama, a tiktoken encoding, a Hub model name, or the path of a
 
 
 def builtin_name(spec: str) -> str | None:
-    """The usual name of GPT-2, Llama-3 or a tiktoken encoding, if `spec` means one of them."""
+    """Return the standard name if `spec` means GPT-2, Llama-3 or a tiktoken encoding."""
     if spec.lower() in _ALIASES:
         return _ALIASES[spec.lower()]
     if "/" in spec or Path(spec).exists():
@@ -41,7 +42,7 @@ def builtin_name(spec: str) -> str | None:
 
 
 def fetch(name: str) -> TokenizerDefinition:
-    """The definition behind a built-in name or a Hub name."""
+    """Get the definition for a built-in name or a Hub name. This may download it."""
     if name == "gpt2":
         return replace(_from_hub("openai-community/gpt2"), pattern=GPT2_PATTERN)
     if name == "llama3":
@@ -52,9 +53,10 @@ def fetch(name: str) -> TokenizerDefinition:
 def from_files(
     read: Callable[[str], bytes | None], location: str, *, is_final: bool = False
 ) -> TokenizerDefinition:
-    """The definition in a transformers-style folder, whose files `read` gives by name.
+    """Read the definition from a folder in transformers' layout, whose files `read` returns.
 
-    With `is_final`, its config adds no tokens: shards were made with that very tokenizer.json.
+    `is_final` leaves out tokens that only the config lists, for a folder that we saved: shards were
+    made with exactly that tokenizer.json.
     """
     tokenizer_json = read("tokenizer.json")
     if tokenizer_json is None:
@@ -63,21 +65,21 @@ def from_files(
     if template := read("chat_template.jinja"):
         tool_use = read("additional_chat_templates/tool_use.jinja") or b""
         given["chat_template"] = {"default": template.decode(), "tool_use": tool_use.decode()}
-    tokenizer_json = tokenizer_json.removeprefix(b"\xef\xbb\xbf")
+    tokenizer_json = tokenizer_json.removeprefix(codecs.BOM_UTF8)
     if not is_final:
         tokenizer_json = with_listed_tokens(tokenizer_json, given, read, location)
     return TokenizerDefinition(tokenizer_json, _config(given))
 
 
 def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
-    """The definition of a tokenizer of transformers, `tokenizers` or tiktoken, and its name."""
+    """Return the definition and the name of a transformers, `tokenizers` or tiktoken object."""
     import tiktoken
     import tokenizers
 
     if isinstance(tokenizer, tiktoken.Encoding):
-        # tiktoken's own manual builds one encoding from another by these attributes.
-        parts = (tokenizer._mergeable_ranks, tokenizer._pat_str, tokenizer._special_tokens)
-        return from_ranks(*parts, {}), tokenizer.name
+        # These attributes look private, but tiktoken's README uses them to extend an encoding.
+        ranks, specials = tokenizer._mergeable_ranks, tokenizer._special_tokens
+        return from_ranks(ranks, tokenizer._pat_str, specials, config={}), tokenizer.name
     kind, backend = type(tokenizer).__name__, getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, tokenizers.Tokenizer | tokenizers.implementations.BaseTokenizer):
         if hasattr(tokenizer, "convert_tokens_to_ids"):
@@ -96,7 +98,7 @@ def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
             f"this {kind} cannot be written as a tokenizer.json ({error}). "
             "Build it from the parts of `tokenizers`, with none written in Python"
         ) from None
-    # transformers sets these anew in every call, which must not keep a job from resuming.
+    # transformers changes these in every call. That would change the digest, and prevent a resume.
     spec |= {"truncation": None, "padding": None}
     given = {key: getattr(tokenizer, key, None) for key in (*_ROLES, "chat_template")}
     name = str(getattr(tokenizer, "name_or_path", "") or "tokenizer")
@@ -105,7 +107,7 @@ def from_object(tokenizer: Any) -> tuple[TokenizerDefinition, str]:
 
 
 def from_transformers(location: str, cache_dir: str | None = None) -> TokenizerDefinition:
-    """For a model's folder or Hub name with a vocab.json, whose config says how text is split."""
+    """Have transformers load a model's vocab.json, since its config says how text is split."""
     from transformers import AutoTokenizer
 
     try:
@@ -122,7 +124,7 @@ def from_transformers(location: str, cache_dir: str | None = None) -> TokenizerD
 
 
 def _config(given: dict[str, Any]) -> dict[str, str]:
-    """What we use of transformers' settings, each in the simplest of its forms."""
+    """Keep the parts of a tokenizer_config.json that we use, each as a plain string."""
     config = {}
     for role in _ROLES:
         if token := given.get(role):
@@ -130,10 +132,11 @@ def _config(given: dict[str, Any]) -> dict[str, str]:
     template = given.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
-    named = template if isinstance(template, dict) else {"default": template}
-    if named.get("default"):
-        config["chat_template"] = named["default"]
-        config |= {TOOL_USE: named["tool_use"]} if named.get("tool_use") else {}
+    by_name = template if isinstance(template, dict) else {"default": template}
+    if by_name.get("default"):
+        config["chat_template"] = by_name["default"]
+        if by_name.get("tool_use"):
+            config[TOOL_USE] = by_name["tool_use"]
     return config
 
 
