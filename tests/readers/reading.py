@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.errors import Spelling, call_spelling
 from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
 
 # What a reader is most likely to alter: line ends, edges, quotes, escapes, and rare characters.
@@ -34,8 +35,9 @@ class Result:
     ranges: int = 0
 
 
+@call_spelling(Spelling(as_flags=True))
 def read(*sources, range_bytes=16 << 20, **options):
-    """Read as a job does, each range by way of pickle."""
+    """Read as a command's job does: each range is pickled, and errors name flags."""
     options, result, used = ReadOptions(**options), Result(), Counter()
     for file_range in plan_ranges(list_inputs(sources, options).files, options, range_bytes):
         result.ranges += 1

@@ -111,7 +111,7 @@ def test_a_loop_in_a_macro_gives_the_same(ours, messages, words):
 
 def test_tags_decide_even_where_they_leave_out_the_stop(ours):
     source = template("x{% generation %}{{ m.content }}{% endgeneration %}<|end|>")
-    with pytest.raises(ShardmillError, match=r"no stop token.*--allow-lossy"):
+    with pytest.raises(ShardmillError, match=r"no stop token.*allow_lossy=True"):
         encode(ours, source, [user("a"), reply("b")])
     allowed = load_tokenizer(ours, allow_lossy=True)
     assert shown(allowed, source, [user("a"), reply("b")]) == "<|u|>a<|a|>x[[b]]<|end|>"

@@ -115,7 +115,7 @@ def test_a_fast_engine_that_goes_wrong_after_the_probe_is_caught(fitted, monkeyp
         return lambda texts: engine([text.replace("miller", "killer") for text in texts])
 
     monkeypatch.setattr(engines, "fast_engine", faulty)
-    with pytest.raises(ShardmillError, match="--engine reference"):
+    with pytest.raises(ShardmillError, match='engine="reference"'):
         load_tokenizer(fitted).encode("the miller")
 
 
