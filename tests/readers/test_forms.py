@@ -177,7 +177,7 @@ def test_mistakes_about_the_encoding(tmp_path):
     with pytest.raises(ShardmillError, match="is not utf-16 text"):
         read(write(path, "日本語".encode("utf-16-be")), encoding="utf-16")  # which byte order?
     for name in ("cp1525", "hex", ""):
-        with pytest.raises(SettingError, match=f"--encoding: '{name}' is not a known"):
+        with pytest.raises(SettingError, match=f"encoding: '{name}' is not a known"):
             ReadOptions(encoding=name)
 
 

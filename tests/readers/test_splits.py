@@ -72,7 +72,7 @@ def test_a_folders_splits(tmp_path, train, val, test):
     ids=range(9),
 )
 def test_doubt_names_the_flag(tmp_path, names, sources):
-    with pytest.raises(ShardmillError, match="--ignore-splits"):
+    with pytest.raises(ShardmillError, match="ignore_splits=True"):
         splits(tmp_path, names, *sources)
     assert set(splits(tmp_path, names, *sources, ignore_splits=True).values()) == {"train"}
 

@@ -209,7 +209,7 @@ def test_the_flags_are_checked_and_stored_only_if_set(tmp_path):
     assert not {"header", "quoting"} & set(ReadOptions().to_dict())
     assert ReadOptions(header="2").to_dict()["header"] == 2
     for wrong in ({"header": 0}, {"header": True}, {"header": "first"}, {"quoting": "all"}):
-        with pytest.raises(SettingError, match=f"--{min(wrong)}: "):
+        with pytest.raises(SettingError, match=f"{min(wrong)}: "):
             ReadOptions(**wrong)
     with pytest.raises(ShardmillError, match="--header 9 names a line that holds no row"):
         read(write(tmp_path / "a.csv", "text\na\n"), header=9)
