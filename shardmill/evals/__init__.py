@@ -1,6 +1,9 @@
-"""Scoring a model.
+"""Scores a model, on held-out text or on tasks.
 
-`loss.py` has the one held-out loss and bits per byte, for validation and `evaluate` alike, and
-`rows.py` cuts tokens into rows for it. `split.py` chooses those that `evaluate` scores. A task in
-`tasks.py` poses (context, ending) pairs, which `likelihood.py` scores.
+*Held-out text* gives a loss and bits per byte. `split.py` chooses the tokens that `evaluate`
+scores, `rows.py` cuts them into rows, and `loss.py` scores the rows. Validation during training
+uses the last two as well, so both give the same figures.
+
+A *task*, such as HellaSwag, is a file of examples. `tasks.py` turns each example into pairs of a
+context and an ending, and `likelihood.py` measures how likely the model finds each ending.
 """

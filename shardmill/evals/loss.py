@@ -1,4 +1,4 @@
-"""Loss and bits per byte of a model on held-out batches."""
+"""Measures a model's loss and bits per byte on held-out batches."""
 
 import math
 from collections.abc import Iterable
@@ -15,12 +15,12 @@ from shardmill.tokenizer import Tokenizer
 
 
 class Score(NamedTuple):
-    """Sums, so that the scores of several ranks add up."""
+    """The sums behind a loss. They are not means, so that those of several ranks can be added."""
 
-    nats: float
-    tokens: float
-    text_nats: float  # without special tokens, which stand for no bytes
-    text_bytes: float
+    nats: float  # the summed loss of all targets
+    tokens: float  # the number of targets
+    text_nats: float  # the summed loss without special tokens, which stand for no bytes
+    text_bytes: float  # the UTF-8 bytes that the targets stand for
 
     @property
     def loss(self) -> float:
@@ -39,28 +39,35 @@ def held_out_loss(
     tokenizer: Tokenizer | None = None,
     delimiter: int | None = None,
 ) -> Score:
-    """Score every target of `batches`. Bytes are counted if there is a tokenizer."""
-    sums = np.zeros(4)
+    """Score every target of `batches`. Bytes can be counted only with a tokenizer."""
+    nats = tokens = text_nats = text_bytes = 0.0
     with evaluating(objective):
         for batch in batches:
             with device.autocast():
-                _, losses = objective(**batch.map(device.put))
-            x, y, nats = batch.x.numpy(), batch.y.numpy(), losses.cpu().numpy().astype(np.float64)
-            supervised = y != IGNORE_INDEX
-            sums[:2] += nats[supervised].sum(), supervised.sum()
+                _, token_losses = objective(**batch.map(device.put))
+            x, y = batch.x.numpy(), batch.y.numpy()
+            losses = token_losses.cpu().numpy().astype(np.float64)
+            is_target = y != IGNORE_INDEX
+            nats += float(losses[is_target].sum())
+            tokens += int(is_target.sum())
             if tokenizer is not None:
                 is_text, size = text_targets(x, y, tokenizer, delimiter)
-                sums[2:] += nats[is_text].sum(), size
-    return Score(*sums.tolist())
+                text_nats += float(losses[is_text].sum())
+                text_bytes += size
+    return Score(nats, tokens, text_nats, text_bytes)
 
 
 def text_targets(
     x: np.ndarray, y: np.ndarray, tokenizer: Tokenizer, delimiter: int | None
 ) -> tuple[np.ndarray, int]:
-    """Which targets stand for text, and for how many bytes in all."""
+    """Return a mask of the targets that stand for text, and their total size in bytes."""
     is_text = (tokenizer.byte_lengths.take(y, mode="clip") > 0) & (y != delimiter)
     # A model's vocabulary may be padded beyond the tokenizer's.
     is_text &= (y != IGNORE_INDEX) & (y < tokenizer.vocab_size)
-    is_first, y = x[is_text] == delimiter, y[is_text]
-    lengths = tokenizer.first_byte_lengths[y], tokenizer.byte_lengths[y]
-    return is_text, int(np.where(is_first, *lengths).sum())
+    targets = y[is_text]
+    # As a document's first token, one of SentencePiece's is shorter by its leading space.
+    is_first = x[is_text] == delimiter
+    lengths = np.where(
+        is_first, tokenizer.first_byte_lengths[targets], tokenizer.byte_lengths[targets]
+    )
+    return is_text, int(lengths.sum())

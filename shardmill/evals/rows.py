@@ -1,4 +1,4 @@
-"""Cut held-out tokens into rows, so that each of them is a target once."""
+"""Cuts held-out tokens into rows, so that each token is a target exactly once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -9,7 +9,8 @@ import torch
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.objective import ModelBatch
 
-# Where a row ends: when it is full, with the last document that fits, or with its first document.
+# A row ends when it is full, after the last document that fits, or after its first document.
+# `ROW_ENDS` says which of these resembles each way of packing training rows.
 RowEnd = Literal["full", "last document", "first document"]
 ROW_ENDS: dict[str, RowEnd] = {
     "concat": "full",
@@ -19,55 +20,61 @@ ROW_ENDS: dict[str, RowEnd] = {
 
 
 class Piece(NamedTuple):
-    """Consecutive tokens."""
+    """Some consecutive tokens of a split."""
 
     tokens: np.ndarray
-    mask: np.ndarray | None  # nonzero on those that are scored, if not all are
-    opens: np.ndarray  # true on each token from which a document's first is predicted
+    mask: np.ndarray | None  # nonzero for the tokens to score; None scores all
+    is_start: np.ndarray  # true for the token that opens a document, which is usually its delimiter
 
 
 class Row(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
-    opens: np.ndarray
+    x: np.ndarray  # the inputs
+    y: np.ndarray  # the targets
+    is_start: np.ndarray  # true for each input that opens a document
 
 
 def cut_rows(
     pieces: Iterable[Piece], delimiter: int | None, seq_len: int, end: RowEnd
 ) -> Iterator[Row]:
-    held = np.zeros((3, 0), np.int64)  # the tokens, their values as targets, and `opens`
-    for tokens, mask, opens in pieces:
+    """Join the pieces, and yield rows of up to `seq_len` targets."""
+    # The tokens that are in no row yet, as three lines: the id, the id as a target, and `is_start`.
+    pending = np.zeros((3, 0), np.int64)
+    for tokens, mask, is_start in pieces:
         tokens = tokens.astype(np.int64)
-        # Text that no delimiter opens gets one, or its first token could not be scored.
-        if not held.size and delimiter not in (None, tokens[0]):
-            held = np.array([[delimiter], [IGNORE_INDEX], [True]])
+        # If the text does not begin with a delimiter, add one, so its first token can be scored.
+        if not pending.size and delimiter not in (None, tokens[0]):
+            pending = np.array([[delimiter], [IGNORE_INDEX], [True]])
         targets = tokens if mask is None else np.where(mask, tokens, IGNORE_INDEX)
-        held = np.append(held, [tokens, targets, opens], axis=1)
-        while held.shape[1] > seq_len + 1:
-            row, held = _first_row(held, seq_len, end)
+        pending = np.append(pending, [tokens, targets, is_start], axis=1)
+        while pending.shape[1] > seq_len + 1:
+            row, pending = _take_row(pending, seq_len, end)
             yield row
-    while held.shape[1] > 1:
-        row, held = _first_row(held, held.shape[1] - 1, end if end == "first document" else "full")
+    if end == "last document":  # all that is left fits in one row
+        end = "full"
+    while pending.shape[1] > 1:
+        row, pending = _take_row(pending, pending.shape[1] - 1, end)
         yield row
 
 
-def _first_row(held: np.ndarray, size: int, end: RowEnd) -> tuple[Row, np.ndarray]:
-    """Return a row of up to `size` targets, and the rest, which begins with the last of them."""
-    tokens, targets, opens = held
-    ends = 1 + np.flatnonzero(opens[1 : size + 1])
-    if end != "full" and len(ends):
-        size = ends[0 if end == "first document" else -1]
-    return Row(tokens[:size], targets[1 : size + 1], opens[:size]), held[:, size:]
+def _take_row(pending: np.ndarray, size: int, end: RowEnd) -> tuple[Row, np.ndarray]:
+    """Return a row of up to `size` targets, and the rest, which begins with its last target."""
+    tokens, targets, is_start = pending
+    boundaries = 1 + np.flatnonzero(is_start[1 : size + 1])
+    if end != "full" and len(boundaries):
+        size = boundaries[0] if end == "first document" else boundaries[-1]
+    return Row(tokens[:size], targets[1 : size + 1], is_start[:size]), pending[:, size:]
 
 
 def stack(rows: Sequence[Row], width: int, mask_documents: bool) -> ModelBatch:
-    """Pad rows on the right, where no token looks."""
-    x, y, opens = (np.full((len(rows), width), pad) for pad in (0, IGNORE_INDEX, False))
+    """Make a batch of rows. They are padded on the right, where no real token attends."""
+    shape = len(rows), width
+    x, y, is_start = np.full(shape, 0), np.full(shape, IGNORE_INDEX), np.full(shape, False)
     for number, row in enumerate(rows):
-        own = number, slice(len(row.x))
-        x[own], y[own], opens[own] = row
+        filled = np.s_[number, : len(row.x)]
+        x[filled], y[filled], is_start[filled] = row
     positions = None
     if mask_documents:
         columns = np.arange(width)
-        positions = torch.from_numpy(columns - np.maximum.accumulate(columns * opens, axis=1))
+        document_starts = np.maximum.accumulate(columns * is_start, axis=1)
+        positions = torch.from_numpy(columns - document_starts)
     return ModelBatch(torch.from_numpy(x), torch.from_numpy(y), positions)

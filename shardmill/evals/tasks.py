@@ -1,4 +1,7 @@
-"""LAMBADA, HellaSwag and any multiple-choice task, posed as lm-evaluation-harness poses them."""
+"""Reads LAMBADA, HellaSwag and other multiple-choice tasks, and computes their scores.
+
+Contexts, endings and scores are those of EleutherAI's lm-evaluation-harness.
+"""
 
 import io
 import json
@@ -20,12 +23,14 @@ from shardmill.errors import SettingError, ShardmillError, named
 
 @dataclass(frozen=True)
 class Likelihood:
+    """How likely a model finds one ending."""
+
     log_probability: float
     is_greedy: bool  # every token of the ending is the model's first choice
-    context_characters: int = 0  # that were scored too, since a token holds them and the ending
+    context_characters: int = 0  # characters of the context that share a token with the ending
 
     def plus(self, other: "Likelihood") -> "Likelihood":
-        """Return that of an ending which was scored in these two parts."""
+        """Combine the likelihoods of two parts of one ending."""
         total = self.log_probability + other.log_probability
         return Likelihood(total, self.is_greedy and other.is_greedy, self.context_characters)
 
@@ -34,51 +39,53 @@ class Likelihood:
 class TaskExample:
     context: str
     choices: list[str]  # each follows the context after one space
-    answer: int = 0
+    answer: int = 0  # the index of the right choice
 
 
 class EvalTask(ABC):
-    """The examples of one JSONL file, or the first `limit` of them."""
+    """A task, with the examples from one JSONL file, or only the first `limit` of them."""
 
     title: ClassVar[str]
 
     def __init__(self, path: Path, limit: int | None = None) -> None:
         with path.open("rb") as data:
-            file = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "surrogateescape")
+            # Undecodable bytes pass here, so that `_read` can report their line.
+            encoding = json.detect_encoding(data.peek(4))
+            file = io.TextIOWrapper(data, encoding, errors="surrogateescape")
             lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
             self.examples = [self._read(line, f"{path}:{n}") for n, line in islice(lines, limit)]
         if not self.examples:
             raise ShardmillError(f"{path} is empty: give a {self.title} JSONL file")
 
     def pairs(self) -> list[tuple[str, str]]:
-        """(context, ending) for every choice of every example."""
+        """Return (context, ending) for every choice of every example."""
         return [(each.context, f" {choice}") for each in self.examples for choice in each.choices]
 
     @abstractmethod
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
-        """The scores, given the likelihood of each of `pairs`."""
+        """Compute the task's scores from the likelihood of each of `pairs()`."""
 
     @abstractmethod
     def _example(self, row: dict[str, Any]) -> TaskExample:
-        """Raises ValueError, which says what is wrong with the row."""
+        """Turn a row of the file into an example, or raise a ValueError that says what is wrong."""
 
-    def _read(self, line: str, source: str) -> TaskExample:
+    def _read(self, line: str, place: str) -> TaskExample:
         try:
             row = json.loads(line.encode())
         except UnicodeError:
-            raise ShardmillError(f"{source} is not UTF-8: give a {self.title} JSONL file") from None
+            raise ShardmillError(f"{place} is not UTF-8: give a {self.title} JSONL file") from None
         except ValueError:
             row = None
         if not isinstance(row, dict):
-            raise ShardmillError(f"{source} is not a JSON object: give a {self.title} JSONL file")
+            raise ShardmillError(f"{place} is not a JSON object: give a {self.title} JSONL file")
         try:
             return self._example(row)
         except ValueError as error:
-            raise ShardmillError(f"{source} is no {self.title} example: {error}") from None
+            raise ShardmillError(f"{place} is not a {self.title} example: {error}") from None
 
 
 class Lambada(EvalTask):
-    """Guess the last word of a passage."""
+    """The model must predict the last word of a passage."""
 
     title = "LAMBADA"
 
@@ -94,7 +101,7 @@ class Lambada(EvalTask):
 
 
 class MultipleChoice(EvalTask):
-    """Pick the likeliest of some choices."""
+    """The model must find the right choice likelier than the others."""
 
     title = "multiple-choice"
 
@@ -109,66 +116,83 @@ class MultipleChoice(EvalTask):
                 f"its 'answer' is {json.dumps(answer):.40}, and must be the number of the right "
                 f"choice, from 0 to {len(choices) - 1}"
             )
-        # `pairs` puts the one space between them.
+        # `pairs` puts exactly one space between the question and a choice.
         return TaskExample(question.rstrip(" "), [c.lstrip(" ") for c in choices], int(answer))
 
     def metrics(self, likelihoods: Sequence[Likelihood]) -> dict[str, float]:
-        remaining, right, right_per_character = iter(likelihoods), [], []
+        """`accuracy` ranks the choices by log probability, and `accuracy_norm` per character."""
+        remaining = iter(likelihoods)
+        is_right, is_right_per_character = [], []
         for example in self.examples:
-            found = list(islice(remaining, len(example.choices)))
-            totals, shared = [each.log_probability for each in found], found[0].context_characters
-            rates = [
-                total / (shared + len(choice)) if choice else -math.inf
+            own = list(islice(remaining, len(example.choices)))
+            totals = [each.log_probability for each in own]
+            context_characters = own[0].context_characters
+            per_character = [
+                total / (context_characters + len(choice)) if choice else -math.inf
                 for total, choice in zip(totals, example.choices, strict=True)
             ]
-            right.append(totals.index(max(totals)) == example.answer)
-            right_per_character.append(rates.index(max(rates)) == example.answer)
-        return {"accuracy": fmean(right), "accuracy_norm": fmean(right_per_character)}
+            is_right.append(totals.index(max(totals)) == example.answer)
+            is_right_per_character.append(per_character.index(max(per_character)) == example.answer)
+        return {"accuracy": fmean(is_right), "accuracy_norm": fmean(is_right_per_character)}
 
 
 class HellaSwag(MultipleChoice):
-    """Pick the right one of four endings."""
+    """The model must pick the right one of four endings."""
 
     title = "HellaSwag"
 
     def _example(self, row: dict[str, Any]) -> TaskExample:
-        topic, before, last = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
+        topic, start, end = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
         endings, label = row.get("endings"), str(row.get("label"))
         if not isinstance(endings, list) or not all(isinstance(each, str) for each in endings):
             raise ValueError("its 'endings' is not a list of texts")
         if not label.isdecimal() or int(label) >= len(endings):
-            raise ValueError("its 'label' names no ending. The test split has none: give val")
-        context = _without_markup(f"{topic}: {before} {last.capitalize()}")
+            raise ValueError(
+                "its 'label' is not the number of an ending. "
+                "The test split has no labels, so give the validation split"
+            )
+        context = _without_markup(f"{topic}: {start} {end.capitalize()}")
         return TaskExample(context, [_without_markup(ending) for ending in endings], int(label))
 
 
-# Each name is a flag of `shardmill evaluate`, and a keyword of `Run.evaluate`.
+# Each name is also an option of `evaluate` and of `train`, whose value is the task's file.
 TASKS: dict[str, type[EvalTask]] = {"lambada": Lambada, "hellaswag": HellaSwag}
-_OF_SHARDS = ("loss", "perplexity", "bpb", "split", "tokens", "bytes", "seq_len")
+# `evaluate` uses these keys for the scores on shards, so no task may have such a name.
+_RESERVED_NAMES = ("loss", "perplexity", "bpb", "split", "tokens", "bytes", "seq_len")
 
 
 def read_tasks(
-    known: Mapping[str, Any], files: Iterable[str], limit: int | None
+    settings: Mapping[str, Any], files: Iterable[str], limit: int | None
 ) -> dict[str, EvalTask]:
-    """Those of `TASKS` that `known` has a path for, and multiple-choice `files` by their stems."""
-    paths = {name: as_local_path(name, known[name]) for name in TASKS if known.get(name)}
-    tasks = {name: TASKS[name](Path(path), limit) for name, path in paths.items()}
-    for path in (Path(as_local_path("task", file)) for file in files):
-        if path.stem in (*tasks, *_OF_SHARDS):
+    """Read each of `TASKS` that `settings` gives a path for, and the multiple-choice `files`.
+
+    Return the tasks by name. A file's task is named after the file, without its extension.
+    """
+    tasks = {}
+    for name, task_class in TASKS.items():
+        if settings.get(name):
+            tasks[name] = task_class(Path(as_local_path(name, settings[name])), limit)
+    for file in files:
+        path = Path(as_local_path("task", file))
+        if path.stem in (*tasks, *_RESERVED_NAMES):
             raise SettingError(
-                f"{named('task')} {path}: another result is called {path.stem}. Rename it", "task"
+                f"{named('task', str(path))}: another result is called {path.stem}. "
+                "Rename the file",
+                "task",
             )
         tasks[path.stem] = MultipleChoice(path, limit)
     return tasks
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
+    """Format one task's scores as a line of text."""
     formats = {"accuracy": ".2%", "accuracy_norm": ".2%", "perplexity": ",.2f"}
     parts = [f"{key} {scores[key]:{spec}}" for key, spec in formats.items() if key in scores]
     return f"{', '.join(parts)} ({plural(scores['examples'], 'example')})"
 
 
 def perplexity(loss: float) -> float:
+    """Return exp(loss), or infinity if that would overflow."""
     return math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
 
 
@@ -179,6 +203,6 @@ def _text(row: dict[str, Any], key: str) -> str:
 
 
 def _without_markup(text: str) -> str:
-    """Examples from WikiHow carry tags such as [title] and [step]."""
+    """Remove tags such as [title] and [step], which HellaSwag's examples from WikiHow have."""
     sentences = text.strip().replace(" [title]", ". ")
     return re.sub(r"\[.*?\]", "", sentences).replace("  ", " ")

@@ -10,7 +10,7 @@ from shardmill.options import Options, option
 
 
 def _int_or_float(setting: str, value: Any) -> float:
-    """Return a number above 0. An int stays one, since transformers wants that of a length."""
+    """Return a number above 0. An int stays an int, since transformers needs one for a length."""
     number = as_number(setting, value)
     return value if isinstance(value, int) else number
 
@@ -26,7 +26,7 @@ class GPTConfig(Options):
     (64, 1024)
     """
 
-    # Checkpoints store these fields by name. Those with `only="python"` are not flags of the model.
+    # Checkpoints store these fields by name. Those with `only="python"` have no flag.
     vocab_size: int = option(50257, "number of rows in the token embedding", only="python")
     layers: int = option(12, "number of transformer blocks")
     width: int = option(768, "size of the embeddings and the residual stream")
@@ -120,7 +120,7 @@ def config_from(saved: dict[str, Any]) -> GPTConfig:
 
 
 _GPT3 = GPTConfig(context=2048, positions="rope")
-# The part of the modded-nanogpt recipe that transformers' NanoChat class can hold.
+# These are the parts of modded-nanogpt's model that transformers' NanoChat class supports.
 _SPEEDRUN = GPTConfig(
     heads=6,
     positions="rope",

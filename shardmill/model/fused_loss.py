@@ -1,7 +1,7 @@
-"""The head and the cross-entropy as one operation, a chunk of tokens at a time.
+"""Computes the output head and the cross-entropy in one operation, a chunk of tokens at a time.
 
-The logits of a batch are far larger than everything else in a small model. Here each chunk's
-logits become their own gradient in place and are used at once, so one small buffer serves all.
+In a small model, the logits of a batch take far more memory than everything else. Here each chunk's
+logits are overwritten by their own gradient, which is used at once, so one small buffer is enough.
 """
 
 from collections.abc import Callable
@@ -20,16 +20,17 @@ from shardmill.model.device import (
 )
 from shardmill.model.gpt import GPT, Linear, soft_cap
 
-_ALIGNMENT = 64  # matmuls are much slower on a dimension like 50,257, above all on tensor cores
+_ALIGNMENT = 64  # the vocabulary is padded to a multiple: matmuls are slow at sizes like 50,257
 
 
 def score_in_one_kernel(
     logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
 ) -> Tensor:
-    """Each token's loss. If `differentiate`, the padded `logits` become their gradient.
+    """Return each token's loss. If `differentiate`, overwrite `logits` with their gradient.
 
-    The form to compile for a GPU. Slicing off the padding would cost the wide loads, and a gather
-    or scatter a buffer in fp32, so both are comparisons with the column's number.
+    This version is meant to be compiled for a GPU. It finds the padding and the targets by
+    comparing column numbers. Slicing the padding off would prevent vectorised loads, and a gather
+    or scatter would need a buffer in fp32.
     """
     columns = torch.arange(logits.shape[1], device=logits.device)
     is_target = columns == targets[:, None]
@@ -50,8 +51,8 @@ def score_in_one_kernel(
 def score_in_place(
     logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
 ) -> Tensor:
-    """The same in the fewest passes over the logits, which is what counts without a compiler."""
-    # The padding's logits are zero, and stand as their own gradient.
+    """Do as `score_in_one_kernel` does, in the fewest passes, which is faster when not compiled."""
+    # The padding's logits are zero, which is also their gradient, so they are left as they are.
     logits = logits[:, :vocab_size]
     scores = logits.float()
     if softcap:
@@ -60,7 +61,7 @@ def score_in_place(
         scores = gates * (2 * softcap)
     probabilities = scores.softmax(dim=1)
     columns = targets.clamp(min=0)[:, None]
-    # The target's probability can underflow. The largest one cannot, so go by way of that.
+    # The target's probability can underflow. The largest cannot, so the loss is derived from that.
     losses = scores.amax(dim=1) - scores.gather(1, columns)[:, 0] - probabilities.amax(dim=1).log()
     if differentiate:
         gradient = probabilities.scatter_add_(1, columns, scores.new_full(columns.shape, -1))
@@ -71,23 +72,25 @@ def score_in_place(
 
 
 def can_fuse(model: nn.Module) -> TypeGuard[GPT]:
-    """Whether `head_loss` is the cross-entropy of what `model(ids)` gives."""
+    """Whether `head_loss` equals the cross-entropy of `model(ids)`. After edits it may not."""
     if not isinstance(model, GPT) or not model.fused_loss:
         return False
-    head, methods = model.head, ("forward", "logits")
-    return (
-        all(getattr(getattr(model, name), "__func__", 0) is vars(GPT)[name] for name in methods)
-        and (head is None or (type(head) in (Linear, nn.Linear) and head.bias is None))
-        and not any(m and (m._forward_hooks or m._forward_pre_hooks) for m in (model, head))
+    head = model.head
+    has_own_methods = any(
+        getattr(getattr(model, name), "__func__", None) is not vars(GPT)[name]
+        for name in ("forward", "logits")
     )
+    has_plain_head = head is None or (type(head) in (Linear, nn.Linear) and head.bias is None)
+    has_hooks = any(m and (m._forward_hooks or m._forward_pre_hooks) for m in (model, head))
+    return has_plain_head and not has_own_methods and not has_hooks
 
 
 def head_loss(
     model: GPT, hidden: Tensor, targets: Tensor, score: Callable[..., Tensor] = score_in_place
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss, and each token's own (without gradient; 0 where the target is -100).
+    """Return the summed loss, and each token's loss, which has no gradient and is 0 if ignored.
 
-    `score` is one of the two forms above, or a compiled one.
+    `score` is `score_in_place` or `score_in_one_kernel`, compiled or not.
     """
     total, losses = _HeadLoss.apply(
         hidden.flatten(0, -2).to(matmul_dtype(hidden)),
@@ -101,10 +104,10 @@ def head_loss(
 
 
 def _rounded(weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Tensor:
-    """The head in `dtype`.
+    """Return the head's weight in `dtype`.
 
-    A pretrained GPT-2's logits lie near -100, where bf16 has steps of 0.5. Taking out the mean row
-    moves them to 0, and without a softcap changes neither the loss nor a gradient.
+    A pretrained GPT-2's logits lie near -100, where bf16 rounds to 0.5. Subtracting the mean row
+    moves them near 0. Without a softcap, that changes neither the loss nor any gradient.
     """
     if dtype != weight.dtype and not softcap:
         weight = weight - weight.mean(dim=0)
@@ -112,6 +115,8 @@ def _rounded(weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Tenso
 
 
 class _HeadLoss(torch.autograd.Function):
+    """Computes the gradients during the forward pass, so that `backward` only has to scale them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -130,7 +135,7 @@ class _HeadLoss(torch.autograd.Function):
         size = min(tokens_per_chunk(hidden.device, vocab_size, width), len(hidden))
         at_once = tokens_per_softmax(hidden.device, vocab_size)
         buffer = hidden.new_empty(size, len(padded))
-        # Filled in place: a list of small results would pin freed logits all over a CPU's heap.
+        # This is filled in place, since a list of small tensors would fragment a CPU's heap.
         each = hidden.new_empty(len(hidden), dtype=torch.float32)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
@@ -140,7 +145,7 @@ class _HeadLoss(torch.autograd.Function):
                 rows = slice(first, first + at_once)
                 losses[rows] = score(logits[rows], wanted[rows], vocab_size, softcap, differentiate)
             if differentiate:
-                # Masking the narrow side of each matmul saves a pass over the logits.
+                # Zero ignored tokens in the (tokens, C) tensors, to save a pass over the logits.
                 supervised = (wanted != IGNORE_INDEX)[:, None]
                 torch.mm(logits, padded, out=hidden_gradient[chunk]).mul_(supervised)
                 accumulate_matmul(weight_gradient, logits.T, states * supervised)
@@ -158,7 +163,7 @@ class _HeadLoss(torch.autograd.Function):
 
 @torch.no_grad()
 def sample_targets(model: GPT, hidden: Tensor, draws: Tensor) -> Tensor:
-    """`sample` at each position, (B, T), without holding all the logits."""
+    """Sample a token at each position, (B, T), without holding all the logits at once."""
     size = tokens_per_chunk(hidden.device, *model.head_weight.shape)
     chunks = zip(hidden.flatten(0, -2).split(size), draws.flatten().split(size), strict=True)
     cap = model.config.softcap
@@ -168,6 +173,6 @@ def sample_targets(model: GPT, hidden: Tensor, draws: Tensor) -> Tensor:
 
 
 def sample(logits: Tensor, draws: Tensor) -> Tensor:
-    """A token from each distribution of `logits`, (..., V), given uniform `draws`, (...)."""
+    """Sample a token from each row of `logits`, (..., V), given uniform `draws`, (...)."""
     cumulative = logits.detach().softmax(dim=-1).cumsum_(dim=-1)
     return torch.searchsorted(cumulative, draws[..., None] * cumulative[..., -1:])[..., 0]

@@ -1,6 +1,6 @@
-"""One GPT. Its options make it GPT-2, a Llama, or the speedrun recipe.
+"""Our GPT. Depending on its config, it is GPT-2, a Llama, or the speedrun model.
 
-Each module initialises itself, so parameters and buffers can be added as in any other.
+Each module initialises its own weights, so you can add parameters and buffers in the usual way.
 """
 
 import math
@@ -20,7 +20,7 @@ from shardmill.model.document_mask import document_mask
 Mask = Tensor | BlockMask | None
 Rotation = tuple[Tensor, Tensor] | None
 
-STD = 0.02  # of GPT-2's initial weights
+STD = 0.02  # the standard deviation of GPT-2's initial weights
 
 
 class Cache(Protocol):
@@ -38,15 +38,17 @@ class GPT(nn.Module):
     >>> model(ids[:, :-1], targets=ids[:, 1:]).backward()
     """
 
-    # Training replaces `logits` and the cross-entropy with fused_loss.py, which gives the same.
-    # After an edit to `forward` or `logits`, turn this off. An override does so by itself.
+    # Training computes `logits` and the cross-entropy together in fused_loss.py, to save memory.
+    # If you edit `forward` or `logits`, set this to False. Overriding one in a subclass needs no
+    # such change.
     fused_loss = True
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
         self.checkpoint_activations = False
-        self.residual_dtype: torch.dtype | None = None  # under autocast. None: the weights'
+        # The type of the residual stream under autocast. None keeps the type of the weights.
+        self.residual_dtype: torch.dtype | None = None
         self.embedding = Embedding(config.vocab_size, config.width)
         learned = config.positions == "learned"
         self.position_embedding = Embedding(config.context, config.width) if learned else None
@@ -58,9 +60,10 @@ class GPT(nn.Module):
     def forward(
         self, ids: Tensor, targets: Tensor | None = None, position_ids: Tensor | None = None
     ) -> Tensor:
-        """The logits after each of `ids`, or with `targets`, the mean loss. -100 is no target.
+        """Return the logits after each of `ids`, or with `targets`, the mean loss.
 
-        `position_ids` restart at 0 with each document, and keep attention inside it.
+        A target of -100 is ignored. `position_ids` restart at 0 with each document, and keep
+        attention inside that document.
         """
         mask = None if position_ids is None else document_mask(position_ids, flex=False)
         hidden = self.hidden_states(ids, position_ids, mask)  # (B, T, C)
@@ -72,10 +75,11 @@ class GPT(nn.Module):
     def hidden_states(
         self,
         ids: Tensor,  # (B, T)
-        position_ids: Tensor | None = None,  # (B or 1, T). From 0 by default: give with a cache
-        mask: Mask = None,  # (B, 1, T, keys), True where a query may look. Causal by default
+        position_ids: Tensor | None = None,  # (B or 1, T). Required with a cache
+        mask: Mask = None,  # (B, 1, T, keys), True where a query may attend. Causal by default
         cache: Cache | None = None,
     ) -> Tensor:
+        """Run the whole model except for the output head."""
         config = self.config
         if position_ids is None:
             position_ids = torch.arange(ids.shape[1], device=ids.device)[None]
@@ -102,11 +106,11 @@ class GPT(nn.Module):
     def block_inputs(
         self, x: Tensor, ids: Tensor, position_ids: Tensor, cache: Cache | None
     ) -> tuple[Tensor, ...]:
-        """More arguments for the blocks of a subclass. `x` is the embedded `ids`."""
+        """Return extra arguments for a subclass's transformer blocks. `x` is the embedded `ids`."""
         return ()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(..., C) -> (..., V) in fp32, by a matmul in the type of `hidden`."""
+        """Apply the head: (..., C) -> (..., V) in fp32. The matmul runs in `hidden`'s type."""
         weight = self.embedding.weight
         is_mixed = hidden.dtype.itemsize < weight.dtype.itemsize
         kind = "cuda" if hidden.is_cuda else "cpu"
@@ -114,7 +118,9 @@ class GPT(nn.Module):
             hidden = hidden if is_mixed else hidden.to(weight.dtype)
             if self.head is not None:
                 logits = self.head(hidden)
-            elif is_mixed:  # GPT-2's logits lie near -100, where bf16 has steps of 0.5
+            elif is_mixed:
+                # GPT-2's logits lie near -100, where bf16 rounds to 0.5. So take out their mean
+                # for the matmul, and add it back in fp32.
                 mean = weight.mean(dim=0)
                 logits = F.linear(hidden, weight - mean) + (hidden * mean).sum(-1, keepdim=True)
             else:
@@ -127,6 +133,8 @@ class GPT(nn.Module):
 
 
 class Block(nn.Module):
+    """One transformer block: attention and then an MLP, each after a norm."""
+
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.attention_norm = make_norm(config)
@@ -193,7 +201,7 @@ class MLP(nn.Module):
 
 
 class Linear(nn.Linear):
-    """Starts with normal weights of deviation `std`, and a bias of zero."""
+    """A linear layer whose weights start with standard deviation `std`, and its bias at zero."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, std: float) -> None:
         self.std = std
@@ -215,18 +223,19 @@ class Embedding(nn.Embedding):
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        """In the weight's type: given two types, torch warns and leaves its fused kernel."""
+        """Compute in the weight's type. With mixed types, torch warns and uses a slower kernel."""
         return super().forward(x if self.weight is None else x.to(self.weight.dtype))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tensor:
+    """Compute attention, which is causal if there is no mask. `k` and `v` may have fewer heads."""
     grouped = q.shape[1] != k.shape[1]
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
     queries, keys = q.shape[2], k.shape[2]
-    if mask is None and queries < keys:  # after a cache, the queries are the last tokens
+    if mask is None and queries < keys:  # with a cache, the queries are the last tokens
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    if grouped and q.is_cuda:  # of CUDA's kernels in linear memory, only flash takes groups
+    if grouped and q.is_cuda:  # CUDA's memory-efficient kernel cannot share KV heads
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
         grouped = False
     with nullcontext() if mask is None else without_cudnn_attention():
@@ -240,13 +249,13 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
 
 
 def input_projection(config: GPTConfig, outputs: int) -> Linear:
-    """A layer that reads the residual stream."""
+    """Make a layer that reads the residual stream."""
     std = config.width**-0.5 if config.zero_init else STD
     return Linear(config.width, outputs, config.bias, std)
 
 
 def output_projection(config: GPTConfig, inputs: int) -> Linear:
-    """A layer that adds to the residual stream: little at first, since there are many."""
+    """Make a layer that adds to the residual stream. It starts small, since many such add up."""
     std = 0 if config.zero_init else STD / math.sqrt(2 * config.layers)
     return Linear(inputs, config.width, config.bias, std)
 
@@ -262,10 +271,10 @@ def rms_norm(x: Tensor, eps: float) -> Tensor:
 
 
 def rope_rotation(config: GPTConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosine and sine of each position's angles, (B, T, 1, D / 2)."""
+    """Return the cosine and sine of each position's angles, (B, T, 1, D / 2)."""
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
     frequencies = 1 / config.rope_base**exponents
-    if config.rope_scaling:  # slow waves are stretched, fast ones kept, and the rest blended
+    if config.rope_scaling:  # lower the low frequencies, keep the high, and blend those between
         factor, low, high, original_context = config.rope_scaling
         turns = frequencies * original_context / (2 * math.pi)
         kept = ((turns - low) / (high - low)).clamp(0, 1)
@@ -275,6 +284,6 @@ def rope_rotation(config: GPTConfig, positions: Tensor) -> tuple[Tensor, Tensor]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + D / 2) by its angle, as transformers' Llama does."""
+    """Rotate each pair of channels (i, i + D / 2) by its angle, as transformers' Llama does."""
     first, second = x.chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).type_as(x)

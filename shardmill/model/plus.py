@@ -1,7 +1,8 @@
-"""The speedrun GPT with three more ways for a token to reach its blocks.
+"""The speedrun GPT, with three more paths from a token to the transformer blocks.
 
-Each block gets the embedding again, and a row of a hashed table of bigrams. Every other block also
-adds a table of its own to attention's values. transformers has no class for any of that.
+Each block gets the token's embedding again, and an embedding of its bigram from a hashed table.
+Every other block also has a table of value embeddings, which it adds to attention's values.
+transformers has no class for any of that, so this model cannot be exported.
 """
 
 import torch
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 from shardmill.model.config import PlusConfig
 from shardmill.model.gpt import GPT, STD, Block, Cache, Embedding, Mask, Rotation
 
-_PRIMES = 2_654_435_761, 1_000_003
-_IDS = -1  # the cache's layer for the tokens themselves
+_PRIMES = 2_654_435_761, 1_000_003  # for hashing a bigram
+_IDS = -1  # the KV cache stores the token ids as this layer, since a bigram needs the previous one
 
 
 class PlusGPT(GPT):
-    """Its tables are read divided by `STD`, so that the embedding's rate suits them too."""
+    """The added tables' rows are divided by `STD`, so the embedding's learning rate suits them."""
 
     config: PlusConfig
 
@@ -31,10 +32,12 @@ class PlusGPT(GPT):
     def block_inputs(
         self, x: Tensor, ids: Tensor, position_ids: Tensor, cache: Cache | None
     ) -> tuple[Tensor, ...]:
-        seen = ids[:, None, :, None]
+        """Return the ids, their embeddings and their bigram embeddings."""
+        seen = ids[:, None, :, None]  # in the shape that the cache expects of keys
         seen = seen if cache is None else cache.update(_IDS, seen, seen)[0]
         previous = F.pad(seen.flatten(1), (1, 0))[:, -ids.shape[1] - 1 : -1]  # (B, T)
-        previous = previous.where(position_ids > 0, self.config.vocab_size)  # a document's start
+        # A document's first token has no previous one, so it is paired with an unused id.
+        previous = previous.where(position_ids > 0, self.config.vocab_size)
         rows = (previous * _PRIMES[0] + ids * _PRIMES[1]) % self.bigrams.num_embeddings
         return ids, x, (self.bigrams(rows) / STD).type_as(x)
 
@@ -42,9 +45,11 @@ class PlusGPT(GPT):
 class PlusBlock(Block):
     def __init__(self, config: PlusConfig, layer: int) -> None:
         super().__init__(config, layer)
-        self.shortcut = nn.Parameter(torch.tensor([1.0, 0.0]))  # of the stream, and the embedding
+        # How much of the residual stream, and how much of the embedding, the block starts from.
+        self.shortcut = nn.Parameter(torch.tensor([1.0, 0.0]))
         self.bigram_gain = nn.Parameter(torch.tensor([0.1]))
-        size, has_table = config.num_kv_heads * config.head_dim, (config.layers - layer) % 2
+        size = config.num_kv_heads * config.head_dim
+        has_table = (config.layers - layer) % 2 == 1  # the last block, and every other before it
         self.values = Embedding(config.vocab_size, size) if has_table else None
 
     def forward(

@@ -1,4 +1,4 @@
-"""A model's `state_dict`, out of it and into it."""
+"""Builds a GPT to load weights into, and saves and loads any model's `state_dict`."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,26 +17,29 @@ from shardmill.model.plus import PlusGPT
 
 
 class _SkipRandomInit(TorchFunctionMode):
+    """Turns `nn.init.normal_` off for parameters, since it takes long in a large model."""
+
     def __torch_function__(
         self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is nn.init.normal_ and isinstance(kwargs["tensor"], nn.Parameter):
             return kwargs["tensor"]
-        return function(*args, **kwargs or {})
+        return function(*args, **(kwargs or {}))
 
 
 def new_gpt(config: GPTConfig) -> GPT:
+    """Build the GPT that `config` describes, with random weights."""
     return PlusGPT(config) if isinstance(config, PlusConfig) else GPT(config)
 
 
 def empty_gpt(config: GPTConfig, device: str = "cpu") -> GPT:
-    """A GPT whose weights are about to be loaded, or on the meta device, only looked at."""
+    """Build a GPT without random weights: to load into, or on the meta device, to inspect."""
     with torch.device(device), _SkipRandomInit():
         return new_gpt(config)
 
 
 def is_stock(model: nn.Module) -> TypeGuard[GPT]:
-    """Whether `model` is a GPT that its config and weights alone would rebuild."""
+    """Whether `model` is our GPT without changes, so that its config and weights rebuild it."""
 
     def layout(model: nn.Module) -> list[Any]:
         modules = [(name, type(m), "forward" in vars(m)) for name, m in model.named_modules()]
@@ -46,7 +49,7 @@ def is_stock(model: nn.Module) -> TypeGuard[GPT]:
 
 
 def unique_state(model: nn.Module) -> dict[str, Any]:
-    """The `state_dict`, with a tied weight under its first name only, as safetensors needs."""
+    """Return the `state_dict` with a tied weight under its first name only, for safetensors."""
     state = model.state_dict(keep_vars=True)
     return {name: state[name] for name, first in _first_names(state).items() if name == first}
 
@@ -58,7 +61,13 @@ def load_state(
     convert: Callable[[Tensor, Tensor], Tensor] = lambda own, values: values,
     assign: bool = False,
 ) -> None:
-    """Load what `unique_state` gave. `fault` opens the message if it does not fit."""
+    """Load a state that `unique_state` returned.
+
+    Args:
+        fault: The start of the error's message, if the state does not fit the model.
+        convert: Gets the model's tensor and the saved one, and returns what to load.
+        assign: Use the saved tensors themselves, instead of copying them.
+    """
 
     def shape(state: Mapping[str, Any], name: str) -> Any:
         return list(getattr(state[name], "shape", ())) if name in state else "missing"
@@ -66,17 +75,17 @@ def load_state(
     state = model.state_dict(keep_vars=True)
     first_names = _first_names(state)
     for name in dict.fromkeys([*first_names.values(), *saved]):
-        if (wanted := shape(state, name)) != (found := shape(saved, name)):
+        wanted, found = shape(state, name), shape(saved, name)
+        if wanted != found:
             raise ShardmillError(f"{fault}: {name} should be {wanted}, and is {found}")
     loaded = {name: convert(state[name], saved[name]) for name in saved}
-    is_tied = len(loaded) < len(state)  # assigning would untie
-    model.load_state_dict(
-        {n: loaded[first] for n, first in first_names.items()}, assign=assign and not is_tied
-    )
+    whole_state = {name: loaded[first] for name, first in first_names.items()}
+    has_ties = len(loaded) < len(state)  # assigning would untie them
+    model.load_state_dict(whole_state, assign=assign and not has_ties)
 
 
 def load_tensors(path: Path, advice: str) -> dict[str, Tensor]:
-    """Mapped into memory, so each is read when it is used. `advice` is for a damaged file."""
+    """Memory-map a safetensors file. If it is damaged, the error ends with `advice`."""
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
@@ -84,7 +93,7 @@ def load_tensors(path: Path, advice: str) -> dict[str, Tensor]:
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, fault: str) -> None:
-    """`fault` is the message if that fails, with {} for the cause."""
+    """Write a safetensors file. If that fails, `fault` is the message, with {} for the cause."""
     try:
         save_file({name: t.contiguous() for name, t in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
@@ -92,6 +101,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, fault: str) -> None:
 
 
 def _first_names(state: dict[str, Any]) -> dict[str, str]:
+    """Map each name to the first name of the same tensor. They differ only for a tied weight."""
     firsts: dict[int, str] = {}
     return {
         name: firsts.setdefault(id(value), name) if isinstance(value, Tensor) else name

@@ -154,7 +154,7 @@ def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path)
         ("--task", json.dumps(QUIZ | {"answer": True}).encode(), "'answer' is true"),
         ("--task", json.dumps(QUIZ | {"choices": ["a", " "]}).encode(), "none may be empty"),
         ("--task", json.dumps(QUIZ | {"choices": {"text": []}}).encode(), "not a list"),
-        ("--lambada", json.dumps(HELLASWAG[0][0]).encode(), ":1 is no LAMBADA example.*'text'"),
+        ("--lambada", json.dumps(HELLASWAG[0][0]).encode(), ":1 is not a LAMBADA example.*'text'"),
         ("--hellaswag", b'{"text": "a b"}', "no text in 'activity_label'"),
         ("--hellaswag", json.dumps(HELLASWAG[0][0] | {"label": ""}).encode(), "test split"),
         ("--hellaswag", json.dumps(HELLASWAG[0][0] | {"endings": 1}).encode(), "'endings'"),

@@ -186,7 +186,7 @@ def test_a_loaded_model_can_be_trained_and_saved(tmp_path):
     [
         ("llama", {"model_type": "gpt_neox"}, "is missing from its weights"),
         ("llama", {"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "code is never run"),
-        ("llama", {"model_type": "t5"}, "a t5 model is no causal LM"),
+        ("llama", {"model_type": "t5"}, "a t5 model is not a causal LM"),
         ("bert", {}, "a bert model looks ahead"),
         ("llama", {"is_causal": False}, "a llama model looks ahead"),
         ("qwen3", {"intermediate_size": 64}, r"should be \[32, 64\], and is \[32, 48\]"),

@@ -1,4 +1,7 @@
-"""Our GPT in the terms of transformers' classes: config.json and weight names, both ways."""
+"""Translates between our GPT and the classes of transformers that it can match.
+
+For each class, an `Architecture` converts config.json and the weights in both directions.
+"""
 
 import re
 from dataclasses import replace
@@ -7,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shardmill.errors import named
+from shardmill.errors import flag
 from shardmill.model.config import GPTConfig
 from shardmill.model.hf.base import GENERATION_KEYS
 from shardmill.model.hf.export_state import EXPORT_KEYS
@@ -19,8 +22,8 @@ _SAME_AS_GELU_NEW = ("gelu_pytorch_tanh", "gelu_fast")
 _ROPE_SCALING = (
     "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 )  # fmt: skip
-# These keys of any config.json leave the logits alone.
-_INERT = {
+# These keys of any config.json do not affect the logits.
+_HARMLESS_KEYS = {
     *GENERATION_KEYS, *EXPORT_KEYS,
     "architectures", "model_type", "_name_or_path", "transformers_version", "dtype", "torch_dtype",
     "initializer_range", "use_cache", "gradient_checkpointing", "task_specific_params",
@@ -29,67 +32,84 @@ _INERT = {
 
 
 class Architecture:
-    """One of transformers' classes."""
+    """How our GPT corresponds to one class of transformers.
+
+    Attributes:
+        name, model_type: What config.json calls the class.
+        prefix: The start of the name of each weight, except the head's.
+        fixed: The fields of `GPTConfig` for which the class allows only one value.
+        extra_parameters: Fields of `GPTConfig` that add parameters which the class always has.
+        keys: The key in config.json for each field of `GPTConfig`.
+        modules: The class's name for each of our modules. {} stands for the layer's number.
+        required: The keys of config.json for which our GPT supports only one value.
+        other_keys: All other known keys. Either `_to_gpt_config` reads them, or they do not
+            affect the logits.
+    """
 
     name: ClassVar[str]
     model_type: ClassVar[str]
-    prefix: ClassVar[str]  # of every weight but the head's
-    fixed: ClassVar[dict[str, Any]]  # our options that the class gives no choice about
-    extra_parameters: ClassVar[dict[str, Any]] = {}  # parameters that it has, wanted or not
-    keys: ClassVar[dict[str, str]]  # our options, and their keys in config.json
-    modules: ClassVar[dict[str, str]]  # our names for modules, and the class's; {} is the layer
-    required: ClassVar[dict[str, Any]]  # keys of config.json that may only have these values
-    other_keys: ClassVar[set[str]]  # the rest that `_shape` reads, or that leave the logits alone
+    prefix: ClassVar[str]
+    fixed: ClassVar[dict[str, Any]]
+    extra_parameters: ClassVar[dict[str, Any]] = {}
+    keys: ClassVar[dict[str, str]]
+    modules: ClassVar[dict[str, str]]
+    required: ClassVar[dict[str, Any]]
+    other_keys: ClassVar[set[str]]
 
     def read_config(self, given: dict[str, Any]) -> GPTConfig | None:
-        """Return the shape that a config.json describes, or None if our GPT cannot hold it.
+        """Translate a config.json. Return None if our GPT cannot match that model.
 
-        A key that is not known here may change the logits, so it gives None too.
+        An unknown key may affect the logits, so it gives None too.
         """
-        if given.keys() - {*_INERT, *self.keys.values(), *self.required, *self.other_keys}:
+        if given.keys() - {*_HARMLESS_KEYS, *self.keys.values(), *self.required, *self.other_keys}:
             return None
         if any(given.get(key, value) != value for key, value in self.required.items()):
             return None
         try:
-            return self._shape(given)
+            return self._to_gpt_config(given)
         except (TypeError, ValueError, ZeroDivisionError):
             return None
 
-    def _shape(self, given: dict[str, Any]) -> GPTConfig:
-        """Read the known keys, or raise a ValueError. A key left out has transformers' default."""
+    def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
+        """Translate the known keys, or raise a ValueError. Absent keys get the class's defaults."""
         raise NotImplementedError
 
     def update_config(self, given: dict[str, Any], config: GPTConfig) -> dict[str, Any]:
-        """Return a base's config.json, in which only what differs in `config` is changed."""
-        before, now = self.write_config(self._shape(given)), self.write_config(config)
+        """Return a base's config.json, changed only where `config` differs from it."""
+        before = self.write_config(self._to_gpt_config(given))
+        now = self.write_config(config)
         changes = {key: value for key, value in now.items() if value != before.get(key)}
-        if "rope_theta" in changes:  # these would outrank it
+        if "rope_theta" in changes:  # a rope_theta inside these keys would override it
             nested = [key for key in ("rope_parameters", "rope_scaling") if given.get(key)]
             changes |= {key: given[key] | {"rope_theta": config.rope_base} for key in nested}
         return given | changes
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
-        """The keys of config.json that describe the shape."""
+        """Return the keys of config.json that describe the model's shape."""
         return {key: getattr(config, option) for option, key in self.keys.items()}
 
     def needed_flags(self, config: GPTConfig) -> list[str]:
-        """What the class needs and `config` lacks, as flags of the trainer."""
-        fixed = self.fixed.items()
-        return [_as_flag(name, value) for name, value in fixed if getattr(config, name) != value]
+        """Return the flags of `shardmill train` that would make `config` fit this class."""
+        return [
+            _train_flag(name, value)
+            for name, value in self.fixed.items()
+            if getattr(config, name) != value
+        ]
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
-        """Whatever is not a parameter, such as a stored causal mask, is left behind."""
+        """Convert the class's weights to ours, and drop other tensors such as a causal mask."""
         ours = {their: our for our, their in self.modules.items()} | {"lm_head": "head"}
         # A model saved without its head, as GPT-2 was, has no prefix.
         return _renamed({n.removeprefix(self.prefix): w for n, w in theirs.items()}, ours)
 
     def unknown_weights(self, ours: Weights) -> list[str]:
-        """Weights that an edit to the GPT added, and that an export would lose."""
+        """Return the names of weights that an edit to the GPT added, which an export would lose."""
         known = {*self.modules, *Llama.modules, "head"}
         patterns = {f"{module}.{kind}" for module in known for kind in ("weight", "bias")}
         return [name for name in ours if re.sub(r"\.\d+\.", ".{}.", name) not in patterns]
 
     def export_weights(self, ours: Weights, config: GPTConfig) -> Weights:
+        """Convert our weights to the class's."""
         theirs = {our: self.prefix + their for our, their in self.modules.items()}
         return _renamed(ours, theirs | {"head": "lm_head"})
 
@@ -135,27 +155,28 @@ class GPT2(Architecture):
         "n_ctx", "n_special", "predict_special_tokens", "output_past", "summary_activation",
         "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj",
     }  # fmt: skip
-    _FUSED = ("query", "key", "value")
+    _FUSED = ("query", "key", "value")  # the class holds these three as one matrix
 
-    def _shape(self, given: dict[str, Any]) -> GPTConfig:
+    def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
         # GPTConfig's defaults are GPT-2's.
         options = {option: given[key] for option, key in self.keys.items() if key in given}
         activation = _activation(given, "activation_function", "gelu", "relu2")
         return GPTConfig(**options, activation=activation)
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
-        more = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout)
+        dropouts = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout)
         activation = _ACTIVATIONS[config.activation]
-        return super().write_config(config) | more | {"activation_function": activation}
+        return super().write_config(config) | dropouts | {"activation_function": activation}
 
     def needed_flags(self, config: GPTConfig) -> list[str]:
-        unmet = {
-            f"{named('activation')} gelu": config.activation == "swiglu",
-            named("kv_heads", config.heads): config.num_kv_heads != config.heads,
-            f"{named('head_size')} of width / heads": config.heads * config.head_dim
-            != config.width,
-        }
-        return super().needed_flags(config) + [need for need, lacking in unmet.items() if lacking]
+        flags = super().needed_flags(config)
+        if config.activation == "swiglu":
+            flags.append("--activation gelu")
+        if config.num_kv_heads != config.heads:
+            flags.append(f"--kv-heads {config.heads}")
+        if config.heads * config.head_dim != config.width:
+            flags.append("--head-size of width / heads")
+        return flags
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         weights = self._transposed(super().import_weights(theirs, config))
@@ -173,12 +194,12 @@ class GPT2(Architecture):
 
     @staticmethod
     def _transposed(weights: Weights) -> Weights:
-        """GPT-2 keeps the matrices of its blocks as [in, out]."""
+        """Transpose the matrices of the transformer blocks, which GPT-2 stores as [in, out]."""
         return {n: w.t() if n.startswith("blocks.") else w for n, w in weights.items()}
 
 
 class _RopeDecoder(Architecture):
-    """What Llama's config and NanoChat's share."""
+    """The parts that the configs of Llama and NanoChat have in common."""
 
     keys: ClassVar = {
         "vocab_size": "vocab_size",
@@ -203,23 +224,30 @@ class _RopeDecoder(Architecture):
         "tie_word_embeddings": False,
     }
 
-    def _config(self, given: dict[str, Any], **more: Any) -> GPTConfig:
+    def _common_config(self, given: dict[str, Any], **more: Any) -> GPTConfig:
+        """Translate the common keys. `more` holds the fields that the subclass has translated."""
         # transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters.
         rope = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
         base = rope.pop("rope_theta", given.get("rope_theta", 10_000))
         kind = rope.pop("rope_type", rope.pop("type", "default"))
-        if {"default": set(), "llama3": set(_ROPE_SCALING)}.get(kind) != rope.keys():
+        expected_keys = {"default": set(), "llama3": set(_ROPE_SCALING)}.get(kind)
+        if rope.keys() != expected_keys:
             raise ValueError("our GPT has no such RoPE")
         given = self._DEFAULTS | given
         options = {option: given[key] for option, key in self.keys.items()}
         options["rope_base"] = base
         options["rope_scaling"] = [rope[key] for key in _ROPE_SCALING] if rope else None
-        return GPTConfig(**options | self.fixed | more)
+        return GPTConfig(**(options | self.fixed | more))
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
-        sizes: dict[str, Any] = {"kv_heads": config.num_kv_heads, "head_size": config.head_dim}
-        keys = super().write_config(replace(config, **sizes, mlp_width=config.mlp_dim))
-        # RoPE goes in the older form, which transformers 5 reads too.
+        explicit = replace(
+            config,
+            kv_heads=config.num_kv_heads,
+            head_size=config.head_dim,
+            mlp_width=config.mlp_dim,
+        )
+        keys = super().write_config(explicit)
+        # RoPE is written in the older form, which transformers 5 reads too.
         if config.rope_scaling:
             scaling = dict(zip(_ROPE_SCALING, config.rope_scaling, strict=True))
             keys["rope_scaling"] = {"rope_type": "llama3", **scaling}
@@ -260,22 +288,21 @@ class Llama(_RopeDecoder):
         *_RopeDecoder.other_keys, "attention_bias", "mlp_bias", "pretraining_tp", "is_llama_config",
     }  # fmt: skip
 
-    def _shape(self, given: dict[str, Any]) -> GPTConfig:
-        _activation(given, "hidden_act", "swiglu")
-        if (bias := bool(given.get("attention_bias"))) != bool(given.get("mlp_bias")):
+    def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
+        _activation(given, "hidden_act", "swiglu")  # this refuses any other
+        bias = bool(given.get("attention_bias"))
+        if bias != bool(given.get("mlp_bias")):
             raise ValueError("our GPT has all biases or none")
-        return self._config(given, bias=bias)
+        return self._common_config(given, bias=bias)
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         return super().write_config(config) | {"mlp_bias": config.bias}
 
     def needed_flags(self, config: GPTConfig) -> list[str]:
-        uneven = (
-            [f"{named('heads')} that divide {named('width')}"]
-            if config.width % config.heads
-            else []
-        )
-        return super().needed_flags(config) + uneven
+        flags = super().needed_flags(config)
+        if config.width % config.heads:
+            flags.append("--heads that divide --width")
+        return flags
 
 
 class NanoChat(_RopeDecoder):
@@ -296,17 +323,19 @@ class NanoChat(_RopeDecoder):
     required: ClassVar = {"attention_bias": False}
     other_keys: ClassVar = {*_RopeDecoder.other_keys, "final_logit_softcapping"}
 
-    def _shape(self, given: dict[str, Any]) -> GPTConfig:
+    def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
         activation = _activation(given, "hidden_act", "relu2", "gelu")
         softcap = given.get("final_logit_softcapping", 15.0)
-        return self._config(given, activation=activation, softcap=softcap)
+        return self._common_config(given, activation=activation, softcap=softcap)
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         return super().write_config(config) | {"final_logit_softcapping": config.softcap}
 
     def needed_flags(self, config: GPTConfig) -> list[str]:
-        gated = [f"{named('activation')} relu2"] if config.activation == "swiglu" else []
-        return super().needed_flags(config) + gated
+        flags = super().needed_flags(config)
+        if config.activation == "swiglu":
+            flags.append("--activation relu2")
+        return flags
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         return self._mirrored(super().import_weights(theirs, config), config)
@@ -316,12 +345,12 @@ class NanoChat(_RopeDecoder):
 
     @staticmethod
     def _mirrored(weights: Weights, config: GPTConfig) -> Weights:
-        """NanoChat's RoPE turns the other way. Swapping the halves of each head makes up for it."""
+        """Swap the halves of each query and key head, since NanoChat's RoPE turns the other way."""
         half = config.head_dim // 2
         return weights | {
             name: values.unflatten(0, (-1, 2, half)).flip(1).flatten(0, 2)
             for name, values in weights.items()
-            # One of the wrong size is left for the check of shapes to report.
+            # A tensor of the wrong size is left as it is, for `load_state` to report.
             if (".query." in name or ".key." in name) and len(values) % config.head_dim == 0
         }
 
@@ -330,7 +359,10 @@ ARCHITECTURES = {each.model_type: each for each in (GPT2(), Llama(), NanoChat())
 
 
 def _activation(given: dict[str, Any], key: str, *supported: str) -> Any:
-    """Our name for the activation. The first of `supported` is the class's default."""
+    """Return our name for the activation, or raise a ValueError if it is not one of `supported`.
+
+    The first of `supported` is the class's default.
+    """
     known = {_ACTIVATIONS[ours]: ours for ours in supported}
     theirs = given.get(key, _ACTIVATIONS[supported[0]])
     if ours := known.get("gelu_new" if theirs in _SAME_AS_GELU_NEW else theirs):
@@ -338,14 +370,15 @@ def _activation(given: dict[str, Any], key: str, *supported: str) -> Any:
     raise ValueError(f"our GPT has no {theirs}")
 
 
-def _as_flag(option: str, value: Any) -> str:
-    word = option.replace("_", "-")
+def _train_flag(setting: str, value: Any) -> str:
+    """Spell a setting as a flag, also for a Python caller, since it is advice about `train`."""
     if isinstance(value, bool):
-        return f"--{word}" if value else f"--no-{word}"
-    return f"--{word} {value or 0}"
+        return flag(setting if value else f"no_{setting}")
+    return f"{flag(setting)} {value or 0}"  # --softcap 0 stands for None
 
 
 def _renamed(weights: Weights, modules: dict[str, str]) -> Weights:
+    """Rename the module in each weight's name, and drop weights whose module is not listed."""
     renamed = {}
     for name, values in weights.items():
         module, _, kind = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""What a run and its export keep of the pretrained model that they started from."""
+"""The base of a run: the pretrained model that it started from, whose settings its export keeps."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,33 +11,35 @@ PLAIN_TOKENIZER = "PreTrainedTokenizerFast"  # this class reads tokenizer.json a
 
 # The keys of a generation config that older models keep in config.json.
 GENERATION_KEYS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "do_sample", "temperature"),
-    *("top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size"),
-    *("min_length", "num_beams", "num_beam_groups", "diversity_penalty", "early_stopping"),
-    *("length_penalty", "typical_p", "num_return_sequences", "bad_words_ids", "suppress_tokens"),
-    *("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
-    *("exponential_decay_length_penalty", "remove_invalid_values"),
-)
+    "bos_token_id", "eos_token_id", "pad_token_id", "max_length", "do_sample", "temperature",
+    "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size", "min_length", "num_beams",
+    "num_beam_groups", "diversity_penalty", "early_stopping", "length_penalty", "typical_p",
+    "num_return_sequences", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens",
+    "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty",
+    "remove_invalid_values",
+)  # fmt: skip
+# These say how a multimodal model's images are prepared.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-# These settings of a tokenizer hold for any vocabulary.
-_OF_ANY_VOCABULARY = (
-    *("padding_side", "truncation_side", "model_max_length", "model_input_names"),
-    *("chat_template", "additional_special_tokens", "extra_special_tokens"),
-)
+# These keys of tokenizer_config.json still apply after a move to another vocabulary.
+_PORTABLE_TOKENIZER_KEYS = (
+    "padding_side", "truncation_side", "model_max_length", "model_input_names", "chat_template",
+    "additional_special_tokens", "extra_special_tokens",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Base:
-    """A pretrained model without its weights and vocabulary. A checkpoint stores the fields.
+    """Everything of a pretrained model but its weights and vocabulary. Checkpoints store it.
 
     Attributes:
-        config, generation, tokenizer_config: The contents of its three config files.
+        config, generation, tokenizer_config: The contents of its config.json,
+            generation_config.json and tokenizer_config.json.
         post_processor: The part of its tokenizer.json that adds a BOS or an EOS.
-        special_tokens: The names that its tokenizer's settings use, each with its id in the run's
-            vocabulary, or None if that has no such token.
+        special_tokens: The tokens that its tokenizer's settings name. Each maps to its id in the
+            run's vocabulary, or to None if that vocabulary lacks it.
         shapes: The shape of each tensor in its files, by name.
         max_seq_len: The longest input that it reads.
-        processor_files: The JSON files that prepare a multimodal model's images, by name.
+        processor_files: The contents of its `PROCESSOR_FILES`, by name.
     """
 
     config: dict[str, Any]
@@ -56,15 +58,17 @@ class Base:
 
     @property
     def stop_ids(self) -> list[int]:
+        """The ids at which it stops generating."""
         ids = self.generation.get("eos_token_id")
         if ids is None:
             return []
         return ids if isinstance(ids, list) else [ids]
 
     def renamed_tokens(self, tokenizer: Tokenizer) -> dict[str, str | None]:
-        """Return the special tokens that `tokenizer` lacks or calls otherwise, with its names.
+        """Map the special tokens that have another name in `tokenizer` to that name.
 
-        Two tokenizers of one vocabulary may differ in these, since publishers rename spare tokens.
+        A token that it lacks maps to None. Even tokenizers with the same vocabulary can differ in
+        these names, since publishers rename reserved tokens.
         """
         names = {
             name: None if token is None else tokenizer.decode([token])
@@ -73,14 +77,14 @@ class Base:
         return {old: new for old, new in names.items() if old != new}
 
     def chat_template(self, tokenizer: Tokenizer) -> str | list[dict[str, str]] | None:
-        """Return its template or named templates, if `tokenizer` has each token that they spell."""
+        """Return its chat templates, or None if they use a token that `tokenizer` lacks."""
         template = self.tokenizer_config.get("chat_template")
         if any(name in str(template) for name in self.renamed_tokens(tokenizer)):
             return None
         return template
 
     def with_chat(self, template: str, stop_ids: list[int]) -> "Base":
-        """Return the base with the template and the ends of a turn that a run has taught it."""
+        """Return a copy with the chat template and the stop ids that a run was trained with."""
         stops = list(dict.fromkeys([*self.stop_ids, *stop_ids]))
         generation = {k: v for k, v in self.generation.items() if k != "_from_model_config"}
         return replace(
@@ -90,9 +94,9 @@ class Base:
         )
 
     def moved(self, old: Tokenizer, new: Tokenizer) -> "Base":
-        """Return the base with every id in the new vocabulary. A token that it lacks is dropped."""
+        """Return a copy with all ids in the `new` vocabulary, without the tokens that it lacks."""
         ids = _same_tokens(old, new)
-        generation = {key: _moved(key, value, ids) for key, value in self.generation.items()}
+        generation = {key: _move_ids(key, value, ids) for key, value in self.generation.items()}
         generation = {key: value for key, value in generation.items() if value not in (None, [])}
         generation.setdefault("bos_token_id", new.delimiter)
         generation.setdefault("eos_token_id", new.delimiter)
@@ -105,9 +109,9 @@ class Base:
         kept = {
             key: value
             for key, value in self.tokenizer_config.items()
-            if key in _OF_ANY_VOCABULARY or key.endswith("_token")
+            if key in _PORTABLE_TOKENIZER_KEYS or key.endswith("_token")
         }
-        # The base's class of tokenizer, and the roles that it implies, were for the old tokens.
+        # The base's tokenizer class, with its default BOS and EOS, fits only the old vocabulary.
         plain = dict.fromkeys(("bos_token", "eos_token"), new.decode([new.delimiter]))
         plain["tokenizer_class"] = PLAIN_TOKENIZER
         return replace(
@@ -121,9 +125,9 @@ class Base:
 
 
 def bos_template(post_processor: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Return the step of a tokenizer.json's post-processor that puts tokens around a text."""
-    steps = post_processor.get("processors", [post_processor]) if post_processor else []
-    return next((step for step in steps if step["type"] == "TemplateProcessing"), None)
+    """Return the part of a tokenizer.json's post-processor that adds a BOS or an EOS."""
+    parts = post_processor.get("processors", [post_processor]) if post_processor else []
+    return next((part for part in parts if part["type"] == "TemplateProcessing"), None)
 
 
 def _same_tokens(old: Tokenizer, new: Tokenizer) -> dict[Any, int]:
@@ -135,18 +139,18 @@ def _same_tokens(old: Tokenizer, new: Tokenizer) -> dict[Any, int]:
     return {old.delimiter: new.delimiter} | same
 
 
-def _moved(key: str, value: Any, ids: dict[Any, int]) -> Any:
-    """Return a generation setting in the new ids."""
+def _move_ids(key: str, value: Any, ids: dict[Any, int]) -> Any:
+    """Translate the ids in one generation setting, and drop those that have no new id."""
 
-    def each(tokens: Iterable[int]) -> list[int]:
+    def moved(tokens: Iterable[int]) -> list[int]:
         return [ids[token] for token in tokens if token in ids]
 
     if value is None:
         return None
     if key.endswith(("_token_id", "suppress_tokens")):
-        return each(value) if isinstance(value, list) else ids.get(value)
+        return moved(value) if isinstance(value, list) else ids.get(value)
     if key == "bad_words_ids":
-        return [each(word) for word in value if ids.keys() >= set(word)]
+        return [moved(word) for word in value if ids.keys() >= set(word)]
     if key == "sequence_bias":
-        return [[each(word), bias] for word, bias in value if ids.keys() >= set(word)]
+        return [[moved(word), bias] for word, bias in value if ids.keys() >= set(word)]
     return value

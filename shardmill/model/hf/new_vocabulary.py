@@ -1,4 +1,7 @@
-"""Moves a trained model to another vocabulary."""
+"""Moves a trained model to another vocabulary.
+
+Each new token is spelt with old tokens, and its embedding starts as the mean of theirs.
+"""
 
 import contextlib
 import itertools
@@ -15,60 +18,73 @@ from shardmill.model.plus import PlusGPT
 from shardmill.model.weights import empty_gpt, load_state, unique_state
 from shardmill.tokenizer import Tokenizer
 
-Spellings = list[list[int]]  # for each new id, old ids. Empty where there are none
+Spellings = list[list[int]]  # for each new id, the old ids that spell it, which may be none
 
-_TABLES = ("embedding.weight", "head.weight", "values.weight")  # with a row for each id
+# These weights of our GPT have a row for each token.
+_TABLES = ("embedding.weight", "head.weight", "values.weight")
 
 
 def spell(old: Tokenizer, new: Tokenizer) -> Spellings:
-    """Each new token as the same old one, or else as the old ones that spell it."""
+    """Spell each new token with old ones. A token that both vocabularies have spells itself."""
     specials = set(old.special_tokens.values())
-    # Of two that are equal, the later one: byte fallbacks come first, and are rarely trained.
-    known = {old.token_bytes(t): t for t in range(old.vocab_size) if t not in specials}
-    longest, texts = max(map(len, known)), dict[int, str]()
-    spellings = [_greedy(new.token_bytes(t), known, longest) for t in range(new.vocab_size)]
+    # If two tokens have the same bytes, the later wins: byte fallbacks come first, and are rarely
+    # trained.
+    old_ids = {old.token_bytes(t): t for t in range(old.vocab_size) if t not in specials}
+    longest = max(map(len, old_ids))
+    spellings = [_greedy(new.token_bytes(t), old_ids, longest) for t in range(new.vocab_size)]
+
+    # Where a new token is whole text, prefer the old tokenizer's encoding of it, since the model
+    # was trained on that. Keep the greedy spelling if the old tokenizer changes the text.
+    texts: dict[int, str] = {}
     for token, spelling in enumerate(spellings):
         if len(spelling) > 1:
             with contextlib.suppress(UnicodeDecodeError):
                 texts[token] = new.token_bytes(token).decode()
-    # What the model has really read for such text, unless the old tokenizer changes it.
     encoded = old.encode_batch(list(texts.values()), continued=range(len(texts)))
-    for number, token in enumerate(texts):
-        if b"".join(map(old.token_bytes, ids := encoded[number].tolist())) == texts[token].encode():
+    for number, (token, text) in enumerate(texts.items()):
+        ids = encoded[number].tolist()
+        if b"".join(map(old.token_bytes, ids)) == text.encode():
             spellings[token] = ids
+
     for name, token in new.special_tokens.items():
-        same = old.special_tokens.get(name, old.delimiter if token == new.delimiter else None)
-        spellings[token] = [] if same is None else [same]
+        if name in old.special_tokens:
+            spellings[token] = [old.special_tokens[name]]
+        else:
+            spellings[token] = [old.delimiter] if token == new.delimiter else []
     return spellings
 
 
 def move_model(model: Any, spellings: Spellings, delimiter: int) -> nn.Module:
-    """`model` with a row for each spelling: the mean of those rows, or if it is empty, of all."""
+    """Return the model with its embeddings and head rebuilt, one row for each spelling."""
     if not isinstance(model, GPT):
         return _move_transformers(model, spellings, delimiter)
     moved = empty_gpt(replace(model.config, vocab_size=len(spellings)))
     state = unique_state(model)
     tables = [name for name in state if ".".join(name.split(".")[-2:]) in _TABLES]
-    state |= {name: _rows(state[name], spellings) for name in tables}
-    if isinstance(moved, PlusGPT):  # its rows are found by a hash of ids, so they start again
+    state |= {name: _mean_rows(state[name], spellings) for name in tables}
+    if isinstance(moved, PlusGPT):  # bigram rows are found by a hash of the ids, so reset them
         state["bigrams.weight"] = moved.bigrams.weight
     load_state(moved, state, "the moved weights do not fit")
     return moved
 
 
-def _greedy(text: bytes, known: dict[bytes, int], longest: int) -> list[int]:
-    """The longest old token at each place. It also spells a part of a character."""
+def _greedy(text: bytes, old_ids: dict[bytes, int], longest: int) -> list[int]:
+    """Spell bytes by always taking the longest old token, also within a character."""
     ids, start = [], 0
     while start < len(text):
-        stops = range(min(len(text), start + longest), start, -1)
-        stop = next((stop for stop in stops if text[start:stop] in known), None)
-        ids += [] if stop is None else [known[text[start:stop]]]
-        start = stop or start + 1
+        for stop in range(min(len(text), start + longest), start, -1):
+            if text[start:stop] in old_ids:
+                ids.append(old_ids[text[start:stop]])
+                start = stop
+                break
+        else:  # no old token begins with this byte
+            start += 1
     return ids
 
 
 @torch.no_grad()
-def _rows(table: Tensor, spellings: Spellings) -> Tensor:
+def _mean_rows(table: Tensor, spellings: Spellings) -> Tensor:
+    """Return the mean of each spelling's rows in `table`, or of all rows for an empty spelling."""
     spellings = [[token for token in ids if token < len(table)] for ids in spellings]
     lengths = torch.tensor(list(map(len, spellings)))
     ids = torch.tensor(list(itertools.chain(*spellings)), dtype=torch.int64)
@@ -91,12 +107,13 @@ def _move_transformers(model: Any, spellings: Spellings, delimiter: int) -> nn.M
                 f"{named('new_vocabulary')} cannot move the {name} of a {type(model).__name__}: "
                 "retokenize the shards instead"
             )
-    moved = [_rows(table, spellings) for table in tables()]
+    moved = [_mean_rows(table, spellings) for table in tables()]
     model.resize_token_embeddings(len(spellings), mean_resizing=False)
     for table, rows in zip(tables(), moved, strict=True):
         table.copy_(rows)
-    # The old ids would now freeze or stop at some other token.
+    # The old pad and EOS ids now mean other tokens, which would be frozen or end generation.
     model.get_input_embeddings().padding_idx = None
     for config in (model.config.get_text_config(), model.generation_config):
-        config.bos_token_id, config.eos_token_id, config.pad_token_id = delimiter, delimiter, None
+        config.bos_token_id = config.eos_token_id = delimiter
+        config.pad_token_id = None
     return model

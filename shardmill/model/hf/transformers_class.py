@@ -1,4 +1,7 @@
-"""A pretrained model that our GPT cannot hold, in its own class of transformers."""
+"""Loads and saves a pretrained model that our GPT cannot match, in its own class of transformers.
+
+This is the only module here that imports transformers, and it does so on first use.
+"""
 
 import copy
 import json
@@ -15,12 +18,12 @@ from torch import Tensor, nn
 from shardmill.errors import ShardmillError
 from shardmill.model.any_model import is_transformers
 
-# A config.json can name a kernel on the Hub under these, which would be fetched and run.
+# With these keys, a config.json can name code on the Hub, which transformers would fetch and run.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map")
 
 
 def read_config(description: dict[str, Any]) -> Any:
-    """A causal LM's config, from the contents of its config.json."""
+    """Return transformers' config object for the contents of a causal LM's config.json."""
     kind = str(description.get("model_type"))
     with _using_transformers() as transformers, tempfile.TemporaryDirectory() as folder:
         if kind not in transformers.CONFIG_MAPPING:
@@ -33,49 +36,50 @@ def read_config(description: dict[str, Any]) -> Any:
         config.name_or_path = ""
         classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if config.is_encoder_decoder or type(config) not in classes:
-            raise ShardmillError(f"a {kind} model is no causal LM")
+            raise ShardmillError(f"a {kind} model is not a causal LM")
         return config
 
 
 def load_class(config: Any, weights: dict[str, Tensor]) -> nn.Module:
-    """On the CPU, in fp32 and in eval mode."""
+    """Build the model with these weights: on the CPU, in fp32 and in eval mode."""
     with _using_transformers() as transformers:
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if model_class.config_class is config.sub_configs.get("text_config"):
-            config = config.get_text_config()  # of this multimodal model, only the text part
+            config = config.get_text_config()  # the class is a multimodal model's text part
         model, report = model_class.from_pretrained(
             None,
             config=config,
             state_dict=weights,
             dtype=torch.float32,
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # to be named below
+            ignore_mismatched_sizes=True,  # they are reported below
         )
         looks_ahead = _looks_ahead(model)
-    # transformers would fill these in at random.
-    for name, found, wanted in sorted(report["mismatched_keys"]):
+    # transformers gives random values to weights that are missing or of the wrong shape.
+    if report["mismatched_keys"]:
+        name, found, wanted = min(report["mismatched_keys"])
         raise ShardmillError(f"{name} should be {list(wanted)}, and is {list(found)}")
-    for name in sorted(report["missing_keys"]):
-        raise ShardmillError(f"{name} is missing from its weights")
+    if report["missing_keys"]:
+        raise ShardmillError(f"{min(report['missing_keys'])} is missing from its weights")
     if looks_ahead:
-        raise ShardmillError(f"a {config.model_type} model looks ahead, so it is no causal LM")
+        raise ShardmillError(f"a {config.model_type} model looks ahead, so it is not a causal LM")
     return model
 
 
 def describe_class(model: Any) -> dict[str, Any]:
-    """What `read_config` needs to make this model's config again."""
+    """Return the model's config as a dict, from which `read_config` can rebuild it."""
     return json.loads(model.config.to_json_string(use_diff=False))
 
 
 def generation_settings(model: Any) -> dict[str, Any]:
-    """Return those of a pretrained model that the user loaded, and none for any other model."""
+    """Return the generation config of a pretrained model that the user loaded, or else {}."""
     if not is_transformers(model) or model.name_or_path in ("", "None"):
         return {}
     return json.loads(model.generation_config.to_json_string())
 
 
 def layers_of(model: Any) -> list[nn.Module]:
-    """The blocks, of which FSDP gathers one at a time."""
+    """Return the model's transformer blocks, which FSDP gathers one at a time."""
     kinds = getattr(model, "_no_split_modules", None) or ()
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
@@ -90,44 +94,46 @@ def without_code(value: Any) -> Any:
 
 @torch.no_grad()
 def _looks_ahead(model: nn.Module) -> bool:
-    """transformers also lists encoders, such as BERT, as causal LMs."""
+    """Whether a later token changes earlier logits. transformers lists even BERT as a causal LM."""
     first, second = model(torch.tensor([[5, 6, 7], [5, 6, 8]])).logits[:, :2]
     return bool((first - second).abs().max() > 1e-4 * first.abs().max())
 
 
 def as_stored(model: Any, shapes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return its config.json and its weights, as files with tensors of `shapes` would hold them.
+    """Return the model's config.json and weights, with the tensors named as in its base's files.
 
-    transformers renames and fuses tensors as it loads them, and on saving undoes only what it did
-    to that very model. So a model that has loaded blank tensors of those shapes does the saving.
-    With no `shapes`, a new model does, which uses the names that are usual for the class.
+    `shapes` gives the names and shapes in those files. transformers renames and fuses tensors when
+    it loads a model, and undoes that only when the same object is saved. So a second model first
+    loads blank tensors of those shapes, and then saves our weights. With no `shapes`, the weights
+    get the usual names of the class.
     """
     with tempfile.TemporaryDirectory() as folder:
         with _using_transformers(), torch.random.fork_rng(devices=[]):
-            kind, config = type(model), copy.deepcopy(model.config)
+            model_class, config = type(model), copy.deepcopy(model.config)
             if shapes:
                 zero = torch.zeros((), dtype=torch.bfloat16)
                 blank = {name: zero.expand(shape) for name, shape in shapes.items()}
-                saver = kind.from_pretrained(
+                saver = model_class.from_pretrained(
                     None,
                     config=config,
                     state_dict=blank,
                     dtype=zero.dtype,
-                    ignore_mismatched_sizes=True,  # after --new-vocabulary
+                    ignore_mismatched_sizes=True,  # --new-vocabulary changes the embedding's size
                 )
             else:
                 with torch.device("meta"):
-                    saver = kind(config)
-            saver.generation_config = type(saver.generation_config)()  # saving would check it
+                    saver = model_class(config)
+            # Saving validates the generation config, which is not needed here, so reset it.
+            saver.generation_config = type(saver.generation_config)()
             saver.save_pretrained(folder, state_dict=model.state_dict(), max_shard_size=2**62)
         description = json.loads(Path(folder, "config.json").read_bytes())
         return description, load_file(Path(folder, "model.safetensors"))
 
 
 def try_auto_tokenizer(folder: Path, texts: list[str]) -> tuple[list[list[int]], dict[str, Any]]:
-    """Return the ids that `AutoTokenizer` gives, and the settings that its class may have implied.
+    """Return the ids that `AutoTokenizer` gives for `texts`, and its special tokens and padding.
 
-    Both are empty if it fails, as a class does that needs a file other than tokenizer.json.
+    Both are empty if it fails to load, as when its class needs a file other than tokenizer.json.
     """
     with suppress(ShardmillError), _using_transformers() as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -138,7 +144,7 @@ def try_auto_tokenizer(folder: Path, texts: list[str]) -> tuple[list[list[int]],
 
 @contextmanager
 def _using_transformers() -> Iterator[Any]:
-    """The library, kept quiet, and with its errors in one line."""
+    """Import and yield transformers. Silence its logging, and turn its errors into one line."""
     import transformers
 
     logging = transformers.logging
@@ -149,7 +155,7 @@ def _using_transformers() -> Iterator[Any]:
         yield transformers
     except (ShardmillError, MemoryError):
         raise
-    except Exception as error:  # each class checks its config in a way of its own
+    except Exception as error:  # each class raises errors of its own for a bad config
         cause = " ".join(str(error).split())
         raise ShardmillError(f"transformers gives {type(error).__name__}: {cause}") from None
     finally:

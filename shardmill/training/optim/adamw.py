@@ -1,4 +1,4 @@
-"""AdamW."""
+"""The AdamW optimizer, with a learning rate and weight decay for each group of parameters."""
 
 from torch import nn
 from torch.optim import AdamW, Optimizer

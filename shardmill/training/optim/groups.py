@@ -1,4 +1,4 @@
-"""A model's parameters by role, each role with its own rate and decay."""
+"""Groups a model's parameters by role. Each role has its own learning rate and weight decay."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ Group = dict[str, Any]
 
 
 def groups_by_role(model: nn.Module, vocab_size: int, settings: Settings) -> list[Group]:
-    """Matrices, embeddings, the head and vectors, in that order. A tied table is the head."""
+    """Return the groups of matrices, embeddings, the head and vectors, in that order.
+
+    An embedding that is tied to the head counts as the head.
+    """
     groups: dict[str, Group] = {
         role: {"params": [], "lr": multiple * settings.lr, "weight_decay": decay}
         for role, multiple, decay in [
@@ -31,11 +34,12 @@ def groups_by_role(model: nn.Module, vocab_size: int, settings: Settings) -> lis
 
 
 def _heads(model: nn.Module, vocab_size: int) -> list[Tensor]:
+    """Find the weight of the model's output head."""
     if isinstance(model, GPT) and isinstance(model.head, nn.Linear | None):
         return [model.head_weight]
-    # Any other is known only by its size. If no layer holds one, `forward` uses the embedding.
+    # In any other model, the head can be recognised only by its size. If no layer has a matrix of
+    # that size, `forward` must use the embedding as the head.
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
     held = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
-    return [p for p in held if p.ndim > 1 and vocab_size in p.shape] or [
-        p for p in model.parameters() if vocab_size in p.shape
-    ]
+    heads = [p for p in held if p.ndim > 1 and vocab_size in p.shape]
+    return heads or [p for p in model.parameters() if vocab_size in p.shape]

@@ -1,4 +1,4 @@
-"""Muon, on batches of equal matrices that the ranks share among them."""
+"""The Muon optimizer. It updates matrices of one shape together, and splits that among ranks."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,11 +16,13 @@ from shardmill.training.distributed import Ranks, local_tensor
 from shardmill.training.optim.adamw import adamw
 from shardmill.training.optim.groups import groups_by_role
 
-_BATCH_ELEMENTS = 1 << 25  # for each rank. It bounds the temporaries, and holds GPT-2's 12 layers
+# How many elements a rank updates at once. This limits temporary memory, and fits one matrix from
+# each of GPT-2's 12 layers.
+_BATCH_ELEMENTS = 1 << 25
 
 
 def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
-    """Muon for the hidden matrices, and AdamW for the embeddings, the head and all else."""
+    """Use Muon for the hidden matrices, and AdamW for the embeddings, the head and all else."""
     matrices, *others = groups_by_role(model, vocab_size, settings)
     hidden = [p for p in matrices["params"] if p.ndim == 2]
     matrices["params"] = [p for p in matrices["params"] if p.ndim > 2]
@@ -31,8 +33,8 @@ def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -
 class Muon(Optimizer):
     """Nesterov momentum, with each matrix's update made nearly orthogonal.
 
-    Updates are scaled to the size of AdamW's, so that the rates of the two compare.
-    torch.optim.Muon always works in bf16, which takes most CPUs many times longer.
+    Updates are scaled to the size of AdamW's, so the two take similar learning rates.
+    torch.optim.Muon is not used since it always works in bf16, which is very slow on most CPUs.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Muon(Optimizer):
                 self._update(batch, group)
 
     def _batches(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Yield lists of parameters that have the same shape."""
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for parameter in parameters:
             by_shape.setdefault(parameter.shape, []).append(parameter)
@@ -81,13 +84,13 @@ class Muon(Optimizer):
             updates = _orthogonalize_copies(updates, self._ranks)
 
         size = 0.2 * math.sqrt(max(batch[0].shape))
-        updates = updates.contiguous().to(weights[0].dtype)  # or foreach would go one by one
+        updates = updates.contiguous().to(weights[0].dtype)  # foreach is only fast on these
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_add_(weights, updates.unbind(), alpha=-group["lr"] * size)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Push every singular value of each matrix close to 1, by five quintic Newton-Schulz steps."""
+    """Push every singular value of each matrix close to 1, with five Newton-Schulz iterations."""
     a, b, c = 3.4445, -4.7750, 2.0315
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
@@ -100,7 +103,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 def _orthogonalize_copies(matrices: Tensor, ranks: Ranks) -> Tensor:
-    """DDP: every rank has all the matrices, and works on its share of them."""
+    """Orthogonalize under DDP, where every rank has all matrices and works on its share of them."""
     share = math.ceil(len(matrices) / ranks.world_size)
     own = matrices[ranks.rank * share :][:share]
     own = F.pad(own, (0, 0, 0, 0, 0, share - len(own)))
@@ -108,7 +111,10 @@ def _orthogonalize_copies(matrices: Tensor, ranks: Ranks) -> Tensor:
 
 
 def _orthogonalize_slices(slices: Tensor, rows: int, ranks: Ranks) -> Tensor:
-    """FSDP: every rank has some rows of each matrix, and trades them for a few whole matrices."""
+    """Orthogonalize under FSDP, where every rank has only some rows of each matrix.
+
+    The ranks exchange rows so that each has a few whole matrices, and send the results back.
+    """
     (count, own_rows, _), world = slices.shape, ranks.world_size
     share, height = math.ceil(count / world), math.ceil(rows / world)
     padded = F.pad(slices, (0, 0, 0, height - own_rows, 0, share * world - count))
