@@ -36,7 +36,7 @@ class TrainedModel:
     def _weights(self) -> InitWeights:
         return open_weights(self.name, self._own_module)
 
-    @property
+    @cached_property
     def _lineage(self) -> Lineage:
         return lineage_of(self.name, self._weights)
 
