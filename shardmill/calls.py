@@ -59,6 +59,14 @@ def public_call(**renamed: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
+def public_iterator(items: Iterator[T], **renamed: str) -> Iterator[T]:
+    """Make each `next` a public call, since a generator runs after its own call has returned.
+
+    No item may be None.
+    """
+    return iter(public_call(**renamed)(lambda: next(items, None)), None)
+
+
 def operation(
     options: type[Options], **renamed: str
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:

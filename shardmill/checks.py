@@ -3,8 +3,10 @@
 Numbers may come as text, as they do from a command line.
 """
 
+import contextlib
 import math
 import numbers
+import operator
 import os
 import re
 from collections.abc import Callable, Collection
@@ -26,6 +28,9 @@ def wrong_value(setting: str, value: Any, expected: str) -> SettingError:
 
 def as_count(setting: str, value: Any, least: int = 1) -> int:
     """Return a whole number, from one such as 4096 or 1e6, or from text such as "100M"."""
+    with contextlib.suppress(TypeError):  # exact at any size, and takes NumPy's and torch's too
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
     text = str(value).lower().replace("_", "")
     match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmbgt]?)", text)
     count = Decimal(match[1]) * _SUFFIXES[match[2]] if match else Decimal(-1)

@@ -5,35 +5,39 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_Results = SimpleQueue[tuple[Any, BaseException | None]]
+_Results = SimpleQueue[tuple[Any, BaseException | None]]  # an item, or an error
 
 
 class Prefetcher(Generic[T]):
-    """Starts on `items` at once and keeps `depth` of them ready. Errors are raised in their turn.
+    """Starts on `items` at once, and keeps `depth` of them ready. A depth of 0 uses no thread.
 
-    The thread stops after its present item when this is closed or dropped. With `join`, that and
-    the interpreter's exit wait for it, since a thread left inside native code could crash. Pass
-    `join=False` for downloads, whose thread may be sitting out a rate limit.
+    An error in the thread is raised to the consumer, after the items that came before it.
 
-    The thread makes one item for each request on a queue. An executor would do the same, at a
-    cost for each item that is half that of making a batch.
+    When this is closed or dropped, the thread stops after its present item. With `join`, closing
+    and the interpreter's exit wait for that, because a thread left inside native code could crash.
+    Pass `join=False` for downloads, whose thread may be waiting out a rate limit.
+
+    This uses two plain queues and not `concurrent.futures`, whose cost for each item is about half
+    that of making a batch.
     """
 
     def __init__(self, items: Iterator[T], depth: int, *, join: bool = True) -> None:
         self._items, self._depth, self._pid = items, depth, os.getpid()
-        self._requests: SimpleQueue[bool] = SimpleQueue()
+        self._requests: SimpleQueue[bool] = SimpleQueue()  # True for one more item, False to stop
         self._results: _Results = SimpleQueue()
         if depth == 0:
             return
         for _ in range(depth):
             self._requests.put(True)
-        work = items, self._requests, self._results
-        thread = threading.Thread(target=_work, args=work, name="shardmill-prefetch", daemon=True)
+        # The thread must not refer to `self`, or dropping this object would never stop it.
+        work = partial(_work, items, self._requests, self._results)
+        thread = threading.Thread(target=work, name="shardmill-prefetch", daemon=True)
         thread.start()
         self._stop = weakref.finalize(self, _stop, self._requests, thread if join else None)
 
@@ -62,8 +66,9 @@ class Prefetcher(Generic[T]):
 
     def close(self) -> None:
         """Stop the thread. No more items come after this."""
-        depth, self._depth, self._items = self._depth, 0, iter(())
-        if depth:
+        has_thread = self._depth > 0
+        self._depth, self._items = 0, iter(())
+        if has_thread:
             self._stop()
 
 
@@ -77,10 +82,12 @@ def _work(items: Iterator[Any], requests: SimpleQueue[bool], results: _Results) 
         results.put((None, error))
 
 
-def _stop(requests: SimpleQueue[bool], joined: threading.Thread | None) -> None:
+def _stop(requests: SimpleQueue[bool], to_join: threading.Thread | None) -> None:
+    """Withdraw the requests that are waiting, and tell the thread to stop."""
     with suppress(Empty):
         while True:
             requests.get_nowait()
     requests.put(False)
-    if joined and joined is not threading.current_thread():  # the collector runs in any thread
-        joined.join()
+    # The garbage collector may call this in any thread, and a thread cannot wait for itself.
+    if to_join and to_join is not threading.current_thread():
+        to_join.join()

@@ -1,4 +1,4 @@
-"""Batches from text with no shards, as stages to put together with your own.
+"""Make batches from text with no shards, in stages that you can combine with your own.
 
 Each stage takes any iterable, is lazy, and holds a bounded number of items.
 
@@ -13,51 +13,38 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from operator import itemgetter
+from functools import cache, partial
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmill.calls import public_call
+from shardmill.calls import public_call, public_iterator
+from shardmill.checks import as_choice, as_count
 from shardmill.console import plural, say
-from shardmill.errors import SettingError, ShardmillError
+from shardmill.errors import SettingError, ShardmillError, for_reader
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment, next_tokens, stack_rows
-from shardmill.loader.mixing import Mixer
-from shardmill.loader.packing.conversations import Tally, first_rows
-from shardmill.loader.packing.packers import Packer, TokenSlice, check_packing
-from shardmill.loader.reading import check_int
-from shardmill.loader.records import read
-from shardmill.loader.schedule import as_shares, check_weights
+from shardmill.loader.mixing import Mixer, parse_mix
+from shardmill.loader.packing.conversations import LeftOutCounter, first_rows
+from shardmill.loader.packing.packers import PACKINGS, Packer, TokenSlice
 from shardmill.prefetch import Prefetcher
-from shardmill.readers import (
-    canonical_conversation,
-)
+from shardmill.readers import canonical_conversation
 from shardmill.readers.rows import Skip, repair
+from shardmill.text.encoder import DocumentEncoder
+from shardmill.text.records import read
 from shardmill.tokenizer import TokenBatch, Tokenizer, TokenizerLike, load_tokenizer
 
 __all__ = [
-    "Encoded",
-    "Example",
-    "Row",
-    "collate",
-    "format",
-    "mask",
-    "pack",
-    "prefetch",
-    "read",
-    "sample",
-    "shift",
-    "shuffle",
-    "tokenize",
-]
+    "Encoded", "Example", "Row", "collate", "format", "mask", "pack", "prefetch", "read", "sample",
+    "shift", "shuffle", "tokenize",
+]  # fmt: skip
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 _ROWS_PACKED_AT_ONCE = 256
-_CHARACTERS_AT_ONCE = 1 << 18  # enough for the engine's full speed
-_CHARACTERS_PER_ITEM = 128  # so that many empty texts also make a full group
+_CHARACTERS_AT_ONCE = 1 << 18  # enough for the tokenizer to reach its full speed
+_CHARACTERS_PER_ITEM = 128  # added to each text, so that a group of empty texts is bounded too
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -97,7 +84,7 @@ class Row(NamedTuple):
 
 
 def format(rows: Iterable[T], formatter: Callable[[T], U | None]) -> Iterator[U]:
-    """Apply `formatter` to each of `rows`, for a text, a list of messages, or None to drop it.
+    """Apply `formatter` to each of `rows`. It returns a text, messages, or None to drop the row.
 
     >>> list(format([{"code": "pass"}, {"code": ""}], lambda row: row["code"] or None))
     ['pass']
@@ -114,7 +101,7 @@ def shuffle(items: Iterable[T], buffer_size: int = 10_000, *, seed: int = 0) -> 
     ['a', 'b', 'c']
     """
     rng, items = random.Random(seed), iter(items)
-    held = list(itertools.islice(items, check_int("buffer_size", buffer_size, 1)))
+    held = list(itertools.islice(items, as_count("buffer_size", buffer_size)))
     for item in items:
         at = rng.randrange(len(held))
         yield held[at]
@@ -130,20 +117,18 @@ def tokenize(
     *,
     allow_lossy: bool = False,
 ) -> Iterator[Encoded]:
-    """Encode each item as prep does, as a document. They are numbered from 0.
+    """Encode each item as one document, just as prep does. Documents are numbered from 0.
 
     Args:
-        items: Texts, or lists of messages, which get a mask on all but the assistant's part.
+        items: Texts, or lists of messages. In messages, only the assistant's part is trained on.
         tokenizer: Whatever `shardmill.load_tokenizer` takes.
         allow_lossy: Go on where the tokenizer loses some of the text.
 
     >>> [encoded.document for encoded in tokenize(["One.", "Two."], "tok.json")]
     [0, 1]
     """
-    # The generator runs after this call has returned, so each of its steps is a call of its own.
-    pending = _encode(items, load_tokenizer(tokenizer, allow_lossy=allow_lossy))
-    step = public_call(chat_template="the tokenizer")(lambda: next(pending, None))
-    return itertools.chain.from_iterable(iter(step, None))
+    groups = _encode(items, load_tokenizer(tokenizer, allow_lossy=allow_lossy))
+    return itertools.chain.from_iterable(public_iterator(groups, chat_template="the tokenizer"))
 
 
 def sample(streams: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator[T]:
@@ -158,10 +143,11 @@ def sample(streams: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator
     if len(streams) != len(weights):
         raise SettingError(
             f"sample got {plural(len(streams), 'stream')} and {plural(len(weights), 'weight')}: "
-            "give a weight for each"
+            "give a weight for each",
+            "weights",
         )
-    shares = as_shares(check_weights((f"stream {n}", weight) for n, weight in enumerate(weights)))
-    mixer = Mixer([iter(stream) for stream in streams], shares, _size, typical_size=1)
+    _, schedule = parse_mix({f"stream {number}": weight for number, weight in enumerate(weights)})
+    mixer = Mixer(list(map(iter, streams)), schedule.shares_at(0), _size, typical_size=1)
 
     def items() -> Iterator[T]:
         for number, item in mixer:
@@ -184,7 +170,7 @@ def shift(documents: Iterable[Encoded]) -> Iterator[Example]:
 
 
 def mask(examples: Iterable[Example], keep: Callable[[Example], Any]) -> Iterator[Example]:
-    """Take the loss off the targets of `examples` where `keep(example)`, as long as y, is false.
+    """Drop targets of `examples` from the loss. `keep(example)` gives a boolean for each target.
 
     >>> examples = shift([Encoded(np.array([9, 1, 2]))])
     >>> next(mask(examples, lambda example: example.y != 9)).y.tolist()
@@ -214,26 +200,12 @@ def pack(examples: Iterable[Example], seq_len: int, packing: str | None = None) 
     >>> [[part.x.tolist() for part in row.examples] for row in rows]
     [[[9, 1, 2], [9]], [[1, 2]]]
     """
-    check_packing(packing)
-    seq_len = check_int("seq_len", seq_len, 1)
-    slices: Iterator[TokenSlice] = map(
-        _as_slice, _expecting(Example, examples, "pack", after="shift")
-    )
-
-    def rows() -> Iterator[list[TokenSlice]]:
-        packer, rest = Packer("concat", seq_len), slices
-        for item in slices if packing in (None, "concat") else ():
-            if packing is None and item[2] and item[0].y[0] == IGNORE_INDEX:
-                rest = itertools.chain([item], slices)
-                break
-            yield from packer.add([item])
-        if packer.unfinished:
-            yield packer.unfinished
-        yield from _best_fit_rows(rest, seq_len, packing or "best-fit")
-
+    packing = as_choice("packing", packing, (*PACKINGS, None))
+    seq_len = as_count("seq_len", seq_len)
+    slices = map(_as_slice, _expecting(Example, examples, "pack", after="shift"))
     return (
         Row([e if stop - start == len(e.x) else e[start:stop] for e, start, stop in row], seq_len)
-        for row in rows()
+        for row in _packed_rows(slices, seq_len, packing)
     )
 
 
@@ -244,73 +216,94 @@ def collate(rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
     >>> next(collate(rows, batch_size=2)).y.tolist()
     [[1, 2, 9, -100], [-100, -100, -100, -100]]
     """
-    batch_size = check_int("batch_size", batch_size, 1)
+    batch_size = as_count("batch_size", batch_size)
     rows = _expecting(Row, rows, "collate", after="pack")
     for first in itertools.count(0, batch_size):
-        if not (group := list(itertools.islice(rows, batch_size))):
+        group = list(itertools.islice(rows, batch_size))
+        if not group:
             return
-        parts = [((e.x, e.y) for e in row.examples) for row in group]
-        x, y = stack_rows([*parts, *[()] * (batch_size - len(group))], group[0].seq_len)
-        sources, ids = [row.examples[0].source for row in group], range(first, first + len(group))
+        parts = [[(example.x, example.y) for example in row.examples] for row in group]
+        parts += [[]] * (batch_size - len(group))  # empty rows
+        x, y = stack_rows(parts, group[0].seq_len)
+        sources = [row.examples[0].source for row in group]
+        ids = range(first, first + len(group))
         yield Batch(x, y, sources, ids, partial(_segments, group))
 
 
 def prefetch(items: Iterable[T], depth: int = 2) -> Iterator[T]:
-    """Make up to `depth` of `items` ahead in a thread. An error in it is raised here, in its turn.
+    """Make up to `depth` of `items` ahead in a thread. An error there is raised in your loop.
 
     >>> list(prefetch(range(3), depth=2))
     [0, 1, 2]
     """
-    ahead = Prefetcher(iter(items), check_int("depth", depth, 0))
+    ahead = Prefetcher(iter(items), as_count("depth", depth, least=0))
     try:
         yield from ahead
     finally:
         ahead.close()
 
 
+def _packed_rows(
+    slices: Iterator[TokenSlice], seq_len: int, packing: str | None
+) -> Iterator[list[TokenSlice]]:
+    """Pack by `packing`. If that is None, switch from concat to best-fit at a conversation."""
+    if packing in (None, "concat"):
+        packer = Packer("concat", seq_len)
+        for item in slices:
+            example, _, length = item
+            if packing is None and length > 0 and example.y[0] == IGNORE_INDEX:
+                slices = itertools.chain([item], slices)
+                break
+            yield from packer.add([item])
+        if packer.unfinished:
+            yield packer.unfinished
+    yield from _best_fit_rows(slices, seq_len, packing or "best-fit")
+
+
 def _best_fit_rows(
     slices: Iterator[TokenSlice], seq_len: int, packing: str
 ) -> Iterator[list[TokenSlice]]:
-    """Pack a block at a time. What is left out shows at the first cut, and in all at the end."""
+    """Pack one group at a time. Print what is left out at the first cut, and again at the end."""
     packer, rng = Packer(packing, seq_len), random.Random(0)
-    tally, shown = Tally("the stream", seq_len), ""
-    while block := _take(slices, itemgetter(2), _ROWS_PACKED_AT_ONCE * seq_len):
-        examples = [example for example, _, _ in block]
+    counter, printed = LeftOutCounter("the stream", seq_len), ""
+    while group := _take(slices, itemgetter(2), _ROWS_PACKED_AT_ONCE * seq_len):
+        examples = [example for example, _, _ in group]
         edges = np.cumsum([0, *map(len, examples)])
         is_target = np.concatenate([example.y for example in examples]) != IGNORE_INDEX
         stops, left_out = first_rows(is_target, edges[:-1], edges[1:], seq_len)
-        tally.add(left_out)
-        if not shown and tally.left_out.conversations and tally.left_out.kept_targets:
-            say(shown := tally.describe())
+        counter.add(left_out)
+        if not printed and counter.is_worth_a_note:
+            printed = counter.describe()
+            say(printed)
         lengths = (stops - edges[:-1]).tolist()
         rows = packer.add([(e, 0, length) for e, length in zip(examples, lengths, strict=True)])
-        rng.shuffle(rows)  # they come sorted by length
+        rng.shuffle(rows)  # best-fit gives them sorted by length
         yield from rows
-    tally.require_targets()
-    if shown and shown != tally.describe():
-        say(tally.describe())
+    counter.require_targets()
+    if printed and printed != counter.describe():
+        say(counter.describe())
 
 
 def _encode(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
-    numbered, chat_encoder = itertools.starmap(_as_text, enumerate(items)), None
+    """Encode one group of items at a time. A group may have both texts and conversations."""
+    encoder_for = cache(partial(DocumentEncoder.of, tokenizer))
+    numbered = itertools.starmap(_as_text, enumerate(items))
     while group := _take(numbered, lambda t: len(t[1]) + _CHARACTERS_PER_ITEM, _CHARACTERS_AT_ONCE):
-        texts = {number: text for number, text, is_chat in group if not is_chat}
-        chats = {number: text for number, text, is_chat in group if is_chat}
-        documents = _as_documents(tokenizer.encode_documents(list(texts.values())), texts)
-        if chats:
-            from shardmill.tokenizer.chat import ChatEncoder
-
-            chat_encoder = chat_encoder or ChatEncoder(tokenizer)
-            batch, refused = chat_encoder.encode(list(chats.values()))
+        documents = []
+        for chat in (False, True):
+            texts = {number: text for number, text, is_chat in group if is_chat == chat}
+            if not texts:
+                continue
+            batch, refused = encoder_for(chat=chat).encode(list(texts.values()))
             if refused:
-                index, problem = min(refused.items())
-                raise _unusable(list(chats)[index], problem)
-            documents += _as_documents(batch, chats)
-        yield sorted(documents, key=lambda encoded: encoded.document)
+                index = min(refused)
+                raise _unusable(list(texts)[index], refused[index])
+            documents += _as_documents(batch, numbers=texts.keys())
+        yield sorted(documents, key=attrgetter("document"))
 
 
 def _as_text(number: int, item: Any) -> tuple[int, str, bool]:
-    """An item's number, what the encoders take, and whether it is a conversation."""
+    """Return an item's number, its text as a reader would give it, and whether it is a chat."""
     if isinstance(item, str):
         return number, item, False
     if not isinstance(item, list | tuple):
@@ -334,7 +327,7 @@ def _as_documents(batch: TokenBatch, numbers: Iterable[int]) -> list[Encoded]:
 
 def _unusable(number: int, problem: str) -> ShardmillError:
     return ShardmillError(
-        f"item {number} is a conversation that cannot be used: {problem}. "
+        f"item {number} is a conversation that cannot be used: {for_reader(problem)}. "
         "To leave it out, return None for it in format"
     )
 
@@ -349,11 +342,12 @@ def _as_slice(example: Example) -> TokenSlice:
 
 
 def _take(items: Iterator[T], size: Callable[[T], int], total: int) -> list[T]:
-    """The next items, until their sizes reach `total`."""
+    """Return the next items, until their sizes add up to `total`."""
     group = []
     for item in items:
         group.append(item)
-        if (total := total - size(item)) <= 0:
+        total -= size(item)
+        if total <= 0:
             break
     return group
 
@@ -363,6 +357,7 @@ def _size(item: object) -> int:
 
 
 def _expecting(kind: type[T], items: Iterable[T], stage: str, after: str) -> Iterator[T]:
+    """Pass the items on, and refuse any that shows that the stages are in the wrong order."""
     for item in items:
         if not isinstance(item, kind):
             raise ShardmillError(

@@ -1,8 +1,15 @@
-"""From tokens to batches.
+"""The loader turns tokens into batches. `Loader` reads shards, and `TextLoader` reads text files.
 
-A *source* is a sequence of rows, and a small *cursor* decides all the rows that follow it.
-`shard_source` and `text_source` make the rows, shuffled by `order` and filled by `packing`.
-`conversations` keeps each reply in a row with its prompt. `mixing` *plans* each batch by the shares
-that `schedule` gives: which rows of which source, and which of them are one rank's. Only then does
-`reading` fetch the tokens, into a `Batch`. So a loader's `state` is its cursors and a few counts.
+It has three concepts:
+
+- A *source* (rows/) is one dataset, seen as a sequence of rows. `order.py` shuffles the rows, and
+  packing/ decides which tokens go in each.
+- A *cursor* is a few numbers that decide all the rows that a source has still to give. So the
+  loader's state (`state.py`) is little more than one cursor for each source.
+- A *plan* says which rows of which sources make up one batch. `mixing.py` makes the plans, by the
+  weights that `schedule.py` gives. Every rank makes the same plans, and `reading.py` then copies
+  the tokens of that rank's rows into a `Batch`, with the help of fetch/.
+
+`base.py` holds the iteration that both loaders share, and `settings.py` their checked settings.
+`frameworks.py` and adapters/ make a loader work inside other trainers.
 """

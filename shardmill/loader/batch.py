@@ -1,4 +1,4 @@
-"""What a loader yields, and how tokens that are in memory become its x and y."""
+"""`Batch`, which a loader yields, and helpers that make its x and y from tokens in memory."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 IGNORE_INDEX = -100  # what torch's cross_entropy ignores
-PADDING = -1  # in document, source, row_source and row_id
+PADDING = -1  # what document, source, row_source and row_id hold on padding
 
 
 class Segment(NamedTuple):
@@ -28,8 +28,8 @@ class Batch:
 
     Args:
         x: The input tokens, as an int64 array of shape (rows, seq_len). Padding is 0.
-        y: The target of each, or -100 where there is no loss.
-        row_sources: The number of each row's source. Rows past its end are empty.
+        y: The target of each input, or -100 where there is no loss.
+        row_sources: The number of each row's source. Rows beyond this list are empty.
         row_ids: The id of each row within its source.
         segments: A function that gives, for each row, the `Segment` (length, document, source)
             of each document in it. It is called when a field first needs it.
@@ -44,7 +44,7 @@ class Batch:
     device(type='meta')
     """
 
-    # Where the fields that are made later must go.
+    # `to` and `pin_memory` record here where to put the fields that are computed later.
     _device: torch.device | None = None
     _is_pinned = _non_blocking = False
 
@@ -76,7 +76,7 @@ class Batch:
 
     @cached_property
     def position(self) -> torch.Tensor:
-        """How many tokens of the same document stand before each in its row, and 0 on padding."""
+        """Each token's position in its document, counted within this row, and 0 on padding."""
         lengths, documents, _ = self._layout
         positions = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
         positions[np.repeat(documents == PADDING, lengths)] = 0
@@ -84,9 +84,10 @@ class Batch:
 
     @cached_property
     def cu_seqlens(self) -> torch.Tensor:
-        """Where each sequence begins in `x.flatten()`, and then its length, as int32.
+        """Where each sequence begins in `x.flatten()`, followed by the total length, as int32.
 
-        A row's padding is a sequence too, as a kernel leaves garbage in a token outside them all.
+        A row's padding counts as a sequence, because attention kernels leave garbage in the output
+        of a token that is in none.
         """
         lengths = self._layout[0]
         return self._placed(np.append(0, lengths[lengths > 0].cumsum()).astype(np.int32))
@@ -103,11 +104,11 @@ class Batch:
 
     @cached_property
     def row_id(self) -> np.ndarray:
-        """What tells each row from the others of its source, and -1 for an empty row."""
+        """The id of each row within its source, and -1 for an empty row."""
         return self._per_row(self._row_ids)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """A batch with its tensors on `device`, those made later too. This one stays as it is."""
+        """Return a copy whose tensors are on `device`, including those that are computed later."""
         moved = object.__new__(type(self))
         vars(moved).update(vars(self), _device=torch.device(device), _non_blocking=non_blocking)
         for name, tensor in self._tensors().items():
@@ -115,29 +116,31 @@ class Batch:
         return moved
 
     def pin_memory(self) -> "Batch":
-        """Page-lock the tensors, those made later too, for a GPU to copy them unaided."""
+        """Page-lock the tensors, including those computed later, for fast copies to a GPU."""
         for name, tensor in self._tensors().items():
             setattr(self, name, tensor.pin_memory())
         self._is_pinned = True
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy for another process takes the layout, and not the datasets that it comes from."""
+        """Compute the layout now, so that a pickle need not include the datasets."""
         return vars(self) | {"_layout": self._layout, "_segments": None, "_is_pinned": False}
 
     @cached_property
     def _layout(self) -> np.ndarray:
-        """(3, segments): the lengths, documents and sources that cover the batch, row after row."""
+        """The length, document and source of every segment, padding too, as (3, segments)."""
         rows, seq_len = self.x.shape
-        by_row = self._segments()
+        by_row = list(self._segments())
+        by_row += [()] * (rows - len(by_row))  # the empty rows
         segments: list[Segment] = []
-        for row in [*by_row, *[()] * (rows - len(by_row))]:
+        for row in by_row:
             segments += row
             segments.append(Segment(seq_len - sum(part.length for part in row), PADDING, PADDING))
         return np.array(segments, np.int64).T
 
     def _per_row(self, values: Sequence[int]) -> np.ndarray:
-        return np.array([*values, *[PADDING] * (len(self.x) - len(values))], np.int64)
+        padding = [PADDING] * (len(self.x) - len(values))
+        return np.array([*values, *padding], np.int64)
 
     def _as_tensor(self, values: np.ndarray) -> torch.Tensor:
         return self._placed(values.reshape(self.x.shape))
@@ -154,16 +157,11 @@ class Batch:
         return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
 
 
-def empty_rows(rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """x and y that are all padding."""
-    return np.zeros((rows, seq_len), np.int64), np.full((rows, seq_len), IGNORE_INDEX, np.int64)
-
-
 def stack_rows(
     rows: Sequence[Iterable[tuple[np.ndarray, np.ndarray]]], seq_len: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """x and y, padded to (rows, seq_len), from the inputs and targets of each part of each row."""
-    (pad_x,), (pad_y,) = empty_rows(1, seq_len)
+    """Return x and y, padded to (rows, seq_len). Each row is some pairs of inputs and targets."""
+    pad_x, pad_y = np.zeros(seq_len, np.int64), np.full(seq_len, IGNORE_INDEX, np.int64)
     xs, ys = [], []
     for row in rows:
         room = seq_len
@@ -179,7 +177,10 @@ def stack_rows(
 
 
 def next_tokens(tokens: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    """Each token's target is the next one, and the last one's is the delimiter, as in shards."""
+    """Return each token's target, which is the next token, or -100 where `mask` hides that.
+
+    The last token's target is the first token, which is the delimiter, just as in shards.
+    """
     y = np.empty(len(tokens), np.int32)
     y[:-1], y[-1:] = tokens[1:], tokens[:1]
     if mask is not None:

@@ -1,7 +1,8 @@
-"""Which framework is starting to read a loader, as the call stack shows.
+"""Find out, from the call stack, which framework is starting to read a loader.
 
-Lightning holds a batch in reserve and does not say so, which would make every resume skip one. An
-iterable has no other way to know. Nothing here imports a framework, or changes anything in one.
+Lightning fetches each batch one step early and does not say so, which would make every resume skip
+a batch. Only the call stack can tell an iterable that. This module imports no framework, and
+changes nothing in one.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,11 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import get_worker_info
 
+# The modules that we look for on the stack, by the ends of their names.
 _DATALOADER = "torch.utils.data._utils.fetch"
 _STATEFUL_DATALOADER = "stateful_dataloader.stateful_dataloader"
 _ACCELERATE = "accelerate.data_loader"
-# Each is under both lightning.pytorch and pytorch_lightning.
+# Lightning's modules exist under both lightning.pytorch and pytorch_lightning.
 _FETCHER, _COMBINED_LOADER = ".loops.fetchers", ".utilities.combined_loader"
 _TRAINING_LOOPS = ".loops.fit_loop", ".loops.training_epoch_loop"
 _OTHER_LOOPS = ".loops.evaluation_loop", ".loops.prediction_loop"
@@ -26,20 +28,23 @@ _first_epochs: WeakKeyDictionary[object, dict[str, int]] = WeakKeyDictionary()
 
 
 class LightningLoop(NamedTuple):
+    """What the loader needs to know of the Lightning loop that is reading it."""
+
     rank: int
     world_size: int
     trainer: object
     epoch: int
     is_training: bool
-    fetches_ahead: Callable[[], bool]  # which is settled only once it asks for a batch
+    fetches_ahead: Callable[[], bool]  # a function, since it is known only at the first batch
 
     def began_earlier(self, order: str) -> bool:
-        """Record that this order of rows begins now, and say if it began in an earlier epoch."""
+        """Record that this order of rows begins now, and return whether it also began earlier."""
         first = _first_epochs.setdefault(self.trainer, {}).setdefault(order, self.epoch)
         return first < self.epoch
 
 
 def lightning_loop(caller: FrameType | None) -> LightningLoop | None:
+    """Describe the Lightning loop above `caller`, or return None if there is none."""
     frame = _nearest(caller, _FETCHER)
     loop = _nearest(frame, *_TRAINING_LOOPS, *_OTHER_LOOPS)
     if frame is None or loop is None:
@@ -47,12 +52,12 @@ def lightning_loop(caller: FrameType | None) -> LightningLoop | None:
     fetcher, trainer = frame.f_locals["self"], loop.f_locals["self"].trainer
     ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     return LightningLoop(
-        ranks["rank"],
-        ranks["num_replicas"],
-        trainer,
-        trainer.current_epoch,
+        rank=ranks["rank"],
+        world_size=ranks["num_replicas"],
+        trainer=trainer,
+        epoch=trainer.current_epoch,
         is_training=_is_in(loop, *_TRAINING_LOOPS),
-        # The reserve shows it which batch is the last, unless limit_train_batches does.
+        # It fetches ahead to learn which batch is the last, unless limit_train_batches says so.
         fetches_ahead=lambda: fetcher.length is None and hasattr(fetcher, "prefetch_batches"),
     )
 
@@ -62,7 +67,7 @@ def is_stateful_dataloader(caller: FrameType | None) -> bool:
 
 
 def misuse(loader: object, caller: FrameType | None) -> str | None:
-    """Why this caller would lose or repeat batches, and what to do."""
+    """Return an error message if this caller would lose or repeat batches, and otherwise None."""
     if (worker := get_worker_info()) and worker.dataset is loader:
         return "a Loader prefetches by itself, and keeps one state: give num_workers=0"
     if _is_in(caller, _DATALOADER, _ACCELERATE) and _nearest(caller, _ACCELERATE):
@@ -92,10 +97,12 @@ def misuse(loader: object, caller: FrameType | None) -> str | None:
 
 
 def _is_in(frame: FrameType | None, *modules: str) -> bool:
+    """Return whether this frame runs the code of one of these modules."""
     return frame is not None and frame.f_globals.get("__name__", "").endswith(modules)
 
 
 def _nearest(frame: FrameType | None, *modules: str) -> FrameType | None:
+    """Walk up the stack from `frame`, and return the first frame that is in one of the modules."""
     while frame is not None and not _is_in(frame, *modules):
         frame = frame.f_back
     return frame

@@ -1,6 +1,7 @@
 """Batches from token shards: shuffled, mixed, packed, split among ranks and resumable."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -8,24 +9,23 @@ from typing import Any, cast
 import numpy as np
 
 from shardmill.calls import public_call
+from shardmill.checks import as_choice, as_count
 from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.loader.base import BaseLoader
-from shardmill.loader.fetch.row_kernels import LENGTH, START
-from shardmill.loader.mixing import BatchPlan, LoaderState
-from shardmill.loader.packing.packers import check_packing
-from shardmill.loader.reading import BatchShape, check_int
-from shardmill.loader.rows.shards import SOURCE_TYPES, ConcatSource, ShardSource
-from shardmill.loader.schedule import schedule_for
-from shardmill.loader.state import saved_sources
+from shardmill.loader.mixing import BatchPlan, parse_mix
+from shardmill.loader.packing.layout import LENGTH, START
+from shardmill.loader.packing.packers import PACKINGS
+from shardmill.loader.rows.shards import ConcatSource, ShardSource, shard_source
+from shardmill.loader.settings import BatchShape, ShardSettings
+from shardmill.loader.state import LoaderState, saved_sources
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.cache import ShardCache
 from shardmill.shards.same_vocabulary import check_same_vocabulary
-from shardmill.urls import without_secrets
 
 DatasetLike = str | os.PathLike[str] | Dataset
 
-# Past the batch being read, in whole batches: enough to fill a disk's queue, or the network's.
+# Fetch this many rows early, rounded up to whole batches, to keep a disk or a network busy.
 _READ_AHEAD_ROWS = 128
 
 
@@ -41,10 +41,10 @@ class Loader(BaseLoader):
         seq_len: Tokens in a row.
         batch_size: Rows of one step, over all ranks. Each rank gets its slice of them.
         seed: Each seed and epoch has its own order.
-        packing: `"concat"` for windows of the token stream, or `"best-fit"` for whole documents.
-            `"one-per-row"` is best-fit in which no two share a row.
-            By default it is best-fit if any source has a loss mask. Best-fit gives a conversation
-            only its first row, and `sources[i].left_out` counts the rest.
+        packing: `"concat"` for windows of the token stream, `"best-fit"` for whole documents, or
+            `"one-per-row"` for best-fit in which no two documents share a row. The default is
+            best-fit if any source has a loss mask, and otherwise concat. Best-fit gives a
+            conversation only its first row, and `sources[i].left_out` counts the rest.
         rank: This process's number, below `world_size`.
         world_size: The number of processes that share each step. Lightning and
             `TransformersTrainer` set it and `rank`. Elsewhere, several processes must give it.
@@ -52,14 +52,14 @@ class Loader(BaseLoader):
         shuffle: `False` keeps the stored order.
         prefetch: Batches made ahead in a thread. 0 uses no thread.
         pin_memory: Page-lock each batch, if CUDA is present.
-        order: Replaces the shuffle, for a curriculum. It is called with the step when that batch
-            is asked for, and returns the ids of the rows of all ranks, or none to end.
-        position: Make `batch.position` ahead of time too.
-        mmap: `False` reads by position only, for network file systems and files that may shrink.
-        mix_schedule: Later weights, by the tokens seen: `{"8B": [1, 1]}` is a step, and
-            `{"8B..10B": [1, 3]}` a linear ramp. Weights are in the sources' order, or a dict.
+        order: A function that replaces the shuffle, for a curriculum. It gets the step, just when
+            that batch is needed, and returns the row ids for all ranks. No ids end the loop.
+        position: Also compute `batch.position` in the prefetch thread.
+        mmap: `False` reads with no memory maps, for network file systems and files that may shrink.
+        mix_schedule: Later weights, by the tokens seen. `{"8B": [1, 1]}` changes them at once, and
+            `{"8B..10B": [1, 3]}` linearly. Weights are a list in the sources' order, or a dict.
         cache_dir: A folder on a local disk, into which remote shards are copied as rows are read.
-        cache_size: Its limit, such as `"200GB"`. By default, half of the room on its disk.
+        cache_size: The cache's limit, such as `"200GB"`. By default, half of the room on its disk.
 
     >>> import shardmill
     >>> mix = {"shards/web": 0.75, "shards/code": 0.25}
@@ -71,8 +71,6 @@ class Loader(BaseLoader):
     >>> next(resumed).x.equal(next(loader).x)
     True
     """
-
-    _KIND = "Loader"
 
     @public_call(tokenizer="shardmill.open's tokenizer=")
     def __init__(
@@ -97,46 +95,57 @@ class Loader(BaseLoader):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
     ) -> None:
-        check_packing(packing)
+        given_packing = as_choice("packing", packing, (*PACKINGS, None))
+        if order is not None:
+            given_packing = given_packing or "concat"
         shape = BatchShape(seq_len, batch_size, rank, world_size)
-        seq_len, seed, shuffle = shape.seq_len, check_int("seed", seed, 0), bool(shuffle)
-        if cache_dir is None and cache_size is not None:
-            raise SettingError(
-                f"{named('cache_size')} needs {named('cache_dir')}: add or drop one", "cache_size"
-            )
-        cache = None if cache_dir is None else ShardCache(cache_dir, cache_size)
-        weights = _as_weights(sources)
-        names = [without_secrets(str(k.path if isinstance(k, Dataset) else k)) for k in weights]
-        schedule = schedule_for(weights, names, mix_schedule)
-        datasets = [k if isinstance(k, Dataset) else open_dataset(k, split) for k in weights]
-        given = "concat" if order is not None and packing is None else packing
+        seed = as_count("seed", seed, least=0)
+        cache = _open_cache(cache_dir, cache_size)
+        mix, schedule = parse_mix(_as_weights(sources), mix_schedule)
+        datasets = [_open(source.location, split) for source in mix]
+
         has_mask = any(data.shards.has_mask for data in datasets)
-        packing = given or ("best-fit" if has_mask else "concat")
-        common = seq_len, seed, shuffle, bool(mmap), False, rank != 0
-        opened = tuple(
-            SOURCE_TYPES[packing](name, data.cached_in(cache), *common)
-            for name, data in zip(names, datasets, strict=True)
+        settings = ShardSettings(
+            seq_len=shape.seq_len,
+            packing=given_packing or ("best-fit" if has_mask else "concat"),
+            seed=seed,
+            shuffle=bool(shuffle),
         )
-        if len(opened) > 1:
+        row_sources = tuple(
+            shard_source(source.name, data.cached_in(cache), settings, use_mmap=bool(mmap))
+            for source, data in zip(mix, datasets, strict=True)
+        )
+        if len(datasets) > 1:
             check_same_vocabulary(datasets)
-        unnamed = [source.name for source in opened if source.data.vocabulary is None]
-        self._unnamed = unnamed if len(unnamed) < len(opened) else []
-        if order is not None and (len(opened) > 1 or packing != "concat" or epochs):
-            raise SettingError("order= needs one source, concat packing and no epochs=")
+        # Sources that name no vocabulary are refused at the first batch, if others do name one.
+        unnamed = [source.name for source in row_sources if source.data.vocabulary is None]
+        self._of_unknown_vocabulary = unnamed if len(unnamed) < len(row_sources) else []
+
         self._order = order
-        for source in opened:
-            if source.data.num_tokens <= seq_len and rank == 0:
-                say(
-                    f"the {source.data.split} split of {source.name} has {source.data.num_tokens} "
-                    f"tokens, too few to fill a row of {seq_len}: the rest is padding"
+        read_ahead = math.ceil(_READ_AHEAD_ROWS / shape.local_rows)
+        if order is not None:
+            if len(datasets) > 1 or settings.packing != "concat" or epochs:
+                raise SettingError(
+                    "order= needs one source, concat packing and no epochs=", "order"
                 )
-        settings = {"seq_len": seq_len, "packing": packing, "seed": seed, "shuffle": shuffle}
-        settings["continue_conversations"] = False
-        depth, ahead = prefetch, -(-_READ_AHEAD_ROWS // shape.local_rows)
-        if order is not None:  # a curriculum chooses from the latest losses, so never early
-            depth = ahead = 0
-        more = epochs, depth, pin_memory, position, ahead
-        super().__init__(opened, schedule, shape, settings, *more, given_packing=given)
+            prefetch = read_ahead = 0  # a curriculum chooses by the latest losses, so never early
+        super().__init__(
+            row_sources,
+            schedule,
+            settings,
+            shape,
+            global_rows=shape.batch_size,
+            given_packing=given_packing,
+            epochs=epochs,
+            prefetch=prefetch,
+            read_ahead=read_ahead,
+            pin_memory=pin_memory,
+            position=position,
+        )
+        if shape.rank == 0:
+            self._report_short_sources()
+        else:
+            self.silence()
 
     @property
     def sources(self) -> tuple[ShardSource, ...]:
@@ -145,34 +154,45 @@ class Loader(BaseLoader):
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from what `state_dict` gave. The batch size and the weights may have changed."""
-        is_new = state == self.from_start().state_dict()
+        has_begun = state != self.from_start().state_dict()
         super().load_state_dict(state)
-        if not is_new:  # a mix that has begun goes on as it was
-            saved = [it.to_json() for it in saved_sources(state)]
-            begun = {s.name for s in self.sources if any(map(s.matches, saved))}
-            self._unnamed = [name for name in self._unnamed if name not in begun]
+        if has_begun:  # a source that is already part of the mix may stay in it
+            saved = saved_sources(state)
+            in_mix = {each.name for each in self.sources if any(it.is_of(each) for it in saved)}
+            unknown = self._of_unknown_vocabulary
+            self._of_unknown_vocabulary = [name for name in unknown if name not in in_mix]
 
     def positions(self, sources: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each step to come, where in these sources the slices of its `x` start and stop.
+        """Yield, for each batch to come, the ranges of tokens that it takes from these sources.
 
-        It serves the package itself, and may change.
+        Each item is an array of starts and an array of stops. This is for `trace`, and may change.
         """
         for plan in self._plans():
-            found = [np.zeros((0, 4), np.int64)]
-            for planned, start, stop in (rows for n in sources for rows in plan.rows.get(n, ())):
-                slices, edges = planned.layout
-                found.append(slices[edges[start] : edges[stop]])
-            starts, lengths = np.concatenate(found)[:, [START, LENGTH]].T
+            slices = [np.zeros((0, 4), np.int64)]
+            for number in sources:
+                for planned, start, stop in plan.rows.get(number, ()):
+                    slices.append(planned.layout.slices_of(start, stop))
+            starts, lengths = np.concatenate(slices)[:, [START, LENGTH]].T
             yield starts, starts + lengths
 
+    def _report_short_sources(self) -> None:
+        seq_len = self._shape.seq_len
+        for source in self.sources:
+            if source.data.num_tokens <= seq_len:
+                say(
+                    f"the {source.data.split} split of {source.name} has {source.data.num_tokens} "
+                    f"tokens, too few to fill a row of {seq_len}: the rest is padding"
+                )
+
     def _check_before_reading(self) -> None:
+        # Validation needs no rank: if every rank scores all rows, each still gets the right loss.
         if any(source.data.split != "val" for source in self.sources):
-            self._shape.require_rank()  # ranks that each validate on all rows get the right loss
-        if self._unnamed:
+            self._shape.require_rank()
+        if self._of_unknown_vocabulary:
             raise SettingError(
-                f"{self._unnamed[0]} does not name its vocabulary, and is mixed with data that "
-                "does. If it is the same, say so with shardmill.open's tokenizer=, or with "
-                f"train's {named('tokenizer')}",
+                f"{self._of_unknown_vocabulary[0]} does not name its vocabulary, and is mixed with "
+                "data that does. If it is the same, say so with shardmill.open's tokenizer=, or "
+                "with `shardmill train --tokenizer`",
                 "tokenizer",
             )
 
@@ -184,19 +204,36 @@ class Loader(BaseLoader):
 
 
 def _as_weights(sources: DatasetLike | Mapping[Any, float]) -> Mapping[Any, float]:
+    """Return the `sources` argument as a dict, whose keys are never split at a colon."""
     if isinstance(sources, str | os.PathLike | Dataset):
         return {sources: 1.0}
     if not isinstance(sources, Mapping):
         raise SettingError(
             f"sources is a {type(sources).__name__}: give one path, or weights such as "
-            "{'web/': 0.9, 'code/': 0.1}"
+            "{'web/': 0.9, 'code/': 0.1}",
+            "sources",
         )
     return sources
+
+
+def _open(location: str | Dataset, split: str) -> Dataset:
+    return location if isinstance(location, Dataset) else open_dataset(location, split)
+
+
+def _open_cache(folder: str | os.PathLike[str] | None, size: int | str | None) -> ShardCache | None:
+    if folder is not None:
+        return ShardCache(folder, size)
+    if size is not None:
+        raise SettingError(
+            f"{named('cache_size')} needs {named('cache_dir')}: add or drop one", "cache_size"
+        )
+    return None
 
 
 def _ordered_plans(
     source: ConcatSource, state: LoaderState, batch_size: int, order: Callable[[int], np.ndarray]
 ) -> Iterator[BatchPlan]:
+    """Yield the plans of batches whose rows the user's `order` function chooses."""
     for step in itertools.count(state.step):
         ids = np.asarray(order(step))
         if ids.size == 0:
@@ -207,6 +244,6 @@ def _ordered_plans(
                 f"order({step}) must give up to {batch_size} row ids from 0 to "
                 f"{source.rows_per_epoch - 1}, and gave {np.array2string(ids, threshold=8)}"
             )
-        rows = source.plan_rows(ids.astype(np.int64), source.start), 0, len(ids)
+        planned = source.plan_rows(ids.astype(np.int64), source.start)
         state = state._replace(step=step + 1, rows=state.rows + batch_size)
-        yield BatchPlan([0] * len(ids), {0: [rows]}, state)
+        yield BatchPlan(sources=[0] * len(ids), rows={0: [(planned, 0, len(ids))]}, state=state)

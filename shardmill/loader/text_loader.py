@@ -1,32 +1,30 @@
 """Batches straight from text, tokenized as they are needed."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, cast
 
-from shardmill.errors import SettingError, ShardmillError
+from shardmill.checks import as_choice, as_count, as_number
+from shardmill.errors import ShardmillError
 from shardmill.loader.base import BaseLoader
-from shardmill.loader.packing.packers import check_packing
-from shardmill.loader.reading import BatchShape, check_int
+from shardmill.loader.mixing import parse_mix
+from shardmill.loader.packing.packers import PACKINGS
 from shardmill.loader.rows.text import TextSource
-from shardmill.loader.schedule import schedule_for
+from shardmill.loader.settings import BatchShape, TextSettings
 from shardmill.loader.state import saved_sources
-from shardmill.readers import ReadOptions, list_inputs, without_secrets
+from shardmill.readers import ReadOptions, list_inputs
 from shardmill.readers.finding.listing import check_sources
 from shardmill.readers.splits import ignore_splits_advice
 from shardmill.tokenizer import Tokenizer
 
 
 class TextLoader(BaseLoader):
-    """Like `Loader`, over any sources that prep reads, each with its share of the tokens.
+    """The loader of `train --text`. It is like `Loader`, but reads any input that prep takes.
 
-    Each rank has rows and a state of its own, so a state resumes only at the same world size.
-    A source's val files are its val split. Without any, val is the rows that say so, and
-    `val_fraction` of the others. `batch.document` counts the documents that this rank has read
-    from that source.
+    Each rank has its own rows and its own state, so a state resumes only at the same world size.
+    If a source has val files, they are its val split. Otherwise the val split is the rows that say
+    they are val, and `val_fraction` of the others. A document's number in `batch.document` is how
+    many documents this rank had read from that source before it.
     """
-
-    _KIND = "TextLoader"
 
     def __init__(
         self,
@@ -48,53 +46,47 @@ class TextLoader(BaseLoader):
         position: bool = False,
         mix_schedule: Any = None,
     ) -> None:
-        check_packing(packing)
-        if split not in ("train", "val"):
-            raise SettingError(f"text has the splits 'train' and 'val', not {split!r}")
-        if not 0 <= val_fraction < 1:
-            raise SettingError(f"val_fraction is {val_fraction}: give 0 or more, and below 1")
+        given_packing = as_choice("packing", packing, (*PACKINGS, None))
+        as_number("val_fraction", val_fraction, zero=True, below=1)
         shape = BatchShape(seq_len, batch_size, rank, world_size)
-        seq_len, rank, world_size = shape.seq_len, shape.rank, shape.world_size
-        seed, options = check_int("seed", seed, 0), options or ReadOptions()
-        names = [without_secrets(os.fspath(source)) for source in sources]
-        if "val" in (held_out := check_sources(names, options)):
-            raise ShardmillError(
-                f"{names[held_out.index('val')]} is validation data, by its name. Name its folder "
-                f"to validate on it. {ignore_splits_advice()}"
-            )
-        schedule = schedule_for(sources, names, mix_schedule)
-        given, packing = packing, packing or ("best-fit" if options.chat else "concat")
-        common = tokenizer, options, split, val_fraction, packing, seq_len, seed, rank, world_size
-        quiet = rank != 0
-        opened = tuple(
-            TextSource(name, list_inputs([at], options), *common, False, quiet)
-            for name, at in zip(names, sources, strict=True)
+        options = options or ReadOptions()
+        settings = TextSettings(
+            world_size=shape.world_size,
+            rank=shape.rank,
+            seq_len=shape.seq_len,
+            packing=given_packing or ("best-fit" if options.chat else "concat"),
+            seed=as_count("seed", seed, least=0),
+            split=as_choice("split", split, ("train", "val")),
+            val_fraction=val_fraction,
+            vocabulary=tokenizer.fingerprint,
+            delimiter=tokenizer.delimiter,
+            reading=_options_to_save(options),
         )
-        for source in opened if split == "train" and rank == 0 else ():
-            source.listing.say_left_out("val", "test")
-        # Only the options that differ from the default, so that a state outlives a new one. Never
-        # on_error or ignore_splits, so that a run which has stopped can go on with them.
-        usual = ReadOptions(
-            on_error=options.on_error, ignore_splits=options.ignore_splits
-        ).to_dict()
-        settings = {
-            "world_size": world_size,
-            "rank": rank,
-            "seq_len": seq_len,
-            "packing": packing,
-            "continue_conversations": False,
-            "seed": seed,
-            "split": split,
-            "val_fraction": val_fraction,
-            "vocabulary": tokenizer.fingerprint,
-            "delimiter": tokenizer.delimiter,
-            "reading": {k: v for k, v in options.to_dict().items() if v != usual.get(k)},
-        }
-        local = BatchShape(seq_len, shape.local_rows)
-        more, rows = (epochs, prefetch, pin_memory, position), shape.batch_size
+        mix, schedule = parse_mix(sources, mix_schedule)
+        _refuse_val_source([source.name for source in mix], options)
+        row_sources = tuple(
+            TextSource(it.name, list_inputs([it.location], options), tokenizer, options, settings)
+            for it in mix
+        )
         super().__init__(
-            opened, schedule, local, settings, *more, step_rows=rows, given_packing=given
+            row_sources,
+            schedule,
+            settings,
+            BatchShape(shape.seq_len, shape.local_rows),  # each rank plans only its own rows
+            global_rows=shape.batch_size,
+            given_packing=given_packing,
+            epochs=epochs,
+            prefetch=prefetch,
+            read_ahead=0,
+            pin_memory=pin_memory,
+            position=position,
         )
+        self._rank, self._world_size = shape.rank, shape.world_size
+        if shape.rank != 0:
+            self.silence()
+        elif split == "train":
+            for source in row_sources:
+                source.listing.say_left_out("val", "test")
 
     @property
     def sources(self) -> tuple[TextSource, ...]:
@@ -102,16 +94,36 @@ class TextLoader(BaseLoader):
 
     def saved_names(self, state: Any) -> list[str]:
         """Return the names that this loader's sources have in a saved state, even if they moved."""
-        saved = saved_sources(state)
-        return [it.name for it in saved if any(s.matches(it.to_json()) for s in self._sources)]
+        saved = saved_sources(state, self._sources)
+        return [each.name for each in saved if any(map(each.is_of, self._sources))]
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from this rank's state, or from a list of the states of all ranks."""
         if isinstance(state, list):
-            if len(state) != self._settings["world_size"]:
+            if len(state) != self._world_size:
                 raise ShardmillError(
                     f"streamed text resumes only at the same world size, which was {len(state)} "
-                    f"and is now {self._settings['world_size']}. To change it, train from shards"
+                    f"and is now {self._world_size}. To change it, train from shards"
                 )
-            state = state[self._settings["rank"]]
+            state = state[self._rank]
         super().load_state_dict(state)
+
+
+def _options_to_save(options: ReadOptions) -> dict[str, Any]:
+    """Return the reading options that must stay the same when a state is resumed.
+
+    Defaults are left out, so that a state still resumes after a release adds an option. So are
+    `on_error` and `ignore_splits`, so that a run which stopped at an error can go on with them.
+    """
+    usual = ReadOptions(on_error=options.on_error, ignore_splits=options.ignore_splits).to_dict()
+    return {key: value for key, value in options.to_dict().items() if value != usual.get(key)}
+
+
+def _refuse_val_source(names: list[str], options: ReadOptions) -> None:
+    """Refuse to train on a source such as val.jsonl that is named beside train.jsonl."""
+    splits = check_sources(names, options)
+    if "val" in splits:
+        raise ShardmillError(
+            f"{names[splits.index('val')]} is validation data, by its name. Name its folder "
+            f"to validate on it. {ignore_splits_advice()}"
+        )

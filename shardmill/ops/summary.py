@@ -127,7 +127,7 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
 
 def _choices(encoder: TextEncoder, delimiter: int) -> list[str]:
     """The delimiter and the chat template that were used."""
-    tokenizer, chat = encoder.tokenizer, encoder.chat
+    tokenizer, chat = encoder.documents.tokenizer, encoder.documents.chat
     name = tokenizer.decode([delimiter])
     line = f"delimiter {name if name.isprintable() else ascii(name)} ({delimiter})"
     roles = {"BOS": tokenizer.bos_token, "EOS": tokenizer.eos_token}

@@ -183,12 +183,12 @@ def test_a_shard_cut_short_while_in_use_is_an_error_that_skips_nothing(tmp_path)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"seq_len": 0}, "seq_len is 0"),
-        ({"batch_size": 2.5}, "batch_size is 2.5"),
+        ({"seq_len": 0}, "seq_len: 0 is not"),
+        ({"batch_size": 2.5}, "batch_size: 2.5 is not"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
         ({"batch_size": 2, "world_size": 3}, "at least 3"),
         ({"packing": "bestfit"}, "concat, best-fit"),
-        ({"epochs": 0}, "epochs is 0"),
+        ({"epochs": 0}, "epochs: 0 is not"),
         ({"order": lambda _: np.array([10**9])}, "row ids from 0 to"),
         ({"order": lambda _: np.array([0]), "packing": "best-fit"}, "concat packing"),
     ],

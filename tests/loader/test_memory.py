@@ -9,7 +9,7 @@ import pytest
 
 from shardmill import Loader
 from shardmill.loader.fetch import mapped
-from shardmill.loader.rows import text as text_source
+from shardmill.loader.rows import partitions
 from shardmill.loader.text_loader import TextLoader
 from shardmill.shards.formats import llmc
 from tests.loader.helpers import dataset, tokenizer, write_jsonl
@@ -51,7 +51,7 @@ def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, packing):
 
 @pytest.mark.slow
 def test_streaming_more_text_takes_no_more_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_source, "_BUFFER_CHARACTERS", 100_000)
+    monkeypatch.setattr(partitions, "_BUFFER_CHARACTERS", 100_000)
 
     def peak(rows):
         path = write_jsonl(tmp_path / f"{rows}.jsonl", [{"text": "ab " * 700}] * rows)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill import ShardmillError
-from shardmill.loader.rows import text as text_source
+from shardmill.loader.rows import partitions
 from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import ReadOptions
 from tests.loader.helpers import (
@@ -36,9 +36,9 @@ layouts = st.sampled_from(["parquet", "jsonl", "gzip", "files"])
 @pytest.fixture
 def small_buffers(monkeypatch):
     """So that a few kilobytes have as many partitions and buffers as a large corpus."""
-    monkeypatch.setattr(text_source, "_PARTITION_BYTES", 400)
-    monkeypatch.setattr(text_source, "_BUFFER_CHARACTERS", 4000)
-    monkeypatch.setattr(text_source, "_CHARACTERS_PER_PARTITION", 500)
+    monkeypatch.setattr(partitions, "_PARTITION_BYTES", 400)
+    monkeypatch.setattr(partitions, "_BUFFER_CHARACTERS", 4000)
+    monkeypatch.setattr(partitions, "_CHARACTERS_PER_PARTITION", 500)
 
 
 @pytest.fixture(scope="module")

@@ -152,7 +152,7 @@ def test_streamed_text_skips_copies_of_its_val_files(fitted):
 
 def test_streamed_sources_from_the_shells_star_are_refused(fitted):
     sources = {"files/train.jsonl": 1, "files/validation.jsonl": 1}
-    with pytest.raises(shardmill.ShardmillError, match="--ignore-splits"):
+    with pytest.raises(shardmill.ShardmillError, match="ignore_splits=True"):
         TextLoader(sources, shardmill.load_tokenizer(fitted))
 
 

@@ -1,4 +1,4 @@
-"""A batch as the keywords of a transformers model, and a check that the model heeds them."""
+"""Turn a batch into the arguments of a transformers model, and check that the model uses them."""
 
 from typing import Any
 
@@ -9,20 +9,20 @@ import torch.nn.functional as F
 from shardmill.errors import SettingError
 from shardmill.loader.batch import IGNORE_INDEX, Batch, Segment
 
-_PROBE_LENGTH = 4  # of each of the two documents
+_PROBE_LENGTH = 4  # tokens in each of the probe's two documents
 
 
 def model_inputs(batch: Batch) -> dict[str, Any]:
     return {
         "input_ids": batch.x,
         "shift_labels": batch.y,
-        # A model has no loss without these. Column 0 is never a target: with the last one there,
-        # even a Trainer that counts the labels gets the number of targets.
+        # A model computes no loss without `labels`. Their column 0 is never used as a target. We
+        # roll the last target into it, so that a Trainer that counts labels gets the right count.
         "labels": batch.y.roll(1, dims=1),
         # Positions keep documents apart, but only with no attention_mask and no cache.
         "position_ids": batch.position,
         "use_cache": False,
-        # Flash attention reads positions only in a batch of one row.
+        # Flash attention needs these, because it reads positions only in a batch of one row.
         "cu_seq_lens_q": batch.cu_seqlens,
         "cu_seq_lens_k": batch.cu_seqlens,
         "max_length_q": batch.max_seqlen,
@@ -30,10 +30,12 @@ def model_inputs(batch: Batch) -> dict[str, Any]:
     }
 
 
-def check_model(model: torch.nn.Module, name: str, device: torch.device, is_mixed: bool) -> bool:
+def check_model(
+    model: torch.nn.Module, name: str, device: torch.device, is_mixed_precision: bool
+) -> bool:
     """Refuse a model with a wrong loss, and return whether it keeps packed documents apart.
 
-    It runs two short rows, since a model drops the keywords that it does not know in silence.
+    This runs the model on two short rows, because a model silently drops unknown arguments.
     """
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -45,23 +47,26 @@ def check_model(model: torch.nn.Module, name: str, device: torch.device, is_mixe
     finally:
         for module, was_training in modes.items():
             module.training = was_training
-    if (logits := output.get("logits")) is None:  # a fused loss makes none
+    if (logits := output.get("logits")) is None:  # a fused loss returns no logits to check
         return True
-    is_half = is_mixed or logits.dtype != torch.float32
+    is_half = is_mixed_precision or logits.dtype != torch.float32
     logits = logits.float()
     expected = F.cross_entropy(logits.flatten(0, 1), batch.y.flatten(), reduction="sum")
-    # Loosely, since a mixture of experts adds a loss of its own.
+    # The comparison is loose, because a mixture of experts adds a loss of its own.
     if not output["loss"] > 0.75 * expected and expected.isfinite():
         raise SettingError(
             f"the loss of {name} ignores shift_labels or num_items_in_batch: use a causal language "
             "model that passes its **kwargs on to its loss_function"
         )
-    first, second = (logits[0] - logits[1]).abs().mean(1).view(2, -1).amax(1)
-    return not second > first * (0.05 if is_half else 0.001)
+    # The rows differ only in their first document, so the second one's logits should agree.
+    difference = (logits[0] - logits[1]).abs().mean(1)
+    in_first, in_second = difference.view(2, _PROBE_LENGTH).amax(1)
+    tolerance = 0.05 if is_half else 0.001
+    return not in_second > in_first * tolerance
 
 
 def _probe() -> Batch:
-    """Two rows that differ only in the first of their two documents.
+    """Return two rows that differ only in the first of their two documents.
 
     Only the last token has a target, which a model that shifts the labels itself would lose.
     """

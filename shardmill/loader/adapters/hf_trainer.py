@@ -14,7 +14,7 @@ from shardmill.loader.adapters.hf_inputs import check_model, model_inputs
 from shardmill.loader.base import BaseLoader
 from shardmill.loader.batch import Batch
 
-_STATE_KEY = "shardmill.Loader"  # among the stateful_callbacks of trainer_state.json
+_STATE_KEY = "shardmill.Loader"  # its key among the stateful_callbacks of trainer_state.json
 
 
 class TransformersTrainer(Trainer):
@@ -38,29 +38,29 @@ class TransformersTrainer(Trainer):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._loader_state = _LoaderState()
-        # First, since another callback may save a checkpoint.
-        self.callback_handler.callbacks.insert(0, self._loader_state)
+        self._state_callback = _StateCallback()
+        # It must run first, because another callback may save a checkpoint.
+        self.callback_handler.callbacks.insert(0, self._state_callback)
         self._is_model_checked = self._packs_conversations = self._shares_rows = False
         self._eval_sums: list[torch.Tensor] = []  # (summed loss, targets) of each batch
-        named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {0: self.eval_dataset}
-        for dataset in named.values():
-            if isinstance(dataset, BaseLoader):  # now, and not at the first evaluation
-                self._take_for_evaluation(dataset)
+        given = self.eval_dataset
+        for dataset in given.values() if isinstance(given, dict) else [given]:
+            if isinstance(dataset, BaseLoader):  # find a mistake now, not at the first evaluation
+                self._set_up_for_evaluation(dataset)
 
     def get_train_dataloader(self) -> Any:
         loader = self.train_dataset
         if not isinstance(loader, BaseLoader):
-            self._loader_state.follow(None)
+            self._state_callback.follow(None)
             return super().get_train_dataloader()
-        self._take(loader)
+        self._set_up(loader)
         self._match_batch_size(loader)
-        self._loader_state.follow(loader)
+        self._state_callback.follow(loader)
         return _Inputs(loader, self.model)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Inputs):
-            return dataloader  # its state has been loaded
+            return dataloader  # it has loaded its state, so there is nothing to skip
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def compute_loss(
@@ -79,7 +79,8 @@ class TransformersTrainer(Trainer):
         return result
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-        self._eval_sums, is_before_training = [], not self.accelerator._models
+        self._eval_sums = []
+        is_before_training = not self.accelerator._models
         output = super().evaluation_loop(dataloader, *arguments, **keywords)
         if is_before_training:
             self._forget_preparation()
@@ -91,12 +92,12 @@ class TransformersTrainer(Trainer):
         return output
 
     def _inner_training_loop(self, batch_size: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        """Keep Trainer from skipping batches, also in releases with no `get_resumed_dataloader`.
+        """Keep Trainer from skipping batches, even if it has no `get_resumed_dataloader`.
 
-        Those obey only `ignore_data_skip`, and have read it by `on_train_begin`. The user's value
-        is put back there, before anything logs or saves it.
+        Such older releases obey only `ignore_data_skip`, so we set that. They have read it by
+        `on_train_begin`, where we restore the user's value before anything logs or saves it.
         """
-        given = self._loader_state.ignore_data_skip = self.args.ignore_data_skip
+        given = self._state_callback.ignore_data_skip = self.args.ignore_data_skip
         has_hook = hasattr(Trainer, "get_resumed_dataloader")
         if isinstance(self.train_dataset, BaseLoader) and not has_hook:
             self.args.ignore_data_skip = True
@@ -108,13 +109,13 @@ class TransformersTrainer(Trainer):
     def _get_dataloader(self, dataset: Any, *arguments: Any, **keywords: Any) -> Any:
         if not isinstance(dataset, BaseLoader):
             return super()._get_dataloader(dataset, *arguments, **keywords)
-        self._take_for_evaluation(dataset)
+        self._set_up_for_evaluation(dataset)
         return _Inputs(dataset.from_start(), self.model)
 
     def _forget_preparation(self) -> None:
         """Let `train` wrap the model in DDP, which averages the ranks' gradients.
 
-        Evaluation prepares the model without DDP, and accelerate prepares no model twice.
+        Evaluation prepares the model without DDP, and accelerate never prepares a model twice.
         """
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         if self.accelerator.num_processes > 1 and not is_sharded:
@@ -123,8 +124,10 @@ class TransformersTrainer(Trainer):
             self.model_wrapped = self.model
 
     def _check_model(self, model: Any) -> None:
+        """Refuse, or point out, a model that lets packed documents attend to each other."""
         name = type(self.accelerator.unwrap_model(model)).__name__
-        if check_model(model, name, self.args.device, self.args.bf16 or self.args.fp16):
+        is_mixed_precision = self.args.bf16 or self.args.fp16
+        if check_model(model, name, self.args.device, is_mixed_precision):
             return
         problem = f"{name} does not keep packed documents apart: each sees those before it"
         if self._packs_conversations:
@@ -135,7 +138,8 @@ class TransformersTrainer(Trainer):
         if self._shares_rows:
             say_once(f"{problem} in its row, as in GPT-2's training")
 
-    def _take(self, loader: BaseLoader) -> None:
+    def _set_up(self, loader: BaseLoader) -> None:
+        """Refuse settings that would spoil the loader's batches, and give the loader its rank."""
         self._packs_conversations |= loader.packs_conversations_by_default
         self._shares_rows |= loader.shares_rows
         if self.args.n_gpu > 1:
@@ -152,19 +156,19 @@ class TransformersTrainer(Trainer):
             )
         accelerator = self.accelerator
         config = getattr(accelerator, "parallelism_config", None)
-        shares_rows = self.get_tp_size() > 1 or (config and config.non_data_parallel_size > 1)
-        if not shares_rows:
-            loader.join(accelerator.process_index, accelerator.num_processes, "Trainer")
+        is_model_parallel = self.get_tp_size() > 1 or (config and config.non_data_parallel_size > 1)
+        if not is_model_parallel:
+            loader.take_rank(accelerator.process_index, accelerator.num_processes, "Trainer")
         elif not loader.shape.has_rank:
             raise SettingError(
                 "with tensor or context parallelism, several processes need the same rows: give "
                 "the Loader the rank= and world_size= of the data-parallel group"
             )
 
-    def _take_for_evaluation(self, loader: BaseLoader) -> None:
+    def _set_up_for_evaluation(self, loader: BaseLoader) -> None:
         if loader.is_endless:
             raise SettingError("the Loader to evaluate on never ends: give it epochs=1")
-        self._take(loader)
+        self._set_up(loader)
         if loader.shape.batch_size % loader.shape.world_size:
             raise SettingError(
                 "Trainer evaluates with the same number of rows on each rank: make the Loader's "
@@ -172,7 +176,7 @@ class TransformersTrainer(Trainer):
             )
 
     def _match_batch_size(self, loader: BaseLoader) -> None:
-        """The loader decides. Trainer needs the number for its speeds, and for DeepSpeed."""
+        """Give Trainer the loader's batch size, which it needs for its speeds and for DeepSpeed."""
         shape, given = loader.shape, self.args.per_device_train_batch_size
         rows = -(-shape.batch_size // shape.world_size)
         if given == rows:
@@ -189,11 +193,11 @@ class TransformersTrainer(Trainer):
 
 
 class _Inputs:
-    """A loader's batches as a model's keywords. Once it has run out, it does not start over."""
+    """Yields a loader's batches as a model's arguments. It does not start over at the end."""
 
     def __init__(self, loader: BaseLoader, model: Any) -> None:
         self._loader, self._vocab_size = loader, math.inf
-        with contextlib.suppress(AttributeError, NotImplementedError):  # not every model says
+        with contextlib.suppress(AttributeError, NotImplementedError):  # not every model has them
             self._vocab_size = model.get_input_embeddings().num_embeddings
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -208,15 +212,17 @@ class _Inputs:
         return model_inputs(batch)
 
 
-class _LoaderState(TrainerCallback):
+class _StateCallback(TrainerCallback):
     """Keeps the loader's state in Trainer's own, so that both are saved in one file."""
 
     _loader: BaseLoader | None = None
     ignore_data_skip = False  # as the user gave it
 
     def follow(self, loader: BaseLoader | None) -> None:
+        """Save this loader's state from now on. A new run restarts from the state it has now."""
         if loader is not self._loader:
-            self._loader, self._first = loader, None if loader is None else loader.state_dict()
+            self._loader = loader
+            self._initial_state = None if loader is None else loader.state_dict()
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         args.ignore_data_skip = self.ignore_data_skip
@@ -228,7 +234,7 @@ class _LoaderState(TrainerCallback):
                 "the checkpoint has no state of a Loader, since TransformersTrainer did not write "
                 "it: to start the data afresh, give ignore_data_skip=True"
             )
-        self._loader.load_state_dict(saved or self._first)
+        self._loader.load_state_dict(saved or self._initial_state)
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self._loader is not None:

@@ -1,1 +1,7 @@
-"""TO WRITE: the concepts of this folder."""
+"""Fetching copies the tokens of planned rows from shards into a batch.
+
+`mapped.py` reads local files, through memory maps where it can. Its loops are compiled:
+`row_kernels.py` fills rows, and `file_kernels.py` reads bytes and verifies their checksums.
+`remote.py` has the same methods for shards on a server. Both can *read ahead*, which starts to
+fetch rows some batches before they are needed.
+"""

@@ -1,6 +1,8 @@
-"""Compiled reads from a stream's files. A file that has checksums is checked as it is read.
+"""Compiled reads from a stream's files, which verify checksums wherever a file has them.
 
-`files` has a row for each file of the stream, with the columns that are named below.
+A file is checked in *checksum blocks* of BLOCK_BYTES, and a second file holds the sum of each.
+Kernels cannot use Python objects, so all that they know of the files is in one table of integers,
+`files`. It has a row for each file of the stream, and the columns that are named below.
 """
 
 import mmap
@@ -12,18 +14,22 @@ from numba import types
 from shardmill.jit import kernel
 from shardmill.storage.checksums import BLOCK_BYTES, SUM
 
-# The stream's position after the file, and the byte at which position 0 would lie in it.
-STOP, ORIGIN = 0, 1
-# The file's size, or 0 if it is not checked; the salt of its sums; and their offset in their file.
-SIZE, SALT, SUMS_OFFSET = 2, 3, 4
-# Two groups of columns follow: for the file itself, and for the file that has its sums.
+STOP = 0  # the position in the stream at which this file's items end
+ORIGIN = 1  # the byte offset at which the stream's position 0 would lie in this file
+SIZE = 2  # the file's size in bytes, or 0 if it is not checked
+SALT = 3  # what its sums are XORed with
+SUMS_OFFSET = 4  # the byte offset of its sums in the file that holds them
+# Two groups of five columns follow. One describes the file itself, and one the file of its sums.
 DATA, SUMS, COLUMNS = 5, 10, 15
-# In a group: the byte at which the map ends, the address of byte 0, and its window in `requested`.
-MAP_END, ADDRESS, FIRST_WINDOW = 0, 1, 2
-# The descriptor, or -1 if the file is opened for each use, and the address of its path.
-DESCRIPTOR, PATH = 3, 4
+# These are offsets within a group.
+MAP_END = 0  # the byte at which the memory map ends
+ADDRESS = 1  # the address that the file's byte 0 would have in the map
+FIRST_WINDOW = 2  # the index that the file's window 0 would have in `requested`
+DESCRIPTOR = 3  # the open file, or -1 if it must be opened for each read
+PATH = 4  # the address of its path, as a C string
 
-WINDOW_BYTES = 1 << 16  # a map is read ahead in windows, each once. A page fault maps as much
+# A map is read ahead in windows of this size, and each only once. One page fault maps as much.
+WINDOW_BYTES = 1 << 16
 
 _SUM_BYTES, _BLOCK_WORDS, _BLOCKS_AT_ONCE = SUM.itemsize, BLOCK_BYTES // 8, 32
 _PRIMES = (0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63)
@@ -43,7 +49,7 @@ _HAS_FADVISE, _FADV_WILLNEED = hasattr(os, "posix_fadvise"), getattr(os, "POSIX_
 
 @kernel
 def new_buffers() -> tuple[np.ndarray, np.ndarray]:
-    """Return room for the blocks that `copy` checks at once, and for their sums."""
+    """Return room for the checksum blocks that `copy` checks at once, and for their sums."""
     return np.empty(_BLOCKS_AT_ONCE * _BLOCK_WORDS, np.uint64), np.empty(_BLOCKS_AT_ONCE, np.uint32)
 
 
@@ -56,7 +62,7 @@ def copy(
     width: int,
     address: int,
 ) -> bool:
-    """Copy a range of items to an address. Returns False if it cannot be read, or is damaged."""
+    """Copy `count` items of `width` bytes to an address. Return False if unreadable or damaged."""
     number, stop = _file_of(files, start), start + count
     while start < stop:
         if start < 0 or number == len(files):
@@ -77,7 +83,7 @@ def copy(
 def read_ahead(
     files: np.ndarray, requested: np.ndarray, starts: np.ndarray, lengths: np.ndarray, width: int
 ) -> int:
-    """Have the OS start reading these ranges. Returns how many windows were new to `requested`."""
+    """Have the OS start reading these ranges. Return how many windows were newly requested."""
     new = 0
     for index in range(len(starts)):
         start, stop = max(starts[index], 0), starts[index] + lengths[index] + 1
@@ -95,7 +101,10 @@ def read_ahead(
 
 @kernel
 def _request(file: np.ndarray, group: int, requested: np.ndarray, first: int, last: int) -> int:
-    """Request each window of a map or of sums once. Other rows are requested every time."""
+    """Request the bytes from `first` up to `last`, and return how many windows were new.
+
+    Each window of a map or of sums is requested once. Unmapped data is requested every time.
+    """
     new, map_end = 0, file[group + MAP_END]
     if group == DATA and last > map_end:
         _advise(file, group, first, last - first)
@@ -124,7 +133,7 @@ def _advise(file: np.ndarray, group: int, offset: int, size: int) -> None:
 def _read_checked(
     file: np.ndarray, buffers: tuple[np.ndarray, np.ndarray], offset: int, size: int, address: int
 ) -> bool:
-    """Copy whole blocks, check the copy, and hand on the part of it that was asked for."""
+    """Read whole checksum blocks into a buffer, verify them, and copy out the part asked for."""
     words, sums = buffers
     buffer, stop = np.int64(words.ctypes.data), offset + size
     while offset < stop:
@@ -148,15 +157,16 @@ def _read_checked(
 
 @kernel
 def _sum_at(file: np.ndarray, offset: int) -> int:
+    """Return where the file of sums holds the sum that covers this byte of the data."""
     return file[SUMS_OFFSET] + offset // BLOCK_BYTES * _SUM_BYTES
 
 
 @kernel
 def _hash_block(words: np.ndarray, first: int) -> np.uint32:
-    """Return the low half of XXH64, with seed 0, of the block that begins at this word."""
+    """Return the low half of XXH64, with seed 0, of the checksum block that begins at this word."""
     a, b, c, d = _P1 + _P2, _P2, np.uint64(0), np.uint64(0) - _P1
     for stripe in range(_BLOCK_WORDS // 4):
-        at = np.uint64(first + 4 * stripe)  # unsigned, which spares the test for a negative index
+        at = np.uint64(first + 4 * stripe)  # unsigned, so numba skips its test for a negative index
         a = _round(a, words[at])
         b = _round(b, words[at + np.uint64(1)])
         c = _round(c, words[at + np.uint64(2)])
@@ -182,6 +192,7 @@ def _rotate(value: np.uint64, bits: int) -> np.uint64:
 
 @kernel
 def _read(file: np.ndarray, group: int, offset: int, size: int, address: int) -> bool:
+    """Copy bytes from the map if it covers them, and otherwise read them from the file."""
     if offset + size <= file[group + MAP_END]:
         _memcpy(address, file[group + ADDRESS] + offset, size)
         return True
@@ -202,6 +213,7 @@ def _file_of(files: np.ndarray, position: int) -> int:
 
 @kernel
 def _acquire(file: np.ndarray, group: int) -> int:
+    """Return the file's descriptor, and open the file if it has none. `_release` closes it."""
     descriptor = file[group + DESCRIPTOR]
     return descriptor if descriptor >= 0 else _open(file[group + PATH], _OPEN_FLAGS)
 

@@ -1,9 +1,9 @@
-"""A stream's files as memory maps, within one budget for the whole process.
+"""Read local shards through memory maps, within one budget for the whole process.
 
-Files are mapped until the budget is spent, and stay so. The rest is read by position. Nothing is
-evicted: under a shuffle no page is likelier than another, and to fault a page in and drop it again
-costs several times as much as to read it. Block checksums are mapped first, since a few of their
-bytes serve many rows.
+Files are mapped until the budget is spent, and they stay mapped. The rest is read with `pread`.
+No map is ever evicted. Under a shuffle, no page is likelier to be needed than another, and faulting
+a page in only to drop it again costs several times as much as reading it. The checksums are mapped
+before the data, because a few of their bytes serve many rows.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ import numpy as np
 from shardmill.errors import ShardmillError
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.fetch import file_kernels as table
-from shardmill.loader.fetch import row_kernels as kernels
+from shardmill.loader.fetch import row_kernels
 from shardmill.loader.fetch.file_kernels import DATA, SUMS, WINDOW_BYTES
 from shardmill.shards.stream import Extent, Stream, too_short
 from shardmill.storage.caches.open_files import OpenFiles
@@ -36,7 +36,7 @@ os.register_at_fork(
     after_in_child=_budget_lock.release,
 )
 
-# Python's own mmap keeps a descriptor open for each map.
+# We call libc, because Python's own mmap keeps a file descriptor open for each map.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -52,100 +52,105 @@ class _Span(NamedTuple):
 
 
 class MappedStream:
-    """Reads rows from a `Stream`. Without `use_mmap`, every read is positional."""
+    """Reads rows from a `Stream`. Without `use_mmap`, it maps nothing and uses `pread`."""
 
     def __init__(self, stream: Stream, use_mmap: bool) -> None:
-        self.has_failed = False  # its files may since have been restored, so it must be replaced
-        self._stream, self._addresses = stream, list[int]()
-        self._open_files = OpenFiles()  # not the stream's own, which may be of replaced files
-        # Not at exit, when a prefetching thread may still be reading.
+        self.has_failed = False  # after a failure, replace this reader to see restored files
+        self._stream = stream
+        self._addresses: list[int] = []  # of its maps
+        self._open_files = OpenFiles()  # the stream's own may be of files that were since replaced
+        # Do not unmap at exit, when a prefetch thread may still be reading.
         weakref.finalize(self, _unmap, self._addresses).atexit = False
         self._files = _table_of(stream)
-        self._held: list[object] = []  # the paths and open files to which the table points
+        self._keep_alive: list[object] = []  # the paths and open files to which the table points
         self._windows, self._has_unmapped_rows = 0, False
         spans = [_spans_of(extent, stream.dtype.itemsize) for extent in stream.extents]
         with _budget_lock:
             mapped = sum(map(_round_up, list(_maps.values())))
             self._room = BUDGET_BYTES - mapped if use_mmap else 0
             for number, (_, sums) in enumerate(spans):
-                if sums:  # if they cannot be had, the first read makes them or says why
+                if sums:  # if they cannot be opened, the first read makes them or reports why
                     with contextlib.suppress(OSError, ShardmillError):
                         self._attach(number, SUMS, sums)
             for number, (data, _) in enumerate(spans):
                 self._attach(number, DATA, data)
         self._requested = np.zeros(self._windows, bool)
-        # Rows that are not mapped are read ahead for ever.
-        self._unrequested = self._windows + self._has_unmapped_rows
+        self._unrequested = self._windows
 
     @property
     def needs_read_ahead(self) -> bool:
-        return self._unrequested > 0
+        """Whether read-ahead still helps. Once every window was requested, it no longer does."""
+        return self._has_unmapped_rows or self._unrequested > 0
 
     def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
-        """Start these ranges, and the item after each, on their way from the disk."""
-        ranges = np.ascontiguousarray(starts), np.ascontiguousarray(lengths)
+        """Have the OS start to read these ranges, and the item after each, from the disk."""
+        starts, lengths = np.ascontiguousarray(starts), np.ascontiguousarray(lengths)
         width = self._stream.dtype.itemsize
-        self._unrequested -= table.read_ahead(self._files, self._requested, *ranges, width)
+        self._unrequested -= table.read_ahead(self._files, self._requested, starts, lengths, width)
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Many short ranges of items, end to end in one array."""
+        """Return many short ranges of items, end to end in one array."""
         out = np.empty(lengths.sum(), self._stream.dtype)
-        mended = -1
-        while (failed := kernels.gather(self._files, starts, lengths, out)) >= 0:
-            self._mend([(starts[failed], lengths[failed])], is_again=failed <= mended)
-            mended = failed
+        retried = -1
+        while (failed := row_kernels.gather(self._files, starts, lengths, out)) >= 0:
+            self._recover([(starts[failed], lengths[failed])], is_second_try=failed <= retried)
+            retried = failed
         return out
-
-    def forget(self) -> None:
-        """What was read ahead will not be read. It is the operating system's to drop."""
 
     def fill_rows(
         self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray
     ) -> None:
-        """Row rows[n] gets the slices from edges[n] up to edges[n + 1], and then padding."""
-        self._run(kernels.fill_rows, slices, edges, rows, x, y)
+        """Fill row rows[n] with the slices from edges[n] up to edges[n + 1], and then pad it."""
+        self._run(row_kernels.fill_rows, slices, edges, rows, x, y)
 
     def mask_rows(
         self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray, y: np.ndarray
     ) -> None:
-        """Overwrite the targets of those rows that this stream of loss masks gives 0."""
-        self._run(kernels.mask_rows, slices, edges, rows, y)
+        """Set those rows' targets to -100 wherever this stream, which is a loss mask, has 0."""
+        self._run(row_kernels.mask_rows, slices, edges, rows, y)
 
     def _run(self, kernel: Callable[..., int], slices: np.ndarray, *arrays: np.ndarray) -> None:
-        scratch = np.empty(arrays[-1].shape[1] + 1, self._stream.dtype)
-        mended = -1
+        """Call a row kernel until it succeeds. The last of its `arrays` is y."""
+        seq_len = arrays[-1].shape[1]
+        scratch = np.empty(seq_len + 1, self._stream.dtype)
+        retried = -1
         while (failed := kernel(self._files, scratch, slices, *arrays, IGNORE_INDEX)) >= 0:
             start, length, _, last_target = slices[failed]
-            self._mend([(start, length), (last_target, 1)], is_again=failed <= mended)
-            mended = failed
+            self._recover([(start, length), (last_target, 1)], is_second_try=failed <= retried)
+            retried = failed
 
-    def _mend(self, ranges: Sequence[tuple[int, int]], is_again: bool) -> None:
-        """Read in Python what a kernel could not. That names the cause, or makes missing sums."""
+    def _recover(self, ranges: Sequence[tuple[int, int]], is_second_try: bool) -> None:
+        """Read in Python the ranges, each a (start, length), that a kernel could not read.
+
+        That either raises an error that names the cause, or writes the checksums that were missing.
+        """
         stream, stops = self._stream, self._files[:, table.STOP]
-        self.has_failed = True
+        self.has_failed = True  # until the end, in case anything here raises
         for start, length in ranges:
             stream.read(int(start), int(start + length))
             first, last = stops.searchsorted([start, start + length - 1], "right").tolist()
-            if is_again:
+            if is_second_try:
                 path = stream.extents[first].path
                 raise ShardmillError(f"{path} could not be read for a moment: check its storage")
             for number in range(first, last + 1):
-                if sums := _spans_of(stream.extents[number], stream.dtype.itemsize)[1]:
-                    self._held.append(opened := OpenFiles())  # they may be in a new file
+                _, sums = _spans_of(stream.extents[number], stream.dtype.itemsize)
+                if sums:  # open them again, because they may now be in a new file
+                    opened = OpenFiles()
+                    self._keep_alive.append(opened)
                     self._files[number, SUMS + table.MAP_END] = 0
                     self._files[number, SUMS + table.DESCRIPTOR] = opened.descriptor(sums.path)
         self.has_failed = False
 
     def _attach(self, number: int, group: int, span: _Span) -> None:
-        """Map a span as far as the budget goes, and open its file for the rest."""
+        """Map as much of a span as the budget allows, and open its file to read the rest."""
         columns = self._files[number, group:]
         path = ctypes.create_string_buffer(os.fsencode(span.path))
         columns[table.PATH], columns[table.DESCRIPTOR] = ctypes.addressof(path), -1
-        self._held.append(path)
+        self._keep_alive.append(path)
         first = span.start // WINDOW_BYTES * WINDOW_BYTES
         size = min(span.stop - first, self._room)
         columns[table.FIRST_WINDOW] = self._windows - first // WINDOW_BYTES
-        if group == SUMS:  # which are read ahead in windows even where they are not mapped
+        if group == SUMS:  # sums are read ahead in windows even where they are not mapped
             self._windows += _round_up(span.stop - first) // WINDOW_BYTES
         if size > 0 and (address := _map(span, first, size)):
             self._addresses.append(address)
@@ -171,20 +176,26 @@ def _table_of(stream: Stream) -> np.ndarray:
 
 
 def _spans_of(extent: Extent, width: int) -> tuple[_Span, _Span | None]:
-    """Return the span of an extent. If it is checked, that is whole blocks, and they have sums."""
+    """Return the span of an extent's data, and that of its checksums if it has any.
+
+    Checked data is widened to whole checksum blocks.
+    """
     data = _Span(str(extent.path), extent.offset, extent.offset + extent.length * width)
-    if not (listed := extent.listed) or not listed.verify:
+    listed = extent.listed
+    if not listed or not listed.verify:
         return data, None
     first, stop = data.start // BLOCK_BYTES, count_blocks(data.stop)
-    sums = (listed.sums_offset + block * SUM.itemsize for block in (first, stop))
     data = _Span(data.path, first * BLOCK_BYTES, min(stop * BLOCK_BYTES, listed.size))
-    return data, _Span(listed.sums_path, *sums)
+    offset = listed.sums_offset
+    return data, _Span(
+        listed.sums_path, offset + first * SUM.itemsize, offset + stop * SUM.itemsize
+    )
 
 
 def _map(span: _Span, first: int, size: int) -> int:
-    """The address of a new map, or 0 where the file system makes none."""
+    """Map `size` bytes from byte `first`. Return the address, or 0 if the file cannot be mapped."""
     with open(span.path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size < span.stop:  # to touch the missing pages is SIGBUS
+        if os.fstat(file.fileno()).st_size < span.stop:  # a missing page would cause SIGBUS
             raise too_short(span.path)
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), first)
     if address == -1:

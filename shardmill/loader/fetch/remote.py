@@ -1,7 +1,7 @@
-"""Rows and index entries of remote shards, asked for ahead of time and many at once.
+"""Read the rows and the document index of remote shards, with many requests under way at once.
 
-These have the methods of a `MappedStream`. They need no kernel: a request costs far more than NumPy
-does, and a new container would wait seconds for the compiler.
+These classes have the methods of `MappedStream`, but use no compiled kernels. A request costs far
+more than NumPy does, and a new container would wait seconds for the compiler.
 """
 
 import os
@@ -21,35 +21,35 @@ _PAGE_ITEMS = 4096
 
 
 class RemoteRows:
-    """One request for each slice of a row."""
+    """Reads rows from a remote `Stream`, with one request for each slice of a row."""
 
     needs_read_ahead = True
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._pid = stream, os.getpid()
-        self._coming: deque[tuple[tuple[int, int], Future[np.ndarray]]] = deque()
-        weakref.finalize(self, _cancel, self._coming).atexit = False
+        self._pending: deque[tuple[tuple[int, int], Future[np.ndarray]]] = deque()
+        weakref.finalize(self, _cancel, self._pending).atexit = False
 
     def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
-        """Ask for these ranges, and the item after each. They must be read in this order."""
-        if self._pid != os.getpid():  # the parent's requests are answered only there
-            self._coming, self._pid = deque(), os.getpid()
+        """Request these ranges, and the item after each. They must then be read in this order."""
+        if self._pid != os.getpid():  # after a fork, only the parent gets the pending answers
+            self._pending, self._pid = deque(), os.getpid()
         stops = np.minimum(starts + lengths + 1, len(self._stream))
-        for bounds in zip(starts.tolist(), stops.tolist(), strict=True):
-            self._coming.append((bounds, submit(self._stream.read, *bounds)))
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            self._pending.append(((start, stop), submit(self._stream.read, start, stop)))
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         return self._stream.gather(starts, lengths)
 
-    def forget(self) -> None:
-        """What was asked for will not be read."""
+    def cancel_read_ahead(self) -> None:
         if self._pid == os.getpid():
-            _cancel(self._coming)
+            _cancel(self._pending)
 
     def fill_rows(
         self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray
     ) -> None:
-        x[rows[: len(edges) - 1]], y[rows[: len(edges) - 1]] = 0, IGNORE_INDEX
+        filled = rows[: len(edges) - 1]
+        x[filled], y[filled] = 0, IGNORE_INDEX  # padding, wherever no slice lands
         for where, tokens in self._read(slices, edges, rows):
             x[where], y[where] = tokens[:-1], tokens[1:]
 
@@ -62,7 +62,7 @@ class RemoteRows:
     def _read(
         self, slices: np.ndarray, edges: np.ndarray, rows: np.ndarray
     ) -> Iterator[tuple[tuple[int, slice], np.ndarray]]:
-        """Where each slice goes in the batch, and its items with its last target after them."""
+        """Yield each slice's place in the batch, and its items followed by its last target."""
         for row, first, stop in zip(rows.tolist(), edges[:-1], edges[1:], strict=False):
             at = 0
             for start, length, _, last_target in slices[first:stop].tolist():
@@ -74,8 +74,9 @@ class RemoteRows:
                 at += length
 
     def _take(self, start: int, stop: int) -> np.ndarray:
-        while self._coming:
-            bounds, future = self._coming.popleft()
+        """Return a range that was read ahead, or else read it now. Earlier requests are dropped."""
+        while self._pending:
+            bounds, future = self._pending.popleft()
             if bounds == (start, stop):
                 return future.result()
             future.cancel()
@@ -83,42 +84,43 @@ class RemoteRows:
 
 
 class RemoteIndex:
-    """Fetched in pages, each once, which are kept in a temporary file.
+    """Reads a remote document index. It fetches each page once, and keeps it in a temporary file.
 
-    Every rank looks up every document of a best-fit order, so a request for each would cost more
-    than the tokens do.
+    Every rank looks up every document of a best-fit order, so a request for each document would
+    cost more than the tokens do.
     """
 
     needs_read_ahead = True
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._file = stream, tempfile.TemporaryFile()  # noqa: SIM115
-        self._is_here = np.zeros(-(-len(stream) // _PAGE_ITEMS), bool)
+        self._is_fetched = np.zeros(-(-len(stream) // _PAGE_ITEMS), bool)
         weakref.finalize(self, self._file.close).atexit = False
 
     def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
         stops = np.minimum(starts + lengths, len(self._stream))
         spans = zip(starts // _PAGE_ITEMS, -(-stops // _PAGE_ITEMS), strict=True)
-        pages = {page for span in spans for page in range(*span) if not self._is_here[page]}
+        pages = {page for span in spans for page in range(*span) if not self._is_fetched[page]}
         for page in map_in_threads(self._fetch, sorted(pages)):
-            self._is_here[page] = True
+            self._is_fetched[page] = True
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         self.read_ahead(starts, lengths)
         dtype, descriptor = self._stream.dtype, self._file.fileno()
-        ranges = zip(lengths * dtype.itemsize, starts * dtype.itemsize, strict=True)
-        return np.frombuffer(bytearray().join(os.pread(descriptor, *r) for r in ranges), dtype)
+        ranges = zip(starts * dtype.itemsize, lengths * dtype.itemsize, strict=True)
+        parts = (os.pread(descriptor, size, offset) for offset, size in ranges)
+        return np.frombuffer(bytearray().join(parts), dtype)
 
     def _fetch(self, page: int) -> int:
         start = page * _PAGE_ITEMS
         data = self._stream.read(start, min(start + _PAGE_ITEMS, len(self._stream))).data.cast("B")
         offset = start * self._stream.dtype.itemsize
-        while data:  # a short write is followed by the disk's error
+        while data:  # after a short write, the next one raises the disk's error
             count = os.pwrite(self._file.fileno(), data, offset)
             data, offset = data[count:], offset + count
         return page
 
 
-def _cancel(coming: deque[tuple[tuple[int, int], Future[np.ndarray]]]) -> None:
-    while coming:
-        coming.pop()[1].cancel()
+def _cancel(pending: deque[tuple[tuple[int, int], Future[np.ndarray]]]) -> None:
+    while pending:
+        pending.pop()[1].cancel()

@@ -1,10 +1,11 @@
-"""Conversations that are longer than a row, and how much of them best-fit leaves out.
+"""How best-fit cuts a conversation that is longer than a row, and how much that leaves out.
 
-A conversation is a document that opens with a prompt, so the mask hides its first target. A later
-row of it would train a reply without its question. It therefore gives only its first row, and no
-row if that holds no target. Any other document goes on in further rows.
+A *conversation* here is a document whose first target is masked, because it opens with a prompt.
+Its later rows would train a reply without its question. So it gives only its first row, and not
+even that if the row holds no target. Any other long document goes on in further rows.
 """
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -15,31 +16,28 @@ from shardmill.errors import SettingError, named
 from shardmill.shards import Dataset
 from shardmill.storage.threads import map_in_threads
 
-# How many runs of documents are counted, and the tokens in each. A larger dataset is sampled.
+# `count_left_out` samples a large dataset: (runs of consecutive documents, tokens in each run).
 _LOCAL_SAMPLE, _REMOTE_SAMPLE = (64, 1 << 20), (16, 1 << 16)
-_LONGEST_RUN = 4  # times the usual one, since a single document may be larger than memory
-_FRAGMENT_TOKENS = 4096
-_BLOCKS_BEFORE_REFUSING = 16
+# A run stops at this many times its usual tokens, because one document may be larger than memory.
+_LONGEST_RUN = 4
+_FRAGMENT_TOKENS_CHECKED = 4096
+_GROUPS_BEFORE_REFUSING = 16
 _COUNTS = (
     "conversations", "reply_tokens", "tokens", "all_conversations", "all_reply_tokens",
     "kept_targets",
 )  # fmt: skip
 
 
-class RowTooShort(SettingError):
-    """No target of a source fits in a row."""
-
-
 @dataclass(frozen=True)
 class LeftOut:
-    """What rows of one length leave out of some conversations, and out of how much."""
+    """What rows of one length leave out of some conversations, and the totals to compare with."""
 
-    conversations: int = 0  # that lose some of their reply tokens, or all
-    reply_tokens: int = 0
-    tokens: int = 0  # with those of the prompts
+    conversations: int = 0  # those that lose at least one reply token
+    reply_tokens: int = 0  # left out
+    tokens: int = 0  # left out, counting both prompts and replies
     all_conversations: int = 0
     all_reply_tokens: int = 0
-    kept_targets: int = 0  # with those of plain documents
+    kept_targets: int = 0  # including the targets of plain documents
     longest: int = 0  # a row of this length holds every conversation that was counted
     is_estimate: bool = False
 
@@ -67,11 +65,12 @@ class LeftOut:
         )
         return f"{counts} (estimated from a sample)" if self.is_estimate else counts
 
-    def refusal(self, name: str, seq_len: int) -> RowTooShort:
-        return RowTooShort(
+    def refusal(self, name: str, seq_len: int) -> SettingError:
+        return SettingError(
             f"no reply in {name} begins within a row of {seq_len:,} tokens, so there is nothing to "
-            f"predict: raise seq_len, or train's {named('seq_len')}. The longest conversation "
-            f"seen has {self.longest:,} tokens"
+            f"predict: raise {named('seq_len')}. The longest conversation seen has "
+            f"{self.longest:,} tokens",
+            "seq_len",
         )
 
 
@@ -84,20 +83,24 @@ def first_rows(
 ) -> tuple[np.ndarray, LeftOut]:
     """Return where each document stops once conversations are cut, and what that leaves out.
 
-    `is_target` says of each input whether its target is trained on. `has_start` is false for a
-    conversation whose start is missing.
+    `is_target` says for each input whether its target is trained on. `has_start` is false for a
+    conversation that began before the data does, which gives no row at all.
     """
-    before = np.zeros(len(is_target) + 1, np.int32)
-    np.cumsum(is_target, out=before[1:])
+    targets_before = np.zeros(len(is_target) + 1, np.int32)
+    np.cumsum(is_target, out=targets_before[1:])
+    before_start = targets_before.take(starts, mode="clip")
 
     def targets_until(ends: np.ndarray) -> np.ndarray:
-        return before.take(np.minimum(ends, stops), mode="clip") - before.take(starts, mode="clip")
+        """Count each document's targets from its start up to its entry in `ends`."""
+        return targets_before.take(np.minimum(ends, stops), mode="clip") - before_start
 
     lengths, targets = stops - starts, targets_until(stops)
-    is_conversation = (lengths > 0) & ((targets_until(starts + 1) == 0) | np.logical_not(has_start))
-    is_cut = is_conversation & ((lengths > seq_len) | np.logical_not(has_start))
+    lacks_start = np.logical_not(has_start)
+    opens_with_prompt = targets_until(starts + 1) == 0
+    is_conversation = (lengths > 0) & (opens_with_prompt | lacks_start)
+    is_cut = is_conversation & ((lengths > seq_len) | lacks_start)
     has_row = (targets_until(starts + seq_len) > 0) & has_start
-    kept_stops = np.where(is_cut, starts + seq_len * has_row, stops)
+    kept_stops = np.where(is_cut, np.where(has_row, starts + seq_len, starts), stops)
     lost = targets - targets_until(kept_stops)
     return kept_stops, LeftOut(
         conversations=int(np.count_nonzero(lost)),
@@ -111,25 +114,31 @@ def first_rows(
 
 
 @dataclass
-class Tally:
-    """Adds up what the blocks of a stream leave out, and refuses a stream that keeps nothing."""
+class LeftOutCounter:
+    """Adds up what a stream leaves out, group by group, and refuses one that keeps no target."""
 
     name: str
     seq_len: int
-    left_out: LeftOut = LeftOut()
-    blocks: int = 0
+    total: LeftOut = LeftOut()
+    groups: int = 0
 
-    def add(self, block: LeftOut) -> None:
-        self.left_out, self.blocks = self.left_out.plus(block), self.blocks + 1
-        if self.blocks >= _BLOCKS_BEFORE_REFUSING:
+    def add(self, group: LeftOut) -> None:
+        self.total = self.total.plus(group)
+        self.groups += 1
+        if self.groups >= _GROUPS_BEFORE_REFUSING:  # an endless stream has no end to wait for
             self.require_targets()
 
     def require_targets(self) -> None:
-        if self.left_out.is_everything:
-            raise self.left_out.refusal(self.name, self.seq_len)
+        if self.total.is_everything:
+            raise self.total.refusal(self.name, self.seq_len)
+
+    @property
+    def is_worth_a_note(self) -> bool:
+        """Whether some replies were cut, but not all. To lose all of them is an error instead."""
+        return self.total.conversations > 0 and self.total.kept_targets > 0
 
     def describe(self) -> str:
-        return f"{self.name}, so far: {self.left_out.describe(self.seq_len)}"
+        return f"{self.name}, so far: {self.total.describe(self.seq_len)}"
 
 
 def count_left_out(data: Dataset, seq_len: int) -> LeftOut:
@@ -137,29 +146,33 @@ def count_left_out(data: Dataset, seq_len: int) -> LeftOut:
 
     A large dataset gives an estimate, from evenly spaced runs of its documents.
     """
-    if not data.shards.has_mask or not (documents := len(data)):
+    documents = len(data) if data.shards.has_mask else 0
+    if documents == 0:
         return LeftOut()
     most_runs, run_tokens = _REMOTE_SAMPLE if data.is_remote else _LOCAL_SAMPLE
-    size = -(-documents * run_tokens // data.num_tokens)
-    runs = min(-(-documents // size), most_runs)
-    edges = [number * documents // runs for number in range(runs + 1)]
-    spans = [range(edges[n], edges[n + 1])[:size] for n in range(runs)]
+    run_documents = -(-documents * run_tokens // data.num_tokens)
+    num_runs = min(-(-documents // run_documents), most_runs)
+    edges = [number * documents // num_runs for number in range(num_runs + 1)]
+    runs = [range(start, stop)[:run_documents] for start, stop in itertools.pairwise(edges)]
+
     count = partial(_count_run, data, seq_len, _LONGEST_RUN * run_tokens)
-    results = list(map_in_threads(count, spans) if data.is_remote else map(count, spans))
+    results = list(map_in_threads(count, runs) if data.is_remote else map(count, runs))
     total = reduce(LeftOut.plus, (left_out for left_out, _ in results))
-    if (counted := sum(number for _, number in results)) == documents:
-        return total
-    return total.scaled(documents / counted)
+    counted = sum(number for _, number in results)
+    return total if counted == documents else total.scaled(documents / counted)
 
 
 def longest_conversation(data: Dataset) -> int:
-    """Return the row length that holds each conversation, or each of a sample. 0 if it has none."""
+    """Return the length of the longest conversation, or 0 if there is none. It may be sampled."""
     return count_left_out(data, data.num_tokens).longest
 
 
 def input_bounds(data: Dataset, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """Turn the bounds of documents into those of their inputs, as (2, documents)."""
-    if data.delimiter_side == "after":  # in x such a delimiter opens the next document
+    """Return where the inputs (x) of these documents start and stop, with shape (2, documents).
+
+    A token that has no target after it is not an input.
+    """
+    if data.delimiter_side == "after":  # in x, such a delimiter opens the next document
         starts = np.maximum(starts - 1, 0)
     if data.delimiter_side in ("after", "none"):
         stops = stops - 1
@@ -169,30 +182,41 @@ def input_bounds(data: Dataset, starts: np.ndarray, stops: np.ndarray) -> np.nda
 
 
 def begins_in_a_conversation(data: Dataset) -> bool:
-    """Whether the tokens before the first document are the end of a conversation.
+    """Return whether the tokens before the first document are the end of a conversation.
 
-    They may begin inside a reply, so any hidden target near their end tells.
+    They may begin inside a reply, so the sign is not a masked first target but any masked target.
     """
-    if data.mask is None or not len(data) or not (first := int(data.starts.read(0, 1)[0])):
+    if data.mask is None or len(data) == 0:
         return False
-    return not data.mask.read(max(first - _FRAGMENT_TOKENS, 0) + 1, first + 1).all()
+    first_start = int(data.starts.read(0, 1)[0])
+    if first_start == 0:
+        return False
+    checked_from = max(first_start - _FRAGMENT_TOKENS_CHECKED, 0)
+    return not data.mask.read(checked_from + 1, first_start + 1).all()
 
 
 def _count_run(data: Dataset, seq_len: int, most_tokens: int, run: range) -> tuple[LeftOut, int]:
-    """Return what a run of documents leaves out, and how many of them `most_tokens` reached."""
+    """Return what a run of documents leaves out, and how many of them were counted.
+
+    Only the first `most_tokens` of the run are read.
+    """
     assert data.mask is not None
     edges = data.starts.read(run.start, min(run.stop + 1, len(data)))
     edges = np.append(edges, data.num_tokens)[: len(run) + 1]
-    if has_fragment := bool(run.start == 0 and edges[0] > 0):
+    has_fragment = bool(run.start == 0 and edges[0] > 0)  # tokens before the first document
+    if has_fragment:
         edges = np.append(0, edges)
     bounds = input_bounds(data, edges[:-1], edges[1:])
-    first, stop = int(bounds[0, 0]), int(bounds[1, -1])
-    end = min(stop, first + most_tokens)
-    flags = data.mask.read(first + 1, min(end + 1, data.num_tokens))
-    if end == data.num_tokens:  # the last document's own delimiter is its last target
-        flags = np.append(flags, data.mask.read(int(edges[-2]), int(edges[-2]) + 1))
-    starts, stops = bounds[:, bounds[0] <= end] - first
+    run_start, run_stop = int(bounds[0, 0]), int(bounds[1, -1])
+    read_stop = min(run_stop, run_start + most_tokens)
+    mask = data.mask.read(run_start + 1, min(read_stop + 1, data.num_tokens))
+    if read_stop == data.num_tokens:  # the last document's last target is its own delimiter
+        delimiter = int(edges[-2])
+        mask = np.append(mask, data.mask.read(delimiter, delimiter + 1))
+
+    starts, stops = bounds[:, bounds[0] <= read_stop] - run_start
     has_start = np.ones(len(starts), bool)
     has_start[0] = not (has_fragment and begins_in_a_conversation(data))
-    _, left_out = first_rows(flags != 0, starts, stops, seq_len, has_start)
-    return replace(left_out, is_estimate=end < stop), max(len(starts) - has_fragment, 1)
+    _, left_out = first_rows(mask != 0, starts, stops, seq_len, has_start)
+    counted = max(len(starts) - has_fragment, 1)
+    return replace(left_out, is_estimate=read_stop < run_stop), counted

@@ -1,105 +1,96 @@
-"""Fit tokens into rows: end to end (`concat`), or as whole documents (`best-fit`, `one-per-row`).
-
-Packing looks only at positions and lengths. Its result is rows of slices, which others copy.
-"""
+"""The ways to fill rows: end to end (concat), or with whole documents (best-fit, one-per-row)."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from shardmill.errors import SettingError
+from shardmill.loader.packing.layout import RowLayout
 
 PACKINGS = ("concat", "best-fit", "one-per-row")
 
-TokenSlice = tuple[Any, int, int]  # what holds some tokens in memory, a start and a stop
-
-
-class RowLayout(NamedTuple):
-    """Rows of slices as arrays, for the kernels that read shards."""
-
-    slices: np.ndarray  # (slices, 4): start, length, document, position of the last token's target
-    edges: np.ndarray  # (rows + 1,): each row's first slice, and the end of the last row
-
-
-def check_packing(packing: str | None) -> None:
-    if packing is not None and packing not in PACKINGS:
-        raise SettingError(f"there is no packing {packing!r}: choose {', '.join(PACKINGS)}")
-
-
-def concat_layout(rows: np.ndarray, seq_len: int) -> RowLayout:
-    """Any rows of a stream under concat. Each is one slice, whose documents are not looked up."""
-    slices = rows[:, None] * [seq_len, 0, 0, seq_len] + [0, seq_len, 0, seq_len]
-    return RowLayout(slices, np.arange(len(rows) + 1))
+# (holder, start, stop): a range of the tokens that some object holds in memory.
+TokenSlice = tuple[Any, int, int]
 
 
 class BestFit:
-    """A block of documents as rows: first the full rows cut from long ones, then the packed rest.
+    """A group of documents, packed into rows.
 
-    The full rows are only counted, since one document may be larger than memory.
+    A document that is longer than a row first gives some full rows. What remains of each document
+    is its *tail*, and the tails are packed by best-fit decreasing. The full rows are numbered
+    first. They are only counted and never listed, because one document may be larger than memory.
     """
 
     def __init__(self, documents: np.ndarray, seq_len: int, share_rows: bool = True) -> None:
-        """`documents` is (documents, 3): the start, the stop and the number of each."""
-        from shardmill.loader.fetch import row_kernels as kernels
+        """`documents` has shape (documents, 3), with the start, the stop and the number of each."""
+        from shardmill.loader.packing import kernels  # here, so that concat over text skips numba
 
-        full, rest = np.divmod(np.maximum(documents[:, 1] - documents[:, 0], 0), seq_len)
-        items = np.argsort(-rest, kind="stable")[: np.count_nonzero(rest)]
-        rows = kernels.best_fit(rest[items], seq_len) if share_rows else np.arange(len(items))
-        # The end of a cut document has no delimiter to open it, so it goes first in its row.
-        items = items[np.argsort(2 * rows + (full[items] == 0), kind="stable")]
-        full_before, items_before = (np.append(0, n.cumsum()) for n in (full, np.bincount(rows)))
-        self._length = int(full_before[-1]) + len(items_before) - 1
-        self._kernel = kernels.best_fit_layout
-        self._tables = documents, full_before, items, items_before, seq_len
+        lengths = np.maximum(documents[:, 1] - documents[:, 0], 0)
+        full_rows, tail_lengths = np.divmod(lengths, seq_len)
+        tails = np.argsort(-tail_lengths, kind="stable")[: np.count_nonzero(tail_lengths)]
+        if share_rows:
+            row_of_tail = kernels.best_fit(tail_lengths[tails], seq_len)
+        else:
+            row_of_tail = np.arange(len(tails))
+        # The tail of a long document has no delimiter before it, so it goes first in its row.
+        is_whole = full_rows[tails] == 0
+        self._tails = tails[np.argsort(2 * row_of_tail + is_whole, kind="stable")]
+        self._full_rows_before = np.append(0, full_rows.cumsum())  # for each document
+        self._tails_before = np.append(0, np.bincount(row_of_tail).cumsum())  # for each packed row
+        self._documents, self._seq_len = documents, seq_len
+        self._layout_kernel = kernels.best_fit_layout
 
     def __len__(self) -> int:
-        return self._length
+        return int(self._full_rows_before[-1]) + len(self._tails_before) - 1
 
     def layout(self, rows: np.ndarray) -> RowLayout:
-        return RowLayout(*self._kernel(rows, *self._tables))
+        """Return the layout of the rows that have these numbers."""
+        slices, edges = self._layout_kernel(
+            rows,
+            self._documents,
+            self._full_rows_before,
+            self._tails,
+            self._tails_before,
+            self._seq_len,
+        )
+        return RowLayout(slices, edges)
 
 
 class Packer:
-    """Packs tokens that are in memory, as they come.
+    """Packs tokens that are already in memory, as they arrive.
 
-    Under concat, what does not fill a row waits in `unfinished`, which has `room` tokens free.
+    Under concat, the tokens that do not fill a row wait in `unfinished`, which has `room` for more.
     """
 
     def __init__(self, packing: str, seq_len: int) -> None:
-        self._packing, self._seq_len, self.room = packing, seq_len, seq_len
+        self._packing, self._seq_len = packing, seq_len
         self.unfinished: list[TokenSlice] = []
+        self.room = seq_len
 
-    def add(self, block: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
-        """The rows that `block` completes. Best-fit cuts only slices that are longer than a row."""
-        return self._concat(block) if self._packing == "concat" else self._best_fit(block)
+    def add(self, slices: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
+        """Return the rows that `slices` complete. Best-fit cuts only a slice longer than a row."""
+        return self._concat(slices) if self._packing == "concat" else self._best_fit(slices)
 
-    def _concat(self, block: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
+    def _concat(self, slices: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
         rows = []
-        for tokens, start, stop in block:
+        for holder, start, stop in slices:
             while (cut := start + self.room) <= stop:
-                rows.append([*self.unfinished, (tokens, start, cut)])
+                rows.append([*self.unfinished, (holder, start, cut)])
                 start, self.unfinished, self.room = cut, [], self._seq_len
             if start < stop:
-                self.unfinished.append((tokens, start, stop))
+                self.unfinished.append((holder, start, stop))
                 self.room -= stop - start
         return rows
 
-    def _best_fit(self, block: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
-        documents = np.empty((len(block), 3), np.int64)
-        documents.T[:] = [s[1] for s in block], [s[2] for s in block], range(len(block))
+    def _best_fit(self, slices: Sequence[TokenSlice]) -> list[list[TokenSlice]]:
+        documents = np.empty((len(slices), 3), np.int64)
+        documents[:, 0] = [start for _, start, _ in slices]
+        documents[:, 1] = [stop for _, _, stop in slices]
+        documents[:, 2] = np.arange(len(slices))
         packed = BestFit(documents, self._seq_len, share_rows=self._packing == "best-fit")
-        table, edges = packed.layout(np.arange(len(packed)))
-        starts, _, numbers, stops = table.T.tolist()
-        slices = list(zip([block[n][0] for n in numbers], starts, stops, strict=True))
-        return [slices[first:stop] for first, stop in itertools.pairwise(edges.tolist())]
-
-
-def split_by_document(
-    starts: np.ndarray, first_document: int, start: int, stop: int
-) -> list[tuple[int, int]]:
-    """The (length, document) of each part of a slice. `first_document` begins at `starts[0]`."""
-    low, high = starts.searchsorted([start + 1, stop]).tolist()
-    parts = itertools.pairwise([start, *starts[low:high].tolist(), stop])
-    return [(end - begin, n) for n, (begin, end) in enumerate(parts, first_document + low - 1)]
+        layout = packed.layout(np.arange(len(packed)))
+        starts, _, numbers, stops = layout.slices.T.tolist()  # LAST_TARGET is also the stop
+        holders = [slices[number][0] for number in numbers]
+        parts = list(zip(holders, starts, stops, strict=True))
+        return [parts[first:stop] for first, stop in itertools.pairwise(layout.edges.tolist())]

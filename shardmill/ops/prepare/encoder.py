@@ -1,20 +1,21 @@
-"""prep's encoder, which turns text into tokens in the workers."""
+"""prep's part of the job: in a worker, read a task's documents and turn them into tokens.
 
-import os
+`shardmill.text` does the splitting and the encoding. This module adds what only prep needs: where
+each document came from, the counts for the manifest, and errors that name the file and the row.
+"""
+
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from shardmill.checks import as_local_path
-from shardmill.errors import SettingError, ShardmillError, named
+from shardmill.errors import ShardmillError, for_reader, named
 from shardmill.jobs.tasks import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.prepare.python_source import CHECKSUM, NAME, RowChunk
 from shardmill.ops.prepare.row_filter import FileFilter
-from shardmill.ops.prepare.splitter import Splitter
+from shardmill.ops.prepare.split_notes import STATED
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import (
     DocumentBatch,
@@ -26,126 +27,85 @@ from shardmill.readers import (
 )
 from shardmill.shards.manifest.manifest import ORIGIN, UNITS
 from shardmill.storage.folder import shown
-from shardmill.tokenizer import Tokenizer
+from shardmill.text.encoder import DocumentEncoder
+from shardmill.text.splitter import Splitter, StatedSplits
+from shardmill.tokenizer import TokenBatch
 from shardmill.tokenizer.conversation import split_key
 from shardmill.tokenizer.round_trip import LossError
 
-if TYPE_CHECKING:
-    from shardmill.tokenizer.chat import ChatEncoder
+Part = FileRange | RowChunk  # a range of a file, or some rows of a Python source
+# The documents that are encoded in one call, each group with the part that it came from.
+TextBatch = list[tuple[Part, DocumentBatch]]
 
-# Documents that are encoded in one call, each group with the part of the input that it came from.
-TextBatch = list[tuple[FileRange | RowChunk, DocumentBatch]]
-
+# Small files are encoded together, until they have this many characters or are this many files.
 _FEWEST_CHARACTERS = 1 << 18
 _MOST_FILES = 1024
+# How far a thread reads ahead in a remote file.
 _BATCHES_AHEAD = 8
 _BATCHES_AHEAD_ON_WEB = 2  # the HTTP client buffers several MB by itself
 
 
-def for_chat(
-    tokenizer: Tokenizer,
-    chat: bool,
-    template_file: str | os.PathLike[str] | None,
-    delimiter: str | int | None,
-) -> tuple[Tokenizer, "ChatEncoder | None"]:
-    """The tokenizer as the shards will have it, and its encoder. `delimiter` is as it was given."""
-    if template_file and not chat:
-        raise ShardmillError(f"{named('chat_template')} goes with {named('chat', True)}")
-    if not chat:
-        return tokenizer, None
-    from shardmill.tokenizer.chat import ChatEncoder
-
-    if path := os.fspath(template_file or ""):
-        if "{{" in path or "{%" in path:
-            raise SettingError(
-                f"{named('chat_template')} names a file: save the template in one", "chat_template"
-            )
-        try:
-            template = Path(as_local_path("chat_template", path)).read_text("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ShardmillError(f"{named('chat_template')} {path} is not UTF-8 text") from None
-        # As part of the tokenizer, it reaches the model that is trained on these shards.
-        tokenizer = tokenizer.with_chat_template(template)
-    encoder = ChatEncoder(tokenizer, f"the chat template in {path}" if path else None)
-    if encoder.bos is not None and encoder.bos != tokenizer.delimiter:
-        if delimiter is not None:
-            raise ShardmillError(
-                f"{encoder.description} begins with its own BOS, "
-                f"{tokenizer.decode([encoder.bos])}, and nothing may go before that: leave out "
-                f"{named('delimiter')}"
-            )
-        tokenizer = tokenizer.with_delimiter(encoder.bos)
-        encoder = ChatEncoder(tokenizer, encoder.description)
-    encoder.check_trains_stop()
-    return tokenizer, encoder
-
-
 @dataclass(frozen=True)
 class TextEncoder:
-    """Reads parts of files, or takes a chunk of a Python source's rows, and tokenizes them."""
+    """The job's `Encoder` for text. A task is some ranges of files, or a chunk of Python rows."""
 
-    tokenizer: Tokenizer
+    documents: DocumentEncoder
     options: ReadOptions
     splitter: Splitter
-    chat: "ChatEncoder | None"
     filter: FileFilter | None
 
     def start(self) -> str | None:
-        return self.tokenizer.start_engine().note
+        return self.documents.tokenizer.start_engine().note
 
     def read(self, work: list[FileRange] | RowChunk) -> Iterator[TextBatch]:
         if isinstance(work, RowChunk):
             documents = work.documents()
             if documents.problems:
-                self._stop_unless_skipping(work, documents.unit, *documents.problems[0])
+                row, problem = documents.problems[0]
+                self._stop_unless_skipping(work, documents.unit, row, problem)
             return iter([[(work, documents)]])
-        readers = [(part, self._reader(part)) for part in work]
+        readers = [(part, self._reader(part)) for part in work]  # this starts their downloads
         return _gathered((part, batch) for part, reader in readers for batch in reader)
 
     def encode(self, batch: TextBatch) -> EncodedBatch:
         try:
             return self._encode(batch)
         except MemoryError:
-            part, _ = max(batch, key=lambda read: sum(map(len, read[1].texts)))
-            if isinstance(part, FileRange):
-                raise out_of_memory_error(part.file) from None
+            largest, _ = max(batch, key=lambda read: sum(map(len, read[1].texts)))
+            if isinstance(largest, FileRange):
+                raise out_of_memory_error(largest.file) from None
             raise
 
     def _encode(self, batch: TextBatch) -> EncodedBatch:
-        tally: Counter[str] = Counter()
-        texts, problems, stated = [], [], []
-        batch = [(part, self.splitter.with_splits(part.input, read)) for part, read in batch]
-        for part, documents in batch:
+        batch = [(part, self.splitter.without_test_rows(part.input, read)) for part, read in batch]
+        tally, problems, origins = _counts(batch), _bad_rows(batch), _origins(batch)
+        texts: list[str] = []
+        stated: StatedSplits = []
+        for _, documents in batch:
             texts += documents.texts
             stated += documents.splits or [None] * len(documents.texts)
-            tally["rows"] += documents.rows_read
-            tally["repaired"] += documents.repaired
-            tally.update(documents.tally)
-            tally[CHECKSUM] += part.checksum if isinstance(part, RowChunk) else 0
-            for reason, rows in documents.skipped.items():
-                tally[SKIPPED + reason] += rows
-            for row, why in documents.problems:
-                problems.append(Problem(part.input, documents.unit, row + 1, why))
-        origins = _origins(batch)
+        if any(stated):
+            tally[STATED] = len(stated) - stated.count(None)
 
-        if self.chat is None:
-            encoded = [utf8 for _, documents in batch for utf8 in _utf8(documents)]
-            text_bytes = np.fromiter(map(len, encoded), np.int64)
-            is_val = self.splitter.are_validation(encoded, stated, tally)
-            try:
-                tokens = self.tokenizer.encode_documents(texts)
-            except LossError as error:
-                part = next(p for p, _ in batch if p.input == origins["file"][error.index])
-                name = shown(part.file.path) if isinstance(part, FileRange) else NAME
-                raise ShardmillError(f"{name}: {error}") from None
-        else:
-            is_val = self.splitter.are_validation(map(split_key, texts), stated, tally)
-            tokens, refused = self.chat.encode(texts, tally)
+        try:
+            tokens, refused = self.documents.encode(texts, tally)
+        except LossError as error:
+            if self.documents.chat:  # then the error's index is that of a message
+                raise
+            part = _part_of(batch, origins["file"][error.index])
+            name = shown(part.file.path) if isinstance(part, FileRange) else NAME
+            raise ShardmillError(f"{name}: {error}") from None
+
+        if self.documents.chat:
+            is_val = self.splitter.are_validation(map(split_key, texts), stated)
             problems += [self._refusal(batch, origins[n], why) for n, why in refused.items()]
             tally[f"{SKIPPED}refused by the chat template"] = len(refused)
-            origins, is_val = (np.delete(array, list(refused)) for array in (origins, is_val))
-            sums = np.cumsum(np.append(0, self.tokenizer.byte_lengths[tokens.tokens]))
-            text_bytes = np.diff(sums[tokens.offsets])  # of the text as it was rendered
+            origins, is_val = np.delete(origins, list(refused)), np.delete(is_val, list(refused))
+            text_bytes = self._rendered_bytes(tokens)
+        else:
+            utf8 = [text for _, documents in batch for text in _utf8(documents)]
+            is_val = self.splitter.are_validation(utf8, stated)
+            text_bytes = np.fromiter(map(len, utf8), np.int64)
         return EncodedBatch(
             tokens,
             is_val,
@@ -166,27 +126,31 @@ class TextEncoder:
             batches = Prefetcher(batches, depth, join=False)
         return self.filter.apply(batches, part, self.options) if self.filter else batches
 
+    def _rendered_bytes(self, conversations: TokenBatch) -> np.ndarray:
+        """Return the size of each conversation's text, as the chat template rendered it."""
+        token_bytes = self.documents.tokenizer.byte_lengths[conversations.tokens]
+        bytes_before = np.cumsum(np.append(0, token_bytes))
+        return np.diff(bytes_before[conversations.offsets])
+
     def _refusal(self, batch: TextBatch, origin: np.void, why: str) -> Problem:
+        """Stop at a conversation that the template refused, or return it as a skipped row."""
         file, unit, number = origin.tolist()
-        part = next(part for part, _ in batch if part.input == file)
-        self._stop_unless_skipping(part, UNITS[unit], number - 1, why)
+        self._stop_unless_skipping(_part_of(batch, file), UNITS[unit], number - 1, why)
         return Problem(file, UNITS[unit], number, why)
 
-    def _stop_unless_skipping(
-        self, part: FileRange | RowChunk, unit: str, row: int, problem: str
-    ) -> None:
+    def _stop_unless_skipping(self, part: Part, unit: str, row: int, problem: str) -> None:
         if self.options.on_error == "skip":
             return
         if isinstance(part, FileRange):
             raise bad_row_error(part, self.options, unit, row, problem)
         raise ShardmillError(
-            f"{NAME}, row {part.rows_before + row + 1}: {problem}. To go on without it, use "
-            f"{named('on_error', 'skip')}"
+            f"{NAME}, row {part.rows_before + row + 1}: {for_reader(problem)}. "
+            f"To go on without it, use {named('on_error', 'skip')}"
         )
 
 
 def _gathered(reads: Iterator[tuple[FileRange, DocumentBatch]]) -> Iterator[TextBatch]:
-    """Small files are encoded together, since each call has a cost of its own."""
+    """Group the documents of small files, because each call of the tokenizer has a fixed cost."""
     batch: TextBatch = []
     characters = 0
     for part, documents in reads:
@@ -199,7 +163,33 @@ def _gathered(reads: Iterator[tuple[FileRange, DocumentBatch]]) -> Iterator[Text
         yield batch
 
 
+def _part_of(batch: TextBatch, file: int) -> Part:
+    return next(part for part, _ in batch if part.input == file)
+
+
+def _counts(batch: TextBatch) -> Counter[str]:
+    """Add up what the readers and the filter have counted."""
+    tally: Counter[str] = Counter()
+    for part, documents in batch:
+        tally["rows"] += documents.rows_read
+        tally["repaired"] += documents.repaired
+        tally.update(documents.tally)
+        tally[CHECKSUM] += part.checksum if isinstance(part, RowChunk) else 0
+        for reason, rows in documents.skipped.items():
+            tally[SKIPPED + reason] += rows
+    return tally
+
+
+def _bad_rows(batch: TextBatch) -> list[Problem]:
+    return [
+        Problem(part.input, documents.unit, row + 1, why)
+        for part, documents in batch
+        for row, why in documents.problems
+    ]
+
+
 def _origins(batch: TextBatch) -> np.ndarray:
+    """Return the file and the row that each document came from."""
     counts = [len(documents.rows) for _, documents in batch]
     origins = np.empty(sum(counts), ORIGIN)
     origins["file"] = np.repeat([part.input for part, _ in batch], counts)
@@ -209,6 +199,7 @@ def _origins(batch: TextBatch) -> np.ndarray:
 
 
 def _utf8(documents: DocumentBatch) -> Iterator[bytes | memoryview]:
+    """Return each text's UTF-8, with no copy if the reader still has the file's bytes."""
     if documents.utf8 is None:
         return map(str.encode, documents.texts)
     data, offsets = documents.utf8

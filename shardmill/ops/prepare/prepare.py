@@ -14,12 +14,12 @@ from shardmill.calls import operation
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.jobs.job import Job, NoDataset, ShardLimits, Totals, check_not_empty
 from shardmill.jobs.run import run_job
-from shardmill.ops.prepare.encoder import TextEncoder, for_chat
+from shardmill.ops.prepare.encoder import TextEncoder
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.python_source import PythonSource, paths_in
 from shardmill.ops.prepare.recipes import RECIPES, Recipe, ValSplit
 from shardmill.ops.prepare.row_filter import FileFilter, record_and_text
-from shardmill.ops.prepare.splitter import Splitter, split_lines
+from shardmill.ops.prepare.split_notes import split_lines
 from shardmill.ops.prepare.tasks import file_inputs, file_plan, task_bytes_of
 from shardmill.ops.prepare.where import Where
 from shardmill.ops.summary import open_result, summarize
@@ -31,6 +31,8 @@ from shardmill.readers.reading import read_rows
 from shardmill.readers.splits import ignore_splits_advice
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer, tokenizer_files
+from shardmill.text.encoder import DocumentEncoder
+from shardmill.text.splitter import Splitter
 from shardmill.tokenizer import load_tokenizer
 
 
@@ -93,7 +95,9 @@ def prepare(options: PrepareOptions) -> Dataset:
     files = val_files + listing.for_training  # val first, so that max_tokens reaches it
     if val_files and options.val_fraction is None and not val.tokens:
         val = ValSplit()
-    splitter = Splitter.of(listing, files, val.fraction, is_given=options.val_fraction is not None)
+    splitter = Splitter(
+        listing, files, val.fraction, hashes_stated_train=options.val_fraction is not None
+    )
     function = PortableFilter(options.filter) if paths and options.filter is not None else None
     file_filter = FileFilter(condition, function) if paths and (condition or function) else None
     tokenizer = load_tokenizer(
@@ -102,9 +106,13 @@ def prepare(options: PrepareOptions) -> Dataset:
         engine=options.engine,
         allow_lossy=options.allow_lossy,
     )
-    tokenizer, chat_encoder = for_chat(
-        tokenizer, options.chat, options.chat_template, options.delimiter
+    documents = DocumentEncoder.for_shards(
+        tokenizer,
+        chat=options.chat,
+        template_file=options.chat_template,
+        is_delimiter_given=options.delimiter is not None,
     )
+    tokenizer = documents.tokenizer
     settings = {
         "tokenizer": tokenizer.setting,
         "delimiter": tokenizer.delimiter,
@@ -150,7 +158,7 @@ def prepare(options: PrepareOptions) -> Dataset:
         command="prep",
         writer=writer,
         extra_files=functools.partial(tokenizer_files, tokenizer),
-        encoder=TextEncoder(tokenizer, read_options, splitter, chat_encoder, file_filter),
+        encoder=TextEncoder(documents, read_options, splitter, file_filter),
         task_bytes=task_bytes,
         limits=ShardLimits(shard_size, val.tokens, options.max_tokens),
         settings=settings,

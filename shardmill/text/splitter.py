@@ -1,0 +1,124 @@
+"""Decide whether each document is for training, is for validation, or stays out as test data.
+
+The name of a file, or the `split` field of a row, may *state* a split. Otherwise a hash of the text
+chooses val, so that copies of a document land on the same side, in every vocabulary.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from shardmill.readers import (
+    DocumentBatch,
+    InputFile,
+    Listing,
+    ReadOptions,
+    are_validation,
+    plan_ranges,
+    read_documents,
+)
+from shardmill.readers.splits import text_hashes
+
+StatedSplits = list[str | None]  # for each document: "train", "val", "test", or None
+
+
+class Splitter:
+    """Follows the splits that files and rows state, and hashes the other documents."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        files: Sequence[InputFile],
+        val_fraction: float,
+        *,
+        hashes_stated_train: bool,
+    ) -> None:
+        """Hold out `val_fraction` by hash. The methods know a file by its index in `files`.
+
+        With `hashes_stated_train`, that fraction is also taken from rows that say they are train.
+        """
+        self._val_fraction, self._hashes_stated_train = val_fraction, hashes_stated_train
+        self._val_files = {n for n, file in enumerate(files) if listing.splits.get(file) == "val"}
+        # The user named these files by themselves, so what their rows say does not count.
+        self._asked_for = {n for n, file in enumerate(files) if file in listing.asked_for}
+
+    @property
+    def has_val_files(self) -> bool:
+        return bool(self._val_files)
+
+    def stated_splits(self, file: int, documents: DocumentBatch) -> StatedSplits:
+        """Return the split that is stated for each of these documents of one file."""
+        by_row: StatedSplits = [None] * len(documents.texts)
+        if documents.splits and file not in self._asked_for:
+            by_row = documents.splits
+        if file in self._val_files:
+            return ["test" if split == "test" else "val" for split in by_row]
+        return by_row
+
+    def without_test_rows(self, file: int, documents: DocumentBatch) -> DocumentBatch:
+        """Count the test rows as skipped, and put the others' stated splits in `splits`."""
+        if documents.splits is None and file not in self._val_files:
+            return documents
+        return replace(documents, splits=self.stated_splits(file, documents)).without_splits("test")
+
+    def are_validation(
+        self, keys: Iterable[bytes | memoryview], stated: StatedSplits
+    ) -> np.ndarray:
+        """Return whether each document is val. `keys` has the bytes to hash for each."""
+        if self._val_fraction:
+            is_val = are_validation(keys, self._val_fraction)
+        else:
+            is_val = np.zeros(len(stated), bool)
+        if any(stated):
+            splits = np.array(stated, object)
+            if not self._hashes_stated_train:
+                is_val &= splits != "train"
+            is_val |= splits == "val"
+        return is_val
+
+
+class StreamSplitter(Splitter):
+    """The splitter of `train --text`, which reads one split at a time.
+
+    It differs from prep in three ways. Saved loader states depend on all three.
+
+    - If there are val files, it drops the copies of their documents from the train split.
+    - If there are none, it takes `val_fraction` even from rows that say they are train.
+    - It hashes all of a conversation, where prep hashes only the roles and the contents.
+    """
+
+    def __init__(self, listing: Listing, options: ReadOptions, val_fraction: float) -> None:
+        self._listing, self._options = listing, options
+        if listing.held_out("val"):
+            val_fraction = 0.0
+        super().__init__(listing, listing.files, val_fraction, hashes_stated_train=True)
+
+    def select(
+        self, split: str, documents: Sequence[tuple[str, str | None]], skipped: Counter[str]
+    ) -> list[str]:
+        """Return the texts that are in `split`, from pairs of a text and its stated split.
+
+        Documents that belong to neither train nor val are counted in `skipped`.
+        """
+        texts = [text for text, stated in documents if stated != "test"]
+        stated_splits = [stated for _, stated in documents if stated != "test"]
+        if len(texts) < len(documents):
+            skipped["in the test split"] += len(documents) - len(texts)
+        is_val = self.are_validation(map(str.encode, texts), stated_splits)
+        if split == "train" and self.has_val_files:
+            is_copy = np.isin(text_hashes(map(str.encode, texts)), self._hashes_of_val_files)
+            if is_copy.any():
+                skipped["copy of a val document"] += int(is_copy.sum())
+            is_val |= is_copy
+        is_wanted = is_val if split == "val" else ~is_val
+        return list(itertools.compress(texts, is_wanted.tolist()))
+
+    @cached_property
+    def _hashes_of_val_files(self) -> np.ndarray:
+        parts = plan_ranges(self._listing.held_out("val"), self._options)
+        batches = (batch for part in parts for batch in read_documents(part, self._options))
+        return np.unique(text_hashes(text.encode() for batch in batches for text in batch.texts))
