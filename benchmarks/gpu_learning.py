@@ -20,7 +20,7 @@ import shardmill
 from shardmill.cli.command import run_command
 from shardmill.cli.parser import Parser
 from shardmill.errors import ShardmillError
-from shardmill.ops.fit_tokenizer import fit_tokenizer
+from shardmill.ops.fit_tokenizer.fit import fit_tokenizer
 
 VOCAB_SIZE = 2048
 SETTINGS: dict[str, Any] = {

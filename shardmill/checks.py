@@ -108,6 +108,12 @@ def as_path(setting: str, value: Any) -> str:
     return safe_location(os.fsdecode(value))
 
 
+def as_path_or_dataset(setting: str, value: Any) -> Any:
+    """Return an open `Dataset` as it is, and a path or a URL as a string."""
+    is_dataset = hasattr(type(value), "address")  # importing the class would slow --help down
+    return value if is_dataset else as_path(setting, value)
+
+
 def as_local_path(setting: str, value: Any) -> str:
     """Return a path as a string, and refuse a URL."""
     if is_url(path := as_path(setting, value)):

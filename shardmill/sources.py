@@ -33,7 +33,7 @@ def parse_sources(
     A string that is not a dict's key may end in `:WEIGHT`. `is_location` tells where such an
     ending belongs to the location instead, as the config in `hf:org/name:2023` does.
     """
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping) and not isinstance(given, os.PathLike):  # facts may be both
         sources = [_weighted(setting, location, weight) for location, weight in given.items()]
     else:
         is_list = isinstance(given, list | tuple) and not isinstance(given, Source)

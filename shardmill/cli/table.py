@@ -38,8 +38,8 @@ DATA_COMMANDS = {
     ),
     "fit-tokenizer": Command(
         "fit a byte-level BPE or SuperBPE to text",
-        "ops.fit_tokenizer:FitTokenizerOptions",
-        "fit_tokenizer",
+        "ops.fit_tokenizer.options:FitTokenizerOptions",
+        "ops.fit_tokenizer.fit:fit_tokenizer",
     ),
     "info": Command("describe a dataset", "ops.inspect.info:InfoOptions", "info", "print_info"),
     "show": Command("print documents", "ops.inspect.show:ShowOptions", "show", "print_documents"),

@@ -1,4 +1,4 @@
-"""`prepare` and `retokenize` as Python calls: their keywords, errors and manners."""
+"""The operations as Python calls: their keywords, errors and manners."""
 
 import os
 import re
@@ -15,6 +15,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Format
+from shardmill.sources import parse_sources
 from tests.commands import contents, run, stream, write_bare, write_jsonl, write_llmc
 from tests.references import expected, prose
 
@@ -36,6 +37,43 @@ def test_a_call_writes_what_the_command_writes(inline_workers, text, fitted, sty
     assert (data.split, other.split, other.text(-1)) == ("train", "train", prose(30)[-1])
     shardmill.retokenize(data, "e", tokenizers.Tokenizer.from_file(fitted), delimiter=np.int64(399))
     assert stream(Path("e")) == expected(fitted, prose(30))
+
+
+def test_convert_and_fit_tokenizer_return_facts_that_work_as_paths(inline_workers, text):
+    run("shardmill", "fit-tokenizer", text, "--vocab-size", 300, "--out", "typed.json")
+    fitted = shardmill.fit_tokenizer(text, vocab_size=300, out=Path("tok.json"))
+    size = sum(len(each.encode()) for each in prose(30))
+    sample = {"documents": 30, "text_bytes": size, "skipped_rows": 0}
+    assert fitted == {"path": "tok.json", "vocab_size": 300, **sample}
+    assert Path(fitted).read_bytes() == Path("typed.json").read_bytes()
+
+    data = shardmill.prepare(text, "a", fitted, val_fraction=0)
+    run("shardmill", "convert", "a", "typed", "--to", "npy")
+    written = shardmill.convert(data, Path("b"), to="npy")
+    counts = {"documents": 30, "tokens": data.num_tokens, "shards": 1, "vocab_size": 300}
+    assert written == {"path": "b", "format": "npy", **counts}
+    assert contents(Path(written)) == contents(Path("typed"))
+    assert shardmill.open(written).text(3) == prose(30)[3]
+    assert parse_sources("data", written) == parse_sources("data", "b")
+
+    lines = shardmill.convert(written, "text", to="jsonl")
+    assert lines == {"path": "text", "format": "jsonl", "documents": 30}
+    for source in (data, lines):  # the same text gives the same file, so that needs no overwrite
+        assert shardmill.fit_tokenizer([source], vocab_size=300, out=fitted) == fitted
+
+
+@pytest.mark.parametrize(
+    ("call", "keywords", "message"),
+    [
+        ("convert", {"src": 3, "dst": "b", "to": "npy"}, "src: 3 is not a path"),
+        ("convert", {"src": "a", "dst": "b", "to": "csv"}, "to: 'csv' is not one of llmc"),
+        ("fit_tokenizer", {"sources": [], "vocab_size": 300, "out": "b"}, "sources is empty"),
+        ("fit_tokenizer", {"sources": "a", "vocab_size": 9, "out": "b"}, "vocab_size must be"),
+    ],
+)
+def test_a_bad_setting_of_the_other_calls_is_named_by_its_keyword(call, keywords, message):
+    with pytest.raises(ShardmillError, match=f"^{message}"):
+        getattr(shardmill, call)(**keywords)
 
 
 def test_retokenize_returns_a_single_file_or_the_only_split(inline_workers, fitted):

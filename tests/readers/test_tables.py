@@ -9,10 +9,9 @@ import re
 import pytest
 
 from shardmill import prepare, stream
-from shardmill.cli.command import Parser
-from shardmill.cli.data import fit_tokenizer
 from shardmill.errors import SettingError, ShardmillError
 from shardmill.readers import ReadOptions
+from tests.commands import run
 from tests.readers.reading import read, write
 
 CELLS = [
@@ -219,7 +218,7 @@ def test_the_flags_are_checked_and_stored_only_if_set(tmp_path):
 def test_the_flags_reach_prepare_and_fit_tokenizer(tmp_path):
     path, tokenizer = write(tmp_path / "a.tsv", '1\t"Yes."\n'), str(tmp_path / "tok.json")
     flags = ["--header", "none", "--quoting", "none", "--vocab-size", "257", "--out", tokenizer]
-    fit_tokenizer(Parser("fit-tokenizer"), [str(path), *flags])
+    run("shardmill", "fit-tokenizer", path, *flags)
     settings = {"val_fraction": 0, "workers": 1, "header": "none"}
     with pytest.raises(ShardmillError, match='quoting="csv" or quoting="none"'):
         prepare(path, tmp_path / "refused", tokenizer, **settings)

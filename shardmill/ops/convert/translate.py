@@ -1,4 +1,4 @@
-"""From documents in one vocabulary to the same documents in another."""
+"""retokenize's encoder, which turns documents of one vocabulary into those of another."""
 
 import codecs
 import itertools
@@ -12,27 +12,29 @@ import numpy as np
 
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.tasks import EncodedBatch, Problem
-from shardmill.ops.from_shards import ShardEncoder
+from shardmill.ops.convert.cuts import safe_cut
+from shardmill.ops.convert.encoder import ShardEncoder
 from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
-from shardmill.shards.shard_set import ShardSet
 from shardmill.tokenizer import TokenBatch, Tokenizer
 from shardmill.tokenizer.round_trip import LossError
 
-_SEARCH_TOKENS = 2048
-_CONTEXT_TOKENS = 64
-_CONTINUATION = re.compile(rb"[\x80-\xbf]{1,3}")
-_ESCAPED_BYTE = re.compile("([\udc80-\udcff])")
+_END_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{1,3}")  # UTF-8's continuation bytes
+_ESCAPED_BYTE = re.compile("([\udc80-\udcff])")  # what "surrogateescape" makes of an invalid byte
 
-TextOrToken = str | int  # text to encode, or a token of the target
+Piece = str | int  # text to encode, or a token of the target
 
 
 @dataclass(frozen=True)
 class Translator(ShardEncoder):
-    """Decodes documents with the source's tokenizer, and encodes them with the target's."""
+    """Decodes documents with the source's tokenizer, and encodes them with the target's.
+
+    Nearly every span is plain text, and is encoded in one call. A span with a special token or
+    with bytes that are not UTF-8 takes a slow path, which cuts its documents into *pieces*.
+    """
 
     source: Tokenizer
     target: Tokenizer
-    special_tokens: str  # those that the target lacks: fail, drop or text
+    special_tokens: str  # what to do with one that the target lacks: fail, drop or text
     invalid_utf8: str  # fail or keep
 
     def start(self) -> str | None:
@@ -41,7 +43,7 @@ class Translator(ShardEncoder):
     def encode(self, span: DocumentSpan) -> EncodedBatch:
         if (offset := span.first_outside(self.source.vocab_size)) is not None:
             raise self._unknown_id(span, offset)
-        span = self._with_true_ends(span)
+        span = self._mark_fragments(span)
         specials = self._special_offsets(span)
         utf8 = self.source.decode_ranges(span.tokens, span.starts, span.stops, span.has_start)
         text_bytes = np.array([len(data) for data in utf8], np.int64)
@@ -50,154 +52,157 @@ class Translator(ShardEncoder):
         except UnicodeDecodeError:
             texts = None
         if texts is None:
-            return self._encode_in_parts(span, specials, text_bytes)
+            return self._encode_in_pieces(span, specials, text_bytes)
         bodies = self.target.encode_batch(texts, continued=() if span.has_start else (0,))
-        self._check_kept(span, texts, bodies, range(len(texts)))
-        return self._delimited(span, bodies, text_bytes)
+        self._check_kept(span, texts, bodies, documents=range(len(texts)))
+        return self._with_delimiters(span, bodies, text_bytes)
+
+    def _read_undivided(self, start: int, stop: int) -> Iterator[DocumentSpan]:
+        wanted = (*range(start, stop, BATCH_TOKENS), stop)
+        cuts = (safe_cut(self.reader.shards, self.source, self.target, at) for at in wanted)
+        return (self.reader.read_range(a, b) for a, b in itertools.pairwise(cuts) if a < b)
 
     def _check_kept(
         self, span: DocumentSpan, texts: list[str], batch: TokenBatch, documents: Sequence[int]
     ) -> None:
-        """Stop if the target loses text. `documents` has the number in the span of each text's."""
+        """Stop if the target loses text. `texts[i]` is from the span's document `documents[i]`."""
         try:
             self.target.check_kept(texts, batch)
         except LossError as error:
             raise self._error(span, int(span.starts[documents[error.index]]), str(error)) from None
 
-    def _stretches(self, start: int, stop: int) -> Iterator[DocumentSpan]:
-        wanted = (*range(start, stop, BATCH_TOKENS), stop)
-        cuts = (_safe_cut(self.reader.shards, self.source, self.target, at) for at in wanted)
-        return (self.reader.read_range(a, b) for a, b in itertools.pairwise(cuts) if a < b)
-
-    def _with_true_ends(self, span: DocumentSpan) -> DocumentSpan:
-        """Half a character at an end of the stream shows a fragment, where no delimiter can."""
+    def _mark_fragments(self, span: DocumentSpan) -> DocumentSpan:
+        """Mark a fragment where the stream begins or ends in mid-character, with no delimiter."""
         is_first, is_last = span.position == 0, span.edges[-1] == self.reader.length
         if not (is_first or is_last):
             return span
-        clean_start, clean_end = self._ends_at_characters(span)
-        delimiters = self.reader.delimiters
-        has_start = span.has_start and (
-            clean_start or not is_first or delimiters.bos_id is not None
-        )
-        has_end = span.has_end and (clean_end or not is_last or delimiters.eos_id is not None)
-        if self.reader.is_undivided and is_first:
-            has_start = clean_start  # it is where a text begins, though it gets no delimiter
+        starts_cleanly, ends_cleanly = self._ends_at_characters(span)
+        delimiters, has_start, has_end = self.reader.delimiters, span.has_start, span.has_end
+        if is_first and self.reader.is_undivided:
+            has_start = starts_cleanly  # a text begins here, though it gets no delimiter
+        elif is_first and delimiters.bos_id is None and not starts_cleanly:
+            has_start = False
+        if is_last and delimiters.eos_id is None and not ends_cleanly:
+            has_end = False
         return replace(span, has_start=has_start, has_end=has_end)
 
     def _ends_at_characters(self, span: DocumentSpan) -> tuple[bool, bool]:
-        """Whether the span begins, and whether it ends, at the boundary of a character."""
+        """Return whether the span begins between two characters, and whether it ends so."""
         if not self.source.traits.decodes_by_table:
             return True, True
         entries = self.source.table.entries
         head = span.tokens[span.starts[0] : span.stops[0]][:1].tolist()
         tail = span.tokens[span.starts[-1] : span.stops[-1]][-4:].tolist()
         first, last = (b"".join(entries[token] for token in ids) for ids in (head, tail))
-        return not _CONTINUATION.match(first), not _unfinished_bytes(last)
+        return not _END_OF_CHARACTER.match(first), not _unfinished_bytes(last)
 
     def _special_offsets(self, span: DocumentSpan) -> np.ndarray:
-        """Where tokens that are not text stand inside documents."""
-        ids = self._not_text
+        """Return the offsets of the tokens inside documents that stand for no text."""
+        ids = self._ids_without_text
         if not len(ids):
             return ids
-        near = np.flatnonzero((span.tokens >= int(ids[0])) & (span.tokens <= int(ids[-1])))
-        found = near[np.isin(span.tokens[near], ids)]
+        # Comparing with the range first is much faster than `isin` on every token.
+        in_range = np.flatnonzero((span.tokens >= int(ids[0])) & (span.tokens <= int(ids[-1])))
+        found = in_range[np.isin(span.tokens[in_range], ids)]
         document = span.starts.searchsorted(found, "right") - 1
         return found[(document >= 0) & (found < span.stops[document])]
 
-    def _encode_in_parts(
+    def _encode_in_pieces(
         self, span: DocumentSpan, specials: np.ndarray, text_bytes: np.ndarray
     ) -> EncodedBatch:
-        """The slow way, for documents that hold special tokens or bytes that are not UTF-8."""
-        lost: dict[int, bytes] = {}  # by offset in the span
-        documents = [self._parts(span, n, specials, lost) for n in range(len(span.starts))]
+        """Encode a span whose documents hold special tokens, or bytes that are not UTF-8."""
+        lost: dict[int, bytes] = {}  # bytes that the target has no token for, by offset in the span
+        documents = [self._pieces(span, n, specials, lost) for n in range(len(span.starts))]
         texts: list[str] = []
-        continued, owners = [], []
-        for number, parts in enumerate(documents):
-            for index, part in enumerate(parts):
-                if isinstance(part, str):
-                    if index or not (number or span.has_start):
+        continued, document_of_text = [], []
+        for number, pieces in enumerate(documents):
+            has_start = number > 0 or span.has_start
+            for index, piece in enumerate(pieces):
+                if isinstance(piece, str):
+                    if index > 0 or not has_start:
                         continued.append(len(texts))
-                    texts.append(part)
-                    owners.append(number)
+                    texts.append(piece)
+                    document_of_text.append(number)
         batch = self.target.encode_batch(texts, continued)
-        self._check_kept(span, texts, batch, owners)
+        self._check_kept(span, texts, batch, document_of_text)
+
         encoded = (batch[n] for n in range(len(batch)))
-        bodies = [
-            np.concatenate([[], *(next(encoded) if isinstance(p, str) else [p] for p in parts)])
-            for parts in documents
-        ]
-        result = self._delimited(span, TokenBatch.join(bodies, batch.tokens.dtype), text_bytes)
-        dropped = sum(not self._special_parts(span, offset) for offset in specials.tolist())
-        result.tally += Counter(lost_bytes=sum(map(len, lost.values())))
-        result.tally += Counter(dropped_special_tokens=dropped)
-        shards = self.reader.shards
-        for offset, data in lost.items():
-            shard, token = shards.locate(span.position + offset)
-            problem = f"the bytes {data[:16].hex(' ')} are no whole character, and have no token"
-            if not self.target.allow_lossy:
-                raise self._error(
-                    span, offset, f"{problem}. To drop them, add {named('allow_lossy', True)}"
-                )
-            result.problems.append(Problem(shards.shards.index(shard), "token", token + 1, problem))
+        bodies = []
+        for pieces in documents:
+            ids = [next(encoded) if isinstance(piece, str) else [piece] for piece in pieces]
+            bodies.append(np.concatenate(ids) if ids else np.zeros(0, batch.tokens.dtype))
+        joined = TokenBatch.join(bodies, batch.tokens.dtype)
+        result = self._with_delimiters(span, joined, text_bytes)
+        dropped = sum(not self._special_pieces(span, offset) for offset in specials.tolist())
+        lost_bytes = sum(map(len, lost.values()))
+        result.tally += Counter(lost_bytes=lost_bytes, dropped_special_tokens=dropped)
+        result.problems += [self._lost_bytes(span, offset, data) for offset, data in lost.items()]
         return result
 
-    def _parts(
+    def _pieces(
         self, span: DocumentSpan, document: int, specials: np.ndarray, lost: dict[int, bytes]
-    ) -> list[TextOrToken]:
+    ) -> list[Piece]:
+        """Cut one document into texts and target tokens. Add the bytes that it drops to `lost`."""
         start, stop = int(span.starts[document]), int(span.stops[document])
-        inside = specials[slice(*specials.searchsorted([start, stop]))].tolist()
-        is_cut_at_start = document == 0 and not span.has_start
-        is_cut_at_end = document == len(span.starts) - 1 and not span.has_end
-        parts: list[TextOrToken] = []
+        low, high = specials.searchsorted([start, stop])
+        lacks_start = document == 0 and not span.has_start
+        lacks_end = document == len(span.starts) - 1 and not span.has_end
+        pieces: list[Piece] = []
         first = start
-        for end in [*inside, stop]:
-            has_start = first == start and not is_cut_at_start
-            bounds = np.array([0, end - first])
-            (data,) = self.source.decode_ranges(
-                span.tokens[first:end], bounds[:1], bounds[1:], has_start
-            )
+        for end in [*specials[low:high].tolist(), stop]:  # each run between special tokens
+            data = self._decode(span.tokens[first:end], first == start and not lacks_start)
             if self.invalid_utf8 == "fail":
-                cuts = (first == start and is_cut_at_start, end == stop and is_cut_at_end)
-                self._check_utf8(span, first, bytes(data), *cuts)
-            found, unspelled = self._text_parts(bytes(data))
-            if unspelled:
-                lost[first] = unspelled
+                is_head, is_tail = first == start and lacks_start, end == stop and lacks_end
+                self._check_utf8(span, first, data, is_head, is_tail)
+            found, without_token = self._text_pieces(data)
+            if without_token:
+                lost[first] = without_token
             if end < stop:
-                found += self._special_parts(span, end)
-            for part in filter(lambda part: part != "", found):
-                if isinstance(part, str) and parts and isinstance(parts[-1], str):
-                    parts[-1] += part
-                else:
-                    parts.append(part)
+                found += self._special_pieces(span, end)
+            for piece in found:
+                if isinstance(piece, str) and pieces and isinstance(pieces[-1], str):
+                    pieces[-1] += piece  # text on both sides of a dropped token is one text
+                elif piece != "":
+                    pieces.append(piece)
             first = end + 1
-        return parts
+        return pieces
+
+    def _decode(self, tokens: np.ndarray, begins_document: bool) -> bytes:
+        starts, stops = np.array([0]), np.array([len(tokens)])
+        return bytes(self.source.decode_ranges(tokens, starts, stops, begins_document)[0])
 
     def _check_utf8(
         self, span: DocumentSpan, offset: int, data: bytes, is_head: bool, is_tail: bool
     ) -> None:
-        """Only where the stream was cut may there be half a character."""
-        first = match.end() if is_head and (match := _CONTINUATION.match(data)) else 0
+        """Refuse invalid UTF-8, apart from half a character where a fragment was cut off."""
+        start, stop = 0, len(data)
+        if is_head and (match := _END_OF_CHARACTER.match(data)):
+            start = match.end()
+        if is_tail:
+            stop -= _unfinished_bytes(data)
         try:
-            data[first : len(data) - _unfinished_bytes(data) * is_tail].decode()
+            data[start:stop].decode()
         except UnicodeDecodeError as error:
             near = error.object[max(error.start - 20, 0) : error.end + 8]
             advice = f"If the source's vocabulary is right, add {named('invalid_utf8', 'keep')}"
             problem = f"the text from here is not UTF-8, at {near!r}. {advice}"
             raise self._error(span, offset, problem) from None
 
-    def _text_parts(self, data: bytes) -> tuple[list[TextOrToken], bytes]:
-        """Text and byte tokens, and the bytes that are no character and have no token."""
-        parts: list[TextOrToken] = []
-        lost = b""
+    def _text_pieces(self, data: bytes) -> tuple[list[Piece], bytes]:
+        """Return texts, with a byte token for each invalid byte; and the bytes that have none."""
+        pieces: list[Piece] = []
+        without_token = b""
         for index, text in enumerate(_ESCAPED_BYTE.split(data.decode(errors="surrogateescape"))):
-            byte = text.encode(errors="surrogateescape") if index % 2 else None
-            if byte is None or byte in self._byte_tokens:
-                parts.append(text if byte is None else self._byte_tokens[byte])
+            if index % 2 == 0:  # texts and invalid bytes alternate
+                pieces.append(text)
+            elif (byte := text.encode(errors="surrogateescape")) in self._byte_tokens:
+                pieces.append(self._byte_tokens[byte])
             else:
-                lost += byte
-        return parts, lost
+                without_token += byte
+        return pieces, without_token
 
-    def _special_parts(self, span: DocumentSpan, offset: int) -> list[TextOrToken]:
+    def _special_pieces(self, span: DocumentSpan, offset: int) -> list[Piece]:
+        """Return what a special token becomes: the target's of that name, its name, or nothing."""
         name = self._special_names.get(int(span.tokens[offset]))
         if name is None:
             raise self._unknown_id(span, offset)
@@ -210,11 +215,20 @@ class Translator(ShardEncoder):
             raise self._error(span, offset, problem)
         return [name] if self.special_tokens == "text" else []
 
+    def _lost_bytes(self, span: DocumentSpan, offset: int, data: bytes) -> Problem:
+        """Return the report of some dropped bytes, or stop if the user has not allowed that."""
+        problem = f"the bytes {data[:16].hex(' ')} are no whole character, and have no token"
+        if not self.target.allow_lossy:
+            advice = f"To drop them, add {named('allow_lossy', True)}"
+            raise self._error(span, offset, f"{problem}. {advice}")
+        shards = self.reader.shards
+        shard, token = shards.locate(span.position + offset)
+        return Problem(shards.shards.index(shard), "token", token + 1, problem)
+
     def _unknown_id(self, span: DocumentSpan, offset: int) -> ShardmillError:
         problem = f"id {span.tokens[offset]:,} is not in {self.source.name}'s vocabulary"
-        return self._error(
-            span, offset, f"{problem}. The file is damaged, or {named('src_tokenizer')} is wrong"
-        )
+        advice = f"The file is damaged, or {named('src_tokenizer')} is wrong"
+        return self._error(span, offset, f"{problem}. {advice}")
 
     def _error(self, span: DocumentSpan, offset: int, problem: str) -> ShardmillError:
         return ShardmillError(f"{self.reader.shards.describe(span.position + offset)}: {problem}")
@@ -224,8 +238,8 @@ class Translator(ShardEncoder):
         return {token: name for name, token in self.source.special_tokens.items()}
 
     @cached_property
-    def _not_text(self) -> np.ndarray:
-        """Special tokens, and gaps among the ids, which would vanish without a word."""
+    def _ids_without_text(self) -> np.ndarray:
+        """The source's special tokens and unused ids, sorted. Decoding would silently drop them."""
         if self.source.traits.round_trip_error:
             return np.array(sorted(self._special_names), np.int64)
         return np.flatnonzero(self.source.byte_lengths == 0)
@@ -237,42 +251,7 @@ class Translator(ShardEncoder):
 
 
 def _unfinished_bytes(data: bytes) -> int:
-    """How many bytes at the end are the beginning of a character."""
+    """Return how many bytes at the end are only the beginning of a character."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     decoder.decode(data[-3:])
     return len(decoder.getstate()[0])
-
-
-def _safe_cut(shards: ShardSet, source: Tokenizer, target: Tokenizer, position: int) -> int:
-    """Where to cut a stream with no documents, so that its parts encode as the whole would.
-
-    It is the first such cut from `position` on. Neighbouring tasks each work it out, and agree.
-    """
-    length = shards.edges[-1]
-    if position in (0, length):
-        return position
-    first = max(position - _CONTEXT_TOKENS, 0)
-    ids = shards.tokens.read(first, min(position + _SEARCH_TOKENS + _CONTEXT_TOKENS, length))
-    # An id outside the vocabulary is reported by whichever task comes to decode it.
-    spelled = [source.token_bytes(t) if 0 <= t < source.vocab_size else b"" for t in ids.tolist()]
-    between_characters = [
-        cut
-        for cut in range(position, min(position + _SEARCH_TOKENS, length))
-        if not b"\x80" <= spelled[cut - first][:1] <= b"\xbf"
-    ]
-
-    def changes_nothing(cut: int) -> bool:
-        at = cut - first
-        sides = spelled[max(at - _CONTEXT_TOKENS, 0) : at], spelled[at : at + _CONTEXT_TOKENS]
-        left, right = (b"".join(side).decode(errors="ignore") for side in sides)
-        batch = target.encode_batch([left, right, left + right], continued=(0, 1, 2))
-        return np.array_equal(batch.tokens[: batch.offsets[2]], batch[2])
-
-    end_of_val = shards.only("val").edges[-1]
-    for cut in between_characters:
-        if cut == end_of_val or (spelled[cut - first][:1].isspace() and changes_nothing(cut)):
-            return cut
-    if position + _SEARCH_TOKENS > length:
-        return length
-    # Text with no white space: a cut between characters keeps it whole, if not its tokens.
-    return next(filter(changes_nothing, between_characters), [*between_characters, position][0])
