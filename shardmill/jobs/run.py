@@ -17,7 +17,7 @@ from shardmill.jobs.executors.ray import RayPool
 from shardmill.jobs.job import Job, NoDataset, Plan, PlanByPasses, check_not_empty
 from shardmill.jobs.journal import PARTS, PASSES, Journal, read_journal
 from shardmill.jobs.output.existing import Output
-from shardmill.jobs.passes.runner import Caller, Passes
+from shardmill.jobs.passes.runner import TaskRunner, Passes
 from shardmill.jobs.passes.scratch import LostScratch, Scratch
 from shardmill.jobs.schedule import Scheduler
 from shardmill.jobs.state import JobState
@@ -143,7 +143,7 @@ def _write_shards(
             with _passes(pool, job.writer.work, check_lock) as passes:
                 if passes.is_resumed and not state.tokens_seen:
                     say(f"resuming {job.writer.path}")
-                plan, ready = job.plan.make(passes), list(passes.caller.idle)
+                plan, ready = job.plan.make(passes), list(passes.runner.idle)
         else:
             plan, ready = job.plan, []
         scheduler, progress = Scheduler(job, plan, state), JobProgress(job, state)
@@ -201,7 +201,7 @@ def _default_workers(input_size: int, pool: Pool) -> int:
 @contextmanager
 def _passes(pool: Pool, work: Folder, check_lock: LockCheck) -> Iterator[Passes]:
     with Journal(work / PASSES, check_lock) as journal:
-        yield Passes(Caller(pool, check_lock), Scratch(work / PASSES), journal)
+        yield Passes(TaskRunner(pool, check_lock), Scratch(work / PASSES), journal)
 
 
 def _throttled(check_lock: LockCheck, work: Folder) -> LockCheck:

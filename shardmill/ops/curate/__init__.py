@@ -1,11 +1,18 @@
-"""Curation is choosing documents: passes choose, and one job writes what they chose.
+"""Curation chooses documents: a list of stages removes some, and one job writes the rest.
 
-`sources` cuts the shards into *blocks*, each a task. A `table` has a row for each document of a
-block, with its *verdict*: kept, or why not. Each *stage* reads the tables and writes new ones:
-`filters`, `exact` and `near` copies, `contamination`, then `sampling`. The last tables give the
-`report`, and tell `writing` what to copy or shuffle. Rows lie on the disk, and the driver has only
-their counts.
+How a document is removed:
 
-Text is compared as `words`. Near copies go by their `similarity`. Contamination reads `testsets`,
-indexes their `items`, and finds `leaks` of them. The `kernels` have the inner loops.
+1. The sources (corpus.py) are cut into *blocks* of documents, and a block is one worker's task
+   (workspace.py). The *table* (table.py) has a row for each document, with its *verdict*: kept, or
+   the reason for removing it. The rows stay on the disk, and the driver has only their counts.
+2. The *stages* run in the order of `STAGES`, in stages/__init__.py. Each looks at the documents
+   that are still kept, and sets the verdict of those it removes (`Pipeline.judge`, in pipeline.py).
+   stages/lengths.py is the simplest.
+3. The last table gives the counts, removed.jsonl and the dry run's examples (report.py). The job
+   copies or shuffles the documents that are still kept (writing.py). No source is ever changed.
+
+curate.py does these three things in turn, for the options in options.py. To add a rule, see
+stages/rule.py.
+
+matching/ compares texts, to find near copies and quotations of test sets. kernels/ has its loops.
 """

@@ -1,16 +1,14 @@
-"""Shards to a chosen part of them: `curate`, from its settings to its stages and its job."""
+"""`curate`: it opens the sources, runs the stages, and writes the documents that they keep."""
 
-import json
+import functools
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 from shardmill import console
-from shardmill.calls import public_call
-from shardmill.errors import SettingError, ShardmillError, named
+from shardmill.calls import operation
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import Inputs, Job, NoDataset, Plan, PlanByPasses, ShardLimits
 from shardmill.jobs.journal import PASSES
 from shardmill.jobs.passes.runner import Passes
@@ -18,106 +16,45 @@ from shardmill.jobs.passes.scratch import Scratch
 from shardmill.jobs.run import passes_alone, run_job
 from shardmill.jobs.tasks import task_bytes_for
 from shardmill.ops.curate import report, writing
-from shardmill.ops.curate.inputs import (
-    Source,
-    common_vocabulary,
-    inputs_of,
-    open_sources,
-    splits_of,
-)
-from shardmill.ops.curate.matching.testsets import TestSets, read_test_sets
-from shardmill.ops.curate.stages import contamination, exact, filters, near, sampling
-from shardmill.ops.curate.table import Stages, Workspace
-from shardmill.ops.from_shards import name_of, shard_size_of
-from shardmill.ops.summary import Count, checks_settings, open_result, summarize
-from shardmill.ops.user_filter import PortableFilter
-from shardmill.option_groups import JobOptions
-from shardmill.readers import ReadOptions
+from shardmill.ops.curate.corpus import Corpus, open_corpus
+from shardmill.ops.curate.options import CurateOptions
+from shardmill.ops.curate.pipeline import Pipeline
+from shardmill.ops.curate.stages import STAGES
+from shardmill.ops.curate.stages.base import Stage
+from shardmill.ops.curate.workspace import Workspace
+from shardmill.ops.from_shards import shard_size_of
+from shardmill.ops.summary import open_result, summarize
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.manifest.manifest import BOILERPLATE, REMOVED, WORK_DIR
+from shardmill.shards.identity import Hints
+from shardmill.shards.manifest.manifest import REMOVED, WORK_DIR
 from shardmill.shards.writer import Writer, tokenizer_files
-from shardmill.storage.checksums import checksum
-from shardmill.storage.folder import folder_at, shown
+from shardmill.storage.folder import Folder, folder_at, shown
 from shardmill.storage.links import refuse_links_below
-from shardmill.tokenizer import TokenizerLike
 
-PathLike = str | os.PathLike[str]
+# Raise this when the same settings come to remove other documents. A job with a stage that
+# `is_versioned` stores it, so that a dataset made under older rules is not taken as finished.
+RULES_VERSION = 2
 
-_SIMILARITY = 0.8
-_RULES = 2  # raise it when the same settings come to remove other documents
+# Every manifest has these settings, in this order, and null where one is not given. Any other
+# setting follows them, and only if its stage is on, so a new stage changes no existing manifest.
+_ALWAYS_STORED = (
+    "sources", "weights", "tokenizer", "delimiter", "filter", "decontaminate", "min_doc_tokens",
+    "max_doc_tokens", "dedup", "similarity", "max_tokens", "shuffle", "seed", "rules", "shard_size",
+)  # fmt: skip
 _LARGEST_BLOCK = 1 << 22  # tokens
-_DRY_RUN = "dry-run"  # in the output's work folder
+_DRY_RUN = "dry-run"  # a dry run's folder, in the output's work folder
 
 
-@dataclass(frozen=True)
-class _Choices:
-    """The settings that decide which documents are written, and in what order."""
-
-    min_doc_tokens: int | None
-    max_doc_tokens: int | None
-    dedup: str | None
-    similarity: float | None
-    max_tokens: int | None
-    shuffle: bool
-    seed: int
-
-
-@public_call()
-@checks_settings
-def curate(
-    sources: PathLike | Dataset | Sequence[PathLike | Dataset] | Mapping[Any, float],
-    out: PathLike | None = None,
-    *,
-    filter: Callable[[str], Any] | None = None,
-    min_doc_tokens: Count = None,
-    max_doc_tokens: Count = None,
-    dedup: Literal["exact", "near", None] = None,
-    similarity: float | None = None,
-    decontaminate: PathLike | Dataset | Sequence[PathLike | Dataset] | None = None,
-    max_tokens: Count = None,
-    shuffle: bool = False,
-    seed: int = 0,
-    dry_run: bool = False,
-    shard_size: Count = None,
-    tokenizer: TokenizerLike | None = None,
-    dtype: Literal["uint16", "uint32", None] = None,
-    delimiter: str | int | None = None,
-    text_field: str | None = None,
-    template: str | None = None,
-    separator: str | None = None,
-    encoding: str | None = None,
-    header: int | Literal["none"] | None = None,
-    quoting: Literal["csv", "none", None] = None,
-    on_error: Literal["fail", "skip"] = "fail",
-    workers: Count = None,
-    ray: str | None = None,
-    overwrite: bool = False,
-) -> Dataset | None:
+@operation(CurateOptions)
+def curate(options: CurateOptions) -> Dataset | None:
     """Filter, deduplicate, decontaminate, mix and shuffle shards, and return the new train split.
 
     All of that applies to train, in that order. Val is kept whole, and its exact copies in train
-    always go. No source is changed. The same call resumes an unfinished job, and does nothing for
-    a finished one.
+    are always removed. No source is changed. The same call resumes an unfinished job, and does
+    nothing for a finished one. A dry run returns None.
 
-    Args:
-        sources: A dataset, a list of them, or a mapping of them to their shares of the tokens. A
-            `Dataset` stands for all the splits at its path.
-        out: A folder or an s3:// URL. Only a dry run can do without.
-        filter: Gets each document's text, and returns whether to keep it.
-        min_doc_tokens, max_doc_tokens: Bounds on a document's length, with its delimiter.
-        dedup: Remove documents that copy an earlier one or one in val: `"exact"`, or also `"near"`.
-        similarity: The least Jaccard similarity of a near copy's five-word shingles. Default 0.8.
-        decontaminate: Test sets: files that prep reads, shards, or a `Dataset`. Documents that
-            quote one of their items are removed.
-        max_tokens: Keep a uniform sample of this many tokens, such as `"1B"`.
-        shuffle: Put the documents in a uniformly random order.
-        seed: Of the sample and of the shuffle.
-        dry_run: Only print the counts and some examples, and return None.
-        shard_size: Tokens in a shard. By default as in the first source.
-        tokenizer, dtype, delimiter: As for `shardmill.open`, for sources that do not say.
-        text_field, template, separator, encoding, header, quoting, on_error: How to read the test
-            sets, as for `prepare`.
-        workers, ray, overwrite: As for `prepare`.
+    `sources` is a dataset, a list of them, or a dict from each to its weight. A `Dataset` there
+    stands for all the splits at its path. A test set for `decontaminate` may be a `Dataset` too.
 
     >>> import shardmill
     >>> mix = {"shards/web": 0.75, "shards/code": 0.25}
@@ -125,211 +62,128 @@ def curate(
     >>> data.num_tokens <= 20_000
     True
     """
-    if not out and (not dry_run or ray):
-        raise SettingError(
-            f"give {named('out')} a folder" + ", which the nodes share" * bool(dry_run)
-        )
-    if similarity is not None and dedup != "near":
-        raise SettingError(
-            f"{named('similarity')} goes with {named('dedup', 'near')}", "similarity"
-        )
-    if min_doc_tokens and max_doc_tokens and min_doc_tokens > max_doc_tokens:
-        raise SettingError(
-            f"{named('min_doc_tokens')} is above {named('max_doc_tokens')}, so nothing would be "
-            "kept",
-            "min_doc_tokens",
-        )
-    similarity = similarity or (_SIMILARITY if dedup == "near" else None)
-    choices = _Choices(
-        min_doc_tokens, max_doc_tokens, dedup, similarity, max_tokens, bool(shuffle), seed
-    )
-    opened = open_sources(sources, tokenizer, dtype, delimiter)
-    reading = {
-        "text_field": text_field,
-        "template": template,
-        "separator": separator,
-        "encoding": encoding,
-        "header": header,
-        "quoting": quoting,
-    }
-    test_sets = _test_sets(decontaminate, reading, on_error, tokenizer)
-    function = None if filter is None else PortableFilter(filter)
+    hints = Hints(tokenizer=options.tokenizer, dtype=options.dtype, delimiter=options.delimiter)
+    corpus = open_corpus(options.sources, hints)
+    stages = [row.stage_type()(row.own_options(options), corpus) for row in STAGES]
+    if corpus.tokenizer is None and any(stage.is_on and stage.needs_text for stage in stages):
+        raise ShardmillError(corpus.sources[0].identity.why_unknown)
+    if options.out:
+        _check_is_no_source(options.out, corpus)
+    if options.dry_run:
+        _dry_run(options, corpus, stages)
+        return None
 
-    with ExitStack() as stack:
-        folder = folder_at(out or stack.enter_context(tempfile.TemporaryDirectory()))
-        if any(source.reader.shards.lies_at(folder.location) for source in opened):
-            raise ShardmillError(
-                f"{named('out')} {out} is a source, which never changes: write elsewhere"
-            )
-        if dry_run:
-            refuse_links_below(folder, WORK_DIR)
-            for parent in (folder, folder / WORK_DIR, folder / WORK_DIR / _DRY_RUN):
-                if not os.path.isdir(parent.location):
-                    stack.callback(parent.remove_if_empty)
-            folder = folder / WORK_DIR / _DRY_RUN
-        running = JobOptions(workers=workers, ray=ray, overwrite=overwrite)
-        writer, workspace = _output(opened, folder.location, function, test_sets, choices)
-        shard_size = shard_size or shard_size_of(opened[0].reader.shards, writer)
-        writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
-        if dry_run:
-            with passes_alone(workspace, writer.work, _size(opened, writer), running) as passes:
-                stages, _ = _choose(passes, workspace, opened, choices)
-                console.report("\n".join(_dry_run_lines(stages, opened)), has_data=True)
-            return None
-
-    job = _job(opened, writer, workspace, choices, shard_size)
-    result = run_job(job, running)
-    lines = report.summary_lines(result.manifest.counts)
-    if listed := [name for name in (REMOVED, BOILERPLATE) if name in result.manifest.files]:
-        lines.append(f"listed in {' and '.join(shown(folder.path(name)) for name in listed)}")
+    job = _job(options, corpus, stages)
+    result = run_job(job, options)
+    lines = report.summary_lines(stages, result.manifest.counts)
+    names = [name for name in _report_names(stages) if name in result.manifest.files]
+    if paths := [shown(job.writer.folder.path(name)) for name in names]:
+        lines.append(f"listed in {' and '.join(paths)}")
     summarize(job, result, lines)
     return open_result(job)
 
 
-def _test_sets(
-    given: Any, reading: dict[str, Any], on_error: str, tokenizer: TokenizerLike | None
-) -> TestSets | None:
-    if given is None:
-        for keyword in (keyword for keyword, value in reading.items() if value is not None):
-            raise SettingError(
-                f"{named(keyword)} says how to read the files of {named('decontaminate')}",
-                "decontaminate",
-            )
-        return None
-    paths = given if isinstance(given, list | tuple) else [given]
-    if not paths:
-        raise SettingError(
-            f"{named('decontaminate')} is empty: name the files of the test sets", "decontaminate"
-        )
-    return read_test_sets(paths, ReadOptions(**reading, on_error=on_error), tokenizer)
+def _check_is_no_source(out: str, corpus: Corpus) -> None:
+    location = folder_at(out).location
+    if any(source.shards.lies_at(location) for source in corpus.sources):
+        raise ShardmillError(f"{named('out', out)} is a source, which never changes: write elsewhere")
 
 
-def _size(sources: list[Source], writer: Writer) -> int:
-    tokens = sum(source.reader.shards.edges[-1] for source in sources)
-    return tokens * writer.vocabulary.dtype.itemsize
-
-
-def _output(
-    sources: list[Source],
-    out: str,
-    function: PortableFilter | None,
-    test_sets: TestSets | None,
-    choices: _Choices,
-) -> tuple[Writer, Workspace]:
-    """Return the writer of the new dataset, and the context of the passes."""
-    vocabulary, tokenizer = common_vocabulary(sources)
-    if tokenizer is None and (function or test_sets or choices.dedup):
-        raise ShardmillError(sources[0].identity.why_unknown)
-    all_shards = [source.reader.shards for source in sources]
-    has_mask = any(shards.has_mask for shards in all_shards)
-    name = name_of(all_shards[0]) if len(set(map(name_of, all_shards))) == 1 else "mix"
-    writer = Writer.to_folder(
-        out, name, vocabulary, has_mask=has_mask, reports=(REMOVED, BOILERPLATE)
-    )
-    size = _size(sources, writer)
-    block_tokens = min(task_bytes_for(size) // vocabulary.dtype.itemsize, _LARGEST_BLOCK)
-    splits, origin_files = splits_of(sources)
-    scratch = Scratch(writer.work / PASSES)
-    workspace = Workspace(
-        splits,
-        origin_files,
-        block_tokens,
-        vocabulary,
-        tokenizer,
-        has_mask,
-        scratch,
-        function,
-        test_sets,
-    )
-    return writer, workspace
-
-
-def _job(
-    sources: list[Source], writer: Writer, workspace: Workspace, choices: _Choices, shard_size: int
-) -> Job:
-    all_shards, splits = [source.reader.shards for source in sources], workspace.splits
-    tokenizer, function, test_sets = workspace.tokenizer, workspace.filter, workspace.test_sets
-    weights = [source.weight for source in sources]
-    layout = [[s.source, s.name, s.reader.length, asdict(s.reader.delimiters)] for s in splits]
-    names = " and ".join(os.path.basename(shards.location) for shards in all_shards)
-    has_val = any(split.name == "val" for split in splits)
-    has_rules = choices.similarity or test_sets or has_val or (choices.dedup and writer.has_mask)
+def _job(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
+    assert options.out is not None
+    writer, shard_size = _writer(options.out, options, corpus, stages)
+    workspace = _workspace(corpus, stages, writer.work)
+    also_reads = [path for source in corpus.sources for path in source.shards.paths()]
+    also_reads += [path for stage in stages for path in stage.input_paths]
     return Job(
         command="curate",
-        writer=writer,
-        extra_files=lambda: tokenizer_files(tokenizer),
+        settings=_settings(options, corpus, stages, shard_size),
+        inputs=Inputs(corpus.input_entries(), also_reads=also_reads, origin_files=corpus.origin_files),
+        plan=PlanByPasses(workspace, functools.partial(_plan, options, corpus, workspace)),
+        task_bytes=task_bytes_for(corpus.size),
         encoder=writing.Copier(workspace),
-        plan=PlanByPasses(workspace, lambda passes: _plan(passes, workspace, sources, choices)),
-        task_bytes=task_bytes_for(_size(sources, writer)),
+        writer=writer,
         limits=ShardLimits(shard_size),
-        settings={
-            "sources": {"name": names, "digest": checksum(json.dumps(layout).encode())},
-            "weights": None if None in weights else weights,
-            "tokenizer": tokenizer and tokenizer.setting,
-            "delimiter": writer.vocabulary.delimiter,
-            "filter": function and function.setting,
-            "decontaminate": test_sets and test_sets.setting,
-            **asdict(choices),
-            "rules": _RULES if has_rules else None,
-            "shard_size": shard_size,
-        },
-        inputs=Inputs(
-            inputs_of(sources),
-            also_reads=[
-                *(path for shards in all_shards for path in shards.paths()),
-                *(path for file in (test_sets.files if test_sets else ()) for path in file.reads),
-            ],
-            origin_files=workspace.origin_files,
-        ),
+        extra_files=functools.partial(tokenizer_files, corpus.tokenizer),
     )
 
 
-def _choose(
-    passes: Passes, workspace: Workspace, sources: list[Source], choices: _Choices
-) -> tuple[Stages, list[str]]:
-    """Run the stages. Returns them, and the scratch files that list the boilerplate."""
-    stages, boilerplate = Stages(passes, workspace), []
-    is_sampled = bool(choices.max_tokens) or sources[0].weight is not None
-    bounds = choices.min_doc_tokens, choices.max_doc_tokens
-    options = (*bounds, workspace.filter, choices.dedup, workspace.test_sets, choices.shuffle)
-    too_short = contamination.check_test_sets(stages) if workspace.test_sets else []
-    filters.list_documents(stages)
-    filters.by_length(stages, *bounds, is_merge=not (is_sampled or any(options)))
-    if workspace.filter:
-        filters.by_function(stages)
-    # Without a mask, exact dedup removes the copies of val too.
-    if workspace.train_blocks.start and (workspace.has_mask or not choices.dedup):
-        exact.remove_copies(stages, only_of_val=True)
-    if choices.dedup:
-        exact.remove_copies(stages, only_of_val=False)
-    if choices.similarity:
-        near.remove_near_copies(stages, choices.similarity)
-    if workspace.test_sets:
-        boilerplate = contamination.remove_contaminated(stages, too_short)
-    if is_sampled:
-        sampling.sample(stages, sources, choices.max_tokens, choices.seed)
-    return stages, boilerplate
+def _plan(options: CurateOptions, corpus: Corpus, workspace: Workspace, passes: Passes) -> Plan:
+    """Run the stages. Return the tasks that write what they keep, and the reports of the rest."""
+    pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
+    pipeline.run_stages()
+    if not pipeline.kept_tokens(workspace.train_blocks):
+        why = pipeline.why_removed(workspace.train_blocks)
+        raise NoDataset(f"no train document would be left ({why})")
+    parts = {REMOVED: report.list_removed(pipeline), **pipeline.reports}
+    reports = {name: workspace.scratch.read_each(files) for name, files in parts.items() if files}
+    tasks = writing.plan_tasks(pipeline, shuffle_seed=options.seed if options.shuffle else None)
+    return Plan(lambda first_input: iter(tasks), report.manifest_counts(pipeline, corpus), reports)
 
 
-def _plan(passes: Passes, workspace: Workspace, sources: list[Source], choices: _Choices) -> Plan:
-    stages, boilerplate = _choose(passes, workspace, sources, choices)
-    if not stages.kept(train := workspace.train_blocks)[1]:
-        raise NoDataset(f"no train document would be left ({stages.reasons(train)})")
-    counts = report.counts_of(stages, sources)
-    files = {REMOVED: report.list_removed(stages), BOILERPLATE: boilerplate}
-    tasks = writing.plan_tasks(stages, choices.seed if choices.shuffle else None)
-    reports = {name: workspace.scratch.read_each(parts) for name, parts in files.items() if parts}
-    return Plan(lambda first: iter(tasks), counts, reports)
+def _dry_run(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> None:
+    """Run the stages, print what they would remove, and leave no file or folder behind."""
+    with ExitStack() as cleanup:
+        out = folder_at(options.out or cleanup.enter_context(tempfile.TemporaryDirectory()))
+        refuse_links_below(out, WORK_DIR)
+        folder = out / WORK_DIR / _DRY_RUN
+        for made in (out, out / WORK_DIR, folder):
+            if not os.path.isdir(made.location):
+                cleanup.callback(made.remove_if_empty)
+        work = _writer(folder.location, options, corpus, stages)[0].work
+        workspace = _workspace(corpus, stages, work)
+        with passes_alone(workspace, work, corpus.size, options) as passes:
+            pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
+            pipeline.run_stages()
+            console.report("\n".join(report.dry_run_lines(pipeline, corpus)), has_data=True)
 
 
-def _dry_run_lines(stages: Stages, sources: list[Source]) -> list[str]:
-    counts = report.counts_of(stages, sources)
-    documents, tokens = (
-        console.plural(sum(source[f"{noun}s"] for source in counts["train_sources"]), noun)
-        for noun in ("document", "token")
+def _writer(
+    out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]
+) -> tuple[Writer, int]:
+    """Return the output's writer, and the size of its shards."""
+    writer = Writer.to_folder(
+        out, corpus.name, corpus.vocabulary, has_mask=corpus.has_mask, reports=_report_names(stages)
     )
-    return [
-        f"dry run, so nothing was written. Train would have {documents}, {tokens}",
-        *(f"  {line}" for line in report.summary_lines(counts)),
-        *report.example_lines(stages),
-    ]
+    shard_size = options.shard_size or shard_size_of(corpus.sources[0].shards, writer)
+    writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
+    return writer, shard_size
+
+
+def _report_names(stages: list[Stage]) -> tuple[str, ...]:
+    return (REMOVED, *(name for stage in stages for name in stage.report_names))
+
+
+def _workspace(corpus: Corpus, stages: list[Stage], work: Folder) -> Workspace:
+    task_tokens = task_bytes_for(corpus.size) // corpus.vocabulary.dtype.itemsize
+    return Workspace(
+        splits=corpus.splits,
+        origin_files=corpus.origin_files,
+        vocabulary=corpus.vocabulary,
+        tokenizer=corpus.tokenizer,
+        has_mask=corpus.has_mask,
+        block_tokens=min(task_tokens, _LARGEST_BLOCK),
+        scratch=Scratch(work / PASSES),
+        stages=[stage for stage in stages if stage.is_on],
+        reasons=["kept", *(reason for stage in stages for reason in stage.reasons)],
+    )
+
+
+def _settings(
+    options: CurateOptions, corpus: Corpus, stages: list[Stage], shard_size: int
+) -> dict[str, Any]:
+    """Return everything that decides the output, as the manifest stores it."""
+    settings = dict.fromkeys(_ALWAYS_STORED) | {
+        "sources": corpus.setting,
+        "tokenizer": corpus.tokenizer.setting if corpus.tokenizer else None,
+        "delimiter": corpus.vocabulary.delimiter,
+        "shuffle": options.shuffle,
+        "seed": options.seed,
+        "shard_size": shard_size,
+    }
+    for stage in stages:
+        if stage.is_on:
+            settings |= stage.settings
+            if stage.is_versioned:
+                settings["rules"] = RULES_VERSION
+    return settings

@@ -1,164 +1,164 @@
-"""The account of a curation: its counts, removed.jsonl, the summary, and a dry run's examples."""
+"""What a curation removed: the manifest's counts, the summary, removed.jsonl, and a dry run."""
 
-import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shardmill.console import plural, printable
-from shardmill.ops.curate.inputs import Source
-from shardmill.ops.curate.table import ROW_BITS, Stages, Table, Verdict, Workspace
-from shardmill.shards.manifest.manifest import UNITS
+from shardmill.console import plural
+from shardmill.ops.curate.corpus import Corpus
+from shardmill.ops.curate.pipeline import Pipeline
+from shardmill.ops.curate.places import json_line, place_name, places_of
+from shardmill.ops.curate.stages.base import Stage
+from shardmill.ops.curate.table import KEPT, Table
+from shardmill.ops.curate.workspace import Workspace
 from shardmill.storage.folder import shown
 
-_LISTED = slice(Verdict.KEPT + 1, Verdict.NOT_SAMPLED)  # the verdicts that removed.jsonl has
-_DUPLICATES = (Verdict.EXACT_DUPLICATE, Verdict.NEAR_DUPLICATE)
-_LINES_IN_A_FILE = 1 << 13
-_EXAMPLES, _EXAMPLE_CHARACTERS = 3, 100
-
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_LINES_IN_A_FILE = 1 << 13  # in each scratch file of removed.jsonl
+_EXAMPLES = 3  # for each reason, in a dry run
+_EXAMPLE_CHARACTERS = 100
 
 
-def json_line(record: dict[str, Any]) -> bytes:
-    return _encode(record).encode(errors="backslashreplace") + b"\n"
-
-
-def counts_of(stages: Stages, sources: Sequence[Source]) -> dict[str, Any]:
-    """For the manifest."""
-    documents, tokens = stages.documents.sum(axis=0).tolist(), stages.tokens.sum(axis=0).tolist()
-    removed = [verdict for verdict in Verdict if verdict and documents[verdict]]
-    kept = []
-    for number, source in enumerate(sources):
-        own = stages.workspace.train_blocks_of(number)
-        entry = dict(zip(("documents", "tokens"), stages.kept(own), strict=True))
-        before = int(stages.tokens[own.start : own.stop].sum())
-        kept.append({"path": source.reader.shards.location, "source_tokens": before, **entry})
+def manifest_counts(pipeline: Pipeline, corpus: Corpus) -> dict[str, Any]:
+    """Count what was read, what was removed for each reason, and what each source keeps."""
+    reasons = pipeline.workspace.reasons
+    documents = pipeline.documents.sum(axis=0).tolist()
+    tokens = pipeline.tokens.sum(axis=0).tolist()
+    removed = [verdict for verdict, count in enumerate(documents) if count and verdict != KEPT]
+    train_sources = []
+    for number, source in enumerate(corpus.sources):
+        blocks = pipeline.workspace.train_blocks_of(number)
+        train_sources.append(
+            {
+                "path": source.shards.location,
+                "source_tokens": int(pipeline.tokens[blocks.start : blocks.stop].sum()),
+                "documents": pipeline.kept_documents(blocks),
+                "tokens": pipeline.kept_tokens(blocks),
+            }
+        )
     return {
         "source_documents": sum(documents),
         "source_tokens": sum(tokens),
-        "removed": {verdict.reason: documents[verdict] for verdict in removed},
-        "removed_tokens": {verdict.reason: tokens[verdict] for verdict in removed},
-        "train_sources": kept,
-        **stages.counts,
+        "removed": {reasons[verdict]: documents[verdict] for verdict in removed},
+        "removed_tokens": {reasons[verdict]: tokens[verdict] for verdict in removed},
+        "train_sources": train_sources,
+        **pipeline.counts,
     }
 
 
-def summary_lines(counts: dict[str, Any]) -> list[str]:
-    read, sources = counts["source_documents"], counts["train_sources"]
+def summary_lines(stages: Sequence[Stage], counts: dict[str, Any]) -> list[str]:
+    """Put a manifest's counts into words."""
+    read = counts["source_documents"]
     lines = [f"read {plural(read, 'document')}, {plural(counts['source_tokens'], 'token')}"]
+    unlisted = [reason for stage in stages if not stage.is_listed for reason in stage.reasons]
     for reason, documents in counts["removed"].items():
-        tokens = counts["removed_tokens"][reason]
-        verb = "left out" if reason == Verdict.NOT_SAMPLED.reason else "removed"
-        lines.append(
-            f"{verb} {documents:,} {reason} ({documents / read:.1%}), {plural(tokens, 'token')}"
-        )
-    if copies := counts.get("copies_of_val"):
-        lines.append(f"exact duplicates of val documents: {copies:,}")
+        verb = "left out" if reason in unlisted else "removed"
+        tokens = plural(counts["removed_tokens"][reason], "token")
+        lines.append(f"{verb} {documents:,} {reason} ({documents / read:.1%}), {tokens}")
     if not counts["removed"]:
         lines.append("removed nothing")
-    for file in counts.get("test_sets", ()):
-        about = f"{plural(file['rows'], 'row')}, by {', '.join(file['fields'])}"
-        about += f"; {file['too_short']:,} too short" * bool(file["too_short"])
-        about += f"; {plural(file['bad_rows'], 'bad row')} skipped" * bool(file["bad_rows"])
-        common = f"; {plural(file['boilerplate'], 'boilerplate phrase')} not counted"
-        hits = f"hit {plural(file['documents'], 'document')}{common * bool(file['boilerplate'])}"
-        lines.append(printable(f"{shown(file['file'])} ({about}): {hits}"))
+    for stage in stages:
+        lines += stage.summary_lines(counts)
+
+    sources = counts["train_sources"]
     total = sum(source["tokens"] for source in sources)
-    for source in sources if len(sources) > 1 and total else ():
-        lines.append(
+    if len(sources) > 1 and total:
+        lines += [
             f"{source['tokens'] / total:>6.1%} of train is {shown(source['path'])}: "
             f"{source['tokens']:,} of its {plural(source['source_tokens'], 'token')}"
-        )
+            for source in sources
+        ]
     return lines
 
 
-def list_removed(stages: Stages) -> list[str]:
-    """Write removed.jsonl in parts. Returns their scratch files."""
-    blocks = np.flatnonzero(stages.documents[:, _LISTED].sum(axis=1)).tolist()
-    tasks = [(stages.table, block) for block in blocks]
-    name = stages.workspace.naming_paths("report")
-    return [file for files in stages.passes.run(name, _list, tasks) for file in files]
+def list_removed(pipeline: Pipeline) -> list[str]:
+    """Write the lines of removed.jsonl to scratch files, and return their names in order."""
+    listed = pipeline.documents[:, list(_listed_stages(pipeline.workspace))]
+    tasks = [(pipeline.table, block) for block in np.flatnonzero(listed.sum(axis=1)).tolist()]
+    name = pipeline.workspace.name_with_paths("report")
+    return [file for files in pipeline.passes.run(name, _list_block, tasks) for file in files]
 
 
-def example_lines(stages: Stages) -> list[str]:
-    """A few of the documents that go for each reason, spread over the sources."""
-    tasks = []
-    for verdict in list(Verdict)[_LISTED] if stages.workspace.tokenizer else ():
-        ends = stages.documents[:, verdict].cumsum()
-        for nth in sorted({ends[-1] * n // _EXAMPLES for n in range(_EXAMPLES) if ends[-1]}):
-            block = int(ends.searchsorted(nth, "right"))
-            tasks.append((stages.table, block, verdict, int(nth - ends[block])))
-    return [line for lines in stages.passes.run("examples", _example, tasks) for line in lines]
+def dry_run_lines(pipeline: Pipeline, corpus: Corpus) -> list[str]:
+    """Return the summary, and a few of the documents that would be removed for each reason."""
+    workspace = pipeline.workspace
+    documents = plural(pipeline.kept_documents(workspace.train_blocks), "document")
+    tokens = plural(pipeline.kept_tokens(workspace.train_blocks), "token")
+    lines = [f"dry run, so nothing was written. Train would have {documents}, {tokens}"]
+    summary = summary_lines(workspace.stages, manifest_counts(pipeline, corpus))
+    lines += [f"  {line}" for line in summary]
+    if workspace.tokenizer:
+        for example in pipeline.passes.run("examples", _example_lines, _example_tasks(pipeline)):
+            lines += ["", *example]
+    return lines
 
 
-def _list(workspace: Workspace, table: Table, block: int) -> list[str]:
-    rows, files = table.read(block), list[str]()
-    rows = rows[(rows["verdict"] >= _LISTED.start) & (rows["verdict"] < _LISTED.stop)]
+def _listed_stages(workspace: Workspace) -> dict[int, Stage]:
+    """Return the verdicts that removed.jsonl lists, each with the stage that gives it."""
+    stages = [stage for stage in workspace.stages if stage.is_listed]
+    return {workspace.verdict_of(reason): stage for stage in stages for reason in stage.reasons}
+
+
+def _list_block(workspace: Workspace, table: Table, block: int) -> list[str]:
+    rows = table.read(block)
+    rows = rows[np.isin(rows["verdict"], list(_listed_stages(workspace)))]
+    files: list[str] = []
     for first in range(0, len(rows), _LINES_IN_A_FILE):
-        records = _records(workspace, table, block, rows[first : first + _LINES_IN_A_FILE])
+        lines = _removed_lines(workspace, table, block, rows[first : first + _LINES_IN_A_FILE])
         files.append(f"removed/{block}-{len(files)}")
-        workspace.scratch.write(files[-1], [b"".join(map(json_line, records))])
+        workspace.scratch.write(files[-1], [b"".join(map(json_line, lines))])
     return files
 
 
-def _records(
+def _removed_lines(
     workspace: Workspace, table: Table, block: int, rows: np.ndarray
-) -> Iterator[dict[str, Any]]:
-    ids = np.unique(rows["match"][np.isin(rows["verdict"], _DUPLICATES)])
-    matches = dict(
-        zip(ids.tolist(), _places(workspace, ids >> ROW_BITS, table.pick(ids)), strict=True)
-    )
-    places = _places(workspace, np.full(len(rows), block), rows)
-    reasons = [verdict.reason for verdict in Verdict]
-    columns = (rows[name].tolist() for name in ("verdict", "match", "similarity"))
-    for record, verdict, match, similarity in zip(places, *columns, strict=True):
-        record["reason"] = reasons[verdict]
-        if verdict in _DUPLICATES:
-            record["similarity"], record["match"] = round(similarity, 4), matches[match]
-        elif verdict == Verdict.CONTAMINATED and workspace.test_sets:
-            record["match"] = workspace.test_sets.describe(match)
-        yield record
+) -> list[dict[str, Any]]:
+    """Describe removed documents: each one's place, its reason, and what its stage adds."""
+    lines = list(places_of(workspace, np.full(len(rows), block), rows))
+    for verdict, stage in _listed_stages(workspace).items():
+        indices = np.flatnonzero(rows["verdict"] == verdict)
+        details = stage.details(workspace, table, rows[indices])
+        for index, more in zip(indices.tolist(), details, strict=True):
+            lines[index].update(reason=workspace.reasons[verdict], **more)
+    return lines
 
 
-def _places(workspace: Workspace, blocks: np.ndarray, rows: np.ndarray) -> Iterator[dict[str, Any]]:
-    columns = blocks, rows["number"], rows["length"], rows["origin"]
-    for block, number, length, origin in zip(*(each.tolist() for each in columns), strict=True):
-        split = workspace.split_of(block)
-        place = {"source": split.reader.shards.location, "split": split.name, "document": None}
-        if number >= 0:
-            place["document"], place["file"] = number, workspace.origin_files[origin[0]]
-            place[UNITS[origin[1]]] = origin[2]
-        yield place | {"tokens": length + (number >= 0)}
+def _example_tasks(pipeline: Pipeline) -> list[tuple]:
+    """Choose the examples of each reason, spread evenly over the documents that have it."""
+    tasks = []
+    for verdict in _listed_stages(pipeline.workspace):
+        counts = pipeline.documents[:, verdict]
+        ends, total = counts.cumsum(), int(counts.sum())
+        if not total:
+            continue
+        for nth in sorted({total * n // _EXAMPLES for n in range(_EXAMPLES)}):
+            block = int(ends.searchsorted(nth, "right"))
+            in_earlier_blocks = int(ends[block] - counts[block])
+            tasks.append((pipeline.table, block, verdict, nth - in_earlier_blocks))
+    return tasks
 
 
-def _example(workspace: Workspace, table: Table, block: int, verdict: int, nth: int) -> list[str]:
-    def text_of(block: int, rows: np.ndarray) -> str:
-        (utf8,) = workspace.texts(workspace.bodies(block, rows)).each()
-        return str(utf8, "utf-8", "replace")
-
-    def named(place: dict[str, Any]) -> str:
-        number = "start" if place["document"] is None else f"document {place['document']}"
-        return f"{shown(place['source'])}, {place['split']} {number}"
-
+def _example_lines(
+    workspace: Workspace, table: Table, block: int, verdict: int, nth: int
+) -> list[str]:
+    """Show the nth document of a block that has this verdict, and what it matches."""
     rows = table.read(block)
-    rows = rows[rows["verdict"] == verdict][[nth]]
-    (record,) = _records(workspace, table, block, rows)
-    title, text, start, matches = record["reason"], text_of(block, rows), 0, []
-    if verdict in _DUPLICATES:
-        other = text_of(int(rows["match"][0]) >> ROW_BITS, table.pick(rows["match"]))
-        if verdict == Verdict.NEAR_DUPLICATE:  # show where they part
-            title += f", {record['similarity']}"
-            start = max(len(os.path.commonprefix([text, other])) - _EXAMPLE_CHARACTERS // 2, 0)  # noqa: RUF071
-        matches = [f"  matches  {named(record['match'])}: {_quote(other, start)}"]
-    elif match := record.get("match"):
-        unit = next(unit for unit in (*UNITS, "document") if unit in match)
-        place = f"{shown(match['file'])}, {unit} {match[unit]}"
-        matches = [f"  matches  {place}: {_quote(match['phrase'], 0)}"]
-    return ["", title, f"  goes     {named(record)}: {_quote(text, start)}", *matches]
+    rows = rows[rows["verdict"] == verdict][nth : nth + 1]
+    (line,) = _removed_lines(workspace, table, block, rows)
+    (text,) = workspace.read_texts(block, rows).strings()
+    match = _listed_stages(workspace)[verdict].match(workspace, table, rows[0], line, text)
+    if match is None:
+        return [line["reason"], f"  goes     {place_name(line)}: {_quote(text, 0)}"]
+    start = max(match.focus - _EXAMPLE_CHARACTERS // 2, 0)
+    return [
+        line["reason"] if match.score is None else f"{line['reason']}, {match.score}",
+        f"  goes     {place_name(line)}: {_quote(text, start)}",
+        f"  matches  {match.place}: {_quote(match.text, start)}",
+    ]
 
 
 def _quote(text: str, start: int) -> str:
     stop = start + _EXAMPLE_CHARACTERS
-    return "..." * bool(start) + repr(text[start:stop]) + "..." * (len(text) > stop)
+    before = "..." if start else ""
+    after = "..." if len(text) > stop else ""
+    return f"{before}{text[start:stop]!r}{after}"

@@ -1,39 +1,44 @@
-"""The job that writes the documents that were kept, in their order or shuffled.
+"""The tasks that write the kept documents, in their own order or shuffled.
 
-A shuffle sends each train document to an exchange by a random key, and each partition is then a
-task that sorts its own. That is one uniform permutation, however many partitions there are.
+Without a shuffle, each block is a task that copies its documents. A shuffle first sends every train
+document to an exchange, under a random key. Each partition is a range of those keys, and becomes a
+task that sorts its documents. That gives one uniform permutation, for any number of partitions.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.jobs.passes.exchange import Exchange, Inbox, RowChunk, partitions_for
 from shardmill.jobs.tasks import EncodedBatch, Task
-from shardmill.ops.curate.inputs import Split
+from shardmill.ops.curate.corpus import Split
+from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.sampling import random_keys
-from shardmill.ops.curate.table import Stages, Table, Workspace, batches, kept_batches
+from shardmill.ops.curate.table import Table, batch_slices, kept_batches, output_lengths
+from shardmill.ops.curate.workspace import Workspace
 from shardmill.shards.manifest.manifest import ORIGIN
 from shardmill.tokenizer import TokenBatch
 
-# A document as it will be written. Its data is its tokens, and then its mask if there is one.
+# A document as it will be written. Its data is `size` bytes of `_token_type`. `begins` is False
+# only for a fragment, which gets no delimiter.
 _DOCUMENT = np.dtype(
     [("partition", "<u4"), ("size", "<i8"), ("key", "<u8"), ("origin", ORIGIN), ("begins", "?")]
 )
 
 
-class _Copy(NamedTuple):
+class _CopyBlock(NamedTuple):
     table: Table
     block: int
+    input_size: int  # its bytes of the sources, for the progress bar
 
 
-class _Sort(NamedTuple):
+class _SortPartition(NamedTuple):
     shuffle: Exchange
     inbox: Inbox
-    input_size: int  # its share of the sources, for the progress bar
+    input_size: int
 
 
 class _Batch(NamedTuple):
@@ -42,53 +47,56 @@ class _Batch(NamedTuple):
     input_size: int
 
 
-def plan_tasks(stages: Stages, seed: int | None) -> list[Task]:
-    """With a `seed`, train is shuffled."""
-    workspace, table = stages.workspace, stages.table
-    copied = workspace.blocks[: None if seed is None else workspace.train_blocks.start]
-    work: list[Any] = [_Copy(table, block) for block in copied]
-    sizes = [_input_size(workspace, block) for block in workspace.blocks]
-    if seed is not None:
-        documents, tokens = stages.kept(workspace.train_blocks)
-        size = documents * _DOCUMENT.itemsize + tokens * _token_type(workspace).itemsize
-        shuffle = workspace.exchange("shuffle", _DOCUMENT, partitions_for(size))
-        tasks = [(table, block, shuffle, seed) for block in workspace.train_blocks]
-        inboxes = shuffle.deliver(stages.passes, stages.passes.run("shuffle", _scatter, tasks))
-        share = sum(sizes[len(copied) :]) // len(inboxes)
-        work += [_Sort(shuffle, inbox, share) for inbox in inboxes]
-        sizes[len(copied) :] = [share] * len(inboxes)
-    return [Task(0, number, sizes[number], each) for number, each in enumerate(work)]
+def plan_tasks(pipeline: Pipeline, shuffle_seed: int | None) -> list[Task]:
+    """Return the job's tasks. With a seed, this first runs the pass that shuffles train."""
+    workspace = pipeline.workspace
+    work: list[_CopyBlock | _SortPartition] = [
+        _CopyBlock(pipeline.table, block, _input_size(workspace, block))
+        for block in workspace.blocks
+    ]
+    if shuffle_seed is not None:
+        work[workspace.train_blocks.start :] = _shuffle(pipeline, shuffle_seed)
+    return [
+        Task(input=0, piece=number, size=each.input_size, work=each)
+        for number, each in enumerate(work)
+    ]
+
+
+def _shuffle(pipeline: Pipeline, seed: int) -> list[_SortPartition]:
+    workspace, passes, blocks = pipeline.workspace, pipeline.passes, pipeline.workspace.train_blocks
+    size = pipeline.kept_documents(blocks) * _DOCUMENT.itemsize
+    size += pipeline.kept_tokens(blocks) * _token_type(workspace).itemsize
+    shuffle = workspace.exchange("shuffle", _DOCUMENT, partitions_for(size))
+    tasks = [(pipeline.table, block, shuffle, seed) for block in blocks]
+    inboxes = shuffle.deliver(passes, passes.run("shuffle", _send_documents, tasks))
+    input_size = sum(_input_size(workspace, block) for block in blocks) // len(inboxes)
+    return [_SortPartition(shuffle, inbox, input_size) for inbox in inboxes]
 
 
 @dataclass(frozen=True)
 class Copier:
-    """The job's encoder. Tokens stay as they are."""
+    """The job's `Encoder`. It leaves the tokens as they are."""
 
     workspace: Workspace
 
     def start(self) -> str | None:
         return None
 
-    def read(self, work: _Copy | _Sort) -> Iterator[_Batch]:
-        if isinstance(work, _Copy):
-            is_val = self.workspace.split_of(work.block).name == "val"
-            size = _input_size(self.workspace, work.block)
-            for documents, _ in _kept_documents(self.workspace, *work):
-                yield _Batch(documents, is_val, size)
-                size = 0
-        elif chunks := list(work.shuffle.receive(work.inbox)):
-            documents, size = RowChunk.join(chunks), work.input_size
-            del chunks
-            documents = documents.take(documents.rows["key"].argsort())
-            offsets = documents.offsets
-            for part in batches(offsets[:-1] // _token_type(self.workspace).itemsize):
-                data = documents.data[offsets[part.start] : offsets[part.stop]]
-                yield _Batch(RowChunk(documents.rows[part], data), False, size)
-                size = 0
+    def read(self, work: _CopyBlock | _SortPartition) -> Iterator[_Batch]:
+        if isinstance(work, _CopyBlock):
+            is_val = work.block not in self.workspace.train_blocks
+            batches = (each for each, _ in _kept_documents(self.workspace, work.table, work.block))
+        else:
+            is_val, batches = False, self._sorted_batches(work)
+        input_size = work.input_size
+        for documents in batches:
+            yield _Batch(documents, is_val, input_size)
+            input_size = 0  # the first batch counts for all of the task
 
     def encode(self, batch: _Batch) -> EncodedBatch:
-        rows, kind = batch.documents.rows, _token_type(self.workspace)
-        data, offsets = batch.documents.data.view(kind), batch.documents.offsets // kind.itemsize
+        rows, token_type = batch.documents.rows, _token_type(self.workspace)
+        data = batch.documents.data.view(token_type)
+        offsets = batch.documents.offsets // token_type.itemsize
         mask = data["mask"].copy() if self.workspace.has_mask else None
         tokens = TokenBatch(np.ascontiguousarray(data["token"]), offsets, mask)
         return EncodedBatch(
@@ -101,17 +109,31 @@ class Copier:
             tally=Counter(fragments=int(np.sum(~rows["begins"]))),
         )
 
+    def _sorted_batches(self, work: _SortPartition) -> Iterator[RowChunk]:
+        chunks = list(work.shuffle.receive(work.inbox))
+        if not chunks:
+            return
+        documents = RowChunk.join(chunks)
+        del chunks  # so that at most two copies of the partition are in memory
+        documents = documents.take(documents.rows["key"].argsort())
+        offsets = documents.offsets
+        for batch in batch_slices(offsets[:-1] // _token_type(self.workspace).itemsize):
+            data = documents.data[offsets[batch.start] : offsets[batch.stop]]
+            yield RowChunk(documents.rows[batch], data)
+
     def _text_bytes(self, batch: TokenBatch, begins: np.ndarray) -> np.ndarray:
+        """Return the size of each document's text, from its tokens' sizes, without decoding it."""
         if (tokenizer := self.workspace.tokenizer) is None:
             return np.zeros(len(batch), np.int64)
         sizes, starts = tokenizer.byte_lengths.take(batch.tokens), batch.offsets[:-1]
-        sizes[starts[begins]] = 0
+        sizes[starts[begins]] = 0  # the delimiters
+        # Some tokenizers drop the space with which a text's first token begins.
         firsts = starts[begins & (np.diff(batch.offsets) > 1)] + 1
         sizes[firsts] = tokenizer.first_byte_lengths[batch.tokens[firsts]]
         return np.add.reduceat(sizes, starts)
 
 
-def _scatter(
+def _send_documents(
     workspace: Workspace, table: Table, block: int, shuffle: Exchange, seed: int
 ) -> list[str]:
     def chunks() -> Iterator[RowChunk]:
@@ -126,27 +148,30 @@ def _scatter(
 def _kept_documents(
     workspace: Workspace, table: Table, block: int
 ) -> Iterator[tuple[RowChunk, np.ndarray]]:
-    """In batches, each with the documents' numbers in their split."""
-    split, all_rows, kind = workspace.split_of(block), table.read(block), _token_type(workspace)
-    delimiter = workspace.vocabulary.delimiter
-    assert delimiter is not None
+    """Yield a block's kept documents in batches, each with their numbers in their split."""
+    all_rows, token_type = table.read(block), _token_type(workspace)
+    vocabulary = workspace.vocabulary
+    assert vocabulary.delimiter is not None
     for indices in kept_batches(all_rows):
         rows = all_rows[indices]
-        batch = workspace.bodies(block, rows).delimited(delimiter, workspace.vocabulary.dtype)
+        batch = workspace.read_tokens(block, rows).delimited(vocabulary.delimiter, vocabulary.dtype)
         data = batch.tokens
         if workspace.has_mask:
-            data = np.empty(len(data), kind)
-            data["token"], data["mask"] = batch.tokens, _mask_of(split, rows)
+            data = np.empty(len(data), token_type)
+            data["token"], data["mask"] = batch.tokens, _mask_of(workspace.split_of(block), rows)
         documents = np.zeros(len(rows), _DOCUMENT)
         documents["origin"], documents["begins"] = rows["origin"], rows["number"] >= 0
-        documents["size"] = (rows["length"] + documents["begins"]) * kind.itemsize
-        # Only the first can be a fragment, which gets no delimiter.
-        data = data[int(not documents["begins"][0]) :]
+        documents["size"] = output_lengths(rows) * token_type.itemsize
+        if not documents["begins"][0]:  # only the first can be a fragment
+            data = data[1:]
         yield RowChunk(documents, data.view(np.uint8)), rows["number"]
 
 
 def _mask_of(split: Split, rows: np.ndarray) -> np.ndarray | int:
-    """Of documents with a delimiter before each. That is trained on if their old one was."""
+    """Return these documents' loss mask, with a flag for the new delimiter before each.
+
+    The new delimiter is trained on if the old one was. A split with no mask is all trained on.
+    """
     shards, delimiters = split.reader.shards, split.reader.delimiters
     if not shards.has_mask:
         return 1
@@ -155,14 +180,17 @@ def _mask_of(split: Split, rows: np.ndarray) -> np.ndarray | int:
     mask = shards.read_mask(first, min(int(stops[-1]) + 1, split.reader.length))
     batch = TokenBatch.of_ranges(mask, starts - first, stops - first).delimited(0, mask.dtype)
     if delimiters.side != "none":
-        places = starts - 1 if delimiters.eos_id is None else stops
-        batch.tokens[batch.offsets[:-1]] = mask.take(places - first, mode="clip")
+        old_delimiters = starts - 1 if delimiters.eos_id is None else stops
+        batch.tokens[batch.offsets[:-1]] = mask.take(old_delimiters - first, mode="clip")
     return batch.tokens != 0
 
 
 def _token_type(workspace: Workspace) -> np.dtype:
-    return np.dtype([("token", workspace.vocabulary.dtype), *[("mask", "u1")] * workspace.has_mask])
+    """Return the type of one token, with its flag of the loss mask if the output has a mask."""
+    token = ("token", workspace.vocabulary.dtype)
+    return np.dtype([token, ("mask", "u1")] if workspace.has_mask else [token])
 
 
 def _input_size(workspace: Workspace, block: int) -> int:
-    return len(workspace.range_of(block)) * workspace.split_of(block).reader.shards.dtype.itemsize
+    width = workspace.split_of(block).reader.shards.dtype.itemsize
+    return len(workspace.positions_of(block)) * width

@@ -14,7 +14,7 @@ from shardmill.console import Progress
 from shardmill.errors import SettingError
 from shardmill.jobs.calls import CallWorker
 from shardmill.jobs.executors.local import LocalPool
-from shardmill.jobs.passes.runner import Caller
+from shardmill.jobs.passes.runner import TaskRunner
 from shardmill.ops.from_shards import check_ids
 from shardmill.shards.documents import BATCH_TOKENS, DocumentReader, DocumentSpan
 from shardmill.shards.manifest.manifest import UNITS
@@ -96,7 +96,7 @@ def search(
         workers = workers or min(pool.capacity, 1 + reader.length // _TOKENS_WORTH_A_WORKER)
         if workers > 1:
             pool.start(workers)
-            results = Caller(pool).map(_listed, tasks)
+            results = TaskRunner(pool).map(_listed, tasks)
         for (name, start, stop), spans in zip(tasks, results, strict=True):
             if start == 0:
                 before = -int(not len(splits[name].starts(0, 1)) and not reader.is_undivided)

@@ -156,7 +156,7 @@ def test_other_settings_or_sources_are_refused_by_name(documents, monkeypatch):
 def test_a_result_of_older_rules_opens_but_is_not_handed_back(documents, flags):
     command = ["shardmill", "curate", "in", "--out", "out", *flags.split()]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardmill.ops.curate.curate._RULES", None)  # version 0.1 recorded none
+        patch.setattr("shardmill.ops.curate.curate.RULES_VERSION", None)  # as in version 0.1
         run(*command)
     assert re.search("rules.*--overwrite", refused(*command))
     assert len(shardmill.open("out")) > 0

@@ -1,10 +1,10 @@
-"""Curation's loops, compiled by numba.
+"""Curation's inner loops, which numba compiles.
 
-`text` hashes words, `minhash` signs and compares shingles, `stock` counts the phrases of test
-items, and `runs` aligns pages with those items.
+text.py hashes words, and minhash.py signs and compares documents. For test sets, stock.py counts
+the phrases that items share, and runs.py finds the runs of words that documents share with items.
 
-In all of them, `words` holds the hashes of many texts' words, and `edges` has where each text's
-begin. Indices are unsigned in the inner loops, which spares numba's test for a negative one.
+In all of them, `words` holds the hashes of many texts' words, and `edges` says where each text's
+words begin. The inner loops use unsigned indices (`U`), which spares numba a test for negative ones.
 """
 
 import numpy as np
@@ -15,16 +15,17 @@ __all__ = ["BASE", "ONE", "ZERO", "U", "kernel", "mix", "powers_below", "prefix_
 
 U = np.uint64
 ZERO, ONE = U(0), U(1)
-BASE = U(0x9E3779B97F4A7C15)  # of the polynomial that hashes a run of words
+BASE = U(0x9E3779B97F4A7C15)  # a run of words hashes to a polynomial in this
 
 
 def powers_below(count: int) -> np.ndarray:
+    """Return the first `count` powers of BASE, from 1."""
     return np.power(BASE, np.arange(count, dtype=np.uint64))
 
 
 @kernel
 def mix(value: np.uint64) -> np.uint64:
-    """Apply SplitMix64's finaliser."""
+    """Scramble the bits of a hash, with SplitMix64's finaliser."""
     value = (value ^ (value >> U(30))) * U(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> U(27))) * U(0x94D049BB133111EB)
     return value ^ (value >> U(31))

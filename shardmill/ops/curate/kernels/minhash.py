@@ -1,4 +1,4 @@
-"""Make shingles of words, sign them with MinHash, pair up the signatures, and compare in full."""
+"""The loops of near dedup: they make shingles, sign them, find candidates, and compare pairs."""
 
 from typing import Any
 
@@ -17,20 +17,21 @@ from shardmill.ops.curate.kernels import (
 
 SHINGLE_WORDS = 5
 HASHES = 128  # in a MinHash signature
-NEIGHBOURS = 16  # a document is compared with so many at its bucket's start, and just before itself
+NEIGHBOURS = 16  # a row is compared with this many at its bucket's start, and just before it
 NO_CANDIDATE = np.iinfo(np.int64).max
 
-_BINARY_WORDS, _WIDEST = 20, 160
+_BINARY_WORDS = 20  # the width of a shingle that has only two distinct words
+_WIDEST = 160  # words, in a shingle that recurs
 _POWERS = powers_below(_WIDEST + 1)
 _BAND = U(0xD1B54A32D192ED03)  # sets the keys of one band apart from another's
-_PASSAGE_BREAK = 3  # shared shingles in a row. Fewer may be shared by chance
+_PASSAGE_BREAK = 3  # this many shared shingles in a row end a passage; fewer may be chance
 
 
 @kernel
 def shingles_of(words: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hashes of the texts' shingles, in order, and where each text's begin.
+    """Return the hashes of the texts' shingles, in order, and where each text's shingles begin.
 
-    A shingle is a run of SHINGLE_WORDS, or all of a shorter text.
+    A shingle is a run of SHINGLE_WORDS words, or all of a shorter text.
     """
     found, ends = np.empty_like(words), np.zeros_like(edges)
     for text in range(len(edges) - 1):
@@ -48,9 +49,9 @@ def shingles_of(words: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.nd
 
 @kernel
 def _widen_repeats(shingles: np.ndarray, sums: np.ndarray) -> None:
-    """Double the width of a shingle that recurs in its text and goes on in different ways.
+    """Keep doubling the width of a shingle that recurs in its text with different words after it.
 
-    A small alphabet has so few runs of five words that every long text holds them all.
+    A small alphabet has so few runs of five words that all its long texts would otherwise be alike.
     """
     places, width = _maybe_repeated(shingles), SHINGLE_WORDS
     while len(places) and width < _WIDEST:
@@ -88,7 +89,7 @@ def _widen_binary(shingles: np.ndarray, words: np.ndarray, sums: np.ndarray) -> 
 
 @kernel
 def _maybe_repeated(keys: np.ndarray) -> np.ndarray:
-    """Return the places of all keys that recur, and of a few others. It has no branch to miss."""
+    """Return the places of all keys that recur, and of a few others. Its loops do not branch."""
     seen = np.zeros(16 * len(keys), np.uint8)
     for key in keys:
         slot = (key >> U(32)) * U(len(seen)) >> U(32)
@@ -102,13 +103,13 @@ def _maybe_repeated(keys: np.ndarray) -> np.ndarray:
 
 @kernel
 def _new_table(count: int) -> np.ndarray:
-    """Return a hash table for so many keys. A slot holds a key's place plus 1, or 0."""
+    """Return a hash table for `count` keys. A slot holds a key's place plus 1, or 0 if empty."""
     return np.zeros(4 * count + 1, np.uint32)
 
 
 @kernel
 def _insert(table: np.ndarray, keys: np.ndarray, place: int) -> int:
-    """Add the key at a place, unless it is there. Return the place where it came first."""
+    """Add `keys[place]` unless the table has it. Return the place at which that key came first."""
     key = keys[place]
     slot = (key & U(0xFFFFFFFF)) * U(len(table)) >> U(32)
     while table[slot] and keys[table[slot] - 1] != key:
@@ -122,7 +123,7 @@ def _insert(table: np.ndarray, keys: np.ndarray, place: int) -> int:
 def compare(ours: np.ndarray, theirs: np.ndarray) -> tuple[int, int, int, int]:
     """Count the distinct shingles in both texts, in ours alone, and in theirs alone.
 
-    Also return the words in the longest passage that ours alone has.
+    Also return the length in words of the longest passage that only ours has.
     """
     keys, table = np.concatenate((theirs, ours)), _new_table(len(ours) + len(theirs))
     is_shared, in_theirs, shared, added = np.zeros(len(theirs), np.bool_), 0, 0, 0
@@ -139,7 +140,8 @@ def compare(ours: np.ndarray, theirs: np.ndarray) -> tuple[int, int, int, int]:
         if at - last > _PASSAGE_BREAK:
             start = at
         # Inside a text, the shingles that touch a passage reach past it on both sides.
-        is_inside, last = start > 0 and at < len(ours) - 1, at
+        is_inside = start > 0 and at < len(ours) - 1
+        last = at
         longest = max(longest, at + 1 - start - (SHINGLE_WORDS - 1 if is_inside else 0))
     return shared, added, in_theirs - shared, longest
 
@@ -148,7 +150,10 @@ def compare(ours: np.ndarray, theirs: np.ndarray) -> tuple[int, int, int, int]:
 def sign(
     all_shingles: np.ndarray, edges: np.ndarray, keys: np.ndarray, sketches: np.ndarray
 ) -> None:
-    """Fill `keys` (texts, bands) with MinHash's bands, and `sketches` with a bit of each hash."""
+    """Compute each text's MinHash signature, and keep two summaries of it.
+
+    `keys` (texts, bands) gets a hash of each band. `sketches` (texts, 2) gets one bit of each hash.
+    """
     factors, terms = np.empty(HASHES, np.uint32), np.empty(HASHES, np.uint32)
     for k in range(HASHES):
         random = mix(U(k + 1) * BASE)
@@ -182,7 +187,7 @@ def sign(
 
 
 @kernel
-def _set_bits(bits: np.uint64) -> Any:
+def _count_bits(bits: np.uint64) -> Any:
     bits -= (bits >> ONE) & U(0x5555555555555555)
     bits = (bits & U(0x3333333333333333)) + ((bits >> U(2)) & U(0x3333333333333333))
     bits = (bits + (bits >> U(4))) & U(0x0F0F0F0F0F0F0F0F)
@@ -190,8 +195,8 @@ def _set_bits(bits: np.uint64) -> Any:
 
 
 @kernel
-def pair_up(keys: np.ndarray, sketches: np.ndarray, most_bits: int, found: np.ndarray) -> None:
-    """In each run of equal keys, find earlier rows whose sketches differ in at most `most_bits`.
+def find_candidates(keys: np.ndarray, sketches: np.ndarray, most_bits: int, found: np.ndarray) -> None:
+    """For each row, find earlier ones with its key whose sketches differ in at most `most_bits`.
 
     `found` (rows, 3) gets the earliest such row or -1, the closest, and the closest's distance.
     """
@@ -201,10 +206,11 @@ def pair_up(keys: np.ndarray, sketches: np.ndarray, most_bits: int, found: np.nd
             first = row
         earliest, closest, least, other = -1, -1, most_bits + 1, first
         while other < row and least:
-            distance = _set_bits(sketches[row, 0] ^ sketches[other, 0])
-            distance += _set_bits(sketches[row, 1] ^ sketches[other, 1])
+            distance = _count_bits(sketches[row, 0] ^ sketches[other, 0])
+            distance += _count_bits(sketches[row, 1] ^ sketches[other, 1])
             if distance < least:
-                earliest, closest, least = other if earliest < 0 else earliest, other, distance
+                earliest = other if earliest < 0 else earliest
+                closest, least = other, distance
             other += 1
             if other == first + NEIGHBOURS:
                 other = max(other, row - NEIGHBOURS)

@@ -1,6 +1,7 @@
-"""Turn UTF-8 into the hashes of its words. words.py has the rules, and makes the tables.
+"""Turns UTF-8 into the hashes of its words. matching/words.py has the rules, and makes the tables.
 
-A *code* is a folded character: its code point, above the bits that give its kind.
+A *code* stands for a folded character. Its low bits give the character's kind, such as LETTER, and
+its high bits the code point. A *mark* is a punctuation mark, a sign or a symbol.
 """
 
 import numpy as np
@@ -11,15 +12,16 @@ SPACE, LINE_END, QUOTE, PUNCTUATION, SIGN, SYMBOL, LETTER, DIGIT, UNSPACED = (
     U(1 << bit) for bit in range(9)
 )
 KIND_BITS = U(9)
-MOST_CODES = 4  # that one character may stand for
-WANTED = 255  # in `counts`: a character that was met, and is not known yet
+MOST_CODES = 4  # that one character may fold to
+WANTED = 255  # marks in `counts` a character that was met, but is not in the table yet
 WORD = 12  # the weight of a word. A character of a script with no spaces weighs less
 
 _BLANK, _MARK = SPACE | LINE_END, PUNCTUATION | SIGN | SYMBOL
 _IN_WORD, _END = LETTER | DIGIT, U(0)
 _BETWEEN_WORDS = _BLANK | QUOTE | _MARK
-_MOST_PUNCTUATION = 5  # marks between two words of prose
-_LONGEST_WORD, _PIECE = U(24), U(8)
+_MOST_PUNCTUATION = 5  # prose has no more marks than this between two words
+_LONGEST_WORD = U(24)  # characters. The rest of a longer word is cut into pieces.
+_PIECE = U(8)  # characters in such a piece, or in a word of symbols
 
 
 @kernel
@@ -34,7 +36,11 @@ def hash_words(
     weights: np.ndarray,
     edges: np.ndarray,
 ) -> bool:
-    """Fill the last three. Return False if some characters are not known, and mark those."""
+    """Fill `words`, `weights` and `edges` with the words of the texts in `data`.
+
+    If `table` lacks some characters, mark them as WANTED and return False. The caller adds them,
+    and calls again.
+    """
     n, knows_all, ascii_codes = ZERO, True, table[:128, 0].copy()
     for text in range(len(starts)):
         edges[text] = n
@@ -45,7 +51,7 @@ def hash_words(
             start, kinds = at, ZERO
             while codes[at] & _BETWEEN_WORDS:
                 kinds, at = kinds | codes[at], at + ONE
-            if with_symbols and kinds & _MARK and (kinds & SYMBOL or _has_sense(codes, start, at)):
+            if with_symbols and kinds & _MARK and (kinds & SYMBOL or _has_meaning(codes, start, at)):
                 n = _hash_symbols(codes, start, at, words, weights, n)
             if codes[at] == _END:
                 break
@@ -53,7 +59,8 @@ def hash_words(
                 words[n], weights[n] = codes[at], _weight(codes[at] >> KIND_BITS)
                 n, at = n + ONE, at + ONE
                 continue
-            word, stop = ZERO, at + (_PIECE if codes[at - ONE] & _IN_WORD else _LONGEST_WORD)
+            word = ZERO
+            stop = at + (_PIECE if codes[at - ONE] & _IN_WORD else _LONGEST_WORD)
             while codes[at] & _IN_WORD and at < stop:
                 word, at = (word ^ codes[at]) * BASE, at + ONE
             words[n], weights[n] = word, WORD
@@ -93,7 +100,7 @@ def _fold(
 
 @kernel
 def _character(first: int, second: int, third: int, fourth: int) -> tuple[int, int]:
-    """Return the code point past ASCII that these bytes begin, and its size, or a space and 1."""
+    """Decode one character that is not ASCII. Return it and its size. A bad byte is a space."""
     if second & 0xC0 != 0x80 or not 0xC2 <= first <= 0xF4:
         return 32, 1
     if first < 0xE0:
@@ -109,15 +116,15 @@ def _character(first: int, second: int, third: int, fourth: int) -> tuple[int, i
 
 @kernel
 def _weight(point: np.uint64) -> int:
-    """A word is about four characters of Thai and its neighbours, two kana, or 1.5 of Han."""
+    """Weigh a character. One word is about four of Thai or Khmer, two kana, or 1.5 of Han."""
     if point < 0x3000:
         return WORD // 4
     return WORD // 2 if point < 0x3400 else WORD * 2 // 3
 
 
 @kernel
-def _has_sense(codes: np.ndarray, start: np.uint64, stop: np.uint64) -> bool:
-    """Tell whether the punctuation between two words does more than it does in prose."""
+def _has_meaning(codes: np.ndarray, start: np.uint64, stop: np.uint64) -> bool:
+    """Tell whether the punctuation between two words means something, as in "-5" or "1.5"."""
     marks, before, after = 0, codes[start - ONE], codes[stop]
     for at in range(start, stop):
         marks += codes[at] & _MARK != 0
@@ -136,7 +143,7 @@ def _hash_symbols(
     weights: np.ndarray,
     n: np.uint64,
 ) -> np.uint64:
-    """Make a word of each run of marks. Return the new number of words."""
+    """Add a word for each run of marks, after the first `n` words. Return the new `n`."""
     size, spaces, follows_mark = _PIECE, ZERO, False
     for at in range(start, stop):
         code = codes[at]

@@ -1,8 +1,11 @@
-"""The index of the test sets' items, by *seeds*: runs of four words.
+"""An index of the test sets' items, which finds the runs of words that a document shares with them.
 
-Words are *stock* if several items of their file have them, as with an instruction or "which of
-the following". The rest are an item's *own*. Sizes are weights, in which a word counts as `WORD`.
-A *quotation* is known by the word at which it begins, counted through all the items.
+- An *item* is a row of a test set, and its *fields* are its texts: a question, options, an answer.
+- A *seed* is a run of four words. A document's seeds are looked up, and each match is extended.
+- Words are *stock* if several items of their file have them, as with an instruction or "which of
+  the following". An item's other words are its *own*.
+- A *size* is a sum of weights. A word weighs `WORD`, and a character of Chinese or Thai less.
+- The words of all items are numbered in one sequence. A *quotation* is its first word's number.
 """
 
 import functools
@@ -13,31 +16,45 @@ import numpy as np
 
 from shardmill.ops.curate.kernels import BASE, prefix_hashes, runs, stock
 from shardmill.ops.curate.kernels.text import WORD
-from shardmill.ops.curate.table import Texts, are_new
-from shardmill.ops.curate.words import Words, words_of
+from shardmill.ops.curate.matching.words import Words, words_of
+from shardmill.ops.curate.table import begins_group
+from shardmill.ops.curate.workspace import Texts
 
-LONG_RUN = 50  # words in a row, which are more than a phrase
-STEM_WORDS = 16  # a field with fewer may be a stock question
+LONG_RUN = 50  # so many words in a row are a passage, and no mere phrase
+STEM_WORDS = 16  # a field with fewer words may be a question that many quizzes ask
 
-_SEED_WORDS = (4, 2, 1)  # an item has the widest seeds that fit its key field
-_STOCK_ITEMS = 3  # so many items make a phrase stock
-_STOCK_ITEMS_IF_LONG = 11  # or a long field, which may be a question with several answers
-_MOST_PLACES = 16  # of a seed. A commoner one is indexed only for a field that has no better
-_LONGEST_QUOTE = 300
+_SEED_WORDS = (4, 2, 1)  # an item gets the widest seeds that fit into its key field
+_STOCK_ITEMS = 3  # a phrase that so many items have is stock
+_STOCK_ITEMS_IF_LONG = 11  # a long field takes more, since one question may have several answers
+_MOST_PLACES = 16  # a seed in more places is indexed only for a field that has no rarer one
+_LONGEST_QUOTE = 300  # characters, in the reports
 
 
 class _Seeds(NamedTuple):
-    """The seeds of one width, sorted by their keys."""
+    """The indexed seeds of one width, sorted by their keys."""
 
-    words: int
+    width: int  # in words
     keys: np.ndarray
-    bloom: np.ndarray
-    places: np.ndarray
-    fields: np.ndarray
+    bloom: np.ndarray  # a Bloom filter of the keys
+    places: np.ndarray  # the word at which each begins
+    fields: np.ndarray  # the field that each is in
 
 
 class ItemIndex:
-    """The arrays are by word, by field or by item. `before` ones are cumulative sums by word."""
+    """The items' words and seeds, and what is known of each item and field.
+
+    Attributes:
+        words: The hash of each word.
+        weight_before, own_weight_before: For each word, the size of all words before it, and of
+            all own words before it.
+        edges: Each field's first word, and then the number of words.
+        fields: Each field's `FIELD` record.
+        sizes, own_sizes: Each field's size, and the size of its own words.
+        is_stock: Whether a field is a label, or stock as a whole.
+        is_key: Whether a field is the one by which its item can always be found.
+        first_fields: Each item's first field, and then the number of fields.
+        is_long_enough: Whether an item has `fewest_words`. The others are not looked for.
+    """
 
     def __init__(
         self,
@@ -47,48 +64,62 @@ class ItemIndex:
         places: np.ndarray,
         fewest_words: int,
     ) -> None:
-        """The arrays are those of a `TestSets`. An item of too few words is not sought."""
-        self.least_size = fewest_words * WORD
-        self._data, self._offsets, self.fields, self._files = data, offsets, fields, places[:, 0]
+        """Index the arrays of a `TestSets`."""
+        self._data, self._offsets, self._files = data, offsets, places[:, 0]
         words = words_of(Texts(memoryview(data), offsets[:-1], offsets[1:]), with_symbols=False)
-        self.words, self.edges = words.hashes, words.edges
+        self.words, self.edges, self.fields = words.hashes, words.edges, fields
         self.first_fields = fields["item"].searchsorted(np.arange(len(places) + 1))
-        self.sizes = np.diff(_sums(words.weights)[self.edges])
+        self.sizes = np.diff(_sums_before(words.weights)[self.edges])
+        item_sizes = np.add.reduceat(self.sizes, self.first_fields[:-1])
+        self.is_long_enough = item_sizes >= fewest_words * WORD
 
-        sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
-        hashes = sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
-        del sums
-        self._voters = self._first_of_their_kind(hashes, places) & ~self._asked_again(hashes)
-        self.is_stock = fields["is_label"] | self._shared_fields(hashes)
-        # An item is found by its key field: the longest of its own, unless that is a mere word.
+        hashes = self._field_hashes()
+        # Only these fields count towards making a phrase stock.
+        self._is_counted = self._in_distinct_rows(hashes, places) & ~self._asked_before(hashes)
+        self.is_stock = fields["is_label"] | self._shared_by_many(hashes)
+
+        # An item's key field is its longest own field of two words or more, or else its longest.
         ranks = self.sizes + np.where(~self.is_stock & (self.sizes >= 2 * WORD), 1 << 32, 0)
-        best = np.maximum.reduceat(ranks, self.first_fields[:-1])[fields["item"]]
-        self.is_key = ranks == best
-        self.is_sought = np.add.reduceat(self.sizes, self.first_fields[:-1]) >= self.least_size
-        key_sizes = np.where(self.is_sought[fields["item"]], best & 0xFFFFFFFF, 0)
+        best_ranks = np.maximum.reduceat(ranks, self.first_fields[:-1])[fields["item"]]
+        self.is_key = ranks == best_ranks
+        key_sizes = np.where(self.is_long_enough[fields["item"]], best_ranks & 0xFFFFFFFF, 0)
 
-        is_stock = self.is_stock.repeat(np.diff(self.edges))
+        is_stock_word = self.is_stock.repeat(np.diff(self.edges))
         self._seeds = []
         for width, wider in zip(_SEED_WORDS, (np.inf, *_SEED_WORDS), strict=False):
-            if (is_chosen := (key_sizes >= width * WORD) & (key_sizes < wider * WORD)).any():
-                self._seeds.append(self._index(words, width, is_chosen, is_stock))
-        self.before = _sums(words.weights)
-        words.weights[is_stock] = 0
-        self.own_before = _sums(words.weights)
-        self.own_sizes = np.diff(self.own_before[self.edges])
-        self._pieces = functools.lru_cache(64)(self._pieces_of)
+            has_width = (key_sizes >= width * WORD) & (key_sizes < wider * WORD)
+            if has_width.any():
+                self._seeds.append(self._index_seeds(words, width, has_width, is_stock_word))
 
-    def runs_in(self, pages: Words) -> np.ndarray:
-        """Return the runs that pages share with fields, as `runs.extend` gives them."""
+        self.weight_before = _sums_before(words.weights)
+        words.weights[is_stock_word] = 0
+        self.own_weight_before = _sums_before(words.weights)
+        self.own_sizes = np.diff(self.own_weight_before[self.edges])
+        self._cached_pieces = functools.lru_cache(64)(self._pieces)
+
+    def runs_in(self, documents: Words) -> np.ndarray:
+        """Return the runs of words that documents share with fields, as `runs.extend` does."""
         found = [np.zeros((0, 5), np.int64)]
         for seeds in self._seeds:
-            keys, _ = runs.seeds_of(*pages, seeds.words * WORD)
-            places = runs.screen(keys, seeds.bloom)
-            ranges = (seeds.keys.searchsorted(keys[places], side) for side in ("left", "right"))
-            arrays = (pages.hashes, pages.edges), (places, *ranges), (self.words, self.edges)
-            postings = seeds.places, seeds.fields
-            found.append(runs.extend(*arrays, postings, self.own_before, LONG_RUN))
+            keys, _ = _seeds_of(documents, seeds.width)
+            places = runs.maybe_in_filter(keys, seeds.bloom)
+            firsts = seeds.keys.searchsorted(keys[places], "left")
+            stops = seeds.keys.searchsorted(keys[places], "right")
+            found.append(
+                runs.extend(
+                    documents=(documents.hashes, documents.edges),
+                    hits=(places, firsts, stops),
+                    fields=(self.words, self.edges),
+                    seeds=(seeds.places, seeds.fields),
+                    own_weight_before=self.own_weight_before,
+                    long_run=LONG_RUN,
+                )
+            )
         return np.concatenate(found)
+
+    def size_of(self, starts: np.ndarray | int, lengths: np.ndarray | int) -> np.ndarray:
+        """Return the size of each run of words."""
+        return self.weight_before[starts + lengths] - self.weight_before[starts]
 
     def items_of(self, words: np.ndarray | int) -> np.ndarray:
         return self.fields["item"][self._fields_of(words)]
@@ -97,16 +128,17 @@ class ItemIndex:
         return self._files[self.items_of(words)]
 
     def text_from(self, word: int) -> str:
-        """Return a field's text from this word on, as its item spells it."""
+        """Return a field's text from this word on, as the test set spells it."""
         field = int(self._fields_of(word))
         start, stop = self._offsets[field : field + 2]
         if skipped := word - self.edges[field]:
-            starts, edges = self._pieces(field)
-            start = starts[edges.searchsorted(skipped, "right") - 1]
-        text = self._data[start : min(stop, start + 4 * _LONGEST_QUOTE + 4)].decode(errors="ignore")
+            first_bytes, first_words = self._cached_pieces(field)
+            start = first_bytes[first_words.searchsorted(skipped, "right") - 1]
+        stop = min(stop, start + 4 * (_LONGEST_QUOTE + 1))  # a character has at most four bytes
+        text = self._data[start:stop].decode(errors="ignore")
         return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
-    def _pieces_of(self, field: int) -> tuple[np.ndarray, np.ndarray]:
+    def _pieces(self, field: int) -> tuple[np.ndarray, np.ndarray]:
         """Cut a field at its spaces. Return each piece's first byte, and its first word."""
         start, stop = self._offsets[field : field + 2]
         text = self._data[start:stop]
@@ -117,59 +149,77 @@ class ItemIndex:
     def _fields_of(self, words: np.ndarray | int) -> np.ndarray:
         return np.asarray(self.edges.searchsorted(words, "right")) - 1
 
-    def _first_of_their_kind(self, hashes: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Tell which fields help to make a phrase stock: a row that is repeated counts once."""
+    def _field_hashes(self) -> np.ndarray:
+        """Return a hash of each field's words."""
+        sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
+        return sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
+
+    def _in_distinct_rows(self, hashes: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Tell which fields are in the first item of a row that repeats no earlier row."""
         texts = np.where(self.fields["is_label"], np.uint64(0), hashes)
         items = np.add.reduceat(texts, self.first_fields[:-1]) + self._files.astype(np.uint64)
         is_first = np.zeros(len(items), bool)
         is_first[np.unique(items, return_index=True)[1]] = True
-        is_first &= are_new(places[:, 0]) | are_new(places[:, 1])
+        is_first &= begins_group(places[:, 0]) | begins_group(places[:, 1])
         return is_first[self.fields["item"]]
 
-    def _asked_again(self, hashes: np.ndarray) -> np.ndarray:
-        """Tell which questions an earlier row has too. One that most rows have is stock."""
+    def _asked_before(self, hashes: np.ndarray) -> np.ndarray:
+        """Tell which fields repeat an earlier row's question, unless most rows ask that one."""
         files = self._files[self.fields["item"]]
-        _, firsts, kinds, counts = np.unique(
+        _, firsts, groups, counts = np.unique(
             hashes + files.astype(np.uint64),
             return_index=True,
             return_inverse=True,
             return_counts=True,
         )
-        is_again = self.fields["is_question"] & (firsts[kinds] < np.arange(len(kinds)))
-        return is_again & (counts[kinds] <= np.bincount(self._files)[files] / 2)
+        is_repeat = self.fields["is_question"] & (firsts[groups] < np.arange(len(groups)))
+        return is_repeat & (counts[groups] <= np.bincount(self._files)[files] / 2)
 
-    def _shared_fields(self, hashes: np.ndarray) -> np.ndarray:
+    def _shared_by_many(self, hashes: np.ndarray) -> np.ndarray:
+        """Tell which fields so many items of their file have that they are stock."""
         files = self._files[self.fields["item"]]
-        _, kinds = np.unique(hashes + files.astype(np.uint64), return_inverse=True)
-        counts, half = np.bincount(kinds, self._voters)[kinds], np.bincount(self._files)[files] / 2
-        is_widespread = (counts >= _STOCK_ITEMS_IF_LONG) | (counts > half)
+        _, groups = np.unique(hashes + files.astype(np.uint64), return_inverse=True)
+        counts = np.bincount(groups, self._is_counted)[groups]
+        half_of_file = np.bincount(self._files)[files] / 2
+        is_widespread = (counts >= _STOCK_ITEMS_IF_LONG) | (counts > half_of_file)
         return (counts >= _STOCK_ITEMS) & (is_widespread | (self.sizes < STEM_WORDS * WORD))
 
-    def _index(
-        self, words: Words, width: int, is_chosen: np.ndarray, is_stock: np.ndarray
+    def _index_seeds(
+        self, words: Words, width: int, is_chosen: np.ndarray, is_stock_word: np.ndarray
     ) -> _Seeds:
-        """Index the chosen fields, and mark the words of their stock seeds in `is_stock`."""
+        """Index the chosen fields, and mark the words of their stock seeds in `is_stock_word`."""
         items = self.fields["item"][is_chosen]
         starts, stops = self.edges[:-1][is_chosen], self.edges[1:][is_chosen]
         fields = np.stack([starts, stops, self._files[items]], axis=1)
-        names = stock.names_of(runs.seeds_of(*words, width * WORD), fields)
-        names.sort()
-        names, counts = stock.repeated(names, _STOCK_ITEMS)
+        file_keys = stock.file_keys_of(_seeds_of(words, width), fields)
+        file_keys.sort()
+        file_keys, counts = stock.repeated(file_keys, _STOCK_ITEMS)
 
-        seeds = runs.seeds_of(*words, width * WORD)
-        votes = stock.votes_for(names, seeds, fields, items, self._voters[is_chosen])
-        common = names, counts, (votes >= _STOCK_ITEMS) | (counts > _MOST_PLACES)
-        needs_seed = (self.is_key | ~self.is_stock)[is_chosen]
-        is_kept = stock.choose(common, seeds, fields, needs_seed, _MOST_PLACES, is_stock)
-        keys, places = seeds[0][is_kept], np.flatnonzero(is_kept).astype(np.int32)
-        del seeds, is_kept
+        seeds = _seeds_of(words, width)  # again, since the first ones were overwritten
+        item_counts = stock.count_items(file_keys, seeds, fields, items, self._is_counted[is_chosen])
+        is_stock_seed = (item_counts >= _STOCK_ITEMS) | (counts > _MOST_PLACES)
+        is_indexed = stock.choose_seeds(
+            common=(file_keys, counts, is_stock_seed),
+            seeds=seeds,
+            fields=fields,
+            needs_seed=(self.is_key | ~self.is_stock)[is_chosen],
+            most_places=_MOST_PLACES,
+            is_stock_word=is_stock_word,
+        )
+        keys, places = seeds[0][is_indexed], np.flatnonzero(is_indexed).astype(np.int32)
+        del seeds, is_indexed  # they are as long as all the words
         numbers = self._fields_of(places).astype(np.int32)
         order = np.argsort(keys, kind="stable")
         keys.sort()
         return _Seeds(width, keys, runs.bloom_filter(keys), places[order], numbers[order])
 
 
-def _sums(weights: np.ndarray) -> np.ndarray:
+def _seeds_of(words: Words, width: int) -> stock.Seeds:
+    return runs.seeds_of(words.hashes, words.weights, words.edges, width * WORD)
+
+
+def _sums_before(weights: np.ndarray) -> np.ndarray:
+    """Return the sum of the weights before each word, and then the sum of all."""
     sums = np.zeros(len(weights) + 1, np.int32)
     sums[1:] = weights
     return np.cumsum(sums, dtype=np.int32, out=sums)

@@ -1,15 +1,19 @@
-"""The stages that remove a train document which is like an earlier one. Val comes before all train.
+"""Remove a train document that is nearly the same as a val document, or as an earlier one.
 
-Two rounds propose pairs, and `similarity` compares each pair in full:
+Documents are compared by their *shingles*, which are runs of five words. Two rounds propose
+candidates for each document, and matching/similarity.py then compares each pair in full.
 
-1. Each document sends the bands of its MinHash to an exchange. In a bucket of equal keys, a 128-bit
-   sketch picks the candidates.
-2. Pages of one template crowd those buckets, and hide each other's copies. So each *crowded*
-   document that is left sends all its shingles. Those that few documents have are *rare*, and its
-   candidates are the documents with which it shares the most of them.
+1. MinHash. Each document sends the *bands* of its signature to an exchange, where equal bands
+   meet in a *bucket*. Within a bucket, a 128-bit *sketch* of each signature picks the candidates.
+2. Templates. The pages of one template fill large buckets, which hide the real copies among them.
+   A document in such a bucket is *crowded*, and sends all its shingles. A shingle that few
+   documents have is *rare*. The candidates are the documents that share the most rare shingles.
+
+The workers import the kernels as they need them, so that the driver does not wait for numba.
 """
 
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,98 +26,138 @@ from shardmill.jobs.passes.exchange import (
     in_large_chunks,
     partitions_for,
 )
+from shardmill.ops.curate.corpus import Corpus
+from shardmill.ops.curate.pipeline import Pipeline
+from shardmill.ops.curate.stages.base import Match
+from shardmill.ops.curate.stages.exact import CopyStage
+from shardmill.ops.curate.stages.options import DEFAULT_SIMILARITY, DedupOptions
 from shardmill.ops.curate.table import (
     ID_BITS,
-    ROW_BITS,
-    Stages,
+    KEPT,
     Table,
-    Verdict,
-    Workspace,
-    are_new,
-    batches,
+    batch_slices,
+    begins_group,
+    block_of,
     ids_of,
     row_of,
 )
+from shardmill.ops.curate.workspace import Workspace
+
+_REASON = "near duplicate"
+
+_HASHES = 128  # in a signature; it equals `HASHES` in kernels/minhash.py
+_RECALL = 0.98  # the chance that a pair right at the threshold shares a band
+_DEVIATIONS = 3.5  # standard deviations by which such a pair's sketches may differ beyond the mean
+_MOST_CANDIDATES = 4  # of a document in each round, besides the earliest one in its buckets
+_MOST_IN_BUCKET = 5  # the documents of a larger bucket are crowded
+_MOST_WITH_RARE_SHINGLE = 16  # a shingle that more documents have is part of a template
+# A crowded document is no copy if it has text of its own. That takes all three of these:
+_OWN_PASSAGE_WORDS = 12  # this many new words in a row, which is more than a date or a name
+_OWN_SHARE = 1 / 30  # more new shingles than this for each shared one, or it is only a footer
+_NEW_FOR_EACH_RARE = 4  # more new shingles than this for each rare one that it shares
 
 _BAND = np.dtype([("partition", "<u4"), ("key", "<u8"), ("id", "<i8"), ("sketch", "<u8", 2)])
-# `closest` has its distance above the id's bits, so that the closest sorts first.
+# A document's two candidates from one bucket. `closest` holds the distance between their sketches
+# above the bits of the id, so that the closest candidates sort first.
 _PAIR = np.dtype(
     [("partition", "<u4"), ("id", "<i8"), ("earliest", "<i8"), ("closest", "<i8"), ("crowded", "?")]
 )
 _SHINGLE = np.dtype([("partition", "<u4"), ("key", "<u8"), ("id", "<i8")])
-_VOTE = np.dtype([("partition", "<u4"), ("id", "<i8"), ("other", "<i8"), ("shingles", "<i8")])
-
-_HASHES = 128  # as in kernels/minhash.py, which the driver does not wait to import
-_RECALL = 0.98  # of the bands, for a pair just at the threshold
-_DEVIATIONS = 3.5  # by which the sketches of such a pair may differ more than expected
-_VERIFIED = 4  # candidates of a document in each round, besides the earliest
-_UNCROWDED = 5  # the most documents in a bucket
-_RARE = 16  # the most documents that have a shingle which is no part of a template
-_PASSAGE_WORDS = 12  # so many new words in a row are a document's own, and no date or name
-_LEAST_OWN_SHARE = 1 / 30  # beside more text than that, such a passage is only a footer
-_ADDED_FOR_EACH_RARE = 4  # shingles that a copy with such a passage may add for each it shares
+# Document `id` may copy document `other`, with which it shares `rare` rare shingles.
+_CANDIDATE = np.dtype([("partition", "<u4"), ("id", "<i8"), ("other", "<i8"), ("rare", "<i8")])
 
 
-def remove_near_copies(stages: Stages, threshold: float) -> None:
-    workspace, passes, count = stages.workspace, stages.passes, _bands_for(threshold)
-    size = stages.kept(workspace.blocks)[0] * count * _BAND.itemsize
+class NearCopies(CopyStage):
+    reasons = (_REASON,)
+    is_versioned = True
+
+    def __init__(self, options: DedupOptions, corpus: Corpus) -> None:
+        self.threshold = options.similarity or DEFAULT_SIMILARITY
+        self.is_on = options.dedup == "near"
+        self.settings = {"similarity": self.threshold}
+
+    def run(self, pipeline: Pipeline) -> None:
+        crowded_tokens = _minhash_round(pipeline, self.threshold)
+        if any(crowded_tokens):
+            _template_round(pipeline, crowded_tokens)
+
+    def match(
+        self, workspace: Workspace, table: Table, row: np.void, line: dict[str, Any], text: str
+    ) -> Match:
+        """Show the two texts where they first differ."""
+        match = super().match(workspace, table, row, line, text)
+        same_start = os.path.commonprefix([text, match.text])  # noqa: RUF071
+        return match._replace(score=line["similarity"], focus=len(same_start))
+
+
+def _minhash_round(pipeline: Pipeline, threshold: float) -> list[int]:
+    """Run the first round. Return the tokens of each block's crowded documents that are left."""
+    workspace, passes, band_count = pipeline.workspace, pipeline.passes, _band_count(threshold)
+    size = pipeline.kept_documents(workspace.blocks) * band_count * _BAND.itemsize
     bands = workspace.exchange("near-bands", _BAND, partitions_for(size))
     pairs = workspace.exchange("near-pairs", _PAIR, len(workspace.blocks))
 
-    tasks: list[tuple] = [(stages.table, block, bands, count) for block in workspace.blocks]
+    tasks: list[tuple] = [(pipeline.table, block, bands, band_count) for block in workspace.blocks]
     inboxes = bands.deliver(passes, passes.run("near hashes", _send_bands, tasks))
-    bits = _most_bits(threshold)
-    tasks = [(task, bands, inbox, pairs, bits) for task, inbox in enumerate(inboxes)]
+
+    most_bits = _most_differing_bits(threshold)
+    tasks = [(task, bands, inbox, pairs, most_bits) for task, inbox in enumerate(inboxes)]
     sent = passes.run("near buckets", _send_pairs, tasks)
     passes.discard(bands.name)
-    tasks = [(pairs, inbox, threshold) for inbox in pairs.deliver(passes, sent)]
-    crowded_tokens = stages.advance("near duplicates", _judge_pairs, tasks)
+
+    tasks = [(pairs, inbox) for inbox in pairs.deliver(passes, sent)]
+    crowded_tokens = pipeline.judge("near duplicates", _judge_pairs, tasks)
     passes.discard(pairs.name)
-    if any(crowded_tokens):
-        _search_crowds(stages, threshold, crowded_tokens)
+    return crowded_tokens
 
 
-def _search_crowds(stages: Stages, threshold: float, tokens: list[int]) -> None:
-    """Run the second round. `tokens` has each block's in crowded documents."""
-    workspace, passes, size = stages.workspace, stages.passes, sum(tokens) * _SHINGLE.itemsize
+def _template_round(pipeline: Pipeline, crowded_tokens: list[int]) -> None:
+    workspace, passes = pipeline.workspace, pipeline.passes
+    size = sum(crowded_tokens) * _SHINGLE.itemsize
     shingles = workspace.exchange("crowd-shingles", _SHINGLE, partitions_for(size))
-    votes = workspace.exchange("crowd-votes", _VOTE, len(workspace.blocks))
+    candidates = workspace.exchange("crowd-candidates", _CANDIDATE, len(workspace.blocks))
 
-    tasks: list[tuple] = [(stages.table, block, shingles) for block, n in enumerate(tokens) if n]
+    blocks = [block for block, tokens in enumerate(crowded_tokens) if tokens]
+    tasks: list[tuple] = [(pipeline.table, block, shingles) for block in blocks]
     inboxes = shingles.deliver(passes, passes.run("templates", _send_shingles, tasks))
-    tasks = [(task, shingles, inbox, votes) for task, inbox in enumerate(inboxes)]
-    sent = passes.run("rare shingles", _send_votes, tasks)
+
+    tasks = [(task, shingles, inbox, candidates) for task, inbox in enumerate(inboxes)]
+    sent = passes.run("rare shingles", _send_candidates, tasks)
     passes.discard(shingles.name)
-    tasks = [(votes, inbox, threshold) for inbox in votes.deliver(passes, sent)]
-    stages.advance("duplicates in templates", _judge_votes, tasks)
-    passes.discard(votes.name)
+
+    tasks = [(candidates, inbox) for inbox in candidates.deliver(passes, sent)]
+    pipeline.judge("duplicates in templates", _judge_candidates, tasks)
+    passes.discard(candidates.name)
 
 
-def _bands_for(similarity: float) -> int:
-    """Return as few bands as find a pair of this similarity."""
-    counts = sorted({_HASHES // width for width in range(1, _HASHES + 1)})
-    enough = (n for n in counts if (1 - similarity ** (_HASHES // n)) ** n <= 1 - _RECALL)
-    return next(enough, _HASHES)
+def _band_count(similarity: float) -> int:
+    """Return the fewest bands that find a pair of this similarity with a chance of `_RECALL`."""
+    for count in sorted({_HASHES // width for width in range(1, _HASHES + 1)}):
+        band_matches = similarity ** (_HASHES // count)
+        if (1 - band_matches) ** count <= 1 - _RECALL:
+            return count
+    return _HASHES
 
 
-def _most_bits(similarity: float) -> int:
+def _most_differing_bits(similarity: float) -> int:
+    """Return in how many bits the sketches of a pair of this similarity may differ."""
     share = (1 - similarity) / 2  # half of the hashes that differ still give the same bit
     return math.ceil(_HASHES * share + _DEVIATIONS * math.sqrt(_HASHES * share * (1 - share)))
 
 
 def _send_bands(
-    workspace: Workspace, table: Table, block: int, bands: Exchange, count: int
+    workspace: Workspace, table: Table, block: int, bands: Exchange, band_count: int
 ) -> list[str]:
     from shardmill.ops.curate.matching import similarity
 
     def chunks() -> Iterator[RowChunk]:
         for indices, texts in workspace.kept_texts(block, table.read(block)):
-            keys, sketches, has_words = similarity.signatures(texts, count)
-            rows = np.empty(keys[has_words].shape, _BAND)
-            rows["key"], rows["sketch"] = keys[has_words], sketches[has_words, None]
-            rows["id"] = ids_of(block, indices[has_words, None])
-            rows["partition"] = bands.partition_of(rows["key"])
-            yield RowChunk(rows.ravel())
+            keys, sketches, has_words = similarity.signatures(texts, band_count)
+            sent = np.empty((has_words.sum(), band_count), _BAND)
+            sent["key"], sent["sketch"] = keys[has_words], sketches[has_words, None]
+            sent["id"] = ids_of(block, indices[has_words, None])
+            sent["partition"] = bands.partition_of(sent["key"])
+            yield RowChunk(sent.ravel())
 
     return bands.send(block, chunks())
 
@@ -121,58 +165,67 @@ def _send_bands(
 def _send_pairs(
     workspace: Workspace, task: int, bands: Exchange, inbox: Inbox, pairs: Exchange, most_bits: int
 ) -> list[str]:
-    """Rows come in the order of their ids. A bucket of any size needs only its two ends at hand."""
+    """Find candidates in one partition's buckets, and send them to their documents' blocks.
+
+    Bands arrive in the order of their ids. Each is compared only with the first few of its bucket
+    and the few just before it. So only both ends of a bucket stay in memory, however large it is.
+    """
     from shardmill.ops.curate.kernels import minhash
 
     def chunks() -> Iterator[RowChunk]:
-        ends = RowChunk(np.zeros(0, _BAND))
+        bucket_ends = np.zeros(0, _BAND)
         for chunk in in_large_chunks(bands.receive(inbox)):
-            rows = _by_key(ends, chunk)
-            keys, ids, found = rows["key"].copy(), rows["id"], np.empty((len(rows), 3), np.int64)
-            minhash.pair_up(keys, rows["sketch"].copy(), most_bits, found)
-            is_new = ids >= max(chunk.rows["id"][0], workspace.first_train_id)
-            is_matched, is_crowded = is_new & (found[:, 0] >= 0), _buckets(keys)[1] > _UNCROWDED
-            chosen = np.flatnonzero(is_matched | is_crowded)
+            rows = _join_by_key(bucket_ends, chunk)
+            keys, ids = rows["key"].copy(), rows["id"]
+            found = np.empty((len(rows), 3), np.int64)
+            minhash.find_candidates(keys, rows["sketch"].copy(), most_bits, found)
+            is_new_in_train = ids >= max(chunk.rows["id"][0], workspace.first_train_id)
+            has_candidate = is_new_in_train & (found[:, 0] >= 0)
+            is_crowded = _buckets(keys)[1] > _MOST_IN_BUCKET
+
+            chosen = np.flatnonzero(has_candidate | is_crowded)
             earliest, closest, distance = found[chosen].T
             sent = np.empty(len(chosen), _PAIR)
-            sent["id"], sent["partition"] = ids[chosen], ids[chosen] >> ROW_BITS
+            sent["id"], sent["partition"] = ids[chosen], block_of(ids[chosen])
             sent["earliest"], sent["closest"] = ids[earliest], distance << ID_BITS | ids[closest]
             for name in ("earliest", "closest"):
-                sent[name][~is_matched[chosen]] = minhash.NO_CANDIDATE
+                sent[name][~has_candidate[chosen]] = minhash.NO_CANDIDATE
             sent["crowded"] = is_crowded[chosen]
             yield RowChunk(sent)
 
             reach = minhash.NEIGHBOURS
             inner = np.flatnonzero(keys[: -2 * reach] == keys[2 * reach :]) + reach
-            ends = RowChunk(np.delete(rows, inner))
+            bucket_ends = np.delete(rows, inner)
 
     return pairs.send(task, chunks())
 
 
 def _judge_pairs(
-    workspace: Workspace, table: Table, block: int, pairs: Exchange, inbox: Inbox, threshold: float
-) -> tuple[np.ndarray, Any]:
-    """Return the new rows, and the tokens of the crowded documents that are left."""
+    workspace: Workspace, table: Table, block: int, pairs: Exchange, inbox: Inbox
+) -> tuple[np.ndarray, int]:
+    """Remove a block's copies. Also return the tokens of its crowded documents that are left."""
     from shardmill.ops.curate.kernels import minhash
 
     rows = table.read(block)
     earliest = np.full((len(rows), 1), minhash.NO_CANDIDATE)
-    closest = np.full((len(rows), _VERIFIED), minhash.NO_CANDIDATE)
+    closest = np.full((len(rows), _MOST_CANDIDATES), minhash.NO_CANDIDATE)
     for found, _ in pairs.receive(inbox):
-        own = row_of(found["id"])
-        minhash.keep_lowest(earliest, own, found["earliest"].copy())
-        minhash.keep_lowest(closest, own, found["closest"].copy())
-        rows["is_crowded"][own[found["crowded"]]] = True
-    # The earliest goes first, so that a group's documents name the one that is kept.
-    ids = closest & ((1 << ID_BITS) - 1)
-    for others, is_untried in (
-        (earliest, earliest != minhash.NO_CANDIDATE),
-        (ids, (closest != minhash.NO_CANDIDATE) & (ids != earliest)),
-    ):
-        candidates = np.zeros(is_untried.sum(), _VOTE)
-        candidates["id"], candidates["other"] = is_untried.nonzero()[0], others[is_untried]
-        _verify(workspace, table, block, rows, candidates, threshold)
-    return rows, int(rows["length"][_crowded(rows)].sum())
+        indices = row_of(found["id"])
+        minhash.keep_lowest(earliest, indices, found["earliest"].copy())
+        minhash.keep_lowest(closest, indices, found["closest"].copy())
+        rows["is_crowded"][indices[found["crowded"]]] = True
+
+    def remove_copies_of(others: np.ndarray, is_candidate: np.ndarray) -> None:
+        candidates = np.zeros(is_candidate.sum(), _CANDIDATE)
+        candidates["id"] = ids_of(block, is_candidate.nonzero()[0])
+        candidates["other"] = others[is_candidate]
+        _remove_copies(workspace, table, block, rows, candidates)
+
+    # The earliest candidate is tried first, so that a group's copies all name the one that stays.
+    remove_copies_of(earliest, earliest != minhash.NO_CANDIDATE)
+    closest_ids = closest & ((1 << ID_BITS) - 1)
+    remove_copies_of(closest_ids, (closest != minhash.NO_CANDIDATE) & (closest_ids != earliest))
+    return rows, int(rows["length"][_kept_and_crowded(rows)].sum())
 
 
 def _send_shingles(workspace: Workspace, table: Table, block: int, shingles: Exchange) -> list[str]:
@@ -180,94 +233,97 @@ def _send_shingles(workspace: Workspace, table: Table, block: int, shingles: Exc
 
     def chunks() -> Iterator[RowChunk]:
         rows = table.read(block)
-        crowded = _crowded(rows)
-        for part in batches(rows["length"][crowded].cumsum()):
-            texts = workspace.texts(workspace.bodies(block, rows[crowded[part]]))
-            keys, edges = similarity.shingles(texts)
+        crowded = _kept_and_crowded(rows)
+        for batch in batch_slices(rows["length"][crowded].cumsum()):
+            indices = crowded[batch]
+            keys, edges = similarity.shingles(workspace.read_texts(block, rows[indices]))
             sent = np.empty(len(keys), _SHINGLE)
-            sent["key"], sent["id"] = keys, ids_of(block, crowded[part]).repeat(np.diff(edges))
+            sent["key"], sent["id"] = keys, ids_of(block, indices).repeat(np.diff(edges))
             sent["partition"] = shingles.partition_of(keys)
             yield RowChunk(sent)
 
     return shingles.send(block, chunks())
 
 
-def _send_votes(
-    workspace: Workspace, task: int, shingles: Exchange, inbox: Inbox, votes: Exchange
+def _send_candidates(
+    workspace: Workspace, task: int, shingles: Exchange, inbox: Inbox, candidates: Exchange
 ) -> list[str]:
-    """Each rare shingle of a document is a vote for the first document that has it."""
+    """For each rare shingle of a document, propose the first document that has that shingle."""
     rows = np.zeros(0, _SHINGLE)
     for chunk in in_large_chunks(shingles.receive(inbox)):
-        rows = _by_key(RowChunk(rows), chunk)
-        rows = rows[are_new(rows["key"]) | are_new(rows["id"])]
-        # One document past the limit settles it, so memory does not grow with the crowd.
-        rows = rows[np.arange(len(rows)) - _buckets(rows["key"])[0] <= _RARE]
+        rows = _join_by_key(rows, chunk)
+        rows = rows[begins_group(rows["key"]) | begins_group(rows["id"])]  # once for each document
+        # One document over the limit shows that a shingle is not rare, so memory stays bounded.
+        rows = rows[np.arange(len(rows)) - _buckets(rows["key"])[0] <= _MOST_WITH_RARE_SHINGLE]
     firsts, sizes = _buckets(rows["key"])
     ids, others = rows["id"], rows["id"][firsts]
-    counts = (sizes <= _RARE) & (ids != others) & (ids >= workspace.first_train_id)
-    sent = np.empty(counts.sum(), _VOTE)
-    sent["id"], sent["other"], sent["shingles"] = ids[counts], others[counts], 1
-    sent["partition"] = sent["id"] >> ROW_BITS
-    return votes.send(task, [RowChunk(_added_up(sent))])
+    is_rare = sizes <= _MOST_WITH_RARE_SHINGLE
+    is_sent = is_rare & (ids != others) & (ids >= workspace.first_train_id)
+    sent = np.empty(is_sent.sum(), _CANDIDATE)
+    sent["id"], sent["other"], sent["rare"] = ids[is_sent], others[is_sent], 1
+    sent["partition"] = block_of(sent["id"])
+    return candidates.send(task, [RowChunk(_sum_by_pair(sent))])
 
 
-def _judge_votes(
-    workspace: Workspace, table: Table, block: int, votes: Exchange, inbox: Inbox, threshold: float
-) -> tuple[np.ndarray, Any]:
-    rows, found = table.read(block), np.zeros(0, _VOTE)
-    for chunk in in_large_chunks(votes.receive(inbox)):
-        found = _added_up(RowChunk.join([RowChunk(found), chunk]).rows)
-    found = found.take(np.lexsort((-found["shingles"], found["id"])))
+def _judge_candidates(
+    workspace: Workspace, table: Table, block: int, candidates: Exchange, inbox: Inbox
+) -> tuple[np.ndarray, None]:
+    """Compare each of a block's documents with those that share the most rare shingles with it."""
+    rows, found = table.read(block), np.zeros(0, _CANDIDATE)
+    for chunk in in_large_chunks(candidates.receive(inbox)):
+        found = _sum_by_pair(RowChunk.join([RowChunk(found), chunk]).rows)
+    found = found.take(np.lexsort((-found["rare"], found["id"])))
     ranks = np.arange(len(found)) - _buckets(found["id"])[0]
-    _verify(workspace, table, block, rows, found[ranks < _VERIFIED], threshold)
+    _remove_copies(workspace, table, block, rows, found[ranks < _MOST_CANDIDATES])
     return rows, None
 
 
-def _verify(
-    workspace: Workspace,
-    table: Table,
-    block: int,
-    rows: np.ndarray,
-    candidates: np.ndarray,
-    threshold: float,
+def _remove_copies(
+    workspace: Workspace, table: Table, block: int, rows: np.ndarray, candidates: np.ndarray
 ) -> None:
-    """Remove the rows that copy a candidate. Those are votes, with each document's best first."""
+    """Compare documents with their candidates in full, and set the verdicts of the copies.
+
+    `candidates` are sorted by document, with each document's best one first.
+    """
     from shardmill.ops.curate.matching import similarity
 
-    candidates = candidates[rows["verdict"][row_of(candidates["id"])] == Verdict.KEPT]
-    own, others = row_of(candidates["id"]), candidates["other"]
-    found = similarity.compare(workspace, table, block, rows[own], others)
-    # A page with a passage of its own is no copy of one with which it shares only a template.
-    has_own_text = rows["is_crowded"][own] & (found["passage"] >= _PASSAGE_WORDS)
-    has_own_text &= found["added"] > _LEAST_OWN_SHARE * found["shared"]
-    has_own_text &= found["added"] > _ADDED_FOR_EACH_RARE * candidates["shingles"]
-    copies = np.flatnonzero((found["similarity"] >= threshold) & ~has_own_text)
-    copies = copies[are_new(own[copies])]
-    own = own[copies]
-    rows["verdict"][own], rows["match"][own] = Verdict.NEAR_DUPLICATE, others[copies]
-    rows["similarity"][own] = found["similarity"][copies]
+    candidates = candidates[rows["verdict"][row_of(candidates["id"])] == KEPT]
+    indices, others = row_of(candidates["id"]), candidates["other"]
+    found = similarity.compare(workspace, table, block, rows[indices], others)
+    # A page with text of its own is no copy of a page with which it shares only a template.
+    has_own_text = rows["is_crowded"][indices] & (found["passage"] >= _OWN_PASSAGE_WORDS)
+    has_own_text &= found["added"] > _OWN_SHARE * found["shared"]
+    has_own_text &= found["added"] > _NEW_FOR_EACH_RARE * candidates["rare"]
+    is_similar = found["similarity"] >= workspace.stage(NearCopies).threshold
+    copies = np.flatnonzero(is_similar & ~has_own_text)
+    copies = copies[begins_group(indices[copies])]  # each document's first match
+    removed = indices[copies]
+    rows["verdict"][removed] = workspace.verdict_of(_REASON)
+    rows["match"][removed] = others[copies]
+    rows["similarity"][removed] = found["similarity"][copies]
 
 
-def _crowded(rows: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(rows["is_crowded"] & (rows["verdict"] == Verdict.KEPT))
+def _kept_and_crowded(rows: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(rows["is_crowded"] & (rows["verdict"] == KEPT))
 
 
-def _by_key(*chunks: RowChunk) -> np.ndarray:
-    rows = RowChunk.join(chunks).rows
+def _join_by_key(earlier: np.ndarray, chunk: RowChunk) -> np.ndarray:
+    """Join rows and sort them by key. Rows with the same key stay in the order of their ids."""
+    rows = RowChunk.join([RowChunk(earlier), chunk]).rows
     return rows.take(np.argsort(rows["key"], kind="stable"))
 
 
 def _buckets(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return for each of the sorted keys where its bucket begins, and how large that is."""
-    firsts = np.flatnonzero(are_new(keys))
+    """For each of these sorted keys, return where its bucket begins, and how large that is."""
+    firsts = np.flatnonzero(begins_group(keys))
     sizes = np.diff(firsts, append=len(keys))
     return firsts.repeat(sizes), sizes.repeat(sizes)
 
 
-def _added_up(votes: np.ndarray) -> np.ndarray:
-    """Return a row for each pair, sorted, with the sum of its votes."""
-    votes = votes.take(np.lexsort((votes["other"], votes["id"])))
-    firsts = np.flatnonzero(are_new(votes["id"]) | are_new(votes["other"]))
-    totals = votes.take(firsts)
-    totals["shingles"] = np.add.reduceat(votes["shingles"], firsts)
+def _sum_by_pair(candidates: np.ndarray) -> np.ndarray:
+    """Merge the rows of each pair of documents into one, which counts all their rare shingles."""
+    candidates = candidates.take(np.lexsort((candidates["other"], candidates["id"])))
+    firsts = np.flatnonzero(begins_group(candidates["id"]) | begins_group(candidates["other"]))
+    totals = candidates.take(firsts)
+    totals["rare"] = np.add.reduceat(candidates["rare"], firsts)
     return totals

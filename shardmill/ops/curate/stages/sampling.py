@@ -1,14 +1,14 @@
-"""The stage that samples and mixes.
+"""Leave out the train documents for which a sample or a mix has no room.
 
-Each train document has a random key, and those below a cutoff are kept. So a sample is uniform,
-and with the same seed a smaller one lies within a larger. If a long document leaves much of the
-budget unfilled, the sample goes on past it, with the documents that still fit.
+Each document has a random key, and documents are taken in the order of their keys until the budget
+of tokens is full. So a sample is uniform, and with the same seed a smaller one lies within a
+larger. If a long document leaves much of the budget unfilled, the sample skips it, and goes on with
+the documents that still fit.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,16 +16,95 @@ import xxhash
 from shardmill.console import say
 from shardmill.errors import named
 from shardmill.jobs.job import NoDataset
-from shardmill.ops.curate.inputs import Source
-from shardmill.ops.curate.table import Stages, Table, Verdict, Workspace, sizes_of
+from shardmill.ops.curate.corpus import Corpus
+from shardmill.ops.curate.pipeline import Pipeline
+from shardmill.ops.curate.stages.base import Stage
+from shardmill.ops.curate.stages.options import SampleOptions
+from shardmill.ops.curate.table import KEPT, Table, output_lengths
+from shardmill.ops.curate.workspace import Workspace
 
-_CLOSE_ENOUGH = 0.9  # of a budget
+_REASON = "not sampled"
+_FULL_ENOUGH = 0.9  # of a budget
 _BIN_SHIFT = 48  # a key's top 16 bits are its bin
-_LAST_KEY, _ANY_LENGTH = (1 << 64) - 1, 1 << 62
+_LAST_KEY = (1 << 64) - 1
+_ANY_LENGTH = 1 << 62
+
+# The first key and the last key of a range, and the length of the longest document kept in it.
+_KeyRange = tuple[int, int, int]
+
+
+class Sample(Stage):
+    """Sources with weights each get a budget of their own. Sources without share one."""
+
+    reasons = (_REASON,)
+    needs_text = False
+    is_listed = False  # it may leave out nearly every document
+
+    def __init__(self, options: SampleOptions, corpus: Corpus) -> None:
+        self._max_tokens, self._seed = options.max_tokens, options.seed
+        self._paths = [source.shards.path for source in corpus.sources]
+        self._weights = [source.weight for source in corpus.sources if source.weight is not None]
+        self.is_on = bool(self._max_tokens or self._weights)
+        self.settings = {"weights": self._weights or None, "max_tokens": self._max_tokens}
+
+    def run(self, pipeline: Pipeline) -> None:
+        if self._weights:
+            self._mix(pipeline)
+        elif self._max_tokens:
+            train = pipeline.workspace.train_blocks
+            if (total := pipeline.kept_tokens(train)) < self._max_tokens:
+                limit = named("max_tokens")
+                say(f"train has {total:,} tokens, which is less than {limit}: all are kept")
+            self._sample(pipeline, [train], [self._max_tokens])
+
+    def _mix(self, pipeline: Pipeline) -> None:
+        groups = [pipeline.workspace.train_blocks_of(n) for n in range(len(self._weights))]
+        budgets = self._budgets(pipeline, groups)
+        self._sample(pipeline, groups, budgets)
+        for path, blocks, budget in zip(self._paths, groups, budgets, strict=True):
+            if (filled := pipeline.kept_tokens(blocks)) < _FULL_ENOUGH * budget:
+                raise NoDataset(
+                    f"{path} fills only {filled:,} of its {budget:,} tokens in the mix, since its "
+                    "other documents are too long. Make a larger mix, or cut them with "
+                    "`shardmill prep --separator`"
+                )
+
+    def _budgets(self, pipeline: Pipeline, groups: list[range]) -> list[int]:
+        """Return how many tokens each source gives to the mix, given each source's blocks."""
+        sizes = [pipeline.kept_tokens(blocks) for blocks in groups]
+        weights = [Fraction(str(weight)) for weight in self._weights]
+        shares = [weight / sum(weights) for weight in weights]
+        # The source that runs out first sets the size of the largest possible mix.
+        largest, scarce = min((sizes[n] / share, n) for n, share in enumerate(shares) if share)
+        has = f"{self._paths[scarce]} has {sizes[scarce]:,} train tokens"
+        if not largest:
+            why = pipeline.why_removed(groups[scarce])
+            raise NoDataset(f"{has} left for its share of the mix ({why})")
+        if self._max_tokens and self._max_tokens > largest:
+            raise NoDataset(
+                f"{has}, too few for {float(shares[scarce]):.1%} of {self._max_tokens:,}. "
+                f"The largest mix with these weights is {named('max_tokens', int(largest))}"
+            )
+        return [int(share * (self._max_tokens or largest)) for share in shares]
+
+    def _sample(self, pipeline: Pipeline, groups: list[range], budgets: list[int]) -> None:
+        """Cut each group of blocks down to its budget of tokens."""
+        tasks: list[tuple] = [
+            (pipeline.table, blocks, budget, self._seed)
+            for blocks, budget in zip(groups, budgets, strict=True)
+        ]
+        kept_ranges = pipeline.passes.run("cutoffs", _ranges_to_keep, tasks)
+        tasks = [(None, self._seed)] * len(pipeline.workspace.blocks)  # val is not sampled
+        for blocks, ranges in zip(groups, kept_ranges, strict=True):
+            tasks[blocks.start : blocks.stop] = [(ranges, self._seed)] * len(blocks)
+        pipeline.judge("sample", _judge, tasks)
 
 
 def random_keys(purpose: str, seed: int, source: int, numbers: np.ndarray) -> np.ndarray:
-    """For documents of a source, by their numbers. No two documents of a job share one."""
+    """Return a random key for each of a source's documents, given their numbers.
+
+    Every operation here can be undone, so no two documents of a job get the same key.
+    """
     keys = numbers.astype(np.uint64) + np.uint64(source << 44)
     for round in range(2):
         keys ^= np.uint64(xxhash.xxh3_64_intdigest(f"{purpose} {seed}".encode(), round))
@@ -35,65 +114,25 @@ def random_keys(purpose: str, seed: int, source: int, numbers: np.ndarray) -> np
     return keys
 
 
-def sample(stages: Stages, sources: Sequence[Source], max_tokens: int | None, seed: int) -> None:
-    workspace = stages.workspace
-    if sources[0].weight is None:
-        groups, budgets = [workspace.train_blocks], [max_tokens or 0]
-        if (total := stages.kept(groups[0])[1]) < budgets[0]:
-            say(
-                f"train has {total:,} tokens, which is less than {named('max_tokens')}: all are "
-                "kept"
-            )
-    else:
-        groups = [workspace.train_blocks_of(number) for number in range(len(sources))]
-        budgets = _budgets(stages, sources, max_tokens)
-    tasks = [(stages.table, own, budget, seed) for own, budget in zip(groups, budgets, strict=True)]
-    chosen: list[tuple] = [(None, seed)] * len(workspace.blocks)
-    for own, cutoffs in zip(groups, stages.passes.run("cutoffs", _cutoffs, tasks), strict=True):
-        chosen[own.start : own.stop] = [(cutoffs, seed)] * len(own)
-    stages.advance("sample", _judge, chosen)
-    for source, own, budget in zip(sources, groups, budgets, strict=False):
-        if source.weight and (found := stages.kept(own)[1]) < _CLOSE_ENOUGH * budget:
-            raise NoDataset(
-                f"{source.path} fills only {found:,} of its {budget:,} tokens in the mix, since "
-                "its other documents are too long. Make a larger mix, or cut them with "
-                "`shardmill prep --separator`"
-            )
+def _sample_keys(workspace: Workspace, block: int, rows: np.ndarray, seed: int) -> np.ndarray:
+    return random_keys("sample", seed, workspace.split_of(block).source, rows["number"])
 
 
-def _budgets(stages: Stages, sources: Sequence[Source], max_tokens: int | None) -> list[int]:
-    """Each source's tokens in the mix."""
-    blocks = [stages.workspace.train_blocks_of(number) for number in range(len(sources))]
-    sizes = [stages.kept(own)[1] for own in blocks]
-    weights = [Fraction(str(source.weight)) for source in sources]
-    shares = [weight / sum(weights) for weight in weights]
-    largest, scarce = min((sizes[n] / share, n) for n, share in enumerate(shares) if share)
-    has = f"{sources[scarce].path} has {sizes[scarce]:,} train tokens"
-    if not largest:
-        raise NoDataset(f"{has} left for its share of the mix ({stages.reasons(blocks[scarce])})")
-    if max_tokens and max_tokens > largest:
-        raise NoDataset(
-            f"{has}, too few for {float(shares[scarce]):.1%} of {max_tokens:,}. The largest mix "
-            f"with these weights is {named('max_tokens')} {int(largest)}"
-        )
-    return [int(share * (max_tokens or largest)) for share in shares]
-
-
-def _cutoffs(
+def _ranges_to_keep(
     workspace: Workspace, table: Table, blocks: range, budget: int, seed: int
-) -> list[tuple[int, int, int]]:
-    """Return what to keep: ranges of keys, with both ends, each with its longest document."""
+) -> list[_KeyRange]:
+    """Return the ranges of keys whose documents fill the budget. One range is usually enough."""
 
     def documents(first: int, longest: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for block in blocks:
             rows = table.read(block)
-            rows = rows[rows["verdict"] == Verdict.KEPT]
-            keys, sizes = _keys(workspace, block, rows, seed), sizes_of(rows)
-            fits = (keys >= first) & (sizes <= longest)
-            yield keys[fits], sizes[fits]
+            rows = rows[rows["verdict"] == KEPT]
+            keys, lengths = _sample_keys(workspace, block, rows, seed), output_lengths(rows)
+            fits = (keys >= first) & (lengths <= longest)
+            yield keys[fits], lengths[fits]
 
     ranges, first, room, longest = [], 0, budget, _ANY_LENGTH
-    while first <= _LAST_KEY and room > (1 - _CLOSE_ENOUGH) * budget:
+    while first <= _LAST_KEY and room > (1 - _FULL_ENOUGH) * budget:
         stop, room = _fill(functools.partial(documents, first, longest), room)
         ranges.append((first, stop - 1, longest))
         first, longest = stop + 1, room
@@ -103,37 +142,37 @@ def _cutoffs(
 def _fill(
     documents: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]], room: int
 ) -> tuple[int, int]:
-    """Return the key of the first document that no longer fits, and the room that is left.
+    """Take documents by key. Return the key of the first that does not fit, and the room left.
 
-    It reads their keys and sizes twice, to keep few in memory.
+    `documents()` yields their keys and lengths. It is called twice, so that few are in memory:
+    first to find the bin of keys in which the room runs out, and then to sort that bin alone.
     """
-    bins = np.zeros(1 << (64 - _BIN_SHIFT), np.int64)
-    for keys, sizes in documents():
-        np.add.at(bins, keys >> _BIN_SHIFT, sizes)
-    last = int(bins.cumsum().searchsorted(room, "right"))
-    room -= int(bins[:last].sum())
-    if last == len(bins):
+    tokens_in_bin = np.zeros(1 << (64 - _BIN_SHIFT), np.int64)
+    for keys, lengths in documents():
+        np.add.at(tokens_in_bin, keys >> _BIN_SHIFT, lengths)
+    last_bin = int(tokens_in_bin.cumsum().searchsorted(room, "right"))
+    room -= int(tokens_in_bin[:last_bin].sum())
+    if last_bin == len(tokens_in_bin):
         return _LAST_KEY + 1, room
-    inside = [
-        np.stack([k, s.astype(np.uint64)])[:, k >> _BIN_SHIFT == last] for k, s in documents()
-    ]
-    keys, sizes = np.concatenate(inside, axis=1)
+
+    in_last_bin = []
+    for keys, lengths in documents():
+        is_inside = keys >> _BIN_SHIFT == last_bin
+        in_last_bin.append((keys[is_inside], lengths[is_inside]))
+    keys, lengths = map(np.concatenate, zip(*in_last_bin, strict=True))
     order = keys.argsort()
-    count = sizes[order].cumsum().searchsorted(room, "right")
-    return int(keys[order[count]]), room - int(sizes[order[:count]].sum())
+    fitting = lengths[order].cumsum().searchsorted(room, "right")
+    return int(keys[order[fitting]]), room - int(lengths[order[:fitting]].sum())
 
 
 def _judge(
-    workspace: Workspace, table: Table, block: int, ranges: list[Any] | None, seed: int
-) -> tuple[np.ndarray, Any]:
+    workspace: Workspace, table: Table, block: int, ranges: list[_KeyRange] | None, seed: int
+) -> tuple[np.ndarray, None]:
     rows = table.read(block)
     if ranges is not None:
-        keys, is_out = _keys(workspace, block, rows, seed), rows["verdict"] == Verdict.KEPT
+        keys, lengths = _sample_keys(workspace, block, rows, seed), output_lengths(rows)
+        is_left_out = rows["verdict"] == KEPT
         for first, last, longest in ranges:
-            is_out &= (keys < first) | (keys > last) | (sizes_of(rows) > longest)
-        rows["verdict"][is_out] = Verdict.NOT_SAMPLED
+            is_left_out &= (keys < first) | (keys > last) | (lengths > longest)
+        rows["verdict"][is_left_out] = workspace.verdict_of(_REASON)
     return rows, None
-
-
-def _keys(workspace: Workspace, block: int, rows: np.ndarray, seed: int) -> np.ndarray:
-    return random_keys("sample", seed, workspace.split_of(block).source, rows["number"])

@@ -1,10 +1,11 @@
-"""Text as normalised words, each a 64-bit hash.
+"""Turns text into normalised words, each a 64-bit hash.
 
 Case and compatibility forms are folded, and accents are kept. In scripts that are written without
 spaces, each character is a word. A very long word, such as a line of DNA, is cut into pieces.
 
-A run of symbols is a word too. Quotation marks never count, and other punctuation counts only where
-it is no part of prose: beside a symbol, between digits, as a sign, or in a long run.
+With `with_symbols`, a run of symbols is a word too. Quotation marks never count. Other punctuation
+counts only where it is not that of prose: beside a symbol, between digits, as a sign, or in a long
+run.
 """
 
 import re
@@ -14,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.ops.curate.kernels import text
-from shardmill.ops.curate.table import Texts
+from shardmill.ops.curate.workspace import Texts
 
+# The scripts that are written without spaces.
 _UNSPACED = [
     (0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF),  # Thai, Lao, Myanmar, Khmer
     (0x1950, 0x19DF), (0x1A20, 0x1AAF), (0x1B00, 0x1B7F), (0xA980, 0xA9DF),  # Tai, Bali, Java
@@ -23,12 +25,13 @@ _UNSPACED = [
     (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF),  # Han
 ]  # fmt: skip
 _IS_UNSPACED = re.compile("[{}]".format("".join(f"{chr(a)}-{chr(b)}" for a, b in _UNSPACED)))
-_QUOTES = "\"'`\u201a\u201e\u300c\u300d\u300e\u300f"  # besides Unicode's opening and closing ones
-_SIGNS = "-!."
-_SYMBOLS = "#%&*/@\\_[]{}\u00a7\u2030"  # which Unicode files under punctuation
+_QUOTES = "\"'`\u201a\u201e\u300c\u300d\u300e\u300f"  # and Unicode's categories Pi and Pf
+_SIGNS = "-!."  # they mean something before a word, as in -5, !x and .5
+_SYMBOLS = "#%&*/@\\_[]{}\u00a7\u2030"  # symbols, though Unicode calls them punctuation
 _MINUS, _ZERO_WIDTH_SPACE = "\u2212", "\u200b"
 
-# By code point. They are filled in as characters are met: all of Unicode would take seconds.
+# For each code point, the codes that it folds to, and their number plus 1, or 0 if not yet known.
+# A character is filled in when it is first met, since all of Unicode would take seconds.
 _codes = np.zeros((0x110000, text.MOST_CODES), np.uint32)
 _counts = np.zeros(0x110000, np.uint8)
 
@@ -40,34 +43,37 @@ class Words(NamedTuple):
 
 
 def words_of(texts: Texts, *, with_symbols: bool) -> Words:
+    """Return the words of all the texts, end to end."""
     data = np.frombuffer(texts.data, np.uint8)
     data.flags.writeable = False  # or numba would compile a second version
     most = 2 * len(data)  # a character of two bytes may give four codes
+    hashes, weights = np.empty(most, np.uint64), np.empty(most, np.uint8)
     edges = np.empty(len(texts.starts) + 1, np.int64)
-    found = Words(np.empty(most, np.uint64), np.empty(most, np.uint8), edges)
-    bounds = np.ascontiguousarray(texts.starts), np.ascontiguousarray(texts.stops)
+    starts, stops = np.ascontiguousarray(texts.starts), np.ascontiguousarray(texts.stops)
     if not _counts[0]:
-        _learn(list(range(128)))
-    while not text.hash_words(data, *bounds, _codes, _counts, with_symbols, *found):
-        _learn(np.flatnonzero(_counts == text.WANTED).tolist())
-    return Words(found.hashes[: edges[-1]], found.weights[: edges[-1]], edges)
+        _add_characters(list(range(128)))
+    found = Words(hashes, weights, edges)
+    while not text.hash_words(data, starts, stops, _codes, _counts, with_symbols, *found):
+        _add_characters(np.flatnonzero(_counts == text.WANTED).tolist())
+    return Words(hashes[: edges[-1]], weights[: edges[-1]], edges)
 
 
-def _learn(points: list[int]) -> None:
+def _add_characters(points: list[int]) -> None:
     for point in points:
         codes = [ord(each) << int(text.KIND_BITS) | int(_kind(each)) for each in _fold(chr(point))]
         _codes[point, : len(codes)], _counts[point] = codes, len(codes) + 1
 
 
 def _fold(character: str) -> str:
+    """Return what a character counts as, which may be several characters or none."""
     category = unicodedata.category(character)
     if character == _ZERO_WIDTH_SPACE:
         return " "
     if category in ("Cf", "Me") or "VARIATION SELECTOR" in unicodedata.name(character, ""):
-        return ""  # it does not show, as a soft hyphen does not
+        return ""  # it is invisible, like a soft hyphen
     if category == "Pd" or character == _MINUS:
         return "-"
-    # Through upper case, so that the dotless i is the same letter as I.
+    # Going through upper case makes the dotless i the same letter as I.
     folded = unicodedata.normalize("NFKD", character).upper().casefold()
     folded = unicodedata.normalize("NFKD", folded)
     return folded if len(folded) <= text.MOST_CODES else character

@@ -1,0 +1,222 @@
+"""Opens the sources of a curation, and checks that they can go into one dataset."""
+
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardmill.checks import wrong_value
+from shardmill.console import Progress, say_once
+from shardmill.errors import ShardmillError, named
+from shardmill.ops.from_shards import check_whole, name_of, vocabulary_of
+from shardmill.shards.dataset import Dataset
+from shardmill.shards.detect.discover import split_by_name
+from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, Identity
+from shardmill.shards.manifest.manifest import ShardEntry
+from shardmill.shards.open import open_to_rewrite
+from shardmill.shards.same_vocabulary import check_same_vocabulary
+from shardmill.shards.shard_set import ShardSet
+from shardmill.shards.writer import Vocabulary
+from shardmill.sources import Source
+from shardmill.storage.checksums import checksum, file_checksum
+from shardmill.storage.folder import is_remote
+from shardmill.tokenizer import Tokenizer
+
+_HASHING_THREADS = 8
+
+
+@dataclass(frozen=True)
+class SourceShards:
+    """One source, opened, with both its splits."""
+
+    reader: DocumentReader
+    identity: Identity
+    weight: float | None
+
+    @property
+    def shards(self) -> ShardSet:
+        return self.reader.shards
+
+
+@dataclass(frozen=True)
+class Split:
+    """The val or the train split of one source. No document runs from one split into the next."""
+
+    source: int
+    name: str
+    reader: DocumentReader
+    origin_files: np.ndarray  # for each file that its origins name, that file's number in the output
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """All the sources of a curation, in one vocabulary."""
+
+    sources: list[SourceShards]
+    splits: list[Split]  # every val split, and then every train split
+    origin_files: list[str]  # the files that the documents were first read from
+    vocabulary: Vocabulary  # of the output
+    tokenizer: Tokenizer | None  # None if no source knows its own
+
+    @property
+    def has_val(self) -> bool:
+        return any(split.name == "val" for split in self.splits)
+
+    @property
+    def has_mask(self) -> bool:
+        return any(source.shards.has_mask for source in self.sources)
+
+    @property
+    def size(self) -> int:
+        """The bytes that all its tokens would take in the output."""
+        tokens = sum(source.reader.length for source in self.sources)
+        return tokens * self.vocabulary.dtype.itemsize
+
+    @property
+    def name(self) -> str:
+        """The name with which the output's shards begin."""
+        names = {name_of(source.shards) for source in self.sources}
+        return names.pop() if len(names) == 1 else "mix"
+
+    @property
+    def setting(self) -> dict[str, str]:
+        """The job's "sources" setting. Its digest changes if the splits or their delimiters do."""
+        names = [os.path.basename(source.shards.location) for source in self.sources]
+        layout = [
+            [split.source, split.name, split.reader.length, asdict(split.reader.delimiters)]
+            for split in self.splits
+        ]
+        return {"name": " and ".join(names), "digest": checksum(json.dumps(layout).encode())}
+
+    def input_entries(self) -> list[dict[str, Any]]:
+        """List the job's input files. Each is known by a checksum, so it may move between runs."""
+        entries, unhashed = [], []
+        for source in self.sources:
+            for shard in source.shards.shards:
+                for name, stat in {shard.name: shard.stat, **shard.side_files}.items():
+                    path = source.shards.folder.path(name)
+                    size = shard.tokens * shard.dtype.itemsize if name == shard.name else 0
+                    entry: dict[str, Any] = {"path": path, "size": size, "version": stat.version}
+                    if shard.record:
+                        entry["version"] = _recorded_checksum(shard.record.entry)
+                    elif not is_remote(path):
+                        unhashed.append(entry)
+                    entries.append(entry)
+        if unhashed:
+            _add_checksums(unhashed)
+        return entries
+
+
+def open_corpus(given: Sequence[Source], hints: Hints) -> Corpus:
+    sources = [_open_source(source, hints, is_alone=len(given) == 1) for source in given]
+    # Chat data leads, since its tokenizer has the template that the model will learn.
+    leading = min(
+        sources,
+        key=lambda source: (
+            source.reader.delimiters.side == "none",
+            not source.identity.source,
+            not source.shards.has_mask,
+        ),
+    )
+    vocabulary = _common_vocabulary(leading, sources)
+    tokenizer = _common_tokenizer([leading, *sources])
+
+    splits, file_numbers = [], dict[str, int]()
+    for name in ("val", "train"):
+        for number, source in enumerate(sources):
+            reader = replace(source.reader, shards=source.shards.only(name))
+            if reader.length:
+                paths = reader.shards.origin_paths()
+                numbers = [file_numbers.setdefault(path, len(file_numbers)) for path in paths]
+                splits.append(Split(number, name, reader, np.array(numbers, np.uint32)))
+    return Corpus(sources, splits, list(file_numbers), vocabulary, tokenizer)
+
+
+def _open_source(source: Source, hints: Hints, *, is_alone: bool) -> SourceShards:
+    if isinstance(source.location, Dataset):
+        hints = source.location.hints.with_defaults(hints)
+    elif not isinstance(source.location, str):
+        expected = "a dataset's path, a list of them, or weights such as {'web/': 0.9, 'code/': 0.1}"
+        raise wrong_value("sources", source.location, expected)
+    reader, identity = open_to_rewrite(source.location, hints)
+    shards = reader.shards
+    check_whole(shards)
+
+    # A shell's glob lists held-out shards among the others, and they must not be trained on.
+    split = split_by_name(shards.shards[0].name) if shards.is_single_file and not is_alone else None
+    if split == "test":
+        raise ShardmillError(
+            f"{shards.path} is a test split by its name. Leave it out of the sources, or give it "
+            f"to {named('decontaminate')}"
+        )
+    if split == "val":
+        val_shard = replace(shards.shards[0], split="val")
+        reader = replace(reader, shards=replace(shards, shards=[val_shard]))
+
+    if reader.is_undivided:
+        raise ShardmillError(f"{shards.path} has no documents to choose from")
+    if reader.delimiters.side == "both":
+        say_once("of the two delimiters around each document, only the one before is kept")
+    return SourceShards(reader, identity, source.weight)
+
+
+def _common_vocabulary(leading: SourceShards, sources: list[SourceShards]) -> Vocabulary:
+    """Return the leading source's vocabulary, and refuse a source that has another."""
+    vocabulary = vocabulary_of(leading.reader, leading.identity, "llmc")
+    if vocabulary.delimiter is None:
+        raise ShardmillError(
+            f"{leading.shards.path} has no delimiter to put between documents: name its "
+            f"vocabulary with {named('tokenizer')}"
+        )
+    check_same_vocabulary(sources)
+    for source in sources:
+        own = vocabulary_of(source.reader, source.identity, "llmc")
+        if (own.fingerprint, own.dtype) != (vocabulary.fingerprint, vocabulary.dtype):
+            unknown = source if source.identity.fingerprint is None else leading
+            raise ShardmillError(unknown.identity.why_unknown)
+        if source.reader.delimiters.delimiter not in (None, vocabulary.delimiter):
+            raise ShardmillError(
+                f"a dataset has one delimiter, but {leading.shards.path} has "
+                f"{vocabulary.delimiter} and {source.shards.path} has {own.delimiter}. Change one "
+                f"with `shardmill retokenize SRC DST TOKENIZER --delimiter {vocabulary.delimiter}`"
+            )
+    return vocabulary
+
+
+def _common_tokenizer(sources: list[SourceShards]) -> Tokenizer | None:
+    """Return the first tokenizer that is known, and refuse chat data with another template."""
+    known = [source for source in sources if source.identity.source]
+    if not known:
+        return None
+    tokenizer = known[0].identity.tokenizer
+    for source in known:
+        is_chat = source.shards.has_mask and source.shards.manifest
+        if is_chat and source.identity.tokenizer.chat_template != tokenizer.chat_template:
+            raise ShardmillError(
+                f"{known[0].shards.path} and {source.shards.path} have different chat templates, "
+                "and a model can be prompted with only one. Prepare both with the same "
+                "--chat-template, as in `shardmill prep --chat --chat-template FILE`"
+            )
+    return tokenizer
+
+
+def _recorded_checksum(entry: ShardEntry) -> str:
+    """Combine the checksums that a manifest has of one shard and of its index files."""
+    # `verify --upgrade` adds block checksums to the same data, so those do not count.
+    sidecars = [value for kind, value in entry.sidecars.items() if kind != "blocks"]
+    return checksum("".join([entry.xxh3, *sidecars]).encode())
+
+
+def _add_checksums(entries: list[dict[str, Any]]) -> None:
+    """Hash local files that no manifest lists, and make that each one's version."""
+    progress = Progress("checksums", sum(entry["size"] for entry in entries), "B")
+    with progress, ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        versions = threads.map(file_checksum, [entry["path"] for entry in entries])
+        for entry, version in zip(entries, versions, strict=True):
+            entry["version"] = version
+            progress.advance(entry["size"])

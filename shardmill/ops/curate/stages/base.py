@@ -1,0 +1,71 @@
+"""What every stage declares and does. A rule's file imports this, so it must not import NumPy."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from shardmill.ops.curate.corpus import Corpus
+    from shardmill.ops.curate.pipeline import Pipeline
+    from shardmill.ops.curate.table import Table
+    from shardmill.ops.curate.workspace import Workspace
+
+
+class Match(NamedTuple):
+    """The text that a removed document copies or quotes, which a dry run shows beside it."""
+
+    place: str
+    text: str
+    score: float | None = None
+    focus: int = 0  # both texts are shown around this character
+
+
+class Stage(ABC):
+    """Removes train documents, for the reasons that it names.
+
+    It is made from its own options. If it is on, each worker gets a pickled copy of it, once.
+    """
+
+    reasons: ClassVar[tuple[str, ...]]  # as the summary, the manifest and removed.jsonl give them
+    needs_text = True  # it decodes documents, so their tokenizer must be known
+    is_listed = True  # removed.jsonl and a dry run's examples show the documents that it removes
+    is_versioned = False  # what it removes has changed between releases: see curate.RULES_VERSION
+    input_paths: Sequence[str] = ()  # what it reads besides the sources
+    report_names: Sequence[str] = ()  # the files that it may add to the output
+
+    def __init__(self, options: Any, corpus: Corpus) -> None:
+        """Keep the options. By default, those that were given are its settings, and turn it on."""
+        self.options = options
+        # The manifest stores the settings, and a job resumes only if they are the same.
+        self.settings: dict[str, Any] = {}
+        for field in fields(options):
+            value = getattr(options, field.name)
+            if value != field.default:
+                self.settings[field.name] = list(value) if isinstance(value, tuple) else value
+        self.is_on = bool(self.settings)
+
+    def check(self, pipeline: Pipeline) -> None:  # noqa: B027
+        """Refuse what cannot work, before any stage has spent time on the documents."""
+
+    @abstractmethod
+    def run(self, pipeline: Pipeline) -> None:
+        """Run passes on the workers, and set the verdicts with `pipeline.judge`."""
+
+    def details(self, workspace: Workspace, table: Table, rows: np.ndarray) -> list[dict[str, Any]]:
+        """Return what to add to the line in removed.jsonl of each of these removed rows."""
+        return [{}] * len(rows)
+
+    def match(
+        self, workspace: Workspace, table: Table, row: np.void, line: dict[str, Any], text: str
+    ) -> Match | None:
+        """Return what a removed document matches, given its row, its line and its text."""
+        return None
+
+    def summary_lines(self, counts: dict[str, Any]) -> list[str]:
+        """Put into words whatever `run` added to `pipeline.counts`."""
+        return []

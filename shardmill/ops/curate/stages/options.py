@@ -1,0 +1,77 @@
+"""The options of the stages whose own files import NumPy, which `curate --help` must not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from shardmill.checks import as_function
+from shardmill.errors import SettingError, named
+from shardmill.option_groups import InputOptions, ShardOptions
+from shardmill.options import Options, option
+
+DEFAULT_SIMILARITY = 0.8
+
+
+@dataclass(frozen=True)
+class FilterOptions(Options):
+    filter: Callable[[str], Any] | None = option(
+        None,
+        "gets each document's text, and returns whether to keep it",
+        only="python",
+        check=as_function,
+    )
+
+
+@dataclass(frozen=True)
+class DedupOptions(Options):
+    dedup: Literal["exact", "near"] | None = option(
+        None,
+        "remove exact copies of an earlier document or of one in val, or near copies too",
+        group="removing",
+    )
+    similarity: float | None = option(
+        None,
+        "how alike near copies are at least, as the Jaccard index of their five-word shingles "
+        f"(default: {DEFAULT_SIMILARITY})",
+        group="removing",
+        metavar="J",
+        most=1,
+    )
+
+    def check(self) -> None:
+        if self.similarity is not None and self.dedup != "near":
+            message = f"{named('similarity')} goes with {named('dedup', 'near')}"
+            raise SettingError(message, "similarity")
+
+
+@dataclass(frozen=True)
+class ContaminationOptions(InputOptions, ShardOptions):
+    """A test set is a file, which the input options say how to read, or it is shards."""
+
+    decontaminate: tuple[Any, ...] | None = option(
+        None,
+        "remove documents that quote an item of these test sets, which are shards or any files "
+        "that prep reads. The input options say how to read those files",
+        group="removing",
+        metavar="TESTS",
+    )
+
+    def check(self) -> None:
+        if self.decontaminate == ():
+            message = f"{named('decontaminate')} is empty: name the files of the test sets"
+            raise SettingError(message, "decontaminate")
+        for field in fields(InputOptions):
+            is_given = field.default is None and getattr(self, field.name) is not None
+            if is_given and self.decontaminate is None:
+                raise SettingError(
+                    f"{named(field.name)} says how to read the files of {named('decontaminate')}",
+                    field.name,
+                )
+
+
+@dataclass(frozen=True)
+class SampleOptions(Options):
+    max_tokens: int | None = option(
+        None, "keep a uniform sample of this many train tokens", group="output"
+    )
+    seed: int = option(0, "the seed of the sample and of the shuffle", group="output", zero=True)
