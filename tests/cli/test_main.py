@@ -33,7 +33,7 @@ def test_every_flag_is_a_keyword(command):
     assert keywords | others == set(inspect.signature(call).parameters)
 
 
-@pytest.mark.parametrize("command", ["prep", "fit-tokenizer", "verify", "train"])
+@pytest.mark.parametrize("command", ["prep", "curate", "fit-tokenizer", "verify", "train"])
 def test_help_needs_no_numpy_and_never_runs_the_users_scripts(tmp_path, command):
     for name in ("train", "prep", "retokenize"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the user\\'s script ran')")

@@ -50,7 +50,9 @@ class Split:
     source: int
     name: str
     reader: DocumentReader
-    origin_files: np.ndarray  # for each file that its origins name, that file's number in the output
+    origin_files: (
+        np.ndarray
+    )  # for each file that its origins name, that file's number in the output
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,9 @@ def _open_source(source: Source, hints: Hints, *, is_alone: bool) -> SourceShard
     if isinstance(source.location, Dataset):
         hints = source.location.hints.with_defaults(hints)
     elif not isinstance(source.location, str):
-        expected = "a dataset's path, a list of them, or weights such as {'web/': 0.9, 'code/': 0.1}"
+        expected = (
+            "a dataset's path, a list of them, or weights such as {'web/': 0.9, 'code/': 0.1}"
+        )
         raise wrong_value("sources", source.location, expected)
     reader, identity = open_to_rewrite(source.location, hints)
     shards = reader.shards
@@ -200,7 +204,7 @@ def _common_tokenizer(sources: list[SourceShards]) -> Tokenizer | None:
             raise ShardmillError(
                 f"{known[0].shards.path} and {source.shards.path} have different chat templates, "
                 "and a model can be prompted with only one. Prepare both with the same "
-                "--chat-template, as in `shardmill prep --chat --chat-template FILE`"
+                "template, using `shardmill prep --chat --chat-template FILE`"
             )
     return tokenizer
 

@@ -86,7 +86,9 @@ def curate(options: CurateOptions) -> Dataset | None:
 def _check_is_no_source(out: str, corpus: Corpus) -> None:
     location = folder_at(out).location
     if any(source.shards.lies_at(location) for source in corpus.sources):
-        raise ShardmillError(f"{named('out', out)} is a source, which never changes: write elsewhere")
+        raise ShardmillError(
+            f"{named('out', out)} is a source, which never changes: write elsewhere"
+        )
 
 
 def _job(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
@@ -98,7 +100,9 @@ def _job(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
     return Job(
         command="curate",
         settings=_settings(options, corpus, stages, shard_size),
-        inputs=Inputs(corpus.input_entries(), also_reads=also_reads, origin_files=corpus.origin_files),
+        inputs=Inputs(
+            corpus.input_entries(), also_reads=also_reads, origin_files=corpus.origin_files
+        ),
         plan=PlanByPasses(workspace, functools.partial(_plan, options, corpus, workspace)),
         task_bytes=task_bytes_for(corpus.size),
         encoder=writing.Copier(workspace),

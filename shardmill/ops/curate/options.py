@@ -1,7 +1,7 @@
 """The options of `shardmill curate` and `shardmill.curate`. Each stage adds its own to these."""
 
 import copy
-from dataclasses import dataclass, make_dataclass
+from dataclasses import Field, dataclass, make_dataclass
 from typing import Any
 
 from shardmill.checks import as_path
@@ -14,7 +14,7 @@ from shardmill.sources import Source, parse_sources
 
 def _options_of_all_stages() -> Any:
     """Make one dataclass that has the fields of every stage's options."""
-    declared = {}
+    declared: dict[str, Field[Any]] = {}
     for row in STAGES:
         declared |= row.options_type().declared()
     fields = [(name, field.type, copy.copy(field)) for name, field in declared.items()]

@@ -25,7 +25,9 @@ class Pipeline:
         self.documents = np.zeros((len(workspace.blocks), len(workspace.reasons)), np.int64)
         self.tokens = np.zeros_like(self.documents)
         self.counts: dict[str, Any] = {}  # a stage's own counts, for the manifest
-        self.reports: dict[str, list[str]] = {}  # by a report's name, the scratch files of its parts
+        self.reports: dict[
+            str, list[str]
+        ] = {}  # by a report's name, the scratch files of its parts
 
     def run_stages(self) -> None:
         """Make the first table, in which every document is kept, and run each stage on it."""

@@ -17,7 +17,9 @@ def places_of(
     workspace: Workspace, blocks: np.ndarray, rows: np.ndarray
 ) -> Iterator[dict[str, Any]]:
     """Yield each document's source, split, number, origin and length, as removed.jsonl has them."""
-    columns = [column.tolist() for column in (blocks, rows["number"], rows["length"], rows["origin"])]
+    columns = [
+        column.tolist() for column in (blocks, rows["number"], rows["length"], rows["origin"])
+    ]
     for block, number, length, (file, unit, position) in zip(*columns, strict=True):
         split = workspace.split_of(block)
         place: dict[str, Any] = {"source": split.reader.shards.location, "split": split.name}

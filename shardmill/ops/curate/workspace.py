@@ -98,7 +98,7 @@ class Workspace:
         return range(start, min(start + self.block_tokens, self.splits[number].reader.length))
 
     def group_by_split(self, ids: np.ndarray) -> Iterator[tuple[int, slice]]:
-        """For each split that has some of these sorted ids, yield its first block and their range."""
+        """For each split with some of these sorted ids, yield its first block and their range."""
         edges = ids.searchsorted(np.array(self._first_blocks) << ROW_BITS).tolist()
         for block, start, stop in zip(self._first_blocks, edges, edges[1:], strict=False):
             if start < stop:
@@ -145,7 +145,7 @@ class Workspace:
         return self.decode(self.read_tokens(block, rows))
 
     def kept_texts(self, block: int, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Texts]]:
-        """Yield the documents that are still kept in batches: their indices in `rows`, and texts."""
+        """Yield the kept documents in batches: their indices in `rows`, and their texts."""
         for indices in kept_batches(rows):
             yield indices, self.read_texts(block, rows[indices])
 
@@ -162,5 +162,5 @@ class Workspace:
 
 
 def _are_sparse(lengths: np.ndarray, span: int) -> bool:
-    """Tell whether reading documents one by one is quicker than reading the span that holds them."""
+    """Tell whether reading documents one by one is quicker than reading their whole span."""
     return span > 2 * lengths.sum() + _GAP_TOKENS * len(lengths)

@@ -83,6 +83,7 @@ class Copier:
         return None
 
     def read(self, work: _CopyBlock | _SortPartition) -> Iterator[_Batch]:
+        batches: Iterator[RowChunk]
         if isinstance(work, _CopyBlock):
             is_val = work.block not in self.workspace.train_blocks
             batches = (each for each, _ in _kept_documents(self.workspace, work.table, work.block))

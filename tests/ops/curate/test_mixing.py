@@ -170,9 +170,10 @@ def test_every_order_of_three_documents_is_as_likely():
     ("sources", "message"),
     [
         ("a:1 b", "b has no weight"),
+        ("a:0 b", "b has no weight"),
         ("a:0 b:0", "every source has weight 0"),
-        ("a:-1 b:1", "must be a number, 0 or more"),
-        ("a:nan b:1", "must be a number, 0 or more"),
+        ("a:-1 b:1", "give a number, 0 or more"),
+        ("a:nan b:1", "give a number, 0 or more"),
         ("a:1 b:1 --min-doc-tokens 300", "a has 0 train tokens left"),
         ("a --max-tokens 2", "no train document would be left"),
     ],

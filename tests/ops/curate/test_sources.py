@@ -112,7 +112,7 @@ def test_conversations_in_two_chat_templates_are_refused():
     for name in "ab":
         tokenizer = byte_tokenizer().with_chat_template(name + "{{ messages }}")
         make_dataset(name, [[1, 2]], tokenizer=tokenizer, masks=[[0, 1]])
-    assert "same --chat-template" in refused("shardmill", "curate", "a", "b", "--out", "out")
+    assert "--chat-template FILE" in refused("shardmill", "curate", "a", "b", "--out", "out")
 
 
 def masks_by_document(path):

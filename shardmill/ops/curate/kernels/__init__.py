@@ -4,7 +4,7 @@ text.py hashes words, and minhash.py signs and compares documents. For test sets
 the phrases that items share, and runs.py finds the runs of words that documents share with items.
 
 In all of them, `words` holds the hashes of many texts' words, and `edges` says where each text's
-words begin. The inner loops use unsigned indices (`U`), which spares numba a test for negative ones.
+words begin. The inner loops use unsigned indices (`U`), so numba need not test for negative ones.
 """
 
 import numpy as np

@@ -195,7 +195,9 @@ def _count_bits(bits: np.uint64) -> Any:
 
 
 @kernel
-def find_candidates(keys: np.ndarray, sketches: np.ndarray, most_bits: int, found: np.ndarray) -> None:
+def find_candidates(
+    keys: np.ndarray, sketches: np.ndarray, most_bits: int, found: np.ndarray
+) -> None:
     """For each row, find earlier ones with its key whose sketches differ in at most `most_bits`.
 
     `found` (rows, 3) gets the earliest such row or -1, the closest, and the closest's distance.

@@ -50,7 +50,11 @@ def _index_of(key: np.uint64, file_keys: np.ndarray) -> int:
 
 @kernel
 def count_items(
-    file_keys: np.ndarray, seeds: Seeds, fields: np.ndarray, items: np.ndarray, is_counted: np.ndarray
+    file_keys: np.ndarray,
+    seeds: Seeds,
+    fields: np.ndarray,
+    items: np.ndarray,
+    is_counted: np.ndarray,
 ) -> np.ndarray:
     """Count the items that have each seed. An item counts if its first field with the seed does."""
     keys, lengths = seeds

@@ -51,7 +51,11 @@ def hash_words(
             start, kinds = at, ZERO
             while codes[at] & _BETWEEN_WORDS:
                 kinds, at = kinds | codes[at], at + ONE
-            if with_symbols and kinds & _MARK and (kinds & SYMBOL or _has_meaning(codes, start, at)):
+            if (
+                with_symbols
+                and kinds & _MARK
+                and (kinds & SYMBOL or _has_meaning(codes, start, at))
+            ):
                 n = _hash_symbols(codes, start, at, words, weights, n)
             if codes[at] == _END:
                 break

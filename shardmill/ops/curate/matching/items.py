@@ -196,7 +196,9 @@ class ItemIndex:
         file_keys, counts = stock.repeated(file_keys, _STOCK_ITEMS)
 
         seeds = _seeds_of(words, width)  # again, since the first ones were overwritten
-        item_counts = stock.count_items(file_keys, seeds, fields, items, self._is_counted[is_chosen])
+        item_counts = stock.count_items(
+            file_keys, seeds, fields, items, self._is_counted[is_chosen]
+        )
         is_stock_seed = (item_counts >= _STOCK_ITEMS) | (counts > _MOST_PLACES)
         is_indexed = stock.choose_seeds(
             common=(file_keys, counts, is_stock_seed),

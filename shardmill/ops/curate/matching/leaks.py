@@ -120,7 +120,7 @@ class _Overlap:
 
     @property
     def asks_another_question(self) -> bool:
-        """Tell whether the document has a similar item, whose question only begins like this one."""
+        """Tell whether the document has another question, which only begins like this one."""
         return self.has_opening and not self.is_quoted[self.question]
 
     def has_whole_item(self) -> bool:

@@ -128,7 +128,8 @@ def read_test_sets(
             if len(data) > MOST_BYTES:
                 raise ShardmillError(
                     f"{named('decontaminate')} takes up to {MOST_BYTES // 10**6} MB of text, and "
-                    f"{shown(file.path)} goes past that. Curate several times, each with some of the files"
+                    f"{shown(file.path)} goes past that. Curate several times, each with some of "
+                    "the files"
                 )
         if not places or places[-1][0] != len(files):
             raise ShardmillError(f"{shown(file.path)} has no text to look for")
