@@ -1,11 +1,10 @@
-"""Runs the comparisons side by side, and writes one table. Run nothing else meanwhile."""
+"""Runs the benchmarks and writes their results as one table. Run nothing else meanwhile."""
 
 import compileall
 import importlib
 import os
 import platform
 import re
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,15 +12,18 @@ import psutil
 
 import shardmill
 from benchmarks.corpus import embedded_corpus
-from benchmarks.measure import measure
+from benchmarks.measure import measure_module
 from benchmarks.table import markdown
 from shardmill import ShardmillError
 from shardmill.cli.command import run_command
 from shardmill.cli.parser import Parser
 from shardmill.console import byte_size, say
 
-NAMES = ["startup", "preparing", "other_tokenizers", "retokenizing", "fitting", "curating"]
-NAMES += ["scaling", "hub", "loader", "remote", "training", "learning"]
+# Each is a module with `run(corpus, work)`, which finds the corpus as GPT-2 shards in `work/gpt2`.
+NAMES = [
+    "headlines", "fitting", "training", "startup", "preparing", "other_tokenizers", "retokenizing",
+    "curating", "scaling", "hub", "loader", "remote", "learning",
+]  # fmt: skip
 
 
 def main() -> None:
@@ -35,19 +37,21 @@ def main() -> None:
     if flags.corpus and not any(flags.corpus.glob("*.parquet")):
         raise ShardmillError(f"{flags.corpus} has no .parquet files")
 
-    # As pip does for the peers, and for us outside a clone, even where Python may not by itself.
+    # pip compiled the peers to bytecode. Do the same for us, in case Python is set not to.
     compileall.compile_dir(Path(shardmill.__file__).parent, quiet=1)
     flags.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=flags.out.parent.resolve()) as scratch:
         work = Path(scratch)
         corpus = flags.corpus.resolve() if flags.corpus else embedded_corpus(work)
-        summary = measure([sys.executable, "-m", "prep", corpus, "--out", work / "gpt2"]).stdout
+        summary = measure_module("prep", corpus, "--out", work / "gpt2").stdout
         heading = f"{_hardware()}. Corpus: {summary.splitlines()[0].rpartition(': ')[2]}.\n\n"
         rows = []
         for name in flags.names or NAMES:
             say(f"measuring {name}")
-            rows += importlib.import_module(f"benchmarks.{name}").run(corpus, work)
-            flags.out.write_text(heading + markdown(rows) + "\n")
+            for row in importlib.import_module(f"benchmarks.{name}").run(corpus, work):
+                rows.append(row)
+                # Write after every row, so that a later failure loses no result.
+                flags.out.write_text(heading + markdown(rows) + "\n")
     print(flags.out.read_text())
 
 

@@ -1,4 +1,7 @@
-"""Draws a benchmark table's whole-job times: python -m benchmarks.chart TABLE.md CHART.png"""
+"""Draws the rows of a benchmark table that say "as fast" as a bar chart.
+
+Usage: python -m benchmarks.chart TABLE.md CHART.png
+"""
 
 import re
 import sys

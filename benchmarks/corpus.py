@@ -1,4 +1,4 @@
-"""The text that the benchmarks read, in the forms and amounts that they need."""
+"""Provides the text that the benchmarks read, in the formats and amounts that they need."""
 
 import shutil
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from shardmill.ops.prepare.recipes import RECIPES
 
 
 def embedded_corpus(work: Path) -> Path:
-    """The standard library, as four Parquet files."""
+    """Write the source of Python's standard library as four Parquet files."""
     texts = [Path(file.path).read_bytes().decode() for file in RECIPES["stdlib"].files("")]
     texts, folder = [text for text in texts if text], work / "corpus"
     folder.mkdir()
@@ -26,8 +26,13 @@ def documents(file: Path) -> Iterator[str]:
         yield from filter(None, batch["text"].to_pylist())
 
 
+def all_documents(corpus: Path) -> Iterator[str]:
+    for file in sorted(corpus.glob("*.parquet")):
+        yield from documents(file)
+
+
 def in_form(corpus: Path, form: str, work: Path) -> Path:
-    """The corpus as parquet, jsonl or jsonl.zst."""
+    """Return a folder that holds the corpus as parquet, jsonl or jsonl.zst."""
     if form == "parquet":
         return corpus
     folder = work / form
@@ -45,5 +50,6 @@ def ten_copies(folder: Path, form: str, work: Path) -> Path:
         copies.mkdir()
         for number in range(10):
             for file in folder.glob(f"*.{form}"):
-                shutil.copyfile(file, copies / f"{number}-{file.name}")  # a link is read once
+                # Links would not do: prep reads a file once, however many links lead to it.
+                shutil.copyfile(file, copies / f"{number}-{file.name}")
     return copies

@@ -1,4 +1,4 @@
-"""curate beside datatrove's MinHash and beside prep, at ten times the size; and search."""
+"""Times curate beside datatrove's MinHash, beside prep and on ten times the data. Times search."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,20 +16,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shardmill
-from benchmarks.corpus import documents, ten_copies
+from benchmarks.corpus import all_documents, ten_copies
 from benchmarks.jobs import Program, Timed, in_turns, ours, prep
-from benchmarks.measure import measure
+from benchmarks.measure import measure, measure_module
 from benchmarks.table import Row
 from shardmill.console import byte_size
 from shardmill.jobs.executors import ONE_THREAD
 
-# Its MinHash fails with the xxhash that we pin, so it gets an environment of its own.
+# datatrove's MinHash fails with the xxhash that we pin, so it gets an environment of its own.
 _DATATROVE = ["datatrove==0.10.1", "xxhash<4", "spacy", "pyarrow", "orjson", "regex", "tokenizers"]
 _ITEMS, _ITEM_WORDS, _QUOTED = 10_000, 150, 100  # about the size of HellaSwag's validation set
 
 
 def run(corpus: Path, work: Path) -> list[Row]:
-    texts = [text for file in sorted(corpus.glob("*.parquet")) for text in documents(file)]
+    texts = list(all_documents(corpus))
     jobs = {
         "near dedup": ["--dedup", "near"],
         "decontamination": ["--decontaminate", _test_set(texts, work / "test.jsonl")],
@@ -36,14 +37,15 @@ def run(corpus: Path, work: Path) -> list[Row]:
     }
     one, distinct = work / "gpt2", work / "ten-distinct"
     shardmill.prepare(_made_distinct(texts), distinct)
-    programs = [curate(source, *flags) for source in (one, distinct) for flags in jobs.values()]
-    programs[0](work / "compiled"), programs[1](work / "compiled-too")  # numba's cache
-    prepared, *runs = in_turns(work, prep(corpus), *programs)
+    on_one = [curate(one, *flags) for flags in jobs.values()]
+    on_ten = [curate(distinct, *flags) for flags in jobs.values()]
+    _compile(work, *on_one)
+    prepared, *runs = in_turns(work, prep(corpus), *on_one, *on_ten)
+    small_runs, large_runs = runs[: len(jobs)], runs[len(jobs) :]
 
-    rows = [_beside_datatrove(texts, programs[0], work)]
-    for job, own in zip(jobs, runs, strict=False):
-        rows.append(_times(f"curate, {job}", own, "prep, GPT-2", prepared))
-    for job, small, large in zip(jobs, runs, runs[len(jobs) :], strict=False):
+    rows = []
+    for job, small, large in zip(jobs, small_runs, large_runs, strict=True):
+        rows.append(_times(f"curate, {job}", small, "prep, GPT-2", prepared))
         rows.append(_times(f"curate, {job}, ten times the documents", large, "the corpus", small))
     shutil.rmtree(distinct)
     return [*rows, *_many_copies(texts, work), *_search(corpus, work)]
@@ -53,12 +55,19 @@ def curate(source: Path, *flags: object) -> Program:
     return lambda out: ours(out, "shardmill", "curate", source, "--out", out, *flags)
 
 
+def _compile(work: Path, *programs: Program) -> None:
+    """Run each program once without timing it, to fill numba's cache."""
+    for program in programs:
+        with tempfile.TemporaryDirectory(dir=work) as out:
+            program(Path(out))
+
+
 def _times(job: str, own: Timed, name: str, other: Timed) -> Row:
     return Row(job, str(own), name, str(other), f"{own.seconds / other.seconds:.2f}x the time")
 
 
 def _test_set(texts: list[str], path: Path) -> Path:
-    """Items of the corpus's words in a random order, and a few that quote it."""
+    """Write a test set of random words from the corpus, with a few items that quote it."""
     rng = random.Random(0)
     words = " ".join(rng.choices(texts, k=1000)).split()
     items = [rng.choices(words, k=_ITEM_WORDS) for _ in range(_ITEMS)]
@@ -68,17 +77,25 @@ def _test_set(texts: list[str], path: Path) -> Path:
 
 
 def _made_distinct(texts: list[str]) -> Iterator[dict[str, str]]:
-    """The corpus, and nine versions with each document's words in another order."""
+    """Yield the corpus, and nine versions with each document's words in another order."""
     yield from ({"text": text} for text in texts)
     rng = random.Random(0)
     for _ in range(9):
         for text in texts:
-            rng.shuffle(words := re.findall(r"\s*\S+", text))
+            words = re.findall(r"\s*\S+", text)
+            rng.shuffle(words)
             yield {"text": "".join(words)}
 
 
-def _beside_datatrove(texts: list[str], own: Program, work: Path) -> Row:
-    """It gets every tenth document. All its time but that to start is scaled by their bytes."""
+def near_dedup_beside_datatrove(corpus: Path, work: Path) -> Row:
+    """Time near dedup and datatrove's MinHash.
+
+    datatrove is slow, so it gets every tenth document. Its time, less that to start, is then
+    scaled up by the bytes of text.
+    """
+    texts = list(all_documents(corpus))
+    own = curate(work / "gpt2", "--dedup", "near")
+    _compile(work, own)
     environment = work / "datatrove"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     install = [environment / "bin/pip", "install", "--quiet", *_DATATROVE]
@@ -117,21 +134,12 @@ def _many_copies(texts: list[str], work: Path) -> Iterator[Row]:
 
 def _search(corpus: Path, work: Path) -> Iterator[Row]:
     ten = work / "ten-gpt2"
-    measure([sys.executable, "-m", "prep", ten_copies(corpus, "parquet", work), "--out", ten])
+    measure_module("prep", ten_copies(corpus, "parquet", work), "--out", ten)
     size = json.loads((ten / "manifest.json").read_bytes())["counts"]["text_bytes"]
-    command = [
-        sys.executable,
-        "-m",
-        "shardmill",
-        "search",
-        ten,
-        "in the same way as",
-        "--workers",
-        2,
-    ]
+    command = ["shardmill", "search", ten, "in the same way as", "--workers", 2]
     os.sync()
     for flags in ([], ["--ignore-case"]):
-        runs = [measure([*command, *flags]) for _ in range(3)]
+        runs = [measure_module(*command, *flags) for _ in range(3)]
         seconds = statistics.median(run.seconds for run in runs)
         own = f"{seconds:.1f} s, {byte_size(max(run.peak_bytes for run in runs))}"
         job = " ".join(["search", *(f"`{flag}`" for flag in flags)]) + ", ten copies"

@@ -1,6 +1,6 @@
-"""Fitting a SuperBPE, beside `tokenizers`' trainer with the same splitting.
+"""Times fitting a SuperBPE, beside the trainer of `tokenizers` with the same splitting.
 
-As a program it is that peer: python -m benchmarks.fitting FOLDER_OF_PARQUET
+Run as a program, this module is that peer: python -m benchmarks.fitting FOLDER_OF_PARQUET
 """
 
 import sys
@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tokenizers import models, pre_tokenizers, trainers
 
-from benchmarks.corpus import documents
-from benchmarks.jobs import Timed, faster
-from benchmarks.measure import measure
+from benchmarks.corpus import all_documents
+from benchmarks.jobs import Timed, speedup_row
+from benchmarks.measure import measure_module
 from benchmarks.table import Row
 from shardmill.tokenizer.fitting.bpe import SUPERWORDS, byte_level
 
@@ -19,18 +19,18 @@ VOCAB_SIZE, SUPERWORD_FROM = 32_000, 24_000
 
 def run(corpus: Path, work: Path) -> list[Row]:
     flags = f"--vocab-size {VOCAB_SIZE} --superword-from {SUPERWORD_FROM} --overwrite".split()
-    fit = ["shardmill", "fit-tokenizer", corpus, *flags, "--out", work / "superbpe.json"]
-    ours, theirs = (
-        Timed(measure([sys.executable, "-m", *c]), 0) for c in (fit, [__name__, corpus])
-    )
-    return [faster("fit-tokenizer, SuperBPE of 32,000 ids", ours, "`tokenizers`' trainer", theirs)]
+    out = work / "superbpe.json"
+    ours = Timed(measure_module("shardmill", "fit-tokenizer", corpus, *flags, "--out", out), 0)
+    theirs = Timed(measure_module(__name__, corpus), 0)
+    return [
+        speedup_row("fit-tokenizer, SuperBPE of 32,000 ids", ours, "`tokenizers`' trainer", theirs)
+    ]
 
 
 def main(corpus: str) -> None:
-    texts = (text for file in sorted(Path(corpus).glob("*.parquet")) for text in documents(file))
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=VOCAB_SIZE - 1, initial_alphabet=alphabet)
-    byte_level(models.BPE(), SUPERWORDS).train_from_iterator(texts, trainer)
+    byte_level(models.BPE(), SUPERWORDS).train_from_iterator(all_documents(Path(corpus)), trainer)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`make fineweb MODEL=llama` from a slowed Hub on loopback, beside the same files on a disk."""
+"""Times `prep fineweb` from a slowed mock of the Hub, beside the same files on a disk."""
 
 import itertools
 import shutil
@@ -9,13 +9,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.corpus import documents
+from benchmarks.corpus import all_documents
 from benchmarks.jobs import Program, in_turns, ours
 from benchmarks.table import Row
 from shardmill.console import byte_size
 from tests.hub import hub_server
 
-FILES = 3  # one page of the test server's listing, as FineWeb's 15 are of the Hub's
+FILES = 3  # they fit in one page of the mock's listing, as FineWeb's 15 do in the Hub's
 TEXT_BYTES = 750_000_000  # in each file. FineWeb's have about 3.3 GB
 
 
@@ -38,8 +38,8 @@ def run(corpus: Path, work: Path) -> list[Row]:
 
 
 def write_like_fineweb(corpus: Path, path: Path) -> None:
-    """FineWeb's nine columns, in snappy row groups of 1,000 rows. The text repeats."""
-    texts = [text for file in sorted(corpus.glob("*.parquet")) for text in documents(file)]
+    """Write FineWeb's nine columns, in snappy row groups of 1,000 rows. The text repeats."""
+    texts = list(all_documents(corpus))
     endless, written = itertools.cycle(texts), 0
     with pq.ParquetWriter(path, _row_group(texts[:1], 0).schema) as writer:
         while written < TEXT_BYTES:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -10,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import shardmill
-from benchmarks.measure import Measured, measure
+from benchmarks.measure import Measured, measure, measure_module
 from benchmarks.table import Row
 from shardmill.console import byte_size
 from shardmill.jobs.executors import ONE_THREAD
 
 _ROUNDS = 3
-_LONG_ENOUGH = 45  # seconds, after which one run of a program has to do
-# As `python -m`, and it also prints the CPU time of the driver alone.
+_RUN_ONCE_SECONDS = 45  # a program that takes this long is not repeated
+# Runs a module as `python -m` does, and then prints the CPU time of the driver alone.
 _WITH_OWN_TIME = (
     "import atexit, runpy, sys, time; atexit.register(lambda: print(time.process_time())); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
@@ -50,32 +49,31 @@ def retokenize(source: Path, tokenizer: object) -> Program:
 
 def peer(name: str, source: Path, *tokenizers: Path) -> Program:
     def run(out: Path) -> Timed:
-        program = [sys.executable, "-m", "benchmarks.tokenizing_peers", name, source, out]
-        measured = measure([*program, *tokenizers], ONE_THREAD)
+        program = "benchmarks.tokenizing_peers"
+        measured = measure_module(program, name, source, out, *tokenizers, env=ONE_THREAD)
         return Timed(measured, int(measured.stdout.split()[-1]))
 
     return run
 
 
 def in_turns(work: Path, *programs: Program) -> list[Timed]:
-    """The median run of each. Taking turns spreads the machine's drift over all of them."""
+    """Return each program's median run. They take turns, so a drift in speed affects all alike."""
     runs: list[list[Timed]] = [[] for _ in programs]
     for _ in range(_ROUNDS):
         for program, own in zip(programs, runs, strict=True):
-            if not own or own[0].seconds < _LONG_ENOUGH:
+            if not own or own[0].seconds < _RUN_ONCE_SECONDS:
                 with tempfile.TemporaryDirectory(dir=work) as out:
                     own.append(program(Path(out)))
                 os.sync()  # so that no program pays for another's writing
-    medians = [statistics.median_high(run.seconds for run in own) for own in runs]
-    return [next(r for r in own if r.seconds == m) for own, m in zip(runs, medians, strict=True)]
+    return [sorted(own, key=lambda run: run.seconds)[len(own) // 2] for own in runs]
 
 
-def faster(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
+def speedup_row(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
     _check_same_work(name, ours, theirs)
     return Row(job, str(ours), name, str(theirs), f"{theirs.seconds / ours.seconds:.1f}x as fast")
 
 
-def slower(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
+def time_ratio_row(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
     _check_same_work(name, ours, theirs)
     return Row(job, str(ours), name, str(theirs), f"{ours.seconds / theirs.seconds:.2f}x the time")
 
@@ -86,12 +84,13 @@ def tokenizer_json(spec: str, work: Path) -> Path:
 
 
 def ours(out: Path, *arguments: object, env: dict[str, str] | None = None) -> Timed:
+    """Time one of our commands with two workers, and count the tokens that it wrote to `out`."""
     measured = measure([sys.executable, "-c", _WITH_OWN_TIME, *arguments, "--workers", 2], env)
     counts = json.loads((out / "manifest.json").read_bytes())["counts"]
     return Timed(measured, counts["tokens"] - counts["documents"])
 
 
 def _check_same_work(name: str, ours: Timed, theirs: Timed) -> None:
-    # Not exactly: some peers turn the text of a special token into that token.
+    # Allow 0.1%, because some peers turn the text of a special token into that token.
     if abs(ours.tokens - theirs.tokens) > ours.tokens / 1000:
         raise RuntimeError(f"{name} wrote {theirs.tokens:,} tokens, and we {ours.tokens:,}")

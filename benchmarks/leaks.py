@@ -1,4 +1,6 @@
-"""Decontamination on published test sets: python -m benchmarks.leaks PROSE.txt TEST_SET...
+"""Measures decontamination on published test sets.
+
+Usage: python -m benchmarks.leaks PROSE.txt TEST_SET...
 
 Every second row of a set is the test set, in its own layout. Pages quote each row in several ways.
 Those that quote a row of the test set should go, and those that quote another row should stay.
@@ -18,7 +20,7 @@ from typing import Any
 import shardmill
 
 _MOST_ROWS, _FEWEST_WORDS = 2600, 10
-# The fields that a page would show, with the question first. A row has the first that fit.
+# The fields that a page would show, with the question first. A row uses the first layout that fits.
 _LAYOUTS = [
     ("question", "answer"),
     ("text", "code", "test_list"),
@@ -59,7 +61,7 @@ def main(prose: str, *test_sets: str) -> None:
             (way, n, quote(texts)) for way, quote in ways.items() for n, texts in enumerate(rows)
         ]
         gone = _removed([text for *_, text in pages], lines[::2], path.name)
-        # A row that has a test row's question, word for word, is no other item.
+        # A row that repeats a test row's question word for word is a real leak, so do not count it.
         questions = [_plain(texts[0]) for texts in rows[::2] if _is_long_enough(texts[:1])]
         repeats = [any(map(_plain(texts[0]).__contains__, questions)) for texts in rows]
         cells = []

@@ -1,18 +1,21 @@
-"""The loader: speed beside nanoGPT's get_batch, padding, 100B tokens, and streaming's memory.
+"""Measures the loader: its speed beside nanoGPT's get_batch, its padding, and its memory.
 
-Each probe runs in a process of its own, on one core, and prints its figures as JSON.
+Each probe runs in a process of its own, and prints its figures as JSON.
 """
 
+import gc
 import itertools
 import json
 import os
+import random
 import resource
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,54 +23,63 @@ import numpy as np
 import psutil
 
 import shardmill
-from benchmarks.measure import measure
+from benchmarks.measure import measure_module
 from benchmarks.shards import write_shard
 from benchmarks.table import Row
 from shardmill.console import byte_size, short
 from shardmill.shards.formats import llmc
-from shardmill.shards.stream import Extent
 
-ROWS, SEQ_LEN = 32, 1024
+ROWS, SEQ_LEN = 64, 1024  # the defaults of `Loader`
+LARGE_BYTES = 2_000_000_000  # about four times what the loader maps into memory
 SPARSE_SHARD_TOKENS = 100_000_000
-LARGE_BYTES = 4_000_000_000
+MEMORY_PROBE_ROWS = 32
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default settings": {},
+    '`packing="best-fit"`': {"packing": "best-fit"},
+    "`mmap=False`": {"mmap": False},
+}
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"), "1")
 
 
-def run(corpus: Path, work: Path) -> list[Row]:
-    dataset, batches = work / "gpt2", f"Batches of {ROWS} x {SEQ_LEN}"
+def run(corpus: Path, work: Path) -> Iterator[Row]:
+    """Yield the rows on padding and memory. `headlines` yields those on speed."""
+    dataset = work / "gpt2"
     with tempfile.TemporaryDirectory(dir=work) as scratch:
-        large = _repeated(dataset, Path(scratch))
-        size = byte_size(LARGE_BYTES)
-        return [
-            *_speed(f"{batches} in one core's CPU time", "speed", dataset),
-            *_speed(f"The same from {size}, past the budget", "large", large),
-            *_speed(f"The same {size} from a cold disk, in wall time", "cold", large),
-            _padding(dataset),
-            *_scale(dataset, Path(scratch)),
-            *_streaming(Path(scratch)),
-        ]
+        yield _padding(dataset)
+        yield from _scale(dataset, Path(scratch))
+        yield _streaming(Path(scratch))
 
 
-def _speed(job: str, probe: str, dataset: Path) -> Iterator[Row]:
-    rates = _probe(probe, dataset)["rates"]
-    theirs = rates.pop("nanogpt")
-    for name, ours in rates.items():
-        yield Row(
-            f"{job}, {name}",
-            f"{short(ours)} tokens/s",
-            "nanoGPT-style `get_batch`",
-            f"{short(theirs)} tokens/s",
-            f"{ours / theirs:.1f}x",
-        )
+def speed_rows(dataset: Path, work: Path) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory(dir=work) as scratch:
+        large, size = _large_dataset(dataset, Path(scratch)), byte_size(LARGE_BYTES)
+        for variant in VARIANTS:
+            yield _speed_row(f"`Loader` on {size}, {variant}", _probe("warm", large, variant))
+        job = f"`Loader` on {size}, default settings, from a cold disk"
+        yield _speed_row(job, _probe("cold", large))
 
 
-def _repeated(dataset: Path, scratch: Path) -> Path:
-    """One large shard with checksums, of the dataset's tokens over and over."""
+def _speed_row(job: str, rates: dict[str, float]) -> Row:
+    return Row(
+        job=job,
+        ours=f"{short(rates['ours'])} tokens/s",
+        peer="nanoGPT-style `get_batch`",
+        theirs=f"{short(rates['nanogpt'])} tokens/s",
+        ratio=f"{rates['ours'] / rates['nanogpt']:.1f}x",
+    )
+
+
+def _large_dataset(dataset: Path, scratch: Path) -> Path:
+    """Repeat a dataset's tokens, in shards of prep's default size with an index and checksums."""
     tokens = shardmill.open(dataset).tokens
     head = tokens.read(0, min(len(tokens), 10**8))
-    bare, large = scratch / "large.bin", scratch / "large.npy"
-    write_shard(bare, np.resize(head, LARGE_BYTES // head.itemsize))
-    measure([sys.executable, "-m", "shardmill", "convert", bare, large, "--to", "npy"])
-    bare.unlink()
+    bare, large = scratch / "bare", scratch / "large"
+    bare.mkdir()
+    write_shard(bare / "bare_train_000001.bin", np.resize(head, LARGE_BYTES // head.itemsize))
+    flags = ["--to", "llmc", "--shard-size", "100M", "--tokenizer", "gpt2"]
+    measure_module("shardmill", "convert", bare, large, *flags)
+    shutil.rmtree(bare)
+    os.sync()
     return large
 
 
@@ -85,7 +97,8 @@ def _padding(dataset: Path) -> Row:
 def _scale(dataset: Path, scratch: Path) -> Iterator[Row]:
     tokens = shardmill.open(dataset).tokens
     head = tokens.read(0, min(len(tokens), 8192))
-    large, small = (_probe("scale", _sparse(scratch, shards, head)) for shards in (1000, 1))
+    large = _probe("scale", _sparse(scratch, 1000, head), env=_ONE_THREAD)
+    small = _probe("scale", _sparse(scratch, 1, head), env=_ONE_THREAD)
     yield Row(
         "First batch of 100B tokens in 1,000 sparse shards, 256 open files at most",
         f"{large['seconds']:.3f} s after the imports",
@@ -93,23 +106,22 @@ def _scale(dataset: Path, scratch: Path) -> Iterator[Row]:
         f"{small['seconds']:.3f} s",
         "",
     )
-    grown, budget = large["grown"], large["budget"]
+    grown, limit = large["grown"], large["limit"]
     job = "Growth in memory over 50,000 batches of those"
-    yield Row(job, byte_size(grown), "the budget", byte_size(budget), f"{grown / budget:.0%}")
+    yield Row(
+        job, byte_size(grown), "the limit on memory maps", byte_size(limit), f"{grown / limit:.0%}"
+    )
 
 
-def _streaming(scratch: Path) -> Iterator[Row]:
-    large, small = (_probe("stream", _text(scratch, rows)) for rows in (10**7, 10**4))
-    yield _memory_row("Memory to stream all of 10M short rows", large, "10K rows", small)
-
-
-def _memory_row(job: str, large: dict[str, Any], peer: str, small: dict[str, Any]) -> Row:
-    ours, theirs = large["peak"], small["peak"]
-    return Row(job, byte_size(ours), peer, byte_size(theirs), f"{ours / theirs:.2f}x")
+def _streaming(scratch: Path) -> Row:
+    large = _probe("stream", _text(scratch, 10**7), env=_ONE_THREAD)["peak"]
+    small = _probe("stream", _text(scratch, 10**4), env=_ONE_THREAD)["peak"]
+    job = "Memory to stream all of 10M short rows"
+    return Row(job, byte_size(large), "10K rows", byte_size(small), f"{large / small:.2f}x")
 
 
 def _sparse(scratch: Path, shards: int, head: np.ndarray) -> Path:
-    """llm.c shards that begin with real tokens, and go on with a hole that takes no disk."""
+    """Write llm.c shards that begin with real tokens, and go on with a hole that takes no disk."""
     folder = scratch / f"sparse{shards}"
     folder.mkdir()
     header = llmc.header(SPARSE_SHARD_TOKENS, head.dtype)
@@ -132,119 +144,114 @@ def _text(scratch: Path, rows: int) -> Path:
     return path
 
 
-def _probe(name: str, *paths: Path) -> dict[str, Any]:
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"), "1")
-    measured = measure([sys.executable, "-m", "benchmarks.loader", name, *paths], threads)
+def _probe(name: str, *arguments: object, env: dict[str, str] | None = None) -> dict[str, Any]:
+    measured = measure_module("benchmarks.loader", name, *arguments, env=env)
     return json.loads(measured.stdout) | {"peak": measured.peak_bytes}
 
 
-def _nanogpt_batches(shard: Extent) -> Iterator[tuple[Any, Any]]:
-    """As nanoGPT does it: a new memory map, random offsets, and two tensors for each row."""
+def _nanogpt_batches(dataset: str) -> Iterator[tuple[Any, Any]]:
+    """Make batches as nanoGPT does: a new memory map, random offsets, and two tensors a row.
+
+    nanoGPT reads one file, so each batch comes from one random shard. These are the loader's
+    own files and not copies, since how a file entered the page cache changes the cost of a read.
+    """
     import torch
 
+    shards = sorted(Path(dataset).glob("*_train_*.bin"))
     while True:
-        data = np.memmap(shard.path, np.uint16, "r", shard.offset)
+        data = np.memmap(random.choice(shards), np.uint16, "r", offset=1024)
         offsets = torch.randint(len(data) - SEQ_LEN, (ROWS,))
         x = [torch.from_numpy(data[i : i + SEQ_LEN].astype(np.int64)) for i in offsets]
         y = [torch.from_numpy(data[i + 1 : i + 1 + SEQ_LEN].astype(np.int64)) for i in offsets]
         yield torch.stack(x), torch.stack(y)
 
 
-def _loader(dataset: str, **more: Any) -> Iterator[Any]:
-    return shardmill.Loader(dataset, seq_len=SEQ_LEN, batch_size=ROWS, **more)
+def _tokens_per_second(batches: Iterator[Any], count: int) -> float:
+    started = time.perf_counter()
+    deque(itertools.islice(batches, count), maxlen=0)
+    return count * ROWS * SEQ_LEN / (time.perf_counter() - started)
 
 
-def _first_shard(dataset: str) -> Extent:
-    """Not a copy: how a file came into the page cache changes the cost of a read."""
-    return shardmill.open(dataset).tokens.extents[0]
+def _probe_warm(dataset: str, variant: str) -> dict[str, float]:
+    """Return the median rates with the data in the page cache.
 
-
-def _rate(feed: Iterator[Any], batches: int, clock: Callable[[], float]) -> float:
-    started = clock()
-    deque(itertools.islice(feed, batches), maxlen=0)
-    return batches * ROWS * SEQ_LEN / (clock() - started)
-
-
-def _from_memory(dataset: str, feeds: dict[str, Iterator[Any]]) -> dict[str, Any]:
-    """The median of rounds in which they take turns, so that a drifting clock favours none.
-
-    In CPU time: the data is cached and there is one core, so wall time adds only other programs.
+    The two take turns, so that a drift in the machine's speed favours neither.
     """
     deque(shardmill.open(dataset).tokens.chunks(), maxlen=0)
-    feeds = feeds | {"nanogpt": _nanogpt_batches(_first_shard(dataset))}
-    rates: dict[str, list[float]] = {name: [] for name in feeds}
-    for _, (name, feed) in itertools.product(range(25), feeds.items()):
-        rates[name].append(_rate(feed, 256, time.process_time))
-    return {"rates": {name: statistics.median(found) for name, found in rates.items()}}
+    loader, get_batch = shardmill.Loader(dataset, **VARIANTS[variant]), _nanogpt_batches(dataset)
+    assert next(loader).x.shape == next(get_batch)[0].shape
+    ours, nanogpt = [], []
+    for _ in range(25):
+        ours.append(_tokens_per_second(loader, 256))
+        nanogpt.append(_tokens_per_second(get_batch, 256))
+    return {"ours": statistics.median(ours), "nanogpt": statistics.median(nanogpt)}
 
 
-def _probe_speed(dataset: str) -> dict[str, Any]:
-    feeds = {}
-    # get_batch has no thread either. On one core ours can only cost, and the last rows show what.
-    for prefetch, packing in itertools.product((0, 2), ("concat", "best-fit")):
-        name = f"{packing}, {'with' if prefetch else 'no'} prefetch thread"
-        feeds[name] = _loader(dataset, packing=packing, prefetch=prefetch)
-    return _from_memory(dataset, feeds)
+def _probe_cold(dataset: str) -> dict[str, float]:
+    """Return the median rates over rounds that each begin with an empty page cache and new rows."""
+    ours, nanogpt = [], []
+    for seed in range(7):
+        _drop_from_page_cache(dataset)
+        nanogpt.append(_tokens_per_second(_nanogpt_batches(dataset), 64))
+        _drop_from_page_cache(dataset)
+        with shardmill.Loader(dataset, seed=seed) as loader:
+            ours.append(_tokens_per_second(loader, 64))
+        del loader  # pages that are still mapped would stay in the cache
+        gc.collect()
+    return {"ours": statistics.median(ours), "nanogpt": statistics.median(nanogpt)}
 
 
-def _probe_large(shard: str) -> dict[str, Any]:
-    feeds = {"concat": {}, "concat, `mmap=False`": {"mmap": False}}
-    return _from_memory(shard, {n: _loader(shard, prefetch=0, **o) for n, o in feeds.items()})
+def _drop_from_page_cache(dataset: str) -> None:
+    for path in Path(dataset).rglob("*.bin*"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _probe_cold(shard: str) -> dict[str, Any]:
-    """Each round has new loaders and new rows, and begins with none of the file in the cache."""
-    makers: dict[str, Callable[[int], Iterator[Any]]] = {
-        "nanogpt": lambda _: _nanogpt_batches(_first_shard(shard)),
-        "concat": lambda seed: _loader(shard, seed=seed),
-        "concat, `mmap=False`": lambda seed: _loader(shard, seed=100 + seed, mmap=False),
-    }
-    rates: dict[str, list[float]] = {name: [] for name in makers}
-    for seed, (name, make) in itertools.product(range(7), makers.items()):
-        for path in (shard, *Path(f"{shard}.shardmill").glob("index/*")):
-            with open(path, "rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        rates[name].append(_rate(make(seed), 64, time.perf_counter))
-    return {"rates": {name: statistics.median(found) for name, found in rates.items()}}
+def _use_one_core() -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
 def _probe_padding(dataset: str) -> dict[str, float]:
     loader = shardmill.Loader(dataset, seq_len=2048, packing="best-fit", epochs=1)
-    counts = [(int((batch.y >= 0).sum()), int((batch.row_id >= 0).sum())) for batch in loader]
-    targets, rows = map(sum, zip(*counts, strict=True))
+    targets = rows = 0
+    for batch in loader:
+        targets += int((batch.y >= 0).sum())
+        rows += int((batch.row_id >= 0).sum())
     tokens = loader.sources[0].data.num_tokens
     return {"tokens": tokens, "targets": targets, "padding": 1 - targets / (rows * 2048)}
 
 
 def _probe_scale(folder: str) -> dict[str, float]:
+    _use_one_core()
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     from shardmill import Loader
     from shardmill.loader.fetch.mapped import BUDGET_BYTES
 
     started = time.perf_counter()
-    loader = Loader(folder, seq_len=SEQ_LEN, batch_size=ROWS)
+    loader = Loader(folder, seq_len=SEQ_LEN, batch_size=MEMORY_PROBE_ROWS)
     next(loader)
     seconds = time.perf_counter() - started
     before = psutil.Process().memory_info().rss
     deque(itertools.islice(loader, 50_000), maxlen=0)
     grown = psutil.Process().memory_info().rss - before
-    return {"seconds": seconds, "grown": grown, "budget": BUDGET_BYTES}
+    return {"seconds": seconds, "grown": grown, "limit": BUDGET_BYTES}
 
 
 def _probe_stream(path: str) -> dict[str, float]:
     from shardmill.loader.text_loader import TextLoader
 
+    _use_one_core()
     tokenizer = shardmill.load_tokenizer("gpt2")
-    loader = TextLoader({path: 1}, tokenizer, seq_len=SEQ_LEN, batch_size=ROWS, epochs=1)
+    loader = TextLoader(
+        {path: 1}, tokenizer, seq_len=SEQ_LEN, batch_size=MEMORY_PROBE_ROWS, epochs=1
+    )
     return {"batches": sum(1 for _ in loader)}
 
 
 if __name__ == "__main__":
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     probes = {
-        "speed": _probe_speed,
-        "large": _probe_large,
+        "warm": _probe_warm,
         "cold": _probe_cold,
         "padding": _probe_padding,
         "scale": _probe_scale,

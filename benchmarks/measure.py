@@ -1,9 +1,10 @@
-"""Time and memory of a whole process, its children included."""
+"""Measures the time and memory of a whole process, its children included."""
 
 import contextlib
 import os
 import resource
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 
 import psutil
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_BETWEEN_SAMPLES = 0.2
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ def measure(argv: Sequence[object], env: Mapping[str, str] | None = None) -> Mea
         waiter = threading.Thread(target=process.wait, daemon=True)
         waiter.start()
         while waiter.is_alive():
-            peak = max(peak, _peak_of_family(process.pid))
-            waiter.join(_SECONDS_BETWEEN_LOOKS)
+            peak = max(peak, _peak_of_process_tree(process.pid))
+            waiter.join(_SECONDS_BETWEEN_SAMPLES)
         seconds = time.perf_counter() - started
         stdout.seek(0)
         stderr.seek(0)
@@ -45,12 +46,17 @@ def measure(argv: Sequence[object], env: Mapping[str, str] | None = None) -> Mea
         return Measured(seconds, _children_cpu() - cpu_before, peak, stdout.read())
 
 
+def measure_module(*arguments: object, env: Mapping[str, str] | None = None) -> Measured:
+    """Measure `python -m ARGUMENTS`."""
+    return measure([sys.executable, "-m", *arguments], env)
+
+
 def _children_cpu() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 
 
-def _peak_of_family(pid: int) -> int:
+def _peak_of_process_tree(pid: int) -> int:
     peak = 0
     with contextlib.suppress(psutil.Error, OSError):
         parent = psutil.Process(pid)
@@ -60,7 +66,7 @@ def _peak_of_family(pid: int) -> int:
 
 
 def _peak_of(process: psutil.Process) -> int:
-    """Linux keeps the high-water mark. Elsewhere the samples have to do."""
+    """Return the peak memory that Linux records. On other systems, return the current memory."""
     if not psutil.LINUX:
         return process.memory_info().rss
     with open(f"/proc/{process.pid}/status") as status:

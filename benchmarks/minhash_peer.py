@@ -1,4 +1,7 @@
-"""datatrove's four MinHash stages, with its defaults and two workers: PARQUET_FOLDER OUT"""
+"""Runs datatrove's four MinHash stages, with its defaults and two workers.
+
+Usage: python minhash_peer.py PARQUET_FOLDER OUT
+"""
 
 import sys
 

@@ -1,11 +1,11 @@
-"""prep with vocabularies in the styles of SuperBPE and SentencePiece, fitted to the corpus."""
+"""Times prep with fitted vocabularies in the styles of SuperBPE and SentencePiece."""
 
 from pathlib import Path
 
-from benchmarks import vocabularies
 from benchmarks.corpus import documents
-from benchmarks.jobs import faster, in_turns, peer, prep
+from benchmarks.jobs import in_turns, peer, prep, speedup_row
 from benchmarks.table import Row
+from benchmarks.vocabularies import sentencepiece, superbpe
 from shardmill import load_tokenizer
 
 VOCAB_SIZE = 32_000
@@ -17,10 +17,12 @@ def run(corpus: Path, work: Path) -> list[Row]:
     texts = texts[:: 1 + sum(map(len, texts)) // _SAMPLE_CHARACTERS]
     lines = [line for text in texts for line in text.splitlines(keepends=True)]
     rows = []
-    for name in ("SuperBPE", "SentencePiece"):
+    for name, fit in {"SuperBPE": superbpe, "SentencePiece": sentencepiece}.items():
         file = work / f"{name}.json"
-        getattr(vocabularies, name.lower())(lines, VOCAB_SIZE).save(str(file))
+        fit(lines, VOCAB_SIZE).save(str(file))
         load_tokenizer(file)  # every benchmark starts with warm caches
         ours, theirs = in_turns(work, prep(corpus, file), peer("tokenizers_pool", corpus, file))
-        rows.append(faster(f"prep, {name}-style vocabulary", ours, "a `tokenizers` pool", theirs))
+        rows.append(
+            speedup_row(f"prep, {name}-style vocabulary", ours, "a `tokenizers` pool", theirs)
+        )
     return rows

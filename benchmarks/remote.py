@@ -1,4 +1,4 @@
-"""One rank's batches from a web server that waits 30 ms before every reply, beside litData's.
+"""Times the loader and litData on a web server that waits 30 ms before every reply.
 
 Each probe runs in a process of its own, and prints its figures as JSON.
 """
@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from benchmarks.table import Row
 from shardmill.console import byte_size, short
 
 ROWS, SEQ_LEN, BATCHES, LATENCY = 16, 2048, 500, 0.03
-# With --no-deps, so that it uses our torch. It needs torchvision only for images.
+# litData is installed with --no-deps, so it uses our torch. It needs torchvision only for images.
 _LITDATA = ["litdata==0.2.78", "obstore", "tifffile"]
 _CHUNK_ROWS = 8012  # as in its README's example for language models
 _PIECE_TOKENS = (SEQ_LEN + 1) * _CHUNK_ROWS // 4
@@ -38,7 +37,8 @@ def run(corpus: Path, work: Path) -> list[Row]:
         data, server.latency = Path(scratch, "bucket"), LATENCY
         text = ten_copies(corpus, "parquet", work)
         measure([sys.executable, "-m", "prep", text, "--out", data / "ours"])
-        env = _install_litdata(Path(scratch)) | s3_env(server.url)  # it reads no web address
+        # litData cannot read a web address, so it takes the same server for S3.
+        env = _install_litdata(Path(scratch)) | s3_env(server.url)
         _probe("convert", env, data / "ours", data / "theirs")
         os.sync()
         programs = {
@@ -72,7 +72,7 @@ def _rows(packing: str, ours: dict[str, float], theirs: dict[str, float]) -> Ite
 
 
 def _install_litdata(scratch: Path) -> dict[str, str]:
-    """Gives the variables under which it runs."""
+    """Install litData, and return the environment variables under which it runs."""
     install = ["pip", "install", "--no-deps", "--target", scratch / "packages", *_LITDATA]
     subprocess.run([sys.executable, "-m", *install], check=True, capture_output=True)
     return {
@@ -88,12 +88,12 @@ def _probe(name: str, env: dict[str, str], *arguments: object) -> dict[str, floa
 
 
 def _timed(make: Callable[[], Iterable[Any]]) -> dict[str, float]:
-    """The rate counts the wait for the first batch too."""
+    """Return the seconds to the first batch, and a rate that includes that wait."""
     started = time.perf_counter()
     batches = iter(make())
     next(batches)
     first = time.perf_counter() - started
-    taken = deque(enumerate(itertools.islice(batches, BATCHES - 1), 2), maxlen=1)[0][0]
+    taken = 1 + sum(1 for _ in itertools.islice(batches, BATCHES - 1))
     return {"first": first, "rate": taken * ROWS * SEQ_LEN / (time.perf_counter() - started)}
 
 

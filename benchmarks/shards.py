@@ -1,4 +1,4 @@
-"""Synthetic shards, for benchmarks and tests."""
+"""Writes synthetic shards, for benchmarks and tests."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from shardmill.storage.atomic import atomic_file
 
 
 def write_shard(path: str | Path, tokens: np.ndarray) -> None:
-    """uint16 or uint32 tokens under llm.c's header, with no stamp."""
+    """Write uint16 or uint32 tokens after llm.c's header, without naming their vocabulary."""
     with atomic_file(Path(path)) as file:
         file.write(header(len(tokens), tokens.dtype))
         file.write(np.ascontiguousarray(tokens).data)

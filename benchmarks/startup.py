@@ -1,4 +1,4 @@
-"""How long the commands take when they have next to nothing to do."""
+"""Times the commands when they have next to nothing to do."""
 
 import statistics
 import sys
@@ -14,7 +14,8 @@ _COMMANDS = ("prep", "retokenize", "shardmill", "train", "shardmill generate", "
 
 def run(corpus: Path, work: Path) -> list[Row]:
     text = "\n\n".join(documents(min(corpus.glob("*.parquet"))))
-    (work / "small.txt").write_bytes(text.encode()[:1_000_000].decode(errors="ignore").encode())
+    first_megabyte = text.encode()[:1_000_000].decode(errors="ignore")
+    (work / "small.txt").write_bytes(first_megabyte.encode())
     seconds = {
         "`--help`, the slowest command's": max(
             _seconds("-m", *c.split(), "--help") for c in _COMMANDS
@@ -23,9 +24,14 @@ def run(corpus: Path, work: Path) -> list[Row]:
         "prep, GPT-2, a file of 1 MB": in_turns(work, prep(work / "small.txt"))[0].seconds,
     }
     floor = _seconds("-c", "import numpy")
-    beside = ("importing NumPy", f"{floor:.2f} s")
     return [
-        Row(job, f"{taken:.2f} s", *beside, f"{taken / floor:.1f}x the time")
+        Row(
+            job,
+            f"{taken:.2f} s",
+            "importing NumPy",
+            f"{floor:.2f} s",
+            f"{taken / floor:.1f}x the time",
+        )
         for job, taken in seconds.items()
     ]
 

@@ -1,4 +1,4 @@
-"""The table that the benchmarks fill."""
+"""Formats the results of the benchmarks as a Markdown table."""
 
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass

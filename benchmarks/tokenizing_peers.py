@@ -35,7 +35,7 @@ def gigatoken_loop(path: str) -> Encode:
 
 
 def tiktoken_pool(path: str) -> Encode:
-    """For GPT-2."""
+    """Build tiktoken's GPT-2 encoding from a tokenizer.json, so that nothing is downloaded."""
     import json
 
     import tiktoken
@@ -80,7 +80,7 @@ def _write(out: str, tokens: np.ndarray) -> int:
 
 
 def _row_group(name: str, out: str, tokenizer: str, task: tuple[Path, int]) -> int:
-    """No delimiters, order, checks, index or sync: the least that any such program must do."""
+    """Encode and append a row group, with no delimiters, order, checks, index or sync."""
     table = pq.ParquetFile(task[0]).read_row_group(task[1], ["text"], use_threads=False)
     return _write(out, _engine(name, tokenizer)(table["text"].drop_null().to_pylist()))
 
@@ -118,8 +118,9 @@ def _datatrove(source: str, out: str, tokenizer: str) -> int:
         ),
     ]
     LocalPipelineExecutor(steps, tasks=WORKERS, workers=WORKERS, logging_dir=f"{out}/logs").run()
-    sizes = [sum(f.stat().st_size for f in Path(out).glob(p)) for p in ("*.ds", "*.ds.index")]
-    return sizes[0] // 2 - sizes[1] // 8
+    tokens = sum(file.stat().st_size for file in Path(out).glob("*.ds")) // 2  # uint16
+    documents = sum(file.stat().st_size for file in Path(out).glob("*.ds.index")) // 8  # uint64
+    return tokens - documents
 
 
 def main(name: str, source: str, out: str, *tokenizers: str) -> int:

@@ -13,7 +13,7 @@ def superbpe(texts: Sequence[str], vocab_size: int) -> Tokenizer:
 
 
 def sentencepiece(texts: Sequence[str], vocab_size: int) -> Tokenizer:
-    """Laid out as Llama-2's tokenizer.json: a leading space, byte fallback, no pre-tokenizer."""
+    """Fit a BPE laid out as Llama-2's: a leading space, byte fallback and no pre-tokenizer."""
     specials, byte_names = ["<unk>", "<s>", "</s>"], [f"<0x{byte:02X}>" for byte in range(256)]
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     tokenizer.normalizer = normalizers.Sequence(
