@@ -18,7 +18,7 @@ from tests.curating import write_rows
 from tests.processes import run_python
 from tests.references import prose
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 # The commands that import torch run in the test's process. The others run as they are typed.
 PASS_ON = r"""
@@ -33,9 +33,20 @@ shardmill() {
 """
 
 
-def examples(page):
-    blocks = BLOCK.findall(page.read_text())
-    return [(kind, code) for skip, kind, code in blocks if not skip and kind in ("bash", "python")]
+def blocks(page, kind):
+    """Return the page's code blocks in one language, without those marked as not run."""
+    found = BLOCK.findall(page.read_text())
+    return [code for skip, its_kind, code in found if its_kind == kind and not skip]
+
+
+def shortened(code):
+    """Make each run of hundreds of steps a hundredth as long, with two rows to a step."""
+    code = re.sub(r"--steps (\d+)00\b", r"--steps \1 --batch-size 2", code)
+    return re.sub(r"\bsteps=(\d+)00\b", r"steps=\1, batch_size=2", code)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 @pytest.fixture(scope="module")
@@ -66,46 +77,78 @@ def playground(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def playground_with_run(playground):
+    """Add the files that only the manual needs. Several pages share the one run."""
+    (playground / "input.txt").write_text("\n\n".join(prose(4000)))
+    flags = ["--steps", 2, "--seq-len", 64, "--batch-size", 4]
+    run("train", "--shards", playground / "shards/web", "--out", playground / "runs/web", *flags)
+    return playground
+
+
 def run_bash(script, folder):
-    """Run a script, and the commands that `PASS_ON` hands to this process, which has torch."""
+    """Run a script, and return all that it printed.
+
+    This process already has torch, so it runs the commands that `PASS_ON` hands to it.
+    """
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     ours, theirs = socket.socketpair()
-    printed, errors = folder.parent / "printed", folder.parent / "errors"
+    printed, log = folder.parent / "printed", folder.parent / "log"
     env = {"PATH": path, "PYTHONPATH": str(ROOT), "LINK": str(theirs.fileno()), "PRINTED": printed}
-    with theirs, errors.open("w") as log:
-        options = {"env": os.environ | env, "pass_fds": [theirs.fileno()], "stderr": log}
-        shell = subprocess.Popen(["bash", "-ec", PASS_ON + script], cwd=folder, **options)
+    with theirs, log.open("w") as file:
+        shell = subprocess.Popen(
+            ["bash", "-ec", PASS_ON + script],
+            cwd=folder,
+            env=os.environ | env,
+            pass_fds=[theirs.fileno()],
+            stdout=file,
+            stderr=file,
+        )
     with shell, ours, ours.makefile() as requests:
         for request in requests:
             cwd, *arguments = request.split("\0")[:-1]
             with contextlib.chdir(cwd):
                 ended = run("shardmill", *arguments)
-            assert "Traceback" not in ended.err
-            printed.write_text(ended.out)
+            printed.write_text(ended.err + ended.out)
             ours.sendall(b"\n")
-    assert shell.returncode == 0 and "Traceback" not in errors.read_text(), errors.read_text()
+    output = log.read_text()
+    assert shell.returncode == 0 and "Traceback" not in output, output
+    return output
+
+
+def first_words(text):
+    return {line.split()[0] for line in text.splitlines() if line.strip()}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, playground, tmp_path, monkeypatch):
-    folder = shutil.copytree(playground, tmp_path / "page")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "bash") or blocks(page, "python")], ids=name_of
+)
+def test_the_examples_run(page, playground_with_run, tmp_path, monkeypatch):
+    folder = shutil.copytree(playground_with_run, tmp_path / "page")
     monkeypatch.chdir(folder)
-    commands, program = (
-        "\n".join(code for its_kind, code in examples(page) if its_kind == kind)
-        for kind in ("bash", "python")
-    )
-    run_bash(commands, folder)
-    if program:  # the Python of a page is one program, run after its commands
-        assert "Traceback" not in run_python("-c", program)
+    output = run_bash(shortened("\n".join(blocks(page, "bash"))), folder)
+    # The figures depend on the data, so compare only how each line of the output begins.
+    assert first_words("\n".join(blocks(page, "text"))) <= first_words(output), output
+    if program := "\n".join(blocks(page, "python")):  # it runs after the page's commands
+        assert "Traceback" not in run_python("-c", shortened(program))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def links(page):
+    """Return the file and the anchor of each link that stays inside the repository."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text()))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in found]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_the_links_lead_somewhere(page):
-    text = BLOCK.sub("", page.read_text())
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-        target = page.parent / file if file else page
-        assert target.exists(), file
+    for target, anchor in links(page):
+        assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", BLOCK.sub("", target.read_text()), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert {page.resolve() for page in others} <= {target for target, _ in links(readme)}

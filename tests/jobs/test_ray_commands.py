@@ -1,4 +1,4 @@
-"""The commands of docs/clusters.md, with Ray's own `ray start` and a home that has no token yet."""
+"""Runs the commands of docs/guides/cluster.md with Ray's own `ray start`, in a new home folder."""
 
 import contextlib
 import os
@@ -50,9 +50,8 @@ def test_the_commands_work_as_typed(home, fitted, example):
     write_jsonl(home / "text/a.jsonl", prose(2000))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    script = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[
-        example
-    ]
+    page = (ROOT / "docs/guides/cluster.md").read_text()
+    script = re.findall(r"```bash\n(.*?)```", page, re.S)[example]
     here = {
         "node0": "127.0.0.1",
         "6379": port,

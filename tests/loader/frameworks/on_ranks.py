@@ -9,7 +9,7 @@ from tests.commands import ROOT
 from tests.loader.frameworks.helpers import batches_read, trained_on, unbroken
 from tests.loader.frameworks.llama import check_a_step
 from tests.loader.helpers import take
-from tests.test_docs import examples
+from tests.test_docs import blocks
 
 RANKS = {"rank": int(os.environ.get("RANK", 0)), "world_size": int(os.environ.get("WORLD_SIZE", 1))}
 SIZE = {"seq_len": 64, "batch_size": 8}
@@ -17,7 +17,9 @@ SIZE = {"seq_len": 64, "batch_size": 8}
 
 def check_example(word, count, **settings):
     """An example of the manual sees the batches of an unbroken run, and reads no past ones."""
-    (code,) = [code for _, code in examples(ROOT / "docs/frameworks.md") if word in code]
+    (code,) = [
+        code for code in blocks(ROOT / "docs/guides/frameworks.md", "python") if word in code
+    ]
     expected = unbroken("shards/web", count, **SIZE, **RANKS, **settings)
     printed = []
     with trained_on() as seen, batches_read() as read:
