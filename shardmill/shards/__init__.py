@@ -1,10 +1,19 @@
-"""Token shards: finding them, telling what they hold, reading and writing them.
+"""Token shards: opening, reading and writing them.
 
-A *shard* is a file of tokens in one of the `formats`, and our *manifest* lists a dataset's shards.
-A `record` is one shard of a manifest, with the sidecars by which every read of it is checked.
-`discover` turns a path into a `ShardSet`, whose files read as one `Stream`. `identity` settles the
-vocabulary and delimiters, from a `sample` of the tokens where nothing states them. `documents`
-reads documents in order, and a `Dataset` at random. `same_tokenizer` says which may be mixed.
+A *shard* is a file of token ids, in one of the formats of formats/. A *dataset* is a set of shards,
+divided into the *splits* val and train. One that shardmill wrote has a *manifest* (manifest/),
+which lists its files with their checksums. Other programs' shards have none, so detect/ works out
+what they hold.
+
+To read, start at open.py. It gives:
+
+- a `ShardSet` (shard_set.py), whose files read as one `Stream` of tokens (stream.py);
+- an `Identity` (identity.py), which says what their vocabulary and delimiters are;
+- a `DocumentReader` (documents.py) for reading documents in order, or a `Dataset` (dataset.py) for
+  reading them by number. cache.py can keep local copies of a remote one's shards.
+
+same_vocabulary.py says which datasets and models go together. writer.py writes a dataset, and
+add_checksums.py adds block checksums to one that lacks them.
 """
 
 from shardmill.shards.dataset import Dataset

@@ -20,17 +20,17 @@ from shardmill.storage.lock import locked
 
 
 def add_block_checksums(shards: ShardSet) -> bool:
-    """Write each shard's sums, and then the manifest. Returns False if there was nothing to add.
+    """Write each shard's block sums, and then the manifest. Return False if it has them already.
 
-    Until the manifest is replaced, the dataset is what it was, so a kill does no harm.
+    A kill does no harm, since nothing reads the new files until the manifest is replaced.
     """
     manifest, first = shards.manifest, shards.shards[0].record
     if manifest is None or first is None or len(manifest.shards) != len(shards.shards):
         raise ShardmillError(
-            f"{named('upgrade')} needs a whole dataset that has a manifest, and {shards.path} is "
-            "none. `shardmill convert` gives other programs' shards a manifest"
+            f"{named('upgrade', True)} needs a whole dataset that has a manifest, and "
+            f"{shards.path} is not one. `shardmill convert` gives other programs' shards a manifest"
         )
-    if all("blocks" in entry.sidecars for entry in manifest.shards):
+    if all(entry.has_block_sums for entry in manifest.shards):
         return False
     meta_dir = folder_at(first.meta_dir.address())
     refuse_links(meta_dir, [INDEX_DIR])
@@ -39,22 +39,26 @@ def add_block_checksums(shards: ShardSet) -> bool:
     with locked(work, shards.path) as check_lock:
         if read_manifest(meta_dir) != manifest:
             raise ShardmillError(f"{shards.path} was replaced meanwhile. Run the command again")
-        records = [(shard.name, shard.record) for shard in shards.shards if shard.record]
-        entries = [_write_sums(shards.folder, *each, meta_dir) for each in records]
+        entries = [
+            _write_sums(shards.folder, shard.name, shard.record, meta_dir)
+            for shard in shards.shards
+            if shard.record
+        ]
         check_lock()
         meta_dir.write(MANIFEST_FILE, replace(manifest, shards=entries).to_bytes())
-        if not work.stat(JOB_FILE):  # of a job that is to replace this dataset
+        if not work.stat(JOB_FILE):  # or it is the work of a job that will replace this dataset
             work.remove_tree()
     return True
 
 
 def _write_sums(folder: Folder, name: str, record: ShardRecord, meta_dir: Folder) -> ShardEntry:
+    """Write one shard's `blocks` sidecar, and return its entry with that sidecar added."""
     entry, sidecars = record.entry, record.sidecars
     files = [record.shard_file(folder, name)]
     files += [sidecars[kind] for kind in SUMMED_SIDECARS if kind in sidecars]
     with meta_dir.create(entry.sidecar("blocks")) as file:
         writer = ChecksumWriter(file)
         for listed in files:
-            for chunk in listed.work_out_sums():
+            for chunk in listed.compute_sums():
                 writer.write(chunk)
     return replace(entry, sidecars=entry.sidecars | {"blocks": writer.checksum})

@@ -1,7 +1,7 @@
-"""Whole copies of remote shards, brought in while their rows are read from afar.
+"""Copies remote shards to a local folder in the background, while their rows are read remotely.
 
-A cache that is smaller than the data fills once and stays so. Under a shuffle no shard is likelier
-than another, and to replace one with the next would only download for ever.
+A cache that is smaller than the data fills once, and then keeps what it has. Shuffled reads favour
+no shard over another, so replacing one with the next would only download for ever.
 """
 
 import contextlib
@@ -19,25 +19,33 @@ from shardmill.checks import as_bytes, as_local_path
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
 from shardmill.shards.stream import Extent, Stream, in_temporary_file
-from shardmill.storage.caches.cache_folder import CacheFolder, Claimed, DamagedCopy, NoRoom, sums_of
+from shardmill.storage.caches.cache_folder import (
+    CacheFolder,
+    Claimed,
+    DamagedCopy,
+    NoRoom,
+    WrongChecksum,
+    sums_of,
+)
 from shardmill.storage.checksums import size_of_sums
+from shardmill.storage.folder import RemoteFile
 from shardmill.storage.inputs import download
 from shardmill.storage.listed import ListedFile, damaged_error
-from shardmill.storage.remote import RemoteFile
 
-_SECONDS_BETWEEN_LOOKS = 0.5  # at a file that another process is fetching
+_POLL_SECONDS = 0.5  # between looks at a file that another process is fetching
 _READ_BYTES = 8 << 20
 
 
 class ShardCache:
-    """Fills in a thread, from when it is given a stream until it is dropped."""
+    """A cache of remote shards. A thread fills it until this object is garbage-collected."""
 
     def __init__(self, folder: str | os.PathLike[str], size: int | str | None = None) -> None:
         path = as_local_path("cache_dir", folder)
         root = Path(os.path.abspath(os.path.expanduser(path)))
         self._folder = CacheFolder(root, None if size is None else as_bytes("cache_size", size))
         self._wanted: dict[Path, _Original] = {}
-        self._groups, self._reading = set[Path](), contextlib.ExitStack()
+        self._groups: set[Path] = set()
+        self._reading = contextlib.ExitStack()  # protects those groups from eviction
         self._filler: _Filler | None = None
         weakref.finalize(self, self._reading.close)
 
@@ -45,18 +53,22 @@ class ShardCache:
         return ShardCache, (self._folder.root, self._folder.size)
 
     def stream(self, dataset: Stream, stream: Stream) -> Stream:
-        """The same items, from a copy wherever there is one. `dataset` is its split's tokens."""
-        group, extents = self._group(dataset), []
+        """Start copying the files of `stream`, and return it reading from a copy where one exists.
+
+        `dataset` is the tokens of the split that it belongs to, which names the copies' group.
+        """
+        group = self._group(dataset)
+        extents = []
         for extent in stream.extents:
             original = _Original.of(extent)
             path = group / original.key
             self._wanted[path] = original
             extents.append(Extent(_CachedFile(self, original, path), extent.offset, extent.length))
-        self._fill()
+        self._running_filler().want(dict(self._wanted))
         return Stream(extents, stream.dtype)
 
     def index(self, dataset: Stream, key: object, scan: Callable[[], Stream]) -> Stream:
-        """What `scan` gives, which one process works out for all, and for later runs."""
+        """Return the index that `scan` builds. It is built once, for all ranks and later runs."""
         path = self._group(dataset) / _digest(repr(key))
         with self._folder.one_at_a_time(path.parent):
             try:
@@ -66,7 +78,7 @@ class ShardCache:
             found = scan()
             chunks = (starts.data.cast("B") for _, starts in found.chunks())
             with contextlib.suppress(NoRoom, OSError):
-                self._folder.add(path, 8 * len(found), chunks, is_vital=True)
+                self._folder.add(path, 8 * len(found), chunks, has_priority=True)
             return found
 
     def read(self, path: Path, size: int, start: int, stop: int) -> memoryview | None:
@@ -93,17 +105,15 @@ class ShardCache:
             yield np.frombuffer(data, "<i8")
 
     def _running_filler(self) -> "_Filler":
-        """After a fork, this starts another."""
+        """Return this process's filler. A forked child has to start its own."""
         if self._filler is None or self._filler.pid != os.getpid():
             self._filler = _Filler(self._folder)
             weakref.finalize(self, self._filler.stop).atexit = False
             self._filler.want(dict(self._wanted))
         return self._filler
 
-    def _fill(self) -> None:
-        self._running_filler().want(dict(self._wanted))
-
     def _group(self, dataset: Stream) -> Path:
+        """Return the folder of a split's copies, and protect it from eviction."""
         keys = [_Original.of(extent).key for extent in dataset.extents]
         if (group := self._folder.group(_digest("".join(keys)))) not in self._groups:
             self._reading.enter_context(self._folder.reading(group))
@@ -113,7 +123,7 @@ class ShardCache:
 
 @dataclass(frozen=True)
 class _Original:
-    """A remote file, and what a manifest says of it."""
+    """A remote file to copy, with its manifest's checksums if it has any."""
 
     file: RemoteFile
     listed: ListedFile | None
@@ -128,7 +138,7 @@ class _Original:
 
     @property
     def key(self) -> str:
-        """The same for the same bytes if a manifest lists them, and else for the same version."""
+        """The copy's name. It follows the content if a manifest lists it, or else the version."""
         content = self.listed.xxh3 if self.listed else (str(self), self.file.pin().version)
         return _digest(f"{self.file.size} {content}")
 
@@ -138,6 +148,8 @@ class _Original:
 
 @dataclass(frozen=True)
 class _CachedFile:
+    """A file that is read from its copy if there is one, and otherwise from the original."""
+
     cache: ShardCache
     original: _Original
     path: Path
@@ -150,18 +162,18 @@ class _CachedFile:
         return self.original.read(start, stop) if copied is None else bytes(copied)
 
 
-class _Abandoned(Exception):
-    pass
+class _Stopped(Exception):
+    """The filler was stopped in the middle of a download."""
 
 
 class _Filler:
-    """Fetches one file at a time, the smallest first. Each rank takes one that no other has."""
+    """A thread that copies files one at a time, smallest first. It skips another rank's file."""
 
     def __init__(self, folder: CacheFolder) -> None:
         self.pid, self._folder = os.getpid(), folder
-        self.damaged: _Original | None = None
+        self.damaged: _Original | None = None  # a file whose download failed its checksum
         self._wanted: dict[Path, _Original] = {}
-        self._settled: set[Path] = set()
+        self._settled: set[Path] = set()  # the files that are copied, or were given up on
         self._wake, self._is_stopped = threading.Event(), False
         threading.Thread(target=self._work, name="shardmill-cache", daemon=True).start()
 
@@ -180,41 +192,42 @@ class _Filler:
     def _work(self) -> None:
         while not self._is_stopped:
             wanted = self._wanted
-            for _, path in sorted((wanted[p].file.size, p) for p in wanted.keys() - self._settled):
+            by_size = sorted((wanted[p].file.size, p) for p in wanted.keys() - self._settled)
+            for _, path in by_size:
                 if self._is_stopped or self._wanted is not wanted:
                     break
-                self._settled.add(path)  # first, since `fetch_again` may come at any moment
+                self._settled.add(path)  # before the fetch, so as not to undo a `fetch_again`
                 try:
-                    self._bring(path, wanted[path])
-                except (Claimed, _Abandoned):  # its writer may yet be killed
+                    self._fetch(path, wanted[path])
+                except (Claimed, _Stopped):  # try again later: its writer may be killed
                     self._settled.discard(path)
-            self._wake.wait(_SECONDS_BETWEEN_LOOKS if wanted.keys() - self._settled else None)
+            self._wake.wait(_POLL_SECONDS if wanted.keys() - self._settled else None)
             self._wake.clear()
 
-    def _bring(self, path: Path, original: _Original) -> None:
-        root = self._folder.root
+    def _fetch(self, path: Path, original: _Original) -> None:
+        root, listed = self._folder.root, original.listed
         try:
             if not self._folder.has(path):
-                self._folder.add(path, original.file.size, self._checked(original))
+                xxh3 = listed.xxh3 if listed else None
+                self._folder.add(path, original.file.size, self._download(original), xxh3=xxh3)
+        except WrongChecksum:
+            if listed and listed.sidecar and not listed.verify:  # the user turned checks off
+                say_once(f"warning: a shard was not cached. {damaged_error(original)}")
+            else:
+                self.damaged = original
+                self.stop()
         except NoRoom:
-            say_once(f"the cache in {root} is full: the other shards are read from afar")
+            say_once(f"the cache in {root} is full: the other shards are read remotely")
         except OSError as error:
             say_once(f"warning: the cache in {root} cannot be filled ({error.strerror})")
-        except ShardmillError as error:  # if it lasts, the rows' own reads will fail too
+        except ShardmillError as error:  # if the fault lasts, reading the rows will raise it too
             say_once(f"warning: a shard was not cached. {error}")
 
-    def _checked(self, original: _Original) -> Iterator[bytes]:
-        hasher, file = xxhash.xxh3_64(), original.file
-        for chunk in download(file.pin(), 0, file.size):
+    def _download(self, original: _Original) -> Iterator[bytes]:
+        for chunk in download(original.file.pin(), 0, original.file.size):
             if self._is_stopped:
-                raise _Abandoned
-            hasher.update(chunk)
+                raise _Stopped
             yield chunk
-        if (listed := original.listed) and listed.xxh3 != hasher.hexdigest():
-            if listed.sidecar and not listed.verify:  # the user wants its rows as they are
-                raise damaged_error(original)
-            self.damaged, self._is_stopped = original, True
-            raise _Abandoned
 
 
 def _digest(text: str) -> str:

@@ -1,4 +1,4 @@
-"""One split of a dataset, as tokens and as documents."""
+"""`Dataset`, which reads one split as tokens, or as documents by their number."""
 
 import bisect
 import itertools
@@ -15,8 +15,7 @@ import xxhash
 from shardmill.errors import ShardmillError
 from shardmill.shards.cache import ShardCache
 from shardmill.shards.detect.discover import split_by_name
-from shardmill.shards.detect.scan import scan_starts
-from shardmill.shards.documents import DocumentReader
+from shardmill.shards.documents import DocumentReader, scan_starts
 from shardmill.shards.identity import Hints, Identity
 from shardmill.shards.manifest.manifest import UNITS
 from shardmill.shards.shard_set import ShardSet
@@ -58,16 +57,19 @@ class Dataset:
         documents: range | None = None,
         cache: ShardCache | None = None,
     ) -> None:
-        """`span` is a part of the split's tokens. A slice also has its `documents`."""
-        is_its_name = shards.is_unsplit and split == split_by_name(shards.shards[0].name)
-        if split not in shards.splits and not is_its_name:
+        """`span` narrows it to a range of the split's tokens.
+
+        A slice also has `documents`, the numbers of its documents in the split.
+        """
+        is_named_so = shards.is_unsplit and split == split_by_name(shards.shards[0].name)
+        if split not in shards.splits and not is_named_so:
             raise ShardmillError(
                 f"{shards.path} has no {split!r} split. It has: {', '.join(shards.splits)}"
             )
-        self._all, self._identity = shards, identity
-        self._shards = shards if shards.is_unsplit else shards.only(split)
+        self._all_shards, self._identity = shards, identity
+        self._split_shards = shards if shards.is_unsplit else shards.only(split)
         self._documents, self._cache = documents, cache
-        self._span = range(self._shards.edges[-1]) if span is None else span
+        self._span = range(self._split_shards.edges[-1]) if span is None else span
         self.is_remote = is_remote(shards.location)
         self.path: Any = shards.location if self.is_remote else Path(shards.location)
         self.split, self.splits = split, shards.splits
@@ -76,11 +78,18 @@ class Dataset:
         self.delimiter_side = identity.delimiters.side
 
     def __repr__(self) -> str:
-        return f"<Dataset {self._all.path}, {self.split}: {self.num_tokens:,} tokens>"
+        return f"<Dataset {self._all_shards.path}, {self.split}: {self.num_tokens:,} tokens>"
 
     def __reduce__(self) -> tuple:
-        # Without what was cached: a scanned index is a temporary file of this process.
-        parts = self._all, self._identity, self.split, self._span, self._documents, self._cache
+        # Leave out the cached properties: a scanned index is a temporary file of this process.
+        parts = (
+            self._all_shards,
+            self._identity,
+            self.split,
+            self._span,
+            self._documents,
+            self._cache,
+        )
         return Dataset, parts
 
     def __len__(self) -> int:
@@ -93,7 +102,7 @@ class Dataset:
     def __getitem__(self, document: slice) -> "Dataset": ...
 
     def __getitem__(self, document: int | slice) -> "np.ndarray | Dataset":
-        """A document's tokens, with its delimiter."""
+        """Return a document's tokens, with its delimiter, or a slice as a `Dataset`."""
         if isinstance(document, slice):
             return self._slice(document)
         return self.tokens.read(*self._bounds(document))
@@ -104,7 +113,7 @@ class Dataset:
         return itertools.starmap(self.tokens.read, edges)
 
     def text(self, document: int) -> str:
-        """A document's text, without its delimiter."""
+        """Return a document's text, without its delimiter."""
         tokens, delimiters = self[document], self._identity.delimiters
         if len(tokens) and tokens[0] == delimiters.bos_id:
             tokens = tokens[1:]
@@ -113,8 +122,8 @@ class Dataset:
         return self.tokenizer.decode(tokens)
 
     def origin(self, document: int) -> str:
-        """The file and row that a document came from, or else its position in its shard."""
-        shards, position = self._shards, self._span.start + self._bounds(document)[0]
+        """Return the file and row that a document came from, or else its place in its shard."""
+        shards, position = self._split_shards, self._span.start + self._bounds(document)[0]
         if shards.manifest is None:
             return shards.describe(position)
         file, unit, number = shards.recorded_origins(position, position + 1)[-1].tolist()
@@ -122,18 +131,21 @@ class Dataset:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer that decodes the shards. It raises an error if that is not known."""
         return self._identity.tokenizer
 
     @cached_property
     def vocab_size(self) -> int:
-        """Where the vocabulary is unknown, one more than the largest id in any split."""
-        chunks = self._all.tokens.chunks()
-        return self._identity.vocab_size or 1 + max(int(tokens.max()) for _, tokens in chunks)
+        """The vocabulary's size or, if that is unknown, one more than the largest id of all."""
+        if self._identity.vocab_size:
+            return self._identity.vocab_size
+        return 1 + max(int(tokens.max()) for _, tokens in self._all_shards.tokens.chunks())
 
-    # The rest serves the package itself, and may change.
+    # What follows is for shardmill's own use, and may change.
 
     @property
     def vocabulary(self) -> str | None:
+        """The tokenizer's fingerprint, or None if the vocabulary is unknown."""
         return self._identity.fingerprint
 
     @property
@@ -142,61 +154,66 @@ class Dataset:
 
     @property
     def shards(self) -> ShardSet:
-        """Those of all splits."""
-        return self._all
+        """The shards of all the splits."""
+        return self._all_shards
 
     @property
     def address(self) -> str:
-        """What opens all of its splits again. It may hold a password."""
+        """The path or URL that opens all the splits again. It may hold a password."""
         if self._documents is not None:
             raise ShardmillError(
-                f"a slice of {self._all.path} can be read, or given to a Loader. Here give the "
+                f"a slice of {self._all_shards.path} can be read, or given to a Loader. Here give the "
                 "whole dataset, or write a part of it with `shardmill curate --max-tokens`"
             )
-        return self._all.address
+        return self._all_shards.address
 
     @property
     def hints(self) -> Hints:
-        """What was said of the shards when they were opened."""
-        return replace(self._identity.hints, dtype=self.dtype_hint)
-
-    @property
-    def dtype_hint(self) -> str | None:
-        """The `dtype` that opens the same shards again."""
-        return self._all.dtype.name if self._all.dtype.str in ("<u2", "<u4") else None
+        """The hints that, with `address`, open the same shards in the same way."""
+        dtype = self._all_shards.dtype
+        can_be_given = dtype.str in ("<u2", "<u4")
+        return replace(self._identity.hints, dtype=dtype.name if can_be_given else None)
 
     @cached_property
     def tokens(self) -> Stream:
-        return self._cached(self._shards.tokens.section(self._span.start, self._span.stop))
+        """All the tokens, end to end."""
+        return self._through_cache(
+            self._split_shards.tokens.section(self._span.start, self._span.stop)
+        )
 
     @cached_property
     def mask(self) -> Stream | None:
-        mask, span = self._shards.mask, self._span
-        return None if mask is None else self._cached(mask.section(span.start, span.stop))
+        """The loss mask, if there is one: a byte for each token, which is 0 if not trained on."""
+        mask, span = self._split_shards.mask, self._span
+        return None if mask is None else self._through_cache(mask.section(span.start, span.stop))
 
     @cached_property
     def starts(self) -> Stream:
-        """Where each document begins."""
-        span, documents, recorded = self._span, self._documents, self._shards.recorded_starts
+        """The offset in `tokens` at which each document begins."""
+        span, documents = self._span, self._documents
+        recorded = self._split_shards.recorded_starts
         if documents is not None:
             return self._within_span(self._whole.starts.section(documents.start, documents.stop))
         if recorded is not None:
             first = _count_before(recorded, span.start) if span.start else 0
-            is_to_the_end = span.stop == self._shards.edges[-1]
+            is_to_the_end = span.stop == self._split_shards.edges[-1]
             stop = len(recorded) if is_to_the_end else _count_before(recorded, span.stop)
-            return self._within_span(self._cached(recorded.section(first, stop)))
+            return self._within_span(self._through_cache(recorded.section(first, stop)))
         if self._cache:
             key = self.fingerprint, self._identity.delimiters
-            return self._cache.index(self._shards.tokens, key, self._scan)
+            return self._cache.index(self._split_shards.tokens, key, self._scan)
         return self._scan()
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the checksums, or where no manifest has them, of three samples of each shard."""
-        hasher = xxhash.xxh3_128(repr((self._span.start, self._span.stop)).encode())
-        shards = self._shards
+        """A hash that identifies these tokens, wherever they lie.
 
-        def mark(number: int) -> bytes:
+        It covers each shard's checksum or, if no manifest has that, three samples of its tokens.
+        """
+        hasher = xxhash.xxh3_128(repr((self._span.start, self._span.stop)).encode())
+        shards = self._split_shards
+
+        def evidence(number: int) -> bytes:
             shard, edge = shards.shards[number], shards.edges[number]
             if shard.record:
                 entry = shard.record.entry
@@ -205,32 +222,35 @@ class Dataset:
             starts = [edge + (shard.tokens - length) * n // 2 for n in range(3)]
             return b"".join(shards.tokens.read(start, start + length).data for start in starts)
 
-        for part in shards.folder.each(mark, range(len(shards.shards))):
+        for part in shards.folder.each(evidence, range(len(shards.shards))):
             hasher.update(part)
         return hasher.hexdigest()
 
     def section(self, start: int, stop: int) -> "Dataset":
+        """Return the tokens from `start` up to `stop` as a dataset of their own."""
         span = self._span[start:stop]
-        return Dataset(self._all, self._identity, self.split, span, cache=self._cache)
+        return Dataset(self._all_shards, self._identity, self.split, span, cache=self._cache)
 
     def other_split(self, split: str) -> "Dataset":
-        return Dataset(self._all, self._identity, split)
+        return Dataset(self._all_shards, self._identity, split)
 
     def cached_in(self, cache: ShardCache | None) -> "Dataset":
-        """The same, with remote shards copied to a disk as they are read."""
+        """Return the same dataset, with remote shards copied to `cache` as they are read."""
         if cache is None or not self.is_remote:
             return self
-        return Dataset(self._all, self._identity, self.split, self._span, self._documents, cache)
+        return Dataset(
+            self._all_shards, self._identity, self.split, self._span, self._documents, cache
+        )
 
-    def _cached(self, stream: Stream) -> Stream:
+    def _through_cache(self, stream: Stream) -> Stream:
         if self._cache is None or not stream.is_remote:
             return stream
-        return self._cache.stream(self._shards.tokens, stream)
+        return self._cache.stream(self._split_shards.tokens, stream)
 
     @cached_property
     def _whole(self) -> "Dataset":
-        """The split that this is a slice of."""
-        return Dataset(self._all, self._identity, self.split, cache=self._cache)
+        """The whole split that this is a slice of."""
+        return Dataset(self._all_shards, self._identity, self.split, cache=self._cache)
 
     def _slice(self, wanted: slice) -> "Dataset":
         if wanted.step not in (None, 1):
@@ -239,25 +259,28 @@ class Dataset:
                 "take them one by one, as in [data[n] for n in range(0, len(data), 2)]"
             )
         whole = self if self._documents is None else self._whole
-        documents = (range(len(whole)) if self._documents is None else self._documents)[wanted]
-        documents, span = documents or range(0), range(0)
+        own_documents = range(len(whole)) if self._documents is None else self._documents
+        documents = own_documents[wanted]
         if documents:
             span = range(whole._bounds(documents[0])[0], whole._bounds(documents[-1])[1])
-        part = Dataset(self._all, self._identity, self.split, span, documents, self._cache)
-        part._whole = whole  # which has its index by now
+        else:
+            documents = span = range(0)
+        part = Dataset(self._all_shards, self._identity, self.split, span, documents, self._cache)
+        part._whole = whole  # so that the index is not built again
         return part
 
     def _within_span(self, starts: Stream) -> Stream:
-        """From positions in the split to positions in this part of it."""
+        """Turn positions in the split into offsets in this part of it."""
         if not (offset := self._span.start):
             return starts
         return in_temporary_file((chunk - offset for _, chunk in starts.chunks()), "<i8")
 
     def _scan(self) -> Stream:
-        reader = DocumentReader(self._shards, self._identity.delimiters)
+        reader = DocumentReader(self._split_shards, self._identity.delimiters)
         return scan_starts(reader, self._span, self.split)
 
     def _bounds(self, document: int) -> tuple[int, int]:
+        """Return where a document starts and stops in `tokens`."""
         count, number = len(self), operator.index(document)
         if not -count <= number < count:
             raise IndexError(f"there is no document {number}: {self.split} has {count:,}")
@@ -267,4 +290,5 @@ class Dataset:
 
 
 def _count_before(starts: Stream, position: int) -> int:
+    """Return how many documents begin before `position`, by binary search."""
     return bisect.bisect_left(range(len(starts)), position, key=lambda n: starts.read(n, n + 1)[0])

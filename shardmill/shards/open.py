@@ -119,7 +119,8 @@ def open_dataset(
         split: `"train"` or `"val"`.
         tokenizer: Anything that `load_tokenizer` takes, for shards that do not name theirs.
         dtype: `"uint16"` or `"uint32"`, for shards with no header.
-        delimiter: The name or id of the token between documents, or `"none"`, if it is unusual.
+        delimiter: The name or id of the token between documents, or `"none"`, for shards that do
+            not use their tokenizer's usual one.
         verify: Every read is checked against the manifest, except in a remote dataset of over
             32 MB that has no block checksums. `True` checks that too, and so downloads each shard
             when it is first used. `False` checks nothing.
@@ -148,7 +149,7 @@ def without_large_downloads(shards: ShardSet) -> ShardSet:
     To check one row of it, a reader would have to download that row's whole shard.
     """
     entries = (shard.record.entry for shard in shards.shards if shard.record)
-    size = sum(entry.bytes for entry in entries if "blocks" not in entry.sidecars)
+    size = sum(entry.bytes for entry in entries if not entry.has_block_sums)
     if not is_remote(shards.location) or size <= _BYTES_DOWNLOADED_TO_CHECK:
         return shards
     say_once(

@@ -1,4 +1,4 @@
-"""Shards laid end to end, as one stream with one index."""
+"""`ShardSet`, which reads a dataset's shards as one stream of tokens with one index."""
 
 import bisect
 import itertools
@@ -17,7 +17,8 @@ from shardmill.shards.stream import Extent, Stream
 from shardmill.storage.files import InputFile, changed_error
 from shardmill.storage.folder import Folder, is_remote, shown
 
-_STARTS_IN_ONE_READ, _INDEX_READS_KEPT = 1 << 14, 32
+_STARTS_IN_ONE_READ = 1 << 14
+_INDEX_READS_KEPT = 32
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,12 @@ class ShardSet:
     location: str  # the folder, a single file, or a pattern
     folder: Folder
     shards: Sequence[Shard]  # val, then train
-    gap: str | None = None  # a shard that the numbering of the others shows to be missing
+    gap: str | None = None  # the name of a shard that is missing from a numbered series
     is_pattern: bool = False
 
     @property
     def path(self) -> str:
+        """The location as messages show it."""
         return shown(self.location)
 
     @property
@@ -40,12 +42,12 @@ class ShardSet:
 
     @property
     def is_unsplit(self) -> bool:
-        """Whether it opens as train, whatever its name says."""
+        """Whether this is one file or one split's pattern, and so always opens as train."""
         return self.is_single_file or (self.is_pattern and self.splits == ("train",))
 
     @property
     def address(self) -> str:
-        """What opens the same shards again. Unlike `location`, it may hold a password."""
+        """The path or URL that opens the same shards. Unlike `location`, it may hold a password."""
         is_folder = self.location == self.folder.location
         return self.folder.address("" if is_folder else os.path.basename(self.location))
 
@@ -74,7 +76,7 @@ class ShardSet:
 
     @cached_property
     def edges(self) -> list[int]:
-        """Where each shard begins in the stream, and where the last one ends."""
+        """The position at which each shard begins, and at which the last one ends."""
         return [0, *itertools.accumulate(shard.tokens for shard in self.shards)]
 
     @cached_property
@@ -93,7 +95,7 @@ class ShardSet:
 
     @cached_property
     def mask(self) -> Stream | None:
-        """A byte for each token: 0 if it is not trained on."""
+        """The loss mask, if there is one: a byte for each token, which is 0 if not trained on."""
         if not self.has_mask:
             return None
         if self.shards[0].mask_file:
@@ -108,14 +110,17 @@ class ShardSet:
 
     @cached_property
     def recorded_starts(self) -> Stream | None:
-        """Where documents begin, as our sidecars have it. They count from the start of a split."""
+        """Each document's position in its split, straight from our sidecars.
+
+        None unless these shards are one split of a manifest, from its start and with no gap.
+        """
         records = [shard.record for shard in self.shards if shard.record]
         if not self.manifest or [r.first_token for r in records] != self.edges[:-1]:
             return None
         return Stream([r.sidecar_extent("starts", r.documents) for r in records], "<i8")
 
     def read_mask(self, start: int, stop: int) -> np.ndarray:
-        """A range of `mask`, for which another program's labels need not all be worked out."""
+        """Return a range of `mask`, without converting all of another program's labels first."""
         if self.shards[0].mask_file:
             mask = masks.read_mask(self.folder, self.shards, self.tokens, start, stop)
             self.check_unchanged(start, stop)
@@ -124,33 +129,38 @@ class ShardSet:
         return self.mask.read(start, stop)
 
     def check_unchanged(self, start: int, stop: int) -> None:
-        """Refuse tokens that were just read, if their files were written to since they were found.
+        """Refuse tokens that were just read, if their files have changed since they were opened.
 
-        This is for local shards with no manifest, which have no checksums to hold a read against.
+        This is for local shards with no manifest, which have no checksums to compare a read with.
         """
-        if is_remote(self.location):  # each reply says which version it is of
+        if is_remote(self.location):  # the store checks the version in every reply
             return
         first, last = bisect.bisect_right(self.edges, start), bisect.bisect_left(self.edges, stop)
         for shard in self.shards[first - 1 : last]:
-            files = {} if shard.record else {shard.name: shard.stat, **shard.side_files}
-            for name, stat in files.items():
+            if shard.record:
+                continue
+            for name, stat in {shard.name: shard.stat, **shard.side_files}.items():
                 if self.folder.stat(name) != stat:
-                    raise changed_error(InputFile(shown(self.folder.path(name)), *stat))
+                    path = shown(self.folder.path(name))
+                    raise changed_error(InputFile(path, stat.size, stat.version))
 
     def unchecked(self) -> "ShardSet":
         """Return the same shards, to be read without checksums."""
         shards = []
         for shard in self.shards:
-            record = shard.record and replace(shard.record, verify=False)
-            shards.append(replace(shard, record=record, index=record or shard.index))
+            if shard.record:
+                record = replace(shard.record, verify=False)
+                shard = replace(shard, record=record, index=record)
+            shards.append(shard)
         return replace(self, shards=shards)
 
     def lies_at(self, location: str) -> bool:
+        """Whether `location` is where these shards are, under any spelling or link."""
         exist = os.path.exists(location) and os.path.exists(self.location)
         return location == self.location or (exist and os.path.samefile(location, self.location))
 
     def paths(self) -> list[str]:
-        """Every file that reading these shards may need."""
+        """Return every file that reading these shards may need."""
         paths: list[str] = []
         for shard in self.shards:
             if record := shard.record:
@@ -161,24 +171,26 @@ class ShardSet:
         return paths
 
     def only(self, split: str) -> "ShardSet":
+        """Return the shards of one split."""
         return replace(self, shards=[shard for shard in self.shards if shard.split == split])
 
     def locate(self, position: int) -> tuple[Shard, int]:
-        """The shard that holds a token of the stream, and the token's offset in it."""
+        """Return the shard that holds the token at `position`, and the token's offset in it."""
         number = min(bisect.bisect_right(self.edges, position), len(self.shards)) - 1
         return self.shards[number], position - self.edges[number]
 
     def describe(self, position: int) -> str:
+        """Name the shard and the token at `position`, for a message."""
         shard, offset = self.locate(position)
         return f"{shown(self.folder.path(shard.name))}, token {offset + 1:,}"
 
     def indexed_starts(self, start: int, stop: int) -> np.ndarray:
-        """Where the documents begin that begin from `start` up to `stop`."""
+        """Return the positions from `start` up to `stop` at which the index has a document."""
         found = [starts + self.edges[number] for number, _, starts in self._indexed(start, stop)]
         return np.concatenate([np.zeros(0, np.int64), *found])
 
     def recorded_origins(self, start: int, stop: int) -> np.ndarray:
-        """Where those same documents came from. It needs `manifest`."""
+        """Return the origin of each document that begins in a range. It needs a manifest."""
         found = [np.zeros(0, ORIGIN)]
         for number, first, starts in self._indexed(start, stop):
             record = self.shards[number].record
@@ -193,22 +205,24 @@ class ShardSet:
         return np.concatenate(found)
 
     def origins_at(self, edges: np.ndarray) -> np.ndarray:
-        """Of consecutive documents, given where each begins and the last ends.
+        """Return the origins of consecutive documents, given the `edges` between them.
 
         Without a manifest, a document's origin is its place in its shard.
         """
         origins = np.zeros(len(edges) - 1, ORIGIN)
         if self.manifest:
             recorded = self.recorded_origins(int(edges[0]), int(edges[-1]))
-            origins[len(origins) - len(recorded) :] = recorded  # a fragment at the head has none
+            origins[len(origins) - len(recorded) :] = recorded  # a leading fragment has none
             return origins
         firsts = np.array(self.edges[:-1])
-        origins["file"] = files = firsts.searchsorted(edges[:-1], "right") - 1
-        origins["unit"], origins["number"] = UNITS.index("token"), edges[:-1] - firsts[files] + 1
+        files = firsts.searchsorted(edges[:-1], "right") - 1
+        origins["file"] = files
+        origins["unit"] = UNITS.index("token")
+        origins["number"] = edges[:-1] - firsts[files] + 1
         return origins
 
     def origin_paths(self) -> list[str]:
-        """The files that those origins name."""
+        """Return the files that an origin's `file` number refers to."""
         if self.manifest:
             return self.manifest.origin_paths()
         return [self.folder.path(shard.name) for shard in self.shards]
@@ -218,7 +232,10 @@ class ShardSet:
         return len(self.origin_paths())
 
     def _indexed(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
-        """For each shard in a range: its number, a document's number in it, and starts from it."""
+        """Look up the documents that begin in a range, shard by shard.
+
+        Yields the shard's number, the number in it of the first such document, and their offsets.
+        """
         last = min(bisect.bisect_left(self.edges, stop), len(self.shards))
         for number in range(bisect.bisect_right(self.edges, start) - 1, last):
             shard, edge = self.shards[number], self.edges[number]
@@ -237,7 +254,8 @@ class ShardSet:
 
     def _read_index(self, number: int, first: int, stop: int) -> np.ndarray:
         """Read from a shard's index. Short reads are kept, since nearby searches repeat them."""
-        index, kept, key = self.shards[number].index, self._index_reads, (number, first, stop)
+        index, kept = self.shards[number].index, self._index_reads
+        key = (number, first, stop)
         assert index is not None
         if (starts := kept.get(key)) is None:
             starts = index.read(first, stop)
@@ -255,7 +273,7 @@ class ShardSet:
 def _narrow_down(
     read: Callable[[int, int], np.ndarray], documents: int, position: int
 ) -> tuple[int, int]:
-    """A short range of documents, within which the starts reach `position`."""
+    """Bisect an index down to a short range of documents, in which it reaches `position`."""
     low, high = 0, documents
     while high - low > _STARTS_IN_ONE_READ:
         middle = (low + high) // 2
@@ -267,7 +285,7 @@ def _narrow_down(
 
 
 def recorded_files(folder: Folder, shard: Shard) -> list[tuple[Folder, str, str]]:
-    """A shard and the files that go with it, with their checksums, if a manifest has them."""
+    """Return (folder, name, checksum) for a shard and each file that its manifest adds to it."""
     if shard.record is None:
         return []
     entry, meta_dir = shard.record.entry, shard.record.meta_dir

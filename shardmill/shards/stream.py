@@ -1,4 +1,4 @@
-"""Ranges of many files, read as one array."""
+"""`Stream`, which reads ranges of many local or remote files as one array."""
 
 import bisect
 import functools
@@ -19,11 +19,11 @@ from shardmill.storage.checksums import Ranges
 from shardmill.storage.listed import ListedFile
 from shardmill.storage.threads import map_in_threads
 
-_RANGES_AT_ONCE = 1024  # which bounds the memory for the whole blocks around them
+_RANGES_AT_ONCE = 1024  # limits memory, since each range is read as whole checksum blocks
 
 
 class RangeFile(Protocol):
-    """A file that is not on a disk. `str` gives its address."""
+    """A file that is not read by its path, such as a remote one. `str` gives its location."""
 
     def read(self, start: int, stop: int) -> bytes: ...
 
@@ -38,9 +38,9 @@ class Extent(NamedTuple):
 
 
 class Stream:
-    """Extents laid end to end. Threads may share one.
+    """Extents laid end to end, as one array of `dtype`. Threads may share a stream.
 
-    It reads by position. The loader maps the same files, through `loader/fetch/mapped.py`.
+    It reads with system calls. For speed, the loader memory-maps the same extents instead.
     """
 
     def __init__(self, extents: Sequence[Extent], dtype: DTypeLike) -> None:
@@ -57,17 +57,17 @@ class Stream:
         return Stream, (self.extents, self.dtype)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """A copy of the items from `start` up to `stop`."""
+        """Return a copy of the items from `start` up to `stop`."""
         parts = []
         for number, offset, count in self._overlaps(start, stop):
             (data,) = self._read_ranges(number, [(offset, offset + count * self.dtype.itemsize)])
             parts.append(np.frombuffer(data, self.dtype))
         if len(parts) == 1 and parts[0].flags.writeable and parts[0].flags.aligned:
-            return parts[0]  # in a buffer that was made for it
+            return parts[0]  # its buffer is new, so it needs no second copy
         return np.concatenate([np.zeros(0, self.dtype), *parts], dtype=self.dtype)
 
     def gather(self, starts: ArrayLike, lengths: ArrayLike) -> np.ndarray:
-        """Many short ranges of items, end to end in one array."""
+        """Return many short ranges of items, end to end in one array."""
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
         ranges = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         if self.is_remote:
@@ -82,13 +82,13 @@ class Stream:
         return np.frombuffer(joined, self.dtype)
 
     def chunks(self, size: int = 1 << 22) -> Iterator[tuple[int, np.ndarray]]:
-        """Every (position, items) in order. No chunk spans two extents."""
+        """Yield (position, items) for the whole stream, in order. No chunk spans two extents."""
         for start, stop in itertools.pairwise(self._starts):
             for position in range(start, stop, size):
                 yield position, self.read(position, min(position + size, stop))
 
     def section(self, start: int, stop: int) -> "Stream":
-        """The items from `start` up to `stop`, as a stream of their own."""
+        """Return the items from `start` up to `stop` as a stream of their own."""
         extents = [
             self.extents[number]._replace(offset=offset, length=length)
             for number, offset, length in self._overlaps(start, stop)
@@ -96,7 +96,7 @@ class Stream:
         return Stream(extents, self.dtype)
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """(number, byte offset in its file, length) of each extent that the range touches."""
+        """Yield (extent's number, byte offset in its file, items) for each part of a range."""
         if not 0 <= start <= stop <= self._starts[-1]:
             raise IndexError(f"{start}:{stop} is outside a stream of {len(self)} items")
         number = bisect.bisect_right(self._starts, start) - 1
@@ -107,15 +107,15 @@ class Stream:
             start, number = end, number + 1
 
     def _read_ranges(self, number: int, ranges: Ranges) -> Sequence[bytes | memoryview]:
-        """Return ranges of bytes of an extent's file."""
+        """Return ranges of bytes of an extent's file, checked if a manifest lists it."""
         read = functools.partial(self._read, number)
         if not (listed := self.extents[number].listed):
             return list(itertools.starmap(read, ranges))
-        if self.is_remote or not listed.sidecar:  # sums in the cache may be written anew
+        # Only a local sidecar is kept open. Sums in the cache may be replaced at any time.
+        if self.is_remote or not listed.sidecar:
             return listed.read_ranges(ranges, read)
-        return listed.read_ranges(
-            ranges, read, functools.partial(self._files.read, listed.sums_path)
-        )
+        read_sums = functools.partial(self._files.read, listed.sums_path)
+        return listed.read_ranges(ranges, read, read_sums)
 
     def _read(self, number: int, start: int, stop: int) -> bytes | memoryview:
         path = self.extents[number].path
@@ -130,7 +130,10 @@ class Stream:
 
 
 def in_temporary_file(chunks: Iterable[np.ndarray], dtype: str) -> Stream:
-    """A stream that is worked out: the data's folder may be read-only, and memory stays flat."""
+    """Write computed items to a temporary file, and return them as a stream that owns the file.
+
+    This keeps memory flat, and works when the dataset's own folder is read-only.
+    """
     descriptor, name = tempfile.mkstemp(prefix="shardmill-")
     try:
         with open(descriptor, "wb") as file:

@@ -15,7 +15,7 @@ from shardmill.shards.manifest import manifest
 from shardmill.shards.manifest.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
 from shardmill.shards.manifest.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
-from shardmill.storage.checksums import ChecksumWriter, Summer
+from shardmill.storage.checksums import BlockHasher, ChecksumWriter
 from shardmill.storage.folder import Folder, folder_at, parent_and_name, shown
 from shardmill.tokenizer import Tokenizer
 
@@ -35,29 +35,53 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Writer:
-    """Names and writes the files of one dataset, in one of the `FORMATS`."""
+    """Names and writes the files of one dataset, in one of the `FORMATS`.
 
-    folder: Folder  # of the shards
-    meta_dir: Folder  # of the manifest and sidecars: the same, unless the dataset is a single file
-    name: str  # what the shards' names begin with, or the single file's name
+    Attributes:
+        folder: Where the shards go.
+        meta_dir: Where the manifest and the sidecars go. It is `folder`, unless the dataset is a
+            single file.
+        name: What the shards' names begin with, or the single file's name.
+        reports: The reports that this job may write. Other files of such names are the user's.
+        drafts: Where files lie until they are complete. By default, beside their final place.
+        final: For a `staged` writer, the writer whose place its files will be moved to.
+    """
+
+    folder: Folder
+    meta_dir: Folder
+    name: str
     vocabulary: Vocabulary
     format: str = "llmc"
     has_mask: bool = False
-    reports: tuple[str, ...] = (REPORT,)  # that it may write. Any other such file is the user's
-    drafts: Folder | None = None  # where files lie until they are complete; else beside their name
-    final: "Writer | None" = None  # if this one is `staged`: where its files will be moved
+    reports: tuple[str, ...] = (REPORT,)
+    drafts: Folder | None = None
+    final: "Writer | None" = None
 
     @classmethod
-    def to_folder(cls, location: str, name: str, *more: Any, **named: Any) -> "Writer":
-        return cls(folder_at(location), folder_at(location), name, *more, **named)
+    def to_folder(
+        cls,
+        location: str,
+        name: str,
+        vocabulary: Vocabulary,
+        format: str = "llmc",
+        has_mask: bool = False,
+        reports: tuple[str, ...] = (REPORT,),
+    ) -> "Writer":
+        """Return a writer of a folder of shards, whose names begin with `name`."""
+        folder = folder_at(location)
+        return cls(folder, folder, name, vocabulary, format, has_mask, reports)
 
     @classmethod
-    def to_file(cls, location: str, *more: Any, **named: Any) -> "Writer":
+    def to_file(
+        cls, location: str, vocabulary: Vocabulary, format: str = "llmc", has_mask: bool = False
+    ) -> "Writer":
+        """Return a writer of one shard, whose manifest goes in a folder beside it."""
         folder, name = parent_and_name(location)
-        return cls(folder, folder / f"{name}{manifest.META_DIR_SUFFIX}", name, *more, **named)
+        meta_dir = folder / f"{name}{manifest.META_DIR_SUFFIX}"
+        return cls(folder, meta_dir, name, vocabulary, format, has_mask)
 
     def staged(self) -> "Writer":
-        """Return a writer of the same files in the work folder, which leaves an old dataset be."""
+        """Return a writer of the same files into the work folder, to keep an old dataset whole."""
         folder = self.work / manifest.STAGE_DIR
         own_meta_dir = folder / f"{self.name}{manifest.META_DIR_SUFFIX}"
         meta_dir = own_meta_dir if self.is_single_file else folder
@@ -69,6 +93,7 @@ class Writer:
 
     @property
     def path(self) -> str:
+        """The dataset's final location, as messages show it."""
         if self.final:
             return self.final.path
         return shown(self.folder.path(self.name) if self.is_single_file else self.folder.location)
@@ -80,6 +105,7 @@ class Writer:
 
     @property
     def work(self) -> Folder:
+        """The folder in which an unfinished job keeps its state."""
         return (self.final or self).meta_dir / manifest.WORK_DIR
 
     @property
@@ -93,12 +119,12 @@ class Writer:
 
     @property
     def largest_shard(self) -> int:
-        """In tokens."""
+        """The most tokens that the format allows in one shard."""
         return FORMATS[self.format].max_bytes // self.vocabulary.dtype.itemsize
 
     @property
     def file_pattern(self) -> str:
-        """Matches every shard that this may write, and its companions. job.json stores it."""
+        """A regex for the name of any shard or companion that this writes. job.json stores it."""
         format = FORMATS[self.format]
         if self.is_single_file:
             stem = format.stem(self.name)
@@ -117,7 +143,7 @@ class Writer:
         return f"{self.name}_{split}_{_FIRST_NUMBER[split] + number:06}{suffix}"
 
     def existing_files(self, pattern: str) -> set[str]:
-        """The locations that exist, of all that a dataset whose shards match `pattern` may have."""
+        """Return the existing files that belong to a dataset whose shards match `pattern`."""
         names = [manifest.MANIFEST_FILE, *self.reports]
         names += [f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES]
         fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
@@ -125,7 +151,7 @@ class Writer:
         return fixed | sidecars | matching_files(self.folder, pattern)
 
     def whole_shards(self) -> Callable[[ShardEntry], bool]:
-        """A test of whether all of a shard's files are there now, at their sizes."""
+        """List the output once, and return a test of whether a shard's files are all complete."""
         files, sidecars = self.folder.listing()[0], (self.meta_dir / INDEX_DIR).listing()[0]
 
         def is_whole(shard: ShardEntry) -> bool:
@@ -138,7 +164,8 @@ class Writer:
         return is_whole
 
     def check_shard_size(self, tokens: int, advice: str) -> None:
-        if tokens > (most := self.largest_shard):
+        most = self.largest_shard
+        if tokens > most:
             raise ShardmillError(
                 f"an llm.c shard stays under 2 GiB, which is {most:,} of these tokens: {advice}"
             )
@@ -146,22 +173,28 @@ class Writer:
     def write_shard(
         self, split: str, number: int, first_token: int, tokens: int, chunks: Iterable[Chunk]
     ) -> ShardEntry:
-        """`first_token` is the shard's position in its split."""
+        """Write a shard with its sidecars and companions, and return its entry for the manifest.
+
+        `chunks` hold `tokens` tokens in all, and `first_token` is their position in the split.
+        """
         name, format = self.file_name(split, number), FORMATS[self.format]
-        position, documents, own_starts = 0, 0, []
         kinds = [kind for kind in SUMMED_SIDECARS if kind != "mask" or self.has_mask]
-        summers = {kind: Summer() for kind in ["shard", *kinds]}
+        hashers = {kind: BlockHasher() for kind in ["shard", *kinds]}
+        position = documents = 0
+        own_starts = []  # for the format's own index, if it has one
         with ExitStack() as stack:
-            # The shard is opened first so that it is named last.
+            # Files get their names in reverse order, so a shard appears only after its sidecars.
             shard_file = stack.enter_context(self.folder.create(name, self.drafts))
-            shard, sidecars = ChecksumWriter(shard_file, summers["shard"]), {}
+            shard = ChecksumWriter(shard_file, hashers["shard"])
+            sidecars = {}
             for kind in kinds:
                 file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.drafts)
-                sidecars[kind] = ChecksumWriter(stack.enter_context(file), summers[kind])
-            own_mask: dict[str, ChecksumWriter] = {}  # the format's own file, if it has one
+                sidecars[kind] = ChecksumWriter(stack.enter_context(file), hashers[kind])
+            own_mask: dict[str, ChecksumWriter] = {}  # the format's own mask file, if it has one
             if self.has_mask and format.mask_suffix:
                 file = self.folder.create(name + format.mask_suffix, self.drafts)
                 own_mask[name + format.mask_suffix] = ChecksumWriter(stack.enter_context(file))
+
             shard.write(format.header(tokens, self.vocabulary))
             for chunk in chunks:
                 shard.write(chunk.tokens)
@@ -173,43 +206,58 @@ class Writer:
                         mask_file.write(chunk.mask)
                 if self.keeps_documents_whole:
                     own_starts.append(chunk.starts + position)
-                position, documents = position + len(chunk.tokens), documents + len(chunk.starts)
+                position += len(chunk.tokens)
+                documents += len(chunk.starts)
             assert position == tokens
+
             companions = self._write_companions(name, own_starts, tokens) if own_starts else {}
-            sums = (chunk for summer in summers.values() for chunk in summer.sums())
+            sums = (piece for hasher in hashers.values() for piece in hasher.sums())
             blocks = self._write(self.meta_dir, manifest.sidecar_name(name, "blocks"), sums)
-        companions |= {other: file.checksum for other, file in own_mask.items()}
-        checksums = {kind: file.checksum for kind, file in sidecars.items()} | {"blocks": blocks}
         return ShardEntry(
-            name, split, tokens, documents, shard.size, shard.checksum, checksums, companions
+            file=name,
+            split=split,
+            tokens=tokens,
+            documents=documents,
+            bytes=shard.size,
+            xxh3=shard.checksum,
+            sidecars={kind: file.checksum for kind, file in sidecars.items()} | {"blocks": blocks},
+            companions=companions | {other: file.checksum for other, file in own_mask.items()},
         )
 
     def finish(self, files: Mapping[str, Iterable[bytes]], **fields: Any) -> manifest.Manifest:
-        """Write `files`, such as the tokenizer's, and last the manifest with `fields`."""
-        sums = {name: self._write(self.meta_dir, name, data) for name, data in files.items()}
-        about = vars(self.vocabulary)
+        """Write the tokenizer's files and the reports, and then the manifest, which marks the end.
+
+        `files` has each file's pieces by its name, and `fields` the manifest's other fields.
+        """
+        checksums = {name: self._write(self.meta_dir, name, data) for name, data in files.items()}
         written = manifest.Manifest(
             name=self.name,
             shard_format=self.format,
             dtype=self.vocabulary.dtype.name,
-            tokenizer={key: about[key] for key in ("name", "fingerprint", "vocab_size")},
+            tokenizer=manifest.TokenizerEntry(
+                name=self.vocabulary.name,
+                fingerprint=self.vocabulary.fingerprint,
+                vocab_size=self.vocabulary.vocab_size,
+            ),
             delimiter=self.vocabulary.delimiter,
             delimiter_side=self.delimiter_side,
-            files=sums,
+            files=checksums,
             **fields,
         )
         self._write(self.meta_dir, manifest.MANIFEST_FILE, [written.to_bytes()])
         return written
 
     def _write_companions(self, name: str, starts: list[np.ndarray], tokens: int) -> dict[str, str]:
+        """Write the format's own files beside a shard, and return their checksums by name."""
         # These formats cannot mark a fragment, so one counts as a document.
-        format, edges = FORMATS[self.format], np.union1d(np.concatenate(starts), [0])
+        edges = np.union1d(np.concatenate(starts), [0])
+        format = FORMATS[self.format]
         contents = format.companions(np.append(edges, tokens), self.vocabulary)
         files = zip(format.companion_names(name), contents, strict=True)
         return {other: self._write(self.folder, other, [data]) for other, data in files}
 
     def _write(self, folder: Folder, name: str, pieces: Iterable[bytes]) -> str:
-        """Returns the file's checksum."""
+        """Write a file, and return its checksum."""
         with folder.create(name, self.drafts) as file:
             summed = ChecksumWriter(file)
             for piece in pieces:
@@ -223,16 +271,6 @@ def tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, list[bytes]]:
     return {f"{TOKENIZER_DIR}/{name}": [data] for name, data in saved.items()}
 
 
-def refuse_unfinished(meta_dir: Folder) -> None:
-    work = meta_dir / manifest.WORK_DIR
-    is_writing_here = work.stat(manifest.JOB_FILE) and not work.stat(manifest.REPLACING)
-    if is_writing_here and not meta_dir.stat(manifest.MANIFEST_FILE):
-        path = shown(meta_dir.location)
-        raise ShardmillError(
-            f"{path.removesuffix(manifest.META_DIR_SUFFIX)} is unfinished: its job is running, or "
-            f"was stopped. Run the same job again to finish it, or delete {path} to give it up"
-        )
-
-
 def matching_files(folder: Folder, pattern: str) -> set[str]:
+    """Return the locations of the files in `folder` whose names match a regex."""
     return {folder.path(name) for name in folder.listing()[0] if re.fullmatch(pattern, name)}

@@ -1,4 +1,4 @@
-"""Files and folders that appear complete or not at all."""
+"""Writes files and folders so that they appear complete or not at all, even after a crash."""
 
 import io
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 DRAFT_SUFFIX = ".draft"
-_LARGE = 16 << 20
+_WRITE_BEHIND_BYTES = 16 << 20
 
 
 @contextmanager
 def atomic_file(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
-    """Write under a hidden name, in `drafts` or beside `path`, and rename once it is on disk."""
-    draft = (drafts or path.parent) / f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}"
+    """Write a draft in `drafts` or beside `path`, and rename it to `path` once it is on disk."""
+    draft = (drafts or path.parent) / _draft_name(path)
     try:
         with draft.open("wb") as file:
             yield file
@@ -35,13 +35,17 @@ def atomic_file(path: Path, drafts: Path | None = None) -> Iterator[BinaryIO]:
 def atomic_folder(
     path: Path, draft: Path | None = None, last: str | None = None, keep: bool = False
 ) -> Iterator[Path]:
-    """Give a folder to fill with files, which replaces `path` once they are all on disk.
+    """Yield an empty folder to fill with files, which replaces `path` once they are all on disk.
 
-    A writer that holds a lock names its `draft`, so that what a kill left there is cleared.
-    With `last`, the files join those already in `path`. That one is removed first and comes last,
-    so a folder that has it is complete. With `keep`, a folder that is there by then stays.
+    Args:
+        path: Where the files end up.
+        draft: The folder to yield. A writer that holds a lock should give a fixed one, so that
+            what a killed writer left there is cleared.
+        last: Add the files to those in `path`, instead of replacing the folder. The file of this
+            name is removed first and moved in last, so a folder that has it is complete.
+        keep: If `path` exists by the end, keep it and discard the draft.
     """
-    draft = draft or path.with_name(f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}")
+    draft = draft or path.with_name(_draft_name(path))
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
@@ -62,7 +66,7 @@ def atomic_folder(
             try:
                 draft.rename(path)
             except OSError:
-                if not (keep and path.is_dir()):  # or another process was faster
+                if not (keep and path.is_dir()):  # otherwise another process wrote it first
                     raise
         sync_folder(path if last else path.parent)
     finally:
@@ -70,12 +74,12 @@ def atomic_folder(
 
 
 def write_behind(file: BinaryIO) -> None:
-    """Start a large file on its way to the disk, and drop from the cache what has arrived.
+    """Start flushing a large file to the disk, and drop its flushed pages from the page cache.
 
-    The final sync is then short, and a long job does not push all else out of the page cache.
+    The final fsync is then short, and a long job does not push other files out of the cache.
     """
     is_local = isinstance(file, io.BufferedWriter) and hasattr(os, "posix_fadvise")
-    if is_local and file.tell() > _LARGE:
+    if is_local and file.tell() > _WRITE_BEHIND_BYTES:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -90,6 +94,10 @@ def sync_folder(folder: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError:
-        pass  # some network file systems cannot, and need not
+        pass  # some network file systems cannot sync a folder, and do not need to
     finally:
         os.close(descriptor)
+
+
+def _draft_name(path: Path) -> str:
+    return f".{path.name}.{os.urandom(4).hex()}{DRAFT_SUFFIX}"

@@ -1,8 +1,10 @@
-"""Checksums of whole files and of their blocks.
+"""Hashes the bytes of files, to notice damage or change. There are three kinds of checksum:
 
-A whole file's checksum names its content. The *sums* of its blocks let a reader check any range
-without reading the rest. Each sum is salted with the file's checksum, so that it is of no use for
-another version of the file.
+- A file's *checksum* is the XXH3 of all of it, and identifies its content.
+- Its *block sums*, or *sums*, are one 32-bit hash for each *checksum block* of 1 KiB. They let a
+  reader check any range without reading the rest. Each is salted with the file's checksum, so the
+  sums of one version of a file never pass for those of another.
+- An *additive checksum* identifies a large input that many workers each hash a part of.
 """
 
 import itertools
@@ -15,14 +17,14 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-# A row of 1,024 tokens lies in three blocks, and the sums add 0.4% to the data.
+# At this size a row of 1,024 two-byte tokens spans three blocks, and the sums add 0.4% to the data.
 BLOCK_BYTES = 1024
 SUM = np.dtype("<u4")
 
-Ranges = Sequence[tuple[int, int]]
-ReadRange = Callable[[int, int], bytes | memoryview]
+Ranges = Sequence[tuple[int, int]]  # each is (start, stop)
+ReadRange = Callable[[int, int], bytes | memoryview]  # returns the bytes from start up to stop
 
-_BLOCK = struct.Struct(f"{BLOCK_BYTES}s")
+_BLOCK_STRUCT = struct.Struct(f"{BLOCK_BYTES}s")
 _SUM_BYTES_IN_MEMORY = 4 << 20
 
 _READ_BYTES = 1 << 18
@@ -31,7 +33,7 @@ _ADDITIVE_CHUNK_BYTES = 64 << 10
 checksum = xxhash.xxh3_64_hexdigest
 
 
-def checksum_of_chunks(chunks: Iterable[bytes], hasher: "Summer | None" = None) -> str:
+def checksum_of_chunks(chunks: Iterable[bytes], hasher: "BlockHasher | None" = None) -> str:
     """Return the checksum of the chunks, end to end. A `hasher` also gets their block sums."""
     state = hasher or xxhash.xxh3_64()
     for chunk in chunks:
@@ -82,27 +84,27 @@ def count_blocks(size: int) -> int:
 
 
 def size_of_sums(size: int) -> int:
-    """Return the bytes that the sums of a file of this size take."""
+    """Return how many bytes the block sums take for a file of `size` bytes."""
     return count_blocks(size) * SUM.itemsize
 
 
 def salt_of(name: str) -> int:
-    """Return the salt for a file whose checksum, or other hexadecimal name, is given."""
+    """Return the salt of a file's sums, from its checksum or another hexadecimal name for it."""
     return int(name[-8:], 16)
 
 
 def blocks_of(ranges: Ranges) -> Ranges:
-    """Return the numbers of the blocks that hold each range of bytes."""
+    """Turn each range of bytes into the range of checksum blocks that holds it."""
     return [(start // BLOCK_BYTES, count_blocks(stop)) for start, stop in ranges]
 
 
 def read_checked(
     read: ReadRange, size: int, ranges: Ranges, sums: bytes, salt: int
 ) -> list[memoryview] | None:
-    """Read ranges of a file, or return None if they do not match `sums`.
+    """Read ranges of a file of `size` bytes, or return None if they do not match `sums`.
 
-    `sums` holds those of `blocks_of(ranges)`, end to end. The whole blocks are read, and the bytes
-    that are returned are the very ones that were checked.
+    `sums` holds the sums of `blocks_of(ranges)`, end to end. This reads whole blocks and returns
+    slices of them, so the caller gets exactly the bytes that were checked.
     """
     found, digests = [], list[bytes]()
     for (start, stop), (first, last) in zip(ranges, blocks_of(ranges), strict=True):
@@ -111,63 +113,67 @@ def read_checked(
         if len(data) != min(high, size) - low:
             return None
         found.append(memoryview(data)[start - low : stop - low])
-        digests += _digests(data)
+        digests += _block_digests(data)
     return found if (_as_sums(digests) ^ salt).tobytes() == sums else None
 
 
-def _digests(data: bytes | memoryview) -> Iterator[bytes]:
-    """Return each block's XXH64, as the loader's kernel works it out. Zeros fill up the last."""
-    data, whole = memoryview(data), len(data) - len(data) % BLOCK_BYTES
-    blocks = _BLOCK.iter_unpack(data[:whole])
-    last = [(_BLOCK.pack(bytes(data[whole:])),)] if whole < len(data) else []
+def _block_digests(data: bytes | memoryview) -> Iterator[bytes]:
+    """Return each block's XXH64, as the loader's kernel computes it. The last is zero-padded."""
+    data = memoryview(data)
+    whole = len(data) - len(data) % BLOCK_BYTES
+    blocks = _BLOCK_STRUCT.iter_unpack(data[:whole])  # 1-tuples, cut in C for speed
+    last = [(_BLOCK_STRUCT.pack(bytes(data[whole:])),)] if whole < len(data) else []
     return itertools.starmap(xxhash.xxh64_digest, itertools.chain(blocks, last))
 
 
 def _as_sums(digests: Iterable[bytes]) -> np.ndarray:
-    """Return the low half of each digest, with no salt yet."""
+    """Return the low 32 bits of each digest, which is its sum before salting."""
     return np.frombuffer(b"".join(digests), ">u8").astype(SUM)
 
 
-class Summer:
-    """Works out a file's checksum and sums from its bytes, which it is given in order."""
+class BlockHasher:
+    """Computes a file's checksum and block sums from its bytes, given in pieces of any size."""
 
     def __init__(self) -> None:
-        self._hasher, self._rest = xxhash.xxh3_64(), b""
-        self._hashes = tempfile.SpooledTemporaryFile(_SUM_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._hasher = xxhash.xxh3_64()
+        self._partial_block = b""
+        self._unsalted_sums = tempfile.SpooledTemporaryFile(_SUM_BYTES_IN_MEMORY)  # noqa: SIM115
 
     def hexdigest(self) -> str:
         return self._hasher.hexdigest()
 
     def update(self, data: bytes | memoryview) -> None:
         self._hasher.update(data)
-        lacking = -len(self._rest) % BLOCK_BYTES
-        self._rest += data[:lacking]
-        if len(self._rest) % BLOCK_BYTES:
+        lacking = -len(self._partial_block) % BLOCK_BYTES
+        self._partial_block += data[:lacking]
+        if len(self._partial_block) % BLOCK_BYTES:
             return
         data = memoryview(data)[lacking:]
         whole = len(data) - len(data) % BLOCK_BYTES
-        for blocks in (self._rest, data[:whole]):
-            self._hashes.write(_as_sums(_digests(blocks)).tobytes())
-        self._rest = bytes(data[whole:])
+        for blocks in (self._partial_block, data[:whole]):
+            self._unsalted_sums.write(_as_sums(_block_digests(blocks)).tobytes())
+        self._partial_block = bytes(data[whole:])
 
     def sums(self, salt: int | None = None) -> Iterator[bytes]:
-        """Yield the sums, once all bytes were given."""
+        """Yield the sums in pieces. Call it once, after the last `update`."""
         salt = salt_of(self.hexdigest()) if salt is None else salt
-        with self._hashes as hashes:
-            hashes.write(_as_sums(_digests(self._rest)).tobytes())
+        with self._unsalted_sums as hashes:
+            hashes.write(_as_sums(_block_digests(self._partial_block)).tobytes())
             hashes.seek(0)
             while chunk := hashes.read(_SUM_BYTES_IN_MEMORY):
                 yield (np.frombuffer(chunk, SUM) ^ salt).tobytes()
 
     def __del__(self) -> None:
-        self._hashes.close()
+        self._unsalted_sums.close()
 
 
 class ChecksumWriter:
-    """Writes to a file, and keeps the checksum of what it wrote. A `Summer` also gets the sums."""
+    """Writes to a file, and keeps the size and checksum. A `hasher` also gets the block sums."""
 
-    def __init__(self, file: BinaryIO, hasher: Summer | None = None) -> None:
-        self._file, self._hasher, self.size = file, hasher or xxhash.xxh3_64(), 0
+    def __init__(self, file: BinaryIO, hasher: BlockHasher | None = None) -> None:
+        self._file = file
+        self._hasher = hasher or xxhash.xxh3_64()
+        self.size = 0
 
     def write(self, data: bytes | np.ndarray) -> None:
         view = data if isinstance(data, bytes) else data.view(np.uint8).data

@@ -1,4 +1,4 @@
-"""One version of a file, and the ways in which a store may fail to give that version."""
+"""`InputFile`, which is one version of a file, and the errors for when a store cannot give it."""
 
 import posixpath
 import re
@@ -10,15 +10,15 @@ from shardmill.urls import is_url, is_web_url
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file to read, described in a way that is safe to show and to store.
+    """One version of a file, described in a way that is safe to show and to store.
 
-    A URL with a password or a signed query is kept in `address`, which is not a field: it
-    reaches workers by pickle, but stays out of `asdict`, `repr` and comparisons.
+    A URL with a password or a signed query is kept in `address`. That is not a field, so it reaches
+    workers by pickle but stays out of `asdict`, `repr` and comparisons.
     """
 
-    path: str  # absolute, or a URL
-    size: int  # 0 also when a server does not tell
-    version: str  # whatever shows a change: modification time, ETag or content hash
+    path: str  # an absolute path, or a URL without its secrets
+    size: int  # in bytes; 0 if the server does not say
+    version: str  # changes when the file does: a modification time, an ETag or a content hash
     private_url: InitVar[str | None] = None
 
     def __post_init__(self, private_url: str | None) -> None:
@@ -60,17 +60,17 @@ def encoding_error(path: str, encoding: str) -> ShardmillError:
 
 
 def check_encoding(path: str, encoding: str) -> None:
-    """Refuse bytes in an encoding that the readers would not recognise, as they do gzip."""
+    """Refuse a Content-Encoding that the readers cannot detect from the bytes. They detect gzip."""
     if found := re.search(r"\b(br|deflate|compress)\b", encoding.lower()):
         raise encoding_error(path, found[0])
 
 
 def strong_etag(etag: str) -> str:
-    """Return an ETag in one form. Proxies make it weak, and some listings drop its quotes."""
+    """Normalize an ETag. Proxies add the weak prefix W/, and some listings drop the quotes."""
     bare = etag.removeprefix("W/").strip('"')
     return f'"{bare}"' if bare else ""
 
 
 def glob_root(pattern: str) -> str:
-    """The folder in which a glob begins."""
+    """Return the deepest folder of a glob pattern that has no wildcard."""
     return posixpath.dirname(re.split(r"[*?[]", pattern)[0])

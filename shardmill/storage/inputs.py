@@ -1,4 +1,4 @@
-"""Streaming input files, the same from every store."""
+"""Streams input files in the same way from every store."""
 
 import io
 import os
@@ -15,6 +15,7 @@ _BUFFER_BYTES_IN_MEMORY = 16 << 20
 
 
 def local_file(path: str) -> InputFile:
+    """Describe a regular local file, and refuse anything else."""
     if file := DISK.describe(path):
         return file
     os.stat(path)  # raises if nothing is there
@@ -44,23 +45,25 @@ def check_unchanged(file: InputFile) -> None:
 
 
 def is_seekable(file: InputFile) -> bool:
+    """Whether a range of the file can be read without reading all that comes before it."""
     return store_of(file.address).serves_ranges(file)
 
 
 class RangeReader(io.RawIOBase):
-    """A seekable remote file for pyarrow, which reads in small steps here and there.
+    """A seekable remote file for pyarrow, which makes many small, scattered reads.
 
-    Each run of `wanted` ranges is downloaded as one stream, and only as far as it is read.
+    `wanted` has the byte ranges that will be read. Those that lie close together share one
+    download, which goes only as far as it is read.
     """
 
     def __init__(self, file: InputFile, wanted: list[tuple[int, int]]) -> None:
         self._file, self._position = file, 0
-        self._runs: list[_Run] = []
+        self._downloads: list[_Download] = []
         for start, stop in sorted(wanted):
-            if self._runs and start - self._runs[-1].stop < _GAP_WORTH_A_REQUEST:
-                run = self._runs.pop()
-                start, stop = run.start, max(stop, run.stop)
-            self._runs.append(_Run(file, start, stop))
+            if self._downloads and start - self._downloads[-1].stop < _GAP_WORTH_A_REQUEST:
+                previous = self._downloads.pop()
+                start, stop = previous.start, max(stop, previous.stop)
+            self._downloads.append(_Download(file, start, stop))
 
     def readable(self) -> bool:
         return True
@@ -69,31 +72,36 @@ class RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        bases = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = bases[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:
         start = self._position
         stop = self._file.size if size < 0 else min(start + size, self._file.size)
-        run = next((run for run in self._runs if run.start <= start and stop <= run.stop), None)
-        data = run.read(start, stop) if run else b"".join(download(self._file, start, stop))
+        covering = next((d for d in self._downloads if d.start <= start and stop <= d.stop), None)
+        if covering:
+            data = covering.read(start, stop)
+        else:
+            data = b"".join(download(self._file, start, stop))
         self._position += len(data)
         return data
 
 
-class _Run:
-    """One download, which is kept, since the columns of a row group are read side by side."""
+class _Download:
+    """One range of a file. Its bytes are kept, since pyarrow alternates between columns."""
 
     def __init__(self, file: InputFile, start: int, stop: int) -> None:
-        self.start, self.stop, self._chunks = start, stop, download(file, start, stop)
-        self._spool = tempfile.SpooledTemporaryFile(_BUFFER_BYTES_IN_MEMORY)  # noqa: SIM115
+        self.start, self.stop = start, stop
+        self._chunks = download(file, start, stop)
+        self._received = tempfile.SpooledTemporaryFile(_BUFFER_BYTES_IN_MEMORY)  # noqa: SIM115
 
     def read(self, start: int, stop: int) -> bytes:
-        self._spool.seek(0, io.SEEK_END)
-        while self.start + self._spool.tell() < stop:
-            self._spool.write(next(self._chunks))
-        self._spool.seek(start - self.start)
-        return self._spool.read(stop - start)
+        self._received.seek(0, io.SEEK_END)
+        while self.start + self._received.tell() < stop:
+            self._received.write(next(self._chunks))
+        self._received.seek(start - self.start)
+        return self._received.read(stop - start)
 
     def __del__(self) -> None:
-        self._spool.close()
+        self._received.close()

@@ -1,6 +1,6 @@
-"""Keeps writes and deletes inside an output folder.
+"""Stops a write or a delete from following a symbolic link out of an output folder.
 
-A file that is a link needs no check: renaming over it or deleting it affects only the link.
+A link to a file that is only replaced or deleted needs no check, since that affects only the link.
 """
 
 import os
@@ -11,8 +11,10 @@ from shardmill.storage.folder import Folder, is_remote, shown
 
 
 def refuse_links(folder: Folder, names: Iterable[str]) -> None:
-    """Refuse if one of these, which are about to be written into, is a link."""
-    for path in () if is_remote(folder.location) else map(folder.path, names):
+    """Refuse if any of these names in `folder`, which are about to be written into, is a link."""
+    if is_remote(folder.location):
+        return
+    for path in map(folder.path, names):
         if os.path.islink(path):
             raise ShardmillError(
                 f"{shown(path)} is a link, and nothing is written or deleted through one. Remove "

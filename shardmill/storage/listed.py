@@ -1,4 +1,4 @@
-"""A file that a manifest lists. Every read of it is checked, wherever it lies."""
+"""Reads files that a manifest lists, and checks every read against their checksums."""
 
 import contextlib
 import os
@@ -15,23 +15,23 @@ from shardmill.storage.caches.home import writable_cache
 from shardmill.storage.checksums import (
     BLOCK_BYTES,
     SUM,
+    BlockHasher,
     Ranges,
     ReadRange,
-    Summer,
     blocks_of,
     checksum,
     checksum_of_chunks,
     read_checked,
     salt_of,
 )
+from shardmill.storage.file_lock import file_lock
 from shardmill.storage.folder import Folder, is_remote, shown
-from shardmill.storage.lock import file_lock
 
 _CACHE_FOLDER = "blocks-1"
 _READ_BYTES = 8 << 20
 _BYTES_WORTH_A_NOTE = 64 << 20
-# A remote read also fetches the sums around its own, in up to this share of its own bytes. That
-# spares most later reads a second request, and costs a short run little.
+# For each block that a remote read checks, it fetches up to this many bytes of neighbouring sums.
+# That spares most later reads a second request, and costs a short run little.
 _SUMS_FETCHED_PER_BLOCK = BLOCK_BYTES * 3 // 4
 
 
@@ -39,9 +39,9 @@ _SUMS_FETCHED_PER_BLOCK = BLOCK_BYTES * 3 // 4
 class ListedFile:
     """A file that should have this size and checksum.
 
-    The sums of its blocks lie in `sidecar`, from `sums_offset` on. Older datasets have no sidecar.
-    Such a file is read whole when it is first used, and if it matches its checksum, its sums go
-    into this machine's cache.
+    Its block sums lie in the file `sidecar`, from byte `sums_offset` on. A file with no sidecar is
+    read whole when it is first used. If it matches its checksum, its sums are computed and kept in
+    this machine's cache.
     """
 
     folder: Folder
@@ -57,13 +57,13 @@ class ListedFile:
 
     @cached_property
     def sums_path(self) -> str:
-        """Where the sums are, or will be once the file has been read."""
+        """The file that holds the block sums. One in the cache may not exist yet."""
         if self.sidecar:
             return self.sidecar.folder.path(self.sidecar.name)
         return str(writable_cache(_CACHE_FOLDER) / f"{self.xxh3}-{self.size}")
 
     def __getstate__(self) -> dict[str, object]:
-        """Another machine has a cache of its own."""
+        """Leave `sums_path` out of a pickle, since another machine has its own cache."""
         return {name: value for name, value in vars(self).items() if name != "sums_path"}
 
     def read(self, start: int, stop: int) -> memoryview:
@@ -72,28 +72,30 @@ class ListedFile:
     def read_ranges(
         self, ranges: Ranges, read: ReadRange, read_sums: ReadRange | None = None
     ) -> list[memoryview]:
-        """Return these ranges of bytes, or name the file that is damaged.
+        """Return these ranges of bytes, or raise an error that names the damaged file.
 
-        A caller that has the files open gives its own readers. After a mismatch the files are
-        opened again by name, since they may have been restored.
+        `read` reads the file and `read_sums` its sums, so that a caller can use files that it holds
+        open. After a mismatch both are opened again by name, since they may have been restored.
         """
         if not self.verify:
             return [memoryview(read(start, stop)) for start, stop in ranges]
-        if (found := self._try(ranges, read, read_sums or self._read_sums)) is None:
+        if (found := self._read_if_sound(ranges, read, read_sums or self._read_sums)) is None:
             self._renew_sums()
-            found = self._try(ranges, self._read, self._read_sums)
+            found = self._read_if_sound(ranges, self._read, self._read_sums)
         if found is None:
             raise damaged_error(self)
         return found
 
-    def work_out_sums(self) -> Iterator[bytes]:
-        """Check the whole file, and return its sums."""
-        check_file(self.folder, self.name, self.xxh3, summer := Summer())
-        return summer.sums()
+    def compute_sums(self) -> Iterator[bytes]:
+        """Check the whole file against its checksum, and return its block sums."""
+        hasher = BlockHasher()
+        check_file(self.folder, self.name, self.xxh3, hasher)
+        return hasher.sums()
 
-    def _try(
+    def _read_if_sound(
         self, ranges: Ranges, read: ReadRange, read_sums: ReadRange
     ) -> list[memoryview] | None:
+        """Return the ranges, or None if they do not match their sums or the sums are missing."""
         offset, width = self.sums_offset, SUM.itemsize
         try:
             sums = b"".join(
@@ -106,14 +108,15 @@ class ListedFile:
 
     def _read_sums(self, start: int, stop: int) -> bytes:
         if self.sidecar and is_remote(self.sums_path):
-            page = ((stop - start) // SUM.itemsize - 1) * _SUMS_FETCHED_PER_BLOCK
+            blocks = (stop - start) // SUM.itemsize
+            page_bytes = (blocks - 1) * _SUMS_FETCHED_PER_BLOCK
             fetched = pages.of(self.sidecar.xxh3, self.sidecar.size)
-            return fetched.read(self.sidecar._read, start, stop, page)
+            return fetched.read(self.sidecar._read, start, stop, page_bytes)
         with open(self.sums_path, "rb", buffering=0) as file:
             return os.pread(file.fileno(), stop - start, start)
 
     def _renew_sums(self) -> None:
-        """Make sure of the sums after a mismatch, since the fault may be theirs."""
+        """After a mismatch, rule out damaged sums: check the sidecar, or compute them again."""
         if self.sidecar:
             pages.forget(self.sidecar.xxh3)
             check_file(self.sidecar.folder, self.sidecar.name, self.sidecar.xxh3)
@@ -124,7 +127,7 @@ class ListedFile:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # without locks, some work is done twice
                 stack.enter_context(file_lock(f"{path}.lock"))
-            if _inode(path) != before:  # another process has just made them
+            if _inode(path) != before:  # another process has just computed them
                 return
             if self.size > _BYTES_WORTH_A_NOTE:
                 say_once(
@@ -132,7 +135,7 @@ class ListedFile:
                     "whole and checked when it is first used, once on this machine. "
                     "`shardmill verify PATH --upgrade` adds them"
                 )
-            sums = self.work_out_sums()
+            sums = self.compute_sums()
             with atomic_file(path) as file:
                 file.writelines(sums)
 
@@ -143,17 +146,20 @@ class ListedFile:
         try:
             return self.folder.read(self.name, start, stop)
         except FileNotFoundError:
-            raise _missing_error(str(self)) from None
+            raise missing_error(str(self)) from None
 
 
-def check_file(folder: Folder, name: str, xxh3: str, summer: Summer | None = None) -> None:
-    """Compare a whole file with the manifest's checksum. A `summer` also gets its sums."""
-    if checksum_of_chunks(_chunks(folder, name), summer) != xxh3:
+def check_file(folder: Folder, name: str, xxh3: str, hasher: BlockHasher | None = None) -> None:
+    """Compare a whole file with the manifest's checksum. A `hasher` also gets its block sums."""
+    if checksum_of_chunks(_chunks(folder, name), hasher) != xxh3:
         raise damaged_error(shown(folder.path(name)))
 
 
 def read_if_present(folder: Folder, name: str, listed: Mapping[str, str]) -> bytes | None:
-    """Return all of a small file. One that is `listed` must be there, and have that checksum."""
+    """Return all of a small file, or None if it is absent.
+
+    `listed` has checksums by name. A file that it names must be there, and must match.
+    """
     if name not in listed:
         return folder.read_if_present(name)
     data = b"".join(_chunks(folder, name))
@@ -168,13 +174,13 @@ def damaged_error(file: object) -> ShardmillError:
     )
 
 
-def _missing_error(path: str) -> ShardmillError:
+def missing_error(path: str) -> ShardmillError:
     return ShardmillError(f"{path} is missing: the manifest lists it. Copy or make it again")
 
 
 def _chunks(folder: Folder, name: str) -> Iterator[bytes]:
     if (stat := folder.stat(name)) is None:
-        raise _missing_error(shown(folder.path(name)))
+        raise missing_error(shown(folder.path(name)))
     for start in range(0, stat.size, _READ_BYTES):
         yield folder.read(name, start, min(start + _READ_BYTES, stat.size))
 

@@ -1,4 +1,8 @@
-"""One writer to a folder: a file lock where those work, and a lease elsewhere."""
+"""Lets only one process at a time write to a folder.
+
+On a disk this is a file lock. In a bucket, or on a file system with no locks, it is a *lease*: a
+small file that its holder rewrites every few seconds, and that expires when the holder stops.
+"""
 
 import contextlib
 import errno
@@ -9,53 +13,37 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from shardmill.errors import ShardmillError
+from shardmill.storage.file_lock import file_lock
+from shardmill.storage.folder import Folder
 from shardmill.urls import is_url
 
-if TYPE_CHECKING:
-    from shardmill.storage.folder import Folder
-
 _NO_FILE_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some Lustre mounts
-_LEASE_SECONDS, _RENEWAL_SECONDS = 60, 10
-_RENEWER_SECONDS = 3  # to wait for its last request. It may be sitting out an outage
-_SETTLING_SECONDS = 2
+_LEASE_SECONDS = 60  # a lease expires if it is not renewed for this long
+_RENEWAL_SECONDS = 10
+_RENEWER_SECONDS = 3  # the longest wait for the renewing thread, which an outage may hold up
+_SETTLING_SECONDS = 2  # the wait for a rival's write, in a store with no conditional writes
 
 
 class LockLost(ShardmillError):
-    """Nothing more may be written to the folder, and nothing removed from it."""
-
-
-@contextlib.contextmanager
-def file_lock(path: str | os.PathLike[str], *, wait: bool = True) -> Iterator[None]:
-    """Hold the lock on a local file, which is made if need be. A killed holder lets go.
-
-    Without `wait`, it raises BlockingIOError if another process or thread has the lock.
-    """
-    import filelock
-
-    # Its own fallback is a marker file, which a kill on another machine leaves for good.
-    lock = filelock.FileLock(
-        path, timeout=-1 if wait else 0, fallback_to_soft=False, thread_local=False
-    )
-    try:
-        held = lock.acquire(poll_interval=0.01)
-    except filelock.Timeout:
-        raise BlockingIOError(errno.EWOULDBLOCK, "it is locked", os.fspath(path)) from None
-    with held:
-        yield
+    """The lock is gone, so this process must not write to the folder or delete from it."""
 
 
 @contextlib.contextmanager
 def locked(
-    folder: "Folder", path: str, *, name: str = "lock", in_use: str | None = None
+    folder: Folder, path: str, *, name: str = "lock", in_use: str | None = None
 ) -> Iterator[Callable[[], None]]:
-    """Create `folder` and keep other processes out of it. A killed holder lets go.
+    """Create `folder`, and keep other processes out of it. Killing the holder frees the lock.
 
-    `name` is the lock file's. A second comer is told `in_use`, or else that another job is writing
-    `path`. Yields a function that raises LockLost once the lock is gone or is another's, as when
-    the folder was deleted while its holder was suspended.
+    Yields a function that raises LockLost once the lock is gone or belongs to another process, as
+    when the folder was deleted while this process was suspended.
+
+    Args:
+        folder: Where the lock lies.
+        path: What messages call the output that the lock protects.
+        name: The name of the lock file.
+        in_use: The message for a second process. By default, that another job is writing `path`.
     """
 
     def refusal(advice: str = "") -> ShardmillError:
@@ -72,15 +60,15 @@ def locked(
             )
 
     with contextlib.ExitStack() as stack:
-        on_disk = _file_lock(stack, folder, name, refusal)
-        is_held = on_disk or stack.enter_context(_lease(folder, refusal))
+        is_file_lock_held = _take_file_lock(stack, folder, name, refusal)
+        is_held = is_file_lock_held or stack.enter_context(_lease(folder, refusal))
         yield check
 
 
-def _file_lock(
-    stack: contextlib.ExitStack, folder: "Folder", name: str, refusal: Callable[[], ShardmillError]
+def _take_file_lock(
+    stack: contextlib.ExitStack, folder: Folder, name: str, refusal: Callable[[], ShardmillError]
 ) -> Callable[[], bool] | None:
-    """Returns a function that says whether it is still held, or None if there are no such locks."""
+    """Take the lock, and return a test of whether it is still held. None: there are no locks."""
     if is_url(folder.location):
         return None
     path = folder.path(name)
@@ -104,14 +92,15 @@ def _file_lock(
 
 
 @contextlib.contextmanager
-def _lease(
-    folder: "Folder", refusal: Callable[..., ShardmillError]
-) -> Iterator[Callable[[], bool]]:
-    """Whoever created the highest `lease-N` holds it, for as long as they keep renewing it."""
-    released, lost = threading.Event(), threading.Event()
-    token = os.urandom(8).hex()  # a folder that was deleted and made again has the same numbers
+def _lease(folder: Folder, refusal: Callable[..., ShardmillError]) -> Iterator[Callable[[], bool]]:
+    """Take the next lease, keep renewing it, and yield a test of whether it is still held.
 
-    def highest() -> int:
+    The folder belongs to whoever created the `lease-N` file with the highest N.
+    """
+    released, lost = threading.Event(), threading.Event()
+    token = os.urandom(8).hex()  # N is not enough: it starts again in a re-created folder
+
+    def highest_number() -> int:
         names = filter(re.compile(r"lease-\d+").fullmatch, folder.listing()[0])
         return max((int(name.removeprefix("lease-")) for name in names), default=0)
 
@@ -119,7 +108,7 @@ def _lease(
         return token.encode() in (folder.read_if_present(name) or b"")
 
     def confirm() -> bool:
-        if highest() != number or not is_ours():
+        if highest_number() != number or not is_ours():
             lost.set()
         return not lost.is_set()
 
@@ -127,18 +116,18 @@ def _lease(
         while not released.wait(_RENEWAL_SECONDS):
             with contextlib.suppress(OSError, ShardmillError):
                 if confirm() and not released.is_set():
-                    folder.write(name, _holder(token))
+                    folder.write(name, _lease_contents(token))
 
     def is_held() -> bool:
-        with contextlib.suppress(OSError, ShardmillError):  # an outage is no loss
+        with contextlib.suppress(OSError, ShardmillError):  # an outage does not lose the lease
             confirm()
         return not lost.is_set()
 
-    number = highest() + 1
+    number = highest_number() + 1
     name = f"lease-{number}"
     if _is_alive(folder.read_if_present(f"lease-{number - 1}")):
         raise refusal(f"If it was killed, try again in {_LEASE_SECONDS} s")
-    if not _claim(folder, name, _holder(token)):
+    if not _claim(folder, name, _lease_contents(token)):
         raise refusal()
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
@@ -147,40 +136,42 @@ def _lease(
     finally:
         released.set()
         renewer.join(_RENEWER_SECONDS)
-        with contextlib.suppress(OSError, ShardmillError):  # it also lapses by itself
-            folder.remove([name] if is_ours() else [])
+        with contextlib.suppress(OSError, ShardmillError):  # if this fails, the lease expires
+            if is_ours():
+                folder.remove([name])
 
 
-def _claim(folder: "Folder", name: str, holder: bytes) -> bool:
+def _claim(folder: Folder, name: str, holder: bytes) -> bool:
     """Create a lease, and return whether it is ours."""
     try:
         folder.create_exclusively(name, holder)
     except FileExistsError:
         return False
     with contextlib.suppress(FileExistsError):
-        # A store with no conditional writes allows a second one. Of jobs that start together
-        # there, the one that writes last wins.
+        # If a second write succeeds, the store has no conditional writes. Jobs that start
+        # together may then all have written the lease, so wait, and let the last writer win.
         folder.create_exclusively(name, holder)
         time.sleep(_SETTLING_SECONDS)
     return folder.read_if_present(name) == holder
 
 
-def _holder(token: str) -> bytes:
-    holder = {"machine": _machine(), "pid": os.getpid(), "time": time.time(), "token": token}
+def _lease_contents(token: str) -> bytes:
+    holder = {"machine": _machine_id(), "pid": os.getpid(), "time": time.time(), "token": token}
     return json.dumps(holder).encode()
 
 
-def _machine() -> str:
-    """Containers may share a host name, and yet not see each other's processes."""
+def _machine_id() -> str:
+    """Name this machine and its PID namespace. Containers may share a host name but not PIDs."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"
 
 
 def _is_alive(lease: bytes | None) -> bool:
+    """Whether a lease still holds: it is recent, and its process is not known to be dead."""
     try:
         holder = json.loads(lease or b"")
-        if holder["machine"] == _machine():
-            os.kill(holder["pid"], 0)  # sends nothing: only asks whether it exists
+        if holder["machine"] == _machine_id():
+            os.kill(holder["pid"], 0)  # signal 0 only asks whether the process exists
     except PermissionError:
         pass
     except (ValueError, ProcessLookupError):

@@ -1,7 +1,10 @@
-"""Many requests at once, since each spends its time waiting for a server.
+"""Runs many requests at once, since each spends most of its time waiting for a server.
 
-The threads are daemons, which an executor's are not: one may be sitting out a rate limit when the
-program ends. A task must not wait for another task.
+This does not use `ThreadPoolExecutor`, because Python joins an executor's threads at exit. A
+request that is stalled, or waiting out a rate limit, would then hold up Ctrl-C and the end of a
+program for minutes. So these threads are daemons, and only the `Future` is the library's.
+
+The whole process shares the threads, so a task must never wait for another task.
 """
 
 import os
@@ -18,29 +21,36 @@ U = TypeVar("U")
 REQUESTS_AT_ONCE = 64
 
 
-class _Pool:
+class _DaemonPool:
     def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._tasks: SimpleQueue[tuple[Future, Callable[..., Any], tuple]] = SimpleQueue()
-        self._idle, self._unstarted = threading.Semaphore(0), threading.Semaphore(REQUESTS_AT_ONCE)
+        self._reset()
+        # A forked child, such as a DataLoader worker, has none of its parent's threads.
+        os.register_at_fork(after_in_child=self._reset)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Queue a call, and start a thread for it if none is idle and the limit allows."""
         future: Future[T] = Future()
         self._tasks.put((future, function, arguments))
         if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
             threading.Thread(target=self._work, name="shardmill-request", daemon=True).start()
         return future
 
+    def _reset(self) -> None:
+        self._tasks: SimpleQueue[tuple[Future, Callable[..., Any], tuple]] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._unstarted = threading.Semaphore(REQUESTS_AT_ONCE)
+
     def _work(self) -> None:
         while True:
-            _run(*self._tasks.get())
+            run_into_future(*self._tasks.get())
             self._idle.release()
 
 
-def _run(future: Future, function: Callable[..., Any], arguments: tuple) -> None:
+submit = _DaemonPool().submit
+
+
+def run_into_future(future: Future, function: Callable[..., Any], arguments: tuple) -> None:
+    """Make a call unless `future` was cancelled, and store its result or its exception there."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function(*arguments))
@@ -49,20 +59,17 @@ def _run(future: Future, function: Callable[..., Any], arguments: tuple) -> None
 
 
 def map_in_threads(
-    function: Callable[[T], U], items: Iterable[T], ahead: int = REQUESTS_AT_ONCE
+    function: Callable[[T], U], items: Iterable[T], at_once: int = REQUESTS_AT_ONCE
 ) -> Iterator[U]:
-    """Like `map`, with up to `ahead` calls under way."""
-    coming: deque[Future[U]] = deque()
+    """Yield what `map` would, in order, with up to `at_once` calls under way."""
+    pending: deque[Future[U]] = deque()
     try:
         for item in items:
-            coming.append(submit(function, item))
-            if len(coming) >= ahead:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
+            pending.append(submit(function, item))
+            if len(pending) >= at_once:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     finally:
-        for future in coming:
+        for future in pending:
             future.cancel()
-
-
-submit = _Pool().submit

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill import Loader, ShardmillError
 from shardmill.shards.stream import Stream
-from shardmill.storage.checksums import Summer
+from shardmill.storage.checksums import BlockHasher
 from tests import curating
 from tests.commands import contents, manifest, refused, run
 from tests.datasets import (
@@ -67,10 +67,10 @@ def test_the_sidecar_is_as_the_manual_says(tmp_path):
 
 @given(st.lists(st.sampled_from([0, 1, 13, 1011, 1023, 1024, 1025, 5000]), max_size=8))
 def test_the_sums_do_not_depend_on_how_the_bytes_were_cut(sizes):
-    pieces, summer = [np.random.default_rng(size).bytes(size) for size in sizes], Summer()
+    pieces, hasher = [np.random.default_rng(size).bytes(size) for size in sizes], BlockHasher()
     for piece in pieces:
-        summer.update(piece)
-    assert b"".join(summer.sums()) == sums_by_the_manual(b"".join(pieces))
+        hasher.update(piece)
+    assert b"".join(hasher.sums()) == sums_by_the_manual(b"".join(pieces))
 
 
 def test_rows_longer_than_the_kernels_buffer_are_checked_to_their_end(data):
@@ -135,7 +135,7 @@ def test_an_upgrade_adds_the_sums_and_changes_no_shard(tmp_path, release, name):
     after = contents(folder)
     assert all(after[name] == before[name] for name in before if "manifest" not in name)
     assert all(name.endswith(".blocks") for name in after.keys() - before.keys())
-    with mock.patch.object(Summer, "update", side_effect=AssertionError):
+    with mock.patch.object(BlockHasher, "update", side_effect=AssertionError):
         (loader := Loader(data, seq_len=4, batch_size=1)).load_state_dict(state)
         assert next(loader).position.shape == (1, 4) and shardmill.open(data).origin(0)
     assert "already" in run("shardmill", "verify", data, "--upgrade").out
@@ -182,7 +182,7 @@ def test_stored_datasets_are_checked_by_the_loader_and_by_evaluate(tmp_path, rel
 def test_an_older_shard_is_read_whole_only_once_and_its_sums_may_be_damaged(tmp_path, data):
     expected = rows(data)
     assert rows(without_block_sums(data)) == expected
-    with mock.patch.object(Summer, "update", side_effect=AssertionError):
+    with mock.patch.object(BlockHasher, "update", side_effect=AssertionError):
         assert rows(data) == expected
     for path in (tmp_path / "sums").iterdir():
         zero_in_place(path, 0, path.stat().st_size)

@@ -1,4 +1,4 @@
-"""From a path to the shards that it means."""
+"""Finds the shards that a path means: one file, a folder, a pattern, or a folder's one dataset."""
 
 import contextlib
 import fnmatch
@@ -14,6 +14,12 @@ import numpy as np
 
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
+from shardmill.shards.detect.recorded import (
+    from_remote_manifest,
+    recorded_shard,
+    refuse_unfinished,
+    with_own_manifest,
+)
 from shardmill.shards.formats import (
     FORMATS,
     SHARD_ENDINGS,
@@ -24,7 +30,7 @@ from shardmill.shards.formats import (
     masks,
     side_file_names,
 )
-from shardmill.shards.formats.base import Shard, check_length
+from shardmill.shards.formats.base import Shard
 from shardmill.shards.manifest.manifest import (
     JOB_FILE,
     MANIFEST_FILE,
@@ -32,17 +38,16 @@ from shardmill.shards.manifest.manifest import (
     WORK_DIR,
     read_manifest,
 )
-from shardmill.shards.manifest.record import ShardRecord, records_of
+from shardmill.shards.manifest.record import records_of
 from shardmill.shards.shard_set import ShardSet
-from shardmill.shards.writer import refuse_unfinished
-from shardmill.storage.folder import Folder, Stat, folders_to_read, is_remote, shown
+from shardmill.storage.folder import Folder, Stat, folders_to_read, shown
 
-# With no header, no index and no such ending, a file of tokens is like any other binary file.
+# A file with no header and no index looks like any binary file, so it must have a name like these.
 _RAW_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)
 _TEMPORARY_NAME = re.compile(r"\..*|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload))")
 _NUMBERED = re.compile(r"(.*_(?:train|val)_)(\d{6})(\..*)")
-_SPLITS = {"train": "train", "test": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
+_SPLIT_BY_WORD = {"train": "train", "test": "test"}
+_SPLIT_BY_WORD |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
 _NAMES_SHOWN = 5
 
 
@@ -53,17 +58,18 @@ def find_shards(
     descend: bool = True,
     lazily: bool = False,
 ) -> ShardSet:
-    """A shard or a folder of shards. With `descend`, also a pattern or a folder of datasets.
-
-    `lazily` takes a remote manifest at its word, so that a shard is checked when it is first read.
-    """
+    """Return the shards at `location`. The other arguments are those of `open_shards`."""
     given = None if dtype is None else _parse_dtype(dtype)
     folder, parent, name = folders_to_read(location)
-    is_literal = os.path.lexists(folder.location) or not glob.has_magic(folder.location)
-    if not is_literal and not re.fullmatch(r"\w+://[^/]*\][^*[]*", folder.location):  # not IPv6
-        found = _matching(parent, name, given, descend, lazily)
+    if _is_pattern(folder.location):
+        if not descend:
+            raise ShardmillError(
+                f"{shown(parent.path(name))} is a pattern: name the folder, or one shard"
+            )
+        found = _matching_pattern(parent, name, given, lazily)
     else:
-        found = _by_manifest(folder, lazily) or _named(folder, parent, name, given, descend)
+        found = from_remote_manifest(folder, lazily)
+        found = found or _file_or_folder(folder, parent, name, given, descend)
     if given is not None and given != found.dtype:
         raise ShardmillError(f"{found.path} says that its dtype is {found.dtype}, not {given}")
     if not found.edges[-1]:
@@ -72,13 +78,22 @@ def find_shards(
 
 
 def split_by_name(name: str) -> str:
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS]
-    return _SPLITS[words[-1]] if words else "train"
+    """Return the split that a file's name suggests: "val", "test", or else "train"."""
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_BY_WORD]
+    return _SPLIT_BY_WORD[words[-1]] if words else "train"
 
 
-def _named(
+def _is_pattern(location: str) -> bool:
+    """Whether a location is a glob. An existing path is not, nor are an IPv6 host's brackets."""
+    if os.path.lexists(location) or not glob.has_magic(location):
+        return False
+    return not re.fullmatch(r"\w+://[^/]*\][^*[]*", location)
+
+
+def _file_or_folder(
     folder: Folder, parent: Folder, name: str, dtype: np.dtype | None, descend: bool
 ) -> ShardSet:
+    """Read a location as the file `name` in `parent` if there is one, or else as `folder`."""
     prefix = name.removesuffix(".idx")
     if name and parent.stat(f"{prefix}.idx") and _is_only_a_prefix(parent.path(prefix)):
         name = f"{prefix}.bin"  # Megatron's users name a pair by its prefix
@@ -90,24 +105,11 @@ def _named(
     return _in_folder(folder, dtype) or _in_subfolder(folder, dtype, descend)
 
 
-def _by_manifest(folder: Folder, lazily: bool) -> ShardSet | None:
-    """A remote dataset of ours, with no listing."""
-    if not is_remote(folder.location) or (folder.can_list and not lazily):
-        return None
-    if folder.location.endswith(SHARD_ENDINGS) or not (manifest := read_manifest(folder)):
-        return None
-    records = records_of(manifest, folder)
-    shards = [_recorded_shard(folder, r, Stat(r.entry.bytes, "")) for r in records]
-    return ShardSet(folder.location, folder, shards)
-
-
-def _matching(
-    folder: Folder, pattern: str, dtype: np.dtype | None, is_allowed: bool, lazily: bool
+def _matching_pattern(
+    folder: Folder, pattern: str, dtype: np.dtype | None, lazily: bool
 ) -> ShardSet:
-    """The shards of one folder whose names match, as llm.c's trainers take them."""
+    """Return the shards in `folder` whose names match, which is how llm.c's trainers take them."""
     location = folder.path(pattern)
-    if not is_allowed:
-        raise ShardmillError(f"{shown(location)} is a pattern: name the folder, or one shard")
     if "*" in folder.location and not os.path.lexists(folder.location):
         raise ShardmillError(
             f"{shown(location)}: only a file's name may be a pattern. Give each folder as a source"
@@ -116,18 +118,18 @@ def _matching(
     def matches(name: str) -> bool:
         return fnmatch.fnmatchcase(name, pattern)
 
-    found = _by_manifest(folder, lazily) or _in_folder(folder, dtype, matches)
+    found = from_remote_manifest(folder, lazily) or _in_folder(folder, dtype, matches)
     shards = [shard for shard in found.shards if matches(shard.name)] if found else []
     if not shards:
         raise ShardmillError(f"{shown(location)}: no such file or folder, and no shard matches it")
     gap = _first_gap([shard.name for shard in shards])
-    if all(shard.split == "val" for shard in shards):  # as a single file does
+    if all(shard.split == "val" for shard in shards):  # they open as train, as a single file does
         shards = [replace(shard, split="train") for shard in shards]
     return ShardSet(location, folder, shards, gap, is_pattern=True)
 
 
 def _is_only_a_prefix(path: str) -> bool:
-    """Megatron makes a folder of a pair's prefix, for its cache of index maps."""
+    """Whether nothing lies at `path`, except perhaps the folder that Megatron caches in."""
     return os.listdir(path) == ["cache"] if os.path.isdir(path) else not os.path.exists(path)
 
 
@@ -139,6 +141,7 @@ def _parse_dtype(dtype: str | np.dtype) -> np.dtype:
 
 
 def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
+    """Return one file as a shard: from its folder's manifest, from its own, or by its content."""
     if foreign.is_index_map(name):
         raise ShardmillError(
             f"{shown(folder.path(name))} is an index map of Megatron or GPT-NeoX, which holds an "
@@ -149,84 +152,78 @@ def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
     if manifest := read_manifest(folder):
         for record in records_of(manifest, folder):
             if record.entry.file == name:
-                return replace(_recorded_shard(folder, record, files[name]), split="train")
-    shard = _with_own_manifest(folder, name, files[name])
+                return replace(recorded_shard(folder, record, files[name]), split="train")
+    shard = with_own_manifest(folder, name, files[name])
     return shard or detect_shard(folder, name, files, dtype)
 
 
-def _with_own_manifest(folder: Folder, name: str, stat: Stat) -> Shard | None:
-    meta_dir = folder / f"{name}{META_DIR_SUFFIX}"
-    if manifest := read_manifest(meta_dir):
-        record = next(records_of(manifest, meta_dir))
-        return replace(_recorded_shard(folder, record, stat), name=name)
-    refuse_unfinished(meta_dir)
-    return None
-
-
-def _recorded_shard(folder: Folder, record: ShardRecord, stat: Stat | None) -> Shard:
-    entry, manifest = record.entry, record.manifest
-    path = shown(folder.path(entry.file))
-    if manifest.shard_format not in FORMATS:
-        raise ShardmillError(
-            f"{shown(record.meta_dir.path(MANIFEST_FILE))} was written by a newer shardmill, by "
-            "its shard_format: upgrade to read it"
-        )
-    if stat is None:
-        raise ShardmillError(f"{path} is missing: the manifest lists it. Copy or make it again")
-    check_length(path, stat.size, entry.bytes, "the manifest", "bytes")
-    dtype = np.dtype(manifest.dtype)
-    offset = entry.bytes - entry.tokens * dtype.itemsize
-    layout = (manifest.shard_format, dtype, entry.tokens, offset, entry.split)
-    return Shard(entry.file, stat, *layout, index=record, record=record)
-
-
 def _in_folder(
-    folder: Folder, dtype: np.dtype | None, is_wanted: Callable[[str], bool] | None = None
+    folder: Folder, dtype: np.dtype | None, matches: Callable[[str], bool] | None = None
 ) -> ShardSet | None:
+    """Return a folder's shards, or those whose name `matches`. None if it has no shards."""
     files, subfolders = folder.listing()
     if MANIFEST_FILE in files and (manifest := read_manifest(folder)):
-        records = [
-            r for r in records_of(manifest, folder) if not is_wanted or is_wanted(r.entry.file)
+        shards = [
+            recorded_shard(folder, record, files.get(record.entry.file))
+            for record in records_of(manifest, folder)
+            if matches is None or matches(record.entry.file)
         ]
-        shards = [_recorded_shard(folder, r, files.get(r.entry.file)) for r in records]
         return ShardSet(folder.location, folder, shards)
     if subfolders:
         refuse_unfinished(folder)
+
+    wanted = [name for name in files if matches is None or matches(name)]
+    shards = _detect_shards(folder, wanted, files, subfolders, dtype)
+    if not shards:
+        return None
+    if matches is None:
+        _report_unused(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
+    found = _as_shard_set(folder, shards)
+    _check_side_files(found)
+    if found.format == "litdata" and matches is None:
+        return replace(found, gap=litdata.first_missing(folder, files))
+    return found
+
+
+def _detect_shards(
+    folder: Folder,
+    wanted: list[str],
+    files: Mapping[str, Stat],
+    subfolders: list[str],
+    dtype: np.dtype | None,
+) -> list[Shard]:
+    """Return the shards among the `wanted` files of a folder that has no manifest."""
     meta_dirs = [name for name in subfolders if name.endswith(META_DIR_SUFFIX)]
     with_meta_dir = {name.removesuffix(META_DIR_SUFFIX) for name in meta_dirs}
     for name in with_meta_dir.difference(files, [""]):
         refuse_unfinished(folder / f"{name}{META_DIR_SUFFIX}")
 
-    wanted = list(filter(is_wanted, files))
     ours = {
-        name: _with_own_manifest(folder, name, files[name]) for name in with_meta_dir & {*wanted}
+        name: shard
+        for name in with_meta_dir.intersection(wanted)
+        if (shard := with_own_manifest(folder, name, files[name]))
     }
-    mask_files = {mask for name in files if not ours.get(name) for mask in masks.mask_names(name)}
+    mask_files = {mask for name in files if name not in ours for mask in masks.mask_names(name)}
     theirs = [
         name
         for name in wanted
-        if not ours.get(name) and name not in mask_files and _holds_tokens(folder, name, files)
+        if name not in ours and name not in mask_files and _holds_tokens(folder, name, files)
     ]
     foreign.refuse_side_arrays(folder, theirs)
-    names = sorted([*theirs, *filter(ours.get, ours)], key=_natural_order)
-    detected = folder.each(lambda n: ours.get(n) or detect_shard(folder, n, files, dtype), names)
-    shards = [replace(shard, split=split_by_name(shard.name)) for shard in detected]
-    if not shards:
-        return None
-    if not is_wanted:
-        _report_unused(folder, [*files, *(f"{name}/" for name in subfolders)], shards)
-    found = _as_one_stream(folder, shards)
-    _check_side_files(found)
-    if found.format == "litdata" and not is_wanted:
-        return replace(found, gap=litdata.first_missing(folder, files))
-    return found
+
+    def detect(name: str) -> Shard:
+        shard = ours.get(name) or detect_shard(folder, name, files, dtype)
+        return replace(shard, split=split_by_name(name))
+
+    return list(folder.each(detect, sorted([*theirs, *ours], key=_natural_order)))
 
 
 def _check_side_files(found: ShardSet) -> None:
-    """An index or a mask serves only if every shard has one."""
+    """Refuse shards of which only some have a loss mask, or only some have an index."""
     shards = found.shards
+    masked = [shard for shard in shards if shard.mask_file]
     unmasked = [shard.name for shard in shards if not shard.mask_file]
-    if masked := [shard for shard in shards if shard.mask_file and unmasked]:
+    if masked and unmasked:
         raise ShardmillError(
             f"in {found.path}, {masked[0].name} has the loss mask {masked[0].mask_file}, and "
             f"{unmasked[0]} has none. Copy that too, or keep each dataset in a folder of its own"
@@ -240,7 +237,9 @@ def _check_side_files(found: ShardSet) -> None:
 
 
 def _report_unused(folder: Folder, names: list[str], shards: list[Shard]) -> None:
-    for name in os.listdir(folder.location) if os.path.isdir(folder.location) else ():
+    """Say which of a folder's `names` are not read, and refuse a broken link to a shard."""
+    local_names = os.listdir(folder.location) if os.path.isdir(folder.location) else []
+    for name in local_names:
         if name.lower().endswith(SHARD_ENDINGS) and not os.path.exists(folder.path(name)):
             raise ShardmillError(f"{shown(folder.path(name))} is a link to a file that is gone")
     used: set[str] = set()
@@ -248,11 +247,17 @@ def _report_unused(folder: Folder, names: list[str], shards: list[Shard]) -> Non
         used.update([shard.name, f"{shard.name}{META_DIR_SUFFIX}/"], shard.side_files)
         used.update(companion_names(shard.name), companion_names(shard.mask_file or shard.name))
     if rest := sorted(name for name in names if name not in used and not name.startswith(".")):
-        listed = ", ".join(rest[:_NAMES_SHOWN]) + ", ..." * (len(rest) > _NAMES_SHOWN)
+        listed = ", ".join(rest[:_NAMES_SHOWN])
+        if len(rest) > _NAMES_SHOWN:
+            listed += ", ..."
         say_once(f"{shown(folder.location)}: passed over {listed}")
 
 
-def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
+def _as_shard_set(folder: Folder, shards: list[Shard]) -> ShardSet:
+    """Check that the shards are alike, and put val first.
+
+    Test shards are left out, unless there are no others. Then they open as train.
+    """
     path = shown(folder.location)
     held_out = [shard.name for shard in shards if shard.split == "test"]
     if 0 < len(held_out) < len(shards):
@@ -271,6 +276,7 @@ def _as_one_stream(folder: Folder, shards: list[Shard]) -> ShardSet:
 
 
 def _holds_tokens(folder: Folder, name: str, files: Mapping[str, Stat]) -> bool:
+    """Whether a file in a folder is taken for a shard, by its name or its first bytes."""
     if _TEMPORARY_NAME.fullmatch(name) or foreign.is_index_map(name):
         return False
     if name.lower().endswith(SHARD_ENDINGS) or foreign.is_mds(name):
@@ -284,11 +290,12 @@ def _holds_tokens(folder: Folder, name: str, files: Mapping[str, Stat]) -> bool:
 
 
 def _first_gap(names: list[str]) -> str | None:
+    """Return the first name that is missing from a numbered series of shards, if any is."""
     series = defaultdict(list)
     for match in filter(None, map(_NUMBERED.fullmatch, names)):
         series[match[1], match[3]].append(int(match[2]))
     for (prefix, suffix), numbers in series.items():
-        # Train goes on from val, and is numbered from 0, from 1, or from where val ends.
+        # Train's numbers may start at 0, at 1, or right after val's. A later start is a gap.
         val = series.get((prefix.removesuffix("train_") + "val_", suffix))
         if val and prefix.endswith("train_") and numbers[0] > val[-1] + 1:
             numbers = [val[-1], *numbers]
@@ -299,14 +306,16 @@ def _first_gap(names: list[str]) -> str | None:
 
 
 def _in_subfolder(folder: Folder, dtype: np.dtype | None, descend: bool) -> ShardSet:
-    path, (files, names) = shown(folder.location), folder.listing()
+    """Open the one dataset inside a folder that has no shards itself, or say what is wrong."""
+    path = shown(folder.location)
+    files, names = folder.listing()
     if not files and not names and not os.path.isdir(folder.location):
         raise ShardmillError(f"{path}: no such file or folder")
     names = [name for name in names if not name.startswith(".")]
-    if not (descend and os.path.isdir(folder.location)) and (
-        ours := [name for name in names if (folder / name).stat(MANIFEST_FILE)]
-    ):
-        raise ShardmillError(f"{path} is a folder of datasets. Name one: {', '.join(ours)}")
+    if not (descend and os.path.isdir(folder.location)):
+        ours = [name for name in names if (folder / name).stat(MANIFEST_FILE)]
+        if ours:
+            raise ShardmillError(f"{path} is a folder of datasets. Name one: {', '.join(ours)}")
     found = [name for name in sorted(names) if descend and _is_dataset(folder / name)]
     if len(found) > 1:
         listed = ", ".join(shown(folder.path(name)) for name in found)
@@ -329,4 +338,5 @@ def _is_dataset(folder: Folder) -> bool:
 
 
 def _natural_order(name: str) -> list[str | int]:
+    """Return a sort key under which shard_2 comes before shard_10."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]

@@ -1,4 +1,10 @@
-"""Shard formats. To add one, write a module with a `Format`, and list it in `FORMATS`."""
+"""The file formats of shards. To add one, write a module with a `Format` and list it in `FORMATS`.
+
+base.py has the types. llmc, npy, megatron, datatrove, litdata and raw are the formats. A format's
+*companions* are its own files beside a shard, such as Megatron's .idx. dolma.py and masks.py read
+the indexes and loss masks that other programs put beside shards of any format, and foreign.py
+recognizes files that are not tokens at all.
+"""
 
 from collections.abc import Mapping
 
@@ -9,9 +15,9 @@ from shardmill.shards.formats import datatrove, dolma, litdata, llmc, masks, meg
 from shardmill.shards.formats.base import Candidate, Shard
 from shardmill.storage.folder import Folder, Stat
 
-# In the order in which they are tried. The last takes any file.
+# The formats are tried in this order. The last accepts any file.
 FORMATS = {m.FORMAT.name: m.FORMAT for m in (llmc, npy, megatron, datatrove, litdata, raw)}
-# A file with such an ending is a shard, or else an error.
+# A file with one of these endings is never skipped: if it is not a shard, that is an error.
 SHARD_ENDINGS = tuple(dict.fromkeys(format.suffix for format in FORMATS.values()))
 _HEAD_BYTES = 1 << 13
 
@@ -29,11 +35,11 @@ def detect_shard(
 
 
 def companion_names(name: str) -> list[str]:
-    """The files that any format may keep beside a shard."""
+    """Return the names of the companions that a shard would have in any format."""
     return [other for format in FORMATS.values() for other in format.companion_names(name)]
 
 
 def side_file_names(name: str) -> list[str]:
-    """Those, and all others that may decide how a shard reads."""
+    """Return the names of all files that may affect how a shard is read, companions included."""
     others = [*dolma.sidecar_names(name), *litdata.index_names(name), *masks.mask_names(name)]
     return [*companion_names(name), *others]

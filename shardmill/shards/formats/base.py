@@ -1,4 +1,4 @@
-"""What a format must supply, and the types that it works with."""
+"""The types that describe a format, a shard and its vocabulary."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ from shardmill.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What shards say of their tokens. Only the type is always known."""
+    """What is written about a shard's tokens. Only the dtype is always known."""
 
     dtype: np.dtype
     delimiter: int | None
@@ -25,18 +25,23 @@ class Vocabulary:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Vocabulary":
-        about = (tokenizer.name, tokenizer.fingerprint, tokenizer.vocab_size)
-        return cls(tokenizer.dtype, tokenizer.delimiter, *about)
+        return cls(
+            dtype=tokenizer.dtype,
+            delimiter=tokenizer.delimiter,
+            name=tokenizer.name,
+            fingerprint=tokenizer.fingerprint,
+            vocab_size=tokenizer.vocab_size,
+        )
 
 
 class DocumentIndex(Protocol):
-    """Where a shard's documents begin."""
+    """Says where a shard's documents begin."""
 
     @property
     def documents(self) -> int: ...
 
     def read(self, first: int, stop: int) -> np.ndarray:
-        """The starts of these documents, in tokens from the start of the shard."""
+        """Return the offsets in the shard at which documents `first` up to `stop` begin."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +53,16 @@ class Shard:
     format: str
     dtype: np.dtype
     tokens: int
-    offset: int = 0  # of the first token, in bytes
+    offset: int = 0  # the bytes before the first token
     split: str = "train"
     index: DocumentIndex | None = None
-    record: ShardRecord | None = None
-    stamp: Vocabulary | None = None  # from its header
-    tokenizer_name: str | None = None  # from a companion, and not to be relied on
+    record: ShardRecord | None = None  # its entry, if a manifest of ours lists it
+    stamp: Vocabulary | None = None  # what our stamp in its header says
+    tokenizer_name: str | None = None  # what a companion says, which may be wrong
     mask_file: str | None = None  # another program's loss mask, or labels
-    side_files: Mapping[str, Stat] = field(default_factory=dict)  # those that decide how it reads
+    side_files: Mapping[str, Stat] = field(
+        default_factory=dict
+    )  # the files that affect its reading
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Candidate:
 
     folder: Folder
     name: str
-    files: Mapping[str, Stat]  # itself, and the files beside it
+    files: Mapping[str, Stat]  # this file, and those beside it
     head: bytes  # its first few kB
     dtype: np.dtype | None  # if the user gave one
 
@@ -77,11 +84,12 @@ class Candidate:
         return self.files[self.name].size
 
     def as_shard(self, format: str, dtype: np.dtype, offset: int = 0, **more: Any) -> Shard:
+        """Return the file as a shard whose tokens run from byte `offset` to its end."""
         tokens = (self.size - offset) // dtype.itemsize
         return Shard(self.name, self.files[self.name], format, dtype, tokens, offset, **more)
 
     def stats(self, *names: str) -> dict[str, Stat]:
-        """Of those of these files that are there."""
+        """Return the size and version of each of these files that exists."""
         return {name: self.files[name] for name in names if name in self.files}
 
 
@@ -91,20 +99,20 @@ class Format:
 
     name: str
     suffix: str
-    # None for a file of another format, and an error for a damaged one of this.
+    # Returns None for a file of another format, and raises for a damaged file of this one.
     detect: Callable[[Candidate], Shard | None]
-    magic: tuple[bytes, ...] = ()  # how its files begin, to tell them under any name
+    magic: tuple[bytes, ...] = ()  # how its files begin, to recognize them under any name
     delimiter_side: str = "after"
     is_writable: bool = True
-    max_bytes: int = sys.maxsize  # of tokens in one shard
+    max_bytes: int = sys.maxsize  # the limit on a shard's tokens, in bytes
     header: Callable[[int, Vocabulary], bytes] = lambda tokens, vocabulary: b""
     # Companions are the format's own files beside a shard, such as an index of its documents.
     # Each is named by the shard's `stem` and a suffix.
     companion_suffixes: tuple[str, ...] = ()
     stem: Callable[[str], str] = str
-    # Their contents, in that order, from where the documents begin and end.
+    # Returns their contents, in that order, given the edges between the shard's documents.
     companions: Callable[[np.ndarray, Vocabulary], list[bytes]] = lambda edges, vocabulary: []
-    # Its readers find a loss mask, of a byte for each token, under the shard's name and this.
+    # If the format has a loss mask, of one byte per token, its name is the shard's plus this.
     mask_suffix: str | None = None
 
     def companion_names(self, name: str) -> list[str]:
@@ -114,8 +122,9 @@ class Format:
 def check_length(path: str, held: float, stated: int, source: str, unit: str = "tokens") -> None:
     """Refuse a file that does not hold as much as `source`, such as its header, says."""
     if held != stated:
-        is_empty = (held, unit) == (0, "bytes")
-        fault = "too long" if held > stated else "empty" if is_empty else "truncated"
+        fault = "too long" if held > stated else "truncated"
+        if held == 0 and unit == "bytes":
+            fault = "empty"
         raise ShardmillError(
             f"{path} is {fault}: {source} counts {stated:,} {unit}, and it holds {held:,.15g}. "
             "Copy or make it again"

@@ -21,8 +21,11 @@ class DatatroveIndex:
     documents: int
 
     def read(self, first: int, stop: int) -> np.ndarray:
+        # The file holds each document's end, which is the next one's start. The first starts at 0.
         data = self.folder.read(self.name, 8 * max(first - 1, 0), 8 * max(stop - 1, 0))
-        return np.frombuffer(bytes(8 if first == 0 < stop else 0) + data, "<i8")
+        if first == 0 < stop:
+            data = bytes(8) + data
+        return np.frombuffer(data, "<i8")
 
 
 def _detect(file: Candidate) -> Shard | None:
@@ -43,8 +46,9 @@ def _detect(file: Candidate) -> Shard | None:
 
 
 def _read_metadata(file: Candidate, name: str) -> tuple[str | None, np.dtype | None]:
-    """The tokenizer's name and the type of the tokens, where they are given."""
-    first, count, *_ = [*file.folder.read(name).decode(errors="replace").splitlines(), "", ""]
+    """Return the tokenizer's name and the dtype, where the metadata gives them."""
+    lines = file.folder.read(name).decode(errors="replace").splitlines()
+    first, count, *_ = [*lines, "", ""]  # "TOKENIZER|BYTES_PER_TOKEN", and the number of tokens
     tokenizer, *rest = first.split("|")
     dtype = np.dtype(f"<u{rest[-1]}") if rest and rest[-1] in ("2", "4") else None
     if dtype is not None and count.isdecimal():

@@ -1,4 +1,4 @@
-"""dolma's sidecar: X.csv.gz beside X.npy, with a row for each document that begins `start,end`."""
+"""dolma's index: X.csv.gz beside X.npy, with a row `start,end,...` for each document."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ _HEAD_BYTES = 4096
 
 @dataclass(frozen=True)
 class DolmaIndex:
-    """It is parsed only when it is needed, since a folder may have thousands."""
+    """One shard's index. It is parsed only when needed, since a folder may have thousands."""
 
     folder: Folder
     name: str
@@ -43,6 +43,7 @@ def sidecar_names(name: str) -> list[str]:
 
 
 def with_sidecar(file: Candidate, shard: Shard) -> Shard:
+    """Return the shard with dolma's index, if one lies beside it and it has no other."""
     used = file.stats(*sidecar_names(file.name))
     if shard.index or not used:
         return shard
@@ -54,7 +55,7 @@ def with_sidecar(file: Candidate, shard: Shard) -> Shard:
     except zlib.error:
         raise index.error("is not gzip") from None
     if text and not _FIRST_ROW.match(text):
-        return shard  # some other table, such as the text that the shard was made from
+        return shard  # it is some other table, such as the text that the shard was made from
     side_files = {**shard.side_files, **used}
     return replace(shard, index=index, side_files=side_files)
 
@@ -66,7 +67,7 @@ def _starts(index: DolmaIndex) -> np.ndarray:
 
     columns = dict.fromkeys(("f0", "f1"), pa.int64())
     try:
-        # Block by block, so that the ids and paths in the other columns are not kept.
+        # Stream it, so that the ids and paths in the other columns are never all in memory.
         table = csv.open_csv(
             pa.CompressedInputStream(pa.BufferReader(index.folder.read(index.name)), "gzip"),
             csv.ReadOptions(autogenerate_column_names=True, use_threads=False),
@@ -76,7 +77,8 @@ def _starts(index: DolmaIndex) -> np.ndarray:
     except (pa.ArrowException, OSError) as error:
         raise index.error(f"is damaged ({str(error)[:80]!r})") from None
     starts, ends = (column.to_numpy() for column in table.columns)
-    if len(wrong := np.flatnonzero((starts != np.append(0, ends[:-1])) | (ends < starts))):
+    wrong = np.flatnonzero((starts != np.append(0, ends[:-1])) | (ends < starts))
+    if len(wrong):
         raise index.error(f"has a gap or an overlap at row {wrong[0] + 1:,}")
     if ends[-1] != index.tokens:
         raise index.error(f"ends at token {ends[-1]:,}, and its shard holds {index.tokens:,}")

@@ -1,4 +1,4 @@
-"""Files that lie among shards, or look like them, and are not tokens."""
+"""Recognizes files that lie among shards, or look like them, but do not hold tokens."""
 
 import codecs
 import re
@@ -38,7 +38,7 @@ _BY_MAGIC = {
 }
 _INDEX_MAP = re.compile(r".*_indexmap_.*\.npy|[0-9a-f]{32}[-_].*(idx|index)\.npy")
 _MDS = re.compile(r"shard\.\d+\.mds(\.\w+)?")
-# Two arrays whose names differ only in these words describe the same tokens.
+# If two files' names differ only in these words, the one with a side word describes the other.
 _TOKEN_WORDS = {"input", "ids", "token", "tokens", "text"}
 _SIDE_WORDS = {
     "label", "labels", "mask", "masks", "loss", "attention", "targets", "position", "positions",
@@ -47,16 +47,17 @@ _SIDE_WORDS = {
 
 
 def is_index_map(name: str) -> bool:
-    """The order of samples, which Megatron and GPT-NeoX cache beside their data."""
+    """Whether a file is an order of samples, which Megatron and GPT-NeoX cache beside shards."""
     return bool(_INDEX_MAP.fullmatch(name))
 
 
 def is_mds(name: str) -> bool:
+    """Whether a file is named like a shard of MosaicML's streaming library."""
     return bool(_MDS.fullmatch(name))
 
 
 def other_format(head: bytes) -> tuple[str, str] | None:
-    """What a file is and what to do about it, if its first bytes show that it is not tokens."""
+    """Return (what it is, advice) if a file's first bytes show that it does not hold tokens."""
     for magic, found in _BY_MAGIC.items():
         if head.startswith(magic):
             return found
@@ -71,7 +72,7 @@ def other_format(head: bytes) -> tuple[str, str] | None:
 
 
 def check_is_tokens(file: Candidate) -> None:
-    """For a file with no header of ours, which any bytes would pass for."""
+    """Refuse a file of a known other kind. With no header, any bytes would pass for tokens."""
     if container := _container(file):
         raise ShardmillError(f"{file.path} holds {container}, not bare tokens. {EXPORT_ADVICE}")
     if other := other_format(file.head):
@@ -79,7 +80,7 @@ def check_is_tokens(file: Candidate) -> None:
 
 
 def _container(file: Candidate) -> str | None:
-    """A format that begins with where its parts lie."""
+    """Name the file's format if it is one that begins with lengths or offsets, not a magic."""
     head, size = file.head.ljust(16, b"\0"), file.size
     if is_mds(file.name):
         return "a MosaicML MDS shard"
@@ -89,7 +90,7 @@ def _container(file: Candidate) -> str | None:
         return "an Arrow stream, as `datasets` saves it"
     if head[:3] in (b"\x80\x04\x95", b"\x80\x05\x95") and not any(head[7:11]):
         return "a pickle"
-    # litData and MDS: a count, and the offset of each sample and of the end. MDS then has JSON.
+    # litData and MDS begin with a count and a table of offsets. In MDS, JSON follows the table.
     count, first = struct.unpack_from("<II", head)
     table = 4 * (count + 2)
     offsets = np.frombuffer(head, "<u4", min(count + 1, len(head) // 4 - 1), 4).astype(np.int64)

@@ -19,7 +19,7 @@ from shardmill.storage.folder import Folder, Stat, shown
 
 _INDEX = "index.json"
 _CHUNK = re.compile(r"chunk-.*\.bin")
-# By litData's numbers for the types of torch and NumPy. An int32 id has the bytes of a uint32.
+# The dtypes for litData's codes of torch and NumPy types. An int32 id has the bytes of a uint32.
 _TORCH = {11: "u1", 13: "<i2", 14: "<i2", 15: "<u4", 16: "<u4", 17: "<i8", 18: "<i8", 20: "<u2"}
 _NUMPY = {1: "<i2", 2: "<u4", 3: "<i8", 4: "u1", 5: "<u2", 6: "<u4"}
 _TYPES = {f"no_header_tensor:{code}": dtype for code, dtype in _TORCH.items()}
@@ -43,7 +43,7 @@ def index_names(name: str) -> list[str]:
 
 
 def first_missing(folder: Folder, files: Mapping[str, Stat]) -> str | None:
-    """A chunk that the index lists, and that is not there."""
+    """Return the first chunk that index.json lists and that is not among `files`, if any."""
     chunks, _ = _read_index(folder, files[_INDEX])
     return next((name for name in chunks if name not in files), None)
 
@@ -78,7 +78,10 @@ def _header_bytes(items: int) -> int:
 
 @functools.lru_cache(maxsize=1)
 def _read_index(folder: Folder, stat: Stat) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The chunks by name, and the settings. Neither, if the file is some other program's."""
+    """Return index.json's chunks by name, and its settings. Both are empty if it is not litData's.
+
+    `stat` is only part of the cache's key, so that a changed file is read again.
+    """
     try:
         index = json.loads(folder.read(_INDEX))
     except ValueError:

@@ -1,4 +1,8 @@
-"""llm.c's shard format, and our stamp in its unused header words."""
+"""llm.c's format: a header of 1,024 bytes, and then the tokens.
+
+The header's magic number implies GPT-2 or Llama-3. For any other vocabulary or delimiter we add a
+*stamp* that names it, in words of the header that llm.c does not use.
+"""
 
 import struct
 from dataclasses import replace
@@ -9,7 +13,7 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats.base import Candidate, Format, Shard, Vocabulary, check_length
 
 HEADER_BYTES = 1024
-# What llm.c's two headers stand for, by bytes per token.
+# The vocabulary that each of llm.c's two headers implies, by bytes per token.
 IMPLIED = {
     2: Vocabulary(np.dtype("<u2"), 50256, "gpt2", "135afd6ed22c52a738e8b5a8d8e96b6b", 50257),
     4: Vocabulary(np.dtype("<u4"), 128000, "llama3", "d890fdf7149a40bf05f29e7ecf59929b", 128256),
@@ -27,12 +31,13 @@ def header(tokens: int, dtype: np.dtype, stamp: bytes = b"") -> bytes:
 
 
 def _stamped_header(tokens: int, vocabulary: Vocabulary) -> bytes:
-    """The stamp is left out where the magic says the same, so that those shards are llm.c's."""
+    """Return a header. It has no stamp if the magic says the same, so it equals llm.c's own."""
     implied = IMPLIED[vocabulary.dtype.itemsize]
     if replace(vocabulary, name=implied.name) == implied:
         return header(tokens, vocabulary.dtype)
     delimiter = -1 if vocabulary.delimiter is None else vocabulary.delimiter
-    size, fingerprint = vocabulary.vocab_size or 0, bytes.fromhex(vocabulary.fingerprint or "")
+    size = vocabulary.vocab_size or 0
+    fingerprint = bytes.fromhex(vocabulary.fingerprint or "")
     stamp = _STAMP.pack(_STAMP_TAG, _STAMP_VERSION, delimiter, size, fingerprint)
     return header(tokens, vocabulary.dtype, stamp)
 
@@ -63,8 +68,10 @@ def _read_stamp(file: Candidate, dtype: np.dtype) -> Vocabulary | None:
         return None
     if version > _STAMP_VERSION:
         raise ShardmillError(f"{file.path} was written by a newer shardmill: upgrade to read it")
-    about = (fingerprint.hex(), vocab_size) if any(fingerprint) else ()  # zeros: it was not known
-    return Vocabulary(dtype, None if delimiter < 0 else delimiter, None, *about)
+    vocabulary = Vocabulary(dtype, None if delimiter < 0 else delimiter)
+    if not any(fingerprint):  # the vocabulary was unknown when the shard was written
+        return vocabulary
+    return replace(vocabulary, fingerprint=fingerprint.hex(), vocab_size=vocab_size)
 
 
 FORMAT = Format(

@@ -16,6 +16,12 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<u4", 5: "<i8", 8: "<u2"}  # 4 is int3
 
 @dataclass(frozen=True)
 class MegatronIndex:
+    """An .idx file. After its header come three arrays.
+
+    They hold each sequence's length (int32), its byte offset (int64), and each document's first
+    sequence (int64).
+    """
+
     folder: Folder
     name: str
     dtype: np.dtype
@@ -31,7 +37,7 @@ class MegatronIndex:
             sequences = self._array(12 * self.sequences, "<i8", first, stop)
         else:
             sequences = np.arange(first, stop)
-        sequences = sequences[sequences < self.sequences]  # an empty document at the very end
+        sequences = sequences[sequences < self.sequences]  # drop an empty document at the very end
         if not len(sequences):
             return sequences
         low = int(sequences.min())
@@ -39,13 +45,14 @@ class MegatronIndex:
         return offsets[sequences - low] // self.dtype.itemsize
 
     def data_bytes(self) -> int:
-        """The size that the .bin file should have."""
+        """Return the size that the .bin file should have."""
         if not (count := self.sequences):
             return 0
         offset = int(self._array(4 * count, "<i8", count - 1, count)[0])
         return offset + int(self._array(0, "<i4", count - 1, count)[0]) * self.dtype.itemsize
 
     def _array(self, offset: int, dtype: str, first: int, stop: int) -> np.ndarray:
+        """Read items `first` up to `stop` of the array that lies `offset` bytes past the header."""
         start, width = _HEADER.size + offset, np.dtype(dtype).itemsize
         data = self.folder.read(self.name, start + first * width, start + stop * width)
         return np.frombuffer(data, dtype)
@@ -73,7 +80,7 @@ def _detect(file: Candidate) -> Shard | None:
 
 
 def _companions(edges: np.ndarray, vocabulary: Vocabulary) -> list[bytes]:
-    """An index with one sequence to a document."""
+    """Return an .idx file in which each document is one sequence."""
     width, documents = vocabulary.dtype.itemsize, len(edges) - 1
     arrays = (
         np.diff(edges).astype("<i4"),

@@ -6,12 +6,12 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats.base import Candidate, Format, Shard
 from shardmill.shards.formats.foreign import check_is_tokens
 
-_LARGEST_HIGH_HALF = 7  # ids below 524,288
-_ENOUGH_TO_CONTRADICT = 32
+_LARGEST_HIGH_HALF = 7  # the upper 16 bits of ids below 524,288
+_ENOUGH_TO_CONTRADICT = 32  # it takes this many ids to refuse the user's dtype
 
 
 def infer_dtype(file: Candidate) -> np.dtype:
-    """uint32 shows itself: read as uint16, every second token is next to zero."""
+    """Tell uint16 from uint32. If uint32 is read as uint16, every second id is near zero."""
     head, size, given, path = file.head, file.size, file.dtype, file.path
     halves = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2)
     low, high = halves.max(axis=0, initial=0).tolist()
@@ -23,7 +23,7 @@ def infer_dtype(file: Candidate) -> np.dtype:
     dtype = seen if given is None else given
     if size % dtype.itemsize:
         raise ShardmillError(
-            f"{path} is truncated, or not {dtype}: {size:,} bytes are no whole number of tokens"
+            f"{path} is truncated, or not {dtype}: {size:,} bytes are not a whole number of tokens"
         )
     return dtype
 

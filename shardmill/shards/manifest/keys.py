@@ -1,4 +1,4 @@
-"""What each key of a manifest may hold. Code that reads a `Manifest` can rely on all of this."""
+"""Says what each key of manifest.json may hold. Code that has a `Manifest` can rely on it all."""
 
 import math
 from collections.abc import Callable
@@ -20,18 +20,18 @@ from shardmill.shards.manifest.schema import (
 
 _HEADER_BYTES = {"llmc": 1024, "npy": 128, "megatron": 0, "datatrove": 0, "raw": 0}
 
-# No path holds a NUL, or a surrogate other than those that stand for bytes that are not UTF-8.
-_NO_PATH = r"\0\ud800-\udc7f\udd00-\udfff"
-_NAME = rf"(?!\.\.?(/|\Z))[^/{_NO_PATH}]{{1,255}}"
+# A path cannot hold NUL or a surrogate, except those by which Python escapes non-UTF-8 bytes.
+_NOT_IN_A_PATH = r"\0\ud800-\udc7f\udd00-\udfff"
+_NAME = rf"(?!\.\.?(/|\Z))[^/{_NOT_IN_A_PATH}]{{1,255}}"
 
 FILE_NAME = text("a file's name, with no folder", _NAME)
 INNER_PATH = text("a path inside the dataset", rf"{_NAME}(/{_NAME}){{0,3}}")
 WORD = text("a word", r"[a-z][a-z0-9_-]{0,39}")
 COUNT = whole(0)
-_PATH = text("a path", rf"[^{_NO_PATH}]*")
+_PATH = text("a path", rf"[^{_NOT_IN_A_PATH}]*")
 _TEXT = text("text", ".*")
 _XXH3 = text("a checksum of 16 hex digits", "[0-9a-f]{16}")
-_NAMED = record({"name": _TEXT, "digest": _TEXT})
+_NAME_AND_DIGEST = record({"name": _TEXT, "digest": _TEXT})
 _PLAIN = value(
     "a plain value",
     lambda found: math.isfinite(found) if type(found) is float else type(found) not in (list, dict),
@@ -40,9 +40,9 @@ _FRACTION = value("a number from 0 to 1", lambda n: type(n) in (int, float) and 
 _BY_REASON = record({}, others=COUNT)
 
 
-def _setting(found: Any) -> None:
+def _check_setting(found: Any) -> None:
     if isinstance(found, dict):
-        _NAMED(found)
+        _NAME_AND_DIGEST(found)
     elif isinstance(found, list):
         list_of(_PLAIN)(found)
     else:
@@ -55,10 +55,10 @@ SETTINGS = record(
         "shard_size": or_null(whole(1)),
         "val_fraction": _FRACTION,
         "val_files": COUNT,
-        "tokenizer": or_null(_NAMED),
-        "from": _NAMED,
+        "tokenizer": or_null(_NAME_AND_DIGEST),
+        "from": _NAME_AND_DIGEST,
     },
-    others=_setting,
+    others=_check_setting,
     keys=WORD,
 )
 INPUTS = list_of(
@@ -160,19 +160,20 @@ def _check_vocabulary(fields: dict[str, Any]) -> None:
 
 
 def _check_shards(fields: dict[str, Any]) -> None:
-    shards, width = fields["shards"], np.dtype(fields["dtype"]).itemsize
-    header, limit = _HEADER_BYTES.get(fields["shard_format"]), fields["settings"].get("shard_size")
+    shards = fields["shards"]
+    width = np.dtype(fields["dtype"]).itemsize
+    expected_header = _HEADER_BYTES.get(fields["shard_format"])
+    limit = fields["settings"].get("shard_size")
     names: set[str] = set()
     for number, shard in enumerate(shards):
         place, companions = ("shards", number), shard.get("companions", ())
         for name in (shard["file"], *companions):
             if name in names:
-                raise BadKey(
-                    "repeats a name", *place, "companions" if name in companions else "file"
-                )
+                key = "companions" if name in companions else "file"
+                raise BadKey("repeats a name", *place, key)
             names.add(name)
-        found = shard["bytes"] - shard["tokens"] * width
-        if found < 0 or header not in (None, found):
+        header = shard["bytes"] - shard["tokens"] * width
+        if header < 0 or expected_header not in (None, header):
             raise BadKey("contradicts its tokens, dtype or shard_format", *place, "bytes")
         # A format with companions keeps documents whole, so its shards may be larger.
         if limit and shard["tokens"] > limit and not companions:
@@ -192,9 +193,9 @@ def _check_counts(fields: dict[str, Any]) -> None:
     unlisted = counts["documents"] - sum(shard["documents"] for shard in shards)
     if unlisted < 0 or (unlisted and fields["delimiter"] is not None):
         raise BadKey("is not the sum of the documents in shards", "counts", "documents")
-    if reached := counts.get("stopped_in_input"):
+    if stopped_in := counts.get("stopped_in_input"):
         require(counts, ["input_bytes"], "counts")
-        if reached > len(fields["inputs"]):
+        if stopped_in > len(fields["inputs"]):
             raise BadKey("is past the last of inputs", "counts", "stopped_in_input")
     if "from" in fields["settings"] and not counts.get("source_tokens"):
         raise BadKey("is 0 or missing, beside settings.from", "counts", "source_tokens")
@@ -205,7 +206,7 @@ def _check_counts(fields: dict[str, Any]) -> None:
 
 
 def _check_names(fields: dict[str, Any], has_index: Callable[[str], bool]) -> None:
-    """Refuse control characters, unless the files that the names come from really have them."""
+    """Refuse names with control characters, unless a real file seems to have that name."""
     problem, shards = "holds a control character", fields["shards"]
     if not (fields["name"].isprintable() or shards[0]["file"].startswith(fields["name"])):
         raise BadKey(problem, "name")

@@ -1,8 +1,12 @@
-"""The manifest: a dataset's files and their checksums. Written last, it also says "finished"."""
+"""Reads and writes manifest.json, and names the other files of a dataset.
+
+The manifest is written last, so a dataset that has one is finished. Only `upgrade` knows how its
+earlier versions differ.
+"""
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,21 +17,40 @@ from shardmill.storage.checksums import checksum
 from shardmill.storage.folder import Folder, shown
 
 MANIFEST_FILE = "manifest.json"
-WORK_DIR = ".shardmill"  # the folder of a job that has not finished
-JOB_FILE = "job.json"  # in that folder: its settings and inputs
-STAGE_DIR = "new"  # in that folder: the new dataset, while an old one stands at the output
-REPLACING = "replacing"  # in that folder: a mark that the job writes there
-INDEX_DIR = "index"
-META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds the manifest and sidecars of a single file X
+INDEX_DIR = "index"  # holds the sidecars
 TOKENIZER_DIR = "tokenizer"
 REPORT, REMOVED, BOILERPLATE = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
+META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds all of the above for a single file X
+
+WORK_DIR = ".shardmill"  # the folder of a job that has not finished. It holds:
+JOB_FILE = "job.json"  # the job's settings and inputs
+STAGE_DIR = "new"  # the new dataset, while an old one is still at the output
+REPLACING = "replacing"  # a file whose presence says that the job writes to STAGE_DIR
 
 # Where a document came from: a file of `origin_files`, and a position in it, counted from 1.
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
 UNITS = ("row", "line", "token")
 
 _FORMAT, _VERSION = "shardmill dataset", 3
-_MARKS = (b'"shardmill dataset"', b'"delimiter_side"')  # one damaged byte cannot hide both
+_MARKS = (b'"shardmill dataset"', b'"delimiter_side"')  # in all of ours: damage may hide one
+
+
+class TokenizerEntry(TypedDict):
+    """The vocabulary as the manifest stores it. A field is None if it is not known."""
+
+    name: str | None
+    fingerprint: str | None
+    vocab_size: int | None
+
+
+class InputEntry(TypedDict):
+    """An input of the job that wrote the dataset. The first three keys are an `InputFile`'s."""
+
+    path: str
+    size: int
+    version: str
+    checksum: NotRequired[str]  # a local file's additive checksum
+    checksum_bytes: NotRequired[int]  # how much of the file that covers, if not all
 
 
 @dataclass(frozen=True)
@@ -37,43 +60,49 @@ class ShardEntry:
     file: str
     split: str
     tokens: int
-    documents: int  # that begin in it
+    documents: int  # how many begin in this shard
     bytes: int
     xxh3: str
-    sidecars: dict[str, str]  # their checksums, by kind
-    companions: dict[str, str] = field(default_factory=dict)  # another format's index, by name
+    sidecars: dict[str, str]  # the checksum of each sidecar, by its kind
+    companions: dict[str, str] = field(default_factory=dict)  # the format's own files' checksums
+
+    @property
+    def has_block_sums(self) -> bool:
+        return "blocks" in self.sidecars
 
     def sidecar(self, kind: str) -> str:
+        """Return the name of a sidecar, from the manifest's folder."""
         return sidecar_name(self.file, kind)
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The fields are the keys of manifest.json."""
+    """A dataset's description. The fields are the keys of manifest.json, in their order."""
 
     name: str
-    command: str
+    command: str  # the command that wrote it
     shard_format: str
     dtype: str
-    tokenizer: dict[str, Any]  # name, fingerprint and vocab_size, each null if unknown
+    tokenizer: TokenizerEntry
     delimiter: int | None
     delimiter_side: str
-    settings: dict[str, Any]
-    counts: dict[str, Any]
+    settings: dict[str, Any]  # those that decide the output. Each command has its own keys
+    counts: dict[str, Any]  # documents, tokens, text_bytes, skipped, and the command's own
     shards: list[ShardEntry]
     files: dict[str, str]  # the checksums of the tokenizer's files and the reports
-    inputs: list[dict[str, Any]]
-    origin_files: list[str] | None = None  # None: the inputs
+    inputs: list[InputEntry]
+    origin_files: list[str] | None = None  # the files that origins refer to, if not the inputs
 
     def origin_paths(self) -> list[str]:
+        """Return the files that an origin's `file` number refers to."""
         return self.origin_files or [entry["path"] for entry in self.inputs]
 
     def data_files(self) -> list[str]:
-        """The shards and their companions."""
+        """Return the names of the shards and their companions."""
         return [name for shard in self.shards for name in (shard.file, *shard.companions)]
 
     def meta_files(self) -> list[str]:
-        """The other files that it lists, which lie in its own folder."""
+        """Return the names of the other files that it lists, which lie in its own folder."""
         sidecars = (shard.sidecar(kind) for shard in self.shards for kind in shard.sidecars)
         return [*self.files, *sidecars]
 
@@ -90,8 +119,9 @@ def sidecar_name(file: str, kind: str) -> str:
 
 
 def read_manifest(meta_dir: Folder) -> Manifest | None:
-    """Read and check a manifest. Returns None if there is none, or only another tool's."""
-    data, path = meta_dir.read_if_present(MANIFEST_FILE), shown(meta_dir.path(MANIFEST_FILE))
+    """Read and check a manifest. Return None if there is none, or only another tool's."""
+    data = meta_dir.read_if_present(MANIFEST_FILE)
+    path = shown(meta_dir.path(MANIFEST_FILE))
     if data is None or not _is_ours(data, meta_dir):
         return None
     try:
@@ -117,14 +147,17 @@ def read_manifest(meta_dir: Folder) -> Manifest | None:
 
 
 def upgrade(fields: dict[str, Any]) -> None:
-    """Bring the fields of an earlier version up to date in place, and add counts that it lacks."""
+    """Bring the checked fields of any version up to date, in place.
+
+    Versions 1 and 2 have no block sums. That needs nothing here, since the sidecar is optional.
+    """
     counts = fields["counts"]
     counts.setdefault("text_bytes", 0)
     skipped = counts.setdefault("skipped", {})
     if fields["command"] == "prep":
         counts.setdefault("rows", counts["documents"] + sum(skipped.values()))
     if fields["version"] == 1:
-        fields["settings"].pop("reading", None)  # it was no setting of the user's
+        fields["settings"].pop("reading", None)  # it was internal, and never a user's setting
 
 
 def _is_ours(data: bytes, meta_dir: Folder) -> bool:
@@ -146,14 +179,14 @@ def _checksum_of(fields: dict[str, Any]) -> str:
 
 
 def _escape_labels(fields: dict[str, Any]) -> None:
-    """Escape control characters in the names and reasons that are only ever shown."""
+    """Escape control characters in names and reasons, which are only used in messages."""
 
     def escaped(label: str) -> str:
         return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in label)
 
-    for named in (fields["tokenizer"], *fields["settings"].values()):
-        if isinstance(named, dict) and named["name"]:
-            named["name"] = escaped(named["name"])
+    for labelled in (fields["tokenizer"], *fields["settings"].values()):
+        if isinstance(labelled, dict) and labelled["name"]:
+            labelled["name"] = escaped(labelled["name"])
     counts = fields["counts"]
     for key in counts.keys() & {"skipped", "removed", "removed_tokens"}:
         counts[key] = {escaped(reason): number for reason, number in counts[key].items()}

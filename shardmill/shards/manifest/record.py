@@ -1,4 +1,4 @@
-"""A shard that a manifest lists, and its sidecars."""
+"""`ShardRecord`, which reads the sidecars of one shard that a manifest lists."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,19 +14,21 @@ from shardmill.storage.folder import Folder, is_remote
 from shardmill.storage.listed import ListedFile
 
 START = np.dtype("<i8")
-# The `blocks` sidecar has the sums of these sidecars in this order, after those of the shard.
+# The `blocks` sidecar holds the shard's block sums, and then those of these sidecars in order.
 SUMMED_SIDECARS = ("starts", "origins", "mask")
 SIDECAR_ENDING = rf"\.({'|'.join(SUMMED_SIDECARS)}|blocks)"  # a regular expression
 
 
 @dataclass(frozen=True)
 class ShardRecord:
-    """A shard's entry in a manifest that was read. It also serves as the shard's index."""
+    """A shard's entry with the manifest that it came from. It is the shard's `DocumentIndex`."""
 
     meta_dir: Folder
     manifest: Manifest
     entry: ShardEntry
-    first_token: int  # in its split, from whose start the stored index counts
+    first_token: (
+        int  # the shard's position in its split. Stored starts count from the split's start
+    )
     verify: bool = True
 
     @property
@@ -35,7 +37,7 @@ class ShardRecord:
 
     @cached_property
     def sidecars(self) -> dict[str, ListedFile]:
-        """The sidecars, by kind."""
+        """The sidecars by kind, each with the place of its block sums."""
         entry, sizes = self.entry, sidecar_sizes(self.entry)
         files = {
             kind: ListedFile(self.meta_dir, entry.sidecar(kind), size, entry.sidecars[kind])
@@ -43,15 +45,16 @@ class ShardRecord:
         }
         is_local = not is_remote(self.meta_dir.location)
         if "blocks" in files and is_local and not self.meta_dir.stat(files["blocks"].name):
-            del files["blocks"]  # it was not copied along, and the sums can be worked out
+            del files["blocks"]  # it was not copied along, so the sums will be computed
         offset = size_of_sums(entry.bytes)
-        for kind in filter(files.get, SUMMED_SIDECARS):
-            files[kind] = self._with_sums(files[kind], files.get("blocks"), offset)
-            offset += size_of_sums(sizes[kind])
+        for kind in SUMMED_SIDECARS:
+            if kind in files:
+                files[kind] = self._with_sums(files[kind], files.get("blocks"), offset)
+                offset += size_of_sums(sizes[kind])
         return files
 
     def shard_file(self, folder: Folder, name: str) -> ListedFile:
-        """Return the shard itself. A single file may have been given another name."""
+        """Return the shard's own file. It takes a `name`, since a single file may be renamed."""
         file = ListedFile(folder, name, self.entry.bytes, self.entry.xxh3)
         return self._with_sums(file, self.sidecars.get("blocks"), 0)
 
@@ -60,6 +63,7 @@ class ShardRecord:
         return Extent(self.meta_dir.file(listed.name, listed.size), 0, items, listed)
 
     def read(self, first: int, stop: int) -> np.ndarray:
+        """Return the offsets in the shard at which documents `first` up to `stop` begin."""
         return self.read_sidecar("starts", START, first, stop) - self.first_token
 
     def read_sidecar(self, kind: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
@@ -71,11 +75,13 @@ class ShardRecord:
     def continues_in_next_shard(self) -> bool | None:
         """Whether its last document goes on in the next shard. None if that is not known."""
         shards = self.manifest.shards
-        for entry in shards[shards.index(self.entry) + 1 :][:1]:
-            before = self.first_token + self.entry.tokens if entry.split == self.entry.split else 0
-            following = replace(self, entry=entry, first_token=before)
-            return not entry.documents or bool(following.read(0, 1)[0])
-        return None if self.manifest.counts.get("fragments") else False
+        next_number = shards.index(self.entry) + 1
+        if next_number == len(shards):
+            return None if self.manifest.counts.get("fragments") else False
+        entry = shards[next_number]
+        first_token = self.first_token + self.entry.tokens if entry.split == self.entry.split else 0
+        following = replace(self, entry=entry, first_token=first_token)
+        return not entry.documents or bool(following.read(0, 1)[0] != 0)
 
     def _with_sums(self, file: ListedFile, sidecar: ListedFile | None, offset: int) -> ListedFile:
         offset = offset if sidecar else 0
@@ -90,13 +96,13 @@ def records_of(manifest: Manifest, meta_dir: Folder) -> Iterator[ShardRecord]:
 
 
 def sidecar_sizes(entry: ShardEntry) -> dict[str, int]:
-    """Return the bytes of each of a shard's sidecars, by kind."""
+    """Return the size in bytes of each of a shard's sidecars, by kind."""
     sizes = {
         "starts": START.itemsize * entry.documents,
         "origins": ORIGIN.itemsize * entry.documents,
         "mask": entry.tokens,
     }
     sizes = {kind: size for kind, size in sizes.items() if kind in entry.sidecars}
-    if "blocks" in entry.sidecars:
+    if entry.has_block_sums:
         sizes["blocks"] = sum(map(size_of_sums, [entry.bytes, *sizes.values()]))
     return sizes

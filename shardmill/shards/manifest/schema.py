@@ -1,6 +1,8 @@
-"""Checks of stored JSON, whose errors name the key.
+"""Checks the shape of stored JSON, with errors that name the key at fault.
 
-A *check* is a function that takes a value, and raises `BadKey` if it does not fit.
+A *check* is a function that takes a value, and raises `BadKey` if it does not fit. The functions
+here build checks out of other checks. A schema library would not replace them: it would slow the
+start of every command that opens shards, and its errors would still need rewording and escaping.
 """
 
 import json
@@ -31,6 +33,7 @@ class BadKey(ValueError):
 
 
 def parse_json(data: bytes) -> Any:
+    """Parse JSON. Unlike `json.loads`, refuse a repeated key, and fail only with `BadKey`."""
     try:
         return json.loads(data, object_pairs_hook=_without_repeats, parse_int=_whole_number)
     except json.JSONDecodeError as error:
@@ -42,7 +45,7 @@ def parse_json(data: bytes) -> Any:
 
 
 def value(what: str, fits: Callable[[Any], Any]) -> Check:
-    """Check a plain value. `what` says what it must be, as in "a count"."""
+    """Return a check that `fits` is true of a value. `what` names what is expected: "a count"."""
 
     def check(found: Any) -> None:
         if not fits(found):
@@ -52,11 +55,13 @@ def value(what: str, fits: Callable[[Any], Any]) -> Check:
 
 
 def text(what: str, pattern: str) -> Check:
+    """Return a check for a string that matches a regex."""
     matches = re.compile(pattern, re.DOTALL).fullmatch
     return value(what, lambda found: isinstance(found, str) and matches(found))
 
 
 def whole(least: int, most: int = 2**63 - 1) -> Check:
+    """Return a check for a whole number in a range."""
     what = f"a whole number from {least} to {most:,}"
     return value(what, lambda found: type(found) is int and least <= found <= most)
 
@@ -86,7 +91,11 @@ def record(
     others: Check | None = None,
     keys: Check | None = None,
 ) -> Check:
-    """Check an object. Without `others`, it may have no other keys. `keys` checks their names."""
+    """Return a check for an object, from a check for each `required` and `optional` key.
+
+    `others` checks the value of any other key. Without it, other keys are refused. `keys` checks
+    the keys' names.
+    """
     known = {**required, **optional}
 
     def check(found: Any) -> None:
@@ -103,6 +112,7 @@ def record(
 
 
 def require(found: Mapping[str, Any], keys: Iterable[str], *place: str) -> None:
+    """Raise `BadKey` if an object lacks one of `keys`. `place` is the path to the object."""
     for key in keys:
         if key not in found:
             raise BadKey("is missing", *place, key)
@@ -128,7 +138,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _whole_number(digits: str) -> float:
-    """Python refuses a very long one. As infinity it fails a check, which names its key."""
+    """Parse an integer. One too long for `int` becomes infinity, so a check names its key."""
     return int(digits) if len(digits) <= _MOST_DIGITS else math.inf
 
 

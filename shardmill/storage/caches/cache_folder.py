@@ -1,11 +1,14 @@
-"""A folder of copies that stays under a size, for all the processes of a machine.
+"""A folder of copies that stays under a size limit, shared by all the processes of a machine.
 
-Copies lie in groups, and each has its block checksums beside it. Room is made by removing copies
-from the groups that nobody reads, the longest unused first.
+Each *copy* has its block sums beside it, and lies in a *group*: a subfolder for one dataset. To
+make room, copies are evicted from the groups that no process is reading, least recently used first.
 
-A ledger has the bytes in use, so that an addition need not list the folder. Files may be deleted
-from outside at any time, which only makes the ledger too high. So the folder is surveyed, and the
-ledger set right, when there seems to be no room.
+A *ledger* file holds the bytes in use, so that adding a copy need not list the folder. Others may
+delete files at any time, which only makes the ledger too high. So when there seems to be no room,
+a *survey* lists the folder and corrects the ledger.
+
+A *mark* is a locked file that tells other processes that this one is reading a group or writing a
+copy. The system releases it if the process is killed.
 """
 
 import contextlib
@@ -20,21 +23,21 @@ from shardmill.errors import ShardmillError
 from shardmill.storage.atomic import DRAFT_SUFFIX
 from shardmill.storage.checksums import (
     SUM,
-    Summer,
+    BlockHasher,
     blocks_of,
     read_checked,
     salt_of,
     size_of_sums,
 )
-from shardmill.storage.lock import file_lock
+from shardmill.storage.file_lock import file_lock
 
 _PREFIX = "shardmill-v1-"  # nothing else in the user's folder is ever touched
 _SUMS_SUFFIX = ".blocks"
-_SURVEY_SHARE = 0.01  # of the time, at most, while the cache is full
+_SURVEY_SHARE = 0.01  # the most of its time that a process spends surveying a full cache
 
 
 class NoRoom(Exception):
-    """The groups in use leave too little."""
+    """The groups that are being read leave too little room for the copy."""
 
 
 class Claimed(Exception):
@@ -45,15 +48,19 @@ class DamagedCopy(Exception):
     """A copy is not what was written."""
 
 
+class WrongChecksum(Exception):
+    """The bytes that were given for a copy do not have the expected checksum."""
+
+
 class CacheFolder:
-    """The folder at `root`. With no `size`, it takes half of the room that the disk has for it.
+    """The cache at `root`. With no `size`, it uses up to half of the disk space open to it.
 
     A copy is named by a path in its group's folder. The name must be a hexadecimal digest.
     """
 
     def __init__(self, root: Path, size: int | None) -> None:
         self.root, self.size = root, size
-        self._spare: deque[Path] = deque()  # the copies to remove next, by the last survey
+        self._evictable: deque[Path] = deque()  # in order, as of the last survey
         self._next_survey = 0.0
 
     def group(self, name: str) -> Path:
@@ -61,14 +68,15 @@ class CacheFolder:
 
     @contextlib.contextmanager
     def reading(self, group: Path) -> Iterator[None]:
-        """Keep a group's copies from being removed to make room."""
+        """Protect a group's copies from eviction while this process reads them."""
         with contextlib.ExitStack() as stack:
             try:
                 group.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(self._marked(f"{group.name}.reader-{os.urandom(8).hex()}"))
                 os.utime(group)
             except OSError as error:
-                if not isinstance(error, PermissionError) or not group.is_dir():  # another user's
+                is_another_users = isinstance(error, PermissionError) and group.is_dir()
+                if not is_another_users:
                     raise ShardmillError(
                         f"{self.root} cannot hold a cache ({error.strerror}): name a folder on a "
                         "local disk"
@@ -76,20 +84,27 @@ class CacheFolder:
             yield
 
     def one_at_a_time(self, group: Path) -> contextlib.AbstractContextManager[None]:
-        """Wait until no other process does this for the group."""
+        """Return a lock on the group, for work that only one process should do."""
         return file_lock(self.root / f".{group.name}.turn")
 
     def has(self, path: Path) -> bool:
         return path.exists() and sums_of(path).exists()
 
     def add(
-        self, path: Path, size: int, chunks: Iterable[bytes | memoryview], is_vital: bool = False
+        self,
+        path: Path,
+        size: int,
+        chunks: Iterable[bytes | memoryview],
+        *,
+        xxh3: str | None = None,
+        has_priority: bool = False,
     ) -> None:
-        """Write a copy, unless it is there. It appears only if `chunks` end without an error.
+        """Write a copy, unless it is there already.
 
-        Even the other copies of its own group give way to one that `is_vital`.
+        It appears only if `chunks` end without an error, and have the checksum `xxh3` if one is
+        given. A copy that `has_priority` may evict even the other copies of its own group.
         """
-        draft, summer = _draft_of(path), Summer()
+        draft, hasher = _draft_of(path), BlockHasher()
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self._marked(f"{path.parent.name}.{path.name}"))
@@ -97,26 +112,28 @@ class CacheFolder:
                 raise Claimed from None
             if self.has(path):
                 return
-            self._reserve(path, size, is_vital)
+            self._reserve(path, size, has_priority)
             try:
-                # Nothing is synced: what a power cut spoils fails its checksums.
+                # There is no fsync: a copy that a power cut spoils fails its checksums later.
                 with draft.open("r+b") as file:
                     for chunk in chunks:
-                        summer.update(chunk)
+                        hasher.update(chunk)
                         file.write(chunk)
+                if xxh3 is not None and hasher.hexdigest() != xxh3:
+                    raise WrongChecksum
                 with sums_of(path).open("r+b") as file:
-                    file.writelines(summer.sums(salt_of(path.name)))
-                with self._counting():  # or a survey could miss both names
+                    file.writelines(hasher.sums(salt_of(path.name)))
+                with self._ledger_lock():  # or a survey could miss it under both names
                     draft.replace(path)
             except BaseException:
-                with contextlib.suppress(OSError), self._counting():
+                with contextlib.suppress(OSError), self._ledger_lock():
                     self._free(path)
                 raise
 
     def read(self, path: Path, size: int, start: int, stop: int) -> memoryview | None:
-        """Return a checked range of a copy of this size, or None if there is no such copy."""
+        """Return a checked range of a copy of `size` bytes, or None if there is no such copy."""
         ((first, last),) = blocks_of([(start, stop)])
-        try:  # opened for each read, so that a copy may come and go at any moment
+        try:  # it is opened for each read, since a copy may appear or vanish at any moment
             with path.open("rb", buffering=0) as copy, sums_of(path).open("rb", 0) as file:
                 sums = os.pread(file.fileno(), (last - first) * SUM.itemsize, first * SUM.itemsize)
                 found = read_checked(
@@ -133,31 +150,35 @@ class CacheFolder:
         return found[0]
 
     def discard(self, path: Path) -> None:
-        """Remove a damaged copy, unless that was done and a new one is being written."""
-        with contextlib.suppress(OSError), self._counting():
+        """Remove a damaged copy, unless it is gone already and a new one is being written."""
+        with contextlib.suppress(OSError), self._ledger_lock():
             if path.exists():
                 self._free(path)
 
     def _free(self, path: Path) -> None:
+        """Remove a copy's files and update the ledger, whose lock the caller holds."""
         freed = _remove(path)
         if (used := self._read_ledger()) is not None:
             self._write_ledger(used - freed)
 
-    def _reserve(self, path: Path, size: int, is_vital: bool) -> None:
+    def _reserve(self, path: Path, size: int, has_priority: bool) -> None:
         """Make room, and create a copy's files at their final sizes, so that they count at once."""
         needed = size + size_of_sums(size)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with self._counting():
+        with self._ledger_lock():
             self._free(path)  # what a killed writer left of it
             if (used := self._read_ledger()) is None:
                 used = self._survey()
             try:
                 limit = self._limit(used)
                 used = self._evict(used, needed, limit)
-                if used + needed > limit and (is_vital or time.monotonic() >= self._next_survey):
-                    used = self._survey(path.parent if is_vital else None)
+                if used + needed > limit and (
+                    has_priority or time.monotonic() >= self._next_survey
+                ):
+                    own_group = path.parent if has_priority else None
+                    used = self._survey(own_group)
                     limit = self._limit(used)
-                    used = self._evict(used, needed, limit, path.parent if is_vital else None)
+                    used = self._evict(used, needed, limit, own_group)
                 if used + needed > limit:
                     raise NoRoom
                 used += needed
@@ -170,36 +191,43 @@ class CacheFolder:
     def _limit(self, used: int) -> int:
         return self.size or (used + shutil.disk_usage(self.root).free) // 2
 
-    def _evict(self, used: int, needed: int, limit: int, own: Path | None = None) -> int:
-        """Remove spare copies until `needed` fits. Returns the bytes that are then in use."""
-        is_read: dict[Path, bool] = {}
-        while self._spare and needed <= limit < used + needed:
-            path = self._spare.popleft()
-            if (group := path.parent) not in is_read:
-                is_read[group] = group != own and self._is_marked(f"{group.name}.reader-*")
-            if not is_read[group]:
+    def _evict(self, used: int, needed: int, limit: int, own_group: Path | None = None) -> int:
+        """Evict copies until `needed` more bytes fit, and return the bytes that are then in use."""
+        is_protected: dict[Path, bool] = {}
+        while self._evictable and needed <= limit < used + needed:
+            path = self._evictable.popleft()
+            group = path.parent
+            if group not in is_protected:
+                is_protected[group] = group != own_group and self._has_readers(group)
+            if not is_protected[group]:
                 used -= _remove(path)
         return used
 
-    def _survey(self, own: Path | None = None) -> int:
-        """Count the bytes in use, clear what killed writers left, and line up the spare copies."""
+    def _has_readers(self, group: Path) -> bool:
+        return self._is_marked(f"{group.name}.reader-*")
+
+    def _survey(self, own_group: Path | None = None) -> int:
+        """Return the bytes in use, clear what killed writers left, and list the evictable copies.
+
+        Those of `own_group` count as evictable although it is being read, and come last.
+        """
         started, used = time.monotonic(), 0
-        self._spare.clear()
+        self._evictable.clear()
         groups = sorted(filter(Path.is_dir, self.root.glob(f"{_PREFIX}*")), key=os.path.getmtime)
-        for group in sorted(groups, key=lambda group: group == own):
-            is_spare = group == own or not self._is_marked(f"{group.name}.reader-*")
+        for group in sorted(groups, key=lambda group: group == own_group):
+            is_evictable = group == own_group or not self._has_readers(group)
             for file in list(group.iterdir()):
                 path = group / file.name.partition(".")[0]
-                if file == path and is_spare:
-                    self._spare.append(path)
+                if file == path and is_evictable:
+                    self._evictable.append(path)
                 if not path.exists() and not self._is_marked(f"{group.name}.{path.name}"):
                     file.unlink(missing_ok=True)
                 used += _size(file)
         self._next_survey = started + (time.monotonic() - started) / _SURVEY_SHARE
         return used
 
-    def _counting(self) -> contextlib.AbstractContextManager[None]:
-        """Lock the ledger, and the making of marks."""
+    def _ledger_lock(self) -> contextlib.AbstractContextManager[None]:
+        """Return the lock that guards the ledger and the creation of marks."""
         return file_lock(self.root / f".{_PREFIX}lock")
 
     def _read_ledger(self) -> int | None:
@@ -213,10 +241,10 @@ class CacheFolder:
 
     @contextlib.contextmanager
     def _marked(self, name: str) -> Iterator[None]:
-        """Hold a mark: a locked file that tells other processes what this one is doing."""
+        """Hold the mark of this name, or raise BlockingIOError if another holds it."""
         path, owner = self.root / f".{name}", os.getpid()
         with contextlib.ExitStack() as stack:
-            with self._counting():
+            with self._ledger_lock():
                 stack.enter_context(file_lock(path, wait=False))
             try:
                 yield
@@ -226,7 +254,7 @@ class CacheFolder:
                         path.unlink()
 
     def _is_marked(self, pattern: str) -> bool:
-        """Whether anybody holds such a mark. Those of killed processes are removed."""
+        """Whether any process holds a matching mark. Those of killed processes are removed."""
         for path in self.root.glob(f".{pattern}"):
             try:
                 with file_lock(path, wait=False):
@@ -237,6 +265,7 @@ class CacheFolder:
 
 
 def sums_of(path: Path) -> Path:
+    """Return the path of a copy's block sums."""
     return path.with_name(path.name + _SUMS_SUFFIX)
 
 

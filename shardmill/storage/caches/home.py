@@ -1,6 +1,7 @@
-"""The folder for what shardmill works out once on a machine, and keeps.
+"""Says where shardmill keeps what it computes once for each machine.
 
-It also takes the caches of libraries where theirs cannot be written, as in a read-only home.
+Where that folder cannot be written, as in a read-only home, a temporary one takes its place. The
+caches of libraries move into ours in the same way.
 """
 
 import atexit
@@ -11,7 +12,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-_STAND_IN = "SHARDMILL_TEMPORARY_CACHE"
+_TEMPORARY_CACHE_VARIABLE = "SHARDMILL_TEMPORARY_CACHE"
 
 
 def cache_home() -> Path:
@@ -24,16 +25,20 @@ def writable_cache(name: str) -> Path:
     """Return a folder of the cache, or a temporary one if the cache cannot be written."""
     if _is_writable(folder := cache_home() / name):
         return folder
-    _stand_in().mkdir(mode=0o700, exist_ok=True)
-    (folder := _stand_in() / name).mkdir(parents=True, exist_ok=True)
+    _temporary_cache().mkdir(mode=0o700, exist_ok=True)
+    folder = _temporary_cache() / name
+    folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def worker_env() -> dict[str, str]:
-    """Have a worker share this process's temporary cache. It is killed, so could remove none."""
+    """Return the environment that makes a worker share this process's temporary cache.
+
+    Workers are ended by a kill, so they could not remove temporary caches of their own.
+    """
     try:
-        return {_STAND_IN: str(_stand_in())}
-    except FileNotFoundError:  # there is no folder for temporary files, which few jobs need
+        return {_TEMPORARY_CACHE_VARIABLE: str(_temporary_cache())}
+    except FileNotFoundError:  # the machine has no temporary folder, and most jobs need none
         return {}
 
 
@@ -43,7 +48,7 @@ def library_cache(name: str, usual: str | os.PathLike[str]) -> str:
 
 
 def hub_cache(repo: str = "", file: str = "") -> str:
-    """Return the folder for the Hub's files. A read-only one still serves a `file` that it has."""
+    """Return the cache folder for Hub downloads. A read-only one is used if it has `file`."""
     from huggingface_hub import constants, try_to_load_from_cache
 
     if file and try_to_load_from_cache(repo, file):
@@ -52,7 +57,7 @@ def hub_cache(repo: str = "", file: str = "") -> str:
 
 
 def move_hub_home() -> None:
-    """Move the Hub's token and download logs, where its libraries could not get at them."""
+    """Point the Hub's libraries elsewhere if they cannot write their logs or read their token."""
     from huggingface_hub import constants
 
     if (logs := library_cache("xet", constants.HF_XET_CACHE)) != constants.HF_XET_CACHE:
@@ -74,9 +79,9 @@ def _is_writable(folder: Path) -> bool:
 
 
 @cache
-def _stand_in() -> Path:
-    """Name the temporary cache. It is made on first use, and goes when this process ends."""
-    if inherited := os.environ.get(_STAND_IN):
+def _temporary_cache() -> Path:
+    """Return the temporary cache's path. It is created on first use, and removed at exit."""
+    if inherited := os.environ.get(_TEMPORARY_CACHE_VARIABLE):
         return Path(inherited)
     folder = Path(tempfile.gettempdir(), f"shardmill-{os.urandom(8).hex()}")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

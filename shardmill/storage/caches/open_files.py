@@ -1,4 +1,4 @@
-"""Local files that stay open for many reads, within one limit for the whole process."""
+"""Keeps local files open for many reads, within one limit for the whole process."""
 
 import os
 import resource
@@ -8,17 +8,17 @@ import numpy as np
 
 _MOST_KEPT_OPEN = 1024
 
-# The descriptors that the process holds. Past the limit a file is opened for each read, and none is
-# evicted: under a shuffle no file is likelier than another, and this way a read needs no lock.
+# The descriptors that the process holds. Past the limit, a file is opened for each read. Nothing is
+# evicted: shuffled reads favour no file over another, and without eviction a read needs no lock.
 _kept_open: set[int] = set()
 
 
 class OpenFiles:
-    """Opens each file when it is first read, and closes them when it is dropped."""
+    """Opens each file when it is first read, and closes all when it is garbage-collected."""
 
     def __init__(self) -> None:
         self._descriptors: dict[str, int] = {}  # by path
-        # Not at exit, when a prefetching thread may still be reading.
+        # Leave them open at exit, when a prefetching thread may still be reading.
         weakref.finalize(self, _close_all, self._descriptors).atexit = False
 
     def descriptor(self, path: str) -> int:
@@ -33,19 +33,19 @@ class OpenFiles:
 
     def read(self, path: str, start: int, stop: int) -> memoryview:
         if (descriptor := self.descriptor(path)) >= 0:
-            return _read_to_the_end(descriptor, start, stop)
+            return _read_fully(descriptor, start, stop)
         with open(path, "rb", buffering=0) as file:
-            return _read_to_the_end(file.fileno(), start, stop)
+            return _read_fully(file.fileno(), start, stop)
 
 
 def _room_for_files() -> int:
-    """A quarter of the limit on open files, which the process may change at any time."""
+    """Return how many files may stay open: a quarter of the process's limit, which may change."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return _MOST_KEPT_OPEN if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_KEPT_OPEN)
 
 
-def _read_to_the_end(descriptor: int, start: int, stop: int) -> memoryview:
-    """Read a range, or as much of it as the file has. One call may give less than that."""
+def _read_fully(descriptor: int, start: int, stop: int) -> memoryview:
+    """Read a range, or as much of it as the file has. One system call may return only a part."""
     buffer, done = np.empty(stop - start, np.uint8).data, 0
     while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
         done += count

@@ -7,35 +7,39 @@ from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
-from shardmill.storage.threads import _run
+from shardmill.storage.threads import run_into_future
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 
 
 class SharedCache(Generic[Key, T]):
-    """Like `lru_cache`, but threads that miss together share one call, and its failure too."""
+    """Caches a function's results like `lru_cache`, but makes only one call for each key at a time.
+
+    Threads that miss together wait for that call, and share its result or its exception. An
+    exception is not cached: the next miss calls again.
+    """
 
     def __init__(self, compute: Callable[..., T], size: int) -> None:
         self._compute, self._size = compute, size
         self.clear()
-        os.register_at_fork(after_in_child=self.clear)  # a call under way does not come along
+        os.register_at_fork(after_in_child=self.clear)  # a pending call would never end there
 
     def __call__(self, key: Key, *arguments: Any) -> T:
-        """`arguments` go to the call after the key, and are no part of it."""
-        answer, is_new = self._answer(key)
+        """Return the result for `key`. On a miss, the function also gets `arguments`."""
+        future, is_new = self._future_for(key)
         if is_new:
-            _run(answer, self._compute, (key, *arguments))
-        return answer.result()
+            run_into_future(future, self._compute, (key, *arguments))
+        return future.result()
 
     def offer(self, key: Key, value: T) -> None:
-        """Take an answer from elsewhere, unless there is one here or one is on its way."""
-        answer, is_new = self._answer(key)
+        """Store a result that came from elsewhere, unless the key has one or a call is pending."""
+        future, is_new = self._future_for(key)
         if is_new:
-            answer.set_result(value)
+            future.set_result(value)
 
     def forget(self, key: Key, stale: T) -> None:
-        """Drop an answer, unless another thread has replaced it already."""
+        """Drop the result `stale`, unless another thread has replaced it already."""
         with self._lock:
             slot = self._slots(key)
             if slot and slot[0].done() and not slot[0].exception() and slot[0].result() == stale:
@@ -43,12 +47,14 @@ class SharedCache(Generic[Key, T]):
 
     def clear(self) -> None:
         self._lock = threading.Lock()
+        # Each key's slot is a list that holds one future, or none.
         self._slots = lru_cache(self._size)(lambda _: list[Future[T]]())
 
-    def _answer(self, key: Key) -> tuple[Future[T], bool]:
-        """Return the answer to come, and whether it is for the caller to give."""
+    def _future_for(self, key: Key) -> tuple[Future[T], bool]:
+        """Return the key's future, and whether it is new, so that the caller must complete it."""
         with self._lock:
             slot = self._slots(key)
-            if is_new := not slot or (slot[0].done() and slot[0].exception() is not None):
+            is_new = not slot or (slot[0].done() and slot[0].exception() is not None)
+            if is_new:
                 slot[:] = [Future()]
             return slot[0], is_new

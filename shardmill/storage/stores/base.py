@@ -1,4 +1,4 @@
-"""The interface of every store, and the retrying and resuming that the remote ones share."""
+"""The interface of every store, and the retrying and resuming that all remote stores share."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,18 +18,18 @@ Listing = tuple[dict[str, InputFile], list[str]]  # the files by name, and the s
 _SMALLEST_REQUEST = 1 << 10
 _FIRST_REQUEST = 1 << 18
 _LARGEST_REQUEST = 64 << 20
-_OVERRUN = 1 << 15  # a range's last line ends past its stop, and this usually spares a request
-_TIDYING_SECONDS = 5
+_OVERRUN = 1 << 15  # fetched past `likely_stop`, since a range's last line usually ends after it
+_CLEANUP_SECONDS = 5  # after giving up on an output, requests to it fail at once for this long
 
 
 class Denied(ShardmillError):
-    """Access is denied, which is also how some stores hide that a file is absent."""
+    """Access is denied. Some stores also answer this way for a file that does not exist."""
 
 
 class Store(ABC):
-    """Files by their address, which is an absolute path or a URL with all its secrets.
+    """Reads and writes files by their address: an absolute path, or a URL with all its secrets.
 
-    A range is read whole. It is shorter than was asked for only if the file ends there.
+    A read returns its whole range. It is shorter only if the file ends first.
     """
 
     can_list = True
@@ -52,10 +52,10 @@ class Store(ABC):
         """Yield a range of this version of a file. `likely_stop` is a hint for sizing requests."""
 
     def serves_ranges(self, file: InputFile) -> bool:
-        """Return whether a range can be read without all that stands before it."""
+        """Whether a range can be read without reading all that comes before it."""
         return True
 
-    # The rest serves outputs, so the web and the Hub go without.
+    # The methods below are for outputs. The web and the Hub are read-only, and do not have them.
 
     def read(self, address: str, start: int, stop: int | None) -> bytes:
         """Return a range of whatever is there now, or raise FileNotFoundError."""
@@ -66,15 +66,15 @@ class Store(ABC):
         raise read_only_error(address)
 
     def create_scratch(self, address: str) -> AbstractContextManager[BinaryIO]:
-        """Open a file that may be left partial, for a reader who checks it."""
+        """Open a file that a crash may leave partial, so its reader must check it."""
         return self.create(address, None)
 
     def create_exclusively(self, address: str, data: bytes) -> None:
-        """Write a file, or raise FileExistsError. A store that cannot tell overwrites it."""
+        """Write a new file, or raise FileExistsError. A store that cannot tell overwrites it."""
         raise read_only_error(address)
 
     def move(self, address: str, target: str) -> None:
-        """Move a file within the store, where it replaces any other at one stroke."""
+        """Move a file within the store, atomically replacing any file at `target`."""
         raise read_only_error(address)
 
     def remove(self, address: str) -> None:
@@ -85,14 +85,14 @@ class Store(ABC):
         raise read_only_error(address)
 
     def remove_if_empty(self, address: str) -> None:  # noqa: B027
-        """Remove an empty folder. In an object store, a prefix goes with its last object."""
+        """Remove an empty folder. An object store has none, so by default this does nothing."""
 
 
 class RemoteStore(Store):
-    """A store behind a network. This class is the only one that applies the retry policy.
+    """A store behind a network. This is the only class that applies the retry policy.
 
-    A subclass makes single attempts, which raise TransientError for whatever a retry may cure.
-    No OSError may come out of `fetch`, since a reader would take it for damage.
+    A subclass makes single attempts, and raises TransientError for whatever a retry may cure.
+    `fetch` must never raise OSError, which a reader would take for a damaged file.
     """
 
     def __init__(self, is_output: bool = False) -> None:
@@ -110,13 +110,15 @@ class RemoteStore(Store):
     def ask(self, address: str, attempt: Callable[[], T], is_lookup: bool = False) -> T:
         """Return what `attempt` gives, retrying it through an outage.
 
-        A first look-up gives up early on a host that it cannot reach. Once an output has been given
-        up on, the job's tidying fails at once, or each of its steps would wait another minute.
+        If the store has never answered, a look-up gives up early on a host that it cannot reach.
+        Just after giving up on an output, every request fails at once. Otherwise each request of
+        the job's clean-up would wait another minute.
         """
         when, message = self._gave_up
-        if self._is_output and 0 <= monotonic() - when < _TIDYING_SECONDS:
+        if self._is_output and 0 <= monotonic() - when < _CLEANUP_SECONDS:
             raise GaveUp(message)
-        retries = Retries(without_secrets(address), is_lookup and not self._has_answered)
+        is_first_contact = is_lookup and not self._has_answered
+        retries = Retries(without_secrets(address), is_first_contact)
         try:
             while True:
                 try:
@@ -133,11 +135,11 @@ class RemoteStore(Store):
     def stream(
         self, file: InputFile, start: int, stop: int | None, likely_stop: int | None = None
     ) -> Generator[bytes, None, None]:
-        """Yield a range, carrying on from the last byte after a failure.
+        """Yield a range, and resume from the last byte received after a failure.
 
         Most readers find out where to stop only as they read. So requests reach to `likely_stop`,
-        and from there on begin small and double, and little is fetched in vain. With neither stop,
-        a reader that gets past the first small request is taken to want the rest.
+        and past it they start small and double, which fetches little in vain. With neither stop,
+        a reader that gets past the first small request is taken to want the rest of the file.
         """
         size = file.size or math.inf
         end = size if stop is None else min(stop, size)
@@ -145,7 +147,8 @@ class RemoteStore(Store):
         retries, largest = Retries(file.path), _LARGEST_REQUEST
         while start < end:
             before = start
-            until = int(min(start + min(max(abs(goal - start), _FIRST_REQUEST), largest), end))
+            length = min(max(abs(goal - start), _FIRST_REQUEST), largest)
+            until = int(min(start + length, end))
             try:
                 for chunk in self.fetch(file, start, until):
                     if start + len(chunk) > size:
@@ -161,9 +164,10 @@ class RemoteStore(Store):
                 if start == before:
                     raise TransientError("the server sent nothing")
                 largest = min(2 * largest, _LARGEST_REQUEST)
-                goal = goal if stop or likely_stop else file.size
+                if not stop and not likely_stop:
+                    goal = file.size
             except TransientError as failure:
-                # A reset discards what was buffered, so only a smaller request may get through.
+                # A connection reset discards buffered data, so try a smaller request next.
                 if not isinstance(failure, StatusError):
                     largest = max((until - before) // 8, _SMALLEST_REQUEST)
                 retries.wait_after(failure)

@@ -1,4 +1,4 @@
-"""The store of files on a disk."""
+"""The store for local files."""
 
 import contextlib
 import math

@@ -1,4 +1,8 @@
-"""The store for web servers: range requests, download links and index pages."""
+"""The store for web servers. It reads by range requests, and lists folders from their index pages.
+
+An address may redirect to a *download link* on another host, such as a CDN. That link is kept and
+used directly until it is refused.
+"""
 
 import contextlib
 import html
@@ -26,14 +30,14 @@ from shardmill.urls import without_secrets
 if TYPE_CHECKING:
     from httpx2 import Response
 
-_MAX_DEPTH = 50  # of folders below a **, since a server may link them in a circle
+_MAX_DEPTH = 50  # how deep a ** goes, since a server's folders may link in a circle
 _LOOKUPS_AT_ONCE = 8
 _ANCHOR = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)|(https?://[-\w@:%+.~#?&/=]+)""", re.I)
 
-# By address, the link that it redirects to, so that no range has to go the long way round.
+# Each address's download link, so that a range request does not go through the redirect again.
 link_of = SharedCache[str, str](lambda address, store: store.resolve(address), size=4096)
 serves_ranges = SharedCache[InputFile, bool](lambda file, store: store.try_range(file), size=256)
-_redirecting: set[str] = set()  # the addresses that led to another host
+_redirecting: set[str] = set()  # the addresses that have redirected to another host
 
 
 class _Absent(ShardmillError):
@@ -42,8 +46,8 @@ class _Absent(ShardmillError):
 
 class HttpStore(RemoteStore):
     can_list = False  # only some servers have index pages
-    _if_denied = "Check the password, or whether the link has expired"
-    _if_limited = ""
+    _advice_if_denied = "Check the password, or whether the link has expired"
+    _advice_if_rate_limited = ""
 
     def join(self, address: str, name: str) -> str:
         base, mark, query = address.partition("?")
@@ -83,7 +87,7 @@ class HttpStore(RemoteStore):
             return [self._describe(address)]
         from fsspec.utils import glob_translate
 
-        server = "/".join(address.split("/", 3)[:3])  # whose [ and * are no pattern's
+        server = "/".join(address.split("/", 3)[:3])  # a [ or * in this part is not a wildcard
         pattern = address.removeprefix(server) + ("*" if address.endswith("/") else "")
         pattern = quote(pattern, safe="%/:=&~#+!$,;'@()*[]")
         deepest = (server + pattern).count("/") + (_MAX_DEPTH if "**" in pattern else 0)
@@ -121,11 +125,12 @@ class HttpStore(RemoteStore):
         return file.size > 0 and self.ask(file.path, lambda: serves_ranges(file, self))
 
     def try_range(self, file: InputFile) -> bool:
+        """Ask for one byte, and return whether the server sent only that range."""
         with self._open(file.address, "0-0") as response:
             return response.status_code == 206
 
     def resolve(self, address: str) -> str:
-        """Ask where a file is. It sends no Range, or the Hub's link would hold for that alone."""
+        """Return a file's download link. A Range header would limit the Hub's link to that range."""
         home = self._url_of(address)
 
         def is_download_link(url: str) -> bool:
@@ -134,11 +139,14 @@ class HttpStore(RemoteStore):
             return "/resolve/" not in urlsplit(url).path  # a mirror sends us on to the Hub
 
         with self._get(address, home, {}, stops_at=is_download_link) as response:
-            last = response.next_request or self._checked(address, response).request
-            is_home = _host(str(last.url)) == _host(home)  # whose password the client adds itself
+            last = response.next_request or self._check_status(address, response).request
+            is_home = _host(str(last.url)) == _host(
+                home
+            )  # then the client adds the password itself
             return str(last.url.copy_with(userinfo=b"") if is_home else last.url)
 
     def _describe(self, address: str) -> InputFile:
+        """Return a file's size and version, or raise _Absent."""
         path = without_secrets(address)
 
         def attempt() -> InputFile:
@@ -159,6 +167,8 @@ class HttpStore(RemoteStore):
         return self.ask(address, attempt, is_lookup=True)
 
     def _links_below(self, page: str) -> set[str]:
+        """Return the links on an index page that lead to something inside its folder."""
+
         def attempt() -> str:
             with self._open(page, None) as response:
                 is_html = _content_type(response) in ("text/html", "")
@@ -168,7 +178,7 @@ class HttpStore(RemoteStore):
         for href, bare in _ANCHOR.findall(self.ask(page, attempt, is_lookup=True)):
             link = html.unescape(href) or bare
             if not re.match(r"/|https?://|mailto:", link):
-                link = f"./{link}"  # or a colon in its name would end a scheme
+                link = f"./{link}"  # or a name with a colon would be read as a scheme
             with contextlib.suppress(ValueError):
                 links.add(urljoin(page, link))
         return {link for link in links if link.startswith(page) and link != page}
@@ -181,36 +191,40 @@ class HttpStore(RemoteStore):
             link = link_of(address, self)
             try:
                 with self._get(address, link, headers) as response:
-                    status, is_signed = response.status_code, self._is_signed(address, link)
-                    if status < 300 or status == 416 or is_transient(status) or not is_signed:
-                        yield self._checked(address, response)
+                    status = response.status_code
+                    is_refused = status >= 300 and status != 416 and not is_transient(status)
+                    if not (is_refused and self._is_signed(address, link)):
+                        yield self._check_status(address, response)
                         return
             except Unreachable:
-                self._forget(address, link)
+                self._forget_link(address, link)
                 raise
-            self._forget(address, link)
+            self._forget_link(address, link)
             self._after_refused_link(status)
         with self._get(address, address, headers) as response:
             if response.history and _host(str(response.url)) != _host(address):
                 _redirecting.add(address)
-            yield self._checked(address, response)
+            yield self._check_status(address, response)
 
-    def _checked(self, address: str, response: "Response") -> "Response":
+    def _check_status(self, address: str, response: "Response") -> "Response":
+        """Return a response that is a success or a 416, and raise for any other."""
         status = response.status_code
         if status < 300 or status == 416:
             return response
         if is_transient(status):
-            raise StatusError(status, response.headers, self._if_limited if status == 429 else "")
+            advice = self._advice_if_rate_limited if status == 429 else ""
+            raise StatusError(status, response.headers, advice)
         problem = f"{without_secrets(address)}: HTTP {status}"
         if status in (401, 403):
-            raise Denied(f"{problem}. {self._if_denied}")
+            raise Denied(f"{problem}. {self._advice_if_denied}")
         kind = _Absent if status in (404, 410) else ShardmillError
         raise kind(f"{problem}. Check the address")
 
     def _is_signed(self, address: str, link: str) -> bool:
+        """Whether a link leads to another host, so it carries its own permission and may expire."""
         return _host(link) != _host(self._url_of(address)) and "/resolve/" not in link
 
-    # The Hub does the rest in its own way.
+    # HubStore overrides the methods below.
 
     def _url_of(self, address: str) -> str:
         return address
@@ -218,19 +232,19 @@ class HttpStore(RemoteStore):
     def _get(
         self, address: str, url: str, headers: dict[str, str], **options: Any
     ) -> AbstractContextManager["Response"]:
-        from shardmill.storage.stores import http_client as client
+        from shardmill.storage.stores import http_client
 
         shown = without_secrets(address)
-        return client.get(url, headers, shown, home=self._url_of(address), **options)
+        return http_client.get(url, headers, shown, home=self._url_of(address), **options)
 
     def _has_link(self, address: str) -> bool:
         return address in _redirecting
 
-    def _forget(self, address: str, link: str) -> None:
+    def _forget_link(self, address: str, link: str) -> None:
         link_of.forget(address, link)
 
     def _after_refused_link(self, status: int) -> None:
-        """Go the long way this time, since a server's link may hold only once."""
+        """Let the request go to the original address, since a link may be valid only once."""
 
     def _is_same_version(self, file: InputFile, response: "Response") -> bool:
         """Compare an ETag with an ETag, and a date with a date, where the reply has one."""

@@ -1,7 +1,7 @@
-"""The HTTP client. It is httpx2, which huggingface_hub uses too, so both see the same network.
+"""Makes HTTP requests with httpx2. huggingface_hub uses it too, so both see the same network.
 
-The library does redirects, passwords, .netrc, proxies and certificates. Its log lines and the texts
-of its exceptions hold whole URLs, so neither is let out.
+The library handles redirects, passwords, .netrc, proxies and certificates. Its log lines and its
+exceptions contain whole URLs, secrets included, so this module lets neither reach the user.
 """
 
 import contextlib
@@ -37,22 +37,27 @@ def get(
     is_private: bool = False,
     stops_at: Callable[[str], bool] | None = None,
 ) -> Iterator[Response]:
-    """Make one GET, and yield its response unread. Errors call the file `shown`.
+    """Make one GET, and yield its response with the body unread.
 
-    `home` is the URL that led to `url`, or `url` itself. Its password, or else an Authorization in
-    `headers`, goes only to its own host. With `is_private`, other hosts get nothing from .netrc
-    either. A redirect to a URL for which `stops_at` is true is not followed, but yielded.
+    Args:
+        url: What to get.
+        headers: The request's headers.
+        shown: What errors call the file.
+        home: The URL that led to `url`, or `url` itself. Its password, or else an Authorization
+            in `headers`, is sent only to its own host.
+        is_private: Send other hosts no login from .netrc either.
+        stops_at: Yield a redirect, instead of following it, if this is true of its target.
     """
     try:
         with _borrowed_client() as client:
             target = httpx2.URL(url)
-            own = target if home == url else httpx2.URL(home)
+            home_url = target if home == url else httpx2.URL(home)
             request = client.build_request(
                 "GET", target, headers=headers, timeout=retries.SILENT_SECONDS
             )
-            request.extensions["netrc_origin"] = own.origin if is_private else None
-            auth = (own.username, own.password) if own.userinfo else None
-            if target.origin != own.origin:
+            request.extensions["netrc_origin"] = home_url.origin if is_private else None
+            auth = (home_url.username, home_url.password) if home_url.userinfo else None
+            if target.origin != home_url.origin:
                 request.headers.pop("Authorization", None)
                 auth = None
             with quietly():
@@ -65,12 +70,12 @@ def get(
     except (GeneratorExit, ShardmillError):  # other names may be gone while Python shuts down
         raise
     except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-        raise _explained(error, shown) from None
+        raise _as_our_error(error, shown) from None
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Drop the lines that the library would log in this block."""
+    """Drop the lines that httpx2 would log inside this context."""
     token = _IS_QUIET.set(True)
     try:
         yield
@@ -97,12 +102,13 @@ def _send(
 
 
 def _drain(response: Response) -> None:
+    """Read the rest of a short response, so that its connection can be used again."""
     length = response.headers.get("Content-Length", "")
     if not response.is_stream_consumed and length.isdigit() and int(length) < _DRAINED_BYTES:
         list(response.iter_raw())
 
 
-def _explained(error: Exception, shown: str) -> ShardmillError:
+def _as_our_error(error: Exception, shown: str) -> ShardmillError:
     if isinstance(error, httpx2.TooManyRedirects):
         return ShardmillError(f"{shown} redirects without end. Check the address")
     is_invalid = isinstance(error, httpx2.UnsupportedProtocol | httpx2.InvalidURL | UnicodeError)
@@ -110,7 +116,7 @@ def _explained(error: Exception, shown: str) -> ShardmillError:
         return ShardmillError(f"{shown} is not a valid URL, or leads to none")
     if caused_by(error, ssl.SSLCertVerificationError):
         return ShardmillError(
-            f"{shown}: no secure connection. If the server has a certificate of your own, "
+            f"{shown}: no secure connection. If the server has a certificate of your home_url, "
             "set SSL_CERT_FILE"
         )
     if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
@@ -124,7 +130,7 @@ def _explained(error: Exception, shown: str) -> ShardmillError:
 @contextlib.contextmanager
 def _borrowed_client() -> Iterator[httpx2.Client]:
     """Lend a client to one request, since threads that share one wait for its pool's lock."""
-    idle, new_client = _clients(tuple(map(os.environ.get, _VARIABLES)))
+    idle, new_client = _client_pools(tuple(map(os.environ.get, _VARIABLES)))
     try:
         client = idle.pop()
     except IndexError:
@@ -136,8 +142,11 @@ def _borrowed_client() -> Iterator[httpx2.Client]:
         idle.append(client)
 
 
-def _new_clients(settings: object) -> tuple[list[httpx2.Client], Callable[[], httpx2.Client]]:
-    """Return a list for idle clients, and how to make one. The certificates are loaded once."""
+def _new_client_pool(settings: object) -> tuple[list[httpx2.Client], Callable[[], httpx2.Client]]:
+    """Return an empty list of idle clients, and a function that makes one.
+
+    `settings` is only the cache's key: a change of proxy or certificates gives a new pool.
+    """
     try:
         authorities = httpx2.create_ssl_context()
     except OSError as error:
@@ -147,7 +156,7 @@ def _new_clients(settings: object) -> tuple[list[httpx2.Client], Callable[[], ht
     def new_client() -> httpx2.Client:
         try:
             return httpx2.Client(
-                headers={"Accept-Encoding": "identity"},  # offsets count stored bytes
+                headers={"Accept-Encoding": "identity"},  # ranges must count the stored bytes
                 verify=authorities,
                 limits=httpx2.Limits(max_keepalive_connections=4, keepalive_expiry=60),
                 event_hooks={"request": [_check_port, _log_in]},
@@ -169,7 +178,7 @@ def _check_port(request: Request) -> None:
 
 
 def _log_in(request: Request) -> None:
-    """Use the URL's own login, or else .netrc. Unlike the client's `auth`, it follows redirects."""
+    """Add the URL's own login, or else .netrc's. Unlike `auth`, a hook also runs on redirects."""
     if "Authorization" in request.headers:
         return
     if request.url.userinfo:
@@ -180,7 +189,7 @@ def _log_in(request: Request) -> None:
             next(httpx2.NetRCAuth(path).auth_flow(request))
 
 
-_clients = SharedCache[tuple, tuple](_new_clients, size=1)
+_client_pools = SharedCache[tuple, tuple](_new_client_pool, size=1)
 
 for _name in ("httpx2", "httpcore2.http11"):
     logging.getLogger(_name).addFilter(lambda record: not _IS_QUIET.get())

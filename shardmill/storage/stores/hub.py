@@ -1,4 +1,7 @@
-"""The Hugging Face Hub. A dataset's file is read at one commit, and known by its content hash."""
+"""The store for datasets on the Hugging Face Hub, and the download of a model's files.
+
+A dataset's files are all read at one commit, and a file's version is its content hash.
+"""
 
 import contextlib
 import hashlib
@@ -37,16 +40,18 @@ class _NoSuchFolder(ShardmillError):
 
 
 class HubStore(HttpStore):
-    """Its addresses are hf://datasets/org/name@commit/path. Only `find` takes any revision."""
+    """Reads hf://datasets/org/name@commit/path. Only `find` and `pinned` take a branch or tag."""
 
     can_list = True
-    _if_denied = "Accept the dataset's terms on its page, then run `hf auth login` or set HF_TOKEN"
-    _if_limited = "The Hub limits requests, and allows more with a token: set HF_TOKEN"
+    _advice_if_denied = (
+        "Accept the dataset's terms on its page, then run `hf auth login` or set HF_TOKEN"
+    )
+    _advice_if_rate_limited = "The Hub limits requests, and allows more with a token: set HF_TOKEN"
 
     join = Store.join
 
     def list_folder(self, address: str) -> Listing:
-        repo, commit, folder = _parts(address)
+        repo, commit, folder = _parse_address(address)
         files, subfolders = self.tree(repo, commit, folder, recursive=False)
         by_name = {os.path.basename(path): file for path, file in files.items()}
         return by_name, sorted(map(os.path.basename, subfolders))
@@ -54,7 +59,7 @@ class HubStore(HttpStore):
     def find(self, address: str) -> list[InputFile]:
         from fsspec.utils import glob_translate
 
-        repo, revision, pattern = _parts(address)
+        repo, revision, pattern = _parse_address(address)
         folder = glob_root(pattern)
         recursive = "/" in pattern[len(folder) + 1 :] or "**" in pattern
         files = self.tree(repo, self.commit(repo, revision), folder, recursive)[0]
@@ -72,32 +77,34 @@ class HubStore(HttpStore):
         if not FILE_URL.fullmatch(url):
             form = "hf://datasets/org/name[/folder]"
             raise ShardmillError(f"{url}: write shards on the Hub as {form}")
-        repo, revision, path = _parts(url)
+        repo, revision, path = _parse_address(url)
         return f"hf://datasets/{repo}@{self.commit(repo, revision)}/{path}".rstrip("/")
 
     def tree(self, repo: str, commit: str, folder: str, recursive: bool) -> Listing:
-        """List a folder of a dataset, by the names in the repository."""
+        """List a folder of a dataset. The names are paths from the repository's root."""
         below = f"/{quote(folder, safe='')}" if folder else ""
         url = f"{_endpoint()}/api/datasets/{repo}/tree/{commit}{below}?recursive={recursive}"
         files, subfolders = {}, []
         with explained(repo), contextlib.suppress(_NoSuchFolder):
             while url:
                 entries, url = self._api(repo, url)
-                subfolders += [entry["path"] for entry in entries if entry["type"] != "file"]
-                for entry in (entry for entry in entries if entry["type"] == "file"):
-                    content = (entry.get("lfs") or entry)["oid"]
-                    if "*" in content:  # hidden from those who may not read the file
+                for entry in entries:
+                    if entry["type"] != "file":
+                        subfolders.append(entry["path"])
+                        continue
+                    content_hash = (entry.get("lfs") or entry)["oid"]
+                    if "*" in content_hash:  # the Hub masks it for users who may not read the file
                         raise ShardmillError(f"the Hub dataset {repo} {_GATED}")
                     path = f"hf://datasets/{repo}@{commit}/{entry['path']}"
-                    files[entry["path"]] = InputFile(path, entry["size"], content)
+                    files[entry["path"]] = InputFile(path, entry["size"], content_hash)
         return files, subfolders
 
     def resolve(self, address: str) -> str:
         resolve = super().resolve
-        return hub_links.shared_link(self._key(address), lambda: resolve(address))
+        return hub_links.shared_link(self._link_key(address), lambda: resolve(address))
 
     def _api(self, repo: str, url: str) -> tuple[Any, str]:
-        """Return a page of JSON, and the URL of the next. HfApi would wait for ever for one."""
+        """Return a page of JSON and the next page's URL. HfApi is not used: it has no timeout."""
         from huggingface_hub import constants
 
         if constants.HF_HUB_OFFLINE:
@@ -108,7 +115,7 @@ class HubStore(HttpStore):
             with self._get(address, url, {"Accept-Encoding": "gzip"}) as response:
                 response.read()
             if is_transient(response.status_code):
-                self._checked(address, response)
+                self._check_status(address, response)
             if not response.is_success:
                 raise _refusal(repo, response)
             return response.json(), response.links.get("next", {}).get("url", "")
@@ -116,49 +123,50 @@ class HubStore(HttpStore):
         return self.ask(f"the Hub dataset {repo}", attempt, is_lookup=True)
 
     def _url_of(self, address: str) -> str:
-        repo, commit, name = _parts(address)
+        repo, commit, name = _parse_address(address)
         return f"{_endpoint()}/datasets/{repo}/resolve/{commit}/{quote(name)}"
 
     def _get(
         self, address: str, url: str, headers: dict[str, str], **options: Any
     ) -> AbstractContextManager["Response"]:
-        # Finding the token reads a file, which the many requests for ranges can do without.
+        # Signed links need no token, which spares each range request a read of the token's file.
         if not self._is_signed(address, url) and (token := _token()):
             headers = headers | {"Authorization": f"Bearer {token}"}
         return super()._get(address, url, headers, is_private=True, **options)
 
     def _has_link(self, address: str) -> bool:
-        """The Hub limits how often it is asked for links, but the host of its files does not."""
+        """Always reuse a link. The Hub rate-limits requests for links, and its CDN does not."""
         return True
 
-    def _forget(self, address: str, link: str) -> None:
-        hub_links.withdraw(self._key(address), link)
+    def _forget_link(self, address: str, link: str) -> None:
+        hub_links.withdraw(self._link_key(address), link)
         link_of.forget(address, link)
 
     def _after_refused_link(self, status: int) -> None:
-        """The link has expired, or the CDN has one of its passing faults."""
+        """Retry with a new link: this one has expired, or the CDN had a brief fault."""
         raise StatusError(status, {})
 
     def _is_same_version(self, file: InputFile, response: "Response") -> bool:
         return True  # its address names a commit
 
-    def _key(self, address: str) -> str:
-        """Return the name under which a link is shared by those who have the same token."""
+    def _link_key(self, address: str) -> str:
+        """Return the key under which processes with the same token share a file's link."""
         return hashlib.sha256(f"{self._url_of(address)} {_token()}".encode()).hexdigest()
 
 
 def _refusal(repo: str, response: "Response") -> ShardmillError:
     """Explain a reply of the Hub's API. It answers 401 for a dataset that is absent or private."""
-    named, code = f"the Hub dataset {repo}", response.headers.get("X-Error-Code")
+    dataset = f"the Hub dataset {repo}"
+    code = response.headers.get("X-Error-Code")
     reason = response.headers.get("X-Error-Message", "")
     if code == "EntryNotFound":
-        return _NoSuchFolder(f"{named} has no such folder")
+        return _NoSuchFolder(f"{dataset} has no such folder")
     if code == "GatedRepo":
-        return ShardmillError(f"{named} {_GATED}")
+        return ShardmillError(f"{dataset} {_GATED}")
     if code == "RevisionNotFound":
-        return ShardmillError(f"{named} {_NO_REVISION}")
+        return ShardmillError(f"{dataset} {_NO_REVISION}")
     if code == "RepoNotFound" or (response.status_code == 401 and "credentials" not in reason):
-        return ShardmillError(f"{named} was not found {_IF_PRIVATE}")
+        return ShardmillError(f"{dataset} was not found {_IF_PRIVATE}")
     answer = f"HTTP {response.status_code} {reason}".strip()
     return ShardmillError(f"{repo}: the Hub did not give its files at {_endpoint()} ({answer})")
 
@@ -172,31 +180,38 @@ def resolve_link(file: InputFile) -> str | None:
 
 
 def reuse_link(file: InputFile, link: str | None) -> None:
+    """Use a link from `resolve_link`, so that this process need not ask the Hub for one."""
     if link:
         link_of.offer(file.address, link)
 
 
 def client_env(files: Sequence[InputFile]) -> dict[str, str]:
-    """What a process on another machine needs, to read these files as this one does."""
+    """Return the environment that a process on another machine needs to read these files."""
     if not any(file.is_on_hub for file in files):
         return {}
-    return {"HF_ENDPOINT": _endpoint()} | ({"HF_TOKEN": token} if (token := _token()) else {})
+    env = {"HF_ENDPOINT": _endpoint()}
+    if token := _token():
+        env["HF_TOKEN"] = token
+    return env
 
 
 def commit_of(file: InputFile) -> str | None:
-    return _parts(file.path)[1] if file.is_on_hub else None
+    return _parse_address(file.path)[1] if file.is_on_hub else None
 
 
 def update_inputs(
     files: Sequence[InputFile], recorded: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """Bring recorded files to the form of `files`, so that only their content can differ.
+    """Rewrite a job's recorded inputs so that they differ from `files` only if their content does.
 
-    A Hub file moves to its present commit, and an ETag that was stored weak or bare is made strong.
+    A Hub file's path gets its present commit, and a stored ETag is normalized.
     """
-    # One file may be an input at two commits, so its own path comes first.
+    # One file may be an input at two commits, so a match by path wins over a match by name.
     current = {file.path: file for file in files if file.is_on_hub}
-    by_name = {_parts(path)[::2]: file for path, file in current.items()}
+    by_name = {}
+    for path, file in current.items():
+        repo, _, name = _parse_address(path)
+        by_name[repo, name] = file
     etags = {file.path: file.version for file in files if file.version.startswith('"')}
 
     def updated(entry: dict[str, Any]) -> dict[str, Any]:
@@ -204,18 +219,18 @@ def update_inputs(
             return entry | {"version": strong_etag(entry["version"])}
         if not entry["path"].startswith("hf:"):
             return entry
-        (repo, commit, name), version = _parts(entry["path"]), entry["version"]
+        repo, commit, name = _parse_address(entry["path"])
         if not (file := current.get(entry["path"]) or by_name.get((repo, name))):
             return entry
-        if version != file.version:
+        if entry["version"] != file.version:
             say_once(f"{repo} has changed on the Hub. Its earlier files are at {repo}@{commit}")
         return entry | {"path": file.path}
 
     return list(map(updated, recorded))
 
 
-def _parts(path: str) -> tuple[str, str, str]:
-    """The repository, the commit, and the file's name there."""
+def _parse_address(path: str) -> tuple[str, str, str]:
+    """Split an hf:// address into the repository, the revision, and the path inside it."""
     match = FILE_URL.fullmatch(path)
     assert match, "only this module makes hf:// paths"
     return match["repo"], match["revision"] or "", match["path"] or ""
@@ -234,9 +249,9 @@ def _endpoint() -> str:
 
 
 def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -> Path | None:
-    """A file of a Hub model, through the Hub's cache. None if the repository has no such file.
+    """Download a file of a Hub model into the Hub's cache. Return None if there is no such file.
 
-    Offline, a file that the cache has never heard of is an error, unless it is `optional`.
+    Offline, a file that the cache knows nothing of is an error, unless it is `optional`.
     `advice` ends the message of any error.
     """
     from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
@@ -250,7 +265,7 @@ def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -
             return None
         except errors.LocalEntryNotFoundError as error:
             response = getattr(error.__cause__, "response", None)
-            if getattr(response, "status_code", None) == 404:  # a mirror, without the Hub's codes
+            if getattr(response, "status_code", None) == 404:  # a mirror sends no error code
                 return None
             if optional or try_to_load_from_cache(repo, file, cache) is _CACHED_NO_EXIST:
                 return None
@@ -261,44 +276,49 @@ def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -
 def explained(
     repo: str, kind: str = "dataset", wanted: str = "its files", advice: str = ""
 ) -> Iterator[None]:
-    """Turn the Hub's refusals into messages that say what to do."""
+    """Turn the errors of huggingface_hub and `datasets` into messages that say what to do.
+
+    `kind` is "dataset" or "model", `wanted` names what was asked for, and `advice` ends a message.
+    """
     from huggingface_hub import errors
 
-    from shardmill.storage.stores import http_client as client
+    from shardmill.storage.stores import http_client
 
     move_hub_home()
-    named = f"the Hub {kind} {repo}"
-    # A model's name may as well be a mistyped folder.
+    repository = f"the Hub {kind} {repo}"
+    # What was taken for a model's name may be a mistyped folder.
     subject = f"{repo} is not a folder here, and the Hub" if kind == "model" else f"{repo}: the Hub"
     try:
-        with client.quietly(), _time_limits():
+        with http_client.quietly(), _with_timeouts():
             yield
     except ShardmillError:
         raise
     except errors.GatedRepoError:
-        problem = f"{named} {_GATED}"
+        problem = f"{repository} {_GATED}"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        absent = f"{subject} has no such model" if kind == "model" else f"{named} was not found"
-        problem = f"{absent} {_IF_PRIVATE}"
+        if kind == "model":
+            problem = f"{subject} has no such model {_IF_PRIVATE}"
+        else:
+            problem = f"{repository} was not found {_IF_PRIVATE}"
     except errors.RevisionNotFoundError:
-        problem = f"{named} {_NO_REVISION}"
+        problem = f"{repository} {_NO_REVISION}"
     except Exception as error:  # `datasets` and the HTTP client share no narrower base class
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         reason = " ".join(str(cause or error).split("\nExample of usage")[0].split())[:400]
         where = without_secrets(_endpoint())
         problem = f"{subject} did not give {wanted} at {where} ({reason or repr(error)})"
         if reason.startswith(("BuilderConfig", "Config name is missing")):
-            problem = f"{named} needs one of its configs, as hf:{repo}:CONFIG. {reason}"
+            problem = f"{repository} needs one of its configs, as hf:{repo}:CONFIG. {reason}"
     else:
         return
     raise ShardmillError(f"{problem}. {advice}" if advice else problem) from None
 
 
 @contextlib.contextmanager
-def _time_limits() -> Iterator[None]:
-    """Keep huggingface_hub and `datasets` from waiting in silence, or for ever, for an answer.
+def _with_timeouts() -> Iterator[None]:
+    """Stop huggingface_hub and `datasets` from waiting silently, or for ever, for an answer.
 
-    They retry by themselves, and many of their requests have no time limit.
+    They retry by themselves, and many of their requests have no timeout.
     """
     from huggingface_hub import get_session
 
@@ -307,8 +327,10 @@ def _time_limits() -> Iterator[None]:
     def on_request(request: "Request") -> None:
         given = request.extensions["timeout"].items()
         request.extensions["timeout"] = {key: own or retries.SILENT_SECONDS for key, own in given}
-        unanswered.append(now := retries.monotonic())
-        if (silence := now - min(unanswered, default=now)) > retries.PATIENCE_SECONDS:
+        now = retries.monotonic()
+        unanswered.append(now)
+        silence = now - min(unanswered, default=now)
+        if silence > retries.PATIENCE_SECONDS:
             raise TimeoutError("the server is silent")
         if silence > retries.DELAY_WORTH_A_NOTE:
             say_once(f"{without_secrets(_endpoint())}: the server is silent; trying again")

@@ -1,7 +1,8 @@
 """Shares the Hub's download links between processes, so that each is asked for only once.
 
-The Hub limits how often it is asked, and every rank of a run reads every shard. A link lets its
-holder read one file for an hour, so it is kept only where no other user can see it.
+The Hub rate-limits requests for links, and every rank of a run reads every shard. So processes post
+their links on a *board*. Anyone who has a link can read its file for an hour, so a board must be
+hidden from other users.
 """
 
 import contextlib
@@ -15,14 +16,14 @@ from pathlib import Path
 from typing import Protocol
 
 from shardmill.storage.caches.home import writable_cache
-from shardmill.storage.lock import file_lock
+from shardmill.storage.file_lock import file_lock
 
 _LINK_SECONDS = 3600
-_LONGEST_WAIT = 5  # for another process's answer, since that process may be suspended
+_LONGEST_WAIT = 5  # seconds to wait for another process's link, since it may be suspended
 
 
 class Board(Protocol):
-    """A place where processes leave links for each other. It fails with an OSError."""
+    """A place where processes leave links for each other. Its methods fail with OSError."""
 
     def get(self, key: str) -> str:
         """Return the link, or "" if there is none."""
@@ -30,7 +31,7 @@ class Board(Protocol):
     def put(self, key: str, link: str) -> None: ...
 
     def claim(self, key: str) -> AbstractContextManager[None]:
-        """Be the one who asks for a link, or raise BlockingIOError."""
+        """Claim the job of asking for this link, or raise BlockingIOError if another has it."""
 
 
 _boards: dict[int, Board] = {}  # by process id, so that a forked child does not use its parent's
@@ -38,7 +39,7 @@ _boards: dict[int, Board] = {}  # by process id, so that a forked child does not
 
 @contextlib.contextmanager
 def shared_through(board: Board) -> Iterator[None]:
-    """Use this board in place of the machine's own, as the ranks of several machines do."""
+    """Use this board instead of the machine's own, to share links between machines."""
     _boards[os.getpid()] = board
     try:
         yield
@@ -47,7 +48,7 @@ def shared_through(board: Board) -> Iterator[None]:
 
 
 def shared_link(key: str, resolve: Callable[[], str]) -> str:
-    """Return the link that another process has, or else resolve it for all."""
+    """Return the link that is on the board, or else call `resolve` and post its result."""
     link, deadline = "", time.monotonic() + _LONGEST_WAIT
     with contextlib.suppress(OSError):  # without a board, each process asks for its own
         board = _board()
@@ -55,12 +56,14 @@ def shared_link(key: str, resolve: Callable[[], str]) -> str:
             try:
                 with board.claim(key):
                     if not board.get(key):
-                        board.put(key, link := resolve())
+                        link = resolve()
+                        board.put(key, link)
                         return link
             except BlockingIOError:
                 time.sleep(0.02)
         if not link:
-            board.put(key, link := resolve())
+            link = resolve()
+            board.put(key, link)
     return link or resolve()
 
 
@@ -105,7 +108,7 @@ class _PrivateFolder:
         draft.replace(self._folder / key)
 
     def claim(self, key: str) -> AbstractContextManager[None]:
-        self._check_is_private()  # the lock would make a deleted folder again, for all to read
+        self._check_is_private()  # the lock would re-create a deleted folder, readable by all
         return file_lock(self._folder / f"{key}.lock", wait=False)
 
     def _check_is_private(self) -> None:

@@ -1,4 +1,4 @@
-"""The store for whatever fsspec has a driver for, such as gs://. s3.py builds on it."""
+"""The store for any URL that fsspec has a driver for, such as gs://. s3.py builds on it."""
 
 import contextlib
 import errno
@@ -6,7 +6,6 @@ import functools
 import glob
 import os
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -21,7 +20,7 @@ T = TypeVar("T")
 Info = dict[str, Any]  # what fsspec says of a file
 Request = Callable[[Any, str], T]  # takes a file system, and a path within it
 
-_BLOCK_BYTES = 8 << 20
+_REQUEST_BYTES = 8 << 20
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
 
 
@@ -30,7 +29,7 @@ class NotFound(ShardmillError):
 
 
 class Exists(ShardmillError):
-    """A file that was to be new is there already."""
+    """A file that had to be new exists already."""
 
 
 class ObjectStore(RemoteStore):
@@ -70,23 +69,24 @@ class ObjectStore(RemoteStore):
         return [
             self._file(_prefix(address, path) + name, info)
             for name, info in sorted(found.items())
-            if info["type"] == "file" and not name.endswith("/")  # a console's mark for a folder
+            if info["type"] == "file" and not name.endswith("/")  # that marks a folder
         ]
 
     def fetch(self, file: InputFile, start: int, stop: int) -> Iterator[bytes]:
         stop = min(stop, file.size)
-        for offset in range(start, stop, _BLOCK_BYTES):
-            end = min(offset + _BLOCK_BYTES, stop)
+        for offset in range(start, stop, _REQUEST_BYTES):
+            end = min(offset + _REQUEST_BYTES, stop)
             # Asking for a byte past the end shows whether the file is longer than it is listed.
-            get = functools.partial(self._get, start=offset, stop=end + (end == file.size))
-            block, info = self._attempt(file.address, get)
+            asked_end = end + 1 if end == file.size else end
+            get = functools.partial(self._get, start=offset, stop=asked_end)
+            data, info = self._attempt(file.address, get)
             if (info["size"], self._version(info)) != (file.size, file.version):
                 raise changed_error(file)
-            if len(block) > end - offset:
+            if len(data) > end - offset:
                 raise wrong_length_error(file.path)
-            if len(block) < end - offset:
+            if len(data) < end - offset:
                 raise TransientError("the store sent less than was asked for")
-            yield block
+            yield data
 
     def read(self, address: str, start: int, stop: int | None) -> bytes:
         def whole_range(fs: Any, path: str) -> bytes:
@@ -103,7 +103,7 @@ class ObjectStore(RemoteStore):
 
     @contextlib.contextmanager
     def create(self, address: str, drafts: str | None) -> Iterator[BinaryIO]:
-        """Write to a temporary file, since no driver's upload can be tried again halfway."""
+        """Write a temporary file and then upload it, since drivers cannot retry a part."""
         with tempfile.NamedTemporaryFile(prefix="shardmill-") as file:
             yield cast(BinaryIO, file)
             file.flush()
@@ -126,13 +126,13 @@ class ObjectStore(RemoteStore):
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), shown) from None
 
     def move(self, address: str, target: str) -> None:
-        """The store copies the object itself. A kill may leave it in both places."""
-        fs, new_path = self.for_copying(address), self._connect(target)[1]
+        """Have the store copy the object, and then remove it. A kill may leave both."""
+        fs, new_path = self.patient_filesystem(address), self._connect(target)[1]
         self.call(address, lambda _, path: fs.cp_file(path, new_path))
         self.remove(address)
 
-    def for_copying(self, address: str) -> Any:
-        """Return the file system for a request that is answered only once an object is copied."""
+    def patient_filesystem(self, address: str) -> Any:
+        """Return the file system for slow requests, which wait while the store copies an object."""
         return self._connect(address)[0]
 
     def remove(self, address: str) -> None:
@@ -144,7 +144,7 @@ class ObjectStore(RemoteStore):
         with contextlib.suppress(NotFound):
             path, names = self.call(address, lambda fs, path: (path, fs.find(path)))
             prefix = _prefix(address, path)
-            deque(map_in_threads(self.remove, (prefix + name for name in names)), maxlen=0)
+            list(map_in_threads(self.remove, (prefix + name for name in names)))
 
     def call(self, address: str, request: Request[T], is_lookup: bool = False) -> T:
         """Return what a request to the file system gives, retrying it through an outage."""
@@ -158,9 +158,10 @@ class ObjectStore(RemoteStore):
         except (ShardmillError, MemoryError):
             raise
         except Exception as error:  # each driver has exceptions of its own
-            raise self._explained(error, without_secrets(address)) from None
+            raise self._as_our_error(error, without_secrets(address)) from None
 
     def _connect(self, address: str) -> tuple[Any, str]:
+        """Return an address's fsspec file system, and its path there."""
         import fsspec
 
         try:
@@ -168,9 +169,9 @@ class ObjectStore(RemoteStore):
         except (ImportError, ValueError) as error:
             raise ShardmillError(f"{without_secrets(address)} needs a driver: {error}") from None
         except Exception as error:  # some drivers log in at once
-            raise self._explained(error, without_secrets(address)) from None
+            raise self._as_our_error(error, without_secrets(address)) from None
 
-    def _explained(self, error: Exception, shown: str) -> ShardmillError:
+    def _as_our_error(self, error: Exception, shown: str) -> ShardmillError:
         if isinstance(error, FileNotFoundError):
             return NotFound(f"{shown}: no such file, folder or bucket")
         if isinstance(error, FileExistsError):
@@ -183,7 +184,7 @@ class ObjectStore(RemoteStore):
         """Return a range, and the size and version of the file that it came from."""
         try:
             data = fs.cat_file(path, start=start or None, end=stop)
-        finally:  # asked afterwards, so that no byte of a newer file gets through
+        finally:  # ask afterwards, so that a change during the read is noticed
             fs.invalidate_cache(path)
             info = fs.info(path)
             # Google Cloud Storage lists such an object at its stored size, and sends it decoded.
@@ -202,6 +203,7 @@ class ObjectStore(RemoteStore):
 
 
 def reason_of(error: Exception) -> str:
+    """Return an error's text as one short line."""
     reason = getattr(error, "strerror", None) or str(error)
     return " ".join(reason.split())[:200] or type(error).__name__
 

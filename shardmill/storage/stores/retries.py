@@ -1,4 +1,4 @@
-"""The retry policy: which failures are tried again, for how long, and what is said meanwhile."""
+"""The retry policy: which failures are tried again, for how long, and what the user is told."""
 
 import math
 import re
@@ -11,17 +11,17 @@ from shardmill.errors import ShardmillError
 
 SILENT_SECONDS = 20  # a request fails once no byte has moved for this long
 _WAITS = (0, 0, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30)  # seconds before each retry
-PATIENCE_SECONDS = 55  # without progress, apart from waits that the server asks for
+PATIENCE_SECONDS = 55  # give up after this long without progress, not counting requested waits
 _FEWEST_ATTEMPTS = 3
 _FIRST_CONTACT_ATTEMPTS = 6  # a mistyped host should not take a minute to report
 _LONGEST_WAIT = 300  # the Hub counts requests in windows of five minutes
-DELAY_WORTH_A_NOTE = 4
+DELAY_WORTH_A_NOTE = 4  # seconds
 
 
 class TransientError(ShardmillError):
     """A failure that a retry may cure."""
 
-    wait = 0  # seconds that the server asked us to stay away
+    wait = 0  # seconds that the server asked us to wait
     advice = ""
 
 
@@ -30,7 +30,7 @@ class Unreachable(TransientError):
 
 
 class StatusError(TransientError):
-    """An HTTP status that is worth a retry. The size of the request was not at fault."""
+    """An HTTP status that is worth a retry. A smaller request would not help."""
 
     def __init__(self, status: int, headers: Mapping[str, str], advice: str = "") -> None:
         super().__init__(f"HTTP {status}")
@@ -42,7 +42,7 @@ class GaveUp(ShardmillError):
 
 
 def is_transient(status: int) -> bool:
-    """Every fault of a server may pass, except a missing feature and a full disk."""
+    """Whether a retry may help. It may for any server error but a missing feature or full disk."""
     return status in (408, 425, 429) or (status >= 500 and status not in (501, 505, 507))
 
 
@@ -56,9 +56,11 @@ def caused_by(error: BaseException, kind: type) -> bool:
 
 
 class Retries:
-    """Counts failures in a row, so that a long download may drop any number of times."""
+    """Paces the retries of one request. Only failures in a row count towards giving up."""
 
-    _noted = (-math.inf, 0.0)  # when, and of how long a wait. An outage meets many threads at once
+    # When the last note was printed, and the wait that it announced. All instances share it, so
+    # that an outage that hits many threads is reported once.
+    _noted = (-math.inf, 0.0)
 
     def __init__(self, path: str, is_first_contact: bool = False) -> None:
         self._path, self._is_first_contact = path, is_first_contact
@@ -71,20 +73,21 @@ class Retries:
         """Wait until the next attempt is due, or raise GaveUp."""
         self._failures += 1
         self._is_first_contact &= isinstance(failure, Unreachable)
-        lost = monotonic() - self._failing_since
-        most = _FIRST_CONTACT_ATTEMPTS if self._is_first_contact else len(_WAITS) + 1
-        if lost > PATIENCE_SECONDS:
-            most = _FEWEST_ATTEMPTS
-        if self._failures >= most or caused_by(failure, KeyboardInterrupt):  # tidying after Ctrl-C
+        stalled = monotonic() - self._failing_since
+        most_attempts = _FIRST_CONTACT_ATTEMPTS if self._is_first_contact else len(_WAITS) + 1
+        if stalled > PATIENCE_SECONDS:
+            most_attempts = _FEWEST_ATTEMPTS
+        is_cleanup_after_ctrl_c = caused_by(failure, KeyboardInterrupt)
+        if self._failures >= most_attempts or is_cleanup_after_ctrl_c:
             raise GaveUp(
                 f"{self._path}: gave up after {self._failures} attempts ({failure}). "
                 f"{failure.advice or 'Check the address and the connection'}, "
                 "then run the same command again"
             ) from None
-        own, asked = _WAITS[self._failures - 1], min(failure.wait, _LONGEST_WAIT)
-        seconds = max(own, asked)
-        self._failing_since += seconds - own
-        if max(lost, seconds) >= DELAY_WORTH_A_NOTE:
+        backoff = _WAITS[self._failures - 1]
+        seconds = max(backoff, min(failure.wait, _LONGEST_WAIT))
+        self._failing_since += seconds - backoff  # a wait that the server asked for does not count
+        if max(stalled, seconds) >= DELAY_WORTH_A_NOTE:
             self._note(failure, seconds)
         if failure.advice:
             say_once(f"{failure}. {failure.advice}")
@@ -99,7 +102,7 @@ class Retries:
 
 
 def _asked_wait(headers: Mapping[str, str]) -> int:
-    """Read Retry-After, in seconds or as a date, or the Hub's `RateLimit: "api";r=0;t=55`."""
+    """Return the seconds to wait, from Retry-After or the Hub's `RateLimit: "api";r=0;t=55`."""
     from email.utils import mktime_tz, parsedate_tz
 
     after = headers.get("retry-after", "")

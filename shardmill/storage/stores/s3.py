@@ -17,9 +17,9 @@ from shardmill.storage.stores.retries import StatusError, TransientError, is_tra
 from shardmill.storage.threads import REQUESTS_AT_ONCE
 from shardmill.urls import without_secrets
 
-PART_BYTES = 32 << 20  # of all but the last, since Cloudflare's R2 refuses parts that differ
-_COPYING_PATIENCE = 15  # times the limit on silence: enough for a shard of 2 GiB at 7 MB/s
-# These come with a status that would otherwise be final.
+PART_BYTES = 32 << 20  # all parts but the last have this size, as Cloudflare's R2 requires
+_COPYING_PATIENCE = 15  # a copy's timeout, in usual timeouts: enough for 2 GiB at 7 MB/s
+# These error codes are worth a retry, whatever their HTTP status.
 _TRANSIENT_CODES = (
     "BadDigest", "ConditionalRequestConflict", "IncompleteBody", "InternalError",
     "OperationAborted", "RequestTimeout", "SlowDown", "XAmzContentSHA256Mismatch",
@@ -27,7 +27,7 @@ _TRANSIENT_CODES = (
 
 
 class S3Store(ObjectStore):
-    def for_copying(self, address: str) -> Any:
+    def patient_filesystem(self, address: str) -> Any:
         return self._connect(address, _COPYING_PATIENCE)[0]
 
     @contextlib.contextmanager
@@ -37,7 +37,7 @@ class S3Store(ObjectStore):
             yield cast(BinaryIO, upload)
             upload.publish()
         except BaseException:
-            if upload.id:  # once only: the error is waiting, and a bucket's rule can do it later
+            if upload.id:  # try only once: a lifecycle rule of the bucket can clean up later
                 with contextlib.suppress(ShardmillError):
                     self._attempt(address, upload.abort)
             raise
@@ -45,13 +45,13 @@ class S3Store(ObjectStore):
     def _connect(self, address: str, patience: int = 1) -> tuple[Any, str]:
         settings = {
             "max_pool_connections": REQUESTS_AT_ONCE,
-            "retries": {"total_max_attempts": 1},  # the store does the retrying
+            "retries": {"total_max_attempts": 1},  # RemoteStore does the retrying
             # rclone sends the whole object's checksum with a range, which would fail every read.
             "response_checksum_validation": "when_required",
             "connect_timeout": retries.SILENT_SECONDS,
             "read_timeout": retries.SILENT_SECONDS * patience,
         }
-        # A keyword would replace the user's own settings.
+        # Passing config_kwargs replaces the user's own, so merge theirs in.
         settings |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         shown = without_secrets(address)
         try:
@@ -59,17 +59,17 @@ class S3Store(ObjectStore):
         except ImportError:
             raise ShardmillError(f"{shown} needs a driver: pip install 'shardmill[s3]'") from None
         except Exception as error:
-            raise self._explained(error, shown) from None
+            raise self._as_our_error(error, shown) from None
         fs.retries = 1
         return fs, path
 
-    def _explained(self, error: Exception, shown: str) -> ShardmillError:
+    def _as_our_error(self, error: Exception, shown: str) -> ShardmillError:
         from botocore import exceptions
 
-        status, code, headers = _refusal(error)
+        status, code, headers = _reply_behind(error)
         if is_transient(status) or code in _TRANSIENT_CODES:
             return StatusError(status, headers)
-        if status == 412:  # s3fs knows it only by a <Condition>, which SeaweedFS leaves out
+        if status == 412:  # s3fs detects this only by a <Condition>, which SeaweedFS omits
             return Exists(f"{shown} exists")
         if status and not isinstance(error, FileNotFoundError | PermissionError):
             return ShardmillError(f"{shown}: the store answers HTTP {status} ({reason_of(error)})")
@@ -82,21 +82,24 @@ class S3Store(ObjectStore):
             return ShardmillError(f"{shown} is not a valid address. Write it as s3://bucket/key")
         if isinstance(error, TimeoutError | exceptions.ReadTimeoutError):
             return TransientError("the server is silent")
-        return super()._explained(error, shown)
+        return super()._as_our_error(error, shown)
 
     def _get(self, fs: Any, path: str, start: int, stop: int | None) -> tuple[bytes, Info]:
         """Take the size and version from the reply itself, which spares a request."""
 
         async def get(wanted: dict[str, str]) -> tuple[bytes, Info]:
-            reply = await fs._call_s3("get_object", **_object(fs, path), **wanted, **fs.req_kw)
+            reply = await fs._call_s3(
+                "get_object", **_object_fields(fs, path), **wanted, **fs.req_kw
+            )
             with contextlib.closing(reply["Body"]) as body:
                 return await body.read(), reply
 
-        is_whole, last = start == 0 and stop is None, "" if stop is None else stop - 1
+        is_whole = start == 0 and stop is None
+        last = "" if stop is None else stop - 1
         try:
             data, reply = sync(fs.loop, get, {} if is_whole else {"Range": f"bytes={start}-{last}"})
         except OSError as error:
-            if _refusal(error)[0] != 416:  # the range begins past the end
+            if _reply_behind(error)[0] != 416:  # 416 means that the range begins past the end
                 raise
             return b"", fs.info(path)
         check_encoding(f"s3://{path}", reply.get("ContentEncoding", ""))
@@ -109,7 +112,7 @@ class S3Store(ObjectStore):
         try:
             _send(fs, path, "put_object", data, IfNoneMatch="*")
         except OSError as error:
-            status, code, _ = _refusal(error)
+            status, code, _ = _reply_behind(error)
             if status != 501 and code != "NotImplemented":
                 raise
             _send(fs, path, "put_object", data)  # the store has no conditional PUT
@@ -117,12 +120,12 @@ class S3Store(ObjectStore):
     def _version(self, info: Info) -> str:
         if etag := strong_etag(info.get("ETag") or ""):
             return etag
-        modified = info.get("LastModified")  # a listing has milliseconds, and a reply has not
+        modified = info.get("LastModified")  # only listings have milliseconds, so drop them
         return str(modified.replace(microsecond=0)) if modified else ""
 
 
 class _Upload(io.RawIOBase):
-    """An object on its way. It holds one part, which can be sent again after a failure."""
+    """An object that is being uploaded. It buffers one part, so that a failed part is resent."""
 
     def __init__(self, store: S3Store, address: str) -> None:
         self._store, self._address = store, address
@@ -138,15 +141,18 @@ class _Upload(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         rest = memoryview(data)
-        self._size += (count := rest.nbytes)
+        count = rest.nbytes
+        self._size += count
         while rest.nbytes:
             if self._buffer.tell() == PART_BYTES:
                 self._send_part()
             rest = rest.cast("B")
-            rest = rest[self._buffer.write(rest[: PART_BYTES - self._buffer.tell()]) :]
+            written = self._buffer.write(rest[: PART_BYTES - self._buffer.tell()])
+            rest = rest[written:]
         return count
 
     def publish(self) -> None:
+        """Send what is left, and make the object appear."""
         if self.id is None:
             self._call("put_object", self._buffer.getvalue())
             return
@@ -157,7 +163,7 @@ class _Upload(io.RawIOBase):
         def complete(_: Any, path: str) -> None:
             nonlocal attempts
             attempts += 1
-            fs = self._store.for_copying(self._address)
+            fs = self._store.patient_filesystem(self._address)
             _send(fs, path, "complete_multipart_upload", None, **whole)
 
         try:
@@ -186,42 +192,44 @@ class _Upload(io.RawIOBase):
 
 
 class _Body(io.BytesIO):
-    """A request's body, which notes that it is being read."""
+    """A request's body that records each read, so that a stalled upload can be noticed."""
 
-    has_moved = False
+    was_read = False
 
     def read(self, size: int | None = -1) -> bytes:
-        self.has_moved = True
+        self.was_read = True
         return super().read(size)
 
 
 def _send(fs: Any, path: str, method: str, data: bytes | None, **fields: Any) -> Any:
-    """Make a request about an object. The client has no time limit for sending, so this has."""
-    fields |= _object(fs, path)
+    """Make a request about an object. The S3 client has no timeout for sending, so add one."""
+    fields |= _object_fields(fs, path)
     if data is None:
         return fs.call_s3(method, **fields)
 
     async def watched(body: _Body) -> Any:
         request = asyncio.ensure_future(fs._call_s3(method, Body=body, **fields))
-        silent_looks = 0
-        while not (await asyncio.wait([request], timeout=retries.SILENT_SECONDS / 10))[0]:
-            silent_looks = 0 if body.has_moved else silent_looks + 1
-            body.has_moved = False
-            if silent_looks == 10:
+        idle_polls = 0
+        while True:
+            done, _ = await asyncio.wait([request], timeout=retries.SILENT_SECONDS / 10)
+            if done:
+                return request.result()
+            idle_polls = 0 if body.was_read else idle_polls + 1
+            body.was_read = False
+            if idle_polls == 10:
                 request.cancel()
                 raise TimeoutError
-        return request.result()
 
-    with _Body(data) as body:  # closing frees it, while the client's cycles still refer to it
+    with _Body(data) as body:  # closing frees the bytes, which reference cycles would keep
         return sync(fs.loop, watched, body)
 
 
-def _object(fs: Any, path: str) -> dict[str, str]:
+def _object_fields(fs: Any, path: str) -> dict[str, str]:
     bucket, key, version = fs.split_path(path)
     return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
 
 
-def _refusal(error: Exception) -> tuple[int, str, dict[str, str]]:
+def _reply_behind(error: Exception) -> tuple[int, str, dict[str, str]]:
     """Return the status, the code and the headers of the reply behind an error of s3fs."""
     for link in (error, error.__cause__, error.__context__):
         if isinstance(reply := getattr(link, "response", None), dict):
