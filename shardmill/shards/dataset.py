@@ -162,8 +162,8 @@ class Dataset:
         """The path or URL that opens all the splits again. It may hold a password."""
         if self._documents is not None:
             raise ShardmillError(
-                f"a slice of {self._all_shards.path} can be read, or given to a Loader. Here give the "
-                "whole dataset, or write a part of it with `shardmill curate --max-tokens`"
+                f"a slice of {self._all_shards.path} can be read, or given to a Loader. Here give "
+                "the whole dataset, or write a part of it with `shardmill curate --max-tokens`"
             )
         return self._all_shards.address
 

@@ -67,9 +67,10 @@ def find_shards(
                 f"{shown(parent.path(name))} is a pattern: name the folder, or one shard"
             )
         found = _matching_pattern(parent, name, given, lazily)
+    elif remote := from_remote_manifest(folder, lazily):
+        found = remote
     else:
-        found = from_remote_manifest(folder, lazily)
-        found = found or _file_or_folder(folder, parent, name, given, descend)
+        found = _file_or_folder(folder, parent, name, given, descend)
     if given is not None and given != found.dtype:
         raise ShardmillError(f"{found.path} says that its dtype is {found.dtype}, not {given}")
     if not found.edges[-1]:

@@ -130,7 +130,7 @@ class HttpStore(RemoteStore):
             return response.status_code == 206
 
     def resolve(self, address: str) -> str:
-        """Return a file's download link. A Range header would limit the Hub's link to that range."""
+        """Return a file's download link. Ask with no Range, or the Hub's link holds only for it."""
         home = self._url_of(address)
 
         def is_download_link(url: str) -> bool:
