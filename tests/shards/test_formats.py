@@ -183,5 +183,5 @@ def test_a_format_is_one_entry_in_the_table(tmp_path):
 
 def test_the_errors_of_open_name_its_keywords(tmp_path):
     data = shardmill.open(write_bare(tmp_path / "a.bin", [7, 100_257, 9], "<u4"))
-    with pytest.raises(shardmill.ShardmillError, match="which is tokenizer='allenai/dolma2"):
+    with pytest.raises(shardmill.ShardmillError, match='which is tokenizer="allenai/dolma2'):
         data.text(0)

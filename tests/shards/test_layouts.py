@@ -277,7 +277,7 @@ def test_whole_documents_in_rows_need_a_flag_to_be_written_elsewhere(
     tmp_path, documents, fitted, ends
 ):
     write_megatron(tmp_path / "a", documents, ends)
-    assert f"part them there with --delimiter {EOS}" in run("shardmill", "info", "a").err
+    assert f"split them there with --delimiter {EOS}" in run("shardmill", "info", "a").err
     assert info("a")["documents"] == len(ends) - 1
     assert texts("a", delimiter=EOS) == TEXTS
     arguments = ["retokenize", shardmill.open("a").path, "b.bin", fitted, "--from", "gpt2"]
