@@ -1,4 +1,4 @@
-"""Your own module, optimizer and callback. A run that stops and resumes equals an unbroken one."""
+"""Train your own module with your own optimizer and callback, and resume it exactly."""
 
 import torch
 from torch import nn
@@ -23,7 +23,7 @@ class RecurrentLM(nn.Module):
 
 
 def make_optimizer(model: RecurrentLM) -> torch.optim.Optimizer:
-    """Each group keeps its own rate, and the schedule scales them all."""
+    """Give the embedding its own learning rate. The schedule scales both rates alike."""
     rest = [*model.gru.parameters(), *model.head.parameters()]
     return torch.optim.RMSprop(
         [{"params": model.embedding.parameters(), "lr": 0.03}, {"params": rest}], lr=0.01
@@ -34,7 +34,7 @@ def losses(out: str, stop_at: int | None = None) -> list[float]:
     def report(trainer, metrics) -> None:
         print(f"{out}: step {metrics['step']}, loss {metrics['loss']:.4f}")
         if metrics["step"] == stop_at:
-            trainer.stop()  # as Ctrl-C does: it saves, and the same call carries on
+            trainer.stop()  # save a checkpoint and return, so that the same call resumes
 
     torch.manual_seed(0)
     model = RecurrentLM(data.vocab_size)

@@ -1,4 +1,4 @@
-"""Tokenize the good rows of a `datasets.Dataset`. Run it again, and it finds its work done."""
+"""Tokenize the good rows of a `datasets.Dataset`. A second run finds the work done."""
 
 import random
 
@@ -6,7 +6,7 @@ import datasets
 
 import shardmill
 
-# In place of datasets.load_dataset("HuggingFaceFW/fineweb-edu", ...), whose rows have a score too.
+# These made-up rows stand in for a dataset with scores, such as HuggingFaceFW/fineweb-edu.
 chance = random.Random(0)
 words = ["the", "miller", "grinds", "grain", "and", "river", "turns", "wheel"]
 pages = datasets.Dataset.from_list(

@@ -1,4 +1,4 @@
-"""From text to a model that writes, wholly in Python. The text is Python's own help pages."""
+"""Prepare Python's own help pages, train a model on them, then generate, evaluate and export."""
 
 from pydoc_data.topics import topics
 
