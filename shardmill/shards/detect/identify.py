@@ -50,7 +50,7 @@ def _reconcile(
     size = f"{stated.vocab_size:,} ids" if stated.fingerprint else "no known name"
     why_unknown = (
         f"{shards.path} is in a vocabulary of {size}, whose tokenizer is not beside it: "
-        f"give it with {hints.named('tokenizer')}"
+        f"give it with {hints.named('tokenizer', 'NAME')}"
     )
     stated = replace(stated, why_unknown=why_unknown)
 
@@ -221,7 +221,8 @@ def _guess_vocabulary(sample: TokenSample, hints: Hints, by_header: Vocabulary |
         why_unknown += f": it has the header of {by_header.name} shards, but {fault}"
     elif shards.folder.stat("meta.pkl"):
         why_unknown += ": nanoGPT's meta.pkl is a pickle, which could run code, and is never opened"
-    why_unknown += f". Name the vocabulary with {hints.named('tokenizer')}{sample.advice(hints)}"
+    why_unknown += f". Name the vocabulary with {hints.named('tokenizer', 'NAME')}"
+    why_unknown += sample.advice(hints)
 
     if assumed is None:
         return Identity(Delimiters(), why_unknown=why_unknown, may_be_damaged=may_be_damaged)
