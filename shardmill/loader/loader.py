@@ -72,7 +72,7 @@ class Loader(BaseLoader):
     True
     """
 
-    @public_call(tokenizer="shardmill.open's tokenizer=")
+    @public_call(tokenizer="shardmill.open's tokenizer")
     def __init__(
         self,
         sources: DatasetLike | Mapping[Any, float],

@@ -16,7 +16,8 @@ def unread_lines(manifest: Manifest) -> list[str]:
     """For the summary. Empty if the job read all of its input."""
     if not (reached := manifest.counts.get(STOPPED_IN)):
         return []
-    paths, sizes = ([entry[key] for entry in manifest.inputs] for key in ("path", "size"))
+    paths = [entry["path"] for entry in manifest.inputs]
+    sizes = [entry["size"] for entry in manifest.inputs]
     line = f"{named('max_tokens')} was reached in {shown(paths[reached - 1])}"
     if not (total := sum(sizes)):
         return [f"{line}, and the rest was never read"]
