@@ -23,14 +23,15 @@ _SERVERS = ("HF_ENDPOINT", "AWS_ENDPOINT_URL", *_PROXIES, *map(str.upper, _PROXI
 class Facts(dict[str, Any]):
     """What an operation found. It is also the dict that `--json` prints.
 
-    So `facts.tokens` is `facts["tokens"]`. A field whose default is None is left out of the dict
-    while it has no value.
+    So `facts.tokens` is `facts["tokens"]`. The dict leaves out a field whose default is None while
+    it has no value, and a field with `repr=False`, which only a printer needs.
     """
 
     def __post_init__(self) -> None:
         for declared in fields(self):
             value = getattr(self, declared.name)
-            if value is not None or declared.default is not None:
+            is_unset = value is None and declared.default is None
+            if declared.repr and not is_unset:
                 self[declared.name] = value
 
 

@@ -4,7 +4,7 @@ import argparse
 import importlib
 from typing import Any
 
-from shardmill.cli.command import Parser, local_path
+from shardmill.cli.command import Parser
 
 _TOKENIZERS = "llama, a tiktoken encoding, a Hub model, or a tokenizer.json"
 _ALLOW_LOSSY = "go on where the tokenizer loses some of the text"
@@ -112,46 +112,6 @@ def fit_tokenizer(parser: Parser, arguments: list[str]) -> None:
     add = _input_flags(parser)
     add("--ignore-splits", action="store_true", help=_IGNORE_SPLITS)
     _call("ops.fit_tokenizer", "fit_tokenizer", parser.parse_args(arguments))
-
-
-def info(parser: Parser, arguments: list[str]) -> None:
-    add = parser.add_argument
-    about = "a dataset, or one shard. Several are shown side by side"
-    add("paths", nargs="+", metavar="PATH", help=about)
-    _hint_flags(parser)
-    add("--json", dest="as_json", action="store_true", help="print an object, or a list of several")
-    _call("ops.inspect.info", "info", parser.parse_args(arguments))
-
-
-def show(parser: Parser, arguments: list[str]) -> None:
-    add = _shard_flags(parser)
-    about = "from 0, and -1 is the last; or A:B, from A up to but without B (default: 0)"
-    add("--doc", metavar="N", help=about)
-    add("--sample", metavar="N", help="so many documents at random, of all or of that range")
-    add("--seed", metavar="N", help="to draw the same sample again")
-    add("--split", default="train", help="train (default) or val")
-    add("--tokens", action="store_true", help="mark where each token ends")
-    if "--doc" in arguments[:-1]:  # argparse would take -3: for a flag
-        at = arguments.index("--doc")
-        arguments = [*arguments[:at], f"--doc={arguments[at + 1]}", *arguments[at + 2 :]]
-    _call("ops.inspect.show", "show", parser.parse_args(arguments))
-
-
-def search(parser: Parser, arguments: list[str]) -> None:
-    add = _shard_flags(parser)
-    add("text", metavar="TEXT", help="a phrase, wherever token boundaries fall in it")
-    add("--ignore-case", action="store_true", help="let any letter be upper or lower case")
-    about = "also give the steps at which this run trained on each hit"
-    add("--run", type=local_path, metavar="RUN", help=about)
-    add("--json", dest="as_json", action="store_true", help="one object a line")
-    add("--workers", metavar="N", help="default: one for each usable core")
-    _call("ops.inspect.search", "search", parser.parse_args(arguments))
-
-
-def verify(parser: Parser, arguments: list[str]) -> int:
-    about = "then add block checksums to a dataset of an earlier release, in place"
-    _shard_flags(parser)("--upgrade", action="store_true", help=about)
-    return _call("ops.inspect.info", "verify", parser.parse_args(arguments))
 
 
 def _input_flags(parser: Parser, title: str = "input") -> Any:

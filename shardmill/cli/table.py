@@ -41,11 +41,29 @@ DATA_COMMANDS = {
         "ops.fit_tokenizer.options:FitTokenizerOptions",
         "ops.fit_tokenizer.fit:fit_tokenizer",
     ),
-    "info": Command("describe a dataset", "ops.inspect.info:InfoOptions", "info", "print_info"),
-    "show": Command("print documents", "ops.inspect.show:ShowOptions", "show", "print_documents"),
-    "search": Command("find a phrase", "ops.inspect.search:SearchOptions", "search", "print_hits"),
+    "info": Command(
+        "print a dataset's counts, vocabulary and document lengths",
+        "ops.inspect.options:InfoOptions",
+        "ops.inspect.info:info",
+        "print_info",
+    ),
+    "show": Command(
+        "print documents as text, and where they came from",
+        "ops.inspect.options:ShowOptions",
+        "ops.inspect.show:show",
+        "print_documents",
+    ),
+    "search": Command(
+        "find a phrase, and the steps that trained on it",
+        "ops.inspect.options:SearchOptions",
+        "ops.inspect.search:search",
+        "print_hits",
+    ),
     "verify": Command(
-        "check a dataset for damage", "ops.inspect.verify:VerifyOptions", "verify", "print_verdict"
+        "check a dataset for damage",
+        "ops.inspect.options:VerifyOptions",
+        "ops.inspect.verify:verify",
+        "print_verdict",
     ),
 }
 MODEL_COMMANDS = {

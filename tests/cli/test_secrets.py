@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import importlib
 import json
 import logging
 import os
@@ -212,7 +211,7 @@ def test_nor_is_one_in_the_environment(name, site, monkeypatch):
 
 
 def test_nor_do_a_librarys_logs_and_exceptions(site, monkeypatch, caplog):
-    def fail(**_):
+    def fail(*_):
         logging.getLogger("library").warning("retrying %s", url)
         try:
             raise OSError(5, f"cannot reach {url}", url)
@@ -220,7 +219,7 @@ def test_nor_do_a_librarys_logs_and_exceptions(site, monkeypatch, caplog):
             raise KeyError(url) from error
 
     url = url_of(site, "shards")
-    monkeypatch.setattr(importlib.import_module("shardmill.ops.inspect.info"), "verify", fail)
+    monkeypatch.setattr("shardmill.ops.inspect.verify._find_faults", fail)
     with pytest.raises(KeyError) as raised:
         attempt("shardmill", "verify", url)
     printed = caplog.text + "".join(traceback.format_exception(raised.value))

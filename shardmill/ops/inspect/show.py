@@ -1,82 +1,97 @@
-"""The command that prints documents."""
+"""`show` gives documents as text, with the place that each came from."""
 
 import codecs
 import itertools
 import random
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.checks import as_count
+from shardmill.calls import Facts, operation
 from shardmill.console import plural, printable, say
-from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.shards.dataset import Dataset
-from shardmill.shards.identity import Hints
-from shardmill.shards.open import open_to_inspect, without_large_downloads
+from shardmill.errors import ShardmillError
+from shardmill.ops.inspect.opening import open_to_inspect
+from shardmill.ops.inspect.options import ShowOptions
+from shardmill.shards.dataset import Dataset, without_large_downloads
 from shardmill.tokenizer import Tokenizer
 
-_BOUNDARY = "│"
+_TOKEN_END = "│"
 
 
-def show(
-    split: str,
-    tokens: bool,
-    doc: str | None = None,
-    sample: str | None = None,
-    seed: str | None = None,
-    **source: Any,
-) -> None:
-    reader, identity = open_to_inspect(source.pop("path"), Hints(**source))
-    data = Dataset(without_large_downloads(reader.shards), identity, split)
+@dataclass(frozen=True)
+class Document(Facts):
+    split: str
+    document: int
+    tokens: int
+    origin: str
+    text: str  # with [[ ]] around what is trained on, if the shards have a loss mask
+
+
+@operation(ShowOptions)
+def show(options: ShowOptions) -> Iterator[Document]:
+    """Return a list of documents, each with its text and origin.
+
+    >>> [each.document for each in shardmill.show("shards/web", doc="2:4")]
+    [2, 3]
+    """
+    reader, identity = open_to_inspect(options.path, options)
+    own_split = options.path.split if isinstance(options.path, Dataset) else "train"
+    data = Dataset(without_large_downloads(reader.shards), identity, options.split or own_split)
     if identity.basis == "guess":
         say(f"{reader.shards.path} does not name its vocabulary: showing it as {identity.name}")
-    for index, number in enumerate(_chosen(data, doc, sample, seed)):
-        print("\n" * bool(index) + _document(data, number, tokens))
+    for number in _choose(data, options):
+        yield _read(data, number, mark_ends=options.tokens)
 
 
-def _chosen(data: Dataset, doc: str | None, sample: str | None, seed: str | None) -> Sequence[int]:
-    numbers, spec = range(len(data)), doc or "0"
-    if seed is not None and sample is None:
-        raise SettingError(f"{named('seed')} goes with {named('sample')}", "seed")
-    if sample is not None:
-        count, spec = as_count("sample", sample), doc or ":"
-    if not (match := re.fullmatch(r"\s*([-+]?\d+)\s*|(-?\d+)?:(-?\d+)?", spec)):
-        raise SettingError(
-            f"{named('doc')}: {doc!r} is neither a number nor a range such as 10:20", "doc"
-        )
-    one, start, stop = (None if group is None else int(group) for group in match.groups())
-    numbers = numbers[start:stop] if one is None else numbers[one:][: int(one >= -len(data))]
+def print_documents(documents: Iterable[Document], options: ShowOptions) -> None:
+    for index, each in enumerate(documents):
+        if index:
+            print()
+        heading = f"document {each.document} of {each.split}, {plural(each.tokens, 'token')}"
+        print(printable(f"{heading}, from {each.origin}\n\n{each.text}"))
+
+
+def _choose(data: Dataset, options: ShowOptions) -> Sequence[int]:
+    """Return the numbers of the documents to show, in order."""
+    wanted = options.doc
+    if wanted is None:
+        wanted = slice(None) if options.sample else 0
+    numbers: Sequence[int] = range(len(data))
+    if isinstance(wanted, slice):
+        numbers = numbers[wanted]
+        typed = ":".join("" if end is None else str(end) for end in (wanted.start, wanted.stop))
+    else:
+        numbers = [numbers[wanted]] if -len(data) <= wanted < len(data) else []
+        typed = str(wanted)
     if not numbers:
         raise ShardmillError(
-            f"there is no document {spec}: {data.split} has {len(data):,}, counted from 0"
+            f"there is no document {typed}: {data.split} has {len(data):,}, counted from 0"
         )
-    if sample is None:
+    if options.sample is None:
         return numbers
-    chance = random.Random(None if seed is None else as_count("seed", seed, least=0))
-    return sorted(chance.sample(numbers, min(count, len(numbers))))
+    return sorted(random.Random(options.seed).sample(numbers, min(options.sample, len(numbers))))
 
 
-def _document(data: Dataset, doc: int, tokens: bool) -> str:
-    tokenizer = data.tokenizer
-    ids, text = data[doc], data.text(doc)
+def _read(data: Dataset, number: int, mark_ends: bool) -> Document:
+    ids, text = data[number], data.text(number)
     if data.mask is not None:
-        start = int(data.starts.read(doc, doc + 1)[0])
-        text = _marked(tokenizer, ids, data.mask.read(start, start + len(ids)), tokens)
-    elif tokens:
-        text = _marked(tokenizer, ids, np.zeros(len(ids), np.uint8), tokens)
-    heading = f"document {doc} of {data.split}, {plural(len(ids), 'token')}"
-    return printable(f"{heading}, from {data.origin(doc)}\n\n{text}")
+        start = int(data.starts.read(number, number + 1)[0])
+        text = _marked(data.tokenizer, ids, data.mask.read(start, start + len(ids)), mark_ends)
+    elif mark_ends:
+        text = _marked(data.tokenizer, ids, np.zeros(len(ids), np.uint8), mark_ends)
+    return Document(data.split, number, len(ids), str(data.origin(number)), text)
 
 
-def _marked(tokenizer: Tokenizer, ids: np.ndarray, mask: np.ndarray, boundaries: bool) -> str:
-    """Every token's text, with [[ ]] around those that are trained on."""
-    # A character that takes several tokens is shown at its last.
-    decoder, end = codecs.getincrementaldecoder("utf-8")("replace"), _BOUNDARY * boundaries
-    texts = [decoder.decode(tokenizer.token_bytes(token)) + end for token in ids]
-    runs = itertools.groupby(zip(mask.tolist(), texts, strict=True), key=lambda pair: pair[0])
-    return "".join(
-        ("[[{}]]" if is_trained else "{}").format("".join(text for _, text in run))
-        for is_trained, run in runs
-    )
+def _marked(tokenizer: Tokenizer, ids: np.ndarray, mask: np.ndarray, mark_ends: bool) -> str:
+    """Join the text of the tokens, with [[ ]] around those that are trained on."""
+    # The decoder holds back a character that takes several tokens until its last.
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    end = _TOKEN_END if mark_ends else ""
+    pieces = [decoder.decode(tokenizer.token_bytes(token)) + end for token in ids]
+    marked = []
+    pairs = zip(mask.tolist(), pieces, strict=True)
+    for is_trained, run in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        text = "".join(piece for _, piece in run)
+        marked.append(f"[[{text}]]" if is_trained else text)
+    return "".join(marked)
