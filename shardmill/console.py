@@ -1,4 +1,4 @@
-"""Notes and progress on stderr, and numbers as people read them."""
+"""Prints notes and progress on stderr, and formats numbers for people to read."""
 
 import functools
 import sys
@@ -31,16 +31,23 @@ def byte_size(number: float) -> str:
 
 
 def plural(number: int, noun: str) -> str:
+    """Write a count with its noun: "1 shard", or "1,200 shards"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def side_by_side(names: list[str], tables: list[dict[str, list[str]]]) -> str:
-    """A column for each name. A table has each row's cells by its label."""
-    blocks = [[[label, *cells] for label, cells in table.items()] for table in tables] or [[]]
-    blocks[0].insert(0, ["", *names])
-    widths = [max(map(len, column)) for column in zip(*chain(*blocks), strict=True)]
-    lines = (("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) for rows in blocks)
-    return printable("\n\n".join(map("\n".join, lines)))
+    """Lay out tables one below another, with a column for each name.
+
+    A table maps each row's label to its cells. All tables get the same column widths.
+    """
+    sections = [[[label, *cells] for label, cells in table.items()] for table in tables] or [[]]
+    sections[0].insert(0, ["", *names])
+    widths = [max(map(len, column)) for column in zip(*chain(*sections), strict=True)]
+
+    def line(row: list[str]) -> str:
+        return "  ".join(map(str.ljust, row, widths)).rstrip()
+
+    return printable("\n\n".join("\n".join(map(line, rows)) for rows in sections))
 
 
 def printable(text: str, keep: str = "\n\t") -> str:
@@ -63,7 +70,7 @@ def say(message: str, *, has_data: bool = False) -> None:
 
 
 def report(summary: str, *, has_data: bool = False) -> None:
-    """Print what some work came to: a command's output, and for a Python caller a note."""
+    """Print a summary of finished work: on stdout for a command, on stderr for a Python call."""
     if in_command():
         print(printable(summary if has_data else redact(summary)))
     else:
@@ -72,11 +79,12 @@ def report(summary: str, *, has_data: bool = False) -> None:
 
 @functools.cache
 def say_once(message: str) -> None:
+    """Print a note, unless this process has printed the same one."""
     say(message)
 
 
 class Progress:
-    """Rate and time left: a bar on a terminal, and a plain line now and then elsewhere."""
+    """Shows the rate and the time left, as a bar on a terminal or else as a line now and then."""
 
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit = label, total, unit

@@ -1,4 +1,4 @@
-"""The CPU cores that the system grants."""
+"""Counts the CPU cores that this process may use."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    """How many cores this process may use. A container sees all of its host's, but has a quota."""
+    """Count the usable cores. A container sees all of its host's, so its CPU quota is read too."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     limits = [[_CGROUPS / "cpu/cpu.cfs_quota_us", _CGROUPS / "cpu/cpu.cfs_period_us"]]

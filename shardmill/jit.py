@@ -1,4 +1,4 @@
-"""What the loops that numba compiles share. Importing it takes a third of a second."""
+"""Helpers for the loops that numba compiles. Importing this takes a third of a second."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,6 +1,7 @@
-"""What a URL is, and the one place that takes its secrets out of any text.
+"""Recognises URLs, and takes their secrets out of any text that is printed or stored.
 
-A URL's secrets are its *login*, which is the user and the password, and its query.
+A URL's secrets are its *login*, which is the user and the password, and its query. `urllib.parse`
+cannot do this: people paste passwords with / or @ in them, which it takes for the host or path.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import re
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]+://"
 # Where a URL's host or login begins. `Path` turns the two slashes into one.
 _START = r"\b(?:https?|s3a?|gs|s?ftp|hf):/+|://"
-# A start, and the rest of its line up to the next. A password may itself begin with //.
+# A URL's start, and the rest of the line up to the next URL. A password may itself begin with //.
 _URL = re.compile(rf"({_START})((?:[\w.-]*://)?.*?)(?={_START}|$)", re.IGNORECASE)
 _HOST = re.compile(r"(?P<name>\[[\w:.%]*+\]?|[^:]*)(?::[\d.:-]*+)?")  # with a port, or a weight
 _ADDRESS = re.compile(r"localhost|\d+(?:\.\d+){3}|\[.*")
@@ -18,7 +19,7 @@ _HARMLESS_COLON = re.compile(r"[\w.-]+:(?:\d{1,5}[/:,.)]|\s)")
 _HOST_AND_PATH = re.compile(r"@[\w.:-]++/")
 _LATER_HOST = re.compile(rf"@(?:{_DOMAIN.pattern}|localhost|\d+(?:\.\d+){{3}})(?::\d|/)")
 _WEB_QUERY = re.compile(r"(https?:/[^\s?#]*)(\S*)", re.IGNORECASE)
-_QUERY = re.compile(r"()(\?(?!versionId=)[\w.%-]+=\S*)")  # another ? may be a glob's
+_QUERY = re.compile(r"()(\?(?!versionId=)[\w.%-]+=\S*)")  # any other ? may be a wildcard
 # In a bucket a ? is part of a name or a glob, unless such a parameter follows it.
 _SIGNATURE = re.compile(r"(?i)sig|token|key|secret|credential|pass|auth|x-amz|x-goog")
 _PUNCTUATION = "'\"`.,:;)]}>"  # of the text around a URL
@@ -46,7 +47,7 @@ def without_secrets(source: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Take the secrets out of every URL in a text. Where their end is in doubt, take more."""
+    """Take the secrets out of every URL in a text. If their end is in doubt, cut more."""
     if ":/" not in text:
         return text
     return "\n".join(map(_redact_line, text.split("\n")))
@@ -71,13 +72,13 @@ def redact_error(error: BaseException) -> None:
 
 
 def fault_of(location: str) -> str | None:
-    """Say why a path or URL cannot be used without showing its secrets, or sending them astray."""
+    """Return why using a URL would show its secrets or send them to the wrong host, or None."""
     if not is_url(location):
         if redact(location) == location:
             return None
         return f"{redact(location)} is neither a file nor a URL. Write a URL as https://host/path"
     scheme, _, address = location.partition("://")
-    if not _is_clear(address):
+    if not _has_clear_host(address):
         shown = f"{scheme}://{_without_login(address)}"
         if "@" not in address:
             return f"{shown} is not a valid URL: its port is not a number"
@@ -99,7 +100,7 @@ def fault_of(location: str) -> str | None:
 
 
 def _redacted(value: object) -> object:
-    """Return the very value if it shows no secret."""
+    """Return a value without its secrets, or the same object if it has none."""
     if redact(text := str(value)) == text:
         return value
     if isinstance(value, list | tuple):
@@ -113,23 +114,23 @@ def _redact_line(line: str) -> str:
     before, urls = line[: first.start()], line[first.start() :]
     urls = _URL.sub(lambda match: match[1] + _redact_login(match[2]), urls)
     for query in (_WEB_QUERY, _QUERY):
-        urls = query.sub(lambda match: match[1] + _closing(match[2]), urls)
+        urls = query.sub(lambda match: match[1] + _end_punctuation(match[2]), urls)
     return before + urls
 
 
 def _redact_login(text: str) -> str:
-    """`text` is what follows a URL's scheme, up to the next URL or the end of the line."""
+    """Cut the login from what follows a URL's scheme, up to the next URL or the line's end."""
     end = _end_of_word(text, 0)
     host = _host_of(text[:end].rstrip(_PUNCTUATION)) or ""
     is_host = _ADDRESS.fullmatch(host) or _DOMAIN.fullmatch(host)
-    if not is_host and _may_go_on(text):
+    if not is_host and _password_may_have_space(text):
         end = _end_of_word(text, text.rfind("@") + 1)
-    closing = _closing(text[:end])
+    closing = _end_punctuation(text[:end])
     return _without_login(text[: end - len(closing)]) + closing + text[end:]
 
 
-def _may_go_on(text: str) -> bool:
-    """Tell whether a password may go on after a space.
+def _password_may_have_space(text: str) -> bool:
+    """Tell whether a password may continue after a space.
 
     A colon that reads as a port's or a sentence's counts only if a host and a path follow later.
     """
@@ -139,8 +140,8 @@ def _may_go_on(text: str) -> bool:
 
 
 def _without_login(address: str) -> str:
-    """`address` is a URL after its scheme."""
-    if _is_clear(address):
+    """Cut the login from an address, which is what follows a URL's scheme."""
+    if _has_clear_host(address):
         return address[_authority(address).rfind("@") + 1 :]
     login, at, rest = address.rpartition("@")
     if not at or "?" in login:  # it was cut short, or the last @ may be in its query
@@ -148,7 +149,7 @@ def _without_login(address: str) -> str:
     return f"...@{re.split('[?#]', rest)[0]}"
 
 
-def _is_clear(address: str) -> bool:
+def _has_clear_host(address: str) -> bool:
     """Tell whether the host is where URL parsers take it to be, and is no part of a password."""
     authority, host = _authority(address), _host_of(address)
     rest = address[len(authority) :]
@@ -164,7 +165,7 @@ def _authority(address: str) -> str:
 
 
 def _host_of(address: str) -> str | None:
-    """Return None if what should be the port is no number."""
+    """Return an address's host, or None if its port is not a number."""
     if address.startswith("arn:aws") and "@" not in _authority(address):  # an access point of S3
         return "arn"
     match = _HOST.fullmatch(_authority(address).rpartition("@")[2])
@@ -176,6 +177,6 @@ def _end_of_word(text: str, start: int) -> int:
     return space.start() if space else len(text)
 
 
-def _closing(word: str) -> str:
+def _end_punctuation(word: str) -> str:
     """Return the punctuation that a word ends with."""
     return word[len(word.rstrip(_PUNCTUATION)) :]

@@ -1,4 +1,4 @@
-"""Where every command starts. It imports next to nothing until Ctrl-C is taken care of."""
+"""Every command starts here. It handles Ctrl-C before it imports the rest, which takes time."""
 
 import os
 import signal
@@ -23,7 +23,10 @@ def main(command: str | None = None, prog: str | None = None) -> None:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """Libraries turn an interrupted import into other errors, or swallow it. Any kill is safe."""
+    """Handle Ctrl-C. During an import, exit at once, since libraries mishandle the exception there.
+
+    That loses nothing: every command is safe to kill at any moment.
+    """
     while frame:
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             os.write(2, b"interrupted\n")

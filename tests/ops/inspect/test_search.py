@@ -76,7 +76,7 @@ def test_the_hits_of_one_document_are_not_held_together():
     def hits_and_peak(phrase):
         tracemalloc.start()
         try:
-            count = sum(1 for _ in searching.search(reader, identity.tokenizer, phrase))
+            count = sum(1 for _ in searching.find_phrase(reader, identity.tokenizer, phrase))
             return count, tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
