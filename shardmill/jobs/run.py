@@ -17,7 +17,7 @@ from shardmill.jobs.executors.ray import RayPool
 from shardmill.jobs.job import Job, NoDataset, Plan, PlanByPasses, check_not_empty
 from shardmill.jobs.journal import PARTS, PASSES, Journal, read_journal
 from shardmill.jobs.output.existing import Output
-from shardmill.jobs.passes.runner import TaskRunner, Passes
+from shardmill.jobs.passes.runner import Passes, TaskRunner
 from shardmill.jobs.passes.scratch import LostScratch, Scratch
 from shardmill.jobs.schedule import Scheduler
 from shardmill.jobs.state import JobState

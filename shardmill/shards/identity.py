@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from shardmill.errors import ShardmillError, named
+from shardmill.option_groups import ShardOptions
 from shardmill.shards.documents import Delimiters
 from shardmill.shards.manifest.manifest import TOKENIZER_DIR
 from shardmill.shards.manifest.record import ShardRecord
@@ -35,6 +36,10 @@ class Hints:
     delimiter: str | int | None = None  # a token's name, its id, or "none"
     side: str | None = None  # where the delimiter stands: "before" or "after" each document
     prefix: str = ""  # what the names of these settings begin with, such as retokenize's "src_"
+
+    @classmethod
+    def of(cls, options: ShardOptions) -> "Hints":
+        return cls(tokenizer=options.tokenizer, dtype=options.dtype, delimiter=options.delimiter)
 
     @property
     def names_delimiter(self) -> bool:

@@ -53,7 +53,7 @@ def convert(options: ConvertOptions) -> Converted:
     """
     writable = [name for name, format in FORMATS.items() if format.is_writable]
     as_choice("to", options.to, [*writable, "jsonl"])
-    hints = Hints(tokenizer=options.tokenizer, dtype=options.dtype, delimiter=options.delimiter)
+    hints = Hints.of(options)
     source = open_to_rewrite(options.src, hints)
     has_mask = not options.drop_mask and source.shards.masks_tokens
     if has_mask and options.to not in _FORMATS_WITH_MASK:

@@ -62,7 +62,7 @@ def curate(options: CurateOptions) -> Dataset | None:
     >>> data.num_tokens <= 20_000
     True
     """
-    hints = Hints(tokenizer=options.tokenizer, dtype=options.dtype, delimiter=options.delimiter)
+    hints = Hints.of(options)
     corpus = open_corpus(options.sources, hints)
     stages = [row.stage_type()(row.own_options(options), corpus) for row in STAGES]
     if corpus.tokenizer is None and any(stage.is_on and stage.needs_text for stage in stages):

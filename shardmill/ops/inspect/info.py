@@ -10,10 +10,10 @@ import numpy as np
 from shardmill.calls import Facts, operation
 from shardmill.console import Progress, byte_size, plural, say, short, side_by_side
 from shardmill.ops.from_shards import READ_TOKENS, check_ids
-from shardmill.ops.inspect.opening import open_to_inspect
 from shardmill.ops.inspect.options import InfoOptions
-from shardmill.shards.detect.identity import Identity
 from shardmill.shards.documents import DocumentReader
+from shardmill.shards.identity import Hints, Identity
+from shardmill.shards.open import open_to_inspect
 
 _PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BAR_WIDTH = 40
@@ -67,10 +67,10 @@ def info(options: InfoOptions) -> Info | list[Info]:
     >>> facts.vocab_size, facts["dtype"], list(facts.splits)
     (512, 'uint16', ['val', 'train'])
     """
-    is_list = isinstance(options.path, list | tuple)
+    is_list = isinstance(options.path, list)
     paths = options.path if is_list else [options.path]
     datasets = []
-    for reader, identity in [open_to_inspect(path, options) for path in paths]:
+    for reader, identity in [open_to_inspect(path, Hints.of(options)) for path in paths]:
         facts = _describe(reader, identity)
         if len(paths) > 1 and facts.text_bytes is None:  # bytes per token are what is compared
             facts = replace(facts, text_bytes=_count_text_bytes(reader, identity))

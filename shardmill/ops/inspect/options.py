@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardmill.checks import as_local_path, as_text, wrong_value
+from shardmill.checks import as_local_path, as_path_or_dataset, as_text, wrong_value
 from shardmill.errors import SettingError, named
 from shardmill.option_groups import WORKERS_HELP, ShardOptions
 from shardmill.options import argument, option
 
 _PATH_HELP = "a dataset, or one shard"
+
+
+def as_datasets(setting: str, value: Any) -> Any:
+    """Return a path or a `Dataset`, or a list of them."""
+    if isinstance(value, list | tuple):
+        return [as_path_or_dataset(setting, each) for each in value]
+    return as_path_or_dataset(setting, value)
 
 
 def as_documents(setting: str, value: Any) -> int | slice:
@@ -42,6 +49,7 @@ class InfoOptions(ShardOptions):
     path: Any = argument(
         f"{_PATH_HELP}. Several are shown side by side",
         several="words",
+        check=as_datasets,
         from_flag=lambda paths: paths[0] if len(paths) == 1 else paths,
     )
     json: bool = option(False, "print a JSON object, or a list of several", only="command")
@@ -51,7 +59,7 @@ class InfoOptions(ShardOptions):
 class ShowOptions(ShardOptions):
     """Print documents as text, and where they came from. [[ ]] marks what a chat model learns."""
 
-    path: Any = argument(_PATH_HELP)
+    path: Any = argument(_PATH_HELP, check=as_path_or_dataset)
     doc: int | slice | None = option(
         None,
         "a document's number, where 0 is the first (the default) and -1 the last; "
@@ -73,7 +81,7 @@ class ShowOptions(ShardOptions):
 class SearchOptions(ShardOptions):
     """Find a phrase in shards, and the steps at which a run trained on it."""
 
-    path: Any = argument(_PATH_HELP)
+    path: Any = argument(_PATH_HELP, check=as_path_or_dataset)
     text: str = argument("the phrase, wherever its tokens begin and end", check=as_phrase)
     ignore_case: bool = option(False, "let any letter be upper or lower case")
     run: Path | None = option(
@@ -87,5 +95,5 @@ class SearchOptions(ShardOptions):
 class VerifyOptions(ShardOptions):
     """Check a dataset's sizes, headers, checksums, ids and index, and name what is damaged."""
 
-    path: Any = argument(_PATH_HELP)
+    path: Any = argument(_PATH_HELP, check=as_path_or_dataset)
     upgrade: bool = option(False, "then add block checksums in place, if the dataset has none")

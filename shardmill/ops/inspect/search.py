@@ -12,12 +12,13 @@ import numpy as np
 from shardmill.calls import Facts, operation
 from shardmill.console import plural, printable, say
 from shardmill.errors import named
-from shardmill.ops.inspect.opening import open_to_inspect
 from shardmill.ops.inspect.options import SearchOptions
 from shardmill.ops.inspect.phrase import MOST_HITS_HELD, Match, find_phrase
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.detect.discover import split_by_name
+from shardmill.shards.identity import Hints
 from shardmill.shards.manifest.manifest import UNITS
+from shardmill.shards.open import open_to_inspect
 from shardmill.storage.folder import shown
 
 _STEPS_SHOWN = 20
@@ -49,7 +50,7 @@ def search(options: SearchOptions) -> Iterator[Hit]:
     >>> ("train", 7) in [(hit.split, hit.document) for hit in hits]
     True
     """
-    reader, identity = open_to_inspect(options.path, options, descend=False)
+    reader, identity = open_to_inspect(options.path, Hints.of(options), descend=False)
     shards = reader.shards
     if identity.basis == "guess":
         say(f"{shards.path} does not name its vocabulary: reading it as {identity.name}")

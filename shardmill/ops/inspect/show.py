@@ -11,9 +11,10 @@ import numpy as np
 from shardmill.calls import Facts, operation
 from shardmill.console import plural, printable, say
 from shardmill.errors import ShardmillError
-from shardmill.ops.inspect.opening import open_to_inspect
 from shardmill.ops.inspect.options import ShowOptions
-from shardmill.shards.dataset import Dataset, without_large_downloads
+from shardmill.shards.dataset import Dataset
+from shardmill.shards.identity import Hints
+from shardmill.shards.open import open_to_inspect, without_large_downloads
 from shardmill.tokenizer import Tokenizer
 
 _TOKEN_END = "│"
@@ -35,7 +36,7 @@ def show(options: ShowOptions) -> Iterator[Document]:
     >>> [each.document for each in shardmill.show("shards/web", doc="2:4")]
     [2, 3]
     """
-    reader, identity = open_to_inspect(options.path, options)
+    reader, identity = open_to_inspect(options.path, Hints.of(options))
     own_split = options.path.split if isinstance(options.path, Dataset) else "train"
     data = Dataset(without_large_downloads(reader.shards), identity, options.split or own_split)
     if identity.basis == "guess":

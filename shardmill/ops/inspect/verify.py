@@ -7,12 +7,12 @@ from shardmill.calls import Facts, operation
 from shardmill.console import Progress, plural, say
 from shardmill.errors import ShardmillError, named
 from shardmill.ops.from_shards import READ_TOKENS, check_ids
-from shardmill.ops.inspect.opening import open_to_inspect
 from shardmill.ops.inspect.options import VerifyOptions
-from shardmill.shards.detect.identity import Identity
+from shardmill.shards.add_checksums import add_block_checksums
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
-from shardmill.shards.manifest.add_checksums import add_block_checksums
+from shardmill.shards.identity import Hints, Identity
+from shardmill.shards.open import open_to_inspect
 from shardmill.shards.shard_set import recorded_files
 from shardmill.storage.folder import shown
 from shardmill.storage.listed import check_file
@@ -45,7 +45,7 @@ def verify(options: VerifyOptions) -> Verdict:
     >>> verdict.sound, verdict.faults, verdict.checked
     (True, [], ['sizes', 'headers', 'checksums', 'ids', 'index'])
     """
-    reader, identity = open_to_inspect(options.path, options)  # checks headers and sizes
+    reader, identity = open_to_inspect(options.path, Hints.of(options))  # checks headers and sizes
     shards = reader.shards
     faults = _find_faults(reader, identity)
     is_checked = {
