@@ -143,9 +143,7 @@ def _open_source(source: Source, hints: Hints, *, is_alone: bool) -> SourceShard
     if isinstance(source.location, Dataset):
         hints = source.location.hints.with_defaults(hints)
     elif not isinstance(source.location, str):
-        expected = (
-            "a dataset's path, a list of them, or weights such as {'web/': 0.9, 'code/': 0.1}"
-        )
+        expected = "a dataset's path, a list of them, or weights such as {'web': 0.9, 'code': 0.1}"
         raise wrong_value("sources", source.location, expected)
     reader, identity = open_to_rewrite(source.location, hints)
     shards = reader.shards

@@ -93,7 +93,8 @@ def _check_is_no_source(out: str, corpus: Corpus) -> None:
 
 def _job(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
     assert options.out is not None
-    writer, shard_size = _writer(options.out, options, corpus, stages)
+    writer = _writer(options.out, corpus, stages)
+    shard_size = _shard_size(options, corpus, writer)
     workspace = _workspace(corpus, stages, writer.work)
     also_reads = [path for source in corpus.sources for path in source.shards.paths()]
     also_reads += [path for stage in stages for path in stage.input_paths]
@@ -113,7 +114,7 @@ def _job(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
 
 
 def _plan(options: CurateOptions, corpus: Corpus, workspace: Workspace, passes: Passes) -> Plan:
-    """Run the stages. Return the tasks that write what they keep, and the reports of the rest."""
+    """Run the stages. Return the tasks that write the kept documents, and the reports."""
     pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
     pipeline.run_stages()
     if not pipeline.kept_tokens(workspace.train_blocks):
@@ -134,24 +135,25 @@ def _dry_run(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Non
         for made in (out, out / WORK_DIR, folder):
             if not os.path.isdir(made.location):
                 cleanup.callback(made.remove_if_empty)
-        work = _writer(folder.location, options, corpus, stages)[0].work
-        workspace = _workspace(corpus, stages, work)
-        with passes_alone(workspace, work, corpus.size, options) as passes:
+        writer = _writer(folder.location, corpus, stages)
+        _shard_size(options, corpus, writer)  # refuses one that the real job would refuse
+        workspace = _workspace(corpus, stages, writer.work)
+        with passes_alone(workspace, writer.work, corpus.size, options) as passes:
             pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
             pipeline.run_stages()
             console.report("\n".join(report.dry_run_lines(pipeline, corpus)), has_data=True)
 
 
-def _writer(
-    out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]
-) -> tuple[Writer, int]:
-    """Return the output's writer, and the size of its shards."""
-    writer = Writer.to_folder(
+def _writer(out: str, corpus: Corpus, stages: list[Stage]) -> Writer:
+    return Writer.to_folder(
         out, corpus.name, corpus.vocabulary, has_mask=corpus.has_mask, reports=_report_names(stages)
     )
+
+
+def _shard_size(options: CurateOptions, corpus: Corpus, writer: Writer) -> int:
     shard_size = options.shard_size or shard_size_of(corpus.sources[0].shards, writer)
     writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
-    return writer, shard_size
+    return shard_size
 
 
 def _report_names(stages: list[Stage]) -> tuple[str, ...]:

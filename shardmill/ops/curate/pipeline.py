@@ -18,16 +18,14 @@ class Pipeline:
 
     def __init__(self, passes: Passes, workspace: Workspace, *, shuffles: bool) -> None:
         self.passes, self.workspace = passes, workspace
-        # The user asked for nothing but to put the sources one after another.
+        # In a plain merge, the user asked only to put the sources one after another.
         self.is_plain_merge = not shuffles and not any(stage.settings for stage in workspace.stages)
         self.table = Table(workspace.scratch, "none")
         # How many documents, and how many tokens, have each verdict in each block.
         self.documents = np.zeros((len(workspace.blocks), len(workspace.reasons)), np.int64)
         self.tokens = np.zeros_like(self.documents)
         self.counts: dict[str, Any] = {}  # a stage's own counts, for the manifest
-        self.reports: dict[
-            str, list[str]
-        ] = {}  # by a report's name, the scratch files of its parts
+        self.reports: dict[str, list[str]] = {}  # a stage's own reports, as lists of scratch files
 
     def run_stages(self) -> None:
         """Make the first table, in which every document is kept, and run each stage on it."""

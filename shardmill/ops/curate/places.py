@@ -17,15 +17,14 @@ def places_of(
     workspace: Workspace, blocks: np.ndarray, rows: np.ndarray
 ) -> Iterator[dict[str, Any]]:
     """Yield each document's source, split, number, origin and length, as removed.jsonl has them."""
-    columns = [
-        column.tolist() for column in (blocks, rows["number"], rows["length"], rows["origin"])
-    ]
-    for block, number, length, (file, unit, position) in zip(*columns, strict=True):
+    columns = blocks, rows["number"], rows["length"], rows["origin"]
+    for block, number, length, origin in zip(*(each.tolist() for each in columns), strict=True):
         split = workspace.split_of(block)
         place: dict[str, Any] = {"source": split.reader.shards.location, "split": split.name}
         if number < 0:  # a fragment has no number, origin or delimiter
             yield place | {"document": None, "tokens": length}
         else:
+            file, unit, position = origin
             place["document"] = number
             place["file"] = workspace.origin_files[file]
             place[UNITS[unit]] = position

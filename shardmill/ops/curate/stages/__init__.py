@@ -37,7 +37,7 @@ class StageRow(NamedTuple):
 STAGES = (
     StageRow("fragments:Fragments"),
     StageRow("lengths:Lengths", "lengths:LengthOptions"),
-    StageRow("python_filter:PythonFilter", "options:FilterOptions"),
+    StageRow("python_filter:Filter", "options:FilterOptions"),
     StageRow("exact:ExactCopies", "options:DedupOptions"),
     StageRow("near:NearCopies", "options:DedupOptions"),
     StageRow("contamination:Contamination", "options:ContaminationOptions"),

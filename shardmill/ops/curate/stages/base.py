@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -28,10 +28,14 @@ class Match(NamedTuple):
 class Stage(ABC):
     """Removes train documents, for the reasons that it names.
 
-    It is made from its own options. If it is on, each worker gets a pickled copy of it, once.
+    It is made from its own options and the opened sources. If it is on, each worker gets a pickled
+    copy of it, once. A subclass's `__init__` need not call this one, but must set `is_on`.
     """
 
     reasons: ClassVar[tuple[str, ...]]  # as the summary, the manifest and removed.jsonl give them
+    is_on: bool
+    # What it adds to the manifest's settings if it is on. A job resumes only with the same ones.
+    settings: Mapping[str, Any] = {}
     needs_text = True  # it decodes documents, so their tokenizer must be known
     is_listed = True  # removed.jsonl and a dry run's examples show the documents that it removes
     is_versioned = False  # what it removes has changed between releases: see curate.RULES_VERSION
@@ -41,13 +45,12 @@ class Stage(ABC):
     def __init__(self, options: Any, corpus: Corpus) -> None:
         """Keep the options. By default, those that were given are its settings, and turn it on."""
         self.options = options
-        # The manifest stores the settings, and a job resumes only if they are the same.
-        self.settings: dict[str, Any] = {}
+        given = {}
         for field in fields(options):
             value = getattr(options, field.name)
             if value != field.default:
-                self.settings[field.name] = list(value) if isinstance(value, tuple) else value
-        self.is_on = bool(self.settings)
+                given[field.name] = list(value) if isinstance(value, tuple) else value
+        self.settings, self.is_on = given, bool(given)
 
     def check(self, pipeline: Pipeline) -> None:  # noqa: B027
         """Refuse what cannot work, before any stage has spent time on the documents."""

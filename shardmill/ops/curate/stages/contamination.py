@@ -6,7 +6,7 @@ quotation meet. A quotation that is not certainly a leak, and that many document
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Contamination(Stage):
 
     def __init__(self, options: ContaminationOptions, corpus: Corpus) -> None:
         self.is_on = options.decontaminate is not None
+        self._short_rows: list[int] = []  # for each file; `check` counts them
         if options.decontaminate is not None:
             reading = ReadOptions.from_options(options)
             self.test_sets = read_test_sets(options.decontaminate, reading, options.tokenizer)
@@ -223,5 +224,5 @@ def _count_by_file(files: np.ndarray) -> dict[str, int]:
     return dict(Counter(map(str, files.tolist())))
 
 
-def _total(counts: Any) -> Counter[str]:
+def _total(counts: Iterable[dict[str, int]]) -> Counter[str]:
     return sum(map(Counter, counts), Counter[str]())

@@ -24,7 +24,7 @@ class Fragments(Stage):
     needs_text = False
 
     def __init__(self, options: Options, corpus: Corpus) -> None:
-        self.is_on, self.settings = True, {}
+        self.is_on = True
 
     def run(self, pipeline: Pipeline) -> None:
         workspace, tasks, first_number = pipeline.workspace, [], 0

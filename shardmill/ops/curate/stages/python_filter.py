@@ -7,7 +7,7 @@ from shardmill.ops.curate.stages.rule import Documents, Removals, Rule
 from shardmill.ops.user_filter import ASKED_TWICE, PortableFilter, rejection
 
 
-class PythonFilter(Rule):
+class Filter(Rule):
     reasons = ("filtered",)
 
     def __init__(self, options: FilterOptions, corpus: Corpus) -> None:
