@@ -33,8 +33,8 @@ class Dataset:
     A slice is a `Dataset` of those documents.
 
     Attributes:
-        path, split, splits: Where it lies, which split this is, and which there are.
-        num_tokens: The tokens in the split, with delimiters.
+        path, split, splits: The dataset's location, this split's name, and all its splits.
+        num_tokens: The number of tokens in the split, delimiters included.
         delimiter, delimiter_side: The id between documents, or None, and where it stands:
             `"before"`, `"after"`, `"both"` or `"none"`.
 
@@ -57,7 +57,7 @@ class Dataset:
         documents: range | None = None,
         cache: ShardCache | None = None,
     ) -> None:
-        """`span` narrows it to a range of the split's tokens.
+        """Take one split of `shards`, or only the range `span` of that split's tokens.
 
         A slice also has `documents`, the numbers of its documents in the split.
         """

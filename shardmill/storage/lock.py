@@ -68,7 +68,10 @@ def locked(
 def _take_file_lock(
     stack: contextlib.ExitStack, folder: Folder, name: str, refusal: Callable[[], ShardmillError]
 ) -> Callable[[], bool] | None:
-    """Take the lock, and return a test of whether it is still held. None: there are no locks."""
+    """Take the lock, and return a test of whether it is still held.
+
+    Returns None if the folder's store has no file locks.
+    """
     if is_url(folder.location):
         return None
     path = folder.path(name)

@@ -127,13 +127,15 @@ def test_the_flags_of_jobs(sources, fitted, tmp_path, kind):
     taken = 0
     for command, arguments, flags, was_obeyed in tries:
         arguments = [sources[kind], tmp_path / "out", *arguments, *flags.split(), "--workers", 3]
-        with mock.patch(f"shardmill.ops.{command}.run_job", side_effect=SystemExit(0)) as run_job:
+        target = f"shardmill.ops.convert.{command}.run_job"
+        with mock.patch(target, side_effect=SystemExit(0)) as run_job:
             ended = attempt("shardmill", command, *arguments, "--overwrite")
         if ended.status:
             assert re.search("--[a-z]|dtype", ended.err.splitlines()[-1]), (flags, ended.err)
         else:
-            assert was_obeyed(*run_job.call_args.args), flags
-            assert run_job.call_args.kwargs.items() >= {"workers": 3, "overwrite": True}.items()
+            job, options = run_job.call_args.args
+            assert was_obeyed(job), flags
+            assert (options.workers, options.overwrite) == (3, True)
             taken += 1
     assert taken >= 2 and not list(tmp_path.iterdir())
 

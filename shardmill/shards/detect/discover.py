@@ -161,7 +161,7 @@ def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
 def _in_folder(
     folder: Folder, dtype: np.dtype | None, matches: Callable[[str], bool] | None = None
 ) -> ShardSet | None:
-    """Return a folder's shards, or those whose name `matches`. None if it has no shards."""
+    """Return a folder's shards, or those whose name `matches`, or None if it has none."""
     files, subfolders = folder.listing()
     if MANIFEST_FILE in files and (manifest := read_manifest(folder)):
         shards = [

@@ -60,9 +60,8 @@ class Shard:
     stamp: Vocabulary | None = None  # what our stamp in its header says
     tokenizer_name: str | None = None  # what a companion says, which may be wrong
     mask_file: str | None = None  # another program's loss mask, or labels
-    side_files: Mapping[str, Stat] = field(
-        default_factory=dict
-    )  # the files that affect its reading
+    # The files beside it that affect how it is read, such as an index or a mask.
+    side_files: Mapping[str, Stat] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

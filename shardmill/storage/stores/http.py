@@ -93,7 +93,7 @@ class HttpStore(RemoteStore):
         deepest = (server + pattern).count("/") + (_MAX_DEPTH if "**" in pattern else 0)
         links: set[str] = set()
         pages = [f"{server}{glob_root(pattern).rstrip('/')}/"]
-        for page in pages:
+        for page in pages:  # the list grows as subfolders are found
             found = self._links_below(page) - links
             links |= found
             pages += [link for link in found if link.endswith("/") and link.count("/") <= deepest]
@@ -115,7 +115,8 @@ class HttpStore(RemoteStore):
             if position > start or (response.status_code == 206 and not sent):
                 raise TransientError("the server sent another range than was asked for")
             for chunk in response.iter_raw():
-                skipped, position = max(start - position, 0), position + len(chunk)
+                skipped = max(start - position, 0)  # a server may ignore the range
+                position += len(chunk)
                 if sent and position > int(sent[2]) + 1:
                     raise wrong_length_error(file.path)
                 if skipped < len(chunk):
@@ -130,7 +131,10 @@ class HttpStore(RemoteStore):
             return response.status_code == 206
 
     def resolve(self, address: str) -> str:
-        """Return a file's download link. Ask with no Range, or the Hub's link holds only for it."""
+        """Return a file's download link.
+
+        The request has no Range header, or the Hub's link would be valid only for that range.
+        """
         home = self._url_of(address)
 
         def is_download_link(url: str) -> bool:
@@ -140,9 +144,8 @@ class HttpStore(RemoteStore):
 
         with self._get(address, home, {}, stops_at=is_download_link) as response:
             last = response.next_request or self._check_status(address, response).request
-            is_home = _host(str(last.url)) == _host(
-                home
-            )  # then the client adds the password itself
+            # The client adds the password itself to a request for the home host.
+            is_home = _host(str(last.url)) == _host(home)
             return str(last.url.copy_with(userinfo=b"") if is_home else last.url)
 
     def _describe(self, address: str) -> InputFile:
@@ -238,6 +241,7 @@ class HttpStore(RemoteStore):
         return http_client.get(url, headers, shown, home=self._url_of(address), **options)
 
     def _has_link(self, address: str) -> bool:
+        """Whether requests for this address should go to its download link."""
         return address in _redirecting
 
     def _forget_link(self, address: str, link: str) -> None:
