@@ -8,12 +8,12 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.ops.prepare.recipes import RECIPES
+from shardmill.ops.prepare.recipes import stdlib_paths
 
 
 def embedded_corpus(work: Path) -> Path:
     """Write the source of Python's standard library as four Parquet files."""
-    texts = [Path(file.path).read_bytes().decode() for file in RECIPES["stdlib"].files("")]
+    texts = [Path(path).read_bytes().decode() for path in stdlib_paths()]
     texts, folder = [text for text in texts if text], work / "corpus"
     folder.mkdir()
     for number in range(4):

@@ -100,7 +100,7 @@ def with_checksums(inputs: Inputs, hashed_to: int, sums: dict[str, int]) -> list
 
 
 def hashed_bytes(recorded: InputEntry) -> int:
-    return recorded.get("checksum_bytes", recorded["size"])
+    return int(recorded.get("checksum_bytes", recorded["size"]))
 
 
 def holds_same_bytes(path: str, recorded: InputEntry) -> bool:

@@ -13,11 +13,11 @@ from shardmill.console import byte_size, plural, report
 from shardmill.errors import SettingError, named
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
-from shardmill.ops.prepare.encoder import TextEncoder
 from shardmill.ops.unread_inputs import unread_lines
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.manifest.manifest import REPORT, Manifest
 from shardmill.shards.open import open_shards
+from shardmill.shards.writer import Writer
 from shardmill.storage.folder import shown
 
 Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
@@ -34,6 +34,7 @@ _TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
     ("a function", Callable, ("filter",)),
     ('an address, such as "auto"', str, ("ray",)),
 ]
+# A line for each of these counts that is not zero. {s} makes a plural.
 _NOTES = {
     "repaired": "lone surrogates became U+FFFD in {n:,} of the documents",
     "fragments": "kept {n:,} fragment{s} of a document, with no delimiter added",
@@ -78,40 +79,51 @@ def _checked(keyword: str, value: Any, annotation: Any) -> Any:
 
 
 def open_result(job: Job) -> Dataset:
-    """The train split of what a job wrote, or val if there is no other."""
+    """Open the train split of what a job wrote, or val if that is its only split."""
     opened = open_shards(job.writer.address)
     return opened.dataset(opened.shards.splits[-1])
 
 
-def summarize(job: Job, result: JobResult, more: Sequence[str] = ()) -> None:
-    lines = [*_summary(job, result.manifest), *more]
-    if result.workers:
-        rate = f"{byte_size(result.text_bytes / result.seconds)}/s, " * bool(result.text_bytes)
-        lines.append(f"{result.seconds:.1f} s, {rate}{plural(result.workers, 'worker')}")
-    else:
-        lines.append("already finished: nothing to do")
+def summarize(
+    job: Job, result: JobResult, more: Sequence[str] = (), *, choices: Sequence[str] = ()
+) -> None:
+    """Print what a job wrote. An operation's `choices` follow the sizes, and `more` comes last."""
+    manifest = result.manifest
+    lines = [
+        *_size_lines(job.writer, manifest),
+        *choices,
+        *_left_out_lines(job.writer, manifest),
+        *more,
+        _speed_line(result),
+    ]
     report("\n  ".join(lines))
 
 
-def _summary(job: Job, manifest: Manifest) -> list[str]:
+def _size_lines(writer: Writer, manifest: Manifest) -> list[str]:
     counts = manifest.counts
-    text, tokens = counts["text_bytes"], counts["tokens"]
+    text_bytes = counts["text_bytes"]
 
-    def amount(number: int, name: str | None) -> str:
-        density = f", {text / number:.2f} bytes per token" if text else ""
-        return f"{number:,} tokens" + f" of {name}" * bool(name) + density
+    def amount(tokens: int, vocabulary: str | None) -> str:
+        of_vocabulary = f" of {vocabulary}" if vocabulary else ""
+        density = f", {text_bytes / tokens:.2f} bytes per token" if text_bytes else ""
+        return f"{tokens:,} tokens{of_vocabulary}{density}"
 
-    size = f", {byte_size(text)} of text" if text else ""
-    lines = [f"{job.writer.path}: {plural(counts['documents'], 'document')}{size}"]
+    size = f", {byte_size(text_bytes)} of text" if text_bytes else ""
+    lines = [f"{writer.path}: {plural(counts['documents'], 'document')}{size}"]
     if source := manifest.settings.get("from"):
         lines.append(f"in     {amount(counts['source_tokens'], source['name'])}")
-    lines.append(f"out    {amount(tokens, manifest.tokenizer['name'])}")
-    for split in () if job.writer.is_single_file else ("val", "train"):
-        shards = [shard for shard in manifest.shards if shard.split == split]
-        held = f"{sum(s.tokens for s in shards):,} tokens in {plural(len(shards), 'shard')}"
-        lines.append(f"{split:<6} {held if shards else 'none'}")
-    if isinstance(job.encoder, TextEncoder) and manifest.delimiter is not None:
-        lines += _choices(job.encoder, manifest.delimiter)
+    lines.append(f"out    {amount(counts['tokens'], manifest.tokenizer['name'])}")
+    if not writer.is_single_file:
+        for split in ("val", "train"):
+            shards = [shard for shard in manifest.shards if shard.split == split]
+            held = f"{sum(s.tokens for s in shards):,} tokens in {plural(len(shards), 'shard')}"
+            lines.append(f"{split:<6} {held if shards else 'none'}")
+    return lines
+
+
+def _left_out_lines(writer: Writer, manifest: Manifest) -> list[str]:
+    """Say what was skipped, never read, repaired or lost."""
+    counts, lines = manifest.counts, []
     if skipped := counts["skipped"]:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
         of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
@@ -119,22 +131,14 @@ def _summary(job: Job, manifest: Manifest) -> list[str]:
     lines += unread_lines(manifest)
     for key, note in _NOTES.items():
         if number := counts.get(key):
-            lines.append(note.format(n=number, s="s" * (number != 1)))
+            lines.append(note.format(n=number, s="" if number == 1 else "s"))
     if REPORT in manifest.files:
-        lines.append(f"the rows are listed in {shown(job.writer.meta_dir.path(REPORT))}")
+        lines.append(f"the rows are listed in {shown(writer.meta_dir.path(REPORT))}")
     return lines
 
 
-def _choices(encoder: TextEncoder, delimiter: int) -> list[str]:
-    """The delimiter and the chat template that were used."""
-    tokenizer, chat = encoder.documents.tokenizer, encoder.documents.chat
-    name = tokenizer.decode([delimiter])
-    line = f"delimiter {name if name.isprintable() else ascii(name)} ({delimiter})"
-    roles = {"BOS": tokenizer.bos_token, "EOS": tokenizer.eos_token}
-    declared = {role: token for role, token in roles.items() if token}
-    if chat and chat.bos is not None:
-        line += ", which the template writes itself" * (chat.bos == delimiter)
-    elif declared and name not in declared.values():
-        others = " and ".join(f"{token} as its {role}" for role, token in declared.items())
-        line += f"; {tokenizer.name} declares {others}. To use another, give {named('delimiter')}"
-    return [line, f"rendered with {chat.description}"] if chat else [line]
+def _speed_line(result: JobResult) -> str:
+    if not result.workers:
+        return "already finished: nothing to do"
+    rate = f"{byte_size(result.text_bytes / result.seconds)}/s, " if result.text_bytes else ""
+    return f"{result.seconds:.1f} s, {rate}{plural(result.workers, 'worker')}"

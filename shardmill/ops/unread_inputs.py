@@ -1,6 +1,7 @@
-"""What a job that stopped at --max-tokens never reached."""
+"""Says in the summary which input a job never read, because it stopped at --max-tokens."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Sequence
 
 from shardmill.console import byte_size, plural
@@ -13,36 +14,41 @@ _PLACES_NAMED = 8
 
 
 def unread_lines(manifest: Manifest) -> list[str]:
-    """For the summary. Empty if the job read all of its input."""
-    if not (reached := manifest.counts.get(STOPPED_IN)):
+    """Return the summary's lines, or none if the job read all of its input."""
+    reached = manifest.counts.get(STOPPED_IN)  # how many inputs it began
+    if not reached:
         return []
     paths = [entry["path"] for entry in manifest.inputs]
     sizes = [entry["size"] for entry in manifest.inputs]
     line = f"{named('max_tokens')} was reached in {shown(paths[reached - 1])}"
-    if not (total := sum(sizes)):
+    total = sum(sizes)
+    if not total:  # the size is not known
         return [f"{line}, and the rest was never read"]
     unread = max(total - manifest.counts["input_bytes"], sum(sizes[reached:]))
     lines = [f"{line}: about {unread / total:.0%} of the input ({byte_size(unread)}) is left out"]
-    if places := _places(paths[:reached], paths[reached:]):
-        more = f" and {len(places) - _PLACES_NAMED:,} more" * (len(places) > _PLACES_NAMED)
+    if places := _unread_places(paths[:reached], paths[reached:]):
+        listed = ", ".join(places[:_PLACES_NAMED])
+        if len(places) > _PLACES_NAMED:
+            listed += f" and {len(places) - _PLACES_NAMED:,} more"
         files = f"{len(paths) - reached:,} of {plural(len(paths), 'file')}"
-        lines.append(f"never reached {files}: {', '.join(places[:_PLACES_NAMED])}{more}")
+        lines.append(f"never reached {files}: {listed}")
     return lines
 
 
-def _places(read: Sequence[str], unread: Sequence[str]) -> list[str]:
-    """The unread files, with a folder for all of its own where none of them was read."""
-    begun = {folder for path in read for folder in _folders(path)}
-    groups: dict[str, list[str]] = {}
+def _unread_places(read: Sequence[str], unread: Sequence[str]) -> list[str]:
+    """Name the folders of which no file was read, and then the other unread files."""
+    partly_read = {folder for path in read for folder in _folders_above(path)}
+    files, paths_by_folder = [], defaultdict(list)
     for path in unread:
-        top = next((folder for folder in _folders(path) if folder not in begun), path)
-        groups.setdefault(top, []).append(path)
-    places = [
-        top if top == paths[0] else posixpath.commonprefix(paths).rpartition("/")[0] + "/"
-        for top, paths in groups.items()
-    ]
-    return [shown(place) for place in sorted(places, key=lambda place: not place.endswith("/"))]
+        if untouched := [folder for folder in _folders_above(path) if folder not in partly_read]:
+            paths_by_folder[untouched[0]].append(path)
+        else:
+            files.append(path)
+    # Name the deepest folder that holds all of a group's files.
+    folders = [_folders_above(posixpath.commonprefix(p))[-1] for p in paths_by_folder.values()]
+    return [shown(place) for place in folders + files]
 
 
-def _folders(path: str) -> list[str]:
+def _folders_above(path: str) -> list[str]:
+    """Return ["/", "/a/"] for "/a/b"."""
     return [path[: at + 1] for at, character in enumerate(path) if character == "/"]

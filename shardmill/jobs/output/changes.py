@@ -12,6 +12,7 @@ from shardmill.jobs.job import InputEntry, Inputs, Job
 from shardmill.storage.folder import is_remote, shown
 
 _MOST_INPUTS_NAMED = 3
+_OPTIONS = {"from": "src_tokenizer"}  # the settings that are stored under another name
 # What messages call the settings that are not options.
 _DESCRIPTIONS = {
     "sources": "the list of sources",
@@ -46,7 +47,7 @@ def file_id(path: str) -> str | tuple[int, int]:
 def _changed_settings(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
     for key in after | before:
         old, new = before.get(key), after.get(key)
-        name = _DESCRIPTIONS.get(key) or named(key)
+        name = _DESCRIPTIONS.get(key) or named(_OPTIONS.get(key, key))
         if isinstance(old, dict) and isinstance(new, dict):
             # A tokenizer or a filter has a name to show, and a digest to compare.
             if old["digest"] == new["digest"]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from shardmill.checks import as_function, as_path, as_token
 from shardmill.errors import SettingError, named
-from shardmill.ops.prepare.recipes import RECIPES, PathList
+from shardmill.ops.prepare.recipes import DEFAULT_VERSION, RECIPES
 from shardmill.option_groups import (
     IGNORE_SPLITS_HELP,
     TOKENIZER_HELP,
@@ -14,6 +14,10 @@ from shardmill.option_groups import (
     TokenizingOptions,
 )
 from shardmill.options import argument, option
+
+
+class PathList(list[str]):
+    """A command's sources. They are paths or a recipe's name, even if they look like texts."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,14 @@ class PrepareOptions(InputOptions, TokenizingOptions):
     ignore_splits: bool = option(False, IGNORE_SPLITS_HELP, group="input")
     where: str | None = option(
         None,
-        """keep only the rows that meet it, as in 'meta.score >= 0.8 and lang in ["en", "de"]'""",
+        """keep only the rows that meet a condition, such as 'score >= 0.8 and lang == "en"'""",
         group="input",
         metavar="CONDITION",
     )
     filter: Callable[[Any], Any] | None = option(
         None,
-        'gets each row, and returns True to keep it, or False or (False, "reason"). '
-        'A bare string, or a document of a text file, comes as {"text": ...}',
+        "a function that gets each row, and returns True to keep it, or else False or "
+        '(False, "reason"). A bare string, or a document of a text file, comes as {"text": ...}',
         only="python",
         check=as_function,
     )
@@ -93,7 +97,7 @@ class PrepareOptions(InputOptions, TokenizingOptions):
         check=as_path,
     )
     version: Literal["10B", "100B", "350B"] | None = option(
-        None, "which sample of FineWeb (default: 10B)", group="recipes"
+        None, f"which sample of FineWeb (default: {DEFAULT_VERSION})", group="recipes"
     )
 
     def check(self) -> None:

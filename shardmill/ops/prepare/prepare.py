@@ -1,39 +1,32 @@
-"""Text to token shards: `prepare`, from its settings to a job."""
+"""`prepare`: builds the job that turns text into token shards, and runs it."""
 
 import functools
-import json
 import os
-import re
-from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-import xxhash
-
 from shardmill.calls import operation
-from shardmill.errors import SettingError, ShardmillError, named
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import Job, NoDataset, ShardLimits, Totals, check_not_empty
 from shardmill.jobs.run import run_job
+from shardmill.jobs.tasks import skipped_rows
+from shardmill.ops.prepare.default_folder import default_folder
 from shardmill.ops.prepare.encoder import TextEncoder
+from shardmill.ops.prepare.file_source import FileSource
 from shardmill.ops.prepare.options import PrepareOptions
-from shardmill.ops.prepare.python_source import PythonSource, paths_in
-from shardmill.ops.prepare.recipes import RECIPES, Recipe, ValSplit
-from shardmill.ops.prepare.row_filter import FileFilter, record_and_text
+from shardmill.ops.prepare.paths import paths_in, recipe_for
+from shardmill.ops.prepare.python_source import PythonSource
+from shardmill.ops.prepare.recipes import Recipe, ValSplit
 from shardmill.ops.prepare.split_notes import split_lines
-from shardmill.ops.prepare.tasks import file_inputs, file_plan, task_bytes_of
-from shardmill.ops.prepare.where import Where
 from shardmill.ops.summary import open_result, summarize
-from shardmill.ops.user_filter import PortableFilter
-from shardmill.readers import FileRange, InputFile, ReadOptions, list_inputs, without_secrets
-from shardmill.readers.fields.sample import SampledFields
-from shardmill.readers.finding.walk import is_shard_folder
-from shardmill.readers.reading import read_rows
+from shardmill.readers import ReadOptions
 from shardmill.readers.splits import ignore_splits_advice
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer, tokenizer_files
 from shardmill.text.encoder import DocumentEncoder
 from shardmill.text.splitter import Splitter
-from shardmill.tokenizer import load_tokenizer
+from shardmill.tokenizer import Tokenizer, load_tokenizer
+
+TextSource = FileSource | PythonSource  # the two have the same attributes and methods
 
 
 @operation(PrepareOptions)
@@ -53,66 +46,86 @@ def prepare(options: PrepareOptions) -> Dataset:
     >>> len(data), data.text(0)
     (20, 'Story 4.')
     """
-    paths = paths_in(options.source)  # None if it holds the rows itself
-    recipe = _recipe(paths, options.input, options.version)
-    reading = {
-        "text_field": options.text_field,
-        "template": options.template,
-        "separator": options.separator,
-        "encoding": options.encoding,
-        "header": options.header,
-        "quoting": options.quoting,
-        "ignore_splits": options.ignore_splits or None,
-    }
-    changes = (
-        options.input,
-        options.delimiter,
-        options.shard_size,
-        options.max_tokens,
-        options.val_fraction,
-        options.val_tokens,
-        options.where,
-        options.filter,
-    )
-    is_default = not options.chat and all(value is None for value in (*changes, *reading.values()))
-    version, shard_size = options.version or "10B", options.shard_size or DEFAULT_SHARD_SIZE
-    read_options = _read_options(
-        recipe, paths, **reading, chat=bool(options.chat), on_error=options.on_error
-    )
-    condition = None if options.where is None else Where(options.where)
-    val = _val_split(recipe, options.val_fraction, options.val_tokens, shard_size)
-    if options.max_tokens and options.max_tokens <= val.tokens:
-        raise ShardmillError(val.no_train_advice(options.max_tokens))
+    paths = paths_in(options.source)
+    recipe = recipe_for(paths, options)
+    shard_size = options.shard_size or DEFAULT_SHARD_SIZE
+    val = _val_split(recipe, options, shard_size)
+    source = _open_source(paths, recipe, options)
+    if source.listing.held_out("val") and options.val_fraction is None and not val.tokens:
+        val = ValSplit()  # the source's own val files take the place of the default share
+    documents = _document_encoder(options)
+    settings = _stored_settings(documents.tokenizer, shard_size, val, source, options)
+    out = options.out or default_folder(recipe, source.identity(), settings, options)
+    _check_not_a_source(out, [*(paths or []), options.input or ""])
 
-    own_paths = [] if recipe.source else paths or []
-    if options.input is not None:
-        own_paths = [os.fspath(options.input)]
-    is_recipe = paths and not own_paths
-    listing = (
-        recipe.listing(version, read_options) if is_recipe else list_inputs(own_paths, read_options)
+    vocabulary = Vocabulary.of(documents.tokenizer)
+    writer = Writer.to_folder(out, recipe.name, vocabulary, has_mask=options.chat)
+    writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
+    is_given = options.val_fraction is not None
+    splitter = Splitter(source.listing, source.files, val.fraction, hashes_stated_train=is_given)
+    job = Job(
+        command="prep",
+        settings=settings,
+        inputs=source.inputs(),
+        plan=source.plan(writer),
+        task_bytes=source.task_bytes,
+        encoder=TextEncoder(documents, source.reading, splitter, source.file_filter),
+        engine=options.engine,
+        check_totals=functools.partial(_check_totals, source, val, writer),
+        writer=writer,
+        limits=ShardLimits(shard_size, val.tokens, options.max_tokens),
+        extra_files=functools.partial(tokenizer_files, documents.tokenizer),
     )
-    val_files = listing.held_out("val")
-    files = val_files + listing.for_training  # val first, so that max_tokens reaches it
-    if val_files and options.val_fraction is None and not val.tokens:
-        val = ValSplit()
-    splitter = Splitter(
-        listing, files, val.fraction, hashes_stated_train=options.val_fraction is not None
-    )
-    function = PortableFilter(options.filter) if paths and options.filter is not None else None
-    file_filter = FileFilter(condition, function) if paths and (condition or function) else None
+    result = run_job(job, options)
+    if isinstance(source, PythonSource):  # the job can compare only the first rows by itself
+        source.check_same_as(writer, result.manifest.counts)
+    notes = split_lines(source.listing, result.manifest)
+    summarize(job, result, notes, choices=_tokenizer_lines(documents))
+    return open_result(job)
+
+
+def _val_split(recipe: Recipe, options: PrepareOptions, shard_size: int) -> ValSplit:
+    """Return what to hold out: what the options say, or else what the recipe does."""
+    val = recipe.val
+    if options.val_fraction is not None or options.val_tokens is not None:
+        val = ValSplit(fraction=options.val_fraction or 0.0, tokens=options.val_tokens or 0)
+    elif val.is_first_shard:
+        val = val._replace(tokens=shard_size)
+    if options.max_tokens and options.max_tokens <= val.tokens:
+        raise ShardmillError(val.why_no_train(options.max_tokens))
+    return val
+
+
+def _open_source(paths: list[str] | None, recipe: Recipe, options: PrepareOptions) -> TextSource:
+    reading = ReadOptions.from_options(options, **recipe.read_options)
+    if paths is None:
+        return PythonSource(reading, options)
+    return FileSource(paths, recipe, reading, options)
+
+
+def _document_encoder(options: PrepareOptions) -> DocumentEncoder:
     tokenizer = load_tokenizer(
         options.tokenizer,
         delimiter=options.delimiter,
         engine=options.engine,
         allow_lossy=options.allow_lossy,
     )
-    documents = DocumentEncoder.for_shards(
+    return DocumentEncoder.for_shards(
         tokenizer,
         chat=options.chat,
         template_file=options.chat_template,
         is_delimiter_given=options.delimiter is not None,
     )
-    tokenizer = documents.tokenizer
+
+
+def _stored_settings(
+    tokenizer: Tokenizer,
+    shard_size: int,
+    val: ValSplit,
+    source: TextSource,
+    options: PrepareOptions,
+) -> dict[str, Any]:
+    """Return all that decides the output. The manifest stores these keys, in this order."""
     settings = {
         "tokenizer": tokenizer.setting,
         "delimiter": tokenizer.delimiter,
@@ -120,140 +133,47 @@ def prepare(options: PrepareOptions) -> Dataset:
         "val_fraction": val.fraction,
         "val_tokens": val.tokens,
         "max_tokens": options.max_tokens,
-        **read_options.to_dict(),
-        **({"where": options.where} if condition else {}),
-        **({"filter": function.setting} if function else {}),
-        **({"val_files": len(val_files)} if val_files else {}),
+        **source.reading.to_dict(),
     }
-    task_bytes = task_bytes_of(files, options.max_tokens)
-    rows = (
-        None
-        if paths
-        else PythonSource(options.source, read_options, condition, options.filter, task_bytes)
-    )
-
-    names = [rows.input["version"]] if rows else list(map(_stable_name, own_paths))
-    out = os.fspath(options.out or _default_folder(recipe, version, names, settings, is_default))
-    _check_apart(out, [*(paths or []), *own_paths])
-    writer = Writer.to_folder(
-        out, recipe.name, Vocabulary.of(tokenizer), has_mask=read_options.chat
-    )
-    writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
-    if rows:
-        inputs, plan = rows.inputs(options.overwrite), rows.plan(writer)
-    else:
-        inputs = file_inputs(files)
-        plan = file_plan(files, read_options, task_bytes, options.max_tokens)
-
-    def check_totals(totals: Totals) -> None:
-        if condition:
-            fields = functools.partial(_first_fields, rows, files, read_options)
-            condition.check(fields, totals.tally, totals.is_complete)
-        if totals.is_complete and not totals.train_tokens:
-            has_test = any("in the test split" in key for key in totals.tally)
-            check_not_empty(inputs, totals.tally, ignore_splits_advice() if has_test else "")
-            raise NoDataset(f"{writer.path} was not made: {val.no_train_advice(totals.val_tokens)}")
-
-    job = Job(
-        command="prep",
-        writer=writer,
-        extra_files=functools.partial(tokenizer_files, tokenizer),
-        encoder=TextEncoder(documents, read_options, splitter, file_filter),
-        task_bytes=task_bytes,
-        limits=ShardLimits(shard_size, val.tokens, options.max_tokens),
-        settings=settings,
-        inputs=inputs,
-        plan=plan,
-        engine=options.engine,
-        check_totals=check_totals,
-    )
-    result = run_job(job, options)
-    if rows:
-        rows.check_same_as(writer, result.manifest.counts)
-    summarize(job, result, split_lines(listing, result.manifest))
-    return open_result(job)
+    if options.where is not None:
+        settings["where"] = options.where
+    if source.file_filter and source.file_filter.function:
+        settings["filter"] = source.file_filter.function.setting
+    if val_files := source.listing.held_out("val"):
+        settings["val_files"] = len(val_files)
+    return settings
 
 
-def _first_fields(rows: PythonSource | None, files: list[InputFile], options: ReadOptions) -> str:
-    records = rows.first_records if rows else []
-    for file in files[:1]:
-        reading = replace(options, on_error="skip", with_records=True)
-        batches = read_rows(FileRange(0, file, file.size), reading, all_fields=False)
-        records = [record_and_text(row)[0] for batch in islice(batches, 1) for row in batch.values]
-    return SampledFields([r if isinstance(r, dict) else {"text": r} for r in records], "").listing()
-
-
-def _recipe(paths: list[str] | None, input: object, version: str | None) -> Recipe:
-    """The recipe that `paths` names, or else a plain one that is named after the source."""
-    recipe = RECIPES.get(paths[0]) if paths and len(paths) == 1 else None
-    if version and not (recipe and recipe.has_versions):
-        raise ShardmillError(f"{named('version')} is for the recipes fineweb and fineweb-edu")
-    if input is not None and not recipe:
-        raise ShardmillError(f"{named('input')} goes with one recipe, of: {', '.join(RECIPES)}")
-    if paths is None:
-        return Recipe("data")
-    first = paths[0]
-    if recipe and input is None and version is None and _may_be_source(first):
-        raise ShardmillError(
-            f"{first} is a recipe, and also lies in this folder. Write ./{first} for what lies "
-            f"here, or {first} {named('input')} {first} to read that by the recipe. For the "
-            "recipe's own files, run this in another folder"
-        )
-    return recipe or Recipe(_name_of(first))
-
-
-def _may_be_source(path: str) -> bool:
-    """Whether something lies at `path` that is not the output of a job."""
-    return not is_shard_folder(os.listdir(path)) if os.path.isdir(path) else os.path.exists(path)
-
-
-def _name_of(source: str) -> str:
-    source = without_secrets(source)
-    if source.startswith("hf:") and not source.startswith("hf://"):
-        source = re.split("[:@]", source.removeprefix("hf:"))[0]
-    elif pattern := re.search(r"[^/]*[*?[]", source):
-        source = source[: pattern.start()]
-    return _safe_name(os.path.basename(os.path.abspath(source)).lstrip(".").partition(".")[0])
-
-
-def _safe_name(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", name).strip("_.-")[:40] or "data"
-
-
-def _read_options(recipe: Recipe, paths: list[str] | None, **settings: Any) -> ReadOptions:
-    given = {keyword: value for keyword, value in settings.items() if value is not None}
-    for keyword in ("separator", "encoding", "header", "quoting"):
-        if paths is None and keyword in given:
-            raise SettingError(f"{named(keyword)} is for files, and this source gives rows")
-    return ReadOptions(**{**recipe.options, **given})
-
-
-def _val_split(recipe: Recipe, fraction: float | None, tokens: int | None, shard: int) -> ValSplit:
-    if fraction is not None or tokens is not None:
-        return ValSplit(fraction or 0.0, tokens or 0)
-    return recipe.val._replace(tokens=shard) if recipe.val.is_first_shard else recipe.val
-
-
-def _stable_name(path: str) -> str:
-    return without_secrets(path) if ":" in path else os.path.abspath(path)
-
-
-def _default_folder(
-    recipe: Recipe, version: str, sources: list[str], settings: dict[str, Any], is_default: bool
-) -> str:
-    """The same call gets the same folder, and another call another. A bare recipe needs no hash."""
-    name, tokenizer = recipe.name + version * recipe.has_versions, settings["tokenizer"]["name"]
-    folder = f"shards/{name}-{_safe_name(tokenizer.rpartition('/')[2])}"
-    if not sources and is_default and tokenizer in ("gpt2", "llama3"):
-        return folder
-    decisive = {key: value for key, value in settings.items() if value and key != "on_error"}
-    digest = xxhash.xxh3_64_hexdigest(json.dumps([sources, decisive], sort_keys=True).encode())
-    return f"{folder}-{digest[:6]}"
-
-
-def _check_apart(out: str, sources: list[str]) -> None:
+def _check_not_a_source(out: str, sources: list[str]) -> None:
     for source in sources:
         if os.path.isdir(source) and os.path.isdir(out) and os.path.samefile(source, out):
             raise ShardmillError(
                 f"{named('out')} {out} is also a source: give the shards their own folder"
             )
+
+
+def _check_totals(source: TextSource, val: ValSplit, writer: Writer, totals: Totals) -> None:
+    """Stop if --where names a field that no row has, or if there is nothing to train on."""
+    if source.where:
+        source.where.check_fields_exist(totals, source.first_records)
+    if totals.is_complete and not totals.train_tokens:
+        has_test_rows = "in the test split" in skipped_rows(totals.tally)
+        advice = ignore_splits_advice() if has_test_rows else ""
+        check_not_empty(source.inputs(), totals.tally, advice)
+        raise NoDataset(f"{writer.path} was not made: {val.why_no_train(totals.val_tokens)}")
+
+
+def _tokenizer_lines(documents: DocumentEncoder) -> list[str]:
+    """Say in the summary which delimiter and which chat template were used."""
+    tokenizer, chat = documents.tokenizer, documents.chat
+    name = tokenizer.decode([tokenizer.delimiter])
+    line = f"delimiter {name if name.isprintable() else ascii(name)} ({tokenizer.delimiter})"
+    roles = {"BOS": tokenizer.bos_token, "EOS": tokenizer.eos_token}
+    declared = {role: token for role, token in roles.items() if token}
+    if chat and chat.bos is not None:
+        if chat.bos == tokenizer.delimiter:
+            line += ", which the template writes itself"
+    elif declared and name not in declared.values():
+        others = " and ".join(f"{token} as its {role}" for role, token in declared.items())
+        line += f"; {tokenizer.name} declares {others}. To use another, give {named('delimiter')}"
+    return [line, f"rendered with {chat.description}"] if chat else [line]

@@ -1,15 +1,13 @@
 """A source that is a Python object: a `datasets.Dataset`, or any iterable of strings or rows.
 
-The caller's process reads it, filters it and takes the text, and sends that to the workers in
-chunks. Only its content tells whether it is the source of an earlier run. So each chunk has a
-checksum, which the job's journal and manifest keep as they keep any other count.
+The caller's process reads and filters the rows, and sends their texts to the workers in *chunks*.
+Such a source has no name, so only its content tells whether an earlier run had the same one. Each
+chunk therefore has a checksum, which the journal and the manifest keep like any other count.
 """
 
 import functools
-import glob
 import itertools
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,13 +20,14 @@ import xxhash
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.jobs.job import Inputs, Plan
 from shardmill.jobs.journal import SegmentResult, read_journal
-from shardmill.jobs.tasks import PAST_THE_LIMIT, SKIPPED, Task
-from shardmill.ops.prepare.recipes import RECIPES, PathList
+from shardmill.jobs.tasks import PAST_THE_LIMIT, SKIPPED, Task, task_bytes_for
+from shardmill.ops.prepare.file_source import BYTES_PER_TOKEN
+from shardmill.ops.prepare.options import PrepareOptions
+from shardmill.ops.prepare.paths import PATHS_OR_TEXTS_ADVICE
 from shardmill.ops.prepare.where import Where
-from shardmill.ops.user_filter import Predicate, rejection
-from shardmill.readers import DocumentBatch, ReadOptions
+from shardmill.ops.user_filter import rejection
+from shardmill.readers import DocumentBatch, InputFile, Listing, ReadOptions
 from shardmill.readers.fields.selector import choose_selector
-from shardmill.readers.formats import format_by_name
 from shardmill.readers.rows import RowBatch, peek, to_documents
 from shardmill.readers.values import (
     MAX_ROW_BYTES,
@@ -41,70 +40,28 @@ from shardmill.readers.values import (
 )
 from shardmill.shards.writer import Writer
 
-NAME = "<source>"  # stands where a file's path would, in messages and origins
-CHECKSUM = "source_checksum"
+NAME = "<source>"  # takes the place of a file's path, in messages and origins
+CHECKSUM = "source_checksum"  # the key in a tally
 CHUNK_BYTES = 1 << 20
 
 _CHUNK_ROWS = 16384
-_SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 1 << 18  # by which the text field is chosen
+_SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 1 << 18  # the text field is chosen from this many first rows
 _DATASET_BATCH_ROWS = 256
-_REMOTE = re.compile(r"(hf:|[A-Za-z][A-Za-z0-9+]+://)\S+")
-_PATH_LIKE = re.compile(r"[!-~]*|.*\S/\S.*|[/~].*")  # one ASCII word, or anything with folders
-_ADVICE = 'Give files as a list of Path objects, or texts as rows: {"text": ...}'
 
-
-def paths_in(source: Any) -> list[str] | None:
-    """What `source` names for prep to read, or None if it holds the rows itself."""
-    items = [source] if isinstance(source, str | os.PathLike) else source
-    if not isinstance(items, list | tuple) or not items:
-        return None
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        return None
-    has_path = any(isinstance(item, os.PathLike) for item in items)
-    if not (has_path or isinstance(source, str | PathList) or _are_paths(items)):
-        return None
-    # A Path is never a recipe.
-    return [
-        item if isinstance(item, str) else "./" * (str(item) in RECIPES) + os.fsdecode(item)
-        for item in items
-    ]
-
-
-def _are_paths(strings: list[str] | tuple[str, ...]) -> bool:
-    """Whether these are paths, or else texts. Where they might be either, it is an error."""
-    if any("\n" in text or "\0" in text or len(text) > 4096 for text in strings):
-        return False
-    missing = [text for text in strings if not _is_source(text)]
-    if not missing or (len(strings) == 1 and strings[0] in RECIPES):
-        return True
-    if len(missing) < len(strings):
-        fault = f"{next(filter(_is_source, strings))!r} is a path, and {missing[0]!r:.80} is not"
-    elif file := next(filter(format_by_name, strings), None):
-        fault = f"there is no file {file!r:.80}"
-    elif all(map(_PATH_LIKE.fullmatch, strings)) and any(strings):
-        fault = f"there is no file or folder {max(strings, key=bool)!r:.80}"
-    else:
-        return False
-    raise ShardmillError(f"source may be a list of paths or of texts: {fault}. {_ADVICE}")
-
-
-def _is_source(text: str) -> bool:
-    path = os.path.expanduser(text) if text.startswith("~") else text
-    is_pattern = " " not in text and glob.has_magic(text) and re.search(r"[./]", text)
-    return bool(_REMOTE.fullmatch(text) or os.path.exists(path) or (is_pattern and glob.glob(path)))
+# A row's text as UTF-8, or its text with the split that it names, or why it gives no document.
+RowValue = bytes | InSplit | Skip
 
 
 @dataclass(frozen=True)
 class RowChunk:
     """The rows of one task."""
 
-    # For each row: its text as UTF-8, or with the split that it names, or why it has none.
-    values: list[bytes | InSplit | Skip]
+    values: list[RowValue]
     rows_before: int
     size: int  # in bytes of text
     checksum: int  # of these rows and all before them. It has 40 bits, so that sums stay small.
     tally: dict[str, int]  # what --where has counted
-    input: int = 0  # the job has no other
+    input: int = 0  # the source is the job's only input
 
     def documents(self) -> DocumentBatch:
         values = [decode(value) if isinstance(value, bytes) else value for value in self.values]
@@ -113,76 +70,107 @@ class RowChunk:
 
 
 class PythonSource:
-    """Cuts an iterable into chunks, and checks them against those of an earlier run."""
+    """Cuts an iterable into chunks, and checks them against those of an earlier run.
 
-    def __init__(
-        self,
-        source: Any,
-        options: ReadOptions,
-        where: Where | None,
-        keep: Predicate | None,
-        chunk_bytes: int,
-    ) -> None:
-        self._source, self._options, self._where, self._keep = source, options, where, keep
-        self.first_records: list[Any] = []
-        self._chunk_bytes = chunk_bytes
-        chunks = self._chunks()
-        if (first := next(chunks, None)) is None:
-            hint = ": an iterator can be read only once" * isinstance(source, Iterator)
-            raise ShardmillError(f"source has no rows{hint}")
-        self._first_pass = self._counted(itertools.chain([first], chunks))
-        self._rows_read = self._checksums = 0  # in that pass
-        self.input: dict[str, Any] = {"path": NAME, "size": 0, "version": f"{first.checksum:010x}"}
+    Making one reads no row, so an error in another setting does not use up part of an iterator.
+    """
 
-    def inputs(self, overwrite: bool) -> Inputs:
-        # A difference may show only midway, too late to start again. So `overwrite` always does.
-        return Inputs([self.input], update_recorded=lambda recorded: [] if overwrite else recorded)
+    def __init__(self, reading: ReadOptions, options: PrepareOptions) -> None:
+        for name in ("separator", "encoding", "header", "quoting"):
+            if getattr(options, name) is not None:
+                raise SettingError(f"{named(name)} is for files, and this source gives rows", name)
+        self._source, self._filter = options.source, options.filter
+        self._overwrite = options.overwrite
+        self.reading = reading
+        self.where = None if options.where is None else Where(options.where)
+        self.listing = Listing()
+        self.files: list[InputFile] = []
+        self.file_filter = None  # the rows are filtered here, and not in the workers
+        self.task_bytes = CHUNK_BYTES
+        if options.max_tokens:
+            wanted = task_bytes_for(options.max_tokens * BYTES_PER_TOKEN)
+            self.task_bytes = min(wanted, CHUNK_BYTES)
+
+        self._sample: list[Any] = []
+        self._later_chunks = self._chunks()
+        self._first_reading = self._counted_chunks()
+        self._rows_read = self._checksum_sum = 0  # in the first reading
+
+    def identity(self) -> list[str]:
+        """Return what tells this source from another, for the default folder's name."""
+        return [f"{self._first_chunk.checksum:010x}"]
+
+    def inputs(self) -> Inputs:
+        entries = [{"path": NAME, "size": 0, "version": self.identity()[0]}]
+        if self._overwrite:
+            # A change in the rows may show only midway, when it is too late to start again. So make
+            # any earlier job look like another one, which is then replaced from the start.
+            return Inputs(entries, update_recorded=lambda recorded: [])
+        return Inputs(entries)
 
     def plan(self, writer: Writer) -> Plan:
-        return Plan(functools.partial(self._tasks, writer))
+        return Plan(lambda first_input: self._tasks(writer))
 
-    def _tasks(self, writer: Writer, first_input: int) -> Iterator[Task]:
-        """A task for each chunk. No new work is given out before all that was done is checked."""
+    def first_records(self) -> list[Any]:
+        """Return the first few rows, to show in an error which fields they have."""
+        return self._sample
+
+    def check_same_as(self, writer: Writer, counts: dict[str, Any]) -> None:
+        """Refuse a dataset that was already finished from other rows. This reads the source."""
+        if self._rows_read >= counts["rows"]:  # this run has read it, and checked as it went
+            return
+        for _ in self._first_reading:
+            if self._rows_read >= counts["rows"]:
+                break
+        hit_limit = PAST_THE_LIMIT.removeprefix(SKIPPED) in counts["skipped"]
+        is_same = self._checksum_sum == counts.get(CHECKSUM)
+        if not is_same or (not hit_limit and next(self._first_reading, None)):
+            raise _changed_error(writer, "another dataset")
+
+    def _tasks(self, writer: Writer) -> Iterator[Task]:
+        """Yield a task for each chunk, and check those that an earlier run has encoded.
+
+        The job asks for the tasks a second time only if it must encode a lost part again.
+        """
         if self._rows_read and isinstance(self._source, Iterator):
             raise ShardmillError(
                 f"{writer.path} has lost a scratch file, and an iterator cannot give its rows "
                 f"again. Start afresh with {named('overwrite', True)}"
             )
-        steps = (
-            record for record in read_journal(writer.work) if isinstance(record, SegmentResult)
-        )
-        done = {step.id.task: step.tally[CHECKSUM] for step in steps if CHECKSUM in step.tally}
-        waiting, has_gap = [], False
-        for number, chunk in enumerate(self._chunks() if self._rows_read else self._first_pass):
-            waiting.append(Task(0, number, chunk.size, chunk))
-            has_gap |= number not in done  # only a later chunk's checksum vouches for this one
-            if done.pop(number, chunk.checksum) != chunk.checksum:
-                raise _refusal(writer, "an unfinished job")
-            if not (done and has_gap):
-                yield from waiting
-                waiting = []
-        if done:
-            raise _refusal(writer, "an unfinished job")
+        unchecked = {
+            record.id.task: record.tally[CHECKSUM]
+            for record in read_journal(writer.work)
+            if isinstance(record, SegmentResult) and CHECKSUM in record.tally
+        }
+        held_back, has_gap = [], False
+        chunks = self._chunks() if self._rows_read else self._first_reading
+        for number, chunk in enumerate(chunks):
+            held_back.append(Task(input=0, piece=number, size=chunk.size, work=chunk))
+            has_gap |= number not in unchecked
+            if unchecked.pop(number, chunk.checksum) != chunk.checksum:
+                raise _changed_error(writer, "an unfinished job")
+            # If the earlier run skipped a chunk, only a later chunk's checksum can confirm it.
+            if not (has_gap and unchecked):
+                yield from held_back
+                held_back = []
+        if unchecked:  # the source is shorter than it was
+            raise _changed_error(writer, "an unfinished job")
 
-    def check_same_as(self, writer: Writer, counts: dict[str, Any]) -> None:
-        """Unless this run has read the source, compare it with the finished dataset's."""
-        if self._rows_read >= counts["rows"]:
-            return
-        for _ in self._first_pass:
-            if self._rows_read >= counts["rows"]:
-                break
-        hit_limit = PAST_THE_LIMIT.removeprefix(SKIPPED) in counts["skipped"]
-        is_same = self._checksums == counts.get(CHECKSUM)
-        if not is_same or (not hit_limit and next(self._first_pass, None)):
-            raise _refusal(writer, "another dataset")
+    @functools.cached_property
+    def _first_chunk(self) -> RowChunk:
+        if chunk := next(self._later_chunks, None):
+            return chunk
+        hint = ": an iterator can be read only once" if isinstance(self._source, Iterator) else ""
+        raise ShardmillError(f"source has no rows{hint}")
 
-    def _counted(self, chunks: Iterator[RowChunk]) -> Iterator[RowChunk]:
-        for chunk in chunks:
+    def _counted_chunks(self) -> Iterator[RowChunk]:
+        for chunk in itertools.chain([self._first_chunk], self._later_chunks):
             self._rows_read += len(chunk.values)
-            self._checksums += chunk.checksum
+            self._checksum_sum += chunk.checksum
             yield chunk
 
     def _chunks(self) -> Iterator[RowChunk]:
+        """Read the source from its start. Manifests store these checksums, so keep them as is."""
         hasher, rows_before, tally = xxhash.xxh3_64(), 0, Counter[str]()
         values = self._values(tally)
         while True:
@@ -198,81 +186,92 @@ class PythonSource:
                     hasher.update(value)
                 else:
                     hasher.update(f"{value.reason}:".encode())
-                if size >= self._chunk_bytes or len(chunk) >= _CHUNK_ROWS:
+                if size >= self.task_bytes or len(chunk) >= _CHUNK_ROWS:
                     break
             if not chunk:
                 return
-            yield RowChunk(chunk, rows_before, size, (hasher.intdigest() >> 24) + 1, dict(tally))
+            checksum = (hasher.intdigest() >> 24) + 1  # never 0, which a tally would leave out
+            yield RowChunk(chunk, rows_before, size, checksum, dict(tally))
             tally.clear()
             rows_before += len(chunk)
 
-    def _values(self, tally: Counter[str]) -> Iterator[bytes | InSplit | Skip]:
+    def _values(self, tally: Counter[str]) -> Iterator[RowValue]:
+        """Filter each row, and take its text."""
         # Each row is copied before the next is asked for, since a generator may reuse one dict.
-        rows = (self._judged(row, tally) for row in _rows_of(self._source))
-        sample, _ = peek(rows, lambda judged: len(str(judged[0])), _SAMPLE_BYTES, _SAMPLE_ROWS)
-        self.first_records = records = [record for record, _ in sample]
-        if records and all(
-            isinstance(item, os.PathLike) or (type(item) is str and os.path.isfile(item))
-            for item in records
-        ):
-            raise ShardmillError(f"source yields paths, such as {records[0]!r}. {_ADVICE}")
-        select = choose_selector(records, self._options, NAME, _is_from_datasets(self._source))
+        rows = (self._copy_and_filter(row, tally) for row in _rows_of(self._source))
+        sample, _ = peek(rows, lambda pair: len(str(pair[0])), _SAMPLE_BYTES, _SAMPLE_ROWS)
+        self._sample = records = [record for record, _ in sample]
+        if records and all(map(_is_path, records)):
+            raise ShardmillError(
+                f"source yields paths, such as {records[0]!r}. {PATHS_OR_TEXTS_ADVICE}"
+            )
+        from_arrow = _is_from_datasets(self._source, "Dataset", "IterableDataset")
+        select = choose_selector(records, self.reading, NAME, from_arrow)
         for record, skip in itertools.chain(sample, rows):
             value = skip or select(record)
-            value = value.value if isinstance(value, Unsanitized) else value
+            if isinstance(value, Unsanitized):
+                value = value.value
             if isinstance(value, str):
                 value = value.encode(errors="surrogatepass")
             yield TOO_LARGE if isinstance(value, bytes) and len(value) > MAX_ROW_BYTES else value
 
-    def _judged(self, row: Any, tally: Counter[str]) -> tuple[Any, Skip | None]:
+    def _copy_and_filter(self, row: Any, tally: Counter[str]) -> tuple[Any, Skip | None]:
+        """Return a plain copy of a row, and the reason to skip it if there is one."""
         if row is None:
             return None, NULL
-        record = _as_json_types(row)
-        fields = {"text": record} if isinstance(record, str) else record
-        skip = self._where.rejection(fields, tally) if self._where else None
-        if skip or self._keep is None:
-            return record, skip
-        return record, rejection(self._keep, {"text": row} if isinstance(row, str) else row)
+        record, skip = _as_json_types(row), None
+        if self.where:
+            fields = {"text": record} if isinstance(record, str) else record
+            skip = self.where.rejection(fields, tally)
+        if not skip and self._filter is not None:
+            skip = rejection(self._filter, {"text": row} if isinstance(row, str) else row)
+        return record, skip
 
 
 def _rows_of(source: Any) -> Any:
-    datasets, kind = sys.modules.get("datasets"), type(source).__name__
-    if datasets and isinstance(source, getattr(datasets, "Dataset", ())):
+    """Return the rows to iterate over. Refuse an object whose iteration gives something else."""
+    if _is_from_datasets(source, "Dataset"):
         return _dataset_rows(source)
+    kind = type(source).__name__
     if kind.endswith("DatasetDict"):
         splits = ", ".join(f"source[{str(name)!r}]" for name in source)
-        raise SettingError(f"source is a {kind}: give one of its splits, which are {splits}")
-    if isinstance(source, Mapping) or hasattr(type(source), "columns"):
-        raise SettingError(f"source is a {kind}, which iterates over columns: give its rows")
-    if isinstance(source, set | frozenset):
-        raise SettingError(f"source is a {kind}, whose order varies: give sorted(source)")
-    is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
-    if isinstance(source, bytes | bytearray) or not is_iterable:
-        raise SettingError(f"source: {source!r:.60} is not a path, or an iterable of texts or rows")
-    return source
+        fault = f"source is a {kind}: give one of its splits, which are {splits}"
+    elif isinstance(source, Mapping) or hasattr(type(source), "columns"):
+        fault = f"source is a {kind}, which iterates over columns: give its rows"
+    elif isinstance(source, set | frozenset):
+        fault = f"source is a {kind}, whose order varies: give sorted(source)"
+    else:
+        is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+        if is_iterable and not isinstance(source, bytes | bytearray):
+            return source
+        fault = f"source: {source!r:.60} is not a path, or an iterable of texts or rows"
+    raise SettingError(fault, "source")
 
 
-def _is_from_datasets(source: Any) -> bool:
+def _is_from_datasets(source: Any, *classes: str) -> bool:
+    """Whether `source` is of one of these classes of `datasets`, which is too slow to import."""
     datasets = sys.modules.get("datasets")
-    return isinstance(
-        source, tuple(getattr(datasets, k, ()) for k in ("Dataset", "IterableDataset"))
-    )
+    return any(isinstance(source, getattr(datasets, name, ())) for name in classes)
 
 
 def _dataset_rows(dataset: Any) -> Iterator[Any]:
-    """Through `datasets` itself, which alone knows what was selected, renamed or transformed."""
-    shown = dataset.format
-    if shown["type"] == "custom":  # a transform may give something else for a batch
+    """Read through `datasets` itself, which alone knows what was selected or transformed."""
+    format = dataset.format
+    if format["type"] == "custom":  # a transform may give something else for a batch
         yield from dataset
         return
-    columns = None if shown["output_all_columns"] else shown["columns"]
+    columns = None if format["output_all_columns"] else format["columns"]
     for batch in dataset.with_format(None, columns=columns).iter(_DATASET_BATCH_ROWS):
         for cells in zip(*batch.values(), strict=True):
             yield dict(zip(batch, cells, strict=True))
 
 
+def _is_path(row: Any) -> bool:
+    return isinstance(row, os.PathLike) or (type(row) is str and os.path.isfile(row))
+
+
 def _as_json_types(value: Any) -> Any:
-    """A copy in the types that the readers know: dict, list and str, with no subclasses."""
+    """Copy a value into the types that the readers know: dict, list and str, with no subclasses."""
     if type(value) in (str, int, float, bool, type(None)):
         return value
     if isinstance(value, Mapping):
@@ -280,12 +279,12 @@ def _as_json_types(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return _as_json_types(value.tolist())
     if isinstance(value, list | tuple):
-        is_numbers = value and type(value[0]) in (int, float)  # such as token ids
+        is_numbers = value and type(value[0]) in (int, float)  # such as token ids; copy them fast
         return list(value if is_numbers else map(_as_json_types, value))
     return str.__str__(value) if isinstance(value, str) else value
 
 
-def _refusal(writer: Writer, what: str) -> ShardmillError:
+def _changed_error(writer: Writer, what: str) -> ShardmillError:
     return ShardmillError(
         f"{writer.path} holds {what}: {NAME} has changed, or filter has. Write somewhere else, "
         f"or add {named('overwrite', True)} to replace it"

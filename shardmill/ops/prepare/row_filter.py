@@ -1,4 +1,4 @@
-"""A user's `filter=`: how it judges a row, reaches the workers, and is known on a resume."""
+"""Filters the rows of files, in the workers: first by `--where`, and then by `filter=`."""
 
 import re
 from collections import Counter
@@ -20,13 +20,16 @@ _PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 
 @dataclass(frozen=True)
 class FileFilter:
-    """`where` and then `filter`, over the rows of files."""
+    """Reads whole rows, and keeps the text of those that pass.
+
+    `read` and `apply` are separate, so that the user's function never runs in a download's thread.
+    """
 
     where: Where | None
     function: PortableFilter | None
 
     def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
-        """Apart from `apply`, so that the filter never runs in a download's thread."""
+        """Read each row's text, and the fields that the filter needs. A function gets them all."""
         fields = tuple(self.where.paths) if self.where and not self.function else None
         options = replace(options, with_records=True, record_fields=fields)
         return read_rows(part, options, all_fields=False)
@@ -34,43 +37,57 @@ class FileFilter:
     def apply(
         self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
     ) -> Iterator[DocumentBatch]:
-        end = position = 0
+        """Yield the documents of the batches that `read` gave."""
+        rows_before = bytes_before = 0
         partition = _partition_fields(part.file.path)
         for rows in batches:
-            values = self._judged(rows.values, partition, tally := Counter[str]())
-            reached = max(position, min(rows.position, part.size))
-            batch = to_documents(replace(rows, values=values), rows.end - end, reached - position)
+            tally = Counter[str]()
+            filtered = replace(rows, values=self._texts_or_skips(rows.values, partition, tally))
+            bytes_read = max(bytes_before, min(rows.position, part.size))
+            batch = to_documents(filtered, rows.end - rows_before, bytes_read - bytes_before)
             if batch.problems and options.on_error == "fail":
-                raise bad_row_error(part, options, rows.unit, *batch.problems[0])
-            end, position, batch.tally = rows.end, reached, tally
+                row, problem = batch.problems[0]
+                raise bad_row_error(part, options, rows.unit, row, problem)
+            batch.tally = tally
+            rows_before, bytes_before = rows.end, bytes_read
             yield batch
 
-    def _judged(self, rows: list[Any], partition: dict[str, Any], tally: Counter[str]) -> list[Any]:
-        values, kept = [], 0
-        for row, text in map(record_and_text, rows):
-            if partition and isinstance(row, dict):
-                row = partition | row
-            skip = row if isinstance(row, Skip) else self.where and self.where.rejection(row, tally)
+    def _texts_or_skips(
+        self, rows: list[Any], partition: dict[str, Any], tally: Counter[str]
+    ) -> list[Any]:
+        values, asked_twice = [], 0
+        for record, text in map(record_and_text, rows):
+            if partition and isinstance(record, dict):
+                record = partition | record
+            skip = record if isinstance(record, Skip) else None
+            if not skip and self.where:
+                skip = self.where.rejection(record, tally)
             if not skip and self.function:
-                skip = rejection(keep := self.function.keep, dict(row))
-                if not skip and (kept := kept + 1) <= ASKED_TWICE and rejection(keep, row):
-                    raise ShardmillError(
-                        "filter gave two answers for one row, so the shards would depend on the "
-                        "workers. For a filter with state or chance, give the rows as an iterable, "
-                        "such as shardmill.stream.read(path)"
-                    )
+                skip = rejection(self.function.keep, dict(record))  # it may change its copy
+                if not skip and asked_twice < ASKED_TWICE:
+                    asked_twice += 1
+                    _check_still_kept(self.function, record)
             values.append(skip or text)
         return values
 
 
 def record_and_text(row: Any) -> tuple[Any, Any]:
-    """A text file's documents come bare, and every other row as such a pair already."""
+    """Return a row's fields and its text. Most readers already give such a pair."""
     if isinstance(row, Unsanitized):
         record, text = record_and_text(row.value)
         return repair(record), Unsanitized(text) if isinstance(text, str) else text
-    if isinstance(row, str):
+    if isinstance(row, str):  # a document of a text file
         return {"text": row}, row
     return (row, row) if isinstance(row, Skip) else row
+
+
+def _check_still_kept(function: PortableFilter, record: Any) -> None:
+    if rejection(function.keep, record):
+        raise ShardmillError(
+            "filter gave two answers for one row, so the shards would depend on the workers. For "
+            "a filter with state or randomness, give the rows as an iterable, such as "
+            "shardmill.stream.read(path)"
+        )
 
 
 def _partition_fields(path: str) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """prep's `--where`: a condition on a row's fields.
 
-Python's parser reads it, and each node becomes one of the few tests here. Nothing is run as code.
-As in SQL, a test of a field that has no value is neither true nor false, and its row is left out.
+Python's parser reads the condition, and each node of its tree becomes one of the few tests here.
+Nothing is run as code. As in SQL, a test of a field that has no value is *unknown*, which is None
+here. A row is kept only if its whole condition is true.
 """
 
 import ast
@@ -19,22 +20,24 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmill.console import say_once
-from shardmill.errors import SettingError, named
-from shardmill.jobs.job import NoDataset
+from shardmill.errors import Setting, SettingError, StoredMessage, named
+from shardmill.jobs.job import NoDataset, Totals
 from shardmill.readers.fields.conversations import is_null, parsed_cell
-from shardmill.readers.fields.sample import FieldPath
+from shardmill.readers.fields.sample import FieldPath, SampledFields
 from shardmill.readers.values import Skip
 
 _FALSE, _UNKNOWN = Skip("filtered"), Skip("with no value to filter by")
-_HAS = "rows with "  # in a tally, this and a field's name
+_HAS = "rows with "  # followed by a field's name, this key counts the rows that have the field
 _ROWS_BEFORE_WARNING = 100_000
-_LONGEST = 100_000
+_MOST_CHARACTERS = 100_000
 
 _NAME = r"(?:`[^`]+`|[^\W\d]\w*)"
+# Matches a string, a number, or a field such as meta.tags[0]. Only fields are then replaced.
 _TOKEN = re.compile(
     r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\d[\w.]*)"""
     rf"|(?P<field>{_NAME}(?:\.(?:{_NAME}|\d+)|\[-?\d+\]|\[(?:\"[^\"]*\"|'[^']*')\])*)"
 )
+# The words that are not fields, in any case, and how Python spells them.
 _WORDS = {word: word for word in ("and", "or", "not", "in", "is")}
 _WORDS |= {"true": "True", "false": "False", "null": "None", "none": "None"}
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
@@ -45,7 +48,8 @@ _KINDS: dict[Any, str] = {int | float: "a number", str: "text", datetime.date: "
 _ABSENT = object()
 _HELP = """Write comparisons, in, and, or and not, as in score >= 0.8 and lang in ["en", "de"]"""
 
-Test = Callable[[list[Any]], Any]  # of the values of the fields. A condition gives None if unknown
+# A compiled node. It gets one row's value for each field, and returns a value or a truth value.
+Test = Callable[[list[Any]], Any]
 
 
 class _Mismatch(Exception):
@@ -53,16 +57,20 @@ class _Mismatch(Exception):
 
 
 class Where:
+    """A parsed condition. `paths` lists the fields that it uses."""
+
     def __init__(self, text: str) -> None:
-        self.text, self.names, self.paths = text, list[str](), list[FieldPath]()
+        self.text = text
+        self.paths: list[FieldPath] = []
+        self.names: list[str] = []  # the same fields, as messages show them
+        if len(text) > _MOST_CHARACTERS:
+            raise SettingError(
+                f"{named('where')} may have {_MOST_CHARACTERS:,} characters: use Python's filter=",
+                "where",
+            )
         try:
-            if len(text) > _LONGEST:
-                raise SettingError(
-                    f"{named('where')} may have {_LONGEST:,} characters: use Python's filter=",
-                    "where",
-                )
             source = _TOKEN.sub(self._placeholder, " ".join(text.splitlines())).strip()
-            with warnings.catch_warnings(action="ignore"):  # of a backslash that escapes nothing
+            with warnings.catch_warnings(action="ignore"):  # about a backslash that escapes nothing
                 self._test = self._condition(ast.parse(source, mode="eval").body)
         except SettingError:
             raise
@@ -73,10 +81,10 @@ class Where:
             raise self._error("names no field")
 
     def __reduce__(self) -> tuple:
-        return Where, (self.text,)
+        return Where, (self.text,)  # the tests are lambdas, so a worker parses the text again
 
     def rejection(self, row: Any, tally: Counter[str]) -> Skip | None:
-        """Why a row gives no document, or None. Counts the fields that it has in `tally`."""
+        """Return why a row is left out, or None to keep it. Count in `tally` the fields it has."""
         values = [_look_up(row, path) for path in self.paths]
         for number, value in enumerate(values):
             if value is not _ABSENT:
@@ -86,28 +94,37 @@ class Where:
         try:
             result = self._test(values)
         except _Mismatch as mismatch:
-            return Skip("filter error", f"{named('where')} {self.text!r:.100} {mismatch}")
-        return None if result else _UNKNOWN if result is None else _FALSE
+            problem = StoredMessage(Setting("where"), f" {self.text!r:.100} {mismatch}")
+            return Skip("filter error", problem)
+        if result is None:
+            return _UNKNOWN
+        return None if result else _FALSE
 
-    def check(self, fields: Callable[[], str], tally: Counter[str], is_complete: bool) -> None:
-        """Only the last row settles that none has a field. `fields` lists those of the first."""
-        for name in (name for name in self.names if not tally[_HAS + name]):
-            if is_complete and tally["rows"]:
+    def check_fields_exist(self, totals: Totals, first_records: Callable[[], list[Any]]) -> None:
+        """Refuse a field that no row has. Until the last row has been read, only warn of it."""
+        rows = totals.tally["rows"]
+        for name in self.names:
+            if totals.tally[_HAS + name]:
+                continue
+            if totals.is_complete and rows:
+                records = [r if isinstance(r, dict) else {"text": r} for r in first_records()]
                 raise NoDataset(
                     f"no row has the field {name!r}, which {named('where')} names. Text goes in "
-                    f"quotes. The first rows have: {fields()}"
+                    f"quotes. The first rows have: {SampledFields(records, '').listing()}"
                 )
-            if tally["rows"] >= _ROWS_BEFORE_WARNING:
+            if rows >= _ROWS_BEFORE_WARNING:
                 say_once(
                     f"warning: no row so far has the field {name!r}, which {named('where')} names"
                 )
 
     def _placeholder(self, match: re.Match[str]) -> str:
-        """A field may have any name, even `class`, so Python sees only its number."""
-        if (name := match["field"]) is None or name.lower() in _WORDS:
+        """Replace a field by f0, f1 and so on, since it may have any name, even `class`."""
+        name = match["field"]
+        if name is None or name.lower() in _WORDS:
             return _WORDS.get(match[0].lower(), match[0])
         keys = re.findall(r"""`([^`]+)`|"([^"]*)"|'([^']*)'|(-?\w+)""", name)
-        if (path := tuple(map("".join, keys))) not in self.paths:
+        path = tuple(map("".join, keys))  # in each match, only one of the four groups has text
+        if path not in self.paths:
             self.paths.append(path)
             self.names.append(".".join(path))
         return f" f{self.paths.index(path)} "
@@ -115,33 +132,34 @@ class Where:
     def _condition(self, node: ast.expr) -> Test:
         match node:
             case ast.BoolOp(op, operands):
-                tests, decisive = list(map(self._condition, operands)), isinstance(op, ast.Or)
-                return lambda values: _joined(tests, decisive, values)
+                tests = [self._condition(operand) for operand in operands]
+                return functools.partial(_any_or_all, tests, isinstance(op, ast.Or))
             case ast.UnaryOp(ast.Not(), operand):
                 test = self._condition(operand)
                 return lambda values: None if (result := test(values)) is None else not result
-            case ast.Compare(left, operators, others):
+            case ast.Compare(left, operators, others):  # it may be a chain, as in 0 < x < 1
                 tests = list(map(self._comparison, [left, *others], operators, others))
-                return tests[0] if len(tests) == 1 else lambda v: _joined(tests, False, v)
+                return tests[0] if len(tests) == 1 else functools.partial(_any_or_all, tests, False)
             case ast.Name():
                 field = self._value(node)
                 return lambda values: _truth(field(values))
         raise self._error("has something other than a condition")
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
-        is_search = isinstance(op, ast.In | ast.NotIn)
-        if is_search and isinstance(right, ast.Constant | ast.UnaryOp):
-            right = ast.List([right])  # SQL's ("en"), which to Python is no tuple
-        first, second = self._value(left), self._value(right, is_search)
-        if isinstance(left, ast.Name) and isinstance(right, ast.Name) and not is_search:
-            first, second = _as_cell(first), _as_cell(second)
+        is_in = isinstance(op, ast.In | ast.NotIn)
+        if is_in and isinstance(right, ast.Constant | ast.UnaryOp):
+            right = ast.List([right])  # SQL writes a list of one as ("en")
+        first, second = self._value(left), self._value(right, as_set=is_in)
+        if isinstance(left, ast.Name) and isinstance(right, ast.Name) and not is_in:
+            first, second = _with_numbers_parsed(first), _with_numbers_parsed(second)
         is_negated = isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot)
         compare: Callable[[Any, Any], bool | None] = _equal
-        if is_search:
+        if is_in:
             compare = _contained
         elif order := _ORDERS.get(type(op)):
             compare = functools.partial(_ordered, order)
         elif any(isinstance(side, ast.Constant) and side.value is None for side in (left, right)):
+            # A comparison with null is never unknown, and an empty cell counts as null.
             return lambda v: (first(v) in (None, "") and second(v) in (None, "")) != is_negated
 
         def test(values: list[Any]) -> bool | None:
@@ -155,7 +173,8 @@ class Where:
             return operator.itemgetter(int(node.id.removeprefix("f")))
         if isinstance(node, ast.List | ast.Tuple | ast.Set):
             items = list(map(self._literal, node.elts))
-            listed = frozenset(items) if as_set and {*map(type, items)} == {str} else items
+            are_strings = set(map(type, items)) == {str}
+            listed = frozenset(items) if as_set and are_strings else items
             return lambda values: listed
         literal = self._literal(node)
         return lambda values: literal
@@ -176,7 +195,7 @@ class Where:
 
 
 def _look_up(row: Any, path: FieldPath) -> Any:
-    """As for the text's field, a name may be in another case, or flattened as in a table."""
+    """Return a field's value. Its name may be in another case, or be one column such as a.b."""
     value = row
     for key in path:
         value = _item(value, key)
@@ -194,36 +213,38 @@ def _item(value: Any, key: str) -> Any:
     return _ABSENT
 
 
-def _joined(tests: list[Test], decisive: bool, values: list[Any]) -> bool | None:
-    """`or` if True is decisive, and else `and`."""
-    result: bool | None = not decisive
+def _any_or_all(tests: list[Test], is_or: bool, values: list[Any]) -> bool | None:
+    """Return SQL's `or`, or else its `and`. One true test decides `or`, and one false `and`."""
+    result: bool | None = not is_or
     for test in tests:
-        if (found := test(values)) is decisive:
-            return decisive
-        result = None if found is None else result
+        found = test(values)
+        if found is is_or:
+            return found
+        if found is None:
+            result = None
     return result
 
 
-def _as_cell(field: Test) -> Test:
-    """In a table, two fields are both text, and neither shows that the other is a number."""
+def _with_numbers_parsed(field: Test) -> Test:
+    """Read a cell as a number if it looks like one. This is for comparing two fields of a table."""
 
     def value(values: list[Any]) -> Any:
         cell = field(values)
         is_number = isinstance(cell, str) and (not cell or _NUMBER.fullmatch(cell))
-        return _parsed(cell, 0) if is_number else cell
+        return _parse_cell(cell, 0) if is_number else cell
 
     return value
 
 
 def _truth(value: Any) -> bool | None:
-    value = _like(value, True)
+    value = _converted(value, True)
     if value is None or isinstance(value, int | float):
         return None if value is None else bool(value)
     raise _Mismatch(f"needs true or false, and finds {value!r:.60}")
 
 
 def _equal(first: Any, second: Any) -> bool | None:
-    first, second = _like(first, second), _like(second, first)
+    first, second = _converted(first, second), _converted(second, first)
     if first is None or second is None:
         return None
     if _kind(first) != _kind(second):
@@ -232,7 +253,7 @@ def _equal(first: Any, second: Any) -> bool | None:
 
 
 def _ordered(order: Callable[[Any, Any], bool], first: Any, second: Any) -> bool | None:
-    first, second = _like(first, second), _like(second, first)
+    first, second = _converted(first, second), _converted(second, first)
     if first is None or second is None:
         return None
     try:
@@ -242,6 +263,7 @@ def _ordered(order: Callable[[Any, Any], bool], first: Any, second: Any) -> bool
 
 
 def _contained(item: Any, whole: Any) -> bool | None:
+    """Return `item in whole`, for a list, a text or a dict's keys."""
     if whole is None or item is None:
         return True if isinstance(whole, list) and None in whole else None
     if isinstance(item, str) and isinstance(whole, str | frozenset | dict):
@@ -249,14 +271,17 @@ def _contained(item: Any, whole: Any) -> bool | None:
     if not isinstance(whole, list | frozenset):
         raise _mismatch(item, whole)
     results, mismatches = [], []
-    for other in (other for other in whole if other is not None):
+    for other in whole:
         try:
-            results.append(_equal(item, other))
+            if other is not None:
+                results.append(_equal(item, other))
         except _Mismatch as mismatch:
             mismatches.append(mismatch)
-    if mismatches and not results:  # a list may hold several kinds
+    if mismatches and not results:  # a list may mix kinds, so one comparable item is enough
         raise min(mismatches, key=str)
-    return any(results) if any(results) or None not in results else None
+    if any(results):
+        return True
+    return None if None in results else False
 
 
 def _kind(value: Any) -> str:
@@ -266,21 +291,25 @@ def _kind(value: Any) -> str:
     return next(kinds, type(value).__name__)
 
 
-def _mismatch(*values: Any) -> _Mismatch:
-    shown = [repr(value) if isinstance(value, str) else str(value) for value in values]
-    first, second = (f"{text:.60} ({_kind(v)})" for text, v in zip(shown, values, strict=True))
-    advice = '. To look in a list, write "a" in tags' * any(isinstance(v, list) for v in values)
-    return _Mismatch(f"cannot compare {first} with {second}{advice}")
+def _mismatch(first: Any, second: Any) -> _Mismatch:
+    def described(value: Any) -> str:
+        text = repr(value) if isinstance(value, str) else str(value)
+        return f"{text:.60} ({_kind(value)})"
+
+    message = f"cannot compare {described(first)} with {described(second)}"
+    if isinstance(first, list) or isinstance(second, list):
+        message += '. To look in a list, write "a" in tags'
+    return _Mismatch(message)
 
 
-def _like(value: Any, other: Any) -> Any:
-    """`value` as the kind of thing that `other` is, where files differ in how they store that."""
+def _converted(value: Any, other: Any) -> Any:
+    """Convert `value` to the kind of `other`, since formats store one value in different ways."""
     if isinstance(value, decimal.Decimal):
         return float(value)
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
-        return value if isinstance(other, str | bytes) else _parsed(value, other)
+        return value if isinstance(other, str | bytes) else _parse_cell(value, other)
     if type(value) is float and type(other) is float and not other.is_integer():
         with contextlib.suppress(OverflowError):
             # A float32 column holds 0.9 as 0.89999998.
@@ -288,7 +317,8 @@ def _like(value: Any, other: Any) -> Any:
     return value
 
 
-def _parsed(cell: str, other: Any) -> Any:
+def _parse_cell(cell: str, other: Any) -> Any:
+    """Read text as a number or a date if `other` is one. Return it as it is if that fails."""
     if isinstance(other, int | float | decimal.Decimal):
         if _NUMBER.fullmatch(cell):
             with contextlib.suppress(ValueError):

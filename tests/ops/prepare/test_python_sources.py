@@ -27,11 +27,16 @@ DOCUMENTS = prose(40)
 @pytest.fixture
 def prepare(fitted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "shardmill.ops.prepare.tasks.CHUNK_BYTES", 1000
-    )  # several tasks, of few rows
+    monkeypatch.setattr("shardmill.ops.prepare.python_source.CHUNK_BYTES", 1000)  # several tasks
     defaults = {"tokenizer": shardmill.load_tokenizer(fitted), "val_fraction": 0}
     return lambda source, out="out", **more: shardmill.prepare(source, out, **defaults | more)
+
+
+def test_a_bad_setting_takes_no_row_from_an_iterator(prepare):
+    rows = iter(DOCUMENTS)
+    with pytest.raises(ShardmillError):
+        prepare(rows, delimiter="<|no such token|>")
+    assert len(prepare(rows)) == len(DOCUMENTS)
 
 
 def texts_of(data):
@@ -132,7 +137,7 @@ def test_a_list_is_of_paths_if_they_all_exist_and_of_texts_if_none_could(prepare
 
 
 def test_an_endless_source_stops_at_max_tokens_in_flat_memory(prepare, fitted, monkeypatch):
-    monkeypatch.setattr("shardmill.ops.prepare.tasks.CHUNK_BYTES", 30_000)
+    monkeypatch.setattr("shardmill.ops.prepare.python_source.CHUNK_BYTES", 30_000)
 
     def peak(limit):
         endless = (f"{n} {DOCUMENTS[n % 40]}" for n in itertools.count())

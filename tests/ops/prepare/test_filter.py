@@ -18,6 +18,7 @@ import pytest
 
 import shardmill
 from shardmill import ShardmillError
+from shardmill.ops.filter_digest import CodeDigest
 from tests.commands import ROOT, manifest, stream
 from tests.references import expected, prose
 
@@ -150,6 +151,14 @@ def test_a_change_to_anything_that_it_uses_is_refused(prepare, inline_workers, m
     del sys.modules["helpers"]
     with pytest.raises(ShardmillError, match="filter was <lambda>, not unset"):
         prepare("a.jsonl")
+
+
+def test_stored_digests_stay_the_same_when_shardmills_modules_move(monkeypatch):
+    tokenizer = shardmill.load_tokenizer(ROOT / "tests/fixtures/v1/dataset/text/tokenizer")
+    assert CodeDigest().of(tokenizer).hex() == "f7e65f498d0795b45713bf9a0419ac06"  # as in 0.2.0
+    before = CodeDigest().of(shardmill.load_tokenizer)
+    monkeypatch.setattr(shardmill.load_tokenizer, "__module__", "shardmill.elsewhere")
+    assert CodeDigest().of(shardmill.load_tokenizer) == before != CodeDigest().of(shardmill.open)
 
 
 @pytest.mark.slow

@@ -209,7 +209,7 @@ def test_dst_is_kept_unless_overwrite_and_src_is_never_harmed(tmp_path, fitted):
 
     run("retokenize", source, "b.bin", fitted, "--overwrite")
     assert "nothing to do" in run("retokenize", source, "b.bin", fitted).out
-    assert "--tokenizer was fitted" in refused("retokenize", source, "b.bin", "gpt2")
+    assert "TOKENIZER was fitted" in refused("retokenize", source, "b.bin", "gpt2")
 
 
 def test_overwrite_spares_a_dataset_that_the_source_links_to(tmp_path, fitted):

@@ -11,7 +11,7 @@ import pytest
 
 import shardmill
 from shardmill.ops.prepare import where as where_module
-from tests.commands import manifest, refused, run
+from tests.commands import contents, manifest, refused, run
 from tests.curating import texts, write_rows
 
 
@@ -142,6 +142,17 @@ def test_a_field_that_only_the_last_row_has_is_none(prep, monkeypatch):
     ended = run(*prep("a.jsonl", "score > 0"))
     assert texts("out") == ["last"] and "5,000 with no value to filter by" in ended.out
     assert "warning: no row so far has the field 'score'" in ended.err
+
+
+def test_a_skipped_row_is_stored_alike_by_the_command_and_the_call(prep, fitted):
+    write_rows("a.jsonl", [{"text": "a", "score": 1}, {"text": "b", "score": "high"}])
+    keywords = {"where": "score > 0", "val_fraction": 0}
+    with pytest.raises(shardmill.ShardmillError, match="line 2: where 'score > 0' cannot compare"):
+        shardmill.prepare("a.jsonl", "called", fitted, **keywords)
+    shardmill.prepare("a.jsonl", "called", fitted, on_error="skip", **keywords)
+    run(*prep("a.jsonl", "score > 0", "--on-error", "skip"))
+    assert contents(Path("called")) == contents(Path("out"))
+    assert "--where 'score > 0' cannot" in Path("out/skipped.jsonl").read_text()
 
 
 def test_values_that_cannot_be_compared_name_their_row(prep):
