@@ -1,4 +1,4 @@
-"""A shuffle of any size in constant memory."""
+"""Shuffle any number of items in constant memory, by computing where each one goes."""
 
 import math
 
@@ -12,7 +12,7 @@ _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)  # S
 
 
 class Permutation:
-    """A keyed bijection of range(size). Index it with an array of integers.
+    """A shuffle of range(size), which `key` chooses. Index it with an array of integers.
 
     A Feistel network permutes the cells of a near-square grid with room for `size`. The few values
     that land outside the range go through again until they are inside.
@@ -22,7 +22,7 @@ class Permutation:
         self._size = size
         self._width = max(math.isqrt(size), _SHORTEST_SIDE)
         self._height = max(-(-size // self._width), _SHORTEST_SIDE)
-        # Hashed, not added: seed 1 in epoch 0 must not repeat seed 0 in epoch 1.
+        # Hash the key's parts. With their sum, seed 1 in epoch 0 would repeat seed 0 in epoch 1.
         name = ",".join(map(str, key)).encode()
         self._keys = [np.uint64(xxhash.xxh3_64_intdigest(name, seed)) for seed in range(_ROUNDS)]
 
@@ -46,6 +46,6 @@ class Permutation:
             mixed = (right + key) * _MULTIPLIERS[0]
             mixed = (mixed ^ (mixed >> 31)) * _MULTIPLIERS[1]
             moved = left + ((mixed >> 32) * side >> 32)
-            # moved % side with no division: where moved is the smaller, the difference wraps.
+            # This is moved % side with no division. If moved < side, the difference wraps around.
             left, right = right, np.minimum(moved, moved - side)
         return left * self._width + right

@@ -1,6 +1,7 @@
 """What the rows hold: each token once, its target, its mask and its document."""
 
 import itertools
+import re
 from collections import Counter
 
 import hypothesis
@@ -21,6 +22,7 @@ from tests.loader.helpers import (
     numbered,
     runs,
     take,
+    through_json,
     tokenizer,
 )
 
@@ -208,3 +210,13 @@ def test_a_batch_takes_the_keywords_of_the_manual():
     x = np.zeros((2, 4), np.int64)
     batch = shardmill.Batch(x, x, row_sources=[0], row_ids=[7], segments=list)
     assert batch.row_id.tolist() == [7, -1]
+
+
+def test_a_path_is_never_split_at_a_colon(path):
+    with pytest.raises(ShardmillError, match=re.escape(f"{path}:2")):
+        Loader(f"{path}:2")
+
+
+@pytest.mark.parametrize("seed", [2**127 + 1, np.int64(7), torch.tensor(7)])
+def test_any_integer_is_a_seed_and_is_saved_exactly(path, seed):
+    assert through_json(Loader(path, seed=seed).state_dict())["settings"]["seed"] == int(seed)

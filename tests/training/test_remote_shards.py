@@ -6,7 +6,7 @@ from shardmill import Run
 from shardmill.errors import ShardmillError
 from shardmill.training.trainer import Trainer
 from tests.commands import contents, run
-from tests.loader.remote.test_cache import copies, wait_until
+from tests.loader.fetch.remote.test_cache import copies, wait_until
 from tests.servers import http_server
 from tests.training.runs import column, rewind, train
 
