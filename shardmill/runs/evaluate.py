@@ -42,13 +42,14 @@ def score_model(model: TrainedModel, options: EvaluateOptions) -> dict[str, Any]
     batch_tokens = options.batch_tokens or usual_batch_tokens(device)
     max_seq_len = model.max_seq_len(options.seq_len)
     if tasks:
-        tokenizer = model.require_tokenizer()
+        model.require_tokenizer()  # fail now, and not after the shards have been scored
 
     scores: dict[str, Any] = {}
     with model.running_on(device, "batch_tokens"):
         if options.shards is not None:
             scores |= _score_shards(model, options, device, batch_tokens)
         for name, task in tasks.items():
+            tokenizer = model.require_tokenizer()
             scores[name] = score_task(
                 task, model.module, tokenizer, max_seq_len, batch_tokens, model.base
             )

@@ -163,6 +163,15 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):
     assert "is a file" in refused("export", trained, folder / "README.md")
 
 
+def test_an_export_with_damaged_rows_is_refused_and_can_be_replaced(tmp_path):
+    folder = exported(tmp_path, small_model())
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"shardmill_rows": {"packing": "x"}}))
+    assert "config.json is damaged" in refused("export", folder, tmp_path / "second")
+    assert shardmill.export(tmp_path / "run", folder) == folder
+    assert json.loads((folder / "config.json").read_text()) == config
+
+
 def test_an_export_that_runs_out_of_room_leaves_the_earlier_one_whole(tmp_path):
     folder = exported(tmp_path, small_model(), "--dtype", "bf16")
     before = {file.name: file.read_bytes() for file in folder.iterdir()}

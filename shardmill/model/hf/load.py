@@ -128,8 +128,12 @@ def _load_gpt(
 def _read_base(files: ModelFiles, config: dict[str, Any], tokenizer: Tokenizer) -> Base:
     """Read the settings for generation, the tokenizer and images from the model's other files."""
     generation = _read_generation_config(files, config)
-    tokenizer_config = _read_tokenizer_config(files, tokenizer)
-    post_processor = json.loads(tokenizer.files()["tokenizer.json"]).get("post_processor")
+    tokenizer_config = _read_tokenizer_config(files)
+    saved = tokenizer.files()
+    # The tokenizer has the chat template even if that was in a file of its own.
+    if template := json.loads(saved["tokenizer_config.json"]).get("chat_template"):
+        tokenizer_config["chat_template"] = template
+    post_processor = json.loads(saved["tokenizer.json"]).get("post_processor")
     settings_text = repr([tokenizer_config, post_processor])
     added_tokens = tokenizer.traits.added_tokens | tokenizer.special_tokens
     processor_files = {}
@@ -162,8 +166,8 @@ def _read_generation_config(files: ModelFiles, config: dict[str, Any]) -> dict[s
     return {key: stated[key] for key in GENERATION_KEYS if stated.get(key) is not None}
 
 
-def _read_tokenizer_config(files: ModelFiles, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Return tokenizer_config.json, with the settings that transformers adds from other files."""
+def _read_tokenizer_config(files: ModelFiles) -> dict[str, Any]:
+    """Return tokenizer_config.json, with the special tokens that older models keep apart."""
     settings = files.read_json("tokenizer_config.json", optional=True) or {}
     if "added_tokens_decoder" not in settings:  # only then does transformers read this file
         roles = files.read_json("special_tokens_map.json", optional=True) or {}
@@ -171,9 +175,6 @@ def _read_tokenizer_config(files: ModelFiles, tokenizer: Tokenizer) -> dict[str,
     settings = {key: value for key, value in settings.items() if key not in _DROPPED_TOKENIZER_KEYS}
     if "auto_map" in settings:  # the tokenizer's class is remote code
         settings["tokenizer_class"] = PLAIN_TOKENIZER
-    # The tokenizer has the template even if that was in a file of its own.
-    if template := json.loads(tokenizer.files()["tokenizer_config.json"]).get("chat_template"):
-        settings["chat_template"] = template
     return settings
 
 

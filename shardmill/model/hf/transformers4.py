@@ -47,9 +47,8 @@ def _older_rope(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     scaling = dict(config.get("rope_scaling") or given.get("full_attention") or given)
     if any(isinstance(value, dict) for value in scaling.values()):  # no class of 4.57 has this form
         return {}, {}
-    if (
-        config.get(_ORIGINAL_CONTEXT) and _ORIGINAL_CONTEXT in scaling
-    ):  # in 5, the top-level value wins
+    # transformers 5 prefers the top-level value, so give 4.57 that one too.
+    if config.get(_ORIGINAL_CONTEXT) and _ORIGINAL_CONTEXT in scaling:
         scaling[_ORIGINAL_CONTEXT] = config[_ORIGINAL_CONTEXT]
     shared = ("rope_theta", "partial_rotary_factor")
     keys = {name: scaling.pop(name) for name in shared if name in scaling}
