@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import xxhash
 
 from shardmill.errors import ShardmillError
-from shardmill.shards.cache import ShardCache
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.documents import DocumentReader, scan_starts
 from shardmill.shards.identity import Hints, Identity
@@ -23,7 +22,10 @@ from shardmill.shards.stream import Stream, in_temporary_file
 from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer
 
-_PROBE_TOKENS = 1024
+if TYPE_CHECKING:  # only a loader of remote shards needs to wait for this import
+    from shardmill.shards.cache import ShardCache
+
+_PROBE_TOKENS = 1024  # in each of the samples that a fingerprint takes
 
 
 class Dataset:
@@ -55,7 +57,7 @@ class Dataset:
         split: str,
         span: range | None = None,
         documents: range | None = None,
-        cache: ShardCache | None = None,
+        cache: "ShardCache | None" = None,
     ) -> None:
         """Take one split of `shards`, or only the range `span` of that split's tokens.
 
@@ -234,7 +236,7 @@ class Dataset:
     def other_split(self, split: str) -> "Dataset":
         return Dataset(self._all_shards, self._identity, split)
 
-    def cached_in(self, cache: ShardCache | None) -> "Dataset":
+    def cached_in(self, cache: "ShardCache | None") -> "Dataset":
         """Return the same dataset, with remote shards copied to `cache` as they are read."""
         if cache is None or not self.is_remote:
             return self

@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from shardmill.errors import ShardmillError, named
-from shardmill.option_groups import ShardOptions
 from shardmill.shards.documents import Delimiters
 from shardmill.shards.manifest.manifest import TOKENIZER_DIR
 from shardmill.shards.manifest.record import ShardRecord
 from shardmill.storage.listed import read_if_present
 from shardmill.tokenizer import Tokenizer, TokenizerLike, load_tokenizer
 from shardmill.tokenizer.loading.load import read_tokenizer
+
+if TYPE_CHECKING:  # `shardmill.open` starts sooner without it
+    from shardmill.option_groups import ShardOptions
 
 # How the vocabulary is known.
 Basis = Literal[
@@ -38,7 +40,8 @@ class Hints:
     prefix: str = ""  # what the names of these settings begin with, such as retokenize's "src_"
 
     @classmethod
-    def of(cls, options: ShardOptions) -> "Hints":
+    def of(cls, options: "ShardOptions") -> "Hints":
+        """Return the hints among a command's options."""
         return cls(tokenizer=options.tokenizer, dtype=options.dtype, delimiter=options.delimiter)
 
     @property

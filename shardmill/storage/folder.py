@@ -18,9 +18,6 @@ from shardmill.errors import ShardmillError
 from shardmill.storage.files import InputFile
 from shardmill.storage.stores.base import Denied, RemoteStore, Store, read_only_error
 from shardmill.storage.stores.disk import DISK
-from shardmill.storage.stores.http import HttpStore
-from shardmill.storage.stores.hub import HubStore
-from shardmill.storage.stores.object_store import ObjectStore
 from shardmill.storage.threads import map_in_threads
 from shardmill.urls import is_url, is_web_url, without_secrets
 
@@ -195,15 +192,21 @@ def store_of(address: str) -> Store:
 
 
 def remote_store(url: str, is_output: bool = False) -> RemoteStore:
-    """Choose a URL's store by its scheme."""
+    """Choose a URL's store by its scheme. Each is imported here, so local work starts sooner."""
     if url.startswith("hf:"):
+        from shardmill.storage.stores.hub import HubStore
+
         return HubStore()
     if is_web_url(url):
+        from shardmill.storage.stores.http import HttpStore
+
         return HttpStore()
     if url.startswith(("s3://", "s3a://")):
         from shardmill.storage.stores.s3 import S3Store
 
         return S3Store(is_output)
+    from shardmill.storage.stores.object_store import ObjectStore
+
     return ObjectStore(is_output)
 
 
@@ -213,7 +216,7 @@ def folder_at(location: str | os.PathLike[str]) -> Folder:
     if not is_remote(given):
         return Folder(os.path.abspath(os.path.expanduser(given.removeprefix("file://"))))
     url, store = given.rstrip("/"), remote_store(given, is_output=True)
-    if isinstance(store, HttpStore):
+    if not store.can_write:
         raise read_only_error(url)
     return Folder(without_secrets(url), store, url)
 
@@ -238,7 +241,7 @@ def folders_to_read(location: str | os.PathLike[str]) -> tuple[Folder, Folder, s
         return folder_at(given), parent, name
 
     store = remote_store(given)
-    url = store.pinned(given.rstrip("/")) if isinstance(store, HubStore) else given
+    url = store.pinned(given)
     base, query = url, ""
     if is_web_url(url):  # elsewhere, ? and # may be part of a name
         base, mark, parameters = url.partition("#")[0].partition("?")

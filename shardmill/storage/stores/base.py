@@ -33,6 +33,7 @@ class Store(ABC):
     """
 
     can_list = True
+    can_write = True
 
     def join(self, address: str, name: str) -> str:
         return f"{address.removesuffix('/')}/{name}"
@@ -106,6 +107,10 @@ class RemoteStore(Store):
     @abstractmethod
     def fetch(self, file: InputFile, start: int, stop: int) -> Iterator[bytes]:
         """Make one attempt at a range. It may end before `stop`, or go on to the file's end."""
+
+    def pinned(self, url: str) -> str:
+        """Return an address that stays at the present version, if the store has such addresses."""
+        return url
 
     def ask(self, address: str, attempt: Callable[[], T], is_lookup: bool = False) -> T:
         """Return what `attempt` gives, retrying it through an outage.

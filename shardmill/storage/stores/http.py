@@ -46,6 +46,7 @@ class _Absent(ShardmillError):
 
 class HttpStore(RemoteStore):
     can_list = False  # only some servers have index pages
+    can_write = False
     _advice_if_denied = "Check the password, or whether the link has expired"
     _advice_if_rate_limited = ""
 

@@ -74,6 +74,7 @@ class HubStore(HttpStore):
 
     def pinned(self, url: str) -> str:
         """Return the address of the same file or folder at a commit."""
+        url = url.rstrip("/")
         if not FILE_URL.fullmatch(url):
             form = "hf://datasets/org/name[/folder]"
             raise ShardmillError(f"{url}: write shards on the Hub as {form}")
