@@ -1,16 +1,8 @@
-"""What the operations share: the checks of their settings, the summary, and the result."""
+"""How an operation that writes shards ends: it prints a summary, and opens what it wrote."""
 
-import functools
-import inspect
-import numbers
-import os
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, get_args, get_origin
+from collections.abc import Sequence
 
-from shardmill.calls import P, T
-from shardmill.checks import as_bytes, as_choice, as_count, as_number
 from shardmill.console import byte_size, plural, report
-from shardmill.errors import SettingError, named
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
 from shardmill.ops.unread_inputs import unread_lines
@@ -20,20 +12,6 @@ from shardmill.shards.open import open_shards
 from shardmill.shards.writer import Writer
 from shardmill.storage.folder import shown
 
-Count: TypeAlias = Any  # a number, or text such as "100M". `checks_settings` makes it an int.
-
-_COUNTS = ["shard_size", "max_tokens", "val_tokens", "workers", "vocab_size"]
-_COUNTS += ["min_doc_tokens", "max_doc_tokens", "seed", "superword_from"]
-_TYPES: list[tuple[str, Any, tuple[str, ...]]] = [
-    ("True or False", bool, ("chat", "overwrite", "src_whole", "no_source_check")),
-    ("True or False", bool, ("shuffle", "dry_run", "ignore_splits", "allow_lossy", "drop_mask")),
-    ("a string", str, ("text_field", "template", "separator", "encoding", "where")),
-    ("a path", str | os.PathLike, ("out", "input", "chat_template", "dst")),
-    ("a path", str | os.PathLike | Dataset, ("src",)),
-    ("a token's name or id", str | numbers.Integral, ("delimiter", "src_delimiter")),
-    ("a function", Callable, ("filter",)),
-    ('an address, such as "auto"', str, ("ray",)),
-]
 # A line for each of these counts that is not zero. {s} makes a plural.
 _NOTES = {
     "repaired": "lone surrogates became U+FFFD in {n:,} of the documents",
@@ -42,40 +20,6 @@ _NOTES = {
     "dropped_special_tokens": "dropped {n:,} special token{s}",
     "no_targets": "nothing to train on in {n:,} of the rows read: they have no reply that counts",
 }
-
-
-def checks_settings(operation: Callable[P, T]) -> Callable[P, T]:
-    """Check an operation's arguments before it runs. A keyword means the same in all of them."""
-    signature = inspect.signature(operation)
-
-    @functools.wraps(operation)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        given = signature.bind(*args, **kwargs)
-        for keyword, value in given.arguments.items():
-            parameter = signature.parameters[keyword]
-            if value is not None or not (parameter.default is None or parameter.default is False):
-                given.arguments[keyword] = _checked(keyword, value, parameter.annotation)
-        return operation(*given.args, **given.kwargs)
-
-    return call
-
-
-def _checked(keyword: str, value: Any, annotation: Any) -> Any:
-    if get_origin(annotation) is Literal:
-        return as_choice(keyword, value, get_args(annotation))
-    if keyword in _COUNTS:
-        return as_count(keyword, value, least=0 if keyword in ("val_tokens", "seed") else 1)
-    if keyword == "max_bytes":
-        return as_bytes(keyword, value)
-    if keyword == "val_fraction":
-        return as_number(keyword, value, zero=True, below=1)
-    if keyword == "similarity":
-        return as_number(keyword, value, most=1)
-    for what, kind, keywords in _TYPES:
-        is_stray_bool = isinstance(value, bool) and kind is not bool
-        if keyword in keywords and (is_stray_bool or not isinstance(value, kind)):
-            raise SettingError(f"{named(keyword)}: {value!r:.60} is not {what}")
-    return value
 
 
 def open_result(job: Job) -> Dataset:
