@@ -22,9 +22,9 @@ import torch
 
 from benchmarks.shards import write_shard
 from benchmarks.training_peers import PlainGPT
+from shardmill.cli import dispatch
 from shardmill.cli.command import run_command
 from shardmill.cli.parser import Parser
-from shardmill.cli.train import main as train
 from shardmill.console import byte_size
 from shardmill.errors import ShardmillError
 from shardmill.model.device import Device, pick_device
@@ -58,7 +58,8 @@ def main(arguments: list[str] | None = None) -> int:
         data = f"--vocab-size {VOCAB_SIZE} --delimiter {DELIMITER} {' '.join(usual)}".split()
         began = time.monotonic()
         with suppress(_TimeIsUp):
-            train("shardmill train", ["--shards", str(shard), "--out", str(run), *data, *more])
+            words = ["--shards", str(shard), "--out", str(run), *data, *more]
+            dispatch.run("train", "shardmill train", words)
         entries = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         groups = tomllib.loads((run / "settings.toml").read_text()).values()
     settings = {name: value for group in groups for name, value in group.items()}

@@ -22,7 +22,7 @@ import shardmill
 from shardmill.cli.parser import Parser
 from shardmill.model.config import PRESETS
 from shardmill.model.plus import PlusGPT
-from shardmill.training.config.recipe import RECIPE
+from shardmill.training.plan.learning import RECIPE, RECIPE_SCHEDULE
 
 SEEDS = (0, 1, 2)
 SHARED = {"batch_size": 8, "seq_len": 256, "val_tokens": 32768, "val_every": 10**6}
@@ -110,7 +110,7 @@ class Experiment:
         if variant.frozen:
             torch.manual_seed(seed)
             model = self._without(variant.frozen)
-            settings |= RECIPE | {"model": model, "optimizer": "muon", "cooldown": 0.7}
+            settings |= RECIPE | RECIPE_SCHEDULE | {"model": model, "optimizer": "muon"}
         with tempfile.TemporaryDirectory(dir=self._folder) as out:
             run = shardmill.train(self._dataset, out=out, callbacks=callbacks, **settings)
             return run.metrics[-1]

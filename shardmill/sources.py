@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardmill.errors import SettingError
@@ -73,3 +73,14 @@ def _weighted(setting: str, location: Any, weight: Any) -> Source:
         problem = f"the weight of {source.name} is {weight!r}"
         raise SettingError(f"{problem}: give a number, 0 or more", setting)
     return source._replace(weight=float(weight))
+
+
+def to_stored(sources: Sequence[Source]) -> tuple[str, ...]:
+    """Write sources as a run's files hold them: `PATH:WEIGHT`."""
+    return tuple(at if weight is None else f"{at}:{weight!r}" for at, weight in sources)
+
+
+def from_stored(texts: Sequence[str]) -> tuple[Source, ...]:
+    """Read the sources that a run stored. Each has a weight, so there is nothing to guess."""
+    parts = (text.rpartition(":") for text in texts)
+    return tuple(Source(location, float(weight)) for location, _, weight in parts)

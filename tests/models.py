@@ -1,6 +1,6 @@
 """Small models, and runs that hold them."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import torch
 import transformers
@@ -8,6 +8,8 @@ import transformers
 from shardmill.model.config import PRESETS
 from shardmill.model.weights import new_gpt
 from shardmill.training.checkpoint.files import save_checkpoint
+from shardmill.training.checkpoint.state import CheckpointState, Record
+from shardmill.training.config.options import Settings
 from tests.datasets import byte_tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -37,13 +39,19 @@ def small_model(preset="tiny", **changes):
 
 
 def make_run(folder, model, tokenizer, **settings):
-    state = {
-        "step": 1,
-        "model": asdict(model.config),
-        "vocabulary": tokenizer and tokenizer.fingerprint,
-        "reach": settings.get("seq_len", model.config.context),
-        "settings": {"seq_len": model.config.context} | settings,
-    }
+    settings = Settings(**{"seq_len": model.config.context} | settings)
+    state = CheckpointState(
+        step=1,
+        tokens=0,
+        seconds=0,
+        loader={},
+        loss_scaler={},
+        record=Record(data_checksums={}),
+        shape=model.config,
+        vocabulary=tokenizer and tokenizer.fingerprint,
+        max_seq_len=settings.seq_len,
+        settings=settings,
+    )
     save_checkpoint(folder, state, {"model": model.state_dict()})
     if tokenizer:
         tokenizer.save(folder / "tokenizer")

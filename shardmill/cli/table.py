@@ -92,13 +92,15 @@ MODEL_COMMANDS = {
     ),
     "trace": Command(
         "print the batch that a run trained on at one step",
-        "runs.trace_options:TraceOptions",
-        "runs.trace:trace",
+        "runs.trace:TraceOptions",
+        "trace",
+        "print_segments",
     ),
     "compare": Command(
         "set the settings, scores and curves of runs side by side",
         "runs.compare:CompareOptions",
         "compare",
+        "print_comparison",
     ),
 }
 COMMANDS = DATA_COMMANDS | MODEL_COMMANDS

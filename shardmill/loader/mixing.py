@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardmill.checks import wrong_value
 from shardmill.loader.rows.source import PlannedRows, RowRanges, RowSource
-from shardmill.loader.schedule import MixSchedule, as_entries, parse_schedule
+from shardmill.loader.schedule import MixSchedule, make_schedule, parse_entries
 from shardmill.loader.state import LoaderState
 from shardmill.sources import Source, parse_sources
 
@@ -51,8 +51,8 @@ def parse_mix(
     checked = [source.weight for source in sources if source.weight is not None]
     if len(checked) < len(sources):
         raise wrong_value("sources", None, "a weight")
-    entries = [] if mix_schedule is None else list(as_entries(mix_schedule, list(weights)))
-    return sources, parse_schedule(checked, entries)
+    entries = () if mix_schedule is None else parse_entries(mix_schedule, list(weights))
+    return sources, make_schedule(checked, entries)
 
 
 def plan_batches(

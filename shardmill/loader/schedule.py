@@ -1,13 +1,17 @@
-"""Weights that change with the tokens seen, in steps or linearly."""
+"""A mix schedule: how the sources' weights change with the tokens seen, at once or linearly.
+
+`parse_entries` reads what the user wrote. `make_schedule` turns those entries into a
+`MixSchedule`, once the sources and the run's length are known.
+"""
 
 import bisect
 import itertools
 import math
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 from typing import Any, NamedTuple
 
 from shardmill.checks import as_count, as_number
@@ -15,22 +19,34 @@ from shardmill.errors import SettingError, named
 
 _TIME = r"\d[\d_,]*(?:\.\d+)?(?:[eE]\+?\d+)?[A-Za-z%]*"
 _ENTRY = re.compile(rf"(?P<start>{_TIME})(?:\.\.(?P<stop>{_TIME}))?:(?P<weights>[^:]+)")
-_FORM = "AT:WEIGHT,WEIGHT for a step, or FROM..TO:WEIGHT,WEIGHT for a ramp, as in 8B..10B:1,3"
+_FORM = "AT:WEIGHT,WEIGHT for a switch, or FROM..TO:WEIGHT,WEIGHT for a ramp, as in 8B..10B:1,3"
+
+
+class Entry(NamedTuple):
+    """A change as the user wrote it. Its times may be percentages of a length not yet known."""
+
+    start: str
+    stop: str
+    weights: tuple[float, ...]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class Change(NamedTuple):
-    """From the weights in force at `start` tokens, linearly to these at `stop`."""
+    """The weights move linearly to `weights`, between `start` and `stop` tokens."""
 
     start: int
-    stop: int
-    weights: tuple[float, ...]  # as given, since to scale them twice would change their last bits
+    stop: int  # the same as `start` for a sudden switch
+    weights: tuple[float, ...]  # not normalised, since doing that twice changes their last bits
 
     def __str__(self) -> str:
         when = f"{self.start}..{self.stop}" if self.stop > self.start else self.start
         return f"{when}:{','.join(map(repr, self.weights))}"
 
     def shares_at(self, tokens: float, before: tuple[float, ...]) -> tuple[float, ...]:
-        """`before` has the shares that were in force at its start."""
+        """Return the shares after `tokens` tokens, given the shares `before` the change."""
         if tokens >= self.stop:
             return as_shares(self.weights)
         done = (tokens - self.start) / (self.stop - self.start)
@@ -39,176 +55,186 @@ class Change(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Rows that are all drawn by the same shares."""
+    """Consecutive rows that are all drawn with the same shares."""
 
     shares: tuple[float, ...]
-    stop: float  # the row after the last
+    stop: float  # the row after the last one
     is_in_ramp: bool
 
 
 @dataclass(frozen=True)
 class MixSchedule:
-    """The first weights, and changes in order. A change cuts short a ramp that is under way."""
+    """The first weights, and their changes in order. A change cuts short a ramp under way."""
 
     weights: tuple[float, ...]
     changes: tuple[Change, ...] = ()
 
     @property
     def is_used(self) -> list[bool]:
-        """For each source, whether it ever has a share."""
+        """For each source, whether it ever has a weight above 0."""
         rows = [self.weights, *(change.weights for change in self.changes)]
         return [any(column) for column in zip(*rows, strict=True)]
 
     def shares_at(self, tokens: float) -> tuple[float, ...]:
-        return self._shares(self._begun(tokens), tokens)
+        """Return each source's share of the mix after `tokens` tokens."""
+        return self._shares(self._count_begun(tokens), tokens)
 
     def piece_at(self, row: int, seq_len: int) -> Piece:
-        """A ramp of n rows is taken in √n stairs, which stay within an eighth of a row of it."""
-        count = self._begun(row * seq_len)
-        end = -(-self.changes[count].start // seq_len) if count < len(self.changes) else math.inf
-        if not count or row * seq_len >= self.changes[count - 1].stop:
-            return Piece(self._shares(count, row * seq_len), end, False)
-        first, last = (-(-tokens // seq_len) for tokens in self.changes[count - 1][:2])
+        """Return the piece that holds `row`.
+
+        A ramp of n rows is cut into √n pieces of constant shares. Each source's count of rows then
+        stays within an eighth of a row of the exact ramp's.
+        """
+        begun = self._count_begun(row * seq_len)
+        end = math.inf
+        if begun < len(self.changes):
+            end = _first_row(self.changes[begun].start, seq_len)
+        if not begun or row * seq_len >= self.changes[begun - 1].stop:
+            return Piece(self._shares(begun, row * seq_len), end, is_in_ramp=False)
+
+        ramp = self.changes[begun - 1]
+        first, last = _first_row(ramp.start, seq_len), _first_row(ramp.stop, seq_len)
         width = math.isqrt(last - first)
         low = row - (row - first) % width
         high = min(low + width, last)
-        return Piece(self._shares(count, (low + high) / 2 * seq_len), min(high, end), True)
+        shares = self._shares(begun, (low + high) / 2 * seq_len)
+        return Piece(shares, min(high, end), is_in_ramp=True)
 
     def tokens_until(self, total: int) -> list[float]:
-        """How many of the first `total` tokens are each source's."""
-        edges = {0, total, *(at for change in self.changes for at in change[:2] if at < total)}
+        """Return how many of the first `total` tokens come from each source."""
+        times = [at for change in self.changes for at in (change.start, change.stop) if at < total]
         parts = [
             [share * (stop - start) for share in self.shares_at((start + stop) / 2)]
-            for start, stop in itertools.pairwise(sorted(edges))
+            for start, stop in itertools.pairwise(sorted({0, total, *times}))
         ]
         return [sum(column) for column in zip(*parts, strict=True)]
 
-    def columns(self, numbers: Sequence[int | None]) -> "MixSchedule":
-        """For these sources, in this order. None stands for one that never has a share."""
+    def select(self, sources: Sequence[int | None]) -> "MixSchedule":
+        """Return the schedule of these sources, in this order. None is a source of weight 0."""
 
         def pick(weights: tuple[float, ...]) -> tuple[float, ...]:
-            return tuple(0.0 if number is None else weights[number] for number in numbers)
+            return tuple(0.0 if number is None else weights[number] for number in sources)
 
         changes = (change._replace(weights=pick(change.weights)) for change in self.changes)
         return MixSchedule(pick(self.weights), tuple(changes))
 
     def before(self, tokens: int) -> "MixSchedule":
-        return MixSchedule(self.weights, self.changes[: self._begun(tokens - 1)])
+        """Return the schedule without the changes that begin at `tokens` or later."""
+        return MixSchedule(self.weights, self.changes[: self._count_begun(tokens - 1)])
 
     def changes_from(self, tokens: int) -> tuple[Change, ...]:
-        """What turns any schedule into this one from `tokens` on."""
-        count = self._begun(tokens)
-        last = self.changes[count - 1] if count else Change(0, 0, self.weights)
+        """Return the changes that make any schedule follow this one from `tokens` on."""
+        begun = self._count_begun(tokens)
+        last = self.changes[begun - 1] if begun else Change(0, 0, self.weights)
         if tokens >= last.stop:
-            return Change(tokens, tokens, last.weights), *self.changes[count:]
-        step = Change(tokens, tokens, self.shares_at(tokens))
-        return step, last._replace(start=tokens), *self.changes[count:]
+            return Change(tokens, tokens, last.weights), *self.changes[begun:]
+        jump = Change(tokens, tokens, self.shares_at(tokens))
+        return jump, last._replace(start=tokens), *self.changes[begun:]
 
-    def _begun(self, tokens: float) -> int:
+    def _count_begun(self, tokens: float) -> int:
         return bisect.bisect_right(self.changes, tokens, key=lambda change: change.start)
 
-    def _shares(self, count: int, tokens: float) -> tuple[float, ...]:
-        """Under the first `count` changes alone."""
-        if not count:
+    def _shares(self, begun: int, tokens: float) -> tuple[float, ...]:
+        """Return the shares after `tokens` tokens, counting only the first `begun` changes."""
+        if not begun:
             return as_shares(self.weights)
-        return self.changes[count - 1].shares_at(tokens, self._shares_before[count - 1])
+        return self.changes[begun - 1].shares_at(tokens, self._shares_before[begun - 1])
 
     @cached_property
     def _shares_before(self) -> list[tuple[float, ...]]:
-        """The shares in force as each change begins."""
+        """The shares at the moment that each change begins."""
         shares = [as_shares(self.weights)]
         for change, following in itertools.pairwise(self.changes):
             shares.append(change.shares_at(following.start, shares[-1]))
         return shares
 
 
+def _first_row(tokens: int, seq_len: int) -> int:
+    """Return the first row that starts at `tokens` or later."""
+    return (tokens + seq_len - 1) // seq_len
+
+
 def as_shares(weights: Sequence[float]) -> tuple[float, ...]:
-    total = math.fsum(weights) or 1  # a run may since have left out all that had a weight
+    """Scale weights to add up to 1. All may be 0, in a run that has dropped its first sources."""
+    total = math.fsum(weights) or 1
     return tuple(weight / total for weight in weights)
 
 
-def parse_schedule(
-    weights: Sequence[float], entries: Sequence[str], run_tokens: int | None = None
+def parse_entries(given: Any, locations: Sequence[Any] = ()) -> tuple[Entry | Change, ...]:
+    """Read one entry such as "8B..10B:1,3", a list of them, or a dict from times to weights.
+
+    In a dict, the weights may be a dict too, whose keys are the sources' `locations`.
+    """
+    if isinstance(given, Mapping):
+        given = [_entry_text(when, weights, locations) for when, weights in given.items()]
+    items = given if isinstance(given, list | tuple) else [given]
+    return tuple(each if isinstance(each, Entry | Change) else _parse(str(each)) for each in items)
+
+
+def make_schedule(
+    weights: Sequence[float], entries: Sequence[Entry | Change], run_tokens: int | None = None
 ) -> MixSchedule:
-    """`run_tokens` is what a percentage is of."""
+    """Return the schedule that starts from `weights`. Percentages are of `run_tokens`."""
+    check_entries(entries, len(weights))
     changes: list[Change] = []
     for entry in entries:
-        start, stop, own = parse_entry(entry, len(weights))
-        change = Change(_tokens(start, run_tokens), _tokens(stop, run_tokens), own)
-        if change.stop < change.start or (changes and change.start < changes[-1].start):
-            raise SettingError(
-                f"{named('mix_schedule')} goes back in time at {entry}: put it in order",
-                "mix_schedule",
-            )
-        changes.append(change)
+        start, stop = _tokens(entry.start, run_tokens), _tokens(entry.stop, run_tokens)
+        if stop < start or (changes and start < changes[-1].start):
+            raise _error(f"{entry} goes back in time: put the times in order")
+        changes.append(Change(start, stop, entry.weights))
     return MixSchedule(tuple(map(float, weights)), tuple(changes))
 
 
-def parse_entry(entry: str, sources: int) -> tuple[str, str, tuple[float, ...]]:
-    """Its start and its stop as they were written, and its weights."""
-    if not (match := _ENTRY.fullmatch(entry.replace(" ", ""))):
-        raise SettingError(f"{named('mix_schedule')}: {entry!r} is not {_FORM}", "mix_schedule")
+def check_entries(entries: Sequence[Entry | Change], source_count: int) -> None:
+    """Refuse an entry that does not have one weight for each source, or has only zeros."""
+    for entry in entries:
+        if len(entry.weights) != source_count or not any(entry.weights):
+            raise _error(
+                f"{entry} needs a weight for each source, in their order, so {source_count} in "
+                "all, and one above 0"
+            )
+
+
+def _parse(text: str) -> Entry:
+    if not (match := _ENTRY.fullmatch(text.replace(" ", ""))):
+        raise _error(f"{text!r} is not {_FORM}")
     weights = tuple(as_number("mix_schedule", w, zero=True) for w in match["weights"].split(","))
-    if len(weights) != sources or not any(weights):
-        raise SettingError(
-            f"{named('mix_schedule')}: {entry} needs a weight for each source, in their order, so "
-            f"{sources} in all, and one above 0",
-            "mix_schedule",
-        )
     start, stop = match["start"], match["stop"] or match["start"]
-    if re.fullmatch(r"\d{1,3}(\.\d+)?", start) and float(start) and not stop[-1].isdigit():
-        raise SettingError(
-            f"{named('mix_schedule')}: {entry} needs a unit at both ends, as in 8B..10B",
-            "mix_schedule",
-        )
-    return start, stop, weights
+    is_small_bare_number = re.fullmatch(r"\d{1,3}(\.\d+)?", start) and float(start)
+    if is_small_bare_number and not stop[-1].isdigit():  # 8..10B hardly means from 8 tokens on
+        raise _error(f"{text} needs a unit at both ends, as in 8B..10B")
+    return Entry(start, stop, weights, text)
 
 
-def _tokens(when: str, run_tokens: int | None) -> int:
-    if not when.endswith("%"):
+def _entry_text(when: Any, weights: Any, locations: Sequence[Any]) -> str:
+    """Write one item of a dict in the flag's form, so that both are checked alike."""
+    if isinstance(weights, Mapping):
+        by_location = {_key(location): weight for location, weight in weights.items()}
+        if by_location.keys() != set(map(_key, locations)):
+            raise _error(
+                f"the weights at {when} are for {list(weights)}, and must have the same keys as "
+                f"the sources that are given with it: {list(locations)}"
+            )
+        weights = [by_location[_key(location)] for location in locations]
+    if isinstance(when, tuple):
+        when = "..".join(map(str, when))
+    if isinstance(weights, Iterable) and not isinstance(weights, str):
+        weights = ",".join(map(str, weights))
+    return f"{when}:{weights}"
+
+
+def _key(location: Any) -> Any:
+    """Let a `Path` and its string name the same source."""
+    return os.fsdecode(location) if isinstance(location, os.PathLike) else location
+
+
+def _tokens(when: str | int, run_tokens: int | None) -> int:
+    if isinstance(when, int) or not when.endswith("%"):
         return as_count("mix_schedule", when, least=0)
     if run_tokens is None:
-        raise SettingError(
-            f"{named('mix_schedule')}: a Loader has no length for {when}: give tokens",
-            "mix_schedule",
-        )
+        raise _error(f"a Loader has no length for {when}: give tokens")
     return round(as_number("mix_schedule", when[:-1], zero=True, most=100) * run_tokens / 100)
 
 
-def schedule_for(sources: Mapping[Any, float], names: Sequence[str], given: Any) -> MixSchedule:
-    """From a loader's arguments. The trainer gives one that is ready."""
-    if isinstance(given, MixSchedule):
-        return given
-    weights = check_weights(zip(names, sources.values(), strict=True))
-    return parse_schedule(weights, [] if given is None else list(as_entries(given, list(sources))))
-
-
-def check_weights(weights: Iterable[tuple[str, float]]) -> list[float]:
-    checked: list[float] = []
-    for name, weight in weights:
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise SettingError(f"the weight of {name} is {weight!r}: give a number, 0 or more")
-        checked.append(float(weight))
-    if not any(checked):
-        raise SettingError("there is nothing to draw from: give a source with a weight above 0")
-    return checked
-
-
-def as_entries(schedule: Any, sources: Sequence[Any]) -> Iterator[str]:
-    """The flag's entries, from those or from {when: weights}, where weights may be by source."""
-    if not isinstance(schedule, Mapping):
-        yield from map(str, schedule if isinstance(schedule, list | tuple) else [schedule])
-        return
-    for when, weights in schedule.items():
-        if isinstance(weights, Mapping):
-            if weights.keys() != set(sources):
-                raise SettingError(
-                    f"{named('mix_schedule')}: the weights at {when} are for {list(weights)}, and "
-                    "must have the same keys as the sources that are given with it: "
-                    f"{list(sources)}",
-                    "mix_schedule",
-                )
-            weights = [weights[source] for source in sources]
-        when = "..".join(map(str, when)) if isinstance(when, tuple) else when
-        is_one = isinstance(weights, str) or not hasattr(weights, "__iter__")
-        yield f"{when}:{weights if is_one else ','.join(map(str, weights))}"
+def _error(problem: str) -> SettingError:
+    return SettingError(f"{named('mix_schedule')}: {problem}", "mix_schedule")

@@ -13,7 +13,7 @@ from shardmill.readers.compression import COMPRESSED_SUFFIXES
 from shardmill.readers.content import FileRange
 from shardmill.readers.fields.conversations import canonical_conversation
 from shardmill.readers.finding.listing import Listing, find_inputs, list_inputs
-from shardmill.readers.finding.locations import hub_inputs, names_hub_subset, split_weight
+from shardmill.readers.finding.locations import hub_inputs, names_hub_subset
 from shardmill.readers.options import ReadOptions, unescape
 from shardmill.readers.reading import (
     bad_row_error,
@@ -45,7 +45,6 @@ __all__ = [
     "plan_ranges",
     "read_documents",
     "read_records",
-    "split_weight",
     "unescape",
     "without_secrets",
 ]

@@ -5,4 +5,5 @@ pretrained one. Their options are in `options.py`, and `trained_model.py` loads 
 `run.py` offers the same three as methods of `Run`, which loads the model only once.
 
 `compare.py` sets runs side by side, and `trace.py` shows the batch that a run trained on at a step.
+`comparison.py`, `history.py` and `token_losses.py` do their work, and `plots.py` draws runs.
 """

@@ -1,4 +1,4 @@
-"""Runs side by side: the settings in which they differ, and their scores on the same text."""
+"""Works out which settings differ between runs, and which of their scores can be compared."""
 
 import json
 import os
@@ -9,35 +9,41 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardmill.console import byte_size, short
-from shardmill.errors import ShardmillError, named
+from shardmill.errors import ShardmillError, flag
 from shardmill.evals.tasks import TASKS
 from shardmill.training.checkpoint.init_weights import run_tokenizer
-from shardmill.training.checkpoint.run_folder import LOADER_STATES, METRICS, StepLog
-from shardmill.training.config.options import SETTINGS, OnResume, Settings, about
-from shardmill.training.data.corpus import TEXT_OPTIONS, source_names
+from shardmill.training.checkpoint.logs import Entry, MetricsLog, PlaceLog
+from shardmill.training.checkpoint.state import Record
+from shardmill.training.config.options import SETTINGS, TEXT_SETTINGS, Settings
+from shardmill.training.config.sections import OnResume
+from shardmill.training.data.corpus import source_names
 from shardmill.training.data.text_corpus import source_checksum
 
 Table = dict[str, list[str]]  # a cell for each run, by the row's label
-Entry = dict[str, Any]  # a line of metrics.jsonl
 
 _ABSENT = "-"
 _COPY = "held-out"  # the folder that the advised commands write
 _BPB, _LOSS = "bits per byte", "val loss"
 # What decides the results: all that shapes a run, and what it is scored on.
 _SCORED_ON = ("val_tokens", "keep_val_copies", *TASKS, "task", "eval_limit")
-_COMPARED = [n for n in SETTINGS if about(n)["rule"] != OnResume.COSMETIC or n in _SCORED_ON]
+_COMPARED = [
+    name
+    for name, each in SETTINGS.items()
+    if each.on_resume != OnResume.COSMETIC or name in _SCORED_ON
+]
+# The fields of a line of metrics that say how far a run is, with their labels and formats.
 _PROGRESS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step": ("step", "{:,}".format),
     "tokens": ("tokens", short),
-    "text": ("bytes", byte_size),
+    "bytes": ("text", byte_size),
     "seconds": ("seconds", "{:,.0f}".format),
 }
-# What the val rows of a run depend on, if it began in format 2 or earlier and so names no text.
+# A run that validates on a loader's rows logs no checksum of their text. These settings decide it.
 _OF_VAL_WINDOWS = ("seq_len", "packing", "val_tokens", "val_fraction", "keep_val_copies")
 
 
 class Measure(NamedTuple):
-    """Two scores stand side by side only if they are of one measure."""
+    """A metric on one text. Two scores are compared only if they have the same measure."""
 
     metric: str
     text: str  # a checksum of what was scored. For a loss, that includes the vocabulary
@@ -49,46 +55,44 @@ class Score(NamedTuple):
     value: float
 
 
-class RunRecord:
+class LoggedRun:
     """What a run has logged so far. It may still be training."""
 
     def __init__(self, run: Path) -> None:
-        if not (noted := StepLog(run / LOADER_STATES).read()):
+        if not (places := PlaceLog(run).places()):
             raise ShardmillError(f"{run} is not a run: give a folder that `shardmill train` wrote")
-        self.path, self._record = run, noted[-1].get("record", {})
-        self.settings = Settings.stored(noted[-1]["settings"])
+        first, last = places[0], places[-1]
+        self.path, self.settings = run, last.settings
+        self._record = last.record or Record(data_checksums={})
         self.tokenizer = run_tokenizer(run)
-        self.entries = StepLog(run / METRICS).read()
-        specs = [spec.rpartition(":") for spec in self.settings.shards or self.settings.text]
-        self.sources = [path for path, _, _ in specs]
-        state = noted[-1]["loader"]
-        saved = (state[0] if isinstance(state, list) else state)["sources"]
-        self._checksums = list(map(source_checksum, saved))
-        first = noted[0].get("mix", noted[0]["settings"])
-        weights = [spec.rpartition(":")[2] for spec in first.get("shards") or first["text"]]
+        self.entries = MetricsLog(run).read()
+        self.latest = self.entries[-1] if self.entries else {}
+        self.sources = [source.location for source in self.settings.sources]
+        self._checksums = list(map(source_checksum, last.first_loader["sources"]))
+        weights = first.mix.whole.schedule.weights
         given = [getattr(self.settings, name) for name in _OF_VAL_WINDOWS]
         self._windows = json.dumps([self._checksums, weights, given, self.vocabulary])
 
     def choices(self) -> dict[str, str]:
-        given = self.settings.given()
-        chosen = {name.replace("_", "-"): _shown(given.get(name)) for name in _COMPARED}
-        specs = self.settings.shards or self.settings.text
-        chosen["shards" if self.settings.shards else "text"] = " ".join(map(_shown_source, specs))
-        checksums = self._record.get("data_checksums", {}).values() or self._checksums
+        """Return, as text, all that may explain why this run's scores differ from another's."""
+        stored, record = self.settings.to_stored(), self._record
+        chosen = {name.replace("_", "-"): _shown(stored.get(name)) for name in _COMPARED}
+        sources = (f"{_shown(location)}:{weight:.4g}" for location, weight in self.settings.sources)
+        chosen[self.settings.source_kind] = " ".join(sources)
+        checksums = record.data_checksums.values() or self._checksums
         return {
             "vocabulary": f"{self.tokenizer.vocab_size:,}" if self.tokenizer else _ABSENT,
             "data checksum": " ".join(map(_abridged, checksums)),
-            "init checksum": self._record.get("init_checksum", _ABSENT)[:6],
+            "init checksum": (record.init_checksum or _ABSENT)[:6],
             **chosen,
-            "shardmill": self._record.get("shardmill_version", _ABSENT),
-            "torch": self._record.get("torch_version", _ABSENT),
+            "shardmill": record.shardmill_version or _ABSENT,
+            "torch": record.torch_version or _ABSENT,
         }
 
     def progress(self) -> dict[str, str]:
-        latest = self.entries[-1] if self.entries else {}
-        cells = {
-            name: form(latest[key]) for name, (key, form) in _PROGRESS.items() if key in latest
-        }
+        """Return how far the run is, as text."""
+        latest = self.latest
+        cells = {label: form(latest[k]) for k, (label, form) in _PROGRESS.items() if k in latest}
         if cells and latest["step"] < self.settings.steps:
             cells["step"] += f" of {self.settings.steps:,}"
         return cells
@@ -97,13 +101,13 @@ class RunRecord:
         """Return the scores of the last validation, and of the last time that tasks were scored."""
         found: dict[Measure, Score] = {}
         for read in (self._val_scores, self._task_scores):
-            for score in next(filter(None, (list(read(e)) for e in reversed(self.entries))), []):
+            each_line = (list(read(entry)) for entry in reversed(self.entries))
+            for score in next(filter(None, each_line), []):
                 found.setdefault(score.measure, score)
         return found
 
     def lacks_val_split(self, source: str) -> bool:
-        checksum = self._record.get("data_checksums", {}).get(source)
-        return bool(self.settings.shards and checksum and "-" not in checksum)
+        return bool(self.settings.shards) and self._record.lacks_val_split(source)
 
     def curve(self, measure: Measure) -> list[Entry]:
         """Return the lines of the log that have this measure, each with it as `score`."""
@@ -137,33 +141,44 @@ class RunRecord:
 
 
 class Comparison:
-    def __init__(self, runs: list[RunRecord]) -> None:
+    """Groups the runs' latest scores by their measure."""
+
+    def __init__(self, runs: list[LoggedRun]) -> None:
         self._runs = runs
-        self._scores: dict[Measure, dict[RunRecord, Score]] = defaultdict(dict)
+        self._scores: dict[Measure, dict[LoggedRun, Score]] = defaultdict(dict)
         for run in runs:
             for measure, score in run.latest_scores().items():
                 self._scores[measure][run] = score
         self._labels = self._label_shared()
 
-    def tables(self) -> list[Table]:
-        """Return the settings that differ, how far each run is, and the scores that compare."""
+    def settings(self) -> Table:
+        """Return the settings in which the runs differ."""
         settings = _joined([run.choices() for run in self._runs])
-        differing = {label: cells for label, cells in settings.items() if len(set(cells)) > 1}
+        return {label: cells for label, cells in settings.items() if len(set(cells)) > 1}
+
+    def progress(self) -> dict[str, list[float | None]]:
+        return {key: [run.latest.get(key) for run in self._runs] for key in _PROGRESS}
+
+    def scores(self) -> dict[str, list[float | None]]:
+        """Return the scores that compare, by their labels."""
+        return {label: self._values(measure) for measure, label in self._labels.items()}
+
+    def results(self) -> Table:
+        """Return the progress and the scores as text."""
         results = _joined([run.progress() for run in self._runs])
         for measure, label in self._labels.items():
             form = "{:.4f}" if measure.metric in (_BPB, _LOSS) else "{:.2%}"
-            own = self._scores[measure]
-            results[label] = [
-                form.format(own[r].value) if r in own else _ABSENT for r in self._runs
-            ]
-        return [table for table in (differing, results) if table]
+            values = self._values(measure)
+            results[label] = [_ABSENT if value is None else form.format(value) for value in values]
+        return results
 
     def curves(self) -> dict[str, dict[str, list[Entry]]]:
         """Return each run's bits per byte over time, for each text that runs share."""
         shared = [measure for measure in self._labels if measure.metric == _BPB]
+        of_the_whole_mix = [measure for measure in shared if self._labels[measure] == _BPB]
         return {
             self._labels[measure]: {str(run.path): run.curve(measure) for run in self._runs}
-            for measure in [each for each in shared if self._labels[each] == _BPB] or shared
+            for measure in of_the_whole_mix or shared
         }
 
     def advice(self) -> list[str]:
@@ -174,8 +189,10 @@ class Comparison:
                 cause = "it has not been validated" if run.tokenizer else "it has no tokenizer"
                 lines.append(f"{run.path} has no bits per byte, since {cause}")
         validated = {run for m, own in self._scores.items() if m.metric == _LOSS for run in own}
-        apart = [m for m, own in self._scores.items() if own.keys() < validated]
-        texts = [m for m in apart if m.metric == (_BPB if self._all_have_bytes else _LOSS)]
+        # The measures that only some of the validated runs have.
+        unshared = [measure for measure, own in self._scores.items() if own.keys() < validated]
+        metric = _BPB if all(run.tokenizer for run in self._runs) else _LOSS
+        texts = [measure for measure in unshared if measure.metric == metric]
         sources = [source for measure in texts for source in self._sources_of(measure)]
         if sources:
             lines.append(
@@ -184,30 +201,29 @@ class Comparison:
             lines += self._commands(sources)
         elif texts:
             lines.append("The runs weigh their sources differently, so each is shown by itself.")
-        tasks = {
-            s.subject for m in apart if "accuracy" in m.metric for s in self._scores[m].values()
-        }
+        of_tasks = [measure for measure in unshared if "accuracy" in measure.metric]
+        tasks = {score.subject for measure in of_tasks for score in self._scores[measure].values()}
         if tasks:
-            flags = " ".join(f"{named(t if t in TASKS else 'task')} FILE" for t in sorted(tasks))
+            flags = " ".join(f"{flag(t if t in TASKS else 'task')} FILE" for t in sorted(tasks))
             lines.append(
                 f"Not all were scored on the same examples of {', '.join(sorted(tasks))}. For "
                 f"each, run `shardmill evaluate RUN {flags}`."
             )
         return lines
 
-    @property
-    def _all_have_bytes(self) -> bool:
-        return all(run.tokenizer for run in self._runs)
+    def _values(self, measure: Measure) -> list[float | None]:
+        own = self._scores[measure]
+        return [own[run].value if run in own else None for run in self._runs]
 
-    def _sources_of(self, measure: Measure) -> Iterator[tuple[RunRecord, str]]:
-        """Yield where its text lies, for each run that has it. That of a whole mix lies nowhere."""
+    def _sources_of(self, measure: Measure) -> Iterator[tuple[LoggedRun, str]]:
+        """Yield each run with this measure, and the source of its text. A whole mix has none."""
         for run, score in self._scores[measure].items():
             names = source_names(run.sources) if len(run.sources) > 1 else [""]
             if score.subject in names:
                 yield run, run.sources[names.index(score.subject)]
 
-    def _commands(self, sources: list[tuple[RunRecord, str]]) -> list[str]:
-        """Say how to score every run on the val split of one of these."""
+    def _commands(self, sources: list[tuple[LoggedRun, str]]) -> list[str]:
+        """Return the commands that score every run on the val split of one of these sources."""
         usable = [(run, data) for run, data in sources if not run.lacks_val_split(data)]
         if not usable:
             return [
@@ -216,11 +232,9 @@ class Comparison:
             ]
         (owner, data), lines = usable[0], ["To score them all on one text, such as this:"]
         if owner.settings.text:
-            reading = _as_flags(owner.settings, (*TEXT_OPTIONS, "val_fraction", "allow_lossy"))
+            reading = _as_flags(owner.settings, (*TEXT_SETTINGS, "val_fraction", "allow_lossy"))
             lines.append(
-                _command(
-                    "prep", data, *reading, named("tokenizer"), owner.path, named("out"), _COPY
-                )
+                _command("prep", data, *reading, "--tokenizer", owner.path, "--out", _COPY)
             )
             data = _COPY
         for number, run in enumerate(self._runs, 1):
@@ -228,7 +242,7 @@ class Comparison:
             if run.vocabulary != owner.vocabulary:
                 own = f"{_COPY}-{number}"
                 lines.append(_command("retokenize", data, own, run.path))
-            lines.append(_command("evaluate", run.path, named("shards"), own))
+            lines.append(_command("evaluate", run.path, "--shards", own))
         return lines
 
     def _label_shared(self) -> dict[Measure, str]:
@@ -244,18 +258,13 @@ class Comparison:
         return labels
 
 
-def _shown_source(spec: str) -> str:
-    path, _, weight = spec.rpartition(":")
-    return f"{_shown(path)}:{float(weight):.4g}"
-
-
 def _abridged(checksum: str) -> str:
     return "-".join(part[:6] for part in checksum.split("-"))
 
 
 def _as_flags(settings: Settings, names: Sequence[str]) -> list[str]:
     given = {name: value for name in names if (value := getattr(settings, name))}
-    return [named(name) if v is True else f"{named(name)}={v}" for name, v in given.items()]
+    return [flag(name) if v is True else f"{flag(name)}={v}" for name, v in given.items()]
 
 
 def _command(*words: object) -> str:

@@ -16,7 +16,7 @@ from shardmill.runs.options import EvaluateOptions, ExportOptions, GenerateOptio
 from shardmill.runs.trained_model import TrainedModel
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.checkpoint.files import open_checkpoint
-from shardmill.training.checkpoint.run_folder import METRICS, StepLog
+from shardmill.training.checkpoint.logs import MetricsLog
 
 
 class Run:
@@ -64,7 +64,7 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of the run's metrics.jsonl."""
-        return StepLog(self.path / METRICS).read()
+        return MetricsLog(self.path).read()
 
     @operation(GenerateOptions)
     def generate(self, options: GenerateOptions) -> Any:

@@ -14,18 +14,18 @@ from shardmill.model.any_model import logits_at
 from shardmill.model.device import pick_device
 from shardmill.model.objective import ModelBatch, Objective
 from shardmill.training.checkpoint.files import nearest_checkpoint
-from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import RowsConfig
 
 
 def token_losses(
-    run: Path, step: int, batches: list[Batch], settings: Settings
+    run: Path, step: int, batches: list[Batch], rows: RowsConfig
 ) -> Iterator[Tensor] | None:
-    """Row by row, (T). None, with the reason said, if no checkpoint can score them."""
-    parts = [ModelBatch.of(batch, settings.document_mask) for batch in batches if len(batch.x)]
+    """Return each row's losses in turn. If no checkpoint can score them, say so and return None."""
+    parts = [ModelBatch.of(batch, rows.document_mask) for batch in batches if len(batch.x)]
     try:
         if (checkpoint := nearest_checkpoint(run, step)) is None:
             raise ShardmillError(f"{run} has no checkpoint yet")
-        if checkpoint.state["model"] is None and not checkpoint.state.get("transformers"):
+        if checkpoint.state.shape is None and not checkpoint.state.transformers:
             raise ShardmillError(f"{run} does not hold the code of its model")
         model = checkpoint.load_model()
         for part in parts:
@@ -33,12 +33,13 @@ def token_losses(
     except ShardmillError as error:  # the batch is still worth seeing
         say(f"no losses: {error}")
         return None
-    if checkpoint.step >= step:
+    remark, saved_at = "", checkpoint.state.step
+    if saved_at >= step:
         remark = ", which have trained on this batch"
-    else:
-        remark = ", which this step began with" * (checkpoint.step == step - 1)
-    say(f"losses are under the weights of step {checkpoint.step:,}{remark}")
-    return _by_row(Objective(model), parts, settings.seq_len)
+    elif saved_at == step - 1:
+        remark = ", which this step began with"
+    say(f"losses are under the weights of step {saved_at:,}{remark}")
+    return _by_row(Objective(model), parts, rows.seq_len)
 
 
 @torch.no_grad()

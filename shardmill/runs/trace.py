@@ -1,161 +1,63 @@
-"""What a run saw at one step, for hunting loss spikes, and at which steps it saw some tokens."""
+"""`shardmill trace`: shows the batch that a run trained on at one step, to explain a loss spike."""
 
-import contextlib
 import itertools
+import json
 import math
-import os
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
-from shardmill.console import plural
-from shardmill.errors import ShardmillError, named
-from shardmill.loader.batch import Batch
-from shardmill.model.device import pick_device
-from shardmill.shards import Dataset
-from shardmill.storage.folder import shown
-from shardmill.training.checkpoint.files import find_checkpoint
-from shardmill.training.checkpoint.run_folder import (
-    LOADER_STATES,
-    METRICS,
-    StepLog,
-    require_sources,
-    saved_settings,
-)
-from shardmill.training.config.mix_history import Mix
-from shardmill.training.config.options import Settings
-from shardmill.training.data.corpus import Corpus, RowsOfStep
-from shardmill.training.data.opening import open_corpus
-from shardmill.training.distributed import Ranks
-from shardmill.training.extras.curriculum import make_curriculum
+from shardmill.calls import Facts, operation
+from shardmill.console import plural, printable, say
+from shardmill.options import REQUIRED, Options, argument, option
+from shardmill.runs.compare import as_run_folder
 
 
-class RunHistory:
-    """The states that a run noted of its loader, from which any step can be planned again."""
+@dataclass(frozen=True)
+class TraceOptions(Options):
+    """Print the batch that a run trained on at one step, and its losses."""
 
-    def __init__(self, run: Path) -> None:
-        self._run, self._entries = run, StepLog(run / LOADER_STATES).read()
-        if not (run / "checkpoints").exists() and not (run / LOADER_STATES).exists():
-            raise ShardmillError(f"{run} is not a run: give a folder that `shardmill train` wrote")
-
-    def replay(self, step: int) -> tuple[Corpus, list[Batch]]:
-        """The batches of all ranks at `step`."""
-        entry = self._entry_before(step)
-        corpus, curriculum = self._open(entry)
-        if step > (steps := corpus.settings.steps):
-            raise ShardmillError(
-                f"{self._run} has {plural(steps, 'step')}: give a lower {named('step')}"
-            )
-        batches, world_size = [], len(entry["loader"]) if corpus.settings.text else 1
-        for rank in range(world_size):
-            ranks = Ranks(pick_device("cpu"), rank, world_size)
-            with corpus.loader(ranks, curriculum) as loader:
-                loader.load_state_dict(entry["loader"])
-                loader.skip(step - 1 - entry["step"])
-                batches.append(next(loader))
-        return corpus, batches
-
-    def require_source(self, data: Dataset) -> None:
-        if self._entry_before(1)["settings"].get("text"):
-            raise ShardmillError(f"{self._run} was trained on text, and not on shards")
-        known = (self._open(entry)[0].identities for entry, _ in self._stretches())
-        if not any(data.fingerprint in identities for identities in known):
-            specs = self._entries[-1]["settings"]["shards"]
-            sources = ", ".join(shown(spec.rpartition(":")[0]) for spec in specs)
-            raise ShardmillError(
-                f"{self._run} was not trained on {shown(str(data.path))}: search {sources}"
-            )
-
-    def steps_with(self, data: Dataset, ranges: np.ndarray) -> list[list[int]]:
-        """For each of these sorted ranges of tokens, the steps whose `x` had any of it.
-
-        Only the steps that the run has done count. Rows are planned, and no token is read.
-        """
-        starts, stops = ranges.T.copy()
-        found: list[list[int]] = [[] for _ in ranges]
-        for entry, steps in self._stretches() if len(ranges) else ():
-            corpus, curriculum = self._open(entry)
-            numbers = [n for n, known in enumerate(corpus.identities) if known == data.fingerprint]
-            with corpus.loader(Ranks(pick_device("cpu"), 0, 1), curriculum) as loader:
-                loader.load_state_dict(entry["loader"])
-                for step, (firsts, ends) in zip(steps, loader.positions(numbers), strict=False):
-                    lows, highs = stops.searchsorted(firsts, "right"), starts.searchsorted(ends)
-                    held = map(range, lows[lows < highs].tolist(), highs[lows < highs].tolist())
-                    for number in set(itertools.chain(*held)):
-                        found[number].append(step)
-        return found
-
-    def _stretches(self) -> list[tuple[dict[str, Any], range]]:
-        """Each entry at which the settings changed, and the steps that were done under those."""
-        logged = StepLog(self._run / METRICS).read()
-        last = max(entry["step"] for entry in (*self._entries, *logged))
-        groups = itertools.groupby(self._entries, key=lambda entry: entry["settings"])
-        firsts = [next(entries) for _, entries in groups]
-        ends = [*(entry["step"] for entry in firsts[1:]), last]
-        return [(e, range(e["step"] + 1, end + 1)) for e, end in zip(firsts, ends, strict=True)]
-
-    def _entry_before(self, step: int) -> dict[str, Any]:
-        if noted := [entry for entry in self._entries if entry["step"] < step]:
-            return noted[-1]
-        later = (
-            f", or give a {named('step')} after {self._entries[0]['step']}" if self._entries else ""
-        )
-        raise ShardmillError(
-            f"{self._run / LOADER_STATES} has lost the loader's state before step {step}: "
-            f"restore it{later}"
-        )
-
-    def _open(self, entry: dict[str, Any]) -> tuple[Corpus, RowsOfStep]:
-        """The data as it was at an entry, and the curriculum."""
-        settings = saved_settings(entry["settings"], self._run)
-        _follow_moves(settings, entry["loader"], self._entries)
-        require_sources(settings, self._run)
-        corpus = open_corpus(settings)
-        corpus.prepare(entry.get("first_version", 2))
-        given, whole = Mix.saved(entry)
-        corpus.schedule = whole.of(given.keys)
-        curriculum = make_curriculum(settings, corpus)
-        if curriculum and (checkpoint := find_checkpoint(self._run)):
-            curriculum.load_state_dict(checkpoint.tensors("curriculum"))
-        return corpus, curriculum
+    run: Path = argument("the run's folder", metavar="RUN", check=as_run_folder)
+    step: int = option(REQUIRED, "the step, counted from 1", by_position=True)
+    loss: bool = option(True, "run the model to get the losses; --no-loss is quicker")
+    json: bool = option(False, "print a JSON object for each piece, with ids", only="command")
 
 
-def replay(run: Path, step: int) -> tuple[Corpus, list[Batch]]:
-    return RunHistory(run).replay(step)
+@dataclass(frozen=True)
+class Segment(Facts):
+    """The tokens that one document has in one row of the batch."""
+
+    row: int
+    start: int  # its first position in the row
+    source: str
+    document: int
+    origin: str | None  # the file and the row of it that the document came from
+    targets: int  # how many of its tokens are trained on
+    loss: float | None  # their mean loss
+    row_loss: float | None
+    text: str | None  # None if the run has no tokenizer
+    tokens: list[int]
 
 
-def _follow_moves(settings: Settings, state: Any, entries: list[dict[str, Any]]) -> None:
-    """Read each source where the run last found it, which may not be where it was at that step."""
+@operation(TraceOptions)
+def trace(options: TraceOptions) -> Iterator[Segment]:
+    """Return the pieces of documents that a run trained on at one step, row by row.
 
-    def fingerprints(state: Any) -> list[str]:
-        first = state[0] if isinstance(state, list) else state  # text has one for each rank
-        return [source["fingerprint"] for source in first["sources"]]
+    The losses are those under the weights of the nearest checkpoint.
 
-    kind, paths = "text" if settings.text else "shards", dict[str, str]()
-    with contextlib.suppress(LookupError, TypeError, ValueError):  # the loader names any damage
-        for entry in entries:
-            specs = zip(fingerprints(entry["loader"]), entry["settings"][kind], strict=True)
-            paths |= {fingerprint: spec.rpartition(":")[0] for fingerprint, spec in specs}
-        moved = []
-        for fingerprint, spec in zip(fingerprints(state), getattr(settings, kind), strict=True):
-            path, _, weight = spec.rpartition(":")
-            moved.append(spec if os.path.exists(path) else f"{paths[fingerprint]}:{weight}")
-        setattr(settings, kind, tuple(moved))
+    >>> run = shardmill.train("shards/web", out="runs/doc", steps=2, seq_len=32, batch_size=2)
+    >>> sum(len(segment.tokens) for segment in shardmill.trace(run, step=2))
+    64
+    """
+    # These import torch, which --help should not wait for.
+    from shardmill.runs.history import RunHistory
+    from shardmill.runs.token_losses import token_losses
 
-
-def segments(
-    corpus: Corpus, batches: list[Batch], losses: Iterator[Tensor] | None = None
-) -> Iterator[dict[str, Any]]:
-    """Each run of tokens from one document, row by row. `losses` are those of each row's tokens."""
-
-    def mean(nats: Tensor | None, y: Tensor, span: slice) -> float | None:
-        is_target = y[span] >= 0
-        loss = math.nan if nats is None else nats[span][is_target].mean().item()
-        return loss if math.isfinite(loss) else None
-
+    corpus, batches = RunHistory(options.run).replay(options.step)
+    assert corpus.rows is not None
+    losses = token_losses(options.run, options.step, batches, corpus.rows) if options.loss else None
     rows = (
         row
         for batch in batches
@@ -165,18 +67,61 @@ def segments(
         nats = next(losses) if losses else None
         starts = (position == 0).nonzero()[:, 0].tolist()
         for start, stop in itertools.pairwise([*starts, len(x)]):
-            if document[start] < 0:
+            if document[start] < 0:  # padding
                 continue
             tokens = x[start:stop].tolist()
-            yield {
-                "row": number,
-                "start": start,
-                "source": corpus.names[source[start]],
-                "document": int(document[start]),
-                "origin": corpus.origin(int(source[start]), int(document[start])),
-                "targets": int((y[start:stop] >= 0).sum()),
-                "loss": mean(nats, y, slice(start, stop)),
-                "row_loss": mean(nats, y, slice(None)),
-                "text": corpus.tokenizer.decode(tokens) if corpus.tokenizer else None,
-                "tokens": tokens,
-            }
+            yield Segment(
+                row=number,
+                start=start,
+                source=corpus.names[source[start]],
+                document=int(document[start]),
+                origin=corpus.origin(int(source[start]), int(document[start])),
+                targets=int((y[start:stop] >= 0).sum()),
+                loss=_mean_loss(nats, y, slice(start, stop)),
+                row_loss=_mean_loss(nats, y, slice(None)),
+                text=corpus.tokenizer.decode(tokens) if corpus.tokenizer else None,
+                tokens=tokens,
+            )
+
+
+def _mean_loss(nats: Any, y: Any, span: slice) -> float | None:
+    """Average a row's losses over the targets in `span`. Return None if that is not a number."""
+    if nats is None:
+        return None
+    loss = nats[span][y[span] >= 0].mean().item()
+    return loss if math.isfinite(loss) else None
+
+
+def print_segments(segments: Iterator[Segment], options: TraceOptions) -> None:
+    """Print each segment, and then which document raises the batch's loss most."""
+    nats, targets = Counter[str](), Counter[str]()
+    for segment in segments:
+        print(json.dumps(segment) if options.json else _formatted(segment), flush=True)
+        if segment.loss is not None:
+            nats[_document(segment)] += segment.loss * segment.targets  # type: ignore[assignment]
+            targets[_document(segment)] += segment.targets
+    if not targets:
+        return
+    # The highest mean loss would be that of some stray token at the end of a row.
+    mean = nats.total() / targets.total()
+    worst = max(targets, key=lambda name: nats[name] - mean * targets[name])
+    own = f"{nats[worst] / targets[worst]:.4f} over {plural(targets[worst], 'target')}"
+    say(f"the batch's loss is {mean:.4f}. Most of all, {worst} raises it, with {own}")
+
+
+def _document(segment: Segment) -> str:
+    origin = f" ({segment.origin})" if segment.origin else ""
+    return f"{segment.source}, document {segment.document}{origin}"
+
+
+def _formatted(segment: Segment) -> str:
+    heading = (
+        f"--- row {segment.row}: {_document(segment)}, "
+        f"{plural(len(segment.tokens), 'token')}, {plural(segment.targets, 'target')}"
+    )
+    if segment.loss is not None:
+        heading += f", loss {segment.loss:.4f}"
+    if segment.row_loss not in (None, segment.loss):
+        heading += f" (the row's is {segment.row_loss:.4f})"
+    text = " ".join(map(str, segment.tokens)) if segment.text is None else segment.text
+    return printable(f"{heading}\n{text}")

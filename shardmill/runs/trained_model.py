@@ -18,7 +18,8 @@ from shardmill.model.hf.base import Base
 from shardmill.model.hf.export_state import ScoringRows
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.checkpoint.init_weights import InitWeights, open_weights, tokenizer_name
-from shardmill.training.checkpoint.lineage import Lineage, lineage_of
+from shardmill.training.checkpoint.lineage import lineage_of
+from shardmill.training.checkpoint.state import Lineage
 
 
 class TrainedModel:

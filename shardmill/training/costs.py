@@ -11,12 +11,10 @@ from shardmill.model.any_model import evaluating, logits_function, masks_documen
 from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
-from shardmill.model.gpt import GPT
 from shardmill.model.hf.transformers_class import layers_of
 from shardmill.model.weights import empty_gpt
-from shardmill.training.config.options import Settings
 
-_COMPILED_SHARE = 0.6  # of the activations that eager mode keeps
+_COMPILED_SHARE = 0.6  # a compiled model keeps about this share of the activations
 
 
 @dataclass(frozen=True)
@@ -27,9 +25,8 @@ class Costs:
     hidden_parameters: int  # outside the embeddings and the head
     flops_per_token: int  # forward and backward
     bytes_per_token: tuple[int, int]  # activations in eager mode, without and with checkpointing
-    chunk_tokens: int  # whose logits the fused loss holds at once; 0 where it is not used
+    chunk_tokens: int  # tokens whose logits the fused loss holds at once; 0 if it is not used
     pass_weight_bytes: int  # the copies of weights and gradients that a pass makes
-    is_gpt: bool = True
     frozen_parameters: int = 0
 
     @property
@@ -37,7 +34,7 @@ class Costs:
         return 4 * (self.parameters - self.frozen_parameters)
 
     def state_bytes(self, optimizer: str | None) -> int:
-        """Weights, gradients and an optimizer's two moments in fp32. Muon keeps only one moment."""
+        """Count the weights, the gradients and the optimizer's two moments. Muon has only one."""
         moments = 2 * self.gradient_bytes if optimizer else 0
         if optimizer == "muon":
             moments -= min(4 * self.hidden_parameters, self.gradient_bytes)
@@ -53,7 +50,7 @@ class Costs:
 
 
 def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
-    """Worked out without allocating the model. FLOPs are counted as in the PaLM paper."""
+    """Work out a GPT's costs without allocating it. FLOPs are counted as in the PaLM paper."""
     model = empty_gpt(config, "meta")
     vocab_size, width, layers = config.vocab_size, config.width, config.layers
     tables = [module for module in model.blocks.modules() if isinstance(module, nn.Embedding)]
@@ -73,9 +70,9 @@ def costs_of_config(config: GPTConfig, seq_len: int, device: Device) -> Costs:
     )
 
 
-def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Costs:
-    """Measured on one row, which also shows that the module can be trained as asked."""
-    seq_len, sizes = settings.seq_len, list[int]()
+def costs_of_module(model: nn.Module, seq_len: int, document_mask: bool, device: Device) -> Costs:
+    """Measure any module's costs on one row, which also shows that it can be trained as asked."""
+    sizes: list[int] = []  # of the tensors that the pass saves for the backward
     # Nothing is kept alive, so this row takes less memory than training will.
     seen = WeakSet(parameter.untyped_storage() for parameter in model.parameters())
 
@@ -88,7 +85,7 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
     with evaluating(model):
         try:
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids), device.autocast():
-                positions = torch.arange(seq_len)[None].to(ids) if settings.document_mask else None
+                positions = torch.arange(seq_len)[None].to(ids) if document_mask else None
                 vocab_size = logits_function(model)(ids, positions).shape[-1]
         except torch.OutOfMemoryError:
             raise ShardmillError(
@@ -98,9 +95,9 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
         except (RuntimeError, IndexError, AssertionError) as error:
             error.add_note(f"shardmill gave the model a row of {seq_len} tokens: seq_len sets that")
             raise
-    if settings.document_mask and not masks_documents(model, device, seq_len):
+    if document_mask and not masks_documents(model, device, seq_len):
         raise ShardmillError(
-            f"this {type(model).__name__} looks into the document before, though position_ids "
+            f"this {type(model).__name__} attends to the previous document, though position_ids "
             f"restart at 0: mask by them in its forward, or drop {named('document_mask')}"
         )
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
@@ -108,7 +105,8 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
     outer = {p for p in model.parameters() if vocab_size in p.shape} | {t.weight for t in tables}
     hidden = _count(model) - sum(parameter.numel() for parameter in outer)
     casts = min(_cast_bytes(hidden + vocab_size * width, device), sum(sizes))
-    inner, logits = (sum(sizes) - casts) // seq_len, 0 if can_fuse(model) else 12 * vocab_size
+    inner = (sum(sizes) - casts) // seq_len
+    logits = 0 if can_fuse(model) else 12 * vocab_size
     layers = max(len(layers_of(model)), 1)
     checkpointed = min(inner, 4 * width * layers + 2 * inner // layers)
     return Costs(
@@ -120,7 +118,6 @@ def costs_of_module(model: nn.Module, settings: Settings, device: Device) -> Cos
         bytes_per_token=(inner + logits, checkpointed + logits),
         chunk_tokens=0 if logits else tokens_per_chunk(device.torch_device, vocab_size, width),
         pass_weight_bytes=casts,
-        is_gpt=isinstance(model, GPT),
         frozen_parameters=sum(p.numel() for p in model.parameters() if not p.requires_grad),
     )
 

@@ -1,4 +1,4 @@
-"""Several ranks under torchrun: sums over them, DDP and FSDP2."""
+"""Training on several processes (ranks) under torchrun: collectives, DDP and FSDP2."""
 
 import atexit
 import math
@@ -20,7 +20,7 @@ from shardmill.errors import ShardmillError
 from shardmill.model.device import Device
 from shardmill.model.gpt import Block
 from shardmill.model.hf.transformers_class import layers_of
-from shardmill.training.data.hub_links import sharing_hub_links
+from shardmill.training.hub_links import sharing_hub_links
 
 # Older releases of torch know it only by the second name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -28,6 +28,8 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among all the ranks. Every rank must call a collective method."""
+
     device: Device
     rank: int = 0
     world_size: int = 1
@@ -39,12 +41,12 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, values: Any) -> Tensor:
-        """The sum of `values` over all ranks, in float64 on the CPU."""
+        """Return the sum of `values` over all ranks, in float64 on the CPU."""
         total = torch.as_tensor(values).to(torch.float64, copy=True)
         return self.all_reduce(self.device.put(total)).cpu() if self.is_distributed else total
 
     def max(self, value: float) -> float:
-        """The largest `value` of any rank."""
+        """Return the largest `value` of any rank."""
         if not self.is_distributed:
             return value
         largest = self.device.put(torch.tensor(value, dtype=torch.float64))
@@ -58,7 +60,7 @@ class Ranks:
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's `tensor`, joined along the first dimension."""
+        """Return every rank's `tensor`, joined along the first dimension."""
         joined = tensor.new_empty(self.world_size * len(tensor), *tensor.shape[1:])
         _all_gather(joined, tensor.contiguous())
         return joined
@@ -70,7 +72,7 @@ class Ranks:
         return received
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, in order."""
+        """Return every rank's `value`, in order."""
         values = [value] * self.world_size
         if self.is_distributed:
             dist.all_gather_object(values, value)
@@ -83,7 +85,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the block raises a ShardmillError on any rank, raise it on all of them."""
+        """If the body raises a ShardmillError on any rank, raise it on all of them."""
         fault = None
         try:
             yield
@@ -92,26 +94,26 @@ class Ranks:
         self.raise_together(fault)
 
     def collect(self, tensors: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
-        """Full tensors on the first rank's CPU. The others only help, one tensor at a time."""
+        """Return the whole tensors on the first rank's CPU, and nothing on the other ranks."""
         full = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
         return {name: tensor.to("cpu", copy=copy) for name, tensor in full if self.is_main}
 
     def share(self, rows: int) -> slice:
-        """This rank's part of `rows`, as the loaders cut it."""
+        """Return this rank's part of `rows`, as the loaders cut it."""
         return slice(self.rank * rows // self.world_size, (self.rank + 1) * rows // self.world_size)
 
     def even_micro_batch_size(self, rows: int, micro_batch_size: int) -> int:
-        """The size of equal micro-batches that get through `rows` in as few passes as any."""
+        """Return the smallest micro-batch that gets through `rows` in no more passes."""
         return math.ceil(rows / (self.world_size * self.grad_accum_steps(rows, micro_batch_size)))
 
     def grad_accum_steps(self, rows: int, micro_batch_size: int) -> int:
-        """How many forward passes every rank makes, to get through `rows` together."""
+        """Return how many forward passes each rank makes, to get through `rows` together."""
         return math.ceil(rows / (self.world_size * micro_batch_size))
 
 
 @contextmanager
 def join_ranks(device: Device) -> Iterator[Ranks]:
-    """Through the caller's process group, or under torchrun, one that lasts until exit."""
+    """Use the caller's process group. Under torchrun without one, start one until exit."""
     is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 or dist.is_torchelastic_launched()
     if not dist.is_initialized():
         if not is_launched:
@@ -132,7 +134,7 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
 
 @contextmanager
 def cpu_threads(given: int | None) -> Iterator[None]:
-    """By default, this rank's share of the usable cores, unless the user has chosen a number."""
+    """Set torch's threads: as `given`, as in OMP_NUM_THREADS, or to this rank's share of cores."""
     before, chosen = torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS")
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     share = max(usable_cores() // local_ranks, 1)
@@ -153,7 +155,7 @@ def _leave() -> None:
 
 @contextmanager
 def sharding_blocks(ranks: Ranks) -> Iterator[Callable[[nn.Module], object]]:
-    """FSDP2: shard each block as it is built, so that no rank ever holds the whole model.
+    """Shard each transformer block with FSDP2 as it is built, so no rank holds the whole model.
 
     Yields the function that shards the rest of an objective, and a transformers model's blocks.
     """
@@ -179,7 +181,7 @@ def sharding_blocks(ranks: Ranks) -> Iterator[Callable[[nn.Module], object]]:
 
 
 def gradient_sync(module: nn.Module, enabled: bool) -> AbstractContextManager:
-    """DDP can wait for a step's last micro-batch. FSDP would have to hold whole gradients."""
+    """Let DDP wait for a step's last micro-batch. FSDP would have to hold whole gradients."""
     waits = isinstance(module, DistributedDataParallel) and not enabled
     return module.no_sync() if waits else nullcontext()  # type: ignore[operator]
 
@@ -224,7 +226,7 @@ def working_alone(module: Any) -> Iterator[None]:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """All of a tensor that FSDP may have sliced. Every rank must call this."""
+    """Return all of a tensor that FSDP may have sliced. Every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
@@ -233,7 +235,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 
 def shard_like(parameter: Any, values: Any) -> Any:
-    """`values`, which every rank has in full, sliced as `parameter` is."""
+    """Slice `values`, which every rank has in full, as `parameter` is sliced."""
     if not isinstance(parameter, DTensor) or values.shape != parameter.shape:
         return values
     values, mesh = values.to(parameter.device).contiguous(), parameter.device_mesh

@@ -1,74 +1,109 @@
-"""A model with its optimizers and data: one step, and one checkpoint."""
+"""The trainer: a model with its optimizers and its data, which takes one step at a time."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from shardmill.console import plural
 from shardmill.errors import ShardmillError, named
 from shardmill.evals.loss import text_targets
 from shardmill.loader.batch import IGNORE_INDEX, Batch
-from shardmill.model.gpt import GPT
-from shardmill.model.objective import ModelBatch, Objective
-from shardmill.model.weights import empty_gpt, load_state, new_gpt, unique_state
-from shardmill.training.checkpoint.files import Checkpoint
-from shardmill.training.checkpoint.saving import probe_loss, save_run
-from shardmill.training.checkpoint.writer import CheckpointWriter
-from shardmill.training.config.plan import TrainPlan
-from shardmill.training.distributed import full_tensor, gradient_sync, shard_like, sharding_blocks
-from shardmill.training.machine import micro_batches
-from shardmill.training.optim import build_optimizers, follow_schedule, param_groups, scheduled
+from shardmill.model.any_model import evaluating
+from shardmill.model.device import without_cudnn_attention
+from shardmill.model.objective import ModelBatch
+from shardmill.training.build import (
+    OwnOptimizer,
+    build_objective,
+    build_optimizers,
+    describe_optimizers,
+)
+from shardmill.training.checkpoint.files import Checkpoint, split_state
+from shardmill.training.checkpoint.saving import CheckpointWriter
+from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.config.run_config import RunConfig
+from shardmill.training.data.corpus import Corpus
+from shardmill.training.distributed import Ranks, full_tensor, gradient_sync
+from shardmill.training.extras.curriculum import make_curriculum
+from shardmill.training.memory import Passes
+from shardmill.training.optim.schedule import follow_schedule, keeping_peak_rates, param_groups
+from shardmill.training.plan.start import Start
 from shardmill.training.trials import Trials
 
 Metrics = dict[str, Any]
 
+_PROBE_TOKENS = 2048
+
 
 class Trainer:
-    """What a callback gets: `model`, `optimizers`, `step`, `is_main` and `stop()` are public."""
+    """What a callback gets. `model`, `optimizers`, `step`, `is_main` and `stop()` are public."""
 
-    def __init__(self, plan: TrainPlan, cleanup: ExitStack) -> None:
-        self.plan, self.settings, self.ranks = plan, plan.settings, plan.ranks
-        self.device, self.is_main = plan.ranks.device, plan.ranks.is_main
+    def __init__(
+        self,
+        config: RunConfig,
+        corpus: Corpus,
+        start: Start,
+        *,
+        ranks: Ranks,
+        folder: Path,
+        own_optimizer: OwnOptimizer | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self.config, self.ranks, self._corpus, self._folder = config, ranks, corpus, folder
+        self.device, self.is_main = ranks.device, ranks.is_main
+        self.is_sharded = ranks.is_distributed and config.machine.parallel == "fsdp"
         self.step = self.tokens = 0
-        self._bytes = 0 if plan.corpus.tokenizer else None  # of the text of all targets so far
+        self._bytes = 0 if corpus.tokenizer else None  # the text of all targets so far
         self.needs_checkpoint = self.is_asked_to_stop = False
         self.read_fault: str | None = None  # why this rank could not read its batch
-        self.batch: ModelBatch  # this rank's, in the last step
-        self.row_losses: np.ndarray  # (global batch), each row's mean in the last step
+        self.batch: ModelBatch  # this rank's rows in the last step
+        self.row_losses: np.ndarray  # each row's mean loss in the last step, over all ranks
 
-        self.loader = cleanup.enter_context(plan.corpus.loader(self.ranks, plan.curriculum))
-        self.objective, self._wrapped = _build_objective(plan, cleanup)
+        batch_size = config.length.batch_size
+        self._curriculum = make_curriculum(config.order, corpus, batch_size, config.length.steps)
+        self.loader = corpus.loader(config.mix.schedule, batch_size, ranks, self._curriculum)
+        cleanup.enter_context(self.loader)
+
+        self.objective, self._wrapped = build_objective(
+            start, config.shape, config.order.seed, ranks, self.is_sharded, cleanup
+        )
         self.model: nn.Module = self.objective.model
         self.optimizers = build_optimizers(
-            self.model, plan.costs.vocab_size, self.settings, self.ranks, plan.optimizer
+            self.model, config.optimizer, own_optimizer, config.costs.vocab_size, ranks
         )
-        cleanup.enter_context(scheduled(self.optimizers))
-        self._recipe = _describe(self.optimizers) if plan.optimizer else None
+        cleanup.enter_context(keeping_peak_rates(self.optimizers))
+        self._own_optimizer = None if config.optimizer else describe_optimizers(self.optimizers)
         self._scaler = self.device.loss_scaler()
-        candidates: list[Any] = [*self.optimizers, plan.curriculum]
+        # Sophia and the curriculum have work to do after each update.
+        candidates: list[Any] = [*self.optimizers, self._curriculum]
         self.hooks = [each for each in candidates if hasattr(each, "after_update")]
-        if plan.checkpoint:
-            self._restore(plan.checkpoint)
-        self._trials = Trials(plan, self._wrapped, self.objective, self.optimizers)
+
+        if start.checkpoint:
+            self._restore(start.checkpoint)
+        self._trials = Trials(config, ranks, self.objective, self._wrapped, self.optimizers)
         cleanup.callback(self._trials.close)
 
+    @property
+    def passes(self) -> Passes:
+        """How a step's passes are run, as the trials have found that they can be."""
+        return self._trials.passes
+
     def warm_up(self) -> None:
-        """Find the micro-batch, and compile now what a signal could not wait for later."""
+        """Find the micro-batch that fits. Compile now, as a signal could not wait for it."""
         self._trials.run()
         self.device.warm_up_allocator()
 
     def train_step(self, requests: Callable[[], Sequence[bool]]) -> tuple[Metrics, list[bool]]:
-        """Returns the metrics, and for each of `requests`, whether any rank has made it."""
-        self.step, self.tokens = self.step + 1, self.tokens + self.plan.tokens_per_step
+        """Take one optimizer step. Return its metrics, and which `requests` any rank has made."""
+        self.step, self.tokens = self.step + 1, self.tokens + self.config.tokens_per_step
         batch = self._next_batch()
-        self.batch = ModelBatch.of(batch, self.settings.document_mask)
-        self.batch.check_vocabulary(self.plan.costs.vocab_size)
+        self.batch = ModelBatch.of(batch, self.config.rows.document_mask)
+        self.batch.check_vocabulary(self.config.costs.vocab_size)
 
         row_nats = self.forward_backward(self.batch)
         groups = param_groups(self.optimizers)
@@ -78,11 +113,11 @@ class Trainer:
         # The host's one wait for the device.
         metrics, requested = self._measure(batch, row_nats, full_tensor(norm), requests())
 
-        follow_schedule(self.optimizers, self.step, self.settings)
+        follow_schedule(self.optimizers, self.step, self.config)
         metrics["lr"] = float(groups[0]["lr"])
         if metrics["targets"] and "grad_norm" in metrics:  # in fp16, an overflow skips the update
-            if 0 < self.settings.clip < metrics["grad_norm"]:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm)
+            if 0 < self.config.schedule.clip < metrics["grad_norm"]:
+                torch.nn.utils.clip_grads_with_norm_(parameters, self.config.schedule.clip, norm)
             self._trials.release()
             for optimizer in self.optimizers:
                 optimizer.step()
@@ -92,20 +127,20 @@ class Trainer:
         return metrics, requested
 
     def forward_backward(self, batch: ModelBatch) -> Tensor:
-        """Accumulate the gradient of the mean loss over the whole step. Returns each row's sum."""
+        """Accumulate the gradient of the mean loss over the whole step. Return each row's sum."""
         while True:
             try:
                 return self._accumulate(batch)
             except RuntimeError as error:
-                make_way = self._trials.recover(error)
-            make_way()
+                fall_back = self._trials.recover(error)
+            fall_back()
 
     def _accumulate(self, batch: ModelBatch) -> Tensor:
         # Seeding by the step makes dropout resume exactly, with no generator to save.
         torch.manual_seed(int(self.random(self.ranks.rank).integers(2**63)))
         targets = self.ranks.all_reduce(self.device.put((batch.y != IGNORE_INDEX).sum().double()))
         weight = (self.ranks.world_size / targets.clamp(min=1)).float()  # the ranks take the mean
-        parts = micro_batches(batch, self.settings.batch_size, self.settings, self.ranks)
+        parts = self.passes.split(batch, self.config.length.batch_size, self.ranks)
         row_nats = []
         for micro_batch in parts:
             is_last = micro_batch is parts[-1]
@@ -127,7 +162,8 @@ class Trainer:
         self.is_asked_to_stop = True
 
     def random(self, *more: int) -> np.random.Generator:
-        return np.random.default_rng([self.settings.seed, self.step, len(more), *more])
+        """Return a generator that depends only on the seed, the step and `more`."""
+        return np.random.default_rng([self.config.order.seed, self.step, len(more), *more])
 
     def _next_batch(self) -> Batch:
         """A rank that cannot read its rows steps with empty ones, so that all can stop together."""
@@ -137,15 +173,16 @@ class Trainer:
             if self.ranks.world_size == 1:
                 raise
             self.read_fault = str(error)
-        own = self.ranks.share(self.settings.batch_size)
-        x = np.zeros((own.stop - own.start, self.settings.seq_len), np.int64)
+        own = self.ranks.share(self.config.length.batch_size)
+        x = np.zeros((own.stop - own.start, self.config.rows.seq_len), np.int64)
         return Batch(x, np.full_like(x, IGNORE_INDEX), [], [], segments=list)
 
     def _measure(
         self, batch: Batch, row_nats: Tensor, norm: Tensor, requests: Sequence[bool]
     ) -> tuple[Metrics, list[bool]]:
-        """All that the host needs of all ranks, in one all-reduce and one copy."""
-        rows, own = self.settings.batch_size, self.ranks.share(self.settings.batch_size)
+        """Gather the step's metrics and the ranks' requests, in one all-reduce and one copy."""
+        rows = self.config.length.batch_size
+        own = self.ranks.share(rows)
         known = np.zeros((3, rows))  # each row's loss, targets and source
         known[1:, own] = (batch.y != IGNORE_INDEX).sum(dim=1).numpy(), batch.row_source
         shared = self.device.put(
@@ -161,7 +198,7 @@ class Trainer:
             metrics["bytes"] = self._bytes = self._bytes + int(values[3 * rows])
         loss = self.require_finite("loss", nats.sum() / max(targets.sum(), 1))
         metrics["loss"] = loss if targets.any() else math.nan  # 0 would pass for a perfect score
-        if len(names := self.plan.corpus.names) > 1:
+        if len(names := self._corpus.names) > 1:
             metrics["source_loss"] = {
                 name: float(nats[source == number].sum() / count)
                 for number, name in enumerate(names)
@@ -173,7 +210,8 @@ class Trainer:
         return metrics, (values[3 * rows + 1 : -1] > 0).tolist()
 
     def _bytes_of(self, batch: Batch) -> int:
-        corpus, x, y = self.plan.corpus, batch.x.numpy(), batch.y.numpy()
+        """Return the bytes of text that the batch's targets stand for."""
+        corpus, x, y = self._corpus, batch.x.numpy(), batch.y.numpy()
         if corpus.tokenizer is None:
             return 0
         sources = np.asarray(batch.row_source)
@@ -184,87 +222,67 @@ class Trainer:
 
     def require_finite(self, name: str, value: float) -> float:
         if not math.isfinite(value):
-            folder = self.plan.folder
+            folder = self._folder
             raise ShardmillError(
                 f"the {name} is {value} at step {self.step}, so training stopped. Any checkpoint "
                 f"in {folder} is from before that.\nTry a lower {named('lr')}, or see the batch "
-                f"with `shardmill trace {folder} {named('step')} {self.step}`"
+                f"with `shardmill trace {folder} --step {self.step}`"
             )
         return float(value)
 
-    def loader_state(self) -> Any:
-        """Shards have one state for all ranks. Streamed text has one for each."""
-        state = self.loader.state_dict()
-        return self.ranks.gather(state) if self.settings.text else state
+    def with_progress(self, state: CheckpointState) -> CheckpointState:
+        """Return `state` with the trainer's own part of it up to date. Every rank must call it."""
+        loader = self.loader.state_dict()
+        if self.config.sources.text:  # shards have one state for all ranks, and text one for each
+            loader = self.ranks.gather(loader)
+        return replace(
+            state,
+            step=self.step,
+            tokens=self.tokens,
+            text_bytes=self._bytes,
+            loader=loader,
+            loss_scaler=self._scaler.state_dict(),
+            own_optimizer=self._own_optimizer,
+            settings=state.settings.replaced(**self.passes._asdict()),
+        )
 
-    def save(self, writer: CheckpointWriter, notes: dict[str, Any], wait: bool) -> None:
-        """Unless `wait`, take a copy and go on while it is written. `notes` join the state."""
-        progress = {"step": self.step, "tokens": self.tokens, "bytes": self._bytes}
-        own = {"loader": self.loader_state(), "loss_scaler": self._scaler.state_dict()}
-        if self._recipe:
-            own["optimizer"] = self._recipe
-        self.require_finite("loss", probe_loss(self.plan, self.objective, self.batch))
-        save_run(self.plan, self.model, self.optimizers, progress | notes | own, writer, wait)
+    def save(self, writer: CheckpointWriter, state: CheckpointState, wait: bool) -> None:
+        """Write a checkpoint. Unless `wait`, take a copy and go on while that is written."""
+        self.require_finite("loss", self._probe_loss())
+        more = {"curriculum": self._curriculum.state_dict()} if self._curriculum else {}
+        writer.write(state, split_state(self.model, self.optimizers), more, wait)
         self.needs_checkpoint = False
+
+    def _probe_loss(self) -> float:
+        """Return a loss under the newest weights, which no step has used yet.
+
+        It takes a few tokens and no compiler, since a signal leaves little time.
+        """
+        x = self.batch.x[: max(_PROBE_TOKENS // self.config.rows.seq_len, 1)]
+        x = self.device.put(x[:, :_PROBE_TOKENS] if self.config.shape else x[:1])
+        with (
+            torch.compiler.set_stance("force_eager"),
+            without_cudnn_attention(),
+            torch.no_grad(),
+            evaluating(self.objective),
+            self.device.autocast(),
+        ):
+            loss, _ = self.objective(x, x)
+        return float(self.ranks.sum(loss.item()))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state
-        if (before := state.get("optimizer")) != self._recipe:
-            checkpoint.refuse(f"its optimizer was {before}, and is now {self._recipe}")
-        self.step, self.tokens = state["step"], state["tokens"]
+        if state.own_optimizer != self._own_optimizer:
+            checkpoint.refuse(
+                f"its optimizer was {state.own_optimizer}, and is now {self._own_optimizer}"
+            )
+        self.step, self.tokens = state.step, state.tokens
         if self._bytes is not None:
-            self._bytes = state.get("bytes")  # a run that did not count from its start never does
-        saved, rows = state["loader"], {"rows": self.tokens // self.settings.seq_len}
-        # A stored state may lack "rows", and its steps may have had another batch size.
-        self.loader.load_state_dict(
-            [rows | each for each in saved] if isinstance(saved, list) else rows | saved
-        )
-        if state["loss_scaler"]:
-            self._scaler.load_state_dict(state["loss_scaler"])
-        if curriculum := self.plan.curriculum:
-            curriculum.load_state_dict(checkpoint.tensors("curriculum"))
+            self._bytes = state.text_bytes  # a run that did not count from its start never does
+        self.loader.load_state_dict(state.loader)
+        if state.loss_scaler:
+            self._scaler.load_state_dict(state.loss_scaler)
+        if self._curriculum:
+            self._curriculum.load_state_dict(checkpoint.tensors("curriculum"))
         checkpoint.restore_model(self.model)
         checkpoint.restore_optimizers(self.model, self.optimizers)
-
-
-def _build_objective(plan: TrainPlan, cleanup: ExitStack) -> tuple[Objective, nn.Module]:
-    """The objective, and the module to call for it. `cleanup` leaves a user's model as it came."""
-    settings, ranks, model = plan.settings, plan.ranks, plan.module
-    with ExitStack() as building:
-        shard_rest = building.enter_context(sharding_blocks(ranks)) if plan.is_sharded else None
-        if model is None:
-            assert plan.config is not None
-            torch.manual_seed(settings.seed)
-            model = (empty_gpt if plan.init or plan.checkpoint else new_gpt)(plan.config)
-    objective = Objective(model)
-    if isinstance(model, GPT):
-        for name in ("checkpoint_activations", "residual_dtype"):
-            cleanup.callback(setattr, model, name, getattr(model, name))
-        model.residual_dtype = torch.bfloat16 if ranks.device.precision == "bf16" else None
-    if shard_rest:
-        shard_rest(objective)
-    objective.to(ranks.device.torch_device).train().zero_grad()
-    if plan.init and plan.init.model is not model:
-        load_state(
-            model, unique_state(plan.init.model), f"{named('init')} does not fit", shard_like
-        )
-    plan.init = None  # or every rank would hold a second model in RAM to the end
-    if plan.is_sharded or not ranks.is_distributed:
-        return objective, objective
-    # Looking for parameters without a gradient costs time, and our own GPT has none.
-    options = {"gradient_as_bucket_view": True, "find_unused_parameters": plan.config is None}
-    return objective, DistributedDataParallel(objective, **options)  # type: ignore[arg-type]
-
-
-def _describe(optimizers: list[torch.optim.Optimizer]) -> str:
-    """What a resumed run must find unchanged in a user's optimizers."""
-    groups = []
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            facts = [plural(len(group["params"]), "tensor"), f"lr={group['initial_lr']}"]
-            facts += [f"{name}={group[name]}" for name in ("eps", "weight_decay") if name in group]
-            # Schedules of the user's own may move the momentum, but not its default.
-            defaults = optimizer.defaults.items()
-            facts += [f"{name}={v}" for name, v in defaults if name in ("betas", "momentum")]
-            groups.append(f"{type(optimizer).__name__}({', '.join(facts)})")
-    return " and ".join(groups)

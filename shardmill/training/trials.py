@@ -25,16 +25,15 @@ from shardmill.model.device import is_out_of_memory
 from shardmill.model.gpt import GPT
 from shardmill.model.hf.transformers_class import layers_of
 from shardmill.model.objective import ModelBatch, Objective
-from shardmill.training.config.plan import TrainPlan
-from shardmill.training.distributed import local_tensor, working_alone
-from shardmill.training.machine import describe_passes
+from shardmill.training.config.run_config import RunConfig
+from shardmill.training.distributed import Ranks, local_tensor, working_alone
 from shardmill.training.optim.muon import Muon
 
 _MARGIN = 0.03  # of a GPU's memory is left over, for fragmentation and for NCCL
 
 
 class Trouble(enum.IntEnum):
-    """What came of a trial. All ranks act on the largest."""
+    """What came of a trial. All ranks act on the worst that any of them had."""
 
     NONE = 0
     MEMORY = 1
@@ -42,21 +41,26 @@ class Trouble(enum.IntEnum):
 
 
 class Trials:
-    """Works through the plan's attempts, and leaves the one that works in its settings."""
+    """Tries the plan's attempts in turn. `passes` is the one that works."""
 
     def __init__(
-        self, plan: TrainPlan, wrapped: nn.Module, objective: Objective, optimizers: list[Optimizer]
+        self,
+        config: RunConfig,
+        ranks: Ranks,
+        objective: Objective,
+        wrapped: nn.Module,
+        optimizers: list[Optimizer],
     ) -> None:
-        self._plan, self._settings, self._ranks = plan, plan.settings, plan.ranks
+        """`wrapped` is the objective inside DDP, or else the objective itself."""
+        self._config, self._ranks = config, ranks
         self._wrapped, self._objective, self._optimizers = wrapped, objective, optimizers
-        self._attempts = list(plan.memory.attempts)
+        self.passes, self._attempts = config.memory.guess, list(config.memory.attempts)
         self._compiled: ExitStack | None = None  # closing it undoes the compilation
         self._compile_fault: str | None = None
         self._is_checkpointing = False
         self._reserved: list[Tensor] = []
-        # One uncompiled process on a CPU seldom fails and can recover, so it spares that pass.
-        ranks = plan.ranks
-        self._tries_training = ranks.device.is_cuda or ranks.is_distributed or plan.settings.compile
+        # One uncompiled process on a CPU seldom fails, and can recover, so it skips that trial.
+        self._tries_training = ranks.device.is_cuda or ranks.is_distributed or self.passes.compile
 
     def run(self) -> None:
         """Find the first attempt with which every rank can train and validate."""
@@ -65,17 +69,17 @@ class Trials:
     def recover(self, error: Exception) -> Callable[[], None]:
         """Return what to call after a real pass has failed, or raise if nothing would help.
 
-        The call is left to the caller, since `error` holds on to the memory of that pass.
+        The caller makes that call after its `except`, since `error` holds the pass's memory.
         """
         if self._ranks.is_distributed:  # the other ranks are already inside a collective
             raise error
-        is_compilers = isinstance(error, torch._dynamo.exc.TorchDynamoException)
-        if not is_compilers and not is_out_of_memory(error):
+        is_from_compiler = isinstance(error, torch._dynamo.exc.TorchDynamoException)
+        if not is_from_compiler and not is_out_of_memory(error):
             raise error
         return partial(self._search, self._classify(error))
 
     def release(self) -> None:
-        """Hand the memory that was kept for the optimizers' state over to them."""
+        """Free the memory that was reserved for the optimizers' state, so that they can use it."""
         self._reserved.clear()
 
     def close(self) -> None:
@@ -84,24 +88,26 @@ class Trials:
             self._compiled.close()
 
     def _search(self, trouble: Trouble) -> None:
-        settings, ranks = self._settings, self._ranks
-        was_compiled, shown = settings.compile, describe_passes(settings, ranks)
+        ranks, planned, batch_size = self._ranks, self.passes, self._config.length.batch_size
         while True:
             if trouble:
-                self._give_way(trouble)
-            vars(settings).update(self._attempts[0]._asdict())
-            if not (trouble := Trouble(int(ranks.max(self._try())))):
+                self._fall_back(trouble)
+            self.passes = self._attempts[0]
+            trouble = Trouble(int(ranks.max(self._try())))
+            if not trouble:
                 break
-        if was_compiled and not settings.compile and ranks.is_main:
+        if planned.compile and not self.passes.compile and ranks.is_main:
             fault = self._compile_fault or "on another rank"
             say(f"torch.compile failed, so training goes on uncompiled ({fault})")
-        if (passes := describe_passes(settings, ranks)) != shown and ranks.is_main:
-            say(f"the memory of the {ranks.device.name} allows {passes}")
+        found = self.passes.describe(batch_size, ranks)
+        if found != planned.describe(batch_size, ranks) and ranks.is_main:
+            say(f"the memory of the {ranks.device.name} allows {found}")
 
-    def _give_way(self, trouble: Trouble) -> None:
+    def _fall_back(self, trouble: Trouble) -> None:
+        """Give up compiling, or else the attempt that ran out of memory."""
         self._tries_training = True
         if trouble is Trouble.COMPILER:
-            self._settings.compile = False
+            self._attempts = [each._replace(compile=False) for each in self._attempts]
             self.close()
         elif len(self._attempts) > 1:
             del self._attempts[0]
@@ -114,7 +120,7 @@ class Trials:
 
     def _try(self) -> Trouble:
         objective, trouble = self._objective, Trouble.NONE
-        quiet = _quiet_compiler() if self._settings.compile else nullcontext()
+        quiet = _quiet_compiler() if self.passes.compile else nullcontext()
         with quiet, keeping_state(objective), working_alone(self._wrapped):
             try:
                 self._prepare_model()
@@ -126,10 +132,10 @@ class Trials:
         return trouble
 
     def _classify(self, error: Exception) -> Trouble:
-        """Blame the compiler for any error. One of the model's own comes again without it."""
+        """Blame the compiler for any other error. If it is the model's, it will come again."""
         if is_out_of_memory(error):
             return Trouble.MEMORY
-        if not self._settings.compile:
+        if not self.passes.compile:
             raise error
         cause = getattr(error, "inner_exception", error)
         first_line = str(cause).strip().partition("\n")[0]
@@ -137,19 +143,19 @@ class Trials:
         return Trouble.COMPILER
 
     def _prepare_model(self) -> None:
-        settings, model = self._settings, self._objective.model
-        if settings.activation_checkpointing and not self._is_checkpointing:
+        model = self._objective.model
+        if self.passes.activation_checkpointing and not self._is_checkpointing:
             self._is_checkpointing = True
             if isinstance(model, GPT):
                 model.checkpoint_activations = True
             for layer in layers_of(model):
                 layer.forward = partial(recompute, layer.forward, use_reentrant=False)
-        if settings.compile and self._compiled is None:
+        if self.passes.compile and self._compiled is None:
             self._compiled = ExitStack()
             self._objective.compile_parts(self._ranks.device, self._compiled)
 
     def _make_passes(self) -> None:
-        """Make a step's largest pass and a validation's, beside all else that memory will hold."""
+        """Make one training pass and one of validation, with all other memory in use too."""
         device = self._ranks.device
         batch, margin = self._made_up_batch(), self._reserve() if device.is_cuda else None
         if self._tries_training:
@@ -158,8 +164,8 @@ class Trials:
         del margin
 
     def _forward_backward(self, batch: ModelBatch) -> None:
-        settings, device, objective = self._settings, self._ranks.device, self._objective
-        if self._ranks.grad_accum_steps(settings.batch_size, settings.micro_batch_size) > 1:
+        device, objective = self._ranks.device, self._objective
+        if self._ranks.grad_accum_steps(self._config.length.batch_size, len(batch)) > 1:
             for parameter in objective.parameters():  # as an earlier pass would have left them
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         with objective.attention_kernels():
@@ -169,12 +175,13 @@ class Trials:
         objective.zero_grad()
 
     def _reserve(self) -> Tensor:
-        """Take the memory of the state that the first update will make, and return a margin.
+        """Allocate as much as the optimizers' state will take, and return a margin on top.
 
-        The last attempt is spared whatever is a guess, so that no guess can refuse a model.
+        The last attempt reserves nothing that is only a guess, so that no guess refuses a model.
         """
         device, may_guess = self._ranks.device, len(self._attempts) > 1
-        for optimizer in self._optimizers if may_guess or not self._plan.optimizer else ():
+        is_size_known = self._config.optimizer is not None  # of the user's own, it is a guess
+        for optimizer in self._optimizers if may_guess or is_size_known else ():
             moments = 1 if isinstance(optimizer, Muon) else 2
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             new = [p for p in parameters if p.requires_grad and not optimizer.state.get(p)]
@@ -183,10 +190,11 @@ class Trials:
         return torch.empty(size, dtype=torch.uint8, device=device.torch_device)
 
     def _made_up_batch(self) -> ModelBatch:
-        settings = self._settings
-        x = torch.zeros(settings.micro_batch_size, settings.seq_len, dtype=torch.int64)
-        positions = x + torch.arange(settings.seq_len) if settings.document_mask else None
-        draws = x.float() if settings.optimizer == "sophia" else None  # its extra pass takes more
+        rows, optimizer = self._config.rows, self._config.optimizer
+        x = torch.zeros(self.passes.micro_batch_size, rows.seq_len, dtype=torch.int64)
+        positions = x + torch.arange(rows.seq_len) if rows.document_mask else None
+        is_sophia = optimizer is not None and optimizer.optimizer == "sophia"
+        draws = x.float() if is_sophia else None  # its extra pass takes more memory
         return ModelBatch(x, x.clone(), positions, draws)
 
 

@@ -132,9 +132,7 @@ def test_every_command_has_a_line():
 
 @pytest.mark.parametrize("command", LINES)
 def test_no_argument_gives_a_secret_away(command, site, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "shardmill.training.callbacks.plots._png", lambda figure: b""
-    )  # to save time
+    monkeypatch.setattr("shardmill.runs.plots._png", lambda figure: b"")  # to save time
     actions, accepted = arguments_of(command), set()
     positionals = [action for action in actions if not action.option_strings]
     for action in actions:

@@ -237,7 +237,7 @@ def test_a_link_is_not_shared_with_another_token_or_in_an_open_folder(hub, tmp_p
 def test_ranks_that_want_a_link_together_ask_once(hub, tmp_path, on_one_machine):
     from torch.distributed import HashStore
 
-    from shardmill.training.data.hub_links import sharing_hub_links
+    from shardmill.training.hub_links import sharing_hub_links
 
     [file], hub.latency = hub_inputs(REPO, "data/test-*"), 0.05
     sharing = contextlib.nullcontext() if on_one_machine else sharing_hub_links(HashStore())

@@ -30,9 +30,7 @@ def prose(tmp_path_factory):
 def _no_plots(monkeypatch, request):
     """Drawing takes longer than a small run does."""
     if "plots" not in request.fixturenames:
-        monkeypatch.setattr(
-            "shardmill.training.callbacks.logging.plot_losses", lambda entries, title: None
-        )
+        monkeypatch.setattr("shardmill.runs.plots.plot_losses", lambda entries, title: None)
 
 
 @pytest.fixture

@@ -15,9 +15,13 @@ from tests.processes import run_on_ranks
 SMALL = "--layers 2 --width 32 --heads 2 --seq-len 32 --batch-size 8 --log-every 1 --device cpu"
 
 
-def main(words):
+def main_of(command, words):
     """Errors are raised, with their flags."""
-    dispatch.run("train", "shardmill train", words)
+    dispatch.run(command, f"shardmill {command}", words)
+
+
+def main(words):
+    main_of("train", words)
 
 
 def arguments(out, flags, size=SMALL):

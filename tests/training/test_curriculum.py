@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.errors import ShardmillError
-from shardmill.runs.trace import replay
-from shardmill.training.extras.curriculum import DEFAULT_PHASES, LearnFocusReview
+from shardmill.runs.history import RunHistory
+from shardmill.training.config.sections import OrderConfig
+from shardmill.training.extras.curriculum import LearnFocusReview
 from tests.datasets import make_dataset
 from tests.training.runs import column, rewind, train
 
@@ -16,13 +17,13 @@ from tests.training.runs import column, rewind, train
 def test_each_phase_visits_exactly_its_blocks_also_after_a_resume(size, tens, seed, resume_at):
     blocks, per_pass = size * tens * 10, tens * 10
     first, second = np.random.default_rng(seed).permuted([np.arange(blocks)] * 2, axis=1)
-    lfr, visits = LearnFocusReview(DEFAULT_PHASES, blocks, size, seed, None), []
+    lfr, visits = LearnFocusReview(OrderConfig().lfr_phases, blocks, size, seed, None), []
     assert lfr.steps == 4 * per_pass
     for step in range(lfr.steps):
         if step == resume_at * tens:
             state, lfr = (
                 lfr.state_dict(),
-                LearnFocusReview(DEFAULT_PHASES, blocks, size, seed, None),
+                LearnFocusReview(OrderConfig().lfr_phases, blocks, size, seed, None),
             )
             lfr.load_state_dict(state)
         visits += lfr(step).tolist()
@@ -37,7 +38,7 @@ def test_each_phase_visits_exactly_its_blocks_also_after_a_resume(size, tens, se
 
 
 def test_a_short_run_takes_all_phases_over_fewer_blocks():
-    lfr = LearnFocusReview(DEFAULT_PHASES, 10**9, 8, seed=0, max_steps=400)
+    lfr = LearnFocusReview(OrderConfig().lfr_phases, 10**9, 8, seed=0, max_steps=400)
     assert (lfr.steps, lfr.pool_size) == (400, 800)
 
 
@@ -50,7 +51,7 @@ def test_run_dwells_on_the_hard_rows_and_resumes_in_mid_phase(tmp_path):
     unbroken = train(run, flags)
     assert column(unbroken, "phase") == [1] * 16 + [2] * 6
     assert unbroken[-1]["lr"] < unbroken[0]["lr"] / 10  # the schedule spans all the phases
-    focus = [row for step in range(17, 23) for row in replay(run, step)[1][0].row_id]
+    focus = [row for step in range(17, 23) for row in RunHistory(run).replay(step)[1][0].row_id]
     assert Counter(focus) == dict.fromkeys(range(1, 40, 4), 3)
     rewind(run, 19)
     assert column(train(run, flags)) == column(unbroken)

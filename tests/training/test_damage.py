@@ -231,7 +231,8 @@ def test_a_run_whose_folder_was_taken_over_writes_nothing_more(tmp_path, data, p
 
 
 @pytest.mark.parametrize(
-    "during", ["training.saving.save_checkpoint", "training.checkpoint.save_tensors"]
+    "during",
+    ["training.checkpoint.saving.save_checkpoint", "training.checkpoint.files.save_tensors"],
 )
 def test_a_checkpoint_under_way_stays_out_of_a_folder_that_was_taken_over(
     tmp_path, whole, data, monkeypatch, during

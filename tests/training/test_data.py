@@ -11,19 +11,18 @@ import torch.nn.functional as F
 
 import shardmill
 from benchmarks.shards import write_shard
-from shardmill.cli import trace
 from shardmill.errors import ShardmillError
-from shardmill.runs.trace import replay
+from shardmill.runs.history import RunHistory
 from shardmill.training.checkpoint.files import open_checkpoint
 from tests.commands import finish, run, start, write_jsonl
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.hub import hub_server
-from tests.training.runs import arguments, column, load_run, rewind, train
+from tests.training.runs import arguments, column, load_run, main_of, rewind, train
 
 
 def traced(run, step, capsys):
     capsys.readouterr()
-    trace.main("shardmill trace", [str(run), "--step", str(step), "--json"])
+    main_of("trace", [str(run), "--step", str(step), "--json"])
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
@@ -165,7 +164,7 @@ def test_other_vocabularies_are_refused_with_a_pointer_to_retokenize(tmp_path, c
 
 def test_fine_tuning_on_shorter_rows_keeps_the_reach_of_the_weights(tmp_path, code, trained):
     train(tmp_path, f"--shards {code} --init {trained} --steps 1 --seq-len 8")
-    assert open_checkpoint(tmp_path).state["reach"] == 32
+    assert open_checkpoint(tmp_path).state.max_seq_len == 32
 
 
 def test_ids_above_65535_train_and_ids_beyond_the_model_are_named(tmp_path):
@@ -200,10 +199,10 @@ def test_a_hub_config_that_is_a_number_is_not_taken_for_a_weight(tmp_path, code)
         env = hub.env | {"HF_HOME": str(tmp_path / "home")}
         ended = finish(start("train", *arguments(tmp_path / "run", flags), env=env))
     assert ended.status == 0, ended.err
-    assert open_checkpoint(tmp_path / "run").state["settings"]["text"] == [
-        "hf:us/web:2023:1.0",
-        "hf:us/web:0.0",
-    ]
+    assert open_checkpoint(tmp_path / "run").state.settings.text == (
+        ("hf:us/web:2023", 1.0),
+        ("hf:us/web", 0.0),
+    )
 
 
 def test_text_in_another_encoding_trains_as_its_utf8_does(tmp_path, code):
@@ -256,10 +255,10 @@ def test_trace_names_each_document_and_its_origin(trained, code, capsys):
     for piece in pieces:
         assert piece["text"].removeprefix("<|endoftext|>") in data.text(piece["document"])
         assert (piece["source"], piece["origin"]) == ("code", data.origin(piece["document"]))
-    trace.main("shardmill trace", [str(trained), "--step", "17"])
+    main_of("trace", [str(trained), "--step", "17"])
     assert f"--- row 0: code, document {pieces[0]['document']} " in capsys.readouterr().out
     with pytest.raises(ShardmillError, match="has 30 steps"):
-        trace.main("shardmill trace", [str(trained), "--step", "31"])
+        main_of("trace", [str(trained), "--step", "31"])
 
 
 def test_a_mix_keeps_the_template_of_its_chat_data(tmp_path, code):
@@ -276,8 +275,8 @@ def test_a_test_file_is_trained_on_only_with_ignore_splits(tmp_path, code):
         write_jsonl(tmp_path / f"text/{name}.jsonl", [f"{letter * 9}{n}" for n in range(99)])
     flags, out = f"--text {tmp_path}/text --tokenizer {code} --val-fraction 0.2", tmp_path / "run"
     train(out, f"{flags} --steps 1")
-    assert "ignore_splits" not in open_checkpoint(out).state["settings"]
+    assert open_checkpoint(out).state.settings.ignore_splits is None
     train(out, f"{flags} --steps 2 --ignore-splits")
-    assert [ord("z") in replay(out, step)[1][0].x for step in (1, 2)] == [False, True]
+    assert [ord("z") in RunHistory(out).replay(step)[1][0].x for step in (1, 2)] == [False, True]
     with pytest.raises(ShardmillError, match="--ignore-splits is for --text"):
         train(tmp_path / "other", f"--shards {code} --steps 1 --ignore-splits")

@@ -16,10 +16,11 @@ from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
 from shardmill.model.device import Device
 from shardmill.model.objective import Objective
-from shardmill.training.config import defaults
 from shardmill.training.config.options import Settings
-from shardmill.training.costs import costs_of_config
 from shardmill.training.distributed import Ranks
+from shardmill.training.plan.length import RunLength
+from shardmill.training.plan.model import choose_model
+from shardmill.training.plan.start import Start
 from tests.commands import refused, run, write_jsonl, write_llmc
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.training.runs import column, metrics, train
@@ -192,19 +193,19 @@ def test_a_model_that_cannot_mask_gets_one_conversation_in_a_row(tmp_path, train
 
 
 def chosen_on_gpus(data_tokens, world_size, **given):
-    """Return the config and settings, which depend on nothing that needs the GPUs themselves."""
-    ranks = Ranks(Device(torch.device("cuda"), "bf16"), 0, world_size)
-    corpus = SimpleNamespace(
-        sizes=[data_tokens], epoch_tokens=data_tokens, weights=[1], has_mask=False
+    """Return the shape and the sizes, which depend on nothing that needs the GPUs themselves."""
+    ranks, given = Ranks(Device(torch.device("cuda"), "bf16"), 0, world_size), Settings(**given)
+    data = SimpleNamespace(
+        sizes=[data_tokens], epoch_tokens=data_tokens, has_mask=False, tokenizer=None
     )
-    defaults.choose_model(settings := Settings(**given), ranks.device, corpus)
-    config = PRESETS[settings.model]
-    config = type(config)(**vars(config) | defaults.shape_by_depth(settings))
-    defaults.choose_rows(settings, config.context, config.context, ranks.device, corpus)
-    costs = costs_of_config(config, settings.seq_len, ranks.device)
-    defaults.choose_batch(settings, costs, ranks, corpus)
-    settings.steps = defaults.choose_steps(settings, costs, ranks.device, corpus)[0]
-    return config, settings
+    start = Start(module=None, init=None, checkpoint=None)
+    _, shape, rows, costs = choose_model(given, start, data, ranks.device)
+    length = RunLength(
+        given=given, seq_len=rows.seq_len, costs=costs, ranks=ranks, data=data, weights=[1]
+    )
+    batch_size = length.batch_size()
+    steps, _ = length.steps(batch_size, None)
+    return shape, SimpleNamespace(seq_len=rows.seq_len, batch_size=batch_size, steps=steps)
 
 
 @pytest.mark.parametrize("model", ["speedrun", "speedrun-plus"])
@@ -216,7 +217,7 @@ def test_the_default_length_on_a_gpu_leaves_out_the_tables(model):
 @pytest.mark.parametrize("tokens", [50_000_000, 130_000_000])
 def test_the_default_batch_keeps_eight_gpus_busy_and_is_that_of_one(tokens):
     (_, one), (_, eight) = chosen_on_gpus(tokens, 1), chosen_on_gpus(tokens, 8)
-    assert one.given() == eight.given() and eight.batch_size >= 8 * 16 and eight.steps >= 250
+    assert one == eight and eight.batch_size >= 8 * 16 and eight.steps >= 250
 
 
 def test_depth_24_is_nanochats_run_and_depth_12_has_the_default_shape():

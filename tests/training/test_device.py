@@ -11,8 +11,8 @@ from shardmill.model.config import GPTConfig
 from shardmill.model.device import pick_device
 from shardmill.model.gpt import GPT
 from shardmill.model.objective import Objective
+from shardmill.training.extras.sophia import SophiaG
 from shardmill.training.optim.muon import Muon
-from shardmill.training.optim.sophia import SophiaG
 from tests.model.test_gpt import OPTIONS, SMALL
 from tests.training.runs import train
 

@@ -31,7 +31,7 @@ def base(tmp_path):
 @pytest.fixture
 def compared(tmp_path, monkeypatch):
     """Gives the table's cells by their label, and the lines below it."""
-    monkeypatch.setattr("shardmill.training.callbacks.plots.plot_comparison", lambda curves: b"")
+    monkeypatch.setattr("shardmill.runs.plots.plot_comparison", lambda curves: b"")
 
     def compare(*runs):
         text = run("shardmill", "compare", *runs, "--out", tmp_path / "plot.png").out

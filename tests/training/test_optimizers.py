@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import shardmill
+from shardmill.training.extras.sophia import SophiaG
 from shardmill.training.optim.muon import Muon
-from shardmill.training.optim.sophia import SophiaG
 from tests.training.runs import column, load_run, train
 
 

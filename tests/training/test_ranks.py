@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from shardmill.runs.trace import replay
+from shardmill.runs.history import RunHistory
 from shardmill.training.checkpoint.files import open_checkpoint
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.training.runs import column, metrics, rewind, start, train, train_on_ranks
@@ -88,9 +88,9 @@ def test_ranks_on_text_read_apart_and_stop_together_on_a_signal(tmp_path):
         time.sleep(0.01)
     process.send_signal(signal.SIGTERM)
     assert "stopped and saved" in process.communicate(timeout=60)[1]
-    assert open_checkpoint(run).state["step"] == len(metrics(run))
+    assert open_checkpoint(run).state.step == len(metrics(run))
     first, second = (
         set(re.findall(r"<\d+>", byte_tokenizer().decode(batch.x.flatten().numpy())))
-        for batch in replay(run, 2)[1]
+        for batch in RunHistory(run).replay(2)[1]
     )
     assert first and second and not first & second

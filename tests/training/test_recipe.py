@@ -8,8 +8,8 @@ from shardmill.errors import ShardmillError
 from shardmill.model.config import PRESETS
 from shardmill.model.decoder import Decoder
 from shardmill.model.objective import Objective
-from shardmill.training.config.defaults import choose_learning
 from shardmill.training.config.options import Settings
+from shardmill.training.plan.learning import choose_learning
 from tests.models import logits_of, small_model
 from tests.training.runs import column, metrics, rewind, train, train_on_ranks
 
@@ -37,23 +37,25 @@ def groups(shards, out, steps=1, **settings):
     return seen
 
 
+def speedrun(width, rows):
+    size = {"width": width, "tokens_per_step": rows * 1024, "steps": 3350}
+    return choose_learning(Settings(), preset="speedrun", is_pretrained=False, **size)
+
+
 def test_the_published_values_hold_at_124m():
     """modded-nanogpt's Muon baseline, as steps: its embedding starts at 1, and ours at 0.02."""
-    settings = Settings(model="speedrun", batch_size=512, seq_len=1024, steps=3350)
-    choose_learning(settings, PRESETS["speedrun"].width, is_pretrained=False)
+    settings, schedule = speedrun(PRESETS["speedrun"].width, rows=512)
     lr = settings.lr
     assert lr * settings.embedding_lr_mult / 0.02 == pytest.approx(0.7)
     assert lr * settings.head_lr_mult == pytest.approx(0.004)
     assert lr * settings.vector_lr_mult == pytest.approx(0.015)
     assert lr * settings.weight_decay == pytest.approx(1.25e-3)
-    assert (settings.betas, settings.adam_eps, settings.cooldown) == ((0.8, 0.95), 1e-10, 0.7)
+    assert (settings.betas, settings.adam_eps, schedule.cooldown) == ((0.8, 0.95), 1e-10, 0.7)
 
 
 def test_the_rate_falls_with_the_width_and_rises_with_the_batch():
     def lr(width, rows):
-        settings = Settings(model="speedrun", batch_size=rows, seq_len=1024, steps=100)
-        choose_learning(settings, width, is_pretrained=False)
-        return settings.lr
+        return speedrun(width, rows)[0].lr
 
     assert lr(4 * 768, 512) == lr(768, 128) == lr(768, 512) / 2
     assert lr(768, 2**15) == 2 * lr(768, 512)  # and no further

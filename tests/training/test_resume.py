@@ -60,7 +60,7 @@ def test_signals_save_and_a_kill_loses_nothing(tmp_path, code):
         os.kill(program.process.pid, number)
         status = program.wait()
         if number != signal.SIGKILL:
-            step = open_checkpoint(out).state["step"]
+            step = open_checkpoint(out).state.step
             assert (status, step) == (128 + number, len(metrics(out)))
             assert f"saved at step {step}" in program.output
     assert column(train(out, flags)) == pytest.approx(column(train(tmp_path / "whole", flags)))
@@ -117,7 +117,7 @@ def test_overflow_in_fp16_skips_the_step_and_lowers_the_scale(tmp_path, code):
     entries = train(tmp_path, f"--shards {code} {flags}")
     skipped = 12 - len(column(entries, "grad_norm"))
     assert 0 < skipped < 12
-    assert open_checkpoint(tmp_path).state["loss_scaler"]["scale"] == 2 ** (16 - skipped)
+    assert open_checkpoint(tmp_path).state.loss_scaler["scale"] == 2 ** (16 - skipped)
 
 
 def test_full_disk_keeps_the_last_checkpoint(tmp_path, code):
@@ -130,7 +130,7 @@ def test_full_disk_keeps_the_last_checkpoint(tmp_path, code):
             train(tmp_path, "--steps 4")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert open_checkpoint(tmp_path).state["step"] == 2
+    assert open_checkpoint(tmp_path).state.step == 2
     assert column(train(tmp_path, "--steps 4"), "step") == [1, 2, 3, 4]
 
 

@@ -51,7 +51,7 @@ def test_the_clock_saves_too_and_displaces_no_planned_checkpoint(tmp_path, code,
     written = []
 
     def noting(run, state, *more):
-        written.append(state["step"])
+        written.append(state.step)
         save_checkpoint(run, state, *more)
 
     monkeypatch.setattr(saving, "save_checkpoint", noting)
@@ -145,7 +145,7 @@ def test_an_optimizer_state_that_is_not_finite_is_never_saved(tmp_path, code, va
 if __name__ == "__main__":
 
     def very_slow(run, state, *more):
-        time.sleep(8 * (state["step"] == 2))
+        time.sleep(8 * (state.step == 2))
         save_checkpoint(run, state, *more)
 
     def impatient(self, *more, train_step=Trainer.train_step):

@@ -199,7 +199,7 @@ def test_no_loss_is_shown_where_there_is_no_target(tmp_path, capsys, plots):
 if __name__ == "__main__":
     rank, shard_check.EAGER_BYTES = os.environ["RANK"], 0
     if "data_val_000000.bin" not in os.listdir(sys.argv[sys.argv.index("--shards") + 1]):
-        ShardCorpus.leave_out_val_copies = lambda *_: None  # which would read all before step 1
+        ShardCorpus.find_val_copies = lambda *_: None  # which would read all before step 1
     try:
         main(sys.argv[1:])
     except ShardmillError as error:

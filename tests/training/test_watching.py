@@ -11,11 +11,10 @@ from statistics import fmean
 import pytest
 
 import shardmill
-from shardmill.cli import compare, trace
 from shardmill.errors import ShardmillError
 from tests.commands import contents
 from tests.datasets import byte_tokenizer, make_dataset
-from tests.training.runs import SMALL, column, metrics, rewind, train
+from tests.training.runs import SMALL, column, main_of, metrics, rewind, train
 
 SPARSE = SMALL.replace("--log-every 1", "")
 WINDOW = ("step", "mean_loss", "max_loss", "max_loss_step")
@@ -23,7 +22,7 @@ WINDOW = ("step", "mean_loss", "max_loss", "max_loss_step")
 
 def traced(capsys, out, step, *flags):
     capsys.readouterr()
-    trace.main("shardmill trace", [str(out), f"--step={step}", "--json", *flags])
+    main_of("trace", [str(out), f"--step={step}", "--json", *flags])
     printed = capsys.readouterr()
     return [json.loads(line) for line in printed.out.splitlines()], printed.err
 
@@ -184,7 +183,7 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     )
 
     capsys.readouterr()
-    compare.main("shardmill compare", ["a", "b", "--out=plots/a.png"])
+    main_of("compare", ["a", "b", "--out=plots/a.png"])
     header, *lines = capsys.readouterr().out.splitlines()
     rows = {" ".join(line.split()[:-2]): line.split()[-2:] for line in lines}
     assert header.split() == ["a", "b"] and not rows.keys() & {"seq-len", "log-every"}
@@ -192,7 +191,7 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     assert rows["bits per byte"] == [f"{a['val_bpb']:.4f}", f"{b['val_bpb']:.4f}"]
     assert Path("plots/a.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ShardmillError, match="data-a is not a run"):
-        compare.main("shardmill compare", ["a", "data-a"])
+        main_of("compare", ["a", "data-a"])
 
 
 def test_compare_shows_no_text_for_a_run_that_did_not_count_it(code, tmp_path, capsys):
@@ -200,7 +199,7 @@ def test_compare_shows_no_text_for_a_run_that_did_not_count_it(code, tmp_path, c
     old = shutil.copytree(fixture / "run", tmp_path / "old")
     train(old, f"--shards {fixture}/data", size="")  # up to its first validation
     train(tmp_path / "new", f"--shards {code} --steps 2")
-    compare.main("shardmill compare", [str(old), f"{tmp_path}/new", f"--out={tmp_path}/a/b.png"])
+    main_of("compare", [str(old), f"{tmp_path}/new", f"--out={tmp_path}/a/b.png"])
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["embedding-lr-mult", "1.0", "3.5"] in rows
     assert ["text", "-"] in [row[:2] for row in rows]

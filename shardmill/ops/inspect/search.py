@@ -77,7 +77,7 @@ def _with_steps(
     The run is replayed once for all matches. If they are too many to hold meanwhile, only their
     positions are kept, and the shards are searched again.
     """
-    from shardmill.runs.trace import RunHistory  # imports torch
+    from shardmill.runs.history import RunHistory  # imports torch
 
     history = RunHistory(run)
     history.require_source(data)

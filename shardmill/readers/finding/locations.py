@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import math
 import os
 import re
 from typing import Any
@@ -79,21 +78,6 @@ def _dataset_files(source: str) -> Found:
         folder = os.path.commonpath([os.path.dirname(path) for path in paths])
         files = store.tree(repo, commit, folder, recursive=True)[0]
     return Found("", [files[path] for path in paths], [])
-
-
-def split_weight(spec: str) -> tuple[str, float | None]:
-    """Split PATH[:WEIGHT]. A path may hold colons, and a Hub config may be a number."""
-    path, _, suffix = spec.rpartition(":")
-    try:
-        weight = float(suffix)
-    except ValueError:
-        return spec, None
-    is_port = re.fullmatch(r"https?://([^/]*@)?([^/:]+|\[[^/]*\]):\d+", spec)
-    if not path or is_port or os.path.exists(spec) or names_hub_subset(spec):
-        return spec, None
-    if not 0 <= weight < math.inf:
-        raise ShardmillError(f"the weight in {spec} must be a number, 0 or more")
-    return path, weight
 
 
 def names_hub_subset(source: str) -> bool:

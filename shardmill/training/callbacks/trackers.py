@@ -1,4 +1,4 @@
-"""Where the lines of metrics.jsonl go besides: TensorBoard and W&B."""
+"""Sends the lines of metrics.jsonl to TensorBoard and to Weights & Biases."""
 
 import html
 import os
@@ -6,25 +6,52 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError, named
 from shardmill.storage.atomic import write_atomically
-from shardmill.training.config.plan import TrainPlan
+from shardmill.training.callbacks.step import Step
+from shardmill.training.checkpoint.logs import Entry
+from shardmill.training.checkpoint.run_folder import RunFolder
+from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.config.sections import OutputConfig
+from shardmill.training.trainer import Trainer
 from shardmill.urls import redact, without_secrets
 
-Entry = dict[str, Any]
-Tracker = Callable[[Entry], None]
+Send = Callable[[Entry], None]
 
 
-def open_trackers(plan: TrainPlan, history: list[Entry], stack: ExitStack) -> list[Tracker]:
-    """`history` is the run's lines so far, which a tracker that is new to the run gets first."""
-    wanted = {_tensorboard: plan.settings.tensorboard, _wandb: plan.settings.wandb}
-    return [stack.enter_context(tracker(plan, history)) for tracker in wanted if wanted[tracker]]
+class Trackers:
+    """Only the first rank, which has the `folder`, opens any."""
+
+    def __init__(
+        self,
+        output: OutputConfig,
+        folder: RunFolder | None,
+        state: CheckpointState,
+        history: list[Entry],
+        stack: ExitStack,
+    ) -> None:
+        """`history` is the run's lines so far. A tracker that is new to the run gets them first."""
+        self._trackers: list[Send] = []
+        if folder is None:
+            return
+        folder.check_lock()
+        if output.tensorboard:
+            board = _tensorboard(folder.path, state.step, history)
+            self._trackers.append(stack.enter_context(board))
+        if output.wandb:
+            self._trackers.append(stack.enter_context(_wandb(folder.path, state, history)))
+
+    def after_step(self, trainer: Trainer, step: Step) -> None:
+        if step.log_entry:
+            for send in self._trackers:
+                send(step.log_entry)
 
 
 @contextmanager
-def _tensorboard(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
+def _tensorboard(run_folder: Path, step: int, history: list[Entry]) -> Iterator[Send]:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
@@ -38,9 +65,9 @@ def _tensorboard(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
                 board.add_scalar(name, value, entry["step"])
         if "samples" in entry:
             board.add_text("samples", _as_html(entry["samples"]), entry["step"])
-        board.flush()  # or its thread would write later, with no look at the lock
+        board.flush()  # or its thread would write later, without checking the lock
 
-    folder, step = plan.folder / "tensorboard", plan.checkpoint.step if plan.checkpoint else 0
+    folder = run_folder / "tensorboard"
     is_new = not folder.exists()
     with SummaryWriter(folder, purge_step=1 if is_new else step + 1) as board:
         for entry in history if is_new else ():
@@ -49,7 +76,7 @@ def _tensorboard(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
 
 
 @contextmanager
-def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
+def _wandb(folder: Path, state: CheckpointState, history: list[Entry]) -> Iterator[Send]:
     try:
         import wandb
     except ImportError:
@@ -61,8 +88,8 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
             values["samples"] = wandb.Html(_as_html(entry["samples"]), data_is_not_path=True)
         run.log(values)
 
-    id_file = plan.folder / "wandb" / "run-id"
-    is_new = not (plan.checkpoint and id_file.exists())
+    id_file = folder / "wandb" / "run-id"
+    is_new = not (state.step and id_file.exists())
     run_id = secrets.token_hex(6) if is_new else id_file.read_text().strip()
     arguments = sys.argv
     sys.argv = list(map(_public, arguments))  # W&B uploads them
@@ -71,10 +98,10 @@ def _wandb(plan: TrainPlan, history: list[Entry]) -> Iterator[Tracker]:
             id=run_id,
             resume="allow",
             reinit="create_new",
-            dir=plan.folder,
+            dir=folder,
             project=os.environ.get("WANDB_PROJECT", "shardmill"),
-            name=os.environ.get("WANDB_NAME", plan.folder.resolve().name),
-            config={name: _public(value) for name, value in plan.settings.given().items()},
+            name=os.environ.get("WANDB_NAME", folder.resolve().name),
+            config={name: _public(value) for name, value in state.settings.to_stored().items()},
             allow_val_change=True,
             settings=wandb.Settings(console="off"),
         )
@@ -108,6 +135,7 @@ def _finishing(run: Any) -> Iterator[None]:
 
 
 def _public(value: Any) -> Any:
+    """Return a setting or an argument without the secrets of any URL in it."""
     if isinstance(value, tuple):
         return list(map(_public, value))
     return redact(without_secrets(value)) if isinstance(value, str) else value

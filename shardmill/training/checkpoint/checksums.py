@@ -1,4 +1,4 @@
-"""Noticing damage to a run's files: a folder's checksums, and the shape of its JSON."""
+"""Finds damage to a run's files, by a folder's checksums and by the types in its JSON."""
 
 import json
 from collections.abc import Mapping
@@ -31,11 +31,11 @@ class Checksums:
             if not isinstance(found := saved.get("xxh3"), dict) or not found:
                 raise self.damaged(CHECKSUMS_FILE, "it lists no files")
             if not all(name.isprintable() for name in found):
-                raise self.damaged(CHECKSUMS_FILE, "a name in it is no file's")
+                raise self.damaged(CHECKSUMS_FILE, "it lists a name that no file can have")
             self.by_name = found
 
     def read_json(self, name: str, newest: int) -> dict[str, Any]:
-        """An object with a `version` up to `newest`."""
+        """Read a JSON object whose `version` is at most `newest`."""
         self.require(name)
         try:
             record = json.loads((self._folder / name).read_bytes())
@@ -46,7 +46,7 @@ class Checksums:
         if record["version"] > newest:
             raise ShardmillError(
                 f"{self._folder / name} has format {record['version']}, and this release reads up "
-                f"to {newest}: upgrade shardmill. If no newer one wrote it, {self.advice}"
+                f"to {newest}: upgrade shardmill. If no newer release wrote it, {self.advice}"
             )
         return record
 
@@ -64,7 +64,7 @@ class Checksums:
 
 
 def shape_fault(record: Any, types: Mapping[str, Any]) -> str | None:
-    """Why `record` is no object with fields of these types. A field that is absent is None."""
+    """Return why `record` is not a dict with fields of these types. A missing field is None."""
     if not isinstance(record, dict):
         return "it holds no JSON object"
     wrong = (name for name, kind in types.items() if not isinstance(record.get(name), kind))

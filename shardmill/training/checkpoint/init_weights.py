@@ -1,4 +1,4 @@
-"""Trained weights, in a run or in transformers' format: opening them, and telling them apart."""
+"""Opens trained weights, from a run or in transformers' format, to fine-tune or to use."""
 
 import hashlib
 import os
@@ -21,7 +21,14 @@ from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.checkpoint.checksums import Checksums
-from shardmill.training.checkpoint.files import open_checkpoint
+from shardmill.training.checkpoint.files import (
+    STATE_FILE,
+    checkpoint_folder,
+    checksums_of,
+    no_checkpoint,
+    open_checkpoint,
+)
+from shardmill.training.checkpoint.state import CheckpointState
 
 _ASSUMED_CONTEXT = 2048  # of a model that states none
 
@@ -31,15 +38,16 @@ class InitWeights:
     """A trained model to start from or to use, and what it was trained on."""
 
     model: Any
-    tokenizer: Tokenizer | None  # a run on bare shards may have none
+    tokenizer: Tokenizer | None  # a run on other programs' shards may have none
     vocabulary: str | None
-    max_seq_len: int  # the longest row that it has met, which may be below its context
-    is_chat: bool = False  # a run on conversations
-    base: dict[str, Any] | None = None  # the fields of a `Base`, for a pretrained model or its run
+    max_seq_len: int  # the longest row that it has seen, which may be below its context
+    is_chat: bool = False  # it was trained on conversations
+    base: dict[str, Any] | None = None  # the fields of a `Base`, if it began as a pretrained model
+    state: CheckpointState | None = None  # if it is a run
 
 
 def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
-    """`module` already holds the weights, for a run of a user's own."""
+    """Open a run or a pretrained model. For a run of the user's own `module`, pass that, loaded."""
     if not is_run(name):
         model, own, base = open_pretrained(name)
         longest = base.max_seq_len or _ASSUMED_CONTEXT
@@ -47,22 +55,23 @@ def open_weights(name: str, module: nn.Module | None = None) -> InitWeights:
         return InitWeights(model, own, own.fingerprint, longest, is_chat, asdict(base))
     checkpoint = open_checkpoint(name)
     module = checkpoint.load_model() if module is None else module
-    tokenizer, state = run_tokenizer(checkpoint.run, checkpoint.vocabulary), checkpoint.state
-    max_seq_len = min(checkpoint.max_seq_len, context_of(module) or checkpoint.max_seq_len)
-    is_chat = bool(state.get("chat") or state["settings"].get("chat"))
-    stored = state.get("base")
-    if stored and tokenizer and not is_chat:
+    state = checkpoint.state
+    tokenizer = run_tokenizer(checkpoint.run, state.vocabulary)
+    max_seq_len = min(state.max_seq_len, context_of(module) or state.max_seq_len)
+    stored = state.base
+    if stored and tokenizer and not state.is_chat:
         tokenizer = _with_template_of(Base(**stored), tokenizer)
     elif not stored and (generation := generation_settings(module)):
         stored = asdict(Base({}, generation))
-    vocabulary = state["vocabulary"]
-    return InitWeights(module, tokenizer, vocabulary, max_seq_len, is_chat, stored)
+    return InitWeights(
+        module, tokenizer, state.vocabulary, max_seq_len, state.is_chat, stored, state
+    )
 
 
 def open_base(name: str) -> InitWeights:
-    """Open weights to train on. A run on conversations hands on how it learned to chat."""
+    """Open weights to train on. A run on conversations passes on its template and stop tokens."""
     init = open_weights(name)
-    if not (init.is_chat and init.base and init.tokenizer and is_run(name)):
+    if not (init.is_chat and init.base and init.tokenizer and init.state):
         return init
     chat, tokenizer = ChatEncoder(init.tokenizer), init.tokenizer
     stops = chat.end_of_turn if chat.end_of_turn_text in tokenizer.special_tokens else []
@@ -72,17 +81,17 @@ def open_base(name: str) -> InitWeights:
 
 
 def _with_template_of(base: Base, tokenizer: Tokenizer) -> Tokenizer:
-    """A run on plain text still chats as its base did, whichever tokenizer made its shards."""
+    """Give a run on plain text its base's chat template, whichever tokenizer made its shards."""
     template = base.chat_template(tokenizer)
     if isinstance(template, list):
-        template = {named["name"]: named["template"] for named in template}.get("default")
+        template = {each["name"]: each["template"] for each in template}.get("default")
     if template in (None, tokenizer.chat_template):
         return tokenizer
     return tokenizer.with_chat_template(str(template))
 
 
 def move_weights(init: InitWeights, name: str, new: Tokenizer | None) -> tuple[InitWeights, str]:
-    """The weights moved to the data's vocabulary, and a line on what became of their rows."""
+    """Move the weights to the data's vocabulary. Also return a line about it for the plan."""
     if init.tokenizer is None:
         raise ShardmillError(
             f"{name} has no tokenizer, so {named('new_vocabulary')} cannot read its tokens"
@@ -100,7 +109,7 @@ def move_weights(init: InitWeights, name: str, new: Tokenizer | None) -> tuple[I
 
 
 def run_tokenizer(run: Path, vocabulary: str | None = None) -> Tokenizer | None:
-    """A run's copy of its data's tokenizer, checked. `vocabulary` is that of its weights."""
+    """Load and check a run's copy of its tokenizer. `vocabulary` is what its weights expect."""
     if not (folder := run / "tokenizer").is_dir():
         return None
     advice = f"restore it, or remove {folder} and run the training command again, which saves it"
@@ -117,18 +126,20 @@ def run_tokenizer(run: Path, vocabulary: str | None = None) -> Tokenizer | None:
 
 
 def tokenizer_name(name: str) -> str:
-    """What to give as TOKENIZER for these weights. A checkpoint's is in its run."""
-    return str(open_checkpoint(name).run) if Path(name, "state.json").exists() else name
+    """Return the name by which the tokenizer of these weights loads. A checkpoint's is its run."""
+    return str(Path(name).resolve().parent.parent) if Path(name, STATE_FILE).exists() else name
 
 
-def digest_of(name: str | None) -> str | None:
-    """Of the weights in a folder, given by its absolute path. A Hub name has none."""
+def weights_checksum(name: str | None) -> str | None:
+    """Return a checksum of the weights at an absolute path. A Hub name has none."""
     if not name or not os.path.isabs(name):
         return None
     if is_run(name):
-        checkpoint, weights = open_checkpoint(name), "model.safetensors"
-        checkpoint.checksums.require(weights)
-        return checkpoint.checksums.by_name.get(weights) or file_checksum(checkpoint.path / weights)
+        if (folder := checkpoint_folder(name)) is None:
+            raise no_checkpoint(name)
+        checksums, weights = checksums_of(folder), "model.safetensors"
+        checksums.require(weights)
+        return checksums.by_name.get(weights) or file_checksum(folder / weights)
     files = sorted(Path(name).glob("*.safetensors"))
     hasher = xxhash.xxh3_64()
     for path in files:

@@ -1,177 +1,90 @@
-"""A run's folder: its default name, what may change in it, and its logs."""
+"""The files of a run's folder besides its checkpoints, and the lock that guards them all."""
 
 import glob
 import json
-import math
 import os
-import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from shardmill.console import plural, say_once
+from shardmill.console import say
 from shardmill.errors import ShardmillError, named
-from shardmill.storage.atomic import write_atomically
+from shardmill.storage.atomic import atomic_folder, write_atomically
 from shardmill.storage.folder import folder_at
 from shardmill.storage.links import refuse_links
-from shardmill.training.checkpoint.checksums import shape_fault
-from shardmill.training.checkpoint.files import STATE_FILE, Checkpoint, find_checkpoint
+from shardmill.storage.lock import locked
+from shardmill.tokenizer import Tokenizer
+from shardmill.training.checkpoint.checksums import write_checksums
 from shardmill.training.checkpoint.init_weights import run_tokenizer
-from shardmill.training.config.mix_history import Mix
-from shardmill.training.config.new_sources import inherit_schedule
-from shardmill.training.config.options import OnResume, Settings
-from shardmill.training.data.corpus import Corpus
+from shardmill.training.checkpoint.logs import Entry, MetricsLog, PlaceLog
+from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.config.options import SETTINGS, Settings
 
-METRICS, LOADER_STATES = "metrics.jsonl", "places.jsonl"
-
-# What is read of these files, beyond what every reader of a checkpoint needs.
-_NUMBER, _LOADER = int | float, dict | list
-_RESUME_FIELDS = {"tokens": int, "seconds": _NUMBER, "loader": _LOADER, "loss_scaler": dict}
-_STEP_FIELDS = {"targets": int, "tokens_per_second": _NUMBER, "mfu": _NUMBER}  # after step 0
-_METRICS_FIELDS = {
-    **dict.fromkeys(("step", "tokens"), int),
-    **dict.fromkeys(("loss", "mean_loss", "max_loss", "val_loss", "val_bpb"), _NUMBER | None),
-    **dict.fromkeys(("source_val_loss", "source_val_bpb", "tasks"), dict | None),
-    **dict.fromkeys(("source_val_text", "task_text"), dict | None),
-    "val_text": str | None,
-}
+SETTINGS_FILE, PLOT_FILE = "settings.toml", "loss.png"
 
 
-def default_folder(corpus: Corpus, init: str | None, init_digest: str | None) -> Path:
-    """The same for the same data, weights and settings, wherever they lie and on any machine."""
-    folder = _named_folder(corpus, corpus.shares, init, init_digest)
-    if not corpus.lacks_weights:
-        return folder
-    # Up to version 2, sources with no weights had equal shares. Such a run goes on as it was.
-    stored = find_checkpoint(folder)
-    if stored and stored.state["first_version"] <= 2:
-        return folder
-    return _named_folder(corpus, ["by size", *corpus.weights], init, init_digest)
+class RunFolder:
+    """The folder of a run that is training. Only the first rank holds one, and with it the lock."""
+
+    def __init__(self, path: Path, check_lock: Callable[[], None]) -> None:
+        self.path = path
+        self.check_lock = check_lock  # raises once the folder is another's; call it before a write
+        self.metrics, self._places = MetricsLog(path), PlaceLog(path)
+        self._settings_text = ""  # as last written
+
+    def begin(
+        self,
+        state: CheckpointState,
+        tokenizer: Tokenizer | None,
+        earlier_run: Path,
+        history: list[Entry],
+    ) -> None:
+        """Make the first writes. The logs forget any steps after `state`, which are done again.
+
+        `earlier_run` has the logs up to here, and `history` is the lines of its metrics.
+        """
+        self.check_lock()
+        if not state.step and any(entry["step"] for entry in self.metrics.read()):
+            say(f"{self.path} was begun before, but has no checkpoint: starting again")
+        # This file comes first, as it marks the folder as a run: see `refuse_foreign_files`.
+        self._places.replace(PlaceLog(earlier_run).read(until=state.step - 1))
+        folder = self.path / "tokenizer"
+        if tokenizer and not (state.step and folder.exists()):
+            with atomic_folder(folder, folder.with_suffix(".partial")) as draft:
+                tokenizer.save(draft)
+                write_checksums(draft)
+        self.metrics.replace(history)
+        self.note(state)
+
+    def note(self, state: CheckpointState) -> None:
+        """Log the run's place in its data, and write its settings if they are new or changed.
+
+        They change if a step runs out of memory, and goes on with a smaller micro-batch.
+        """
+        self.check_lock()
+        if (text := settings_toml(state)) != self._settings_text:
+            write_atomically(self.path / SETTINGS_FILE, text.encode())
+            self._settings_text = text
+        self._places.add(state.place)
+        self._places.flush()
+        self.metrics.flush()
 
 
-def _named_folder(corpus: Corpus, shares: list, init: str | None, init_digest: str | None) -> Path:
-    given = corpus.settings
-
-    def digest(init: object) -> str:
-        data = {"shards": corpus.identities, "text": shares, "tokenizer": corpus.vocabulary}
-        identity = given.given(OnResume.FIXED, OnResume.ADJUSTABLE) | data
-        identity |= {"init": init} if init else {}
-        return xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())[:8]
-
-    words = [*corpus.names[:2], Path(init or given.model or "").name]
-    name = re.sub(r"[^\w.]+", "-", "-".join(words))[:80].strip("-.")
-    folder = Path("runs", f"{name}-{digest(init)}")
-    if init_digest is None and find_checkpoint(folder):
-        return folder
-    if not init:  # the data's folder may have been renamed, and the run keeps the old name
-        found = sorted(Path("runs").glob(f"*-{digest(None)}/checkpoints"))
-        return found[0].parent if found else folder
-    if init_digest is None:  # a Hub name, or weights that are gone, which a resume can do without
-        found = sorted(Path("runs").glob(f"{glob.escape(name)}-{digest(True)}-*"))
-        saved = find_checkpoint(found[0]) if len(found) == 1 else None
-        is_its = saved and saved.state["settings"]["init"] == os.path.realpath(init)
-        return found[0] if is_its else folder
-    ending = f"{digest(True)}-{init_digest[:6]}"
-    return min(Path("runs").glob(f"*-{ending}"), default=Path("runs", f"{name}-{ending}"))
-
-
-def saved_settings(values: dict[str, Any], run: Path) -> Settings:
-    saved = Settings.stored(values)
-    tokenizer = saved.tokenizer or (saved.text and saved.init) or ""
-    if os.path.isabs(tokenizer) and not os.path.exists(tokenizer):  # it has moved
-        saved.tokenizer = str(run.resolve() / "tokenizer")
-        run_tokenizer(run)
-    return saved
-
-
-def _settings_fault(state: dict[str, Any]) -> str | None:
-    """Why a checkpoint, or a line of the trace, does not hold a run's resolved settings."""
-    try:
-        saved = Settings(**state.get("settings", {})).given()
-    except (TypeError, ValueError) as error:
-        return str(error)
-    needed = ("text" if "text" in saved else "shards", "seq_len", "packing", "steps", "batch_size")
-    if absent := [name for name in (*needed, "seed") if name not in saved]:
-        return f"it has no {absent[0]}"
-    try:
-        Mix.saved(state)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        return f"its sources cannot be read: {error!r}"
-    return None
-
-
-def resume_settings(checkpoint: Checkpoint, run: Path, given: Settings, digest: str | None) -> None:
-    """A run keeps every setting that is not given again, but for the machine's."""
-    if checkpoint.path == run.resolve():
-        raise ShardmillError(
-            f"{named('out')} {run} is a checkpoint: give its run, or use {named('init')}"
-        )
-    state = checkpoint.state
-    if fault := shape_fault(state, _RESUME_FIELDS) or _settings_fault(state):
-        raise checkpoint.checksums.damaged(STATE_FILE, fault)
-    run_tokenizer(run, checkpoint.vocabulary)
-    refuse_changes(checkpoint, given)
-    saved = saved_settings(state["settings"], run)
-    if not given.shards and not given.text:
-        require_sources(saved, run)
-    inherit_schedule(given, saved, run)
-    if given.init:
-        _refuse_other_init(checkpoint, given.init, digest)
-        given.init = given.init if digest else saved.init
-    given.set_defaults(**saved.given(OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC))
-
-
-def refuse_other_parent(checkpoint: Checkpoint | None, run: Path, parent: str) -> None:
-    if checkpoint and checkpoint.state.get("parent") != os.path.realpath(parent):
-        raise ShardmillError(
-            f"{run} is a run that did not start from {parent}: give a new {named('out')}, or leave "
-            f"{named('resume_from')} out to carry on with it"
-        )
-
-
-def require_sources(saved: Settings, run: Path) -> None:
-    for spec in saved.shards or saved.text:
-        path = spec.rpartition(":")[0]
-        if os.path.isabs(path) and not os.path.exists(path) and not glob.has_magic(path):
-            raise ShardmillError(
-                f"{run} trains on {path}, which is gone: train with {named('out')} {run}, and give "
-                f"{'--shards' if saved.shards else '--text'} its new path"
-            )
-
-
-def refuse_changes(checkpoint: Checkpoint, settings: Settings, also: Sequence[str] = ()) -> None:
-    saved, given = Settings.stored(checkpoint.state["settings"]).given(), settings.given()
-    changes = [
-        f"{named(name)} was {_shown(saved.get(name))} and is now {_shown(given[name])}"
-        for name in [*settings.given(OnResume.FIXED), *also]
-        if name != "init" and saved.get(name) != given[name] and (saved.get(name) or given[name])
-    ]
-    if (settings.shards and "text" in saved) or (settings.text and "shards" in saved):
-        changes.append(f"{named('shards')} and {named('text')} were swapped")
-    if changes:
-        checkpoint.refuse("; ".join(changes))
-
-
-def _refuse_other_init(checkpoint: Checkpoint, init: str, digest: str | None) -> None:
-    """Compare the weights by digest where both sides have one, and otherwise by name."""
-    before, its_digest = checkpoint.state["settings"].get("init"), checkpoint.state.get("init")
-    if digest and its_digest:
-        if digest != its_digest:
-            checkpoint.refuse(
-                f"the weights of {named('init')} {init} are not those that it started from"
-            )
-    elif before not in (init, os.path.realpath(init)):
-        checkpoint.refuse(f"{named('init')} was {_shown(before)} and is now {init}")
+@contextmanager
+def locked_run(path: Path) -> Iterator[RunFolder]:
+    in_use = f"another process is training in {path}: wait, or give another {named('out')}"
+    with locked(folder_at(path), str(path), name=".lock", in_use=in_use) as check_lock:
+        yield RunFolder(path, check_lock)
 
 
 def refuse_foreign_files(folder: Path) -> None:
-    """A run replaces these, so they must be its own. It writes its loader states first."""
+    """Refuse a folder that is not a run, if it has files that training would replace."""
     check_no_links(folder)
-    if (folder / LOADER_STATES).exists():
+    if PlaceLog(folder).path.exists():
         return
-    for name in ("tokenizer", "settings.toml", METRICS, "loss.png", "checkpoints"):
+    for name in ("tokenizer", SETTINGS_FILE, MetricsLog.NAME, PLOT_FILE, "checkpoints"):
         if (folder / name).exists():
             raise ShardmillError(
                 f"{folder} is not a run, and training would overwrite its {name}: give another "
@@ -180,66 +93,62 @@ def refuse_foreign_files(folder: Path) -> None:
 
 
 def check_no_links(folder: Path) -> None:
-    """Refuse links in what a run writes into. Pruning through one could empty another run."""
+    """Refuse links where a run writes. Removing checkpoints through one could empty another run."""
     names = [".lock", "tokenizer", "tokenizer.partial", "tensorboard", "wandb", "checkpoints"]
     for pattern in ("step-*", "partial*"):
         names += [f"checkpoints/{path.name}" for path in (folder / "checkpoints").glob(pattern)]
     refuse_links(folder_at(folder), names)
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " ".join(map(str, value))
-    return "not set" if value is None else str(value)
+def with_usable_tokenizer(saved: Settings, run: Path) -> Settings:
+    """Point a run's saved settings at its own copy of the tokenizer, if the original has gone."""
+    original = saved.tokenizer or (saved.init if saved.text else None)
+    if not original or not os.path.isabs(original) or os.path.exists(original):
+        return saved
+    run_tokenizer(run)  # which checks the copy
+    return saved.replaced(tokenizer=str(run.resolve() / "tokenizer"))
 
 
-class StepLog:
-    """A file of JSON lines, each with a `step`, in ascending order.
-
-    A crash tears lines, and no log is worth a run, so a damaged line is left out with a note.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        # A changed digit in a loader's state would make the trace show another batch.
-        self._has_checksums = path.name == LOADER_STATES
-
-    def read(self, until: float = math.inf) -> list[dict[str, Any]]:
-        lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
-        entries = [self._parse(line) for line in lines if line.strip()]
-        if lost := entries.count(None):
-            say_once(f"{self.path} has {plural(lost, 'damaged line')}: going on without")
-        return [entry for entry in entries if entry and entry["step"] <= until]
-
-    def replace(self, entries: list[dict[str, Any]]) -> None:
-        """With what `read` gave, to forget the steps that are about to be done again."""
-        write_atomically(self.path, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
-
-    def append(self, entry: dict[str, Any]) -> None:
-        with self.path.open("a") as file:
-            own = {"xxh3": _checksum(entry)} if self._has_checksums else {}
-            file.write(json.dumps(entry | own) + "\n")
-
-    def flush(self) -> None:
-        with self.path.open("a") as file:
-            os.fsync(file.fileno())
-
-    def _parse(self, line: bytes) -> dict[str, Any] | None:
-        try:
-            entry = json.loads(line.decode("utf-8-sig"))
-        except ValueError:
-            return None
-        if not self._has_checksums:
-            if shape_fault(entry, _METRICS_FIELDS):
-                return None
-            return None if entry["step"] and shape_fault(entry, _STEP_FIELDS) else entry
-        if shape_fault(entry, {"step": int, "loader": _LOADER}):
-            return None
-        if "xxh3" in entry:
-            return entry if entry["xxh3"] == _checksum(entry) else None
-        return None if _settings_fault(entry) else entry  # a line may have no checksum
+def require_sources(saved: Settings, run: Path) -> None:
+    for path, _ in saved.sources:
+        if os.path.isabs(path) and not os.path.exists(path) and not glob.has_magic(path):
+            raise ShardmillError(
+                f"{run} trains on {path}, which is gone: to give its new path, run "
+                f"`shardmill train --out {run} --{saved.source_kind} PATH`"
+            )
 
 
-def _checksum(entry: dict[str, Any]) -> str:
-    rest = {name: value for name, value in entry.items() if name != "xxh3"}
-    return xxhash.xxh3_64_hexdigest(json.dumps(rest, sort_keys=True).encode())
+def settings_toml(state: CheckpointState) -> str:
+    """Return the text of settings.toml: the settings that repeat the whole run, and its record."""
+    settings = state.settings
+    if mix := state.whole_mix:
+        sources = {settings.source_kind: mix.sources}
+        settings = settings.replaced(**sources, mix_schedule=mix.schedule.changes or None)
+    lines, table = [], None
+    for name, value in settings.to_stored().items():
+        if SETTINGS[name].table != table:
+            table = SETTINGS[name].table
+            lines += ["", f"[{table}]"]
+        lines.append(f"{name} = {_toml(value)}")
+
+    assert state.record is not None
+    record = state.record.to_stored()
+    checksums = record.pop("data_checksums")
+    lines += ["", "[record]", *(f"{name} = {_toml(value)}" for name, value in record.items())]
+    if not state.rules.omits_defaults:
+        values = state.settings.to_stored()
+        words = ", ".join(json.dumps(noted_default(name, values[name])) for name in state.defaults)
+        wrapped = textwrap.wrap(words, 96, break_on_hyphens=False, break_long_words=False)
+        lines += ["defaults = [", *(f"    {line}" for line in wrapped), "]"]
+    lines += ["", "[record.data_checksums]"]
+    lines += [f"{_toml(location)} = {_toml(checksum)}" for location, checksum in checksums.items()]
+    return "\n".join(lines).lstrip() + "\n"
+
+
+def noted_default(name: str, value: Any) -> str:
+    """Return how settings.toml lists a default. The value shows if someone edits the setting."""
+    return f"{name}={value}".replace(" ", "")
+
+
+def _toml(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)  # for our values, JSON is valid TOML

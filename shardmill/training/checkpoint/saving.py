@@ -1,109 +1,99 @@
-"""What a run puts into a checkpoint, and the checks that keep a broken one from being saved."""
+"""Writes checkpoints in the background while training goes on."""
 
+import threading
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
-
-import torch
-from torch import nn
-from torch.optim import Optimizer
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
 
 from shardmill.errors import ShardmillError, named
-from shardmill.model.any_model import evaluating
-from shardmill.model.device import without_cudnn_attention
-from shardmill.model.objective import ModelBatch, Objective
-from shardmill.training.checkpoint.files import Parts, save_checkpoint, split_state
-from shardmill.training.checkpoint.writer import CheckpointWriter
-from shardmill.training.config.plan import TrainPlan
+from shardmill.training.checkpoint.files import Parts, SplitState, save_checkpoint
+from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.distributed import Ranks
 
-_PROBE_TOKENS = 2048
+_POLL_SECONDS = 1
 
 
-def save_run(
-    plan: TrainPlan,
-    model: nn.Module,
-    optimizers: list[Optimizer],
-    progress: dict[str, Any],
-    writer: CheckpointWriter,
-    wait: bool,
-) -> None:
-    """Write a checkpoint. `progress` is the part of its state that changes from step to step."""
-    ranks = plan.ranks
-    writer.wait()
-    # All ranks wait, or none.
-    wait = wait or bool(ranks.sum(not plan.memory.has_room_for_a_copy))
-    parts, rest = split_state(model, optimizers)
-    copy = not wait or (plan.module, plan.optimizer) != (None, None)  # theirs may share memory
-    parts = {part: ranks.collect(tensors, copy) for part, tensors in parts.items()}
-    if plan.curriculum:
-        parts["curriculum"] = plan.curriculum.state_dict()
-    optional = {
-        "init": plan.init_digest,
-        "base": plan.base,
-        "lineage": plan.lineage,
-        "parent": plan.parent,
-        "chat": plan.corpus.is_chat,
-        "shard_checksums": plan.shard_check.checksums(),
-        "val_copies": plan.corpus.copy_search and plan.corpus.copy_search.state_dict(),
-        "module": None if plan.module is None else type(plan.module).__name__,
-        "transformers": plan.transformers_config,
-        "model_state": rest["model_state"],
-        "optimizer_state": plan.optimizer and rest["optimizer_state"],
-    }
-    state = {
-        **progress,
-        "model": plan.config and asdict(plan.config),
-        "vocabulary": plan.corpus.vocabulary,
-        "reach": plan.max_seq_len,
-        "settings": plan.settings.given(),
-        "first_version": plan.first_version,
-        "defaults": plan.defaults,
-        **plan.mix_history(),
-        **{name: value for name, value in optional.items() if value},
-    }
+@dataclass(kw_only=True)
+class CheckpointWriter:
+    """Writes one checkpoint at a time, from the first rank. All ranks must call it together."""
 
-    def write(check_lock: Callable[[], None]) -> None:
-        _refuse_non_finite(plan, parts, state["step"])
-        save_checkpoint(plan.folder, state, parts, plan.settings.keep_checkpoints, check_lock)
+    folder: Path
+    keep: int
+    ranks: Ranks
+    has_room_for_a_copy: bool  # of the tensors, in RAM. Without it, training waits for each write
+    check_lock: Callable[[], None]  # raises once the folder is no longer this run's
+    _done: threading.Event = field(default_factory=threading.Event)
+    _errors: list[BaseException] = field(default_factory=list)
 
-    if ranks.is_main:
-        state["record"] = plan.record  # it hashes the data, which the other ranks need not read
-        writer.start(write)
-    if wait:
-        writer.wait()
+    def __post_init__(self) -> None:
+        self._done.set()
 
+    def write(self, state: CheckpointState, split: SplitState, more: Parts, wait: bool) -> None:
+        """Save the model, the optimizers and `more` tensors. Unless `wait`, return at once."""
+        self.wait()
+        wait = wait or bool(self.ranks.sum(not self.has_room_for_a_copy))  # on all ranks or none
+        # The tensors of the user's own objects may share memory, which safetensors refuses.
+        copy = not wait or bool(state.module or state.own_optimizer)
+        parts = {part: self.ranks.collect(tensors, copy) for part, tensors in split.parts.items()}
+        state = replace(
+            state,
+            model_state=split.model_state,
+            optimizer_state=split.optimizer_state if state.own_optimizer else None,
+        )
+        if self.ranks.is_main:
+            self._done.clear()
+            threading.Thread(
+                target=self._work,
+                args=(state, parts | more),
+                name="shardmill-checkpoint",
+                daemon=True,
+            ).start()
+        if wait:
+            self.wait()
 
-def _refuse_non_finite(plan: TrainPlan, parts: Parts, step: int) -> None:
-    """Such a checkpoint could never be trained on from, and would replace one that can.
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._errors:
+            self.check_lock()  # if the folder was taken over, that is the cause to report
+            raise self._errors.pop()
 
-    A user's own module or optimizer may keep an infinity on purpose, as in a mask.
-    """
-    for part, is_ours in [("model", plan.module is None), ("optimizer", plan.optimizer is None)]:
-        for name, tensor in parts[part].items():
-            if not tensor.is_floating_point() or tensor.sum().isfinite():  # which needs no copy
-                continue
-            if (~tensor.isfinite() if is_ours else tensor.isnan()).any():
-                raise ShardmillError(
-                    f"the {part}'s {name} is not finite at step {step}, so training stopped and "
-                    f"nothing was saved. Any checkpoint in {plan.folder} is from before that.\nTry "
-                    f"a lower {named('lr')}"
-                )
+    def wait(self) -> None:
+        """Wait for the write in many short collectives: NCCL gives up on one after ten minutes."""
+        while self.ranks.sum(not self._done.wait(_POLL_SECONDS)):
+            pass
+        self.check()
 
+    def __enter__(self) -> Self:
+        return self
 
-def probe_loss(plan: TrainPlan, objective: Objective, batch: ModelBatch) -> float:
-    """Return a loss of the last update's weights, which have not been through one yet.
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Finish the write under way even if the run has failed, but not after a second Ctrl-C."""
+        if kind is not KeyboardInterrupt:
+            self._done.wait()
 
-    It takes a few tokens and no compiler, since a signal leaves little time.
-    """
-    device = plan.ranks.device
-    x = batch.x[: max(_PROBE_TOKENS // plan.settings.seq_len, 1)]
-    x = device.put(x[:, :_PROBE_TOKENS] if plan.config else x[:1])
-    with (
-        torch.compiler.set_stance("force_eager"),
-        without_cudnn_attention(),
-        torch.no_grad(),
-        evaluating(objective),
-        device.autocast(),
-    ):
-        loss, _ = objective(x, x)
-    return float(plan.ranks.sum(loss.item()))
+    def _work(self, state: CheckpointState, parts: Parts) -> None:
+        try:
+            self._refuse_non_finite(state, parts)
+            save_checkpoint(self.folder, state, parts, self.keep, self.check_lock)
+        except BaseException as error:
+            self._errors.append(error)
+        finally:
+            self._done.set()
+
+    def _refuse_non_finite(self, state: CheckpointState, parts: Parts) -> None:
+        """Such a checkpoint would be of no use, and would replace a good one.
+
+        The user's own module or optimizer may hold an infinity on purpose, as in a mask.
+        """
+        for part, is_users in [("model", state.module), ("optimizer", state.own_optimizer)]:
+            for name, tensor in parts[part].items():
+                if not tensor.is_floating_point() or tensor.sum().isfinite():  # a sum needs no copy
+                    continue
+                is_bad = tensor.isnan() if is_users else ~tensor.isfinite()
+                if is_bad.any():
+                    raise ShardmillError(
+                        f"the {part}'s {name} is not finite at step {state.step}, so training "
+                        f"stopped and nothing was saved. Any checkpoint in {self.folder} is from "
+                        f"before that.\nTry a lower {named('lr')}"
+                    )

@@ -1,1 +1,8 @@
-"""TO WRITE: the concepts of this folder."""
+"""The settings of a run, in three forms.
+
+- `sections.py` declares each setting once, as a field of a small frozen dataclass: a *section*.
+- `options.py` derives `Settings` and `TrainOptions` from those. They hold only what was given.
+- `run_config.py` has the `RunConfig`, which is every section filled in. `plan/` makes it.
+
+`mix.py` holds the weights of a run's sources, from its first token to its last.
+"""

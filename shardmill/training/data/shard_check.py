@@ -1,4 +1,4 @@
-"""What a run checks of its shards, beyond the check of every read that the loader makes.
+"""Checks a run's shards for damage, beyond the loader's check of each read.
 
 Small datasets are checked whole before the first step, so that a run does not begin in vain. Shards
 with no manifest have no checksums, so a run works out its own, and compares them when it resumes.
@@ -20,7 +20,7 @@ from shardmill.shards import Dataset
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.shard_set import recorded_files
 from shardmill.storage.listed import check_file
-from shardmill.training.config.mix_history import numbered
+from shardmill.training.config.mix import numbered
 from shardmill.training.distributed import Ranks
 
 EAGER_BYTES = 256 << 20  # checked before the first step: about a second from a disk
@@ -33,14 +33,15 @@ class DataFile(NamedTuple):
 
     size: int
     path: str
-    key: str  # what the run knows it by, wherever it lies
+    key: str  # identifies it in checkpoints, even after it has moved
 
 
 def check_small_datasets(sources: Sequence[Dataset]) -> None:
     """Compare local datasets with their manifests, the smallest first, up to `EAGER_BYTES`."""
-    total, local = 0, (data.shards for data in sources if not data.is_remote)
+    total, local = 0, [data.shards for data in sources if not data.is_remote]
     for shards in sorted(local, key=lambda shards: shards.edges[-1]):
-        if (total := total + shards.edges[-1] * shards.dtype.itemsize) > EAGER_BYTES:
+        total += shards.edges[-1] * shards.dtype.itemsize
+        if total > EAGER_BYTES:
             return
         for file in (file for s in shards.shards for file in recorded_files(shards.folder, s)):
             try:
@@ -52,14 +53,18 @@ def check_small_datasets(sources: Sequence[Dataset]) -> None:
 def unlisted_files(sources: Sequence[Dataset]) -> list[DataFile]:
     """Return the train shards that have no manifest and their indexes, the smallest first.
 
-    Val shards are left out, since they may be replaced on the way.
+    Val shards are left out, since they may be replaced during the run.
     """
     files = {}
     for data, source in zip(sources, numbered([d.fingerprint for d in sources]), strict=True):
+        if data.is_remote:
+            continue
         shards = data.shards if data.shards.is_single_file else data.shards.only("train")
-        for number, shard in enumerate(() if data.is_remote else shards.shards):
+        for number, shard in enumerate(shards.shards):
+            if shard.record:
+                continue
             companions = FORMATS[shard.format].companion_names(shard.name)
-            for name in () if shard.record else (shard.name, *companions):
+            for name in (shard.name, *companions):
                 if stat := shards.folder.stat(name):
                     suffix = "" if name == shard.name else os.path.splitext(name)[1]
                     path = shards.folder.path(name)
@@ -80,10 +85,11 @@ class ShardCheck:
         self._found: dict[str, str] = {}
         self._has_unlisted = bool(files)
         self._done, self._cancelled = threading.Event(), threading.Event()
-        self.fault: str | None = None  # this rank's
+        self.fault: str | None = None  # what this rank has found
         eager, later, total = list[DataFile](), list[DataFile](), 0
         for file in files:
-            (eager if (total := total + file.size) <= EAGER_BYTES else later).append(file)
+            total += file.size
+            (eager if total <= EAGER_BYTES else later).append(file)
         # A run that is often cut short should not check the same files at every start.
         random.Random(seed).shuffle(later)
         self._later, self._total = later[ranks.rank :: ranks.world_size], total
@@ -107,11 +113,9 @@ class ShardCheck:
         """Give the thread a little more time, and say what it did not reach."""
         deadline, is_busy, is_over = time.monotonic() + GRACE_SECONDS, 1.0, 0.0
         while is_busy and not is_over:
-            facts = (
-                not self._done.wait(0.1),
-                self.fault or must_stop() or time.monotonic() > deadline,
-            )
-            is_busy, is_over = self._ranks.sum(list(map(bool, facts))).tolist()
+            is_working = not self._done.wait(0.1)
+            must_end = bool(self.fault) or must_stop() or time.monotonic() > deadline
+            is_busy, is_over = self._ranks.sum([is_working, must_end]).tolist()
         checked = float(self._ranks.sum(self._checked_bytes))
         self._ranks.raise_together(self.fault)
         if checked < self._total and self._ranks.is_main:
@@ -126,7 +130,7 @@ class ShardCheck:
         return {**self._known, **{key: xxh3 for own in found for key, xxh3 in own.items()}}
 
     def _check(self, files: Sequence[DataFile]) -> None:
-        """Up to the first fault."""
+        """Check the files, and stop at the first fault."""
         for file in files:
             try:
                 if (xxh3 := self._checksum(file.path)) is None:
@@ -143,7 +147,7 @@ class ShardCheck:
             return
 
     def _checksum(self, path: str) -> str | None:
-        """None if the run is over."""
+        """Return a file's checksum, or None if the run ends meanwhile."""
         hasher = xxhash.xxh3_64()
         with open(path, "rb", buffering=0) as file:
             while chunk := file.read(_READ_BYTES):

@@ -1,14 +1,14 @@
 """Token shards as the data of a run."""
 
 import os
-from functools import partial
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import xxhash
 
 from shardmill.console import short
-from shardmill.errors import SettingError, ShardmillError, named
+from shardmill.errors import ShardmillError, named
 from shardmill.loader.loader import Loader
 from shardmill.loader.packing.conversations import LeftOut, count_left_out, longest_conversation
 from shardmill.shards import Dataset, open_dataset
@@ -16,78 +16,65 @@ from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.same_vocabulary import check_same_vocabulary
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer
-from shardmill.training.config.mix_history import numbered
+from shardmill.training.checkpoint.state import Rules
+from shardmill.training.config.mix import numbered
 from shardmill.training.config.options import Settings
-from shardmill.training.data.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOfStep
+from shardmill.training.config.sections import RowsConfig, StorageConfig
+from shardmill.training.data.corpus import VAL_FRACTION, Corpus, RowOrder
 from shardmill.training.data.shard_check import DataFile, check_small_datasets, unlisted_files
 from shardmill.training.data.val_copies import CopySearch, SplitSource
 from shardmill.training.data.val_text import ValText, sample_split
 from shardmill.training.distributed import Ranks
 
-_LONGEST_TAIL = 10_000_000
+_LONGEST_TAIL = 10_000_000  # tokens that are held out by default, where there is no val split
 _MOST_HASHED_BYTES = 256 << 20
 
 
 class ShardCorpus(Corpus):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if misplaced := [name for name in TEXT_OPTIONS if getattr(settings, name)]:
-            raise ShardmillError(
-                f"{named(misplaced[0])} is for {named('text')}. For shards, give it to prep"
-            )
-        if settings.cache_size and not settings.cache_dir:
-            raise SettingError(
-                f"{named('cache_size')} needs {named('cache_dir')}: add or drop one", "cache_size"
-            )
+        config, self._storage = self._config, settings.section(StorageConfig)
         hints: dict[str, Any] = {
-            "tokenizer": settings.tokenizer,
-            "dtype": settings.shard_dtype,
-            "delimiter": settings.delimiter,
+            "tokenizer": config.tokenizer,
+            "dtype": config.shard_dtype,
+            "delimiter": config.delimiter,
             "verify": settings.verify,
         }
-        self.train = [open_dataset(path, "train", **hints) for path in self._paths]
-        self.val: list[Dataset] = []
+        self.train = [open_dataset(each.location, "train", **hints) for each in settings.sources]
+        self.val: list[Dataset] = []  # `set_rows` fills it
         self.locations = [str(d.path if d.is_remote else d.path.resolve()) for d in self.train]
         self.identities = [data.fingerprint for data in self.train]
         used = [data.shards for data in compress(self.train, self.is_used)]
         self.is_chat = any(shards.has_mask and shards.manifest for shards in used)
         self.has_mask = any(shards.has_mask for shards in used)
-        # Chat data comes first, since its tokenizer has the template that the model will learn.
+        check_same_vocabulary(self.train)
+
+        # Prefer the tokenizer of chat data, since it has the template that the model will learn.
         known = min(self.train, key=lambda data: (not data.vocabulary, data.mask is None))
         self.vocabulary = known.vocabulary
-        check_same_vocabulary(self.train)
-        stored = known.shards.manifest is not None and not known.shards.is_single_file
-        if stored or settings.tokenizer or not settings.vocab_size:
+        has_own = known.shards.manifest is not None and not known.shards.is_single_file
+        if has_own or config.tokenizer or not config.vocab_size:
             self.tokenizer = _tokenizer_of(known)
         else:
             self.notes.append(
                 f"no tokenizer: bits per byte and generation need {named('tokenizer')}"
             )
 
-    def whole_size(self, source: int) -> int:
-        return self.train[source].num_tokens
-
     @property
     def keys(self) -> list[str]:
         return numbered([data.fingerprint for data in self.train])
 
-    def prepare(self, first_version: int) -> None:
-        super().prepare(first_version)
-        uses_documents = self.settings.packing != "concat" or self.settings.document_mask
+    def set_rows(self, rows: RowsConfig, rules: Rules) -> None:
+        """Also open each source's val split, or else hold out its end."""
+        super().set_rows(rows, rules)
+        uses_documents = rows.packing != "concat" or rows.document_mask
         for number, data in enumerate(self.train):
-            if data.identity.doubt and uses_documents and first_version > 2:
+            if data.identity.doubt and uses_documents and not rules.allows_doubtful_delimiter:
                 raise ShardmillError(data.identity.doubt)
             val = data.other_split("val") if "val" in data.splits else None
             if val is None or val.num_tokens < 2:
-                self.train[number], val = self._cut_tail(data, self.names[number])
+                self.train[number], val = self._cut_tail(data, self.names[number], rows.seq_len)
             self.val.append(val)
-
-    def _fill_of(self, source: int) -> float:
-        loader = Loader(self.train[source], seed=self.settings.seed, **self._row_options)
-        loader.silence()
-        if self._first_version <= 2:
-            loader.continue_conversations()
-        return self.sizes[source] / loader.sources[0].padded_tokens
 
     def longest_conversation(self) -> int:
         return max(map(longest_conversation, compress(self.train, self.is_used)))
@@ -96,20 +83,16 @@ class ShardCorpus(Corpus):
         used = compress(enumerate(self.train), self.is_used)
         return {number: count_left_out(data, seq_len) for number, data in used}
 
-    def leave_out_val_copies(self, ranks: Ranks, stored: dict[str, Any]) -> None:
+    def find_val_copies(
+        self, is_used: Sequence[bool], ranks: Ranks, stored: dict[str, Any]
+    ) -> CopySearch | None:
         sources = list(map(SplitSource, self.names, self.train, self.val))
-        used = list(compress(sources, self.schedule.is_used))
-        self.copy_search = CopySearch(used, ranks, stored)
+        return CopySearch(sources, is_used, ranks, stored)
 
-    def has_val_copies(self, source: int) -> bool:
-        return bool(self.copy_search and self.copy_search.copies_in(self.val[source]))
+    def val_text(self, source: int, size: int, copies: CopySearch | None) -> ValText:
+        def is_copy(document: int) -> bool:
+            return copies is not None and copies.is_copy(source, document)
 
-    def is_val_copy(self, source: int, document: int) -> bool:
-        copies = self.copy_search and self.copy_search.copies_in(self.val[source])
-        return bool(copies and copies.has(self.val[source], document))
-
-    def val_text(self, source: int, size: int) -> ValText:
-        is_copy = partial(self.is_val_copy, source)
         return sample_split(self.val[source], size, self.tokenizer, self.delimiter(source), is_copy)
 
     def checksums(self) -> list[str]:
@@ -131,7 +114,7 @@ class ShardCorpus(Corpus):
 
     def require_targets(self) -> None:
         for data in compress(self.train, self.is_used):
-            # No token stands before the first, so it is never a target.
+            # The first token is never a target, since nothing comes before it.
             mask = data.section(1, data.num_tokens).mask
             if mask is not None and not any(flags.any() for _, flags in mask.chunks()):
                 way_out = "give it weight 0" if len(self.train) > 1 else "prep data with replies"
@@ -148,29 +131,44 @@ class ShardCorpus(Corpus):
         own = self.train[source].delimiter
         return super().delimiter(source) if own is None else own
 
-    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Loader:
-        more = self._row_options | more
-        if val_of is not None:
-            return Loader(self.val[val_of], mmap=False, world_size=1, **more)
-        sources = dict(zip(self.train, self.weights, strict=True))
-        more |= {"cache_dir": self.settings.cache_dir, "cache_size": self.settings.cache_size}
-        loader = Loader(sources, order=order, mmap=self.settings.mmap is not False, **more)
-        loader.silence()  # the plan shows what rows leave out
+    def _whole_size(self, source: int) -> int:
+        return self.train[source].num_tokens
+
+    def _measure_fill(self, source: int) -> float:
+        loader = self._loader(self.train[source], seed=self._seed)
+        return self.sizes[source] / loader.sources[0].padded_tokens
+
+    def _train_loader(self, order: RowOrder, **options: Any) -> Loader:
+        return self._loader(
+            dict.fromkeys(self.train, 1.0),  # the schedule among the options has the weights
+            order=order,
+            mmap=self._storage.mmap,
+            cache_dir=self._storage.cache_dir,
+            cache_size=self._storage.cache_size,
+            **options,
+        )
+
+    def _val_loader(self, source: int, **options: Any) -> Loader:
+        return self._loader(self.val[source], mmap=False, world_size=1, **options)
+
+    def _loader(self, sources: Any, **options: Any) -> Loader:
+        loader = Loader(sources, **self._row_options, **options)
+        loader.silence()  # the plan shows what the rows crop
         return loader
 
-    def _cut_tail(self, data: Dataset, name: str) -> tuple[Dataset, Dataset]:
-        settings, total = self.settings, data.num_tokens
-        row = settings.seq_len + 1
+    def _cut_tail(self, data: Dataset, name: str, seq_len: int) -> tuple[Dataset, Dataset]:
+        """Split a dataset into a part to train on, and its end to validate on."""
+        total, row, fraction = data.num_tokens, seq_len + 1, self._config.val_fraction
         if total < 2 * row:
             raise ShardmillError(
                 f"{name} has {total:,} tokens, too few for a row to train on and a row to validate "
                 f"on: give more data, or {named('seq_len')} {max(total // 2 - 1, 1)} or less"
             )
-        wanted = int(total * (settings.val_fraction or VAL_FRACTION))
-        if settings.val_fraction is None:
+        wanted = int(total * (fraction or VAL_FRACTION))
+        if fraction is None:
             wanted = min(wanted, _LONGEST_TAIL)
         tail = min(max(wanted, row), total - row)
-        if data.mask is not None and self._first_version > 2:
+        if data.mask is not None and not self._rules.cuts_val_anywhere:
             # The conversation that the cut falls in is held out whole.
             head = data.section(0, total - tail + 1).starts
             if len(head) > 1:
@@ -186,7 +184,7 @@ def _checksum(data: Dataset) -> str:
 
 
 def _checksum_of_split(data: Dataset) -> str:
-    """The fingerprint only samples shards that have no manifest, so small ones are read whole."""
+    """Hash small shards with no manifest whole, since their fingerprint only samples them."""
     shards = data.shards if data.shards.is_unsplit else data.shards.only(data.split)
     unlisted = [shard for shard in shards.shards if not shard.record]
     if data.is_remote or not 0 < sum(shard.stat.size for shard in unlisted) <= _MOST_HASHED_BYTES:

@@ -14,10 +14,13 @@ from shardmill.model.hf.files import is_run
 from shardmill.readers import ReadOptions, without_secrets
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint.init_weights import run_tokenizer, tokenizer_name
-from shardmill.training.config.mix_history import numbered
+from shardmill.training.checkpoint.state import DataPlace, Rules
+from shardmill.training.config.mix import numbered
 from shardmill.training.config.options import Settings
-from shardmill.training.data.corpus import TEXT_OPTIONS, VAL_FRACTION, Corpus, RowsOfStep
+from shardmill.training.config.sections import RowsConfig, TextConfig
+from shardmill.training.data.corpus import VAL_FRACTION, Corpus, RowOrder
 from shardmill.training.data.text_sample import TextSample
+from shardmill.training.data.val_copies import CopySearch
 from shardmill.training.data.val_text import ValText
 
 
@@ -27,36 +30,34 @@ class TextCorpus(Corpus):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if settings.curriculum == "lfr" or settings.epochs:
-            raise ShardmillError(
-                f"{named('curriculum')} and {named('epochs')} need shards: run `shardmill prep`"
-            )
-        self.is_chat = self.has_mask = bool(settings.chat)
-        # A password or a signed query is used, but never stored or shown.
-        self._addresses = [os.path.abspath(at) if _is_local(at) else at for at in self._paths]
+        self._reading = ReadOptions.from_options(settings.section(TextConfig))
+        self._val_fraction = self._config.val_fraction or VAL_FRACTION
+        self.is_chat = self.has_mask = self._reading.chat
+
+        # An address may have a password or a signed query. That is used, but never stored or shown.
+        self._addresses = [_absolute(source.location) for source in settings.sources]
         self.identities = self.locations = list(map(without_secrets, self._addresses))
         if len(set(self.locations)) < len(self.locations):
             raise ShardmillError(
-                f"{named('text')} names a source twice: give it once, with both weights"
+                f"{named('text')} names a source twice: give it once, with the sum of its weights"
             )
-        spec = settings.tokenizer or tokenizer_name(settings.init or "gpt2")
-        if is_run(spec):
-            run_tokenizer(Path(spec))
+
+        name = self._config.tokenizer or tokenizer_name(settings.init or "gpt2")
+        if is_run(name):
+            run_tokenizer(Path(name))  # which checks it
         self.tokenizer = load_tokenizer(
-            spec, delimiter=settings.delimiter, allow_lossy=bool(settings.allow_lossy)
+            name, delimiter=self._config.delimiter, allow_lossy=self._config.allow_lossy
         )
         self.vocabulary = self.tokenizer.fingerprint
-        options = {name: value for name, value in settings.given().items() if name in TEXT_OPTIONS}
-        self._options = ReadOptions(**options)
-        self._val_fraction = settings.val_fraction or VAL_FRACTION
 
-    @cached_property
-    def _samples(self) -> list[TextSample]:
-        more = self.tokenizer, self._options, self._val_fraction
-        return [TextSample(address, *more) for address in self._addresses]
+    @property
+    def keys(self) -> list[str]:
+        return numbered(self.locations)
 
-    def whole_size(self, source: int) -> int:
-        return self._samples[source].tokens
+    def set_rows(self, rows: RowsConfig, rules: Rules) -> None:
+        super().set_rows(rows, rules)
+        for address in self._addresses:  # find a wrong name before anything is written
+            self._loader([address], split="val").close()
 
     def longest_conversation(self) -> int:
         return max(each.longest_conversation for each in compress(self._samples, self.is_used))
@@ -65,12 +66,18 @@ class TextCorpus(Corpus):
         used = compress(enumerate(self._samples), self.is_used)
         return {number: sample.left_out(seq_len) for number, sample in used}
 
-    def prepare(self, first_version: int) -> None:
-        super().prepare(first_version)
-        for number in range(len(self.locations)):  # find a wrong name before anything is written
-            self._loader(number, None).close()
+    def require_targets(self) -> None:
+        if not self.is_chat:
+            return
+        for number, location in compress(enumerate(self.locations), self.is_used):
+            loader = self._loader([self._addresses[number]])
+            loader.continue_conversations()
+            if not any(mask.any() for _, mask in loader.sources[0].each_document()):
+                raise ShardmillError(
+                    f"{location} has no target to train on: give conversations that have a reply"
+                )
 
-    def val_text(self, source: int, size: int) -> ValText:
+    def val_text(self, source: int, size: int, copies: CopySearch | None) -> ValText:
         text = ValText(self.tokenizer, self.tokenizer.delimiter)
         with self.val_loader(source) as loader:
             text.add(loader.sources[0].each_document(), size)
@@ -80,40 +87,49 @@ class TextCorpus(Corpus):
         states = [self.val_loader(number).state_dict() for number in range(len(self.locations))]
         return [source_checksum(state["sources"][0]) for state in states]
 
-    def moved_keys(self, loader_state: Any) -> dict[str, str]:
+    def moved_keys(self, saved: DataPlace) -> dict[str, str]:
+        """Text is known by its location, so match each new location by its contents."""
         try:
-            first = loader_state[0] if isinstance(loader_state, list) else loader_state
-            saved = [source.name for source in saved_sources(first)]
+            state = saved.first_loader
+            before = [source.name for source in saved_sources(state)]
         except (LookupError, ShardmillError):  # the loader will say that its state is damaged
             return {}
-        gone, moves = [name for name in saved if name not in self.locations], {}
-        for number, location in enumerate(self.locations):
-            if gone and location not in saved:
-                with self._loader(number, None) as loader:
-                    if names := [name for name in loader.saved_names(first) if name in gone]:
+        gone, moves = [name for name in before if name not in self.locations], {}
+        for address, location in zip(self._addresses, self.locations, strict=True):
+            if gone and location not in before:
+                with self._loader([address], split="val") as loader:
+                    if names := [name for name in loader.saved_names(state) if name in gone]:
                         moves[names[0]] = location
                         gone.remove(names[0])
         return dict(zip(numbered(list(moves)), numbered(list(moves.values())), strict=True))
 
-    def require_targets(self) -> None:
-        for number, name in enumerate(self.locations):
-            if not self.settings.chat or not self.is_used[number]:
-                continue
-            loader = self._loader(number, None, split="train")
-            loader.continue_conversations()
-            if not any(mask.any() for _, mask in loader.sources[0].each_document()):
-                raise ShardmillError(
-                    f"{name} has no target to train on: give conversations that have a reply"
-                )
+    @cached_property
+    def _samples(self) -> list[TextSample]:
+        return [
+            TextSample(address, self.tokenizer, self._reading, self._val_fraction)
+            for address in self._addresses
+        ]
 
-    def _loader(self, val_of: int | None, order: RowsOfStep, **more: Any) -> Any:
+    def _whole_size(self, source: int) -> int:
+        return self._samples[source].tokens
+
+    def _train_loader(self, order: RowOrder, **options: Any) -> Any:
+        return self._loader(self._addresses, **options)
+
+    def _val_loader(self, source: int, **options: Any) -> Any:
+        return self._loader([self._addresses[source]], split="val", **options)
+
+    def _loader(self, addresses: list[str], **options: Any) -> Any:
         from shardmill.loader.text_loader import TextLoader
 
-        sources = dict(zip(self._addresses, self.weights, strict=True))
-        if val_of is not None:
-            sources, more = {self._addresses[val_of]: 1.0}, {"split": "val"} | more
-        more = self._row_options | more | {"options": self._options}
-        return TextLoader(sources, self.tokenizer, val_fraction=self._val_fraction, **more)
+        return TextLoader(
+            dict.fromkeys(addresses, 1.0),  # a schedule among the options has the weights
+            self.tokenizer,
+            options=self._reading,
+            val_fraction=self._val_fraction,
+            **self._row_options,
+            **options,
+        )
 
 
 def source_checksum(saved: dict[str, Any]) -> str:
@@ -121,5 +137,7 @@ def source_checksum(saved: dict[str, Any]) -> str:
     return saved.get("checksum") or saved["fingerprint"]
 
 
-def _is_local(source: str) -> bool:
-    return os.path.exists(source) or next(glob.iglob(source, recursive=True), None) is not None
+def _absolute(location: str) -> str:
+    """Make a local path or pattern absolute. Leave a URL or a Hub name as it is."""
+    is_local = os.path.exists(location) or any(glob.iglob(location, recursive=True))
+    return os.path.abspath(location) if is_local else location

@@ -1,4 +1,4 @@
-"""How many tokens a source of text has, and how long its conversations are, from a sample."""
+"""Estimates from a sample how many tokens some text has, and how long its conversations are."""
 
 import itertools
 import math
@@ -21,9 +21,9 @@ from shardmill.readers import (
 from shardmill.tokenizer import TokenBatch, Tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 
-_SAMPLE_BYTES = 4 << 20  # as they are stored. A source of up to this is read whole
-_PLACES = 8  # in a source's files
-_MOST_RANGES = 1024  # of one file
+_SAMPLE_BYTES = 4 << 20  # counted as stored. A source up to this size is read whole
+_PLACES = 8  # the sample is taken from this many places in a source
+_MOST_RANGES = 1024  # a file is cut into at most this many ranges, to pick places from
 
 
 class TextSample:
@@ -59,18 +59,17 @@ class TextSample:
         return int(max(lengths, default=0))
 
     def left_out(self, seq_len: int) -> LeftOut:
-        """Return what such rows leave out of the whole source."""
+        """Estimate what rows of this length crop from the whole source."""
         total = LeftOut()
         for batch in self._conversations:
             assert batch.mask is not None
             is_target = np.roll(batch.mask > 0, -1)
-            total = total.plus(
-                first_rows(is_target, batch.offsets[:-1], batch.offsets[1:], seq_len)[1]
-            )
+            _, cropped = first_rows(is_target, batch.offsets[:-1], batch.offsets[1:], seq_len)
+            total = total.plus(cropped)
         return total if self._scale == 1 else total.scaled(self._scale)
 
     def _read(self, part: FileRange, most_bytes: float) -> None:
-        """Read `most_bytes` from the first train document on, which may follow a test split."""
+        """Read `most_bytes`, counted from the first train document. Test rows may come first."""
         stop = math.inf
         for batch in read_documents(part, self._options):
             # A compressed file is one range, whose bytes are counted when a chunk is begun.
@@ -95,8 +94,8 @@ class TextSample:
 
 
 def _spread(files: list[InputFile], options: ReadOptions) -> Iterator[FileRange]:
-    """Yield ranges of the files in a shuffled order, from even steps through each."""
-    rng, places = random.Random(0), -(-_PLACES // len(files))
+    """Go through the files in a shuffled order, and yield evenly spaced ranges of each."""
+    rng, places = random.Random(0), math.ceil(_PLACES / len(files))
     for file in rng.sample(files, len(files)):
         size = max(_SAMPLE_BYTES // _PLACES, file.size // _MOST_RANGES)
         ranges, first = list(plan_ranges([file], options, size)), rng.random()

@@ -33,8 +33,8 @@ _CACHE_FOLDER = "val-copies-1"
 class ValCopies:
     """The documents of one val split that validation leaves out. Checkpoints store this."""
 
-    starts: list[int] = field(default_factory=list)  # in the split, of those that were found
-    hash_limit: float | None = None  # only texts that this --val-fraction holds out are scored
+    starts: list[int] = field(default_factory=list)  # where in the split each found copy begins
+    hash_limit: float | None = None  # score only the texts that this --val-fraction holds out
 
     def __bool__(self) -> bool:
         return bool(self.starts) or self.hash_limit is not None
@@ -44,7 +44,7 @@ class ValCopies:
         self.hash_limit = min(filter(None, [self.hash_limit, hash_limit]), default=None)
 
     def has(self, val: Dataset, document: int) -> bool:
-        """`document` is a loader's number, which for the fragment at the head is `len(val)`."""
+        """Return whether a document is left out. Number `len(val)` is a fragment at the start."""
         is_fragment = document == len(val)
         start = 0 if is_fragment else int(val.starts.read(document, document + 1)[0])
         place = bisect.bisect_left(self.starts, start)
@@ -92,14 +92,21 @@ class SplitSource:
 
 
 class CopySearch:
-    """Compares the val part of each source with the train part of each. All ranks make one.
+    """Compares the val part of each source with the train part of each. All ranks take part.
 
     `stored` is what `state_dict` gave at the last start. Those documents stay out, because the
     run may have trained on them in a source that it no longer has.
     """
 
-    def __init__(self, sources: list[SplitSource], ranks: Ranks, stored: dict[str, Any]) -> None:
-        self._sources = sources
+    def __init__(
+        self,
+        all_sources: list[SplitSource],
+        is_used: Sequence[bool],
+        ranks: Ranks,
+        stored: dict[str, Any],
+    ) -> None:
+        self._vals = [source.val for source in all_sources]
+        self._sources = sources = list(itertools.compress(all_sources, is_used))
         self._copies = {key: ValCopies(**fields) for key, fields in stored.items()}
         self._unsearched: dict[str, list[str]] = {source.name: [] for source in sources}
         vals, trains = dict[str, SplitSource](), dict[str, SplitSource]()
@@ -116,6 +123,14 @@ class CopySearch:
             found = _find_once(list(vals.values()), list(trains.values()), ranks)
             for source, starts in zip(vals.values(), found, strict=True):
                 self.copies_in(source.val).add(starts)
+
+    def has_copies(self, source: int) -> bool:
+        """Return whether validation leaves out any of a source's documents."""
+        return bool(self.copies_in(self._vals[source]))
+
+    def is_copy(self, source: int, document: int) -> bool:
+        copies = self.copies_in(self._vals[source])
+        return bool(copies) and copies.has(self._vals[source], document)
 
     def copies_in(self, val: Dataset) -> ValCopies:
         return self._copies.setdefault(val.fingerprint, ValCopies())
@@ -138,7 +153,11 @@ class CopySearch:
                 yield f"{name}: not compared with the train split of {names}, to spare a download"
 
     def _settle_by_hash(self, source: SplitSource, other: SplitSource) -> bool:
-        """Return whether the hash tells which val documents of `source` `other` may train on."""
+        """Find the copies without a search, if both were split by hash. Return whether they were.
+
+        A text that is in the val split of `source` is in that of `other` too, unless `other` holds
+        out a smaller share.
+        """
         own, limit = source.hash_fraction, other.hash_fraction
         if own is None or limit is None:
             return False
@@ -174,14 +193,14 @@ def _find_once(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks)
 
 
 def _cache_key(data: Dataset) -> list[object]:
-    """Shards that are read unchecked may be damaged, so they are known by their versions too."""
+    """Shards that are read unchecked may be damaged, so their file versions count too."""
     unchecked = (s for s in data.shards.shards if not (s.record and s.record.verify))
     versions = [shard.stat.version for shard in unchecked]
     return [data.fingerprint, data.delimiter, data.delimiter_side, *versions]
 
 
 def _find(vals: list[SplitSource], trains: list[SplitSource], ranks: Ranks) -> list[list[int]]:
-    """Return, for each of `vals`, where its documents begin that one of `trains` holds whole."""
+    """For each of `vals`, return the starts of the documents that one of `trains` has whole."""
     documents = [_val_documents(source) for source in vals]
     wanted = np.unique(np.concatenate([hashes for _, hashes in documents]))
     if not len(wanted):
@@ -227,7 +246,7 @@ def _pieces(part: range) -> list[range]:
 
 
 def _document_start(reader: DocumentReader, position: int) -> int:
-    """Return where the document begins that holds the token at `position`."""
+    """Return the start of the document that holds the token at `position`."""
     for piece in reversed(_pieces(range(position + 1))):
         if len(starts := reader.starts(piece.start, piece.stop)):
             return int(starts[-1])
@@ -235,7 +254,7 @@ def _document_start(reader: DocumentReader, position: int) -> int:
 
 
 def _hashes(span: DocumentSpan) -> np.ndarray:
-    """Hash each document without its delimiters, and in one width, so that formats compare."""
+    """Hash each document as uint32 without its delimiters, so that any two formats compare."""
     tokens = span.tokens.astype("<u4", copy=False).data
     bounds = zip(span.starts.tolist(), span.stops.tolist(), strict=True)
     return np.array([xxhash.xxh3_64_intdigest(tokens[a:b]) for a, b in bounds], np.uint64)

@@ -4,6 +4,7 @@ It is measured in bytes, since a count of tokens would end elsewhere in each voc
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ from shardmill.tokenizer import Tokenizer
 
 Document = tuple[np.ndarray, np.ndarray | None]  # its tokens with their delimiter, and a loss mask
 
-BYTES_PER_TOKEN = 4  # what one of --val-tokens stands for
+BYTES_PER_TOKEN = 4  # what each token of --val-tokens stands for
 _STRETCHES = 16
 _TOKENS_PER_READ = 1 << 14
 _LONGEST_CONVERSATION = 1 << 16  # in bytes. A shorter one is never cut, or it might lose its reply
@@ -39,11 +40,13 @@ class ValText:
 
     def add(self, documents: Iterable[Document], size: int) -> None:
         """Add a stretch of `size` bytes, up to the token that holds the last of them."""
+        if size <= 0:
+            return
         stretch, stop = [], self.size + size
-        for tokens, mask in documents if size > 0 else ():
-            room = (
-                stop - self.size if mask is None else max(stop - self.size, _LONGEST_CONVERSATION)
-            )
+        for tokens, mask in documents:
+            room = stop - self.size
+            if mask is not None:
+                room = max(room, _LONGEST_CONVERSATION)
             lengths = self._lengths(tokens)
             if lengths.sum() > room:
                 kept = slice(int(lengths.cumsum().searchsorted(room)) + 1)
@@ -51,7 +54,8 @@ class ValText:
             is_scored = lengths > 0 if mask is None else (lengths > 0) & (mask > 0)
             self._hashes.append(xxhash.xxh3_64_digest(self._text(tokens[is_scored])[:room]))
             opens = np.zeros(len(tokens), bool)
-            opens[-1 if tokens[0] != self.delimiter == tokens[-1] else 0] = True
+            is_delimiter_last = tokens[-1] == self.delimiter and tokens[0] != self.delimiter
+            opens[-1 if is_delimiter_last else 0] = True
             stretch.append(Piece(tokens, mask, opens))
             self.size += min(int(lengths.sum()), room)
             if self.size >= stop:
@@ -81,13 +85,13 @@ def sample_split(
     delimiter: int | None,
     is_copy: Callable[[int], bool],
 ) -> ValText:
-    """Take all of a small split. Of a larger one, take stretches at even steps through it.
+    """Take all of a small split. Of a larger one, take evenly spaced stretches.
 
-    `is_copy` tells by its number which document to leave out.
+    `is_copy` gets a document's number, and says whether to leave it out.
     """
     has_fragment = not len(val) or val.starts.read(0, 1)[0] > 0
     numbers = range(-1 if has_fragment else 0, len(val))
-    if val.num_tokens <= 2 * size:  # as it must be if the text fits
+    if val.num_tokens <= 2 * size:  # otherwise its text cannot fit
         whole = ValText(tokenizer, delimiter)
         whole.add(_documents(val, numbers, is_copy, size + 1), size + 1)
         if whole.size <= size:
@@ -95,7 +99,7 @@ def sample_split(
     text, count = ValText(tokenizer, delimiter), min(_STRETCHES, len(numbers))
     for n in range(count):
         own = numbers[n * len(numbers) // count : (n + 1) * len(numbers) // count]
-        share = -(-(size - text.size) // (count - n))
+        share = math.ceil((size - text.size) / (count - n))
         text.add(_documents(val, own, is_copy, share), share)
     return text
 
@@ -103,9 +107,10 @@ def sample_split(
 def _documents(
     val: Dataset, numbers: range, is_copy: Callable[[int], bool], size: int
 ) -> Iterator[Document]:
-    """Read neighbours together, and of each no more than `size` bytes can need.
+    """Yield these documents, each cut to the most tokens that `size` bytes could take.
 
-    -1 stands for the tokens before the first document, which a loader numbers `len(val)`.
+    Neighbours are read together. Number -1 stands for the tokens before the first document, which
+    a loader numbers `len(val)`.
     """
     most = 2 * max(size, _LONGEST_CONVERSATION)
     index = val.starts.section(max(numbers.start, 0), min(numbers.stop + 1, len(val)))

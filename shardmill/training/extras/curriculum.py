@@ -1,4 +1,7 @@
-"""Learn-Focus-Review (arXiv 2409.06131): see every block, then spend more time on the hardest."""
+"""Learn-Focus-Review (arXiv 2409.06131): see every row, then spend more time on the hardest.
+
+A row is a window of `seq_len` tokens of the data. The paper calls it a block.
+"""
 
 import bisect
 import itertools
@@ -12,19 +15,17 @@ from torch import Tensor
 
 from shardmill.errors import ShardmillError, named
 from shardmill.loader.order import Permutation
-from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import OrderConfig
 from shardmill.training.data.corpus import Corpus
-
-DEFAULT_PHASES = ("1:1", "0.5:1", "1:1", "0.3:5")
 
 
 @dataclass(frozen=True)
 class Phase:
-    share: float  # of the blocks, hardest first; a phase over all of them records their losses
+    share: float  # of the rows, hardest first. A phase over all of them records their losses
     passes: int
 
     def batches(self, pool_batches: int) -> int:
-        """One pass is a whole number of batches, so that no block is repeated to fill one."""
+        """Return the batches of one pass: a whole number, so that no row repeats to fill one."""
         return max(1, round(self.share * pool_batches))
 
 
@@ -49,18 +50,18 @@ def parse_phases(specs: Sequence[str]) -> list[Phase]:
 
 
 class LearnFocusReview:
-    """The order of blocks (rows of the data), as a function of the step and of past losses.
+    """Gives the rows of each step, by the losses that they had before.
 
-    It works on the largest random pool of blocks whose phases fit in `max_steps`.
+    It works on the largest random pool of rows whose phases fit in `max_steps`.
     """
 
     def __init__(
-        self, specs: Sequence[str], blocks: int, batch_size: int, seed: int, max_steps: int | None
+        self, specs: Sequence[str], rows: int, batch_size: int, seed: int, max_steps: int | None
     ) -> None:
         self._phases, self._batch_size, self._seed = parse_phases(specs), batch_size, seed
-        self._pool_batches = blocks // batch_size
+        self._pool_batches = rows // batch_size
         if not self._pool_batches:
-            raise ShardmillError(f"the data has only {blocks} blocks: lower {named('batch_size')}")
+            raise ShardmillError(f"the data has only {rows} rows: lower {named('batch_size')}")
         if max_steps is not None:
             sizes = range(1, self._pool_batches + 1)
             self._pool_batches = bisect.bisect(sizes, max_steps, key=lambda n: self._starts(n)[-1])
@@ -70,20 +71,20 @@ class LearnFocusReview:
             )
         *self._first_steps, self.steps = self._starts(self._pool_batches)
         self.pool_size = self._pool_batches * batch_size
-        self._pool = Permutation(blocks, seed, 0)
-        # Both count by index in the pool, and both are part of a checkpoint.
+        self._pool = Permutation(rows, seed, 0)
+        # Both go by a row's index in the pool, and checkpoints hold both.
         self._losses = np.zeros(self.pool_size, np.float32)
         self._selections: dict[int, np.ndarray] = {}
 
     def __call__(self, step: int) -> np.ndarray:
-        """The blocks of a step, counted from 0."""
+        """Return the rows of a step. Steps count from 0 here."""
         return self._pool[self._indices(step)]
 
     def phase_of(self, step: int) -> int:
         return bisect.bisect(self._first_steps, step) - 1
 
     def record(self, step: int, losses: np.ndarray) -> bool:
-        """Note each block's mean loss. True if this ended a phase and chose the next's blocks."""
+        """Note each row's mean loss. Return whether that chose the rows of a new phase."""
         number, following = self.phase_of(step), self.phase_of(step + 1)
         if self._phases[number].share == 1:
             self._losses[self._indices(step)] = losses
@@ -95,7 +96,7 @@ class LearnFocusReview:
 
     def after_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
         metrics["phase"] = self.phase_of(trainer.step - 1) + 1
-        # Saving a new selection at once lets the trace find every step's blocks.
+        # Saving a new selection at once lets the trace find every step's rows.
         trainer.needs_checkpoint = self.record(trainer.step - 1, trainer.row_losses)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -122,19 +123,20 @@ class LearnFocusReview:
         if phase.share == 1:
             return indices
         if number not in self._selections:
-            raise ShardmillError(f"the run has not chosen the blocks of step {step + 1} yet")
+            raise ShardmillError(f"the run has not chosen the rows of step {step + 1} yet")
         return self._selections[number][indices]
 
 
-def make_curriculum(settings: Settings, corpus: Corpus) -> LearnFocusReview | None:
-    if settings.curriculum != "lfr":
+def make_curriculum(
+    order: OrderConfig, corpus: Corpus, batch_size: int, max_steps: int | None
+) -> LearnFocusReview | None:
+    if order.curriculum != "lfr":
         return None
-    if len(sizes := corpus.sizes) > 1 or settings.packing != "concat":
+    assert corpus.rows is not None
+    if len(corpus.sizes) > 1 or corpus.rows.packing != "concat":
         raise ShardmillError(
             f"{named('curriculum', 'lfr')} needs one source of shards, and "
             f"{named('packing', 'concat')}"
         )
-    tokens = settings.tokens or (settings.epochs or 0) * sizes[0]
-    limit = int(tokens / (settings.batch_size * settings.seq_len)) if tokens else settings.steps
-    blocks = (sizes[0] - 1) // settings.seq_len
-    return LearnFocusReview(settings.lfr_phases, blocks, settings.batch_size, settings.seed, limit)
+    rows = (corpus.sizes[0] - 1) // corpus.rows.seq_len
+    return LearnFocusReview(order.lfr_phases, rows, batch_size, order.seed, max_steps)

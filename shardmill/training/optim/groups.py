@@ -5,23 +5,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardmill.model.gpt import GPT
-from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import OptimizerConfig
 
 Group = dict[str, Any]
 
 
-def groups_by_role(model: nn.Module, vocab_size: int, settings: Settings) -> list[Group]:
+def groups_by_role(model: nn.Module, vocab_size: int, config: OptimizerConfig) -> list[Group]:
     """Return the groups of matrices, embeddings, the head and vectors, in that order.
 
     An embedding that is tied to the head counts as the head.
     """
     groups: dict[str, Group] = {
-        role: {"params": [], "lr": multiple * settings.lr, "weight_decay": decay}
+        role: {"params": [], "lr": multiple * config.lr, "weight_decay": decay}
         for role, multiple, decay in [
-            ("matrix", 1.0, settings.weight_decay),
-            ("embedding", settings.embedding_lr_mult, settings.embedding_decay),
-            ("head", settings.head_lr_mult, settings.head_decay),
-            ("vector", settings.vector_lr_mult, settings.weight_decay * settings.decay_all),
+            ("matrix", 1.0, config.weight_decay),
+            ("embedding", config.embedding_lr_mult, config.embedding_decay),
+            ("head", config.head_lr_mult, config.head_decay),
+            ("vector", config.vector_lr_mult, config.weight_decay * config.decay_all),
         ]
     }
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}

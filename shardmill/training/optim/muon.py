@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardmill.model.device import orthogonalization_dtype
-from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import OptimizerConfig
 from shardmill.training.distributed import Ranks, local_tensor
 from shardmill.training.optim.adamw import adamw
 from shardmill.training.optim.groups import groups_by_role
@@ -21,13 +21,15 @@ from shardmill.training.optim.groups import groups_by_role
 _BATCH_ELEMENTS = 1 << 25
 
 
-def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
+def build(
+    model: nn.Module, vocab_size: int, config: OptimizerConfig, ranks: Ranks
+) -> list[Optimizer]:
     """Use Muon for the hidden matrices, and AdamW for the embeddings, the head and all else."""
-    matrices, *others = groups_by_role(model, vocab_size, settings)
+    matrices, *others = groups_by_role(model, vocab_size, config)
     hidden = [p for p in matrices["params"] if p.ndim == 2]
     matrices["params"] = [p for p in matrices["params"] if p.ndim > 2]
-    muon = [Muon(hidden, settings.lr, settings.weight_decay, ranks=ranks)] if hidden else []
-    return [*muon, adamw([matrices, *others], settings)]
+    muon = [Muon(hidden, config.lr, config.weight_decay, ranks=ranks)] if hidden else []
+    return [*muon, adamw([matrices, *others], config)]
 
 
 class Muon(Optimizer):

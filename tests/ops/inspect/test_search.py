@@ -134,9 +134,7 @@ def test_other_programs_shards_with_a_fragment_or_with_no_documents():
 def test_the_steps_are_those_whose_trace_has_the_phrase(flags, monkeypatch):
     if "concat" in flags:  # too many hits to hold, so they are found twice
         monkeypatch.setattr("shardmill.ops.inspect.search.MOST_HITS_HELD", 2)
-    monkeypatch.setattr(
-        "shardmill.training.callbacks.logging.RunLogger._plot_at_exit", lambda self: None
-    )
+    monkeypatch.setattr("shardmill.training.callbacks.plot.LossPlot.close", lambda self: None)
     # No other text has these letters, so any part of one in a row shows.
     documents, marks = sentences(60, lengths=(3, 12)), "QRSTUVWXYZ"
     for number, mark in enumerate(marks):

@@ -1,4 +1,4 @@
-"""The pictures of runs, as PNG files."""
+"""Draws the losses of one run, and the scores of several, as PNG images."""
 
 import io
 import os
@@ -14,7 +14,7 @@ _MOST_ROWS = 8
 
 
 def plot_losses(entries: Entries, title: str) -> bytes | None:
-    """None if there is nothing to plot."""
+    """Plot the training and validation losses. Return None if there are none."""
     trained = [{"mean_loss": entry["loss"]} | entry for entry in entries if entry["step"]]
     validated = [entry for entry in entries if "val_loss" in entry]
     tokens, means = _curve(trained, "mean_loss")
@@ -39,7 +39,7 @@ def plot_losses(entries: Entries, title: str) -> bytes | None:
 
 
 def plot_comparison(texts: dict[str, dict[str, Entries]]) -> bytes:
-    """For each text, each run's `score` against the text that it has seen and against its time."""
+    """For each validation text, plot every run's `score` against bytes and against seconds."""
     shown = list(texts.items())[:_MOST_ROWS]
     figure, panels = _figure(2, len(shown))
     for (label, runs), by_text, by_time in zip(shown, panels[::2], panels[1::2], strict=True):
@@ -81,6 +81,7 @@ def _curve(entries: Entries, name: str, over: str = "tokens") -> tuple[list[floa
 
 
 def _literal(label: str) -> str:
+    """Keep matplotlib from reading a label as a formula."""
     return label.replace("$", r"\$")
 
 

@@ -9,20 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import OptimizerConfig
 from shardmill.training.distributed import Ranks, full_tensor, local_tensor
 from shardmill.training.optim.groups import groups_by_role
 
 
-def build(model: nn.Module, vocab_size: int, settings: Settings, ranks: Ranks) -> list[Optimizer]:
-    groups, rho = groups_by_role(model, vocab_size, settings), settings.sophia_rho
-    return [SophiaG(groups, settings.lr, settings.betas, rho, settings.weight_decay)]
+def build(
+    model: nn.Module, vocab_size: int, config: OptimizerConfig, ranks: Ranks
+) -> list[Optimizer]:
+    groups = groups_by_role(model, vocab_size, config)
+    return [SophiaG(groups, config.lr, config.betas, config.sophia_rho, config.weight_decay)]
 
 
 class SophiaG(Optimizer):
-    """Momentum over an estimate of the Hessian's diagonal, clipped to 1 in each coordinate.
+    """Divides momentum by an estimate of the Hessian's diagonal, and clips each coordinate to 1.
 
-    The stored Hessian includes the factor n, the tokens of each estimate, since n may vary.
+    The stored Hessian is already multiplied by the tokens of each estimate, since those may vary.
     """
 
     def __init__(
@@ -55,22 +57,24 @@ class SophiaG(Optimizer):
 
     def after_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
         """Now and then, go through the step's batch again with labels sampled from the model."""
-        settings = trainer.settings
-        if metrics["targets"] and trainer.step % settings.hessian_every == 0:
-            # For the global batch, so that a row gets the same draws on any rank.
-            draws = trainer.random().random((settings.batch_size, settings.seq_len), np.float32)
+        config = trainer.config
+        if metrics["targets"] and trainer.step % config.optimizer.hessian_every == 0:
+            # Draw for the whole batch, so that a row gets the same draws on any rank.
+            shape = config.length.batch_size, config.rows.seq_len
+            draws = trainer.random().random(shape, np.float32)
             own = torch.from_numpy(draws[trainer.ranks.share(len(draws))])
             trainer.forward_backward(replace(trainer.batch, draws=own))
             self.update_hessian(metrics["targets"])
             trainer.zero_grad()
 
     def logged_metrics(self, trainer: Any) -> dict[str, Any]:
+        """Return the share of coordinates whose update is not clipped, by which to tune rho."""
         unclipped = self.count_unclipped()
-        total = float(trainer.ranks.sum(unclipped)) if trainer.plan.is_sharded else unclipped
+        total = float(trainer.ranks.sum(unclipped)) if trainer.is_sharded else unclipped
         return {"unclipped": total / sum(p.numel() for g in self.param_groups for p in g["params"])}
 
     def count_unclipped(self) -> int:
-        """How many of this rank's coordinates take a step below the limit."""
+        """Count this rank's coordinates whose update is below the limit."""
         counts = (
             (local_tensor(self._ratio(group, state)).abs() < 1).sum()
             for group in self.param_groups
@@ -84,7 +88,7 @@ class SophiaG(Optimizer):
         return state["momentum"] / (group["rho"] * state["hessian"] + 1e-15)
 
     def _each_parameter(self) -> Iterator[tuple[dict[str, Any], Tensor, Tensor, dict[str, Tensor]]]:
-        """(group, parameter, gradient, state), where the state's buffers start at zero."""
+        """Yield (group, parameter, gradient, state). The state's buffers start at zero."""
         for group in self.param_groups:
             for parameter in (p for p in group["params"] if p.grad is not None):
                 state = self.state[parameter]

@@ -18,7 +18,7 @@ def sharing_hub_links(store: dist.Store) -> Iterator[None]:
 
 
 class _RankBoard:
-    """The loader's threads use it, and may outlive the run, so it can be closed under them."""
+    """Keeps the links in torch's store. The loader's threads may call it after it is closed."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store: dist.Store | None = dist.PrefixStore("hub-links", store)
