@@ -72,7 +72,7 @@ class TokenizedTask:
         return self._task.metrics(by_pair) | {"examples": len(self._task.examples)}
 
 
-def usual_batch_tokens(device: Device) -> int:
+def default_batch_tokens(device: Device) -> int:
     """Return how many tokens to score in one forward pass, unless the user says."""
     return 16_384 if device.is_cuda else 2_048
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardmill.model.any_model import is_transformers, logits_at
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.fused_loss import can_fuse
-from shardmill.model.weights import is_stock
+from shardmill.model.weights import is_unmodified_gpt
 
 
 class KVCache:
@@ -62,7 +62,7 @@ class Decoder:
     def __init__(self, model: Any, prompts: Sequence[Sequence[int]], max_seq_len: int) -> None:
         self._model, self._max_seq_len = model, max_seq_len
         self._device = next(model.parameters()).device
-        self._is_our_gpt = can_fuse(model) and is_stock(model)
+        self._is_our_gpt = can_fuse(model) and is_unmodified_gpt(model)
         self._parameters = inspect.signature(model.forward).parameters
         self._has_cache = self._is_our_gpt or (
             is_transformers(model) and "past_key_values" in self._parameters

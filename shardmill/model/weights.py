@@ -38,7 +38,7 @@ def empty_gpt(config: GPTConfig, device: str = "cpu") -> GPT:
         return new_gpt(config)
 
 
-def is_stock(model: nn.Module) -> TypeGuard[GPT]:
+def is_unmodified_gpt(model: nn.Module) -> TypeGuard[GPT]:
     """Whether `model` is our GPT without changes, so that its config and weights rebuild it."""
 
     def layout(model: nn.Module) -> list[Any]:

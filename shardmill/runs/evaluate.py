@@ -9,7 +9,7 @@ from typing import Any
 from shardmill.calls import operation
 from shardmill.console import byte_size
 from shardmill.errors import ShardmillError
-from shardmill.evals.likelihood import score_task, usual_batch_tokens
+from shardmill.evals.likelihood import default_batch_tokens, score_task
 from shardmill.evals.loss import held_out_loss
 from shardmill.evals.split import EvalSplit
 from shardmill.evals.tasks import describe_scores, perplexity, read_tasks
@@ -39,7 +39,7 @@ def score_model(model: TrainedModel, options: EvaluateOptions) -> dict[str, Any]
     # Read the tasks first, so that a mistake in a file shows before any slow work.
     tasks = read_tasks(vars(options), options.task, options.limit)
     device = pick_device(options.device, options.precision)
-    batch_tokens = options.batch_tokens or usual_batch_tokens(device)
+    batch_tokens = options.batch_tokens or default_batch_tokens(device)
     max_seq_len = model.max_seq_len(options.seq_len)
     if tasks:
         model.require_tokenizer()  # fail now, and not after the shards have been scored

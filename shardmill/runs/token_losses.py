@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardmill.console import say
 from shardmill.errors import ShardmillError
-from shardmill.evals.likelihood import usual_batch_tokens
+from shardmill.evals.likelihood import default_batch_tokens
 from shardmill.loader.batch import Batch
 from shardmill.model.any_model import logits_at
 from shardmill.model.device import pick_device
@@ -46,7 +46,7 @@ def token_losses(
 def _by_row(objective: Objective, parts: list[ModelBatch], seq_len: int) -> Iterator[Tensor]:
     device = pick_device("auto", "fp32")
     objective.to(device.torch_device)
-    size = max(usual_batch_tokens(device) // seq_len, 1)
+    size = max(default_batch_tokens(device) // seq_len, 1)
     for part in parts:
         for first in range(0, len(part), size):
             yield from objective(**part[first : first + size].map(device.put))[1].cpu()

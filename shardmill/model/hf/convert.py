@@ -12,7 +12,7 @@ from shardmill.model.hf.architectures import ARCHITECTURES, Weights
 from shardmill.model.hf.base import Base
 from shardmill.model.hf.transformers_class import as_stored
 from shardmill.model.plus import PlusGPT
-from shardmill.model.weights import empty_gpt, is_stock
+from shardmill.model.weights import empty_gpt, is_unmodified_gpt
 
 
 def to_transformers(model: Any, base: Base | None) -> tuple[dict[str, Any], Weights]:
@@ -34,7 +34,7 @@ def to_transformers(model: Any, base: Base | None) -> tuple[dict[str, Any], Weig
 
 def _convert_gpt(model: Any, base: Base | None) -> tuple[dict[str, Any], Weights]:
     """Convert our GPT for the class of transformers that fits it, or say why none does."""
-    if type(model) is not GPT or not is_stock(model):
+    if type(model) is not GPT or not is_unmodified_gpt(model):
         name = f"this {type(model).__name__}"
         if type(model) is PlusGPT:
             name = "speedrun-plus, as it has for speedrun"

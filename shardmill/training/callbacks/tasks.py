@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from shardmill.console import say
-from shardmill.evals.likelihood import TokenizedTask, usual_batch_tokens
+from shardmill.evals.likelihood import TokenizedTask, default_batch_tokens
 from shardmill.evals.tasks import EvalTask, Likelihood
 from shardmill.model.any_model import context_of, evaluating
 from shardmill.model.generation import Sampling, complete, start_completions
@@ -36,7 +36,10 @@ class TaskScores(Evaluation):
     ) -> None:
         super().__init__(trainer.config.evals.eval_every, must_stop)
         self._state = state
-        max_seq_len, batch_tokens = _max_seq_len(trainer, state), usual_batch_tokens(trainer.device)
+        max_seq_len, batch_tokens = (
+            _max_seq_len(trainer, state),
+            default_batch_tokens(trainer.device),
+        )
         self._tasks = {
             name: TokenizedTask(task, tokenizer, max_seq_len, batch_tokens, _base(state))
             for name, task in tasks.items()

@@ -21,7 +21,7 @@ def groups_by_role(model: nn.Module, vocab_size: int, config: OptimizerConfig) -
             ("matrix", 1.0, config.weight_decay),
             ("embedding", config.embedding_lr_mult, config.embedding_decay),
             ("head", config.head_lr_mult, config.head_decay),
-            ("vector", config.vector_lr_mult, config.weight_decay * config.decay_all),
+            ("vector", config.vector_lr_mult, config.weight_decay if config.decay_all else 0.0),
         ]
     }
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}

@@ -13,7 +13,7 @@ from shardmill.model.any_model import context_of, masks_documents
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.model.device import Device
 from shardmill.model.hf.load import has_rows_for
-from shardmill.model.weights import is_stock
+from shardmill.model.weights import is_unmodified_gpt
 from shardmill.training.config.options import Settings
 from shardmill.training.config.sections import ModelConfig, RowsConfig
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
@@ -135,7 +135,7 @@ def _fit_to_module(
     rows = _choose_rows(
         given, longest, longest, corpus, device, can_mask=lambda: masks_documents(module, device)
     )
-    shape: Any = module.config if is_stock(module) else None
+    shape: Any = module.config if is_unmodified_gpt(module) else None
     if shape and start.checkpoint and start.checkpoint.state.shape not in (None, shape):
         start.checkpoint.refuse(f"its model had another config, {start.checkpoint.shape}")
     _check_context(rows.seq_len, shape.context if shape else context_of(module), can_grow=False)
