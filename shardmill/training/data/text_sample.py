@@ -10,16 +10,17 @@ import numpy as np
 
 from shardmill.loader.packing.conversations import LeftOut, first_rows
 from shardmill.readers import (
+    DocumentBatch,
     FileRange,
     InputFile,
     ReadOptions,
-    are_validation,
     list_inputs,
     plan_ranges,
     read_documents,
 )
+from shardmill.text.encoder import DocumentEncoder
+from shardmill.text.splitter import StreamSplitter
 from shardmill.tokenizer import TokenBatch, Tokenizer
-from shardmill.tokenizer.chat import ChatEncoder
 
 _SAMPLE_BYTES = 4 << 20  # counted as stored. A source up to this size is read whole
 _PLACES = 8  # the sample is taken from this many places in a source
@@ -32,9 +33,11 @@ class TextSample:
     def __init__(
         self, source: str, tokenizer: Tokenizer, options: ReadOptions, val_fraction: float
     ) -> None:
-        self._listing, self._tokenizer = list_inputs([source], options), tokenizer
-        self._options, self._val_fraction = replace(options, on_error="skip"), val_fraction
-        self._chat = ChatEncoder(tokenizer) if options.chat else None
+        self._listing = list_inputs([source], options)
+        self._options = replace(options, on_error="skip")
+        self._splitter = StreamSplitter(self._listing, options, val_fraction)
+        self._encoder = DocumentEncoder.of(tokenizer, chat=options.chat)
+        self._file_numbers = {file: n for n, file in enumerate(self._listing.files)}
         self._conversations: list[TokenBatch] = []
         self._tokens = self._bytes = 0
         files = self._listing.for_training
@@ -75,22 +78,21 @@ class TextSample:
             # A compressed file is one range, whose bytes are counted when a chunk is begun.
             if self._bytes >= stop and batch.input_bytes:
                 return
-            if part.file not in self._listing.asked_for:
-                batch = batch.without_splits("val", "test")
-            encoded = self._encode(batch.texts)
+            batch = self._splitter.without_test_rows(self._file_numbers[part.file], batch)
+            encoded = self._encode_train(batch)
             self._tokens += len(encoded.tokens)
             if len(encoded):
                 stop = min(stop, self._bytes + most_bytes)
             self._bytes += batch.input_bytes
 
-    def _encode(self, texts: list[str]) -> TokenBatch:
-        if not self._listing.held_out("val"):
-            is_val = are_validation(map(str.encode, texts), self._val_fraction)
-            texts = list(itertools.compress(texts, (~is_val).tolist()))
-        if not self._chat or not texts:
-            return self._tokenizer.encode_documents(texts)
-        self._conversations.append(self._chat.encode(texts)[0])
-        return self._conversations[-1]
+    def _encode_train(self, batch: DocumentBatch) -> TokenBatch:
+        stated = batch.splits or [None] * len(batch.texts)
+        is_val = self._splitter.are_validation(map(str.encode, batch.texts), stated)
+        texts = list(itertools.compress(batch.texts, (~is_val).tolist()))
+        tokens = self._encoder.encode(texts).tokens
+        if self._encoder.chat and texts:
+            self._conversations.append(tokens)
+        return tokens
 
 
 def _spread(files: list[InputFile], options: ReadOptions) -> Iterator[FileRange]:
