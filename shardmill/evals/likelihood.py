@@ -18,7 +18,7 @@ from shardmill.model.device import Device
 from shardmill.model.hf.base import Base
 from shardmill.model.hf.export_tokenizer import tokenizer_files
 from shardmill.tokenizer import Tokenizer
-from shardmill.tokenizer.analysis import load_tokenizers
+from shardmill.tokenizer.analysis import load_with_tokenizers
 
 
 class TokenizedPair(NamedTuple):
@@ -103,7 +103,7 @@ def _bos_tokens(tokenizer: Tokenizer, base: Base | None) -> list[int]:
     A fine-tune follows its base, even if another tokenizer of that vocabulary made its shards.
     """
     files = tokenizer_files(tokenizer, base)
-    reference = load_tokenizers(files["tokenizer.json"], tokenizer.name)
+    reference = load_with_tokenizers(files["tokenizer.json"], tokenizer.name)
     reference.no_padding()
     encoding = reference.encode("a")
     is_special = encoding.special_tokens_mask

@@ -14,14 +14,10 @@ import numpy as np
 import xxhash
 
 from shardmill.errors import ShardmillError, named
+from shardmill.split_names import TEXT_SPLIT_WORDS
 
 SPLIT_FIELD = "split"
 
-_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
-    **dict.fromkeys(("test", "testing", "heldout", "holdout"), "test"),
-}
 # These words may name a topic instead of a split, as in web_dev.
 _ALSO_TOPICS = ("dev", "eval", "evaluation", "testing")
 _HELD_OUT_HINT = re.compile("val|dev|test|held|hold")
@@ -69,7 +65,7 @@ def splits_by_name(names: Sequence[FileName], source: str) -> list[str | None]:
         has_counterpart = part.stem in not_held_out_stems  # quiz_test beside quiz
         if part.words[-1] in _ALSO_TOPICS:
             return kind == "rows" and (stands_alone or has_counterpart)
-        if part.words[-1] not in _WORDS:
+        if part.words[-1] not in TEXT_SPLIT_WORDS:
             return False
         is_beside_train = part.parent in folders_with_train
         return kind == "rows" or stands_alone or has_counterpart or is_beside_train
@@ -135,7 +131,7 @@ class _Part(NamedTuple):
         """The name without its split word, which is the same for quiz_train and quiz_test."""
         if not self.words:  # so that 1.txt does not pair up with dev.txt
             return (self.parent, "")
-        return (self.parent, *(word for word in self.words if word not in _WORDS))
+        return (self.parent, *(word for word in self.words if word not in TEXT_SPLIT_WORDS))
 
 
 def _parts(path: str) -> list[_Part]:
@@ -159,7 +155,8 @@ def _words(name: str) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def _split_in(name: str) -> str | None:
     """Return the split that a name mentions. The last mention decides, as in dev_corpus_train."""
-    return next((_WORDS[word] for word in reversed(_words(name)) if word in _WORDS), None)
+    splits = [TEXT_SPLIT_WORDS[word] for word in _words(name) if word in TEXT_SPLIT_WORDS]
+    return splits[-1] if splits else None
 
 
 def ignore_splits_advice() -> str:

@@ -1,6 +1,7 @@
 """Reads files that a manifest lists, and checks every read against their checksums."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,9 @@ from shardmill.storage.checksums import (
 )
 from shardmill.storage.file_lock import file_lock
 from shardmill.storage.folder import Folder, is_remote, shown
+
+MANIFEST_FILE = "manifest.json"
+MANIFEST_FORMAT = "shardmill dataset"  # the value of its "format" key
 
 _CACHE_FOLDER = "blocks-1"
 _READ_BYTES = 8 << 20
@@ -153,6 +157,18 @@ def check_file(folder: Folder, name: str, xxh3: str, hasher: BlockHasher | None 
     """Compare a whole file with the manifest's checksum. A `hasher` also gets its block sums."""
     if checksum_of_chunks(_chunks(folder, name), hasher) != xxh3:
         raise damaged_error(shown(folder.path(name)))
+
+
+def listed_checksums(folder: Folder) -> dict[str, str]:
+    """Return the checksums by name that a folder's manifest lists, or {} if it is no dataset.
+
+    This serves `load_tokenizer`, which is below shards/ and so cannot use `read_manifest`.
+    """
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        manifest = json.loads(folder.read(MANIFEST_FILE))
+        if manifest["format"] == MANIFEST_FORMAT:
+            return dict(manifest["files"])
+    return {}
 
 
 def read_if_present(folder: Folder, name: str, listed: Mapping[str, str]) -> bytes | None:

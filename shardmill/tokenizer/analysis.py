@@ -47,7 +47,7 @@ def analyze(tokenizer_json: bytes, location: str) -> tuple[VocabTraits, ByteTabl
     if model.get("dropout"):
         model["dropout"] = None
 
-    reference = load_tokenizers(dump_spec(spec), location)
+    reference = load_with_tokenizers(dump_spec(spec), location)
     if not reference.get_vocab_size():
         raise ShardmillError(f"{location} has an empty vocabulary")
     added = sorted(reference.get_added_tokens_decoder().items())
@@ -58,7 +58,7 @@ def analyze(tokenizer_json: bytes, location: str) -> tuple[VocabTraits, ByteTabl
     fingerprint = _fingerprint(table.entries[:vocab_size], set(specials.values()))
     if not byte_level and reference.decoder is None and (decoder := _implied_decoder(reference)):
         spec["decoder"] = decoder
-        reference = load_tokenizers(dump_spec(spec), location)
+        reference = load_with_tokenizers(dump_spec(spec), location)
         table, _ = build_table(reference, spec)
     by_table = byte_level or _table_agrees(table, reference, vocab_size)
 
@@ -94,7 +94,7 @@ def analyze(tokenizer_json: bytes, location: str) -> tuple[VocabTraits, ByteTabl
     return traits, table, dump_spec(spec)
 
 
-def load_tokenizers(tokenizer_json: bytes, location: str) -> Any:
+def load_with_tokenizers(tokenizer_json: bytes, location: str) -> Any:
     """Load a `tokenizers.Tokenizer`, set up so that text that spells a special token stays text."""
     import tokenizers
 

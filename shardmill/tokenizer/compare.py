@@ -6,7 +6,7 @@ Comparing their files would not do, since each library writes the same rules dif
 import itertools
 import random
 
-from shardmill.tokenizer.analysis import load_tokenizers
+from shardmill.tokenizer.analysis import load_with_tokenizers
 from shardmill.tokenizer.probe import PROBE
 from shardmill.tokenizer.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ def text_split_differently(first: Tokenizer, second: Tokenizer) -> str | None:
         return None
     texts = [*probe_texts(first), *first.traits.added_tokens, *second.traits.added_tokens]
     ours, theirs = (
-        load_tokenizers(file, first.name).encode_batch_fast(texts, add_special_tokens=False)
+        load_with_tokenizers(file, first.name).encode_batch_fast(texts, add_special_tokens=False)
         for file in files
     )
     pairs = zip(texts, ours, theirs, strict=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shardmill.errors import ShardmillError, named
-from shardmill.tokenizer.analysis import load_tokenizers
+from shardmill.tokenizer.analysis import load_with_tokenizers
 from shardmill.tokenizer.cache import CacheEntry
 from shardmill.tokenizer.definition import BYTE_ALPHABET
 from shardmill.tokenizer.probe import PROBE
@@ -33,7 +33,7 @@ Engine = Callable[[list[str]], TokenBatch]
 def reference_engine(entry: CacheEntry) -> Engine:
     """Return the engine that defines the tokens, which is tiktoken or `tokenizers`."""
     if entry.pattern is None:
-        reference = load_tokenizers(entry.engine_json.read_bytes(), str(entry.engine_json))
+        reference = load_with_tokenizers(entry.engine_json.read_bytes(), str(entry.engine_json))
 
         def encode(texts: list[str]) -> list[list[int]]:
             return [e.ids for e in reference.encode_batch_fast(texts, add_special_tokens=False)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.console import say
 from shardmill.errors import ShardmillError, named
-from shardmill.tokenizer.analysis import load_tokenizers
+from shardmill.tokenizer.analysis import load_with_tokenizers
 from shardmill.tokenizer.byte_table import ByteTable
 from shardmill.tokenizer.cache import CacheEntry, entry_for
 from shardmill.tokenizer.definition import TOOL_USE, TokenizerDefinition
@@ -330,11 +330,11 @@ class Tokenizer:
 
     @cached_property
     def _aligner(self) -> Any:
-        return load_tokenizers(self.cache_entry.engine_json.read_bytes(), self.name)
+        return load_with_tokenizers(self.cache_entry.engine_json.read_bytes(), self.name)
 
     @cached_property
     def _decoder(self) -> Any:
-        return load_tokenizers(self.cache_entry.definition().tokenizer_json, self.name)
+        return load_with_tokenizers(self.cache_entry.definition().tokenizer_json, self.name)
 
 
 def first_invalid_id(tokens: np.ndarray, vocab_size: int) -> int | None:

@@ -40,14 +40,13 @@ from shardmill.shards.manifest.manifest import (
 )
 from shardmill.shards.manifest.record import records_of
 from shardmill.shards.shard_set import ShardSet
+from shardmill.split_names import SHARD_SPLIT_WORDS
 from shardmill.storage.folder import Folder, Stat, folders_to_read, shown
 
 # A file with no header and no index looks like any binary file, so it must have a name like these.
 _RAW_NAME = re.compile(r"[^.]+|.*\.(tok|tokens|raw|dat|\d+|u(int)?(16|32))", re.IGNORECASE)
 _TEMPORARY_NAME = re.compile(r"\..*|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload))")
 _NUMBERED = re.compile(r"(.*_(?:train|val)_)(\d{6})(\..*)")
-_SPLIT_BY_WORD = {"train": "train", "test": "test"}
-_SPLIT_BY_WORD |= dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
 _NAMES_SHOWN = 5
 
 
@@ -80,8 +79,8 @@ def find_shards(
 
 def split_by_name(name: str) -> str:
     """Return the split that a file's name suggests: "val", "test", or else "train"."""
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_BY_WORD]
-    return _SPLIT_BY_WORD[words[-1]] if words else "train"
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in SHARD_SPLIT_WORDS]
+    return SHARD_SPLIT_WORDS[words[-1]] if words else "train"
 
 
 def _is_pattern(location: str) -> bool:

@@ -15,8 +15,8 @@ from shardmill.shards.manifest.keys import check_keys
 from shardmill.shards.manifest.schema import BadKey, parse_json
 from shardmill.storage.checksums import checksum
 from shardmill.storage.folder import Folder, shown
+from shardmill.storage.listed import MANIFEST_FILE, MANIFEST_FORMAT
 
-MANIFEST_FILE = "manifest.json"
 INDEX_DIR = "index"  # holds the sidecars
 TOKENIZER_DIR = "tokenizer"
 REPORT, REMOVED, BOILERPLATE = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
@@ -31,7 +31,7 @@ REPLACING = "replacing"  # a file whose presence says that the job writes to STA
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
 UNITS = ("row", "line", "token")
 
-_FORMAT, _VERSION = "shardmill dataset", 3
+_VERSION = 3
 _MARKS = (b'"shardmill dataset"', b'"delimiter_side"')  # in all of ours: damage may hide one
 
 
@@ -108,7 +108,7 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"shards": [vars(shard) for shard in self.shards]}
-        fields = {"format": _FORMAT, "version": _VERSION} | fields
+        fields = {"format": MANIFEST_FORMAT, "version": _VERSION} | fields
         text = json.dumps(fields | {"checksum": _checksum_of(fields)}, indent=1, ensure_ascii=False)
         # A file name that is not UTF-8 holds lone surrogates, which this turns into JSON's escapes.
         return text.encode(errors="backslashreplace") + b"\n"
@@ -131,8 +131,8 @@ def read_manifest(meta_dir: Folder) -> Manifest | None:
                 f"{path} was written by a newer shardmill, by its version: upgrade to read it"
             )
         check_keys(fields, lambda file: bool(meta_dir.stat(sidecar_name(file, "starts"))))
-        if fields["format"] != _FORMAT:
-            raise BadKey(f'is not "{_FORMAT}"', "format")
+        if fields["format"] != MANIFEST_FORMAT:
+            raise BadKey(f'is not "{MANIFEST_FORMAT}"', "format")
     except BadKey as error:
         raise ShardmillError(f"{path} is damaged: {error}. Copy or make it again") from None
     if (stated := fields.pop("checksum", None)) and stated != _checksum_of(fields):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.tokenizer.analysis import load_tokenizers
+from shardmill.tokenizer.analysis import load_with_tokenizers
 from shardmill.tokenizer.definition import parse_json
 
 Token = dict[str, Any]  # the keywords of `tokenizers.AddedToken`
@@ -43,7 +43,7 @@ def with_listed_tokens(
         raise ShardmillError(
             f"the config files of {location} list a malformed token ({error!r}). Fix them"
         ) from None
-    tokenizer = load_tokenizers(tokenizer_json, location)
+    tokenizer = load_with_tokenizers(tokenizer_json, location)
     tokenizer.add_tokens(added)
     return tokenizer.to_str().encode()
 

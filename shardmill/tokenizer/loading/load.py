@@ -1,7 +1,5 @@
 """`load_tokenizer`, which makes a `Tokenizer` from a name, a path or another library's object."""
 
-import contextlib
-import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +10,7 @@ from shardmill.calls import public_call
 from shardmill.checks import as_choice, as_local_path
 from shardmill.errors import ShardmillError
 from shardmill.storage.folder import folder_at
-from shardmill.storage.listed import read_if_present
+from shardmill.storage.listed import listed_checksums, read_if_present
 from shardmill.tokenizer.cache import entry_for, named_entry
 from shardmill.tokenizer.definition import parse_json
 from shardmill.tokenizer.loading import other_formats
@@ -136,9 +134,7 @@ def _from_path(path: Path, delimiter: str | int | None) -> Tokenizer:
 
 
 def _checked_reader(folder: Path) -> Callable[[str], bytes | None]:
-    """Return what reads a tokenizer's files. A dataset's are checked against its manifest."""
-    parent, listed = folder_at(folder.parent), {}
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # it is no dataset
-        manifest = json.loads(parent.read("manifest.json"))
-        listed = dict(manifest["files"]) if manifest["format"] == "shardmill dataset" else {}
+    """Return a function that reads a tokenizer's files, and checks those of a dataset."""
+    parent = folder_at(folder.parent)
+    listed = listed_checksums(parent)
     return lambda name: read_if_present(parent, f"{folder.name}/{name}", listed)
