@@ -25,7 +25,6 @@ from shardmill.readers.reading import (
 from shardmill.readers.rows import DocumentBatch
 from shardmill.readers.splits import are_validation
 from shardmill.storage.files import InputFile
-from shardmill.urls import without_secrets
 
 __all__ = [
     "COMPRESSED_SUFFIXES",
@@ -46,5 +45,4 @@ __all__ = [
     "read_documents",
     "read_records",
     "unescape",
-    "without_secrets",
 ]

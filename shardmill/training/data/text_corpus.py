@@ -11,7 +11,7 @@ from shardmill.errors import ShardmillError, named
 from shardmill.loader.packing.conversations import LeftOut
 from shardmill.loader.state import saved_sources
 from shardmill.model.hf.files import is_run
-from shardmill.readers import ReadOptions, without_secrets
+from shardmill.readers import ReadOptions
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint.init_weights import run_tokenizer, tokenizer_name
 from shardmill.training.checkpoint.state import DataPlace, Rules
@@ -22,6 +22,7 @@ from shardmill.training.data.corpus import VAL_FRACTION, Corpus, RowOrder
 from shardmill.training.data.text_sample import TextSample
 from shardmill.training.data.val_copies import CopySearch
 from shardmill.training.data.val_text import ValText
+from shardmill.urls import without_secrets
 
 
 class TextCorpus(Corpus):
