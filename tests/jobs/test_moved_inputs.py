@@ -101,8 +101,10 @@ def test_a_changed_byte_is_refused_wherever_it_is(prep, text, tmp_path):
 
 def test_inputs_that_look_the_same_are_not_read_again(prep, text, monkeypatch):
     run(*prep(text))
-    hashed, real = [], checksums.checksum_of
-    monkeypatch.setattr(checksums, "checksum_of", lambda p, *a: hashed.append(p) or real(p, *a))
+    hashed, real = [], checksums.additive_checksum
+    monkeypatch.setattr(
+        checksums, "additive_checksum", lambda p, *a: hashed.append(p) or real(p, *a)
+    )
     run(*prep(text))
     os.utime(text / "b.jsonl.gz", (1e9, 1e9))
     run(*prep(text))
