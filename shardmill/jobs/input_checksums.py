@@ -100,7 +100,9 @@ def with_checksums(inputs: Inputs, hashed_to: int, sums: dict[str, int]) -> list
 
 
 def hashed_bytes(recorded: InputEntry) -> int:
-    return int(recorded.get("checksum_bytes", recorded["size"]))
+    """Return how much of a file its checksum covers. --max-tokens may leave some unread."""
+    size: int = recorded["size"]
+    return recorded.get("checksum_bytes", size)
 
 
 def holds_same_bytes(path: str, recorded: InputEntry) -> bool:

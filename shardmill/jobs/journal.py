@@ -89,7 +89,8 @@ class PassResult:
 
 
 Record = SegmentResult | ShardEntry | InputsTouched | PassResult
-# A line of the journal is a JSON object with one of these keys.
+# A line of the journal is a JSON object with one of these keys. A job that was stopped under this
+# version must still resume, so they and the records' fields change only with `__version__`.
 _KEYS = {SegmentResult: "step", ShardEntry: "shard", InputsTouched: "touched", PassResult: "pass"}
 
 
