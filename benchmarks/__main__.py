@@ -15,7 +15,7 @@ from benchmarks.corpus import embedded_corpus
 from benchmarks.measure import measure_module
 from benchmarks.table import markdown
 from shardmill import ShardmillError
-from shardmill.cli.command import run_command
+from shardmill.cli.dispatch import run_command
 from shardmill.cli.parser import Parser
 from shardmill.console import byte_size, say
 

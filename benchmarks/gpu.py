@@ -23,7 +23,7 @@ import torch
 from benchmarks.shards import write_shard
 from benchmarks.training_peers import PlainGPT
 from shardmill.cli import dispatch
-from shardmill.cli.command import run_command
+from shardmill.cli.dispatch import run_command
 from shardmill.cli.parser import Parser
 from shardmill.console import byte_size
 from shardmill.errors import ShardmillError

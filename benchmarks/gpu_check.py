@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from shardmill.cli.command import run_command
+from shardmill.cli.dispatch import run_command
 from shardmill.cli.parser import Parser
 
 SECONDS = 280  # for each part, so that any two end within ten minutes and all within thirty

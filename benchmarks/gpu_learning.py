@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import shardmill
-from shardmill.cli.command import run_command
+from shardmill.cli.dispatch import run_command
 from shardmill.cli.parser import Parser
 from shardmill.errors import ShardmillError
 from shardmill.ops.fit_tokenizer.fit import fit_tokenizer

@@ -1,6 +1,7 @@
 """From raw text to a trained GPT. The names here, and `shardmill.stream`, are the public API.
 
-`prepare`, `retokenize` and `curate` write shards, `open` and `Loader` read them, `train` trains.
+Each command is a call of the same name, whose keywords are its flags: `prepare`, `retokenize` and
+`curate` write shards, and `train` trains on them. `open` and `Loader` read shards.
 """
 
 import importlib
@@ -15,10 +16,21 @@ if TYPE_CHECKING:
     from shardmill.loader.loader import Loader
     from shardmill.model.config import GPTConfig
     from shardmill.model.gpt import GPT
+    from shardmill.ops.convert.convert import convert
     from shardmill.ops.convert.retokenize import retokenize
     from shardmill.ops.curate.curate import curate
+    from shardmill.ops.fit_tokenizer.fit import fit_tokenizer
+    from shardmill.ops.inspect.info import info
+    from shardmill.ops.inspect.search import search
+    from shardmill.ops.inspect.show import show
+    from shardmill.ops.inspect.verify import verify
     from shardmill.ops.prepare.prepare import prepare
+    from shardmill.runs.compare import compare
+    from shardmill.runs.evaluate import evaluate
+    from shardmill.runs.export import export
+    from shardmill.runs.generate import generate
     from shardmill.runs.run import Run
+    from shardmill.runs.trace import trace
     from shardmill.runs.train import train
     from shardmill.shards import Dataset
     from shardmill.shards import open_dataset as open
@@ -27,10 +39,12 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
-    "curate", "load_tokenizer", "open", "prepare", "retokenize", "train",
+    "compare", "convert", "curate", "evaluate", "export", "fit_tokenizer", "generate", "info",
+    "load_tokenizer", "open", "prepare", "retokenize", "search", "show", "trace", "train", "verify",
 ]  # fmt: skip
 
-# Each is imported on first use, so that only those who need torch wait for it.
+# Each name is imported on first use, so that only those who need torch wait for it. The commands'
+# calls are found in cli/table.py.
 _MODULES = {
     "Batch": "loader.batch",
     "Dataset": "shards",

@@ -24,13 +24,25 @@ def test_it_lists_its_commands_and_helps_with_a_mistyped_one():
     assert attempt("shardmill").status == 2
 
 
-@pytest.mark.parametrize("command", ["prep", "retokenize"])
-def test_every_flag_is_a_keyword(command):
-    flags = set(re.findall(r"^  --([a-z\d-]+)", run(command, "--help").out, re.MULTILINE))
-    keywords = {flag.replace("-", "_").replace("from", "src_tokenizer") for flag in flags}
-    call = shardmill.prepare if command == "prep" else shardmill.retokenize
-    others = {"source", "filter"} if command == "prep" else {"src", "dst", "tokenizer"}
-    assert keywords | others == set(inspect.signature(call).parameters)
+@pytest.mark.parametrize("command", DATA_COMMANDS + MODEL_COMMANDS)
+def test_every_command_is_a_call_whose_keywords_are_its_flags(command):
+    text = run("shardmill", command, "--help").out
+    flags = set(re.findall(r"^  --([a-z\d-]+)", text, re.MULTILINE)) - {"json"}
+    keywords = {"src_tokenizer" if flag == "from" else flag.replace("-", "_") for flag in flags}
+    name = "prepare" if command == "prep" else command.replace("-", "_")
+    parameters = inspect.signature(getattr(shardmill, name)).parameters
+    assert name in shardmill.__all__ and keywords <= parameters.keys()
+    by_keyword = {key for key, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    assert by_keyword - keywords <= {"filter", "callbacks"}
+
+
+def test_messages_name_only_settings_that_exist():
+    """A misspelt name in `named` would show only on the day that its error is raised."""
+    calls = [getattr(shardmill, name) for name in shardmill.__all__ if name != "ShardmillError"]
+    known = {keyword for call in calls for keyword in inspect.signature(call).parameters}
+    for file in ROOT.glob("shardmill/**/*.py"):
+        used = re.findall(r"""(?<![\w.])(?:named|Setting)\(["'](\w+)["']""", file.read_text())
+        assert set(used) <= known, file
 
 
 @pytest.mark.parametrize("command", ["prep", "curate", "fit-tokenizer", "verify", "train"])

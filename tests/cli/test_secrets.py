@@ -15,7 +15,7 @@ import pytest
 
 import shardmill
 from shardmill.cli import dispatch
-from shardmill.cli.command import Parser
+from shardmill.cli.parser import Parser
 from shardmill.errors import ShardmillError
 from tests.commands import attempt, refused, run, write_jsonl
 from tests.references import prose
