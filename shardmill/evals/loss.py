@@ -66,8 +66,5 @@ def text_targets(
     is_text &= (y != IGNORE_INDEX) & (y < tokenizer.vocab_size)
     targets = y[is_text]
     # As a document's first token, one of SentencePiece's is shorter by its leading space.
-    is_first = x[is_text] == delimiter
-    lengths = np.where(
-        is_first, tokenizer.first_byte_lengths[targets], tokenizer.byte_lengths[targets]
-    )
-    return is_text, int(lengths.sum())
+    as_first, as_later = tokenizer.first_byte_lengths[targets], tokenizer.byte_lengths[targets]
+    return is_text, int(np.where(x[is_text] == delimiter, as_first, as_later).sum())

@@ -1,22 +1,13 @@
 """Cuts held-out tokens into rows, so that each token is a target exactly once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.objective import ModelBatch
-
-# A row ends when it is full, after the last document that fits, or after its first document.
-# `ROW_ENDS` says which of these resembles each way of packing training rows.
-RowEnd = Literal["full", "last document", "first document"]
-ROW_ENDS: dict[str, RowEnd] = {
-    "concat": "full",
-    "best-fit": "last document",
-    "one-per-row": "first document",
-}
 
 
 class Piece(NamedTuple):
@@ -34,9 +25,13 @@ class Row(NamedTuple):
 
 
 def cut_rows(
-    pieces: Iterable[Piece], delimiter: int | None, seq_len: int, end: RowEnd
+    pieces: Iterable[Piece], delimiter: int | None, seq_len: int, packing: str
 ) -> Iterator[Row]:
-    """Join the pieces, and yield rows of up to `seq_len` targets."""
+    """Join the pieces, and yield rows of up to `seq_len` targets.
+
+    The rows resemble training rows of this `packing`. With concat, a row ends when it is full; with
+    best-fit, after the last document that fits; and with one-per-row, after its first document.
+    """
     # The tokens that are in no row yet, as three lines: the id, the id as a target, and `is_start`.
     pending = np.zeros((3, 0), np.int64)
     for tokens, mask, is_start in pieces:
@@ -47,21 +42,21 @@ def cut_rows(
         targets = tokens if mask is None else np.where(mask, tokens, IGNORE_INDEX)
         pending = np.append(pending, [tokens, targets, is_start], axis=1)
         while pending.shape[1] > seq_len + 1:
-            row, pending = _take_row(pending, seq_len, end)
+            row, pending = _take_row(pending, seq_len, packing)
             yield row
-    if end == "last document":  # all that is left fits in one row
-        end = "full"
+    if packing == "best-fit":  # all that is left fits in one row
+        packing = "concat"
     while pending.shape[1] > 1:
-        row, pending = _take_row(pending, pending.shape[1] - 1, end)
+        row, pending = _take_row(pending, pending.shape[1] - 1, packing)
         yield row
 
 
-def _take_row(pending: np.ndarray, size: int, end: RowEnd) -> tuple[Row, np.ndarray]:
+def _take_row(pending: np.ndarray, size: int, packing: str) -> tuple[Row, np.ndarray]:
     """Return a row of up to `size` targets, and the rest, which begins with its last target."""
     tokens, targets, is_start = pending
     boundaries = 1 + np.flatnonzero(is_start[1 : size + 1])
-    if end != "full" and len(boundaries):
-        size = boundaries[0] if end == "first document" else boundaries[-1]
+    if packing != "concat" and len(boundaries):
+        size = boundaries[0] if packing == "one-per-row" else boundaries[-1]
     return Row(tokens[:size], targets[1 : size + 1], is_start[:size]), pending[:, size:]
 
 

@@ -6,14 +6,13 @@ whole documents that begin in it, and each of their tokens is scored once.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shardmill.console import Progress, plural, say
 from shardmill.errors import ShardmillError, named
-from shardmill.evals.rows import ROW_ENDS, Piece, Row, cut_rows, stack
-from shardmill.model.hf.export_state import ScoringRows
+from shardmill.evals.rows import Piece, Row, cut_rows, stack
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.detect.discover import find_shards, split_by_name
@@ -22,42 +21,12 @@ from shardmill.tokenizer import Tokenizer
 _CHUNK_TOKENS = 1 << 20  # how many are read at once
 
 
-class SeenTokens(NamedTuple):
-    """The first `num_tokens` tokens of some train split, which a model was trained on."""
-
-    fingerprint: str  # of a `Dataset` that holds just those tokens
-    num_tokens: int
-
-    @classmethod
-    def from_loader(cls, stored: str) -> "SeenTokens":
-        """Read the FINGERPRINT:TOKENS by which a loader's state identifies a source."""
-        fingerprint, _, count = stored.rpartition(":")
-        return cls(fingerprint, int(count))
-
-
-class SeenData(NamedTuple):
-    """What a model was trained on, so that it is not scored on the same text."""
-
-    sources: Sequence[SeenTokens]
-    # Whether it may have seen data with no val split. `sources` would not recognise that data in
-    # another form, such as a retokenized copy.
-    may_include_unsplit: bool
-
-    def count_in(self, data: Dataset) -> int:
-        """Return how many of the first tokens of `data` the model was trained on."""
-        counts = [
-            count
-            for fingerprint, count in set(self.sources)
-            if data.section(0, count).fingerprint == fingerprint
-        ]
-        return max(counts, default=0)
-
-
 class EvalSplit:
     """The documents of one split, or only its first `limit` documents.
 
     If no `split` is given, this takes val. If the data has no val split, it takes the part that the
-    model's training held out, or else all of it. `hints` are keywords of `open_dataset`.
+    model's training held out, or else all of it. `trained_on` and `met_unsplit_data` come from the
+    model's lineage, and `hints` are keywords of `open_dataset`.
 
     Attributes:
         name: "val" or "train".
@@ -70,11 +39,17 @@ class EvalSplit:
         split: str | None,
         limit: int | None,
         model_tokenizer: Tokenizer | None,
-        seen: SeenData,
+        trained_on: Sequence[str],
+        met_unsplit_data: bool,
         **hints: Any,
     ) -> None:
-        data = _open(path, split or _default_split(path, hints["dtype"]), model_tokenizer, hints)
         tokenizer = model_tokenizer
+        name = split or _default_split(path, hints["dtype"])
+        data = open_dataset(path, name, verify=True, **hints)
+        if tokenizer and data.vocabulary is None:
+            say(f"{data.path} does not name its vocabulary: it is taken to be the model's")
+            hints["tokenizer"] = tokenizer
+            data = open_dataset(data.address, data.split, verify=True, **hints)
         if tokenizer is None and data.identity.source:
             tokenizer = data.tokenizer
         if tokenizer and (example := tokenizer.traits.round_trip_error):
@@ -88,25 +63,27 @@ class EvalSplit:
             self.delimiter = tokenizer.delimiter
 
         if split is None and data.split == "train":
-            if trained := seen.count_in(data):
+            if trained := _count_trained_tokens(data, trained_on):
                 self.name, data = "val", data.section(trained, data.num_tokens)
-            elif seen.may_include_unsplit and not data.shards.is_unsplit:
+            elif met_unsplit_data and not data.shards.is_unsplit:
                 raise ShardmillError(
                     f"{data.path} has no val split, and the model may have been trained on its "
                     f"text. To score all of it, give {named('split', 'train')}"
                 )
         self._sections = _whole_documents(data, limit)
-        self._is_chat = data.mask is not None
 
-    def batches(self, layout: ScoringRows, batch_tokens: int) -> Iterator[ModelBatch]:
-        """Yield the tokens in rows of this layout, about `batch_tokens` at a time."""
-        if self._is_chat:  # each conversation gets its own row, so any model reads it by itself
-            layout = ScoringRows(layout.seq_len, "one-per-row")
-        rows = cut_rows(self._pieces(), self.delimiter, layout.seq_len, ROW_ENDS[layout.packing])
+    def batches(
+        self, seq_len: int, packing: str, mask_documents: bool, batch_tokens: int
+    ) -> Iterator[ModelBatch]:
+        """Yield the tokens in rows of this kind, about `batch_tokens` at a time."""
+        # Each conversation gets its own row, so that any model reads it by itself.
+        if self._sections[0].mask is not None:
+            packing, mask_documents = "one-per-row", False
+        rows = cut_rows(self._pieces(), self.delimiter, seq_len, packing)
         total = sum(section.num_tokens for section in self._sections)
         with Progress(self.name, total, "tokens") as progress:
             for group, width in _group_rows(rows, batch_tokens):
-                yield stack(group, width, layout.document_mask)
+                yield stack(group, width, mask_documents)
                 progress.advance(sum(len(row.x) for row in group))
 
     def _pieces(self) -> Iterator[Piece]:
@@ -123,16 +100,14 @@ class EvalSplit:
                 yield Piece(tokens, mask, is_start)
 
 
-def _open(
-    path: str, split: str, model_tokenizer: Tokenizer | None, hints: dict[str, Any]
-) -> Dataset:
-    """Open a split. If the shards do not name their vocabulary, assume the model's."""
-    data = open_dataset(path, split, verify=True, **hints)
-    if data.vocabulary is not None or model_tokenizer is None:
-        return data
-    say(f"{data.path} does not name its vocabulary: it is taken to be the model's")
-    hints = hints | {"tokenizer": model_tokenizer}
-    return open_dataset(data.address, data.split, verify=True, **hints)
+def _count_trained_tokens(data: Dataset, trained_on: Sequence[str]) -> int:
+    """Return how many of the first tokens of `data` the model was trained on.
+
+    `trained_on` names each source as a loader's state does: FINGERPRINT:TOKENS.
+    """
+    sizes = {int(source.rpartition(":")[2]) for source in trained_on}
+    seen = (size for size in sizes if f"{data.section(0, size).fingerprint}:{size}" in trained_on)
+    return max(seen, default=0)
 
 
 def _default_split(path: str, dtype: str | None) -> str:

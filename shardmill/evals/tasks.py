@@ -16,7 +16,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
-from shardmill.checks import as_local_path
 from shardmill.console import plural
 from shardmill.errors import SettingError, ShardmillError, named
 
@@ -106,9 +105,8 @@ class MultipleChoice(EvalTask):
     title = "multiple-choice"
 
     def _example(self, row: dict[str, Any]) -> TaskExample:
-        question, choices, answer = _text(row, "question"), row.get("choices"), row.get("answer")
-        if not isinstance(choices, list) or not all(isinstance(each, str) for each in choices):
-            raise ValueError("its 'choices' is not a list of texts")
+        question, choices = _text(row, "question"), _texts(row, "choices")
+        answer = row.get("answer")
         if len(choices) < 2 or not all(map(str.strip, choices)):
             raise ValueError("it needs two 'choices' or more, and none may be empty")
         if answer is None or isinstance(answer, bool) or answer not in range(len(choices)):
@@ -126,9 +124,8 @@ class MultipleChoice(EvalTask):
         for example in self.examples:
             own = list(islice(remaining, len(example.choices)))
             totals = [each.log_probability for each in own]
-            context_characters = own[0].context_characters
             per_character = [
-                total / (context_characters + len(choice)) if choice else -math.inf
+                total / (own[0].context_characters + len(choice)) if choice else -math.inf
                 for total, choice in zip(totals, example.choices, strict=True)
             ]
             is_right.append(totals.index(max(totals)) == example.answer)
@@ -143,9 +140,7 @@ class HellaSwag(MultipleChoice):
 
     def _example(self, row: dict[str, Any]) -> TaskExample:
         topic, start, end = (_text(row, key) for key in ("activity_label", "ctx_a", "ctx_b"))
-        endings, label = row.get("endings"), str(row.get("label"))
-        if not isinstance(endings, list) or not all(isinstance(each, str) for each in endings):
-            raise ValueError("its 'endings' is not a list of texts")
+        endings, label = _texts(row, "endings"), str(row.get("label"))
         if not label.isdecimal() or int(label) >= len(endings):
             raise ValueError(
                 "its 'label' is not the number of an ending. "
@@ -168,12 +163,9 @@ def read_tasks(
 
     Return the tasks by name. A file's task is named after the file, without its extension.
     """
-    tasks = {}
-    for name, task_class in TASKS.items():
-        if settings.get(name):
-            tasks[name] = task_class(Path(as_local_path(name, settings[name])), limit)
-    for file in files:
-        path = Path(as_local_path("task", file))
+    given = [name for name in TASKS if settings.get(name)]
+    tasks = {name: TASKS[name](Path(settings[name]), limit) for name in given}
+    for path in map(Path, files):
         if path.stem in (*tasks, *_RESERVED_NAMES):
             raise SettingError(
                 f"{named('task', str(path))}: another result is called {path.stem}. "
@@ -200,6 +192,13 @@ def _text(row: dict[str, Any], key: str) -> str:
     if not isinstance(text := row.get(key), str):
         raise ValueError(f"it has no text in {key!r}")
     return text
+
+
+def _texts(row: dict[str, Any], key: str) -> list[str]:
+    texts = row.get(key)
+    if not isinstance(texts, list) or not all(isinstance(each, str) for each in texts):
+        raise ValueError(f"its {key!r} is not a list of texts")
+    return texts
 
 
 def _without_markup(text: str) -> str:

@@ -31,13 +31,13 @@ def context_of(model: nn.Module | None) -> int | None:
 
 
 def forward_function(model: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
-    """Return a function that calls `model` on ids and their positions, which may be None.
+    """Return a function that calls `model` on ids, and optionally their positions.
 
     The function returns the logits in fp32, (B, T, V), and the model's whole output.
     """
     name, parameters = type(model).__name__, inspect.signature(model.forward).parameters
 
-    def call(ids: Tensor, positions: Tensor | None) -> tuple[Tensor, Any]:
+    def call(ids: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Any]:
         keywords: dict[str, Any] = {"use_cache": False} if "use_cache" in parameters else {}
         if positions is not None:
             if "position_ids" not in parameters:
@@ -58,12 +58,6 @@ def forward_function(model: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
     return call
 
 
-def logits_function(model: nn.Module) -> Callable[..., Tensor]:
-    """Return a function from ids, and optionally their positions, to logits in fp32, (B, T, V)."""
-    call = forward_function(model)
-    return lambda ids, positions=None: call(ids, positions)[0]
-
-
 @torch.no_grad()
 def logits_at(model: nn.Module, texts: list[list[int]], counts: list[int]) -> Iterator[Tensor]:
     """Yield, for each text and its count, the logits after its last `count` tokens, (count, V)."""
@@ -74,7 +68,7 @@ def logits_at(model: nn.Module, texts: list[list[int]], counts: list[int]) -> It
     # With our GPT, the head is applied only to the positions that are asked for.
     gpt = model if can_fuse(model) else None
     with without_cudnn_attention():
-        rows = logits_function(model)(ids) if gpt is None else gpt.hidden_states(ids)
+        rows = forward_function(model)(ids)[0] if gpt is None else gpt.hidden_states(ids)
     for text, count, row in zip(texts, counts, rows, strict=True):
         last = row[len(text) - count : len(text)]
         yield last if gpt is None else gpt.logits(last)
@@ -102,9 +96,9 @@ def masks_documents(model: nn.Module, device: Device, seq_len: int = 8) -> bool:
     changed_ids[:, :half] = 1
     positions = torch.cat([torch.arange(half), torch.arange(seq_len - half)])[None].to(ids)
     with evaluating(model):
-        before = logits_function(model)(ids, positions)[:, half:]
-        after = logits_function(model)(changed_ids, positions)[:, half:]
-    return torch.allclose(before, after, atol=1e-5, rtol=1e-4)
+        before, _ = forward_function(model)(ids, positions)
+        after, _ = forward_function(model)(changed_ids, positions)
+    return torch.allclose(before[:, half:], after[:, half:], atol=1e-5, rtol=1e-4)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardmill.checks import as_choice
 from shardmill.errors import ShardmillError, named
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -137,8 +136,6 @@ def _is_amd_with_avx512() -> bool:
 
 def pick_device(kind: str = "auto", precision: str = "auto") -> Device:
     """Choose this process's device. On a GPU, the `precision` auto means 16 bits."""
-    as_choice("device", kind, ("auto", "cpu", "cuda"))
-    as_choice("precision", precision, ("auto", *DTYPES))
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         return Device(torch.device("cpu"), "fp32" if precision == "auto" else precision)
     if not torch.cuda.is_available():

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from shardmill.calls import operation
@@ -19,6 +18,8 @@ from shardmill.model.objective import ModelBatch, Objective
 from shardmill.runs.options import EvaluateCommand, EvaluateOptions
 from shardmill.runs.trained_model import TrainedModel
 from shardmill.shards.same_vocabulary import vocabularies_differ
+from shardmill.training.checkpoint.init_weights import tokenizer_name
+from shardmill.training.checkpoint.lineage import lineage_of
 
 _LONGEST_DEFAULT_ROW = 2048
 
@@ -41,15 +42,14 @@ def score_model(model: TrainedModel, options: EvaluateOptions) -> dict[str, Any]
     device = pick_device(options.device, options.precision)
     batch_tokens = options.batch_tokens or default_batch_tokens(device)
     max_seq_len = model.max_seq_len(options.seq_len)
-    if tasks:
-        model.require_tokenizer()  # fail now, and not after the shards have been scored
+    if tasks:  # fail now, and not after the shards have been scored
+        tokenizer = model.require_tokenizer()
 
     scores: dict[str, Any] = {}
     with model.running_on(device, "batch_tokens"):
         if options.shards is not None:
-            scores |= _score_shards(model, options, device, batch_tokens)
+            scores = _score_shards(model, options, device, batch_tokens)
         for name, task in tasks.items():
-            tokenizer = model.require_tokenizer()
             scores[name] = score_task(
                 task, model.module, tokenizer, max_seq_len, batch_tokens, model.base
             )
@@ -59,30 +59,31 @@ def score_model(model: TrainedModel, options: EvaluateOptions) -> dict[str, Any]
 def _score_shards(
     model: TrainedModel, options: EvaluateOptions, device: Device, batch_tokens: int
 ) -> dict[str, Any]:
-    path, rows = options.shards, model.scoring_rows
-    default_seq_len = min(rows.seq_len, model.max_seq_len(), _LONGEST_DEFAULT_ROW)
-    rows = replace(rows, seq_len=options.seq_len or default_seq_len)
+    path, weights = options.shards, model.weights
+    lineage = lineage_of(model.name, weights)
+    seq_len = options.seq_len or min(lineage.seq_len, weights.max_seq_len, _LONGEST_DEFAULT_ROW)
     data = EvalSplit(
         path,
         options.split,
         options.limit,
-        model_tokenizer=model.tokenizer,
-        seen=model.seen_data,
+        model_tokenizer=weights.tokenizer,
+        trained_on=lineage.trained_on,
+        met_unsplit_data=lineage.met_unsplit_data,
         tokenizer=options.tokenizer,
         dtype=options.shard_dtype,
         delimiter=options.delimiter,
     )
-    if vocabularies_differ(model.vocabulary, data.vocabulary):
+    if vocabularies_differ(weights.vocabulary, data.vocabulary):
         raise ShardmillError(
             f"{path} is not in the vocabulary of {model.name}: convert it with "
-            f"`shardmill retokenize {path} DST {model.tokenizer_name}`"
+            f"`shardmill retokenize {path} DST {tokenizer_name(model.name)}`"
         )
     vocab_size = count_logits(model.module)
     if data.tokenizer:
         vocab_size = min(vocab_size, data.tokenizer.vocab_size)
 
     def checked_batches() -> Iterator[ModelBatch]:
-        for batch in data.batches(rows, batch_tokens):
+        for batch in data.batches(seq_len, lineage.packing, lineage.document_mask, batch_tokens):
             batch.check_vocabulary(vocab_size)
             yield batch
 
@@ -97,7 +98,7 @@ def _score_shards(
         "split": data.name,
         "tokens": int(score.tokens),
         "bytes": int(score.text_bytes),
-        "seq_len": rows.seq_len,
+        "seq_len": seq_len,
     }
 
 

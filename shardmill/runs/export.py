@@ -8,9 +8,11 @@ from shardmill.calls import operation
 from shardmill.console import byte_size, say
 from shardmill.model.hf.architectures import NanoChat
 from shardmill.model.hf.export import History, export_model
+from shardmill.model.hf.export_state import ScoringRows
 from shardmill.model.hf.files import WEIGHTS_FILE, is_run
 from shardmill.runs.options import ExportCommand, ExportOptions
 from shardmill.runs.trained_model import TrainedModel
+from shardmill.training.checkpoint.lineage import lineage_of
 
 
 @operation(ExportCommand)
@@ -29,14 +31,17 @@ def write_export(model: TrainedModel, options: ExportOptions) -> Path:
     folder = Path(options.folder)
     if dist.is_initialized() and dist.get_rank() != 0:
         return folder
+    weights = model.weights
+    lineage = lineage_of(model.name, weights)
+    rows = ScoringRows(lineage.seq_len, lineage.packing, lineage.document_mask)
     history = History(
         base=model.base,
         is_base=not is_run(model.name),
-        is_chat=model.is_chat,
-        max_seq_len=model.max_seq_len(),
-        rows=model.scoring_rows,
+        is_chat=weights.is_chat,
+        max_seq_len=weights.max_seq_len,
+        rows=None if rows == ScoringRows(weights.max_seq_len) else vars(rows),
     )
-    chat = model.is_chat if options.chat is None else options.chat
+    chat = weights.is_chat if options.chat is None else options.chat
     tokenizer = model.require_tokenizer()
     class_name = export_model(model.module, tokenizer, folder, options.dtype, chat, history)
     size = byte_size((folder / WEIGHTS_FILE).stat().st_size)

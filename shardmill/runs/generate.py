@@ -96,7 +96,7 @@ def grow_samples(model: TrainedModel, options: GenerateOptions) -> Iterator[Comp
 
 def _chat_encoder(model: TrainedModel, options: GenerateOptions) -> ChatEncoder | None:
     """Return the encoder that turns a prompt into a conversation, or None to continue raw text."""
-    is_chat = model.is_chat if options.chat is None else options.chat
+    is_chat = model.weights.is_chat if options.chat is None else options.chat
     if not is_chat:
         if options.system is not None:
             raise SettingError(f"{named('system')} needs {named('chat', True)}", "system")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardmill.errors import ShardmillError, named
-from shardmill.model.any_model import evaluating, logits_function, masks_documents
+from shardmill.model.any_model import evaluating, forward_function, masks_documents
 from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
@@ -86,7 +86,7 @@ def costs_of_module(model: nn.Module, seq_len: int, document_mask: bool, device:
         try:
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: ids), device.autocast():
                 positions = torch.arange(seq_len)[None].to(ids) if document_mask else None
-                vocab_size = logits_function(model)(ids, positions).shape[-1]
+                vocab_size = forward_function(model)(ids, positions)[0].shape[-1]
         except torch.OutOfMemoryError:
             raise ShardmillError(
                 f"the {device.name} has no memory for one row of {seq_len:,} tokens: lower "

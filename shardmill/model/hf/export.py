@@ -1,7 +1,7 @@
 """Writes a model and its tokenizer as a folder that transformers loads."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from shardmill.model.device import DTYPES
 from shardmill.model.generation import end_tokens
 from shardmill.model.hf.base import PROCESSOR_FILES, Base
 from shardmill.model.hf.convert import to_transformers
-from shardmill.model.hf.export_state import ExportState, ScoringRows, rows_to_store, upgrade
+from shardmill.model.hf.export_state import ExportState, upgrade
 from shardmill.model.hf.export_tokenizer import as_json, make_ids_match, tokenizer_files
 from shardmill.model.hf.files import WEIGHTS_FILE, is_run
 from shardmill.model.hf.transformers4 import config_for_both
@@ -39,7 +39,7 @@ class History:
     is_base: bool = False  # it is the pretrained model itself, with no training by shardmill
     is_chat: bool = False  # it was trained on conversations
     max_seq_len: int | None = None  # the longest row that it was trained on
-    rows: ScoringRows | None = None  # the rows that `evaluate` scores it on
+    rows: dict[str, Any] | None = None  # the `ScoringRows` of `evaluate`, if not the defaults
 
 
 def export_model(
@@ -77,18 +77,18 @@ def export_model(
     if config["model_type"] == "gpt2":
         config.setdefault("n_ctx", context)  # llama.cpp's converter reads this key
     config = config_for_both(_with_dtype(config, str(DTYPES[dtype]).removeprefix("torch.")))
-    state = ExportState(
-        is_chat=chat and history.is_chat,
-        max_seq_len=None if max_seq_len == context else max_seq_len,
-        rows=rows_to_store(history.rows, history.max_seq_len),
-    )
 
     _refuse_to_overwrite(folder, ["config.json", *files, WEIGHTS_FILE, *_OPTIONAL_FILES])
     refuse_links(folder_at(folder), [_DRAFT])
     with atomic_folder(folder, folder / _DRAFT, last=WEIGHTS_FILE) as draft:
         weights_path = draft / WEIGHTS_FILE
         save_tensors(weights, weights_path, f"cannot write in {folder} ({{}}): make room there")
-        state = replace(state, checksum=file_checksum(weights_path))
+        state = ExportState(
+            is_chat=chat and history.is_chat,
+            max_seq_len=None if max_seq_len == context else max_seq_len,
+            rows=history.rows,
+            checksum=file_checksum(weights_path),
+        )
         files["config.json"] = as_json(state.write_to(config))
         for name, data in files.items():
             (draft / name).write_bytes(data)

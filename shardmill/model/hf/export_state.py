@@ -1,7 +1,7 @@
 """What an export records about itself, in keys of config.json that transformers ignores."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -67,13 +67,6 @@ class ExportState:
             return (folder / self.marker_file).exists()
         files = folder.glob("*.safetensors")
         return self.is_export and all(file_checksum(file) == self.checksum for file in files)
-
-
-def rows_to_store(rows: ScoringRows | None, max_seq_len: int | None) -> dict[str, Any] | None:
-    """Return the value for `ExportState.rows`. It is None if a reader would assume these rows."""
-    if rows is None or (max_seq_len and rows == ScoringRows(max_seq_len)):
-        return None
-    return asdict(rows)
 
 
 def upgrade(config: Mapping[str, Any]) -> ExportState:

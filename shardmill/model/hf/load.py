@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,13 +34,7 @@ _DROPPED_TOKENIZER_KEYS = (
 )  # fmt: skip
 
 
-class Pretrained(NamedTuple):
-    model: nn.Module
-    tokenizer: Tokenizer
-    base: Base  # the rest of its files, which an export of it must keep
-
-
-def open_pretrained(name: str | Path) -> Pretrained:
+def open_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer, Base]:
     """Load a causal LM: as our GPT if that gives the same logits, and otherwise in its own class.
 
     The model is on the CPU, in fp32 and in eval mode. Our GPT is built without dropout.
@@ -54,8 +48,9 @@ def open_pretrained(name: str | Path) -> Pretrained:
             raise ShardmillError("it is quantized, so give the model that it was made from")
         if not isinstance(config.get("text_config") or {}, dict):
             raise ShardmillError("the text_config in its config.json is not a JSON object")
-        if as_gpt := _as_our_gpt(config):
-            architecture, gpt_config = as_gpt
+        architecture = ARCHITECTURES.get(str(config.get("model_type")))
+        gpt_config = architecture.read_config(config) if architecture else None
+        if gpt_config:
             vocab_size = gpt_config.vocab_size
         else:
             class_config = read_config(config)
@@ -71,7 +66,7 @@ def open_pretrained(name: str | Path) -> Pretrained:
     weights = files.read_weights()
     shapes = {key: list(values.shape) for key, values in weights.items()}
     model: Any
-    if as_gpt:
+    if architecture and gpt_config:
         model = _load_gpt(name, architecture, gpt_config, weights)
     else:
         with _naming_errors(name):
@@ -79,7 +74,7 @@ def open_pretrained(name: str | Path) -> Pretrained:
 
     base = _read_base(files, config, tokenizer)
     exported = base.export_state
-    if not as_gpt and type(model.config) is not type(class_config):
+    if not gpt_config and type(model.config) is not type(class_config):
         # Only the text part of a multimodal model was loaded, so the base describes only that.
         base = replace(base, config=describe_class(model), processor_files={})
     elif exported.has_base_names:
@@ -87,7 +82,7 @@ def open_pretrained(name: str | Path) -> Pretrained:
     max_seq_len = context_of(model)
     if max_seq_len and exported.max_seq_len:
         max_seq_len = min(max_seq_len, exported.max_seq_len)
-    return Pretrained(model, tokenizer, replace(base, max_seq_len=max_seq_len))
+    return model, tokenizer, replace(base, max_seq_len=max_seq_len)
 
 
 def has_rows_for(tokenizer: Tokenizer, rows: int) -> bool:
@@ -97,18 +92,6 @@ def has_rows_for(tokenizer: Tokenizer, rows: int) -> bool:
     """
     optional = set(tokenizer.special_tokens.values()) - {tokenizer.delimiter}
     return all(token in optional for token in range(rows, tokenizer.vocab_size))
-
-
-def _as_our_gpt(config: dict[str, Any]) -> tuple[Architecture, GPTConfig] | None:
-    """Translate a config.json for our GPT. Return None if our GPT would give other logits."""
-    architecture = ARCHITECTURES.get(str(config.get("model_type")))
-    if architecture is None:
-        return None
-    try:
-        gpt_config = architecture.read_config(config)
-    except KeyError as error:
-        raise ShardmillError(f"its config.json has no {error}") from None
-    return (architecture, gpt_config) if gpt_config else None
 
 
 def _load_gpt(

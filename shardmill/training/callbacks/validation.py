@@ -10,7 +10,7 @@ import xxhash
 from shardmill.console import say
 from shardmill.errors import named
 from shardmill.evals.loss import Score, held_out_loss
-from shardmill.evals.rows import ROW_ENDS, cut_rows, stack
+from shardmill.evals.rows import cut_rows, stack
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.schedule import as_shares
 from shardmill.model.objective import ModelBatch
@@ -106,8 +106,8 @@ class Validation(Evaluation):
         layout, size = self._config.rows, BYTES_PER_TOKEN * self._config.output.val_tokens
         text = self._corpus.val_text(source, size, self._copies)
         self._texts[source] = text.identity
-        delimiter, end = self._corpus.delimiter(source), ROW_ENDS[layout.packing]
-        stretches = (cut_rows(each, delimiter, layout.seq_len, end) for each in text.stretches)
+        delimiter, packing = self._corpus.delimiter(source), layout.packing
+        stretches = (cut_rows(each, delimiter, layout.seq_len, packing) for each in text.stretches)
         rows = [row for row in chain(*stretches) if (row.y != IGNORE_INDEX).any()]
         return stack(rows, layout.seq_len, layout.document_mask) if rows else None
 
