@@ -73,6 +73,9 @@ class Setting(NamedTuple):
     name: str
     value: str | None = None
 
+    def __str__(self) -> str:
+        return flag(self.name) if self.value is None else f"{flag(self.name)} {self.value}"
+
 
 class StoredMessage(str):
     """A message that names settings and is written to a file, as a bad row's is to skipped.jsonl.
@@ -90,12 +93,7 @@ class StoredMessage(str):
     parts: tuple[str | Setting, ...]
 
     def __new__(cls, *parts: str | Setting) -> Self:
-        def stored(part: str | Setting) -> str:
-            if isinstance(part, str):
-                return part
-            return flag(part.name) if part.value is None else f"{flag(part.name)} {part.value}"
-
-        message = super().__new__(cls, "".join(map(stored, parts)))
+        message = super().__new__(cls, "".join(map(str, parts)))
         message.parts = parts
         return message
 

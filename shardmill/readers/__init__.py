@@ -13,8 +13,8 @@ from shardmill.readers.compression import COMPRESSED_SUFFIXES
 from shardmill.readers.content import FileRange
 from shardmill.readers.fields.conversations import canonical_conversation
 from shardmill.readers.finding.listing import Listing, find_inputs, list_inputs
-from shardmill.readers.finding.locations import hub_inputs, names_hub_subset
-from shardmill.readers.options import ReadOptions, unescape
+from shardmill.readers.finding.locations import names_hub_subset
+from shardmill.readers.options import ReadOptions
 from shardmill.readers.reading import (
     bad_row_error,
     out_of_memory_error,
@@ -37,12 +37,10 @@ __all__ = [
     "bad_row_error",
     "canonical_conversation",
     "find_inputs",
-    "hub_inputs",
     "list_inputs",
     "names_hub_subset",
     "out_of_memory_error",
     "plan_ranges",
     "read_documents",
     "read_records",
-    "unescape",
 ]

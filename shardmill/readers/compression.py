@@ -10,6 +10,7 @@ compressed file may be several *members* joined end to end, as parallel compress
 `gzip.open` has neither fault. It shares the loop so that all four report damage in the same way.
 """
 
+import posixpath
 import re
 import zlib
 from collections.abc import Iterator
@@ -28,6 +29,12 @@ _MAGICS = {
 _OUTPUT_BYTES = 1 << 18
 # zstandard cannot limit its output, and one byte may expand 32,768 times, so it gets less at once.
 _INPUT_BYTES = {"gzip": 16384, "zstd": 2048, "bzip2": 16384, "xz": 16384}
+
+
+def uncompressed(path: str) -> str:
+    """Strip a compression's extension, so that c4.json.gz gives c4.json."""
+    stem, suffix = posixpath.splitext(path)
+    return stem if suffix.lower() in COMPRESSED_SUFFIXES else path
 
 
 def detect_compression(head: bytes) -> str | None:

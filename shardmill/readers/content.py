@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self
 
 from shardmill.errors import ShardmillError, named
-from shardmill.readers.compression import COMPRESSED_SUFFIXES, decompress, detect_compression
+from shardmill.readers.compression import decompress, detect_compression, uncompressed
 from shardmill.readers.rows import peek
 from shardmill.storage.files import InputFile
 from shardmill.storage.inputs import read_bytes
@@ -87,12 +87,6 @@ class FileContent:
         self._source.close()
         self.chunks = iter(())  # break the reference cycle, so that memory is freed now
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _counted(self) -> Iterator[bytes]:
         for chunk in self._source:
             self._bytes_read += len(chunk)
@@ -122,8 +116,7 @@ def clip(chunks: Iterator[bytes], start: int, stop: int) -> Iterator[bytes]:
 
 def suffix_of(path: str) -> str:
     """Return the extension that names the format, such as `.json` for `C4.JSON.GZ`."""
-    stem, suffix = posixpath.splitext(path.lower())
-    return posixpath.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
+    return posixpath.splitext(uncompressed(path))[1].lower()
 
 
 def _recode(stream: BinaryIO, encoding: str | None, path: str) -> Iterator[bytes]:

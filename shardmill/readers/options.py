@@ -28,6 +28,7 @@ class ReadOptions(InputOptions):
     ignore_splits: bool = False  # read val and test files and rows as training data
     keep_separator: bool = False  # end each document with the separator that followed it
     plain_text: bool = False  # read every file as text, whatever it looks like
+    all_fields: bool = False  # read each row as its whole record, and not as its text
     with_records: bool = False  # read each row as (record, text), so that a filter can see both
     record_fields: tuple[tuple[str, ...], ...] | None = None  # the fields it needs; None for all
 

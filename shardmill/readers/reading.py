@@ -1,6 +1,7 @@
 """Cuts files into ranges, and reads a range in whatever format it has."""
 
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ def plan_ranges(
 def read_documents(file_range: FileRange, options: ReadOptions) -> Iterator[DocumentBatch]:
     """Read a range in batches of about a megabyte of text."""
     end = position = 0
-    for rows in read_rows(file_range, options, all_fields=False):
+    for rows in read_rows(file_range, options):
         reached = max(position, min(rows.position, file_range.size))
         batch = to_documents(rows, row_span=rows.end - end, input_bytes=reached - position)
         if batch.problems and options.on_error == "fail":
@@ -67,7 +68,7 @@ class RecordBatch(NamedTuple):
 
 def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[RecordBatch]:
     """Read rows with all their fields. A document of a text file comes as {"text": ...}."""
-    for rows in read_rows(file_range, options, all_fields=True):
+    for rows in read_rows(file_range, replace(options, all_fields=True)):
         records, numbers, bad_rows = [], [], 0
         for number, value in zip(rows.numbers.tolist(), rows.values, strict=True):
             if not isinstance(value, Skip):
@@ -80,15 +81,28 @@ def read_records(file_range: FileRange, options: ReadOptions) -> Iterator[Record
         yield RecordBatch(records, numbers, rows.unit, bad_rows)
 
 
-def read_rows(
-    file_range: FileRange, options: ReadOptions, all_fields: bool
-) -> Generator[RowBatch, None, None]:
-    """Read a range's rows, bad ones too. Each gives its text, or with `all_fields` its record."""
+def read_rows(file_range: FileRange, options: ReadOptions) -> Generator[RowBatch, None, None]:
+    """Read a range's rows, bad ones too."""
     reuse_link(file_range.file, file_range.link)
+    end = 0
     try:
-        yield from _read_rows(file_range, options, all_fields)
+        with closing(FileContent(file_range)) as content:
+            content.format = name = file_range.format or _detect(content, options)
+            if name in UNREADABLE:
+                yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
+                return
+            if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
+                content.decompress().decode()  # to skip a byte order mark
+            for rows in module_of(name).read(content, options):
+                end = rows.end
+                yield rows
     except MemoryError:
         raise out_of_memory_error(file_range.file) from None
+    # Python may close this generator at shutdown, when only built-in names still exist.
+    except Exception as error:
+        if not isinstance(error, DamagedFileError):
+            raise
+        yield skipped_rows(error.as_skip(), end, file_range.size)
 
 
 def out_of_memory_error(file: InputFile) -> ShardmillError:
@@ -96,26 +110,6 @@ def out_of_memory_error(file: InputFile) -> ShardmillError:
         f"{file.path}: ran out of memory on a row of this file. "
         "Allow more memory, use fewer workers, or take its largest rows out"
     )
-
-
-def _read_rows(file_range: FileRange, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
-    with FileContent(file_range) as content:
-        content.format = name = file_range.format or _detect(content, options)
-        if name in UNREADABLE:
-            yield skipped_rows(Skip("unreadable file", UNREADABLE[name]), 0, file_range.size)
-            return
-        if file_range.format and file_range.start == 0 and not FORMATS[name].ranges_in_rows:
-            content.decompress().decode()  # to skip a byte order mark
-        end = 0
-        try:
-            for rows in module_of(name).read(content, options, all_fields):
-                end = rows.end
-                yield rows
-        # Python may close this generator at shutdown, when only built-in names still exist.
-        except Exception as error:
-            if not isinstance(error, DamagedFileError):
-                raise
-            yield skipped_rows(error.as_skip(), end, file_range.size)
 
 
 def bad_row_error(
@@ -130,7 +124,7 @@ def bad_row_error(
 
 def _split(whole_file: FileRange, options: ReadOptions, range_bytes: int) -> list[FileRange]:
     """Return the ranges of a large file, or an empty list if it must be read from its start."""
-    with FileContent(whole_file) as content:
+    with closing(FileContent(whole_file)) as content:
         content.format = name = _detect(content, options)
     if name in UNREADABLE or not content.is_verbatim or not is_seekable(content.file):
         return []
@@ -158,4 +152,4 @@ def _rows_before(file_range: FileRange, options: ReadOptions) -> int:
     if shortcut := getattr(module_of(name), "rows_before", None):
         return shortcut(file_range)
     before = replace(file_range, start=0, stop=file_range.start)
-    return max((rows.end for rows in read_rows(before, options, all_fields=False)), default=0)
+    return max((rows.end for rows in read_rows(before, options)), default=0)

@@ -274,7 +274,7 @@ def test_separators(tmp_path, data, options, expected):
 
 
 def test_a_new_format_is_a_module_and_a_row(tmp_path, monkeypatch):
-    def read_lines(content, options, all_fields):
+    def read_lines(content, options):
         lines = enumerate(content.as_file())
         rows = ((n, line.decode().strip()[::-1], len(line)) for n, line in lines)
         return in_batches(rows, content.position, "line")

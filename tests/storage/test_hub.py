@@ -14,7 +14,8 @@ import xxhash
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
 from shardmill.loader.text_loader import TextLoader
-from shardmill.readers import ReadOptions, hub_inputs, names_hub_subset, plan_ranges, read_documents
+from shardmill.readers import ReadOptions, names_hub_subset, plan_ranges, read_documents
+from shardmill.readers.finding.locations import hub_inputs
 from shardmill.readers.formats import parquet as parquet_format
 from shardmill.storage import inputs
 from shardmill.storage.folder import folders_to_read

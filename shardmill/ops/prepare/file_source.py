@@ -72,7 +72,7 @@ class FileSource:
         """Return the first few rows, to show in an error which fields they have."""
         file = self.files[0]
         reading = replace(self.reading, on_error="skip", with_records=True)
-        batches = read_rows(FileRange(0, file, file.size), reading, all_fields=False)
+        batches = read_rows(FileRange(0, file, file.size), reading)
         rows = [row for batch in itertools.islice(batches, 1) for row in batch.values]
         return [record_and_text(row)[0] for row in rows]
 

@@ -32,7 +32,7 @@ class FileFilter:
         """Read each row's text, and the fields that the filter needs. A function gets them all."""
         fields = tuple(self.where.paths) if self.where and not self.function else None
         options = replace(options, with_records=True, record_fields=fields)
-        return read_rows(part, options, all_fields=False)
+        return read_rows(part, options)
 
     def apply(
         self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions

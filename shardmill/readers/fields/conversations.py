@@ -5,7 +5,7 @@ The result is the text of a `Conversation`, which is the same for every layout o
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shardmill.errors import Setting, StoredMessage
@@ -46,14 +46,19 @@ class _MalformedError(Exception):
     """A row is no valid conversation. The one argument is the problem, as a Skip holds it."""
 
 
-def canonical_conversation(messages: Any, row: Mapping[str, Any] | None = None) -> str | Skip:
-    """Convert a list of messages. `row` has the row's other fields, by the keys of SIDE_FIELDS."""
-    return _or_skip(_from_messages, messages, row or {})
+def canonical_conversation(value: Any, row: Mapping[str, Any] | None = None) -> str | Skip:
+    """Convert a list of messages. `row` has the row's other fields, by the keys of SIDE_FIELDS.
 
-
-def canonical_pair(reply: Any, row: Mapping[str, Any]) -> str | Skip:
-    """Convert a reply and its prompt. `row` has the row's fields, by the keys of PAIR_FIELDS."""
-    return _or_skip(_from_pair, reply, row)
+    If `row` has the keys of PAIR_FIELDS instead, `value` is the reply to its prompt.
+    """
+    row = row or {}
+    try:
+        messages = _from_pair(value, row) if "prompt" in row else _with_reply(_messages(value), row)
+        return _to_text(messages, row) if messages else EMPTY
+    except _MalformedError as error:
+        return Skip("malformed", error.args[0])
+    except RecursionError:
+        return Skip("malformed", "the conversation is nested too deeply")
 
 
 def is_null(value: Any) -> bool:
@@ -68,31 +73,16 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _or_skip(convert: Callable[..., str | Skip], value: Any, row: Mapping[str, Any]) -> str | Skip:
-    try:
-        return convert(value, row)
-    except _MalformedError as error:
-        return Skip("malformed", error.args[0])
-    except RecursionError:
-        return Skip("malformed", "the conversation is nested too deeply")
-
-
-def _from_messages(value: Any, row: Mapping[str, Any]) -> str | Skip:
-    messages = _messages(value)
-    return _to_text(_with_reply(messages, row), row) if messages else EMPTY
-
-
-def _from_pair(reply: Any, row: Mapping[str, Any]) -> str | Skip:
+def _from_pair(reply: Any, row: Mapping[str, Any]) -> list[Message]:
+    """Return the messages of a prompt and its reply, or none if either is missing."""
     replies = _as_turns(reply, "assistant")
     if _has_prompt(replies):
-        return _to_text(replies, row)
+        return replies
     prompt = _untrained(_as_turns(row.get("prompt"), "user"))  # only the reply is trained on
     if inputs := _as_turns(row.get("input"), "user"):  # Alpaca's input joins its instruction
         texts = (turn.get("content", "") for turn in (*prompt[-1:], *inputs))
         prompt[-1:] = [{"role": "user", "content": "\n\n".join(map(str, texts))}]
-    if not (prompt and replies):
-        return EMPTY
-    return _to_text([*_history(row.get("history")), *prompt, *replies], row)
+    return [*_history(row.get("history")), *prompt, *replies] if prompt and replies else []
 
 
 def _untrained(messages: list[Message]) -> list[Message]:
@@ -107,6 +97,8 @@ def _has_prompt(replies: list[Message]) -> bool:
 
 def _with_reply(messages: list[Message], row: Mapping[str, Any]) -> list[Message]:
     """Add the reply that a row keeps beside its messages, as preference data does in `chosen`."""
+    if not messages:
+        return []
     if messages[-1]["role"] != "assistant":
         replies = _as_turns(row.get("reply"), "assistant")
         return replies if _has_prompt(replies) else messages + replies

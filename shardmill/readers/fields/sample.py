@@ -37,7 +37,7 @@ class SampledFields:
     """The fields of a sample of records. `values` has each field's values, by its path."""
 
     def __init__(self, records: list[dict[str, Any]], source: str) -> None:
-        self._source, self._records = source, records
+        self._source, self.records = source, records
         self.values: dict[FieldPath, list[Any]] = defaultdict(list)
         for record in records:
             self._add(record, ())
@@ -53,7 +53,7 @@ class SampledFields:
             for parent in (path[:length] for length in range(1, len(path)))
             if parent in self.values
         )
-        if opaque or not self._records:
+        if opaque or not self.records:
             return path
         raise ShardmillError(
             f"{self._source} has no field {name!r}. Its fields: {self.listing()}. "
@@ -69,8 +69,8 @@ class SampledFields:
 
     def found_with(self, path: FieldPath) -> set[str]:
         """Return the top-level fields of the records in which `path` has a value."""
-        having = [record for record in self._records if not is_null(record.get(path[0]))]
-        return {key for record in having or self._records for key in record}
+        having = [record for record in self.records if not is_null(record.get(path[0]))]
+        return {key for record in having or self.records for key in record}
 
     def two_texts_error(self, chosen: FieldPath, other: FieldPath) -> ShardmillError:
         first, second = (".".join(path)[:60] for path in (chosen, other))
@@ -90,8 +90,10 @@ class SampledFields:
 
     def text(self) -> FieldPath:
         """Choose the field that holds the text, or stop if that is unclear."""
-        if not self._records:
+        if not self.records:
             return ("text",)
+        if len(self.records) == 1:
+            self._refuse_wrapper(self.records[0])
         found = self._find(*TEXT_FIELDS)
         texts = [path for path in self.values if self._holds(path, str | bytes)]
         obvious = [path for path in found if path in texts] + list(filter(self._is_null, found))
@@ -129,7 +131,7 @@ class SampledFields:
         if given:
             is_reply = prompts and given not in (*chats, *prompts)
             return given, PAIR_FIELDS if is_reply else SIDE_FIELDS | {"reply": REPLY_FIELDS}
-        if chats or not self._records:
+        if chats or not self.records:
             others = SIDE_FIELDS | {"reply": REPLY_FIELDS, "chosen": ("chosen",)}
             return chats[0] if chats else ("messages",), others
         if prompts and (replies := self._find(*REPLY_FIELDS)):
@@ -157,6 +159,17 @@ class SampledFields:
     def spelled(self, path: FieldPath) -> FieldPath:
         """Return a path as the sample spells it, which may be in another case or as one name."""
         return (self._find(".".join(path)) or [path])[0]
+
+    def _refuse_wrapper(self, record: dict[str, Any]) -> None:
+        """Refuse {"version": "1.1", "data": [{...}, ...]}, whose only string is not the text."""
+        if any(key.lower() in TEXT_FIELDS + CHAT_FIELDS for key in record):
+            return
+        for key, value in record.items():
+            if isinstance(value, list) and value and isinstance(value[0], dict):
+                raise ShardmillError(
+                    f"{self._source} is one object, with records inside {key!r}. Save those as an "
+                    f"array or as JSONL, or name a field of the object with {named('text_field')}"
+                )
 
     def _refuse_token_ids(self) -> None:
         for path, values in self.values.items():

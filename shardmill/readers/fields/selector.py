@@ -14,7 +14,6 @@ from shardmill.readers.fields.conversations import (
     PROMPT_FIELDS,
     REPLY_FIELDS,
     canonical_conversation,
-    canonical_pair,
     is_null,
     parsed_cell,
     without_nulls,
@@ -56,28 +55,27 @@ class Selector:
 
 
 def choose_selector(
-    sample: Iterable[Any], options: ReadOptions | None, source: str, from_arrow: bool = False
+    sample: Iterable[Any], options: ReadOptions, source: str, from_arrow: bool = False
 ) -> Selector:
-    """Build the selector for a file from its first records. With no options, it takes all fields.
+    """Build the selector for a file from its first records.
 
     `source` names the file in errors. `from_arrow` says that nulls in nested objects were added by
     Arrow, and stand for keys that the objects never had.
     """
-    if options is None:
+    if options.all_fields:
         return Selector()
     records = (record.value if isinstance(record, Unsanitized) else record for record in sample)
-    objects = [record for record in records if isinstance(record, dict)]
-    fields = SampledFields(objects, source)
+    fields = SampledFields([record for record in records if isinstance(record, dict)], source)
     if options.template is not None:
-        select = _template_selector(fields, options.template)
+        parsed = _parse_template(options.template)
+        parts = [fields.named(text) if is_field else text for text, is_field in parsed]
+        select = Selector(partial(_filled, parts), [it for it in parts if isinstance(it, tuple)])
     elif options.chat:
         select = _chat_selector(fields, options.text_field, from_arrow)
     elif options.text_field:
-        select = _field_selector(fields, options.text_field)
+        select = _field_selector(fields.alternatives(options.text_field))
     else:
-        if len(objects) == 1:
-            _refuse_wrapper(objects[0], source)
-        select = _default_selector(fields, has_sample=bool(objects))
+        select = _default_selector(fields)
     if not options.ignore_splits:
         select = _with_split(select, fields)
     if not options.with_records:
@@ -88,36 +86,28 @@ def choose_selector(
     return Selector(lambda record: (_whole_record(record), select(record)), paths)
 
 
-def _template_selector(fields: SampledFields, template: str) -> Selector:
-    parsed = _parse_template(template)
-    parts = [fields.named(text) if is_field else text for text, is_field in parsed]
-    return Selector(partial(_filled, parts), [part for part in parts if isinstance(part, tuple)])
-
-
 def _chat_selector(fields: SampledFields, text_field: str | None, from_arrow: bool) -> Selector:
     given = fields.named(text_field) if text_field else None
     path, names = fields.conversation(given)
     others = {key: fields.beside(path, spellings) for key, spellings in names.items()}
-    convert = canonical_pair if "prompt" in names else canonical_conversation
-    select: Callable[[Any], Any] = partial(_conversation, convert, path, others, from_arrow)
+    select: Callable[[Any], Any] = partial(_conversation, path, others, from_arrow)
     if not given:
         select = _guarded(select, path, fields, rivals=frozenset())
     return Selector(select, [path, *itertools.chain.from_iterable(others.values())])
 
 
-def _field_selector(fields: SampledFields, text_field: str) -> Selector:
+def _field_selector(paths: list[FieldPath]) -> Selector:
     """Take the field that the user named, or the first with a text of a list such as body,text."""
-    paths = fields.alternatives(text_field)
     if len(paths) > 1:
         return Selector(partial(_first_text, paths), paths)
     return Selector(partial(_text, paths[0]), paths, column=_column(paths[0]))
 
 
-def _default_selector(fields: SampledFields, has_sample: bool) -> Selector:
+def _default_selector(fields: SampledFields) -> Selector:
     """Take the field that holds the text in the sample."""
     path = fields.text()
     select = _guarded(partial(_text, path), path, fields, rivals=RIVAL_FIELDS - {path[0]})
-    text_field = ".".join(path) if has_sample else None
+    text_field = ".".join(path) if fields.records else None
     return Selector(select, [path], column=_column(path), text_field=text_field)
 
 
@@ -205,11 +195,7 @@ def _filled(template: list[str | FieldPath], record: Any) -> Any:
 
 
 def _conversation(
-    convert: Callable[[Any, dict[str, Any]], str | Skip],
-    path: FieldPath,
-    others: dict[str, list[FieldPath]],
-    from_arrow: bool,
-    record: Any,
+    path: FieldPath, others: dict[str, list[FieldPath]], from_arrow: bool, record: Any
 ) -> Any:
     """Convert the conversation at `path`. `others` says where each of its side fields may be."""
     value = record if isinstance(record, list) else _look_up(record, path)
@@ -221,32 +207,20 @@ def _conversation(
         row[key] = next((it for it in found if not isinstance(it, Skip) and it != ""), None)
     if from_arrow:
         value, row = without_nulls([value, row])
-    text = convert(value, row)
+    text = canonical_conversation(value, row)
     # JSON inside a cell was parsed just now, and its escapes may have made lone surrogates.
     return Unsanitized(text) if isinstance(text, str) else text
 
 
-def wanted_names(options: ReadOptions | None) -> list[str]:
+def wanted_names(options: ReadOptions) -> list[str]:
     """Return the names of the fields that these options look for."""
-    if options and options.template is not None:
+    if options.template is not None:
         return [text for text, is_field in _parse_template(options.template) if is_field]
-    if options and options.text_field:
+    if options.text_field:
         return [options.text_field]
-    if options and options.chat:
+    if options.chat:
         return [*CHAT_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS]
     return list(TEXT_FIELDS)
-
-
-def _refuse_wrapper(record: dict[str, Any], source: str) -> None:
-    """Refuse {"version": "1.1", "data": [{...}, ...]}, whose only string is not the text."""
-    if any(key.lower() in TEXT_FIELDS + CHAT_FIELDS for key in record):
-        return
-    for key, value in record.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            raise ShardmillError(
-                f"{source} is one object, with records inside {key!r}. Save those as an array or "
-                f"as JSONL, or name a field of the object with {named('text_field')}"
-            )
 
 
 def _look_up(record: Any, path: FieldPath) -> Any:

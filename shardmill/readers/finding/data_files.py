@@ -6,11 +6,12 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from shardmill.console import plural
 from shardmill.errors import ShardmillError
-from shardmill.readers.compression import COMPRESSED_SUFFIXES
+from shardmill.readers.compression import uncompressed
 from shardmill.readers.content import FileContent, FileRange, suffix_of
 from shardmill.readers.finding.walk import (
     FolderWalk,
@@ -153,7 +154,9 @@ def _data_files(files: Sequence[InputFile], root: str, source: str) -> list[Inpu
         roles["other" if is_scores else _role(file)].append(file)
     rows, prose, code = roles["dataset"] + roles["table"], roles["prose"], roles["code"]
 
-    if rows and _outweighs(rows, code):
+    # Little code is just the scripts that came with the rows.
+    is_mostly_rows = _size(rows) >= _size(code) and len(rows) >= len(code)
+    if rows and (is_mostly_rows or _size(rows) >= 10 * _size(code)):
         chosen = rows + prose
     elif roles["dataset"] or len(code + prose) < 10 * len(rows) or _size(code) < _size(rows):
         raise _ambiguity_error(f"{source} has both data and other files", root, source, rows, code)
@@ -163,12 +166,6 @@ def _data_files(files: Sequence[InputFile], root: str, source: str) -> list[Inpu
     # Git LFS pointers may stand for the data, so keep them for the reader to refuse.
     taken = set(chosen + roles["pointer"])
     return [file for file in files if file in taken]
-
-
-def _outweighs(rows: list[InputFile], code: list[InputFile]) -> bool:
-    """Whether `code` is so little that it is plainly just the scripts that came with `rows`."""
-    is_larger = _size(rows) >= _size(code)
-    return (is_larger and len(rows) >= len(code)) or _size(rows) >= 10 * _size(code)
 
 
 def _ambiguity_error(
@@ -191,8 +188,7 @@ def _ambiguity_error(
 
 def _extension(path: str) -> str:
     """Return `.json.gz` for c4.json.gz."""
-    stem, suffix = posixpath.splitext(path)
-    return posixpath.splitext(stem)[1] + suffix if suffix in COMPRESSED_SUFFIXES else suffix
+    return path.removeprefix(posixpath.splitext(uncompressed(path))[0])
 
 
 def _role(file: InputFile) -> str:
@@ -238,7 +234,7 @@ def _is_at_top(file: InputFile, root: str) -> bool:
 
 
 def _head(file: InputFile) -> bytes:
-    with FileContent(FileRange(0, file, file.size)) as content:
+    with closing(FileContent(FileRange(0, file, file.size))) as content:
         return content.decompress().decode().head
 
 

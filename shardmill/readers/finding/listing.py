@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from shardmill.console import plural, say, say_once
 from shardmill.errors import ShardmillError, named
-from shardmill.readers.compression import COMPRESSED_SUFFIXES
+from shardmill.readers.compression import uncompressed
 from shardmill.readers.content import FileRange, suffix_of
 from shardmill.readers.fields.sample import TEXT_NAME
 from shardmill.readers.finding.data_files import Found, listed, relative
@@ -88,13 +88,14 @@ def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
         if options.ignore_splits:
             continue
         splits = _splits_below(found, shown) if found.root else [None] * len(found.files)
+        last_name = re.split("[/:]", shown.rstrip("/"))[-1]  # also of hf:org/name:config:split
         if source_split:  # val.jsonl, named beside train.jsonl
             listing.splits |= dict.fromkeys(found.files, source_split)
         elif None in splits and any(splits):  # a folder with training and held-out files
             listing.splits |= {f: s for f, s in zip(found.files, splits, strict=True) if s}
         elif len(set(splits)) > 1:
             raise ShardmillError(f"{shown} has only held-out data. {ignore_splits_advice()}")
-        elif (split := splits[0] or split_named(_last_name(shown))) in ("val", "test"):
+        elif (split := splits[0] or split_named(last_name)) in ("val", "test"):
             # The whole source is one held-out split, so that is what the user wants to read.
             asked_by_name.update(found.files)
             if _holds_rows(found.files[0]) and _row_splits(found.files[0], options) == {split}:
@@ -156,18 +157,15 @@ def _refuse_two_formats(found: Found, source: str) -> None:
     """Refuse x.jsonl beside x.jsonl.gz or x.parquet, whose documents would be read twice."""
     by_name = defaultdict(list)
     for file in found.files:
-        name = _without_format(file.path) if _holds_rows(file) else _uncompressed(file.path)
+        name = _without_format(file.path) if _holds_rows(file) else uncompressed(file.path)
         by_name[name].append(file)
     for files in by_name.values():
-        if len(files) == 1:
-            continue
-        if len(set(map(_identity, files))) == 1:  # they are links to one file
-            continue
-        first, second = (relative(file.path, found.root) for file in files[:2])
-        raise ShardmillError(
-            f"{source}: {first} and {second} may hold the same documents. Name the files to read, "
-            "or give a glob with one extension"
-        )
+        if len(files) > 1 and len(set(map(_identity, files))) > 1:  # not just links to one file
+            first, second = (relative(file.path, found.root) for file in files[:2])
+            raise ShardmillError(
+                f"{source}: {first} and {second} may hold the same documents. Name the files to "
+                "read, or give a glob with one extension"
+            )
 
 
 def _refuse_stray_fields(found: Found, source: str, options: ReadOptions) -> None:
@@ -198,7 +196,7 @@ def _text_field(file: InputFile, options: ReadOptions) -> str | None:
     """Return the field that a file's text would come from. The job reports any error later."""
     if not _holds_rows(file):
         return "text"
-    batches = read_rows(FileRange(0, file, file.size), options, all_fields=False)
+    batches = read_rows(FileRange(0, file, file.size), options)
     with closing(batches), suppress(ShardmillError, StopIteration):
         return next(batches).text_field
     return None
@@ -249,16 +247,6 @@ def _is_program(path: str) -> bool:
     return bool(_PROGRAM.fullmatch(suffix_of(path)))
 
 
-def _last_name(source: str) -> str:
-    """Return the name of a file or folder, or the split in hf:org/name:config:split."""
-    return re.split("[/:]", source.rstrip("/"))[-1]
-
-
-def _uncompressed(path: str) -> str:
-    stem, suffix = posixpath.splitext(path)
-    return stem if suffix.lower() in COMPRESSED_SUFFIXES else path
-
-
 def _without_format(path: str) -> str:
     """Strip the extensions, so that x.jsonl, x.jsonl.gz and x.parquet all give x."""
-    return posixpath.splitext(_uncompressed(path))[0] if format_by_name(path) else path
+    return posixpath.splitext(uncompressed(path))[0] if format_by_name(path) else path

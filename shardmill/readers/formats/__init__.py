@@ -4,9 +4,9 @@ A file's content decides where it is unambiguous, and otherwise its name does.
 
 To add a format, write a module here and give it a row in FORMATS. The module must have
 
-    read(content, options, all_fields) -> Iterator[RowBatch]
+    read(content, options) -> Iterator[RowBatch]
 
-which yields the text of each row of `content.range`, or with `all_fields` its record. It may have
+which yields the rows of `content.range`, as a `Selector` takes them. It may have
 
     split(content, options, range_bytes) -> list[FileRange]    so that workers can share a file
     rows_before(file_range) -> int                             a quick count, for error messages

@@ -40,8 +40,7 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
     return [content.subrange(*ends) for ends in itertools.pairwise([*edges, content.file.size])]
 
 
-def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
-    wanted = None if all_fields else options
+def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
     stream, done = as_file(_range_bytes(content)), 0
     try:
         stream.read(_stream_start(content.head))
@@ -49,7 +48,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         schema = pa.ipc.open_stream(header).schema
         select, fields = None, None
         with contextlib.suppress(ShardmillError):  # a file with no rows needs no text field
-            select = selector_for(schema, wanted, content.file.path)
+            select = selector_for(schema, options, content.file.path)
             fields = [schema.names.index(name) for name in _used_names(schema, select)]
         chunks = itertools.chain([header.to_pybytes()], iter(stream.read1, b""))
         # Unused columns, such as images, are not decompressed.
@@ -58,7 +57,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         )
         for batch in pa.ipc.open_stream(as_file(chunks), options=reading):
             _validate(batch)
-            select = select or selector_for(schema, wanted, content.file.path)
+            select = select or selector_for(schema, options, content.file.path)
             yield from to_rows(batch, select, done, content.position())
             done += len(batch)
     # Python may close this generator at shutdown, when only built-in names still exist.
@@ -81,7 +80,7 @@ def _range_bytes(content: FileContent) -> Iterator[bytes]:
     """Yield the file's schema and then the range's batches, which together are a valid stream."""
     start, stop = content.range.start, content.range.stop
     if start:
-        with FileContent(content.subrange(0, HEAD_BYTES)) as beginning:
+        with contextlib.closing(FileContent(content.subrange(0, HEAD_BYTES))) as beginning:
             stream = beginning.decompress().as_file()
             stream.read(_stream_start(beginning.head))
             yield pa.ipc.read_message(stream).serialize().to_pybytes()
@@ -110,7 +109,7 @@ def _messages(path: str, start: int) -> Iterator[tuple[str, int]]:
                 start = source.tell()
 
 
-def selector_for(schema: pa.Schema, options: ReadOptions | None, path: str) -> Selector:
+def selector_for(schema: pa.Schema, options: ReadOptions, path: str) -> Selector:
     """Build the selector from an example record that has the schema's types."""
     return choose_selector([{field.name: _example(field.type) for field in schema}], options, path)
 

@@ -33,7 +33,7 @@ _TITLE = Skip("above the header")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of invalid bytes
 
 
-def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
+def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     layout = find_layout(content, options)
     if layout is None:
@@ -47,7 +47,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         for n, name in enumerate(layout.names)
     }
     try:
-        select = choose_selector([example], None if all_fields else options, content.file.path)
+        select = choose_selector([example], options, content.file.path)
     except ShardmillError as error:
         if options.header is None and any(row.follows_gap for row in layout.body[:5]):
             advice = f"If that row is a title, give the header's line with {named('header')}"
@@ -171,10 +171,8 @@ class _Splitter:
                 end = cell.end()
         has_stray |= '"' in text[end:]
 
-        if layout.width > 1:
-            is_usually_quoted = layout.delimiter != "\t"
-        else:
-            is_usually_quoted = suffix_of(self._path) == ".csv"
+        is_named_csv = suffix_of(self._path) == ".csv"
+        is_usually_quoted = layout.delimiter != "\t" if layout.width > 1 else is_named_csv
         if is_usually_quoted:
             if needs_quotes or not has_stray or not end:
                 return "csv"

@@ -140,15 +140,17 @@ def find_layout(content: FileContent, options: ReadOptions) -> CsvLayout | None:
         layouts = [replace(layout, has_header=False) for layout in layouts]
         # A first row with spaces after its delimiters is a sentence, and not several cells.
         tables = [it for it in layouts if it.width > 1 and it.fits_body and not it.header.is_padded]
-        return _best(tables, wanted) if tables else _one_column(layouts)
-    if options.header is not None:
+    elif options.header is not None:
         tables = [layout for layout in layouts if layout.width > 1]
-        return _best(tables, wanted) if tables else _one_column(layouts)
-
-    tables = [table for layout in layouts if (table := _as_table(layout, wanted))]
-    layout = _best(tables, wanted) if tables else _as_column(_one_column(layouts), wanted)
-    if not _is_unambiguous(layout, wanted):
-        raise _ambiguity_error(content.file.path, layout)
+    else:
+        tables = [table for layout in layouts if (table := _as_table(layout, wanted))]
+    # Prefer the earliest header, then one that has a wanted name, then the widest.
+    tables.sort(key=lambda it: (it.header.line, not it.header.has_any(wanted), -it.width))
+    layout = tables[0] if tables else min(layouts, key=_sentences_cut)
+    if options.header is None:
+        layout = layout if tables else _as_column(layout, wanted)
+        if not _is_unambiguous(layout, wanted):
+            raise _ambiguity_error(content.file.path, layout)
     return layout
 
 
@@ -259,15 +261,6 @@ def _sample(head: str, first: int, is_complete: bool, delimiter: str, quoted: bo
     return CsvLayout(delimiter, rows)
 
 
-def _best(tables: list[CsvLayout], wanted: set[str]) -> CsvLayout:
-    """Prefer the earliest header, then one that has a wanted name, then the widest."""
-    return min(tables, key=lambda it: (it.header.line, not it.header.has_any(wanted), -it.width))
-
-
-def _one_column(layouts: list[CsvLayout]) -> CsvLayout:
-    """Choose the delimiter for a table of one column: the one that cuts the fewest sentences."""
-
-    def sentences_cut(layout: CsvLayout) -> int:
-        return sum(len(row.cells) > 1 and row.cells[1][:1] in ("", " ") for row in layout.rows)
-
-    return min(layouts, key=sentences_cut)
+def _sentences_cut(layout: CsvLayout) -> int:
+    """Count the rows that a delimiter cuts as if it were punctuation in a table of one column."""
+    return sum(len(row.cells) > 1 and row.cells[1][:1] in ("", " ") for row in layout.rows)

@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import orjson
@@ -20,13 +20,7 @@ from shardmill.readers.fields.selector import Selector, choose_selector, wanted_
 from shardmill.readers.formats.json_array import TOO_DEEP, read_elements
 from shardmill.readers.formats.json_shortening import shortened
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import (
-    BATCH_BYTES,
-    ParsedRow,
-    RowBatch,
-    in_batches,
-    peek,
-)
+from shardmill.readers.rows import BATCH_BYTES, ParsedRow, RowBatch, in_batches, peek
 from shardmill.readers.values import BLANK, TOO_LARGE, Skip, Unsanitized, decode, gather
 from shardmill.storage.files import InputFile
 from shardmill.storage.inputs import read_bytes
@@ -49,10 +43,9 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
     return content.split_evenly(range_bytes)
 
 
-def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
-    wanted = None if all_fields else options
+def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
     may_be_table = content.range.format is None and _may_be_table(content)
-    parse = _parser(None if may_be_table else wanted)
+    parse = _parse if may_be_table else _parser(options)
     if content.format == "json":
         rows, unit = read_elements(content.chunks, parse), "row"
     else:
@@ -66,9 +59,9 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
         else:
             rows = itertools.chain(iter(first), rest)
     if content.range.format is None:  # the range is the whole file
-        select, rows = _choose_by_first(rows, wanted, content.file.path)
+        select, rows = _choose_by_first(rows, options, content.file.path)
     else:
-        select = _selector_of(content.file, wanted)
+        select = _selector_of(content.file, options)
     return in_batches(rows, content.position, unit, select)
 
 
@@ -104,12 +97,12 @@ def _table_rows(value: Any) -> list[ParsedRow]:
     ]
 
 
-def _parser(options: ReadOptions | None) -> Parser:
+def _parser(options: ReadOptions) -> Parser:
     """Return a parser for records that may be huge, which skips their large unused fields.
 
     A filter or a conversation may use any field, so for those the whole record is parsed.
     """
-    if options is None or options.with_records or options.chat:
+    if options.all_fields or options.with_records or options.chat:
         return _parse
     names = [name.lower().replace("[", ".") for name in wanted_names(options)]
     wanted = {*names, *",".join(names).split(",")}
@@ -145,7 +138,7 @@ def _parse(data: bytes | None) -> Any:
 
 
 def _choose_by_first(
-    rows: Iterator[ParsedRow], options: ReadOptions | None, path: str
+    rows: Iterator[ParsedRow], options: ReadOptions, path: str
 ) -> tuple[Selector, Iterator[ParsedRow]]:
     """Build the selector from the first rows. Return it, and all the rows including those."""
     sample, rest = peek(rows, lambda row: row[2], _SAMPLE_BYTES, _SAMPLE_ROWS)
@@ -154,9 +147,9 @@ def _choose_by_first(
 
 
 @functools.lru_cache(maxsize=64)
-def _selector_of(file: InputFile, options: ReadOptions | None) -> Selector:
+def _selector_of(file: InputFile, options: ReadOptions) -> Selector:
     """Build the selector from a file's first lines, so that all its ranges use the same field."""
-    with FileContent(FileRange(0, file, file.size, stop=_SAMPLE_BYTES)) as content:
+    with closing(FileContent(FileRange(0, file, file.size, stop=_SAMPLE_BYTES))) as content:
         content.decompress().decode()  # a file that was cut into ranges is always UTF-8
         rows = _lines(content, 0, None, _parser(options))
         return _choose_by_first(rows, options, file.path)[0]

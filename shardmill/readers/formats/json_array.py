@@ -37,7 +37,17 @@ def read_elements(chunks: Iterator[bytes], parse: Callable[[bytes], Any]) -> Ite
             in_array = not in_array
             continue
         line, parts = scanner.line(), scanner.value_parts()
-        value, size = _element(scanner, parts, parse)
+        data = gather(itertools.takewhile(lambda _: not scanner.is_too_deep, parts))
+        if scanner.is_too_deep:
+            value, size = TOO_DEEP, BATCH_BYTES
+        elif data is None:
+            value, size = TOO_LARGE, BATCH_BYTES
+        elif scanner.depth or scanner.in_string:
+            raise DamagedFileError(
+                "the file ends inside this value: it is truncated, or lacks a quote"
+            )
+        else:
+            value, size = parse(data), len(data)
         if isinstance(value, Skip) and value.problem:
             where = f", in the value that begins on line {line}"
             value = Skip(value.reason, StoredMessage(value.problem, where))
@@ -49,20 +59,6 @@ def read_elements(chunks: Iterator[bytes], parse: Callable[[bytes], Any]) -> Ite
         raise DamagedFileError(
             f"the file is truncated: it ends on line {scanner.line()} with no ']'"
         )
-
-
-def _element(
-    scanner: "_Scanner", parts: Iterator[bytes], parse: Callable[[bytes], Any]
-) -> tuple[Any, int]:
-    """Return an element's value or a Skip, and its size in bytes."""
-    data = gather(itertools.takewhile(lambda _: not scanner.is_too_deep, parts))
-    if scanner.is_too_deep:
-        return TOO_DEEP, BATCH_BYTES
-    if data is None:
-        return TOO_LARGE, BATCH_BYTES
-    if scanner.depth or scanner.in_string:
-        raise DamagedFileError("the file ends inside this value: it is truncated, or lacks a quote")
-    return parse(data), len(data)
 
 
 class _Scanner:

@@ -11,7 +11,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -64,17 +64,10 @@ class _Footer:
         return [n for n, leaf in enumerate(self._leaves) if f"{leaf}.".startswith(f"{prefix}.")]
 
 
-class _Decoding(NamedTuple):
-    """How far a row group has been decoded."""
-
-    row: int  # the first row of `current`
-    current: list[pa.RecordBatch]  # the piece that was decoded last, if any
-    rest: Iterator[pa.RecordBatch]
-
-
 # A row group can only be decoded from its start. So a worker keeps its place in a giant one from
 # one range to the next, and decodes it only once. The key is the file, the group and the columns.
-_paused: dict[tuple[Any, ...], _Decoding] = {}
+# The value is the first row of the piece that was decoded last, that piece, and the later ones.
+_paused: dict[tuple[Any, ...], tuple[int, list[pa.RecordBatch], Iterator[pa.RecordBatch]]] = {}
 
 
 def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[FileRange]:
@@ -110,21 +103,20 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
     ]
 
 
-def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
+def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
     """Read a range. Parquet's footer is at its end, so a file that cannot seek is copied first."""
-    wanted = None if all_fields else options
     if content.range.format or (content.is_verbatim and is_seekable(content.file)):
         content.close()
-        yield from _read_range(content.range, wanted)
+        yield from _read_range(content.range, options)
         return
     with tempfile.NamedTemporaryFile(prefix="shardmill-") as copy:
         copy.writelines(content.chunks)
         copy.flush()
-        yield from _read_range(content.range, wanted, copy.name)
+        yield from _read_range(content.range, options, copy.name)
 
 
 def _read_range(
-    file_range: FileRange, options: ReadOptions | None, copy: str | None = None
+    file_range: FileRange, options: ReadOptions, copy: str | None = None
 ) -> Iterator[RowBatch]:
     """Read a range's rows, from the local file `copy` if there is one."""
     file, start = file_range.file, file_range.start
@@ -145,9 +137,8 @@ def _read_range(
         pre_buffer=False,
         page_checksum_verification=True,
     ).reader
-    done = 0
     for group in groups:
-        rows = range(start + done, min(footer.starts[group + 1], stop))
+        rows = range(max(footer.starts[group], start), min(footer.starts[group + 1], stop))
         if not rows:
             continue
         stored = _RowGroup(footer, group, columns)
@@ -155,7 +146,6 @@ def _read_range(
         for batch, edge in _in_batches(pieces, select, stored, rows, start):
             batch.position = file_range.size * (edge - start) // (stop - start)
             yield batch
-        done += len(rows)
 
 
 class _RowGroup:
@@ -195,10 +185,6 @@ class _RowGroup:
             rows_left_in_batch = self.batch_rows - row % self.batch_rows
             reader.set_batch_size(min(count, rows_that_fit, rows_left_in_batch))
 
-    def batch_end(self, row: int) -> int:
-        """Return the first row after the batch that holds `row`."""
-        return row + self.batch_rows - (row - self.rows.start) % self.batch_rows
-
 
 def _in_batches(
     pieces: Iterator[pa.RecordBatch | Skip],
@@ -209,20 +195,18 @@ def _in_batches(
 ) -> Iterator[tuple[RowBatch, int]]:
     """Join pieces into batches. Yield each RowBatch, and the row of the file at which it ends.
 
-    A batch whose rows expand too much is converted in several parts, which all give the batch's
-    end.
+    A batch whose rows expand too much comes in several parts, which all give the batch's end.
     """
     held: list[pa.RecordBatch] = []
     first = row = rows.start
     size = 0
     for piece in pieces:
         if isinstance(piece, Skip):
-            yield (
-                skipped_rows(replace(piece, rows=rows.stop - first), first - range_start, 0),
-                rows.stop,
-            )
+            skip = replace(piece, rows=rows.stop - first)
+            yield skipped_rows(skip, first - range_start, 0), rows.stop
             return
-        edge = min(group.batch_end(first), rows.stop)
+        into_batch = (first - group.rows.start) % group.batch_rows
+        edge = min(first - into_batch + group.batch_rows, rows.stop)
         held.append(piece)
         row, size = row + len(piece), size + piece.get_total_buffer_size()
         if row < edge and size < group.size + _EXPANSION_BYTES:
@@ -246,7 +230,7 @@ def _read_group(
         yield TOO_LARGE
         return
     key, row = (file, group.number, *group.columns), rows.start
-    at, last, batches = _paused.pop(key, _Decoding(rows.stop, [], iter(())))
+    at, last, batches = _paused.pop(key, (rows.stop, [], iter(())))
     try:
         if at > row:  # nothing was paused, or it is already past these rows
             at, last, batches = group.rows.start, [], group.decode(reader)
@@ -265,7 +249,7 @@ def _read_group(
         return
     if rows.stop < group.rows.stop:
         _paused.clear()
-        _paused[key] = _Decoding(at, [batch], batches)
+        _paused[key] = (at, [batch], batches)
 
 
 def _read_footer(file: InputFile) -> _Footer:

@@ -27,8 +27,8 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
     return [] if options.separator is None else content.split_evenly(range_bytes)
 
 
-def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterator[RowBatch]:
-    if not all_fields and (options.chat or options.template is not None):
+def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
+    if not options.all_fields and (options.chat or options.template is not None):
         setting = named("chat", True) if options.chat else named("template")
         raise ShardmillError(
             f"{content.file.path} is plain text, but {setting} needs fields: "
@@ -41,7 +41,7 @@ def read(content: FileContent, options: ReadOptions, all_fields: bool) -> Iterat
             f"{named('separator')}"
         )
     rows = _single_document(content) if options.separator is None else _separated(content, options)
-    return in_batches(rows, content.position, "row", Selector() if all_fields else None)
+    return in_batches(rows, content.position, "row", Selector() if options.all_fields else None)
 
 
 def _single_document(content: FileContent) -> Iterator[ParsedRow]:
