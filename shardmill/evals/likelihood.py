@@ -32,10 +32,8 @@ class TokenizedPair(NamedTuple):
 class TokenizedTask:
     """A task's texts as tokens, in batches that may be scored in any order and on any rank.
 
-    Attributes:
-        batches: Each is a list of the indices of some windows. A window is as much of a text as
-            the model reads at once.
-        note: A line for the user, if any text was too long for the model.
+    A *window* is as much of a text as the model reads at once, and each of `batches` lists the
+    indices of some windows. `note` is a line for the user, if any text was too long.
     """
 
     def __init__(

@@ -27,10 +27,6 @@ class EvalSplit:
     If no `split` is given, this takes val. If the data has no val split, it takes the part that the
     model's training held out, or else all of it. `trained_on` and `met_unsplit_data` come from the
     model's lineage, and `hints` are keywords of `open_dataset`.
-
-    Attributes:
-        name: "val" or "train".
-        tokenizer: The one that tells how many bytes each token stands for, if any is known.
     """
 
     def __init__(
@@ -43,7 +39,7 @@ class EvalSplit:
         met_unsplit_data: bool,
         **hints: Any,
     ) -> None:
-        tokenizer = model_tokenizer
+        tokenizer = model_tokenizer  # it tells how many bytes each token stands for
         name = split or _default_split(path, hints["dtype"])
         data = open_dataset(path, name, verify=True, **hints)
         if tokenizer and data.vocabulary is None:

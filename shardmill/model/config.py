@@ -10,8 +10,8 @@ from shardmill.options import Options, option
 
 
 def _int_or_float(setting: str, value: Any) -> float:
-    """Return a number above 0. An int stays an int, since transformers needs one for a length."""
-    number = as_number(setting, value)
+    """Check a number. An int stays an int, since transformers needs one for a length."""
+    number = as_number(setting, value, zero=True)
     return value if isinstance(value, int) else number
 
 

@@ -37,7 +37,6 @@ class KVCache:
         return keys, values
 
     def keep(self, rows: list[int]) -> None:
-        """Drop all rows of the batch but these."""
         self._buffers = {layer: buffer[:, rows] for layer, buffer in self._buffers.items()}
 
 

@@ -28,7 +28,6 @@ class _SkipRandomInit(TorchFunctionMode):
 
 
 def new_gpt(config: GPTConfig) -> GPT:
-    """Build the GPT that `config` describes, with random weights."""
     return PlusGPT(config) if isinstance(config, PlusConfig) else GPT(config)
 
 
@@ -61,12 +60,10 @@ def load_state(
     convert: Callable[[Tensor, Tensor], Tensor] = lambda own, values: values,
     assign: bool = False,
 ) -> None:
-    """Load a state that `unique_state` returned.
+    """Load a state that `unique_state` returned. If it does not fit, `fault` begins the error.
 
-    Args:
-        fault: The start of the error's message, if the state does not fit the model.
-        convert: Gets the model's tensor and the saved one, and returns what to load.
-        assign: Use the saved tensors themselves, instead of copying them.
+    `convert` gets the model's tensor and the saved one, and returns what to load. With `assign`,
+    the model uses those tensors themselves instead of copies.
     """
 
     def shape(state: Mapping[str, Any], name: str) -> Any:

@@ -26,8 +26,6 @@ _HARMLESS_CHARACTERS = "\n\t\xa0\u202f\u3000\u200c\u200d"
 
 @dataclass(frozen=True)
 class Sample(Facts):
-    """One finished sample."""
-
     prompt: str
     text: str  # what follows the prompt
     tokens: list[int]  # the new ids

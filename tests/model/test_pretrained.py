@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from shardmill.errors import ShardmillError
 from shardmill.model.gpt import GPT
+from shardmill.model.hf.architectures import ARCHITECTURES
 from shardmill.model.hf.load import open_pretrained
 from shardmill.model.hf.transformers_class import describe_class, load_class, read_config
 from shardmill.model.weights import unique_state
@@ -168,6 +169,23 @@ def test_a_key_that_is_not_known_means_its_own_class(tmp_path, kind, changes):
     edit_config(tmp_path, **changes)
     assert type(open_pretrained(tmp_path)[0]) is type(from_transformers(tmp_path))
     assert_same_logits(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["rms_norm_eps", "rope_theta", "tie_word_embeddings"])
+def test_a_null_in_the_config_does_not_become_gpt2s_default(key):
+    llama = ARCHITECTURES["llama"]
+    config = llama.write_config(small_model("llama-135m").config)
+    assert llama.read_config(config | {"head_dim": None}) is not None
+    assert llama.read_config(config | {key: None}) is None
+
+
+def test_rope_scaling_may_blend_from_a_frequency_of_zero():
+    assert small_model("llama-135m", rope_scaling=[8, 0, 4, 16]).config.rope_scaling == (
+        8,
+        0,
+        4,
+        16,
+    )
 
 
 def test_a_loaded_model_can_be_trained_and_saved(tmp_path):

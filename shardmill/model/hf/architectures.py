@@ -10,15 +10,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shardmill.errors import flag
+from shardmill.errors import ShardmillError, flag
 from shardmill.model.config import GPTConfig
 from shardmill.model.hf.base import GENERATION_KEYS
 from shardmill.model.hf.export_state import EXPORT_KEYS
 
 Weights = dict[str, Tensor]
 
-_ACTIVATIONS = {"gelu": "gelu_new", "relu2": "relu2", "swiglu": "silu"}
-_SAME_AS_GELU_NEW = ("gelu_pytorch_tanh", "gelu_fast")
+# transformers' names for each of our activations. An export uses the first.
+_ACTIVATIONS = {
+    "gelu": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "relu2": ("relu2",),
+    "swiglu": ("silu",),
+}
 _ROPE_SCALING = (
     "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 )  # fmt: skip
@@ -32,47 +36,52 @@ _HARMLESS_KEYS = {
 
 
 class Architecture:
-    """How our GPT corresponds to one class of transformers.
-
-    Attributes:
-        name, model_type: What config.json calls the class.
-        prefix: The start of the name of each weight, except the head's.
-        fixed: The fields of `GPTConfig` for which the class allows only one value.
-        extra_parameters: Fields of `GPTConfig` that add parameters which the class always has.
-        keys: The key in config.json for each field of `GPTConfig`.
-        modules: The class's name for each of our modules. {} stands for the layer's number.
-        required: The keys of config.json for which our GPT supports only one value.
-        other_keys: All other known keys. Either `_to_gpt_config` reads them, or they do not
-            affect the logits.
-    """
+    """How our GPT corresponds to one class of transformers. A *field* is one of `GPTConfig`."""
 
     name: ClassVar[str]
     model_type: ClassVar[str]
-    prefix: ClassVar[str]
-    fixed: ClassVar[dict[str, Any]]
-    extra_parameters: ClassVar[dict[str, Any]] = {}
-    keys: ClassVar[dict[str, str]]
-    modules: ClassVar[dict[str, str]]
-    required: ClassVar[dict[str, Any]]
-    other_keys: ClassVar[set[str]]
+    prefix: ClassVar[str]  # the start of each weight's name, except the head's
+    modules: ClassVar[dict[str, str]]  # the class's name for each of our modules; {} is the layer
+
+    fixed: ClassVar[dict[str, Any]]  # the fields for which the class allows only one value
+    extra_parameters: ClassVar[dict[str, Any]] = {}  # fields for parameters that it always has
+    activations: ClassVar[tuple[str, ...]]  # those of ours that it has, with its default first
+
+    keys: ClassVar[dict[str, str]]  # the key in config.json for each field
+    activation_key: ClassVar[str]
+    required: ClassVar[dict[str, Any]]  # the keys for which our GPT supports only one value
+    other_keys: ClassVar[set[str]]  # keys that `_read_fields` reads, or that do not affect logits
 
     def read_config(self, given: dict[str, Any]) -> GPTConfig | None:
         """Translate a config.json. Return None if our GPT cannot match that model.
 
         An unknown key may affect the logits, so it gives None too.
         """
-        if given.keys() - {*_HARMLESS_KEYS, *self.keys.values(), *self.required, *self.other_keys}:
+        known = {*self.keys.values(), self.activation_key, *self.required, *self.other_keys}
+        if given.keys() - known - _HARMLESS_KEYS:
             return None
         if any(given.get(key, value) != value for key, value in self.required.items()):
             return None
         try:
             return self._to_gpt_config(given)
-        except (TypeError, ValueError, ZeroDivisionError):
+        except KeyError as error:
+            raise ShardmillError(f"its config.json has no {error}") from None
+        except (TypeError, ValueError):
             return None
 
     def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
         """Translate the known keys, or raise a ValueError. Absent keys get the class's defaults."""
-        raise NotImplementedError
+        names = {name: ours for ours in self.activations for name in _ACTIVATIONS[ours]}
+        activation = names.get(given.get(self.activation_key, next(iter(names))))
+        if activation is None:
+            raise ValueError("our GPT has no such activation")
+        fields = self._read_fields(given) | self.fixed | {"activation": activation}
+        if any(value is None and getattr(GPTConfig, name) for name, value in fields.items()):
+            raise ValueError("a null would become GPT-2's default")
+        return GPTConfig(**fields)
+
+    def _read_fields(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {field: given[key] for field, key in self.keys.items() if key in given}
 
     def update_config(self, given: dict[str, Any], config: GPTConfig) -> dict[str, Any]:
         """Return a base's config.json, changed only where `config` differs from it."""
@@ -86,15 +95,15 @@ class Architecture:
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         """Return the keys of config.json that describe the model's shape."""
-        return {key: getattr(config, option) for option, key in self.keys.items()}
+        keys = {key: getattr(config, field) for field, key in self.keys.items()}
+        return keys | {self.activation_key: _ACTIVATIONS[config.activation][0]}
 
     def needed_flags(self, config: GPTConfig) -> list[str]:
         """Return the flags of `shardmill train` that would make `config` fit this class."""
-        return [
-            _train_flag(name, value)
-            for name, value in self.fixed.items()
-            if getattr(config, name) != value
-        ]
+        needed = {name: v for name, v in self.fixed.items() if getattr(config, name) != v}
+        if config.activation not in self.activations:
+            needed["activation"] = self.activations[0]
+        return [_train_flag(name, value) for name, value in needed.items()]
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         """Convert the class's weights to ours, and drop other tensors such as a causal mask."""
@@ -116,6 +125,7 @@ class Architecture:
 
 class GPT2(Architecture):
     name, model_type, prefix = "GPT2LMHeadModel", "gpt2", "transformer."
+    activations, activation_key = ("gelu", "relu2"), "activation_function"
     fixed: ClassVar = {
         "positions": "learned",
         "norm": "layer",
@@ -124,7 +134,7 @@ class GPT2(Architecture):
         "softcap": None,
     }
     extra_parameters: ClassVar = {"bias": True, "norm_weights": True}
-    keys: ClassVar = {
+    keys: ClassVar = {  # where one is absent, the default of `GPTConfig` is GPT-2's own
         "vocab_size": "vocab_size",
         "context": "n_positions",
         "layers": "n_layer",
@@ -151,27 +161,18 @@ class GPT2(Architecture):
         "add_cross_attention": False,
     }
     other_keys: ClassVar = {
-        "activation_function", "embd_pdrop", "attn_pdrop", "resid_pdrop", "reorder_and_upcast_attn",
+        "embd_pdrop", "attn_pdrop", "resid_pdrop", "reorder_and_upcast_attn",
         "n_ctx", "n_special", "predict_special_tokens", "output_past", "summary_activation",
         "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj",
     }  # fmt: skip
     _FUSED = ("query", "key", "value")  # the class holds these three as one matrix
 
-    def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
-        # GPTConfig's defaults are GPT-2's.
-        options = {option: given[key] for option, key in self.keys.items() if key in given}
-        activation = _activation(given, "activation_function", "gelu", "relu2")
-        return GPTConfig(**options, activation=activation)
-
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         dropouts = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.dropout)
-        activation = _ACTIVATIONS[config.activation]
-        return super().write_config(config) | dropouts | {"activation_function": activation}
+        return super().write_config(config) | dropouts
 
     def needed_flags(self, config: GPTConfig) -> list[str]:
         flags = super().needed_flags(config)
-        if config.activation == "swiglu":
-            flags.append("--activation gelu")
         if config.num_kv_heads != config.heads:
             flags.append(f"--kv-heads {config.heads}")
         if config.heads * config.head_dim != config.width:
@@ -213,19 +214,18 @@ class _RopeDecoder(Architecture):
         "norm_eps": "rms_norm_eps",
         "tied": "tie_word_embeddings",
     }
-    other_keys: ClassVar = {
-        "rope_theta", "rope_scaling", "rope_parameters", "hidden_act", "attention_dropout",
-    }  # fmt: skip
+    activation_key = "hidden_act"
+    other_keys: ClassVar = {"rope_theta", "rope_scaling", "rope_parameters", "attention_dropout"}
     _DEFAULTS: ClassVar = {
         "max_position_embeddings": 2048,
         "num_key_value_heads": None,
         "head_dim": None,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
+        "final_logit_softcapping": 15.0,
     }
 
-    def _common_config(self, given: dict[str, Any], **more: Any) -> GPTConfig:
-        """Translate the common keys. `more` holds the fields that the subclass has translated."""
+    def _read_fields(self, given: dict[str, Any]) -> dict[str, Any]:
         # transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters.
         rope = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
         base = rope.pop("rope_theta", given.get("rope_theta", 10_000))
@@ -234,10 +234,9 @@ class _RopeDecoder(Architecture):
         if rope.keys() != expected_keys:
             raise ValueError("our GPT has no such RoPE")
         given = self._DEFAULTS | given
-        options = {option: given[key] for option, key in self.keys.items()}
-        options["rope_base"] = base
-        options["rope_scaling"] = [rope[key] for key in _ROPE_SCALING] if rope else None
-        return GPTConfig(**(options | self.fixed | more))
+        fields = {field: given[key] for field, key in self.keys.items()}
+        scaling = [rope[key] for key in _ROPE_SCALING] if rope else None
+        return fields | {"rope_base": base, "rope_scaling": scaling}
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         explicit = replace(
@@ -253,7 +252,6 @@ class _RopeDecoder(Architecture):
             keys["rope_scaling"] = {"rope_type": "llama3", **scaling}
         return keys | {
             "rope_theta": config.rope_base,
-            "hidden_act": _ACTIVATIONS[config.activation],
             "attention_bias": config.bias,
             "attention_dropout": config.dropout,
         }
@@ -261,6 +259,7 @@ class _RopeDecoder(Architecture):
 
 class Llama(_RopeDecoder):
     name, model_type, prefix = "LlamaForCausalLM", "llama", "model."
+    activations = ("swiglu",)
     fixed: ClassVar = {
         "positions": "rope",
         "norm": "rms",
@@ -288,12 +287,11 @@ class Llama(_RopeDecoder):
         *_RopeDecoder.other_keys, "attention_bias", "mlp_bias", "pretraining_tp", "is_llama_config",
     }  # fmt: skip
 
-    def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
-        _activation(given, "hidden_act", "swiglu")  # this refuses any other
+    def _read_fields(self, given: dict[str, Any]) -> dict[str, Any]:
         bias = bool(given.get("attention_bias"))
         if bias != bool(given.get("mlp_bias")):
             raise ValueError("our GPT has all biases or none")
-        return self._common_config(given, bias=bias)
+        return super()._read_fields(given) | {"bias": bias}
 
     def write_config(self, config: GPTConfig) -> dict[str, Any]:
         return super().write_config(config) | {"mlp_bias": config.bias}
@@ -307,6 +305,7 @@ class Llama(_RopeDecoder):
 
 class NanoChat(_RopeDecoder):
     name, model_type, prefix = "NanoChatForCausalLM", "nanochat", "model."
+    activations = ("relu2", "gelu")
     fixed: ClassVar = {
         "positions": "rope",
         "norm": "rms",
@@ -321,21 +320,7 @@ class NanoChat(_RopeDecoder):
         "blocks.{}.mlp.down": "layers.{}.mlp.fc2",
     }
     required: ClassVar = {"attention_bias": False}
-    other_keys: ClassVar = {*_RopeDecoder.other_keys, "final_logit_softcapping"}
-
-    def _to_gpt_config(self, given: dict[str, Any]) -> GPTConfig:
-        activation = _activation(given, "hidden_act", "relu2", "gelu")
-        softcap = given.get("final_logit_softcapping", 15.0)
-        return self._common_config(given, activation=activation, softcap=softcap)
-
-    def write_config(self, config: GPTConfig) -> dict[str, Any]:
-        return super().write_config(config) | {"final_logit_softcapping": config.softcap}
-
-    def needed_flags(self, config: GPTConfig) -> list[str]:
-        flags = super().needed_flags(config)
-        if config.activation == "swiglu":
-            flags.append("--activation relu2")
-        return flags
+    keys: ClassVar = _RopeDecoder.keys | {"softcap": "final_logit_softcapping"}
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
         return self._mirrored(super().import_weights(theirs, config), config)
@@ -356,18 +341,6 @@ class NanoChat(_RopeDecoder):
 
 
 ARCHITECTURES = {each.model_type: each for each in (GPT2(), Llama(), NanoChat())}
-
-
-def _activation(given: dict[str, Any], key: str, *supported: str) -> Any:
-    """Return our name for the activation, or raise a ValueError if it is not one of `supported`.
-
-    The first of `supported` is the class's default.
-    """
-    known = {_ACTIVATIONS[ours]: ours for ours in supported}
-    theirs = given.get(key, _ACTIVATIONS[supported[0]])
-    if ours := known.get("gelu_new" if theirs in _SAME_AS_GELU_NEW else theirs):
-        return ours
-    raise ValueError(f"our GPT has no {theirs}")
 
 
 def _train_flag(setting: str, value: Any) -> str:

@@ -31,25 +31,18 @@ _PORTABLE_TOKENIZER_KEYS = (
 class Base:
     """Everything of a pretrained model but its weights and vocabulary. Checkpoints store it.
 
-    Attributes:
-        config, generation, tokenizer_config: The contents of its config.json,
-            generation_config.json and tokenizer_config.json.
-        post_processor: The part of its tokenizer.json that adds a BOS or an EOS.
-        special_tokens: The tokens that its tokenizer's settings name. Each maps to its id in the
-            run's vocabulary, or to None if that vocabulary lacks it.
-        shapes: The shape of each tensor in its files, by name.
-        max_seq_len: The longest input that it reads.
-        processor_files: The contents of its `PROCESSOR_FILES`, by name.
+    The first three fields hold its config.json, generation_config.json and tokenizer_config.json.
     """
 
     config: dict[str, Any]
     generation: dict[str, Any]
     tokenizer_config: dict[str, Any] = field(default_factory=dict)
-    post_processor: dict[str, Any] | None = None
+    post_processor: dict[str, Any] | None = None  # the part of tokenizer.json that adds a BOS
+    # The tokens that its tokenizer's settings name, with their ids in the run's vocabulary, if any.
     special_tokens: dict[str, int | None] = field(default_factory=dict)
-    shapes: dict[str, list[int]] = field(default_factory=dict)
-    max_seq_len: int | None = None
-    processor_files: dict[str, Any] = field(default_factory=dict)
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of each tensor in its files
+    max_seq_len: int | None = None  # the longest input that it reads
+    processor_files: dict[str, Any] = field(default_factory=dict)  # the contents of each, by name
 
     @property
     def export_state(self) -> ExportState:

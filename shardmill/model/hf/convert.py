@@ -21,8 +21,8 @@ def to_transformers(model: Any, base: Base | None) -> tuple[dict[str, Any], Weig
     if is_transformers(model):
         config, weights = as_stored(model, base_shapes)
         if base and base.config:
-            architectures = config["architectures"]
-            config = _update_base_config(base.config, model) | {"architectures": architectures}
+            updated = _update_base_config(base.config, model)
+            config = updated | {"architectures": config["architectures"]}
         head = model.get_output_embeddings().weight
         prefix = f"{model.base_model_prefix}."
     else:

@@ -24,10 +24,9 @@ def tokenizer_files(
 ) -> dict[str, bytes]:
     """Return the files' contents by name. With `chat`, they hold its template, not the base's."""
     files = tokenizer.files()
-    own_config = _own_config(json.loads(files[_CONFIG]), tokenizer, chat)
-    config = own_config
+    config = _own_config(json.loads(files[_CONFIG]), tokenizer, chat)
     if base and base.tokenizer_config:
-        config = _base_config(base, tokenizer)
+        own_config, config = config, _base_config(base, tokenizer)
         if chat:  # keep the template together with the tokens that it was trained with
             trained = ["chat_template", "eos_token"]
             if tokenizer.bos_token:

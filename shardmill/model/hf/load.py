@@ -65,9 +65,8 @@ def open_pretrained(name: str | Path) -> tuple[nn.Module, Tokenizer, Base]:
 
     weights = files.read_weights()
     shapes = {key: list(values.shape) for key, values in weights.items()}
-    model: Any
     if architecture and gpt_config:
-        model = _load_gpt(name, architecture, gpt_config, weights)
+        model: Any = _load_gpt(name, architecture, gpt_config, weights)
     else:
         with _naming_errors(name):
             model = load_class(class_config, weights)
@@ -110,7 +109,10 @@ def _load_gpt(
 
 def _read_base(files: ModelFiles, config: dict[str, Any], tokenizer: Tokenizer) -> Base:
     """Read the settings for generation, the tokenizer and images from the model's other files."""
-    generation = _read_generation_config(files, config)
+    generation = files.read_json("generation_config.json", optional=True)
+    if generation is None:  # older models keep its keys in config.json
+        stated = (config.get("text_config") or {}) | config
+        generation = {key: stated[key] for key in GENERATION_KEYS if stated.get(key) is not None}
     tokenizer_config = _read_tokenizer_config(files)
     saved = tokenizer.files()
     # The tokenizer has the chat template even if that was in a file of its own.
@@ -138,15 +140,6 @@ def _read_base(files: ModelFiles, config: dict[str, Any], tokenizer: Tokenizer) 
             "make it an id, or a list of ids"
         )
     return base
-
-
-def _read_generation_config(files: ModelFiles, config: dict[str, Any]) -> dict[str, Any]:
-    """Return generation_config.json, or its keys from config.json, where older models keep them."""
-    generation = files.read_json("generation_config.json", optional=True)
-    if generation is not None:
-        return generation
-    stated = (config.get("text_config") or {}) | config
-    return {key: stated[key] for key in GENERATION_KEYS if stated.get(key) is not None}
 
 
 def _read_tokenizer_config(files: ModelFiles) -> dict[str, Any]:
