@@ -61,27 +61,34 @@ class RowChunk(NamedTuple):
 class Inbox(NamedTuple):
     """Where one partition's rows are: in the same piece of each of these spill files."""
 
+    exchange: "Exchange"
+    partition: int  # or, before the last round, the number of a group of partitions
     files: list[str]
-    piece: int
+
+    def receive(self) -> Iterator[RowChunk]:
+        """Yield the rows, in the order in which they were sent."""
+        for piece in self.exchange.scratch.read_each(self.files, self.partition % FAN_OUT):
+            if count := int.from_bytes(piece[:8], "little"):
+                rows = np.frombuffer(piece, self.exchange.dtype, count, offset=8)
+                yield RowChunk(rows, np.frombuffer(piece, np.uint8, offset=8 + rows.nbytes))
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """One pass's tasks `send`, the driver calls `deliver`, and the next pass's tasks `receive`."""
+    """One pass's tasks `send`, the driver calls `deliver`, and the next pass reads each inbox."""
 
     scratch: Scratch
     name: str  # of its folder in `scratch`
     dtype: np.dtype  # of the rows, which have a field `partition`
     partitions: int
-    fan_out: int = FAN_OUT
 
     def send(self, task: int, chunks: Iterable[RowChunk], stride: int | None = None) -> list[str]:
         """Write rows to spill files, and return their names. A piece holds `stride` partitions."""
         stride = stride or self._first_stride
-        piece_count = min(-(-self.partitions // stride), self.fan_out)
+        piece_count = min(-(-self.partitions // stride), FAN_OUT)
         files: list[str] = []
         for chunk in in_large_chunks(chunks):
-            pieces = (chunk.rows["partition"] // stride % self.fan_out).astype(np.uint16)
+            pieces = (chunk.rows["partition"] // stride % FAN_OUT).astype(np.uint16)
             chunk = chunk.take(np.argsort(pieces, kind="stable"))
             rows, data, offsets = chunk.rows, chunk.data, chunk.offsets
             stops = np.bincount(pieces, minlength=piece_count).cumsum().tolist()
@@ -99,31 +106,25 @@ class Exchange:
 
         If pieces still hold groups of partitions, this first runs the passes that split them.
         """
-        files_by_group = [list(itertools.chain(*sent))]
-        stride = self._first_stride
-        while stride > 1:
-            inboxes = self._inboxes(files_by_group, stride)
-            finer = stride // self.fan_out
-            # A task splits one group's piece of at most `fan_out` files.
-            work = [
-                (group, Inbox(files[first : first + self.fan_out], piece))
-                for group, (files, piece) in enumerate(inboxes)
-                for first in range(0, len(files), self.fan_out)
+        files_by_group, stride = [list(itertools.chain(*sent))], self._first_stride
+        while True:
+            groups = range(-(-self.partitions // stride))
+            inboxes = [Inbox(self, group, files_by_group[group // FAN_OUT]) for group in groups]
+            if stride == 1:
+                return inboxes
+            # A task splits one group's piece of at most FAN_OUT files.
+            shares = [
+                inbox._replace(files=inbox.files[first : first + FAN_OUT])
+                for inbox in inboxes
+                for first in range(0, len(inbox.files), FAN_OUT)
             ]
-            tasks = [(self, task, inbox, finer) for task, (_, inbox) in enumerate(work)]
+            finer = stride // FAN_OUT
+            tasks = [(task, share, finer) for task, share in enumerate(shares)]
             results = passes.run(f"{self.name} by {finer}", _split_group, tasks)
             passes.discard(f"{self.name}/{stride}")
-            files_by_group, stride = [[] for _ in inboxes], finer
-            for (group, _), files in zip(work, results, strict=True):
-                files_by_group[group] += files
-        return self._inboxes(files_by_group, 1)
-
-    def receive(self, inbox: Inbox) -> Iterator[RowChunk]:
-        """Yield a partition's rows, in the order in which they were sent."""
-        for piece in self.scratch.read_each(inbox.files, inbox.piece):
-            if count := int.from_bytes(piece[:8], "little"):
-                rows = np.frombuffer(piece, self.dtype, count, offset=8)
-                yield RowChunk(rows, np.frombuffer(piece, np.uint8, offset=8 + rows.nbytes))
+            files_by_group, stride = [[] for _ in groups], finer
+            for share, files in zip(shares, results, strict=True):
+                files_by_group[share.partition] += files
 
     def partition_of(self, hashes: np.ndarray) -> np.ndarray:
         """Spread 64-bit hashes evenly over the partitions, with the lowest in the first."""
@@ -131,17 +132,11 @@ class Exchange:
 
     @property
     def _first_stride(self) -> int:
-        """Return how many partitions a sender's piece holds. It is a power of `fan_out`."""
+        """Return how many partitions a sender's piece holds. It is a power of FAN_OUT."""
         stride = 1
-        while stride * self.fan_out < self.partitions:
-            stride *= self.fan_out
+        while stride * FAN_OUT < self.partitions:
+            stride *= FAN_OUT
         return stride
-
-    def _inboxes(self, files_by_group: list[list[str]], stride: int) -> list[Inbox]:
-        """Return an inbox for every `stride` partitions."""
-        count = -(-self.partitions // stride)
-        places = (divmod(number, self.fan_out) for number in range(count))
-        return [Inbox(files_by_group[group], piece) for group, piece in places]
 
 
 def partitions_for(size: int) -> int:
@@ -166,5 +161,5 @@ def in_large_chunks(chunks: Iterable[RowChunk]) -> Iterator[RowChunk]:
         yield RowChunk.join(held)
 
 
-def _split_group(_: Any, exchange: Exchange, task: int, inbox: Inbox, stride: int) -> list[str]:
-    return exchange.send(task, exchange.receive(inbox), stride)
+def _split_group(_: Any, task: int, inbox: Inbox, stride: int) -> list[str]:
+    return inbox.exchange.send(task, inbox.receive(), stride)

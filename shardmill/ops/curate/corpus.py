@@ -12,13 +12,13 @@ import numpy as np
 from shardmill.checks import wrong_value
 from shardmill.console import Progress, say_once
 from shardmill.errors import ShardmillError, named
-from shardmill.ops.from_shards import check_whole, name_of, vocabulary_of
+from shardmill.ops.from_shards import check_whole, vocabulary_of
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
-from shardmill.shards.identity import Hints, Identity
+from shardmill.shards.identity import Hints
 from shardmill.shards.manifest.manifest import ShardEntry
-from shardmill.shards.open import open_to_rewrite
+from shardmill.shards.open import OpenedShards, open_to_rewrite
 from shardmill.shards.same_vocabulary import check_same_vocabulary
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import Vocabulary
@@ -31,64 +31,37 @@ _HASHING_THREADS = 8
 
 
 @dataclass(frozen=True)
-class SourceShards:
-    """One source, opened, with both its splits."""
-
-    reader: DocumentReader
-    identity: Identity
-    weight: float | None
-
-    @property
-    def shards(self) -> ShardSet:
-        return self.reader.shards
-
-
-@dataclass(frozen=True)
 class Split:
     """The val or the train split of one source. No document runs from one split into the next."""
 
     source: int
     name: str
     reader: DocumentReader
-    origin_files: (
-        np.ndarray
-    )  # for each file that its origins name, that file's number in the output
+    origin_files: np.ndarray  # the number in the output of each file that its origins name
 
 
 @dataclass(frozen=True)
 class Corpus:
     """All the sources of a curation, in one vocabulary."""
 
-    sources: list[SourceShards]
+    sources: list[ShardSet]
+    weights: list[float]  # one for each source, or none
     splits: list[Split]  # every val split, and then every train split
     origin_files: list[str]  # the files that the documents were first read from
     vocabulary: Vocabulary  # of the output
-    tokenizer: Tokenizer | None  # None if no source knows its own
-
-    @property
-    def has_val(self) -> bool:
-        return any(split.name == "val" for split in self.splits)
-
-    @property
-    def has_mask(self) -> bool:
-        return any(source.shards.has_mask for source in self.sources)
+    has_mask: bool  # whether any source has a loss mask
+    tokenizer: Tokenizer | None
+    why_no_tokenizer: str
 
     @property
     def size(self) -> int:
         """The bytes that all its tokens would take in the output."""
-        tokens = sum(source.reader.length for source in self.sources)
-        return tokens * self.vocabulary.dtype.itemsize
-
-    @property
-    def name(self) -> str:
-        """The name with which the output's shards begin."""
-        names = {name_of(source.shards) for source in self.sources}
-        return names.pop() if len(names) == 1 else "mix"
+        return sum(split.reader.length for split in self.splits) * self.vocabulary.dtype.itemsize
 
     @property
     def setting(self) -> dict[str, str]:
         """The job's "sources" setting. Its digest changes if the splits or their delimiters do."""
-        names = [os.path.basename(source.shards.location) for source in self.sources]
+        names = [os.path.basename(shards.location) for shards in self.sources]
         layout = [
             [split.source, split.name, split.reader.length, asdict(split.reader.delimiters)]
             for split in self.splits
@@ -98,10 +71,10 @@ class Corpus:
     def input_entries(self) -> list[dict[str, Any]]:
         """List the job's input files. Each is known by a checksum, so it may move between runs."""
         entries, unhashed = [], []
-        for source in self.sources:
-            for shard in source.shards.shards:
+        for shards in self.sources:
+            for shard in shards.shards:
                 for name, stat in {shard.name: shard.stat, **shard.side_files}.items():
-                    path = source.shards.folder.path(name)
+                    path = shards.folder.path(name)
                     size = shard.tokens * shard.dtype.itemsize if name == shard.name else 0
                     entry: dict[str, Any] = {"path": path, "size": size, "version": stat.version}
                     if shard.record:
@@ -125,9 +98,6 @@ def open_corpus(given: Sequence[Source], hints: Hints) -> Corpus:
             not source.shards.has_mask,
         ),
     )
-    vocabulary = _common_vocabulary(leading, sources)
-    tokenizer = _common_tokenizer([leading, *sources])
-
     splits, file_numbers = [], dict[str, int]()
     for name in ("val", "train"):
         for number, source in enumerate(sources):
@@ -136,10 +106,19 @@ def open_corpus(given: Sequence[Source], hints: Hints) -> Corpus:
                 paths = reader.shards.origin_paths()
                 numbers = [file_numbers.setdefault(path, len(file_numbers)) for path in paths]
                 splits.append(Split(number, name, reader, np.array(numbers, np.uint32)))
-    return Corpus(sources, splits, list(file_numbers), vocabulary, tokenizer)
+    return Corpus(
+        sources=[source.shards for source in sources],
+        weights=[source.weight for source in given if source.weight is not None],
+        splits=splits,
+        origin_files=list(file_numbers),
+        vocabulary=_common_vocabulary(leading, sources),
+        has_mask=any(source.shards.has_mask for source in sources),
+        tokenizer=_common_tokenizer([leading, *sources]),
+        why_no_tokenizer=sources[0].identity.why_unknown,
+    )
 
 
-def _open_source(source: Source, hints: Hints, *, is_alone: bool) -> SourceShards:
+def _open_source(source: Source, hints: Hints, *, is_alone: bool) -> OpenedShards:
     if isinstance(source.location, Dataset):
         hints = source.location.hints.with_defaults(hints)
     elif not isinstance(source.location, str):
@@ -164,10 +143,10 @@ def _open_source(source: Source, hints: Hints, *, is_alone: bool) -> SourceShard
         raise ShardmillError(f"{shards.path} has no documents to choose from")
     if reader.delimiters.side == "both":
         say_once("of the two delimiters around each document, only the one before is kept")
-    return SourceShards(reader, identity, source.weight)
+    return OpenedShards(reader, identity)
 
 
-def _common_vocabulary(leading: SourceShards, sources: list[SourceShards]) -> Vocabulary:
+def _common_vocabulary(leading: OpenedShards, sources: list[OpenedShards]) -> Vocabulary:
     """Return the leading source's vocabulary, and refuse a source that has another."""
     vocabulary = vocabulary_of(leading.reader, leading.identity, "llmc")
     if vocabulary.delimiter is None:
@@ -190,7 +169,7 @@ def _common_vocabulary(leading: SourceShards, sources: list[SourceShards]) -> Vo
     return vocabulary
 
 
-def _common_tokenizer(sources: list[SourceShards]) -> Tokenizer | None:
+def _common_tokenizer(sources: list[OpenedShards]) -> Tokenizer | None:
     """Return the first tokenizer that is known, and refuse chat data with another template."""
     known = [source for source in sources if source.identity.source]
     if not known:

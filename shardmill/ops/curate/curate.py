@@ -22,13 +22,13 @@ from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages import STAGES
 from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.workspace import Workspace
-from shardmill.ops.from_shards import shard_size_of
+from shardmill.ops.from_shards import name_of, shard_size_of
 from shardmill.ops.summary import open_result, summarize
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.identity import Hints
 from shardmill.shards.manifest.manifest import REMOVED, WORK_DIR
 from shardmill.shards.writer import Writer, tokenizer_files
-from shardmill.storage.folder import Folder, folder_at, shown
+from shardmill.storage.folder import folder_at, shown
 from shardmill.storage.links import refuse_links_below
 
 # Raise this when the same settings come to remove other documents. A job with a stage that
@@ -41,7 +41,6 @@ _ALWAYS_STORED = (
     "sources", "weights", "tokenizer", "delimiter", "filter", "decontaminate", "min_doc_tokens",
     "max_doc_tokens", "dedup", "similarity", "max_tokens", "shuffle", "seed", "rules", "shard_size",
 )  # fmt: skip
-_LARGEST_BLOCK = 1 << 22  # tokens
 _DRY_RUN = "dry-run"  # a dry run's folder, in the output's work folder
 
 
@@ -62,18 +61,20 @@ def curate(options: CurateOptions) -> Dataset | None:
     >>> data.num_tokens <= 20_000
     True
     """
-    hints = Hints.of(options)
-    corpus = open_corpus(options.sources, hints)
+    corpus = open_corpus(options.sources, Hints.of(options))
     stages = [row.stage_type()(row.own_options(options), corpus) for row in STAGES]
     if corpus.tokenizer is None and any(stage.is_on and stage.needs_text for stage in stages):
-        raise ShardmillError(corpus.sources[0].identity.why_unknown)
-    if options.out:
-        _check_is_no_source(options.out, corpus)
-    if options.dry_run:
+        raise ShardmillError(corpus.why_no_tokenizer)
+    out = options.out
+    if out and any(shards.lies_at(folder_at(out).location) for shards in corpus.sources):
+        raise ShardmillError(
+            f"{named('out', out)} is a source, which never changes: write elsewhere"
+        )
+    if options.dry_run or not out:
         _dry_run(options, corpus, stages)
         return None
 
-    job = _job(options, corpus, stages)
+    job = _job(out, options, corpus, stages)
     result = run_job(job, options)
     lines = report.summary_lines(stages, result.manifest.counts)
     names = [name for name in _report_names(stages) if name in result.manifest.files]
@@ -83,28 +84,18 @@ def curate(options: CurateOptions) -> Dataset | None:
     return open_result(job)
 
 
-def _check_is_no_source(out: str, corpus: Corpus) -> None:
-    location = folder_at(out).location
-    if any(source.shards.lies_at(location) for source in corpus.sources):
-        raise ShardmillError(
-            f"{named('out', out)} is a source, which never changes: write elsewhere"
-        )
-
-
-def _job(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
-    assert options.out is not None
-    writer = _writer(options.out, corpus, stages)
-    shard_size = _shard_size(options, corpus, writer)
-    workspace = _workspace(corpus, stages, writer.work)
-    also_reads = [path for source in corpus.sources for path in source.shards.paths()]
+def _job(out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
+    writer, shard_size = _writer(out, options, corpus, stages)
+    workspace = Workspace(corpus, stages, Scratch(writer.work / PASSES))
+    also_reads = [path for shards in corpus.sources for path in shards.paths()]
     also_reads += [path for stage in stages for path in stage.input_paths]
     return Job(
         command="curate",
-        settings=_settings(options, corpus, stages, shard_size),
+        settings=_settings(options, corpus, workspace.stages, shard_size),
         inputs=Inputs(
             corpus.input_entries(), also_reads=also_reads, origin_files=corpus.origin_files
         ),
-        plan=PlanByPasses(workspace, functools.partial(_plan, options, corpus, workspace)),
+        plan=PlanByPasses(workspace, functools.partial(_plan, options, workspace)),
         task_bytes=task_bytes_for(corpus.size),
         encoder=writing.Copier(workspace),
         writer=writer,
@@ -113,7 +104,7 @@ def _job(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:
     )
 
 
-def _plan(options: CurateOptions, corpus: Corpus, workspace: Workspace, passes: Passes) -> Plan:
+def _plan(options: CurateOptions, workspace: Workspace, passes: Passes) -> Plan:
     """Run the stages. Return the tasks that write the kept documents, and the reports."""
     pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
     pipeline.run_stages()
@@ -123,7 +114,7 @@ def _plan(options: CurateOptions, corpus: Corpus, workspace: Workspace, passes: 
     parts = {REMOVED: report.list_removed(pipeline), **pipeline.reports}
     reports = {name: workspace.scratch.read_each(files) for name, files in parts.items() if files}
     tasks = writing.plan_tasks(pipeline, shuffle_seed=options.seed if options.shuffle else None)
-    return Plan(lambda first_input: iter(tasks), report.manifest_counts(pipeline, corpus), reports)
+    return Plan(lambda first_input: iter(tasks), report.manifest_counts(pipeline), reports)
 
 
 def _dry_run(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> None:
@@ -135,44 +126,30 @@ def _dry_run(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Non
         for made in (out, out / WORK_DIR, folder):
             if not os.path.isdir(made.location):
                 cleanup.callback(made.remove_if_empty)
-        writer = _writer(folder.location, corpus, stages)
-        _shard_size(options, corpus, writer)  # refuses one that the real job would refuse
-        workspace = _workspace(corpus, stages, writer.work)
+        writer, _ = _writer(folder.location, options, corpus, stages)
+        workspace = Workspace(corpus, stages, Scratch(writer.work / PASSES))
         with passes_alone(workspace, writer.work, corpus.size, options) as passes:
             pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
             pipeline.run_stages()
-            console.report("\n".join(report.dry_run_lines(pipeline, corpus)), has_data=True)
+            console.report("\n".join(report.dry_run_lines(pipeline)), has_data=True)
 
 
-def _writer(out: str, corpus: Corpus, stages: list[Stage]) -> Writer:
-    return Writer.to_folder(
-        out, corpus.name, corpus.vocabulary, has_mask=corpus.has_mask, reports=_report_names(stages)
+def _writer(
+    out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]
+) -> tuple[Writer, int]:
+    """Return the output's writer and its shard size, and refuse a size that it cannot write."""
+    names = set(map(name_of, corpus.sources))
+    name = names.pop() if len(names) == 1 else "mix"
+    writer = Writer.to_folder(
+        out, name, corpus.vocabulary, has_mask=corpus.has_mask, reports=_report_names(stages)
     )
-
-
-def _shard_size(options: CurateOptions, corpus: Corpus, writer: Writer) -> int:
-    shard_size = options.shard_size or shard_size_of(corpus.sources[0].shards, writer)
+    shard_size = options.shard_size or shard_size_of(corpus.sources[0], writer)
     writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
-    return shard_size
+    return writer, shard_size
 
 
 def _report_names(stages: list[Stage]) -> tuple[str, ...]:
     return (REMOVED, *(name for stage in stages for name in stage.report_names))
-
-
-def _workspace(corpus: Corpus, stages: list[Stage], work: Folder) -> Workspace:
-    task_tokens = task_bytes_for(corpus.size) // corpus.vocabulary.dtype.itemsize
-    return Workspace(
-        splits=corpus.splits,
-        origin_files=corpus.origin_files,
-        vocabulary=corpus.vocabulary,
-        tokenizer=corpus.tokenizer,
-        has_mask=corpus.has_mask,
-        block_tokens=min(task_tokens, _LARGEST_BLOCK),
-        scratch=Scratch(work / PASSES),
-        stages=[stage for stage in stages if stage.is_on],
-        reasons=["kept", *(reason for stage in stages for reason in stage.reasons)],
-    )
 
 
 def _settings(
@@ -188,8 +165,7 @@ def _settings(
         "shard_size": shard_size,
     }
     for stage in stages:
-        if stage.is_on:
-            settings |= stage.settings
-            if stage.is_versioned:
-                settings["rules"] = RULES_VERSION
+        settings |= stage.settings
+    if any(stage.is_versioned for stage in stages):
+        settings["rules"] = RULES_VERSION
     return settings

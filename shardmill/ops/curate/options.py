@@ -1,27 +1,18 @@
 """The options of `shardmill curate` and `shardmill.curate`. Each stage adds its own to these."""
 
-import copy
-from dataclasses import Field, dataclass, make_dataclass
+from dataclasses import dataclass, make_dataclass
 from typing import Any
 
 from shardmill.checks import as_path
 from shardmill.errors import SettingError, named
 from shardmill.ops.curate.stages import STAGES
 from shardmill.option_groups import JobOptions, ShardOptions
-from shardmill.options import Options, argument, option
-from shardmill.sources import Source, parse_sources
+from shardmill.options import argument, option
+from shardmill.sources import parse_sources
 
-
-def _options_of_all_stages() -> Any:
-    """Make one dataclass that has the fields of every stage's options."""
-    declared: dict[str, Field[Any]] = {}
-    for row in STAGES:
-        declared |= row.options_type().declared()
-    fields = [(name, field.type, copy.copy(field)) for name, field in declared.items()]
-    return make_dataclass("StageOptions", fields, bases=(Options,), frozen=True)
-
-
-StageOptions: Any = _options_of_all_stages()
+# This class inherits the options of every stage.
+_bases = dict.fromkeys(row.options_type() for row in STAGES if row.options)
+StageOptions: Any = make_dataclass("StageOptions", [], bases=tuple(_bases), frozen=True)
 
 
 @dataclass(frozen=True)
@@ -66,14 +57,9 @@ class CurateOptions(StageOptions, ShardOptions, JobOptions):
             raise SettingError(f"give {named('out')} a folder", "out")
         if not self.out and self.ray:
             raise SettingError(f"give {named('out')} a folder, which the nodes share", "out")
-        _check_all_or_no_weights(self.sources)
+        bare = [source.name for source in self.sources if source.weight is None]
+        if 0 < len(bare) < len(self.sources):  # `parse_sources` allows `old:0 new`
+            message = f"{bare[0]} has no weight: give one to every source, or to none"
+            raise SettingError(message, "sources")
         for row in STAGES:
             row.own_options(self)  # making them checks them
-
-
-def _check_all_or_no_weights(sources: tuple[Source, ...]) -> None:
-    """Refuse `old:0 new`, which `parse_sources` allows."""
-    bare = [source for source in sources if source.weight is None]
-    if 0 < len(bare) < len(sources):
-        problem = f"{bare[0].name} has no weight"
-        raise SettingError(f"{problem}: give one to every source, or to none", "sources")

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 
 from shardmill.console import plural
-from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.pipeline import Pipeline
-from shardmill.ops.curate.places import json_line, place_name, places_of
 from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.table import KEPT, Table
-from shardmill.ops.curate.workspace import Workspace
+from shardmill.ops.curate.workspace import Block, Workspace, place_name
 from shardmill.storage.folder import shown
 
 _LINES_IN_A_FILE = 1 << 13  # in each scratch file of removed.jsonl
@@ -19,19 +17,19 @@ _EXAMPLES = 3  # for each reason, in a dry run
 _EXAMPLE_CHARACTERS = 100
 
 
-def manifest_counts(pipeline: Pipeline, corpus: Corpus) -> dict[str, Any]:
+def manifest_counts(pipeline: Pipeline) -> dict[str, Any]:
     """Count what was read, what was removed for each reason, and what each source keeps."""
     reasons = pipeline.workspace.reasons
     documents = pipeline.documents.sum(axis=0).tolist()
     tokens = pipeline.tokens.sum(axis=0).tolist()
     removed = [verdict for verdict, count in enumerate(documents) if count and verdict != KEPT]
     train_sources = []
-    for number, source in enumerate(corpus.sources):
+    for number, shards in enumerate(pipeline.workspace.corpus.sources):
         blocks = pipeline.workspace.train_blocks_of(number)
         train_sources.append(
             {
-                "path": source.shards.location,
-                "source_tokens": int(pipeline.tokens[blocks.start : blocks.stop].sum()),
+                "path": shards.location,
+                "source_tokens": int(pipeline.tokens[blocks].sum()),
                 "documents": pipeline.kept_documents(blocks),
                 "tokens": pipeline.kept_tokens(blocks),
             }
@@ -79,15 +77,15 @@ def list_removed(pipeline: Pipeline) -> list[str]:
     return [file for files in pipeline.passes.run(name, _list_block, tasks) for file in files]
 
 
-def dry_run_lines(pipeline: Pipeline, corpus: Corpus) -> list[str]:
+def dry_run_lines(pipeline: Pipeline) -> list[str]:
     """Return the summary, and a few of the documents that would be removed for each reason."""
     workspace = pipeline.workspace
     documents = plural(pipeline.kept_documents(workspace.train_blocks), "document")
     tokens = plural(pipeline.kept_tokens(workspace.train_blocks), "token")
     lines = [f"dry run, so nothing was written. Train would have {documents}, {tokens}"]
-    summary = summary_lines(workspace.stages, manifest_counts(pipeline, corpus))
+    summary = summary_lines(workspace.stages, manifest_counts(pipeline))
     lines += [f"  {line}" for line in summary]
-    if workspace.tokenizer:
+    if workspace.corpus.tokenizer:
         for example in pipeline.passes.run("examples", _example_lines, _example_tasks(pipeline)):
             lines += ["", *example]
     return lines
@@ -96,30 +94,26 @@ def dry_run_lines(pipeline: Pipeline, corpus: Corpus) -> list[str]:
 def _listed_stages(workspace: Workspace) -> dict[int, Stage]:
     """Return the verdicts that removed.jsonl lists, each with the stage that gives it."""
     stages = [stage for stage in workspace.stages if stage.is_listed]
-    return {workspace.verdict_of(reason): stage for stage in stages for reason in stage.reasons}
+    return {workspace.reasons.index(reason): stage for stage in stages for reason in stage.reasons}
 
 
-def _list_block(workspace: Workspace, table: Table, block: int) -> list[str]:
-    rows = table.read(block)
-    rows = rows[np.isin(rows["verdict"], list(_listed_stages(workspace)))]
+def _list_block(workspace: Workspace, table: Table, number: int) -> list[str]:
+    block = Block(workspace, table, number)
+    rows = block.rows[np.isin(block.rows["verdict"], list(_listed_stages(workspace)))]
     files: list[str] = []
     for first in range(0, len(rows), _LINES_IN_A_FILE):
-        lines = _removed_lines(workspace, table, block, rows[first : first + _LINES_IN_A_FILE])
-        files.append(f"removed/{block}-{len(files)}")
-        workspace.scratch.write(files[-1], [b"".join(map(json_line, lines))])
+        files.append(f"removed/{number}-{len(files)}")
+        workspace.write_lines(files[-1], _lines(block, rows[first : first + _LINES_IN_A_FILE]))
     return files
 
 
-def _removed_lines(
-    workspace: Workspace, table: Table, block: int, rows: np.ndarray
-) -> list[dict[str, Any]]:
+def _lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
     """Describe removed documents: each one's place, its reason, and what its stage adds."""
-    lines = list(places_of(workspace, np.full(len(rows), block), rows))
-    for verdict, stage in _listed_stages(workspace).items():
+    lines = list(block.workspace.places(np.full(len(rows), block.number), rows))
+    for verdict, stage in _listed_stages(block.workspace).items():
         indices = np.flatnonzero(rows["verdict"] == verdict)
-        details = stage.details(workspace, table, rows[indices])
-        for index, more in zip(indices.tolist(), details, strict=True):
-            lines[index].update(reason=workspace.reasons[verdict], **more)
+        for index, more in zip(indices.tolist(), stage.details(block, rows[indices]), strict=True):
+            lines[index].update(reason=block.workspace.reasons[verdict], **more)
     return lines
 
 
@@ -139,14 +133,14 @@ def _example_tasks(pipeline: Pipeline) -> list[tuple]:
 
 
 def _example_lines(
-    workspace: Workspace, table: Table, block: int, verdict: int, nth: int
+    workspace: Workspace, table: Table, number: int, verdict: int, nth: int
 ) -> list[str]:
     """Show the nth document of a block that has this verdict, and what it matches."""
-    rows = table.read(block)
-    rows = rows[rows["verdict"] == verdict][nth : nth + 1]
-    (line,) = _removed_lines(workspace, table, block, rows)
-    (text,) = workspace.read_texts(block, rows).strings()
-    match = _listed_stages(workspace)[verdict].match(workspace, table, rows[0], line, text)
+    block = Block(workspace, table, number)
+    index = np.flatnonzero(block.rows["verdict"] == verdict)[[nth]]
+    (line,) = _lines(block, block.rows[index])
+    (text,) = block.texts(index).strings()
+    match = _listed_stages(workspace)[verdict].match(block, block.rows[index], line, text)
     if match is None:
         return [line["reason"], f"  goes     {place_name(line)}: {_quote(text, 0)}"]
     start = max(match.focus - _EXAMPLE_CHARACTERS // 2, 0)

@@ -39,11 +39,7 @@ class Table:
     """The rows of all blocks, as one pass left them."""
 
     scratch: Scratch
-    name: str
-
-    @property
-    def folder(self) -> str:
-        return f"tables/{self.name}"
+    folder: str  # in `scratch`
 
     def read(self, block: int) -> np.ndarray:
         """Return a copy of a block's rows, which the caller may change."""
@@ -63,10 +59,6 @@ class Table:
         self.scratch.write(f"{self.folder}/{block}", [rows])
 
 
-def ids_of(block: int, indices: np.ndarray) -> np.ndarray:
-    return indices + (block << ROW_BITS)
-
-
 def block_of(ids: Any) -> Any:
     return ids >> ROW_BITS
 
@@ -78,12 +70,6 @@ def row_of(ids: Any) -> Any:
 def output_lengths(rows: np.ndarray) -> np.ndarray:
     """Return how many tokens each document takes in the output, where it has one delimiter."""
     return rows["length"] + (rows["number"] >= 0)
-
-
-def kept_batches(rows: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the indices of the rows that are still kept, a batch at a time."""
-    kept = np.flatnonzero(rows["verdict"] == KEPT)
-    return (kept[batch] for batch in batch_slices(rows["start"][kept]))
 
 
 def batch_slices(positions: np.ndarray) -> Iterator[slice]:

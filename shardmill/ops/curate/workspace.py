@@ -1,25 +1,29 @@
-"""What each worker knows of a curation: where the blocks are, and how to read their documents."""
+"""What each worker knows of a curation: where the blocks are, and what documents they hold."""
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmill.jobs.passes import exchange
 from shardmill.jobs.passes.scratch import Scratch
-from shardmill.ops.curate.corpus import Split
-from shardmill.ops.curate.table import ROW_BITS, kept_batches
-from shardmill.shards.writer import Vocabulary
+from shardmill.jobs.tasks import task_bytes_for
+from shardmill.ops.curate.corpus import Corpus, Split
+from shardmill.ops.curate.table import KEPT, ROW_BITS, Table, batch_slices
+from shardmill.shards.manifest.manifest import UNITS
 from shardmill.storage.checksums import checksum
-from shardmill.tokenizer import TokenBatch, Tokenizer
+from shardmill.storage.folder import shown
+from shardmill.tokenizer import TokenBatch
 
 T = TypeVar("T")
 
+_LARGEST_BLOCK = 1 << 22  # tokens
 _GAP_TOKENS = 4096  # reading this many tokens between two documents is quicker than skipping them
+
+_as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class Texts(NamedTuple):
@@ -36,79 +40,56 @@ class Texts(NamedTuple):
         return [str(utf8, "utf-8", "replace") for utf8 in self.each()]
 
 
-@dataclass(frozen=True)
 class Workspace:
     """Every task gets this as its first argument. Each worker has a copy.
 
-    Each split is cut into blocks of `block_tokens`, and a document belongs to the block in which it
+    Each split is cut into blocks of equal length, and a document belongs to the block in which it
     begins. The blocks of all splits are numbered in one sequence, with val's before train's.
     """
 
-    splits: Sequence[Split]
-    origin_files: Sequence[str]
-    vocabulary: Vocabulary
-    tokenizer: Tokenizer | None
-    has_mask: bool  # whether any source has a loss mask
-    block_tokens: int
-    scratch: Scratch
-    stages: Sequence[Any]  # each `Stage` that is on, in order
-    reasons: Sequence[str]  # by verdict: "kept", and then the reasons of all stages
+    def __init__(self, corpus: Corpus, stages: Sequence[Any], scratch: Scratch) -> None:
+        self.corpus, self.scratch = corpus, scratch
+        self.stages = [stage for stage in stages if stage.is_on]
+        self.reasons = ["kept", *(reason for stage in stages for reason in stage.reasons)]
+
+        task_tokens = task_bytes_for(corpus.size) // corpus.vocabulary.dtype.itemsize
+        self._block_tokens = min(task_tokens, _LARGEST_BLOCK)
+        counts = (-(-split.reader.length // self._block_tokens) for split in corpus.splits)
+        self._first_blocks = [0, *itertools.accumulate(counts)]  # of each split, and then the end
+        self.blocks = range(self._first_blocks[-1])
+        val_splits = sum(split.name == "val" for split in corpus.splits)
+        self.train_blocks = self.blocks[self._first_blocks[val_splits] :]
+        self.first_train_id = self.train_blocks.start << ROW_BITS
 
     def stage(self, kind: type[T]) -> T:
         """Return this worker's copy of a stage."""
         return next(stage for stage in self.stages if type(stage) is kind)
 
-    def verdict_of(self, reason: str) -> int:
-        return self.reasons.index(reason)
-
-    # Blocks.
-
-    @cached_property
-    def _first_blocks(self) -> list[int]:
-        """Return each split's first block, and then the number of all blocks."""
-        counts = (-(-split.reader.length // self.block_tokens) for split in self.splits)
-        return [0, *itertools.accumulate(counts)]
-
-    @property
-    def blocks(self) -> range:
-        return range(self._first_blocks[-1])
-
-    @cached_property
-    def train_blocks(self) -> range:
-        val_splits = sum(split.name == "val" for split in self.splits)
-        return self.blocks[self._first_blocks[val_splits] :]
-
-    @property
-    def first_train_id(self) -> int:
-        return self.train_blocks.start << ROW_BITS
-
     def train_blocks_of(self, source: int) -> range:
-        for number, split in enumerate(self.splits):
+        for number, split in enumerate(self.corpus.splits):
             if split.source == source and split.name == "train":
                 return range(self._first_blocks[number], self._first_blocks[number + 1])
         return range(0)
 
     def split_of(self, block: int) -> Split:
-        return self.splits[bisect.bisect(self._first_blocks, block) - 1]
+        return self.corpus.splits[bisect.bisect(self._first_blocks, block) - 1]
 
     def positions_of(self, block: int) -> range:
         """Return the positions in its split at which a block's documents may begin."""
-        number = bisect.bisect(self._first_blocks, block) - 1
-        start = (block - self._first_blocks[number]) * self.block_tokens
-        return range(start, min(start + self.block_tokens, self.splits[number].reader.length))
+        first_block = self._first_blocks[bisect.bisect(self._first_blocks, block) - 1]
+        start = (block - first_block) * self._block_tokens
+        return range(start, min(start + self._block_tokens, self.split_of(block).reader.length))
 
-    def group_by_split(self, ids: np.ndarray) -> Iterator[tuple[int, slice]]:
-        """For each split with some of these sorted ids, yield its first block and their range."""
+    def group_by_split(self, ids: np.ndarray) -> Iterator[tuple[Split, slice]]:
+        """Yield each split that has some of these sorted ids, with their range."""
         edges = ids.searchsorted(np.array(self._first_blocks) << ROW_BITS).tolist()
-        for block, start, stop in zip(self._first_blocks, edges, edges[1:], strict=False):
+        for split, start, stop in zip(self.corpus.splits, edges, edges[1:], strict=False):
             if start < stop:
-                yield block, slice(start, stop)
+                yield split, slice(start, stop)
 
-    # Documents. `rows` may come from any blocks of the split that `block` is in.
-
-    def read_tokens(self, block: int, rows: np.ndarray) -> TokenBatch:
+    def read_tokens(self, split: Split, rows: np.ndarray) -> TokenBatch:
         """Return these documents' tokens, without delimiters."""
-        shards, dtype = self.split_of(block).reader.shards, self.vocabulary.dtype
+        shards, dtype = split.reader.shards, self.corpus.vocabulary.dtype
         starts, lengths = rows["start"], rows["length"]
         first, end = int(starts.min()), int((starts + lengths).max())
         if _are_sparse(lengths, end - first):
@@ -120,45 +101,84 @@ class Workspace:
         shards.check_unchanged(first, end)
         return batch
 
-    def read_trained_tokens(self, block: int, rows: np.ndarray) -> TokenBatch:
-        """Return only those of these documents' tokens that the loss mask trains on."""
-        shards, batch = self.split_of(block).reader.shards, self.read_tokens(block, rows)
-        if not shards.has_mask:
-            return batch
-        starts, stops = rows["start"], rows["start"] + rows["length"]
-        ranges = zip(starts.tolist(), stops.tolist(), strict=True)
-        first, end = int(starts.min()), int(stops.max())
-        if _are_sparse(rows["length"], end - first):
-            masks = [shards.read_mask(start, stop) for start, stop in ranges]
-        else:
-            mask = shards.read_mask(first, end)
-            masks = [mask[start - first : stop - first] for start, stop in ranges]
-        trained = np.flatnonzero(np.concatenate(masks))
-        return TokenBatch(batch.tokens[trained], trained.searchsorted(batch.offsets))
+    def read_texts(self, split: Split, rows: np.ndarray, *, only_trained: bool = False) -> Texts:
+        """Decode these documents, or only the tokens in them that the loss mask trains on."""
+        batch = self.read_tokens(split, rows)
+        if only_trained and split.reader.shards.has_mask:
+            trained = np.flatnonzero(_read_masks(split, rows))
+            batch = TokenBatch(batch.tokens[trained], trained.searchsorted(batch.offsets))
+        tokenizer, edges = self.corpus.tokenizer, batch.offsets
+        assert tokenizer is not None  # curate refuses a stage that `needs_text` without one
+        return Texts(*tokenizer.decode_compiled(batch.tokens, edges[:-1], edges[1:]))
 
-    def decode(self, batch: TokenBatch) -> Texts:
-        assert self.tokenizer is not None  # curate refuses a stage that `needs_text` without one
-        edges = batch.offsets
-        return Texts(*self.tokenizer.decode_compiled(batch.tokens, edges[:-1], edges[1:]))
+    def places(self, blocks: np.ndarray, rows: np.ndarray) -> Iterator[dict[str, Any]]:
+        """Yield each document's source, split, number, origin and length, for removed.jsonl."""
+        columns = blocks, rows["number"], rows["length"], rows["origin"]
+        for block, number, length, origin in zip(*(each.tolist() for each in columns), strict=True):
+            split = self.split_of(block)
+            place: dict[str, Any] = {"source": split.reader.shards.location, "split": split.name}
+            if number < 0:  # a fragment has no number, origin or delimiter
+                yield place | {"document": None, "tokens": length}
+            else:
+                file, unit, position = origin
+                origin = {"file": self.corpus.origin_files[file], UNITS[unit]: position}
+                yield {**place, "document": number, **origin, "tokens": length + 1}
 
-    def read_texts(self, block: int, rows: np.ndarray) -> Texts:
-        return self.decode(self.read_tokens(block, rows))
-
-    def kept_texts(self, block: int, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Texts]]:
-        """Yield the kept documents in batches: their indices in `rows`, and their texts."""
-        for indices in kept_batches(rows):
-            yield indices, self.read_texts(block, rows[indices])
-
-    # Passes.
-
-    def exchange(self, name: str, dtype: np.dtype, partitions: int) -> exchange.Exchange:
-        return exchange.Exchange(self.scratch, name, dtype, max(partitions, 1), exchange.FAN_OUT)
+    def write_lines(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        """Write part of a report to a scratch file, as lines of JSON."""
+        text = "".join(f"{_as_json(record)}\n" for record in records)
+        self.scratch.write(name, [text.encode(errors="backslashreplace")])
 
     def name_with_paths(self, name: str) -> str:
         """Name a pass whose output holds paths. If an input moves, a resumed job runs it again."""
-        paths = [*self.origin_files, *(split.reader.shards.location for split in self.splits)]
+        paths = [*self.corpus.origin_files, *(shards.location for shards in self.corpus.sources)]
         paths += [path for stage in self.stages for path in stage.input_paths]
         return f"{name} #{checksum(ascii(paths).encode())}"
+
+
+class Block:
+    """One block of documents, as a worker's task sees it."""
+
+    def __init__(self, workspace: Workspace, table: Table, number: int) -> None:
+        self.workspace, self.table, self.number = workspace, table, number
+        self.split = workspace.split_of(number)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """The block's rows of the table. Only `Pipeline.judge` saves changes to them."""
+        return self.table.read(self.number)
+
+    def ids(self, indices: np.ndarray) -> np.ndarray:
+        return indices + (self.number << ROW_BITS)
+
+    def kept_batches(self) -> Iterator[np.ndarray]:
+        """Yield the indices of the rows that are still kept, a batch at a time."""
+        kept = np.flatnonzero(self.rows["verdict"] == KEPT)
+        return (kept[batch] for batch in batch_slices(self.rows["start"][kept]))
+
+    def texts(self, indices: np.ndarray, *, only_trained: bool = False) -> Texts:
+        return self.workspace.read_texts(self.split, self.rows[indices], only_trained=only_trained)
+
+    def remove(self, indices: np.ndarray, reason: str, **columns: Any) -> None:
+        """Give some rows the verdict of a reason, and set any other `columns` of theirs."""
+        self.rows["verdict"][indices] = self.workspace.reasons.index(reason)
+        for name, values in columns.items():
+            self.rows[name][indices] = values
+
+
+def place_name(place: dict[str, Any]) -> str:
+    """Put one of `Workspace.places` into words, such as "shards/web, train document 7"."""
+    number = "start" if place["document"] is None else f"document {place['document']}"
+    return f"{shown(place['source'])}, {place['split']} {number}"
+
+
+def _read_masks(split: Split, rows: np.ndarray) -> np.ndarray:
+    """Return these documents' loss masks, end to end."""
+    shards, starts, stops = split.reader.shards, rows["start"], rows["start"] + rows["length"]
+    first, end = int(starts.min()), int(stops.max())
+    if _are_sparse(rows["length"], end - first):
+        return np.concatenate(list(map(shards.read_mask, starts.tolist(), stops.tolist())))
+    return TokenBatch.of_ranges(shards.read_mask(first, end), starts - first, stops - first).tokens
 
 
 def _are_sparse(lengths: np.ndarray, span: int) -> bool:

@@ -72,11 +72,7 @@ class ItemIndex:
         self.sizes = np.diff(_sums_before(words.weights)[self.edges])
         item_sizes = np.add.reduceat(self.sizes, self.first_fields[:-1])
         self.is_long_enough = item_sizes >= fewest_words * WORD
-
-        hashes = self._field_hashes()
-        # Only these fields count towards making a phrase stock.
-        self._is_counted = self._in_distinct_rows(hashes, places) & ~self._asked_before(hashes)
-        self.is_stock = fields["is_label"] | self._shared_by_many(hashes)
+        self._is_counted, self.is_stock = self._find_stock_fields(places)
 
         # An item's key field is its longest own field of two words or more, or else its longest.
         ranks = self.sizes + np.where(~self.is_stock & (self.sizes >= 2 * WORD), 1 << 32, 0)
@@ -149,11 +145,6 @@ class ItemIndex:
     def _fields_of(self, words: np.ndarray | int) -> np.ndarray:
         return np.asarray(self.edges.searchsorted(words, "right")) - 1
 
-    def _field_hashes(self) -> np.ndarray:
-        """Return a hash of each field's words."""
-        sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
-        return sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
-
     def _in_distinct_rows(self, hashes: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Tell which fields are in the first item of a row that repeats no earlier row."""
         texts = np.where(self.fields["is_label"], np.uint64(0), hashes)
@@ -163,26 +154,28 @@ class ItemIndex:
         is_first &= begins_group(places[:, 0]) | begins_group(places[:, 1])
         return is_first[self.fields["item"]]
 
-    def _asked_before(self, hashes: np.ndarray) -> np.ndarray:
-        """Tell which fields repeat an earlier row's question, unless most rows ask that one."""
+    def _find_stock_fields(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Tell which fields count towards making a phrase stock, and which are stock as a whole."""
+        sums, lengths = prefix_hashes(self.words), np.diff(self.edges).astype(np.uint64)
+        hashes = sums[self.edges[1:]] - sums[self.edges[:-1]] * np.power(BASE, lengths)
+        del sums  # it is as long as all the words
         files = self._files[self.fields["item"]]
-        _, firsts, groups, counts = np.unique(
+        half_of_file = np.bincount(self._files)[files] / 2
+        _, firsts, groups, copies = np.unique(
             hashes + files.astype(np.uint64),
             return_index=True,
             return_inverse=True,
             return_counts=True,
         )
+        # A question that an earlier row asks does not count again, unless most rows ask it.
         is_repeat = self.fields["is_question"] & (firsts[groups] < np.arange(len(groups)))
-        return is_repeat & (counts[groups] <= np.bincount(self._files)[files] / 2)
+        is_repeat &= copies[groups] <= half_of_file
+        is_counted = self._in_distinct_rows(hashes, places) & ~is_repeat
 
-    def _shared_by_many(self, hashes: np.ndarray) -> np.ndarray:
-        """Tell which fields so many items of their file have that they are stock."""
-        files = self._files[self.fields["item"]]
-        _, groups = np.unique(hashes + files.astype(np.uint64), return_inverse=True)
-        counts = np.bincount(groups, self._is_counted)[groups]
-        half_of_file = np.bincount(self._files)[files] / 2
+        counts = np.bincount(groups, is_counted)[groups]
         is_widespread = (counts >= _STOCK_ITEMS_IF_LONG) | (counts > half_of_file)
-        return (counts >= _STOCK_ITEMS) & (is_widespread | (self.sizes < STEM_WORDS * WORD))
+        is_shared = (counts >= _STOCK_ITEMS) & (is_widespread | (self.sizes < STEM_WORDS * WORD))
+        return is_counted, is_shared | self.fields["is_label"]
 
     def _index_seeds(
         self, words: Words, width: int, is_chosen: np.ndarray, is_stock_word: np.ndarray

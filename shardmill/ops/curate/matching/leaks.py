@@ -5,8 +5,6 @@ The runs of words that a document shares with one item, close together, are judg
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +79,7 @@ def _judge(index: ItemIndex, runs: list[_Run], nearby: bytes) -> bool | None:
 
     `nearby` has the hashes of the document's words in and around the cluster.
     """
-    overlap = _overlap_of(index, runs, nearby)
+    overlap = _Overlap(index, runs, nearby)
     if overlap.has_whole_item() or overlap.has_most_of_item():
         return True
     if overlap.has_enough_fields():
@@ -97,31 +95,53 @@ def _longest(runs: list[_Run]) -> _Run:
     return max(runs, key=lambda run: run.length)
 
 
-@dataclass(frozen=True)
 class _Overlap:
     """How much of one item a document has. Each array has a value for each of the item's fields."""
 
-    sizes: np.ndarray
-    own_sizes: np.ndarray
-    is_text: np.ndarray  # it is more than a label such as "B"
-    is_own: np.ndarray  # it is not stock
-    is_option: np.ndarray
-    is_whole: np.ndarray  # the document has it word for word
-    matched: np.ndarray  # the size of its own words that the document has
-    question: int  # which field is the question
-    has_opening: bool  # outside the whole fields, the document has the question's stock opening
+    def __init__(self, index: ItemIndex, runs: list[_Run], nearby: bytes) -> None:
+        item = index.fields["item"][runs[0].field]
+        first, end = index.first_fields[item : item + 2]
+        fields, edges = index.fields[first:end], index.edges[first : end + 1].tolist()
+        self.sizes, self.own_sizes = index.sizes[first:end], index.own_sizes[first:end]
+        self.is_own, own_before = ~index.is_stock[first:end], index.own_weight_before
+        self.is_option, self.is_text = fields["is_option"], ~fields["is_label"]
 
-    @cached_property
-    def is_quoted(self) -> np.ndarray:
-        """Tell which own fields the document has, word for word or lightly edited."""
-        is_long = self.matched >= _ENOUGH_IF_EDITED
-        is_edited = is_long & (self.matched >= _NEARLY_ALL * self.own_sizes)
-        return self.is_own & (self.is_whole | is_edited)
+        # Search directly for fields that are there word for word, since a short one may have no
+        # seed in the index.
+        self.is_whole, rest = np.zeros(len(fields), bool), nearby
+        for field, (start, stop) in enumerate(itertools.pairwise(edges)):
+            words = index.words[start:stop]
+            if 0 < words.nbytes <= len(nearby) and words.tobytes() in nearby:
+                self.is_whole[field] = True
+                rest = rest.replace(words.tobytes(), b"")
 
-    @property
-    def asks_another_question(self) -> bool:
-        """Tell whether the document has another question, which only begins like this one."""
-        return self.has_opening and not self.is_quoted[self.question]
+        # `matched` is the size of each field's own words that the document has.
+        self.matched, reached = np.zeros(len(fields), np.int64), 0
+        for field, start, length in runs:  # they are sorted, and a word in several counts once
+            start, reached = max(start, reached), max(start + length, reached)
+            self.matched[field - first] += own_before[reached] - own_before[start]
+        self.matched[self.is_whole] = self.own_sizes[self.is_whole]
+
+        # The question is the first field that is no option, not stock, and more than an opening.
+        ranked = np.lexsort((self.sizes <= _OPENING, ~self.is_own, self.is_option))
+        self.question = question = int(ranked[0])
+        has_most = self.matched[question] > _MOST * self.own_sizes[question]
+        if not (self.is_whole[question] or has_most):
+            # Without their question, short options are only names, as on a page about the answer.
+            is_name = self.is_option & (self.sizes < _ENOUGH_IF_EDITED)
+            is_name[question] = False
+            self.is_whole[is_name], self.matched[is_name] = False, 0
+
+        # An own field is quoted if the document has it word for word, or lightly edited.
+        is_edited = self.matched >= np.maximum(_ENOUGH_IF_EDITED, _NEARLY_ALL * self.own_sizes)
+        self.is_quoted = self.is_own & (self.is_whole | is_edited)
+
+        # The document asks another question if it has only the stock opening of this one.
+        start, weight_before = edges[question], index.weight_before
+        stop = int(weight_before.searchsorted(np.int32(weight_before[start] + _OPENING)))
+        is_opening_stock = stop < edges[question + 1] and own_before[stop] == own_before[start]
+        has_opening = is_opening_stock and index.words[start:stop].tobytes() in rest
+        self.asks_another_question = has_opening and not self.is_quoted[question]
 
     def has_whole_item(self) -> bool:
         """Tell whether the document has all of the item. It may lack the stock fields."""
@@ -161,49 +181,3 @@ class _Overlap:
         """Tell whether the document quotes just one short field, of an item that has options."""
         quoted = self.sizes[self.is_quoted]
         return bool(self.is_text.sum() > 2 and len(quoted) == 1 and quoted[0] < STEM_WORDS * WORD)
-
-
-def _overlap_of(index: ItemIndex, runs: list[_Run], nearby: bytes) -> _Overlap:
-    """Measure how much of each field of the runs' item the document has."""
-    item = index.fields["item"][runs[0].field]
-    first, end = index.first_fields[item : item + 2]
-    fields, edges = index.fields[first:end], index.edges[first : end + 1].tolist()
-    sizes, own_sizes = index.sizes[first:end], index.own_sizes[first:end]
-    is_own, own_before = ~index.is_stock[first:end], index.own_weight_before
-
-    # Search for whole fields directly, since a short one may have no seed in the index.
-    is_whole, rest = np.zeros(len(fields), bool), nearby
-    for field, (start, stop) in enumerate(itertools.pairwise(edges)):
-        words = index.words[start:stop]
-        if 0 < words.nbytes <= len(nearby) and words.tobytes() in nearby:
-            is_whole[field] = True
-            rest = rest.replace(words.tobytes(), b"")
-
-    matched, reached = np.zeros(len(fields), np.int64), 0
-    for field, start, length in runs:  # they are sorted, and where they overlap a word counts once
-        start, reached = max(start, reached), max(start + length, reached)
-        matched[field - first] += own_before[reached] - own_before[start]
-    matched[is_whole] = own_sizes[is_whole]
-
-    # The question is the first field that is no option, is not stock, and has more than an opening.
-    question = int(np.lexsort((sizes <= _OPENING, ~is_own, fields["is_option"]))[0])
-    if not is_whole[question] and matched[question] <= _MOST * own_sizes[question]:
-        # Without their question, short options are only names, as on a page about the answer.
-        is_name = fields["is_option"] & (sizes < _ENOUGH_IF_EDITED)
-        is_name[question] = False
-        is_whole[is_name], matched[is_name] = False, 0
-
-    start = edges[question]
-    stop = int(index.weight_before.searchsorted(np.int32(index.weight_before[start] + _OPENING)))
-    is_opening_stock = stop < edges[question + 1] and own_before[stop] == own_before[start]
-    return _Overlap(
-        sizes=sizes,
-        own_sizes=own_sizes,
-        is_text=~fields["is_label"],
-        is_own=is_own,
-        is_option=fields["is_option"],
-        is_whole=is_whole,
-        matched=matched,
-        question=question,
-        has_opening=is_opening_stock and index.words[start:stop].tobytes() in rest,
-    )

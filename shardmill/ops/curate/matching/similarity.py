@@ -4,38 +4,24 @@ With a loss mask, the text that is trained on must be alike too.
 """
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
+from shardmill.ops.curate.corpus import Split
 from shardmill.ops.curate.kernels import minhash
 from shardmill.ops.curate.matching.words import words_of
-from shardmill.ops.curate.table import Table, batch_slices
-from shardmill.ops.curate.workspace import Texts, Workspace
-from shardmill.tokenizer import TokenBatch
+from shardmill.ops.curate.table import batch_slices, begins_group
+from shardmill.ops.curate.workspace import Block, Texts
 
-_COMPARISON = np.dtype(
-    [("similarity", "<f8"), ("shared", "<i8"), ("added", "<i8"), ("passage", "<i8")]
+# What `minhash.compare` counts for a pair of documents.
+_OVERLAP = np.dtype(
+    [
+        ("shared", "<i8"),  # shingles that both have
+        ("added", "<i8"),  # shingles that only our document has
+        ("dropped", "<i8"),  # shingles that only the other has
+        ("passage", "<i8"),  # words in the longest passage that only our document has
+    ]
 )
-
-
-class _Pairs(NamedTuple):
-    """Documents of one block, each with another document to compare it with."""
-
-    block: int
-    rows: np.ndarray
-    other_ids: np.ndarray
-    other_rows: np.ndarray
-
-
-class _Overlaps(NamedTuple):
-    """What `minhash.compare` counts, for each pair."""
-
-    shared: np.ndarray  # shingles that both have
-    added: np.ndarray  # shingles that only our document has
-    dropped: np.ndarray  # shingles that only the other has
-    passage: np.ndarray  # words in the longest passage that only our document has
 
 
 def shingles(texts: Texts) -> tuple[np.ndarray, np.ndarray]:
@@ -53,52 +39,44 @@ def signatures(texts: Texts, band_count: int) -> tuple[np.ndarray, np.ndarray, n
     return keys, sketches, np.diff(edges) > 0
 
 
-def compare(
-    workspace: Workspace, table: Table, block: int, rows: np.ndarray, other_ids: np.ndarray
-) -> np.ndarray:
-    """Compare each of a block's `rows` with another document. Return a `_COMPARISON` for each."""
-    order = np.argsort(other_ids, kind="stable")  # so that a batch reads each other document once
-    rows, other_ids = rows[order], other_ids[order]
-    other_rows, found = table.pick(other_ids), np.empty(len(rows), _COMPARISON)
-    tokens_to_read = rows["length"] + other_rows["length"] * (np.diff(other_ids, prepend=-1) > 0)
-    for batch in batch_slices(tokens_to_read.cumsum() - tokens_to_read):
-        pairs = _Pairs(block, rows[batch], other_ids[batch], other_rows[batch])
-        whole = _overlaps(workspace, workspace.read_tokens, pairs)
-        if workspace.has_mask:
-            trained = _overlaps(workspace, workspace.read_trained_tokens, pairs)
-            # A shared prompt counts for no more than the shared replies do. So two questions with
-            # the reply "Yes" are no copies, however long their system prompt is.
-            counted = whole._replace(shared=np.minimum(whole.shared, 2 * trained.shared))
-            similarity = np.minimum(_jaccard(trained), _jaccard(counted))
-        else:
-            similarity = _jaccard(whole)
-        indices = order[batch]
-        found["similarity"][indices] = similarity
-        found["shared"][indices] = whole.shared
-        found["added"][indices] = whole.added
-        found["passage"][indices] = whole.passage
-    return found
+def compare(block: Block, rows: np.ndarray, other_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Compare each of a block's `rows` with another document. Return similarities and overlaps."""
+    other_rows = block.table.pick(other_ids)
+    whole = _overlaps(block, rows, other_ids, other_rows, only_trained=False)
+    if not block.workspace.corpus.has_mask:
+        return _jaccard(whole["shared"], whole), whole
+    trained = _overlaps(block, rows, other_ids, other_rows, only_trained=True)
+    # A shared prompt counts for no more than the shared replies do. So two questions with the
+    # reply "Yes" are no copies, however long their system prompt is.
+    counted = np.minimum(whole["shared"], 2 * trained["shared"])
+    return np.minimum(_jaccard(trained["shared"], trained), _jaccard(counted, whole)), whole
 
 
 def _overlaps(
-    workspace: Workspace, read: Callable[[int, np.ndarray], TokenBatch], pairs: _Pairs
-) -> _Overlaps:
-    """Compare the shingles of each pair, in the tokens that `read` gives."""
+    block: Block, rows: np.ndarray, ids: np.ndarray, other_rows: np.ndarray, *, only_trained: bool
+) -> np.ndarray:
+    """Return the `_OVERLAP` of each of `rows` with the document of `ids` and `other_rows`."""
 
-    def shingles_of_each(block: int, rows: np.ndarray) -> list[np.ndarray]:
-        hashes, edges = shingles(workspace.decode(read(block, rows)))
+    def shingles_of_each(split: Split, rows: np.ndarray) -> list[np.ndarray]:
+        hashes, edges = shingles(block.workspace.read_texts(split, rows, only_trained=only_trained))
         return [hashes[start:stop] for start, stop in itertools.pairwise(edges.tolist())]
 
-    ids, firsts, inverse = np.unique(pairs.other_ids, return_index=True, return_inverse=True)
-    distinct_rows, others = pairs.other_rows.take(firsts), []
-    for block, in_split in workspace.group_by_split(ids):
-        others += shingles_of_each(block, distinct_rows[in_split])
-    ours = shingles_of_each(pairs.block, pairs.rows)
-    theirs = [others[index] for index in inverse.tolist()]
-    return _Overlaps(*np.array(list(map(minhash.compare, ours, theirs))).T)
+    order = np.argsort(ids, kind="stable")  # so that a batch reads each other document once
+    to_read = rows["length"][order] + other_rows["length"][order] * begins_group(ids[order])
+    found = np.empty(len(rows), _OVERLAP)
+    for batch in batch_slices(to_read.cumsum() - to_read):
+        pairs = order[batch]
+        distinct, firsts, inverse = np.unique(ids[pairs], return_index=True, return_inverse=True)
+        others = []
+        for split, in_split in block.workspace.group_by_split(distinct):
+            others += shingles_of_each(split, other_rows.take(pairs[firsts[in_split]]))
+        ours = shingles_of_each(block.split, rows.take(pairs))
+        theirs = [others[index] for index in inverse.tolist()]
+        found[pairs] = np.array(list(map(minhash.compare, ours, theirs)), _OVERLAP)
+    return found
 
 
-def _jaccard(overlaps: _Overlaps) -> np.ndarray:
+def _jaccard(shared: np.ndarray, overlaps: np.ndarray) -> np.ndarray:
     """Return the Jaccard index of each pair. Two texts with no shingles count as the same."""
-    differing = overlaps.added + overlaps.dropped
-    return np.where(differing, overlaps.shared / np.maximum(overlaps.shared + differing, 1), 1)
+    differing = overlaps["added"] + overlaps["dropped"]
+    return np.where(differing, shared / np.maximum(shared + differing, 1), 1)

@@ -12,8 +12,7 @@ if TYPE_CHECKING:
 
     from shardmill.ops.curate.corpus import Corpus
     from shardmill.ops.curate.pipeline import Pipeline
-    from shardmill.ops.curate.table import Table
-    from shardmill.ops.curate.workspace import Workspace
+    from shardmill.ops.curate.workspace import Block
 
 
 class Match(NamedTuple):
@@ -59,14 +58,12 @@ class Stage(ABC):
     def run(self, pipeline: Pipeline) -> None:
         """Run passes on the workers, and set the verdicts with `pipeline.judge`."""
 
-    def details(self, workspace: Workspace, table: Table, rows: np.ndarray) -> list[dict[str, Any]]:
+    def details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
         """Return what to add to the line in removed.jsonl of each of these removed rows."""
         return [{}] * len(rows)
 
-    def match(
-        self, workspace: Workspace, table: Table, row: np.void, line: dict[str, Any], text: str
-    ) -> Match | None:
-        """Return what a removed document matches, given its row, its line and its text."""
+    def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match | None:
+        """Return what a removed document matches, given an array of its row, its line and text."""
         return None
 
     def summary_lines(self, counts: dict[str, Any]) -> list[str]:

@@ -18,11 +18,10 @@ from shardmill.jobs.passes.exchange import FAN_OUT, Exchange, Inbox, RowChunk
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.matching.testsets import FEWEST_WORDS, read_test_sets
 from shardmill.ops.curate.pipeline import Pipeline
-from shardmill.ops.curate.places import json_line
 from shardmill.ops.curate.stages.base import Match, Stage
 from shardmill.ops.curate.stages.options import ContaminationOptions
-from shardmill.ops.curate.table import Table, block_of, ids_of, row_of
-from shardmill.ops.curate.workspace import Workspace
+from shardmill.ops.curate.table import row_of
+from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.readers import ReadOptions
 from shardmill.shards.manifest.manifest import BOILERPLATE, UNITS
 from shardmill.storage.folder import shown
@@ -52,7 +51,6 @@ class Contamination(Stage):
 
     def __init__(self, options: ContaminationOptions, corpus: Corpus) -> None:
         self.is_on = options.decontaminate is not None
-        self._short_rows: list[int] = []  # for each file; `check` counts them
         if options.decontaminate is not None:
             reading = ReadOptions.from_options(options)
             self.test_sets = read_test_sets(options.decontaminate, reading, options.tokenizer)
@@ -73,29 +71,17 @@ class Contamination(Stage):
                 )
 
     def run(self, pipeline: Pipeline) -> None:
-        workspace, passes = pipeline.workspace, pipeline.passes
+        workspace = pipeline.workspace
         partitions = min(len(workspace.blocks) // _BLOCKS_FOR_A_PARTITION, FAN_OUT)
-        hits = workspace.exchange("hits", _HIT, partitions)
-        leaks = workspace.exchange("leaks", _HIT, len(workspace.blocks))
+        hits = pipeline.send("quotations", _send_hits, _HIT, partitions, workspace.train_blocks)
+        leaks = pipeline.send_back("leaks", _drop_boilerplate, _HIT, hits)
+        documents = _total(pipeline.judge_found("contamination", _judge, leaks))
 
-        tasks: list[tuple] = [(pipeline.table, block, hits) for block in workspace.train_blocks]
-        inboxes = hits.deliver(passes, passes.run("quotations", _send_hits, tasks))
-
-        tasks = [(task, hits, inbox, leaks) for task, inbox in enumerate(inboxes)]
-        sent, boilerplate = zip(*passes.run("boilerplate", _drop_boilerplate, tasks), strict=True)
-        passes.discard(hits.name)
-
-        tasks = [(leaks, inbox) for inbox in leaks.deliver(passes, sent)]
-        documents = pipeline.judge("contamination", _judge, tasks)
-        passes.discard(leaks.name)
-
-        tasks = [(task,) for task, phrases in enumerate(boilerplate) if phrases]
-        name = workspace.name_with_paths("boilerplate")
-        pipeline.reports[BOILERPLATE] = passes.run(name, _list_boilerplate, tasks)
-        pipeline.counts["test_sets"] = self._counts_by_file(_total(documents), _total(boilerplate))
-
-    def _counts_by_file(self, documents: Counter[str], phrases: Counter[str]) -> list[Any]:
-        return [
+        name, tasks = workspace.name_with_paths("phrases"), [(each.partition,) for each in hits]
+        listed = pipeline.passes.run(name, _list_boilerplate, tasks)
+        phrases = _total(counts for _, counts in listed)
+        pipeline.reports[BOILERPLATE] = [file for file, counts in listed if counts]
+        pipeline.counts["test_sets"] = [
             {
                 "file": file.path,
                 "fields": list(file.fields),
@@ -108,12 +94,10 @@ class Contamination(Stage):
             for number, file in enumerate(self.test_sets.files)
         ]
 
-    def details(self, workspace: Workspace, table: Table, rows: np.ndarray) -> list[dict[str, Any]]:
+    def details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
         return [{"match": self.test_sets.describe(word)} for word in rows["match"].tolist()]
 
-    def match(
-        self, workspace: Workspace, table: Table, row: np.void, line: dict[str, Any], text: str
-    ) -> Match:
+    def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match:
         item = line["match"]
         unit = next(unit for unit in (*UNITS, "document") if unit in item)
         return Match(f"{shown(item['file'])}, {unit} {item[unit]}", item["phrase"])
@@ -141,82 +125,56 @@ def _count_short_rows(workspace: Workspace) -> list[int]:
     return [file.rows - count for file, count in zip(test_sets.files, counts, strict=True)]
 
 
-def _send_hits(workspace: Workspace, table: Table, block: int, hits: Exchange) -> list[str]:
+def _send_hits(block: Block, exchange: Exchange) -> Iterator[RowChunk]:
     from shardmill.ops.curate.matching.leaks import leaks_in  # here, since it imports numba
 
-    index = workspace.stage(Contamination).test_sets.index
-
-    def chunks() -> Iterator[RowChunk]:
-        for indices, texts in workspace.kept_texts(block, table.read(block)):
-            distinct_leaks = dict.fromkeys(leaks_in(texts, index))
-            sent = np.array([(0, *leak) for leak in distinct_leaks], _HIT)
-            sent["partition"] = sent["quotation"] % hits.partitions
-            sent["id"] = ids_of(block, indices[sent["id"]])
-            yield RowChunk(sent)
-
-    return hits.send(block, chunks())
+    index = block.workspace.stage(Contamination).test_sets.index
+    for indices in block.kept_batches():
+        distinct_leaks = dict.fromkeys(leaks_in(block.texts(indices), index))
+        sent = np.array([(0, *leak) for leak in distinct_leaks], _HIT)
+        sent["partition"] = sent["quotation"] % exchange.partitions
+        sent["id"] = block.ids(indices[sent["id"]])
+        yield RowChunk(sent)
 
 
-def _drop_boilerplate(
-    workspace: Workspace, task: int, hits: Exchange, inbox: Inbox, leaks: Exchange
-) -> list[Any]:
-    """Find one partition's boilerplate, and send the other hits to their documents' blocks.
-
-    Return the spill files, and the number of boilerplate phrases from each test file.
-    """
+def _drop_boilerplate(workspace: Workspace, hits: Inbox) -> Iterator[np.ndarray]:
+    """Write one partition's boilerplate to a scratch file, and yield its other hits."""
     contents = defaultdict[int, set[int]](set)  # by quotation, the distinct documents that have it
     hit_counts = Counter[int]()
-    for rows, _ in hits.receive(inbox):
+    for rows, _ in hits.receive():
         for quotation, content in rows[~rows["is_certain"]][["quotation", "content"]].tolist():
             hit_counts[quotation] += 1
             # One document over the limit shows that it is boilerplate, so memory stays bounded.
             if len(contents[quotation]) <= _MOST_DOCUMENTS:
                 contents[quotation].add(content)
     common = sorted(each for each in contents if len(contents[each]) > _MOST_DOCUMENTS)
-    listed = np.array([(quotation, hit_counts[quotation]) for quotation in common], "<i8")
-    workspace.scratch.write(f"boilerplate/{task}", [listed.ravel()])
-    boilerplate = np.array(common, np.int64)
-
-    def chunks() -> Iterator[RowChunk]:
-        for rows, _ in hits.receive(inbox):
-            sent = rows[rows["is_certain"] | ~np.isin(rows["quotation"], boilerplate)]
-            sent["partition"] = block_of(sent["id"])
-            yield RowChunk(sent)
-
-    files = workspace.stage(Contamination).test_sets.index.files_of(boilerplate)
-    return [leaks.send(task, chunks()), _count_by_file(files)]
+    listed = np.array([(each, hit_counts[each]) for each in common], "<i8").reshape(-1, 2)
+    workspace.scratch.write(f"boilerplate/{hits.partition}", [listed.ravel()])
+    for rows, _ in hits.receive():
+        yield rows[rows["is_certain"] | ~np.isin(rows["quotation"], listed[:, 0])]
 
 
-def _list_boilerplate(workspace: Workspace, task: int) -> str:
-    """Write one partition's lines of boilerplate.jsonl to a scratch file, and return its name."""
-    test_sets, name = workspace.stage(Contamination).test_sets, f"boilerplate/{task}.jsonl"
-    listed = np.frombuffer(workspace.scratch.read(f"boilerplate/{task}"), "<i8").reshape(-1, 2)
-    lines = [
-        json_line(test_sets.describe(quotation) | {"documents": count})
-        for quotation, count in listed.tolist()
-    ]
-    workspace.scratch.write(name, lines)
-    return name
+def _list_boilerplate(workspace: Workspace, partition: int) -> list[Any]:
+    """Write a part of boilerplate.jsonl. Return its name, and its lines from each test file."""
+    test_sets, name = workspace.stage(Contamination).test_sets, f"boilerplate/{partition}"
+    listed = np.frombuffer(workspace.scratch.read(name), "<i8").reshape(-1, 2)
+    lines = (test_sets.describe(word) | {"documents": count} for word, count in listed.tolist())
+    workspace.write_lines(f"{name}.jsonl", lines)
+    return [f"{name}.jsonl", _count_by_file(test_sets.index.files_of(listed[:, 0]))]
 
 
-def _judge(
-    workspace: Workspace, table: Table, block: int, leaks: Exchange, inbox: Inbox
-) -> tuple[np.ndarray, dict[str, int]]:
-    """Remove a block's documents that have a leak. Also count how many each test file hit."""
-    rows, chunks = table.read(block), list(leaks.receive(inbox))
-    if not chunks:
-        return rows, {}
-    hits = RowChunk.join(chunks).rows
+def _judge(block: Block, leaks: Inbox) -> dict[str, int]:
+    """Remove a block's documents that have a leak. Return how many each test file hit."""
+    hits = RowChunk.join([RowChunk(np.zeros(0, _HIT)), *leaks.receive()]).rows
     # A document's match is its first certain quotation, or else its first one.
     hits = hits.take(np.lexsort((hits["quotation"], ~hits["is_certain"])))
     documents, quotations = row_of(hits["id"]), hits["quotation"]
     removed, first_hits = np.unique(documents, return_index=True)
-    rows["verdict"][removed] = workspace.verdict_of(_REASON)
-    rows["match"][removed] = quotations[first_hits]
+    block.remove(removed, _REASON, match=quotations[first_hits])
 
-    files = workspace.stage(Contamination).test_sets.index.files_of(quotations)
+    files = block.workspace.stage(Contamination).test_sets.index.files_of(quotations)
     distinct_pairs = np.unique(documents << 32 | files)  # a file hits a document only once
-    return rows, _count_by_file(distinct_pairs & 0xFFFFFFFF)
+    return _count_by_file(distinct_pairs & 0xFFFFFFFF)
 
 
 def _count_by_file(files: np.ndarray) -> dict[str, int]:

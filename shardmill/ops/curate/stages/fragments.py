@@ -5,45 +5,39 @@ any other document it would read as the end of that one. It can stay only at the
 output's split: in the first source's val, or in its train if the sources are merely merged.
 """
 
+from functools import partial
+
 import numpy as np
 
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Stage
-from shardmill.ops.curate.table import Table
-from shardmill.ops.curate.workspace import Workspace
+from shardmill.ops.curate.workspace import Block
 from shardmill.options import Options
-
-_REASON = "fragment"
 
 
 class Fragments(Stage):
     """It is always on, and comes first, since the other stages use the documents' numbers."""
 
-    reasons = (_REASON,)
+    reasons = ("fragment",)
     needs_text = False
 
     def __init__(self, options: Options, corpus: Corpus) -> None:
         self.is_on = True
 
     def run(self, pipeline: Pipeline) -> None:
-        workspace, tasks, first_number = pipeline.workspace, [], 0
+        first_numbers, number = [], 0
         for block, row_count in enumerate(pipeline.documents.sum(axis=1).tolist()):
-            split = workspace.split_of(block)
-            if workspace.positions_of(block).start == 0:
-                begins_with_fragment = len(split.reader.starts(0, 1)) == 0
-                first_number = -1 if begins_with_fragment else 0
-            keeps_fragment = split.source == 0 and (split.name == "val" or pipeline.is_plain_merge)
-            tasks.append((first_number, keeps_fragment))
-            first_number += row_count
-        pipeline.judge("fragments", _number_rows, tasks)
+            if pipeline.workspace.positions_of(block).start == 0:
+                begins_whole = len(pipeline.workspace.split_of(block).reader.starts(0, 1)) > 0
+                number = 0 if begins_whole else -1
+            first_numbers.append(number)
+            number += row_count
+        pipeline.judge("fragments", partial(_number_rows, pipeline.is_plain_merge), first_numbers)
 
 
-def _number_rows(
-    workspace: Workspace, table: Table, block: int, first_number: int, keeps_fragment: bool
-) -> tuple[np.ndarray, None]:
-    rows = table.read(block)
-    rows["number"] = first_number + np.arange(len(rows))
+def _number_rows(is_plain_merge: bool, block: Block, first_number: int) -> None:
+    block.rows["number"] = first_number + np.arange(len(block.rows))
+    keeps_fragment = block.split.source == 0 and (block.split.name == "val" or is_plain_merge)
     if not keeps_fragment:
-        rows["verdict"][rows["number"] < 0] = workspace.verdict_of(_REASON)
-    return rows, None
+        block.remove(block.rows["number"] < 0, "fragment")

@@ -31,17 +31,8 @@ from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Match
 from shardmill.ops.curate.stages.exact import CopyStage
 from shardmill.ops.curate.stages.options import DEFAULT_SIMILARITY, DedupOptions
-from shardmill.ops.curate.table import (
-    ID_BITS,
-    KEPT,
-    Table,
-    batch_slices,
-    begins_group,
-    block_of,
-    ids_of,
-    row_of,
-)
-from shardmill.ops.curate.workspace import Workspace
+from shardmill.ops.curate.table import ID_BITS, KEPT, batch_slices, begins_group, row_of
+from shardmill.ops.curate.workspace import Block, Workspace
 
 _REASON = "near duplicate"
 
@@ -77,57 +68,23 @@ class NearCopies(CopyStage):
         self.settings = {"similarity": self.threshold}
 
     def run(self, pipeline: Pipeline) -> None:
-        crowded_tokens = _minhash_round(pipeline, self.threshold)
-        if any(crowded_tokens):
-            _template_round(pipeline, crowded_tokens)
+        blocks = pipeline.workspace.blocks
+        size = pipeline.kept_documents(blocks) * _band_count(self.threshold) * _BAND.itemsize
+        bands = pipeline.send("near hashes", _send_bands, _BAND, partitions_for(size), blocks)
+        pairs = pipeline.send_back("near buckets", _find_pairs, _PAIR, bands)
+        crowded_tokens = pipeline.judge_found("near duplicates", _judge_pairs, pairs)
 
-    def match(
-        self, workspace: Workspace, table: Table, row: np.void, line: dict[str, Any], text: str
-    ) -> Match:
+        if crowded := [block for block in blocks if crowded_tokens[block]]:
+            partitions = partitions_for(sum(crowded_tokens) * _SHINGLE.itemsize)
+            shingles = pipeline.send("templates", _send_shingles, _SHINGLE, partitions, crowded)
+            candidates = pipeline.send_back("rare shingles", _find_candidates, _CANDIDATE, shingles)
+            pipeline.judge_found("duplicates in templates", _judge_candidates, candidates)
+
+    def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match:
         """Show the two texts where they first differ."""
-        match = super().match(workspace, table, row, line, text)
+        match = super().match(block, row, line, text)
         same_start = os.path.commonprefix([text, match.text])  # noqa: RUF071
         return match._replace(score=line["similarity"], focus=len(same_start))
-
-
-def _minhash_round(pipeline: Pipeline, threshold: float) -> list[int]:
-    """Run the first round. Return the tokens of each block's crowded documents that are left."""
-    workspace, passes, band_count = pipeline.workspace, pipeline.passes, _band_count(threshold)
-    size = pipeline.kept_documents(workspace.blocks) * band_count * _BAND.itemsize
-    bands = workspace.exchange("near-bands", _BAND, partitions_for(size))
-    pairs = workspace.exchange("near-pairs", _PAIR, len(workspace.blocks))
-
-    tasks: list[tuple] = [(pipeline.table, block, bands, band_count) for block in workspace.blocks]
-    inboxes = bands.deliver(passes, passes.run("near hashes", _send_bands, tasks))
-
-    most_bits = _most_differing_bits(threshold)
-    tasks = [(task, bands, inbox, pairs, most_bits) for task, inbox in enumerate(inboxes)]
-    sent = passes.run("near buckets", _send_pairs, tasks)
-    passes.discard(bands.name)
-
-    tasks = [(pairs, inbox) for inbox in pairs.deliver(passes, sent)]
-    crowded_tokens = pipeline.judge("near duplicates", _judge_pairs, tasks)
-    passes.discard(pairs.name)
-    return crowded_tokens
-
-
-def _template_round(pipeline: Pipeline, crowded_tokens: list[int]) -> None:
-    workspace, passes = pipeline.workspace, pipeline.passes
-    size = sum(crowded_tokens) * _SHINGLE.itemsize
-    shingles = workspace.exchange("crowd-shingles", _SHINGLE, partitions_for(size))
-    candidates = workspace.exchange("crowd-candidates", _CANDIDATE, len(workspace.blocks))
-
-    blocks = [block for block, tokens in enumerate(crowded_tokens) if tokens]
-    tasks: list[tuple] = [(pipeline.table, block, shingles) for block in blocks]
-    inboxes = shingles.deliver(passes, passes.run("templates", _send_shingles, tasks))
-
-    tasks = [(task, shingles, inbox, candidates) for task, inbox in enumerate(inboxes)]
-    sent = passes.run("rare shingles", _send_candidates, tasks)
-    passes.discard(shingles.name)
-
-    tasks = [(candidates, inbox) for inbox in candidates.deliver(passes, sent)]
-    pipeline.judge("duplicates in templates", _judge_candidates, tasks)
-    passes.discard(candidates.name)
 
 
 def _band_count(similarity: float) -> int:
@@ -145,112 +102,93 @@ def _most_differing_bits(similarity: float) -> int:
     return math.ceil(_HASHES * share + _DEVIATIONS * math.sqrt(_HASHES * share * (1 - share)))
 
 
-def _send_bands(
-    workspace: Workspace, table: Table, block: int, bands: Exchange, band_count: int
-) -> list[str]:
+def _send_bands(block: Block, exchange: Exchange) -> Iterator[RowChunk]:
     from shardmill.ops.curate.matching import similarity
 
-    def chunks() -> Iterator[RowChunk]:
-        for indices, texts in workspace.kept_texts(block, table.read(block)):
-            keys, sketches, has_words = similarity.signatures(texts, band_count)
-            sent = np.empty((has_words.sum(), band_count), _BAND)
-            sent["key"], sent["sketch"] = keys[has_words], sketches[has_words, None]
-            sent["id"] = ids_of(block, indices[has_words, None])
-            sent["partition"] = bands.partition_of(sent["key"])
-            yield RowChunk(sent.ravel())
-
-    return bands.send(block, chunks())
+    band_count = _band_count(block.workspace.stage(NearCopies).threshold)
+    for indices in block.kept_batches():
+        keys, sketches, has_words = similarity.signatures(block.texts(indices), band_count)
+        sent = np.empty((has_words.sum(), band_count), _BAND)
+        sent["key"], sent["sketch"] = keys[has_words], sketches[has_words, None]
+        sent["id"] = block.ids(indices[has_words, None])
+        sent["partition"] = exchange.partition_of(sent["key"])
+        yield RowChunk(sent.ravel())
 
 
-def _send_pairs(
-    workspace: Workspace, task: int, bands: Exchange, inbox: Inbox, pairs: Exchange, most_bits: int
-) -> list[str]:
-    """Find candidates in one partition's buckets, and send them to their documents' blocks.
+def _find_pairs(workspace: Workspace, bands: Inbox) -> Iterator[np.ndarray]:
+    """Find the candidates in one partition's buckets.
 
     Bands arrive in the order of their ids. Each is compared only with the first few of its bucket
     and the few just before it. So only both ends of a bucket stay in memory, however large it is.
     """
     from shardmill.ops.curate.kernels import minhash
 
-    def chunks() -> Iterator[RowChunk]:
-        bucket_ends = np.zeros(0, _BAND)
-        for chunk in in_large_chunks(bands.receive(inbox)):
-            rows = _join_by_key(bucket_ends, chunk)
-            keys, ids = rows["key"].copy(), rows["id"]
-            found = np.empty((len(rows), 3), np.int64)
-            minhash.find_candidates(keys, rows["sketch"].copy(), most_bits, found)
-            is_new_in_train = ids >= max(chunk.rows["id"][0], workspace.first_train_id)
-            has_candidate = is_new_in_train & (found[:, 0] >= 0)
-            is_crowded = _buckets(keys)[1] > _MOST_IN_BUCKET
+    most_bits = _most_differing_bits(workspace.stage(NearCopies).threshold)
+    bucket_ends = np.zeros(0, _BAND)
+    for chunk in in_large_chunks(bands.receive()):
+        rows = _join_by_key(bucket_ends, chunk)
+        keys, ids = rows["key"].copy(), rows["id"]
+        found = np.empty((len(rows), 3), np.int64)
+        minhash.find_candidates(keys, rows["sketch"].copy(), most_bits, found)
+        is_new_in_train = ids >= max(chunk.rows["id"][0], workspace.first_train_id)
+        has_candidate = is_new_in_train & (found[:, 0] >= 0)
+        is_crowded = _buckets(keys)[1] > _MOST_IN_BUCKET
 
-            chosen = np.flatnonzero(has_candidate | is_crowded)
-            earliest, closest, distance = found[chosen].T
-            sent = np.empty(len(chosen), _PAIR)
-            sent["id"], sent["partition"] = ids[chosen], block_of(ids[chosen])
-            sent["earliest"], sent["closest"] = ids[earliest], distance << ID_BITS | ids[closest]
-            for name in ("earliest", "closest"):
-                sent[name][~has_candidate[chosen]] = minhash.NO_CANDIDATE
-            sent["crowded"] = is_crowded[chosen]
-            yield RowChunk(sent)
+        chosen = np.flatnonzero(has_candidate | is_crowded)
+        earliest, closest, distance = found[chosen].T
+        pairs = np.empty(len(chosen), _PAIR)
+        pairs["id"], pairs["crowded"] = ids[chosen], is_crowded[chosen]
+        pairs["earliest"], pairs["closest"] = ids[earliest], distance << ID_BITS | ids[closest]
+        for name in ("earliest", "closest"):
+            pairs[name][~has_candidate[chosen]] = minhash.NO_CANDIDATE
+        yield pairs
 
-            reach = minhash.NEIGHBOURS
-            inner = np.flatnonzero(keys[: -2 * reach] == keys[2 * reach :]) + reach
-            bucket_ends = np.delete(rows, inner)
-
-    return pairs.send(task, chunks())
+        reach = minhash.NEIGHBOURS
+        inner = np.flatnonzero(keys[: -2 * reach] == keys[2 * reach :]) + reach
+        bucket_ends = np.delete(rows, inner)
 
 
-def _judge_pairs(
-    workspace: Workspace, table: Table, block: int, pairs: Exchange, inbox: Inbox
-) -> tuple[np.ndarray, int]:
-    """Remove a block's copies. Also return the tokens of its crowded documents that are left."""
+def _judge_pairs(block: Block, pairs: Inbox) -> int:
+    """Remove a block's copies. Return the tokens of its crowded documents that are left."""
     from shardmill.ops.curate.kernels import minhash
 
-    rows = table.read(block)
-    earliest = np.full((len(rows), 1), minhash.NO_CANDIDATE)
-    closest = np.full((len(rows), _MOST_CANDIDATES), minhash.NO_CANDIDATE)
-    for found, _ in pairs.receive(inbox):
+    earliest = np.full((len(block.rows), 1), minhash.NO_CANDIDATE)
+    closest = np.full((len(block.rows), _MOST_CANDIDATES), minhash.NO_CANDIDATE)
+    for found, _ in pairs.receive():
         indices = row_of(found["id"])
         minhash.keep_lowest(earliest, indices, found["earliest"].copy())
         minhash.keep_lowest(closest, indices, found["closest"].copy())
-        rows["is_crowded"][indices[found["crowded"]]] = True
+        block.rows["is_crowded"][indices[found["crowded"]]] = True
 
     def remove_copies_of(others: np.ndarray, is_candidate: np.ndarray) -> None:
         candidates = np.zeros(is_candidate.sum(), _CANDIDATE)
-        candidates["id"] = ids_of(block, is_candidate.nonzero()[0])
+        candidates["id"] = block.ids(is_candidate.nonzero()[0])
         candidates["other"] = others[is_candidate]
-        _remove_copies(workspace, table, block, rows, candidates)
+        _remove_copies(block, candidates)
 
     # The earliest candidate is tried first, so that a group's copies all name the one that stays.
     remove_copies_of(earliest, earliest != minhash.NO_CANDIDATE)
     closest_ids = closest & ((1 << ID_BITS) - 1)
     remove_copies_of(closest_ids, (closest != minhash.NO_CANDIDATE) & (closest_ids != earliest))
-    return rows, int(rows["length"][_kept_and_crowded(rows)].sum())
+    return int(block.rows["length"][_kept_and_crowded(block.rows)].sum())
 
 
-def _send_shingles(workspace: Workspace, table: Table, block: int, shingles: Exchange) -> list[str]:
+def _send_shingles(block: Block, exchange: Exchange) -> Iterator[RowChunk]:
     from shardmill.ops.curate.matching import similarity
 
-    def chunks() -> Iterator[RowChunk]:
-        rows = table.read(block)
-        crowded = _kept_and_crowded(rows)
-        for batch in batch_slices(rows["length"][crowded].cumsum()):
-            indices = crowded[batch]
-            keys, edges = similarity.shingles(workspace.read_texts(block, rows[indices]))
-            sent = np.empty(len(keys), _SHINGLE)
-            sent["key"], sent["id"] = keys, ids_of(block, indices).repeat(np.diff(edges))
-            sent["partition"] = shingles.partition_of(keys)
-            yield RowChunk(sent)
-
-    return shingles.send(block, chunks())
+    crowded = _kept_and_crowded(block.rows)
+    for batch in batch_slices(block.rows["length"][crowded].cumsum()):
+        keys, edges = similarity.shingles(block.texts(crowded[batch]))
+        sent = np.empty(len(keys), _SHINGLE)
+        sent["key"], sent["id"] = keys, block.ids(crowded[batch]).repeat(np.diff(edges))
+        sent["partition"] = exchange.partition_of(keys)
+        yield RowChunk(sent)
 
 
-def _send_candidates(
-    workspace: Workspace, task: int, shingles: Exchange, inbox: Inbox, candidates: Exchange
-) -> list[str]:
+def _find_candidates(workspace: Workspace, shingles: Inbox) -> Iterator[np.ndarray]:
     """For each rare shingle of a document, propose the first document that has that shingle."""
     rows = np.zeros(0, _SHINGLE)
-    for chunk in in_large_chunks(shingles.receive(inbox)):
+    for chunk in in_large_chunks(shingles.receive()):
         rows = _join_by_key(rows, chunk)
         rows = rows[begins_group(rows["key"]) | begins_group(rows["id"])]  # once for each document
         # One document over the limit shows that a shingle is not rare, so memory stays bounded.
@@ -258,49 +196,41 @@ def _send_candidates(
     firsts, sizes = _buckets(rows["key"])
     ids, others = rows["id"], rows["id"][firsts]
     is_rare = sizes <= _MOST_WITH_RARE_SHINGLE
-    is_sent = is_rare & (ids != others) & (ids >= workspace.first_train_id)
-    sent = np.empty(is_sent.sum(), _CANDIDATE)
-    sent["id"], sent["other"], sent["rare"] = ids[is_sent], others[is_sent], 1
-    sent["partition"] = block_of(sent["id"])
-    return candidates.send(task, [RowChunk(_sum_by_pair(sent))])
+    is_proposed = is_rare & (ids != others) & (ids >= workspace.first_train_id)
+    found = np.empty(is_proposed.sum(), _CANDIDATE)
+    found["id"], found["other"], found["rare"] = ids[is_proposed], others[is_proposed], 1
+    yield _sum_by_pair(found)
 
 
-def _judge_candidates(
-    workspace: Workspace, table: Table, block: int, candidates: Exchange, inbox: Inbox
-) -> tuple[np.ndarray, None]:
+def _judge_candidates(block: Block, candidates: Inbox) -> None:
     """Compare each of a block's documents with those that share the most rare shingles with it."""
-    rows, found = table.read(block), np.zeros(0, _CANDIDATE)
-    for chunk in in_large_chunks(candidates.receive(inbox)):
+    found = np.zeros(0, _CANDIDATE)
+    for chunk in in_large_chunks(candidates.receive()):
         found = _sum_by_pair(RowChunk.join([RowChunk(found), chunk]).rows)
     found = found.take(np.lexsort((-found["rare"], found["id"])))
     ranks = np.arange(len(found)) - _buckets(found["id"])[0]
-    _remove_copies(workspace, table, block, rows, found[ranks < _MOST_CANDIDATES])
-    return rows, None
+    _remove_copies(block, found[ranks < _MOST_CANDIDATES])
 
 
-def _remove_copies(
-    workspace: Workspace, table: Table, block: int, rows: np.ndarray, candidates: np.ndarray
-) -> None:
-    """Compare documents with their candidates in full, and set the verdicts of the copies.
+def _remove_copies(block: Block, candidates: np.ndarray) -> None:
+    """Compare documents with their candidates in full, and remove the copies.
 
     `candidates` are sorted by document, with each document's best one first.
     """
     from shardmill.ops.curate.matching import similarity
 
+    rows = block.rows
     candidates = candidates[rows["verdict"][row_of(candidates["id"])] == KEPT]
     indices, others = row_of(candidates["id"]), candidates["other"]
-    found = similarity.compare(workspace, table, block, rows[indices], others)
+    scores, found = similarity.compare(block, rows[indices], others)
     # A page with text of its own is no copy of a page with which it shares only a template.
     has_own_text = rows["is_crowded"][indices] & (found["passage"] >= _OWN_PASSAGE_WORDS)
     has_own_text &= found["added"] > _OWN_SHARE * found["shared"]
     has_own_text &= found["added"] > _NEW_FOR_EACH_RARE * candidates["rare"]
-    is_similar = found["similarity"] >= workspace.stage(NearCopies).threshold
+    is_similar = scores >= block.workspace.stage(NearCopies).threshold
     copies = np.flatnonzero(is_similar & ~has_own_text)
     copies = copies[begins_group(indices[copies])]  # each document's first match
-    removed = indices[copies]
-    rows["verdict"][removed] = workspace.verdict_of(_REASON)
-    rows["match"][removed] = others[copies]
-    rows["similarity"][removed] = found["similarity"][copies]
+    block.remove(indices[copies], _REASON, match=others[copies], similarity=scores[copies])
 
 
 def _kept_and_crowded(rows: np.ndarray) -> np.ndarray:

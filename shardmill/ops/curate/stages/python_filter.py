@@ -22,7 +22,9 @@ class Filter(Rule):
         for index, text in enumerate(documents.texts):
             skip = rejection(keep, text)
             if skip and skip.problem:
-                raise ShardmillError(f"{documents.place(index)}: {skip.problem}")
+                path = documents.block.split.reader.shards.path
+                number = documents.rows["number"][index]
+                raise ShardmillError(f"{path}, document {number}: {skip.problem}")
             if index < ASKED_TWICE and rejection(keep, text) != skip:
                 raise ShardmillError(
                     "filter gave two answers for one text, so the shards would depend on the "

@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from shardmill.ops.curate.stages.base import Stage
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from shardmill.ops.curate.pipeline import Pipeline
-    from shardmill.ops.curate.table import Table
-    from shardmill.ops.curate.workspace import Workspace
+    from shardmill.ops.curate.workspace import Block
     from shardmill.tokenizer import TokenBatch
 
 Removals = Mapping[str, "Sequence[bool] | np.ndarray"]  # by reason, a flag for each document
@@ -30,24 +29,22 @@ Removals = Mapping[str, "Sequence[bool] | np.ndarray"]  # by reason, a flag for 
 class Documents:
     """A batch of documents for a rule to judge. Tokens and texts are read only if it uses them."""
 
-    lengths: np.ndarray  # in tokens, with the delimiter
-    _workspace: Workspace
-    _block: int
-    _rows: np.ndarray
+    block: Block
+    rows: np.ndarray  # theirs, from the table
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The documents' lengths in tokens, with the delimiter."""
+        return self.rows["length"] + 1
 
     @cached_property
     def tokens(self) -> TokenBatch:
         """The documents' tokens, without delimiters. `tokens[n]` is one document's."""
-        return self._workspace.read_tokens(self._block, self._rows)
+        return self.block.workspace.read_tokens(self.block.split, self.rows)
 
     @cached_property
     def texts(self) -> list[str]:
-        return self._workspace.decode(self.tokens).strings()
-
-    def place(self, index: int) -> str:
-        """Say where one of the documents is, for an error message."""
-        path = self._workspace.split_of(self._block).reader.shards.path
-        return f"{path}, document {self._rows['number'][index]}"
+        return self.block.workspace.read_texts(self.block.split, self.rows).strings()
 
 
 class Rule(Stage):
@@ -61,23 +58,15 @@ class Rule(Stage):
         """
 
     def run(self, pipeline: Pipeline) -> None:
-        tasks = [(type(self),)] * len(pipeline.workspace.blocks)
-        pipeline.judge(type(self).__name__.lower(), _judge_block, tasks)
+        pipeline.judge(type(self).__name__.lower(), partial(_judge, type(self)))
 
 
-def _judge_block(
-    workspace: Workspace, table: Table, block: int, rule_type: type[Rule]
-) -> tuple[np.ndarray, None]:
+def _judge(rule_type: type[Rule], block: Block) -> None:
     import numpy as np
 
-    from shardmill.ops.curate.table import kept_batches, output_lengths
-
-    rule, rows = workspace.stage(rule_type), table.read(block)
-    if block in workspace.train_blocks:
-        for indices in kept_batches(rows):
-            batch = rows.take(indices)
-            removals = rule.judge(Documents(output_lengths(batch), workspace, block, batch))
+    if block.split.name == "train":
+        for indices in block.kept_batches():
+            documents = Documents(block, block.rows.take(indices))
+            removals = block.workspace.stage(rule_type).judge(documents)
             for reason, is_removed in reversed(list(removals.items())):
-                removed = indices[np.asarray(is_removed, bool)]
-                rows["verdict"][removed] = workspace.verdict_of(reason)
-    return rows, None
+                block.remove(indices[np.asarray(is_removed, bool)], reason)

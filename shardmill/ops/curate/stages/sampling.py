@@ -6,9 +6,9 @@ larger. If a long document leaves much of the budget unfilled, the sample skips 
 the documents that still fit.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import xxhash
@@ -21,7 +21,7 @@ from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.stages.options import SampleOptions
 from shardmill.ops.curate.table import KEPT, Table, output_lengths
-from shardmill.ops.curate.workspace import Workspace
+from shardmill.ops.curate.workspace import Block, Workspace
 
 _REASON = "not sampled"
 _FULL_ENOUGH = 0.9  # of a budget
@@ -42,41 +42,37 @@ class Sample(Stage):
 
     def __init__(self, options: SampleOptions, corpus: Corpus) -> None:
         self._max_tokens, self._seed = options.max_tokens, options.seed
-        self._paths = [source.shards.path for source in corpus.sources]
-        self._weights = [source.weight for source in corpus.sources if source.weight is not None]
-        self.is_on = bool(self._max_tokens or self._weights)
-        self.settings = {"weights": self._weights or None, "max_tokens": self._max_tokens}
+        self.is_on = bool(options.max_tokens or corpus.weights)
+        self.settings = {"weights": corpus.weights or None, "max_tokens": options.max_tokens}
 
     def run(self, pipeline: Pipeline) -> None:
-        if self._weights:
-            self._mix(pipeline)
-        elif self._max_tokens:
-            train = pipeline.workspace.train_blocks
+        corpus, train = pipeline.workspace.corpus, pipeline.workspace.train_blocks
+        if self._max_tokens and not corpus.weights:
             if (total := pipeline.kept_tokens(train)) < self._max_tokens:
                 limit = named("max_tokens")
                 say(f"train has {total:,} tokens, which is less than {limit}: all are kept")
             self._sample(pipeline, [train], [self._max_tokens])
-
-    def _mix(self, pipeline: Pipeline) -> None:
-        groups = [pipeline.workspace.train_blocks_of(n) for n in range(len(self._weights))]
+            return
+        groups = [pipeline.workspace.train_blocks_of(n) for n in range(len(corpus.sources))]
         budgets = self._budgets(pipeline, groups)
         self._sample(pipeline, groups, budgets)
-        for path, blocks, budget in zip(self._paths, groups, budgets, strict=True):
+        for shards, blocks, budget in zip(corpus.sources, groups, budgets, strict=True):
             if (filled := pipeline.kept_tokens(blocks)) < _FULL_ENOUGH * budget:
                 raise NoDataset(
-                    f"{path} fills only {filled:,} of its {budget:,} tokens in the mix, since its "
-                    "other documents are too long. Make a larger mix, or cut them with "
+                    f"{shards.path} fills only {filled:,} of its {budget:,} tokens in the mix, "
+                    "since its other documents are too long. Make a larger mix, or cut them with "
                     "`shardmill prep --separator`"
                 )
 
     def _budgets(self, pipeline: Pipeline, groups: list[range]) -> list[int]:
         """Return how many tokens each source gives to the mix, given each source's blocks."""
+        corpus = pipeline.workspace.corpus
         sizes = [pipeline.kept_tokens(blocks) for blocks in groups]
-        weights = [Fraction(str(weight)) for weight in self._weights]
+        weights = [Fraction(str(weight)) for weight in corpus.weights]
         shares = [weight / sum(weights) for weight in weights]
         # The source that runs out first sets the size of the largest possible mix.
         largest, scarce = min((sizes[n] / share, n) for n, share in enumerate(shares) if share)
-        has = f"{self._paths[scarce]} has {sizes[scarce]:,} train tokens"
+        has = f"{corpus.sources[scarce].path} has {sizes[scarce]:,} train tokens"
         if not largest:
             why = pipeline.why_removed(groups[scarce])
             raise NoDataset(f"{has} left for its share of the mix ({why})")
@@ -89,15 +85,15 @@ class Sample(Stage):
 
     def _sample(self, pipeline: Pipeline, groups: list[range], budgets: list[int]) -> None:
         """Cut each group of blocks down to its budget of tokens."""
-        tasks: list[tuple] = [
+        tasks = [
             (pipeline.table, blocks, budget, self._seed)
             for blocks, budget in zip(groups, budgets, strict=True)
         ]
         kept_ranges = pipeline.passes.run("cutoffs", _ranges_to_keep, tasks)
-        tasks = [(None, self._seed)] * len(pipeline.workspace.blocks)  # val is not sampled
+        by_block: list[list[_KeyRange]] = [[] for _ in pipeline.workspace.blocks]
         for blocks, ranges in zip(groups, kept_ranges, strict=True):
-            tasks[blocks.start : blocks.stop] = [(ranges, self._seed)] * len(blocks)
-        pipeline.judge("sample", _judge, tasks)
+            by_block[blocks.start : blocks.stop] = [ranges] * len(blocks)
+        pipeline.judge("sample", partial(_judge, self._seed), by_block)
 
 
 def random_keys(purpose: str, seed: int, source: int, numbers: np.ndarray) -> np.ndarray:
@@ -114,8 +110,11 @@ def random_keys(purpose: str, seed: int, source: int, numbers: np.ndarray) -> np
     return keys
 
 
-def _sample_keys(workspace: Workspace, block: int, rows: np.ndarray, seed: int) -> np.ndarray:
-    return random_keys("sample", seed, workspace.split_of(block).source, rows["number"])
+def _kept(block: Block, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the indices, the keys and the lengths of a block's documents that are still kept."""
+    indices = np.flatnonzero(block.rows["verdict"] == KEPT)
+    keys = random_keys("sample", seed, block.split.source, block.rows["number"][indices])
+    return indices, keys, output_lengths(block.rows)[indices]
 
 
 def _ranges_to_keep(
@@ -125,15 +124,13 @@ def _ranges_to_keep(
 
     def documents(first: int, longest: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for block in blocks:
-            rows = table.read(block)
-            rows = rows[rows["verdict"] == KEPT]
-            keys, lengths = _sample_keys(workspace, block, rows, seed), output_lengths(rows)
+            _, keys, lengths = _kept(Block(workspace, table, block), seed)
             fits = (keys >= first) & (lengths <= longest)
             yield keys[fits], lengths[fits]
 
     ranges, first, room, longest = [], 0, budget, _ANY_LENGTH
     while first <= _LAST_KEY and room > (1 - _FULL_ENOUGH) * budget:
-        stop, room = _fill(functools.partial(documents, first, longest), room)
+        stop, room = _fill(partial(documents, first, longest), room)
         ranges.append((first, stop - 1, longest))
         first, longest = stop + 1, room
     return ranges
@@ -165,14 +162,10 @@ def _fill(
     return int(keys[order[fitting]]), room - int(lengths[order[:fitting]].sum())
 
 
-def _judge(
-    workspace: Workspace, table: Table, block: int, ranges: list[_KeyRange] | None, seed: int
-) -> tuple[np.ndarray, None]:
-    rows = table.read(block)
-    if ranges is not None:
-        keys, lengths = _sample_keys(workspace, block, rows, seed), output_lengths(rows)
-        is_left_out = rows["verdict"] == KEPT
+def _judge(seed: int, block: Block, ranges: list[_KeyRange]) -> None:
+    if block.split.name == "train":
+        indices, keys, lengths = _kept(block, seed)
+        is_left_out = np.ones(len(indices), bool)
         for first, last, longest in ranges:
             is_left_out &= (keys < first) | (keys > last) | (lengths > longest)
-        rows["verdict"][is_left_out] = workspace.verdict_of(_REASON)
-    return rows, None
+        block.remove(indices[is_left_out], _REASON)
