@@ -7,7 +7,7 @@ from shardmill.console import say
 from shardmill.storage.lock import LockLost
 from shardmill.training.callbacks.logging import Logger
 from shardmill.training.callbacks.plot import Draw, LossPlot
-from shardmill.training.callbacks.saving import Saver
+from shardmill.training.callbacks.saving import SaveCheck, Saver
 from shardmill.training.callbacks.step import Callback, Evaluation, Step
 from shardmill.training.callbacks.tasks import Samples, TaskScores
 from shardmill.training.callbacks.trackers import Trackers
@@ -22,7 +22,6 @@ from shardmill.training.config.sections import FROM_PYTHON
 from shardmill.training.distributed import Ranks
 from shardmill.training.loop import take_steps
 from shardmill.training.memory import within_memory
-from shardmill.training.optim.schedule import last_step_at_peak
 from shardmill.training.plan.setup import RunSetup, make_record
 from shardmill.training.signals import Signals
 from shardmill.training.trainer import Trainer
@@ -48,11 +47,19 @@ def fit(run: RunSetup, options: TrainOptions, ranks: Ranks, draw_losses: Draw) -
         # Signals are held back until the last write has ended, since torchrun sends SIGTERM to
         # all ranks when one fails.
         stack.enter_context(signals.deferred())
-        saver = _saver(run, state, folder, logger, signals, ranks, stack)
+        writer = stack.enter_context(_writer(run, folder, ranks))
         stack.enter_context(run.shard_check.in_background())
+        saver = Saver(config, state, writer, folder, logger, run.shard_check, signals.on_this_rank)
 
-        users = UserCallbacks(options.callbacks, ranks)
-        callbacks: list[Callback] = [*evaluations, logger, trackers, users, saver, plot]
+        callbacks: list[Callback] = [
+            SaveCheck(writer),
+            *evaluations,
+            logger,
+            trackers,
+            UserCallbacks(options.callbacks, ranks),
+            saver,
+            plot,
+        ]
 
         def fault() -> str | None:
             return _lost_lock(folder) or trainer.read_fault or run.shard_check.fault
@@ -129,32 +136,13 @@ def _begin(
     return state, trackers
 
 
-def _saver(
-    run: RunSetup,
-    state: CheckpointState,
-    folder: RunFolder | None,
-    logger: Logger,
-    signals: Signals,
-    ranks: Ranks,
-    stack: ExitStack,
-) -> Saver:
-    config = run.config
-    writer = CheckpointWriter(
+def _writer(run: RunSetup, folder: RunFolder | None, ranks: Ranks) -> CheckpointWriter:
+    return CheckpointWriter(
         folder=run.folder,
-        keep=config.output.keep_checkpoints,
+        keep=run.config.output.keep_checkpoints,
         ranks=ranks,
-        has_room_for_a_copy=config.memory.has_room_for_a_copy,
+        has_room_for_a_copy=run.config.memory.has_room_for_a_copy,
         check_lock=folder.check_lock if folder else lambda: None,
-    )
-    return Saver(
-        config.output,
-        state,
-        last_at_peak=last_step_at_peak(config.schedule, config.length.steps),
-        writer=stack.enter_context(writer),
-        folder=folder,
-        logger=logger,
-        shard_check=run.shard_check,
-        has_signal=signals.on_this_rank,
     )
 
 

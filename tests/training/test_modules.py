@@ -274,7 +274,7 @@ class IgnoresPositions(Awkward):
         (
             lambda: IgnoresPositions(counts=False),
             {"document_mask": True},
-            "looks into the document before",
+            "attends to the previous document",
         ),
         (llama, {"seq_len": 65}, "beyond the model's context of 64"),
         (Awkward, {"layers": 2}, "^layers does nothing to your own model"),

@@ -10,9 +10,22 @@ from shardmill.training.checkpoint.files import split_state
 from shardmill.training.checkpoint.run_folder import RunFolder
 from shardmill.training.checkpoint.saving import CheckpointWriter
 from shardmill.training.checkpoint.state import CheckpointState
-from shardmill.training.config.sections import OutputConfig
+from shardmill.training.config.run_config import RunConfig
 from shardmill.training.data.shard_check import ShardCheck
+from shardmill.training.optim.schedule import last_step_at_peak
 from shardmill.training.trainer import Trainer
+
+
+class SaveCheck:
+    """Stops a run that cannot save, before it does any more work."""
+
+    def __init__(self, writer: CheckpointWriter) -> None:
+        self._writer = writer
+
+    def after_step(self, trainer: Trainer, step: Step) -> None:
+        self._writer.check()
+        if step.number == 1:  # a state that cannot be saved shows now, and not hours later
+            split_state(trainer.model, trainer.optimizers)
 
 
 class Saver:
@@ -20,17 +33,17 @@ class Saver:
 
     def __init__(
         self,
-        output: OutputConfig,
+        config: RunConfig,
         state: CheckpointState,
-        *,
-        last_at_peak: int | None,
         writer: CheckpointWriter,
         folder: RunFolder | None,
         logger: Logger,
         shard_check: ShardCheck,
         has_signal: Callable[[], bool],
     ) -> None:
-        self._output, self._state, self._last_at_peak = output, state, last_at_peak
+        """`state` is what a checkpoint holds, but for the parts that change with each step."""
+        self._output, self._state = config.output, state
+        self._last_at_peak = last_step_at_peak(config.schedule, config.length.steps)
         self._writer, self._folder, self._logger = writer, folder, logger
         self._shard_check, self._has_signal = shard_check, has_signal
         self._saved_at = time.monotonic()
@@ -40,9 +53,6 @@ class Saver:
         return 0 < 60 * self._output.save_minutes <= time.monotonic() - self._saved_at
 
     def after_step(self, trainer: Trainer, step: Step) -> None:
-        self._writer.check()
-        if step.number == 1:  # a state that cannot be saved shows now, and not hours later
-            split_state(trainer.model, trainer.optimizers)
         if step.is_last:  # so that the last checkpoint has the shards' checksums
             self._shard_check.finish(must_stop=self._has_signal)
 

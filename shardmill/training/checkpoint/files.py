@@ -125,8 +125,8 @@ class Checkpoint:
         """Return every parameter's state in our optimizers, which keep nothing but tensors."""
         saved: dict[str, dict[str, Any]] = {}
         for key, values in self.tensors("optimizer").items():
-            name, buffer = key.rsplit(":", 1) if ":" in key else ("", key)
-            saved.setdefault(name, {})[buffer] = values
+            *name, buffer = key.split(":")
+            saved.setdefault(":".join(name), {})[buffer] = values
         if not self.checksums.by_name:  # then at least check that all have the same buffers
             for optimizer in optimizers:
                 states = filter(None, map(saved.get, _parameter_names(model, optimizer)))

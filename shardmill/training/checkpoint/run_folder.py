@@ -113,8 +113,8 @@ def require_sources(saved: Settings, run: Path) -> None:
     for path, _ in saved.sources:
         if os.path.isabs(path) and not os.path.exists(path) and not glob.has_magic(path):
             raise ShardmillError(
-                f"{run} trains on {path}, which is gone: to give its new path, run "
-                f"`shardmill train --out {run} --{saved.source_kind} PATH`"
+                f"{run} trains on {path}, which is gone: run `shardmill train --out {run}`, and "
+                f"give --{saved.source_kind} its new path"
             )
 
 
