@@ -43,6 +43,7 @@ def make_run(folder, model, tokenizer, **settings):
     state = CheckpointState(
         step=1,
         tokens=0,
+        text_bytes=0,
         seconds=0,
         loader={},
         loss_scaler={},

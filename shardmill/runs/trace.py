@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,16 +94,17 @@ def _mean_loss(nats: Any, y: Any, span: slice) -> float | None:
 
 def print_segments(segments: Iterator[Segment], options: TraceOptions) -> None:
     """Print each segment, and then which document raises the batch's loss most."""
-    nats, targets = Counter[str](), Counter[str]()
+    nats: dict[str, float] = defaultdict(float)
+    targets = Counter[str]()
     for segment in segments:
         print(json.dumps(segment) if options.json else _formatted(segment), flush=True)
         if segment.loss is not None:
-            nats[_document(segment)] += segment.loss * segment.targets  # type: ignore[assignment]
+            nats[_document(segment)] += segment.loss * segment.targets
             targets[_document(segment)] += segment.targets
     if not targets:
         return
     # The highest mean loss would be that of some stray token at the end of a row.
-    mean = nats.total() / targets.total()
+    mean = sum(nats.values()) / targets.total()
     worst = max(targets, key=lambda name: nats[name] - mean * targets[name])
     own = f"{nats[worst] / targets[worst]:.4f} over {plural(targets[worst], 'target')}"
     say(f"the batch's loss is {mean:.4f}. Most of all, {worst} raises it, with {own}")

@@ -62,7 +62,7 @@ def test_the_run_does_what_the_commands_do(tmp_path, code, capsys):
         ({"schedule": "step"}, "^schedule: 'step' is not one of"),
         ({"micro_batch_size": 2.5}, "^micro_batch_size: 2.5 is not a count"),
         ({"steps": True}, "^steps: True is not a count"),
-        ({"tied": "no"}, "^tied: 'no' is not one of True, False"),
+        ({"tied": "no"}, "^tied: 'no' is not True or False"),
         ({"bach_size": 4}, "did you mean batch_size"),
         ({"steps": 1, "epochs": 1}, "^steps and epochs exclude each other"),
         ({"kv_heads": 3}, "^kv_heads=3 must divide heads=2"),

@@ -190,6 +190,9 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
     assert rows["vocabulary"] == ["257", "400"] and rows["lr"][1] == "0.02"
     assert rows["bits per byte"] == [f"{a['val_bpb']:.4f}", f"{b['val_bpb']:.4f}"]
     assert Path("plots/a.png").read_bytes().startswith(b"\x89PNG")
+    compared = shardmill.compare([shardmill.Run("a"), "b"], out="plots/a.png")
+    assert compared.scores["bits per byte"] == [a["val_bpb"], b["val_bpb"]]
+    assert json.loads(json.dumps(compared))["progress"]["step"] == [3, 3]
     with pytest.raises(ShardmillError, match="data-a is not a run"):
         main_of("compare", ["a", "data-a"])
 

@@ -12,6 +12,7 @@
     RUN/places.jsonl            the loader's states, from which `shardmill trace` replays steps
 
 `files.py` finds, reads and writes checkpoints, and `saving.py` writes them in the background.
-`run_folder.py` and `logs.py` keep the other files. `init_weights.py` and `lineage.py` open a
-trained model, to fine-tune or to use. Nothing is pickled.
+`state_json.py` converts the state, and upgrades that of earlier formats. `run_folder.py` and
+`logs.py` keep the other files. `init_weights.py` and `lineage.py` open a trained model, to
+fine-tune or to use. Nothing is pickled.
 """

@@ -23,6 +23,7 @@ from shardmill.model.weights import empty_gpt, load_state, load_tensors, save_te
 from shardmill.storage.atomic import atomic_folder
 from shardmill.training.checkpoint.checksums import CHECKSUMS_FILE, Checksums, write_checksums
 from shardmill.training.checkpoint.state import FORMAT_VERSION, CheckpointState
+from shardmill.training.checkpoint.state_json import from_json, to_json
 from shardmill.training.distributed import shard_like
 
 STATE_FILE = "state.json"
@@ -216,7 +217,7 @@ def find_checkpoint(path: str | Path) -> Checkpoint | None:
     stored = checksums.read_json(STATE_FILE, FORMAT_VERSION)
     checksums.check(STATE_FILE)
     try:
-        return Checkpoint(folder, CheckpointState.from_stored(stored), checksums)
+        return Checkpoint(folder, from_json(CheckpointState, stored), checksums)
     except ValueError as error:
         raise checksums.damaged(STATE_FILE, error) from None
 
@@ -278,7 +279,7 @@ def save_checkpoint(
         for part, tensors in parts.items():
             save_tensors(tensors, draft / f"{part}.safetensors", fault)
             check_lock()
-        (draft / STATE_FILE).write_text(json.dumps(state.to_stored(), indent=1))
+        (draft / STATE_FILE).write_text(json.dumps(to_json(state), indent=1))
         write_checksums(draft)
         check_lock()
 

@@ -13,6 +13,7 @@ from shardmill.console import plural, say_once
 from shardmill.storage.atomic import write_atomically
 from shardmill.training.checkpoint.checksums import shape_fault
 from shardmill.training.checkpoint.state import DataPlace
+from shardmill.training.checkpoint.state_json import from_json, to_json
 
 Entry = dict[str, Any]  # one line
 
@@ -90,10 +91,10 @@ class PlaceLog(StepLog):
     NAME = "places.jsonl"
 
     def places(self) -> list[DataPlace]:
-        return list(map(DataPlace.from_stored, self.read()))
+        return [from_json(DataPlace, entry) for entry in self.read()]
 
     def add(self, place: DataPlace) -> None:
-        entry = place.to_stored()
+        entry = to_json(place)
         self.append(entry | {"xxh3": _checksum(entry)})
 
     def _is_whole(self, entry: Any) -> bool:
@@ -101,7 +102,7 @@ class PlaceLog(StepLog):
             return False
         if "xxh3" in entry:
             return entry["xxh3"] == _checksum(entry)
-        return DataPlace.from_stored(entry).resume_fault() is None
+        return from_json(DataPlace, entry).resume_fault() is None
 
 
 def _checksum(entry: Entry) -> str:

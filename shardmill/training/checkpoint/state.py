@@ -1,17 +1,14 @@
-"""What a checkpoint holds besides tensors: the fields of its state.json.
+"""What a checkpoint holds besides tensors: `CheckpointState`, which is its state.json.
 
-`upgrade` is the only code that knows about earlier formats.
+`state_json.py` reads and writes it.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, Self
 
-from shardmill import sources
-from shardmill.model.config import GPTConfig, config_from
-from shardmill.training.checkpoint.checksums import shape_fault
+from shardmill.model.config import GPTConfig
 from shardmill.training.config.mix import Mix, MixHistory, numbered
-from shardmill.training.config.options import SETTINGS, Settings
+from shardmill.training.config.options import Settings
 
 FORMAT_VERSION = 3
 
@@ -22,7 +19,7 @@ Json = dict[str, Any]
 class Rules:
     """The behaviours that a run keeps from the format that it began in, so that it resumes exactly.
 
-    All are off for a new run.
+    All are off for a new run. `state_json.upgrade` turns them on.
     """
 
     first_version: int = FORMAT_VERSION
@@ -89,79 +86,17 @@ class LossWindow:
         return LossWindow(self.steps + 1, self.total + loss, self.max_loss, self.max_loss_step)
 
 
-def stored_as(
-    kind: Any,
-    default: Any = MISSING,
-    *,
-    key: str = "",
-    read: Callable[[Any], Any] | None = None,
-    if_set: bool = False,
-) -> Any:
-    """Declare a field that is stored as a JSON value of this `kind`.
-
-    `key` is its name in the file, if that differs. `read` makes the field's value from the JSON.
-    With `if_set`, an empty value is left out of the file.
-    """
-    metadata = {"kind": kind, "key": key, "read": read, "if_set": if_set}
-    return field(default=default, metadata=metadata)
-
-
-def stored_if_set(kind: type, **more: Any) -> Any:
-    return stored_as(kind | None, None, if_set=True, **more)
-
-
-def _from_fields(kind: Callable[..., Any]) -> Callable[[Json], Any]:
-    return lambda stored: kind(**stored)
-
-
-def _read_mix(stored: Json) -> Mix:
-    return Mix.from_settings(Settings.from_stored(stored), stored["keys"])
-
-
 @dataclass(frozen=True, kw_only=True)
 class DataPlace:
     """Where a run is in its data. A line of places.jsonl holds this, as does every checkpoint."""
 
-    step: int = stored_as(int)  # the optimizer steps that are done
-    settings: Settings = stored_as(dict, read=Settings.from_stored)  # all of them, resolved
-    # The loader's `state_dict()`. With --text, it is a list with one state for each rank.
-    loader: Json | list[Json] = stored_as(dict | list)
-    # The whole run's mix, if a resume has changed it, so that the settings no longer tell it.
-    whole_mix: Mix | None = stored_if_set(dict, key="mix", read=_read_mix)
-    record: Record | None = stored_if_set(dict, read=Record.from_stored)
-    rules: Rules = Rules()  # stored as "first_version"
+    step: int  # the optimizer steps that are done
+    settings: Settings  # all of them, resolved
+    loader: Json | list[Json]  # the loader's `state_dict()`; with --text, one for each rank
+    whole_mix: Mix | None = None  # if a resume has changed the mix, so the settings do not tell it
+    record: Record | None = None
+    rules: Rules = Rules()
     unknown_settings: tuple[str, ...] = ()  # names in the file that this release does not have
-
-    @classmethod
-    def from_stored(cls, stored: Json) -> Self:
-        """Read the JSON of any format. Raise a ValueError that says what is wrong with it."""
-        for each in cls._stored_fields():
-            if each.default is MISSING or _key(each) in stored:
-                if _key(each) not in stored:
-                    raise ValueError(f'it has no "{_key(each)}"')
-                if fault := shape_fault(stored, {_key(each): each.metadata["kind"]}):
-                    raise ValueError(fault)
-        if fault := shape_fault(stored["settings"], {"seq_len": int}):
-            raise ValueError(fault)
-        try:
-            stored, rules = upgrade(stored)
-            values = {
-                each.name: _read(each, stored[_key(each)])
-                for each in cls._stored_fields()
-                if _key(each) in stored
-            }
-        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
-            raise ValueError(repr(error)) from None
-        unknown = tuple(name for name in stored["settings"] if name not in SETTINGS)
-        return cls(**values, rules=rules, unknown_settings=unknown)
-
-    def to_stored(self) -> Json:
-        stored = {"version": FORMAT_VERSION, "first_version": self.rules.first_version}
-        for each in self._stored_fields():
-            value = getattr(self, each.name)
-            if value or not each.metadata["if_set"]:
-                stored[_key(each)] = self._to_json(value)
-        return stored
 
     @property
     def place(self) -> "DataPlace":
@@ -175,6 +110,7 @@ class DataPlace:
 
     @property
     def mix(self) -> MixHistory:
+        """The sources and their weights over time."""
         if self.settings.text:
             keys = [source.location for source in self.settings.text]
         else:  # a loader writes each fingerprint as DATASET:TOKENS
@@ -195,137 +131,54 @@ class DataPlace:
             return f"its sources cannot be read: {error!r}"
         return None
 
-    @classmethod
-    def _stored_fields(cls) -> list[Field[Any]]:
-        return [each for each in fields(cls) if each.metadata]
-
-    def _to_json(self, value: Any) -> Any:
-        if isinstance(value, Mix):
-            return {
-                "keys": value.keys,
-                self.settings.source_kind: sources.to_stored(value.sources),
-                "mix_schedule": list(map(str, value.schedule.changes)),
-            }
-        if isinstance(value, Settings | Record):
-            return value.to_stored()
-        return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
-
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointState(DataPlace):
-    """All of state.json: the fields of `DataPlace`, and these."""
+    """All of state.json: the fields of `DataPlace`, and these.
+
+    No random generator is saved: each step is seeded from the run's seed and the step's number.
+    """
 
     # How far training has come.
-    tokens: int = stored_as(int)
-    text_bytes: int | None = stored_as(
-        int | None, None, key="bytes"
-    )  # None if they are not counted
-    loss_scaler: Json = stored_as(dict)  # the state of torch's GradScaler; empty unless in fp16
-    defaults: tuple[str, ...] = stored_as(list, (), read=tuple)  # the settings that nobody gave
+    tokens: int
+    text_bytes: int | None  # the text that they stand for; None if that is not counted
+    loss_scaler: Json  # the state of torch's GradScaler; empty unless in fp16
+    defaults: tuple[str, ...] = ()  # the settings that the plan chose, and nobody gave
 
-    # The log's clocks, and the losses since its last line in metrics.jsonl and on the terminal.
-    seconds: float = stored_as(int | float)  # in training steps
-    wall_seconds: float = stored_as(int | float, 0.0)  # in all
-    unlogged: LossWindow = stored_as(
-        dict, LossWindow(), key="window", read=_from_fields(LossWindow)
-    )
-    unprinted: LossWindow = stored_as(dict, LossWindow(), read=_from_fields(LossWindow))
+    # The log's clocks and running losses.
+    seconds: float  # in training steps
+    wall_seconds: float = 0.0  # in all
+    unlogged: LossWindow = LossWindow()  # since the last line of metrics.jsonl
+    unprinted: LossWindow = LossWindow()  # since the last line on the terminal
 
     # Why this checkpoint was written.
-    is_timed: bool = stored_as(bool, False, key="by_the_clock")  # only for --save-minutes
-    owes_validation: bool = stored_as(bool, False)  # a signal cut this step's evaluation short
-    before_cooldown: bool = stored_as(bool, False)  # it is the last step at the full rate
+    is_timed: bool = False  # only because --save-minutes had passed
+    owes_validation: bool = False  # a signal cut this step's evaluation short
+    before_cooldown: bool = False  # it is the last step at the full rate
 
-    # The model. It is our GPT (`shape`), a transformers class, or else the user's own module.
-    shape: GPTConfig | None = stored_as(dict | None, key="model", read=config_from)
-    transformers: Json | None = stored_if_set(dict)  # the config that rebuilds a transformers class
-    module: str | None = stored_if_set(
-        str
-    )  # the name of its class, unless we built it from `shape`
-    vocabulary: str | None = stored_as(str | None)  # the tokenizer's fingerprint
-    max_seq_len: int = stored_as(int, key="reach")  # the longest row that the weights have seen
-    is_chat: bool = stored_as(bool, False, key="chat", if_set=True)  # it trained on conversations
+    # The model. It is our GPT, a transformers class, or the user's own module.
+    shape: GPTConfig | None  # the config that rebuilds our GPT
+    transformers: Json | None = None  # the config that rebuilds a transformers class
+    module: str | None = None  # the name of the model's class, unless it was built from `shape`
+    vocabulary: str | None  # the tokenizer's fingerprint
+    max_seq_len: int  # the longest row that the weights have been trained on
+    is_chat: bool = False  # it was trained on conversations
 
-    # For the user's own objects: their `state_dict`s without the tensors (see `files.py`), and a
-    # description of the optimizers, which must be the same on resuming.
-    model_state: Json | None = stored_if_set(dict)
-    optimizer_state: list[Json] | None = stored_if_set(list)
-    own_optimizer: str | None = stored_if_set(str, key="optimizer")
+    # The user's own objects.
+    model_state: Json | None = None  # the model's `state_dict`, without its tensors
+    optimizer_state: list[Json] | None = None  # the same for each optimizer
+    own_optimizer: str | None = None  # a description, which must be the same on resuming
 
     # Where the run started from.
-    parent: str | None = stored_if_set(str)  # the checkpoint of --resume-from
-    init_checksum: str | None = stored_if_set(str, key="init")  # of the weights of --init
-    base: Json | None = stored_if_set(dict)  # the fields of a `Base`, for a pretrained model
-    lineage: Lineage | None = stored_if_set(dict, read=_from_fields(Lineage))
+    parent: str | None = None  # the checkpoint of --resume-from
+    init_checksum: str | None = None  # of the weights of --init
+    base: Json | None = None  # the fields of a `Base`, if it began as a pretrained model
+    lineage: Lineage | None = None
 
     # What the run has found out about its data.
-    shard_checksums: dict[str, str] | None = stored_if_set(dict)  # of shards that have no manifest
-    val_copies: Json | None = stored_if_set(dict)  # val documents that are in the training data too
+    shard_checksums: dict[str, str] | None = None  # of shards that have no manifest
+    val_copies: Json | None = None  # the val documents that are in the training data too
 
     def __post_init__(self) -> None:
         if self.shape is None and self.module is None:
             raise ValueError('it has neither a "model" nor a "module"')
-
-
-def _key(declared: Field[Any]) -> str:
-    return declared.metadata["key"] or declared.name
-
-
-def _read(declared: Field[Any], value: Any) -> Any:
-    read = declared.metadata["read"]
-    return read(value) if read and value is not None else value
-
-
-def upgrade(stored: Json) -> tuple[Json, Rules]:
-    """Bring a state.json, or a line of places.jsonl, to the present format.
-
-    Also return the rules that its run goes on by.
-    """
-    stored = dict(stored)
-    version: int = stored.get("version", 1)
-    first_version = int(stored.get("first_version", version))
-    if version <= 2:
-        stored["defaults"] = stored.get("derived", [])
-
-    # These settings came later. A run that lacks them had one rate, and validated on copies.
-    settings = stored["settings"]
-    implied = one_rate_settings(settings)
-    if settings.get("shards"):
-        implied["keep_val_copies"] = True
-    stored["settings"] = implied | settings
-    stored["defaults"] = [*stored.get("defaults", []), *(implied.keys() - settings.keys())]
-
-    if "tokens" in stored:  # it is a checkpoint
-        stored.setdefault("wall_seconds", stored["seconds"])
-        stored["chat"] = bool(stored.get("chat") or settings.get("chat"))
-        # The loader cannot work its rows out from its steps, as the batch size may have changed.
-        rows, loader = {"rows": stored["tokens"] // settings["seq_len"]}, stored["loader"]
-        is_list = isinstance(loader, list)
-        stored["loader"] = [rows | each for each in loader] if is_list else rows | loader
-
-    if first_version > 2:
-        return stored, Rules(first_version=first_version)
-    return stored, Rules(
-        first_version=first_version,
-        equal_shares=True,
-        continues_conversations=True,
-        counts_every_token=True,
-        cuts_val_anywhere=True,
-        allows_doubtful_delimiter=True,
-        validates_on_loader_rows=True,
-        omits_defaults=True,
-    )
-
-
-def one_rate_settings(settings: Mapping[str, Any]) -> Json:
-    """Return the settings that a run implies if it names only one rate and one weight decay."""
-    by_optimizer: dict[str, Json] = {
-        "muon": {"adam_eps": 1e-8, "momentum_warmup": 0},
-        "adamw": {"adam_eps": 1e-8},
-        "sophia": {"sophia_rho": 0.05, "hessian_every": 10},
-    }
-    if settings.get("optimizer") not in by_optimizer:
-        return {}
-    rates = dict.fromkeys(("embedding_lr_mult", "head_lr_mult", "vector_lr_mult"), 1.0)
-    decays = dict.fromkeys(("embedding_decay", "head_decay"), settings.get("weight_decay"))
-    return rates | decays | by_optimizer[settings["optimizer"]]

@@ -9,6 +9,6 @@ A setting's value is the first of these that has one:
    `output.py` and `mix.py`;
 5. its default in `config/sections.py`.
 
-`setup.py` goes through these in order, and opens the data and the weights on the way.
+`setup.py` goes through these in order, and opens the data and the weights (`start.py`) on the way.
 `folder_name.py` names a run that has no --out, and `describe.py` prints the plan.
 """

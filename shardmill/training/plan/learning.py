@@ -58,7 +58,9 @@ def choose_learning(
     if optimizer == FROM_PYTHON:
         return None, schedule
 
-    usual = RECIPE if uses_recipe else _SOPHIA if optimizer == "sophia" else _PLAIN
+    usual = _SOPHIA if optimizer == "sophia" else _PLAIN
+    if uses_recipe:
+        usual = RECIPE
     chosen = usual | {"optimizer": optimizer}
     chosen["lr"] = peak_rate(
         given.lr, optimizer, uses_recipe, is_pretrained, width, tokens_per_step

@@ -14,7 +14,8 @@ from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.training.checkpoint.checksums import shape_fault
 from shardmill.training.checkpoint.init_weights import weights_checksum
 from shardmill.training.checkpoint.run_folder import noted_default
-from shardmill.training.checkpoint.state import Record, one_rate_settings
+from shardmill.training.checkpoint.state import Record
+from shardmill.training.checkpoint.state_json import one_rate_settings
 from shardmill.training.config.options import SETTINGS, SHAPE, Settings
 from shardmill.training.data.opening import open_corpus
 from shardmill.training.plan.learning import choose_learning

@@ -135,7 +135,14 @@ def _first_state(
         saved = start.checkpoint.state
         return replace(saved, **now, max_seq_len=max(seq_len, saved.max_seq_len))
     new = CheckpointState(
-        **now, step=0, tokens=0, seconds=0.0, loader={}, loss_scaler={}, max_seq_len=seq_len
+        **now,
+        max_seq_len=seq_len,
+        step=0,
+        tokens=0,
+        text_bytes=0,
+        seconds=0.0,
+        loader={},
+        loss_scaler={},
     )
     if not start.init:
         return new
