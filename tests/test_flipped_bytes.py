@@ -21,8 +21,8 @@ from tests.loader import helpers
 from tests.marks import soak
 from tests.models import make_run, small_model
 from tests.servers import http_server
+from tests.training.checkpoint.test_damage import KEYWORDS
 from tests.training.runs import column
-from tests.training.test_damage import KEYWORDS
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
 

@@ -17,8 +17,8 @@ from tests.commands import run
 from tests.datasets import FIXTURES, byte_tokenizer, make_dataset
 from tests.models import make_run, small_model
 from tests.references import prose as stories
+from tests.training.plan.test_defaults import ROWS, documents
 from tests.training.runs import column, metrics, train
-from tests.training.test_defaults import ROWS, documents
 
 STILL = "--steps 1 --lr 1e-12 --batch-size 2 --peak-tflops 1"
 

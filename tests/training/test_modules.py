@@ -16,9 +16,9 @@ from shardmill.model.device import Device
 from tests.commands import attempt
 from tests.models import DECODER, from_transformers
 from tests.processes import run_on_ranks
+from tests.training.checkpoint.test_resume import without_clock
 from tests.training.runs import column, metrics
 from tests.training.test_api import SIZE
-from tests.training.test_resume import without_clock
 
 CONFIG = shardmill.GPTConfig(vocab_size=257, context=32, layers=1, width=16, heads=2)
 

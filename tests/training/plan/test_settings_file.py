@@ -10,8 +10,8 @@ from shardmill.errors import ShardmillError
 from tests.commands import run, write_jsonl, write_llmc
 from tests.datasets import FIXTURES, RELEASES, byte_tokenizer, make_dataset
 from tests.models import make_run, small_model
+from tests.training.plan.test_defaults import ROWS, TINY, documents, settings_of
 from tests.training.runs import column, train
-from tests.training.test_defaults import ROWS, TINY, documents, settings_of
 
 FLAGS = "--steps 3 --clip 0.5"
 

@@ -95,7 +95,7 @@ def test_a_step_takes_few_operations():
 
 @pytest.mark.slow
 def test_two_ranks_equal_the_loop_with_half_of_the_work_each():
-    assert run_on_ranks("-m", "tests.training.test_muon").count("checked") == 2
+    assert run_on_ranks("-m", "tests.training.optim.test_muon").count("checked") == 2
 
 
 if __name__ == "__main__":

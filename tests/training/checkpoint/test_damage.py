@@ -15,8 +15,8 @@ from shardmill.errors import ShardmillError
 from shardmill.training.checkpoint import files as checkpoint
 from tests.commands import attempt, contents, refused, run
 from tests.datasets import make_dataset
+from tests.training.checkpoint.test_resume import FIXTURE
 from tests.training.runs import column, metrics, rewind, train
-from tests.training.test_resume import FIXTURE
 
 TINY = "--layers 1 --width 8 --heads 2 --seq-len 16 --batch-size 2 --log-every 1 --device cpu"
 TINY += " --model tiny --peak-tflops 1"

@@ -17,8 +17,8 @@ from shardmill.training.checkpoint import saving
 from shardmill.training.checkpoint.files import save_checkpoint
 from shardmill.training.trainer import Trainer
 from tests.processes import run_on_ranks
+from tests.training.checkpoint.test_resume import without_clock
 from tests.training.runs import arguments, main, metrics, saved_steps, train
-from tests.training.test_resume import without_clock
 
 
 def test_training_goes_on_while_the_weights_of_an_earlier_step_are_written(
@@ -125,7 +125,7 @@ def test_the_summary_counts_all_of_the_time(tmp_path, code, monkeypatch, capsys)
 @pytest.mark.slow
 def test_a_save_that_outlasts_the_collectives_timeout_ends_well(tmp_path, code):
     flags = arguments(tmp_path, f"--shards {code} --steps 3 --save-every 2")
-    run_on_ranks("-m", "tests.training.test_saving", *flags)
+    run_on_ranks("-m", "tests.training.checkpoint.test_saving", *flags)
     assert saved_steps(tmp_path) == [1, 3]  # the first is from before the cooldown
 
 

@@ -23,8 +23,8 @@ from tests.commands import refused, run, write_jsonl, write_llmc
 from tests.datasets import make_dataset, zero_in_place
 from tests.marks import soak
 from tests.processes import run_on_ranks
+from tests.training.checkpoint.test_damage import KEYWORDS, TINY, damage, flip
 from tests.training.runs import arguments, column, main, metrics, train
-from tests.training.test_damage import KEYWORDS, TINY, damage, flip
 
 DOCUMENTS = [list(b"%d squared is %d" % (n, n * n)) for n in range(150)]
 HELD_OUT = [list(b"%d cubed is %d" % (n, n**3)) for n in range(3)]
@@ -97,7 +97,7 @@ def test_ranks_stop_together(tmp_path, has_val):
     data = make_dataset(tmp_path / "data", DOCUMENTS, HELD_OUT if has_val else ())
     damage(data / SHARD, flip_near_the_end)
     flags = arguments(tmp_path / "run", f"--shards {data} --steps 10000 --parallel fsdp", TINY)
-    out = run_on_ranks("-m", "tests.training.test_shard_check", *flags, "--document-mask")
+    out = run_on_ranks("-m", "tests.training.data.test_shard_check", *flags, "--document-mask")
     assert sorted(re.findall(rf"rank (\d) stopped: \S+{SHARD} is damaged", out)) == ["0", "1"], out
     assert not list(tmp_path.glob("run/checkpoints/*"))
 

@@ -198,7 +198,7 @@ def test_compare_has_what_differs_and_counts_text_alike_in_any_vocabulary(
 
 
 def test_compare_shows_no_text_for_a_run_that_did_not_count_it(code, tmp_path, capsys):
-    fixture = Path(__file__).parents[1] / "fixtures/v1/checkpoint"
+    fixture = Path(__file__).parents[2] / "fixtures/v1/checkpoint"
     old = shutil.copytree(fixture / "run", tmp_path / "old")
     train(old, f"--shards {fixture}/data", size="")  # up to its first validation
     train(tmp_path / "new", f"--shards {code} --steps 2")

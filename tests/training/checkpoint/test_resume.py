@@ -20,7 +20,7 @@ from tests.processes import Program
 from tests.servers import http_server
 from tests.training.runs import arguments, column, load_run, metrics, rewind, train
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/v1/checkpoint"
+FIXTURE = Path(__file__).parents[2] / "fixtures/v1/checkpoint"
 KEEPING = "--steps 12 --save-every 5 --keep-checkpoints 9"
 
 
