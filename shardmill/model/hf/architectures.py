@@ -75,9 +75,10 @@ class Architecture:
         activation = names.get(given.get(self.activation_key, next(iter(names))))
         if activation is None:
             raise ValueError("our GPT has no such activation")
-        fields = self._read_fields(given) | self.fixed | {"activation": activation}
+        fields = self._read_fields(given) | self.fixed
+        fields["activation"] = activation
         if any(value is None and getattr(GPTConfig, name) for name, value in fields.items()):
-            raise ValueError("a null would become GPT-2's default")
+            raise ValueError("GPTConfig would replace a null with its own default")
         return GPTConfig(**fields)
 
     def _read_fields(self, given: dict[str, Any]) -> dict[str, Any]:
