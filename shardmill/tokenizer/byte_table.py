@@ -22,8 +22,7 @@ class ByteTable:
     """Holds every token's bytes. Entry `i` is `data[offsets[i]:offsets[i + 1]]`.
 
     Token `t` is entry `t`. But SentencePiece drops the leading space of a text's first token, so
-    there it is entry `t + first_shift`. `first_shift` is 0 for a vocabulary that does no such
-    thing.
+    there it is entry `t + first_shift`. In other vocabularies, `first_shift` is 0.
     """
 
     data: np.ndarray  # (bytes,)

@@ -40,9 +40,6 @@ class TokenizerDefinition:
         hasher.update(json.dumps([self.config, self.pattern], sort_keys=True).encode())
         return hasher.hexdigest()
 
-    def without_tool_use(self) -> "TokenizerDefinition":
-        return replace(self, config={k: v for k, v in self.config.items() if k != TOOL_USE})
-
     def with_special_token(self, name: str, token: int) -> "TokenizerDefinition":
         spec = json.loads(self.tokenizer_json)
         others = [entry for entry in spec.get("added_tokens") or [] if entry["id"] != token]

@@ -186,7 +186,7 @@ class CheckedEngine:
         if not np.array_equal(got, self._reference([text]).tokens):
             raise ShardmillError(
                 "the fast engine differs from the reference on the text that begins "
-                f"{text[:60]!r}. Start again with {named('engine', 'reference')} "
+                f"{text[:60]!r}. Start again with {named('engine', 'reference')} and "
                 f"{named('overwrite', True)}"
             )
 

@@ -95,8 +95,7 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str], continued: Collection[int] = ()) -> TokenBatch:
         """Encode texts, with no delimiters.
 
-        `continued` has the indices of texts that continue an earlier one, and so get no leading
-        space.
+        `continued` has the indices of texts that continue another, and so get no leading space.
         """
         if max(map(len, texts), default=0) <= MAX_RUN:
             return self._encode_pieces(list(texts), continued)
@@ -192,8 +191,8 @@ class Tokenizer:
 
     def with_chat_template(self, template: str) -> "Tokenizer":
         """Return a copy that uses this template for every conversation, with or without tools."""
-        definition = self.cache_entry.definition().without_tool_use()
-        return self._with_config(definition, {"chat_template": template}, self.delimiter)
+        config = {key: value for key, value in self.cache_entry.config.items() if key != TOOL_USE}
+        return self._copy(config | {"chat_template": template}, self.delimiter)
 
     def with_delimiter(self, delimiter: int) -> "Tokenizer":
         """Return a copy with another delimiter.
@@ -202,7 +201,7 @@ class Tokenizer:
         """
         is_implied = not self.eos_token and "eos_token" in (self.chat_template or "")
         config = {"eos_token": self.decode([self.delimiter])} if is_implied else {}
-        return self._with_config(self.cache_entry.definition(), config, delimiter)
+        return self._copy(self.cache_entry.config | config, delimiter)
 
     def byte_spans(
         self, text: str, is_continued: bool, tokens: np.ndarray
@@ -261,13 +260,13 @@ class Tokenizer:
         """Like `decode_flat`, but three times as fast once numba has started."""
         if not self.traits.decodes_by_table:
             return self.decode_flat(tokens, starts, stops, first_is_start)
-        from shardmill.tokenizer import decode_kernel as kernels
+        from shardmill.tokenizer import decode_kernel
 
         self._check_ids(tokens)
         shifts = np.full(len(starts), self.table.first_shift)
         if not first_is_start:
             shifts[:1] = 0
-        data, edges = kernels.decode(tokens, starts, stops, shifts, *self._padded_table)
+        data, edges = decode_kernel.decode(tokens, starts, stops, shifts, *self._padded_table)
         return data.data, edges[:-1], edges[1:]
 
     def start_engine(self) -> CheckedEngine:
@@ -276,10 +275,8 @@ class Tokenizer:
             self._encoder = CheckedEngine(self.cache_entry, allow_fast=self.engine == "auto")
         return self._encoder
 
-    def _with_config(
-        self, definition: TokenizerDefinition, config: dict[str, str], delimiter: int
-    ) -> "Tokenizer":
-        definition = replace(definition, config=definition.config | config)
+    def _copy(self, config: dict[str, str], delimiter: int) -> "Tokenizer":
+        definition = replace(self.cache_entry.definition(), config=config)
         return _from_definition(definition, self.name, delimiter, self.engine, self.allow_lossy)
 
     def _at_risk(self, texts: Sequence[str]) -> Iterator[int]:

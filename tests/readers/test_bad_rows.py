@@ -35,6 +35,7 @@ def unchecked_strings(values):
         ("a.jsonl", GOOD + b'{"text": "caf\xe9"}\n' + GOOD, "line 2", "invalid UTF-8"),
         ("a.jsonl", GOOD + b"[" * 100_000 + b"\n" + GOOD, "line 2", "too deep"),
         ("a.json", b'["good",\n{"text": oops},\n"good"]', "row 2.*line 2", "malformed"),
+        ("a.json", b'["good", {"a": no, "b": [{}, {"text": "c"}]}, "good"]', "row 2", "malformed"),
         ("a.json", b'["good", ' + b"[" * 2000 + b"]" * 2000 + b', "good"]', "row 2", "too deep"),
         ("a.json", b'["good", "good", "go', "row 3", "damaged file"),
         ("a.csv", b'id,text\n1,good\n"2\n",a,b\n3,good\n', "line 3", "malformed"),

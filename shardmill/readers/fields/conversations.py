@@ -104,12 +104,8 @@ def _with_reply(messages: list[Message], row: Mapping[str, Any]) -> list[Message
         return replies if _has_prompt(replies) else messages + replies
     chosen = _as_turns(row.get("chosen"), "assistant")
     if chosen and chosen[-1].get("content") != messages[-1].get("content"):
-        raise _MalformedError(
-            StoredMessage(
-                "its messages end with another reply than 'chosen': name one with ",
-                Setting("text_field"),
-            )
-        )
+        problem = "its messages end with another reply than 'chosen': name one with "
+        raise _MalformedError(StoredMessage(problem, Setting("text_field")))
     return messages
 
 

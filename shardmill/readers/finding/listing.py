@@ -71,8 +71,7 @@ class Listing:
 
 def find_inputs(sources: Sources) -> list[InputFile]:
     """List all data files of the sources, whatever their names say and their fields are."""
-    found = [_find(os.fspath(source)) for source in sources]
-    return _without_repeats([file for each in found for file in each.files])
+    return _without_repeats([file for it in sources for file in _find(os.fspath(it)).files])
 
 
 def list_inputs(sources: Sources, options: ReadOptions) -> Listing:

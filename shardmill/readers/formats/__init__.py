@@ -57,12 +57,16 @@ UNREADABLE = {
     "warc": "this is a web archive (WARC or WET); save its pages' text as JSONL, as datatrove can",
 }
 POINTER_SIZES = range(125, 145)  # in bytes, of a file that Git LFS leaves in place of the data
-_ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar {0,2}\0", re.S)
-_POINTER = re.compile(
-    rb"version https://git-lfs\.github\.com/spec/v1\r?\noid sha256:[0-9a-f]{64}\r?\nsize \d+\s*\Z"
-)
-_WARC = re.compile(rb"WARC/[01]\.\d+\r?\n(WARC|Content)-", re.I)
-_NOT_DATA = {"archive": _ARCHIVE, "pointer": _POINTER, "warc": _WARC}
+_NOT_DATA = {
+    "archive": re.compile(
+        rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar {0,2}\0", re.S
+    ),
+    "pointer": re.compile(
+        rb"version https://git-lfs\.github\.com/spec/v1\r?\n"
+        rb"oid sha256:[0-9a-f]{64}\r?\nsize \d+\s*\Z"
+    ),
+    "warc": re.compile(rb"WARC/[01]\.\d+\r?\n(WARC|Content)-", re.I),
+}
 _NOT_TEXT = re.compile(rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a")
 _OPENS_RECORDS = re.compile(rb'\s*(\[\s*)?\{\s*"')
 
@@ -111,7 +115,7 @@ def holds_json_lines(head: bytes) -> bool:
 
 
 def is_pointer(head: bytes) -> bool:
-    return bool(_POINTER.match(head))
+    return bool(_NOT_DATA["pointer"].match(head))
 
 
 def _format_by_magic(head: bytes) -> str | None:

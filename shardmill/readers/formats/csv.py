@@ -8,8 +8,8 @@ import csv
 import io
 import itertools
 import re
-from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from shardmill.errors import Setting, ShardmillError, StoredMessage, named
@@ -17,7 +17,14 @@ from shardmill.readers.content import FileContent, suffix_of
 from shardmill.readers.fields.selector import choose_selector, wanted_names
 from shardmill.readers.formats.csv_layout import DELIMITER_HINT, CsvLayout, find_layout
 from shardmill.readers.options import ReadOptions
-from shardmill.readers.rows import BATCH_BYTES, DamagedFileError, ParsedRow, RowBatch, in_batches
+from shardmill.readers.rows import (
+    BATCH_BYTES,
+    DamagedFileError,
+    ParsedRow,
+    RowBatch,
+    in_batches,
+    peek,
+)
 from shardmill.readers.values import (
     BLANK,
     EMPTY,
@@ -205,15 +212,15 @@ class _Lines:
         self.count = 0  # lines read so far
         self.row_size = 0  # characters read of the current row
         self.pushed_back = ""  # a line that `read` must return once more
-        self._text = io.TextIOWrapper(content.as_file(), "utf-8", "surrogateescape", newline="")
-        self._ahead: deque[str] = deque()
-        self._damage: DamagedFileError | None = None  # found by `ahead`, and raised later
+        text = io.TextIOWrapper(content.as_file(), "utf-8", "surrogateescape", newline="")
+        # Each part is a line, or the next megabyte of a longer one.
+        self._parts: Iterator[str] = iter(partial(text.readline, BATCH_BYTES), "")
 
     def read(self) -> str:
         """Return the next line, or "" at the end of the file."""
         if line := self.pushed_back:
             self.pushed_back = ""
-        elif line := self._part():
+        elif line := next(self._parts, ""):
             self.count += 1
             is_cut = len(line) == BATCH_BYTES and line[-1] not in "\r\n"
             if self.row_size > BATCH_BYTES or is_cut:
@@ -228,22 +235,9 @@ class _Lines:
 
     def ahead(self) -> str:
         """Return about the next megabyte, without using it up."""
-        size = 0
-        try:
-            while size < BATCH_BYTES and (part := self._text.readline(BATCH_BYTES)):
-                self._ahead.append(part)
-                size += len(part)
-        except DamagedFileError as damage:
-            self._damage = damage
-        return "".join(self._ahead)
-
-    def _part(self) -> str:
-        """Return the next line, or the next megabyte of a longer one."""
-        if self._ahead:
-            return self._ahead.popleft()
-        if self._damage:
-            raise self._damage
-        return self._text.readline(BATCH_BYTES)
+        first, rest = peek(self._parts, len, BATCH_BYTES)
+        self._parts = itertools.chain(iter(first), rest)  # `iter` frees the list once it is read
+        return "".join(first)
 
     def _rest(self, part: str, in_quotes: bool) -> Iterator[bytes]:
         """Yield the parts of a long line, or of a long quoted cell."""
@@ -253,6 +247,6 @@ class _Lines:
             is_complete = part[-1] in "\r\n"
             if is_complete and not in_quotes:
                 return
-            part = self._part()
+            part = next(self._parts, "")
             if is_complete and part:
                 self.count += 1

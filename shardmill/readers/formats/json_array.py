@@ -5,8 +5,11 @@ the scanner's place, because a bad or oversized element must be skipped and the 
 
 - ijson stops for good at a malformed element, invalid UTF-8 or NaN. It also turns a lone surrogate
   into "?" without an error.
-- `json.JSONDecoder.raw_decode` does not say where a bad element ends, and needs all of an element
-  in memory before its size is known.
+- `json.JSONDecoder.raw_decode` over a sliding buffer is 2 to 5 times as fast, but breaks the
+  limits. It took 1 GB to refuse an element of 600 MB, where the scanner takes 38 MB. It loads
+  unused fields (125 MB for a record of 5 MB, against 14 MB), and fails at 1,024 levels of nesting.
+  Nor does it say where a bad element ends. Going on at the next comma made documents of the bad
+  element's keys and nested objects, so all of this scanner would still be needed beside it.
 """
 
 import itertools

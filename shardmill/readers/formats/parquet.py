@@ -91,13 +91,17 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
     def bytes_before(row: int) -> int:
         return content.file.size * row // (footer.starts[-1] or 1)  # an estimate
 
+    def reach(stop: int) -> int:
+        group = footer.groups[bisect.bisect_left(footer.starts, stop) - 1]
+        return _byte_range(group.column(footer.metadata.num_columns - 1))[1]
+
     return [
         content.subrange(
             start,
             stop,
             size=bytes_before(stop) - bytes_before(start),
             splits_row_group=bool({start, stop} & inner),
-            reach=_end_of_group(footer, bisect.bisect_left(footer.starts, stop) - 1),
+            reach=reach(stop),
         )
         for start, stop in itertools.pairwise(sorted(edges))
     ]
@@ -129,9 +133,9 @@ def _read_range(
     columns = footer.columns(select)
     first = bisect.bisect_right(footer.starts, start) - 1
     groups = range(first, bisect.bisect_left(footer.starts, stop))
-    source = copy or _open(file, _byte_ranges(footer, groups, columns))
+    wanted = (_byte_range(footer.groups[group].column(n)) for group in groups for n in columns)
     reader = pq.ParquetFile(
-        source,
+        copy or _open(file, list(wanted)),
         metadata=footer.metadata,
         buffer_size=BATCH_BYTES,
         pre_buffer=False,
@@ -265,16 +269,7 @@ def _open(file: InputFile, wanted: list[tuple[int, int]]) -> Any:
     return RangeReader(file, wanted) if file.is_remote else pa.OSFile(os.fsencode(file.path))
 
 
-def _end_of_group(footer: _Footer, group: int) -> int:
-    last_column = [footer.metadata.num_columns - 1]
-    return _byte_ranges(footer, range(group, group + 1), last_column)[0][1]
-
-
-def _byte_ranges(footer: _Footer, groups: range, columns: list[int]) -> list[tuple[int, int]]:
-    """Return where these columns of these row groups are in the file."""
-    ranges = []
-    for group, column in itertools.product(groups, columns):
-        chunk = footer.groups[group].column(column)
-        start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
-        ranges.append((start, start + chunk.total_compressed_size))
-    return ranges
+def _byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    """Return where one column of one row group is in the file."""
+    start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+    return start, start + chunk.total_compressed_size

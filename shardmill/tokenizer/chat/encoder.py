@@ -63,12 +63,13 @@ class ChatEncoder:
         self.template, self.description = default_template(tokenizer)
         if tokenizer.chat_template:
             self.template = tokenizer.chat_template
-            self.description = description or _describe_template(tokenizer)
+            also = " (for rows with tools, its tool_use one)" if tokenizer.tool_use_template else ""
+            self.description = description or f"the chat template of {tokenizer.name}{also}"
         definition = tokenizer.cache_entry.definition()
         names = {role: name for role, name in definition.config.items() if role.endswith("_token")}
-        names.setdefault("eos_token", tokenizer.decode([tokenizer.delimiter]))
+        # Variables for the template.
+        self._token_names = {"eos_token": tokenizer.decode([tokenizer.delimiter]), **names}
         self._special, self._escapes = re.compile(any_of(specials)), Escapes([*specials, *MARKS])
-        self._token_names = names  # template variables, such as eos_token
         self._replies = self._finder(self.template, {}, self.description)
 
         self.opening = self._replies.opening
@@ -276,13 +277,6 @@ class ChatEncoder:
                     first, end = stops.searchsorted(start, "right"), starts.searchsorted(stop)
                     mask[at + first : at + end] = 1
         return tokens, offsets, mask
-
-
-def _describe_template(tokenizer: Tokenizer) -> str:
-    description = f"the chat template of {tokenizer.name}"
-    if tokenizer.tool_use_template:
-        description += " (for rows with tools, its tool_use one)"
-    return description
 
 
 def _utf8_size(text: str) -> int:

@@ -29,13 +29,8 @@ class OmissionError(RenderError):
     """The template does not write all that the conversation holds."""
 
     def __init__(self, problem: str) -> None:
-        super().__init__(
-            StoredMessage(
-                f"the chat template {problem}. Give ",
-                Setting("chat_template"),
-                " one that does not",
-            )
-        )
+        opening = f"the chat template {problem}. Give "
+        super().__init__(StoredMessage(opening, Setting("chat_template"), " one that does not"))
 
 
 class _Part(NamedTuple):

@@ -97,10 +97,8 @@ class ReplyFinder:
 
         lead = turn[first].partition(words[first])[0] if self._is_traced else ""
         self._learn_header(Conversation(messages[:first]), before, lead)
-        if self._is_traced:
-            self._learn_closing([turn[n].partition(words[n])[2] for n in replies], ending)
-        else:
-            self._learn_closing([ending], ending)
+        suffixes = [turn[n].partition(words[n])[2] for n in replies]
+        self._learn_closing(suffixes if self._is_traced else [ending], ending)
         # Some formats have no token to end a reply but the one that opens the next turn.
         stop = self.closing if self.closing.strip() else after[: self._past_stop(after, 0)]
         markers = self._marker.findall(stop)

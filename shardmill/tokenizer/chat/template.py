@@ -1,6 +1,7 @@
 """Runs a Jinja chat template as transformers does, and traces which message wrote each part."""
 
 import datetime
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -116,8 +117,8 @@ class _Trace:
         self._generation_blocks.append((self.position, block, self._changes[-1][1]))
 
     def finish(self, text: str) -> Rendering:
-        stops = [start for start, _ in self._changes[1:]] + [len(text)]
-        turns = [MessageSpan(a, b, n) for (a, n), b in zip(self._changes, stops, strict=True)]
+        changes = itertools.pairwise([*self._changes, (len(text), None)])
+        turns = [MessageSpan(start, stop, message) for (start, message), (stop, _) in changes]
         generated, stop = [], 0
         for position, block, message in self._generation_blocks:
             # Inside a macro, the position is still that of the macro's call.
