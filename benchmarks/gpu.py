@@ -5,6 +5,7 @@ It trains on synthetic shards, with no network and no package that training does
 
 import gc
 import json
+import math
 import re
 import statistics
 import sys
@@ -81,7 +82,7 @@ def main(arguments: list[str] | None = None) -> int:
         torch.cuda.empty_cache()
 
     shape = (settings[name] for name in ("seq_len", "layers", "width", "heads"))
-    model = PlainGPT(-(-VOCAB_SIZE // 64) * 64, *shape).to(device.torch_device)
+    model = PlainGPT(math.ceil(VOCAB_SIZE / 64) * 64, *shape).to(device.torch_device)
     seconds = _time_plain(model, device, settings, steps=len(later))
     plain = settings["batch_size"] * settings["seq_len"] / statistics.median(seconds)
     print(f"a plain PyTorch GPT: {plain:,.0f} tokens/s, so ours is {speed / plain:.2f}x")
@@ -91,7 +92,7 @@ def main(arguments: list[str] | None = None) -> int:
 def _time_plain(
     model: PlainGPT, device: Device, settings: dict[str, Any], steps: int
 ) -> list[float]:
-    """nanoGPT's loop, on a batch that is already on the device. Returns each step's seconds."""
+    """Run nanoGPT's loop on a batch that is already on the device. Return each step's seconds."""
     loss = torch.compile(model) if settings["compile"] else model
     optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), device.loss_scaler()
     shape = settings["batch_size"], settings["seq_len"] + 1
@@ -115,7 +116,7 @@ def _time_plain(
 
 
 def _documents() -> np.ndarray:
-    """Random tokens, in documents about as long as FineWeb's."""
+    """Return random tokens, in documents about as long as FineWeb's."""
     random = np.random.default_rng(0)
     tokens = random.integers(DELIMITER, size=2**24, dtype="<u2")
     starts = np.append(0, random.lognormal(6, 1, 2**16).astype(int) + 2).cumsum()
@@ -134,7 +135,7 @@ def _watching_steps(stem: Path) -> Iterator[list[float]]:
     def step(trainer: Trainer, *arguments: Any) -> Any:
         starts.append(time.monotonic())
         if trainer.step == 0 and trainer.device.is_cuda:
-            torch.cuda.reset_peak_memory_stats()  # the trials' is not the run's
+            torch.cuda.reset_peak_memory_stats()  # leave out the trial passes
         if trainer.step > PROFILED_STEP and starts[-1] - starts[PROFILED_STEP] > TIMED_SECONDS:
             raise _TimeIsUp
         if trainer.step + 1 != PROFILED_STEP:

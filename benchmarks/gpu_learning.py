@@ -37,7 +37,7 @@ SETTINGS: dict[str, Any] = {
     "val_every": 2000,
     "val_tokens": 4096,
 }
-CPU_STEPS = 50  # at most, at each end. Later, rounding has led two runs apart
+CPU_STEPS = 50  # at most, at each end. After more, rounding makes two runs drift apart
 TOLERANCE = 0.05  # in nats, of the mean distance between the two devices' losses
 
 
@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> int:
 def _train(
     data: shardmill.Dataset, out: Path, device: str, seconds: float, most: float = math.inf
 ) -> list[float]:
-    """Go on for `seconds` after the first step, or for `most` steps. Returns each step's loss."""
+    """Go on for `seconds` after the first step, or for `most` steps. Return each step's loss."""
     losses, times = list[float](), list[float]()
 
     def watch(trainer: Any, metrics: dict[str, Any]) -> None:

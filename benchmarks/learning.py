@@ -86,7 +86,7 @@ class Experiment:
             results[untried[0]] = self.train(recipe, untried[0])
 
     def shortest_default(self, lr: float, loss: float) -> list[Result]:
-        """Ever longer runs of the default, each with its own schedule, until one reaches `loss`."""
+        """Run the default ever longer, each time with a whole schedule, until it reaches `loss`."""
         results = []
         for steps in SHORTER_STEPS:
             results.append(self.train(DEFAULT, lr, steps))

@@ -1,4 +1,4 @@
-"""What the default recipe and speedrun-plus gain over the first release, and what each part does.
+"""What the default recipe and speedrun-plus gain over plain Muon, and what each part does.
 
 python -m benchmarks.recipe DATASET FOLDER    about five hours on one core; prints the tables
 
@@ -40,33 +40,33 @@ class Variant:
         return Variant(f"{self.name}: {name}", self.settings | settings, frozen)
 
 
-# The first release's values, by the change that replaced them.
-BEFORE: dict[str, dict[str, Any]] = {
+# For each part of the recipe, the settings that turn it off. Plain Muon has none of them.
+WITHOUT: dict[str, dict[str, Any]] = {
     "rates by role": {"embedding_lr_mult": 1, "vector_lr_mult": 1},
     "decay by role": {"weight_decay": 0.1},
     "Adam's betas and epsilon": {"betas": (0.9, 0.95), "adam_eps": 1e-8},
     "momentum warm-up": {"momentum_warmup": 0},
     "longer cooldown": {"cooldown": 0.6},
 }
-FIRST = Variant("first release", {k: v for old in BEFORE.values() for k, v in old.items()})
+PLAIN = Variant("plain Muon", {k: v for old in WITHOUT.values() for k, v in old.items()})
 DEFAULT = Variant("default")
 PLUS = Variant("plus", {"model": "speedrun-plus-tiny"})
 LARGE_BATCH = Variant("four times the batch", {"batch_size": 32})
 PARTS = {"embedding shortcut": "shortcut", "value embeddings": "values", "bigram table": "bigram"}
 
-FIRST_STEPS = 400
-# Each with its two lengths, and itself without each change.
+PLAIN_STEPS = 400
+# A recipe, the two lengths that it is run at, and its variants that each lack one part.
 STUDIES = [
-    (DEFAULT, (340, 280), [DEFAULT.but(f"no {name}", **old) for name, old in BEFORE.items()]),
+    (DEFAULT, (340, 280), [DEFAULT.but(f"no {name}", **old) for name, old in WITHOUT.items()]),
     (PLUS, (240, 180), [PLUS.but(f"no {name}", frozen) for name, frozen in PARTS.items()]),
     (LARGE_BATCH, (85, 70), [LARGE_BATCH.but("no scaling of the rate", lr=0.0098)]),
 ]
 WIDE = [
     (variant.but("twice the width", width=256, heads=2), steps)
-    for variant, steps in [(FIRST, FIRST_STEPS), (DEFAULT, 340), (PLUS, 240)]
+    for variant, steps in [(PLAIN, PLAIN_STEPS), (DEFAULT, 340), (PLUS, 240)]
 ]
 RUNS = [
-    (FIRST, FIRST_STEPS),
+    (PLAIN, PLAIN_STEPS),
     *((whole, steps) for whole, lengths, _ in STUDIES for steps in lengths),
     *((variant, lengths[0]) for _, lengths, variants in STUDIES for variant in variants),
     *WIDE,
@@ -84,14 +84,14 @@ class Experiment:
         return self._noted(key)[0]["val_loss"]
 
     def time_steps(self) -> None:
-        """Short runs of all variants in turn, so that a drift in speed meets them alike."""
+        """Time short runs of all variants in turn, so that a drift in speed affects them alike."""
         for number in range(TIMED_ROUNDS):
             for variant in {variant.name: variant for variant, _ in RUNS}.values():
                 if not self._noted(key := {"variant": variant.name, "round": number}):
                     self._note(key | {"seconds": round(self._time_step(variant), 4)})
 
     def seconds(self, variant: Variant) -> float:
-        """Of one step."""
+        """Return the median time of one step."""
         return median(e["seconds"] for e in self._noted({"variant": variant.name}) if "round" in e)
 
     def steps_for(self, loss: float, whole: Variant, lengths: tuple[int, int], seed: int) -> float:
@@ -142,7 +142,7 @@ def tables(experiment: Experiment) -> str:
         return [experiment.loss(variant, steps, seed) for seed in SEEDS]
 
     def shares(whole: Variant, lengths: Any, other: Variant, steps: int) -> str:
-        """What `whole` needs for the loss of `other`, of its tokens and of its time."""
+        """Return the share of `other`'s tokens and time that `whole` needs for its loss."""
         tokens = [
             experiment.steps_for(loss, whole, lengths, seed) / steps
             for seed, loss in zip(SEEDS, losses(other, steps), strict=True)
@@ -156,7 +156,7 @@ def tables(experiment: Experiment) -> str:
         lines.append(f"| {variant.name} | {steps} | {loss} | {seconds:.3f} |")
     lines += ["", "| This | needs for the loss of | of its tokens | of its time |"]
     lines.append("|---|---|---|---|")
-    pairs = [(whole, lengths, FIRST, FIRST_STEPS) for whole, lengths, _ in STUDIES[:2]]
+    pairs = [(whole, lengths, PLAIN, PLAIN_STEPS) for whole, lengths, _ in STUDIES[:2]]
     pairs += [(whole, n, other, n[0]) for whole, n, others in STUDIES for other in others]
     lines += [f"| {pair[0].name} | {pair[2].name} | {shares(*pair)} |" for pair in pairs]
     return "\n".join(lines)

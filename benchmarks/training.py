@@ -45,7 +45,7 @@ def _llama(corpus: Path, work: Path) -> Path:
 
 
 def _ours(preset: str, dataset: Path, rows: int, length: int) -> Speed:
-    """The whole command: its peak includes validation, the checkpoint and the plot."""
+    """Run the whole command. Its peak memory includes validation, the checkpoint and the plot."""
     flags = f"--model {preset} --batch-size {rows} --seq-len {length} --steps {STEPS} --device cpu"
     with tempfile.TemporaryDirectory(dir=dataset.parent) as out:
         command = [sys.executable, "-m", "train", "--shards", dataset, "--out", out]
