@@ -286,7 +286,7 @@ def _best_fit_rows(
 
 def _encode(items: Iterable[Any], tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
     """Encode one group of items at a time. A group may have both texts and conversations."""
-    encoder_for = cache(partial(DocumentEncoder.of, tokenizer))
+    encoder_for = cache(partial(DocumentEncoder, tokenizer))
     numbered = itertools.starmap(_as_text, enumerate(items))
     while group := _take(numbered, lambda t: len(t[1]) + _CHARACTERS_PER_ITEM, _CHARACTERS_AT_ONCE):
         documents = []

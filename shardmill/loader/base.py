@@ -3,7 +3,7 @@
 import copy
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,15 +11,15 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shardmill.checks import as_count
-from shardmill.errors import SettingError, ShardmillError
+from shardmill.errors import SettingError
 from shardmill.loader import frameworks
 from shardmill.loader.batch import Batch
 from shardmill.loader.mixing import BatchPlan, plan_batches
-from shardmill.loader.reading import local_plans, read_batches
+from shardmill.loader.reading import read_batches
 from shardmill.loader.rows.source import RowSource
 from shardmill.loader.schedule import MixSchedule
 from shardmill.loader.settings import BatchShape, RowSettings
-from shardmill.loader.state import LoaderState, SavedState
+from shardmill.loader.state import LoaderState, dump_state, parse_state
 from shardmill.prefetch import Prefetcher
 
 
@@ -47,15 +47,13 @@ class BaseLoader(IterableDataset[Batch]):
     ) -> None:
         """Take the parts that a subclass has built. `Loader` documents the user's arguments.
 
-        Args:
-            global_rows: The rows in a batch over all ranks. For text, `shape` has only this rank's.
-            given_packing: The packing that the user asked for. If None, a loaded state decides.
-            read_ahead: How many batches early a source starts to fetch its rows.
+        `global_rows` counts a batch's rows over all ranks, since for text `shape` has only this
+        rank's. If `given_packing` is None, the user chose none, so a loaded state decides.
         """
         if schedule.changes and epochs is not None:
             raise SettingError("a mix_schedule goes on for ever, so leave out epochs=", "epochs")
-        self._sources, self._schedule, self._settings = sources, schedule, settings
-        self._shape, self._global_rows = shape, global_rows
+        self.sources, self._schedule, self._settings = sources, schedule, settings
+        self.shape, self._global_rows = shape, global_rows
         self._given_packing = given_packing
         self._epochs = None if epochs is None else as_count("epochs", epochs)
         self._prefetch, self._read_ahead = as_count("prefetch", prefetch, least=0), read_ahead
@@ -94,7 +92,6 @@ class BaseLoader(IterableDataset[Batch]):
         if self._state_before_unused_batch:
             self._move_to(self._state_before_unused_batch)
         if self._prefetcher is None or self._prefetcher.was_forked:
-            self._check_before_reading()
             self._prefetcher = Prefetcher(self._batches(), self._prefetch)
         try:
             batch, self._state = next(self._prefetcher)
@@ -117,18 +114,13 @@ class BaseLoader(IterableDataset[Batch]):
         """Return the state after the last batch handed out, as a small dict that JSON can hold."""
         is_at_next_pass = self._ran_out and self._saves_next_pass
         state = self._start if is_at_next_pass else self._state_after_used_batches
-        return SavedState.of(state, self._settings, self._sources).to_json()
+        return dump_state(state, self._settings, self.sources)
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from what `state_dict` gave. The batch size and the weights may have changed."""
-        kind = self._settings.kind
-        if not isinstance(state, Mapping) or state.get("kind") != kind:
-            raise ShardmillError(
-                f"this is not the state of a {kind}: pass what its state_dict() gave"
-            )
-        saved = SavedState.from_json(state, self._sources, self._global_rows)
-        settings = saved.settings_for(self._settings, self._given_packing)
-        resumed = saved.state_for(self._sources)
+        resumed, settings = parse_state(
+            state, self._settings, self._given_packing, self.sources, self._global_rows
+        )
         if settings != self._settings:
             self._use_settings(settings)
         if not self._schedule.changes:
@@ -156,10 +148,6 @@ class BaseLoader(IterableDataset[Batch]):
     # The members below are for shardmill's own trainer and adapters, and may change.
 
     @property
-    def shape(self) -> BatchShape:
-        return self._shape
-
-    @property
     def is_endless(self) -> bool:
         return self._epochs is None
 
@@ -175,7 +163,7 @@ class BaseLoader(IterableDataset[Batch]):
 
     def take_rank(self, rank: int, world_size: int, framework: str) -> None:
         """Read this rank's rows from now on, unless the user gave the loader a `world_size`."""
-        self._shape = self._shape.with_rank(rank, world_size, framework)
+        self.shape = self.shape.with_rank(rank, world_size, framework)
         self.close()  # the batches that were made ahead may hold the rows of all ranks
         if rank != 0:
             self.silence()
@@ -186,7 +174,7 @@ class BaseLoader(IterableDataset[Batch]):
 
     def silence(self) -> None:
         """Do not print what the rows leave out of conversations."""
-        for source in self._sources:
+        for source in self.sources:
             source.quiet = True
 
     def from_start(self) -> Self:
@@ -199,16 +187,13 @@ class BaseLoader(IterableDataset[Batch]):
     def _state_after_used_batches(self) -> LoaderState:
         return self._state_before_unused_batch or self._state
 
-    def _check_before_reading(self) -> None:
-        """Run the checks that had to wait, because a framework or a state might satisfy them."""
-
     def _plans(self) -> Iterator[BatchPlan]:
         return plan_batches(
-            self._sources,
+            self.sources,
             self._schedule,
             self._state,
-            seq_len=self._shape.seq_len,
-            batch_size=self._shape.batch_size,
+            seq_len=self.shape.seq_len,
+            batch_size=self.shape.batch_size,
             global_rows=self._global_rows,
             epochs=self._epochs,
         )
@@ -216,16 +201,17 @@ class BaseLoader(IterableDataset[Batch]):
     def _batches(self) -> Iterator[tuple[Batch, LoaderState]]:
         # The iterator must not refer to `self`, so that dropping the loader ends its thread.
         return read_batches(
-            self._sources,
-            local_plans(self._sources, self._plans(), self._shape, self._read_ahead),
-            self._shape,
+            self.sources,
+            self._plans(),
+            self.shape,
+            read_ahead=self._read_ahead,
             with_position=self._with_position,
             pin_for_gpu=torch.cuda.current_device() if self._pin_memory else None,
         )
 
     def _use_settings(self, settings: RowSettings) -> None:
         self.close()
-        self._sources = tuple(source.with_settings(settings) for source in self._sources)
+        self.sources = tuple(source.with_settings(settings) for source in self.sources)
         self._settings = settings
 
     def _move_to(self, state: LoaderState) -> None:
@@ -237,7 +223,7 @@ class BaseLoader(IterableDataset[Batch]):
         if not loop.is_training:
             # Use a fresh copy, because the sanity check and limit_val_batches stop in mid-pass.
             return iter(self.from_start().__next__, None)
-        order = repr([self._settings, *(source.fingerprint for source in self._sources)])
+        order = repr([self._settings, *(source.fingerprint for source in self.sources)])
         if self.is_endless and self._state.step == 0 and loop.began_earlier(order):
             return _failing(
                 "this Loader would repeat the batches of an earlier epoch, which had the same "

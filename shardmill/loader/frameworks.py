@@ -7,7 +7,7 @@ changes nothing in one.
 
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch.utils.data import get_worker_info
@@ -32,15 +32,14 @@ class LightningLoop(NamedTuple):
 
     rank: int
     world_size: int
-    trainer: object
-    epoch: int
+    trainer: Any
     is_training: bool
     fetches_ahead: Callable[[], bool]  # a function, since it is known only at the first batch
 
     def began_earlier(self, order: str) -> bool:
         """Record that this order of rows begins now, and return whether it also began earlier."""
-        first = _first_epochs.setdefault(self.trainer, {}).setdefault(order, self.epoch)
-        return first < self.epoch
+        first_epochs, epoch = _first_epochs.setdefault(self.trainer, {}), self.trainer.current_epoch
+        return first_epochs.setdefault(order, epoch) < epoch
 
 
 def lightning_loop(caller: FrameType | None) -> LightningLoop | None:
@@ -55,7 +54,6 @@ def lightning_loop(caller: FrameType | None) -> LightningLoop | None:
         rank=ranks["rank"],
         world_size=ranks["num_replicas"],
         trainer=trainer,
-        epoch=trainer.current_epoch,
         is_training=_is_in(loop, *_TRAINING_LOOPS),
         # It fetches ahead to learn which batch is the last, unless limit_train_batches says so.
         fetches_ahead=lambda: fetcher.length is None and hasattr(fetcher, "prefetch_batches"),

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from shardmill.checks import as_choice, as_count
 from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.loader.base import BaseLoader
+from shardmill.loader.batch import Batch
 from shardmill.loader.mixing import BatchPlan, parse_mix
 from shardmill.loader.packing.layout import LENGTH, START
 from shardmill.loader.packing.packers import PACKINGS
@@ -72,6 +73,9 @@ class Loader(BaseLoader):
     True
     """
 
+    # In the order given, each with its `rows_per_epoch` and `left_out`.
+    sources: tuple[ShardSource, ...]
+
     @public_call(tokenizer="shardmill.open's tokenizer")
     def __init__(
         self,
@@ -100,7 +104,11 @@ class Loader(BaseLoader):
             given_packing = given_packing or "concat"
         shape = BatchShape(seq_len, batch_size, rank, world_size)
         seed = as_count("seed", seed, least=0)
-        cache = _open_cache(cache_dir, cache_size)
+        if cache_dir is None and cache_size is not None:
+            raise SettingError(
+                f"{named('cache_size')} needs {named('cache_dir')}: add or drop one", "cache_size"
+            )
+        cache = None if cache_dir is None else ShardCache(cache_dir, cache_size)
         mix, schedule = parse_mix(_as_weights(sources), mix_schedule)
         datasets = [_open(source.location, split) for source in mix]
 
@@ -147,11 +155,6 @@ class Loader(BaseLoader):
         else:
             self.silence()
 
-    @property
-    def sources(self) -> tuple[ShardSource, ...]:
-        """The sources in the order given, each with its `rows_per_epoch` and `left_out`."""
-        return cast(tuple[ShardSource, ...], self._sources)
-
     def load_state_dict(self, state: Any) -> None:
         """Carry on from what `state_dict` gave. The batch size and the weights may have changed."""
         has_begun = state != self.from_start().state_dict()
@@ -176,18 +179,18 @@ class Loader(BaseLoader):
             yield starts, starts + lengths
 
     def _report_short_sources(self) -> None:
-        seq_len = self._shape.seq_len
         for source in self.sources:
-            if source.data.num_tokens <= seq_len:
+            if source.data.num_tokens <= source.seq_len:
                 say(
                     f"the {source.data.split} split of {source.name} has {source.data.num_tokens} "
-                    f"tokens, too few to fill a row of {seq_len}: the rest is padding"
+                    f"tokens, too few to fill a row of {source.seq_len}: the rest is padding"
                 )
 
-    def _check_before_reading(self) -> None:
+    def _batches(self) -> Iterator[tuple[Batch, LoaderState]]:
+        """First run the checks that had to wait, since a framework or a state may satisfy them."""
         # Validation needs no rank: if every rank scores all rows, each still gets the right loss.
         if any(source.data.split != "val" for source in self.sources):
-            self._shape.require_rank()
+            self.shape.require_rank()
         if self._of_unknown_vocabulary:
             raise SettingError(
                 f"{self._of_unknown_vocabulary[0]} does not name its vocabulary, and is mixed with "
@@ -195,12 +198,13 @@ class Loader(BaseLoader):
                 "with `shardmill train --tokenizer`",
                 "tokenizer",
             )
+        return super()._batches()
 
     def _plans(self) -> Iterator[BatchPlan]:
         if self._order is None:
             return super()._plans()
         assert isinstance(self.sources[0], ConcatSource)
-        return _ordered_plans(self.sources[0], self._state, self._shape.batch_size, self._order)
+        return _ordered_plans(self.sources[0], self._state, self.shape.batch_size, self._order)
 
 
 def _as_weights(sources: DatasetLike | Mapping[Any, float]) -> Mapping[Any, float]:
@@ -218,16 +222,6 @@ def _as_weights(sources: DatasetLike | Mapping[Any, float]) -> Mapping[Any, floa
 
 def _open(location: str | Dataset, split: str) -> Dataset:
     return location if isinstance(location, Dataset) else open_dataset(location, split)
-
-
-def _open_cache(folder: str | os.PathLike[str] | None, size: int | str | None) -> ShardCache | None:
-    if folder is not None:
-        return ShardCache(folder, size)
-    if size is not None:
-        raise SettingError(
-            f"{named('cache_size')} needs {named('cache_dir')}: add or drop one", "cache_size"
-        )
-    return None
 
 
 def _ordered_plans(

@@ -73,11 +73,8 @@ def plan_batches(
     cursors = list(state.cursors)
     queues = [_RowQueue(source.plan(cursors[n], epochs)) for n, source in enumerate(sources)]
     row_sizes = [queue.sizes for queue in queues]
-
-    def mixer_for(state: LoaderState) -> Mixer[int]:
-        return Mixer(row_sizes, state.shares, operator.index, seq_len, state.served)
-
-    mixer, shares_end = mixer_for(state), 0.0  # the shares hold up to the row `shares_end`
+    mixer = Mixer(row_sizes, state.shares, operator.index, seq_len, state.served)
+    shares_end = 0.0  # the row up to which the mixer's shares hold
     while True:
         row_sources: list[int] = []
         done = 0  # of this batch's global rows
@@ -86,7 +83,7 @@ def plan_batches(
                 shares, shares_end, is_in_ramp = schedule.piece_at(state.rows + done, seq_len)
                 lead = seq_len * (_ROWS_OF_LEAD_IN_A_RAMP if is_in_ramp else 1)
                 state = state._replace(served=tuple(mixer.served)).with_shares(shares, lead)
-                mixer = mixer_for(state)
+                mixer = Mixer(row_sizes, shares, operator.index, seq_len, state.served)
             done = int(min(global_rows, shares_end - state.rows))
             row_sources += mixer.take(done * batch_size // global_rows - len(row_sources))
         if not row_sources:

@@ -26,9 +26,6 @@ class Permutation:
         name = ",".join(map(str, key)).encode()
         self._keys = [np.uint64(xxhash.xxh3_64_intdigest(name, seed)) for seed in range(_ROUNDS)]
 
-    def __len__(self) -> int:
-        return self._size
-
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         indices = np.asarray(indices)
         if indices.size and not 0 <= indices.min() <= indices.max() < self._size:

@@ -14,7 +14,28 @@ from shardmill.loader.settings import BatchShape
 from shardmill.loader.state import LoaderState
 
 
-def local_plans(
+def read_batches(
+    sources: Sequence[RowSource],
+    plans: Iterator[BatchPlan],
+    shape: BatchShape,
+    *,
+    read_ahead: int,
+    with_position: bool,
+    pin_for_gpu: int | None,
+) -> Iterator[tuple[Batch, LoaderState]]:
+    """Yield this rank's batch of each plan, and the loader's state after it."""
+    for plan in _local_plans(sources, plans, shape, read_ahead):
+        batch = _read_batch(sources, plan, (shape.local_rows, shape.seq_len))
+        if with_position:
+            _ = batch.position  # the batch caches it
+        if pin_for_gpu is not None:
+            # A new thread starts on GPU 0, where pinning would make a CUDA context for every rank.
+            with torch.cuda.device(pin_for_gpu):
+                batch.pin_memory()
+        yield batch, plan.state
+
+
+def _local_plans(
     sources: Sequence[RowSource], plans: Iterator[BatchPlan], shape: BatchShape, read_ahead: int
 ) -> Iterator[BatchPlan]:
     """Yield this rank's part of each plan, and start to fetch it `read_ahead` batches earlier."""
@@ -29,26 +50,6 @@ def local_plans(
         if len(coming) > read_ahead:
             yield coming.popleft()
     yield from coming
-
-
-def read_batches(
-    sources: Sequence[RowSource],
-    plans: Iterator[BatchPlan],
-    shape: BatchShape,
-    *,
-    with_position: bool,
-    pin_for_gpu: int | None,
-) -> Iterator[tuple[Batch, LoaderState]]:
-    """Yield the batch of each plan, and the loader's state after it."""
-    for plan in plans:
-        batch = _read_batch(sources, plan, (shape.local_rows, shape.seq_len))
-        if with_position:
-            _ = batch.position  # the batch caches it
-        if pin_for_gpu is not None:
-            # A new thread starts on GPU 0, where pinning would make a CUDA context for every rank.
-            with torch.cuda.device(pin_for_gpu):
-                batch.pin_memory()
-        yield batch, plan.state
 
 
 def _read_batch(sources: Sequence[RowSource], plan: BatchPlan, size: tuple[int, int]) -> Batch:

@@ -54,14 +54,6 @@ class Change(NamedTuple):
         return tuple(first + (last - first) * done for first, last in ends)
 
 
-class Piece(NamedTuple):
-    """Consecutive rows that are all drawn with the same shares."""
-
-    shares: tuple[float, ...]
-    stop: float  # the row after the last one
-    is_in_ramp: bool
-
-
 @dataclass(frozen=True)
 class MixSchedule:
     """The first weights, and their changes in order. A change cuts short a ramp under way."""
@@ -79,8 +71,8 @@ class MixSchedule:
         """Return each source's share of the mix after `tokens` tokens."""
         return self._shares(self._count_begun(tokens), tokens)
 
-    def piece_at(self, row: int, seq_len: int) -> Piece:
-        """Return the piece that holds `row`.
+    def piece_at(self, row: int, seq_len: int) -> tuple[tuple[float, ...], float, bool]:
+        """Return the shares at `row`, the row at which they end, and whether they are in a ramp.
 
         A ramp of n rows is cut into √n pieces of constant shares. Each source's count of rows then
         stays within an eighth of a row of the exact ramp's.
@@ -90,7 +82,7 @@ class MixSchedule:
         if begun < len(self.changes):
             end = _first_row(self.changes[begun].start, seq_len)
         if not begun or row * seq_len >= self.changes[begun - 1].stop:
-            return Piece(self._shares(begun, row * seq_len), end, is_in_ramp=False)
+            return self._shares(begun, row * seq_len), end, False
 
         ramp = self.changes[begun - 1]
         first, last = _first_row(ramp.start, seq_len), _first_row(ramp.stop, seq_len)
@@ -98,7 +90,7 @@ class MixSchedule:
         low = row - (row - first) % width
         high = min(low + width, last)
         shares = self._shares(begun, (low + high) / 2 * seq_len)
-        return Piece(shares, min(high, end), is_in_ramp=True)
+        return shares, min(high, end), True
 
     def tokens_until(self, total: int) -> list[float]:
         """Return how many of the first `total` tokens come from each source."""

@@ -47,6 +47,11 @@ class TextSettings:
 RowSettings = ShardSettings | TextSettings
 
 
+def cuts_conversations(settings: RowSettings) -> bool:
+    """Return whether a conversation that is longer than a row gives only its first row."""
+    return settings.packing != "concat" and not settings.continue_conversations
+
+
 class BatchShape:
     """The size of a batch over all ranks, and which of its rows this rank reads."""
 

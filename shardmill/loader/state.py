@@ -1,4 +1,4 @@
-"""A loader's state: `LoaderState` while it runs, and `SavedState` as `state_dict()` stores it.
+"""A loader's state, and the JSON in which `state_dict()` stores it.
 
 `upgrade` is the only code that knows what older releases stored.
 """
@@ -7,7 +7,7 @@ import contextlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.packing.packers import PACKINGS
@@ -31,17 +31,6 @@ class SavedSource:
     weight: float  # its share of the mix
     cursor: dict[str, Any]
     served: int  # as in `LoaderState`
-
-    @classmethod
-    def from_json(cls, entry: Mapping[str, Any]) -> Self:
-        return cls(
-            name=entry["name"],
-            fingerprint=entry["fingerprint"],
-            checksum=entry.get("checksum"),
-            weight=float(entry["weight"]),
-            cursor=entry["cursor"],
-            served=operator.index(entry["served"]),
-        )
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None}
@@ -76,150 +65,116 @@ class LoaderState(NamedTuple):
         return self._replace(served=tuple(served), shares=shares)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SavedState:
-    """A state as it is stored. The fields are its keys in the JSON, which also has a version."""
+@contextlib.contextmanager
+def _reporting_damage() -> Iterator[None]:
+    """Turn a missing key or a value of the wrong type into an error for the user."""
+    try:
+        yield
+    except ShardmillError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise ShardmillError(
+            f"the loader state is damaged ({error!r}): pass it as state_dict() gave it"
+        ) from error
 
-    kind: str  # "Loader" or "TextLoader"
-    settings: dict[str, Any]  # the fields of `ShardSettings` or `TextSettings`
-    step: int
-    rows: int
-    sources: tuple[SavedSource, ...]
-    left_out: tuple[SavedSource, ...]
 
-    @classmethod
-    def of(cls, state: LoaderState, settings: RowSettings, sources: Sequence[RowSource]) -> Self:
-        """Describe a running loader."""
-        saved = tuple(
-            SavedSource(
-                name=source.name,
-                fingerprint=source.fingerprint,
-                checksum=source.checksum,
-                weight=state.shares[number],
-                cursor=_cursor_to_json(state.cursors[number], source),
-                served=state.served[number],
+def dump_state(
+    state: LoaderState, settings: RowSettings, sources: Sequence[RowSource]
+) -> dict[str, Any]:
+    """Return what `state_dict()` gives for a loader with these settings and sources."""
+    saved = [
+        SavedSource(
+            name=source.name,
+            fingerprint=source.fingerprint,
+            checksum=source.checksum,
+            weight=state.shares[number],
+            cursor=_cursor_to_json(state.cursors[number], source),
+            served=state.served[number],
+        )
+        for number, source in enumerate(sources)
+    ]
+    stored = {
+        "kind": settings.kind,
+        "version": STATE_VERSION,
+        "settings": dict(vars(settings)),
+        "step": state.step,
+        "rows": state.rows,
+        "sources": [source.to_json() for source in saved],
+    }
+    if state.left_out:
+        stored["left_out"] = [source.to_json() for source in state.left_out]
+    return stored
+
+
+@_reporting_damage()
+def parse_state(
+    stored: Any,
+    own: RowSettings,
+    given_packing: str | None,
+    sources: Sequence[RowSource],
+    global_rows: int,
+) -> tuple[LoaderState, RowSettings]:
+    """Return the state and the settings to resume with, for a loader whose settings are `own`.
+
+    The state decides `continue_conversations`, and also the packing unless the user gave one. All
+    other settings must be the same as when it was saved.
+    """
+    if not isinstance(stored, Mapping) or stored.get("kind") != own.kind:
+        raise ShardmillError(
+            f"this is not the state of a {own.kind}: pass what its state_dict() gave"
+        )
+    stored = upgrade(stored, sources, global_rows)
+    saved = stored["settings"]
+    if saved["packing"] not in PACKINGS:
+        raise ValueError(f"its packing is {saved['packing']!r}")
+    settings = replace(
+        own,
+        packing=given_packing or saved["packing"],
+        continue_conversations=saved["continue_conversations"],
+    )
+    for name, value in vars(settings).items():
+        if saved[name] != value:
+            raise ShardmillError(
+                f"the loader state was saved with {name}={saved[name]!r}, not {value!r}: "
+                f"use {saved[name]!r}, or start afresh without the state"
             )
-            for number, source in enumerate(sources)
-        )
-        return cls(
-            kind=settings.kind,
-            settings=dict(vars(settings)),
-            step=state.step,
-            rows=state.rows,
-            sources=saved,
-            left_out=state.left_out,
-        )
-
-    @classmethod
-    def from_json(cls, stored: Any, sources: Sequence[RowSource], batch_rows: int) -> Self:
-        """Read what `state_dict()` of any release gave. `upgrade` explains the arguments."""
-        with _reporting_damage():
-            stored = upgrade(stored, sources, batch_rows)
-            if stored["settings"]["packing"] not in PACKINGS:
-                raise ValueError(f"its packing is {stored['settings']['packing']!r}")
-            return cls(
-                kind=stored["kind"],
-                settings=stored["settings"],
-                step=_count(stored["step"]),
-                rows=_count(stored["rows"]),
-                sources=tuple(map(SavedSource.from_json, stored["sources"])),
-                left_out=tuple(map(SavedSource.from_json, stored["left_out"])),
-            )
-
-    def to_json(self) -> dict[str, Any]:
-        stored = {
-            "kind": self.kind,
-            "version": STATE_VERSION,
-            "settings": self.settings,
-            "step": self.step,
-            "rows": self.rows,
-            "sources": [source.to_json() for source in self.sources],
-        }
-        if self.left_out:
-            stored["left_out"] = [source.to_json() for source in self.left_out]
-        return stored
-
-    def settings_for(self, own: RowSettings, given_packing: str | None) -> RowSettings:
-        """Return the settings to resume with, and refuse a loader whose `own` ones differ.
-
-        The state decides `continue_conversations`, and also the packing unless the user gave one.
-        """
-        with _reporting_damage():
-            settings = replace(
-                own,
-                packing=given_packing or self.settings["packing"],
-                continue_conversations=self.settings["continue_conversations"],
-            )
-            for name, value in vars(settings).items():
-                saved = self.settings[name]
-                if saved != value:
-                    raise ShardmillError(
-                        f"the loader state was saved with {name}={saved!r}, not {value!r}: "
-                        f"use {saved!r}, or start afresh without the state"
-                    )
-        return settings
-
-    def state_for(self, sources: Sequence[RowSource]) -> LoaderState:
-        """Return the state of a loader over `sources`. One that is new starts at its beginning.
-
-        Sources are matched by their content, because they may have moved or changed their order.
-        """
-        cursors = [source.start for source in sources]
-        served, shares = [0] * len(sources), [0.0] * len(sources)
-        unmatched, left_out = list(range(len(sources))), []
-        for saved in (*self.sources, *self.left_out):
-            matching = [number for number in unmatched if saved.is_of(sources[number])]
-            if matching:
-                number = matching[0]
-                unmatched.remove(number)
-                cursors[number] = _cursor_from_json(saved.cursor, sources[number])
-                served[number], shares[number] = saved.served, saved.weight
-            elif saved.weight == 0:
-                left_out.append(saved)
-            else:
-                raise self._missing_source_error(saved)
-        return LoaderState(
-            step=self.step,
-            cursors=tuple(cursors),
-            served=tuple(served),
-            shares=tuple(shares),
-            rows=self.rows,
-            left_out=tuple(left_out),
-        )
-
-    def _missing_source_error(self, saved: SavedSource) -> ShardmillError:
-        message = (
-            f"the loader state is for different data: no source matches {saved.name} as it was "
-            "then. Give that data again (weight 0 leaves it unused), or start afresh"
-        )
-        if self.kind == TextSettings.kind and saved.checksum is None:
-            message += ". Its files are known by their names, sizes and modification times"
-        return ShardmillError(message)
+    return _match_sources(stored, sources), settings
 
 
+@_reporting_damage()
 def saved_sources(stored: Any, sources: Sequence[RowSource] = ()) -> list[SavedSource]:
     """List the sources in a stored state. Give `sources` if you will compare them with these."""
-    saved = SavedState.from_json(stored, sources, batch_rows=0)
-    return [*saved.sources, *saved.left_out]
+    stored = upgrade(stored, sources, global_rows=0)
+    return [
+        SavedSource(
+            name=entry["name"],
+            fingerprint=entry["fingerprint"],
+            checksum=entry.get("checksum"),
+            weight=float(entry["weight"]),
+            cursor=entry["cursor"],
+            served=operator.index(entry["served"]),
+        )
+        for entry in (*stored["sources"], *stored["left_out"])
+    ]
 
 
 def upgrade(
-    stored: Mapping[str, Any], sources: Sequence[RowSource], batch_rows: int
+    stored: Mapping[str, Any], sources: Sequence[RowSource], global_rows: int
 ) -> dict[str, Any]:
     """Return a copy of a stored state in the present format, with every key filled in.
 
     An old state lacks some facts, so they come from the loader that resumes it: its `sources`, and
-    `batch_rows`, the rows in one batch over all ranks.
+    `global_rows`, the rows in one batch over all ranks.
     """
     if stored["version"] > STATE_VERSION:
         raise ShardmillError(
             f"the loader state has version {stored['version']}, and this release reads up to "
             f"{STATE_VERSION}: upgrade shardmill"
         )
-    state = {**stored, "version": STATE_VERSION}
+    state = {"left_out": (), **stored, "version": STATE_VERSION}
     if stored["version"] == 1:  # best-fit gave a long conversation all its rows
         state["settings"] = {**state["settings"], "continue_conversations": True}
-    state.setdefault("rows", state["step"] * batch_rows)
+    state.setdefault("rows", state["step"] * global_rows)
 
     # A source that was left out keeps its old fingerprint, even in a state of the present version.
     present = {
@@ -228,11 +183,11 @@ def upgrade(
         for older in _older_fingerprints(source.text_files)
     }
 
-    def with_present_fingerprint(entry: Mapping[str, Any]) -> dict[str, Any]:
-        return {**entry, "fingerprint": present.get(entry["fingerprint"], entry["fingerprint"])}
-
-    state["sources"] = list(map(with_present_fingerprint, stored["sources"]))
-    state["left_out"] = list(map(with_present_fingerprint, stored.get("left_out", ())))
+    for key in ("sources", "left_out"):
+        state[key] = [
+            {**entry, "fingerprint": present.get(entry["fingerprint"], entry["fingerprint"])}
+            for entry in state[key]
+        ]
     return state
 
 
@@ -250,17 +205,39 @@ def _older_fingerprints(files: Sequence[InputFile]) -> Iterator[str]:
         yield f"{fingerprint}-2"  # some formats, such as CSV, had this suffix
 
 
-@contextlib.contextmanager
-def _reporting_damage() -> Iterator[None]:
-    """Turn a missing key or a value of the wrong type into an error for the user."""
-    try:
-        yield
-    except ShardmillError:
-        raise
-    except (LookupError, TypeError, ValueError) as error:
-        raise ShardmillError(
-            f"the loader state is damaged ({error!r}): pass it as state_dict() gave it"
-        ) from error
+def _match_sources(stored: Mapping[str, Any], sources: Sequence[RowSource]) -> LoaderState:
+    """Give each source its saved cursor. One that is new starts at its beginning.
+
+    Sources are matched by their content, because they may have moved or changed their order.
+    """
+    cursors = [source.start for source in sources]
+    served, shares = [0] * len(sources), [0.0] * len(sources)
+    unmatched, left_out = list(range(len(sources))), []
+    for saved in saved_sources(stored):
+        matching = [number for number in unmatched if saved.is_of(sources[number])]
+        if matching:
+            number = matching[0]
+            unmatched.remove(number)
+            cursors[number] = _cursor_from_json(saved.cursor, sources[number])
+            served[number], shares[number] = saved.served, saved.weight
+        elif saved.weight == 0:
+            left_out.append(saved)
+        else:
+            message = (
+                f"the loader state is for different data: no source matches {saved.name} as it was "
+                "then. Give that data again (weight 0 leaves it unused), or start afresh"
+            )
+            if stored["kind"] == TextSettings.kind and saved.checksum is None:
+                message += ". Its files are known by their names, sizes and modification times"
+            raise ShardmillError(message)
+    return LoaderState(
+        step=_count(stored["step"]),
+        cursors=tuple(cursors),
+        served=tuple(served),
+        shares=tuple(shares),
+        rows=_count(stored["rows"]),
+        left_out=tuple(left_out),
+    )
 
 
 def _cursor_to_json(cursor: tuple[Any, ...], source: RowSource) -> dict[str, Any]:
@@ -273,12 +250,11 @@ def _cursor_to_json(cursor: tuple[Any, ...], source: RowSource) -> dict[str, Any
 
 def _cursor_from_json(stored: Mapping[str, Any], source: RowSource) -> Any:
     values: list[Any] = []
-    with _reporting_damage():
-        for key, initial in zip(source.cursor_keys, source.start, strict=True):
-            if isinstance(initial, tuple):
-                values.append(tuple((_count(a), _count(b)) for a, b in stored[key]))
-            else:
-                values.append(_count(stored[key]))
+    for key, initial in zip(source.cursor_keys, source.start, strict=True):
+        if isinstance(initial, tuple):
+            values.append(tuple((_count(a), _count(b)) for a, b in stored[key]))
+        else:
+            values.append(_count(stored[key]))
     return source.start._make(values)
 
 

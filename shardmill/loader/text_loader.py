@@ -1,7 +1,7 @@
 """Batches straight from text, tokenized as they are needed."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from shardmill.checks import as_choice, as_count, as_number
 from shardmill.errors import ShardmillError
@@ -26,6 +26,9 @@ class TextLoader(BaseLoader):
     many documents this rank had read from that source before it.
     """
 
+    sources: tuple[TextSource, ...]
+    _settings: TextSettings
+
     def __init__(
         self,
         sources: Mapping[Any, float],
@@ -47,7 +50,6 @@ class TextLoader(BaseLoader):
         mix_schedule: Any = None,
     ) -> None:
         given_packing = as_choice("packing", packing, (*PACKINGS, None))
-        as_number("val_fraction", val_fraction, zero=True, below=1)
         shape = BatchShape(seq_len, batch_size, rank, world_size)
         options = options or ReadOptions()
         settings = TextSettings(
@@ -57,7 +59,7 @@ class TextLoader(BaseLoader):
             packing=given_packing or ("best-fit" if options.chat else "concat"),
             seed=as_count("seed", seed, least=0),
             split=as_choice("split", split, ("train", "val")),
-            val_fraction=val_fraction,
+            val_fraction=as_number("val_fraction", val_fraction, zero=True, below=1),
             vocabulary=tokenizer.fingerprint,
             delimiter=tokenizer.delimiter,
             reading=_options_to_save(options),
@@ -81,31 +83,26 @@ class TextLoader(BaseLoader):
             pin_memory=pin_memory,
             position=position,
         )
-        self._rank, self._world_size = shape.rank, shape.world_size
         if shape.rank != 0:
             self.silence()
         elif split == "train":
             for source in row_sources:
                 source.listing.say_left_out("val", "test")
 
-    @property
-    def sources(self) -> tuple[TextSource, ...]:
-        return cast(tuple[TextSource, ...], self._sources)
-
     def saved_names(self, state: Any) -> list[str]:
         """Return the names that this loader's sources have in a saved state, even if they moved."""
-        saved = saved_sources(state, self._sources)
-        return [each.name for each in saved if any(map(each.is_of, self._sources))]
+        saved = saved_sources(state, self.sources)
+        return [each.name for each in saved if any(map(each.is_of, self.sources))]
 
     def load_state_dict(self, state: Any) -> None:
         """Carry on from this rank's state, or from a list of the states of all ranks."""
         if isinstance(state, list):
-            if len(state) != self._world_size:
+            if len(state) != self._settings.world_size:
                 raise ShardmillError(
                     f"streamed text resumes only at the same world size, which was {len(state)} "
-                    f"and is now {self._world_size}. To change it, train from shards"
+                    f"and is now {self._settings.world_size}. To change it, train from shards"
                 )
-            state = state[self._rank]
+            state = state[self._settings.rank]
         super().load_state_dict(state)
 
 

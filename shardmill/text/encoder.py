@@ -3,40 +3,26 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import Self
 
 from shardmill.checks import as_local_path
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
-if TYPE_CHECKING:  # it imports jinja2, which plain text does not need
-    from shardmill.tokenizer.chat import ChatEncoder
 
-
-class EncodedDocuments(NamedTuple):
-    """The tokens of some documents, and the conversations among them that could not be used."""
-
-    tokens: TokenBatch  # the usable documents, each with the delimiter first
-    refused: dict[int, str]  # from the index of each unusable one to what is wrong with it
-
-
-@dataclass(frozen=True)
 class DocumentEncoder:
-    """Encodes plain texts, or conversations if it has a `chat` encoder."""
+    """Encodes plain texts, or with `chat` conversations. `template_name` is for messages."""
 
-    tokenizer: Tokenizer
-    chat: "ChatEncoder | None" = None
+    def __init__(
+        self, tokenizer: Tokenizer, *, chat: bool, template_name: str | None = None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.chat = None
+        if chat:
+            from shardmill.tokenizer.chat import ChatEncoder  # here, so plain text skips jinja2
 
-    @classmethod
-    def of(cls, tokenizer: Tokenizer, *, chat: bool, template_name: str | None = None) -> Self:
-        """Return an encoder that uses the tokenizer as it is. `template_name` is for messages."""
-        if not chat:
-            return cls(tokenizer)
-        from shardmill.tokenizer.chat import ChatEncoder
-
-        return cls(tokenizer, ChatEncoder(tokenizer, template_name))
+            self.chat = ChatEncoder(tokenizer, template_name)
 
     @classmethod
     def for_shards(
@@ -59,7 +45,7 @@ class DocumentEncoder:
             path = os.fspath(template_file)
             tokenizer = tokenizer.with_chat_template(_read_template(path))
             template_name = f"the chat template in {path}"
-        encoder = cls.of(tokenizer, chat=chat, template_name=template_name)
+        encoder = cls(tokenizer, chat=chat, template_name=template_name)
         if encoder.chat is None:
             return encoder
 
@@ -70,21 +56,23 @@ class DocumentEncoder:
                     f"{template_name} begins with its own BOS, {tokenizer.decode([bos])}, and "
                     f"nothing may go before that: leave out {named('delimiter')}"
                 )
-            encoder = cls.of(tokenizer.with_delimiter(bos), chat=True, template_name=template_name)
+            encoder = cls(tokenizer.with_delimiter(bos), chat=True, template_name=template_name)
         assert encoder.chat is not None
         encoder.chat.check_trains_stop()
         return encoder
 
-    def encode(self, texts: Sequence[str], counts: Counter[str] | None = None) -> EncodedDocuments:
-        """Encode documents as the readers give them. `counts` gets the chats that have no target.
+    def encode(
+        self, texts: Sequence[str], counts: Counter[str] | None = None
+    ) -> tuple[TokenBatch, dict[int, str]]:
+        """Return the tokens of the usable documents, and by index what is wrong with the others.
 
-        This raises `LossError` if the tokenizer loses part of a text. A conversation that the chat
-        template rejects is only reported, because the caller knows its place and may skip it.
+        A conversation that the chat template rejects is only reported, because the caller knows its
+        place and may skip it. `counts` gets the conversations that have no target. This raises
+        `LossError` if the tokenizer loses part of a text.
         """
         if self.chat is None:
-            return EncodedDocuments(self.tokenizer.encode_documents(texts), refused={})
-        tokens, refused = self.chat.encode(texts, counts)
-        return EncodedDocuments(tokens, refused)
+            return self.tokenizer.encode_documents(texts), {}
+        return self.chat.encode(texts, counts)
 
 
 def _read_template(path: str) -> str:

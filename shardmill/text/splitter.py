@@ -42,26 +42,22 @@ class Splitter:
         With `hashes_stated_train`, that fraction is also taken from rows that say they are train.
         """
         self._val_fraction, self._hashes_stated_train = val_fraction, hashes_stated_train
-        self._val_files = {n for n, file in enumerate(files) if listing.splits.get(file) == "val"}
+        self.val_files = {n for n, file in enumerate(files) if listing.splits.get(file) == "val"}
         # The user named these files by themselves, so what their rows say does not count.
         self._asked_for = {n for n, file in enumerate(files) if file in listing.asked_for}
-
-    @property
-    def has_val_files(self) -> bool:
-        return bool(self._val_files)
 
     def stated_splits(self, file: int, documents: DocumentBatch) -> StatedSplits:
         """Return the split that is stated for each of these documents of one file."""
         by_row: StatedSplits = [None] * len(documents.texts)
         if documents.splits and file not in self._asked_for:
             by_row = documents.splits
-        if file in self._val_files:
+        if file in self.val_files:
             return ["test" if split == "test" else "val" for split in by_row]
         return by_row
 
     def without_test_rows(self, file: int, documents: DocumentBatch) -> DocumentBatch:
         """Count the test rows as skipped, and put the others' stated splits in `splits`."""
-        if documents.splits is None and file not in self._val_files:
+        if documents.splits is None and file not in self.val_files:
             return documents
         return replace(documents, splits=self.stated_splits(file, documents)).without_splits("test")
 
@@ -88,7 +84,8 @@ class StreamSplitter(Splitter):
 
     - If there are val files, it drops the copies of their documents from the train split.
     - If there are none, it takes `val_fraction` even from rows that say they are train.
-    - It hashes all of a conversation, where prep hashes only the roles and the contents.
+    - It hashes all of a conversation, where prep hashes only the roles and the contents. So copies
+      that differ in their tools, or in a message's weight or id, may land on both sides.
     """
 
     def __init__(self, listing: Listing, options: ReadOptions, val_fraction: float) -> None:
@@ -109,7 +106,7 @@ class StreamSplitter(Splitter):
         if len(texts) < len(documents):
             skipped["in the test split"] += len(documents) - len(texts)
         is_val = self.are_validation(map(str.encode, texts), stated_splits)
-        if split == "train" and self.has_val_files:
+        if split == "train" and self.val_files:
             is_copy = np.isin(text_hashes(map(str.encode, texts)), self._hashes_of_val_files)
             if is_copy.any():
                 skipped["copy of a val document"] += int(is_copy.sum())

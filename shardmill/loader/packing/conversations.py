@@ -41,10 +41,6 @@ class LeftOut:
     longest: int = 0  # a row of this length holds every conversation that was counted
     is_estimate: bool = False
 
-    @property
-    def is_everything(self) -> bool:
-        return self.tokens > 0 and not self.kept_targets
-
     def plus(self, other: "LeftOut") -> "LeftOut":
         sums = {name: getattr(self, name) + getattr(other, name) for name in _COUNTS}
         is_estimate = self.is_estimate or other.is_estimate
@@ -65,13 +61,15 @@ class LeftOut:
         )
         return f"{counts} (estimated from a sample)" if self.is_estimate else counts
 
-    def refusal(self, name: str, seq_len: int) -> SettingError:
-        return SettingError(
-            f"no reply in {name} begins within a row of {seq_len:,} tokens, so there is nothing to "
-            f"predict: raise {named('seq_len')}. The longest conversation seen has "
-            f"{self.longest:,} tokens",
-            "seq_len",
-        )
+    def require_targets(self, name: str, seq_len: int) -> None:
+        """Refuse the data called `name` if its rows leave out every target."""
+        if self.tokens > 0 and not self.kept_targets:
+            raise SettingError(
+                f"no reply in {name} begins within a row of {seq_len:,} tokens, so there is "
+                f"nothing to predict: raise {named('seq_len')}. The longest conversation seen has "
+                f"{self.longest:,} tokens",
+                "seq_len",
+            )
 
 
 def first_rows(
@@ -129,8 +127,7 @@ class LeftOutCounter:
             self.require_targets()
 
     def require_targets(self) -> None:
-        if self.total.is_everything:
-            raise self.total.refusal(self.name, self.seq_len)
+        self.total.require_targets(self.name, self.seq_len)
 
     @property
     def is_worth_a_note(self) -> bool:

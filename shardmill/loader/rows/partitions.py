@@ -141,7 +141,7 @@ class Partitions:
         """Return whether to read this file for the loader's split."""
         if file in self._listing.splits:  # its name says that it is val or test
             return self._listing.splits[file] == self._settings.split
-        return self._settings.split == "train" or not self._splitter.has_val_files
+        return self._settings.split == "train" or not self._splitter.val_files
 
     def _ranges(self, file: InputFile) -> list[FileRange]:
         range_bytes = _REMOTE_RANGE_BYTES if file.is_remote else _PARTITION_BYTES

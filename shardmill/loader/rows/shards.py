@@ -31,7 +31,7 @@ from shardmill.loader.packing.layout import (
 )
 from shardmill.loader.packing.packers import BestFit
 from shardmill.loader.rows.source import PlannedRows, RowRanges, RowSource, row_ids
-from shardmill.loader.settings import ShardSettings
+from shardmill.loader.settings import ShardSettings, cuts_conversations
 from shardmill.shards import Dataset
 from shardmill.shards.stream import Stream
 
@@ -62,7 +62,7 @@ class ShardSource(RowSource):
     data: Dataset = field(repr=False)
     settings: ShardSettings
     use_mmap: bool
-    quiet: bool = False
+    quiet: bool
 
     start = ShardCursor()
     cursor_keys = ("epoch", "block", "row")
@@ -103,9 +103,7 @@ class ShardSource(RowSource):
         return count_left_out(self.data, self.seq_len) if self._cuts_conversations else LeftOut()
 
     def with_settings(self, settings: ShardSettings) -> "ShardSource":
-        source = shard_source(self.name, self.data, settings, use_mmap=self.use_mmap)
-        source.quiet = self.quiet
-        return source
+        return shard_source(self.name, self.data, settings, self.use_mmap, self.quiet)
 
     def plan(self, cursor: ShardCursor, epochs: int | None) -> Iterator[PlannedRows]:
         while epochs is None or cursor.epoch < epochs:
@@ -141,7 +139,8 @@ class ShardSource(RowSource):
 
     @property
     def _cuts_conversations(self) -> bool:
-        return False
+        has_conversations = self.data.shards.has_mask and len(self.data) > 0
+        return has_conversations and cuts_conversations(self.settings)
 
     @cached_property
     def _tokens(self) -> MappedStream | RemoteRows:
@@ -267,12 +266,6 @@ class BestFitSource(ShardSource):
             for low, high in itertools.pairwise(planned.layout.edges[start : stop + 1].tolist())
         ]
 
-    @property
-    def _cuts_conversations(self) -> bool:
-        if self.settings.continue_conversations:
-            return False
-        return self.data.shards.has_mask and len(self.data) > 0  # no document, no conversation
-
     @cached_property
     def _has_fragment(self) -> bool:
         return len(self.data) == 0 or bool(self.data.starts.read(0, 1)[0] > 0)
@@ -361,16 +354,15 @@ class BestFitSource(ShardSource):
 
     def _report_left_out(self) -> None:
         left_out = self.left_out
-        if left_out.is_everything:
-            raise left_out.refusal(self.name, self.seq_len)
+        left_out.require_targets(self.name, self.seq_len)
         if not self.quiet and (left_out.conversations or left_out.is_estimate):
             say(f"{self.name}, {self.data.split}: {left_out.describe(self.seq_len)}")
         self.quiet = True
 
 
 def shard_source(
-    name: str, data: Dataset, settings: ShardSettings, *, use_mmap: bool
+    name: str, data: Dataset, settings: ShardSettings, use_mmap: bool, quiet: bool = False
 ) -> ShardSource:
     """Return the source for the packing that `settings` name."""
     kind = ConcatSource if settings.packing == "concat" else BestFitSource
-    return kind(name, data, settings, use_mmap)
+    return kind(name, data, settings, use_mmap, quiet)

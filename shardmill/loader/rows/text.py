@@ -18,7 +18,7 @@ from shardmill.loader.packing.layout import split_by_document
 from shardmill.loader.packing.packers import Packer, TokenSlice
 from shardmill.loader.rows.partitions import Document, Partitions, TextCursor
 from shardmill.loader.rows.source import PlannedRows, RowRanges, RowSource, hash_of_files
-from shardmill.loader.settings import TextSettings
+from shardmill.loader.settings import TextSettings, cuts_conversations
 from shardmill.readers import InputFile, Listing, ReadOptions
 from shardmill.storage.checksums import file_checksum
 from shardmill.storage.inputs import check_unchanged
@@ -211,7 +211,7 @@ class TextSource(RowSource):
 
     @cached_property
     def _encoder(self) -> DocumentEncoder:
-        return DocumentEncoder.of(self._tokenizer, chat=self._options.chat)
+        return DocumentEncoder(self._tokenizer, chat=self._options.chat)
 
     def _shuffled(self, size: int, at: TextCursor, key: int) -> list[int]:
         order = Permutation(size, self._settings.seed, at.epoch, at.documents, key)
@@ -222,8 +222,7 @@ class TextSource(RowSource):
     ) -> np.ndarray:
         """Return where each document of a buffer stops, and count what that leaves out."""
         settings = self._settings
-        cuts = settings.packing != "concat" and not settings.continue_conversations
-        if not (self._options.chat and cuts):
+        if not (self._options.chat and cuts_conversations(settings)):
             return offsets[1:]
         stops, left_out = first_rows(y != IGNORE_INDEX, offsets[:-1], offsets[1:], settings.seq_len)
         # A loader that was closed makes its buffer again, which must not count twice.

@@ -87,8 +87,7 @@ class Corpus(ABC):
         if self.rows.packing == "concat" or self._rules.counts_every_token:
             return
         for number, left_out in self.left_out(self.rows.seq_len).items():
-            if left_out.is_everything:
-                raise left_out.refusal(self.names[number], self.rows.seq_len)
+            left_out.require_targets(self.names[number], self.rows.seq_len)
             if left_out.tokens:
                 self.cropped[number] = left_out
             self.fill[number] = self._measure_fill(number)

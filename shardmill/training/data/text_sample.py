@@ -36,7 +36,7 @@ class TextSample:
         self._listing = list_inputs([source], options)
         self._options = replace(options, on_error="skip")
         self._splitter = StreamSplitter(self._listing, options, val_fraction)
-        self._encoder = DocumentEncoder.of(tokenizer, chat=options.chat)
+        self._encoder = DocumentEncoder(tokenizer, chat=options.chat)
         self._file_numbers = {file: n for n, file in enumerate(self._listing.files)}
         self._conversations: list[TokenBatch] = []
         self._tokens = self._bytes = 0
@@ -89,7 +89,7 @@ class TextSample:
         stated = batch.splits or [None] * len(batch.texts)
         is_val = self._splitter.are_validation(map(str.encode, batch.texts), stated)
         texts = list(itertools.compress(batch.texts, (~is_val).tolist()))
-        tokens = self._encoder.encode(texts).tokens
+        tokens, _ = self._encoder.encode(texts)
         if self._encoder.chat and texts:
             self._conversations.append(tokens)
         return tokens
