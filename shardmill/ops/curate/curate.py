@@ -35,12 +35,6 @@ from shardmill.storage.links import refuse_links_below
 # `is_versioned` stores it, so that a dataset made under older rules is not taken as finished.
 RULES_VERSION = 2
 
-# Every manifest has these settings, in this order, and null where one is not given. Any other
-# setting follows them, and only if its stage is on, so a new stage changes no existing manifest.
-_ALWAYS_STORED = (
-    "sources", "weights", "tokenizer", "delimiter", "filter", "decontaminate", "min_doc_tokens",
-    "max_doc_tokens", "dedup", "similarity", "max_tokens", "shuffle", "seed", "rules", "shard_size",
-)  # fmt: skip
 _DRY_RUN = "dry-run"  # a dry run's folder, in the output's work folder
 
 
@@ -70,7 +64,7 @@ def curate(options: CurateOptions) -> Dataset | None:
         raise ShardmillError(
             f"{named('out', out)} is a source, which never changes: write elsewhere"
         )
-    if options.dry_run or not out:
+    if options.dry_run or not out:  # only a dry run may have no `out`
         _dry_run(options, corpus, stages)
         return None
 
@@ -155,17 +149,28 @@ def _report_names(stages: list[Stage]) -> tuple[str, ...]:
 def _settings(
     options: CurateOptions, corpus: Corpus, stages: list[Stage], shard_size: int
 ) -> dict[str, Any]:
-    """Return everything that decides the output, as the manifest stores it."""
-    settings = dict.fromkeys(_ALWAYS_STORED) | {
+    """Return everything that decides the output, as the manifest stores it.
+
+    Every manifest has these keys, in this order, and the stages that are on fill in theirs. A new
+    stage's keys follow them only when it is on, so adding one changes no existing manifest.
+    """
+    settings = {
         "sources": corpus.setting,
+        "weights": None,
         "tokenizer": corpus.tokenizer.setting if corpus.tokenizer else None,
         "delimiter": corpus.vocabulary.delimiter,
+        "filter": None,
+        "decontaminate": None,
+        "min_doc_tokens": None,
+        "max_doc_tokens": None,
+        "dedup": None,
+        "similarity": None,
+        "max_tokens": None,
         "shuffle": options.shuffle,
         "seed": options.seed,
+        "rules": RULES_VERSION if any(stage.is_versioned for stage in stages) else None,
         "shard_size": shard_size,
     }
     for stage in stages:
         settings |= stage.settings
-    if any(stage.is_versioned for stage in stages):
-        settings["rules"] = RULES_VERSION
     return settings
