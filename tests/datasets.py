@@ -33,7 +33,7 @@ def make_dataset(
     """Write documents, given as lists of ids, each with the delimiter before it."""
     tokenizer = tokenizer or byte_tokenizer()
     writer = Writer.to_folder(
-        str(folder), "data", Vocabulary.of(tokenizer), format, has_mask=bool(masks)
+        str(folder), "data", Vocabulary.of(tokenizer), format=format, has_mask=bool(masks)
     )
     Path(writer.work.location).mkdir(parents=True)
     shards = []

@@ -76,7 +76,7 @@ class Loader(BaseLoader):
     # In the order given, each with its `rows_per_epoch` and `left_out`.
     sources: tuple[ShardSource, ...]
 
-    @public_call(tokenizer="shardmill.open's tokenizer")
+    @public_call(tokenizer="shardmill.open's tokenizer", delimiter="shardmill.open's delimiter")
     def __init__(
         self,
         sources: DatasetLike | Mapping[Any, float],

@@ -46,7 +46,7 @@ class FileContent:
         self.is_verbatim = True  # `chunks` are the file's own bytes, so offsets in both agree
         self.offset = file_range.start  # where in the file `chunks` begins, if they are verbatim
         self._bytes_read = 0
-        self._source = read_bytes(self.file, file_range.start, file_range.stop)
+        self._source = read_bytes(self.file, file_range.start, likely_stop=file_range.stop)
         self.chunks: Iterator[bytes] = self._counted()
 
     def decompress(self) -> Self:

@@ -13,7 +13,7 @@ from shardmill.shards.manifest.manifest import (
 )
 from shardmill.shards.manifest.record import SUMMED_SIDECARS, ShardRecord
 from shardmill.shards.shard_set import ShardSet
-from shardmill.storage.checksums import ChecksumWriter
+from shardmill.shards.writer import write_pieces
 from shardmill.storage.folder import Folder, folder_at
 from shardmill.storage.links import refuse_links, refuse_links_below
 from shardmill.storage.lock import locked
@@ -56,9 +56,6 @@ def _write_sums(folder: Folder, name: str, record: ShardRecord, meta_dir: Folder
     entry, sidecars = record.entry, record.sidecars
     files = [record.shard_file(folder, name)]
     files += [sidecars[kind] for kind in SUMMED_SIDECARS if kind in sidecars]
-    with meta_dir.create(entry.sidecar("blocks")) as file:
-        writer = ChecksumWriter(file)
-        for listed in files:
-            for chunk in listed.compute_sums():
-                writer.write(chunk)
-    return replace(entry, sidecars=entry.sidecars | {"blocks": writer.checksum})
+    sums = (piece for listed in files for piece in listed.compute_sums())
+    blocks = write_pieces(meta_dir, entry.sidecar("blocks"), sums)
+    return replace(entry, sidecars=entry.sidecars | {"blocks": blocks})

@@ -29,7 +29,7 @@ from shardmill.storage.caches.cache_folder import (
 )
 from shardmill.storage.checksums import size_of_sums
 from shardmill.storage.folder import RemoteFile
-from shardmill.storage.inputs import download
+from shardmill.storage.inputs import read_bytes
 from shardmill.storage.listed import ListedFile, damaged_error
 
 _POLL_SECONDS = 0.5  # between looks at a file that another process is fetching
@@ -224,7 +224,7 @@ class _Filler:
             say_once(f"warning: a shard was not cached. {error}")
 
     def _download(self, original: _Original) -> Iterator[bytes]:
-        for chunk in download(original.file.pin(), 0, original.file.size):
+        for chunk in read_bytes(original.file.pin(), 0, original.file.size):
             if self._is_stopped:
                 raise _Stopped
             yield chunk

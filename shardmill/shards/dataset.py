@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -68,7 +68,8 @@ class Dataset:
             raise ShardmillError(
                 f"{shards.path} has no {split!r} split. It has: {', '.join(shards.splits)}"
             )
-        self._all_shards, self._identity = shards, identity
+        self.shards, self.identity = shards, identity  # the shards of all the splits
+        self.vocabulary = identity.fingerprint  # None if it is unknown
         self._split_shards = shards if shards.is_unsplit else shards.only(split)
         self._documents, self._cache = documents, cache
         self._span = range(self._split_shards.edges[-1]) if span is None else span
@@ -80,18 +81,11 @@ class Dataset:
         self.delimiter_side = identity.delimiters.side
 
     def __repr__(self) -> str:
-        return f"<Dataset {self._all_shards.path}, {self.split}: {self.num_tokens:,} tokens>"
+        return f"<Dataset {self.shards.path}, {self.split}: {self.num_tokens:,} tokens>"
 
     def __reduce__(self) -> tuple:
         # Leave out the cached properties: a scanned index is a temporary file of this process.
-        parts = (
-            self._all_shards,
-            self._identity,
-            self.split,
-            self._span,
-            self._documents,
-            self._cache,
-        )
+        parts = self.shards, self.identity, self.split, self._span, self._documents, self._cache
         return Dataset, parts
 
     def __len__(self) -> int:
@@ -116,7 +110,7 @@ class Dataset:
 
     def text(self, document: int) -> str:
         """Return a document's text, without its delimiter."""
-        tokens, delimiters = self[document], self._identity.delimiters
+        tokens, delimiters = self[document], self.identity.delimiters
         if len(tokens) and tokens[0] == delimiters.bos_id:
             tokens = tokens[1:]
         if len(tokens) and tokens[-1] == delimiters.eos_id:
@@ -134,54 +128,39 @@ class Dataset:
     @property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that decodes the shards. It raises an error if that is not known."""
-        return self._identity.tokenizer
+        return self.identity.tokenizer
 
     @cached_property
     def vocab_size(self) -> int:
         """The vocabulary's size or, if that is unknown, one more than the largest id of all."""
-        if self._identity.vocab_size:
-            return self._identity.vocab_size
-        return 1 + max(int(tokens.max()) for _, tokens in self._all_shards.tokens.chunks())
+        if self.identity.vocab_size:
+            return self.identity.vocab_size
+        return 1 + max(int(tokens.max()) for _, tokens in self.shards.tokens.chunks())
 
     # What follows is for shardmill's own use, and may change.
-
-    @property
-    def vocabulary(self) -> str | None:
-        """The tokenizer's fingerprint, or None if the vocabulary is unknown."""
-        return self._identity.fingerprint
-
-    @property
-    def identity(self) -> Identity:
-        return self._identity
-
-    @property
-    def shards(self) -> ShardSet:
-        """The shards of all the splits."""
-        return self._all_shards
 
     @property
     def address(self) -> str:
         """The path or URL that opens all the splits again. It may hold a password."""
         if self._documents is not None:
             raise ShardmillError(
-                f"a slice of {self._all_shards.path} can be read, or given to a Loader. Here give "
+                f"a slice of {self.shards.path} can be read, or given to a Loader. Here give "
                 "the whole dataset, or write a part of it with `shardmill curate --max-tokens`"
             )
-        return self._all_shards.address
+        return self.shards.address
 
     @property
     def hints(self) -> Hints:
         """The hints that, with `address`, open the same shards in the same way."""
-        dtype = self._all_shards.dtype
+        dtype = self.shards.dtype
         can_be_given = dtype.str in ("<u2", "<u4")
-        return replace(self._identity.hints, dtype=dtype.name if can_be_given else None)
+        return replace(self.identity.hints, dtype=dtype.name if can_be_given else None)
 
     @cached_property
     def tokens(self) -> Stream:
         """All the tokens, end to end."""
-        return self._through_cache(
-            self._split_shards.tokens.section(self._span.start, self._span.stop)
-        )
+        tokens, span = self._split_shards.tokens, self._span
+        return self._through_cache(tokens.section(span.start, span.stop))
 
     @cached_property
     def mask(self) -> Stream | None:
@@ -201,10 +180,11 @@ class Dataset:
             is_to_the_end = span.stop == self._split_shards.edges[-1]
             stop = len(recorded) if is_to_the_end else _count_before(recorded, span.stop)
             return self._within_span(self._through_cache(recorded.section(first, stop)))
-        if self._cache:
-            key = self.fingerprint, self._identity.delimiters
-            return self._cache.index(self._split_shards.tokens, key, self._scan)
-        return self._scan()
+        reader = DocumentReader(self._split_shards, self.identity.delimiters)
+        scan = partial(scan_starts, reader, span, self.split)
+        if self._cache is None:
+            return scan()
+        return self._cache.index(reader.shards.tokens, (self.fingerprint, reader.delimiters), scan)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -231,18 +211,16 @@ class Dataset:
     def section(self, start: int, stop: int) -> "Dataset":
         """Return the tokens from `start` up to `stop` as a dataset of their own."""
         span = self._span[start:stop]
-        return Dataset(self._all_shards, self._identity, self.split, span, cache=self._cache)
+        return Dataset(self.shards, self.identity, self.split, span, cache=self._cache)
 
     def other_split(self, split: str) -> "Dataset":
-        return Dataset(self._all_shards, self._identity, split)
+        return Dataset(self.shards, self.identity, split)
 
     def cached_in(self, cache: "ShardCache | None") -> "Dataset":
         """Return the same dataset, with remote shards copied to `cache` as they are read."""
         if cache is None or not self.is_remote:
             return self
-        return Dataset(
-            self._all_shards, self._identity, self.split, self._span, self._documents, cache
-        )
+        return Dataset(self.shards, self.identity, self.split, self._span, self._documents, cache)
 
     def _through_cache(self, stream: Stream) -> Stream:
         if self._cache is None or not stream.is_remote:
@@ -252,7 +230,7 @@ class Dataset:
     @cached_property
     def _whole(self) -> "Dataset":
         """The whole split that this is a slice of."""
-        return Dataset(self._all_shards, self._identity, self.split, cache=self._cache)
+        return Dataset(self.shards, self.identity, self.split, cache=self._cache)
 
     def _slice(self, wanted: slice) -> "Dataset":
         if wanted.step not in (None, 1):
@@ -267,7 +245,7 @@ class Dataset:
             span = range(whole._bounds(documents[0])[0], whole._bounds(documents[-1])[1])
         else:
             documents = span = range(0)
-        part = Dataset(self._all_shards, self._identity, self.split, span, documents, self._cache)
+        part = Dataset(self.shards, self.identity, self.split, span, documents, self._cache)
         part._whole = whole  # so that the index is not built again
         return part
 
@@ -276,10 +254,6 @@ class Dataset:
         if not (offset := self._span.start):
             return starts
         return in_temporary_file((chunk - offset for _, chunk in starts.chunks()), "<i8")
-
-    def _scan(self) -> Stream:
-        reader = DocumentReader(self._split_shards, self._identity.delimiters)
-        return scan_starts(reader, self._span, self.split)
 
     def _bounds(self, document: int) -> tuple[int, int]:
         """Return where a document starts and stops in `tokens`."""

@@ -16,7 +16,6 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.stream import Stream, in_temporary_file
 from shardmill.storage.threads import map_in_threads
-from shardmill.tokenizer.tokenizer import first_invalid_id
 
 BATCH_TOKENS = 1 << 18  # about how many tokens a `DocumentSpan` holds
 MAX_DOCUMENT_TOKENS = 500_000_000
@@ -93,10 +92,6 @@ class DocumentSpan:
     def begins(self) -> np.ndarray:
         """(documents,): True for each that begins here, and False for a leading fragment."""
         return np.arange(len(self.starts)) >= (0 if self.has_start else 1)
-
-    def first_outside(self, vocab_size: int) -> int | None:
-        """Return the offset of the first token that is not in a vocabulary of this size, if any."""
-        return first_invalid_id(self.tokens, vocab_size)
 
 
 @dataclass(frozen=True)

@@ -53,14 +53,9 @@ def open_shards(
 ) -> OpenedShards:
     """Find the shards at `source`, and work out their vocabulary and delimiters.
 
-    Whatever stays in doubt is recorded in the identity, for the caller to act on.
-
-    Args:
-        source: A path or a URL. A `Dataset` is opened again, with its own hints as the defaults.
-        hints: What the user says about the shards.
-        descend: Also accept a glob pattern, or a folder that holds one dataset.
-        lazily: Trust a remote manifest, and look each shard up only when it is first read.
-        verify: As for `open_dataset`.
+    Whatever stays in doubt is recorded in the identity, for the caller to act on. A `Dataset` is
+    opened again, with its own hints as the defaults. `descend` and `lazily` are as for
+    `find_shards`, and `verify` is as for `open_dataset`.
     """
     if isinstance(source, Dataset):
         hints = hints.with_defaults(source.hints)

@@ -41,12 +41,10 @@ def check_same_vocabulary(datasets: Sequence[Identified]) -> None:
                 f"{known[0].shards.path} and {path} have different vocabularies: convert one "
                 f"with `shardmill retokenize {path} DST TOKENIZER`"
             )
-    _check_same_splitting([data for data in known if data.identity.source])
 
-
-def _check_same_splitting(datasets: list[Identified]) -> None:
     # Most datasets have the same tokenizer.json, and then no tokenizer needs to be loaded.
-    distinct = {_saved_checksum(data.shards) or data.identity.source: data for data in datasets}
+    loadable = (data for data in known if data.identity.source)
+    distinct = {_saved_checksum(data.shards) or data.identity.source: data for data in loadable}
     if len(distinct) < 2:
         return
     tokenizers = [(data.shards.path, _original_tokenizer(data)) for data in distinct.values()]

@@ -12,7 +12,13 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import manifest
-from shardmill.shards.manifest.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
+from shardmill.shards.manifest.manifest import (
+    INDEX_DIR,
+    REPORT,
+    TOKENIZER_DIR,
+    ShardEntry,
+    sidecar_name,
+)
 from shardmill.shards.manifest.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
 from shardmill.storage.checksums import BlockHasher, ChecksumWriter
@@ -35,50 +41,30 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Writer:
-    """Names and writes the files of one dataset, in one of the `FORMATS`.
+    """Names and writes the files of one dataset, in one of the `FORMATS`."""
 
-    Attributes:
-        folder: Where the shards go.
-        meta_dir: Where the manifest and the sidecars go. It is `folder`, unless the dataset is a
-            single file.
-        name: What the shards' names begin with, or the single file's name.
-        reports: The reports that this job may write. Other files of such names are the user's.
-        drafts: Where files lie until they are complete. By default, beside their final place.
-        final: For a `staged` writer, the writer whose place its files will be moved to.
-    """
-
-    folder: Folder
-    meta_dir: Folder
-    name: str
+    folder: Folder  # where the shards go
+    meta_dir: Folder  # where the manifest and sidecars go: `folder`, unless it is a single file
+    name: str  # what the shards' names begin with, or the single file's name
     vocabulary: Vocabulary
     format: str = "llmc"
     has_mask: bool = False
+    # The reports that this job may write. Other files of such names are the user's.
     reports: tuple[str, ...] = (REPORT,)
-    drafts: Folder | None = None
-    final: "Writer | None" = None
+    drafts: Folder | None = None  # where incomplete files lie. By default, beside their final place
+    final: "Writer | None" = None  # for a `staged` writer, the one whose place its files will take
 
     @classmethod
-    def to_folder(
-        cls,
-        location: str,
-        name: str,
-        vocabulary: Vocabulary,
-        format: str = "llmc",
-        has_mask: bool = False,
-        reports: tuple[str, ...] = (REPORT,),
-    ) -> "Writer":
+    def to_folder(cls, location: str, name: str, vocabulary: Vocabulary, **fields: Any) -> "Writer":
         """Return a writer of a folder of shards, whose names begin with `name`."""
         folder = folder_at(location)
-        return cls(folder, folder, name, vocabulary, format, has_mask, reports)
+        return cls(folder, folder, name, vocabulary, **fields)
 
     @classmethod
-    def to_file(
-        cls, location: str, vocabulary: Vocabulary, format: str = "llmc", has_mask: bool = False
-    ) -> "Writer":
+    def to_file(cls, location: str, vocabulary: Vocabulary, **fields: Any) -> "Writer":
         """Return a writer of one shard, whose manifest goes in a folder beside it."""
         folder, name = parent_and_name(location)
-        meta_dir = folder / f"{name}{manifest.META_DIR_SUFFIX}"
-        return cls(folder, meta_dir, name, vocabulary, format, has_mask)
+        return cls(folder, folder / f"{name}{manifest.META_DIR_SUFFIX}", name, vocabulary, **fields)
 
     def staged(self) -> "Writer":
         """Return a writer of the same files into the work folder, to keep an old dataset whole."""
@@ -164,8 +150,7 @@ class Writer:
         return is_whole
 
     def check_shard_size(self, tokens: int, advice: str) -> None:
-        most = self.largest_shard
-        if tokens > most:
+        if tokens > (most := self.largest_shard):
             raise ShardmillError(
                 f"an llm.c shard stays under 2 GiB, which is {most:,} of these tokens: {advice}"
             )
@@ -188,7 +173,7 @@ class Writer:
             shard = ChecksumWriter(shard_file, hashers["shard"])
             sidecars = {}
             for kind in kinds:
-                file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.drafts)
+                file = self.meta_dir.create(sidecar_name(name, kind), self.drafts)
                 sidecars[kind] = ChecksumWriter(stack.enter_context(file), hashers[kind])
             own_mask: dict[str, ChecksumWriter] = {}  # the format's own mask file, if it has one
             if self.has_mask and format.mask_suffix:
@@ -212,7 +197,7 @@ class Writer:
 
             companions = self._write_companions(name, own_starts, tokens) if own_starts else {}
             sums = (piece for hasher in hashers.values() for piece in hasher.sums())
-            blocks = self._write(self.meta_dir, manifest.sidecar_name(name, "blocks"), sums)
+            blocks = write_pieces(self.meta_dir, sidecar_name(name, "blocks"), sums, self.drafts)
         return ShardEntry(
             file=name,
             split=split,
@@ -229,7 +214,10 @@ class Writer:
 
         `files` has each file's pieces by its name, and `fields` the manifest's other fields.
         """
-        checksums = {name: self._write(self.meta_dir, name, data) for name, data in files.items()}
+        checksums = {
+            name: write_pieces(self.meta_dir, name, data, self.drafts)
+            for name, data in files.items()
+        }
         written = manifest.Manifest(
             name=self.name,
             shard_format=self.format,
@@ -244,7 +232,7 @@ class Writer:
             files=checksums,
             **fields,
         )
-        self._write(self.meta_dir, manifest.MANIFEST_FILE, [written.to_bytes()])
+        self.meta_dir.write(manifest.MANIFEST_FILE, written.to_bytes(), self.drafts)
         return written
 
     def _write_companions(self, name: str, starts: list[np.ndarray], tokens: int) -> dict[str, str]:
@@ -254,15 +242,18 @@ class Writer:
         format = FORMATS[self.format]
         contents = format.companions(np.append(edges, tokens), self.vocabulary)
         files = zip(format.companion_names(name), contents, strict=True)
-        return {other: self._write(self.folder, other, [data]) for other, data in files}
+        return {each: write_pieces(self.folder, each, [data], self.drafts) for each, data in files}
 
-    def _write(self, folder: Folder, name: str, pieces: Iterable[bytes]) -> str:
-        """Write a file, and return its checksum."""
-        with folder.create(name, self.drafts) as file:
-            summed = ChecksumWriter(file)
-            for piece in pieces:
-                summed.write(piece)
-        return summed.checksum
+
+def write_pieces(
+    folder: Folder, name: str, pieces: Iterable[bytes], drafts: Folder | None = None
+) -> str:
+    """Write a file, and return its checksum."""
+    with folder.create(name, drafts) as file:
+        summed = ChecksumWriter(file)
+        for piece in pieces:
+            summed.write(piece)
+    return summed.checksum
 
 
 def tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, list[bytes]]:

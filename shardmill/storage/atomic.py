@@ -37,13 +37,11 @@ def atomic_folder(
 ) -> Iterator[Path]:
     """Yield an empty folder to fill with files, which replaces `path` once they are all on disk.
 
-    Args:
-        path: Where the files end up.
-        draft: The folder to yield. A writer that holds a lock should give a fixed one, so that
-            what a killed writer left there is cleared.
-        last: Add the files to those in `path`, instead of replacing the folder. The file of this
-            name is removed first and moved in last, so a folder that has it is complete.
-        keep: If `path` exists by the end, keep it and discard the draft.
+    A writer that holds a lock should give a fixed `draft` folder, so that what a killed writer left
+    there is cleared. With `keep`, a `path` that exists by the end stays, and the draft is dropped.
+
+    With `last`, the files are added to those in `path`. The file of that name is removed first and
+    moved in last, so a folder that has it is complete.
     """
     draft = draft or path.with_name(_draft_name(path))
     shutil.rmtree(draft, ignore_errors=True)

@@ -26,7 +26,6 @@ ReadRange = Callable[[int, int], bytes | memoryview]  # returns the bytes from s
 
 _BLOCK_STRUCT = struct.Struct(f"{BLOCK_BYTES}s")
 _SUM_BYTES_IN_MEMORY = 4 << 20
-
 _READ_BYTES = 1 << 18
 _ADDITIVE_CHUNK_BYTES = 64 << 10
 
@@ -93,28 +92,25 @@ def salt_of(name: str) -> int:
     return int(name[-8:], 16)
 
 
-def blocks_of(ranges: Ranges) -> Ranges:
-    """Turn each range of bytes into the range of checksum blocks that holds it."""
-    return [(start // BLOCK_BYTES, count_blocks(stop)) for start, stop in ranges]
-
-
 def read_checked(
-    read: ReadRange, size: int, ranges: Ranges, sums: bytes, salt: int
+    read: ReadRange, size: int, ranges: Ranges, read_sums: ReadRange, salt: int, offset: int = 0
 ) -> list[memoryview] | None:
-    """Read ranges of a file of `size` bytes, or return None if they do not match `sums`.
+    """Read ranges of a file of `size` bytes, or return None if they do not match their sums.
 
-    `sums` holds the sums of `blocks_of(ranges)`, end to end. This reads whole blocks and returns
-    slices of them, so the caller gets exactly the bytes that were checked.
+    `read_sums` reads the file that holds the sums, from byte `offset` on. This reads whole blocks
+    and returns slices of them, so the caller gets exactly the bytes that were checked.
     """
-    found, digests = [], list[bytes]()
-    for (start, stop), (first, last) in zip(ranges, blocks_of(ranges), strict=True):
-        low, high = first * BLOCK_BYTES, last * BLOCK_BYTES
-        data = read(low, min(high, size))
-        if len(data) != min(high, size) - low:
+    found, sums, digests = [], [], list[bytes]()
+    for start, stop in ranges:
+        first, last = start // BLOCK_BYTES, count_blocks(stop)
+        sums.append(read_sums(offset + first * SUM.itemsize, offset + last * SUM.itemsize))
+        low, high = first * BLOCK_BYTES, min(last * BLOCK_BYTES, size)
+        data = read(low, high)
+        if len(data) != high - low:
             return None
         found.append(memoryview(data)[start - low : stop - low])
         digests += _block_digests(data)
-    return found if (_as_sums(digests) ^ salt).tobytes() == sums else None
+    return found if (_as_sums(digests) ^ salt).tobytes() == b"".join(sums) else None
 
 
 def _block_digests(data: bytes | memoryview) -> Iterator[bytes]:

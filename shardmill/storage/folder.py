@@ -105,7 +105,11 @@ class Folder:
         if (file := self.pin(name)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.path(name))
         if start and not self._snapshot.serves_ranges:
-            _require_ranges(self.store, file)
+            if not self.store.serves_ranges(file):  # each read would start at byte 0
+                raise ShardmillError(
+                    f"the server of {file.path} ignores range requests, as `python -m http.server` "
+                    "does. Use one that serves them, such as nginx, or copy the shards to a disk"
+                )
             self._snapshot.serves_ranges = True
         if stop is None and file.size:
             stop = file.size
@@ -265,12 +269,3 @@ def shown(location: str) -> str:
 
 def _stat(file: InputFile) -> Stat:
     return Stat(file.size, file.version.strip('"'))
-
-
-def _require_ranges(store: Store, file: InputFile) -> None:
-    """Refuse a server that ignores range requests, since each read would start at byte 0."""
-    if not store.serves_ranges(file):
-        raise ShardmillError(
-            f"the server of {file.path} ignores range requests, as `python -m http.server` "
-            "does. Use one that serves them, such as nginx, or copy the shards to a disk"
-        )

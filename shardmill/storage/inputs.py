@@ -25,17 +25,10 @@ def local_file(path: str) -> InputFile:
 
 
 def read_bytes(
-    file: InputFile, start: int = 0, likely_stop: int | None = None
+    file: InputFile, start: int = 0, stop: int | None = None, *, likely_stop: int | None = None
 ) -> Generator[bytes, None, None]:
-    """Stream a file from `start` on. `likely_stop` only sizes the requests for a remote one."""
-    return store_of(file.address).stream(file, start, None, likely_stop)
-
-
-def download(
-    file: InputFile, start: int = 0, stop: int | None = None
-) -> Generator[bytes, None, None]:
-    """Stream a range of a file."""
-    return store_of(file.address).stream(file, start, stop)
+    """Stream a range of a file. `likely_stop` only sizes the requests for a remote one."""
+    return store_of(file.address).stream(file, start, stop, likely_stop)
 
 
 def check_unchanged(file: InputFile) -> None:
@@ -83,7 +76,7 @@ class RangeReader(io.RawIOBase):
         if covering:
             data = covering.read(start, stop)
         else:
-            data = b"".join(download(self._file, start, stop))
+            data = b"".join(read_bytes(self._file, start, stop))
         self._position += len(data)
         return data
 
@@ -93,7 +86,7 @@ class _Download:
 
     def __init__(self, file: InputFile, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
-        self._chunks = download(file, start, stop)
+        self._chunks = read_bytes(file, start, stop)
         self._received = tempfile.SpooledTemporaryFile(_BUFFER_BYTES_IN_MEMORY)  # noqa: SIM115
 
     def read(self, start: int, stop: int) -> bytes:

@@ -19,14 +19,13 @@ from shardmill.storage.checksums import (
     BlockHasher,
     Ranges,
     ReadRange,
-    blocks_of,
     checksum,
     checksum_of_chunks,
     read_checked,
     salt_of,
 )
 from shardmill.storage.file_lock import file_lock
-from shardmill.storage.folder import Folder, is_remote, shown
+from shardmill.storage.folder import Folder, RemoteFile, is_remote, shown
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_FORMAT = "shardmill dataset"  # the value of its "format" key
@@ -99,16 +98,12 @@ class ListedFile:
     def _read_if_sound(
         self, ranges: Ranges, read: ReadRange, read_sums: ReadRange
     ) -> list[memoryview] | None:
-        """Return the ranges, or None if they do not match their sums or the sums are missing."""
-        offset, width = self.sums_offset, SUM.itemsize
+        """Return the ranges, or None if they do not match their sums or a file is missing."""
+        salt = salt_of(self.xxh3)
         try:
-            sums = b"".join(
-                read_sums(offset + first * width, offset + stop * width)
-                for first, stop in blocks_of(ranges)
-            )
+            return read_checked(read, self.size, ranges, read_sums, salt, self.sums_offset)
         except FileNotFoundError:
             return None
-        return read_checked(read, self.size, ranges, sums, salt_of(self.xxh3))
 
     def _read_sums(self, start: int, stop: int) -> bytes:
         if self.sidecar and is_remote(self.sums_path):
@@ -144,8 +139,7 @@ class ListedFile:
                 file.writelines(sums)
 
     def _read(self, start: int, stop: int) -> bytes:
-        file = self.folder.file(self.name, self.size)
-        if not isinstance(file, str):
+        if isinstance(file := self.folder.file(self.name, self.size), RemoteFile):
             return file.read(start, stop)
         try:
             return self.folder.read(self.name, start, stop)

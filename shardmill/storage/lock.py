@@ -39,11 +39,8 @@ def locked(
     Yields a function that raises LockLost once the lock is gone or belongs to another process, as
     when the folder was deleted while this process was suspended.
 
-    Args:
-        folder: Where the lock lies.
-        path: What messages call the output that the lock protects.
-        name: The name of the lock file.
-        in_use: The message for a second process. By default, that another job is writing `path`.
+    `name` is the lock file's name, and `path` is what messages call the output. A second process is
+    told `in_use`, or by default that another job is writing `path`.
     """
 
     def refusal(advice: str = "") -> ShardmillError:
@@ -68,10 +65,7 @@ def locked(
 def _take_file_lock(
     stack: contextlib.ExitStack, folder: Folder, name: str, refusal: Callable[[], ShardmillError]
 ) -> Callable[[], bool] | None:
-    """Take the lock, and return a test of whether it is still held.
-
-    Returns None if the folder's store has no file locks.
-    """
+    """Take the lock, and return a test of whether it is still held. None if there are no locks."""
     if is_url(folder.location):
         return None
     path = folder.path(name)

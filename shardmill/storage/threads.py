@@ -1,8 +1,11 @@
 """Runs many requests at once, since each spends most of its time waiting for a server.
 
-This does not use `ThreadPoolExecutor`, because Python joins an executor's threads at exit. A
-request that is stalled, or waiting out a rate limit, would then hold up Ctrl-C and the end of a
-program for minutes. So these threads are daemons, and only the `Future` is the library's.
+The threads are daemons, and only the `Future` is the library's, because neither of its pools fits:
+
+- Python joins the threads of a `ThreadPoolExecutor` at exit. A request that is stalled, or waiting
+  out a rate limit, would hold up Ctrl-C and the end of a program for minutes.
+- Creating a `multiprocessing.pool.ThreadPool` fixes the program's start method, so a user's later
+  `set_start_method("spawn")` fails. It also costs more CPU time for each request.
 
 The whole process shares the threads, so a task must never wait for another task.
 """

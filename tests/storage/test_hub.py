@@ -146,9 +146,9 @@ def test_a_proxy_is_used_also_with_a_token(hub, tmp_path, monkeypatch, variable)
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
         with pytest.raises(ShardmillError, match="HTTP 404"):
-            next(inputs.download(file))
+            next(inputs.read_bytes(file))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        assert next(inputs.download(file)).startswith(b"PAR1")
+        assert next(inputs.read_bytes(file)).startswith(b"PAR1")
     [(url, _)] = proxy.requests
     assert url.startswith(f"{hub.url}/datasets/")
 
@@ -160,7 +160,12 @@ def test_a_mirror_may_send_resolves_on_to_the_hub(folder, monkeypatch):
         mirror.redirect_to = hub.url
         monkeypatch.setenv("HF_ENDPOINT", mirror.url)
         http.link_of.clear()
-        assert [next(inputs.download(file, n, n + 1)) for n in range(4)] == [b"P", b"A", b"R", b"1"]
+        assert [next(inputs.read_bytes(file, n, n + 1)) for n in range(4)] == [
+            b"P",
+            b"A",
+            b"R",
+            b"1",
+        ]
     assert [headers["Range"] for headers in hub.resolves] == [None]
 
 

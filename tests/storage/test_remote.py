@@ -161,7 +161,7 @@ def test_a_password_does_not_follow_a_redirect(folder, monkeypatch):
 
 def test_a_certificate_is_checked_and_may_be_ones_own(folder, monkeypatch):
     with http_server(folder, certificate=folder / "cert.pem") as server:
-        with pytest.raises(ShardmillError, match="set SSL_CERT_FILE"):
+        with pytest.raises(ShardmillError, match="certificate of your own, set SSL_CERT_FILE"):
             read(f"{server.url}/data/a.parquet")
         monkeypatch.setenv("SSL_CERT_FILE", str(folder / "cert.pem"))
         assert read(f"{server.url}/data/a.parquet", range_bytes=200_000).texts == TEXTS

@@ -1,4 +1,4 @@
-"""The threads for requests do the two things that keep an executor from replacing them."""
+"""The threads for requests do the things that keep a library's pool from replacing them."""
 
 import subprocess
 import sys
@@ -11,6 +11,11 @@ def run(program):
 
 def test_a_stalled_request_does_not_hold_up_the_exit():
     assert run("stalled = submit(time.sleep, 600)\nwhile not stalled.running(): pass") == 0
+
+
+def test_the_user_may_still_choose_a_start_method():
+    program = "submit(int).result()\nimport multiprocessing as mp\nmp.set_start_method('spawn')"
+    assert run(program) == 0
 
 
 def test_a_forked_child_gets_threads_of_its_own():

@@ -18,7 +18,7 @@ from shardmill.errors import ShardmillError
 from shardmill.loader.text_loader import TextLoader
 from shardmill.readers import find_inputs
 from shardmill.storage.folder import folders_to_read
-from shardmill.storage.inputs import download
+from shardmill.storage.inputs import read_bytes
 from shardmill.storage.stores import hub
 from tests.datasets import byte_tokenizer
 from tests.readers.reading import jsonl, noise, read, write
@@ -192,7 +192,7 @@ def test_neither_a_traceback_nor_a_log_shows_a_secret(web, reply, caplog):
     [file] = find_inputs([web.url.replace("//", "//me:hunter2@") + "/a.jsonl?sig=hunter2"])
     web.answer = lambda request, forward: reply
     with caplog.at_level(logging.DEBUG), pytest.raises(ShardmillError) as failure:
-        list(download(file))
+        list(read_bytes(file))
     assert "hunter2" not in "".join(traceback.format_exception(failure.value)) + caplog.text
 
 

@@ -17,6 +17,7 @@ from shardmill.ops.convert.encoder import ShardEncoder
 from shardmill.shards.documents import BATCH_TOKENS, DocumentSpan
 from shardmill.tokenizer import TokenBatch, Tokenizer
 from shardmill.tokenizer.round_trip import LossError
+from shardmill.tokenizer.tokenizer import first_invalid_id
 
 _END_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{1,3}")  # UTF-8's continuation bytes
 _ESCAPED_BYTE = re.compile("([\udc80-\udcff])")  # what "surrogateescape" makes of an invalid byte
@@ -41,7 +42,7 @@ class Translator(ShardEncoder):
         return self.target.start_engine().note
 
     def encode(self, span: DocumentSpan) -> EncodedBatch:
-        if (offset := span.first_outside(self.source.vocab_size)) is not None:
+        if (offset := first_invalid_id(span.tokens, self.source.vocab_size)) is not None:
             raise self._unknown_id(span, offset)
         span = self._mark_fragments(span)
         specials = self._special_offsets(span)

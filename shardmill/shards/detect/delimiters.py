@@ -8,7 +8,6 @@ import itertools
 import re
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,32 +22,23 @@ from shardmill.shards.shard_set import ShardSet
 _SAMPLE_DOCUMENTS = 64
 
 
-class Candidates(NamedTuple):
-    """What the vocabulary, or the user, says the delimiter may be."""
-
-    ids: list[int] | None  # the likeliest first. None: the vocabulary is unknown, so any id
-    bos_id: int | None  # an id that is known to be a BOS
-    implied: int | None  # the id that an llm.c header implies
-
-
-class _PackingSigns(NamedTuple):
-    """The evidence that an index lists packed rows."""
-
-    inner_share: float  # the share of its entries in which more text follows a delimiter
-    is_uniform: bool  # nearly all entries have one length. A file's last row may be shorter
-
-
 def with_delimiters(
-    identity: Identity, sample: TokenSample, hints: Hints, candidates: Candidates
+    identity: Identity,
+    sample: TokenSample,
+    hints: Hints,
+    *,
+    candidates: list[int] | None,  # the likeliest first. None: the vocabulary is unknown, so any id
+    bos_id: int | None,  # an id that is known to be a BOS
+    implied: int | None,  # the id that an llm.c header implies
 ) -> Identity:
     """Return `identity` with the delimiters that the sample shows, and any doubt about them."""
     shards = sample.shards
     if hints.delimiter == "none":
         return identity
-    found = _detect(sample, candidates, hints.names_delimiter)
-    given = candidates.ids[0] if candidates.ids and hints.names_delimiter else None
-    if found is None and candidates.implied is not None and given in (None, candidates.implied):
-        found = Delimiters(bos_id=candidates.implied)  # the shards hold one long document
+    found = _detect(sample, candidates, bos_id, hints.names_delimiter)
+    given = candidates[0] if candidates and hints.names_delimiter else None
+    if found is None and implied is not None and given in (None, implied):
+        found = Delimiters(bos_id=implied)  # the shards hold one long document
 
     doubt = ""
     if found is None:
@@ -65,9 +55,10 @@ def with_delimiters(
             f"the index of {shards.path} lists packed rows, so its documents are found by their "
             f"delimiter, {found.delimiter}"
         )
-    elif shards.has_index and candidates.ids and not shards.has_mask:
-        inner = candidates.ids[0] if found.delimiter is None else found.delimiter
-        if _packing_signs(sample, inner).inner_share > 0.5:
+    elif shards.has_index and candidates and not shards.has_mask:
+        inner = candidates[0] if found.delimiter is None else found.delimiter
+        inner_share, _ = _packing_signs(sample, inner)
+        if inner_share > 0.5:
             doubt = (
                 f"most documents in the index of {shards.path} have {inner} inside them. If they "
                 f"are packed rows, split them there with {hints.named('delimiter', inner)}. To "
@@ -78,31 +69,39 @@ def with_delimiters(
     return replace(identity, delimiters=found, doubt=doubt)
 
 
-def _detect(sample: TokenSample, candidates: Candidates, is_given: bool) -> Delimiters | None:
+def _detect(
+    sample: TokenSample, candidates: list[int] | None, bos_id: int | None, is_given: bool
+) -> Delimiters | None:
     """Return the delimiters among the candidates, or None if the sample holds none of them.
 
     Shards with an index need no delimiter, unless the user named one, which `is_given` says.
     """
     shards = sample.shards
-    by_index = _by_index(shards, candidates.ids) if shards.has_index else None
-    present = sample.present(candidates.ids or [])
+    by_index = _by_index(shards, candidates) if shards.has_index else None
+    present = sample.present(candidates or [])
     if not present:
         return None if is_given else by_index
     if by_index is None:
-        return _by_position(sample, present, candidates.bos_id)
+        return _by_position(sample, present, bos_id)
 
     is_aligned = by_index.side != "none"  # the index's entries begin or end with a delimiter
-    signs = _packing_signs(sample, by_index.delimiter if is_aligned else present[0])
-    looks_packed = signs.is_uniform and not shards.has_mask
-    is_said_to_be_packed = is_given and (not is_aligned or signs.inner_share > 0.5)
-    is_packed = signs.inner_share > 0 and (looks_packed or is_said_to_be_packed)
+    delimiter = by_index.delimiter if is_aligned else present[0]
+    inner_share, is_uniform = _packing_signs(sample, delimiter)
+    looks_packed = is_uniform and not shards.has_mask
+    is_said_to_be_packed = is_given and (not is_aligned or inner_share > 0.5)
+    is_packed = inner_share > 0 and (looks_packed or is_said_to_be_packed)
     found = by_index
     if not is_aligned and (is_packed or is_given):
-        found = _by_position(sample, present, candidates.bos_id)
+        found = _by_position(sample, present, bos_id)
     return replace(found, override_index=is_packed)
 
 
-def _packing_signs(sample: TokenSample, delimiter: int | None) -> _PackingSigns:
+def _packing_signs(sample: TokenSample, delimiter: int | None) -> tuple[float, bool]:
+    """Return two signs that an index lists packed rows.
+
+    They are the share of its entries in which more text follows a delimiter, and whether nearly all
+    entries have one length. A file's last row may be shorter.
+    """
     first_shard_tokens = next(edge for edge in sample.shards.edges if edge)
     head = sample.head[:first_shard_tokens]
     starts = np.union1d(sample.shards.indexed_starts(0, len(head)), [0])
@@ -112,10 +111,8 @@ def _packing_signs(sample: TokenSample, delimiter: int | None) -> _PackingSigns:
     inner = followed[~np.isin(followed, starts) & ~np.isin(followed + 1, starts)]
     entries_with_inner = np.unique(starts.searchsorted(inner, "right"))
     of_commonest_length = np.unique(np.diff(starts), return_counts=True)[1].max(initial=0)
-    return _PackingSigns(
-        inner_share=len(entries_with_inner) / len(starts),
-        is_uniform=bool(of_commonest_length >= max(2, 0.8 * (len(starts) - 1))),
-    )
+    is_uniform = of_commonest_length >= max(2, 0.8 * (len(starts) - 1))
+    return len(entries_with_inner) / len(starts), bool(is_uniform)
 
 
 def _by_index(shards: ShardSet, candidates: list[int] | None) -> Delimiters:

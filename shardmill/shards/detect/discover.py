@@ -31,14 +31,8 @@ from shardmill.shards.formats import (
     side_file_names,
 )
 from shardmill.shards.formats.base import Shard
-from shardmill.shards.manifest.manifest import (
-    JOB_FILE,
-    MANIFEST_FILE,
-    META_DIR_SUFFIX,
-    WORK_DIR,
-    read_manifest,
-)
-from shardmill.shards.manifest.record import records_of
+from shardmill.shards.manifest.manifest import JOB_FILE, MANIFEST_FILE, META_DIR_SUFFIX, WORK_DIR
+from shardmill.shards.manifest.record import read_records
 from shardmill.shards.shard_set import ShardSet
 from shardmill.split_names import SHARD_SPLIT_WORDS
 from shardmill.storage.folder import Folder, Stat, folders_to_read, shown
@@ -57,7 +51,11 @@ def find_shards(
     descend: bool = True,
     lazily: bool = False,
 ) -> ShardSet:
-    """Return the shards at `location`. The other arguments are those of `open_shards`."""
+    """Return the shards at `location`.
+
+    With `descend`, that may also be a glob pattern, or a folder that holds one dataset. With
+    `lazily`, a remote manifest is trusted, and each shard is looked up only when it is first read.
+    """
     given = None if dtype is None else _parse_dtype(dtype)
     folder, parent, name = folders_to_read(location)
     if _is_pattern(folder.location):
@@ -66,10 +64,9 @@ def find_shards(
                 f"{shown(parent.path(name))} is a pattern: name the folder, or one shard"
             )
         found = _matching_pattern(parent, name, given, lazily)
-    elif remote := from_remote_manifest(folder, lazily):
-        found = remote
     else:
-        found = _file_or_folder(folder, parent, name, given, descend)
+        remote = from_remote_manifest(folder, lazily)
+        found = remote or _file_or_folder(folder, parent, name, given, descend)
     if given is not None and given != found.dtype:
         raise ShardmillError(f"{found.path} says that its dtype is {found.dtype}, not {given}")
     if not found.edges[-1]:
@@ -149,12 +146,10 @@ def _single_shard(folder: Folder, name: str, dtype: np.dtype | None) -> Shard:
         )
     names = (name, *side_file_names(name))
     files = {found: stat for found in names if (stat := folder.stat(found))}
-    if manifest := read_manifest(folder):
-        for record in records_of(manifest, folder):
-            if record.entry.file == name:
-                return replace(recorded_shard(folder, record, files[name]), split="train")
-    shard = with_own_manifest(folder, name, files[name])
-    return shard or detect_shard(folder, name, files, dtype)
+    for record in read_records(folder):
+        if record.entry.file == name:
+            return replace(recorded_shard(folder, record, files[name]), split="train")
+    return with_own_manifest(folder, name, files[name]) or detect_shard(folder, name, files, dtype)
 
 
 def _in_folder(
@@ -162,10 +157,10 @@ def _in_folder(
 ) -> ShardSet | None:
     """Return a folder's shards, or those whose name `matches`, or None if it has none."""
     files, subfolders = folder.listing()
-    if MANIFEST_FILE in files and (manifest := read_manifest(folder)):
+    if MANIFEST_FILE in files and (records := read_records(folder)):
         shards = [
             recorded_shard(folder, record, files.get(record.entry.file))
-            for record in records_of(manifest, folder)
+            for record in records
             if matches is None or matches(record.entry.file)
         ]
         return ShardSet(folder.location, folder, shards)

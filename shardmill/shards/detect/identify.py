@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardmill.errors import SettingError, ShardmillError
-from shardmill.shards.detect.delimiters import Candidates, with_delimiters
+from shardmill.shards.detect.delimiters import with_delimiters
 from shardmill.shards.detect.sample import TokenSample
 from shardmill.shards.documents import Delimiters
 from shardmill.shards.formats.base import Shard, Vocabulary
@@ -182,7 +182,7 @@ def _from_tokens(shards: ShardSet, hints: Hints, given: Tokenizer | None) -> Ide
         vocab_size=given.vocab_size,
         source=given,
     )
-    return with_delimiters(identity, sample, hints, Candidates(ids, bos_id, implied))
+    return with_delimiters(identity, sample, hints, candidates=ids, bos_id=bos_id, implied=implied)
 
 
 def _without_tokenizer(sample: TokenSample, hints: Hints) -> Identity:
@@ -202,7 +202,7 @@ def _without_tokenizer(sample: TokenSample, hints: Hints) -> Identity:
         ids = [delimiter]
     bos_id = likely.bos_id if likely else None
     implied = by_header.delimiter if by_header and by_header.name == identity.name else None
-    return with_delimiters(identity, sample, hints, Candidates(ids, bos_id, implied))
+    return with_delimiters(identity, sample, hints, candidates=ids, bos_id=bos_id, implied=implied)
 
 
 def _guess_vocabulary(sample: TokenSample, hints: Hints, by_header: Vocabulary | None) -> Identity:

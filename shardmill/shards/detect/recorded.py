@@ -13,9 +13,8 @@ from shardmill.shards.manifest.manifest import (
     META_DIR_SUFFIX,
     REPLACING,
     WORK_DIR,
-    read_manifest,
 )
-from shardmill.shards.manifest.record import ShardRecord, records_of
+from shardmill.shards.manifest.record import ShardRecord, read_records
 from shardmill.shards.shard_set import ShardSet
 from shardmill.storage.folder import Folder, Stat, is_remote, shown
 from shardmill.storage.listed import missing_error
@@ -28,21 +27,17 @@ def from_remote_manifest(folder: Folder, lazily: bool) -> ShardSet | None:
     """
     if not is_remote(folder.location) or (folder.can_list and not lazily):
         return None
-    if folder.location.endswith(SHARD_ENDINGS) or not (manifest := read_manifest(folder)):
+    if folder.location.endswith(SHARD_ENDINGS) or not (records := read_records(folder)):
         return None
-    shards = [
-        recorded_shard(folder, record, Stat(record.entry.bytes, version=""))
-        for record in records_of(manifest, folder)
-    ]
+    shards = [recorded_shard(folder, r, Stat(r.entry.bytes, version="")) for r in records]
     return ShardSet(folder.location, folder, shards)
 
 
 def with_own_manifest(folder: Folder, name: str, stat: Stat) -> Shard | None:
     """Return a single-file dataset, whose manifest is in NAME.shardmill/, or else None."""
     meta_dir = folder / f"{name}{META_DIR_SUFFIX}"
-    if manifest := read_manifest(meta_dir):
-        record = next(records_of(manifest, meta_dir))
-        return replace(recorded_shard(folder, record, stat), name=name)
+    if records := read_records(meta_dir):
+        return replace(recorded_shard(folder, records[0], stat), name=name)
     refuse_unfinished(meta_dir)
     return None
 

@@ -56,8 +56,7 @@ def with_sidecar(file: Candidate, shard: Shard) -> Shard:
         raise index.error("is not gzip") from None
     if text and not _FIRST_ROW.match(text):
         return shard  # it is some other table, such as the text that the shard was made from
-    side_files = {**shard.side_files, **used}
-    return replace(shard, index=index, side_files=side_files)
+    return replace(shard, index=index, side_files={**shard.side_files, **used})
 
 
 @functools.lru_cache(maxsize=2)

@@ -55,11 +55,9 @@ def with_mask(file: Candidate, shard: Shard) -> Shard:
 def mask_stream(folder: Folder, shards: Sequence[Shard], tokens: Stream) -> Stream:
     """Return the mask as a byte for each of `tokens`, which are the shards' tokens."""
     stored = _stored(folder, shards, tokens)
-    return (
-        stored
-        if stored.dtype == np.uint8
-        else in_temporary_file(_labels_as_mask(stored, tokens), "u1")
-    )
+    if stored.dtype == np.uint8:
+        return stored
+    return in_temporary_file(_labels_as_mask(stored, tokens), "u1")
 
 
 def read_mask(
@@ -69,9 +67,8 @@ def read_mask(
     stored = _stored(folder, shards, tokens).section(start, stop)
     if stored.dtype == np.uint8:
         return stored.read(0, len(stored))
-    return np.concatenate(list(_labels_as_mask(stored, tokens.section(start, stop)))).astype(
-        np.uint8
-    )
+    parts = _labels_as_mask(stored, tokens.section(start, stop))
+    return np.concatenate(list(parts)).astype(np.uint8)
 
 
 def _stored(folder: Folder, shards: Sequence[Shard], tokens: Stream) -> Stream:

@@ -6,7 +6,7 @@ earlier versions differ.
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -41,16 +41,6 @@ class TokenizerEntry(TypedDict):
     name: str | None
     fingerprint: str | None
     vocab_size: int | None
-
-
-class InputEntry(TypedDict):
-    """An input of the job that wrote the dataset. The first three keys are an `InputFile`'s."""
-
-    path: str
-    size: int
-    version: str
-    checksum: NotRequired[str]  # a local file's additive checksum
-    checksum_bytes: NotRequired[int]  # how much of the file that covers, if not all
 
 
 @dataclass(frozen=True)
@@ -90,7 +80,7 @@ class Manifest:
     counts: dict[str, Any]  # documents, tokens, text_bytes, skipped, and the command's own
     shards: list[ShardEntry]
     files: dict[str, str]  # the checksums of the tokenizer's files and the reports
-    inputs: list[InputEntry]
+    inputs: list[dict[str, Any]]  # each has a path, a size, a version and perhaps a checksum
     origin_files: list[str] | None = None  # the files that origins refer to, if not the inputs
 
     def origin_paths(self) -> list[str]:

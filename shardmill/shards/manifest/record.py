@@ -1,13 +1,12 @@
 """`ShardRecord`, which reads the sidecars of one shard that a manifest lists."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from shardmill.shards.manifest.manifest import ORIGIN, Manifest, ShardEntry
+from shardmill.shards.manifest.manifest import ORIGIN, Manifest, ShardEntry, read_manifest
 from shardmill.shards.stream import Extent
 from shardmill.storage.checksums import size_of_sums
 from shardmill.storage.folder import Folder, is_remote
@@ -26,9 +25,7 @@ class ShardRecord:
     meta_dir: Folder
     manifest: Manifest
     entry: ShardEntry
-    first_token: (
-        int  # the shard's position in its split. Stored starts count from the split's start
-    )
+    first_token: int  # the shard's position in its split, from whose start the stored starts count
     verify: bool = True
 
     @property
@@ -88,11 +85,15 @@ class ShardRecord:
         return replace(file, sidecar=sidecar, sums_offset=offset, verify=self.verify)
 
 
-def records_of(manifest: Manifest, meta_dir: Folder) -> Iterator[ShardRecord]:
-    tokens_before: Counter[str] = Counter()
+def read_records(meta_dir: Folder) -> list[ShardRecord]:
+    """Return a record for each shard that a folder's manifest lists, or [] if it has none."""
+    if (manifest := read_manifest(meta_dir)) is None:
+        return []
+    records, tokens_before = [], Counter[str]()
     for entry in manifest.shards:
-        yield ShardRecord(meta_dir, manifest, entry, tokens_before[entry.split])
+        records.append(ShardRecord(meta_dir, manifest, entry, tokens_before[entry.split]))
         tokens_before[entry.split] += entry.tokens
+    return records
 
 
 def sidecar_sizes(entry: ShardEntry) -> dict[str, int]:

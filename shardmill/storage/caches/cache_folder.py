@@ -18,17 +18,11 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from shardmill.errors import ShardmillError
 from shardmill.storage.atomic import DRAFT_SUFFIX
-from shardmill.storage.checksums import (
-    SUM,
-    BlockHasher,
-    blocks_of,
-    read_checked,
-    salt_of,
-    size_of_sums,
-)
+from shardmill.storage.checksums import BlockHasher, ReadRange, read_checked, salt_of, size_of_sums
 from shardmill.storage.file_lock import file_lock
 
 _PREFIX = "shardmill-v1-"  # nothing else in the user's folder is ever touched
@@ -60,6 +54,7 @@ class CacheFolder:
 
     def __init__(self, root: Path, size: int | None) -> None:
         self.root, self.size = root, size
+        self._ledger = root / f".{_PREFIX}ledger"
         self._evictable: deque[Path] = deque()  # in order, as of the last survey
         self._next_survey = 0.0
 
@@ -132,17 +127,10 @@ class CacheFolder:
 
     def read(self, path: Path, size: int, start: int, stop: int) -> memoryview | None:
         """Return a checked range of a copy of `size` bytes, or None if there is no such copy."""
-        ((first, last),) = blocks_of([(start, stop)])
         try:  # it is opened for each read, since a copy may appear or vanish at any moment
-            with path.open("rb", buffering=0) as copy, sums_of(path).open("rb", 0) as file:
-                sums = os.pread(file.fileno(), (last - first) * SUM.itemsize, first * SUM.itemsize)
-                found = read_checked(
-                    lambda low, high: os.pread(copy.fileno(), high - low, low),
-                    size,
-                    [(start, stop)],
-                    sums,
-                    salt_of(path.name),
-                )
+            with path.open("rb", buffering=0) as copy, sums_of(path).open("rb", 0) as sums:
+                salt = salt_of(path.name)
+                found = read_checked(_reader(copy), size, [(start, stop)], _reader(sums), salt)
         except OSError:
             return None
         if found is None:
@@ -159,7 +147,7 @@ class CacheFolder:
         """Remove a copy's files and update the ledger, whose lock the caller holds."""
         freed = _remove(path)
         if (used := self._read_ledger()) is not None:
-            self._write_ledger(used - freed)
+            self._ledger.write_text(str(max(used - freed, 0)))
 
     def _reserve(self, path: Path, size: int, has_priority: bool) -> None:
         """Make room, and create a copy's files at their final sizes, so that they count at once."""
@@ -172,9 +160,8 @@ class CacheFolder:
             try:
                 limit = self._limit(used)
                 used = self._evict(used, needed, limit)
-                if used + needed > limit and (
-                    has_priority or time.monotonic() >= self._next_survey
-                ):
+                may_survey = has_priority or time.monotonic() >= self._next_survey
+                if used + needed > limit and may_survey:
                     own_group = path.parent if has_priority else None
                     used = self._survey(own_group)
                     limit = self._limit(used)
@@ -183,7 +170,7 @@ class CacheFolder:
                     raise NoRoom
                 used += needed
             finally:
-                self._write_ledger(used)
+                self._ledger.write_text(str(max(used, 0)))
             for file, length in ((_draft_of(path), size), (sums_of(path), size_of_sums(size))):
                 file.touch()
                 os.truncate(file, length)
@@ -232,12 +219,9 @@ class CacheFolder:
 
     def _read_ledger(self) -> int | None:
         try:
-            return int((self.root / f".{_PREFIX}ledger").read_bytes())
+            return int(self._ledger.read_bytes())
         except (FileNotFoundError, ValueError):
             return None
-
-    def _write_ledger(self, used: int) -> None:
-        (self.root / f".{_PREFIX}ledger").write_text(str(max(used, 0)))
 
     @contextlib.contextmanager
     def _marked(self, name: str) -> Iterator[None]:
@@ -271,6 +255,10 @@ def sums_of(path: Path) -> Path:
 
 def _draft_of(path: Path) -> Path:
     return path.with_name(path.name + DRAFT_SUFFIX)
+
+
+def _reader(file: BinaryIO) -> ReadRange:
+    return lambda start, stop: os.pread(file.fileno(), stop - start, start)
 
 
 def _size(path: Path) -> int:

@@ -162,7 +162,8 @@ class HttpStore(RemoteStore):
                         f"{path} is a web page. Give the address of the raw file, "
                         "or hf:org/name for a dataset on the Hub"
                     )
-                size, version = _total_size(response), _version(response)
+                size, headers = _total_size(response), response.headers
+                version = strong_etag(headers.get("ETag", "")) or headers.get("Last-Modified", "")
             if response.status_code == 206 and not size:  # it said `bytes 0-0/*`
                 with self._open(address, None) as response:
                     size = _total_size(response)
@@ -262,11 +263,6 @@ def _total_size(response: "Response") -> int:
     header = "Content-Range" if response.status_code == 206 else "Content-Length"
     total = response.headers.get(header, "").rpartition("/")[2]
     return int(total) if total.isdigit() else 0
-
-
-def _version(response: "Response") -> str:
-    headers = response.headers
-    return strong_etag(headers.get("ETag", "")) or headers.get("Last-Modified", "")
 
 
 def _content_type(response: "Response") -> str:

@@ -37,16 +37,11 @@ def get(
     is_private: bool = False,
     stops_at: Callable[[str], bool] | None = None,
 ) -> Iterator[Response]:
-    """Make one GET, and yield its response with the body unread.
+    """Make one GET, and yield its response with the body unread. Errors call the file `shown`.
 
-    Args:
-        url: What to get.
-        headers: The request's headers.
-        shown: What errors call the file.
-        home: The URL that led to `url`, or `url` itself. Its password, or else an Authorization
-            in `headers`, is sent only to its own host.
-        is_private: Send other hosts no login from .netrc either.
-        stops_at: Yield a redirect, instead of following it, if this is true of its target.
+    `home` is the URL that led to `url`, or `url` itself. Its password, or else an Authorization in
+    `headers`, is sent only to its own host. With `is_private`, other hosts get no login from .netrc
+    either. A redirect is yielded, and not followed, if `stops_at` is true of its target.
     """
     try:
         with _borrowed_client() as client:
@@ -116,7 +111,7 @@ def _as_our_error(error: Exception, shown: str) -> ShardmillError:
         return ShardmillError(f"{shown} is not a valid URL, or leads to none")
     if caused_by(error, ssl.SSLCertVerificationError):
         return ShardmillError(
-            f"{shown}: no secure connection. If the server has a certificate of your home_url, "
+            f"{shown}: no secure connection. If the server has a certificate of your own, "
             "set SSL_CERT_FILE"
         )
     if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):

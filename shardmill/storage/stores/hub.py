@@ -141,7 +141,7 @@ class HubStore(HttpStore):
 
     def _forget_link(self, address: str, link: str) -> None:
         hub_links.withdraw(self._link_key(address), link)
-        link_of.forget(address, link)
+        super()._forget_link(address, link)
 
     def _after_refused_link(self, status: int) -> None:
         """Retry with a new link: this one has expired, or the CDN had a brief fault."""

@@ -127,13 +127,9 @@ class ObjectStore(RemoteStore):
 
     def move(self, address: str, target: str) -> None:
         """Have the store copy the object, and then remove it. A kill may leave both."""
-        fs, new_path = self.patient_filesystem(address), self._connect(target)[1]
+        fs, new_path = self.connect(address, is_copying=True)[0], self.connect(target)[1]
         self.call(address, lambda _, path: fs.cp_file(path, new_path))
         self.remove(address)
-
-    def patient_filesystem(self, address: str) -> Any:
-        """Return the file system for slow requests, which wait while the store copies an object."""
-        return self._connect(address)[0]
 
     def remove(self, address: str) -> None:
         with contextlib.suppress(NotFound):
@@ -151,7 +147,7 @@ class ObjectStore(RemoteStore):
         return self.ask(address, lambda: self._attempt(address, request), is_lookup)
 
     def _attempt(self, address: str, request: Request[T]) -> T:
-        fs, path = self._connect(address)
+        fs, path = self.connect(address)
         try:
             fs.invalidate_cache()
             return request(fs, path)
@@ -160,8 +156,11 @@ class ObjectStore(RemoteStore):
         except Exception as error:  # each driver has exceptions of its own
             raise self._as_our_error(error, without_secrets(address)) from None
 
-    def _connect(self, address: str) -> tuple[Any, str]:
-        """Return an address's fsspec file system, and its path there."""
+    def connect(self, address: str, is_copying: bool = False) -> tuple[Any, str]:
+        """Return an address's fsspec file system, and its path there.
+
+        `is_copying` asks for a longer timeout, since a store is silent while it copies an object.
+        """
         import fsspec
 
         try:

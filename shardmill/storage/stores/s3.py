@@ -27,9 +27,6 @@ _TRANSIENT_CODES = (
 
 
 class S3Store(ObjectStore):
-    def patient_filesystem(self, address: str) -> Any:
-        return self._connect(address, _COPYING_PATIENCE)[0]
-
     @contextlib.contextmanager
     def create(self, address: str, drafts: str | None) -> Iterator[BinaryIO]:
         upload = _Upload(self, address)
@@ -42,14 +39,14 @@ class S3Store(ObjectStore):
                     self._attempt(address, upload.abort)
             raise
 
-    def _connect(self, address: str, patience: int = 1) -> tuple[Any, str]:
+    def connect(self, address: str, is_copying: bool = False) -> tuple[Any, str]:
         settings = {
             "max_pool_connections": REQUESTS_AT_ONCE,
             "retries": {"total_max_attempts": 1},  # RemoteStore does the retrying
             # rclone sends the whole object's checksum with a range, which would fail every read.
             "response_checksum_validation": "when_required",
             "connect_timeout": retries.SILENT_SECONDS,
-            "read_timeout": retries.SILENT_SECONDS * patience,
+            "read_timeout": retries.SILENT_SECONDS * (_COPYING_PATIENCE if is_copying else 1),
         }
         # Passing config_kwargs replaces the user's own, so merge theirs in.
         settings |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -163,7 +160,7 @@ class _Upload(io.RawIOBase):
         def complete(_: Any, path: str) -> None:
             nonlocal attempts
             attempts += 1
-            fs = self._store.patient_filesystem(self._address)
+            fs, _ = self._store.connect(self._address, is_copying=True)
             _send(fs, path, "complete_multipart_upload", None, **whole)
 
         try:

@@ -1,12 +1,10 @@
 """Opens trained weights, from a run or in transformers' format, to fine-tune or to use."""
 
-import hashlib
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from torch import nn
 
 from shardmill.errors import ShardmillError, named
@@ -17,6 +15,7 @@ from shardmill.model.hf.files import is_run
 from shardmill.model.hf.load import open_pretrained
 from shardmill.model.hf.new_vocabulary import move_model, spell
 from shardmill.model.hf.transformers_class import generation_settings
+from shardmill.shards.same_vocabulary import vocabularies_differ
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
@@ -120,7 +119,7 @@ def run_tokenizer(run: Path, vocabulary: str | None = None) -> Tokenizer | None:
         tokenizer = load_tokenizer(folder)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ShardmillError(f"{folder} does not load ({error}): {advice}") from None
-    if vocabulary not in (None, tokenizer.fingerprint):
+    if vocabularies_differ(vocabulary, tokenizer.fingerprint):
         raise checksums.damaged("tokenizer.json", "it is not the vocabulary of the weights")
     return tokenizer
 
@@ -141,8 +140,4 @@ def weights_checksum(name: str | None) -> str | None:
         checksums.require(weights)
         return checksums.by_name.get(weights) or file_checksum(folder / weights)
     files = sorted(Path(name).glob("*.safetensors"))
-    hasher = xxhash.xxh3_64()
-    for path in files:
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: hasher)
-    return hasher.hexdigest() if files else None
+    return file_checksum(*files) if files else None

@@ -12,20 +12,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import xxhash
-
 from shardmill.console import byte_size, say
 from shardmill.errors import ShardmillError, named
 from shardmill.shards import Dataset
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.shard_set import recorded_files
+from shardmill.storage.checksums import cancellable_checksum
 from shardmill.storage.listed import check_file
 from shardmill.training.config.mix import numbered
 from shardmill.training.distributed import Ranks
 
 EAGER_BYTES = 256 << 20  # checked before the first step: about a second from a disk
 GRACE_SECONDS = 10  # a short run on large data waits no longer than this for the rest
-_READ_BYTES = 8 << 20
 
 
 class DataFile(NamedTuple):
@@ -133,7 +131,7 @@ class ShardCheck:
         """Check the files, and stop at the first fault."""
         for file in files:
             try:
-                if (xxh3 := self._checksum(file.path)) is None:
+                if (xxh3 := cancellable_checksum(file.path, self._cancelled.is_set)) is None:
                     return
             except OSError as error:
                 problem = f"cannot be read ({error.strerror})"
@@ -145,16 +143,6 @@ class ShardCheck:
                 problem = "has changed since this run first read it"
             self.fault = f"{file.path} {problem}. Copy or make it again{_advice()}"
             return
-
-    def _checksum(self, path: str) -> str | None:
-        """Return a file's checksum, or None if the run ends meanwhile."""
-        hasher = xxhash.xxh3_64()
-        with open(path, "rb", buffering=0) as file:
-            while chunk := file.read(_READ_BYTES):
-                if self._cancelled.is_set():
-                    return None
-                hasher.update(chunk)
-        return hasher.hexdigest()
 
 
 def _advice() -> str:

@@ -8,6 +8,7 @@ from torch import nn
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.model.gpt import GPT
 from shardmill.model.hf.transformers_class import describe_class, layers_of
+from shardmill.shards.same_vocabulary import vocabularies_differ
 from shardmill.training.checkpoint.files import Checkpoint
 from shardmill.training.checkpoint.init_weights import (
     InitWeights,
@@ -74,7 +75,7 @@ def _require_vocabulary(
     given: Settings, corpus: Corpus, vocabulary: str | None, name: str, can_move: bool
 ) -> None:
     """Refuse data whose vocabulary is not that of the weights at `name`."""
-    if not vocabulary or corpus.vocabulary in (None, vocabulary):
+    if not vocabularies_differ(vocabulary, corpus.vocabulary):
         return
     tokenizer = tokenizer_name(name)
     if given.shards:

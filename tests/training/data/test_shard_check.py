@@ -17,7 +17,6 @@ import pytest
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.training.data import shard_check
-from shardmill.training.data.shard_check import ShardCheck
 from shardmill.training.data.shard_corpus import ShardCorpus
 from tests.commands import refused, run, write_jsonl, write_llmc
 from tests.datasets import make_dataset, zero_in_place
@@ -84,7 +83,7 @@ def test_a_large_dataset_stops_the_run_before_a_damaged_row_is_used(tmp_path, da
 def test_a_short_run_says_what_it_did_not_checksum(tmp_path, large, monkeypatch, capsys):
     shard, has_ended = write_llmc(tmp_path / "a.bin", np.arange(2000) % 200), threading.Event()
     monkeypatch.setattr(shard_check, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(ShardCheck, "_checksum", lambda *_: has_ended.wait(30) and None)
+    monkeypatch.setattr(shard_check, "cancellable_checksum", lambda *_: has_ended.wait(30) and None)
     train(tmp_path / "run", f"--shards {shard} --vocab-size 256 --steps 1", TINY)
     has_ended.set()
     assert "ended with 0 B of its" in capsys.readouterr().err
