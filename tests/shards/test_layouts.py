@@ -272,6 +272,12 @@ def test_megatrons_rows_are_not_taken_for_documents(tmp_path, documents, fitted,
     assert read_llmc("b.bin") == expected(fitted, TEXTS)
 
 
+def test_a_loader_says_which_call_takes_the_delimiter(tmp_path, documents, capsys):
+    write_megatron(tmp_path / "rows", documents, [0, 24])
+    shardmill.Loader(tmp_path / "rows.bin", seq_len=8, batch_size=1, prefetch=0).close()
+    assert f"with shardmill.open's delimiter={EOS}" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("ends", [[0, 24], range(0, 25, 3)], ids=["one", "several"])
 def test_whole_documents_in_rows_need_a_flag_to_be_written_elsewhere(
     tmp_path, documents, fitted, ends

@@ -150,7 +150,7 @@ def test_the_index_of_a_scan_is_kept(folder, web, cache, monkeypatch):
     settings = SIZE | {"packing": "best-fit"}
     expected = contents(take(Loader(folder / "llmc", **settings), 5))
     assert contents(take(Loader(f"{web.url}/llmc", cache_dir=cache, **settings), 5)) == expected
-    monkeypatch.delattr("shardmill.shards.dataset.scan_starts")
+    monkeypatch.setattr("shardmill.shards.dataset.scan_starts", lambda *_: pytest.fail("scanned"))
     assert contents(take(Loader(f"{web.url}/llmc", cache_dir=cache, **settings), 5)) == expected
 
 
