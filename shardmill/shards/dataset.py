@@ -68,7 +68,8 @@ class Dataset:
             raise ShardmillError(
                 f"{shards.path} has no {split!r} split. It has: {', '.join(shards.splits)}"
             )
-        self.shards, self.identity = shards, identity  # the shards of all the splits
+        # These three are for shardmill's own use. `shards` has those of all the splits.
+        self.shards, self.identity = shards, identity
         self.vocabulary = identity.fingerprint  # None if it is unknown
         self._split_shards = shards if shards.is_unsplit else shards.only(split)
         self._documents, self._cache = documents, cache

@@ -12,13 +12,7 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import manifest
-from shardmill.shards.manifest.manifest import (
-    INDEX_DIR,
-    REPORT,
-    TOKENIZER_DIR,
-    ShardEntry,
-    sidecar_name,
-)
+from shardmill.shards.manifest.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
 from shardmill.shards.manifest.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
 from shardmill.storage.checksums import BlockHasher, ChecksumWriter
@@ -173,7 +167,7 @@ class Writer:
             shard = ChecksumWriter(shard_file, hashers["shard"])
             sidecars = {}
             for kind in kinds:
-                file = self.meta_dir.create(sidecar_name(name, kind), self.drafts)
+                file = self.meta_dir.create(manifest.sidecar_name(name, kind), self.drafts)
                 sidecars[kind] = ChecksumWriter(stack.enter_context(file), hashers[kind])
             own_mask: dict[str, ChecksumWriter] = {}  # the format's own mask file, if it has one
             if self.has_mask and format.mask_suffix:
@@ -197,7 +191,8 @@ class Writer:
 
             companions = self._write_companions(name, own_starts, tokens) if own_starts else {}
             sums = (piece for hasher in hashers.values() for piece in hasher.sums())
-            blocks = write_pieces(self.meta_dir, sidecar_name(name, "blocks"), sums, self.drafts)
+            sums_name = manifest.sidecar_name(name, "blocks")
+            blocks = write_pieces(self.meta_dir, sums_name, sums, self.drafts)
         return ShardEntry(
             file=name,
             split=split,
