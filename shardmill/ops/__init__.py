@@ -7,6 +7,10 @@
     inspect/        info, show, search and verify, which only read
 
 The first three write shards. Each turns its options into a `Job`, has `shardmill.jobs` run it, and
-prints a summary (summary.py, unread_inputs.py). from_shards.py has helpers for those that read
-shards, and user_filter.py and filter_digest.py handle a user's `filter=` function.
+prints a summary. The operations share these files:
+
+    summary.py          what a job prints when it ends
+    from_shards.py      checks and defaults for reading shards
+    filter_function.py  calls a user's `filter=` function, and sends it to the workers
+    filter_digest.py    hashes that function, so that a job can tell if it has changed
 """

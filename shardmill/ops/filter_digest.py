@@ -1,8 +1,9 @@
-"""Hashes a function and all that it uses, so that a resumed job can tell if its filter changed.
+"""Hashes a `filter=` function and all that it uses, so that a job can tell if it has changed.
 
-No library's hash will do. `datasets.fingerprint.Hasher`, dill and joblib hash only the name of a
-function that the user imports from a file of their own, so they miss an edit to it. The bytes of
-dill and cloudpickle also differ between two runs of one script, and when a comment is added.
+The manual promises that the hash covers the user's own values, functions and modules that the
+filter refers to. No library's hash keeps that promise. `datasets.fingerprint.Hasher`, dill and
+joblib hash only the name of a function that the user imports from a file of their own. After an
+edit to such a function, a job would resume, and its shards would mix the rows of two filters.
 
 Manifests and default folder names hold these digests, so what goes into one must not change.
 """

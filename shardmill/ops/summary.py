@@ -1,16 +1,21 @@
 """How an operation that writes shards ends: it prints a summary, and opens what it wrote."""
 
+import posixpath
+from collections import defaultdict
 from collections.abc import Sequence
 
 from shardmill.console import byte_size, plural, report
+from shardmill.errors import named
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
-from shardmill.ops.unread_inputs import unread_lines
+from shardmill.jobs.tasks import STOPPED_IN
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.manifest.manifest import REPORT, Manifest
 from shardmill.shards.open import open_shards
 from shardmill.shards.writer import Writer
 from shardmill.storage.folder import shown
+
+_PLACES_NAMED = 8
 
 # A line for each of these counts that is not zero. {s} makes a plural.
 _NOTES = {
@@ -72,13 +77,54 @@ def _left_out_lines(writer: Writer, manifest: Manifest) -> list[str]:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
         of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
         lines.append(f"skipped {sum(skipped.values()):,}{of_rows}: {reasons}")
-    lines += unread_lines(manifest)
+    lines += _unread_lines(manifest)
     for key, note in _NOTES.items():
         if number := counts.get(key):
             lines.append(note.format(n=number, s="" if number == 1 else "s"))
     if REPORT in manifest.files:
         lines.append(f"the rows are listed in {shown(writer.meta_dir.path(REPORT))}")
     return lines
+
+
+def _unread_lines(manifest: Manifest) -> list[str]:
+    """Say which input the job never read, if it stopped at --max-tokens."""
+    reached = manifest.counts.get(STOPPED_IN)  # how many inputs it began
+    if not reached:
+        return []
+    paths = [entry["path"] for entry in manifest.inputs]
+    sizes = [entry["size"] for entry in manifest.inputs]
+    line = f"{named('max_tokens')} was reached in {shown(paths[reached - 1])}"
+    total = sum(sizes)
+    if not total:  # the size is not known
+        return [f"{line}, and the rest was never read"]
+    unread = max(total - manifest.counts["input_bytes"], sum(sizes[reached:]))
+    lines = [f"{line}: about {unread / total:.0%} of the input ({byte_size(unread)}) is left out"]
+    if places := _unread_places(paths[:reached], paths[reached:]):
+        listed = ", ".join(places[:_PLACES_NAMED])
+        if len(places) > _PLACES_NAMED:
+            listed += f" and {len(places) - _PLACES_NAMED:,} more"
+        files = f"{len(paths) - reached:,} of {plural(len(paths), 'file')}"
+        lines.append(f"never reached {files}: {listed}")
+    return lines
+
+
+def _unread_places(read: Sequence[str], unread: Sequence[str]) -> list[str]:
+    """Name the folders of which no file was read, and then the other unread files."""
+    partly_read = {folder for path in read for folder in _folders_above(path)}
+    files, paths_by_folder = [], defaultdict(list)
+    for path in unread:
+        if untouched := [folder for folder in _folders_above(path) if folder not in partly_read]:
+            paths_by_folder[untouched[0]].append(path)
+        else:
+            files.append(path)
+    # Name the deepest folder that holds all of a group's files.
+    folders = [_folders_above(posixpath.commonprefix(p))[-1] for p in paths_by_folder.values()]
+    return [shown(place) for place in folders + files]
+
+
+def _folders_above(path: str) -> list[str]:
+    """Return ["/", "/a/"] for "/a/b"."""
+    return [path[: at + 1] for at, character in enumerate(path) if character == "/"]
 
 
 def _speed_line(result: JobResult) -> str:

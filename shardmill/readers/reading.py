@@ -46,8 +46,15 @@ def plan_ranges(
 
 def read_documents(file_range: FileRange, options: ReadOptions) -> Iterator[DocumentBatch]:
     """Read a range in batches of about a megabyte of text."""
+    return as_documents(read_rows(file_range, options), file_range, options)
+
+
+def as_documents(
+    batches: Iterable[RowBatch], file_range: FileRange, options: ReadOptions
+) -> Iterator[DocumentBatch]:
+    """Turn a range's rows into documents. Stop at a bad row, unless those are to be skipped."""
     end = position = 0
-    for rows in read_rows(file_range, options):
+    for rows in batches:
         reached = max(position, min(rows.position, file_range.size))
         batch = to_documents(rows, row_span=rows.end - end, input_bytes=reached - position)
         if batch.problems and options.on_error == "fail":

@@ -13,9 +13,8 @@ import numpy as np
 
 from shardmill.errors import ShardmillError, for_reader, named
 from shardmill.jobs.tasks import SKIPPED, EncodedBatch, Problem
+from shardmill.ops.prepare.filtered_reading import FilteredReader
 from shardmill.ops.prepare.python_source import CHECKSUM, NAME, RowChunk
-from shardmill.ops.prepare.row_filter import FileFilter
-from shardmill.ops.prepare.split_notes import STATED
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import (
     DocumentBatch,
@@ -37,6 +36,8 @@ Part = FileRange | RowChunk  # a range of a file, or some rows of a Python sourc
 # The documents that are encoded in one call, each group with the part that it came from.
 TextBatch = list[tuple[Part, DocumentBatch]]
 
+STATED = "with_stated_split"  # this key counts the documents whose file or row states their split
+
 # Small files are encoded together, until they have this many characters or are this many files.
 _FEWEST_CHARACTERS = 1 << 18
 _MOST_FILES = 1024
@@ -52,7 +53,7 @@ class TextEncoder:
     documents: DocumentEncoder
     options: ReadOptions
     splitter: Splitter
-    filter: FileFilter | None
+    filter: FilteredReader | None
 
     def start(self) -> str | None:
         return self.documents.tokenizer.start_engine().note

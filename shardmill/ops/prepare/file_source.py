@@ -9,11 +9,11 @@ from typing import Any
 
 from shardmill.jobs.job import Inputs, Plan
 from shardmill.jobs.tasks import Task, task_bytes_for
+from shardmill.ops.filter_function import PortableFilter
+from shardmill.ops.prepare.filtered_reading import FilteredReader, record_and_text
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.recipes import DEFAULT_VERSION, STDLIB, Recipe, stdlib_paths
-from shardmill.ops.prepare.row_filter import FileFilter, record_and_text
 from shardmill.ops.prepare.where import Where
-from shardmill.ops.user_filter import PortableFilter
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import FileRange, InputFile, Listing, ReadOptions, list_inputs, plan_ranges
 from shardmill.readers.reading import read_rows
@@ -47,7 +47,9 @@ class FileSource:
         self.files = self.listing.held_out("val") + self.listing.for_training
 
         function = None if options.filter is None else PortableFilter(options.filter)
-        self.file_filter = FileFilter(self.where, function) if self.where or function else None
+        self.filtered_reader = (
+            FilteredReader(self.where, function) if self.where or function else None
+        )
         size = sum(file.size for file in self.files)
         if options.max_tokens:
             size = min(size, options.max_tokens * BYTES_PER_TOKEN)

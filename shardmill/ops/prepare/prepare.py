@@ -10,17 +10,17 @@ from shardmill.jobs.job import Job, NoDataset, ShardLimits, Totals, check_not_em
 from shardmill.jobs.run import run_job
 from shardmill.jobs.tasks import skipped_rows
 from shardmill.ops.prepare.default_folder import default_folder
-from shardmill.ops.prepare.encoder import TextEncoder
+from shardmill.ops.prepare.encoder import STATED, TextEncoder
 from shardmill.ops.prepare.file_source import FileSource
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.paths import paths_in, recipe_for
 from shardmill.ops.prepare.python_source import PythonSource
 from shardmill.ops.prepare.recipes import Recipe, ValSplit
-from shardmill.ops.prepare.split_notes import split_lines
 from shardmill.ops.summary import open_result, summarize
-from shardmill.readers import ReadOptions
+from shardmill.readers import Listing, ReadOptions
 from shardmill.readers.splits import ignore_splits_advice
 from shardmill.shards.dataset import Dataset
+from shardmill.shards.manifest.manifest import Manifest
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer, tokenizer_files
 from shardmill.text.encoder import DocumentEncoder
 from shardmill.text.splitter import Splitter
@@ -79,7 +79,7 @@ def prepare(options: PrepareOptions) -> Dataset:
     result = run_job(job, options)
     if isinstance(source, PythonSource):  # the job can compare only the first rows by itself
         source.check_same_as(writer, result.manifest.counts)
-    notes = split_lines(source.listing, result.manifest)
+    notes = _split_lines(source.listing, result.manifest)
     summarize(job, result, notes, choices=_tokenizer_lines(documents))
     return open_result(job)
 
@@ -177,3 +177,26 @@ def _tokenizer_lines(documents: DocumentEncoder) -> list[str]:
         others = " and ".join(f"{token} as its {role}" for role, token in declared.items())
         line += f"; {tokenizer.name} declares {others}. To use another, give {named('delimiter')}"
     return [line, f"rendered with {chat.description}"] if chat else [line]
+
+
+def _split_lines(listing: Listing, manifest: Manifest) -> list[str]:
+    """Say where the val split came from or why there is none, and which test files stayed out."""
+    lines, fraction = [], manifest.settings["val_fraction"]
+    has_val = any(shard.split == "val" for shard in manifest.shards)
+    if names := listing.names("val"):
+        more = f", and {100 * fraction:g}% of the other documents" if fraction else ""
+        lines.append(f"val is {names}{more}")
+    elif manifest.counts.get(STATED) and has_val:
+        lines.append("val has the rows whose split field says so")
+    elif manifest.counts.get(STATED):
+        lines.append(
+            f"there is no val split, since no row's split is val: give {named('val_fraction')}"
+        )
+    elif fraction and not has_val:
+        lines.append(
+            f"there is no val split: {100 * fraction:g}% of so few documents is none. To get one, "
+            f"raise {named('val_fraction')}"
+        )
+    if names := listing.names("test"):
+        lines.append(f"left out {names}, as test data")
+    return lines

@@ -21,11 +21,11 @@ from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.jobs.job import Inputs, Plan
 from shardmill.jobs.journal import SegmentResult, read_journal
 from shardmill.jobs.tasks import PAST_THE_LIMIT, SKIPPED, Task, task_bytes_for
+from shardmill.ops.filter_function import rejection
 from shardmill.ops.prepare.file_source import BYTES_PER_TOKEN
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.paths import PATHS_OR_TEXTS_ADVICE
 from shardmill.ops.prepare.where import Where
-from shardmill.ops.user_filter import rejection
 from shardmill.readers import DocumentBatch, InputFile, Listing, ReadOptions
 from shardmill.readers.fields.selector import choose_selector
 from shardmill.readers.rows import RowBatch, peek, to_documents
@@ -85,7 +85,7 @@ class PythonSource:
         self.where = None if options.where is None else Where(options.where)
         self.listing = Listing()
         self.files: list[InputFile] = []
-        self.file_filter = None  # the rows are filtered here, and not in the workers
+        self.filtered_reader = None  # the rows are filtered here, and not in the workers
         self.task_bytes = CHUNK_BYTES
         if options.max_tokens:
             wanted = task_bytes_for(options.max_tokens * BYTES_PER_TOKEN)

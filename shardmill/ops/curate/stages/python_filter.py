@@ -4,7 +4,7 @@ from shardmill.errors import ShardmillError, named
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.stages.options import FilterOptions
 from shardmill.ops.curate.stages.rule import Documents, Removals, Rule
-from shardmill.ops.user_filter import ASKED_TWICE, PortableFilter, rejection
+from shardmill.ops.filter_function import ASKED_TWICE, PortableFilter, rejection
 
 
 class Filter(Rule):

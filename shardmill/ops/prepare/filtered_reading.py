@@ -1,4 +1,7 @@
-"""Filters the rows of files, in the workers: first by `--where`, and then by `filter=`."""
+"""Reads the rows of files in a worker, and keeps those that pass `--where` and then `filter=`.
+
+This only applies the two tests. They are in where.py and ../filter_function.py.
+"""
 
 import re
 from collections import Counter
@@ -8,18 +11,18 @@ from typing import Any
 from urllib.parse import unquote
 
 from shardmill.errors import ShardmillError
+from shardmill.ops.filter_function import ASKED_TWICE, PortableFilter, rejection
 from shardmill.ops.prepare.where import Where
-from shardmill.ops.user_filter import ASKED_TWICE, PortableFilter, rejection
-from shardmill.readers import DocumentBatch, FileRange, ReadOptions, bad_row_error
-from shardmill.readers.reading import read_rows
-from shardmill.readers.rows import RowBatch, to_documents
+from shardmill.readers import DocumentBatch, FileRange, ReadOptions
+from shardmill.readers.reading import as_documents, read_rows
+from shardmill.readers.rows import RowBatch
 from shardmill.readers.values import Skip, Unsanitized, repair
 
 _PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 
 
 @dataclass(frozen=True)
-class FileFilter:
+class FilteredReader:
     """Reads whole rows, and keeps the text of those that pass.
 
     `read` and `apply` are separate, so that the user's function never runs in a download's thread.
@@ -31,26 +34,20 @@ class FileFilter:
     def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
         """Read each row's text, and the fields that the filter needs. A function gets them all."""
         fields = tuple(self.where.paths) if self.where and not self.function else None
-        options = replace(options, with_records=True, record_fields=fields)
-        return read_rows(part, options)
+        return read_rows(part, replace(options, with_records=True, record_fields=fields))
 
     def apply(
         self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
     ) -> Iterator[DocumentBatch]:
         """Yield the documents of the batches that `read` gave."""
-        rows_before = bytes_before = 0
-        partition = _partition_fields(part.file.path)
-        for rows in batches:
-            tally = Counter[str]()
-            filtered = replace(rows, values=self._texts_or_skips(rows.values, partition, tally))
-            bytes_read = max(bytes_before, min(rows.position, part.size))
-            batch = to_documents(filtered, rows.end - rows_before, bytes_read - bytes_before)
-            if batch.problems and options.on_error == "fail":
-                row, problem = batch.problems[0]
-                raise bad_row_error(part, options, rows.unit, row, problem)
-            batch.tally = tally
-            rows_before, bytes_before = rows.end, bytes_read
-            yield batch
+        partition, tally = _partition_fields(part.file.path), Counter[str]()
+        filtered = (
+            replace(rows, values=self._texts_or_skips(rows.values, partition, tally))
+            for rows in batches
+        )
+        for documents in as_documents(filtered, part, options):
+            yield replace(documents, tally=dict(tally))
+            tally.clear()
 
     def _texts_or_skips(
         self, rows: list[Any], partition: dict[str, Any], tally: Counter[str]

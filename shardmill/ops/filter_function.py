@@ -1,4 +1,7 @@
-"""A user's `filter=` function: how its answer is read, and how it reaches the workers."""
+"""The `filter=` function of prepare and curate: how it is called, and sent to the workers.
+
+filter_digest.py hashes it, so that a job refuses to resume with another function.
+"""
 
 import importlib
 import io
