@@ -37,6 +37,7 @@ _KEYS = {
     "own_optimizer": "optimizer",
     "init_checksum": "init",
 }
+_CONVERTED = {(tuple, list), (float, int)}  # a field's type, and a JSON type that may stand for it
 # How each class is read from its JSON object.
 _READERS: dict[Any, Callable[[Json], Any]] = {
     Settings: Settings.from_stored,
@@ -95,13 +96,14 @@ def _fields_by_key(kind: type[DataPlace]) -> dict[str, Field[Any]]:
 def _read(field: Field[Any], key: str, stored: Json) -> Any:
     """Return the value at `key`, as whichever of the field's types fits it."""
     value = stored.get(key, MISSING)
+    found = type(value)
     for each in get_args(field.type) if isinstance(field.type, UnionType) else [field.type]:
         kind: Any = get_origin(each) or each
         if kind in _READERS and isinstance(value, dict):
             return _READERS[kind](value)
-        if (kind is tuple and type(value) is list) or (kind is float and type(value) is int):
+        if (kind, found) in _CONVERTED:
             return kind(value)
-        if kind is type(value):
+        if kind is found:
             return value
     raise ValueError(f'its "{key}" is missing or of the wrong type')
 

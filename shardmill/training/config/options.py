@@ -94,7 +94,12 @@ _SettingFields: Any = make_dataclass(
     "_SettingFields",
     [(name, _optional_type(each.field), as_optional(name)) for name, each in SETTINGS.items()],
     bases=(Options,),
+    namespace={"__doc__": "A field for each setting."},
     frozen=True,
+    # Methods for so many fields take milliseconds to make, and `Settings` gets its own.
+    init=False,
+    repr=False,
+    eq=False,
 )
 
 
@@ -187,7 +192,7 @@ def _name_or_object(check: Callable[[str, Any], str]) -> Callable[[str, Any], An
     return lambda name, value: check(name, value) if isinstance(value, str) else value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False, eq=False)
 class TrainOptions(Settings):
     """Train a GPT. `--shards shards/` is enough, and the same command resumes."""
 

@@ -41,5 +41,5 @@ def _heads(model: nn.Module, vocab_size: int) -> list[Tensor]:
     # that size, `forward` must use the embedding as the head.
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
     held = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
-    heads = [p for p in held if p.ndim > 1 and vocab_size in p.shape]
+    heads: list[Tensor] = [p for p in held if p.ndim > 1 and vocab_size in p.shape]
     return heads or [p for p in model.parameters() if vocab_size in p.shape]
