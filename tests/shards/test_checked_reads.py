@@ -234,3 +234,10 @@ def test_a_job_stops_at_damage_and_then_gives_what_a_fresh_one_does(
     for out in ("out", "fresh"):
         run("shardmill", *command(tmp_path / out))
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
+def test_a_shard_that_is_deleted_after_opening_is_named(data):
+    opened = shardmill.open(data)
+    os.remove(data / SHARD)
+    with pytest.raises(ShardmillError, match=f"{SHARD} is missing"):
+        opened[0]
