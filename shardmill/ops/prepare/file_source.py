@@ -47,9 +47,7 @@ class FileSource:
         self.files = self.listing.held_out("val") + self.listing.for_training
 
         function = None if options.filter is None else PortableFilter(options.filter)
-        self.filtered_reader = (
-            FilteredReader(self.where, function) if self.where or function else None
-        )
+        self.file_filter = FilteredReader(self.where, function) if self.where or function else None
         size = sum(file.size for file in self.files)
         if options.max_tokens:
             size = min(size, options.max_tokens * BYTES_PER_TOKEN)

@@ -85,7 +85,7 @@ class PythonSource:
         self.where = None if options.where is None else Where(options.where)
         self.listing = Listing()
         self.files: list[InputFile] = []
-        self.filtered_reader = None  # the rows are filtered here, and not in the workers
+        self.file_filter = None  # the rows are filtered here, and not in the workers
         self.task_bytes = CHUNK_BYTES
         if options.max_tokens:
             wanted = task_bytes_for(options.max_tokens * BYTES_PER_TOKEN)
