@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -36,7 +37,8 @@ class Prefetcher(Generic[T]):
         for _ in range(depth):
             self._requests.put(True)
         # The thread must not refer to `self`, or dropping this object would never stop it.
-        work = partial(_work, items, self._requests, self._results)
+        # It gets the caller's context, so that its errors spell settings in the same way.
+        work = partial(copy_context().run, _work, items, self._requests, self._results)
         thread = threading.Thread(target=work, name="shardmill-prefetch", daemon=True)
         thread.start()
         self._stop = weakref.finalize(self, _stop, self._requests, thread if join else None)
