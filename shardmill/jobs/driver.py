@@ -16,9 +16,8 @@ from shardmill.jobs.worker import AssembleRequest, DeleteRequest, EncodeRequest,
 from shardmill.shards.manifest.manifest import ShardEntry
 from shardmill.storage.folder import is_remote
 
-_ENCODE_LANE, _STORAGE_LANE = (
-    LANES  # a worker encodes on one, and assembles or deletes on the other
-)
+# A worker encodes on one lane, and assembles or deletes on the other.
+_ENCODE_LANE, _STORAGE_LANE = LANES
 _MOST_UNWRITTEN_SHARDS = 2  # for each worker. With more, encoding waits for assembly to catch up.
 
 
@@ -167,7 +166,7 @@ class JobProgress:
         before, self._done = self._done, self._done_now()
         self.bar.advance(self._done - before, f"{short(tokens)} tokens")
         if writer.is_single_file:
-            advice = f"give folders as SRC and DST, or use {named('to', 'raw')}"
+            advice = f"give folders as the source and the output, or use {named('to', 'raw')}"
             writer.check_shard_size(tokens, advice)
         if self._must_check_disk and tokens and self._state.input_seen:
             self._must_check_disk = False

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from shardmill.console import plural
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.passes.runner import Passes
-from shardmill.jobs.tasks import PAST_THE_LIMIT, Encoder, Task, skipped_rows
+from shardmill.jobs.tasks import PAST_THE_LIMIT, SKIPPED, Encoder, Task, skipped_rows
 from shardmill.shards.writer import Writer
 
 _LARGEST_SEGMENT = 8 << 20  # a worker holds a segment's tokens in memory while it assembles
@@ -73,7 +73,6 @@ class Totals(NamedTuple):
     """What a job has encoded so far."""
 
     tally: Counter[str]
-    val_tokens: int
     train_tokens: int
     is_complete: bool  # whether all of the input is encoded
 
@@ -108,7 +107,7 @@ def check_not_empty(inputs: Inputs, tally: Counter[str], advice: str = "") -> No
     """Raise NoDataset if a job's final tally has no tokens, and say what became of the rows."""
     if tally["tokens"]:
         return
-    if tally[PAST_THE_LIMIT]:
+    if tally[SKIPPED + PAST_THE_LIMIT]:
         raise NoDataset(
             f"the first document alone has more tokens than {named('max_tokens')}: raise it"
         )

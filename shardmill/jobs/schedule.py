@@ -153,7 +153,7 @@ class Scheduler:
 
     def _plan_one(self) -> bool:
         """Ask the plan for one more task. Return whether it had one ready."""
-        planned = next(self._unplanned, ())
+        planned = next(self._unplanned, ())  # empty if no task is left, and None if none is ready
         self.is_planning = planned is None
         if planned:
             self._planned.append(planned)

@@ -101,8 +101,7 @@ class JobState:
 
     @property
     def totals(self) -> Totals:
-        val, train = self._planners["val"], self._planners["train"]
-        return Totals(self.tally, val.tokens, train.tokens, is_complete=self.is_encoded)
+        return Totals(self.tally, self._planners["train"].tokens, is_complete=self.is_encoded)
 
     def next_batch(self, task: int) -> int | None:
         """Return the batch at which a task must continue, or None if the task is done."""

@@ -9,7 +9,7 @@ import numpy as np
 
 # A *tally* holds counts by name. A job adds up those of all its batches, for the manifest.
 SKIPPED = "skipped: "  # followed by a reason, this key counts the rows that gave no document
-PAST_THE_LIMIT = f"{SKIPPED}past --max-tokens"
+PAST_THE_LIMIT = "past --max-tokens"  # one such reason
 STOPPED_IN = "stopped_in_input"  # the input in which --max-tokens was reached, counted from 1
 UNUSED_INPUT = "unused input"  # about how many of the bytes that were read lie past that limit
 

@@ -15,7 +15,14 @@ from shardmill.jobs.input_checksums import HashRequest
 from shardmill.jobs.job import Job, PlanByPasses
 from shardmill.jobs.journal import MAY_WRITE, Part, SegmentId, SegmentKey, SegmentResult
 from shardmill.jobs.parts import LostParts, PartSlice, PartWriter, cut_part, read_part
-from shardmill.jobs.tasks import PAST_THE_LIMIT, STOPPED_IN, UNUSED_INPUT, EncodedBatch, Problem
+from shardmill.jobs.tasks import (
+    PAST_THE_LIMIT,
+    SKIPPED,
+    STOPPED_IN,
+    UNUSED_INPUT,
+    EncodedBatch,
+    Problem,
+)
 from shardmill.shards.manifest.manifest import ShardEntry
 from shardmill.shards.writer import Chunk
 
@@ -165,7 +172,7 @@ def _count_batch(encoded: EncodedBatch, budget: int | None, tally: Counter[str])
     tally["text_bytes"] += int(encoded.text_bytes[fits].sum())
     if not fits.all():
         unused_share = encoded.text_bytes[~fits].sum() / max(encoded.text_bytes.sum(), 1)
-        tally[PAST_THE_LIMIT] += int(np.sum(~fits))
+        tally[SKIPPED + PAST_THE_LIMIT] += int(np.sum(~fits))
         tally[UNUSED_INPUT] = max(round(encoded.input_size * unused_share), 1)
         tally[STOPPED_IN] = int(encoded.origins["file"][~fits][0]) + 1
     return fits

@@ -1,5 +1,6 @@
 """Helpers for the operations that read shards: checks, decoding, and defaults for the output."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -30,35 +31,46 @@ def check_whole(shards: ShardSet) -> None:
 
 
 def check_ids(
-    shards: ShardSet, position: int, tokens: np.ndarray, vocab: Tokenizer | Identity | Vocabulary
+    shards: ShardSet,
+    position: int,
+    tokens: np.ndarray,
+    vocab: Tokenizer | Identity | Vocabulary,
+    setting: str = "tokenizer",
 ) -> None:
-    """Refuse tokens that are not in the vocabulary. They were read from `position` on."""
+    """Refuse tokens that are not in the vocabulary. They were read from `position` on.
+
+    The error suggests correcting `setting`, the option that names the vocabulary.
+    """
     if (offset := first_invalid_id(tokens, vocab.vocab_size or 1 << 32)) is not None:
         whose = f"{vocab.name}'s" if vocab.name else "the"
         raise ShardmillError(
             f"{shards.describe(position + offset)}: id {tokens[offset]:,} is not in {whose} "
-            f"vocabulary. The file is damaged, or {named('tokenizer')} (or "
-            f"{named('src_tokenizer')}) is wrong"
+            f"vocabulary. The file is damaged, or {named(setting)} is wrong"
         )
 
 
 def decoded_documents(
-    reader: DocumentReader, tokenizer: Tokenizer, split: str
+    reader: DocumentReader, tokenizer: Tokenizer, split: str, setting: str = "tokenizer"
 ) -> Iterator[bytes | memoryview]:
     """Yield the UTF-8 of each document that begins in a split, and show the progress."""
     shards = reader.shards
     with Progress(split, shards.only(split).edges[-1], "tokens") as progress:
-        for shard, shard_start in zip(shards.shards, shards.edges, strict=False):
+        for number, shard in enumerate(shards.shards):
             if shard.split != split:
                 continue
-            shard_end = shard_start + shard.tokens
-            for start in range(shard_start, shard_end, READ_TOKENS):
-                for span in reader.spans(start, min(start + READ_TOKENS, shard_end)):
-                    check_ids(shards, span.position, span.tokens, tokenizer)
+            for start, stop in ranges_of_shard(shards, number, READ_TOKENS):
+                for span in reader.spans(start, stop):
+                    check_ids(shards, span.position, span.tokens, tokenizer, setting)
                     yield from tokenizer.decode_ranges(
                         span.tokens, span.starts, span.stops, span.has_start
                     )
                     progress.advance(len(span.tokens))
+
+
+def ranges_of_shard(shards: ShardSet, number: int, tokens: int) -> Iterator[tuple[int, int]]:
+    """Cut one shard into ranges of so many tokens. Positions count through all the shards."""
+    start, stop = shards.edges[number], shards.edges[number + 1]
+    return itertools.pairwise([*range(start, stop, tokens), stop])
 
 
 def vocabulary_of(reader: DocumentReader, identity: Identity, format: str) -> Vocabulary:

@@ -8,7 +8,7 @@ from shardmill.console import byte_size, plural, report
 from shardmill.errors import named
 from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
-from shardmill.jobs.tasks import STOPPED_IN
+from shardmill.jobs.tasks import PAST_THE_LIMIT, STOPPED_IN
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.manifest.manifest import REPORT, Manifest
 from shardmill.shards.open import open_shards
@@ -74,7 +74,8 @@ def _left_out_lines(writer: Writer, manifest: Manifest) -> list[str]:
     """Say what was skipped, never read, repaired or lost."""
     counts, lines = manifest.counts, []
     if skipped := counts["skipped"]:
-        reasons = ", ".join(f"{n:,} {reason}" for reason, n in skipped.items())
+        spelled = {PAST_THE_LIMIT: f"past {named('max_tokens')}"}  # the manifest stores the flag
+        reasons = ", ".join(f"{n:,} {spelled.get(why, why)}" for why, n in skipped.items())
         of_rows = f" of {plural(counts['rows'], 'row')} read" if "rows" in counts else ""
         lines.append(f"skipped {sum(skipped.values()):,}{of_rows}: {reasons}")
     lines += _unread_lines(manifest)

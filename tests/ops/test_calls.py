@@ -16,8 +16,9 @@ from shardmill import ShardmillError
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Format
 from shardmill.sources import parse_sources
-from tests.commands import contents, run, stream, write_bare, write_jsonl, write_llmc
+from tests.commands import contents, refused, run, stream, write_bare, write_jsonl, write_llmc
 from tests.references import expected, prose
+from tests.servers import http_server
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +122,30 @@ def test_a_bad_setting_of_prepare_is_named_by_its_keyword(fitted, keywords, mess
 def test_a_bad_setting_of_retokenize_is_named_by_its_keyword(keyword):
     with pytest.raises(ShardmillError, match=f"^{keyword}: 0.5 is not"):
         shardmill.retokenize("a", "b", "gpt2", **{keyword: 0.5})
+
+
+def test_a_calls_summary_names_keywords(inline_workers, text, fitted, capsys):
+    shardmill.prepare(text, "a", fitted, max_tokens=1000, val_fraction=0)
+    summary = capsys.readouterr().err
+    assert "past max_tokens" in summary and "--" not in summary
+
+
+@pytest.mark.usefixtures("inline_workers")
+def test_an_unknown_id_blames_the_setting_that_the_operation_has(fitted):
+    tokens = np.tile(expected(fitted, prose(30)), 300)
+    tokens[300_000] = 400  # where the sample that is checked on opening misses it
+    file = write_bare(Path("a.bin"), tokens)
+    message = refused("shardmill", "convert", file, "b.jsonl", "--to=jsonl", "--tokenizer", fitted)
+    assert message.endswith("or --tokenizer is wrong")
+    with pytest.raises(ShardmillError, match="or src_tokenizer is wrong"):
+        shardmill.fit_tokenizer(file, 300, "tok.json", src_tokenizer=fitted)
+
+
+def test_a_workers_download_thread_names_flags_for_a_command(text, fitted):
+    text.write_text(text.read_text() + "{broken\n")
+    with http_server(".") as server:
+        message = refused("prep", f"{server.url}/a.jsonl", "--tokenizer", fitted)
+    assert message.endswith("use --on-error skip")
 
 
 def test_a_call_works_in_a_thread_and_leaves_the_process_as_it_was(text, fitted, capfd):

@@ -134,7 +134,7 @@ def _connected(address: str) -> Iterator[Any]:
                     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
                 except (ConnectionError, ValueError, RuntimeError) as error:
                     reason = " ".join(str(error).split())
-                    raise ShardmillError(f"{named('ray')} {address}: {reason}") from None
+                    raise ShardmillError(f"{named('ray', address)}: {reason}") from None
                 stack.callback(ray.shutdown)
             yield ray
     finally:
@@ -152,6 +152,6 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
     except (OSError, OverflowError) as error:
         raise ShardmillError(
-            f"{named('ray')} {address}: no cluster answers there ({error}). Run `ray start --head` "
-            "first"
+            f"{named('ray', address)}: no cluster answers there ({error}). "
+            "Run `ray start --head` first"
         ) from None

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardmill.console import Progress, plural
-from shardmill.errors import named
+from shardmill.errors import ShardmillError, named
 from shardmill.jobs.input_checksums import hashed_bytes, holds_same_bytes
 from shardmill.jobs.job import InputEntry, Inputs, Job
+from shardmill.shards.writer import Writer
 from shardmill.storage.folder import is_remote, shown
 
 _MOST_INPUTS_NAMED = 3
@@ -34,6 +35,14 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
     if found:  # then there is no need to read the inputs
         return found
     return list(itertools.islice(_changed_bytes(old_inputs, job.inputs), _MOST_INPUTS_NAMED))
+
+
+def refusal(writer: Writer, holds: str, differences: list[str]) -> ShardmillError:
+    """Return the error for an output that `holds` another job's work."""
+    return ShardmillError(
+        f"{writer.path} holds {holds}: {'; '.join(differences)}. Write somewhere else, or add "
+        f"{named('overwrite', True)} to replace it"
+    )
 
 
 def file_id(path: str) -> str | tuple[int, int]:

@@ -20,7 +20,7 @@ from shardmill.jobs.journal import (
     read_journal,
 )
 from shardmill.jobs.output import own_files, swap
-from shardmill.jobs.output.changes import changes, file_id
+from shardmill.jobs.output.changes import changes, file_id, refusal
 from shardmill.jobs.output.own_files import DOOMED
 from shardmill.jobs.state import JobState
 from shardmill.shards.detect.discover import find_shards
@@ -68,7 +68,7 @@ class Output:
         if not any(writer.folder.stat(name) for name in names):
             return None  # someone deleted the shards to start again
         if differences := changes(self._job, vars(manifest)):
-            raise self._refusal("holds another dataset", differences)
+            raise refusal(writer, "another dataset", differences)
         try:
             find_shards(writer.address)
         except ShardmillError as error:
@@ -218,7 +218,7 @@ class Output:
         if self._has_progress() and not self._overwrite:
             has_shards = bool(matching_files(self._writer_in_use().folder, old["file_pattern"]))
             if has_shards or not self._work.stat(_FAILED):
-                raise self._refusal("holds an unfinished job", differences)
+                raise refusal(self._writer, "an unfinished job", differences)
             say(f"the last try failed before its first shard: starting again ({differences[0]})")
         return None
 
@@ -287,9 +287,3 @@ class Output:
             "hashed": sorted(job.inputs.hashed),
         }
         self._work.write(JOB_FILE, json.dumps(fields).encode())
-
-    def _refusal(self, fault: str, differences: list[str]) -> ShardmillError:
-        return ShardmillError(
-            f"{self._writer.path} {fault}: {'; '.join(differences)}. Write somewhere else, or add "
-            f"{named('overwrite', True)} to replace it"
-        )

@@ -53,8 +53,7 @@ def convert(options: ConvertOptions) -> Converted:
     """
     writable = [name for name, format in FORMATS.items() if format.is_writable]
     as_choice("to", options.to, [*writable, "jsonl"])
-    hints = Hints.of(options)
-    source = open_to_rewrite(options.src, hints)
+    source = open_to_rewrite(options.src, Hints.of(options))
     has_mask = not options.drop_mask and source.shards.masks_tokens
     if has_mask and options.to not in _FORMATS_WITH_MASK:
         raise ShardmillError(
@@ -63,16 +62,9 @@ def convert(options: ConvertOptions) -> Converted:
             "on every token"
         )
     if options.to == "jsonl":
-        return _to_jsonl(source, options)
+        path, documents = write_jsonl(source.reader, source.identity.tokenizer, options)
+        return Converted(path, "jsonl", documents)
     return _to_shards(source, options, has_mask)
-
-
-def _to_jsonl(source: OpenedShards, options: ConvertOptions) -> Converted:
-    if options.workers and options.workers > 1:
-        workers = named("workers", options.workers)
-        say(f"jsonl is written by one process, so of {workers} only one is used")
-    path, documents = write_jsonl(source.reader, source.identity.tokenizer, options)
-    return Converted(path, "jsonl", documents)
 
 
 def _to_shards(source: OpenedShards, options: ConvertOptions, has_mask: bool) -> Converted:

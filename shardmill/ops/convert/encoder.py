@@ -30,7 +30,7 @@ class ShardEncoder:
     def read(self, work: tuple[int, int]) -> Iterator[DocumentSpan]:
         start, stop = work
         if self.reader.is_undivided:
-            yield from self._read_undivided(start, stop)
+            yield self.reader.read_range(start, stop)
         else:
             yield from self.reader.spans(start, stop)
 
@@ -40,10 +40,6 @@ class ShardEncoder:
         bounds = zip(span.starts.tolist(), span.stops.tolist(), strict=True)
         bodies = TokenBatch.join([span.tokens[a:b] for a, b in bounds], vocabulary.dtype)
         return self._with_delimiters(span, bodies, text_bytes=np.zeros(len(bodies), np.int64))
-
-    def _read_undivided(self, start: int, stop: int) -> Iterator[DocumentSpan]:
-        """Read a range of a stream that has no documents."""
-        yield self.reader.read_range(start, stop)
 
     def _with_delimiters(
         self, span: DocumentSpan, bodies: TokenBatch, text_bytes: np.ndarray

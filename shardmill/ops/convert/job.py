@@ -9,7 +9,7 @@ from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import InputEntry, Inputs, Job, Plan, ShardLimits
 from shardmill.jobs.tasks import Task, task_bytes_for
 from shardmill.ops.convert.encoder import ShardEncoder
-from shardmill.ops.from_shards import check_whole, name_of, shard_size_of
+from shardmill.ops.from_shards import check_whole, name_of, ranges_of_shard, shard_size_of
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.shard_set import ShardSet
@@ -77,9 +77,7 @@ def rewriting_job(
 def _tasks(shards: ShardSet, task_tokens: int, first_shard: int) -> Iterator[Task]:
     """Yield a task for each range of each shard. A task takes the documents that begin there."""
     for number in range(first_shard, len(shards.shards)):
-        shard_start, shard_end = shards.edges[number], shards.edges[number + 1]
-        for piece, start in enumerate(range(shard_start, shard_end, task_tokens)):
-            stop = min(start + task_tokens, shard_end)
+        for piece, (start, stop) in enumerate(ranges_of_shard(shards, number, task_tokens)):
             size = (stop - start) * shards.dtype.itemsize
             yield Task(input=number, piece=piece, size=size, work=(start, stop))
 
@@ -119,8 +117,11 @@ def _side_files(shards: ShardSet, with_masks: bool) -> list[InputEntry]:
         for name, stat in shard.side_files.items()
         if with_masks or name != shard.mask_file
     }
-
-    def version(path: str) -> str:
-        return stats[path].version if is_remote(path) else file_checksum(path)
-
-    return [{"path": path, "size": 0, "version": version(path)} for path in stats]
+    return [
+        {
+            "path": path,
+            "size": 0,
+            "version": stat.version if is_remote(path) else file_checksum(path),
+        }
+        for path, stat in stats.items()
+    ]

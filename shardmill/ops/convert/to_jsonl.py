@@ -9,7 +9,7 @@ from typing import BinaryIO
 from shardmill.console import plural, report, say
 from shardmill.errors import ShardmillError, named
 from shardmill.ops.convert.options import ConvertOptions
-from shardmill.ops.from_shards import decoded_documents
+from shardmill.ops.from_shards import check_whole, decoded_documents
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.shard_set import ShardSet
@@ -27,11 +27,13 @@ def write_jsonl(
     reader: DocumentReader, tokenizer: Tokenizer, options: ConvertOptions
 ) -> tuple[str, int]:
     """Write one file, or a folder with a file for each split. Return its path and its documents."""
+    if options.workers and options.workers > 1:
+        workers = named("workers", options.workers)
+        say(f"jsonl is written by one process, so of {workers} only one is used")
     shards = reader.shards
     if reader.is_undivided:
         raise ShardmillError(f"{shards.path} has no documents to make lines of")
-    if shards.gap:
-        raise ShardmillError(f"{shards.path} lacks {shards.gap}. Copy it again")
+    check_whole(shards)
     folder, name = parent_and_name(options.dst)
     path = shown(folder.path(name))
     splits_by_file = {name: shards.splits}

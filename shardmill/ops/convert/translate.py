@@ -41,6 +41,14 @@ class Translator(ShardEncoder):
     def start(self) -> str | None:
         return self.target.start_engine().note
 
+    def read(self, work: tuple[int, int]) -> Iterator[DocumentSpan]:
+        if not self.reader.is_undivided:
+            return super().read(work)
+        start, stop = work
+        wanted = (*range(start, stop, BATCH_TOKENS), stop)
+        cuts = (safe_cut(self.reader.shards, self.source, self.target, at) for at in wanted)
+        return (self.reader.read_range(a, b) for a, b in itertools.pairwise(cuts) if a < b)
+
     def encode(self, span: DocumentSpan) -> EncodedBatch:
         if (offset := first_invalid_id(span.tokens, self.source.vocab_size)) is not None:
             raise self._unknown_id(span, offset)
@@ -57,11 +65,6 @@ class Translator(ShardEncoder):
         bodies = self.target.encode_batch(texts, continued=() if span.has_start else (0,))
         self._check_kept(span, texts, bodies, documents=range(len(texts)))
         return self._with_delimiters(span, bodies, text_bytes)
-
-    def _read_undivided(self, start: int, stop: int) -> Iterator[DocumentSpan]:
-        wanted = (*range(start, stop, BATCH_TOKENS), stop)
-        cuts = (safe_cut(self.reader.shards, self.source, self.target, at) for at in wanted)
-        return (self.reader.read_range(a, b) for a, b in itertools.pairwise(cuts) if a < b)
 
     def _check_kept(
         self, span: DocumentSpan, texts: list[str], batch: TokenBatch, documents: Sequence[int]

@@ -55,9 +55,9 @@ def fit_tokenizer(options: FitTokenizerOptions) -> FittedTokenizer:
     folder, name = parent_and_name(out)
     paths = [each.address if isinstance(each, Dataset) else each for each in options.sources]
     if Path(out).is_dir():
-        raise ShardmillError(f"{named('out')} {out} is a folder: name a file, such as tok.json")
+        raise ShardmillError(f"{named('out', out)} is a folder: name a file, such as tok.json")
     if file_id(folder.path(name)) in map(file_id, paths):
-        raise ShardmillError(f"{named('out')} {out} is also a source: write somewhere else")
+        raise ShardmillError(f"{named('out', out)} is also a source: write somewhere else")
 
     tally: Counter[str] = Counter()
     texts = _sample(_texts(options, reading, tally), options.max_bytes, tally)
@@ -120,7 +120,7 @@ def _from_shards(source: str | Dataset, tokenizer: TokenizerLike | None) -> Iter
     reader, identity = open_shards(source, Hints(tokenizer=tokenizer, prefix="src_"))
     if not identity.is_certain:
         raise ShardmillError(identity.why_unknown)
-    documents = decoded_documents(reader, identity.tokenizer, "train")
+    documents = decoded_documents(reader, identity.tokenizer, "train", setting="src_tokenizer")
     return (str(utf8, "utf-8", "replace") for utf8 in documents)
 
 

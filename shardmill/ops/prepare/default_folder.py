@@ -15,10 +15,9 @@ from shardmill.ops.prepare.recipes import DEFAULT_VERSION, Recipe
 from shardmill.urls import without_secrets
 
 # If any of these is given, even with its default value, a recipe's folder gets a hash.
-_CHANGE_A_RECIPE = (
-    "input", "delimiter", "shard_size", "max_tokens", "val_fraction", "val_tokens", "where",
-    "filter", "text_field", "template", "separator", "encoding", "header", "quoting",
-)  # fmt: skip
+_READING = ("input", "text_field", "template", "separator", "encoding", "header", "quoting")
+_WRITING = ("delimiter", "shard_size", "max_tokens", "val_fraction", "val_tokens")
+_CHANGE_A_RECIPE = (*_READING, "where", "filter", *_WRITING)
 
 
 def default_folder(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from shardmill.jobs.job import Inputs, Plan
+from shardmill.jobs.job import Inputs
 from shardmill.jobs.tasks import Task, task_bytes_for
 from shardmill.ops.filter_function import PortableFilter
 from shardmill.ops.prepare.filtered_reading import FilteredReader, record_and_text
@@ -37,12 +37,15 @@ class FileSource:
     ) -> None:
         self.reading, self._max_tokens = reading, options.max_tokens
         self.where = None if options.where is None else Where(options.where)
-        if recipe.source and options.input is None:
-            self._paths = []
-            self.listing = _recipe_files(recipe, options.version or DEFAULT_VERSION, reading)
-        else:
+        self._paths: list[str] = []  # the user's own, and none for a recipe's usual files
+        if options.input is not None or not recipe.source:
             self._paths = paths if options.input is None else [options.input]
             self.listing = list_inputs(self._paths, reading)
+        elif recipe.source == STDLIB:
+            self.listing = Listing([local_file(path) for path in stdlib_paths()])
+        else:
+            version = options.version or DEFAULT_VERSION
+            self.listing = list_inputs([recipe.source.format(version=version)], reading)
         # Val comes first, so that the job reaches it before --max-tokens.
         self.files = self.listing.held_out("val") + self.listing.for_training
 
@@ -65,9 +68,6 @@ class FileSource:
             worker_env=hub.client_env(self.files),
         )
 
-    def plan(self, writer: Writer) -> Plan:
-        return Plan(self._tasks)
-
     def first_records(self) -> list[Any]:
         """Return the first few rows, to show in an error which fields they have."""
         file = self.files[0]
@@ -76,7 +76,7 @@ class FileSource:
         rows = [row for batch in itertools.islice(batches, 1) for row in batch.values]
         return [record_and_text(row)[0] for row in rows]
 
-    def _tasks(self, first_file: int) -> Iterator[Task | None]:
+    def tasks(self, writer: Writer, first_input: int) -> Iterator[Task | None]:
         """Yield tasks of about equal size: ranges of a large file, or several small files whole.
 
         Cutting a file into ranges means looking into it. So a remote file is cut in a thread, a
@@ -87,7 +87,7 @@ class FileSource:
         small: list[FileRange] = []
         small_cost = 0
         being_cut: dict[int, Prefetcher[FileRange]] = {}
-        for number in range(first_file, len(files)):
+        for number in range(first_input, len(files)):
             for ahead, file in enumerate(files[number : number + 1 + files_ahead], number):
                 if file.is_remote and file.size > task_bytes and ahead not in being_cut:
                     being_cut[ahead] = Prefetcher(self._ranges(file), 1, join=False)
@@ -110,12 +110,6 @@ class FileSource:
 
     def _ranges(self, file: InputFile) -> Iterator[FileRange]:
         return plan_ranges([file], self.reading, self.task_bytes)
-
-
-def _recipe_files(recipe: Recipe, version: str, reading: ReadOptions) -> Listing:
-    if recipe.source == STDLIB:
-        return Listing([local_file(path) for path in stdlib_paths()])
-    return list_inputs([recipe.source.format(version=version)], reading)
 
 
 def _task_of(ranges: list[FileRange], piece: int) -> Task:

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmill.calls import operation
 from shardmill.errors import ShardmillError, named
-from shardmill.jobs.job import Job, NoDataset, ShardLimits, Totals, check_not_empty
+from shardmill.jobs.job import Job, NoDataset, Plan, ShardLimits, Totals, check_not_empty
 from shardmill.jobs.run import run_job
 from shardmill.jobs.tasks import skipped_rows
 from shardmill.ops.prepare.default_folder import default_folder
@@ -67,7 +67,7 @@ def prepare(options: PrepareOptions) -> Dataset:
         command="prep",
         settings=settings,
         inputs=source.inputs(),
-        plan=source.plan(writer),
+        plan=Plan(functools.partial(source.tasks, writer)),
         task_bytes=source.task_bytes,
         encoder=TextEncoder(documents, source.reading, splitter, source.file_filter),
         engine=options.engine,
@@ -148,7 +148,7 @@ def _check_not_a_source(out: str, sources: list[str]) -> None:
     for source in sources:
         if os.path.isdir(source) and os.path.isdir(out) and os.path.samefile(source, out):
             raise ShardmillError(
-                f"{named('out')} {out} is also a source: give the shards their own folder"
+                f"{named('out', out)} is also a source: give the shards their own folder"
             )
 
 
@@ -160,7 +160,7 @@ def _check_totals(source: TextSource, val: ValSplit, writer: Writer, totals: Tot
         has_test_rows = "in the test split" in skipped_rows(totals.tally)
         advice = ignore_splits_advice() if has_test_rows else ""
         check_not_empty(source.inputs(), totals.tally, advice)
-        raise NoDataset(f"{writer.path} was not made: {val.why_no_train(totals.val_tokens)}")
+        raise NoDataset(f"{writer.path} was not made: {val.why_no_train(totals.tally['tokens'])}")
 
 
 def _tokenizer_lines(documents: DocumentEncoder) -> list[str]:

@@ -18,9 +18,10 @@ import numpy as np
 import xxhash
 
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.jobs.job import Inputs, Plan
+from shardmill.jobs.job import Inputs
 from shardmill.jobs.journal import SegmentResult, read_journal
-from shardmill.jobs.tasks import PAST_THE_LIMIT, SKIPPED, Task, task_bytes_for
+from shardmill.jobs.output.changes import refusal
+from shardmill.jobs.tasks import PAST_THE_LIMIT, Task, task_bytes_for
 from shardmill.ops.filter_function import rejection
 from shardmill.ops.prepare.file_source import BYTES_PER_TOKEN
 from shardmill.ops.prepare.options import PrepareOptions
@@ -44,6 +45,7 @@ NAME = "<source>"  # takes the place of a file's path, in messages and origins
 CHECKSUM = "source_checksum"  # the key in a tally
 CHUNK_BYTES = 1 << 20
 
+_CHANGED = f"{NAME} has changed, or filter has"
 _CHUNK_ROWS = 16384
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 1 << 18  # the text field is chosen from this many first rows
 _DATASET_BATCH_ROWS = 256
@@ -79,9 +81,7 @@ class PythonSource:
         for name in ("separator", "encoding", "header", "quoting"):
             if getattr(options, name) is not None:
                 raise SettingError(f"{named(name)} is for files, and this source gives rows", name)
-        self._source, self._filter = options.source, options.filter
-        self._overwrite = options.overwrite
-        self.reading = reading
+        self.reading, self._options, self._source = reading, options, options.source
         self.where = None if options.where is None else Where(options.where)
         self.listing = Listing()
         self.files: list[InputFile] = []
@@ -102,14 +102,11 @@ class PythonSource:
 
     def inputs(self) -> Inputs:
         entries = [{"path": NAME, "size": 0, "version": self.identity()[0]}]
-        if self._overwrite:
+        if self._options.overwrite:
             # A change in the rows may show only midway, when it is too late to start again. So make
             # any earlier job look like another one, which is then replaced from the start.
             return Inputs(entries, update_recorded=lambda recorded: [])
         return Inputs(entries)
-
-    def plan(self, writer: Writer) -> Plan:
-        return Plan(lambda first_input: self._tasks(writer))
 
     def first_records(self) -> list[Any]:
         """Return the first few rows, to show in an error which fields they have."""
@@ -122,12 +119,12 @@ class PythonSource:
         for _ in self._first_reading:
             if self._rows_read >= counts["rows"]:
                 break
-        hit_limit = PAST_THE_LIMIT.removeprefix(SKIPPED) in counts["skipped"]
+        hit_limit = PAST_THE_LIMIT in counts["skipped"]
         is_same = self._checksum_sum == counts.get(CHECKSUM)
         if not is_same or (not hit_limit and next(self._first_reading, None)):
-            raise _changed_error(writer, "another dataset")
+            raise refusal(writer, "another dataset", [_CHANGED])
 
-    def _tasks(self, writer: Writer) -> Iterator[Task]:
+    def tasks(self, writer: Writer, first_input: int) -> Iterator[Task]:
         """Yield a task for each chunk, and check those that an earlier run has encoded.
 
         The job asks for the tasks a second time only if it must encode a lost part again.
@@ -148,13 +145,13 @@ class PythonSource:
             held_back.append(Task(input=0, piece=number, size=chunk.size, work=chunk))
             has_gap |= number not in unchecked
             if unchecked.pop(number, chunk.checksum) != chunk.checksum:
-                raise _changed_error(writer, "an unfinished job")
+                raise refusal(writer, "an unfinished job", [_CHANGED])
             # If the earlier run skipped a chunk, only a later chunk's checksum can confirm it.
             if not (has_gap and unchecked):
                 yield from held_back
                 held_back = []
         if unchecked:  # the source is shorter than it was
-            raise _changed_error(writer, "an unfinished job")
+            raise refusal(writer, "an unfinished job", [_CHANGED])
 
     @functools.cached_property
     def _first_chunk(self) -> RowChunk:
@@ -223,8 +220,8 @@ class PythonSource:
         if self.where:
             fields = {"text": record} if isinstance(record, str) else record
             skip = self.where.rejection(fields, tally)
-        if not skip and self._filter is not None:
-            skip = rejection(self._filter, {"text": row} if isinstance(row, str) else row)
+        if not skip and self._options.filter is not None:
+            skip = rejection(self._options.filter, {"text": row} if isinstance(row, str) else row)
         return record, skip
 
 
@@ -282,10 +279,3 @@ def _as_json_types(value: Any) -> Any:
         is_numbers = value and type(value[0]) in (int, float)  # such as token ids; copy them fast
         return list(value if is_numbers else map(_as_json_types, value))
     return str.__str__(value) if isinstance(value, str) else value
-
-
-def _changed_error(writer: Writer, what: str) -> ShardmillError:
-    return ShardmillError(
-        f"{writer.path} holds {what}: {NAME} has changed, or filter has. Write somewhere else, "
-        f"or add {named('overwrite', True)} to replace it"
-    )

@@ -153,11 +153,11 @@ class Where:
         if isinstance(left, ast.Name) and isinstance(right, ast.Name) and not is_in:
             first, second = _with_numbers_parsed(first), _with_numbers_parsed(second)
         is_negated = isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot)
-        compare: Callable[[Any, Any], bool | None] = _equal
+        compare: Callable[[Any, Any], bool | None] = functools.partial(_compare, operator.eq)
         if is_in:
             compare = _contained
         elif order := _ORDERS.get(type(op)):
-            compare = functools.partial(_ordered, order)
+            compare = functools.partial(_compare, order)
         elif any(isinstance(side, ast.Constant) and side.value is None for side in (left, right)):
             # A comparison with null is never unknown, and an empty cell counts as null.
             return lambda v: (first(v) in (None, "") and second(v) in (None, "")) != is_negated
@@ -243,21 +243,15 @@ def _truth(value: Any) -> bool | None:
     raise _Mismatch(f"needs true or false, and finds {value!r:.60}")
 
 
-def _equal(first: Any, second: Any) -> bool | None:
+def _compare(holds: Callable[[Any, Any], bool], first: Any, second: Any) -> bool | None:
+    """Apply == or one of the `_ORDERS`, or return None if a value is missing."""
     first, second = _converted(first, second), _converted(second, first)
     if first is None or second is None:
         return None
-    if _kind(first) != _kind(second):
+    if holds is operator.eq and _kind(first) != _kind(second):  # Python would just say False
         raise _mismatch(first, second)
-    return bool(first == second)
-
-
-def _ordered(order: Callable[[Any, Any], bool], first: Any, second: Any) -> bool | None:
-    first, second = _converted(first, second), _converted(second, first)
-    if first is None or second is None:
-        return None
     try:
-        return bool(order(first, second))
+        return bool(holds(first, second))
     except TypeError:
         raise _mismatch(first, second) from None
 
@@ -274,7 +268,7 @@ def _contained(item: Any, whole: Any) -> bool | None:
     for other in whole:
         try:
             if other is not None:
-                results.append(_equal(item, other))
+                results.append(_compare(operator.eq, item, other))
         except _Mismatch as mismatch:
             mismatches.append(mismatch)
     if mismatches and not results:  # a list may mix kinds, so one comparable item is enough
