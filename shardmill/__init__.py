@@ -1,7 +1,7 @@
 """From raw text to a trained GPT. The names here, and `shardmill.stream`, are the public API.
 
-Each command is a call of the same name, whose keywords are its flags: `prepare`, `retokenize` and
-`curate` write shards, and `train` trains on them. `open` and `Loader` read shards.
+Each command is also a call, whose keywords are its flags. It has the same name, except that `prep`
+is `prepare`. `cli/table.py` says where each one is. `open` and `Loader` read shards.
 """
 
 import importlib
@@ -69,9 +69,8 @@ def __getattr__(name: str) -> "Any":
 
     table = importlib.import_module("shardmill.cli.table")
     for command in table.COMMANDS.values():  # each command's call is public
-        module_name, _, call = table.full_name(command, "call").partition(":")
-        if call == name:
-            return getattr(importlib.import_module(module_name), name)
+        if command.call == name:
+            return command.load(name)
     raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
 
 

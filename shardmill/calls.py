@@ -74,7 +74,7 @@ def operation(
     """Turn a function or method of one `options` argument into a public call with their keywords.
 
     The call's signature and the "Args" of its docstring follow from the options. A generator's
-    items are returned as a list. A command calls the function itself, which is `__wrapped__`.
+    items are returned as a list. A command calls the function itself, as `with_options`.
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
@@ -88,6 +88,7 @@ def operation(
 
         declared = [each for each in options.declared().values() if about(each).only != "command"]
         public: Any = functools.update_wrapper(call, function)
+        public.with_options = function
         public.__signature__ = inspect.Signature([*leading, *map(_parameter, declared)])
         public.__doc__ = _with_arguments(inspect.getdoc(function) or "", declared)
         return public

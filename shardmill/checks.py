@@ -49,21 +49,26 @@ def as_bytes(setting: str, value: Any) -> int:
 
 
 def as_number(
-    setting: str, value: Any, *, zero: bool = False, below: float = math.inf, most: float = math.inf
+    setting: str,
+    value: Any,
+    *,
+    allow_zero: bool = False,
+    below: float = math.inf,
+    at_most: float = math.inf,
 ) -> float:
-    """Return a finite number above 0, or with `zero` from 0."""
+    """Return a finite number above 0, or with `allow_zero` from 0."""
     try:
         is_number = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
         number = float(value) if is_number else math.nan
     except (ValueError, OverflowError):
         number = math.nan
-    if (0 < number < below and number <= most) or (zero and number == 0):
+    if (0 < number < below and number <= at_most) or (allow_zero and number == 0):
         return number
-    limits = ["of 0 or more" if zero else "above 0"]
+    limits = ["of 0 or more" if allow_zero else "above 0"]
     if below < math.inf:
         limits.append(f"below {below}")
-    if most < math.inf:
-        limits.append(f"at most {most}")
+    if at_most < math.inf:
+        limits.append(f"at most {at_most}")
     raise wrong_value(setting, value, f"a number {' and '.join(limits)}")
 
 

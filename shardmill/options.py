@@ -36,9 +36,9 @@ class About:
 
     # Checks. `check(name, value)` takes the place of the check that the type implies.
     check: Callable[[str, Any], Any] | None = None
-    zero: bool = False  # a number may be 0; otherwise it must be above 0
+    allow_zero: bool = False  # a number may be 0; otherwise it must be above 0
     below: float = math.inf
-    most: float = math.inf
+    at_most: float = math.inf
 
     # The command line.
     group: str = ""  # its heading in --help
@@ -82,10 +82,10 @@ class Options:
             else:
                 value = checked(declared, value)
             object.__setattr__(self, declared.name, value)
-        self.check()
+        self.check_conflicts()
 
-    def check(self) -> None:
-        """Refuse options that conflict. A subclass adds its rules here."""
+    def check_conflicts(self) -> None:
+        """Refuse options that conflict. A subclass adds its own checks here."""
 
     @classmethod
     def declared(cls) -> dict[str, Field[Any]]:
@@ -126,19 +126,23 @@ def checked(declared: Field[Any], value: Any) -> Any:
 
 
 def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
-    name, rules = declared.name, about(declared)
-    if rules.check:
-        return rules.check(name, value)
+    name, limits = declared.name, about(declared)
+    if limits.check:
+        return limits.check(name, value)
     if get_origin(kind) is Literal:
         return checks.as_choice(name, value, get_args(kind))
     if kind is bool:
         return checks.as_bool(name, value)
     if kind is int:
-        count = checks.as_count(name, value, least=0 if rules.zero else 1)
-        checks.as_number(name, count, zero=rules.zero, below=rules.below, most=rules.most)
+        count = checks.as_count(name, value, least=0 if limits.allow_zero else 1)
+        checks.as_number(
+            name, count, allow_zero=limits.allow_zero, below=limits.below, at_most=limits.at_most
+        )
         return count
     if kind is float:
-        return checks.as_number(name, value, zero=rules.zero, below=rules.below, most=rules.most)
+        return checks.as_number(
+            name, value, allow_zero=limits.allow_zero, below=limits.below, at_most=limits.at_most
+        )
     if kind is str:
         return checks.as_text(name, value)
     if kind is Path:

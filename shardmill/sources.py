@@ -1,12 +1,11 @@
 """The sources of a mix, and their weights. `PATH:WEIGHT` is split here, and nowhere else."""
 
-import math
-import numbers
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from shardmill.checks import as_number
 from shardmill.errors import SettingError
 from shardmill.urls import without_secrets
 
@@ -69,10 +68,11 @@ def _weighted(setting: str, location: Any, weight: Any) -> Source:
     source = Source(os.fsdecode(location) if isinstance(location, os.PathLike) else location)
     if weight is None:
         return source
-    if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+    try:
+        return source._replace(weight=as_number(setting, weight, allow_zero=True))
+    except SettingError:
         problem = f"the weight of {source.name} is {weight!r}"
-        raise SettingError(f"{problem}: give a number, 0 or more", setting)
-    return source._replace(weight=float(weight))
+        raise SettingError(f"{problem}: give a number, 0 or more", setting) from None
 
 
 def to_stored(sources: Sequence[Source]) -> tuple[str, ...]:

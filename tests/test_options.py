@@ -25,7 +25,7 @@ class ToyOptions(JobOptions):
 
     path: str = argument("where to play", check=as_path)
     size: int = option(8, "how large")
-    share: float | None = option(None, "100% is all", zero=True, below=1)
+    share: float | None = option(None, "100% is all", allow_zero=True, below=1)
     mode: Literal["fail", "skip"] = option("fail", "what to do")
     tags: tuple[str, ...] = option((), "some words")
     check_it: bool = option(True, "whether to look")
@@ -60,7 +60,7 @@ def print_toy(played, options):
 def in_the_table(monkeypatch):
     for each in (ToyOptions, toy, print_toy):
         monkeypatch.setattr(table, each.__name__, each, raising=False)
-    command = Command("play", "cli.table:ToyOptions", "toy", "print_toy")
+    command = Command("play", "cli.table", "ToyOptions", "toy", "print_toy")
     monkeypatch.setitem(table.COMMANDS, "toy", command)
 
 
@@ -114,7 +114,7 @@ def test_a_misspelt_keyword_and_one_that_only_the_command_has():
 def test_counts_numbers_and_choices():
     values = ["100M", "1.5b", "4_096", 1e16, np.int32(7)]
     assert [as_count("n", v) for v in values] == [10**8, 15 * 10**8, 4096, 10**16, 7]
-    assert as_count("n", 0, least=0) == as_number("x", "0", zero=True) == 0
+    assert as_count("n", 0, least=0) == as_number("x", "0", allow_zero=True) == 0
     assert as_choice("c", np.str_("a"), [None, "a"]) == "a"
     for check, bad, more in [
         (as_count, [0, -1, 1.5, "1.0001k", True, None, "", float("inf"), "1e999"], {}),

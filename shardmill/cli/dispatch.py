@@ -8,13 +8,12 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from pkgutil import resolve_name
 from typing import NoReturn
 
 from shardmill import __version__
 from shardmill.calls import check_servers
 from shardmill.cli.parser import Parser, parse, spellings
-from shardmill.cli.table import COMMANDS, DATA_COMMANDS, MODEL_COMMANDS, full_name
+from shardmill.cli.table import COMMANDS, DATA_COMMANDS, MODEL_COMMANDS
 from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, command_spelling
 from shardmill.urls import redact, redact_error
@@ -52,12 +51,12 @@ def _command_named(arguments: list[str]) -> str:
 def run(name: str, prog: str, arguments: list[str]) -> int | None:
     """Parse a command's flags, make its call and print the result. Return the exit status."""
     command = COMMANDS[name]
-    options_type = resolve_name(full_name(command, "options"))
+    options_type = command.load(command.options)
     with command_spelling(spellings(options_type)):
         options = parse(options_type, prog, arguments)
-        result = resolve_name(full_name(command, "call")).__wrapped__(options)
+        result = command.load(command.call).with_options(options)
         if command.printer:
-            return resolve_name(full_name(command, "printer"))(result, options)
+            return command.load(command.printer)(result, options)
     return None
 
 

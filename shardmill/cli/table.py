@@ -1,117 +1,146 @@
 """Every command, with its options, its call and its printer.
 
-A name is "module:name" below `shardmill`, or a bare name in the module that was named before it.
-They are strings so that a command imports only what it runs, and parses its flags before that.
-Each call is also `shardmill.NAME` in Python.
+To add a command, write one module that has these three, and give it a row here:
+
+    "count": Command("count words", "ops.count", "CountOptions", "count", "print_count"),
+
+That makes both `shardmill count` and `shardmill.count`. `options.py` shows how to declare options.
+The rows hold names, not objects, so that a command imports only what it runs.
 """
 
-from typing import NamedTuple
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 
 class Command(NamedTuple):
     summary: str
-    options: str  # its subclass of `Options`
+    module: str  # below `shardmill`; it defines or imports the next three
+    options: str  # a subclass of `Options`
     call: str  # a function of the options, decorated with `operation`
     printer: str = ""  # a function of the call's result and the options; it may return a status
+    # The options' own module, if they have one. Then `--help` does not wait for NumPy or torch.
+    options_in: str = ""
+
+    def load(self, name: str) -> Any:
+        """Import this command's options, call or printer, by its name."""
+        module = self.options_in if self.options_in and name == self.options else self.module
+        return resolve_name(f"shardmill.{module}:{name}")
 
 
 DATA_COMMANDS = {
     "prep": Command(
         "tokenize text into shards",
-        "ops.prepare.options:PrepareOptions",
-        "ops.prepare.prepare:prepare",
+        "ops.prepare.prepare",
+        "PrepareOptions",
+        "prepare",
+        options_in="ops.prepare.options",
     ),
     "retokenize": Command(
         "turn shards into those of another vocabulary",
-        "ops.convert.options:RetokenizeOptions",
-        "ops.convert.retokenize:retokenize",
+        "ops.convert.retokenize",
+        "RetokenizeOptions",
+        "retokenize",
+        options_in="ops.convert.options",
     ),
     "curate": Command(
         "filter, deduplicate, decontaminate, mix and shuffle shards",
-        "ops.curate.options:CurateOptions",
-        "ops.curate.curate:curate",
+        "ops.curate.curate",
+        "CurateOptions",
+        "curate",
+        options_in="ops.curate.options",
     ),
     "convert": Command(
         "write the same documents in another format",
-        "ops.convert.options:ConvertOptions",
-        "ops.convert.convert:convert",
+        "ops.convert.convert",
+        "ConvertOptions",
+        "convert",
+        options_in="ops.convert.options",
     ),
     "fit-tokenizer": Command(
         "fit a byte-level BPE or SuperBPE to text",
-        "ops.fit_tokenizer.options:FitTokenizerOptions",
-        "ops.fit_tokenizer.fit:fit_tokenizer",
+        "ops.fit_tokenizer.fit",
+        "FitTokenizerOptions",
+        "fit_tokenizer",
+        options_in="ops.fit_tokenizer.options",
     ),
     "info": Command(
         "print a dataset's counts, vocabulary and document lengths",
-        "ops.inspect.options:InfoOptions",
-        "ops.inspect.info:info",
+        "ops.inspect.info",
+        "InfoOptions",
+        "info",
         "print_info",
+        options_in="ops.inspect.options",
     ),
     "show": Command(
         "print documents as text, and where they came from",
-        "ops.inspect.options:ShowOptions",
-        "ops.inspect.show:show",
+        "ops.inspect.show",
+        "ShowOptions",
+        "show",
         "print_documents",
+        options_in="ops.inspect.options",
     ),
     "search": Command(
         "find a phrase, and the steps that trained on it",
-        "ops.inspect.options:SearchOptions",
-        "ops.inspect.search:search",
+        "ops.inspect.search",
+        "SearchOptions",
+        "search",
         "print_hits",
+        options_in="ops.inspect.options",
     ),
     "verify": Command(
         "check a dataset for damage",
-        "ops.inspect.options:VerifyOptions",
-        "ops.inspect.verify:verify",
+        "ops.inspect.verify",
+        "VerifyOptions",
+        "verify",
         "print_verdict",
+        options_in="ops.inspect.options",
     ),
 }
 MODEL_COMMANDS = {
     "train": Command(
         "train a model, or resume a run",
-        "training.config.options:TrainOptions",
-        "runs.train:train",
+        "runs.train",
+        "TrainOptions",
+        "train",
+        options_in="training.config.options",
     ),
     "generate": Command(
         "continue a prompt",
-        "runs.options:GenerateCommand",
-        "runs.generate:generate",
+        "runs.generate",
+        "GenerateModelOptions",
+        "generate",
         "print_samples",
+        options_in="runs.options",
     ),
     "evaluate": Command(
         "score a model on shards and on tasks",
-        "runs.options:EvaluateCommand",
-        "runs.evaluate:evaluate",
+        "runs.evaluate",
+        "EvaluateModelOptions",
+        "evaluate",
         "print_scores",
+        options_in="runs.options",
     ),
     "export": Command(
         "write a model as a folder that transformers loads",
-        "runs.options:ExportCommand",
-        "runs.export:export",
+        "runs.export",
+        "ExportModelOptions",
+        "export",
         "print_how_to_load",
+        options_in="runs.options",
     ),
     "trace": Command(
         "print the batch that a run trained on at one step",
-        "runs.trace:TraceOptions",
+        "runs.trace",
+        "TraceOptions",
         "trace",
         "print_segments",
     ),
     "compare": Command(
         "set the settings, scores and curves of runs side by side",
-        "runs.compare:CompareOptions",
+        "runs.compare",
+        "CompareOptions",
         "compare",
         "print_comparison",
     ),
 }
 COMMANDS = DATA_COMMANDS | MODEL_COMMANDS
-
-
-def full_name(command: Command, part: str) -> str:
-    """Return "shardmill.module:name" for a command's "options", "call" or "printer"."""
-    module = ""
-    for each in ("options", "call", "printer"):
-        own_module, _, name = getattr(command, each).rpartition(":")
-        module = own_module or module
-        if each == part:
-            break
-    return f"shardmill.{module}:{name}"

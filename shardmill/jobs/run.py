@@ -23,7 +23,7 @@ from shardmill.jobs.schedule import Scheduler
 from shardmill.jobs.state import JobState
 from shardmill.jobs.worker import Worker
 from shardmill.option_groups import JobOptions
-from shardmill.shards.manifest.manifest import JOB_FILE, REPORT, Manifest, ShardEntry
+from shardmill.shards.manifest.manifest import JOB_FILE, SKIPPED_FILE, Manifest, ShardEntry
 from shardmill.storage.folder import Folder, is_remote, shown
 from shardmill.storage.lock import locked
 
@@ -166,7 +166,7 @@ def _write_manifest(job: Job, plan: Plan, state: JobState) -> Manifest:
             )
     files = {**job.extra_files(), **plan.reports}
     if state.has_problems:
-        files[REPORT] = _skipped_row_lines(job)
+        files[SKIPPED_FILE] = _skipped_row_lines(job)
     return writer.finish(
         files,
         command=job.command,

@@ -190,7 +190,9 @@ def check_entries(entries: Sequence[Entry | Change], source_count: int) -> None:
 def _parse(text: str) -> Entry:
     if not (match := _ENTRY.fullmatch(text.replace(" ", ""))):
         raise _error(f"{text!r} is not {_FORM}")
-    weights = tuple(as_number("mix_schedule", w, zero=True) for w in match["weights"].split(","))
+    weights = tuple(
+        as_number("mix_schedule", w, allow_zero=True) for w in match["weights"].split(",")
+    )
     start, stop = match["start"], match["stop"] or match["start"]
     is_small_bare_number = re.fullmatch(r"\d{1,3}(\.\d+)?", start) and float(start)
     if is_small_bare_number and not stop[-1].isdigit():  # 8..10B hardly means from 8 tokens on
@@ -225,7 +227,9 @@ def _tokens(when: str | int, run_tokens: int | None) -> int:
         return as_count("mix_schedule", when, least=0)
     if run_tokens is None:
         raise _error(f"a Loader has no length for {when}: give tokens")
-    return round(as_number("mix_schedule", when[:-1], zero=True, most=100) * run_tokens / 100)
+    return round(
+        as_number("mix_schedule", when[:-1], allow_zero=True, at_most=100) * run_tokens / 100
+    )
 
 
 def _error(problem: str) -> SettingError:

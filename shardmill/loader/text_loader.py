@@ -59,7 +59,7 @@ class TextLoader(BaseLoader):
             packing=given_packing or ("best-fit" if options.chat else "concat"),
             seed=as_count("seed", seed, least=0),
             split=as_choice("split", split, ("train", "val")),
-            val_fraction=as_number("val_fraction", val_fraction, zero=True, below=1),
+            val_fraction=as_number("val_fraction", val_fraction, allow_zero=True, below=1),
             vocabulary=tokenizer.fingerprint,
             delimiter=tokenizer.delimiter,
             reading=_options_to_save(options),

@@ -11,7 +11,7 @@ from shardmill.options import Options, option
 
 def _int_or_float(setting: str, value: Any) -> float:
     """Check a number. An int stays an int, since transformers needs one for a length."""
-    number = as_number(setting, value, zero=True)
+    number = as_number(setting, value, allow_zero=True)
     return value if isinstance(value, int) else number
 
 
@@ -60,16 +60,16 @@ class GPTConfig(Options):
     embedding_norm: bool = option(False, "RMS-normalise the embeddings")
     tied: bool = option(True, "share one matrix between the token embedding and the output head")
     softcap: float | None = option(
-        None, "squash the logits to within this limit, with tanh; 0 turns it off", zero=True
+        None, "squash the logits to within this limit, with tanh; 0 turns it off", allow_zero=True
     )
-    dropout: float = option(0.0, "dropout probability", zero=True, below=1)
+    dropout: float = option(0.0, "dropout probability", allow_zero=True, below=1)
     zero_init: bool = option(False, "initialise output projections, and an untied head, to zero")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "softcap", self.softcap or None)
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.rope_scaling and len(self.rope_scaling) != 4:
             raise SettingError(
                 f"rope_scaling takes four numbers, not {self.rope_scaling}", "rope_scaling"

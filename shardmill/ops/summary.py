@@ -10,7 +10,7 @@ from shardmill.jobs.job import Job
 from shardmill.jobs.run import JobResult
 from shardmill.jobs.tasks import PAST_THE_LIMIT, STOPPED_IN
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.manifest.manifest import REPORT, Manifest
+from shardmill.shards.manifest.manifest import SKIPPED_FILE, Manifest
 from shardmill.shards.open import open_shards
 from shardmill.shards.writer import Writer
 from shardmill.storage.folder import shown
@@ -82,8 +82,8 @@ def _left_out_lines(writer: Writer, manifest: Manifest) -> list[str]:
     for key, note in _NOTES.items():
         if number := counts.get(key):
             lines.append(note.format(n=number, s="" if number == 1 else "s"))
-    if REPORT in manifest.files:
-        lines.append(f"the rows are listed in {shown(writer.meta_dir.path(REPORT))}")
+    if SKIPPED_FILE in manifest.files:
+        lines.append(f"the rows are listed in {shown(writer.meta_dir.path(SKIPPED_FILE))}")
     return lines
 
 

@@ -45,7 +45,7 @@ class ReadOptions(InputOptions):
                 values[declared.name] = value
         return cls(**values)
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.template is not None and (self.text_field is not None or self.chat):
             other = named("chat", True) if self.chat else named("text_field")
             raise ShardmillError(

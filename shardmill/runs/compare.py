@@ -26,7 +26,7 @@ class CompareOptions(Options):
     runs: tuple[Path, ...] = argument("the runs' folders", metavar="RUN", check=as_run_folder)
     out: Path = option(Path("compare.png"), "the plot (default: compare.png)", metavar="PNG")
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if not self.runs:
             raise SettingError(f"{named('runs')} is empty: give a run", "runs")
         if self.out.suffix.lower() != ".png":

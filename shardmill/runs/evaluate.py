@@ -15,7 +15,7 @@ from shardmill.evals.tasks import describe_scores, perplexity, read_tasks
 from shardmill.model.any_model import count_logits
 from shardmill.model.device import Device, pick_device
 from shardmill.model.objective import ModelBatch, Objective
-from shardmill.runs.options import EvaluateCommand, EvaluateOptions
+from shardmill.runs.options import EvaluateModelOptions, EvaluateOptions
 from shardmill.runs.trained_model import TrainedModel
 from shardmill.shards.same_vocabulary import vocabularies_differ
 from shardmill.training.checkpoint.init_weights import tokenizer_name
@@ -24,8 +24,8 @@ from shardmill.training.checkpoint.lineage import lineage_of
 _LONGEST_DEFAULT_ROW = 2048
 
 
-@operation(EvaluateCommand)
-def evaluate(options: EvaluateCommand) -> dict[str, Any]:
+@operation(EvaluateModelOptions)
+def evaluate(options: EvaluateModelOptions) -> dict[str, Any]:
     """Score a model on shards and on tasks. Return the dict that `--json` prints.
 
     >>> _ = shardmill.train("shards/web", out="runs/doc", steps=2, seq_len=32, batch_size=2)
@@ -102,7 +102,7 @@ def _score_shards(
     }
 
 
-def print_scores(scores: dict[str, Any], options: EvaluateCommand) -> None:
+def print_scores(scores: dict[str, Any], options: EvaluateModelOptions) -> None:
     """Print one line for the shards and one for each task, or all scores as JSON."""
     if options.json:
         print(json.dumps(_with_nulls(scores), indent=2))

@@ -10,13 +10,13 @@ from shardmill.model.hf.architectures import NanoChat
 from shardmill.model.hf.export import History, export_model
 from shardmill.model.hf.export_state import ScoringRows
 from shardmill.model.hf.files import WEIGHTS_FILE, is_run
-from shardmill.runs.options import ExportCommand, ExportOptions
+from shardmill.runs.options import ExportModelOptions, ExportOptions
 from shardmill.runs.trained_model import TrainedModel
 from shardmill.training.checkpoint.lineage import lineage_of
 
 
-@operation(ExportCommand)
-def export(options: ExportCommand) -> Path:
+@operation(ExportModelOptions)
+def export(options: ExportModelOptions) -> Path:
     """Write a model and its tokenizer as a folder that transformers loads. Return the folder.
 
     >>> _ = shardmill.train("shards/web", out="runs/doc", steps=2, seq_len=32, batch_size=2)
@@ -51,5 +51,5 @@ def write_export(model: TrainedModel, options: ExportOptions) -> Path:
     return folder
 
 
-def print_how_to_load(folder: Path, options: ExportCommand) -> None:
+def print_how_to_load(folder: Path, options: ExportModelOptions) -> None:
     say(f'load it with transformers.AutoModelForCausalLM.from_pretrained("{folder}")')

@@ -14,7 +14,7 @@ from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.model.any_model import context_of
 from shardmill.model.device import pick_device
 from shardmill.model.generation import Completion, Sampling, complete, start_completions
-from shardmill.runs.options import GenerateCommand, GenerateOptions
+from shardmill.runs.options import GenerateModelOptions, GenerateOptions
 from shardmill.runs.trained_model import TrainedModel
 from shardmill.tokenizer.chat import ChatEncoder
 
@@ -46,8 +46,8 @@ class Samples(Iterator[Sample]):
         return Sample.of(next(each for each in self.growing if each.ended))
 
 
-@operation(GenerateCommand)
-def generate(options: GenerateCommand) -> Samples:
+@operation(GenerateModelOptions)
+def generate(options: GenerateModelOptions) -> Samples:
     """Sample text from a model. Return a list of the samples, each as `--json` prints it.
 
     A sample has `prompt`, `text` (what follows the prompt), `tokens` and `ended`.
@@ -127,7 +127,7 @@ def _check_prompt_length(model: TrainedModel, length: int, max_seq_len: int, is_
     )
 
 
-def print_samples(samples: Samples, options: GenerateCommand) -> None:
+def print_samples(samples: Samples, options: GenerateModelOptions) -> None:
     """Print each sample as it grows, or as JSON once it has ended. Then print a summary."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has every character

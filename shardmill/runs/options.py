@@ -1,7 +1,7 @@
 """The options of `generate`, `evaluate` and `export`.
 
 A method of `Run` takes a class such as `GenerateOptions`. The command, and the function of the same
-name, take its subclass `GenerateCommand`, which adds the model.
+name, take its subclass `GenerateModelOptions`, which adds the model.
 """
 
 from collections.abc import Iterable, Sequence
@@ -95,7 +95,7 @@ class GenerateOptions(DeviceOptions):
     batch_size: int = option(16, "how many samples to generate at once")
 
     temperature: float = option(
-        0.8, "divide the logits by this; 0 is greedy", group=_SAMPLING, metavar="T", zero=True
+        0.8, "divide the logits by this; 0 is greedy", group=_SAMPLING, metavar="T", allow_zero=True
     )
     top_k: int | None = option(None, "keep the K likeliest tokens", group=_SAMPLING, metavar="K")
     top_p: float = option(
@@ -103,25 +103,28 @@ class GenerateOptions(DeviceOptions):
         "keep the fewest tokens whose probabilities add up to P",
         group=_SAMPLING,
         metavar="P",
-        most=1,
+        at_most=1,
     )
     min_p: float = option(
         0.0,
         "drop tokens whose probability is below P times the likeliest token's",
         group=_SAMPLING,
         metavar="P",
-        zero=True,
-        most=1,
+        allow_zero=True,
+        at_most=1,
     )
     seed: int | None = option(
-        None, "the same seed gives the same text (default: random)", group=_SAMPLING, zero=True
+        None,
+        "the same seed gives the same text (default: random)",
+        group=_SAMPLING,
+        allow_zero=True,
     )
 
     @property
     def prompts(self) -> Sequence[str]:
         return [self.prompt] if isinstance(self.prompt, str) else self.prompt
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if not self.prompts:
             raise SettingError(f"{named('prompt')} takes text", "prompt")
         if "" in self.stop:
@@ -135,7 +138,7 @@ class GenerateOptions(DeviceOptions):
 
 
 @dataclass(frozen=True)
-class GenerateCommand(GenerateOptions, ModelArgument):
+class GenerateModelOptions(GenerateOptions, ModelArgument):
     """Continue a text with a trained model, or reply to it."""
 
     examples = (
@@ -206,14 +209,14 @@ class EvaluateOptions(DeviceOptions):
         check=as_token,
     )
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.shards is None and not (self.lambada or self.hellaswag or self.task):
             choices = ", ".join(map(named, ("shards", "lambada", "hellaswag", "task")))
             raise SettingError(f"give something to score on: {choices}", "shards")
 
 
 @dataclass(frozen=True)
-class EvaluateCommand(EvaluateOptions, ModelArgument):
+class EvaluateModelOptions(EvaluateOptions, ModelArgument):
     """Score a model on held-out shards and on tasks."""
 
     examples = (
@@ -238,5 +241,5 @@ class ExportOptions(Options):
 
 
 @dataclass(frozen=True)
-class ExportCommand(ExportOptions, ModelArgument):
+class ExportModelOptions(ExportOptions, ModelArgument):
     """Write a model and its tokenizer as a folder that transformers loads, with no remote code."""

@@ -12,7 +12,7 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import manifest
-from shardmill.shards.manifest.manifest import INDEX_DIR, REPORT, TOKENIZER_DIR, ShardEntry
+from shardmill.shards.manifest.manifest import INDEX_DIR, SKIPPED_FILE, TOKENIZER_DIR, ShardEntry
 from shardmill.shards.manifest.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
 from shardmill.storage.checksums import BlockHasher, ChecksumWriter
@@ -44,7 +44,7 @@ class Writer:
     format: str = "llmc"
     has_mask: bool = False
     # The reports that this job may write. Other files of such names are the user's.
-    reports: tuple[str, ...] = (REPORT,)
+    reports: tuple[str, ...] = (SKIPPED_FILE,)
     drafts: Folder | None = None  # where incomplete files lie. By default, beside their final place
     final: "Writer | None" = None  # for a `staged` writer, the one whose place its files will take
 

@@ -30,7 +30,12 @@ from shardmill.storage.links import refuse_links, refuse_links_below
 
 DOOMED = "doomed.json"  # lists the files being deleted, so that a kill midway leaves no orphan
 
-_FIXED_NAMES = {MANIFEST_FILE, manifest.REPORT, manifest.REMOVED, manifest.BOILERPLATE}
+_FIXED_NAMES = {
+    MANIFEST_FILE,
+    manifest.SKIPPED_FILE,
+    manifest.REMOVED_FILE,
+    manifest.BOILERPLATE_FILE,
+}
 _FIXED_NAMES |= {f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES}
 _SIDECAR = re.compile(rf"{INDEX_DIR}/[^/]+{SIDECAR_ENDING}")
 _NUMBERED = re.compile(r"[^/]+_(val|train)_\d{6,}\.[^/]+")

@@ -107,7 +107,7 @@ class ConvertOptions(ShardOptions, JobOptions):
         "fail", "at bytes that are not UTF-8: stop, or write U+FFFD to the jsonl", group="output"
     )
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.to == "jsonl":
             for name in ("shard_size", "ray"):
                 if getattr(self, name) is not None:

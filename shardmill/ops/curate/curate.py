@@ -26,7 +26,7 @@ from shardmill.ops.from_shards import name_of, shard_size_of
 from shardmill.ops.summary import open_result, summarize
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.identity import Hints
-from shardmill.shards.manifest.manifest import REMOVED, WORK_DIR
+from shardmill.shards.manifest.manifest import REMOVED_FILE, WORK_DIR
 from shardmill.shards.writer import Writer, tokenizer_files
 from shardmill.storage.folder import folder_at, shown
 from shardmill.storage.links import refuse_links_below
@@ -105,7 +105,7 @@ def _plan(options: CurateOptions, workspace: Workspace, passes: Passes) -> Plan:
     if not pipeline.kept_tokens(workspace.train_blocks):
         why = pipeline.why_removed(workspace.train_blocks)
         raise NoDataset(f"no train document would be left ({why})")
-    parts = {REMOVED: report.list_removed(pipeline), **pipeline.reports}
+    parts = {REMOVED_FILE: report.list_removed(pipeline), **pipeline.reports}
     reports = {name: workspace.scratch.read_each(files) for name, files in parts.items() if files}
     tasks = writing.plan_tasks(pipeline, shuffle_seed=options.seed if options.shuffle else None)
     return Plan(lambda first_input: iter(tasks), report.manifest_counts(pipeline), reports)
@@ -143,7 +143,7 @@ def _writer(
 
 
 def _report_names(stages: list[Stage]) -> tuple[str, ...]:
-    return (REMOVED, *(name for stage in stages for name in stage.report_names))
+    return (REMOVED_FILE, *(name for stage in stages for name in stage.report_names))
 
 
 def _settings(

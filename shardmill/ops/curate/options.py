@@ -52,7 +52,7 @@ class CurateOptions(StageOptions, ShardOptions, JobOptions):
         False, "print the counts and a few examples, and write nothing", group="output"
     )
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if not self.out and not self.dry_run:
             raise SettingError(f"give {named('out')} a folder", "out")
         if not self.out and self.ray:

@@ -46,7 +46,7 @@ class FitTokenizerOptions(InputOptions):
     )
     ignore_splits: bool = option(False, IGNORE_SPLITS_HELP, group="input")
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if not self.sources:
             raise SettingError(f"{named('sources')} is empty: name some text", "sources")
         if self.vocab_size <= _BYTE_TOKENS:

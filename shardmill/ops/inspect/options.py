@@ -68,11 +68,11 @@ class ShowOptions(ShardOptions):
         check=as_documents,
     )
     sample: int | None = option(None, "pick N documents at random, from all or from that range")
-    seed: int | None = option(None, "the same seed picks the same sample", zero=True)
+    seed: int | None = option(None, "the same seed picks the same sample", allow_zero=True)
     split: str | None = option(None, "train (the default) or val")
     tokens: bool = option(False, "mark where each token ends")
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.seed is not None and self.sample is None:
             raise SettingError(f"{named('seed')} goes with {named('sample')}", "seed")
 

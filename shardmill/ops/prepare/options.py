@@ -63,11 +63,11 @@ class PrepareOptions(InputOptions, TokenizingOptions):
         "hold out this share of the documents, chosen by a hash of their text "
         "(default: 0.01, unless the input has a val split)",
         group="output",
-        zero=True,
+        allow_zero=True,
         below=1,
     )
     val_tokens: int | None = option(
-        None, "hold out the first N tokens instead, as llm.c does", group="output", zero=True
+        None, "hold out the first N tokens instead, as llm.c does", group="output", allow_zero=True
     )
 
     ignore_splits: bool = option(False, IGNORE_SPLITS_HELP, group="input")
@@ -100,7 +100,7 @@ class PrepareOptions(InputOptions, TokenizingOptions):
         None, f"which sample of FineWeb (default: {DEFAULT_VERSION})", group="recipes"
     )
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.val_fraction is not None and self.val_tokens is not None:
             raise SettingError(
                 f"{named('val_tokens')} is not allowed with {named('val_fraction')}: give one",

@@ -19,7 +19,7 @@ from shardmill.storage.listed import MANIFEST_FILE, MANIFEST_FORMAT
 
 INDEX_DIR = "index"  # holds the sidecars
 TOKENIZER_DIR = "tokenizer"
-REPORT, REMOVED, BOILERPLATE = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
+SKIPPED_FILE, REMOVED_FILE, BOILERPLATE_FILE = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
 META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds all of the above for a single file X
 
 WORK_DIR = ".shardmill"  # the folder of a job that has not finished. It holds:

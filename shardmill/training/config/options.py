@@ -118,7 +118,7 @@ class Settings(_SettingFields):
             entries = () if is_none else parse_entries(self.mix_schedule, locations)
             object.__setattr__(self, "mix_schedule", entries)
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         for names in _EXCLUSIVE:
             clash = [name for name in names if getattr(self, name) is not None]
             if len(clash) > 1:
@@ -227,8 +227,8 @@ class TrainOptions(Settings):
     model: Any = as_optional("model", check=_name_or_object(as_preset))
     optimizer: Any = as_optional("optimizer", check=_name_or_object(as_optimizer))
 
-    def check(self) -> None:
-        super().check()
+    def check_conflicts(self) -> None:
+        super().check_conflicts()
         if self.out is None and (self.own_model is not None or self.own_optimizer is not None):
             raise SettingError(
                 f"your own model or optimizer needs {named('out')}, since the default folder's "

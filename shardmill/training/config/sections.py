@@ -2,10 +2,10 @@
 
 To add a setting, add a line with its default to a section, and read it from `RunConfig`:
 
-    grad_noise: float = setting(0.0, "add this much noise to the gradients", zero=True)
+    grad_noise: float = setting(0.0, "add this much noise to the gradients", allow_zero=True)
 
 That makes it a flag, a keyword and a TOML key. It is stored when it is given, checked on resuming,
-and has its default in checkpoints that lack it. Numbers must be above 0, unless `zero` is set.
+and has its default in checkpoints that lack it. Numbers must be above 0, unless `allow_zero`.
 A default of `CHOSEN` means that `plan/` works the value out from the model, the data and so on.
 """
 
@@ -243,20 +243,24 @@ class OptimizerConfig(Section):
     head_lr_mult: float = setting(CHOSEN, "the same for the output head, or a tied embedding")
     vector_lr_mult: float = setting(CHOSEN, "the same for biases, norm weights and other vectors")
     betas: tuple[float, ...] = setting(
-        CHOSEN, "beta1 and beta2 of AdamW or Sophia", metavar="BETA", zero=True, below=1
+        CHOSEN, "beta1 and beta2 of AdamW or Sophia", metavar="BETA", allow_zero=True, below=1
     )
     adam_eps: float = setting(CHOSEN, "AdamW's epsilon", needs=("optimizer", "muon", "adamw"))
     momentum_warmup: int = setting(
         CHOSEN,
         "steps over which Muon's momentum rises from 0.85 to 0.95",
         needs=("optimizer", "muon"),
-        zero=True,
+        allow_zero=True,
     )
     weight_decay: float = setting(
-        CHOSEN, "decoupled weight decay of the matrices, the embeddings and the head", zero=True
+        CHOSEN,
+        "decoupled weight decay of the matrices, the embeddings and the head",
+        allow_zero=True,
     )
-    embedding_decay: float = setting(CHOSEN, "weight decay of the embeddings alone", zero=True)
-    head_decay: float = setting(CHOSEN, "weight decay of the output head alone", zero=True)
+    embedding_decay: float = setting(
+        CHOSEN, "weight decay of the embeddings alone", allow_zero=True
+    )
+    head_decay: float = setting(CHOSEN, "weight decay of the output head alone", allow_zero=True)
     decay_all: bool = setting(False, "also decay biases and norm weights", always_stored=True)
     sophia_rho: float = setting(
         0.05, "Sophia's rho", needs=("optimizer", "sophia"), always_stored=True
@@ -276,14 +280,19 @@ class ScheduleConfig(Section):
     table, on_resume = "learning", OnResume.FIXED
 
     clip: float = setting(
-        1.0, "clip the gradient's norm to this; 0 turns clipping off", always_stored=True, zero=True
+        1.0,
+        "clip the gradient's norm to this; 0 turns clipping off",
+        always_stored=True,
+        allow_zero=True,
     )
     schedule: Literal["cosine", "linear", "cooldown", "constant"] = setting(
         CHOSEN,
         "how the rate falls after the warm-up. cooldown holds it, and then lowers it linearly "
         "(default: cooldown for muon, otherwise cosine)",
     )
-    warmup: int = setting(CHOSEN, "steps over which the rate rises linearly to its peak", zero=True)
+    warmup: int = setting(
+        CHOSEN, "steps over which the rate rises linearly to its peak", allow_zero=True
+    )
     cooldown: float = setting(
         CHOSEN,
         "the share of the run over which the cooldown schedule lowers the rate",
@@ -291,7 +300,7 @@ class ScheduleConfig(Section):
         below=1,
     )
     final_lr: float = setting(
-        CHOSEN, "the rate at the end, as a share of the peak", zero=True, below=1
+        CHOSEN, "the rate at the end, as a share of the peak", allow_zero=True, below=1
     )
 
 
@@ -315,7 +324,7 @@ class OrderConfig(Section):
         0,
         "the seed of the first weights, the data's order and dropout",
         always_stored=True,
-        zero=True,
+        allow_zero=True,
         below=2**63,
     )
 
@@ -388,7 +397,7 @@ class OutputConfig(Section):
         15.0,
         "also save after this many minutes without a checkpoint; 0 for never",
         always_stored=True,
-        zero=True,
+        allow_zero=True,
     )
     keep_checkpoints: int = setting(1, "keep this many of the newest", always_stored=True)
     tensorboard: bool = setting(False, "also log to RUN/tensorboard", always_stored=True)
@@ -412,13 +421,13 @@ class EvalsConfig(Section):
     )
     eval_limit: int | None = setting(None, "score only the first N examples of each task")
     eval_every: int | None = setting(  # None if there are no tasks
-        CHOSEN, "steps between task scores; 0 for never (default: 4 x --val-every)", zero=True
+        CHOSEN, "steps between task scores; 0 for never (default: 4 x --val-every)", allow_zero=True
     )
     sample_prompt: tuple[str, ...] = setting(
         (), "log the model's continuations of these prompts", metavar="TEXT"
     )
     sample_every: int | None = setting(  # None if there are no prompts
-        CHOSEN, "steps between samples; 0 for never (default: as --val-every)", zero=True
+        CHOSEN, "steps between samples; 0 for never (default: as --val-every)", allow_zero=True
     )
 
 

@@ -25,7 +25,7 @@ from shardmill.options import Options, option
 @dataclass(frozen=True)
 class DigitOptions(Options):
     max_digit_share: float | None = option(
-        None, "remove documents with a larger share of digits", group="removing", most=1
+        None, "remove documents with a larger share of digits", group="removing", at_most=1
     )
 
 

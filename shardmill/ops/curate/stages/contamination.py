@@ -23,7 +23,7 @@ from shardmill.ops.curate.stages.options import ContaminationOptions
 from shardmill.ops.curate.table import row_of
 from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.readers import ReadOptions
-from shardmill.shards.manifest.manifest import BOILERPLATE, UNITS
+from shardmill.shards.manifest.manifest import BOILERPLATE_FILE, UNITS
 from shardmill.storage.folder import shown
 
 _REASON = "contaminated"
@@ -47,7 +47,7 @@ class Contamination(Stage):
 
     reasons = (_REASON,)
     is_versioned = True
-    report_names = (BOILERPLATE,)
+    report_names = (BOILERPLATE_FILE,)
 
     def __init__(self, options: ContaminationOptions, corpus: Corpus) -> None:
         self.is_on = options.decontaminate is not None
@@ -80,7 +80,7 @@ class Contamination(Stage):
         name, tasks = workspace.name_with_paths("phrases"), [(each.partition,) for each in hits]
         listed = pipeline.passes.run(name, _list_boilerplate, tasks)
         phrases = _total(counts for _, counts in listed)
-        pipeline.reports[BOILERPLATE] = [file for file, counts in listed if counts]
+        pipeline.reports[BOILERPLATE_FILE] = [file for file, counts in listed if counts]
         pipeline.counts["test_sets"] = [
             {
                 "file": file.path,

@@ -15,7 +15,7 @@ class LengthOptions(Options):
     )
     max_doc_tokens: int | None = option(None, "remove documents with more tokens", group="removing")
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if (self.min_doc_tokens or 0) > (self.max_doc_tokens or math.inf):
             problem = f"{named('min_doc_tokens')} is above {named('max_doc_tokens')}"
             raise SettingError(f"{problem}, so nothing would be kept", "min_doc_tokens")

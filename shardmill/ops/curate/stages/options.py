@@ -35,10 +35,10 @@ class DedupOptions(Options):
         f"(default: {DEFAULT_SIMILARITY})",
         group="removing",
         metavar="J",
-        most=1,
+        at_most=1,
     )
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.similarity is not None and self.dedup != "near":
             message = f"{named('similarity')} goes with {named('dedup', 'near')}"
             raise SettingError(message, "similarity")
@@ -56,7 +56,7 @@ class ContaminationOptions(InputOptions, ShardOptions):
         metavar="TESTS",
     )
 
-    def check(self) -> None:
+    def check_conflicts(self) -> None:
         if self.decontaminate == ():
             message = f"{named('decontaminate')} is empty: name the files of the test sets"
             raise SettingError(message, "decontaminate")
@@ -74,4 +74,6 @@ class SampleOptions(Options):
     max_tokens: int | None = option(
         None, "keep a uniform sample of this many train tokens", group="output"
     )
-    seed: int = option(0, "the seed of the sample and of the shuffle", group="output", zero=True)
+    seed: int = option(
+        0, "the seed of the sample and of the shuffle", group="output", allow_zero=True
+    )
