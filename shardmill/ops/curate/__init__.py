@@ -7,7 +7,7 @@ How a document is removed:
    the reason for removing it. The rows stay on the disk, and the driver has only their counts.
 2. The *stages* run in the order of `STAGES`, in stages/__init__.py. Each looks at the documents
    that are still kept, and calls `Block.remove` for those it removes, in a pass that
-   `Pipeline.judge` runs (pipeline.py). stages/lengths.py is the simplest.
+   `Pipeline.update_table` runs (pipeline.py). stages/lengths.py is the simplest.
 3. The last table gives the counts, removed.jsonl and the dry run's examples (report.py). The job
    copies or shuffles the documents that are still kept (writing.py). No source is ever changed.
 

@@ -56,7 +56,7 @@ def curate(options: CurateOptions) -> Dataset | None:
     True
     """
     corpus = open_corpus(options.sources, Hints.of(options))
-    stages = [row.stage_type()(row.own_options(options), corpus) for row in STAGES]
+    stages = [spec.stage_type()(spec.own_options(options), corpus) for spec in STAGES]
     if corpus.tokenizer is None and any(stage.is_on and stage.needs_text for stage in stages):
         raise ShardmillError(corpus.why_no_tokenizer)
     out = options.out
@@ -85,11 +85,11 @@ def _job(out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]) 
     also_reads += [path for stage in stages for path in stage.input_paths]
     return Job(
         command="curate",
-        settings=_settings(options, corpus, workspace.stages, shard_size),
+        settings=_settings(options, corpus, workspace.active_stages, shard_size),
         inputs=Inputs(
             corpus.input_entries(), also_reads=also_reads, origin_files=corpus.origin_files
         ),
-        plan=PlanByPasses(workspace, functools.partial(_plan, options, workspace)),
+        plan=PlanByPasses(workspace, functools.partial(_run_stages, options, workspace)),
         task_bytes=task_bytes_for(corpus.size),
         encoder=writing.Copier(workspace),
         writer=writer,
@@ -98,8 +98,12 @@ def _job(out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]) 
     )
 
 
-def _plan(options: CurateOptions, workspace: Workspace, passes: Passes) -> Plan:
-    """Run the stages. Return the tasks that write the kept documents, and the reports."""
+def _run_stages(options: CurateOptions, workspace: Workspace, passes: Passes) -> Plan:
+    """Choose the documents, and return the plan for writing them.
+
+    The job calls this once its workers are up. It ends by writing the plan's reports, such as
+    removed.jsonl, beside the shards.
+    """
     pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
     pipeline.run_stages()
     if not pipeline.kept_tokens(workspace.train_blocks):

@@ -10,8 +10,9 @@ from shardmill.option_groups import JobOptions, ShardOptions
 from shardmill.options import argument, option
 from shardmill.sources import parse_sources
 
-# This class inherits the options of every stage.
-_bases = dict.fromkeys(row.options_type() for row in STAGES if row.options)
+# This class inherits the options of every stage, such as `dedup`. They are declared in
+# stages/options.py, or in a rule's own file. Two stages may share a class, which is listed once.
+_bases = dict.fromkeys(spec.options_type() for spec in STAGES if spec.options)
 StageOptions: Any = make_dataclass("StageOptions", [], bases=tuple(_bases), frozen=True)
 
 
@@ -61,5 +62,5 @@ class CurateOptions(StageOptions, ShardOptions, JobOptions):
         if 0 < len(bare) < len(self.sources):  # `parse_sources` allows `old:0 new`
             message = f"{bare[0]} has no weight: give one to every source, or to none"
             raise SettingError(message, "sources")
-        for row in STAGES:
-            row.own_options(self)  # making them checks them
+        for spec in STAGES:
+            spec.own_options(self)  # making them checks them

@@ -1,8 +1,11 @@
 """The driver's side of a curation: it runs the stages in turn, and counts their verdicts.
 
-A stage that compares documents with each other takes three passes. Each block `send`s rows, such as
-its documents' hashes, to an exchange in which equal ones meet. `send_back` looks through them, and
-sends what it finds to the documents' blocks. There, `judge_found` sets the verdicts.
+A stage that compares documents with each other takes three passes, as in map-reduce:
+
+1. `partition_by_key`: each block emits records, such as its documents' hashes, and those with equal
+   keys meet in one partition.
+2. `route_to_blocks`: each partition is searched for matches, which go to their documents' blocks.
+3. `apply_matches`: each block sets the verdicts of its documents.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,82 +26,90 @@ Finder = Callable[[Workspace, Inbox], Iterator[np.ndarray]]
 class Pipeline:
     """Holds the latest table and its counts, and what the stages add to the output."""
 
+    # How many documents and tokens have each verdict in each block, indexed [block, verdict].
+    document_counts: np.ndarray
+    token_counts: np.ndarray
+
     def __init__(self, passes: Passes, workspace: Workspace, *, shuffles: bool) -> None:
         self.passes, self.workspace = passes, workspace
         # In a plain merge, the user asked only to put the sources one after another.
-        self.is_plain_merge = not shuffles and not any(stage.settings for stage in workspace.stages)
+        self.is_plain_merge = not shuffles and not any(
+            stage.settings for stage in workspace.active_stages
+        )
         self.table = Table(workspace.scratch, "tables/none")
         self.counts: dict[str, Any] = {}  # a stage's own counts, for the manifest
         self.reports: dict[str, list[str]] = {}  # a stage's own reports, as lists of scratch files
 
     def run_stages(self) -> None:
         """Make the first table, in which every document is kept, and run each stage on it."""
-        for stage in self.workspace.stages:
+        for stage in self.workspace.active_stages:
             stage.check(self)
-        self.judge("index", _list_documents)
-        for stage in self.workspace.stages:
+        self.update_table("index", _list_documents)
+        for stage in self.workspace.active_stages:
             stage.run(self)
 
-    def judge(
+    def update_table(
         self, name: str, function: Callable[..., Any], *arguments: Sequence[Any]
     ) -> list[Any]:
         """Run a pass that replaces the table with a new one, and return its tasks' results.
 
-        As with `map`, a worker calls `function` with a `Block` and that block's item of each of
-        the `arguments`. The function changes the block's rows, and may return a count.
+        A worker calls `function` with a `Block`. Each of the `arguments` has an item for each
+        block, which it gets too. The function changes the block's rows, and may return a count.
         """
         old, new = self.table, Table(self.workspace.scratch, f"tables/{name}")
         by_block = zip(self.workspace.blocks, *arguments, strict=True)
         tasks = [(function, old, new, *items) for items in by_block]
-        counts, results = zip(*self.passes.run(name, _judge, tasks), strict=True)
+        counts, results = zip(*self.passes.run(name, _update_block, tasks), strict=True)
         self.passes.discard(old.folder)
         self.table = new
-        # How many documents, and how many tokens, have each verdict in each block.
-        self.documents, self.tokens = np.array(counts).transpose(1, 0, 2)
+        self.document_counts = np.array([documents for documents, _ in counts])
+        self.token_counts = np.array([tokens for _, tokens in counts])
         return list(results)
 
-    def send(
+    def partition_by_key(
         self, name: str, function: Sender, dtype: np.dtype, partitions: int, blocks: Iterable[int]
     ) -> list[Inbox]:
-        """Run a pass in which `function` yields each block's rows. Return them by partition."""
+        """Run a pass in which `function` yields a block's records. Return them by partition."""
         exchange = Exchange(self.workspace.scratch, name, dtype, max(partitions, 1))
         tasks = [(function, self.table, block, exchange) for block in blocks]
-        return exchange.deliver(self.passes, self.passes.run(name, _send, tasks))
+        return exchange.deliver(self.passes, self.passes.run(name, _partition, tasks))
 
-    def send_back(
+    def route_to_blocks(
         self, name: str, function: Finder, dtype: np.dtype, inboxes: list[Inbox]
     ) -> list[Inbox]:
-        """Run a pass in which `function` yields rows with a document's `id`. Return them by block.
+        """Run a pass in which `function` yields records with a document's `id`, grouped by block.
 
         It reads the `inboxes`, which are then deleted.
         """
         exchange = Exchange(self.workspace.scratch, name, dtype, len(self.workspace.blocks))
-        sent = self.passes.run(name, _send_back, [(function, each, exchange) for each in inboxes])
+        sent = self.passes.run(
+            name, _route_to_blocks, [(function, each, exchange) for each in inboxes]
+        )
         self.passes.discard(inboxes[0].exchange.name)
         return exchange.deliver(self.passes, sent)
 
-    def judge_found(
+    def apply_matches(
         self, name: str, function: Callable[[Block, Inbox], Any], inboxes: list[Inbox]
     ) -> list[Any]:
-        """Judge each block by what `send_back` found for it, and then delete the `inboxes`."""
-        results = self.judge(name, function, inboxes)
+        """Judge each block by what `route_to_blocks` found for it, and then delete the `inboxes`."""
+        results = self.update_table(name, function, inboxes)
         self.passes.discard(inboxes[0].exchange.name)
         return results
 
     def kept_documents(self, blocks: range) -> int:
-        return int(self.documents[blocks, KEPT].sum())
+        return int(self.document_counts[blocks, KEPT].sum())
 
     def kept_tokens(self, blocks: range) -> int:
-        return int(self.tokens[blocks, KEPT].sum())
+        return int(self.token_counts[blocks, KEPT].sum())
 
     def why_removed(self, blocks: range) -> str:
         """Count these blocks' removed documents by reason, for an error message."""
-        counts = zip(self.workspace.reasons, self.documents[blocks].sum(axis=0), strict=True)
+        counts = zip(self.workspace.reasons, self.document_counts[blocks].sum(axis=0), strict=True)
         removed = [f"{count:,} {reason}" for reason, count in counts if count and reason != "kept"]
         return ", ".join(removed) or "there was none"
 
 
-def _judge(
+def _update_block(
     workspace: Workspace,
     function: Callable[..., Any],
     old: Table,
@@ -116,13 +127,13 @@ def _judge(
     return [[documents.tolist(), tokens.tolist()], result]
 
 
-def _send(
+def _partition(
     workspace: Workspace, function: Sender, table: Table, number: int, exchange: Exchange
 ) -> list[str]:
     return exchange.send(number, function(Block(workspace, table, number), exchange))
 
 
-def _send_back(
+def _route_to_blocks(
     workspace: Workspace, function: Finder, inbox: Inbox, exchange: Exchange
 ) -> list[str]:
     def addressed(rows: np.ndarray) -> RowChunk:

@@ -20,8 +20,8 @@ _EXAMPLE_CHARACTERS = 100
 def manifest_counts(pipeline: Pipeline) -> dict[str, Any]:
     """Count what was read, what was removed for each reason, and what each source keeps."""
     reasons = pipeline.workspace.reasons
-    documents = pipeline.documents.sum(axis=0).tolist()
-    tokens = pipeline.tokens.sum(axis=0).tolist()
+    documents = pipeline.document_counts.sum(axis=0).tolist()
+    tokens = pipeline.token_counts.sum(axis=0).tolist()
     removed = [verdict for verdict, count in enumerate(documents) if count and verdict != KEPT]
     train_sources = []
     for number, shards in enumerate(pipeline.workspace.corpus.sources):
@@ -29,7 +29,7 @@ def manifest_counts(pipeline: Pipeline) -> dict[str, Any]:
         train_sources.append(
             {
                 "path": shards.location,
-                "source_tokens": int(pipeline.tokens[blocks].sum()),
+                "source_tokens": int(pipeline.token_counts[blocks].sum()),
                 "documents": pipeline.kept_documents(blocks),
                 "tokens": pipeline.kept_tokens(blocks),
             }
@@ -71,7 +71,7 @@ def summary_lines(stages: Sequence[Stage], counts: dict[str, Any]) -> list[str]:
 
 def list_removed(pipeline: Pipeline) -> list[str]:
     """Write the lines of removed.jsonl to scratch files, and return their names in order."""
-    listed = pipeline.documents[:, list(_listed_stages(pipeline.workspace))]
+    listed = pipeline.document_counts[:, list(_listed_stages(pipeline.workspace))]
     tasks = [(pipeline.table, block) for block in np.flatnonzero(listed.sum(axis=1)).tolist()]
     name = pipeline.workspace.name_with_paths("report")
     return [file for files in pipeline.passes.run(name, _list_block, tasks) for file in files]
@@ -83,7 +83,7 @@ def dry_run_lines(pipeline: Pipeline) -> list[str]:
     documents = plural(pipeline.kept_documents(workspace.train_blocks), "document")
     tokens = plural(pipeline.kept_tokens(workspace.train_blocks), "token")
     lines = [f"dry run, so nothing was written. Train would have {documents}, {tokens}"]
-    summary = summary_lines(workspace.stages, manifest_counts(pipeline))
+    summary = summary_lines(workspace.active_stages, manifest_counts(pipeline))
     lines += [f"  {line}" for line in summary]
     if workspace.corpus.tokenizer:
         for example in pipeline.passes.run("examples", _example_lines, _example_tasks(pipeline)):
@@ -93,7 +93,7 @@ def dry_run_lines(pipeline: Pipeline) -> list[str]:
 
 def _listed_stages(workspace: Workspace) -> dict[int, Stage]:
     """Return the verdicts that removed.jsonl lists, each with the stage that gives it."""
-    stages = [stage for stage in workspace.stages if stage.is_listed]
+    stages = [stage for stage in workspace.active_stages if stage.is_listed]
     return {workspace.reasons.index(reason): stage for stage in stages for reason in stage.reasons}
 
 
@@ -121,7 +121,7 @@ def _example_tasks(pipeline: Pipeline) -> list[tuple]:
     """Choose the examples of each reason, spread evenly over the documents that have it."""
     tasks = []
     for verdict in _listed_stages(pipeline.workspace):
-        counts = pipeline.documents[:, verdict]
+        counts = pipeline.document_counts[:, verdict]
         ends, total = counts.cumsum(), int(counts.sum())
         if not total:
             continue

@@ -49,7 +49,7 @@ class Workspace:
 
     def __init__(self, corpus: Corpus, stages: Sequence[Any], scratch: Scratch) -> None:
         self.corpus, self.scratch = corpus, scratch
-        self.stages = [stage for stage in stages if stage.is_on]
+        self.active_stages = [stage for stage in stages if stage.is_on]
         self.reasons = ["kept", *(reason for stage in stages for reason in stage.reasons)]
 
         task_tokens = task_bytes_for(corpus.size) // corpus.vocabulary.dtype.itemsize
@@ -63,7 +63,7 @@ class Workspace:
 
     def stage(self, kind: type[T]) -> T:
         """Return this worker's copy of a stage."""
-        return next(stage for stage in self.stages if type(stage) is kind)
+        return next(stage for stage in self.active_stages if type(stage) is kind)
 
     def train_blocks_of(self, source: int) -> range:
         for number, split in enumerate(self.corpus.splits):
@@ -132,7 +132,7 @@ class Workspace:
     def name_with_paths(self, name: str) -> str:
         """Name a pass whose output holds paths. If an input moves, a resumed job runs it again."""
         paths = [*self.corpus.origin_files, *(shards.location for shards in self.corpus.sources)]
-        paths += [path for stage in self.stages for path in stage.input_paths]
+        paths += [path for stage in self.active_stages for path in stage.input_paths]
         return f"{name} #{checksum(ascii(paths).encode())}"
 
 
@@ -145,7 +145,7 @@ class Block:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        """The block's rows of the table. Only `Pipeline.judge` saves changes to them."""
+        """The block's rows of the table. Only `Pipeline.update_table` saves changes to them."""
         return self.table.read(self.number)
 
     def ids(self, indices: np.ndarray) -> np.ndarray:

@@ -47,7 +47,7 @@ def plan_tasks(pipeline: Pipeline, shuffle_seed: int | None) -> list[Task]:
         size = pipeline.kept_documents(train) * _DOCUMENT.itemsize
         size += pipeline.kept_tokens(train) * _token_type(workspace.corpus).itemsize
         send = partial(_send_documents, shuffle_seed)
-        inboxes = pipeline.send("shuffle", send, _DOCUMENT, partitions_for(size), train)
+        inboxes = pipeline.partition_by_key("shuffle", send, _DOCUMENT, partitions_for(size), train)
         share = sum(work[block].input_size for block in train) // len(inboxes)
         work[train.start :] = [_Work(partial(_sort, inbox), False, share) for inbox in inboxes]
     return [

@@ -48,7 +48,7 @@ def add_the_rule(tmp_path, monkeypatch):
         (tmp_path / "rules").mkdir()
         (tmp_path / "rules/digits.py").write_text(DIGITS)
         monkeypatch.setattr(stages, "__path__", [*stages.__path__, str(tmp_path / "rules")])
-        row = stages.StageRow("digits:Digits", "digits:DigitOptions")
+        row = stages.StageSpec("digits:Digits", "digits:DigitOptions")
         monkeypatch.setattr(stages, "STAGES", (*stages.STAGES[:2], row, *stages.STAGES[2:]))
         importlib.import_module("shardmill.ops.curate.curate")
         for name in ("options", "curate"):  # they read the table when they are imported

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from shardmill.options import Options
 
 
-class StageRow(NamedTuple):
+class StageSpec(NamedTuple):
     """Names a stage and its options, each as "module:Class" in this folder."""
 
     stage: str
@@ -35,11 +35,11 @@ class StageRow(NamedTuple):
 
 
 STAGES = (
-    StageRow("fragments:Fragments"),
-    StageRow("lengths:Lengths", "lengths:LengthOptions"),
-    StageRow("python_filter:Filter", "options:FilterOptions"),
-    StageRow("exact:ExactCopies", "options:DedupOptions"),
-    StageRow("near:NearCopies", "options:DedupOptions"),
-    StageRow("contamination:Contamination", "options:ContaminationOptions"),
-    StageRow("sampling:Sample", "options:SampleOptions"),
+    StageSpec("fragments:Fragments"),
+    StageSpec("lengths:Lengths", "lengths:LengthOptions"),
+    StageSpec("python_filter:Filter", "options:FilterOptions"),
+    StageSpec("exact:ExactCopies", "options:DedupOptions"),
+    StageSpec("near:NearCopies", "options:DedupOptions"),
+    StageSpec("contamination:Contamination", "options:ContaminationOptions"),
+    StageSpec("sampling:Sample", "options:SampleOptions"),
 )

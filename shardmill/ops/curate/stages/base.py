@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from shardmill.ops.curate.corpus import Corpus
     from shardmill.ops.curate.pipeline import Pipeline
     from shardmill.ops.curate.workspace import Block
 
@@ -27,8 +25,8 @@ class Match(NamedTuple):
 class Stage(ABC):
     """Removes train documents, for the reasons that it names.
 
-    It is made from its own options and the opened sources. If it is on, each worker gets a pickled
-    copy of it, once. A subclass's `__init__` need not call this one, but must set `is_on`.
+    A subclass is made as `Subclass(options, corpus)`, from its own options and the opened sources,
+    and sets `is_on`. If it is on, each worker gets a pickled copy of it, once.
     """
 
     reasons: ClassVar[tuple[str, ...]]  # as the summary, the manifest and removed.jsonl give them
@@ -41,22 +39,12 @@ class Stage(ABC):
     input_paths: Sequence[str] = ()  # what it reads besides the sources
     report_names: Sequence[str] = ()  # the files that it may add to the output
 
-    def __init__(self, options: Any, corpus: Corpus) -> None:
-        """Keep the options. By default, those that were given are its settings, and turn it on."""
-        self.options = options
-        given = {}
-        for field in fields(options):
-            value = getattr(options, field.name)
-            if value != field.default:
-                given[field.name] = list(value) if isinstance(value, tuple) else value
-        self.settings, self.is_on = given, bool(given)
-
     def check(self, pipeline: Pipeline) -> None:  # noqa: B027
         """Refuse what cannot work, before any stage has spent time on the documents."""
 
     @abstractmethod
     def run(self, pipeline: Pipeline) -> None:
-        """Run passes on the workers, and set the verdicts with `pipeline.judge`."""
+        """Run passes on the workers, and set the verdicts with `pipeline.update_table`."""
 
     def details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
         """Return what to add to the line in removed.jsonl of each of these removed rows."""

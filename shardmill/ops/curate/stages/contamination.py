@@ -73,9 +73,11 @@ class Contamination(Stage):
     def run(self, pipeline: Pipeline) -> None:
         workspace = pipeline.workspace
         partitions = min(len(workspace.blocks) // _BLOCKS_FOR_A_PARTITION, FAN_OUT)
-        hits = pipeline.send("quotations", _send_hits, _HIT, partitions, workspace.train_blocks)
-        leaks = pipeline.send_back("leaks", _drop_boilerplate, _HIT, hits)
-        documents = _total(pipeline.judge_found("contamination", _judge, leaks))
+        hits = pipeline.partition_by_key(
+            "quotations", _send_hits, _HIT, partitions, workspace.train_blocks
+        )
+        leaks = pipeline.route_to_blocks("leaks", _drop_boilerplate, _HIT, hits)
+        documents = _total(pipeline.apply_matches("contamination", _judge, leaks))
 
         name, tasks = workspace.name_with_paths("phrases"), [(each.partition,) for each in hits]
         listed = pipeline.passes.run(name, _list_boilerplate, tasks)

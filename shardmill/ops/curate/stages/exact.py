@@ -20,34 +20,17 @@ from shardmill.jobs.passes.exchange import (
 )
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.pipeline import Pipeline
-from shardmill.ops.curate.stages.base import Match, Stage
+from shardmill.ops.curate.stages.duplicates import DuplicateStage
 from shardmill.ops.curate.stages.options import DedupOptions
-from shardmill.ops.curate.table import block_of, row_of
-from shardmill.ops.curate.workspace import Block, Texts, Workspace, place_name
+from shardmill.ops.curate.table import row_of
+from shardmill.ops.curate.workspace import Block, Texts, Workspace
 
 _REASON = "exact duplicate"
 _DIGEST = np.dtype([("partition", "<u4"), ("digest", "<u8", 2), ("id", "<i8")])
 _COPY = np.dtype([("partition", "<u4"), ("id", "<i8"), ("match", "<i8")])
 
 
-class CopyStage(Stage):
-    """A stage that removes copies. A removed row's `match` is the id of the document it copies."""
-
-    def details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
-        ids, inverse = np.unique(rows["match"], return_inverse=True)
-        places = list(block.workspace.places(block_of(ids), block.table.pick(ids)))
-        return [
-            {"similarity": round(similarity, 4), "match": places[index]}
-            for similarity, index in zip(rows["similarity"].tolist(), inverse.tolist(), strict=True)
-        ]
-
-    def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match:
-        split = block.workspace.split_of(block_of(row["match"].item()))
-        (original,) = block.workspace.read_texts(split, block.table.pick(row["match"])).strings()
-        return Match(place_name(line["match"]), original)
-
-
-class ExactCopies(CopyStage):
+class ExactCopies(DuplicateStage):
     """Copies of val are always removed, and with `dedup` those of earlier train documents too."""
 
     reasons = (_REASON,)
@@ -80,9 +63,9 @@ def _remove_copies(pipeline: Pipeline, *, only_of_val: bool) -> int:
     name, blocks = "val" if only_of_val else "exact", pipeline.workspace.blocks
     partitions = partitions_for(pipeline.kept_documents(blocks) * _DIGEST.itemsize)
     send, find = partial(_send_digests, only_of_val), partial(_find_copies, only_of_val)
-    digests = pipeline.send(f"{name} hashes", send, _DIGEST, partitions, blocks)
-    copies = pipeline.send_back(f"{name} buckets", find, _COPY, digests)
-    return sum(pipeline.judge_found(f"{name} duplicates", _judge, copies))
+    digests = pipeline.partition_by_key(f"{name} hashes", send, _DIGEST, partitions, blocks)
+    copies = pipeline.route_to_blocks(f"{name} buckets", find, _COPY, digests)
+    return sum(pipeline.apply_matches(f"{name} duplicates", _judge, copies))
 
 
 def _send_digests(only_of_val: bool, block: Block, exchange: Exchange) -> Iterator[RowChunk]:

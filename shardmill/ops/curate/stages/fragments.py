@@ -27,13 +27,15 @@ class Fragments(Stage):
 
     def run(self, pipeline: Pipeline) -> None:
         first_numbers, number = [], 0
-        for block, row_count in enumerate(pipeline.documents.sum(axis=1).tolist()):
+        for block, row_count in enumerate(pipeline.document_counts.sum(axis=1).tolist()):
             if pipeline.workspace.positions_of(block).start == 0:
                 begins_whole = len(pipeline.workspace.split_of(block).reader.starts(0, 1)) > 0
                 number = 0 if begins_whole else -1
             first_numbers.append(number)
             number += row_count
-        pipeline.judge("fragments", partial(_number_rows, pipeline.is_plain_merge), first_numbers)
+        pipeline.update_table(
+            "fragments", partial(_number_rows, pipeline.is_plain_merge), first_numbers
+        )
 
 
 def _number_rows(is_plain_merge: bool, block: Block, first_number: int) -> None:

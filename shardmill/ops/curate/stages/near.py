@@ -29,7 +29,7 @@ from shardmill.jobs.passes.exchange import (
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Match
-from shardmill.ops.curate.stages.exact import CopyStage
+from shardmill.ops.curate.stages.duplicates import DuplicateStage
 from shardmill.ops.curate.stages.options import DEFAULT_SIMILARITY, DedupOptions
 from shardmill.ops.curate.table import ID_BITS, KEPT, batch_slices, begins_group, row_of
 from shardmill.ops.curate.workspace import Block, Workspace
@@ -58,27 +58,33 @@ _SHINGLE = np.dtype([("partition", "<u4"), ("key", "<u8"), ("id", "<i8")])
 _CANDIDATE = np.dtype([("partition", "<u4"), ("id", "<i8"), ("other", "<i8"), ("rare", "<i8")])
 
 
-class NearCopies(CopyStage):
+class NearCopies(DuplicateStage):
     reasons = (_REASON,)
     is_versioned = True
 
     def __init__(self, options: DedupOptions, corpus: Corpus) -> None:
         self.threshold = options.similarity or DEFAULT_SIMILARITY
         self.is_on = options.dedup == "near"
-        self.settings = {"similarity": self.threshold}
+        self.settings = {"similarity": self.threshold} if self.is_on else {}
 
     def run(self, pipeline: Pipeline) -> None:
         blocks = pipeline.workspace.blocks
         size = pipeline.kept_documents(blocks) * _band_count(self.threshold) * _BAND.itemsize
-        bands = pipeline.send("near hashes", _send_bands, _BAND, partitions_for(size), blocks)
-        pairs = pipeline.send_back("near buckets", _find_pairs, _PAIR, bands)
-        crowded_tokens = pipeline.judge_found("near duplicates", _judge_pairs, pairs)
+        bands = pipeline.partition_by_key(
+            "near hashes", _send_bands, _BAND, partitions_for(size), blocks
+        )
+        pairs = pipeline.route_to_blocks("near buckets", _find_pairs, _PAIR, bands)
+        crowded_tokens = pipeline.apply_matches("near duplicates", _judge_pairs, pairs)
 
         if crowded := [block for block in blocks if crowded_tokens[block]]:
             partitions = partitions_for(sum(crowded_tokens) * _SHINGLE.itemsize)
-            shingles = pipeline.send("templates", _send_shingles, _SHINGLE, partitions, crowded)
-            candidates = pipeline.send_back("rare shingles", _find_candidates, _CANDIDATE, shingles)
-            pipeline.judge_found("duplicates in templates", _judge_candidates, candidates)
+            shingles = pipeline.partition_by_key(
+                "templates", _send_shingles, _SHINGLE, partitions, crowded
+            )
+            candidates = pipeline.route_to_blocks(
+                "rare shingles", _find_candidates, _CANDIDATE, shingles
+            )
+            pipeline.apply_matches("duplicates in templates", _judge_candidates, candidates)
 
     def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match:
         """Show the two texts where they first differ."""
@@ -130,22 +136,29 @@ def _find_pairs(workspace: Workspace, bands: Inbox) -> Iterator[np.ndarray]:
         keys, ids = rows["key"].copy(), rows["id"]
         found = np.empty((len(rows), 3), np.int64)
         minhash.find_candidates(keys, rows["sketch"].copy(), most_bits, found)
+        earliest_index, closest_index, distance = found.T  # an index is -1 if there is none
         is_new_in_train = ids >= max(chunk.rows["id"][0], workspace.first_train_id)
-        has_candidate = is_new_in_train & (found[:, 0] >= 0)
-        is_crowded = _buckets(keys)[1] > _MOST_IN_BUCKET
+        has_candidate = is_new_in_train & (earliest_index >= 0)
+        _, bucket_sizes = _buckets(keys)
+        is_crowded = bucket_sizes > _MOST_IN_BUCKET
 
         chosen = np.flatnonzero(has_candidate | is_crowded)
-        earliest, closest, distance = found[chosen].T
         pairs = np.empty(len(chosen), _PAIR)
         pairs["id"], pairs["crowded"] = ids[chosen], is_crowded[chosen]
-        pairs["earliest"], pairs["closest"] = ids[earliest], distance << ID_BITS | ids[closest]
+        pairs["earliest"] = ids[earliest_index[chosen]]
+        pairs["closest"] = distance[chosen] << ID_BITS | ids[closest_index[chosen]]  # see `_PAIR`
         for name in ("earliest", "closest"):
             pairs[name][~has_candidate[chosen]] = minhash.NO_CANDIDATE
         yield pairs
+        bucket_ends = _without_bucket_middles(rows, keep=minhash.NEIGHBOURS)
 
-        reach = minhash.NEIGHBOURS
-        inner = np.flatnonzero(keys[: -2 * reach] == keys[2 * reach :]) + reach
-        bucket_ends = np.delete(rows, inner)
+
+def _without_bucket_middles(rows: np.ndarray, keep: int) -> np.ndarray:
+    """Keep only the first and the last `keep` rows of each bucket. The rows are sorted by key."""
+    keys = rows["key"]
+    # A row is in the middle if the rows `keep` before it and `keep` after it have the same key.
+    middles = np.flatnonzero(keys[: -2 * keep] == keys[2 * keep :]) + keep
+    return np.delete(rows, middles)
 
 
 def _judge_pairs(block: Block, pairs: Inbox) -> int:
@@ -192,7 +205,8 @@ def _find_candidates(workspace: Workspace, shingles: Inbox) -> Iterator[np.ndarr
         rows = _join_by_key(rows, chunk)
         rows = rows[begins_group(rows["key"]) | begins_group(rows["id"])]  # once for each document
         # One document over the limit shows that a shingle is not rare, so memory stays bounded.
-        rows = rows[np.arange(len(rows)) - _buckets(rows["key"])[0] <= _MOST_WITH_RARE_SHINGLE]
+        firsts, _ = _buckets(rows["key"])
+        rows = rows[np.arange(len(rows)) - firsts <= _MOST_WITH_RARE_SHINGLE]
     firsts, sizes = _buckets(rows["key"])
     ids, others = rows["id"], rows["id"][firsts]
     is_rare = sizes <= _MOST_WITH_RARE_SHINGLE
@@ -208,7 +222,8 @@ def _judge_candidates(block: Block, candidates: Inbox) -> None:
     for chunk in in_large_chunks(candidates.receive()):
         found = _sum_by_pair(RowChunk.join([RowChunk(found), chunk]).rows)
     found = found.take(np.lexsort((-found["rare"], found["id"])))
-    ranks = np.arange(len(found)) - _buckets(found["id"])[0]
+    firsts, _ = _buckets(found["id"])
+    ranks = np.arange(len(found)) - firsts
     _remove_copies(block, found[ranks < _MOST_CANDIDATES])
 
 
@@ -222,15 +237,21 @@ def _remove_copies(block: Block, candidates: np.ndarray) -> None:
     rows = block.rows
     candidates = candidates[rows["verdict"][row_of(candidates["id"])] == KEPT]
     indices, others = row_of(candidates["id"]), candidates["other"]
-    scores, found = similarity.compare(block, rows[indices], others)
-    # A page with text of its own is no copy of a page with which it shares only a template.
-    has_own_text = rows["is_crowded"][indices] & (found["passage"] >= _OWN_PASSAGE_WORDS)
-    has_own_text &= found["added"] > _OWN_SHARE * found["shared"]
-    has_own_text &= found["added"] > _NEW_FOR_EACH_RARE * candidates["rare"]
+    scores, overlaps = similarity.compare(block, rows[indices], others)
+    has_own_text = rows["is_crowded"][indices] & _has_own_text(overlaps, candidates["rare"])
     is_similar = scores >= block.workspace.stage(NearCopies).threshold
     copies = np.flatnonzero(is_similar & ~has_own_text)
     copies = copies[begins_group(indices[copies])]  # each document's first match
     block.remove(indices[copies], _REASON, match=others[copies], similarity=scores[copies])
+
+
+def _has_own_text(overlaps: np.ndarray, rare_shared: np.ndarray) -> np.ndarray:
+    """Tell which pages share only a template with their candidate, and so are no copies of it."""
+    new_shingles = overlaps["added"]  # `_OVERLAP`, in matching/similarity.py, has these fields
+    has_new_passage = overlaps["passage"] >= _OWN_PASSAGE_WORDS
+    is_more_than_a_footer = new_shingles > _OWN_SHARE * overlaps["shared"]
+    outweighs_rare_text = new_shingles > _NEW_FOR_EACH_RARE * rare_shared
+    return has_new_passage & is_more_than_a_footer & outweighs_rare_text
 
 
 def _kept_and_crowded(rows: np.ndarray) -> np.ndarray:

@@ -31,7 +31,8 @@ class DedupOptions(Options):
     )
     similarity: float | None = option(
         None,
-        "how alike near copies are at least, as the Jaccard index of their five-word shingles "
+        "how alike near copies are at least, as the Jaccard index of their five-word shingles. "
+        "Pages that share only a template are kept whatever their score "
         f"(default: {DEFAULT_SIMILARITY})",
         group="removing",
         metavar="J",

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardmill.ops.curate.stages.base import Stage
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from shardmill.ops.curate.corpus import Corpus
     from shardmill.ops.curate.pipeline import Pipeline
     from shardmill.ops.curate.workspace import Block
     from shardmill.tokenizer import TokenBatch
@@ -50,6 +51,16 @@ class Documents:
 class Rule(Stage):
     """A subclass names its `reasons`, and writes `judge`."""
 
+    def __init__(self, options: Any, corpus: Corpus) -> None:
+        """Turn the rule on if any of its options is given. The manifest stores those."""
+        self.options = options
+        given = {}
+        for field in fields(options):
+            value = getattr(options, field.name)
+            if value != field.default:
+                given[field.name] = list(value) if isinstance(value, tuple) else value
+        self.settings, self.is_on = given, bool(given)
+
     @abstractmethod
     def judge(self, documents: Documents) -> Removals:
         """Return for each reason which documents to remove. Where several apply, the first counts.
@@ -58,7 +69,7 @@ class Rule(Stage):
         """
 
     def run(self, pipeline: Pipeline) -> None:
-        pipeline.judge(type(self).__name__.lower(), partial(_judge, type(self)))
+        pipeline.update_table(type(self).__name__.lower(), partial(_judge, type(self)))
 
 
 def _judge(rule_type: type[Rule], block: Block) -> None:

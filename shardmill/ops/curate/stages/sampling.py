@@ -93,7 +93,7 @@ class Sample(Stage):
         by_block: list[list[_KeyRange]] = [[] for _ in pipeline.workspace.blocks]
         for blocks, ranges in zip(groups, kept_ranges, strict=True):
             by_block[blocks.start : blocks.stop] = [ranges] * len(blocks)
-        pipeline.judge("sample", partial(_judge, self._seed), by_block)
+        pipeline.update_table("sample", partial(_judge, self._seed), by_block)
 
 
 def random_keys(purpose: str, seed: int, source: int, numbers: np.ndarray) -> np.ndarray:
