@@ -1,5 +1,7 @@
 """The words by which a file's name, or a row's `split` field, names its split."""
 
+VAL_FRACTION = 0.01  # the share that is held out by default, of data that names no val split
+
 # For token shards. A new word here would change which files of an existing dataset are trained on.
 SHARD_SPLIT_WORDS = {
     "train": "train",

@@ -38,7 +38,8 @@ class TextSettings:
     continue_conversations: bool = False
     seed: int
     split: str
-    val_fraction: float
+    val_fraction: float | None  # None if the user gave none, which differs from giving the default
+    legacy_split: bool = False  # `LegacySplitter` chooses the val documents
     vocabulary: str  # the tokenizer's fingerprint
     delimiter: int
     reading: dict[str, Any]  # the `ReadOptions` that differ from their defaults

@@ -13,12 +13,13 @@ from shardmill.errors import ShardmillError
 from shardmill.loader.packing.packers import PACKINGS
 from shardmill.loader.rows.source import RowSource, hash_of_files
 from shardmill.loader.settings import RowSettings, TextSettings
+from shardmill.split_names import VAL_FRACTION
 from shardmill.storage.files import InputFile
 from shardmill.storage.stores.hub import commit_of
 
-# A cursor leads to the same rows only under the same shuffle and the same packing. A release that
-# changes either must raise this number, and keep the old behaviour for old states.
-STATE_VERSION = 2
+# A cursor leads to the same rows only under the same split, shuffle and packing. A release that
+# changes one must raise this number, and keep the old behaviour for old states.
+STATE_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,8 +117,8 @@ def parse_state(
 ) -> tuple[LoaderState, RowSettings]:
     """Return the state and the settings to resume with, for a loader whose settings are `own`.
 
-    The state decides `continue_conversations`, and also the packing unless the user gave one. All
-    other settings must be the same as when it was saved.
+    The state decides `continue_conversations` and `legacy_split`, and also the packing unless the
+    user gave one. All other settings must be the same as when it was saved.
     """
     if not isinstance(stored, Mapping) or stored.get("kind") != own.kind:
         raise ShardmillError(
@@ -132,6 +133,10 @@ def parse_state(
         packing=given_packing or saved["packing"],
         continue_conversations=saved["continue_conversations"],
     )
+    if isinstance(settings, TextSettings):
+        settings = replace(settings, legacy_split=saved["legacy_split"])
+        if settings.legacy_split and settings.val_fraction is None:  # it stores the default too
+            settings = replace(settings, val_fraction=VAL_FRACTION)
     for name, value in vars(settings).items():
         if saved[name] != value:
             raise ShardmillError(
@@ -158,6 +163,12 @@ def saved_sources(stored: Any, sources: Sequence[RowSource] = ()) -> list[SavedS
     ]
 
 
+@_reporting_damage()
+def has_legacy_split(stored: Any) -> bool:
+    """Return whether a stored state of streamed text goes on with `LegacySplitter`."""
+    return upgrade(stored, sources=(), global_rows=0)["settings"]["legacy_split"]
+
+
 def upgrade(
     stored: Mapping[str, Any], sources: Sequence[RowSource], global_rows: int
 ) -> dict[str, Any]:
@@ -174,6 +185,8 @@ def upgrade(
     state = {"left_out": (), **stored, "version": STATE_VERSION}
     if stored["version"] == 1:  # best-fit gave a long conversation all its rows
         state["settings"] = {**state["settings"], "continue_conversations": True}
+    if stored["version"] <= 2 and stored["kind"] == TextSettings.kind:  # its split was not prep's
+        state["settings"] = {**state["settings"], "legacy_split": True}
     state.setdefault("rows", state["step"] * global_rows)
 
     # A source that was left out keeps its old fingerprint, even in a state of the present version.

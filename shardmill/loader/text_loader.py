@@ -21,9 +21,8 @@ class TextLoader(BaseLoader):
     """The loader of `train --text`. It is like `Loader`, but reads any input that prep takes.
 
     Each rank has its own rows and its own state, so a state resumes only at the same world size.
-    If a source has val files, they are its val split. Otherwise the val split is the rows that say
-    they are val, and `val_fraction` of the others. A document's number in `batch.document` is how
-    many documents this rank had read from that source before it.
+    It holds out what prep does with the same `val_fraction`. A document's number in
+    `batch.document` is how many documents this rank had read from that source before it.
     """
 
     sources: tuple[TextSource, ...]
@@ -36,7 +35,7 @@ class TextLoader(BaseLoader):
         *,
         options: ReadOptions | None = None,
         split: str = "train",
-        val_fraction: float = 0.01,
+        val_fraction: float | None = None,
         seq_len: int = 1024,
         batch_size: int = 64,
         seed: int = 0,
@@ -48,10 +47,13 @@ class TextLoader(BaseLoader):
         pin_memory: bool = False,
         position: bool = False,
         mix_schedule: Any = None,
+        legacy_split: bool = False,
     ) -> None:
         given_packing = as_choice("packing", packing, (*PACKINGS, None))
         shape = BatchShape(seq_len, batch_size, rank, world_size)
         options = options or ReadOptions()
+        if val_fraction is not None:
+            val_fraction = as_number("val_fraction", val_fraction, allow_zero=True, below=1)
         settings = TextSettings(
             world_size=shape.world_size,
             rank=shape.rank,
@@ -59,7 +61,8 @@ class TextLoader(BaseLoader):
             packing=given_packing or ("best-fit" if options.chat else "concat"),
             seed=as_count("seed", seed, least=0),
             split=as_choice("split", split, ("train", "val")),
-            val_fraction=as_number("val_fraction", val_fraction, allow_zero=True, below=1),
+            val_fraction=val_fraction,
+            legacy_split=legacy_split,
             vocabulary=tokenizer.fingerprint,
             delimiter=tokenizer.delimiter,
             reading=_options_to_save(options),

@@ -107,6 +107,7 @@ class RunHistory:
         settings = with_usable_tokenizer(self._following_moves(place), self._run)
         require_sources(settings, self._run)
         corpus = open_corpus(settings)
+        corpus.begin(place)
         corpus.set_rows(settings.section(RowsConfig, document_mask=False), place.rules)
         return corpus
 

@@ -22,8 +22,11 @@ from shardmill.readers import (
     read_documents,
 )
 from shardmill.readers.splits import text_hashes
+from shardmill.split_names import VAL_FRACTION
+from shardmill.tokenizer.conversation import split_key
 
 StatedSplits = list[str | None]  # for each document: "train", "val", "test", or None
+Document = tuple[str, str | None]  # its text, and the split that its file or row states
 
 
 class Splitter:
@@ -80,42 +83,68 @@ class Splitter:
 class StreamSplitter(Splitter):
     """The splitter of `train --text`, which reads one split at a time.
 
-    It differs from prep in three ways. Saved loader states depend on all three.
-
-    - If there are val files, it drops the copies of their documents from the train split.
-    - If there are none, it takes `val_fraction` even from rows that say they are train.
-    - It hashes all of a conversation, where prep hashes only the roles and the contents. So copies
-      that differ in their tools, or in a message's weight or id, may land on both sides.
+    It holds out what prep does, and `val_fraction` is None where prep's flag is not given. It also
+    drops the copies of val files' documents from the train split.
     """
 
-    def __init__(self, listing: Listing, options: ReadOptions, val_fraction: float) -> None:
+    def __init__(self, listing: Listing, options: ReadOptions, val_fraction: float | None) -> None:
         self._listing, self._options = listing, options
-        if listing.held_out("val"):
-            val_fraction = 0.0
-        super().__init__(listing, listing.files, val_fraction, hashes_stated_train=True)
+        is_given = val_fraction is not None
+        if val_fraction is None:
+            val_fraction = 0.0 if listing.held_out("val") else VAL_FRACTION
+        super().__init__(listing, listing.files, val_fraction, hashes_stated_train=is_given)
 
-    def select(
-        self, split: str, documents: Sequence[tuple[str, str | None]], skipped: Counter[str]
-    ) -> list[str]:
-        """Return the texts that are in `split`, from pairs of a text and its stated split.
+    @property
+    def validates_only_on_val_files(self) -> bool:
+        """Whether the val split can be read without opening the other files."""
+        return bool(self.val_files) and not self._val_fraction
 
-        Documents that belong to neither train nor val are counted in `skipped`.
-        """
+    def keys(self, texts: Iterable[str]) -> Iterable[bytes]:
+        """Return the bytes to hash for each document. Copies of a document have the same."""
+        return map(split_key if self._options.chat else str.encode, texts)
+
+    def select(self, split: str, documents: Sequence[Document], skipped: Counter[str]) -> list[str]:
+        """Return the texts that are in `split`. Count in `skipped` those that are in neither."""
         texts = [text for text, stated in documents if stated != "test"]
         stated_splits = [stated for _, stated in documents if stated != "test"]
         if len(texts) < len(documents):
             skipped["in the test split"] += len(documents) - len(texts)
-        is_val = self.are_validation(map(str.encode, texts), stated_splits)
+        is_val = self.are_validation(self.keys(texts), stated_splits)
         if split == "train" and self.val_files:
-            is_copy = np.isin(text_hashes(map(str.encode, texts)), self._hashes_of_val_files)
+            is_copy = self.are_in_val_files(texts)
             if is_copy.any():
                 skipped["copy of a val document"] += int(is_copy.sum())
             is_val |= is_copy
         is_wanted = is_val if split == "val" else ~is_val
         return list(itertools.compress(texts, is_wanted.tolist()))
 
+    def are_in_val_files(self, texts: Iterable[str]) -> np.ndarray:
+        return np.isin(text_hashes(self.keys(texts)), self._hashes_of_val_files)
+
     @cached_property
     def _hashes_of_val_files(self) -> np.ndarray:
         parts = plan_ranges(self._listing.held_out("val"), self._options)
         batches = (batch for part in parts for batch in read_documents(part, self._options))
-        return np.unique(text_hashes(text.encode() for batch in batches for text in batch.texts))
+        return np.unique(text_hashes(self.keys(text for batch in batches for text in batch.texts)))
+
+
+class LegacySplitter(StreamSplitter):
+    """The rule of a loader state that has `legacy_split`. It is kept only so that those resume.
+
+    It hashes all of a conversation, with its tools, weights and ids. It takes `val_fraction` even
+    from rows that say they are train, and takes none if there are val files.
+    """
+
+    def __init__(self, listing: Listing, options: ReadOptions, val_fraction: float | None) -> None:
+        if listing.held_out("val"):
+            val_fraction = 0.0
+        super().__init__(listing, options, VAL_FRACTION if val_fraction is None else val_fraction)
+
+    def keys(self, texts: Iterable[str]) -> Iterable[bytes]:
+        return map(str.encode, texts)
+
+
+def stream_splitter(
+    listing: Listing, options: ReadOptions, val_fraction: float | None, legacy_split: bool
+) -> StreamSplitter:
+    return (LegacySplitter if legacy_split else StreamSplitter)(listing, options, val_fraction)

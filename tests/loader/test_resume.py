@@ -120,7 +120,7 @@ def test_changed_settings_are_refused_by_name(sources, change):
     ("change", "message"),
     [
         ({"kind": "TextLoader"}, "not the state of a Loader"),
-        ({"version": 3}, "upgrade shardmill"),
+        ({"version": 4}, "upgrade shardmill"),
         ({"sources": [{}]}, "damaged"),
         ({"step": -1}, "damaged"),
     ],

@@ -113,6 +113,6 @@ def test_a_state_of_version_1_keeps_its_packing_and_its_long_conversations(
         loader.load_state_dict(state)
         batch = next(loader)
         assert [batch.x[:, :12].tolist(), batch.y[:, :12].tolist()] == expected
-        state = through_json(loader.state_dict())  # the next turn resumes from version 2
-        assert state["version"] == 2
+        state = through_json(loader.state_dict())  # the next turn resumes from version 3
+        assert state["version"] == 3
     assert "leaves out" not in capsys.readouterr().err

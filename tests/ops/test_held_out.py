@@ -123,6 +123,12 @@ def test_rows_of_several_splits_keep_them_whatever_their_file_is_called(prep):
     assert written() == {"train": TEXTS["train"], "val": TEXTS["val"]}
 
 
+def test_the_summary_names_a_share_that_is_taken_from_train_rows(prep):
+    summary = prep("rows.jsonl", "--val-fraction", 0.1)
+    assert "split field says so, and 10% of the other documents" in summary
+    assert set(written()["val"]) > set(TEXTS["val"])
+
+
 def test_the_summary_says_when_there_is_no_val(prep):
     assert "there is no val split" in prep(write_jsonl(Path("few.jsonl"), TEXTS["train"][:3]))
     assert list(written()) == ["train"]

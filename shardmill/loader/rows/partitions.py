@@ -27,7 +27,7 @@ from shardmill.readers import (
     plan_ranges,
     read_documents,
 )
-from shardmill.text.splitter import Splitter
+from shardmill.text.splitter import Document, StreamSplitter
 
 # Every saved state depends on these numbers. Changing one needs a new state version.
 _PARTITION_BYTES = 8 << 20
@@ -39,8 +39,6 @@ _BUFFER_CHARACTERS = 2 << 20
 # number of short documents in a buffer, and the number of small files that it must download.
 _CHARACTERS_PER_DOCUMENT = 128
 _CHARACTERS_PER_PARTITION = 8 << 10
-
-Document = tuple[str, str | None]  # its text, and the split that its file or row states
 
 
 class TextCursor(NamedTuple):
@@ -65,7 +63,11 @@ class Partitions:
     """The partitions of one source's files, as one rank reads them."""
 
     def __init__(
-        self, listing: Listing, options: ReadOptions, settings: TextSettings, splitter: Splitter
+        self,
+        listing: Listing,
+        options: ReadOptions,
+        settings: TextSettings,
+        splitter: StreamSplitter,
     ) -> None:
         self._listing, self._options = listing, options
         self._settings, self._splitter = settings, splitter
@@ -141,7 +143,7 @@ class Partitions:
         """Return whether to read this file for the loader's split."""
         if file in self._listing.splits:  # its name says that it is val or test
             return self._listing.splits[file] == self._settings.split
-        return self._settings.split == "train" or not self._splitter.val_files
+        return self._settings.split == "train" or not self._splitter.validates_only_on_val_files
 
     def _ranges(self, file: InputFile) -> list[FileRange]:
         range_bytes = _REMOTE_RANGE_BYTES if file.is_remote else _PARTITION_BYTES

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,14 +16,14 @@ from shardmill.loader.order import Permutation
 from shardmill.loader.packing.conversations import LeftOut, LeftOutCounter, first_rows
 from shardmill.loader.packing.layout import split_by_document
 from shardmill.loader.packing.packers import Packer, TokenSlice
-from shardmill.loader.rows.partitions import Document, Partitions, TextCursor
+from shardmill.loader.rows.partitions import Partitions, TextCursor
 from shardmill.loader.rows.source import PlannedRows, RowRanges, RowSource, hash_of_files
 from shardmill.loader.settings import TextSettings, cuts_conversations
 from shardmill.readers import InputFile, Listing, ReadOptions
 from shardmill.storage.checksums import file_checksum
 from shardmill.storage.inputs import check_unchanged
 from shardmill.text.encoder import DocumentEncoder
-from shardmill.text.splitter import StreamSplitter
+from shardmill.text.splitter import Document, stream_splitter
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 # Local files of up to this size in all get a checksum. Every rank reads them for its first state.
@@ -31,6 +31,8 @@ _HASHED_BYTES = 1 << 30
 # By chance, all the partitions that a rank gets in an epoch may be empty or of another split.
 _EMPTY_EPOCHS_BY_CHANCE = 8
 _DOCUMENT_SHUFFLE, _ROW_SHUFFLE = 0, 1  # the keys of a buffer's two shuffles
+
+Screen = Callable[[list[Document]], list[Document]]  # it returns the documents of a buffer to keep
 
 
 class _TokenBuffer(NamedTuple):
@@ -59,12 +61,18 @@ class TextSource(RowSource):
     ) -> None:
         self.name, self.listing, self.text_files = name, listing, listing.files
         self.quiet = False
-        self._tokenizer, self._options, self._settings = tokenizer, options, settings
-        self._splitter = StreamSplitter(listing, options, settings.val_fraction)
-        self._partitions = Partitions(listing, options, settings, self._splitter)
+        self._tokenizer, self._options = tokenizer, options
         self._checksum: str | None = None
         self._skips_reported = 0
-        self._left_out = LeftOutCounter(name, settings.seq_len)
+        self._use_settings(settings)
+
+    def _use_settings(self, settings: TextSettings) -> None:
+        self._settings = settings
+        self._splitter = stream_splitter(
+            self.listing, self._options, settings.val_fraction, settings.legacy_split
+        )
+        self._partitions = Partitions(self.listing, self._options, settings, self._splitter)
+        self._left_out = LeftOutCounter(self.name, settings.seq_len)
         self._documents_counted = 0  # by `_left_out`
 
     @cached_property
@@ -95,14 +103,14 @@ class TextSource(RowSource):
 
     def with_settings(self, settings: TextSettings) -> "TextSource":
         source = copy.copy(self)  # which keeps the checksum
-        source._settings = settings
-        source._left_out = LeftOutCounter(self.name, settings.seq_len)
-        source._documents_counted = 0
+        source._use_settings(settings)
         return source
 
-    def each_document(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    def each_document(
+        self, screen: Screen | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """Yield one epoch's documents whole, each as its tokens and its loss mask."""
-        for _, buffer in self._buffers(self.start, epochs=1):
+        for _, buffer in self._buffers(self.start, epochs=1, screen=screen):
             mask = np.roll(buffer.y != IGNORE_INDEX, 1)
             for start, stop in itertools.pairwise(buffer.offsets.tolist()):
                 yield buffer.x[start:stop], mask[start:stop] if self._options.chat else None
@@ -165,7 +173,7 @@ class TextSource(RowSource):
             yield packer.unfinished, TextCursor(at.epoch + 1, documents=documents)
 
     def _buffers(
-        self, cursor: TextCursor, epochs: int | None
+        self, cursor: TextCursor, epochs: int | None, screen: Screen | None = None
     ) -> Iterator[tuple[TextCursor, _TokenBuffer]]:
         """Yield each tokenized buffer from that of `cursor` on, with the cursor at its start."""
         documents, empty_epochs = cursor.documents, 0
@@ -173,7 +181,7 @@ class TextSource(RowSource):
             skipped: Counter[str] = Counter()
             for at, buffer in self._partitions.buffers(cursor, skipped):
                 at = at._replace(documents=documents)
-                batch = self._tokenize(buffer, at, skipped)
+                batch = self._tokenize(screen(buffer) if screen else buffer, at, skipped)
                 self._report_skipped(skipped, above=10 * self._skips_reported)
                 targets = next_tokens(batch.tokens, batch.mask)
                 stops = self._cut_conversations(targets, batch.offsets, documents)

@@ -134,7 +134,10 @@ def _generation_config(
 ) -> dict[str, Any]:
     """Return the base's generation settings, plus the stop ids that training taught the model."""
     base, delimiter = history.base, tokenizer.delimiter
-    config = base.generation if base else {"bos_token_id": delimiter, "pad_token_id": delimiter}
+    bos = delimiter
+    if history.is_chat and chat and chat.bos is not None and tokenizer.bos_token:
+        bos = chat.bos  # each conversation began with it, even in a run with another delimiter
+    config = base.generation if base else {"bos_token_id": bos, "pad_token_id": delimiter}
     base_stops = base.stop_ids if base else []
     stops = list(base_stops or end_tokens(tokenizer))
     if not history.is_base:  # in training, the delimiter ends each document

@@ -79,7 +79,7 @@ def prepare(options: PrepareOptions) -> Dataset:
     result = run_job(job, options)
     if isinstance(source, PythonSource):  # the job can compare only the first rows by itself
         source.check_same_as(writer, result.manifest.counts)
-    notes = _split_lines(source.listing, result.manifest)
+    notes = _split_lines(source.listing, result.manifest, is_given)
     summarize(job, result, notes, choices=_tokenizer_lines(documents))
     return open_result(job)
 
@@ -179,7 +179,7 @@ def _tokenizer_lines(documents: DocumentEncoder) -> list[str]:
     return [line, f"rendered with {chat.description}"] if chat else [line]
 
 
-def _split_lines(listing: Listing, manifest: Manifest) -> list[str]:
+def _split_lines(listing: Listing, manifest: Manifest, is_fraction_given: bool) -> list[str]:
     """Say where the val split came from or why there is none, and which test files stayed out."""
     lines, fraction = [], manifest.settings["val_fraction"]
     has_val = any(shard.split == "val" for shard in manifest.shards)
@@ -187,7 +187,14 @@ def _split_lines(listing: Listing, manifest: Manifest) -> list[str]:
         more = f", and {100 * fraction:g}% of the other documents" if fraction else ""
         lines.append(f"val is {names}{more}")
     elif manifest.counts.get(STATED) and has_val:
-        lines.append("val has the rows whose split field says so")
+        more = ""
+        if manifest.settings["val_tokens"]:
+            more = f", and the first {manifest.settings['val_tokens']:,} tokens"
+        elif fraction and is_fraction_given:
+            more = f", and {100 * fraction:g}% of the other documents"
+        elif fraction and manifest.counts[STATED] < manifest.counts["documents"]:
+            more = f", and {100 * fraction:g}% of the documents that state no split"
+        lines.append(f"val is any rows whose split field says so{more}")
     elif manifest.counts.get(STATED):
         lines.append(
             f"there is no val split, since no row's split is val: give {named('val_fraction')}"

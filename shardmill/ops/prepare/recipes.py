@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardmill.console import short
 from shardmill.errors import named
+from shardmill.split_names import VAL_FRACTION
 
 DEFAULT_VERSION = "10B"
 STDLIB = "stdlib"  # as a recipe's source, it stands for `stdlib_paths()`
@@ -45,7 +46,7 @@ class Recipe(NamedTuple):
 
     name: str  # the names of the shards, and of the default folder, begin with this
     source: str = ""  # it has {version} if there are several. It is empty for the user's own data.
-    val: ValSplit = ValSplit(fraction=0.01)
+    val: ValSplit = ValSplit(fraction=VAL_FRACTION)
     read_options: Mapping[str, Any] = {}  # defaults for `ReadOptions`
 
     @property

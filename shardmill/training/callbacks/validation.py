@@ -7,7 +7,7 @@ from itertools import chain, compress, takewhile
 import numpy as np
 import xxhash
 
-from shardmill.console import say
+from shardmill.console import plural, say
 from shardmill.errors import named
 from shardmill.evals.loss import Score, held_out_loss
 from shardmill.evals.rows import cut_rows, stack
@@ -42,12 +42,16 @@ class Validation(Evaluation):
         self._shares = config.mix.first_shares
         self._rows: dict[int, ModelBatch] = {}  # by the source's number
         self._texts: dict[int, str] = {}  # a checksum of each source's text
+        self._copied_rows: dict[int, int] = {}  # how many val rows of streamed text were left out
         for source in compress(range(len(corpus.names)), config.mix.schedule.is_used):
             if rules.validates_on_loader_rows:
                 share, val_tokens = self._shares[source], config.output.val_tokens
                 rows = val_windows(corpus, source, share, val_tokens, copies)
             else:
                 rows = self._read(source)
+            if is_main and self._copied_rows.get(source):
+                count = plural(self._copied_rows[source], "val row")
+                say(f"{corpus.names[source]}: leaving out {count} that the run also trains on")
             if rows is not None and (rows.y != IGNORE_INDEX).any():
                 rows.check_vocabulary(config.costs.vocab_size)
                 self._rows[source] = rows
@@ -105,7 +109,7 @@ class Validation(Evaluation):
     def _read(self, source: int) -> ModelBatch | None:
         layout, size = self._config.rows, BYTES_PER_TOKEN * self._config.output.val_tokens
         text = self._corpus.val_text(source, size, self._copies)
-        self._texts[source] = text.identity
+        self._texts[source], self._copied_rows[source] = text.identity, text.copies
         delimiter, packing = self._corpus.delimiter(source), layout.packing
         stretches = (cut_rows(each, delimiter, layout.seq_len, packing) for each in text.stretches)
         rows = [row for row in chain(*stretches) if (row.y != IGNORE_INDEX).any()]
@@ -113,9 +117,12 @@ class Validation(Evaluation):
 
     def _why(self, source: int) -> str:
         """Return why a source has nothing to validate on."""
-        if self._copies and self._copies.has_copies(source):
+        if self._copied_rows.get(source) or (self._copies and self._copies.has_copies(source)):
             keep = named("keep_val_copies", True)
             return f"the run also trains on all of its val documents: {keep} scores them"
         if self._config.sources.text:
-            return f"it is too small to have held-out targets: raise {named('val_fraction')}"
+            return (
+                "it is too small to have held-out targets, or all its rows say train: "
+                f"raise {named('val_fraction')}"
+            )
         return "its held-out rows have no target"

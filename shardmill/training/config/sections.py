@@ -161,7 +161,10 @@ class DataConfig(Section):
         None, "rows of the token embedding. With this, other programs' shards need no tokenizer"
     )
     val_fraction: float | None = setting(
-        None, "the share to hold out of data that has no val split (default: 0.01)", below=1
+        None,
+        "the share to hold out of shards that have no val split (default: 0.01), "
+        "or of text, as in prep",
+        below=1,
     )
 
 
@@ -389,7 +392,7 @@ class OutputConfig(Section):
     val_tokens: int = setting(
         CHOSEN, "how much of each source to validate on. One token counts as 4 bytes of text"
     )
-    keep_val_copies: bool | None = setting(  # None with --text, which is not searched for copies
+    keep_val_copies: bool | None = setting(  # None with --text, unless it is given
         CHOSEN, "also validate on documents that have a copy in the training data"
     )
     save_every: int = setting(CHOSEN, "steps between checkpoints (default: as --val-every)")

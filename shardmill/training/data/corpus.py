@@ -22,8 +22,6 @@ from shardmill.training.distributed import Ranks
 
 RowOrder = Callable[[int], np.ndarray] | None  # a curriculum, which gives the rows of each step
 
-VAL_FRACTION = 0.01
-
 
 class Corpus(ABC):
     """The sources of a run. Methods take a source by its number.
@@ -138,6 +136,9 @@ class Corpus(ABC):
         """Return a checksum of each source's contents."""
 
     # Only shards or only text need the following.
+
+    def begin(self, saved: DataPlace | None) -> None:  # noqa: B027
+        """Choose the rules of a new run, or those of a stored one. Call it before loading."""
 
     def moved_keys(self, saved: DataPlace) -> dict[str, str]:
         """Map the saved key of each source that has since moved to its present key."""

@@ -14,13 +14,14 @@ from shardmill.loader.packing.conversations import LeftOut, count_left_out, long
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.same_vocabulary import check_same_vocabulary
+from shardmill.split_names import VAL_FRACTION
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.checkpoint.state import Rules
 from shardmill.training.config.mix import numbered
 from shardmill.training.config.options import Settings
 from shardmill.training.config.sections import RowsConfig, StorageConfig
-from shardmill.training.data.corpus import VAL_FRACTION, Corpus, RowOrder
+from shardmill.training.data.corpus import Corpus, RowOrder
 from shardmill.training.data.shard_check import DataFile, check_small_datasets, unlisted_files
 from shardmill.training.data.val_copies import CopySearch, SplitSource
 from shardmill.training.data.val_text import ValText, sample_split

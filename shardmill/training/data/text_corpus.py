@@ -9,16 +9,18 @@ from typing import Any
 
 from shardmill.errors import ShardmillError, named
 from shardmill.loader.packing.conversations import LeftOut
-from shardmill.loader.state import saved_sources
+from shardmill.loader.state import has_legacy_split, saved_sources
 from shardmill.model.hf.files import is_run
 from shardmill.readers import ReadOptions
+from shardmill.text.encoder import DocumentEncoder
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint.init_weights import run_tokenizer, tokenizer_name
 from shardmill.training.checkpoint.state import DataPlace, Rules
 from shardmill.training.config.mix import numbered
 from shardmill.training.config.options import Settings
 from shardmill.training.config.sections import RowsConfig, TextConfig
-from shardmill.training.data.corpus import VAL_FRACTION, Corpus, RowOrder
+from shardmill.training.data.corpus import Corpus, RowOrder
+from shardmill.training.data.text_copies import ValRowScreen
 from shardmill.training.data.text_sample import TextSample
 from shardmill.training.data.val_copies import CopySearch
 from shardmill.training.data.val_text import ValText
@@ -32,7 +34,9 @@ class TextCorpus(Corpus):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._reading = ReadOptions.from_options(settings.section(TextConfig))
-        self._val_fraction = self._config.val_fraction or VAL_FRACTION
+        self._val_fraction = self._config.val_fraction
+        self._keeps_val_copies = settings.keep_val_copies
+        self._legacy_split = False
         self.is_chat = self.has_mask = self._reading.chat
 
         # An address may have a password or a signed query. That is used, but never stored or shown.
@@ -54,6 +58,17 @@ class TextCorpus(Corpus):
     @property
     def keys(self) -> list[str]:
         return numbered(self.locations)
+
+    def begin(self, saved: DataPlace | None) -> None:
+        """Split and delimit as prep does, unless the run began with the earlier rules."""
+        self._legacy_split = saved is not None and has_legacy_split(saved.first_loader)
+        if not self._legacy_split:
+            self.tokenizer = DocumentEncoder.for_shards(
+                self.tokenizer,
+                chat=self.is_chat,
+                template_file=None,
+                is_delimiter_given=self._config.delimiter is not None,
+            ).tokenizer
 
     def set_rows(self, rows: RowsConfig, rules: Rules) -> None:
         super().set_rows(rows, rules)
@@ -81,7 +96,15 @@ class TextCorpus(Corpus):
     def val_text(self, source: int, size: int, copies: CopySearch | None) -> ValText:
         text = ValText(self.tokenizer, self.tokenizer.delimiter)
         with self.val_loader(source) as loader:
-            text.add(loader.sources[0].each_document(), size)
+            rows = loader.sources[0]
+            if self._keeps_val_copies or self._legacy_split:
+                text.add(rows.each_document(), size)
+            else:
+                screen = ValRowScreen(
+                    self.names[source], rows.listing, self._reading, self._val_fraction
+                )
+                text.add(rows.each_document(screen), size)
+                text.copies = screen.copies
         return text
 
     def checksums(self) -> list[str]:
@@ -107,7 +130,9 @@ class TextCorpus(Corpus):
     @cached_property
     def _samples(self) -> list[TextSample]:
         return [
-            TextSample(address, self.tokenizer, self._reading, self._val_fraction)
+            TextSample(
+                address, self.tokenizer, self._reading, self._val_fraction, self._legacy_split
+            )
             for address in self._addresses
         ]
 
@@ -128,6 +153,7 @@ class TextCorpus(Corpus):
             self.tokenizer,
             options=self._reading,
             val_fraction=self._val_fraction,
+            legacy_split=self._legacy_split,
             **self._row_options,
             **options,
         )

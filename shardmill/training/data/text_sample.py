@@ -19,7 +19,7 @@ from shardmill.readers import (
     read_documents,
 )
 from shardmill.text.encoder import DocumentEncoder
-from shardmill.text.splitter import StreamSplitter
+from shardmill.text.splitter import stream_splitter
 from shardmill.tokenizer import TokenBatch, Tokenizer
 
 _SAMPLE_BYTES = 4 << 20  # counted as stored. A source up to this size is read whole
@@ -31,11 +31,16 @@ class TextSample:
     """The train documents from a few places of a source, or all of a small one."""
 
     def __init__(
-        self, source: str, tokenizer: Tokenizer, options: ReadOptions, val_fraction: float
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        options: ReadOptions,
+        val_fraction: float | None,
+        legacy_split: bool,
     ) -> None:
         self._listing = list_inputs([source], options)
         self._options = replace(options, on_error="skip")
-        self._splitter = StreamSplitter(self._listing, options, val_fraction)
+        self._splitter = stream_splitter(self._listing, options, val_fraction, legacy_split)
         self._encoder = DocumentEncoder(tokenizer, chat=options.chat)
         self._file_numbers = {file: n for n, file in enumerate(self._listing.files)}
         self._conversations: list[TokenBatch] = []
@@ -87,7 +92,7 @@ class TextSample:
 
     def _encode_train(self, batch: DocumentBatch) -> TokenBatch:
         stated = batch.splits or [None] * len(batch.texts)
-        is_val = self._splitter.are_validation(map(str.encode, batch.texts), stated)
+        is_val = self._splitter.are_validation(self._splitter.keys(batch.texts), stated)
         texts = list(itertools.compress(batch.texts, (~is_val).tolist()))
         tokens, _ = self._encoder.encode(texts)
         if self._encoder.chat and texts:

@@ -31,6 +31,7 @@ class ValText:
     delimiter: int | None
     stretches: list[list[Piece]] = field(default_factory=list)
     size: int = 0  # in bytes
+    copies: int = 0  # val rows of streamed text that were left out, since the run trains on them
     _hashes: list[bytes] = field(default_factory=list)
 
     @property

@@ -64,6 +64,7 @@ def set_up(given: Given, options: TrainOptions, ranks: Ranks) -> RunSetup:
     _check_own_objects(settings, options.own_model, options.own_optimizer, folder)
 
     corpus = corpus or open_corpus(settings)
+    corpus.begin(saved)
     start = open_start(settings, options.own_model, checkpoint, corpus)
     shard_check = ShardCheck(
         files=[] if settings.verify is False else corpus.check_files(),
