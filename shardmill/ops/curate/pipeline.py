@@ -77,7 +77,7 @@ class Pipeline:
     def route_to_blocks(
         self, name: str, function: Finder, dtype: np.dtype, inboxes: list[Inbox]
     ) -> list[Inbox]:
-        """Run a pass in which `function` yields records with a document's `id`, grouped by block.
+        """Run a pass in which `function` yields records with an `id`. Return them by block.
 
         It reads the `inboxes`, which are then deleted.
         """
@@ -91,7 +91,7 @@ class Pipeline:
     def apply_matches(
         self, name: str, function: Callable[[Block, Inbox], Any], inboxes: list[Inbox]
     ) -> list[Any]:
-        """Judge each block by what `route_to_blocks` found for it, and then delete the `inboxes`."""
+        """Judge each block by the matches that were routed to it, and delete the `inboxes`."""
         results = self.update_table(name, function, inboxes)
         self.passes.discard(inboxes[0].exchange.name)
         return results
