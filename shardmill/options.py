@@ -49,13 +49,15 @@ class About:
     from_flag: Callable[[Any], Any] | None = None  # converts what was typed
 
     only: Literal["", "command", "python"] = ""  # where it can be given, if not in both
-    tag: Any = None  # for the command's own use
 
 
 def option(default: Any, help: str, *, by_position: bool = False, **about: Any) -> Any:
     """Declare a flag and keyword. With `by_position`, Python also takes it without its name."""
-    metadata = {"about": About(help=help, **about)}
-    return field(default=default, kw_only=not by_position, metadata=metadata)
+    return as_field(default, About(help=help, **about), by_position)
+
+
+def as_field(default: Any, about: About, by_position: bool = False) -> Any:
+    return field(default=default, kw_only=not by_position, metadata={"about": about})
 
 
 def argument(help: str, **about: Any) -> Any:
@@ -64,7 +66,7 @@ def argument(help: str, **about: Any) -> Any:
 
 
 def about(declared: Field[Any]) -> About:
-    return declared.metadata.get("about", About())
+    return declared.metadata.get("about") or About()
 
 
 @dataclass(frozen=True)

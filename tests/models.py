@@ -7,8 +7,8 @@ import transformers
 
 from shardmill.model.config import PRESETS
 from shardmill.model.weights import new_gpt
-from shardmill.training.checkpoint.files import save_checkpoint
-from shardmill.training.checkpoint.state import CheckpointState, Record
+from shardmill.training.checkpoint.state import CheckpointState, InputRecord
+from shardmill.training.checkpoint.writing import save_checkpoint
 from shardmill.training.config.options import Settings
 from tests.datasets import byte_tokenizer
 
@@ -47,7 +47,7 @@ def make_run(folder, model, tokenizer, **settings):
         seconds=0,
         loader={},
         loss_scaler={},
-        record=Record(data_checksums={}),
+        record=InputRecord(data_checksums={}),
         shape=model.config,
         vocabulary=tokenizer and tokenizer.fingerprint,
         max_seq_len=settings.seq_len,

@@ -12,10 +12,11 @@ from shardmill.console import byte_size, short
 from shardmill.errors import ShardmillError, flag
 from shardmill.evals.tasks import TASKS
 from shardmill.training.checkpoint.init_weights import run_tokenizer
-from shardmill.training.checkpoint.logs import Entry, MetricsLog, PlaceLog
-from shardmill.training.checkpoint.state import Record
-from shardmill.training.config.options import SETTINGS, TEXT_SETTINGS, Settings
-from shardmill.training.config.sections import OnResume
+from shardmill.training.checkpoint.logs import Entry, MetricsLog, PositionLog
+from shardmill.training.checkpoint.state import InputRecord
+from shardmill.training.config.options import TEXT_SETTINGS, Settings
+from shardmill.training.config.sections import SETTINGS
+from shardmill.training.config.setting import OnResume
 from shardmill.training.data.corpus import source_names
 from shardmill.training.data.text_corpus import source_checksum
 
@@ -59,19 +60,19 @@ class LoggedRun:
     """What a run has logged so far. It may still be training."""
 
     def __init__(self, run: Path) -> None:
-        if not (places := PlaceLog(run).places()):
+        if not (positions := PositionLog(run).positions()):
             raise ShardmillError(f"{run} is not a run: give a folder that `shardmill train` wrote")
-        first, last = places[0], places[-1]
+        first, last = positions[0], positions[-1]
         self.path, self.settings = run, last.settings
-        self._record = last.record or Record(data_checksums={})
+        self._record = last.record or InputRecord(data_checksums={})
         self.tokenizer = run_tokenizer(run)
         self.entries = MetricsLog(run).read()
         self.latest = self.entries[-1] if self.entries else {}
         self.sources = [source.location for source in self.settings.sources]
         self._checksums = list(map(source_checksum, last.first_loader["sources"]))
         weights = first.mix.whole.schedule.weights
-        given = [getattr(self.settings, name) for name in _OF_VAL_WINDOWS]
-        self._windows = json.dumps([self._checksums, weights, given, self.vocabulary])
+        values = [getattr(self.settings, name) for name in _OF_VAL_WINDOWS]
+        self._windows = json.dumps([self._checksums, weights, values, self.vocabulary])
 
     def choices(self) -> dict[str, str]:
         """Return, as text, all that may explain why this run's scores differ from another's."""
@@ -263,8 +264,8 @@ def _abridged(checksum: str) -> str:
 
 
 def _as_flags(settings: Settings, names: Sequence[str]) -> list[str]:
-    given = {name: value for name in names if (value := getattr(settings, name))}
-    return [flag(name) if v is True else f"{flag(name)}={v}" for name, v in given.items()]
+    values = {name: value for name in names if (value := getattr(settings, name))}
+    return [flag(name) if v is True else f"{flag(name)}={v}" for name, v in values.items()]
 
 
 def _command(*words: object) -> str:

@@ -15,8 +15,8 @@ from shardmill.runs.generate import grow_samples
 from shardmill.runs.options import EvaluateOptions, ExportOptions, GenerateOptions
 from shardmill.runs.trained_model import TrainedModel
 from shardmill.tokenizer import Tokenizer
-from shardmill.training.checkpoint.files import open_checkpoint
 from shardmill.training.checkpoint.logs import MetricsLog
+from shardmill.training.checkpoint.reading import open_checkpoint
 
 
 class Run:

@@ -13,7 +13,7 @@ from shardmill.loader.batch import Batch
 from shardmill.model.any_model import logits_at
 from shardmill.model.device import pick_device
 from shardmill.model.objective import ModelBatch, Objective
-from shardmill.training.checkpoint.files import nearest_checkpoint
+from shardmill.training.checkpoint.reading import nearest_checkpoint
 from shardmill.training.config.sections import RowsConfig
 
 

@@ -11,11 +11,10 @@ from shardmill.runs import plots
 from shardmill.runs.run import Run
 from shardmill.shards import Dataset, open_dataset
 from shardmill.sources import Source
-from shardmill.training.config.options import Settings, TrainOptions
+from shardmill.training.config.options import Known, Settings, TrainOptions
 from shardmill.training.distributed import Ranks, cpu_threads, join_ranks
 from shardmill.training.fit import fit
 from shardmill.training.plan.describe import describe
-from shardmill.training.plan.resume import Given
 from shardmill.training.plan.settings_file import add_file
 from shardmill.training.plan.setup import RunSetup, set_up
 
@@ -47,13 +46,13 @@ def train(options: TrainOptions) -> Run:
     if settings.shards:
         settings = settings.replaced(shards=[_as_path(each, settings) for each in settings.shards])
     if options.config is None:
-        given = Given(settings, by_user=frozenset(settings.values()))
+        known = Known(settings, by_user=frozenset(settings.values()))
     else:
-        given = add_file(settings, options.config)
+        known = add_file(settings, options.config)
 
-    device = pick_device(given.settings.device or "auto", given.settings.precision or "auto")
-    with torch.enable_grad(), cpu_threads(given.settings.threads), join_ranks(device) as ranks:
-        setup = set_up(given, options, ranks)
+    device = pick_device(known.settings.device or "auto", known.settings.precision or "auto")
+    with torch.enable_grad(), cpu_threads(known.settings.threads), join_ranks(device) as ranks:
+        setup = set_up(known, options, ranks)
         if not _is_past_its_end(setup, options, ranks):
             if ranks.is_main:
                 show = report if options.dry_run else say
@@ -68,7 +67,7 @@ def train(options: TrainOptions) -> Run:
 def _is_past_its_end(setup: RunSetup, options: TrainOptions, ranks: Ranks) -> bool:
     """Return whether the run already has more steps than it is given, and if so, say that."""
     step, steps = setup.state.step, setup.config.length.steps
-    if step >= steps and setup.earlier_run != setup.folder:
+    if step >= steps and setup.logs_from != setup.folder:
         raise SettingError(
             f"{named('resume_from')} is at step {step:,}: give more {named('steps')} than that",
             "resume_from",

@@ -1,6 +1,6 @@
 """Training: settings become a config, a trainer takes steps, and checkpoints record the result.
 
-- `config/` declares every *setting* once. `Settings` holds those that were given, and a
+- `config/` declares every *setting* once. `Settings` holds those that are known, and a
   `RunConfig` holds all of them, resolved.
 - `plan/` resolves them. `plan/learning.py` shows where the learning rate comes from.
 - `data/` opens shards or text as a *corpus*, and picks the text to validate on.

@@ -20,7 +20,7 @@ from shardmill.training.distributed import Ranks, shard_like, sharding_blocks
 from shardmill.training.extras import sophia
 from shardmill.training.optim import adamw, muon
 from shardmill.training.optim.schedule import param_groups
-from shardmill.training.plan.start import Start
+from shardmill.training.plan.start import StartingModel
 
 Optimizers = Optimizer | Sequence[Optimizer]
 OwnOptimizer = Optimizers | Callable[[nn.Module], Optimizers]
@@ -29,7 +29,7 @@ _BUILDERS = {"muon": muon.build, "adamw": adamw.build, "sophia": sophia.build}
 
 
 def build_objective(
-    start: Start,
+    start: StartingModel,
     shape: GPTConfig | None,
     seed: int,
     ranks: Ranks,

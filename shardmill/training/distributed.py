@@ -133,15 +133,15 @@ def join_ranks(device: Device) -> Iterator[Ranks]:
 
 
 @contextmanager
-def cpu_threads(given: int | None) -> Iterator[None]:
-    """Set torch's threads: as `given`, as in OMP_NUM_THREADS, or to this rank's share of cores."""
+def cpu_threads(threads: int | None) -> Iterator[None]:
+    """Use this many threads, or else OMP_NUM_THREADS, or else this rank's share of the cores."""
     before, chosen = torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS")
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     share = max(usable_cores() // local_ranks, 1)
     if local_ranks > 1 and chosen == "1":  # torchrun sets that where the user has not
-        torch.set_num_threads(given or share)
+        torch.set_num_threads(threads or share)
     else:
-        torch.set_num_threads(given or (before if chosen else min(before, share)))
+        torch.set_num_threads(threads or (before if chosen else min(before, share)))
     try:
         yield
     finally:

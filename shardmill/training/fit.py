@@ -7,18 +7,18 @@ from shardmill.console import say
 from shardmill.storage.lock import LockLost
 from shardmill.training.callbacks.logging import Logger
 from shardmill.training.callbacks.plot import Draw, LossPlot
-from shardmill.training.callbacks.saving import SaveCheck, Saver
 from shardmill.training.callbacks.step import Callback, Evaluation, Step
 from shardmill.training.callbacks.tasks import Samples, TaskScores
 from shardmill.training.callbacks.trackers import Trackers
 from shardmill.training.callbacks.user import UserCallbacks
 from shardmill.training.callbacks.validation import Validation
+from shardmill.training.callbacks.when_to_save import SaveCheck, Saver
 from shardmill.training.checkpoint.logs import MetricsLog
 from shardmill.training.checkpoint.run_folder import RunFolder, check_no_links, locked_run
-from shardmill.training.checkpoint.saving import CheckpointWriter
 from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.checkpoint.writing import CheckpointWriter
 from shardmill.training.config.options import TrainOptions
-from shardmill.training.config.sections import FROM_PYTHON
+from shardmill.training.config.setting import FROM_PYTHON
 from shardmill.training.distributed import Ranks
 from shardmill.training.loop import take_steps
 from shardmill.training.memory import within_memory
@@ -37,7 +37,7 @@ def fit(run: RunSetup, options: TrainOptions, ranks: Ranks, draw_losses: Draw) -
         folder, logger, trainer = _build(run, options, ranks, stack)
         evaluations = _evaluations(run, trainer, signals)
         if trainer.step < config.length.steps:
-            trainer.warm_up()
+            trainer.find_micro_batch_and_compile()
 
         # All that could refuse the run has been tried, so it may now write to its folder.
         state, trackers = _begin(run, folder, trainer.with_progress(run.state), stack)
@@ -113,7 +113,7 @@ def _evaluations(run: RunSetup, trainer: Trainer, signals: Signals) -> list[Eval
     """Return the validation, and then the tasks and the samples if the run has any."""
     config, tokenizer, must_stop = run.config, run.corpus.tokenizer, signals.on_any_rank
     evaluations: list[Evaluation] = [
-        Validation(config, run.corpus, run.val_copies, run.state.rules, must_stop, trainer.is_main)
+        Validation(config, run.corpus, run.val_copies, run.state.legacy, must_stop, trainer.is_main)
     ]
     if tokenizer and config.evals.eval_every:
         evaluations.append(TaskScores(trainer, run.tasks, tokenizer, run.state, must_stop))
@@ -129,10 +129,10 @@ def _begin(
     history = []
     if folder:
         state = replace(state, record=make_record(run.corpus, state.init_checksum))
-        history = MetricsLog(run.earlier_run).read(until=state.step) if state.step else []
+        history = MetricsLog(run.logs_from).read(until=state.step) if state.step else []
     trackers = Trackers(run.config.output, folder, state, history, stack)
     if folder:
-        folder.begin(state, run.corpus.tokenizer, run.earlier_run, history)
+        folder.begin(state, run.corpus.tokenizer, run.logs_from, history)
     return state, trackers
 
 

@@ -23,16 +23,16 @@ from shardmill.training.build import (
     build_optimizers,
     describe_optimizers,
 )
-from shardmill.training.checkpoint.files import Checkpoint, split_state
-from shardmill.training.checkpoint.saving import CheckpointWriter
+from shardmill.training.checkpoint.reading import Checkpoint
 from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.checkpoint.writing import CheckpointWriter
 from shardmill.training.config.run_config import RunConfig
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.distributed import Ranks, full_tensor, gradient_sync
 from shardmill.training.extras.curriculum import make_curriculum
 from shardmill.training.memory import Passes
 from shardmill.training.optim.schedule import follow_schedule, keeping_peak_rates, param_groups
-from shardmill.training.plan.start import Start
+from shardmill.training.plan.start import StartingModel
 from shardmill.training.trials import Trials
 
 Metrics = dict[str, Any]
@@ -47,7 +47,7 @@ class Trainer:
         self,
         config: RunConfig,
         corpus: Corpus,
-        start: Start,
+        start: StartingModel,
         *,
         ranks: Ranks,
         folder: Path,
@@ -93,8 +93,8 @@ class Trainer:
         """How a step's passes are run, as the trials have found that they can be."""
         return self._trials.passes
 
-    def warm_up(self) -> None:
-        """Find the micro-batch that fits. Compile now, as a signal could not wait for it."""
+    def find_micro_batch_and_compile(self) -> None:
+        """Do both before the first step, since a signal could not wait for the compiler."""
         self._trials.run()
         self.device.warm_up_allocator()
 
@@ -250,7 +250,7 @@ class Trainer:
         """Write a checkpoint. Unless `wait`, take a copy and go on while that is written."""
         self.require_finite("loss", self._probe_loss())
         more = {"curriculum": self._curriculum.state_dict()} if self._curriculum else {}
-        writer.write(state, split_state(self.model, self.optimizers), more, wait)
+        writer.write(state, self.model, self.optimizers, more, wait)
         self.needs_checkpoint = False
 
     def _probe_loss(self) -> float:

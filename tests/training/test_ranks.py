@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from shardmill.runs.history import RunHistory
-from shardmill.training.checkpoint.files import open_checkpoint
+from shardmill.training.checkpoint.reading import open_checkpoint
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.training.checkpoint.test_resume import without_clock
 from tests.training.runs import column, metrics, rewind, start, train, train_on_ranks

@@ -12,7 +12,7 @@ from shardmill.console import Progress, plural, printable, report, say, short
 from shardmill.evals.tasks import EvalTask, describe_scores
 from shardmill.training.callbacks.step import Step
 from shardmill.training.checkpoint.logs import Entry
-from shardmill.training.checkpoint.run_folder import PLOT_FILE, RunFolder
+from shardmill.training.checkpoint.run_folder import RunFolder
 from shardmill.training.checkpoint.state import CheckpointState, LossWindow
 from shardmill.training.config.run_config import RunConfig
 from shardmill.training.distributed import Ranks
@@ -88,8 +88,6 @@ class Logger:
     def print_summary(self, step: int, tokens: int) -> None:
         if not (folder := self._folder):
             return
-        if (plot := folder.path / PLOT_FILE).exists():
-            say(f"the losses are plotted in {plot}")
         seconds = self._wall_seconds()
         last = next((entry for entry in folder.metrics.read() if entry["step"] == step), {})
         report(

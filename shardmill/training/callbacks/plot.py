@@ -31,10 +31,13 @@ class LossPlot:
             self._plot(self._folder)
 
     def close(self) -> None:
-        if self._folder:
-            with suppress(LockLost):  # that error is already on its way out
-                self._folder.check_lock()
-                self._plot(self._folder)
+        if not self._folder:
+            return
+        with suppress(LockLost):  # that error is already on its way out
+            self._folder.check_lock()
+            self._plot(self._folder)
+            if (plot := self._folder.path / PLOT_FILE).exists():
+                say(f"the losses are plotted in {plot}")
 
     def _plot(self, folder: RunFolder) -> None:
         self._plotted_at = time.monotonic()

@@ -15,7 +15,7 @@ from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.loader.schedule import as_shares
 from shardmill.model.objective import ModelBatch
 from shardmill.training.callbacks.step import Evaluation
-from shardmill.training.checkpoint.state import Rules
+from shardmill.training.checkpoint.state import Legacy
 from shardmill.training.config.run_config import RunConfig
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.data.val_copies import CopySearch
@@ -32,7 +32,7 @@ class Validation(Evaluation):
         config: RunConfig,
         corpus: Corpus,
         copies: CopySearch | None,
-        rules: Rules,
+        legacy: Legacy,
         must_stop: Callable[[], bool],
         is_main: bool,
     ) -> None:
@@ -44,7 +44,7 @@ class Validation(Evaluation):
         self._texts: dict[int, str] = {}  # a checksum of each source's text
         self._copied_rows: dict[int, int] = {}  # how many val rows of streamed text were left out
         for source in compress(range(len(corpus.names)), config.mix.schedule.is_used):
-            if rules.validates_on_loader_rows:
+            if legacy.validates_on_loader_rows:
                 share, val_tokens = self._shares[source], config.output.val_tokens
                 rows = val_windows(corpus, source, share, val_tokens, copies)
             else:

@@ -11,8 +11,7 @@
     RUN/metrics.jsonl           losses and scores
     RUN/places.jsonl            the loader's states, from which `shardmill trace` replays steps
 
-`files.py` finds, reads and writes checkpoints, and `saving.py` writes them in the background.
-`state_json.py` converts the state, and upgrades that of earlier formats. `run_folder.py` and
-`logs.py` keep the other files. `init_weights.py` and `lineage.py` open a trained model, to
-fine-tune or to use. Nothing is pickled.
+`reading.py` finds and reads checkpoints, and `writing.py` writes them. `state_json.py` converts the
+state, and upgrades that of earlier formats. `run_folder.py` and `logs.py` keep the other files.
+`init_weights.py` and `lineage.py` open a trained model, to fine-tune or to use. Nothing is pickled.
 """

@@ -27,27 +27,24 @@ class Checksums:
         self._folder, self.advice = folder, advice
         self.by_name: dict[str, str] = {}
         if (folder / CHECKSUMS_FILE).exists():
-            saved = self.read_json(CHECKSUMS_FILE, _VERSION)
+            saved = self.read_json(CHECKSUMS_FILE)
+            if saved["version"] > _VERSION:
+                raise self.too_new(CHECKSUMS_FILE, saved["version"], _VERSION)
             if not isinstance(found := saved.get("xxh3"), dict) or not found:
                 raise self.damaged(CHECKSUMS_FILE, "it lists no files")
             if not all(name.isprintable() for name in found):
                 raise self.damaged(CHECKSUMS_FILE, "it lists a name that no file can have")
             self.by_name = found
 
-    def read_json(self, name: str, newest: int) -> dict[str, Any]:
-        """Read a JSON object whose `version` is at most `newest`."""
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Read a JSON object that has a `version`."""
         self.require(name)
         try:
             record = json.loads((self._folder / name).read_bytes())
         except (OSError, ValueError) as error:
             raise self.damaged(name, error) from None
-        if fault := shape_fault(record, {"version": int}):
+        if fault := type_fault(record, {"version": int}):
             raise self.damaged(name, fault)
-        if record["version"] > newest:
-            raise ShardmillError(
-                f"{self._folder / name} has format {record['version']}, and this release reads up "
-                f"to {newest}: upgrade shardmill. If no newer release wrote it, {self.advice}"
-            )
         return record
 
     def require(self, name: str) -> None:
@@ -62,8 +59,14 @@ class Checksums:
     def damaged(self, name: str, cause: object) -> ShardmillError:
         return ShardmillError(f"{self._folder / name} is damaged ({cause}): {self.advice}")
 
+    def too_new(self, name: str, version: int, newest: int) -> ShardmillError:
+        return ShardmillError(
+            f"{self._folder / name} has format {version}, and this release reads up to {newest}: "
+            f"upgrade shardmill. If no newer release wrote it, {self.advice}"
+        )
 
-def shape_fault(record: Any, types: Mapping[str, Any]) -> str | None:
+
+def type_fault(record: Any, types: Mapping[str, Any]) -> str | None:
     """Return why `record` is not a dict with fields of these types. A missing field is None."""
     if not isinstance(record, dict):
         return "it holds no JSON object"

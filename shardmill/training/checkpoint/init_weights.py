@@ -20,14 +20,14 @@ from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.tokenizer.chat import ChatEncoder
 from shardmill.training.checkpoint.checksums import Checksums
-from shardmill.training.checkpoint.files import (
-    STATE_FILE,
+from shardmill.training.checkpoint.reading import (
     checkpoint_folder,
     checksums_of,
     no_checkpoint,
     open_checkpoint,
 )
 from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.checkpoint.state_json import STATE_FILE
 
 _ASSUMED_CONTEXT = 2048  # of a model that states none
 

@@ -11,8 +11,8 @@ import xxhash
 
 from shardmill.console import plural, say_once
 from shardmill.storage.atomic import write_atomically
-from shardmill.training.checkpoint.checksums import shape_fault
-from shardmill.training.checkpoint.state import DataPlace
+from shardmill.training.checkpoint.checksums import type_fault
+from shardmill.training.checkpoint.state import DataPosition
 from shardmill.training.checkpoint.state_json import from_json, to_json
 
 Entry = dict[str, Any]  # one line
@@ -77,32 +77,32 @@ class MetricsLog(StepLog):
     NAME = "metrics.jsonl"
 
     def _is_whole(self, entry: Any) -> bool:
-        if shape_fault(entry, _METRICS_FIELDS):
+        if type_fault(entry, _METRICS_FIELDS):
             return False
-        return entry["step"] == 0 or not shape_fault(entry, _FIELDS_AFTER_STEP_0)
+        return entry["step"] == 0 or not type_fault(entry, _FIELDS_AFTER_STEP_0)
 
 
-class PlaceLog(StepLog):
-    """The run's place in its data, at each start and each checkpoint.
+class PositionLog(StepLog):
+    """The run's position in its data, at each start and each checkpoint.
 
     Each line has a checksum, since one changed digit would make the trace show another batch.
     """
 
     NAME = "places.jsonl"
 
-    def places(self) -> list[DataPlace]:
-        return [from_json(DataPlace, entry) for entry in self.read()]
+    def positions(self) -> list[DataPosition]:
+        return [from_json(DataPosition, entry) for entry in self.read()]
 
-    def add(self, place: DataPlace) -> None:
-        entry = to_json(place)
+    def add(self, position: DataPosition) -> None:
+        entry = to_json(position)
         self.append(entry | {"xxh3": _checksum(entry)})
 
     def _is_whole(self, entry: Any) -> bool:
-        if shape_fault(entry, {"step": int}):
+        if type_fault(entry, {"step": int}):
             return False
         if "xxh3" in entry:
             return entry["xxh3"] == _checksum(entry)
-        return from_json(DataPlace, entry).resume_fault() is None
+        return from_json(DataPosition, entry).resume_fault() is None
 
 
 def _checksum(entry: Entry) -> str:

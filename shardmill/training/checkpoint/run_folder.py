@@ -18,9 +18,10 @@ from shardmill.storage.lock import locked
 from shardmill.tokenizer import Tokenizer
 from shardmill.training.checkpoint.checksums import write_checksums
 from shardmill.training.checkpoint.init_weights import run_tokenizer
-from shardmill.training.checkpoint.logs import Entry, MetricsLog, PlaceLog
+from shardmill.training.checkpoint.logs import Entry, MetricsLog, PositionLog
 from shardmill.training.checkpoint.state import CheckpointState
-from shardmill.training.config.options import SETTINGS, Settings
+from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import SETTINGS
 
 SETTINGS_FILE, PLOT_FILE = "settings.toml", "loss.png"
 
@@ -31,25 +32,25 @@ class RunFolder:
     def __init__(self, path: Path, check_lock: Callable[[], None]) -> None:
         self.path = path
         self.check_lock = check_lock  # raises once the folder is another's; call it before a write
-        self.metrics, self._places = MetricsLog(path), PlaceLog(path)
+        self.metrics, self._positions = MetricsLog(path), PositionLog(path)
         self._settings_text = ""  # as last written
 
     def begin(
         self,
         state: CheckpointState,
         tokenizer: Tokenizer | None,
-        earlier_run: Path,
+        logs_from: Path,
         history: list[Entry],
     ) -> None:
         """Make the first writes. The logs forget any steps after `state`, which are done again.
 
-        `earlier_run` has the logs up to here, and `history` is the lines of its metrics.
+        `logs_from` has the logs up to here, and `history` is the lines of its metrics.
         """
         self.check_lock()
         if not state.step and any(entry["step"] for entry in self.metrics.read()):
             say(f"{self.path} was begun before, but has no checkpoint: starting again")
         # This file comes first, as it marks the folder as a run: see `refuse_foreign_files`.
-        self._places.replace(PlaceLog(earlier_run).read(until=state.step - 1))
+        self._positions.replace(PositionLog(logs_from).read(until=state.step - 1))
         folder = self.path / "tokenizer"
         if tokenizer and not (state.step and folder.exists()):
             with atomic_folder(folder, folder.with_suffix(".partial")) as draft:
@@ -59,7 +60,7 @@ class RunFolder:
         self.note(state)
 
     def note(self, state: CheckpointState) -> None:
-        """Log the run's place in its data, and write its settings if they are new or changed.
+        """Log the run's position in its data, and write its settings if they are new or changed.
 
         They change if a step runs out of memory, and goes on with a smaller micro-batch.
         """
@@ -67,8 +68,8 @@ class RunFolder:
         if (text := settings_toml(state)) != self._settings_text:
             write_atomically(self.path / SETTINGS_FILE, text.encode())
             self._settings_text = text
-        self._places.add(state.place)
-        self._places.flush()
+        self._positions.add(state.position)
+        self._positions.flush()
         self.metrics.flush()
 
 
@@ -82,7 +83,7 @@ def locked_run(path: Path) -> Iterator[RunFolder]:
 def refuse_foreign_files(folder: Path) -> None:
     """Refuse a folder that is not a run, if it has files that training would replace."""
     check_no_links(folder)
-    if PlaceLog(folder).path.exists():
+    if PositionLog(folder).path.exists():
         return
     for name in ("tokenizer", SETTINGS_FILE, MetricsLog.NAME, PLOT_FILE, "checkpoints"):
         if (folder / name).exists():
@@ -135,7 +136,7 @@ def settings_toml(state: CheckpointState) -> str:
     record = state.record.to_stored()
     checksums = record.pop("data_checksums")
     lines += ["", "[record]", *(f"{name} = {_toml(value)}" for name, value in record.items())]
-    if not state.rules.omits_defaults:
+    if not state.legacy.omits_defaults:
         values = state.settings.to_stored()
         words = ", ".join(json.dumps(noted_default(name, values[name])) for name in state.defaults)
         wrapped = textwrap.wrap(words, 96, break_on_hyphens=False, break_long_words=False)

@@ -1,6 +1,15 @@
 """Reads and writes the dataclasses of `state.py` as JSON, with a key for each field.
 
-`upgrade` is the only code that knows about earlier formats.
+There have been three formats:
+
+1. That of release 0.1.
+2. The same with more keys, which 0.1 would have ignored.
+3. New runs behave differently, in the ways that `Legacy` lists. "first_version" says which format a
+   run began in, and "derived" is now called "defaults".
+
+`upgrade` brings state.json and places.jsonl to the present. Other code sees only its `Legacy`. The
+loader's state inside them is upgraded by `loader/state.py`, and settings.toml by
+`plan/settings_file.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,48 +19,40 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from shardmill import sources
 from shardmill.model.config import GPTConfig, config_from
-from shardmill.training.checkpoint.checksums import shape_fault
+from shardmill.training.checkpoint.checksums import Checksums, type_fault
 from shardmill.training.checkpoint.state import (
     FORMAT_VERSION,
-    DataPlace,
+    CheckpointState,
+    DataPosition,
+    InputRecord,
     Json,
+    Legacy,
     Lineage,
     LossWindow,
-    Record,
-    Rules,
 )
 from shardmill.training.config.mix import Mix
-from shardmill.training.config.options import SETTINGS, Settings
+from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import SETTINGS
 
-State = TypeVar("State", bound=DataPlace)
+State = TypeVar("State", bound=DataPosition)
 
-# The fields that have another name in the file.
-_KEYS = {
-    "whole_mix": "mix",
-    "text_bytes": "bytes",
-    "unlogged": "window",
-    "is_timed": "by_the_clock",
-    "shape": "model",
-    "max_seq_len": "reach",
-    "is_chat": "chat",
-    "own_optimizer": "optimizer",
-    "init_checksum": "init",
-}
+STATE_FILE = "state.json"
+
 _CONVERTED = {(tuple, list), (float, int)}  # a field's type, and a JSON type that may stand for it
 # How each class is read from its JSON object.
 _READERS: dict[Any, Callable[[Json], Any]] = {
     Settings: Settings.from_stored,
     Mix: lambda stored: Mix.from_settings(Settings.from_stored(stored), stored["keys"]),
-    Record: Record.from_stored,
+    InputRecord: InputRecord.from_stored,
     GPTConfig: config_from,
     Lineage: lambda stored: Lineage(**stored),
     LossWindow: lambda stored: LossWindow(**stored),
 }
 
 
-def to_json(state: DataPlace) -> Json:
+def to_json(state: DataPosition) -> Json:
     """A field that only some runs have is left out while it is empty."""
-    stored: Json = {"version": FORMAT_VERSION, "first_version": state.rules.first_version}
+    stored: Json = {"version": FORMAT_VERSION, "first_version": state.legacy.first_version}
     for key, field in _fields_by_key(type(state)).items():
         value = getattr(state, field.name)
         if not value and (field.default is None or field.name == "is_chat"):
@@ -62,7 +63,7 @@ def to_json(state: DataPlace) -> Json:
                 state.settings.source_kind: sources.to_stored(value.sources),
                 "mix_schedule": list(map(str, value.schedule.changes)),
             }
-        elif isinstance(value, Settings | Record):
+        elif isinstance(value, Settings | InputRecord):
             value = value.to_stored()
         elif isinstance(value, GPTConfig | Lineage | LossWindow):
             value = asdict(value)
@@ -72,11 +73,11 @@ def to_json(state: DataPlace) -> Json:
 
 def from_json(kind: type[State], stored: Json) -> State:
     """Read the JSON of any format. If it is damaged, raise a ValueError that says how."""
-    fault = shape_fault(stored, {"settings": dict})
-    if fault := fault or shape_fault(stored["settings"], {"seq_len": int}):
+    fault = type_fault(stored, {"settings": dict})
+    if fault := fault or type_fault(stored["settings"], {"seq_len": int}):
         raise ValueError(fault)
     try:
-        stored, rules = upgrade(stored)
+        stored, legacy = upgrade(stored, is_checkpoint=kind is CheckpointState)
         values = {
             field.name: _read(field, key, stored)
             for key, field in _fields_by_key(kind).items()
@@ -85,12 +86,12 @@ def from_json(kind: type[State], stored: Json) -> State:
     except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
         raise ValueError(repr(error)) from None
     unknown = tuple(name for name in stored["settings"] if name not in SETTINGS)
-    return kind(**values, rules=rules, unknown_settings=unknown)
+    return kind(**values, legacy=legacy, unknown_settings=unknown)
 
 
-def _fields_by_key(kind: type[DataPlace]) -> dict[str, Field[Any]]:
-    stored = (field for field in fields(kind) if field.name not in ("rules", "unknown_settings"))
-    return {_KEYS.get(field.name, field.name): field for field in stored}
+def _fields_by_key(kind: type[DataPosition]) -> dict[str, Field[Any]]:
+    stored = (field for field in fields(kind) if field.name not in ("legacy", "unknown_settings"))
+    return {field.metadata.get("key", field.name): field for field in stored}
 
 
 def _read(field: Field[Any], key: str, stored: Json) -> Any:
@@ -108,38 +109,36 @@ def _read(field: Field[Any], key: str, stored: Json) -> Any:
     raise ValueError(f'its "{key}" is missing or of the wrong type')
 
 
-def upgrade(stored: Json) -> tuple[Json, Rules]:
-    """Bring a state.json, or a line of places.jsonl, to the present format.
+def read_state(checksums: Checksums) -> CheckpointState:
+    """Read and check a checkpoint's state.json. Refuse a newer format, and upgrade an older one."""
+    stored = checksums.read_json(STATE_FILE)
+    if stored["version"] > FORMAT_VERSION:
+        raise checksums.too_new(STATE_FILE, stored["version"], FORMAT_VERSION)
+    checksums.check(STATE_FILE)
+    try:
+        return from_json(CheckpointState, stored)
+    except ValueError as error:
+        raise checksums.damaged(STATE_FILE, error) from None
 
-    Also return the rules that its run goes on by.
-    """
-    stored = dict(stored)
+
+def upgrade(stored: Json, is_checkpoint: bool) -> tuple[Json, Legacy]:
+    """Bring a state.json, or a line of places.jsonl, to the present format."""
     version: int = stored.get("version", 1)
-    first_version = int(stored.get("first_version", version))
     if version <= 2:
-        stored["defaults"] = stored.get("derived", [])
+        stored = stored | {"defaults": stored.get("derived", [])}
 
-    # These settings came later. A run that lacks them had one rate, and validated on copies.
-    settings = stored["settings"]
-    implied = one_rate_settings(settings)
-    if settings.get("shards"):
-        implied["keep_val_copies"] = True
-    stored["settings"] = implied | settings
-    stored["defaults"] = [*stored.get("defaults", []), *(implied.keys() - settings.keys())]
+    # Keys were also added between one format and the next, so these two go by what is missing, and
+    # not by the version. They leave a file of this release as it is.
+    stored = _with_missing_settings(stored)
+    if is_checkpoint:
+        stored = _with_missing_fields(stored)
 
-    if "tokens" in stored:  # it is a checkpoint
-        stored = {"bytes": None, "wall_seconds": stored["seconds"]} | stored
-        stored["chat"] = bool(stored.get("chat") or settings.get("chat"))
-        # The loader cannot work its rows out from its steps, as the batch size may have changed.
-        rows, loader = {"rows": stored["tokens"] // settings["seq_len"]}, stored["loader"]
-        is_list = isinstance(loader, list)
-        stored["loader"] = [rows | each for each in loader] if is_list else rows | loader
-
+    first_version = int(stored.get("first_version", version))
     if first_version > 2:
-        return stored, Rules(first_version=first_version)
-    return stored, Rules(
+        return stored, Legacy(first_version=first_version)
+    return stored, Legacy(
         first_version=first_version,
-        equal_shares=True,
+        is_named_by_equal_shares=True,
         continues_conversations=True,
         counts_every_token=True,
         cuts_val_anywhere=True,
@@ -147,6 +146,29 @@ def upgrade(stored: Json) -> tuple[Json, Rules]:
         validates_on_loader_rows=True,
         omits_defaults=True,
     )
+
+
+def _with_missing_settings(stored: Json) -> Json:
+    """A run from before these settings had one rate, and validated on copies of training text."""
+    settings = stored["settings"]
+    implied = one_rate_settings(settings)
+    if settings.get("shards"):
+        implied["keep_val_copies"] = True
+    defaults = [*stored.get("defaults", []), *(implied.keys() - settings.keys())]
+    return stored | {"settings": implied | settings, "defaults": defaults}
+
+
+def _with_missing_fields(stored: Json) -> Json:
+    settings, loader = stored["settings"], stored["loader"]
+    # The loader cannot work its rows out from its steps, as the batch size may have changed.
+    rows = {"rows": stored["tokens"] // settings["seq_len"]}
+    return {
+        "bytes": None,
+        "wall_seconds": stored["seconds"],
+        **stored,
+        "chat": bool(stored.get("chat") or settings.get("chat")),
+        "loader": [rows | each for each in loader] if isinstance(loader, list) else rows | loader,
+    }
 
 
 def one_rate_settings(settings: Mapping[str, Any]) -> Json:

@@ -39,19 +39,19 @@ class Mix(NamedTuple):
 class MixHistory(NamedTuple):
     """The two differ once a run has been resumed with other sources or weights."""
 
-    given: Mix  # what the latest start was given
+    latest: Mix  # what the settings of the latest start say
     whole: Mix  # what the run draws, all told. A new run with this mix would draw the same rows
 
     @property
     def schedule(self) -> MixSchedule:
         """The whole run's schedule, for the sources that it has now."""
-        return self.whole.schedule_of(self.given.keys)
+        return self.whole.schedule_of(self.latest.keys)
 
     @property
     def first_shares(self) -> list[float]:
         """The share that each present source had at the run's first token."""
         first = dict(zip(self.whole.keys, self.whole.schedule.shares_at(0), strict=True))
-        return [first[key] for key in self.given.keys]
+        return [first[key] for key in self.latest.keys]
 
 
 def numbered(keys: Sequence[str]) -> list[str]:

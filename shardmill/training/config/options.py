@@ -1,10 +1,14 @@
-"""The settings that were given: by flags or keywords, in a TOML file, or by a checkpoint.
+"""The settings that have a value before a run is planned: from flags, a TOML file or a checkpoint.
 
-`Settings` has a field for each setting of `sections.py`, which is None unless it was given.
-`TrainOptions` adds what only the call itself takes, such as `out`.
+`Settings` has a field for each setting of `sections.py`, with the same name and type, which is None
+until it has a value. `TrainOptions` adds what only the call itself takes, such as `out`. For `lr`:
+
+1. `lr: float = planned(...)` in `OptimizerConfig` declares it, and `SETTINGS["lr"]` is its record.
+2. From that record comes the field `Settings.lr`, and so the flag --lr, the keyword and the key.
+3. `settings.section(OptimizerConfig, lr=default)` gives the run's `config.optimizer.lr`.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, dataclass, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -13,102 +17,54 @@ from shardmill import sources
 from shardmill.checks import as_local_path
 from shardmill.errors import SettingError, named
 from shardmill.loader.schedule import parse_entries
-from shardmill.model.config import GPTConfig
-from shardmill.options import Options, about, option, type_of
+from shardmill.options import Options, as_field, option
 from shardmill.sources import Source
-from shardmill.training.config.sections import (
-    CHOSEN,
-    FROM_PYTHON,
-    SECTIONS,
-    ModelConfig,
-    OnResume,
-    Rule,
-    TextConfig,
-    as_optimizer,
-    as_preset,
-    as_typed,
-)
+from shardmill.training.config.sections import SETTINGS, SHAPE, TextConfig
+from shardmill.training.config.setting import FROM_PYTHON, OnResume, as_optimizer, as_preset
 
 T = TypeVar("T")
+
+TEXT_SETTINGS = tuple(field.name for field in fields(TextConfig))
 
 _EXCLUSIVE = (("shards", "text"), ("model", "init"), ("steps", "tokens", "epochs"))
 _NO_SCHEDULE = "none"
 
 
-class Declared(NamedTuple):
-    """All that is declared of one setting."""
-
-    field: Field[Any]
-    table: str
-    on_resume: OnResume
-    default: Any = None  # what it is when it is not given; None if that depends on the run
-    needs: tuple[str, ...] = ()
-    always_stored: bool = False
-
-
-def _declarations() -> Iterator[Declared]:
-    for section in SECTIONS:
-        for field in fields(section):
-            rule, is_chosen = about(field).tag or Rule(), field.default is CHOSEN
-            yield Declared(
-                field,
-                section.table,
-                rule.on_resume or section.on_resume,
-                default=None if is_chosen else field.default,
-                needs=rule.needs,
-                always_stored=rule.always_stored or is_chosen,
-            )
-        if section is ModelConfig:  # the shape's defaults are those of the preset
-            yield from (Declared(field, "model", OnResume.FIXED) for field in _SHAPE_FIELDS)
+def _optional(name: str, **changes: Any) -> Any:
+    """Declare a setting as an option that is None unless it is given. Its help has its default."""
+    each = SETTINGS[name]
+    default = " ".join(each.default) if isinstance(each.default, tuple) else each.default
+    help = each.help
+    if default:
+        help += f" (default: {'on' if default is True else default})"
+    return as_field(None, replace(each, help=help, **changes), by_position=name == "shards")
 
 
-_SHAPE_FIELDS = [field for field in fields(GPTConfig) if about(field).only != "python"]
-SHAPE = tuple(field.name for field in _SHAPE_FIELDS)  # the settings that change a `GPTConfig`
-TEXT_SETTINGS = tuple(field.name for field in fields(TextConfig))
-SETTINGS = {declared.field.name: declared for declared in _declarations()}
-
-
-def as_optional(name: str, **changes: Any) -> Any:
-    """Declare a setting again, as an option that is None unless it is given."""
-    declared = SETTINGS[name]
-    facts: dict[str, Any] = dict(vars(about(declared.field)))
-    facts |= {"group": declared.table, "tag": declared.on_resume}
-    if name in TEXT_SETTINGS:
-        facts["group"] = "reading --text"
-    is_string = type_of(declared.field) in (str, tuple[str, ...]) and not facts["check"]
-    if is_string or name in ("encoding", "header"):  # runs store these two as they were typed
-        facts["check"] = as_typed
-    if (default := declared.default) is True:
-        facts["help"] += " (default: on)"
-    elif default:
-        facts["help"] += f" (default: {' '.join(default) if type(default) is tuple else default})"
-    return option(None, by_position=not declared.field.kw_only, **facts | changes)
-
-
-def _optional_type(field: Field[Any]) -> Any:
-    """A setting that takes several sources or entries is checked whole, and not item by item."""
-    return Any if about(field).several else type_of(field) | None
-
-
+# Generating methods for a hundred fields would slow down every start, so `Settings` has its own.
 _SettingFields: Any = make_dataclass(
     "_SettingFields",
-    [(name, _optional_type(each.field), as_optional(name)) for name, each in SETTINGS.items()],
+    [(name, each.type, _optional(name)) for name, each in SETTINGS.items()],
     bases=(Options,),
     namespace={"__doc__": "A field for each setting."},
     frozen=True,
-    # Methods for so many fields take milliseconds to make, and `Settings` gets its own.
     init=False,
     repr=False,
     eq=False,
 )
 
 
-@dataclass(frozen=True)
 class Settings(_SettingFields):
-    """Some of a run's settings. Each is None unless it was given.
+    """Some of a run's settings. `mix_schedule` is an empty tuple if it was given as "none"."""
 
-    `mix_schedule` is an empty tuple if it was given as "none".
-    """
+    def __init__(self, shards: Any = None, **values: Any) -> None:
+        self.__dict__.update(values, shards=shards)
+        self.__post_init__()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(**{self.values()})"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,23 +94,23 @@ class Settings(_SettingFields):
 
     @property
     def shape(self) -> dict[str, Any]:
-        """The given fields of `GPTConfig`."""
+        """The fields of `GPTConfig` that have a value."""
         return {name: value for name, value in self.values().items() if name in SHAPE}
 
     @property
     def has_length(self) -> bool:
         return bool(self.steps or self.tokens or self.epochs)
 
-    def values(self, *rules: OnResume) -> dict[str, Any]:
-        """Return the settings that were given. With `rules`, return only those under one."""
-        names = [name for name, each in SETTINGS.items() if not rules or each.on_resume in rules]
+    def values(self, *on_resume: OnResume) -> dict[str, Any]:
+        """Return the settings that have a value. With `on_resume`, return only those kinds."""
+        kinds = on_resume or tuple(OnResume)
+        names = (name for name, each in SETTINGS.items() if each.on_resume in kinds)
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def filled_from(self, others: Mapping[str, Any]) -> Self:
-        """Add the `others` that were not given. A given --tokens, say, also keeps --steps out."""
-        given = self.values()
-        taken = {name for names in _EXCLUSIVE if given.keys() & names for name in names}
-        taken |= given.keys()
+        """Add the `others` that have no value here. A --tokens, say, also keeps --steps out."""
+        own = self.values().keys()
+        taken = own | {name for names in _EXCLUSIVE if own & names for name in names}
         return self.replaced(**{name: others[name] for name in others.keys() - taken})
 
     def replaced(self, **values: Any) -> Self:
@@ -163,15 +119,15 @@ class Settings(_SettingFields):
     def without(self, names: Collection[str]) -> Self:
         return self.replaced(**dict.fromkeys(names))
 
-    def section(self, kind: Callable[..., T], **chosen: Any) -> T:
-        """Fill in a section. A given value wins over a `chosen` one, and that over its default."""
+    def section(self, kind: Callable[..., T], **defaults: Any) -> T:
+        """Fill in a section with the values here, then `defaults`, then the section's defaults."""
         names = (field.name for field in fields(kind))  # type: ignore[arg-type]
-        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return kind(**chosen | given)
+        own = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return kind(**defaults | own)
 
-    def to_stored(self, *rules: OnResume) -> dict[str, Any]:
+    def to_stored(self, *on_resume: OnResume) -> dict[str, Any]:
         """Return `values` in the form that JSON and TOML files hold, which is that of the flags."""
-        values = self.values(*rules)
+        values = self.values(*on_resume)
         if self.source_kind in values:
             values[self.source_kind] = sources.to_stored(self.sources)
         if "mix_schedule" in values:
@@ -187,12 +143,19 @@ class Settings(_SettingFields):
         return cls(**values)
 
 
+class Known(NamedTuple):
+    """All settings that have a value before the plan chooses the rest."""
+
+    settings: Settings  # from flags, the TOML file and the checkpoint, with its run's defaults
+    by_user: frozenset[str]  # those that the user typed, now or earlier, and that no plan chose
+
+
 def _name_or_object(check: Callable[[str, Any], str]) -> Callable[[str, Any], Any]:
     """Check only a string. An object is checked where it is used, once torch is imported."""
     return lambda name, value: check(name, value) if isinstance(value, str) else value
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class TrainOptions(Settings):
     """Train a GPT. `--shards shards/` is enough, and the same command resumes."""
 
@@ -205,7 +168,8 @@ class TrainOptions(Settings):
 
     out: Path | None = option(
         None,
-        "the run's folder (default: one in runs/, named after the data and the settings)",
+        "the run's folder (default: one in runs/, named after the data and the settings, so that "
+        "another --lr or --steps starts a new run)",
         metavar="RUN",
     )
     config: str | None = option(
@@ -224,8 +188,8 @@ class TrainOptions(Settings):
     callbacks: Any = option((), "functions to call after every step", only="python")
 
     # In Python these two may also be objects.
-    model: Any = as_optional("model", check=_name_or_object(as_preset))
-    optimizer: Any = as_optional("optimizer", check=_name_or_object(as_optimizer))
+    model: Any = _optional("model", check=_name_or_object(as_preset))
+    optimizer: Any = _optional("optimizer", check=_name_or_object(as_optimizer))
 
     def check_conflicts(self) -> None:
         super().check_conflicts()

@@ -12,7 +12,7 @@ import numpy as np
 from shardmill.loader.packing.conversations import LeftOut
 from shardmill.loader.schedule import MixSchedule, check_entries
 from shardmill.tokenizer import Tokenizer
-from shardmill.training.checkpoint.state import DataPlace, Rules
+from shardmill.training.checkpoint.state import DataPosition, Legacy
 from shardmill.training.config.options import Settings
 from shardmill.training.config.sections import DataConfig, OrderConfig, RowsConfig
 from shardmill.training.data.shard_check import DataFile
@@ -41,19 +41,19 @@ class Corpus(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self._config, self._seed = settings.section(DataConfig), settings.section(OrderConfig).seed
-        self._rules = Rules()
+        self._legacy = Legacy()
         self.notes: list[str] = []  # for the plan
 
-        given, later = [source.weight for source in settings.sources], settings.mix_schedule or ()
-        check_entries(later, len(given))
-        self.lacks_weights = None in given and len(given) > 1
-        self.given_weights = [1.0 if weight is None else weight for weight in given]
-        by_source = zip(self.given_weights, *(entry.weights for entry in later), strict=True)
+        weights, later = [source.weight for source in settings.sources], settings.mix_schedule or ()
+        check_entries(later, len(weights))
+        self.lacks_weights = None in weights and len(weights) > 1
+        self.known_weights = [1.0 if weight is None else weight for weight in weights]
+        by_source = zip(self.known_weights, *(entry.weights for entry in later), strict=True)
         self.is_used = [any(weights) for weights in by_source]
 
         # `measure_rows` finds these.
         self.cropped: dict[int, LeftOut] = {}  # what each source loses, if its rows crop any
-        self.fill = [1.0] * len(given)  # the share of each source's rows that is not padding
+        self.fill = [1.0] * len(weights)  # the share of each source's rows that is not padding
 
     @property
     def names(self) -> list[str]:
@@ -76,13 +76,13 @@ class Corpus(ABC):
     def keys(self) -> list[str]:
         """What a `Mix` knows each source by. It is valid after `set_rows`."""
 
-    def set_rows(self, rows: RowsConfig, rules: Rules) -> None:
-        self.rows, self._rules = rows, rules
+    def set_rows(self, rows: RowsConfig, legacy: Legacy) -> None:
+        self.rows, self._legacy = rows, legacy
 
     def measure_rows(self) -> None:
         """Find out how much the rows crop and pad. Refuse a source of which nothing is left."""
         assert self.rows is not None
-        if self.rows.packing == "concat" or self._rules.counts_every_token:
+        if self.rows.packing == "concat" or self._legacy.counts_every_token:
             return
         for number, left_out in self.left_out(self.rows.seq_len).items():
             left_out.require_targets(self.names[number], self.rows.seq_len)
@@ -103,7 +103,7 @@ class Corpus(ABC):
             position=self.rows.document_mask,
             mix_schedule=schedule,
         )
-        if self._rules.continues_conversations:
+        if self._legacy.continues_conversations:
             loader.continue_conversations()
         return loader
 
@@ -137,10 +137,10 @@ class Corpus(ABC):
 
     # Only shards or only text need the following.
 
-    def begin(self, saved: DataPlace | None) -> None:  # noqa: B027
-        """Choose the rules of a new run, or those of a stored one. Call it before loading."""
+    def begin(self, saved: DataPosition | None) -> None:  # noqa: B027
+        """Choose the legacy of a new run, or those of a stored one. Call it before loading."""
 
-    def moved_keys(self, saved: DataPlace) -> dict[str, str]:
+    def moved_keys(self, saved: DataPosition) -> dict[str, str]:
         """Map the saved key of each source that has since moved to its present key."""
         return {}
 

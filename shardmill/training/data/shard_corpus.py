@@ -17,7 +17,7 @@ from shardmill.shards.same_vocabulary import check_same_vocabulary
 from shardmill.split_names import VAL_FRACTION
 from shardmill.storage.checksums import file_checksum
 from shardmill.tokenizer import Tokenizer
-from shardmill.training.checkpoint.state import Rules
+from shardmill.training.checkpoint.state import Legacy
 from shardmill.training.config.mix import numbered
 from shardmill.training.config.options import Settings
 from shardmill.training.config.sections import RowsConfig, StorageConfig
@@ -65,12 +65,12 @@ class ShardCorpus(Corpus):
     def keys(self) -> list[str]:
         return numbered([data.fingerprint for data in self.train])
 
-    def set_rows(self, rows: RowsConfig, rules: Rules) -> None:
+    def set_rows(self, rows: RowsConfig, legacy: Legacy) -> None:
         """Also open each source's val split, or else hold out its end."""
-        super().set_rows(rows, rules)
+        super().set_rows(rows, legacy)
         uses_documents = rows.packing != "concat" or rows.document_mask
         for number, data in enumerate(self.train):
-            if data.identity.doubt and uses_documents and not rules.allows_doubtful_delimiter:
+            if data.identity.doubt and uses_documents and not legacy.allows_doubtful_delimiter:
                 raise ShardmillError(data.identity.doubt)
             val = data.other_split("val") if "val" in data.splits else None
             if val is None or val.num_tokens < 2:
@@ -169,7 +169,7 @@ class ShardCorpus(Corpus):
         if fraction is None:
             wanted = min(wanted, _LONGEST_TAIL)
         tail = min(max(wanted, row), total - row)
-        if data.mask is not None and not self._rules.cuts_val_anywhere:
+        if data.mask is not None and not self._legacy.cuts_val_anywhere:
             # The conversation that the cut falls in is held out whole.
             head = data.section(0, total - tail + 1).starts
             if len(head) > 1:

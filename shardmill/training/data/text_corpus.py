@@ -15,7 +15,7 @@ from shardmill.readers import ReadOptions
 from shardmill.text.encoder import DocumentEncoder
 from shardmill.tokenizer import Tokenizer, load_tokenizer
 from shardmill.training.checkpoint.init_weights import run_tokenizer, tokenizer_name
-from shardmill.training.checkpoint.state import DataPlace, Rules
+from shardmill.training.checkpoint.state import DataPosition, Legacy
 from shardmill.training.config.mix import numbered
 from shardmill.training.config.options import Settings
 from shardmill.training.config.sections import RowsConfig, TextConfig
@@ -59,8 +59,8 @@ class TextCorpus(Corpus):
     def keys(self) -> list[str]:
         return numbered(self.locations)
 
-    def begin(self, saved: DataPlace | None) -> None:
-        """Split and delimit as prep does, unless the run began with the earlier rules."""
+    def begin(self, saved: DataPosition | None) -> None:
+        """Split and delimit as prep does, unless the run began with the earlier legacy."""
         self._legacy_split = saved is not None and has_legacy_split(saved.first_loader)
         if not self._legacy_split:
             self.tokenizer = DocumentEncoder.for_shards(
@@ -70,8 +70,8 @@ class TextCorpus(Corpus):
                 is_delimiter_given=self._config.delimiter is not None,
             ).tokenizer
 
-    def set_rows(self, rows: RowsConfig, rules: Rules) -> None:
-        super().set_rows(rows, rules)
+    def set_rows(self, rows: RowsConfig, legacy: Legacy) -> None:
+        super().set_rows(rows, legacy)
         for address in self._addresses:  # find a wrong name before anything is written
             self._loader([address], split="val").close()
 
@@ -111,7 +111,7 @@ class TextCorpus(Corpus):
         states = [self.val_loader(number).state_dict() for number in range(len(self.locations))]
         return [source_checksum(state["sources"][0]) for state in states]
 
-    def moved_keys(self, saved: DataPlace) -> dict[str, str]:
+    def moved_keys(self, saved: DataPosition) -> dict[str, str]:
         """Text is known by its location, so match each new location by its contents."""
         try:
             state = saved.first_loader

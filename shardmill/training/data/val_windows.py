@@ -1,4 +1,4 @@
-"""The validation rows of a run that has the rule `validates_on_loader_rows`.
+"""The validation rows of an older run, which has `Legacy.validates_on_loader_rows`.
 
 They are a loader's first rows, as many of each source as its share of the mix calls for. Other
 runs validate on `val_text.py`'s text.

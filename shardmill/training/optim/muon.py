@@ -27,9 +27,10 @@ def build(
     """Use Muon for the hidden matrices, and AdamW for the embeddings, the head and all else."""
     matrices, *others = groups_by_role(model, vocab_size, config)
     hidden = [p for p in matrices["params"] if p.ndim == 2]
-    matrices["params"] = [p for p in matrices["params"] if p.ndim > 2]
+    # Muon takes only matrices. A tensor of more dimensions goes to AdamW, at the matrices' rate.
+    over_2d = matrices | {"params": [p for p in matrices["params"] if p.ndim > 2]}
     muon = [Muon(hidden, config.lr, config.weight_decay, ranks=ranks)] if hidden else []
-    return [*muon, adamw([matrices, *others], config)]
+    return [*muon, adamw([over_2d, *others], config)]
 
 
 class Muon(Optimizer):

@@ -9,14 +9,14 @@ import torch
 from shardmill.console import byte_size, plural, short
 from shardmill.errors import named
 from shardmill.loader.schedule import MixSchedule, as_shares
-from shardmill.training.checkpoint.files import Checkpoint, before_cooldown
+from shardmill.training.checkpoint.reading import Checkpoint, before_cooldown
 from shardmill.training.config.mix import MixHistory
 from shardmill.training.config.run_config import RunConfig
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.extras.curriculum import make_curriculum
 from shardmill.training.optim.schedule import learning_rate
-from shardmill.training.plan.resume import FOLLOW_THE_LENGTH
+from shardmill.training.plan.resume import CHOSEN_BY_RUN_LENGTH
 from shardmill.training.plan.setup import RunSetup
 
 
@@ -50,7 +50,7 @@ def _dropped_sources(mix: MixHistory) -> Iterator[str]:
     for key, location, weight in zip(
         whole.keys, whole.locations, whole.schedule.shares_at(0), strict=True
     ):
-        if weight and key not in mix.given.keys:
+        if weight and key not in mix.latest.keys:
             yield f"val_loss no longer counts {location}: to keep it in, give it weight 0"
 
 
@@ -156,7 +156,7 @@ def _new_length(run: RunSetup, checkpoint: Checkpoint) -> Iterator[str]:
         return
     changed = [
         named(name, getattr(config.settings, name))
-        for name in FOLLOW_THE_LENGTH
+        for name in CHOSEN_BY_RUN_LENGTH
         if name in run.state.defaults
         and getattr(before, name) not in (None, getattr(config.settings, name))
     ]

@@ -2,16 +2,29 @@
 
 At a step, a parameter's rate is  `peak_rate` x its role's multiple x the schedule's factor.
 This file chooses all three. `optim/groups.py` sorts parameters into roles, and
-`optim/schedule.py` computes the factor.
+`optim/schedule.py` computes the factor. The defaults follow from where the model comes from:
+
+    the model                    optimizer  schedule  warm-up  multiples, betas  peak rate
+    a speedrun preset            Muon       cooldown  none     `RECIPE`          by width and batch
+    another preset, or a module  AdamW      cosine    a tenth  `_PLAIN`          by width
+    a fine-tune, as with --init  AdamW      cosine    a tenth  `_PLAIN`          1e-4
+
+So a fine-tune of a speedrun run does not learn as that run did. A speedrun preset with another
+--optimizer loses the recipe too.
 """
 
 import math
 from typing import Any
 
 from shardmill.training.config.options import Settings
-from shardmill.training.config.sections import FROM_PYTHON, OptimizerConfig, ScheduleConfig
+from shardmill.training.config.sections import OptimizerConfig, ScheduleConfig
+from shardmill.training.config.setting import FROM_PYTHON
 
 _FINE_TUNING_RATE = 1e-4
+
+# Two widths, each with the tokens a step at which its rate is known to be good.
+_NARROW_WIDTH, _NARROW_BATCH = 256, 2**11  # by our own measurements
+_WIDE_WIDTH, _WIDE_BATCH = 768, 2**19  # modded-nanogpt's
 
 # Every role has the one rate, unless the recipe below applies.
 _PLAIN: dict[str, Any] = {
@@ -22,8 +35,15 @@ _PLAIN: dict[str, Any] = {
     "adam_eps": 1e-8,
     "momentum_warmup": 0,
     "weight_decay": 0.1,
+    "embedding_decay": 0.1,
+    "head_decay": 0.1,
 }
-_SOPHIA = _PLAIN | {"betas": (0.965, 0.99), "weight_decay": 0.2}
+_SOPHIA = _PLAIN | {
+    "betas": (0.965, 0.99),
+    "weight_decay": 0.2,
+    "embedding_decay": 0.2,
+    "head_decay": 0.2,
+}
 
 # How the speedrun presets learn with Muon. At width 768 and 512K tokens a step, these are the
 # values of modded-nanogpt's plain Muon baseline.
@@ -42,7 +62,7 @@ RECIPE_SCHEDULE: dict[str, Any] = {"warmup": 0, "cooldown": 0.7}
 
 
 def choose_learning(
-    given: Settings,
+    known: Settings,
     *,
     preset: str | None,
     width: int,
@@ -50,46 +70,39 @@ def choose_learning(
     steps: int,
     is_pretrained: bool,
 ) -> tuple[OptimizerConfig | None, ScheduleConfig]:
-    """Choose what was not given. For the user's own optimizer there is only a schedule."""
-    is_speedrun = preset is not None and preset.startswith("speedrun")
-    optimizer = given.optimizer or ("muon" if is_speedrun else "adamw")
-    uses_recipe = is_speedrun and optimizer == "muon"
-    schedule = _choose_schedule(given, optimizer, uses_recipe, steps)
+    """Choose what is not yet known. For the user's own optimizer there is only a schedule."""
+    is_new_speedrun = not is_pretrained and (preset or "").startswith("speedrun")
+    optimizer = known.optimizer or ("muon" if is_new_speedrun else "adamw")
+    uses_recipe = is_new_speedrun and optimizer == "muon"
+    schedule = _choose_schedule(known, optimizer, uses_recipe, steps)
     if optimizer == FROM_PYTHON:
         return None, schedule
 
-    usual = _SOPHIA if optimizer == "sophia" else _PLAIN
+    defaults = _SOPHIA if optimizer == "sophia" else _PLAIN
     if uses_recipe:
-        usual = RECIPE
-    chosen = usual | {"optimizer": optimizer}
-    chosen["lr"] = peak_rate(
-        given.lr, optimizer, uses_recipe, is_pretrained, width, tokens_per_step
-    )
-    # The matrices' decay holds for the embeddings and the head too, unless all is the recipe's.
-    if given.weight_decay is not None or not uses_recipe:
-        decay = usual["weight_decay"] if given.weight_decay is None else given.weight_decay
-        chosen |= {"embedding_decay": decay, "head_decay": decay}
-    return given.section(OptimizerConfig, **chosen), schedule
+        defaults = RECIPE
+    # --weight-decay is for the embeddings and the head too, even where the recipe has its own.
+    if known.weight_decay is not None:
+        defaults = defaults | dict.fromkeys(["embedding_decay", "head_decay"], known.weight_decay)
+
+    # A rate from --lr, the TOML file or the checkpoint wins over this default, as for all settings.
+    if is_pretrained:  # a low rate keeps what the model knows
+        lr = _FINE_TUNING_RATE
+    else:
+        lr = peak_rate(optimizer, uses_recipe, width, tokens_per_step)
+    return known.section(OptimizerConfig, optimizer=optimizer, lr=lr, **defaults), schedule
 
 
-def peak_rate(
-    given: float | None,
-    optimizer: str,
-    uses_recipe: bool,
-    is_pretrained: bool,
-    width: int,
-    tokens_per_step: int,
-) -> float:
-    """Return the peak learning rate of the weight matrices."""
-    # It is --lr, or in the TOML file. A resumed run has its checkpoint's, and refuses another.
-    if given is not None:
-        return given
-    # A fine-tune has a low rate, so that it keeps what the model knows.
-    if is_pretrained:
-        return _FINE_TUNING_RATE
+def peak_rate(optimizer: str, uses_recipe: bool, width: int, tokens_per_step: int) -> float:
+    """Return the default peak learning rate of a new model's weight matrices.
 
+    The default on a CPU is speedrun-tiny, of width 128, with 2,048 tokens a step. That is its
+    reference batch, so its rate is 0.004 x sqrt(768 / 128) x 1 = 0.0098.
+    """
     # A wider model needs a lower rate. The constants are the rates at GPT-2's width of 768.
     if optimizer == "muon":
+        # Our Muon multiplies each update by 0.2 x sqrt(the matrix's longer side), to give it the
+        # size of AdamW's. So this rate is below the 0.02 or so of a Muon that does not.
         rate = 4e-3 * math.sqrt(768 / width)
     elif optimizer == "adamw":
         rate = 6e-4 * 768 / width
@@ -97,26 +110,33 @@ def peak_rate(
         rate = min(6e-4 * 768 / width, 6e-4)
 
     # In the recipe the rate also goes with the square root of the batch, from 1/4 to 2 times.
-    # The rate above is known to be good at 2K tokens a step up to width 256, by our measurements,
-    # and at 512K from width 768 on.
     if uses_recipe:
-        between = min(max(math.log(width / 256, 3), 0), 1)
-        known_batch = 2 ** (11 + 8 * between)
-        rate *= min(max(math.sqrt(tokens_per_step / known_batch), 0.25), 2)
+        batch_factor = math.sqrt(tokens_per_step / reference_batch(width))
+        rate *= min(max(batch_factor, 0.25), 2)
 
     return float(f"{rate:.2g}")  # two digits
 
 
+def reference_batch(width: int) -> float:
+    """Return the tokens a step that suit this width's rate.
+
+    Between the two known widths, it follows a straight line on logarithmic axes.
+    """
+    width = min(max(width, _NARROW_WIDTH), _WIDE_WIDTH)
+    share_of_the_way = math.log(width / _NARROW_WIDTH, _WIDE_WIDTH / _NARROW_WIDTH)
+    return _NARROW_BATCH * (_WIDE_BATCH / _NARROW_BATCH) ** share_of_the_way
+
+
 def _choose_schedule(
-    given: Settings, optimizer: str, uses_recipe: bool, steps: int
+    known: Settings, optimizer: str, uses_recipe: bool, steps: int
 ) -> ScheduleConfig:
-    schedule = given.schedule or ("cooldown" if optimizer == "muon" else "cosine")
-    chosen = {
+    schedule = known.schedule or ("cooldown" if optimizer == "muon" else "cosine")
+    defaults = {
         "schedule": schedule,
         "warmup": min(steps // 10, 2000),
         "cooldown": 0.6,
         "final_lr": 0.1 if schedule == "cosine" else 0.0,
     }
     if uses_recipe:
-        chosen |= RECIPE_SCHEDULE
-    return given.section(ScheduleConfig, **chosen)
+        defaults |= RECIPE_SCHEDULE
+    return known.section(ScheduleConfig, **defaults)

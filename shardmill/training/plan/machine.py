@@ -1,11 +1,12 @@
 """Chooses how a run uses its machine: compiling, sharding, and the micro-batches to try."""
 
 from shardmill.training.config.options import Settings
-from shardmill.training.config.sections import FROM_PYTHON, MachineConfig
+from shardmill.training.config.sections import MachineConfig
+from shardmill.training.config.setting import FROM_PYTHON
 from shardmill.training.costs import Costs
 from shardmill.training.distributed import Ranks
 from shardmill.training.memory import Memory, Passes
-from shardmill.training.plan.start import Start
+from shardmill.training.plan.start import StartingModel
 
 _CPU_TOKENS = 4096  # in one pass. More would no longer fit in the CPU's cache
 _CPU_USABLE = 0.8  # of the RAM. A process that runs out of RAM is killed, so it cannot just try
@@ -14,8 +15,8 @@ _GPU_DOUBT = 1.25  # a GPU also tries what the estimate puts this far beyond its
 
 
 def choose_machine(
-    given: Settings,
-    start: Start,
+    known: Settings,
+    start: StartingModel,
     costs: Costs,
     ranks: Ranks,
     *,
@@ -27,8 +28,8 @@ def choose_machine(
     device, state = ranks.device, costs.state_bytes(optimizer)
     free = round(1 / ranks.max(1 / device.free_memory))  # the least of any rank: all choose alike
     # FSDP needs to know the model's parts, which it does not for the user's own.
-    needs_fsdp = state > free / 2 and ranks.world_size > 1 and given.model != FROM_PYTHON
-    parallel = given.parallel or ("fsdp" if needs_fsdp else "ddp")
+    needs_fsdp = state > free / 2 and ranks.world_size > 1 and known.model != FROM_PYTHON
+    parallel = known.parallel or ("fsdp" if needs_fsdp else "ddp")
     slices = ranks.world_size if parallel == "fsdp" else 1
     fixed = state // slices + (0 if device.is_cuda else _CPU_RUNTIME_BYTES)
     if ranks.is_distributed and parallel == "ddp":
@@ -38,7 +39,7 @@ def choose_machine(
         tokens = passes.micro_batch_size * seq_len
         return fixed + costs.pass_bytes(tokens, passes.activation_checkpointing, passes.compile)
 
-    attempts = _all_attempts(given, start, ranks, batch_size, seq_len)
+    attempts = _all_attempts(known, start, ranks, batch_size, seq_len)
     usable = free if device.is_cuda else _CPU_USABLE * free
     guess = next((each for each in attempts if peak(each) <= usable), attempts[-1])
     if device.is_cuda:  # one row is always tried, so that no estimate turns checkpointing on
@@ -61,25 +62,25 @@ def choose_machine(
         attempts=tuple(attempts),
     )
     # A given micro-batch may have been lowered, to make all the passes of a step equal.
-    rest = given.without(["micro_batch_size"])
+    rest = known.without(["micro_batch_size"])
     return rest.section(MachineConfig, parallel=parallel, **guess._asdict()), memory
 
 
 def _all_attempts(
-    given: Settings, start: Start, ranks: Ranks, batch_size: int, seq_len: int
+    known: Settings, start: StartingModel, ranks: Ranks, batch_size: int, seq_len: int
 ) -> list[Passes]:
     """Halve the micro-batch down to one row, and then do the same with activation checkpointing.
 
     A setting that the user gave stays as it is.
     """
     most = batch_size if ranks.device.is_cuda else max(_CPU_TOKENS // seq_len, 1)
-    sizes = [ranks.even_micro_batch_size(batch_size, given.micro_batch_size or most)]
-    while not given.micro_batch_size and sizes[-1] > 1:
+    sizes = [ranks.even_micro_batch_size(batch_size, known.micro_batch_size or most)]
+    while not known.micro_batch_size and sizes[-1] > 1:
         sizes.append(ranks.even_micro_batch_size(batch_size, (sizes[-1] + 1) // 2))
-    modes = [bool(given.activation_checkpointing)]
-    if given.activation_checkpointing is None and start.can_recompute and sizes[-1] == 1:
+    modes = [bool(known.activation_checkpointing)]
+    if known.activation_checkpointing is None and start.can_recompute and sizes[-1] == 1:
         modes.append(True)
-    compiles = given.compile
+    compiles = known.compile
     if compiles is None:
         compiles = start.module is None and ranks.device.can_compile
     return [Passes(size, mode, compiles) for mode in modes for size in sizes]

@@ -19,36 +19,36 @@ def choose_weights(corpus: Corpus, saved: CheckpointState | None) -> list[float]
     A resumed run keeps its weights, as long as it has the same sources.
     """
     if not corpus.lacks_weights:
-        return corpus.given_weights
+        return corpus.known_weights
     if saved is None:
         corpus.refuse_held_out_sources()
     elif weights := _saved_weights(corpus, saved):
         return weights
-    sizes = zip(corpus.sizes, corpus.given_weights, strict=True)
+    sizes = zip(corpus.sizes, corpus.known_weights, strict=True)
     return list(as_shares([size if weight else 0 for size, weight in sizes]))
 
 
 def _saved_weights(corpus: Corpus, saved: CheckpointState) -> list[float] | None:
     """Return the run's weights if it has the same sources, and the same ones have weight 0."""
-    before = saved.mix.given.with_moved_keys(corpus.moved_keys(saved))
+    before = saved.mix.latest.with_moved_keys(corpus.moved_keys(saved))
     weights = list(before.schedule_of(corpus.keys).weights)
-    has_same_zeros = list(map(bool, weights)) == list(map(bool, corpus.given_weights))
+    has_same_zeros = list(map(bool, weights)) == list(map(bool, corpus.known_weights))
     return weights if len(before.keys) == len(weights) and has_same_zeros else None
 
 
 def choose_mix(
-    given: Settings,
+    known: Settings,
     corpus: Corpus,
     weights: list[float],
     run_tokens: int,
     saved: CheckpointState | None,
 ) -> MixHistory:
-    schedule = make_schedule(weights, given.mix_schedule or (), run_tokens)
+    schedule = make_schedule(weights, known.mix_schedule or (), run_tokens)
     mix = Mix(corpus.keys, corpus.locations, schedule)
     if saved is None:
         return MixHistory(mix, mix)
     moved, before = corpus.moved_keys(saved), saved.mix
-    earlier, past = before.given.with_moved_keys(moved), before.whole.with_moved_keys(moved)
+    earlier, past = before.latest.with_moved_keys(moved), before.whole.with_moved_keys(moved)
     _refuse_reordering(mix, earlier)
     return MixHistory(mix, _continued(past, earlier, mix, saved.tokens))
 
@@ -89,30 +89,30 @@ def _continued(past: Mix, earlier: Mix, mix: Mix, now: int) -> Mix:
     return Mix(keys, [locations[key] for key in keys], schedule)
 
 
-def inherit_schedule(given: Settings, base: Settings, where: object) -> Settings:
+def inherit_schedule(typed: Settings, base: Settings, where: object) -> Settings:
     """Decide whether sources that are given again keep the schedule of `base`, a run or a file.
 
     They keep it if their shares are the same, even in another order. Other weights replace it.
     """
-    if given.mix_schedule is not None or not (base.mix_schedule and given.sources and base.sources):
-        return given
-    if not is_same_mix(given, base):
+    if typed.mix_schedule is not None or not (base.mix_schedule and typed.sources and base.sources):
+        return typed
+    if not is_same_mix(typed, base):
         say_once(f"the new weights replace the {named('mix_schedule')} of {where}")
-        return given.replaced(mix_schedule=())
-    new, old = _shares(given), _shares(base)
+        return typed.replaced(mix_schedule=())
+    new, old = _shares(typed), _shares(base)
     check_entries(base.mix_schedule, len(old))
     entries = []
     for start, stop, weights, _ in base.mix_schedule:
         weights = tuple(_reordered(weights, old, new))
         text = f"{start}..{stop}:{','.join(map(repr, weights))}"
         entries.append(Entry(start, stop, weights, text))
-    return given.replaced(mix_schedule=entries)
+    return typed.replaced(mix_schedule=entries)
 
 
-def is_same_mix(given: Settings, base: Settings) -> bool:
+def is_same_mix(typed: Settings, base: Settings) -> bool:
     """Return whether the given sources have their shares in `base`, or have no weights."""
-    new, old = _shares(given), _shares(base)
-    has_weights = any(source.weight is not None for source in given.sources)
+    new, old = _shares(typed), _shares(base)
+    has_weights = any(source.weight is not None for source in typed.sources)
     if len(new) == len(old) and not has_weights and all(old.values()):
         return True
     return len(new) >= len(old) and _reordered(old.values(), old, new) == list(new.values())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from shardmill.training.config.sections import ModelConfig, RowsConfig
 from shardmill.training.costs import Costs, costs_of_config, costs_of_module
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.plan.length import power_of_two_below
-from shardmill.training.plan.start import Start
+from shardmill.training.plan.start import StartingModel
 
 _SIZED_BY_DEPTH = ("speedrun", "speedrun-plus")
 _HEAD_SIZE, _WIDTH_PER_LAYER = 128, 64  # with --depth
@@ -31,70 +31,72 @@ _ASSUMED_CONTEXT = 1024  # of a module that states none
 _ROW_MULTIPLE = 64
 
 
-class ModelChoice(NamedTuple):
-    model: ModelConfig
-    shape: GPTConfig | None  # None for a module that is not our GPT
-    rows: RowsConfig
-    costs: Costs
+def choose_model(
+    known: Settings, start: StartingModel, corpus: Corpus, device: Device
+) -> tuple[ModelConfig, GPTConfig | None, RowsConfig, Costs]:
+    """The shape is None for a module that is not our GPT.
 
-
-def choose_model(given: Settings, start: Start, corpus: Corpus, device: Device) -> ModelChoice:
-    """A preset's model is not allocated, so even the largest can be planned."""
+    A preset's model is not allocated, so even the largest can be planned.
+    """
+    preset = None
     if start.module is None:
-        choice = _choose_gpt(given, start, corpus, device)
+        preset = _choose_preset(known, corpus, device)
+        shape, rows, costs = _choose_gpt(known, preset, start, corpus, device)
     else:
-        choice = _fit_to_module(given, start, start.module, corpus, device)
-    _check_vocabulary_size(given, choice.costs.vocab_size, corpus, can_grow=start.module is None)
-    return choice
+        shape, rows, costs = _fit_to_module(known, start, start.module, corpus, device)
+    _check_vocabulary_size(known, costs.vocab_size, corpus, can_grow=start.module is None)
+    return known.section(ModelConfig, model=preset), shape, rows, costs
 
 
-def _choose_gpt(given: Settings, start: Start, corpus: Corpus, device: Device) -> ModelChoice:
-    preset = _choose_preset(given, corpus, device)
+def _choose_gpt(
+    known: Settings, preset: str | None, start: StartingModel, corpus: Corpus, device: Device
+) -> tuple[GPTConfig | None, RowsConfig, Costs]:
     if start.checkpoint:
-        shape, rows = _change_trained(given, start.checkpoint.shape, corpus, device)
+        shape, rows = _change_trained(known, start.checkpoint.shape, corpus, device)
     elif start.init:
-        shape, rows = _change_trained(given, start.init.model.config, corpus, device)
+        shape, rows = _change_trained(known, start.init.model.config, corpus, device)
     else:
         assert preset is not None
-        shape, rows = _change_preset(given, PRESETS[preset], corpus, device)
+        shape, rows = _change_preset(known, PRESETS[preset], corpus, device)
     _check_context(rows.seq_len, shape.context, can_grow=shape.positions == "rope")
-    costs = costs_of_config(shape, rows.seq_len, device)
-    return ModelChoice(given.section(ModelConfig, model=preset), shape, rows, costs)
+    return shape, rows, costs_of_config(shape, rows.seq_len, device)
 
 
-def _choose_preset(given: Settings, corpus: Corpus, device: Device) -> str | None:
-    if given.depth and (given.init or given.model not in (None, *_SIZED_BY_DEPTH)):
+def _choose_preset(known: Settings, corpus: Corpus, device: Device) -> str | None:
+    if known.depth and (known.init or known.model not in (None, *_SIZED_BY_DEPTH)):
         raise SettingError(
             f"{named('depth')} sizes {' or '.join(_SIZED_BY_DEPTH)}, and not "
-            f"{given.init or given.model}: drop one, or give {named('layers')}",
+            f"{known.init or known.model}: drop one, or give {named('layers')}",
             "depth",
         )
-    if given.model or given.init:
-        return given.model
-    if given.depth or (device.is_cuda and corpus.epoch_tokens >= _TOKENS_FOR_THE_LARGE_PRESET):
+    if known.init:  # its weights have a shape already
+        return None
+    if known.model:
+        return known.model
+    if known.depth or (device.is_cuda and corpus.epoch_tokens >= _TOKENS_FOR_THE_LARGE_PRESET):
         return "speedrun"
     return "speedrun-tiny"
 
 
 def _change_preset(
-    given: Settings, preset: GPTConfig, corpus: Corpus, device: Device
+    known: Settings, preset: GPTConfig, corpus: Corpus, device: Device
 ) -> tuple[GPTConfig, RowsConfig]:
     """Apply --depth and the given shape. The vocabulary and the context then follow the data."""
-    changes = _shape_by_depth(given) | given.shape
+    changes = _shape_by_depth(known) | known.shape
     context = changes.get("context", preset.context)
-    rows = _choose_rows(given, context, given.context or _LONGEST_GROWN_CONTEXT, corpus, device)
-    changes["context"] = given.context or max(context, rows.seq_len)
-    changes["vocab_size"] = given.vocab_size or (corpus.tokenizer or preset).vocab_size
+    rows = _choose_rows(known, context, known.context or _LONGEST_GROWN_CONTEXT, corpus, device)
+    changes["context"] = known.context or max(context, rows.seq_len)
+    changes["vocab_size"] = known.vocab_size or (corpus.tokenizer or preset).vocab_size
     return replace(preset, **changes), rows
 
 
-def _shape_by_depth(given: Settings) -> dict[str, Any]:
+def _shape_by_depth(known: Settings) -> dict[str, Any]:
     """Return the shape that --depth stands for. At 12 it is that of `speedrun`."""
-    if not given.depth:
+    if not known.depth:
         return {}
-    width = given.width or math.ceil(_WIDTH_PER_LAYER * given.depth / _HEAD_SIZE) * _HEAD_SIZE
+    width = known.width or math.ceil(_WIDTH_PER_LAYER * known.depth / _HEAD_SIZE) * _HEAD_SIZE
     return {
-        "layers": given.depth,
+        "layers": known.depth,
         "width": width,
         "heads": max(width // _HEAD_SIZE, 1),
         "context": min(power_of_two_below(2 * width), _LONGEST_GPU_ROW),
@@ -102,27 +104,27 @@ def _shape_by_depth(given: Settings) -> dict[str, Any]:
 
 
 def _change_trained(
-    given: Settings, trained: GPTConfig, corpus: Corpus, device: Device
+    known: Settings, trained: GPTConfig, corpus: Corpus, device: Device
 ) -> tuple[GPTConfig, RowsConfig]:
     """Trained weights fix all of the shape but dropout, and RoPE's base and range."""
-    context = given.context or trained.context
-    rows = _choose_rows(given, context, context, corpus, device)
+    context = known.context or trained.context
+    rows = _choose_rows(known, context, context, corpus, device)
     free = {"dropout", "rope_base"}
     if trained.positions == "rope":
         free.add("context")
-    for name, value in given.shape.items():
+    for name, value in known.shape.items():
         own = getattr(trained, name)
         if name not in free and value != own and (value or own):
             raise ShardmillError(
                 f"{named(name)} {value} does not fit the weights of {named('init')}, which have "
                 f"{own}: leave it out"
             )
-    return replace(trained, **given.shape), rows
+    return replace(trained, **known.shape), rows
 
 
 def _fit_to_module(
-    given: Settings, start: Start, module: nn.Module, corpus: Corpus, device: Device
-) -> ModelChoice:
+    known: Settings, start: StartingModel, module: nn.Module, corpus: Corpus, device: Device
+) -> tuple[GPTConfig | None, RowsConfig, Costs]:
     """Choose rows for a model that exists already, and measure what it costs."""
     try:
         module.to(device.torch_device).float()  # 16 bits would round small updates away
@@ -133,21 +135,19 @@ def _fit_to_module(
         ) from None
     longest = context_of(module) or _ASSUMED_CONTEXT
     rows = _choose_rows(
-        given, longest, longest, corpus, device, can_mask=lambda: masks_documents(module, device)
+        known, longest, longest, corpus, device, can_mask=lambda: masks_documents(module, device)
     )
     shape: Any = module.config if is_unmodified_gpt(module) else None
     if shape and start.checkpoint and start.checkpoint.state.shape not in (None, shape):
         start.checkpoint.refuse(f"its model had another config, {start.checkpoint.shape}")
     _check_context(rows.seq_len, shape.context if shape else context_of(module), can_grow=False)
     if shape:
-        costs = costs_of_config(shape, rows.seq_len, device)
-    else:
-        costs = costs_of_module(module, rows.seq_len, rows.document_mask, device)
-    return ModelChoice(given.section(ModelConfig, model=None), shape, rows, costs)
+        return shape, rows, costs_of_config(shape, rows.seq_len, device)
+    return None, rows, costs_of_module(module, rows.seq_len, rows.document_mask, device)
 
 
 def _choose_rows(
-    given: Settings,
+    known: Settings,
     context: int,
     longest: int,
     corpus: Corpus,
@@ -155,18 +155,18 @@ def _choose_rows(
     can_mask: Callable[[], bool] = lambda: True,
 ) -> RowsConfig:
     """`context` is the model's. Conversations may make a row as long as `longest`."""
-    usual = min(context, _LONGEST_GPU_ROW if device.is_cuda or given.depth else _LONGEST_CPU_ROW)
+    usual = min(context, _LONGEST_GPU_ROW if device.is_cuda or known.depth else _LONGEST_CPU_ROW)
     if not corpus.has_mask:
-        return given.section(RowsConfig, seq_len=usual, packing="concat", document_mask=False)
+        return known.section(RowsConfig, seq_len=usual, packing="concat", document_mask=False)
 
     # Each reply is trained with its own question, and with no other conversation in view.
-    mask, packing = given.document_mask, "best-fit"
+    mask, packing = known.document_mask, "best-fit"
     if mask is None:
         mask = can_mask()
         packing = "best-fit" if mask else "one-per-row"
-    least = _ROW_MULTIPLE if (given.packing or packing) == "one-per-row" else usual
-    seq_len = given.seq_len or min(max(least, _row_for_conversations(corpus)), longest)
-    return given.section(RowsConfig, seq_len=seq_len, packing=packing, document_mask=mask)
+    least = _ROW_MULTIPLE if (known.packing or packing) == "one-per-row" else usual
+    seq_len = known.seq_len or min(max(least, _row_for_conversations(corpus)), longest)
+    return known.section(RowsConfig, seq_len=seq_len, packing=packing, document_mask=mask)
 
 
 def _row_for_conversations(corpus: Corpus) -> int:
@@ -195,12 +195,12 @@ def _check_context(seq_len: int, context: int | None, can_grow: bool) -> None:
         )
 
 
-def _check_vocabulary_size(given: Settings, size: int, corpus: Corpus, can_grow: bool) -> None:
-    if given.vocab_size not in (None, size):
+def _check_vocabulary_size(known: Settings, size: int, corpus: Corpus, can_grow: bool) -> None:
+    if known.vocab_size not in (None, size):
         raise SettingError(
             f"{named('vocab_size')} is not the model's, which is {size:,}", "vocab_size"
         )
-    if not corpus.tokenizer or (given.init and has_rows_for(corpus.tokenizer, size)):
+    if not corpus.tokenizer or (known.init and has_rows_for(corpus.tokenizer, size)):
         return
     if size < corpus.tokenizer.vocab_size:
         grow = f"raise {named('vocab_size')}" if can_grow else "give it more"

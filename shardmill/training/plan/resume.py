@@ -6,71 +6,61 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardmill.errors import ShardmillError, named
-from shardmill.training.checkpoint.files import (
-    STATE_FILE,
-    Checkpoint,
-    find_checkpoint,
-    open_checkpoint,
-)
 from shardmill.training.checkpoint.init_weights import run_tokenizer
+from shardmill.training.checkpoint.reading import Checkpoint, find_checkpoint, open_checkpoint
 from shardmill.training.checkpoint.run_folder import (
     refuse_foreign_files,
     require_sources,
     with_usable_tokenizer,
 )
-from shardmill.training.config.options import SETTINGS, Settings
-from shardmill.training.config.sections import OnResume
+from shardmill.training.checkpoint.state_json import STATE_FILE
+from shardmill.training.config.options import Known, Settings
+from shardmill.training.config.sections import SETTINGS
+from shardmill.training.config.setting import OnResume
 from shardmill.training.plan.mix import inherit_schedule
 
 KEPT = (OnResume.FIXED, OnResume.ADJUSTABLE, OnResume.COSMETIC)  # all but the machine's settings
 
 # The defaults of these depend on the run's length, so a longer run chooses them again.
-FOLLOW_THE_LENGTH = (
+CHOSEN_BY_RUN_LENGTH = (
     "log_every", "val_every", "val_tokens", "save_every", "eval_every", "sample_every", "warmup",
 )  # fmt: skip
 
 
-class Given(NamedTuple):
-    """The settings that have a value before the plan chooses the rest."""
-
-    settings: Settings  # from flags, the TOML file and the checkpoint
-    by_user: frozenset[str]  # those that the user gave, now or earlier, and no plan chose
-
-
-class Origin(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where a run goes on from."""
 
     checkpoint: Checkpoint | None  # None for a new run
-    earlier_run: Path  # has the logs up to the checkpoint: the run itself, or with --resume-from
-    parent: str | None  # the checkpoint of --resume-from, at this start or at the first
+    logs_from: Path  # the run that has the logs so far: this one, or that of --resume-from
+    forked_from: str | None  # the checkpoint of --resume-from, at this start or the first
 
 
-def find_origin(folder: Path, resume_from: str | None) -> Origin:
+def find_resume_point(folder: Path, resume_from: str | None) -> ResumePoint:
     """Prefer the folder's own newest checkpoint, so that the same command always carries on."""
-    parent = resume_from and os.path.realpath(resume_from)
+    forked_from = resume_from and os.path.realpath(resume_from)
     if checkpoint := find_checkpoint(folder):
-        if parent and parent != checkpoint.state.parent:
+        if forked_from and forked_from != checkpoint.state.forked_from:
             raise ShardmillError(
                 f"{folder} is a run that did not start from {resume_from}: give a new "
                 f"{named('out')}, or leave {named('resume_from')} out to carry on with it"
             )
-        return Origin(checkpoint, folder, checkpoint.state.parent)
+        return ResumePoint(checkpoint, folder, checkpoint.state.forked_from)
     refuse_foreign_files(folder)
     if resume_from is None:
-        return Origin(None, folder, None)
+        return ResumePoint(None, folder, None)
     checkpoint = open_checkpoint(resume_from)
-    return Origin(checkpoint, checkpoint.run, parent)
+    return ResumePoint(checkpoint, checkpoint.run, forked_from)
 
 
 def add_checkpoint(
-    given: Given, checkpoint: Checkpoint, run: Path, init_checksum: str | None
-) -> Given:
+    known: Known, checkpoint: Checkpoint, run: Path, init_checksum: str | None
+) -> Known:
     """Fill in every setting that is not given again, but for the machine's."""
     if checkpoint.path == run.resolve():
         raise ShardmillError(
             f"{named('out')} {run} is a checkpoint: give its run, or use {named('init')}"
         )
-    settings, state = given.settings, checkpoint.state
+    settings, state = known.settings, checkpoint.state
     if fault := state.resume_fault():
         raise checkpoint.checksums.damaged(STATE_FILE, fault)
     run_tokenizer(run, state.vocabulary)  # which checks it
@@ -90,8 +80,8 @@ def add_checkpoint(
         _refuse_other_init(checkpoint, settings.init, init_checksum)
         if not init_checksum:  # the weights are on the Hub or gone, so keep the name that they had
             settings = settings.replaced(init=saved.init)
-    given_before = state.settings.values(*KEPT).keys() - set(state.defaults)
-    return Given(settings.filled_from(saved.values(*KEPT)), given.by_user | given_before)
+    typed_before = state.settings.values(*KEPT).keys() - set(state.defaults)
+    return Known(settings.filled_from(saved.values(*KEPT)), known.by_user | typed_before)
 
 
 def changed_settings(saved: Settings, values: Mapping[str, Any]) -> list[str]:
@@ -105,14 +95,14 @@ def changed_settings(saved: Settings, values: Mapping[str, Any]) -> list[str]:
     return changes
 
 
-def without_outgrown_defaults(given: Given, steps: int, checkpoint: Checkpoint) -> Settings:
+def without_outgrown_defaults(known: Known, steps: int, checkpoint: Checkpoint) -> Settings:
     """If the run is now longer, drop the defaults that were chosen for its old length."""
     if steps <= checkpoint.state.settings.steps:
-        return given.settings
-    outgrown = set(FOLLOW_THE_LENGTH) - given.by_user
+        return known.settings
+    outgrown = set(CHOSEN_BY_RUN_LENGTH) - known.by_user
     if checkpoint.state.before_cooldown:  # a longer warm-up would make the rate dip here
         outgrown.discard("warmup")
-    return given.settings.without(outgrown)
+    return known.settings.without(outgrown)
 
 
 def _refuse_other_init(checkpoint: Checkpoint, init: str, checksum: str | None) -> None:

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.training.checkpoint.checksums import shape_fault
+from shardmill.training.checkpoint.checksums import type_fault
 from shardmill.training.checkpoint.init_weights import weights_checksum
 from shardmill.training.checkpoint.run_folder import noted_default
-from shardmill.training.checkpoint.state import Record
+from shardmill.training.checkpoint.state import InputRecord
 from shardmill.training.checkpoint.state_json import one_rate_settings
-from shardmill.training.config.options import SETTINGS, SHAPE, Settings
+from shardmill.training.config.options import Known, Settings
+from shardmill.training.config.sections import SETTINGS, SHAPE
 from shardmill.training.data.opening import open_corpus
 from shardmill.training.plan.learning import choose_learning
 from shardmill.training.plan.mix import inherit_schedule, is_same_mix
-from shardmill.training.plan.resume import KEPT, Given
+from shardmill.training.plan.resume import KEPT
 
 _RECORD_FIELDS = {"data_checksums": dict, "defaults": list | None}
 _MACHINE_DEFAULTS = {"compile", "parallel", "micro_batch_size", "activation_checkpointing"}
@@ -31,36 +32,36 @@ _ORDER = {"data": 0, "model": 0, "length": 1, "learning": 2, "output": 3, "evalu
 
 class SettingsFile(NamedTuple):
     settings: Settings
-    record: Record | None
+    record: InputRecord | None
     is_of_a_run: bool
     defaults: set[str]  # the settings that its run chose, and that nobody has edited since
     has_one_rate: bool = False  # its run gave all parameters one rate and one weight decay
 
 
-def add_file(given: Settings, path: str) -> Given:
+def add_file(typed: Settings, path: str) -> Known:
     """Fill in from the file what is not given."""
     try:
         file = _read(path)
-        given = inherit_schedule(given, file.settings, path)
+        typed = inherit_schedule(typed, file.settings, path)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ShardmillError(f"{path} is not valid TOML: {error}") from None
     except SettingError as error:
         raise ShardmillError(f"{path}: {error}") from None
 
-    changed = _changes(given, file, path) if file.is_of_a_run else set()
-    dropped = _outdated_defaults(file, changed) | _of_another_optimizer(given, file.settings)
-    settings = given.filled_from(file.settings.without(dropped).values())
+    changed = _changes(typed, file, path) if file.is_of_a_run else set()
+    dropped = _outdated_defaults(file, changed) | _of_another_optimizer(typed, file.settings)
+    settings = typed.filled_from(file.settings.without(dropped).values())
     if file.has_one_rate:
         settings = settings.filled_from(one_rate_settings(settings.values()))
-    still_defaults = file.defaults - dropped - given.values().keys()
-    return Given(settings, frozenset(settings.values().keys() - still_defaults))
+    still_defaults = file.defaults - dropped - typed.values().keys()
+    return Known(settings, frozenset(settings.values().keys() - still_defaults))
 
 
 def _read(path: str) -> SettingsFile:
     """Keys are flags without the leading dashes. Tables only group them."""
     tables = tomllib.loads(Path(path).read_text("utf-8-sig"))
     record = tables.pop("record", {})
-    if record and (fault := shape_fault(record, _RECORD_FIELDS)):
+    if record and (fault := type_fault(record, _RECORD_FIELDS)):
         raise SettingError(f"its [record] is damaged, as {fault}: restore or delete that table")
     entries: dict[str, Any] = {}
     for key, value in tables.items():
@@ -69,13 +70,13 @@ def _read(path: str) -> SettingsFile:
     settings = Settings.from_keywords({key.replace("-", "_"): v for key, v in entries.items()})
 
     if "defaults" not in record:
-        return _upgrade(settings, Record.from_stored(record) if record else None)
+        return _upgrade(settings, InputRecord.from_stored(record) if record else None)
     values = settings.to_stored()
     defaults = {name for name in values if noted_default(name, values[name]) in record["defaults"]}
-    return SettingsFile(settings, Record.from_stored(record), True, defaults)
+    return SettingsFile(settings, InputRecord.from_stored(record), True, defaults)
 
 
-def _upgrade(settings: Settings, record: Record | None) -> SettingsFile:
+def _upgrade(settings: Settings, record: InputRecord | None) -> SettingsFile:
     """Read a file that lists no defaults. It is a user's, or that of a run in an earlier format."""
     # Without a record, these together mark a run's own file.
     marks = {"lr", "betas", "weight_decay", "decay_all", "clip", "warmup", "final_lr", "curriculum"}
@@ -113,24 +114,23 @@ def _outdated_defaults(file: SettingsFile, changed: set[str]) -> set[str]:
         dropped.discard("optimizer")  # it follows from the model alone
     # A setting that stays keeps the one value that it needs, as --cooldown keeps its schedule.
     for name in file.settings.values().keys() - dropped:
-        match SETTINGS[name].needs:
-            case (other, _):
+        for other, allowed in SETTINGS[name].only_if.items():
+            if len(allowed) == 1:
                 dropped.discard(other)
     return dropped
 
 
-def _of_another_optimizer(given: Settings, base: Settings) -> set[str]:
+def _of_another_optimizer(typed: Settings, base: Settings) -> set[str]:
     """Return the settings that are for the file's optimizer, and not for the given one."""
     names = set()
     for name in base.values():
-        match SETTINGS[name].needs:
-            case ("optimizer", *optimizers) if base.optimizer in optimizers:
-                if given.optimizer not in (None, *optimizers):
-                    names.add(name)
+        optimizers = SETTINGS[name].only_if.get("optimizer", [])
+        if base.optimizer in optimizers and typed.optimizer not in (None, *optimizers):
+            names.add(name)
     return names
 
 
-def _changes(given: Settings, file: SettingsFile, path: str) -> set[str]:
+def _changes(typed: Settings, file: SettingsFile, path: str) -> set[str]:
     """Return the given settings that differ from the file's.
 
     Data and weights are compared by their contents. Those that have changed without being given
@@ -138,31 +138,31 @@ def _changes(given: Settings, file: SettingsFile, path: str) -> set[str]:
     """
     base, record = file.settings, file.record
     before = base.to_stored()
-    changed = {name for name, value in given.to_stored(*KEPT).items() if value != before.get(name)}
+    changed = {name for name, value in typed.to_stored(*KEPT).items() if value != before.get(name)}
     if record is None:
         return changed
 
-    init = None if given.model else given.init or base.init
+    init = None if typed.model else typed.init or base.init
     if init and record.init_checksum and (checksum := weights_checksum(str(Path(init).resolve()))):
         if checksum == record.init_checksum:
             changed.discard("init")
-        elif given.init:
+        elif typed.init:
             changed.add("init")
         else:
             raise _refusal(path, f"the weights of {init}", "init")
 
-    merged = given.filled_from(base.values())
+    merged = typed.filled_from(base.values())
     corpus, kind = open_corpus(merged), merged.source_kind
     checksums = corpus.checksums()
     for location, checksum in zip(corpus.locations, checksums, strict=True):
-        if not given.sources and record.data_checksums.get(location, checksum) != checksum:
+        if not typed.sources and record.data_checksums.get(location, checksum) != checksum:
             raise _refusal(path, f"the contents of {location}", kind)
     is_same_data = set(checksums) == set(record.data_checksums.values())
     if is_same_data and corpus.vocabulary != record.vocabulary_checksum:
-        if not (given.sources or given.tokenizer or given.init or given.model):
+        if not (typed.sources or typed.tokenizer or typed.init or typed.model):
             raise _refusal(path, "the tokens of its vocabulary", "tokenizer")
         is_same_data = False
-    if is_same_data and (not given.sources or is_same_mix(given, base)):
+    if is_same_data and (not typed.sources or is_same_mix(typed, base)):
         return changed - {kind, "tokenizer"}
     return changed | {kind}
 

@@ -16,10 +16,11 @@ from shardmill.model.hf.files import is_run
 from shardmill.tokenizer.loading.lookup import builtin_name
 from shardmill.training.checkpoint.init_weights import weights_checksum
 from shardmill.training.checkpoint.lineage import lineage_of
-from shardmill.training.checkpoint.state import CheckpointState, Record
-from shardmill.training.config.options import Settings, TrainOptions
+from shardmill.training.checkpoint.state import CheckpointState, InputRecord
+from shardmill.training.config.options import Known, Settings, TrainOptions
 from shardmill.training.config.run_config import RunConfig
-from shardmill.training.config.sections import FROM_PYTHON, OptimizerConfig
+from shardmill.training.config.sections import OptimizerConfig
+from shardmill.training.config.setting import FROM_PYTHON
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.data.opening import open_corpus
 from shardmill.training.data.shard_check import ShardCheck
@@ -28,8 +29,8 @@ from shardmill.training.distributed import Ranks
 from shardmill.training.plan.folder_name import default_folder
 from shardmill.training.plan.output import open_tasks
 from shardmill.training.plan.resolve import resolve
-from shardmill.training.plan.resume import Given, add_checkpoint, find_origin
-from shardmill.training.plan.start import Start, open_start
+from shardmill.training.plan.resume import add_checkpoint, find_resume_point
+from shardmill.training.plan.start import StartingModel, open_start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,29 +39,30 @@ class RunSetup:
 
     config: RunConfig
     folder: Path
-    earlier_run: Path  # has the logs so far: `folder`, or the run of --resume-from
+    logs_from: Path  # has the logs so far: `folder`, or the run of --resume-from
     corpus: Corpus
-    start: Start
+    start: StartingModel
     tasks: dict[str, EvalTask]
     shard_check: ShardCheck
     val_copies: CopySearch | None
     state: CheckpointState  # what its checkpoints will hold, but for what changes with each step
 
 
-def set_up(given: Given, options: TrainOptions, ranks: Ranks) -> RunSetup:
-    """`given` has the settings of `options` and of their TOML file. Nothing is written."""
-    typed, corpus, folder = given.settings, None, options.out
-    given = given._replace(settings=_with_absolute_paths(typed))
-    init_checksum = weights_checksum(given.settings.init)
+def set_up(known: Known, options: TrainOptions, ranks: Ranks) -> RunSetup:
+    """`known` has the settings of `options` and of their TOML file. Nothing is written."""
+    typed, folder = known.settings, options.out
+    corpus = None  # it is opened early only if the folder is to be named after it
+    known = known._replace(settings=_with_absolute_paths(typed))
+    init_checksum = weights_checksum(known.settings.init)
     if folder is None:
-        corpus = open_corpus(given.settings)
+        corpus = open_corpus(known.settings)
         folder = default_folder(typed, corpus, init_checksum)
 
-    checkpoint, earlier_run, parent = find_origin(folder, options.resume_from)
+    checkpoint, logs_from, forked_from = find_resume_point(folder, options.resume_from)
     saved = checkpoint.state if checkpoint else None
     if checkpoint:
-        given = add_checkpoint(given, checkpoint, earlier_run, init_checksum)
-    settings = given.settings
+        known = add_checkpoint(known, checkpoint, logs_from, init_checksum)
+    settings = known.settings
     _check_own_objects(settings, options.own_model, options.own_optimizer, folder)
 
     corpus = corpus or open_corpus(settings)
@@ -73,27 +75,27 @@ def set_up(given: Given, options: TrainOptions, ranks: Ranks) -> RunSetup:
         seed=saved.step if saved else 0,
     )
 
-    config = resolve(given, checkpoint, corpus, ranks, start)
+    config = resolve(known, checkpoint, corpus, ranks, start)
 
     tasks = open_tasks(config.evals)
-    if saved and config.mix.whole.keys != config.mix.given.keys:
+    if saved and config.mix.whole.keys != config.mix.latest.keys:
         # A source has been dropped. The loader may refuse that, and a dry run should say so.
         with corpus.loader(config.mix.schedule, config.length.batch_size, ranks, None) as loader:
             loader.load_state_dict(saved.loader)
     val_copies = None
     if not config.output.keep_val_copies:
-        known = (saved.val_copies if saved else None) or {}
-        val_copies = corpus.find_val_copies(config.mix.schedule.is_used, ranks, known)
+        found = (saved.val_copies if saved else None) or {}
+        val_copies = corpus.find_val_copies(config.mix.schedule.is_used, ranks, found)
 
     state = replace(
-        _first_state(config, given, start, corpus, init_checksum),
-        parent=parent,
+        _first_state(config, known, start, corpus, init_checksum),
+        forked_from=forked_from,
         val_copies=val_copies.state_dict() if val_copies else None,
     )
     return RunSetup(
         config=config,
         folder=folder,
-        earlier_run=earlier_run,
+        logs_from=logs_from,
         corpus=corpus,
         start=start,
         tasks=tasks,
@@ -103,9 +105,9 @@ def set_up(given: Given, options: TrainOptions, ranks: Ranks) -> RunSetup:
     )
 
 
-def make_record(corpus: Corpus, init_checksum: str | None) -> Record:
+def make_record(corpus: Corpus, init_checksum: str | None) -> InputRecord:
     """Note what the run is made from. This may hash the data, so only the first rank calls it."""
-    return Record(
+    return InputRecord(
         shardmill_version=shardmill.__version__,
         torch_version=str(torch.__version__),
         data_checksums=dict(zip(corpus.locations, corpus.checksums(), strict=True)),
@@ -115,16 +117,16 @@ def make_record(corpus: Corpus, init_checksum: str | None) -> Record:
 
 
 def _first_state(
-    config: RunConfig, given: Given, start: Start, corpus: Corpus, init_checksum: str | None
+    config: RunConfig, known: Known, start: StartingModel, corpus: Corpus, init_checksum: str | None
 ) -> CheckpointState:
     """Return the run's state as this start finds it, with the settings of this start."""
-    by_user = set(given.by_user)
+    by_user = set(known.by_user)
     if by_user & {"tokens", "epochs"}:
         by_user.add("steps")
     now: dict[str, Any] = {
         "settings": config.settings,
         "defaults": tuple(name for name in config.settings.values() if name not in by_user),
-        "whole_mix": None if config.mix.whole == config.mix.given else config.mix.whole,
+        "whole_mix": None if config.mix.whole == config.mix.latest else config.mix.whole,
         "shape": config.shape,
         "transformers": start.transformers,
         "module": None if start.module is None else type(start.module).__name__,
@@ -152,17 +154,17 @@ def _first_state(
         max_seq_len=max(seq_len, start.init.max_seq_len),
         init_checksum=init_checksum,
         base=start.init.base,
-        lineage=lineage_of(given.settings.init, start.init),
+        lineage=lineage_of(known.settings.init, start.init),
     )
 
 
-def _with_absolute_paths(given: Settings) -> Settings:
+def _with_absolute_paths(known: Settings) -> Settings:
     """Make the paths that a run stores absolute, so that it resumes from any working folder."""
-    paths: dict[str, Any] = {name: _located(getattr(given, name)) for name in ("init", "tokenizer")}
-    paths |= {name: os.path.abspath(path) for name, path in given.values().items() if name in TASKS}
-    if given.task:
-        paths["task"] = tuple(map(os.path.abspath, given.task))
-    return given.replaced(**paths)
+    paths: dict[str, Any] = {name: _located(getattr(known, name)) for name in ("init", "tokenizer")}
+    paths |= {name: os.path.abspath(path) for name, path in known.values().items() if name in TASKS}
+    if known.task:
+        paths["task"] = tuple(map(os.path.abspath, known.task))
+    return known.replaced(**paths)
 
 
 def _located(name: str | None) -> str | None:

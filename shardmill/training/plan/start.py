@@ -9,19 +9,19 @@ from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.model.gpt import GPT
 from shardmill.model.hf.transformers_class import describe_class, layers_of
 from shardmill.shards.same_vocabulary import vocabularies_differ
-from shardmill.training.checkpoint.files import Checkpoint
 from shardmill.training.checkpoint.init_weights import (
     InitWeights,
     move_weights,
     open_base,
     tokenizer_name,
 )
+from shardmill.training.checkpoint.reading import Checkpoint
 from shardmill.training.config.options import Settings
 from shardmill.training.data.corpus import Corpus
 
 
 @dataclass(kw_only=True)
-class Start:
+class StartingModel:
     """What exists of the model before it is built. For a new run of a preset, that is nothing."""
 
     module: nn.Module | None  # the user's own, or a transformers class. It is trained in place
@@ -39,10 +39,10 @@ class Start:
 
 
 def open_start(
-    given: Settings, module: nn.Module | None, checkpoint: Checkpoint | None, corpus: Corpus
-) -> Start:
+    known: Settings, module: nn.Module | None, checkpoint: Checkpoint | None, corpus: Corpus
+) -> StartingModel:
     """Open the weights, and check that they fit the data and the settings."""
-    if given.new_vocabulary and not given.init:
+    if known.new_vocabulary and not known.init:
         raise SettingError(
             f"{named('new_vocabulary')} needs {named('init')}: a preset gets the data's vocabulary "
             "anyway",
@@ -50,35 +50,35 @@ def open_start(
         )
     init, note, is_class = None, None, False
     if checkpoint:
-        _require_vocabulary(given, corpus, checkpoint.state.vocabulary, str(checkpoint.run), False)
+        _require_vocabulary(known, corpus, checkpoint.state.vocabulary, str(checkpoint.run), False)
         if is_class := bool(checkpoint.state.transformers):
             module = checkpoint.load_model()
-    elif given.init:
-        init = open_base(given.init)
-        if given.new_vocabulary and init.vocabulary != corpus.vocabulary:
-            init, note = move_weights(init, given.init, corpus.tokenizer)
-        _require_vocabulary(given, corpus, init.vocabulary, given.init, can_move=True)
+    elif known.init:
+        init = open_base(known.init)
+        if known.new_vocabulary and init.vocabulary != corpus.vocabulary:
+            init, note = move_weights(init, known.init, corpus.tokenizer)
+        _require_vocabulary(known, corpus, init.vocabulary, known.init, can_move=True)
         if is_class := not isinstance(init.model, GPT):
             module = init.model
 
     # An architecture that our GPT cannot hold is trained as the user's own module would be.
     transformers = describe_class(module) if is_class and module is not None else None
-    start = Start(
+    start = StartingModel(
         module=module, init=init, checkpoint=checkpoint, transformers=transformers, note=note
     )
     if transformers:
-        _refuse_gpt_settings(given, start)
+        _refuse_gpt_settings(known, start)
     return start
 
 
 def _require_vocabulary(
-    given: Settings, corpus: Corpus, vocabulary: str | None, name: str, can_move: bool
+    known: Settings, corpus: Corpus, vocabulary: str | None, name: str, can_move: bool
 ) -> None:
     """Refuse data whose vocabulary is not that of the weights at `name`."""
     if not vocabularies_differ(vocabulary, corpus.vocabulary):
         return
     tokenizer = tokenizer_name(name)
-    if given.shards:
+    if known.shards:
         advice = f"convert it with `shardmill retokenize {corpus.locations[0]} DST {tokenizer}`"
     else:
         advice = f"give {named('tokenizer', tokenizer)}"
@@ -87,14 +87,14 @@ def _require_vocabulary(
     raise ShardmillError(f"the data's vocabulary is not that of {name}: {advice}")
 
 
-def _refuse_gpt_settings(given: Settings, start: Start) -> None:
+def _refuse_gpt_settings(known: Settings, start: StartingModel) -> None:
     kind = type(start.module).__name__
-    for name in (*given.shape, "depth"):
-        if getattr(given, name) is not None:
+    for name in (*known.shape, "depth"):
+        if getattr(known, name) is not None:
             raise SettingError(
                 f"{named(name)} is for our GPT, and this is a {kind}: leave it out", name
             )
-    if given.activation_checkpointing and not start.can_recompute:
+    if known.activation_checkpointing and not start.can_recompute:
         raise SettingError(
             f"a {kind} has no {named('activation_checkpointing')}: leave it out",
             "activation_checkpointing",

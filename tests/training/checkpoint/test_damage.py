@@ -12,7 +12,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.training.checkpoint import files as checkpoint
+from shardmill.training.checkpoint import reading as checkpoint
 from tests.commands import attempt, contents, refused, run
 from tests.datasets import make_dataset
 from tests.training.checkpoint.test_resume import FIXTURE
@@ -232,7 +232,7 @@ def test_a_run_whose_folder_was_taken_over_writes_nothing_more(tmp_path, data, p
 
 @pytest.mark.parametrize(
     "during",
-    ["training.checkpoint.saving.save_checkpoint", "training.checkpoint.files.save_tensors"],
+    ["training.checkpoint.writing.save_checkpoint", "training.checkpoint.writing.save_tensors"],
 )
 def test_a_checkpoint_under_way_stays_out_of_a_folder_that_was_taken_over(
     tmp_path, whole, data, monkeypatch, during

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from shardmill.errors import ShardmillError
-from shardmill.training.checkpoint.files import open_checkpoint
+from shardmill.training.checkpoint.reading import open_checkpoint
 from tests import references
 from tests.commands import contents, write_jsonl
 from tests.datasets import byte_tokenizer

@@ -13,8 +13,8 @@ import torch.distributed as dist
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.training.callbacks import validation
-from shardmill.training.checkpoint import saving
-from shardmill.training.checkpoint.files import save_checkpoint
+from shardmill.training.checkpoint import writing
+from shardmill.training.checkpoint.writing import save_checkpoint
 from shardmill.training.trainer import Trainer
 from tests.processes import run_on_ranks
 from tests.training.checkpoint.test_resume import without_clock
@@ -39,7 +39,7 @@ def test_training_goes_on_while_the_weights_of_an_earlier_step_are_written(
         save_checkpoint(*more)
 
     monkeypatch.setattr(Trainer, "train_step", stepping)
-    monkeypatch.setattr(saving, "save_checkpoint", late)
+    monkeypatch.setattr(writing, "save_checkpoint", late)
     train(tmp_path / "long", f"{flags} --steps 8")
     for name in ("model", "optimizer"):
         files = tmp_path.glob(f"*/checkpoints/step-000004/{name}.safetensors")
@@ -54,7 +54,7 @@ def test_the_clock_saves_too_and_displaces_no_planned_checkpoint(tmp_path, code,
         written.append(state.step)
         save_checkpoint(run, state, *more)
 
-    monkeypatch.setattr(saving, "save_checkpoint", noting)
+    monkeypatch.setattr(writing, "save_checkpoint", noting)
     flags = f"--shards {code} --steps 7 --save-every 3 --keep-checkpoints 3"
     train(tmp_path / "often", f"{flags} --save-minutes 1e-9")
     assert (written, saved_steps(tmp_path / "often")) == ([1, 2, 3, 4, 5, 6, 7], [3, 6, 7])
@@ -80,7 +80,7 @@ def test_a_failure_and_the_sigterm_that_follows_spare_a_write_under_way(
 
     handlers = []
     monkeypatch.setattr(Trainer, "train_step", failing)
-    monkeypatch.setattr(saving, "save_checkpoint", late)
+    monkeypatch.setattr(writing, "save_checkpoint", late)
     with pytest.raises(ShardmillError, match="diverged"):
         train(tmp_path, f"--shards {code} --steps 6 --save-every 2")
     assert saved_steps(tmp_path) == [2] and handlers != [signal.getsignal(signal.SIGTERM)]
@@ -116,7 +116,7 @@ def test_the_summary_counts_all_of_the_time(tmp_path, code, monkeypatch, capsys)
         time.sleep(1)
         save_checkpoint(*more)
 
-    monkeypatch.setattr(saving, "save_checkpoint", slow)
+    monkeypatch.setattr(writing, "save_checkpoint", slow)
     entries = train(tmp_path, f"--shards {code} --steps 2 --save-every 1")
     rate = float(re.search(r"([\d.]+) tokens/s", capsys.readouterr().out)[1])
     assert rate < entries[-1]["tokens"] / 2 < entries[-1]["tokens_per_second"]
@@ -153,5 +153,5 @@ if __name__ == "__main__":
             dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
         return train_step(self, *more)
 
-    saving.save_checkpoint, Trainer.train_step = very_slow, impatient
+    writing.save_checkpoint, Trainer.train_step = very_slow, impatient
     main(sys.argv[1:])

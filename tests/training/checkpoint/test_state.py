@@ -7,8 +7,8 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.training.checkpoint.files import open_checkpoint
-from shardmill.training.checkpoint.state import CheckpointState, Rules
+from shardmill.training.checkpoint.reading import open_checkpoint
+from shardmill.training.checkpoint.state import CheckpointState, Legacy
 from shardmill.training.checkpoint.state_json import from_json, to_json
 from tests.datasets import FIXTURES
 
@@ -27,13 +27,13 @@ def test_a_plain_run_stores_the_keys_of_format_3_and_reads_them_back(tmp_path, p
     checkpoint = open_checkpoint(tmp_path)
     stored = json.loads((checkpoint.path / "state.json").read_text())
     assert stored.keys() == set(KEYS.split()) and stored["version"] == 3
-    assert as_read(checkpoint.state) == stored and checkpoint.state.rules == Rules()
+    assert as_read(checkpoint.state) == stored and checkpoint.state.legacy == Legacy()
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("v[12]*/checkpoint/**/state.json")))
 def test_an_upgraded_state_keeps_its_rules_once_it_is_saved_again(path):
     state = from_json(CheckpointState, json.loads(path.read_text()))
-    assert state.rules.equal_shares and state.resume_fault() is None
+    assert state.legacy.is_named_by_equal_shares and state.resume_fault() is None
     assert from_json(CheckpointState, as_read(state)) == state
 
 

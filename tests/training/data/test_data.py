@@ -13,7 +13,7 @@ import shardmill
 from benchmarks.shards import write_shard
 from shardmill.errors import ShardmillError
 from shardmill.runs.history import RunHistory
-from shardmill.training.checkpoint.files import open_checkpoint
+from shardmill.training.checkpoint.reading import open_checkpoint
 from tests.commands import finish, run, start, write_jsonl
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.hub import hub_server

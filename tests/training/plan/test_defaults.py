@@ -20,7 +20,7 @@ from shardmill.training.config.options import Settings
 from shardmill.training.distributed import Ranks
 from shardmill.training.plan.length import RunLength
 from shardmill.training.plan.model import choose_model
-from shardmill.training.plan.start import Start
+from shardmill.training.plan.start import StartingModel
 from tests.commands import refused, run, write_jsonl, write_llmc
 from tests.datasets import byte_tokenizer, make_dataset
 from tests.training.runs import column, metrics, train
@@ -198,10 +198,10 @@ def chosen_on_gpus(data_tokens, world_size, **given):
     data = SimpleNamespace(
         sizes=[data_tokens], epoch_tokens=data_tokens, has_mask=False, tokenizer=None
     )
-    start = Start(module=None, init=None, checkpoint=None)
+    start = StartingModel(module=None, init=None, checkpoint=None)
     _, shape, rows, costs = choose_model(given, start, data, ranks.device)
     length = RunLength(
-        given=given, seq_len=rows.seq_len, costs=costs, ranks=ranks, data=data, weights=[1]
+        known=given, seq_len=rows.seq_len, costs=costs, ranks=ranks, corpus=data, weights=[1]
     )
     batch_size = length.batch_size()
     steps, _ = length.steps(batch_size, None)

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from shardmill.training.callbacks.logging import Logger
 from shardmill.training.callbacks.step import Step
-from shardmill.training.checkpoint.files import split_state
 from shardmill.training.checkpoint.run_folder import RunFolder
-from shardmill.training.checkpoint.saving import CheckpointWriter
 from shardmill.training.checkpoint.state import CheckpointState
+from shardmill.training.checkpoint.writing import CheckpointWriter, separate_tensors
 from shardmill.training.config.run_config import RunConfig
 from shardmill.training.data.shard_check import ShardCheck
 from shardmill.training.optim.schedule import last_step_at_peak
@@ -25,7 +24,7 @@ class SaveCheck:
     def after_step(self, trainer: Trainer, step: Step) -> None:
         self._writer.check()
         if step.number == 1:  # a state that cannot be saved shows now, and not hours later
-            split_state(trainer.model, trainer.optimizers)
+            separate_tensors(trainer.model, trainer.optimizers)
 
 
 class Saver:
