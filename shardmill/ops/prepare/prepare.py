@@ -197,7 +197,8 @@ def _split_lines(listing: Listing, manifest: Manifest, is_fraction_given: bool) 
         lines.append(f"val is any rows whose split field says so{more}")
     elif manifest.counts.get(STATED):
         lines.append(
-            f"there is no val split, since no row's split is val: give {named('val_fraction')}"
+            f"there is no val split, since no row's split is val: give {named('val_fraction')} "
+            f"and {named('overwrite', True)}"
         )
     elif fraction and not has_val:
         lines.append(
