@@ -28,7 +28,7 @@ from shardmill.errors import SettingError
 REQUIRED: Any = MISSING  # the default of an option that must be given
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class About:
     """All that is declared of an option, besides its name, type and default."""
 

@@ -3,17 +3,18 @@
 import contextlib
 import difflib
 import errno
+import gc
 import io
 import logging
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from shardmill import __version__
 from shardmill.calls import check_servers
 from shardmill.cli.parser import Parser, parse, spellings
-from shardmill.cli.table import COMMANDS, DATA_COMMANDS, MODEL_COMMANDS
+from shardmill.cli.table import COMMANDS, DATA_COMMANDS, MODEL_COMMANDS, Command
 from shardmill.console import say
 from shardmill.errors import SettingError, ShardmillError, command_spelling
 from shardmill.urls import redact, redact_error
@@ -51,13 +52,28 @@ def _command_named(arguments: list[str]) -> str:
 def run(name: str, prog: str, arguments: list[str]) -> int | None:
     """Parse a command's flags, make its call and print the result. Return the exit status."""
     command = COMMANDS[name]
-    options_type = command.load(command.options)
+    options_type = _load(command, command.options)
     with command_spelling(spellings(options_type)):
         options = parse(options_type, prog, arguments)
-        result = command.load(command.call).with_options(options)
+        result = _load(command, command.call).with_options(options)
         if command.printer:
             return command.load(command.printer)(result, options)
     return None
+
+
+def _load(command: Command, name: str) -> Any:
+    """Import a part of a command, and keep the garbage collector from searching what that makes.
+
+    Modules last as long as the process. Searching torch's, again and again, takes about a second.
+    """
+    modules_before = len(sys.modules)
+    gc.disable()
+    try:
+        return command.load(name)
+    finally:
+        if len(sys.modules) > modules_before:
+            gc.freeze()
+        gc.enable()
 
 
 def run_command(main: Callable[[], int | None], *, uses_blas: bool = True) -> NoReturn:

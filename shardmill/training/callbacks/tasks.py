@@ -36,10 +36,8 @@ class TaskScores(Evaluation):
     ) -> None:
         super().__init__(trainer.config.evals.eval_every, must_stop)
         self._state = state
-        max_seq_len, batch_tokens = (
-            _max_seq_len(trainer, state),
-            default_batch_tokens(trainer.device),
-        )
+        max_seq_len = _max_seq_len(trainer, state)
+        batch_tokens = default_batch_tokens(trainer.device)
         self._tasks = {
             name: TokenizedTask(task, tokenizer, max_seq_len, batch_tokens, _base(state))
             for name, task in tasks.items()

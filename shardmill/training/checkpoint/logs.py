@@ -83,7 +83,7 @@ class MetricsLog(StepLog):
 
 
 class PositionLog(StepLog):
-    """The run's position in its data, at each start and each checkpoint.
+    """The loader's position in the data, at each start and each checkpoint.
 
     Each line has a checksum, since one changed digit would make the trace show another batch.
     """

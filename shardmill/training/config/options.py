@@ -20,7 +20,11 @@ from shardmill.loader.schedule import parse_entries
 from shardmill.options import Options, as_field, option
 from shardmill.sources import Source
 from shardmill.training.config.sections import SETTINGS, SHAPE, TextConfig
-from shardmill.training.config.setting import FROM_PYTHON, OnResume, as_optimizer, as_preset
+from shardmill.training.config.setting import (
+    FROM_PYTHON,
+    OnResume,
+    Setting,
+)
 
 T = TypeVar("T")
 
@@ -30,20 +34,18 @@ _EXCLUSIVE = (("shards", "text"), ("model", "init"), ("steps", "tokens", "epochs
 _NO_SCHEDULE = "none"
 
 
-def _optional(name: str, **changes: Any) -> Any:
+def _optional(name: str, each: Setting) -> Any:
     """Declare a setting as an option that is None unless it is given. Its help has its default."""
-    each = SETTINGS[name]
     default = " ".join(each.default) if isinstance(each.default, tuple) else each.default
-    help = each.help
     if default:
-        help += f" (default: {'on' if default is True else default})"
-    return as_field(None, replace(each, help=help, **changes), by_position=name == "shards")
+        each = replace(each, help=f"{each.help} (default: {'on' if default is True else default})")
+    return as_field(None, each, by_position=name == "shards")
 
 
 # Generating methods for a hundred fields would slow down every start, so `Settings` has its own.
 _SettingFields: Any = make_dataclass(
     "_SettingFields",
-    [(name, each.type, _optional(name)) for name, each in SETTINGS.items()],
+    [(name, each.type, _optional(name, each)) for name, each in SETTINGS.items()],
     bases=(Options,),
     namespace={"__doc__": "A field for each setting."},
     frozen=True,
@@ -150,9 +152,14 @@ class Known(NamedTuple):
     by_user: frozenset[str]  # those that the user typed, now or earlier, and that no plan chose
 
 
-def _name_or_object(check: Callable[[str, Any], str]) -> Callable[[str, Any], Any]:
-    """Check only a string. An object is checked where it is used, once torch is imported."""
-    return lambda name, value: check(name, value) if isinstance(value, str) else value
+def _or_object(name: str) -> Any:
+    """Let a setting also be an object. That is checked where it is used, once torch is imported."""
+    check: Any = SETTINGS[name].check
+
+    def check_a_string(name: str, value: Any) -> Any:
+        return check(name, value) if isinstance(value, str) else value
+
+    return _optional(name, replace(SETTINGS[name], check=check_a_string))
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -187,9 +194,8 @@ class TrainOptions(Settings):
     dry_run: bool = option(False, "print the plan, and stop")
     callbacks: Any = option((), "functions to call after every step", only="python")
 
-    # In Python these two may also be objects.
-    model: Any = _optional("model", check=_name_or_object(as_preset))
-    optimizer: Any = _optional("optimizer", check=_name_or_object(as_optimizer))
+    model: Any = _or_object("model")
+    optimizer: Any = _or_object("optimizer")
 
     def check_conflicts(self) -> None:
         super().check_conflicts()

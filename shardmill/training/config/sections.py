@@ -46,7 +46,8 @@ def section(table: str, on_resume: OnResume, heading: str = "") -> Callable[[typ
     """
 
     def declare(cls: Any) -> Any:
-        for each in fields(dataclass(cls, frozen=True, kw_only=True, eq=False)):
+        cls = dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)  # quick to make
+        for each in fields(cls):
             SETTINGS[each.name] = in_section(each, table, on_resume, heading or table)
         return cls
 

@@ -3,7 +3,7 @@
 import enum
 import os
 from collections.abc import Mapping
-from dataclasses import MISSING, Field, dataclass, field, replace
+from dataclasses import MISSING, Field, dataclass, field
 from typing import Any
 
 from shardmill.checks import as_bytes, as_choice, as_text, wrong_value
@@ -25,7 +25,7 @@ class OnResume(enum.Enum):
     MACHINE = enum.auto()  # it is chosen afresh at each start
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Setting(About):
     """What any option has (its help and its checks), and what training adds to that."""
 
@@ -52,20 +52,20 @@ def planned(help: str, **more: Any) -> Any:
 
 def in_section(declared: Field[Any], table: str, on_resume: OnResume, heading: str) -> Setting:
     """Return a field's record, with its type, its default and all that its section says."""
-    own = Setting(**vars(about(declared)))  # an option of prep or of `GPTConfig` has only an About
-    kind = type_of(declared)
+    own, kind = about(declared), type_of(declared)
     is_string = kind in (str, tuple[str, ...]) and not own.check
     # Runs store these two as they were typed, though prep's checks would change them.
     stays_as_typed = is_string or declared.name in ("encoding", "header")
-    return replace(
-        own,
-        type=Any if own.several else kind,  # several sources are checked as a whole
-        default=None if declared.default is MISSING else declared.default,
-        check=as_typed if stays_as_typed else own.check,
-        table=table,
-        group=heading,
-        on_resume=own.on_resume or on_resume,
-    )
+    added: dict[str, Any] = {
+        "type": Any if own.several else kind,  # several sources are checked as a whole
+        "default": None if declared.default is MISSING else declared.default,
+        "check": as_typed if stays_as_typed else own.check,
+        "table": table,
+        "group": heading,
+        # An option of prep or of `GPTConfig` has only an `About`.
+        "on_resume": getattr(own, "on_resume", None) or on_resume,
+    }
+    return Setting(**vars(own) | added)
 
 
 def as_typed(name: str, value: Any) -> str:

@@ -46,11 +46,9 @@ def _line(label: str, *facts: str | None) -> str:
 
 
 def _dropped_sources(mix: MixHistory) -> Iterator[str]:
-    whole = mix.whole
-    for key, location, weight in zip(
-        whole.keys, whole.locations, whole.schedule.shares_at(0), strict=True
-    ):
-        if weight and key not in mix.latest.keys:
+    keys, locations, schedule = mix.whole
+    for key, location, share in zip(keys, locations, schedule.shares_at(0), strict=True):
+        if share and key not in mix.latest.keys:
             yield f"val_loss no longer counts {location}: to keep it in, give it weight 0"
 
 
@@ -173,12 +171,6 @@ def _new_length(run: RunSetup, checkpoint: Checkpoint) -> Iterator[str]:
         )
     kept = before_cooldown(run.folder) if following > last else None
     if kept and kept.resolve() != checkpoint.path:
-        words = [
-            "--resume-from",
-            str(kept),
-            "--steps",
-            str(steps),
-            "--out",
-            f"{run.folder}-{steps}",
-        ]
-        yield f"to go on from before the cooldown instead:\n  shardmill train {shlex.join(words)}"
+        words = ["--resume-from", kept, "--steps", steps, "--out", f"{run.folder}-{steps}"]
+        command = f"shardmill train {shlex.join(map(str, words))}"
+        yield f"to go on from before the cooldown instead:\n  {command}"

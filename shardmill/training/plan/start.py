@@ -48,21 +48,22 @@ def open_start(
             "anyway",
             "new_vocabulary",
         )
-    init, note, is_class = None, None, False
+    # An architecture that our GPT cannot hold is trained as the user's own module would be.
+    init = note = transformers = None
     if checkpoint:
-        _require_vocabulary(known, corpus, checkpoint.state.vocabulary, str(checkpoint.run), False)
-        if is_class := bool(checkpoint.state.transformers):
+        vocabulary, run = checkpoint.state.vocabulary, str(checkpoint.run)
+        _require_vocabulary(known, corpus, vocabulary, run, can_move=False)
+        if checkpoint.state.transformers:
             module = checkpoint.load_model()
+            transformers = describe_class(module)
     elif known.init:
         init = open_base(known.init)
         if known.new_vocabulary and init.vocabulary != corpus.vocabulary:
             init, note = move_weights(init, known.init, corpus.tokenizer)
         _require_vocabulary(known, corpus, init.vocabulary, known.init, can_move=True)
-        if is_class := not isinstance(init.model, GPT):
-            module = init.model
+        if not isinstance(init.model, GPT):
+            module, transformers = init.model, describe_class(init.model)
 
-    # An architecture that our GPT cannot hold is trained as the user's own module would be.
-    transformers = describe_class(module) if is_class and module is not None else None
     start = StartingModel(
         module=module, init=init, checkpoint=checkpoint, transformers=transformers, note=note
     )

@@ -12,7 +12,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
-from shardmill.training.checkpoint import reading as checkpoint
+from shardmill.training.checkpoint import writing
 from tests.commands import attempt, contents, refused, run
 from tests.datasets import make_dataset
 from tests.training.checkpoint.test_resume import FIXTURE
@@ -237,7 +237,7 @@ def test_a_run_whose_folder_was_taken_over_writes_nothing_more(tmp_path, data, p
 def test_a_checkpoint_under_way_stays_out_of_a_folder_that_was_taken_over(
     tmp_path, whole, data, monkeypatch, during
 ):
-    out, write, threads = tmp_path / "run", getattr(checkpoint, during.split(".")[-1]), []
+    out, write, threads = tmp_path / "run", getattr(writing, during.split(".")[-1]), []
     is_paused, is_taken_over = threading.Event(), threading.Event()
 
     def pause(trainer, _):

@@ -31,7 +31,7 @@ def test_a_plain_run_stores_the_keys_of_format_3_and_reads_them_back(tmp_path, p
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("v[12]*/checkpoint/**/state.json")))
-def test_an_upgraded_state_keeps_its_rules_once_it_is_saved_again(path):
+def test_an_upgraded_state_keeps_its_legacy_once_it_is_saved_again(path):
     state = from_json(CheckpointState, json.loads(path.read_text()))
     assert state.legacy.is_named_by_equal_shares and state.resume_fault() is None
     assert from_json(CheckpointState, as_read(state)) == state
@@ -49,3 +49,9 @@ def test_a_setting_that_a_checkpoint_lacks_has_its_default(tmp_path, prose):
     shardmill.train(out=tmp_path, new_vocabulary=False, dry_run=True)
     with pytest.raises(ShardmillError, match="on_error was not set and is now skip"):
         shardmill.train(out=tmp_path, on_error="skip", dry_run=True)
+
+
+def test_a_short_run_says_where_its_plot_is(tmp_path, prose, capsys, monkeypatch):
+    monkeypatch.setattr("shardmill.runs.plots.plot_losses", lambda entries, title: b"a plot")
+    shardmill.train(prose, out=tmp_path, steps=1, peak_tflops=1, **SIZE)
+    assert f"the losses are plotted in {tmp_path / 'loss.png'}" in capsys.readouterr().err
