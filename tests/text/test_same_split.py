@@ -13,7 +13,7 @@ from shardmill.training.data import text_copies
 from tests.commands import run
 from tests.datasets import FIXTURES
 from tests.loader.helpers import conversation, runs, take, through_json, write_jsonl
-from tests.training.runs import column, rewind, train
+from tests.training.runs import column, main, rewind, train
 
 STORED = FIXTURES / "v2-dff35f4"
 TOKENIZER = STORED / "run" / "tokenizer"  # its template's BOS is not its delimiter
@@ -89,6 +89,14 @@ def test_a_run_scores_and_exports_what_one_on_shards_does(capsys):
     assert "leaving out 5 val rows that the run also trains on" in capsys.readouterr().err
     assert column(train("c", f"{TEXT} --keep-val-copies", TINY), "val_text") != expected
     assert exported_ids("b") == exported_ids("a")
+
+
+def test_a_run_in_its_default_folder_still_keeps_val_copies_when_it_resumes(capsys):
+    rows = chats(range(20), split="train") + chats(range(15, 23), split="val")
+    write_jsonl(Path("rows.jsonl"), rows)
+    main([*f"{TEXT} {TINY}".split(), "--keep-val-copies"])
+    main(f"{TEXT} {TINY}".split())
+    assert "leaving out" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

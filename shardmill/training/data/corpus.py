@@ -138,7 +138,7 @@ class Corpus(ABC):
     # Only shards or only text need the following.
 
     def begin(self, saved: DataPosition | None) -> None:  # noqa: B027
-        """Choose the legacy of a new run, or those of a stored one. Call it before loading."""
+        """Choose the rules of a new run, or those of a stored one. Call it before loading."""
 
     def moved_keys(self, saved: DataPosition) -> dict[str, str]:
         """Map the saved key of each source that has since moved to its present key."""

@@ -60,8 +60,10 @@ class TextCorpus(Corpus):
         return numbered(self.locations)
 
     def begin(self, saved: DataPosition | None) -> None:
-        """Split and delimit as prep does, unless the run began with the earlier legacy."""
+        """Split and delimit as prep does, unless the run began with the earlier rules."""
         self._legacy_split = saved is not None and has_legacy_split(saved.first_loader)
+        if saved and self._keeps_val_copies is None:  # this was opened before its run was found
+            self._keeps_val_copies = saved.settings.keep_val_copies
         if not self._legacy_split:
             self.tokenizer = DocumentEncoder.for_shards(
                 self.tokenizer,
