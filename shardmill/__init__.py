@@ -61,8 +61,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> "Any":
-    if name == "stream":
-        return importlib.import_module("shardmill.stream")
+    if name in ("errors", "stream"):
+        return importlib.import_module(f"shardmill.{name}")
     if name in _MODULES:
         module = importlib.import_module(f"shardmill.{_MODULES[name]}")
         return getattr(module, "open_dataset" if name == "open" else name)

@@ -4,12 +4,12 @@ import functools
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import Field, dataclass, fields
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, get_args, get_origin, overload
 
 from shardmill.errors import ShardmillError, Spelling, call_spelling, current_spelling
-from shardmill.options import REQUIRED, Options, about
+from shardmill.options import REQUIRED, Options, about, type_of
 from shardmill.urls import fault_of, is_url, redact_error
 
 P = ParamSpec("P")
@@ -60,36 +60,52 @@ def public_call(**renamed: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-def public_iterator(items: Iterator[T], **renamed: str) -> Iterator[T]:
-    """Make each `next` a public call, since a generator runs after its own call has returned.
+def public_generator(groups: Iterator[Iterable[T]], **renamed: str) -> Iterator[T]:
+    """Yield the items of each group, and make fetching a group a public call.
 
-    No item may be None.
+    A generator runs after its own call has returned, so `public_call` on that call is not enough.
     """
-    return iter(public_call(**renamed)(lambda: next(items, None)), None)
+    next_group = public_call(**renamed)(lambda: next(groups, None))
+    while (group := next_group()) is not None:
+        yield from group
 
 
-def operation(
-    options: type[Options], **renamed: str
-) -> Callable[[Callable[..., T]], Callable[..., T]]:
+class _Operation(Protocol):
+    """Tells type checkers that a generator's items come back as a list."""
+
+    @overload
+    def __call__(self, function: Callable[..., Iterator[T]]) -> Callable[..., list[T]]: ...
+    @overload
+    def __call__(self, function: Callable[..., T]) -> Callable[..., T]: ...
+
+
+def operation(options: type[Options]) -> _Operation:
     """Turn a function or method of one `options` argument into a public call with their keywords.
 
     The call's signature and the "Args" of its docstring follow from the options. A generator's
     items are returned as a list. A command calls the function itself, as `with_options`.
     """
+    borrowed = {name: f"{command}'s {name}" for name, command in options.borrowed.items()}
+    declared = [each for each in options.declared().values() if about(each).only != "command"]
 
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+    def decorate(function: Callable[..., Any]) -> Any:
         leading = list(inspect.signature(function).parameters.values())[:-1]  # a method's self
+        signature = inspect.Signature([*leading, *map(_parameter, declared)])
 
-        @public_call(**renamed)
+        @public_call(**borrowed)
         def call(*args: Any, **keywords: Any) -> Any:
+            known = {name: keywords[name] for name in keywords if name in signature.parameters}
+            try:
+                signature.bind(*args, **known)  # `from_keywords` suggests a name for the others
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}(): {error}") from None
             own, given = args[: len(leading)], args[len(leading) :]
             result = function(*own, options.from_keywords(keywords, *given))
             return list(result) if isinstance(result, Iterator) else result
 
-        declared = [each for each in options.declared().values() if about(each).only != "command"]
         public: Any = functools.update_wrapper(call, function)
         public.with_options = function
-        public.__signature__ = inspect.Signature([*leading, *map(_parameter, declared)])
+        public.__signature__ = signature
         public.__doc__ = _with_arguments(inspect.getdoc(function) or "", declared)
         return public
 
@@ -107,8 +123,15 @@ def _with_arguments(docstring: str, declared: list[Field[Any]]) -> str:
     """Insert each option's help into a docstring, before its example."""
     text, prompt, example = docstring.partition(">>> ")
     indents: dict[str, Any] = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
-    lines = [textwrap.fill(f"{each.name}: {about(each).help}", 92, **indents) for each in declared]
+    lines = [textwrap.fill(_argument_help(each), 92, **indents) for each in declared]
     return "\n".join([text.rstrip(), "", "Args:", *lines, "", prompt + example]).rstrip()
+
+
+def _argument_help(declared: Field[Any]) -> str:
+    text, kind = f"{declared.name}: {about(declared).help}", type_of(declared)
+    if get_origin(kind) is Literal:
+        text += f" [{', '.join(map(repr, get_args(kind)))}]"
+    return text
 
 
 def check_servers() -> None:

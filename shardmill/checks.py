@@ -127,6 +127,12 @@ def as_local_path(setting: str, value: Any) -> str:
     return path
 
 
+def as_run(setting: str, value: Any) -> str:
+    """Return the path of a run or a model, from that path or from a `Run`."""
+    is_run = hasattr(type(value), "metrics")  # importing the class would import torch
+    return as_local_path(setting, value.path if is_run else value)
+
+
 def safe_location(location: str) -> str:
     """Refuse a path or URL whose secrets would be stored, or be sent to another host."""
     if (fault := fault_of(location)) and not os.path.exists(location):

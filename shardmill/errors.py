@@ -108,7 +108,7 @@ def for_reader(message: str) -> str:
 
 def current_spelling() -> Spelling | None:
     """Return the spelling of the command or public call that is running, if there is one."""
-    return _command_spelling or _call_spelling.get()
+    return _call_spelling.get() or _command_spelling
 
 
 def in_command() -> bool:
@@ -124,6 +124,12 @@ def call_spelling(spelling: Spelling | None) -> Iterator[None]:
         yield
     finally:
         _call_spelling.reset(token)
+
+
+def spelled_as(setting: str, other: str) -> contextlib.AbstractContextManager[None]:
+    """Make messages name `other` for `setting`, while one option is passed on as another."""
+    spelling = current_spelling() or Spelling()
+    return call_spelling(spelling._replace(renamed={**spelling.renamed, setting: named(other)}))
 
 
 @contextlib.contextmanager

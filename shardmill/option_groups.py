@@ -76,13 +76,13 @@ class InputOptions(Options):
 class ShardOptions(Options):
     """What other programs' shards do not say about themselves."""
 
-    tokenizer: Any = option(None, "their vocabulary", group="if the shards do not say")
+    tokenizer: Any = option(None, "the shards' vocabulary", group="if the shards do not say")
     dtype: Literal["uint16", "uint32"] | None = option(
-        None, "the type of their tokens", group="if the shards do not say", check=as_dtype
+        None, "the type of the shards' tokens", group="if the shards do not say", check=as_dtype
     )
     delimiter: str | int | None = option(
         None,
-        "the name or id of the token between their documents, or none",
+        "the name or id of the token between the shards' documents, or none",
         group="if the shards do not say",
         metavar="TOKEN",
         check=as_token,

@@ -71,15 +71,18 @@ def about(declared: Field[Any]) -> About:
 
 @dataclass(frozen=True)
 class Options:
-    """The base of all options. Making them checks each value, and None stands for its default."""
+    """The base of all options. Making them checks each value."""
 
     usage: ClassVar[str] = ""  # for --help, where the arguments alone do not say it
     examples: ClassVar[Sequence[str]] = ()  # for the end of --help
+    # Settings that its errors may advise though it lacks them, each with the command that has it.
+    borrowed: ClassVar[Mapping[str, str]] = {}
 
     def __post_init__(self) -> None:
         for declared in fields(self):
             value = getattr(self, declared.name)
-            if value is None and declared.default is not REQUIRED:
+            # None may stand for "nothing" or "off", but never for a value such as "gpt2".
+            if value is None and any(declared.default is empty for empty in (None, False, ())):
                 value = declared.default
             else:
                 value = checked(declared, value)
@@ -104,7 +107,7 @@ class Options:
         for name in keywords:
             if name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
-                advice = f"did you mean {close[0]}?" if close else "see the command's `--help`"
+                advice = f"did you mean {close[0]}?" if close else "`help()` and `--help` list them"
                 raise SettingError(f"{name} is not a setting: {advice}", name)
         return cls(*arguments, **keywords)
 

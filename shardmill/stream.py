@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmill.calls import public_call, public_iterator
+from shardmill.calls import public_call, public_generator
 from shardmill.checks import as_choice, as_count
 from shardmill.console import plural, say
 from shardmill.errors import SettingError, ShardmillError, for_reader
@@ -128,7 +128,7 @@ def tokenize(
     [0, 1]
     """
     groups = _encode(items, load_tokenizer(tokenizer, allow_lossy=allow_lossy))
-    return itertools.chain.from_iterable(public_iterator(groups, chat_template="the tokenizer"))
+    return public_generator(groups, chat_template="the tokenizer")
 
 
 def sample(streams: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator[T]:

@@ -69,7 +69,7 @@ def test_a_call_returns_what_the_command_prints():
     facts = toy("a", size="2k", tags=["x", "y"])
     assert json.loads(printed.out) == facts == {"size": 2000, "tags": ["x", "y"]}
     assert facts.size == 2000 and pickle.loads(pickle.dumps(facts)) == facts
-    assert toy("a", size=None, tags="x", share=0) == {"size": 8, "tags": ["x"], "share": 0}
+    assert toy("a", tags="x", share=0, workers=None) == {"size": 8, "tags": ["x"], "share": 0}
     with pytest.raises(FrozenInstanceError):
         ToyOptions("a").size = 3
 

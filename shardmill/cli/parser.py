@@ -68,7 +68,8 @@ def parse(options: type[Options], prog: str, words: Sequence[str]) -> Options:
 
 def spellings(options: type[Options]) -> dict[str, str]:
     """Return how each option is written in a command: its flag, or an argument's placeholder."""
-    return {name: _spelling(declared) for name, declared in _flags_of(options).items()}
+    borrowed = {name: f"{command}'s {flag(name)}" for name, command in options.borrowed.items()}
+    return borrowed | {name: _spelling(declared) for name, declared in _flags_of(options).items()}
 
 
 def _flags_of(options: type[Options]) -> dict[str, Field[Any]]:
@@ -139,7 +140,7 @@ def _help(declared: Field[Any]) -> str:
     text, default = about(declared).help, declared.default
     if isinstance(default, bool):
         text += " (default: on)" if default else ""
-    elif isinstance(default, int | float | str) and default != "":
+    elif isinstance(default, int | float | str) and default != "" and "(default" not in text:
         text += f" (default: {default})"
     return text.replace("%", "%%")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardmill.checks import as_local_path, as_path, as_token
+from shardmill.checks import as_local_path, as_path, as_run, as_token
 from shardmill.errors import SettingError, named
 from shardmill.option_groups import as_dtype
 from shardmill.options import Options, argument, option
@@ -44,7 +44,7 @@ class ModelArgument(Options):
     model: str = argument(
         "a run or one of its checkpoints, a transformers folder, or a Hub name such as gpt2",
         metavar="MODEL",
-        check=as_local_path,
+        check=as_run,
     )
 
 
@@ -69,7 +69,7 @@ _SAMPLING = "sampling, in the order applied"
 class GenerateOptions(DeviceOptions):
     prompt: str | Sequence[str] = option(
         "",
-        "the text to continue or reply to; repeat it for several (default: write a new document)",
+        "the text to continue or reply to; there may be several (default: write a new document)",
         by_position=True,
         several="repeats",
         metavar="TEXT",
@@ -83,7 +83,7 @@ class GenerateOptions(DeviceOptions):
     max_tokens: int = option(200, "the most new tokens in a sample")
     stop: Sequence[str] = option(
         (),
-        "end a sample before this text; repeat it for several",
+        "end a sample before this text; there may be several",
         several="repeats",
         metavar="TEXT",
         check=_as_texts,

@@ -38,7 +38,7 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module | None = None) -> None:
-        self._name = as_local_path("model", path)
+        self._name = as_local_path("path", path)
         self.path = Path(self._name)
         self.module = model  # the user's own module. `train` sets it to the one that it trained
         if model is not None:

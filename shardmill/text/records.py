@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from shardmill.calls import public_call, public_iterator
+from shardmill.calls import public_call, public_generator
 from shardmill.checks import as_count
 from shardmill.console import say_once
 from shardmill.errors import SettingError, ShardmillError
@@ -60,7 +60,7 @@ def read(
     passes = itertools.count() if epochs is None else range(as_count("epochs", epochs))
 
     batches = _batches(listing, options, passes, paths)
-    return itertools.chain.from_iterable(public_iterator(batches, **_PREPARE_ONLY))
+    return public_generator(batches, **_PREPARE_ONLY)
 
 
 def _batches(

@@ -98,6 +98,7 @@ def test_retokenize_returns_a_single_file_or_the_only_split(inline_workers, fitt
         ({"overwrite": "no"}, "overwrite: 'no' is not True or False"),
         ({"chat": "no"}, "chat: 'no' is not True or False"),
         ({"ray": True}, "ray: True is not a string"),
+        ({"on_error": None}, "on_error: None is not one of"),
         ({"out": 3}, "out: 3 is not a path"),
         ({"text_field": ["a"]}, "text_field: ['a'] is not a string"),
         ({"delimiter": 1.0}, "delimiter: 1.0 is not a token's"),
@@ -174,3 +175,31 @@ def test_convert_writes_any_format_in_the_table(monkeypatch):
     source = write_llmc(Path("a.bin"), [50256, 97, 98])
     run("shardmill", "convert", source, "a.toy", "--to", "toy")
     assert Path("a.toy").read_bytes() == b"TOY!" + np.array([97, 98, 50256], "<u2").tobytes()
+
+
+def test_an_unset_tokenizer_is_not_taken_for_the_default():
+    with pytest.raises(ShardmillError, match="tokenizer"):
+        shardmill.prepare("a.jsonl", "out", tokenizer=None)
+
+
+def test_a_missing_argument_and_texts_in_place_of_paths():
+    with pytest.raises(TypeError, match=r"^convert\(\): missing .*'to'"):
+        shardmill.convert("a", "b")
+    with pytest.raises(ShardmillError, match="takes paths, not texts"):
+        shardmill.fit_tokenizer(["One.\nTwo."], 300, "tok.json")
+
+
+def test_advice_names_a_setting_that_the_reader_can_give(fitted):
+    file = write_bare(Path("a.bin"), expected(fitted, prose(30)))
+    flags = ["--from", fitted, "--src-delimiter", "zzz"]
+    assert "Give --src-delimiter" in refused("retokenize", file, "b.bin", fitted, *flags)
+    Path("chat.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+    flags = ["--vocab-size", 300, "--out", "tok.json"]
+    assert "prep's --chat" in refused("shardmill", "fit-tokenizer", "chat.jsonl", *flags)
+
+
+def test_a_stream_of_rows_can_be_closed():
+    rows = shardmill.stream.read("a.jsonl", epochs=None)
+    next(rows)
+    rows.close()
+    assert next(rows, None) is None

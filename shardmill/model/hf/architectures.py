@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shardmill.errors import ShardmillError, flag
+from shardmill.errors import ShardmillError, flag, named
 from shardmill.model.config import GPTConfig
 from shardmill.model.hf.base import GENERATION_KEYS
 from shardmill.model.hf.export_state import EXPORT_KEYS
@@ -175,9 +175,9 @@ class GPT2(Architecture):
     def needed_flags(self, config: GPTConfig) -> list[str]:
         flags = super().needed_flags(config)
         if config.num_kv_heads != config.heads:
-            flags.append(f"--kv-heads {config.heads}")
+            flags.append(named("kv_heads", config.heads))
         if config.heads * config.head_dim != config.width:
-            flags.append("--head-size of width / heads")
+            flags.append(f"{named('head_size')} of width / heads")
         return flags
 
     def import_weights(self, theirs: Weights, config: GPTConfig) -> Weights:
@@ -300,7 +300,7 @@ class Llama(_RopeDecoder):
     def needed_flags(self, config: GPTConfig) -> list[str]:
         flags = super().needed_flags(config)
         if config.width % config.heads:
-            flags.append("--heads that divide --width")
+            flags.append(f"{named('heads')} that divide {named('width')}")
         return flags
 
 

@@ -35,6 +35,8 @@ class Converted(Facts):
     def __fspath__(self) -> str:
         return self.path
 
+    __str__ = __fspath__
+
 
 @operation(ConvertOptions)
 def convert(options: ConvertOptions) -> Converted:

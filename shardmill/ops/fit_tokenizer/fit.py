@@ -38,6 +38,8 @@ class FittedTokenizer(Facts):
     def __fspath__(self) -> str:
         return self.path
 
+    __str__ = __fspath__
+
 
 @operation(FitTokenizerOptions)
 def fit_tokenizer(options: FitTokenizerOptions) -> FittedTokenizer:

@@ -20,8 +20,10 @@ class FitTokenizerOptions(InputOptions):
         "shardmill fit-tokenizer shards/web --vocab-size 32k --superword-from 25k --out super.json",
     )
 
+    borrowed = {"chat": "prep", "src_delimiter": "retokenize"}  # noqa: RUF012
+
     sources: tuple[Any, ...] = argument(
-        "any text that prep reads, or token shards. Val and test data are left out",
+        "any files that prep reads, or token shards. Val and test data are left out",
         metavar="SOURCE",
         check=as_path_or_dataset,
     )
@@ -34,7 +36,9 @@ class FitTokenizerOptions(InputOptions):
     superword_from: int | None = option(
         None, "fit a SuperBPE, whose tokens from this id on may span several words"
     )
-    max_bytes: int = option(500_000_000, "fit to a sample of this much text", check=as_bytes)
+    max_bytes: int = option(
+        500_000_000, "fit to a sample of this much text (default: 500M)", check=as_bytes
+    )
     overwrite: bool = option(False, "replace the output file if it holds something else")
 
     src_tokenizer: Any = option(
@@ -49,6 +53,11 @@ class FitTokenizerOptions(InputOptions):
     def check_conflicts(self) -> None:
         if not self.sources:
             raise SettingError(f"{named('sources')} is empty: name some text", "sources")
+        if any(
+            isinstance(each, str) and ("\n" in each or len(each) > 4096) for each in self.sources
+        ):
+            advice = "To fit to texts, `prepare` them first and give the dataset"
+            raise SettingError(f"{named('sources')} takes paths, not texts. {advice}", "sources")
         if self.vocab_size <= _BYTE_TOKENS:
             raise SettingError(
                 f"{named('vocab_size')} must be at least {_BYTE_TOKENS + 1}: the bytes and a "

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -60,8 +61,8 @@ class Info(Facts):
 
 
 @operation(InfoOptions)
-def info(options: InfoOptions) -> Info | list[Info]:
-    """Return the facts of a dataset, or a list of them for a list of datasets.
+def info(options: InfoOptions) -> Any:
+    """Return the `Info` of a dataset, or a list of them for a list of datasets.
 
     >>> facts = shardmill.info("shards/web")
     >>> facts.vocab_size, facts["dtype"], list(facts.splits)

@@ -2,10 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from shardmill.checks import as_local_path, as_path_or_dataset, as_text, wrong_value
+from shardmill.checks import as_path_or_dataset, as_run, as_text, wrong_value
 from shardmill.errors import SettingError, named
 from shardmill.option_groups import WORKERS_HELP, ShardOptions
 from shardmill.options import argument, option
@@ -24,7 +23,7 @@ def as_documents(setting: str, value: Any) -> int | slice:
     """Return a document's number, or a range of numbers from text such as "10:20"."""
     match = re.fullmatch(r"\s*([-+]?\d+)\s*|(-?\d+)?:(-?\d+)?", str(value))
     if not match:
-        raise wrong_value(setting, value, "a number, or a range such as 10:20")
+        raise wrong_value(setting, value, "a number, or text such as '10:20'")
     number, start, stop = (None if group is None else int(group) for group in match.groups())
     return slice(start, stop) if number is None else number
 
@@ -35,11 +34,6 @@ def as_phrase(setting: str, value: Any) -> str:
         problem = "is empty, or is not UTF-8: give a phrase to look for"
         raise SettingError(f"{named(setting)} {problem}", setting)
     return value
-
-
-def as_run(setting: str, value: Any) -> Path:
-    """Return a run's folder, from its path or from a `Run`."""
-    return Path(as_local_path(setting, getattr(value, "path", value)))
 
 
 @dataclass(frozen=True)
@@ -84,7 +78,7 @@ class SearchOptions(ShardOptions):
     path: Any = argument(_PATH_HELP, check=as_path_or_dataset)
     text: str = argument("the phrase, wherever its tokens begin and end", check=as_phrase)
     ignore_case: bool = option(False, "let any letter be upper or lower case")
-    run: Path | None = option(
+    run: str | None = option(
         None, "also give the steps at which this run trained on each hit", check=as_run
     )
     workers: int | None = option(None, WORKERS_HELP)

@@ -61,7 +61,7 @@ def search(options: SearchOptions) -> Iterator[Hit]:
     if options.run is None:
         found = ((match, None) for match in find())
     else:
-        found = _with_steps(find, options.run, Dataset(shards, identity, "train"))
+        found = _with_steps(find, Path(options.run), Dataset(shards, identity, "train"))
 
     # A shard that is named by itself opens as train, whatever it is.
     is_val_shard = shards.is_single_file and split_by_name(shards.shards[0].name) == "val"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardmill.errors import SettingError, ShardmillError
+from shardmill.errors import SettingError, ShardmillError, spelled_as
 from shardmill.shards.detect.delimiters import with_delimiters
 from shardmill.shards.detect.sample import TokenSample
 from shardmill.shards.documents import Delimiters
@@ -143,7 +143,8 @@ def _load_given(hints: Hints, stated: Identity | None) -> Tokenizer | None:
         loaded = load_tokenizer(hints.tokenizer, delimiter=0)
         return load_tokenizer(loaded, delimiter=usual_delimiter(loaded) or 0)
     try:
-        return load_tokenizer(hints.tokenizer, delimiter=hints.delimiter)
+        with spelled_as("delimiter", f"{hints.prefix}delimiter"):
+            return load_tokenizer(hints.tokenizer, delimiter=hints.delimiter)
     except ShardmillError:
         if stated is None or hints.delimiter is not None:
             raise
