@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.calls import Facts, operation
-from shardmill.checks import as_local_path
+from shardmill.checks import as_run
 from shardmill.console import printable, report, say, side_by_side
 from shardmill.errors import SettingError, named
 from shardmill.options import Options, argument, option
@@ -13,7 +13,7 @@ from shardmill.options import Options, argument, option
 
 def as_run_folder(setting: str, value: Any) -> Path:
     """Return a run's folder, from its path or from a `Run`."""
-    return Path(as_local_path(setting, getattr(value, "path", value)))
+    return Path(as_run(setting, value))
 
 
 @dataclass(frozen=True)

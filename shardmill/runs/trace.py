@@ -22,7 +22,9 @@ class TraceOptions(Options):
     run: Path = argument("the run's folder", metavar="RUN", check=as_run_folder)
     step: int = option(REQUIRED, "the step, counted from 1", by_position=True)
     loss: bool = option(True, "run the model to get the losses; --no-loss is quicker")
-    json: bool = option(False, "print a JSON object for each piece, with ids", only="command")
+    json: bool = option(
+        False, "print JSON, with token ids, for each document in each row", only="command"
+    )
 
 
 @dataclass(frozen=True)

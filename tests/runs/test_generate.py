@@ -95,6 +95,7 @@ def test_escape_codes_are_escaped_on_a_terminal_and_exact_elsewhere(tmp_path):
 def test_the_call_returns_what_the_command_prints(run):
     printed = samples(run, "--prompt=a", "--prompt=b", "--max-tokens=5", "--seed=1")
     returned = shardmill.generate(run, ["a", "b"], max_tokens=5, seed=1)
+    assert shardmill.generate(shardmill.Run(run), ["a", "b"], max_tokens=5, seed=1) == returned
     assert returned == printed and returned[1].prompt == "b"
     texts = shardmill.Run(run).generate(["a", "b"], max_tokens=5, seed=1)
     assert texts == [sample.prompt + sample.text for sample in returned]

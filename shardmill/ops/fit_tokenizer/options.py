@@ -1,7 +1,7 @@
 """The options of `shardmill fit-tokenizer` and `shardmill.fit_tokenizer`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from shardmill.checks import as_bytes, as_path, as_path_or_dataset
 from shardmill.errors import SettingError, named
@@ -20,7 +20,7 @@ class FitTokenizerOptions(InputOptions):
         "shardmill fit-tokenizer shards/web --vocab-size 32k --superword-from 25k --out super.json",
     )
 
-    borrowed = {"chat": "prep", "src_delimiter": "retokenize"}  # noqa: RUF012
+    borrowed: ClassVar = {"chat": "prep", "src_delimiter": "retokenize"}
 
     sources: tuple[Any, ...] = argument(
         "any files that prep reads, or token shards. Val and test data are left out",

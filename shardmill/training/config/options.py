@@ -11,7 +11,7 @@ until it has a value. `TrainOptions` adds what only the call itself takes, such 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, dataclass, fields, make_dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from shardmill import sources
 from shardmill.checks import as_local_path
@@ -37,7 +37,7 @@ _NO_SCHEDULE = "none"
 def _optional(name: str, each: Setting) -> Any:
     """Declare a setting as an option that is None unless it is given. Its help has its default."""
     default = " ".join(each.default) if isinstance(each.default, tuple) else each.default
-    if default:
+    if default is not None and default is not False:
         each = replace(each, help=f"{each.help} (default: {'on' if default is True else default})")
     return as_field(None, each, by_position=name == "shards")
 
@@ -172,6 +172,8 @@ class TrainOptions(Settings):
         "shardmill train --shards shards/web:3 shards/code:1 --depth 12",
         "shardmill train --text chats.jsonl --chat --init gpt2",
     )
+
+    borrowed: ClassVar = {"chat_template": "prep"}
 
     out: Path | None = option(
         None,

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeVar, dataclass_transform
 
-from shardmill.checks import as_local_path
+from shardmill.checks import as_local_path, as_run
 from shardmill.loader.schedule import Change
 from shardmill.model.config import PRESETS, GPTConfig
 from shardmill.option_groups import ALLOW_LOSSY_HELP, IGNORE_SPLITS_HELP, InputOptions
@@ -116,7 +116,7 @@ class DataConfig:
 class RowsConfig:
     """How tokens are laid out in the rows (sequences) of a batch."""
 
-    seq_len: int = planned("tokens in each row of a batch")
+    seq_len: int = planned("tokens in each row of a batch (default: by the model and the data)")
     packing: Literal["concat", "best-fit", "one-per-row"] = planned(
         "how documents fill the rows (default: concat, or best-fit for conversations)"
     )
@@ -150,7 +150,7 @@ class ModelConfig:
         None,
         "fine-tune: start from the weights of a run or a transformers model",
         metavar="HF_NAME|RUN",
-        check=as_local_path,
+        check=as_run,
     )
     new_vocabulary: bool = setting(False, "move the weights of --init to the data's vocabulary")
 
@@ -174,7 +174,9 @@ class LengthConfig:
     )
     tokens: int | None = setting(None, "or train on this many tokens, such as 2.5B")
     epochs: float | None = setting(None, "or make this many passes over the shards")
-    batch_size: int = planned("rows in one optimizer step, summed over all GPUs")
+    batch_size: int = planned(
+        "rows in one optimizer step, summed over all GPUs (default: by the model)"
+    )
 
 
 @section("learning", OnResume.FIXED)
@@ -198,7 +200,10 @@ class OptimizerConfig:
         "the same for biases and norm weights (default: 3.75 for speedrun with muon, else 1)"
     )
     betas: tuple[float, ...] = planned(
-        "beta1 and beta2 of AdamW or Sophia", metavar="BETA", allow_zero=True, below=1
+        "beta1 and beta2 of AdamW or Sophia (default: by the optimizer)",
+        metavar="BETA",
+        allow_zero=True,
+        below=1,
     )
     adam_eps: float = planned("AdamW's epsilon", only_if={"optimizer": ["muon", "adamw"]})
     momentum_warmup: int = planned(
@@ -207,7 +212,8 @@ class OptimizerConfig:
         allow_zero=True,
     )
     weight_decay: float = planned(
-        "decoupled weight decay of the matrices, the embeddings and the head",
+        "decoupled weight decay of the matrices, the embeddings and the head "
+        "(default: by the optimizer)",
         allow_zero=True,
     )
     embedding_decay: float = planned("weight decay of the embeddings alone", allow_zero=True)
