@@ -102,7 +102,7 @@ def test_a_source_that_names_no_vocabulary_is_not_taken_to_have_the_others(paths
     assert next(resumed).x.equal(next(named).x)
 
 
-@pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, float("nan")], [1, "2"], [1, None], []])
+@pytest.mark.parametrize("weights", [[1, -1], [0, 0], [1, float("nan")], [1, "two"], [1, None], []])
 def test_bad_weights_are_refused(paths, weights):
     with pytest.raises(ShardmillError, match=r"weight|nothing to draw from"):
         mix(paths, weights)

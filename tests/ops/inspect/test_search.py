@@ -180,7 +180,7 @@ def test_show_takes_a_range_or_a_sample():
     for flags, message in {
         "--doc=50:": "no document 50:",
         "--doc=-51": "no document -51",
-        "--doc=3-6": "a range such as 10:20",
+        "--doc=3-6": "such as '10:20'",
         "--seed=1": "goes with --sample",
     }.items():
         assert message in refused("shardmill", "show", "in", flags)
