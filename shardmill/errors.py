@@ -67,7 +67,7 @@ def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-class Setting(NamedTuple):
+class SettingName(NamedTuple):
     """A setting in a `StoredMessage`, with its value if the advice gives one."""
 
     name: str
@@ -83,16 +83,16 @@ class StoredMessage(str):
     The string always spells them as flags, so a command and a Python call write the same bytes.
     To show it in an error, pass it through `for_reader`.
 
-    >>> problem = StoredMessage("a quote is never closed; give ", Setting("quoting", "none"))
+    >>> problem = StoredMessage("a quote is never closed; give ", SettingName("quoting", "none"))
     >>> problem
     'a quote is never closed; give --quoting none'
     >>> for_reader(problem)
     'a quote is never closed; give quoting="none"'
     """
 
-    parts: tuple[str | Setting, ...]
+    parts: tuple[str | SettingName, ...]
 
-    def __new__(cls, *parts: str | Setting) -> Self:
+    def __new__(cls, *parts: str | SettingName) -> Self:
         message = super().__new__(cls, "".join(map(str, parts)))
         message.parts = parts
         return message
@@ -102,7 +102,7 @@ def for_reader(message: str) -> str:
     """Spell the settings in a `StoredMessage` as `named` does. Other text stays as it is."""
     if not isinstance(message, StoredMessage):
         return message
-    parts = (named(*it) if isinstance(it, Setting) else for_reader(it) for it in message.parts)
+    parts = (named(*it) if isinstance(it, SettingName) else for_reader(it) for it in message.parts)
     return "".join(parts)
 
 

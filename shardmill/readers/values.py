@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.errors import Setting, StoredMessage
+from shardmill.errors import SettingName, StoredMessage
 
 MAX_ROW_BYTES = 500_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -44,7 +44,7 @@ class InSplit:
 INVALID_TEXT = "invalid UTF-8"
 # --encoding applies to all files of a job, and would garble those that are UTF-8.
 ENCODING_ADVICE = StoredMessage(
-    "save this file as UTF-8, or read it apart from any UTF-8 file with ", Setting("encoding")
+    "save this file as UTF-8, or read it apart from any UTF-8 file with ", SettingName("encoding")
 )
 NULL = Skip("null")
 EMPTY = Skip("empty")

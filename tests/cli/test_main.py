@@ -41,7 +41,7 @@ def test_messages_name_only_settings_that_exist():
     calls = [getattr(shardmill, name) for name in shardmill.__all__ if name != "ShardmillError"]
     known = {keyword for call in calls for keyword in inspect.signature(call).parameters}
     for file in ROOT.glob("shardmill/**/*.py"):
-        used = re.findall(r"""(?<![\w.])(?:named|Setting)\(["'](\w+)["']""", file.read_text())
+        used = re.findall(r"""(?<![\w.])(?:named|SettingName)\(["'](\w+)["']""", file.read_text())
         assert set(used) <= known, file
 
 

@@ -7,7 +7,13 @@ import pickle
 import pytest
 
 import shardmill
-from shardmill.errors import Setting, ShardmillError, StoredMessage, command_spelling, for_reader
+from shardmill.errors import (
+    SettingName,
+    ShardmillError,
+    StoredMessage,
+    command_spelling,
+    for_reader,
+)
 from tests.readers.reading import lines, write
 
 QUESTION = {"role": "user", "content": "Hi"}
@@ -60,7 +66,7 @@ def test_only_the_error_is_spelled_for_its_reader(
 
 
 def test_a_problem_keeps_its_settings_between_processes():
-    problem = StoredMessage("line 2: ", StoredMessage("give ", Setting("on_error", "skip")))
+    problem = StoredMessage("line 2: ", StoredMessage("give ", SettingName("on_error", "skip")))
     copy = pickle.loads(pickle.dumps(problem))
     assert copy == "line 2: give --on-error skip"
     assert for_reader(copy) == 'line 2: give on_error="skip"'

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmill.console import say_once
-from shardmill.errors import Setting, SettingError, StoredMessage, named
+from shardmill.errors import SettingError, SettingName, StoredMessage, named
 from shardmill.jobs.job import NoDataset, Totals
 from shardmill.readers.fields.conversations import is_null, parsed_cell
 from shardmill.readers.fields.sample import FieldPath, SampledFields
@@ -94,7 +94,7 @@ class Where:
         try:
             result = self._test(values)
         except _Mismatch as mismatch:
-            problem = StoredMessage(Setting("where"), f" {self.text!r:.100} {mismatch}")
+            problem = StoredMessage(SettingName("where"), f" {self.text!r:.100} {mismatch}")
             return Skip("filter error", problem)
         if result is None:
             return _UNKNOWN

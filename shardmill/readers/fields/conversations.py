@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shardmill.errors import Setting, StoredMessage
+from shardmill.errors import SettingName, StoredMessage
 from shardmill.readers.values import EMPTY, Skip
 from shardmill.tokenizer.conversation import Conversation, Message
 
@@ -105,7 +105,7 @@ def _with_reply(messages: list[Message], row: Mapping[str, Any]) -> list[Message
     chosen = _as_turns(row.get("chosen"), "assistant")
     if chosen and chosen[-1].get("content") != messages[-1].get("content"):
         problem = "its messages end with another reply than 'chosen': name one with "
-        raise _MalformedError(StoredMessage(problem, Setting("text_field")))
+        raise _MalformedError(StoredMessage(problem, SettingName("text_field")))
     return messages
 
 

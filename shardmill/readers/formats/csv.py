@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from shardmill.errors import Setting, ShardmillError, StoredMessage, named
+from shardmill.errors import SettingName, ShardmillError, StoredMessage, named
 from shardmill.readers.content import FileContent, suffix_of
 from shardmill.readers.fields.selector import choose_selector, wanted_names
 from shardmill.readers.formats.csv_layout import DELIMITER_HINT, CsvLayout, find_layout
@@ -87,7 +87,7 @@ def _parse_rows(
             end = f", which runs to line {lines.count}" if lines.count > number + 1 else ""
             advice = StoredMessage(
                 f"check the quotes in this row{end}, or if they are text, give ",
-                Setting("quoting", "none"),
+                SettingName("quoting", "none"),
             )
             value = Skip("malformed", StoredMessage(f"malformed CSV ({error}); ", advice))
         except OverflowError:

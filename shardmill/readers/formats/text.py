@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardmill.errors import Setting, ShardmillError, StoredMessage, named
+from shardmill.errors import SettingName, ShardmillError, StoredMessage, named
 from shardmill.readers.content import FileContent, FileRange, clip
 from shardmill.readers.fields.selector import Selector
 from shardmill.readers.formats import holds_json_lines
@@ -18,7 +18,7 @@ from shardmill.storage.stores.disk import CHUNK_BYTES
 
 _TOO_LARGE = Skip(
     TOO_LARGE.reason,
-    StoredMessage(f"{TOO_LARGE.problem}; cut the file with ", Setting("separator")),
+    StoredMessage(f"{TOO_LARGE.problem}; cut the file with ", SettingName("separator")),
 )
 _LINE_END = rb"(?:\r{0,2}\n|\r(?!\r?\n))"  # Python on Windows can turn \r\n into \r\r\n
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmill.errors import Setting, StoredMessage
+from shardmill.errors import SettingName, StoredMessage
 from shardmill.tokenizer.chat.inputs import REASONING_KEYS, as_object, function_of, with_function
 from shardmill.tokenizer.chat.template import RenderError, Rendering
 from shardmill.tokenizer.conversation import Conversation, Message
@@ -30,7 +30,7 @@ class OmissionError(RenderError):
 
     def __init__(self, problem: str) -> None:
         opening = f"the chat template {problem}. Give "
-        super().__init__(StoredMessage(opening, Setting("chat_template"), " one that does not"))
+        super().__init__(StoredMessage(opening, SettingName("chat_template"), " one that does not"))
 
 
 class _Part(NamedTuple):
