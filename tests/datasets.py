@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest.manifest import ORIGIN
@@ -28,12 +29,28 @@ def byte_tokenizer(vocab_size=257):
 
 
 def make_dataset(
-    folder, train, val=(), *, tokenizer=None, shard_size=1000, masks=None, format="llmc"
+    folder,
+    train,
+    val=(),
+    *,
+    tokenizer=None,
+    shard_size=1000,
+    masks=None,
+    format="llmc",
+    columns=None,
 ):
-    """Write documents, given as lists of ids, each with the delimiter before it."""
+    """Write documents, given as lists of ids, each with the delimiter before it.
+
+    `columns` has for each name a list of values: those of train's documents, and then val's.
+    """
     tokenizer = tokenizer or byte_tokenizer()
     writer = Writer.to_folder(
-        str(folder), "data", Vocabulary.of(tokenizer), format=format, has_mask=bool(masks)
+        str(folder),
+        "data",
+        Vocabulary.of(tokenizer),
+        format=format,
+        has_mask=bool(masks),
+        columns={name: {} for name in columns or ()},
     )
     Path(writer.work.location).mkdir(parents=True)
     shards = []
@@ -46,6 +63,7 @@ def make_dataset(
         mask = np.ones(len(tokens), np.uint8)
         if masks and split == "train":
             mask = np.concatenate([[0, *flags] for flags in masks]).astype(np.uint8)
+        table = pa.table(columns)[0 if split == "train" else len(train) :] if columns else None
         edges = [*range(0, len(tokens), shard_size), len(tokens)]
         for number, (first, stop) in enumerate(itertools.pairwise(edges)):
             begun = (first <= starts) & (starts < stop)
@@ -54,6 +72,7 @@ def make_dataset(
                 starts[begun] - first,
                 origins[begun],
                 mask[first:stop] if masks else None,
+                table.take(np.flatnonzero(begun)) if columns else None,
             )
             shards.append(writer.write_shard(split, number, first, stop - first, [chunk]))
     counts = {"documents": len(train) + len(val), "tokens": sum(s.tokens for s in shards)}

@@ -1,10 +1,11 @@
 """Parts: the scratch files that hold encoded tokens until they are assembled into shards.
 
-A part holds its tokens, then their loss mask, then each document's start and origin. It has a
-checksum and is never synced, because encoding a lost part again is cheaper than syncing them all.
+A part holds its tokens, then their loss mask, then each document's start and origin, and then any
+columns. It has a checksum and is never synced, because encoding a lost part again is cheaper than
+syncing them all.
 """
 
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -44,6 +45,7 @@ class PartWriter:
         self._masks: list[np.ndarray] = []
         self._starts: list[np.ndarray] = []
         self._origins: list[np.ndarray] = []
+        self._columns: list[Any] = []
 
     def add(self, encoded: EncodedBatch, chosen: np.ndarray) -> None:
         """Append the documents for which `chosen` is true."""
@@ -58,11 +60,17 @@ class PartWriter:
         starts = self._tokens + np.cumsum(lengths) - lengths
         self._starts.append(starts[encoded.begins[chosen]].astype("<i8"))
         self._origins.append(encoded.origins[chosen & encoded.begins])
+        if encoded.columns is not None:
+            self._columns.append(encoded.columns.filter(chosen[encoded.begins]))
         self._tokens += int(lengths.sum())
 
     def finish(self) -> Part:
         for array in (*self._masks, *self._starts, *self._origins):
             self._file.write(array)
+        if self._columns:
+            from shardmill.shards import columns
+
+            self._file.write(columns.to_bytes(columns.joined(self._columns)))
         return Part(self._tokens, sum(map(len, self._starts)), self._file.checksum)
 
 
@@ -82,7 +90,12 @@ def read_part(writer: Writer, part_slice: PartSlice) -> Chunk | None:
         arrays.append(np.frombuffer(data, dtype, count, offset))
         offset += arrays[-1].nbytes
     tokens, mask, starts, origins = arrays
-    return Chunk(tokens, starts, origins, mask if writer.has_mask else None)
+    chunk = Chunk(tokens, starts, origins, mask if writer.has_mask else None)
+    if writer.columns:
+        from shardmill.shards import columns
+
+        return chunk._replace(columns=columns.from_bytes(data[offset:]))
+    return chunk
 
 
 def cut_part(whole: Chunk, part_slice: PartSlice) -> Chunk:
@@ -92,4 +105,5 @@ def cut_part(whole: Chunk, part_slice: PartSlice) -> Chunk:
     origins = whole.origins[first:end].copy()
     origins["number"] += part_slice.rows_before
     mask = None if whole.mask is None else whole.mask[start:stop]
-    return Chunk(whole.tokens[start:stop], whole.starts[first:end] - start, origins, mask)
+    columns = None if whole.columns is None else whole.columns[first:end]
+    return Chunk(whole.tokens[start:stop], whole.starts[first:end] - start, origins, mask, columns)

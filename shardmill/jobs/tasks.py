@@ -63,6 +63,7 @@ class EncodedBatch:
     row_span: int = 0  # the row numbers that it used up; later pieces of its file count on
     tally: Counter[str] = field(default_factory=Counter)
     problems: list[Problem] = field(default_factory=list)
+    columns: Any = None  # a pyarrow.Table, if the writer has columns. It has no row for a fragment.
 
 
 class Encoder(Protocol):

@@ -22,7 +22,9 @@ from shardmill.shards.stream import Stream, in_temporary_file
 from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer
 
-if TYPE_CHECKING:  # only a loader of remote shards needs to wait for this import
+if TYPE_CHECKING:  # few callers need to wait for these imports
+    import pyarrow as pa
+
     from shardmill.shards.cache import ShardCache
 
 _PROBE_TOKENS = 1024  # in each of the samples that a fingerprint takes
@@ -125,6 +127,20 @@ class Dataset:
             return shards.describe(position)
         file, unit, number = shards.recorded_origins(position, position + 1)[-1].tolist()
         return f"{shards.manifest.origin_paths()[file]}, {UNITS[unit]} {number}"
+
+    def columns(self, *names: str) -> "pa.Table":
+        """Return a table with a row for each document, of all its columns or only those named.
+
+        It has the columns that `score` has added since the dataset was opened, too.
+        """
+        import pyarrow as pa
+
+        shards = self._split_shards.with_current_columns()
+        shards.check_has_columns(names)
+        if not shards.columns:
+            return pa.table({"rows": pa.nulls(len(self))}).select([])
+        first = shards.documents_before(self._span.start)
+        return shards.column_reader.read(first, first + len(self), names or None)
 
     @property
     def tokenizer(self) -> Tokenizer:

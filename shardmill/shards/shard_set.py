@@ -6,16 +6,27 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.shards.formats import FORMATS, masks
 from shardmill.shards.formats.base import Shard
-from shardmill.shards.manifest.manifest import MANIFEST_FILE, ORIGIN, UNITS, Manifest
+from shardmill.shards.manifest.manifest import (
+    MANIFEST_FILE,
+    ORIGIN,
+    UNITS,
+    ColumnEntry,
+    Manifest,
+    read_manifest,
+)
 from shardmill.shards.stream import Extent, Stream
 from shardmill.storage.files import InputFile, changed_error
 from shardmill.storage.folder import Folder, is_remote, shown
+
+if TYPE_CHECKING:
+    from shardmill.shards.columns import ColumnReader
 
 _STARTS_IN_ONE_READ = 1 << 14
 _INDEX_READS_KEPT = 32
@@ -119,6 +130,48 @@ class ShardSet:
             return None
         return Stream([r.sidecar_extent("starts", r.documents) for r in records], "<i8")
 
+    @property
+    def columns(self) -> dict[str, ColumnEntry]:
+        """The names of the documents' columns, each with where it came from."""
+        return self.manifest.columns if self.manifest else {}
+
+    @cached_property
+    def column_reader(self) -> "ColumnReader":
+        """Reads the `columns`. It numbers the documents from 0, through all of these shards."""
+        from shardmill.shards.columns import ColumnReader
+
+        return ColumnReader([shard.record for shard in self.shards if shard.record])
+
+    def check_has_columns(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.columns:
+                raise ShardmillError(no_column_message(self.path, name, list(self.columns)))
+
+    def with_current_columns(self) -> "ShardSet":
+        """Return the same shards with the manifest as it is now, since `score` may change it."""
+        if self.manifest is None or (first := self.shards[0].record) is None:
+            return self
+        manifest = read_manifest(first.meta_dir)
+        if manifest == self.manifest:
+            return self
+        entries = {(each.file, each.xxh3): each for each in manifest.shards} if manifest else {}
+        shards = []
+        for shard in self.shards:
+            assert shard.record is not None
+            entry = entries.get((shard.record.entry.file, shard.record.entry.xxh3))
+            if manifest is None or entry is None:
+                raise ShardmillError(f"{self.path} was replaced after it was opened: open it again")
+            record = replace(shard.record, manifest=manifest, entry=entry)
+            shards.append(replace(shard, record=record, index=record))
+        return replace(self, shards=shards)
+
+    def documents_before(self, position: int) -> int:
+        """Return how many documents begin before `position`. It needs an index."""
+        counts = [shard.index.documents for shard in self.shards if shard.index]
+        for number, first, _ in self._indexed(position, position + 1):
+            return sum(counts[:number]) + first
+        return sum(counts)
+
     def read_mask(self, start: int, stop: int) -> np.ndarray:
         """Return a range of `mask`, without converting all of another program's labels first."""
         if self.shards[0].mask_file:
@@ -166,6 +219,8 @@ class ShardSet:
             if record := shard.record:
                 paths.append(record.meta_dir.path(MANIFEST_FILE))
                 paths += [record.meta_dir.path(file.name) for file in record.sidecars.values()]
+                if record.entry.columns:
+                    paths.append(record.meta_dir.path(record.entry.columns_name))
             companions = FORMATS[shard.format].companion_names(shard.name)
             paths += map(self.folder.path, [shard.name, *companions, *shard.side_files])
         return paths
@@ -282,6 +337,15 @@ def _narrow_down(
         else:
             high = middle
     return low, high
+
+
+def no_column_message(where: str, name: str, names: Sequence[str]) -> str:
+    """Say that there is no such column, which there are, and how to add one."""
+    has = f"It has {', '.join(map(repr, names))}" if names else "It has none"
+    return (
+        f"{where} has no column {name!r}. {has}. `shardmill score` adds one, and "
+        "`shardmill prep --columns` keeps the input's fields"
+    )
 
 
 def recorded_files(folder: Folder, shard: Shard) -> list[tuple[Folder, str, str]]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,15 @@ from shardmill.errors import ShardmillError
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.formats.base import Vocabulary
 from shardmill.shards.manifest import manifest
-from shardmill.shards.manifest.manifest import INDEX_DIR, SKIPPED_FILE, TOKENIZER_DIR, ShardEntry
+from shardmill.shards.manifest.manifest import (
+    COLUMNS_DIR,
+    COLUMNS_ENDING,
+    INDEX_DIR,
+    SKIPPED_FILE,
+    TOKENIZER_DIR,
+    ColumnEntry,
+    ShardEntry,
+)
 from shardmill.shards.manifest.record import SIDECAR_ENDING, SUMMED_SIDECARS, sidecar_sizes
 from shardmill.storage.atomic import write_behind
 from shardmill.storage.checksums import BlockHasher, ChecksumWriter
@@ -31,6 +39,7 @@ class Chunk(NamedTuple):
     starts: np.ndarray  # (documents,), from the start of the chunk
     origins: np.ndarray  # (documents,)
     mask: np.ndarray | None  # (tokens,)
+    columns: Any = None  # a pyarrow.Table with a row for each document, if the dataset has columns
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Writer:
     vocabulary: Vocabulary
     format: str = "llmc"
     has_mask: bool = False
+    columns: dict[str, ColumnEntry] = field(default_factory=dict)
     # The reports that this job may write. Other files of such names are the user's.
     reports: tuple[str, ...] = (SKIPPED_FILE,)
     drafts: Folder | None = None  # where incomplete files lie. By default, beside their final place
@@ -128,14 +138,22 @@ class Writer:
         names += [f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES]
         fixed = {self.meta_dir.path(name) for name in names if self.meta_dir.stat(name)}
         sidecars = matching_files(self.meta_dir / INDEX_DIR, pattern + SIDECAR_ENDING)
-        return fixed | sidecars | matching_files(self.folder, pattern)
+        return fixed | sidecars | self.column_files(pattern) | matching_files(self.folder, pattern)
+
+    def column_files(self, pattern: str) -> set[str]:
+        """Return the existing files of columns for the shards that match `pattern`."""
+        return matching_files(self.meta_dir / COLUMNS_DIR, pattern + COLUMNS_ENDING)
 
     def whole_shards(self) -> Callable[[ShardEntry], bool]:
         """List the output once, and return a test of whether a shard's files are all complete."""
         files, sidecars = self.folder.listing()[0], (self.meta_dir / INDEX_DIR).listing()[0]
+        columns = (self.meta_dir / COLUMNS_DIR).listing()[0] if self.columns else {}
 
         def is_whole(shard: ShardEntry) -> bool:
             found = [(files.get(shard.file), shard.bytes)]
+            if shard.columns:
+                name = shard.columns_name.removeprefix(f"{COLUMNS_DIR}/")
+                found.append((columns.get(name), shard.columns["bytes"]))
             for kind, size in sidecar_sizes(shard).items():
                 found.append((sidecars.get(f"{shard.file}.{kind}"), size))
             has_companions = all(name in files for name in shard.companions)
@@ -174,6 +192,11 @@ class Writer:
                 file = self.folder.create(name + format.mask_suffix, self.drafts)
                 own_mask[name + format.mask_suffix] = ChecksumWriter(stack.enter_context(file))
 
+            if self.columns:
+                from shardmill.shards.columns import ColumnSpool, write_columns
+
+                spool = ColumnSpool(self.columns, stack)
+
             shard.write(format.header(tokens, self.vocabulary))
             for chunk in chunks:
                 shard.write(chunk.tokens)
@@ -183,12 +206,17 @@ class Writer:
                 if chunk.mask is not None:
                     for mask_file in (sidecars["mask"], *own_mask.values()):
                         mask_file.write(chunk.mask)
+                if self.columns:
+                    spool.add(chunk.columns)
                 if self.keeps_documents_whole:
                     own_starts.append(chunk.starts + position)
                 position += len(chunk.tokens)
                 documents += len(chunk.starts)
             assert position == tokens
 
+            columns = None
+            if self.columns:
+                columns = write_columns(self.meta_dir, name, spool, spool.schema, self.drafts)
             companions = self._write_companions(name, own_starts, tokens) if own_starts else {}
             sums = (piece for hasher in hashers.values() for piece in hasher.sums())
             sums_name = manifest.sidecar_name(name, "blocks")
@@ -202,6 +230,7 @@ class Writer:
             xxh3=shard.checksum,
             sidecars={kind: file.checksum for kind, file in sidecars.items()} | {"blocks": blocks},
             companions=companions | {other: file.checksum for other, file in own_mask.items()},
+            columns=columns,
         )
 
     def finish(self, files: Mapping[str, Iterable[bytes]], **fields: Any) -> manifest.Manifest:
@@ -225,6 +254,7 @@ class Writer:
             delimiter=self.vocabulary.delimiter,
             delimiter_side=self.delimiter_side,
             files=checksums,
+            columns=self.columns,
             **fields,
         )
         self.meta_dir.write(manifest.MANIFEST_FILE, written.to_bytes(), self.drafts)

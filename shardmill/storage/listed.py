@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 from shardmill.console import say_once
 from shardmill.errors import ShardmillError
@@ -151,6 +153,19 @@ def check_file(folder: Folder, name: str, xxh3: str, hasher: BlockHasher | None 
     """Compare a whole file with the manifest's checksum. A `hasher` also gets its block sums."""
     if checksum_of_chunks(_chunks(folder, name), hasher) != xxh3:
         raise damaged_error(shown(folder.path(name)))
+
+
+def checked_copy(folder: Folder, name: str, xxh3: str) -> IO[bytes]:
+    """Return a temporary copy of a file that matches its checksum, for a library to read."""
+    copy = tempfile.SpooledTemporaryFile(_READ_BYTES)  # noqa: SIM115
+
+    def copied(chunk: bytes) -> bytes:
+        copy.write(chunk)
+        return chunk
+
+    if checksum_of_chunks(map(copied, _chunks(folder, name))) != xxh3:
+        raise damaged_error(shown(folder.path(name)))
+    return copy
 
 
 def listed_checksums(folder: Folder) -> dict[str, str]:

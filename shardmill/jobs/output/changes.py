@@ -18,7 +18,7 @@ _OPTIONS = {"from": "src_tokenizer"}  # the settings that are stored under anoth
 _DESCRIPTIONS = {
     "sources": "the list of sources",
     "weights": "the list of weights",
-    "rules": "the version of curate's rules",
+    "rules_version": "the version of curate's rules",
     "val_files": "the number of val files",
 }
 

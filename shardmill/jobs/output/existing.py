@@ -26,6 +26,7 @@ from shardmill.jobs.state import JobState
 from shardmill.shards.detect.discover import find_shards
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.manifest.manifest import (
+    COLUMNS_DIR,
     INDEX_DIR,
     JOB_FILE,
     MANIFEST_FILE,
@@ -73,8 +74,9 @@ class Output:
             find_shards(writer.address)
         except ShardmillError as error:
             raise ShardmillError(f"{error}, with {named('overwrite', True)}") from None
-        present = {f"{INDEX_DIR}/{name}" for name in (writer.meta_dir / INDEX_DIR).listing()[0]}
-        present.update(filter(writer.meta_dir.stat, manifest.files))
+        present = set(filter(writer.meta_dir.stat, manifest.files))
+        for folder in (INDEX_DIR, COLUMNS_DIR):
+            present.update(f"{folder}/{name}" for name in (writer.meta_dir / folder).listing()[0])
         if missing := sorted(set(manifest.meta_files()) - present):
             path = shown(writer.meta_dir.path(missing[0]))
             raise ShardmillError(
@@ -166,7 +168,7 @@ class Output:
 
     def remove_empty_folders(self) -> None:
         meta_dir = self._writer.meta_dir
-        for name in (WORK_DIR, INDEX_DIR, TOKENIZER_DIR):
+        for name in (WORK_DIR, INDEX_DIR, COLUMNS_DIR, TOKENIZER_DIR):
             (meta_dir / name).remove_if_empty()
         meta_dir.remove_if_empty()
 

@@ -16,6 +16,8 @@ from shardmill.shards.formats import FORMATS
 from shardmill.shards.manifest import keys as manifest_keys
 from shardmill.shards.manifest import manifest
 from shardmill.shards.manifest.manifest import (
+    COLUMNS_DIR,
+    COLUMNS_ENDING,
     INDEX_DIR,
     JOB_FILE,
     MANIFEST_FILE,
@@ -34,10 +36,11 @@ _FIXED_NAMES = {
     MANIFEST_FILE,
     manifest.SKIPPED_FILE,
     manifest.REMOVED_FILE,
+    manifest.EDITED_FILE,
     manifest.BOILERPLATE_FILE,
 }
 _FIXED_NAMES |= {f"{TOKENIZER_DIR}/{name}" for name in TOKENIZER_FILES}
-_SIDECAR = re.compile(rf"{INDEX_DIR}/[^/]+{SIDECAR_ENDING}")
+_SIDECAR = re.compile(rf"{INDEX_DIR}/[^/]+{SIDECAR_ENDING}|{COLUMNS_DIR}/[^/]+{COLUMNS_ENDING}")
 _NUMBERED = re.compile(r"[^/]+_(val|train)_\d{6,}\.[^/]+")
 
 # job.json's `file_pattern` must have the form that `Writer.file_pattern` gives: escaped text, then
@@ -59,7 +62,7 @@ def check_no_links(writer: Writer) -> None:
     """Refuse an output in which a write or a delete could follow a link."""
     if writer.is_single_file:
         refuse_links(writer.folder, [f"{writer.name}{manifest.META_DIR_SUFFIX}"])
-    refuse_links(writer.meta_dir, [INDEX_DIR, TOKENIZER_DIR])
+    refuse_links(writer.meta_dir, [INDEX_DIR, COLUMNS_DIR, TOKENIZER_DIR])
     refuse_links_below(writer.meta_dir, manifest.WORK_DIR)
 
 

@@ -64,14 +64,20 @@ class ShardEncoder:
             tally["fragments"] = min(missing_ends, len(begins))  # one document may lack both
         mask = self._mask(span)[kept] if self.writer.has_mask else None
         shard, _ = shards.locate(span.position)
+        begins &= np.diff(offsets) > 0
+        columns = None
+        if self.writer.columns:
+            first, recorded = shards.documents_before(span.position), begins[span.begins]
+            columns = shards.column_reader.read(first, first + len(recorded)).filter(recorded)
         return EncodedBatch(
             TokenBatch(tokens, offsets, mask),
             is_val=np.full(len(begins), shard.split == "val"),
             origins=shards.origins_at(span.edges),
             text_bytes=text_bytes,
-            begins=begins & (np.diff(offsets) > 0),
+            begins=begins,
             input_size=span.tokens.nbytes,
             tally=tally,
+            columns=columns,
         )
 
     def _mask(self, span: DocumentSpan) -> np.ndarray:

@@ -30,15 +30,16 @@ def writer_for(
         raise ShardmillError(f"{dst} is the source itself: write somewhere else")
     check_whole(shards)
     parent, name = parent_and_name(dst)
+    kept = {"format": format, "has_mask": has_mask, "columns": shards.columns}
     if shards.is_single_file:
         if dst.endswith("/") or not name or os.path.isdir(location):
             raise ShardmillError(f"{shards.path} is a file, so {dst} must name a file too")
         if format == "megatron" and not name.endswith(".bin"):
             raise ShardmillError(f"Megatron reads X.bin beside X.idx: write {dst}.bin")
-        return Writer.to_file(dst, vocabulary, format=format, has_mask=has_mask)
+        return Writer.to_file(dst, vocabulary, **kept)
     if (name and parent.stat(name)) or name.endswith(SHARD_ENDINGS):
         raise ShardmillError(f"{shards.path} is a folder, so {dst} must be a folder too")
-    return Writer.to_folder(dst, name_of(shards), vocabulary, format=format, has_mask=has_mask)
+    return Writer.to_folder(dst, name_of(shards), vocabulary, **kept)
 
 
 def rewriting_job(
@@ -106,7 +107,8 @@ def _version(shard: Shard, with_mask: bool) -> str:
     if shard.record is None:
         return shard.stat.version
     entry = shard.record.entry
-    return entry.xxh3 + entry.sidecars["mask"] if with_mask else entry.xxh3
+    mask = entry.sidecars["mask"] if with_mask else ""
+    return entry.xxh3 + mask + (entry.columns["xxh3"] if entry.columns else "")
 
 
 def _side_files(shards: ShardSet, with_masks: bool) -> list[InputEntry]:

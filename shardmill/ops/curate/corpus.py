@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from shardmill.shards.dataset import Dataset
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints
-from shardmill.shards.manifest.manifest import ShardEntry
+from shardmill.shards.manifest.manifest import ColumnEntry, ShardEntry
 from shardmill.shards.open import OpenedShards, open_to_rewrite
 from shardmill.shards.same_vocabulary import check_same_vocabulary
 from shardmill.shards.shard_set import ShardSet
@@ -26,6 +27,9 @@ from shardmill.sources import Source
 from shardmill.storage.checksums import checksum, file_checksum
 from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _HASHING_THREADS = 8
 
@@ -67,6 +71,38 @@ class Corpus:
             for split in self.splits
         ]
         return {"name": " and ".join(names), "digest": checksum(json.dumps(layout).encode())}
+
+    @cached_property
+    def columns(self) -> dict[str, ColumnEntry]:
+        """The output's columns: all that any source has. A scorer is kept if theirs agree."""
+        found: dict[str, ColumnEntry] = {}
+        for name in dict.fromkeys(name for shards in self.sources for name in shards.columns):
+            entries = [shards.columns.get(name, {}) for shards in self.sources]
+            found[name] = entries[0] if entries.count(entries[0]) == len(entries) else {}
+        return found
+
+    @cached_property
+    def schema(self) -> "pa.Schema":
+        """The types of the output's columns."""
+        from shardmill.shards.columns import common_schema
+
+        return common_schema(each.column_reader.schema for each in self.sources if each.columns)
+
+    def read_columns(
+        self, split: Split, numbers: np.ndarray, names: Sequence[str] | None = None
+    ) -> "pa.Table":
+        """Return the columns of the documents with these sorted numbers, or only `names`."""
+        import pyarrow as pa
+
+        from shardmill.shards.columns import conformed
+
+        shards = split.reader.shards
+        schema = self.schema if names is None else pa.schema(map(self.schema.field, names))
+        own = [name for name in schema.names if name in shards.columns]
+        if not own or not len(numbers):
+            return conformed(pa.table({"": pa.nulls(len(numbers))}), schema)
+        table = shards.column_reader.read(int(numbers[0]), int(numbers[-1]) + 1, own)
+        return conformed(table.take(numbers - numbers[0]), schema)
 
     def input_entries(self) -> list[dict[str, Any]]:
         """List the job's input files. Each is known by a checksum, so it may move between runs."""
@@ -187,10 +223,11 @@ def _common_tokenizer(sources: list[OpenedShards]) -> Tokenizer | None:
 
 
 def _recorded_checksum(entry: ShardEntry) -> str:
-    """Combine the checksums that a manifest has of one shard and of its index files."""
+    """Combine the checksums that a manifest has of one shard, its index and its columns."""
     # `verify --upgrade` adds block checksums to the same data, so those do not count.
     sidecars = [value for kind, value in entry.sidecars.items() if kind != "blocks"]
-    return checksum("".join([entry.xxh3, *sidecars]).encode())
+    columns = entry.columns["xxh3"] if entry.columns else ""
+    return checksum("".join([entry.xxh3, *sidecars, columns]).encode())
 
 
 def _add_checksums(entries: list[dict[str, Any]]) -> None:

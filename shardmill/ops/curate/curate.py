@@ -26,7 +26,7 @@ from shardmill.ops.from_shards import name_of, shard_size_of
 from shardmill.ops.summary import open_result, summarize
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.identity import Hints
-from shardmill.shards.manifest.manifest import REMOVED_FILE, WORK_DIR
+from shardmill.shards.manifest.manifest import EDITED_FILE, REMOVED_FILE, WORK_DIR, ColumnEntry
 from shardmill.shards.writer import Writer, tokenizer_files
 from shardmill.storage.folder import folder_at, shown
 from shardmill.storage.links import refuse_links_below
@@ -109,7 +109,8 @@ def _run_stages(options: CurateOptions, workspace: Workspace, passes: Passes) ->
     if not pipeline.kept_tokens(workspace.train_blocks):
         why = pipeline.why_removed(workspace.train_blocks)
         raise NoDataset(f"no train document would be left ({why})")
-    parts = {REMOVED_FILE: report.list_removed(pipeline), **pipeline.reports}
+    parts = {REMOVED_FILE: report.list_removed(pipeline), EDITED_FILE: report.list_edited(pipeline)}
+    parts |= pipeline.reports
     reports = {name: workspace.scratch.read_each(files) for name, files in parts.items() if files}
     tasks = writing.plan_tasks(pipeline, shuffle_seed=options.seed if options.shuffle else None)
     return Plan(lambda first_input: iter(tasks), report.manifest_counts(pipeline), reports)
@@ -139,15 +140,29 @@ def _writer(
     names = set(map(name_of, corpus.sources))
     name = names.pop() if len(names) == 1 else "mix"
     writer = Writer.to_folder(
-        out, name, corpus.vocabulary, has_mask=corpus.has_mask, reports=_report_names(stages)
+        out,
+        name,
+        corpus.vocabulary,
+        has_mask=corpus.has_mask,
+        columns=_columns(corpus, stages),
+        reports=_report_names(stages),
     )
     shard_size = options.shard_size or shard_size_of(corpus.sources[0], writer)
     writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
     return writer, shard_size
 
 
+def _columns(corpus: Corpus, stages: list[Stage]) -> dict[str, ColumnEntry]:
+    """Return the output's columns. After an edit, a score is that of the text before it."""
+    may_edit = any(stage.is_on and stage.edit_reason for stage in stages)
+    return {
+        name: {**entry, "before_edits": True} if may_edit and entry else entry
+        for name, entry in corpus.columns.items()
+    }
+
+
 def _report_names(stages: list[Stage]) -> tuple[str, ...]:
-    return (REMOVED_FILE, *(name for stage in stages for name in stage.report_names))
+    return (REMOVED_FILE, EDITED_FILE, *(name for stage in stages for name in stage.report_names))
 
 
 def _settings(
@@ -172,7 +187,7 @@ def _settings(
         "max_tokens": None,
         "shuffle": options.shuffle,
         "seed": options.seed,
-        "rules": RULES_VERSION if any(stage.is_versioned for stage in stages) else None,
+        "rules_version": RULES_VERSION if any(stage.is_versioned for stage in stages) else None,
         "shard_size": shard_size,
     }
     for stage in stages:

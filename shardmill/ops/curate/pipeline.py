@@ -8,6 +8,7 @@ A stage that compares documents with each other takes three passes, as in map-re
 3. `apply_matches`: each block sets the verdicts of its documents.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from shardmill.jobs.passes.exchange import Exchange, Inbox, RowChunk
 from shardmill.jobs.passes.runner import Passes
-from shardmill.ops.curate.table import KEPT, ROW, Table, block_of, output_lengths
+from shardmill.ops.curate.table import KEPT, ROW, Table, block_of, output_lengths, unedited
 from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.ops.from_shards import check_ids
 
@@ -29,6 +30,9 @@ class Pipeline:
     # How many documents and tokens have each verdict in each block, indexed [block, verdict].
     document_counts: np.ndarray
     token_counts: np.ndarray
+    # How many kept documents each edit changed, and the tokens that it cut, indexed [block, edit].
+    edited_counts: np.ndarray
+    cut_counts: np.ndarray
 
     def __init__(self, passes: Passes, workspace: Workspace, *, shuffles: bool) -> None:
         self.passes, self.workspace = passes, workspace
@@ -39,14 +43,19 @@ class Pipeline:
         self.table = Table(workspace.scratch, "tables/none")
         self.counts: dict[str, Any] = {}  # a stage's own counts, for the manifest
         self.reports: dict[str, list[str]] = {}  # a stage's own reports, as lists of scratch files
+        self._updates = Counter[str]()  # by name, since a stage may run again
 
     def run_stages(self) -> None:
         """Make the first table, in which every document is kept, and run each stage on it."""
-        for stage in self.workspace.active_stages:
+        stages = self.workspace.active_stages
+        for stage in stages:
             stage.check(self)
         self.update_table("index", _list_documents)
-        for stage in self.workspace.active_stages:
+        for number, stage in enumerate(stages):
             stage.run(self)
+            for earlier in stages[:number]:
+                if stage.edit_reason and earlier.runs_after_edits:
+                    earlier.run(self)
 
     def update_table(
         self, name: str, function: Callable[..., Any], *arguments: Sequence[Any]
@@ -56,14 +65,17 @@ class Pipeline:
         A worker calls `function` with a `Block`. Each of the `arguments` has an item for each
         block, which it gets too. The function changes the block's rows, and may return a count.
         """
+        self._updates[name] += 1
+        if self._updates[name] > 1:
+            name = f"{name} {self._updates[name]}"
         old, new = self.table, Table(self.workspace.scratch, f"tables/{name}")
         by_block = zip(self.workspace.blocks, *arguments, strict=True)
         tasks = [(function, old, new, *items) for items in by_block]
         counts, results = zip(*self.passes.run(name, _update_block, tasks), strict=True)
         self.passes.discard(old.folder)
         self.table = new
-        self.document_counts = np.array([documents for documents, _ in counts])
-        self.token_counts = np.array([tokens for _, tokens in counts])
+        by_kind = [np.array(each, np.int64) for each in zip(*counts, strict=True)]
+        self.document_counts, self.token_counts, self.edited_counts, self.cut_counts = by_kind
         return list(results)
 
     def partition_by_key(
@@ -102,6 +114,10 @@ class Pipeline:
     def kept_tokens(self, blocks: range) -> int:
         return int(self.token_counts[blocks, KEPT].sum())
 
+    def source_tokens(self, blocks: range) -> int:
+        """Return how many tokens these blocks had before any stage ran."""
+        return int(self.token_counts[blocks].sum() + self.cut_counts[blocks].sum())
+
     def why_removed(self, blocks: range) -> str:
         """Count these blocks' removed documents by reason, for an error message."""
         counts = zip(self.workspace.reasons, self.document_counts[blocks].sum(axis=0), strict=True)
@@ -121,10 +137,24 @@ def _update_block(
     block = Block(workspace, old, number)
     result = function(block, *items)
     new.write(number, block.rows)
-    verdicts, count = block.rows["verdict"], len(workspace.reasons)
-    documents = np.bincount(verdicts, minlength=count)
-    tokens = np.bincount(verdicts, output_lengths(block.rows), minlength=count).astype(np.int64)
-    return [[documents.tolist(), tokens.tolist()], result]
+    return [_counts(block), result]
+
+
+def _counts(block: Block) -> list[list[int]]:
+    """Count a block's documents and tokens by verdict, and then by edit.
+
+    An edit counts only where it is written, which is in a kept train document.
+    """
+    workspace, verdicts = block.workspace, block.rows["verdict"]
+    is_written = (verdicts == KEPT) & (block.split.name == "train")
+    rows = np.where(is_written, block.rows, unedited(block.rows))
+    count, edits = len(workspace.reasons), range(len(workspace.edit_reasons))
+    return [
+        np.bincount(verdicts, minlength=count).tolist(),
+        np.bincount(verdicts, output_lengths(rows), minlength=count).astype(np.int64).tolist(),
+        [int(np.count_nonzero(rows["edits"] & 1 << edit)) for edit in edits],
+        [int(rows["cut"][:, edit].sum()) for edit in edits],
+    ]
 
 
 def _partition(
@@ -151,7 +181,8 @@ def _list_documents(block: Block) -> None:
         check_ids(reader.shards, span.position, span.tokens, block.workspace.corpus.vocabulary)
         rows = np.zeros(len(span.starts), ROW)
         rows["start"] = span.position + span.starts
-        rows["length"] = span.stops - span.starts
+        rows["length"] = rows["source_length"] = span.stops - span.starts
+        rows["value"] = np.nan
         rows["origin"] = reader.shards.origins_at(span.edges)
         rows["origin"]["file"] = block.split.origin_files[rows["origin"]["file"]]
         found.append(rows)

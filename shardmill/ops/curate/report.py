@@ -1,6 +1,6 @@
 """What a curation removed: the manifest's counts, the summary, removed.jsonl, and a dry run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ _LINES_IN_A_FILE = 1 << 13  # in each scratch file of removed.jsonl
 _EXAMPLES = 3  # for each reason, in a dry run
 _EXAMPLE_CHARACTERS = 100
 
+_Describe = Callable[[Block, np.ndarray], list[dict[str, Any]]]  # gives lines for some rows
+
 
 def manifest_counts(pipeline: Pipeline) -> dict[str, Any]:
     """Count what was read, what was removed for each reason, and what each source keeps."""
@@ -29,19 +31,28 @@ def manifest_counts(pipeline: Pipeline) -> dict[str, Any]:
         train_sources.append(
             {
                 "path": shards.location,
-                "source_tokens": int(pipeline.token_counts[blocks].sum()),
+                "source_tokens": pipeline.source_tokens(blocks),
                 "documents": pipeline.kept_documents(blocks),
                 "tokens": pipeline.kept_tokens(blocks),
             }
         )
     return {
         "source_documents": sum(documents),
-        "source_tokens": sum(tokens),
+        "source_tokens": pipeline.source_tokens(pipeline.workspace.blocks),
         "removed": {reasons[verdict]: documents[verdict] for verdict in removed},
         "removed_tokens": {reasons[verdict]: tokens[verdict] for verdict in removed},
+        **_edit_counts(pipeline),
         "train_sources": train_sources,
         **pipeline.counts,
     }
+
+
+def _edit_counts(pipeline: Pipeline) -> dict[str, dict[str, int]]:
+    """Count the kept documents that each stage edited, and the tokens that it cut from them."""
+    reasons = pipeline.workspace.edit_reasons
+    edited = dict(zip(reasons, pipeline.edited_counts.sum(axis=0).tolist(), strict=True))
+    cut = dict(zip(reasons, pipeline.cut_counts.sum(axis=0).tolist(), strict=True))
+    return {"edited": edited, "cut_tokens": cut} if reasons else {}
 
 
 def summary_lines(stages: Sequence[Stage], counts: dict[str, Any]) -> list[str]:
@@ -55,6 +66,11 @@ def summary_lines(stages: Sequence[Stage], counts: dict[str, Any]) -> list[str]:
         lines.append(f"{verb} {documents:,} {reason} ({documents / read:.1%}), {tokens}")
     if not counts["removed"]:
         lines.append("removed nothing")
+    for reason, documents in counts.get("edited", {}).items():
+        tokens = plural(counts["cut_tokens"][reason], "token")
+        lines.append(
+            f"edited {documents:,} for {reason} ({documents / read:.1%}), cutting {tokens}"
+        )
     for stage in stages:
         lines += stage.summary_lines(counts)
 
@@ -75,6 +91,13 @@ def list_removed(pipeline: Pipeline) -> list[str]:
     tasks = [(pipeline.table, block) for block in np.flatnonzero(listed.sum(axis=1)).tolist()]
     name = pipeline.workspace.name_with_paths("report")
     return [file for files in pipeline.passes.run(name, _list_block, tasks) for file in files]
+
+
+def list_edited(pipeline: Pipeline) -> list[str]:
+    """Write the lines of edited.jsonl to scratch files, and return their names in order."""
+    blocks = np.flatnonzero(pipeline.edited_counts.sum(axis=1)).tolist()
+    name, tasks = pipeline.workspace.name_with_paths("edits"), [(pipeline.table, n) for n in blocks]
+    return [file for files in pipeline.passes.run(name, _list_edits, tasks) for file in files]
 
 
 def dry_run_lines(pipeline: Pipeline) -> list[str]:
@@ -100,11 +123,36 @@ def _listed_stages(workspace: Workspace) -> dict[int, Stage]:
 def _list_block(workspace: Workspace, table: Table, number: int) -> list[str]:
     block = Block(workspace, table, number)
     rows = block.rows[np.isin(block.rows["verdict"], list(_listed_stages(workspace)))]
+    return _write_lines("removed", block, rows, _lines)
+
+
+def _list_edits(workspace: Workspace, table: Table, number: int) -> list[str]:
+    block = Block(workspace, table, number)
+    rows = block.rows[(block.rows["verdict"] == KEPT) & (block.rows["edits"] != 0)]
+    return _write_lines("edited", block, rows, _edit_lines)
+
+
+def _write_lines(folder: str, block: Block, rows: np.ndarray, describe: _Describe) -> list[str]:
     files: list[str] = []
     for first in range(0, len(rows), _LINES_IN_A_FILE):
-        files.append(f"removed/{number}-{len(files)}")
-        workspace.write_lines(files[-1], _lines(block, rows[first : first + _LINES_IN_A_FILE]))
+        files.append(f"{folder}/{block.number}-{len(files)}")
+        lines = describe(block, rows[first : first + _LINES_IN_A_FILE])
+        block.workspace.write_lines(files[-1], lines)
     return files
+
+
+def _edit_lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
+    """Describe edited documents, with a line for each stage that edited one."""
+    places = list(block.workspace.places(np.full(len(rows), block.number), rows))
+    lines: list[list[dict[str, Any]]] = [[] for _ in places]
+    stages = [stage for stage in block.workspace.active_stages if stage.edit_reason]
+    for edit, stage in enumerate(stages):
+        indices = np.flatnonzero(rows["edits"] & 1 << edit)
+        details = stage.edit_details(block, rows[indices])
+        for index, more in zip(indices.tolist(), details, strict=True):
+            cut = {"reason": stage.edit_reason, "cut_tokens": int(rows["cut"][index, edit])}
+            lines[index].append(places[index] | cut | more)
+    return [line for own in lines for line in own]
 
 
 def _lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:

@@ -12,16 +12,23 @@ from shardmill.shards.documents import BATCH_TOKENS
 from shardmill.shards.manifest.manifest import ORIGIN
 
 KEPT = 0  # any other verdict is the number of a reason, in `Workspace.reasons`
+MOST_EDITS = 4  # stages that edit documents
+# Where an edited document's tokens are: the parts of a scratch file's name, and an offset in it.
+_EDITED = np.dtype([("edit", "u1"), ("block", "<u4"), ("batch", "<u4"), ("start", "<i8")])
 ROW = np.dtype(
     [
         ("head", "u1"),  # always 1, like `tail`, so that `Scratch.pick` can detect a damaged row
         ("start", "<i8"),  # the position in its split of its first token after the delimiter
-        ("length", "<i8"),  # in tokens, without delimiters
+        ("length", "<i8"),  # in tokens, without delimiters, after any edits
+        ("source_length", "<i8"),
+        ("edits", "u1"),  # bit n says that it was edited for the nth of `Workspace.edit_reasons`
+        ("cut", "<i4", MOST_EDITS),  # the tokens that each of those edits took away
+        ("edited", _EDITED),
         ("number", "<i8"),  # in its split, as `shardmill.open` counts, or -1 for a fragment
         ("origin", ORIGIN),  # the file and row that prep read it from
         ("verdict", "u1"),
         ("match", "<i8"),  # the id of the document that it copies, or the quotation that it holds
-        ("similarity", "<f8"),  # to the document that it copies
+        ("value", "<f8"),  # what its stage measured, such as its similarity to `match`; or NaN
         ("is_crowded", "?"),  # see stages/near.py
         ("tail", "u1"),
     ]
@@ -70,6 +77,13 @@ def row_of(ids: Any) -> Any:
 def output_lengths(rows: np.ndarray) -> np.ndarray:
     """Return how many tokens each document takes in the output, where it has one delimiter."""
     return rows["length"] + (rows["number"] >= 0)
+
+
+def unedited(rows: np.ndarray) -> np.ndarray:
+    """Return a copy of these rows that stands for the documents as their source has them."""
+    rows = rows.copy()
+    rows["length"], rows["edits"], rows["cut"] = rows["source_length"], 0, 0
+    return rows
 
 
 def batch_slices(positions: np.ndarray) -> Iterator[slice]:

@@ -3,9 +3,10 @@
 import bisect
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from shardmill.shards.manifest.manifest import UNITS
 from shardmill.storage.checksums import checksum
 from shardmill.storage.folder import shown
 from shardmill.tokenizer import TokenBatch
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 T = TypeVar("T")
 
@@ -51,6 +55,7 @@ class Workspace:
         self.corpus, self.scratch = corpus, scratch
         self.active_stages = [stage for stage in stages if stage.is_on]
         self.reasons = ["kept", *(reason for stage in stages for reason in stage.reasons)]
+        self.edit_reasons = [stage.edit_reason for stage in self.active_stages if stage.edit_reason]
 
         task_tokens = task_bytes_for(corpus.size) // corpus.vocabulary.dtype.itemsize
         self._block_tokens = min(task_tokens, _LARGEST_BLOCK)
@@ -88,7 +93,26 @@ class Workspace:
                 yield split, slice(start, stop)
 
     def read_tokens(self, split: Split, rows: np.ndarray) -> TokenBatch:
-        """Return these documents' tokens, without delimiters."""
+        """Return these documents' tokens, with any edits and without delimiters."""
+        is_edited = rows["edits"] != 0
+        if not is_edited.any():
+            return self._read_source(split, rows)
+        dtype, parts = self.corpus.vocabulary.dtype, [np.zeros(0)] * len(rows)
+        if len(plain := np.flatnonzero(~is_edited)):
+            batch = self._read_source(split, rows[plain])
+            for nth, index in enumerate(plain.tolist()):
+                parts[index] = batch[nth]
+        in_file = defaultdict(list)
+        for index, (*file, start) in enumerate(rows["edited"].tolist()):
+            if is_edited[index]:
+                in_file[_edits_file(*file)].append((index, start))
+        for name, places in in_file.items():
+            tokens = np.frombuffer(self.scratch.read(name), dtype)
+            for index, start in places:
+                parts[index] = tokens[start : start + rows["length"][index]].copy()
+        return TokenBatch.join(parts, dtype)
+
+    def _read_source(self, split: Split, rows: np.ndarray) -> TokenBatch:
         shards, dtype = split.reader.shards, self.corpus.vocabulary.dtype
         starts, lengths = rows["start"], rows["length"]
         first, end = int(starts.min()), int((starts + lengths).max())
@@ -113,7 +137,7 @@ class Workspace:
 
     def places(self, blocks: np.ndarray, rows: np.ndarray) -> Iterator[dict[str, Any]]:
         """Yield each document's source, split, number, origin and length, for removed.jsonl."""
-        columns = blocks, rows["number"], rows["length"], rows["origin"]
+        columns = blocks, rows["number"], rows["source_length"], rows["origin"]
         for block, number, length, origin in zip(*(each.tolist() for each in columns), strict=True):
             split = self.split_of(block)
             place: dict[str, Any] = {"source": split.reader.shards.location, "split": split.name}
@@ -142,6 +166,7 @@ class Block:
     def __init__(self, workspace: Workspace, table: Table, number: int) -> None:
         self.workspace, self.table, self.number = workspace, table, number
         self.split = workspace.split_of(number)
+        self._edited_batches = itertools.count()
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -159,17 +184,69 @@ class Block:
     def texts(self, indices: np.ndarray, *, only_trained: bool = False) -> Texts:
         return self.workspace.read_texts(self.split, self.rows[indices], only_trained=only_trained)
 
-    def remove(self, indices: np.ndarray, reason: str, **columns: Any) -> None:
-        """Give some rows the verdict of a reason, and set any other `columns` of theirs."""
+    def columns(self, indices: np.ndarray, names: Sequence[str] | None = None) -> "pa.Table":
+        """Return the columns of some rows, in the output's types. A fragment has no row there."""
+        numbers = self.rows["number"][indices]
+        return self.workspace.corpus.read_columns(self.split, numbers[numbers >= 0], names)
+
+    def remove(self, indices: np.ndarray, reason: str, **fields: Any) -> None:
+        """Give some rows the verdict of a reason, and set any other `fields` of theirs."""
         self.rows["verdict"][indices] = self.workspace.reasons.index(reason)
-        for name, values in columns.items():
+        for name, values in fields.items():
             self.rows[name][indices] = values
+
+    def can_edit(self, indices: np.ndarray) -> np.ndarray:
+        """Tell which documents may be edited, since their text is all that there is to them.
+
+        Encoding a text again would lose a loss mask, a special token, or bytes that are not UTF-8.
+        """
+        if self.split.reader.shards.has_mask or not len(indices):
+            return np.zeros(len(indices), bool)
+        tokenizer, rows = self.workspace.corpus.tokenizer, self.rows[indices]
+        assert tokenizer is not None
+        batch = self.workspace.read_tokens(self.split, rows)
+        special = np.flatnonzero(tokenizer.byte_lengths.take(batch.tokens) == 0)
+        has_special = np.diff(special.searchsorted(batch.offsets)) > 0
+        is_utf8 = list(map(_is_utf8, self.texts(indices).each()))
+        return ~has_special & is_utf8 & (rows["number"] >= 0)
+
+    def edit(self, indices: np.ndarray, reason: str, texts: Sequence[str]) -> None:
+        """Give a batch of documents new texts. Each must pass `can_edit`.
+
+        Later stages see the new texts. Val is written as its source has it, so editing it only
+        keeps its copies in train recognizable.
+        """
+        if not len(indices):
+            return
+        corpus, rows = self.workspace.corpus, self.rows
+        assert corpus.tokenizer is not None
+        batch = corpus.tokenizer.encode_batch(texts)
+        edit, batch_number = self.workspace.edit_reasons.index(reason), next(self._edited_batches)
+        tokens = batch.tokens.astype(corpus.vocabulary.dtype)
+        self.workspace.scratch.write(_edits_file(edit, self.number, batch_number), [tokens])
+        rows["edited"][indices] = (edit, self.number, batch_number, 0)
+        rows["edited"]["start"][indices] = batch.offsets[:-1]
+        rows["edits"][indices] |= 1 << edit
+        rows["cut"][indices, edit] = rows["length"][indices] - np.diff(batch.offsets)
+        rows["length"][indices] = np.diff(batch.offsets)
 
 
 def place_name(place: dict[str, Any]) -> str:
     """Put one of `Workspace.places` into words, such as "shards/web, train document 7"."""
     number = "start" if place["document"] is None else f"document {place['document']}"
     return f"{shown(place['source'])}, {place['split']} {number}"
+
+
+def _edits_file(edit: int, block: int, batch: int) -> str:
+    return f"edits/{edit}/{block}-{batch}"
+
+
+def _is_utf8(data: memoryview) -> bool:
+    try:
+        str(data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _read_masks(split: Split, rows: np.ndarray) -> np.ndarray:

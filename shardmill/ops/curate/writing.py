@@ -5,11 +5,12 @@ document to an exchange, under a random key. Each partition is a range of those 
 task that sorts its documents. That gives one uniform permutation, for any number of partitions.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,20 +19,34 @@ from shardmill.jobs.tasks import EncodedBatch, Task
 from shardmill.ops.curate.corpus import Corpus, Split
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.sampling import random_keys
-from shardmill.ops.curate.table import Table, batch_slices, output_lengths
+from shardmill.ops.curate.table import Table, batch_slices, output_lengths, unedited
 from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.shards.manifest.manifest import ORIGIN
 from shardmill.tokenizer import TokenBatch
 
 # A document as it will be written. Its data is `size` bytes of `_token_type`. `begins` is False
-# only for a fragment, which gets no delimiter.
+# only for a fragment, which gets no delimiter. In a shuffle, a row that `has_columns` is no
+# document: its data is the columns of the documents that its batch sent to the same partition.
 _DOCUMENT = np.dtype(
-    [("partition", "<u4"), ("size", "<i8"), ("key", "<u8"), ("origin", ORIGIN), ("begins", "?")]
+    [
+        ("partition", "<u4"),
+        ("size", "<i8"),
+        ("key", "<u8"),
+        ("origin", ORIGIN),
+        ("begins", "?"),
+        ("has_columns", "?"),
+    ]
 )
+_COLUMN_EXPANSION = 4  # about how much larger columns are in memory than in Parquet
+
+
+class _Batch(NamedTuple):
+    documents: RowChunk
+    columns: Any  # a pyarrow.Table, or None if the output has no columns
 
 
 class _Work(NamedTuple):
-    read: Callable[[Workspace], Iterator[RowChunk]]  # yields the documents, in batches
+    read: Callable[[Workspace], Iterator[_Batch]]
     is_val: bool
     input_size: int  # its bytes of the sources, for the progress bar
 
@@ -46,6 +61,7 @@ def plan_tasks(pipeline: Pipeline, shuffle_seed: int | None) -> list[Task]:
     if shuffle_seed is not None:
         size = pipeline.kept_documents(train) * _DOCUMENT.itemsize
         size += pipeline.kept_tokens(train) * _token_type(workspace.corpus).itemsize
+        size += _COLUMN_EXPANSION * _column_bytes(workspace.corpus)
         send = partial(_send_documents, shuffle_seed)
         inboxes = pipeline.partition_by_key("shuffle", send, _DOCUMENT, partitions_for(size), train)
         share = sum(work[block].input_size for block in train) // len(inboxes)
@@ -65,12 +81,12 @@ class Copier:
     def start(self) -> str | None:
         return None
 
-    def read(self, work: _Work) -> Iterator[tuple[RowChunk, bool, int]]:
-        for number, documents in enumerate(work.read(self.workspace)):
-            yield documents, work.is_val, 0 if number else work.input_size
+    def read(self, work: _Work) -> Iterator[tuple[_Batch, bool, int]]:
+        for number, batch in enumerate(work.read(self.workspace)):
+            yield batch, work.is_val, 0 if number else work.input_size
 
-    def encode(self, batch: tuple[RowChunk, bool, int]) -> EncodedBatch:
-        documents, is_val, input_size = batch
+    def encode(self, batch: tuple[_Batch, bool, int]) -> EncodedBatch:
+        (documents, columns), is_val, input_size = batch
         rows, token_type = documents.rows, _token_type(self.workspace.corpus)
         data, offsets = documents.data.view(token_type), documents.offsets // token_type.itemsize
         mask = data["mask"].copy() if self.workspace.corpus.has_mask else None
@@ -83,6 +99,7 @@ class Copier:
             begins=rows["begins"].copy(),
             input_size=input_size,
             tally=Counter(fragments=int(np.sum(~rows["begins"]))),
+            columns=columns,
         )
 
     def _text_bytes(self, batch: TokenBatch, begins: np.ndarray) -> np.ndarray:
@@ -97,9 +114,12 @@ class Copier:
         return np.add.reduceat(sizes, starts)
 
 
-def _copy_block(table: Table, number: int, workspace: Workspace) -> Iterator[RowChunk]:
+def _copy_block(table: Table, number: int, workspace: Workspace) -> Iterator[_Batch]:
     block = Block(workspace, table, number)
-    return (_documents(block, block.rows[indices]) for indices in block.kept_batches())
+    for indices in block.kept_batches():
+        rows = block.rows[indices]
+        documents = _documents(block, unedited(rows) if block.split.name == "val" else rows)
+        yield _Batch(documents, block.columns(indices) if workspace.corpus.columns else None)
 
 
 def _send_documents(seed: int, block: Block, shuffle: Exchange) -> Iterator[RowChunk]:
@@ -108,20 +128,52 @@ def _send_documents(seed: int, block: Block, shuffle: Exchange) -> Iterator[RowC
         keys = random_keys("shuffle", seed, block.split.source, block.rows["number"][indices])
         documents.rows["key"], documents.rows["partition"] = keys, shuffle.partition_of(keys)
         yield documents
+        if block.workspace.corpus.columns:
+            yield _by_partition(block.columns(indices), documents.rows["partition"])
 
 
-def _sort(inbox: Inbox, workspace: Workspace) -> Iterator[RowChunk]:
+def _by_partition(columns: Any, partitions: np.ndarray) -> RowChunk:
+    """Return a row for each partition, which carries the columns of its documents."""
+    (ordered,) = columns.take(partitions.argsort(kind="stable")).combine_chunks().to_batches()
+    distinct, counts = np.unique(partitions, return_counts=True)
+    edges = itertools.pairwise([0, *counts.cumsum().tolist()])
+    pieces = [ordered[start:stop].serialize() for start, stop in edges]
+    rows = np.zeros(len(pieces), _DOCUMENT)
+    rows["partition"], rows["size"], rows["has_columns"] = distinct, list(map(len, pieces)), True
+    return RowChunk(rows, np.frombuffer(b"".join(pieces), np.uint8))
+
+
+def _sort(inbox: Inbox, workspace: Workspace) -> Iterator[_Batch]:
     """Yield a partition's documents in the order of their keys."""
     chunks = list(inbox.receive())
     if not chunks:
         return
     documents = RowChunk.join(chunks)
     del chunks  # so that at most two copies of the partition are in memory
-    documents = documents.take(documents.rows["key"].argsort())
+    indices = np.flatnonzero(~documents.rows["has_columns"])
+    order = documents.rows["key"][indices].argsort()
+    columns = _columns_in(documents, workspace.corpus) if workspace.corpus.columns else None
+    documents = documents.take(indices[order])
     offsets = documents.offsets
     for batch in batch_slices(offsets[:-1] // _token_type(workspace.corpus).itemsize):
         data = documents.data[offsets[batch.start] : offsets[batch.stop]]
-        yield RowChunk(documents.rows[batch], data)
+        own_columns = None if columns is None else columns.take(order[batch])
+        yield _Batch(RowChunk(documents.rows[batch], data), own_columns)
+
+
+def _columns_in(received: RowChunk, corpus: Corpus) -> Any:
+    """Return the columns that `_by_partition` sent. They arrive in the order of their documents."""
+    import pyarrow as pa
+
+    carried = received.take(np.flatnonzero(received.rows["has_columns"]))
+    pieces = (carried.data[a:b] for a, b in itertools.pairwise(carried.offsets.tolist()))
+    batches = [pa.ipc.read_record_batch(pa.py_buffer(each), corpus.schema) for each in pieces]
+    return pa.Table.from_batches(batches).combine_chunks()
+
+
+def _column_bytes(corpus: Corpus) -> int:
+    entries = (each.record.entry for s in corpus.sources for each in s.shards if each.record)
+    return sum(entry.columns["bytes"] for entry in entries if entry.columns)
 
 
 def _documents(block: Block, rows: np.ndarray) -> RowChunk:

@@ -111,6 +111,9 @@ def _find_faults(reader: DocumentReader, identity: Identity) -> list[str]:
     with Progress("verify", reader.length, "tokens") as progress:
         for number, shard in enumerate(shards.shards):
             intact = [passes(check_file, *file) for file in recorded_files(shards.folder, shard)]
+            if (record := shard.record) and record.entry.columns:
+                name, checksum = record.entry.columns_name, record.entry.columns["xxh3"]
+                passes(check_file, record.meta_dir, name, checksum)
             if all(intact):
                 passes(_check_tokens, reader, identity, number)
             progress.advance(shard.tokens)

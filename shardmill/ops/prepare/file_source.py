@@ -13,7 +13,7 @@ from shardmill.ops.filter_function import PortableFilter
 from shardmill.ops.prepare.filtered_reading import FilteredReader, record_and_text
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.recipes import DEFAULT_VERSION, STDLIB, Recipe, stdlib_paths
-from shardmill.ops.prepare.where import Where
+from shardmill.ops.where import Where
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import FileRange, InputFile, Listing, ReadOptions, list_inputs, plan_ranges
 from shardmill.readers.reading import read_rows

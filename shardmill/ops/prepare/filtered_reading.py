@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from shardmill.errors import ShardmillError
 from shardmill.ops.filter_function import ASKED_TWICE, PortableFilter, rejection
-from shardmill.ops.prepare.where import Where
+from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, FileRange, ReadOptions
 from shardmill.readers.reading import as_documents, read_rows
 from shardmill.readers.rows import RowBatch

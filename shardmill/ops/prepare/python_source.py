@@ -26,7 +26,7 @@ from shardmill.ops.filter_function import rejection
 from shardmill.ops.prepare.file_source import BYTES_PER_TOKEN
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.paths import PATHS_OR_TEXTS_ADVICE
-from shardmill.ops.prepare.where import Where
+from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, InputFile, Listing, ReadOptions
 from shardmill.readers.fields.selector import choose_selector
 from shardmill.readers.rows import RowBatch, peek, to_documents

@@ -86,6 +86,8 @@ _COUNTS = record(
         "skipped": _BY_REASON,
         "removed": _BY_REASON,
         "removed_tokens": _BY_REASON,
+        "edited": _BY_REASON,
+        "cut_tokens": record({}, others=whole(-(2**63))),  # a shorter text may take more tokens
         "train_sources": list_of(_TRAIN_SOURCE),
         "test_sets": list_of(_TEST_SET),
     },
@@ -105,8 +107,12 @@ _SHARD = record(
         "xxh3": _XXH3,
         "sidecars": record({"starts": _XXH3, "origins": _XXH3}, {"mask": _XXH3, "blocks": _XXH3}),
     },
-    {"companions": record({}, others=_XXH3, keys=FILE_NAME)},
+    {
+        "companions": record({}, others=_XXH3, keys=FILE_NAME),
+        "columns": or_null(record({"bytes": COUNT, "xxh3": _XXH3, "types": _XXH3})),
+    },
 )
+_COLUMN = record({}, {"scorer": _NAME_AND_DIGEST, "before_edits": _PLAIN})
 _TOKENIZER = record(
     {
         "name": or_null(_TEXT),
@@ -131,7 +137,11 @@ _MANIFEST = record(
         "files": record({}, others=_XXH3, keys=INNER_PATH),
         "inputs": INPUTS,
     },
-    {"origin_files": or_null(list_of(_PATH)), "checksum": _XXH3},
+    {
+        "origin_files": or_null(list_of(_PATH)),
+        "columns": record({}, others=_COLUMN),
+        "checksum": _XXH3,
+    },
 )
 
 
@@ -182,6 +192,8 @@ def _check_shards(fields: dict[str, Any]) -> None:
             raise BadKey("is val, which must come before train", *place, "split")
         if ("mask" in shard["sidecars"]) != ("mask" in shards[0]["sidecars"]):
             raise BadKey("differ from those of the first shard by a mask", *place, "sidecars")
+        if bool(shard.get("columns")) != bool(fields.get("columns")):
+            raise BadKey("contradicts the dataset's columns", *place, "columns")
 
 
 def _check_counts(fields: dict[str, Any]) -> None:
@@ -199,6 +211,7 @@ def _check_counts(fields: dict[str, Any]) -> None:
             raise BadKey("is past the last of inputs", "counts", "stopped_in_input")
     if "from" in fields["settings"] and not counts.get("source_tokens"):
         raise BadKey("is 0 or missing, beside settings.from", "counts", "source_tokens")
+    require(counts.get("cut_tokens", {}), counts.get("edited", ()), "counts", "cut_tokens")
     if removed := counts.get("removed"):
         require(counts.get("removed_tokens", {}), removed, "counts", "removed_tokens")
         if not counts.get("source_documents"):

@@ -18,8 +18,10 @@ from shardmill.storage.folder import Folder, shown
 from shardmill.storage.listed import MANIFEST_FILE, MANIFEST_FORMAT
 
 INDEX_DIR = "index"  # holds the sidecars
+COLUMNS_DIR = "columns"
 TOKENIZER_DIR = "tokenizer"
-SKIPPED_FILE, REMOVED_FILE, BOILERPLATE_FILE = "skipped.jsonl", "removed.jsonl", "boilerplate.jsonl"
+SKIPPED_FILE, REMOVED_FILE, EDITED_FILE = "skipped.jsonl", "removed.jsonl", "edited.jsonl"
+BOILERPLATE_FILE = "boilerplate.jsonl"
 META_DIR_SUFFIX = ".shardmill"  # X.shardmill/ holds all of the above for a single file X
 
 WORK_DIR = ".shardmill"  # the folder of a job that has not finished. It holds:
@@ -31,7 +33,9 @@ REPLACING = "replacing"  # a file whose presence says that the job writes to STA
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
 UNITS = ("row", "line", "token")
 
-_VERSION = 3
+COLUMNS_ENDING = r"\.[0-9a-f]{8}\.parquet"  # a regular expression for what `columns_name` adds
+
+_VERSION = 4
 _MARKS = (b'"shardmill dataset"', b'"delimiter_side"')  # in all of ours: damage may hide one
 
 
@@ -41,6 +45,21 @@ class TokenizerEntry(TypedDict):
     name: str | None
     fingerprint: str | None
     vocab_size: int | None
+
+
+class ColumnEntry(TypedDict, total=False):
+    """Where a column came from. It is empty for a field that prep kept."""
+
+    scorer: dict[str, str]  # the name and the digest of what `score` ran
+    before_edits: bool  # curate has edited some documents since they were scored
+
+
+class ColumnsFile(TypedDict):
+    """One shard's Parquet file of columns."""
+
+    bytes: int
+    xxh3: str
+    types: str  # a checksum of its schema
 
 
 @dataclass(frozen=True)
@@ -55,6 +74,13 @@ class ShardEntry:
     xxh3: str
     sidecars: dict[str, str]  # the checksum of each sidecar, by its kind
     companions: dict[str, str] = field(default_factory=dict)  # the format's own files' checksums
+    columns: ColumnsFile | None = None
+
+    @property
+    def columns_name(self) -> str:
+        """The name of its file of columns, from the manifest's folder."""
+        assert self.columns is not None
+        return columns_name(self.file, self.columns["xxh3"])
 
     @property
     def has_block_sums(self) -> bool:
@@ -82,6 +108,7 @@ class Manifest:
     files: dict[str, str]  # the checksums of the tokenizer's files and the reports
     inputs: list[dict[str, Any]]  # each has a path, a size, a version and perhaps a checksum
     origin_files: list[str] | None = None  # the files that origins refer to, if not the inputs
+    columns: dict[str, ColumnEntry] = field(default_factory=dict)  # by name, in the files' order
 
     def origin_paths(self) -> list[str]:
         """Return the files that an origin's `file` number refers to."""
@@ -94,7 +121,8 @@ class Manifest:
     def meta_files(self) -> list[str]:
         """Return the names of the other files that it lists, which lie in its own folder."""
         sidecars = (shard.sidecar(kind) for shard in self.shards for kind in shard.sidecars)
-        return [*self.files, *sidecars]
+        columns = (shard.columns_name for shard in self.shards if shard.columns)
+        return [*self.files, *sidecars, *columns]
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"shards": [vars(shard) for shard in self.shards]}
@@ -106,6 +134,10 @@ class Manifest:
 
 def sidecar_name(file: str, kind: str) -> str:
     return f"{INDEX_DIR}/{file}.{kind}"
+
+
+def columns_name(file: str, xxh3: str) -> str:
+    return f"{COLUMNS_DIR}/{file}.{xxh3[:8]}.parquet"
 
 
 def read_manifest(meta_dir: Folder) -> Manifest | None:
@@ -139,7 +171,8 @@ def read_manifest(meta_dir: Folder) -> Manifest | None:
 def upgrade(fields: dict[str, Any]) -> None:
     """Bring the checked fields of any version up to date, in place.
 
-    Versions 1 and 2 have no block sums. That needs nothing here, since the sidecar is optional.
+    Versions 1 and 2 have no block sums, and those before 4 have no columns. That needs nothing
+    here, since both are optional.
     """
     counts = fields["counts"]
     counts.setdefault("text_bytes", 0)
@@ -148,6 +181,8 @@ def upgrade(fields: dict[str, Any]) -> None:
         counts.setdefault("rows", counts["documents"] + sum(skipped.values()))
     if fields["version"] == 1:
         fields["settings"].pop("reading", None)  # it was internal, and never a user's setting
+    if fields["version"] < 4 and "rules" in fields["settings"]:  # now that is curate's --rules
+        fields["settings"]["rules_version"] = fields["settings"].pop("rules")
 
 
 def _is_ours(data: bytes, meta_dir: Folder) -> bool:
@@ -178,5 +213,5 @@ def _escape_labels(fields: dict[str, Any]) -> None:
         if isinstance(labelled, dict) and labelled["name"]:
             labelled["name"] = escaped(labelled["name"])
     counts = fields["counts"]
-    for key in counts.keys() & {"skipped", "removed", "removed_tokens"}:
+    for key in counts.keys() & {"skipped", "removed", "removed_tokens", "edited", "cut_tokens"}:
         counts[key] = {escaped(reason): number for reason, number in counts[key].items()}

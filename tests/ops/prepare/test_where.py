@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from shardmill.ops.prepare import where as where_module
+from shardmill.ops import where as where_module
 from tests.commands import contents, manifest, refused, run
 from tests.curating import texts, write_rows
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -23,7 +24,7 @@ class Match(NamedTuple):
 
 
 class Stage(ABC):
-    """Removes train documents, for the reasons that it names.
+    """Removes train documents, for the reasons that it names. It may also edit them.
 
     A subclass is made as `Subclass(options, corpus)`, from its own options and the opened sources,
     and sets `is_on`. If it is on, each worker gets a pickled copy of it, once.
@@ -31,6 +32,8 @@ class Stage(ABC):
 
     reasons: ClassVar[tuple[str, ...]]  # as the summary, the manifest and removed.jsonl give them
     is_on: bool
+    edit_reason = ""  # if it calls `Block.edit`, why; the summary says "edited 7 for <this>"
+    runs_after_edits = False  # it runs again after each later stage that edits
     # What it adds to the manifest's settings if it is on. A job resumes only with the same ones.
     settings: Mapping[str, Any] = {}
     needs_text = True  # it decodes documents, so their tokenizer must be known
@@ -47,7 +50,12 @@ class Stage(ABC):
         """Run passes on the workers, and set the verdicts with `pipeline.update_table`."""
 
     def details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
-        """Return what to add to the line in removed.jsonl of each of these removed rows."""
+        """Return what to add to each of these rows' lines in removed.jsonl."""
+        values = rows["value"].tolist()
+        return [{} if math.isnan(value) else {"value": round(value, 4)} for value in values]
+
+    def edit_details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
+        """Return what to add to each of these rows' lines in edited.jsonl."""
         return [{}] * len(rows)
 
     def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match | None:

@@ -20,7 +20,7 @@ from shardmill.ops.curate.matching.testsets import FEWEST_WORDS, read_test_sets
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Match, Stage
 from shardmill.ops.curate.stages.options import ContaminationOptions
-from shardmill.ops.curate.table import row_of
+from shardmill.ops.curate.table import row_of, unedited
 from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.readers import ReadOptions
 from shardmill.shards.manifest.manifest import BOILERPLATE_FILE, UNITS
@@ -132,7 +132,9 @@ def _send_hits(block: Block, exchange: Exchange) -> Iterator[RowChunk]:
 
     index = block.workspace.stage(Contamination).test_sets.index
     for indices in block.kept_batches():
-        distinct_leaks = dict.fromkeys(leaks_in(block.texts(indices), index))
+        # An edit may have cut a part of a quotation, such as its answer, so look in the source.
+        texts = block.workspace.read_texts(block.split, unedited(block.rows[indices]))
+        distinct_leaks = dict.fromkeys(leaks_in(texts, index))
         sent = np.array([(0, *leak) for leak in distinct_leaks], _HIT)
         sent["partition"] = sent["quotation"] % exchange.partitions
         sent["id"] = block.ids(indices[sent["id"]])

@@ -17,7 +17,7 @@ class DuplicateStage(Stage):
         places = list(block.workspace.places(block_of(ids), block.table.pick(ids)))
         return [
             {"similarity": round(similarity, 4), "match": places[index]}
-            for similarity, index in zip(rows["similarity"].tolist(), inverse.tolist(), strict=True)
+            for similarity, index in zip(rows["value"].tolist(), inverse.tolist(), strict=True)
         ]
 
     def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match:

@@ -117,6 +117,6 @@ def _judge(block: Block, copies: Inbox) -> int:
     """Remove a block's copies. Return how many of them copy a val document."""
     copies_of_val = 0
     for found, _ in copies.receive():
-        block.remove(row_of(found["id"]), _REASON, match=found["match"], similarity=1)
+        block.remove(row_of(found["id"]), _REASON, match=found["match"], value=1)
         copies_of_val += int(np.sum(found["match"] < block.workspace.first_train_id))
     return copies_of_val

@@ -25,6 +25,7 @@ class Lengths(Rule):
     options: LengthOptions
     reasons = ("too short", "too long")
     needs_text = False
+    runs_after_edits = True
 
     def judge(self, documents: Documents) -> Removals:
         return {

@@ -242,7 +242,7 @@ def _remove_copies(block: Block, candidates: np.ndarray) -> None:
     is_similar = scores >= block.workspace.stage(NearCopies).threshold
     copies = np.flatnonzero(is_similar & ~has_own_text)
     copies = copies[begins_group(indices[copies])]  # each document's first match
-    block.remove(indices[copies], _REASON, match=others[copies], similarity=scores[copies])
+    block.remove(indices[copies], _REASON, match=others[copies], value=scores[copies])
 
 
 def _has_own_text(overlaps: np.ndarray, rare_shared: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardmill.ops.curate.stages.base import Stage
 
@@ -23,7 +23,15 @@ if TYPE_CHECKING:
     from shardmill.ops.curate.workspace import Block
     from shardmill.tokenizer import TokenBatch
 
-Removals = Mapping[str, "Sequence[bool] | np.ndarray"]  # by reason, a flag for each document
+
+class Measured(NamedTuple):
+    """Which documents to remove, and the value by which each was judged, for removed.jsonl."""
+
+    is_removed: Sequence[bool] | np.ndarray
+    values: Sequence[float] | np.ndarray
+
+
+Removals = Mapping[str, "Sequence[bool] | np.ndarray | Measured"]  # by reason
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,11 @@ class Documents:
     """A batch of documents for a rule to judge. Tokens and texts are read only if it uses them."""
 
     block: Block
-    rows: np.ndarray  # theirs, from the table
+    indices: np.ndarray  # of their rows in the block
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return self.block.rows.take(self.indices)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -75,9 +87,13 @@ class Rule(Stage):
 def _judge(rule_type: type[Rule], block: Block) -> None:
     import numpy as np
 
-    if block.split.name == "train":
-        for indices in block.kept_batches():
-            documents = Documents(block, block.rows.take(indices))
-            removals = block.workspace.stage(rule_type).judge(documents)
-            for reason, is_removed in reversed(list(removals.items())):
-                block.remove(indices[np.asarray(is_removed, bool)], reason)
+    rule = block.workspace.stage(rule_type)
+    is_train = block.split.name == "train"
+    if not (is_train or rule.edit_reason):  # `Block.edit` says why val is edited
+        return
+    for indices in block.kept_batches():
+        removals = rule.judge(Documents(block, indices))
+        for reason, found in reversed(list(removals.items()) if is_train else []):
+            flags, values = found if isinstance(found, Measured) else (found, np.nan)
+            chosen = np.flatnonzero(flags)
+            block.remove(indices[chosen], reason, value=np.broadcast_to(values, len(flags))[chosen])
