@@ -1,4 +1,4 @@
-"""prep's `--where`: a condition on a row's fields.
+"""`--where`: a condition on a row's fields in prep, and on a document's columns in curate.
 
 Python's parser reads the condition, and each node of its tree becomes one of the few tests here.
 Nothing is run as code. As in SQL, a test of a field that has no value is *unknown*, which is None
@@ -26,7 +26,7 @@ from shardmill.readers.fields.conversations import is_null, parsed_cell
 from shardmill.readers.fields.sample import FieldPath, SampledFields
 from shardmill.readers.values import Skip
 
-_FALSE, _UNKNOWN = Skip("filtered"), Skip("with no value to filter by")
+_FALSE, UNKNOWN = Skip("filtered"), Skip("with no value to filter by")
 _HAS = "rows with "  # followed by a field's name, this key counts the rows that have the field
 _ROWS_BEFORE_WARNING = 100_000
 _MOST_CHARACTERS = 100_000
@@ -97,7 +97,7 @@ class Where:
             problem = StoredMessage(SettingName("where"), f" {self.text!r:.100} {mismatch}")
             return Skip("filter error", problem)
         if result is None:
-            return _UNKNOWN
+            return UNKNOWN
         return None if result else _FALSE
 
     def check_fields_exist(self, totals: Totals, first_records: Callable[[], list[Any]]) -> None:

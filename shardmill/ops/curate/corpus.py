@@ -81,6 +81,14 @@ class Corpus:
             found[name] = entries[0] if entries.count(entries[0]) == len(entries) else {}
         return found
 
+    def column_named(self, wanted: str) -> str | None:
+        """Return a column's name, in whatever case it was given. Refuse one that a source lacks."""
+        matches = [name for name in self.columns if name.lower() == wanted.lower()]
+        name = wanted if wanted in matches else next(iter(matches), None)
+        for shards in self.sources:
+            shards.check_has_columns([name] if name else [])
+        return name
+
     @cached_property
     def schema(self) -> "pa.Schema":
         """The types of the output's columns."""

@@ -17,8 +17,8 @@ import numpy as np
 from shardmill.jobs.passes.exchange import Exchange, Inbox, RowChunk, partitions_for
 from shardmill.jobs.tasks import EncodedBatch, Task
 from shardmill.ops.curate.corpus import Corpus, Split
+from shardmill.ops.curate.cutoff import random_keys
 from shardmill.ops.curate.pipeline import Pipeline
-from shardmill.ops.curate.stages.sampling import random_keys
 from shardmill.ops.curate.table import Table, batch_slices, output_lengths, unedited
 from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.shards.manifest.manifest import ORIGIN

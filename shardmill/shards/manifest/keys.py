@@ -36,6 +36,7 @@ _PLAIN = value(
     "a plain value",
     lambda found: math.isfinite(found) if type(found) is float else type(found) not in (list, dict),
 )
+_NUMBER = value("a number", lambda found: type(found) in (int, float))
 _FRACTION = value("a number from 0 to 1", lambda n: type(n) in (int, float) and 0 <= n <= 1)
 _BY_REASON = record({}, others=COUNT)
 
@@ -90,6 +91,7 @@ _COUNTS = record(
         "cut_tokens": record({}, others=whole(-(2**63))),  # a shorter text may take more tokens
         "train_sources": list_of(_TRAIN_SOURCE),
         "test_sets": list_of(_TEST_SET),
+        "top": list_of(record({"column": _TEXT, "lowest": or_null(_NUMBER), "share": _FRACTION})),
     },
     others=COUNT,
 )

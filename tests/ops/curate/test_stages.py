@@ -49,7 +49,7 @@ def add_the_rule(tmp_path, monkeypatch):
         (tmp_path / "rules/digits.py").write_text(DIGITS)
         monkeypatch.setattr(stages, "__path__", [*stages.__path__, str(tmp_path / "rules")])
         row = stages.StageSpec("digits:Digits", "digits:DigitOptions")
-        monkeypatch.setattr(stages, "STAGES", (*stages.STAGES[:2], row, *stages.STAGES[2:]))
+        monkeypatch.setattr(stages, "STAGES", (*stages.STAGES[:3], row, *stages.STAGES[3:]))
         importlib.import_module("shardmill.ops.curate.curate")
         for name in ("options", "curate"):  # they read the table when they are imported
             monkeypatch.delitem(sys.modules, f"shardmill.ops.curate.{name}")

@@ -36,10 +36,12 @@ class StageSpec(NamedTuple):
 
 STAGES = (
     StageSpec("fragments:Fragments"),
+    StageSpec("condition:Condition", "options:ConditionOptions"),
     StageSpec("lengths:Lengths", "lengths:LengthOptions"),
     StageSpec("python_filter:Filter", "options:FilterOptions"),
     StageSpec("exact:ExactCopies", "options:DedupOptions"),
     StageSpec("near:NearCopies", "options:DedupOptions"),
     StageSpec("contamination:Contamination", "options:ContaminationOptions"),
+    StageSpec("top:Top", "options:TopOptions"),
     StageSpec("sampling:Sample", "options:SampleOptions"),
 )

@@ -1,15 +1,52 @@
 """The options of the stages whose own files import NumPy, which `curate --help` must not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from shardmill.checks import as_function
+from shardmill.checks import as_function, as_number, wrong_value
 from shardmill.errors import SettingError, named
 from shardmill.option_groups import InputOptions, ShardOptions
 from shardmill.options import Options, option
 
 DEFAULT_SIMILARITY = 0.8
+
+
+def as_shares(setting: str, value: Any) -> dict[str, float]:
+    """Return each column's share, from a dict, or from one or more such as "quality:0.1"."""
+    items = value.items() if isinstance(value, Mapping) else value
+    shares: dict[str, float] = {}
+    for item in items if isinstance(value, Mapping | list | tuple) and value else [value]:
+        pair = item.rsplit(":", 1) if isinstance(item, str) else item
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or not isinstance(pair[0], str):
+            raise wrong_value(setting, item, "a column with a share, such as quality:0.1")
+        if pair[0] in shares:
+            raise SettingError(f"{named(setting)} names {pair[0]!r} twice", setting)
+        shares[pair[0]] = as_number(setting, pair[1], at_most=1)
+    return shares
+
+
+@dataclass(frozen=True)
+class ConditionOptions(Options):
+    where: str | None = option(
+        None,
+        """keep only the documents whose columns meet a condition, such as 'lang == "en"'""",
+        group="removing",
+        metavar="CONDITION",
+    )
+
+
+@dataclass(frozen=True)
+class TopOptions(Options):
+    top: dict[str, float] | None = option(
+        None,
+        "keep the documents with the highest values in a column, up to this share of the tokens "
+        "that the filters and dedup leave, as in quality:0.1",
+        group="removing",
+        metavar="COLUMN:SHARE",
+        several="repeats",
+        check=as_shares,
+    )
 
 
 @dataclass(frozen=True)

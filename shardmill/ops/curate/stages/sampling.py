@@ -6,17 +6,16 @@ larger. If a long document leaves much of the budget unfilled, the sample skips 
 the documents that still fit.
 """
 
-from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import partial
 
 import numpy as np
-import xxhash
 
 from shardmill.console import say
 from shardmill.errors import named
 from shardmill.jobs.job import NoDataset
 from shardmill.ops.curate.corpus import Corpus
+from shardmill.ops.curate.cutoff import LAST_KEY, Keyed, fill, random_keys
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.stages.options import SampleOptions
@@ -25,8 +24,6 @@ from shardmill.ops.curate.workspace import Block, Workspace
 
 _REASON = "not sampled"
 _FULL_ENOUGH = 0.9  # of a budget
-_BIN_SHIFT = 48  # a key's top 16 bits are its bin
-_LAST_KEY = (1 << 64) - 1
 _ANY_LENGTH = 1 << 62
 
 # The first key and the last key of a range, and the length of the longest document kept in it.
@@ -96,20 +93,6 @@ class Sample(Stage):
         pipeline.update_table("sample", partial(_judge, self._seed), by_block)
 
 
-def random_keys(purpose: str, seed: int, source: int, numbers: np.ndarray) -> np.ndarray:
-    """Return a random key for each of a source's documents, given their numbers.
-
-    Every operation here can be undone, so no two documents of a job get the same key.
-    """
-    keys = numbers.astype(np.uint64) + np.uint64(source << 44)
-    for round in range(2):
-        keys ^= np.uint64(xxhash.xxh3_64_intdigest(f"{purpose} {seed}".encode(), round))
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's
-            keys = (keys ^ (keys >> shift)) * np.uint64(factor)
-        keys ^= keys >> 31
-    return keys
-
-
 def _kept(block: Block, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the indices, the keys and the lengths of a block's documents that are still kept."""
     indices = np.flatnonzero(block.rows["verdict"] == KEPT)
@@ -122,44 +105,18 @@ def _ranges_to_keep(
 ) -> list[_KeyRange]:
     """Return the ranges of keys whose documents fill the budget. One range is usually enough."""
 
-    def documents(first: int, longest: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def documents(first: int, longest: int) -> Keyed:
         for block in blocks:
             _, keys, lengths = _kept(Block(workspace, table, block), seed)
             fits = (keys >= first) & (lengths <= longest)
             yield keys[fits], lengths[fits]
 
     ranges, first, room, longest = [], 0, budget, _ANY_LENGTH
-    while first <= _LAST_KEY and room > (1 - _FULL_ENOUGH) * budget:
-        stop, room = _fill(partial(documents, first, longest), room)
+    while first <= LAST_KEY and room > (1 - _FULL_ENOUGH) * budget:
+        stop, room = fill(partial(documents, first, longest), room)
         ranges.append((first, stop - 1, longest))
         first, longest = stop + 1, room
     return ranges
-
-
-def _fill(
-    documents: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]], room: int
-) -> tuple[int, int]:
-    """Take documents by key. Return the key of the first that does not fit, and the room left.
-
-    `documents()` yields their keys and lengths. It is called twice, so that few are in memory:
-    first to find the bin of keys in which the room runs out, and then to sort that bin alone.
-    """
-    tokens_in_bin = np.zeros(1 << (64 - _BIN_SHIFT), np.int64)
-    for keys, lengths in documents():
-        np.add.at(tokens_in_bin, keys >> _BIN_SHIFT, lengths)
-    last_bin = int(tokens_in_bin.cumsum().searchsorted(room, "right"))
-    room -= int(tokens_in_bin[:last_bin].sum())
-    if last_bin == len(tokens_in_bin):
-        return _LAST_KEY + 1, room
-
-    in_last_bin = []
-    for keys, lengths in documents():
-        is_inside = keys >> _BIN_SHIFT == last_bin
-        in_last_bin.append((keys[is_inside], lengths[is_inside]))
-    keys, lengths = map(np.concatenate, zip(*in_last_bin, strict=True))
-    order = keys.argsort()
-    fitting = lengths[order].cumsum().searchsorted(room, "right")
-    return int(keys[order[fitting]]), room - int(lengths[order[:fitting]].sum())
 
 
 def _judge(seed: int, block: Block, ranges: list[_KeyRange]) -> None:

@@ -1,0 +1,153 @@
+"""Keep the documents with the highest values in a column, up to a share of the tokens.
+
+The first pass gives each document a key that sorts the highest value first. One task then finds the
+key at which the share is full. Documents that tie there are taken in a fixed random order, so that
+a coarse score does not favour the start of a crawl.
+"""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from shardmill.console import printable
+from shardmill.errors import SettingError, named
+from shardmill.ops.curate.corpus import Corpus
+from shardmill.ops.curate.cutoff import Keyed, fill, random_keys
+from shardmill.ops.curate.pipeline import Pipeline
+from shardmill.ops.curate.stages.base import Stage
+from shardmill.ops.curate.stages.options import TopOptions
+from shardmill.ops.curate.table import KEPT, Table, output_lengths
+from shardmill.ops.curate.workspace import Block, Workspace
+from shardmill.shards.shard_set import no_column_message
+
+_BELOW, _NO_VALUE = "not in the top", "no value to rank by"
+_RANK = np.dtype([("index", "<i8"), ("value", "<f8"), ("tie", "<u8"), ("length", "<i8")])
+_RANKS = "ranks"  # their folder of scratch files, which have a piece for each column
+
+_Cutoff = list[int]  # the first key that is not kept whole, and the first tie that is not kept
+
+
+class Top(Stage):
+    """With several columns, a document must be in the top of each.
+
+    A removed row's `match` is the number of the column in which it was not.
+    """
+
+    reasons = (_BELOW, _NO_VALUE)
+    needs_text = False
+
+    def __init__(self, options: TopOptions, corpus: Corpus) -> None:
+        given = sorted((options.top or {}).items())
+        self.shares = {_column_to_rank(name, corpus): share for name, share in given}
+        self.is_on = bool(self.shares)
+        self.settings = {"top": [f"{name}:{share}" for name, share in self.shares.items()]}
+
+    def run(self, pipeline: Pipeline) -> None:
+        workspace, passes = pipeline.workspace, pipeline.passes
+        passes.run(_RANKS, _write_ranks, [(pipeline.table, n) for n in workspace.train_blocks])
+        total = pipeline.kept_tokens(workspace.train_blocks)
+        budgets = [int(Fraction(str(share)) * total) for share in self.shares.values()]
+        cutoffs = passes.run("top cutoffs", _find_cutoff, list(enumerate(budgets)))
+        lowest = pipeline.update_table("top", _judge, [cutoffs] * len(workspace.blocks))
+        passes.discard(_RANKS)
+        pipeline.counts["top"] = [
+            {
+                "column": name,
+                "lowest": min((each[name] for each in lowest if name in each), default=None),
+                "share": pipeline.kept_tokens(workspace.train_blocks) / max(total, 1),
+            }
+            for name in self.shares
+        ]
+
+    def details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
+        names = list(self.shares)
+        return [
+            {"column": names[column]} | ({"value": value} if np.isfinite(value) else {})
+            for column, value in rows[["match", "value"]].tolist()
+        ]
+
+    def summary_lines(self, counts: dict[str, Any]) -> list[str]:
+        tops = [top for top in counts.get("top", ()) if top["lowest"] is not None]
+        if not tops:
+            return []
+        lowest = " and ".join(f"{top['column']} >= {top['lowest']:.4g}" for top in tops)
+        return [printable(f"the top {tops[0]['share']:.1%} of the tokens have {lowest}")]
+
+
+def _column_to_rank(wanted: str, corpus: Corpus) -> str:
+    """Return a column's name as the sources have it. Refuse one whose values have no order."""
+    import pyarrow as pa
+
+    if not (name := corpus.column_named(wanted)):
+        where = " or ".join(shards.path for shards in corpus.sources)
+        raise SettingError(no_column_message(where, wanted, list(corpus.columns)), "top")
+    kind = corpus.schema.field(name).type
+    is_number = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+    if not any(test(kind) for test in is_number):
+        raise SettingError(
+            f"{named('top')} needs numbers, and the column {name!r} holds {kind}. "
+            f"Choose by it with {named('where')}",
+            "top",
+        )
+    scorers = {shards.columns[name].get("scorer", {}).get("digest") for shards in corpus.sources}
+    if len(scorers) > 1:
+        raise SettingError(
+            f"the sources' columns {name!r} come from different scorers, so they cannot be ranked "
+            "together. Score them with the same one, or curate them one at a time",
+            "top",
+        )
+    return name
+
+
+def _write_ranks(workspace: Workspace, table: Table, number: int) -> None:
+    block, names = Block(workspace, table, number), list(workspace.stage(Top).shares)
+    indices = np.flatnonzero(block.rows["verdict"] == KEPT)
+    rows, columns = block.rows[indices], block.columns(indices, names)
+    ranks = np.empty((len(names), len(rows)), _RANK)
+    ranks["index"], ranks["length"] = indices, output_lengths(rows)
+    ranks["tie"] = random_keys("top", 0, block.split.source, rows["number"])
+    ranks["value"] = [column.cast("float64", safe=False).to_numpy() for column in columns]
+    workspace.scratch.write(f"{_RANKS}/{number}", *([each] for each in ranks))
+
+
+def _read_ranks(workspace: Workspace, block: int, column: int) -> np.ndarray:
+    return np.frombuffer(workspace.scratch.read(f"{_RANKS}/{block}", column), _RANK)
+
+
+def _keys(ranks: np.ndarray) -> np.ndarray:
+    """Return unsigned keys that sort the highest value first."""
+    bits = (ranks["value"] + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
+    return np.where(ranks["value"] < 0, bits, bits ^ np.uint64((1 << 63) - 1))
+
+
+def _find_cutoff(workspace: Workspace, column: int, budget: int) -> _Cutoff:
+    def by_value() -> Keyed:
+        for block in workspace.train_blocks:
+            ranks = _read_ranks(workspace, block, column)
+            ranks = ranks[~np.isnan(ranks["value"])]
+            yield _keys(ranks), ranks["length"]
+
+    def ties() -> Keyed:
+        for block in workspace.train_blocks:
+            ranks = _read_ranks(workspace, block, column)
+            ranks = ranks[_keys(ranks) == key]
+            yield ranks["tie"], ranks["length"]
+
+    key, room = fill(by_value, budget)
+    return [key, fill(ties, room)[0]]
+
+
+def _judge(block: Block, cutoffs: list[_Cutoff]) -> dict[str, float]:
+    """Remove what lies past a cutoff. Return the lowest finite value kept in each column."""
+    lowest = {}
+    names = block.workspace.stage(Top).shares if block.split.name == "train" else {}
+    for column, name in reversed(list(enumerate(names))):  # so that the first column is named
+        ranks, (key, tie) = _read_ranks(block.workspace, block.number, column), cutoffs[column]
+        keys, values = _keys(ranks), ranks["value"]
+        is_below = (keys > key) | ((keys == key) & (ranks["tie"] >= tie))
+        for reason, chosen in ((_BELOW, is_below), (_NO_VALUE, np.isnan(values))):
+            block.remove(ranks["index"][chosen], reason, match=column, value=values[chosen])
+        if len(kept := values[~is_below & np.isfinite(values)]):
+            lowest[name] = float(kept.min())
+    return lowest
