@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     """A bad row that was skipped. It becomes a line of skipped.jsonl."""
 
     input: int
-    unit: str  # what `number` counts: rows, lines or tokens
+    unit: str  # what `number` counts: rows, lines, records or tokens
     number: int  # from 1. An encoder counts from the start of its piece of the file.
     text: str
 

@@ -80,7 +80,7 @@ class FileContent:
         """Return how many bytes of the file have been read, before any decompression."""
         return self._bytes_read
 
-    def as_file(self) -> BinaryIO:
+    def as_file(self) -> io.BufferedReader:
         return as_file(self.chunks)
 
     def close(self) -> None:

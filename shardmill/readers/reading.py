@@ -69,7 +69,7 @@ class RecordBatch(NamedTuple):
 
     values: list[dict[str, Any]]
     numbers: list[int]  # each record's row, from 0 at the start of the range
-    unit: str  # what `numbers` counts: "row" or "line"
+    unit: str  # what `numbers` counts: "row", "line" or "record"
     bad_rows: int  # how many were skipped
 
 

@@ -33,7 +33,7 @@ class RowBatch:
     numbers: np.ndarray  # (n,): each value's row, from 0 at the start of the range
     end: int  # the number of the first row after this batch
     position: int  # how many bytes of the range have been read
-    unit: str = "row"  # what `numbers` counts: "row" or "line"
+    unit: str = "row"  # what `numbers` counts: "row", "line" or "record"
     utf8: tuple[memoryview, np.ndarray] | None = None  # as in DocumentBatch
     text_field: str | None = None  # the field that holds the text, if the reader chose it
 
@@ -117,7 +117,7 @@ class DocumentBatch:
     rows: np.ndarray  # (n,): each text's row, from 0 at the start of the range
     row_span: int  # how many row numbers the batch covers, blank lines included
     input_bytes: int  # over all batches of a range, this adds up to about its size
-    unit: str = "row"  # what `rows` counts: "row" or "line"
+    unit: str = "row"  # what `rows` counts: "row", "line" or "record"
     skipped: dict[str, int] = field(default_factory=dict)  # the number of rows, by reason
     problems: list[tuple[int, str]] = field(default_factory=list)  # (row, what is wrong)
     repaired: int = 0  # documents in which lone surrogates became U+FFFD

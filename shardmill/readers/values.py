@@ -49,7 +49,7 @@ ENCODING_ADVICE = StoredMessage(
 NULL = Skip("null")
 EMPTY = Skip("empty")
 MISSING = Skip("missing field")
-BLANK = Skip("blank line")  # takes a line number, but is not a row
+BLANK = Skip("blank line")  # takes a line's or record's number, but is not a row
 TOO_LARGE = Skip("too large", f"a document may take at most {MAX_ROW_BYTES // 10**6} MB")
 
 

@@ -222,14 +222,6 @@ def test_pointers_to_pictures_and_pages_about_pointers_are_no_obstacle(tmp_path)
     assert len(read(".").texts) == 1
 
 
-@pytest.mark.parametrize("name", ["a.warc.wet.gz", "a.warc", "a.txt", "part-0"])
-def test_a_web_archive_is_refused(tmp_path, name):
-    record = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 2\r\n\r\nHi\r\n\r\n"
-    write(tmp_path / name, gzip.compress(record) * 2 if name.endswith("gz") else record * 2)
-    with pytest.raises(ShardmillError, match=f"{name}.*WARC or WET"):
-        read(".")
-
-
 @pytest.mark.parametrize(
     ("source", "problem"),
     [

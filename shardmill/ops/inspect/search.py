@@ -31,10 +31,11 @@ class Hit(Facts):
     split: str
     document: int | None  # None before the first document
     position: int  # of its first token, from the start of the split
-    file: str | None = None  # that the document came from, with its row, line or token there
+    file: str | None = None  # that the document came from, with its place there in one of these
     row: int | None = None
     line: int | None = None
     token: int | None = None
+    record: int | None = None
     match: str
     context: str  # the match with the text around it
     steps: list[int] | None = None  # that trained on it, if a run was given
@@ -100,6 +101,7 @@ def _as_hit(match: Match, split: str, steps: list[int] | None) -> Hit:
         row=number if unit == "row" else None,
         line=number if unit == "line" else None,
         token=number if unit == "token" else None,
+        record=number if unit == "record" else None,
         match=match.text,
         context=match.before + match.text + match.after,
         steps=steps,

@@ -39,6 +39,7 @@ _README_OR_LICENSE = re.compile(
 _METADATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|manifest|meta(data)?|stats|statistics|.*config|schema"
     r"|settings|croissant|package(-lock)?)\.json"
+    r"|.*\.(warc\.wat|cdxj?)(\.gz)?"  # a crawl's metadata and indexes
 )
 _LEFTOVER = re.compile(
     r".*(~|\.(bak|tmp|part|incomplete|crdownload|lock|swp|md5|sha\d+|crc))|~\$.*"
@@ -204,7 +205,7 @@ def _role(file: InputFile) -> str:
     # Looking inside a remote file costs a request, so only do that if it has no real extension.
     if found is None and (not file.is_remote or not suffix_of(name).lstrip(".0123456789")):
         found = detect_format(name, _head(file))
-        if found in ("archive", "binary"):
+        if found in ("archive", "binary", "wat"):
             return "other"
         if found == "text":
             return "code"

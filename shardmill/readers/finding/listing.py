@@ -15,7 +15,7 @@ from shardmill.readers.content import FileRange, suffix_of
 from shardmill.readers.fields.sample import TEXT_NAME
 from shardmill.readers.finding.data_files import Found, listed, relative
 from shardmill.readers.finding.locations import files_of
-from shardmill.readers.formats import format_by_name
+from shardmill.readers.formats import format_by_name, module_of
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.reading import read_records, read_rows
 from shardmill.readers.splits import (
@@ -102,6 +102,7 @@ def list_inputs(sources: Sources, options: ReadOptions) -> Listing:
     for file in asked_by_name:
         listing.splits.pop(file, None)
     listing.files = _without_repeats(listing.files)
+    _check_web_archives(listing.files)
     return listing
 
 
@@ -132,7 +133,7 @@ def _find(source: str) -> Found:
         if names:
             advice = f"It has only {names}. To read one, name it as a source, or give a glob"
         else:
-            advice = "Give text, JSON, JSONL, CSV, Parquet or Arrow files, or a folder of them"
+            advice = "Give text, JSON, JSONL, CSV, Parquet, Arrow or WARC files, or their folder"
         raise ShardmillError(f"{shown} has no files to read. {advice}")
     if names:
         say(f"{shown}: passed over {names}. To read one, name it as a source")
@@ -164,6 +165,24 @@ def _refuse_two_formats(found: Found, source: str) -> None:
             raise ShardmillError(
                 f"{source}: {first} and {second} may hold the same documents. Name the files to "
                 "read, or give a glob with one extension"
+            )
+
+
+def _check_web_archives(files: Sequence[InputFile]) -> None:
+    """Stop before any work if the web extra is missing, or a WET file repeats a WARC file.
+
+    Common Crawl gives the two the same name in different folders, so only names are compared.
+    """
+    archives = [file.path for file in files if format_by_name(file.path) == "warc"]
+    if archives:
+        module_of("warc")
+    first_by_name: dict[str, str] = {}
+    for path in archives:
+        first = first_by_name.setdefault(posixpath.basename(_without_format(path)), path)
+        if suffix_of(first) != suffix_of(path):
+            raise ShardmillError(
+                f"{first} and {path} may hold the same pages. Give only the WARC files, for each "
+                "page's main text, or only the WET files, for all of its text"
             )
 
 
@@ -247,5 +266,7 @@ def _is_program(path: str) -> bool:
 
 
 def _without_format(path: str) -> str:
-    """Strip the extensions, so that x.jsonl, x.jsonl.gz and x.parquet all give x."""
-    return posixpath.splitext(uncompressed(path))[0] if format_by_name(path) else path
+    """Strip the extensions, so that x.jsonl, x.parquet and x.warc.wet.gz all give x."""
+    if not format_by_name(path):
+        return path
+    return re.sub(r"(?i)\.warc$", "", posixpath.splitext(uncompressed(path))[0])

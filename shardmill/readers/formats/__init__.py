@@ -17,7 +17,7 @@ import re
 from types import ModuleType
 from typing import NamedTuple
 
-from shardmill.errors import StoredMessage
+from shardmill.errors import ShardmillError, StoredMessage
 from shardmill.readers.content import HEAD_BYTES, suffix_of
 from shardmill.readers.values import ENCODING_ADVICE
 
@@ -32,8 +32,14 @@ class InputFormat(NamedTuple):
     # among source code, and "prose" is read along with either.
     role: str = "dataset"
     ranges_in_rows: bool = False  # a FileRange counts rows, and not bytes
+    extra: str | None = None  # the extra that installs the module's libraries
 
 
+_WARC_MAGIC = tuple(
+    b"WARC/" + version + line_end
+    for version in (b"1.0", b"1.1", b"0.17", b"0.18")
+    for line_end in (b"\r\n", b"\n")
+)
 FORMATS = {
     "parquet": InputFormat(
         "parquet", (".parquet", ".parq", ".pq"), (b"PAR1\x15", b"PAR1\0"), ranges_in_rows=True
@@ -41,6 +47,7 @@ FORMATS = {
     "arrow": InputFormat(
         "arrow", (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1\0\0", b"\xff\xff\xff\xff")
     ),
+    "warc": InputFormat("warc", (".warc", ".wet"), _WARC_MAGIC, extra="web"),
     "jsonl": InputFormat("json", (".jsonl", ".ndjson", ".jsonlines")),
     "json": InputFormat("json", (".json",), role="table"),
     "csv": InputFormat("csv", (".csv", ".tsv", ".tab"), role="table"),
@@ -51,10 +58,10 @@ FORMATS = {
 # Kinds of file that we recognize but cannot read, each with the problem to report.
 UNREADABLE = {
     "archive": "this is an archive; unpack it and give the folder",
-    "binary": "this is not text, Parquet, Arrow, JSON or CSV; convert it to one of them",
+    "binary": "this is not text, Parquet, Arrow, JSON, CSV or WARC; convert it to one of them",
     "wide": StoredMessage("this is not UTF-8 text, and may be UTF-16; ", ENCODING_ADVICE),
     "pointer": "this is a Git LFS pointer, not the data; run `git lfs pull` in its repository",
-    "warc": "this is a web archive (WARC or WET); save its pages' text as JSONL, as datatrove can",
+    "wat": "this is a WAT file, which has no text of pages; give the crawl's WARC or WET files",
 }
 POINTER_SIZES = range(125, 145)  # in bytes, of a file that Git LFS leaves in place of the data
 _NOT_DATA = {
@@ -65,7 +72,12 @@ _NOT_DATA = {
         rb"version https://git-lfs\.github\.com/spec/v1\r?\n"
         rb"oid sha256:[0-9a-f]{64}\r?\nsize \d+\s*\Z"
     ),
-    "warc": re.compile(rb"WARC/[01]\.\d+\r?\n(WARC|Content)-", re.I),
+    # A WAT file is a web archive whose records hold only metadata, as JSON.
+    "wat": re.compile(
+        rb"WARC/1.{,4096}?\nWARC-Type: metadata\r\n([^\r\n]+\r\n){,20}\r\n"
+        rb'\{"(Container|Envelope)"',
+        re.S,
+    ),
 }
 _NOT_TEXT = re.compile(rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a")
 _OPENS_RECORDS = re.compile(rb'\s*(\[\s*)?\{\s*"')
@@ -73,7 +85,15 @@ _OPENS_RECORDS = re.compile(rb'\s*(\[\s*)?\{\s*"')
 
 def module_of(name: str) -> ModuleType:
     """Import a format's module on first use, since pyarrow and orjson load slowly or are absent."""
-    return importlib.import_module(f"{__name__}.{FORMATS[name].module}")
+    try:
+        return importlib.import_module(f"{__name__}.{FORMATS[name].module}")
+    except ModuleNotFoundError:
+        if not (extra := FORMATS[name].extra):
+            raise
+        raise ShardmillError(
+            f"reading {name.upper()} files needs the {extra} extra: "
+            f"in your clone of shardmill, run pip install '.[{extra}]'"
+        ) from None
 
 
 def format_by_name(path: str) -> str | None:
@@ -98,7 +118,7 @@ def detect_format(path: str, head: bytes, expect_fields: bool = False) -> str:
         return "wide"  # probably UTF-16. Zero bytes are valid UTF-8, so decoding would not fail
     if by_name in ("json", "jsonl"):
         return _json_layout(head)
-    if by_name and FORMATS[by_name].magic:  # it is named as Parquet or Arrow, but is neither
+    if by_name and FORMATS[by_name].magic:  # it is named as a binary format, but is not one
         return _json_layout(head) if _OPENS_RECORDS.match(head) else by_name
     if _NOT_TEXT.match(head) or (by_name is None and b"\0" in head[:8192]):
         return "binary"
@@ -121,7 +141,7 @@ def is_pointer(head: bytes) -> bool:
 def _format_by_magic(head: bytes) -> str | None:
     found = (name for name, format in FORMATS.items() if head.startswith(format.magic))
     others = (name for name, magic in _NOT_DATA.items() if magic.match(head))
-    return next(found, None) or next(others, None)
+    return next(others, None) or next(found, None)
 
 
 def _json_layout(head: bytes) -> str:

@@ -31,7 +31,7 @@ REPLACING = "replacing"  # a file whose presence says that the job writes to STA
 
 # Where a document came from: a file of `origin_files`, and a position in it, counted from 1.
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
-UNITS = ("row", "line", "token")
+UNITS = ("row", "line", "token", "record")
 
 COLUMNS_ENDING = r"\.[0-9a-f]{8}\.parquet"  # a regular expression for what `columns_name` adds
 
