@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from shardmill.ops.inspect.show import show
     from shardmill.ops.inspect.verify import verify
     from shardmill.ops.prepare.prepare import prepare
+    from shardmill.ops.score.score import score
     from shardmill.runs.compare import compare
     from shardmill.runs.evaluate import evaluate
     from shardmill.runs.export import export
@@ -40,7 +41,8 @@ __version__ = "0.2.0"
 __all__ = [
     "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
     "compare", "convert", "curate", "evaluate", "export", "fit_tokenizer", "generate", "info",
-    "load_tokenizer", "open", "prepare", "retokenize", "search", "show", "trace", "train", "verify",
+    "load_tokenizer", "open", "prepare", "retokenize", "score", "search", "show", "trace", "train",
+    "verify",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that only those who need torch wait for it. The commands'

@@ -42,6 +42,14 @@ DATA_COMMANDS = {
         "retokenize",
         options_in="ops.convert.options",
     ),
+    "score": Command(
+        "add a column of scores or languages to a dataset",
+        "ops.score.score",
+        "ScoreOptions",
+        "score",
+        "print_json",
+        options_in="ops.score.options",
+    ),
     "curate": Command(
         "filter, deduplicate, decontaminate, mix and shuffle shards",
         "ops.curate.curate",

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from shardmill.console import plural, say, short
@@ -82,13 +83,35 @@ def passes_alone(
     with locked(work, shown(work.location)) as check_lock, ExitStack() as stack:
         stack.callback(work.remove_tree)
         (work / PASSES).remove_tree()
-        work.write(JOB_FILE, b"{}")  # workers look for this file, to check that they see the folder
-        pool = stack.enter_context(closing(_new_pool(CallWorker(context, work), options.ray, {})))
-        pool.start(options.workers or _default_workers(input_size, pool))
+        check_lock = throttled(check_lock, work)
+        workers = partial(workers_for_size, input_size)
+        runner = stack.enter_context(task_runner(context, work, options, workers, check_lock))
         try:
-            yield stack.enter_context(_passes(pool, work, _throttled(check_lock, work)))
+            yield stack.enter_context(journaled_passes(runner, work / PASSES, check_lock))
         except LostScratch as lost:
             raise ShardmillError(f"the scratch file {lost} is gone or damaged: try again") from None
+
+
+@contextmanager
+def task_runner(
+    context: Any,
+    work: Folder,
+    options: JobOptions,
+    default_workers: Callable[[Pool], int],
+    check_lock: LockCheck,
+) -> Iterator[TaskRunner]:
+    """Start workers that only run passes. Each gets a copy of `context`, and must see `work`."""
+    work.write(JOB_FILE, b"{}")  # workers look for this file, to check that they see the folder
+    with closing(_new_pool(CallWorker(context, work), options.ray, {})) as pool:
+        pool.start(options.workers or default_workers(pool))
+        yield TaskRunner(pool, check_lock)
+
+
+@contextmanager
+def journaled_passes(runner: TaskRunner, folder: Folder, check_lock: LockCheck) -> Iterator[Passes]:
+    """Run passes that keep their journal and scratch files in `folder`, and resume from there."""
+    with Journal(folder, check_lock) as journal:
+        yield Passes(runner, Scratch(folder), journal)
 
 
 def _run_to_manifest(job: Job, options: JobOptions, check_lock: LockCheck) -> JobResult:
@@ -98,7 +121,7 @@ def _run_to_manifest(job: Job, options: JobOptions, check_lock: LockCheck) -> Jo
         try:
             state = _resume(job)
             bytes_before = state.tally["text_bytes"]
-            plan, workers = _write_shards(job, state, options, _throttled(check_lock, work))
+            plan, workers = _write_shards(job, state, options, throttled(check_lock, work))
             check_lock()
             manifest = _write_manifest(job, plan, state)
             return JobResult(manifest, workers, state.tally["text_bytes"] - bytes_before)
@@ -137,10 +160,11 @@ def _write_shards(
 
     pool = _new_pool(Worker(job), options.ray, job.inputs.worker_env)
     with closing(pool), Journal(job.writer.work, check_lock) as journal:
-        workers = options.workers or _default_workers(job.inputs.size, pool)
+        workers = options.workers or workers_for_size(job.inputs.size, pool)
         if isinstance(job.plan, PlanByPasses):
             pool.start(workers)
-            with _passes(pool, job.writer.work, check_lock) as passes:
+            runner = TaskRunner(pool, check_lock)
+            with journaled_passes(runner, job.writer.work / PASSES, check_lock) as passes:
                 if passes.is_resumed and not state.tokens_seen:
                     say(f"resuming {job.writer.path}")
                 plan, ready = job.plan.make(passes), list(passes.runner.idle)
@@ -192,19 +216,13 @@ def _new_pool(worker: CallWorker, ray: str | None, env: dict[str, str]) -> Pool:
     return LocalPool(worker) if ray is None else RayPool(worker, ray, env)
 
 
-def _default_workers(input_size: int, pool: Pool) -> int:
+def workers_for_size(input_size: int, pool: Pool) -> int:
     if not input_size:  # it is not known
         return pool.capacity
     return min(pool.capacity, 1 + input_size // _INPUT_WORTH_A_WORKER)
 
 
-@contextmanager
-def _passes(pool: Pool, work: Folder, check_lock: LockCheck) -> Iterator[Passes]:
-    with Journal(work / PASSES, check_lock) as journal:
-        yield Passes(TaskRunner(pool, check_lock), Scratch(work / PASSES), journal)
-
-
-def _throttled(check_lock: LockCheck, work: Folder) -> LockCheck:
+def throttled(check_lock: LockCheck, work: Folder) -> LockCheck:
     """In an object store, check the lock at most once a second, since that takes two requests."""
     if not is_remote(work.location):
         return check_lock

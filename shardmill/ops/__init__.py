@@ -2,12 +2,13 @@
 
     prepare/        text to shards
     convert/        shards to another vocabulary (retokenize), or to another format (convert)
+    score/          adds a column to a dataset, in place
     curate/         shards to a filtered, deduplicated, mixed or shuffled dataset
     fit_tokenizer/  text to a tokenizer.json
     inspect/        info, show, search and verify, which only read
 
-The first three write shards. Each turns its options into a `Job`, has `shardmill.jobs` run it, and
-prints a summary. The operations share these files:
+prepare, convert and curate write shards. Each turns its options into a `Job`, has
+`shardmill.jobs` run it, and prints a summary. The operations share these files:
 
     summary.py          what a job prints when it ends
     from_shards.py      checks and defaults for reading shards

@@ -31,16 +31,21 @@ def rejection(keep: Predicate, row: Any) -> Skip | None:
     try:
         answer = keep(row)
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        users = [frame for frame in frames if not is_library(frame.filename)]
-        line = f" in {users[-1].name}, line {users[-1].lineno}" if users else ""
-        return Skip("filter error", f"the filter raised {error!r:.300}{line}")
+        return Skip("filter error", f"the filter {what_was_raised(error)}")
     match answer:
         case tuple((verdict, str(reason))) if reason:  # as datatrove's filters answer
             return None if _as_bool(verdict) else Skip(printable(reason[:_LONGEST_REASON]))
         case tuple((verdict, None | "")):
             answer = verdict
     return None if _as_bool(answer) else _FILTERED
+
+
+def what_was_raised(error: Exception) -> str:
+    """Describe an exception from a user's function, with the last line of theirs that it passed."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    users = [frame for frame in frames if not is_library(frame.filename)]
+    line = f" in {users[-1].name}, line {users[-1].lineno}" if users else ""
+    return f"raised {error!r:.300}{line}"
 
 
 def _as_bool(answer: Any) -> bool:
@@ -57,15 +62,19 @@ def _as_bool(answer: Any) -> bool:
 
 
 class PortableFilter:
-    """A user's function that runs in the workers. Each worker gets a copy of its own."""
+    """A user's function that runs in the workers. Each worker gets a copy of its own.
 
-    def __init__(self, keep: Predicate) -> None:
+    `called` is what messages call it, and `keyword` is the setting that it was given to.
+    """
+
+    def __init__(self, keep: Predicate, called: str = "filter", keyword: str = "filter") -> None:
+        self._called = called
         try:
             self._pickled = _pickle_by_value(keep)
         except Exception as error:
             raise SettingError(
-                f"filter cannot be sent to the workers ({error}). Open or load that inside it",
-                "filter",
+                f"{called} cannot be sent to the workers ({error}). Open or load that inside it",
+                keyword,
             ) from None
         name = getattr(keep, "__name__", type(keep).__name__)
         digest = CodeDigest()
@@ -85,12 +94,13 @@ class PortableFilter:
             ]
         except Exception as error:
             raise ShardmillError(
-                f"a worker cannot load filter ({error!r}). Install what it imports on every node"
+                f"a worker cannot load {self._called} ({error!r}). Install what it imports on "
+                "every node"
             ) from None
         if changed:
             raise ShardmillError(
-                f"filter uses {'.'.join(min(changed))}, which is not what a worker gets by "
-                "importing it. Reload that module, and pass what varies as an argument"
+                f"{self._called} uses {'.'.join(min(changed))}, which is not what a worker gets "
+                "by importing it. Reload that module, and pass what varies as an argument"
             )
         return keep
 

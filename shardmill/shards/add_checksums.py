@@ -5,7 +5,6 @@ from dataclasses import replace
 from shardmill.errors import ShardmillError, named
 from shardmill.shards.manifest.manifest import (
     INDEX_DIR,
-    JOB_FILE,
     MANIFEST_FILE,
     WORK_DIR,
     ShardEntry,
@@ -13,7 +12,7 @@ from shardmill.shards.manifest.manifest import (
 )
 from shardmill.shards.manifest.record import SUMMED_SIDECARS, ShardRecord
 from shardmill.shards.shard_set import ShardSet
-from shardmill.shards.writer import write_pieces
+from shardmill.shards.writer import remove_unless_in_use, write_pieces
 from shardmill.storage.folder import Folder, folder_at
 from shardmill.storage.links import refuse_links, refuse_links_below
 from shardmill.storage.lock import locked
@@ -46,8 +45,7 @@ def add_block_checksums(shards: ShardSet) -> bool:
         ]
         check_lock()
         meta_dir.write(MANIFEST_FILE, replace(manifest, shards=entries).to_bytes())
-        if not work.stat(JOB_FILE):  # or it is the work of a job that will replace this dataset
-            work.remove_tree()
+        remove_unless_in_use(work)
     return True
 
 

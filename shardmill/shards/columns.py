@@ -114,13 +114,26 @@ def write_columns(
     """Write a shard's rows with this schema, and return the file's entry for the manifest."""
     with tempfile.TemporaryFile() as local:  # its name is known only once it is complete
         with pq.ParquetWriter(local, schema, compression="zstd") as parquet:
-            for group in _row_groups(conformed(table, schema) for table in tables):
+            for group in row_groups(conformed(table, schema) for table in tables):
                 parquet.write_table(group)
         size, xxh3 = local.tell(), checksum_of_chunks(_pieces(local))
         with meta_dir.create(columns_name(shard_file, xxh3), drafts) as file:
             for piece in _pieces(local):
                 file.write(piece)
     return ColumnsFile(bytes=size, xxh3=xxh3, types=types_of(schema))
+
+
+def row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Yield the same rows in groups of `_ROW_GROUP`, however they were divided."""
+    held: list[pa.Table] = []
+    for table in tables:
+        held.append(table)
+        while sum(map(len, held)) >= _ROW_GROUP:
+            rows = pa.concat_tables(held)
+            yield rows.slice(0, _ROW_GROUP).combine_chunks()
+            held = [rows.slice(_ROW_GROUP)]
+    if sum(map(len, held)):
+        yield pa.concat_tables(held).combine_chunks()
 
 
 def types_of(schema: pa.Schema) -> str:
@@ -179,19 +192,6 @@ def _as_text(value: Any) -> str | None:
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return None if value is None else str(value)
-
-
-def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Yield the same rows in groups of `_ROW_GROUP`, however they were divided."""
-    held: list[pa.Table] = []
-    for table in tables:
-        held.append(table)
-        while sum(map(len, held)) >= _ROW_GROUP:
-            rows = pa.concat_tables(held)
-            yield rows.slice(0, _ROW_GROUP).combine_chunks()
-            held = [rows.slice(_ROW_GROUP)]
-    if sum(map(len, held)):
-        yield pa.concat_tables(held).combine_chunks()
 
 
 def _pieces(file: IO[bytes]) -> Iterator[bytes]:

@@ -287,6 +287,13 @@ def tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, list[bytes]]:
     return {f"{TOKENIZER_DIR}/{name}": [data] for name, data in saved.items()}
 
 
+def remove_unless_in_use(work: Folder) -> None:
+    """Remove a finished dataset's work folder, unless an unfinished job keeps its work there."""
+    files, folders = work.listing()
+    if manifest.JOB_FILE not in files and manifest.SCORE_DIR not in folders:
+        work.remove_tree()
+
+
 def matching_files(folder: Folder, pattern: str) -> set[str]:
     """Return the locations of the files in `folder` whose names match a regex."""
     return {folder.path(name) for name in folder.listing()[0] if re.fullmatch(pattern, name)}

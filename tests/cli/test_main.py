@@ -10,7 +10,7 @@ import shardmill
 from tests.commands import ROOT, attempt, finish, refused, run, start, stream
 from tests.references import expected
 
-DATA_COMMANDS = ["prep", "retokenize", "curate", "convert", "fit-tokenizer"]
+DATA_COMMANDS = ["prep", "retokenize", "score", "curate", "convert", "fit-tokenizer"]
 DATA_COMMANDS += ["info", "show", "search", "verify"]
 MODEL_COMMANDS = ["train", "generate", "evaluate", "export", "trace", "compare"]
 

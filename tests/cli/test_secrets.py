@@ -32,6 +32,7 @@ TINY = "--layers 1 --width 16 --heads 1 --seq-len 16 --batch-size 2 --steps 1 --
 LINES = {
     "prep": "{text.jsonl} --out out --tokenizer {fitted.json}",
     "retokenize": "{shards} out {fitted.json}",
+    "score": "{shards} language",
     "curate": "{shards} --out out",
     "convert": "{shards} out --to raw",
     "fit-tokenizer": "{text.jsonl} --vocab-size 260 --out out.json",

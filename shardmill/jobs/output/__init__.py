@@ -4,6 +4,7 @@
 
     job.json     the unfinished job's command, settings and inputs
     journal/  parts/  passes/    its progress
+    score/       the progress of a `score` that was stopped, which is no job of this kind
     drafts-*/    files that are not complete yet; each run has a folder of its own
     failed       marks a job that stopped on an error in its input or settings
     replacing    marks a job that writes to new/, because a finished dataset stands at the output

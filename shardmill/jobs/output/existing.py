@@ -31,6 +31,7 @@ from shardmill.shards.manifest.manifest import (
     JOB_FILE,
     MANIFEST_FILE,
     REPLACING,
+    SCORE_DIR,
     STAGE_DIR,
     TOKENIZER_DIR,
     WORK_DIR,
@@ -123,7 +124,7 @@ class Output:
                 f"{shown(self._work.location)} holds an unfinished job that was to replace this "
                 "dataset. Run its command again to carry on, or delete that folder"
             )
-        elif manifest:
+        elif manifest and (incoming or SCORE_DIR not in self._work.listing()[1]):
             self._work.remove_tree()
         return manifest
 

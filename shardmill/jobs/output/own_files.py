@@ -93,7 +93,11 @@ def dataset_files(writer: Writer) -> set[str]:
         written = manifest.read_manifest(writer.meta_dir)
     except ShardmillError:  # it is damaged, so only the names are left to go by
         return writer.existing_files(writer.file_pattern)
-    return listed_files(writer, written) if written else set()
+    if written is None:
+        return set()
+    # A `score` that was killed may have left files of columns that the manifest does not list.
+    shards = "|".join(re.escape(shard.file) for shard in written.shards)
+    return listed_files(writer, written) | writer.column_files(f"({shards})")
 
 
 def only_dataset_names(writer: Writer, locations: Iterable[str]) -> set[str]:

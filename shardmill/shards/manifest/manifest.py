@@ -28,6 +28,7 @@ WORK_DIR = ".shardmill"  # the folder of a job that has not finished. It holds:
 JOB_FILE = "job.json"  # the job's settings and inputs
 STAGE_DIR = "new"  # the new dataset, while an old one is still at the output
 REPLACING = "replacing"  # a file whose presence says that the job writes to STAGE_DIR
+SCORE_DIR = "score"  # the work of an unfinished `score`, which other commands leave alone
 
 # Where a document came from: a file of `origin_files`, and a position in it, counted from 1.
 ORIGIN = np.dtype([("file", "<u4"), ("unit", "u1"), ("number", "<u8")])
