@@ -35,6 +35,14 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def brief(value: object, length: int = 100) -> str:
+    """Write any value briefly: round a fraction, and cut a text after `length` characters."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    text = str(value)
+    return text if len(text) <= length else f"{text[:length]}..."
+
+
 def side_by_side(names: list[str], tables: list[dict[str, list[str]]]) -> str:
     """Lay out tables one below another, with a column for each name.
 

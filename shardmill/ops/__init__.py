@@ -10,6 +10,7 @@
 prepare, convert and curate write shards. Each turns its options into a `Job`, has
 `shardmill.jobs` run it, and prints a summary. The operations share these files:
 
+    examples/           quotes the documents that curate removed or edited
     summary.py          what a job prints when it ends
     from_shards.py      checks and defaults for reading shards
     filter_function.py  calls a user's `filter=` function, and sends it to the workers

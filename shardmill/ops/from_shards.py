@@ -3,7 +3,9 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +14,19 @@ from shardmill.errors import ShardmillError, named
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
+from shardmill.shards.manifest.manifest import ShardEntry
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
+from shardmill.storage.checksums import checksum, file_checksum
+from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.loading.delimiter import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id
 
 READ_TOKENS = 1 << 22
+COLUMNS_IN_VERSION = ", columns "  # in an input's version, before the checksum of its columns
+
+_HASHING_THREADS = 8
 
 
 def check_whole(shards: ShardSet) -> None:
@@ -105,3 +113,40 @@ def shard_size_of(shards: ShardSet, writer: Writer) -> int:
     if size is None and len(sizes_but_last) == 1 and shards.format in ("llmc", "npy"):
         size = sizes_but_last.pop()
     return size if size and size <= writer.largest_shard else DEFAULT_SHARD_SIZE
+
+
+def input_entries(sources: Sequence[ShardSet]) -> list[dict[str, Any]]:
+    """List a job's input files. Each is known by a checksum, so it may move between runs."""
+    entries, unhashed = [], []
+    for shards in sources:
+        for shard in shards.shards:
+            for name, stat in {shard.name: shard.stat, **shard.side_files}.items():
+                path = shards.folder.path(name)
+                size = shard.tokens * shard.dtype.itemsize if name == shard.name else 0
+                entry: dict[str, Any] = {"path": path, "size": size, "version": stat.version}
+                if shard.record:
+                    entry["version"] = _recorded_checksum(shard.record.entry)
+                elif not is_remote(path):
+                    unhashed.append(entry)
+                entries.append(entry)
+    if unhashed:
+        _add_checksums(unhashed)
+    return entries
+
+
+def _recorded_checksum(entry: ShardEntry) -> str:
+    """Combine the checksums that a manifest has of one shard, its index and its columns."""
+    # `verify --upgrade` adds block checksums to the same data, so those do not count.
+    sidecars = [value for kind, value in entry.sidecars.items() if kind != "blocks"]
+    version = checksum("".join([entry.xxh3, *sidecars]).encode())
+    return f"{version}{COLUMNS_IN_VERSION}{entry.columns['xxh3']}" if entry.columns else version
+
+
+def _add_checksums(entries: list[dict[str, Any]]) -> None:
+    """Hash local files that no manifest lists, and make that each one's version."""
+    progress = Progress("checksums", sum(entry["size"] for entry in entries), "B")
+    with progress, ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        versions = threads.map(file_checksum, [entry["path"] for entry in entries])
+        for entry, version in zip(entries, versions, strict=True):
+            entry["version"] = version
+            progress.advance(entry["size"])

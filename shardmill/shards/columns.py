@@ -68,6 +68,18 @@ class ColumnReader:
             first += len(table)
             yield table
 
+    def picked(
+        self, numbers: Sequence[int], names: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """Yield the rows of the documents with these sorted numbers, in batches."""
+        start = 0
+        while start < len(numbers):
+            first = numbers[start]
+            table = next(self.batches(first, names=names))
+            stop = bisect.bisect_left(numbers, first + len(table), start)
+            yield table.take([number - first for number in numbers[start:stop]])
+            start = stop
+
     def _file(self, number: int) -> pq.ParquetFile:
         if self._open is None or self._open[0] != number:
             record = self._records[number]

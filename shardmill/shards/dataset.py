@@ -73,7 +73,7 @@ class Dataset:
         # These three are for shardmill's own use. `shards` has those of all the splits.
         self.shards, self.identity = shards, identity
         self.vocabulary = identity.fingerprint  # None if it is unknown
-        self._split_shards = shards if shards.is_unsplit else shards.only(split)
+        self._split_shards = shards.of_split(split)
         self._documents, self._cache = documents, cache
         self._span = range(self._split_shards.edges[-1]) if span is None else span
         self.is_remote = is_remote(shards.location)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -80,6 +80,12 @@ class ShardSet:
         first = self.shards[0].record
         meta_dirs = {s.record and s.record.meta_dir for s in self.shards}
         return first.manifest if first and len(meta_dirs) == 1 else None
+
+    @property
+    def recorded_counts(self) -> dict[str, Any]:
+        """The manifest's counts, or none if these are only a few of the shards that it counts."""
+        manifest = self.manifest
+        return manifest.counts if manifest and len(manifest.shards) == len(self.shards) else {}
 
     @cached_property
     def has_index(self) -> bool:
@@ -228,6 +234,10 @@ class ShardSet:
     def only(self, split: str) -> "ShardSet":
         """Return the shards of one split."""
         return replace(self, shards=[shard for shard in self.shards if shard.split == split])
+
+    def of_split(self, split: str) -> "ShardSet":
+        """Return the same as `only`, but take shards that have no splits for the one asked for."""
+        return self if self.is_unsplit else self.only(split)
 
     def locate(self, position: int) -> tuple[Shard, int]:
         """Return the shard that holds the token at `position`, and the token's offset in it."""

@@ -8,8 +8,9 @@ How a document is removed:
 2. The *stages* run in the order of `STAGES`, in stages/__init__.py. Each looks at the documents
    that are still kept, and calls `Block.remove` for those it removes, in a pass that
    `Pipeline.update_table` runs (pipeline.py). stages/lengths.py is the simplest.
-3. The last table gives the counts, removed.jsonl and the dry run's examples (report.py). The job
-   copies or shuffles the documents that are still kept (writing.py). No source is ever changed.
+3. The last table gives the counts and removed.jsonl (accounts.py), or a dry run's facts
+   (dry_run.py). The job copies or shuffles the documents that are still kept (writing.py). No
+   source is ever changed.
 
 curate.py does these three things in turn, for the options in options.py. To add a rule, see
 stages/rule.py.

@@ -3,35 +3,31 @@
 import json
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardmill.checks import wrong_value
-from shardmill.console import Progress, say_once
+from shardmill.console import say_once
 from shardmill.errors import ShardmillError, named
 from shardmill.ops.from_shards import check_whole, vocabulary_of
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints
-from shardmill.shards.manifest.manifest import ColumnEntry, ShardEntry
+from shardmill.shards.manifest.manifest import ColumnEntry
 from shardmill.shards.open import OpenedShards, open_to_rewrite
 from shardmill.shards.same_vocabulary import check_same_vocabulary
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import Vocabulary
 from shardmill.sources import Source
-from shardmill.storage.checksums import checksum, file_checksum
-from shardmill.storage.folder import is_remote
+from shardmill.storage.checksums import checksum
 from shardmill.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-_HASHING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -111,24 +107,6 @@ class Corpus:
             return conformed(pa.table({"": pa.nulls(len(numbers))}), schema)
         table = shards.column_reader.read(int(numbers[0]), int(numbers[-1]) + 1, own)
         return conformed(table.take(numbers - numbers[0]), schema)
-
-    def input_entries(self) -> list[dict[str, Any]]:
-        """List the job's input files. Each is known by a checksum, so it may move between runs."""
-        entries, unhashed = [], []
-        for shards in self.sources:
-            for shard in shards.shards:
-                for name, stat in {shard.name: shard.stat, **shard.side_files}.items():
-                    path = shards.folder.path(name)
-                    size = shard.tokens * shard.dtype.itemsize if name == shard.name else 0
-                    entry: dict[str, Any] = {"path": path, "size": size, "version": stat.version}
-                    if shard.record:
-                        entry["version"] = _recorded_checksum(shard.record.entry)
-                    elif not is_remote(path):
-                        unhashed.append(entry)
-                    entries.append(entry)
-        if unhashed:
-            _add_checksums(unhashed)
-        return entries
 
 
 def open_corpus(given: Sequence[Source], hints: Hints) -> Corpus:
@@ -228,21 +206,3 @@ def _common_tokenizer(sources: list[OpenedShards]) -> Tokenizer | None:
                 "template, using `shardmill prep --chat --chat-template FILE`"
             )
     return tokenizer
-
-
-def _recorded_checksum(entry: ShardEntry) -> str:
-    """Combine the checksums that a manifest has of one shard, its index and its columns."""
-    # `verify --upgrade` adds block checksums to the same data, so those do not count.
-    sidecars = [value for kind, value in entry.sidecars.items() if kind != "blocks"]
-    columns = entry.columns["xxh3"] if entry.columns else ""
-    return checksum("".join([entry.xxh3, *sidecars, columns]).encode())
-
-
-def _add_checksums(entries: list[dict[str, Any]]) -> None:
-    """Hash local files that no manifest lists, and make that each one's version."""
-    progress = Progress("checksums", sum(entry["size"] for entry in entries), "B")
-    with progress, ThreadPoolExecutor(_HASHING_THREADS) as threads:
-        versions = threads.map(file_checksum, [entry["path"] for entry in entries])
-        for entry, version in zip(entries, versions, strict=True):
-            entry["version"] = version
-            progress.advance(entry["size"])

@@ -15,14 +15,14 @@ from shardmill.jobs.passes.runner import Passes
 from shardmill.jobs.passes.scratch import Scratch
 from shardmill.jobs.run import passes_alone, run_job
 from shardmill.jobs.tasks import task_bytes_for
-from shardmill.ops.curate import report, writing
+from shardmill.ops.curate import accounts, dry_run, writing
 from shardmill.ops.curate.corpus import Corpus, open_corpus
 from shardmill.ops.curate.options import CurateOptions
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages import STAGES
 from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.workspace import Workspace
-from shardmill.ops.from_shards import name_of, shard_size_of
+from shardmill.ops.from_shards import input_entries, name_of, shard_size_of
 from shardmill.ops.summary import open_result, summarize
 from shardmill.shards.dataset import Dataset
 from shardmill.shards.identity import Hints
@@ -39,12 +39,12 @@ _DRY_RUN = "dry-run"  # a dry run's folder, in the output's work folder
 
 
 @operation(CurateOptions)
-def curate(options: CurateOptions) -> Dataset | None:
+def curate(options: CurateOptions) -> Dataset | dry_run.DryRun:
     """Filter, deduplicate, decontaminate, mix and shuffle shards, and return the new train split.
 
     All of that applies to train, in that order. Val is kept whole, and its exact copies in train
     are always removed. No source is changed. The same call resumes an unfinished job, and does
-    nothing for a finished one. A dry run returns None.
+    nothing for a finished one. A dry run returns its counts and examples instead.
 
     `sources` is a dataset, a list of them, or a dict from each to its weight. A `Dataset` there
     stands for all the splits at its path. A test set for `decontaminate` may be a `Dataset` too.
@@ -65,12 +65,14 @@ def curate(options: CurateOptions) -> Dataset | None:
             f"{named('out', out)} is a source, which never changes: write elsewhere"
         )
     if options.dry_run or not out:  # only a dry run may have no `out`
-        _dry_run(options, corpus, stages)
-        return None
+        facts = _dry_run(options, corpus, stages)
+        active = [stage for stage in stages if stage.is_on]
+        console.report("\n".join(dry_run.lines_of(facts, active)), has_data=True)
+        return facts
 
     job = _job(out, options, corpus, stages)
     result = run_job(job, options)
-    lines = report.summary_lines(stages, result.manifest.counts)
+    lines = accounts.summary_lines(stages, result.manifest.counts)
     names = [name for name in _report_names(stages) if name in result.manifest.files]
     if paths := [shown(job.writer.folder.path(name)) for name in names]:
         lines.append(f"listed in {' and '.join(paths)}")
@@ -87,7 +89,7 @@ def _job(out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]) 
         command="curate",
         settings=_settings(options, corpus, workspace.active_stages, shard_size),
         inputs=Inputs(
-            corpus.input_entries(), also_reads=also_reads, origin_files=corpus.origin_files
+            input_entries(corpus.sources), also_reads=also_reads, origin_files=corpus.origin_files
         ),
         plan=PlanByPasses(workspace, functools.partial(_run_stages, options, workspace)),
         task_bytes=task_bytes_for(corpus.size),
@@ -109,15 +111,18 @@ def _run_stages(options: CurateOptions, workspace: Workspace, passes: Passes) ->
     if not pipeline.kept_tokens(workspace.train_blocks):
         why = pipeline.why_removed(workspace.train_blocks)
         raise NoDataset(f"no train document would be left ({why})")
-    parts = {REMOVED_FILE: report.list_removed(pipeline), EDITED_FILE: report.list_edited(pipeline)}
+    parts = {
+        REMOVED_FILE: accounts.list_removed(pipeline),
+        EDITED_FILE: accounts.list_edited(pipeline),
+    }
     parts |= pipeline.reports
     reports = {name: workspace.scratch.read_each(files) for name, files in parts.items() if files}
     tasks = writing.plan_tasks(pipeline, shuffle_seed=options.seed if options.shuffle else None)
-    return Plan(lambda first_input: iter(tasks), report.manifest_counts(pipeline), reports)
+    return Plan(lambda first_input: iter(tasks), accounts.manifest_counts(pipeline), reports)
 
 
-def _dry_run(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> None:
-    """Run the stages, print what they would remove, and leave no file or folder behind."""
+def _dry_run(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> dry_run.DryRun:
+    """Run the stages, return what they would remove, and leave no file or folder behind."""
     with ExitStack() as cleanup:
         out = folder_at(options.out or cleanup.enter_context(tempfile.TemporaryDirectory()))
         refuse_links_below(out, WORK_DIR)
@@ -130,7 +135,7 @@ def _dry_run(options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Non
         with passes_alone(workspace, writer.work, corpus.size, options) as passes:
             pipeline = Pipeline(passes, workspace, shuffles=options.shuffle)
             pipeline.run_stages()
-            console.report("\n".join(report.dry_run_lines(pipeline)), has_data=True)
+            return dry_run.facts_of(pipeline)
 
 
 def _writer(

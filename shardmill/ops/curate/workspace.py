@@ -16,7 +16,6 @@ from shardmill.ops.curate.corpus import Corpus, Split
 from shardmill.ops.curate.table import KEPT, ROW_BITS, Table, batch_slices
 from shardmill.shards.manifest.manifest import UNITS
 from shardmill.storage.checksums import checksum
-from shardmill.storage.folder import shown
 from shardmill.tokenizer import TokenBatch
 
 if TYPE_CHECKING:
@@ -229,12 +228,6 @@ class Block:
         rows["edits"][indices] |= 1 << edit
         rows["cut"][indices, edit] = rows["length"][indices] - np.diff(batch.offsets)
         rows["length"][indices] = np.diff(batch.offsets)
-
-
-def place_name(place: dict[str, Any]) -> str:
-    """Put one of `Workspace.places` into words, such as "shards/web, train document 7"."""
-    number = "start" if place["document"] is None else f"document {place['document']}"
-    return f"{shown(place['source'])}, {place['split']} {number}"
 
 
 def _edits_file(edit: int, block: int, batch: int) -> str:

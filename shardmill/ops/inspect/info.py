@@ -84,11 +84,9 @@ def info(options: InfoOptions) -> Any:
 
 
 def _describe(reader: DocumentReader, identity: Identity) -> Info:
-    shards, manifest = reader.shards, reader.shards.manifest
+    shards, counts = reader.shards, reader.shards.recorded_counts
     lengths, val_documents = _count_lengths(reader)
     documents = {"val": val_documents, "train": lengths.total() - val_documents}
-    # The manifest's counts are those of the whole dataset, and not of a few of its shards.
-    counts = manifest.counts if manifest and len(manifest.shards) == len(shards.shards) else {}
     splits = {}
     for name in shards.splits:
         split = shards.only(name)

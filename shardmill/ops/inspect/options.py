@@ -51,7 +51,10 @@ class InfoOptions(ShardOptions):
 
 @dataclass(frozen=True)
 class ShowOptions(ShardOptions):
-    """Print documents as text, and where they came from. [[ ]] marks what a chat model learns."""
+    """Print documents as text, with their origins and columns.
+
+    [[ ]] marks what a chat model learns, and [- -] what curate cut.
+    """
 
     path: Any = argument(_PATH_HELP, check=as_path_or_dataset)
     doc: int | slice | None = option(
@@ -65,10 +68,19 @@ class ShowOptions(ShardOptions):
     seed: int | None = option(None, "the same seed picks the same sample", allow_zero=True)
     split: str | None = option(None, "train (the default) or val")
     tokens: bool = option(False, "mark where each token ends")
+    removed: str | None = option(
+        None,
+        "quote ten of the documents that curate removed or edited for this reason, "
+        "or those among them that --doc and --sample choose",
+        metavar="REASON",
+    )
 
     def check_conflicts(self) -> None:
         if self.seed is not None and self.sample is None:
             raise SettingError(f"{named('seed')} goes with {named('sample')}", "seed")
+        for setting in ("split", "tokens"):
+            if self.removed is not None and getattr(self, setting):
+                raise SettingError(f"{named(setting)} does not go with {named('removed')}", setting)
 
 
 @dataclass(frozen=True)

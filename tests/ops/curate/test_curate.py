@@ -80,7 +80,7 @@ def test_a_dry_run_gives_the_real_counts_and_examples_and_writes_nothing(documen
     for number, quoted, other in pairs:
         assert matches[int(number)] == int(other)
         assert ast.literal_eval(quoted.strip(".")) in documents[int(number)]
-    assert shardmill.curate("in", "out", dedup="exact", dry_run=True) is None
+    assert shardmill.curate("in", "out", dedup="exact", dry_run=True).removed["exact duplicate"]
     assert contents(Path("out")) == written and not Path("out/.shardmill").exists()
 
 

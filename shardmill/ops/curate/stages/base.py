@@ -5,22 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     import numpy as np
 
     from shardmill.ops.curate.pipeline import Pipeline
     from shardmill.ops.curate.workspace import Block
-
-
-class Match(NamedTuple):
-    """The text that a removed document copies or quotes, which a dry run shows beside it."""
-
-    place: str
-    text: str
-    score: float | None = None
-    focus: int = 0  # both texts are shown around this character
 
 
 class Stage(ABC):
@@ -57,10 +48,6 @@ class Stage(ABC):
     def edit_details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
         """Return what to add to each of these rows' lines in edited.jsonl."""
         return [{}] * len(rows)
-
-    def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match | None:
-        """Return what a removed document matches, given an array of its row, its line and text."""
-        return None
 
     def summary_lines(self, counts: dict[str, Any]) -> list[str]:
         """Put into words whatever `run` added to `pipeline.counts`."""

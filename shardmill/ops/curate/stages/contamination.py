@@ -18,12 +18,12 @@ from shardmill.jobs.passes.exchange import FAN_OUT, Exchange, Inbox, RowChunk
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.matching.testsets import FEWEST_WORDS, read_test_sets
 from shardmill.ops.curate.pipeline import Pipeline
-from shardmill.ops.curate.stages.base import Match, Stage
+from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.stages.options import ContaminationOptions
 from shardmill.ops.curate.table import row_of, unedited
 from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.readers import ReadOptions
-from shardmill.shards.manifest.manifest import BOILERPLATE_FILE, UNITS
+from shardmill.shards.manifest.manifest import BOILERPLATE_FILE
 from shardmill.storage.folder import shown
 
 _REASON = "contaminated"
@@ -98,11 +98,6 @@ class Contamination(Stage):
 
     def details(self, block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
         return [{"match": self.test_sets.describe(word)} for word in rows["match"].tolist()]
-
-    def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match:
-        item = line["match"]
-        unit = next(unit for unit in (*UNITS, "document") if unit in item)
-        return Match(f"{shown(item['file'])}, {unit} {item[unit]}", item["phrase"])
 
     def summary_lines(self, counts: dict[str, Any]) -> list[str]:
         lines = []

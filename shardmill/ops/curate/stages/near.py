@@ -13,9 +13,7 @@ The workers import the kernels as they need them, so that the driver does not wa
 """
 
 import math
-import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +26,6 @@ from shardmill.jobs.passes.exchange import (
 )
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.pipeline import Pipeline
-from shardmill.ops.curate.stages.base import Match
 from shardmill.ops.curate.stages.duplicates import DuplicateStage
 from shardmill.ops.curate.stages.options import DEFAULT_SIMILARITY, DedupOptions
 from shardmill.ops.curate.table import ID_BITS, KEPT, batch_slices, begins_group, row_of
@@ -85,12 +82,6 @@ class NearCopies(DuplicateStage):
                 "rare shingles", _find_candidates, _CANDIDATE, shingles
             )
             pipeline.apply_matches("duplicates in templates", _judge_candidates, candidates)
-
-    def match(self, block: Block, row: np.ndarray, line: dict[str, Any], text: str) -> Match:
-        """Show the two texts where they first differ."""
-        match = super().match(block, row, line, text)
-        same_start = os.path.commonprefix([text, match.text])  # noqa: RUF071
-        return match._replace(score=line["similarity"], focus=len(same_start))
 
 
 def _band_count(similarity: float) -> int:

@@ -1,4 +1,4 @@
-"""What a curation removed: the manifest's counts, the summary, removed.jsonl, and a dry run."""
+"""Accounts for a curation: the manifest's counts, the summary, removed.jsonl and edited.jsonl."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +9,10 @@ from shardmill.console import plural
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.table import KEPT, Table
-from shardmill.ops.curate.workspace import Block, Workspace, place_name
+from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.storage.folder import shown
 
 _LINES_IN_A_FILE = 1 << 13  # in each scratch file of removed.jsonl
-_EXAMPLES = 3  # for each reason, in a dry run
-_EXAMPLE_CHARACTERS = 100
 
 _Describe = Callable[[Block, np.ndarray], list[dict[str, Any]]]  # gives lines for some rows
 
@@ -87,7 +85,7 @@ def summary_lines(stages: Sequence[Stage], counts: dict[str, Any]) -> list[str]:
 
 def list_removed(pipeline: Pipeline) -> list[str]:
     """Write the lines of removed.jsonl to scratch files, and return their names in order."""
-    listed = pipeline.document_counts[:, list(_listed_stages(pipeline.workspace))]
+    listed = pipeline.document_counts[:, list(listed_stages(pipeline.workspace))]
     tasks = [(pipeline.table, block) for block in np.flatnonzero(listed.sum(axis=1)).tolist()]
     name = pipeline.workspace.name_with_paths("report")
     return [file for files in pipeline.passes.run(name, _list_block, tasks) for file in files]
@@ -100,21 +98,7 @@ def list_edited(pipeline: Pipeline) -> list[str]:
     return [file for files in pipeline.passes.run(name, _list_edits, tasks) for file in files]
 
 
-def dry_run_lines(pipeline: Pipeline) -> list[str]:
-    """Return the summary, and a few of the documents that would be removed for each reason."""
-    workspace = pipeline.workspace
-    documents = plural(pipeline.kept_documents(workspace.train_blocks), "document")
-    tokens = plural(pipeline.kept_tokens(workspace.train_blocks), "token")
-    lines = [f"dry run, so nothing was written. Train would have {documents}, {tokens}"]
-    summary = summary_lines(workspace.active_stages, manifest_counts(pipeline))
-    lines += [f"  {line}" for line in summary]
-    if workspace.corpus.tokenizer:
-        for example in pipeline.passes.run("examples", _example_lines, _example_tasks(pipeline)):
-            lines += ["", *example]
-    return lines
-
-
-def _listed_stages(workspace: Workspace) -> dict[int, Stage]:
+def listed_stages(workspace: Workspace) -> dict[int, Stage]:
     """Return the verdicts that removed.jsonl lists, each with the stage that gives it."""
     stages = [stage for stage in workspace.active_stages if stage.is_listed]
     return {workspace.reasons.index(reason): stage for stage in stages for reason in stage.reasons}
@@ -122,14 +106,14 @@ def _listed_stages(workspace: Workspace) -> dict[int, Stage]:
 
 def _list_block(workspace: Workspace, table: Table, number: int) -> list[str]:
     block = Block(workspace, table, number)
-    rows = block.rows[np.isin(block.rows["verdict"], list(_listed_stages(workspace)))]
-    return _write_lines("removed", block, rows, _lines)
+    rows = block.rows[np.isin(block.rows["verdict"], list(listed_stages(workspace)))]
+    return _write_lines("removed", block, rows, removal_lines)
 
 
 def _list_edits(workspace: Workspace, table: Table, number: int) -> list[str]:
     block = Block(workspace, table, number)
     rows = block.rows[(block.rows["verdict"] == KEPT) & (block.rows["edits"] != 0)]
-    return _write_lines("edited", block, rows, _edit_lines)
+    return _write_lines("edited", block, rows, edit_lines)
 
 
 def _write_lines(folder: str, block: Block, rows: np.ndarray, describe: _Describe) -> list[str]:
@@ -141,7 +125,7 @@ def _write_lines(folder: str, block: Block, rows: np.ndarray, describe: _Describ
     return files
 
 
-def _edit_lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
+def edit_lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
     """Describe edited documents, with a line for each stage that edited one."""
     places = list(block.workspace.places(np.full(len(rows), block.number), rows))
     lines: list[list[dict[str, Any]]] = [[] for _ in places]
@@ -155,52 +139,11 @@ def _edit_lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
     return [line for own in lines for line in own]
 
 
-def _lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
+def removal_lines(block: Block, rows: np.ndarray) -> list[dict[str, Any]]:
     """Describe removed documents: each one's place, its reason, and what its stage adds."""
     lines = list(block.workspace.places(np.full(len(rows), block.number), rows))
-    for verdict, stage in _listed_stages(block.workspace).items():
+    for verdict, stage in listed_stages(block.workspace).items():
         indices = np.flatnonzero(rows["verdict"] == verdict)
         for index, more in zip(indices.tolist(), stage.details(block, rows[indices]), strict=True):
             lines[index].update(reason=block.workspace.reasons[verdict], **more)
     return lines
-
-
-def _example_tasks(pipeline: Pipeline) -> list[tuple]:
-    """Choose the examples of each reason, spread evenly over the documents that have it."""
-    tasks = []
-    for verdict in _listed_stages(pipeline.workspace):
-        counts = pipeline.document_counts[:, verdict]
-        ends, total = counts.cumsum(), int(counts.sum())
-        if not total:
-            continue
-        for nth in sorted({total * n // _EXAMPLES for n in range(_EXAMPLES)}):
-            block = int(ends.searchsorted(nth, "right"))
-            in_earlier_blocks = int(ends[block] - counts[block])
-            tasks.append((pipeline.table, block, verdict, nth - in_earlier_blocks))
-    return tasks
-
-
-def _example_lines(
-    workspace: Workspace, table: Table, number: int, verdict: int, nth: int
-) -> list[str]:
-    """Show the nth document of a block that has this verdict, and what it matches."""
-    block = Block(workspace, table, number)
-    index = np.flatnonzero(block.rows["verdict"] == verdict)[[nth]]
-    (line,) = _lines(block, block.rows[index])
-    (text,) = block.texts(index).strings()
-    match = _listed_stages(workspace)[verdict].match(block, block.rows[index], line, text)
-    if match is None:
-        return [line["reason"], f"  goes     {place_name(line)}: {_quote(text, 0)}"]
-    start = max(match.focus - _EXAMPLE_CHARACTERS // 2, 0)
-    return [
-        line["reason"] if match.score is None else f"{line['reason']}, {match.score}",
-        f"  goes     {place_name(line)}: {_quote(text, start)}",
-        f"  matches  {match.place}: {_quote(match.text, start)}",
-    ]
-
-
-def _quote(text: str, start: int) -> str:
-    stop = start + _EXAMPLE_CHARACTERS
-    before = "..." if start else ""
-    after = "..." if len(text) > stop else ""
-    return f"{before}{text[start:stop]!r}{after}"
