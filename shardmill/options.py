@@ -39,6 +39,7 @@ class About:
     allow_zero: bool = False  # a number may be 0; otherwise it must be above 0
     below: float = math.inf
     at_most: float = math.inf
+    bare: Any = None  # the value of the flag given alone, for which Python has True
 
     # The command line.
     group: str = ""  # its heading in --help
@@ -132,6 +133,8 @@ def checked(declared: Field[Any], value: Any) -> Any:
 
 def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
     name, limits = declared.name, about(declared)
+    if limits.bare is not None and isinstance(value, bool):
+        return limits.bare if value else None
     if limits.check:
         return limits.check(name, value)
     if get_origin(kind) is Literal:

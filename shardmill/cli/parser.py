@@ -113,6 +113,8 @@ def _flag_form(declared: Field[Any]) -> dict[str, Any]:
         form |= {"nargs": "+", "action": "extend"}
     elif _several(declared) == "repeats":
         form |= {"action": "append"}
+    elif about(declared).bare is not None:
+        form |= {"nargs": "?", "const": str(about(declared).bare)}
     return form
 
 
