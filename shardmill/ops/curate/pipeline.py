@@ -20,7 +20,7 @@ from shardmill.ops.curate.table import KEPT, ROW, Table, block_of, output_length
 from shardmill.ops.curate.workspace import Block, Workspace
 from shardmill.ops.from_shards import check_ids
 
-Sender = Callable[[Block, Exchange], Iterator[RowChunk]]
+Sender = Callable[..., Iterator[RowChunk]]  # takes a `Block` and an `Exchange` first
 Finder = Callable[[Workspace, Inbox], Iterator[np.ndarray]]
 
 
@@ -43,7 +43,7 @@ class Pipeline:
         self.table = Table(workspace.scratch, "tables/none")
         self.counts: dict[str, Any] = {}  # a stage's own counts, for the manifest
         self.reports: dict[str, list[str]] = {}  # a stage's own reports, as lists of scratch files
-        self._updates = Counter[str]()  # by name, since a stage may run again
+        self._names = Counter[str]()  # of the passes so far
 
     def run_stages(self) -> None:
         """Make the first table, in which every document is kept, and run each stage on it."""
@@ -65,9 +65,7 @@ class Pipeline:
         A worker calls `function` with a `Block`. Each of the `arguments` has an item for each
         block, which it gets too. The function changes the block's rows, and may return a count.
         """
-        self._updates[name] += 1
-        if self._updates[name] > 1:
-            name = f"{name} {self._updates[name]}"
+        name = self._new_name(name)
         old, new = self.table, Table(self.workspace.scratch, f"tables/{name}")
         by_block = zip(self.workspace.blocks, *arguments, strict=True)
         tasks = [(function, old, new, *items) for items in by_block]
@@ -79,11 +77,22 @@ class Pipeline:
         return list(results)
 
     def partition_by_key(
-        self, name: str, function: Sender, dtype: np.dtype, partitions: int, blocks: Iterable[int]
+        self,
+        name: str,
+        function: Sender,
+        dtype: np.dtype,
+        partitions: int,
+        blocks: Iterable[int],
+        *arguments: Sequence[Any],
     ) -> list[Inbox]:
-        """Run a pass in which `function` yields a block's records. Return them by partition."""
+        """Run a pass in which `function` yields a block's records. Return them by partition.
+
+        Each of the `arguments` has an item for each of the `blocks`, which `function` gets too.
+        """
+        name = self._new_name(name)
         exchange = Exchange(self.workspace.scratch, name, dtype, max(partitions, 1))
-        tasks = [(function, self.table, block, exchange) for block in blocks]
+        by_block = zip(blocks, *arguments, strict=True)
+        tasks = [(function, self.table, exchange, *items) for items in by_block]
         return exchange.deliver(self.passes, self.passes.run(name, _partition, tasks))
 
     def route_to_blocks(
@@ -93,6 +102,7 @@ class Pipeline:
 
         It reads the `inboxes`, which are then deleted.
         """
+        name = self._new_name(name)
         exchange = Exchange(self.workspace.scratch, name, dtype, len(self.workspace.blocks))
         sent = self.passes.run(
             name, _route_to_blocks, [(function, each, exchange) for each in inboxes]
@@ -101,11 +111,12 @@ class Pipeline:
         return exchange.deliver(self.passes, sent)
 
     def apply_matches(
-        self, name: str, function: Callable[[Block, Inbox], Any], inboxes: list[Inbox]
+        self, name: str, function: Callable[..., Any], *inboxes: list[Inbox]
     ) -> list[Any]:
         """Judge each block by the matches that were routed to it, and delete the `inboxes`."""
-        results = self.update_table(name, function, inboxes)
-        self.passes.discard(inboxes[0].exchange.name)
+        results = self.update_table(name, function, *inboxes)
+        for by_block in inboxes:
+            self.passes.discard(by_block[0].exchange.name)
         return results
 
     def kept_documents(self, blocks: range) -> int:
@@ -123,6 +134,11 @@ class Pipeline:
         counts = zip(self.workspace.reasons, self.document_counts[blocks].sum(axis=0), strict=True)
         removed = [f"{count:,} {reason}" for reason, count in counts if count and reason != "kept"]
         return ", ".join(removed) or "there was none"
+
+    def _new_name(self, name: str) -> str:
+        """Return a name that no pass has yet, since a stage may run again."""
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name} {self._names[name]}"
 
 
 def _update_block(
@@ -158,9 +174,14 @@ def _counts(block: Block) -> list[list[int]]:
 
 
 def _partition(
-    workspace: Workspace, function: Sender, table: Table, number: int, exchange: Exchange
+    workspace: Workspace,
+    function: Sender,
+    table: Table,
+    exchange: Exchange,
+    number: int,
+    *items: Any,
 ) -> list[str]:
-    return exchange.send(number, function(Block(workspace, table, number), exchange))
+    return exchange.send(number, function(Block(workspace, table, number), exchange, *items))
 
 
 def _route_to_blocks(

@@ -34,6 +34,7 @@ class ExactCopies(DuplicateStage):
     """Copies of val are always removed, and with `dedup` those of earlier train documents too."""
 
     reasons = (_REASON,)
+    runs_after_edits = True
 
     def __init__(self, options: DedupOptions, corpus: Corpus) -> None:
         self._dedups = self.needs_text = options.dedup is not None
@@ -45,7 +46,7 @@ class ExactCopies(DuplicateStage):
         self.is_versioned = has_val or corpus.has_mask
 
     def run(self, pipeline: Pipeline) -> None:
-        copies_of_val = 0
+        copies_of_val = pipeline.counts.get("copies_of_val", 0)
         if self._checks_val:
             copies_of_val += _remove_copies(pipeline, only_of_val=True)
         if self._dedups:
