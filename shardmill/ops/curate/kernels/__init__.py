@@ -2,8 +2,9 @@
 
 text.py hashes words, and minhash.py signs and compares documents. For test sets, stock.py counts
 the phrases that items share, and runs.py finds the runs of words that documents share with items.
+windows.py hashes exact runs of words, to find repeated spans.
 
-In all of them, `words` holds the hashes of many texts' words, and `edges` says where each text's
+In most of them, `words` holds the hashes of many texts' words, and `edges` says where each text's
 words begin. The inner loops use unsigned indices (`U`), so numba need not test for negative ones.
 """
 

@@ -60,7 +60,7 @@ def hash_words(
             if codes[at] == _END:
                 break
             if codes[at] & UNSPACED:
-                words[n], weights[n] = codes[at], _weight(codes[at] >> KIND_BITS)
+                words[n], weights[n] = codes[at], unspaced_weight(codes[at] >> KIND_BITS)
                 n, at = n + ONE, at + ONE
                 continue
             word = ZERO
@@ -90,7 +90,7 @@ def _fold(
         second = data[at + ONE] if at + ONE < stop else 0
         third = data[at + U(2)] if at + U(2) < stop else 0
         fourth = data[at + U(3)] if at + U(3) < stop else 0
-        point, size = _character(np.int64(data[at]), second, third, fourth)
+        point, size = decode_character(np.int64(data[at]), second, third, fourth)
         if counts[point] == 0 or counts[point] == WANTED:
             counts[point], knows_all = WANTED, False
         else:
@@ -103,7 +103,7 @@ def _fold(
 
 
 @kernel
-def _character(first: int, second: int, third: int, fourth: int) -> tuple[int, int]:
+def decode_character(first: int, second: int, third: int, fourth: int) -> tuple[int, int]:
     """Decode one character that is not ASCII. Return it and its size. A bad byte is a space."""
     if second & 0xC0 != 0x80 or not 0xC2 <= first <= 0xF4:
         return 32, 1
@@ -119,7 +119,7 @@ def _character(first: int, second: int, third: int, fourth: int) -> tuple[int, i
 
 
 @kernel
-def _weight(point: np.uint64) -> int:
+def unspaced_weight(point: np.uint64) -> int:
     """Weigh a character. One word is about four of Thai or Khmer, two kana, or 1.5 of Han."""
     if point < 0x3000:
         return WORD // 4

@@ -18,13 +18,13 @@ from shardmill.ops.curate.kernels import text
 from shardmill.ops.curate.workspace import Texts
 
 # The scripts that are written without spaces.
-_UNSPACED = [
+UNSPACED_SCRIPTS = [
     (0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF),  # Thai, Lao, Myanmar, Khmer
     (0x1950, 0x19DF), (0x1A20, 0x1AAF), (0x1B00, 0x1B7F), (0xA980, 0xA9DF),  # Tai, Bali, Java
     (0x3005, 0x3007), (0x3040, 0x312F), (0x31F0, 0x31FF), (0xA000, 0xA48F),  # kana, Bopomofo, Yi
     (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF),  # Han
 ]  # fmt: skip
-_IS_UNSPACED = re.compile("[{}]".format("".join(f"{chr(a)}-{chr(b)}" for a, b in _UNSPACED)))
+_IS_UNSPACED = re.compile("[{}]".format("".join(f"{chr(a)}-{chr(b)}" for a, b in UNSPACED_SCRIPTS)))
 _QUOTES = "\"'`\u201a\u201e\u300c\u300d\u300e\u300f"  # and Unicode's categories Pi and Pf
 _SIGNS = "-!."  # they mean something before a word, as in -5, !x and .5
 _SYMBOLS = "#%&*/@\\_[]{}\u00a7\u2030"  # symbols, though Unicode calls them punctuation

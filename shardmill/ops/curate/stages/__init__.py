@@ -43,5 +43,6 @@ STAGES = (
     StageSpec("near:NearCopies", "options:DedupOptions"),
     StageSpec("contamination:Contamination", "options:ContaminationOptions"),
     StageSpec("top:Top", "options:TopOptions"),
+    StageSpec("spans:RepeatedSpans", "options:SpanOptions"),
     StageSpec("sampling:Sample", "options:SampleOptions"),
 )

@@ -10,6 +10,7 @@ from shardmill.option_groups import InputOptions, ShardOptions
 from shardmill.options import Options, option
 
 DEFAULT_SIMILARITY = 0.8
+_SPAN_WORDS = 50
 
 
 def as_shares(setting: str, value: Any) -> dict[str, float]:
@@ -105,6 +106,19 @@ class ContaminationOptions(InputOptions, ShardOptions):
                     f"{named(field.name)} says how to read the files of {named('decontaminate')}",
                     field.name,
                 )
+
+
+@dataclass(frozen=True)
+class SpanOptions(Options):
+    dedup_spans: int | None = option(
+        None,
+        f"cut every run of this many words or more ({_SPAN_WORDS} if no number is given) that "
+        "occurred earlier or in val, and remove documents of which little is left",
+        group="removing",
+        metavar="WORDS",
+        bare=_SPAN_WORDS,
+        at_most=100_000,
+    )
 
 
 @dataclass(frozen=True)
