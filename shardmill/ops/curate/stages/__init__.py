@@ -39,6 +39,7 @@ STAGES = (
     StageSpec("condition:Condition", "options:ConditionOptions"),
     StageSpec("lengths:Lengths", "lengths:LengthOptions"),
     StageSpec("python_filter:Filter", "options:FilterOptions"),
+    StageSpec("web:WebRules", "web:WebRuleOptions"),
     StageSpec("exact:ExactCopies", "options:DedupOptions"),
     StageSpec("near:NearCopies", "options:DedupOptions"),
     StageSpec("contamination:Contamination", "options:ContaminationOptions"),

@@ -11,6 +11,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardmill.ops.curate.stages.base import Stage
@@ -58,6 +59,12 @@ class Documents:
     @cached_property
     def texts(self) -> list[str]:
         return self.block.workspace.read_texts(self.block.split, self.rows).strings()
+
+    def edit(self, reason: str, texts: Mapping[int, str]) -> None:
+        """Give documents new texts, by their numbers in the batch, if `Block.can_edit` allows."""
+        indices = self.indices[list(texts)]
+        can_edit = self.block.can_edit(indices)
+        self.block.edit(indices[can_edit], reason, list(compress(texts.values(), can_edit)))
 
 
 class Rule(Stage):
