@@ -55,7 +55,7 @@ def test_a_warc_gives_main_texts_and_their_records_numbers(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["a.wet", "a.warc.wet.gz"])
 def test_a_wet_gives_its_texts_unaltered(tmp_path, name):
-    texts = [*TEXTS, "<p>Not markup</p>", response(BODY).decode()]
+    texts = [*TEXTS, "\ufeff<p>Not\0markup</p>", response(BODY).decode()]
     path = write_wet(tmp_path / name, {f"https://a.example/{n}": it for n, it in enumerate(texts)})
     assert read(path).texts == texts
 

@@ -79,7 +79,7 @@ def _read_block(record: WarcRecord) -> bytes | None:
     block = record.reader.read(length) if length <= MAX_PAGE_BYTES else None
     found = record.consume() if block is None else len(block)
     if found < length or not record.headers.get("Content-Length"):
-        raise DamagedFileError("the web archive is truncated here; copy or download it again")
+        raise DamagedFileError("this record is incomplete; copy or download the file again")
     return block
 
 
@@ -96,10 +96,13 @@ def _row(record: WarcRecord, block: bytes | None) -> dict[str, Any] | Skip:
         return Skip("robots.txt")
     if block is None:
         return _TOO_LARGE
+    content_type = headers.get("Content-Type", "")
     if kind == "response" and block.startswith(b"HTTP/"):
         text = _response_text(record, block)
+    elif kind == "conversion" and content_type == "text/plain":  # WET, which is always UTF-8
+        text = block.decode(errors="replace")
     else:
-        text = page_text(block, headers.get("Content-Type", ""))
+        text = page_text(block, content_type)
     if isinstance(text, Skip):
         return text
     return {
