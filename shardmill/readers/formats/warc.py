@@ -9,11 +9,11 @@ shows where the records begin.
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from fastwarc.stream_io import BrotliReader, ChunkedReader, GzipReader, ZstdReader
+from fastwarc.stream_io import BrotliReader, ChunkedReader, GzipReader, WarcReader, ZstdReader
 from fastwarc.warc import ArchiveIterator, WarcRecord
 
 from shardmill.readers.content import FileContent
@@ -39,7 +39,7 @@ _CREDENTIALS = re.compile(r"^(\w+://)[^/?#]*@")
 # For each HTTP coding: how a body in that coding begins, and its reader. The beginning is checked
 # because some crawlers decode a body and keep the header that names its coding.
 _NOT_MARKUP = rb"(?!(\xef\xbb\xbf)?\s*<[!?a-zA-Z])"
-_CODINGS = {
+_CODINGS: dict[str, tuple[bytes, Callable[[io.BytesIO], WarcReader]]] = {
     "chunked": (rb"[0-9a-fA-F]+ *(;.*)?\r\n", ChunkedReader),
     "gzip": (rb"\x1f\x8b", GzipReader),
     "x-gzip": (rb"\x1f\x8b", GzipReader),
@@ -86,8 +86,8 @@ def _read_block(record: WarcRecord) -> bytes | None:
 def _row(record: WarcRecord, block: bytes | None) -> dict[str, Any] | Skip:
     """Return a page's fields, or the reason why the record gives no page."""
     headers = record.headers
-    kind = headers.get("WARC-Type", "").lower()
-    url = headers.get("WARC-Target-URI", "").removeprefix("<").removesuffix(">")
+    kind = (headers.get("WARC-Type") or "").lower()
+    url = (headers.get("WARC-Target-URI") or "").removeprefix("<").removesuffix(">")
     if kind in _NOT_ROWS or (kind == "resource" and url.startswith(_CRAWLER_SCHEMES)):
         return BLANK
     if kind not in ("response", "resource", "conversion"):
@@ -96,7 +96,7 @@ def _row(record: WarcRecord, block: bytes | None) -> dict[str, Any] | Skip:
         return Skip("robots.txt")
     if block is None:
         return _TOO_LARGE
-    content_type = headers.get("Content-Type", "")
+    content_type = headers.get("Content-Type") or ""
     if kind == "response" and block.startswith(b"HTTP/"):
         text = _response_text(record, block)
     elif kind == "conversion" and content_type == "text/plain":  # WET, which is always UTF-8
@@ -121,7 +121,7 @@ def _response_text(record: WarcRecord, block: bytes) -> str | Skip:
         record.parse_http("none", max_header_len=_MAX_HEADER_BYTES, quirks_mode=True)
         if record.http_headers.status_code != 200:
             return Skip("HTTP status not 200")
-        content_type = record.http_headers.get("Content-Type", "")
+        content_type = record.http_headers.get("Content-Type") or ""
         if not may_be_text(content_type):
             return NOT_TEXT
         body = _decoded_body(record)
@@ -135,7 +135,8 @@ def _decoded_body(record: WarcRecord) -> bytes | None:
 
     Common Crawl stores bodies decoded, and renames these two headers, so nothing is undone there.
     """
-    body, get = record.reader.read(), record.http_headers.get
+    body: bytes | None = record.reader.read()
+    get = record.http_headers.get
     codings = f"{get('Content-Encoding', '')} {get('Transfer-Encoding', '')}".lower()
     for coding in reversed(codings.replace(",", " ").split()):
         if body and coding in _CODINGS:

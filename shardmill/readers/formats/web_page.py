@@ -72,7 +72,7 @@ def _decode(body: bytes, content_type: str) -> str:
     encoding = next((name for bom, name in _BOMS.items() if body.startswith(bom)), None)
     if not encoding and (label := _CHARSET.search(content_type)):
         encoding = map_encoding_to_html5(label[1], fallback_utf8=False)
-    encoding = encoding or detect_encoding(body, from_html_meta=True)
+    encoding = encoding or detect_encoding(body, from_html_meta=True) or "utf-8"
     return bytes_to_str(body, encoding, errors="replace", fallback_encodings=())
 
 
@@ -80,7 +80,7 @@ def _main_text(html: str) -> str | Skip:
     if _has_too_many_elements(html):
         return _TOO_COMPLEX
     tree = HTMLTree.parse(html)
-    if tree.document.query_selector(_TOO_DEEP_SELECTOR):
+    if tree.document and tree.document.query_selector(_TOO_DEEP_SELECTOR):
         return _TOO_COMPLEX
     # These are DCLM's settings, but for the descriptions of images. Those are mostly the names of
     # icons, and are joined to the words around them with no space.
