@@ -44,7 +44,7 @@ def hash_words(
     n, knows_all, ascii_codes = ZERO, True, table[:128, 0].copy()
     for text in range(len(starts)):
         edges[text] = n
-        codes, knows = _fold(data[starts[text] : stops[text]], ascii_codes, table, counts)
+        codes, knows = fold(data[starts[text] : stops[text]], ascii_codes, table, counts)
         knows_all &= knows
         at = ONE
         while knows_all:
@@ -76,7 +76,7 @@ def hash_words(
 
 
 @kernel
-def _fold(
+def fold(
     data: np.ndarray, ascii_codes: np.ndarray, table: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, bool]:
     """Return a text's codes, with an _END on each side, and whether all were in the table."""

@@ -10,6 +10,7 @@ run.
 
 import re
 import unicodedata
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -50,12 +51,19 @@ def words_of(texts: Texts, *, with_symbols: bool) -> Words:
     hashes, weights = np.empty(most, np.uint64), np.empty(most, np.uint8)
     edges = np.empty(len(texts.starts) + 1, np.int64)
     starts, stops = np.ascontiguousarray(texts.starts), np.ascontiguousarray(texts.stops)
+    found = Words(hashes, weights, edges)
+    with_characters(
+        lambda *tables: text.hash_words(data, starts, stops, *tables, with_symbols, *found)
+    )
+    return Words(hashes[: edges[-1]], weights[: edges[-1]], edges)
+
+
+def with_characters(run: Callable[[np.ndarray, np.ndarray], bool]) -> None:
+    """Run a kernel with the two tables that `text.fold` takes, until they lack no character."""
     if not _counts[0]:
         _add_characters(list(range(128)))
-    found = Words(hashes, weights, edges)
-    while not text.hash_words(data, starts, stops, _codes, _counts, with_symbols, *found):
+    while not run(_codes, _counts):
         _add_characters(np.flatnonzero(_counts == text.WANTED).tolist())
-    return Words(hashes[: edges[-1]], weights[: edges[-1]], edges)
 
 
 def _add_characters(points: list[int]) -> None:
