@@ -3,7 +3,7 @@
 import codecs
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from shardmill.checks import as_choice, as_token, wrong_value
 from shardmill.options import Options, option
@@ -70,6 +70,23 @@ class InputOptions(Options):
     on_error: Literal["fail", "skip"] = option(
         "fail", "stop at a bad row, or skip it and count it", group="input"
     )
+
+
+@dataclass(frozen=True)
+class FittingOptions(InputOptions):
+    """A command that reads text from files or shards, and writes one file."""
+
+    borrowed: ClassVar = {"chat": "prep", "src_delimiter": "retokenize"}
+
+    overwrite: bool = option(False, "replace the output file if it holds something else")
+    src_tokenizer: Any = option(
+        None,
+        "the vocabulary of shards that do not name theirs",
+        group="input",
+        flag="--from",
+        metavar="TOKENIZER",
+    )
+    ignore_splits: bool = option(False, IGNORE_SPLITS_HELP, group="input")
 
 
 @dataclass(frozen=True)

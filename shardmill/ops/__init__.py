@@ -5,6 +5,7 @@
     score/          adds a column to a dataset, in place
     curate/         shards to a filtered, deduplicated, mixed or shuffled dataset
     fit_tokenizer/  text to a tokenizer.json
+    classifier/     good and bad texts to a classifier, and its scores
     inspect/        info, show, search and verify, which only read
 
 prepare, convert and curate write shards. Each turns its options into a `Job`, has
@@ -13,6 +14,7 @@ prepare, convert and curate write shards. Each turns its options into a `Job`, h
     examples/           quotes the documents that curate removed or edited
     summary.py          what a job prints when it ends
     from_shards.py      checks and defaults for reading shards
+    fitting.py          reads the texts to fit a tokenizer or a classifier to, and writes its file
     filter_function.py  calls a user's `filter=` function, and sends it to the workers
     filter_digest.py    hashes that function, so that a job can tell if it has changed
 """

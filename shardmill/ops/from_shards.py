@@ -1,5 +1,6 @@
 """Helpers for the operations that read shards: checks, decoding, and defaults for the output."""
 
+import glob
 import itertools
 import os
 import re
@@ -11,14 +12,15 @@ import numpy as np
 
 from shardmill.console import Progress
 from shardmill.errors import ShardmillError, named
+from shardmill.readers.formats import format_by_name
 from shardmill.shards.documents import DocumentReader
-from shardmill.shards.formats import FORMATS
+from shardmill.shards.formats import FORMATS, SHARD_ENDINGS
 from shardmill.shards.identity import Identity
-from shardmill.shards.manifest.manifest import ShardEntry
+from shardmill.shards.manifest.manifest import MANIFEST_FILE, ShardEntry
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.storage.checksums import checksum, file_checksum
-from shardmill.storage.folder import is_remote
+from shardmill.storage.folder import folders_to_read, is_remote
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.loading.delimiter import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id
@@ -27,6 +29,21 @@ READ_TOKENS = 1 << 22
 COLUMNS_IN_VERSION = ", columns "  # in an input's version, before the checksum of its columns
 
 _HASHING_THREADS = 8
+
+
+def holds_shards(path: str) -> bool:
+    """Tell whether a path is a shard or a folder of shards, and not files of text."""
+    names = [path]
+    if os.path.isdir(path):
+        names = os.listdir(path)
+    elif is_remote(path) and not (
+        path.endswith(SHARD_ENDINGS) or format_by_name(path) or glob.has_magic(path)
+    ):
+        folder = folders_to_read(path)[0]
+        names = list(folder.listing()[0]) if folder.can_list else []
+    has_rows = any(format_by_name(name) in ("jsonl", "parquet", "arrow") for name in names)
+    has_shards = any(name.endswith(SHARD_ENDINGS) for name in names)
+    return has_shards and (MANIFEST_FILE in names or not has_rows)
 
 
 def check_whole(shards: ShardSet) -> None:

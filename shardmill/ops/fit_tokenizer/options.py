@@ -1,26 +1,24 @@
 """The options of `shardmill fit-tokenizer` and `shardmill.fit_tokenizer`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from shardmill.checks import as_bytes, as_path, as_path_or_dataset
 from shardmill.errors import SettingError, named
-from shardmill.option_groups import IGNORE_SPLITS_HELP, InputOptions
+from shardmill.option_groups import FittingOptions
 from shardmill.options import REQUIRED, argument, option
 
 _BYTE_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class FitTokenizerOptions(InputOptions):
+class FitTokenizerOptions(FittingOptions):
     """Fit a byte-level BPE or SuperBPE tokenizer to text, and write it as a tokenizer.json."""
 
     examples = (
         "shardmill fit-tokenizer corpus/ --vocab-size 32k --out tok.json",
         "shardmill fit-tokenizer shards/web --vocab-size 32k --superword-from 25k --out super.json",
     )
-
-    borrowed: ClassVar = {"chat": "prep", "src_delimiter": "retokenize"}
 
     sources: tuple[Any, ...] = argument(
         "any files that prep reads, or token shards. Val and test data are left out",
@@ -39,16 +37,6 @@ class FitTokenizerOptions(InputOptions):
     max_bytes: int = option(
         500_000_000, "fit to a sample of this much text (default: 500M)", check=as_bytes
     )
-    overwrite: bool = option(False, "replace the output file if it holds something else")
-
-    src_tokenizer: Any = option(
-        None,
-        "the vocabulary of shards that do not name theirs",
-        group="input",
-        flag="--from",
-        metavar="TOKENIZER",
-    )
-    ignore_splits: bool = option(False, IGNORE_SPLITS_HELP, group="input")
 
     def check_conflicts(self) -> None:
         if not self.sources:

@@ -92,7 +92,7 @@ class PythonSource:
             self.task_bytes = min(wanted, CHUNK_BYTES)
 
         self._sample: list[Any] = []
-        self._later_chunks = self._chunks()
+        self._later_chunks = self.chunks()
         self._first_reading = self._counted_chunks()
         self._rows_read = self._checksum_sum = 0  # in the first reading
 
@@ -140,7 +140,7 @@ class PythonSource:
             if isinstance(record, SegmentResult) and CHECKSUM in record.tally
         }
         held_back, has_gap = [], False
-        chunks = self._chunks() if self._rows_read else self._first_reading
+        chunks = self.chunks() if self._rows_read else self._first_reading
         for number, chunk in enumerate(chunks):
             held_back.append(Task(input=0, piece=number, size=chunk.size, work=chunk))
             has_gap |= number not in unchecked
@@ -166,7 +166,7 @@ class PythonSource:
             self._checksum_sum += chunk.checksum
             yield chunk
 
-    def _chunks(self) -> Iterator[RowChunk]:
+    def chunks(self) -> Iterator[RowChunk]:
         """Read the source from its start. Manifests store these checksums, so keep them as is."""
         hasher, rows_before, tally = xxhash.xxh3_64(), 0, Counter[str]()
         values = self._values(tally)

@@ -1,8 +1,6 @@
 """Reads the items of test sets, from shards or from any files that prep reads."""
 
 import array
-import glob
-import os
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -15,15 +13,14 @@ import xxhash
 
 from shardmill.checks import as_path
 from shardmill.errors import ShardmillError, named
+from shardmill.ops.from_shards import holds_shards
 from shardmill.readers import FileRange, ReadOptions, find_inputs, read_documents, read_records
 from shardmill.readers.fields.sample import IDENTIFIER
 from shardmill.readers.formats import format_by_name
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.identity import Hints
-from shardmill.shards.manifest.manifest import MANIFEST_FILE
 from shardmill.shards.open import open_to_rewrite
-from shardmill.storage.folder import folders_to_read, is_remote, shown
+from shardmill.storage.folder import shown
 from shardmill.tokenizer import TokenizerLike
 
 if TYPE_CHECKING:
@@ -151,7 +148,7 @@ def _open(
     for source in sources:
         if isinstance(source, Dataset):
             datasets.append(source)
-        elif _holds_shards(path := as_path("decontaminate", source)):
+        elif holds_shards(path := as_path("decontaminate", source)):
             opened = open_to_rewrite(path, Hints(tokenizer=tokenizer))
             datasets.append(opened.dataset(min(opened.shards.splits)))
         else:
@@ -161,21 +158,6 @@ def _open(
         yield file, _file_rows(FileRange(number, found, found.size), options, file)
     for data in datasets:
         yield TestFile(str(data.path), data.shards.paths(), "document"), _document_rows(data)
-
-
-def _holds_shards(path: str) -> bool:
-    """Tell whether a path is a shard or a folder of shards, and not files of text."""
-    names = [path]
-    if os.path.isdir(path):
-        names = os.listdir(path)
-    elif is_remote(path) and not (
-        path.endswith(SHARD_ENDINGS) or format_by_name(path) or glob.has_magic(path)
-    ):
-        folder = folders_to_read(path)[0]
-        names = list(folder.listing()[0]) if folder.can_list else []
-    has_rows = any(format_by_name(name) in ("jsonl", "parquet", "arrow") for name in names)
-    has_shards = any(name.endswith(SHARD_ENDINGS) for name in names)
-    return has_shards and (MANIFEST_FILE in names or not has_rows)
 
 
 def _document_rows(data: Dataset) -> _Rows:
