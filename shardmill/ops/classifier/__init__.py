@@ -1,5 +1,11 @@
-"""A quality classifier: logistic regression on the tf-idf of hashed words and pairs of words.
+"""A classifier tells good texts from bad ones, by logistic regression on hashed word n-grams.
 
-features.py turns texts into counts of hashed n-grams, for fitting and for scoring alike. model.py
-has the `Classifier`, which scores texts, and its file.
+- A text's *features* count its words and pairs of words, each hashed to one of many *buckets*.
+  features.py makes them, for fitting and for scoring alike.
+- A `Classifier` has a weight for each bucket. model.py scores with it, and defines its file.
+- The *examples* of one side, good or bad, are a sample of its distinct texts. examples.py keeps
+  their features in a temporary file, so memory does not grow with them.
+
+fit.py runs `fit-classifier`, for the options in options.py. regression.py finds the weights, and
+measures them on held-out examples.
 """

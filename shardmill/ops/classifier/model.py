@@ -1,8 +1,12 @@
-"""A fitted classifier, and the safetensors file that stores it."""
+"""A fitted classifier, and the safetensors file that stores it.
 
+The file has the tensors "weights" and "bias". Its metadata has one key, the format's name, whose
+value is JSON with the version and a checksum. With more keys, safetensors would vary their order.
+"""
+
+import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -10,37 +14,63 @@ import safetensors
 import safetensors.numpy
 
 from shardmill.errors import ShardmillError
+from shardmill.ops.classifier.features import BUCKETS, features_of, multiply, scales_of
+from shardmill.ops.curate.table import batch_slices
 from shardmill.ops.curate.workspace import Texts
 from shardmill.storage.checksums import checksum
 
-_FORMAT = "shardmill-classifier"
+_FORMAT, _VERSION = "shardmill-classifier", 1
 
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
     """A linear model that tells good texts from bad ones."""
 
-    table: np.ndarray  # (buckets, 2) of float32: each bucket's idf and weight, in one cache line
-    bias: float
+    weights: np.ndarray  # (buckets,) of float32
+    bias: np.ndarray  # (1,) of float32
 
     def probabilities(self, texts: Texts) -> np.ndarray:
-        """Return the probability that each text is good, as float64."""
-        from shardmill.ops.classifier.features import features_of, products
+        """Return the probability that each text is good. It is a float64, so that few are equal."""
+        logits = np.empty(len(texts.starts))
+        for batch in batch_slices(np.cumsum(texts.stops - texts.starts)):
+            features = features_of(Texts(texts.data, texts.starts[batch], texts.stops[batch]))
+            logits[batch] = multiply(*features, self.weights) * scales_of(*features)
+        return sigmoid(logits + self.bias)
 
-        return 1 / (1 + np.exp(-products(*features_of(texts), self.table) - self.bias))
+    @property
+    def checksum(self) -> str:
+        return checksum(self.weights.tobytes() + self.bias.tobytes())
 
     def to_bytes(self) -> bytes:
         """Return the contents of its file."""
-        tensors = {"table": self.table, "bias": np.array([self.bias])}
-        return safetensors.numpy.save(tensors, {_FORMAT: checksum(self.table.tobytes())})
+        about = json.dumps({"version": _VERSION, "xxh3": self.checksum})
+        return safetensors.numpy.save({"weights": self.weights, "bias": self.bias}, {_FORMAT: about})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a local file that `fit-classifier` wrote."""
+        """Read a local file that `fit-classifier` wrote, and check it."""
         if not is_classifier(path):
             raise ShardmillError(f"{path} is not a file that `shardmill fit-classifier` wrote")
-        tensors = safetensors.numpy.load(Path(path).read_bytes())
-        return cls(tensors["table"], float(tensors["bias"][0]))
+        damaged = ShardmillError(f"{path} is damaged. Copy it again, or fit it again")
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                about = json.loads(file.metadata()[_FORMAT])
+                if about["version"] > _VERSION:
+                    raise ShardmillError(
+                        f"{path} is a classifier of format {about['version']}, which a newer "
+                        "shardmill wrote. Upgrade shardmill, or fit it again"
+                    )
+                classifier = cls(file.get_tensor("weights"), file.get_tensor("bias"))
+        except ShardmillError:
+            raise
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+            raise damaged from None
+        # The kernels check no index, so the shape must be right whatever the checksum says.
+        is_whole = classifier.weights.shape == (BUCKETS,) and classifier.bias.shape == (1,)
+        is_float = classifier.weights.dtype == classifier.bias.dtype == np.float32
+        if not (is_whole and is_float and classifier.checksum == about.get("xxh3")):
+            raise damaged
+        return classifier
 
 
 def is_classifier(path: str | os.PathLike[str]) -> bool:
@@ -48,4 +78,8 @@ def is_classifier(path: str | os.PathLike[str]) -> bool:
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        return _FORMAT.encode() in file.read(256)
+        return f'"{_FORMAT}":'.encode() in file.read(256)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
