@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shardmill.loader.loader import Loader
     from shardmill.model.config import GPTConfig
     from shardmill.model.gpt import GPT
+    from shardmill.ops.classifier.fit import fit_classifier
     from shardmill.ops.convert.convert import convert
     from shardmill.ops.convert.retokenize import retokenize
     from shardmill.ops.curate.curate import curate
@@ -40,9 +41,9 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
-    "compare", "convert", "curate", "evaluate", "export", "fit_tokenizer", "generate", "info",
-    "load_tokenizer", "open", "prepare", "retokenize", "score", "search", "show", "trace", "train",
-    "verify",
+    "compare", "convert", "curate", "evaluate", "export", "fit_classifier", "fit_tokenizer",
+    "generate", "info", "load_tokenizer", "open", "prepare", "retokenize", "score", "search",
+    "show", "trace", "train", "verify",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that only those who need torch wait for it. The commands'

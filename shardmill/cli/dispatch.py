@@ -34,7 +34,7 @@ def _command_named(arguments: list[str]) -> str:
     if arguments and arguments[0] in COMMANDS:
         return arguments[0]
     listing = "\n\n".join(
-        "\n".join([title, *(f"  {name:<15}{each.summary}" for name, each in commands.items())])
+        "\n".join([title, *(f"  {name:<16}{each.summary}" for name, each in commands.items())])
         for title, commands in (("data:", DATA_COMMANDS), ("models:", MODEL_COMMANDS))
     )
     about = f"From raw text to a trained GPT.\n\n{listing}"

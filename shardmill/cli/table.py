@@ -71,6 +71,13 @@ DATA_COMMANDS = {
         "fit_tokenizer",
         options_in="ops.fit_tokenizer.options",
     ),
+    "fit-classifier": Command(
+        "fit a classifier that tells good texts from bad ones",
+        "ops.classifier.fit",
+        "FitClassifierOptions",
+        "fit_classifier",
+        options_in="ops.classifier.options",
+    ),
     "info": Command(
         "print a dataset's counts, vocabulary and document lengths",
         "ops.inspect.info",

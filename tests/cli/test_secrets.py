@@ -36,6 +36,7 @@ LINES = {
     "curate": "{shards} --out out",
     "convert": "{shards} out --to raw",
     "fit-tokenizer": "{text.jsonl} --vocab-size 260 --out out.json",
+    "fit-classifier": "--good {good.jsonl} --bad {text.jsonl} --out out.model --json",
     "info": "{shards} --json",
     "show": "{shards}",
     "search": "{shards} mill --json",
@@ -66,6 +67,7 @@ READ_FROM_THE_WEB = {
     "curate": {"SRC", "--decontaminate"},
     "convert": {"SRC"},
     "fit-tokenizer": {"SOURCE"},
+    "fit-classifier": {"--good", "--bad"},
     "train": {"--shards", "--text"},
     "evaluate": {"--shards"},
     **{command: {"PATH"} for command in ("info", "show", "search", "verify")},
@@ -88,6 +90,7 @@ def files(tmp_path_factory, fitted):
     texts = [f"{text} See https://a:b@example.com/?page={n}." for n, text in enumerate(prose(30))]
     write_jsonl(folder / "text.jsonl", texts)
     write_jsonl(folder / "test.jsonl", texts[:1])
+    write_jsonl(folder / "good.jsonl", texts[:5])
     (folder / "text.txt").write_text("\n\n".join(texts))
     with contextlib.chdir(folder):
         run("prep", "text.jsonl", "--out", "shards", "--tokenizer", fitted, "--val-fraction", 0.2)

@@ -9,3 +9,6 @@
 fit.py runs `fit-classifier`, for the options in options.py. regression.py finds the weights, and
 measures them on held-out examples.
 """
+
+BUCKET_BITS = 18  # the weights then take 1 MB, and stay in the processor's cache
+BUCKETS = 1 << BUCKET_BITS

@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmill.ops.classifier import BUCKET_BITS, BUCKETS
 from shardmill.ops.curate.kernels import BASE, ONE, ZERO, U, kernel, mix
 from shardmill.ops.curate.kernels.text import DIGIT, KIND_BITS, LETTER, LINE_END, SPACE, fold
 from shardmill.ops.curate.matching.words import with_characters
 from shardmill.ops.curate.workspace import Texts
 
-_BUCKET_BITS = 18  # the weights then take 1 MB, and stay in the processor's cache
-BUCKETS = 1 << _BUCKET_BITS
-
-_SHIFT = U(64 - _BUCKET_BITS)
+_SHIFT = U(64 - BUCKET_BITS)
 _COUNT_BITS, _MOST_COUNT = U(8), U(255)
 _VALUES = 1 + np.log(np.arange(256).clip(1))  # of a bucket, by its count
 _IN_WORD = LETTER | DIGIT

@@ -12,7 +12,7 @@ import numpy as np
 from shardmill.calls import Facts, operation
 from shardmill.checks import as_path
 from shardmill.console import Progress, byte_size, plural, report
-from shardmill.errors import ShardmillError, for_reader, named, spelled_as
+from shardmill.errors import ShardmillError, for_reader, named
 from shardmill.ops.classifier.examples import MOST_BYTES, MOST_EXAMPLES, Examples
 from shardmill.ops.classifier.options import FitClassifierOptions
 from shardmill.ops.fitting import check_out, read_texts, write_out
@@ -127,7 +127,9 @@ def _check_enough(examples: Examples, side: str) -> None:
         advice = f"Give at least {_FEWEST_EXAMPLES}, and better hundreds"
         if len(examples) == 1 and not +examples.left_out:
             advice += f". To cut a text file into documents, add {named('separator')}"
-        raise ShardmillError(f"{named(side)} has {_counts(len(examples), examples.left_out)}. {advice}")
+        raise ShardmillError(
+            f"{named(side)} has {_counts(len(examples), examples.left_out)}. {advice}"
+        )
 
 
 def _counts(examples: int, left_out: dict[str, int]) -> str:

@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from shardmill.errors import ShardmillError
-from shardmill.ops.classifier.features import BUCKETS, features_of, multiply, scales_of
+from shardmill.ops.classifier import BUCKETS
 from shardmill.ops.curate.table import batch_slices
 from shardmill.ops.curate.workspace import Texts
 from shardmill.storage.checksums import checksum
@@ -31,6 +31,8 @@ class Classifier:
 
     def probabilities(self, texts: Texts) -> np.ndarray:
         """Return the probability that each text is good. It is a float64, so that few are equal."""
+        from shardmill.ops.classifier.features import features_of, multiply, scales_of
+
         logits = np.empty(len(texts.starts))
         for batch in batch_slices(np.cumsum(texts.stops - texts.starts)):
             features = features_of(Texts(texts.data, texts.starts[batch], texts.stops[batch]))
@@ -44,7 +46,9 @@ class Classifier:
     def to_bytes(self) -> bytes:
         """Return the contents of its file."""
         about = json.dumps({"version": _VERSION, "xxh3": self.checksum})
-        return safetensors.numpy.save({"weights": self.weights, "bias": self.bias}, {_FORMAT: about})
+        return safetensors.numpy.save(
+            {"weights": self.weights, "bias": self.bias}, {_FORMAT: about}
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shardmill.ops.classifier import BUCKETS
 from shardmill.ops.classifier.examples import Examples
-from shardmill.ops.classifier.features import BUCKETS, add_rows, multiply
+from shardmill.ops.classifier.features import add_rows, multiply
 from shardmill.ops.classifier.model import Classifier, sigmoid
 
 FOLDS = 5
@@ -36,7 +37,9 @@ def fit(good: Examples, bad: Examples, without_fold: int | None = None) -> Class
     penalty = _PENALTY / (4 / (1 / counts[0] + 1 / counts[1]))
 
     buckets = _buckets_in(good, bad)  # the others keep the weight 0, and cost L-BFGS no time
-    parameters = torch.zeros(len(buckets) + 1, dtype=torch.float32, device="cpu")  # the bias is last
+    parameters = torch.zeros(
+        len(buckets) + 1, dtype=torch.float32, device="cpu"
+    )  # the bias is last
 
     def current() -> Classifier:
         weights = np.zeros(BUCKETS, np.float32)
@@ -64,7 +67,7 @@ def fit(good: Examples, bad: Examples, without_fold: int | None = None) -> Class
 
 
 def held_out_logits(good: Examples, bad: Examples, fold: int) -> tuple[np.ndarray, np.ndarray]:
-    """Fit a classifier without one fold, and return what it gives that fold's good and bad texts."""
+    """Fit without one fold, and return the logits of that fold's good and bad examples."""
     classifier = fit(good, bad, fold)
 
     def logits(examples: Examples) -> np.ndarray:
@@ -108,7 +111,9 @@ def _buckets_in(*sides: Examples) -> np.ndarray:
     return np.flatnonzero(sums)
 
 
-def _loss_and_gradient(classifier: Classifier, sides: list[_Side]) -> tuple[float, np.ndarray, float]:
+def _loss_and_gradient(
+    classifier: Classifier, sides: list[_Side]
+) -> tuple[float, np.ndarray, float]:
     """Return the mean logistic loss, and its gradients for the weights and for the bias."""
     loss, gradient, bias_gradient = 0.0, np.zeros(BUCKETS), 0.0
     for examples, sign, shares in sides:
