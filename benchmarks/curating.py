@@ -36,17 +36,19 @@ def run(corpus: Path, work: Path) -> list[Row]:
         "a shuffle": ["--shuffle"],
     }
     one, distinct = work / "gpt2", work / "ten-distinct"
-    shardmill.prepare(_made_distinct(texts), distinct)
+    shardmill.prepare(made_distinct(texts), distinct)
     on_one = [curate(one, *flags) for flags in jobs.values()]
     on_ten = [curate(distinct, *flags) for flags in jobs.values()]
-    _compile(work, *on_one)
+    compile_kernels(work, *on_one)
     prepared, *runs = in_turns(work, prep(corpus), *on_one, *on_ten)
     small_runs, large_runs = runs[: len(jobs)], runs[len(jobs) :]
 
     rows = []
     for job, small, large in zip(jobs, small_runs, large_runs, strict=True):
-        rows.append(_times(f"curate, {job}", small, "prep, GPT-2", prepared))
-        rows.append(_times(f"curate, {job}, ten times the documents", large, "the corpus", small))
+        rows.append(times_row(f"curate, {job}", small, "prep, GPT-2", prepared))
+        rows.append(
+            times_row(f"curate, {job}, ten times the documents", large, "the corpus", small)
+        )
     shutil.rmtree(distinct)
     return [*rows, *_many_copies(texts, work), *_search(corpus, work)]
 
@@ -55,14 +57,14 @@ def curate(source: Path, *flags: object) -> Program:
     return lambda out: ours(out, "shardmill", "curate", source, "--out", out, *flags)
 
 
-def _compile(work: Path, *programs: Program) -> None:
+def compile_kernels(work: Path, *programs: Program) -> None:
     """Run each program once without timing it, to fill numba's cache."""
     for program in programs:
         with tempfile.TemporaryDirectory(dir=work) as out:
             program(Path(out))
 
 
-def _times(job: str, own: Timed, name: str, other: Timed) -> Row:
+def times_row(job: str, own: Timed, name: str, other: Timed) -> Row:
     return Row(job, str(own), name, str(other), f"{own.seconds / other.seconds:.2f}x the time")
 
 
@@ -76,7 +78,7 @@ def _test_set(texts: list[str], path: Path) -> Path:
     return path
 
 
-def _made_distinct(texts: list[str]) -> Iterator[dict[str, str]]:
+def made_distinct(texts: list[str]) -> Iterator[dict[str, str]]:
     """Yield the corpus, and nine versions with each document's words in another order."""
     yield from ({"text": text} for text in texts)
     rng = random.Random(0)
@@ -95,7 +97,7 @@ def near_dedup_beside_datatrove(corpus: Path, work: Path) -> Row:
     """
     texts = list(all_documents(corpus))
     own = curate(work / "gpt2", "--dedup", "near")
-    _compile(work, own)
+    compile_kernels(work, own)
     environment = work / "datatrove"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
     install = [environment / "bin/pip", "install", "--quiet", *_DATATROVE]
@@ -129,7 +131,7 @@ def _many_copies(texts: list[str], work: Path) -> Iterator[Row]:
             rows = ({"text": text + ending.format(number)} for number in range(count))
             shardmill.prepare(rows, source, val_fraction=0, overwrite=True)
         few, many = in_turns(work, *(curate(source, "--dedup", "near") for source in sources))
-        yield _times(f"curate, near dedup, a million {kind}", many, "a quarter of them", few)
+        yield times_row(f"curate, near dedup, a million {kind}", many, "a quarter of them", few)
 
 
 def _search(corpus: Path, work: Path) -> Iterator[Row]:
