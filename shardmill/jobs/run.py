@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardmill.console import plural, say, short
+from shardmill.console import Progress, plural, say, short
 from shardmill.errors import ShardmillError
 from shardmill.jobs.calls import CallWorker
 from shardmill.jobs.driver import Driver, JobProgress
@@ -18,6 +18,7 @@ from shardmill.jobs.executors.ray import RayPool
 from shardmill.jobs.job import Job, NoDataset, Plan, PlanByPasses, check_not_empty
 from shardmill.jobs.journal import PARTS, PASSES, Journal, read_journal
 from shardmill.jobs.output.existing import Output
+from shardmill.jobs.output.own_files import relative_name
 from shardmill.jobs.passes.runner import Passes, TaskRunner
 from shardmill.jobs.passes.scratch import LostScratch, Scratch
 from shardmill.jobs.schedule import Scheduler
@@ -123,6 +124,9 @@ def _run_to_manifest(job: Job, options: JobOptions, check_lock: LockCheck) -> Jo
             bytes_before = state.tally["text_bytes"]
             plan, workers = _write_shards(job, state, options, throttled(check_lock, work))
             check_lock()
+            _check_shards_whole(job, state)
+            if job.writer.columns:
+                _settle_columns(job, state, check_lock)
             manifest = _write_manifest(job, plan, state)
             return JobResult(manifest, workers, state.tally["text_bytes"] - bytes_before)
         except LostScratch as lost:
@@ -179,24 +183,47 @@ def _write_shards(
     return plan, workers
 
 
-def _write_manifest(job: Job, plan: Plan, state: JobState) -> Manifest:
-    writer, shards = job.writer, state.shards_in_order()
+def _check_shards_whole(job: Job, state: JobState) -> None:
+    writer = job.writer
     is_whole = writer.whole_shards()
-    for shard in shards:
+    for shard in state.shards_in_order():
         if not is_whole(shard):
             raise ShardmillError(
                 f"{shown(writer.folder.path(shard.file))} or its index was deleted or changed "
                 "while the job ran. Run the same job again to make it anew"
             )
+
+
+def _settle_columns(job: Job, state: JobState, check_lock: LockCheck) -> None:
+    """Give all files of columns one schema, and remove those that the manifest will not list.
+
+    A file goes only once the journal has its successor, so a kill here loses nothing.
+    """
+    from shardmill.shards.columns import with_one_schema
+
+    writer, shards = job.writer, state.shards_in_order()
+    with Journal(writer.work, check_lock) as journal, Progress("columns", None, "files") as bar:
+        for shard in with_one_schema(writer.meta_dir, shards, writer.drafts):
+            journal.add(shard)
+            journal.upload_if_due()
+            state.add(shard)
+            bar.advance(1)
+    listed = {writer.meta_dir.path(shard.columns_name) for shard in state.shards.values()}
+    stale = writer.column_files(writer.file_pattern) - listed
+    check_lock()
+    writer.folder.remove(relative_name(writer, location) for location in stale)
+
+
+def _write_manifest(job: Job, plan: Plan, state: JobState) -> Manifest:
     files = {**job.extra_files(), **plan.reports}
     if state.has_problems:
         files[SKIPPED_FILE] = _skipped_row_lines(job)
-    return writer.finish(
+    return job.writer.finish(
         files,
         command=job.command,
         settings=job.settings,
         counts={**state.counts(), **plan.counts},
-        shards=shards,
+        shards=state.shards_in_order(),
         inputs=state.with_checksums(job.inputs),
         origin_files=job.inputs.origin_files,
     )

@@ -13,7 +13,7 @@ import numpy as np
 from shardmill.console import Progress
 from shardmill.errors import ShardmillError, named
 from shardmill.readers.formats import format_by_name
-from shardmill.shards.documents import DocumentReader
+from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.formats import FORMATS, SHARD_ENDINGS
 from shardmill.shards.identity import Identity
 from shardmill.shards.manifest.manifest import MANIFEST_FILE, ShardEntry
@@ -78,6 +78,14 @@ def decoded_documents(
     reader: DocumentReader, tokenizer: Tokenizer, split: str, setting: str = "tokenizer"
 ) -> Iterator[bytes | memoryview]:
     """Yield the UTF-8 of each document that begins in a split, and show the progress."""
+    for span in spans_of_split(reader, tokenizer, split, setting):
+        yield from tokenizer.decode_ranges(span.tokens, span.starts, span.stops, span.has_start)
+
+
+def spans_of_split(
+    reader: DocumentReader, tokenizer: Tokenizer, split: str, setting: str = "tokenizer"
+) -> Iterator[DocumentSpan]:
+    """Yield the same documents in batches of tokens, whose ids are in the vocabulary."""
     shards = reader.shards
     with Progress(split, shards.only(split).edges[-1], "tokens") as progress:
         for number, shard in enumerate(shards.shards):
@@ -86,9 +94,7 @@ def decoded_documents(
             for start, stop in ranges_of_shard(shards, number, READ_TOKENS):
                 for span in reader.spans(start, stop):
                     check_ids(shards, span.position, span.tokens, tokenizer, setting)
-                    yield from tokenizer.decode_ranges(
-                        span.tokens, span.starts, span.stops, span.has_start
-                    )
+                    yield span
                     progress.advance(len(span.tokens))
 
 

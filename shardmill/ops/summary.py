@@ -67,6 +67,8 @@ def _size_lines(writer: Writer, manifest: Manifest) -> list[str]:
             shards = [shard for shard in manifest.shards if shard.split == split]
             held = f"{sum(s.tokens for s in shards):,} tokens in {plural(len(shards), 'shard')}"
             lines.append(f"{split:<6} {held if shards else 'none'}")
+    if manifest.columns:
+        lines.append(f"columns: {', '.join(manifest.columns)}")
     return lines
 
 

@@ -10,7 +10,6 @@ import contextlib
 import datetime
 import decimal
 import functools
-import math
 import operator
 import re
 import struct
@@ -23,6 +22,7 @@ from shardmill.console import say_once
 from shardmill.errors import SettingError, SettingName, StoredMessage, named
 from shardmill.jobs.job import NoDataset, Totals
 from shardmill.readers.fields.conversations import is_null, parsed_cell
+from shardmill.readers.fields.kept import NO_VALUE, SPELLED
 from shardmill.readers.fields.sample import FieldPath, SampledFields
 from shardmill.readers.values import Skip
 
@@ -32,20 +32,16 @@ _ROWS_BEFORE_WARNING = 100_000
 _MOST_CHARACTERS = 100_000
 
 _NAME = r"(?:`[^`]+`|[^\W\d]\w*)"
+_FIELD = rf"{_NAME}(?:\.(?:{_NAME}|\d+)|\[-?\d+\]|\[(?:\"[^\"]*\"|'[^']*')\])*"
 # Matches a string, a number, or a field such as meta.tags[0]. Only fields are then replaced.
-_TOKEN = re.compile(
-    r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\d[\w.]*)"""
-    rf"|(?P<field>{_NAME}(?:\.(?:{_NAME}|\d+)|\[-?\d+\]|\[(?:\"[^\"]*\"|'[^']*')\])*)"
-)
+_TOKEN = re.compile(rf"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\d[\w.]*)|(?P<field>{_FIELD})""")
 # The words that are not fields, in any case, and how Python spells them.
 _WORDS = {word: word for word in ("and", "or", "not", "in", "is")}
 _WORDS |= {"true": "True", "false": "False", "null": "None", "none": "None"}
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.I)
-_NO_VALUE = ("", "nan", "na", "n/a", "null", "none")  # what tables have in place of a number
-_SPELLED = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 _KINDS: dict[Any, str] = {int | float: "a number", str: "text", datetime.date: "a date"}
-_ABSENT = object()
+ABSENT = object()  # what `look_up` gives for a field that a row lacks
 _HELP = """Write comparisons, in, and, or and not, as in score >= 0.8 and lang in ["en", "de"]"""
 
 # A compiled node. It gets one row's value for each field, and returns a value or a truth value.
@@ -85,11 +81,11 @@ class Where:
 
     def rejection(self, row: Any, tally: Counter[str]) -> Skip | None:
         """Return why a row is left out, or None to keep it. Count in `tally` the fields it has."""
-        values = [_look_up(row, path) for path in self.paths]
+        values = [look_up(row, path) for path in self.paths]
         for number, value in enumerate(values):
-            if value is not _ABSENT:
+            if value is not ABSENT:
                 tally[_HAS + self.names[number]] += 1
-            if value is _ABSENT or is_null(value):
+            if value is ABSENT or is_null(value):
                 values[number] = None
         try:
             result = self._test(values)
@@ -101,29 +97,16 @@ class Where:
         return None if result else _FALSE
 
     def check_fields_exist(self, totals: Totals, first_records: Callable[[], list[Any]]) -> None:
-        """Refuse a field that no row has. Until the last row has been read, only warn of it."""
-        rows = totals.tally["rows"]
         for name in self.names:
-            if totals.tally[_HAS + name]:
-                continue
-            if totals.is_complete and rows:
-                records = [r if isinstance(r, dict) else {"text": r} for r in first_records()]
-                raise NoDataset(
-                    f"no row has the field {name!r}, which {named('where')} names. Text goes in "
-                    f"quotes. The first rows have: {SampledFields(records, '').listing()}"
-                )
-            if rows >= _ROWS_BEFORE_WARNING:
-                say_once(
-                    f"warning: no row so far has the field {name!r}, which {named('where')} names"
-                )
+            if not totals.tally[_HAS + name]:
+                refuse_unseen_field(name, "where", totals, first_records)
 
     def _placeholder(self, match: re.Match[str]) -> str:
         """Replace a field by f0, f1 and so on, since it may have any name, even `class`."""
         name = match["field"]
         if name is None or name.lower() in _WORDS:
             return _WORDS.get(match[0].lower(), match[0])
-        keys = re.findall(r"""`([^`]+)`|"([^"]*)"|'([^']*)'|(-?\w+)""", name)
-        path = tuple(map("".join, keys))  # in each match, only one of the four groups has text
+        path = field_path(name)
         if path not in self.paths:
             self.paths.append(path)
             self.names.append(".".join(path))
@@ -194,12 +177,40 @@ class Where:
         return SettingError(f"{named('where')} {self.text!r:.200} {fault}. {_HELP}", "where")
 
 
-def _look_up(row: Any, path: FieldPath) -> Any:
+def field_path(name: str) -> FieldPath:
+    """Split a field such as meta.tags[0] into its keys. Alone, an odd name needs no backticks."""
+    if not re.fullmatch(_FIELD, name):
+        return tuple(name.split("."))
+    keys = re.findall(r"""`([^`]+)`|"([^"]*)"|'([^']*)'|(-?\w+)""", name)
+    return tuple(map("".join, keys))  # in each match, only one of the four groups has text
+
+
+def refuse_unseen_field(
+    name: str, setting: str, totals: Totals, first_records: Callable[[], list[Any]]
+) -> None:
+    """Refuse a field that no row has had. Until the last row has been read, only warn of it."""
+    rows = totals.tally["rows"]
+    if totals.is_complete and rows:
+        raise no_field_error(name, setting, first_records())
+    if rows >= _ROWS_BEFORE_WARNING:
+        say_once(f"warning: no row so far has the field {name!r}, which {named(setting)} names")
+
+
+def no_field_error(name: str, setting: str, rows: list[Any]) -> NoDataset:
+    records = [row if isinstance(row, dict) else {"text": row} for row in rows]
+    advice = {"where": " Text goes in quotes.", "split_by": " An empty value does not count."}
+    return NoDataset(
+        f"no row has the field {name!r}, which {named(setting)} names.{advice.get(setting, '')} "
+        f"The first rows have: {SampledFields(records, '').listing()}"
+    )
+
+
+def look_up(row: Any, path: FieldPath) -> Any:
     """Return a field's value. Its name may be in another case, or be one column such as a.b."""
     value = row
     for key in path:
         value = _item(value, key)
-    return _item(row, ".".join(path)) if value is _ABSENT and len(path) > 1 else value
+    return _item(row, ".".join(path)) if value is ABSENT and len(path) > 1 else value
 
 
 def _item(value: Any, key: str) -> Any:
@@ -207,10 +218,10 @@ def _item(value: Any, key: str) -> Any:
     if isinstance(value, dict):
         if key in value:
             return value[key]
-        return next((value[k] for k in value if str(k).strip().lower() == key.lower()), _ABSENT)
+        return next((value[k] for k in value if str(k).strip().lower() == key.lower()), ABSENT)
     with contextlib.suppress(IndexError, ValueError):
-        return value[int(key)] if isinstance(value, list) else _ABSENT
-    return _ABSENT
+        return value[int(key)] if isinstance(value, list) else ABSENT
+    return ABSENT
 
 
 def _any_or_all(tests: list[Test], is_or: bool, values: list[Any]) -> bool | None:
@@ -319,7 +330,7 @@ def _parse_cell(cell: str, other: Any) -> Any:
                 return int(cell)
             return float(cell)
         word = cell.strip().lower()
-        return None if word in _NO_VALUE else _SPELLED.get(word, cell)
+        return None if word in NO_VALUE else SPELLED.get(word, cell)
     if isinstance(other, datetime.date):
         with contextlib.suppress(ValueError):
             time = datetime.datetime.fromisoformat(cell)

@@ -31,6 +31,7 @@ class ReadOptions(InputOptions):
     all_fields: bool = False  # read each row as its whole record, and not as its text
     with_records: bool = False  # read each row as (record, text), so that a filter can see both
     record_fields: tuple[tuple[str, ...], ...] | None = None  # the fields it needs; None for all
+    exact_numbers: bool = False  # read JSON's whole numbers exactly even beyond 64 bits
 
     @classmethod
     def from_options(cls, options: Options, **defaults: Any) -> Self:

@@ -112,6 +112,12 @@ def read_rows(file_range: FileRange, options: ReadOptions) -> Generator[RowBatch
         yield skipped_rows(error.as_skip(), end, file_range.size)
 
 
+def format_of(file: InputFile, options: ReadOptions) -> str:
+    """Return the format in which a file would be read. This reads its first bytes."""
+    with closing(FileContent(FileRange(0, file, file.size))) as content:
+        return _detect(content, options)
+
+
 def out_of_memory_error(file: InputFile) -> ShardmillError:
     return ShardmillError(
         f"{file.path}: ran out of memory on a row of this file. "

@@ -36,6 +36,8 @@ class RowBatch:
     unit: str = "row"  # what `numbers` counts: "row", "line" or "record"
     utf8: tuple[memoryview, np.ndarray] | None = None  # as in DocumentBatch
     text_field: str | None = None  # the field that holds the text, if the reader chose it
+    example: dict[str, Any] | None = None  # a made-up record, if a schema or header gives one
+    has_types: bool = True  # False if every field is text, as in CSV
 
 
 def skipped_rows(skip: Skip, first: int, position: int) -> RowBatch:
@@ -65,6 +67,7 @@ def in_batches(
             position=position(),
             unit=unit,
             text_field=getattr(select, "text_field", None),
+            example=getattr(select, "example", None),
         )
 
     try:
@@ -125,6 +128,7 @@ class DocumentBatch:
     utf8: tuple[memoryview, np.ndarray] | None = None
     tally: Mapping[str, int] = field(default_factory=dict)  # what a filter has counted
     splits: list[str | None] | None = None  # each text's `split` field; None if no row has one
+    kept: Mapping[int, Any] = field(default_factory=dict)  # what a caller took of each row, by row
 
     @property
     def rows_read(self) -> int:

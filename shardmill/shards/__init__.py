@@ -14,6 +14,9 @@ To read, start at open.py. It gives:
 
 same_vocabulary.py says which datasets and models go together. writer.py writes a dataset, and
 add_checksums.py adds block checksums to one that lacks them.
+
+A dataset may have *columns*, with a row for each document. columns.py reads and writes their files,
+and column_types.py chooses their types.
 """
 
 from shardmill.shards.dataset import Dataset

@@ -10,23 +10,24 @@ Importing this imports pyarrow, so a dataset without columns never imports it.
 
 import bisect
 import itertools
-import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.shards.column_types import common_schema, conformed, settled
 from shardmill.shards.manifest.manifest import ColumnsFile, ShardEntry, columns_name
 from shardmill.shards.manifest.record import ShardRecord
 from shardmill.storage.checksums import checksum_of_chunks
 from shardmill.storage.folder import Folder
 from shardmill.storage.listed import checked_copy
 
-_ROW_GROUP = 1 << 13  # rows. It is fixed, so a file's bytes depend only on its table.
+_GROUP_ROWS, _GROUP_BYTES = 1 << 13, 16 << 20  # the limits of a row group, which is read whole
 _COPY_BYTES = 1 << 20
 
 
@@ -36,7 +37,7 @@ class ColumnReader:
     def __init__(self, records: Sequence[ShardRecord]) -> None:
         self._records = records
         self._firsts = [0, *itertools.accumulate(record.documents for record in records)]
-        self._open: tuple[int, pq.ParquetFile] | None = None  # the file that was read last
+        self._open: tuple[int, pq.ParquetFile, list[int]] | None = None  # the last file read
 
     def __reduce__(self) -> tuple:
         return ColumnReader, (self._records,)
@@ -61,10 +62,12 @@ class ColumnReader:
         stop = len(self) if stop is None else min(stop, len(self))
         while first < stop:
             number = bisect.bisect(self._firsts, first) - 1
-            group, offset = divmod(first - self._firsts[number], _ROW_GROUP)
-            table = self._file(number).read_row_group(group, names, use_threads=False)
+            file, group_firsts = self._file(number)
+            group = bisect.bisect(group_firsts, first) - 1
+            table = file.read_row_group(group, names, use_threads=False)
+            table = table.slice(first - group_firsts[group], stop - first)
             # Parquet takes "a" to mean "a.b" too, so the names are selected again.
-            table = (table if names is None else table.select(names)).slice(offset, stop - first)
+            table = table if names is None else table.select(names)
             first += len(table)
             yield table
 
@@ -80,11 +83,15 @@ class ColumnReader:
             yield table.take([number - first for number in numbers[start:stop]])
             start = stop
 
-    def _file(self, number: int) -> pq.ParquetFile:
+    def _file(self, number: int) -> tuple[pq.ParquetFile, list[int]]:
+        """Return a shard's file, and the first document of each of its row groups."""
         if self._open is None or self._open[0] != number:
             record = self._records[number]
-            self._open = number, open_columns(record.meta_dir, record.entry)
-        return self._open[1]
+            file = open_columns(record.meta_dir, record.entry)
+            rows = (file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))
+            firsts = list(itertools.accumulate(rows, initial=self._firsts[number]))
+            self._open = number, file, firsts
+        return self._open[1:]
 
 
 class ColumnSpool:
@@ -126,7 +133,7 @@ def write_columns(
     """Write a shard's rows with this schema, and return the file's entry for the manifest."""
     with tempfile.TemporaryFile() as local:  # its name is known only once it is complete
         with pq.ParquetWriter(local, schema, compression="zstd") as parquet:
-            for group in row_groups(conformed(table, schema) for table in tables):
+            for group in _row_groups(conformed(table, schema) for table in tables):
                 parquet.write_table(group)
         size, xxh3 = local.tell(), checksum_of_chunks(_pieces(local))
         with meta_dir.create(columns_name(shard_file, xxh3), drafts) as file:
@@ -135,57 +142,63 @@ def write_columns(
     return ColumnsFile(bytes=size, xxh3=xxh3, types=types_of(schema))
 
 
-def row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Yield the same rows in groups of `_ROW_GROUP`, however they were divided."""
-    held: list[pa.Table] = []
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Yield the same rows in groups of `_GROUP_ROWS`, or of fewer where their values are large."""
+    held: pa.Table = None
     for table in tables:
-        held.append(table)
-        while sum(map(len, held)) >= _ROW_GROUP:
-            rows = pa.concat_tables(held)
-            yield rows.slice(0, _ROW_GROUP).combine_chunks()
-            held = [rows.slice(_ROW_GROUP)]
-    if sum(map(len, held)):
-        yield pa.concat_tables(held).combine_chunks()
+        held = table if held is None else pa.concat_tables([held, table])
+        while len(held) >= _GROUP_ROWS or (len(held) and held.nbytes > _GROUP_BYTES):
+            rows = _GROUP_ROWS
+            while rows > 1 and held[:rows].nbytes > _GROUP_BYTES:
+                rows //= 2
+            yield held[:rows].combine_chunks()
+            held = held[rows:]
+    if held:
+        yield held.combine_chunks()
+
+
+def with_one_schema(
+    meta_dir: Folder, shards: Sequence[ShardEntry], drafts: Folder | None
+) -> Iterator[ShardEntry]:
+    """Write new files for the shards whose types are not those of the whole dataset.
+
+    Yield each such shard's new entry. Its old file stays, for the caller to remove.
+    """
+    schemas: dict[str, pa.Schema] = {}
+    types = [shard.columns["types"] for shard in shards if shard.columns]
+    for shard, own in zip(shards, types, strict=True):
+        if own not in schemas:
+            schemas[own] = open_columns(meta_dir, shard).schema_arrow
+    schema = settled(common_schema(schemas.values()))
+    for shard, own in zip(shards, types, strict=True):
+        if not schemas[own].equals(schema, check_metadata=True):
+            tables = stored_tables(meta_dir, shard)
+            yield replace(
+                shard, columns=write_columns(meta_dir, shard.file, tables, schema, drafts)
+            )
 
 
 def types_of(schema: pa.Schema) -> str:
     """Return a checksum of a schema, by which two files can be compared without reading them."""
-    return checksum_of_chunks([repr([(each.name, str(each.type)) for each in schema]).encode()])
-
-
-def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """Return a schema that has every column of these, with a type that holds all its values.
-
-    Whole numbers and fractions give fractions. Types that have nothing in common give text.
-    """
-    types: dict[str, pa.DataType] = {}
-    for field in itertools.chain(*schemas):
-        known = pa.schema({field.name: types.get(field.name, pa.null())})
-        try:
-            both = pa.unify_schemas([known, pa.schema([field])], promote_options="permissive")
-            types[field.name] = both.types[0]
-        except (pa.ArrowTypeError, pa.ArrowInvalid):
-            types[field.name] = pa.string()
-    return pa.schema(types)
-
-
-def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Return a table with a schema from `common_schema`. A column that it lacks is null."""
-    columns = []
-    for field in schema:
-        if field.name not in table.column_names:
-            columns.append(pa.nulls(len(table), field.type))
-        elif field.type == pa.string() and table[field.name].type != pa.string():
-            columns.append(pa.array(map(_as_text, table[field.name].to_pylist()), pa.string()))
-        else:
-            columns.append(table[field.name].cast(field.type))
-    return pa.table(columns, schema=schema)
+    return checksum_of_chunks([schema.serialize().to_pybytes()])
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
     """Put tables end to end, whatever their schemas."""
     schema = common_schema(table.schema for table in tables)
     return pa.concat_tables(conformed(table, schema) for table in tables)
+
+
+def side_by_side(sources: Sequence[Iterable[pa.Table]]) -> Iterator[pa.Table]:
+    """Join the columns of the same rows, however each source divides them. A later name wins."""
+    streams = [filter(len, source) for source in sources]
+    held: list[pa.Table] = [next(stream, None) for stream in streams]
+    while all(held):
+        rows = min(map(len, held))
+        yield pa.table({name: table[name][:rows] for table in held for name in table.column_names})
+        pairs = zip(held, streams, strict=True)
+        held = [table[rows:] or next(stream, None) for table, stream in pairs]
+    assert not any(held)
 
 
 def to_bytes(table: pa.Table) -> bytes:
@@ -198,12 +211,6 @@ def to_bytes(table: pa.Table) -> bytes:
 
 def from_bytes(data: bytes | memoryview) -> pa.Table:
     return pa.ipc.open_stream(data).read_all()
-
-
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return None if value is None else str(value)
 
 
 def _pieces(file: IO[bytes]) -> Iterator[bytes]:

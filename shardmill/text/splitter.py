@@ -1,7 +1,8 @@
 """Decide whether each document is for training, is for validation, or stays out as test data.
 
 The name of a file, or the `split` field of a row, may *state* a split. Otherwise a hash of the text
-chooses val, so that copies of a document land on the same side, in every vocabulary.
+chooses val, so that copies of a document land on the same side, in every vocabulary. With
+`--split-by`, prep gives a field's bytes to hash in place of the text's.
 """
 
 import itertools

@@ -9,6 +9,7 @@ from shardmill.console import Progress, plural
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.input_checksums import hashed_bytes, holds_same_bytes
 from shardmill.jobs.job import InputEntry, Inputs, Job
+from shardmill.shards.manifest.manifest import VAL_FRACTION_GIVEN
 from shardmill.shards.writer import Writer
 from shardmill.storage.folder import is_remote, shown
 
@@ -30,6 +31,7 @@ def changes(job: Job, earlier: dict[str, Any]) -> list[str]:
     old_inputs = job.inputs.update_recorded(earlier["inputs"])
     found = [
         *_changed_settings(earlier["settings"], job.settings),
+        *_changed_share_of_train_rows(earlier, job.settings),
         *_changed_inputs(old_inputs, job.inputs),
     ]
     if found:  # then there is no need to read the inputs
@@ -65,10 +67,23 @@ def _changed_settings(before: dict[str, Any], after: dict[str, Any]) -> Iterator
                 yield f"{name} has changed"
             else:
                 yield f"{name} was {old['name']}, not {new['name']}"
+        elif key == VAL_FRACTION_GIVEN:
+            continue  # `_changed_share_of_train_rows` compares it
         elif key == "on_error" and old == "fail":
             continue  # it met no bad row so far, so skipping them would have written the same
         elif old != new:
             yield f"{name} was {_shown_value(old)}, not {_shown_value(new)}"
+
+
+def _changed_share_of_train_rows(earlier: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    """Tell a given --val-fraction from the same default. Only rows marked train feel that."""
+    before = earlier["settings"]
+    old, new = before.get(VAL_FRACTION_GIVEN), after.get(VAL_FRACTION_GIVEN)
+    may_have_marks = "counts" not in earlier or earlier["counts"].get("with_stated_split")
+    is_same_share = before.get("val_fraction") == after.get("val_fraction")
+    if old not in (new, "unknown") and may_have_marks and is_same_share:
+        was = "given" if old else "not given"
+        yield f"{named('val_fraction')} was {was}, which decides if rows marked train may go to val"
 
 
 def _shown_value(value: Any) -> str:

@@ -1,15 +1,17 @@
 """Writes shards back to text, as JSON lines. The files appear only once all are complete."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from shardmill.console import plural, report, say
 from shardmill.errors import ShardmillError, named
 from shardmill.ops.convert.options import ConvertOptions
-from shardmill.ops.from_shards import check_whole, decoded_documents
+from shardmill.ops.from_shards import check_whole, spans_of_split
+from shardmill.readers.fields.kept import as_text
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.shard_set import ShardSet
@@ -84,7 +86,7 @@ def _write_split(
     is_val_file = shards.is_single_file and split_by_name(shards.shards[0].name) == "val"
     label = "val" if is_val_file else split
     written = invalid = 0
-    for utf8 in decoded_documents(reader, tokenizer, split):
+    for utf8, fields in _documents(reader, tokenizer, split):
         text = str(utf8, "utf-8", "replace")
         if "\ufffd" in text and text.encode() != utf8:
             if options.invalid_utf8 == "fail":
@@ -94,9 +96,40 @@ def _write_split(
                     f"{named('invalid_utf8', 'replace')}"
                 )
             invalid += 1
-        file.write(orjson.dumps({"text": text, "split": label}) + b"\n")
+        file.write(orjson.dumps({"text": text, "split": label, **fields}, default=as_text) + b"\n")
         written += 1
     return written, invalid
+
+
+def _documents(
+    reader: DocumentReader, tokenizer: Tokenizer, split: str
+) -> Iterator[tuple[bytes | memoryview, dict[str, Any]]]:
+    """Yield each document's UTF-8, and its columns as fields. A fragment has none."""
+    shards = reader.shards
+    keys = [_field_name(name, shards) for name in shards.columns]
+    for span in spans_of_split(reader, tokenizer, split):
+        rows: list[dict[str, Any]] = []
+        if keys:
+            first = shards.documents_before(span.position)
+            table = shards.column_reader.read(first, first + int(span.begins.sum()))
+            rows = table.rename_columns(keys).to_pylist()
+        fields = map(_without_infinities, rows)
+        texts = tokenizer.decode_ranges(span.tokens, span.starts, span.stops, span.has_start)
+        for utf8, begins in zip(texts, span.begins.tolist(), strict=True):
+            yield utf8, next(fields) if keys and begins else {}
+
+
+def _field_name(column: str, shards: ShardSet) -> str:
+    """Keep a column from taking the place of a line's own `text` or `split`."""
+    name = column
+    while name.lower() in ("text", "split") or (name != column and name in shards.columns):
+        name = f"column_{name}"
+    return name
+
+
+def _without_infinities(row: dict[str, Any]) -> dict[str, Any]:
+    """Spell an infinite number as text, since JSON has none."""
+    return {name: str(it) if it in (math.inf, -math.inf) else it for name, it in row.items()}
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class Corpus:
     @cached_property
     def schema(self) -> "pa.Schema":
         """The types of the output's columns."""
-        from shardmill.shards.columns import common_schema
+        from shardmill.shards.column_types import common_schema
 
         return common_schema(each.column_reader.schema for each in self.sources if each.columns)
 
@@ -98,7 +98,7 @@ class Corpus:
         """Return the columns of the documents with these sorted numbers, or only `names`."""
         import pyarrow as pa
 
-        from shardmill.shards.columns import conformed
+        from shardmill.shards.column_types import conformed
 
         shards = split.reader.shards
         schema = self.schema if names is None else pa.schema(map(self.schema.field, names))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.calls import Facts, operation
-from shardmill.console import Progress, byte_size, plural, say, short, side_by_side
+from shardmill.console import Progress, byte_size, plural, printable, say, short, side_by_side
 from shardmill.ops.from_shards import READ_TOKENS, check_ids
 from shardmill.ops.inspect.options import InfoOptions
 from shardmill.shards.documents import DocumentReader
@@ -49,6 +49,7 @@ class Info(Facts):
     delimiter: int | None
     delimiter_side: str
     has_mask: bool
+    columns: dict[str, str]  # each one's type, by its name
     shards: int
     tokens: int
     documents: int
@@ -87,6 +88,7 @@ def _describe(reader: DocumentReader, identity: Identity) -> Info:
     shards, counts = reader.shards, reader.shards.recorded_counts
     lengths, val_documents = _count_lengths(reader)
     documents = {"val": val_documents, "train": lengths.total() - val_documents}
+    schema = shards.column_reader.schema if shards.columns else ()
     splits = {}
     for name in shards.splits:
         split = shards.only(name)
@@ -102,6 +104,7 @@ def _describe(reader: DocumentReader, identity: Identity) -> Info:
         delimiter=identity.delimiters.delimiter,
         delimiter_side=identity.delimiters.side,
         has_mask=shards.has_mask,
+        columns={each.name: str(each.type) for each in schema},
         shards=len(shards.shards),
         tokens=reader.length,
         documents=lengths.total(),
@@ -197,6 +200,9 @@ def _rows(facts: Info) -> dict[str, str]:
         rows[name] = ", ".join(plural(count, noun) for noun, count in counts.items())
     if size := facts.text_bytes:
         rows["text"] = f"{byte_size(size)}, {size / facts.tokens:.2f} bytes per token"
+    if facts.columns:
+        listed = ", ".join(f"{name} ({kind})" for name, kind in facts.columns.items())
+        rows["columns"] = printable(listed, keep="")
     for label, reasons in (("skipped", facts.skipped), ("removed", facts.removed)):
         if reasons:
             rows[label] = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())

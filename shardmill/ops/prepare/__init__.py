@@ -4,6 +4,7 @@ The *source* is either files (file_source.py), or rows that a Python caller pass
 (python_source.py). paths.py tells which. A *recipe* (recipes.py) stands for the files of a
 well-known dataset, and for how to read and split them.
 
-In the workers, encoder.py reads each task's rows and tokenizes them. With `--where` (where.py) or a
-`filter=` function, it reads files through filtered_reading.py. default_folder.py names the output.
+In the workers, encoder.py reads each task's rows and tokenizes them. With `--where`, a `filter=`
+function or *kept fields* (kept_fields.py, for `--columns` and `--split-by`), it reads files through
+filtered_reading.py. default_folder.py names the output.
 """

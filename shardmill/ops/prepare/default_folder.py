@@ -12,12 +12,16 @@ import xxhash
 
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.recipes import DEFAULT_VERSION, Recipe
+from shardmill.shards.manifest.manifest import VAL_FRACTION_GIVEN
 from shardmill.urls import without_secrets
 
 # If any of these is given, even with its default value, a recipe's folder gets a hash.
 _READING = ("input", "text_field", "template", "separator", "encoding", "header", "quoting")
 _WRITING = ("delimiter", "shard_size", "max_tokens", "val_fraction", "val_tokens")
-_CHANGE_A_RECIPE = (*_READING, "where", "filter", *_WRITING)
+_CHANGE_A_RECIPE = (*_READING, "where", "filter", "split_by", *_WRITING)
+# A job that failed on a bad row resumes with --on-error skip. The other setting is newer than the
+# names of some folders that it would change.
+_NOT_HASHED = ("on_error", VAL_FRACTION_GIVEN)
 
 
 def default_folder(
@@ -32,11 +36,11 @@ def default_folder(
         name += options.version or DEFAULT_VERSION
     folder = f"shards/{name}-{_safe_name(tokenizer.rpartition('/')[2])}"
     is_changed = any(getattr(options, each) is not None for each in _CHANGE_A_RECIPE)
-    is_plain_recipe = not (sources or is_changed or options.chat or options.ignore_splits)
+    is_changed = is_changed or options.chat or options.ignore_splits or bool(options.columns)
+    is_plain_recipe = not (sources or is_changed)
     if is_plain_recipe and tokenizer in ("gpt2", "llama3"):
         return folder
-    # A job that failed on a bad row resumes with --on-error skip, so that is not hashed.
-    hashed = {key: value for key, value in settings.items() if value and key != "on_error"}
+    hashed = {key: value for key, value in settings.items() if value and key not in _NOT_HASHED}
     digest = xxhash.xxh3_64_hexdigest(json.dumps([sources, hashed], sort_keys=True).encode())
     return f"{folder}-{digest[:6]}"
 

@@ -5,7 +5,7 @@ each document came from, the counts for the manifest, and errors that name the f
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from shardmill.errors import ShardmillError, for_reader, named
 from shardmill.jobs.tasks import SKIPPED, EncodedBatch, Problem
 from shardmill.ops.prepare.filtered_reading import FilteredReader
+from shardmill.ops.prepare.kept_fields import KeptFields, Values
 from shardmill.ops.prepare.python_source import CHECKSUM, NAME, RowChunk
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import (
@@ -37,6 +38,7 @@ Part = FileRange | RowChunk  # a range of a file, or some rows of a Python sourc
 TextBatch = list[tuple[Part, DocumentBatch]]
 
 STATED = "with_stated_split"  # this key counts the documents whose file or row states their split
+NO_SPLIT_VALUE = "with_no_split_value"  # and this one those that lack the field of --split-by
 
 # Small files are encoded together, until they have this many characters or are this many files.
 _FEWEST_CHARACTERS = 1 << 18
@@ -54,6 +56,7 @@ class TextEncoder:
     options: ReadOptions
     splitter: Splitter
     filter: FilteredReader | None
+    kept: KeptFields
 
     def start(self) -> str | None:
         return self.documents.tokenizer.start_engine().note
@@ -97,16 +100,23 @@ class TextEncoder:
             name = shown(part.file.path) if isinstance(part, FileRange) else NAME
             raise ShardmillError(f"{name}: {error}") from None
 
+        keys: Iterable[bytes | memoryview]
         if self.documents.chat:
-            is_val = self.splitter.are_validation(map(split_key, texts), stated)
+            keys, text_bytes = map(split_key, texts), self._rendered_bytes(tokens)
+        else:
+            keys = [text for _, documents in batch for text in _utf8(documents)]
+            text_bytes = np.fromiter(map(len, keys), np.int64)
+        fields = _kept_fields(batch) if self.kept.paths else []
+        if self.kept.splits:
+            by_field = self.kept.split_keys(fields)
+            tally[NO_SPLIT_VALUE] = by_field.count(None)
+            keys = [own or key for own, key in zip(by_field, keys, strict=True)]
+        is_val = self.splitter.are_validation(keys, stated)
+        if refused:
             problems += [self._refusal(batch, origins[n], why) for n, why in refused.items()]
             tally[f"{SKIPPED}refused by the chat template"] = len(refused)
             origins, is_val = np.delete(origins, list(refused)), np.delete(is_val, list(refused))
-            text_bytes = self._rendered_bytes(tokens)
-        else:
-            utf8 = [text for _, documents in batch for text in _utf8(documents)]
-            is_val = self.splitter.are_validation(utf8, stated)
-            text_bytes = np.fromiter(map(len, utf8), np.int64)
+            fields = [values for n, values in enumerate(fields) if n not in refused]
         return EncodedBatch(
             tokens,
             is_val,
@@ -117,7 +127,13 @@ class TextEncoder:
             row_span=sum(documents.row_span for _, documents in batch),
             tally=tally,
             problems=sorted(problems),
+            columns=self._table(fields) if self.kept.columns else None,
         )
+
+    def _table(self, fields: list[Values]) -> Any:
+        from shardmill.shards.column_types import table_of
+
+        return table_of(self.kept.columns, fields)
 
     def _reader(self, part: FileRange) -> Iterator[DocumentBatch]:
         read = self.filter.read if self.filter else read_documents
@@ -197,6 +213,10 @@ def _origins(batch: TextBatch) -> np.ndarray:
     origins["unit"] = np.repeat([UNITS.index(documents.unit) for _, documents in batch], counts)
     origins["number"] = np.concatenate([documents.rows for _, documents in batch]) + 1
     return origins
+
+
+def _kept_fields(batch: TextBatch) -> list[Values]:
+    return [documents.kept[row] for _, documents in batch for row in documents.rows.tolist()]
 
 
 def _utf8(documents: DocumentBatch) -> Iterator[bytes | memoryview]:

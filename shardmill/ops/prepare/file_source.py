@@ -4,19 +4,23 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
 
 from shardmill.jobs.job import Inputs
 from shardmill.jobs.tasks import Task, task_bytes_for
 from shardmill.ops.filter_function import PortableFilter
-from shardmill.ops.prepare.filtered_reading import FilteredReader, record_and_text
+from shardmill.ops.prepare.filtered_reading import FilteredReader, partition_fields, record_and_text
+from shardmill.ops.prepare.kept_fields import KeptFields
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.recipes import DEFAULT_VERSION, STDLIB, Recipe, stdlib_paths
 from shardmill.ops.where import Where
 from shardmill.prefetch import Prefetcher
 from shardmill.readers import FileRange, InputFile, Listing, ReadOptions, list_inputs, plan_ranges
-from shardmill.readers.reading import read_rows
+from shardmill.readers.content import suffix_of
+from shardmill.readers.formats import format_by_name
+from shardmill.readers.reading import format_of, read_rows
 from shardmill.shards.writer import Writer
 from shardmill.storage.inputs import local_file
 from shardmill.storage.stores import hub
@@ -50,7 +54,12 @@ class FileSource:
         self.files = self.listing.held_out("val") + self.listing.for_training
 
         function = None if options.filter is None else PortableFilter(options.filter)
-        self.file_filter = FilteredReader(self.where, function) if self.where or function else None
+        implied = ["url"] if _has_web_archive(self.files, reading) else []
+        self.kept = KeptFields(options.columns, options.split_by, implied)
+        self.kept.check_schemas(map(self._example, self.files))
+        self.file_filter = None
+        if self.where or function or self.kept.paths:
+            self.file_filter = FilteredReader(self.where, function, self.kept)
         size = sum(file.size for file in self.files)
         if options.max_tokens:
             size = min(size, options.max_tokens * BYTES_PER_TOKEN)
@@ -108,8 +117,28 @@ class FileSource:
         if small:
             yield _task_of(small, piece=0)
 
+    def _example(self, file: InputFile) -> dict[str, Any] | None:
+        """Return a record with all of a file's fields, or None if only its rows can tell."""
+        format, example = format_by_name(file.path), None
+        if self.reading.plain_text or (format == "text" and not self.reading.needs_fields):
+            example = {"text": 0}  # a number, since no field is looked for inside one
+        elif format in ("parquet", "arrow", "csv", "warc"):
+            reading = replace(self.reading, with_records=True, record_fields=())
+            with closing(read_rows(FileRange(0, file, file.size), reading)) as batches:
+                example = next((batch.example for batch in batches), None)
+        return example and partition_fields(file.path) | example
+
     def _ranges(self, file: InputFile) -> Iterator[FileRange]:
         return plan_ranges([file], self.reading, self.task_bytes)
+
+
+def _has_web_archive(files: list[InputFile], reading: ReadOptions) -> bool:
+    """Whether a file is WARC or WET. Of each unknown extension, one file is opened."""
+    by_kind = {suffix_of(file.path).rstrip("0123456789"): file for file in files}
+    return any(
+        (format_by_name(file.path) or format_of(file, reading)) == "warc"
+        for file in by_kind.values()
+    )
 
 
 def _task_of(ranges: list[FileRange], piece: int) -> Task:

@@ -1,6 +1,7 @@
 """Reads the rows of files in a worker, and keeps those that pass `--where` and then `filter=`.
 
-This only applies the two tests. They are in where.py and ../filter_function.py.
+This only applies the two tests, which are in ../where.py and ../filter_function.py, and takes the
+fields that kept_fields.py asks for.
 """
 
 import re
@@ -12,8 +13,10 @@ from urllib.parse import unquote
 
 from shardmill.errors import ShardmillError
 from shardmill.ops.filter_function import ASKED_TWICE, PortableFilter, rejection
+from shardmill.ops.prepare.kept_fields import KeptFields, Values
 from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, FileRange, ReadOptions
+from shardmill.readers.fields.kept import Cell
 from shardmill.readers.reading import as_documents, read_rows
 from shardmill.readers.rows import RowBatch
 from shardmill.readers.values import Skip, Unsanitized, repair
@@ -30,30 +33,72 @@ class FilteredReader:
 
     where: Where | None
     function: PortableFilter | None
+    kept: KeptFields
 
     def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
-        """Read each row's text, and the fields that the filter needs. A function gets them all."""
-        fields = tuple(self.where.paths) if self.where and not self.function else None
-        return read_rows(part, replace(options, with_records=True, record_fields=fields))
+        """Read each row's text, and the fields that are needed. A function gets them all."""
+        paths = (*(self.where.paths if self.where else ()), *self.kept.paths)
+        options = replace(
+            options,
+            with_records=True,
+            record_fields=None if self.function else paths,
+            exact_numbers=bool(self.kept.paths),
+        )
+        return read_rows(part, options)
 
     def apply(
         self, batches: Iterator[RowBatch], part: FileRange, options: ReadOptions
     ) -> Iterator[DocumentBatch]:
         """Yield the documents of the batches that `read` gave."""
-        partition, tally = _partition_fields(part.file.path), Counter[str]()
-        filtered = (
-            replace(rows, values=self._texts_or_skips(rows.values, partition, tally))
-            for rows in batches
-        )
+        partition, tally = partition_fields(part.file.path), Counter[str]()
+        kept: dict[int, Values] = {}
+        filtered = (self._filtered(rows, partition, tally, kept) for rows in batches)
         for documents in as_documents(filtered, part, options):
-            yield replace(documents, tally=dict(tally))
+            yield replace(documents, tally=dict(tally), kept=dict(kept))
             tally.clear()
+            kept.clear()
+
+    def _filtered(
+        self,
+        rows: RowBatch,
+        partition: dict[str, Any],
+        tally: Counter[str],
+        kept: dict[int, Values],
+    ) -> RowBatch:
+        """Return each row's text or Skip, and put its kept fields in `kept`, by its number."""
+        pairs = list(map(record_and_text, rows.values))
+        # The fields are taken first, since a user's function may change those that are nested.
+        taken = self._taken(pairs, _as_cells(partition), rows.has_types, tally)
+        texts = self._texts_or_skips(pairs, partition, tally)
+        for at, (number, values) in enumerate(zip(rows.numbers.tolist(), taken, strict=False)):
+            if not isinstance(values, Skip):
+                kept[number] = values
+            elif not isinstance(texts[at], Skip):
+                texts[at] = values
+        return replace(rows, values=texts)
+
+    def _taken(
+        self,
+        rows: list[tuple[Any, Any]],
+        partition: dict[str, Any],
+        has_types: bool,
+        tally: Counter[str],
+    ) -> list[Values | Skip]:
+        """Return each row's kept fields, or an empty list if no field is kept."""
+        taken = []
+        for record, _ in rows if self.kept.paths else ():
+            fields = record if isinstance(record, dict) else {}
+            fields = partition | (fields if has_types else _as_cells(fields))
+            taken.append(self.kept.values(fields, tally))
+        return taken
 
     def _texts_or_skips(
-        self, rows: list[Any], partition: dict[str, Any], tally: Counter[str]
+        self, rows: list[tuple[Any, Any]], partition: dict[str, Any], tally: Counter[str]
     ) -> list[Any]:
+        if not (self.where or self.function):
+            return [text for _, text in rows]
         values, asked_twice = [], 0
-        for record, text in map(record_and_text, rows):
+        for record, text in rows:
             if partition and isinstance(record, dict):
                 record = partition | record
             skip = record if isinstance(record, Skip) else None
@@ -87,7 +132,11 @@ def _check_still_kept(function: PortableFilter, record: Any) -> None:
         )
 
 
-def _partition_fields(path: str) -> dict[str, Any]:
+def _as_cells(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: Cell(text) if text else None for name, text in record.items()}
+
+
+def partition_fields(path: str) -> dict[str, Any]:
     """Return the fields that folders such as lang=en stand for, as Spark and pyarrow write them."""
     return {
         unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shardmill.checks import as_function, as_path, as_token
+from shardmill.checks import as_function, as_path, as_token, wrong_value
 from shardmill.errors import SettingError, named
 from shardmill.ops.prepare.recipes import DEFAULT_VERSION, RECIPES
 from shardmill.option_groups import (
@@ -20,6 +20,12 @@ class PathList(list[str]):
     """A command's sources. They are paths or a recipe's name, even if they look like texts."""
 
 
+def _as_field(setting: str, value: Any) -> str:
+    if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        raise wrong_value(setting, value, "a field's name")
+    return value
+
+
 @dataclass(frozen=True)
 class PrepareOptions(InputOptions, TokenizingOptions):
     """Tokenize text into llm.c-format shards. After an interruption, the same command resumes."""
@@ -28,6 +34,7 @@ class PrepareOptions(InputOptions, TokenizingOptions):
     examples = (
         "shardmill prep corpus/ --tokenizer llama",
         r"shardmill prep 'code/*.parquet' --template '// File: {file}\n{code}'",
+        "shardmill prep crawl/ --columns url meta.date --split-by url",
         "shardmill prep fineweb-edu --max-tokens 1B",
     )
 
@@ -69,6 +76,20 @@ class PrepareOptions(InputOptions, TokenizingOptions):
     val_tokens: int | None = option(
         None, "hold out the first N tokens instead, as llm.c does", group="output", allow_zero=True
     )
+    split_by: str | None = option(
+        None,
+        "choose val by a hash of this field, such as url, instead of the text",
+        group="output",
+        metavar="FIELD",
+        check=_as_field,
+    )
+    columns: tuple[str, ...] = option(
+        (),
+        "keep these fields beside the shards, as Parquet, such as url or meta.date",
+        group="output",
+        metavar="FIELD",
+        check=_as_field,
+    )
 
     ignore_splits: bool = option(False, IGNORE_SPLITS_HELP, group="input")
     where: str | None = option(
@@ -101,8 +122,9 @@ class PrepareOptions(InputOptions, TokenizingOptions):
     )
 
     def check_conflicts(self) -> None:
-        if self.val_fraction is not None and self.val_tokens is not None:
-            raise SettingError(
-                f"{named('val_tokens')} is not allowed with {named('val_fraction')}: give one",
-                "val_tokens",
-            )
+        for other in ("val_fraction", "split_by"):
+            if self.val_tokens is not None and getattr(self, other) is not None:
+                raise SettingError(
+                    f"{named('val_tokens')} is not allowed with {named(other)}: give one",
+                    "val_tokens",
+                )

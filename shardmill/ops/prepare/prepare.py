@@ -5,12 +5,13 @@ import os
 from typing import Any
 
 from shardmill.calls import operation
+from shardmill.console import plural
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import Job, NoDataset, Plan, ShardLimits, Totals, check_not_empty
 from shardmill.jobs.run import run_job
 from shardmill.jobs.tasks import skipped_rows
 from shardmill.ops.prepare.default_folder import default_folder
-from shardmill.ops.prepare.encoder import STATED, TextEncoder
+from shardmill.ops.prepare.encoder import NO_SPLIT_VALUE, STATED, TextEncoder
 from shardmill.ops.prepare.file_source import FileSource
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.paths import paths_in, recipe_for
@@ -20,8 +21,9 @@ from shardmill.ops.summary import open_result, summarize
 from shardmill.readers import Listing, ReadOptions
 from shardmill.readers.splits import ignore_splits_advice
 from shardmill.shards.dataset import Dataset
-from shardmill.shards.manifest.manifest import Manifest
+from shardmill.shards.manifest.manifest import VAL_FRACTION_GIVEN, ColumnEntry, Manifest
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer, tokenizer_files
+from shardmill.split_names import VAL_FRACTION
 from shardmill.text.encoder import DocumentEncoder
 from shardmill.text.splitter import Splitter
 from shardmill.tokenizer import Tokenizer, load_tokenizer
@@ -53,13 +55,18 @@ def prepare(options: PrepareOptions) -> Dataset:
     source = _open_source(paths, recipe, options)
     if source.listing.held_out("val") and options.val_fraction is None and not val.tokens:
         val = ValSplit()  # the source's own val files take the place of the default share
+        if options.split_by:
+            raise _two_splits_error(f"{source.listing.names('val')} is already val")
     documents = _document_encoder(options)
     settings = _stored_settings(documents.tokenizer, shard_size, val, source, options)
+    if options.val_fraction and options.val_fraction == _default_fraction(recipe, source, options):
+        settings[VAL_FRACTION_GIVEN] = True
     out = options.out or default_folder(recipe, source.identity(), settings, options)
     _check_not_a_source(out, [*(paths or []), options.input or ""])
 
     vocabulary = Vocabulary.of(documents.tokenizer)
-    writer = Writer.to_folder(out, recipe.name, vocabulary, has_mask=options.chat)
+    columns = {name: ColumnEntry() for name in source.kept.columns}
+    writer = Writer.to_folder(out, recipe.name, vocabulary, has_mask=options.chat, columns=columns)
     writer.check_shard_size(shard_size, f"lower {named('shard_size')}")
     is_given = options.val_fraction is not None
     splitter = Splitter(source.listing, source.files, val.fraction, hashes_stated_train=is_given)
@@ -69,9 +76,9 @@ def prepare(options: PrepareOptions) -> Dataset:
         inputs=source.inputs(),
         plan=Plan(functools.partial(source.tasks, writer)),
         task_bytes=source.task_bytes,
-        encoder=TextEncoder(documents, source.reading, splitter, source.file_filter),
+        encoder=TextEncoder(documents, source.reading, splitter, source.file_filter, source.kept),
         engine=options.engine,
-        check_totals=functools.partial(_check_totals, source, val, writer),
+        check_totals=functools.partial(_check_totals, source, val, writer, options),
         writer=writer,
         limits=ShardLimits(shard_size, val.tokens, options.max_tokens),
         extra_files=functools.partial(tokenizer_files, documents.tokenizer),
@@ -79,7 +86,9 @@ def prepare(options: PrepareOptions) -> Dataset:
     result = run_job(job, options)
     if isinstance(source, PythonSource):  # the job can compare only the first rows by itself
         source.check_same_as(writer, result.manifest.counts)
-    notes = _split_lines(source.listing, result.manifest, is_given)
+    notes = _split_lines(source.listing, result.manifest, is_given) + _split_by_lines(
+        result.manifest
+    )
     summarize(job, result, notes, choices=_tokenizer_lines(documents))
     return open_result(job)
 
@@ -89,11 +98,28 @@ def _val_split(recipe: Recipe, options: PrepareOptions, shard_size: int) -> ValS
     val = recipe.val
     if options.val_fraction is not None or options.val_tokens is not None:
         val = ValSplit(fraction=options.val_fraction or 0.0, tokens=options.val_tokens or 0)
+    elif options.split_by:
+        val = ValSplit(fraction=val.fraction or VAL_FRACTION)
     elif val.is_first_shard:
         val = val._replace(tokens=shard_size)
     if options.max_tokens and options.max_tokens <= val.tokens:
         raise ShardmillError(val.why_no_train(options.max_tokens))
     return val
+
+
+def _default_fraction(recipe: Recipe, source: TextSource, options: PrepareOptions) -> float:
+    """Return the share that would be held out if no --val-fraction were given."""
+    if source.listing.held_out("val"):
+        return 0.0
+    return recipe.val.fraction or (VAL_FRACTION if options.split_by else 0.0)
+
+
+def _two_splits_error(stated: str) -> NoDataset:
+    return NoDataset(
+        f"{named('split_by')} would choose val, but {stated}. To choose it anew from all rows, add "
+        f"{named('ignore_splits', True)}. To hold out a share of the others too, give "
+        f"{named('val_fraction')}"
+    )
 
 
 def _open_source(paths: list[str] | None, recipe: Recipe, options: PrepareOptions) -> TextSource:
@@ -134,6 +160,7 @@ def _stored_settings(
         "val_tokens": val.tokens,
         "max_tokens": options.max_tokens,
         **source.reading.to_dict(),
+        **source.kept.settings,
     }
     if options.where is not None:
         settings["where"] = options.where
@@ -152,10 +179,15 @@ def _check_not_a_source(out: str, sources: list[str]) -> None:
             )
 
 
-def _check_totals(source: TextSource, val: ValSplit, writer: Writer, totals: Totals) -> None:
-    """Stop if --where names a field that no row has, or if there is nothing to train on."""
+def _check_totals(
+    source: TextSource, val: ValSplit, writer: Writer, options: PrepareOptions, totals: Totals
+) -> None:
+    """Stop at a field that no row has, if the split is unclear, or with nothing to train on."""
     if source.where:
         source.where.check_fields_exist(totals, source.first_records)
+    source.kept.check_fields_exist(totals, source.first_records)
+    if options.split_by and options.val_fraction is None and totals.tally[STATED]:
+        raise _two_splits_error("rows state their own split")
     if totals.is_complete and not totals.train_tokens:
         has_test_rows = "in the test split" in skipped_rows(totals.tally)
         advice = ignore_splits_advice() if has_test_rows else ""
@@ -208,3 +240,14 @@ def _split_lines(listing: Listing, manifest: Manifest, is_fraction_given: bool) 
     if names := listing.names("test"):
         lines.append(f"left out {names}, as test data")
     return lines
+
+
+def _split_by_lines(manifest: Manifest) -> list[str]:
+    """Say which field chose val, and how many documents had no value there."""
+    field = manifest.settings.get("split_by")
+    if not (field and manifest.settings["val_fraction"]):
+        return []
+    line = f"val was chosen by a hash of {field}"
+    if lacking := manifest.counts.get(NO_SPLIT_VALUE):
+        line += f", and of the text for the {plural(lacking, 'row')} with no {field}"
+    return [line]

@@ -24,6 +24,7 @@ from shardmill.jobs.output.changes import refusal
 from shardmill.jobs.tasks import PAST_THE_LIMIT, Task, task_bytes_for
 from shardmill.ops.filter_function import rejection
 from shardmill.ops.prepare.file_source import BYTES_PER_TOKEN
+from shardmill.ops.prepare.kept_fields import KeptFields, Values
 from shardmill.ops.prepare.options import PrepareOptions
 from shardmill.ops.prepare.paths import PATHS_OR_TEXTS_ADVICE
 from shardmill.ops.where import Where
@@ -60,15 +61,17 @@ class RowChunk:
 
     values: list[RowValue]
     rows_before: int
-    size: int  # in bytes of text
+    size: int  # in bytes of text and of kept fields
     checksum: int  # of these rows and all before them. It has 40 bits, so that sums stay small.
-    tally: dict[str, int]  # what --where has counted
+    tally: dict[str, int]  # how many rows have each field that is asked for
+    kept: list[Values]  # each row's kept fields, if any are kept
     input: int = 0  # the source is the job's only input
 
     def documents(self) -> DocumentBatch:
         values = [decode(value) if isinstance(value, bytes) else value for value in self.values]
         rows = RowBatch(values, np.arange(len(values)), len(values), self.size)
-        return replace(to_documents(rows, len(values), self.size), tally=self.tally)
+        documents = to_documents(rows, len(values), self.size)
+        return replace(documents, tally=self.tally, kept=dict(enumerate(self.kept)))
 
 
 class PythonSource:
@@ -83,6 +86,7 @@ class PythonSource:
                 raise SettingError(f"{named(name)} is for files, and this source gives rows", name)
         self.reading, self._options, self._source = reading, options, options.source
         self.where = None if options.where is None else Where(options.where)
+        self.kept = KeptFields(options.columns, options.split_by)
         self.listing = Listing()
         self.files: list[InputFile] = []
         self.file_filter = None  # the rows are filtered here, and not in the workers
@@ -171,9 +175,14 @@ class PythonSource:
         hasher, rows_before, tally = xxhash.xxh3_64(), 0, Counter[str]()
         values = self._values(tally)
         while True:
-            chunk, size = [], 0
-            for value in values:
+            chunk, kept, size = [], [], 0
+            for value, fields in values:
                 chunk.append(value)
+                if fields:
+                    kept.append(fields)
+                    spelled = repr(fields).encode()
+                    size += len(spelled)
+                    hasher.update(spelled)
                 if isinstance(value, InSplit):
                     hasher.update(f"{value.split}:".encode())
                     value = value.text.encode(errors="surrogatepass")
@@ -188,12 +197,12 @@ class PythonSource:
             if not chunk:
                 return
             checksum = (hasher.intdigest() >> 24) + 1  # never 0, which a tally would leave out
-            yield RowChunk(chunk, rows_before, size, checksum, dict(tally))
+            yield RowChunk(chunk, rows_before, size, checksum, dict(tally), kept)
             tally.clear()
             rows_before += len(chunk)
 
-    def _values(self, tally: Counter[str]) -> Iterator[RowValue]:
-        """Filter each row, and take its text."""
+    def _values(self, tally: Counter[str]) -> Iterator[tuple[RowValue, Values]]:
+        """Filter each row, and take its text and its kept fields."""
         # Each row is copied before the next is asked for, since a generator may reuse one dict.
         rows = (self._copy_and_filter(row, tally) for row in _rows_of(self._source))
         sample, _ = peek(rows, lambda pair: len(str(pair[0])), _SAMPLE_BYTES, _SAMPLE_ROWS)
@@ -204,13 +213,26 @@ class PythonSource:
             )
         from_arrow = _is_from_datasets(self._source, "Dataset", "IterableDataset")
         select = choose_selector(records, self.reading, NAME, from_arrow)
+        if _is_from_datasets(self._source, "Dataset") and self._source.format["type"] != "custom":
+            self.kept.check_schemas(map(dict.fromkeys, records[:1]))
         for record, skip in itertools.chain(sample, rows):
-            value = skip or select(record)
+            value, fields = skip or select(record), ()
+            if self.kept.paths:
+                value, fields = self._with_fields(value, record, tally)
             if isinstance(value, Unsanitized):
                 value = value.value
             if isinstance(value, str):
                 value = value.encode(errors="surrogatepass")
-            yield TOO_LARGE if isinstance(value, bytes) and len(value) > MAX_ROW_BYTES else value
+            if isinstance(value, bytes) and len(value) > MAX_ROW_BYTES:
+                value = TOO_LARGE
+            yield value, fields
+
+    def _with_fields(self, value: Any, record: Any, tally: Counter[str]) -> tuple[Any, Any]:
+        """Return a row's value and its kept fields. A field that cannot be kept makes a bad row."""
+        fields = self.kept.values({"text": record} if isinstance(record, str) else record, tally)
+        if isinstance(fields, Skip):
+            return value if isinstance(value, Skip) else fields, (None,)
+        return value, fields
 
     def _copy_and_filter(self, row: Any, tally: Counter[str]) -> tuple[Any, Skip | None]:
         """Return a plain copy of a row, and the reason to skip it if there is one."""

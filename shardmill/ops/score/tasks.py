@@ -12,7 +12,13 @@ from shardmill.jobs.tasks import task_bytes_for
 from shardmill.ops.curate.workspace import Texts
 from shardmill.ops.from_shards import ranges_of_shard
 from shardmill.ops.score.scorers.base import Scorer
-from shardmill.shards.columns import from_bytes, row_groups, stored_tables, to_bytes, write_columns
+from shardmill.shards.columns import (
+    from_bytes,
+    side_by_side,
+    stored_tables,
+    to_bytes,
+    write_columns,
+)
 from shardmill.shards.documents import DocumentReader
 from shardmill.shards.manifest.manifest import ColumnsFile
 from shardmill.storage.folder import Folder
@@ -90,14 +96,10 @@ def write_shard_columns(scoring: Scoring, shard: int, schema: pa.Schema) -> Colu
     """Write one shard's new file, which has its new columns and the others that it had."""
     record = scoring.reader.shards.shards[shard].record
     assert record is not None
-    sources = [row_groups(_values(scoring, schema.field(name), shard)) for name in scoring.scorers]
+    sources = [_values(scoring, schema.field(name), shard) for name in scoring.scorers]
     if record.entry.columns:  # it goes first, so that a new column replaces one of its name
         sources.insert(0, stored_tables(record.meta_dir, record.entry))
-    tables = (
-        pa.table({name: group[name] for group in groups for name in group.column_names})
-        for groups in zip(*sources, strict=True)
-    )
-    return write_columns(scoring.new_files, record.entry.file, tables, schema)
+    return write_columns(scoring.new_files, record.entry.file, side_by_side(sources), schema)
 
 
 def _values(scoring: Scoring, field: pa.Field, shard: int) -> Iterator[pa.Table]:

@@ -44,6 +44,7 @@ class Selector:
     paths: Sequence[FieldPath] | None = None  # the fields that it reads; None for all
     column: str | None = None  # set if the text is just this top-level field, for a fast path
     text_field: str | None = None  # the text's field, if we chose it and the user did not
+    example: dict[str, Any] | None = None  # the record that it was built from, if a schema gave it
 
     def __call__(self, record: Any) -> Any:
         if type(record) is Skip:
@@ -82,7 +83,9 @@ def choose_selector(
         return select
     paths = None
     if (wanted := options.record_fields) is not None and select.paths is not None:
-        paths = [*select.paths, *wanted, *map(fields.spelled, wanted)]
+        # The sample may show only the top of a path, such as one that leads into a list.
+        by_top = [(*fields.spelled(path[:1]), *path[1:]) for path in wanted]
+        paths = [*select.paths, *by_top, *map(fields.spelled, wanted)]
     return Selector(lambda record: (_whole_record(record), select(record)), paths)
 
 

@@ -38,6 +38,9 @@ _PROGRAM = re.compile(
     r"|jl|r|m|hs|ml|exs?|dart|zig|sql|(ba|z)?sh|bat|ps1|ya?ml|toml|ini|cfg|conf|gin|mk|cmake|s?css)"
 )
 _PAGES = (".md", ".markdown", ".mdx", ".rst", ".html", ".htm", ".tex", ".adoc")
+_COLUMNS_OF_SHARDS = re.compile(
+    r"(\.shardmill/columns/[^/]+|/columns/[^/]+_(val|train)_\d{6,}\.\w+)\.[0-9a-f]{8}\.parquet$"
+)
 _FILES_COMPARED = 8  # the text fields of this many small and this many large files are compared
 
 
@@ -127,7 +130,7 @@ def check_sources(sources: Sequence[str], options: ReadOptions) -> list[str | No
 
 def _find(source: str) -> Found:
     """List one source, and say which of its files were left out."""
-    found, shown = files_of(source), without_secrets(source)
+    found, shown = _without_columns(files_of(source)), without_secrets(source)
     names = listed([relative(path, found.root) for path in sorted(found.passed_over)])
     if not found.files:
         if names:
@@ -138,6 +141,15 @@ def _find(source: str) -> Found:
     if names:
         say(f"{shown}: passed over {names}. To read one, name it as a source")
     return found
+
+
+def _without_columns(found: Found) -> Found:
+    """Pass over the columns of token shards, which a glob such as **/*.parquet matches too."""
+    if not found.root:
+        return found
+    columns = {file.path for file in found.files if _COLUMNS_OF_SHARDS.search(file.path)}
+    files = [file for file in found.files if file.path not in columns]
+    return found._replace(files=files, passed_over=[*found.passed_over, *columns])
 
 
 def _splits_below(found: Found, source: str) -> list[str | None]:

@@ -133,7 +133,8 @@ def is_hidden(name: str) -> bool:
 def is_shard_folder(names: Collection[str]) -> bool:
     """Whether a folder with these entries is a dataset of tokens, finished or not."""
     has_shards = any(re.fullmatch(r".*_(train|val)_\d{6}\.bin", name) for name in names)
-    return has_shards or any(name.startswith(".shardmill") for name in names)
+    has_columns = all(name in names for name in ("manifest.json", "index", "columns"))
+    return has_shards or has_columns or any(name.startswith(".shardmill") for name in names)
 
 
 def _is_hub_cache_internal(folder: str) -> bool:

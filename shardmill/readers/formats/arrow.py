@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,8 @@ def _messages(path: str, start: int) -> Iterator[tuple[str, int]]:
 
 def selector_for(schema: pa.Schema, options: ReadOptions, path: str) -> Selector:
     """Build the selector from an example record that has the schema's types."""
-    return choose_selector([{field.name: _example(field.type) for field in schema}], options, path)
+    example = {field.name: _example(field.type) for field in schema}
+    return replace(choose_selector([example], options, path), example=example)
 
 
 def to_rows(
@@ -126,7 +128,15 @@ def to_rows(
     for values, utf8 in slices:
         end = first + len(values)
         numbers = np.arange(first, end, dtype=np.int64)
-        yield RowBatch(values, numbers, end, position, utf8=utf8, text_field=select.text_field)
+        yield RowBatch(
+            values,
+            numbers,
+            end,
+            position,
+            utf8=utf8,
+            text_field=select.text_field,
+            example=select.example,
+        )
         first = end
 
 

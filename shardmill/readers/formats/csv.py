@@ -9,6 +9,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -60,7 +61,9 @@ def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
             advice = f"If that row is a title, give the header's line with {named('header')}"
             raise ShardmillError(f"{error}. {advice}") from None
         raise
-    return in_batches(_parse_rows(content, layout, options), content.position, "line", select)
+    select = replace(select, example=dict.fromkeys(layout.names, ""))
+    batches = in_batches(_parse_rows(content, layout, options), content.position, "line", select)
+    return (replace(batch, has_types=False) for batch in batches)
 
 
 def _parse_rows(

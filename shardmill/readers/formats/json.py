@@ -45,11 +45,14 @@ def split(content: FileContent, options: ReadOptions, range_bytes: int) -> list[
 
 def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
     may_be_table = content.range.format is None and _may_be_table(content)
-    parse = _parse if may_be_table else _parser(options)
+    parse = _whole_parser(options) if may_be_table else _parser(options)
     if content.format == "json":
         rows, unit = read_elements(content.chunks, parse), "row"
     else:
-        rows, unit = _lines(content, content.range.start, content.range.stop, parse), "line"
+        rows, unit = (
+            _lines(content, content.range.start, content.range.stop, options, parse),
+            "line",
+        )
     # A user who names a field by number means the object as it is, and not the table's rows.
     if may_be_table and not _NUMBERED_FIELD.search(options.text_field or options.template or ""):
         first, rest = peek(rows, lambda row: row[1] is not BLANK, 2)  # up to two values
@@ -103,10 +106,29 @@ def _parser(options: ReadOptions) -> Parser:
     A filter or a conversation may use any field, so for those the whole record is parsed.
     """
     if options.all_fields or options.with_records or options.chat:
-        return _parse
+        return _whole_parser(options)
     names = [name.lower().replace("[", ".") for name in wanted_names(options)]
     wanted = {*names, *",".join(names).split(",")}
     return lambda data: _parse(shortened(data, wanted) if data else None)
+
+
+def _whole_parser(options: ReadOptions) -> Parser:
+    return _parse_exactly if options.exact_numbers else _parse
+
+
+def _parse_exactly(data: bytes | None) -> Any:
+    """Parse a row again if it has a huge number, since orjson rounds whole ones beyond 64 bits."""
+    value = _parse(data)
+    unseen = [value]
+    while unseen:
+        item = unseen.pop()
+        if type(item) is dict:
+            unseen += item.values()
+        elif type(item) is list:
+            unseen += item
+        elif type(item) is float and abs(item) >= 2**63 and data:
+            return _parse_leniently(data)
+    return value
 
 
 def _parse(data: bytes | None) -> Any:
@@ -118,7 +140,11 @@ def _parse(data: bytes | None) -> Any:
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
             return TOO_DEEP
-    # Try Python's parser, since `json.dumps` writes lone surrogates and NaN, which orjson refuses.
+    return _parse_leniently(data)
+
+
+def _parse_leniently(data: bytes) -> Any:
+    """Use Python's parser. `json.dumps` writes lone surrogates and NaN, which orjson refuses."""
     text = decode(data)
     if isinstance(text, Skip):
         return text
@@ -151,15 +177,15 @@ def _selector_of(file: InputFile, options: ReadOptions) -> Selector:
     """Build the selector from a file's first lines, so that all its ranges use the same field."""
     with closing(FileContent(FileRange(0, file, file.size, stop=_SAMPLE_BYTES))) as content:
         content.decompress().decode()  # a file that was cut into ranges is always UTF-8
-        rows = _lines(content, 0, None, _parser(options))
+        rows = _lines(content, 0, None, options, _parser(options))
         return _choose_by_first(rows, options, file.path)[0]
 
 
 def _lines(
-    content: FileContent, start: int, stop: int | None, parse_long: Parser
+    content: FileContent, start: int, stop: int | None, options: ReadOptions, parse_long: Parser
 ) -> Iterator[ParsedRow]:
     """Parse the lines of a range. A very long line goes to `parse_long`."""
-    stream = content.as_file()
+    stream, parse = content.as_file(), _whole_parser(options)
     # The last offset at which a line may begin. It is at least 0, so that the first range has the
     # first line even if a BOM comes before that.
     last = math.inf if stop is None else max(stop - content.offset, 0)
@@ -180,7 +206,7 @@ def _lines(
         if at > last or not (line := stream.readline(_LINE_BYTES)):
             return
         if len(line) < _LINE_BYTES or line.endswith(b"\n"):
-            yield number, _parse(line), len(line)
+            yield number, parse(line), len(line)
             at += len(line)
         else:
             parts = rest_of_line(line)

@@ -10,6 +10,7 @@ shows where the records begin.
 import io
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,7 @@ _CODINGS: dict[str, tuple[bytes, Callable[[io.BytesIO], WarcReader]]] = {
 
 def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
     select = choose_selector([dict.fromkeys(_FIELDS, "")], options, content.file.path)
+    select = replace(select, example=dict.fromkeys(_FIELDS, 0))  # none has fields inside it
     return in_batches(_rows(content), content.position, "record", select)
 
 

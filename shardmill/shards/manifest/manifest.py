@@ -36,6 +36,10 @@ UNITS = ("row", "line", "token", "record")
 
 COLUMNS_ENDING = r"\.[0-9a-f]{8}\.parquet"  # a regular expression for what `columns_name` adds
 
+# prep has this setting if its --val-fraction equals the default and yet was given, since the share
+# is then also taken from rows marked train. It is "unknown" in a manifest from before version 4.
+VAL_FRACTION_GIVEN = "val_fraction_given"
+
 _VERSION = 4
 _MARKS = (b'"shardmill dataset"', b'"delimiter_side"')  # in all of ours: damage may hide one
 
@@ -184,6 +188,8 @@ def upgrade(fields: dict[str, Any]) -> None:
         fields["settings"].pop("reading", None)  # it was internal, and never a user's setting
     if fields["version"] < 4 and "rules" in fields["settings"]:  # now that is curate's --rules
         fields["settings"]["rules_version"] = fields["settings"].pop("rules")
+    if fields["version"] < 4 and counts.get("with_stated_split"):
+        fields["settings"][VAL_FRACTION_GIVEN] = "unknown"
 
 
 def _is_ours(data: bytes, meta_dir: Folder) -> bool:

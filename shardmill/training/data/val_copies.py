@@ -70,7 +70,7 @@ class SplitSource:
         if shards.manifest is None or shards.is_unsplit or self.val.split != "val":
             return None
         settings, counts = shards.manifest.settings, shards.manifest.counts
-        if settings.get("val_files") or counts.get("with_stated_split"):
+        if settings.get("val_files") or settings.get("split_by") or counts.get("with_stated_split"):
             return None
         return settings.get("val_fraction") or None
 
