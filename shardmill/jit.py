@@ -11,16 +11,21 @@ from numba.extending import intrinsic
 from shardmill.storage.caches.home import writable_cache
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile on first use, keep the result on disk, and run without the GIL."""
     try:
-        return numba.njit(function, nogil=True, cache=True)
+        return numba.njit(function, nogil=True, cache=True, **options)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(writable_cache("numba"))
     try:
-        return numba.njit(function, nogil=True, cache=True)
+        return numba.njit(function, nogil=True, cache=True, **options)
     finally:
         numba.config.CACHE_DIR = usual
+
+
+def light_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `kernel` that makes no array. It counts no references, so its calls to others are cheap."""
+    return kernel(function, _nrt=False)
 
 
 @intrinsic

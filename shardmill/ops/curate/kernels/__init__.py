@@ -10,9 +10,19 @@ words begin. The inner loops use unsigned indices (`U`), so numba need not test 
 
 import numpy as np
 
-from shardmill.jit import kernel
+from shardmill.jit import kernel, light_kernel
 
-__all__ = ["BASE", "ONE", "ZERO", "U", "kernel", "mix", "powers_below", "prefix_hashes"]
+__all__ = [
+    "BASE",
+    "ONE",
+    "ZERO",
+    "U",
+    "kernel",
+    "light_kernel",
+    "mix",
+    "powers_below",
+    "prefix_hashes",
+]
 
 U = np.uint64
 ZERO, ONE = U(0), U(1)

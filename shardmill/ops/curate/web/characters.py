@@ -29,7 +29,8 @@ import numpy as np
     CONTENT,  # Gopher's rules count a word only if it has such a character
     PUNCTUATION,
     TERMINAL,  # it ends a sentence
-) = (1 << bit for bit in range(20))
+    COUNTED,  # some rule counts it
+) = (1 << bit for bit in range(21))
 
 _QUOTES = "\"'`´,‘’‚“”„«»「」『』（）〔〕【】《》〈〉⟦⟧\u2329\u232a"
 _MARKS = "!#&()*,:;<>?[]_{}¡·¿…、。！，：；？～،؛؟٪۔।"
@@ -45,6 +46,7 @@ _MEMBERS = {
     HYPHEN: "-–—~",
     OPERATOR: "*+-^",
     SEPARATOR: "/:<=>",
+    COUNTED: "\n#.…",
     IN_HOST: string.ascii_letters + string.digits,
 }
 _BY_CATEGORY = {
@@ -63,13 +65,11 @@ _TERMINAL_NAME = re.compile(
 KINDS = np.zeros(0x110000, np.uint32)
 
 
-def characters_of(text: str) -> np.ndarray:
-    """Return a text's code points, and make sure that KINDS has them."""
-    chars = np.frombuffer(bytearray(text, "utf-32-le"), np.uint32)
+def learn(chars: np.ndarray) -> None:
+    """Add to KINDS those of these characters that it lacks."""
     beyond_ascii = chars[chars > 127]
-    for point in set(beyond_ascii[KINDS[beyond_ascii] == 0].tolist()):
+    for point in np.unique(beyond_ascii[KINDS[beyond_ascii] == 0]).tolist():
         KINDS[point] = _kind(chr(point))
-    return chars
 
 
 def _kind(character: str) -> int:

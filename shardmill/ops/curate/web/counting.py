@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.ops.curate.kernels import BASE, ONE, ZERO, U, kernel, mix
+from shardmill.ops.curate.kernels import ONE, ZERO, U, kernel, mix
 from shardmill.ops.curate.web.characters import CONTENT, LETTER, PUNCTUATION, SPACE, TERMINAL
+from shardmill.ops.curate.web.spans import BLANK, extend
 
 LONGEST_NGRAM = 10
-_BLANK = ord(" ")
 
 
 class Words(NamedTuple):
@@ -40,7 +40,7 @@ def list_words(
         for at in range(U(starts[span]), U(stops[span])):
             kind, is_first = U(kinds[chars[at]]), U(begins[at])
             carried = is_first - ONE  # all ones, or 0 where a word begins
-            key = ((key & carried) + chars[at] + ONE) * BASE
+            key = extend(key & carried, chars[at])
             length, has, count = (length & carried) + ONE, has & carried | kind, count + is_first
             word = count - U(kind & U(SPACE) == ZERO)
             words.hashes[word], words.lengths[word], words.kinds[word] = key, length, has
@@ -102,7 +102,7 @@ def count_sentences(
             if kind & TERMINAL and begins[at]:
                 has_ended |= after == stop or begins[after] or kinds[chars[after]] & SPACE != 0
             elif has_ended and not kind & PUNCTUATION:
-                has_ended = chars[at] == _BLANK and chars[at - ONE] != _BLANK
+                has_ended = chars[at] == BLANK and chars[at - ONE] != BLANK
                 count += not has_ended
         counts[line] = count
     return counts

@@ -14,6 +14,7 @@ from shardmill.ops.curate.web.characters import KINDS, TERMINAL
 from shardmill.ops.curate.web.pages import Pages
 from shardmill.ops.curate.web.rules import RULES, Limits
 from shardmill.ops.curate.web.spans import hash_text
+from shardmill.ops.curate.workspace import Texts
 
 Measures = Iterator[tuple[str, np.ndarray]]
 
@@ -29,9 +30,9 @@ class Verdicts(NamedTuple):
     edited: dict[int, str]  # the new text of each page that was edited and not removed
 
 
-def judge(texts: Sequence[str], groups: Sequence[str], limits: Limits) -> Verdicts:
+def judge(texts: Texts, groups: Sequence[str], limits: Limits) -> Verdicts:
     """Apply those rules of some groups that have a limit."""
-    pages, broken, values = Pages(texts), {}, np.full(len(texts), np.nan)
+    pages, broken, values = Pages(texts), {}, np.full(len(texts.starts), np.nan)
     with np.errstate(divide="ignore", invalid="ignore"):  # 0 / 0 is NaN, which breaks no rule
         for group in groups:
             for name, measured in _MEASURES[group](pages, limits):
@@ -39,12 +40,11 @@ def judge(texts: Sequence[str], groups: Sequence[str], limits: Limits) -> Verdic
                 broken[name] = is_broken = is_kept & RULES[name].is_broken(measured, limits)
                 values[is_broken] = measured[is_broken]
                 pages.remove(is_broken)
-    new_texts = pages.texts() if rules.C4 in groups else {}
-    return Verdicts(broken, values, {n: new for n, new in new_texts.items() if new != texts[n]})
+    return Verdicts(broken, values, pages.edited_texts())
 
 
 def _gopher_repetition(pages: Pages, limits: Limits) -> Measures:
-    characters = pages.total(pages.kept, pages.kept.lengths)
+    characters = pages.lengths()
     yield "min_characters", characters
 
     paragraphs = pages.between_newlines(pages.stripped(pages.kept), least=2)
@@ -120,7 +120,7 @@ def _fineweb(pages: Pages, limits: Limits) -> Measures:
     yield "max_short_lines", pages.share(lines, lines.lengths <= _SHORT_LINE)
 
     newlines = pages.occurrences("\n")
-    characters = pages.total(pages.kept, pages.kept.lengths) - newlines
+    characters = pages.lengths() - newlines
     repeated = pages.total(lines, lines.lengths * pages.are_repeats(lines))
     yield "max_duplicate_line_text", repeated / characters
     yield "max_line_breaks", newlines / pages.word_counts()

@@ -1,15 +1,15 @@
 """A batch of pages as one array of characters, and the ways to cut it into spans and words."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.ops.curate.web import counting, spans, words
-from shardmill.ops.curate.web.characters import KINDS, LINE_BREAK, characters_of
+from shardmill.ops.curate.web.characters import COUNTED, KINDS, LINE_BREAK, learn
+from shardmill.ops.curate.workspace import Texts
 
-_NEWLINE, _RETURN, _BLANK = map(ord, "\n\r ")
+_NEWLINE, _RETURN = map(ord, "\n\r")
 
 
 class Spans(NamedTuple):
@@ -38,31 +38,41 @@ class Spans(NamedTuple):
 class Pages:
     """Holds the pages that are still kept. A measure has a value for every page, kept or not."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        self.count = len(texts)
-        self.chars = characters_of(" ".join([*texts, ""]))
-        lengths = np.array(list(map(len, texts)), np.int64)
-        stops = (lengths + 1).cumsum() - 1
-        self.kept = Spans(stops - lengths, stops, np.arange(self.count))
+    def __init__(self, texts: Texts) -> None:
+        data = np.frombuffer(texts.data, np.uint8)
+        data.flags.writeable = False  # or numba would compile a second version
+        starts, stops = texts.starts.copy(), texts.stops.copy()
+        self.count = len(starts)
+        chars = np.empty(len(data) + self.count, np.uint32)
+        knows_all = spans.decode(data, starts, stops, KINDS, chars)
+        self.chars = chars[: stops[-1] + 1]
+        if not knows_all:
+            learn(self.chars)
+        self.kept = Spans(starts, stops, np.arange(self.count))
+        self._is_edited = np.zeros(self.count, bool)
 
     def remove(self, is_removed: np.ndarray) -> None:
         self.kept = self.kept.where(~is_removed[self.kept.pages])
 
-    def texts(self) -> dict[int, str]:
-        """Return the kept pages' texts, by their numbers."""
-        each = zip(*(column.tolist() for column in self.kept), strict=True)
+    def edited_texts(self) -> dict[int, str]:
+        """Return by their numbers the new texts of the kept pages that were edited."""
+        edited = self.kept.where(self._is_edited[self.kept.pages])
+        each = zip(*(column.tolist() for column in edited), strict=True)
         return {page: str(self.chars[start:stop], "utf-32-le") for start, stop, page in each}
 
     def total(self, of: Spans, values: np.ndarray | None = None) -> np.ndarray:
         """Add up the values of each page's spans, or count its spans."""
         return np.bincount(of.pages, values, self.count)
 
+    def lengths(self) -> np.ndarray:
+        return self.total(self.kept, self.kept.lengths)
+
     def share(self, of: Spans, flags: np.ndarray) -> np.ndarray:
         """Return the share of each page's spans that are flagged."""
         return self.total(of, flags) / self.total(of)
 
     def occurrences(self, character: str, run: int = 1) -> np.ndarray:
-        """Count in each page a character, or runs of it that do not overlap."""
+        """Count in each page a COUNTED character, or runs of it that do not overlap."""
         starts, stops = self._runs(ord(character))
         before = np.append(0, ((stops - starts) // run).cumsum())
         firsts, ends = starts.searchsorted(self.kept.starts), starts.searchsorted(self.kept.stops)
@@ -76,8 +86,8 @@ class Pages:
 
     def stripped_lines(self) -> Spans:
         """Return the lines that `str.splitlines` gives, each stripped."""
-        breaks = np.flatnonzero((self.chars < _BLANK) | (self.chars > 127))
-        breaks = breaks[KINDS[self.chars[breaks]] & LINE_BREAK != 0]
+        indices, found = self._landmarks
+        breaks = indices.compress(KINDS.take(found) & LINE_BREAK)
         breaks = breaks[(self.chars[breaks] != _RETURN) | (self.chars[breaks + 1] != _NEWLINE)]
         lines = self.kept.split(breaks, breaks + 1)
         is_last = np.diff(lines.pages, append=-1) != 0
@@ -95,19 +105,15 @@ class Pages:
 
     def are_repeats(self, of: Spans) -> np.ndarray:
         """Tell which spans equal an earlier one in their page."""
-        keys = spans.hash_each(self.chars, of.starts, of.stops) + of.pages.astype(np.uint64)
+        keys = (of.pages << 40 | of.lengths).astype(np.uint64)
+        firsts = counting.first_equal(keys)
+        alike = np.flatnonzero(np.bincount(firsts)[firsts] > 1)  # only these need to be read
+        keys[alike] += spans.hash_each(self.chars, of.starts[alike], of.stops[alike])
         return counting.first_equal(keys) != np.arange(len(keys))
 
-    def have(self, of: Spans, phrases: Sequence[str]) -> np.ndarray:
-        """Tell, indexed [phrase, span], which spans have which phrases, in any case.
-
-        The phrases are ASCII, and have at most 64 characters in all.
-        """
-        places = np.zeros(128, np.uint64)
-        for bit, character in enumerate("".join(phrases)):
-            places[[ord(character), ord(character.upper())]] |= 1 << bit
-        ends = np.cumsum(list(map(len, phrases))).tolist()
-        firsts = np.uint64(sum(1 << bit for bit in [0, *ends[:-1]]))
+    def have(self, of: Spans, phrases: tuple[str, ...]) -> np.ndarray:
+        """Tell, indexed [phrase, span], which spans have which phrases, in any case."""
+        places, firsts, ends = spans.search_tables(phrases)
         found = spans.search(self.chars, of.starts, of.stops, places, firsts)
         return np.array([found >> (end - 1) & 1 for end in ends], bool)
 
@@ -123,15 +129,19 @@ class Pages:
 
     def keep_lines(self, lines: Spans) -> None:
         """Make each kept page of only these lines of its own, joined by newlines and stripped."""
+        lengths, newlines = self.lengths(), self.occurrences("\n")
         stops = (lines.lengths + 1).cumsum()  # after each line's newline
         edges = np.append(0, stops)
         chars, begins = np.full(edges[-1] + 1, _NEWLINE, np.uint32), np.zeros(edges[-1] + 1, bool)
         spans.copy(self.chars, lines.starts, lines.stops, chars, edges)
         spans.copy(self.begins, lines.starts, lines.stops, begins, edges)
-        chars[stops[np.diff(lines.pages, append=-1) != 0] - 1] = _BLANK  # between two pages
+        chars[stops[np.diff(lines.pages, append=-1) != 0] - 1] = spans.BLANK  # between two pages
         self.chars, self.begins, pages = chars, begins, self.kept.pages
         firsts, ends = lines.pages.searchsorted(pages), lines.pages.searchsorted(pages, "right")
         self.kept = self.stripped(Spans(edges[firsts], edges[ends], pages))
+        del self._landmarks
+        # If nothing was cut, then at most other line breaks have become newlines.
+        self._is_edited = (self.lengths() != lengths) | (self.occurrences("\n") != newlines)
 
     @cached_property
     def begins(self) -> np.ndarray:
@@ -163,7 +173,15 @@ class Pages:
     def sentences(self, lines: Spans) -> np.ndarray:
         return counting.count_sentences(self.chars, KINDS, self.begins, lines.starts, lines.stops)
 
+    @cached_property
+    def _landmarks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of all line breaks and COUNTED characters, and the characters there."""
+        indices = spans.find(self.chars, KINDS, LINE_BREAK | COUNTED)
+        return indices, self.chars.take(indices)
+
     def _runs(self, char: int) -> tuple[np.ndarray, np.ndarray]:
         """Return where each run of a character starts and stops."""
-        at = np.flatnonzero(self.chars == char)
-        return at[np.diff(at, prepend=-2) > 1], at[np.diff(at, append=-1) != 1] + 1
+        indices, found = self._landmarks
+        at = indices.compress(found == char)
+        is_first, is_last = np.diff(at, prepend=-2) != 1, np.diff(at, append=-1) != 1
+        return at.compress(is_first), at.compress(is_last) + 1

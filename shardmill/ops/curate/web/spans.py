@@ -1,11 +1,15 @@
 """Loops over spans of characters. Each span is a range of `chars`, from `starts` to `stops`."""
 
+import functools
+import itertools
+
 import numpy as np
 
-from shardmill.ops.curate.kernels import BASE, ONE, ZERO, U, kernel
+from shardmill.ops.curate.kernels import BASE, ONE, ZERO, U, kernel, light_kernel
+from shardmill.ops.curate.kernels.text import decode_character
 from shardmill.ops.curate.web.characters import DECIMAL, SPACE
 
-_OPEN, _CLOSE = map(ord, "[]")
+BLANK, _OPEN, _CLOSE = map(ord, " []")
 
 
 def hash_text(text: str) -> int:
@@ -19,12 +23,55 @@ def hash_text(text: str) -> int:
 _EDIT, _NEEDED = (U(hash_text(note)) for note in ("edit", "citation needed"))
 
 
-@kernel
+@light_kernel
+def extend(key: np.uint64, char: np.uint32) -> np.uint64:
+    """Return the hash of a text with one more character. That of an empty text is 0."""
+    return (key + char + ONE) * BASE
+
+
+@light_kernel
 def hash_of(chars: np.ndarray, start: int, stop: int) -> np.uint64:
     key = ZERO
     for at in range(U(start), U(stop)):
-        key = (key + chars[at] + ONE) * BASE
+        key = extend(key, chars[at])
     return key
+
+
+@light_kernel
+def decode(
+    data: np.ndarray, starts: np.ndarray, stops: np.ndarray, kinds: np.ndarray, chars: np.ndarray
+) -> bool:
+    """Decode ranges of UTF-8 into `chars`, with a blank after each, and move the ranges to there.
+
+    Return whether `kinds` has all of the characters.
+    """
+    count, knows_all = ZERO, True
+    for span in range(len(starts)):
+        at, stop = U(starts[span]), U(stops[span])
+        starts[span] = count
+        while at < stop:
+            point, size = np.int64(data[at]), 1
+            if point >= 0x80:
+                second = data[at + ONE] if at + ONE < stop else 0
+                third = data[at + U(2)] if at + U(2) < stop else 0
+                fourth = data[at + U(3)] if at + U(3) < stop else 0
+                point, size = decode_character(point, second, third, fourth)
+                knows_all &= kinds[point] != 0
+            chars[count] = point
+            at, count = at + U(size), count + ONE
+        stops[span], chars[count] = count, BLANK
+        count += ONE
+    return knows_all
+
+
+@kernel
+def find(chars: np.ndarray, kinds: np.ndarray, kind: int) -> np.ndarray:
+    """Return the index of each character of a kind."""
+    found, count = np.empty(len(chars) + 1, np.int64), ZERO
+    for at in range(len(chars)):
+        found[count] = at
+        count += U(kinds[chars[at]] & kind != 0)
+    return found[:count]
 
 
 @kernel
@@ -45,14 +92,27 @@ def strip(chars: np.ndarray, kinds: np.ndarray, starts: np.ndarray, stops: np.nd
             starts[span] += 1
 
 
+@functools.cache
+def search_tables(phrases: tuple[str, ...]) -> tuple[np.ndarray, np.uint64, list[int]]:
+    """Give each character of some ASCII phrases a bit, of 64 in all.
+
+    Return the bits that each code matches in any case, the bits that begin a phrase, and the
+    number of the bit after each phrase.
+    """
+    places = np.zeros(128, np.uint64)
+    for bit, character in enumerate("".join(phrases)):
+        places[[ord(character), ord(character.upper())]] |= 1 << bit
+    ends = list(itertools.accumulate(map(len, phrases)))
+    return places, U(sum(1 << bit for bit in [0, *ends[:-1]])), ends
+
+
 @kernel
 def search(
     chars: np.ndarray, starts: np.ndarray, stops: np.ndarray, places: np.ndarray, firsts: np.uint64
 ) -> np.ndarray:
-    """Search each span for several ASCII phrases at once, by the shift-and algorithm.
+    """Search each span for several phrases at once, by the shift-and algorithm.
 
-    Each character of each phrase has a bit. `places` has the bits at which a character stands, and
-    `firsts` those that begin a phrase. The result has a bit set if its phrase matched up to there.
+    A span's result has the bit of each character up to which a phrase matched.
     """
     found = np.empty(len(starts), np.uint64)
     for span in range(len(starts)):

@@ -12,9 +12,9 @@ import functools
 
 import numpy as np
 
-from shardmill.ops.curate.kernels import BASE, ONE, ZERO, U, kernel
+from shardmill.ops.curate.kernels import ONE, ZERO, U, light_kernel
 from shardmill.ops.curate.web import characters as c
-from shardmill.ops.curate.web.spans import hash_of, hash_text
+from shardmill.ops.curate.web.spans import extend, hash_of, hash_text
 from shardmill.ops.curate.web.special_cases import UNITS, special_cases
 
 _STOP, _COMMA, _COLON, _SLASH, _AT, _PLUS, _MINUS, _UNDERSCORE = map(ord, ".,:/@+-_")
@@ -43,7 +43,7 @@ def case_table() -> np.ndarray:
     return table
 
 
-@kernel
+@light_kernel
 def mark_words(
     chars: np.ndarray,
     kinds: np.ndarray,
@@ -57,19 +57,26 @@ def mark_words(
         at, end = U(starts[span]), U(stops[span])
         begins[at:end] = False
         while at < end:
-            start, key, are_letters = at, ZERO, c.LETTER
+            start, key = at, ZERO
+            while at < end and kinds[chars[at]] & c.LETTER:
+                key, at = extend(key, chars[at]), at + ONE
+            is_plain = not _cuts(cases, key)
+            # Most chunks are a plain word, perhaps with a comma or a full stop, and need no more.
+            if is_plain and start < at < end and chars[at] in (_COMMA, _STOP):
+                is_last = at + ONE == end or kinds[chars[at + ONE]] & c.SPACE != 0
+                is_suffix = is_last and kinds[chars[at - ONE]] & c.LOWER != 0
+                if is_suffix and not _cuts(cases, extend(key, chars[at])):
+                    begins[at], at = True, at + ONE
             while at < end and not kinds[chars[at]] & c.SPACE:
-                key = (key + chars[at] + ONE) * BASE  # as in `hash_of`
-                are_letters &= kinds[chars[at]]
-                at += ONE
+                is_plain, at = False, at + ONE
             if at > start:
                 begins[start] = True
-                if not are_letters or _cuts(cases, key):  # most chunks are plain words
-                    _cut_chunk(chars, kinds, cases, np.int64(start), np.int64(at), begins)
+            if not is_plain:
+                _cut_chunk(chars, kinds, cases, np.int64(start), np.int64(at), begins)
             at += ONE
 
 
-@kernel
+@light_kernel
 def _cut_chunk(
     chars: np.ndarray,
     kinds: np.ndarray,
@@ -103,7 +110,7 @@ def _cut_chunk(
     _join_special_cases(chars, cases, first, end, begins)
 
 
-@kernel
+@light_kernel
 def _cuts(cases: np.ndarray, key: np.uint64) -> np.int64:
     """Return the cuts of the special case with this hash, or 0 if there is none."""
     slot = key >> _SLOT_SHIFT
@@ -112,18 +119,18 @@ def _cuts(cases: np.ndarray, key: np.uint64) -> np.int64:
     return np.int64(cases[slot, 1])
 
 
-@kernel
+@light_kernel
 def _special_cuts(chars: np.ndarray, cases: np.ndarray, start: int, stop: int) -> int:
     return _cuts(cases, hash_of(chars, start, min(stop, start + _LONGEST_CASE + 1)))
 
 
-@kernel
+@light_kernel
 def _set_cuts(cuts: int, start: int, stop: int, begins: np.ndarray) -> None:
     for at in range(start, stop):
         begins[at] = cuts >> (at - start) & 1
 
 
-@kernel
+@light_kernel
 def _join_special_cases(
     chars: np.ndarray, cases: np.ndarray, start: int, end: int, begins: np.ndarray
 ) -> None:
@@ -132,7 +139,7 @@ def _join_special_cases(
         key, words, cuts, stop = ZERO, 0, 0, start + 1
         if begins[start]:
             for at in range(start, min(start + _LONGEST_CASE, end)):
-                key, words = (key + chars[at] + ONE) * BASE, words + begins[at]
+                key, words = extend(key, chars[at]), words + begins[at]
                 if words > 1 and (at + 1 == end or begins[at + 1]) and _cuts(cases, key):
                     cuts, stop = _cuts(cases, key), at + 1
         if cuts:
@@ -140,7 +147,7 @@ def _join_special_cases(
         start = stop
 
 
-@kernel
+@light_kernel
 def _prefix(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> int:
     """Return the length of the prefix, or 0."""
     first, second = chars[start], chars[start + 1] if start + 1 < stop else 0
@@ -153,7 +160,7 @@ def _prefix(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> int:
     return _dots(chars, start, stop, 1)
 
 
-@kernel
+@light_kernel
 def _suffix(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> int:
     """Return the length of the suffix, or 0."""
     if start == stop:
@@ -181,7 +188,7 @@ def _suffix(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> int:
     return 0
 
 
-@kernel
+@light_kernel
 def _dots(chars: np.ndarray, start: int, stop: int, step: int) -> int:
     """Return the length of the run of two or more full stops that goes from `start`, or 0."""
     at = start
@@ -190,7 +197,7 @@ def _dots(chars: np.ndarray, start: int, stop: int, step: int) -> int:
     return abs(at - start) if abs(at - start) > 1 else 0
 
 
-@kernel
+@light_kernel
 def _cut_infixes(
     chars: np.ndarray, kinds: np.ndarray, start: int, stop: int, begins: np.ndarray
 ) -> bool:
@@ -206,7 +213,7 @@ def _cut_infixes(
     return has_infix
 
 
-@kernel
+@light_kernel
 def _infix(chars: np.ndarray, kinds: np.ndarray, at: int, stop: int) -> int:
     """Return the length of the infix that begins at a character other than the first, or 0."""
     char, following = chars[at], chars[at + 1] if at + 1 < stop else 0
@@ -228,7 +235,7 @@ def _infix(chars: np.ndarray, kinds: np.ndarray, at: int, stop: int) -> int:
     return 0
 
 
-@kernel
+@light_kernel
 def _is_url(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> bool:
     """Tell whether a host stands at the start, after a scheme such as "https://", or after "@"."""
     is_scheme = True  # all that came so far could be one
@@ -249,7 +256,7 @@ def _is_url(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> bool
     return False
 
 
-@kernel
+@light_kernel
 def _begins_with_host(chars: np.ndarray, kinds: np.ndarray, at: int, stop: int) -> bool:
     """Tell whether this is a domain or an IP address, with at most a port and a path after it."""
     labels, numbers = 0, 0
