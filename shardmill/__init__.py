@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from shardmill.ops.inspect.show import show
     from shardmill.ops.inspect.verify import verify
     from shardmill.ops.prepare.prepare import prepare
+    from shardmill.ops.report.report import report
     from shardmill.ops.score.score import score
     from shardmill.runs.compare import compare
     from shardmill.runs.evaluate import evaluate
@@ -42,8 +43,8 @@ __version__ = "0.2.0"
 __all__ = [
     "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
     "compare", "convert", "curate", "evaluate", "export", "fit_classifier", "fit_tokenizer",
-    "generate", "info", "load_tokenizer", "open", "prepare", "retokenize", "score", "search",
-    "show", "trace", "train", "verify",
+    "generate", "info", "load_tokenizer", "open", "prepare", "report", "retokenize", "score",
+    "search", "show", "trace", "train", "verify",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that only those who need torch wait for it. The commands'

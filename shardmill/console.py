@@ -9,6 +9,9 @@ from typing import Self
 from shardmill.errors import in_command
 from shardmill.urls import redact
 
+# The spaces and joiners that a page shows as they are, though Python does not call them printable.
+KEPT_IN_HTML = "\n\r\t\xa0\xad\u2002\u2003\u2009\u200c\u200d\u202f\u3000"
+
 _SECONDS_BETWEEN_PLAIN_LINES = 10
 
 

@@ -94,6 +94,14 @@ DATA_COMMANDS = {
         "print_documents",
         options_in="ops.inspect.options",
     ),
+    "report": Command(
+        "write an HTML page on datasets, and on what curate removed",
+        "ops.report.report",
+        "ReportOptions",
+        "report",
+        "print_report",
+        options_in="ops.report.options",
+    ),
     "search": Command(
         "find a phrase, and the steps that trained on it",
         "ops.inspect.search",

@@ -7,6 +7,7 @@
     fit_tokenizer/  text to a tokenizer.json
     classifier/     good and bad texts to a classifier, and its scores
     inspect/        info, show, search and verify, which only read
+    report/         shards to an HTML page
 
 prepare, convert and curate write shards. Each turns its options into a `Job`, has
 `shardmill.jobs` run it, and prints a summary. The operations share these files:

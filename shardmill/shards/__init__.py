@@ -10,7 +10,8 @@ To read, start at open.py. It gives:
 - a `ShardSet` (shard_set.py), whose files read as one `Stream` of tokens (stream.py);
 - an `Identity` (identity.py), which says what their vocabulary and delimiters are;
 - a `DocumentReader` (documents.py) for reading documents in order, or a `Dataset` (dataset.py) for
-  reading them by number. cache.py can keep local copies of a remote one's shards.
+  reading them by number. cache.py can keep local copies of a remote one's shards, and notebook.py
+  shows one as a table.
 
 same_vocabulary.py says which datasets and models go together. writer.py writes a dataset, and
 add_checksums.py adds block checksums to one that lacks them.

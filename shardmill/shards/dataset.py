@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 import xxhash
 
+from shardmill.console import plural
 from shardmill.errors import ShardmillError
 from shardmill.shards.detect.discover import split_by_name
 from shardmill.shards.documents import DocumentReader, scan_starts
@@ -84,7 +85,24 @@ class Dataset:
         self.delimiter_side = identity.delimiters.side
 
     def __repr__(self) -> str:
-        return f"<Dataset {self.shards.path}, {self.split}: {self.num_tokens:,} tokens>"
+        return f"<{self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        from shardmill.shards.notebook import as_html
+
+        return as_html(self._summary(), self._split_shards, self.identity, self._span)
+
+    def _summary(self) -> str:
+        """Put the sizes into words, without reading anything."""
+        shards, sizes = self._split_shards, [plural(self.num_tokens, "token")]
+        if self._documents is not None:
+            sizes.insert(0, plural(len(self._documents), "document"))
+        elif shards.manifest and self.num_tokens == shards.edges[-1]:
+            count = sum(shard.record.documents for shard in shards.shards if shard.record)
+            sizes.insert(0, plural(count, "document"))
+        if size := self.identity.vocab_size:
+            sizes[-1] += f" of {self.identity.name or 'a vocabulary'} ({size:,} ids)"
+        return f"Dataset {self.shards.path}, {self.split}: {', '.join(sizes)}"
 
     def __reduce__(self) -> tuple:
         # Leave out the cached properties: a scanned index is a temporary file of this process.

@@ -165,6 +165,7 @@ def checked_copy(folder: Folder, name: str, xxh3: str) -> IO[bytes]:
 
     if checksum_of_chunks(map(copied, _chunks(folder, name))) != xxh3:
         raise damaged_error(shown(folder.path(name)))
+    copy.seek(0)
     return copy
 
 

@@ -11,7 +11,7 @@ from tests.commands import ROOT, attempt, finish, refused, run, start, stream
 from tests.references import expected
 
 DATA_COMMANDS = ["prep", "retokenize", "score", "curate", "convert", "fit-tokenizer"]
-DATA_COMMANDS += ["fit-classifier", "info", "show", "search", "verify"]
+DATA_COMMANDS += ["fit-classifier", "info", "show", "report", "search", "verify"]
 MODEL_COMMANDS = ["train", "generate", "evaluate", "export", "trace", "compare"]
 
 

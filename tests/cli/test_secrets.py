@@ -39,6 +39,7 @@ LINES = {
     "fit-classifier": "--good {good.jsonl} --bad {text.jsonl} --out out.model --json",
     "info": "{shards} --json",
     "show": "{shards}",
+    "report": "{shards} --out out.html --json",
     "search": "{shards} mill --json",
     "verify": "{shards}",
     "train": f"--shards {{shards}} --out out {TINY}",
@@ -70,6 +71,7 @@ READ_FROM_THE_WEB = {
     "fit-classifier": {"--good", "--bad"},
     "train": {"--shards", "--text"},
     "evaluate": {"--shards"},
+    "report": {"DATA"},
     **{command: {"PATH"} for command in ("info", "show", "search", "verify")},
 }
 

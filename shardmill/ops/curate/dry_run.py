@@ -46,7 +46,7 @@ def facts_of(pipeline: Pipeline) -> DryRun:
         removed=counts["removed"],
         edited=counts.get("edited", {}),
         counts=counts,
-        examples=_examples(pipeline),
+        examples=_examples(pipeline, counts),
     )
 
 
@@ -64,7 +64,7 @@ def lines_of(facts: DryRun, stages: list[Stage]) -> list[str]:
     return lines
 
 
-def _examples(pipeline: Pipeline) -> list[Example]:
+def _examples(pipeline: Pipeline, counts: dict[str, Any]) -> list[Example]:
     workspace, corpus = pipeline.workspace, pipeline.workspace.corpus
     if corpus.tokenizer is None:
         return []
@@ -79,7 +79,7 @@ def _examples(pipeline: Pipeline) -> list[Example]:
         for place in _choose(pipeline.edited_counts[:, edit])
     ]
     shards = {each.location: each for each in corpus.sources}
-    sources = Sources(shards.__getitem__, corpus.tokenizer, corpus.vocabulary.delimiter)
+    sources = Sources(shards.__getitem__, corpus.tokenizer, corpus.vocabulary.delimiter, counts)
     removed = pipeline.passes.run("examples", _removed_document, removals)
     edited = pipeline.passes.run("examples of edits", _edited_document, edits)
     examples = [sources.example(line, _CHARACTERS) for line in removed]

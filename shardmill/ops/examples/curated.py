@@ -54,7 +54,8 @@ class Curated:
     def _examples_in(
         self, name: str, wanted: Mapping[str, Container[int]], length: int
     ) -> Iterator[Example]:
-        sources = Sources(self._source, self._opened.identity.tokenizer, self._manifest.delimiter)
+        tokenizer = self._opened.identity.tokenizer
+        sources = Sources(self._source, tokenizer, self._manifest.delimiter, self.counts)
         lines = self._lines(name, wanted)
         while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
             written = self._written(batch) if name == EDITED_FILE else {}

@@ -16,7 +16,7 @@ from shardmill.tokenizer import Tokenizer
 Line = dict[str, Any]  # of removed.jsonl or edited.jsonl, or the `match` in one
 
 EXAMPLES_OF_A_REASON = 3  # in a dry run and in a report
-_MEASURES = ("value", "limit", "similarity", "cut_tokens")
+_MEASURES = ("rule", "column", "value", "limit", "similarity", "cut_tokens")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Example(Excerpt):
     split: str
     document: int | None  # None for a fragment
     tokens: int
+    rule: str | None = None  # the name under which its limit can be set
+    column: str | None = None
     value: float | None = None  # what its stage measured
     limit: float | None = None
     similarity: float | None = None
@@ -44,8 +46,13 @@ class Example(Excerpt):
             return f"{self.cut_tokens:,} of {plural(self.tokens, 'token')} cut"
         if self.similarity is not None:
             return f"similarity {brief(self.similarity)}"
-        value = "" if self.value is None else brief(self.value)
-        return value if self.limit is None else f"{value} (limit {brief(self.limit)})".strip()
+        words = [self.rule or self.column or ""]
+        if self.value is not None:
+            is_close = brief(self.value) == brief(self.limit)
+            words.append(str(self.value) if is_close else brief(self.value))
+        if self.limit is not None:
+            words.append(f"(limit {brief(self.limit)})")
+        return " ".join(words).strip()
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Sources:
     shards_at: Callable[[str], ShardSet]  # opens a source, given its location in a line
     tokenizer: Tokenizer
     delimiter: int | None  # of the curated dataset
+    counts: dict[str, Any]  # of the curation
 
     def example(self, line: Line, length: int, edited: str | None = None) -> Example:
         """Quote `length` characters of a line's document. An edit needs the `edited` text too."""
@@ -70,6 +78,9 @@ class Sources:
                 repeated, other_marks = shared_passage(_only(marks, text), other)
                 marks = [cut for cut in marks if all(cut[1] > start for start, _ in repeated)]
             match = self._excerpt(matched, other, length, other_marks)
+        for top in self.counts.get("top", ()):  # its limit is known only once all are ranked
+            if "value" in line and line.get("column") == top["column"]:
+                line = {"limit": top["lowest"]} | line
         return Example(
             **self._excerpt(line, text, length, marks),
             **{key: line[key] for key in ("reason", "source", "split", "document", "tokens")},

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from shardmill.shards.documents import DocumentReader
 from shardmill.shards.identity import Hints, Identity
 from shardmill.shards.open import open_to_inspect
 
-_PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BAR_WIDTH = 40
 _KNOWN_FROM = {
     "manifest": "",
@@ -73,7 +74,7 @@ def info(options: InfoOptions) -> Any:
     paths = options.path if is_list else [options.path]
     datasets = []
     for reader, identity in [open_to_inspect(path, Hints.of(options)) for path in paths]:
-        facts = _describe(reader, identity)
+        facts = describe(reader, identity, reader.all_starts())
         if len(paths) > 1 and facts.text_bytes is None:  # bytes per token are what is compared
             facts = replace(facts, text_bytes=_count_text_bytes(reader, identity))
         if reader.shards.gap:
@@ -84,9 +85,10 @@ def info(options: InfoOptions) -> Any:
     return datasets if is_list else datasets[0]
 
 
-def _describe(reader: DocumentReader, identity: Identity) -> Info:
+def describe(reader: DocumentReader, identity: Identity, starts: Iterable[np.ndarray]) -> Info:
+    """Return a dataset's facts, given in pieces the position of each of its documents."""
     shards, counts = reader.shards, reader.shards.recorded_counts
-    lengths, val_documents = _count_lengths(reader)
+    lengths, val_documents = _count_lengths(reader, starts)
     documents = {"val": val_documents, "train": lengths.total() - val_documents}
     schema = shards.column_reader.schema if shards.columns else ()
     splits = {}
@@ -131,7 +133,9 @@ def _count_text_bytes(reader: DocumentReader, identity: Identity) -> int | None:
     return size
 
 
-def _count_lengths(reader: DocumentReader) -> tuple[Counter[int], int]:
+def _count_lengths(
+    reader: DocumentReader, pieces: Iterable[np.ndarray]
+) -> tuple[Counter[int], int]:
     """Return how many documents have each length, and how many documents begin in val."""
     lengths: Counter[int] = Counter()
     if reader.is_undivided:
@@ -139,7 +143,7 @@ def _count_lengths(reader: DocumentReader) -> tuple[Counter[int], int]:
     end_of_val = reader.shards.only("val").edges[-1]
     in_val = 0
     last_start = np.zeros(0, np.int64)
-    for starts in reader.all_starts():
+    for starts in pieces:
         in_val += int(starts.searchsorted(end_of_val))
         edges = np.append(last_start, starts)
         values, counts = np.unique(np.diff(edges), return_counts=True)
@@ -156,7 +160,7 @@ def _percentiles(lengths: Counter[int]) -> dict[str, float]:
     ranks = np.cumsum([lengths[value] for value in values])
     found = {
         name: values[ranks.searchsorted(ranks[-1] * percent / 100)]
-        for name, percent in _PERCENTILES.items()
+        for name, percent in PERCENTILES.items()
     }
     tokens = sum(length * documents for length, documents in lengths.items())
     return found | {"mean": round(tokens / lengths.total(), 1)}
@@ -177,11 +181,12 @@ def print_info(facts: Info | list[Info], options: InfoOptions) -> None:
     elif isinstance(facts, list):
         print(_comparison(facts))
     else:
-        rows = [f"  {label:<11} {value}" for label, value in _rows(facts).items()]
+        rows = [f"  {label:<11} {value}" for label, value in rows_of(facts).items()]
         print("\n".join([facts.path, *rows, *_bars(facts.histogram)]))
 
 
-def _rows(facts: Info) -> dict[str, str]:
+def rows_of(facts: Info) -> dict[str, str]:
+    """Put a dataset's facts into words, each under its label."""
     rows = {
         "format": f"{facts.format}, {facts.dtype}",
         "vocabulary": "unknown",
