@@ -35,7 +35,8 @@ def home(tmp_path_factory):
     train = documents[10:] + documents[20:25]
     masks = [rng.choices([0, 1], k=len(document)) for document in train]
     make_dataset(home / "chat", train, documents[:10], masks=masks, shard_size=2500)
-    make_dataset(home / "text", train, documents[:10], shard_size=2500)
+    columns = {"size": [len(document) for document in train + documents[:10]]}
+    make_dataset(home / "text", train, documents[:10], shard_size=2500, columns=columns)
     make_run(home / "model", small_model(), byte_tokenizer())
     byte_tokenizer(300).save(home / "other")
     return home
@@ -177,3 +178,16 @@ def test_the_result_is_right_or_the_error_names_the_file(
                 assert found == expected, (name, at, when)
             shutil.copy2(home / sound / name, path)
     assert errors
+
+
+def test_a_damaged_file_of_columns_is_named(home, tmp_path):
+    data = shutil.copytree(home / "text", tmp_path / "d")
+    path = max(data.glob("columns/*_train_*"))
+    flip(path, 20, 1)
+    for read in (
+        lambda: command("verify", data),
+        lambda: command("convert", data, tmp_path / "text.jsonl", "--to", "jsonl"),
+        shardmill.open(data).columns,
+    ):
+        with pytest.raises(ShardmillError, match=f"columns/{path.name} "):
+            read()

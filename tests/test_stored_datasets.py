@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import shardmill
-from tests.commands import run
+from tests.commands import contents, manifest, run
 from tests.datasets import FIXTURES, RELEASES
 
 TEXTS = ["The mill turns.", "日本語 😀", "<|endoftext|> stays text", "Grain, then flour."]
@@ -65,3 +65,20 @@ def test_a_dataset_of_version_2_has_its_splits():
     run("shardmill", "verify", folder)
     val, train = (texts_of(shardmill.open(folder, split)) for split in ("val", "train"))
     assert (val, train) == (TEXTS[:1], TEXTS[1:])
+
+
+def test_datasets_of_version_3_open_and_their_jobs_stay_finished(tmp_path, inline_workers):
+    folder = shutil.copytree(FIXTURES / "v3-f4b4c5f/dataset", tmp_path / "copy")
+    before = contents(folder)
+    curated = shardmill.open(folder / "curated")
+    assert (texts_of(curated), curated.columns().shape) == (TEXTS[1:], (3, 0))
+    settings = curated.shards.manifest.settings
+    assert "rules" not in settings
+    assert settings["rules_version"] == manifest(folder / "curated")["settings"]["rules"]
+
+    splits = ["val", *["train"] * 4]
+    rows = [{"text": t, "split": s} for t, s in zip([*TEXTS, TEXTS[1]], splits, strict=True)]
+    for fraction in (0.01, None):  # that version did not record which of the two it was
+        shardmill.prepare(rows, folder / "rows", folder / "rows/tokenizer", val_fraction=fraction)
+    shardmill.curate(folder / "rows", folder / "curated", dedup="exact")
+    assert contents(folder) == before

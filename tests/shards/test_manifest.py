@@ -72,7 +72,7 @@ def texts(folder):
         (("settings", "val_fraction"), float("nan"), "settings.val_fraction is NaN"),
         (("format",), "shardmill datasets", "format is not"),
         (("version",), "3", 'version is "3"'),
-        (("version",), 4, "newer shardmill"),
+        (("version",), 5, "newer shardmill"),
         (("shard_format",), "later", "newer shardmill, by its shard_format"),
         (("name",), ESCAPE, "name holds a control"),
         (("name",), "../up", "name is"),
