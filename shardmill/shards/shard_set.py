@@ -157,7 +157,7 @@ class ShardSet:
         """Return the same shards with the manifest as it is now, since `score` may change it."""
         if self.manifest is None or (first := self.shards[0].record) is None:
             return self
-        manifest = read_manifest(first.meta_dir)
+        manifest = read_manifest(first.meta_dir.unpinned())
         if manifest == self.manifest:
             return self
         entries = {(each.file, each.xxh3): each for each in manifest.shards} if manifest else {}

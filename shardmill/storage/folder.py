@@ -68,6 +68,10 @@ class Folder:
     def can_list(self) -> bool:
         return self.store.can_list
 
+    def unpinned(self) -> Self:
+        """Return the same folder, with none of its files pinned yet."""
+        return self if self._snapshot is None else replace(self, _snapshot=_Snapshot())
+
     def file(self, name: str, size: int) -> "str | RemoteFile":
         """Return a file for random reads: its path if it is local, or else a `RemoteFile`."""
         return self.path(name) if self._snapshot is None else RemoteFile(self, name, size)

@@ -11,4 +11,6 @@ vocabulary of other data.
 An *export* is a folder that transformers loads. `export.py` writes it, with the config and weights
 from `convert.py` and the tokenizer's files from `export_tokenizer.py`. `transformers4.py` makes it
 load in transformers 4.57 too, and `export_state.py` holds what it records about itself.
+
+`sequence_classifier.py` runs a classifier of texts, for `score`.
 """

@@ -24,8 +24,18 @@ _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map")
 
 def read_config(description: dict[str, Any]) -> Any:
     """Return transformers' config object for the contents of a causal LM's config.json."""
+    config = read_any_config(description)
+    with using_transformers() as transformers:
+        classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder or type(config) not in classes:
+            raise ShardmillError(f"a {description.get('model_type')} model is not a causal LM")
+    return config
+
+
+def read_any_config(description: dict[str, Any]) -> Any:
+    """Return the config object of any class of transformers, without the code that it names."""
     kind = str(description.get("model_type"))
-    with _using_transformers() as transformers, tempfile.TemporaryDirectory() as folder:
+    with using_transformers() as transformers, tempfile.TemporaryDirectory() as folder:
         if kind not in transformers.CONFIG_MAPPING:
             raise ShardmillError(
                 f"transformers {transformers.__version__} has no class for its model_type, "
@@ -34,35 +44,39 @@ def read_config(description: dict[str, Any]) -> Any:
         Path(folder, "config.json").write_text(json.dumps(without_code(description)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = ""
-        classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if config.is_encoder_decoder or type(config) not in classes:
-            raise ShardmillError(f"a {kind} model is not a causal LM")
         return config
 
 
 def load_class(config: Any, weights: dict[str, Tensor]) -> nn.Module:
     """Build the model with these weights: on the CPU, in fp32 and in eval mode."""
-    with _using_transformers() as transformers:
+    with using_transformers() as transformers:
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if model_class.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()  # the class is a multimodal model's text part
-        model, report = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=weights,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # they are reported below
-        )
-        looks_ahead = _looks_ahead(model)
+        model = with_weights(model_class, config, weights)
+        if _looks_ahead(model):
+            raise ShardmillError(
+                f"a {config.model_type} model looks ahead, so it is not a causal LM"
+            )
+    return model
+
+
+def with_weights(model_class: Any, config: Any, weights: dict[str, Tensor]) -> Any:
+    """Build a model in fp32, and refuse weights that leave any part of it untrained."""
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=weights,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # they are reported below
+    )
     # transformers gives random values to weights that are missing or of the wrong shape.
     if report["mismatched_keys"]:
         name, found, wanted = min(report["mismatched_keys"])
         raise ShardmillError(f"{name} should be {list(wanted)}, and is {list(found)}")
     if report["missing_keys"]:
         raise ShardmillError(f"{min(report['missing_keys'])} is missing from its weights")
-    if looks_ahead:
-        raise ShardmillError(f"a {config.model_type} model looks ahead, so it is not a causal LM")
     return model
 
 
@@ -108,7 +122,7 @@ def as_stored(model: Any, shapes: dict[str, Any]) -> tuple[dict[str, Any], dict[
     get the usual names of the class.
     """
     with tempfile.TemporaryDirectory() as folder:
-        with _using_transformers(), torch.random.fork_rng(devices=[]):
+        with using_transformers(), torch.random.fork_rng(devices=[]):
             model_class, config = type(model), copy.deepcopy(model.config)
             if shapes:
                 zero = torch.zeros((), dtype=torch.bfloat16)
@@ -135,7 +149,7 @@ def try_auto_tokenizer(folder: Path, texts: list[str]) -> tuple[list[list[int]],
 
     Both are empty if it fails to load, as when its class needs a file other than tokenizer.json.
     """
-    with suppress(ShardmillError), _using_transformers() as transformers:
+    with suppress(ShardmillError), using_transformers() as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         ids = tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         return ids, {**tokenizer.special_tokens_map, "padding_side": tokenizer.padding_side}
@@ -143,7 +157,7 @@ def try_auto_tokenizer(folder: Path, texts: list[str]) -> tuple[list[list[int]],
 
 
 @contextmanager
-def _using_transformers() -> Iterator[Any]:
+def using_transformers() -> Iterator[Any]:
     """Import and yield transformers. Silence its logging, and turn its errors into one line."""
     import transformers
 

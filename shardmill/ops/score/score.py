@@ -126,7 +126,8 @@ def _add_columns(
 
     def workers(pool: Pool) -> int:
         full_tasks = max(opened.reader.length // each.task_tokens for each in scorers.values())
-        return min(pool.capacity, 1 + full_tasks)
+        room = [] if options.ray else [each.most_workers() for each in scorers.values()]
+        return min(pool.capacity, 1 + full_tasks, *room)
 
     with task_runner(scoring, workplace.new_files, options, workers, check_lock) as runner:
         types = {field.name: field.type for field in _schema(shards)}

@@ -67,7 +67,7 @@ def summary_lines(facts: Scored) -> Iterator[str]:
     else:
         yield f"{facts.path} is already scored: {plural(facts.documents, 'document')}"
     for name, column in facts.columns.items():
-        yield f"  {name}: {column.meaning or 'scored'} by {column.scorer}"
+        yield f"  {name}: {column.meaning + ',' if column.meaning else 'scored'} by {column.scorer}"
         parts = [f"{at}% {_number(value)}" for at, value in (column.percentiles or {}).items()]
         for label, share in (column.labels or {}).items():
             parts.append(f"{printable(label, keep=''):.30} {share:.1%}")

@@ -11,7 +11,7 @@ from shardmill.jobs.passes.scratch import LostScratch, Scratch
 from shardmill.jobs.tasks import task_bytes_for
 from shardmill.ops.curate.workspace import Texts
 from shardmill.ops.from_shards import ranges_of_shard
-from shardmill.ops.score.scorers.base import Scorer
+from shardmill.ops.score.scorers.base import BatchFailed, Scorer
 from shardmill.shards.columns import (
     from_bytes,
     side_by_side,
@@ -69,7 +69,7 @@ def score_block(scoring: Scoring, column: str, split: str, start: int, stop: int
         texts = Texts(*scoring.tokenizer.decode_compiled(span.tokens, starts, stops))
         try:
             batches.append(scoring.scorers[column].score(texts))
-        except ShardmillError as error:
+        except BatchFailed as error:
             first = reader.shards.documents_before(span.position)
             documents = f"{split} documents {first:,} to {first + len(starts) - 1:,}"
             raise ShardmillError(f"cannot score {column} for {documents}: {error}") from None

@@ -249,7 +249,24 @@ def _endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
 
 
-def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -> Path | None:
+def model_files(repo: str, revision: str | None, advice: str) -> tuple[str, list[str]]:
+    """Return a Hub model's commit and its files' names. Offline, those are the cache's."""
+    from huggingface_hub import constants, list_repo_files, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    with explained(repo, "model", advice=advice), disable_progress_bars():
+        cache = hub_cache(repo, "config.json")
+        # This also notes the revision's commit in the cache, for a later run that is offline.
+        folder = snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=[])
+        commit = os.path.basename(folder)
+        if constants.HF_HUB_OFFLINE:
+            return commit, os.listdir(folder)
+        return commit, list_repo_files(repo, revision=commit)
+
+
+def model_file(
+    repo: str, file: str, advice: str = "", optional: bool = False, revision: str | None = None
+) -> Path | None:
     """Download a file of a Hub model into the Hub's cache. Return None if there is no such file.
 
     Offline, a file that the cache knows nothing of is an error, unless it is `optional`.
@@ -261,7 +278,7 @@ def model_file(repo: str, file: str, advice: str = "", optional: bool = False) -
     with explained(repo, "model", f"its {file}", advice):
         cache = hub_cache(repo, file)
         try:
-            return Path(hf_hub_download(repo, file, cache_dir=cache))
+            return Path(hf_hub_download(repo, file, revision=revision, cache_dir=cache))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:

@@ -1,15 +1,21 @@
 """A scorer gives each text of a batch a value: a number, a label, true or false, or none.
 
 Each kind is one file with a subclass of `Scorer` (base.py), and `load_scorer` chooses among them.
+Those that have a model share model.py, which finds its files, and labels.py, which says what
+label's probability is the score.
 """
 
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.ops.classifier.model import is_classifier
 from shardmill.ops.score.options import LANGUAGE
 from shardmill.ops.score.scorers.base import Scorer
+from shardmill.ops.score.scorers.classifier import ClassifierScorer
+from shardmill.ops.score.scorers.fasttext import FastTextScorer
 from shardmill.ops.score.scorers.function import FunctionScorer
 from shardmill.ops.score.scorers.language import LanguageScorer
+from shardmill.ops.score.scorers.model import CONFIG_FILE, find_model
+from shardmill.ops.score.scorers.transformers import TransformersScorer
 
 
 def load_scorer(column: str, given: Any) -> Scorer:
@@ -18,4 +24,9 @@ def load_scorer(column: str, given: Any) -> Scorer:
         return FunctionScorer(column, given)
     if given == LANGUAGE:
         return LanguageScorer()
-    raise ShardmillError(f"{given} is no scorer")
+    model = find_model(given)
+    if CONFIG_FILE in model.files and len(model.files) > 1:
+        return TransformersScorer(model)
+    if is_classifier(model.path()):
+        return ClassifierScorer(model)
+    return FastTextScorer(model)

@@ -4,7 +4,13 @@ from abc import ABC, abstractmethod
 
 import pyarrow as pa
 
+from shardmill.cores import usable_cores
+from shardmill.errors import ShardmillError
 from shardmill.ops.curate.workspace import Texts
+
+
+class BatchFailed(ShardmillError):
+    """A scorer failed on these texts. Its caller adds the column and the documents' numbers."""
 
 
 class Scorer(ABC):
@@ -22,3 +28,7 @@ class Scorer(ABC):
     @abstractmethod
     def score(self, texts: Texts) -> pa.Array:
         """Return a value for each text, as float64, int64, bool or string."""
+
+    def most_workers(self) -> int:
+        """Return how many workers this machine has room for."""
+        return usable_cores()

@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError
+from shardmill.console import plural
 from shardmill.ops.curate.workspace import Texts
 from shardmill.ops.filter_function import PortableFilter, what_was_raised
-from shardmill.ops.score.scorers.base import Scorer
+from shardmill.ops.score.scorers.base import BatchFailed, Scorer
 
 
 class FunctionScorer(Scorer):
@@ -25,10 +25,10 @@ class FunctionScorer(Scorer):
             if isinstance(answer, Iterable) and not isinstance(answer, str | bytes | Mapping | Set):
                 answer = list(map(_plain, answer))  # a generator does its work only now
         except Exception as error:
-            raise ShardmillError(f"its function {what_was_raised(error)}") from None
+            raise BatchFailed(f"its function {what_was_raised(error)}") from None
         if not isinstance(answer, list) or len(answer) != len(texts.starts):
-            found = f"{len(answer):,} values" if isinstance(answer, list) else f"{answer!r:.60}"
-            raise ShardmillError(
+            found = plural(len(answer), "value") if isinstance(answer, list) else f"{answer!r:.60}"
+            raise BatchFailed(
                 f"its function returned {found} for a list of {len(texts.starts):,} texts. It must "
                 "return a list with one value for each"
             )
@@ -49,7 +49,7 @@ def _as_array(values: list[Any]) -> pa.Array:
     examples = {}  # one of each kind
     for value in values:
         if not isinstance(value, int | float | str | None):
-            raise ShardmillError(
+            raise BatchFailed(
                 f"its function returned {value!r:.60} for a text. It must return a number, a "
                 "string, True, False or None for each"
             )
@@ -57,8 +57,8 @@ def _as_array(values: list[Any]) -> pa.Array:
             examples[isinstance(value, str), isinstance(value, bool)] = value
     if len(examples) > 1:
         both = " and ".join(f"{value!r:.40}" for value in examples.values())
-        raise ShardmillError(f"its function returned {both}. A column holds one kind of value")
+        raise BatchFailed(f"its function returned {both}. A column holds one kind of value")
     try:
         return pa.array(values, from_pandas=True)
     except (OverflowError, ValueError) as error:
-        raise ShardmillError(f"its function returned what a column cannot hold: {error}") from None
+        raise BatchFailed(f"its function returned what a column cannot hold: {error}") from None

@@ -12,7 +12,7 @@ from shardmill.storage.checksums import file_checksum
 
 # A longer text than these pieces is judged by them alone, so a book costs as much as a page.
 _PIECES, _PIECE_BYTES = 8, 384
-_LEAST_CONFIDENCE = 0.1  # below it, the library answers "und", the code for undetermined
+_LEAST_CONFIDENCE = 0.2  # below it, the library answers "und", the code for undetermined
 
 
 class LanguageScorer(Scorer):
