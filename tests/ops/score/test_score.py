@@ -201,7 +201,7 @@ def test_what_cannot_be_scored_is_told_the_way_out(monkeypatch):
     write_llmc(Path("bare.bin"), [50256, 1, 2, 50256, 3])
     assert "shardmill convert" in refused("shardmill", "score", "bare.bin", "language")
     make_dataset("web", [[1] * 900, [2] * 900])
-    shard = "web/data_train_000000.bin"
+    shard = next(Path("web").glob("*.bin"))
     assert "Score its folder" in refused("shardmill", "score", shard, "language")
     for word in ("2x=language", "a-b=language", "Not=language", "=language", "q=", "q.model"):
         assert "NAME=SCORER: " in refused("shardmill", "score", "web", word)

@@ -51,7 +51,8 @@ class ModelScorer(Scorer):
         self._bytes, self._checksum = sum(map(os.path.getsize, paths)), file_checksum(*paths)
         self.digest = checksum(ascii([self._checksum, output]).encode())
         # A local model goes by its last name, so that the manifest is the same wherever it lies.
-        self.name = model.given if model.commit else os.path.basename(os.path.abspath(model.given))
+        local = paths[0] if len(paths) == 1 else paths[0].parent.resolve()
+        self.name = model.given if model.commit else local.name
 
     def checked_path(self) -> Path:
         """In a worker, check that the files are what the driver saw, and return the first."""
