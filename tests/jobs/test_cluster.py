@@ -122,6 +122,17 @@ def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3, tmp_path, fitted
     assert differing == {"manifest.json", "removed.jsonl"}  # they name the sources
 
 
+@pytest.mark.soak
+def test_score_adds_a_column_in_s3_on_ray(cluster, s3, tmp_path):
+    local, url = dataset(tmp_path / "web", prose(90), prose(9)), "s3://bucket/scored"
+    s3.fs.put(str(local), "bucket/scored", recursive=True)
+    for column in ("a=language", "b=language"):
+        run("shardmill", "score", local, column, "--workers", 1)
+        ended = finish(start("shardmill", "score", url, column, "--ray", cluster.address))
+        assert ended.status == 0, ended.err
+        assert download(s3, url) == contents(local)
+
+
 def test_workers_get_the_hubs_token_and_endpoint(cluster, trials, tmp_path):
     trial = trials["prep"]
     with hub_server("someone/text", trial.template[1], token="hf_secret") as hub:

@@ -254,6 +254,7 @@ def model_files(repo: str, revision: str | None, advice: str) -> tuple[str, list
     from huggingface_hub import constants, list_repo_files, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     with explained(repo, "model", advice=advice), disable_progress_bars():
         cache = hub_cache(repo, "config.json")
         # This also notes the revision's commit in the cache, for a later run that is offline.

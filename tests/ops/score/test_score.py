@@ -27,6 +27,7 @@ from tests.commands import (
 from tests.curating import dataset, sentences, texts
 from tests.datasets import make_dataset
 from tests.marks import soak
+from tests.servers import s3_server
 
 TEXTS = sentences(600)
 TRAIN, VAL = [*TEXTS[:300], "", "long " * 25_000, "é😀", *TEXTS[300:550]], TEXTS[550:]
@@ -213,3 +214,21 @@ def test_what_cannot_be_scored_is_told_the_way_out(monkeypatch):
 
     monkeypatch.setattr("shardmill.storage.lock.file_lock", read_only)
     assert "is read-only" in refused("shardmill", "score", "web", "language")
+
+
+@pytest.mark.slow
+def test_a_dataset_in_s3_that_was_opened_earlier_gets_the_column(monkeypatch):
+    with s3_server() as s3:
+        for name, value in s3.env.items():
+            monkeypatch.setenv(name, value)
+        s3.fs.mkdir("bucket")
+        local = dataset("web", TEXTS[:5], columns={"url": list("abcde")})
+        s3.fs.put(str(local), "bucket/web", recursive=True)
+        web = shardmill.open("s3://bucket/web")
+        assert web.columns().column_names == ["url"]
+        for data in (web, local):
+            shardmill.score(data, {"size": lengths})
+        assert web.columns() == shardmill.open(local).columns()
+        assert web.text(4) == TEXTS[4]
+        stored = {name.removeprefix("bucket/web/") for name in s3.fs.find("bucket/web")}
+        assert stored == contents(local).keys()

@@ -186,3 +186,17 @@ def test_a_transformers_model_that_would_score_at_random_is_refused():
     assert "no tokenizer" in refused("shardmill", "score", "web", "x=mute")
     Path("mute/model.safetensors").rename("mute/pytorch_model.bin")
     assert "pickled" in refused("shardmill", "score", "web", "x=mute")
+
+
+def test_a_hub_name_finds_the_one_model_of_a_commit(monkeypatch, tmp_path):
+    repo, commit = tmp_path / "hub/models--org--name", "1" * 40
+    (repo / "snapshots" / commit).mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    model = fit_fasttext(f"{repo}/snapshots/{commit}/q.bin", ["0", "1"])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repo.parent))
+    dataset("web", TEXTS)
+    assert values("org/name") == [each["__label__1"] for each in predictions(model)]
+    for same in (f"org/name@{commit}", "org/name/q.bin:1"):
+        assert "already scored" in run("shardmill", "score", "web", f"x={same}").out

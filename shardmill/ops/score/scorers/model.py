@@ -53,6 +53,8 @@ class ModelScorer(Scorer):
         # A local model goes by its last name, so that the manifest is the same wherever it lies.
         local = paths[0] if len(paths) == 1 else paths[0].parent.resolve()
         self.name = model.given if model.commit else local.name
+        if model.label is not None:
+            self.name += f":{model.label}"
 
     def checked_path(self) -> Path:
         """In a worker, check that the files are what the driver saw, and return the first."""
