@@ -22,6 +22,7 @@ MOST_BYTES = 500_000_000  # of features, which take about as much room as their 
 _ROW = np.dtype([("key", "<u8"), ("size", "<i8"), ("scale", "<f8")])  # `size` is in bytes
 _ENTRY = np.dtype(np.uint32)
 _BATCH_BYTES = 1 << 20
+_NO_CUTOFF = 1 << 64
 
 
 class Examples:
@@ -35,8 +36,6 @@ class Examples:
         self.left_out: Counter[str] = Counter()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._rows = np.zeros(0, _ROW)  # one for each text in the file
-        self._keys: set[int] = set()
-        self._cutoff = 1 << 64  # every key in the sample is below this
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -46,24 +45,26 @@ class Examples:
 
     def read(self, texts: Iterable[str], good: "Examples | None" = None) -> None:
         """Take a sample of `texts`. Leave out those that are among the `good` examples."""
-        batch, size = dict[int, bytes](), 0
+        good_keys, keys = good._keys() if good else set(), set[int]()
+        cutoff, batch, size = _NO_CUTOFF, dict[int, bytes](), 0
         for text in texts:
             key = _key_of(text)
-            if key >= self._cutoff:
+            if key >= cutoff:
                 self.left_out["not sampled"] += 1
-            elif good and key in good._keys:
+            elif key in good_keys:
                 self.left_out["also good"] += 1
-            elif key in self._keys:
+            elif key in keys:
                 self.left_out["repeated"] += 1
             else:
-                self._keys.add(key)
+                keys.add(key)
                 batch[key] = text.encode()
                 size += len(batch[key])
             if size >= _BATCH_BYTES:
                 self._append(batch)
                 batch, size = {}, 0
                 if len(self) > 2 * MOST_EXAMPLES or self._file.tell() > 2 * MOST_BYTES:
-                    self._keep_lowest()
+                    cutoff = self._keep_lowest()
+                    keys = self._keys()
         self._append(batch)
         self._keep_lowest()
 
@@ -87,21 +88,26 @@ class Examples:
         rows["scale"] = scales_of(*features)
         self._rows = np.concatenate([self._rows, rows])
 
-    def _keep_lowest(self) -> None:
-        """Copy the texts with the lowest keys to a new file, in order, up to the limits."""
+    def _keys(self) -> set[int]:
+        return set(self._rows["key"].tolist())
+
+    def _keep_lowest(self) -> int:
+        """Copy the texts with the lowest keys to a new file, in order, up to the limits.
+
+        Return the lowest key that did not fit.
+        """
         keys, sizes = self._rows["key"], self._rows["size"]
         order = np.argsort(keys)
         count = min(MOST_EXAMPLES, int(np.cumsum(sizes[order]).searchsorted(MOST_BYTES, "right")))
-        if count < len(self):
-            self._cutoff = int(keys[order[count]])
-            self.left_out["not sampled"] += len(self) - count
+        self.left_out["not sampled"] += len(self) - count
         kept, starts = order[:count], np.cumsum(sizes) - sizes
         self._file.flush()
         with self._file as before:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             for start, size in zip(starts[kept], sizes[kept], strict=True):
                 self._file.write(os.pread(before.fileno(), size, start))
-        self._rows, self._keys = self._rows[kept], set(keys[kept].tolist())
+        self._rows = self._rows[kept]
+        return int(keys[order[count]]) if count < len(keys) else _NO_CUTOFF
 
 
 def _key_of(text: str) -> int:

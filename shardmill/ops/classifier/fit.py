@@ -7,11 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from shardmill.calls import Facts, operation
 from shardmill.checks import as_path
-from shardmill.console import Progress, byte_size, plural, report
+from shardmill.console import byte_size, plural, report
 from shardmill.errors import ShardmillError, for_reader, named
 from shardmill.ops.classifier.examples import MOST_BYTES, MOST_EXAMPLES, Examples
 from shardmill.ops.classifier.options import FitClassifierOptions
@@ -31,7 +29,7 @@ class FittedClassifier(Facts):
     """What `fit_classifier` wrote. It also works as the path of that file."""
 
     path: str
-    auc: float  # by five-fold cross-validation
+    auc: float  # on held-out examples
     auc_interval: list[float]  # the low and high ends of a 95% interval
     good: int  # the number of examples
     bad: int
@@ -64,19 +62,13 @@ def fit_classifier(options: FitClassifierOptions) -> FittedClassifier:
 
         from shardmill.ops.classifier import regression  # so that bad input does not wait for torch
 
-        with Progress("fitting", regression.FOLDS + 1, "models") as progress:
-            folds = []
-            for fold in range(regression.FOLDS):
-                folds.append(regression.held_out_logits(good, bad, fold))
-                progress.advance(1)
-            classifier = regression.fit(good, bad)
+        auc, interval = regression.cross_validate(good, bad)
+        write_out(options.out, regression.fit(good, bad).to_bytes(), options.overwrite)
 
-    write_out(options.out, classifier.to_bytes(), options.overwrite)
-    auc = regression.auc_of(*map(np.concatenate, zip(*folds, strict=True)))
     fitted = FittedClassifier(
         path=without_secrets(options.out),
         auc=auc,
-        auc_interval=regression.interval_of(auc, len(good), len(bad)),
+        auc_interval=interval,
         good=len(good),
         bad=len(bad),
         left_out={"good": dict(+good.left_out), "bad": dict(+bad.left_out)},

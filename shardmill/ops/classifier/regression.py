@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shardmill.console import Progress
 from shardmill.ops.classifier import BUCKETS
 from shardmill.ops.classifier.examples import Examples
 from shardmill.ops.classifier.features import add_rows, multiply
 from shardmill.ops.classifier.model import Classifier, sigmoid
 
 FOLDS = 5
+_ENOUGH_HELD_OUT = 2000  # on each side. The AUC is then known well, so other folds are not tried.
 
 # The loss is a sum over the examples, so the more there are, the less this penalty matters.
-_PENALTY = 1 / 30  # times half the sum of the squared weights
+_PENALTY = 0.1  # times half the sum of the squared weights
 _MOST_STEPS = 100
 _TOLERANCE = 1e-7  # of the loss for each example: L-BFGS stops when a step gains less
 
@@ -51,6 +53,7 @@ def fit(good: Examples, bad: Examples, without_fold: int | None = None) -> Class
         weights = parameters.numpy()[:-1].astype(np.float64)
         gradient = np.append(gradient[buckets] + penalty * weights, bias_gradient)
         parameters.grad = torch.from_numpy(gradient).float()
+        progress.advance(1)
         return loss + penalty / 2 * (weights**2).sum()
 
     optimizer = torch.optim.LBFGS(
@@ -61,31 +64,39 @@ def fit(good: Examples, bad: Examples, without_fold: int | None = None) -> Class
         history_size=10,
         line_search_fn="strong_wolfe",
     )
-    with _one_thread():
+    label = "fitting" if without_fold is None else f"fitting without fold {without_fold + 1}"
+    with _one_thread(), Progress(label, None, "passes") as progress:
         optimizer.step(evaluate)
     return current()
 
 
-def held_out_logits(good: Examples, bad: Examples, fold: int) -> tuple[np.ndarray, np.ndarray]:
-    """Fit without one fold, and return the logits of that fold's good and bad examples."""
-    classifier = fit(good, bad, fold)
+def cross_validate(good: Examples, bad: Examples) -> tuple[float, list[float]]:
+    """Hold out one fold after another, and return the AUC and its 95% interval."""
+    good_logits = bad_logits = np.zeros(0)
+    for fold in range(FOLDS):
+        classifier = fit(good, bad, fold)
+        good_logits = np.append(good_logits, _logits_of_fold(classifier, good, fold))
+        bad_logits = np.append(bad_logits, _logits_of_fold(classifier, bad, fold))
+        if min(len(good_logits), len(bad_logits)) >= _ENOUGH_HELD_OUT:
+            break
+    auc = _auc_of(good_logits, bad_logits)
+    return auc, _interval_of(auc, len(good_logits), len(bad_logits))
 
-    def logits(examples: Examples) -> np.ndarray:
-        batches = examples.batches()
-        products = [multiply(*rows, classifier.weights) * scales for _, rows, scales in batches]
-        return np.concatenate(products)[_folds_of(examples) == fold] + classifier.bias
 
-    return logits(good), logits(bad)
+def _logits_of_fold(classifier: Classifier, examples: Examples, fold: int) -> np.ndarray:
+    batches = examples.batches()
+    products = [multiply(*features, classifier.weights) * scales for _, features, scales in batches]
+    return np.concatenate(products)[_folds_of(examples) == fold] + classifier.bias
 
 
-def auc_of(good: np.ndarray, bad: np.ndarray) -> float:
+def _auc_of(good: np.ndarray, bad: np.ndarray) -> float:
     """Return the share of pairs in which the good score is above the bad one. A tie is a half."""
     bad = np.sort(bad)
     below = bad.searchsorted(good, "left") + bad.searchsorted(good, "right")
     return float(below.mean() / 2 / len(bad))
 
 
-def interval_of(auc: float, good: int, bad: int) -> list[float]:
+def _interval_of(auc: float, good: int, bad: int) -> list[float]:
     """Return a 95% interval for a cross-validated AUC: the true values that may have given it.
 
     This is Newcombe's score method, which also works at an AUC of 1. The variance is doubled, since
