@@ -24,7 +24,7 @@ BLOCK = re.compile(r"(<!-- not run: [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 PASS_ON = r"""
 shardmill() {
     case $1 in
-        train | generate | evaluate | export | trace | compare)
+        train | generate | evaluate | export | trace | compare | fit-classifier)
             { printf '%s\0' "$PWD" "$@"; echo; } >&"$LINK"
             read -r <&"$LINK" && cat "$PRINTED" ;;
         *) command shardmill "$@" ;;

@@ -76,6 +76,7 @@ DATA_COMMANDS = {
         "ops.classifier.fit",
         "FitClassifierOptions",
         "fit_classifier",
+        "print_json",
         options_in="ops.classifier.options",
     ),
     "info": Command(

@@ -73,11 +73,14 @@ def fit_classifier(options: FitClassifierOptions) -> FittedClassifier:
         bad=len(bad),
         left_out={"good": dict(+good.left_out), "bad": dict(+bad.left_out)},
     )
-    if options.json:
-        print(json.dumps(fitted, indent=1))
-    else:
+    if not options.json:
         report(_summary(fitted))
     return fitted
+
+
+def print_json(fitted: FittedClassifier, options: FitClassifierOptions) -> None:
+    if options.json:
+        print(json.dumps(fitted, indent=1))
 
 
 def _texts(
