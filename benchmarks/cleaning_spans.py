@@ -37,7 +37,7 @@ def run(corpus: Path, work: Path) -> Iterator[Row]:
 
 def _beside_prep(name: str, text: Path, work: Path) -> Row:
     shards = work / "spans-gpt2"
-    shardmill.prepare(text, shards)
+    shardmill.prepare(text, shards, val_fraction=0)  # a passage in val would leave no train
     prepared, cut = in_turns(work, prep(text), curate(shards, "--dedup-spans"))
     shutil.rmtree(shards)
     return times_row(f"curate, repeated spans, {name}", cut, "prep, GPT-2", prepared)

@@ -249,7 +249,7 @@ def test_stopped_again_and_again_it_gives_the_same_bytes(monkeypatch):
 
 
 def test_the_flag_takes_a_number_or_none():
-    dataset("in", ["a"])
+    dataset("in", [""])
     assert "--dedup-spans [WORDS]" in run("shardmill", "curate", "--help").out
     assert "--dedup-spans: '0' is not a count" in refused(*CURATE, 0)
     for value, stored in [(True, 50), (1, 1), (False, None)]:

@@ -31,7 +31,7 @@ def mark_words(data: np.ndarray, weights: np.ndarray) -> np.ndarray:
             point, count = decode_character(np.int64(data[at]), second, third, fourth)
             weight, size = weights[point] if count > 1 else np.int8(WORD), U(count)
             marks[at : at + size] = SPACE if weight == SPACE else INSIDE
-            unspaced += weight if SPACE < weight < WORD else 0
+            unspaced += int(weight) if SPACE < weight < WORD else 0
         marks[at] = INSIDE if (weight == WORD) & (previous == WORD) else weight
         at, previous = at + size, weight
         if unspaced and (weight == SPACE or at == stop):
@@ -136,7 +136,7 @@ def _windows(
 def _anchors(sums: np.ndarray, count: int, size: int) -> np.ndarray:
     """Return for each window the lowest hash among its runs of half of `size` words."""
     length, choices = size - size // 2, size // 2 + 1
-    anchors, lowest, lowest_at = np.empty(count, np.int64), 0, -1
+    anchors, lowest, lowest_at = np.empty(count, np.int64), np.int64(0), -1
     for window in range(count):
         # Only the window's last run is new. The others matter once the lowest has been left behind.
         first = window if lowest_at < window else window + choices - 1
@@ -160,5 +160,5 @@ def _sums(words: np.ndarray, base: np.uint64) -> np.ndarray:
 
 
 @kernel
-def _hash(sums: np.ndarray, start: int, stop: int) -> int:
+def _hash(sums: np.ndarray, start: int, stop: int) -> np.int64:
     return np.int64(mix(sums[stop, 0] - sums[start, 0] * sums[stop - start, 1]))
