@@ -80,6 +80,7 @@ def test_a_wheel_prepares_retokenizes_trains_and_generates(tmp_path, fitted):
         "train --shards small --out run --steps 2 --seq-len 32 --batch-size 2 --val-tokens 64",
     ):
         python("-m", *command.split(), **installed)
+    python("-m", "shardmill", "report", "small", "--out", "report.html", **installed)
     text = python(
         "-m", "shardmill", "generate", "run", "--prompt", "mill", "--max-tokens=3", **installed
     )

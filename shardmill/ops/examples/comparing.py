@@ -32,6 +32,13 @@ def missing_from(other: str, text: str) -> list[Range]:
     return missing
 
 
+def differences(text: str, other: str) -> tuple[list[Range], list[Range]]:
+    """Return what each text has that the other lacks, after an empty mark where they part."""
+    ours, theirs = missing_from(other, text), missing_from(text, other)
+    first = min((start for start, _ in ours + theirs), default=0)
+    return [(first, first), *ours], [(first, first), *theirs]
+
+
 def shared_passage(text: str, other: str) -> tuple[list[Range], list[Range]]:
     """Return the longest run of words that two texts share, as a mark in each, or no marks."""
     found, other_found = list(_WORD.finditer(text)), list(_WORD.finditer(other))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.console import brief, plural
-from shardmill.ops.examples.comparing import missing_from, shared_passage
+from shardmill.ops.examples.comparing import differences, missing_from, shared_passage
 from shardmill.ops.examples.excerpts import MOST_TOKENS, Excerpt, Range, excerpt_of, text_of
 from shardmill.shards.manifest.manifest import UNITS
 from shardmill.shards.shard_set import ShardSet
@@ -43,7 +43,8 @@ class Example(Excerpt):
     def measure(self) -> str:
         """What was measured, in words such as "0.31 (limit 0.2)". It may be empty."""
         if self.cut_tokens is not None:
-            return f"{self.cut_tokens:,} of {plural(self.tokens, 'token')} cut"
+            cut = f"{self.cut_tokens:,} of {plural(self.tokens, 'token')} cut"
+            return cut if self.marks or self.tokens > MOST_TOKENS else f"{cut}, all white space"
         if self.similarity is not None:
             return f"similarity {brief(self.similarity)}"
         words = [self.rule or self.column or ""]
@@ -71,7 +72,7 @@ class Sources:
         if matched:
             other = matched["phrase"] if "phrase" in matched else self._text(matched)
             if "similarity" in line:
-                marks, other_marks = missing_from(other, text), missing_from(text, other)
+                marks, other_marks = differences(text, other)
             elif edited is None:
                 marks, other_marks = shared_passage(text, other)
             else:  # the document may have other cuts before the one that has this match

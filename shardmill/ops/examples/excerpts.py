@@ -14,6 +14,7 @@ Range = tuple[int, int]  # of characters
 
 MOST_TOKENS = 1 << 17  # no more of one document is read
 _MOST_COLUMNS = 8
+_LONGEST_WORD = 20  # characters
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,18 @@ def excerpt_of(
     marks: Sequence[Range] = (),
     columns: dict[str, Any] | None = None,
 ) -> Excerpt:
-    """Return `length` characters of a text, from a little before its first mark."""
-    start = min(marks[0][0] - length // 4, len(text) - length) if marks else 0
-    start = max(start, 0)
+    """Return up to `length` characters of a text, from a little before its first mark.
+
+    A mark may be empty, and then only says where to look.
+    """
+    start = max(min(marks[0][0] - length // 4, len(text) - length), 0) if marks else 0
     stop = start + length
-    inside = [[first - start, min(last, stop) - start] for first, last in marks if first < stop]
+    # Begin and end at a space, where one is near.
+    if start:
+        start = max(text.find(" ", start, start + _LONGEST_WORD) + 1, start)
+    if stop < len(text) and (space := text.rfind(" ", stop - _LONGEST_WORD, stop)) > 0:
+        stop = space
+    inside = [[a - start, min(b, stop) - start] for a, b in marks if a < min(b, stop)]
     filled = [(name, value) for name, value in (columns or {}).items() if value is not None]
     shortened = {brief(name): brief(value) for name, value in filled[:_MOST_COLUMNS]}
     return Excerpt(place, text[start:stop], start, len(text) > stop, inside, shortened)

@@ -61,7 +61,7 @@ def print_documents(documents: Iterable[Document | Example], options: ShowOption
             _print(heading, each.columns, each.text)
             continue
         measure = f", {each.measure}" if each.measure else ""
-        _print_excerpt(f"{each.reason}{measure}:", each)
+        _print_excerpt(f"{each.reason}{measure}: {size} in", each)
         if each.match:
             _print_excerpt("\nit matches", each.match)
 

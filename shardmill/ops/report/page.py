@@ -19,6 +19,7 @@ def render(report: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
+        extensions=["jinja2.ext.do"],
         finalize=_visible,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -38,7 +39,7 @@ def count(number: int) -> str:
 def percent(part: float, whole: float) -> str:
     """Write a share, and never round one that is not zero to zero."""
     share = part / whole if whole else 0
-    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
 def _visible(value: Any) -> Any:
