@@ -23,13 +23,40 @@ def missing_from(other: str, text: str) -> list[Range]:
     first = max(same - _CONTEXT, 0)
     window = slice(first, first + _MOST_COMPARED)
     is_whole = len(ours) <= window.stop
-    missing, start = [], first
+    missing: list[Range] = []
+    start = floor = first  # where the last shared run ended, and where the last passage did
     for at, _, size in SequenceMatcher(None, ours[window], theirs[window]).get_matching_blocks():
         if is_whole or not 0 < size <= _CHANCE_RUN:  # the last block has the size 0
-            if start < first + at:
-                missing.append((found[start].start(), found[first + at - 1].end()))
-            start = first + at + size
+            if start < (stop := first + at):
+                shift = _best_shift(found, start, stop, before=start - floor, after=size)
+                missing.append((found[start + shift].start(), found[stop + shift - 1].end()))
+                floor = stop + shift
+            start = stop + size
     return missing
+
+
+def _best_shift(words: list[re.Match[str]], start: int, stop: int, before: int, after: int) -> int:
+    """Return how far to move a missing passage, so that it begins a line or follows a space.
+
+    Cutting ". B" from "A. B. C" leaves the same words as cutting "B.", which is the likelier. It
+    may move over the shared words `before` and `after` it.
+    """
+    shifts = [0]
+    for shift in range(1, min(after + 1, _CONTEXT)):
+        if words[start + shift - 1][0] != words[stop + shift - 1][0]:
+            break
+        shifts.append(shift)
+    for shift in range(-1, -min(before + 1, _CONTEXT), -1):
+        if words[start + shift][0] != words[stop + shift][0]:
+            break
+        shifts.append(shift)
+
+    def likelihood(shift: int) -> tuple[bool, bool]:
+        word = words[start + shift]
+        previous = word.string[word.start() - 1] if word.start() else "\n"
+        return previous == "\n", previous.isspace()
+
+    return max(shifts, key=likelihood)
 
 
 def differences(text: str, other: str) -> tuple[list[Range], list[Range]]:

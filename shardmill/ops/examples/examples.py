@@ -16,7 +16,10 @@ from shardmill.tokenizer import Tokenizer
 Line = dict[str, Any]  # of removed.jsonl or edited.jsonl, or the `match` in one
 
 EXAMPLES_OF_A_REASON = 3  # in a dry run and in a report
-_MEASURES = ("rule", "column", "value", "limit", "similarity", "cut_tokens")
+_COPIED_KEYS = (
+    "reason", "source", "split", "document", "tokens",
+    "rule", "column", "value", "limit", "similarity", "cut_tokens",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,8 @@ class Sources:
         for top in self.counts.get("top", ()):  # its limit is known only once all are ranked
             if "value" in line and line.get("column") == top["column"]:
                 line = {"limit": top["lowest"]} | line
-        return Example(
-            **self._excerpt(line, text, length, marks),
-            **{key: line[key] for key in ("reason", "source", "split", "document", "tokens")},
-            **{key: line.get(key) for key in _MEASURES},
-            match=match,
-        )
+        copied = {key: line[key] for key in _COPIED_KEYS if key in line}
+        return Example(**self._excerpt(line, text, length, marks), **copied, match=match)
 
     def _excerpt(self, line: Line, text: str, length: int, marks: list[Range]) -> Excerpt:
         if "phrase" in line:  # an item of a test set

@@ -60,8 +60,7 @@ def print_documents(documents: Iterable[Document | Example], options: ShowOption
             heading = f"document {each.document} of {each.split}, {size}, from {each.origin}"
             _print(heading, each.columns, each.text)
             continue
-        measure = f", {each.measure}" if each.measure else ""
-        _print_excerpt(f"{each.reason}{measure}: {size} in", each)
+        _print_excerpt(f"{each.reason}, {each.measure or size}:", each)
         if each.match:
             _print_excerpt("\nit matches", each.match)
 

@@ -35,8 +35,8 @@ def test_every_way_gives_the_same_examples_with_their_matches_marked():
         first,
         f"{first} extra",
         f"Look: {item[:200].rpartition(' ')[0].upper()}, it says.",
-        f"{span} {LONG[0]}",
-        f"{before}\n{span}\n{after}",
+        f"{span}. {LONG[0]}",
+        f"{before}.\n{span}.\n{after}",
         "tiny",
     ]
     dataset("in", train, shard_size=500)
@@ -56,9 +56,9 @@ def test_every_way_gives_the_same_examples_with_their_matches_marked():
     _, near, quoting, edited = shown
     assert (marked(near), near.match.text, near.match.marks) == (["extra"], first, [])
     assert marked(quoting) == [quoting.match.text.upper()] and item.startswith(quoting.match.text)
-    assert marked(edited) == marked(edited.match) == [span]
+    assert (marked(edited), marked(edited.match)) == ([f"{span}."], [span])
     assert edited.match.place == "in, train document 3"
-    assert f"[-{span}-]" in run("shardmill", "show", "out", "--removed", "Repeated-Spans").out
+    assert f"[-{span}.-]" in run("shardmill", "show", "out", "--removed", "Repeated-Spans").out
 
 
 def test_an_example_has_the_measured_value_and_its_limit():
@@ -75,7 +75,11 @@ def test_show_chooses_among_a_reasons_documents(curated):
     assert "data/in, train document 4\n  url: https://a.org/4\n\nshort 0\n" in ended.out
     assert "10 of the 25 documents" in ended.err
     assert shown_texts(doc="0:") == SHORT and shown_texts(doc=-1) == SHORT[-1:]
-    assert shown_texts(sample=3, seed=1) == shown_texts(sample=3, seed=1) != shown_texts(sample=3)
+    assert (
+        shown_texts(sample=3, seed=1)
+        == shown_texts(sample=3, seed=1)
+        != shown_texts(sample=3, seed=2)
+    )
     assert "one of 'too short'" in refused("shardmill", "show", "data/out", "--removed", "long")
     assert "no removal" in refused("shardmill", "show", "data/in", "--removed", "too short")
     assert "has 25" in refused("shardmill", "show", "data/out", "--removed=too short", "--doc=25")
