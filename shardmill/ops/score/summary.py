@@ -1,18 +1,17 @@
 """The facts that `score` returns, and their summary for people to read."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import numpy as np
-import pyarrow as pa
+from typing import Any
 
 from shardmill.calls import Facts
 from shardmill.console import plural, printable
 from shardmill.ops.score.scorers.base import Scorer
 from shardmill.shards.shard_set import ShardSet
 
-_MOST_SAMPLED = 200_000  # documents, evenly spaced, from which a distribution is taken
+_MOST_SAMPLED = 200_000  # about so many documents, from all over the dataset, give a distribution
 _PERCENTILES = (10, 25, 50, 75, 90)
 _MOST_LABELS = 8
 
@@ -40,13 +39,13 @@ class Scored(Facts):
 
 def describe(shards: ShardSet, scorers: dict[str, Scorer], added: list[str]) -> Scored:
     reader, names = shards.column_reader, list(scorers)
-    step, position = -(-len(reader) // _MOST_SAMPLED), 0
-    samples, missing = [], Counter[str]()
+    step = -(-len(reader) // _MOST_SAMPLED)
+    sample: dict[str, list[Any]] = {name: [] for name in names}
+    missing = Counter[str]()
     for table in reader.batches(names=names):
-        samples.append(table.take(np.arange(-position % step, len(table), step)))
-        missing.update({name: table[name].null_count for name in names})
-        position += len(table)
-    sample = pa.concat_tables(samples)
+        for name in names:
+            sample[name] += table[name][: -(-len(table) // step)].to_pylist()
+            missing[name] += table[name].null_count
     columns = {
         name: ScoredColumn(
             scorer=scorer.name,
@@ -76,21 +75,18 @@ def summary_lines(facts: Scored) -> Iterator[str]:
         yield f"    {'percentiles: ' if column.percentiles else ''}{', '.join(parts)}"
 
 
-def _percentiles(values: pa.ChunkedArray) -> dict[str, float] | None:
-    if values.type not in (pa.int64(), pa.float64()):
+def _percentiles(values: list[Any]) -> dict[str, float] | None:
+    # JSON has no infinity.
+    numbers = sorted(each for each in values if type(each) in (int, float) and math.isfinite(each))
+    if not numbers:
         return None
-    numbers = values.drop_null().to_numpy()
-    if not len(numbers := numbers[np.isfinite(numbers)]):  # JSON has no infinity
-        return None
-    found = np.percentile(numbers, _PERCENTILES, method="nearest").tolist()
-    return dict(zip(map(str, _PERCENTILES), found, strict=True))
+    return {str(at): numbers[len(numbers) * at // 100] for at in _PERCENTILES}
 
 
-def _labels(values: pa.ChunkedArray) -> dict[str, float] | None:
-    if values.type not in (pa.string(), pa.bool_()):
-        return None
-    counts = Counter(values.drop_null().cast(pa.string()).to_pylist())
-    return {label: count / len(values) for label, count in counts.most_common(_MOST_LABELS)}
+def _labels(values: list[Any]) -> dict[str, float] | None:
+    counts = Counter(str(each) for each in values if isinstance(each, str | bool))
+    commonest = counts.most_common(_MOST_LABELS)
+    return {label: count / len(values) for label, count in commonest} or None
 
 
 def _number(value: float) -> str:

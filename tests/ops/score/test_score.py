@@ -232,3 +232,10 @@ def test_a_dataset_in_s3_that_was_opened_earlier_gets_the_column(monkeypatch):
         assert web.text(4) == TEXTS[4]
         stored = {name.removeprefix("bucket/web/") for name in s3.fs.find("bucket/web")}
         assert stored == contents(local).keys()
+
+
+def test_a_leading_fragment_gets_no_row():
+    dataset("web", ["a" * 15, "bb", "c"], shard_size=10)
+    shardmill.convert(sorted(Path("web").glob("*.bin"))[1], "part.bin", to="llmc")
+    shardmill.score("part.bin", {"text": lambda batch: batch})
+    assert column("part.bin", "text") == texts("part.bin") == ["bb", ""]

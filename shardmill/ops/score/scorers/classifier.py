@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import ShardmillError
@@ -25,4 +26,6 @@ class ClassifierScorer(ModelScorer):
         return Classifier.load(self.checked_path())
 
     def score(self, texts: Texts) -> pa.Array:
-        return pa.array(self._classifier.probabilities(texts), pa.float64())
+        values = self._classifier.probabilities(texts).astype(np.float64)
+        # `pa.array` would import pandas, which takes as long as scoring many megabytes.
+        return pa.Array.from_buffers(pa.float64(), len(values), [None, pa.py_buffer(values)])

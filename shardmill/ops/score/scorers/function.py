@@ -23,7 +23,7 @@ class FunctionScorer(Scorer):
         try:
             answer = _plain(function(strings))
             if isinstance(answer, Iterable) and not isinstance(answer, str | bytes | Mapping | Set):
-                answer = list(map(_plain, answer))  # a generator does its work only now
+                answer = list(map(_one_value, answer))  # a generator does its work only now
         except Exception as error:
             raise BatchFailed(f"its function {what_was_raised(error)}") from None
         if not isinstance(answer, list) or len(answer) != len(texts.starts):
@@ -39,9 +39,14 @@ def _plain(value: Any) -> Any:
     """Turn what NumPy, torch, pandas or Arrow returns into Python's own lists and values."""
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return value.to_pylist()
-    if getattr(value, "shape", ())[1:] == (1,):  # as a model with one output gives
-        value = value.squeeze(1)
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _one_value(value: Any) -> Any:
+    """Return a text's value. A model with one output gives it as a row of one."""
+    value = _plain(value)
+    is_row = isinstance(value, list) and len(value) == 1 and isinstance(value[0], float)
+    return value[0] if is_row else value
 
 
 def _as_array(values: list[Any]) -> pa.Array:
