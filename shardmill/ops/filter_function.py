@@ -1,6 +1,7 @@
 """The `filter=` function of prepare and curate: how it is called, and sent to the workers.
 
-filter_digest.py hashes it, so that a job refuses to resume with another function.
+filter_digest.py hashes it, so that a job refuses to resume with another function. A function that
+is given to `score` is sent and hashed in the same way.
 """
 
 import importlib
@@ -61,32 +62,34 @@ def _as_bool(answer: Any) -> bool:
     )
 
 
-class PortableFilter:
+class PortableFunction:
     """A user's function that runs in the workers. Each worker gets a copy of its own.
 
     `called` is what messages call it, and `keyword` is the setting that it was given to.
     """
 
-    def __init__(self, keep: Predicate, called: str = "filter", keyword: str = "filter") -> None:
+    def __init__(
+        self, function: Callable[..., Any], called: str = "filter", keyword: str = "filter"
+    ) -> None:
         self._called = called
         try:
-            self._pickled = _pickle_by_value(keep)
+            self._pickled = _pickle_by_value(function)
         except Exception as error:
             raise SettingError(
                 f"{called} cannot be sent to the workers ({error}). Open or load that inside it",
                 keyword,
             ) from None
-        name = getattr(keep, "__name__", type(keep).__name__)
+        name = getattr(function, "__name__", type(function).__name__)
         digest = CodeDigest()
-        self.setting = {"name": name, "digest": digest.of(keep).hex()}  # for the manifest
+        self.setting = {"name": name, "digest": digest.of(function).hex()}  # for the manifest
         # A worker imports the user's modules afresh, so it may see other values than the caller.
         self._imported = {place: _digest_of_import(*place) for place in digest.imported}
 
     @cached_property
-    def keep(self) -> Predicate:
+    def call(self) -> Callable[..., Any]:
         """Load the function in a worker, and check that it imports what the caller had."""
         try:
-            keep = pickle.loads(self._pickled)
+            function = pickle.loads(self._pickled)
             changed = [
                 place
                 for place, digest in self._imported.items()
@@ -102,14 +105,14 @@ class PortableFilter:
                 f"{self._called} uses {'.'.join(min(changed))}, which is not what a worker gets "
                 "by importing it. Reload that module, and pass what varies as an argument"
             )
-        return keep
+        return function
 
 
 def _digest_of_import(module: str, name: str) -> bytes:
     return CodeDigest().of(getattr(importlib.import_module(module), name, None))
 
 
-def _pickle_by_value(function: Predicate) -> bytes:
+def _pickle_by_value(function: Callable[..., Any]) -> bytes:
     """Pickle a function with the code that the user's script defines. Workers never import that."""
     import cloudpickle  # type: ignore[import-untyped]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmill.jobs.job import Inputs
 from shardmill.jobs.tasks import Task, task_bytes_for
-from shardmill.ops.filter_function import PortableFilter
+from shardmill.ops.filter_function import PortableFunction
 from shardmill.ops.prepare.filtered_reading import FilteredReader, partition_fields, record_and_text
 from shardmill.ops.prepare.kept_fields import KeptFields
 from shardmill.ops.prepare.options import PrepareOptions
@@ -53,7 +53,7 @@ class FileSource:
         # Val comes first, so that the job reaches it before --max-tokens.
         self.files = self.listing.held_out("val") + self.listing.for_training
 
-        function = None if options.filter is None else PortableFilter(options.filter)
+        function = None if options.filter is None else PortableFunction(options.filter)
         implied = ["url"] if _has_web_archive(self.files, reading) else []
         self.kept = KeptFields(options.columns, options.split_by, implied)
         self.kept.check_schemas(map(self._example, self.files))

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from shardmill.errors import ShardmillError
-from shardmill.ops.filter_function import ASKED_TWICE, PortableFilter, rejection
+from shardmill.ops.filter_function import ASKED_TWICE, PortableFunction, rejection
 from shardmill.ops.prepare.kept_fields import KeptFields, Values
 from shardmill.ops.where import Where
 from shardmill.readers import DocumentBatch, FileRange, ReadOptions
@@ -32,7 +32,7 @@ class FilteredReader:
     """
 
     where: Where | None
-    function: PortableFilter | None
+    function: PortableFunction | None
     kept: KeptFields
 
     def read(self, part: FileRange, options: ReadOptions) -> Iterator[RowBatch]:
@@ -105,7 +105,7 @@ class FilteredReader:
             if not skip and self.where:
                 skip = self.where.rejection(record, tally)
             if not skip and self.function:
-                skip = rejection(self.function.keep, dict(record))  # it may change its copy
+                skip = rejection(self.function.call, dict(record))  # it may change its copy
                 if not skip and asked_twice < ASKED_TWICE:
                     asked_twice += 1
                     _check_still_kept(self.function, record)
@@ -123,8 +123,8 @@ def record_and_text(row: Any) -> tuple[Any, Any]:
     return (row, row) if isinstance(row, Skip) else row
 
 
-def _check_still_kept(function: PortableFilter, record: Any) -> None:
-    if rejection(function.keep, record):
+def _check_still_kept(function: PortableFunction, record: Any) -> None:
+    if rejection(function.call, record):
         raise ShardmillError(
             "filter gave two answers for one row, so the shards would depend on the workers. For "
             "a filter with state or randomness, give the rows as an iterable, such as "

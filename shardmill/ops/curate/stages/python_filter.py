@@ -4,7 +4,7 @@ from shardmill.errors import ShardmillError, named
 from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.stages.options import FilterOptions
 from shardmill.ops.curate.stages.rule import Documents, Removals, Rule
-from shardmill.ops.filter_function import ASKED_TWICE, PortableFilter, rejection
+from shardmill.ops.filter_function import ASKED_TWICE, PortableFunction, rejection
 
 
 class Filter(Rule):
@@ -14,11 +14,11 @@ class Filter(Rule):
         # The options are not kept, since pickle cannot send a lambda to the workers.
         self.is_on = options.filter is not None
         if options.filter is not None:
-            self._function = PortableFilter(options.filter)
+            self._function = PortableFunction(options.filter)
             self.settings = {"filter": self._function.setting}
 
     def judge(self, documents: Documents) -> Removals:
-        keep, is_rejected = self._function.keep, []
+        keep, is_rejected = self._function.call, []
         for index, text in enumerate(documents.texts):
             skip = rejection(keep, text)
             if skip and skip.problem:

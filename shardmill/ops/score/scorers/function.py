@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardmill.console import plural
 from shardmill.ops.curate.workspace import Texts
-from shardmill.ops.filter_function import PortableFilter, what_was_raised
+from shardmill.ops.filter_function import PortableFunction, what_was_raised
 from shardmill.ops.score.scorers.base import BatchFailed, Scorer
 
 
@@ -15,11 +15,11 @@ class FunctionScorer(Scorer):
     task_tokens = 1 << 18  # it may run a slow model
 
     def __init__(self, column: str, function: Callable[[list[str]], Any]) -> None:
-        self._function = PortableFilter(function, f"the function for {column}", "scorers")
+        self._function = PortableFunction(function, f"the function for {column}", "scorers")
         self.name, self.digest = self._function.setting["name"], self._function.setting["digest"]
 
     def score(self, texts: Texts) -> pa.Array:
-        function, strings = self._function.keep, texts.strings()
+        function, strings = self._function.call, texts.strings()
         try:
             answer = _plain(function(strings))
             if isinstance(answer, Iterable) and not isinstance(answer, str | bytes | Mapping | Set):
