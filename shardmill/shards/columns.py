@@ -114,7 +114,9 @@ class ColumnSpool:
 def open_columns(meta_dir: Folder, shard: ShardEntry) -> pq.ParquetFile:
     """Open a shard's columns, after checking the whole file against the manifest."""
     assert shard.columns is not None
-    return pq.ParquetFile(checked_copy(meta_dir, shard.columns_name, shard.columns["xxh3"]))
+    copy = checked_copy(meta_dir, shard.columns_name, shard.columns["xxh3"])
+    # Arrow would read ahead in a thread, which aborts the process if Python exits before it ends.
+    return pq.ParquetFile(copy, pre_buffer=False)
 
 
 def stored_tables(meta_dir: Folder, shard: ShardEntry) -> Iterator[pa.Table]:
