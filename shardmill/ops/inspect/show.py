@@ -125,7 +125,7 @@ def _reason(typed: str, reasons: list[str], path: str) -> str:
         if plain(reason) == plain(typed):
             return reason
     if not reasons:
-        raise ShardmillError(f"{path} records no removal or edit: give a dataset that curate wrote")
+        raise ShardmillError(f"{path} records no removal or edit by curate")
     raise ShardmillError(
         f"{path} has no reason {typed!r}. Give {named('removed')} one of "
         + ", ".join(map(repr, reasons))

@@ -130,9 +130,10 @@ def _bands(name: str, series: list[Series], columns: list[np.ndarray]) -> list[L
     ranges = zip([-math.inf, *edges], [*edges, math.inf], strict=True)
     bands = (pooled[(low < pooled) & (pooled <= high)] for low, high in ranges)
     ends = [(float(band.min()), float(band.max())) for band in bands if len(band)]
-    labels, levels = _labels([end for pair in ends for end in pair]), []
+    lows, highs = _labels([low for low, _ in ends]), _labels([high for _, high in ends])
+    levels = []
     for low, high in ends:
-        label = labels[low] if low == high else f"{labels[low]} to {labels[high]}"
+        label = lows[low] if lows[low] == highs[high] else f"{lows[low]} to {highs[high]}"
         members = [np.flatnonzero((low <= each) & (each <= high)).tolist() for each in columns]
         levels.append(_level(name, label, series, members))
     return levels

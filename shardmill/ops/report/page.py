@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -16,6 +17,15 @@ _LONGEST_VALUE = 1000  # characters
 
 
 def render(report: Any) -> bytes:
+    template, datasets = _environment().get_template("page.html"), report.datasets
+    page = template.render(
+        report=report, names=_names(datasets), length_bins=_length_bins(datasets), rows_of=rows_of
+    )
+    return SIGNATURE + page.encode()
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -27,9 +37,7 @@ def render(report: Any) -> bytes:
     )
     formats = (console.brief, console.byte_size, console.plural, console.short, count, percent)
     environment.filters.update({each.__name__: each for each in formats})
-    environment.globals.update(report=report, names=_names(report.datasets), rows_of=rows_of)
-    page = environment.get_template("page.html").render(length_bins=_length_bins(report.datasets))
-    return SIGNATURE + page.encode()
+    return environment
 
 
 def count(number: int) -> str:
