@@ -67,30 +67,21 @@ class FilteredReader:
     ) -> RowBatch:
         """Return each row's text or Skip, and put its kept fields in `kept`, by its number."""
         pairs = list(map(record_and_text, rows.values))
+        if not self.kept.paths:
+            return replace(rows, values=self._texts_or_skips(pairs, partition, tally))
         # The fields are taken first, since a user's function may change those that are nested.
-        taken = self._taken(pairs, _as_cells(partition), rows.has_types, tally)
+        in_folders, taken = _as_cells(partition), []
+        for record, _ in pairs:
+            fields = record if isinstance(record, dict) else {}
+            fields = fields if rows.has_types else _as_cells(fields)
+            taken.append(self.kept.values(in_folders | fields, tally))
         texts = self._texts_or_skips(pairs, partition, tally)
-        for at, (number, values) in enumerate(zip(rows.numbers.tolist(), taken, strict=False)):
+        for at, (number, values) in enumerate(zip(rows.numbers.tolist(), taken, strict=True)):
             if not isinstance(values, Skip):
                 kept[number] = values
             elif not isinstance(texts[at], Skip):
                 texts[at] = values
         return replace(rows, values=texts)
-
-    def _taken(
-        self,
-        rows: list[tuple[Any, Any]],
-        partition: dict[str, Any],
-        has_types: bool,
-        tally: Counter[str],
-    ) -> list[Values | Skip]:
-        """Return each row's kept fields, or an empty list if no field is kept."""
-        taken = []
-        for record, _ in rows if self.kept.paths else ():
-            fields = record if isinstance(record, dict) else {}
-            fields = partition | (fields if has_types else _as_cells(fields))
-            taken.append(self.kept.values(fields, tally))
-        return taken
 
     def _texts_or_skips(
         self, rows: list[tuple[Any, Any]], partition: dict[str, Any], tally: Counter[str]

@@ -45,7 +45,7 @@ class KeptFields:
                 present.add(path)
             try:
                 values.append(None if value is ABSENT else plain(value))
-            except ValueError as error:
+            except (ValueError, OverflowError) as error:
                 return Skip("malformed", f"{'.'.join(path)!r} {error}")
         if self.splits and values[-1] in (None, ""):  # a field with no values chooses no split
             present.discard(self.paths[-1])

@@ -86,9 +86,8 @@ def prepare(options: PrepareOptions) -> Dataset:
     result = run_job(job, options)
     if isinstance(source, PythonSource):  # the job can compare only the first rows by itself
         source.check_same_as(writer, result.manifest.counts)
-    notes = _split_lines(source.listing, result.manifest, is_given) + _split_by_lines(
-        result.manifest
-    )
+    notes = _split_lines(source.listing, result.manifest, is_given)
+    notes += _split_by_lines(result.manifest)
     summarize(job, result, notes, choices=_tokenizer_lines(documents))
     return open_result(job)
 
@@ -244,10 +243,10 @@ def _split_lines(listing: Listing, manifest: Manifest, is_fraction_given: bool) 
 
 def _split_by_lines(manifest: Manifest) -> list[str]:
     """Say which field chose val, and how many documents had no value there."""
-    field = manifest.settings.get("split_by")
-    if not (field and manifest.settings["val_fraction"]):
+    field, fraction = manifest.settings.get("split_by"), manifest.settings["val_fraction"]
+    if not (field and fraction):
         return []
-    line = f"val was chosen by a hash of {field}"
+    line = f"a hash of {field} chose the {100 * fraction:g}% for val"
     if lacking := manifest.counts.get(NO_SPLIT_VALUE):
-        line += f", and of the text for the {plural(lacking, 'row')} with no {field}"
+        line += f", or of the text in the {plural(lacking, 'row')} with no {field}"
     return [line]

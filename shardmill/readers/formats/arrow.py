@@ -221,13 +221,16 @@ def _expanded_bytes(column: pa.Array) -> int:
 def _to_python(column: pa.Array) -> list[Any]:
     try:
         return column.to_pylist(maps_as_pydicts="lossy" if column.type.num_fields else None)
-    except UnicodeDecodeError:  # pyarrow does not check the UTF-8 of Parquet's strings
+    # pyarrow does not check the UTF-8 of Parquet's strings, and its dates go beyond Python's.
+    except (UnicodeDecodeError, OverflowError):
         return [_one_value(scalar) for scalar in column]
 
 
 def _one_value(scalar: pa.Scalar) -> Any:
     try:
         return scalar.as_py(maps_as_pydicts="lossy")
+    except OverflowError:
+        return Skip("malformed", "a date lies outside the years 1 to 9999")
     except UnicodeDecodeError as error:
         value = decode(error.object)
         if isinstance(value, Skip) or not scalar.type.num_fields:

@@ -22,7 +22,7 @@ from tests.crawls import write_wet
 from tests.curating import lines, texts, write_rows
 from tests.datasets import byte_tokenizer
 from tests.marks import soak
-from tests.servers import http_server
+from tests.servers import http_server, s3_server
 
 ROWS = [
     {
@@ -231,6 +231,9 @@ def test_a_field_of_only_a_later_file_is_null_before_it():
 def test_a_value_that_no_column_can_store_is_a_bad_row():
     with pytest.raises(ShardmillError, match="row 2: 'image' holds a complex"):
         prepare([{"text": "a"}, {"text": "b", "image": 1j}], ["image"])
+    table = pa.table({"text": ["a", "b"], "day": pa.array([0, 10**8], pa.date32())})
+    pq.write_table(table, "rows.parquet")
+    assert "row 2: a date lies outside" in refused("prep", "rows.parquet", "--columns", "day")
 
 
 @pytest.mark.parametrize("name", ["a.wet", "download"])
@@ -277,6 +280,21 @@ def test_columns_are_never_taken_for_text():
         assert len(prepare(source, (), overwrite=True)) == 1
     for source in ("work/x/columns", "work/x/*/*.parquet", "work/one.npy.shardmill/columns"):
         assert "has no files to read" in refused("prep", source)
+
+
+@pytest.mark.soak
+def test_a_bucket_gets_the_same_files(monkeypatch):
+    source = write_rows("rows.jsonl", late_rows())
+    prepare(source, list(LATE))
+    with s3_server() as server:
+        server.fs.mkdir("bucket")
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        prepare(source, ["word"], "s3://bucket/out")
+        prepare(source, list(LATE), "s3://bucket/out", overwrite=True)
+        assert by_text("s3://bucket/out") == by_text("out")
+        server.fs.get("bucket/out", "copy", recursive=True)
+    assert contents(Path("copy")) == contents(Path("out"))
 
 
 def test_columns_are_read_over_http_and_only_when_asked_for(tmp_path):

@@ -39,7 +39,7 @@ def test_a_row_with_no_value_goes_by_its_text(capsys):
     prepare([*rows, {"text": "Last.", "site": "a"}], columns=["text"])
     keys = {row["text"]: row["text"] for row in rows} | {"Last.": "a"}
     assert texts("out", "val") == [text for text, key in keys.items() if is_val(key)]
-    assert "of site, and of the text for the 30 rows with no site" in capsys.readouterr().err
+    assert "30% for val, or of the text in the 30 rows with no site" in capsys.readouterr().err
 
 
 def test_a_field_that_chooses_nothing_is_refused():
