@@ -34,7 +34,7 @@ def score(options: ScoreOptions) -> Scored:
     resumes an unfinished job, and does nothing for a finished one.
 
     >>> import shardmill
-    >>> code = shardmill.convert("shards/code", "shards/scored", to="llmc")
+    >>> code = shardmill.curate("shards/code", "shards/scored")
     >>> facts = shardmill.score(code, {"commas": lambda texts: [t.count(",") for t in texts]})
     >>> code.columns("commas")[0][0].as_py() == code.text(0).count(",")
     True
