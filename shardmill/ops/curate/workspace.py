@@ -130,6 +130,9 @@ class Workspace:
         if only_trained and split.reader.shards.has_mask:
             trained = np.flatnonzero(_read_masks(split, rows))
             batch = TokenBatch(batch.tokens[trained], trained.searchsorted(batch.offsets))
+        return self.decode(batch)
+
+    def decode(self, batch: TokenBatch) -> Texts:
         tokenizer, edges = self.corpus.tokenizer, batch.offsets
         assert tokenizer is not None  # curate refuses a stage that `needs_text` without one
         return Texts(*tokenizer.decode_compiled(batch.tokens, edges[:-1], edges[1:]))
@@ -194,20 +197,19 @@ class Block:
         for name, values in fields.items():
             self.rows[name][indices] = values
 
-    def can_edit(self, indices: np.ndarray) -> np.ndarray:
+    def can_edit(self, indices: np.ndarray, batch: TokenBatch, texts: Texts) -> np.ndarray:
         """Tell which documents may be edited, since their text is all that there is to them.
 
         Encoding a text again would lose a loss mask, a special token, or bytes that are not UTF-8.
         """
-        if self.split.reader.shards.has_mask or not len(indices):
+        if self.split.reader.shards.has_mask:
             return np.zeros(len(indices), bool)
-        tokenizer, rows = self.workspace.corpus.tokenizer, self.rows[indices]
+        tokenizer = self.workspace.corpus.tokenizer
         assert tokenizer is not None
-        batch = self.workspace.read_tokens(self.split, rows)
-        special = np.flatnonzero(tokenizer.byte_lengths.take(batch.tokens) == 0)
+        special = np.flatnonzero((tokenizer.byte_lengths == 0).take(batch.tokens))
         has_special = np.diff(special.searchsorted(batch.offsets)) > 0
-        is_utf8 = list(map(_is_utf8, self.texts(indices).each()))
-        return ~has_special & is_utf8 & (rows["number"] >= 0)
+        is_utf8 = list(map(_is_utf8, texts.each()))
+        return ~has_special & is_utf8 & (self.rows["number"][indices] >= 0)
 
     def edit(self, indices: np.ndarray, reason: str, texts: Sequence[str]) -> None:
         """Give a batch of documents new texts. Each must pass `can_edit`.

@@ -11,7 +11,6 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardmill.ops.curate.stages.base import Stage
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
     from shardmill.ops.curate.corpus import Corpus
     from shardmill.ops.curate.pipeline import Pipeline
-    from shardmill.ops.curate.workspace import Block
+    from shardmill.ops.curate.workspace import Block, Texts
     from shardmill.tokenizer import TokenBatch
 
 
@@ -57,14 +56,21 @@ class Documents:
         return self.block.workspace.read_tokens(self.block.split, self.rows)
 
     @cached_property
+    def utf8(self) -> Texts:
+        return self.block.workspace.decode(self.tokens)
+
+    @cached_property
     def texts(self) -> list[str]:
-        return self.block.workspace.read_texts(self.block.split, self.rows).strings()
+        return self.utf8.strings()
+
+    @cached_property
+    def can_edit(self) -> np.ndarray:
+        return self.block.can_edit(self.indices, self.tokens, self.utf8)
 
     def edit(self, reason: str, texts: Mapping[int, str]) -> None:
-        """Give documents new texts, by their numbers in the batch, if `Block.can_edit` allows."""
-        indices = self.indices[list(texts)]
-        can_edit = self.block.can_edit(indices)
-        self.block.edit(indices[can_edit], reason, list(compress(texts.values(), can_edit)))
+        """Give documents new texts, by their numbers in the batch, where `can_edit` allows."""
+        numbers = [number for number in texts if self.can_edit[number]]
+        self.block.edit(self.indices[numbers], reason, [texts[number] for number in numbers])
 
 
 class Rule(Stage):
@@ -103,4 +109,6 @@ def _judge(rule_type: type[Rule], block: Block) -> None:
         for reason, found in reversed(list(removals.items()) if is_train else []):
             flags, values = found if isinstance(found, Measured) else (found, np.nan)
             chosen = np.flatnonzero(flags)
-            block.remove(indices[chosen], reason, value=np.broadcast_to(values, len(flags))[chosen])
+            if len(chosen):
+                values = np.broadcast_to(values, len(flags))
+                block.remove(indices[chosen], reason, value=values[chosen])

@@ -31,6 +31,7 @@ from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.stages.duplicates import match_places
 from shardmill.ops.curate.stages.options import SpanOptions
+from shardmill.ops.curate.stages.rule import Documents
 from shardmill.ops.curate.table import batch_slices, begins_group, row_of
 from shardmill.ops.curate.workspace import Block, Workspace
 
@@ -136,10 +137,11 @@ def _judge(block: Block, *inboxes: Inbox) -> int:
     fewest = min(_FEWEST_WORDS, block.workspace.stage(RepeatedSpans).size)
     left_alone = 0
     for indices, cuts in _in_batches(block, _cuts(inboxes)):
-        can_edit, edited = block.can_edit(indices), {}
+        batch, edited = Documents(block, indices), {}
+        can_edit = batch.can_edit
         left_alone += int(np.sum(~can_edit))
         edges = itertools.pairwise([*cuts["id"].searchsorted(block.ids(indices)), len(cuts)])
-        documents = zip(indices, block.texts(indices).each(), edges, strict=True)
+        documents = zip(indices, batch.utf8.each(), edges, strict=True)
         for index, utf8, (first, stop) in itertools.compress(documents, can_edit):
             text = _without(utf8, cuts[first:stop])
             if text and count_words(text.encode()) >= fewest:

@@ -127,9 +127,7 @@ class WebRules(Rule):
             # No rule may stop the edit of a val document, since a near copy might pass that rule.
             groups = [C4]
             limits = {name: limits[name] for name in limits if RULES[name].reason == EDITS}
-        broken, values, edited = measures.judge(
-            documents.block.texts(documents.indices), groups, limits
-        )
+        broken, values, edited = measures.judge(documents.utf8, groups, limits)
         documents.edit(self.edit_reason, edited)
         return {RULES[name].reason: Measured(flags, values) for name, flags in broken.items()}
 

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.ops.curate.kernels import ONE, ZERO, U, kernel, mix
+from shardmill.ops.curate.kernels import BASE, ONE, ZERO, U, kernel, light_kernel, mix
 from shardmill.ops.curate.web.characters import CONTENT, LETTER, PUNCTUATION, SPACE, TERMINAL
 from shardmill.ops.curate.web.spans import BLANK, extend
 
 LONGEST_NGRAM = 10
+_SHORTEST_REPEAT = 5  # words. No rule asks how much is in shorter repeated n-grams
+_SLOTS_FOR_A_KEY, _EMPTY = 8, 2**32 - 1
 
 
 class Words(NamedTuple):
@@ -111,17 +113,22 @@ def count_sentences(
 @kernel
 def first_equal(keys: np.ndarray) -> np.ndarray:
     """Return for each key the index of the first that equals it."""
-    size = 16
-    while size < 4 * len(keys):
-        size *= 2
-    slots, firsts = np.zeros(size, np.uint32), np.empty(len(keys), np.int64)
-    for index in range(len(keys)):
-        slot = mix(keys[index]) & U(size - 1)
-        while slots[slot] and keys[slots[slot] - ONE] != keys[index]:
-            slot = (slot + ONE) & U(size - 1)
-        slots[slot] = slots[slot] or index + 1
-        firsts[index] = slots[slot] - 1
+    firsts = np.empty(len(keys), np.uint32)
+    _find_firsts(keys, np.empty(_SLOTS_FOR_A_KEY * len(keys), np.uint32), firsts)
     return firsts
+
+
+@light_kernel
+def _find_firsts(keys: np.ndarray, slots: np.ndarray, firsts: np.ndarray) -> None:
+    """Fill `firsts` for `first_equal`, with a hash table in `slots`."""
+    size = U(_SLOTS_FOR_A_KEY * len(keys))
+    for slot in range(size):
+        slots[slot] = _EMPTY
+    for index in range(U(len(keys))):
+        slot = (keys[index] * BASE >> U(32)) * size >> U(32)
+        while keys[min(slots[slot], index)] != keys[index]:  # an empty slot counts as the key's own
+            slot = slot + ONE if slot + ONE < size else ZERO
+        firsts[index] = slots[slot] = min(slots[slot], index)
 
 
 @kernel
@@ -134,34 +141,48 @@ def count_ngrams(words: Words) -> tuple[np.ndarray, np.ndarray]:
     shape = LONGEST_NGRAM + 1, len(words.edges) - 1
     top, repeated = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     for span in range(shape[1]):
-        first, end = words.edges[span], words.edges[span + 1]
-        # An n-gram can repeat only where the (n-1)-gram does, so `places` soon becomes short.
-        places, keys = np.empty(end - first, np.int64), np.empty(end - first, np.uint64)
-        for index in range(end - first):
-            places[index], keys[index] = first + index, words.hashes[first + index]
-        size = end - first
-        for n in range(2, min(LONGEST_NGRAM, end - first) + 1):
-            if size and places[size - 1] + n > end:
-                size -= 1
-            for index in range(size):
-                keys[index] = mix(keys[index]) + words.hashes[places[index] + n - 1]
-            firsts, counts = first_equal(keys[:size]), np.zeros(size, np.int64)
-            for index in range(size):
-                counts[firsts[index]] += 1
-
-            most, place, left = 1, first, 0
-            for index in range(size):
-                if counts[index] > most:
-                    most, place = counts[index], places[index]
-                places[left], keys[left], firsts[left] = places[index], keys[index], firsts[index]
-                left += counts[firsts[index]] > 1
-            top[n, span] = most * (_characters(words.lengths, place, n) + n - 1)
-            repeated[n, span] = _in_repeats(words.lengths, n, places[:left], firsts, counts)
-            size = left
+        own = slice(words.edges[span], words.edges[span + 1])
+        hashes, lengths = words.hashes[own], words.lengths[own]
+        # An n-gram can repeat only where the (n-1)-gram does, so fewer and fewer places are left.
+        left, keys = len(hashes), hashes.copy()
+        places, firsts, counts = np.empty((3, left), np.uint32)
+        slots = np.empty(_SLOTS_FOR_A_KEY * left, np.uint32)
+        for index in range(left):
+            places[index] = index
+        for n in range(2, min(LONGEST_NGRAM, len(hashes)) + 1):
+            if left and places[left - 1] + n > len(hashes):
+                left -= 1
+            for index in range(left):
+                keys[index] = mix(keys[index]) + hashes[places[index] + U(n - 1)]
+            _find_firsts(keys[:left], slots, firsts)
+            left, most, place = _keep_repeats(places[:left], keys, firsts, counts)
+            top[n, span] = most * (_characters(lengths, place, n) + n - 1)
+            if n >= _SHORTEST_REPEAT:
+                repeated[n, span] = _in_repeats(lengths, n, places[:left], firsts, counts)
     return top, repeated
 
 
-@kernel
+@light_kernel
+def _keep_repeats(
+    places: np.ndarray, keys: np.ndarray, firsts: np.ndarray, counts: np.ndarray
+) -> tuple[int, int, int]:
+    """Count the n-grams, and move those that occur twice or more to the front of the arrays.
+
+    Return how many those are, and the count and the place of the most common n-gram.
+    """
+    for index in range(len(places)):
+        counts[index] = 0
+        counts[firsts[index]] += 1
+    left, most, place = ZERO, 1, 0
+    for index in range(len(places)):
+        if counts[index] > most:
+            most, place = counts[index], places[index]
+        places[left], keys[left], firsts[left] = places[index], keys[index], firsts[index]
+        left += U(counts[firsts[index]] > 1)
+    return np.int64(left), most, place
+
+
+@light_kernel
 def _in_repeats(
     lengths: np.ndarray, n: int, places: np.ndarray, firsts: np.ndarray, unseen: np.ndarray
 ) -> int:
@@ -173,13 +194,13 @@ def _in_repeats(
     for index in range(len(places)):
         if places[index] >= resume:
             if not unseen[firsts[index]]:
-                characters += _characters(lengths, places[index], n)
+                characters += _characters(lengths, np.int64(places[index]), n)
                 resume = places[index] + n
             unseen[firsts[index]] = 0
     return characters
 
 
-@kernel
+@light_kernel
 def _characters(lengths: np.ndarray, first: int, count: int) -> int:
     total = 0
     for word in range(first, first + count):

@@ -52,7 +52,8 @@ class Pages:
         self._is_edited = np.zeros(self.count, bool)
 
     def remove(self, is_removed: np.ndarray) -> None:
-        self.kept = self.kept.where(~is_removed[self.kept.pages])
+        if is_removed.any():
+            self.kept = self.kept.where(~is_removed[self.kept.pages])
 
     def edited_texts(self) -> dict[int, str]:
         """Return by their numbers the new texts of the kept pages that were edited."""
@@ -183,5 +184,6 @@ class Pages:
         """Return where each run of a character starts and stops."""
         indices, found = self._landmarks
         at = indices.compress(found == char)
-        is_first, is_last = np.diff(at, prepend=-2) != 1, np.diff(at, append=-1) != 1
-        return at.compress(is_first), at.compress(is_last) + 1
+        is_edge = np.ones(len(at) + 1, bool)
+        is_edge[1:-1] = at[1:] != at[:-1] + 1
+        return at.compress(is_edge[:-1]), at.compress(is_edge[1:]) + 1

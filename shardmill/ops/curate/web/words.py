@@ -57,23 +57,25 @@ def mark_words(
         at, end = U(starts[span]), U(stops[span])
         begins[at:end] = False
         while at < end:
-            start, key = at, ZERO
+            if kinds[chars[at]] & c.SPACE:
+                at += ONE
+                continue
+            start, key, begins[at] = at, ZERO, True
             while at < end and kinds[chars[at]] & c.LETTER:
                 key, at = extend(key, chars[at]), at + ONE
-            is_plain = not _cuts(cases, key)
-            # Most chunks are a plain word, perhaps with a comma or a full stop, and need no more.
-            if is_plain and start < at < end and chars[at] in (_COMMA, _STOP):
-                is_last = at + ONE == end or kinds[chars[at + ONE]] & c.SPACE != 0
-                is_suffix = is_last and kinds[chars[at - ONE]] & c.LOWER != 0
-                if is_suffix and not _cuts(cases, extend(key, chars[at])):
-                    begins[at], at = True, at + ONE
+            stem, stem_end = key, at
             while at < end and not kinds[chars[at]] & c.SPACE:
-                is_plain, at = False, at + ONE
-            if at > start:
-                begins[start] = True
-            if not is_plain:
+                key, at = extend(key, chars[at]), at + ONE
+
+            # Most chunks are a plain word, perhaps with a comma or a full stop.
+            if at == stem_end and not _cuts(cases, key):
+                continue
+            has_mark = start < stem_end == at - ONE and chars[stem_end] in (_COMMA, _STOP)
+            is_suffix = has_mark and kinds[chars[stem_end - ONE]] & c.LOWER != 0
+            if is_suffix and not _cuts(cases, key) | _cuts(cases, stem):
+                begins[stem_end] = True
+            else:
                 _cut_chunk(chars, kinds, cases, np.int64(start), np.int64(at), begins)
-            at += ONE
 
 
 @light_kernel
@@ -127,7 +129,7 @@ def _special_cuts(chars: np.ndarray, cases: np.ndarray, start: int, stop: int) -
 @light_kernel
 def _set_cuts(cuts: int, start: int, stop: int, begins: np.ndarray) -> None:
     for at in range(start, stop):
-        begins[at] = cuts >> (at - start) & 1
+        begins[U(at)] = cuts >> (at - start) & 1
 
 
 @light_kernel
