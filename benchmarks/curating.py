@@ -90,37 +90,50 @@ def made_distinct(texts: list[str]) -> Iterator[dict[str, str]]:
 
 
 def near_dedup_beside_datatrove(corpus: Path, work: Path) -> Row:
-    """Time near dedup and datatrove's MinHash.
-
-    datatrove is slow, so it gets every tenth document. Its time, less that to start, is then
-    scaled up by the bytes of text.
-    """
-    texts = list(all_documents(corpus))
     own = curate(work / "gpt2", "--dedup", "near")
     compile_kernels(work, own)
+    texts = list(all_documents(corpus))
+    near, theirs, ratio = beside_datatrove(own, "minhash_peer.py", texts, work)
+    return Row("curate, near dedup", near, "datatrove's four MinHash stages", theirs, ratio)
+
+
+def datatrove_program(name: str, work: Path) -> list[Path]:
+    """Return the command that runs one of the programs here, with datatrove and spaCy.
+
+    DATATROVE_PYTHON may name a Python that has them. Otherwise they are installed under `work`.
+    """
     environment = work / "datatrove"
-    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    install = [environment / "bin/pip", "install", "--quiet", *_DATATROVE]
-    subprocess.run(install, check=True, capture_output=True)
-    program = [environment / "bin/python", Path(__file__).with_name("minhash_peer.py")]
+    python = Path(os.environ.get("DATATROVE_PYTHON") or environment / "bin/python")
+    if not os.environ.get("DATATROVE_PYTHON") and not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        install = [environment / "bin/pip", "install", "--quiet", *_DATATROVE]
+        subprocess.run(install, check=True, capture_output=True)
+    return [python, Path(__file__).with_name(name)]
 
-    def datatrove(name: str, part: list[str]) -> Program:
-        (work / name).mkdir()
+
+def beside_datatrove(
+    own: Program, peer: str, texts: list[str], work: Path, copies: int = 1
+) -> tuple[str, str, str]:
+    """Time our program on so many copies of `texts`. Return its result, the peer's and the ratio.
+
+    datatrove is slow, so it gets every tenth document of one copy. Its time, less that to start, is
+    then scaled up by the bytes of text.
+    """
+    program = datatrove_program(peer, work)
+
+    def datatrove(part: list[str]) -> Program:
+        folder = Path(tempfile.mkdtemp(dir=work))
         for number in range(2):
-            pq.write_table(pa.table({"text": part[number::2]}), work / name / f"{number}.parquet")
-        return lambda out: Timed(measure([*program, work / name, out], ONE_THREAD), 0)
+            pq.write_table(pa.table({"text": part[number::2]}), folder / f"{number}.parquet")
+        return lambda out: Timed(measure([*program, folder, out], ONE_THREAD), 0)
 
-    peers = (
-        datatrove("next-to-nothing", ["one two three four five six"] * 4),
-        datatrove("tenth", texts[::10]),
-    )
-    near, start, theirs = in_turns(work, own, *peers)
+    peers = datatrove(["one two three four five six"] * 4), datatrove(texts[::10])
+    timed, start, theirs = in_turns(work, own, *peers)
     scale = sum(len(text.encode()) for text in texts) / sum(len(t.encode()) for t in texts[::10])
-    seconds = start.seconds + (theirs.seconds - start.seconds) * scale
+    seconds = start.seconds + (theirs.seconds - start.seconds) * scale * copies
     peak = byte_size(theirs.measured.peak_bytes)
     result = f"{seconds:.1f} s, {peak} (scaled from {theirs.seconds:.1f} s)"
-    ratio = f"{seconds / near.seconds:.1f}x as fast"
-    return Row("curate, near dedup", str(near), "datatrove's four MinHash stages", result, ratio)
+    return str(timed), result, f"{seconds / timed.seconds:.1f}x as fast"
 
 
 def _many_copies(texts: list[str], work: Path) -> Iterator[Row]:

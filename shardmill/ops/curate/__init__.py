@@ -16,4 +16,5 @@ curate.py does these three things in turn, for the options in options.py. To add
 stages/rule.py.
 
 matching/ compares texts, to find near copies and quotations of test sets. kernels/ has its loops.
+web/ has the rules for web pages.
 """

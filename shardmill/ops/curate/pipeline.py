@@ -52,6 +52,9 @@ class Pipeline:
             stage.check(self)
         self.update_table("index", _list_documents)
         for number, stage in enumerate(stages):
+            for later in stages[number + 1 :]:
+                if stage.edit_reason and later.runs_before_edits:
+                    later.run(self)
             stage.run(self)
             for earlier in stages[:number]:
                 if stage.edit_reason and earlier.runs_after_edits:

@@ -24,6 +24,7 @@ class Stage(ABC):
     reasons: ClassVar[tuple[str, ...]]  # as the summary, the manifest and removed.jsonl give them
     is_on: bool
     edit_reason = ""  # if it calls `Block.edit`, why; the summary says "edited 7 for <this>"
+    runs_before_edits = False  # it also runs before each earlier stage that edits
     runs_after_edits = False  # it runs again after each later stage that edits
     # What it adds to the manifest's settings if it is on. A job resumes only with the same ones.
     settings: Mapping[str, Any] = {}

@@ -41,6 +41,8 @@ class ExactCopies(DuplicateStage):
         has_val = any(split.name == "val" for split in corpus.splits)
         # Dedup removes the copies of val too, except where a copy has another loss mask.
         self._checks_val = has_val and (corpus.has_mask or not self._dedups)
+        # A document with a mask is never edited, so it would no longer equal a copy that was.
+        self.runs_before_edits = has_val and corpus.has_mask
         self.is_on = self._dedups or self._checks_val
         self.settings = {"dedup": options.dedup} if self._dedups else {}
         self.is_versioned = has_val or corpus.has_mask

@@ -39,6 +39,7 @@ _NOT_CONTENT = string.punctuation + "´«»–—’“”„…∶━►、〈�
 _MEMBERS = {
     LINE_BREAK: "\n\v\f\r\x1c\x1d\x1e\x85\u2028\u2029",  # as in `str.splitlines`
     DIGIT: string.digits,
+    LOWER | UPPER: "、。",  # spaCy has them among the Chinese characters
     QUOTE: _QUOTES,
     PREFIX: _QUOTES + _MARKS + CURRENCIES + "–—%=§",
     SUFFIX: _QUOTES + _MARKS + "–—",

@@ -10,7 +10,7 @@ from shardmill.ops.curate.web.spans import BLANK, extend
 
 LONGEST_NGRAM = 10
 _SHORTEST_REPEAT = 5  # words. No rule asks how much is in shorter repeated n-grams
-_SLOTS_FOR_A_KEY, _EMPTY = 8, 2**32 - 1
+_SLOTS_FOR_A_KEY, _EMPTY = 4, 2**32 - 1
 
 
 class Words(NamedTuple):
