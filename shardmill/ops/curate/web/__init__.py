@@ -10,7 +10,7 @@ is a word too.
 The other files are the loops that numba compiles, and their tables:
 
     characters.py     the kinds of characters
-    spans.py          stripping, searching and joining spans
+    spans.py          decoding, stripping, searching and joining spans
     words.py          cutting text into words, with the exceptions in special_cases.py
     counting.py       counting words, sentences and repeats
 """

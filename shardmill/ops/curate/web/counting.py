@@ -122,8 +122,8 @@ def first_equal(keys: np.ndarray) -> np.ndarray:
 def _find_firsts(keys: np.ndarray, slots: np.ndarray, firsts: np.ndarray) -> None:
     """Fill `firsts` for `first_equal`, with a hash table in `slots`."""
     size = U(_SLOTS_FOR_A_KEY * len(keys))
-    for slot in range(size):
-        slots[slot] = _EMPTY
+    for each in range(size):
+        slots[each] = _EMPTY
     for index in range(U(len(keys))):
         slot = (keys[index] * BASE >> U(32)) * size >> U(32)
         while keys[min(slots[slot], index)] != keys[index]:  # an empty slot counts as the key's own
@@ -165,7 +165,7 @@ def count_ngrams(words: Words) -> tuple[np.ndarray, np.ndarray]:
 @light_kernel
 def _keep_repeats(
     places: np.ndarray, keys: np.ndarray, firsts: np.ndarray, counts: np.ndarray
-) -> tuple[int, int, int]:
+) -> tuple[np.int64, int, int]:
     """Count the n-grams, and move those that occur twice or more to the front of the arrays.
 
     Return how many those are, and the count and the place of the most common n-gram.

@@ -105,8 +105,8 @@ def _c4(pages: Pages, limits: Limits) -> Measures:
     is_left = passes("max_javascript", javascript)
     yield "max_curly_brackets", pages.total(lines, bracket & is_left)
 
-    phrases = sum([*pages.have(lines, _POLICIES), *pages.have(lines, _COOKIE_NOTICES)])
-    lines = lines.where(is_left & passes("max_policy_phrases", phrases))
+    phrases = np.vstack([pages.have(lines, _POLICIES), pages.have(lines, _COOKIE_NOTICES)])
+    lines = lines.where(is_left & passes("max_policy_phrases", phrases.sum(axis=0)))
     yield "min_sentences", pages.total(lines, pages.sentences(lines))
     pages.keep_lines(lines)
 

@@ -59,7 +59,8 @@ class Pages:
         """Return by their numbers the new texts of the kept pages that were edited."""
         edited = self.kept.where(self._is_edited[self.kept.pages])
         each = zip(*(column.tolist() for column in edited), strict=True)
-        return {page: str(self.chars[start:stop], "utf-32-le") for start, stop, page in each}
+        chars = self.chars.data
+        return {page: str(chars[start:stop], "utf-32-le", "replace") for start, stop, page in each}
 
     def total(self, of: Spans, values: np.ndarray | None = None) -> np.ndarray:
         """Add up the values of each page's spans, or count its spans."""
@@ -157,12 +158,17 @@ class Pages:
         starts, stops = np.zeros((2, self.count), np.int64)
         starts[self.kept.pages], stops[self.kept.pages] = self.kept.starts, self.kept.stops
         room = np.count_nonzero(self.begins) + 1
-        arrays = (np.empty(room, dtype) for dtype in (np.uint64, np.int32, np.uint32))
-        found = counting.Words(*arrays, np.zeros(self.count + 1, np.int64))
+        found = counting.Words(
+            hashes=np.empty(room, np.uint64),
+            lengths=np.empty(room, np.int32),
+            kinds=np.empty(room, np.uint32),
+            edges=np.zeros(self.count + 1, np.int64),
+        )
         counting.list_words(self.chars, KINDS, self.begins, starts, stops, found)
         return found
 
     def word_counts(self) -> np.ndarray:
+        """Count each page's words, after any edit."""
         ends = zip(self.kept.starts.tolist(), self.kept.stops.tolist(), strict=True)
         counts = [np.count_nonzero(self.begins[start:stop]) for start, stop in ends]
         return self.total(self.kept, np.array(counts))

@@ -19,10 +19,10 @@ from shardmill.ops.curate.web.special_cases import UNITS, special_cases
 
 _STOP, _COMMA, _COLON, _SLASH, _AT, _PLUS, _MINUS, _UNDERSCORE = map(ord, ".,:/@+-_")
 _DOLLAR, _DEGREE, _ELLIPSIS, _EM_DASH = map(ord, "$°…—")
-_APOSTROPHES, _S, _SCALES, _BEFORE_PATH, _DOLLAR_LANDS = (
+_APOSTROPHES, _ESSES, _SCALES, _BEFORE_PATH, _DOLLAR_LANDS = (
     tuple(map(ord, members)) for members in ("'’", "sS", "CFKcfk", "/?#", "AC")
 )
-_U = ord("U")
+_U, _S = map(ord, "US")
 _CASED = c.LOWER | c.UPPER
 _UNITS = np.array([hash_text(unit) for unit in [*UNITS.split(), *c.CURRENCIES]], np.uint64)
 _LONGEST_UNIT = 4
@@ -40,6 +40,7 @@ def case_table() -> np.ndarray:
         while table[slot, 0] not in (0, key):
             slot += 1
         table[slot] = key, sum(1 << len("".join(words[:nth])) for nth in range(len(words)))
+    assert not table[-1].any()  # so every search ends
     return table
 
 
@@ -52,7 +53,7 @@ def mark_words(
     stops: np.ndarray,
     begins: np.ndarray,
 ) -> None:
-    """Fill `begins` within these spans."""
+    """Fill `begins` within these spans. `cases` is the `case_table`."""
     for span in range(len(starts)):
         at, end = U(starts[span]), U(stops[span])
         begins[at:end] = False
@@ -157,7 +158,7 @@ def _prefix(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> int:
         return 1
     if second == _DOLLAR and first in _DOLLAR_LANDS:
         return 2
-    if first == _U and second in _S and start + 2 < stop and chars[start + 2] == _DOLLAR:
+    if first == _U and second == _S and start + 2 < stop and chars[start + 2] == _DOLLAR:
         return 3
     return _dots(chars, start, stop, 1)
 
@@ -170,7 +171,7 @@ def _suffix(chars: np.ndarray, kinds: np.ndarray, start: int, stop: int) -> int:
     last = chars[stop - 1]
     second = chars[stop - 2] if stop - 2 >= start else 0
     third = chars[stop - 3] if stop - 3 >= start else 0
-    if (last in _S and second in _APOSTROPHES) or last == second == _ELLIPSIS:
+    if (last in _ESSES and second in _APOSTROPHES) or last == second == _ELLIPSIS:
         return 2
     if kinds[last] & c.SUFFIX:
         return 1
