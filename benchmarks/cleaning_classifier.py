@@ -8,7 +8,6 @@ Each row of that file has a "text", and a "label" that is 1 for good and 0 for b
 import itertools
 import re
 import shutil
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -34,7 +33,8 @@ from shardmill.jobs.executors import ONE_THREAD
 _EXAMPLES = 2000  # to fit the models that are timed
 _FOLDS, _SHUFFLES = 5, 3
 # fastText's tutorial gives a small set more epochs and a higher rate, and tokenizes it first.
-_FOR_A_SMALL_SET = {"epoch": 50, "lr": 1.0, "dim": 10, "bucket": 200_000}
+# The number of buckets stays: with a small table and one thread, fastText stops with a NaN.
+_FOR_A_SMALL_SET = {"epoch": 25, "lr": 1.0, "dim": 10}
 
 
 def run(corpus: Path, work: Path) -> Iterator[Row]:
@@ -92,7 +92,7 @@ def print_aucs(labelled: Path, work: Path) -> None:
             differences = scores[is_good[held_out], None] - scores[~is_good[held_out]]
             aucs[seed, fold] = (np.sign(differences).mean() + 1) / 2
         means = aucs.mean(axis=1)
-        print(f"{name}: {statistics.mean(means):.3f} ({min(means):.3f} to {max(means):.3f})")
+        print(f"{name}: {means.mean():.3f} ({min(means):.3f} to {max(means):.3f})")
 
 
 def _own_scores(good: list[str], bad: list[str], texts: list[str], work: Path) -> np.ndarray:
