@@ -45,8 +45,9 @@ class Examples:
 
     def read(self, texts: Iterable[str], good: "Examples | None" = None) -> None:
         """Take a sample of `texts`. Leave out those that are among the `good` examples."""
-        good_keys, keys = good._keys() if good else set(), set[int]()
-        cutoff, batch, size = _NO_CUTOFF, dict[int, bytes](), 0
+        good_keys = good._keys() if good else set()
+        keys, cutoff = set[int](), _NO_CUTOFF
+        batch, size = dict[int, bytes](), 0
         for text in texts:
             key = _key_of(text)
             if key >= cutoff:
