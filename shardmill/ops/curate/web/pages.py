@@ -132,13 +132,12 @@ class Pages:
     def keep_lines(self, lines: Spans) -> None:
         """Make each kept page of only these lines of its own, joined by newlines and stripped."""
         lengths, newlines = self.lengths(), self.occurrences("\n")
-        stops = (lines.lengths + 1).cumsum()  # after each line's newline
-        edges = np.append(0, stops)
-        chars, begins = np.full(edges[-1] + 1, _NEWLINE, np.uint32), np.zeros(edges[-1] + 1, bool)
-        spans.copy(self.chars, lines.starts, lines.stops, chars, edges)
-        spans.copy(self.begins, lines.starts, lines.stops, begins, edges)
-        chars[stops[np.diff(lines.pages, append=-1) != 0] - 1] = spans.BLANK  # between two pages
-        self.chars, self.begins, pages = chars, begins, self.kept.pages
+        edges = np.append(0, (lines.lengths + 1).cumsum())  # where each line goes, and the end
+        spans.move(self.chars, lines.starts, lines.stops, edges)
+        spans.move(self.begins, lines.starts, lines.stops, edges)
+        gaps, ends_page = edges[1:] - 1, np.diff(lines.pages, append=-1) != 0
+        self.chars[gaps], self.begins[gaps] = np.where(ends_page, spans.BLANK, _NEWLINE), False
+        pages = self.kept.pages
         firsts, ends = lines.pages.searchsorted(pages), lines.pages.searchsorted(pages, "right")
         self.kept = self.stripped(Spans(edges[firsts], edges[ends], pages))
         del self._landmarks

@@ -166,14 +166,9 @@ def cut_citations(
 
 
 @kernel
-def copy(
-    source: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    target: np.ndarray,
-    new_starts: np.ndarray,
-) -> None:
+def move(values: np.ndarray, starts: np.ndarray, stops: np.ndarray, new_starts: np.ndarray) -> None:
+    """Move each span towards the front of an array."""
     for span in range(len(starts)):
         start, new_start = U(starts[span]), U(new_starts[span])
         for offset in range(U(stops[span]) - start):
-            target[new_start + offset] = source[start + offset]
+            values[new_start + offset] = values[start + offset]
