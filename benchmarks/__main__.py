@@ -22,8 +22,8 @@ from shardmill.console import byte_size, say
 # Each is a module with `run(corpus, work)`, which finds the corpus as GPT-2 shards in `work/gpt2`.
 NAMES = [
     "headlines", "fitting", "training", "startup", "preparing", "other_tokenizers", "retokenizing",
-    "curating", "cleaning_rules", "cleaning_classifier", "cleaning_spans", "scaling", "hub",
-    "loader", "remote", "learning",
+    "curating", "cleaning_rules", "cleaning_classifier", "cleaning_top", "cleaning_spans",
+    "scaling", "hub", "loader", "remote", "learning",
 ]  # fmt: skip
 
 

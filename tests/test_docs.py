@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import shutil
 import socket
@@ -13,6 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import shardmill
+from tests import crawls
 from tests.commands import ROOT, run, write_jsonl
 from tests.curating import write_rows
 from tests.processes import run_python
@@ -81,6 +84,8 @@ def playground(tmp_path_factory):
 def playground_with_run(playground):
     """Add the files that only the manual needs. Several pages share the one run."""
     (playground / "input.txt").write_text("\n\n".join(prose(4000)))
+    crawls.crawl(playground / "crawl.warc.gz")
+    write_jsonl(playground / "good.jsonl", [crawls.prose(random.Random(-n)) for n in range(1, 40)])
     flags = ["--steps", 2, "--seq-len", 64, "--batch-size", 4]
     run("train", "--shards", playground / "shards/web", "--out", playground / "runs/web", *flags)
     return playground
@@ -132,6 +137,20 @@ def test_the_examples_run(page, playground_with_run, tmp_path, monkeypatch):
     assert first_words("\n".join(blocks(page, "text"))) <= first_words(output), output
     if program := "\n".join(blocks(page, "python")):  # it runs after the page's commands
         assert "Traceback" not in run_python("-c", shortened(program))
+    if page.name == "tutorial.md":
+        check_cleaned_crawl(blocks(page, "bash")[-1])
+
+
+def check_cleaned_crawl(commands):
+    """The junk is gone, no page is there twice, and the scores and the report are there."""
+    assert commands.count("shardmill ") <= 5
+    clean = shardmill.open("shards/clean")
+    columns = clean.columns().to_pydict()
+    kinds = {url.split("/")[3] for url in columns["url"]}
+    assert "article" in kinds and kinds <= {"article", "copy", "near-copy", "quoting"}
+    assert len({clean.text(n)[:300] for n in range(len(clean))}) == len(clean)
+    assert set(columns["lang"]) == {"en"} and len(set(columns["quality"])) > 1
+    assert "near duplicate" in Path("report.html").read_text()
 
 
 def links(page):
