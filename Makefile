@@ -15,7 +15,7 @@ DEMO := runs/demo
 PARTS ?= gpt2 speedrun document-mask learning tests shapes
 PROFILES ?= runs/gpu-check
 
-.PHONY: help install demo fineweb test soak lint bytecode quick bench gpu-check
+.PHONY: help install demo fineweb test pytest soak lint bytecode quick bench gpu-check
 
 help:
 	@echo 'make demo       the whole pipeline on an embedded corpus, into $(DEMO)/'
@@ -58,7 +58,11 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-
 bytecode: .venv/installed-test
 	$(BIN)/python -m compileall -q shardmill benchmarks
 
-test: lint bytecode
+# mypy uses one core, so it runs beside the tests.
+test:
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: bytecode
 	$(PYTEST) -m 'not soak' $(ARGS)
 
 soak: bytecode
