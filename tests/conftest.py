@@ -1,5 +1,7 @@
+import ctypes
 import gc
 import os
+import platform
 import urllib.request
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from shardmill.jobs import run
 from shardmill.jobs.executors import Response, WorkerReady
+from shardmill.runs.plots import plot_losses
 from shardmill.tokenizer import engines
 from shardmill.tokenizer.byte_table import ByteTable
 
@@ -28,6 +31,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 _TINY_SHAKESPEARE = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 )
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @pytest.hookimpl(wrapper=True)
@@ -46,6 +50,45 @@ def pytest_collection_modifyitems(items):
     """Run the files that have slow tests first, so that the workers end together."""
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_fsync_and_no_plots():
+    """Skip two steps that take longer than a small run does. Other processes still take them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda descriptor: None)
+        patch.setattr("shardmill.runs.plots.plot_losses", lambda entries, title: None)
+        yield
+
+
+@pytest.fixture
+def plots(monkeypatch):
+    """Ask for this to have runs draw their plot."""
+    monkeypatch.setattr("shardmill.runs.plots.plot_losses", plot_losses)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_later_imports():
+    """Keep the garbage collector off what a file's tests imported, too."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _reuse_freed_memory():
+    """Have malloc keep freed memory until the file ends, so that large tensors reuse its pages.
+
+    Tests that measure a process's memory start their own, which this does not reach.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    yield
+    libc.malloc_trim(0)
 
 
 @pytest.fixture(scope="session")
@@ -135,4 +178,3 @@ def warm_tokenizers(monkeypatch):
 @pytest.fixture
 def inline_workers(monkeypatch, warm_tokenizers):
     monkeypatch.setattr(run, "LocalPool", InlinePool)
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)

@@ -5,6 +5,7 @@ of torchrun itself, needs `subprocess` instead.
 """
 
 import atexit
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,12 +20,16 @@ import uuid
 import torch
 import torch.distributed as dist
 
+from shardmill.runs import plots
+
 _SECONDS = 300
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
+        "awkward",  # numba imports it wherever it is installed, and gigatoken installs it
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
+        "numba.np.arraymath",
         "pytest",
         "shardmill.runs.train",
         "torch._dynamo",
@@ -98,6 +103,7 @@ def run_on_ranks(*arguments, ranks=2):
 
 
 def _run(arguments, env, log):
+    gc.freeze()  # or the first full collection would copy all of the server's pages
     os.environ.clear()
     os.environ.update(env)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -106,6 +112,8 @@ def _run(arguments, env, log):
     # A test run that a shell put in the background would pass on that it ignores Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
+    if "RANK" in env:  # ranks under torchrun itself still draw
+        plots.plot_losses = lambda entries, title: None
     try:
         match arguments:
             case ["-m", module, *rest]:

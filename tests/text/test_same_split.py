@@ -25,7 +25,6 @@ TEXT = f"--text rows.jsonl --chat --tokenizer {TOKENIZER} --steps 1"
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch, inline_workers):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardmill.runs.plots.plot_losses", lambda entries, title: None)
 
 
 def chats(numbers, reply=None, **fields):

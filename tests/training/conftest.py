@@ -27,18 +27,6 @@ def prose(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_plots(monkeypatch, request):
-    """Drawing takes longer than a small run does."""
-    if "plots" not in request.fixturenames:
-        monkeypatch.setattr("shardmill.runs.plots.plot_losses", lambda entries, title: None)
-
-
-@pytest.fixture
-def plots():
-    """Ask for this to have runs draw their plot."""
-
-
-@pytest.fixture(autouse=True)
 def _ranks_on_loopback(monkeypatch):
     if sys.platform == "linux":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
