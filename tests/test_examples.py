@@ -14,6 +14,7 @@ import shardmill
 import shardmill.stream
 from tests.commands import ROOT
 from tests.loader.frameworks.helpers import forget_accelerate
+from tests.marks import soak
 from tests.test_docs import playground  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -25,9 +26,13 @@ PRINTS = {
 }
 
 
+@pytest.mark.parametrize("length", ["shortened", soak("whole")])
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_the_script_runs(script, tmp_path):
-    shutil.copy(script, tmp_path / "train.py")
+def test_the_script_runs(script, length, tmp_path):
+    code = script.read_text()
+    if length == "shortened":
+        code = code.replace("steps=40,", "steps=4,")
+    (tmp_path / "train.py").write_text(code)
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     command = [sys.executable, "train.py"]
     ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from shardmill.storage.folder import folder_at
-from tests.commands import ROOT, contents, finish, manifest, run, start, write_jsonl
+from tests.commands import ROOT, contents, finish, manifest, refused, run, start, write_jsonl
 from tests.curating import dataset, messy
 from tests.hub import hub_server
 from tests.marks import soak
@@ -104,7 +104,7 @@ def test_workers_that_are_killed_during_curates_passes_change_nothing(cluster, t
     assert contents(tmp_path) == trials["curate"].result
 
 
-def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3, tmp_path, fitted):
+def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3, tmp_path, fitted, inline_workers):
     """The sources are smaller than the trial's, since each request to this S3 is slow."""
     out, (texts, _) = "s3://bucket/curated", messy(300)
     arguments, local = trials["curate"].arguments(out), trials["curate"].arguments(tmp_path / "out")
@@ -165,7 +165,7 @@ def test_the_parts_of_an_upload_are_equal(s3, monkeypatch):
     assert [head["ContentLength"] >> 20 for head in heads] == [32, 32, 10]
 
 
-def test_a_node_that_is_killed_midway_changes_nothing(cluster, trials, tmp_path):
+def test_a_node_that_is_killed_midway_changes_nothing(cluster, trials, tmp_path, inline_workers):
     (raylet,) = cluster.second.all_processes["raylet"]
     node = psutil.Process(raylet.process.pid)
 
@@ -183,34 +183,32 @@ def test_a_node_that_is_killed_midway_changes_nothing(cluster, trials, tmp_path)
     ended = finish(process)
     assert ended.status == 0, ended.err
     assert "lost a Ray worker" in ended.err
-    assert finish(start(*trial.arguments(local, "--shard-size", "2k", "--workers", 1))).status == 0
+    run(*trial.arguments(local, "--shard-size", "2k", "--workers", 1))
     assert contents(on_ray) == contents(local)
 
 
-def test_s3_in_and_out_with_a_kill_between(trials, s3, tmp_path, styles):
+def test_s3_in_and_out_with_a_kill_between(trials, s3, tmp_path, styles, monkeypatch):
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
     trial, out = trials["prep"], "s3://bucket/shards"
     s3.fs.put(str(trial.template[1]), "bucket/text", recursive=True)
     arguments = ["prep", "s3://bucket/text", *trial.arguments(out)[2:]]
-    first = start(*arguments, env=s3.env)
+    first = start(*arguments)
     wait_for(lambda: s3.fs.exists(f"{out}/text_train_000002.bin"), first)
     os.killpg(first.pid, signal.SIGSTOP)
-    assert "another job is writing" in finish(start(*arguments, env=s3.env)).err
+    assert "another job is writing" in refused(*arguments)
     os.killpg(first.pid, signal.SIGKILL)
     finish(first)
     assert not s3.fs.exists(f"{out}/manifest.json")
 
-    ended = finish(start(*arguments, env=s3.env))
-    assert ended.status == 0 and "resuming" in ended.err, ended.err
+    assert "resuming" in run(*arguments).err
     files = download(s3, out)
     assert files.keys() == trial.result.keys()
     differing = {name for name in files if files[name] != trial.result[name]}
     assert differing == {"manifest.json", "skipped.jsonl"}  # they name the inputs
-    assert "nothing to do" in finish(start(*arguments, env=s3.env)).out
+    assert "nothing to do" in run(*arguments).out
 
-    for command in (
-        ["shardmill", "verify", out],
-        ["retokenize", out, tmp_path, styles["superbpe"]],
-    ):
-        assert finish(start(*command, env=s3.env)).status == 0
+    run("shardmill", "verify", out)
+    run("retokenize", out, tmp_path, styles["superbpe"])
     for shard in manifest(tmp_path)["shards"]:
         assert contents(tmp_path)[shard["file"]] == trials["retokenize"].result[shard["file"]]

@@ -16,6 +16,8 @@ from tests.commands import attempt, contents, finish, refused, run, start
 from tests.marks import soak
 
 pytestmark = pytest.mark.slow
+# The job that is struck has real workers all the same, since it is a process of its own.
+CARRIES_ON_INLINE = pytest.mark.usefixtures("inline_workers")
 JOBS = pytest.mark.parametrize("job", ["prep", soak("retokenize")])
 
 
@@ -55,8 +57,8 @@ def stop_midway(out, trial):
 
 
 def seeds():
-    """`make test` strikes prep in each of the four ways, and the other jobs in two."""
-    for job, usual in {"prep": (0, 5, 10, 15), "retokenize": (7, 17), "curate": (4, 14)}.items():
+    """`make test` strikes prep in each of the four ways, curate in two, and retokenize in one."""
+    for job, usual in {"prep": (0, 5, 10, 15), "retokenize": (17,), "curate": (4, 14)}.items():
         for seed in range(20):
             yield (job, seed) if seed in usual else soak(job, seed)
 
@@ -78,6 +80,7 @@ def test_killed_at_a_seeded_point(trials, tmp_path, job, seed):
 
 
 @pytest.mark.parametrize("change", ["open .manifest", "os.rename .manifest", "os.remove job.json"])
+@CARRIES_ON_INLINE
 def test_killed_as_it_finishes(trials, tmp_path, change):
     trial, out = trials["prep"], tmp_path / "out"
     ended, changes = trial.run(out, "--workers", 1, point=change, kind="everything")
@@ -88,6 +91,7 @@ def test_killed_as_it_finishes(trials, tmp_path, change):
 
 
 @pytest.mark.parametrize("point", [3, soak(6), 9, soak(25)])
+@CARRIES_ON_INLINE
 def test_killed_while_overwriting(trials, tmp_path, point):
     trial, out = trials["prep"], tmp_path / "out"
     run(*trial.arguments(out, "--shard-size", "70k"))
@@ -115,6 +119,7 @@ def test_only_the_segments_in_flight_are_done_again(trials, tmp_path, job):
 
 @JOBS
 @pytest.mark.parametrize("loss", ["parts zeroed", "parts gone", "journal torn", "shard gone"])
+@CARRIES_ON_INLINE
 def test_what_a_power_cut_loses_is_made_again(trials, tmp_path, job, loss):
     trial, out = trials[job], tmp_path / "out"
     stop_midway(out, trial)
@@ -133,6 +138,7 @@ def test_what_a_power_cut_loses_is_made_again(trials, tmp_path, job, loss):
 
 @JOBS
 @pytest.mark.parametrize("limit", [2_000, 30_000, 390_000])
+@CARRIES_ON_INLINE
 def test_a_file_size_limit(trials, tmp_path, job, limit):
     trial, out = trials[job], tmp_path / "out"
 
@@ -177,6 +183,7 @@ def test_two_jobs_cannot_share_a_folder(trials, tmp_path):
     assert contents(out) == trial.result
 
 
+@CARRIES_ON_INLINE
 def test_an_unfinished_job_refuses_other_settings_by_name(trials, tmp_path):
     trial, out = trials["prep"], tmp_path / "out"
     stop_midway(out, trial)
@@ -188,6 +195,7 @@ def test_an_unfinished_job_refuses_other_settings_by_name(trials, tmp_path):
 
 @pytest.mark.parametrize("change", ["open 1-0-train", "open .text_train_000001.bin.origins"])
 @pytest.mark.parametrize("other", ["finished", "unfinished"])
+@CARRIES_ON_INLINE
 def test_a_job_whose_folder_was_given_to_another_stops(trials, tmp_path, change, other):
     trial, out = trials["prep"], tmp_path / "out"
     first = trial.start(out, "--workers", 1, point=change, kind="pause")
@@ -213,6 +221,7 @@ def test_a_job_whose_folder_was_given_to_another_stops(trials, tmp_path, change,
 
 
 @pytest.mark.parametrize("lost", ["text_train_000001.bin", "index/text_train_000001.bin.starts"])
+@CARRIES_ON_INLINE
 def test_no_manifest_is_written_over_a_missing_file(trials, tmp_path, lost):
     trial, out = trials["prep"], tmp_path / "out"
     job = trial.start(out, "--workers", 1, point="open .text_train_000002.bin.st", kind="pause")

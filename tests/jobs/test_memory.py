@@ -1,12 +1,11 @@
-import shutil
 import sys
 
 import numpy as np
 import pytest
 
-from benchmarks import jobs
 from benchmarks.measure import measure
 from tests.commands import write_jsonl, write_llmc
+from tests.marks import soak
 from tests.references import prose
 
 WITH_OWN_PEAK = """
@@ -15,24 +14,44 @@ from shardmill.cli.main import main
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
 main()
 """
+WITH_SMALL_TASKS = """
+from shardmill.cli.main import main
+from shardmill.jobs import tasks
+tasks._LARGEST_TASK = 256 << 10
+main()
+"""
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_corpus(tmp_path, fitted):
-    """Both sizes are past that at which segments stop growing."""
-    text = write_jsonl(tmp_path / "text.jsonl", prose(2000))
-    text.write_bytes(text.read_bytes() * 40)
-    peaks = []
-    for copies in (8, 24):
-        source, first, second = (tmp_path / f"{name}{copies}" for name in "abc")
+@pytest.mark.parametrize(
+    ("python", "sizes"),
+    [
+        (["-c", WITH_SMALL_TASKS], [(4, 8), (8, 28)]),
+        soak(["-m", "shardmill"], [(8, 40), (24, 40)]),
+    ],
+    ids=["small tasks", "usual tasks"],
+)
+def test_memory_does_not_grow_with_the_corpus(tmp_path, fitted, python, sizes):
+    """A size is a number of files, and of copies of the text in each.
+
+    Both sizes are past that at which segments stop growing, which small tasks reach sooner.
+    """
+    text, peaks = write_jsonl(tmp_path / "text.jsonl", prose(2000)).read_bytes(), []
+    for files, copies in sizes:
+        source, first, second = (tmp_path / f"{name}{files * copies}" for name in "abc")
         source.mkdir()
-        for number in range(copies):
-            shutil.copyfile(text, source / f"{number}.jsonl")  # links would be read once
-        runs = jobs.prep(source, fitted)(first), jobs.retokenize(first, fitted)(second)
-        peaks.append([run.measured.peak_bytes for run in runs])
+        for number in range(files):
+            (source / f"{number}.jsonl").write_bytes(text * copies)  # links would be read once
+        commands = (
+            ["prep", source, "--out", first, "--tokenizer", fitted],
+            ["retokenize", first, second, fitted],
+        )
+        runs = [measure([sys.executable, *python, *words, "--workers", 2]) for words in commands]
+        peaks.append([run.peak_bytes for run in runs])
+    fewer, more = (files * copies * len(text) for files, copies in sizes)
     for small, large in zip(*peaks, strict=True):
-        # The peak varies by 40 MB with how a worker's two threads overlap.
-        assert large - small < 16 * text.stat().st_size / 10
+        # With the usual tasks, the peak varies by 40 MB with how a worker's two threads overlap.
+        assert large - small < (more - fewer) / 10
 
 
 @pytest.mark.slow

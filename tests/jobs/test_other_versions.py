@@ -9,9 +9,12 @@ import os
 import tarfile
 from pathlib import Path
 
+import pytest
+
 import shardmill
 from tests.commands import contents, run, stop_after, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
 TOKENIZER = FIXTURES / "dataset/text/tokenizer"
 JOBS = {

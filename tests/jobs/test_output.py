@@ -23,6 +23,8 @@ from tests.commands import (
 )
 from tests.references import expected, prose
 
+pytestmark = pytest.mark.usefixtures("inline_workers")
+
 
 @pytest.fixture
 def prep(tmp_path, fitted):

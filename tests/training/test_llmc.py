@@ -12,6 +12,7 @@ from benchmarks.shards import write_shard
 from shardmill.model.hf.load import open_pretrained
 from shardmill.model.objective import Objective
 from shardmill.tokenizer import load_tokenizer
+from tests.marks import soak
 from tests.training.runs import column, train
 
 pytestmark = pytest.mark.slow
@@ -86,9 +87,10 @@ def test_logits_and_all_gradients(shards):
     torch.testing.assert_close(gradients, theirs, atol=2e-4, rtol=1e-3)
 
 
-def test_ten_losses_from_the_command(tmp_path, shards):
+@pytest.mark.parametrize("steps", [4, soak(10)])
+def test_the_losses_from_the_command(tmp_path, shards, steps):
     adamw = "--lr 1e-4 --betas 0.9 0.999 --weight-decay 0.01 --decay-all"
     plain = "--clip 0 --schedule constant --warmup 0"
     size = "--batch-size 4 --seq-len 64 --device cpu"
-    entries = train(tmp_path, f"--shards {shards} --init {GPT2} --steps 10 {adamw} {plain}", size)
-    np.testing.assert_allclose(column(entries), LOSSES, atol=0.002)
+    flags = f"--shards {shards} --init {GPT2} --steps {steps} {adamw} {plain}"
+    np.testing.assert_allclose(column(train(tmp_path, flags, size)), LOSSES[:steps], atol=0.002)
