@@ -24,7 +24,9 @@ SIZE = {"seq_len": 100, "batch_size": 6}
 def url(request, folder, monkeypatch):
     """HTTP drops its connections, and the Hub redirects each shard to a signed link."""
     if request.param == "http":
-        with http_server(folder, drop_every=150) as server:
+        # llmc is read in rows of 202 bytes, and the others in whole blocks, which have checksums.
+        is_llmc = request.node.callspec.params.get("name") == "llmc"
+        with http_server(folder, drop_every=150 if is_llmc else 900) as server:
             yield server.url
         assert server.drops
     elif request.param == "hub":

@@ -1,5 +1,6 @@
 """Copies of remote shards in a local folder."""
 
+import contextlib
 import gc
 import time
 from pathlib import Path
@@ -20,7 +21,11 @@ def cache(tmp_path):
 
 
 def copies(cache):
-    return [path.read_bytes() for path in cache.glob("*/*") if not path.suffix]
+    found = []
+    for path in [path for path in cache.glob("*/*") if not path.suffix]:
+        with contextlib.suppress(FileNotFoundError):  # the cache may be making room just now
+            found.append(path.read_bytes())
+    return found
 
 
 def train_shards(folder):
