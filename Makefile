@@ -78,6 +78,7 @@ lint: .venv/installed-test
 	$(BIN)/lint-imports --no-logo
 
 bench: .venv/installed-test
+	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(if $(CORPUS),--corpus '$(CORPUS)') $(ARGS)
 
 gpu-check:

@@ -26,7 +26,6 @@ _SECONDS = 300
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
-        "awkward",  # numba imports it wherever it is installed, and gigatoken installs it
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
         "numba.np.arraymath",
