@@ -96,10 +96,13 @@ class Where:
             return UNKNOWN
         return None if result else _FALSE
 
+    def unseen_fields(self, tally: Counter[str]) -> list[str]:
+        """Return the names of the fields that no row had, given the tally of `rejection`."""
+        return [name for name in self.names if not tally[_HAS + name]]
+
     def check_fields_exist(self, totals: Totals, first_records: Callable[[], list[Any]]) -> None:
-        for name in self.names:
-            if not totals.tally[_HAS + name]:
-                refuse_unseen_field(name, "where", totals, first_records)
+        for name in self.unseen_fields(totals.tally):
+            refuse_unseen_field(name, "where", totals, first_records)
 
     def _placeholder(self, match: re.Match[str]) -> str:
         """Replace a field by f0, f1 and so on, since it may have any name, even `class`."""

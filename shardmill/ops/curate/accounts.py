@@ -65,10 +65,9 @@ def summary_lines(stages: Sequence[Stage], counts: dict[str, Any]) -> list[str]:
     if not counts["removed"]:
         lines.append("removed nothing")
     for reason, documents in counts.get("edited", {}).items():
-        tokens = plural(counts["cut_tokens"][reason], "token")
-        lines.append(
-            f"edited {documents:,} for {reason} ({documents / read:.1%}), cutting {tokens}"
-        )
+        if documents:
+            share, tokens = documents / read, plural(counts["cut_tokens"][reason], "token")
+            lines.append(f"edited {documents:,} for {reason} ({share:.1%}), cutting {tokens}")
     for stage in stages:
         lines += stage.summary_lines(counts)
 

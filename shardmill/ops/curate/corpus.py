@@ -20,7 +20,7 @@ from shardmill.shards.identity import Hints
 from shardmill.shards.manifest.manifest import ColumnEntry
 from shardmill.shards.open import OpenedShards, open_to_rewrite
 from shardmill.shards.same_vocabulary import check_same_vocabulary
-from shardmill.shards.shard_set import ShardSet
+from shardmill.shards.shard_set import ShardSet, no_column_message
 from shardmill.shards.writer import Vocabulary
 from shardmill.sources import Source
 from shardmill.storage.checksums import checksum
@@ -84,6 +84,11 @@ class Corpus:
         for shards in self.sources:
             shards.check_has_columns([name] if name else [])
         return name
+
+    def lacks_column(self, name: str) -> str:
+        """Return a message which says that no source has a column, and lists those they have."""
+        paths = " or ".join(shards.path for shards in self.sources)
+        return no_column_message(paths, name, list(self.columns))
 
     @cached_property
     def schema(self) -> "pa.Schema":

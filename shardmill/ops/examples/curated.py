@@ -6,9 +6,10 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -29,13 +30,17 @@ _FOLDERS_SEARCHED = 3  # how far above a dataset a moved source is looked for
 
 
 class Curated:
-    """What curate did to make a dataset. Any other dataset has no reasons here."""
+    """What curate did to make a dataset. Any other dataset has no reasons here.
 
-    def __init__(self, opened: OpenedShards) -> None:
-        self._opened = opened
+    A manifest may come from anyone, so no request goes to a host that only the manifest names. A
+    source there is read only if it is among the `others` that the user gave.
+    """
+
+    def __init__(self, opened: OpenedShards, others: Sequence[ShardSet] = ()) -> None:
+        self._opened, self._others = opened, others
         self.counts = opened.shards.recorded_counts
         self.removed: dict[str, int] = self.counts.get("removed", {})
-        self.edited: dict[str, int] = self.counts.get("edited", {})
+        self.edited: dict[str, int] = +Counter(self.counts.get("edited", {}))  # without zeros
         self.problems: list[str] = []  # why some examples could not be read
         self._sources: dict[str, ShardSet | ShardmillError] = {}
 
@@ -115,15 +120,25 @@ class Curated:
 
     def _find(self, location: str) -> ShardSet | ShardmillError:
         """Return shards with the checksums that this source had when it was curated."""
-        recorded, problem = _versions(self._manifest.inputs, location), "is gone or cannot be read"
-        for place in [location, *_places_after_a_move(location, self._opened.shards.location)]:
-            with contextlib.suppress(ShardmillError, OSError):
-                shards = find_shards(place, descend=False)
-                if _versions(input_entries([shards]), shards.location) == recorded:
+        recorded, dataset = _versions(self._manifest.inputs, location), self._opened.shards.location
+
+        def is_the_source(shards: ShardSet) -> bool:
+            return (
+                bool(recorded) and _versions(input_entries([shards]), shards.location) == recorded
+            )
+
+        problem = "is gone or cannot be read"
+        for place in [location, *_places_after_a_move(location, dataset)]:
+            with contextlib.suppress(ShardmillError, OSError, ValueError):
+                if is_remote(place) and urlsplit(place)[:2] != urlsplit(dataset)[:2]:
+                    problem = "is on another host. To read it, give `shardmill report` both"
+                elif is_the_source(shards := find_shards(place, descend=False)):
                     return without_large_downloads(shards)
-                if place == location:
+                elif place == location:
                     problem = "has changed since it was curated"
-        return ShardmillError(f"the source {shown(location)} {problem}, and only it had the text")
+        if given := next(filter(is_the_source, self._others), None):
+            return without_large_downloads(given)
+        return ShardmillError(f"their text is in {shown(location)}, which {problem}")
 
 
 def _origin(line: Line) -> tuple[str, str, int]:

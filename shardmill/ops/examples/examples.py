@@ -36,7 +36,7 @@ class Example(Excerpt):
     tokens: int
     rule: str | None = None  # the name under which its limit can be set
     column: str | None = None
-    value: float | None = None  # what its stage measured
+    value: float | str | None = None  # what its stage measured, or the fields of a condition
     limit: float | None = None
     similarity: float | None = None
     cut_tokens: int | None = None  # only for an edit

@@ -70,7 +70,7 @@ class ShowOptions(ShardOptions):
     tokens: bool = option(False, "mark where each token ends")
     removed: str | None = option(
         None,
-        "quote ten of the documents that curate removed or edited for this reason, "
+        "quote ten of the documents that curate removed or edited for this reason or rule, "
         "or those among them that --doc and --sample choose",
         metavar="REASON",
     )

@@ -12,6 +12,7 @@ import numpy as np
 from shardmill.calls import Facts, operation
 from shardmill.console import plural, printable, say
 from shardmill.errors import ShardmillError, named
+from shardmill.ops.curate.web.rules import RULES
 from shardmill.ops.examples.curated import Curated
 from shardmill.ops.examples.examples import Example, spread, terminal_text
 from shardmill.ops.examples.excerpts import Excerpt
@@ -94,7 +95,7 @@ def _documents(opened: OpenedShards, options: ShowOptions) -> Iterator[Document]
 def _examples(opened: OpenedShards, typed: str, options: ShowOptions) -> Iterator[Example]:
     curated, path = Curated(opened), opened.shards.path
     counts = curated.edited | curated.removed
-    reason = _reason(typed, [*curated.removed, *filter(curated.edited.get, curated.edited)], path)
+    reason = _reason(typed, [*curated.removed, *curated.edited], path)
     numbers: Sequence[int] = spread(counts[reason], _EXAMPLES)
     if options.doc is not None or options.sample:
         numbers = _choose(counts[reason], repr(reason), options)
@@ -105,7 +106,7 @@ def _examples(opened: OpenedShards, typed: str, options: ShowOptions) -> Iterato
         yield example
 
     verb = "removed" if reason in curated.removed else "edited"
-    total = f"{plural(counts[reason], 'document')} that curate {verb} for {reason!r}"
+    total = f"{plural(counts[reason], 'document')} that curate {verb} ({reason})"
     if not shown:
         why = "; ".join(curated.problems) or f"{path} does not list them"
         raise ShardmillError(f"cannot show the {total}: {why}")
@@ -116,13 +117,20 @@ def _examples(opened: OpenedShards, typed: str, options: ShowOptions) -> Iterato
 
 
 def _reason(typed: str, reasons: list[str], path: str) -> str:
-    """Return the reason that the user means, in any letter case, and with - or _ for a space."""
+    """Return the reason that the user means, by its words or by the name of its rule.
 
-    def plain(reason: str) -> list[str]:
-        return reason.casefold().replace("-", " ").replace("_", " ").split()
+    Letter case and a leading "with" do not matter, and - or _ may stand for a space.
+    """
 
+    def plain(reason: str) -> str:
+        words = reason.casefold().replace("-", " ").replace("_", " ").split()
+        return " ".join(words).removeprefix("with ")
+
+    meant = next(
+        (rule.reason for rule in RULES.values() if plain(rule.name) == plain(typed)), typed
+    )
     for reason in reasons:
-        if plain(reason) == plain(typed):
+        if plain(reason) == plain(meant):
             return reason
     if not reasons:
         raise ShardmillError(f"{path} records no removal or edit by curate")

@@ -57,7 +57,7 @@ def report(options: ReportOptions) -> Report:
         languages=sections.languages(samples),
         domains=sections.domains(samples),
         columns=sections.columns(samples),
-        removals=list(map(sections.removals, opened)),
+        removals=[sections.removals(each, opened) for each in opened],
     )
     problems = [problem for each in facts.removals if each for problem in each.problems]
     for note in [*facts.notes, *(f"some examples are missing: {each}" for each in problems)]:

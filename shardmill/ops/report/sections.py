@@ -69,8 +69,8 @@ def columns(samples: list[Sample]) -> list[Distribution]:
     return [each for each in found if each]
 
 
-def removals(opened: OpenedShards) -> Removals | None:
-    curated = Curated(opened)
+def removals(opened: OpenedShards, all_opened: list[OpenedShards]) -> Removals | None:
+    curated = Curated(opened, [each.shards for each in all_opened if each is not opened])
     if "train_sources" not in (counts := curated.counts):
         return None
     totals = curated.edited | curated.removed

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill.ops.curate import cutoff
 from tests.commands import contents, refused, run
-from tests.curating import dataset, removed, sentences, texts
+from tests.curating import dataset, removed, sentences, texts, write_rows
 
 CURATE = ["shardmill", "curate", "in", "--out", "out"]
 TEXTS = sentences(600, lengths=(1, 90))
@@ -46,12 +46,25 @@ def test_where_keeps_the_train_documents_that_meet_it(pages, condition, kept):
 
 
 def test_where_says_why_each_document_went(pages):
-    assert "removed 1 condition not met" in run(*CURATE, "--where", 'lang == "en"').out
+    assert "removed 1 not meeting the condition" in run(*CURATE, "--where", 'lang == "en"').out
     assert [(line["document"], line["reason"], line["value"]) for line in removed("out")] == [
-        (1, "condition not met", "lang = 'de'"),
-        (2, "no value to filter by", "lang = None"),
+        (1, "not meeting the condition", "lang = 'de'"),
+        (2, "with no value to filter by", "lang = null"),
     ]
     assert "--where was" in refused(*CURATE, "--where", 'lang == "de"')
+
+
+@pytest.mark.parametrize("condition", ['"a" in tags', '"k" in meta', "meta.k > 1", "size >= 2"])
+def test_where_chooses_as_prep_does_in_columns_of_mixed_types(condition, fitted):
+    rows = [
+        {"text": "one", "tags": ["ab"], "meta": {"j": "k"}, "size": 1},
+        {"text": "two", "tags": ["a", 1], "meta": {"k": 2}, "size": "10"},
+    ]
+    source = write_rows("rows.jsonl", rows)
+    shardmill.prepare(source, "in", fitted, columns=["tags", "meta", "size"], val_fraction=0)
+    shardmill.prepare(source, "chosen", fitted, where=condition, val_fraction=0)
+    shardmill.curate("in", "out", where=condition)
+    assert texts("out") == texts("chosen") == ["two"]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +72,7 @@ def test_where_says_why_each_document_went(pages):
     [
         (["--where", "lang == en"], "has no column 'en'. It has 'lang', 'quality', 'meta'"),
         (["--where", "lang > 3"], "in, document 0: --where 'lang > 3' cannot compare 'en'"),
+        (["--where", "quality > 0 or meta.yaer > 1"], "no document has the field 'meta.yaer'"),
         (["--top", "qualty:0.1"], "has no column 'qualty'"),
         (["--top", "lang:0.1"], "--top needs numbers, and the column 'lang' holds string"),
         (["--top", "quality"], "'quality' is not a column with a share"),
@@ -87,7 +101,7 @@ def test_top_is_the_best_documents_that_fit_in_the_share(share):
     best = sorted(np.array(ranked)[totals <= share * tokens(TEXTS)])
     assert texts("out") == [TEXTS[n] for n in best]
     lines = {line["document"]: line for line in removed("out")}
-    assert [lines[n]["reason"] for n in (3, 4)] == ["no value to rank by"] * 2
+    assert [lines[n]["reason"] for n in (3, 4)] == ["with no value to rank by"] * 2
     assert all(lines[n]["value"] == scores[n] for n in lines if n > 4)
 
 
@@ -101,6 +115,16 @@ def test_ties_at_the_cutoff_are_taken_from_everywhere():
     assert 35 < len(kept & set(TEXTS[1:300:3])) < 65
     shardmill.curate("in", "again", top="grade:0.5", workers=1)
     assert contents(Path("again")) == contents(Path("out"))
+
+
+def test_top_ranks_whole_numbers_exactly_over_all_sources():
+    ids = {"a": [2**62 + n for n in range(9)], "b": [-(2**63), -1, 0, None, 2**62 + 9, 2**53 + 1]}
+    for name, own in ids.items():
+        dataset(name, [f"{name}{n}" for n in range(len(own))], columns={"id": own})
+    shardmill.curate(["a", "b"], "out", top={"id": 0.2})
+    assert texts("out") == ["a7", "a8", "b4"]
+    shardmill.curate("b", "low", top={"id": 0.7})
+    assert texts("low") == ["b1", "b2", "b4", "b5"]
 
 
 def test_top_is_a_share_of_what_the_filters_leave_in_each_column():

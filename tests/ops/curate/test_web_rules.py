@@ -232,6 +232,42 @@ def test_a_copy_of_val_goes_though_only_one_of_the_two_may_be_edited():
     assert not Path("out/edited.jsonl").exists()
 
 
+def test_a_near_copy_of_val_goes_though_the_two_lose_other_lines():
+    def in_short_lines(text):
+        return re.sub(r"(\S+ \S+) ", "\\1\n", text)
+
+    halves = [(article(seed), article(seed + 10)) for seed in range(3)]
+    whole = ["\n".join(pair) for pair in halves]
+    broken = [f"{first}\n{in_short_lines(second)}" for first, second in halves]
+    menu = "\n".join(words(random.Random(0), 200))
+    train = [broken[0], whole[1], f"{whole[2]}\n{menu}", article(5)]
+    dataset("in", train, [whole[0], broken[1], broken[2]])
+    shardmill.curate("in", "out", rules="c4", dedup="near")
+    assert texts("out") == [article(5)]
+    assert [line["match"]["document"] for line in removed("out")] == [0, 1, 2]
+
+
+def test_a_span_of_val_is_cut_from_train_though_the_rules_would_cut_it_from_val():
+    passage = article(0)
+    dataset("in", [f"{article(1)}\n{passage}"], [passage.replace("\n", " ") + " JavaScript"])
+    shardmill.curate("in", "out", rules="c4", dedup_spans=50)
+    assert texts("out") == [article(1)]
+
+
+def test_a_source_that_the_rules_empty_is_named():
+    dataset("web", [article(seed) for seed in range(20)])
+    dataset("code", [f"x = {n}" for n in range(9)] + [article(30)])
+    ended = run("shardmill", "curate", "web", "code", "--dry-run", "--rules=web", "--dedup-spans")
+    assert "--rules removed 9 of 10 documents of code" in ended.err and "of web" not in ended.err
+    assert "edited" not in ended.out
+
+
+def test_a_page_with_no_words_has_a_finite_value():
+    dataset("in", ["\n\n", article(0)])
+    shardmill.curate("in", "out", rules="fineweb", thresholds={"min_lines": None})
+    assert [line["value"] for line in removed("out")] == [2]
+
+
 def test_a_document_that_its_text_would_not_restore_is_not_edited():
     tokenizer = byte_tokenizer()
     ids = tokenizer.encode(with_boilerplate(article(0))).tolist()
@@ -244,7 +280,9 @@ def test_a_document_that_its_text_would_not_restore_is_not_edited():
 def test_groups_and_thresholds_decide_the_job():
     dataset("in", [with_boilerplate(article(0)), article(1, 2), article(2, 6)])
     summary = run(*CURATE, "--rules", "web").out
-    assert "removed 1 too few words (33.3%)" in summary
+    assert "removed 1 with too few words (33.3%)" in summary
+    for typed in ("with too few words", "too few words", "min_words"):
+        assert [each.document for each in shardmill.show("out", removed=typed)] == [1]
     assert "edited 1 for boilerplate lines and citations (33.3%)" in summary
     same = ["--rules", *reversed(GROUPS), "--thresholds", "min_words=50"]
     assert "already finished" in (ended := run(*CURATE, *same)).out + ended.err

@@ -10,6 +10,7 @@ from shardmill import ShardmillError
 from tests.commands import refused, run, write_bare, write_jsonl, write_llmc
 from tests.curating import dataset, removed, sentences
 from tests.references import expected
+from tests.servers import FileHandler, Server, serving
 
 LONG, SHORT = sentences(4), [f"short {n}" for n in range(25)]
 
@@ -108,6 +109,21 @@ def test_without_the_very_same_source_there_are_only_counts(curated, fault):
     (reason,) = shardmill.report("data/out", out="page.html").removals[0].removed
     assert (reason.documents, reason.examples) == (25, [])
     assert fault in Path("page.html").read_text()
+
+
+def test_a_host_that_only_the_manifest_names_is_not_asked(tmp_path, monkeypatch):
+    dataset("served/in", [*LONG, *SHORT])
+    with serving(Server(tmp_path / "served"), FileHandler) as server:
+        source = f"{server.url}/in"
+        shardmill.curate(source, "out", min_doc_tokens=20)
+        shutil.copytree("out", "served/out")
+        assert shown_texts(f"{server.url}/out", doc="0:") == SHORT
+        removals = shardmill.report([source, "out"], out="page.html").removals[1]
+        assert len(removals.removed[0].examples) == 3
+
+        monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("it sent a request"))
+        with pytest.raises(ShardmillError, match="is on another host"):
+            shown_texts("out")
 
 
 @pytest.mark.parametrize("side", ["before", "after"])

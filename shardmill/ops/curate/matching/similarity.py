@@ -39,9 +39,10 @@ def signatures(texts: Texts, band_count: int) -> tuple[np.ndarray, np.ndarray, n
     return keys, sketches, np.diff(edges) > 0
 
 
-def compare(block: Block, rows: np.ndarray, other_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def compare(
+    block: Block, rows: np.ndarray, other_ids: np.ndarray, other_rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Compare each of a block's `rows` with another document. Return similarities and overlaps."""
-    other_rows = block.table.pick(other_ids)
     whole = _overlaps(block, rows, other_ids, other_rows, only_trained=False)
     if not block.workspace.corpus.has_mask:
         return _jaccard(whole["shared"], whole), whole

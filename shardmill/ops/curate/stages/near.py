@@ -9,6 +9,9 @@ candidates for each document, and matching/similarity.py then compares each pair
    A document in such a bucket is *crowded*, and sends all its shingles. A shingle that few
    documents have is *rare*. The candidates are the documents that share the most rare shingles.
 
+An edit may cut other lines from a copy than from its val document. So train is also compared with
+val as the source has them.
+
 The workers import the kernels as they need them, so that the driver does not wait for numba.
 """
 
@@ -28,7 +31,7 @@ from shardmill.ops.curate.corpus import Corpus
 from shardmill.ops.curate.pipeline import Pipeline
 from shardmill.ops.curate.stages.duplicates import DuplicateStage
 from shardmill.ops.curate.stages.options import DEFAULT_SIMILARITY, DedupOptions
-from shardmill.ops.curate.table import ID_BITS, KEPT, batch_slices, begins_group, row_of
+from shardmill.ops.curate.table import ID_BITS, KEPT, batch_slices, begins_group, row_of, unedited
 from shardmill.ops.curate.workspace import Block, Workspace
 
 _REASON = "near duplicate"
@@ -100,16 +103,33 @@ def _most_differing_bits(similarity: float) -> int:
 
 
 def _send_bands(block: Block, exchange: Exchange) -> Iterator[RowChunk]:
+    has_val = block.workspace.first_train_id > 0
+    for indices in block.kept_batches():
+        rows = block.rows[indices]
+        bands, is_sent = _bands_of(block, indices, rows)
+        if has_val and len(edited := np.flatnonzero(rows["edits"])):
+            before, is_new = np.zeros_like(bands), np.zeros_like(is_sent)
+            before[edited], is_new[edited] = _bands_of(
+                block, indices[edited], unedited(rows[edited])
+            )
+            is_new &= before["key"] != bands["key"]
+            bands, is_sent = np.hstack([bands, before]), np.hstack([is_sent, is_new])
+        sent = bands.ravel().compress(is_sent.ravel())
+        sent["partition"] = exchange.partition_of(sent["key"])
+        yield RowChunk(sent)
+
+
+def _bands_of(block: Block, indices: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a row of bands for each document, and for each band whether its text has words."""
     from shardmill.ops.curate.matching import similarity
 
-    band_count = _band_count(block.workspace.stage(NearCopies).threshold)
-    for indices in block.kept_batches():
-        keys, sketches, has_words = similarity.signatures(block.texts(indices), band_count)
-        sent = np.empty((has_words.sum(), band_count), _BAND)
-        sent["key"], sent["sketch"] = keys[has_words], sketches[has_words, None]
-        sent["id"] = block.ids(indices[has_words, None])
-        sent["partition"] = exchange.partition_of(sent["key"])
-        yield RowChunk(sent.ravel())
+    count = _band_count(block.workspace.stage(NearCopies).threshold)
+    texts = block.workspace.read_texts(block.split, rows)
+    keys, sketches, has_words = similarity.signatures(texts, count)
+    bands = np.empty(keys.shape, _BAND)
+    bands["key"], bands["sketch"] = keys, sketches[:, None]
+    bands["id"] = block.ids(indices[:, None])
+    return bands, has_words[:, None].repeat(count, axis=1)
 
 
 def _find_pairs(workspace: Workspace, bands: Inbox) -> Iterator[np.ndarray]:
@@ -223,15 +243,28 @@ def _remove_copies(block: Block, candidates: np.ndarray) -> None:
 
     `candidates` are sorted by document, with each document's best one first.
     """
+    candidates = candidates[block.rows["verdict"][row_of(candidates["id"])] == KEPT]
+    ours, theirs = block.rows[row_of(candidates["id"])], block.table.pick(candidates["other"])
+    _remove_similar(block, candidates, ours, theirs)
+
+    is_edited = (ours["edits"] | theirs["edits"]) != 0
+    again = is_edited & (candidates["other"] < block.workspace.first_train_id)
+    if again.any():
+        for rows in (ours[again], unedited(ours[again])):
+            _remove_similar(block, candidates[again], rows, unedited(theirs[again]))
+
+
+def _remove_similar(
+    block: Block, candidates: np.ndarray, ours: np.ndarray, theirs: np.ndarray
+) -> None:
+    """Remove the kept documents that copy their candidate, given the rows of both to compare."""
     from shardmill.ops.curate.matching import similarity
 
-    rows = block.rows
-    candidates = candidates[rows["verdict"][row_of(candidates["id"])] == KEPT]
     indices, others = row_of(candidates["id"]), candidates["other"]
-    scores, overlaps = similarity.compare(block, rows[indices], others)
-    has_own_text = rows["is_crowded"][indices] & _has_own_text(overlaps, candidates["rare"])
+    scores, overlaps = similarity.compare(block, ours, others, theirs)
+    has_own_text = ours["is_crowded"] & _has_own_text(overlaps, candidates["rare"])
     is_similar = scores >= block.workspace.stage(NearCopies).threshold
-    copies = np.flatnonzero(is_similar & ~has_own_text)
+    copies = np.flatnonzero(is_similar & ~has_own_text & (block.rows["verdict"][indices] == KEPT))
     copies = copies[begins_group(indices[copies])]  # each document's first match
     block.remove(indices[copies], _REASON, match=others[copies], value=scores[copies])
 

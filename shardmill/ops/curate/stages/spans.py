@@ -32,8 +32,8 @@ from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.stages.duplicates import match_places
 from shardmill.ops.curate.stages.options import SpanOptions
 from shardmill.ops.curate.stages.rule import Documents
-from shardmill.ops.curate.table import batch_slices, begins_group, row_of
-from shardmill.ops.curate.workspace import Block, Workspace
+from shardmill.ops.curate.table import batch_slices, begins_group, row_of, unedited
+from shardmill.ops.curate.workspace import Block, Texts, Workspace
 
 _REASON, _EDIT_REASON = "mostly repeated", "repeated spans"
 _FEWEST_WORDS = 20  # that must be left of a document that was cut
@@ -89,12 +89,19 @@ class RepeatedSpans(Stage):
         return [f"left repeated spans in {plural(count, 'document')} with {why}"]
 
 
+def _written_texts(block: Block, indices: np.ndarray) -> Texts:
+    """Return the texts as the output would have them, which for val is without any edit."""
+    rows = block.rows[indices]
+    rows = unedited(rows) if block.split.name == "val" else rows
+    return block.workspace.read_texts(block.split, rows)
+
+
 def _send_segments(block: Block, exchange: Exchange) -> Iterator[RowChunk]:
     from shardmill.ops.curate.matching.windows import segments_of
 
     size = block.workspace.stage(RepeatedSpans).size
     for indices in block.kept_batches():
-        for found in segments_of(block.texts(indices), block.ids(indices), size):
+        for found in segments_of(_written_texts(block, indices), block.ids(indices), size):
             yield _addressed(found, exchange)
 
 
@@ -117,7 +124,7 @@ def _send_windows(block: Block, exchange: Exchange, spans: Inbox) -> Iterator[Ro
     size = block.workspace.stage(RepeatedSpans).size
     unsure = [found[found["match"] == _UNSURE] for found, _ in spans.receive()]
     for indices, segments in _in_batches(block, _in_order([np.zeros(0, _SPAN), *unsure])):
-        for found in windows_of(block.texts(indices), block.ids(indices), segments, size):
+        for found in windows_of(_written_texts(block, indices), block.ids(indices), segments, size):
             yield _addressed(found, exchange)
 
 

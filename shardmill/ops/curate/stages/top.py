@@ -5,8 +5,9 @@ key at which the share is full. Documents that tie there are taken in a fixed ra
 a coarse score does not favour the start of a crawl.
 """
 
+from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,10 +20,15 @@ from shardmill.ops.curate.stages.base import Stage
 from shardmill.ops.curate.stages.options import TopOptions
 from shardmill.ops.curate.table import KEPT, Table, output_lengths
 from shardmill.ops.curate.workspace import Block, Workspace
-from shardmill.shards.shard_set import no_column_message
 
-_BELOW, _NO_VALUE = "not in the top", "no value to rank by"
-_RANK = np.dtype([("index", "<i8"), ("value", "<f8"), ("tie", "<u8"), ("length", "<i8")])
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_BELOW, _NO_VALUE = "not in the top", "with no value to rank by"
+_RANK = np.dtype(
+    [("index", "<i8"), ("value", "<f8"), ("key", "<u8"), ("tie", "<u8"), ("length", "<i8")]
+)
+_BELOW_SIGN = np.uint64((1 << 63) - 1)  # all bits but the highest
 _RANKS = "ranks"  # their folder of scratch files, which have a piece for each column
 
 _Cutoff = list[int]  # the first key that is not kept whole, and the first tie that is not kept
@@ -80,8 +86,7 @@ def _column_to_rank(wanted: str, corpus: Corpus) -> str:
     import pyarrow as pa
 
     if not (name := corpus.column_named(wanted)):
-        where = " or ".join(shards.path for shards in corpus.sources)
-        raise SettingError(no_column_message(where, wanted, list(corpus.columns)), "top")
+        raise SettingError(corpus.lacks_column(wanted), "top")
     kind = corpus.schema.field(name).type
     is_number = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
     if not any(test(kind) for test in is_number):
@@ -108,6 +113,7 @@ def _write_ranks(workspace: Workspace, table: Table, number: int) -> None:
     ranks["index"], ranks["length"] = indices, output_lengths(rows)
     ranks["tie"] = random_keys("top", 0, block.split.source, rows["number"])
     ranks["value"] = [column.cast("float64", safe=False).to_numpy() for column in columns]
+    ranks["key"] = list(map(_keys, columns))
     workspace.scratch.write(f"{_RANKS}/{number}", *([each] for each in ranks))
 
 
@@ -115,24 +121,27 @@ def _read_ranks(workspace: Workspace, block: int, column: int) -> np.ndarray:
     return np.frombuffer(workspace.scratch.read(f"{_RANKS}/{block}", column), _RANK)
 
 
-def _keys(ranks: np.ndarray) -> np.ndarray:
+def _keys(column: "pa.ChunkedArray") -> np.ndarray:
     """Return unsigned keys that sort the highest value first."""
-    bits = (ranks["value"] + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
-    return np.where(ranks["value"] < 0, bits, bits ^ np.uint64((1 << 63) - 1))
+    if column.type == "int64":  # a float would round those above 2**53
+        return column.fill_null(0).to_numpy().view(np.uint64) ^ _BELOW_SIGN
+    values = column.cast("float64", safe=False).to_numpy() + 0.0  # adding turns -0.0 into 0.0
+    bits = values.view(np.uint64)
+    return np.where(values < 0, bits, bits ^ _BELOW_SIGN)
 
 
 def _find_cutoff(workspace: Workspace, column: int, budget: int) -> _Cutoff:
-    def by_value() -> Keyed:
+    def with_values() -> Iterator[np.ndarray]:
         for block in workspace.train_blocks:
             ranks = _read_ranks(workspace, block, column)
-            ranks = ranks[~np.isnan(ranks["value"])]
-            yield _keys(ranks), ranks["length"]
+            yield ranks[~np.isnan(ranks["value"])]
+
+    def by_value() -> Keyed:
+        return ((ranks["key"], ranks["length"]) for ranks in with_values())
 
     def ties() -> Keyed:
-        for block in workspace.train_blocks:
-            ranks = _read_ranks(workspace, block, column)
-            ranks = ranks[_keys(ranks) == key]
-            yield ranks["tie"], ranks["length"]
+        tied = (ranks[ranks["key"] == key] for ranks in with_values())
+        return ((ranks["tie"], ranks["length"]) for ranks in tied)
 
     key, room = fill(by_value, budget)
     return [key, fill(ties, room)[0]]
@@ -144,7 +153,7 @@ def _judge(block: Block, cutoffs: list[_Cutoff]) -> dict[str, float]:
     names = block.workspace.stage(Top).shares if block.split.name == "train" else {}
     for column, name in reversed(list(enumerate(names))):  # so that the first column is named
         ranks, (key, tie) = _read_ranks(block.workspace, block.number, column), cutoffs[column]
-        keys, values = _keys(ranks), ranks["value"]
+        keys, values = ranks["key"], ranks["value"]
         is_below = (keys > key) | ((keys == key) & (ranks["tie"] >= tie))
         for reason, chosen in ((_BELOW, is_below), (_NO_VALUE, np.isnan(values))):
             block.remove(ranks["index"][chosen], reason, match=column, value=values[chosen])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmill.checks import as_number, wrong_value
+from shardmill.console import say
 from shardmill.errors import SettingError, named
 from shardmill.ops.curate.stages.rule import Documents, Measured, Removals, Rule
 from shardmill.ops.curate.web.rules import C4, EDITS, GROUPS, RULES, Limits, WebRule
@@ -15,10 +16,12 @@ if TYPE_CHECKING:
     import numpy as np
 
     from shardmill.ops.curate.corpus import Corpus
+    from shardmill.ops.curate.pipeline import Pipeline
     from shardmill.ops.curate.workspace import Block
 
 _Group = Literal["web", "gopher-repetition", "gopher-quality", "c4", "fineweb"]
 _OFF = "off"
+_NEARLY_ALL = 0.8  # of a source's documents
 _BY_REASON = {rule.reason: rule for rule in RULES.values() if rule.reason != EDITS}
 
 
@@ -118,6 +121,20 @@ class WebRules(Rule):
             self.settings = {"rules": self.groups, "thresholds": changed or None}
         if C4 in self.groups:
             self.edit_reason = "boilerplate lines and citations"
+
+    def run(self, pipeline: "Pipeline") -> None:
+        """Name any source that loses nearly everything, which a mix's totals would hide."""
+        sources = pipeline.workspace.corpus.sources
+        groups = list(map(pipeline.workspace.train_blocks_of, range(len(sources))))
+        before = list(map(pipeline.kept_documents, groups))
+        super().run(pipeline)
+        for shards, blocks, judged in zip(sources, groups, before, strict=True):
+            if (removed := judged - pipeline.kept_documents(blocks)) > _NEARLY_ALL * judged:
+                say(
+                    f"{named('rules')} removed {removed:,} of {judged:,} documents of "
+                    f"{shards.path}. The rules are for English prose: curate code or other "
+                    "languages without them, and mix the results"
+                )
 
     def judge(self, documents: Documents) -> Removals:
         from shardmill.ops.curate.web import measures  # so that the driver does not wait for numba

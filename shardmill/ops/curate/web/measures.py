@@ -123,7 +123,7 @@ def _fineweb(pages: Pages, limits: Limits) -> Measures:
     characters = pages.lengths() - newlines
     repeated = pages.total(lines, lines.lengths * pages.are_repeats(lines))
     yield "max_duplicate_line_text", repeated / characters
-    yield "max_line_breaks", newlines / pages.word_counts()
+    yield "max_line_breaks", newlines / np.maximum(pages.word_counts(), 1)
 
 
 _MEASURES = {
