@@ -77,7 +77,7 @@ def test_where_chooses_as_prep_does_in_columns_of_mixed_types(condition, fitted)
         (["--top", "lang:0.1"], "--top needs numbers, and the column 'lang' holds string"),
         (["--top", "quality"], "'quality' is not a column with a share"),
         (["--top", "quality:10"], "'10' is not a number above 0 and at most 1"),
-        (["--top", "quality:0.1"], "no train document would be left (4 not in the top)"),
+        (["--where", "quality > 1"], "no train document would be left (4 condition not met)"),
         (["plain", "--top", "quality:0.5"], "plain has no column 'quality'"),
         (["plain", "--where", "quality > 0"], "plain has no column 'quality'"),
     ],
@@ -103,6 +103,11 @@ def test_top_is_the_best_documents_that_fit_in_the_share(share):
     lines = {line["document"]: line for line in removed("out")}
     assert [lines[n]["reason"] for n in (3, 4)] == ["with no value to rank by"] * 2
     assert all(lines[n]["value"] == scores[n] for n in lines if n > 4)
+
+
+def test_the_best_document_is_kept_even_if_it_is_larger_than_the_share(pages):
+    assert "the top 25.0% of the tokens" in run(*CURATE, "--top", "quality:0.1").out
+    assert texts("out") == ["one"]
 
 
 def test_ties_at_the_cutoff_are_taken_from_everywhere():

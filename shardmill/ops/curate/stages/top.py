@@ -144,7 +144,10 @@ def _find_cutoff(workspace: Workspace, column: int, budget: int) -> _Cutoff:
         return ((ranks["tie"], ranks["length"]) for ranks in tied)
 
     key, room = fill(by_value, budget)
-    return [key, fill(ties, room)[0]]
+    tie, unused = fill(ties, room)
+    if unused == budget:  # the best document alone is larger than the share, and is still kept
+        tie += 1
+    return [key, tie]
 
 
 def _judge(block: Block, cutoffs: list[_Cutoff]) -> dict[str, float]:
