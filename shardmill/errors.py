@@ -62,6 +62,13 @@ def named(setting: str, value: object = None) -> str:
     return flag(f"no_{setting}") if value is False else f"{name} {value}"
 
 
+def missing_extra(user: str, extra: str) -> ShardmillError:
+    """Return the error for a feature whose optional libraries are not installed."""
+    return ShardmillError(
+        f"{user} needs the {extra} extra: in your clone of shardmill, run pip install '.[{extra}]'"
+    )
+
+
 def flag(setting: str) -> str:
     """Return the flag for a keyword: `--seq-len` for `seq_len`."""
     return "--" + setting.replace("_", "-")

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardmill.console import say
-from shardmill.errors import ShardmillError, named
+from shardmill.errors import ShardmillError, missing_extra, named
 from shardmill.jobs import executors
 from shardmill.jobs.executors import Event, Handler, Response, WorkerLost, WorkerReady
 
@@ -124,9 +124,7 @@ def _connected(address: str) -> Iterator[Any]:
         try:
             import ray
         except ImportError:
-            raise ShardmillError(
-                f"{named('ray')} needs Ray: pip install 'shardmill[ray]'"
-            ) from None
+            raise missing_extra(named("ray"), "ray") from None
         with ExitStack() as stack:
             if not ray.is_initialized():
                 _check_reachable(address)

@@ -17,7 +17,7 @@ import re
 from types import ModuleType
 from typing import NamedTuple
 
-from shardmill.errors import ShardmillError, StoredMessage
+from shardmill.errors import StoredMessage, missing_extra
 from shardmill.readers.content import HEAD_BYTES, suffix_of
 from shardmill.readers.values import ENCODING_ADVICE
 
@@ -90,10 +90,7 @@ def module_of(name: str) -> ModuleType:
     except ModuleNotFoundError:
         if not (extra := FORMATS[name].extra):
             raise
-        raise ShardmillError(
-            f"reading {name.upper()} files needs the {extra} extra: "
-            f"in your clone of shardmill, run pip install '.[{extra}]'"
-        ) from None
+        raise missing_extra(f"reading {name.upper()} files", extra) from None
 
 
 def format_by_name(path: str) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, cast
 import fsspec
 from fsspec.asyn import sync
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, missing_extra
 from shardmill.storage.files import check_encoding, strong_etag
 from shardmill.storage.stores import retries
 from shardmill.storage.stores.object_store import Exists, Info, NotFound, ObjectStore, reason_of
@@ -54,7 +54,7 @@ class S3Store(ObjectStore):
         try:
             fs, path = fsspec.url_to_fs(address, use_listings_cache=False, config_kwargs=settings)
         except ImportError:
-            raise ShardmillError(f"{shown} needs a driver: pip install 'shardmill[s3]'") from None
+            raise missing_extra(shown, "s3") from None
         except Exception as error:
             raise self._as_our_error(error, shown) from None
         fs.retries = 1

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import ShardmillError, named
+from shardmill.errors import ShardmillError, missing_extra, named
 from shardmill.storage.atomic import write_atomically
 from shardmill.training.callbacks.step import Step
 from shardmill.training.checkpoint.logs import Entry
@@ -55,9 +55,7 @@ def _tensorboard(run_folder: Path, step: int, history: list[Entry]) -> Iterator[
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise ShardmillError(
-            f"{named('tensorboard')} needs `pip install shardmill[tensorboard]`"
-        ) from None
+        raise missing_extra(named("tensorboard"), "tensorboard") from None
 
     def log(entry: Entry) -> None:
         for name, value in _scalars(entry):
@@ -80,7 +78,7 @@ def _wandb(folder: Path, state: CheckpointState, history: list[Entry]) -> Iterat
     try:
         import wandb
     except ImportError:
-        raise ShardmillError(f"{named('wandb')} needs `pip install shardmill[wandb]`") from None
+        raise missing_extra(named("wandb"), "wandb") from None
 
     def log(entry: Entry) -> None:
         values = dict(_scalars(entry))

@@ -15,7 +15,7 @@ from shardmill import ShardmillError
 from tests.commands import refused, run
 from tests.curating import dataset, sentences, texts, write_rows
 
-TEXTS = [*sentences(6), "", "two\nlines\r\n", "é😀 __label__hq"]
+TEXTS = [*sentences(6), "", "two\nlines\r\n", "a\tb\u2028c\rd", "é😀 __label__hq"]
 ENGLISH = "The miller walked down to the river, where the wheel had stopped in the night. "
 GERMAN = "Der Müller ging zum Fluss hinunter, wo das Rad in der Nacht stehen geblieben war. "
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import missing_extra
 from shardmill.ops.curate.workspace import Texts
 from shardmill.ops.score.scorers.base import BatchFailed
 from shardmill.ops.score.scorers.fasttext_file import read_labels
@@ -19,7 +19,7 @@ class FastTextScorer(ModelScorer):
         labels = read_labels(model.path(), model.given)
         chosen = chosen_label(model, labels)
         if importlib.util.find_spec("fasttext") is None:
-            raise ShardmillError(f"{model.given} needs fastText: pip install 'shardmill[fasttext]'")
+            raise missing_extra(model.given, "fasttext")
         self._label = None if chosen is None else labels[chosen]
         super().__init__(model, meaning_of(labels, chosen), self._label or "")
 
