@@ -16,7 +16,7 @@ from typing import Any
 from shardmill.errors import SettingName, ShardmillError, StoredMessage, named
 from shardmill.readers.content import FileContent, suffix_of
 from shardmill.readers.fields.selector import choose_selector, wanted_names
-from shardmill.readers.formats.csv_layout import DELIMITER_HINT, CsvLayout, find_layout
+from shardmill.readers.formats.csv_layout import DELIMITER_HINT, THOUSANDS, CsvLayout, find_layout
 from shardmill.readers.options import ReadOptions
 from shardmill.readers.rows import (
     BATCH_BYTES,
@@ -62,7 +62,10 @@ def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
             raise ShardmillError(f"{error}. {advice}") from None
         raise
     select = replace(select, example=dict.fromkeys(layout.names, ""))
-    batches = in_batches(_parse_rows(content, layout, options), content.position, "line", select)
+    rows = _parse_rows(content, layout, options)
+    if unclear := layout.with_unclear_points(options.record_fields or ()):
+        rows = _refusing_thousands(rows, unclear, content.file.path)
+    batches = in_batches(rows, content.position, "line", select)
     return (replace(batch, has_types=False) for batch in batches)
 
 
@@ -99,6 +102,22 @@ def _parse_rows(
             raise DamagedFileError(problem) from None
         line = ""  # free it now, since it may be huge
         yield number, value, lines.row_size
+
+
+def _refusing_thousands(
+    rows: Iterator[ParsedRow], names: list[str], path: str
+) -> Iterator[ParsedRow]:
+    """Stop at a number such as 1.200 in these columns."""
+    for row in rows:
+        number, record, _ = row
+        for name in names if isinstance(record, dict) else ():
+            if THOUSANDS.fullmatch(cell := str(record.get(name)).strip()):
+                raise ShardmillError(
+                    f"{path}, line {number + 1}: the point in {name} = {cell} may mark thousands, "
+                    "as it does in many tables with ; or decimal commas. Save the table with , "
+                    "between its cells, and with numbers such as 1200 and 1.5"
+                )
+        yield row
 
 
 def _record(names: list[str], cells: list[str], min_cells: int) -> Any:

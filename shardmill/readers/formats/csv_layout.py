@@ -9,7 +9,7 @@ options look for.
 import csv
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -21,11 +21,14 @@ from shardmill.readers.fields.selector import wanted_names
 from shardmill.readers.options import ReadOptions
 
 DELIMITER_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?:[\r\n]+|$)', re.I)  # Excel's first line
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")  # 1.200 is 1200 in much of Europe
 
 _TITLE_ROWS = 20  # the header must be among this many rows
 _COLUMN_TITLE_ROWS = 3  # in a table of one column, at most this many rows are above it
 _SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_DECIMAL_POINT = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,(\d{1,2}|\d{4,})")
 # A column's name has at most four words, and no punctuation of a sentence.
 _NAME = re.compile(r"[^\s,;|!?]{0,40}( [^\s,;|!?]+){0,3}(?<!\.)")
 
@@ -96,6 +99,22 @@ class CsvLayout:
                 name += "_"
             names[name] = None
         return list(names)
+
+    def with_unclear_points(self, fields: Collection[Sequence[str]]) -> list[str]:
+        """Return the columns among these fields in which a point may mark thousands.
+
+        A table with ; or decimal commas suggests that, unless the column has a number such as 0.5.
+        """
+        wanted, unclear = {".".join(path).lower() for path in fields}, []
+        cells = [cell.strip() for row in self.body for cell in row.cells] if wanted else []
+        if self.delimiter != ";" and not any(map(_DECIMAL_COMMA.fullmatch, cells)):
+            return []
+        for n, name in enumerate(self.names):
+            own = (row.cells[n].strip() for row in self.body if n < len(row.cells))
+            fractions = filter(_DECIMAL_POINT.fullmatch, own)
+            if name.lower() in wanted and all(map(THOUSANDS.fullmatch, fractions)):
+                unclear.append(name)
+        return unclear
 
     @property
     def min_cells(self) -> int:

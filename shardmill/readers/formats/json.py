@@ -49,10 +49,8 @@ def read(content: FileContent, options: ReadOptions) -> Iterator[RowBatch]:
     if content.format == "json":
         rows, unit = read_elements(content.chunks, parse), "row"
     else:
-        rows, unit = (
-            _lines(content, content.range.start, content.range.stop, options, parse),
-            "line",
-        )
+        start, stop = content.range.start, content.range.stop
+        rows, unit = _lines(content, start, stop, options, parse), "line"
     # A user who names a field by number means the object as it is, and not the table's rows.
     if may_be_table and not _NUMBERED_FIELD.search(options.text_field or options.template or ""):
         first, rest = peek(rows, lambda row: row[1] is not BLANK, 2)  # up to two values

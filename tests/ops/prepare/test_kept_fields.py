@@ -187,6 +187,16 @@ def test_cells_become_numbers_only_if_all_of_them_are():
     assert found[-1] == last | {"price": None, "count": 3}
 
 
+@pytest.mark.parametrize("delimiter", [";", "\t"])
+def test_a_point_that_may_mark_thousands_is_refused(delimiter):
+    table = "text;views;price;ratio\nOne page.;950;1,5;0.25\nAnother page.;1.200;2;1.125\n"
+    Path("rows.csv").write_text(table.replace(";", delimiter))
+    for flags in (["--columns", "views"], ["--where", "views > 1000"]):
+        assert "line 3: the point in views = 1.200" in refused("prep", "rows.csv", *flags)
+    found = prepare("rows.csv", ["price", "ratio"]).columns().to_pydict()
+    assert found == {"price": ["1,5", "2"], "ratio": [0.25, 1.125]}
+
+
 def test_a_mix_rounds_no_number():
     prepare([{"text": "a", "id": 2**60 + 1}], ["id"], "a")
     prepare([{"text": "b", "id": 0.5}], ["id"], "b")
