@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import IO
 
 import pyarrow as pa
@@ -29,6 +29,7 @@ from shardmill.storage.listed import checked_copy
 
 _GROUP_ROWS, _GROUP_BYTES = 1 << 13, 16 << 20  # the limits of a row group, which is read whole
 _COPY_BYTES = 1 << 20
+_OPEN_FILES = 4  # for all readers together, so that memory does not grow with a mix's sources
 
 
 class ColumnReader:
@@ -37,7 +38,6 @@ class ColumnReader:
     def __init__(self, records: Sequence[ShardRecord]) -> None:
         self._records = records
         self._firsts = [0, *itertools.accumulate(record.documents for record in records)]
-        self._open: tuple[int, pq.ParquetFile, list[int]] | None = None  # the last file read
 
     def __reduce__(self) -> tuple:
         return ColumnReader, (self._records,)
@@ -83,15 +83,13 @@ class ColumnReader:
             yield table.take([number - first for number in numbers[start:stop]])
             start = stop
 
+    @lru_cache(_OPEN_FILES)  # noqa: B019
     def _file(self, number: int) -> tuple[pq.ParquetFile, list[int]]:
         """Return a shard's file, and the first document of each of its row groups."""
-        if self._open is None or self._open[0] != number:
-            record = self._records[number]
-            file = open_columns(record.meta_dir, record.entry)
-            rows = (file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))
-            firsts = list(itertools.accumulate(rows, initial=self._firsts[number]))
-            self._open = number, file, firsts
-        return self._open[1:]
+        record = self._records[number]
+        file = open_columns(record.meta_dir, record.entry)
+        rows = (file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))
+        return file, list(itertools.accumulate(rows, initial=self._firsts[number]))
 
 
 class ColumnSpool:

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -146,19 +146,24 @@ class Dataset:
         file, unit, number = shards.recorded_origins(position, position + 1)[-1].tolist()
         return f"{shards.manifest.origin_paths()[file]}, {UNITS[unit]} {number}"
 
-    def columns(self, *names: str) -> "pa.Table":
+    def columns(self, *names: str | Sequence[str]) -> "pa.Table":
         """Return a table with a row for each document, of all its columns or only those named.
 
         It has the columns that `score` has added since the dataset was opened, too.
         """
         import pyarrow as pa
 
+        from shardmill.shards.columns import ColumnReader
+
+        wanted = [name for each in names for name in ([each] if isinstance(each, str) else each)]
         shards = self._split_shards.with_current_columns()
-        shards.check_has_columns(names)
+        shards.check_has_columns(wanted)
         if not shards.columns:
             return pa.table({"rows": pa.nulls(len(self))}).select([])
+        # The shards' own reader keeps a file open, whose position forked processes would share.
+        reader = ColumnReader([shard.record for shard in shards.shards if shard.record])
         first = shards.documents_before(self._span.start)
-        return shards.column_reader.read(first, first + len(self), names or None)
+        return reader.read(first, first + len(self), wanted or None)
 
     @property
     def tokenizer(self) -> Tokenizer:
