@@ -124,6 +124,8 @@ def test_fasttext_scores_are_the_librarys():
 
     fit_fasttext("spam.bin", ["spam", "ham"])
     assert "as in spam.bin:" in refused("shardmill", "score", "web", "y=spam.bin")
+    for column, model, label in (("spam", "spam.bin", "spam"), ("cc", "q.bin", "cc")):
+        assert f"of '{label}'" in run("shardmill", "score", "web", f"{column}={model}").out
 
 
 def test_a_damaged_fasttext_model_is_refused_before_the_library_reads_it():

@@ -5,6 +5,7 @@ Those that have a model share model.py, which finds its files, and labels.py, wh
 label's probability is the score.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from shardmill.ops.classifier.model import is_classifier
@@ -24,7 +25,7 @@ def load_scorer(column: str, given: Any) -> Scorer:
         return FunctionScorer(column, given)
     if given == LANGUAGE:
         return LanguageScorer()
-    model = find_model(given)
+    model = replace(find_model(given), column=column)
     if CONFIG_FILE in model.files and len(model.files) > 1:
         return TransformersScorer(model)
     if is_classifier(model.path()):

@@ -6,20 +6,9 @@ from shardmill.console import printable
 from shardmill.errors import ShardmillError
 from shardmill.ops.score.scorers.model import Model
 
-# Pairs of labels in which the first is plainly the one that a high score should stand for.
-_PLAIN_PAIRS = (
-    ("hq", "cc"),
-    ("hq", "lq"),
-    ("good", "bad"),
-    ("high", "low"),
-    ("high_quality", "low_quality"),
-    ("positive", "negative"),
-    ("pos", "neg"),
-    ("yes", "no"),
-    ("true", "false"),
-    ("1", "0"),
-    ("label_1", "label_0"),  # transformers' names for 1 and 0
-)
+# Of two labels, a high score plainly stands for one of these.
+_GOOD = ("hq", "good", "high", "high_quality", "positive", "pos", "yes", "true", "keep")
+_ONE_AND_ZERO = (("1", "0"), ("label_1", "label_0"))  # the second pair is transformers'
 
 
 def bare(label: str) -> str:
@@ -40,9 +29,11 @@ def chosen_label(model: Model, labels: Sequence[str]) -> int | None:
     if len(names) != 2:
         return None
     spelled = [name.lower().replace("-", "_").replace(" ", "_") for name in names]
-    for good, bad in _PLAIN_PAIRS:
-        if {good, bad} == set(spelled):
-            return spelled.index(good)
+    ones = [one for one, zero in _ONE_AND_ZERO if zero in spelled]
+    for plain in ([model.column.lower()], _GOOD, ones):
+        found = [number for number, name in enumerate(spelled) if name in plain]
+        if len(found) == 1:
+            return found[0]
     raise ShardmillError(
         f"{model.given} has two labels: {listed:.300}. Name the one whose probability is the "
         f"score, as in {model.given}:{printable(names[0], keep=''):.100}"

@@ -31,6 +31,7 @@ class Model:
     files: tuple[str, ...] = ()
     commit: str | None = None
     label: str | None = None  # what the user wrote after a colon
+    column: str = ""  # the name of the column that it scores, which may be a label too
 
     def path(self, file: str | None = None) -> Path:
         """Return where a file is, or the first file. One on the Hub is downloaded."""
