@@ -13,6 +13,8 @@ from shardmill.shards.writer import Writer
 
 _LARGEST_SEGMENT = 8 << 20  # a worker holds a segment's tokens in memory while it assembles
 
+COLUMNS_IN_VERSION = ", columns "  # in a shard's version, before the checksum of its columns
+
 InputEntry = dict[str, Any]  # a file's path, size and version, as the manifest stores them
 Files = Mapping[str, Iterable[bytes]]  # the contents of files, by their names in the dataset
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardmill.console import Progress
 from shardmill.errors import ShardmillError, named
+from shardmill.jobs.job import COLUMNS_IN_VERSION
 from shardmill.readers.formats import format_by_name
 from shardmill.shards.documents import DocumentReader, DocumentSpan
 from shardmill.shards.formats import FORMATS, SHARD_ENDINGS
@@ -26,7 +27,6 @@ from shardmill.tokenizer.loading.delimiter import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id
 
 READ_TOKENS = 1 << 22
-COLUMNS_IN_VERSION = ", columns "  # in an input's version, before the checksum of its columns
 
 _HASHING_THREADS = 8
 
@@ -161,7 +161,11 @@ def _recorded_checksum(entry: ShardEntry) -> str:
     """Combine the checksums that a manifest has of one shard, its index and its columns."""
     # `verify --upgrade` adds block checksums to the same data, so those do not count.
     sidecars = [value for kind, value in entry.sidecars.items() if kind != "blocks"]
-    version = checksum("".join([entry.xxh3, *sidecars]).encode())
+    return with_columns(checksum("".join([entry.xxh3, *sidecars]).encode()), entry)
+
+
+def with_columns(version: str, entry: ShardEntry) -> str:
+    """Add the checksum of a shard's columns, if it has any, to its version as a job's input."""
     return f"{version}{COLUMNS_IN_VERSION}{entry.columns['xxh3']}" if entry.columns else version
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from shardmill.console import Progress, plural
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.input_checksums import hashed_bytes, holds_same_bytes
-from shardmill.jobs.job import InputEntry, Inputs, Job
+from shardmill.jobs.job import COLUMNS_IN_VERSION, InputEntry, Inputs, Job
 from shardmill.shards.manifest.manifest import VAL_FRACTION_GIVEN
 from shardmill.shards.writer import Writer
 from shardmill.storage.folder import is_remote, shown
@@ -110,7 +110,10 @@ def _changed_inputs(old: list[InputEntry], inputs: Inputs) -> list[str]:
     if len(old) == len(new) and all(may_be_same(entry, n) for n, entry in enumerate(old)):
         return []
     if _base_names(old) == _base_names(new):  # the same files, perhaps in another folder
-        found = [_difference(old[n], new[n]) for n in range(len(old)) if not may_be_same(old[n], n)]
+        differences = (
+            _difference(it, new[n]) for n, it in enumerate(old) if not may_be_same(it, n)
+        )
+        found = list(dict.fromkeys(differences))
     else:
         old_entries = {entry["path"]: entry for entry in old}
         new_numbers = {entry["path"]: number for number, entry in enumerate(new)}
@@ -150,4 +153,7 @@ def _base_names(entries: list[InputEntry]) -> list[str]:
 
 def _difference(before: InputEntry, after: InputEntry) -> str:
     old, new = shown(before["path"]), shown(after["path"])
+    tokens = {each["version"].partition(COLUMNS_IN_VERSION)[0] for each in (before, after)}
+    if len(tokens) == 1 and before["version"] != after["version"]:
+        return f"the columns of {os.path.dirname(new)} have changed since, as by `shardmill score`"
     return f"{new} has changed" if old == new else f"{new} is not what {old} was"

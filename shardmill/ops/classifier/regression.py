@@ -39,9 +39,8 @@ def fit(good: Examples, bad: Examples, without_fold: int | None = None) -> Class
     penalty = _PENALTY / (4 / (1 / counts[0] + 1 / counts[1]))
 
     buckets = _buckets_in(good, bad)  # the others keep the weight 0, and cost L-BFGS no time
-    parameters = torch.zeros(
-        len(buckets) + 1, dtype=torch.float32, device="cpu"
-    )  # the bias is last
+    # These are the weights of those buckets, and then the bias.
+    parameters = torch.zeros(len(buckets) + 1, dtype=torch.float32, device="cpu")
 
     def current() -> Classifier:
         weights = np.zeros(BUCKETS, np.float32)

@@ -9,7 +9,13 @@ from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import InputEntry, Inputs, Job, Plan, ShardLimits
 from shardmill.jobs.tasks import Task, task_bytes_for
 from shardmill.ops.convert.encoder import ShardEncoder
-from shardmill.ops.from_shards import check_whole, name_of, ranges_of_shard, shard_size_of
+from shardmill.ops.from_shards import (
+    check_whole,
+    name_of,
+    ranges_of_shard,
+    shard_size_of,
+    with_columns,
+)
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.formats.base import Shard
 from shardmill.shards.shard_set import ShardSet
@@ -108,7 +114,7 @@ def _version(shard: Shard, with_mask: bool) -> str:
         return shard.stat.version
     entry = shard.record.entry
     mask = entry.sidecars["mask"] if with_mask else ""
-    return entry.xxh3 + mask + (entry.columns["xxh3"] if entry.columns else "")
+    return with_columns(entry.xxh3 + mask, entry)
 
 
 def _side_files(shards: ShardSet, with_masks: bool) -> list[InputEntry]:

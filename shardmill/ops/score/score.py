@@ -1,6 +1,7 @@
 """`score`: it decides which columns are still to be added, scores them, and publishes them."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 
 import pyarrow as pa
@@ -83,6 +84,7 @@ def _missing(
     shards: ShardSet, scorers: dict[str, Scorer], options: ScoreOptions
 ) -> dict[str, Scorer]:
     """Return the scorers that have yet to run. Refuse to replace a column that is not theirs."""
+    _check_names_differ(shards, scorers)
     missing = {}
     for name, scorer in scorers.items():
         entry = shards.columns.get(name)
@@ -94,6 +96,17 @@ def _missing(
         elif entry.get("before_edits") or (options.overwrite and callable(options.scorers[name])):
             missing[name] = scorer
     return missing
+
+
+def _check_names_differ(shards: ShardSet, names: Iterable[str]) -> None:
+    """Refuse a name that differs from another only in case, which curate and DuckDB ignore."""
+    taken = {name.lower(): name for name in shards.columns}
+    for name in names:
+        if name not in shards.columns and taken.setdefault(name.lower(), name) != name:
+            raise ShardmillError(
+                f"the column {name} differs from {taken[name.lower()]} only in case. "
+                "Choose another name"
+            )
 
 
 def _refusal(shards: ShardSet, name: str, entry: ColumnEntry, scorer: Scorer) -> ShardmillError:

@@ -102,10 +102,12 @@ def test_a_column_is_scored_once_and_replaced_only_when_asked():
     with pytest.raises(ShardmillError, match=r"one that was scored by <lambda>, which has changed"):
         shardmill.score("web", {"one": lambda batch: [2] * len(batch)})
     assert "url that was kept" in refused("shardmill", "score", "web", "url=language")
+    assert "from url only in case" in refused("shardmill", "score", "web", "URL=language")
     shardmill.score("web", {"url": lengths, "size": lengths}, overwrite=True)
     assert scored_since() == 18
     assert shardmill.open("web").columns().column_names == ["url", "size", "one"]
     assert column("web", "url") == column("web", "size")
+    assert shardmill.open("web").columns(["one", "url"]).column_names == ["one", "url"]
 
 
 def test_a_column_is_scored_again_once_curate_has_edited_texts():
@@ -116,6 +118,15 @@ def test_a_column_is_scored_again_once_curate_has_edited_texts():
     assert column("cut", "size") != list(map(len, texts("cut")))
     shardmill.score("cut", {"size": lengths})
     assert column("cut", "size") == list(map(len, texts("cut")))
+
+
+@pytest.mark.parametrize("job", [("curate", "--out", "copy"), ("convert", "copy", "--to", "npy")])
+def test_a_copy_from_before_the_score_says_that_only_the_columns_differ(job):
+    command = ["shardmill", job[0], dataset("web", TEXTS[:8], shard_size=1000), *job[1:]]
+    run(*command)
+    shardmill.score("web", {"size": lengths})
+    message = refused(*command)
+    assert message.count("changed") == 1 and "the columns of " in message
 
 
 def test_a_kill_at_any_change_leaves_a_whole_dataset_and_no_work_is_done_twice():
