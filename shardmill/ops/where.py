@@ -202,6 +202,8 @@ def refuse_unseen_field(
 def no_field_error(name: str, setting: str, rows: list[Any]) -> NoDataset:
     records = [row if isinstance(row, dict) else {"text": row} for row in rows]
     advice = {"where": " Text goes in quotes.", "split_by": " An empty value does not count."}
+    if "," in name:
+        advice["columns"] = " Give each field by itself, with no comma."
     return NoDataset(
         f"no row has the field {name!r}, which {named(setting)} names.{advice.get(setting, '')} "
         f"The first rows have: {SampledFields(records, '').listing()}"

@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from shardmill.errors import ShardmillError
+from shardmill.jobs.job import COLUMNS_IN_VERSION
 from shardmill.ops.examples.examples import Example, Line, Sources
 from shardmill.ops.examples.excerpts import text_of
-from shardmill.ops.from_shards import COLUMNS_IN_VERSION, READ_TOKENS, input_entries
+from shardmill.ops.from_shards import READ_TOKENS, input_entries
 from shardmill.shards.detect.discover import find_shards
 from shardmill.shards.manifest.manifest import EDITED_FILE, REMOVED_FILE, UNITS, Manifest
 from shardmill.shards.open import OpenedShards, without_large_downloads

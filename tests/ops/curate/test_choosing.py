@@ -77,7 +77,10 @@ def test_where_chooses_as_prep_does_in_columns_of_mixed_types(condition, fitted)
         (["--top", "lang:0.1"], "--top needs numbers, and the column 'lang' holds string"),
         (["--top", "quality"], "'quality' is not a column with a share"),
         (["--top", "quality:10"], "'10' is not a number above 0 and at most 1"),
-        (["--where", "quality > 1"], "no train document would be left (4 condition not met)"),
+        (
+            ["--where", "quality > 1"],
+            "no train document would be left (4 not meeting the condition)",
+        ),
         (["plain", "--top", "quality:0.5"], "plain has no column 'quality'"),
         (["plain", "--where", "quality > 0"], "plain has no column 'quality'"),
     ],

@@ -233,6 +233,10 @@ def test_a_field_that_no_row_has_is_refused(form, monkeypatch):
     assert not Path("out").exists()
 
 
+def test_fields_joined_by_a_comma_are_told_the_way_out():
+    assert "with no comma" in refused("prep", write_csv("a.csv", ROWS), "--columns", "url,n")
+
+
 def test_a_field_of_only_a_later_file_is_null_before_it():
     sources = [write_csv("a.csv", [{"text": "a b", "n": 1}]), write_csv("b.csv", ROWS[:1])]
     assert prepare(sources, ["url"]).columns()["url"].to_pylist() == [None, ROWS[0]["URL"]]
