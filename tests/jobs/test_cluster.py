@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 
+import shardmill
 from shardmill.storage.folder import folder_at
 from tests.commands import ROOT, contents, finish, manifest, refused, run, start, write_jsonl
 from tests.curating import dataset, messy
@@ -24,6 +25,10 @@ RAY_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds to loopback, on Linux too
 }
+CLEANING = [
+    *("--rules", "c4", "--thresholds", "min_sentences=off", "--dedup-spans", 20),
+    *("--where", "digit > 0", "--top", "digit:0.8"),
+]
 SCRIPT = """
 import sys, shardmill
 from tests.references import prose
@@ -104,22 +109,30 @@ def test_workers_that_are_killed_during_curates_passes_change_nothing(cluster, t
     assert contents(tmp_path) == trials["curate"].result
 
 
-def test_curate_reads_and_writes_s3_on_ray(cluster, trials, s3, tmp_path, fitted, inline_workers):
+@pytest.mark.parametrize("more", [[], pytest.param(CLEANING, marks=pytest.mark.soak)])
+def test_curate_reads_and_writes_s3_on_ray(
+    cluster, trials, s3, tmp_path, fitted, inline_workers, more
+):
     """The sources are smaller than the trial's, since each request to this S3 is slow."""
-    out, (texts, _) = "s3://bucket/curated", messy(300)
+    out, (texts, _) = f"s3://bucket/{tmp_path.name}/out", messy(300)
     arguments, local = trials["curate"].arguments(out), trials["curate"].arguments(tmp_path / "out")
     for at, name, own, weight in ((2, "web", texts[60:], 4), (3, "more", texts[:60], 1)):
-        dataset(tmp_path / name, own[10:], own[:10], fitted)
-        s3.fs.put(str(tmp_path / name), f"bucket/{name}", recursive=True)
-        arguments[at], local[at] = f"s3://bucket/{name}:{weight}", f"{tmp_path / name}:{weight}"
-    run(*local)
+        columns = {"digit": [number % 10 for number in range(len(own))]} if more else None
+        dataset(tmp_path / name, own[10:], own[:10], fitted, columns=columns)
+        url = f"s3://bucket/{tmp_path.name}/{name}"
+        s3.fs.put(str(tmp_path / name), url, recursive=True)
+        arguments[at], local[at] = f"{url}:{weight}", f"{tmp_path / name}:{weight}"
+    run(*local, *more)
     expected = contents(tmp_path / "out")
-    ended = finish(start(*arguments, "--ray", cluster.address, env=s3.env))
+    ended = finish(start(*arguments, *more, "--ray", cluster.address, env=s3.env))
     assert ended.status == 0, ended.err
     files = download(s3, out)
     assert files.keys() == expected.keys()
     differing = {name for name in files if files[name] != expected[name]}
-    assert differing == {"manifest.json", "removed.jsonl"}  # they name the sources
+    assert differing - {"edited.jsonl"} == {"manifest.json", "removed.jsonl"}  # they name sources
+    if more:
+        (removals,) = shardmill.report(out, out=f"s3://bucket/{tmp_path.name}/page.html").removals
+        assert removals.edited and all(each.examples for each in removals.edited)
 
 
 @pytest.mark.soak

@@ -124,9 +124,7 @@ class Curated:
         recorded, dataset = _versions(self._manifest.inputs, location), self._opened.shards.location
 
         def is_the_source(shards: ShardSet) -> bool:
-            return (
-                bool(recorded) and _versions(input_entries([shards]), shards.location) == recorded
-            )
+            return _versions(input_entries([shards]), shards.location) == recorded
 
         problem = "is gone or cannot be read"
         for place in [location, *_places_after_a_move(location, dataset)]:

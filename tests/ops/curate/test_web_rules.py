@@ -254,6 +254,20 @@ def test_a_span_of_val_is_cut_from_train_though_the_rules_would_cut_it_from_val(
     assert texts("out") == [article(1)]
 
 
+def test_retokenizing_the_result_of_all_stages_equals_curating_in_that_vocabulary(fitted, styles):
+    pages = [with_boilerplate(article(seed)) for seed in range(12)]
+    train = [*pages[1:], f"{pages[0]} More.", f"{article(20, 12)}\n{pages[2]}", "too few words"]
+    stages = {"where": "n != 5", "rules": "web", "dedup": "near", "dedup_spans": 50}
+    results = []
+    for number, tokenizer in enumerate([fitted, *styles.values()]):
+        dataset(f"in{number}", train, pages[:1], tokenizer, columns={"n": list(range(15))})
+        out = shardmill.curate(f"in{number}", f"out{number}", shuffle=True, **stages)
+        shardmill.retokenize("out0", f"again{number}", tokenizer)
+        assert stream(Path(f"again{number}")) == stream(Path(f"out{number}"))
+        results.append((out.columns().to_pylist(), texts(f"out{number}")))
+    assert results[0] == results[1] == results[2] and article(20, 12) in results[0][1]
+
+
 def test_a_source_that_the_rules_empty_is_named():
     dataset("web", [article(seed) for seed in range(20)])
     dataset("code", [f"x = {n}" for n in range(9)] + [article(30)])
