@@ -82,3 +82,17 @@ def test_datasets_of_version_3_open_and_their_jobs_stay_finished(tmp_path, inlin
         shardmill.prepare(rows, folder / "rows", folder / "rows/tokenizer", val_fraction=fraction)
     shardmill.curate(folder / "rows", folder / "curated", dedup="exact")
     assert contents(folder) == before
+
+
+def test_datasets_of_version_4_have_their_columns_and_edits():
+    folder = FIXTURES / "v4-f7e916b/dataset"
+    assert shardmill.open(folder / "scored").columns().to_pydict() == {
+        "url": [f"https://example.org/{n}" for n in (1, 2, 3)],
+        "tags": [["a"], ["a", "a"], ["a", "a", "a"]],
+        "length": [34, 69, 5],
+    }
+    curated = shardmill.open(folder / "curated")
+    assert curated.text(1) == "As before: Then we bake the bread."
+    assert curated.columns("length").to_pydict() == {"length": [34, 69]}
+    (edited,) = shardmill.show(curated, removed="repeated spans")
+    assert (edited.document, edited.match.text) == (1, "Grain goes in and flour comes out.")
