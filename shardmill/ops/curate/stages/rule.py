@@ -7,6 +7,7 @@ To add one, write a file like lengths.py, with its options and its `judge`, and 
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -94,7 +95,8 @@ class Rule(Stage):
         """
 
     def run(self, pipeline: Pipeline) -> None:
-        pipeline.update_table(type(self).__name__.lower(), partial(_judge, type(self)))
+        name = " ".join(re.findall("[A-Z][^A-Z]*", type(self).__name__)).lower()  # as "web rules"
+        pipeline.update_table(name, partial(_judge, type(self)))
 
 
 def _judge(rule_type: type[Rule], block: Block) -> None:
