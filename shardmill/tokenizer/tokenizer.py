@@ -266,7 +266,11 @@ class Tokenizer:
         shifts = np.full(len(starts), self.table.first_shift)
         if not first_is_start:
             shifts[:1] = 0
-        data, edges = decode_kernel.decode(tokens, starts, stops, shifts, *self._padded_table)
+        table, offsets = self._padded_table
+        if len(tokens) > len(offsets):
+            # A copy brings the table into the processor's cache far sooner than look-ups would.
+            table, offsets = table.copy(), offsets.copy()
+        data, edges = decode_kernel.decode(tokens, starts, stops, shifts, table, offsets)
         return data.data, edges[:-1], edges[1:]
 
     def start_engine(self) -> CheckedEngine:
