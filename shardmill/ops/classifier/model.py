@@ -36,8 +36,7 @@ class Classifier:
         logits = np.empty(len(texts.starts))
         for batch in batch_slices(np.cumsum(texts.stops - texts.starts)):
             features = features_of(Texts(texts.data, texts.starts[batch], texts.stops[batch]))
-            weights = self.weights.copy()  # which brings them into the processor's cache at once
-            logits[batch] = multiply(*features, weights) * scales_of(*features)
+            logits[batch] = multiply(*features, self.weights) * scales_of(*features)
         return sigmoid(logits + self.bias)
 
     @property
