@@ -76,7 +76,7 @@ def test_where_chooses_as_prep_does_in_columns_of_mixed_types(condition, fitted)
         (["--top", "qualty:0.1"], "has no column 'qualty'"),
         (["--top", "lang:0.1"], "--top needs numbers, and the column 'lang' holds string"),
         (["--top", "quality"], "'quality' is not a column with a share"),
-        (["--top", "quality:10"], "'10' is not a number above 0 and at most 1"),
+        (["--top", "quality:10"], "'quality:10' is not a column with a share above 0, up to 1"),
         (
             ["--where", "quality > 1"],
             "no train document would be left (4 not meeting the condition)",

@@ -23,7 +23,10 @@ def as_shares(setting: str, value: Any) -> dict[str, float]:
             raise wrong_value(setting, item, "a column with a share, such as quality:0.1")
         if pair[0] in shares:
             raise SettingError(f"{named(setting)} names {pair[0]!r} twice", setting)
-        shares[pair[0]] = as_number(setting, pair[1], at_most=1)
+        try:
+            shares[pair[0]] = as_number(setting, pair[1], at_most=1)
+        except SettingError:  # quote it whole, since a URL's secrets are not found in a part of it
+            raise wrong_value(setting, item, "a column with a share above 0, up to 1") from None
     return shares
 
 
