@@ -135,6 +135,7 @@ def test_the_next_batch_is_read_from_the_disk_before_it_is_asked_for(tmp_path, u
     second = take(Loader(shard, mmap=False, **settings), 2)[1]
     loader = Loader(shard, mmap=use_mmap, **settings)
     with shard.open("rb") as file:
+        os.fdatasync(file.fileno())  # only pages that are on the disk can be dropped
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cached_pages(shard).mean() > 0.5:
         pytest.skip("this file system keeps files in memory")
