@@ -98,10 +98,12 @@ def test_ranks_mix_remote_and_local_sources(folder, web):
 
 
 def test_a_manifest_spares_the_listing_and_rows_come_many_at_once(folder, web):
-    web.latency = 0.05
     loader = Loader(f"{web.url}/ours", epochs=1, **SIZE)
     assert not [path for path, _ in web.requests if path.endswith(("/", ".bin"))]
-    list(loader)
+    web.latency = 0.5  # so that requests overlap on a busy machine too
+    for _ in loader:
+        if web.most_at_once > 20:
+            web.latency = 0
     assert web.most_at_once > 20
 
 
