@@ -91,9 +91,8 @@ def test_it_equals_brute_force(seed, size, monkeypatch):
     han = seed % 3 == 0
     documents = patchwork(seed, size, han=han)
     val = [f"{text} held out" for text in documents[:3]]
-    train = [f"{text} {number}" if number % 2 else text for number, text in enumerate(documents)][
-        3:
-    ]
+    marked = [f"{text} {number}" if number % 2 else text for number, text in enumerate(documents)]
+    train = [*marked[3:], max(marked[3:], key=len)]  # with a copy, so that every seed removes one
     dataset("in", train, val)
     shardmill.curate("in", "out", dedup_spans=size)
 
