@@ -80,8 +80,7 @@ class Examples:
             yield rows, Features(entries, own_edges), self._rows["scale"][rows]
 
     def _append(self, texts: dict[int, bytes]) -> None:
-        edges = np.cumsum([0, *map(len, texts.values())])
-        features = features_of(Texts(memoryview(b"".join(texts.values())), edges[:-1], edges[1:]))
+        features = features_of(Texts.join(texts.values()))
         self._file.write(features.entries.data)
         rows = np.empty(len(texts), _ROW)
         rows["key"] = list(texts)

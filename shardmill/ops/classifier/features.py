@@ -34,8 +34,7 @@ class Features(NamedTuple):
 
 def features_of(texts: Texts) -> Features:
     """Count how many words and pairs of words of each text hash to each bucket."""
-    data = np.frombuffer(texts.data, np.uint8)
-    data.flags.writeable = False  # or numba would compile a second version
+    data = texts.array()
     starts, stops = np.array(texts.starts, np.int64), np.array(texts.stops, np.int64)
     most = np.minimum(4 * (stops - starts), BUCKETS)  # a byte folds to two words at most
     entries, edges = np.empty(most.sum() + 1, np.uint32), np.zeros(len(starts) + 1, np.int64)

@@ -4,9 +4,9 @@ import bisect
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,16 @@ class Texts(NamedTuple):
     data: memoryview
     starts: np.ndarray
     stops: np.ndarray
+
+    @classmethod
+    def join(cls, documents: Collection[bytes]) -> Self:
+        """Put documents of UTF-8 end to end."""
+        edges = np.cumsum([0, *map(len, documents)])
+        return cls(memoryview(b"".join(documents)), edges[:-1], edges[1:])
+
+    def array(self) -> np.ndarray:
+        """Return `data` for a kernel. It is always read-only, so that numba compiles just once."""
+        return np.frombuffer(self.data.toreadonly(), np.uint8)
 
     def each(self) -> Iterator[memoryview]:
         return map(self.data.__getitem__, map(slice, self.starts.tolist(), self.stops.tolist()))

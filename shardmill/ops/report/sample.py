@@ -12,7 +12,7 @@ from shardmill.console import Progress
 from shardmill.ops.examples.examples import place_name
 from shardmill.ops.examples.excerpts import Excerpt, excerpt_of, text_of
 from shardmill.ops.inspect.info import describe
-from shardmill.shards.columns import conformed
+from shardmill.shards.column_types import conformed
 from shardmill.shards.documents import scan_starts
 from shardmill.shards.open import OpenedShards, without_large_downloads
 from shardmill.shards.stream import Stream

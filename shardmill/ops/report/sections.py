@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 
 from shardmill.calls import Facts
@@ -110,9 +109,7 @@ def _languages(sample: Sample) -> Series:
     if not sample.has_text:
         return Series(sample)
     rows = pick(range(len(sample)), _DOCUMENTS_IDENTIFIED)
-    texts = [text.encode() for text in sample.texts(rows)]
-    edges = np.cumsum([0, *map(len, texts)])
-    found = LanguageScorer().score(Texts(memoryview(b"".join(texts)), edges[:-1], edges[1:]))
+    found = LanguageScorer().score(Texts.join([text.encode() for text in sample.texts(rows)]))
     return Series(sample, rows, found.to_pylist(), "Identified by py3langid.")
 
 

@@ -29,9 +29,7 @@ def model(tmp_path):
 
 
 def as_texts(*texts):
-    utf8 = [text.encode(errors="surrogateescape") for text in texts]
-    edges = np.cumsum([0, *map(len, utf8)])
-    return Texts(memoryview(b"".join(utf8)), edges[:-1], edges[1:])
+    return Texts.join([text.encode(errors="surrogateescape") for text in texts])
 
 
 def counts(text):

@@ -4,7 +4,6 @@ import random
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import shardmill
@@ -34,7 +33,7 @@ CUT_BY_SPACY = """
 
 
 def as_batch(text):
-    return Texts(memoryview(text.encode()), np.array([0]), np.array([len(text.encode())]))
+    return Texts.join([text.encode()])
 
 
 def test_words_are_cut_as_spacy_cuts_them():

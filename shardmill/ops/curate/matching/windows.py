@@ -53,8 +53,7 @@ def count_words(utf8: bytes) -> float:
 def _hash_ranges(
     kernel: Callable[..., np.ndarray], texts: Texts, ranges: np.ndarray, size: int
 ) -> Iterator[np.ndarray]:
-    data = np.frombuffer(texts.data, np.uint8)
-    data.flags.writeable = False  # or numba would compile a second version
+    data = texts.array()
     marks = windows.mark_texts(data, texts.starts, texts.stops, _weights())
     _, _, firsts, lasts, _ = ranges.T
     for batch in batch_slices((lasts - firsts).cumsum()):

@@ -45,8 +45,7 @@ class Words(NamedTuple):
 
 def words_of(texts: Texts, *, with_symbols: bool) -> Words:
     """Return the words of all the texts, end to end."""
-    data = np.frombuffer(texts.data, np.uint8)
-    data.flags.writeable = False  # or numba would compile a second version
+    data = texts.array()
     most = 2 * len(data)  # a character of two bytes may give four codes
     hashes, weights = np.empty(most, np.uint64), np.empty(most, np.uint8)
     edges = np.empty(len(texts.starts) + 1, np.int64)

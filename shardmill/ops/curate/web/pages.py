@@ -39,8 +39,7 @@ class Pages:
     """Holds the pages that are still kept. A measure has a value for every page, kept or not."""
 
     def __init__(self, texts: Texts) -> None:
-        data = np.frombuffer(texts.data, np.uint8)
-        data.flags.writeable = False  # or numba would compile a second version
+        data = texts.array()
         starts, stops = texts.starts.copy(), texts.stops.copy()
         self.count = len(starts)
         chars = np.empty(len(data) + self.count, np.uint32)

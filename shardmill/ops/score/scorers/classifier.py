@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import ShardmillError
@@ -26,6 +25,6 @@ class ClassifierScorer(ModelScorer):
         return Classifier.load(self.checked_path())
 
     def score(self, texts: Texts) -> pa.Array:
-        values = self._classifier.probabilities(texts).astype(np.float64)
+        values = self._classifier.probabilities(texts)
         # `pa.array` would import pandas, which takes as long as scoring many megabytes.
         return pa.Array.from_buffers(pa.float64(), len(values), [None, pa.py_buffer(values)])
