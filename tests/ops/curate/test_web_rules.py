@@ -253,6 +253,14 @@ def test_a_span_of_val_is_cut_from_train_though_the_rules_would_cut_it_from_val(
     assert texts("out") == [article(1)]
 
 
+def test_a_page_that_quotes_a_test_item_goes_though_the_rules_would_cut_the_quotation():
+    item = f"{article(0, 2)} JavaScript".replace("\n", " ")
+    dataset("in", [f"{article(1)}\n{item}", article(2)])
+    shardmill.curate("in", "out", rules="c4", decontaminate=write_jsonl(Path("test.jsonl"), [item]))
+    assert texts("out") == [article(2)]
+    assert [line["reason"] for line in removed("out")] == ["contaminated"]
+
+
 def test_retokenizing_the_result_of_all_stages_equals_curating_in_that_vocabulary(fitted, styles):
     pages = [with_boilerplate(article(seed)) for seed in range(12)]
     train = [*pages[1:], f"{pages[0]} More.", f"{article(20, 12)}\n{pages[2]}", "too few words"]

@@ -103,6 +103,15 @@ def test_the_loss_is_that_of_the_documents_that_are_left(tmp_path):
     assert loss == pytest.approx(expected.item(), abs=1e-5)
 
 
+def test_a_large_source_that_a_field_split_is_searched(tmp_path, by_hash, scored, large):
+    a, b = tmp_path / "by_id", by_hash / "a"
+    rows = [{"text": text, "id": number} for number, text in enumerate(SHARED)]
+    shardmill.prepare(rows, a, by_hash / "bytes", split_by="id", val_fraction=0.3, workers=1)
+    train(tmp_path / "run", f"--shards {a} {b} {ALL} --packing best-fit", TINY)
+    held_out = texts_of(a, "val") & texts_of(b, "val")
+    assert texts_in(scored[0]) == texts_in(scored[1]) == held_out < texts_of(a, "val")
+
+
 def test_fractions_of_the_hash_that_differ_leak_nothing(tmp_path, by_hash, scored, capsys):
     a, b = by_hash / "a", by_hash / "b"
     leaked = texts_of(a, "val") & texts_of(b, "train")
