@@ -1,5 +1,6 @@
 """Writing to object stores that fail, or that are not quite S3."""
 
+import gc
 import gzip
 import itertools
 import os
@@ -139,15 +140,25 @@ def test_an_upload_holds_one_part_at_a_time(out, proxy, monkeypatch):
         request.body, request.headers = b"", {"host": request.headers["host"]}
         return forward(request)  # so that the server, which is in this process, keeps nothing
 
+    def bytes_held():
+        # After each reply, the server drains its socket into a buffer of 10 MB.
+        not_the_server = tracemalloc.Filter(inclusive=False, filename_pattern="*/werkzeug/*")
+        snapshot = tracemalloc.take_snapshot().filter_traces([not_the_server])
+        return sum(trace.size for trace in snapshot.traces)
+
     proxy.answer, piece, held = answer, os.urandom(300_000), []
     out.write("warm", b"")
+    gc.disable()  # a worker makes few objects, so its collector seldom runs
     tracemalloc.start()
-    with pytest.raises(InterruptedError), out.create("large") as file:
-        for _ in range(40):
-            file.write(piece)
-            held.append(tracemalloc.get_traced_memory()[0])
-        raise InterruptedError
-    tracemalloc.stop()
+    try:
+        with pytest.raises(InterruptedError), out.create("large") as file:
+            for _ in range(40):
+                file.write(piece)
+                held.append(bytes_held())
+            raise InterruptedError
+    finally:
+        tracemalloc.stop()
+        gc.enable()
     assert max(held) < 4e6 and out.stat("large") is None
 
 
