@@ -1,6 +1,7 @@
 """What fit-tokenizer and fit-classifier share: reading texts in one process, and writing a file."""
 
 import itertools
+import os
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from shardmill.shards.dataset import Dataset
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.identity import Hints
 from shardmill.shards.open import open_shards
-from shardmill.storage.folder import is_remote, parent_and_name
+from shardmill.storage.folder import parent_and_name
 
 
 def check_out(out: str, inputs: Iterable[str] = ()) -> None:
@@ -48,7 +49,7 @@ def read_texts(
     """
     streams, files = [], []
     for source in sources:
-        if isinstance(source, Dataset) or _is_shards(source):
+        if isinstance(source, Dataset) or _has_train_shards(source):
             streams.append(_from_shards(source, options, out))
         else:
             files.append(source)
@@ -58,14 +59,13 @@ def read_texts(
     return (text for text in in_turns if text is not None)
 
 
-def _is_shards(source: str) -> bool:
-    if is_remote(source):
-        return holds_shards(source)
-    path = Path(source)
-    if path.is_dir():
-        names = [entry.name for entry in path.iterdir() if "train" in entry.name]
-        return any(name.endswith(SHARD_ENDINGS) for name in names)
-    return path.name.endswith(SHARD_ENDINGS)
+def _has_train_shards(source: str) -> bool:
+    """Tell whether to read a source as shards. A stray model.bin among texts is not one."""
+    if not holds_shards(source):
+        return False
+    if not os.path.isdir(source):
+        return True
+    return any("train" in name and name.endswith(SHARD_ENDINGS) for name in os.listdir(source))
 
 
 def _from_shards(source: str | Dataset, options: FittingOptions, out: str) -> Iterator[str]:
