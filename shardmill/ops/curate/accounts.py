@@ -66,8 +66,9 @@ def summary_lines(stages: Sequence[Stage], counts: dict[str, Any]) -> list[str]:
         lines.append("removed nothing")
     for reason, documents in counts.get("edited", {}).items():
         if documents:
-            share, tokens = documents / read, plural(counts["cut_tokens"][reason], "token")
-            lines.append(f"edited {documents:,} for {reason} ({share:.1%}), cutting {tokens}")
+            cut = counts["cut_tokens"][reason]  # a shorter text may take more tokens
+            change = f"{'adding' if cut < 0 else 'cutting'} {plural(abs(cut), 'token')}"
+            lines.append(f"edited {documents:,} for {reason} ({documents / read:.1%}), {change}")
     for stage in stages:
         lines += stage.summary_lines(counts)
 

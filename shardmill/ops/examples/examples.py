@@ -46,6 +46,8 @@ class Example(Excerpt):
     def measure(self) -> str:
         """What was measured, in words such as "0.31 (limit 0.2)". It may be empty."""
         if self.cut_tokens is not None:
+            if self.cut_tokens < 0:  # a shorter text may take more tokens
+                return f"{plural(self.tokens, 'token')}, and {-self.cut_tokens:,} more once cut"
             cut = f"{self.cut_tokens:,} of {plural(self.tokens, 'token')} cut"
             return cut if self.marks or self.tokens > MOST_TOKENS else f"{cut}, all white space"
         if self.similarity is not None:

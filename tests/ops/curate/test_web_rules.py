@@ -12,6 +12,7 @@ from shardmill.ops.curate.web.measures import judge
 from shardmill.ops.curate.web.pages import Pages
 from shardmill.ops.curate.web.rules import EDITS, GROUPS, RULES
 from shardmill.ops.curate.workspace import Texts
+from shardmill.tokenizer.definition import from_ranks
 from tests.commands import ROOT, contents, manifest, refused, run, stream, write_jsonl
 from tests.curating import dataset, lines, removed, texts, words
 from tests.datasets import byte_tokenizer, make_dataset
@@ -183,6 +184,19 @@ def test_c4_cuts_lines_and_citations_and_each_of_its_rules_can_be_off():
     off = {name: "off" for name, rule in RULES.items() if not rule.reason}
     shardmill.curate("in", "whole", rules="c4", thresholds=off)
     assert texts("whole") == ["\n".join([cited, *others, article(0)])]
+
+
+def test_a_cut_that_leaves_more_tokens_is_said_to_add_them():
+    merged = [b"1]", b"[1]", b"e[1]", b"ne[1]", b"One[1]"]
+    tokens = [*(bytes([byte]) for byte in range(256)), *merged]
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    definition = from_ranks(ranks, r"\S+|\s+", {"<|endoftext|>": len(ranks)}, {})
+    Path("tokenizer.json").write_bytes(definition.tokenizer_json)
+    dataset("in", ["One[1] two three.\n" + article(0)], tokenizer="tokenizer.json")
+    assert "(100.0%), adding 2 tokens" in run(*CURATE, "--rules", "c4").out
+    (edit,) = lines("out/edited.jsonl")
+    assert edit["cut_tokens"] == -2
+    assert "2 more once cut" in run("shardmill", "show", "out", "--removed", edit["reason"]).out
 
 
 @pytest.mark.parametrize("vocabulary", ["fitted", "sentencepiece"])
