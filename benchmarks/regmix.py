@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardmill.runs.mixes.model import MixModel
-from shardmill.runs.mixes.validation import spearman
+from shardmill.studies.mixes.model import MixModel
+from shardmill.studies.mixes.validation import spearman
 
 _FILES = [
     f"{split}_{kind}_1m.csv" for split in ("train", "test") for kind in ("mixture", "pile_loss")

@@ -37,14 +37,16 @@ if TYPE_CHECKING:
     from shardmill.runs.train import train
     from shardmill.shards import Dataset
     from shardmill.shards import open_dataset as open
+    from shardmill.studies.ablate import ablate
+    from shardmill.studies.tune_mix import tune_mix
     from shardmill.tokenizer import Tokenizer, load_tokenizer
 
 __version__ = "0.2.0"
 __all__ = [
     "GPT", "Batch", "Dataset", "GPTConfig", "Loader", "Run", "ShardmillError", "Tokenizer",
-    "compare", "convert", "curate", "evaluate", "export", "fit_classifier", "fit_tokenizer",
-    "generate", "info", "load_tokenizer", "open", "prepare", "report", "retokenize", "score",
-    "search", "show", "trace", "train", "verify",
+    "ablate", "compare", "convert", "curate", "evaluate", "export", "fit_classifier",
+    "fit_tokenizer", "generate", "info", "load_tokenizer", "open", "prepare", "report",
+    "retokenize", "score", "search", "show", "trace", "train", "tune_mix", "verify",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that only those who need torch wait for it. The commands'

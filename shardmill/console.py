@@ -33,6 +33,15 @@ def byte_size(number: float) -> str:
     return f"{number:,.1f} TB"
 
 
+def duration(seconds: float) -> str:
+    """Round a time to two digits: 40 s, 12 min or 3.5 h."""
+    if seconds < 99.5:
+        return f"{max(seconds, 1):.0f} s"
+    if seconds < 99.5 * 60:
+        return f"{seconds / 60:.2g} min"
+    return f"{seconds / 3600:.2g} h" if seconds < 99.5 * 3600 else f"{seconds / 86400:,.0f} days"
+
+
 def plural(number: int, noun: str) -> str:
     """Write a count with its noun: "1 shard", or "1,200 shards"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -11,6 +11,11 @@ from shardmill.options import Options, option
 TOKENIZER_HELP = "gpt2, llama, a tiktoken encoding, a Hub model, or a tokenizer.json"
 ALLOW_LOSSY_HELP = "go on even if the tokenizer cannot represent some of the text"
 IGNORE_SPLITS_HELP = "read val and test files, and rows with a split field, as training data"
+VAL_SET_HELP = (
+    "score these held-out sets in bits per byte: shards, or anything that prep reads. "
+    "Of data with a val split, only that split is used"
+)
+VAL_SET_SIZE, VAL_SET_SIZE_HELP = "1MB", "sample a larger held-out set down to this much text"
 WORKERS_HELP = "how many processes work (default: one for each usable core)"
 
 

@@ -1,15 +1,16 @@
-"""The sources of a mix, and their weights. `PATH:WEIGHT` is split here, and nowhere else."""
+"""Sources with weights or names. `PATH:WEIGHT` and `NAME=DATA` are split here, and only here."""
 
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardmill.checks import as_number
-from shardmill.errors import SettingError
+from shardmill.checks import as_number, as_path, wrong_value
+from shardmill.errors import SettingError, named
 from shardmill.urls import without_secrets
 
 _HOST_AND_PORT = re.compile(r"https?://([^/]*@)?([^/:]+|\[[^/]*\]):\d+")
+_NAME_AND_DATA = re.compile(r"([\w.+-]+)=(.*)", re.DOTALL)
 
 
 class Source(NamedTuple):
@@ -73,6 +74,48 @@ def _weighted(setting: str, location: Any, weight: Any) -> Source:
     except SettingError:
         problem = f"the weight of {source.name} is {weight!r}"
         raise SettingError(f"{problem}: give a number, 0 or more", setting) from None
+
+
+def parse_named(setting: str, given: Any) -> dict[str, Any]:
+    """Read a dict from names to data, or one or more of `NAME=DATA`.
+
+    Data without a name gets that of its file or folder.
+    """
+    if isinstance(given, Mapping) and not isinstance(given, os.PathLike):
+        pairs = list(given.items())
+    else:
+        items = given if isinstance(given, list | tuple) else [given]
+        pairs = [_name_and_data(setting, item) for item in items]
+    by_name: dict[str, Any] = {}
+    for name, data in pairs:
+        if not (isinstance(name, str) and name.isprintable() and re.search(r"\w", name)):
+            raise wrong_value(setting, name, "a name with a letter or a digit, as in NAME=DATA")
+        if isinstance(data, str) and not data:
+            raise SettingError(f"{named(setting)}: {name} has no data after its =", setting)
+        if name in by_name:
+            problem = f"two are called {name}. Give each its own name, as in NAME=DATA"
+            raise SettingError(f"{named(setting)}: {problem}", setting)
+        by_name[name] = data
+    return by_name
+
+
+def as_val_sets(setting: str, given: Any) -> dict[str, str]:
+    """Return each held-out set's path or URL, by its name. "none" stands for no set."""
+    if given in ("none", ["none"], ("none",)):
+        return {}
+    sets = parse_named(setting, given)
+    for name in sets:  # a run stores them as NAME=DATA
+        if "=" in name or not _NAME_AND_DATA.fullmatch(f"{name}="):
+            raise wrong_value(setting, name, "a name of letters, digits and . + - _")
+    return {name: as_path(setting, getattr(data, "address", data)) for name, data in sets.items()}
+
+
+def _name_and_data(setting: str, item: Any) -> tuple[str, Any]:
+    match = isinstance(item, str) and not os.path.exists(item) and _NAME_AND_DATA.fullmatch(item)
+    if match:
+        return match[1], match[2]
+    last = Source(as_path(setting, getattr(item, "address", item))).name.rstrip("/").split("/")[-1]
+    return re.sub(r"[^\w+-]+", "-", last.partition(".")[0]).strip("-"), item
 
 
 def to_stored(sources: Sequence[Source]) -> tuple[str, ...]:

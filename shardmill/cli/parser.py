@@ -61,7 +61,7 @@ def parse(options: type[Options], prog: str, words: Sequence[str]) -> Options:
     given = {}
     for name, value in vars(typed).items():
         convert = about(declared[name]).from_flag
-        if value is not None:
+        if value not in (None, []):
             given[name] = convert(value) if convert else value
     return options(**given)
 
@@ -85,7 +85,8 @@ def _parser(options: type[Options], prog: str) -> Parser:
         heading = about(declared).group
         add = (group(heading) if heading else parser).add_argument
         if about(declared).is_argument:
-            count = "+" if _several(declared) else None
+            several = "+" if declared.default is REQUIRED else "*"
+            count = several if _several(declared) else None
             add(name, nargs=count, metavar=_spelling(declared), help=_help(declared))
         else:
             add(_spelling(declared), dest=name, help=_help(declared), **_flag_form(declared))

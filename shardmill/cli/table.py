@@ -166,5 +166,21 @@ MODEL_COMMANDS = {
         "compare",
         "print_comparison",
     ),
+    "ablate": Command(
+        "find out which data is better, over several seeds",
+        "studies.ablate",
+        "AblateOptions",
+        "ablate",
+        "print_results",
+        options_in="studies.options",
+    ),
+    "tune-mix": Command(
+        "propose the weights of a mix, from small trials",
+        "studies.tune_mix",
+        "TuneMixOptions",
+        "tune_mix",
+        "print_mix",
+        options_in="studies.options",
+    ),
 }
 COMMANDS = DATA_COMMANDS | MODEL_COMMANDS

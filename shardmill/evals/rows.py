@@ -60,9 +60,33 @@ def _take_row(pending: np.ndarray, size: int, packing: str) -> tuple[Row, np.nda
     return Row(tokens[:size], targets[1 : size + 1], is_start[:size]), pending[:, size:]
 
 
+def rows_of_document(tokens: np.ndarray, seq_len: int) -> Iterator[Row]:
+    """Cut one document, which begins with its delimiter, into rows that hold nothing else."""
+    for start in range(0, len(tokens) - 1, seq_len):
+        own = tokens[start : start + seq_len + 1]
+        yield Row(own[:-1], own[1:], np.arange(start, start + len(own) - 1) == 0)
+
+
+def group_rows(rows: Iterable[Row], batch_tokens: int) -> Iterator[tuple[list[Row], int]]:
+    """Yield groups of rows that fit in `batch_tokens` once padded, each with its padded width."""
+    group: list[Row] = []
+    width = 0
+    for row in rows:
+        if group and (len(group) + 1) * max(width, len(row.x)) > batch_tokens:
+            yield group, width
+            group, width = [], 0
+        group.append(row)
+        width = max(width, len(row.x))
+    if group:
+        yield group, width
+
+
 def stack(rows: Sequence[Row], width: int, mask_documents: bool) -> ModelBatch:
-    """Make a batch of rows. They are padded on the right, where no real token attends."""
-    shape = len(rows), width
+    """Make a batch of rows. They are padded on the right, where no real token attends.
+
+    With no rows, the batch has one that is all padding, so that a model can still run on it.
+    """
+    shape = max(len(rows), 1), width
     x, y, is_start = np.full(shape, 0), np.full(shape, IGNORE_INDEX), np.full(shape, False)
     for number, row in enumerate(rows):
         filled = np.s_[number, : len(row.x)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.console import Progress, plural, say
 from shardmill.errors import ShardmillError, named
-from shardmill.evals.rows import Piece, Row, cut_rows, stack
+from shardmill.evals.rows import Piece, cut_rows, group_rows, stack
 from shardmill.model.objective import ModelBatch
 from shardmill.shards import Dataset, open_dataset
 from shardmill.shards.detect.discover import find_shards, split_by_name
@@ -78,7 +78,7 @@ class EvalSplit:
         rows = cut_rows(self._pieces(), self.delimiter, seq_len, packing)
         total = sum(section.num_tokens for section in self._sections)
         with Progress(self.name, total, "tokens") as progress:
-            for group, width in _group_rows(rows, batch_tokens):
+            for group, width in group_rows(rows, batch_tokens):
                 yield stack(group, width, mask_documents)
                 progress.advance(sum(len(row.x) for row in group))
 
@@ -140,17 +140,3 @@ def _document_start(data: Dataset, document: int) -> int:
             return first + int(starts.read(document, document + 1)[0])
         document -= len(starts)
     return data.num_tokens
-
-
-def _group_rows(rows: Iterator[Row], batch_tokens: int) -> Iterator[tuple[list[Row], int]]:
-    """Yield groups of rows that fit in `batch_tokens` once padded, each with its padded width."""
-    group: list[Row] = []
-    width = 0
-    for row in rows:
-        if group and (len(group) + 1) * max(width, len(row.x)) > batch_tokens:
-            yield group, width
-            group, width = [], 0
-        group.append(row)
-        width = max(width, len(row.x))
-    if group:
-        yield group, width

@@ -10,10 +10,11 @@ from pathlib import Path
 from shardmill.console import Progress
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.output.changes import file_id
-from shardmill.ops.from_shards import decoded_documents, holds_shards
+from shardmill.ops.from_shards import decoded_documents
 from shardmill.option_groups import FittingOptions
 from shardmill.readers import ReadOptions, list_inputs, plan_ranges, read_documents
 from shardmill.shards.dataset import Dataset
+from shardmill.shards.detect.text_or_shards import holds_shards
 from shardmill.shards.formats import SHARD_ENDINGS
 from shardmill.shards.identity import Hints
 from shardmill.shards.open import open_shards

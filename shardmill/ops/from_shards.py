@@ -1,6 +1,5 @@
 """Helpers for the operations that read shards: checks, decoding, and defaults for the output."""
 
-import glob
 import itertools
 import os
 import re
@@ -13,16 +12,14 @@ import numpy as np
 from shardmill.console import Progress
 from shardmill.errors import ShardmillError, named
 from shardmill.jobs.job import COLUMNS_IN_VERSION
-from shardmill.readers.finding.walk import is_shard_folder
-from shardmill.readers.formats import format_by_name
 from shardmill.shards.documents import DocumentReader, DocumentSpan
-from shardmill.shards.formats import FORMATS, SHARD_ENDINGS
+from shardmill.shards.formats import FORMATS
 from shardmill.shards.identity import Identity
-from shardmill.shards.manifest.manifest import MANIFEST_FILE, ShardEntry
+from shardmill.shards.manifest.manifest import ShardEntry
 from shardmill.shards.shard_set import ShardSet
 from shardmill.shards.writer import DEFAULT_SHARD_SIZE, Vocabulary, Writer
 from shardmill.storage.checksums import checksum, file_checksum
-from shardmill.storage.folder import folders_to_read, is_remote, shown
+from shardmill.storage.folder import is_remote
 from shardmill.tokenizer import Tokenizer
 from shardmill.tokenizer.loading.delimiter import usual_delimiter
 from shardmill.tokenizer.tokenizer import first_invalid_id
@@ -30,31 +27,6 @@ from shardmill.tokenizer.tokenizer import first_invalid_id
 READ_TOKENS = 1 << 22
 
 _HASHING_THREADS = 8
-_NAMES_A_SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])", re.IGNORECASE)
-
-
-def holds_shards(path: str) -> bool:
-    """Tell whether a path is a shard or a folder of shards, and not files of text."""
-    names = [path]
-    if os.path.isdir(path):
-        names = os.listdir(path)
-    elif is_remote(path) and not (
-        path.endswith(SHARD_ENDINGS) or format_by_name(path) or glob.has_magic(path)
-    ):
-        folder = folders_to_read(path)[0]
-        names = list(folder.listing()[0]) if folder.can_list else []
-    shards = [name for name in names if name.endswith(SHARD_ENDINGS)]
-    rows = [name for name in names if format_by_name(name) in ("jsonl", "parquet", "arrow")]
-    if not shards:
-        return False
-    if not rows or MANIFEST_FILE in names or is_shard_folder(names):
-        return True
-    if splits := list(filter(_NAMES_A_SPLIT.search, shards)):
-        raise ShardmillError(
-            f"{shown(path)} has both shards ({min(splits)}) and rows of text ({min(rows)}). "
-            "Say which to read by naming them, or with a glob in quotes"
-        )
-    return False  # such a file is often a model's weights
 
 
 def check_whole(shards: ShardSet) -> None:

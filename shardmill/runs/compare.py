@@ -20,6 +20,7 @@ def as_run_folder(setting: str, value: Any) -> Path:
 class CompareOptions(Options):
     """Print the settings in which runs differ, and their scores on the same text.
 
+    Runs that differ only in their seed are grouped, and each group is judged against the first.
     Also plot their bits per byte, against the text trained on and against time.
     """
 
@@ -44,7 +45,10 @@ class Compared(Facts):
     scores: dict[str, list[float | None]]  # only those that were taken on the same text
     advice: list[str]  # lines on scores that are left out, and how to get ones that compare
     plot: str | None  # the PNG file; None if the runs share no bits per byte
-    results: dict[str, list[str]] = field(repr=False)  # `progress` and `scores`, as printed
+    groups: dict[str, list[str]]  # the runs that differ only in their seed
+    # By score and group: its "difference" from the first group's, the "interval" and the "verdict".
+    verdicts: dict[str, dict[str, dict[str, Any]]]
+    tables: list[dict[str, list[str]]] = field(repr=False)  # as printed, with a cell for each group
 
 
 @operation(CompareOptions)
@@ -78,13 +82,21 @@ def compare(options: CompareOptions) -> Compared:
         scores=comparison.scores(),
         advice=comparison.advice(),
         plot=str(options.out) if curves else None,
-        results=comparison.results(),
+        groups={group.name: list(map(str, group.of(runs))) for group in comparison.groups},
+        verdicts={
+            label: {
+                group.name: verdict._asdict()
+                for group, verdict in zip(comparison.groups, verdicts, strict=True)
+                if verdict
+            }
+            for label, verdicts in comparison.verdicts().items()
+        },
+        tables=comparison.tables(),
     )
 
 
 def print_comparison(compared: Compared, options: CompareOptions) -> None:
-    tables = [table for table in (compared.settings, compared.results) if table]
-    print(side_by_side(compared.runs, tables))
+    print(side_by_side(list(compared.groups), compared.tables))
     if compared.advice:
         report("\n" + printable("\n".join(compared.advice)))
     if compared.plot:

@@ -44,7 +44,7 @@ def train(options: TrainOptions) -> Run:
         )
     settings = options.settings()
     if settings.shards:
-        settings = settings.replaced(shards=[_as_path(each, settings) for each in settings.shards])
+        settings = settings.replaced(shards=[as_path(each, settings) for each in settings.shards])
     if options.config is None:
         known = Known(settings, by_user=frozenset(settings.values()))
     else:
@@ -82,7 +82,7 @@ def _is_past_its_end(setup: RunSetup, options: TrainOptions, ranks: Ranks) -> bo
     return True
 
 
-def _as_path(source: Source, settings: Settings) -> Source:
+def as_path(source: Source, settings: Settings) -> Source:
     """Replace a `Dataset` by its path, which a run can store. That must open as the same data."""
     data = source.location
     if not isinstance(data, Dataset):

@@ -11,6 +11,7 @@ from shardmill.training.callbacks.step import Callback, Evaluation, Step
 from shardmill.training.callbacks.tasks import Samples, TaskScores
 from shardmill.training.callbacks.trackers import Trackers
 from shardmill.training.callbacks.user import UserCallbacks
+from shardmill.training.callbacks.val_sets import ValSetScores
 from shardmill.training.callbacks.validation import Validation
 from shardmill.training.callbacks.when_to_save import SaveCheck, Saver
 from shardmill.training.checkpoint.logs import MetricsLog
@@ -110,11 +111,13 @@ def _build(
 
 
 def _evaluations(run: RunSetup, trainer: Trainer, signals: Signals) -> list[Evaluation]:
-    """Return the validation, and then the tasks and the samples if the run has any."""
+    """Return the validation, and then the held-out sets, tasks and samples if the run has any."""
     config, tokenizer, must_stop = run.config, run.corpus.tokenizer, signals.on_any_rank
     evaluations: list[Evaluation] = [
         Validation(config, run.corpus, run.val_copies, run.state.legacy, must_stop, trainer.is_main)
     ]
+    if run.val_sets:
+        evaluations.append(ValSetScores(run.val_sets, run.val_set_every, must_stop))
     if tokenizer and config.evals.eval_every:
         evaluations.append(TaskScores(trainer, run.tasks, tokenizer, run.state, must_stop))
     if tokenizer and config.evals.sample_every:
@@ -155,7 +158,7 @@ def _evaluate_before_training(
     if run.state.owes_validation:
         wanted = [each for each in evaluations if step.is_due(each.every)] or [validation]
     elif run.config.model.init and trainer.step == 0:  # so that the log shows what it changed
-        wanted = [validation]
+        wanted = [each for each in evaluations if isinstance(each, Validation | ValSetScores)]
     for evaluation in wanted:
         evaluation.add_scores(trainer, step)
     return step

@@ -5,6 +5,7 @@ program that started them.
 """
 
 import ctypes
+import itertools
 import json
 import os
 import pickle
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
@@ -32,11 +33,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 class LocalPool:
-    """A `Pool` of processes. If one dies, the job stops with `WorkerDied`."""
+    """A `Pool` of processes. If one dies, the job stops with `WorkerDied`.
 
-    def __init__(self, handler: Handler) -> None:
-        self._handler, self._pickled = handler, b""
-        self.capacity = usable_cores()
+    With `gpus`, the workers take turns at those, and each sees only its own.
+    """
+
+    def __init__(self, handler: Handler, gpus: Sequence[str] = ()) -> None:
+        self._handler, self._pickled, self._gpus = handler, b"", itertools.cycle(gpus)
+        self.capacity = len(gpus) or usable_cores()
         self._processes: list[subprocess.Popen] = []
         self._links: list[Connection] = []
 
@@ -69,6 +73,9 @@ class LocalPool:
 
     def _start_one(self) -> None:
         ours, theirs = Pipe()
+        env = os.environ | ONE_THREAD | worker_env()
+        if gpu := next(self._gpus, None):
+            env["CUDA_VISIBLE_DEVICES"] = gpu
         with theirs:
             import_path = json.dumps([str(folder) for folder in sys.path])
             arguments = [import_path, str(theirs.fileno()), str(os.getpid())]
@@ -76,7 +83,7 @@ class LocalPool:
                 [sys.executable, "-P", "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | ONE_THREAD | worker_env(),
+                env=env,
             )
         self._processes.append(process)
         self._links.append(ours)

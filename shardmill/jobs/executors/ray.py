@@ -36,14 +36,27 @@ class _Actor:
 
 
 class RayPool:
-    """A `Pool` of Ray actors. `env` holds the environment variables that each needs."""
+    """A `Pool` of Ray actors. `env` holds the environment variables that each needs.
 
-    def __init__(self, handler: Handler, address: str, env: dict[str, str]) -> None:
+    Each actor reserves so many `cpus`, and with `use_gpus` a GPU too, if the cluster has any.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        address: str,
+        env: dict[str, str],
+        cpus: int = 1,
+        use_gpus: bool = False,
+    ) -> None:
         pickled = pickle.dumps(handler)
         self._env, self._connection = env, ExitStack()
         self._ray = self._connection.enter_context(_connected(address))
         self._pickled = self._ray.put(pickled)
-        self.capacity = max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
+        resources = self._ray.cluster_resources()
+        gpus = int(resources.get("GPU", 0)) if use_gpus else 0
+        self._needs = {"num_cpus": cpus, "num_gpus": min(gpus, 1)}
+        self.capacity = gpus or max(int(resources.get("CPU", 0)) // cpus, 1)
         self._numbers = itertools.count()
         self._actors: dict[int, Any] = {}
         # The worker and lane of each call under way. A call of `load` has no lane.
@@ -53,7 +66,7 @@ class RayPool:
 
     def start(self, count: int) -> None:
         actor_type = self._ray.remote(
-            num_cpus=1,
+            **self._needs,
             max_concurrency=len(executors.LANES),
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": executors.ONE_THREAD},

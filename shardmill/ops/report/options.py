@@ -19,7 +19,7 @@ class ReportOptions(ShardOptions):
     examples = ("shardmill report shards/web shards/clean --out report.html",)
 
     data: tuple[Any, ...] = argument(
-        "a dataset, or one shard. Several are shown side by side",
+        "a dataset or one shard, or the folder of a study. Datasets are shown side by side",
         metavar="DATA",
         check=as_path_or_dataset,
     )

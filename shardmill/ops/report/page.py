@@ -1,15 +1,18 @@
 """Renders a report's facts as HTML. No value can act as markup, or reorder the text around it."""
 
+import base64
 import os
 from collections import Counter
 from functools import cache
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from shardmill import console
 from shardmill.ops.inspect.info import Info, rows_of
 from shardmill.ops.report.distributions import Bin
+from shardmill.runs.study_results import COLUMNS
 
 SIGNATURE = b"<!doctype html>\n<!-- shardmill report -->\n"  # every page begins so
 
@@ -19,7 +22,11 @@ _LONGEST_VALUE = 1000  # characters
 def render(report: Any) -> bytes:
     template, datasets = _environment().get_template("page.html"), report.datasets
     page = template.render(
-        report=report, names=_names(datasets), length_bins=_length_bins(datasets), rows_of=rows_of
+        report=report,
+        names=_names(datasets),
+        length_bins=_length_bins(datasets),
+        rows_of=rows_of,
+        headings=COLUMNS,
     )
     return SIGNATURE + page.encode()
 
@@ -35,7 +42,15 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    formats = (console.brief, console.byte_size, console.plural, console.short, count, percent)
+    formats = (
+        console.brief,
+        console.byte_size,
+        console.plural,
+        console.short,
+        count,
+        percent,
+        png_url,
+    )
     environment.filters.update({each.__name__: each for each in formats})
     return environment
 
@@ -48,6 +63,11 @@ def percent(part: float, whole: float) -> str:
     """Write a share, and never round one that is not zero to zero."""
     share = part / whole if whole else 0
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def png_url(image: bytes) -> Markup:
+    """Return an address that holds the whole image, so that the page stays one file."""
+    return Markup("data:image/png;base64,{}").format(base64.b64encode(image).decode())
 
 
 def _visible(value: Any) -> Any:

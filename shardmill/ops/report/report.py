@@ -12,6 +12,7 @@ from shardmill.ops.report import page, sections
 from shardmill.ops.report.distributions import Distribution
 from shardmill.ops.report.options import ReportOptions
 from shardmill.ops.report.sample import Sample
+from shardmill.runs.study_results import StudyResults, is_study
 from shardmill.shards.identity import Hints
 from shardmill.shards.open import open_to_inspect
 from shardmill.storage.folder import Folder, parent_and_name, shown
@@ -29,6 +30,7 @@ class Report(Facts):
     domains: Distribution | None
     columns: list[Distribution]
     removals: list[sections.Removals | None]  # for each dataset
+    studies: list[StudyResults]
 
     def __fspath__(self) -> str:
         return self.path
@@ -39,7 +41,7 @@ class Report(Facts):
 
 @operation(ReportOptions)
 def report(options: ReportOptions) -> Report:
-    """Write one HTML page on a dataset or a list of them, and return the facts that it shows.
+    """Write one HTML page on some datasets or studies, and return the facts that it shows.
 
     >>> facts = shardmill.report(["shards/web", "shards/code"], out="report.html")
     >>> [each.path for each in facts.datasets], facts.languages.levels[0].label
@@ -47,7 +49,9 @@ def report(options: ReportOptions) -> Report:
     """
     folder, name = parent_and_name(options.out)
     _check_replaceable(folder, name)
-    opened = [open_to_inspect(each, Hints.of(options)) for each in options.data]
+    studies = [StudyResults.load(each) for each in options.data if is_study(each)]
+    data = [each for each in options.data if not is_study(each)]
+    opened = [open_to_inspect(each, Hints.of(options)) for each in data]
     samples = [Sample(each) for each in opened]
     facts = Report(
         path=shown(folder.path(name)),
@@ -58,6 +62,7 @@ def report(options: ReportOptions) -> Report:
         domains=sections.domains(samples),
         columns=sections.columns(samples),
         removals=[sections.removals(each, opened) for each in opened],
+        studies=studies,
     )
     problems = [problem for each in facts.removals if each for problem in each.problems]
     for note in [*facts.notes, *(f"some examples are missing: {each}" for each in problems)]:
@@ -70,8 +75,9 @@ def print_report(facts: Report, options: ReportOptions) -> None:
     if options.json:
         print(json.dumps(facts, indent=1))
     else:
-        datasets = plural(len(facts.datasets), "dataset")
-        print(printable(f"wrote {facts.path}, on {datasets}: open it in a browser"))
+        datasets = [plural(len(facts.datasets), "dataset")] if facts.datasets else []
+        subjects = " and ".join(datasets + [f"the study {each.path}" for each in facts.studies])
+        print(printable(f"wrote {facts.path}, on {subjects}: open it in a browser"))
 
 
 def _check_replaceable(folder: Folder, name: str) -> None:

@@ -130,7 +130,7 @@ class Logger:
         step.log_entry = entry
 
         where = f"step {step.number:,}/{self._config.length.steps:,}"
-        if step.number == 1 or entry.keys() & {"val_loss", "source_val_loss"}:
+        if step.number == 1 or entry.keys() & {"val_loss", "source_val_loss", "val_set_bpb"}:
             say(f"{where}: {_summary(entry, self._unprinted)}")
             self._unprinted = LossWindow()
         for name, scores in entry.get("tasks", {}).items():
@@ -162,6 +162,7 @@ def _summary(entry: Entry, window: LossWindow | None = None) -> str:
         worst = f"worst {window.max_loss:.4f} at step {window.max_loss_step:,}"
         parts[0] += f" (mean {window.mean_loss:.4f}, {worst})"
     parts += [f"{name} {loss:.4f}" for name, loss in entry.get("source_val_loss", {}).items()]
+    parts += [f"{name} {bpb:.4f} bits/byte" for name, bpb in entry.get("val_set_bpb", {}).items()]
     if "mfu" in entry:
         parts += [f"{short(entry['tokens_per_second'])} tokens/s", f"MFU {entry['mfu']:.0%}"]
     return ", ".join(parts)

@@ -24,9 +24,11 @@ _METRICS_FIELDS = {
     **dict.fromkeys(("loss", "mean_loss", "max_loss", "val_loss", "val_bpb"), _NUMBER | None),
     **dict.fromkeys(("source_val_loss", "source_val_bpb", "tasks"), dict | None),
     **dict.fromkeys(("source_val_text", "task_text"), dict | None),
+    **dict.fromkeys(("val_set_bpb", "val_set_text"), dict | None),
     "val_text": str | None,
 }
 _FIELDS_AFTER_STEP_0 = {"targets": int, "tokens_per_second": _NUMBER, "mfu": _NUMBER}
+_TAIL_BYTES = 1 << 16
 
 
 class StepLog(ABC):
@@ -75,6 +77,16 @@ class MetricsLog(StepLog):
     """The losses and scores."""
 
     NAME = "metrics.jsonl"
+
+    def last_tokens(self) -> int:
+        """Return how far the run is. This reads only the file's end, so it can be asked often."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+                entries = map(self._parse, reversed(file.read().splitlines()))
+        except FileNotFoundError:
+            return 0
+        return next((entry["tokens"] for entry in entries if entry), 0)
 
     def _is_whole(self, entry: Any) -> bool:
         if type_fault(entry, _METRICS_FIELDS):

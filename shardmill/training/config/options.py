@@ -25,6 +25,7 @@ from shardmill.training.config.setting import (
     OnResume,
     Setting,
 )
+from shardmill.urls import without_secrets
 
 T = TypeVar("T")
 
@@ -32,20 +33,21 @@ TEXT_SETTINGS = tuple(field.name for field in fields(TextConfig))
 
 _EXCLUSIVE = (("shards", "text"), ("model", "init"), ("steps", "tokens", "epochs"))
 _NO_SCHEDULE = "none"
+_TAKE_A_TABLE = ("mix_schedule", "val_set")
 
 
-def _optional(name: str, each: Setting) -> Any:
+def optional(name: str, each: Setting, by_position: bool = False) -> Any:
     """Declare a setting as an option that is None unless it is given. Its help has its default."""
     default = " ".join(each.default) if isinstance(each.default, tuple) else each.default
     if default is not None and default is not False:
         each = replace(each, help=f"{each.help} (default: {'on' if default is True else default})")
-    return as_field(None, each, by_position=name == "shards")
+    return as_field(None, each, by_position)
 
 
 # Generating methods for a hundred fields would slow down every start, so `Settings` has its own.
 _SettingFields: Any = make_dataclass(
     "_SettingFields",
-    [(name, each.type, _optional(name, each)) for name, each in SETTINGS.items()],
+    [(name, each.type, optional(name, each, name == "shards")) for name, each in SETTINGS.items()],
     bases=(Options,),
     namespace={"__doc__": "A field for each setting."},
     frozen=True,
@@ -134,6 +136,9 @@ class Settings(_SettingFields):
             values[self.source_kind] = sources.to_stored(self.sources)
         if "mix_schedule" in values:
             values["mix_schedule"] = tuple(map(str, self.mix_schedule)) or (_NO_SCHEDULE,)
+        if "val_set" in values:
+            sets = self.val_set.items()
+            values["val_set"] = tuple(f"{name}={without_secrets(at)}" for name, at in sets)
         return values
 
     @classmethod
@@ -145,6 +150,15 @@ class Settings(_SettingFields):
         return cls(**values)
 
 
+def keywords_of(tables: dict[str, Any]) -> dict[str, Any]:
+    """Flatten a TOML file. Keys are flags without their dashes, and tables only group them."""
+    entries: dict[str, Any] = {}
+    for key, value in tables.items():
+        is_table = isinstance(value, dict) and key.replace("-", "_") not in _TAKE_A_TABLE
+        entries |= value if is_table else {key: value}
+    return {key.replace("-", "_"): value for key, value in entries.items()}
+
+
 class Known(NamedTuple):
     """All settings that have a value before the plan chooses the rest."""
 
@@ -152,14 +166,14 @@ class Known(NamedTuple):
     by_user: frozenset[str]  # those that the user typed, now or earlier, and that no plan chose
 
 
-def _or_object(name: str) -> Any:
+def or_object(name: str) -> Any:
     """Let a setting also be an object. That is checked where it is used, once torch is imported."""
     check: Any = SETTINGS[name].check
 
     def check_a_string(name: str, value: Any) -> Any:
         return check(name, value) if isinstance(value, str) else value
 
-    return _optional(name, replace(SETTINGS[name], check=check_a_string))
+    return optional(name, replace(SETTINGS[name], check=check_a_string))
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -196,8 +210,8 @@ class TrainOptions(Settings):
     dry_run: bool = option(False, "print the plan, and stop")
     callbacks: Any = option((), "functions to call after every step", only="python")
 
-    model: Any = _or_object("model")
-    optimizer: Any = _or_object("optimizer")
+    model: Any = or_object("model")
+    optimizer: Any = or_object("optimizer")
 
     def check_conflicts(self) -> None:
         super().check_conflicts()

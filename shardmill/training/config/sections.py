@@ -16,9 +16,16 @@ from typing import Any, Literal, TypeVar, dataclass_transform
 from shardmill.checks import as_local_path, as_run
 from shardmill.loader.schedule import Change
 from shardmill.model.config import PRESETS, GPTConfig
-from shardmill.option_groups import ALLOW_LOSSY_HELP, IGNORE_SPLITS_HELP, InputOptions
+from shardmill.option_groups import (
+    ALLOW_LOSSY_HELP,
+    IGNORE_SPLITS_HELP,
+    VAL_SET_HELP,
+    VAL_SET_SIZE,
+    VAL_SET_SIZE_HELP,
+    InputOptions,
+)
 from shardmill.options import about
-from shardmill.sources import Source
+from shardmill.sources import Source, as_val_sets
 from shardmill.training.config.setting import (
     OPTIMIZERS,
     OnResume,
@@ -96,7 +103,7 @@ class DataConfig:
         None, "the token between documents, if the tokenizer has no obvious one", metavar="TOKEN"
     )
     allow_lossy: bool = setting(
-        False, f"with --text, {ALLOW_LOSSY_HELP}", on_resume=OnResume.COSMETIC
+        False, f"with --text or --val-set, {ALLOW_LOSSY_HELP}", on_resume=OnResume.COSMETIC
     )
     shard_dtype: Literal["uint16", "uint32"] | None = setting(
         None, "the type of the tokens, for shards that have no header"
@@ -125,9 +132,9 @@ class RowsConfig:
     )
 
 
-@section("data", OnResume.FIXED, heading="reading --text")
+@section("data", OnResume.FIXED, heading="reading --text and --val-set")
 class TextConfig(InputOptions):
-    """How to read --text. Most of these are prep's options."""
+    """How to read the files of --text and --val-set. Most of these are prep's options."""
 
     chat: bool = setting(False, "read conversations, and train on the replies only")
     ignore_splits: bool = setting(False, IGNORE_SPLITS_HELP, on_resume=OnResume.ADJUSTABLE)
@@ -358,8 +365,16 @@ class OutputConfig:
 
 @section("evaluation", OnResume.COSMETIC)
 class EvalsConfig:
-    """The tasks that the run is scored on, and the samples that it writes, as it trains."""
+    """What the run is scored on, and the samples that it writes, as it trains."""
 
+    val_set: dict[str, str] | None = setting(
+        None,
+        f"{VAL_SET_HELP}. 'none' drops those of a resumed run",
+        several="words",
+        metavar="NAME=DATA",
+        check=as_val_sets,
+    )
+    val_set_size: str = setting(VAL_SET_SIZE, VAL_SET_SIZE_HELP, metavar="SIZE", check=as_size)
     lambada: str | None = setting(
         None, "score on LAMBADA, from OpenAI's JSONL file", metavar="FILE", check=as_local_path
     )

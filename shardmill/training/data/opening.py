@@ -19,7 +19,8 @@ def open_corpus(settings: Settings) -> Corpus:
             f"there is nothing to train on: give {named('shards')} or {named('text')}"
         )
     for name in TEXT_SETTINGS:
-        if getattr(settings, name):
+        reads_a_val_set = settings.val_set is not None and name != "chat"
+        if getattr(settings, name) and not reads_a_val_set:
             raise ShardmillError(
                 f"{named(name)} is for {named('text')}. For shards, give it to `shardmill prep`"
             )

@@ -40,7 +40,7 @@ class TextCorpus(Corpus):
         self.is_chat = self.has_mask = self._reading.chat
 
         # An address may have a password or a signed query. That is used, but never stored or shown.
-        self._addresses = [_absolute(source.location) for source in settings.sources]
+        self._addresses = [absolute(source.location) for source in settings.sources]
         self.identities = self.locations = list(map(without_secrets, self._addresses))
         if len(set(self.locations)) < len(self.locations):
             raise ShardmillError(
@@ -166,7 +166,7 @@ def source_checksum(saved: dict[str, Any]) -> str:
     return saved.get("checksum") or saved["fingerprint"]
 
 
-def _absolute(location: str) -> str:
+def absolute(location: str) -> str:
     """Make a local path or pattern absolute. Leave a URL or a Hub name as it is."""
     is_local = os.path.exists(location) or any(glob.iglob(location, recursive=True))
     return os.path.abspath(location) if is_local else location

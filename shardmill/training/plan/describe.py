@@ -29,6 +29,9 @@ def describe(run: RunSetup, ranks: Ranks) -> str:
     lines += [_line("mix", text) for text in _changes(config.mix.whole.schedule, config.run_tokens)]
     if run.val_copies:
         lines += [_line("val", text) for text in run.val_copies.describe()]
+    for name, val_set in run.val_sets.items():
+        when = _when(run, run.val_set_every, "evaluate", [])
+        lines.append(_line("val set", f"{name}: {val_set.description}", when))
     lines.append(_model(config, run.state.module))
     lines += _learning(config, run.corpus)
     if every := config.evals.eval_every:
@@ -52,7 +55,8 @@ def _dropped_sources(mix: MixHistory) -> Iterator[str]:
             yield f"val_loss no longer counts {location}: to keep it in, give it weight 0"
 
 
-def _data(config: RunConfig, corpus: Corpus) -> Iterator[str]:
+def shares_and_epochs(config: RunConfig, corpus: Corpus) -> list[tuple[float, float]]:
+    """Return each source's share of the whole run, and how many passes the run makes over it."""
     total, whole = config.run_tokens, config.mix.whole
     by_key = dict(zip(whole.keys, whole.schedule.tokens_until(total), strict=True))
     drawn = [by_key[key] for key in corpus.keys]
@@ -60,11 +64,15 @@ def _data(config: RunConfig, corpus: Corpus) -> Iterator[str]:
     padding = sum(
         own / total * (1 / fill - 1) for own, fill in zip(drawn, corpus.fill, strict=True)
     )
-    about = "" if corpus.has_exact_sizes else "about "
-    for name, size, own in zip(corpus.names, corpus.sizes, drawn, strict=True):
-        share = f"{own / total:.1%} of the mix, " if len(drawn) > 1 else ""
-        epochs = own / (1 + padding) / size
-        yield _line("data", f"{name}: {share}{about}{short(size)} tokens", f"{epochs:.3g} epochs")
+    sizes = zip(drawn, corpus.sizes, strict=True)
+    return [(own / total, own / (1 + padding) / size) for own, size in sizes]
+
+
+def _data(config: RunConfig, corpus: Corpus) -> Iterator[str]:
+    about, drawn = "" if corpus.has_exact_sizes else "about ", shares_and_epochs(config, corpus)
+    for name, size, (share, epochs) in zip(corpus.names, corpus.sizes, drawn, strict=True):
+        of_mix = f"{share:.1%} of the mix, " if len(drawn) > 1 else ""
+        yield _line("data", f"{name}: {of_mix}{about}{short(size)} tokens", f"{epochs:.3g} epochs")
     for number, cropped in corpus.cropped.items():
         yield _line("cut", f"{corpus.names[number]}: {cropped.describe(config.rows.seq_len)}")
 

@@ -8,7 +8,7 @@ gets a fine-tune's learning rate, and not the old run's.
 import tomllib
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.training.checkpoint.checksums import type_fault
@@ -16,7 +16,7 @@ from shardmill.training.checkpoint.init_weights import weights_checksum
 from shardmill.training.checkpoint.run_folder import noted_default
 from shardmill.training.checkpoint.state import InputRecord
 from shardmill.training.checkpoint.state_json import one_rate_settings
-from shardmill.training.config.options import Known, Settings
+from shardmill.training.config.options import Known, Settings, keywords_of
 from shardmill.training.config.sections import SETTINGS, SHAPE
 from shardmill.training.data.opening import open_corpus
 from shardmill.training.plan.learning import choose_learning
@@ -58,16 +58,11 @@ def add_file(typed: Settings, path: str) -> Known:
 
 
 def _read(path: str) -> SettingsFile:
-    """Keys are flags without the leading dashes. Tables only group them."""
     tables = tomllib.loads(Path(path).read_text("utf-8-sig"))
     record = tables.pop("record", {})
     if record and (fault := type_fault(record, _RECORD_FIELDS)):
         raise SettingError(f"its [record] is damaged, as {fault}: restore or delete that table")
-    entries: dict[str, Any] = {}
-    for key, value in tables.items():
-        is_table = isinstance(value, dict) and key.replace("-", "_") != "mix_schedule"
-        entries |= value if is_table else {key: value}
-    settings = Settings.from_keywords({key.replace("-", "_"): v for key, v in entries.items()})
+    settings = Settings.from_keywords(keywords_of(tables))
 
     if "defaults" not in record:
         return _upgrade(settings, InputRecord.from_stored(record) if record else None)

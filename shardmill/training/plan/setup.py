@@ -1,5 +1,6 @@
 """Gets a run ready to train: gathers its settings, opens its data and weights, and resolves it."""
 
+import math
 import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -11,8 +12,11 @@ from torch import nn
 import shardmill
 from shardmill.errors import SettingError, ShardmillError, named
 from shardmill.evals.tasks import TASKS, EvalTask
+from shardmill.evals.val_set_loss import TokenizedValSet
+from shardmill.evals.val_sets import read_val_sets
 from shardmill.model.gpt import GPT
 from shardmill.model.hf.files import is_run
+from shardmill.readers import ReadOptions
 from shardmill.tokenizer.loading.lookup import builtin_name
 from shardmill.training.checkpoint.init_weights import weights_checksum
 from shardmill.training.checkpoint.lineage import lineage_of
@@ -24,7 +28,9 @@ from shardmill.training.config.setting import FROM_PYTHON
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.data.opening import open_corpus
 from shardmill.training.data.shard_check import ShardCheck
+from shardmill.training.data.text_corpus import absolute
 from shardmill.training.data.val_copies import CopySearch
+from shardmill.training.data.val_text import BYTES_PER_TOKEN
 from shardmill.training.distributed import Ranks
 from shardmill.training.plan.folder_name import default_folder
 from shardmill.training.plan.output import open_tasks
@@ -43,16 +49,29 @@ class RunSetup:
     corpus: Corpus
     start: StartingModel
     tasks: dict[str, EvalTask]
+    val_sets: dict[str, TokenizedValSet]
     shard_check: ShardCheck
     val_copies: CopySearch | None
     state: CheckpointState  # what its checkpoints will hold, but for what changes with each step
+
+    @property
+    def val_set_every(self) -> int:
+        """The steps between scores of the held-out sets, which is a multiple of --val-every.
+
+        Unless that was given, the sets are scored on no more text than was trained on in between.
+        """
+        every = self.config.output.val_every
+        if "val_every" not in self.state.defaults:
+            return every
+        trained = every * self.config.tokens_per_step * BYTES_PER_TOKEN
+        return every * math.ceil(sum(each.size for each in self.val_sets.values()) / trained)
 
 
 def set_up(known: Known, options: TrainOptions, ranks: Ranks) -> RunSetup:
     """`known` has the settings of `options` and of their TOML file. Nothing is written."""
     typed, folder = known.settings, options.out
     corpus = None  # it is opened early only if the folder is to be named after it
-    known = known._replace(settings=_with_absolute_paths(typed))
+    known = known._replace(settings=with_absolute_paths(typed))
     init_checksum = weights_checksum(known.settings.init)
     if folder is None:
         corpus = open_corpus(known.settings)
@@ -99,6 +118,7 @@ def set_up(known: Known, options: TrainOptions, ranks: Ranks) -> RunSetup:
         corpus=corpus,
         start=start,
         tasks=tasks,
+        val_sets=_open_val_sets(config, corpus),
         shard_check=shard_check,
         val_copies=val_copies,
         state=state,
@@ -114,6 +134,20 @@ def make_record(corpus: Corpus, init_checksum: str | None) -> InputRecord:
         vocabulary_checksum=corpus.vocabulary,
         init_checksum=init_checksum,
     )
+
+
+def _open_val_sets(config: RunConfig, corpus: Corpus) -> dict[str, TokenizedValSet]:
+    if not config.evals.val_set:
+        return {}
+    if corpus.tokenizer is None:
+        message = f"{named('val_set')} is text, so it needs {named('tokenizer')}"
+        raise SettingError(message, "tokenizer")
+    reading = ReadOptions.from_options(config.text)
+    sets = read_val_sets(config.evals.val_set, config.evals.val_set_size, reading)
+    return {
+        name: TokenizedValSet(each, corpus.tokenizer, config.rows.seq_len, config.data.allow_lossy)
+        for name, each in sets.items()
+    }
 
 
 def _first_state(
@@ -158,12 +192,14 @@ def _first_state(
     )
 
 
-def _with_absolute_paths(known: Settings) -> Settings:
+def with_absolute_paths(known: Settings) -> Settings:
     """Make the paths that a run stores absolute, so that it resumes from any working folder."""
     paths: dict[str, Any] = {name: _located(getattr(known, name)) for name in ("init", "tokenizer")}
     paths |= {name: os.path.abspath(path) for name, path in known.values().items() if name in TASKS}
     if known.task:
         paths["task"] = tuple(map(os.path.abspath, known.task))
+    if known.val_set:
+        paths["val_set"] = {name: absolute(at) for name, at in known.val_set.items()}
     return known.replaced(**paths)
 
 

@@ -13,11 +13,11 @@ import xxhash
 
 from shardmill.checks import as_path
 from shardmill.errors import ShardmillError, named
-from shardmill.ops.from_shards import holds_shards
 from shardmill.readers import FileRange, ReadOptions, find_inputs, read_documents, read_records
 from shardmill.readers.fields.sample import IDENTIFIER
 from shardmill.readers.formats import format_by_name
 from shardmill.shards.dataset import Dataset
+from shardmill.shards.detect.text_or_shards import holds_shards
 from shardmill.shards.identity import Hints
 from shardmill.shards.open import open_to_rewrite
 from shardmill.storage.folder import shown

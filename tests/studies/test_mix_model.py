@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from shardmill import ShardmillError
-from shardmill.runs.mixes.draw import draw_mixes, within_caps
-from shardmill.runs.mixes.model import MixModel, _scores_and_gradients
-from shardmill.runs.mixes.proposal import KL_WEIGHT, propose
-from shardmill.runs.mixes.validation import held_out_predictions, spearman
+from shardmill.studies.mixes.draw import draw_mixes, within_caps
+from shardmill.studies.mixes.model import MixModel, _scores_and_gradients
+from shardmill.studies.mixes.proposal import KL_WEIGHT, propose
+from shardmill.studies.mixes.validation import held_out_predictions, spearman
 
 NATURAL = np.array([0.6, 0.394, 0.006])
 CAPS = np.array([1, 1, 0.3])

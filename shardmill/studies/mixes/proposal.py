@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shardmill.runs.mixes.draw import within_caps
-from shardmill.runs.mixes.model import MixModel
+from shardmill.studies.mixes.draw import within_caps
+from shardmill.studies.mixes.model import MixModel
 
 # What one nat of KL divergence from the natural shares costs, in bits per byte.
 # At 0.05, as in Olmix, the penalty for raising a tiny source can be as large as the gain from it.

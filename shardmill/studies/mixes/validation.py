@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardmill.errors import ShardmillError
-from shardmill.runs.mixes.model import MixModel, check_trials
+from shardmill.studies.mixes.model import MixModel, check_trials
 
 _MOST_FOLDS = 20
 

@@ -1,1 +1,0 @@
-"""Tunes the weights of the sources in a mix, from the scores of small trials."""

@@ -1,0 +1,113 @@
+"""Chooses once what all arms of a study share, and says what the study will cost."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+from shardmill.console import byte_size, duration, plural, short
+from shardmill.evals.val_sets import ValSet
+from shardmill.jobs.passes.runner import TaskRunner
+from shardmill.studies.arms import Arm
+from shardmill.studies.record import learning_settings
+from shardmill.studies.worker import ArmPlan, plan_arm
+from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import DataConfig, SourcesConfig
+from shardmill.training.data.val_text import BYTES_PER_TOKEN
+
+_OF_THE_DATA = [each.name for kind in (SourcesConfig, DataConfig) for each in fields(kind)]
+_SHARE_OF_PEAK = 0.35  # of a device's matmul speed, which a run is assumed to reach
+_SCORINGS = 6  # of the held-out sets in a run, or fewer in a short one
+
+
+def choose_for_all(arms: Sequence[Arm], shared: Arm, runner: TaskRunner) -> dict[str, Any]:
+    """Return the settings whose defaults would otherwise follow each arm's data.
+
+    They are those of the arm with the shortest default run, so that no arm repeats its data more
+    than train allows. The rows are the longest of any arm, so that none crops more than it would.
+    The rate and the schedule follow from these, and so are the same for all too.
+    """
+    bare = []
+    for arm in arms:
+        data = Settings(**{name: getattr(arm.settings, name) for name in _OF_THE_DATA})
+        bare.append((replace(arm, settings=data, functions={}).filled_from(shared),))
+    plans: list[ArmPlan] = list(runner.map(plan_arm, bare))
+    shortest = min(plans, key=lambda plan: plan.tokens)
+    chosen = {
+        "model": None if "model" in shared.functions else shortest.settings.model,
+        "seq_len": max(plan.settings.seq_len for plan in plans),
+        "batch_size": shortest.settings.batch_size,
+        "tokens": shortest.tokens,
+    }
+    return learning_settings(Settings(**chosen))
+
+
+def completed(arm: Arm, chosen: dict[str, Any], shared: Arm) -> Arm:
+    """Fill in an arm's settings. The length is in tokens, so an arm with another batch keeps it."""
+    settings = Settings.from_stored(chosen)
+    if arm.settings.depth and not shared.settings.model:  # it chooses its own preset
+        settings = settings.without(["model"])
+    return arm.filled_from(replace(shared, settings=settings)).filled_from(shared)
+
+
+class Cost(NamedTuple):
+    """An estimate for some runs."""
+
+    runs: int
+    tokens: int
+    flops: float
+    seconds: float
+
+
+def estimate(runs: Sequence[ArmPlan], val_bytes: int, workers: int, threads: int) -> Cost:
+    """Count the arithmetic of training and scoring. Scoring a token takes a third of training's."""
+    val_tokens, flops, seconds = val_bytes / BYTES_PER_TOKEN, 0.0, 0.0
+    for plan in runs:
+        scored = val_tokens + min(_SCORINGS * val_tokens, max(plan.tokens, val_tokens))
+        own = plan.flops_per_token * (plan.tokens + scored / 3)
+        flops += own
+        seconds += own / (_SHARE_OF_PEAK * plan.peak_flops * (1 if plan.is_cuda else threads))
+    rounds = math.ceil(len(runs) / workers)
+    tokens = sum(plan.tokens for plan in runs)
+    return Cost(len(runs), tokens, flops, seconds / max(len(runs), 1) * rounds)
+
+
+def describe_arms(arms: Sequence[Arm], plans: Sequence[ArmPlan]) -> Iterator[str]:
+    """Yield lines on the first arm's model, on each arm's data, and on how the others differ."""
+    first = _training(plans[0])
+    yield from (_line(label, text) for label, text in first.items())
+    for arm, plan in zip(arms, plans, strict=True):
+        parts = []
+        for source in plan.sources:
+            share = f"{source.share:.1%} " if len(plan.sources) > 1 else ""
+            size = f"{short(source.tokens)} tokens, {source.epochs:.3g} epochs"
+            parts.append(f"{share}{source.name} ({size})")
+        own = [text for label, text in _training(plan).items() if text != first[label]]
+        yield _line("arm", "; ".join([f"{arm.name}: {', '.join(parts)}", *own]))
+
+
+def describe_sets(sets: dict[str, ValSet]) -> Iterator[str]:
+    return (_line("val set", f"{name}: {each.describe()}") for name, each in sets.items())
+
+
+def describe_cost(cost: Cost, all_runs: int, new: Sequence[ArmPlan], workers: int) -> str:
+    if not new:
+        return _line("cost", f"all {plural(all_runs, 'run')} are done")
+    runs = plural(all_runs, "run") if cost.runs == all_runs else f"{cost.runs} of {all_runs} runs"
+    disk = byte_size(sum(plan.checkpoint_bytes for plan in new))
+    return _line(
+        "cost",
+        f"{runs}, {short(cost.tokens)} tokens, {cost.flops:.1e} FLOPs, {disk} of disk: roughly "
+        f"{duration(cost.seconds)}, {min(workers, cost.runs)} at a time on the {new[0].device}",
+    )
+
+
+def _training(plan: ArmPlan) -> dict[str, str]:
+    own = plan.settings
+    rate = f"{own.optimizer}, lr {own.lr:g}" if own.lr else "your own optimizer"
+    steps = f"{own.steps:,} of {own.batch_size} x {own.seq_len}, {short(plan.tokens)} tokens a run"
+    return {"model": plan.model, "steps": steps, "optimizer": rate}
+
+
+def _line(label: str, text: str) -> str:
+    return f"{label:<10}{text}"
