@@ -4,6 +4,7 @@
 scores, `rows.py` cuts them into rows, and `loss.py` scores the rows. Validation during training
 uses the last two as well, so both give the same figures.
 
-A *task*, such as HellaSwag, is a file of examples. `tasks.py` turns each example into pairs of a
-context and an ending, and `likelihood.py` measures how likely the model finds each ending.
+A *task*, such as HellaSwag, is a file of examples. `tasks/` turns each example into pairs of a
+prompt and an ending, and `endings.py` tokenizes those. `likelihood.py` measures how likely the
+model finds each ending, and `shared_prefix.py` lets the endings share their prompt's forward pass.
 """

@@ -1,39 +1,39 @@
-"""Measures how likely a model finds an ending after a context, as lm-evaluation-harness does.
+"""Measures how likely a model finds each ending of a task, in batches that ranks can share."""
 
-The rules differ from the harness's only where it would leave part of the ending unscored.
-"""
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from collections.abc import Iterator
-from functools import reduce
-from itertools import islice
-from typing import NamedTuple
-
-import torch
+import numpy as np
 from torch import nn
 
 from shardmill.console import Progress, plural, say
-from shardmill.evals.tasks import EvalTask, Likelihood
-from shardmill.model.any_model import logits_at
+from shardmill.evals.endings import TokenizedPair, common_prefix_length, tokenize_task
+from shardmill.evals.shared_prefix import Group, PrefixSharing, plan_batches
+from shardmill.evals.tasks import EvalTask, ExampleResult, task_scores
+from shardmill.evals.tasks.scores import Likelihood, judge
 from shardmill.model.device import Device
 from shardmill.model.hf.base import Base
-from shardmill.model.hf.export_tokenizer import tokenizer_files
 from shardmill.tokenizer import Tokenizer
-from shardmill.tokenizer.analysis import load_with_tokenizers
 
 
-class TokenizedPair(NamedTuple):
-    """A context and one ending, as one list of tokens."""
+class WindowScore(NamedTuple):
+    log_probabilities: list[float]  # of each scored token
+    is_greedy: bool  # each of them is the model's first choice
 
-    tokens: list[int]
+
+class _Window(NamedTuple):
+    """As much of a text as the model reads at once."""
+
+    tokens: np.ndarray
     scored: int  # how many of the last tokens are scored
-    context_characters: int = 0  # how many characters of the context those tokens hold too
+    start: int  # how many tokens of the text were cut from its left
 
 
 class TokenizedTask:
     """A task's texts as tokens, in batches that may be scored in any order and on any rank.
 
-    A *window* is as much of a text as the model reads at once, and each of `batches` lists the
-    indices of some windows. `note` is a line for the user, if any text was too long.
+    `note` is a line for the user, if any text was too long.
     """
 
     def __init__(
@@ -44,30 +44,72 @@ class TokenizedTask:
         batch_tokens: int,
         base: Base | None = None,
     ) -> None:
-        self._task = task
-        pairs = list(_tokenize(task, tokenizer, _bos_tokens(tokenizer, base)))
+        self._task, self._batch_tokens = task, batch_tokens
+        self._windows: list[_Window] = []
+        self._examples: list[list[tuple[TokenizedPair, range]]] = []  # each pair, and its windows
+        self._groups: list[Group] = []
+        self._served: list[list[list[int]]] = []  # by group and text, the windows that it serves
+        # A text's last token is only a target, so it need not fit. nanochat counts it all the same.
+        width = max(max_seq_len - 1, 1) if task.scoring == "core" else max_seq_len
+        for pairs in tokenize_task(task, tokenizer, base):
+            self._add_example(pairs, width)
+        self.batches = plan_batches(self._groups, batch_tokens)
+
+        lengths = [len(pair.tokens) for example in self._examples for pair, _ in example]
         self.note = None
-        # A text's last token is only a target, so it need not fit.
-        if too_long := sum(len(pair.tokens) > max_seq_len + 1 for pair in pairs):
+        if too_long := sum(length > width + 1 for length in lengths):
             self.note = (
-                f"{task.title}: {too_long:,} of {plural(len(pairs), 'text')} cut from the left, "
+                f"{task.name}: {too_long:,} of {plural(len(lengths), 'text')} cut from the left, "
                 f"since the model reads {max_seq_len:,} tokens"
             )
-        windows_by_pair = [_windows(pair, max_seq_len) for pair in pairs]
-        self._window_counts = [len(windows) for windows in windows_by_pair]
-        self._windows = [window for windows in windows_by_pair for window in windows]
-        self.batches = _batches([len(window.tokens) for window in self._windows], batch_tokens)
 
-    def score(self, model: nn.Module, batch: list[int]) -> dict[int, Likelihood]:
-        """Score one of `batches`. Return the likelihood of each of its windows, by index."""
-        likelihoods = _score_windows(model, [self._windows[index] for index in batch])
-        return dict(zip(batch, likelihoods, strict=True))
+    @property
+    def window_count(self) -> int:
+        return len(self._windows)
 
-    def metrics(self, by_window: dict[int, Likelihood]) -> dict[str, float]:
-        """Return the task's scores, given the results of `score` for all batches."""
-        in_order = (by_window[index] for index in range(len(self._windows)))
-        by_pair = [reduce(Likelihood.plus, islice(in_order, n)) for n in self._window_counts]
-        return self._task.metrics(by_pair) | {"examples": len(self._task.examples)}
+    def score(self, model: PrefixSharing, batch: list[int]) -> dict[int, WindowScore]:
+        """Score one of `batches`. Return the score of each of its windows, by index."""
+        all_logits = model.logits([self._groups[index] for index in batch], self._batch_tokens)
+        served = (windows for index in batch for windows in self._served[index])
+        scores = {}
+        for windows, logits in zip(served, all_logits, strict=True):
+            log_probabilities, first_choices = logits.log_softmax(1), logits.argmax(1).tolist()
+            for index in windows:
+                tokens, scored, _ = self._windows[index]
+                targets = tokens[len(tokens) - scored :].tolist()
+                own = log_probabilities[range(scored), targets].tolist()
+                scores[index] = WindowScore(own, first_choices == targets)
+        return scores
+
+    def results(self, scores: Mapping[int, WindowScore]) -> list[ExampleResult]:
+        """Return each example's result, given what `score` returned for all batches."""
+        results = []
+        for index, example in enumerate(self._examples):
+            likelihoods = [_likelihood(pair, [scores[n] for n in own]) for pair, own in example]
+            results.append(judge(self._task, index, likelihoods))
+        return results
+
+    def metrics(self, scores: Mapping[int, WindowScore]) -> dict[str, Any]:
+        """Return the task's scores, given what `score` returned for all batches."""
+        return task_scores(self._task, self.results(scores))
+
+    def _add_example(self, pairs: list[TokenizedPair], width: int) -> None:
+        """Cut the pairs into windows, and group those that begin at the same token.
+
+        Windows that differ only in their last token are served by one text, as with A, B, C and D.
+        """
+        self._examples.append([])
+        by_start: dict[int, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for pair in pairs:
+            first = len(self._windows)
+            for window in _windows(pair, width):
+                text = window.tokens[:-1].tobytes(), window.scored
+                by_start[window.start][text].append(len(self._windows))
+                self._windows.append(window)
+            self._examples[-1].append((pair, range(first, len(self._windows))))
+        for by_text in by_start.values():
+            self._served.append(list(by_text.values()))
+            self._groups.append(_group([self._windows[same[0]] for same in by_text.values()]))
 
 
 def default_batch_tokens(device: Device) -> int:
@@ -75,134 +117,50 @@ def default_batch_tokens(device: Device) -> int:
     return 16_384 if device.is_cuda else 2_048
 
 
-def score_task(
+def score_examples(
     task: EvalTask,
     model: nn.Module,
     tokenizer: Tokenizer,
     max_seq_len: int,
     batch_tokens: int,
     base: Base | None = None,
-) -> dict[str, float]:
-    """Score a whole task in this process, with a progress bar."""
+) -> list[ExampleResult]:
+    """Score a whole task in this process, with a progress bar. Return each example's result."""
     tokenized = TokenizedTask(task, tokenizer, max_seq_len, batch_tokens, base)
     if tokenized.note:
         say(tokenized.note)
-    by_window: dict[int, Likelihood] = {}
-    with Progress(task.title, sum(map(len, tokenized.batches)), "endings") as progress:
+    sharing, scores = PrefixSharing(model), dict[int, WindowScore]()
+    with Progress(task.name, tokenized.window_count, "endings") as progress:
         for batch in tokenized.batches:
-            by_window |= tokenized.score(model, batch)
-            progress.advance(len(batch))
-    return tokenized.metrics(by_window)
+            scores |= (new := tokenized.score(sharing, batch))
+            progress.advance(len(new))
+    return tokenized.results(scores)
 
 
-def _bos_tokens(tokenizer: Tokenizer, base: Base | None) -> list[int]:
-    """Return the ids that transformers puts before a text: Llama's BOS, or nothing for GPT-2.
-
-    A fine-tune follows its base, even if another tokenizer of that vocabulary made its shards.
-    """
-    files = tokenizer_files(tokenizer, base)
-    reference = load_with_tokenizers(files["tokenizer.json"], tokenizer.name)
-    reference.no_padding()
-    encoding = reference.encode("a")
-    is_special = encoding.special_tokens_mask
-    return encoding.ids[: is_special.index(0)] if 0 in is_special else []
-
-
-def _tokenize(task: EvalTask, tokenizer: Tokenizer, bos: list[int]) -> Iterator[TokenizedPair]:
-    """Tokenize each context and ending as one text, and find the token where the ending begins.
-
-    One token may hold both the end of the context and the start of an ending. All endings of that
-    example are then scored from the last token boundary that they share with the context, so that
-    each is charged for the same part of the context.
-    """
-    pairs = task.pairs()
-    # White space at the end of a context belongs to the ending's first word.
-    contexts = tokenizer.encode_batch([example.context.rstrip() for example in task.examples])
-    texts = tokenizer.encode_batch([context + ending for context, ending in pairs])
-    remaining = ((texts[index].tolist(), pair) for index, pair in enumerate(pairs))
-    for number, example in enumerate(task.examples):
-        context = contexts[number].tolist()
-        choices = list(islice(remaining, len(example.choices)))
-        if all(_ending_is_separate(tokenizer, context, text, pair) for text, pair in choices):
-            start, characters = len(context), 0
-        else:
-            start = min(_common_prefix_length(context, text) for text, _ in choices)
-            characters = len(_text_of(tokenizer, context[start:]).strip())
-        # The first scored token needs at least one token before it.
-        prefix = (bos + context[:start]) or [tokenizer.delimiter]
-        for text, _ in choices:
-            yield TokenizedPair(prefix + text[start:], len(text) - start, characters)
-
-
-def _ending_is_separate(
-    tokenizer: Tokenizer, context: list[int], text: list[int], pair: tuple[str, str]
-) -> bool:
-    """Whether the tokens of `text` after the first `len(context)` hold exactly the ending."""
-    rest = text[len(context) :]
-    if not rest:
-        return False
-    if text[: len(context)] == context:
-        return True
-    # Llama 3 and Qwen merge a newline into the full stop before it. That changes the context's
-    # last token, but the ending still has tokens of its own.
-    context_text, ending = pair
-    white_space = context_text[len(context_text.rstrip()) :]
-    rest_text = _text_of(tokenizer, rest)
-    return (
-        white_space.startswith(("\n", "\r"))
-        and rest_text.endswith(ending)
-        and white_space.endswith(rest_text.removesuffix(ending))
-    )
-
-
-def _common_prefix_length(context: list[int], text: list[int]) -> int:
-    """Count the tokens with which both begin, leaving at least one of `text` to score."""
-    length = 0
-    while length < min(len(context), len(text) - 1) and context[length] == text[length]:
-        length += 1
-    return length
-
-
-def _text_of(tokenizer: Tokenizer, tokens: list[int]) -> str:
-    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
-
-
-def _windows(pair: TokenizedPair, max_seq_len: int) -> list[TokenizedPair]:
+def _windows(pair: TokenizedPair, width: int) -> Iterator[_Window]:
     """Cut a text from the left until the model can read it.
 
     That gives one window, unless the ending itself is too long and must be scored in parts.
     """
-    first_scored = len(pair.tokens) - pair.scored
-    stops = range(len(pair.tokens), first_scored, -max_seq_len) if pair.scored else [first_scored]
-    windows = []
-    for stop in stops:
-        tokens = pair.tokens[max(stop - max_seq_len - 1, 0) : stop]
-        windows.append(pair._replace(tokens=tokens, scored=min(stop - first_scored, max_seq_len)))
-    return windows
+    first_scored = len(pair.tokens) - max(pair.ending, pair.ranked)
+    for stop in reversed(range(len(pair.tokens), first_scored, -width)):
+        start = max(stop - width - 1, 0)
+        yield _Window(pair.tokens[start:stop], min(stop - first_scored, width), start)
 
 
-def _batches(lengths: list[int], batch_tokens: int) -> list[list[int]]:
-    """Group the indices of `lengths` into batches of at most `batch_tokens`, with padding.
-
-    The longest come first, so there is little padding, and a lack of memory shows at once.
-    """
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    batches, start = [], 0
-    while start < len(order):
-        size = max(batch_tokens // lengths[order[start]], 1)
-        batches.append(order[start : start + size])
-        start += size
-    return batches
+def _group(windows: list[_Window]) -> Group:
+    texts = [window.tokens[:-1] for window in windows]
+    unscored = [text[: len(text) - it.scored] for text, it in zip(texts, windows, strict=True)]
+    shared = common_prefix_length(unscored) if len(texts) > 1 else 0
+    return Group(texts, [window.scored for window in windows], shared)
 
 
-def _score_windows(model: nn.Module, windows: list[TokenizedPair]) -> list[Likelihood]:
-    inputs = [window.tokens[:-1] for window in windows]
-    counts = [window.scored for window in windows]
-    results = []
-    for window, logits in zip(windows, logits_at(model, inputs, counts), strict=True):
-        ending = window.tokens[len(window.tokens) - window.scored :]
-        targets = torch.tensor(ending, dtype=torch.int64, device=logits.device)
-        log_probability = logits.log_softmax(dim=1).gather(1, targets[:, None]).sum()
-        is_greedy = torch.equal(logits.argmax(1), targets)
-        results.append(Likelihood(log_probability.item(), is_greedy, window.context_characters))
-    return results
+def _likelihood(pair: TokenizedPair, windows: list[WindowScore]) -> Likelihood:
+    by_token = [value for window in windows for value in window.log_probabilities]
+    return Likelihood(
+        log_probability=sum(by_token[len(by_token) - pair.ranked :]),
+        tokens=pair.ranked,
+        ending_log_probability=sum(by_token[len(by_token) - pair.ending :]),
+        is_greedy=all(window.is_greedy for window in windows),
+        context_characters=pair.context_characters,
+    )

@@ -14,6 +14,9 @@ from shardmill.model.device import Device, without_cudnn_attention
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.gpt import GPT
 
+_ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")  # of transformers' caches
+_HEAD_POSITIONS = 256  # their logits take 50 MB in GPT-2's vocabulary
+
 
 def is_transformers(model: nn.Module) -> bool:
     """Whether the model's class comes from the transformers library."""
@@ -61,17 +64,51 @@ def forward_function(model: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
 @torch.no_grad()
 def logits_at(model: nn.Module, texts: list[list[int]], counts: list[int]) -> Iterator[Tensor]:
     """Yield, for each text and its count, the logits after its last `count` tokens, (count, V)."""
-    width = max(1, *map(len, texts))
-    # Padding on the right needs no mask, since no token attends to later ones.
-    padded = [text + [0] * (width - len(text)) for text in texts]
-    ids = torch.tensor(padded, device=next(model.parameters()).device)
+    ids = padded_ids(model, texts)
     # With our GPT, the head is applied only to the positions that are asked for.
     gpt = model if can_fuse(model) else None
     with without_cudnn_attention():
         rows = forward_function(model)(ids)[0] if gpt is None else gpt.hidden_states(ids)
-    for text, count, row in zip(texts, counts, rows, strict=True):
-        last = row[len(text) - count : len(text)]
-        yield last if gpt is None else gpt.logits(last)
+    wanted = zip(rows, map(len, texts), counts, strict=True)
+    parts = [row[length - count : length] for row, length, count in wanted]
+    yield from parts if gpt is None else head_in_chunks(gpt, parts)
+
+
+def padded_ids(model: nn.Module, texts: list[list[int]]) -> Tensor:
+    """Pad texts on the right. That needs no mask, since no token attends to later ones."""
+    width = max(1, *map(len, texts))
+    padded = [text + [0] * (width - len(text)) for text in texts]
+    return torch.tensor(padded, device=next(model.parameters()).device)
+
+
+def head_in_chunks(gpt: GPT, parts: list[Tensor]) -> Iterator[Tensor]:
+    """Yield the logits of each part's hidden states.
+
+    Short parts share a matmul, since each matmul reads the whole head from memory.
+    """
+    size = max(_HEAD_POSITIONS // max(1, *map(len, parts)), 1)
+    for first in range(0, len(parts), size):
+        chunk = parts[first : first + size]
+        yield from gpt.logits(torch.cat(chunk)).split([len(part) for part in chunk])
+
+
+@torch.no_grad()
+def cache_keyword(model: nn.Module) -> str | None:
+    """Return the keyword by which a class of transformers takes its KV cache, and returns it.
+
+    Return None for any other model, and for a cache that also holds a recurrent state. Not every
+    class can pad such a state, or continue it by several tokens.
+    """
+    parameters = inspect.signature(model.forward).parameters
+    keyword = next((name for name in ("cache", "past_key_values") if name in parameters), None)
+    if not (keyword and is_transformers(model)):
+        return None
+    cache = model(padded_ids(model, [[0]]), use_cache=True).get(keyword)
+    is_plain = type(cache).__name__ == "DynamicCache" and all(
+        type(layer).__name__ in _ATTENTION_LAYERS and layer.get_seq_length() == 1
+        for layer in cache.layers
+    )
+    return keyword if is_plain else None
 
 
 def count_logits(model: nn.Module) -> int:

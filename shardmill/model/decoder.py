@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardmill.model.any_model import is_transformers, logits_at
+from shardmill.model.any_model import cache_keyword, logits_at
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.weights import is_unmodified_gpt
@@ -54,8 +54,8 @@ def window_start(length: int, max_seq_len: int) -> int:
 class Decoder:
     """Predicts the next token of several texts at once. No text affects another's prediction.
 
-    Our GPT uses `KVCache`, and a class of transformers uses its own cache. Any other model reads
-    its whole window again for each token.
+    Our GPT uses `KVCache`, and a class of transformers uses its own KV cache. Any other model
+    reads its whole window again for each token.
     """
 
     def __init__(self, model: Any, prompts: Sequence[Sequence[int]], max_seq_len: int) -> None:
@@ -63,9 +63,8 @@ class Decoder:
         self._device = next(model.parameters()).device
         self._is_our_gpt = can_fuse(model) and is_unmodified_gpt(model)
         self._parameters = inspect.signature(model.forward).parameters
-        self._has_cache = self._is_our_gpt or (
-            is_transformers(model) and "past_key_values" in self._parameters
-        )
+        self._cache_keyword = cache_keyword(model) or ""
+        self._has_cache = self._is_our_gpt or bool(self._cache_keyword)
         self._texts = [list(prompt) for prompt in prompts]
         self._cache: Any = None
         self._starts: list[int] = []  # for each text, where its cached window starts
@@ -127,11 +126,11 @@ class Decoder:
         offered = {
             "attention_mask": (columns >= padding).long(),
             "position_ids": (columns[-tokens.shape[1] :] - padding).clamp(min=0),
-            "past_key_values": self._cache,
+            self._cache_keyword: self._cache,
             "use_cache": True,
             "logits_to_keep": 1,
         }
         keywords = {name: value for name, value in offered.items() if name in self._parameters}
         output = self._model(tokens, **keywords)
-        self._cache = output.get("past_key_values")
+        self._cache = output[self._cache_keyword]
         return output.logits[:, -1].float()

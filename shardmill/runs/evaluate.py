@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardmill.calls import operation
-from shardmill.console import byte_size
+from shardmill.console import byte_size, say
 from shardmill.errors import ShardmillError
-from shardmill.evals.likelihood import default_batch_tokens, score_task
+from shardmill.evals.likelihood import default_batch_tokens, score_examples
 from shardmill.evals.loss import held_out_loss
 from shardmill.evals.split import EvalSplit
-from shardmill.evals.tasks import describe_scores, perplexity, read_tasks
+from shardmill.evals.tasks import EvalTask, describe_scores, perplexity, read_tasks, task_scores
+from shardmill.evals.tasks.core import core_scores, describe_core, missing_tasks, read_core
+from shardmill.evals.tasks.results_file import results_file
 from shardmill.model.any_model import count_logits
 from shardmill.model.device import Device, pick_device
 from shardmill.model.objective import ModelBatch, Objective
@@ -38,21 +40,31 @@ def evaluate(options: EvaluateModelOptions) -> dict[str, Any]:
 def score_model(model: TrainedModel, options: EvaluateOptions) -> dict[str, Any]:
     """Return the scores on the shards, followed by each task's scores under the task's name."""
     # Read the tasks first, so that a mistake in a file shows before any slow work.
-    tasks = read_tasks(vars(options), options.task, options.limit)
+    shots, scoring = options.shots or 0, options.scoring or "harness"
+    tasks = read_tasks(vars(options), options.task, options.limit, shots, scoring)
+    core_tasks = read_core(options.core, options.limit) if options.core else {}
+    if core_tasks and (missing := missing_tasks(core_tasks)):
+        say(f"there will be no CORE, since {options.core} lacks {', '.join(missing)}")
     device = pick_device(options.device, options.precision)
     batch_tokens = options.batch_tokens or default_batch_tokens(device)
     max_seq_len = model.max_seq_len(options.seq_len)
-    if tasks:  # fail now, and not after the shards have been scored
+    if tasks or core_tasks:  # fail now, and not after the shards have been scored
         tokenizer = model.require_tokenizer()
 
     scores: dict[str, Any] = {}
-    with model.running_on(device, "batch_tokens"):
+    with results_file(options.per_example) as record, model.running_on(device, "batch_tokens"):
+
+        def score(task: EvalTask) -> dict[str, Any]:
+            module, base = model.module, model.base
+            results = score_examples(task, module, tokenizer, max_seq_len, batch_tokens, base)
+            record(task.name, results)
+            return task_scores(task, results)
+
         if options.shards is not None:
             scores = _score_shards(model, options, device, batch_tokens)
-        for name, task in tasks.items():
-            scores[name] = score_task(
-                task, model.module, tokenizer, max_seq_len, batch_tokens, model.base
-            )
+        scores |= {name: score(task) for name, task in tasks.items()}
+        if core_tasks:
+            scores["core"] = core_scores({name: score(task) for name, task in core_tasks.items()})
     return scores
 
 
@@ -109,9 +121,11 @@ def print_scores(scores: dict[str, Any], options: EvaluateModelOptions) -> None:
         return
     if options.shards is not None:
         print(_shards_line(scores))
-    for name, task_scores in scores.items():
-        if isinstance(task_scores, dict):
-            print(f"{name:<10} {describe_scores(task_scores)}")
+    for name, own in scores.items():
+        if name == "core" and options.core:
+            print(*describe_core(own), sep="\n")
+        elif isinstance(own, dict):
+            print(f"{name:<10} {describe_scores(own)}")
 
 
 def _shards_line(scores: dict[str, Any]) -> str:

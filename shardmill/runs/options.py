@@ -150,7 +150,7 @@ class GenerateModelOptions(GenerateOptions, ModelArgument):
     json: bool = option(False, "print each sample as one line of JSON", only="command")
 
 
-_FOREIGN_SHARDS = "if the shards do not say"
+_TASKS, _FOREIGN_SHARDS = "tasks", "if the shards do not say"
 
 
 @dataclass(frozen=True)
@@ -165,26 +165,6 @@ class EvaluateOptions(DeviceOptions):
     split: Literal["val", "train"] | None = option(
         None, "which split of the shards to score (default: val, or the part that the run held out)"
     )
-    # Each name in `evals.tasks.TASKS` has a field here.
-    lambada: str | None = option(
-        None,
-        "score on LAMBADA (OpenAI's version), from this JSONL file",
-        metavar="FILE",
-        check=as_local_path,
-    )
-    hellaswag: str | None = option(
-        None,
-        "score on HellaSwag, from this JSONL file with labels",
-        metavar="FILE",
-        check=as_local_path,
-    )
-    task: tuple[str, ...] = option(
-        (),
-        "score on multiple-choice files, whose lines are "
-        '{"question": TEXT, "choices": [TEXT, ...], "answer": INDEX}',
-        metavar="FILE",
-        check=as_local_path,
-    )
     limit: int | None = option(
         None, "score only the first N documents, and the first N examples of each task"
     )
@@ -195,6 +175,52 @@ class EvaluateOptions(DeviceOptions):
     )
     batch_tokens: int | None = option(
         None, "tokens in one forward pass (default: 2,048, or 16,384 on a GPU)"
+    )
+
+    task: tuple[str, ...] = option(
+        (),
+        "score on these files of examples, or on tasks from the Hub: arc_easy, arc_challenge, "
+        "piqa, hellaswag, winogrande, boolq, mmlu, lambada",
+        group=_TASKS,
+        metavar="NAME|FILE",
+        check=as_path,
+    )
+    # Each name in `evals.tasks.TASKS` has a field here.
+    lambada: str | None = option(
+        None,
+        "score on LAMBADA (OpenAI's version), from this file",
+        group=_TASKS,
+        metavar="FILE",
+        check=as_local_path,
+    )
+    hellaswag: str | None = option(
+        None,
+        "score on HellaSwag, from this file with labels",
+        group=_TASKS,
+        metavar="FILE",
+        check=as_local_path,
+    )
+    shots: int | None = option(
+        None, "put N solved examples before each one (default: 0)", group=_TASKS, allow_zero=True
+    )
+    scoring: Literal["harness", "core"] | None = option(
+        None,
+        "follow the rules of lm-evaluation-harness, or of nanochat's CORE (default: harness)",
+        group=_TASKS,
+    )
+    core: str | None = option(
+        None,
+        "compute CORE from this folder of its 22 tasks, which have their own shots and scoring",
+        group=_TASKS,
+        metavar="DIR",
+        check=as_local_path,
+    )
+    per_example: str | None = option(
+        None,
+        "write each example's result to this JSONL file",
+        group=_TASKS,
+        metavar="FILE",
+        check=as_local_path,
     )
 
     tokenizer: Any = option(None, "the tokenizer that made them", group=_FOREIGN_SHARDS)
@@ -210,9 +236,18 @@ class EvaluateOptions(DeviceOptions):
     )
 
     def check_conflicts(self) -> None:
-        if self.shards is None and not (self.lambada or self.hellaswag or self.task):
-            choices = ", ".join(map(named, ("shards", "lambada", "hellaswag", "task")))
+        has_tasks = self.lambada or self.hellaswag or self.task
+        if self.shards is None and not (has_tasks or self.core):
+            choices = ", ".join(map(named, ("shards", "lambada", "hellaswag", "task", "core")))
             raise SettingError(f"give something to score on: {choices}", "shards")
+        is_unused = {
+            "shots": self.shots is not None,
+            "scoring": self.scoring and not (self.core and self.scoring == "core"),
+            "per_example": self.per_example and not self.core,
+        }
+        for name in () if has_tasks else filter(is_unused.get, is_unused):
+            reason = ", since CORE's tasks have their own" if self.core else ""
+            raise SettingError(f"{named(name)} needs {named('task')}{reason}", name)
 
 
 @dataclass(frozen=True)
@@ -221,7 +256,8 @@ class EvaluateModelOptions(EvaluateOptions, ModelArgument):
 
     examples = (
         "shardmill evaluate runs/demo --shards shards/demo",
-        "shardmill evaluate gpt2 --lambada lambada_test.jsonl --hellaswag hellaswag_val.jsonl",
+        "shardmill evaluate gpt2 --task arc_easy piqa quiz.jsonl --shots 5",
+        "shardmill evaluate gpt2 --core eval_bundle",
     )
 
     json: bool = option(False, "print the scores as one JSON object", only="command")

@@ -81,7 +81,7 @@ class Run:
         """Score the model on shards and on tasks. Return the dict that `evaluate --json` prints.
 
         `shards` may be an open `Dataset`. It stands for its path, so `split` still chooses what is
-        scored. The scores on a `task` file are under that file's name, without its extension.
+        scored. A `task`'s scores are under its name, or under its file's without the extension.
         """
         return score_model(self._trained, options)
 

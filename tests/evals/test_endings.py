@@ -5,8 +5,8 @@ import math
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from shardmill.evals.likelihood import score_task
-from shardmill.evals.tasks import Lambada, MultipleChoice
+from shardmill.evals.likelihood import score_examples
+from shardmill.evals.tasks import read_tasks, task_scores
 from shardmill.tokenizer import load_tokenizer
 from tests.commands import run
 from tests.loader.helpers import write_jsonl
@@ -41,9 +41,10 @@ def pieces(tmp_path_factory):
     return load_tokenizer(path)
 
 
-def scores(kind, row, model, tokenizer, tmp_path):
-    task = kind(write_jsonl(tmp_path / "task.jsonl", [row]))
-    return score_task(task, model, tokenizer, 64, 2048)
+def scores(row, model, tokenizer, tmp_path, scoring="harness"):
+    path = write_jsonl(tmp_path / "task.jsonl", [row])
+    task = read_tasks({}, [str(path)], None, scoring=scoring)["task"]
+    return task_scores(task, score_examples(task, model, tokenizer, 64, 2048))
 
 
 def log_probabilities(model, tokens):
@@ -65,10 +66,19 @@ def test_the_scored_tokens_spell_the_last_word(request, tmp_path, vocabulary):
         assert b"".join(map(tokenizer.token_bytes, tokens[start:])).decode().endswith(f" {word}")
         read = tokens if start else [tokenizer.delimiter, *tokens]
         expected = log_probabilities(model, read)[start - len(tokens) :].sum().item()
-        found = scores(Lambada, {"text": text}, model, tokenizer, tmp_path)
+        found = scores({"text": text}, model, tokenizer, tmp_path)
         assert -math.log(found["perplexity"]) == pytest.approx(expected, rel=1e-4), text
         assert found["accuracy"] == 0
     assert spanning
+
+
+def test_core_pays_for_a_token_that_spans_the_join_too(pieces, tmp_path):
+    model = small_model(vocab_size=pieces.vocab_size, context=64)
+    tokens = [pieces.delimiter, *pieces.encode("to the door").tolist()]
+    assert pieces.token_bytes(tokens[-4]) == b" the d"
+    expected = log_probabilities(model, tokens)[-4:].sum().item()
+    found = scores({"text": "to the door"}, model, pieces, tmp_path, "core")
+    assert found["bpb"] == pytest.approx(-expected / math.log(2) / len(" door"), rel=1e-4)
 
 
 def test_all_choices_pay_for_the_same_part_of_the_context(pieces, tmp_path):
@@ -79,7 +89,7 @@ def test_all_choices_pay_for_the_same_part_of_the_context(pieces, tmp_path):
             texts = [pieces.encode(f"{question} {choice}").tolist() for choice in choices]
             totals = [log_probabilities(model, text).sum().item() for text in texts]
             row = {"question": question, "choices": choices, "answer": totals.index(max(totals))}
-            assert scores(MultipleChoice, row, model, pieces, tmp_path)["accuracy"] == 1
+            assert scores(row, model, pieces, tmp_path)["accuracy"] == 1
 
 
 def test_a_line_end_that_joins_the_context_is_treated_as_the_harness_does(pieces, tmp_path):
@@ -87,5 +97,5 @@ def test_a_line_end_that_joins_the_context_is_treated_as_the_harness_does(pieces
     context = pieces.encode("She shut the door.").tolist()
     ending = pieces.encode(text := "She shut the door.\n Then").tolist()[len(context) :]
     expected = log_probabilities(model, context + ending)[-len(ending) :].sum().item()
-    found = scores(Lambada, {"text": text}, model, pieces, tmp_path)
+    found = scores({"text": text}, model, pieces, tmp_path)
     assert -math.log(found["perplexity"]) == pytest.approx(expected, rel=1e-4)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 
 import numpy as np
 import pytest
@@ -10,10 +9,8 @@ import torch
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
-from shardmill.evals.tasks import HellaSwag, MultipleChoice
 from shardmill.tokenizer import load_tokenizer
 from tests import commands
-from tests.commands import refused
 from tests.datasets import byte_tokenizer
 from tests.models import GPT2, from_transformers, logits_of, make_run, small_model
 
@@ -46,7 +43,6 @@ HELLASWAG = [  # the row, then the context and the choices that it stands for
         ["is running.", "lamp the the green of", "🙂🙂"],
     ),
 ]  # fmt: skip
-QUIZ = {"question": "Le café est", "choices": ["noir", "🙂"], "answer": 0}
 
 
 def jsonl(path, rows):
@@ -73,23 +69,49 @@ def expected_scores(model, encode, max_seq_len):
         return total, is_greedy
 
     totals, greedy = zip(*(likelihood(*pair) for pair in LAMBADA), strict=True)
-    plain, normed = [], []
+    plain, normed, right = [], [], []
     for row, context, choices in HELLASWAG:
         each = np.array([likelihood(context, " " + choice)[0] for choice in choices])
-        plain.append(each.argmax() == int(row["label"]))
-        normed.append((each / [len(choice) for choice in choices]).argmax() == int(row["label"]))
-    perplexity = pytest.approx(math.exp(-np.mean(totals)), rel=1e-3)
-    return {
-        "lambada": {"accuracy": np.mean(greedy), "perplexity": perplexity, "examples": 5},
-        "hellaswag": {"accuracy": np.mean(plain), "accuracy_norm": np.mean(normed), "examples": 3},
+        answer = int(row["label"])
+        plain.append(each.argmax() == answer)
+        normed.append((each / [len(choice) for choice in choices]).argmax() == answer)
+        right.append((each[answer], " " + choices[answer]))
+    perplexity = math.exp(-np.mean(totals))
+    lambada = {
+        **mean("accuracy", greedy),
+        "perplexity": perplexity,
+        "perplexity_stderr": perplexity * mean("loss", totals)["loss_stderr"],
+        **bits_per_byte(totals, [ending for _, ending in LAMBADA]),
     }
+    hellaswag = mean("accuracy", plain) | mean("accuracy_norm", normed)
+    hellaswag |= bits_per_byte(*zip(*right, strict=True))
+    return {
+        "lambada": lambada | {"examples": 5, "shots": 0},
+        "hellaswag": hellaswag | {"examples": 3, "shots": 0},
+    }
+
+
+def mean(name, values):
+    return {name: np.mean(values), f"{name}_stderr": np.std(values, ddof=1) / len(values) ** 0.5}
+
+
+def bits_per_byte(log_probabilities, endings):
+    """The error is the textbook's for a ratio of two means, from their covariance."""
+    bits, sizes = -np.array(log_probabilities) / math.log(2), [len(e.encode()) for e in endings]
+    gradient = np.array([1, -bits.sum() / sum(sizes)]) / np.mean(sizes)
+    variance = gradient @ np.cov(bits, sizes) @ gradient / len(sizes)
+    return {"bpb": bits.sum() / sum(sizes), "bpb_stderr": variance**0.5}
+
+
+def about(expected):
+    return {name: pytest.approx(scores, rel=1e-3) for name, scores in expected.items()}
 
 
 @pytest.mark.slow
 def test_gpt2_scores_as_it_does_directly_in_transformers(tmp_path):
     encode = AutoTokenizer.from_pretrained(GPT2).encode
     expected = expected_scores(from_transformers(GPT2), encode, 1024)
-    assert scores(tmp_path, "gpt2") == expected
+    assert scores(tmp_path, "gpt2") == about(expected)
     assert 0 < expected["lambada"]["accuracy"] < 1
     assert expected["hellaswag"]["accuracy"] != expected["hellaswag"]["accuracy_norm"]
 
@@ -109,12 +131,7 @@ def test_long_examples_are_cut_and_a_bos_is_added_only_if_the_tokenizer_does(
     model = small_model(context=max_seq_len)
     run = make_run(tmp_path / "run", model, load_tokenizer(tmp_path / "tok.json"))
     expected = expected_scores(model, lambda text: spec.encode(text).ids, max_seq_len)
-    assert scores(tmp_path, run, "--batch-tokens", batch) == expected
-
-
-def test_markup_is_taken_out_of_hellaswag(tmp_path):
-    task = HellaSwag(tmp_path / jsonl(tmp_path / "h.jsonl", [r for r, _, _ in HELLASWAG]))
-    assert task.pairs() == [(text, f" {c}") for _, text, choices in HELLASWAG for c in choices]
+    assert scores(tmp_path, run, "--batch-tokens", batch) == about(expected)
 
 
 def test_any_multiple_choice_file_scores_as_hellaswag_does(tmp_path):
@@ -124,46 +141,39 @@ def test_any_multiple_choice_file_scores_as_hellaswag_does(tmp_path):
     assert found["quiz"] == found["hellaswag"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_task_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    spaced = QUIZ | {"question": "Le café est ", "choices": [" noir", "🙂"], "answer": 0.0}
-    lines = [json.dumps(row, ensure_ascii=False) for row in (QUIZ, spaced)]
-    (path := tmp_path / "quiz.jsonl").write_text("\n\n".join(lines), encoding, newline=newline)
-    assert MultipleChoice(path).pairs() == [("Le café est", " noir"), ("Le café est", " 🙂")] * 2
-
-
-def test_a_lone_word_follows_the_delimiter_and_limit_stops_the_reading(tmp_path):
+def test_a_lone_word_follows_the_delimiter_and_one_example_has_no_error(tmp_path):
     model = small_model()
     run = make_run(tmp_path / "run", model, byte_tokenizer())
-    (tmp_path / "l.jsonl").write_text('\n{"text": "a"}\nnot read\n')
+    (tmp_path / "l.jsonl").write_text('\n{"text": "a"}\n{"text": "not scored"}\n')
     line = commands.run("evaluate", run, "--lambada", tmp_path / "l.jsonl", "--limit", 1).out
     total = logits_of(model, [256, 32]).log_softmax(1)[[0, 1], [32, 97]].sum()
     assert line.startswith("lambada    accuracy 0.00%, perplexity") and "(1 example)" in line
     assert float(line.split()[4].replace(",", "")) == pytest.approx(math.exp(-total), rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("flag", "content", "message"),
-    [
-        ("--lambada", b"", "is empty"),
-        ("--lambada", b'{"text": "a b"}\n\xff\x00plain', ":2 is not UTF-8"),
-        ("--lambada", b'{"text": "a b"}\nplain', ":2 is not a JSON object"),
-        ("--task", json.dumps(QUIZ | {"answer": 2}).encode(), "'answer' is 2.*from 0 to 1"),
-        ("--task", json.dumps(QUIZ | {"answer": "1"}).encode(), "'answer' is \"1\""),
-        ("--task", json.dumps(QUIZ | {"answer": True}).encode(), "'answer' is true"),
-        ("--task", json.dumps(QUIZ | {"choices": ["a", " "]}).encode(), "none may be empty"),
-        ("--task", json.dumps(QUIZ | {"choices": {"text": []}}).encode(), "not a list"),
-        ("--lambada", json.dumps(HELLASWAG[0][0]).encode(), ":1 is not a LAMBADA example.*'text'"),
-        ("--hellaswag", b'{"text": "a b"}', "no text in 'activity_label'"),
-        ("--hellaswag", json.dumps(HELLASWAG[0][0] | {"label": ""}).encode(), "test split"),
-        ("--hellaswag", json.dumps(HELLASWAG[0][0] | {"endings": 1}).encode(), "'endings'"),
-    ],
-)
-def test_a_wrong_file_is_named_before_the_model_is_loaded(tmp_path, flag, content, message):
-    (tmp_path / "task.jsonl").write_bytes(content)
-    said = refused("evaluate", "./no-such-model", flag, tmp_path / "task.jsonl")
-    assert re.search(rf"task\.jsonl.*{message}", said)
+def test_each_examples_result_is_written_but_never_over_another_file(tmp_path):
+    model = small_model(context=128)
+    run, results = make_run(tmp_path / "run", model, byte_tokenizer()), tmp_path / "new/r.jsonl"
+    for _ in range(2):
+        found = scores(tmp_path, run, "--per-example", results)
+    lines = [json.loads(line) for line in results.read_text().splitlines()]
+    assert [line["example"] for line in lines] == [0, 1, 2, 3, 4, 0, 1, 2]
+    for line, (row, context, choices) in zip(lines[5:], HELLASWAG, strict=True):
+        totals = []
+        for choice in choices:
+            tokens = list(f"{context} {choice}".encode())
+            each = logits_of(model, tokens[:-1]).log_softmax(1)[range(len(tokens) - 1), tokens[1:]]
+            totals.append(each[len(context) - 1 :].sum().item())
+        assert line["log_probabilities"] == pytest.approx(totals, rel=1e-4)
+        assert (line["task"], line["answer"]) == ("hellaswag", int(row["label"]))
+        assert line["predicted"] == np.argmax(totals)
+        assert line["correct"] == (line["predicted"] == line["answer"])
+    bits, size = (sum(line[key] for line in lines[:5]) for key in ("bits", "bytes"))
+    assert found["lambada"]["bpb"] == pytest.approx(bits / size)
+
+    before = (task := tmp_path / "l.jsonl").read_bytes()
+    said = commands.refused("evaluate", run, "--task", task, "--per-example", task)
+    assert "name a new file" in said and task.read_bytes() == before
 
 
 def test_texts_that_are_cut_are_counted(tmp_path):
@@ -171,4 +181,4 @@ def test_texts_that_are_cut_are_counted(tmp_path):
     texts = ["short one", "longer one", "a b"]  # the last token need not fit, so 9 do
     task = jsonl(tmp_path / "l.jsonl", [{"text": t} for t in texts])
     said = commands.run("evaluate", run, "--lambada", task).err
-    assert "LAMBADA: 1 of 3 texts cut from the left" in said
+    assert "lambada: 1 of 3 texts cut from the left" in said

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from torch import nn
 
 from shardmill.console import say
-from shardmill.evals.likelihood import TokenizedTask, default_batch_tokens
-from shardmill.evals.tasks import EvalTask, Likelihood
+from shardmill.evals.likelihood import TokenizedTask, WindowScore, default_batch_tokens
+from shardmill.evals.shared_prefix import PrefixSharing
+from shardmill.evals.tasks import EvalTask
 from shardmill.model.any_model import context_of, evaluating
 from shardmill.model.generation import Sampling, complete, start_completions
 from shardmill.model.hf.base import Base
@@ -49,13 +50,14 @@ class TaskScores(Evaluation):
     def measure(self, trainer: Trainer) -> Metrics | None:
         ranks, scores = trainer.ranks, {}
         with _whole_model(trainer, self._state) as model:
+            sharing = PrefixSharing(model)
             for name, task in self._tasks.items():
-                own: dict[int, Likelihood] = {}
+                own: dict[int, WindowScore] = {}
                 for first in range(0, len(task.batches), ranks.world_size):
                     if self._must_stop():
                         return None
                     if first + ranks.rank < len(task.batches):
-                        own |= task.score(model, task.batches[first + ranks.rank])
+                        own |= task.score(sharing, task.batches[first + ranks.rank])
                 found = {index: each for part in ranks.gather(own) for index, each in part.items()}
                 scores[name] = task.metrics(found)
         return {"tasks": scores}

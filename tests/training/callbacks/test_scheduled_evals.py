@@ -104,7 +104,7 @@ def test_the_plan_announces_scores_that_the_last_step_owes(flags, tmp_path, monk
 def test_a_bad_task_is_refused_before_anything_is_written(code, tmp_path):
     (bad := tmp_path / "bad.jsonl").write_text('{"question": "a", "choices": ["b", "c"]}')
     for flags, message in [
-        (f"--task {bad}", "bad.jsonl:1 is not a multiple-choice example: its 'answer' is null"),
+        (f"--task {bad}", "bad.jsonl, line 1 is in no layout of a task"),
         (f"--lambada {tmp_path}/gone", "there is no .*gone"),
         ("--eval-every 5", "--eval-every needs --lambada, --hellaswag or --task"),
     ]:
