@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardmill.evals.tasks import absolute_task, read_tasks
-from tests.commands import refused
+from tests.commands import attempt, refused
 from tests.loader.helpers import write_jsonl
 
 QUIZ = {"question": "Le café est", "choices": ["noir", "🙂"], "answer": 1}
@@ -81,6 +81,15 @@ def test_a_layout_gives_its_prompts_in_every_format(tmp_path, row, pairs):
         assert (task.pairs(1), task.texts()) == (pairs, ["".join(pairs[-1])] * 2), name
 
 
+def test_a_question_with_a_subject_is_mmlus_only_in_its_exact_shape(tmp_path):
+    row = {"question": "Why?", "subject": "us_law", "choices": list("wxyz"), "answer": 3}
+    [(prompt, ending), *_] = read(write_jsonl(tmp_path / "quiz.jsonl", [row])).pairs(0)
+    assert prompt.endswith("about us law.\n\nWhy?\nA. w\nB. x\nC. y\nD. z\nAnswer:")
+    assert ending == " A"
+    for change in ({"id": 7}, {"choices": list("vwxzy")}, {"answer": "z"}):
+        assert read(write_jsonl(tmp_path / "quiz.jsonl", [row | change])).texts() == ["Why? z"]
+
+
 def test_the_whole_file_shows_what_its_answers_mean(tmp_path):
     sums = [{"question": "?", "choices": ["1", "0", "7"], "answer": each} for each in "07"]
     assert read(write_jsonl(tmp_path / "quiz.jsonl", sums), limit=1).texts() == ["? 0"]
@@ -131,6 +140,7 @@ def test_a_wrong_file_is_named_before_the_model_is_loaded(tmp_path, flag, conten
         ("--task .", "is a folder"),
         ("--task hf:someone/quiz", "name the split"),
         ("--lambada passages.txt", "has no fields"),
+        ("--task bare.csv", "CSV whose first line names the fields"),
         ("--task piqa.jsonl --shots 2", "too few other examples for --shots 2: give at most 1"),
         ("--task piqa.jsonl --shots 2 --scoring core", "give at most 1"),
         ("--core . --shots 2", "--shots needs --task, since CORE's tasks have their own"),
@@ -144,7 +154,11 @@ def test_an_unclear_request_is_refused(tmp_path, monkeypatch, flags, message):
     for name in ("piqa", "piqa.jsonl"):
         write_jsonl(tmp_path / name, [PIQA, PIQA | {"label": 0}])
     (tmp_path / "passages.txt").write_text("One passage\nAnother passage\n")
-    assert message in refused("evaluate", "./no-such-model", *flags.split())
+    (tmp_path / "bare.csv").write_text(
+        "Why is it so?,rain,sun,A\nHow is it so?,by day,by night,B\n"
+    )
+    ended = attempt("evaluate", "./no-such-model", *flags.split())
+    assert ended.status in (1, 2) and message in ended.err
 
 
 @pytest.mark.parametrize("scoring", ["harness", "core"])

@@ -119,8 +119,8 @@ def describe_core(core: Mapping[str, Any]) -> list[str]:
     if core["missing"]:
         lines.append(f"no CORE, since these tasks are missing: {', '.join(core['missing'])}")
     if core["incomplete"]:
-        names = "any task" if core["incomplete"] == [*core["tasks"]] else None
-        names = names or ", ".join(core["incomplete"])
+        is_all = len(core["incomplete"]) == len(core["tasks"])
+        names = "any task" if is_all else ", ".join(core["incomplete"])
         lines.append(f"no CORE, since the published number of examples was not scored in {names}")
     return lines
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, StoredMessage
 from shardmill.evals.tasks.examples import Example
 from shardmill.evals.tasks.fields import Fields
-from shardmill.evals.tasks.layouts import LAMBADA, LAYOUTS, Layout, Reading, answer_by_number
+from shardmill.evals.tasks.layouts import LAYOUTS, Layout, Reading, answer_by_number
 from shardmill.readers import FileRange, InputFile, ReadOptions, find_inputs
 from shardmill.readers.reading import format_of, read_rows
 from shardmill.readers.values import Skip, Unsanitized, repair
@@ -19,7 +19,6 @@ from shardmill.urls import is_url
 
 # The names help to find a table's header, and to see that a file called .txt holds JSON.
 _OPTIONS = ReadOptions(all_fields=True, text_field=",".join(each.fields[0] for each in LAYOUTS))
-_BESIDE_LAMBADA = {"text", "domain", "id", "idx"}
 
 
 class TaskFile(NamedTuple):
@@ -64,34 +63,45 @@ def _rows(file: InputFile) -> Iterator[_Row]:
     if not file.is_remote:  # Windows may save JSON as UTF-16
         with open(file.path, "rb") as data:
             options = replace(options, encoding=json.detect_encoding(data.read(4)))
-    if file.size and format_of(file, options) == "text":
+    format = format_of(file, options) if file.size else "jsonl"
+    if format == "text":
         raise ShardmillError(f"{file.path} has no fields: give JSONL, JSON, CSV, Parquet or Arrow")
-    for batch in read_rows(FileRange(0, file, file.size), options):
+    try:
+        batches = list(read_rows(FileRange(0, file, file.size), options))
+    except ShardmillError as error:
+        if format != "csv" or file.is_remote:
+            raise
+        raise ShardmillError(
+            f"{error}\nA task takes none of prep's flags. Save it as JSONL, or as CSV whose first "
+            "line names the fields, such as question,A,B,C,D,answer"
+        ) from None
+    for batch in batches:
         for number, value in zip(batch.numbers.tolist(), batch.values, strict=True):
             place = f"{file.path}, {batch.unit} {number + 1}"
             if isinstance(value, Unsanitized):
                 value = repair(value.value)
             if not isinstance(value, Skip):
                 yield _Row(Fields(value), place)
-            elif value.problem:  # its advice follows a semicolon, and names flags of prep
+            elif isinstance(value.problem, StoredMessage):  # its advice names a flag of prep
                 cause = value.problem.partition("; ")[0]
-                raise ShardmillError(f"{place}: {cause}. Correct it, or save the task as JSONL")
+                raise ShardmillError(f"{place}: {cause}. Save the task as JSONL, in UTF-8")
+            elif value.problem:
+                raise ShardmillError(f"{place}: {value.problem}. Correct the file")
 
 
 def _layout_of(row: _Row, layouts: Sequence[Layout]) -> Layout:
-    """Return the first layout whose fields the row has."""
-    names = row.fields.names
-    # Many datasets have a `text`. One with other fields, such as a label, is no task of last words.
-    if len(layouts) > 2 and not _BESIDE_LAMBADA.issuperset(name.lower() for name in names):
-        layouts = [layout for layout in layouts if layout is not LAMBADA]
+    """Return the first layout that the row fits."""
     for layout in layouts:
-        if all(name in row.fields for name in layout.fields):
+        if layout.fits(row.fields):
             return layout
-    nearest = max(layouts, key=lambda layout: sum(name in row.fields for name in layout.fields))
+    nearest = max(
+        (layout for layout in layouts if not layout.check),
+        key=lambda layout: sum(name in row.fields for name in layout.fields),
+    )
+    found, wanted = (", ".join(map(repr, names)) for names in (row.fields.names, nearest.fields))
     raise ShardmillError(
-        f"{row.place} is in no layout of a task: its fields are {repr(names)[1:-1]:.200}. The "
-        f"nearest layout has {repr(list(nearest.fields))[1:-1]}, and docs/reference/tasks.md "
-        "lists all"
+        f"{row.place} is in no layout of a task: its fields are {found:.200}. The nearest layout "
+        f"has {wanted}, and docs/reference/tasks.md lists all"
     )
 
 

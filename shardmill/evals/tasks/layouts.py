@@ -27,6 +27,10 @@ class Layout(NamedTuple):
     fields: tuple[str, ...]  # a file has this layout if its first row has all of these
     readings: tuple[Reading, ...]  # the ways to read a row. One of them must fit every row
     is_plain: bool = False
+    check: Callable[[Fields], bool] | None = None  # if other data may have the same fields
+
+    def fits(self, row: Fields) -> bool:
+        return all(name in row for name in self.fields) and (not self.check or self.check(row))
 
 
 def answer_by_number(row: Fields) -> Example:
@@ -81,6 +85,11 @@ def _completion(row: Fields) -> Example:
 def _lambada(row: Fields) -> Example:
     context, _, word = row.text("text").rpartition(" ")
     return LastWordExample(context, [word])
+
+
+def _has_only_text(row: Fields) -> bool:
+    """Whether a row is like LAMBADA's. A text with a label, say, is no task of last words."""
+    return {name.strip().lower() for name in row.names} <= {"text", "domain", "id", "idx"}
 
 
 def _hellaswag(row: Fields) -> Example:
@@ -154,6 +163,13 @@ def _mmlu(row: Fields) -> Example:
     return SubjectExample(context, letters, row.index("answer", 4), row.text("subject"))
 
 
+def _is_mmlu(row: Fields) -> bool:
+    """Whether a row has exactly MMLU's shape, since a plain question may have a subject too."""
+    choices = parsed_cell(row.get("choices"))
+    has_four = isinstance(choices, list) and len(choices) == 4
+    return len(row.names) == 4 and has_four and str(row.get("answer")).isdecimal()
+
+
 _ANY_ANSWER = answer_by_number, _answer_by_letter, _answer_by_text
 
 QUESTION = Layout(("question", "choices", "answer"), _ANY_ANSWER, is_plain=True)
@@ -168,9 +184,9 @@ WINOGRANDE = Layout(("sentence", "option1", "option2", "answer"), (_winogrande,)
 BOOLQ = Layout(("passage", "question", "label"), (_boolq,))
 MMLU = Layout(("question", "subject", "choices", "answer"), (_mmlu,))
 
-# The layouts that any file may have, of which the first that fits is taken. MMLU is not among
-# them, since a plain file of questions may name their subjects too.
+# The layouts that any file may have, of which the first that fits is taken.
 LAYOUTS = (
+    MMLU._replace(check=_is_mmlu),
     QUESTION,
     Layout(("question", "A", "B", "answer"), _ANY_ANSWER, is_plain=True),
     QUERY,
@@ -183,5 +199,5 @@ LAYOUTS = (
     WINOGRANDE,
     BOOLQ,
     Layout(("passage", "question", "answer"), (_boolq,)),
-    LAMBADA,
+    LAMBADA._replace(check=_has_only_text),
 )
