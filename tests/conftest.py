@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import itertools
 import os
 import platform
 import urllib.request
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from shardmill.jobs import run
 from shardmill.jobs.executors import Response, WorkerReady
-from shardmill.runs.plots import plot_losses
+from shardmill.runs.plots import plot_losses, plot_study
 from shardmill.tokenizer import engines
 from shardmill.tokenizer.byte_table import ByteTable
 
@@ -58,13 +59,15 @@ def _no_fsync_and_no_plots():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("os.fsync", lambda descriptor: None)
         patch.setattr("shardmill.runs.plots.plot_losses", lambda entries, title: None)
+        patch.setattr("shardmill.runs.plots.plot_study", lambda curves, verdicts: b"")
         yield
 
 
 @pytest.fixture
 def plots(monkeypatch):
-    """Ask for this to have runs draw their plot."""
+    """Ask for this to have runs and studies draw their plots."""
     monkeypatch.setattr("shardmill.runs.plots.plot_losses", plot_losses)
+    monkeypatch.setattr("shardmill.runs.plots.plot_study", plot_study)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -138,11 +141,12 @@ class InlinePool:
 
     capacity = 2
 
-    def __init__(self, worker):
+    def __init__(self, worker, gpus=()):
         self._worker, self._ready, self._sent = worker, [], []
+        self._numbers = itertools.count()
 
     def start(self, count):
-        self._ready = [WorkerReady(number) for number in range(count)]
+        self._ready += map(WorkerReady, itertools.islice(self._numbers, count))
 
     def send(self, worker, lane, request):
         self._sent.append((worker, lane, request))
@@ -178,3 +182,8 @@ def warm_tokenizers(monkeypatch):
 @pytest.fixture
 def inline_workers(monkeypatch, warm_tokenizers):
     monkeypatch.setattr(run, "LocalPool", InlinePool)
+
+
+@pytest.fixture
+def inline_studies(monkeypatch, warm_tokenizers):
+    monkeypatch.setattr("shardmill.studies.machines.LocalPool", InlinePool)

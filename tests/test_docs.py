@@ -27,7 +27,7 @@ BLOCK = re.compile(r"(<!-- not run: [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 PASS_ON = r"""
 shardmill() {
     case $1 in
-        train | generate | evaluate | export | trace | compare | fit-classifier)
+        train | generate | evaluate | export | trace | compare | fit-classifier | ablate | tune-mix)
             { printf '%s\0' "$PWD" "$@"; echo; } >&"$LINK"
             read -r <&"$LINK" && cat "$PRINTED" ;;
         *) command shardmill "$@" ;;
@@ -129,7 +129,7 @@ def first_words(text):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "bash") or blocks(page, "python")], ids=name_of
 )
-def test_the_examples_run(page, playground_with_run, tmp_path, monkeypatch):
+def test_the_examples_run(page, playground_with_run, tmp_path, monkeypatch, inline_studies):
     folder = shutil.copytree(playground_with_run, tmp_path / "page")
     monkeypatch.chdir(folder)
     output = run_bash(shortened("\n".join(blocks(page, "bash"))), folder)

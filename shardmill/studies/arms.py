@@ -88,5 +88,7 @@ def _keywords(value: Any) -> dict[str, Any]:
         if not value or SETTINGS.keys() & names:
             return {key.replace("-", "_"): each for key, each in value.items()}
     if isinstance(value, str) and not os.path.exists(value):
-        return {"shards": [source for source in value.split(",") if source]}
+        # A URL's password or query may have commas, and a piece of it would not be kept secret.
+        comma = r",(?=\w+://)" if re.search(r"://.*[@?]", value) else ","
+        return {"shards": [source for source in re.split(comma, value) if source]}
     return {"shards": value}

@@ -18,6 +18,7 @@ from shardmill.cli import dispatch
 from shardmill.cli.parser import Parser
 from shardmill.errors import ShardmillError
 from tests.commands import attempt, refused, run, write_jsonl
+from tests.marks import soak
 from tests.references import prose
 from tests.servers import FileHandler, Server, serving
 
@@ -29,6 +30,7 @@ PASSWORD, QUERY = f"{WORD}1 {WORD}'2@{WORD}3", f"?Expires=9&Signature={WORD}4"
 TINY = "--layers 1 --width 16 --heads 1 --seq-len 16 --batch-size 2 --steps 1 --val-tokens 32"
 
 # A line that works, for each command. {name} is a file or folder of the site.
+STUDY = f"--out out --seeds 1 --keep-val-copies {TINY}"
 LINES = {
     "prep": "{text.jsonl} --out out --tokenizer {fitted.json}",
     "retokenize": "{shards} out {fitted.json}",
@@ -48,6 +50,8 @@ LINES = {
     "export": "{run} out",
     "trace": "{run} --step 1 --json",
     "compare": "{run}",
+    "ablate": f"{{shards}} --val-set {{good.jsonl}} {STUDY}",
+    "tune-mix": f"{{shards}} {{others}} --val-set {{good.jsonl}} --trials 4 {STUDY}",
 }
 # The arguments that need another line to be read at all.
 OTHER_LINES = {
@@ -69,7 +73,9 @@ READ_FROM_THE_WEB = {
     "convert": {"SRC"},
     "fit-tokenizer": {"SOURCE"},
     "fit-classifier": {"--good", "--bad"},
-    "train": {"--shards", "--text"},
+    "train": {"--shards", "--text", "--val-set"},
+    "ablate": {"NAME=DATA", "--val-set"},
+    "tune-mix": {"DATA", "--val-set"},
     "evaluate": {"--shards"},
     "report": {"DATA"},
     **{command: {"PATH"} for command in ("info", "show", "search", "verify")},
@@ -96,6 +102,7 @@ def files(tmp_path_factory, fitted):
     (folder / "text.txt").write_text("\n\n".join(texts))
     with contextlib.chdir(folder):
         run("prep", "text.jsonl", "--out", "shards", "--tokenizer", fitted, "--val-fraction", 0.2)
+        run("prep", "text.txt", "--out", "others", "--tokenizer", fitted, "--separator", "\n\n")
         run("train", "--shards", "shards", "--out", "run", *TINY.split())
     return folder
 
@@ -136,7 +143,16 @@ def test_every_command_has_a_line():
     assert LINES.keys() == dispatch.COMMANDS.keys()
 
 
-@pytest.mark.parametrize("command", LINES)
+@pytest.mark.usefixtures("inline_studies")
+def test_a_study_keeps_no_secret_of_its_arms_or_sets(site, tmp_path):
+    arm, val_set = f"a={url_of(site, 'shards')}", f"b={url_of(site, 'good.jsonl')}"
+    ended = run("shardmill", "ablate", arm, "--val-set", val_set, *STUDY.split())
+    wrong = refused("shardmill", "ablate", f"{arm},{WORD}", "--val-set", val_set, *STUDY.split())
+    assert WORD not in ended.out + ended.err + wrong and not leaks_below(tmp_path)
+
+
+@pytest.mark.usefixtures("inline_studies")
+@pytest.mark.parametrize("command", [soak(c) if STUDY in line else c for c, line in LINES.items()])
 def test_no_argument_gives_a_secret_away(command, site, tmp_path, monkeypatch):
     monkeypatch.setattr("shardmill.runs.plots._png", lambda figure: b"")  # to save time
     actions, accepted = arguments_of(command), set()

@@ -1,6 +1,7 @@
 """Ray and S3, each a real server on loopback."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -225,3 +226,20 @@ def test_s3_in_and_out_with_a_kill_between(trials, s3, tmp_path, styles, monkeyp
     run("retokenize", out, tmp_path, styles["superbpe"])
     for shard in manifest(tmp_path)["shards"]:
         assert contents(tmp_path)[shard["file"]] == trials["retokenize"].result[shard["file"]]
+
+
+@pytest.mark.soak
+def test_a_study_on_ray_gives_the_scores_of_one_here(cluster, tmp_path, inline_studies):
+    from tests.studies.helpers import FLAGS, paragraphs, text_dataset
+
+    prose = paragraphs("prose")
+    arms = [text_dataset(tmp_path / name, prose[n : n + 50]) for name, n in [("a", 0), ("b", 50)]]
+    command = ["ablate", *arms, "--val-set", write_jsonl(tmp_path / "held.jsonl", prose[95:110])]
+    command += [*FLAGS, "--seeds", 2, "--json"]
+    there = finish(
+        start("shardmill", *command, "--out", tmp_path / "ray", "--ray", cluster.address)
+    )
+    assert there.status == 0, there.err
+    here = run("shardmill", *command, "--out", tmp_path / "here")
+    for key in ("arms", "sets"):
+        assert json.loads(there.out)[key] == json.loads(here.out)[key]
