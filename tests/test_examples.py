@@ -40,6 +40,7 @@ def test_the_script_runs(script, length, tmp_path):
     assert PRINTS[script.name] in ended.stdout
 
 
+@pytest.mark.usefixtures("inline_studies")
 def test_each_public_call_has_an_example_that_runs(playground, tmp_path, monkeypatch, request):  # noqa: F811
     monkeypatch.chdir(shutil.copytree(playground, tmp_path / "docstrings"))
     names = {"shardmill": shardmill, "torch": torch}

@@ -29,7 +29,7 @@ class StudyResults(Facts):
 
     # By arm and set: "bpb" for each seed, and the "difference", "interval" and "verdict".
     arms: dict[str, dict[str, dict[str, Any]]]
-    # By set: the "documents" and "bytes" that were scored, and how many were "left_out".
+    # By set: the "documents" and "bytes" scored, or a task's "examples", and those "left_out".
     sets: dict[str, dict[str, int]]
     seeds: list[int]
     # By arm: the "tokens" of a run, and its "epochs" over each source.
@@ -48,9 +48,12 @@ class StudyResults(Facts):
     def heading(self, name: str) -> str:
         """Say what one set's scores are of."""
         own = self.sets[name]
-        text = f"{plural(own['documents'], 'document')}, {byte_size(own['bytes'])}"
+        if "examples" in own:
+            text = f"the right answers of {plural(own['examples'], 'example')}"
+        else:
+            text = f"{plural(own['documents'], 'document')}, {byte_size(own['bytes'])}"
         if own["left_out"]:
-            text += f", without {own['left_out']:,} that an arm trains on"
+            text += f", without {own['left_out']:,} that an arm holds"
         return text
 
     def rows(self, name: str) -> dict[str, list[str]]:

@@ -1,63 +1,103 @@
-"""A study's held-out sets, without the documents that any of its arms trains on."""
+"""What a study judges by: its held-out sets and tasks, without what any of its arms trains on."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.console import Progress
-from shardmill.errors import ShardmillError, named
-from shardmill.evals.val_sets import ValSet, passages
+from shardmill.console import Progress, plural, say
+from shardmill.errors import SettingError, ShardmillError, named
+from shardmill.evals.tasks import EvalTask, read_tasks
+from shardmill.evals.val_sets import ValSet, passages, read_val_sets
 from shardmill.jobs.passes.runner import TaskRunner
+from shardmill.readers import ReadOptions
 from shardmill.storage.atomic import write_atomically
 from shardmill.studies.record import Record
 from shardmill.studies.worker import SourcePlan
+from shardmill.training.config.options import Settings
 
 _FOLDER = "val-sets"
 _TASK_TOKENS = 1 << 23
 
 
 class HeldOut(NamedTuple):
-    """What is left of a set, and the file from which runs read that."""
+    """A held-out set, or a task. A task's `text` has each example's context and right answer."""
 
-    val_set: ValSet
-    file: str
-    left_out: int
+    text: ValSet
+    task: EvalTask | None = None
+    left_out: int = 0  # how many documents or examples have been taken from it
+
+    @property
+    def key(self) -> str:
+        """What a run stores its score under."""
+        return f"task-{self.text.checksum}" if self.task else self.text.checksum
+
+    @property
+    def unit(self) -> str:
+        return "example" if self.task else "document"
+
+    def without(self, leaked: set[str]) -> "HeldOut":
+        """Leave out the documents or examples with these texts."""
+        text = replace(self.text, texts=[each for each in self.text.texts if each not in leaked])
+        if task := self.task:
+            kept = [each not in leaked for each in task.texts()]
+            task = replace(
+                task,
+                examples=list(compress(task.examples, kept)),
+                numbers=list(compress(task.numbers, kept)),
+                shots=list(compress(task.shots, kept)),
+            )
+        return HeldOut(text, task, len(self.text.texts) - len(text.texts))
 
 
-def as_passages(val_set: ValSet) -> ValSet:
-    """Cut long documents, so that a leak costs only the passages that it touches, and sort them."""
-    pieces = (piece for text in val_set.texts for piece in passages(text))
-    return replace(val_set, texts=sorted(piece for piece in pieces if piece.strip()))
+def read_held_out(settings: Settings, size: str) -> dict[str, HeldOut]:
+    """Read the sets and the tasks, by name. Texts are sorted, so a checksum tells their numbers.
+
+    Long documents are cut, so that a leak costs only the passages that it touches.
+    """
+    sets = read_val_sets(settings.val_set or {}, size, ReadOptions.from_options(settings))
+    held_out = {}
+    for name, val_set in sets.items():
+        pieces = (piece for text in val_set.texts for piece in passages(text) if piece.strip())
+        held_out[name] = HeldOut(replace(val_set, texts=sorted(pieces)))
+    for name, task in read_tasks(vars(settings), settings.task or (), settings.eval_limit).items():
+        if name in held_out:
+            raise SettingError(f"a task is called {name} too: rename the held-out set", "val_set")
+        held_out[name] = HeldOut(ValSet(sorted(task.texts()), "a task"), task)
+    if not held_out:
+        raise SettingError(f"give {named('val_set')}: the text to judge the arms by", "val_set")
+    return held_out
 
 
 def without_leaks(
-    sets: Mapping[str, ValSet], sources: Sequence[SourcePlan], record: Record, runner: TaskRunner
+    whole: Mapping[str, HeldOut], sources: Sequence[SourcePlan], record: Record, runner: TaskRunner
 ) -> dict[str, HeldOut]:
     """Leave out of each set what any source holds. The record keeps the result of each search."""
+    sets = {each.text.checksum: each.text for each in whole.values()}
     for source in sources:
         known = record.leaks.setdefault(source.checksum, {})
-        if new := {each.checksum: each for each in sets.values() if each.checksum not in known}:
+        if new := {checksum: each for checksum, each in sets.items() if checksum not in known}:
             leaks = _search(list(new.values()), source, record.folder, runner)
             known.update(zip(new, leaks, strict=True))
             record.save()
 
-    held_out = {}
-    for name, val_set in sets.items():
-        checksum = val_set.checksum
-        leaked = {n for source in sources for n in record.leaks[source.checksum][checksum]}
-        rest = replace(val_set, texts=[t for n, t in enumerate(val_set.texts) if n not in leaked])
-        if not rest.texts:
+    rest = {}
+    for name, own in whole.items():
+        numbers = (n for each in sources for n in record.leaks[each.checksum][own.text.checksum])
+        rest[name] = own.without({own.text.texts[number] for number in numbers})
+        if not rest[name].text.texts:
             raise ShardmillError(
-                f"nothing is left of the held-out set {name}, since the arms train on all of its "
-                f"documents: give {named('val_set')} other text, or take it out of the arms with "
-                "`shardmill curate --decontaminate`"
+                f"nothing is left of {name}, since the arms hold every {own.unit} of it: judge by "
+                "other text, or take it out of the arms with `shardmill curate --decontaminate`"
             )
-        held_out[name] = HeldOut(rest, _write(rest, record.folder), len(leaked))
-    return held_out
+        if rest[name].left_out:
+            count = f"{rest[name].left_out:,} of {plural(len(own.text.texts), own.unit)}"
+            say(f"{name}: leaving out {count} for all arms, since an arm's data holds them")
+    return rest
 
 
 def _search(
@@ -66,7 +106,7 @@ def _search(
     """Return for each set the numbers of the documents that a source has."""
     from shardmill.studies import leaks  # here, since it imports numba
 
-    files = tuple(_write(val_set, folder) for val_set in sets)
+    files = tuple(write_set(val_set, folder) for val_set in sets)
     whole, index = range(source.searched_tokens), leaks.index_of(files)
     parts = [whole[start : start + _TASK_TOKENS] for start in whole[::_TASK_TOKENS]]
     tasks = [(files, source.address, source.hints, part) for part in parts]
@@ -79,7 +119,8 @@ def _search(
     return [np.flatnonzero(is_leaked).tolist() for is_leaked in by_set]
 
 
-def _write(val_set: ValSet, folder: Path) -> str:
+def write_set(val_set: ValSet, folder: Path) -> str:
+    """Write a set as a JSONL file in the study's folder, for the workers. Return its path."""
     path = folder.resolve() / _FOLDER / f"{val_set.checksum}.jsonl"
     path.parent.mkdir(exist_ok=True)
     lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in val_set.texts)

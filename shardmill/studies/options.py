@@ -17,6 +17,7 @@ from shardmill.training.config.setting import as_shards
 NOT_IN_A_STUDY = {
     "text": "arms are shards, so run `shardmill prep` first",
     "chat": "arms are shards, so give it to `shardmill prep`",
+    "eval_every": "its tasks are scored at the end of each run",
     "parallel": "each run has one GPU, or some cores",
 }
 _DEFAULT_SEEDS = 3

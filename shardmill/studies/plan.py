@@ -6,9 +6,9 @@ from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from shardmill.console import byte_size, duration, plural, short
-from shardmill.evals.val_sets import ValSet
 from shardmill.jobs.passes.runner import TaskRunner
 from shardmill.studies.arms import Arm
+from shardmill.studies.held_out import HeldOut
 from shardmill.studies.record import learning_settings
 from shardmill.studies.worker import ArmPlan, plan_arm
 from shardmill.training.config.options import Settings
@@ -86,8 +86,14 @@ def describe_arms(arms: Sequence[Arm], plans: Sequence[ArmPlan]) -> Iterator[str
         yield _line("arm", "; ".join([f"{arm.name}: {', '.join(parts)}", *own]))
 
 
-def describe_sets(sets: dict[str, ValSet]) -> Iterator[str]:
-    return (_line("val set", f"{name}: {each.describe()}") for name, each in sets.items())
+def describe_held_out(held_out: dict[str, HeldOut]) -> Iterator[str]:
+    for name, (text, task, _) in held_out.items():
+        if task:
+            yield _line(
+                "task", f"{name}: the right answers of {plural(len(text.texts), 'example')}"
+            )
+        else:
+            yield _line("val set", f"{name}: {text.describe()}")
 
 
 def describe_cost(cost: Cost, all_runs: int, new: Sequence[ArmPlan], workers: int) -> str:

@@ -6,24 +6,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardmill.console import Progress, plural, report, say
-from shardmill.errors import SettingError, named
-from shardmill.evals.val_sets import read_val_sets
-from shardmill.readers import ReadOptions
+from shardmill.console import report, say
+from shardmill.evals.tasks import TASKS
+from shardmill.option_groups import VAL_SET_SIZE
 from shardmill.runs.study_results import StudyResults
 from shardmill.runs.verdicts import judge
 from shardmill.storage.folder import folder_at
 from shardmill.storage.lock import locked
 from shardmill.studies import plan as planning
 from shardmill.studies.arms import Arm
-from shardmill.studies.held_out import HeldOut, as_passages, without_leaks
+from shardmill.studies.held_out import HeldOut, read_held_out, without_leaks, write_set
 from shardmill.studies.machines import Machines
 from shardmill.studies.options import StudyOptions
+from shardmill.studies.progress import RunProgress
 from shardmill.studies.record import Record, stored_scores
 from shardmill.studies.worker import ArmPlan, plan_arm, train_and_score
 from shardmill.training.checkpoint.logs import MetricsLog
 from shardmill.training.config.options import TEXT_SETTINGS
-from shardmill.training.config.sections import SETTINGS
+
+# The study reads these itself. Its runs get only what is left of the sets and tasks.
+_READ_HERE = ("val_set", *TEXT_SETTINGS, "task", *TASKS, "eval_limit")
 
 
 class PlannedArm(NamedTuple):
@@ -40,21 +42,18 @@ class StudyRun(NamedTuple):
 @contextmanager
 def open_study(options: StudyOptions) -> Iterator["Study"]:
     """Lock the study's folder, and start its first worker. A dry run writes nothing."""
-    if not options.val_set:
-        raise SettingError(f"give {named('val_set')}: the text to judge the arms by", "val_set")
     with ExitStack() as stack:
         yield Study(options, stack)
 
 
 class Study:
-    """Call `plan` for some arms, and then `run` or `preview` for them, as often as needed."""
+    """Call `plan` for some arms, list their runs, and then `hold_out`, `train` and `results`."""
 
     def __init__(self, options: StudyOptions, stack: ExitStack) -> None:
-        self._options, self._watch = options, _Watch()
+        self._options, self._progress = options, RunProgress()
         self._machines = stack.enter_context(closing(Machines(options, self._tick)))
-        size = options.val_set_size or SETTINGS["val_set_size"].default
-        sets = read_val_sets(options.val_set, size, ReadOptions.from_options(options))
-        self._sets = {name: as_passages(val_set) for name, val_set in sets.items()}
+        size = options.val_set_size or VAL_SET_SIZE
+        self._held_out = read_held_out(options, size)
 
         self._check_lock = lambda: None
         if not options.dry_run:
@@ -62,9 +61,8 @@ class Study:
             lock = locked(folder_at(options.out), str(options.out), name=".lock", in_use=in_use)
             self._check_lock = stack.enter_context(lock)
         self._record = Record.open(options.out)
-        # Runs get the sets as JSONL files, so the options for reading them stop here.
-        given = {n: value for n, value in options.values().items() if n not in TEXT_SETTINGS}
-        shared = Arm.of("", given | {"val_set": None, "val_set_size": size})
+        given = {name: value for name, value in options.values().items() if name not in _READ_HERE}
+        shared = Arm.of("", given | {"val_set_size": size})
         self.shared = replace(shared, settings=self._record.with_earlier_settings(shared.settings))
 
     def plan(self, arms: Sequence[Arm]) -> list[PlannedArm]:
@@ -83,11 +81,11 @@ class Study:
         """Print some arms and the held-out sets, and what is left of these runs will cost."""
         workers, threads = self._machines.share(len(runs), [run.plan for run in runs])
         new = [run.plan for run in runs if not stored_scores(run.folder)]
-        val_bytes = sum(val_set.size for val_set in self._sets.values())
+        val_bytes = sum(each.text.size for each in self._held_out.values())
         cost = planning.estimate(new, val_bytes, workers, threads)
         lines = [
             *planning.describe_arms([each.arm for each in shown], [each.plan for each in shown]),
-            *planning.describe_sets(self._sets),
+            *planning.describe_held_out(self._held_out),
             planning.describe_cost(cost, len(runs), new, workers),
         ]
         is_the_result = self._options.dry_run and not self._options.json
@@ -109,32 +107,23 @@ class Study:
         searched = [] if self._options.keep_val_copies else list(sources.values())
         if any(not stored_scores(run.folder) for run in runs):
             self._machines.grow_to(self._machines.share(len(runs), [run.plan for run in runs])[0])
-        held_out = without_leaks(self._sets, searched, self._record, self._machines.runner)
-        for name, own in held_out.items():
-            if own.left_out:
-                count = f"{own.left_out:,} of {plural(len(self._sets[name].texts), 'document')}"
-                say(f"{name}: leaving out {count} for all arms, since one trains on them")
-        return held_out
+        return without_leaks(self._held_out, searched, self._record, self._machines.runner)
 
     def train(self, runs: Sequence[StudyRun], held_out: dict[str, HeldOut]) -> None:
         """Train and score each run that lacks a score on some set."""
         self._save_record()
         workers, threads = self._machines.share(len(runs), [run.plan for run in runs])
-        checksums = {own.val_set.checksum for own in held_out.values()}
-        left = [run for run in runs if checksums - stored_scores(run.folder).keys()]
+        keys, study = {own.key for own in held_out.values()}, self._record.folder.resolve()
+        left = [run for run in runs if keys - stored_scores(run.folder).keys()]
         self._machines.grow_to(min(workers, len(left)))
-        files = {name: own.file for name, own in held_out.items()}
-        tasks = [
-            (
-                _with(arm, val_set=files, threads=arm.settings.threads or threads),
-                self._record.folder.resolve(),
-                folder.resolve(),
-                plan.settings.steps,
-            )
-            for arm, plan, folder in left
-        ]
-        with self._watch.showing(left):
-            done = self._machines.runner.map(train_and_score, tasks)
+        files = {name: write_set(own.text, study) for name, own in held_out.items() if not own.task}
+        tasks = {own.key: own.task for own in held_out.values() if own.task}
+        calls = []
+        for arm, plan, folder in left:
+            arm = _with(arm, val_set=files, threads=arm.settings.threads or threads)
+            calls.append((arm, tasks, plan.settings.steps, study, folder.resolve()))
+        with self._progress.showing({run.folder: run.plan.tokens for run in left}):
+            done = self._machines.runner.map(train_and_score, calls)
             for run, _ in zip(left, done, strict=True):
                 scores = scores_of(run, held_out).items()
                 figures = ", ".join(f"{name} {bpb:.4f}" for name, bpb in scores)
@@ -159,10 +148,7 @@ class Study:
                 arms.setdefault(arm, {})[name] = {"bpb": bpb, **verdict}
         return StudyResults(
             arms=arms,
-            sets={
-                name: {"documents": len(text.texts), "bytes": text.size, "left_out": left_out}
-                for name, (text, _, left_out) in held_out.items()
-            },
+            sets={name: _counts(own) for name, own in held_out.items()},
             seeds=[run.arm.settings.seed for run in by_arm[first]],
             training={arm: _training(own[0].plan) for arm, own in by_arm.items()},
             cost=cost._asdict(),
@@ -179,16 +165,21 @@ class Study:
 
     def _tick(self) -> None:
         self._check_lock()
-        self._watch.update()
+        self._progress.update()
 
 
 def scores_of(run: StudyRun, held_out: dict[str, HeldOut]) -> dict[str, float]:
     stored = stored_scores(run.folder)
-    return {name: stored[own.val_set.checksum] for name, own in held_out.items()}
+    return {name: stored[own.key] for name, own in held_out.items()}
 
 
 def _with(arm: Arm, **settings: Any) -> Arm:
     return replace(arm, settings=arm.settings.replaced(**settings))
+
+
+def _counts(own: HeldOut) -> dict[str, int]:
+    size = {} if own.task else {"bytes": own.text.size}
+    return {f"{own.unit}s": len(own.text.texts), **size, "left_out": own.left_out}
 
 
 def _training(plan: ArmPlan) -> dict[str, Any]:
@@ -197,32 +188,10 @@ def _training(plan: ArmPlan) -> dict[str, Any]:
 
 def _curve(run: StudyRun, held_out: HeldOut) -> list[dict[str, float]]:
     """Return the scores that a run logged on this very text, and then its final one."""
-    checksum, points = held_out.val_set.checksum, {}
+    checksum, points = held_out.key, {}
     for entry in MetricsLog(run.folder).read():
         for name, text in entry.get("val_set_text", {}).items():
             if text == checksum:
                 points[entry["tokens"]] = entry["val_set_bpb"][name]
     points[run.plan.tokens] = stored_scores(run.folder)[checksum]
     return [{"tokens": tokens, "score": score} for tokens, score in points.items()]
-
-
-class _Watch:
-    """Shows the progress of runs in other processes, from the ends of their logs."""
-
-    def __init__(self) -> None:
-        self._tokens: dict[Path, int] = {}  # by each run's folder
-        self._progress: Progress | None = None
-
-    @contextmanager
-    def showing(self, runs: Sequence[StudyRun]) -> Iterator[None]:
-        self._tokens = {run.folder: MetricsLog(run.folder).last_tokens() for run in runs}
-        total, done = sum(run.plan.tokens for run in runs), sum(self._tokens.values())
-        with Progress("study", total, "tokens", done) as self._progress:
-            yield
-        self._tokens, self._progress = {}, None
-
-    def update(self) -> None:
-        if self._progress:
-            before = sum(self._tokens.values())
-            self._tokens = {run: MetricsLog(run).last_tokens() for run in self._tokens}
-            self._progress.advance(max(sum(self._tokens.values()) - before, 0))

@@ -14,7 +14,8 @@ import torch
 
 from shardmill.console import plural
 from shardmill.errors import ShardmillError, named
-from shardmill.evals.likelihood import default_batch_tokens
+from shardmill.evals.likelihood import default_batch_tokens, score_examples
+from shardmill.evals.tasks import EvalTask, task_scores
 from shardmill.evals.val_set_loss import TokenizedValSet
 from shardmill.evals.val_sets import read_val_sets
 from shardmill.model.device import pick_device
@@ -109,8 +110,10 @@ def plan_arm(_: object, arm: Arm) -> ArmPlan:
     )
 
 
-def train_and_score(_: object, arm: Arm, study: Path, folder: Path, steps: int) -> None:
-    """Train a run to its end, and store its scores on the held-out sets of the arm's settings.
+def train_and_score(
+    _: object, arm: Arm, tasks: dict[str, EvalTask], steps: int, study: Path, folder: Path
+) -> None:
+    """Train a run to its end, and store its scores on the tasks and on its settings' held-out sets.
 
     The last checkpoint is scored anew in fp32, and the log is not used. So a run that ended before
     the sets last changed is scored exactly as a new one is.
@@ -130,20 +133,23 @@ def train_and_score(_: object, arm: Arm, study: Path, folder: Path, steps: int) 
         state = model.weights.state
         if state is None or state.step != steps:
             raise ShardmillError(f"{folder} is not at its planned step, {steps:,}: move it away")
-        scores = stored_scores(folder) | _score(model, settings)
+        scores = stored_scores(folder) | _score(model, settings, tasks)
     write_atomically(folder / SCORES_FILE, json.dumps(scores).encode())
 
 
-def _score(model: TrainedModel, settings: Settings) -> dict[str, float]:
-    """Return the bits per byte by each set's checksum."""
+def _score(model: TrainedModel, settings: Settings, tasks: dict[str, EvalTask]) -> dict[str, float]:
+    """Return the bits per byte by each set's checksum, and by each key of `tasks`."""
     device, scores = pick_device(settings.device or "auto", "fp32"), {}
+    tokenizer, seq_len = model.require_tokenizer(), settings.seq_len
+    batch_tokens = default_batch_tokens(device)
     sets = read_val_sets(settings.val_set, settings.val_set_size, ReadOptions())
     with model.running_on(device, "micro_batch_size"):
         for name, val_set in sets.items():
-            tokenizer, allow_lossy = model.require_tokenizer(), bool(settings.allow_lossy)
-            rows = TokenizedValSet(val_set, tokenizer, settings.seq_len, allow_lossy)
-            batch_tokens = default_batch_tokens(device)
+            rows = TokenizedValSet(val_set, tokenizer, seq_len, bool(settings.allow_lossy))
             scores[rows.checksum] = rows.score_whole(name, model.module, batch_tokens, device)
+        for key, task in tasks.items():
+            found = score_examples(task, model.module, tokenizer, seq_len, batch_tokens, model.base)
+            scores[key] = task_scores(task, found)["bpb"]
     return scores
 
 

@@ -5,9 +5,11 @@ import random
 
 import pytest
 
+import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
 from tests.commands import write_jsonl, write_llmc
+from tests.curating import write_rows
 from tests.datasets import byte_tokenizer
 from tests.studies.helpers import ablate, paragraphs, text_dataset
 
@@ -78,5 +80,19 @@ def test_shards_with_no_documents_are_searched_too(data, tmp_path):
 
 def test_a_set_that_has_leaked_whole_is_refused(data, tmp_path):
     sets = {"seen": write_jsonl(tmp_path / "seen.jsonl", paragraphs("prose")[:9])}
-    with pytest.raises(ShardmillError, match="nothing is left of the held-out set seen"):
+    with pytest.raises(ShardmillError, match="nothing is left of seen"):
         ablate(data, {"prose": data / "prose"}, tmp_path / "study", val_set=sets)
+
+
+def test_a_task_is_judged_by_the_right_answers_that_no_arm_holds(data, tmp_path):
+    texts = [" ".join(text.split()[:20]) for text in paragraphs("prose")[326:334]]
+    rows = [{"question": text[:-9], "choices": ["no", text[-9:]], "answer": "B"} for text in texts]
+    quiz, unseen = (
+        write_rows(tmp_path / f"{n}.jsonl", rows[at:]) for n, at in [("quiz", 0), ("b", 4)]
+    )
+    study = ablate(
+        data, {"a": data / "little"}, tmp_path / "study", val_set=None, task=quiz, seeds=1
+    )
+    assert study.sets == {"quiz": {"examples": 4, "left_out": 4}}
+    expected = shardmill.evaluate(tmp_path / "study/arms/a/seed-0", task=unseen)["b"]["bpb"]
+    assert study.arms["a"]["quiz"]["bpb"] == [pytest.approx(expected)]
