@@ -15,7 +15,7 @@ from shardmill.model.fused_loss import can_fuse
 from shardmill.model.gpt import GPT
 
 _ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")  # of transformers' caches
-_HEAD_POSITIONS = 256  # their logits take 50 MB in GPT-2's vocabulary
+_HEAD_POSITIONS = 128  # their logits take 26 MB in GPT-2's vocabulary
 
 
 def is_transformers(model: nn.Module) -> bool:

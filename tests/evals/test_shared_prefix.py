@@ -6,6 +6,7 @@ import transformers
 
 from shardmill.evals.likelihood import score_examples
 from shardmill.evals.tasks import read_tasks
+from shardmill.model.decoder import Decoder
 from tests.datasets import byte_tokenizer
 from tests.loader.helpers import write_jsonl
 from tests.models import DECODER, logits_of, small_model
@@ -57,3 +58,16 @@ def test_a_prompt_is_read_once_and_the_scores_stay(tmp_path, name, batch_tokens)
     assert (sum(read) < 0.55 * whole) == shares
     first, _, same = results[1].log_probabilities
     assert first == same  # to the last bit, so that the first of two equal choices wins
+
+
+def test_generation_uses_the_same_cache_of_transformers():
+    model, read = of_transformers("mistral"), []
+    decoder = Decoder(model, [[1, 2, 3, 4]], 64)
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: read.append(ids[0].numel())
+    )
+    decoder.logits()
+    decoder.append([5])
+    found = decoder.logits()[0]
+    assert read == [4, 1]
+    torch.testing.assert_close(found, logits_of(model, [1, 2, 3, 4, 5])[-1], atol=1e-4, rtol=1e-4)

@@ -343,7 +343,7 @@ def test_a_fine_tune_is_given_its_bases_bos_in_tasks(tmp_path, shards):
     base, task = make_base(tmp_path / "base", "llama"), write_jsonl(tmp_path / "a.jsonl", ["a b c"])
     train(tmp_path / "run", f"--shards {shards} --init {base} --steps 1 --lr 1e-12", ROWS)
     before, after = (shardmill.Run(at).evaluate(lambada=task) for at in (base, tmp_path / "run"))
-    assert after["lambada"] == pytest.approx(before["lambada"], rel=1e-4)
+    assert after["lambada"]["bpb"] == pytest.approx(before["lambada"]["bpb"], rel=1e-5)
 
 
 def test_plain_text_after_conversations_keeps_their_template_and_stop(tmp_path, shards):
