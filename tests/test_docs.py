@@ -20,6 +20,7 @@ from tests.commands import ROOT, run, write_jsonl
 from tests.curating import write_rows
 from tests.processes import run_python
 from tests.references import prose
+from tests.studies.helpers import paragraphs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: [^\n]*-->\n)?```(\w+)\n(.*?)```", re.DOTALL)
@@ -44,6 +45,7 @@ def blocks(page, kind):
 
 def shortened(code):
     """Make each run of hundreds of steps a hundredth as long, with two rows to a step."""
+    code = code.replace("--tokens 1M --out", "--steps 100 --out").replace("250kB", "4kB")
     code = re.sub(r"--steps (\d+)00\b", r"--steps \1 --batch-size 2", code)
     return re.sub(r"\bsteps=(\d+)00\b", r"steps=\1, batch_size=2", code)
 
@@ -86,6 +88,12 @@ def playground_with_run(playground):
     (playground / "input.txt").write_text("\n\n".join(prose(4000)))
     crawls.crawl(playground / "crawl.warc.gz")
     write_jsonl(playground / "good.jsonl", [crawls.prose(random.Random(-n)) for n in range(1, 40)])
+    pages = paragraphs("prose")
+    write_jsonl(
+        playground / "texts/a.jsonl",
+        ["\n".join(pages[n : n + 3]) for n in range(0, 360, 3)] + prose(300),
+    )
+    write_jsonl(playground / "pages.jsonl", pages[370:376])
     flags = ["--steps", 2, "--seq-len", 64, "--batch-size", 4]
     run("train", "--shards", playground / "shards/web", "--out", playground / "runs/web", *flags)
     return playground
@@ -137,6 +145,9 @@ def test_the_examples_run(page, playground_with_run, tmp_path, monkeypatch, inli
     assert first_words("\n".join(blocks(page, "text"))) <= first_words(output), output
     if program := "\n".join(blocks(page, "python")):  # it runs after the page's commands
         assert "Traceback" not in run_python("-c", shortened(program))
+    if page.name == "ablate.md":
+        assert blocks(page, "bash")[0].count("shardmill ") <= 5
+        assert "Which data is better" in Path("report.html").read_text()
     if page.name == "tutorial.md":
         check_cleaned_crawl(blocks(page, "bash")[-1])
 

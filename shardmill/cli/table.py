@@ -137,7 +137,7 @@ MODEL_COMMANDS = {
         options_in="runs.options",
     ),
     "evaluate": Command(
-        "score a model on shards and on tasks",
+        "score a model on held-out text and on tasks",
         "runs.evaluate",
         "EvaluateModelOptions",
         "evaluate",

@@ -39,12 +39,18 @@ class ValSet:
         """Identifies the text, whatever the order of its documents."""
         return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self.texts)).encode())
 
+    def first(self, count: int | None) -> "ValSet":
+        """Return the first `count` documents, or all of them for None."""
+        if count is None or count >= len(self.texts):
+            return self
+        return ValSet(self.texts[:count], f"the first of {len(self.texts):,}")
+
     def describe(self) -> str:
         return f"{plural(len(self.texts), 'document')}, {byte_size(self.size)}, {self.origin}"
 
 
 def read_val_sets(
-    locations: Mapping[str, str], size: str, reading: ReadOptions
+    locations: Mapping[str, str], size: str | int, reading: ReadOptions
 ) -> dict[str, ValSet]:
     """Read each set whole, or a sample of `size` if it is larger. `reading` is for files."""
     limit, reading = as_bytes("val_set_size", size), replace(reading, chat=False)

@@ -9,6 +9,7 @@ from typing import Any
 from shardmill.console import byte_size, short
 from shardmill.errors import flag
 from shardmill.evals.tasks import TASKS
+from shardmill.evals.tasks.hub import HUB_TASKS
 from shardmill.runs.logged_run import ABSENT, BPB, LOSS, LoggedRun, Measure, Score, as_shown
 from shardmill.runs.seed_groups import group_by_seed, judge_groups
 from shardmill.runs.verdicts import HEADINGS, Verdict
@@ -127,7 +128,7 @@ class Comparison:
                 f"`shardmill evaluate RUN --val-set {flags}`."
             )
         if tasks := self._subjects(measure for measure in unshared if measure.is_accuracy):
-            flags = " ".join(f"{flag(t if t in TASKS else 'task')} FILE" for t in tasks)
+            flags = " ".join(map(_task_flag, tasks))
             lines.append(
                 f"Not all were scored on the same examples of {', '.join(tasks)}. For "
                 f"each, run `shardmill evaluate RUN {flags}`."
@@ -193,6 +194,12 @@ def _progress(runs: list[LoggedRun]) -> dict[str, str]:
     if cells and latest["step"] < steps:
         cells["step"] += f" of {steps:,}"
     return cells
+
+
+def _task_flag(task: str) -> str:
+    if task in TASKS:
+        return f"{flag(task)} FILE"
+    return f"--task {task if task in HUB_TASKS else 'FILE'}"
 
 
 def _as_flags(settings: Settings, names: Sequence[str]) -> list[str]:

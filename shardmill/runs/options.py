@@ -5,13 +5,21 @@ name, take its subclass `GenerateModelOptions`, which adds the model.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from shardmill.checks import as_local_path, as_path, as_run, as_token
+from shardmill.checks import as_bytes, as_local_path, as_path, as_run, as_token
 from shardmill.errors import SettingError, named
-from shardmill.option_groups import as_dtype
+from shardmill.option_groups import (
+    ALLOW_LOSSY_HELP,
+    VAL_SET_HELP,
+    VAL_SET_SIZE,
+    VAL_SET_SIZE_HELP,
+    InputOptions,
+    as_dtype,
+)
 from shardmill.options import Options, argument, option
+from shardmill.sources import as_val_sets
 
 
 def _as_texts(setting: str, value: Any) -> tuple[str, ...]:
@@ -150,11 +158,12 @@ class GenerateModelOptions(GenerateOptions, ModelArgument):
     json: bool = option(False, "print each sample as one line of JSON", only="command")
 
 
+_VAL_SETS = "held-out sets"
 _TASKS, _FOREIGN_SHARDS = "tasks", "if the shards do not say"
 
 
 @dataclass(frozen=True)
-class EvaluateOptions(DeviceOptions):
+class EvaluateOptions(DeviceOptions, InputOptions):
     shards: Any = option(
         None,
         "measure loss, perplexity and bits per byte on this dataset",
@@ -171,11 +180,24 @@ class EvaluateOptions(DeviceOptions):
     seq_len: int | None = option(
         None,
         "how many tokens the model sees at once "
-        "(default: as in training; for shards, as in its first training and at most 2,048)",
+        "(default: as in training; for shards and sets, as in its first training, up to 2,048)",
     )
     batch_tokens: int | None = option(
         None, "tokens in one forward pass (default: 2,048, or 16,384 on a GPU)"
     )
+
+    val_set: dict[str, str] | None = option(
+        None,
+        f"{VAL_SET_HELP}. The input options say how to read its files",
+        group=_VAL_SETS,
+        several="words",
+        metavar="NAME=DATA",
+        check=as_val_sets,
+    )
+    val_set_size: str | int = option(
+        VAL_SET_SIZE, VAL_SET_SIZE_HELP, group=_VAL_SETS, metavar="SIZE", check=as_bytes
+    )
+    allow_lossy: bool = option(False, ALLOW_LOSSY_HELP, group=_VAL_SETS)
 
     task: tuple[str, ...] = option(
         (),
@@ -237,9 +259,13 @@ class EvaluateOptions(DeviceOptions):
 
     def check_conflicts(self) -> None:
         has_tasks = self.lambada or self.hellaswag or self.task
-        if self.shards is None and not (has_tasks or self.core):
-            choices = ", ".join(map(named, ("shards", "lambada", "hellaswag", "task", "core")))
+        if self.shards is None and not (self.val_set or has_tasks or self.core):
+            choices = ", ".join(map(named, ("shards", "val_set", "task", "core")))
             raise SettingError(f"give something to score on: {choices}", "shards")
+        for each in fields(InputOptions):
+            if getattr(self, each.name) != each.default and not self.val_set:
+                message = f"{named(each.name)} says how to read the files of {named('val_set')}"
+                raise SettingError(message, each.name)
         is_unused = {
             "shots": self.shots is not None,
             "scoring": self.scoring and not (self.core and self.scoring == "core"),
@@ -252,10 +278,11 @@ class EvaluateOptions(DeviceOptions):
 
 @dataclass(frozen=True)
 class EvaluateModelOptions(EvaluateOptions, ModelArgument):
-    """Score a model on held-out shards and on tasks."""
+    """Score a model on held-out text and on tasks."""
 
     examples = (
         "shardmill evaluate runs/demo --shards shards/demo",
+        "shardmill evaluate runs/demo --val-set wiki=wiki.jsonl code=shards/code",
         "shardmill evaluate gpt2 --task arc_easy piqa quiz.jsonl --shots 5",
         "shardmill evaluate gpt2 --core eval_bundle",
     )

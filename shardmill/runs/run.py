@@ -78,7 +78,7 @@ class Run:
 
     @operation(EvaluateOptions)
     def evaluate(self, options: EvaluateOptions) -> dict[str, Any]:
-        """Score the model on shards and on tasks. Return the dict that `evaluate --json` prints.
+        """Score the model on shards, held-out sets and tasks. Return what `evaluate --json` prints.
 
         `shards` may be an open `Dataset`. It stands for its path, so `split` still chooses what is
         scored. A `task`'s scores are under its name, or under its file's without the extension.

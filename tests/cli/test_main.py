@@ -12,7 +12,16 @@ from tests.references import expected
 
 DATA_COMMANDS = ["prep", "retokenize", "score", "curate", "convert", "fit-tokenizer"]
 DATA_COMMANDS += ["fit-classifier", "info", "show", "report", "search", "verify"]
-MODEL_COMMANDS = ["train", "generate", "evaluate", "export", "trace", "compare", "ablate", "tune-mix"]
+MODEL_COMMANDS = [
+    "train",
+    "generate",
+    "evaluate",
+    "export",
+    "trace",
+    "compare",
+    "ablate",
+    "tune-mix",
+]
 
 
 def test_it_lists_its_commands_and_helps_with_a_mistyped_one():

@@ -76,7 +76,7 @@ READ_FROM_THE_WEB = {
     "train": {"--shards", "--text", "--val-set"},
     "ablate": {"NAME=DATA", "--val-set"},
     "tune-mix": {"DATA", "--val-set"},
-    "evaluate": {"--shards"},
+    "evaluate": {"--shards", "--val-set", "--task"},
     "report": {"DATA"},
     **{command: {"PATH"} for command in ("info", "show", "search", "verify")},
 }

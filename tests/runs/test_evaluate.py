@@ -147,4 +147,4 @@ def test_the_call_returns_what_the_command_prints(tmp_path, run):
     printed = scores(run, shards, "--limit", 2)
     assert shardmill.evaluate(run, shards, limit=2) == printed
     assert shardmill.Run(run).evaluate(shardmill.open(shards), limit=2) == printed
-    assert "something to score on: --shards, --lambada" in refused("evaluate", run)
+    assert "something to score on: --shards, --val-set" in refused("evaluate", run)

@@ -18,7 +18,7 @@ import torch
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer import load_tokenizer
-from tests.commands import run, write_jsonl
+from tests.commands import refused, run, write_jsonl
 from tests.curating import write_rows
 from tests.datasets import make_dataset
 from tests.marks import soak
@@ -75,7 +75,20 @@ def test_every_form_of_a_set_gives_the_models_own_score_in_any_vocabulary(
         expected = dict.fromkeys(forms, bits_per_byte(out, TEXTS))
         assert last["val_set_bpb"] == pytest.approx(expected, rel=1e-5)
         checksums |= set(last["val_set_text"].values())
+        again = json.loads(run("shardmill", "evaluate", out, "--val-set", plain, "--json").out)
+        assert again["val_set"]["a"]["bpb"] == pytest.approx(expected["whole"], rel=1e-5)
+        checksums.add(again["val_set"]["a"]["text"])
     assert len(checksums) == 1
+
+
+def test_evaluate_reads_a_set_as_prep_would_and_says_what_it_scored(tmp_path, code):
+    train(tmp_path / "run", f"--shards {code} {SHORT}")
+    (tmp_path / "a.txt").write_text("@".join(TEXTS), "utf-16")
+    reading = ["--separator", "@", "--encoding", "utf-16"]
+    command = ["evaluate", tmp_path / "run", *reading]
+    printed = run("shardmill", *command, "--val-set", tmp_path / "a.txt", "--limit", 3).out
+    assert f"{bits_per_byte(tmp_path / 'run', TEXTS[:3]):.4f} bits per byte (3 documents" in printed
+    assert "the files of --val-set" in refused("shardmill", *command, "--shards", code)
 
 
 def test_a_large_set_is_sampled_by_its_text_alone(tmp_path, code, prose, capsys):

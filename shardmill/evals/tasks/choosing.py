@@ -19,8 +19,8 @@ TASKS = {
     "hellaswag": (layouts.HELLASWAG, layouts.QUERY),
 }
 _ALIASES = {"arc": ["arc_easy", "arc_challenge"], "lambada_openai": ["lambada"]}
-# `evaluate` uses these keys for the scores on shards, so no task may have such a name.
-_RESERVED_NAMES = ("loss", "perplexity", "bpb", "split", "tokens", "bytes", "seq_len")
+# `evaluate` uses these keys for the scores on text, so no task may have such a name.
+_RESERVED_NAMES = ("loss", "perplexity", "bpb", "split", "tokens", "bytes", "seq_len", "val_set")
 
 
 def read_tasks(

@@ -376,13 +376,16 @@ class EvalsConfig:
     )
     val_set_size: str = setting(VAL_SET_SIZE, VAL_SET_SIZE_HELP, metavar="SIZE", check=as_size)
     lambada: str | None = setting(
-        None, "score on LAMBADA, from OpenAI's JSONL file", metavar="FILE", check=as_local_path
+        None, "score on LAMBADA, from OpenAI's file", metavar="FILE", check=as_local_path
     )
     hellaswag: str | None = setting(
-        None, "score on HellaSwag, from a labelled JSONL file", metavar="FILE", check=as_local_path
+        None, "score on HellaSwag, from a file with labels", metavar="FILE", check=as_local_path
     )
     task: tuple[str, ...] = setting(
-        (), "score on these JSONL files of multiple choice", metavar="FILE", check=as_local_path
+        (),
+        "score on these files of examples, or on tasks from the Hub by name, such as piqa",
+        metavar="NAME|FILE",
+        check=as_local_path,
     )
     eval_limit: int | None = setting(None, "score only the first N examples of each task")
     eval_every: int | None = planned(  # None if there are no tasks

@@ -11,7 +11,7 @@ from torch import nn
 
 import shardmill
 from shardmill.errors import SettingError, ShardmillError, named
-from shardmill.evals.tasks import TASKS, EvalTask
+from shardmill.evals.tasks import TASKS, EvalTask, absolute_task
 from shardmill.evals.val_set_loss import TokenizedValSet
 from shardmill.evals.val_sets import read_val_sets
 from shardmill.model.gpt import GPT
@@ -197,7 +197,7 @@ def with_absolute_paths(known: Settings) -> Settings:
     paths: dict[str, Any] = {name: _located(getattr(known, name)) for name in ("init", "tokenizer")}
     paths |= {name: os.path.abspath(path) for name, path in known.values().items() if name in TASKS}
     if known.task:
-        paths["task"] = tuple(map(os.path.abspath, known.task))
+        paths["task"] = tuple(map(absolute_task, known.task))
     if known.val_set:
         paths["val_set"] = {name: absolute(at) for name, at in known.val_set.items()}
     return known.replaced(**paths)

@@ -9,6 +9,9 @@ import pytest
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.evals.likelihood import TokenizedTask
+from shardmill.evals.tasks import choosing
+from shardmill.evals.tasks.examples import ChoiceExample
+from shardmill.evals.tasks.task import harness_task
 from tests.references import prose as paragraphs
 from tests.training.runs import column, metrics, train, train_on_ranks
 
@@ -119,3 +122,13 @@ def test_a_finished_run_says_where_to_get_scores_and_samples(code, tasks, tmp_pa
     assert train(tmp_path, f"{flags} --task {tasks['task']} --sample-prompt def") == before
     said = capsys.readouterr().err
     assert "use `shardmill evaluate`" in said and "use `shardmill generate`" in said
+
+
+def test_a_run_stores_a_named_task_by_its_name(tmp_path, code, monkeypatch):
+    examples = [ChoiceExample("Is it", ["yes", "no"])]
+    monkeypatch.setattr(
+        choosing, "read_hub_task", lambda name, *_: harness_task(name, examples, 1, 0)
+    )
+    entries = train(tmp_path / "run", f"--shards {code} --steps 1 --task piqa")
+    assert list(entries[-1]["tasks"]) == ["piqa"]
+    assert 'task = ["piqa"]' in (tmp_path / "run/settings.toml").read_text()
