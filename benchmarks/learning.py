@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names)}")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seeds", type=int, default=3)
-    flags = parser.parse_args()
+    flags = parser.parse_intermixed_args()
     for name in set(flags.names).difference(names):
         parser.error(f"there is no study {name}")
 

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from shardmill.console import byte_size, duration, plural, short
+from shardmill.errors import named
 from shardmill.jobs.passes.runner import TaskRunner
 from shardmill.studies.arms import Arm
 from shardmill.studies.held_out import HeldOut
@@ -16,6 +17,10 @@ from shardmill.training.config.sections import DataConfig, SourcesConfig
 from shardmill.training.data.val_text import BYTES_PER_TOKEN
 
 _OF_THE_DATA = [each.name for kind in (SourcesConfig, DataConfig) for each in fields(kind)]
+_IN_THE_FIRST_LINES = (
+    "model", "init", "depth", "layers", "width", "steps", "tokens", "batch_size", "seq_len",
+    "optimizer", "lr",
+)  # fmt: skip
 _SHARE_OF_PEAK = 0.35  # of a device's matmul speed, which a run is assumed to reach
 _SCORINGS = 6  # of the held-out sets in a run, or fewer in a short one
 
@@ -76,13 +81,19 @@ def describe_arms(arms: Sequence[Arm], plans: Sequence[ArmPlan]) -> Iterator[str
     """Yield lines on the first arm's model, on each arm's data, and on how the others differ."""
     first = _training(plans[0])
     yield from (_line(label, text) for label, text in first.items())
-    for arm, plan in zip(arms, plans, strict=True):
+    given = [learning_settings(arm.settings.without(_IN_THE_FIRST_LINES)) for arm in arms]
+    for arm, plan, settings in zip(arms, plans, given, strict=True):
         parts = []
         for source in plan.sources:
             share = f"{source.share:.1%} " if len(plan.sources) > 1 else ""
             size = f"{short(source.tokens)} tokens, {source.epochs:.3g} epochs"
             parts.append(f"{share}{source.name} ({size})")
         own = [text for label, text in _training(plan).items() if text != first[label]]
+        for name, value in settings.items():
+            if any(other.get(name) != value for other in given):
+                own.append(
+                    named(name, " ".join(map(str, value)) if isinstance(value, tuple) else value)
+                )
         yield _line("arm", "; ".join([f"{arm.name}: {', '.join(parts)}", *own]))
 
 
