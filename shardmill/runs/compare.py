@@ -24,7 +24,9 @@ class CompareOptions(Options):
     Also plot their bits per byte, against the text trained on and against time.
     """
 
-    runs: tuple[Path, ...] = argument("the runs' folders", metavar="RUN", check=as_run_folder)
+    runs: tuple[Path, ...] = argument(
+        "the runs' folders, or a study's", metavar="RUN", check=as_run_folder
+    )
     out: Path = option(Path("compare.png"), "the plot (default: compare.png)", metavar="PNG")
 
     def check_conflicts(self) -> None:
@@ -68,9 +70,10 @@ def compare(options: CompareOptions) -> Compared:
     # These import torch, which --help should not wait for.
     from shardmill.runs.comparison import Comparison, LoggedRun
     from shardmill.runs.plots import plot_comparison
+    from shardmill.runs.study_results import runs_in
     from shardmill.storage.atomic import write_atomically
 
-    runs = list(dict.fromkeys(options.runs))
+    runs = list(dict.fromkeys(run for path in options.runs for run in runs_in(path)))
     comparison = Comparison([LoggedRun(run) for run in runs])
     if curves := comparison.curves():
         options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -100,10 +100,15 @@ class LoggedRun:
         return json.dumps([choices, self.latest.get("step")])
 
     def latest_scores(self) -> dict[Measure, Score]:
-        """Return the scores of the last validation, and the last of the sets and of the tasks."""
+        """Return the scores of the last validation, and the last of the sets and of the tasks.
+
+        A run takes all its scores at its end, so any that it lacks there are of earlier weights.
+        """
         found: dict[Measure, Score] = {}
+        has_ended = self.latest.get("step") == self.settings.steps
+        entries = self.entries[-1:] if has_ended else self.entries
         for read in (self._set_scores, self._val_scores, self._task_scores):
-            each_line = (list(read(entry)) for entry in reversed(self.entries))
+            each_line = (list(read(entry)) for entry in reversed(entries))
             for score in next(filter(None, each_line), []):
                 found.setdefault(score.measure, score)
         return found

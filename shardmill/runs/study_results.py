@@ -15,6 +15,7 @@ from shardmill.runs.verdicts import HEADINGS, Verdict
 from shardmill.storage.atomic import write_atomically
 
 RECORD_FILE, RESULTS_FILE, PLOT_FILE = "study.json", "results.json", "results.png"
+ARMS_FOLDER = "arms"
 COLUMNS = ["bits per byte", *HEADINGS]
 
 _FORMAT_VERSION = 1
@@ -29,7 +30,8 @@ class StudyResults(Facts):
 
     # By arm and set: "bpb" for each seed, and the "difference", "interval" and "verdict".
     arms: dict[str, dict[str, dict[str, Any]]]
-    # By set: the "documents" and "bytes" scored, or a task's "examples", and those "left_out".
+    # By set: the "documents" and "bytes" that were scored, or a task's "examples"; and how many
+    # were "left_out" or "shortened".
     sets: dict[str, dict[str, int]]
     seeds: list[int]
     # By arm: the "tokens" of a run, and its "epochs" over each source.
@@ -52,9 +54,10 @@ class StudyResults(Facts):
             text = f"the right answers of {plural(own['examples'], 'example')}"
         else:
             text = f"{plural(own['documents'], 'document')}, {byte_size(own['bytes'])}"
-        if own["left_out"]:
-            text += f", without {own['left_out']:,} that an arm holds"
-        return text
+        parts = [f"{own['left_out']:,}"] if own["left_out"] else []
+        if own.get("shortened"):
+            parts.append(f"parts of {own['shortened']:,}")
+        return f"{text}, without {' and '.join(parts)} that an arm holds" if parts else text
 
     def rows(self, name: str) -> dict[str, list[str]]:
         """Return each arm's cells under `COLUMNS`, for one set."""
@@ -104,6 +107,12 @@ class StudyResults(Facts):
 def is_study(path: object) -> bool:
     """Tell whether a path is the folder of a study, which may not have ended."""
     return isinstance(path, str) and os.path.isfile(os.path.join(path, RECORD_FILE))
+
+
+def runs_in(path: Path) -> list[Path]:
+    """Return the runs of a study, or else the path itself."""
+    runs = sorted(path.glob(f"{ARMS_FOLDER}/*/seed-*")) if is_study(str(path)) else []
+    return runs or [path]
 
 
 def _verdict(scores: dict[str, Any]) -> Verdict:

@@ -1,14 +1,17 @@
 """`shardmill ablate`: a fair study of the arms that the user gives."""
 
 import json
+from collections.abc import Iterable
+from itertools import compress
 
 from shardmill.calls import operation
 from shardmill.console import plural, printable, say
-from shardmill.errors import named
+from shardmill.errors import ShardmillError, named
 from shardmill.runs.study_results import PLOT_FILE, StudyResults
 from shardmill.studies.arms import read_arms
 from shardmill.studies.options import AblateOptions
-from shardmill.studies.study import open_study
+from shardmill.studies.study import PlannedArm, open_study
+from shardmill.training.plan.length import MOST_EPOCHS
 
 
 @operation(AblateOptions)
@@ -27,8 +30,12 @@ def ablate(options: AblateOptions) -> StudyResults:
     """
     options = options.with_file()
     with open_study(options) as study:
-        arms = study.plan(read_arms(options.arms, study.shared))
-        runs = study.runs_of(arms, options.seed_list)
+        given = read_arms(options.arms, study.shared)
+        gets_old_length = [study.is_added(arm) and not arm.settings.has_length for arm in given]
+        arms = study.plan(given)
+        if not study.shared.settings.has_length:
+            _refuse_many_repeats(compress(arms, gets_old_length))
+        runs = study.runs_of(arms, study.seeds)
         cost = study.announce(arms, runs)
         if options.dry_run:
             return study.results(runs, {}, cost)
@@ -37,6 +44,18 @@ def ablate(options: AblateOptions) -> StudyResults:
         results = study.results(runs, held_out, cost)
         results.save()
     return results
+
+
+def _refuse_many_repeats(arms: Iterable[PlannedArm]) -> None:
+    """Stop where a default length that suited earlier arms is too long for a new one."""
+    for arm, plan in arms:
+        source = max(plan.sources, key=lambda source: source.epochs)
+        if source.epochs > MOST_EPOCHS:
+            raise ShardmillError(
+                f"the arm {arm.name} would make {source.epochs:.3g} passes over {source.name}, at "
+                "the length that earlier arms set. To allow that, give "
+                f"{named('tokens', plan.tokens)}. For a shorter study, give another {named('out')}"
+            )
 
 
 def print_results(results: StudyResults, options: AblateOptions) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardmill.errors import SettingError, named
+from shardmill.errors import SettingError, in_command, named
 from shardmill.ops.filter_function import PortableFunction
 from shardmill.runs.train import as_path
 from shardmill.studies.options import refuse_settings_of_one_run
@@ -16,8 +16,10 @@ from shardmill.training.config.setting import FROM_PYTHON
 from shardmill.training.data.text_corpus import absolute
 from shardmill.training.plan.setup import with_absolute_paths
 
-# These say how the study scores or repeats its arms, so no arm has its own.
+# These say how the study scores or repeats its arms, so no arm has its own. Nor has any its own
+# first weights, whose leaks and luck the study could not account for.
 _OF_THE_STUDY = (
+    "init",
     "seed",
     "keep_val_copies",
     *TEXT_SETTINGS,
@@ -63,7 +65,8 @@ class Arm:
 def read_arms(given: Mapping[str, Any] | None, shared: Arm) -> list[Arm]:
     """Make the arms that the user gave. Those with no data get that of `shared`."""
     if not given:
-        raise SettingError("give the arms to compare, as in raw=DATA clean=DATA", "arms")
+        place = f", before {named('val_set')} and the other flags" if in_command() else ""
+        raise SettingError(f"give the arms to compare, as in raw=DATA clean=DATA{place}", "arms")
     arms: dict[str, Arm] = {}
     for name, value in given.items():
         try:
@@ -82,13 +85,19 @@ def read_arms(given: Mapping[str, Any] | None, shared: Arm) -> list[Arm]:
 
 
 def _keywords(value: Any) -> dict[str, Any]:
-    """Read an arm's data, or a dict of settings. Any other dict has each source's weight."""
-    if isinstance(value, Mapping) and not isinstance(value, os.PathLike):
-        names = [key.replace("-", "_") for key in value if isinstance(key, str)]
-        if not value or SETTINGS.keys() & names:
-            return {key.replace("-", "_"): each for key, each in value.items()}
+    """Read an arm's data, or a dict of its settings."""
+    is_dict = isinstance(value, Mapping) and not isinstance(value, os.PathLike)
+    if is_dict and not (value and all(map(_is_weighted_source, value.items()))):
+        return {str(key).replace("-", "_"): each for key, each in value.items()}
     if isinstance(value, str) and not os.path.exists(value):
         # A URL's password or query may have commas, and a piece of it would not be kept secret.
         comma = r",(?=\w+://)" if re.search(r"://.*[@?]", value) else ","
         return {"shards": [source for source in re.split(comma, value) if source]}
     return {"shards": value}
+
+
+def _is_weighted_source(item: tuple[Any, Any]) -> bool:
+    """Tell "web": 3 from "steps": 3. A plain word is a setting, unless a dataset has that name."""
+    key, value = item
+    is_word = isinstance(key, str) and key.replace("-", "_").isidentifier()
+    return not is_word or (isinstance(value, int | float) and os.path.exists(key))

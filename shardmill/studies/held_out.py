@@ -21,6 +21,7 @@ from shardmill.studies.worker import SourcePlan
 from shardmill.training.config.options import Settings
 
 _FOLDER = "val-sets"
+_PIECE = 500  # characters, at most
 _TASK_TOKENS = 1 << 23
 
 
@@ -30,6 +31,7 @@ class HeldOut(NamedTuple):
     text: ValSet
     task: EvalTask | None = None
     left_out: int = 0  # how many documents or examples have been taken from it
+    shortened: int = 0  # how many of the other documents have lost some pieces
 
     @property
     def key(self) -> str:
@@ -40,18 +42,34 @@ class HeldOut(NamedTuple):
     def unit(self) -> str:
         return "example" if self.task else "document"
 
+    @property
+    def searched(self) -> ValSet:
+        """The texts and then their pieces, since a long text may leak only in a part."""
+        pieces = [piece for text in self.text.texts for piece in passages(text, _PIECE)]
+        return replace(self.text, texts=self.text.texts + pieces)
+
     def without(self, leaked: set[str]) -> "HeldOut":
-        """Leave out the documents or examples with these texts."""
-        text = replace(self.text, texts=[each for each in self.text.texts if each not in leaked])
+        """Leave out these texts, and cut these pieces from the others. An example is never cut."""
+
+        def rest_of(text: str) -> str:
+            rest = "".join(piece for piece in passages(text, _PIECE) if piece not in leaked)
+            return "" if text in leaked or (self.task and rest != text) else rest
+
+        rests = [(text, rest) for text in self.text.texts if (rest := rest_of(text)).strip()]
         if task := self.task:
-            kept = [each not in leaked for each in task.texts()]
+            kept = [bool(rest_of(text)) for text in task.texts()]
             task = replace(
                 task,
                 examples=list(compress(task.examples, kept)),
                 numbers=list(compress(task.numbers, kept)),
                 shots=list(compress(task.shots, kept)),
             )
-        return HeldOut(text, task, len(self.text.texts) - len(text.texts))
+        return HeldOut(
+            text=replace(self.text, texts=[rest for _, rest in rests]),
+            task=task,
+            left_out=len(self.text.texts) - len(rests),
+            shortened=sum(text != rest for text, rest in rests),
+        )
 
 
 def read_held_out(settings: Settings, size: str) -> dict[str, HeldOut]:
@@ -77,7 +95,8 @@ def without_leaks(
     whole: Mapping[str, HeldOut], sources: Sequence[SourcePlan], record: Record, runner: TaskRunner
 ) -> dict[str, HeldOut]:
     """Leave out of each set what any source holds. The record keeps the result of each search."""
-    sets = {each.text.checksum: each.text for each in whole.values()}
+    searched = {name: own.searched for name, own in whole.items()}
+    sets = {each.checksum: each for each in searched.values()}
     for source in sources:
         known = record.leaks.setdefault(source.checksum, {})
         if new := {checksum: each for checksum, each in sets.items() if checksum not in known}:
@@ -87,15 +106,18 @@ def without_leaks(
 
     rest = {}
     for name, own in whole.items():
-        numbers = (n for each in sources for n in record.leaks[each.checksum][own.text.checksum])
-        rest[name] = own.without({own.text.texts[number] for number in numbers})
-        if not rest[name].text.texts:
+        texts, checksum = searched[name].texts, searched[name].checksum
+        leaked = {texts[n] for source in sources for n in record.leaks[source.checksum][checksum]}
+        text, _, left_out, shortened = rest[name] = own.without(leaked)
+        if not text.texts:
             raise ShardmillError(
-                f"nothing is left of {name}, since the arms hold every {own.unit} of it: judge by "
-                "other text, or take it out of the arms with `shardmill curate --decontaminate`"
+                f"nothing is left of {name} ({text.origin}), since the arms hold every {own.unit} "
+                "of it. Judge by text that they lack, such as a split that prep's --val-fraction "
+                "holds out, or take this text out of them with `shardmill curate --decontaminate`"
             )
-        if rest[name].left_out:
-            count = f"{rest[name].left_out:,} of {plural(len(own.text.texts), own.unit)}"
+        if left_out or shortened:
+            count = f"{left_out:,} of {plural(len(own.text.texts), own.unit)}"
+            count += f", and parts of {shortened:,} more," if shortened else ""
             say(f"{name}: leaving out {count} for all arms, since an arm's data holds them")
     return rest
 
@@ -103,7 +125,7 @@ def without_leaks(
 def _search(
     sets: list[ValSet], source: SourcePlan, folder: Path, runner: TaskRunner
 ) -> list[list[int]]:
-    """Return for each set the numbers of the documents that a source has."""
+    """Return for each set the numbers of the texts that a source has."""
     from shardmill.studies import leaks  # here, since it imports numba
 
     files = tuple(write_set(val_set, folder) for val_set in sets)

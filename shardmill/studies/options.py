@@ -20,7 +20,7 @@ NOT_IN_A_STUDY = {
     "eval_every": "its tasks are scored at the end of each run",
     "parallel": "each run has one GPU, or some cores",
 }
-_DEFAULT_SEEDS = 3
+DEFAULT_SEEDS = 3
 
 
 def _redeclared(name: str, help: str) -> Any:
@@ -40,7 +40,7 @@ class StudyOptions(Settings):
         "val_set", "the held-out sets to judge by: shards, or anything that prep reads"
     )
     seeds: int | None = option(
-        None, f"train each arm with this many seeds, from --seed on (default: {_DEFAULT_SEEDS})"
+        None, f"train each arm with this many seeds, from --seed on (default: {DEFAULT_SEEDS})"
     )
     workers: int | None = option(
         None, "how many runs train at once (default: one for each GPU, or else for each core)"
@@ -48,7 +48,7 @@ class StudyOptions(Settings):
     ray: str | None = option(None, "run on this Ray cluster: HOST:PORT, or auto", metavar="ADDRESS")
     config: str | None = option(
         None,
-        "read arms and settings from this file. Those given here override it",
+        "read arms and settings from this file. Settings given here override it",
         metavar="TOML",
         check=as_local_path,
     )
@@ -77,10 +77,6 @@ class StudyOptions(Settings):
         names = (cls.positional, "val_set", *own, *SETTINGS)
         return {name: by_name[name] for name in names if name not in cls.hidden}
 
-    @property
-    def seed_list(self) -> list[int]:
-        return [(self.seed or 0) + number for number in range(self.seeds or _DEFAULT_SEEDS)]
-
     def with_file(self) -> Self:
         """Fill in from the TOML file what is not given. Its paths are from the working folder."""
         if self.config is None:
@@ -97,7 +93,10 @@ class StudyOptions(Settings):
             raise ShardmillError(f"{self.config}: {error}") from None
         unset = [name for name in {*keywords, *own} - SETTINGS.keys() if not getattr(self, name)]
         filled = self.filled_from(file.values())
-        return filled.replaced(**{name: getattr(file, name) for name in unset})
+        filled = filled.replaced(**{name: getattr(file, name) for name in unset})
+        if isinstance(arms := getattr(file, "arms", None), dict):  # given arms add to the file's
+            return filled.replaced(arms=arms | filled.arms)
+        return filled
 
 
 def refuse_settings_of_one_run(settings: Settings) -> None:

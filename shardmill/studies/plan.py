@@ -26,7 +26,7 @@ _SCORINGS = 6  # of the held-out sets in a run, or fewer in a short one
 
 
 def choose_for_all(arms: Sequence[Arm], shared: Arm, runner: TaskRunner) -> dict[str, Any]:
-    """Return the settings whose defaults would otherwise follow each arm's data.
+    """Return the settings whose defaults would otherwise follow each arm's data or machine.
 
     They are those of the arm with the shortest default run, so that no arm repeats its data more
     than train allows. The rows are the longest of any arm, so that none crops more than it would.
@@ -43,6 +43,7 @@ def choose_for_all(arms: Sequence[Arm], shared: Arm, runner: TaskRunner) -> dict
         "seq_len": max(plan.settings.seq_len for plan in plans),
         "batch_size": shortest.settings.batch_size,
         "tokens": shortest.tokens,
+        "precision": shortest.precision,
     }
     return learning_settings(Settings(**chosen))
 
@@ -98,7 +99,7 @@ def describe_arms(arms: Sequence[Arm], plans: Sequence[ArmPlan]) -> Iterator[str
 
 
 def describe_held_out(held_out: dict[str, HeldOut]) -> Iterator[str]:
-    for name, (text, task, _) in held_out.items():
+    for name, (text, task, *_) in held_out.items():
         if task:
             yield _line(
                 "task", f"{name}: the right answers of {plural(len(text.texts), 'example')}"

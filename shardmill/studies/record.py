@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from shardmill.errors import ShardmillError, named
-from shardmill.runs.study_results import PLOT_FILE, RECORD_FILE, RESULTS_FILE
+from shardmill.runs.study_results import ARMS_FOLDER, PLOT_FILE, RECORD_FILE, RESULTS_FILE
+from shardmill.shards.manifest.manifest import MANIFEST_FILE
 from shardmill.storage.atomic import write_atomically
 from shardmill.training.checkpoint.checksums import type_fault
+from shardmill.training.checkpoint.run_folder import SETTINGS_FILE
 from shardmill.training.config.options import Settings
 from shardmill.training.config.setting import OnResume
 from shardmill.training.plan.resume import changed_settings
@@ -16,7 +18,6 @@ from shardmill.training.plan.resume import changed_settings
 SCORES_FILE = "scores.json"
 
 _FORMAT_VERSION = 1
-_ARMS_FOLDER = "arms"
 _FIELDS = {"version": int, "given": dict, "chosen": dict, "arms": dict, "leaks": dict}
 
 
@@ -29,7 +30,7 @@ class Record:
     chosen: dict[str, Any] = field(default_factory=dict)  # for all arms, by the first plan
     # By each arm's folder: its own "settings", and checksums of its "data" and its "weights".
     arms: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # By the checksums of a source and of a held-out set: the numbers of the leaked documents.
+    # By the checksums of a source and of a held-out set: the numbers of the leaked texts.
     leaks: dict[str, dict[str, list[int]]] = field(default_factory=dict)
 
     @classmethod
@@ -37,7 +38,7 @@ class Record:
         """Read a study's record, or begin a new one. Until a run has begun, anything may change."""
         path = folder / RECORD_FILE
         if not path.exists():
-            for name in (_ARMS_FOLDER, RESULTS_FILE, PLOT_FILE):
+            for name in (ARMS_FOLDER, RESULTS_FILE, PLOT_FILE, SETTINGS_FILE, MANIFEST_FILE):
                 if (folder / name).exists():
                     raise ShardmillError(
                         f"{folder} is not a study, and has its own {name}: give another "
@@ -60,8 +61,8 @@ class Record:
         fields = {name: getattr(self, name, _FORMAT_VERSION) for name in _FIELDS}
         write_atomically(self.folder / RECORD_FILE, json.dumps(fields).encode())
 
-    def run_folder(self, arm: str, seed: int | str) -> Path:
-        return self.folder / _ARMS_FOLDER / arm / f"seed-{seed}"
+    def run_folder(self, arm: str, seed: int) -> Path:
+        return self.folder / ARMS_FOLDER / arm / f"seed-{seed}"
 
     def with_earlier_settings(self, typed: Settings) -> Settings:
         """Refuse other settings than the study began with, and add those not given again."""
@@ -91,19 +92,21 @@ class Record:
             changes.append("its first weights, or a function that it is given, differ")
         if changes:
             raise ShardmillError(
-                f"{self.folder} has another arm called {name}: {'; '.join(changes)}. Give this "
-                f"one a new name, or give another {named('out')}"
+                f"{self.folder} has another arm called {name}: {'; '.join(changes)}. Give "
+                f"another {named('out')}, or in ablate give this arm a new name"
             )
 
     def _has_begun(self, arm: str) -> bool:
-        runs = (self.folder / _ARMS_FOLDER / arm).glob("seed-*")
+        runs = (self.folder / ARMS_FOLDER / arm).glob("seed-*")
         return any((run / SCORES_FILE).exists() or any(run.glob("checkpoints/*")) for run in runs)
 
 
 def learning_settings(settings: Settings) -> dict[str, Any]:
-    """Return the settings that decide what a run learns, but for its data and its seed."""
-    stored = settings.to_stored(OnResume.FIXED, OnResume.ADJUSTABLE)
-    return {name: value for name, value in stored.items() if name not in ("shards", "seed")}
+    """Return the settings that decide what a run learns, but for its data."""
+    stored = settings.without(["shards"]).to_stored(OnResume.FIXED, OnResume.ADJUSTABLE)
+    if settings.precision not in (None, "auto"):  # a run may change it, but a study may not
+        stored["precision"] = settings.precision
+    return stored
 
 
 def stored_scores(run: Path) -> dict[str, float]:

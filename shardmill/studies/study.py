@@ -17,7 +17,7 @@ from shardmill.studies import plan as planning
 from shardmill.studies.arms import Arm
 from shardmill.studies.held_out import HeldOut, read_held_out, without_leaks, write_set
 from shardmill.studies.machines import Machines
-from shardmill.studies.options import StudyOptions
+from shardmill.studies.options import DEFAULT_SEEDS, StudyOptions
 from shardmill.studies.progress import RunProgress
 from shardmill.studies.record import Record, stored_scores
 from shardmill.studies.worker import ArmPlan, plan_arm, train_and_score
@@ -64,6 +64,15 @@ class Study:
         given = {name: value for name, value in options.values().items() if name not in _READ_HERE}
         shared = Arm.of("", given | {"val_set_size": size})
         self.shared = replace(shared, settings=self._record.with_earlier_settings(shared.settings))
+
+    @property
+    def seeds(self) -> range:
+        first = self.shared.settings.seed or 0
+        return range(first, first + (self._options.seeds or DEFAULT_SEEDS))
+
+    def is_added(self, arm: Arm) -> bool:
+        """Whether an arm that is not planned yet would get a length that others have decided."""
+        return bool(self._record.chosen) and arm.folder not in self._record.arms
 
     def plan(self, arms: Sequence[Arm]) -> list[PlannedArm]:
         """Plan these arms. The first that a study gets decide its model and its length."""
@@ -178,8 +187,8 @@ def _with(arm: Arm, **settings: Any) -> Arm:
 
 
 def _counts(own: HeldOut) -> dict[str, int]:
-    size = {} if own.task else {"bytes": own.text.size}
-    return {f"{own.unit}s": len(own.text.texts), **size, "left_out": own.left_out}
+    counts = {f"{own.unit}s": len(own.text.texts), "left_out": own.left_out}
+    return counts if own.task else counts | {"shortened": own.shortened, "bytes": own.text.size}
 
 
 def _training(plan: ArmPlan) -> dict[str, Any]:

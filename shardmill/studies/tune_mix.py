@@ -23,9 +23,9 @@ from shardmill.studies.mixes.validation import held_out_predictions, spearman
 from shardmill.studies.options import TuneMixOptions
 from shardmill.studies.study import open_study, scores_of
 from shardmill.studies.worker import ArmPlan
+from shardmill.training.plan.length import MOST_EPOCHS
 
 _TRIALS_FOR_A_SOURCE = 5
-_MAX_EPOCHS = 4.0
 _BELOW_THE_CAP = 0.998  # weights are rounded to four digits, which must not lift one past its cap
 
 
@@ -55,12 +55,12 @@ def tune_mix(options: TuneMixOptions) -> TunedMix:
     """
     options = options.with_file()
     sources, count = _sources_and_trials(options)
-    first_seed, seeds = options.seed_list[0], [seed + 1 for seed in options.seed_list]
     with open_study(options) as study:
+        first_seed, seeds = study.seeds[0], [seed + 1 for seed in study.seeds]
         (natural,) = study.plan([_arm("natural", sources, None)])
         sizes = np.array([source.tokens for source in natural.plan.sources])
         shares, target = sizes / sizes.sum(), options.target_tokens or natural.plan.tokens
-        caps = _caps(natural.plan, target, options.max_epochs or _MAX_EPOCHS)
+        caps = _caps(natural.plan, target, options.max_epochs or MOST_EPOCHS)
 
         # The trials share one seed, so that only their weights differ.
         mixes = _rounded(draw_mixes(shares, caps, count, first_seed))

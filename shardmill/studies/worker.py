@@ -61,6 +61,7 @@ class ArmPlan(NamedTuple):
     tokens: int
     flops_per_token: int
     device: str
+    precision: str
     is_cuda: bool
     peak_flops: float  # of one GPU, or of one thread
     runs_in_memory: int  # how many such runs the machine's memory holds at once
@@ -103,6 +104,7 @@ def plan_arm(_: object, arm: Arm) -> ArmPlan:
         tokens=config.run_tokens,
         flops_per_token=costs.flops_per_token,
         device=device.name,
+        precision=device.precision,
         is_cuda=device.is_cuda,
         peak_flops=(settings.peak_tflops or device.peak_tflops()) * 1e12,
         runs_in_memory=max(int(0.8 * memory.free / memory.peak), 1),

@@ -52,6 +52,10 @@ def test_the_table_the_json_and_the_report_give_the_scores_of_plain_runs(data, t
     row = next(line for line in again.out.splitlines() if line.startswith("mix"))
     assert re.split("  +", row)[2:] == cells and "all 4 runs are done" in again.err
 
+    compared = shardmill.compare([out], out=tmp_path / "compare.png")
+    [verdict] = compared.verdicts["held bits per byte"].values()  # its first group is the mix
+    assert verdict["interval"] == pytest.approx([-high, -low], abs=1e-5)
+
     run("shardmill", "report", out, "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "".join(f"<td>{cell}</td>" for cell in cells) in page
@@ -83,6 +87,13 @@ def test_the_defaults_are_chosen_once_and_kept_for_later_arms(data, tmp_path):
     ours, theirs = (settings_of(tmp_path / "study", arm) for arm in arms)
     assert {name for name in ours | theirs if ours.get(name) != theirs.get(name)} == {"shards"}
 
+    scarce = {"scarce": text_dataset(tmp_path / "scarce", paragraphs("prose")[:9])}
+    with pytest.raises(ShardmillError, match=f"passes over scarce.* give tokens={alone[1]}"):
+        ablate(data, scarce, tmp_path / "study", **free)
+    assert ablate(data, scarce, tmp_path / "study", dry_run=True, tokens=alone[1], **free).cost[
+        "runs"
+    ]
+
 
 def test_a_new_arm_seed_or_set_trains_only_what_is_new_and_scores_as_a_new_study(data, tmp_path):
     out, arms = tmp_path / "study", {"prose": data / "prose"}
@@ -100,11 +111,13 @@ def test_a_new_arm_seed_or_set_trains_only_what_is_new_and_scores_as_a_new_study
 
 def test_a_change_is_refused_by_name_and_settings_need_not_be_repeated(data, tmp_path):
     out, arms = tmp_path / "study", {"a": data / "prose"}
-    first = ablate(data, arms, out, seeds=1, lr=0.01)
+    first = ablate(data, arms, out, seeds=1, lr=0.01, seed=5)
     before = trained_at(out)
     for changed, settings, message in [
         (arms, {"lr": 0.02}, "lr was 0.01 and is now 0.02"),
         ({"b": data / "code"}, {"steps": 4}, "steps was 3 and is now 4"),
+        ({"b": data / "code"}, {"precision": "bf16"}, "precision was fp32 and is now bf16"),
+        ({"a": {"shards": data / "prose", "precision": "bf16"}}, {}, "called a: precision was"),
         ({"a": data / "code"}, {}, "another arm called a: its data"),
         ({"a": {"shards": data / "prose", "clip": 2}}, {}, "called a: clip was not set"),
     ]:
@@ -122,13 +135,13 @@ def test_arms_of_a_toml_file_may_differ_in_settings_and_keep_the_length(data, tm
         val-set = {{ held = "{data}/held.jsonl" }}
         [arms]
         plain = {{}}
-        code = "{data}/code"
         [arms.small-batch]
         batch-size = 2
         lr = 0.003
     """)
     out = tmp_path / "study"
-    run("shardmill", "ablate", "--config", tmp_path / "study.toml", "--out", out, *FLAGS)
+    more = [f"code={data}/code", "--config", tmp_path / "study.toml"]
+    assert "from plain" in run("shardmill", "ablate", *more, "--out", out, *FLAGS).out
     plain, code, small = (settings_of(out, arm) for arm in ("plain", "code", "small-batch"))
     assert (plain["steps"], small["steps"], small["lr"]) == (3, 6, 0.003)
     assert small["shards"] == plain["shards"] != code["shards"] and len(trained_at(out)) == 3
@@ -180,12 +193,24 @@ def test_mistakes_are_named(data, tmp_path, words, message):
     assert re.search(message, refused("shardmill", "ablate", *words, "--out", tmp_path / "study"))
 
 
-def test_a_folder_with_other_results_and_a_seed_for_one_arm_are_refused(data, tmp_path):
-    (tmp_path / "results.json").write_text("mine")
+@pytest.mark.parametrize("name", ["results.json", "settings.toml", "manifest.json"])
+def test_a_folder_with_other_results_a_run_or_a_dataset_is_refused(data, tmp_path, name):
+    (tmp_path / name).write_text("mine")
     with pytest.raises(ShardmillError, match="is not a study"):
         ablate(data, {"a": data / "prose"}, tmp_path)
-    with pytest.raises(ShardmillError, match="seed is the same for all arms"):
-        ablate(data, {"a": {"shards": data / "prose", "seed": 1}}, tmp_path / "study")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"seed": 1}, "seed is the same for all arms"),
+        ({"init": "gpt2"}, "init is the same for all arms"),
+        ({"warm_up": 1}, "warm_up is not a setting: did you mean warmup"),
+    ],
+)
+def test_an_arms_own_settings_are_checked(data, tmp_path, settings, message):
+    with pytest.raises(ShardmillError, match=f"the arm a: {message}"):
+        ablate(data, {"a": settings}, tmp_path, shards=data / "prose")
 
 
 @pytest.mark.slow

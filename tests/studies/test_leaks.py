@@ -69,6 +69,17 @@ def test_a_long_document_loses_only_its_leaked_passages(data, tmp_path):
     assert prose[0] not in rest and prose[40] not in rest and prose[-1] in rest
 
 
+def test_a_leaked_part_of_a_document_is_cut_out_of_it(data, tmp_path):
+    prose = paragraphs("prose")
+    (tmp_path / "page.txt").write_text("\n".join(prose[330:340] + prose[300:305] + prose[340:350]))
+    sets = {"held": tmp_path / "page.txt"}
+    study = ablate(data, {"a": data / "little"}, tmp_path / "study", val_set=sets, seeds=1)
+    (rest,) = scored(tmp_path / "study")
+    assert not any(text in rest for text in prose[300:305])
+    assert all(text in rest for text in prose[330:338] + prose[342:350])
+    assert "1 document" in repr(study) and "without parts of 1 that an arm holds" in repr(study)
+
+
 def test_shards_with_no_documents_are_searched_too(data, tmp_path):
     prose = paragraphs("prose")
     shard = write_llmc(tmp_path / "all.bin", list("\n".join(prose[300:335]).encode()))

@@ -76,4 +76,4 @@ def test_an_arm_that_holds_the_held_out_text_is_not_found_better_for_it(data, tm
     study = ablate(data, arms, tmp_path / "study", val_set=sets, **LEARNS)
     assert study.arms["leaky"]["held"]["difference"] > 0
     size = len("".join(prose[330:335]).encode())
-    assert study.sets == {"held": {"documents": 5, "bytes": size, "left_out": 5}}
+    assert study.sets == {"held": {"documents": 5, "bytes": size, "left_out": 5, "shortened": 0}}

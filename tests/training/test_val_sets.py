@@ -186,3 +186,7 @@ def test_compare_groups_seeds_and_judges_the_groups_on_the_set(tmp_path, code, p
     train("later", f"--shards {prose} --val-set {write_jsonl(file, TEXTS[1:])} {SHORT}")
     changed = shardmill.compare(["code-0", "later"])
     assert not changed.scores and "evaluate RUN --val-set wiki=DATA" in json.dumps(changed.advice)
+
+    # Nor is a score that a run took before it trained on.
+    run("train", "--out", "code-1", "--steps", 3, "--val-set", "none")
+    assert "wiki bits per byte" not in shardmill.compare(["code-0", "code-1"]).scores

@@ -17,7 +17,7 @@ _CPU_RUN_BUDGET_FLOPS = 8e12  # all the work of a default run: a minute or two o
 # Tokens to train on, for each parameter outside the embedding tables and the head.
 _TOKENS_PER_PARAMETER = 20
 _TOKENS_PER_PARAMETER_BY_DEPTH = 8.5  # which gives nanochat's 5.8B tokens at depth 24
-_MOST_EPOCHS = 4  # beyond this, repeated data teaches little
+MOST_EPOCHS = 4  # beyond this, repeated data teaches little
 _FEWEST_STEPS = 10
 
 # nanochat's rule for the batch: 512K tokens in a run of 1.32B, and a power of the run's length.
@@ -100,7 +100,7 @@ class RunLength:
         def repeats_too_often(tokens: int) -> bool:
             schedule = make_schedule(self.weights, self.known.mix_schedule or (), tokens)
             drawn = zip(schedule.tokens_until(tokens), self.corpus.sizes, strict=True)
-            return any(own > _MOST_EPOCHS * size for own, size in drawn)
+            return any(own > MOST_EPOCHS * size for own, size in drawn)
 
         if self.known.init:  # a fine-tune makes one pass at most
             wanted = min(wanted, self.corpus.epoch_tokens)
