@@ -83,7 +83,8 @@ class StudyOptions(Settings):
             return self
         try:
             tables = tomllib.loads(Path(self.config).read_text("utf-8-sig"))
-            tables.pop("record", None)  # a run's settings.toml has one
+            if tables.pop("record", None):  # a run's settings.toml, whose machine may be another
+                tables.pop("machine", None)
             own = {self.positional: tables.pop(self.positional, None), "out": self.out}
             keywords = keywords_of(tables)
             file = self.from_keywords(keywords | own)

@@ -130,7 +130,7 @@ class Study:
         calls = []
         for arm, plan, folder in left:
             arm = _with(arm, val_set=files, threads=arm.settings.threads or threads)
-            calls.append((arm, tasks, plan.settings.steps, study, folder.resolve()))
+            calls.append((arm, plan, tasks, study, folder.resolve()))
         with self._progress.showing({run.folder: run.plan.tokens for run in left}):
             done = self._machines.runner.map(train_and_score, calls)
             for run, _ in zip(left, done, strict=True):

@@ -28,6 +28,7 @@ from shardmill.storage.atomic import write_atomically
 from shardmill.studies.arms import Arm
 from shardmill.studies.record import SCORES_FILE, stored_scores
 from shardmill.training.checkpoint.init_weights import weights_checksum
+from shardmill.training.checkpoint.state import CheckpointState
 from shardmill.training.config.options import Known, Settings
 from shardmill.training.data.shard_corpus import ShardCorpus
 from shardmill.training.distributed import Ranks
@@ -113,7 +114,7 @@ def plan_arm(_: object, arm: Arm) -> ArmPlan:
 
 
 def train_and_score(
-    _: object, arm: Arm, tasks: dict[str, EvalTask], steps: int, study: Path, folder: Path
+    _: object, arm: Arm, plan: ArmPlan, tasks: dict[str, EvalTask], study: Path, folder: Path
 ) -> None:
     """Train a run to its end, and store its scores on the tasks and on its settings' held-out sets.
 
@@ -132,11 +133,23 @@ def train_and_score(
     ):
         run = train(out=folder, **settings.values() | _objects(arm, settings.seed))
         model = TrainedModel(str(folder), run.module)
-        state = model.weights.state
-        if state is None or state.step != steps:
-            raise ShardmillError(f"{folder} is not at its planned step, {steps:,}: move it away")
+        _check_as_planned(model.weights.state, plan, folder)
         scores = stored_scores(folder) | _score(model, settings, tasks)
     write_atomically(folder / SCORES_FILE, json.dumps(scores).encode())
+
+
+def _check_as_planned(state: CheckpointState | None, plan: ArmPlan, folder: Path) -> None:
+    """Refuse a run that someone has trained on, or whose data was replaced during the study."""
+    assert state and state.record
+    if state.step != plan.settings.steps:
+        raise ShardmillError(
+            f"{folder} is past its planned {plan.settings.steps:,} steps: move it away"
+        )
+    for source in plan.sources:
+        if source.checksum not in state.record.data_checksums.values():
+            raise ShardmillError(
+                f"{source.name} changed during the study: restore it, and delete {folder}"
+            )
 
 
 def _score(model: TrainedModel, settings: Settings, tasks: dict[str, EvalTask]) -> dict[str, float]:
