@@ -18,6 +18,7 @@ from shardmill.jobs.calls import CallWorker
 from shardmill.jobs.executors.local import LocalPool
 from shardmill.jobs.passes.runner import TaskRunner
 from tests.commands import finish, refused, run, start, write_jsonl
+from tests.datasets import FIXTURES
 from tests.studies.helpers import FLAGS, TINY, ablate, paragraphs, text_dataset, trained_at
 
 pytestmark = pytest.mark.usefixtures("inline_studies")
@@ -145,6 +146,39 @@ def test_arms_of_a_toml_file_may_differ_in_settings_and_keep_the_length(data, tm
     plain, code, small = (settings_of(out, arm) for arm in ("plain", "code", "small-batch"))
     assert (plain["steps"], small["steps"], small["lr"]) == (3, 6, 0.003)
     assert small["shards"] == plain["shards"] != code["shards"] and len(trained_at(out)) == 3
+
+
+def test_data_that_is_replaced_during_a_study_reaches_no_score(data, tmp_path, monkeypatch):
+    own = shutil.copytree(data / "little", tmp_path / "own")
+
+    def replace_after_a_run(line):
+        if "seed 0" in line:
+            shutil.rmtree(own)
+            shutil.copytree(data / "code", own)
+
+    monkeypatch.setattr("shardmill.studies.study.say", replace_after_a_run)
+    with pytest.raises(ShardmillError, match="seed 1: own changed during the study"):
+        ablate(data, {"a": own}, tmp_path / "study", seeds=2, workers=1)
+
+
+def test_a_runs_own_settings_serve_for_a_study_unless_the_run_is_trained_on(data, tmp_path):
+    first = ablate(data, {"a": data / "little"}, tmp_path / "first", seeds=1, lr=0.02)
+    folder, sets = tmp_path / "first/arms/a/seed-0", {"held": data / "held.jsonl"}
+    like_it = {"config": folder / "settings.toml", "val_set": sets, "seeds": 1, "threads": 1}
+    assert shardmill.ablate({"a": {}}, out=tmp_path / "second", **like_it).arms == first.arms
+    shardmill.train(out=folder, steps=4)
+    with pytest.raises(ShardmillError, match="past its planned 3 steps"):
+        ablate(data, {"a": data / "little"}, tmp_path / "first", seeds=1, val_set=data / "code")
+
+
+def test_a_stored_study_opens_and_trains_nothing_again(tmp_path):
+    out = shutil.copytree(FIXTURES / "study-v1/study", tmp_path / "study")
+    stored = json.loads((out / "results.json").read_bytes())
+    assert shardmill.report(out, tmp_path / "report.html").studies[0].arms == stored["arms"]
+    arms = {"a": {}, "b": {"lr": 0.001}}
+    own = {"shards": FIXTURES / "v2-c0a1226/dataset/rows", "val_set": FIXTURES / "study-v1/held.txt"}
+    again = shardmill.ablate(arms, out=out, seeds=2, device="cpu", **own)
+    assert again.arms == stored["arms"] and not trained_at(out)
 
 
 def test_arms_continue_one_checkpoint(data, tmp_path):
