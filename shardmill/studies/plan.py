@@ -21,7 +21,7 @@ _IN_THE_FIRST_LINES = (
     "model", "init", "depth", "layers", "width", "steps", "tokens", "batch_size", "seq_len",
     "optimizer", "lr",
 )  # fmt: skip
-_SHARE_OF_PEAK = 0.35  # of a device's matmul speed, which a run is assumed to reach
+_GPU_MFU, _CPU_MFU = 0.35, 0.6  # the share of a device's matmul speed that a run is taken to reach
 _SCORINGS = 6  # of the held-out sets in a run, or fewer in a short one
 
 
@@ -72,7 +72,7 @@ def estimate(runs: Sequence[ArmPlan], val_bytes: int, workers: int, threads: int
         scored = val_tokens + min(_SCORINGS * val_tokens, max(plan.tokens, val_tokens))
         own = plan.flops_per_token * (plan.tokens + scored / 3)
         flops += own
-        seconds += own / (_SHARE_OF_PEAK * plan.peak_flops * (1 if plan.is_cuda else threads))
+        seconds += own / (plan.peak_flops * (_GPU_MFU if plan.is_cuda else _CPU_MFU * threads))
     rounds = math.ceil(len(runs) / workers)
     tokens = sum(plan.tokens for plan in runs)
     return Cost(len(runs), tokens, flops, seconds / max(len(runs), 1) * rounds)
