@@ -176,7 +176,10 @@ def test_a_stored_study_opens_and_trains_nothing_again(tmp_path):
     stored = json.loads((out / "results.json").read_bytes())
     assert shardmill.report(out, tmp_path / "report.html").studies[0].arms == stored["arms"]
     arms = {"a": {}, "b": {"lr": 0.001}}
-    own = {"shards": FIXTURES / "v2-c0a1226/dataset/rows", "val_set": FIXTURES / "study-v1/held.txt"}
+    own = {
+        "shards": FIXTURES / "v2-c0a1226/dataset/rows",
+        "val_set": FIXTURES / "study-v1/held.txt",
+    }
     again = shardmill.ablate(arms, out=out, seeds=2, device="cpu", **own)
     assert again.arms == stored["arms"] and not trained_at(out)
 
