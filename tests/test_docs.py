@@ -45,7 +45,8 @@ def blocks(page, kind):
 
 def shortened(code):
     """Make each run of hundreds of steps a hundredth as long, with two rows to a step."""
-    code = code.replace("--tokens 1M --out", "--steps 100 --out").replace("250kB", "4kB")
+    study = "--steps 100 --layers 1 --seq-len 32 --out"
+    code = code.replace("--tokens 1M --out", study).replace("250kB", "4kB")
     code = re.sub(r"--steps (\d+)00\b", r"--steps \1 --batch-size 2", code)
     return re.sub(r"\bsteps=(\d+)00\b", r"steps=\1, batch_size=2", code)
 

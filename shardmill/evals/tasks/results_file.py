@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import orjson
-
 from shardmill.errors import ShardmillError, named
 from shardmill.evals.tasks.scores import ExampleResult
 from shardmill.storage.atomic import atomic_file
@@ -19,6 +17,8 @@ def results_file(path: str | None) -> Iterator[Callable[[str, Sequence[ExampleRe
     if path is None:
         yield lambda task, results: None
         return
+    import orjson  # here, so that train and evaluate run on a stock GPU image, which lacks it
+
     if Path(path).exists() and not _holds_results(Path(path)):
         raise ShardmillError(
             f"{named('per_example', path)} exists, and holds no earlier results: name a new file"
