@@ -8,7 +8,7 @@ An *arm* is one thing to try: a dataset or a mix, and perhaps settings of its ow
 3. worker.py trains and scores each run, on the cores, GPUs or cluster of machines.py.
 4. `runs/verdicts.py` compares each arm's scores with the first arm's.
 
-record.py keeps what a later start of the study must agree with.
+record.py keeps what a later start of the study must agree with, and progress.py shows the bar.
 
 ablate.py is the command for arms that the user gives. tune_mix.py makes its own arms, with the
 mathematics in mixes/. options.py has the options of both.

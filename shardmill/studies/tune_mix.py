@@ -31,7 +31,7 @@ _BELOW_THE_CAP = 0.998  # weights are rounded to four digits, which must not lif
 
 @dataclass(frozen=True)
 class TunedMix(Facts):
-    """The proposal, and the evidence for it. After a dry run, it has only `natural`."""
+    """The proposal, and the evidence for it. A dry run has only natural shares and the cost."""
 
     shards: list[str]  # the proposal as PATH:WEIGHT, which train's `shards` takes
     # By source: its "natural" and "proposed" shares, and its "epochs" in the target run.
