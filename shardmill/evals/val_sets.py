@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import xxhash
 
@@ -29,12 +30,12 @@ class ValSet:
     texts: list[str]
     origin: str
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The text's length in UTF-8 bytes."""
         return sum(len(text.encode()) for text in self.texts)
 
-    @property
+    @cached_property
     def checksum(self) -> str:
         """Identifies the text, whatever the order of its documents."""
         return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self.texts)).encode())

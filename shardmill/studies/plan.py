@@ -15,6 +15,7 @@ from shardmill.studies.worker import ArmPlan, plan_arm
 from shardmill.training.config.options import Settings
 from shardmill.training.config.sections import DataConfig, SourcesConfig
 from shardmill.training.data.val_text import BYTES_PER_TOKEN
+from shardmill.training.plan.describe import plan_line
 
 _OF_THE_DATA = [each.name for kind in (SourcesConfig, DataConfig) for each in fields(kind)]
 _IN_THE_FIRST_LINES = (
@@ -81,7 +82,7 @@ def estimate(runs: Sequence[ArmPlan], val_bytes: int, workers: int, threads: int
 def describe_arms(arms: Sequence[Arm], plans: Sequence[ArmPlan]) -> Iterator[str]:
     """Yield lines on the first arm's model, on each arm's data, and on how the others differ."""
     first = _training(plans[0])
-    yield from (_line(label, text) for label, text in first.items())
+    yield from (plan_line(label, text) for label, text in first.items())
     given = [learning_settings(arm.settings.without(_IN_THE_FIRST_LINES)) for arm in arms]
     for arm, plan, settings in zip(arms, plans, given, strict=True):
         parts = []
@@ -95,25 +96,25 @@ def describe_arms(arms: Sequence[Arm], plans: Sequence[ArmPlan]) -> Iterator[str
                 own.append(
                     named(name, " ".join(map(str, value)) if isinstance(value, tuple) else value)
                 )
-        yield _line("arm", "; ".join([f"{arm.name}: {', '.join(parts)}", *own]))
+        yield plan_line("arm", "; ".join([f"{arm.name}: {', '.join(parts)}", *own]))
 
 
 def describe_held_out(held_out: dict[str, HeldOut]) -> Iterator[str]:
     for name, (text, task, *_) in held_out.items():
         if task:
-            yield _line(
+            yield plan_line(
                 "task", f"{name}: the right answers of {plural(len(text.texts), 'example')}"
             )
         else:
-            yield _line("val set", f"{name}: {text.describe()}")
+            yield plan_line("val set", f"{name}: {text.describe()}")
 
 
 def describe_cost(cost: Cost, all_runs: int, new: Sequence[ArmPlan], workers: int) -> str:
     if not new:
-        return _line("cost", f"all {plural(all_runs, 'run')} are done")
+        return plan_line("cost", f"all {plural(all_runs, 'run')} are done")
     runs = plural(all_runs, "run") if cost.runs == all_runs else f"{cost.runs} of {all_runs} runs"
     disk = byte_size(sum(plan.checkpoint_bytes for plan in new))
-    return _line(
+    return plan_line(
         "cost",
         f"{runs}, {short(cost.tokens)} tokens, {cost.flops:.1e} FLOPs, {disk} of disk: roughly "
         f"{duration(cost.seconds)}, {min(workers, cost.runs)} at a time on the {new[0].device}",
@@ -125,7 +126,3 @@ def _training(plan: ArmPlan) -> dict[str, str]:
     rate = f"{own.optimizer}, lr {own.lr:g}" if own.lr else "your own optimizer"
     steps = f"{own.steps:,} of {own.batch_size} x {own.seq_len}, {short(plan.tokens)} tokens a run"
     return {"model": plan.model, "steps": steps, "optimizer": rate}
-
-
-def _line(label: str, text: str) -> str:
-    return f"{label:<10}{text}"

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardmill.console import plural
 from shardmill.errors import ShardmillError, named
 from shardmill.evals.likelihood import default_batch_tokens, score_examples
 from shardmill.evals.tasks import EvalTask, task_scores
@@ -32,7 +31,8 @@ from shardmill.training.checkpoint.state import CheckpointState
 from shardmill.training.config.options import Known, Settings
 from shardmill.training.data.shard_corpus import ShardCorpus
 from shardmill.training.distributed import Ranks
-from shardmill.training.plan.describe import shares_and_epochs
+from shardmill.training.plan.describe import describe_model, shares_and_epochs
+from shardmill.training.plan.machine import CPU_USABLE
 from shardmill.training.plan.resolve import resolve
 from shardmill.training.plan.start import open_start
 
@@ -91,24 +91,19 @@ def plan_arm(_: object, arm: Arm) -> ArmPlan:
             place = name, data.address, data.hints, checksum
             sources.append(SourcePlan(*place, tokens, whole.edges[-1], *drawn[number]))
     costs, memory = config.costs, config.memory
-    kind = config.model.init or (
-        type(start.module).__name__ if start.module else config.model.model
-    )
-    size = f"{costs.parameters:,} parameters"
-    if config.shape:
-        size += f", {plural(config.shape.layers, 'layer')} of width {config.shape.width}"
+    module = None if start.module is None else type(start.module).__name__
     return ArmPlan(
         settings=config.settings,
         sources=sources,
         init_checksum=weights_checksum(settings.init),
-        model=f"{kind}: {size}, vocabulary {costs.vocab_size:,}",
+        model=describe_model(config, module),
         tokens=config.run_tokens,
         flops_per_token=costs.flops_per_token,
         device=device.name,
         precision=device.precision,
         is_cuda=device.is_cuda,
         peak_flops=(settings.peak_tflops or device.peak_tflops()) * 1e12,
-        runs_in_memory=max(int(0.8 * memory.free / memory.peak), 1),
+        runs_in_memory=max(int(CPU_USABLE * memory.free / memory.peak), 1),
         checkpoint_bytes=memory.least - costs.gradient_bytes,
     )
 

@@ -24,27 +24,30 @@ def describe(run: RunSetup, ranks: Ranks) -> str:
     config, checkpoint = run.config, run.start.checkpoint
     lines = [run.start.note, *run.corpus.notes, *_dropped_sources(config.mix)]
     at_step = f"which is at step {checkpoint.state.step:,}" if checkpoint else None
-    lines.append(_line("run", str(run.folder), at_step))
+    lines.append(plan_line("run", str(run.folder), at_step))
     lines += _data(config, run.corpus)
-    lines += [_line("mix", text) for text in _changes(config.mix.whole.schedule, config.run_tokens)]
+    lines += [
+        plan_line("mix", text) for text in _changes(config.mix.whole.schedule, config.run_tokens)
+    ]
     if run.val_copies:
-        lines += [_line("val", text) for text in run.val_copies.describe()]
+        lines += [plan_line("val", text) for text in run.val_copies.describe()]
     for name, val_set in run.val_sets.items():
         when = _when(run, run.val_set_every, "evaluate", [])
-        lines.append(_line("val set", f"{name}: {val_set.description}", when))
-    lines.append(_model(config, run.state.module))
+        lines.append(plan_line("val set", f"{name}: {val_set.description}", when))
+    lines.append(plan_line("model", describe_model(config, run.state.module)))
     lines += _learning(config, run.corpus)
     if every := config.evals.eval_every:
-        lines.append(_line("tasks", _when(run, every, "evaluate", list(run.tasks))))
+        lines.append(plan_line("tasks", _when(run, every, "evaluate", list(run.tasks))))
     if every := config.evals.sample_every:
-        lines.append(_line("samples", _when(run, every, "generate", [])))
+        lines.append(plan_line("samples", _when(run, every, "generate", [])))
     lines.append(_device(config, ranks))
     if checkpoint:
         lines += _new_length(run, checkpoint)
     return "\n".join(filter(None, lines))
 
 
-def _line(label: str, *facts: str | None) -> str:
+def plan_line(label: str, *facts: str | None) -> str:
+    """Return one line of a plan: its label, and then the facts that are not None."""
     return f"{label:<10}{', '.join(filter(None, facts))}"
 
 
@@ -72,9 +75,11 @@ def _data(config: RunConfig, corpus: Corpus) -> Iterator[str]:
     about, drawn = "" if corpus.has_exact_sizes else "about ", shares_and_epochs(config, corpus)
     for name, size, (share, epochs) in zip(corpus.names, corpus.sizes, drawn, strict=True):
         of_mix = f"{share:.1%} of the mix, " if len(drawn) > 1 else ""
-        yield _line("data", f"{name}: {of_mix}{about}{short(size)} tokens", f"{epochs:.3g} epochs")
+        yield plan_line(
+            "data", f"{name}: {of_mix}{about}{short(size)} tokens", f"{epochs:.3g} epochs"
+        )
     for number, cropped in corpus.cropped.items():
-        yield _line("cut", f"{corpus.names[number]}: {cropped.describe(config.rows.seq_len)}")
+        yield plan_line("cut", f"{corpus.names[number]}: {cropped.describe(config.rows.seq_len)}")
 
 
 def _changes(schedule: MixSchedule, run_tokens: int) -> Iterator[str]:
@@ -97,33 +102,30 @@ def _changes(schedule: MixSchedule, run_tokens: int) -> Iterator[str]:
         yield text
 
 
-def _model(config: RunConfig, module: str | None) -> str:
+def describe_model(config: RunConfig, module: str | None) -> str:
+    """Name the model and give its size. `module` is its class's name, unless it is our GPT."""
     init, shape, costs = config.model.init, config.shape, config.costs
     name = f"{init}, as {module}" if init and module else module or init or config.model.model
-    return _line(
-        "model",
-        f"{name}: {costs.parameters:,} parameters",
-        f"{plural(shape.layers, 'layer')} of width {shape.width}" if shape else None,
-        f"vocabulary {costs.vocab_size:,}",
-    )
+    layers = f", {plural(shape.layers, 'layer')} of width {shape.width}" if shape else ""
+    return f"{name}: {costs.parameters:,} parameters{layers}, vocabulary {costs.vocab_size:,}"
 
 
 def _learning(config: RunConfig, corpus: Corpus) -> Iterator[str]:
     steps, batch_size, rows = config.length.steps, config.length.batch_size, config.rows
     layout = f"{rows.packing}, with the document mask" if rows.document_mask else rows.packing
-    yield _line(
+    yield plan_line(
         "steps",
         f"{steps:,} of {batch_size} x {rows.seq_len} ({layout})",
         f"{short(config.run_tokens)} tokens in all",
     )
     if config.length_reason:
         others = f"{named('steps')}, {named('tokens')} or {named('epochs')}"
-        yield _line("length", f"{config.length_reason}: {others} sets another")
+        yield plan_line("length", f"{config.length_reason}: {others} sets another")
     if curriculum := make_curriculum(config.order, corpus, batch_size, steps):
         pool = curriculum.pool_size
-        yield _line("order", f"lfr: {steps * batch_size / pool:.1f} passes over {pool:,} rows")
+        yield plan_line("order", f"lfr: {steps * batch_size / pool:.1f} passes over {pool:,} rows")
     ours = config.optimizer
-    yield _line(
+    yield plan_line(
         "optimizer",
         f"{ours.optimizer}, lr {ours.lr:g}" if ours else "your own",
         f"{plural(config.schedule.warmup, 'step')} of warm-up",
@@ -142,7 +144,7 @@ def _when(run: RunSetup, every: int, command: str, names: list[str]) -> str:
 
 def _device(config: RunConfig, ranks: Ranks) -> str:
     device, memory, world_size = ranks.device, config.memory, ranks.world_size
-    return _line(
+    return plan_line(
         "device",
         device.name,
         device.precision,

@@ -9,7 +9,7 @@ from shardmill.training.memory import Memory, Passes
 from shardmill.training.plan.start import StartingModel
 
 _CPU_TOKENS = 4096  # in one pass. More would no longer fit in the CPU's cache
-_CPU_USABLE = 0.8  # of the RAM. A process that runs out of RAM is killed, so it cannot just try
+CPU_USABLE = 0.8  # of the RAM. A process that runs out of RAM is killed, so it cannot just try
 _CPU_RUNTIME_BYTES = 400_000_000  # torch itself
 _GPU_DOUBT = 1.25  # a GPU also tries what the estimate puts this far beyond its free memory
 
@@ -40,7 +40,7 @@ def choose_machine(
         return fixed + costs.pass_bytes(tokens, passes.activation_checkpointing, passes.compile)
 
     attempts = _all_attempts(known, start, ranks, batch_size, seq_len)
-    usable = free if device.is_cuda else _CPU_USABLE * free
+    usable = free if device.is_cuda else CPU_USABLE * free
     guess = next((each for each in attempts if peak(each) <= usable), attempts[-1])
     if device.is_cuda:  # one row is always tried, so that no estimate turns checkpointing on
         smallest = attempts[-1].micro_batch_size
