@@ -130,7 +130,8 @@ class Progress:
 
     def _plain_line(self, now: float) -> str:
         def amount(number: float) -> str:
-            return byte_size(number) if self._unit == "B" else f"{short(number)} {self._unit}"
+            unit = self._unit.removesuffix("s") if number == 1 else self._unit
+            return byte_size(number) if unit == "B" else f"{short(number)} {unit}"
 
         rate = (self._done - self._done_at_start) / (now - self._started)
         line = f"{self._label}: {amount(self._done)}, {amount(rate)}/s"
