@@ -2,8 +2,10 @@
 
 import functools
 import os
+import sys
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from shardmill import console
@@ -64,6 +66,8 @@ def curate(options: CurateOptions) -> Dataset | dry_run.DryRun:
         raise ShardmillError(
             f"{named('out', out)} is a source, which never changes: write elsewhere"
         )
+    if sys.stderr.isatty() and not options.ray and any(map(_is_yet_to_compile, stages)):
+        console.say("compiling these stages, which takes up to half a minute the first time")
     if options.dry_run or not out:  # only a dry run may have no `out`
         facts = _dry_run(options, corpus, stages)
         active = [stage for stage in stages if stage.is_on]
@@ -78,6 +82,14 @@ def curate(options: CurateOptions) -> Dataset | dry_run.DryRun:
         lines.append(f"listed in {' and '.join(paths)}")
     summarize(job, result, lines)
     return open_result(job)
+
+
+def _is_yet_to_compile(stage: Stage) -> bool:
+    """Tell whether numba's cache lacks a stage's loops, without the wait for importing numba."""
+    cache = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).parent)
+    if not (stage.is_on and stage.kernel_file and os.access(cache, os.W_OK)):
+        return False
+    return not any(cache.rglob(f"{stage.kernel_file}.*.nbi"))
 
 
 def _job(out: str, options: CurateOptions, corpus: Corpus, stages: list[Stage]) -> Job:

@@ -113,6 +113,14 @@ def test_the_best_document_is_kept_even_if_it_is_larger_than_the_share(pages):
     assert texts("out") == ["one"]
 
 
+def test_the_summary_says_why_the_top_is_far_short_of_its_share():
+    dataset("in", ["best", "long" * 20, "last"], columns={"q": [3, 2, 1], "few": [1, None, None]})
+    why = "The next best document is too long to fit in 50%"
+    assert f"the top 5.5% of the tokens have q >= 3. {why}" in run(*CURATE, "--top", "q:0.5").out
+    for top in ("q:0.95", "few:0.5"):
+        assert "too long" not in run(*CURATE, "--top", top, "--overwrite").out
+
+
 def test_ties_at_the_cutoff_are_taken_from_everywhere():
     grades = [n % 3 for n in range(600)]
     dataset("in", TEXTS, columns={"grade": grades})

@@ -26,6 +26,19 @@ def documents():
     return found[20:]
 
 
+def test_a_terminal_is_told_of_the_first_runs_compiling(monkeypatch, capsys, tmp_path):
+    def is_told(**flags):
+        shardmill.curate("in", dry_run=True, **flags)
+        return "compiling" in capsys.readouterr().err
+
+    dataset("in", ["a page that has more than five words"])
+    assert not is_told(dedup="near")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert not is_told(dedup="near")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    assert is_told(dedup="near") and not is_told(dedup="exact")
+
+
 def test_lengths_count_the_delimiter_and_a_function_gets_the_text():
     dataset("in", ["a", "bb", "é!", "ccc", "dddd"], ["v"])
     shardmill.curate("in", "out", min_doc_tokens=3, max_doc_tokens=4, filter=lambda t: t != "é!")

@@ -31,6 +31,7 @@ class Stage(ABC):
     needs_text = True  # it decodes documents, so their tokenizer must be known
     is_listed = True  # removed.jsonl and a dry run's examples show the documents that it removes
     is_versioned = False  # what it removes has changed between releases: see curate.RULES_VERSION
+    kernel_file = ""  # a file of loops that numba compiles when this stage first runs
     input_paths: Sequence[str] = ()  # what it reads besides the sources
     report_names: Sequence[str] = ()  # the files that it may add to the output
 

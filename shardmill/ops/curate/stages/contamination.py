@@ -47,6 +47,7 @@ class Contamination(Stage):
 
     reasons = (_REASON,)
     is_versioned = True
+    kernel_file = "runs"
     report_names = (BOILERPLATE_FILE,)
 
     def __init__(self, options: ContaminationOptions, corpus: Corpus) -> None:

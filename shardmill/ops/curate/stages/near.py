@@ -61,6 +61,7 @@ _CANDIDATE = np.dtype([("partition", "<u4"), ("id", "<i8"), ("other", "<i8"), ("
 class NearCopies(DuplicateStage):
     reasons = (_REASON,)
     is_versioned = True
+    kernel_file = "minhash"
 
     def __init__(self, options: DedupOptions, corpus: Corpus) -> None:
         self.threshold = options.similarity or DEFAULT_SIMILARITY

@@ -53,6 +53,7 @@ class RepeatedSpans(Stage):
 
     reasons = (_REASON,)
     edit_reason = _EDIT_REASON
+    kernel_file = "windows"
 
     def __init__(self, options: SpanOptions, corpus: Corpus) -> None:
         self.size = options.dedup_spans or 0

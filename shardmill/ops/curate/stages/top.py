@@ -30,6 +30,7 @@ _RANK = np.dtype(
 )
 _BELOW_SIGN = np.uint64((1 << 63) - 1)  # all bits but the highest
 _RANKS = "ranks"  # their folder of scratch files, which have a piece for each column
+_WELL_SHORT = 0.9  # of the share that was asked for. Below this, the summary says why
 
 _Cutoff = list[int]  # the first key that is not kept whole, and the first tie that is not kept
 
@@ -78,7 +79,11 @@ class Top(Stage):
         if not tops:
             return []
         lowest = " and ".join(f"{top['column']} >= {top['lowest']:.4g}" for top in tops)
-        return [printable(f"the top {tops[0]['share']:.1%} of the tokens have {lowest}")]
+        line = f"the top {tops[0]['share']:.1%} of the tokens have {lowest}"
+        wanted, *others = self.shares.values()
+        if not others and _BELOW in counts["removed"] and tops[0]["share"] < _WELL_SHORT * wanted:
+            line += f". The next best document is too long to fit in {100 * wanted:g}%"
+        return [printable(line)]
 
 
 def _column_to_rank(wanted: str, corpus: Corpus) -> str:

@@ -113,6 +113,7 @@ class WebRuleOptions(Options):
 
 class WebRules(Rule):
     reasons = tuple(_BY_REASON)
+    kernel_file = "counting"
 
     def __init__(self, options: WebRuleOptions, corpus: "Corpus") -> None:
         self.groups, self.limits, self.is_on = options.groups, options.limits, bool(options.groups)
