@@ -38,6 +38,7 @@ class Removals(Facts):
     sources: list[str]
     source_documents: int
     source_tokens: int
+    condition: str | None  # of --where
     removed: list[Reason]  # in the order of the stages
     edited: list[Reason]
     problems: list[str]  # why some examples are missing
@@ -70,7 +71,8 @@ def columns(samples: list[Sample]) -> list[Distribution]:
 
 def removals(opened: OpenedShards, all_opened: list[OpenedShards]) -> Removals | None:
     curated = Curated(opened, [each.shards for each in all_opened if each is not opened])
-    if "train_sources" not in (counts := curated.counts):
+    manifest, counts = opened.shards.manifest, curated.counts
+    if manifest is None or "train_sources" not in counts:
         return None
     totals = curated.edited | curated.removed
     wanted = {reason: spread(total, EXAMPLES_OF_A_REASON) for reason, total in totals.items()}
@@ -86,6 +88,7 @@ def removals(opened: OpenedShards, all_opened: list[OpenedShards]) -> Removals |
         sources=[shown(source["path"]) for source in counts["train_sources"]],
         source_documents=counts["source_documents"],
         source_tokens=counts["source_tokens"],
+        condition=manifest.settings.get("where"),
         removed=reasons(curated.removed, counts["removed_tokens"]),
         edited=reasons(curated.edited, counts.get("cut_tokens", {})),
         problems=curated.problems,

@@ -143,6 +143,13 @@ def test_other_kinds_of_shards_get_what_can_be_shown(tmp_path):
     assert samples and all(any(text.startswith(s) for text in prose(30)) for s in samples)
 
 
+def test_the_page_gives_the_condition_that_removed_documents():
+    dataset("in", ["one", "two"], columns={"tag": ["<b>", "c"]})
+    shardmill.curate("in", "out", where='tag != "<b>"')
+    page = Page(Path(shardmill.report("out", out="page.html")).read_text())
+    assert 'The condition was tag != "<b>".' in page.text
+
+
 def test_only_an_earlier_report_is_replaced():
     dataset("a", ["one"], columns={"lang": ["en"]})
     Path("mine.html").write_text("<!doctype html>\n<p>mine")
