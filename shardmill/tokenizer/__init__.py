@@ -4,7 +4,8 @@
 - Its *traits* are what analysis.py learns by trying it on the texts of probe.py. That takes
   seconds, so cache.py keeps them on disk, with the table of each token's bytes.
 - Two *engines* encode text. The reference engine (tiktoken or `tokenizers`) defines the tokens.
-  The fast one (fastokens) is used where it agrees with the reference.
+  The fast one is used where it agrees with the reference. It is fastokens, or for a vocabulary
+  that does not split text at spaces, our own in bpe/.
 
 round_trip.py finds text that a tokenizer loses, and compare.py finds where two tokenizers differ.
 chat/ encodes conversations, and fitting/ makes a new vocabulary.

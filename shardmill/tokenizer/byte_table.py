@@ -77,7 +77,7 @@ def build_table(reference: Any, spec: dict) -> tuple[ByteTable, bool]:
     stages = json.dumps([spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")])
     if '"type": "ByteLevel"' in stages and not spec["model"].get("end_of_word_suffix"):
         table = [
-            names[t].encode() if t in added else _from_byte_alphabet(names.get(t, "")) for t in ids
+            names[t].encode() if t in added else from_byte_alphabet(names.get(t, "")) for t in ids
         ]
         return ByteTable.from_entries(table, table), True
 
@@ -94,7 +94,7 @@ def build_table(reference: Any, spec: dict) -> tuple[ByteTable, bool]:
     return ByteTable.from_entries(middle, first), False
 
 
-def _from_byte_alphabet(name: str) -> bytes:
+def from_byte_alphabet(name: str) -> bytes:
     if all(ord(character) in _BYTE_OF for character in name):
         return name.translate(_BYTE_OF).encode("latin-1")
     return name.encode()

@@ -11,11 +11,12 @@ from urllib.parse import quote
 from shardmill.storage.atomic import atomic_folder
 from shardmill.storage.caches.home import cache_home, writable_cache
 from shardmill.tokenizer.analysis import VocabTraits, analyze
+from shardmill.tokenizer.bpe.rules import Rules, read_rules
 from shardmill.tokenizer.byte_table import ByteTable
 from shardmill.tokenizer.definition import TokenizerDefinition
 
-# Raise this when an entry's files change. Old entries are then rebuilt, never misread.
-_LAYOUT = "tokenizers-5"
+# Raise these when an entry's files change. Old entries are then rebuilt, never misread.
+_LAYOUT, _RULES_LAYOUT = "tokenizers-5", "bpe-1"
 
 
 class CacheEntry:
@@ -36,6 +37,20 @@ class CacheEntry:
     def definition(self) -> TokenizerDefinition:
         tokenizer_json = (self.folder / "tokenizer.json").read_bytes()
         return TokenizerDefinition(tokenizer_json, self.config, self.pattern)
+
+    def bpe_rules(self) -> Rules | None:
+        """Return what our BPE engine needs, or None if the vocabulary is not of its kind."""
+        if self.pattern is not None:
+            return None
+        import tokenizers
+
+        # The rules say which characters are numbers, and a new version may know more of them.
+        folder = _folder(f"{self.folder.name}-{_RULES_LAYOUT}-{tokenizers.__version__}")
+        if not folder.is_dir():
+            rules = read_rules(json.loads(self.engine_json.read_bytes()))
+            _publish(folder, {"rules.npz": rules.to_bytes() if rules else b""})
+        file = folder / "rules.npz"
+        return Rules.load(file) if file.stat().st_size else None
 
 
 def entry_for(definition: TokenizerDefinition, location: str) -> CacheEntry:

@@ -6,6 +6,7 @@ A *spec* is a tokenizer.json that has been parsed to a dict.
 import itertools
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +18,9 @@ GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s
 
 # The config's key for a second chat template, which conversations with tools use.
 TOOL_USE = "tool_use_template"
+
+SPACE_MARK = "▁"  # how SentencePiece spells a space
+UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]  # no text has the others
 
 # Byte-level vocabularies spell each byte as one printable character.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -50,6 +54,15 @@ class TokenizerDefinition:
 def special_token_entry(name: str, token: int) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": token, "content": name, **flags, "special": True}
+
+
+def stages(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """Yield the parts of a normalizer or a pre-tokenizer, with sequences flattened."""
+    if stage and stage["type"] == "Sequence":
+        for inner in stage.get("normalizers") or stage.get("pretokenizers") or []:
+            yield from stages(inner)
+    elif stage:
+        yield stage
 
 
 def compact_merges(merges: list) -> list:

@@ -61,15 +61,25 @@ def reference_engine(entry: CacheEntry) -> Engine:
     return engine
 
 
-def fast_engine(entry: CacheEntry) -> Engine:
-    """Return fastokens as an engine, with no check of its results."""
+def fast_engine(entry: CacheEntry) -> tuple[Engine, list[str]]:
+    """Return an engine with no check of its results, and the tokens that a text must not spell.
+
+    Our BPE engine knows no added tokens. fastokens may encode text that spells an unmerged token
+    as that token.
+    """
+    if rules := entry.bpe_rules():
+        from shardmill.tokenizer.bpe.engine import BpeEngine  # here, so that others skip numba
+
+        return BpeEngine(rules), list(entry.traits.added_tokens)
+    return _fastokens(entry), entry.traits.unmerged
+
+
+def _fastokens(entry: CacheEntry) -> Engine:
     import fastokens
 
     has_unused_ids = not np.diff(entry.table.offsets).all()
     if entry.pattern is not None and has_unused_ids:
         tokenizer = fastokens.Tokenizer.from_json_str(_with_unused_ids_filled(entry))
-    elif entry.traits.unmerged and (respelled := _with_plain_spaces(entry)):
-        tokenizer = fastokens.Tokenizer.from_json_str(respelled)
     else:
         tokenizer = fastokens.Tokenizer.from_file(str(entry.engine_json))
 
@@ -89,44 +99,18 @@ def _with_unused_ids_filled(entry: CacheEntry) -> str:
     return json.dumps(spec)
 
 
-def _with_plain_spaces(entry: CacheEntry) -> str | None:
-    """Rewrite a vocabulary like Llama-2's with a space for each ▁, or return None for other kinds.
-
-    This makes fastokens faster. It cuts text between bytes that no token joins, and caches the
-    pieces. But ▁ begins with the same byte as dashes and curly quotes, which prevents most of those
-    cuts.
-    """
-    spec = json.loads(entry.engine_json.read_bytes())
-    model, stages = spec["model"], (spec.get("normalizer") or {}).get("normalizers", [])
-    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-    added = "".join(token["content"] for token in spec.get("added_tokens") or [])
-    if (
-        spec.get("pre_tokenizer")
-        or stages[-1:] != [replace]
-        or "▁" not in model["vocab"]
-        or "▁" in added
-        or " " in "".join([added, *model["vocab"]])
-    ):
-        return None
-    stages[-1] = replace | {"pattern": {"String": "▁"}, "content": " "}
-    model["vocab"] = {name.replace("▁", " "): token for name, token in model["vocab"].items()}
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-    model["merges"] = [[name.replace("▁", " ") for name in pair] for pair in pairs]
-    return json.dumps(spec)
-
-
-def _with_fallback(fast: Engine, reference: Engine, unmerged: list[str]) -> Engine:
+def _with_fallback(fast: Engine, reference: Engine, names: list[str]) -> Engine:
     """Return an engine that uses the reference for the few texts that the fast one gets wrong.
 
-    fastokens may encode text that spells an unmerged token as that token. And with a split pattern
-    that it has no special code for, such as cl100k's, it treats U+180E as white space.
+    Those are the texts that spell one of `names`, or hold U+180E. With a split pattern that it has
+    no special code for, such as cl100k's, fastokens treats that as white space.
     """
-    spellings = (re.escape(name.lstrip("▁") or name).replace("▁", "[ ▁]") for name in unmerged)
+    spellings = (re.escape(name.lstrip("▁") or name).replace("▁", "[ ▁]") for name in names)
     spells_one = re.compile("|".join(spellings)).search
 
     def engine(texts: list[str]) -> TokenBatch:
         batch = fast(texts)
-        risky = [n for n, t in enumerate(texts) if "\u180e" in t or (unmerged and spells_one(t))]
+        risky = [n for n, t in enumerate(texts) if "\u180e" in t or (names and spells_one(t))]
         return batch.replaced({n: reference([texts[n]]).tokens for n in risky}) if risky else batch
 
     return engine
@@ -167,10 +151,11 @@ class CheckedEngine:
             names = names[:40] + names[-40:]
         probe = [*PROBE, *names, *(f"a{name}b {name} c\n{name}{name}" for name in names)]
         try:
-            fast = _with_fallback(fast_engine(entry), self._reference, entry.traits.unmerged)
+            unchecked, avoided = fast_engine(entry)
+            fast = _with_fallback(unchecked, self._reference, avoided)
             got, expected = fast(probe), self._reference(probe)
-        except ImportError:
-            return "fastokens is not installed"
+        except ImportError as error:
+            return f"{error.name} is not installed"
         except ValueError as error:
             return f"it does not support this tokenizer ({str(error)[:80]})"
         if not all(np.array_equal(got[n], expected[n]) for n in range(len(probe))):

@@ -5,13 +5,11 @@ Unicode normalization does not count as a loss, nor does the space that Sentence
 
 import os
 import unicodedata
-from collections.abc import Iterator
 from typing import Any
 
 from shardmill.errors import ShardmillError
+from shardmill.tokenizer.definition import SPACE_MARK, UTF8_BYTES, stages
 
-_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
-_SPACE_MARK = "▁"
 _KEEPING_STAGES = {"NFC", "NFD", "NFKC", "NFKD", "ByteLevel", "Digits"}
 _SHOWN_BEFORE, _SHOWN_AFTER = 15, 25  # characters around a loss
 
@@ -30,16 +28,16 @@ def risky_bytes(spec: dict[str, Any], byte_level: bool, entries: list[bytes]) ->
     lower-casing or an unknown token.
     """
     model = spec["model"]
-    stages = [*_stages(spec.get("normalizer")), *_stages(spec.get("pre_tokenizer"))]
+    steps = [*stages(spec.get("normalizer")), *stages(spec.get("pre_tokenizer"))]
     has_bytes = byte_level or model.get("byte_fallback")
     has_affix = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model.get("type") not in ("BPE", "Unigram", None) or not has_bytes or has_affix:
         return None
-    if not all(map(_keeps_text, stages)):
+    if not all(map(_keeps_text, steps)):
         return None
-    risky = sorted({bytes([byte]) for byte in _UTF8_BYTES}.difference(entries))
-    if any(_SPACE_MARK in stage.values() for stage in stages):
-        risky.append(_SPACE_MARK.encode())
+    risky = sorted({bytes([byte]) for byte in UTF8_BYTES}.difference(entries))
+    if any(SPACE_MARK in stage.values() for stage in steps):
+        risky.append(SPACE_MARK.encode())
     for token in spec.get("added_tokens") or []:
         if (token.get("lstrip") or token.get("rstrip")) and not token.get("special"):
             risky.append(token["content"].encode())  # it swallows the white space beside it
@@ -60,15 +58,6 @@ def first_loss(text: str, decoded: str) -> str | None:
     return f"{wanted[around]!r} comes back as {got[around]!r}"
 
 
-def _stages(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """Yield the parts of a normalizer or a pre-tokenizer, with sequences flattened."""
-    if stage and stage["type"] == "Sequence":
-        for inner in stage.get("normalizers") or stage.get("pretokenizers") or []:
-            yield from _stages(inner)
-    elif stage:
-        yield stage
-
-
 def _keeps_text(stage: dict[str, Any]) -> bool:
     """Whether a normalizer or a pre-tokenizer keeps every character of any text."""
     match stage["type"]:
@@ -76,10 +65,10 @@ def _keeps_text(stage: dict[str, Any]) -> bool:
             # Inverted, it keeps what its pattern matches. The probe shows whether that is all.
             return stage.get("behavior") != "Removed" or stage.get("invert", False)
         case "Metaspace":
-            return stage["replacement"] == _SPACE_MARK
+            return stage["replacement"] == SPACE_MARK
         case "Prepend":
-            return stage["prepend"] in (" ", _SPACE_MARK)
+            return stage["prepend"] in (" ", SPACE_MARK)
         case "Replace":
-            return (stage["pattern"], stage["content"]) == ({"String": " "}, _SPACE_MARK)
+            return (stage["pattern"], stage["content"]) == ({"String": " "}, SPACE_MARK)
         case kind:
             return kind in _KEEPING_STAGES

@@ -111,8 +111,8 @@ def test_a_fast_engine_that_goes_wrong_after_the_probe_is_caught(fitted, monkeyp
     honest = engines.fast_engine
 
     def faulty(entry):
-        engine = honest(entry)
-        return lambda texts: engine([text.replace("miller", "killer") for text in texts])
+        engine, avoided = honest(entry)
+        return lambda texts: engine([text.replace("miller", "killer") for text in texts]), avoided
 
     monkeypatch.setattr(engines, "fast_engine", faulty)
     with pytest.raises(ShardmillError, match='engine="reference"'):
