@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 import shardmill
 from benchmarks.corpus import all_documents, ten_copies
-from benchmarks.curating import compile_kernels, curate, made_distinct, times_row
-from benchmarks.jobs import in_turns, prep
+from benchmarks.curating import compile_kernels, curate, made_distinct
+from benchmarks.jobs import in_turns, prep, times_row
 from benchmarks.table import Row
 
 _PAGES_WITH_PASSAGE = 1_000_000

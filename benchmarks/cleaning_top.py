@@ -8,11 +8,11 @@ import xxhash
 
 import shardmill
 from benchmarks.corpus import ten_copies
-from benchmarks.curating import curate, times_row
-from benchmarks.jobs import in_turns, prep
+from benchmarks.curating import curate
+from benchmarks.jobs import in_turns, prep, times_row
 from benchmarks.table import Row
 
-_CHOICES = (["--top", "quality:0.1"], ["--top", "quality:0.9"], ["--where", "quality > 0.5"])
+_CHOICES = (["--top", "quality:0.1"], ["--where", "quality > 0.5"])
 
 
 def run(corpus: Path, work: Path) -> Iterator[Row]:

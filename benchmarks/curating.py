@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 import shardmill
 from benchmarks.corpus import all_documents, ten_copies
-from benchmarks.jobs import Program, Timed, in_turns, ours, prep
+from benchmarks.jobs import Program, Timed, in_turns, ours, prep, times_row
 from benchmarks.measure import measure, measure_module
 from benchmarks.table import Row
 from shardmill.console import byte_size
@@ -62,10 +62,6 @@ def compile_kernels(work: Path, *programs: Program) -> None:
     for program in programs:
         with tempfile.TemporaryDirectory(dir=work) as out:
             program(Path(out))
-
-
-def times_row(job: str, own: Timed, name: str, other: Timed) -> Row:
-    return Row(job, str(own), name, str(other), f"{own.seconds / other.seconds:.2f}x the time")
 
 
 def _test_set(texts: list[str], path: Path) -> Path:

@@ -15,7 +15,7 @@ from shardmill.console import byte_size
 from shardmill.jobs.executors import ONE_THREAD
 
 _ROUNDS = 3
-_RUN_ONCE_SECONDS = 45  # a program that takes this long is not repeated
+_RUN_ONCE_SECONDS = 20  # a program that takes this long is not repeated
 # Runs a module as `python -m` does, and then prints the CPU time of the driver alone.
 _WITH_OWN_TIME = (
     "import atexit, runpy, sys, time; atexit.register(lambda: print(time.process_time())); "
@@ -75,7 +75,11 @@ def speedup_row(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
 
 def time_ratio_row(job: str, ours: Timed, name: str, theirs: Timed) -> Row:
     _check_same_work(name, ours, theirs)
-    return Row(job, str(ours), name, str(theirs), f"{ours.seconds / theirs.seconds:.2f}x the time")
+    return times_row(job, ours, name, theirs)
+
+
+def times_row(job: str, own: Timed, name: str, other: Timed) -> Row:
+    return Row(job, str(own), name, str(other), f"{own.seconds / other.seconds:.2f}x the time")
 
 
 def tokenizer_json(spec: str, work: Path) -> Path:

@@ -1,9 +1,9 @@
-"""Times prep with fitted vocabularies in the styles of SuperBPE and SentencePiece."""
+"""Times prep and retokenize with vocabularies in the styles of SuperBPE and SentencePiece."""
 
 from pathlib import Path
 
 from benchmarks.corpus import documents
-from benchmarks.jobs import in_turns, peer, prep, speedup_row
+from benchmarks.jobs import in_turns, peer, prep, retokenize, speedup_row, times_row
 from benchmarks.table import Row
 from benchmarks.vocabularies import sentencepiece, superbpe
 from shardmill import load_tokenizer
@@ -20,9 +20,11 @@ def run(corpus: Path, work: Path) -> list[Row]:
     for name, fit in {"SuperBPE": superbpe, "SentencePiece": sentencepiece}.items():
         file = work / f"{name}.json"
         fit(lines, VOCAB_SIZE).save(str(file))
-        load_tokenizer(file)  # every benchmark starts with warm caches
+        load_tokenizer(file).start_engine()  # every benchmark starts with warm caches
         ours, theirs = in_turns(work, prep(corpus, file), peer("tokenizers_pool", corpus, file))
         rows.append(
             speedup_row(f"prep, {name}-style vocabulary", ours, "a `tokenizers` pool", theirs)
         )
-    return rows
+    targets = work / "SuperBPE.json", "llama"
+    ours, llama = in_turns(work, *(retokenize(work / "gpt2", target) for target in targets))
+    return [*rows, times_row("retokenize, GPT-2 to SuperBPE", ours, "to Llama-3", llama)]
