@@ -1,6 +1,6 @@
-"""What each recipe learns from the same tokens, and how soon the default matches GPT-2 with AdamW.
+"""What each recipe learns from the same tokens, and how soon the default matches a baseline.
 
-python -m benchmarks learning                         the time to the baseline's score
+python -m benchmarks learning                         the time to each baseline's score
 python -m benchmarks.learning DATASET FOLDER [STUDY]  the studies below, each through `ablate`
 
 The studies share FOLDER, so an arm that is in several is trained once, and the command resumes.
@@ -9,6 +9,7 @@ The studies share FOLDER, so an arm that is in several is trained once, and the 
 import functools
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,10 @@ Arms = dict[str, dict[str, Any]]
 
 VOCAB_SIZE, STEPS, SHORTER_STEPS = 4096, 400, (80, 100, 120, 160, 200)
 SHARED = {"batch_size": 8, "seq_len": 256, "device": "cpu", "val_set_size": "128kB"}
+QUICK_SCORING = {"val_set_size": "64kB", "val_every": 1000, "val_tokens": 2048}  # at the end only
+# With GPT-2's vocabulary: the full softmax's default length, and then the sampled one's and more.
+GPT2_STEPS, SAMPLED_STEPS = 87, (108, 130)
+FULL_SOFTMAX = {"sampled_softmax": False}
 
 # For each part of the default recipe, the settings that turn it off. Plain Muon has none of them.
 WITHOUT: Arms = {
@@ -67,10 +72,16 @@ def studies(steps: int, vocab_size: int) -> dict[str, Arms]:
         "default, 85% as long": {"steps": round(0.85 * steps)},
         "plus, 60% as long": PLUS | {"steps": round(0.6 * steps)},
     }
+    softmaxes = {
+        "full softmax": FULL_SOFTMAX,
+        "sampled, 125% as long": {"sampled_softmax": True, "steps": round(1.25 * steps)},
+    }
     own_model = RECIPE | RECIPE_SCHEDULE | {"optimizer": "muon"}
     return {
         "recipes": recipes,
-        "wide": {f"wide {arm}": own | {"width": 256, "heads": 2} for arm, own in recipes.items()},
+        "wide": _wide(recipes),
+        "softmax": softmaxes,
+        "wide-softmax": _wide(softmaxes),
         "parts": {"default": {}} | WITHOUT,
         "batch": {
             "large batch": {"batch_size": 32},
@@ -90,36 +101,60 @@ def studies(steps: int, vocab_size: int) -> dict[str, Arms]:
     }
 
 
+def _wide(arms: Arms) -> Arms:
+    return {f"wide {arm}": own | {"width": 256, "heads": 2} for arm, own in arms.items()}
+
+
 def ablate(arms: Arms, dataset: Path, folder: Path, **more: Any) -> Any:
     sets = {"val": dataset}
-    return shardmill.ablate(arms, shards=dataset, val_set=sets, out=folder, **SHARED, **more)
+    return shardmill.ablate(arms, shards=dataset, val_set=sets, out=folder, **SHARED | more)
 
 
 def run(corpus: Path, work: Path) -> list[Row]:
-    """Train the default ever longer, each time with a whole schedule, until it matches GPT-2."""
-    dataset = _fitted_dataset(corpus, work)
-    with tempfile.TemporaryDirectory(dir=work) as folder:
-        for steps in SHORTER_STEPS:
-            arms = {"baseline": OPTIMIZERS["AdamW"], f"default-{steps}": {"steps": steps}}
-            study = ablate(arms, dataset, Path(folder), steps=STEPS, seeds=1, workers=1)
+    adamw = OPTIMIZERS["AdamW"] | {"steps": STEPS}
+    full = FULL_SOFTMAX | {"steps": GPT2_STEPS}
+    return [
+        _time_to_match(
+            "Wall time to the baseline's bits per byte",
+            _fitted_dataset(corpus, work),
+            ("GPT-2 with AdamW, rate tuned", adamw),
+            SHORTER_STEPS,
+        ),
+        _time_to_match(
+            "Time to the full softmax's score, GPT-2's vocabulary",
+            work / "gpt2",
+            ("the same recipe with the full softmax", full),
+            SAMPLED_STEPS,
+        ),
+    ]
+
+
+def _time_to_match(
+    job: str, dataset: Path, baseline: tuple[str, dict[str, Any]], lengths: Sequence[int]
+) -> Row:
+    """Train the default ever longer, each time with a whole schedule, until it matches."""
+    peer, settings = baseline
+    with tempfile.TemporaryDirectory(dir=dataset.parent) as folder:
+        for steps in lengths:
+            arms = {"baseline": settings, f"default-{steps}": {"steps": steps}}
+            study = ablate(arms, dataset, Path(folder), seeds=1, workers=1, **QUICK_SCORING)
             scores = [study.arms[arm]["val"]["bpb"][0] for arm in arms]
             if scores[1] <= scores[0]:
                 break
         ends = [shardmill.Run(Path(folder, "arms", arm, "seed-0")).metrics[-1] for arm in arms]
-    baseline, default = (
+    theirs, ours = (
         f"{score:.3f} after {end['seconds']:.0f} s of training ({short(end['tokens'])} tokens)"
         for score, end in zip(scores, ends, strict=True)
     )
     share = ends[1]["seconds"] / ends[0]["seconds"]
     ratio = f"{share:.2f} of the time" if scores[1] <= scores[0] else "not reached"
-    job = "Wall time to the baseline's bits per byte"
-    return [Row(job, default, "GPT-2 with AdamW, rate tuned", baseline, ratio)]
+    return Row(job, ours, peer, theirs, ratio)
 
 
 def main() -> None:
     names = list(studies(STEPS, VOCAB_SIZE))
     parser = Parser("python -m benchmarks.learning", __doc__)
-    parser.add_argument("dataset", type=Path, help="prepared with a small fitted vocabulary")
+    parser.add_argument("dataset", type=Path, help="in a small vocabulary, or GPT-2's for softmax")
     parser.add_argument("folder", type=Path, help="for the runs")
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names)}")
     parser.add_argument("--steps", type=int, default=STEPS)

@@ -13,7 +13,9 @@ from benchmarks.measure import measure
 from benchmarks.table import Row
 from shardmill.console import byte_size
 
-STEPS = 8  # the first is not counted, and the median of the rest is taken
+STEPS = 6  # the first is not counted, and the median of the rest is taken
+# Only the first does the same arithmetic as the peer.
+PRESETS = {"the same model": "tiny", "default recipe with its sampled softmax": "speedrun-tiny"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def run(corpus: Path, work: Path) -> list[Row]:
     rows = []
     for vocabulary, dataset in {"GPT-2": work / "gpt2", "Llama-3": _llama(corpus, work)}.items():
         plain = _peer("plain", dataset, 8, 256)
-        for name, preset in {"the same model": "tiny", "default recipe": "speedrun-tiny"}.items():
+        for name, preset in PRESETS.items():
             job = f"Training step, 4 x 128, batch 8 x 256, {vocabulary} vocabulary, {name}"
             rows.append(_row(job, _ours(preset, dataset, 8, 256), "plain eager PyTorch GPT", plain))
     ours, theirs = _ours("gpt2", work / "gpt2", 4, 64), _peer("transformers", work / "gpt2", 4, 64)

@@ -49,9 +49,17 @@ def score_in_one_kernel(
 
 
 def score_in_place(
-    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float | None, differentiate: bool
+    logits: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    softcap: float | None,
+    differentiate: bool,
+    log_weights: Tensor | None = None,
 ) -> Tensor:
-    """Do as `score_in_one_kernel` does, in the fewest passes, which is faster when not compiled."""
+    """Do as `score_in_one_kernel` does, in the fewest passes, which is faster when not compiled.
+
+    `log_weights` are added to the logits after the softcap, for a sampled softmax.
+    """
     # The padding's logits are zero, which is also their gradient, so they are left as they are.
     logits = logits[:, :vocab_size]
     scores = logits.float()
@@ -59,6 +67,8 @@ def score_in_place(
         # c tanh(x / c) is 2c sigmoid(2x / c) - c. Sigmoid is faster, and softmax ignores the c.
         gates = (scores * (2 / softcap)).sigmoid_()
         scores = gates * (2 * softcap)
+    if log_weights is not None:
+        scores += log_weights
     probabilities = scores.softmax(dim=1)
     columns = targets.clamp(min=0)[:, None]
     # The target's probability can underflow. The largest cannot, so the loss is derived from that.
@@ -86,15 +96,20 @@ def can_fuse(model: nn.Module) -> TypeGuard[GPT]:
 
 
 def head_loss(
-    model: GPT, hidden: Tensor, targets: Tensor, score: Callable[..., Tensor] = score_in_place
+    model: GPT,
+    hidden: Tensor,
+    targets: Tensor,
+    score: Callable[..., Tensor] = score_in_place,
+    ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss, and each token's loss, which has no gradient and is 0 if ignored.
 
-    `score` is `score_in_place` or `score_in_one_kernel`, compiled or not.
+    `score` is `score_in_place` or `score_in_one_kernel`, compiled or not. With `ids`, only those
+    rows of the head are used, and `targets` are places in `ids`.
     """
     total, losses = _HeadLoss.apply(
         hidden.flatten(0, -2).to(matmul_dtype(hidden)),
-        model.head_weight,
+        model.head_weight if ids is None else model.head_weight.index_select(0, ids),
         targets.flatten(),
         model.config.softcap,
         score,

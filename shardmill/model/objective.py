@@ -17,6 +17,7 @@ from shardmill.model.device import Device, without_cudnn_attention
 from shardmill.model.document_mask import document_mask
 from shardmill.model.gpt import GPT
 from shardmill.model.router_loss import RouterLoss
+from shardmill.model.sampled_softmax import Candidates, sampled_loss
 
 
 @dataclass(frozen=True)
@@ -84,15 +85,23 @@ class Objective(nn.Module):
         self._router_loss = RouterLoss.of(model)
 
     def forward(
-        self, x: Tensor, y: Tensor, positions: Tensor | None = None, draws: Tensor | None = None
+        self,
+        x: Tensor,
+        y: Tensor,
+        positions: Tensor | None = None,
+        draws: Tensor | None = None,
+        candidates: Candidates | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the summed loss and each token's loss, (B, T), for a `ModelBatch`'s tensors.
 
-        In training, the sum includes the load-balancing loss of a mixture of experts.
+        In training, the sum includes the load-balancing loss of a mixture of experts. With
+        `candidates`, our GPT returns what `sampled_loss` does.
         """
         if self._is_fused:
             mask = None if positions is None else document_mask(positions, self._flex)
             hidden = self.model.hidden_states(x, positions, mask)  # (B, T, C)
+            if candidates is not None:
+                return sampled_loss(self.model, hidden, y, candidates)
             if draws is not None:
                 y = fused_loss.sample_targets(self.model, hidden, draws).where(y != IGNORE_INDEX, y)
             return fused_loss.head_loss(self.model, hidden, y, self._score)

@@ -20,8 +20,9 @@ from shardmill.training.plan.describe import plan_line
 _OF_THE_DATA = [each.name for kind in (SourcesConfig, DataConfig) for each in fields(kind)]
 _IN_THE_FIRST_LINES = (
     "model", "init", "depth", "layers", "width", "steps", "tokens", "batch_size", "seq_len",
-    "optimizer", "lr",
+    "optimizer", "lr", "sampled_softmax",
 )  # fmt: skip
+_OF_THE_RECIPE = {"model", "depth", "optimizer", "curriculum"}
 _GPU_MFU, _CPU_MFU = 0.35, 0.6  # the share of a device's matmul speed that a run is taken to reach
 _SCORINGS = 6  # of the held-out sets in a run, or fewer in a short one
 
@@ -31,7 +32,8 @@ def choose_for_all(arms: Sequence[Arm], shared: Arm, runner: TaskRunner) -> dict
 
     They are those of the arm with the shortest default run, so that no arm repeats its data more
     than train allows. The rows are the longest of any arm, so that none crops more than it would.
-    The rate and the schedule follow from these, and so are the same for all too.
+    The rate and the schedule follow from these, and so are the same for all too. The softmax is
+    sampled only if that suits every arm, since it learns a little less from a token.
     """
     bare = []
     for arm in arms:
@@ -46,6 +48,11 @@ def choose_for_all(arms: Sequence[Arm], shared: Arm, runner: TaskRunner) -> dict
         "tokens": shortest.tokens,
         "precision": shortest.precision,
     }
+    leaves_recipe = any(
+        arm.functions or arm.settings.values().keys() & _OF_THE_RECIPE for arm in arms
+    )
+    suits_all = not leaves_recipe and all(plan.settings.sampled_softmax for plan in plans)
+    chosen["sampled_softmax"] = bool(shared.settings.sampled_softmax or suits_all)
     return learning_settings(Settings(**chosen))
 
 
@@ -67,11 +74,11 @@ class Cost(NamedTuple):
 
 
 def estimate(runs: Sequence[ArmPlan], val_bytes: int, workers: int, threads: int) -> Cost:
-    """Count the arithmetic of training and scoring. Scoring a token takes a third of training's."""
+    """Count the arithmetic of training and scoring."""
     val_tokens, flops, seconds = val_bytes / BYTES_PER_TOKEN, 0.0, 0.0
     for plan in runs:
         scored = val_tokens + min(_SCORINGS * val_tokens, max(plan.tokens, val_tokens))
-        own = plan.flops_per_token * (plan.tokens + scored / 3)
+        own = plan.flops_per_token * plan.tokens + plan.scoring_flops_per_token * scored
         flops += own
         seconds += own / (plan.peak_flops * (_GPU_MFU if plan.is_cuda else _CPU_MFU * threads))
     rounds = math.ceil(len(runs) / workers)
@@ -125,4 +132,5 @@ def _training(plan: ArmPlan) -> dict[str, str]:
     own = plan.settings
     rate = f"{own.optimizer}, lr {own.lr:g}" if own.lr else "your own optimizer"
     steps = f"{own.steps:,} of {own.batch_size} x {own.seq_len}, {short(plan.tokens)} tokens a run"
-    return {"model": plan.model, "steps": steps, "optimizer": rate}
+    softmax = "sampled softmax" if own.sampled_softmax else "full softmax"
+    return {"model": plan.model, "steps": steps, "optimizer": rate, "loss": softmax}

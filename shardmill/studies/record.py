@@ -17,7 +17,7 @@ from shardmill.training.plan.resume import changed_settings
 
 SCORES_FILE = "scores.json"
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _FIELDS = {"version": int, "given": dict, "chosen": dict, "arms": dict, "leaks": dict}
 
 
@@ -49,10 +49,11 @@ class Record:
             stored = json.loads(path.read_bytes())
         except ValueError:
             stored = None
-        if isinstance(stored, dict) and stored.get("version", 0) not in (0, _FORMAT_VERSION):
+        if isinstance(stored, dict) and stored.get("version", 0) not in range(_FORMAT_VERSION + 1):
             raise ShardmillError(f"{path} is from a later release: upgrade shardmill")
         if fault := type_fault(stored, _FIELDS):
             raise ShardmillError(f"{path} is damaged, as {fault}: restore it")
+        stored = _upgrade(stored)
         record = cls(folder, stored["given"], stored["chosen"], stored["arms"], stored["leaks"])
         record.arms = {arm: own for arm, own in record.arms.items() if record._has_begun(arm)}
         return record if record.arms else cls(folder, leaks=record.leaks)
@@ -86,6 +87,8 @@ class Record:
         names = before["settings"].keys() | now["settings"].keys()
         old, new = (Settings.from_stored(each["settings"]) for each in (before, now))
         changes = changed_settings(old, {name: getattr(new, name) for name in sorted(names)})
+        if not changes and old.sampled_softmax != new.sampled_softmax:  # unset may mean on
+            changes.append(f"{named('sampled_softmax')} was added or dropped")
         if before["data"] != now["data"]:
             changes.append("its data or their weights differ")
         if before["weights"] != now["weights"]:
@@ -99,6 +102,13 @@ class Record:
     def _has_begun(self, arm: str) -> bool:
         runs = (self.folder / ARMS_FOLDER / arm).glob("seed-*")
         return any((run / SCORES_FILE).exists() or any(run.glob("checkpoints/*")) for run in runs)
+
+
+def _upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+    """A study of version 1 trained on the full softmax, so its further runs must too."""
+    if stored["version"] == 1:
+        return stored | {"chosen": stored["chosen"] | {"sampled_softmax": False}}
+    return stored
 
 
 def learning_settings(settings: Settings) -> dict[str, Any]:

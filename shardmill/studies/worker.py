@@ -61,6 +61,7 @@ class ArmPlan(NamedTuple):
     model: str  # for people to read
     tokens: int
     flops_per_token: int
+    scoring_flops_per_token: int
     device: str
     precision: str
     is_cuda: bool
@@ -98,7 +99,8 @@ def plan_arm(_: object, arm: Arm) -> ArmPlan:
         init_checksum=weights_checksum(settings.init),
         model=describe_model(config, module),
         tokens=config.run_tokens,
-        flops_per_token=costs.flops_per_token,
+        flops_per_token=config.flops_per_token,
+        scoring_flops_per_token=costs.flops_per_token // 3,
         device=device.name,
         precision=device.precision,
         is_cuda=device.is_cuda,

@@ -12,6 +12,7 @@ from shardmill.model.config import GPTConfig
 from shardmill.model.device import Device, tokens_per_chunk
 from shardmill.model.fused_loss import can_fuse
 from shardmill.model.hf.transformers_class import layers_of
+from shardmill.model.sampled_softmax import STRIDE
 from shardmill.model.weights import empty_gpt
 
 _COMPILED_SHARE = 0.6  # a compiled model keeps about this share of the activations
@@ -32,6 +33,12 @@ class Costs:
     @property
     def gradient_bytes(self) -> int:
         return 4 * (self.parameters - self.frozen_parameters)
+
+    @property
+    def sampled_flops_per_token(self) -> int:
+        """With a sampled softmax. This leaves out the ids of the targets, whose number varies."""
+        head = self.vocab_size * self.width  # 6 FLOPs a weight to train, and 2 to report the loss
+        return self.flops_per_token - 6 * head + (6 + 2) * head // STRIDE
 
     def state_bytes(self, optimizer: str | None) -> int:
         """Count the weights, the gradients and the optimizer's two moments. Muon has only one."""

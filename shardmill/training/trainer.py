@@ -17,6 +17,7 @@ from shardmill.loader.batch import IGNORE_INDEX, Batch
 from shardmill.model.any_model import evaluating
 from shardmill.model.device import without_cudnn_attention
 from shardmill.model.objective import ModelBatch
+from shardmill.model.sampled_softmax import STRIDE, Candidates
 from shardmill.training.build import (
     OwnOptimizer,
     build_objective,
@@ -141,17 +142,26 @@ class Trainer:
         targets = self.ranks.all_reduce(self.device.put((batch.y != IGNORE_INDEX).sum().double()))
         weight = (self.ranks.world_size / targets.clamp(min=1)).float()  # the ranks take the mean
         parts = self.passes.split(batch, self.config.length.batch_size, self.ranks)
-        row_nats = []
+        candidates, row_nats = self._candidates(batch), []
         for micro_batch in parts:
             is_last = micro_batch is parts[-1]
             with gradient_sync(self._wrapped, is_last), self.objective.attention_kernels():
                 with self.device.autocast():
-                    loss, token_losses = self._wrapped(**micro_batch.map(self.device.put))
+                    tensors = micro_batch.map(self.device.put)
+                    loss, token_losses = self._wrapped(**tensors, candidates=candidates)
                 self._scaler.scale(loss * weight).backward()
             row_nats.append(token_losses.sum(dim=1))  # (B, T) -> (B)
         for optimizer in self.optimizers:
             self._scaler.unscale_(optimizer)
         return torch.cat(row_nats)[: len(batch)]
+
+    def _candidates(self, batch: ModelBatch) -> Candidates | None:
+        """Choose a sampled softmax's ids for the whole step, so that its split changes nothing."""
+        if not self.config.loss.sampled_softmax or batch.draws is not None:
+            return None
+        counts = batch.y[batch.y != IGNORE_INDEX].bincount(minlength=self.config.costs.vocab_size)
+        is_target = self.ranks.all_reduce(self.device.put(counts)) > 0
+        return Candidates.of(is_target, self.config.order.seed % STRIDE + self.step)
 
     def zero_grad(self) -> None:
         self._scaler.update()

@@ -144,7 +144,7 @@ class Logger:
         return self._earlier_wall_seconds + own
 
     def _speed(self, tokens_per_second: float) -> dict[str, float]:
-        mfu = tokens_per_second * self._config.costs.flops_per_token / self._peak_flops
+        mfu = tokens_per_second * self._config.flops_per_token / self._peak_flops
         return {"tokens_per_second": round(tokens_per_second, 1), "mfu": mfu}
 
 

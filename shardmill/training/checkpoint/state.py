@@ -15,7 +15,7 @@ from shardmill.model.config import GPTConfig
 from shardmill.training.config.mix import Mix, MixHistory, numbered
 from shardmill.training.config.options import Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Json = dict[str, Any]
 

@@ -1,11 +1,12 @@
 """Reads and writes the dataclasses of `state.py` as JSON, with a key for each field.
 
-There have been three formats:
+There have been four formats:
 
 1. That of release 0.1.
 2. The same with more keys, which 0.1 would have ignored.
 3. New runs behave differently, in the ways that `Legacy` lists. "first_version" says which format a
    run began in, and "derived" is now called "defaults".
+4. The settings have "sampled_softmax". Earlier runs trained on the full softmax.
 
 `upgrade` brings state.json and places.jsonl to the present. Other code sees only its `Legacy`. The
 loader's state inside them is upgraded by `loader/state.py`, and settings.toml by
@@ -126,6 +127,8 @@ def upgrade(stored: Json, is_checkpoint: bool) -> tuple[Json, Legacy]:
     version: int = stored.get("version", 1)
     if version <= 2:
         stored = stored | {"defaults": stored.get("derived", [])}
+    if version <= 3:
+        stored = stored | {"settings": stored["settings"] | {"sampled_softmax": False}}
 
     # Keys were also added between one format and the next, so these two go by what is missing, and
     # not by the version. They leave a file of this release as it is.

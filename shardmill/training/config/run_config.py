@@ -9,6 +9,7 @@ from shardmill.training.config.sections import (
     DataConfig,
     EvalsConfig,
     LengthConfig,
+    LossConfig,
     MachineConfig,
     ModelConfig,
     OptimizerConfig,
@@ -35,6 +36,7 @@ class RunConfig:
     text: TextConfig
     model: ModelConfig
     length: LengthConfig
+    loss: LossConfig
     optimizer: OptimizerConfig | None  # None for the user's own optimizer
     schedule: ScheduleConfig
     order: OrderConfig
@@ -56,3 +58,9 @@ class RunConfig:
     @property
     def tokens_per_step(self) -> int:
         return self.length.batch_size * self.rows.seq_len
+
+    @property
+    def flops_per_token(self) -> int:
+        """The arithmetic of training on a token."""
+        costs = self.costs
+        return costs.sampled_flops_per_token if self.loss.sampled_softmax else costs.flops_per_token

@@ -187,6 +187,17 @@ class LengthConfig:
 
 
 @section("learning", OnResume.FIXED)
+class LossConfig:
+    """The loss whose gradient trains the model."""
+
+    sampled_softmax: bool = planned(
+        "train on each step's targets and a sample of the other ids, which is faster. Reported "
+        "losses are still the full softmax's (default: on for speedrun with muon on a CPU, if a "
+        "vocabulary of 32,000 or more makes the head larger than the transformer blocks)"
+    )
+
+
+@section("learning", OnResume.FIXED)
 class OptimizerConfig:
     """Our optimizers' hyperparameters. `plan/learning.py` chooses them."""
 

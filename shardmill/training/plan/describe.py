@@ -9,6 +9,7 @@ import torch
 from shardmill.console import byte_size, plural, short
 from shardmill.errors import named
 from shardmill.loader.schedule import MixSchedule, as_shares
+from shardmill.model.sampled_softmax import STRIDE
 from shardmill.training.checkpoint.reading import Checkpoint, before_cooldown
 from shardmill.training.config.mix import MixHistory
 from shardmill.training.config.run_config import RunConfig
@@ -124,6 +125,12 @@ def _learning(config: RunConfig, corpus: Corpus) -> Iterator[str]:
     if curriculum := make_curriculum(config.order, corpus, batch_size, steps):
         pool = curriculum.pool_size
         yield plan_line("order", f"lfr: {steps * batch_size / pool:.1f} passes over {pool:,} rows")
+    if config.loss.sampled_softmax:
+        yield plan_line(
+            "softmax",
+            f"sampled: a step's targets and 1 in {STRIDE} other ids. The logged loss is the full "
+            f"softmax's, on 1 target in {STRIDE}",
+        )
     ours = config.optimizer
     yield plan_line(
         "optimizer",

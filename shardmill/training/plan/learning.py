@@ -10,17 +10,20 @@ This file chooses all three. `optim/groups.py` sorts parameters into roles, and
     a fine-tune, as with --init  AdamW      cosine    a tenth  `_PLAIN`          1e-4
 
 So a fine-tune of a speedrun run does not learn as that run did. A speedrun preset with another
---optimizer loses the recipe too.
+--optimizer loses the recipe too. On a CPU, the recipe may also have a sampled softmax.
 """
 
 import math
 from typing import Any
 
+from shardmill.errors import SettingError, named
 from shardmill.training.config.options import Settings
-from shardmill.training.config.sections import OptimizerConfig, ScheduleConfig
+from shardmill.training.config.sections import LossConfig, OptimizerConfig, ScheduleConfig
 from shardmill.training.config.setting import FROM_PYTHON
+from shardmill.training.costs import Costs
 
 _FINE_TUNING_RATE = 1e-4
+_LARGE_VOCABULARY = 32_000
 
 # Two widths, each with the tokens a step at which its rate is known to be good.
 _NARROW_WIDTH, _NARROW_BATCH = 256, 2**11  # by our own measurements
@@ -71,9 +74,8 @@ def choose_learning(
     is_pretrained: bool,
 ) -> tuple[OptimizerConfig | None, ScheduleConfig]:
     """Choose what is not yet known. For the user's own optimizer there is only a schedule."""
-    is_new_speedrun = not is_pretrained and (preset or "").startswith("speedrun")
-    optimizer = known.optimizer or ("muon" if is_new_speedrun else "adamw")
-    uses_recipe = is_new_speedrun and optimizer == "muon"
+    uses_recipe = _uses_recipe(known, preset, is_pretrained)
+    optimizer = known.optimizer or ("muon" if uses_recipe else "adamw")
     schedule = _choose_schedule(known, optimizer, uses_recipe, steps)
     if optimizer == FROM_PYTHON:
         return None, schedule
@@ -91,6 +93,36 @@ def choose_learning(
     else:
         lr = peak_rate(optimizer, uses_recipe, width, tokens_per_step)
     return known.section(OptimizerConfig, optimizer=optimizer, lr=lr, **defaults), schedule
+
+
+def choose_loss(
+    known: Settings, *, preset: str | None, costs: Costs, is_cuda: bool, is_pretrained: bool
+) -> LossConfig:
+    """Choose a sampled softmax only where it is known to reach a loss sooner."""
+    has_curriculum = known.curriculum not in (None, "none")
+    if known.sampled_softmax and has_curriculum:
+        raise SettingError(
+            f"{named('curriculum')} ranks rows by their whole loss, which "
+            f"{named('sampled_softmax')} does not compute: turn one off",
+            "sampled_softmax",
+        )
+    if known.sampled_softmax and not costs.chunk_tokens:
+        raise SettingError(
+            f"{named('sampled_softmax')} needs shardmill's GPT, with its own head: turn it off",
+            "sampled_softmax",
+        )
+    pays = (
+        _uses_recipe(known, preset, is_pretrained)
+        and not is_cuda
+        and costs.vocab_size >= _LARGE_VOCABULARY
+        and costs.vocab_size * costs.width > costs.hidden_parameters
+    )
+    return known.section(LossConfig, sampled_softmax=pays and not has_curriculum)
+
+
+def _uses_recipe(known: Settings, preset: str | None, is_pretrained: bool) -> bool:
+    is_new_speedrun = not is_pretrained and (preset or "").startswith("speedrun")
+    return is_new_speedrun and known.optimizer in (None, "muon")
 
 
 def peak_rate(optimizer: str, uses_recipe: bool, width: int, tokens_per_step: int) -> float:

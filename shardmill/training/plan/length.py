@@ -9,11 +9,13 @@ from shardmill.errors import SettingError, named
 from shardmill.loader.schedule import make_schedule
 from shardmill.training.checkpoint.state import CheckpointState
 from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import LossConfig
 from shardmill.training.costs import Costs
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.distributed import Ranks
 
 _CPU_RUN_BUDGET_FLOPS = 8e12  # all the work of a default run: a minute or two on two cores
+_SAMPLED_LENGTH = 1.25  # a sampled softmax gets this many times the tokens, to end no worse
 # Tokens to train on, for each parameter outside the embedding tables and the head.
 _TOKENS_PER_PARAMETER = 20
 _TOKENS_PER_PARAMETER_BY_DEPTH = 8.5  # which gives nanochat's 5.8B tokens at depth 24
@@ -33,6 +35,7 @@ class RunLength:
     known: Settings
     seq_len: int
     costs: Costs
+    loss: LossConfig
     ranks: Ranks
     corpus: Corpus
     weights: list[float]
@@ -92,7 +95,8 @@ class RunLength:
             return _TOKENS_PER_PARAMETER_BY_DEPTH * self.costs.hidden_parameters
         if self.ranks.device.is_cuda:
             return _TOKENS_PER_PARAMETER * self.costs.hidden_parameters
-        return _CPU_RUN_BUDGET_FLOPS / self.costs.flops_per_token
+        tokens = _CPU_RUN_BUDGET_FLOPS / self.costs.flops_per_token
+        return _SAMPLED_LENGTH * tokens if self.loss.sampled_softmax else tokens
 
     def _tokens_for_data(self, wanted: int) -> int:
         """Return the longest run, up to `wanted` tokens, that repeats no source too often."""

@@ -22,7 +22,7 @@ from shardmill.training.config.setting import FROM_PYTHON
 from shardmill.training.data.corpus import Corpus
 from shardmill.training.distributed import Ranks
 from shardmill.training.extras.curriculum import make_curriculum
-from shardmill.training.plan.learning import choose_learning
+from shardmill.training.plan.learning import choose_learning, choose_loss
 from shardmill.training.plan.length import RunLength
 from shardmill.training.plan.machine import choose_machine
 from shardmill.training.plan.mix import choose_mix, choose_weights
@@ -47,9 +47,25 @@ def resolve(
     corpus.measure_rows()
     weights = choose_weights(corpus, state)
 
+    # The loss. transformers notes on a pretrained model where its weights came from.
+    is_pretrained = bool(model.init or getattr(start.module, "name_or_path", None))
+    loss = choose_loss(
+        known,
+        preset=model.model,
+        costs=costs,
+        is_cuda=ranks.device.is_cuda,
+        is_pretrained=is_pretrained,
+    )
+
     # The batch and the length.
     sizing = RunLength(
-        known=known, seq_len=rows.seq_len, costs=costs, ranks=ranks, corpus=corpus, weights=weights
+        known=known,
+        seq_len=rows.seq_len,
+        costs=costs,
+        loss=loss,
+        ranks=ranks,
+        corpus=corpus,
+        weights=weights,
     )
     order = known.section(OrderConfig)
     length, length_reason = _choose_length(sizing, order, saved)
@@ -67,8 +83,7 @@ def resolve(
         width=costs.width,
         tokens_per_step=tokens_per_step,
         steps=length.steps,
-        # transformers notes on a model where its weights came from.
-        is_pretrained=bool(model.init or getattr(start.module, "name_or_path", None)),
+        is_pretrained=is_pretrained,
     )
 
     # How it runs on this machine, and what it reports.
@@ -95,6 +110,7 @@ def resolve(
         "text": known.section(TextConfig),
         "model": model,
         "length": length,
+        "loss": loss,
         "optimizer": optimizer,
         "schedule": schedule,
         "order": order,

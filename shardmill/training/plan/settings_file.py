@@ -51,6 +51,8 @@ def add_file(typed: Settings, path: str) -> Known:
     changed = _changes(typed, file, path) if file.is_of_a_run else set()
     dropped = _outdated_defaults(file, changed) | _of_another_optimizer(typed, file.settings)
     settings = typed.filled_from(file.settings.without(dropped).values())
+    if file.is_of_a_run and file.settings.sampled_softmax is None:  # it is from before format 4
+        settings = settings.filled_from({"sampled_softmax": False})
     if file.has_one_rate:
         settings = settings.filled_from(one_rate_settings(settings.values()))
     still_defaults = file.defaults - dropped - typed.values().keys()

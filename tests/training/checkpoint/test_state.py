@@ -22,11 +22,11 @@ def as_read(state):
     return json.loads(json.dumps(to_json(state)))
 
 
-def test_a_plain_run_stores_the_keys_of_format_3_and_reads_them_back(tmp_path, prose):
+def test_a_plain_run_stores_the_keys_of_format_4_and_reads_them_back(tmp_path, prose):
     shardmill.train(prose, out=tmp_path, steps=1, peak_tflops=1, keep_val_copies=True, **SIZE)
     checkpoint = open_checkpoint(tmp_path)
     stored = json.loads((checkpoint.path / "state.json").read_text())
-    assert stored.keys() == set(KEYS.split()) and stored["version"] == 3
+    assert stored.keys() == set(KEYS.split()) and stored["version"] == 4
     assert as_read(checkpoint.state) == stored and checkpoint.state.legacy == Legacy()
 
 

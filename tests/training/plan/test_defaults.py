@@ -155,10 +155,10 @@ def trained_rows(monkeypatch):
     """The tensors of each training pass."""
     passes, real = [], Objective.forward
 
-    def spy(self, x, y, positions=None, draws=None):
+    def spy(self, x, y, positions=None, draws=None, candidates=None):
         if self.training:
             passes.append((x, y, positions))
-        return real(self, x, y, positions, draws)
+        return real(self, x, y, positions, draws, candidates)
 
     monkeypatch.setattr(Objective, "forward", spy)
     return passes
