@@ -57,6 +57,9 @@ def speed_rows(dataset: Path, work: Path) -> Iterator[Row]:
             yield _speed_row(f"`Loader` on {size}, {variant}", _probe("warm", large, variant))
         job = f"`Loader` on {size}, default settings, from a cold disk"
         yield _speed_row(job, _probe("cold", large))
+    size = byte_size(sum(path.stat().st_size for path in dataset.glob("*_train_*.bin")))
+    job = f"`Loader` on the corpus's {size} of shards, default settings, from a cold disk"
+    yield _speed_row(job, _probe("cold", dataset))
 
 
 def _speed_row(job: str, rates: dict[str, float]) -> Row:
@@ -189,6 +192,7 @@ def _probe_warm(dataset: str, variant: str) -> dict[str, float]:
 
 def _probe_cold(dataset: str) -> dict[str, float]:
     """Return the median rates over rounds that each begin with an empty page cache and new rows."""
+    os.sync()  # only pages that are on the disk can be dropped
     ours, nanogpt = [], []
     for seed in range(7):
         _drop_from_page_cache(dataset)

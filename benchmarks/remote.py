@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,22 +41,37 @@ def run(corpus: Path, work: Path) -> list[Row]:
         env = _install_litdata(Path(scratch)) | s3_env(server.url)
         _probe("convert", env, data / "ours", data / "theirs")
         os.sync()
-        programs = {
-            "concat": ("ours", {}, f"{server.url}/bucket/ours", "concat"),
-            "best-fit": ("ours", {}, f"{server.url}/bucket/ours", "best-fit"),
-            "litData": ("theirs", env, "s3://bucket/theirs"),
-        }
-        rounds: dict[str, list[dict[str, float]]] = {name: [] for name in programs}
-        for _, (name, program) in itertools.product(range(3), programs.items()):
+        ours, theirs = f"{server.url}/bucket/ours", "s3://bucket/theirs"
+
+        def probe(name: str, env: dict[str, str], *arguments: object) -> dict[str, float]:
             server.bytes_sent = 0
-            rounds[name].append(_probe(*program) | {"bytes": server.bytes_sent})
             server.requests.clear()
-    medians = {
-        name: {key: statistics.median(each[key] for each in found) for key in found[0]}
-        for name, found in rounds.items()
-    }
-    theirs = medians.pop("litData")
-    return [row for packing, ours in medians.items() for row in _rows(packing, ours, theirs)]
+            with tempfile.TemporaryDirectory(dir=scratch) as caches:
+                found = _probe(name, env | {"TMPDIR": caches}, *arguments)
+            return found | {"bytes": server.bytes_sent}
+
+        turns = [(probe("cached", {}, ours), probe("theirs", env, theirs)) for _ in range(3)]
+        cached, litdata = map(_medians, zip(*turns, strict=True))
+        # The server's latency sets the pace of these, so one run of each is enough.
+        uncached = {each: probe("ours", {}, ours, each) for each in ("concat", "best-fit")}
+        litdata["bytes"] = probe("theirs", env, theirs, BATCHES)["bytes"]
+    rows = [row for packing, found in uncached.items() for row in _rows(packing, found, litdata)]
+    return [*_cached_rows(cached, litdata), *rows]
+
+
+def _medians(runs: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def _cached_rows(ours: dict[str, float], theirs: dict[str, float]) -> Iterator[Row]:
+    for span, key in (("one epoch", "overall"), (f"the first {BATCHES} batches", "rate")):
+        yield Row(
+            job=f"Remote concat, from an empty cache, {span}",
+            ours=f"{short(ours[key])} tokens/s",
+            peer="litData",
+            theirs=f"{short(theirs[key])} tokens/s",
+            ratio=f"{ours[key] / theirs[key]:.2f}x the rate",
+        )
 
 
 def _rows(packing: str, ours: dict[str, float], theirs: dict[str, float]) -> Iterator[Row]:
@@ -87,23 +102,35 @@ def _probe(name: str, env: dict[str, str], *arguments: object) -> dict[str, floa
     return json.loads(measure(command, env).stdout.splitlines()[-1])
 
 
-def _timed(make: Callable[[], Iterable[Any]]) -> dict[str, float]:
-    """Return the seconds to the first batch, and a rate that includes that wait."""
+def _timed(make: Callable[[], Iterable[Any]], most: int | None = None) -> dict[str, float]:
+    """Return the seconds to the first batch, and the rates over the first BATCHES and over all.
+
+    Both rates include the wait for the first batch.
+    """
     started = time.perf_counter()
-    batches = iter(make())
-    next(batches)
-    first = time.perf_counter() - started
-    taken = 1 + sum(1 for _ in itertools.islice(batches, BATCHES - 1))
-    return {"first": first, "rate": taken * ROWS * SEQ_LEN / (time.perf_counter() - started)}
+    times = [time.perf_counter() - started for _ in itertools.islice(make(), most)]
+    early, tokens = times[:BATCHES], ROWS * SEQ_LEN
+    return {
+        "first": times[0],
+        "rate": len(early) * tokens / early[-1],
+        "overall": len(times) * tokens / times[-1],
+    }
 
 
 def _probe_ours(url: str, packing: str) -> dict[str, float]:
     from shardmill import Loader
 
-    return _timed(lambda: Loader(url, seq_len=SEQ_LEN, batch_size=ROWS, packing=packing))
+    return _timed(lambda: Loader(url, seq_len=SEQ_LEN, batch_size=ROWS, packing=packing), BATCHES)
 
 
-def _probe_theirs(url: str) -> dict[str, float]:
+def _probe_cached(url: str) -> dict[str, float]:
+    from shardmill import Loader
+
+    cache = tempfile.mkdtemp()
+    return _timed(lambda: Loader(url, seq_len=SEQ_LEN, batch_size=ROWS, epochs=1, cache_dir=cache))
+
+
+def _probe_theirs(url: str, most: str | None = None) -> dict[str, float]:
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
     from litdata.streaming import downloader
 
@@ -114,7 +141,7 @@ def _probe_theirs(url: str) -> dict[str, float]:
         dataset = StreamingDataset(url, cache, rows, shuffle=True, drop_last=True)
         return StreamingDataLoader(dataset, batch_size=ROWS)
 
-    return _timed(make)
+    return _timed(make, int(most) if most else None)
 
 
 def _probe_convert(source: str, out: str) -> dict[str, float]:
@@ -131,5 +158,10 @@ def _probe_convert(source: str, out: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    probes = {"ours": _probe_ours, "theirs": _probe_theirs, "convert": _probe_convert}
+    probes: dict[str, Callable[..., dict[str, float]]] = {
+        "ours": _probe_ours,
+        "cached": _probe_cached,
+        "theirs": _probe_theirs,
+        "convert": _probe_convert,
+    }
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

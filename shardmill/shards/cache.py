@@ -2,13 +2,17 @@
 
 A cache that is smaller than the data fills once, and then keeps what it has. Shuffled reads favour
 no shard over another, so replacing one with the next would only download for ever.
+
+A row that is requested alone takes far more work than its share of a download, and slows the
+download. So a reader that outruns the server waits for the copies, if they take only seconds.
 """
 
 import contextlib
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,12 +32,16 @@ from shardmill.storage.caches.cache_folder import (
     sums_of,
 )
 from shardmill.storage.checksums import size_of_sums
-from shardmill.storage.folder import RemoteFile
+from shardmill.storage.folder import Folder, RemoteFile
 from shardmill.storage.inputs import read_bytes
 from shardmill.storage.listed import ListedFile, damaged_error
 
 _POLL_SECONDS = 0.5  # between looks at a file that another process is fetching
-_READ_BYTES = 8 << 20
+_READ_BYTES, _WRITE_BYTES = 8 << 20, 1 << 20
+# A reader waits for downloads only if this little is left, and only while they keep a pace that
+# ends them in this time. They get a moment to start, and more files are fetched at once meanwhile.
+_QUICK_BYTES, _QUICK_SECONDS = 2 << 30, 5
+_START_SECONDS, _QUICK_POLL_SECONDS, _QUICK_FILES_AT_ONCE = 0.5, 0.02, 4
 
 
 class ShardCache:
@@ -52,20 +60,26 @@ class ShardCache:
     def __reduce__(self) -> tuple[type, tuple]:
         return ShardCache, (self._folder.root, self._folder.size)
 
-    def stream(self, dataset: Stream, stream: Stream) -> Stream:
+    def stream(self, dataset: Stream, stream: Stream) -> "CachedStream":
         """Start copying the files of `stream`, and return it reading from a copy where one exists.
 
         `dataset` is the tokens of the split that it belongs to, which names the copies' group.
         """
         group = self._group(dataset)
-        extents = []
-        for extent in stream.extents:
-            original = _Original.of(extent)
+        files = []
+        for original in map(_Original.of, stream.extents):
             path = group / original.key
             self._wanted[path] = original
-            extents.append(Extent(_CachedFile(self, original, path), extent.offset, extent.length))
+            files.append(_CachedFile(self, original, path))
         self._running_filler().want(dict(self._wanted))
-        return Stream(extents, stream.dtype)
+        return CachedStream(self, stream, files)
+
+    def finish_if_quick(self) -> None:
+        """Wait for all the copies, if that takes only seconds. Later calls return at once."""
+        self._running_filler().finish_if_quick()
+
+    def has(self, path: Path) -> bool:
+        return self._folder.has(path)
 
     def index(self, dataset: Stream, key: object, scan: Callable[[], Stream]) -> Stream:
         """Return the index that `scan` builds. It is built once, for all ranks and later runs."""
@@ -121,6 +135,25 @@ class ShardCache:
         return group
 
 
+class CachedStream(Stream):
+    """A remote stream whose files are each read from a copy, once there is one."""
+
+    def __init__(self, cache: ShardCache, remote: Stream, files: Sequence["_CachedFile"]) -> None:
+        pairs = zip(files, remote.extents, strict=True)
+        super().__init__([Extent(file, e.offset, e.length) for file, e in pairs], remote.dtype)
+        self.cache, self._cached_files = cache, files
+
+    def has_copy(self, number: int) -> bool:
+        """Whether the file of this extent has a copy just now."""
+        return self.cache.has(self._cached_files[number].path)
+
+    def copies(self) -> Stream:
+        """Return the same items as a local stream. It fails where a copy is missing or damaged."""
+        pairs = zip(self._cached_files, self.extents, strict=True)
+        extents = [Extent(file.path, e.offset, e.length, file.listed_copy()) for file, e in pairs]
+        return Stream(extents, self.dtype)
+
+
 @dataclass(frozen=True)
 class _Original:
     """A remote file to copy, with its manifest's checksums if it has any."""
@@ -161,6 +194,12 @@ class _CachedFile:
         copied = self.cache.read(self.path, self.original.file.size, start, stop)
         return self.original.read(start, stop) if copied is None else bytes(copied)
 
+    def listed_copy(self) -> ListedFile:
+        """Describe the copy for checked reads. Its name stands in for a checksum, as the salt."""
+        folder, name, size = Folder(str(self.path.parent)), self.path.name, self.original.file.size
+        sums = ListedFile(folder, sums_of(self.path).name, size_of_sums(size), name)
+        return ListedFile(folder, name, size, name, sums)
+
 
 class _Stopped(Exception):
     """The filler was stopped in the middle of a download."""
@@ -175,7 +214,9 @@ class _Filler:
         self._wanted: dict[Path, _Original] = {}
         self._settled: set[Path] = set()  # the files that are copied, or were given up on
         self._wake, self._is_stopped = threading.Event(), False
-        threading.Thread(target=self._work, name="shardmill-cache", daemon=True).start()
+        self._has_waited = False
+        self._has_given_up = False  # on some file, so the cache will never have them all
+        _start_thread(self._work)
 
     def want(self, files: dict[Path, _Original]) -> None:
         self._wanted = files
@@ -189,20 +230,59 @@ class _Filler:
         self._is_stopped = True
         self._wake.set()
 
+    def finish_if_quick(self) -> None:
+        """Fetch with more threads and wait, for as long as the copies arrive on time. Once only."""
+        if self._has_waited:
+            return
+        self._has_waited, started = True, time.monotonic()
+        left = total = self._bytes_left()
+        if total > _QUICK_BYTES or self._has_given_up:
+            return
+        is_over = threading.Event()
+        for _ in range(_QUICK_FILES_AT_ONCE - 1):
+            _start_thread(lambda: self._help(is_over))
+        while left and not (self._is_stopped or self._has_given_up):
+            share_due = (time.monotonic() - started - _START_SECONDS) / _QUICK_SECONDS
+            if total - left < share_due * total:
+                break
+            time.sleep(_QUICK_POLL_SECONDS)
+            left = self._bytes_left()
+        is_over.set()
+
+    def _bytes_left(self) -> int:
+        """Return how much is still to be copied, but stop counting once that is too much."""
+        left = 0
+        for path, original in self._wanted.items():
+            if (left := left + self._folder.lacking(path, original.file.size)) > _QUICK_BYTES:
+                break
+        return left
+
     def _work(self) -> None:
         while not self._is_stopped:
-            wanted = self._wanted
-            by_size = sorted((wanted[p].file.size, p) for p in wanted.keys() - self._settled)
-            for _, path in by_size:
-                if self._is_stopped or self._wanted is not wanted:
-                    break
-                self._settled.add(path)  # before the fetch, so as not to undo a `fetch_again`
-                try:
-                    self._fetch(path, wanted[path])
-                except (Claimed, _Stopped):  # try again later: its writer may be killed
-                    self._settled.discard(path)
-            self._wake.wait(_POLL_SECONDS if wanted.keys() - self._settled else None)
+            self._fetch_each()
+            self._wake.wait(_POLL_SECONDS if self._wanted.keys() - self._settled else None)
             self._wake.clear()
+
+    def _help(self, is_over: threading.Event) -> None:
+        self._fetch_each(is_over.is_set)
+        self._wake.set()  # the lasting thread looks again at what was skipped here
+
+    def _fetch_each(self, should_end: Callable[[], bool] = lambda: False) -> None:
+        """Go once through the files that are not settled, or until other files are wanted."""
+        wanted = self._wanted
+        for _, path in sorted((wanted[p].file.size, p) for p in wanted.keys() - self._settled):
+            if self._is_stopped or self._wanted is not wanted or should_end():
+                break
+            if path in self._settled:  # another thread has taken it
+                continue
+            self._settled.add(path)  # before the fetch, so as not to undo a `fetch_again`
+            try:
+                self._fetch(path, wanted[path])
+            except (Claimed, _Stopped):  # try again later: its writer may be killed
+                self._settled.discard(path)
+            else:
+                if not self._folder.has(path):
+                    self._has_given_up = True
 
     def _fetch(self, path: Path, original: _Original) -> None:
         root, listed = self._folder.root, original.listed
@@ -224,10 +304,20 @@ class _Filler:
             say_once(f"warning: a shard was not cached. {error}")
 
     def _download(self, original: _Original) -> Iterator[bytes]:
+        """Yield a file in pieces that are large enough to be cheap to hash and to write."""
+        chunks, size = [], 0
         for chunk in read_bytes(original.file.pin(), 0, original.file.size):
             if self._is_stopped:
                 raise _Stopped
-            yield chunk
+            chunks.append(chunk)
+            if (size := size + len(chunk)) >= _WRITE_BYTES:
+                yield b"".join(chunks)
+                chunks, size = [], 0
+        yield b"".join(chunks)
+
+
+def _start_thread(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="shardmill-cache", daemon=True).start()
 
 
 def _digest(text: str) -> str:

@@ -30,6 +30,12 @@ class RemoteRows:
         self._pending: deque[tuple[tuple[int, int], Future[np.ndarray]]] = deque()
         weakref.finalize(self, _cancel, self._pending).atexit = False
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the server is falling behind: the oldest third of the requests is not all in."""
+        pending = list(self._pending)
+        return not all(future.done() for _, future in pending[: -(-len(pending) // 3)])
+
     def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
         """Request these ranges, and the item after each. They must then be read in this order."""
         if self._pid != os.getpid():  # after a fork, only the parent gets the pending answers

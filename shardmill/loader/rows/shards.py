@@ -11,6 +11,7 @@ import numpy as np
 
 from shardmill.console import say
 from shardmill.errors import ShardmillError
+from shardmill.loader.fetch.cached import CachedRows
 from shardmill.loader.fetch.mapped import MappedStream
 from shardmill.loader.fetch.remote import RemoteIndex, RemoteRows
 from shardmill.loader.order import Permutation
@@ -33,6 +34,7 @@ from shardmill.loader.packing.packers import BestFit
 from shardmill.loader.rows.source import PlannedRows, RowRanges, RowSource, row_ids
 from shardmill.loader.settings import ShardSettings, cuts_conversations
 from shardmill.shards import Dataset
+from shardmill.shards.cache import CachedStream
 from shardmill.shards.stream import Stream
 
 _ROWS_PLANNED_AT_ONCE = 2048  # enough to hide the fixed cost of a NumPy call
@@ -44,6 +46,7 @@ _GROUPS_COUNTED = 16  # to estimate the rows in an epoch
 _MIN_GROUP_DOCUMENTS, _MAX_GROUP_DOCUMENTS, _MIN_GROUP_ROWS = 1024, 65536, 256
 
 _READERS = ("_tokens", "_mask", "_starts")  # the cached properties that hold files or requests
+_RowReader = MappedStream | RemoteRows | CachedRows
 
 
 class ShardCursor(NamedTuple):
@@ -120,7 +123,7 @@ class ShardSource(RowSource):
     def cancel_read_ahead(self) -> None:
         for name in _READERS:
             reader = vars(self).get(name)  # without opening it
-            if isinstance(reader, RemoteRows):
+            if isinstance(reader, RemoteRows | CachedRows):
                 reader.cancel_read_ahead()
             elif isinstance(reader, MappedStream) and reader.has_failed:
                 delattr(self, name)  # open its files again, since they may have been restored
@@ -143,11 +146,11 @@ class ShardSource(RowSource):
         return has_conversations and cuts_conversations(self.settings)
 
     @cached_property
-    def _tokens(self) -> MappedStream | RemoteRows:
+    def _tokens(self) -> _RowReader:
         return self._row_reader(self.data.tokens)
 
     @cached_property
-    def _mask(self) -> MappedStream | RemoteRows | None:
+    def _mask(self) -> _RowReader | None:
         return None if self.data.mask is None else self._row_reader(self.data.mask)
 
     @cached_property
@@ -156,8 +159,12 @@ class ShardSource(RowSource):
         starts = self.data.starts
         return RemoteIndex(starts) if starts.is_remote else MappedStream(starts, self.use_mmap)
 
-    def _row_reader(self, stream: Stream) -> MappedStream | RemoteRows:
-        return RemoteRows(stream) if stream.is_remote else MappedStream(stream, self.use_mmap)
+    def _row_reader(self, stream: Stream) -> _RowReader:
+        if stream.is_remote:
+            return CachedRows(stream) if isinstance(stream, CachedStream) else RemoteRows(stream)
+        reader = MappedStream(stream, self.use_mmap)
+        reader.use_huge_pages_if_small()
+        return reader
 
     def _shuffled(self, size: int, start: int, stop: int, key: tuple[int, ...]) -> np.ndarray:
         """Return items `start` up to `stop` of a shuffle of range(size). Each key has its own."""

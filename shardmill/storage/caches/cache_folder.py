@@ -83,7 +83,13 @@ class CacheFolder:
         return file_lock(self.root / f".{group.name}.turn")
 
     def has(self, path: Path) -> bool:
-        return path.exists() and sums_of(path).exists()
+        return os.path.exists(path) and os.path.exists(f"{path}{_SUMS_SUFFIX}")
+
+    def lacking(self, path: Path, size: int) -> int:
+        """Estimate how many bytes of a copy are still to be written, by whichever process."""
+        with contextlib.suppress(OSError):  # a draft is sparse, so its blocks show what it holds
+            return max(size - _draft_of(path).stat().st_blocks * 512, 1)
+        return 0 if self.has(path) else size
 
     def add(
         self,

@@ -2,15 +2,19 @@
 
 import contextlib
 import gc
+import os
 import time
 from pathlib import Path
+from threading import Event, Timer
 
+import psutil
 import pytest
 
 from shardmill import Loader, ShardmillError
 from shardmill.storage.caches.cache_folder import CacheFolder
 from tests.loader.helpers import contents, take
 from tests.processes import Program
+from tests.servers import proxy_server
 
 SIZE = {"seq_len": 100, "batch_size": 6, "epochs": 1}
 
@@ -65,6 +69,76 @@ def test_the_first_batch_does_not_wait_for_it(folder, web, cache):
     web.bytes_per_second = 2000
     next(Loader(f"{web.url}/ours", cache_dir=cache, **SIZE))
     assert not set(copies(cache)) >= set(train_shards(folder / "ours"))
+
+
+@contextlib.contextmanager
+def held_downloads(web, folder):
+    """Yield a URL of `ours`, and an event. Whole shards are sent only once that is set."""
+    whole, may_go = {f"bytes=0-{len(shard) - 1}" for shard in train_shards(folder)}, Event()
+
+    def answer(request, forward):
+        if request.headers.get("range") in whole:
+            may_go.wait(30)
+        return forward(request)
+
+    with proxy_server(web.url) as proxy:
+        proxy.answer = answer
+        try:
+            yield f"{proxy.url}/ours", may_go
+        finally:
+            may_go.set()
+
+
+# With `order`, no row is fetched ahead, so this reader always outruns the server.
+HURRIED = {"seq_len": 100, "batch_size": 2, "order": lambda step: [step, 90 - step]}
+
+
+def test_a_reader_that_outruns_the_server_waits_for_quick_copies(folder, web, cache, monkeypatch):
+    monkeypatch.setattr("shardmill.shards.cache._START_SECONDS", 30)
+    web.latency = 0.05
+    with held_downloads(web, folder / "ours") as (url, may_go):
+        loader = Loader(url, cache_dir=cache, **HURRIED)
+        batches = take(loader, 1)
+        Timer(0.5, may_go.set).start()
+        batches += take(loader, 1)
+        assert set(train_shards(folder / "ours")) <= set(copies(cache))
+        assert contents(batches) == contents(take(Loader(folder / "ours", **HURRIED), 2))
+
+
+@pytest.mark.parametrize(
+    "limits", [{"_START_SECONDS": 0.1}, {"_START_SECONDS": 60, "_QUICK_BYTES": 1000}]
+)
+def test_it_does_not_wait_for_slow_or_large_copies(folder, web, cache, monkeypatch, limits):
+    for name, value in limits.items():
+        monkeypatch.setattr(f"shardmill.shards.cache.{name}", value)
+    web.latency = 0.02
+    with held_downloads(web, folder / "ours") as (url, _):
+        batches = take(Loader(url, cache_dir=cache, **HURRIED), 4)
+        assert not copies(cache)
+        assert contents(batches) == contents(take(Loader(folder / "ours", **HURRIED), 4))
+
+
+@pytest.mark.parametrize(("name", "harm"), [("chat", "flip"), ("ours", "cut"), ("ours", "delete")])
+def test_copies_may_be_harmed_while_they_are_read(folder, web, cache, name, harm):
+    settings = SIZE | {"packing": "concat", "prefetch": 0}
+    loader = Loader(f"{web.url}/{name}", cache_dir=cache, **settings)
+    batches = take(loader, 1)
+    wait_for_all(folder / name, cache)
+    batches += take(loader, 2)
+    for path in [path for path in cache.glob("*/*") if not path.suffix]:
+        data = path.read_bytes()
+        if harm == "delete":
+            path.unlink()
+        else:
+            path.write_bytes(bytes(byte ^ 1 for byte in data) if harm == "flip" else data[:10])
+    batches += list(loader)
+    assert contents(batches) == contents(list(Loader(folder / name, **settings)))
+    if psutil.LINUX:  # a file that is still open would keep its space on the disk
+        wait_until(lambda: not [f for f in open_paths() if str(cache) in f and "deleted" in f])
+
+
+def open_paths():
+    return [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
 
 
 def test_ranks_fetch_each_shard_once_between_them(folder, web, cache):
