@@ -55,10 +55,21 @@ def run(name: str, prog: str, arguments: list[str]) -> int | None:
     options_type = _load(command, command.options)
     with command_spelling(spellings(options_type)):
         options = parse(options_type, prog, arguments)
-        result = _load(command, command.call).with_options(options)
+        with _workers_starting(command, options):
+            result = _load(command, command.call).with_options(options)
         if command.printer:
             return command.load(command.printer)(result, options)
     return None
+
+
+def _workers_starting(command: Command, options: Any) -> contextlib.AbstractContextManager[None]:
+    """Let local workers import a command on another core, if this process has yet to import it."""
+    module = f"shardmill.{command.module}"
+    if not command.starts_workers_early or options.ray or module in sys.modules:
+        return contextlib.nullcontext()
+    from shardmill.jobs.executors.fork_server import started_early
+
+    return started_early(module)
 
 
 def _load(command: Command, name: str) -> Any:

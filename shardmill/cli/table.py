@@ -20,6 +20,8 @@ class Command(NamedTuple):
     printer: str = ""  # a function of the call's result and the options; it may return a status
     # The options' own module, if they have one. Then `--help` does not wait for NumPy or torch.
     options_in: str = ""
+    # Whether its workers should import `module` while the command does. That must start no thread.
+    starts_workers_early: bool = False
 
     def load(self, name: str) -> Any:
         """Import this command's options, call or printer, by its name."""
@@ -34,6 +36,7 @@ DATA_COMMANDS = {
         "PrepareOptions",
         "prepare",
         options_in="ops.prepare.options",
+        starts_workers_early=True,
     ),
     "retokenize": Command(
         "turn shards into those of another vocabulary",
@@ -41,6 +44,7 @@ DATA_COMMANDS = {
         "RetokenizeOptions",
         "retokenize",
         options_in="ops.convert.options",
+        starts_workers_early=True,
     ),
     "score": Command(
         "add a column of scores or languages to a dataset",
@@ -56,6 +60,7 @@ DATA_COMMANDS = {
         "CurateOptions",
         "curate",
         options_in="ops.curate.options",
+        starts_workers_early=True,
     ),
     "convert": Command(
         "write the same documents in another format",
@@ -63,6 +68,7 @@ DATA_COMMANDS = {
         "ConvertOptions",
         "convert",
         options_in="ops.convert.options",
+        starts_workers_early=True,
     ),
     "fit-tokenizer": Command(
         "fit a byte-level BPE or SuperBPE to text",

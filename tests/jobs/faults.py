@@ -12,8 +12,11 @@ import threading
 
 _OUTPUT, _LOG = os.environ["FAULT_OUTPUT"], os.environ["FAULT_LOG"]
 _POINT, _KIND = os.environ["FAULT_POINT"], os.environ["FAULT_KIND"]
-_log = os.open(_LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+_LOG_FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+_log = os.open(_LOG, _LOG_FLAGS)
 _counting = threading.RLock()  # or two threads may read the same number, and skip the point
+# So may two processes, if they share a position in the log.
+os.register_at_fork(after_in_child=lambda: os.dup2(os.open(_LOG, _LOG_FLAGS), _log))
 
 
 def _watch(event, arguments):
@@ -21,6 +24,8 @@ def _watch(event, arguments):
     if not (is_write or event in ("os.rename", "os.remove", "os.rmdir")):
         return
     if isinstance(arguments[0], int):  # a descriptor: its file was seen when opened, if it is ours
+        return
+    if arguments[0] == _LOG:
         return
     if not str(arguments[0]).startswith(_OUTPUT) and os.path.isabs(str(arguments[0])):
         return

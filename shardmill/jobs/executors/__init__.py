@@ -17,6 +17,15 @@ ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+# These have glibc keep the memory that one batch frees for the next, and put it in huge pages,
+# which also speeds up look-ups in a tokenizer's tables. Arrow then uses the same memory.
+ALLOCATOR = {
+    "GLIBC_TUNABLES": (
+        f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={16 << 20}"
+        f":glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={64 << 20}"
+    ),
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
 
 
 class Handler(Protocol):

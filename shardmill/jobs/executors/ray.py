@@ -69,7 +69,7 @@ class RayPool:
             **self._needs,
             max_concurrency=len(executors.LANES),
             scheduling_strategy="SPREAD",
-            runtime_env={"env_vars": executors.ONE_THREAD},
+            runtime_env={"env_vars": executors.ALLOCATOR | executors.ONE_THREAD},
         )(_Actor)
         for number in itertools.islice(self._numbers, count):
             self._actors[number] = actor_type.remote()
