@@ -41,7 +41,7 @@ _READ_BYTES, _WRITE_BYTES = 8 << 20, 1 << 20
 # A reader waits for downloads only if this little is left, and only while they keep a pace that
 # ends them in this time. They get a moment to start, and more files are fetched at once meanwhile.
 _QUICK_BYTES, _QUICK_SECONDS = 2 << 30, 5
-_START_SECONDS, _QUICK_POLL_SECONDS, _QUICK_FILES_AT_ONCE = 0.5, 0.02, 4
+_START_SECONDS, _QUICK_POLL_SECONDS, _QUICK_FILES_AT_ONCE = 1, 0.02, 4
 
 
 class ShardCache:
