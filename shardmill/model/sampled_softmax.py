@@ -14,9 +14,10 @@ from torch import Tensor
 
 from shardmill.loader.batch import IGNORE_INDEX
 from shardmill.model.fused_loss import head_loss, score_in_place
-from shardmill.model.gpt import GPT
+from shardmill.model.gpt import GPT, soft_cap
 
 STRIDE = 16  # a run resumes exactly only as long as this stays the same
+_IDS_AT_ONCE = 2048  # so that their logits fit a CPU's cache
 
 
 class Candidates(NamedTuple):
@@ -55,7 +56,13 @@ def sampled_loss(
     first = candidates.turn % counts.clamp(1, STRIDE)  # so that a short row has one too
     is_reported = is_target & ((is_target.cumsum(dim=1) - 1) % STRIDE == first)
     losses = torch.zeros_like(targets, dtype=torch.float32)
-    if is_reported.any():
-        with torch.no_grad():
-            losses[is_reported] = head_loss(model, hidden[is_reported], targets[is_reported])[1]
+    with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+        losses[is_reported] = _full_losses(model, hidden[is_reported].float(), targets[is_reported])
     return total, losses * counts / is_reported.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def _full_losses(model: GPT, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Score a few tokens, (N, C). `head_loss` would take longer to copy the head than to use it."""
+    weight, cap = model.head_weight.float(), model.config.softcap
+    parts = [soft_cap(hidden @ rows.T, cap).logsumexp(dim=1) for rows in weight.split(_IDS_AT_ONCE)]
+    return torch.stack(parts).logsumexp(dim=0) - soft_cap((hidden * weight[targets]).sum(1), cap)

@@ -21,17 +21,19 @@ SAMPLED = "--sampled-softmax --vocab-size 2000 --steps 6 --batch-size 5 --peak-t
 
 def model_and_batch(**shape):
     torch.manual_seed(0)
-    model = shardmill.GPT(shardmill.GPTConfig(vocab_size=500, layers=1, width=16, heads=2, **shape))
+    model = shardmill.GPT(
+        shardmill.GPTConfig(vocab_size=2500, layers=1, width=16, heads=2, **shape)
+    )
     torch.nn.init.normal_(model.head_weight)
-    x, y = torch.randint(500, (2, 4, 48))
+    x, y = torch.randint(2500, (2, 4, 48))
     y[1, :16], y[2, 3:], y[3] = -100, -100, -100
-    return model, x, y, torch.isin(torch.arange(500), y)
+    return model, x, y, torch.isin(torch.arange(2500), y)
 
 
 @pytest.mark.parametrize("shape", [{"tied": False, "softcap": 5.0}, {"tied": True}])
 def test_the_gradient_is_that_of_a_softmax_with_weighted_ids(shape):
     model, x, y, is_target = model_and_batch(**shape)
-    weights = torch.where(is_target, 1, 16 * (torch.arange(500) % 16 == 3))
+    weights = torch.where(is_target, 1, 16 * (torch.arange(2500) % 16 == 3))
     expected = F.cross_entropy((model(x) + weights.log()).mT, y, reduction="sum")
     found, _ = Objective(model)(x, y, candidates=Candidates.of(is_target, 19))
     torch.testing.assert_close(
@@ -43,12 +45,13 @@ def test_the_gradient_is_that_of_a_softmax_with_weighted_ids(shape):
 
 
 def test_the_reported_losses_are_the_full_softmaxs_and_cover_every_target_in_turn():
-    model, x, y, is_target = model_and_batch()
+    model, x, y, is_target = model_and_batch(softcap=5.0)
     true = F.cross_entropy(model(x).mT, y, reduction="none").detach()
     turns = [Objective(model)(x, y, candidates=Candidates.of(is_target, n))[1] for n in range(48)]
     torch.testing.assert_close(torch.stack(turns).mean(dim=0), true)
     torch.testing.assert_close(turns[5][0, 5::16], 16 * true[0, 5::16])
     assert all(turn.count_nonzero(dim=1).tolist() == [3, 2, 1, 0] for turn in turns)
+    assert not Objective(model)(x[3:], y[3:], candidates=Candidates.of(is_target, 0))[1].any()
 
 
 def test_a_run_learns_and_resumes_exactly_and_its_micro_batches_change_nothing(tmp_path, prose):
