@@ -146,7 +146,7 @@ def test_damaged_checkpoint_is_named(tmp_path, code, name):
 def test_checkpoint_of_a_later_format_is_refused(tmp_path):
     shutil.copytree(FIXTURE / "run", tmp_path / "run")
     state = next(tmp_path.glob("run/checkpoints/*/state.json"))
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"version": 4}))
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"version": 5}))
     with pytest.raises(ShardmillError, match="upgrade shardmill"):
         load_run(tmp_path / "run")
 

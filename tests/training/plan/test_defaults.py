@@ -17,6 +17,7 @@ from shardmill.model.config import PRESETS
 from shardmill.model.device import Device
 from shardmill.model.objective import Objective
 from shardmill.training.config.options import Settings
+from shardmill.training.config.sections import LossConfig
 from shardmill.training.distributed import Ranks
 from shardmill.training.plan.length import RunLength
 from shardmill.training.plan.model import choose_model
@@ -201,7 +202,13 @@ def chosen_on_gpus(data_tokens, world_size, **given):
     start = StartingModel(module=None, init=None, checkpoint=None)
     _, shape, rows, costs = choose_model(given, start, data, ranks.device)
     length = RunLength(
-        known=given, seq_len=rows.seq_len, costs=costs, ranks=ranks, corpus=data, weights=[1]
+        known=given,
+        seq_len=rows.seq_len,
+        costs=costs,
+        loss=LossConfig(sampled_softmax=False),
+        ranks=ranks,
+        corpus=data,
+        weights=[1],
     )
     batch_size = length.batch_size()
     steps, _ = length.steps(batch_size, None)
