@@ -74,7 +74,7 @@ class RunLength:
         tokens = self._tokens_for_data(wanted)
         reason = "the default for this model"
         if tokens < wanted:
-            reason = f"all that the data allows of the default {short(wanted)}"
+            reason = f"the default {short(wanted)} tokens would repeat the data too often"
         return max(tokens // per_step, 1), reason
 
     def _tokens_asked_for(self) -> float:
