@@ -18,7 +18,7 @@ PROFILES ?= runs/gpu-check
 .PHONY: help install demo fineweb test pytest soak lint bytecode quick bench gpu-check
 
 help:
-	@echo 'make demo       the whole pipeline on an embedded corpus, into $(DEMO)/'
+	@echo 'make demo       from the standard library to a GPT that writes Python, in $(DEMO)/'
 	@echo 'make fineweb    [MODEL=gpt2|llama] [TYPE=classic|edu] [VERSION=10B|100B|350B] [INPUT=dir] [ARGS=...]'
 	@echo 'make install    only set up .venv/, as all of these do first'
 	@echo 'make test       lint, types and every kind of test; make quick leaves out the slow ones'
@@ -38,13 +38,19 @@ install: .venv/installed
 	$(INSTALL) --editable '.[test]'
 	@touch $@
 
+# Python's standard library is code with English comments, and some generated files. Its tables of
+# characters are in no language, and its copy of the manual is one huge file.
 demo: install
-	$(BIN)/shardmill prep stdlib --out $(DEMO)/gpt2
-	$(BIN)/shardmill fit-tokenizer $(DEMO)/gpt2 --vocab-size 4096 --out $(DEMO)/tok4096.json
-	$(BIN)/shardmill retokenize $(DEMO)/gpt2 $(DEMO)/tok4096 $(DEMO)/tok4096.json
-	$(BIN)/shardmill info $(DEMO)/tok4096
-	$(BIN)/shardmill train --shards $(DEMO)/tok4096 --out $(DEMO)/model --steps 600
-	$(BIN)/shardmill generate $(DEMO)/model --prompt 'def ' --seed 0
+	$(BIN)/shardmill prep stdlib --out $(DEMO)/raw
+	$(BIN)/shardmill score $(DEMO)/raw language
+	$(BIN)/shardmill curate $(DEMO)/raw --where 'language == "en"' --max-doc-tokens 100k --out $(DEMO)/clean
+	$(BIN)/shardmill report $(DEMO)/raw $(DEMO)/clean --out $(DEMO)/report.html
+	$(BIN)/shardmill fit-tokenizer $(DEMO)/clean --vocab-size 4096 --out $(DEMO)/python.json
+	$(BIN)/shardmill retokenize $(DEMO)/clean $(DEMO)/python $(DEMO)/python.json
+	$(BIN)/shardmill train --shards $(DEMO)/python --out $(DEMO)/gpt \
+		--model speedrun-plus-tiny --seq-len 128 --batch-size 16 --steps 450
+	$(BIN)/shardmill generate $(DEMO)/gpt --prompt "$$(printf 'class Queue:\n    def __init__(self')" \
+		--samples 3 --max-tokens 80 --temperature 1 --min-p 0.05
 
 fineweb: install
 	$(BIN)/shardmill prep $(or $(RECIPE_$(TYPE)),$(error TYPE is classic or edu)) \

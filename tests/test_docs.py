@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -15,8 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
+from shardmill.ops.prepare import file_source
 from tests import crawls
-from tests.commands import ROOT, run, write_jsonl
+from tests.commands import ROOT, run, with_flags, write_jsonl
 from tests.curating import write_rows
 from tests.processes import run_python
 from tests.references import prose
@@ -163,6 +165,26 @@ def check_cleaned_crawl(commands):
     assert len({clean.text(n)[:300] for n in range(len(clean))}) == len(clean)
     assert set(columns["lang"]) == {"en"} and len(set(columns["quality"])) > 1
     assert "near duplicate" in Path("report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_demo_drops_the_tables_and_can_run_again(tmp_path, monkeypatch, inline_workers):
+    """Its commands run on a few of the library's files, and train for one step."""
+    paths = [path for path in file_source.stdlib_paths() if re.search(r"asyncio/[a-q]|/cp85", path)]
+    monkeypatch.setattr(file_source, "stdlib_paths", lambda: paths)
+    monkeypatch.chdir(tmp_path)
+    recipe = subprocess.check_output(["make", "-sn", "-o", "install", "demo"], cwd=ROOT, text=True)
+    recipe = re.sub(r"--batch-size \d+ --steps \d+", "--batch-size 1 --steps 1", recipe)
+    lines = recipe.replace("\\\n", "").splitlines()
+    *data, train, generate = (shlex.split(line)[1:] for line in lines)
+    for command in (*data, *data, [*train, "--val-tokens", 128]):
+        run("shardmill", *command)
+
+    assert run("shardmill", *with_flags(generate, "--max-tokens", 1)).out.count("class Queue") == 3
+    clean = shardmill.open("runs/demo/python")
+    library = "".join(map(clean.text, range(len(clean))))
+    assert "async def" in library and "decoding_table" not in library
+    assert "Character Mapping" in Path("runs/demo/report.html").read_text()
 
 
 def links(page):
