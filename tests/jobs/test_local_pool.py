@@ -15,6 +15,7 @@ from shardmill.jobs.executors import Response
 from shardmill.jobs.executors.local import LocalPool, WorkerDied
 
 EVALUATOR = SimpleNamespace(handle=eval)  # a handler for which a worker has nothing to import
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="it needs prctl or /proc")
 
 
 def started(pool, count):
@@ -39,7 +40,7 @@ def test_closing_ends_busy_workers_and_their_server():
     assert not any(map(psutil.pid_exists, pids))
 
 
-@pytest.mark.parametrize("victim", ["getpid()", "getppid()"], ids=["worker", "server"])
+@pytest.mark.parametrize("victim", ["getpid()", pytest.param("getppid()", marks=ON_LINUX)])
 def test_a_kill_is_reported_by_its_signal(victim):
     with closing(started(LocalPool(EVALUATOR), 2)) as pool:
         os.kill(ask(pool, 1, victim), signal.SIGTERM)
@@ -56,7 +57,7 @@ def test_workers_get_the_users_environment_as_it_is_when_they_start(monkeypatch)
     assert env["SET_AFTER_THE_SERVER_BEGAN"] == "yes"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+@ON_LINUX
 def test_what_the_server_imports_starts_no_thread():
     """A lock that another thread holds during a fork stays locked in the worker."""
     modules = [f"shardmill.{it.module}" for it in COMMANDS.values() if it.starts_workers_early]
