@@ -142,8 +142,9 @@ def _merge(
     So a merge costs only the tree's height, however long the word is.
     """
     size = U(len(tokens))
-    for at in range(size - ONE):
-        tree[size + at], spans[at] = _candidate(pairs, tokens[at], tokens[at + ONE], U(at)), 1
+    for place in range(size - ONE):
+        tree[size + place] = _candidate(pairs, tokens[place], tokens[place + ONE], U(place))
+        spans[place] = 1
     tree[TWO * size - ONE], spans[size - ONE] = _NO_MERGE, 1
     if size > _SHORT:
         for node in range(len(tokens) - 1, 0, -1):

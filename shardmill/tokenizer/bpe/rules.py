@@ -28,11 +28,11 @@ _FROM_RIGHT = [
     _BYTES,
 ]
 # Converters write SentencePiece's rule in several ways, with these stages.
-_MARK_SPACES = [
+_MARK_SPACES: list[dict[str, Any]] = [
     {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK},
     {"type": "Metaspace", "replacement": SPACE_MARK, "split": False},
 ]
-_LEAD = [
+_LEAD: list[dict[str, Any]] = [
     {"type": "Prepend", "prepend": SPACE_MARK},
     {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE_MARK}"}, "content": SPACE_MARK * 2},
 ]
