@@ -47,10 +47,10 @@ def retokenize(source: Path, tokenizer: object) -> Program:
     return lambda out: ours(out, "retokenize", source, out, tokenizer)
 
 
-def peer(name: str, source: Path, *tokenizers: Path) -> Program:
+def peer(name: str, source: Path, *tokenizers: Path, env: dict[str, str] | None = None) -> Program:
     def run(out: Path) -> Timed:
-        program = "benchmarks.tokenizing_peers"
-        measured = measure_module(program, name, source, out, *tokenizers, env=ONE_THREAD)
+        program, variables = "benchmarks.tokenizing_peers", ONE_THREAD | (env or {})
+        measured = measure_module(program, name, source, out, *tokenizers, env=variables)
         return Timed(measured, int(measured.stdout.split()[-1]))
 
     return run
