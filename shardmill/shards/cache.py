@@ -40,7 +40,7 @@ _POLL_SECONDS = 0.5  # between looks at a file that another process is fetching
 _READ_BYTES, _WRITE_BYTES = 8 << 20, 1 << 20
 # A reader waits for downloads only if this little is left, and only while they keep a pace that
 # ends them in this time. They get a moment to start, and more files are fetched at once meanwhile.
-_QUICK_BYTES, _QUICK_SECONDS = 2 << 30, 5
+_QUICK_BYTES, _QUICK_SECONDS = 2 << 30, 10
 _START_SECONDS, _QUICK_POLL_SECONDS, _QUICK_FILES_AT_ONCE = 1, 0.02, 4
 
 
