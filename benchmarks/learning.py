@@ -73,15 +73,18 @@ def studies(steps: int, vocab_size: int) -> dict[str, Arms]:
         "plus, 60% as long": PLUS | {"steps": round(0.6 * steps)},
     }
     softmaxes = {
-        "full softmax": FULL_SOFTMAX,
         "sampled, 125% as long": {"sampled_softmax": True, "steps": round(1.25 * steps)},
+        "full softmax": FULL_SOFTMAX,
     }
     own_model = RECIPE | RECIPE_SCHEDULE | {"optimizer": "muon"}
     return {
         "recipes": recipes,
         "wide": _wide(recipes),
-        "softmax": softmaxes,
-        "wide-softmax": _wide(softmaxes),
+        # The last arm of each takes about as much time as the first.
+        "softmax": softmaxes | {"full, 38% as long": FULL_SOFTMAX | {"steps": round(0.38 * steps)}},
+        "wide-softmax": _wide(
+            softmaxes | {"full, 50% as long": FULL_SOFTMAX | {"steps": steps // 2}}
+        ),
         "parts": {"default": {}} | WITHOUT,
         "batch": {
             "large batch": {"batch_size": 32},
