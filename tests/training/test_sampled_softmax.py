@@ -127,10 +127,11 @@ def test_a_run_of_format_3_keeps_the_full_softmax_and_its_fine_tune_has_it(tmp_p
     ("other", "softmax"),
     [
         ({"lr": 0.1}, "sampled"),
-        pytest.param({"optimizer": "adamw"}, "full", marks=pytest.mark.soak),
-        pytest.param({"vocab_size": 257}, "full", marks=pytest.mark.soak),
+        ({"optimizer": "adamw"}, "full"),
+        ({"vocab_size": 257}, "full"),
     ],
 )
+@pytest.mark.usefixtures("inline_studies")
 def test_a_study_samples_only_if_that_suits_every_arm(
     tmp_path, prose, code, capsys, other, softmax
 ):
@@ -140,6 +141,7 @@ def test_a_study_samples_only_if_that_suits_every_arm(
     assert f"loss      {softmax} softmax" in plan and plan.count("softmax") == 1
 
 
+@pytest.mark.usefixtures("inline_studies")
 def test_a_study_of_version_1_gives_new_arms_the_full_softmax(tmp_path, capsys):
     out = shutil.copytree(FIXTURES / "study-v1/study", tmp_path / "study")
     data = {
