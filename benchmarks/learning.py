@@ -26,7 +26,7 @@ from shardmill.training.plan.learning import RECIPE, RECIPE_SCHEDULE
 
 Arms = dict[str, dict[str, Any]]
 
-VOCAB_SIZE, STEPS, SHORTER_STEPS = 4096, 400, (80, 100, 120, 160, 200)
+VOCAB_SIZE, STEPS, SHORTER_STEPS = 4096, 400, (90, 110, 140, 200)
 SHARED = {"batch_size": 8, "seq_len": 256, "device": "cpu", "val_set_size": "128kB"}
 QUICK_SCORING = {"val_set_size": "64kB", "val_every": 1000, "val_tokens": 2048}  # at the end only
 # With GPT-2's vocabulary: the full softmax's default length, and then the sampled one's and more.
