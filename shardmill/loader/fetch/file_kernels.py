@@ -20,9 +20,7 @@ SIZE = 2  # the file's size in bytes, or 0 if it is not checked
 SALT = 3  # what its sums are XORed with
 SUMS_OFFSET = 4  # the byte offset of its sums in the file that holds them
 # Two groups of five columns follow. One describes the file itself, and one the file of its sums.
-DATA, SUMS = 5, 10
-HAS_HUGE_PAGES = 15  # 1 if the map of the file itself is read in huge pages
-COLUMNS = 16
+DATA, SUMS, COLUMNS = 5, 10, 15
 # These are offsets within a group.
 MAP_END = 0  # the byte at which the memory map ends
 ADDRESS = 1  # the address that the file's byte 0 would have in the map
@@ -32,7 +30,6 @@ PATH = 4  # the address of its path, as a C string
 
 # A map is read ahead in windows of this size, and each only once. One page fault maps as much.
 WINDOW_BYTES = 1 << 16
-_PAGE_BYTES, _HUGE_PAGE_BYTES = mmap.PAGESIZE, 2 << 20
 
 _SUM_BYTES, _BLOCK_WORDS, _BLOCKS_AT_ONCE = SUM.itemsize, BLOCK_BYTES // 8, 32
 _PRIMES = (0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63)
@@ -47,7 +44,6 @@ _memset = types.ExternalFunction("memset", _long(_long, _int, _long))
 _madvise = types.ExternalFunction("madvise", _int(_long, _long, _int))
 _fadvise = types.ExternalFunction("posix_fadvise", _int(_int, _long, _long, _int))
 _OPEN_FLAGS, _MADV_WILLNEED = os.O_RDONLY | os.O_CLOEXEC, mmap.MADV_WILLNEED
-_MADV_POPULATE_READ = 22  # from Linux 5.14 on. An older one refuses it, which does no harm.
 _HAS_FADVISE, _FADV_WILLNEED = hasattr(os, "posix_fadvise"), getattr(os, "POSIX_FADV_WILLNEED", 0)
 
 
@@ -118,24 +114,11 @@ def _request(file: np.ndarray, group: int, requested: np.ndarray, first: int, la
             requested[file[group + FIRST_WINDOW] + window], new = True, new + 1
             start = window * WINDOW_BYTES
             if start < map_end:
-                if group == DATA and file[HAS_HUGE_PAGES]:
-                    _fault_in_huge_page(file, start)
                 size = min(WINDOW_BYTES, map_end - start)
                 _madvise(file[group + ADDRESS] + start, size, _MADV_WILLNEED)
             else:
                 _advise(file, group, start, WINDOW_BYTES)
     return new
-
-
-@kernel
-def _fault_in_huge_page(file: np.ndarray, offset: int) -> None:
-    """Read the huge page around this byte of the map, since advice would fill it with small pages.
-
-    Every window of a huge page faults at the same address. So where the system reads only small
-    pages, it waits for the disk once for all of them.
-    """
-    last_byte = min(offset | (_HUGE_PAGE_BYTES - 1), file[DATA + MAP_END] - 1)
-    _madvise(file[DATA + ADDRESS] + last_byte // _PAGE_BYTES * _PAGE_BYTES, 1, _MADV_POPULATE_READ)
 
 
 @kernel

@@ -27,8 +27,6 @@ from shardmill.storage.caches.open_files import OpenFiles
 from shardmill.storage.checksums import BLOCK_BYTES, SUM, count_blocks, salt_of
 
 BUDGET_BYTES = 512 << 20
-# A few thousand shuffled rows touch most windows of a stream that is no larger than this.
-SMALL_STREAM_BYTES = 256 << 20
 
 _maps: dict[int, int] = {}  # the size of every map in the process, by its address
 _budget_lock = threading.Lock()
@@ -43,7 +41,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class _Span(NamedTuple):
@@ -84,16 +81,6 @@ class MappedStream:
     def needs_read_ahead(self) -> bool:
         """Whether read-ahead still helps. Once every window was requested, it no longer does."""
         return self._has_unmapped_rows or self._unrequested > 0
-
-    def use_huge_pages_if_small(self) -> None:
-        """Have the OS read a small stream in huge pages, which takes far less work for each byte.
-
-        Call this before the first read. In a large stream, most of a huge page would lie unused.
-        """
-        size = len(self._stream) * self._stream.dtype.itemsize
-        if size <= SMALL_STREAM_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-            refusals = [_libc.madvise(at, _maps[at], mmap.MADV_HUGEPAGE) for at in self._addresses]
-            self._files[:, table.HAS_HUGE_PAGES] = not any(refusals)
 
     def read_ahead(self, starts: np.ndarray, lengths: np.ndarray) -> None:
         """Have the OS start to read these ranges, and the item after each, from the disk."""

@@ -162,9 +162,7 @@ class ShardSource(RowSource):
     def _row_reader(self, stream: Stream) -> _RowReader:
         if stream.is_remote:
             return CachedRows(stream) if isinstance(stream, CachedStream) else RemoteRows(stream)
-        reader = MappedStream(stream, self.use_mmap)
-        reader.use_huge_pages_if_small()
-        return reader
+        return MappedStream(stream, self.use_mmap)
 
     def _shuffled(self, size: int, start: int, stop: int, key: tuple[int, ...]) -> np.ndarray:
         """Return items `start` up to `stop` of a shuffle of range(size). Each key has its own."""

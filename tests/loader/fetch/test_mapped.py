@@ -9,7 +9,6 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -21,7 +20,6 @@ from benchmarks.shards import write_shard
 from shardmill import Batch, Loader, ShardmillError
 from shardmill.loader.fetch import mapped
 from shardmill.loader.packing.packers import Packer
-from shardmill.shards.formats import llmc
 from shardmill.storage.caches import open_files
 from tests.loader.helpers import contents, dataset, numbered, take
 from tests.shards.test_stream import stream_over
@@ -129,11 +127,8 @@ def cached_pages(path):
 
 
 @on_linux
-@pytest.mark.parametrize(("use_mmap", "is_small"), [(True, True), (True, False), (False, True)])
-def test_the_next_batch_is_read_from_the_disk_before_it_is_asked_for(
-    tmp_path, monkeypatch, use_mmap, is_small
-):
-    monkeypatch.setattr(mapped, "SMALL_STREAM_BYTES", 10**8 if is_small else 10**7)
+@pytest.mark.parametrize("use_mmap", [True, False])
+def test_the_next_batch_is_read_from_the_disk_before_it_is_asked_for(tmp_path, use_mmap):
     shard = tmp_path / "train.bin"
     write_shard(shard, np.full(50_000_000, 50256, "<u2"))
     settings = {"seq_len": 64, "batch_size": 128, "prefetch": 0, "rank": 1, "world_size": 2}
@@ -148,20 +143,7 @@ def test_the_next_batch_is_read_from_the_disk_before_it_is_asked_for(
     pages, deadline = (1024 + second.row_id * 128) // mmap.PAGESIZE, time.monotonic() + 10
     while not cached_pages(shard)[pages].all():
         assert time.monotonic() < deadline
-    if not (use_mmap and is_small):
-        assert cached_pages(shard).mean() < 0.5
-
-
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux's own")
-@pytest.mark.parametrize(("tokens", "has_huge_pages"), [(10**8, True), (2 * 10**8, False)])
-def test_only_a_small_dataset_is_read_in_huge_pages(tmp_path, tokens, has_huge_pages):
-    shard = tmp_path / "train.bin"
-    shard.write_bytes(llmc.header(tokens, np.dtype("<u2")) + np.uint16(50256).tobytes())
-    os.truncate(shard, 1024 + 2 * tokens)
-    next(_loader := Loader(shard, seq_len=8, shuffle=False))
-    about_the_map = Path("/proc/self/smaps").read_text().partition(str(shard))[2]
-    flags = about_the_map.partition("VmFlags:")[2].splitlines()[0].split()
-    assert ("hg" in flags) == has_huge_pages
+    assert cached_pages(shard).mean() < 0.5
 
 
 def test_position_is_made_and_pinned_in_the_prefetch_thread(tmp_path, monkeypatch):
