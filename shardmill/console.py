@@ -47,6 +47,11 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def describe_epochs(epochs: float) -> str:
+    """Write a number of passes over some data: "1 epoch", or "0.25 epochs"."""
+    return "1 epoch" if (number := f"{epochs:.3g}") == "1" else f"{number} epochs"
+
+
 def brief(value: object, length: int = 100) -> str:
     """Write any value briefly: round a fraction, and cut a text after `length` characters."""
     if isinstance(value, float):

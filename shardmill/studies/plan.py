@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from shardmill.console import byte_size, duration, plural, short
+from shardmill.console import byte_size, describe_epochs, duration, plural, short
 from shardmill.errors import named
 from shardmill.jobs.passes.runner import TaskRunner
 from shardmill.studies.arms import Arm
@@ -95,7 +95,7 @@ def describe_arms(arms: Sequence[Arm], plans: Sequence[ArmPlan]) -> Iterator[str
         parts = []
         for source in plan.sources:
             share = f"{source.share:.1%} " if len(plan.sources) > 1 else ""
-            size = f"{short(source.tokens)} tokens, {source.epochs:.3g} epochs"
+            size = f"{short(source.tokens)} tokens, {describe_epochs(source.epochs)}"
             parts.append(f"{share}{source.name} ({size})")
         own = [text for label, text in _training(plan).items() if text != first[label]]
         for name, value in settings.items():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from shardmill.console import byte_size, plural, short
+from shardmill.console import byte_size, describe_epochs, plural, short
 from shardmill.errors import named
 from shardmill.loader.schedule import MixSchedule, as_shares
 from shardmill.model.sampled_softmax import STRIDE
@@ -77,7 +77,7 @@ def _data(config: RunConfig, corpus: Corpus) -> Iterator[str]:
     for name, size, (share, epochs) in zip(corpus.names, corpus.sizes, drawn, strict=True):
         of_mix = f"{share:.1%} of the mix, " if len(drawn) > 1 else ""
         yield plan_line(
-            "data", f"{name}: {of_mix}{about}{short(size)} tokens", f"{epochs:.3g} epochs"
+            "data", f"{name}: {of_mix}{about}{short(size)} tokens", describe_epochs(epochs)
         )
     for number, cropped in corpus.cropped.items():
         yield plan_line("cut", f"{corpus.names[number]}: {cropped.describe(config.rows.seq_len)}")
