@@ -14,7 +14,7 @@ _ROW = re.compile(r"\| (.+?) \| ([\d.]+) s, .+? \| (.+?) \| ([\d.]+) s, .+? \| (
 
 def draw(table: Path, chart: Path) -> None:
     rows = _ROW.findall(table.read_text().replace("`", ""))
-    figure = Figure(figsize=(9, 0.75 * len(rows) + 0.9), layout="constrained")
+    figure = Figure(figsize=(10, 0.55 * len(rows) + 0.9), layout="constrained")
     axes = figure.subplots()
     for number, (_, ours, peer, theirs, ratio) in enumerate(rows):
         bars = (
@@ -22,10 +22,10 @@ def draw(table: Path, chart: Path) -> None:
             (theirs, f"{peer}: {theirs} s", "#b8b8b8", 0.19),
         )
         for seconds, label, colour, shift in bars:
-            bar = axes.barh(number + shift, float(seconds), 0.36, color=colour)
+            bar = axes.barh(number + shift, float(seconds) / float(theirs), 0.36, color=colour)
             axes.bar_label(bar, [label], padding=4, fontsize=9)
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
-    axes.set(xlabel="seconds, whole process, two workers", xmargin=0.85)
+    axes.set(xlabel="time, as a share of the other tool's", xlim=(0, 2), xticks=[0, 0.5, 1])
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(chart, dpi=110)
