@@ -9,17 +9,18 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_ROW = re.compile(r"\| (.+?) \| ([\d.]+) s, .+? \| (.+?) \| ([\d.]+) s, .+? \| ([\d.]+x) as fast")
+_ROW = re.compile(r"\| (.+?) \| ([\d.]+) s, .+? \| (.+?) \| ([\d.]+) s, (.+?) \| ([\d.]+x) as fast")
 
 
 def draw(table: Path, chart: Path) -> None:
     rows = _ROW.findall(table.read_text().replace("`", ""))
     figure = Figure(figsize=(10, 0.55 * len(rows) + 0.9), layout="constrained")
     axes = figure.subplots()
-    for number, (_, ours, peer, theirs, ratio) in enumerate(rows):
+    for number, (_, ours, peer, theirs, details, ratio) in enumerate(rows):
+        scaled = " (scaled)" if "scaled" in details else ""
         bars = (
             (ours, f"shardmill: {ours} s, {ratio} as fast", "#1f6fb2", -0.19),
-            (theirs, f"{peer}: {theirs} s", "#b8b8b8", 0.19),
+            (theirs, f"{peer}: {theirs} s{scaled}", "#b8b8b8", 0.19),
         )
         for seconds, label, colour, shift in bars:
             bar = axes.barh(number + shift, float(seconds) / float(theirs), 0.36, color=colour)
