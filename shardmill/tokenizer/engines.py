@@ -154,8 +154,10 @@ class CheckedEngine:
             unchecked, avoided = fast_engine(entry)
             fast = _with_fallback(unchecked, self._reference, avoided)
             got, expected = fast(probe), self._reference(probe)
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             return f"{error.name} is not installed"
+        except ImportError as error:  # as when numba does not know this NumPy
+            return str(error)
         except ValueError as error:
             return f"it does not support this tokenizer ({str(error)[:80]})"
         if not all(np.array_equal(got[n], expected[n]) for n in range(len(probe))):

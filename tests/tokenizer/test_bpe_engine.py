@@ -114,7 +114,7 @@ def test_the_cache_tells_apart_all_the_pieces_that_share_a_row():
     rng = random.Random(0)
     # They differ only in their last bytes, which lie in each word of a key, and past it.
     words = [
-        "a" * length + "".join(rng.choices(letters, k=rng.randint(0, 4)))
+        "a" * length + "".join(rng.choices(letters, k=min(rng.randint(0, 30), 4)))
         for length in (0, 8, 16, 24, 28, 31, 32)
         for _ in range(3000)
     ]
