@@ -12,7 +12,8 @@ from benchmarks.corpus import all_documents
 from benchmarks.jobs import Timed, speedup_row
 from benchmarks.measure import measure_module
 from benchmarks.table import Row
-from shardmill.tokenizer.fitting.bpe import SUPERWORDS, byte_level
+from shardmill.tokenizer.definition import SUPERWORDS
+from shardmill.tokenizer.fitting.bpe import byte_level
 
 VOCAB_SIZE, SUPERWORD_FROM = 32_000, 24_000
 

@@ -9,7 +9,7 @@ import xxhash
 
 from shardmill.errors import ShardmillError
 from shardmill.tokenizer.byte_table import ByteTable, build_table
-from shardmill.tokenizer.definition import compact_merges, dump_spec, parse_json
+from shardmill.tokenizer.definition import compact_merges, dump_spec, merge_pairs, parse_json
 from shardmill.tokenizer.probe import PROBE
 from shardmill.tokenizer.round_trip import first_loss, risky_bytes
 
@@ -182,7 +182,7 @@ def _hide_special_tokens(spec: dict, names: set[str]) -> None:
     else:
         model["vocab"] = [[hide(name), score] for name, score in model["vocab"]]
     if "merges" in model:
-        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+        pairs = merge_pairs(model["merges"])
         model["merges"] = [pair for pair in pairs if names.isdisjoint([*pair, "".join(pair)])]
     for entry in spec["added_tokens"]:
         entry["content"] = hide(entry["content"])

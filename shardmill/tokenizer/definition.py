@@ -15,6 +15,7 @@ import xxhash
 from shardmill.errors import ShardmillError
 
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+SUPERWORDS = r"\p{N}{1,3}"  # how our SuperBPE splits text. As in the paper, only at digits
 
 # The config's key for a second chat template, which conversations with tools use.
 TOOL_USE = "tool_use_template"
@@ -56,13 +57,23 @@ def special_token_entry(name: str, token: int) -> dict[str, Any]:
     return {"id": token, "content": name, **flags, "special": True}
 
 
-def stages(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """Yield the parts of a normalizer or a pre-tokenizer, with sequences flattened."""
-    if stage and stage["type"] == "Sequence":
-        for inner in stage.get("normalizers") or stage.get("pretokenizers") or []:
-            yield from stages(inner)
-    elif stage:
-        yield stage
+def text_stages(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the normalizer's parts and then the pre-tokenizer's, with sequences flattened."""
+
+    def parts(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+        if stage and stage["type"] == "Sequence":
+            for inner in stage.get("normalizers") or stage.get("pretokenizers") or []:
+                yield from parts(inner)
+        elif stage:
+            yield stage
+
+    return [*parts(spec.get("normalizer")), *parts(spec.get("pre_tokenizer"))]
+
+
+def merge_pairs(merges: list) -> list[list[str]]:
+    """Split the merges that are written as one string. `tokenizers` skips a version line too."""
+    kept = (merge for merge in merges if merge[:8] != "#version")
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in kept]
 
 
 def compact_merges(merges: list) -> list:

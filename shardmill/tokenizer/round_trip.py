@@ -8,7 +8,7 @@ import unicodedata
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.tokenizer.definition import SPACE_MARK, UTF8_BYTES, stages
+from shardmill.tokenizer.definition import SPACE_MARK, UTF8_BYTES, text_stages
 
 _KEEPING_STAGES = {"NFC", "NFD", "NFKC", "NFKD", "ByteLevel", "Digits"}
 _SHOWN_BEFORE, _SHOWN_AFTER = 15, 25  # characters around a loss
@@ -28,15 +28,15 @@ def risky_bytes(spec: dict[str, Any], byte_level: bool, entries: list[bytes]) ->
     lower-casing or an unknown token.
     """
     model = spec["model"]
-    steps = [*stages(spec.get("normalizer")), *stages(spec.get("pre_tokenizer"))]
+    stages = text_stages(spec)
     has_bytes = byte_level or model.get("byte_fallback")
     has_affix = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if model.get("type") not in ("BPE", "Unigram", None) or not has_bytes or has_affix:
         return None
-    if not all(map(_keeps_text, steps)):
+    if not all(map(_keeps_text, stages)):
         return None
     risky = sorted({bytes([byte]) for byte in UTF8_BYTES}.difference(entries))
-    if any(SPACE_MARK in stage.values() for stage in steps):
+    if any(SPACE_MARK in stage.values() for stage in stages):
         risky.append(SPACE_MARK.encode())
     for token in spec.get("added_tokens") or []:
         if (token.get("lstrip") or token.get("rstrip")) and not token.get("special"):

@@ -12,7 +12,15 @@ import numpy as np
 
 from shardmill.tokenizer.analysis import load_with_tokenizers
 from shardmill.tokenizer.byte_table import from_byte_alphabet
-from shardmill.tokenizer.definition import BYTE_ALPHABET, SPACE_MARK, UTF8_BYTES, dump_spec, stages
+from shardmill.tokenizer.definition import (
+    BYTE_ALPHABET,
+    SPACE_MARK,
+    SUPERWORDS,
+    UTF8_BYTES,
+    dump_spec,
+    merge_pairs,
+    text_stages,
+)
 
 ID_BITS = 21  # two ids and a rank share 64 bits
 NO_RANK = (1 << ID_BITS) - 1
@@ -21,7 +29,7 @@ NUMBER, DIGIT = 1, 2  # kinds of character. ½ is a number, but no digit
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
 _SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
 # fit-tokenizer's SuperBPE groups digits from the left, and the published ones from the right.
-_FROM_LEFT = [_SPLIT | {"pattern": {"Regex": r"\p{N}{1,3}"}}, _BYTES]
+_FROM_LEFT = [_SPLIT | {"pattern": {"Regex": SUPERWORDS}}, _BYTES]
 _FROM_RIGHT = [
     {"type": "Digits", "individual_digits": False},
     _SPLIT | {"pattern": {"Regex": r"(?=(\d{3})+(?!\d))"}},
@@ -73,16 +81,16 @@ def read_rules(spec: dict[str, Any]) -> Rules | None:
     """Return the rules of a spec, or None if it is of another kind."""
     if not _is_plain_bpe(spec):
         return None
-    steps = [*stages(spec.get("normalizer")), *stages(spec.get("pre_tokenizer"))]
+    stages = text_stages(spec)
     vocab: dict[str, int] = spec["model"]["vocab"]
-    pairs = _pairs(spec["model"]["merges"])
+    pairs = merge_pairs(spec["model"]["merges"])
     character_ids, kinds, leading_spaces = np.zeros(0, np.int32), np.zeros(0, np.uint8), []
-    if any(_are(steps, wanted) for wanted in (_FROM_LEFT, _FROM_RIGHT, [_BYTES])):
+    if any(_are(stages, wanted) for wanted in (_FROM_LEFT, _FROM_RIGHT, [_BYTES])):
         spelled = {token: from_byte_alphabet(name) for name, token in vocab.items()}
         byte_ids = [vocab.get(BYTE_ALPHABET[byte], -1) for byte in range(256)]
-        if len(steps) > 1:
-            kinds = _kinds(_are(steps, _FROM_RIGHT))
-    elif _is_sentencepiece(steps, spec["model"], pairs):
+        if len(stages) > 1:
+            kinds = _kinds(_are(stages, _FROM_RIGHT))
+    elif _is_sentencepiece(stages, spec["model"], pairs):
         spelled = {token: name.replace(SPACE_MARK, " ").encode() for name, token in vocab.items()}
         byte_ids, character_ids = _first_ids(vocab)
         leading_spaces = _leading_spaces(spec)
@@ -105,7 +113,7 @@ def read_rules(spec: dict[str, Any]) -> Rules | None:
         byte_ids=np.array(byte_ids, np.int32),
         character_ids=character_ids,
         kinds=kinds,
-        groups_from_right=_are(steps, _FROM_RIGHT),
+        groups_from_right=_are(stages, _FROM_RIGHT),
         leading_spaces=np.array(leading_spaces, np.int64),
         spellings=np.frombuffer(b"".join(spelled.values()), np.uint8),
         spelling_edges=np.cumsum([0, *map(len, spelled.values())]),
@@ -127,12 +135,6 @@ def _is_plain_bpe(spec: dict[str, Any]) -> bool:
     )
 
 
-def _pairs(merges: list) -> list[list[str]]:
-    """Split the merges that are written as one string. `tokenizers` skips a line of version."""
-    kept = (merge for merge in merges if merge[:8] != "#version")
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in kept]
-
-
 def _first_ids(vocab: dict[str, int]) -> tuple[list[int], np.ndarray]:
     """Return SentencePiece's `byte_ids` and `character_ids`. An ASCII byte is its character."""
     characters = {ord(name): token for name, token in vocab.items() if len(name) == 1}
@@ -144,20 +146,21 @@ def _first_ids(vocab: dict[str, int]) -> tuple[list[int], np.ndarray]:
     return byte_ids, character_ids
 
 
-def _is(step: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    return all(step.get(key) == value for key, value in wanted.items())
+def _is(stage: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Whether a stage has the wanted settings. It may have others."""
+    return all(stage.get(key) == value for key, value in wanted.items())
 
 
-def _are(steps: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:
-    return len(steps) == len(wanted) and all(map(_is, steps, wanted))
+def _are(stages: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:
+    return len(stages) == len(wanted) and all(map(_is, stages, wanted))
 
 
-def _is_sentencepiece(steps: list[dict], model: dict[str, Any], pairs: list[list[str]]) -> bool:
+def _is_sentencepiece(stages: list[dict], model: dict[str, Any], pairs: list[list[str]]) -> bool:
     """Whether spaces become ▁ and nothing is split, and the tokens of bytes never merge."""
-    others = [step for step in steps if not any(_is(step, lead) for lead in _LEAD)]
+    others = [stage for stage in stages if not any(_is(stage, lead) for lead in _LEAD)]
     return (
         bool(others and model.get("byte_fallback") and SPACE_MARK in model["vocab"])
-        and all(any(_is(step, mark) for mark in _MARK_SPACES) for step in others)
+        and all(any(_is(stage, mark) for mark in _MARK_SPACES) for stage in others)
         and set(_BYTE_NAMES).isdisjoint(name for pair in pairs for name in pair)
     )
 

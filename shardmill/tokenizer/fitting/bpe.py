@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from shardmill.console import Progress
-from shardmill.tokenizer.definition import BYTE_ALPHABET
+from shardmill.tokenizer.definition import BYTE_ALPHABET, SUPERWORDS
 from shardmill.tokenizer.fitting import pairs
 from shardmill.tokenizer.loading.load import load_tokenizer
 
@@ -22,7 +22,6 @@ WORDS = (
     f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-SUPERWORDS = r"\p{N}{1,3}"  # as in the paper, only digits are split off
 
 _DELIMITER = "<|endoftext|>"
 _BYTE_NAMES = sorted(BYTE_ALPHABET.values())  # by id, in the order that `tokenizers` gives them
