@@ -43,8 +43,12 @@ def wait_until(is_done):
         time.sleep(0.01)
 
 
-def wait_for_all(folder, cache):
-    wait_until(lambda: set(train_shards(folder)) <= set(copies(cache)))
+def wait_for_all(folder, cache, index=False):
+    """Wait for the shards, and with `index` for their starts and masks, which may come later."""
+    wanted = set(train_shards(folder))
+    for kind in ("starts", "mask") if index else ():
+        wanted.update(path.read_bytes() for path in folder.glob(f"index/*_train_*.{kind}"))
+    wait_until(lambda: wanted <= set(copies(cache)))
 
 
 @pytest.mark.parametrize(("name", "packing"), [("ours", "concat"), ("chat", "best-fit")])
@@ -54,7 +58,7 @@ def test_once_it_is_filled_nothing_is_fetched(folder, web, cache, name, packing)
     web.drop_every = 2000
     loader = Loader(f"{web.url}/{name}", cache_dir=cache, **settings)
     assert contents(list(loader)) == expected
-    wait_for_all(folder / name, cache)
+    wait_for_all(folder / name, cache, index=True)
     again = Loader(f"{web.url}/{name}", cache_dir=cache, **settings)
     web.requests.clear()
     assert contents(list(again)) == expected
@@ -194,12 +198,12 @@ def test_damaged_copies_are_fetched_again(folder, web, cache, name, files):
     expected = contents(list(Loader(folder / name, **settings)))
     with Loader(f"{web.url}/{name}", cache_dir=cache, **settings) as loader:
         list(loader)
-        wait_for_all(folder / name, cache)
+        wait_for_all(folder / name, cache, index=True)
     for path in cache.glob(files):
         path.write_bytes(bytes(path.stat().st_size))
     again = Loader(f"{web.url}/{name}", cache_dir=cache, **settings)
     assert contents(list(again)) == expected
-    wait_for_all(folder / name, cache)
+    wait_for_all(folder / name, cache, index=True)
     web.requests.clear()
     assert contents(list(again)) == expected and web.requests == []
 
